@@ -1,0 +1,1 @@
+"""The rollout service for reinforcement learning on diffusion models."""

@@ -1,0 +1,1 @@
+"""How samples are made. Needs diffusers, never Ray."""

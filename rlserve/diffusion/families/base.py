@@ -1,0 +1,69 @@
+"""What the engine and the trainer need from a model family. A family owns no loop and knows nothing of RL."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from rlserve.diffusion.settings import Profile, Prompt, Settings
+
+# One prompt's tensors, without a batch dimension or padding that its pipeline wouldn't give it alone.
+Conditioning = dict[str, Tensor]
+
+
+class Family(ABC):
+    # Whether every adapted layer's input has the samples along its first dimension, once or tiled as
+    # [negative; positive]. Only then can samples of different adapters share a batch.
+    mixes_adapters: ClassVar[bool] = True
+
+    def __init__(self, pipeline: Any) -> None:
+        self.pipeline = pipeline
+
+    @property
+    def denoiser(self) -> Any:
+        transformer = getattr(self.pipeline, "transformer", None)
+        return self.pipeline.unet if transformer is None else transformer
+
+    @abstractmethod
+    def profile(self) -> Profile:
+        """Reads configs only: the pipeline's weights may be on the meta device."""
+
+    @abstractmethod
+    def encode(self, prompt: Prompt, max_sequence_length: int | None) -> Conditioning:
+        """One prompt through the text encoders. The engine caches the result by these two arguments."""
+
+    def condition(
+        self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Callable[[Prompt], Conditioning]
+    ) -> Conditioning:
+        """All that `predict` needs for one prompt. `encode` is `self.encode` behind the cache."""
+        conditioning = dict(encode(prompt))
+        if (settings.guidance_scale or 0) > 1:
+            conditioning |= {f"negative_{key}": value for key, value in encode(negative or "").items()}
+        return conditioning
+
+    @abstractmethod
+    def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
+        """One initial latent [1, ...] of unit variance on the CPU, drawn as the pipeline draws it."""
+
+    @abstractmethod
+    def scheduler(self, settings: Settings) -> Any:
+        """A new copy of the model's own scheduler, with its timesteps set on the CPU as the pipeline sets them."""
+
+    @staticmethod
+    @abstractmethod
+    def predict(
+        model: Any, latents: Tensor, timesteps: Tensor, conditioning: Sequence[Conditioning], settings: Settings
+    ) -> Tensor:
+        """The guided prediction that the pipeline hands its scheduler, for [B, ...] latents and [B] timesteps.
+
+        The trainer calls this too, with gradients, so it does nothing with `model` but call it. The latents may
+        be fp32 when the model is `settings.dtype`. There is one conditioning for each row.
+        """
+
+    @abstractmethod
+    def decode(self, latents: Tensor, settings: Settings) -> Tensor:
+        """uint8 [B, 3, H, W]. Runs on a thread of its own, beside `encode` and `predict`."""

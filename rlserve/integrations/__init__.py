@@ -1,0 +1,1 @@
+"""Everything that knows verl or vLLM. Nothing here is imported until it is used."""

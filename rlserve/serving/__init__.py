@@ -1,0 +1,1 @@
+"""How rlserve runs on Ray Serve."""

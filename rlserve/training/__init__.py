@@ -1,0 +1,1 @@
+"""The trainer's side: scoring, rewards and a compact GRPO loop."""
