@@ -1,0 +1,157 @@
+"""What an adapter is: one flat buffer, a manifest that says where each tensor lies in it, and a digest."""
+
+from __future__ import annotations
+
+import math
+import struct
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+import xxhash
+
+from rlserve.errors import AdapterError
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+
+DTYPES = {"float64": torch.float64, "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class TensorSpec(NamedTuple):
+    """One tensor of the buffer. `offset` is in bytes."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+
+class LayerSpec(NamedTuple):
+    """The update of one layer: `scale * b @ a`, in PEFT's shapes.
+
+    For a weight [out, in, *kernel], `a` is [rank, in, *kernel] and `b` [out, rank, 1, …]. DoRA's `magnitude` is [out]
+    on a linear layer and [1, out, 1, …] on a convolution.
+    """
+
+    name: str
+    scale: float
+    a: TensorSpec
+    b: TensorSpec
+    magnitude: TensorSpec | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[0]
+
+    @property
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        return (self.a, self.b) if self.magnitude is None else (self.a, self.b, self.magnitude)
+
+
+class Adapter:
+    """An immutable LoRA adapter. Nobody writes to `buffer`: it may be a view of shared memory.
+
+    The buffer is a safetensors data section: no gaps, the widest dtype first, and within a dtype the manifest's order.
+    So equal adapters have equal bytes, and every tensor is aligned.
+    """
+
+    __slots__ = ("__weakref__", "_buffer", "_digest", "_format", "_manifest", "_notes")
+
+    def __init__(
+        self,
+        buffer: torch.Tensor,
+        manifest: Iterable[LayerSpec],
+        digest: str | None = None,
+        *,
+        notes: Iterable[str] = (),
+        format: str = "buffer",
+    ) -> None:
+        self._buffer = buffer
+        self._manifest = tuple(manifest)
+        self._digest = digest
+        self._notes = tuple(notes)
+        self._format = format
+
+    @property
+    def buffer(self) -> torch.Tensor:
+        return self._buffer
+
+    @property
+    def manifest(self) -> tuple[LayerSpec, ...]:
+        return self._manifest
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the reader had to assume, for the user to see."""
+        return self._notes
+
+    @property
+    def format(self) -> str:
+        """What it was read from."""
+        return self._format
+
+    @property
+    def nbytes(self) -> int:
+        return self._buffer.numel()
+
+    @property
+    def digest(self) -> str:
+        if self._digest is None:
+            described = [
+                (layer.name, single_precision(layer.scale), [(spec.dtype, *spec.shape) for spec in layer.tensors])
+                for layer in self._manifest
+            ]
+            state = xxhash.xxh3_128(repr(described).encode())
+            state.update(self._buffer.numpy().data)
+            self._digest = state.hexdigest()
+        return self._digest
+
+    def tensor(self, spec: TensorSpec, buffer: torch.Tensor | None = None) -> torch.Tensor:
+        """A view of one tensor, in this adapter's buffer or in a copy of it on some device."""
+        source = self._buffer if buffer is None else buffer
+        return source[spec.offset : spec.offset + spec.nbytes].view(DTYPES[spec.dtype]).view(spec.shape)
+
+    def check_finite(self) -> None:
+        """Refuse NaN and infinity, naming the layers that hold them."""
+        regions = (self.tensor(region) for region in self._regions())
+        if all(math.isfinite(layer.scale) for layer in self._manifest) and all(map(_finite, regions)):
+            return
+        bad = [
+            layer.name
+            for layer in self._manifest
+            if not (math.isfinite(layer.scale) and all(_finite(self.tensor(spec)) for spec in layer.tensors))
+        ]
+        raise AdapterError(f"the adapter holds NaN or infinite values in {listing(bad)}")
+
+    def _regions(self) -> Iterator[TensorSpec]:
+        """All tensors of one dtype, as one."""
+        by_dtype: dict[str, list[TensorSpec]] = {}
+        for layer in self._manifest:
+            for spec in layer.tensors:
+                by_dtype.setdefault(spec.dtype, []).append(spec)
+        for dtype, specs in by_dtype.items():
+            size = specs[-1].offset + specs[-1].nbytes - specs[0].offset
+            yield TensorSpec(dtype, (size // DTYPES[dtype].itemsize,), specs[0].offset)
+
+    def __repr__(self) -> str:
+        return f"Adapter({len(self._manifest)} layers, {self.nbytes} bytes, {self._format})"
+
+
+def single_precision(scale: float) -> float:
+    """The scale as torch multiplies by it. Two ways to reach one scale differ only in the bits that this drops."""
+    return float(struct.unpack("f", struct.pack("f", scale))[0]) + 0.0  # adding zero turns -0.0 into 0.0
+
+
+def listing(items: Iterable[str], limit: int = 5, separator: str = ", ") -> str:
+    """The first few of many, for a message."""
+    found = list(items)
+    more = f" and {len(found) - limit} more" if len(found) > limit else ""
+    return separator.join(item[:300] for item in found[:limit]) + more
+
+
+def _finite(tensor: torch.Tensor) -> bool:
+    # NaN propagates through aminmax, which is some fifty times faster than isfinite().all().
+    return all(math.isfinite(bound) for bound in torch.aminmax(tensor))

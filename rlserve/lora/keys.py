@@ -1,0 +1,54 @@
+"""The many spellings of a tensor's key, and the one name that they stand for."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+# What torch.compile, FSDP and activation checkpointing put anywhere into a path.
+_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)(?:\.|$)")
+# What DDP, PEFT, diffusers and ComfyUI put before it.
+_PREFIXES = re.compile(r"^(?:(?:module|base_model\.model|transformer|unet|(?:model\.)?diffusion_model)\.)+")
+# transformers 5 dropped `text_model` from CLIPTextModel, but not from every class built on it.
+_TEXT_ENCODER = re.compile(r"^(text_encoder(?:_\d+)?\.)(?:(?:module|base_model\.model|text_model)\.)*")
+
+_KEY = re.compile(
+    r"""(?P<layer>.+?)(?:
+        [._](?:(?P<a>lora_A|lora_down|lora\.down|lora_linear_layer\.down)|lora_B|lora_up|lora\.up|lora_linear_layer\.up)
+            (?:\.(?P<adapter>[^.]+))?\.weight
+      | \.(?P<magnitude>lora_magnitude_vector)(?:\.(?!weight$)(?P<owner>[^.]+))?(?:\.weight)?
+      | \.(?P<alpha>alpha)
+    )""",
+    re.VERBOSE,
+)
+# diffusers before PEFT kept the branches on the attention processor.
+_PROCESSOR = re.compile(r"\.processor\.(to_[qkv]|to_out)$")
+
+
+class Key(NamedTuple):
+    """`role` is "a", "b", "magnitude" or "alpha". `adapter` is PEFT's adapter name, where the key has one."""
+
+    layer: str
+    role: str
+    adapter: str | None
+
+
+def canonical_name(path: str) -> str:
+    """A module path without wrappers and prefixes. Text encoders keep theirs: `text_encoder_2.encoder.layers.0.…`."""
+    return _TEXT_ENCODER.sub(r"\1", _PREFIXES.sub("", _WRAPPERS.sub("", path).rstrip(".")))
+
+
+def component(name: str) -> str:
+    """The prefix of the module that a canonical name belongs to: "" for the denoiser."""
+    match = _TEXT_ENCODER.match(name)
+    return match[1] if match else ""
+
+
+def parse_key(key: str) -> Key | None:
+    """What a tensor is, or None if it is no part of a LoRA branch."""
+    match = _KEY.fullmatch(_WRAPPERS.sub("", key))
+    if match is None:
+        return None
+    role = next((role for role in ("a", "magnitude", "alpha") if match[role]), "b")
+    layer = _PROCESSOR.sub(lambda old: ".to_out.0" if old[1] == "to_out" else f".{old[1]}", match["layer"])
+    return Key(canonical_name(layer), role, match["adapter"] or match["owner"])

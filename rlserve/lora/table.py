@@ -1,0 +1,136 @@
+"""The layers of a model that an adapter can sit on, as plain data: enough to validate one without the weights."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+from torch import nn
+
+from rlserve.errors import AdapterError, ConfigError
+from rlserve.lora.adapter import listing
+from rlserve.lora.keys import canonical_name
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Mapping
+
+    from rlserve.lora.adapter import Adapter, LayerSpec
+
+DENOISERS = ("transformer", "unet")
+TEXT_ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3", "text_encoder_4")
+
+
+def adaptable_roots(model: Any) -> dict[str, nn.Module]:
+    """The modules that take adapters, by the prefix of their layers' names: "" for the denoiser.
+
+    A layer's name is `canonical_name(prefix + path)`, which is not always `prefix + path`.
+    """
+    attribute = _denoiser_attribute(model)
+    roots = {"": getattr(model, attribute)} if attribute else {}
+    for name in TEXT_ENCODERS:
+        encoder = getattr(model, name, None)
+        if isinstance(encoder, nn.Module) and not any(encoder is root for root in roots.values()):
+            roots[f"{name}."] = encoder
+    if roots:
+        return roots
+    if isinstance(model, nn.Module):
+        return {"": model}
+    raise ConfigError(f"{type(model).__name__} is no torch module, and has no transformer, unet or text encoder")
+
+
+def adaptable_layers(model: Any) -> dict[str, nn.Module]:
+    """Every linear layer and ungrouped convolution of a pipeline or denoiser, by canonical name."""
+    return {
+        canonical_name(prefix + path): layer
+        for prefix, root in adaptable_roots(model).items()
+        for path, layer in _layers(root, "", set())
+    }
+
+
+def _denoiser_attribute(model: Any) -> str | None:
+    return next((name for name in DENOISERS if isinstance(getattr(model, name, None), nn.Module)), None)
+
+
+def _layers(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
+    seen.add(id(module))
+    base = module._modules.get("base_layer")
+    if base is not None:  # a wrapped layer, whose other children are the adapter's own
+        yield from _layers(base, path, seen)
+    elif isinstance(module, nn.Linear) or (
+        isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and module.groups == 1
+    ):
+        yield path, module
+    else:
+        for name, child in module.named_children():
+            if id(child) not in seen:
+                yield from _layers(child, f"{path}.{name}" if path else name, seen)
+
+
+@dataclass(frozen=True)
+class LayerTable:
+    """Weight shapes by canonical layer name, with the pipeline's class name and the attribute of its denoiser."""
+
+    layers: Mapping[str, tuple[int, ...]]
+    pipeline: str | None = None
+    denoiser: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layers", {name: tuple(shape) for name, shape in self.layers.items()})
+
+    @classmethod
+    def of(cls, model: Any) -> LayerTable:
+        shapes = {name: layer.weight.shape for name, layer in adaptable_layers(model).items()}
+        return cls(shapes, type(model).__name__, _denoiser_attribute(model))  # type: ignore[arg-type]
+
+    def to_json(self) -> dict[str, Any]:
+        layers = {name: list(shape) for name, shape in self.layers.items()}
+        return {"layers": layers, "pipeline": self.pipeline, "denoiser": self.denoiser}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> LayerTable:
+        return cls(data["layers"], data.get("pipeline"), data.get("denoiser"))
+
+    @cached_property
+    def _hash(self) -> int:
+        return xxhash.xxh3_64_intdigest(repr(sorted(self.layers.items())).encode())
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def check(self, adapter: Adapter) -> None:
+        """Refuse an adapter unless every layer of it binds."""
+        bad = [layer for layer in adapter.manifest if not self.binds(layer)]
+        if bad:
+            more = f"; and {len(bad) - 5} more" if len(bad) > 5 else ""
+            raise AdapterError(
+                f"{len(bad)} of the adapter's {len(adapter.manifest)} layers don't fit the model: "
+                + listing(map(self.explain, bad[:5]), separator="; ")
+                + more
+            )
+
+    def binds(self, layer: LayerSpec) -> bool:
+        weight = self.layers.get(layer.name)
+        return weight is not None and (layer.b.shape[0], *layer.a.shape[1:]) == weight
+
+    def explain(self, layer: LayerSpec) -> str:
+        """Why a layer doesn't bind."""
+        if layer.name in self.layers:
+            update = [layer.b.shape[0], *layer.a.shape[1:]]
+            return f"{layer.name} has weight {list(self.layers[layer.name])}, but the adapter's update is {update}"
+        nearest = self.nearest(layer.name)
+        hint = f" (nearest: {', '.join(nearest)})" if nearest else ""
+        return f"{layer.name} is no linear or convolution layer of the model{hint}"
+
+    def nearest(self, name: str, count: int = 2) -> list[str]:
+        # difflib is quadratic in a name's length, so it only ranks the few that share most words.
+        words = set(re.split(r"[._]", name))
+        shortlist = sorted(self._words, key=lambda known: len(words ^ self._words[known]))[:30]
+        return difflib.get_close_matches(name[:200], shortlist, count, cutoff=0.5)
+
+    @cached_property
+    def _words(self) -> dict[str, set[str]]:
+        return {name: set(re.split(r"[._]", name)) for name in self.layers}
