@@ -149,4 +149,183 @@ def _unet(overrides: dict[str, Any]) -> Any:
     return diffusers.DDPMPipeline(diffusers.UNet2DModel(**config), scheduler)
 
 
-BUILDERS: dict[str, Callable[[dict[str, Any]], Any]] = {"sd3": _sd3, "unet": _unet}
+def _flux_transformer() -> dict[str, Any]:
+    return {
+        "in_channels": 16,
+        "num_layers": 1,
+        "num_single_layers": 1,
+        "attention_head_dim": 16,
+        "num_attention_heads": 2,
+        "joint_attention_dim": 32,
+        "axes_dims_rope": (4, 6, 6),
+    }
+
+
+def _flux(overrides: dict[str, Any]) -> Any:
+    config = _flux_transformer() | {"pooled_projection_dim": 16, "guidance_embeds": True} | overrides
+    return diffusers.FluxPipeline(
+        vae=_vae(scaling_factor=0.36, shift_factor=0.12),
+        text_encoder=_clip(16, projected=False),
+        text_encoder_2=_t5(),
+        tokenizer=_clip_tokenizer(),
+        tokenizer_2=_tokenizer("$A <eos>", 512),
+        transformer=diffusers.FluxTransformer2DModel(**config),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True),
+    )
+
+
+def _chroma(overrides: dict[str, Any]) -> Any:
+    """A pipeline without a family."""
+    config = _flux_transformer() | {"approximator_hidden_dim": 16, "approximator_layers": 1} | overrides
+    return diffusers.ChromaPipeline(
+        vae=_vae(scaling_factor=0.36, shift_factor=0.12),
+        text_encoder=_t5(),
+        tokenizer=_tokenizer("$A <eos>", 512),
+        transformer=diffusers.ChromaTransformer2DModel(**config),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+    )
+
+
+def _language_model() -> dict[str, Any]:
+    return {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "initializer_range": 0.2,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+    }
+
+
+def _qwen(overrides: dict[str, Any]) -> Any:
+    config = {
+        "in_channels": 16,
+        "out_channels": 4,
+        "num_layers": 2,
+        "attention_head_dim": 16,
+        "num_attention_heads": 2,
+        "joint_attention_dim": 32,
+        "axes_dims_rope": (4, 6, 6),
+    } | overrides
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    encoder = transformers.Qwen2_5_VLConfig(
+        text_config=_language_model() | {"rope_parameters": rope, "vocab_size": VOCABULARY + 2},
+        vision_config={"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 32},
+    )
+    vae = diffusers.AutoencoderKLQwenImage(
+        base_dim=8,
+        z_dim=4,
+        dim_mult=[1, 1],
+        num_res_blocks=1,
+        temperal_downsample=[False],
+        latents_mean=[0.1, -0.2, 0.3, 0.0],
+        latents_std=[1.5, 2.0, 0.8, 1.1],
+    )
+    vae.decoder.conv_out.weight.data *= 3  # or its images are nearly grey
+    return diffusers.QwenImagePipeline(
+        vae=vae,
+        text_encoder=transformers.Qwen2_5_VLForConditionalGeneration(encoder),
+        tokenizer=_qwen_tokenizer(),
+        transformer=diffusers.QwenImageTransformer2DModel(**config),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(
+            use_dynamic_shifting=True, max_shift=0.9, max_image_seq_len=8192, shift_terminal=0.02
+        ),
+    )
+
+
+def _qwen_tokenizer() -> Any:
+    """As with the real one, the pipeline's template has 34 tokens before the prompt and few after it."""
+    tokenizer = _tokenizer("$A", 2048)
+    before = (
+        "mage by detailing the color, shape, size, texture, quantity, text, spatial relationships of the objects "
+        "and background:<|im_end|>\n<|im_start|>user\n"
+    )
+    tokenizer.add_tokens([before, "<|im_end|>\n<|im_start|>assistant\n"])
+    return tokenizer
+
+
+def _zimage(overrides: dict[str, Any]) -> Any:
+    config = {
+        "in_channels": 4,
+        "dim": 32,
+        "n_layers": 1,
+        "n_refiner_layers": 1,
+        "n_heads": 2,
+        "n_kv_heads": 2,
+        "cap_feat_dim": 32,
+        "axes_dims": [4, 6, 6],
+        "axes_lens": [1024, 256, 256],
+    } | overrides
+    tokenizer = _tokenizer("$A", 2048)
+    tokenizer.chat_template = "{% for message in messages %}<bos>{{ message.content }}<eos>{% endfor %}"
+    return diffusers.ZImagePipeline(
+        vae=_vae(scaling_factor=0.36, shift_factor=0.12),
+        text_encoder=transformers.Qwen3Model(transformers.Qwen3Config(head_dim=16, **_language_model())),
+        tokenizer=tokenizer,
+        transformer=diffusers.ZImageTransformer2DModel(**config),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+    )
+
+
+def _conditional_unet(config: dict[str, Any]) -> Any:
+    shape = {
+        "sample_size": 16,
+        "block_out_channels": (16, 16),
+        "down_block_types": ("DownBlock2D", "DownBlock2D"),
+        "up_block_types": ("CrossAttnUpBlock2D", "UpBlock2D"),
+        "layers_per_block": 1,
+        "attention_head_dim": 2,
+        "norm_num_groups": 4,
+    }
+    return diffusers.UNet2DConditionModel(**shape | config)
+
+
+def _betas() -> dict[str, Any]:
+    return {"beta_start": 0.0002, "beta_end": 0.003, "beta_schedule": "scaled_linear", "steps_offset": 1}
+
+
+def _sd15(overrides: dict[str, Any]) -> Any:
+    return diffusers.StableDiffusionPipeline(
+        vae=_vae(),
+        text_encoder=_clip(16, projected=False),
+        tokenizer=_clip_tokenizer(),
+        unet=_conditional_unet({"cross_attention_dim": 16} | overrides),
+        scheduler=diffusers.PNDMScheduler(skip_prk_steps=True, set_alpha_to_one=False, **_betas()),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    )
+
+
+def _sdxl(overrides: dict[str, Any]) -> Any:
+    config = {
+        "cross_attention_dim": 32,
+        "use_linear_projection": True,
+        "addition_embed_type": "text_time",
+        "addition_time_embed_dim": 4,
+        "projection_class_embeddings_input_dim": 6 * 4 + 16,
+    } | overrides
+    return diffusers.StableDiffusionXLPipeline(
+        vae=_vae(scaling_factor=0.13),
+        text_encoder=_clip(16, projected=False),
+        text_encoder_2=_clip(16),
+        tokenizer=_clip_tokenizer(),
+        tokenizer_2=_clip_tokenizer("<pad>"),
+        unet=_conditional_unet(config),
+        scheduler=diffusers.EulerDiscreteScheduler(timestep_spacing="leading", **_betas()),
+    )
+
+
+BUILDERS: dict[str, Callable[[dict[str, Any]], Any]] = {
+    "sd3": _sd3,
+    "unet": _unet,
+    "flux": _flux,
+    "qwen": _qwen,
+    "zimage": _zimage,
+    "sd15": _sd15,
+    "sdxl": _sdxl,
+    "chroma": _chroma,
+}

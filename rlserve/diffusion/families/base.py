@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -15,10 +16,16 @@ from rlserve.diffusion.settings import Profile, Prompt, Settings
 Conditioning = dict[str, Tensor]
 
 
+def as_negative(conditioning: Conditioning) -> Conditioning:
+    return {f"negative_{key}": value for key, value in conditioning.items()}
+
+
 class Family(ABC):
     # Whether every adapted layer's input has the samples along its first dimension, once or tiled as
     # [negative; positive]. Only then can samples of different adapters share a batch.
     mixes_adapters: ClassVar[bool] = True
+    # Only for a pipeline class that diffusers doesn't export.
+    pipeline_class: ClassVar[Any] = None
 
     def __init__(self, pipeline: Any) -> None:
         self.pipeline = pipeline
@@ -42,12 +49,15 @@ class Family(ABC):
         """All that `predict` needs for one prompt. `encode` is `self.encode` behind the cache."""
         conditioning = dict(encode(prompt))
         if (settings.guidance_scale or 0) > 1:
-            conditioning |= {f"negative_{key}": value for key, value in encode(negative or "").items()}
+            conditioning |= as_negative(encode("" if negative is None else negative))
         return conditioning
 
     @abstractmethod
     def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
-        """One initial latent [1, ...] of unit variance on the CPU, drawn as the pipeline draws it."""
+        """One initial latent [1, ...] of unit variance on the CPU, drawn as the pipeline draws it.
+
+        It has `dtype`, unless the pipeline keeps its latents in another one.
+        """
 
     @abstractmethod
     def scheduler(self, settings: Settings) -> Any:
@@ -67,3 +77,10 @@ class Family(ABC):
     @abstractmethod
     def decode(self, latents: Tensor, settings: Settings) -> Tensor:
         """uint8 [B, 3, H, W]. Runs on a thread of its own, beside `encode` and `predict`."""
+
+
+def autocast(device: torch.device, settings: Settings) -> contextlib.AbstractContextManager[Any]:
+    """The context that `predict` runs in, for the service and the trainer alike."""
+    if settings.autocast is None:
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, getattr(torch, settings.autocast), cache_enabled=False)

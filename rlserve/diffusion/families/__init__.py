@@ -1,0 +1,46 @@
+"""The registry of model families. A family's module, and diffusers with it, is imported when it is first used."""
+
+from __future__ import annotations
+
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+
+from rlserve.diffusion.families.base import Conditioning, Family
+from rlserve.errors import ConfigError
+
+__all__ = ["Conditioning", "Family", "family_class", "registry"]
+
+GROUP = "rlserve.families"
+BUILT_IN = {
+    "DDIMPipeline": "unconditional:Unconditional",
+    "DDPMPipeline": "unconditional:Unconditional",
+    "FluxPipeline": "flux:Flux",
+    "QwenImagePipeline": "qwen_image:QwenImage",
+    "StableDiffusion3Pipeline": "sd3:SD3",
+    "StableDiffusionPipeline": "sd:SD",
+    "StableDiffusionXLPipeline": "sdxl:SDXL",
+    "ZImagePipeline": "z_image:ZImage",
+}
+
+
+@cache
+def registry() -> dict[str, EntryPoint]:
+    """Rows by pipeline class name. Another package's row replaces a built-in one."""
+    rows = {key: EntryPoint(key, f"{__name__}.{target}", GROUP) for key, target in BUILT_IN.items()}
+    return rows | {row.name: row for row in entry_points(group=GROUP)}
+
+
+def family_class(key: str) -> type[Family]:
+    row = registry().get(key)
+    if row is None:
+        raise ConfigError(
+            f"{key} has no family. There are families for {', '.join(sorted(registry()))}; "
+            f"a package adds one under the entry-point group {GROUP!r}."
+        )
+    try:
+        family = row.load()
+    except (ImportError, AttributeError) as error:
+        raise ConfigError(f"The family for {key}, {row.value}, can't be imported: {error}") from error
+    if not (isinstance(family, type) and issubclass(family, Family)):
+        raise ConfigError(f"The family for {key}, {row.value}, must be a subclass of Family.")
+    return family

@@ -1,0 +1,126 @@
+"""The parts that several families share."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from rlserve.diffusion.families.base import Conditioning
+from rlserve.diffusion.settings import Settings
+
+
+def call_defaults(pipeline: Any, *names: str) -> dict[str, Any]:
+    """The pipeline's default for `steps`, and for each of `names` that it has one for."""
+    parameters = inspect.signature(pipeline.__call__).parameters
+    defaults = {name: parameters[name].default for name in names if name in parameters}
+    defaults["steps"] = parameters["num_inference_steps"].default
+    return {name: value for name, value in defaults.items() if isinstance(value, int | float)}
+
+
+def sides(sample_size: int | Sequence[int], scale: int = 1) -> dict[str, int]:
+    height, width = (sample_size, sample_size) if isinstance(sample_size, int) else sample_size
+    return {"height": height * scale, "width": width * scale}
+
+
+def flow_schedule(scheduler: Any) -> Literal["flow"] | None:
+    """The flow samplers need one falling sigma for each step, which only the Euler scheduler is sure to give."""
+    euler = any(cls.__name__ == "FlowMatchEulerDiscreteScheduler" for cls in type(scheduler).__mro__)
+    return "flow" if euler and not scheduler.config.invert_sigmas else None
+
+
+def ddim_schedule(scheduler: Any) -> Literal["ddim"] | None:
+    return "ddim" if hasattr(scheduler, "alphas_cumprod") else None
+
+
+def max_steps(scheduler: Any) -> int:
+    return scheduler.config.num_train_timesteps - scheduler.config.get("steps_offset", 0)
+
+
+def shift_default(scheduler: Any) -> dict[str, float]:
+    """A scheduler that shifts by resolution ignores its `shift`."""
+    fixed = "shift" in inspect.signature(type(scheduler)).parameters and not scheduler.config.get(
+        "use_dynamic_shifting"
+    )
+    return {"flow_shift": float(scheduler.config.shift)} if fixed else {}
+
+
+def flow_scheduler(scheduler: Any, settings: Settings) -> Any:
+    """A copy with the request's shift. Its timesteps are not set yet."""
+    changes: dict[str, Any] = {}
+    if settings.flow_shift is not None and settings.flow_shift != scheduler.config.shift:
+        changes["shift"] = settings.flow_shift
+    if settings.steps == 1 and scheduler.config.get("shift_terminal"):
+        changes["shift_terminal"] = None  # stretching a single sigma divides zero by zero
+    return type(scheduler).from_config(scheduler.config, **changes) if changes else copy.deepcopy(scheduler)
+
+
+def resolution_shift(scheduler: Any, tokens: int, max_shift: float = 1.15) -> float:
+    """`mu`: a straight line through the scheduler's two points of (image tokens, shift)."""
+    config = scheduler.config
+    few, many = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
+    low, high = config.get("base_shift", 0.5), config.get("max_shift", max_shift)
+    slope = (high - low) / (many - few)
+    return tokens * slope + (low - slope * few)
+
+
+def patch_grid(settings: Settings) -> tuple[int, int]:
+    """Rows and columns of image tokens. `patch` in the profile's constants is a token's side in pixels."""
+    return settings.height // settings.constants["patch"], settings.width // settings.constants["patch"]
+
+
+def as_input(tensor: Tensor, settings: Settings) -> Tensor:
+    return tensor.to(getattr(torch, settings.dtype))
+
+
+def stack(rows: Sequence[Conditioning], key: str, like: Tensor) -> Tensor:
+    return torch.stack([row[key] for row in rows]).to(like)
+
+
+def negatives(rows: Sequence[Conditioning]) -> list[Conditioning]:
+    """Each row with its negative tensors in place of the positive ones, where it has them."""
+    return [{key: row.get(f"negative_{key}", value) for key, value in row.items()} for row in rows]
+
+
+def guided(
+    forward: Callable[[Tensor, Tensor, Sequence[Conditioning]], Tensor],
+    latents: Tensor,
+    timesteps: Tensor,
+    rows: Sequence[Conditioning],
+    settings: Settings,
+) -> Tensor:
+    """Classifier-free guidance in one pass over [negative; positive]."""
+    latents, timesteps = as_input(latents, settings), timesteps.to(latents.device)
+    if "negative_prompt_embeds" not in rows[0]:
+        return forward(latents, timesteps, rows)
+    negative, positive = forward(torch.cat([latents] * 2), timesteps.repeat(2), [*negatives(rows), *rows]).chunk(2)
+    return negative + settings.guidance_scale * (positive - negative)
+
+
+def true_guided(
+    forward: Callable[[Sequence[Conditioning]], Tensor], rows: Sequence[Conditioning], settings: Settings
+) -> tuple[Tensor, Tensor]:
+    """The guided and the unguided prediction, in two passes. Only rows with a negative prompt are guided."""
+    positive = forward(rows)
+    has_negative = ["negative_prompt_embeds" in row for row in rows]
+    if not any(has_negative):
+        return positive, positive
+    # All rows take the second pass, so that each stays in line with its adapter.
+    negative = forward(negatives(rows))
+    mixed = negative + settings.true_cfg_scale * (positive - negative)
+    return torch.where(torch.tensor(has_negative, device=mixed.device)[:, None, None], mixed, positive), positive
+
+
+def vae_decode(vae: Any, latents: Tensor) -> Tensor:
+    """Pixels from -1 to 1, for a VAE whose latents are scaled and shifted."""
+    latents = latents.to(vae.device, vae.dtype) / vae.config.scaling_factor + vae.config.shift_factor
+    return vae.decode(latents, return_dict=False)[0]
+
+
+def to_uint8(pixels: Tensor) -> Tensor:
+    """From -1 to 1, rounding where the pipelines round."""
+    return ((pixels * 0.5 + 0.5).clamp(0, 1).float() * 255).round().to(torch.uint8)

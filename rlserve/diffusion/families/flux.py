@@ -1,0 +1,90 @@
+"""FLUX.1. `guidance_scale` is an input of the distilled model; real guidance is `true_cfg_scale`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlserve.diffusion.families import common
+from rlserve.diffusion.families.base import Conditioning, Family, as_negative
+from rlserve.diffusion.families.tokens import with_prompt
+from rlserve.diffusion.settings import Profile, Prompt, Settings
+
+
+class Flux(Family):
+    def profile(self) -> Profile:
+        pipe, config = self.pipeline, self.denoiser.config
+        patch = pipe.vae_scale_factor * 2
+        embedded = ["guidance_scale"] if config.guidance_embeds else []  # schnell ignores it
+        return Profile(
+            family=type(pipe).__name__,
+            schedule=common.flow_schedule(pipe.scheduler),
+            defaults=common.sides(pipe.default_sample_size, pipe.vae_scale_factor)
+            | common.call_defaults(pipe, "true_cfg_scale", "max_sequence_length", *embedded)
+            | common.shift_default(pipe.scheduler),
+            size_multiple=patch,
+            max_sequence_length=512,
+            values_per_pixel=config.in_channels / patch**2,
+            constants={"patch": patch},
+        )
+
+    def encode(self, prompt: Prompt, max_sequence_length: int | None) -> Conditioning:
+        pipe, text = with_prompt(self.pipeline, prompt, tokenizer="clip", tokenizer_2="t5")
+        embeds, pooled, _ = pipe.encode_prompt(text, max_sequence_length=max_sequence_length)
+        return {"prompt_embeds": embeds[0], "pooled_prompt_embeds": pooled[0]}
+
+    def condition(
+        self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Callable[[Prompt], Conditioning]
+    ) -> Conditioning:
+        if negative is None or (settings.true_cfg_scale or 0) <= 1:
+            return dict(encode(prompt))
+        return encode(prompt) | as_negative(encode(negative))
+
+    def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
+        channels, cpu = self.denoiser.config.in_channels // 4, torch.device("cpu")
+        return self.pipeline.prepare_latents(1, channels, settings.height, settings.width, dtype, cpu, generator)[0]
+
+    def scheduler(self, settings: Settings) -> Any:
+        scheduler = common.flow_scheduler(self.pipeline.scheduler, settings)
+        rows, columns = common.patch_grid(settings)
+        mu = common.resolution_shift(scheduler, rows * columns)
+        if scheduler.config.get("use_flow_sigmas"):
+            scheduler.set_timesteps(settings.steps, mu=mu)
+        else:
+            scheduler.set_timesteps(sigmas=np.linspace(1.0, 1 / settings.steps, settings.steps), mu=mu)
+        return scheduler
+
+    @staticmethod
+    def predict(
+        model: Any, latents: Tensor, timesteps: Tensor, conditioning: Sequence[Conditioning], settings: Settings
+    ) -> Tensor:
+        x = common.as_input(latents, settings)  # packed: [B, tokens, channels]
+        t = timesteps.to(x) / 1000  # rounded to the model's dtype before the division, as in the pipeline
+        image_ids = torch.cartesian_prod(*(torch.arange(size) for size in (1, *common.patch_grid(settings)))).to(x)
+        guidance = None
+        if settings.guidance_scale is not None:
+            guidance = x.new_full([len(x)], settings.guidance_scale, dtype=torch.float32)
+
+        def forward(rows: Sequence[Conditioning]) -> Tensor:
+            embeds = common.stack(rows, "prompt_embeds", x)
+            return model(
+                hidden_states=x,
+                timestep=t,
+                guidance=guidance,
+                encoder_hidden_states=embeds,
+                pooled_projections=common.stack(rows, "pooled_prompt_embeds", x),
+                txt_ids=x.new_zeros(embeds.shape[1], 3),
+                img_ids=image_ids,
+                return_dict=False,
+            )[0]
+
+        return common.true_guided(forward, conditioning, settings)[0]
+
+    def decode(self, latents: Tensor, settings: Settings) -> Tensor:
+        pipe = self.pipeline
+        latents = pipe._unpack_latents(latents, settings.height, settings.width, pipe.vae_scale_factor)
+        return common.to_uint8(common.vae_decode(pipe.vae, latents))

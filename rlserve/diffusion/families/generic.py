@@ -1,0 +1,78 @@
+"""Plain images from a text-to-image pipeline that has no family, through the pipeline's own call."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlserve.diffusion.families import common
+from rlserve.diffusion.settings import Profile, Prompt, Settings
+from rlserve.errors import InvalidRequestError, SampleError
+
+NEEDED = {"prompt", "height", "width", "num_inference_steps", "generator", "output_type"}
+OTHER_TASKS = {"num_frames", "video_length", "strength", "mask_image", "control_image", "controlnet_conditioning_scale"}
+OPTIONAL = ("guidance_scale", "true_cfg_scale", "max_sequence_length")
+
+
+class WholePipeline:
+    def __init__(self, pipeline: Any) -> None:
+        self.pipeline = pipeline
+
+    @staticmethod
+    def suits(pipeline_class: Any) -> bool:
+        """Whether a prompt is all that it needs to make an image."""
+        parameters = set(inspect.signature(pipeline_class.__call__).parameters)
+        return parameters >= NEEDED and not parameters & OTHER_TASKS
+
+    @property
+    def denoiser(self) -> Any:
+        transformer = getattr(self.pipeline, "transformer", None)
+        return self.pipeline.unet if transformer is None else transformer
+
+    def profile(self) -> Profile:
+        pipe = self.pipeline
+        factor = getattr(pipe, "vae_scale_factor", 1)
+        # A pipeline whose signature has no size works it out in its body, nearly always in this way.
+        sample_size = getattr(pipe, "default_sample_size", None) or self.denoiser.config.get("sample_size")
+        size = common.sides(sample_size, factor) if sample_size else common.sides(1024)
+        return Profile(
+            family=type(pipe).__name__,
+            schedule=None,
+            defaults={"steps": 50} | size | common.call_defaults(pipe, "height", "width", *OPTIONAL),
+            negatives="negative_prompt" in inspect.signature(pipe.__call__).parameters,
+            size_multiple=factor,
+        )
+
+    def generate(
+        self, prompt: Prompt, negative: Prompt | None, settings: Settings, generator: torch.Generator
+    ) -> Tensor:
+        """uint8 [3, H, W]."""
+        name = type(self.pipeline).__name__
+        if not isinstance(prompt, str) or not isinstance(negative, str | None):
+            raise InvalidRequestError(f"{name} takes prompts as text: token ids need a family.", "prompts")
+        options = {key: getattr(settings, key) for key in OPTIONAL} | {"negative_prompt": negative}
+        try:
+            output = self.pipeline(
+                prompt=prompt,
+                height=settings.height,
+                width=settings.width,
+                num_inference_steps=settings.steps,
+                generator=generator,
+                output_type="np",
+                **{key: value for key, value in options.items() if value is not None},
+            )
+        except ValueError as error:  # how a pipeline's `check_inputs` refuses
+            raise InvalidRequestError(f"{name} refused the request: {error}") from error
+        image = torch.from_numpy(np.asarray(output.images[0], dtype=np.float32)).permute(2, 0, 1)
+        if image.shape[1:] != (settings.height, settings.width):
+            raise InvalidRequestError(
+                f"{name} can't make {settings.width}x{settings.height}: it made {image.shape[2]}x{image.shape[1]}.",
+                "size",
+            )
+        if not image.isfinite().all():
+            raise SampleError(f"{name} made an image that holds NaN.")
+        return (image * 255).round().to(torch.uint8).contiguous()

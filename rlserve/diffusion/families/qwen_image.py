@@ -1,0 +1,99 @@
+"""Qwen-Image. Guidance is `true_cfg_scale`, and is on only with a negative prompt."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from rlserve.diffusion.families import common
+from rlserve.diffusion.families.base import Conditioning, Family, as_negative
+from rlserve.diffusion.families.tokens import with_prompt
+from rlserve.diffusion.settings import Profile, Prompt, Settings
+from rlserve.errors import ConfigError, InvalidRequestError
+
+
+class QwenImage(Family):
+    def profile(self) -> Profile:
+        pipe, config = self.pipeline, self.denoiser.config
+        if config.guidance_embeds:
+            raise ConfigError("diffusers has no guidance embedding for Qwen-Image, which this model needs.", "model")
+        patch = pipe.vae_scale_factor * 2
+        return Profile(
+            family=type(pipe).__name__,
+            schedule=common.flow_schedule(pipe.scheduler),
+            defaults=common.sides(pipe.default_sample_size, pipe.vae_scale_factor)
+            | common.call_defaults(pipe, "true_cfg_scale", "max_sequence_length")
+            | common.shift_default(pipe.scheduler),
+            size_multiple=patch,
+            max_sequence_length=pipe.tokenizer_max_length,
+            values_per_pixel=config.in_channels / patch**2,
+            constants={"patch": patch},
+        )
+
+    def encode(self, prompt: Prompt, max_sequence_length: int | None) -> Conditioning:
+        pipe, text = with_prompt(self.pipeline, prompt, tokenizer="text")
+        dropped = pipe.prompt_template_encode_start_idx
+        if not isinstance(prompt, str) and len(pipe.tokenizer.ids) <= dropped:
+            raise InvalidRequestError(
+                f"Token ids for Qwen-Image must include its chat template, whose first {dropped} tokens are dropped.",
+                "prompts",
+            )
+        embeds = pipe.encode_prompt(text, max_sequence_length=max_sequence_length)[0][0]
+        return {"prompt_embeds": embeds, "prompt_embeds_mask": embeds.new_ones(len(embeds), dtype=torch.long)}
+
+    def condition(
+        self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Callable[[Prompt], Conditioning]
+    ) -> Conditioning:
+        if negative is None or (settings.true_cfg_scale or 0) <= 1:
+            return dict(encode(prompt))
+        return encode(prompt) | as_negative(encode(negative))
+
+    def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
+        channels, cpu = self.denoiser.config.in_channels // 4, torch.device("cpu")
+        return self.pipeline.prepare_latents(1, channels, settings.height, settings.width, dtype, cpu, generator)
+
+    def scheduler(self, settings: Settings) -> Any:
+        scheduler = common.flow_scheduler(self.pipeline.scheduler, settings)
+        rows, columns = common.patch_grid(settings)
+        sigmas = np.linspace(1.0, 1 / settings.steps, settings.steps)
+        scheduler.set_timesteps(sigmas=sigmas, mu=common.resolution_shift(scheduler, rows * columns))
+        return scheduler
+
+    @staticmethod
+    def predict(
+        model: Any, latents: Tensor, timesteps: Tensor, conditioning: Sequence[Conditioning], settings: Settings
+    ) -> Tensor:
+        x = common.as_input(latents, settings)  # packed: [B, tokens, channels]
+        t = timesteps.to(x) / 1000  # rounded to the model's dtype before the division, as in the pipeline
+
+        def forward(rows: Sequence[Conditioning]) -> Tensor:
+            embeds = [row["prompt_embeds"] for row in rows]
+            mask = None  # as for one prompt in the pipeline: even a mask of ones changes the attention kernel
+            if len({len(one) for one in embeds}) > 1:
+                mask = pad_sequence([row["prompt_embeds_mask"] for row in rows], batch_first=True).to(x.device)
+            return model(
+                hidden_states=x,
+                timestep=t,
+                encoder_hidden_states=pad_sequence(embeds, batch_first=True).to(x),
+                encoder_hidden_states_mask=mask,
+                img_shapes=[[(1, *common.patch_grid(settings))]] * len(x),
+                return_dict=False,
+            )[0]
+
+        guided, plain = common.true_guided(forward, conditioning, settings)
+        if guided is plain:
+            return plain
+        return guided * (plain.norm(dim=-1, keepdim=True) / guided.norm(dim=-1, keepdim=True))
+
+    def decode(self, latents: Tensor, settings: Settings) -> Tensor:
+        pipe, vae = self.pipeline, self.pipeline.vae
+        latents = pipe._unpack_latents(latents, settings.height, settings.width, pipe.vae_scale_factor)
+        latents = latents.to(vae.device, vae.dtype)  # a video of one frame: [B, C, 1, H, W]
+        mean = latents.new_tensor(vae.config.latents_mean).view(-1, 1, 1, 1)
+        inverse_std = 1.0 / latents.new_tensor(vae.config.latents_std).view(-1, 1, 1, 1)
+        return common.to_uint8(vae.decode(latents / inverse_std + mean, return_dict=False)[0][:, :, 0])

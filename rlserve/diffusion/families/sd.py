@@ -1,0 +1,84 @@
+"""Stable Diffusion 1.5 and 2, with epsilon or v prediction."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlserve.diffusion.families import common
+from rlserve.diffusion.families.base import Conditioning, Family
+from rlserve.diffusion.families.tokens import with_prompt
+from rlserve.diffusion.settings import Profile, Prompt, Settings
+
+
+class SD(Family):
+    def profile(self) -> Profile:
+        pipe, config = self.pipeline, self.denoiser.config
+        return Profile(
+            family=type(pipe).__name__,
+            schedule=common.ddim_schedule(pipe.scheduler),
+            defaults=common.sides(config.sample_size, pipe.vae_scale_factor)
+            | common.call_defaults(pipe, "guidance_scale"),
+            negatives=config.time_cond_proj_dim is None,
+            size_multiple=max(8, pipe.vae_scale_factor),
+            max_steps=common.max_steps(pipe.scheduler),
+            values_per_pixel=config.in_channels / pipe.vae_scale_factor**2,
+        )
+
+    def encode(self, prompt: Prompt, max_sequence_length: int | None) -> Conditioning:
+        pipe, text = with_prompt(self.pipeline, prompt, tokenizer="clip")
+        return {"prompt_embeds": pipe.encode_prompt(text, pipe.text_encoder.device, 1, False)[0][0]}
+
+    def condition(
+        self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Callable[[Prompt], Conditioning]
+    ) -> Conditioning:
+        width = self.denoiser.config.time_cond_proj_dim
+        if width is None:
+            return super().condition(prompt, negative, settings, encode)
+        # A UNet distilled by LCM takes the guidance scale as an input.
+        scale = torch.tensor([(settings.guidance_scale or 0) - 1])
+        return encode(prompt) | {"timestep_cond": self.pipeline.get_guidance_scale_embedding(scale, width)[0]}
+
+    def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
+        # The pipeline's `prepare_latents` would multiply by `init_noise_sigma`, which rollouts must not have.
+        factor = self.pipeline.vae_scale_factor
+        shape = (1, self.denoiser.config.in_channels, settings.height // factor, settings.width // factor)
+        return torch.randn(shape, generator=generator, dtype=dtype)
+
+    def scheduler(self, settings: Settings) -> Any:
+        scheduler = copy.deepcopy(self.pipeline.scheduler)
+        if "clip_sample" not in scheduler.config:
+            # Rollouts build DDIM from this config, and its default would clip the latents as if they were pixels.
+            scheduler.register_to_config(clip_sample=False)
+        scheduler.set_timesteps(settings.steps)
+        return scheduler
+
+    @staticmethod
+    def predict(
+        model: Any, latents: Tensor, timesteps: Tensor, conditioning: Sequence[Conditioning], settings: Settings
+    ) -> Tensor:
+        def forward(x: Tensor, t: Tensor, rows: Sequence[Conditioning]) -> Tensor:
+            return call_unet(model, x, t, rows)
+
+        return common.guided(forward, latents, timesteps, conditioning, settings)
+
+    def decode(self, latents: Tensor, settings: Settings) -> Tensor:
+        pipe, vae = self.pipeline, self.pipeline.vae
+        pixels = vae.decode(latents.to(vae.device, vae.dtype) / vae.config.scaling_factor, return_dict=False)[0]
+        images = common.to_uint8(pixels)
+        # Plain images only. A reward must see what was sampled: black is the best image there is for
+        # compressibility, so a checked rollout would teach the policy to trip the checker.
+        if settings.sampler is None and pipe.safety_checker is not None:
+            _, flagged = pipe.run_safety_checker(pixels, vae.device, vae.dtype)
+            images[torch.tensor(flagged)] = 0
+        return images
+
+
+def call_unet(model: Any, x: Tensor, t: Tensor, rows: Sequence[Conditioning], **inputs: Any) -> Tensor:
+    if "timestep_cond" in rows[0]:
+        inputs["timestep_cond"] = common.stack(rows, "timestep_cond", x)
+    return model(x, t, encoder_hidden_states=common.stack(rows, "prompt_embeds", x), return_dict=False, **inputs)[0]

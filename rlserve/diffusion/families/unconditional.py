@@ -1,0 +1,54 @@
+"""A UNet on pixels, with no prompt and no VAE: DDPM and DDIM checkpoints."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlserve.diffusion.families import common
+from rlserve.diffusion.families.base import Conditioning, Family
+from rlserve.diffusion.settings import Profile, Prompt, Settings
+from rlserve.errors import ConfigError
+
+
+class Unconditional(Family):
+    def profile(self) -> Profile:
+        pipe, config = self.pipeline, self.denoiser.config
+        if config.in_channels not in (1, 3) or self.denoiser.class_embedding is not None:
+            raise ConfigError("An unconditional UNet must make grey or RGB images, and take no class label.", "model")
+        learns_variance = config.out_channels != config.in_channels
+        return Profile(
+            family=type(pipe).__name__,
+            schedule=None if learns_variance else common.ddim_schedule(pipe.scheduler),
+            defaults=common.sides(config.sample_size) | common.call_defaults(pipe),
+            prompted=False,
+            negatives=False,
+            size_multiple=2 ** (len(config.block_out_channels) - 1),
+            max_steps=common.max_steps(pipe.scheduler),
+            values_per_pixel=config.in_channels,
+        )
+
+    def encode(self, prompt: Prompt, max_sequence_length: int | None) -> Conditioning:
+        return {}
+
+    def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
+        shape = (1, self.denoiser.config.in_channels, settings.height, settings.width)
+        return torch.randn(shape, generator=generator, dtype=dtype)
+
+    def scheduler(self, settings: Settings) -> Any:
+        scheduler = copy.deepcopy(self.pipeline.scheduler)
+        scheduler.set_timesteps(settings.steps)
+        return scheduler
+
+    @staticmethod
+    def predict(
+        model: Any, latents: Tensor, timesteps: Tensor, conditioning: Sequence[Conditioning], settings: Settings
+    ) -> Tensor:
+        return model(common.as_input(latents, settings), timesteps.to(latents.device), return_dict=False)[0]
+
+    def decode(self, latents: Tensor, settings: Settings) -> Tensor:
+        return common.to_uint8(latents.expand(-1, 3, -1, -1))

@@ -1,0 +1,83 @@
+"""Z-Image. Its time runs from noise to image, and guidance is on above 0, not above 1."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlserve.diffusion.families import common
+from rlserve.diffusion.families.base import Conditioning, Family, as_negative
+from rlserve.diffusion.families.tokens import with_prompt
+from rlserve.diffusion.settings import Profile, Prompt, Settings
+
+TEXT_MULTIPLE = 32  # the transformer pads a prompt to this
+
+
+class ZImage(Family):
+    mixes_adapters = False  # its embedders see the tokens of all samples in one flat list
+
+    def profile(self) -> Profile:
+        pipe, config = self.pipeline, self.denoiser.config
+        patch = pipe.vae_scale_factor * 2
+        text_positions, *image_positions = config.axes_lens
+        return Profile(
+            family=type(pipe).__name__,
+            schedule=common.flow_schedule(pipe.scheduler),
+            defaults=common.sides(1024)
+            | common.call_defaults(pipe, "guidance_scale", "max_sequence_length")
+            | common.shift_default(pipe.scheduler),
+            size_multiple=patch,
+            max_side=min(image_positions) * patch,
+            # The text starts at position 1, and the image takes the position after it.
+            max_sequence_length=(text_positions - 2) // TEXT_MULTIPLE * TEXT_MULTIPLE,
+            values_per_pixel=config.in_channels / pipe.vae_scale_factor**2,
+            constants={"patch": patch},
+        )
+
+    def encode(self, prompt: Prompt, max_sequence_length: int | None) -> Conditioning:
+        pipe, text = with_prompt(self.pipeline, prompt, tokenizer="text")
+        embeds, _ = pipe.encode_prompt(text, do_classifier_free_guidance=False, max_sequence_length=max_sequence_length)
+        return {"prompt_embeds": embeds[0]}
+
+    def condition(
+        self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Callable[[Prompt], Conditioning]
+    ) -> Conditioning:
+        if (settings.guidance_scale or 0) <= 0:
+            return dict(encode(prompt))
+        return encode(prompt) | as_negative(encode("" if negative is None else negative))
+
+    def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
+        # Latents are fp32 whatever the model's dtype.
+        channels, cpu = self.denoiser.config.in_channels, torch.device("cpu")
+        return self.pipeline.prepare_latents(
+            1, channels, settings.height, settings.width, torch.float32, cpu, generator
+        )
+
+    def scheduler(self, settings: Settings) -> Any:
+        scheduler = common.flow_scheduler(self.pipeline.scheduler, settings)
+        rows, columns = common.patch_grid(settings)
+        sigmas = torch.linspace(1.0, 1 / settings.steps, settings.steps).tolist()
+        scheduler.set_timesteps(sigmas=sigmas, mu=common.resolution_shift(scheduler, rows * columns))
+        return scheduler
+
+    @staticmethod
+    def predict(
+        model: Any, latents: Tensor, timesteps: Tensor, conditioning: Sequence[Conditioning], settings: Settings
+    ) -> Tensor:
+        x = common.as_input(latents, settings).unsqueeze(2)
+        t = (1000 - timesteps.to(x.device)) / 1000
+        guided = "negative_prompt_embeds" in conditioning[0]
+        if guided:
+            x, t, conditioning = torch.cat([x, x]), t.repeat(2), [*conditioning, *common.negatives(conditioning)]
+        outputs = model(list(x), t, [row["prompt_embeds"].to(x) for row in conditioning], return_dict=False)[0]
+        prediction = torch.stack(outputs).squeeze(2).float()
+        if guided:
+            positive, negative = prediction.chunk(2)
+            prediction = positive + settings.guidance_scale * (positive - negative)
+        return -prediction
+
+    def decode(self, latents: Tensor, settings: Settings) -> Tensor:
+        return common.to_uint8(common.vae_decode(self.pipeline.vae, latents))

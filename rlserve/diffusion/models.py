@@ -1,0 +1,169 @@
+"""From a Hugging Face id or a diffusers folder to a model: its configs alone, all of it, or just its denoiser."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import json
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import huggingface_hub
+import torch
+import transformers
+from torch import nn
+
+from rlserve.diffusion.families import Family, family_class, registry
+from rlserve.diffusion.families.generic import WholePipeline
+from rlserve.diffusion.settings import Profile
+from rlserve.errors import ConfigError, RLServeError
+from rlserve.lora.table import LayerTable
+
+CONFIGS = ["model_index.json", "config.json", "scheduler_config.json", "*/config.json", "*/scheduler_config.json"]
+
+
+def inspect_model(model: str) -> tuple[Profile, LayerTable]:
+    """What the model can take and where adapters can bind. No weights are read or downloaded."""
+    with _loading(model):
+        checkpoint = _Checkpoint(model)
+        pipeline = checkpoint.skeleton()
+        return checkpoint.family(pipeline).profile(), LayerTable.of(pipeline)
+
+
+def load_family(model: str, dtype: torch.dtype, device: torch.device | str) -> Family | WholePipeline:
+    with _loading(model):
+        checkpoint = _Checkpoint(model)
+        pipeline = checkpoint.pipeline(dtype).to(device)
+        pipeline.set_progress_bar_config(disable=True)
+        return checkpoint.family(pipeline)
+
+
+def load_denoiser(model: str, dtype: torch.dtype) -> nn.Module:
+    """The transformer or UNet as a replica holds it: frozen and in eval mode, but on the CPU."""
+    with _loading(model):
+        checkpoint = _Checkpoint(model)
+        return checkpoint.network(checkpoint.denoiser, dtype)
+
+
+class _Checkpoint:
+    def __init__(self, model: str) -> None:
+        self.model = str(Path(model).expanduser()) if Path(model).expanduser().is_dir() else model
+        self.configs = _fetch_configs(self.model)
+        self.index = json.loads((self.configs / "model_index.json").read_text())
+        self.family, self.pipeline_class = _classes(self.index["_class_name"])
+        self.parameters = dict(inspect.signature(self.pipeline_class).parameters)
+        self.parts = {
+            name: entry
+            for name, entry in self.index.items()
+            if name in self.parameters and isinstance(entry, list) and None not in entry
+        }
+        self.denoiser = "transformer" if "transformer" in self.parts else "unet"
+        if self.denoiser not in self.parts:
+            raise ConfigError(f"The model {model!r} has neither a transformer nor a UNet.", "model")
+        # The first DDPM checkpoints have no subfolders, and `DiffusionPipeline.from_pretrained` fails on them.
+        self.flat = set(self.parts) == {"unet", "scheduler"} and not (self.configs / "unet").is_dir()
+        self.networks = [
+            name for name in self.parts if name == self.denoiser or (self.configs / name / "config.json").is_file()
+        ]
+        self.networks = [name for name in self.networks if issubclass(self._class(name), nn.Module)]
+
+    def skeleton(self) -> Any:
+        """The pipeline with its networks on the meta device, and without tokenizers."""
+        parts: dict[str, Any] = {
+            name: self.index.get(name)
+            if name not in self.parts and not isinstance(self.index.get(name), list)
+            else None
+            for name, parameter in self.parameters.items()
+            if name in self.index or parameter.default is inspect.Parameter.empty
+        }
+        parts |= {name: self._scheduler(name) for name in self.parts if "scheduler" in name}
+        with torch.device("meta"):
+            for name in self.networks:
+                cls, folder = self._class(name), self.configs / self._subfolder(name)
+                if issubclass(cls, diffusers.ModelMixin):
+                    parts[name] = cls.from_config(cls.load_config(folder))
+                elif name != "safety_checker":  # it isn't accepted without its image processor
+                    parts[name] = cls(cls.config_class.from_pretrained(folder))
+        return self.pipeline_class(**parts)
+
+    def pipeline(self, dtype: torch.dtype) -> Any:
+        networks = {name: self.network(name, dtype) for name in self.networks}
+        if self.flat:
+            return self.pipeline_class(scheduler=self._scheduler("scheduler"), **networks)
+        return self.pipeline_class.from_pretrained(self.model, use_safetensors=True, **networks)
+
+    def network(self, name: str, dtype: torch.dtype) -> nn.Module:
+        network, report = self._class(name).from_pretrained(
+            self.model, subfolder=self._subfolder(name), dtype=dtype, use_safetensors=True, output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):  # the libraries only warn, and leave those weights random
+            raise ConfigError(f"The {name} of {self.model!r} lacks {len(missing)} weights: {missing[:3]}.", "model")
+        return network.eval().requires_grad_(False)
+
+    def _scheduler(self, name: str) -> Any:
+        return self._class(name).from_pretrained(self.configs / self._subfolder(name))
+
+    def _subfolder(self, name: str) -> str:
+        return "" if self.flat else name
+
+    def _class(self, name: str) -> Any:
+        library, class_name = self.parts[name]
+        return getattr(getattr(diffusers.pipelines, library, None) or importlib.import_module(library), class_name)
+
+
+def _fetch_configs(model: str) -> Path:
+    folder = Path(model)
+    if not folder.is_dir():
+        if folder.exists() or model.startswith(("/", ".", "~")):
+            raise ConfigError(f"The model {model!r} is not a folder. Give a diffusers folder or a Hub id.", "model")
+        try:
+            folder = Path(huggingface_hub.snapshot_download(model, allow_patterns=CONFIGS))
+        except Exception as error:  # the Hub's errors have no common root
+            raise ConfigError(
+                f"The model {model!r} is not a folder, and can't be fetched from the Hugging Face Hub "
+                f"(a gated model needs `hf auth login`): {_summary(error)}",
+                "model",
+            ) from error
+    if not (folder / "model_index.json").is_file():
+        raise ConfigError(f"The model {model!r} has no model_index.json, so it is not a diffusers pipeline.", "model")
+    return folder
+
+
+def _classes(key: Any) -> tuple[Any, Any]:
+    """The family, and the pipeline class."""
+    key = str(key)  # a pipeline that brings its own code has a list here
+    family = family_class(key) if key in registry() else None
+    pipeline_class = (family and family.pipeline_class) or getattr(diffusers, key, None)
+    if pipeline_class is None:
+        raise ConfigError(f"diffusers {diffusers.__version__} has no pipeline {key}.", "model")
+    if family is None and not WholePipeline.suits(pipeline_class):
+        raise ConfigError(f"{key} is not supported: it has no family, and is not a text-to-image pipeline.", "model")
+    return family or WholePipeline, pipeline_class
+
+
+@contextmanager
+def _loading(model: str) -> Iterator[None]:
+    """Keeps the libraries quiet, and turns whatever they raise on a damaged model into one message."""
+    with ExitStack() as restore:
+        restore.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        for logging in (diffusers.utils.logging, transformers.utils.logging):
+            restore.callback(logging.set_verbosity, logging.get_verbosity())
+            logging.set_verbosity(logging.CRITICAL)
+            if logging.is_progress_bar_enabled():
+                restore.callback(logging.enable_progress_bar)
+                logging.disable_progress_bar()
+        try:
+            yield
+        except RLServeError:
+            raise
+        except Exception as error:
+            raise ConfigError(f"The model {model!r} can't be loaded: {_summary(error)}", "model") from error
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
