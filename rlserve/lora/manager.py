@@ -1,0 +1,190 @@
+"""vLLM-Omni's interface to adapters: integer ids, over a runtime that goes by digest."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import xxhash
+
+from rlserve.errors import BusyError
+from rlserve.lora.request import LoRARequest, adapter_of
+from rlserve.lora.runtime import LoRARuntime
+
+if TYPE_CHECKING:
+    import torch
+
+    from rlserve.lora.adapter import Adapter
+
+
+class _Entry(NamedTuple):
+    digest: str
+    files: object  # as `_file_state` saw them before they were read
+
+
+class DiffusionLoRAManager(LoRARuntime):
+    """Loads, caches and applies LoRA adapters on a pipeline or a bare denoiser.
+
+    `device` and `dtype` are the model's. Branches compute in `lora_dtype`, by default the adapter's own.
+    `max_device_bytes` bounds the adapters kept on the device, and `slot_rank` is the largest rank that `compile` makes
+    room for. With `exact`, fp32 results are PEFT's bit for bit, as those in lower precision always are.
+
+    The methods that take ids are for one thread.
+    """
+
+    def __init__(
+        self,
+        pipeline: Any,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        max_cached_adapters: int = 1,
+        lora_path: str | os.PathLike[str] | None = None,
+        lora_scale: float = 1.0,
+        *,
+        lora_dtype: torch.dtype | None = None,
+        max_device_bytes: int | None = None,
+        slot_rank: int | None = None,
+        exact: bool = False,
+    ) -> None:
+        super().__init__(
+            pipeline,
+            device,
+            dtype,
+            max_cached_adapters,
+            lora_dtype=lora_dtype,
+            max_device_bytes=max_device_bytes,
+            slot_rank=slot_rank,
+            exact=exact,
+        )
+        self._entries: dict[int, _Entry] = {}
+        self._pinned: set[int] = set()
+        self._active: tuple[int, Adapter, float] | None = None
+        if lora_path is not None:
+            path = os.fspath(lora_path)
+            static_id = xxhash.xxh3_64_intdigest(path.encode()) >> 1 or 1
+            self.set_active_adapter(LoRARequest("static", static_id, path), lora_scale)
+
+    @property
+    def max_cached_adapters(self) -> int:
+        return self.cache.size
+
+    def set_active_adapter(self, lora_request: Any, lora_scale: float = 1.0) -> None:
+        """Apply an adapter, loading it if need be; None restores the base model. A failure changes nothing."""
+        if lora_request is None:
+            self._switch(None)
+            return
+        adapter, entry = self._resolve(lora_request)
+        self._commit(lora_request.lora_int_id, adapter, entry, lora_scale)
+
+    def add_adapter(self, lora_request: Any) -> bool:
+        """Load an adapter without activating it. False if its id already stood for these very weights.
+
+        New weights under the active id take effect at once.
+        """
+        adapter_id = lora_request.lora_int_id
+        known = self._entries[adapter_id].digest if adapter_id in self.list_adapters() else None
+        adapter, entry = self._resolve(lora_request)
+        scale = self._active[2] if self._active is not None and self._active[0] == adapter_id else None
+        self._commit(adapter_id, adapter, entry, scale)
+        return entry.digest != known
+
+    def remove_adapter(self, adapter_id: int) -> bool:
+        """Drop an adapter, even a pinned or active one. False if there is none with that id."""
+        if adapter_id not in self.list_adapters():
+            return False
+        if self._active is not None and self._active[0] == adapter_id:
+            self._switch(None)
+        self._pinned.discard(adapter_id)
+        self._retire(self._entries.pop(adapter_id).digest)
+        return True
+
+    def pin_adapter(self, adapter_id: int) -> bool:
+        """Exempt an adapter from eviction. False if there is none with that id."""
+        if adapter_id not in self.list_adapters():
+            return False
+        self._put(self._held()[self._entries[adapter_id].digest])
+        self._pinned.add(adapter_id)
+        self._sync_pins()
+        return True
+
+    def list_adapters(self) -> list[int]:
+        held = self._held()
+        self._entries = {key: entry for key, entry in self._entries.items() if entry.digest in held}
+        return list(self._entries)
+
+    def _resolve(self, request: Any) -> tuple[Adapter, _Entry]:
+        """What the request stands for now. Files are read again only if they changed, carried tensors always."""
+        files = _file_state(request)
+        entry, held = self._entries.get(request.lora_int_id), self._held()
+        if entry is not None and entry.digest in held and not getattr(request, "load_inplace", False):
+            carried = getattr(request, "adapter", None)
+            in_memory = carried is not None or getattr(request, "lora_tensors", None) is not None
+            # A path with nothing behind it only names the id: verl sends such requests once it has sent the tensors.
+            unchanged = files is None or files == entry.files
+            if (carried is not None and carried.digest == entry.digest) or (unchanged and not in_memory):
+                return held[entry.digest], entry
+        adapter = adapter_of(request, self.table)
+        self.check(adapter)
+        return adapter, _Entry(adapter.digest, files)
+
+    def _commit(self, adapter_id: int, adapter: Adapter, entry: _Entry, scale: float | None) -> None:
+        """Register the adapter and, given a scale, activate it. Nothing leaves the cache before that has worked."""
+        previous, old = self._active, self._entries.get(adapter_id)
+        if scale is not None:
+            self._switch((adapter_id, adapter, scale))
+        if old is not None and old.digest != entry.digest:
+            # The new weights take the place of the old, so the `put` can fail only if another id still holds those.
+            del self._entries[adapter_id]
+            self._retire(old.digest)
+        try:
+            self._put(adapter)
+        except BaseException:
+            if old is not None:
+                self._entries[adapter_id] = old
+            self._sync_pins()
+            self._switch(previous)
+            raise
+        self._entries[adapter_id] = entry
+        self._sync_pins()
+
+    def _put(self, adapter: Adapter) -> None:
+        """The active adapter gives up its place last of all, and even then stays on the model until the next switch."""
+        active = self._active
+        if active is not None and self.cache.acquire(active[1].digest) is not None:
+            try:
+                with contextlib.suppress(BusyError):
+                    self.cache.put(adapter)
+            finally:
+                self.cache.release(active[1].digest)
+        self.cache.put(adapter)
+        if active is not None and active[1].digest not in self.cache:
+            self._switch(active)
+
+    def _held(self) -> dict[str, Adapter]:
+        adapters = self.cache.adapters() + ([] if self._active is None else [self._active[1]])
+        return {adapter.digest: adapter for adapter in adapters}
+
+    def _switch(self, active: tuple[int, Adapter, float] | None) -> None:
+        self.activate([None if active is None else active[1:]])
+        self._active = active
+
+    def _retire(self, digest: str) -> None:
+        if all(entry.digest != digest for entry in self._entries.values()):
+            self.cache.discard(digest)
+        self._sync_pins()
+
+    def _sync_pins(self) -> None:
+        self.cache.set_pinned(entry.digest for key, entry in self._entries.items() if key in self._pinned)
+
+
+def _file_state(request: Any) -> object:
+    """Changes whenever a file that the request's path leads to does. None if there is nothing at that path."""
+    given = getattr(request, "lora_path", None)
+    path = Path(given).expanduser() if given else None
+    if path is None or not path.exists():
+        return None
+    files = sorted(path.iterdir()) if path.is_dir() else [path, path.with_name("adapter_config.json")]
+    stats = [(str(file), file.stat()) for file in files if file.is_file()]
+    return [(name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
