@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
-import struct
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -142,7 +142,7 @@ class Adapter:
 
 def single_precision(scale: float) -> float:
     """The scale as torch multiplies by it. Two ways to reach one scale differ only in the bits that this drops."""
-    return float(struct.unpack("f", struct.pack("f", scale))[0]) + 0.0  # adding zero turns -0.0 into 0.0
+    return ctypes.c_float(scale).value + 0.0  # adding zero turns -0.0 into 0.0
 
 
 def listing(items: Iterable[str], limit: int = 5, separator: str = ", ") -> str:

@@ -18,6 +18,7 @@ _KEY = re.compile(
             (?:\.(?P<adapter>[^.]+))?\.weight
       | \.(?P<magnitude>lora_magnitude_vector)(?:\.(?!weight$)(?P<owner>[^.]+))?(?:\.weight)?
       | \.(?P<alpha>alpha)
+      | (?<=_lora[12])\.(?:(?P<xlabs_a>down)|up)\.weight
     )""",
     re.VERBOSE,
 )
@@ -46,9 +47,9 @@ def component(name: str) -> str:
 
 def parse_key(key: str) -> Key | None:
     """What a tensor is, or None if it is no part of a LoRA branch."""
-    match = _KEY.fullmatch(_WRAPPERS.sub("", key))
+    match = _KEY.fullmatch(_WRAPPERS.sub("", key)) if len(key) <= 1000 else None
     if match is None:
         return None
-    role = next((role for role in ("a", "magnitude", "alpha") if match[role]), "b")
+    role = "a" if match["xlabs_a"] else next((role for role in ("a", "magnitude", "alpha") if match[role]), "b")
     layer = _PROCESSOR.sub(lambda old: ".to_out.0" if old[1] == "to_out" else f".{old[1]}", match["layer"])
     return Key(canonical_name(layer), role, match["adapter"] or match["owner"])

@@ -1,0 +1,109 @@
+"""Grouping a source's tensors into low-rank branches, from their keys and shapes alone."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from rlserve.errors import AdapterError
+from rlserve.lora.adapter import DTYPES, listing
+from rlserve.lora.keys import Key, parse_key
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Mapping
+
+_FOREIGN_TENSORS = {
+    "dora_scale": "dora_scale is not supported: only DoRA in PEFT's format is",
+    "hada_": "LoHa is not supported",
+    "lokr_": "LoKr is not supported",
+    "lora_mid": "lora_mid (a Tucker decomposition) is not supported",
+    "lora_embedding_": "adapters on embedding layers are not supported",
+    "modules_to_save": "modules_to_save is not supported",
+    ".base_layer.": "base weights are no part of an adapter: pass the model, or get_peft_model_state_dict(model)",
+    ".diff": "full-weight differences (diff, diff_b) are not supported",
+}
+
+
+class Entry(NamedTuple):
+    """A tensor of the source, or those ranges of its rows that `rows` lists."""
+
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+    rows: tuple[tuple[int, int], ...] | None = None
+
+
+class Branch(NamedTuple):
+    name: str
+    a: Entry
+    b: Entry
+    magnitude: Entry | None
+    alpha: float | None
+
+    @property
+    def tensors(self) -> tuple[Entry, ...]:
+        return (self.a, self.b) if self.magnitude is None else (self.a, self.b, self.magnitude)
+
+
+def find_branches(entries: Iterable[Entry], alphas: Mapping[str, float], adapter_name: str | None) -> list[Branch]:
+    """Every tensor ends up in a whole branch, or the source is refused. `alphas` holds the values of `.alpha` keys."""
+    layers: dict[str, dict[str, Entry]] = {}
+    for entry, key in _of_adapter(_parse(entries), adapter_name):
+        other = layers.setdefault(key.layer, {}).setdefault(key.role, entry)
+        if other is not entry:
+            raise AdapterError(f"{other.key} and {entry.key} are two spellings of one tensor")
+    incomplete = [
+        f"{listing(entry.key for entry in found.values())} has no lora_{role.upper()}"
+        for found in layers.values()
+        for role in "ab"
+        if role not in found
+    ]
+    if incomplete:
+        raise AdapterError(f"tensors are missing or misspelt: {listing(incomplete, separator='; ')}")
+    branches = []
+    for name, found in layers.items():
+        alpha = alphas[found["alpha"].key] if "alpha" in found else None
+        branches.append(Branch(name, found["a"], found["b"], found.get("magnitude"), alpha))
+        _check_tensors(branches[-1])
+    return branches
+
+
+def _parse(entries: Iterable[Entry]) -> list[tuple[Entry, Key]]:
+    parsed = [(entry, parse_key(entry.key)) for entry in entries]
+    known = [(entry, key) for entry, key in parsed if key is not None]
+    unknown = [entry.key for entry, key in parsed if key is None]
+    for mark, reason in _FOREIGN_TENSORS.items():
+        if marked := [key for key in unknown if mark in key]:
+            raise AdapterError(f"{reason} ({listing(marked, 3)})")
+    if biases := [key for key in unknown if "lora_" in key and key.endswith(".bias")]:
+        raise AdapterError(f"lora_bias is not supported ({listing(biases, 3)})")
+    if not known:
+        held = f"only {listing(unknown, 3)}" if unknown else "none at all"
+        raise AdapterError(f"found no LoRA tensors, such as <layer>.lora_A.weight: there are {held}")
+    if unknown:
+        raise AdapterError(f"some tensors are no part of a LoRA branch: {listing(unknown)}")
+    return known
+
+
+def _of_adapter(parsed: list[tuple[Entry, Key]], wanted: str | None) -> list[tuple[Entry, Key]]:
+    names = sorted({key.adapter for _, key in parsed if key.adapter})
+    if not names or (wanted is None and len(names) == 1):
+        return parsed
+    if wanted not in names:
+        raise AdapterError(f"the tensors belong to the adapters {listing(names)}: choose one with adapter_name")
+    return [(entry, key) for entry, key in parsed if key.adapter in (None, wanted)]
+
+
+def _check_tensors(branch: Branch) -> None:
+    for entry in branch.tensors:
+        if entry.dtype not in DTYPES:
+            raise AdapterError(f"{entry.key} is {entry.dtype}; an adapter is one of {', '.join(DTYPES)}")
+    a, b = branch.a.shape, branch.b.shape
+    ones = (1,) * (len(a) - 2)
+    if len(a) < 2 or 0 in a + b or b[1:] != (a[0], *ones):
+        raise AdapterError(
+            f"{branch.name}: lora_A {list(a)} and lora_B {list(b)} are not [rank, in] and [out, rank]"
+            + (". Are they a rank's shards? Publish the model instead" if len(a) == 1 else "")
+        )
+    expected = (1, b[0], *ones) if ones else (b[0],)
+    if branch.magnitude is not None and branch.magnitude.shape != expected:
+        raise AdapterError(f"{branch.magnitude.key} has shape {list(branch.magnitude.shape)}, not {list(expected)}")

@@ -1,0 +1,101 @@
+"""PEFT's rules for matching layer names, safe to run on a config that came with a request."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Any
+
+from rlserve.errors import AdapterError
+from rlserve.lora.keys import canonical_name, component
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+
+# A regular expression that only spells a name. Configs hold hundreds, and a lookup is far cheaper than a match.
+_PLAIN = re.compile(r"(\^?)((?:[\w.-]|\\[.-])+)\$?")
+_MATCH_SECONDS = 1.0
+
+
+class Patterns:
+    """An ordered list of patterns, each for a whole name or for its last few dotted parts."""
+
+    def __init__(self, option: str) -> None:
+        self._option = option
+        self._whole: dict[str, int] = {}
+        self._endings: dict[str, int] = {}
+        self._expressions: dict[int, Any] = {}
+
+    @classmethod
+    def of_modules(cls, option: str, modules: str | Iterable[str]) -> Patterns:
+        """`target_modules` and `exclude_modules`: one expression for whole names, or a list of endings."""
+        patterns = cls(option)
+        if not isinstance(modules, str):
+            for name in modules:
+                patterns._add_name(name, 0, whole=False)
+        elif all(plain := [_PLAIN.fullmatch(choice) for choice in modules.split("|")]):
+            for match in filter(None, plain):
+                patterns._add_name(match[2].replace("\\", ""), 0, whole=True)
+        else:
+            patterns._add_expression(modules, 0)
+        return patterns
+
+    @classmethod
+    def of_keys(cls, option: str, keys: Iterable[str]) -> Patterns:
+        """The keys of `rank_pattern` and `alpha_pattern`: expressions for endings."""
+        patterns = cls(option)
+        for index, key in enumerate(keys):
+            if match := _PLAIN.fullmatch(key):
+                patterns._add_name(match[2].replace("\\", ""), index, whole=bool(match[1]))
+            else:
+                patterns._add_expression(rf"(.*\.)?({key})", index)
+        return patterns
+
+    def first(self, name: str) -> int | None:
+        """The position of the first pattern that matches a canonical name."""
+        return min((index for spelling in _spellings(name) for index in self._matches(spelling)), default=None)
+
+    def __contains__(self, name: str) -> bool:
+        return self.first(name) is not None
+
+    def _add_name(self, name: str, index: int, whole: bool) -> None:
+        (self._whole if whole else self._endings).setdefault(name, index)
+        self._whole.setdefault(canonical_name(name), index)
+
+    def _add_expression(self, expression: str, index: int) -> None:
+        import regex  # unlike re, it can give up on an expression that backtracks for ever
+
+        # It also unrolls counted repeats when it compiles, so nested ones would take all memory.
+        repeats = 1
+        for count in re.findall(r"\{\s*(\d{1,9})[\d\s,]*\}", expression):
+            repeats *= max(int(count), 1)
+        try:
+            if repeats > 100_000:
+                raise ValueError("it repeats too often")
+            re.compile(expression)
+            self._expressions[index] = regex.compile(expression)
+        except (re.error, regex.error, ValueError, OverflowError, RecursionError) as error:
+            raise AdapterError(f"{self._option}: can't use the expression {expression[:200]!r}: {error}") from None
+
+    def _matches(self, name: str) -> Iterator[int]:
+        if name in self._whole:
+            yield self._whole[name]
+        ending = name
+        while ending:
+            if ending in self._endings:
+                yield self._endings[ending]
+            ending = ending.partition(".")[2]
+        for index, expression in self._expressions.items():
+            try:
+                if expression.fullmatch(name, timeout=_MATCH_SECONDS):
+                    yield index
+            except TimeoutError:
+                raise AdapterError(f"{self._option}: an expression takes too long to match {name}") from None
+
+
+def _spellings(name: str) -> tuple[str, ...]:
+    """How a config may know a layer: a text encoder's names are relative, with or without `text_model`."""
+    prefix = component(name)
+    if not prefix:
+        return (name,)
+    path = name.removeprefix(prefix)
+    return (name, path, f"text_model.{path}", f"{prefix}text_model.{path}") if "." in path else (name, path)
