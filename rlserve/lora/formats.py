@@ -50,6 +50,8 @@ def read_adapter(
     Every rank of a sharded model must call this; `timeout` bounds the wait for the others. The digest and
     `check_finite` are left to the caller, who can do them off the trainer's thread.
     """
+    if config is not None and not isinstance(source, str | os.PathLike | Mapping):
+        raise AdapterError(f"config is for a state dict or a file; a {type(source).__name__} has its own", "config")
     if isinstance(source, str | os.PathLike):
         adapter, uncovered = read_path(source, config, table, adapter_name, max_bytes)
     elif isinstance(source, Mapping):
@@ -108,6 +110,8 @@ def read_path(
 
 def adapter_files(path: str | os.PathLike[str]) -> tuple[Path, Path | None]:
     """The weights file, and the config file if it has one: all that reading `path` opens."""
+    if not os.fspath(path):
+        raise AdapterError("the adapter's path is empty")
     try:
         given = Path(os.path.expanduser(path))
         folder = given if given.is_dir() else given.parent

@@ -107,7 +107,7 @@ class _Walk:
     def _notice_sharding(self, module: Any) -> None:
         if "_fsdp_wrapped_module" in module._modules:
             self._shards.update(flat_shards(module))
-        elif type(module).__name__.startswith("FSDP"):
+        elif type(module).__name__.startswith("FSDP") and hasattr(module, "reshard"):
             # After a forward pass, FSDP2 may leave gathered copies in place of the parameters: in the compute dtype,
             # and stale once the optimiser has stepped. Dropping them takes no communication.
             module.reshard()

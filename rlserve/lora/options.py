@@ -42,7 +42,7 @@ _WITHOUT_EFFECT = {
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config", "velora_config"),
     *("ensure_weight_tying", "modules_to_tie", "target_modules_to_tie"),
 }
-_COMPONENT_KEY = re.compile(r"(transformer|unet|text_encoder(?:_\d+)?)\.(.+)")
+_COMPONENT_KEY = re.compile(r"(transformer|unet|text_encoder(?:_\d)?)\.(.+)")
 
 
 @dataclass(frozen=True)

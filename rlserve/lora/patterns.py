@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from typing import TYPE_CHECKING, Any
 
 from rlserve.errors import AdapterError
@@ -14,16 +15,18 @@ if TYPE_CHECKING:
 # A regular expression that only spells a name. Configs hold hundreds, and a lookup is far cheaper than a match.
 _PLAIN = re.compile(r"(\^?)((?:[\w.-]|\\[.-])+)\$?")
 _MATCH_SECONDS = 1.0
+_TOTAL_SECONDS = 10.0
 
 
 class Patterns:
-    """An ordered list of patterns, each for a whole name or for its last few dotted parts."""
+    """An ordered list of patterns, each for a whole name or for its last few dotted parts. It serves one read."""
 
     def __init__(self, option: str) -> None:
         self._option = option
         self._whole: dict[str, int] = {}
         self._endings: dict[str, int] = {}
         self._expressions: dict[int, Any] = {}
+        self._deadline = time.thread_time() + _TOTAL_SECONDS
 
     @classmethod
     def of_modules(cls, option: str, modules: str | Iterable[str]) -> Patterns:
@@ -64,6 +67,7 @@ class Patterns:
     def _add_expression(self, expression: str, index: int) -> None:
         import regex  # unlike re, it can give up on an expression that backtracks for ever
 
+        self._check_time()
         # It also unrolls counted repeats when it compiles, so nested ones would take all memory.
         repeats = 1
         for count in re.findall(r"\{\s*(\d{1,9})[\d\s,]*\}", expression):
@@ -76,6 +80,10 @@ class Patterns:
         except (re.error, regex.error, ValueError, OverflowError, RecursionError) as error:
             raise AdapterError(f"{self._option}: can't use the expression {expression[:200]!r}: {error}") from None
 
+    def _check_time(self) -> None:
+        if time.thread_time() > self._deadline:
+            raise AdapterError(f"{self._option}: its {len(self._expressions)} expressions take too long to match")
+
     def _matches(self, name: str) -> Iterator[int]:
         if name in self._whole:
             yield self._whole[name]
@@ -85,6 +93,7 @@ class Patterns:
                 yield self._endings[ending]
             ending = ending.partition(".")[2]
         for index, expression in self._expressions.items():
+            self._check_time()
             try:
                 if expression.fullmatch(name, timeout=_MATCH_SECONDS):
                     yield index
