@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import math
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import torch
 import xxhash
 
@@ -155,3 +157,12 @@ def listing(items: Iterable[str], limit: int = 5, separator: str = ", ") -> str:
 def _finite(tensor: torch.Tensor) -> bool:
     # NaN propagates through aminmax, which is some fifty times faster than isfinite().all().
     return all(math.isfinite(bound) for bound in torch.aminmax(tensor))
+
+
+def borrow(array: np.ndarray) -> torch.Tensor:
+    """A tensor over bytes that nobody will write to, such as the object store's."""
+    if not array.flags.writeable:
+        # torch warns about every read-only array, and no filter for that is safe across threads.
+        writable = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=writable, owner=array))
+    return torch.from_numpy(array)

@@ -71,7 +71,7 @@ class Family(ABC):
         """The guided prediction that the pipeline hands its scheduler, for [B, ...] latents and [B] timesteps.
 
         The trainer calls this too, with gradients, so it does nothing with `model` but call it. The latents may
-        be fp32 when the model is `settings.dtype`. There is one conditioning for each row.
+        be fp32 when the model is `settings.dtype`. There is one conditioning for each row, all with the same keys.
         """
 
     @abstractmethod

@@ -1,0 +1,192 @@
+"""The service's settings: one model that feeds the flags, the YAML files, `launch` and the docs."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import yaml
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, ValidationError, model_validator
+
+from rlserve.errors import ConfigError, explain
+
+MiB, GiB = 1 << 20, 1 << 30
+DEFAULT_ADAPTER = "default"  # the name under which `lora_path` is published
+
+Dtype = Literal["float32", "bfloat16", "float16"]
+# Replicas have a working directory of their own.
+AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
+class Strict(BaseModel):
+    """Frozen settings, in which an unknown name is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+def _absolute_if_local(model: str) -> str:
+    path = Path(model).expanduser()
+    return str(path.absolute()) if path.exists() else model
+
+
+class ServeConfig(Strict):
+    model: Annotated[str, Field(min_length=1), AfterValidator(_absolute_if_local)]
+    """A Hugging Face id or a diffusers folder."""
+    replicas: int = Field(default=1, ge=0)
+    """Worker replicas. With max_replicas, the fewest."""
+    max_replicas: int | None = Field(default=None, ge=1)
+    """Autoscale up to this many workers."""
+    host: str = "127.0.0.1"
+    """Where HTTP listens. Beyond loopback it needs api_key or allow_unauthenticated."""
+    port: int = Field(default=8000, ge=0, le=65535)
+    """The HTTP port; 0 takes a free one, or that of a Serve that is already running."""
+    name: str = Field(default="rlserve", pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")
+    """The Serve application's name."""
+    route_prefix: str = Field(default="/", pattern=r"^/([A-Za-z0-9_-]+(/[A-Za-z0-9_-]+)*)?$")
+    """Where the routes start, for several applications on one Serve."""
+    address: str | None = None
+    """A running Ray cluster, or "auto". Without it rlserve starts its own."""
+    dashboard: bool = True
+    """Whether rlserve's own Ray has a dashboard."""
+    state_dir: AbsolutePath | None = None
+    """Keeps adapters across restarts. Without it they live in a temporary folder."""
+
+    dtype: Dtype | None = None
+    """The model's dtype. By default bfloat16 on a GPU and float32 on a CPU."""
+    lora_dtype: Dtype | None = None
+    """The dtype that adapters compute in. By default the one they were published in."""
+    autocast: Literal["bfloat16", "float16"] | None = None
+    """Run the denoiser under torch.autocast, as a mixed-precision trainer does."""
+    deterministic: bool = False
+    """One sample per forward pass, so that results agree bit for bit."""
+    compile: bool = False
+    """Compile the denoiser's repeated blocks, with adapters in fixed slots."""
+    max_lora_rank: int = Field(default=64, ge=1)
+    """The slots' rank under compile."""
+    max_batch_size: int | None = Field(default=None, ge=1)
+    """Samples per forward pass. By default chosen for the device and the image size."""
+
+    lora_dirs: tuple[AbsolutePath, ...] = ()
+    """Folders from which a request may load an adapter by path."""
+    lora_path: AbsolutePath | None = None
+    """An adapter to load at start-up, under the name "default"."""
+    lora_scale: float = 1.0
+    """The strength of that adapter."""
+    lora_backend: Literal["peft", "distill"] = "peft"
+    """distill fuses lora_path into the base weights instead."""
+    max_cpu_loras: int = Field(default=8, ge=1)
+    """Adapter versions that a replica caches."""
+    max_device_lora_bytes: int = Field(default=4 * GiB, ge=1)
+    """Bytes of adapters that a replica keeps on its accelerator."""
+    prompt_cache_bytes: int = Field(default=512 * MiB, ge=0)
+    """Bytes of prompt embeddings that a replica caches."""
+
+    gpus_per_replica: float | None = Field(default=None, ge=0, le=1)
+    """GPUs that each replica asks Ray for. By default 1 if the cluster has any."""
+    cpus_per_replica: float = Field(default=0.25, ge=0)
+    """CPUs that each replica asks Ray for."""
+    threads: int | None = Field(default=None, ge=1)
+    """Torch threads per replica. By default the host's cores are divided among the replicas."""
+    devices: tuple[Annotated[str, Field(pattern=r"^[0-9a-f]+/[^/]+$")], ...] = ()
+    """Share GPUs that another job holds: "RAY_NODE_ID/GPU_ID" for each replica, or "RAY_NODE_ID/cpu"."""
+    worker_resources: dict[str, float] = Field(default_factory=dict)
+    """Custom Ray resources that each replica asks for."""
+    publisher_resources: dict[str, float] = Field(default={"node:__internal_head__": 0.001})
+    """Ray resources that keep the publisher beside its state folder. By default, the head node."""
+
+    api_key: SecretStr | None = Field(default=None, min_length=1)
+    """Guards every route but /health. By default $RLSERVE_API_KEY."""
+    generate_key: SecretStr | None = Field(default=None, min_length=1)
+    """A second key, which may only generate. By default $RLSERVE_GENERATE_KEY."""
+    allow_unauthenticated: bool = False
+    """Listen beyond loopback without a key."""
+
+    max_samples: int = Field(default=4096, ge=1)
+    """Samples in one request."""
+    max_pixels: int = Field(default=4096 * 4096, ge=1)
+    """Pixels in one image."""
+    max_steps: int = Field(default=1000, ge=1)
+    """Denoising steps in one request."""
+    max_prompt_length: int = Field(default=32768, ge=1)
+    """Characters or token ids in one prompt."""
+    max_trajectory_bytes: int = Field(default=4 * GiB, ge=1)
+    """Bytes of latents and images in one reply."""
+    max_body_bytes: int = Field(default=64 * MiB, ge=1)
+    """Bytes in a JSON body."""
+    max_adapter_bytes: int = Field(default=8 * GiB, ge=1)
+    """Bytes in one adapter."""
+    max_adapters: int = Field(default=1024, ge=1)
+    """Names that hold a version."""
+    max_queued_samples: int = Field(default=8192, ge=1)
+    """Samples admitted and not yet answered. Past it comes a 429."""
+    max_queued_bytes: int = Field(default=8 * GiB, ge=1)
+    """Reply bytes admitted and not yet answered. Past it comes a 429."""
+
+    startup_timeout: float = Field(default=1800, gt=0)
+    """Seconds to wait for the replicas to load the model."""
+    request_timeout: float = Field(default=1800, gt=0)
+    """Seconds that a request may take, unless it says otherwise."""
+    stall_timeout: float = Field(default=600, gt=0)
+    """Seconds without a finished step after which a busy replica is replaced."""
+    lease_seconds: float = Field(default=60, ge=1)
+    """How long a version outlives a holder that died."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> ServeConfig:
+        if self.max_replicas is None and self.replicas == 0:
+            raise ValueError("replicas must be at least 1, or 0 with max_replicas to scale from zero")
+        if self.max_replicas is not None and self.max_replicas < self.replicas:
+            raise ValueError(f"max_replicas ({self.max_replicas}) is below replicas ({self.replicas})")
+        if self.lora_path is None and (self.lora_backend == "distill" or self.lora_scale != 1):
+            raise ValueError("lora_scale and lora_backend apply to lora_path, which isn't set")
+        if self.devices and (len(self.devices) != self.replicas or self.max_replicas or self.gpus_per_replica):
+            raise ValueError("devices takes one entry for each replica, and neither max_replicas nor gpus_per_replica")
+        return self
+
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def parse(kind: type[Model], values: Mapping[str, Any], where: str = "") -> Model:
+    """Validates settings, with one readable error for all that is wrong."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        message, param = explain(error.errors())
+        raise ConfigError(f"{where}: {message}" if where else message, param) from None
+
+
+def read_text(path: str | Path) -> str:
+    """A text file as editors save them: UTF-8 with or without a BOM, or UTF-16 with one."""
+    try:
+        data = Path(path).read_bytes()
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"can't read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} isn't UTF-8 (see byte {error.start}): save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        # PyYAML lets the last of two equal keys win, which would drop a setting silently.
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: str | Path) -> dict[str, Any]:
+    try:
+        values = yaml.load(read_text(path), _Loader)
+    except yaml.YAMLError as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        raise ConfigError(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}") from None
+    if not isinstance(values, dict | None):
+        raise ConfigError(f"{path} must hold settings as `name: value` lines")
+    return values or {}

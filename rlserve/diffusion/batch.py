@@ -1,0 +1,179 @@
+"""A batch of samples, with all that a trainer needs to score them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlserve.diffusion.families.base import Conditioning
+from rlserve.diffusion.samplers import Schedule
+from rlserve.diffusion.settings import Prompt, Settings
+from rlserve.errors import InvalidRequestError
+
+PER_SAMPLE = ("images", "states", "final_latents", "log_probs", "step_indices", "seeds", "noise_seeds", "prompt_index")
+PER_PROMPT = ("prompts", "negative_prompts", "conditioning", "group_ids")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Batch:
+    """N samples of P prompts, with W recorded steps each, all from one version of one adapter."""
+
+    images: Tensor | None  # uint8 [N, 3, H, W]; None if they were left out
+    states: Tensor  # fp32 [N, S, ...]: the latents before and after the recorded steps, each once
+    final_latents: Tensor  # fp32 [N, ...]
+    log_probs: Tensor  # fp32 [N, W]
+    step_indices: Tensor  # [N, W]
+    seeds: Tensor  # [N]
+    noise_seeds: Tensor  # [N]
+    prompt_index: Tensor  # [N], into the four lists below
+    prompts: list[Prompt]
+    negative_prompts: list[Prompt | None]
+    conditioning: list[Conditioning]
+    group_ids: list[str]
+    settings: Settings
+    schedule: Schedule
+    name: str | None = None  # the adapter, as the replica stamped it; all None for the base model
+    version: int | None = None
+    digest: str | None = None
+    step: int | None = None
+
+    @property
+    def latents(self) -> Tensor:
+        """fp32 [N, W, ...]: the input of each recorded step."""
+        return self._states_at(0)
+
+    @property
+    def next_latents(self) -> Tensor:
+        """fp32 [N, W, ...]: the output of each recorded step, which `log_probs` scores."""
+        return self._states_at(1)
+
+    @property
+    def timesteps(self) -> Tensor:
+        """[N, W], on the scheduler's own scale."""
+        return torch.tensor(self.schedule.timesteps, device=self.step_indices.device)[self.step_indices]
+
+    @property
+    def sigmas(self) -> Tensor | None:
+        """fp32 [steps + 1] for flow models."""
+        sigmas = self.schedule.sigmas
+        return None if sigmas is None else torch.tensor(sigmas, dtype=torch.float32, device=self.states.device)
+
+    def transition(self, j: int) -> tuple[Tensor, Tensor]:
+        """`latents[:, j]` and `next_latents[:, j]`, without touching the other steps."""
+        rows, slots = torch.arange(len(self), device=self.states.device), self._slots()[:, j]
+        return self.states[rows, slots], self.states[rows, slots + 1]
+
+    def _slots(self) -> Tensor:
+        # A step's input is the previous recorded step's output, unless there is a gap between them.
+        strides = self.step_indices.diff(dim=1, prepend=self.step_indices[:, :1]).clamp(max=2)
+        return strides.cumsum(dim=1)
+
+    def _states_at(self, offset: int) -> Tensor:
+        width = self.step_indices.shape[1]
+        if self.states.shape[1] <= width + 1:
+            return self.states[:, offset : offset + width]
+        return self.states[torch.arange(len(self), device=self.states.device)[:, None], self._slots() + offset]
+
+    def __len__(self) -> int:
+        return len(self.seeds)
+
+    def __repr__(self) -> str:
+        source = "the base model" if self.name is None else f"{self.name} v{self.version}"
+        return f"Batch({len(self)} samples, {len(self.prompts)} prompts, {self.log_probs.shape[1]} steps, {source})"
+
+    def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Batch:
+        """The samples at an index, a slice, a list of indices or a mask, with only their own prompts."""
+        rows: Any = index
+        if not isinstance(index, slice):
+            rows = torch.arange(len(self))[torch.as_tensor(index).cpu() if _some(index) else []].reshape(-1)
+        elif index.step is not None and operator.index(index.step) < 0:
+            rows = list(range(len(self))[index])
+        changes = {name: value[rows] for name in PER_SAMPLE if (value := getattr(self, name)) is not None}
+        used, changes["prompt_index"] = changes["prompt_index"].unique(return_inverse=True)
+        changes |= {name: [getattr(self, name)[p] for p in used.tolist()] for name in PER_PROMPT}
+        return replace(self, **changes)
+
+    def split(self, size: int) -> list[Batch]:
+        """Pieces of at most `size` samples, in order."""
+        if size < 1:
+            raise InvalidRequestError(f"size must be at least 1, not {size}", "size")
+        return [self[start : start + size] for start in range(0, len(self), size)]
+
+    def groups(self) -> list[Batch]:
+        """One batch for each prompt."""
+        return [self[self.prompt_index == p] for p in range(len(self.prompts))]
+
+    @staticmethod
+    def concat(batches: Iterable[Batch]) -> Batch:
+        """Joins batches of one version and the same settings. Pieces of a group become one group again."""
+        parts = list(batches)
+        if not parts:
+            raise InvalidRequestError("there are no batches to join")
+        first = parts[0]
+        for part in parts:
+            ours, theirs = first._identity(), part._identity()
+            if key := next((key for key in ours if ours[key] != theirs[key]), None):
+                raise InvalidRequestError(f"can't join batches whose {key} differs: {ours[key]} and {theirs[key]}")
+
+        groups: dict[str, tuple[int, Batch, int]] = {}
+        indices = []
+        for part in parts:
+            places = [groups.setdefault(key, (len(groups), part, p))[0] for p, key in enumerate(part.group_ids)]
+            indices.append(part.prompt_index.new_tensor(places)[part.prompt_index])
+        changes: dict[str, Any] = {"prompt_index": torch.cat(indices)}
+        changes |= {name: [getattr(part, name)[p] for _, part, p in groups.values()] for name in PER_PROMPT}
+        longest = max(part.states.shape[1] for part in parts)  # windows with gaps keep more latents
+        changes["states"] = torch.cat([_padded(part.states, longest) for part in parts])
+        for name in PER_SAMPLE:
+            if name not in changes and getattr(first, name) is not None:
+                changes[name] = torch.cat([getattr(part, name) for part in parts])
+        return replace(first, **changes)
+
+    def _identity(self) -> dict[str, Any]:
+        identity = {name: getattr(self, name) for name in ("name", "version", "digest")} | vars(self.settings)
+        del identity["threads"]
+        return identity | {
+            "window length": self.step_indices.shape[1],
+            "images setting": self.images is not None,
+            "conditioning": sorted(self.conditioning[0]) if self.conditioning else None,
+        }
+
+    def to(self, device: torch.device | str) -> Batch:
+        moved = {name: value.to(device) for name in PER_SAMPLE if (value := getattr(self, name)) is not None}
+        return replace(self.map_conditioning(lambda tensor: tensor.to(device)), **moved)
+
+    def map_conditioning(self, change: Callable[[Tensor], Tensor]) -> Batch:
+        """A tensor that several prompts share, such as the negative prompt's, stays shared."""
+        distinct = {id(tensor): tensor for each in self.conditioning for tensor in each.values()}
+        changed = {key: change(tensor) for key, tensor in distinct.items()}
+        conditioning = [{name: changed[id(tensor)] for name, tensor in each.items()} for each in self.conditioning]
+        return replace(self, conditioning=conditioning)
+
+    def save(self, path: str | Path) -> None:
+        """Writes one safetensors file."""
+        from rlserve.diffusion import packing
+
+        packing.save(self, Path(path))
+
+    @staticmethod
+    def load(path: str | Path) -> Batch:
+        from rlserve.diffusion import packing
+
+        return packing.load(Path(path))
+
+
+def _some(index: Any) -> bool:
+    """Whether an index selects anything: torch would read an empty list as floats."""
+    return not isinstance(index, Sequence) or len(index) > 0
+
+
+def _padded(states: Tensor, length: int) -> Tensor:
+    if (missing := length - states.shape[1]) == 0:
+        return states
+    return torch.cat([states, states.new_zeros(len(states), missing, *states.shape[2:])], dim=1)

@@ -1,0 +1,77 @@
+"""The engine's bookkeeping for one request: where finished samples go, and how the request ends."""
+
+from __future__ import annotations
+
+import contextlib
+from concurrent.futures import Future, InvalidStateError
+
+import torch
+from torch import Tensor
+
+from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.families.base import Conditioning
+from rlserve.diffusion.plan import Plan
+from rlserve.diffusion.samplers import Schedule
+from rlserve.lora import Adapter
+
+
+class Job:
+    def __init__(self, plan: Plan, adapter: Adapter | None, schedule: Schedule) -> None:
+        self.plan, self.settings, self.schedule, self.adapter = plan, plan.settings, schedule, adapter
+        self.future: Future[Batch] = Future()  # stays pending until the end, so that it can be cancelled
+        self.groups = {sample.group.id: sample.group for sample in plan.samples}
+        self.conditioning: dict[str, Conditioning] = {}
+        self.lora = None if adapter is None else (adapter, self.settings.lora_scale)
+        self.lora_key = ("", 0.0) if adapter is None else (adapter.digest, self.settings.lora_scale)
+        self.adapts_text = adapter is not None and any(x.name.startswith("text_encoder") for x in adapter.manifest)
+        self._kept = max(len(group.kept_steps) for group in self.groups.values())
+        self._outputs: dict[str, Tensor] = {}
+        self._left = len(plan)
+
+    def store(self, index: int, image: Tensor | None, final: Tensor, states: list[Tensor], logs: list[Tensor]) -> None:
+        """Copies one finished sample to its place in the reply. The last one completes the job."""
+        if self.settings.sampler is None:
+            final = torch.empty(1, 0)  # a plain image's reply holds no latents
+        if not self._outputs:
+            count = len(self.plan)
+            self._outputs = {
+                "states": torch.zeros(count, self._kept, *final.shape[1:]),
+                "final_latents": torch.empty(count, *final.shape[1:]),
+                "log_probs": torch.empty(count, len(logs)),
+                **({} if image is None else {"images": torch.empty(count, *image.shape, dtype=torch.uint8)}),
+            }
+        self._outputs["final_latents"][index] = final[0]
+        if image is not None:
+            self._outputs["images"][index] = image
+        if logs:
+            self._outputs["log_probs"][index] = torch.stack(logs)
+            self._outputs["states"][index, : len(states)] = torch.cat(states)
+        self._left -= 1
+        if self._left == 0:
+            with contextlib.suppress(InvalidStateError):  # cancelled meanwhile
+                self.future.set_result(self._batch())
+
+    def fail(self, error: BaseException) -> None:
+        with contextlib.suppress(InvalidStateError):
+            self.future.set_exception(error)
+
+    def _batch(self) -> Batch:
+        samples, place = self.plan.samples, {key: p for p, key in enumerate(self.groups)}
+        rollout = self.settings.sampler is not None
+        return Batch(
+            images=self._outputs.get("images"),
+            states=self._outputs["states"],
+            final_latents=self._outputs["final_latents"],
+            log_probs=self._outputs["log_probs"],
+            step_indices=torch.tensor([sample.group.window for sample in samples], dtype=torch.int64),
+            seeds=torch.tensor([sample.seed for sample in samples]),
+            noise_seeds=torch.tensor([sample.noise_seed for sample in samples]),
+            prompt_index=torch.tensor([place[sample.group.id] for sample in samples]),
+            prompts=[group.prompt for group in self.groups.values()],
+            negative_prompts=[group.negative for group in self.groups.values()],
+            conditioning=[self.conditioning[key] if rollout else {} for key in self.groups],
+            group_ids=list(self.groups),
+            settings=self.settings,
+            schedule=self.schedule,
+            digest=None if self.adapter is None else self.adapter.digest,
+        ).to("cpu")

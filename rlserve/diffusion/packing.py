@@ -1,0 +1,119 @@
+"""A batch outside its process: as safetensors on disk and over HTTP, and as raw buffers in the object store."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from rlserve.diffusion.batch import PER_SAMPLE, Batch
+from rlserve.diffusion.samplers import Schedule
+from rlserve.diffusion.settings import Settings
+from rlserve.errors import InvalidRequestError
+from rlserve.lora.adapter import borrow
+
+FORMAT = 1
+_KEY = "rlserve.batch"
+_PLAIN = ("prompts", "negative_prompts", "group_ids", "name", "version", "digest", "step")
+
+
+def _flatten(batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    tensors = {name: value for name in PER_SAMPLE if (value := getattr(batch, name)) is not None}
+    keys: dict[int, str] = {}
+    for each in batch.conditioning:
+        for tensor in each.values():
+            tensors[keys.setdefault(id(tensor), f"conditioning.{len(keys)}")] = tensor
+    header = {
+        "format": FORMAT,
+        "settings": asdict(batch.settings),
+        "schedule": asdict(batch.schedule),
+        "conditioning": [{name: keys[id(tensor)] for name, tensor in each.items()} for each in batch.conditioning],
+        **{name: getattr(batch, name) for name in _PLAIN},
+    }
+    return header, {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+
+
+def _rebuild(header: dict[str, Any], tensors: dict[str, Tensor]) -> Batch:
+    per_sample: dict[str, Any] = {name: tensors[name] for name in PER_SAMPLE if name != "images"}
+    return Batch(
+        images=tensors.get("images"),
+        settings=Settings(**header["settings"]),
+        schedule=Schedule(**header["schedule"]),
+        conditioning=[{name: tensors[key] for name, key in each.items()} for each in header["conditioning"]],
+        **per_sample,
+        **{name: header[name] for name in _PLAIN},
+    )
+
+
+def _for_safetensors(batch: Batch) -> tuple[dict[str, Tensor], dict[str, str]]:
+    # safetensors refuses tensors that overlap, as views of one embedding may.
+    header, tensors = _flatten(batch.map_conditioning(torch.clone))
+    return tensors, {_KEY: json.dumps(header)}
+
+
+def to_bytes(batch: Batch) -> bytes:
+    return safetensors.torch.save(*_for_safetensors(batch))
+
+
+def from_bytes(data: bytes, source: str = "the reply") -> Batch:
+    try:
+        tensors = safetensors.torch.load(data)
+        header = json.loads(json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"][_KEY])
+        if header["format"] == FORMAT:
+            return _rebuild(header, tensors)
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise InvalidRequestError(f"{source} isn't a whole rlserve batch ({error!r})") from None
+    raise InvalidRequestError(f"{source} is a batch of format {header['format']}; this rlserve reads {FORMAT}")
+
+
+def save(batch: Batch, path: Path) -> None:
+    tensors, metadata = _for_safetensors(batch)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        safetensors.torch.save_file(tensors, partial, metadata)
+        partial.replace(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        partial.unlink(missing_ok=True)
+        raise InvalidRequestError(f"can't write {path}: {error}") from None
+
+
+def load(path: Path) -> Batch:
+    try:
+        return from_bytes(path.read_bytes(), str(path))  # read, not mapped: the file may be overwritten later
+    except OSError as error:
+        raise InvalidRequestError(f"can't read {path}: {error.strerror}") from None
+
+
+class Packed(NamedTuple):
+    """Ray reads NumPy arrays without a copy, where it would pickle tensors. NumPy has no bf16, so they are bytes."""
+
+    header: dict[str, Any]
+    buffers: dict[str, tuple[torch.dtype, tuple[int, ...], np.ndarray]]
+
+
+def pack(batch: Batch) -> Packed:
+    header, tensors = _flatten(batch)
+    return Packed(header, {name: (t.dtype, tuple(t.shape), _raw(t)) for name, t in tensors.items()})
+
+
+def _raw(tensor: Tensor) -> np.ndarray:
+    return tensor.reshape(-1).view(torch.uint8).numpy() if tensor.numel() else np.empty(0, np.uint8)
+
+
+def unpack(pieces: Sequence[Packed]) -> Batch:
+    """The pieces as one batch, copied once into memory of its own."""
+    views = []
+    for header, buffers in pieces:
+        tensors = {
+            name: borrow(raw).view(dtype).reshape(shape) if raw.size else torch.empty(shape, dtype=dtype)
+            for name, (dtype, shape, raw) in buffers.items()
+        }
+        views.append(_rebuild(header, tensors))
+    return Batch.concat(views).map_conditioning(torch.clone)

@@ -1,0 +1,208 @@
+"""A request becomes a plan: every default filled in, every sample given its seeds, and all that can't work refused."""
+
+from __future__ import annotations
+
+import json
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import xxhash
+
+from rlserve.config import ServeConfig
+from rlserve.diffusion.request import MAX_SEED, ImageRequest, RolloutRequest
+from rlserve.diffusion.samplers import SAMPLERS
+from rlserve.diffusion.settings import Profile, Prompt, Settings
+from rlserve.errors import InvalidRequestError, TooLargeError
+
+_OPTIONS = ("height", "width", "steps", "guidance_scale", "true_cfg_scale", "max_sequence_length", "flow_shift")
+
+
+class Group(NamedTuple):
+    """What the samples of one prompt have in common."""
+
+    id: str  # the same in every piece of a batch, so that pieces join again
+    prompt: Prompt
+    negative: Prompt | None
+    window: tuple[int, ...]
+
+    @property
+    def kept_steps(self) -> list[int]:
+        """The steps whose latents are stored: each recorded one and its successor, once."""
+        return sorted({*self.window, *(step + 1 for step in self.window)})
+
+
+class Sample(NamedTuple):
+    group: Group
+    seed: int
+    noise_seed: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    samples: list[Sample]  # grouped by prompt
+    images: bool
+    sample_bytes: int  # of the reply, conditioning aside
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, part: slice) -> Plan:
+        return replace(self, samples=self.samples[part])
+
+    @property
+    def nbytes(self) -> int:
+        return len(self) * self.sample_bytes
+
+
+def fingerprint(*values: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True).encode())
+
+
+def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig, lora_scale: float = 1.0) -> Plan:
+    settings = replace(_settings(request, profile, limits), lora_scale=lora_scale)
+    if request.prompts is None and profile.prompted:
+        raise InvalidRequestError("this model needs a prompt", "prompts")
+    prompts = request.prompts or [""]
+    if request.negative_prompt is not None and not (profile.prompted and profile.negatives):
+        raise InvalidRequestError(f"{profile.family} takes no negative prompt", "negative_prompt")
+    negatives = per_prompt(request.negative_prompt or [None], prompts, "negative_prompt")
+    for prompt in (*prompts, *negatives):
+        length = max(map(len, prompt.values()), default=0) if isinstance(prompt, dict) else len(prompt or "")
+        if length > limits.max_prompt_length:
+            raise TooLargeError(
+                f"a prompt is {length} long; max_prompt_length is {limits.max_prompt_length}", "prompts"
+            )
+
+    if (count := len(prompts) * group_size(request)) > limits.max_samples:
+        raise TooLargeError(f"{count} samples in one request; max_samples is {limits.max_samples}", "n")
+    windows: list[tuple[int, ...]] = [()] * len(prompts)
+    if isinstance(request, RolloutRequest):
+        settings = _with_sampler(settings, request, profile)
+        windows = _windows(request, settings, prompts)
+
+    samples: list[Sample] = []
+    repeats: Counter[str] = Counter()
+    for prompt, negative, window, seeds in zip(prompts, negatives, windows, group_seeds(request), strict=True):
+        content = fingerprint(prompt, negative, window, seeds)
+        repeats[content] += 1
+        group = Group(f"{content}-{repeats[content]}", prompt, negative, window)
+        samples += [Sample(group, *pair) for pair in seeds]
+
+    images = not isinstance(request, RolloutRequest) or request.images
+    latents = (settings.sampler is not None) + max(len(sample.group.kept_steps) for sample in samples)
+    pixel_bytes = 3 * images + 4 * latents * profile.values_per_pixel
+    plan = Plan(settings, samples, images, int(settings.height * settings.width * pixel_bytes))
+    if plan.nbytes > limits.max_trajectory_bytes:
+        raise TooLargeError(
+            f"the reply would hold {plan.nbytes:,} bytes; max_trajectory_bytes is {limits.max_trajectory_bytes:,}. "
+            "Record fewer steps, ask for fewer samples, or use `stream`"
+        )
+    return plan
+
+
+def _settings(request: ImageRequest, profile: Profile, limits: ServeConfig) -> Settings:
+    given = {name: value for name in _OPTIONS if (value := getattr(request, name)) is not None}
+    for name in given:
+        if name not in profile.defaults:
+            raise InvalidRequestError(f"{profile.family} has no {name}; it takes {', '.join(profile.defaults)}", name)
+    settings = Settings(profile.family, constants=profile.constants, **{**profile.defaults, **given})
+    if (pixels := settings.height * settings.width) > limits.max_pixels:
+        raise TooLargeError(f"{pixels} pixels in one image; max_pixels is {limits.max_pixels}", "height")
+    for name in ("height", "width"):
+        side, multiple = getattr(settings, name), profile.size_multiple
+        if side % multiple or side > (profile.max_side or side):
+            most = f" up to {profile.max_side}" if profile.max_side else ""
+            raise InvalidRequestError(f"{name} is {side}; this model takes multiples of {multiple}{most}", name)
+    most_steps = min(limits.max_steps, profile.max_steps or limits.max_steps)
+    longest = profile.max_sequence_length or limits.max_prompt_length
+    for name, limit in (("steps", most_steps), ("max_sequence_length", longest)):
+        if given.get(name, 0) > limit:
+            raise InvalidRequestError(f"{name} is {given[name]}; it must be between 1 and {limit}", name)
+    return settings
+
+
+def _with_sampler(settings: Settings, request: RolloutRequest, profile: Profile) -> Settings:
+    if profile.schedule is None:
+        raise InvalidRequestError(f"{profile.family} serves plain images only: a rollout needs a family for it")
+    suitable = [name for name, sampler in SAMPLERS.items() if sampler.suits == profile.schedule]
+    name = suitable[0] if request.sampler is None else request.sampler
+    if name not in suitable:
+        raise InvalidRequestError(f"sampler {name!r} doesn't suit this model; use {', '.join(suitable)}", "sampler")
+    sampler = SAMPLERS[name]
+    level = sampler.noise_level if request.noise_level is None else request.noise_level
+    if level > sampler.max_noise_level:
+        raise InvalidRequestError(f"{name} takes a noise_level from 0 to {sampler.max_noise_level:g}", "noise_level")
+    return replace(settings, sampler=name, noise_level=level, same_noise=request.same_noise)
+
+
+def per_prompt(values: Sequence[Any], prompts: Sequence[Any], name: str) -> list[Any]:
+    if len(values) not in (1, len(prompts)):
+        raise InvalidRequestError(f"{name} has {len(values)} entries; give 1, or {len(prompts)}: one a prompt", name)
+    return list(values) * (len(prompts) // len(values))
+
+
+def windows_of(request: RolloutRequest) -> list[Any]:
+    """The request's window as a list of one, or of one for each prompt."""
+    return request.window if request.window and isinstance(request.window[0], list) else [request.window]
+
+
+def _windows(request: RolloutRequest, settings: Settings, prompts: Sequence[Prompt]) -> list[tuple[int, ...]]:
+    windows = [tuple(range(settings.steps - 1) if each is None else sorted(each)) for each in windows_of(request)]
+    for window in windows:
+        if len(set(window)) < len(window) or any(not 0 <= step < settings.steps for step in window):
+            raise InvalidRequestError(
+                f"window {list(window)} must name distinct steps from 0 to {settings.steps - 1}", "window"
+            )
+        if len(window) != len(windows[0]):
+            raise InvalidRequestError("every prompt's window must have the same number of steps", "window")
+    if windows[0] and settings.noise_level == 0:
+        raise InvalidRequestError("noise_level 0 leaves no variance to record: raise it, or pass window=[]", "window")
+    return per_prompt(windows, prompts, "window")
+
+
+def group_size(request: ImageRequest) -> int:
+    count = len(request.prompts or [""])
+    if request.seeds is None:
+        return request.n or 1
+    if request.seed is not None:
+        raise InvalidRequestError("give seed or seeds, not both", "seeds")
+    n = request.n or max(len(request.seeds) // count, 1)
+    if len(request.seeds) != count * n:
+        raise InvalidRequestError(f"{len(request.seeds)} seeds for {count} prompts × n={n} samples", "seeds")
+    return n
+
+
+def group_seeds(request: ImageRequest) -> list[list[tuple[int, int]]]:
+    """For each prompt, its samples' (seed, noise seed)."""
+    prompts, n = request.prompts or [""], group_size(request)
+    count = len(prompts) * n
+    seed = secrets.randbits(31) if request.seed is None else request.seed
+    rollout = request if isinstance(request, RolloutRequest) else None
+    if request.seeds is not None:
+        seeds = request.seeds
+    elif rollout:
+        # 32 bits, because a CPU generator ignores the rest.
+        seeds = [int(fingerprint(seed, p, at, i)[:8], 16) for at, p in enumerate(prompts) for i in range(n)]
+    elif seed + count - 1 > MAX_SEED:
+        raise InvalidRequestError(f"seed + {count - 1} overflows; seeds end at {MAX_SEED}", "seed")
+    else:
+        seeds = list(range(seed, seed + count))
+
+    noise = seeds
+    if rollout and rollout.noise_seeds is not None:
+        noise = rollout.noise_seeds
+        if len(noise) != count:
+            noise = [each for each in per_prompt(noise, prompts, "noise_seeds") for _ in range(n)]
+        if rollout.same_noise and any(noise[i] != noise[i - i % n] for i in range(count)):
+            raise InvalidRequestError("same_noise conflicts with noise_seeds that differ in a group", "noise_seeds")
+    elif rollout and rollout.same_noise:
+        noise = [seeds[i - i % n] for i in range(count)]
+    for name, values in (("seeds", seeds), ("noise_seeds", noise)):
+        if len({value % 2**32 for value in values}) < len(set(values)):
+            raise InvalidRequestError(f"two {name} differ only above bit 32, which torch's generator ignores", name)
+    pairs = list(zip(seeds, noise, strict=True))
+    return [pairs[start : start + n] for start in range(0, count, n)]

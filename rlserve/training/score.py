@@ -1,0 +1,90 @@
+"""A rollout's log-probs, recomputed on the trainer's own model with gradients."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.families import family_class
+from rlserve.diffusion.families.base import autocast
+from rlserve.diffusion.samplers import SAMPLERS
+from rlserve.errors import InvalidRequestError
+from rlserve.training.aligned import aligned_weights
+
+
+class Scored(NamedTuple):
+    log_prob: Tensor  # [N]
+    mean: Tensor  # [N, ...]
+    std: Tensor  # [N, 1, ...], so that it broadcasts against `mean`
+    dt: Tensor  # [N, 1, ...]
+    prediction: Tensor  # [N, ...]
+
+
+def predict(model: Any, batch: Batch, latents: Tensor, t: Tensor | float) -> Tensor:
+    """The model's guided prediction in fp32, for one latent [N, ...] for each sample of the batch.
+
+    `t` is one timestep or N of them, on the scale of `batch.timesteps`. This only calls `model(...)`.
+    """
+    times = torch.as_tensor(t, device=latents.device).reshape(-1)
+    if len(latents) != len(batch) or len(times) not in (1, len(batch)):
+        raise InvalidRequestError(f"{len(latents)} latents and {len(times)} timesteps for {len(batch)} samples")
+    times, settings = times.expand(len(batch)), batch.settings
+    per_prompt = batch.map_conditioning(lambda tensor: tensor.to(latents.device)).conditioning
+    conditioning = [per_prompt[p] for p in batch.prompt_index.tolist()]
+    family, size = family_class(settings.family), 1 if settings.deterministic else len(batch)
+    aligned = aligned_weights(model) if settings.deterministic else contextlib.nullcontext()
+    with _threads(batch), aligned, autocast(latents.device, settings):
+        parts = [
+            # A clone is aligned in memory as the replica's latent was, which some CPU kernels' rounding depends on.
+            family.predict(
+                model, latents[i : i + size].clone(), times[i : i + size], conditioning[i : i + size], settings
+            )
+            for i in range(0, len(batch), size)
+        ]
+    return torch.cat(parts).float()
+
+
+def score(model: Any, batch: Batch, j: int) -> Scored:
+    """Scores the j-th recorded step of every sample. For the reference policy, call it with the adapter disabled."""
+    settings, width = batch.settings, batch.step_indices.shape[1]
+    if settings.sampler is None or not -width <= j < width or not len(batch):
+        raise InvalidRequestError(f"j is {j}, but the batch has {len(batch)} samples with {width} recorded steps", "j")
+    sampler, device = SAMPLERS[settings.sampler], _device(model, batch)
+    latents, following = (each.to(device) for each in batch.transition(j))
+    prediction = predict(model, batch, latents, batch.timesteps[:, j])
+    with _threads(batch):
+        gaussians = [
+            sampler.step(latents[i : i + 1], prediction[i : i + 1], batch.schedule, step, settings.noise_level)
+            for i, step in enumerate(batch.step_indices[:, j].tolist())
+        ]
+        log_prob = torch.stack([sampler.log_prob(following[i : i + 1], each) for i, each in enumerate(gaussians)])
+    means, stds, dts = zip(*gaussians, strict=True)
+    shape = (-1,) + (1,) * (latents.ndim - 1)
+    std, dt = latents.new_tensor(stds).view(shape), latents.new_tensor(dts).view(shape)
+    return Scored(log_prob, torch.cat(means), std, dt, prediction)
+
+
+def _device(model: Any, batch: Batch) -> torch.device:
+    """The batch's device. A batch still on the CPU follows the model."""
+    if batch.states.device.type == "cpu" and isinstance(model, torch.nn.Module):
+        return next(model.parameters(), batch.states).device
+    return batch.states.device
+
+
+@contextlib.contextmanager
+def _threads(batch: Batch) -> Iterator[None]:
+    """CPU kernels sum in an order that depends on the thread count, so a deterministic batch brings its own."""
+    before = torch.get_num_threads()
+    if not batch.settings.deterministic or before == batch.settings.threads:
+        yield
+        return
+    torch.set_num_threads(batch.settings.threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,0 +1,38 @@
+"""The engine without Ray, behind the client's arguments."""
+
+from rlserve.config import ServeConfig
+from rlserve.diffusion.engine import Engine
+from rlserve.diffusion.plan import make_plan
+from rlserve.diffusion.request import ImageRequest, RolloutRequest, validated
+from rlserve.lora import Adapter
+from rlserve.lora.formats import read_adapter
+
+
+class Local:
+    def __init__(self, model, device="cpu", **settings):
+        self.config = ServeConfig(model=str(model), **settings)
+        self.engine = Engine(self.config, device)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.engine.close()
+
+    def submit(self, kind, prompts, lora=None, scale=1.0, **options):
+        """`lora` is an Adapter, or anything that `publish` takes. Gives a future."""
+        plan = make_plan(validated(kind, prompts=prompts, **options), self.engine.profile, self.config, scale)
+        if lora is not None and not isinstance(lora, Adapter):
+            lora = read_adapter(lora, table=self.engine.manager.table)
+        return self.engine.submit(plan, lora)
+
+    def together(self):
+        """Requests submitted inside this block reach the engine in the same step."""
+        return self.engine._changed
+
+    def rollout(self, prompts, **options):
+        return self.submit(RolloutRequest, prompts, **options).result(120)
+
+    def images(self, prompts, **options):
+        """uint8 [N, 3, H, W]"""
+        return self.submit(ImageRequest, prompts, **options).result(120).images
