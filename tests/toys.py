@@ -149,6 +149,14 @@ def _unet(overrides: dict[str, Any]) -> Any:
     return diffusers.DDPMPipeline(diffusers.UNet2DModel(**config), scheduler)
 
 
+def _sharpen(transformer: Any) -> Any:
+    """Random attention is an even average, in which neither a word nor an adapter on it shows."""
+    for name, parameter in transformer.named_parameters():
+        if name.endswith(("norm_q.weight", "norm_added_k.weight", "to_out.0.weight", "add_v_proj.weight")):
+            parameter.data *= 3
+    return transformer
+
+
 def _flux_transformer() -> dict[str, Any]:
     return {
         "in_channels": 16,
@@ -169,7 +177,7 @@ def _flux(overrides: dict[str, Any]) -> Any:
         text_encoder_2=_t5(),
         tokenizer=_clip_tokenizer(),
         tokenizer_2=_tokenizer("$A <eos>", 512),
-        transformer=diffusers.FluxTransformer2DModel(**config),
+        transformer=_sharpen(diffusers.FluxTransformer2DModel(**config)),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True),
     )
 
@@ -229,7 +237,7 @@ def _qwen(overrides: dict[str, Any]) -> Any:
         vae=vae,
         text_encoder=transformers.Qwen2_5_VLForConditionalGeneration(encoder),
         tokenizer=_qwen_tokenizer(),
-        transformer=diffusers.QwenImageTransformer2DModel(**config),
+        transformer=_sharpen(diffusers.QwenImageTransformer2DModel(**config)),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(
             use_dynamic_shifting=True, max_shift=0.9, max_image_seq_len=8192, shift_terminal=0.02
         ),

@@ -37,7 +37,7 @@ def inspect_model(model: str) -> tuple[Profile, LayerTable]:
 def load_family(model: str, dtype: torch.dtype, device: torch.device | str) -> Family | WholePipeline:
     with _loading(model):
         checkpoint = _Checkpoint(model)
-        pipeline = checkpoint.pipeline(dtype).to(device)
+        pipeline = checkpoint.pipeline(dtype, device)
         pipeline.set_progress_bar_config(disable=True)
         return checkpoint.family(pipeline)
 
@@ -46,7 +46,7 @@ def load_denoiser(model: str, dtype: torch.dtype) -> nn.Module:
     """The transformer or UNet as a replica holds it: frozen and in eval mode, but on the CPU."""
     with _loading(model):
         checkpoint = _Checkpoint(model)
-        return checkpoint.network(checkpoint.denoiser, dtype)
+        return checkpoint.network(checkpoint.denoiser, dtype, "cpu")
 
 
 class _Checkpoint:
@@ -59,27 +59,24 @@ class _Checkpoint:
         self.parts = {
             name: entry
             for name, entry in self.index.items()
-            if name in self.parameters and isinstance(entry, list) and None not in entry
+            if name in self.parameters and _is_part(entry) and None not in entry
         }
         self.denoiser = "transformer" if "transformer" in self.parts else "unet"
         if self.denoiser not in self.parts:
             raise ConfigError(f"The model {model!r} has neither a transformer nor a UNet.", "model")
         # The first DDPM checkpoints have no subfolders, and `DiffusionPipeline.from_pretrained` fails on them.
         self.flat = set(self.parts) == {"unet", "scheduler"} and not (self.configs / "unet").is_dir()
-        self.networks = [
-            name for name in self.parts if name == self.denoiser or (self.configs / name / "config.json").is_file()
-        ]
-        self.networks = [name for name in self.networks if issubclass(self._class(name), nn.Module)]
+        configured = [name for name in self.parts if (self.configs / self._subfolder(name) / "config.json").is_file()]
+        self.networks = [name for name in configured if issubclass(self._class(name), nn.Module)]
+        if self.denoiser not in self.networks:
+            raise ConfigError(f"The model {model!r} has no {self.denoiser}/config.json.", "model")
 
     def skeleton(self) -> Any:
         """The pipeline with its networks on the meta device, and without tokenizers."""
         parts: dict[str, Any] = {
-            name: self.index.get(name)
-            if name not in self.parts and not isinstance(self.index.get(name), list)
-            else None
-            for name, parameter in self.parameters.items()
-            if name in self.index or parameter.default is inspect.Parameter.empty
+            name: None for name, parameter in self.parameters.items() if parameter.default is parameter.empty
         }
+        parts |= {name: value for name, value in self.index.items() if name in self.parameters and not _is_part(value)}
         parts |= {name: self._scheduler(name) for name in self.parts if "scheduler" in name}
         with torch.device("meta"):
             for name in self.networks:
@@ -90,18 +87,23 @@ class _Checkpoint:
                     parts[name] = cls(cls.config_class.from_pretrained(folder))
         return self.pipeline_class(**parts)
 
-    def pipeline(self, dtype: torch.dtype) -> Any:
-        networks = {name: self.network(name, dtype) for name in self.networks}
+    def pipeline(self, dtype: torch.dtype, device: torch.device | str) -> Any:
+        networks = {name: self.network(name, dtype, device) for name in self.networks}
         if self.flat:
             return self.pipeline_class(scheduler=self._scheduler("scheduler"), **networks)
-        return self.pipeline_class.from_pretrained(self.model, use_safetensors=True, **networks)
+        absent = {name: None for name in self.parameters if self.index.get(name) == [None, None]}
+        return self.pipeline_class.from_pretrained(self.model, use_safetensors=True, **networks, **absent)
 
-    def network(self, name: str, dtype: torch.dtype) -> nn.Module:
+    def network(self, name: str, dtype: torch.dtype, device: torch.device | str) -> nn.Module:
         network, report = self._class(name).from_pretrained(
             self.model, subfolder=self._subfolder(name), dtype=dtype, use_safetensors=True, output_loading_info=True
         )
         if missing := sorted(report["missing_keys"]):  # the libraries only warn, and leave those weights random
             raise ConfigError(f"The {name} of {self.model!r} lacks {len(missing)} weights: {missing[:3]}.", "model")
+        # As loaded, the weights map their file: they would change with it, and lie at odd addresses, where CPU
+        # kernels round differently.
+        for tensor in (*network.parameters(), *network.buffers()):
+            tensor.data = tensor.data.to(device, copy=True)
         return network.eval().requires_grad_(False)
 
     def _scheduler(self, name: str) -> Any:
@@ -113,6 +115,11 @@ class _Checkpoint:
     def _class(self, name: str) -> Any:
         library, class_name = self.parts[name]
         return getattr(getattr(diffusers.pipelines, library, None) or importlib.import_module(library), class_name)
+
+
+def _is_part(entry: Any) -> bool:
+    """Whether an entry of model_index.json is [library, class], and not an option of the pipeline."""
+    return isinstance(entry, list) and len(entry) == 2 and all(isinstance(item, str | None) for item in entry)
 
 
 def _fetch_configs(model: str) -> Path:

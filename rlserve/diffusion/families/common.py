@@ -104,15 +104,12 @@ def guided(
 def true_guided(
     forward: Callable[[Sequence[Conditioning]], Tensor], rows: Sequence[Conditioning], settings: Settings
 ) -> tuple[Tensor, Tensor]:
-    """The guided and the unguided prediction, in two passes. Only rows with a negative prompt are guided."""
+    """The guided and the unguided prediction. It takes two passes, and only with a negative prompt."""
     positive = forward(rows)
-    has_negative = ["negative_prompt_embeds" in row for row in rows]
-    if not any(has_negative):
+    if "negative_prompt_embeds" not in rows[0]:
         return positive, positive
-    # All rows take the second pass, so that each stays in line with its adapter.
     negative = forward(negatives(rows))
-    mixed = negative + settings.true_cfg_scale * (positive - negative)
-    return torch.where(torch.tensor(has_negative, device=mixed.device)[:, None, None], mixed, positive), positive
+    return negative + settings.true_cfg_scale * (positive - negative), positive
 
 
 def vae_decode(vae: Any, latents: Tensor) -> Tensor:

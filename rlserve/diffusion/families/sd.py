@@ -51,9 +51,6 @@ class SD(Family):
 
     def scheduler(self, settings: Settings) -> Any:
         scheduler = copy.deepcopy(self.pipeline.scheduler)
-        if "clip_sample" not in scheduler.config:
-            # Rollouts build DDIM from this config, and its default would clip the latents as if they were pixels.
-            scheduler.register_to_config(clip_sample=False)
         scheduler.set_timesteps(settings.steps)
         return scheduler
 

@@ -1,0 +1,266 @@
+"""What every family must do, through the engine, against diffusers and PEFT.
+
+`pytest -s` prints the largest differences, which docs/models.md quotes.
+"""
+
+import copy
+from collections import defaultdict
+
+import diffusers
+import pytest
+import torch
+from peft import get_peft_model_state_dict, set_peft_model_state_dict
+
+from rlserve.diffusion.models import load_denoiser
+from rlserve.diffusion.request import ImageRequest, RolloutRequest
+from rlserve.lora.formats import read_adapter
+from rlserve.training.score import score
+from tests import toys
+from tests.diffusion.zoo import (
+    DDIM,
+    FAMILIES,
+    PAIRS,
+    PROMPTED,
+    PROMPTS,
+    STEPS,
+    Zoo,
+    denoiser,
+    levels,
+    load,
+    needs_cuda,
+    options,
+    reference,
+)
+
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
+EARLY_AND_LATE = [[0], [STEPS - 2]]  # a window for each prompt
+
+
+@pytest.fixture(scope="module")
+def zoo(tmp_path_factory):
+    zoo = Zoo(tmp_path_factory.mktemp("toys"))
+    yield zoo
+    zoo.close()
+
+
+@pytest.fixture(scope="module")
+def note():
+    largest = defaultdict(float)
+
+    def note(value, *key):
+        largest[key] = max(largest[key], value)
+        return value
+
+    yield note
+    print("", *(f"{' '.join(key)}: {value:.2g}" for key, value in sorted(largest.items())), sep="\n")
+
+
+@pytest.fixture(autouse=True)
+def full_precision(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+def gap(model, batch, size=None):
+    """The largest difference between a rollout's log-probs and the trainer's, with gradients on."""
+    gaps = []
+    for part in batch.split(size or len(batch)):
+        for j in range(part.log_probs.shape[1]):
+            log_prob = score(model, part, j).log_prob
+            assert log_prob.requires_grad
+            gaps.append((log_prob.detach().cpu() - part.log_probs[:, j]).abs().max())
+    return torch.stack(gaps).max().item()
+
+
+def train(model, local, kind):
+    """Three optimiser steps on fresh rollouts."""
+    optimiser = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=1e-2)
+    for step in range(3):
+        batch = local.rollout(PROMPTS, lora=model, seed=step, window=[0], images=False, **options(kind, False, steps=2))
+        log_prob = score(model, batch, 0).log_prob
+        (log_prob[0] - log_prob[1]).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", [*FAMILIES, "chroma"])
+def test_images_are_the_pipelines(zoo, note, kind, device):
+    local, pipe = zoo.engine(kind, device), load(zoo.folder(kind), device=device)
+    cases = [options(kind), options(kind, guided=False), options(kind, height=24, width=32)]
+    base = [reference(pipe, PROMPTS, 5, **case) for case in cases]
+    model = toys.add_lora(denoiser(pipe))
+    adapted = [reference(pipe, PROMPTS, 5, **case) for case in cases]
+    assert levels(base[0], adapted[0]) > 4
+    if kind != "unet":
+        assert levels(base[0], base[1]) > 4
+        assert levels(adapted[0][:1], reference(pipe, ["a dog"], 5, **cases[0])) > 4
+    for lora, expected in ((None, base), (model, adapted)):
+        for case, images in zip(cases, expected, strict=True):
+            assert note(levels(local.images(PROMPTS, lora=lora, seed=5, **case), images), kind, device, "image") <= 1
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_bf16_images_round_where_the_pipeline_does(zoo, note, kind):
+    pipe = load(zoo.folder(kind), torch.bfloat16)
+    model, case = toys.add_lora(denoiser(pipe)), options(kind, height=24)
+    images = zoo.engine(kind, dtype="bfloat16", deterministic=True).images(PROMPTS, lora=model, seed=5, **case)
+    if kind == "unet":  # this pipeline can't turn bf16 into an image by itself
+        pipe.unet.register_to_config(sample_size=(24, 16))
+        generators = (torch.Generator().manual_seed(seed) for seed in (5, 6))
+        pixels = torch.cat([pipe(1, generator, STEPS, "pt").images for generator in generators])
+        expected = (pixels.float() * 255).round()
+    else:
+        expected = reference(pipe, PROMPTS, 5, **case)
+    assert note(levels(images, expected), kind, "cpu", "bf16 image") <= 1
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_batch_of_mixed_adapters_and_prompts(zoo, kind):
+    local, case = zoo.engine(kind), options(kind)
+    pipes = [toys.pipeline(kind) for _ in range(3)]
+    loras = [
+        None,
+        toys.add_lora(denoiser(pipes[1]), seed=1),
+        toys.add_lora(denoiser(pipes[2]), seed=2, rank=2, alpha=1, targets="all-linear"),
+    ]
+    before = local.engine.counts["forward_passes"]
+    with local.together():
+        futures = [local.submit(ImageRequest, PROMPTS, lora, seed=3, **case) for lora in loras]
+    for future, pipe in zip(futures, pipes, strict=True):
+        assert levels(future.result(60).images, reference(pipe, PROMPTS, 3, **case)) <= 1
+    steps = STEPS + (kind == "sd15")  # PNDM runs its second step twice
+    assert local.engine.counts["forward_passes"] - before == steps * (1 if local.engine.family.mixes_adapters else 3)
+
+
+@pytest.mark.parametrize(("kind", "sampler"), PAIRS)
+def test_a_rollout_without_noise_is_the_pipelines_image(zoo, kind, sampler):
+    """The trainer and the service share `predict` and the schedule, so this is what ties both to diffusers."""
+    pipe, case = toys.pipeline(kind), options(kind, width=24)
+    if kind in DDIM:
+        pipe.scheduler = diffusers.DDIMScheduler.from_config(pipe.scheduler.config, clip_sample=kind == "unet")
+    model = toys.add_lora(denoiser(pipe))
+    batch = zoo.engine(kind).rollout(PROMPTS, lora=model, seeds=[8, 9], sampler=sampler, window=[], **case)
+    assert levels(batch.images, reference(pipe, PROMPTS, 8, **case)) <= 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("kind", "sampler"), PAIRS)
+def test_log_probs_agree_at_any_batch_size(zoo, note, kind, sampler, device):
+    local = zoo.engine(kind, device)
+    model = toys.add_lora(denoiser(toys.pipeline(kind)).to(device))
+    for guided in (True, False):
+        case = options(kind, guided, sampler=sampler, window=EARLY_AND_LATE, images=False)
+        batch = local.rollout(PROMPTS, lora=model, n=4, seed=1, **case)
+        for size in (1, 8):
+            assert note(gap(model, batch, size), kind, device, sampler) <= 1e-5
+    with model.disable_adapter(), torch.no_grad():
+        assert (score(model, batch, 0).log_prob.cpu() - batch.log_probs[:, 0]).abs().max() > 1e-4
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_deterministic_log_probs_are_exact_after_training(zoo, kind, dtype, device):
+    local = zoo.engine(kind, device, dtype=dtype, deterministic=True)
+    model = toys.add_lora(load_denoiser(str(zoo.folder(kind)), getattr(torch, dtype)).to(device), alpha=6)
+    untrained = copy.deepcopy(model)
+    train(model, local, kind)
+    assert {p.dtype for p in model.parameters() if p.requires_grad} == {torch.float32}
+    for sampler in (sampler for other, sampler in PAIRS if other == kind):
+        for guided in (True, False):
+            case = options(kind, guided, sampler=sampler, window=EARLY_AND_LATE, images=False)
+            batch = local.rollout(PROMPTS, lora=model, seed=7, **case)
+            assert gap(model, batch) == 0
+    mapped = toys.add_lora(denoiser(load(zoo.folder(kind), getattr(torch, dtype), device)), alpha=6)
+    set_peft_model_state_dict(mapped, get_peft_model_state_dict(model))
+    assert gap(mapped, batch, size=1) == 0  # diffusers leaves its weights at their odd addresses in the file
+    mapped.enable_gradient_checkpointing()
+    score(mapped, batch, 0).log_prob.sum().backward()
+    score(model, batch, 0).log_prob.sum().backward()
+    ours, theirs = ([p.grad for p in each.parameters() if p.requires_grad] for each in (model, mapped))
+    torch.testing.assert_close(theirs, ours)
+    assert gap(untrained, batch) > 0
+
+
+@pytest.mark.parametrize("autocast", [None, "bfloat16"])
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_exact_with_an_adapter_on_every_linear_layer(zoo, kind, autocast):
+    local = zoo.engine(kind, deterministic=True, **({"autocast": autocast} if autocast else {}))
+    model = toys.add_lora(denoiser(toys.pipeline(kind)), alpha=3, targets="all-linear")
+    assert gap(model, local.rollout(PROMPTS, lora=model, seed=7, window=[0, 1], images=False, **options(kind))) == 0
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_every_setting_changes_the_output_and_is_echoed(zoo, kind):
+    local = zoo.engine(kind)
+    case = options(kind, seed=0, window=[1], noise_level=0.5, images=False)
+    others = {"height": 24, "width": 24, "steps": 5, "max_sequence_length": 8, "noise_level": 0.6}
+    before = local.rollout(PROMPTS, **case).final_latents
+    for name in (*local.engine.profile.defaults, "noise_level"):
+        value = others.get(name, 2.25)
+        batch = local.rollout(PROMPTS, **case | {name: value})
+        assert getattr(batch.settings, name) == value
+        assert batch.final_latents.shape != before.shape or (batch.final_latents - before).abs().max() > 1e-3, name
+    if kind != "unet":
+        assert (local.rollout(PROMPTS, **case | {"negative_prompt": "red"}).final_latents - before).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_seed_means_one_sample(zoo, kind, deterministic):
+    local, case = zoo.engine(kind, **({"deterministic": True} if deterministic else {})), options(kind, images=False)
+    model = toys.add_lora(denoiser(toys.pipeline(kind)))
+    eight = local.rollout(PROMPTS[0], lora=model, n=8, seed=11, **case)
+    assert torch.pdist(eight.final_latents.flatten(1)).min() > 1
+
+    one = case | {"lora": model, "seeds": eight.seeds[5:6]}
+    alone = local.rollout(PROMPTS[0], **one)
+    with local.together():
+        local.submit(RolloutRequest, PROMPTS[1], n=3, seed=1, **case | {"steps": 3})
+        mixed = local.submit(RolloutRequest, PROMPTS[0], **one)
+    elsewhere = zoo.engine(kind, deterministic=deterministic, max_batch_size=3).rollout(PROMPTS[0], **one)
+    tolerance = 0 if deterministic else 1e-4
+    for again in (alone, mixed.result(60), elsewhere):
+        torch.testing.assert_close(again.final_latents, eight[5].final_latents, atol=tolerance, rtol=tolerance)
+        torch.testing.assert_close(again.log_probs, eight[5].log_probs, atol=tolerance / 10, rtol=0)
+
+
+@pytest.mark.parametrize("kind", PROMPTED)
+def test_token_ids_make_the_texts_image(zoo, kind):
+    pipe, case = toys.pipeline(kind), options(kind, negative_prompt="blurred")
+    prompts = [*PROMPTS, "far too long, " * 8]
+    ids = [token_ids(kind, pipe, prompt) for prompt in prompts]
+    local = zoo.engine(kind)
+    images = local.images(ids, seed=2, **case | {"negative_prompt": token_ids(kind, pipe, "blurred")})
+    assert levels(images, reference(pipe, prompts, 2, **case)) <= 1
+    for prompt, given in zip(prompts, ids, strict=True):
+        expected = local.engine.family.encode(prompt, 48)
+        torch.testing.assert_close(local.engine.family.encode(given, 48), expected, atol=0, rtol=0)
+
+
+def token_ids(kind, pipe, text):
+    """As verl-omni sends them: unpadded, with special tokens and the chat template."""
+    if kind == "qwen":
+        text = pipe.prompt_template_encode.format(text)
+    elif kind == "zimage":
+        text = pipe.tokenizer.apply_chat_template([{"role": "user", "content": text}], tokenize=False)
+    ids = pipe.tokenizer(text).input_ids
+    t5 = {"sd3": "tokenizer_3", "flux": "tokenizer_2"}.get(kind)
+    return {"clip": ids, "t5": getattr(pipe, t5)(text).input_ids} if t5 else ids
+
+
+@pytest.mark.parametrize("kind", PROMPTED)
+def test_a_text_encoder_adapter_changes_under_a_warm_cache(zoo, kind):
+    local, case = zoo.engine(kind), options(kind)
+    seen = [local.images(PROMPTS[:1], seed=4, **case)]
+    for seed in (1, 2):
+        pipe = toys.pipeline(kind)
+        layers = r"(?!.*visual).*\.(q_proj|v_proj)"
+        wrapped = toys.add_lora(pipe.text_encoder, targets=layers, seed=seed, alpha=16)
+        state = get_peft_model_state_dict(wrapped)
+        state = {key.replace("base_model.model.", "text_encoder."): value for key, value in state.items()}
+        adapter = read_adapter(state, config={"r": 4, "lora_alpha": 16}, table=local.engine.manager.table)
+        seen.append(local.images(PROMPTS[:1], lora=adapter, seed=4, **case))
+        assert levels(seen[-1], reference(pipe, PROMPTS[:1], 4, **case)) <= 1
+        assert levels(seen[-1], seen[-2]) > 4
+    assert levels(local.images(PROMPTS[:1], seed=4, **case), seen[0]) == 0
