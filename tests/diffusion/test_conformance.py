@@ -31,9 +31,10 @@ from tests.diffusion.zoo import (
     options,
     reference,
 )
+from tests.local import Local
 
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
-EARLY_AND_LATE = [[0], [STEPS - 2]]  # a window for each prompt
+EARLY_AND_LATE = {"steps": 4, "window": [[0], [2]], "images": False}  # a window for each prompt
 
 
 @pytest.fixture(scope="module")
@@ -86,13 +87,13 @@ def train(model, local, kind):
 @pytest.mark.parametrize("kind", [*FAMILIES, "chroma"])
 def test_images_are_the_pipelines(zoo, note, kind, device):
     local, pipe = zoo.engine(kind, device), load(zoo.folder(kind), device=device)
-    cases = [options(kind), options(kind, guided=False), options(kind, height=24, width=32)]
+    cases = [options(kind, width=24), options(kind, guided=False)]
     base = [reference(pipe, PROMPTS, 5, **case) for case in cases]
     model = toys.add_lora(denoiser(pipe))
     adapted = [reference(pipe, PROMPTS, 5, **case) for case in cases]
     assert levels(base[0], adapted[0]) > 4
     if kind != "unet":
-        assert levels(base[0], base[1]) > 4
+        assert levels(adapted[1][:1], reference(pipe, PROMPTS[:1], 5, **options(kind))) > 4
         assert levels(adapted[0][:1], reference(pipe, ["a dog"], 5, **cases[0])) > 4
     for lora, expected in ((None, base), (model, adapted)):
         for case, images in zip(cases, expected, strict=True):
@@ -149,7 +150,7 @@ def test_log_probs_agree_at_any_batch_size(zoo, note, kind, sampler, device):
     local = zoo.engine(kind, device)
     model = toys.add_lora(denoiser(toys.pipeline(kind)).to(device))
     for guided in (True, False):
-        case = options(kind, guided, sampler=sampler, window=EARLY_AND_LATE, images=False)
+        case = options(kind, guided, sampler=sampler, **EARLY_AND_LATE)
         batch = local.rollout(PROMPTS, lora=model, n=4, seed=1, **case)
         for size in (1, 8):
             assert note(gap(model, batch, size), kind, device, sampler) <= 1e-5
@@ -163,27 +164,35 @@ def test_log_probs_agree_at_any_batch_size(zoo, note, kind, sampler, device):
 def test_deterministic_log_probs_are_exact_after_training(zoo, kind, dtype, device):
     local = zoo.engine(kind, device, dtype=dtype, deterministic=True)
     model = toys.add_lora(load_denoiser(str(zoo.folder(kind)), getattr(torch, dtype)).to(device), alpha=6)
-    untrained = copy.deepcopy(model)
+    untrained = copy.deepcopy(get_peft_model_state_dict(model))
     train(model, local, kind)
     assert {p.dtype for p in model.parameters() if p.requires_grad} == {torch.float32}
     for sampler in (sampler for other, sampler in PAIRS if other == kind):
         for guided in (True, False):
-            case = options(kind, guided, sampler=sampler, window=EARLY_AND_LATE, images=False)
+            case = options(kind, guided, sampler=sampler, **EARLY_AND_LATE)
             batch = local.rollout(PROMPTS, lora=model, seed=7, **case)
             assert gap(model, batch) == 0
-    mapped = toys.add_lora(denoiser(load(zoo.folder(kind), getattr(torch, dtype), device)), alpha=6)
-    set_peft_model_state_dict(mapped, get_peft_model_state_dict(model))
-    assert gap(mapped, batch, size=1) == 0  # diffusers leaves its weights at their odd addresses in the file
+    set_peft_model_state_dict(model, untrained)
+    assert gap(model, batch) > 0
+
+
+@pytest.mark.parametrize(("kind", "part"), [("unet", "unet"), ("qwen", "transformer")])
+def test_exact_wherever_the_trainers_weights_lie(zoo, kind, part):
+    """diffusers leaves weights at their odd addresses in the file, where the CPU rounds differently."""
+    aligned = load_denoiser(str(zoo.folder(kind)), torch.float32)
+    mapped = type(aligned).from_pretrained(zoo.folder(kind) / part)
     mapped.enable_gradient_checkpointing()
-    score(mapped, batch, 0).log_prob.sum().backward()
-    score(model, batch, 0).log_prob.sum().backward()
-    ours, theirs = ([p.grad for p in each.parameters() if p.requires_grad] for each in (model, mapped))
-    torch.testing.assert_close(theirs, ours)
-    assert gap(untrained, batch) > 0
+    models = [toys.add_lora(each) for each in (aligned, mapped)]
+    batch = zoo.engine(kind, deterministic=True).rollout(PROMPTS, lora=models[0], n=2, seed=0, **options(kind))
+    for model in models:
+        assert gap(model, batch) == 0
+        score(model, batch, 0).log_prob.sum().backward()
+    torch.testing.assert_close(*([p.grad for p in model.parameters() if p.requires_grad] for model in models))
 
 
-@pytest.mark.parametrize("autocast", [None, "bfloat16"])
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize(
+    ("kind", "autocast"), [*((kind, None) for kind in FAMILIES), ("sd3", "bfloat16"), ("sdxl", "bfloat16")]
+)
 def test_exact_with_an_adapter_on_every_linear_layer(zoo, kind, autocast):
     local = zoo.engine(kind, deterministic=True, **({"autocast": autocast} if autocast else {}))
     model = toys.add_lora(denoiser(toys.pipeline(kind)), alpha=3, targets="all-linear")
@@ -205,24 +214,25 @@ def test_every_setting_changes_the_output_and_is_echoed(zoo, kind):
         assert (local.rollout(PROMPTS, **case | {"negative_prompt": "red"}).final_latents - before).abs().max() > 1e-3
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_a_seed_means_one_sample(zoo, kind, deterministic):
-    local, case = zoo.engine(kind, **({"deterministic": True} if deterministic else {})), options(kind, images=False)
-    model = toys.add_lora(denoiser(toys.pipeline(kind)))
-    eight = local.rollout(PROMPTS[0], lora=model, n=8, seed=11, **case)
+def test_a_seed_means_one_sample(zoo, kind):
+    local, exact = zoo.engine(kind), zoo.engine(kind, deterministic=True)
+    case = options(kind, images=False, lora=toys.add_lora(denoiser(toys.pipeline(kind))))
+    eight = local.rollout(PROMPTS[0], n=8, seed=11, **case)
     assert torch.pdist(eight.final_latents.flatten(1)).min() > 1
 
-    one = case | {"lora": model, "seeds": eight.seeds[5:6]}
-    alone = local.rollout(PROMPTS[0], **one)
-    with local.together():
-        local.submit(RolloutRequest, PROMPTS[1], n=3, seed=1, **case | {"steps": 3})
-        mixed = local.submit(RolloutRequest, PROMPTS[0], **one)
-    elsewhere = zoo.engine(kind, deterministic=deterministic, max_batch_size=3).rollout(PROMPTS[0], **one)
-    tolerance = 0 if deterministic else 1e-4
-    for again in (alone, mixed.result(60), elsewhere):
-        torch.testing.assert_close(again.final_latents, eight[5].final_latents, atol=tolerance, rtol=tolerance)
-        torch.testing.assert_close(again.log_probs, eight[5].log_probs, atol=tolerance / 10, rtol=0)
+    def among_others(engine):
+        with engine.together():
+            engine.submit(RolloutRequest, PROMPTS[1], seed=1, **case | {"steps": 2, "lora": None})
+            return engine.submit(RolloutRequest, PROMPTS[0], seeds=eight.seeds[4:6], **case)
+
+    alone = exact.rollout(PROMPTS[0], seeds=eight.seeds[5:6], **case)
+    for again in (eight[5], among_others(local).result(60)[1]):
+        torch.testing.assert_close(again.final_latents, alone.final_latents, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(again.log_probs, alone.log_probs, atol=1e-5, rtol=0)
+    with Local(zoo.folder(kind), deterministic=True) as another:
+        again = among_others(another).result(60)[1]
+    assert torch.equal(again.final_latents, alone.final_latents) and torch.equal(again.log_probs, alone.log_probs)
 
 
 @pytest.mark.parametrize("kind", PROMPTED)

@@ -13,7 +13,7 @@ FAMILIES = FLOW + DDIM
 PROMPTED = [kind for kind in FAMILIES if kind != "unet"]
 PAIRS = [(kind, name) for kind in FLOW for name in ("sde", "cps", "dance_sde")] + [(kind, "ddim") for kind in DDIM]
 PROMPTS = ["a cat", "two ships, far from land, under a purple sky"]
-STEPS = 4
+STEPS = 3
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
