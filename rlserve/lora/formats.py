@@ -8,13 +8,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from rlserve.errors import AdapterError, TooLargeError
 from rlserve.lora.adapter import Adapter, listing
 from rlserve.lora.live import find_adapter
 from rlserve.lora.options import MAX_CONFIG_BYTES, read_config
-from rlserve.lora.packing import pack
+from rlserve.lora.packing import host_buffer, pack
 from rlserve.lora.peft_folder import CONFIG_NAME, WEIGHTS_NAME, peft_files, write_peft
 from rlserve.lora.plan import Contents, Plan, plan_adapter
 from rlserve.lora.sharded import gather
@@ -157,13 +158,17 @@ def _read_file(
     alphas = tuple((key, file.number(key)) for key in file.tensors if key.endswith(".alpha"))
     plan = plan_adapter(Contents(origin, entries, read_config(config, adapter_name), alphas, (), adapter_name), table)
     _check_size(plan.nbytes, max_bytes)
-    return _planned(file.read(plan), plan)
+    # A trainer uploads one size at every step; a file is read once, and its memory shouldn't be kept.
+    buffer = host_buffer(plan.nbytes) if origin == "upload" else torch.from_numpy(np.empty(plan.nbytes, np.uint8))
+    file.read(plan, buffer)
+    return _planned(buffer, plan)
 
 
 def _read_tensors(
     tensors: Mapping[str, Any], contents: Contents, table: LayerTable | None, max_bytes: int
 ) -> tuple[Adapter, tuple[str, ...]]:
-    entries, alphas = [], []
+    entries: list[tuple[str, str, tuple[int, ...]]] = []
+    alphas = []
     for key, tensor in tensors.items():
         if not isinstance(key, str):
             raise AdapterError(f"a state dict's keys are strings, not {key!r:.100}")

@@ -17,8 +17,6 @@ from rlserve.lora.table import DENOISERS, adaptable_roots
 if TYPE_CHECKING:
     from rlserve.lora.options import Config
 
-_PARTS = {"lora_A": "lora_A.weight", "lora_B": "lora_B.weight", "lora_magnitude_vector": "lora_magnitude_vector"}
-
 
 class LiveAdapter(NamedTuple):
     tensors: dict[str, torch.Tensor | Shard]
@@ -43,9 +41,10 @@ def find_adapter(model: Any, adapter_name: str | None) -> LiveAdapter:
         if "lora_A" not in children or name not in children["lora_A"]._modules:
             raise AdapterError(f"{canonical_name(path)}: only linear and convolution layers can carry an adapter")
         scales.append((path, float(scaling[name])))
-        for part, suffix in _PARTS.items():
-            if part in children and (holder := children[part]._modules.get(name)) is not None:
-                tensors[path + suffix] = walk.weight(holder)
+        tensors[path + "lora_A.weight"] = walk.weight(children["lora_A"]._modules[name])
+        tensors[path + "lora_B.weight"] = walk.weight(children["lora_B"]._modules[name])
+        if name in (magnitudes := children.get("lora_magnitude_vector", ())):
+            tensors[path + "lora_magnitude_vector"] = walk.weight(magnitudes[name])
     return LiveAdapter(tensors, tuple(scales), config)
 
 
@@ -77,11 +76,13 @@ class _Walk:
         self.configs: dict[str, dict[str, Any]] = {}
         self._shards: dict[int, Shard] = {}
         self._seen: set[int] = set()
+        self._distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
 
     def visit(self, module: nn.Module, path: str) -> None:
         self._seen.add(id(module))
-        self._notice_sharding(module)
         children = module._modules
+        if self._distributed:
+            self._notice_sharding(module)
         if "base_layer" in children:
             self.layers.append((path, module))
             return
@@ -95,11 +96,12 @@ class _Walk:
 
     def weight(self, holder: nn.Module) -> torch.Tensor | Shard:
         """The weight of a factor, which FSDP may have wrapped by itself."""
-        self._notice_sharding(holder)
+        if self._distributed:
+            self._notice_sharding(holder)
         for inner in holder._modules.values():
             if inner is not None:
                 return self.weight(inner)
-        if shard := self._shards.get(id(holder)):
+        if self._shards and (shard := self._shards.get(id(holder))):
             return shard
         weight = holder._parameters.get("weight")
         return holder.weight if weight is None else weight  # type: ignore[return-value]

@@ -32,12 +32,12 @@ def pack(tensors: Mapping[str, torch.Tensor], plan: Plan) -> torch.Tensor:
     devices = {piece.device for piece in pieces}
     device = devices.pop() if len(devices) == 1 else None
     if device is None or device.type == "cpu":
-        return _concatenate(pieces if device else [piece.cpu() for piece in pieces], _host_buffer(plan.nbytes))
+        return _concatenate(pieces if device else [piece.cpu() for piece in pieces], host_buffer(plan.nbytes))
     # One transfer rather than hundreds. It is synchronous, so the trainer may go on to overwrite its tensors.
     staged = _concatenate(pieces, torch.empty(plan.nbytes, dtype=torch.uint8, device=device))
     if device.type == "cuda":
         return torch.empty(plan.nbytes, dtype=torch.uint8, device="cpu", pin_memory=True).copy_(staged)
-    return _host_buffer(plan.nbytes).copy_(staged)
+    return host_buffer(plan.nbytes).copy_(staged)
 
 
 def _concatenate(pieces: list[torch.Tensor], buffer: torch.Tensor) -> torch.Tensor:
@@ -50,7 +50,8 @@ def _concatenate(pieces: list[torch.Tensor], buffer: torch.Tensor) -> torch.Tens
     return buffer
 
 
-def _host_buffer(nbytes: int) -> torch.Tensor:
+def host_buffer(nbytes: int) -> torch.Tensor:
+    """Uninitialised memory for an adapter of a size that will come again."""
     memory = _take_spare(nbytes)
     # The tensor's storage keeps this view alive, so the view dies only after every tensor and array made from it.
     view = memory[:]

@@ -70,7 +70,7 @@ def _shard_of(tensor: Any) -> Shard | torch.Tensor:
     mesh = tensor.device_mesh
     axes = [axis for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()]
     if len(axes) != 1 or tensor.placements[axes[0]] != Split(0):
-        return tensor.full_tensor()  # type: ignore[no-any-return]
+        return tensor.full_tensor()
     shape, axis = tuple(tensor.shape), axes[0]
     first_row = min(math.ceil(shape[0] / mesh.size(axis)) * mesh.get_local_rank(axis), shape[0])
     start = first_row * math.prod(shape[1:])

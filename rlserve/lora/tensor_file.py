@@ -70,8 +70,8 @@ class TensorFile:
         self._read_into(raw.data, stored.start)
         return float(torch.from_numpy(raw).view(getattr(torch, stored.dtype)))
 
-    def read(self, plan: Plan) -> torch.Tensor:
-        """The planned buffer. A file that rlserve wrote is one read."""
+    def read(self, plan: Plan, buffer: torch.Tensor) -> None:
+        """Fill the planned buffer. A file that rlserve wrote is one read."""
         spans: list[tuple[int, int]] = []
         for entry in plan.entries:
             stored = self.tensors[entry.key]
@@ -81,12 +81,10 @@ class TensorFile:
                 if spans and spans[-1][1] == start:
                     start = spans.pop()[0]
                 spans.append((start, stored.start + last * row))
-        buffer = np.empty(plan.nbytes, np.uint8)
-        offset = 0
+        target, offset = buffer.numpy().data, 0
         for start, stop in spans:
-            self._read_into(buffer.data[offset : offset + stop - start], start)
+            self._read_into(target[offset : offset + stop - start], start)
             offset += stop - start
-        return torch.from_numpy(buffer)
 
     def _header_length(self, head: bytes, size: int) -> int:
         if head.startswith(b"version https://git-lfs"):

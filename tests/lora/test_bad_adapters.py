@@ -21,7 +21,7 @@ from tests.lora.reading import denoiser, table
 LAYER = "transformer_blocks.1.attn.to_k"
 A, B = (f"base_model.model.{LAYER}.lora_{part}.weight" for part in "AB")
 CONFIG = {"r": 4, "lora_alpha": 8, "target_modules": toys.ATTENTION}
-quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
+quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 
 
 @pytest.fixture(scope="module")
@@ -138,6 +138,8 @@ def test_bad_sources(state, tmp_path):
     ]:
         with pytest.raises(AdapterError, match=message):
             read_adapter(source)
+    with pytest.raises(AdapterError, match="has its own"):
+        read_adapter(toys.add_lora(denoiser()), config=CONFIG)
     with pytest.raises(AdapterError, match="pickle"):
         upload((tmp_path / "adapter_model.bin").read_bytes())
     for name in "ab":

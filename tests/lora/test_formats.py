@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -100,6 +101,8 @@ def test_every_source_and_spelling_has_one_digest(model, folder):
     weights = folder / "adapter_model.safetensors"
     with weights.open("rb") as file:
         found = [read_upload(file, (folder / "adapter_config.json").read_bytes(), table=table())]
+        plain = SimpleNamespace(read=file.read, seek=file.seek)  # as Python 3.10's spooled files, without readinto
+        found += [read_upload(plain, (folder / "adapter_config.json").read_bytes(), table=table())]
     found += [read_adapter(source, table=table()) for source in (model, folder, str(weights), found[0])]
     found += [read_adapter(state, config=given) for given in (config.to_dict(), model.peft_config)]
     found += [read_adapter(respell(state, p, w, ".default"), config=config) for p in PREFIXES for w in WRAPPERS]
@@ -130,17 +133,17 @@ def test_a_config_from_windows_and_a_newer_peft_reads_the_same(model, folder, en
 @pytest.mark.parametrize(
     "options",
     [
-        {"layers_to_transform": [1], "layers_pattern": "transformer_blocks"},
-        {"layers_to_transform": 0, "layers_pattern": ["transformer_blocks"]},
-        {"exclude_modules": ["1.attn.to_q"]},
-        {"exclude_modules": r".*\.0\.attn.*", "targets": "all-linear"},
+        {"layers_to_transform": [1], "layers_pattern": "resnets", "targets": ["conv1"]},
+        {"layers_to_transform": 1, "layers_pattern": ["attentions"]},
+        {"exclude_modules": ["attentions.1.to_q"]},
+        {"exclude_modules": r"up_blocks\.0\..*", "targets": "all-linear"},
         {"init_lora_weights": "gaussian", "lora_dropout": 0.1},
     ],
 )
 def test_coverage_follows_peft(options, tmp_path):
-    model = toys.add_lora(denoiser(), **options)
+    model = toys.add_lora(denoiser("unet"), **options)
     model.save_pretrained(tmp_path)
-    assert_updates(read_adapter(tmp_path, table=table()), peft_updates(model))
+    assert_updates(read_adapter(tmp_path, table=table("unet")), peft_updates(model))
 
 
 def test_a_written_folder_selects_no_layer_that_merely_ends_alike(tmp_path):
