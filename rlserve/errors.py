@@ -104,6 +104,7 @@ class BusyError(RLServeError):
     """There is no room now; the same call may succeed shortly."""
 
     status, code = 429, "busy"
+    retry_after: float = 1  # seconds; over HTTP, the Retry-After header
 
 
 class UnavailableError(RLServeError):

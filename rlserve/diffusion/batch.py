@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from rlserve.diffusion.families.base import Conditioning
@@ -154,6 +155,15 @@ class Batch:
         changed = {key: change(tensor) for key, tensor in distinct.items()}
         conditioning = [{name: changed[id(tensor)] for name, tensor in each.items()} for each in self.conditioning]
         return replace(self, conditioning=conditioning)
+
+    def pil(self) -> list[Image.Image]:
+        """The images. Each one's `info` says which seed, adapter, version and digest made it."""
+        if self.images is None:
+            raise InvalidRequestError("this batch was sampled with images=False", "images")
+        pictures = [Image.fromarray(pixels) for pixels in self.images.permute(0, 2, 3, 1).cpu().contiguous().numpy()]
+        for picture, seed in zip(pictures, self.seeds.tolist(), strict=True):
+            picture.info.update(seed=seed, lora=self.name, version=self.version, digest=self.digest)
+        return pictures
 
     def save(self, path: str | Path) -> None:
         """Writes one safetensors file."""

@@ -69,7 +69,7 @@ def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig, lora
     prompts = request.prompts or [""]
     if request.negative_prompt is not None and not (profile.prompted and profile.negatives):
         raise InvalidRequestError(f"{profile.family} takes no negative prompt", "negative_prompt")
-    negatives = per_prompt(request.negative_prompt or [None], prompts, "negative_prompt")
+    negatives = _per_prompt(request.negative_prompt or [None], prompts, "negative_prompt")
     for prompt in (*prompts, *negatives):
         length = max(map(len, prompt.values()), default=0) if isinstance(prompt, dict) else len(prompt or "")
         if length > limits.max_prompt_length:
@@ -77,7 +77,7 @@ def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig, lora
                 f"a prompt is {length} long; max_prompt_length is {limits.max_prompt_length}", "prompts"
             )
 
-    if (count := len(prompts) * group_size(request)) > limits.max_samples:
+    if (count := len(prompts) * _group_size(request)) > limits.max_samples:
         raise TooLargeError(f"{count} samples in one request; max_samples is {limits.max_samples}", "n")
     windows: list[tuple[int, ...]] = [()] * len(prompts)
     if isinstance(request, RolloutRequest):
@@ -86,7 +86,7 @@ def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig, lora
 
     samples: list[Sample] = []
     repeats: Counter[str] = Counter()
-    for prompt, negative, window, seeds in zip(prompts, negatives, windows, group_seeds(request), strict=True):
+    for prompt, negative, window, seeds in zip(prompts, negatives, windows, _group_seeds(request), strict=True):
         content = fingerprint(prompt, negative, window, seeds)
         repeats[content] += 1
         group = Group(f"{content}-{repeats[content]}", prompt, negative, window)
@@ -102,6 +102,26 @@ def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig, lora
             "Record fewer steps, ask for fewer samples, or use `stream`"
         )
     return plan
+
+
+def by_group(request: RolloutRequest) -> list[RolloutRequest]:
+    """One request for each prompt, which together give the very same samples."""
+    prompts = request.prompts or [""]
+    negatives = _per_prompt(request.negative_prompt or [None], prompts, "negative_prompt")
+    windows = _per_prompt(_given_windows(request), prompts, "window")
+    return [
+        request.model_copy(
+            update={
+                "prompts": request.prompts and [prompt],
+                "negative_prompt": request.negative_prompt and [negative],
+                "window": window,
+                "seed": None,
+                "seeds": [seed for seed, _ in pairs],
+                "noise_seeds": [noise_seed for _, noise_seed in pairs],
+            }
+        )
+        for prompt, negative, window, pairs in zip(prompts, negatives, windows, _group_seeds(request), strict=True)
+    ]
 
 
 def _settings(request: ImageRequest, profile: Profile, limits: ServeConfig) -> Settings:
@@ -139,19 +159,19 @@ def _with_sampler(settings: Settings, request: RolloutRequest, profile: Profile)
     return replace(settings, sampler=name, noise_level=level, same_noise=request.same_noise)
 
 
-def per_prompt(values: Sequence[Any], prompts: Sequence[Any], name: str) -> list[Any]:
+def _per_prompt(values: Sequence[Any], prompts: Sequence[Any], name: str) -> list[Any]:
     if len(values) not in (1, len(prompts)):
         raise InvalidRequestError(f"{name} has {len(values)} entries; give 1, or {len(prompts)}: one a prompt", name)
     return list(values) * (len(prompts) // len(values))
 
 
-def windows_of(request: RolloutRequest) -> list[Any]:
+def _given_windows(request: RolloutRequest) -> list[Any]:
     """The request's window as a list of one, or of one for each prompt."""
     return request.window if request.window and isinstance(request.window[0], list) else [request.window]
 
 
 def _windows(request: RolloutRequest, settings: Settings, prompts: Sequence[Prompt]) -> list[tuple[int, ...]]:
-    windows = [tuple(range(settings.steps - 1) if each is None else sorted(each)) for each in windows_of(request)]
+    windows = [tuple(range(settings.steps - 1) if each is None else sorted(each)) for each in _given_windows(request)]
     for window in windows:
         if len(set(window)) < len(window) or any(not 0 <= step < settings.steps for step in window):
             raise InvalidRequestError(
@@ -161,10 +181,10 @@ def _windows(request: RolloutRequest, settings: Settings, prompts: Sequence[Prom
             raise InvalidRequestError("every prompt's window must have the same number of steps", "window")
     if windows[0] and settings.noise_level == 0:
         raise InvalidRequestError("noise_level 0 leaves no variance to record: raise it, or pass window=[]", "window")
-    return per_prompt(windows, prompts, "window")
+    return _per_prompt(windows, prompts, "window")
 
 
-def group_size(request: ImageRequest) -> int:
+def _group_size(request: ImageRequest) -> int:
     count = len(request.prompts or [""])
     if request.seeds is None:
         return request.n or 1
@@ -176,9 +196,9 @@ def group_size(request: ImageRequest) -> int:
     return n
 
 
-def group_seeds(request: ImageRequest) -> list[list[tuple[int, int]]]:
+def _group_seeds(request: ImageRequest) -> list[list[tuple[int, int]]]:
     """For each prompt, its samples' (seed, noise seed)."""
-    prompts, n = request.prompts or [""], group_size(request)
+    prompts, n = request.prompts or [""], _group_size(request)
     count = len(prompts) * n
     seed = secrets.randbits(31) if request.seed is None else request.seed
     rollout = request if isinstance(request, RolloutRequest) else None
@@ -196,7 +216,7 @@ def group_seeds(request: ImageRequest) -> list[list[tuple[int, int]]]:
     if rollout and rollout.noise_seeds is not None:
         noise = rollout.noise_seeds
         if len(noise) != count:
-            noise = [each for each in per_prompt(noise, prompts, "noise_seeds") for _ in range(n)]
+            noise = [each for each in _per_prompt(noise, prompts, "noise_seeds") for _ in range(n)]
         if rollout.same_noise and any(noise[i] != noise[i - i % n] for i in range(count)):
             raise InvalidRequestError("same_noise conflicts with noise_seeds that differ in a group", "noise_seeds")
     elif rollout and rollout.same_noise:

@@ -88,7 +88,7 @@ class RolloutRequest(ImageRequest):
 Model = TypeVar("Model", bound=Strict)
 
 
-def validated(kind: type[Model], **values: Any) -> Model:
+def validated(kind: type[Model], /, **values: Any) -> Model:
     try:
         return kind.model_validate(values)
     except ValidationError as error:

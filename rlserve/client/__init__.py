@@ -1,0 +1,1 @@
+"""What a trainer or an evaluator calls. `rlserve` itself exports the public names."""

@@ -1,0 +1,281 @@
+"""The client: publish adapters, sample, and manage the service. Each call has a twin named `…_async`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait as wait_all
+from typing import Any, Literal, overload
+
+from PIL import Image
+
+from rlserve.client.link import Link
+from rlserve.client.loop import blocking, submit, wait_for
+from rlserve.client.policy import Policy
+from rlserve.client.transport import Record
+from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.request import ImageRequest, RolloutRequest, validated
+from rlserve.errors import NotFoundError, RLServeError
+from rlserve.lora import Adapter
+from rlserve.lora.formats import read_adapter
+from rlserve.lora.request import adapter_of
+from rlserve.lora.table import LayerTable
+from rlserve.serving.messages import Address, Lora
+from rlserve.serving.versions import PublishOptions, check_name
+
+log = logging.getLogger("rlserve")
+_UNCONFIRMED = 4  # copies of adapters that may wait to be sent before `publish` waits too
+
+
+def _report_failure(future: Future[Policy]) -> None:
+    if not future.cancelled() and (error := future.exception()):
+        log.error("a publish failed, and the version before it is still served: %s", error)
+
+
+class Client:
+    """Made by `rlserve.connect` or `rlserve.launch`. Threads and event loops may share one."""
+
+    def __init__(self, link: Link, stop: Callable[[], object] | None = None, dashboard: str | None = None) -> None:
+        self._link, self._transport, self._stop = link, link.transport, stop
+        self._table = LayerTable.from_json(link.info["table"])
+        self._address = Address(link.info["url"], link.info["name"], link.info["session"])
+        self._unconfirmed: list[Future[Policy]] = []
+        self._ordering = threading.Lock()
+        self.url: str = link.info["url"]
+        self.model: str = link.info["model"]
+        self.dashboard_url = dashboard and f"http://{dashboard}"
+
+    @overload
+    def publish(self, name: str, source: Any, *, wait: Literal[True] = True, **options: Any) -> Policy: ...
+    @overload
+    def publish(self, name: str, source: Any, *, wait: Literal[False], **options: Any) -> Future[Policy]: ...
+    def publish(self, name: str, source: Any, *, wait: bool = True, **options: Any) -> Policy | Future[Policy]:
+        """Makes `source` the newest version of `name`, or fails and changes nothing.
+
+        `source` is a PEFT model, a diffusers model with an adapter, a path, or a state dict with `config=`. Its
+        tensors have been copied when this returns. With `wait=False` that is all, and the policy comes as a future.
+        Further options: `step`, `keep`, `if_version`, `partial`, `adapter_name` and `timeout`.
+        """
+        wait_all(self._unconfirmed[: 1 - _UNCONFIRMED])
+        future = self._begin_publish(name, source, **options)
+        if wait:
+            return future.result()
+        future.add_done_callback(_report_failure)  # nobody may ever look at it
+        return future
+
+    async def publish_async(self, name: str, source: Any, **options: Any) -> Policy:
+        return await asyncio.wrap_future(self._begin_publish(name, source, **options))
+
+    def _begin_publish(
+        self,
+        name: str,
+        source: Any,
+        *,
+        config: Any = None,
+        partial: bool = False,
+        adapter_name: str | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Future[Policy]:
+        """Copies on the caller's thread, where a sharded model's collectives and CUDA streams belong."""
+        name, settings, seconds = check_name(name), validated(PublishOptions, **options), self._link.seconds(timeout)
+        limits = {"max_bytes": self._link.info["max_adapter_bytes"], "timeout": seconds}
+        adapter = read_adapter(
+            source, config=config, table=self._table, partial=partial, adapter_name=adapter_name, **limits
+        )
+        with self._ordering:
+            future = submit(self._send(name, adapter, settings, seconds, self._link.publishing.get(name)))
+            self._link.publishing[name] = future
+            self._unconfirmed.append(future)
+        future.add_done_callback(lambda _: self._published(name, future))
+        return future
+
+    async def _send(
+        self, name: str, adapter: Adapter, options: PublishOptions, timeout: float, previous: Future[Any] | None
+    ) -> Policy:
+        if previous is not None:  # a later step must not be overtaken by an earlier one
+            await asyncio.wait([earlier := asyncio.wrap_future(previous)])
+            if not earlier.cancelled():
+                earlier.exception()  # its own caller hears of it
+        record = await self._link.call(
+            f"{name} to be published", lambda: self._transport.publish(name, adapter, options), timeout
+        )
+        for note in adapter.notes:
+            log.warning("%s: %s", name, note)
+        if record["unchanged"]:
+            log.warning(
+                "%s v%d has the same weights as the version before: is the trainer learning?", name, record["version"]
+            )
+        return self._policy(record)
+
+    def _published(self, name: str, future: Future[Policy]) -> None:
+        with self._ordering:
+            self._unconfirmed.remove(future)
+            if self._link.publishing.get(name) is future:
+                del self._link.publishing[name]
+
+    def _policy(self, record: Record) -> Policy:
+        fields = {key: record[key] for key in ("name", "version", "digest", "step", "unchanged")}
+        return Policy(**fields, _address=self._address, _link=self._link)
+
+    async def policy_async(self, name: str, *, timeout: float | None = None) -> Policy:
+        """The newest version of a name."""
+
+        async def attempt() -> Record:
+            await self._link.after_publishes(name)
+            return await self._transport.adapter(check_name(name))
+
+        return self._policy(await self._link.call(f"the version of {name}", attempt, timeout))
+
+    policy = blocking(policy_async)
+
+    async def rollout_async(self, prompts: Any = None, **options: Any) -> Batch:
+        """Samples with latents and log-probs.
+
+        `lora` is a name, whose newest version is taken, a `Policy`, a `LoRARequest`, or None for the base model;
+        `version`, `min_version` and `scale` go with it. Further options: `n`, `seed`, `seeds`, `noise_seeds`,
+        `steps`, `height`, `width`, `guidance_scale`, `true_cfg_scale`, `negative_prompt`, `max_sequence_length`,
+        `flow_shift`, `sampler`, `noise_level`, `window`, `same_noise`, `images` and `timeout`.
+        """
+        return await self._sample(RolloutRequest, prompts, **options)
+
+    rollout = blocking(rollout_async)
+
+    async def generate_async(self, prompts: Any = None, **options: Any) -> list[Image.Image]:
+        """Plain images, as the diffusers pipeline makes them. Each one's `info` has its seed, version and digest."""
+        return (await self._sample(ImageRequest, prompts, **options)).pil()
+
+    generate = blocking(generate_async)
+
+    async def _sample(
+        self,
+        kind: type[ImageRequest],
+        prompts: Any,
+        *,
+        lora: Any = Lora(),  # noqa: B008
+        version: int | None = None,
+        min_version: int | None = None,
+        scale: float | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Batch:
+        request = validated(kind, prompts=prompts, **options)
+        if hasattr(lora, "lora_int_id"):  # read each time, so that new bytes under an old id are noticed
+            lora = await self._add(lora, timeout)
+        if isinstance(lora, Policy):
+            lora = lora._lora()
+        chosen = Lora.refined(lora, version=version, min_version=min_version, scale=scale)
+        return await self._link.sample(request, chosen, timeout)
+
+    async def remove_async(self, name: str, *, timeout: float | None = None) -> None:
+        """Removes a name. Running requests and held policies finish."""
+
+        async def attempt() -> None:
+            await self._link.after_publishes(name)
+            await self._transport.remove(check_name(name))
+
+        await self._link.call(f"{name} to be removed", attempt, timeout)
+
+    remove = blocking(remove_async)
+
+    async def pin_async(self, name: str, pinned: bool = True, *, timeout: float | None = None) -> None:
+        """Keeps a name's newest version in every replica's cache, or with `pinned=False` stops doing so."""
+        await self._link.call(f"{name} to be pinned", lambda: self._transport.pin(check_name(name), pinned), timeout)
+
+    pin = blocking(pin_async)
+
+    async def status_async(self, *, timeout: float | None = None) -> Record:
+        """Replicas, adapters, queue and counters, as `GET /v1/status` gives them."""
+        return await self._link.call("the service's status", self._transport.status, timeout or 60)
+
+    status = blocking(status_async)
+
+    async def sleep_async(self, *, timeout: float | None = None) -> None:
+        """Finishes the admitted work and frees the accelerators. Publishing still works; sampling is refused."""
+        seconds = self._link.seconds(timeout)
+        await self._link.call("the service to sleep", lambda: self._transport.sleep(seconds), seconds, grace=3)
+
+    sleep = blocking(sleep_async)
+
+    async def wake_async(self, *, timeout: float | None = None) -> None:
+        """Undoes `sleep`."""
+        seconds = self._link.seconds(timeout)
+        await self._link.call("the service to wake", lambda: self._transport.wake(seconds), seconds, grace=3)
+
+    wake = blocking(wake_async)
+
+    async def add_lora_async(self, lora_request: Any, *, timeout: float | None = None) -> bool:
+        """vLLM's name for publishing a `LoRARequest`. An id that was in use passes to this adapter."""
+        await self._add(lora_request, timeout)
+        return True
+
+    add_lora = blocking(add_lora_async)
+
+    async def _add(self, request: Any, timeout: float | None) -> Policy:
+        adapter = await asyncio.to_thread(adapter_of, request, self._table)
+        policy = await self.publish_async(request.lora_name, adapter, int_id=request.lora_int_id, timeout=timeout)
+        for name in await self._names(request.lora_int_id, timeout):
+            if name != policy.name:
+                await self.remove_lora_async(name, timeout=timeout)
+        return policy
+
+    async def _names(self, lora_id: int | str, timeout: float | None) -> list[str]:
+        adapters = (await self.status_async(timeout=timeout))["adapters"]
+        return [each["name"] for each in adapters if lora_id in (each["int_id"], each["name"])]
+
+    async def remove_lora_async(self, lora_id: int | str, *, timeout: float | None = None) -> bool:
+        """vLLM's name for removing, by id or by name. Gives whether there was such an adapter."""
+        for name in (names := await self._names(lora_id, timeout)):
+            with contextlib.suppress(NotFoundError):
+                await self.remove_async(name, timeout=timeout)
+        return bool(names)
+
+    remove_lora = blocking(remove_lora_async)
+
+    async def pin_lora_async(self, lora_id: int | str, *, timeout: float | None = None) -> bool:
+        """vLLM's name for pinning, by id or by name. Gives whether there is such an adapter."""
+        for name in (names := await self._names(lora_id, timeout)):
+            await self.pin_async(name, timeout=timeout)
+        return bool(names)
+
+    pin_lora = blocking(pin_lora_async)
+
+    async def list_loras_async(self, *, timeout: float | None = None) -> set[int]:
+        """The ids of all adapters. One that was published without an id has one made from its name."""
+        return {each["int_id"] for each in (await self.status_async(timeout=timeout))["adapters"]}
+
+    list_loras = blocking(list_loras_async)
+
+    def close(self) -> None:
+        """Lets publishes under way end. If this client launched the service, stops it."""
+        if self._link.closed:
+            return
+        try:
+            wait_all(list(self._unconfirmed))
+        finally:
+            self._link.closed = True
+            with contextlib.suppress(RLServeError):
+                wait_for(self._transport.close())
+            if self._stop is not None:
+                self._stop()
+
+    async def close_async(self) -> None:
+        await asyncio.to_thread(self.close)
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None:  # after Ctrl-C, say, nobody wants to wait for a publish
+            for future in list(self._unconfirmed):
+                future.cancel()
+        self.close()
+
+    async def __aenter__(self) -> Client:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close_async()

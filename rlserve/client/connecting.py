@@ -1,0 +1,102 @@
+"""Getting a client: for a running service, or for one started in this job."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import contextlib
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from cachetools import LRUCache
+
+from rlserve.client.client import Client
+from rlserve.client.link import Link
+from rlserve.client.loop import on_loop, wait_for
+from rlserve.client.over_http import HttpTransport
+from rlserve.client.transport import Transport
+from rlserve.config import ServeConfig, parse, read_yaml
+from rlserve.serving.messages import Address
+from rlserve.waiting import within
+
+_CONNECT_TIMEOUT = 60.0
+_launcher = ThreadPoolExecutor(1, "rlserve-launch")
+_links: LRUCache[tuple[Address, int, str | None], Link] = LRUCache(16)  # for policies that were unpickled here
+
+
+def connect(
+    address: str | None = None, *, name: str = "rlserve", api_key: str | None = None, timeout: float | None = None
+) -> Client:
+    """A client for a running service.
+
+    With a URL it speaks HTTP. Otherwise it uses the object store of the Ray cluster that this process is on, or
+    joins the one at `address` ("auto" by default). `timeout` is the default for all its calls.
+    """
+    with contextlib.ExitStack() as stack:
+        transport: Transport
+        if address is not None and address.startswith(("http://", "https://")):
+            transport = HttpTransport(address, api_key)
+        else:
+            from rlserve.client.over_ray import RayTransport
+            from rlserve.serving import cluster
+
+            if _ray_session() is None:
+                stack.enter_context(cluster.joined(address or "auto"))
+            transport = RayTransport(name)
+        return Client(wait_for(_open(transport, timeout)), stack.pop_all().close)
+
+
+def launch(
+    model: str | os.PathLike[str] | None = None, *, config: str | os.PathLike[str] | None = None, **settings: Any
+) -> Client:
+    """Starts a service, with the settings of `rlserve serve` as keywords or in the YAML file `config`.
+
+    It runs on this process's Ray cluster, the one at `address`, or else a private one. Closing the client stops it.
+    """
+    values = (read_yaml(os.fspath(config)) if config else {}) | settings
+    parsed = parse(ServeConfig, values | ({"model": os.fspath(model)} if model else {}), os.fspath(config or ""))
+    from rlserve.client.over_ray import RayTransport
+    from rlserve.serving.launcher import running
+
+    with contextlib.ExitStack() as stack:
+        service = stack.enter_context(running(parsed))
+        link = wait_for(_open(RayTransport(service.name), None))
+        started = stack.pop_all()
+    atexit.register(started.close)
+    return Client(link, started.close, service.dashboard)
+
+
+async def connect_async(address: str | None = None, **options: Any) -> Client:
+    return await asyncio.to_thread(connect, address, **options)
+
+
+async def launch_async(model: str | os.PathLike[str] | None = None, **settings: Any) -> Client:
+    # Ray's processes die with the thread that started them, so this one must outlive the call.
+    return await asyncio.get_running_loop().run_in_executor(_launcher, lambda: launch(model, **settings))
+
+
+async def _open(transport: Transport, timeout: float | None) -> Link:
+    """One attempt: a wrong address should fail at once."""
+    return Link(transport, await within(timeout or _CONNECT_TIMEOUT, "the service", transport.info()), timeout)
+
+
+def _ray_session() -> str | None:
+    ray = sys.modules.get("ray")
+    return ray.get_runtime_context().get_session_name() if ray and ray.is_initialized() else None
+
+
+async def link_to(address: Address) -> Link:
+    """Through the object store if this process is on the service's cluster, and otherwise over HTTP."""
+    key = address, os.getpid(), _ray_session()
+    if key not in _links:
+        transport: Transport
+        if _ray_session() == address.session:
+            from rlserve.client.over_ray import RayTransport
+
+            transport = await asyncio.to_thread(RayTransport, address.name)
+        else:
+            transport = HttpTransport(address.url, None)
+        _links[key] = await on_loop(_open(transport, None))
+    return _links[key]

@@ -1,0 +1,106 @@
+"""A connection over HTTP. It needs no Ray."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from typing import Any
+
+import httpx
+
+from rlserve.client.transport import Record
+from rlserve.diffusion import packing
+from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.request import ImageRequest, RolloutRequest
+from rlserve.errors import BusyError, ConfigError, RLServeError, UnavailableError
+from rlserve.lora import Adapter
+from rlserve.lora.formats import peft_files
+from rlserve.serving.access import KEY_VARIABLES, is_loopback
+from rlserve.serving.messages import RETRY_HEADER, Lora
+from rlserve.serving.versions import PublishOptions
+
+
+class HttpTransport:
+    def __init__(self, url: str, api_key: str | None) -> None:
+        self._url = url.rstrip("/").removesuffix("/v1")
+        key = api_key or os.environ.get(KEY_VARIABLES["api_key"])
+        if key and not (key.isascii() and key.isprintable()):  # httpx would quote it in its error
+            raise ConfigError("the API key must be printable ASCII", "api_key")
+        try:
+            self._http = httpx.AsyncClient(
+                base_url=self._url,
+                headers={"Authorization": f"Bearer {key.strip()}"} if key else None,
+                timeout=httpx.Timeout(None, connect=10),
+                limits=httpx.Limits(max_connections=None, max_keepalive_connections=32),
+                trust_env=not is_loopback(httpx.URL(url).host),
+            )
+        except httpx.InvalidURL as error:
+            raise ConfigError(f"{url} isn't a URL: {error}") from None
+
+    async def _send(self, method: str, path: str, **options: Any) -> httpx.Response:
+        try:
+            reply = await self._http.request(method, path, **options)
+        except httpx.TransportError as error:
+            raise UnavailableError(f"can't reach rlserve at {self._url}: {error or type(error).__name__}") from None
+        if reply.is_success:
+            return reply
+        try:
+            failure = RLServeError.from_json(reply.json())
+        except (KeyError, TypeError, ValueError):  # a proxy's words, since the ingress isn't there
+            message = f"{self._url} answered {reply.status_code}: {reply.text[:200]}"
+            failure = (BusyError if reply.status_code == 429 else UnavailableError)(message)
+        if isinstance(failure, BusyError):
+            with contextlib.suppress(KeyError, ValueError):
+                failure.retry_after = float(reply.headers["Retry-After"])
+        raise failure
+
+    async def _json(self, method: str, path: str, **options: Any) -> Record:
+        try:
+            return dict((await self._send(method, path, **options)).json())
+        except RLServeError:
+            raise
+        except (TypeError, ValueError):
+            raise UnavailableError(f"what answers at {self._url} isn't rlserve") from None
+
+    async def info(self) -> Record:
+        return await self._json("GET", "/v1/service") | {"url": self._url}
+
+    async def status(self) -> Record:
+        return await self._json("GET", "/v1/status")
+
+    async def publish(self, name: str, adapter: Adapter, options: PublishOptions) -> Record:
+        weights, config = await asyncio.to_thread(peft_files, adapter)
+        files = {"weights": ("adapter_model.safetensors", weights), "config": ("adapter_config.json", config)}
+        return await self._json("POST", f"/v1/adapters/{name}", files=files, data=options.model_dump(exclude_none=True))
+
+    async def sample(self, request: ImageRequest, lora: Lora | None, key: str, timeout: float) -> Batch:
+        path = "/v1/rollouts" if isinstance(request, RolloutRequest) else "/v1/images/batches"
+        body = request.model_dump(exclude_none=True) | {"lora": lora and lora.model_dump(), "timeout": timeout}
+        reply = await self._send("POST", path, json=body, headers={RETRY_HEADER: key})
+        return await asyncio.to_thread(packing.from_bytes, reply.content)
+
+    async def adapter(self, name: str) -> Record:
+        return await self._json("GET", f"/v1/adapters/{name}")
+
+    async def remove(self, name: str) -> None:
+        await self._send("DELETE", f"/v1/adapters/{name}")
+
+    async def pin(self, name: str, pinned: bool) -> None:
+        await self._send("PUT" if pinned else "DELETE", f"/v1/adapters/{name}/pin")
+
+    async def hold(self, key: str, lora: Lora) -> None:
+        params = lora.model_dump(include={"version", "digest"})
+        await self._send("PUT", f"/v1/adapters/{lora.name}/holds/{key}", params=params)
+
+    async def release(self, key: str, name: str) -> None:
+        await self._send("DELETE", f"/v1/adapters/{name}/holds/{key}")
+
+    async def sleep(self, timeout: float) -> None:
+        await self._send("POST", "/v1/sleep", params={"timeout": timeout})
+
+    async def wake(self, timeout: float) -> None:
+        await self._send("POST", "/v1/wake", params={"timeout": timeout})
+
+    async def close(self) -> None:
+        await self._http.aclose()

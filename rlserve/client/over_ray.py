@@ -1,0 +1,74 @@
+"""A connection through Serve handles. Adapters and trajectories go through the object store."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.exceptions import RayServeException
+
+from rlserve.client.transport import Record
+from rlserve.diffusion import packing
+from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.request import ImageRequest
+from rlserve.errors import UnavailableError
+from rlserve.lora import Adapter
+from rlserve.serving import rpc
+from rlserve.serving.messages import Lora, Parcel
+from rlserve.serving.versions import PublishOptions
+from rlserve.waiting import all_of
+
+
+class RayTransport:
+    def __init__(self, name: str) -> None:
+        try:
+            self._ingress: Any = serve.get_deployment_handle(rpc.INGRESS, name)
+            self._publisher: Any = serve.get_deployment_handle(rpc.PUBLISHER, name)
+        except (KeyError, RayServeException):
+            raise UnavailableError(f"no rlserve application named {name!r} is running on this Ray cluster") from None
+
+    @staticmethod
+    async def _call(handle: Any, method: str, *args: Any) -> Any:
+        if not ray.is_initialized():  # Ray would start a cluster of its own
+            raise UnavailableError("this process has left the Ray cluster")
+        return await rpc.call(handle, method, *args)
+
+    async def info(self) -> Record:
+        return dict(await self._call(self._ingress, "info"))
+
+    async def status(self) -> Record:
+        return dict(await self._call(self._ingress, "status"))
+
+    async def publish(self, name: str, adapter: Adapter, options: PublishOptions) -> Record:
+        parcel = [await rpc.put(Parcel.of(adapter))]
+        return dict(await self._call(self._publisher, "publish", name, parcel, options))
+
+    async def sample(self, request: ImageRequest, lora: Lora | None, key: str, timeout: float) -> Batch:
+        pieces = await self._call(self._ingress, "sample", request, lora, key, timeout)
+        return await asyncio.to_thread(packing.unpack, await all_of(rpc.get(piece) for piece in pieces))
+
+    async def adapter(self, name: str) -> Record:
+        return dict(await self._call(self._publisher, "adapter", name))
+
+    async def remove(self, name: str) -> None:
+        await self._call(self._publisher, "remove", name)
+
+    async def pin(self, name: str, pinned: bool) -> None:
+        await self._call(self._publisher, "pin", name, pinned)
+
+    async def hold(self, key: str, lora: Lora) -> None:
+        await self._call(self._publisher, "hold", key, lora)
+
+    async def release(self, key: str, name: str) -> None:
+        await self._call(self._publisher, "release", key)
+
+    async def sleep(self, timeout: float) -> None:
+        await self._call(self._ingress, "sleep", timeout)
+
+    async def wake(self, timeout: float) -> None:
+        await self._call(self._ingress, "wake", timeout)
+
+    async def close(self) -> None:
+        """Serve shares its handles among all of this process's clients."""

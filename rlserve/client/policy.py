@@ -1,0 +1,149 @@
+"""What `publish` returns: one version of an adapter, to sample from."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import uuid
+from collections.abc import AsyncGenerator, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from PIL import Image
+
+from rlserve.client.link import Link
+from rlserve.client.loop import blocking, submit, wait_for
+from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.plan import by_group
+from rlserve.diffusion.request import ImageRequest, RolloutRequest, validated
+from rlserve.errors import RLServeError
+from rlserve.serving.messages import Address, Lora
+
+log = logging.getLogger("rlserve")
+_STREAM_SAMPLES = 256  # being sampled, or finished and not yet taken
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Tied to its version and digest: it never samples from another. It pickles as an address, without any key."""
+
+    name: str
+    version: int
+    digest: str
+    step: int | None
+    unchanged: bool
+    _address: Address = field(repr=False, compare=False)
+    _link: Link | None = field(default=None, repr=False, compare=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_link": None}
+
+    async def _linked(self) -> Link:
+        from rlserve.client.connecting import link_to
+
+        return self._link or await link_to(self._address)
+
+    def _lora(self, scale: float | None = None) -> Lora:
+        return validated(Lora, name=self.name, version=self.version, digest=self.digest, scale=scale)
+
+    async def rollout_async(
+        self, prompts: Any = None, *, scale: float | None = None, timeout: float | None = None, **options: Any
+    ) -> Batch:
+        """Samples with latents and log-probs. `options` are those of `Client.rollout`."""
+        request = validated(RolloutRequest, prompts=prompts, **options)
+        return await (await self._linked()).sample(request, self._lora(scale), timeout)
+
+    rollout = blocking(rollout_async)
+
+    async def generate_async(
+        self, prompts: Any = None, *, scale: float | None = None, timeout: float | None = None, **options: Any
+    ) -> list[Image.Image]:
+        """Plain images, as the diffusers pipeline makes them. Image i uses `seed + i`."""
+        request = validated(ImageRequest, prompts=prompts, **options)
+        return (await (await self._linked()).sample(request, self._lora(scale), timeout)).pil()
+
+    generate = blocking(generate_async)
+
+    async def stream_async(
+        self, prompts: Any = None, *, scale: float | None = None, timeout: float | None = None, **options: Any
+    ) -> AsyncGenerator[Batch, None]:
+        """The samples that `rollout` would give, one prompt's group at a time, as they finish.
+
+        The rest keep denoising while the caller works on one. `timeout` is for each group.
+        """
+        waiting = by_group(validated(RolloutRequest, prompts=prompts, **options))[::-1]
+        link, lora = await self._linked(), self._lora(scale)
+        width = max(2, _STREAM_SAMPLES // len(waiting[0].seeds or [0]))
+        running: list[asyncio.Future[Batch]] = []
+        async with self.hold(timeout=timeout):
+            try:
+                while waiting or running:
+                    while waiting and len(running) < width:
+                        running.append(asyncio.wrap_future(submit(link.sample(waiting.pop(), lora, timeout))))
+                    await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+                    running.remove(finished := next(each for each in running if each.done()))
+                    yield finished.result()
+            finally:
+                for each in running:
+                    if not each.cancel():
+                        each.exception()  # one failure has been raised; asyncio needn't report the others
+
+    def stream(self, prompts: Any = None, **options: Any) -> Iterator[Batch]:
+        """The blocking twin of `stream_async`."""
+        groups = self.stream_async(prompts, **options)
+
+        async def following() -> Batch | None:
+            return await anext(groups, None)
+
+        async def stop() -> None:
+            with contextlib.suppress(RuntimeError):  # interrupted inside the generator, which that has ended
+                await groups.aclose()
+
+        try:
+            while (batch := wait_for(following())) is not None:
+                yield batch
+        finally:
+            wait_for(stop())
+
+    def hold(self, *, timeout: float | None = None) -> Hold:
+        """`with` or `async with` this, the version stays available while newer ones are published."""
+        return Hold(self, timeout)
+
+
+class Hold:
+    def __init__(self, policy: Policy, timeout: float | None) -> None:
+        self._policy, self._timeout, self._key = policy, timeout, uuid.uuid4().hex
+        self._renewing: Future[None] | None = None
+
+    async def __aenter__(self) -> Policy:
+        link = await self._policy._linked()
+        await self._take(link, self._timeout)
+        self._renewing = submit(self._renew(link))
+        return self._policy
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._renewing is not None:
+            self._renewing.cancel()
+        link = await self._policy._linked()
+        with contextlib.suppress(RLServeError):  # then it expires
+            await link.call("the hold to end", lambda: link.transport.release(self._key, self._policy.name), 5)
+
+    def __enter__(self) -> Policy:
+        return wait_for(self.__aenter__())
+
+    def __exit__(self, *_: object) -> None:
+        wait_for(self.__aexit__())
+
+    async def _take(self, link: Link, timeout: float | None) -> None:
+        await link.call("a hold", lambda: link.transport.hold(self._key, self._policy._lora()), timeout)
+
+    async def _renew(self, link: Link) -> None:
+        term = link.info["lease_seconds"]
+        while not link.closed:
+            await asyncio.sleep(term / 4)
+            try:
+                await self._take(link, term / 2)
+            except RLServeError as error:
+                log.warning("couldn't renew the hold on %s v%d: %s", self._policy.name, self._policy.version, error)

@@ -1,0 +1,89 @@
+"""The Serve application. `serve run` and `serve deploy` import `rlserve.serving.app:build`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from rlserve.config import ServeConfig, parse
+from rlserve.errors import ConfigError
+from rlserve.serving import rpc
+from rlserve.serving.access import KEY_VARIABLES, Keys
+from rlserve.serving.devices import placement
+from rlserve.serving.ingress import Ingress
+from rlserve.serving.messages import Card
+from rlserve.serving.publisher import Publisher
+from rlserve.serving.worker import Worker
+
+# A Serve config has fields of its own for these, and the dashboard shows every argument.
+_NOT_ARGUMENTS = {
+    "host": "http_options.host",
+    "port": "http_options.port",
+    "address": "serve deploy --address",
+    "dashboard": "ray start --include-dashboard",
+    **{name: f"the variable {variable} where Ray starts" for name, variable in KEY_VARIABLES.items()},
+}
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    """`args` are the settings of `rlserve serve`."""
+    for name in args.keys() & _NOT_ARGUMENTS.keys():
+        raise ConfigError(f"{name} isn't an argument in a Serve config; use {_NOT_ARGUMENTS[name]}", name)
+    config = parse(ServeConfig, args, "args")
+    return bind(config, read_card(config))
+
+
+def read_card(config: ServeConfig) -> Card:
+    from rlserve.diffusion.models import inspect_model
+
+    return Card(*inspect_model(config.model))
+
+
+def bind(config: ServeConfig, card: Card) -> serve.Application:
+    keys = Keys.of(config)
+    config = config.model_copy(update=dict.fromkeys(KEY_VARIABLES))
+    common: dict[str, Any] = {
+        "max_ongoing_requests": rpc.MAX_ONGOING,
+        "max_constructor_retry_count": 2,
+        "graceful_shutdown_wait_loop_s": 0.2,
+        "health_check_period_s": min(2, config.stall_timeout / 2),
+        "logging_config": {"enable_access_log": False},
+    }
+    publisher = serve.deployment(
+        Publisher,
+        name=rpc.PUBLISHER,
+        ray_actor_options={"num_cpus": 0, "resources": dict(config.publisher_resources)},
+        graceful_shutdown_timeout_s=5,
+        **common,
+    ).bind(config, card)
+    workers = serve.deployment(
+        Worker,
+        name=rpc.WORKER,
+        request_router_config=RequestRouterConfig(request_router_class="rlserve.serving.router.PreferenceRouter"),
+        **_scaling(config),
+        **placement(config),
+        **common,
+    ).bind(config, publisher)
+    # One replica, so that one count serves admission. Trajectories for Ray clients don't pass through it.
+    ingress = serve.deployment(
+        serve.ingress()(Ingress),
+        name=rpc.INGRESS,
+        ray_actor_options={"num_cpus": 0, "resources": dict(config.publisher_resources)},
+        **common,
+    )
+    return ingress.bind(config, card, keys, publisher, workers)
+
+
+def _scaling(config: ServeConfig) -> dict[str, Any]:
+    if config.max_replicas is None:
+        return {"num_replicas": config.replicas}
+    return {
+        "autoscaling_config": {
+            "min_replicas": config.replicas,
+            "max_replicas": config.max_replicas,
+            "target_ongoing_requests": 2,
+            "upscale_delay_s": 10,
+        }
+    }

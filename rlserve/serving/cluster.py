@@ -1,0 +1,137 @@
+"""Joining a Ray cluster, or starting a private one that stays on loopback and leaves nothing behind."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import site
+import socket
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import psutil
+import ray
+
+from rlserve.config import ServeConfig
+from rlserve.errors import ConfigError
+
+TOKEN_PATH = Path("~/.ray/auth_token")
+_PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes the node's address 127.0.0.1
+    "RAY_worker_niceness": "0",  # at Ray's own 15, a busy trainer on the same cores starves the replicas
+}
+_QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+
+
+def session() -> str:
+    """Differs between any two clusters, and between two lives of one."""
+    return str(ray.get_runtime_context().get_session_name())
+
+
+def scratch_path(config: ServeConfig) -> Path:
+    """The same for every replica and every redeployment of an application, for as long as the cluster lives."""
+    return Path(tempfile.gettempdir()) / f"rlserve-{config.name}-{session()}"
+
+
+def state_folder(config: ServeConfig) -> Path:
+    return config.state_dir or scratch_path(config)
+
+
+@contextlib.contextmanager
+def joined(address: str) -> Iterator[str | None]:
+    """Connects this process to a running cluster. Gives its dashboard's address."""
+    host, _, port = address.rpartition(":")
+    if "://" in address:
+        raise ConfigError("address takes HOST:PORT or auto: Ray Client has no object store to share", "address")
+    try:
+        if port.isdigit():  # Ray itself would try for minutes
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        context = ray.init(address, **_QUIET)
+    except (OSError, ValueError, ray.exceptions.RayError) as error:
+        raise ConfigError(f"can't join a Ray cluster at {address}: {error}", "address") from None
+    try:
+        yield context.dashboard_url
+    finally:
+        ray.shutdown()
+
+
+@contextlib.contextmanager
+def private(dashboard: bool, **options: Any) -> Iterator[str | None]:
+    """Starts a cluster for this process alone. Gives its dashboard's address."""
+    before = set(psutil.Process().children())
+    started: set[psutil.Process] = set()
+    with isolated():
+        try:
+            try:
+                context = ray.init(
+                    "local", include_dashboard=dashboard, dashboard_host="127.0.0.1", **_QUIET, **options
+                )
+            finally:
+                started = set(psutil.Process().children()) - before
+            yield context.dashboard_url
+        finally:
+            _stop(started)
+
+
+def _stop(started: set[psutil.Process]) -> None:
+    """`ray.shutdown` returns before the workers and agents have noticed that it has."""
+    family = set(started)
+    for process in started:
+        with contextlib.suppress(psutil.Error):
+            family.update(process.children(recursive=True))
+    try:
+        ray.shutdown()
+    finally:
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                process.kill()  # psutil checks that the id still belongs to the same process
+        psutil.wait_procs(list(family), timeout=2)
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Any Ray node started inside this listens on loopback and calls no outside host.
+
+    Even with usage statistics off, the dashboard process asks three cloud metadata addresses where it is, unless
+    its home folder has a cluster file. So that one process gets a home of its own; the user's is left alone.
+    """
+    from ray._private import ray_constants, services
+
+    start_dashboard = services.start_api_server
+
+    def start_in_own_home(*args: Any, **kwargs: Any) -> Any:
+        token = os.environ.get("RAY_AUTH_TOKEN_PATH") or str(TOKEN_PATH.expanduser())
+        found_by_home = {"PYTHONUSERBASE": site.getuserbase()}
+        if os.path.exists(token):
+            found_by_home["RAY_AUTH_TOKEN_PATH"] = token
+        with _environment({"HOME": home, **found_by_home}):
+            return start_dashboard(*args, **kwargs)
+
+    with (
+        tempfile.TemporaryDirectory(prefix="rlserve-") as home,
+        _environment(_PRIVATE),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read when Ray was imported
+        mock.patch.object(services, "start_api_server", start_in_own_home),
+    ):
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        yield
+
+
+@contextlib.contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

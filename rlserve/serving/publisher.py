@@ -1,0 +1,302 @@
+"""The one actor that numbers versions, stores them, and broadcasts them to the workers."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from rlserve.config import DEFAULT_ADAPTER, ServeConfig
+from rlserve.errors import (
+    AsleepError,
+    CacheFullError,
+    ConflictError,
+    DeadlineError,
+    GoneError,
+    RLServeError,
+    TooLargeError,
+)
+from rlserve.lora import Adapter
+from rlserve.lora.formats import read_adapter
+from rlserve.serving import rpc
+from rlserve.serving.cluster import session, state_folder
+from rlserve.serving.fleet import Fleet
+from rlserve.serving.messages import Admitted, Card, Lora, Mode, News, Parcel, Report
+from rlserve.serving.rpc import endpoint, log
+from rlserve.serving.shelf import Shelf
+from rlserve.serving.status import adapter_record, replica_record
+from rlserve.serving.store import Store
+from rlserve.serving.versions import Entry, PublishOptions, Version, Versions, check_name
+from rlserve.waiting import spawn, within
+
+_LOCK_WAIT = 30.0  # for this deployment's previous replica to exit
+_CONFIRM_WAIT = 2.0  # and a second more for each 100 MB; a worker that misses the news fetches on demand
+
+
+class Publisher:
+    async def __init__(self, config: ServeConfig, card: Card) -> None:  # type: ignore[misc]
+        self._config, self._table = config, card.table
+        self._store = await asyncio.to_thread(Store, state_folder(config), _LOCK_WAIT)
+        self._versions = Versions(self._store.recover(), config.lease_seconds)
+        self._shelf = Shelf(self._store, card.table, config)
+        self._fleet = Fleet()
+        self._turn = asyncio.Lock()  # one change to the state folder at a time
+        self._staged: list[Version] = []  # being broadcast, and not yet committed
+        self._unflushed: list[Version] = []
+        self._counts: Counter[str] = Counter()
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        await asyncio.to_thread(self._shelf.verify, self._versions.held())
+        if self._store.service.get("session") != session():  # the service is starting, not just this actor
+            await self._load_static()
+            self._store.write_service(session=session(), mode="awake")
+        self._mode: Mode = self._store.service["mode"]
+        spawn(self._housekeeping())
+
+    @endpoint
+    async def publish(
+        self, name: str, parcel: list[Any], options: PublishOptions, source: str | None = None, lease: str | None = None
+    ) -> dict[str, Any]:
+        """`parcel` is a reference in a list, which Ray leaves unresolved."""
+        try:
+            # A caller that gives up must not stop a commit half-way.
+            version = await asyncio.shield(spawn(self._publish(check_name(name), parcel[0], options, source, lease)))
+        except RLServeError as error:
+            self._counts["refused"] += 1
+            log.warning(json.dumps({"event": "publish_refused", "name": name, "error": error.message}))
+            raise
+        return self._record(version)
+
+    async def _publish(
+        self, name: str, ref: Any, options: PublishOptions, source: str | None = None, lease: str | None = None
+    ) -> Version:
+        began = time.perf_counter()
+        adapter = (await within(self._config.request_timeout, "the adapter's bytes", rpc.get(ref))).open()
+        await asyncio.to_thread(self._shelf.validate, adapter)
+        layers, size = len(adapter.manifest), adapter.nbytes
+        draft = Version(name, adapter.digest, layers, size, options.step, options.int_id, source)
+        validated = time.perf_counter()
+        async with self._turn:
+            before = self._versions.entries.get(name) or Entry(name)
+            entry = self._propose(before, replace(draft, published_at=time.time()), options)
+            version, new = entry.kept[-1], entry.last > before.last
+            if new:
+                # Workers cache by digest, so they can fetch while the disk is written: no request names it yet.
+                self._shelf.keep(version, ref)
+                self._staged = [version]
+                self._fleet.announce()
+            cursor = self._fleet.cursor
+            try:
+                await self._commit(entry, adapter if new else None)
+            finally:
+                self._staged = []
+            if lease:
+                self._versions.lease(lease, version)
+        stored = time.perf_counter()
+
+        def confirmed() -> bool:
+            return all(report.state == "starting" for report in self._fleet.behind(cursor))
+
+        await self._fleet.until(confirmed, _CONFIRM_WAIT + size / 1e8)
+        if new:
+            phases = {"validate": validated - began, "store": stored - validated}
+            self._account(version, phases | {"confirm": time.perf_counter() - stored})
+            self._unflushed.append(version)
+        spawn(self._sweep())
+        return version
+
+    def _propose(self, before: Entry, draft: Version, options: PublishOptions) -> Entry:
+        newest = before.kept[-1] if before.kept else None
+        if newest is None and len(self._versions.newest()) >= self._config.max_adapters:
+            raise TooLargeError(f"max_adapters is {self._config.max_adapters}: remove an adapter first", "name")
+        if newest and draft.source and not newest.source:
+            if newest.digest != draft.digest:
+                raise ConflictError(f"{draft.name} was published, and a local_path may not replace it", "lora")
+            return before
+        damaged = newest is not None and self._shelf.damage(newest) is not None
+        return self._versions.publishing(draft, options.keep, options.if_version, anew=damaged)
+
+    async def _commit(self, entry: Entry, adapter: Adapter | None = None) -> None:
+        """Write everything, then announce it."""
+        if entry != self._versions.entries.get(entry.name):
+            await asyncio.to_thread(self._store.commit, entry, adapter)
+            self._versions.commit(entry)
+
+    def _account(self, version: Version, phases: dict[str, float]) -> None:
+        self._counts.update(published=1, unchanged=version.unchanged, bytes=version.nbytes)
+        for phase, seconds in phases.items():
+            self._seconds[phase] += seconds
+        fields = {key: getattr(version, key) for key in ("name", "version", "digest", "step", "unchanged", "nbytes")}
+        line = {"event": "publish", **fields, **{f"{key}_ms": round(1000 * s, 1) for key, s in phases.items()}}
+        (log.warning if version.unchanged else log.info)(json.dumps(line))
+
+    async def _load_static(self) -> None:
+        """A restart doesn't undo a publish that replaced the start-up adapter, unless its file has changed."""
+        config = self._config
+        if config.lora_path and config.lora_backend == "peft":
+            adapter = read_adapter(config.lora_path, table=self._table, max_bytes=config.max_adapter_bytes)
+            held = self._versions.entries.get(DEFAULT_ADAPTER)
+            if adapter.digest != self._store.service.get("static") or not (held and held.kept):
+                await self._publish(DEFAULT_ADAPTER, await rpc.put(Parcel.of(adapter)), PublishOptions())
+                self._store.write_service(static=adapter.digest)
+
+    async def _change(self, propose: Callable[[], Entry]) -> None:
+        async def change() -> None:
+            async with self._turn:
+                await self._commit(propose())
+            await self._sweep()
+            cursor = self._fleet.announce()
+            await self._fleet.until(lambda: not self._fleet.behind(cursor), _CONFIRM_WAIT)
+
+        await asyncio.shield(spawn(change()))
+
+    @endpoint
+    async def remove(self, name: str) -> None:
+        await self._change(lambda: self._versions.removing(name))
+
+    @endpoint
+    async def pin(self, name: str, pinned: bool) -> None:
+        def propose() -> Entry:
+            entry = self._versions.entry(name)
+            others = [each.name for each in self._versions.entries.values() if each.pinned and each.name != name]
+            if pinned and len(others) >= self._config.max_cpu_loras:
+                raise CacheFullError(f"{', '.join(others)} are pinned and fill max_cpu_loras={len(others)}")
+            return replace(entry, pinned=pinned)
+
+        await self._change(propose)
+
+    @endpoint
+    async def admit(self, lease: str, lora: Lora | None, optional: bool = False) -> Admitted:
+        """Resolves a request to a version, once. A retry finds its own lease, and so the same version."""
+        if self._mode != "awake":
+            raise AsleepError("the service is asleep; call wake first")
+        version = None
+        if lora is not None and lora.name is not None:
+            entry = self._versions.entries.get(lora.name)
+            if (earlier := self._versions.leases.get(lease)) and earlier.version.name == lora.name:
+                version = earlier.version
+            elif not optional or (entry and entry.kept):
+                version = self._resolve(lora)
+        if version is not None:
+            self._versions.lease(lease, version)
+        return Admitted(version, [report.id for report in self._fleet.reports() if report.state == "ready"])
+
+    def _resolve(self, lora: Lora) -> Version:
+        version = self._versions.resolve(lora.name or "", lora.version, lora.min_version)
+        if lora.digest not in (None, version.digest):
+            raise GoneError(f"version {version.version} of {version.name} has another digest than {lora.digest}")
+        self._shelf.require(version)
+        return version
+
+    @endpoint
+    async def hold(self, lease: str, lora: Lora) -> None:
+        self._versions.lease(f"hold/{lease}", self._resolve(lora), hold=True)
+
+    @endpoint
+    async def release(self, lease: str) -> None:
+        self._versions.release(f"hold/{lease}")
+
+    @endpoint
+    async def renew(self, running: dict[str, Version], ended: list[str]) -> None:
+        for lease in ended:
+            self._versions.release(lease)
+        held = {(version.name, version.version) for version in self._versions.held()}
+        for lease, version in running.items():
+            if (version.name, version.version) in held:
+                self._versions.lease(lease, version)
+
+    @endpoint
+    async def fetch(self, version: Version, lost: str | None) -> list[Any]:
+        """A reference to the version's bytes. `lost` names one whose owner has died."""
+        self._counts["fetches"] += 1
+        return [await self._shelf.reference(self._versions.find(version.name, version.version), lost)]
+
+    @endpoint
+    async def poll(self, report: Report, actor: Any) -> News | None:
+        if not await self._fleet.poll(report, actor):
+            return None
+        newest = self._versions.newest()
+        pinned = [version for version in newest if self._versions.entries[version.name].pinned]
+        wanted = list(dict.fromkeys([*pinned, *self._staged, *newest]))[: self._config.max_cpu_loras]
+        return News(
+            self._fleet.cursor,
+            self._mode,
+            live={version.digest for version in (*self._versions.held(), *self._staged)},
+            pinned={version.digest for version in pinned},
+            wanted=[(each, self._shelf.cached(each)) for each in wanted if each.digest not in report.digests],
+        )
+
+    @endpoint
+    async def leave(self, replica: str) -> None:
+        self._fleet.forget(replica)
+
+    @endpoint
+    async def set_mode(self, mode: Mode, timeout: float) -> None:
+        """Returns once every worker is asleep, or awake."""
+        async with self._turn:
+            if mode == "draining" and self._mode == "asleep":
+                return
+            self._store.write_service(mode=mode)
+            self._mode = mode
+        cursor, unwanted = self._fleet.announce(), {"asleep": ("ready", "starting"), "awake": ("asleep",)}.get(mode)
+
+        def late() -> list[str]:
+            behind = {report.id for report in self._fleet.behind(cursor) if report.state != "starting"}
+            return sorted(behind | {report.id for report in self._fleet.reports() if report.state in (unwanted or ())})
+
+        if unwanted:
+            await self._fleet.settled()
+            if not await self._fleet.until(lambda: not late(), timeout):
+                raise DeadlineError(f"waited {timeout:g} s for replicas {', '.join(late())} to be {mode}")
+
+    @endpoint
+    async def adapter(self, name: str) -> dict[str, Any]:
+        return self._record(self._versions.entry(name).kept[-1])
+
+    @endpoint
+    async def status(self) -> dict[str, Any]:
+        await self._fleet.settled()
+        return {
+            "mode": self._mode,
+            "adapters": [self._record(version) for version in self._versions.newest()],
+            "replicas": [replica_record(report, self._versions) for report in self._fleet.reports()],
+            "leases": sum(not key.startswith("restart/") for key in self._versions.leases),
+            "publishes": {key: self._counts[key] for key in ("published", "unchanged", "refused", "bytes", "fetches")},
+            "sync_seconds": {phase: self._seconds[phase] for phase in ("validate", "store", "confirm")},
+        }
+
+    def _record(self, version: Version) -> dict[str, Any]:
+        return adapter_record(version, self._versions, self._store.folder(version), self._shelf.damage(version))
+
+    @endpoint
+    async def close(self) -> None:
+        """The service is stopping on purpose."""
+        async with self._turn:
+            await self._flush()
+            self._store.write_service(session=None)
+            if self._config.state_dir is None:
+                self._store.destroy()
+
+    async def _sweep(self) -> None:
+        async with self._turn:  # a commit under way has copied the list of retired versions
+            freed = self._versions.sweep()
+            if self._shelf.forget_others(self._versions.held()) or freed:
+                self._fleet.announce()
+        for version in freed:
+            await asyncio.to_thread(self._store.delete, version)
+
+    async def _flush(self) -> None:
+        while self._unflushed:
+            await asyncio.to_thread(self._store.flush, self._unflushed.pop())
+
+    async def _housekeeping(self) -> None:
+        while True:
+            await asyncio.sleep(0.25)
+            self._fleet.check()
+            await self._sweep()
+            if self._config.state_dir is None:
+                self._unflushed.clear()  # a temporary folder needn't survive a power cut
+            await self._flush()

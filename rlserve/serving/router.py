@@ -1,0 +1,18 @@
+"""The request router that lets the ingress choose a replica. Serve pickles this module whole, so it stays bare."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+from ray.serve.request_router import RequestRouter
+
+
+class PreferenceRouter(RequestRouter):
+    async def choose_replicas(self, candidate_replicas: list[Any], pending_request: Any = None) -> list[list[Any]]:
+        prefer = None
+        if pending_request is not None:
+            prefer = pending_request.kwargs.get("prefer")
+            pending_request.routing_context.should_backoff = True  # or Serve would ask again without a pause
+        preferred = [replica for replica in candidate_replicas if replica.replica_id.unique_id == prefer]
+        return [preferred, random.sample(candidate_replicas, min(2, len(candidate_replicas)))]

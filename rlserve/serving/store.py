@@ -1,0 +1,172 @@
+"""The state folder. docs/operations.md describes its format; a change to it needs a new number and a migration."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import filelock
+from pydantic import TypeAdapter
+
+from rlserve.errors import ConfigError, RLServeError, StorageError
+from rlserve.lora import Adapter
+from rlserve.lora.formats import read_adapter, write_peft
+from rlserve.serving.versions import INT64, Entry, Version
+
+FORMAT = 1
+_ENTRY = TypeAdapter(Entry)
+
+
+class Store:
+    """Weights are written first, and become part of the state when the name's index is renamed into place."""
+
+    def __init__(self, root: Path, wait: float = 0) -> None:
+        self.root = root
+        self._lock = filelock.FileLock(root / "lock", thread_local=False)
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire(timeout=wait)
+        except filelock.Timeout:
+            raise ConfigError(f"another rlserve is using the state folder {root}", "state_dir") from None
+        except OSError as error:
+            raise ConfigError(f"can't use {root} as the state folder: {error.strerror}", "state_dir") from None
+        try:
+            self.service = self._open()
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self) -> dict[str, Any]:
+        marker = self.root / "rlserve.json"
+        if not marker.exists():
+            # Recovery deletes what it doesn't know, so it must never be pointed at somebody's own files.
+            if any((self.root / "adapters").glob("*")):
+                raise ConfigError(f"{self.root} has an adapters folder but no rlserve.json", "state_dir")
+            self._replace(marker, {"format": FORMAT})
+        with _reading(marker):
+            service = dict(json.loads(marker.read_bytes()))
+        if service.get("format") != FORMAT:
+            raise ConfigError(f"{self.root} has format {service.get('format')}; this rlserve reads {FORMAT}")
+        return service
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def destroy(self) -> None:
+        shutil.rmtree(self.root, ignore_errors=True)
+
+    def folder(self, version: Version) -> Path:
+        return self.root / "adapters" / version.name / f"v{version.version}"
+
+    def recover(self) -> list[Entry]:
+        """Reads every index, and deletes what an interrupted publish or sweep left."""
+        entries = []
+        for folder in sorted(path for path in (self.root / "adapters").glob("*") if path.is_dir()):
+            index, entry = folder / "index.json", Entry(folder.name)
+            if index.exists():
+                with _reading(index):
+                    entry = _ENTRY.validate_json(index.read_bytes())
+                    if {each.name for each in (entry, *entry.kept, *entry.retired)} != {folder.name}:
+                        raise ValueError(f"it belongs to the adapter {entry.name!r}")
+                entry = replace(entry, retired=tuple(each for each in entry.retired if self.folder(each).exists()))
+                entries.append(entry)
+            held = {self.folder(version) for version in (*entry.kept, *entry.retired)}
+            for path in set(folder.glob("v[0-9]*")) - held:
+                if path.name[1:].isdigit() and int(path.name[1:]) > entry.last + 1:
+                    raise StorageError(f"{index} is missing or older than {path}; restore it, or move {folder} away")
+                shutil.rmtree(path, ignore_errors=True)
+        return entries
+
+    def commit(self, entry: Entry, adapter: Adapter | None = None) -> None:
+        """Stores a name's entry, and `adapter` as its newest version. A failure changes nothing."""
+        try:
+            if adapter is not None:
+                self._write_weights(entry.kept[-1], adapter)
+            self._write_entry(entry)
+        except StorageError:
+            if adapter is not None:
+                self.delete(entry.kept[-1])
+            raise
+
+    def _write_weights(self, version: Version, adapter: Adapter) -> None:
+        folder = self.folder(version)
+        partial = folder.with_suffix(".partial")
+        with _writing(folder):
+            try:
+                partial.mkdir(parents=True, exist_ok=True)
+                write_peft(adapter, partial)
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+
+    def _write_entry(self, entry: Entry) -> None:
+        """The commit. It is flushed before any reply, so that not even a power cut lets a number be used twice."""
+        folder = self.root / "adapters" / entry.name
+        self._replace(folder / "index.json", asdict(entry))
+        if entry.last == 1:
+            _flush(folder.parent, self.root)
+
+    def write_service(self, **changes: Any) -> None:
+        self._replace(self.root / "rlserve.json", self.service | changes)
+        self.service |= changes
+
+    def flush(self, version: Version) -> None:
+        folder = self.folder(version)
+        _flush(*folder.glob("*"), folder)
+
+    def read(self, version: Version) -> Adapter:
+        folder = self.folder(version)
+        try:
+            adapter = read_adapter(folder, max_bytes=INT64)
+            if adapter.digest == version.digest:
+                return adapter
+            problem = f"its digest is {adapter.digest}, not {version.digest}"
+        except RLServeError as error:
+            problem = error.message
+        raise StorageError(f"version {version.version} of {version.name} is damaged in {folder}: {problem}")
+
+    def delete(self, version: Version) -> None:
+        shutil.rmtree(self.folder(version), ignore_errors=True)
+
+    @staticmethod
+    def _replace(path: Path, content: dict[str, Any]) -> None:
+        partial = path.with_suffix(".partial")
+        with _writing(path):
+            with partial.open("w") as file:
+                json.dump(content, file, indent=1)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        _flush(path.parent)
+
+
+def _flush(*paths: Path) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):  # freed meanwhile, or a file system that can't flush folders
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"can't write {path}: {error.strerror or error}. Nothing has changed") from None
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, TypeError, ValueError) as error:
+        raise StorageError(f"{path} is damaged ({str(error).splitlines()[0]}); restore it from a copy") from None

@@ -1,0 +1,171 @@
+"""The version rules, as plain code: what a publish makes, what a request gets, and when a version is freed."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from pydantic import Field
+
+from rlserve.config import Strict
+from rlserve.errors import ConflictError, GoneError, InvalidRequestError, NotFoundError
+
+NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"  # safe in a path, a URL, a log line and a metric label
+INT64 = 2**63 - 1
+
+
+def check_name(name: str) -> str:
+    if not (isinstance(name, str) and re.fullmatch(NAME, name)):
+        raise InvalidRequestError(
+            f"{name!r:.150} can't name an adapter: use up to 128 letters, digits, '.', '_' and '-', "
+            "starting with a letter or digit",
+            "name",
+        )
+    return name
+
+
+class PublishOptions(Strict):
+    step: int | None = Field(default=None, ge=-INT64, le=INT64)
+    """The trainer's label. It may go backwards."""
+    keep: int | None = Field(default=None, ge=1, le=1024)
+    """How many versions the name holds from now on. At first, 1."""
+    if_version: int | None = Field(default=None, ge=0)
+    """Publish only if this is the newest version; 0 if there must be none."""
+    int_id: int | None = Field(default=None, ge=1, le=INT64)
+    """vLLM's number for the adapter."""
+
+
+@dataclass(frozen=True)
+class Version:
+    name: str
+    digest: str
+    layers: int
+    nbytes: int
+    step: int | None = None
+    int_id: int | None = None
+    source: str | None = None  # the path, if a request's `local_path` loaded it
+    version: int = 0
+    replaced: int = 0  # the version that was newest before it
+    unchanged: bool = False
+    published_at: float = 0.0
+
+
+@dataclass(frozen=True)
+class Entry:
+    """All that is stored about a name. It outlives a removal, so that no number is used twice."""
+
+    name: str
+    last: int = 0
+    kept: tuple[Version, ...] = ()  # oldest first
+    retired: tuple[Version, ...] = ()  # replaced or removed, and possibly still leased
+    keep: int = 1
+    pinned: bool = False
+
+
+class Lease(NamedTuple):
+    version: Version
+    expires: float
+    hold: bool  # a hold admits new requests to its version; a request's own lease doesn't
+
+
+class Versions:
+    """Each change comes in two halves, so that the caller can write it down in between: propose, then `commit`."""
+
+    def __init__(self, entries: Iterable[Entry], ttl: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self.entries = {entry.name: entry for entry in entries}
+        self.leases: dict[str, Lease] = {}
+        self._ttl, self._clock = ttl, clock
+        # Leases aren't stored. After a restart their holders get one term in which to renew them.
+        for entry in self.entries.values():
+            for version in (*entry.retired, *entry.kept):
+                self.lease(f"restart/{version.name}/{version.version}", version, hold=version in entry.retired)
+
+    def newest(self) -> list[Version]:
+        """Each name's newest version, the most recently published first."""
+        found = (entry.kept[-1] for entry in self.entries.values() if entry.kept)
+        return sorted(found, key=lambda version: -version.published_at)
+
+    def held(self) -> list[Version]:
+        return [version for entry in self.entries.values() for version in (*entry.retired, *entry.kept)]
+
+    def entry(self, name: str) -> Entry:
+        entry = self.entries.get(check_name(name))
+        if entry is None or not entry.kept:
+            known = ", ".join(version.name for version in self.newest()[:10]) or "none"
+            raise NotFoundError(f"no adapter is named {name!r}; published: {known}", "lora")
+        return entry
+
+    def publishing(self, draft: Version, keep: int | None, if_version: int | None, *, anew: bool = False) -> Entry:
+        """The name's entry once `draft` is published. `anew` makes a version even of a repeated publish."""
+        entry = self.entries.get(check_name(draft.name)) or Entry(draft.name)
+        newest = entry.kept[-1] if entry.kept else None
+        current = newest.version if newest else 0
+        same = newest is not None and newest.digest == draft.digest
+        repeat = newest is not None and same and newest.step == draft.step
+        # The retry of a conditional publish finds its own version in the way.
+        if if_version not in (None, current) and not (newest and repeat and if_version == newest.replaced):
+            raise ConflictError(f"{draft.name} is at version {current}, not {if_version}", "if_version")
+        if newest and repeat and not anew:
+            kept = (*entry.kept[:-1], replace(newest, int_id=draft.int_id or newest.int_id))
+        else:
+            entry = replace(entry, last=entry.last + 1)
+            made = replace(draft, version=entry.last, replaced=current, unchanged=same and not repeat)
+            kept = (*entry.kept, replace(made, int_id=draft.int_id or (newest.int_id if newest else None)))
+        keep = keep or entry.keep
+        return replace(entry, kept=kept[-keep:], retired=entry.retired + kept[:-keep], keep=keep)
+
+    def removing(self, name: str) -> Entry:
+        entry = self.entry(name)
+        return Entry(name, entry.last, retired=entry.retired + entry.kept)
+
+    def commit(self, entry: Entry) -> None:
+        self.entries[entry.name] = entry
+
+    def resolve(self, name: str, version: int | None = None, min_version: int | None = None) -> Version:
+        """The version that a new request gets. Never an older one than it asked for."""
+        entry = self.entries.get(check_name(name))
+        if version is None or entry is None:
+            found = self.entry(name).kept[-1]
+        elif version > entry.last:
+            raise ConflictError(f"{name} has no version {version} yet; its latest is {entry.last}", "version")
+        else:
+            holds = [lease.version for lease in self.leases.values() if lease.hold and lease.version.name == name]
+            found = self._among([*entry.kept, *holds], name, version)
+        if found.version < (min_version or 0):
+            raise ConflictError(f"{name} is at version {found.version}, below min_version {min_version}", "min_version")
+        return found
+
+    def find(self, name: str, version: int) -> Version:
+        """A version that is still stored, if only for the sake of a lease."""
+        entry = self.entries.get(name) or Entry(name)
+        return self._among([*entry.kept, *entry.retired], name, version)
+
+    @staticmethod
+    def _among(versions: list[Version], name: str, number: int) -> Version:
+        for version in versions:
+            if version.version == number:
+                return version
+        raise GoneError(
+            f"version {number} of {name} was replaced or removed; publish with keep=K or use policy.hold()", "version"
+        )
+
+    def lease(self, key: str, version: Version, *, hold: bool = False) -> None:
+        self.leases[key] = Lease(version, self._clock() + self._ttl, hold)
+
+    def release(self, key: str) -> None:
+        self.leases.pop(key, None)
+
+    def sweep(self) -> list[Version]:
+        """Forgets expired leases, and gives the retired versions that nobody needs any more."""
+        now = self._clock()
+        self.leases = {key: lease for key, lease in self.leases.items() if lease.expires > now}
+        leased = {(lease.version.name, lease.version.version) for lease in self.leases.values()}
+        freed = []
+        for entry in [entry for entry in self.entries.values() if entry.retired]:
+            needed = tuple(version for version in entry.retired if (version.name, version.version) in leased)
+            freed += [version for version in entry.retired if version not in needed]
+            self.commit(replace(entry, retired=needed))
+        return freed

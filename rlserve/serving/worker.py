@@ -1,0 +1,211 @@
+"""A worker replica: an engine, and a long poll that keeps its adapters current."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import ray
+import torch
+from ray import serve
+
+from rlserve.config import ServeConfig
+from rlserve.diffusion import packing
+from rlserve.diffusion.plan import Plan
+from rlserve.errors import BusyError, RLServeError, UnavailableError
+from rlserve.lora import Adapter
+from rlserve.serving import rpc
+from rlserve.serving.devices import claim_device, torch_threads
+from rlserve.serving.messages import Cursor, News, Report
+from rlserve.serving.rpc import endpoint, log
+from rlserve.serving.versions import Version
+from rlserve.waiting import persist, spawn, within
+
+if TYPE_CHECKING:
+    from rlserve.diffusion.engine import Engine
+
+_INLINE_BYTES = 64 << 10  # a reply this small is quicker in the message than through the object store
+_POLL_TIMEOUT = 120.0
+_GET_TIMEOUT = 60.0
+
+
+class Worker:
+    async def __init__(self, config: ServeConfig, publisher: Any) -> None:  # type: ignore[misc]
+        context = serve.get_replica_context()
+        self._config, self._publisher, self._id = config, publisher, context.replica_id.unique_id
+        self._actor = ray.get_runtime_context().current_actor
+        self._node = ray.get_runtime_context().get_node_id()
+        self._engine: Engine | None = None
+        self._cursor: Cursor | None = None
+        self._offered: set[str] = set()
+        self._loads = 0
+        self._loading: dict[str, asyncio.Task[Adapter]] = {}
+        self._awake = asyncio.Event()
+
+        self._claim = await asyncio.to_thread(claim_device, config)
+        news = await self._poll()
+        assert news is not None
+        self._cursor, self._follower = news.cursor, spawn(self._follow())  # so that `sleep` waits for this replica
+        try:
+            engine = await asyncio.to_thread(self._load, news.mode == "asleep")
+        finally:
+            self._follower.cancel()
+        if news.mode != "asleep":
+            self._awake.set()
+        # Serve routes to this replica once the constructor returns, and by then it has the current versions.
+        self._cursor = None
+        news = await self._poll()
+        assert news is not None
+        self._engine = engine
+        await self._apply(news)
+        self._follower = spawn(self._follow())
+
+    def _load(self, asleep: bool) -> Engine:
+        from rlserve.diffusion.engine import Engine  # after the claim: importing diffusers may start CUDA
+
+        torch.set_num_threads(torch_threads(self._config))
+        return Engine(self._config, None if self._claim.accelerated else "cpu", asleep)
+
+    @property
+    def engine(self) -> Engine:
+        assert self._engine is not None
+        return self._engine
+
+    @endpoint
+    async def run(self, plan: Plan, version: Version | None, *, prefer: str | None) -> Any:
+        """Samples with exactly `version`, fetching it if need be. `prefer` is for the router."""
+        await self._awake.wait()
+        if self.engine.failure:
+            raise BusyError(self.engine.failure)  # it didn't fail on this request, so this attempt doesn't count
+        adapter = None if version is None else await self._adapter(version)
+        while True:
+            try:
+                future = self.engine.submit(plan, adapter)
+                break
+            except BusyError:  # every cached adapter is in use
+                await asyncio.sleep(0.02)
+        batch = await asyncio.wrap_future(future)
+        if version is not None:
+            batch = replace(batch, name=version.name, version=version.version, step=version.step)
+        packed = packing.pack(batch)
+        small = sum(raw.size for _, _, raw in packed.buffers.values()) < _INLINE_BYTES
+        return [packed if small else await rpc.put(packed)]
+
+    async def _adapter(self, version: Version, ref: Any = None) -> Adapter:
+        cache = self.engine.manager.cache
+        if (adapter := cache.acquire(version.digest)) is not None:
+            cache.release(version.digest)
+            return adapter
+        if version.digest not in self._loading:  # one fetch, however many requests wait for it
+            self._loading[version.digest] = spawn(self._fetch(version, ref))
+        return await asyncio.shield(self._loading[version.digest])
+
+    async def _fetch(self, version: Version, ref: Any) -> Adapter:
+        lost = None
+
+        async def attempt() -> Adapter:
+            nonlocal ref, lost
+            if ref is None:
+                [ref] = await rpc.call(self._publisher, "fetch", version, lost)
+            try:
+                parcel = await asyncio.wait_for(rpc.get(ref), _GET_TIMEOUT + version.nbytes / 1e7)
+            except (UnavailableError, asyncio.TimeoutError):
+                ref, lost = None, ref.hex()
+                raise UnavailableError("the adapter's owner is gone") from None
+            return await asyncio.to_thread(self._install, parcel.open(version.digest))
+
+        try:
+            return await persist(attempt, self._config.request_timeout, f"version {version.version} of {version.name}")
+        finally:
+            del self._loading[version.digest]
+
+    def _install(self, shared: Adapter) -> Adapter:
+        # A copy, so that a full cache never pins the object store.
+        adapter = Adapter(shared.buffer.clone(), shared.manifest, shared.digest)
+        self._loads += 1
+        with contextlib.suppress(BusyError):  # then it waits beside the cache for a request to end
+            self.engine.manager.cache.put(adapter)
+            if self._awake.is_set():
+                self.engine.manager.prepare(adapter)
+        return adapter
+
+    async def _poll(self) -> News | None:
+        def attempt() -> Any:
+            return rpc.call(self._publisher, "poll", self._report(), self._actor)
+
+        news: News | None = await persist(attempt, _POLL_TIMEOUT, "the publisher")
+        return news
+
+    async def _follow(self) -> None:
+        while True:
+            try:
+                if (news := await self._poll()) is not None:
+                    if self._engine is not None:
+                        await self._apply(news)
+                    self._cursor = news.cursor
+            except RLServeError as error:
+                log.warning(f"following the publisher: {error}")
+                await asyncio.sleep(1)
+            except Exception as error:  # such as no memory to wake in
+                log.exception("following the publisher")
+                self.engine.close(f"the replica failed: {error!r}")
+                await asyncio.sleep(1)
+
+    async def _apply(self, news: News) -> None:
+        cache = self.engine.manager.cache
+        cache.set_pinned(news.pinned)
+        for digest in set(cache.digests()) - news.live:
+            cache.discard(digest)
+        await self._set_awake(news.mode != "asleep")
+        self._offered &= news.live
+        for version, ref in reversed(news.wanted):
+            # Each version is loaded ahead only once: one that was evicted comes back when a request names it.
+            if version.digest not in self._offered or version.digest in news.pinned:
+                self._offered.add(version.digest)
+                try:
+                    await within(_POLL_TIMEOUT, "an adapter", self._adapter(version, ref))
+                except RLServeError as error:
+                    log.warning(f"didn't load version {version.version} of {version.name} ahead: {error}")
+        self._cursor = news.cursor
+
+    async def _set_awake(self, awake: bool) -> None:
+        if awake and not self._awake.is_set():
+            await asyncio.to_thread(self.engine.wake)
+            self._awake.set()
+        elif not awake and self._awake.is_set():
+            self._awake.clear()
+            while not (self.engine.idle or self.engine.failure):  # bounded by the health check
+                await asyncio.sleep(0.01)
+            await asyncio.to_thread(self.engine.sleep)
+
+    def _report(self) -> Report:
+        rank = serve.get_replica_context().rank
+        details: dict[str, Any] = {"node": self._node, "pid": os.getpid(), "rank": rank.rank if rank else None}
+        if (engine := self._engine) is None:
+            return Report(self._id, "starting", self._cursor, [], details)
+        details |= {
+            "device": engine.device.type,
+            "dtype": engine.dtype,
+            "counts": {**engine.counts, "adapter_loads": self._loads},
+            "adapter_bytes": engine.manager.cache.nbytes,
+            "error": engine.failure,
+        }
+        state: Any = "failed" if engine.failure else "ready" if self._awake.is_set() else "asleep"
+        return Report(self._id, state, self._cursor, engine.manager.cache.digests(), details)
+
+    async def check_health(self) -> None:
+        """Serve's own check passes while the engine's thread is stuck."""
+        if (stalled := self.engine.stalled_for()) > self._config.stall_timeout:
+            self.engine.close(f"the engine has finished no step for {stalled:.0f} s (stall_timeout)")
+        if self.engine.failure:
+            raise RuntimeError(self.engine.failure)
+
+    async def __del__(self) -> None:
+        if self._engine is not None:
+            self._follower.cancel()
+            self._engine.close()
+            with contextlib.suppress(RLServeError):
+                await within(1, "the publisher", rpc.call(self._publisher, "leave", self._id))

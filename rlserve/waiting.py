@@ -1,0 +1,82 @@
+"""Deadlines and retries. Every wait in rlserve ends, and says what it waited for."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+from rlserve.errors import BusyError, DeadlineError, UnavailableError
+
+T = TypeVar("T")
+_running: set[asyncio.Task[Any]] = set()
+
+
+async def within(timeout: float, what: str | Callable[[], str], work: Awaitable[T]) -> T:
+    try:
+        return await asyncio.wait_for(work, timeout)
+    except asyncio.TimeoutError:
+        raise DeadlineError(f"waited {timeout:g} s for {what() if callable(what) else what}") from None
+
+
+async def persist(attempt: Callable[[], Awaitable[T]], timeout: float, what: str, outage: float = float("inf")) -> T:
+    """Repeats a call while its target is busy, or down for less than `outage` seconds."""
+    last: Exception | None = None
+
+    async def attempts() -> T:
+        nonlocal last
+        down_since = None
+        while True:
+            try:
+                return await attempt()
+            except BusyError as error:
+                last, down_since = error, None
+                await asyncio.sleep(error.retry_after)
+            except UnavailableError as error:
+                last, down_since = error, down_since or time.monotonic()
+                if time.monotonic() - down_since >= outage:
+                    raise
+                await asyncio.sleep(0.25)
+
+    return await within(timeout, lambda: f"{what} (last: {last})" if last else what, attempts())
+
+
+async def all_of(works: Iterable[Awaitable[T]]) -> list[T]:
+    """`asyncio.gather`, except that the first failure stops the rest."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """A background task. The event loop alone would let it be collected before it ends."""
+    # In an empty context, because Serve cancels every call that it can trace to a cancelled request.
+    task = contextvars.Context().run(asyncio.create_task, work)
+    _running.add(task)
+    task.add_done_callback(_running.discard)
+    return task
+
+
+class Signal:
+    """Lets tasks of one event loop wait for a condition on state that others change."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def notify(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def until(self, condition: Callable[[], bool], timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        while not condition():
+            try:
+                await asyncio.wait_for(self._event.wait(), deadline - time.monotonic())
+            except asyncio.TimeoutError:
+                return condition()
+        return True

@@ -1,0 +1,69 @@
+"""Tests share one private Ray cluster and one service, since each takes many seconds to start."""
+
+import itertools
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", VLLM_NO_USAGE_STATS="1", GLOO_SOCKET_IFNAME="lo")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+_numbers = itertools.count()
+
+
+def pytest_collection_modifyitems(items):
+    # Only one cluster runs at a time, and tests without Ray needn't share the cores with one.
+    items.sort(key=lambda item: 2 if "cluster" in item.fixturenames else int("own_ray" in item.keywords))
+
+
+@pytest.fixture(scope="session")
+def sd3(tmp_path_factory):
+    """The folder of a toy SD3."""
+    from tests import toys
+
+    return toys.save("sd3", tmp_path_factory.mktemp("sd3"))
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """On loopback, with no calls to outside hosts. Serve listens on a free port."""
+    from ray import serve
+
+    from rlserve.serving.cluster import private
+    from tests.service import free_port
+
+    with private(dashboard=False, num_cpus=4, object_store_memory=400 << 20):
+        serve.start("HeadOnly", {"host": "127.0.0.1", "port": free_port()})
+        yield
+
+
+@pytest.fixture(scope="session")
+def launch(cluster):
+    """`rlserve.launch` for a further application on the shared cluster."""
+    import rlserve
+
+    def launch(model, **settings):
+        name = settings.setdefault("name", f"app{next(_numbers)}")
+        return rlserve.launch(model, **{"port": 0, "route_prefix": f"/{name}", "threads": 1, **settings})
+
+    return launch
+
+
+@pytest.fixture(scope="session")
+def lora_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("loras")
+
+
+@pytest.fixture(scope="session")
+def service(launch, sd3, lora_dir):
+    """A client, over the object store, of the toy SD3 on two replicas. Tests leave it awake and unpinned."""
+    with launch(sd3, name="rlserve", route_prefix="/", replicas=2, lora_dirs=[lora_dir], lease_seconds=8) as client:
+        yield client
+
+
+@pytest.fixture
+def name():
+    """An adapter name that no other test uses."""
+    return f"policy-{next(_numbers)}"
