@@ -288,7 +288,11 @@ def _conditional_unet(config: dict[str, Any]) -> Any:
         "attention_head_dim": 2,
         "norm_num_groups": 4,
     }
-    return diffusers.UNet2DConditionModel(**shape | config)
+    unet = diffusers.UNet2DConditionModel(**shape | config)
+    for name, parameter in unet.named_parameters():
+        if name.endswith(("attn2.to_k.weight", "attn2.to_v.weight")):
+            parameter.data *= 3  # so that the prompt shows
+    return unet
 
 
 def _betas() -> dict[str, Any]:

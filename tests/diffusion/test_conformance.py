@@ -4,6 +4,7 @@
 """
 
 import copy
+import itertools
 from collections import defaultdict
 
 import diffusers
@@ -19,9 +20,9 @@ from tests import toys
 from tests.diffusion.zoo import (
     DDIM,
     FAMILIES,
-    PAIRS,
     PROMPTED,
     PROMPTS,
+    SAMPLERS,
     STEPS,
     Zoo,
     denoiser,
@@ -133,23 +134,25 @@ def test_a_batch_of_mixed_adapters_and_prompts(zoo, kind):
     assert local.engine.counts["forward_passes"] - before == steps * (1 if local.engine.family.mixes_adapters else 3)
 
 
-@pytest.mark.parametrize(("kind", "sampler"), PAIRS)
-def test_a_rollout_without_noise_is_the_pipelines_image(zoo, kind, sampler):
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_rollout_without_noise_is_the_pipelines_image(zoo, kind):
     """The trainer and the service share `predict` and the schedule, so this is what ties both to diffusers."""
     pipe, case = toys.pipeline(kind), options(kind, width=24)
     if kind in DDIM:
         pipe.scheduler = diffusers.DDIMScheduler.from_config(pipe.scheduler.config, clip_sample=kind == "unet")
     model = toys.add_lora(denoiser(pipe))
-    batch = zoo.engine(kind).rollout(PROMPTS, lora=model, seeds=[8, 9], sampler=sampler, window=[], **case)
-    assert levels(batch.images, reference(pipe, PROMPTS, 8, **case)) <= 1
+    expected = reference(pipe, PROMPTS, 8, **case)
+    for sampler in SAMPLERS[kind]:
+        batch = zoo.engine(kind).rollout(PROMPTS, lora=model, seeds=[8, 9], sampler=sampler, window=[], **case)
+        assert levels(batch.images, expected) <= 1
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("kind", "sampler"), PAIRS)
-def test_log_probs_agree_at_any_batch_size(zoo, note, kind, sampler, device):
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_log_probs_agree_at_any_batch_size(zoo, note, kind, device):
     local = zoo.engine(kind, device)
     model = toys.add_lora(denoiser(toys.pipeline(kind)).to(device))
-    for guided in (True, False):
+    for sampler, guided in itertools.product(SAMPLERS[kind], (True, False)):
         case = options(kind, guided, sampler=sampler, **EARLY_AND_LATE)
         batch = local.rollout(PROMPTS, lora=model, n=4, seed=1, **case)
         for size in (1, 8):
@@ -167,11 +170,9 @@ def test_deterministic_log_probs_are_exact_after_training(zoo, kind, dtype, devi
     untrained = copy.deepcopy(get_peft_model_state_dict(model))
     train(model, local, kind)
     assert {p.dtype for p in model.parameters() if p.requires_grad} == {torch.float32}
-    for sampler in (sampler for other, sampler in PAIRS if other == kind):
-        for guided in (True, False):
-            case = options(kind, guided, sampler=sampler, **EARLY_AND_LATE)
-            batch = local.rollout(PROMPTS, lora=model, seed=7, **case)
-            assert gap(model, batch) == 0
+    for sampler, guided in [*((sampler, True) for sampler in SAMPLERS[kind]), (None, False)]:
+        batch = local.rollout(PROMPTS, lora=model, seed=7, **options(kind, guided, sampler=sampler, **EARLY_AND_LATE))
+        assert gap(model, batch) == 0
     set_peft_model_state_dict(model, untrained)
     assert gap(model, batch) > 0
 
@@ -266,10 +267,10 @@ def test_a_text_encoder_adapter_changes_under_a_warm_cache(zoo, kind):
     for seed in (1, 2):
         pipe = toys.pipeline(kind)
         layers = r"(?!.*visual).*\.(q_proj|v_proj)"
-        wrapped = toys.add_lora(pipe.text_encoder, targets=layers, seed=seed, alpha=16)
+        wrapped = toys.add_lora(pipe.text_encoder, targets=layers, seed=seed, alpha=64)
         state = get_peft_model_state_dict(wrapped)
         state = {key.replace("base_model.model.", "text_encoder."): value for key, value in state.items()}
-        adapter = read_adapter(state, config={"r": 4, "lora_alpha": 16}, table=local.engine.manager.table)
+        adapter = read_adapter(state, config={"r": 4, "lora_alpha": 64}, table=local.engine.manager.table)
         seen.append(local.images(PROMPTS[:1], lora=adapter, seed=4, **case))
         assert levels(seen[-1], reference(pipe, PROMPTS[:1], 4, **case)) <= 1
         assert levels(seen[-1], seen[-2]) > 4

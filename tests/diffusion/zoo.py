@@ -11,7 +11,7 @@ from tests.local import Local
 FLOW, DDIM = ["sd3", "flux", "qwen", "zimage"], ["unet", "sd15", "sdxl"]
 FAMILIES = FLOW + DDIM
 PROMPTED = [kind for kind in FAMILIES if kind != "unet"]
-PAIRS = [(kind, name) for kind in FLOW for name in ("sde", "cps", "dance_sde")] + [(kind, "ddim") for kind in DDIM]
+SAMPLERS = {kind: ["sde", "cps", "dance_sde"] if kind in FLOW else ["ddim"] for kind in FAMILIES}
 PROMPTS = ["a cat", "two ships, far from land, under a purple sky"]
 STEPS = 3
 

@@ -97,6 +97,7 @@ def guided(
     latents, timesteps = as_input(latents, settings), timesteps.to(latents.device)
     if "negative_prompt_embeds" not in rows[0]:
         return forward(latents, timesteps, rows)
+    assert settings.guidance_scale is not None
     negative, positive = forward(torch.cat([latents] * 2), timesteps.repeat(2), [*negatives(rows), *rows]).chunk(2)
     return negative + settings.guidance_scale * (positive - negative)
 
@@ -108,6 +109,7 @@ def true_guided(
     positive = forward(rows)
     if "negative_prompt_embeds" not in rows[0]:
         return positive, positive
+    assert settings.true_cfg_scale is not None
     negative = forward(negatives(rows))
     return negative + settings.true_cfg_scale * (positive - negative), positive
 

@@ -75,6 +75,7 @@ class ZImage(Family):
         outputs = model(list(x), t, [row["prompt_embeds"].to(x) for row in conditioning], return_dict=False)[0]
         prediction = torch.stack(outputs).squeeze(2).float()
         if guided:
+            assert settings.guidance_scale is not None
             positive, negative = prediction.chunk(2)
             prediction = positive + settings.guidance_scale * (positive - negative)
         return -prediction
