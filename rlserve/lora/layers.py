@@ -110,6 +110,8 @@ class Branch:
             return self.site.down(x[rows].to(a.dtype), a)
         if shared is not None and fuse and shared.stacked is not None:
             return shared.take(self._offset, x, rows, a.dtype, True)[:, self._offset : self._offset + a.shape[0]]
+        if fuse and x.dtype == a.dtype:
+            return linear(x[rows], a).view(-1, a.shape[0])  # saves the copy that flattens a strided input
         if x.dtype == a.dtype or (a.dtype == torch.float32 and x.dtype == _autocast_dtype(x)):
             return linear(_flat(x, rows), a)  # autocast would only undo the cast
         if shared is not None:

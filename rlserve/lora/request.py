@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rlserve.errors import InvalidRequestError
+from rlserve.lora.formats import read_adapter
 
 if TYPE_CHECKING:
     from rlserve.lora.adapter import Adapter
@@ -32,17 +33,14 @@ class LoRARequest:
 
 def adapter_of(request: Any, table: LayerTable | None = None) -> Adapter:
     """The adapter behind our request, vLLM's, or verl's subclass with `lora_tensors` and `peft_config`."""
-    from rlserve.lora.formats import read_adapter
-
-    adapter: Adapter | None = getattr(request, "adapter", None)
-    if adapter is not None:
-        adapter.check_finite()
-        if table is not None:
-            table.check(adapter)
-        return adapter
-    tensors = getattr(request, "lora_tensors", None)
-    if tensors is not None:
-        return read_adapter(tensors, config=getattr(request, "peft_config", None), table=table)
-    if not getattr(request, "lora_path", None):
+    carried, tensors = getattr(request, "adapter", None), getattr(request, "lora_tensors", None)
+    if carried is not None:
+        adapter = read_adapter(carried, table=table)
+    elif tensors is not None:
+        adapter = read_adapter(tensors, config=getattr(request, "peft_config", None), table=table)
+    elif getattr(request, "lora_path", None):
+        adapter = read_adapter(request.lora_path, table=table)
+    else:
         raise InvalidRequestError(f"expected a LoRARequest with a lora_path, not {type(request).__name__}", "lora_path")
-    return read_adapter(request.lora_path, table=table)
+    adapter.check_finite()
+    return adapter

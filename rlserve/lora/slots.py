@@ -54,15 +54,13 @@ class Slot:
                 tensor.zero_()
         self._empty = not branches
         a, b, strength, shift = self.tensors
-        if sum(len(branch.a) for branch in branches) > self.rank:
-            raise AdapterError("the adapter sits on a packed layer and on its parts: raise max_lora_rank")
+        if sum(len(branch.b) for branch in branches) > len(b):
+            raise AdapterError("a compiled model can't take an adapter that sits on both a packed layer and its parts")
         start = 0
         for branch in branches:  # the parts of a packed layer make B block-diagonal
             ranks, columns = slice(start, start + len(branch.a)), branch.columns or ALL
             a[ranks].copy_(branch.a)
             b[columns, ranks].copy_(branch.b)
-            if len(branches) > 1 and branch.columns is None:
-                raise AdapterError("a compiled model can't take an adapter on both a packed layer and its parts")
             if branch.magnitude is None:
                 strength[columns].fill_(branch.scale)
             else:

@@ -1,0 +1,148 @@
+"""vLLM's parallel linear layers as places for an adapter. Nothing else in rlserve knows vLLM's internals.
+
+`rlserve.lora.sites` imports this file when a model holds one of vLLM's modules.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from vllm.distributed import tensor_model_parallel_all_reduce
+from vllm.model_executor.layers.linear import (
+    ColumnParallelLinear,
+    LinearBase,
+    QKVParallelLinear,
+    ReplicatedLinear,
+    RowParallelLinear,
+)
+
+from rlserve.errors import ConfigError
+from rlserve.lora.keys import canonical_name
+from rlserve.lora.sites import Layer, Site, Target
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator, Mapping, Sequence
+
+    from torch import Tensor, nn
+
+    from rlserve.lora.sites import Update
+
+_QKV = {"q": 0, "k": 1, "v": 2}
+
+
+class _Updating:
+    """Stands in for a layer's `quant_method`, whose `apply` is the product on this rank's shard."""
+
+    def __init__(self, method: Any, update: Update) -> None:
+        self.method, self.update = method, update
+
+    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        y: Tensor = self.method.apply(layer, x, bias)
+        self.update(x, y)
+        return y
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "method"), name)
+
+
+class ParallelSite(Site):
+    """The branch joins before the layer gathers or reduces, so it needs no communication of its own."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module, batched=False)  # vLLM flattens the input before the product
+        self.splits_input = isinstance(module, RowParallelLinear) and module.tp_size > 1
+
+    def attach(self, update: Update) -> Callable[[], None]:
+        method = self.module.quant_method
+        self.module.quant_method = _Updating(method, update)
+        return lambda: setattr(self.module, "quant_method", method)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        # Not the weight's own shape, which quantisation and CPU kernels change.
+        layer = self.module
+        return sum(layer.output_partition_sizes), layer.input_size // (layer.tp_size if self.splits_input else 1)
+
+    @property
+    def bias(self) -> Tensor | None:
+        layer = self.module
+        return None if layer.skip_bias_add or (self.splits_input and layer.tp_rank > 0) else layer.bias
+
+    def whole_norm(self, norm: Tensor) -> Tensor:
+        if not self.splits_input:
+            return norm
+        return tensor_model_parallel_all_reduce(norm.float().square()).sqrt().to(norm.dtype)
+
+
+class _Shard(NamedTuple):
+    """One projection of a layer: its whole size, and which of its rows this rank computes into which columns."""
+
+    size: int
+    start: int
+    columns: slice
+
+    def rows(self, offset: int = 0) -> slice:
+        return slice(offset + self.start, offset + self.start + self.columns.stop - self.columns.start)
+
+
+def find_layers(roots: Mapping[str, nn.Module]) -> dict[str, Layer]:
+    """vLLM's linear layers, by their own names and by those that they have in the unpacked model."""
+    layers: dict[str, Layer] = {}
+    for prefix, root in roots.items():
+        mappings = {
+            path: module.stacked_params_mapping
+            for path, module in root.named_modules()
+            if getattr(module, "stacked_params_mapping", None)
+        }
+        for path, module in root.named_modules():
+            if isinstance(module, ColumnParallelLinear | RowParallelLinear | ReplicatedLinear):
+                owners = [owner for owner in mappings if not owner or path.startswith(f"{owner}.")]
+                rows = [row for owner in owners for row in mappings[owner]]
+                layers.update((canonical_name(prefix + name), layer) for name, layer in _layers(path, module, rows))
+    return layers
+
+
+def _layers(path: str, module: LinearBase, mapping: Sequence[Sequence[Any]]) -> Iterator[tuple[str, Layer]]:
+    site, width = ParallelSite(module), module.input_size
+    if isinstance(module, RowParallelLinear):
+        share = site.shape[1]
+        inputs = slice(module.tp_rank * share, (module.tp_rank + 1) * share) if site.splits_input else None
+        layer = Layer((module.output_size, width), (Target(site, inputs=inputs),))
+        yield path, layer
+        if path.rpartition(".")[2] == "to_out":  # diffusers has a list here, with the dropout second
+            yield f"{path}.0", layer
+        return
+
+    shards = _shards(module)
+    targets, offset = [], 0
+    for shard in shards:
+        targets.append(Target(site, shard.columns if len(shards) > 1 else None, shard.rows(offset)))
+        offset += shard.size
+    yield path, Layer((offset, width), tuple(targets))
+
+    for packed, part, *shard_id in mapping:
+        packed, part = packed.strip("."), part.strip(".")
+        if not f".{path}".endswith(f".{packed}") or not shard_id or shard_id[0] is None:
+            continue
+        index = _QKV.get(shard_id[0], shard_id[0])
+        if not isinstance(index, int) or not 0 <= index < len(shards):
+            raise ConfigError(
+                f"stacked_params_mapping puts {part} into shard {shard_id[0]!r} of {path}, which has {len(shards)}"
+            )
+        shard = shards[index]
+        target = Target(site, shard.columns, shard.rows())
+        yield path.removesuffix(packed) + part, Layer((shard.size, width), (target,), source=site)
+
+
+def _shards(module: LinearBase) -> list[_Shard]:
+    rank, world = (0, 1) if isinstance(module, ReplicatedLinear) else (module.tp_rank, module.tp_size)
+    shares = list(module.output_partition_sizes)
+    if getattr(module, "padding_size", 0):
+        shares.pop()
+    shards, column = [], 0
+    for index, share in enumerate(shares):
+        # With fewer key heads than ranks, neighbouring ranks hold the same one.
+        copies = module.num_kv_head_replicas if isinstance(module, QKVParallelLinear) and index in (1, 2) else 1
+        shards.append(_Shard(share * world // copies, share * (rank // copies), slice(column, column + share)))
+        column += share
+    return shards
