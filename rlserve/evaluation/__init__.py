@@ -1,0 +1,1 @@
+"""Images for a list of prompts from several adapters, side by side."""
