@@ -65,7 +65,7 @@ class Staged:
         self.nbytes = sum(block.padded for block in blocks)
         with torch.inference_mode(False):
             if device.type == "cpu":
-                tensors = (_on_host(adapter, block) for block in blocks)
+                tensors: Iterator[Tensor] = (_on_host(adapter, block) for block in blocks)
             else:
                 tensors = views(self._send(pack(adapter, blocks, pin=device.type == "cuda")), blocks)
             self.weights = dict(pair for group in groups for pair in _weights(group, tensors, arithmetic))
