@@ -1,0 +1,42 @@
+# Flow-GRPO on Qwen-Image, after `pickscore_qwenimage` in github.com/yifan123/flow_grpo. Never run on the real model.
+# It differs in: the reward and prompts (PickScore's there; name yours as module:function), a whole model on each rank
+# instead of FSDP, one random window for each group, and a fixed length.
+model: Qwen/Qwen-Image
+reward: compressibility
+prompts: prompts.txt
+steps: 1000
+seed: 42
+dtype: bfloat16
+
+# A rank and a replica don't fit on one 80 GB GPU together. Run `rlserve serve Qwen/Qwen-Image` on other GPUs first.
+connect: http://127.0.0.1:8000
+
+lora:
+  rank: 64
+  alpha: 128
+  targets: [attn.to_q, attn.to_k, attn.to_v, attn.to_out.0,
+            attn.add_q_proj, attn.add_k_proj, attn.add_v_proj, attn.to_add_out,
+            img_mlp.net.0.proj, img_mlp.net.2, txt_mlp.net.0.proj, txt_mlp.net.2]
+
+rollout:
+  groups: 32
+  n: 16
+  steps: 10
+  height: 512
+  width: 512
+  true_cfg_scale: 4.0
+  negative_prompt: " "  # without one there is no guidance
+  sampler: sde
+  noise_level: 1.2
+  window_schedule: {kind: random, size: 2, stop: 5}
+
+update:
+  learning_rate: 3.0e-4
+  clip_range: 1.0e-4
+  advantage_std: batch
+  minibatches: 2
+  micro_batch_size: 4
+  gradient_checkpointing: true
+
+grid:
+  steps: 50

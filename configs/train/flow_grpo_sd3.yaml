@@ -1,0 +1,41 @@
+# Flow-GRPO on SD3.5-medium, after `pickscore_sd3` in github.com/yifan123/flow_grpo. Never run on the real model.
+# It differs in: the reward and prompts (PickScore's there; name yours as module:function), bfloat16 for float16,
+# no moving average of the weights, a deterministic last step, gradients through both branches of the guidance,
+# and a fixed length.
+model: stabilityai/stable-diffusion-3.5-medium
+reward: compressibility
+prompts: prompts.txt
+steps: 1000
+seed: 42
+dtype: bfloat16
+
+service:
+  replicas: 1
+
+lora:
+  rank: 32
+  alpha: 64
+  targets: [attn.to_q, attn.to_k, attn.to_v, attn.to_out.0,
+            attn.add_q_proj, attn.add_k_proj, attn.add_v_proj, attn.to_add_out]
+
+rollout:
+  groups: 48
+  n: 24
+  steps: 10
+  height: 512
+  width: 512
+  guidance_scale: 4.5
+  max_sequence_length: 128
+  sampler: sde
+  noise_level: 0.7
+
+update:
+  learning_rate: 3.0e-4
+  clip_range: 1.0e-4
+  advantage_std: batch
+  kl: 0.01
+  minibatches: 2
+  micro_batch_size: 9
+
+grid:
+  steps: 40

@@ -1,0 +1,40 @@
+# MixGRPO on FLUX.1-dev, after finetune_flux_grpo_MixGRPO.sh in github.com/Tencent-Hunyuan/MixGRPO. Never run on the
+# real model. It differs in: an adapter (DanceGRPO's, with its learning rate) where that trains every weight at 1e-5,
+# one reward for a mix of several (name yours as module:function), the prompts, FLUX's own shift by resolution (2.2 at
+# this size) for a fixed 3, and minibatches that mix the groups.
+model: black-forest-labs/FLUX.1-dev
+reward: compressibility
+prompts: prompts.txt
+steps: 300
+seed: 714
+dtype: bfloat16
+
+service:
+  replicas: 1
+
+lora:
+  rank: 128
+  alpha: 256
+  targets: [to_q, to_k, to_v, to_out.0]
+
+rollout:
+  groups: 32
+  n: 12
+  steps: 25
+  height: 720
+  width: 720
+  guidance_scale: 3.5
+  sampler: sde
+  noise_level: 0.7
+  same_noise: true
+  window_schedule: {kind: sliding, size: 4, every: 25, stride: 1}
+
+update:
+  learning_rate: 3.0e-4
+  clip_range: 1.0e-4
+  minibatches: 4
+  micro_batch_size: 1
+  gradient_checkpointing: true
+
+grid:
+  steps: 50

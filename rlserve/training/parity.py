@@ -1,0 +1,184 @@
+"""Whether a trainer's model gives a rollout's log-probs, and if it doesn't, why."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlserve.diffusion.batch import Batch
+from rlserve.errors import AdapterError, InvalidRequestError
+from rlserve.lora.formats import read_adapter
+from rlserve.training.score import score
+
+
+@dataclass(frozen=True)
+class Parity:
+    """True if all is well. Print it for the whole report."""
+
+    gaps: dict[int, float]  # the largest difference at each denoising step; infinite if the model couldn't run
+    tolerance: float
+    causes: dict[str, str]  # dtype, autocast, adapter, dropout, batch_shape or model, each with what to do
+
+    @property
+    def gap(self) -> float:
+        return max(self.gaps.values())
+
+    @property
+    def cause(self) -> str | None:
+        """The likeliest one."""
+        return next(iter(self.causes), None)
+
+    @property
+    def ok(self) -> bool:
+        return not self.causes
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        verdict = "agree" if self.ok else "differ"
+        lines = [f"Trainer and rollout {verdict}: log-prob gap {self.gap:.1e}, tolerance {self.tolerance:.1e}"]
+        lines += [f"  step {step}: {gap:.1e}" for step, gap in self.gaps.items()]
+        return "\n".join(lines + [f"Likely cause ({cause}): {advice}" for cause, advice in self.causes.items()])
+
+
+def check_parity(model: nn.Module, batch: Batch, *, tolerance: float = 1e-5, batch_size: int | None = None) -> Parity:
+    """Scores every recorded step, `batch_size` samples at a time, and changes nothing.
+
+    Call it before the optimiser steps, inside whatever context the trainer computes in, on every rank of a sharded
+    model. Other adapter weights than the batch's always fail: one stale step can hide inside any tolerance.
+    """
+    if not len(batch) or not batch.step_indices.shape[1]:
+        raise InvalidRequestError("the batch has no recorded step to check: sample it with a window", "batch")
+    size = len(batch) if batch_size is None else batch_size
+    with _watching(model) as seen:
+        try:
+            log_probs = _log_probs(model, batch, size)
+        except RuntimeError:
+            if not _precision(model, batch, seen):  # torch refuses to mix dtypes; anything else is the caller's
+                raise
+            log_probs = torch.full(batch.log_probs.shape, math.inf)
+    distance = (log_probs - batch.log_probs.cpu()).abs().nan_to_num(math.inf, math.inf)
+    steps = batch.step_indices.cpu()
+    gaps = {step: float(distance[steps == step].max()) for step in steps.unique().tolist()}
+
+    causes, gap = _other_adapter(model, batch), max(gaps.values())
+    if gap > tolerance:
+        causes = _precision(model, batch, seen) | _adapter_use(model, batch) | causes | _dropout(model)
+        causes = causes or _rounding(model, batch, size, log_probs, gap)
+    return Parity(gaps, tolerance, causes)
+
+
+@torch.no_grad()
+def _log_probs(model: nn.Module, batch: Batch, size: int) -> Tensor:
+    steps = range(batch.step_indices.shape[1])
+    rows = [torch.stack([score(model, part, j).log_prob for j in steps], dim=1) for part in batch.split(size)]
+    return torch.cat(rows).cpu()
+
+
+@dataclass
+class _Seen:
+    """What the layers computed with. Wrappers cast weights and turn autocast on only inside the forward pass."""
+
+    dtypes: set[str] = field(default_factory=set)
+    lora_dtypes: set[str] = field(default_factory=set)
+    autocasts: set[str | None] = field(default_factory=set)
+
+
+@contextlib.contextmanager
+def _watching(model: nn.Module) -> Iterator[_Seen]:
+    seen = _Seen()
+    layers = {layer: name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
+
+    def note(layer: Any, _: Any) -> None:
+        device = layer.weight.device.type
+        (seen.lora_dtypes if ".lora_" in layers[layer] else seen.dtypes).add(_named(layer.weight.dtype))
+        seen.autocasts.add(_named(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None)
+
+    with contextlib.ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(note))
+        yield seen
+
+
+def _named(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _precision(model: nn.Module, batch: Batch, seen: _Seen) -> dict[str, str]:
+    settings, causes = batch.settings, {}
+    dtypes = seen.dtypes or {_named(each.dtype) for name, each in model.named_parameters() if ".lora_" not in name}
+    if dtypes and settings.dtype not in dtypes:
+        causes["dtype"] = f"the model is {min(dtypes)} and the service's dtype is {settings.dtype}. Make them equal."
+    elif settings.lora_dtype and (others := seen.lora_dtypes - {settings.lora_dtype}):
+        causes["dtype"] = (
+            f"the adapter is {min(others)} and the service's lora_dtype is {settings.lora_dtype}. Leave that unset."
+        )
+    if seen.autocasts and settings.autocast not in seen.autocasts:
+        ours = min(str(each or "off") for each in seen.autocasts)
+        causes["autocast"] = (
+            f"autocast is {ours} in the trainer and {settings.autocast or 'off'} in the service. "
+            "Make the service's `autocast` setting match."
+        )
+    return causes
+
+
+def _other_adapter(model: nn.Module, batch: Batch) -> dict[str, str]:
+    if batch.digest is None:
+        return {}
+    source = f"the batch is from {batch.name or 'the adapter'}{f' v{batch.version}' if batch.version else ''}"
+    try:
+        digest = read_adapter(model).digest
+    except AdapterError as error:
+        return {"adapter": f"{source}, but {error}."}
+    if digest == batch.digest:
+        return {}
+    return {
+        "adapter": f"{source} (digest {batch.digest[:8]}), and the model holds other weights ({digest[:8]}). "
+        "Did the optimiser step after the publish, or was a cast or partial copy published?"
+    }
+
+
+def _adapter_use(model: nn.Module, batch: Batch) -> dict[str, str]:
+    layers: list[Any] = [layer for layer in model.modules() if hasattr(layer, "lora_B")]
+    enabled = [layer for layer in layers if not layer.disable_adapters]
+    if batch.digest is None:
+        if any(weight.any() for layer in enabled for weight in layer.lora_B.parameters()):
+            return {"adapter": "the batch is from the base model, and the model has an adapter enabled."}
+    elif len(enabled) < len(layers):
+        return {"adapter": "the model's adapter is disabled."}
+    elif any(layer.merged for layer in layers):
+        return {"adapter": "the model's adapter is merged into its weights, which rounds it. Unmerge it."}
+    elif batch.settings.lora_scale != 1:
+        return {"adapter": f"the batch was sampled with scale={batch.settings.lora_scale:g}."}
+    return {}
+
+
+def _dropout(model: nn.Module) -> dict[str, str]:
+    if any(isinstance(layer, nn.Dropout) and layer.training and layer.p > 0 for layer in model.modules()):
+        return {"dropout": "dropout is active. Call model.eval(); gradients still flow."}
+    return {}
+
+
+def _rounding(model: nn.Module, batch: Batch, size: int, log_probs: Tensor, gap: float) -> dict[str, str]:
+    """The batch shape is to blame if another one moves the model's own log-probs about as far."""
+    if not batch.settings.deterministic:
+        if min(size, len(batch)) > 1:
+            reshaped = _log_probs(model, batch, 1)
+        else:
+            reshaped = _log_probs(model, batch[torch.arange(len(batch)).repeat_interleave(2)], 2)[::2]
+        if (moved := float((reshaped - log_probs).abs().max())) >= gap / 10:
+            return {
+                "batch_shape": f"another batch size alone moves these log-probs by {moved:.1e}. "
+                "Start the service with `deterministic`, or keep the clip range well above the gap."
+            }
+    return {
+        "model": "adapter, dtype and autocast match, and the batch size doesn't explain it. Check that both load the "
+        "same base weights, and use the same kind of device, attention kernel and compilation."
+    }

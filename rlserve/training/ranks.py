@@ -1,0 +1,58 @@
+"""Data parallelism through accelerate. With one process, all of this does nothing."""
+
+from __future__ import annotations
+
+import atexit
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from accelerate import Accelerator, InitProcessGroupKwargs
+from accelerate.utils import broadcast_object_list
+from torch import Tensor
+
+from rlserve.errors import RLServeError
+
+T = TypeVar("T")
+_PATIENCE = timedelta(hours=1)  # the others wait while the first rank starts the service
+
+
+class Ranks:
+    def __init__(self) -> None:
+        handlers = [InitProcessGroupKwargs(backend="nccl" if torch.cuda.is_available() else "gloo", timeout=_PATIENCE)]
+        self._accelerator = Accelerator(cpu=not torch.cuda.is_available(), kwargs_handlers=handlers)
+        self.index: int = self._accelerator.process_index
+        self.count: int = self._accelerator.num_processes
+        self.device: torch.device = self._accelerator.device if torch.cuda.is_available() else torch.device("cpu")
+        self.first = self.index == 0
+        if self.count > 1:
+            atexit.register(self._accelerator.state.destroy_process_group)
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """The first rank does the work, and every rank gets its result or its error."""
+        if self.count == 1:
+            return work()
+        outcome: list[Any] = [None]
+        if self.first:
+            try:
+                outcome = [work()]
+            except RLServeError as error:
+                outcome = [error]
+        result = broadcast_object_list(outcome)[0]
+        if isinstance(result, RLServeError):
+            raise result
+        return result
+
+    def gather(self, values: Tensor) -> Tensor:
+        """Every rank's values, joined along the first dimension."""
+        return self._accelerator.gather(values.to(self.device).contiguous()).cpu()
+
+    def average_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """An adapter's gradients are small, so one reduction for each optimiser step does instead of DDP."""
+        if self.count == 1:
+            return
+        flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters])
+        mean = self._accelerator.reduce(flat, "sum") / self.count
+        for parameter, gradient in zip(parameters, mean.split([p.numel() for p in parameters]), strict=True):
+            parameter.grad = gradient.view_as(parameter)
