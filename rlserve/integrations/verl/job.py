@@ -1,0 +1,97 @@
+"""What rlserve needs from verl's configuration, checked once and kept as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import Field, model_validator
+
+from rlserve.config import ServeConfig, Strict, parse
+from rlserve.errors import AdapterError, ConfigError
+
+OPTIONS = "actor_rollout_ref.rollout.engine_kwargs.rlserve"
+SD3, QWEN_IMAGE = "StableDiffusion3Pipeline", "QwenImagePipeline"
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_FROM_VERL = {"model", "replicas", "max_replicas", "devices", "address"}
+
+
+class Options(Strict):
+    attach: str | None = Field(default=None, min_length=1)
+    """A running service: its URL, or its application's name on the job's Ray cluster. By default one is started."""
+    serve: dict[str, Any] = Field(default_factory=dict)
+    """Settings of `rlserve serve`, for the service that the job starts."""
+    adapter: str = "policy"
+    """The name that the trainer publishes under."""
+    window_per: Literal["group", "sample"] = "group"
+    """Whether the samples of a prompt share their random window. Under MixGRPO all of a step's samples do."""
+    same_noise: bool = False
+    """Start the training samples of a prompt from one initial latent."""
+    timeout: float = Field(default=1800, gt=0)
+    """Seconds that a sample may take, with its time in the queue."""
+    sync_timeout: float = Field(default=300, gt=0)
+    """Seconds that each stage of a sync, a sleep or a wake may take."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Options:
+        if self.attach and self.serve:
+            raise ValueError("serve configures a service that the job starts, and attach names a running one")
+        if taken := sorted(self.serve.keys() & _FROM_VERL):
+            raise ValueError(f"serve can't set {', '.join(taken)}: verl's own settings decide that")
+        return self
+
+
+@dataclass(frozen=True)
+class Job:
+    options: Options
+    architecture: str
+    algorithm: str
+    serve: dict[str, Any]  # for `launch`, without the placement
+    own_gpus: int  # 0 unless verl is told to give rollout GPUs of its own
+    sleeps: bool
+
+    @property
+    def shares_gpus(self) -> bool:
+        return not (self.options.attach or self.own_gpus)
+
+
+def weights_refused(found: str) -> AdapterError:
+    return AdapterError(
+        f"rlserve takes a LoRA adapter, not {found}: set actor_rollout_ref.model.lora_rank above 0 "
+        "and actor_rollout_ref.model.lora.merge=False"
+    )
+
+
+def read_job(rollout: Any, model: Any) -> Job:
+    """From `actor_rollout_ref.rollout` and `actor_rollout_ref.model`, the latter as verl's dataclass."""
+    options = parse(Options, _plain((rollout.get("engine_kwargs") or {}).get("rlserve") or {}), OPTIONS)
+    lora = model.get("lora") or {}
+    if lora.get("merge"):
+        raise weights_refused("merged weights")
+    if not (model.get("lora_rank") or lora.get("rank") or model.get("lora_adapter_path")):
+        raise weights_refused("a fully trained model")
+    if (architecture := model.get("architecture")) not in (SD3, QWEN_IMAGE):
+        raise ConfigError(f"rlserve's verl plug-in runs {SD3} and {QWEN_IMAGE}, not {architecture}")
+    if rollout.get("quantization"):
+        raise ConfigError("rlserve doesn't quantize: set actor_rollout_ref.rollout.quantization=null")
+
+    dtype = _DTYPES.get(rollout.get("dtype"), rollout.get("dtype"))
+    serve = {
+        "model": model.get("local_path") or model.get("path"),
+        "dtype": dtype,
+        "lora_dtype": dtype,  # FSDP's mixed precision casts the adapter too, though it exports the fp32 master weights
+        "port": 0,
+        "cpus_per_replica": 0,  # verl's placement groups may hold them all
+        **options.serve,
+    }
+    parse(ServeConfig, serve, f"{OPTIONS}.serve")
+    own_gpus = (rollout.get("nnodes") or 0) * (rollout.get("n_gpus_per_node") or 0)
+    return Job(options, architecture, model.get("algorithm"), serve, own_gpus, rollout.get("free_cache_engine", True))
+
+
+def _plain(value: Any) -> Any:
+    """OmegaConf's containers as dicts and lists."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, Sequence) and not isinstance(value, str) else value

@@ -1,0 +1,80 @@
+"""The `verl.plugins` entry point, which `import verl` loads.
+
+Importing verl's registries from here would cost every process seconds, fix verl's platform before other plug-ins have
+named theirs, and reach vLLM through the checkpoint engines. So each entry is made when its registry is imported.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.machinery
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+from rlserve.errors import ConfigError
+
+NAME = "rlserve"
+SUPPORTED = "0.9"
+
+
+def check_version() -> None:
+    """Called when the back end is chosen: verl hides what goes wrong while a plug-in loads."""
+    import verl
+
+    if not verl.__version__.startswith(f"{SUPPORTED}."):
+        raise ConfigError(f"rlserve's plug-in works with verl {SUPPORTED}, and this is verl {verl.__version__}")
+
+
+def _load_replica() -> Any:
+    check_version()
+    return importlib.import_module(f"{__package__}.replica").Replica
+
+
+def _register_rollout() -> None:
+    from verl.workers.rollout import base, replica
+
+    base._ROLLOUT_REGISTRY[NAME, "async"] = f"{__package__}.rollout.Rollout"
+    replica.RolloutReplicaRegistry.register(NAME, _load_replica)
+
+
+def _register_checkpoint_engine() -> None:
+    importlib.import_module(f"{__package__}.checkpoint")
+
+
+def _attempt(register: Callable[[], None]) -> None:
+    try:
+        register()
+    except Exception:  # a job that doesn't use rlserve must still start
+        logging.getLogger(NAME).exception("rlserve can't register with this verl; it works with verl %s", SUPPORTED)
+
+
+class _AfterImport:
+    """An import finder that calls a function once a module has been loaded."""
+
+    def __init__(self, hooks: dict[str, Callable[[], None]]) -> None:
+        self._hooks = hooks
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in self._hooks or (spec := importlib.machinery.PathFinder.find_spec(name, path)) is None:
+            return None
+        loader: Any = spec.loader
+        load = loader.exec_module
+
+        def load_and_register(module: ModuleType) -> None:
+            load(module)
+            _attempt(self._hooks[name])
+
+        loader.exec_module = load_and_register
+        return spec
+
+
+_HOOKS = {"verl.workers.rollout": _register_rollout, "verl.checkpoint_engine": _register_checkpoint_engine}
+sys.meta_path.insert(0, _AfterImport(_HOOKS))
+for _module, _register in _HOOKS.items():
+    if _module in sys.modules:  # another plug-in was there first
+        _attempt(_register)

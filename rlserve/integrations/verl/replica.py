@@ -1,0 +1,55 @@
+"""The replica that verl's driver holds. All of a job's replicas stand for one service, which balances its own load."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import ray
+from verl.utils.config import omega_conf_to_dataclass
+from verl.workers.rollout.replica import RolloutMode, RolloutReplica
+
+from rlserve.errors import ConfigError
+from rlserve.integrations.verl.job import read_job
+from rlserve.integrations.verl.plugin import NAME
+from rlserve.integrations.verl.server import Server, server_name
+
+_CONCURRENCY = 1 << 16  # more than a step's samples, so that an abort never queues behind them
+
+
+class Replica(RolloutReplica):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.is_reward_model or getattr(self, "is_teacher_model", False):
+            raise ConfigError("rlserve samples from the policy; it can't serve a reward model or a teacher")
+        self._job = read_job(self.config, omega_conf_to_dataclass(self.model_config))
+        self._trainer_ranks: list[Any] = []
+
+    async def init_hybrid(self, worker_group: Any) -> None:
+        self._trainer_ranks = list(worker_group.workers)
+        await super().init_hybrid(worker_group)
+        if self._job.own_gpus:
+            # verl-omni makes these beside the separate ones. Putting them aside mustn't stop the service for both.
+            self.servers: list[Any] = []
+
+    async def init_colocated(self, resource_pool: Any) -> None:
+        raise ConfigError("rlserve shares the trainer's worker group or has GPUs of its own, not a resource pool")
+
+    async def init_standalone(self) -> None:
+        """verl would reserve GPUs for workers that receive weights. The service has its own way to both."""
+        if (backend := self.config.checkpoint_engine.backend) != NAME:
+            raise ConfigError(f"set actor_rollout_ref.rollout.checkpoint_engine.backend={NAME}, not {backend}")
+        self.rollout_mode = RolloutMode.STANDALONE
+        await self.launch_servers()
+
+    async def launch_servers(self) -> None:
+        # Detached, so that it is still there to stop the service when the job has died.
+        actor: Any = ray.remote(num_cpus=0, max_concurrency=_CONCURRENCY)(Server)
+        server = actor.options(name=server_name(), get_if_exists=True, lifetime="detached").remote(self._job)
+        url = await server.start.remote(self._trainer_ranks, [server.lifeline.remote()])
+        self.servers, self._server_handle = [server], server
+        self._server_address = f"{url.partition('://')[2]}#{self.replica_rank}"  # verl's balancer keys on it
+        if self.config.checkpoint_engine.backend == NAME:
+            self.workers = [server]
+        if self.replica_rank == 0:
+            logging.getLogger(NAME).warning("rlserve serves %r at %s", self._job.options.adapter, url)

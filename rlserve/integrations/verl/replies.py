@@ -1,0 +1,106 @@
+"""A batch under verl's names: one sample for an agent loop, or all of it as a `DataProto`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from rlserve.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from rlserve.diffusion.batch import Batch
+    from rlserve.integrations.verl.sampling import Params
+
+_FROM_CLEAN_LATENTS = ("diffusion_nft", "dpo")  # the algorithms that noise a finished sample themselves
+
+
+@dataclass
+class Reply:
+    """The fields of verl-omni's `DiffusionOutput`. Importing that class would bring vLLM into the server."""
+
+    diffusion_output: Tensor
+    log_probs: Tensor | None = None
+    stop_reason: str = "completed"
+    num_preempted: int | None = None
+    extra_fields: dict[str, Any] = field(default_factory=dict)
+
+
+def reply(batch: Batch, params: Params, algorithm: str) -> Reply:
+    """For a batch of one sample."""
+    tensors = _conditioning(batch)
+    if algorithm in _FROM_CLEAN_LATENTS or params.output_type == "both":
+        tensors["latents_clean"] = batch.final_latents
+    if algorithm in _FROM_CLEAN_LATENTS:
+        tensors["train_timesteps"] = torch.tensor([batch.schedule.timesteps])
+    else:
+        tensors |= _trajectory(batch)
+    # Clones, since a view is pickled with all of the buffer that it came in.
+    fields = {name: tensor[0].clone() for name, tensor in tensors.items()}
+    return Reply(
+        (batch.final_latents if batch.images is None else batch.images)[0].clone(),
+        batch.log_probs[0].clone() if params.logprobs else None,
+        extra_fields={**fields, "global_steps": batch.step},
+    )
+
+
+def aborted(params: Params, step: int | None) -> Reply:
+    empty = torch.empty(0, dtype=torch.float32 if params.output_type == "latent" else torch.uint8)
+    return Reply(empty, stop_reason="aborted", extra_fields={"global_steps": step})
+
+
+def to_dataproto(batch: Batch, rewards: Tensor | Sequence[float] | None = None) -> Any:
+    """The batch as verl's `DataProto`, row for row, with `uid` naming each sample's group.
+
+    With one reward for each sample, it is ready for verl's `compute_advantage`, with a step in the place of a token.
+    """
+    from verl import DataProto
+
+    tensors = _conditioning(batch) | _trajectory(batch)
+    tensors |= {
+        "responses": batch.final_latents if batch.images is None else batch.images,
+        "latents_clean": batch.final_latents,
+        "rollout_log_probs": batch.log_probs,
+        "response_mask": torch.ones_like(batch.step_indices),
+        "step_indices": batch.step_indices,
+        "seeds": batch.seeds,
+    }
+    if rewards is not None:
+        scores = torch.as_tensor(rewards, dtype=torch.float32, device=batch.log_probs.device)
+        if scores.shape != (len(batch),):
+            raise InvalidRequestError(f"rewards has shape {list(scores.shape)}, for {len(batch)} samples", "rewards")
+        per_step = torch.zeros_like(batch.log_probs)
+        per_step[:, -1:] = scores[:, None]
+        tensors |= {"rm_scores": scores[:, None], "token_level_rewards": per_step}
+    rows = batch.prompt_index.tolist()
+    per_prompt: dict[str, Sequence[Any]] = {"uid": batch.group_ids, "prompt": batch.prompts}
+    columns = {name: np.fromiter((values[p] for p in rows), dtype=object) for name, values in per_prompt.items()}
+    meta = {"adapter": batch.name, "version": batch.version, "digest": batch.digest, "global_steps": batch.step}
+    return DataProto.from_dict(tensors, columns, meta)
+
+
+def _trajectory(batch: Batch) -> dict[str, Tensor]:
+    if (width := batch.step_indices.shape[1]) == 0:
+        return {}
+    if (batch.step_indices.diff(dim=1) > 1).any():  # verl-omni's one chain of latents can't hold a gap
+        return {"latents": batch.latents, "next_latents": batch.next_latents, "all_timesteps": batch.timesteps}
+    return {"all_latents": batch.states[:, : width + 1], "all_timesteps": batch.timesteps}
+
+
+def _conditioning(batch: Batch) -> dict[str, Tensor]:
+    """A row for each sample, padded to the longest prompt, with a mask for each sequence of embeddings."""
+    rows = [dict(each) for each in batch.conditioning]
+    for row in rows:
+        for name in row.keys() & {"prompt_embeds", "negative_prompt_embeds"}:
+            row.setdefault(f"{name}_mask", row[name].new_ones(len(row[name]), dtype=torch.long))
+    names = rows[0] if rows else ()
+    return {name: _stacked([row[name] for row in rows])[batch.prompt_index] for name in names}
+
+
+def _stacked(tensors: list[Tensor]) -> Tensor:
+    return pad_sequence(tensors, batch_first=True) if tensors[0].ndim else torch.stack(tensors)

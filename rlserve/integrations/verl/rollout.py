@@ -1,0 +1,121 @@
+"""The rollout object in each trainer rank. Every rank is handed the whole adapter, and rank 0 publishes it."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import tempfile
+import threading
+import uuid
+from collections.abc import Awaitable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+import zmq
+from torch import Tensor
+from verl.utils.device import get_device_id, get_torch_device
+from verl.workers.rollout.base import BaseRollout
+
+from rlserve.errors import DeadlineError, InvalidRequestError
+from rlserve.integrations.verl import sync
+from rlserve.integrations.verl.job import read_job, weights_refused
+from rlserve.integrations.verl.plugin import check_version
+
+
+class Rollout(BaseRollout):
+    use_shm = True  # both ends of a bucketed transfer are in this process, where CUDA IPC doesn't work
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        check_version()
+        super().__init__(*args, **kwargs)
+        self._timeout = read_job(self.config, self.model_config).options.sync_timeout
+        self.is_leader_rank = int(os.environ.get("RANK", 0)) == 0
+        self.zmq_handle = f"ipc://{tempfile.gettempdir()}/rlserve-{uuid.uuid4().hex[:12]}.sock"
+
+    async def resume(self, tags: list[str]) -> None:
+        """A sync never calls the server's `wake_up`, so this must."""
+        if self.is_leader_rank:
+            await sync.ask_server("wake_up")
+
+    async def release(self) -> None:
+        if self.is_leader_rank:
+            await sync.ask_server("sleep")
+
+    async def update_weights(
+        self,
+        weights: Any,
+        wire_format: str = "named_tensors",
+        *,
+        peft_config: Any = None,
+        base_sync_done: bool = True,
+        global_steps: int | None = None,
+    ) -> None:
+        if peft_config is None or wire_format != "named_tensors":
+            raise weights_refused("full or merged weights")
+        if not base_sync_done:  # the replicas have read the base weights from the model's folder
+            return
+        tensors = await sync.collect(weights, keep=self.is_leader_rank)
+        if self.is_leader_rank:
+            await sync.publish(tensors, peft_config, global_steps)
+
+    async def _execute_method(
+        self, method: str, non_block: bool = False, kwargs: dict[str, Any] | None = None
+    ) -> Awaitable[None]:
+        """verl-omni's LoRA sync: it calls this, sends the tensors in buckets, and then awaits the result."""
+        if method != "update_weights_from_ipc" or not non_block or not kwargs:
+            raise InvalidRequestError(f"rlserve can only run update_weights_from_ipc without blocking, not {method}")
+        update = kwargs["zmq_update_id"]
+        if (named := re.fullmatch(r"step-(?:(\d+)|none)-seq-\d+", update)) is None:
+            raise InvalidRequestError(f"can't read a step from {update!r}: this verl-omni is newer than the plug-in")
+        transfer = _Transfer(f"{self.zmq_handle.removesuffix('.sock')}-update-{update}.sock", self._timeout)
+
+        async def finish() -> None:
+            await self.update_weights(
+                await transfer.received(),
+                peft_config=kwargs["peft_config"],
+                base_sync_done=kwargs["base_sync_done"],
+                global_steps=int(named[1]) if named[1] else None,
+            )
+
+        return asyncio.create_task(finish())
+
+
+class _Transfer:
+    """verl's receiver, on a thread because its sender blocks the event loop."""
+
+    def __init__(self, address: str, timeout: float) -> None:
+        # The package around this module imports vLLM. The caller has already taken its sender from there.
+        from verl.workers.rollout.vllm_rollout.bucketed_weight_transfer import BucketedWeightReceiver
+
+        self._receiver, self._timeout = BucketedWeightReceiver(address, torch.device("cpu"), use_shm=True), timeout
+        self._tensors: Future[list[tuple[str, Tensor]]] = Future()
+        self._tensors.set_running_or_notify_cancel()
+        # Neither end has a deadline of its own. Both take their sockets, and so these defaults, from one context.
+        self._context, limit = zmq.Context.instance(), int(timeout * 1000)
+        self._defaults = self._context.sockopts
+        self._context.sockopts = self._defaults | {zmq.RCVTIMEO: limit, zmq.SNDTIMEO: limit, zmq.LINGER: limit}
+        threading.Thread(target=self._receive, args=(get_device_id(),), name="rlserve-receiver", daemon=True).start()
+
+    def _receive(self, device: Any) -> None:
+        tensors: list[tuple[str, Tensor]] = []
+
+        def copy(bucket: list[tuple[str, Tensor]], *_: Any) -> None:
+            tensors.extend((name, tensor.clone()) for name, tensor in bucket)  # the next bucket overwrites this one
+
+        try:
+            get_torch_device().set_device(device)  # the receiver synchronises, and a new thread starts on GPU 0
+            self._receiver.receive_weights(copy)
+            self._tensors.set_result(tensors)
+        except zmq.Again:
+            stalled = f"waited {self._timeout:g} s for verl's weight transfer, after {len(tensors)} tensors"
+            self._tensors.set_exception(DeadlineError(stalled))
+        except Exception as error:
+            self._tensors.set_exception(error)
+
+    async def received(self) -> list[tuple[str, Tensor]]:
+        try:
+            return await asyncio.wrap_future(self._tensors)
+        finally:
+            self._context.sockopts = self._defaults

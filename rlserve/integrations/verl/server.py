@@ -1,0 +1,208 @@
+"""The actor that verl calls: one for a job, however many replicas verl counts. It doesn't import verl."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import ray
+import torch
+
+import rlserve
+from rlserve.errors import ConfigError, DeadlineError, InvalidRequestError, UnavailableError
+from rlserve.integrations.verl import replies
+from rlserve.integrations.verl.job import Job, weights_refused
+from rlserve.integrations.verl.sampling import read_params, rollout_arguments
+from rlserve.waiting import Signal, all_of, spawn, within
+
+log = logging.getLogger("rlserve")
+
+
+def server_name() -> str:
+    return f"rlserve-verl-{ray.get_runtime_context().get_job_id()}"
+
+
+class Target(NamedTuple):
+    """Where the trainer publishes."""
+
+    service: str  # a URL, or an application's name
+    adapter: str
+    version: int | None  # the job's last one
+    timeout: float
+
+
+def connect(service: str, timeout: float) -> rlserve.Client:
+    if "://" in service:
+        return rlserve.connect(service, timeout=timeout)
+    return rlserve.connect(name=service, timeout=timeout)
+
+
+def _device_of(_worker: Any) -> str:
+    """Runs in a trainer rank."""
+    context = ray.get_runtime_context()
+    held = {kind: ids for kind, ids in context.get_accelerator_ids().items() if ids}
+    if other := held.keys() - {"GPU"}:
+        raise ConfigError(f"rlserve can share GPUs, and this trainer runs on {', '.join(other)}")
+    return f"{context.get_node_id()}/{held['GPU'][0] if held and torch.cuda.is_available() else 'cpu'}"
+
+
+class Server:
+    def __init__(self, job: Job) -> None:
+        self._job, self._timeout = job, job.options.sync_timeout
+        self._starting: asyncio.Task[rlserve.Client] | None = None
+        self._version: int | None = None
+        self._step: int | None = None
+        self._running: dict[asyncio.Task[Any], str] = {}
+        self._paused = self._rejecting = self._asleep = False
+        self._switching = asyncio.Lock()
+        self._peft_config: Any = None
+        self._announced: list[int | None] = []  # the step of the checkpoint engine's sync, once verl has named it
+        self._changed = Signal()
+
+    async def start(self, trainer_ranks: list[Any], lifeline: list[Any]) -> str:
+        """Every verl replica calls this. Gives the service's URL."""
+        if self._starting is None:
+            self._starting = spawn(self._open(trainer_ranks))
+            spawn(self._end_with(lifeline[0]))
+        return (await asyncio.shield(self._starting)).url
+
+    async def _open(self, trainer_ranks: list[Any]) -> rlserve.Client:
+        job = self._job
+        if job.options.attach:
+            client = await asyncio.to_thread(connect, job.options.attach, self._timeout)
+            served = {each.get("dtype") for each in (await client.status_async())["replicas"]} - {None}
+            if PurePath(client.model).name != PurePath(job.serve["model"]).name or served - {job.serve["dtype"]}:
+                ours = f"{job.serve['model']} in {job.serve['dtype']}"
+                log.warning("the job trains %s; %s serves %s in %s", ours, client.url, client.model, ", ".join(served))
+            return client
+        placement: dict[str, Any] = {"replicas": job.own_gpus}
+        if job.shares_gpus:
+            asking = all_of(rank.__ray_call__.remote(_device_of) for rank in trainer_ranks)
+            devices = await within(self._timeout, "the trainer's ranks to name their devices", asking)
+            placement = {"replicas": len(devices), "devices": devices}
+        return await rlserve.launch_async(**{"name": server_name(), **job.serve, **placement})
+
+    @property
+    def _client(self) -> rlserve.Client:
+        assert self._starting is not None
+        return self._starting.result()
+
+    async def lifeline(self) -> None:
+        """Never returns, so waiting for its result ends only when the process that called it dies."""
+        await asyncio.Event().wait()
+
+    async def _end_with(self, lifeline: Any) -> None:
+        # Serve applications outlive their job. On a shared cluster this one would keep the GPUs' memory for ever.
+        with contextlib.suppress(ray.exceptions.RayError):
+            await lifeline
+        try:
+            await self.close()
+        finally:
+            ray.kill(ray.get_runtime_context().current_actor)
+
+    async def close(self) -> None:
+        """Stops the service, if the job started it."""
+        if self._starting is not None:
+            await asyncio.wait([self._starting])
+            if self._starting.exception() is None:
+                await self._client.close_async()
+
+    async def target(self) -> Target:
+        options = self._job.options
+        service = options.attach or self._job.serve.get("name", server_name())
+        return Target(service, options.adapter, self._version, self._timeout)
+
+    async def synced(self, version: int, step: int | None) -> None:
+        self._version, self._step = version, step
+
+    async def generate(
+        self, request_id: str, prompt_ids: Any, sampling_params: dict[str, Any], **inputs: Any
+    ) -> replies.Reply:
+        params, options = read_params(sampling_params), self._job.options
+        arguments = rollout_arguments(self._job, params, prompt_ids, **inputs)
+        if self._paused and not await self._changed.until(lambda: self._rejecting or not self._paused, options.timeout):
+            raise DeadlineError(f"waited {options.timeout:g} s for resume_generation after an abort")
+        if self._paused:
+            return replies.aborted(params, self._step)
+        if self._version is None:  # the name may hold an earlier job's adapter
+            raise UnavailableError("the trainer hasn't synced its adapter yet")
+        sampling = spawn(
+            self._client.rollout_async(
+                **arguments, lora=options.adapter, min_version=self._version, timeout=options.timeout
+            )
+        )
+        self._running[sampling] = request_id
+        try:
+            await asyncio.wait([sampling])
+        finally:
+            sampling.cancel()  # if this call itself was cancelled
+            del self._running[sampling]
+        if sampling.cancelled():
+            return replies.aborted(params, self._step)
+        return replies.reply(sampling.result(), params, self._job.algorithm)
+
+    async def abort_request(self, request_id: str, reset_prefix_cache: bool = True) -> dict[str, Any]:
+        stopped = [task.cancel() for task, each in self._running.items() if each == request_id]
+        return {"aborted": any(stopped), "request_id": request_id}
+
+    async def abort_all_requests(self, reset_prefix_cache: bool = True, reject_request: bool = False) -> dict[str, Any]:
+        """Later samples wait for `resume_generation`, or are rejected. The service's other clients carry on."""
+        self._paused, self._rejecting = True, reject_request
+        self._changed.notify()
+        stopped = [request_id for task, request_id in self._running.items() if task.cancel()]
+        return {"aborted_count": len(stopped), "request_ids": stopped}
+
+    async def resume_generation(self) -> None:
+        self._paused = self._rejecting = False
+        self._changed.notify()
+
+    async def wait_for_requests_to_drain(self) -> None:
+        if self._running:
+            await asyncio.wait(list(self._running))  # each has its own deadline
+
+    async def sleep(self) -> None:
+        if self._job.shares_gpus and self._job.sleeps:
+            await self._switch(asleep=True)
+
+    async def wake_up(self, tags: list[str] | None = None) -> None:
+        await self._switch(asleep=False)
+
+    async def _switch(self, asleep: bool) -> None:
+        async with self._switching:
+            if asleep != self._asleep:
+                await (self._client.sleep_async if asleep else self._client.wake_async)(timeout=self._timeout)
+                self._asleep = asleep
+
+    async def clear_kv_cache(self) -> None:
+        """There is no such cache: what a replica keeps is tied to an adapter's digest."""
+
+    release_kv_cache = resume_kv_cache = stop_profile = clear_kv_cache
+
+    async def start_profile(self, **_: Any) -> None:
+        log.warning("verl's profiler doesn't reach rlserve's replicas; see %s/metrics", self._client.url)
+
+    # In a checkpoint engine's sync this actor stands for the receiving workers. No weights come here: it only
+    # learns the config and the step, which verl-omni doesn't tell the sender.
+
+    async def collective_rpc(self, method: str, kwargs: dict[str, Any] | None = None) -> None:
+        if method != "set_pending_lora_peft_config":
+            raise InvalidRequestError(f"rlserve's replicas have no method {method!r}", "method")
+        self._peft_config = (kwargs or {}).get("peft_config")
+
+    async def execute_checkpoint_engine(self, method: str, **_: Any) -> None:
+        if method == "prepare":
+            self._announced.clear()
+
+    async def update_weights(self, global_steps: int | None = None) -> None:
+        self._announced = [global_steps]
+        self._changed.notify()
+
+    async def pending_sync(self) -> tuple[Any, int | None]:
+        if self._peft_config is None:
+            raise weights_refused("weights for which no peft_config was sent")
+        if not await self._changed.until(lambda: bool(self._announced), self._timeout):
+            raise DeadlineError(f"waited {self._timeout:g} s for verl to name the step of this sync")
+        return self._peft_config, self._announced[0]
