@@ -8,8 +8,8 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
-from accelerate import Accelerator, InitProcessGroupKwargs
-from accelerate.utils import broadcast_object_list
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list, gather, reduce
 from torch import Tensor
 
 from rlserve.errors import RLServeError
@@ -20,14 +20,13 @@ _PATIENCE = timedelta(hours=1)  # the others wait while the first rank starts th
 
 class Ranks:
     def __init__(self) -> None:
-        handlers = [InitProcessGroupKwargs(backend="nccl" if torch.cuda.is_available() else "gloo", timeout=_PATIENCE)]
-        self._accelerator = Accelerator(cpu=not torch.cuda.is_available(), kwargs_handlers=handlers)
-        self.index: int = self._accelerator.process_index
-        self.count: int = self._accelerator.num_processes
-        self.device: torch.device = self._accelerator.device if torch.cuda.is_available() else torch.device("cpu")
+        state = PartialState(cpu=not torch.cuda.is_available(), timeout=_PATIENCE)
+        self.index: int = state.process_index
+        self.count: int = state.num_processes
+        self.device: torch.device = state.device
         self.first = self.index == 0
         if self.count > 1:
-            atexit.register(self._accelerator.state.destroy_process_group)
+            atexit.register(state.destroy_process_group)
 
     def on_first(self, work: Callable[[], T]) -> T:
         """The first rank does the work, and every rank gets its result or its error."""
@@ -46,13 +45,13 @@ class Ranks:
 
     def gather(self, values: Tensor) -> Tensor:
         """Every rank's values, joined along the first dimension."""
-        return self._accelerator.gather(values.to(self.device).contiguous()).cpu()
+        return gather(values.to(self.device).contiguous()).cpu()
 
     def average_gradients(self, parameters: Sequence[Tensor]) -> None:
         """An adapter's gradients are small, so one reduction for each optimiser step does instead of DDP."""
         if self.count == 1:
             return
         flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters])
-        mean = self._accelerator.reduce(flat, "sum") / self.count
+        mean = reduce(flat, "sum") / self.count
         for parameter, gradient in zip(parameters, mean.split([p.numel() for p in parameters]), strict=True):
             parameter.grad = gradient.view_as(parameter)
