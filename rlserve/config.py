@@ -14,6 +14,7 @@ from rlserve.errors import ConfigError, explain
 
 MiB, GiB = 1 << 20, 1 << 30
 DEFAULT_ADAPTER = "default"  # the name under which `lora_path` is published
+KEY_VARIABLES = {"api_key": "RLSERVE_API_KEY", "generate_key": "RLSERVE_GENERATE_KEY"}
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 # Replicas have a working directory of their own.

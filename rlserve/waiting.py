@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
@@ -55,8 +54,7 @@ async def all_of(works: Iterable[Awaitable[T]]) -> list[T]:
 
 def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     """A background task. The event loop alone would let it be collected before it ends."""
-    # In an empty context, because Serve cancels every call that it can trace to a cancelled request.
-    task = contextvars.Context().run(asyncio.create_task, work)
+    task = asyncio.create_task(work)
     _running.add(task)
     task.add_done_callback(_running.discard)
     return task

@@ -2,8 +2,12 @@
 
 import base64
 import io
+import os
+import signal
 import socket
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -52,3 +56,77 @@ def difference(one, other):
 
 def decoded(item):
     return Image.open(io.BytesIO(base64.b64decode(item["b64_json"])))
+
+
+def replicas(name, deployment):
+    """Serve's own record of a deployment's running replicas."""
+    from ray import serve
+
+    details = serve.context._get_global_client().get_serve_details()["applications"][name]["deployments"][deployment]
+    return [replica for replica in details["replicas"] if replica["state"] == "RUNNING"]
+
+
+def kill(name, deployment, index=0):
+    """Kills one of the application's own processes, and gives its id."""
+    pid = replicas(name, deployment)[index]["pid"]
+    os.kill(pid, signal.SIGKILL)
+    return pid
+
+
+def whole(name, workers, dead=()):
+    """Whether every deployment has its replicas, and none of them is one that was killed."""
+    sizes = {"Worker": workers, "Publisher": 1, "Ingress": 1}
+    return all(sum(each["pid"] not in dead for each in replicas(name, part)) == n for part, n in sizes.items())
+
+
+def inside_worker(name, change, index=0):
+    """Runs `change(engine)` in a worker's process."""
+    import ray
+
+    def run(_):
+        import gc
+
+        return change(next(each for each in gc.get_objects() if type(each).__name__ == "Engine"))
+
+    actor = ray.get_actor(replicas(name, "Worker")[index]["actor_name"], "serve")
+    return ray.get(actor.__ray_call__.remote(run), timeout=60)
+
+
+class Traffic:
+    """Threads that ask for images while the block runs, and check each against the version that it names."""
+
+    def __init__(self, clients, name, references):
+        self.name, self.acknowledged, self.replies = name, 0, []
+        self._expected = [reference.image("a", 1) for reference in references]
+        self._references, self._clients, self._published = references, clients, {}
+        self._stop, self._pool = threading.Event(), ThreadPoolExecutor(len(clients))
+
+    def publish(self, client):
+        index = len(self._published) % len(self._references)
+        policy = client.publish(self.name, self._references[index].model, step=len(self._published))
+        self._published[policy.version], self.acknowledged = (policy.digest, index), policy.version
+        return policy
+
+    def _ask(self, client):
+        while not self._stop.is_set():
+            floor = self.acknowledged
+            self.replies.append((floor, client.generate("a", lora=self.name, seed=0, n=2, **QUICK)[1]))
+
+    def more(self, count):
+        target = len(self.replies) + count
+        eventually(lambda: len(self.replies) >= target or any(each.done() for each in self._futures))
+
+    def __enter__(self):
+        self.publish(self._clients[0])
+        self._futures = [self._pool.submit(self._ask, client) for client in self._clients]
+        return self
+
+    def __exit__(self, kind, *_):
+        self._stop.set()
+        for future in self._futures:
+            future.result()
+        for floor, image in self.replies if kind is None else []:
+            digest, index = self._published[image.info["version"]]
+            assert image.info["version"] >= floor
+            assert image.info["digest"] == digest
+            assert difference(image, self._expected[index]) <= 1

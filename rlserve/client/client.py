@@ -7,7 +7,8 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait as wait_all
+from concurrent.futures import Future
+from concurrent.futures import wait as wait_all
 from typing import Any, Literal, overload
 
 from PIL import Image
@@ -121,12 +122,12 @@ class Client:
         fields = {key: record[key] for key in ("name", "version", "digest", "step", "unchanged")}
         return Policy(**fields, _address=self._address, _link=self._link)
 
-    async def policy_async(self, name: str, *, timeout: float | None = None) -> Policy:
-        """The newest version of a name."""
+    async def policy_async(self, name: str, *, version: int | None = None, timeout: float | None = None) -> Policy:
+        """The newest version of a name, or an earlier one that is kept or held."""
 
         async def attempt() -> Record:
             await self._link.after_publishes(name)
-            return await self._transport.adapter(check_name(name))
+            return await self._transport.adapter(check_name(name), version)
 
         return self._policy(await self._link.call(f"the version of {name}", attempt, timeout))
 

@@ -10,13 +10,14 @@ from typing import Any
 import httpx
 
 from rlserve.client.transport import Record
+from rlserve.config import KEY_VARIABLES
 from rlserve.diffusion import packing
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import BusyError, ConfigError, RLServeError, UnavailableError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import peft_files
-from rlserve.serving.access import KEY_VARIABLES, is_loopback
+from rlserve.serving.access import is_loopback
 from rlserve.serving.messages import RETRY_HEADER, Lora
 from rlserve.serving.versions import PublishOptions
 
@@ -80,8 +81,8 @@ class HttpTransport:
         reply = await self._send("POST", path, json=body, headers={RETRY_HEADER: key})
         return await asyncio.to_thread(packing.from_bytes, reply.content)
 
-    async def adapter(self, name: str) -> Record:
-        return await self._json("GET", f"/v1/adapters/{name}")
+    async def adapter(self, name: str, version: int | None) -> Record:
+        return await self._json("GET", f"/v1/adapters/{name}", params={} if version is None else {"version": version})
 
     async def remove(self, name: str) -> None:
         await self._send("DELETE", f"/v1/adapters/{name}")

@@ -49,8 +49,8 @@ class RayTransport:
         pieces = await self._call(self._ingress, "sample", request, lora, key, timeout)
         return await asyncio.to_thread(packing.unpack, await all_of(rpc.get(piece) for piece in pieces))
 
-    async def adapter(self, name: str) -> Record:
-        return dict(await self._call(self._publisher, "adapter", name))
+    async def adapter(self, name: str, version: int | None) -> Record:
+        return dict(await self._call(self._publisher, "adapter", name, version))
 
     async def remove(self, name: str) -> None:
         await self._call(self._publisher, "remove", name)

@@ -8,6 +8,7 @@ import json
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ from rlserve.errors import ConfigError, RLServeError
 from rlserve.lora.table import LayerTable
 
 CONFIGS = ["model_index.json", "config.json", "scheduler_config.json", "*/config.json", "*/scheduler_config.json"]
+_TEXT_WIDTHS = ("joint_attention_dim", "cross_attention_dim", "cap_feat_dim")
+_CLIP_TOKENS = 77
 
 
 def inspect_model(model: str) -> tuple[Profile, LayerTable]:
@@ -31,7 +34,12 @@ def inspect_model(model: str) -> tuple[Profile, LayerTable]:
     with _loading(model):
         checkpoint = _Checkpoint(model)
         pipeline = checkpoint.skeleton()
-        return checkpoint.family(pipeline).profile(), LayerTable.of(pipeline)
+        family = checkpoint.family(pipeline)
+        profile = family.profile()
+        widths = (family.denoiser.config.get(key) for key in _TEXT_WIDTHS)
+        width = next((each for each in widths if isinstance(each, int)), 0)
+        tokens = _CLIP_TOKENS + (profile.defaults.get("max_sequence_length") or 0)
+        return replace(profile, prompt_bytes=4 * tokens * width), LayerTable.of(pipeline)
 
 
 def load_family(model: str, dtype: torch.dtype, device: torch.device | str) -> Family | WholePipeline:

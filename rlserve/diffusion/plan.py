@@ -45,7 +45,7 @@ class Plan:
     settings: Settings
     samples: list[Sample]  # grouped by prompt
     images: bool
-    sample_bytes: int  # of the reply, conditioning aside
+    sample_bytes: int  # of the reply
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -95,7 +95,8 @@ def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig, lora
     images = not isinstance(request, RolloutRequest) or request.images
     latents = (settings.sampler is not None) + max(len(sample.group.kept_steps) for sample in samples)
     pixel_bytes = 3 * images + 4 * latents * profile.values_per_pixel
-    plan = Plan(settings, samples, images, int(settings.height * settings.width * pixel_bytes))
+    conditioning = profile.prompt_bytes * len(prompts) / count if settings.sampler else 0
+    plan = Plan(settings, samples, images, int(settings.height * settings.width * pixel_bytes + conditioning))
     if plan.nbytes > limits.max_trajectory_bytes:
         raise TooLargeError(
             f"the reply would hold {plan.nbytes:,} bytes; max_trajectory_bytes is {limits.max_trajectory_bytes:,}. "

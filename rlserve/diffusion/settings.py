@@ -25,6 +25,7 @@ class Profile:
     max_steps: int | None = None
     max_sequence_length: int | None = None
     values_per_pixel: float = 0.25  # a latent's values for each pixel of the image
+    prompt_bytes: int = 0  # roughly the most that one prompt's conditioning adds to a rollout
     constants: dict[str, Any] = field(default_factory=dict)  # JSON facts that `predict` needs
 
 

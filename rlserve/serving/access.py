@@ -8,10 +8,8 @@ import ipaddress
 import os
 from dataclasses import dataclass
 
-from rlserve.config import ServeConfig
+from rlserve.config import KEY_VARIABLES, ServeConfig
 from rlserve.errors import AuthenticationError, ConfigError
-
-KEY_VARIABLES = {"api_key": "RLSERVE_API_KEY", "generate_key": "RLSERVE_GENERATE_KEY"}
 
 
 def secret(config: ServeConfig, name: str) -> str | None:

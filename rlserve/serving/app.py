@@ -7,10 +7,10 @@ from typing import Any
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from rlserve.config import ServeConfig, parse
+from rlserve.config import KEY_VARIABLES, ServeConfig, parse
 from rlserve.errors import ConfigError
 from rlserve.serving import rpc
-from rlserve.serving.access import KEY_VARIABLES, Keys
+from rlserve.serving.access import Keys
 from rlserve.serving.devices import placement
 from rlserve.serving.ingress import Ingress
 from rlserve.serving.messages import Card

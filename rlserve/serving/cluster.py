@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import signal
 import site
 import socket
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -26,7 +28,6 @@ _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes the node's address 127.0.0.1
     "RAY_worker_niceness": "0",  # at Ray's own 15, a busy trainer on the same cores starves the replicas
 }
-_QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
 
 
 def session() -> str:
@@ -52,11 +53,11 @@ def joined(address: str) -> Iterator[str | None]:
     try:
         if port.isdigit():  # Ray itself would try for minutes
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        context = ray.init(address, **_QUIET)
+        dashboard = _init(address)
     except (OSError, ValueError, ray.exceptions.RayError) as error:
         raise ConfigError(f"can't join a Ray cluster at {address}: {error}", "address") from None
     try:
-        yield context.dashboard_url
+        yield dashboard
     finally:
         ray.shutdown()
 
@@ -69,14 +70,20 @@ def private(dashboard: bool, **options: Any) -> Iterator[str | None]:
     with isolated():
         try:
             try:
-                context = ray.init(
-                    "local", include_dashboard=dashboard, dashboard_host="127.0.0.1", **_QUIET, **options
-                )
+                address = _init("local", include_dashboard=dashboard, dashboard_host="127.0.0.1", **options)
             finally:
                 started = set(psutil.Process().children()) - before
-            yield context.dashboard_url
+            yield address
         finally:
             _stop(started)
+
+
+def _init(address: str, **options: Any) -> str | None:
+    handler = signal.getsignal(signal.SIGTERM)
+    context = ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
+    if callable(handler) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)  # Ray has replaced the program's own with one that prints a stack
+    return context.dashboard_url or None
 
 
 def _stop(started: set[psutil.Process]) -> None:

@@ -37,8 +37,8 @@ def running(config: ServeConfig) -> Iterator[Running]:
     check_exposure(config.host, config, Keys.of(config))
     if own_cluster:
         _free_port(config)
-        if config.state_dir:
-            Store(config.state_dir).close()
+    if config.state_dir and (own_cluster or config.state_dir.exists()):  # on a cluster it may be another host's
+        Store(config.state_dir).close()
     for folder in config.lora_dirs:
         if not folder.is_dir():
             raise ConfigError(f"lora_dirs: {folder} isn't a folder", "lora_dirs")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import functools
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
@@ -36,7 +37,8 @@ async def call(handle: Any, method: str, *args: Any, **kwargs: Any) -> Any:
     """Cancelling this cancels the call on its replica too."""
     response = None
     try:
-        response = getattr(handle, method).remote(*args, **kwargs)
+        # Calls made for one request inherit its id, and Serve's router loses all but one of those that wait together.
+        response = contextvars.Context().run(getattr(handle, method).remote, *args, **kwargs)
         result = await response
     except asyncio.CancelledError:
         if response is not None:

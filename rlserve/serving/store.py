@@ -77,9 +77,11 @@ class Store:
                 entry = replace(entry, retired=tuple(each for each in entry.retired if self.folder(each).exists()))
                 entries.append(entry)
             held = {self.folder(version) for version in (*entry.kept, *entry.retired)}
-            for path in set(folder.glob("v[0-9]*")) - held:
+            strays = set(folder.glob("v[0-9]*")) - held
+            for path in strays:
                 if path.name[1:].isdigit() and int(path.name[1:]) > entry.last + 1:
                     raise StorageError(f"{index} is missing or older than {path}; restore it, or move {folder} away")
+            for path in strays:
                 shutil.rmtree(path, ignore_errors=True)
         return entries
 

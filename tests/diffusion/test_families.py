@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import diffusers
 import pytest
@@ -40,7 +41,8 @@ def test_configs_alone_describe_the_loaded_model(kind, tmp_path, capfd):
     assert not family.denoiser.training and not any(p.requires_grad for p in family.denoiser.parameters())
     for weights in folder.rglob("*.safetensors"):
         weights.unlink()
-    assert inspect_model(str(folder)) == (family.profile(), LayerTable.of(family.pipeline))
+    profile, table = inspect_model(str(folder))
+    assert (replace(profile, prompt_bytes=0), table) == (family.profile(), LayerTable.of(family.pipeline))
     assert capfd.readouterr() == ("", "")
 
 

@@ -1,0 +1,3 @@
+from rlserve.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,49 @@
+"""The `rlserve` command. Each subcommand is a module that imports nothing heavy until it runs."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType
+
+from rlserve.errors import RLServeError
+
+_COMMANDS = ("serve", "train", "publish", "status", "generate", "check")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "rlserve", description="The rollout service for reinforcement learning on diffusion models."
+    )
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name in _COMMANDS:
+        module = importlib.import_module(f"rlserve.cli.{name}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    for library in ("TRANSFORMERS", "DIFFUSERS", "HF_HUB"):
+        os.environ.setdefault(f"{library}_VERBOSITY", "error")
+
+    handlers = {each: signal.signal(each, _interrupt) for each in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        return int(args.run(args) or 0)
+    except RLServeError as error:
+        print(f"rlserve: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("rlserve: interrupted", file=sys.stderr)
+        return 130
+    finally:
+        for each, handler in handlers.items():
+            signal.signal(each, handler)
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    for each in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(each, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
+    raise KeyboardInterrupt

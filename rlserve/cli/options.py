@@ -1,0 +1,25 @@
+"""The flags of every command that talks to a running service."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from typing import TYPE_CHECKING
+
+import rlserve
+from rlserve.errors import ConfigError
+
+if TYPE_CHECKING:
+    from rlserve.client.client import Client
+
+
+def add_service(parser: argparse.ArgumentParser) -> None:
+    default = os.environ.get("RLSERVE_URL") or "http://127.0.0.1:8000"
+    parser.add_argument("--url", default=default, help="the service (default: $RLSERVE_URL or http://127.0.0.1:8000)")
+    parser.add_argument("--api-key", metavar="KEY", help="default: $RLSERVE_API_KEY")
+
+
+def connect(args: argparse.Namespace) -> Client:
+    if not args.url.startswith(("http://", "https://")):
+        raise ConfigError(f"--url must start with http:// or https://, not {args.url!r}")
+    return rlserve.connect(args.url, api_key=args.api_key)

@@ -1,0 +1,63 @@
+"""Run the service in the foreground."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import time
+from typing import Any, get_origin
+
+import rlserve
+from rlserve.config import KEY_VARIABLES, ServeConfig
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", help=ServeConfig.model_fields["model"].description)
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of these settings. Flags win over it.")
+    for name, field in ServeConfig.model_fields.items():
+        origin = get_origin(field.annotation)
+        if name == "model" or origin is dict:  # mappings belong in the file
+            continue
+        options: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper(), "help": field.description}
+        if field.annotation is bool:
+            options = {"action": argparse.BooleanOptionalAction, "help": field.description}
+        elif origin is tuple:
+            options |= {"nargs": "+", "action": "extend"}
+        elif field.default is not None:
+            options["help"] += f" (default: {field.default})"
+        parser.add_argument(f"--{name.replace('_', '-')}", **options)
+
+
+def run(args: argparse.Namespace) -> None:
+    _hide_keys(args)
+    given = {name: value for name in ServeConfig.model_fields if (value := getattr(args, name, None)) is not None}
+    with rlserve.launch(config=args.config, **given) as client:
+        print(f"rlserve is serving {client.model} at {client.url}", flush=True)
+        if client.dashboard_url:
+            print(f"Ray dashboard: {client.dashboard_url} (its token is in {_token_place()})", flush=True)
+        try:
+            while True:
+                time.sleep(3600)
+        except KeyboardInterrupt:
+            print("stopping", flush=True)
+
+
+def _token_place() -> str:
+    if "RAY_AUTH_TOKEN" in os.environ:
+        return "$RAY_AUTH_TOKEN"
+    return os.environ.get("RAY_AUTH_TOKEN_PATH", "~/.ray/auth_token")
+
+
+def _hide_keys(args: argparse.Namespace) -> None:
+    """Ray shows a job's command line in the dashboard, so start again with the keys in the environment instead."""
+    flags = {f"--{name.replace('_', '-')}": name for name in KEY_VARIABLES if getattr(args, name)}
+    words, kept = iter(sys.argv[1:]), []
+    for word in words:
+        if word in flags:
+            next(words)
+        elif word.partition("=")[0] not in flags:
+            kept.append(word)
+    if kept != sys.argv[1:]:
+        keys = {KEY_VARIABLES[name]: getattr(args, name) for name in flags.values()}
+        os.execve(sys.executable, [sys.executable, "-m", "rlserve", *kept], os.environ | keys)

@@ -1,0 +1,118 @@
+import json
+
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlserve import Batch
+from rlserve.diffusion import packing
+from rlserve.errors import InvalidRequestError
+from tests.local import Local
+from tests.service import QUICK
+
+PROMPTS = ["a", "bb", "a"]
+OPTIONS = QUICK | {"steps": 6, "n": 2, "seed": 0, "window": [[0, 1, 2], [0, 2, 4], [1, 2, 4]]}
+TENSORS = "images latents next_latents final_latents log_probs step_indices timesteps seeds noise_seeds".split()  # noqa: SIM905
+
+
+@pytest.fixture(scope="module")
+def local(sd3):
+    with Local(sd3) as local:
+        yield local
+
+
+@pytest.fixture(scope="module")
+def batch(local):
+    return local.rollout(PROMPTS, **OPTIONS)
+
+
+def assert_rows(part, whole, rows):
+    for name in TENSORS:
+        assert torch.equal(getattr(part, name), getattr(whole, name)[rows]), name
+    for ours, theirs in zip(part.prompt_index.tolist(), whole.prompt_index[rows].tolist(), strict=True):
+        assert part.prompts[ours] == whole.prompts[theirs]
+        torch.testing.assert_close(part.conditioning[ours], whole.conditioning[theirs], rtol=0, atol=0)
+    assert len(part.prompts) == len(part.conditioning) == len(set(whole.prompt_index[rows].tolist()))
+    assert (part.settings, part.schedule) == (whole.settings, whole.schedule)
+
+
+def test_shapes_and_what_is_stored_once(local, batch):
+    assert batch.images.shape == (6, 3, 32, 32)
+    assert batch.latents.shape == batch.next_latents.shape == (6, 3, 4, 16, 16)
+    torch.testing.assert_close(batch.timesteps, 1000 * batch.sigmas[batch.step_indices])
+    assert batch.conditioning[0]["negative_prompt_embeds"] is batch.conditioning[1]["negative_prompt_embeds"]
+    assert torch.equal(batch.next_latents[4:, 0], batch.latents[4:, 1])
+    assert not torch.equal(batch.next_latents[4:, 1], batch.latents[4:, 2])
+    run = local.rollout("a", **QUICK)
+    assert run.latents.untyped_storage().nbytes() == 3 * run.final_latents.nbytes
+    assert run.latents[:, 1].data_ptr() == run.next_latents[:, 0].data_ptr()
+
+
+@given(st.lists(st.integers(-6, 5), max_size=8), st.slices(6), st.lists(st.booleans(), min_size=6, max_size=6))
+def test_indexing_keeps_everything_aligned(batch, rows, part, mask):
+    assert_rows(batch[rows], batch, rows)
+    assert_rows(batch[part], batch, list(range(6))[part])
+    assert_rows(batch[torch.tensor(mask)], batch, torch.tensor(mask))
+
+
+@pytest.mark.parametrize("size", [1, 3, 4, 9])
+def test_split_and_concat_undo_each_other(batch, size):
+    assert_rows(Batch.concat(batch.split(size)), batch, slice(None))
+    assert_rows(packing.unpack([packing.pack(each) for each in batch.split(size)]), batch, slice(None))
+
+
+def test_equal_prompts_stay_separate_groups(batch):
+    for p, group in enumerate(batch.groups()):
+        assert_rows(group, batch, [2 * p, 2 * p + 1])
+    assert_rows(batch[-1], batch, [5])
+    assert batch.to("meta").conditioning[0]["prompt_embeds"].is_meta
+
+
+def test_batches_of_other_settings_dont_join(local, batch):
+    with pytest.raises(InvalidRequestError, match="noise_level differs"):
+        Batch.concat([batch, local.rollout(PROMPTS, **OPTIONS, noise_level=0.5)])
+
+
+def test_a_saved_batch_opens_whole_and_a_damaged_one_says_so(batch, tmp_path):
+    batch.save(path := tmp_path / "batch.safetensors")
+    loaded, data = Batch.load(path), path.read_bytes()
+    for damaged, message in [
+        (data[:-5], "isn't a whole rlserve batch"),
+        (b"", "isn't a whole rlserve batch"),
+        (safetensors.torch.save({"x": torch.ones(1)}), "isn't a whole rlserve batch"),
+        (data.replace(b'format\\": 1', b'format\\": 9'), "format 9"),
+    ]:
+        path.write_bytes(damaged)
+        with pytest.raises(InvalidRequestError, match=message):
+            Batch.load(path)
+    assert_rows(loaded, batch, slice(None))
+
+
+def test_format_1_opens(tmp_path):
+    """Spelled out, so that no change to the writer can hide a change to the reader."""
+    header = {
+        "format": 1,
+        "settings": {"family": "StableDiffusion3Pipeline", "height": 8, "width": 8, "steps": 2, "sampler": "sde"},
+        "schedule": {"timesteps": [1000.0, 500.0], "sigmas": [1.0, 0.5, 0.0]},
+        "conditioning": [{"prompt_embeds": "conditioning.0"}],
+        **{"prompts": ["a"], "negative_prompts": [None], "group_ids": ["g"]},
+        **{"name": "policy", "version": 3, "digest": "d", "step": 2},
+    }
+    tensors = {name: torch.tensor([0]) for name in ("seeds", "noise_seeds", "prompt_index")} | {
+        "states": torch.tensor([[[1.0], [2.0]]]),
+        "final_latents": torch.ones(1, 1),
+        "log_probs": torch.ones(1, 1),
+        "step_indices": torch.tensor([[0]]),
+        "conditioning.0": torch.ones(2),
+    }
+    safetensors.torch.save_file(tensors, tmp_path / "old", {"rlserve.batch": json.dumps(header)})
+    old = Batch.load(tmp_path / "old")
+    assert (old.latents.item(), old.next_latents.item(), old.timesteps.item(), old.version) == (1, 2, 1000, 3)
+
+
+def test_an_empty_window_without_images_keeps_only_the_final_latents(local):
+    bare = packing.from_bytes(packing.to_bytes(local.rollout("a", n=2, window=[], images=False, **QUICK)))
+    assert (bare.images, bare.latents.shape[:2], bare.final_latents.shape) == (None, (2, 0), (2, 4, 16, 16))
+    assert len(packing.unpack([packing.pack(bare)])[1]) == 1

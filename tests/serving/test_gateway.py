@@ -1,0 +1,91 @@
+"""Splitting, placing and retrying, with stand-ins for the deployments."""
+
+import asyncio
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlserve.config import ServeConfig
+from rlserve.diffusion.request import RolloutRequest
+from rlserve.errors import SampleError, UnavailableError
+from rlserve.serving import paths
+from rlserve.serving.gateway import Gateway
+from rlserve.serving.messages import Admitted, Card, Lora
+from rlserve.serving.routing import split
+from rlserve.serving.versions import Version
+from tests.diffusion.test_plan import PROFILE, plan
+
+
+@given(st.integers(1, 5), st.integers(1, 70), st.integers(0, 5))
+def test_shares_are_even_in_order_and_reach_every_replica(prompts, n, replicas):
+    whole = plan(list("abcde"[:prompts]), n=n, seed=0)
+    shares = split(whole, replicas)
+    assert [sample for share in shares for sample in share.samples] == whole.samples
+    assert len(shares) >= min(replicas, len(whole))
+    assert max(map(len, shares)) <= min(64, min(map(len, shares)) + 1)
+
+
+def through_gateway(run, requests):
+    """Sends the requests at once. Each admission gives a newer version, as if publishes kept passing."""
+    admissions = []
+
+    async def admit(*_):
+        admissions.append(Version("policy", "digest", 1, 1, version=len(admissions) + 1))
+        return Admitted(admissions[-1], ["left", "right"])
+
+    async def main():
+        renew = SimpleNamespace(remote=lambda *_: asyncio.sleep(0))
+        publisher = SimpleNamespace(admit=SimpleNamespace(remote=admit), renew=renew)
+        workers = SimpleNamespace(run=SimpleNamespace(remote=run))
+        gateway = Gateway(ServeConfig(model="toy"), Card(PROFILE, None), publisher, workers)
+        calls = (gateway.sample(RolloutRequest(**each), Lora(name="policy"), str(i)) for i, each in enumerate(requests))
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    return asyncio.run(main())
+
+
+@pytest.mark.parametrize("prompts", ["a" * 8 + "b" * 8, "ab" * 8, "a" * 16])
+def test_one_sample_requests_stay_with_their_group_and_keep_both_replicas_busy(prompts):
+    placed = Counter()
+
+    async def run(share, version, prefer):
+        placed[share.samples[0].group.prompt, prefer] += 1
+        await asyncio.sleep(0.5)
+        return [None]
+
+    through_gateway(run, [{"prompts": prompt} for prompt in prompts])
+    assert len(placed) == 2
+    assert len({replica for _, replica in placed}) == 2
+    assert min(placed.values()) >= 6
+
+
+def test_a_share_is_retried_with_its_version_and_seeds_and_a_killer_is_failed():
+    attempts = []
+
+    async def run(share, version, prefer):
+        attempts.append((prompt := share.samples[0].group.prompt, share.samples, version))
+        if prompt == "killer" or sum(each[0] == prompt for each in attempts) < 3:
+            return UnavailableError("lost the Worker replica")
+        return ["done"]
+
+    unlucky, killer = through_gateway(run, [{"prompts": "unlucky"}, {"prompts": "killer"}])
+    assert unlucky == ["done"]
+    assert isinstance(killer, SampleError)
+    assert "3 replicas failed" in str(killer)
+    for prompt in ("unlucky", "killer"):
+        own = [each for each in attempts if each[0] == prompt]
+        assert own == [own[0]] * 3
+
+
+def test_a_settled_file_is_recognised_until_its_bytes_change(tmp_path, monkeypatch):
+    (file := tmp_path / "a.safetensors").write_bytes(b"one")
+    assert paths.signature(file) is None
+    monkeypatch.setattr(paths, "_SETTLE_NS", 0)
+    before = paths.signature(file)
+    assert before == paths.signature(file) is not None
+    (new := tmp_path / "new").write_bytes(b"two")
+    new.replace(file)
+    assert paths.signature(file) != before
