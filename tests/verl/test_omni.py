@@ -1,0 +1,88 @@
+"""verl-omni's own trainers, unchanged, against rlserve on Ray Serve. They take minutes: `-s` shows the gaps."""
+
+import importlib.util
+
+import pytest
+from ray import serve
+
+import rlserve
+
+if importlib.util.find_spec("verl_omni") is None:
+    pytest.skip("verl-omni isn't installed", allow_module_level=True)
+
+importlib.import_module("tests.verl.shims")
+omni = importlib.import_module("tests.verl.omni")
+
+pytestmark = [pytest.mark.own_ray, pytest.mark.usefixtures("gpu_cluster"), pytest.mark.timeout(1200)]
+ROLLOUT = "actor_rollout_ref.rollout"
+TOLERANCE = 1e-5
+
+
+def gaps(metrics):
+    found = {step: each.get("rollout_corr/logprob_abs_diff_max") for step, each in metrics.items() if step}
+    print("largest log-prob gap of each step:", found)
+    return found
+
+
+def check_http(answers, steps):
+    """After each sync, an image came from that step's adapter."""
+    assert list(answers) == steps
+    for step, (image, newest) in answers.items():
+        assert newest["step"] == step and not newest["unchanged"]
+        assert image["lora"] == {key: newest[key] for key in ("name", "version", "digest")}
+        assert newest["version"] == steps.index(step) + 1  # all the ranks together made one
+    assert len({image["data"][0]["b64_json"] for image, _ in answers.values()}) == len(steps)
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return omni.save_qwen(tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.mark.parametrize(("ranks", "load_format"), [(1, "dummy"), (2, "safetensors")])
+def test_flow_grpo_on_shared_gpus(sd3, tmp_path, ranks, load_format):
+    settings = f"trainer.n_gpus_per_node={ranks}", f"{ROLLOUT}.load_format={load_format}"
+    config = omni.compose("sd3_flow_grpo", sd3, tmp_path, *settings, "trainer.total_training_steps=4")
+    metrics, answers = omni.train(config, stale_after=3)
+    gap = gaps(metrics)
+    assert max(gap[1], gap[2], gap[3]) <= TOLERANCE
+    assert gap[4] > 10 * TOLERANCE
+    check_http(answers, [0, 1, 2, 4])
+    assert not serve.status().applications  # the service ended with its job
+
+
+def test_dance_grpo_attached_over_http(sd3, tmp_path):
+    with rlserve.launch(sd3, port=0, threads=1) as service:
+        settings = (
+            f"{ROLLOUT}.engine_kwargs.rlserve={{attach: '{service.url}', same_noise: true}}",
+            f"{ROLLOUT}.algo={{sde_type: dance_sde, noise_level: 0.3, sde_window_size: null}}",
+            "actor_rollout_ref.actor.diffusion_loss.loss_mode=dance_grpo",
+        )
+        metrics, answers = omni.train(omni.compose("sd3_attached", sd3, tmp_path, *settings))
+        assert service.policy("policy").step == 3  # it outlives the job
+    assert max(gaps(metrics).values()) <= TOLERANCE
+    check_http(answers, [0, 1, 2, 3])
+
+
+def test_separate_async_through_the_checkpoint_engine(sd3, tmp_path):
+    settings = (
+        f"{ROLLOUT}.n_gpus_per_node=1",
+        f"{ROLLOUT}.engine_kwargs.rlserve.serve.gpus_per_replica=0",  # Ray's GPUs aren't real here
+        "trainer.v1.separate_async={sync_compatible: true, num_warmup_batches: 0}",  # so that it stays on policy
+    )
+    metrics, answers = omni.train(omni.compose("sd3_separate_async", sd3, tmp_path, *settings))
+    assert max(gaps(metrics).values()) <= TOLERANCE
+    check_http(answers, [0, 1, 2, 3])
+
+
+def test_mix_grpo_on_qwen_image(qwen, tmp_path):
+    config = omni.compose("qwen_image_mix_grpo", qwen, tmp_path, f"{ROLLOUT}.algo.iters_per_group=1")
+    metrics, answers = omni.train(config)
+    assert max(gaps(metrics).values()) <= TOLERANCE
+    check_http(answers, [0, 1, 2, 3])
+
+
+def test_diffusion_nft_on_qwen_image(qwen, tmp_path):
+    metrics, answers = omni.train(omni.compose("qwen_image_nft", qwen, tmp_path))
+    assert all(metrics[step]["actor/grad_norm"] > 0 for step in (1, 2, 3))
+    check_http(answers, [0, 1, 2, 3])

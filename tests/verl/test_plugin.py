@@ -1,0 +1,57 @@
+"""What verl finds when rlserve is installed, and a batch as verl's own container."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from rlserve.errors import ConfigError, InvalidRequestError
+from rlserve.integrations.verl import to_dataproto
+from tests import toys
+from tests.local import Local
+
+FRESH = """
+import sys, verl
+assert "rlserve.integrations.verl.plugin" in sys.modules
+assert not {"vllm", "diffusers", "rlserve.client", "verl.workers.rollout", "verl.checkpoint_engine"} & set(sys.modules)
+from verl.checkpoint_engine import CheckpointEngineRegistry
+from verl.workers.rollout import get_rollout_class
+from verl.workers.rollout.replica import get_rollout_replica_class
+found = get_rollout_class("rlserve"), get_rollout_replica_class("rlserve"), CheckpointEngineRegistry.get("rlserve")
+assert all(each.__module__.startswith("rlserve.") for each in found) and "vllm" not in sys.modules
+"""
+
+
+def test_importing_verl_registers_the_back_end_and_loads_nothing():
+    subprocess.run([sys.executable, "-c", FRESH], check=True, timeout=300)
+
+
+def test_an_unsupported_verl_is_named(monkeypatch):
+    import verl
+    from verl.workers.rollout.replica import get_rollout_replica_class
+
+    monkeypatch.setattr(verl, "__version__", "0.10.0")
+    with pytest.raises(ConfigError, match=r"verl 0\.9, and this is verl 0\.10\.0"):
+        get_rollout_replica_class("rlserve")
+
+
+def test_a_batch_as_a_dataproto(tmp_path):
+    with Local(toys.save("qwen", tmp_path)) as local:
+        batch = local.rollout(["a", "a longer prompt"], n=2, steps=4, height=16, width=16, window=[[0, 1], [1, 2]])
+        gapped = local.rollout("a", steps=4, height=16, width=16, window=[0, 2], images=False)
+    batch = batch[[3, 0, 2, 1]]
+    data = to_dataproto(batch, [1.0, 2.0, 3.0, 4.0])
+    data.check_consistency()
+    uid, lengths = data.non_tensor_batch["uid"], data.batch["prompt_embeds_mask"].sum(dim=1)
+    assert uid[0] == uid[2] != uid[1] == uid[3] and lengths[0] - lengths[1] == len(" longer prompt")
+    assert data.non_tensor_batch["prompt"].tolist() == ["a longer prompt", "a"] * 2
+    assert torch.equal(data.batch["prompt_embeds"][1, : lengths[1]], batch.conditioning[0]["prompt_embeds"])
+    assert torch.equal(data.batch["all_latents"][:, 1:], batch.next_latents)
+    assert data.batch["token_level_rewards"].sum(dim=1).tolist() == [1, 2, 3, 4]
+    assert torch.equal(data.chunk(2)[1].batch["responses"], batch.images[2:])
+
+    assert "all_latents" not in (tensors := to_dataproto(gapped).batch)
+    assert torch.equal(tensors["next_latents"], gapped.next_latents)
+    with pytest.raises(InvalidRequestError, match="rewards"):
+        to_dataproto(batch, [1.0])
