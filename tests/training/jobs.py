@@ -1,0 +1,47 @@
+"""Helpers for tests that run the trainer."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from rlserve.config import parse
+from rlserve.training.config import TrainConfig
+
+SHIPPED = Path(__file__).parents[2] / "configs" / "train"
+
+
+def settings(model, **changes):
+    """A small job for the toy SD3. A dict changes only the settings that it names."""
+    values = {
+        "model": str(model),
+        "reward": "color:red",
+        "prompts": str(SHIPPED / "prompts.txt"),
+        "steps": 2,
+        "dtype": "float32",
+        "lora": {"rank": 4, "alpha": 8, "targets": ["to_v", "proj_out"]},
+        "rollout": {"groups": 2, "n": 4, "steps": 3, "guidance_scale": 1, "max_sequence_length": 8, "same_noise": True},
+        "update": {"learning_rate": 0.01},
+        "grid": {"images": 2},
+    }
+    return merged(values, changes)
+
+
+def merged(values, changes):
+    return values | {
+        key: values.get(key, {}) | value if isinstance(value, dict) else value for key, value in changes.items()
+    }
+
+
+def job(model, **changes):
+    return parse(TrainConfig, settings(model, **changes))
+
+
+def metrics(out, name="metrics.jsonl"):
+    return [json.loads(line) for line in (out / name).read_text().splitlines()]
+
+
+def weights(out):
+    tensors = load_file(out / "adapter" / "adapter_model.safetensors")
+    return torch.cat([tensors[key].flatten() for key in sorted(tensors)])

@@ -1,0 +1,70 @@
+"""Configs, what each step samples, and all that is refused before a service starts."""
+
+import pytest
+
+import rlserve
+from rlserve.errors import ConfigError
+from rlserve.training.config import load_config
+from rlserve.training.curriculum import Curriculum
+from rlserve.training.grpo import train
+from tests.training.jobs import SHIPPED, job
+
+
+@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.yaml")), ids=lambda path: path.stem)
+def test_a_shipped_config_parses_from_any_directory(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = load_config(path)
+    assert len(Curriculum(config).rollout(0)["seeds"]) == config.rollout.groups * config.rollout.n
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"update": {"lr": 1}}, "update.lr: unknown setting"),
+        ({"service": {"replica": 2}}, "service: replica: unknown setting"),
+        ({"service": {"dtype": "float32"}}, "at the top"),
+        ({"service": {"replicas": 2}, "connect": "auto"}, "not both"),
+        ({"reward": "colour"}, "is no reward"),
+        ({"prompts": None}, "needs a file of prompts"),
+        ({"prompts": "no-such-file.txt"}, "can't read"),
+        ({"lora": {"targets": ["to_q", "to_kk"]}}, "to_kk"),
+        ({"rollout": {"n": 1}}, "rollout.n"),
+        ({"rollout": {"sampler": "ddim"}}, "doesn't suit"),
+        ({"rollout": {"height": 33}}, "multiples of"),
+        ({"rollout": {"window": [3]}}, "from 0 to 2"),
+        ({"rollout": {"window_schedule": {"kind": "sliding", "size": 3}}}, "doesn't fit"),
+        ({"update": {"minibatches": 9}}, "only 8 samples"),
+        ({"grid": {"steps": 5000}}, "grid: steps"),
+    ],
+)
+def test_a_bad_job_is_refused_before_a_service_starts(sd3, tmp_path, monkeypatch, changes, message):
+    monkeypatch.setattr(rlserve, "launch", lambda *_, **__: pytest.fail("a service was started"), raising=False)
+    with pytest.raises(ConfigError, match=message):
+        train(job(sd3, **changes), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_every_prompt_comes_once_in_a_pass_and_no_seed_twice():
+    curriculum = Curriculum(job("model"))
+    count = len(curriculum.prompts)
+    steps = [curriculum.rollout(step) for step in range(count)]
+    prompts = [prompt for step in steps for prompt in step["prompts"]]
+    assert sorted(prompts[:count]) == sorted(prompts[count:]) == sorted(curriculum.prompts)
+    assert prompts[:count] != prompts[count:]
+    assert len({seed for step in steps for seed in step["seeds"]}) == count * 8
+    assert Curriculum(job("model")).rollout(count - 1) == steps[-1]
+
+
+def test_ranks_share_out_the_very_same_groups():
+    rollout = {"groups": 4, "steps": 20, "window_schedule": {"kind": "random", "size": 2}}
+    curriculum = Curriculum(job("model", rollout=rollout))
+
+    def groups(options):
+        return set(zip(options["prompts"], options["window"], options["seeds"][::4], strict=True))
+
+    assert groups(curriculum.rollout(3)) == groups(curriculum.rollout(3, 0, 2)) | groups(curriculum.rollout(3, 1, 2))
+
+
+def test_a_sliding_window_follows_the_step():
+    curriculum = Curriculum(job("model", rollout={"window_schedule": {"kind": "sliding", "size": 1, "every": 2}}))
+    assert [list(curriculum.rollout(step)["window"]) for step in range(5)] == [[0], [0], [1], [1], [0]]

@@ -1,0 +1,71 @@
+"""The shipped configs on toy models, and a job on two ranks."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+
+from rlserve.config import parse
+from rlserve.training.config import TrainConfig, load_config
+from rlserve.training.grpo import train
+from tests import toys
+from tests.service import free_port
+from tests.training.jobs import SHIPPED, job, merged, metrics, settings, weights
+
+pytestmark = pytest.mark.slow
+
+CONFIGS = {
+    "unet": ["demo", "compressibility"],
+    "sd3": ["flow_grpo_sd3"],
+    "flux": ["dance_grpo_flux", "mix_grpo_flux"],
+    "qwen": ["flow_grpo_qwen_image"],
+    "sd15": ["ddpo_sd15"],
+}
+
+
+def test_no_config_is_left_out():
+    assert {path.stem for path in SHIPPED.glob("*.yaml")} == {stem for each in CONFIGS.values() for stem in each}
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_a_shipped_config_runs_two_steps_on_a_toy(launch, kind, tmp_path):
+    model, configs = toys.save(kind, tmp_path / "model"), [SHIPPED / f"{stem}.yaml" for stem in CONFIGS[kind]]
+    with launch(model, dtype=load_config(configs[0]).dtype) as client:
+        for path in configs:
+            shipped = load_config(path).model_dump(exclude_unset=True, exclude={"service"})
+            smaller = {"rollout": {"groups": 1, "n": 4, "height": 16, "width": 16}, "grid": {"images": 1, "steps": 2}}
+            if kind == "flux":
+                smaller["rollout"]["max_sequence_length"] = 16
+            changes = {"model": str(model), "connect": client.url, "name": path.stem, "steps": 2, **smaller}
+            train(parse(TrainConfig, merged(shipped, changes)), tmp_path / path.stem)
+            records = metrics(tmp_path / path.stem)
+            assert [each["version"] for each in records] == [1, 2]
+            assert all(each["grad_norm"] > 0 for each in records)
+
+
+def test_two_ranks_learn_what_one_does(service, sd3, name, tmp_path):
+    options = {"connect": service.url, "name": name, "update": {"advantage_std": "batch"}}
+    train(job(sd3, **options), tmp_path / "one")
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(settings(sd3, **options)))
+    command = [sys.executable, "-m", "rlserve", "train", "job.yaml", "--out", "two"]
+    group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "OMP_NUM_THREADS": "1"}
+    places = [{"RANK": rank, "LOCAL_RANK": rank, "CUDA_VISIBLE_DEVICES": ""} for rank in "01"]
+    ranks = [
+        subprocess.Popen(command, cwd=tmp_path, env=os.environ | group | place, stdout=subprocess.PIPE, text=True)
+        for place in places
+    ]
+    try:
+        said = [rank.communicate(timeout=300)[0] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [0, 0]
+    assert "step 2/2" in said[0] and "step" not in said[1]
+    for one, two in zip(metrics(tmp_path / "one"), metrics(tmp_path / "two"), strict=True):
+        assert two["reward"] == pytest.approx(one["reward"], abs=1e-4)
+        assert two["grad_norm"] == pytest.approx(one["grad_norm"], rel=1e-2)
+        assert two["log_prob_gap"] <= 1e-5
+    torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), rtol=0, atol=1e-3)
