@@ -46,7 +46,7 @@ def running(config: ServeConfig) -> Iterator[Running]:
     if config.lora_path and own_cluster:
         read_adapter(config.lora_path, table=card.table, max_bytes=config.max_adapter_bytes).check_finite()
 
-    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
     with contextlib.ExitStack() as stack:
         dashboard = None
         if own_cluster:
@@ -100,7 +100,7 @@ def _start_serve(config: ServeConfig) -> bool:
     if (current := listening_on()) is None:
         http = {"host": config.host, "port": _free_port(config)}
         serve.start("HeadOnly", http, logging_config={"enable_access_log": False})
-        logging.getLogger("ray.serve").setLevel(logging.WARNING)
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
         return True
     if config.port != 0 and current != (config.host, config.port):
         raise ConfigError(
