@@ -14,6 +14,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.types import RunMode
 from omegaconf import OmegaConf
+from ray.util.placement_group import PlacementGroup
 
 from rlserve.integrations.verl.server import server_name
 from tests import toys
@@ -84,7 +85,9 @@ def train(config, stale_after=None):
         return ray.get(driver.run.remote(config, stale_after))
     finally:
         ray.kill(driver)
-        eventually(lambda: server_name() not in ray.util.list_named_actors() and ray.available_resources().get("GPU"))
+        for group in ray.util.placement_group_table():  # they belong to the Ray job, which is the test's
+            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
+        eventually(lambda: server_name() not in ray.util.list_named_actors())
 
 
 class Driver:

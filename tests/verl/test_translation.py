@@ -130,7 +130,7 @@ def test_default_windows():
 def test_same_noise_is_for_a_group_in_training():
     shared = functools.partial(arguments, job(same_noise=True))
     assert shared(seed=1)["noise_seeds"] == shared(seed=2)["noise_seeds"] != shared(global_steps=2)["noise_seeds"]
-    assert "noise_seeds" not in shared(global_steps=None) and "noise_seeds" not in arguments()
+    assert "noise_seeds" not in shared(noise_level=0, logprobs=False) and "noise_seeds" not in arguments()
 
 
 @pytest.mark.parametrize(

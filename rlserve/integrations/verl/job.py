@@ -27,7 +27,7 @@ class Options(Strict):
     window_per: Literal["group", "sample"] = "group"
     """Whether the samples of a prompt share their random window. Under MixGRPO all of a step's samples do."""
     same_noise: bool = False
-    """Start the training samples of a prompt from one initial latent."""
+    """Start the samples of a prompt from one initial latent, unless the noise level is 0."""
     timeout: float = Field(default=1800, gt=0)
     """Seconds that a sample may take, with its time in the queue."""
     sync_timeout: float = Field(default=300, gt=0)

@@ -4,17 +4,39 @@ from __future__ import annotations
 
 import logging
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import ray
+import torch
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.replica import RolloutMode, RolloutReplica
 
-from rlserve.errors import ConfigError
+from rlserve.errors import ConfigError, DeadlineError
 from rlserve.integrations.verl.job import read_job
 from rlserve.integrations.verl.plugin import NAME
 from rlserve.integrations.verl.server import Server, server_name
 
 _CONCURRENCY = 1 << 16  # more than a step's samples, so that an abort never queues behind them
+_devices: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()  # asked once, not once for each replica
+
+
+def _device_of(_worker: Any) -> str:
+    """Runs in a trainer rank."""
+    context = ray.get_runtime_context()
+    held = {kind: ids for kind, ids in context.get_accelerator_ids().items() if ids}
+    if other := held.keys() - {"GPU"}:
+        raise ConfigError(f"rlserve can share GPUs, and this trainer runs on {', '.join(other)}")
+    return f"{context.get_node_id()}/{held['GPU'][0] if held and torch.cuda.is_available() else 'cpu'}"
+
+
+def _devices_of(worker_group: Any, timeout: float) -> list[str]:
+    if worker_group not in _devices:
+        asking = [rank.__ray_call__.remote(_device_of) for rank in worker_group.workers]
+        try:
+            _devices[worker_group] = ray.get(asking, timeout=timeout)
+        except ray.exceptions.GetTimeoutError:
+            raise DeadlineError(f"waited {timeout:g} s for the trainer's ranks to name their devices") from None
+    return _devices[worker_group]
 
 
 class Replica(RolloutReplica):
@@ -23,10 +45,11 @@ class Replica(RolloutReplica):
         if self.is_reward_model or getattr(self, "is_teacher_model", False):
             raise ConfigError("rlserve samples from the policy; it can't serve a reward model or a teacher")
         self._job = read_job(self.config, omega_conf_to_dataclass(self.model_config))
-        self._trainer_ranks: list[Any] = []
+        self._shared: list[str] = []
 
     async def init_hybrid(self, worker_group: Any) -> None:
-        self._trainer_ranks = list(worker_group.workers)
+        if self._job.shares_gpus:
+            self._shared = _devices_of(worker_group, self._job.options.sync_timeout)
         await super().init_hybrid(worker_group)
         if self._job.own_gpus:
             # verl-omni makes these beside the separate ones. Putting them aside mustn't stop the service for both.
@@ -46,7 +69,7 @@ class Replica(RolloutReplica):
         # Detached, so that it is still there to stop the service when the job has died.
         actor: Any = ray.remote(num_cpus=0, max_concurrency=_CONCURRENCY)(Server)
         server = actor.options(name=server_name(), get_if_exists=True, lifetime="detached").remote(self._job)
-        url = await server.start.remote(self._trainer_ranks, [server.lifeline.remote()])
+        url = await server.start.remote(self._shared, [server.lifeline.remote()])
         self.servers, self._server_handle = [server], server
         self._server_address = f"{url.partition('://')[2]}#{self.replica_rank}"  # verl's balancer keys on it
         if self.config.checkpoint_engine.backend == NAME:

@@ -38,7 +38,7 @@ class Params(Strict):
     iters_per_group: int = Field(default=1, ge=1)
     sde_window_seed: int | None = 0
     logprobs: bool = False
-    global_steps: int | None = None  # absent in validation
+    global_steps: int | None = None
     seed: int | None = None
 
 
@@ -99,7 +99,7 @@ def rollout_arguments(
         "seeds": None if params.seed is None else [params.seed],
         "images": params.output_type != "latent",
     }
-    if job.options.same_noise and params.global_steps is not None:
+    if job.options.same_noise and params.noise_level:  # at level 0, as in validation, a group would be one image
         arguments["noise_seeds"] = [int(group[:8], 16)]
     return arguments
 

@@ -9,14 +9,13 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import ray
-import torch
 
 import rlserve
-from rlserve.errors import ConfigError, DeadlineError, InvalidRequestError, UnavailableError
+from rlserve.errors import DeadlineError, InvalidRequestError, UnavailableError
 from rlserve.integrations.verl import replies
 from rlserve.integrations.verl.job import Job, weights_refused
 from rlserve.integrations.verl.sampling import read_params, rollout_arguments
-from rlserve.waiting import Signal, all_of, spawn, within
+from rlserve.waiting import Signal, spawn
 
 log = logging.getLogger("rlserve")
 
@@ -40,15 +39,6 @@ def connect(service: str, timeout: float) -> rlserve.Client:
     return rlserve.connect(name=service, timeout=timeout)
 
 
-def _device_of(_worker: Any) -> str:
-    """Runs in a trainer rank."""
-    context = ray.get_runtime_context()
-    held = {kind: ids for kind, ids in context.get_accelerator_ids().items() if ids}
-    if other := held.keys() - {"GPU"}:
-        raise ConfigError(f"rlserve can share GPUs, and this trainer runs on {', '.join(other)}")
-    return f"{context.get_node_id()}/{held['GPU'][0] if held and torch.cuda.is_available() else 'cpu'}"
-
-
 class Server:
     def __init__(self, job: Job) -> None:
         self._job, self._timeout = job, job.options.sync_timeout
@@ -62,14 +52,14 @@ class Server:
         self._announced: list[int | None] = []  # the step of the checkpoint engine's sync, once verl has named it
         self._changed = Signal()
 
-    async def start(self, trainer_ranks: list[Any], lifeline: list[Any]) -> str:
+    async def start(self, devices: list[str], lifeline: list[Any]) -> str:
         """Every verl replica calls this. Gives the service's URL."""
         if self._starting is None:
-            self._starting = spawn(self._open(trainer_ranks))
+            self._starting = spawn(self._open(devices))
             spawn(self._end_with(lifeline[0]))
         return (await asyncio.shield(self._starting)).url
 
-    async def _open(self, trainer_ranks: list[Any]) -> rlserve.Client:
+    async def _open(self, devices: list[str]) -> rlserve.Client:
         job = self._job
         if job.options.attach:
             client = await asyncio.to_thread(connect, job.options.attach, self._timeout)
@@ -78,11 +68,7 @@ class Server:
                 ours = f"{job.serve['model']} in {job.serve['dtype']}"
                 log.warning("the job trains %s; %s serves %s in %s", ours, client.url, client.model, ", ".join(served))
             return client
-        placement: dict[str, Any] = {"replicas": job.own_gpus}
-        if job.shares_gpus:
-            asking = all_of(rank.__ray_call__.remote(_device_of) for rank in trainer_ranks)
-            devices = await within(self._timeout, "the trainer's ranks to name their devices", asking)
-            placement = {"replicas": len(devices), "devices": devices}
+        placement: dict[str, Any] = {"replicas": job.own_gpus or len(devices), "devices": devices}
         return await rlserve.launch_async(**{"name": server_name(), **job.serve, **placement})
 
     @property
