@@ -1,0 +1,103 @@
+"""Make images with the base model and with adapters, and a page that sets them side by side."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from rlserve.cli import options
+from rlserve.errors import ConfigError
+
+_SAMPLING = {
+    "steps": int,
+    "guidance_scale": float,
+    "true_cfg_scale": float,
+    "flow_shift": float,
+    "max_sequence_length": int,
+    "negative_prompt": str,
+}
+_LOG_EVERY = 10.0  # seconds between lines of progress, where there is no terminal
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("prompt", nargs="?", help="one prompt; an unconditional model needs none")
+    source.add_argument("--prompts", metavar="FILE", help="text with one prompt a line, JSON Lines or CSV")
+    parser.add_argument(
+        "--lora", action="append", default=[], metavar="NAME[@VERSION]", help="an adapter; repeat it to compare several"
+    )
+    parser.add_argument("--no-base", action="store_true", help="leave the base model out")
+    parser.add_argument(
+        "--out", type=Path, default="runs/images", metavar="DIR", help="a run here resumes (default: %(default)s)"
+    )
+    parser.add_argument("-n", type=_positive, default=1, help="images for each prompt (default: 1)")
+    parser.add_argument("--seed", type=int, default=0, help="image i of every column uses SEED + i (default: 0)")
+    parser.add_argument("--reward", metavar="SPEC", help="score each image, such as color:red or module:function")
+    parser.add_argument("--batch-size", type=_positive, default=16, metavar="N", help="images a request (default: 16)")
+    sampling = parser.add_argument_group("sampling", "By default, the model's own settings.")
+    sampling.add_argument("--size", type=_size, default={}, metavar="WxH")
+    for name, kind in _SAMPLING.items():
+        sampling.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=name.rpartition("_")[2].upper())
+    options.add_service(parser)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} isn't a whole number above 0")
+    return int(text)
+
+
+def _size(text: str) -> dict[str, int]:
+    if not (found := re.fullmatch(r"(\d+)[xX×](\d+)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} isn't WIDTHxHEIGHT, such as 512x512")
+    return {"width": int(found[1]), "height": int(found[2])}
+
+
+def run(args: argparse.Namespace) -> None:
+    from rlserve.prompts import read_prompts
+
+    if args.no_base and not args.lora:
+        raise ConfigError("--no-base leaves nothing to sample from; name a --lora")
+    if re.search(r"\.(txt|jsonl?|[ct]sv)$", args.prompt or "", re.IGNORECASE):
+        raise ConfigError(f"{args.prompt} would be drawn as a prompt; to read it, pass --prompts {args.prompt}")
+    prompts = read_prompts(args.prompts) if args.prompts else [args.prompt or ""]
+    sampling = args.size | {name: value for name in _SAMPLING if (value := getattr(args, name)) is not None}
+
+    from rlserve.evaluation.folder import Folder, Task
+    from rlserve.evaluation.page import mean_reward
+    from rlserve.evaluation.run import evaluate
+
+    with options.connect(args) as client, _progress() as progress:
+        task = Task(client.model, prompts, args.lora, not args.no_base, args.n, args.seed, args.reward, sampling)
+        results = evaluate(client, Folder(args.out, task), args.batch_size, progress)
+    for column, records in results.items():
+        mean = mean_reward(records.values())
+        count = f"{len(records)} image{'s' * (len(records) != 1)}"
+        print(f"{column.label}: {count}" + ("" if mean is None else f", mean reward {mean:.4g}"))
+    print(f"open {args.out / 'index.html'}")
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[int, int], object]]:
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import MofNCompleteColumn, Progress
+
+        with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as bar:
+            images = bar.add_task("images", total=None)
+            yield lambda done, total: bar.update(images, completed=done, total=total)
+        return
+    due = 0.0
+
+    def log(done: int, total: int) -> None:
+        nonlocal due
+        if done == total or time.monotonic() >= due:
+            due = time.monotonic() + _LOG_EVERY
+            print(f"{done} of {total} images", file=sys.stderr, flush=True)
+
+    yield log

@@ -1,0 +1,114 @@
+"""Show a running service's replicas, adapters and throughput."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from rlserve.cli import options
+from rlserve.errors import ConfigError, RLServeError, UnavailableError
+
+_PERIOD = 2.0
+_CLEAR = "\x1b[H\x1b[J"
+_SHOWN = 4  # adapters listed for one replica
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--watch", action="store_true", help=f"refresh every {_PERIOD:g} s until Ctrl-C")
+    parser.add_argument("--json", action="store_true", help="print the reply of GET /v1/status, on one line")
+    options.add_service(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    show = json.dumps if args.json else render
+    if not args.watch:
+        print(show(_fetch(args)))
+        return
+    clear = _CLEAR if sys.stdout.isatty() and not args.json else ""
+    try:
+        while True:
+            try:
+                text = show(_fetch(args))
+            except UnavailableError as error:  # a restart is worth watching
+                text = json.dumps(error.to_json()) if args.json else str(error)
+            print(clear + text, end="\n" if args.json else "\n\n", flush=True)
+            time.sleep(_PERIOD)
+    except KeyboardInterrupt:
+        pass
+
+
+def _fetch(args: argparse.Namespace) -> dict[str, Any]:
+    """Without the client, which takes seconds to import torch."""
+    import httpx
+
+    from rlserve.serving.access import is_loopback
+
+    url, key = args.url.rstrip("/").removesuffix("/v1"), args.api_key or os.environ.get("RLSERVE_API_KEY")
+    if key and not (key.isascii() and key.isprintable()):  # httpx would quote it in its error
+        raise ConfigError("the API key must be printable ASCII")
+    headers = {"Authorization": f"Bearer {key.strip()}"} if key else None
+    try:
+        remote = not is_loopback(httpx.URL(url).host)
+        reply = httpx.get(f"{url}/v1/status", headers=headers, timeout=30, trust_env=remote)
+    except (httpx.InvalidURL, httpx.UnsupportedProtocol):
+        raise ConfigError(f"--url must look like http://HOST:PORT, not {args.url!r}") from None
+    except httpx.HTTPError as error:
+        raise UnavailableError(f"can't reach rlserve at {url}: {str(error) or type(error).__name__}") from None
+    try:
+        if "replicas" in (body := reply.json()):
+            return dict(body)
+        failure = RLServeError.from_json(body)
+    except (KeyError, TypeError, ValueError):
+        failure = UnavailableError(f"{url} answered {reply.status_code}, and not as rlserve: {reply.text[:200]!r}")
+    raise failure
+
+
+def render(status: dict[str, Any]) -> str:
+    samples, publishes = status["samples"], status["publishes"]
+    sync = sum(status["sync_seconds"].values()) / max(publishes["published"], 1)
+    replicas = [_replica(each) for each in sorted(status["replicas"], key=lambda each: each["rank"] or 0)]
+    adapters = [_adapter(each) for each in status["adapters"]]
+    lines = [
+        f"{status['name']} is {status['mode']}, serving {status['model']}",
+        f"samples    {status['samples_per_second']:.1f}/s over the last minute, {status['queued']['samples']} queued; "
+        f"{samples['answered']} answered, {samples['failed']} failed, {samples['refused']} refused",
+        f"publishes  {publishes['published']} at {1000 * sync:.0f} ms each; "
+        f"{publishes['unchanged']} unchanged, {publishes['refused']} refused",
+        "",
+        *_table(("REPLICA", "ID", "STATE", "DEVICE", "SAMPLES", "LAG", "HOLDS"), replicas, "no replica is live"),
+        "",
+        *_table(("ADAPTER", "VERSION", "STEP", "DIGEST", "SIZE", "AGE", "NOTES"), adapters, "nothing is published"),
+    ]
+    return "\n".join(lines)
+
+
+def _replica(replica: dict[str, Any]) -> Sequence[Any]:
+    held = [f"{each['name']}@{each['version']}" for each in replica["adapters"]]
+    holds = replica.get("error") or " ".join(held[:_SHOWN]) + (f" and {len(held) - _SHOWN} more" * (len(held) > _SHOWN))
+    samples = replica.get("counts", {}).get("samples", 0)
+    return replica["rank"], replica["id"], replica["state"], replica.get("device"), samples, replica["lag"], holds
+
+
+def _adapter(adapter: dict[str, Any]) -> Sequence[Any]:
+    notes = [flag for flag in ("unchanged", "pinned") if adapter[flag]] + [adapter["error"]] * bool(adapter["error"])
+    size = _rounded(adapter["nbytes"], {"GB": 1e9, "MB": 1e6, "kB": 1e3})
+    age = _rounded(max(time.time() - adapter["published_at"], 0), {"d": 86400, "h": 3600, "min": 60, "s": 1})
+    return adapter["name"], adapter["version"], adapter["step"], adapter["digest"][:12], size, age, ", ".join(notes)
+
+
+def _rounded(value: float, units: dict[str, float]) -> str:
+    unit = next((name for name, size in units.items() if value >= 2 * size), list(units)[-1])
+    return f"{value / units[unit]:.0f} {unit}"
+
+
+def _table(heads: Sequence[str], rows: Sequence[Sequence[Any]], if_empty: str) -> list[str]:
+    if not rows:
+        return [if_empty]
+    cells = [["-" if cell is None else str(cell) for cell in row] for row in (heads, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

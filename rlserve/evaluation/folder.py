@@ -1,0 +1,120 @@
+"""An evaluation's folder. Each PNG carries its own record and appears by a rename, so the images are the progress."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, PngImagePlugin
+
+from rlserve.errors import ConfigError, StorageError
+
+Record = dict[str, Any]
+_RUN, _CHUNK = "run.json", "rlserve"
+
+
+@dataclass(frozen=True)
+class Column:
+    """One version of an adapter, or without a name the base model."""
+
+    lora: str | None = None
+    version: int | None = None
+    digest: str | None = None
+
+    @property
+    def label(self) -> str:
+        return "base" if self.lora is None else f"{self.lora}@{self.version}"
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that decides the images. A run resumes only under the same task."""
+
+    model: str
+    prompts: list[str]
+    loras: list[str]  # NAME or NAME@VERSION
+    base: bool
+    n: int
+    seed: int
+    reward: str | None
+    options: dict[str, Any]
+
+    def prompt_of(self, index: int) -> str:
+        return self.prompts[index // self.n]
+
+    @property
+    def indices(self) -> range:
+        """Of one column's images. Image i has the seed `seed + i` in every column."""
+        return range(len(self.prompts) * self.n)
+
+
+class Folder:
+    def __init__(self, path: Path, task: Task) -> None:
+        self.path, self.task = path, task
+
+    def earlier_columns(self) -> list[Column] | None:
+        """The versions that an interrupted run chose, if it got as far as an image."""
+        try:
+            run = json.loads((self.path / _RUN).read_bytes())
+            earlier, columns = dict(run["task"]), [Column(**each) for each in run["columns"]]
+        except FileNotFoundError:
+            if any(self.path.glob("[!.]*")):
+                raise ConfigError(f"{self.path} holds other files; choose a new or empty --out") from None
+            return None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ConfigError(f"can't resume from {self.path / _RUN}: {error}. Choose another --out") from None
+        if not any(self.path.glob("*/*.png")):
+            return None
+        before, now = ({**task, **task["options"], "options": None} for task in (earlier, asdict(self.task)))
+        if changed := [key for key in now | before if now.get(key) != before.get(key)]:
+            raise ConfigError(f"{self.path} holds a run that differs in {', '.join(changed)}; choose another --out")
+        return columns
+
+    def begin(self, columns: list[Column]) -> None:
+        run = {"task": asdict(self.task), "columns": [asdict(each) for each in columns]}
+        self.write(_RUN, json.dumps(run, indent=2).encode())
+
+    def file(self, column: Column, index: int) -> str:
+        return f"{column.label}/{index // self.task.n:05d}-{index % self.task.n}.png"
+
+    def load(self, column: Column) -> dict[int, Record]:
+        """The records of the images that are whole."""
+        records = {}
+        for index in self.task.indices:
+            try:
+                with Image.open(self.path / self.file(column, index)) as image:
+                    record = json.loads(image.info[_CHUNK])
+                    image.verify()
+            except (OSError, SyntaxError, KeyError, ValueError):  # Pillow calls a bad checksum a SyntaxError
+                continue
+            records[index] = record
+        return records
+
+    def save(self, column: Column, index: int, image: Image.Image, reward: float | None) -> Record:
+        record = {
+            "file": self.file(column, index),
+            "prompt": self.task.prompt_of(index),
+            **{key: image.info[key] for key in ("seed", "lora", "version", "digest")},
+            "reward": reward,
+        }
+        chunks = PngImagePlugin.PngInfo()
+        chunks.add_text(_CHUNK, json.dumps(record))
+        image.save(data := io.BytesIO(), "PNG", pnginfo=chunks, compress_level=1)
+        self.write(record["file"], data.getvalue())
+        return record
+
+    def write(self, name: str, data: bytes) -> None:
+        target, partial = self.path / name, self.path / f".partial-{os.getpid()}"
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                partial.write_bytes(data)
+                partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)
+        except OSError as error:
+            raise StorageError(f"can't write {target}: {error.strerror}") from None
