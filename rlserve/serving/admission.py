@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections import Counter
 from collections.abc import Iterator
+
+from cachetools import TTLCache
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion.plan import Plan
 from rlserve.errors import BusyError, TooLargeError
 from rlserve.waiting import Signal
+
+_WINDOW = 60  # seconds over which throughput is averaged
 
 
 class Admission:
@@ -17,6 +22,7 @@ class Admission:
         self._limits = {"samples": config.max_queued_samples, "bytes": config.max_queued_bytes}
         self.queued = {"samples": 0, "bytes": 0}
         self.totals: Counter[str] = Counter(answered=0, failed=0, refused=0)  # in samples
+        self._answered: TTLCache[int, int] = TTLCache(_WINDOW + 1, _WINDOW)  # samples, by the second
         self._changed = Signal()
 
     @contextlib.contextmanager
@@ -33,12 +39,16 @@ class Admission:
         outcome = "failed"
         try:
             yield
-            outcome = "answered"
+            outcome, second = "answered", int(time.monotonic())
+            self._answered[second] = self._answered.get(second, 0) + len(plan)
         finally:
             self.totals[outcome] += len(plan)
             for unit in cost:
                 self.queued[unit] -= cost[unit]
             self._changed.notify()
+
+    def samples_per_second(self) -> float:
+        return sum(self._answered.get(second, 0) for second in list(self._answered)) / _WINDOW
 
     async def drained(self, timeout: float) -> bool:
         return await self._changed.until(lambda: self.queued["samples"] == 0, timeout)

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -30,15 +31,18 @@ class Fleet:
     def __init__(self) -> None:
         self.cursor = Cursor(uuid.uuid4().hex, 0)
         self._workers: dict[str, _Worker] = {}
+        self._publishes: deque[int] = deque(maxlen=1024)  # the changes that were new versions
         self._born = time.monotonic()
         self._news, self._reports = Signal(), Signal()
 
     def reports(self) -> list[Report]:
         return [worker.report for worker in self._workers.values()]
 
-    def announce(self) -> Cursor:
+    def announce(self, publish: bool = False) -> Cursor:
         """Ends every long poll."""
         self.cursor = self.cursor._replace(changes=self.cursor.changes + 1)
+        if publish:
+            self._publishes.append(self.cursor.changes)
         self._news.notify()
         return self.cursor
 
@@ -60,6 +64,12 @@ class Fleet:
             return seen is not None and seen.publisher == cursor.publisher and seen.changes >= cursor.changes
 
         return [report for report in self.reports() if report.state != "failed" and not caught_up(report.cursor)]
+
+    def lag(self, report: Report) -> int:
+        """How many publishes a worker hasn't acted on yet."""
+        if report.cursor is None or report.cursor.publisher != self.cursor.publisher:
+            return 0
+        return sum(change > report.cursor.changes for change in self._publishes)
 
     async def until(self, condition: Callable[[], bool], timeout: float) -> bool:
         return await self._reports.until(condition, timeout)

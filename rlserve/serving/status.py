@@ -24,7 +24,7 @@ def adapter_record(version: Version, versions: Versions, folder: Path, damage: s
     }
 
 
-def replica_record(report: Report, versions: Versions) -> dict[str, Any]:
+def replica_record(report: Report, versions: Versions, lag: int) -> dict[str, Any]:
     cached = [version for version in versions.held() if version.digest in report.digests]
     adapters = [{"name": each.name, "version": each.version, "digest": each.digest} for each in cached]
-    return {"id": report.id, "state": report.state, "adapters": adapters, **report.details}
+    return {"id": report.id, "state": report.state, "adapters": adapters, "lag": lag, **report.details}

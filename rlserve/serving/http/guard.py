@@ -8,7 +8,6 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
-from pydantic import BaseModel
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -25,6 +24,7 @@ from rlserve.errors import (
     explain,
 )
 from rlserve.serving.access import Keys
+from rlserve.serving.messages import Lora
 from rlserve.serving.rpc import log
 
 _GENERATING = {
@@ -34,17 +34,6 @@ _GENERATING = {
     ("GET", "/v1/models"),
     ("GET", "/v1/service"),
 }
-
-
-class ErrorDetail(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: str
-
-
-class ErrorReply(BaseModel):
-    error: ErrorDetail
 
 
 def error_response(error: RLServeError, scope: Scope, status: int | None = None) -> Response:
@@ -97,7 +86,22 @@ def _generates(method: str, path: str) -> bool:
     """An evaluation also looks a version up, and holds it."""
     parts = path.split("/")
     about_one = parts[:3] == ["", "v1", "adapters"] and (parts[4:5] == ["holds"] or (method, len(parts)) == ("GET", 4))
-    return about_one or (method, path) in _GENERATING
+    return about_one or (method, path) in _GENERATING or (method == "GET" and path.startswith("/v1/models/"))
+
+
+def permitted(lora: Lora | None, http: Request) -> Lora | None:
+    if lora and lora.local_path is not None and not http.scope["may_manage"]:
+        raise ForbiddenError("this key may only generate, and a local_path publishes", "lora")
+    return lora
+
+
+def _invalid(error: RequestValidationError) -> InvalidRequestError:
+    first = error.errors()[0]
+    if first["type"] == "json_invalid":
+        return InvalidRequestError(f"the body isn't JSON: {first['ctx']['error']}, at character {first['loc'][-1]}")
+    if first["loc"] == ("body",) and isinstance(error.body, bytes | None):
+        return InvalidRequestError("send a JSON object, with `Content-Type: application/json`")
+    return InvalidRequestError(*explain(each | {"loc": each["loc"][1:]} for each in error.errors()))
 
 
 def install(app: FastAPI, keys: Keys, config: ServeConfig) -> None:
@@ -105,7 +109,9 @@ def install(app: FastAPI, keys: Keys, config: ServeConfig) -> None:
 
     async def handle(request: Request, error: Any) -> Response:
         if isinstance(error, RequestValidationError):
-            error = InvalidRequestError(*explain(error.errors()))
+            error = _invalid(error)
+        elif isinstance(error, RecursionError):
+            error = InvalidRequestError("the body is nested too deeply")
         elif isinstance(error, HTTPException):
             kind = {404: NotFoundError, 413: TooLargeError}.get(error.status_code, InvalidRequestError)
             response = error_response(kind(str(error.detail)), request.scope, error.status_code)
@@ -115,5 +121,5 @@ def install(app: FastAPI, keys: Keys, config: ServeConfig) -> None:
             error = RLServeError(f"unexpected {type(error).__name__}: {error}")
         return error_response(error, request.scope)
 
-    for kind in (RLServeError, RequestValidationError, HTTPException, Exception):
+    for kind in (RLServeError, RequestValidationError, RecursionError, HTTPException, Exception):
         app.add_exception_handler(kind, handle)

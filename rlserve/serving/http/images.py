@@ -7,84 +7,65 @@ import time
 import uuid
 import zipfile
 from pathlib import PurePath
-from typing import Any, Literal
+from typing import Any
 
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response
 from PIL import Image
-from pydantic import ConfigDict, Field
 
-from rlserve.config import Strict
 from rlserve.diffusion import packing
 from rlserve.diffusion.batch import Batch
-from rlserve.diffusion.request import ImageRequest, Text, validated
-from rlserve.errors import ForbiddenError, InvalidRequestError
+from rlserve.errors import InvalidRequestError, NotFoundError, RLServeError
 from rlserve.serving.gateway import Gateway
+from rlserve.serving.http import guard, replies
+from rlserve.serving.http.image_body import ImageBody
+from rlserve.serving.http.replies import gives
 from rlserve.serving.messages import Lora
 
-
-class ImageBody(Strict):
-    model_config = ConfigDict(
-        json_schema_extra={"examples": [{"prompt": "a red fox", "size": "512x512", "lora": {"name": "policy"}}]}
-    )
-
-    prompt: Text
-    model: Text | None = None
-    """The base model's id, or an adapter's name."""
-    n: int | None = Field(default=None, ge=1, le=10)
-    size: Text | None = Field(default=None, pattern=r"^([0-9]{1,9}x[0-9]{1,9}|auto)$")
-    """WIDTHxHEIGHT. By default the model's own."""
-    response_format: Literal["b64_json", "file"] | None = None
-    output_format: Literal["png", "jpeg", "jpg", "webp"] | None = None
-    output_compression: int | None = Field(default=None, ge=0, le=100)
-    user: Text | None = None
-    negative_prompt: Text | None = None
-    num_inference_steps: int | None = Field(default=None, ge=1, le=200)
-    guidance_scale: float | None = None
-    true_cfg_scale: float | None = None
-    max_sequence_length: int | None = None
-    flow_shift: float | None = None
-    seed: int | None = None
-    """Image i uses seed + i."""
-    generator_device: Literal["cpu"] | None = None
-    lora: Lora | None = Lora()
-    """null is the base model. If absent, the start-up adapter where there is one."""
+_FILES = ("image/png", "image/jpeg", "image/webp", "application/zip")
+_THEIR_NAMES = {"prompts": "prompt", "steps": "num_inference_steps", "width": "size", "height": "size"}
 
 
 def image_routes(gateway: Gateway) -> APIRouter:
     router = APIRouter()
     base = gateway.config.model
 
-    @router.post("/v1/images/generations")
-    async def generate(body: ImageBody, http: Request) -> Response:
-        """Images as the diffusers pipeline makes them, with the adapter version that made them."""
-        lora = body.lora
-        if body.model not in (None, base, PurePath(base).name):
-            if lora is not None and lora.name not in (None, body.model):
-                raise InvalidRequestError(f"model names the adapter {body.model!r} and lora {lora.name!r}", "model")
-            lora = (lora or Lora()).model_copy(update={"name": body.model})
-        if lora and lora.local_path is not None and not http.scope["may_manage"]:
-            raise ForbiddenError("this key may only generate, and a local_path publishes", "lora")
-        width, height = (None, None) if body.size in (None, "auto") else map(int, str(body.size).split("x"))
-        same = {"n", "seed", "negative_prompt", "guidance_scale", "true_cfg_scale", "max_sequence_length", "flow_shift"}
-        request = validated(
-            ImageRequest,
-            prompts=[body.prompt],
-            steps=body.num_inference_steps,
-            width=width,
-            height=height,
-            **body.model_dump(include=same),
-        )
-        pieces = await gateway.sample(request, lora, uuid.uuid4().hex, fetch=True)
-        return await asyncio.to_thread(lambda: _reply(packing.unpack(pieces), body))
-
-    @router.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        """The base model and every adapter."""
-        rows = [{"id": base, "created": 0, "parent": None}]
+    async def models() -> dict[str, dict[str, Any]]:
+        rows: list[dict[str, Any]] = [{"id": base, "created": 0, "parent": None}]
         for each in (await gateway.status())["adapters"]:
             rows.append({"id": each["name"], "created": int(each["published_at"]), "parent": base})
-        return {"object": "list", "data": [{"object": "model", "owned_by": "rlserve", **row} for row in rows]}
+        return {row["id"]: {"object": "model", "owned_by": "rlserve", **row} for row in rows}
+
+    @router.get("/v1/models", **gives(replies.Models))
+    async def list_models() -> dict[str, Any]:
+        """The base model and every adapter."""
+        return {"object": "list", "data": list((await models()).values())}
+
+    @router.get("/v1/models/{model:path}", **gives(replies.Model))
+    async def get_model(model: str) -> dict[str, Any]:
+        """The base model or an adapter. The last part of the base model's id will do, unless an adapter has it."""
+        known = await models()
+        if model not in known and model != PurePath(base).name:
+            raise NotFoundError(f"{model!r:.150} is neither the base model, {base}, nor an adapter", "model")
+        return known.get(model, known[base])
+
+    async def chosen(body: ImageBody) -> Lora | None:
+        if body.model in (None, base) or (await get_model(str(body.model)))["parent"] is None:
+            return body.lora
+        if body.lora is not None and body.lora.name not in (None, body.model):
+            raise InvalidRequestError(f"model names the adapter {body.model!r} and lora {body.lora.name!r}", "model")
+        return (body.lora or Lora()).model_copy(update={"name": body.model})
+
+    @router.post("/v1/images/generations", **gives(replies.Images, *_FILES))
+    async def generate(body: ImageBody, http: Request) -> Response:
+        """Images as the diffusers pipeline makes them, with the adapter version that made them."""
+        lora = guard.permitted(await chosen(body), http)
+        try:
+            pieces = await gateway.sample(body.request(), lora, uuid.uuid4().hex, fetch=True)
+        except RLServeError as error:
+            error.param = _THEIR_NAMES.get(error.param or "", error.param)
+            raise
+        return await asyncio.to_thread(lambda: _reply(packing.unpack(pieces), body))
 
     return router
 
@@ -92,14 +73,12 @@ def image_routes(gateway: Gateway) -> APIRouter:
 def _reply(batch: Batch, body: ImageBody) -> Response:
     kind = "jpeg" if body.output_format == "jpg" else body.output_format or "png"
     files = [_encode(image, kind, body.output_compression) for image in batch.pil()]
+    seeds = batch.seeds.tolist()
     if body.response_format == "file":
-        if len(files) == 1:
-            return Response(files[0], media_type=f"image/{kind}")
-        with zipfile.ZipFile(archive := io.BytesIO(), "w") as zipped:
-            for i, data in enumerate(files):
-                zipped.writestr(f"image_{i}.{kind}", data)
-        return Response(archive.getvalue(), media_type="application/zip")
-    pairs = zip(files, batch.seeds.tolist(), strict=True)
+        stamp = {"Lora": batch.name, "Version": batch.version, "Digest": batch.digest} if batch.name else {}
+        headers = {f"X-Rlserve-{key}": str(value) for key, value in {"Seed": seeds[0], **stamp}.items()}
+        return _download(files, kind, body.output_format or kind, headers)
+    pairs = zip(files, seeds, strict=True)
     return JSONResponse(
         {
             "created": int(time.time()),
@@ -111,6 +90,17 @@ def _reply(batch: Batch, body: ImageBody) -> Response:
     )
 
 
+def _download(files: list[bytes], kind: str, suffix: str, headers: dict[str, str]) -> Response:
+    content, media_type, name = files[0], f"image/{kind}", f"image.{suffix}"
+    if len(files) > 1:
+        with zipfile.ZipFile(archive := io.BytesIO(), "w") as zipped:
+            for i, data in enumerate(files):
+                zipped.writestr(f"image_{i}.{suffix}", data)
+        content, media_type, name = archive.getvalue(), "application/zip", "images.zip"
+    return Response(content, 200, headers | {"Content-Disposition": f'attachment; filename="{name}"'}, media_type)
+
+
 def _encode(image: Image.Image, kind: str, compression: int | None) -> bytes:
-    image.save(file := io.BytesIO(), kind, quality=100 if compression is None else compression, compress_level=1)
+    quality = 100 if compression is None else compression
+    image.save(file := io.BytesIO(), kind, quality=quality, compress_level=1 + round(8 * (100 - quality) / 100))
     return file.getvalue()

@@ -2,26 +2,31 @@
 
 import asyncio
 import uuid
+from collections.abc import Awaitable
 from typing import Annotated, Any
 
-from fastapi import APIRouter, FastAPI, Form, Header, Path, Query, Request, UploadFile
-from fastapi.responses import JSONResponse, Response
+from fastapi import APIRouter, Depends, FastAPI, Form, Header, Path, Query, Request, UploadFile
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
+from fastapi.security import HTTPBearer
 from pydantic import ConfigDict, Field
 
 from rlserve.config import Strict
 from rlserve.diffusion import packing
 from rlserve.diffusion.request import ImageRequest, RolloutRequest, Text, validated
-from rlserve.errors import ConflictError, ForbiddenError, InvalidRequestError, RLServeError
+from rlserve.errors import ConflictError, InvalidRequestError, RLServeError
+from rlserve.lora import Adapter
 from rlserve.lora.formats import read_upload
-from rlserve.serving import paths
+from rlserve.serving import metrics, paths
 from rlserve.serving.access import Keys
 from rlserve.serving.gateway import Gateway
-from rlserve.serving.http import guard
+from rlserve.serving.http import guard, replies
 from rlserve.serving.http.images import image_routes
+from rlserve.serving.http.replies import gives
 from rlserve.serving.messages import RETRY_HEADER, Lora
 from rlserve.serving.versions import PublishOptions, check_name
 
-Key = Annotated[str, Path(pattern="^[0-9a-f]{32}$")]
+Name = Annotated[str, Path(description="The adapter's name.", examples=["policy"])]
+Key = Annotated[str, Path(pattern="^[0-9a-f]{32}$", description="Random, and the holder's own.", examples=["0f" * 16])]
 RetryKey = Annotated[str | None, Header(alias=RETRY_HEADER, pattern="^[0-9a-f]{32}$", include_in_schema=False)]
 Timeout = Annotated[float | None, Query(gt=0, le=1e9, description="Seconds. By default the service's request_timeout.")]
 _SAFETENSORS: dict[int | str, Any] = {200: {"content": {"application/octet-stream": {}}, "description": "The batch"}}
@@ -63,15 +68,18 @@ def build_routes(gateway: Gateway, keys: Keys, info: dict[str, Any]) -> FastAPI:
     app = FastAPI(
         title="rlserve",
         summary="Rollouts and images from the newest version of a LoRA adapter.",
-        responses={key: {"model": guard.ErrorReply, "description": "An error"} for key in ("4XX", "5XX")},
+        responses={key: {"model": replies.ErrorReply, "description": "An error"} for key in ("4XX", "5XX")},
         redirect_slashes=False,
         redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
     )
     guard.install(app, keys, gateway.config)
-    app.include_router(image_routes(gateway), tags=["sampling"])
-    app.include_router(_sampling_routes(gateway), tags=["sampling"])
-    app.include_router(_adapter_routes(gateway), tags=["adapters"])
-    app.include_router(_service_routes(gateway, info), tags=["service"])
+    keyed = [Depends(HTTPBearer(auto_error=False))] if keys.full else []  # for the page alone: the guard checks
+    app.include_router(image_routes(gateway), tags=["sampling"], dependencies=keyed)
+    app.include_router(_sampling_routes(gateway), tags=["sampling"], dependencies=keyed)
+    app.include_router(_adapter_routes(gateway), tags=["adapters"], dependencies=keyed)
+    app.include_router(_service_routes(gateway, info), tags=["service"], dependencies=keyed)
+    app.include_router(_health_route(gateway), tags=["service"])
     return app
 
 
@@ -80,8 +88,7 @@ def _sampling_routes(gateway: Gateway) -> APIRouter:
 
     async def sample(body: RolloutBody | ImageBatchBody, key: str | None, http: Request) -> Response:
         lora = Lora.refined(body.lora, version=body.version, min_version=body.min_version, scale=body.scale)
-        if lora and lora.local_path is not None and not http.scope["may_manage"]:
-            raise ForbiddenError("this key may only generate, and a local_path publishes", "lora")
+        lora = guard.permitted(lora, http)
         pieces = await gateway.sample(body, lora, key or uuid.uuid4().hex, body.timeout, fetch=True)
         data = await asyncio.to_thread(lambda: packing.to_bytes(packing.unpack(pieces)))
         return Response(data, media_type="application/octet-stream")
@@ -102,16 +109,23 @@ def _sampling_routes(gateway: Gateway) -> APIRouter:
 def _adapter_routes(gateway: Gateway) -> APIRouter:
     router = APIRouter()
 
-    @router.post("/v1/adapters/{name}")
+    async def read(name: str, reading: Awaitable[Adapter]) -> Adapter:
+        try:
+            return await reading
+        except RLServeError as error:
+            await gateway.ask("refused", name, error.message)
+            raise
+
+    @router.post("/v1/adapters/{name}", **gives(replies.Published))
     async def publish(
-        name: str,
+        name: Name,
         weights: UploadFile,
         config: UploadFile | None = None,
-        step: Annotated[int | None, Form()] = None,
-        keep: Annotated[int | None, Form()] = None,
-        if_version: Annotated[int | None, Form()] = None,
-        int_id: Annotated[int | None, Form()] = None,
-        partial: Annotated[bool, Form()] = False,
+        step: Annotated[int | None, Form(description="The trainer's label.")] = None,
+        keep: Annotated[int | None, Form(description="How many versions the name holds from now on.")] = None,
+        if_version: Annotated[int | None, Form(description="Only if this is the newest; 0 for none.")] = None,
+        int_id: Annotated[int | None, Form(description="vLLM's number for the adapter.")] = None,
+        partial: Annotated[bool, Form(description="Accept tensors that don't cover target_modules.")] = False,
         *,
         http: Request,
     ) -> dict[str, Any]:
@@ -123,56 +137,57 @@ def _adapter_routes(gateway: Gateway) -> APIRouter:
         options = validated(PublishOptions, step=step, keep=keep, if_version=if_version, int_id=int_id)
         text = None if config is None else await config.read()
         limit = gateway.config.max_adapter_bytes
-        adapter = await asyncio.to_thread(
+        reading = asyncio.to_thread(
             read_upload, weights.file, text, table=gateway.card.table, partial=partial, max_bytes=limit
         )
+        adapter = await read(name, reading)
         return await gateway.publish(name, adapter, options) | {"notes": adapter.notes}
 
-    @router.get("/v1/adapters")
+    @router.get("/v1/adapters", **gives(replies.Adapters))
     async def list_adapters() -> dict[str, Any]:
         """The newest version of every name."""
         return {"data": (await gateway.status())["adapters"]}
 
-    @router.get("/v1/adapters/{name}")
-    async def get_adapter(name: str) -> dict[str, Any]:
-        """The newest version of one name."""
-        return dict(await gateway.ask("adapter", name))
+    @router.get("/v1/adapters/{name}", **gives(replies.Adapter))
+    async def get_adapter(name: Name, version: int | None = None) -> dict[str, Any]:
+        """One version of a name; by default the newest."""
+        return dict(await gateway.ask("adapter", name, version))
 
-    @router.delete("/v1/adapters/{name}")
-    async def remove(name: str) -> dict[str, Any]:
+    @router.delete("/v1/adapters/{name}", **gives(replies.Removed))
+    async def remove(name: Name) -> dict[str, Any]:
         """Removes a name. Running requests finish, and its version numbers are never used again."""
         await gateway.ask("remove", name)
         return {"name": name, "deleted": True}
 
-    @router.put("/v1/adapters/{name}/pin")
-    async def pin(name: str) -> dict[str, Any]:
+    @router.put("/v1/adapters/{name}/pin", **gives(replies.Pinned))
+    async def pin(name: Name) -> dict[str, Any]:
         """Keeps the name's newest version in every replica's cache."""
         await gateway.ask("pin", name, True)
         return {"name": name, "pinned": True}
 
-    @router.delete("/v1/adapters/{name}/pin")
-    async def unpin(name: str) -> dict[str, Any]:
+    @router.delete("/v1/adapters/{name}/pin", **gives(replies.Pinned))
+    async def unpin(name: Name) -> dict[str, Any]:
         """Lets replicas evict the name again."""
         await gateway.ask("pin", name, False)
         return {"name": name, "pinned": False}
 
-    @router.put("/v1/adapters/{name}/holds/{key}")
-    async def hold(name: str, key: Key, version: int, digest: str | None = None) -> dict[str, Any]:
+    @router.put("/v1/adapters/{name}/holds/{key}", **gives(replies.Held))
+    async def hold(name: Name, key: Key, version: int, digest: str | None = None) -> dict[str, Any]:
         """Keeps a version available while newer ones are published. Repeat it within `seconds`."""
         await gateway.ask("hold", key, validated(Lora, name=name, version=version, digest=digest))
         return {"seconds": gateway.config.lease_seconds}
 
-    @router.delete("/v1/adapters/{name}/holds/{key}")
-    async def release(name: str, key: Key) -> dict[str, Any]:
+    @router.delete("/v1/adapters/{name}/holds/{key}", **gives(replies.Released))
+    async def release(name: Name, key: Key) -> dict[str, Any]:
         """Ends a hold."""
         await gateway.ask("release", key)
         return {"name": name, "released": True}
 
-    @router.post("/v1/load_lora_adapter")
+    @router.post("/v1/load_lora_adapter", **gives(replies.Adapter))
     async def load_lora_adapter(body: LoadBody) -> dict[str, Any]:
         """vLLM's route: publishes the adapter at a path under one of the service's `lora_dirs`."""
         name = check_name(body.lora_name)
-        adapter = await gateway.read(paths.allowed(body.lora_path, gateway.config.lora_dirs))
+        adapter = await read(name, gateway.read(paths.allowed(body.lora_path, gateway.config.lora_dirs)))
         try:
             return await gateway.publish(name, adapter, PublishOptions(if_version=None if body.load_inplace else 0))
         except ConflictError:
@@ -180,7 +195,7 @@ def _adapter_routes(gateway: Gateway) -> APIRouter:
                 f"{name} is loaded already; set load_inplace to replace it", "lora_name"
             ) from None
 
-    @router.post("/v1/unload_lora_adapter")
+    @router.post("/v1/unload_lora_adapter", **gives(replies.Removed))
     async def unload_lora_adapter(body: UnloadBody) -> dict[str, Any]:
         """vLLM's route: removes a name."""
         return await remove(body.lora_name)
@@ -191,34 +206,45 @@ def _adapter_routes(gateway: Gateway) -> APIRouter:
 def _service_routes(gateway: Gateway, info: dict[str, Any]) -> APIRouter:
     router = APIRouter()
 
-    @router.post("/v1/sleep")
+    @router.post("/v1/sleep", **gives(replies.InMode))
     async def sleep(timeout: Timeout = None) -> dict[str, Any]:
         """Finishes the admitted work and frees the accelerators. Publishing still works; sampling is refused."""
         await gateway.sleep(timeout)
         return {"mode": "asleep"}
 
-    @router.post("/v1/wake")
+    @router.post("/v1/wake", **gives(replies.InMode))
     async def wake(timeout: Timeout = None) -> dict[str, Any]:
         """Undoes `sleep`."""
         await gateway.wake(timeout)
         return {"mode": "awake"}
 
-    @router.get("/v1/replicas")
+    @router.get("/v1/replicas", **gives(replies.Replicas))
     async def replicas() -> dict[str, Any]:
         """The live workers, and the versions that each has cached."""
         return {"data": (await gateway.status())["replicas"]}
 
-    @router.get("/v1/status")
+    @router.get("/v1/status", **gives(replies.Status))
     async def status() -> dict[str, Any]:
         """Replicas, adapters, queue and counters in one reply."""
         return await gateway.status()
 
-    @router.get("/v1/service")
+    @router.get("/v1/service", **gives(replies.Service))
     async def service() -> dict[str, Any]:
         """What the model takes, its defaults, and the layers that an adapter may target."""
         return info
 
-    @router.get("/health")
+    @router.get("/metrics", response_class=PlainTextResponse)
+    async def read_metrics() -> Response:
+        """The `rlserve_` series in Prometheus' text format."""
+        return Response(metrics.exposition(await gateway.status(timeout=5)), media_type="text/plain; version=0.0.4")
+
+    return router
+
+
+def _health_route(gateway: Gateway) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/health", responses={200: {"model": replies.Health}, 503: {"model": replies.Health}})
     async def health() -> Response:
         """200 while any replica can serve, once woken or started by the autoscaler. It needs no key."""
         try:
