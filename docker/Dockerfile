@@ -1,0 +1,34 @@
+# From the repository's root:
+#   docker build -f docker/Dockerfile -t rlserve:cuda .
+#   docker build -f docker/Dockerfile -t rlserve:cpu --build-arg TORCH_INDEX_URL=URL_OF_TORCH_CPU_WHEELS .
+# Torch's default wheels bring their own CUDA libraries, so both start from plain Python.
+FROM python:3.11-slim-bookworm
+
+# torch.compile needs a compiler when it runs, and KubeRay's probes call wget.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends g++ wget \
+    && rm -rf /var/lib/apt/lists/*
+
+ARG TORCH_VERSION=2.13.0
+ARG TORCH_INDEX_URL=""
+RUN pip install --no-cache-dir ${TORCH_INDEX_URL:+"--index-url=$TORCH_INDEX_URL"} "torch==$TORCH_VERSION"
+
+COPY pyproject.toml README.md /src/
+COPY rlserve /src/rlserve
+RUN pip install --no-cache-dir /src \
+    && rm -rf /src \
+    && useradd --create-home --uid 1000 rlserve \
+    && install -d -o rlserve -g rlserve /state /home/rlserve/.cache
+
+USER 1000
+WORKDIR /home/rlserve
+ENV RAY_USAGE_STATS_ENABLED=0
+EXPOSE 8000
+
+# The start period covers a model's first download.
+HEALTHCHECK --interval=15s --timeout=10s --start-period=30m \
+    CMD ["wget", "--quiet", "--no-proxy", "--output-document=-", "http://127.0.0.1:8000/health"]
+
+# It listens beyond the container's loopback, so it starts only with RLSERVE_API_KEY set.
+ENTRYPOINT ["rlserve", "serve", "--host", "0.0.0.0", "--state-dir", "/state"]

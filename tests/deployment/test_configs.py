@@ -1,0 +1,62 @@
+"""The shipped files, checked by the programs that read them wherever no container is needed."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+from ray.serve.schema import ServeDeploySchema
+
+from rlserve.config import ServeConfig, parse, read_yaml
+from rlserve.errors import ConfigError
+from rlserve.serving.app import build
+from rlserve.serving.metrics import SERIES
+
+ROOT = Path(__file__).parents[2]
+
+
+def serve_configs():
+    _, service = yaml.safe_load_all((ROOT / "configs/kuberay/rayservice.yaml").read_text())
+    files = {path.name: read_yaml(path) for path in (ROOT / "configs/serve").glob("*.yaml")}
+    return files | {"rayservice.yaml": yaml.safe_load(service["spec"]["serveConfigV2"])}
+
+
+@pytest.mark.parametrize("file", sorted(serve_configs()))
+def test_serve_configs_parse(file):
+    [application] = ServeDeploySchema.model_validate(serve_configs()[file]).applications
+    assert application.import_path == f"{build.__module__}:{build.__name__}"
+    parse(ServeConfig, application.args)
+
+
+@pytest.mark.parametrize(("name", "instead"), [("api_key", "RLSERVE_API_KEY"), ("host", "http_options.host")])
+def test_what_doesnt_belong_in_a_serve_config_is_refused(name, instead):
+    with pytest.raises(ConfigError, match=instead):
+        build({"model": "org/model", name: "value"})
+
+
+def test_compose_mounts_files_that_exist_and_publishes_on_loopback():
+    for service in read_yaml(ROOT / "docker/compose.yaml")["services"].values():
+        assert all(port.startswith("127.0.0.1:") for port in service["ports"])
+        sources = [volume.split(":")[0] for volume in service["volumes"] if volume.startswith(".")]
+        assert all((ROOT / "docker" / source).is_file() for source in sources)
+
+
+def test_the_manual_lists_every_series():
+    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/monitoring.md").read_text(encoding="utf-8")))
+    assert {series.name for series in SERIES} <= listed
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus")
+@pytest.mark.parametrize(
+    "command",
+    [
+        "check config configs/monitoring/prometheus.yml",
+        "check config --syntax-only docker/prometheus.yml",
+        "test rules tests/deployment/alert_cases.yml",
+    ],
+)
+def test_promtool_passes(command):
+    done = subprocess.run(["promtool", *command.split()], cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stdout + done.stderr
