@@ -1,7 +1,7 @@
 # A pretrained CIFAR-10 model learns to make images that are small as JPEGs, on two CPU cores.
 model: google/ddpm-cifar10-32
 reward: compressibility
-steps: 12
+steps: 8
 dtype: float32
 
 service:

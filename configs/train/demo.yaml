@@ -1,7 +1,7 @@
 # A pretrained CIFAR-10 model learns to paint red, on two CPU cores. `scripts/demo` runs this.
 model: google/ddpm-cifar10-32
 reward: color:red
-steps: 10
+steps: 6
 dtype: float32
 
 service:
