@@ -31,11 +31,6 @@ log = logging.getLogger("rlserve")
 _UNCONFIRMED = 4  # copies of adapters that may wait to be sent before `publish` waits too
 
 
-def _report_failure(future: Future[Policy]) -> None:
-    if not future.cancelled() and (error := future.exception()):
-        log.error("a publish failed, and the version before it is still served: %s", error)
-
-
 class Client:
     """Made by `rlserve.connect` or `rlserve.launch`. Threads and event loops may share one."""
 
@@ -43,7 +38,7 @@ class Client:
         self._link, self._transport, self._stop = link, link.transport, stop
         self._table = LayerTable.from_json(link.info["table"])
         self._address = Address(link.info["url"], link.info["name"], link.info["session"])
-        self._unconfirmed: list[Future[Policy]] = []
+        self._unconfirmed: dict[Future[Policy], str] = {}  # the publishes under way in order, and their names
         self._ordering = threading.Lock()
         self.url: str = link.info["url"]
         self.model: str = link.info["model"]
@@ -60,11 +55,11 @@ class Client:
         tensors have been copied when this returns. With `wait=False` that is all, and the policy comes as a future.
         Further options: `step`, `keep`, `if_version`, `partial`, `adapter_name` and `timeout`.
         """
-        wait_all(self._unconfirmed[: 1 - _UNCONFIRMED])
+        wait_all(list(self._unconfirmed)[: 1 - _UNCONFIRMED])
         future = self._begin_publish(name, source, **options)
         if wait:
             return future.result()
-        future.add_done_callback(_report_failure)  # nobody may ever look at it
+        self._link.follow(name, future)
         return future
 
     async def publish_async(self, name: str, source: Any, **options: Any) -> Policy:
@@ -88,19 +83,17 @@ class Client:
             source, config=config, table=self._table, partial=partial, adapter_name=adapter_name, **limits
         )
         with self._ordering:
-            future = submit(self._send(name, adapter, settings, seconds, self._link.publishing.get(name)))
-            self._link.publishing[name] = future
-            self._unconfirmed.append(future)
-        future.add_done_callback(lambda _: self._published(name, future))
+            earlier = [each for each, its_name in self._unconfirmed.copy().items() if its_name == name]
+            future = submit(self._send(name, adapter, settings, seconds, earlier))
+            self._unconfirmed[future] = name
+        future.add_done_callback(self._unconfirmed.pop)
         return future
 
     async def _send(
-        self, name: str, adapter: Adapter, options: PublishOptions, timeout: float, previous: Future[Any] | None
+        self, name: str, adapter: Adapter, options: PublishOptions, timeout: float, earlier: list[Future[Policy]]
     ) -> Policy:
-        if previous is not None:  # a later step must not be overtaken by an earlier one
-            await asyncio.wait([earlier := asyncio.wrap_future(previous)])
-            if not earlier.cancelled():
-                earlier.exception()  # its own caller hears of it
+        # A later step must not be overtaken by an earlier one, whose own caller hears if it fails.
+        await asyncio.shield(asyncio.gather(*map(asyncio.wrap_future, earlier), return_exceptions=True))
         record = await self._link.call(
             f"{name} to be published", lambda: self._transport.publish(name, adapter, options), timeout
         )
@@ -111,12 +104,6 @@ class Client:
                 "%s v%d has the same weights as the version before: is the trainer learning?", name, record["version"]
             )
         return self._policy(record)
-
-    def _published(self, name: str, future: Future[Policy]) -> None:
-        with self._ordering:
-            self._unconfirmed.remove(future)
-            if self._link.publishing.get(name) is future:
-                del self._link.publishing[name]
 
     def _policy(self, record: Record) -> Policy:
         fields = {key: record[key] for key in ("name", "version", "digest", "step", "unchanged")}

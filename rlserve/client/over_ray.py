@@ -13,12 +13,17 @@ from rlserve.client.transport import Record
 from rlserve.diffusion import packing
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest
-from rlserve.errors import UnavailableError
+from rlserve.errors import RLServeError, UnavailableError
 from rlserve.lora import Adapter
 from rlserve.serving import rpc
 from rlserve.serving.messages import Lora, Parcel
 from rlserve.serving.versions import PublishOptions
 from rlserve.waiting import all_of
+
+
+def _require_ray() -> None:
+    if not ray.is_initialized():  # Ray would start a cluster of its own
+        raise RLServeError("this process has left the service's Ray cluster")
 
 
 class RayTransport:
@@ -31,8 +36,7 @@ class RayTransport:
 
     @staticmethod
     async def _call(handle: Any, method: str, *args: Any) -> Any:
-        if not ray.is_initialized():  # Ray would start a cluster of its own
-            raise UnavailableError("this process has left the Ray cluster")
+        _require_ray()
         return await rpc.call(handle, method, *args)
 
     async def info(self) -> Record:
@@ -42,6 +46,7 @@ class RayTransport:
         return dict(await self._call(self._ingress, "status"))
 
     async def publish(self, name: str, adapter: Adapter, options: PublishOptions) -> Record:
+        _require_ray()
         parcel = [await rpc.put(Parcel.of(adapter))]
         return dict(await self._call(self._publisher, "publish", name, parcel, options))
 

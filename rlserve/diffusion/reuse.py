@@ -6,10 +6,11 @@ import contextlib
 import weakref
 from collections import Counter
 from collections.abc import Hashable
+from typing import Any
 
 from cachetools import LRUCache
 
-from rlserve.diffusion.families.base import Conditioning, Family
+from rlserve.diffusion.families.base import Conditioning
 from rlserve.diffusion.jobs import Job
 from rlserve.diffusion.plan import Group, fingerprint
 from rlserve.diffusion.rows import Path, RolloutRow
@@ -21,7 +22,7 @@ _ENTRY_BYTES = 4096  # what an entry costs beside its tensors, so that tiny ones
 
 
 class Prompts:
-    def __init__(self, family: Family, manager: DiffusionLoRAManager, max_bytes: int, counts: Counter[str]) -> None:
+    def __init__(self, family: Any, manager: DiffusionLoRAManager, max_bytes: int, counts: Counter[str]) -> None:
         self._family, self._manager, self._counts = family, manager, counts
         self.cache: LRUCache[Hashable, Conditioning] = LRUCache(
             max_bytes, lambda each: _ENTRY_BYTES + sum(tensor.untyped_storage().nbytes() for tensor in each.values())

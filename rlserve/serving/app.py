@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from ray import serve
-from ray.serve.config import RequestRouterConfig
 
 from rlserve.config import KEY_VARIABLES, ServeConfig, parse
 from rlserve.errors import ConfigError
@@ -61,7 +60,7 @@ def bind(config: ServeConfig, card: Card) -> serve.Application:
     workers = serve.deployment(
         Worker,
         name=rpc.WORKER,
-        request_router_config=RequestRouterConfig(request_router_class="rlserve.serving.router.PreferenceRouter"),
+        request_router_config={"request_router_class": "rlserve.serving.router.PreferenceRouter"},
         **_scaling(config),
         **placement(config),
         **common,

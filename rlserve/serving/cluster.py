@@ -35,6 +35,13 @@ def session() -> str:
     return str(ray.get_runtime_context().get_session_name())
 
 
+def serve_client() -> Any:
+    """Serve's own client, or None before Serve starts. No public call gives its HTTP options or its routes."""
+    from ray.serve.context import _get_global_client
+
+    return _get_global_client(raise_if_no_controller_running=False)
+
+
 def scratch_path(config: ServeConfig) -> Path:
     """The same for every replica and every redeployment of an application, for as long as the cluster lives."""
     return Path(tempfile.gettempdir()) / f"rlserve-{config.name}-{session()}"

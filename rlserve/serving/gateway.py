@@ -135,17 +135,17 @@ class Gateway:
         deaths = 0
         while True:
             # Suspects run one at a time, so that a request isn't blamed for dying beside the guilty one.
-            async with self._suspects if deaths == _MAX_DEATHS - 1 else contextlib.nullcontext():
-                async with self._loads.place(plan, replicas, whole) as replica:
-                    try:
-                        [piece] = await rpc.call(self._workers, "run", plan, version, prefer=replica)
-                        return await rpc.get(piece) if fetch else piece
-                    except BusyError:
-                        await asyncio.sleep(0.25)
-                    except UnavailableError as error:
-                        if (deaths := deaths + 1) == _MAX_DEATHS:
-                            raise SampleError(f"{deaths} replicas failed while running this request: {error}") from None
-                        rpc.log.warning(f"retrying {len(plan)} samples: {error}")
+            alone = self._suspects if deaths == _MAX_DEATHS - 1 else contextlib.nullcontext()
+            async with alone, self._loads.place(plan, replicas, whole) as replica:
+                try:
+                    [piece] = await rpc.call(self._workers, "run", plan, version, prefer=replica)
+                    return await rpc.get(piece) if fetch else piece
+                except BusyError:
+                    await asyncio.sleep(0.25)
+                except UnavailableError as error:
+                    if (deaths := deaths + 1) == _MAX_DEATHS:
+                        raise SampleError(f"{deaths} replicas failed while running this request: {error}") from None
+                    rpc.log.warning(f"retrying {len(plan)} samples: {error}")
             replicas = [each for each in replicas if each != replica]
 
     @contextlib.contextmanager
@@ -191,6 +191,8 @@ class Gateway:
         return {
             "name": self.config.name,
             "model": self.config.model,
+            "min_replicas": self.config.replicas,
+            "samples_per_second": self._admission.samples_per_second(),
             **own,
             **await self.ask("status", timeout=timeout),
         }

@@ -10,16 +10,18 @@ from ray import serve
 
 from rlserve.config import ServeConfig
 from rlserve.serving.access import Keys, check_exposure
-from rlserve.serving.cluster import session
+from rlserve.serving.cluster import serve_client, session
 from rlserve.serving.gateway import Gateway
 from rlserve.serving.http.routes import build_routes
 from rlserve.serving.messages import Card
+from rlserve.serving.metrics import export_to_ray
 from rlserve.serving.rpc import endpoint
+from rlserve.waiting import spawn
 
 
 def listening_on() -> tuple[str, int] | None:
     """Where Serve really listens. One that is already running ignores any new host and port."""
-    client = serve.context._get_global_client(raise_if_no_controller_running=False)
+    client = serve_client()
     return None if client is None else (client.http_config.host or "127.0.0.1", client.http_config.port)
 
 
@@ -45,6 +47,7 @@ class Ingress:
             "url": url_of(host, port, config.route_prefix),
             **config.model_dump(include={"lease_seconds", "request_timeout", "max_adapter_bytes"}),
         }
+        spawn(export_to_ray(self._gateway.status))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return build_routes(self._gateway, self._keys, self._info)

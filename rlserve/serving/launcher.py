@@ -113,7 +113,7 @@ def _start_serve(config: ServeConfig) -> bool:
 
 def _check_unused(config: ServeConfig) -> None:
     """Serve would silently replace an application of the same name."""
-    for name, details in serve.context._get_global_client().get_serve_details()["applications"].items():
+    for name, details in cluster.serve_client().get_serve_details()["applications"].items():
         if name == config.name:
             raise ConfigError(
                 f"an application named {name!r} is running: connect to it, or choose another name", "name"
@@ -159,5 +159,5 @@ def _stop_idle_serve() -> None:
 def _forget_serve() -> None:
     """The whole cluster is about to end, which is quicker than draining it."""
     if ray.is_initialized():
-        serve.context._get_global_client().shutdown_cached_handles()
+        cluster.serve_client().shutdown_cached_handles()
     serve.context._disconnect()

@@ -123,5 +123,5 @@ class News(NamedTuple):
     cursor: Cursor
     mode: Mode
     live: set[str]  # digests; any other can be freed
-    pinned: set[str]
+    pinned: dict[str, str]  # each pinned name's newest digest
     wanted: list[tuple[Version, Any]]  # the newest versions, each with its reference if the publisher has one

@@ -65,10 +65,15 @@ class Publisher:
             # A caller that gives up must not stop a commit half-way.
             version = await asyncio.shield(spawn(self._publish(check_name(name), parcel[0], options, source, lease)))
         except RLServeError as error:
-            self._counts["refused"] += 1
-            log.warning(json.dumps({"event": "publish_refused", "name": name, "error": error.message}))
+            await self.refused(name, error.message)
             raise
         return self._record(version)
+
+    @endpoint
+    async def refused(self, name: str, reason: str) -> None:
+        """The ingress reports here too, for files that it couldn't read."""
+        self._counts["refused"] += 1
+        log.warning(json.dumps({"event": "publish_refused", "name": name, "error": reason}))
 
     async def _publish(
         self, name: str, ref: Any, options: PublishOptions, source: str | None = None, lease: str | None = None
@@ -87,12 +92,14 @@ class Publisher:
                 # Workers cache by digest, so they can fetch while the disk is written: no request names it yet.
                 self._shelf.keep(version, ref)
                 self._staged = [version]
-                self._fleet.announce()
+                self._fleet.announce(publish=True)
             cursor = self._fleet.cursor
             try:
                 await self._commit(entry, adapter if new else None)
             finally:
                 self._staged = []
+            if new and entry.pinned:
+                cursor = self._fleet.announce()  # the pin moves to the new version
             if lease:
                 self._versions.lease(lease, version)
         stored = time.perf_counter()
@@ -225,7 +232,7 @@ class Publisher:
             self._fleet.cursor,
             self._mode,
             live={version.digest for version in (*self._versions.held(), *self._staged)},
-            pinned={version.digest for version in pinned},
+            pinned={version.name: version.digest for version in pinned},
             wanted=[(each, self._shelf.cached(each)) for each in wanted if each.digest not in report.digests],
         )
 
@@ -253,8 +260,8 @@ class Publisher:
                 raise DeadlineError(f"waited {timeout:g} s for replicas {', '.join(late())} to be {mode}")
 
     @endpoint
-    async def adapter(self, name: str) -> dict[str, Any]:
-        return self._record(self._versions.entry(name).kept[-1])
+    async def adapter(self, name: str, version: int | None = None) -> dict[str, Any]:
+        return self._record(self._versions.resolve(name, version))
 
     @endpoint
     async def status(self) -> dict[str, Any]:
@@ -262,7 +269,7 @@ class Publisher:
         return {
             "mode": self._mode,
             "adapters": [self._record(version) for version in self._versions.newest()],
-            "replicas": [replica_record(report, self._versions) for report in self._fleet.reports()],
+            "replicas": [replica_record(each, self._versions, self._fleet.lag(each)) for each in self._fleet.reports()],
             "leases": sum(not key.startswith("restart/") for key in self._versions.leases),
             "publishes": {key: self._counts[key] for key in ("published", "unchanged", "refused", "bytes", "fetches")},
             "sync_seconds": {phase: self._seconds[phase] for phase in ("validate", "store", "confirm")},

@@ -9,8 +9,9 @@ from typing import Any
 from cachetools import LRUCache
 
 from rlserve.config import ServeConfig
-from rlserve.errors import AdapterError, RLServeError, StorageError, TooLargeError
+from rlserve.errors import RLServeError, StorageError, TooLargeError
 from rlserve.lora import Adapter
+from rlserve.lora.slots import check_rank
 from rlserve.lora.table import LayerTable
 from rlserve.serving import rpc
 from rlserve.serving.messages import Parcel
@@ -34,9 +35,8 @@ class Shelf:
             if adapter.nbytes > (limit := getattr(config, setting)):
                 raise TooLargeError(f"the adapter has {adapter.nbytes:,} bytes; {setting} is {limit:,}")
         self._table.check(adapter)
-        widest = max(adapter.manifest, key=lambda layer: layer.rank)
-        if config.compile and widest.rank > config.max_lora_rank:
-            raise AdapterError(f"{widest.name} has rank {widest.rank}; max_lora_rank is {config.max_lora_rank}")
+        if config.compile:
+            check_rank(adapter, config.max_lora_rank)
         adapter.check_finite()
         _ = adapter.digest  # here, off the event loop
 

@@ -72,7 +72,7 @@ class Store:
             if index.exists():
                 with _reading(index):
                     entry = _ENTRY.validate_json(index.read_bytes())
-                    if {each.name for each in (entry, *entry.kept, *entry.retired)} != {folder.name}:
+                    if {entry.name, *(each.name for each in (*entry.kept, *entry.retired))} != {folder.name}:
                         raise ValueError(f"it belongs to the adapter {entry.name!r}")
                 entry = replace(entry, retired=tuple(each for each in entry.retired if self.folder(each).exists()))
                 entries.append(entry)

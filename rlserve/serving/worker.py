@@ -15,8 +15,9 @@ from ray import serve
 from rlserve.config import ServeConfig
 from rlserve.diffusion import packing
 from rlserve.diffusion.plan import Plan
-from rlserve.errors import BusyError, RLServeError, UnavailableError
+from rlserve.errors import BusyError, CacheFullError, RLServeError, UnavailableError
 from rlserve.lora import Adapter
+from rlserve.lora.packing import host_buffer
 from rlserve.serving import rpc
 from rlserve.serving.devices import claim_device, torch_threads
 from rlserve.serving.messages import Cursor, News, Report
@@ -41,7 +42,8 @@ class Worker:
         self._engine: Engine | None = None
         self._cursor: Cursor | None = None
         self._offered: set[str] = set()
-        self._loads = 0
+        self._pins: dict[str, str] = {}
+        self._loads = self._hits = 0
         self._loading: dict[str, asyncio.Task[Adapter]] = {}
         self._awake = asyncio.Event()
 
@@ -87,6 +89,11 @@ class Worker:
                 break
             except BusyError:  # every cached adapter is in use
                 await asyncio.sleep(0.02)
+            except CacheFullError:
+                if version is None or self._pins.get(version.name, version.digest) == version.digest:
+                    raise
+                # Another version of a pinned name takes that name's place, so a publish never fails a request.
+                self._pin(self._pins | {version.name: version.digest})
         batch = await asyncio.wrap_future(future)
         if version is not None:
             batch = replace(batch, name=version.name, version=version.version, step=version.step)
@@ -98,6 +105,7 @@ class Worker:
         cache = self.engine.manager.cache
         if (adapter := cache.acquire(version.digest)) is not None:
             cache.release(version.digest)
+            self._hits += 1
             return adapter
         if version.digest not in self._loading:  # one fetch, however many requests wait for it
             self._loading[version.digest] = spawn(self._fetch(version, ref))
@@ -124,9 +132,9 @@ class Worker:
 
     def _install(self, shared: Adapter) -> Adapter:
         # A copy, so that a full cache never pins the object store.
-        adapter = Adapter(shared.buffer.clone(), shared.manifest, shared.digest)
+        adapter = Adapter(host_buffer(shared.nbytes).copy_(shared.buffer), shared.manifest, shared.digest)
         self._loads += 1
-        with contextlib.suppress(BusyError):  # then it waits beside the cache for a request to end
+        with contextlib.suppress(BusyError, CacheFullError):  # `run` deals with a full cache
             self.engine.manager.cache.put(adapter)
             if self._awake.is_set():
                 self.engine.manager.prepare(adapter)
@@ -156,20 +164,24 @@ class Worker:
 
     async def _apply(self, news: News) -> None:
         cache = self.engine.manager.cache
-        cache.set_pinned(news.pinned)
+        self._pin(news.pinned)
         for digest in set(cache.digests()) - news.live:
             cache.discard(digest)
         await self._set_awake(news.mode != "asleep")
         self._offered &= news.live
         for version, ref in reversed(news.wanted):
             # Each version is loaded ahead only once: one that was evicted comes back when a request names it.
-            if version.digest not in self._offered or version.digest in news.pinned:
+            if version.digest not in self._offered or version.name in news.pinned:
                 self._offered.add(version.digest)
                 try:
                     await within(_POLL_TIMEOUT, "an adapter", self._adapter(version, ref))
                 except RLServeError as error:
                     log.warning(f"didn't load version {version.version} of {version.name} ahead: {error}")
         self._cursor = news.cursor
+
+    def _pin(self, pins: dict[str, str]) -> None:
+        self._pins = pins
+        self.engine.manager.cache.set_pinned(pins.values())
 
     async def _set_awake(self, awake: bool) -> None:
         if awake and not self._awake.is_set():
@@ -189,7 +201,7 @@ class Worker:
         details |= {
             "device": engine.device.type,
             "dtype": engine.dtype,
-            "counts": {**engine.counts, "adapter_loads": self._loads},
+            "counts": {**engine.counts, "adapter_loads": self._loads, "adapter_hits": self._hits},
             "adapter_bytes": engine.manager.cache.nbytes,
             "error": engine.failure,
         }

@@ -55,7 +55,8 @@ def test_log_probs_are_the_trainers(client, name, guidance, window):
     options = QUICK | {"steps": 5, "guidance_scale": guidance, "window": window, "noise_level": 0.6}
     batch = client.publish(name, reference.model).rollout(prompts, n=4, seed=3, **options)
     pipe.scheduler.set_timesteps(5)
-    assert torch.equal(batch.sigmas, sigmas := pipe.scheduler.sigmas)
+    sigmas = pipe.scheduler.sigmas
+    assert torch.equal(batch.sigmas, sigmas)
     with torch.no_grad():
         rows = [prompt for prompt in prompts for _ in range(4)]
         text, no_text, pooled, no_pooled = pipe.encode_prompt(rows, None, None, max_sequence_length=16)

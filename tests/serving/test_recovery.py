@@ -13,6 +13,7 @@ import torch
 import rlserve
 from rlserve import errors
 from tests import toys
+from tests.chaos import Chaos
 from tests.service import QUICK, Reference, Traffic, difference, eventually, inside_worker, kill, whole
 
 
@@ -81,6 +82,10 @@ class TestASmallService:
         for refused in (lambda: small.pin("p2"), lambda: policies[2].generate("a", **QUICK)):
             with pytest.raises(errors.CacheFullError, match="pinned"):
                 refused()
+        with policies[0].hold():
+            newer = small.publish("p0", references[2].model)
+            for policy, reference in [(newer, references[2]), (policies[0], references[0])] * 2:
+                assert difference(policy.generate("a", seed=1, **QUICK)[0], reference.image("a", 1)) <= 1
         small.pin("p0", False)
         small.pin("p1", False)
 
@@ -106,7 +111,7 @@ class TestASmallService:
             engine.family.predict = lambda *args: threading.Event().wait()
 
         # A trainer that has exited takes its object with it, so the next replica needs the publisher's copy.
-        reference = Reference(6, rank=256, alpha=64)
+        reference = Reference(6, rank=256, alpha=300)
         reference.model.save_pretrained(tmp_path)
         trainer = ray.remote(num_cpus=0, max_calls=1)(lambda: rlserve.connect(name="small").publish("gone", tmp_path))
         policy = ray.get(trainer.remote(), timeout=120)
@@ -174,3 +179,11 @@ def test_it_scales_from_zero_and_restarts_asleep(launch, tmp_path):
         )
         client.wake()
         assert difference(policy.generate(seed=1, steps=3)[0], expected) <= 1
+
+
+@pytest.mark.slow
+def test_a_short_round_of_chaos(service):
+    found = Chaos(service, "rlserve", seed=1).run(publishes=100, images=300, kills=2)
+    assert found["publishes"] == 130
+    assert sum(count for key, count in found.items() if key.endswith("kills")) == 2
+    assert found["spilled bytes"] == 0
