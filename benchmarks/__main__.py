@@ -1,0 +1,38 @@
+import argparse
+import importlib
+import os
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+LOCAL = ["branch", "memory", "engine"]
+SERVED = ["sync", "rollout", "http", "overload"]
+
+
+def main():
+    parser = argparse.ArgumentParser("scripts/bench")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(LOCAL + SERVED)}")
+    parser.add_argument("--rounds", type=int, default=5, help="quick measurements take a multiple of this")
+    parser.add_argument("--omni-python", metavar="PATH", help="a Python that has vLLM-Omni, if this one doesn't")
+    args = parser.parse_args()
+    if unknown := set(args.names) - {*LOCAL, *SERVED}:
+        parser.error(f"no benchmark is named {unknown.pop()}")
+    os.environ.update(TRANSFORMERS_VERBOSITY="error", DIFFUSERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    import torch
+
+    gpu = torch.cuda.is_available()
+    names = args.names or (["branch", "engine"] if gpu else ["branch", "memory", *SERVED])
+    print(f"torch {torch.__version__} on {torch.cuda.get_device_name() if gpu else f'{os.cpu_count()} CPU cores'}")
+    with ExitStack() as stack:
+        folder, cluster = Path(stack.enter_context(tempfile.TemporaryDirectory())), False
+        for name in sorted(names, key=lambda name: name in SERVED):
+            if name in SERVED and not cluster:
+                from rlserve.serving.cluster import private
+
+                stack.enter_context(private(dashboard=False))
+                cluster = True
+            print(f"\n{name}", flush=True)
+            importlib.import_module(f"benchmarks.{name}").run(folder / name, args)
+
+
+main()
