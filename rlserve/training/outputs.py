@@ -107,7 +107,8 @@ class Run:
         (self._out / RESULT).unlink(missing_ok=True)
         path = self._out / METRICS
         lines = path.read_text(errors="replace").splitlines() if path.exists() else []
-        kept, later = [], []
+        kept: list[str] = []
+        later: list[str] = []
         for line in lines:
             try:
                 stays = (record := json.loads(line))["step"] <= self.start
