@@ -4,7 +4,6 @@ One service serves the whole module, since each takes long to start: the last te
 """
 
 import asyncio
-import contextlib
 
 import httpx
 import pytest
@@ -44,6 +43,8 @@ class Job:
             "nnodes": int(separate),
             "n_gpus_per_node": 2,
             "tensor_model_parallel_size": 1,
+            "data_parallel_size": 1,
+            "pipeline_model_parallel_size": 1,
             "disable_log_stats": True,
             "engine_kwargs": {"rlserve": options},
             "checkpoint_engine": {"_target_": "verl.workers.config.CheckpointEngineConfig"},
@@ -234,17 +235,13 @@ def test_a_job_on_separate_gpus_syncs_through_the_checkpoint_engine(attached):
         assert attached.get("/v1/adapters/policy")["version"] == first + step + 1
 
 
-def test_two_jobs_cant_share_a_name_unnoticed(attached):
+def test_another_job_on_the_same_name_and_then_a_dead_service(attached):
     attached.sync(Reference(seed=12).model, 2, "engine")
     with rlserve.connect(attached.url) as client:
         client.publish("policy", Reference(seed=13).model)
     with pytest.raises(errors.ConflictError, match="another job"):
         attached.sync(Reference(seed=14).model, 3, "engine")
 
-
-def test_a_dead_service_fails_the_job(attached):
-    with contextlib.suppress(errors.ConflictError):
-        attached.sync(Reference(seed=15).model, 4, "engine")
     attached.manager.resume_generation_replicas()
     serve.shutdown()
     with pytest.raises(errors.DeadlineError, match="can't reach rlserve"):

@@ -67,8 +67,10 @@ class Replica(RolloutReplica):
 
     async def launch_servers(self) -> None:
         # Detached, so that it is still there to stop the service when the job has died.
-        actor: Any = ray.remote(num_cpus=0, max_concurrency=_CONCURRENCY)(Server)
-        server = actor.options(name=server_name(), get_if_exists=True, lifetime="detached").remote(self._job)
+        actor: Any = ray.remote(Server)
+        server = actor.options(
+            name=server_name(), get_if_exists=True, lifetime="detached", num_cpus=0, max_concurrency=_CONCURRENCY
+        ).remote(self._job)
         url = await server.start.remote(self._shared, [server.lifeline.remote()])
         self.servers, self._server_handle = [server], server
         self._server_address = f"{url.partition('://')[2]}#{self.replica_rank}"  # verl's balancer keys on it
