@@ -5,7 +5,6 @@
 FROM python:3.11-slim-bookworm
 
 # torch.compile needs a compiler when it runs, and KubeRay's probes call wget.
-# hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends g++ wget \
     && rm -rf /var/lib/apt/lists/*

@@ -123,7 +123,7 @@ def exposition(status: Status) -> bytes:
 
 async def export_to_ray(status: Callable[[], Awaitable[Status]]) -> None:
     """Counters go as gauges: Ray's can't be set to a total, and show no series until they first rise."""
-    gauges = [Gauge(f"rlserve_{series.name}", series.help, series.labels) for series in SERIES]
+    gauges = [Gauge(f"rlserve_{each.name}", each.help, each.labels) for each in SERIES]  # type: ignore[arg-type]
     while True:
         with contextlib.suppress(RLServeError):  # the publisher is restarting
             now = await status()

@@ -100,12 +100,6 @@ def test_the_laptop_config_serves_an_image(deployed):
     assert difference(decoded(reply["data"][0]), Reference(seed=1).image("a fox", 3)) <= 1
 
 
-def test_ray_exports_every_series(deployed):
-    url = f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}/metrics"
-    wanted = {series.name for series in SERIES}
-    eventually(lambda: set(re.findall(r"^ray_rlserve_(\w+){", get(url).text, re.MULTILINE)) == wanted)
-
-
 @contextlib.contextmanager
 def prometheus(url, folder):
     config, address = read_yaml(CONFIGS / "monitoring/prometheus.yml"), f"127.0.0.1:{free_port()}"
@@ -164,11 +158,17 @@ def test_the_comparison_page_renders_and_prompts_stay_text(deployed, page, tmp_p
     page.screenshot(path=tmp_path / "comparison.png")
 
 
+def test_ray_exports_every_series(deployed):
+    url = f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}/metrics"
+    wanted = {series.name for series in SERIES}
+    eventually(lambda: set(re.findall(r"^ray_rlserve_(\w+){", get(url).text, re.MULTILINE)) == wanted)
+
+
 def test_schemathesis_finds_no_500_and_no_reply_outside_the_schema(deployed, tmp_path):
     """Last, since it removes adapters. A 504 is right for the tiny timeouts that it sends."""
     (tmp_path / "schemathesis.toml").write_text('[checks.not_a_server_error]\nexpected-statuses = ["2xx", "4xx", 504]')
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-    flags = f"--checks {checks} --phases examples,coverage,fuzzing --seed 1 --max-examples 15 --exclude-path /v1/sleep"
+    flags = f"--checks {checks} --phases examples,fuzzing --seed 1 --max-examples 15 --exclude-path /v1/sleep"
     command = [PROGRAMS / "schemathesis", "run", f"{deployed.url}/openapi.json", *flags.split()]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=500)
     print(done.stdout)

@@ -9,7 +9,7 @@ from rlserve.diffusion.request import MAX_SEED, ImageRequest, Text, validated
 from rlserve.errors import InvalidRequestError
 from rlserve.serving.messages import Lora
 
-_EXAMPLE = {"prompt": "a red fox", "size": "512x512", "seed": 0, "num_inference_steps": 20, "lora": {"name": "policy"}}
+_EXAMPLE: Any = {"prompt": "a red fox", "seed": 0, "num_inference_steps": 8, "lora": {"name": "policy"}}
 _SAME_NAME = {"n", "negative_prompt", "guidance_scale", "true_cfg_scale", "max_sequence_length", "flow_shift"}
 
 
