@@ -71,7 +71,7 @@ class RolloutSettings(Strict):
         return self
 
     def image_options(self) -> dict[str, Any]:
-        """The arguments that `generate` and `rollout` have in common."""
+        """The arguments that training and the grid have in common."""
         sizes = {"steps", "height", "width", "max_sequence_length", "flow_shift"}
         return self.model_dump(include=sizes | {"guidance_scale", "true_cfg_scale", "negative_prompt"})
 

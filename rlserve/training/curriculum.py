@@ -30,11 +30,14 @@ class Curriculum:
         }
 
     def grid(self) -> dict[str, Any]:
-        """The arguments for `generate` that make the before and after images."""
+        """The arguments for the before and after images.
+
+        They are a rollout without noise, since a model's own scheduler may need far more steps: DDPM's does.
+        """
         grid, rollout = self._config.grid, self._config.rollout
         prompts = [self.prompts[i % len(self.prompts)] for i in range(grid.images)]
         fixed = {"prompts": prompts, "seed": self._config.seed, "steps": grid.steps or rollout.steps}
-        return rollout.image_options() | fixed
+        return rollout.image_options() | fixed | {"sampler": rollout.sampler, "window": []}
 
     def _prompt(self, position: int) -> str:
         """Every prompt once, in a new order on each pass."""

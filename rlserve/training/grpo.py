@@ -72,7 +72,7 @@ def train(config: TrainConfig, out: Path) -> None:
 
             if ranks.first:
                 final, grid = client.publish(config.name, model, step=config.steps, keep=1), curriculum.grid()
-                run.finish(model, client.generate(lora=None, **grid), final.generate(**grid), grid["prompts"], reward)
+                run.finish(model, client.rollout(lora=None, **grid), final.rollout(**grid), reward)
 
 
 def publish(

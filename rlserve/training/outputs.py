@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import numpy as np
 import torch
-from PIL import Image
 from safetensors import SafetensorError
 
 import rlserve
@@ -142,15 +140,13 @@ class Run:
                 checkpoints.save(self._out / CHECKPOINTS, step, model, optimizer, config.checkpoint.keep)
                 pictures.plot_rewards(self._records, config.reward, self._out / PLOT)
 
-    def finish(
-        self, model: Any, before: list[Image.Image], after: list[Image.Image], prompts: list[str], reward: Reward
-    ) -> None:
+    def finish(self, model: Any, before: rlserve.Batch, after: rlserve.Batch, reward: Reward) -> None:
         out, steps = self._out, self._config.steps
-        first, last = (float(reward(_pixels(images), prompts).mean()) for images in (before, after))
+        first, last = _mean_reward(before, reward), _mean_reward(after, reward)
         with self._writing():
             write_peft(adapter := read_adapter(model), out / ADAPTER)
             pictures.plot_rewards(self._records, self._config.reward, out / PLOT)
-            rows = {f"Before: reward {first:.3f}": before, f"After {steps} steps: reward {last:.3f}": after}
+            rows = {f"Before: reward {first:.3f}": before.pil(), f"After {steps} steps: reward {last:.3f}": after.pil()}
             pictures.draw_grid(rows, out / GRID)
             result = {"steps": steps, "digest": adapter.digest, "reward_before": first, "reward_after": last}
             (out / RESULT).write_text(json.dumps(result, indent=2) + "\n")
@@ -174,5 +170,6 @@ def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
         yield from _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
-def _pixels(images: Sequence[Image.Image]) -> torch.Tensor:
-    return torch.from_numpy(np.stack([np.asarray(image) for image in images])).permute(0, 3, 1, 2).contiguous()
+def _mean_reward(batch: rlserve.Batch, reward: Reward) -> float:
+    assert batch.images is not None
+    return float(reward(batch.images, [batch.prompts[p] for p in batch.prompt_index.tolist()]).mean())

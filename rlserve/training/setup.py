@@ -14,7 +14,7 @@ from peft import LoraConfig, get_peft_model
 import rlserve
 from rlserve.diffusion.models import inspect_model, load_denoiser
 from rlserve.diffusion.plan import by_group, make_plan
-from rlserve.diffusion.request import ImageRequest, RolloutRequest, validated
+from rlserve.diffusion.request import RolloutRequest, validated
 from rlserve.errors import ConfigError, InvalidRequestError, TooLargeError
 from rlserve.serving.versions import check_name
 from rlserve.training.config import TrainConfig
@@ -43,7 +43,7 @@ def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int) -> None:
     with _blaming("rollout", config):
         make_plan(by_group(validated(RolloutRequest, **curriculum.rollout(0)))[0], profile, limits)
     with _blaming("grid", config):
-        make_plan(validated(ImageRequest, **curriculum.grid()), profile, limits)
+        make_plan(validated(RolloutRequest, **curriculum.grid()), profile, limits)
 
 
 @contextlib.contextmanager
