@@ -13,9 +13,19 @@ settings.load_profile("seeded")
 _numbers = itertools.count()
 
 
+@pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_collection_modifyitems(items):
-    # Only one cluster runs at a time, and tests without Ray needn't share the cores with one.
-    items.sort(key=lambda item: 2 if "cluster" in item.fixturenames else int("own_ray" in item.keywords))
+    """One cluster runs at a time: one process takes all the tests with Ray, and starts the shared cluster last."""
+
+    def turn(item):
+        return 2 if "cluster" in item.fixturenames else int("own_ray" in item.keywords)
+
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("ray" if turn(item) else item.path.name))
+        if turn(item):
+            item.add_marker(pytest.mark.ray)
+    yield
+    items.sort(key=turn)
 
 
 @pytest.fixture(scope="session")

@@ -84,9 +84,7 @@ def inside_worker(name, change, index=0):
     import ray
 
     def run(_):
-        import gc
-
-        return change(next(each for each in gc.get_objects() if type(each).__name__ == "Engine"))
+        return change(next(each for each in threading.enumerate() if each.name == "rlserve-engine")._target.__self__)
 
     actor = ray.get_actor(replicas(name, "Worker")[index]["actor_name"], "serve")
     return ray.get(actor.__ray_call__.remote(run), timeout=60)

@@ -111,7 +111,7 @@ def test_serve_is_private_and_quiet_and_ctrl_c_leaves_nothing(sd3, tmp_path, cap
                 sockets += process.net_connections()
                 assert key not in " ".join(process.cmdline())
         assert len(sockets) > 10
-        assert [each for each in sockets if not all(is_loopback(end) for end in (each.laddr, each.raddr) if end)] == []
+        assert {end for each in sockets for end in (each.laddr, each.raddr) if end and not is_loopback(end)} == set()
         os.killpg(server.pid, signal.SIGINT)  # as a terminal sends it, to the group that this test made
         assert server.wait(60) == 0
     finally:

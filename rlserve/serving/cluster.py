@@ -42,6 +42,15 @@ def serve_client() -> Any:
     return _get_global_client(raise_if_no_controller_running=False)
 
 
+def keep_replica_private() -> None:
+    """Once its constructor returns, a Serve replica opens a gRPC port on every interface, even on a loopback node."""
+    from ray._common.tls_utils import add_port_to_grpc_server
+    from ray.serve._private import replica
+
+    if ray.util.get_node_ip_address() == "127.0.0.1":
+        replica.add_port_to_grpc_server = lambda server, address: add_port_to_grpc_server(server, "127.0.0.1:0")
+
+
 def scratch_path(config: ServeConfig) -> Path:
     """The same for every replica and every redeployment of an application, for as long as the cluster lives."""
     return Path(tempfile.gettempdir()) / f"rlserve-{config.name}-{session()}"

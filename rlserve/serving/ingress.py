@@ -10,7 +10,7 @@ from ray import serve
 
 from rlserve.config import ServeConfig
 from rlserve.serving.access import Keys, check_exposure
-from rlserve.serving.cluster import serve_client, session
+from rlserve.serving.cluster import keep_replica_private, serve_client, session
 from rlserve.serving.gateway import Gateway
 from rlserve.serving.http.routes import build_routes
 from rlserve.serving.messages import Card
@@ -36,6 +36,7 @@ class Ingress:
     async def __init__(  # type: ignore[misc]
         self, config: ServeConfig, card: Card, keys: Keys, publisher: Any, workers: Any
     ) -> None:
+        keep_replica_private()
         host, port = listening_on() or (config.host, config.port)
         check_exposure(host, config, keys)
         config = config.model_copy(update={"name": serve.get_replica_context().app_name})

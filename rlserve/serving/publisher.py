@@ -23,7 +23,7 @@ from rlserve.errors import (
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
 from rlserve.serving import rpc
-from rlserve.serving.cluster import session, state_folder
+from rlserve.serving.cluster import keep_replica_private, session, state_folder
 from rlserve.serving.fleet import Fleet
 from rlserve.serving.messages import Admitted, Card, Lora, Mode, News, Parcel, Report
 from rlserve.serving.rpc import endpoint, log
@@ -39,6 +39,7 @@ _CONFIRM_WAIT = 2.0  # and a second more for each 100 MB; a worker that misses t
 
 class Publisher:
     async def __init__(self, config: ServeConfig, card: Card) -> None:  # type: ignore[misc]
+        keep_replica_private()
         self._config, self._table = config, card.table
         self._store = await asyncio.to_thread(Store, state_folder(config), _LOCK_WAIT)
         self._versions = Versions(self._store.recover(), config.lease_seconds)
@@ -133,7 +134,7 @@ class Publisher:
             self._versions.commit(entry)
 
     def _account(self, version: Version, phases: dict[str, float]) -> None:
-        self._counts.update(published=1, unchanged=version.unchanged, bytes=version.nbytes)
+        self._counts.update(published=1, unchanged=int(version.unchanged), bytes=version.nbytes)
         for phase, seconds in phases.items():
             self._seconds[phase] += seconds
         fields = {key: getattr(version, key) for key in ("name", "version", "digest", "step", "unchanged", "nbytes")}

@@ -19,6 +19,7 @@ from rlserve.errors import BusyError, CacheFullError, RLServeError, UnavailableE
 from rlserve.lora import Adapter
 from rlserve.lora.packing import host_buffer
 from rlserve.serving import rpc
+from rlserve.serving.cluster import keep_replica_private
 from rlserve.serving.devices import claim_device, torch_threads
 from rlserve.serving.messages import Cursor, News, Report
 from rlserve.serving.rpc import endpoint, log
@@ -35,6 +36,7 @@ _GET_TIMEOUT = 60.0
 
 class Worker:
     async def __init__(self, config: ServeConfig, publisher: Any) -> None:  # type: ignore[misc]
+        keep_replica_private()
         context = serve.get_replica_context()
         self._config, self._publisher, self._id = config, publisher, context.replica_id.unique_id
         self._actor = ray.get_runtime_context().current_actor
