@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
-from rlserve.errors import BusyError, DeadlineError, UnavailableError
+from rlserve.errors import BusyError, DeadlineError, NotFoundError, UnavailableError
 
 T = TypeVar("T")
 _running: set[asyncio.Task[Any]] = set()
@@ -40,6 +40,24 @@ async def persist(attempt: Callable[[], Awaitable[T]], timeout: float, what: str
                 await asyncio.sleep(0.25)
 
     return await within(timeout, lambda: f"{what} (last: {last})" if last else what, attempts())
+
+
+def removal(attempt: Callable[[], Awaitable[object]]) -> Callable[[], Awaitable[None]]:
+    """For `persist`: after a lost reply, finding nothing left to remove is success."""
+    lost = False
+
+    async def once() -> None:
+        nonlocal lost
+        try:
+            await attempt()
+        except UnavailableError:
+            lost = True
+            raise
+        except NotFoundError:
+            if not lost:
+                raise
+
+    return once
 
 
 async def all_of(works: Iterable[Awaitable[T]]) -> list[T]:

@@ -11,6 +11,8 @@ from typing import Any, get_origin
 import rlserve
 from rlserve.config import KEY_VARIABLES, ServeConfig
 
+_MOVED = "_RLSERVE_KEYS_FROM_FLAGS"  # so that they still win over the config file
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", help=ServeConfig.model_fields["model"].description)
@@ -32,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     _hide_keys(args)
     given = {name: value for name in ServeConfig.model_fields if (value := getattr(args, name, None)) is not None}
+    given |= {name: os.environ[KEY_VARIABLES[name]] for name in os.environ.pop(_MOVED, "").split()}
     with rlserve.launch(config=args.config, **given) as client:
         print(f"rlserve is serving {client.model} at {client.url}", flush=True)
         if client.dashboard_url:
@@ -60,4 +63,5 @@ def _hide_keys(args: argparse.Namespace) -> None:
             kept.append(word)
     if kept != sys.argv[1:]:
         keys = {KEY_VARIABLES[name]: getattr(args, name) for name in flags.values()}
-        os.execve(sys.executable, [sys.executable, "-m", "rlserve", *kept], os.environ | keys)
+        moved = {_MOVED: " ".join(flags.values())}
+        os.execve(sys.executable, [sys.executable, "-m", "rlserve", *kept], os.environ | keys | moved)

@@ -26,6 +26,7 @@ from rlserve.lora.request import adapter_of
 from rlserve.lora.table import LayerTable
 from rlserve.serving.messages import Address, Lora
 from rlserve.serving.versions import PublishOptions, check_name
+from rlserve.waiting import removal
 
 log = logging.getLogger("rlserve")
 _UNCONFIRMED = 4  # copies of adapters that may wait to be sent before `publish` waits too
@@ -165,7 +166,7 @@ class Client:
             await self._link.after_publishes(name)
             await self._transport.remove(check_name(name))
 
-        await self._link.call(f"{name} to be removed", attempt, timeout)
+        await self._link.call(f"{name} to be removed", removal(attempt), timeout)
 
     remove = blocking(remove_async)
 

@@ -42,8 +42,7 @@ def connect(
             from rlserve.client.over_ray import RayTransport
             from rlserve.serving import cluster
 
-            if _ray_session() is None:
-                stack.enter_context(cluster.joined(address or "auto"))
+            stack.enter_context(cluster.joined(address or "auto"))
             transport = RayTransport(name)
         return Client(wait_for(_open(transport, timeout)), stack.pop_all().close)
 

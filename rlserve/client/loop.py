@@ -5,13 +5,17 @@ from __future__ import annotations
 import asyncio
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar
 
+from rlserve.errors import RLServeError
+
 P = ParamSpec("P")
 T = TypeVar("T")
+_THREAD = "rlserve-client"
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process, since a fork inherits no thread
 
 
@@ -19,7 +23,7 @@ def _loop() -> asyncio.AbstractEventLoop:
     if (pid := os.getpid()) not in _loops:
         loop = asyncio.new_event_loop()
         if _loops.setdefault(pid, loop) is loop:
-            threading.Thread(target=loop.run_forever, name="rlserve-client", daemon=True).start()
+            threading.Thread(target=loop.run_forever, name=_THREAD, daemon=True).start()
     return _loops[pid]
 
 
@@ -32,7 +36,14 @@ async def on_loop(work: Coroutine[Any, Any, T]) -> T:
     return await (work if asyncio.get_running_loop() is _loop() else asyncio.wrap_future(submit(work)))
 
 
+def can_wait() -> bool:
+    return not sys.is_finalizing() and threading.current_thread().name != _THREAD
+
+
 def wait_for(work: Coroutine[Any, Any, T]) -> T:
+    if not can_wait():
+        work.close()
+        raise RLServeError("a blocking call can't run in a future's callback, or while Python exits")
     future = submit(work)
     try:
         return future.result()

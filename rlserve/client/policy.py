@@ -14,7 +14,7 @@ from typing import Any
 from PIL import Image
 
 from rlserve.client.link import Link
-from rlserve.client.loop import blocking, submit, wait_for
+from rlserve.client.loop import blocking, can_wait, submit, wait_for
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.plan import by_group
 from rlserve.diffusion.request import ImageRequest, RolloutRequest, validated
@@ -105,7 +105,8 @@ class Policy:
             while (batch := wait_for(following())) is not None:
                 yield batch
         finally:
-            wait_for(stop())
+            if can_wait():  # otherwise this is the garbage collector, and the loop closes `groups` by itself
+                wait_for(stop())
 
     def hold(self, *, timeout: float | None = None) -> Hold:
         """`with` or `async with` this, the version stays available while newer ones are published."""

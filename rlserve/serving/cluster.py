@@ -62,8 +62,18 @@ def state_folder(config: ServeConfig) -> Path:
 
 @contextlib.contextmanager
 def joined(address: str) -> Iterator[str | None]:
-    """Connects this process to a running cluster. Gives its dashboard's address."""
+    """Connects this process to a running cluster, unless it is on it already. Gives its dashboard's address."""
     host, _, port = address.rpartition(":")
+    if ray.is_initialized():
+        from ray._private.services import canonicalize_bootstrap_address
+
+        current = ray.get_runtime_context().gcs_address
+        if address not in ("auto", current) and not (
+            port.isdigit() and canonicalize_bootstrap_address(address) == current
+        ):
+            raise ConfigError(f"this process is on the Ray cluster at {current}, not {address}", "address")
+        yield None
+        return
     if "://" in address:
         raise ConfigError("address takes HOST:PORT or auto: Ray Client has no object store to share", "address")
     try:

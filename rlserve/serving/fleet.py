@@ -16,7 +16,7 @@ import ray
 from rlserve.serving.messages import Cursor, Report
 from rlserve.waiting import Signal, spawn
 
-_SILENCE = 30.0  # seconds after which a worker that Ray still believes in counts as gone
+_SILENCE = 30.0  # seconds after which a worker that answers nothing counts as gone
 
 
 @dataclass
@@ -93,6 +93,7 @@ class Fleet:
         with contextlib.suppress(ray.exceptions.RayError):
             try:
                 await worker.actor.__ray_ready__.remote()
+                worker.due = time.monotonic()  # alive, and busy with its weights
             except ray.exceptions.ActorDiedError:
                 self.forget(worker.report.id)
         worker.probing = False

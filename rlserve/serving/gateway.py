@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import re
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 from cachetools import LRUCache
 
 from rlserve.config import DEFAULT_ADAPTER, ServeConfig
+from rlserve.diffusion.packing import Packed
 from rlserve.diffusion.plan import Plan, make_plan
 from rlserve.diffusion.request import ImageRequest
 from rlserve.errors import (
@@ -34,9 +35,10 @@ from rlserve.serving.admission import Admission
 from rlserve.serving.messages import Admitted, Card, Lora, Parcel
 from rlserve.serving.routing import Loads, split
 from rlserve.serving.versions import PublishOptions, Version
-from rlserve.waiting import all_of, persist, spawn, within
+from rlserve.waiting import all_of, persist, removal, spawn, within
 
 _MAX_DEATHS = 3  # replicas that may die under one share before the request is blamed
+_LINGER = 3.0  # a reference dies with its worker, so the lease stays until its caller has read it or retried
 CONTROL_TIMEOUT = 120.0  # for calls that wait only for the publisher, which restarts in seconds
 
 
@@ -47,7 +49,7 @@ class Gateway:
         self._admission, self._loads = Admission(config), Loads()
         self._suspects = asyncio.Lock()
         self._running: dict[str, Version] = {}
-        self._ended: set[str] = set()
+        self._ended: dict[str, float] = {}  # and when each one's lease may go
         self._by_path: LRUCache[Hashable, dict[str, Any]] = LRUCache(256)
         spawn(self._keep_leases())
 
@@ -74,8 +76,17 @@ class Gateway:
             waiting_for = f"{len(plan)} samples" + ("" if replicas else ", with no replica ready when they arrived")
             return await all_of(self._share(each, version, replicas, len(shares) == 1, fetch) for each in shares)
 
-        with self._admission.admit(plan), self._leased(key, lora):
-            return await within(timeout or self.config.request_timeout, lambda: waiting_for, run())
+        with self._admission.admit(plan):
+            self._ended.pop(key, None)
+            linger = 0.0
+            try:
+                pieces = await within(timeout or self.config.request_timeout, lambda: waiting_for, run())
+                linger = 0 if all(isinstance(piece, Packed) for piece in pieces) else _LINGER
+                return pieces
+            finally:
+                self._running.pop(key, None)
+                if lora is not None:
+                    self._ended[key] = time.monotonic() + linger
 
     def _scaled(self, plan: Plan, lora: Lora | None, version: Version | None) -> Plan:
         if lora is None or version is None:
@@ -148,25 +159,21 @@ class Gateway:
                     rpc.log.warning(f"retrying {len(plan)} samples: {error}")
             replicas = [each for each in replicas if each != replica]
 
-    @contextlib.contextmanager
-    def _leased(self, key: str, lora: Lora | None) -> Iterator[None]:
-        self._ended.discard(key)
-        try:
-            yield
-        finally:
-            self._running.pop(key, None)
-            if lora is not None:
-                self._ended.add(key)
-
     async def _keep_leases(self) -> None:
         """Renews and releases in bulk, off the requests' path."""
         renewed = 0.0
         while True:
             await asyncio.sleep(0.25)
-            if self._ended or (self._running and time.monotonic() - renewed > self.config.lease_seconds / 4):
-                ended, self._ended, renewed = list(self._ended), set(), time.monotonic()
+            ended = [key for key, due in self._ended.items() if due <= time.monotonic()]
+            if ended or (self._running and time.monotonic() - renewed > self.config.lease_seconds / 4):
+                renewed = time.monotonic()
+                for key in ended:
+                    del self._ended[key]
                 with contextlib.suppress(RLServeError):  # what isn't released expires
                     await self.ask("renew", dict(self._running), ended)
+
+    async def remove(self, name: str) -> None:
+        await persist(removal(lambda: rpc.call(self._publisher, "remove", name)), CONTROL_TIMEOUT, "the publisher")
 
     async def sleep(self, timeout: float | None = None) -> None:
         timeout = timeout or self.config.request_timeout

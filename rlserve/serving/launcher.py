@@ -48,10 +48,9 @@ def running(config: ServeConfig) -> Iterator[Running]:
 
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     with contextlib.ExitStack() as stack:
-        dashboard = None
         if own_cluster:
             dashboard = stack.enter_context(cluster.private(config.dashboard))
-        elif not ray.is_initialized():
+        else:
             dashboard = stack.enter_context(cluster.joined(config.address or "auto"))
         _check_resources(config, 0 if own_cluster else _RESOURCE_WAIT)
         if _start_serve(config):

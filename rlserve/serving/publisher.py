@@ -51,9 +51,13 @@ class Publisher:
         self._counts: Counter[str] = Counter()
         self._seconds: defaultdict[str, float] = defaultdict(float)
         await asyncio.to_thread(self._shelf.verify, self._versions.held())
-        if self._store.service.get("session") != session():  # the service is starting, not just this actor
+        starting = self._store.service.get("session") != session()  # the whole service, not just this actor
+        if not starting:
+            self._versions.grant_grace()
+        if starting or self._store.service.get("lora_path") != str(config.lora_path):
             await self._load_static()
-            self._store.write_service(session=session(), mode="awake")
+            mode = "awake" if starting else self._store.service["mode"]
+            self._store.write_service(session=session(), mode=mode, lora_path=str(config.lora_path))
         self._mode: Mode = self._store.service["mode"]
         spawn(self._housekeeping())
 
@@ -63,8 +67,7 @@ class Publisher:
     ) -> dict[str, Any]:
         """`parcel` is a reference in a list, which Ray leaves unresolved."""
         try:
-            # A caller that gives up must not stop a commit half-way.
-            version = await asyncio.shield(spawn(self._publish(check_name(name), parcel[0], options, source, lease)))
+            version = await self._publish(check_name(name), parcel[0], options, source, lease)
         except RLServeError as error:
             await self.refused(name, error.message)
             raise
@@ -82,11 +85,18 @@ class Publisher:
         began = time.perf_counter()
         adapter = (await within(self._config.request_timeout, "the adapter's bytes", rpc.get(ref))).open()
         await asyncio.to_thread(self._shelf.validate, adapter)
-        layers, size = len(adapter.manifest), adapter.nbytes
-        draft = Version(name, adapter.digest, layers, size, options.step, options.int_id, source)
+        draft = Version(
+            name, adapter.digest, len(adapter.manifest), adapter.nbytes, options.step, options.int_id, source
+        )
+        # A caller that gave up before this point must not overtake a later one; after it, the commit must finish.
+        return await asyncio.shield(spawn(self._make_newest(draft, adapter, ref, options, lease, began)))
+
+    async def _make_newest(
+        self, draft: Version, adapter: Adapter, ref: Any, options: PublishOptions, lease: str | None, began: float
+    ) -> Version:
         validated = time.perf_counter()
         async with self._turn:
-            before = self._versions.entries.get(name) or Entry(name)
+            before = self._versions.entries.get(draft.name) or Entry(draft.name)
             entry = self._propose(before, replace(draft, published_at=time.time()), options)
             version, new = entry.kept[-1], entry.last > before.last
             if new:
@@ -108,7 +118,7 @@ class Publisher:
         def confirmed() -> bool:
             return all(report.state == "starting" for report in self._fleet.behind(cursor))
 
-        await self._fleet.until(confirmed, _CONFIRM_WAIT + size / 1e8)
+        await self._fleet.until(confirmed, _CONFIRM_WAIT + draft.nbytes / 1e8)
         if new:
             phases = {"validate": validated - began, "store": stored - validated}
             self._account(version, phases | {"confirm": time.perf_counter() - stored})
@@ -179,7 +189,7 @@ class Publisher:
     @endpoint
     async def admit(self, lease: str, lora: Lora | None, optional: bool = False) -> Admitted:
         """Resolves a request to a version, once. A retry finds its own lease, and so the same version."""
-        if self._mode != "awake":
+        if self._mode == "asleep" or (self._mode == "draining" and lease not in self._versions.leases):
             raise AsleepError("the service is asleep; call wake first")
         version = None
         if lora is not None and lora.name is not None:
@@ -247,6 +257,8 @@ class Publisher:
         async with self._turn:
             if mode == "draining" and self._mode == "asleep":
                 return
+            if mode == "asleep" and self._mode == "awake":
+                raise ConflictError("the service was woken while it was draining for this sleep")
             self._store.write_service(mode=mode)
             self._mode = mode
         cursor, unwanted = self._fleet.announce(), {"asleep": ("ready", "starting"), "awake": ("asleep",)}.get(mode)

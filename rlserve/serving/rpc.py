@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 import ray.exceptions
 from ray.serve.exceptions import RayServeException
 
-from rlserve.errors import RLServeError, UnavailableError
+from rlserve.errors import BusyError, RLServeError, UnavailableError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -66,4 +66,4 @@ async def put(value: Any) -> ray.ObjectRef[Any]:
     try:
         return await asyncio.to_thread(ray.put, value)
     except (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError) as error:
-        raise UnavailableError(f"Ray's object store is full ({type(error).__name__})") from None
+        raise BusyError(f"Ray's object store is full ({type(error).__name__})") from None

@@ -78,10 +78,11 @@ class Versions:
         self.entries = {entry.name: entry for entry in entries}
         self.leases: dict[str, Lease] = {}
         self._ttl, self._clock = ttl, clock
-        # Leases aren't stored. After a restart their holders get one term in which to renew them.
-        for entry in self.entries.values():
-            for version in (*entry.retired, *entry.kept):
-                self.lease(f"restart/{version.name}/{version.version}", version, hold=version in entry.retired)
+
+    def grant_grace(self) -> None:
+        """Leases aren't stored. After the publisher restarts, their holders get one term in which to renew them."""
+        for version in self.held():
+            self.lease(f"restart/{version.name}/{version.version}", version, hold=True)
 
     def newest(self) -> list[Version]:
         """Each name's newest version, the most recently published first."""

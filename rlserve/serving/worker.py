@@ -136,7 +136,8 @@ class Worker:
         # A copy, so that a full cache never pins the object store.
         adapter = Adapter(host_buffer(shared.nbytes).copy_(shared.buffer), shared.manifest, shared.digest)
         self._loads += 1
-        with contextlib.suppress(BusyError, CacheFullError):  # `run` deals with a full cache
+        # `run` deals with a full cache, and the engine with a full device.
+        with contextlib.suppress(BusyError, CacheFullError, torch.OutOfMemoryError):
             self.engine.manager.cache.put(adapter)
             if self._awake.is_set():
                 self.engine.manager.prepare(adapter)

@@ -3,6 +3,8 @@
 import asyncio
 import inspect
 import os
+import subprocess
+import sys
 
 import httpx
 import pytest
@@ -30,6 +32,29 @@ def test_leaving_a_stream_early_stops_it(service, references, name):
     for _ in service.publish(name, references[0].model).stream(list("abcdefgh"), n=8, **QUICK):
         break
     eventually(lambda: (status := service.status())["queued"]["samples"] == status["leases"] == 0)
+
+
+def test_a_script_that_leaves_a_stream_half_read_exits(service, references, name):
+    service.publish(name, references[0].model)
+    script = (
+        f"import rlserve; s = rlserve.connect({service.url!r}).policy({name!r}).stream(['a', 'b'], steps=2); next(s)"
+    )
+    assert subprocess.run([sys.executable, "-c", script], timeout=120, check=False).returncode == 0
+
+
+def test_a_wake_wins_over_a_sleep_that_is_still_draining(service):
+    async def main():
+        running = asyncio.ensure_future(service.rollout_async("a", n=64, window=[], **QUICK | {"steps": 1000}))
+        await asyncio.to_thread(eventually, lambda: service.status()["queued"]["samples"])
+        sleeping = asyncio.ensure_future(service.sleep_async())
+        await asyncio.to_thread(eventually, lambda: service.status()["mode"] == "draining")
+        await service.wake_async()
+        running.cancel()
+        await sleeping
+
+    with pytest.raises(errors.ConflictError, match="woken"):
+        asyncio.run(main())
+    assert len(service.generate("a", **QUICK)) == 1
 
 
 def test_every_call_takes_a_timeout_and_has_an_async_twin(client, references, name):
@@ -108,6 +133,8 @@ def test_connecting_to_nothing_fails_at_once(service):
         rlserve.connect(f"http://127.0.0.1:{free_port()}")
     with pytest.raises(errors.UnavailableError, match="no rlserve application named 'other'"):
         rlserve.connect(name="other")
+    with pytest.raises(errors.ConfigError, match="is on the Ray cluster at"):
+        rlserve.connect("127.0.0.1:1")
     with rlserve.connect() as second:
         assert second.url == service.url
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -10,12 +11,13 @@ from hypothesis import strategies as st
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion.request import RolloutRequest
-from rlserve.errors import SampleError, UnavailableError
+from rlserve.errors import NotFoundError, SampleError, UnavailableError
 from rlserve.serving import paths
 from rlserve.serving.gateway import Gateway
 from rlserve.serving.messages import Admitted, Card, Lora
 from rlserve.serving.routing import split
 from rlserve.serving.versions import Version
+from rlserve.waiting import persist, removal
 from tests.diffusion.test_plan import PROFILE, plan
 
 
@@ -78,6 +80,16 @@ def test_a_share_is_retried_with_its_version_and_seeds_and_a_killer_is_failed():
     for prompt in ("unlucky", "killer"):
         own = [each for each in attempts if each[0] == prompt]
         assert own == [own[0]] * 3
+
+
+def test_a_removal_whose_reply_was_lost_succeeds():
+    def remove(*outcomes):
+        attempt = mock.AsyncMock(side_effect=outcomes)
+        return asyncio.run(persist(removal(attempt), 10, "a removal"))
+
+    assert remove(UnavailableError("died"), NotFoundError("gone")) is None
+    with pytest.raises(NotFoundError):
+        remove(NotFoundError("never there"))
 
 
 def test_a_settled_file_is_recognised_until_its_bytes_change(tmp_path, monkeypatch):

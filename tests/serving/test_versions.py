@@ -94,6 +94,7 @@ class Service(RuleBasedStateMachine):
             self.store.close()
         self.store = Store(self.root)
         self.versions = Versions(self.store.recover(), TTL, lambda: self.now)
+        self.versions.grant_grace()
 
     @rule(name=NAMES, adapter=st.sampled_from(ADAPTERS), step=st.integers(0, 1), keep=st.none() | st.integers(1, 3))
     def publish(self, name, adapter, step, keep):
@@ -174,7 +175,7 @@ class Service(RuleBasedStateMachine):
     def what_is_leased_can_be_read(self):
         for version, hold in self.leases.values():
             assert self.store.read(self.versions.find(version.name, version.version)).digest == version.digest
-            if hold and any(lease.hold and lease.version == version for lease in self.versions.leases.values()):
+            if hold:
                 assert self.versions.resolve(version.name, version.version) == version
 
 

@@ -156,7 +156,7 @@ def _adapter_routes(gateway: Gateway) -> APIRouter:
     @router.delete("/v1/adapters/{name}", **gives(replies.Removed))
     async def remove(name: Name) -> dict[str, Any]:
         """Removes a name. Running requests finish, and its version numbers are never used again."""
-        await gateway.ask("remove", name)
+        await gateway.remove(name)
         return {"name": name, "deleted": True}
 
     @router.put("/v1/adapters/{name}/pin", **gives(replies.Pinned))
