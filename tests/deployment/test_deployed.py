@@ -161,7 +161,13 @@ def test_the_comparison_page_renders_and_prompts_stay_text(deployed, page, tmp_p
 def test_ray_exports_every_series(deployed):
     url = f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}/metrics"
     wanted = {series.name for series in SERIES}
-    eventually(lambda: set(re.findall(r"^ray_rlserve_(\w+){", get(url).text, re.MULTILINE)) == wanted)
+
+    def exported():
+        return set(re.findall(r"^ray_rlserve_(\w+){", get(url).text, re.MULTILINE))
+
+    with contextlib.suppress(AssertionError):  # the comparison below says what is missing
+        eventually(lambda: exported() == wanted, 45)
+    assert exported() == wanted, get(url).text[:500]
 
 
 def test_schemathesis_finds_no_500_and_no_reply_outside_the_schema(deployed, tmp_path):
@@ -169,6 +175,7 @@ def test_schemathesis_finds_no_500_and_no_reply_outside_the_schema(deployed, tmp
     (tmp_path / "schemathesis.toml").write_text('[checks.not_a_server_error]\nexpected-statuses = ["2xx", "4xx", 504]')
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     flags = f"--checks {checks} --phases examples,fuzzing --seed 1 --max-examples 15 --exclude-path /v1/sleep"
+    flags += " --suppress-health-check all"  # they judge its generator and the clock, not the service
     command = [PROGRAMS / "schemathesis", "run", f"{deployed.url}/openapi.json", *flags.split()]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=500)
     print(done.stdout)
