@@ -33,6 +33,11 @@ def get(url, **params):
     return httpx.get(url, params=params, timeout=60, trust_env=False)
 
 
+def token():
+    path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH", TOKEN_PATH)).expanduser()
+    return os.environ.get("RAY_AUTH_TOKEN") or path.read_text().strip()
+
+
 @pytest.fixture(scope="module")
 def dashboard():
     with pytest.MonkeyPatch.context() as patch:
@@ -137,9 +142,8 @@ def test_prometheus_finds_a_series_for_every_query(deployed, tmp_path):
 
 
 def test_the_ray_dashboard_shows_the_application_healthy(deployed, dashboard, page, tmp_path):
-    path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH", TOKEN_PATH)).expanduser()
     page.goto(f"{dashboard}/#/serve")
-    page.locator("input[type=password]").fill(os.environ.get("RAY_AUTH_TOKEN") or path.read_text().strip())
+    page.locator("input[type=password]").fill(token())
     page.keyboard.press("Enter")
     for name, state in {"rlserve": "RUNNING", **dict.fromkeys(("Ingress", "Publisher", "Worker"), "HEALTHY")}.items():
         row = page.get_by_role("row").filter(has=page.get_by_role("link", name=name, exact=True))
@@ -163,11 +167,12 @@ def test_ray_exports_every_series(deployed):
     wanted = {series.name for series in SERIES}
 
     def exported():
-        return set(re.findall(r"^ray_rlserve_(\w+){", get(url).text, re.MULTILINE))
+        reply = httpx.get(url, headers={"Authorization": f"Bearer {token()}"}, timeout=60, trust_env=False)
+        return set(re.findall(r"^ray_rlserve_(\w+){", reply.raise_for_status().text, re.MULTILINE))
 
     with contextlib.suppress(AssertionError):  # the comparison below says what is missing
         eventually(lambda: exported() == wanted, 45)
-    assert exported() == wanted, get(url).text[:500]
+    assert exported() == wanted
 
 
 def test_schemathesis_finds_no_500_and_no_reply_outside_the_schema(deployed, tmp_path):

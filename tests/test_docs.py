@@ -1,0 +1,77 @@
+"""The docs' examples run, their links lead somewhere, and the public surface is the one they describe."""
+
+import contextlib
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+from peft import get_peft_model_state_dict
+from safetensors.torch import save_file
+
+import rlserve
+import rlserve.lora
+from rlserve.config import ServeConfig
+from tests import toys
+from tests.service import Reference
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+# tests/verl runs that page's example.
+@pytest.mark.parametrize("page", [p for p in PAGES if examples(p) and p.name != "verl.md"], ids=lambda page: page.name)
+def test_examples_run(page, service, sd3, tmp_path, monkeypatch):
+    def launch(model, **settings):  # the running service stands in for a new one with these settings
+        ServeConfig(model=str(model), **settings)
+        return contextlib.nullcontext(service)
+
+    monkeypatch.setattr(rlserve, "launch", launch, raising=False)
+    monkeypatch.chdir(tmp_path)
+    model, pipeline = Reference(0).model, toys.pipeline("sd3")
+    model.save_pretrained("adapters/style")
+    weights = {
+        f"transformer.{key.removeprefix('base_model.model.')}": t for key, t in get_peft_model_state_dict(model).items()
+    }
+    save_file(weights, "downloaded.safetensors")
+    service.publish("policy", model)
+    names = {"rlserve": rlserve, "MODEL": sd3, "FOLDER": tmp_path, "model": model, "pipeline": pipeline}
+    names |= {"client": service, "step": 0, "seeds": [0, 1]}
+    for example in examples(page):
+        here = example.replace("http://127.0.0.1:8000", service.url).replace("vllm.lora.request", "rlserve.lora")
+        exec(here, names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_every_setting_is_documented_as_it_describes_itself():
+    rows = re.findall(r"^\| `(\w+)` \|[^|]*\| (.*) \|$", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
+    assert dict(rows) == {name: field.description for name, field in ServeConfig.model_fields.items()}
+
+
+def public(thing):
+    return {name for name, _ in inspect.getmembers(thing) if not name.startswith("_") and not name.endswith("_async")}
+
+
+def test_the_public_names():
+    assert public(rlserve) == {
+        *("connect", "launch", "Client", "Policy", "Batch", "score", "predict", "check_parity"),
+        *("sliding_window", "random_window", "RLServeError", "errors"),
+    }
+    assert set(rlserve.lora.__all__) == {"Adapter", "DiffusionLoRAManager", "LoRARequest"}
+    assert public(rlserve.Policy) == {"rollout", "generate", "stream", "hold"}
+    assert public(rlserve.Client) == {
+        *("publish", "policy", "rollout", "generate", "remove", "pin", "status", "sleep", "wake", "close"),
+        *("add_lora", "remove_lora", "pin_lora", "list_loras"),
+    }
