@@ -36,7 +36,9 @@ class Reference:
 
     def __init__(self, seed=None, **lora):
         self.pipeline = toys.pipeline("sd3")
-        self.model = None if seed is None else toys.add_lora(self.pipeline.transformer, seed=seed, **{"alpha": 40} | lora)
+        self.model = (
+            None if seed is None else toys.add_lora(self.pipeline.transformer, seed=seed, **{"alpha": 40} | lora)
+        )
 
     def image(self, prompt, seed, steps=3, max_sequence_length=16, scale=1.0, **options):
         return self.pipeline(
