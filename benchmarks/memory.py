@@ -36,6 +36,4 @@ def run(folder, args):
             kept.append(batch)
             text = sum({id(t): t.nbytes for each in batch.conditioning for t in each.values()}.values())
             reply = text + sum(each.nbytes for each in (batch.states, batch.final_latents, batch.images))
-            print(
-                f"  {count} samples: peak +{peak / 1e6:.1f} MB, reply {reply / 1e6:.1f} MB, text {text / 1e6:.2f} MB"
-            )
+            print(f"  {count} samples: peak +{peak / 1e6:.1f} MB, reply {reply / 1e6:.1f} MB, text {text / 1e6:.2f} MB")
