@@ -29,8 +29,8 @@ def _require_ray() -> None:
 class RayTransport:
     def __init__(self, name: str) -> None:
         try:
-            self._ingress: Any = serve.get_deployment_handle(rpc.INGRESS, name)
-            self._publisher: Any = serve.get_deployment_handle(rpc.PUBLISHER, name)
+            self._ingress = rpc.direct(serve.get_deployment_handle(rpc.INGRESS, name))
+            self._publisher = rpc.direct(serve.get_deployment_handle(rpc.PUBLISHER, name))
         except (KeyError, RayServeException):
             raise UnavailableError(f"no rlserve application named {name!r} is running on this Ray cluster") from None
 

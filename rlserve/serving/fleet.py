@@ -9,7 +9,6 @@ import uuid
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import ray
 
@@ -22,7 +21,7 @@ _SILENCE = 30.0  # seconds after which a worker that answers nothing counts as g
 @dataclass
 class _Worker:
     report: Report
-    actor: Any
+    actor: str  # its name
     due: float  # when its next poll should have arrived
     probing: bool = False
 
@@ -38,6 +37,11 @@ class Fleet:
     def reports(self) -> list[Report]:
         return [worker.report for worker in self._workers.values()]
 
+    def reachable(self) -> list[Report]:
+        """Without those that don't even answer Ray: no request goes to them, and no publish waits for them."""
+        now = time.monotonic()
+        return [worker.report for worker in self._workers.values() if not (worker.probing and now > worker.due + 1)]
+
     def announce(self, publish: bool = False) -> Cursor:
         """Ends every long poll."""
         self.cursor = self.cursor._replace(changes=self.cursor.changes + 1)
@@ -46,7 +50,7 @@ class Fleet:
         self._news.notify()
         return self.cursor
 
-    async def poll(self, report: Report, actor: Any) -> bool:
+    async def poll(self, report: Report, actor: str) -> bool:
         """Records a worker's report, and waits for news. Gives False after a heartbeat without any."""
         heartbeat = max(1.0, len(self._workers) / 50)
         self._workers[report.id] = _Worker(report, actor, time.monotonic() + heartbeat)
@@ -82,6 +86,7 @@ class Fleet:
     def check(self) -> None:
         """A poll outlives the worker that made it, so ask Ray about any worker whose next one is late."""
         now = time.monotonic()
+        self._reports.notify()  # `reachable` changes with time
         for worker in list(self._workers.values()):
             if now > worker.due + _SILENCE:
                 self.forget(worker.report.id)
@@ -92,8 +97,9 @@ class Fleet:
         worker.probing = True
         with contextlib.suppress(ray.exceptions.RayError):
             try:
-                await worker.actor.__ray_ready__.remote()
+                actor = await asyncio.to_thread(ray.get_actor, worker.actor, "serve")
+                await actor.__ray_ready__.remote()
                 worker.due = time.monotonic()  # alive, and busy with its weights
-            except ray.exceptions.ActorDiedError:
+            except (ValueError, ray.exceptions.ActorDiedError):
                 self.forget(worker.report.id)
         worker.probing = False

@@ -15,7 +15,7 @@ from rlserve.serving.gateway import Gateway
 from rlserve.serving.http.routes import build_routes
 from rlserve.serving.messages import Card
 from rlserve.serving.metrics import export_to_ray
-from rlserve.serving.rpc import endpoint
+from rlserve.serving.rpc import direct, endpoint
 from rlserve.waiting import spawn
 
 
@@ -40,7 +40,7 @@ class Ingress:
         host, port = listening_on() or (config.host, config.port)
         check_exposure(host, config, keys)
         config = config.model_copy(update={"name": serve.get_replica_context().app_name})
-        self._gateway, self._keys = Gateway(config, card, publisher, workers), keys
+        self._gateway, self._keys = Gateway(config, card, direct(publisher), workers), keys
         self._info = card.to_json() | {
             "name": config.name,
             "model": config.model,

@@ -116,7 +116,8 @@ class Publisher:
         stored = time.perf_counter()
 
         def confirmed() -> bool:
-            return all(report.state == "starting" for report in self._fleet.behind(cursor))
+            reachable = {report.id for report in self._fleet.reachable() if report.state != "starting"}
+            return not any(report.id in reachable for report in self._fleet.behind(cursor))
 
         await self._fleet.until(confirmed, _CONFIRM_WAIT + draft.nbytes / 1e8)
         if new:
@@ -200,7 +201,7 @@ class Publisher:
                 version = self._resolve(lora)
         if version is not None:
             self._versions.lease(lease, version)
-        return Admitted(version, [report.id for report in self._fleet.reports() if report.state == "ready"])
+        return Admitted(version, [report.id for report in self._fleet.reachable() if report.state == "ready"])
 
     def _resolve(self, lora: Lora) -> Version:
         version = self._versions.resolve(lora.name or "", lora.version, lora.min_version)
@@ -233,7 +234,7 @@ class Publisher:
         return [await self._shelf.reference(self._versions.find(version.name, version.version), lost)]
 
     @endpoint
-    async def poll(self, report: Report, actor: Any) -> News | None:
+    async def poll(self, report: Report, actor: str) -> News | None:
         if not await self._fleet.poll(report, actor):
             return None
         newest = self._versions.newest()

@@ -38,8 +38,8 @@ class Worker:
     async def __init__(self, config: ServeConfig, publisher: Any) -> None:  # type: ignore[misc]
         keep_replica_private()
         context = serve.get_replica_context()
-        self._config, self._publisher, self._id = config, publisher, context.replica_id.unique_id
-        self._actor = ray.get_runtime_context().current_actor
+        self._config, self._publisher, self._id = config, rpc.direct(publisher), context.replica_id.unique_id
+        self._actor = str(ray.get_runtime_context().get_actor_name())
         self._node = ray.get_runtime_context().get_node_id()
         self._engine: Engine | None = None
         self._cursor: Cursor | None = None

@@ -124,6 +124,16 @@ class TestASmallService:
         assert difference(policy.generate("a", seed=1, timeout=300, **QUICK)[0], reference.image("a", 1)) <= 1
         eventually(lambda: before["id"] not in [each["id"] for each in small.status()["replicas"]])
 
+    def test_sleep_waits_for_a_replica_that_is_slow_to_move_its_weights(self, small):
+        def slow(engine):
+            sleep = engine.sleep
+            engine.sleep = lambda: (time.sleep(3), sleep())
+
+        inside_worker("small", slow)
+        small.sleep()
+        assert [each["state"] for each in small.status()["replicas"]] == ["asleep"]
+        small.wake()
+
     def test_a_full_restart_brings_everything_back_and_reports_damage(self, small, launch, sd3, settings, references):
         small.publish("default", references[2].model)
         for reference in references:
