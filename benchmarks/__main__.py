@@ -27,9 +27,13 @@ def main():
         folder, cluster = Path(stack.enter_context(tempfile.TemporaryDirectory())), False
         for name in sorted(names, key=lambda name: name in SERVED):
             if name in SERVED and not cluster:
+                from ray import serve
+
                 from rlserve.serving.cluster import private
+                from tests.service import free_port
 
                 stack.enter_context(private(dashboard=False))
+                serve.start("HeadOnly", {"host": "127.0.0.1", "port": free_port()})
                 cluster = True
             print(f"\n{name}", flush=True)
             importlib.import_module(f"benchmarks.{name}").run(folder / name, args)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # Faulting in fresh pages costs more than the copy, so the memory of the last adapters to be dropped is used again.
 _spare: deque[np.ndarray] = deque(maxlen=2)
 _MAX_SPARE_BYTES = 512 << 20
+_ALIGNMENT = 64  # as torch aligns; a replica would copy every tensor of an unaligned buffer again
 
 
 @torch.no_grad()
@@ -52,9 +53,10 @@ def _concatenate(pieces: list[torch.Tensor], buffer: torch.Tensor) -> torch.Tens
 
 def host_buffer(nbytes: int) -> torch.Tensor:
     """Uninitialised memory for an adapter of a size that will come again."""
-    memory = _take_spare(nbytes)
+    memory = _take_spare(nbytes + _ALIGNMENT)
+    start = -memory.ctypes.data % _ALIGNMENT
     # The tensor's storage keeps this view alive, so the view dies only after every tensor and array made from it.
-    view = memory[:]
+    view = memory[start : start + nbytes]
     if nbytes <= _MAX_SPARE_BYTES:
         weakref.finalize(view, _spare.append, memory).atexit = False
     return torch.from_numpy(view)

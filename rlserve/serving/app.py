@@ -45,6 +45,7 @@ def bind(config: ServeConfig, card: Card) -> serve.Application:
     config = config.model_copy(update=dict.fromkeys(KEY_VARIABLES))
     common: dict[str, Any] = {
         "max_ongoing_requests": rpc.MAX_ONGOING,
+        "request_router_config": {"request_router_class": "rlserve.serving.router.PreferenceRouter"},
         "max_constructor_retry_count": 2,
         "graceful_shutdown_wait_loop_s": 0.2,
         "health_check_period_s": min(2, config.stall_timeout / 2),
@@ -60,7 +61,6 @@ def bind(config: ServeConfig, card: Card) -> serve.Application:
     workers = serve.deployment(
         Worker,
         name=rpc.WORKER,
-        request_router_config={"request_router_class": "rlserve.serving.router.PreferenceRouter"},
         **_scaling(config),
         **placement(config),
         **common,

@@ -124,7 +124,6 @@ class Publisher:
             phases = {"validate": validated - began, "store": stored - validated}
             self._account(version, phases | {"confirm": time.perf_counter() - stored})
             self._unflushed.append(version)
-        spawn(self._sweep())
         return version
 
     def _propose(self, before: Entry, draft: Version, options: PublishOptions) -> Entry:

@@ -139,7 +139,7 @@ class Worker:
         # `run` deals with a full cache, and the engine with a full device.
         with contextlib.suppress(BusyError, CacheFullError, torch.OutOfMemoryError):
             self.engine.manager.cache.put(adapter)
-            if self._awake.is_set():
+            if self._awake.is_set() and self.engine.device.type != "cpu":  # a CPU has nothing to transfer
                 self.engine.manager.prepare(adapter)
         return adapter
 
