@@ -33,7 +33,9 @@ def main():
                 from tests.service import free_port
 
                 stack.enter_context(private(dashboard=False))
-                serve.start("HeadOnly", {"host": "127.0.0.1", "port": free_port()})
+                serve.start(
+                    "HeadOnly", {"host": "127.0.0.1", "port": free_port()}, logging_config={"log_level": "ERROR"}
+                )
                 cluster = True
             print(f"\n{name}", flush=True)
             importlib.import_module(f"benchmarks.{name}").run(folder / name, args)

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from peft import get_peft_model_state_dict
 from safetensors.torch import save_file
 
@@ -23,9 +24,11 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-# tests/verl runs that page's example.
-@pytest.mark.parametrize("page", [p for p in PAGES if examples(p) and p.name != "verl.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
 def test_examples_run(page, service, sd3, tmp_path, monkeypatch):
+    if page.name == "verl.md":
+        pytest.importorskip("verl")
+
     def launch(model, **settings):  # the running service stands in for a new one with these settings
         ServeConfig(model=str(model), **settings)
         return contextlib.nullcontext(service)
@@ -40,7 +43,7 @@ def test_examples_run(page, service, sd3, tmp_path, monkeypatch):
     save_file(weights, "downloaded.safetensors")
     service.publish("policy", model)
     names = {"rlserve": rlserve, "MODEL": sd3, "FOLDER": tmp_path, "model": model, "pipeline": pipeline}
-    names |= {"client": service, "step": 0, "seeds": [0, 1]}
+    names |= {"client": service, "step": 0, "seeds": [0, 1], "prompts": ["a"], "rewards": torch.arange(8.0)}
     for example in examples(page):
         here = example.replace("http://127.0.0.1:8000", service.url).replace("vllm.lora.request", "rlserve.lora")
         exec(here, names)
