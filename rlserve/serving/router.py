@@ -11,7 +11,8 @@ from ray.serve.request_router import RequestRouter
 class PreferenceRouter(RequestRouter):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # With `rpc.direct`, Serve would ask for the queue's length before every call. Our queues are never full.
-        super().__init__(*args, **kwargs | {"use_replica_queue_len_cache": True})
+        kwargs["use_replica_queue_len_cache"] = True
+        super().__init__(*args, **kwargs)
 
     async def choose_replicas(self, candidate_replicas: list[Any], pending_request: Any = None) -> list[list[Any]]:
         prefer = None

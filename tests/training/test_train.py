@@ -28,8 +28,8 @@ HOOKED = f"{__name__}:hooked"
 
 
 def test_a_small_sd3_learns_a_reward(service, sd3, name, tmp_path, capsys):
-    steps = 6
-    quick = {"lora": {"targets": ["norm_out.linear", "proj_out"]}, "update": {"learning_rate": 0.1}}
+    steps = 10
+    quick = {"lora": {"targets": ["norm_out.linear", "proj_out"]}, "update": {"learning_rate": 0.03}}
     config = job(sd3, connect="auto", name=name, steps=steps, rollout={"n": 8}, **quick)
     train(config, tmp_path)
     records, result = metrics(tmp_path), json.loads((tmp_path / "result.json").read_text())
