@@ -16,7 +16,8 @@ def run(folder, args):
     gpu = torch.cuda.is_available()
     size = models.MEDIUM if gpu else models.MEDIUM | {"num_layers": 2, "dual_attention_layers": ()}
     device, rows, side, tokens = ("cuda", 16, 64, 333) if gpu else ("cpu", 2, 32, 77)
-    built = toys.pipeline("sd3", **size).transformer
+    with torch.device(device):
+        built = toys.pipeline("sd3", **size).transformer
     for dtype in [torch.bfloat16] if gpu else [torch.float32, torch.bfloat16]:
         ours = copy.deepcopy(built).to(device, dtype)
         peft = models.with_lora(copy.deepcopy(ours))

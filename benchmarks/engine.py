@@ -15,8 +15,7 @@ from tests.local import Local
 
 def run(folder, args):
     gpu = torch.cuda.is_available()
-    device, dtype = ("cuda", torch.bfloat16) if gpu else ("cpu", torch.float32)
-    pipe = toys.pipeline("sd3", **(models.MEDIUM if gpu else models.SMALL)).to(dtype=dtype)
+    device, pipe = ("cuda", models.medium("cuda")) if gpu else ("cpu", toys.pipeline("sd3", **models.SMALL))
     pipe.save_pretrained(folder)
     bare = copy.deepcopy(pipe.to(device).transformer)
     model = models.with_lora(pipe.transformer)

@@ -11,7 +11,8 @@ from benchmarks.measure import agree, compare, in_turns, timed
 from tests import toys
 
 N, STEPS, GUIDANCE, NOISE = 8, 10, 4.5, 0.7
-OPTIONS = {"steps": STEPS, "guidance_scale": GUIDANCE, "noise_level": NOISE, "max_sequence_length": 16}
+TOKENS = 256 if torch.cuda.is_available() else 16
+OPTIONS = {"steps": STEPS, "guidance_scale": GUIDANCE, "noise_level": NOISE, "max_sequence_length": TOKENS}
 CASES = {
     "shared noise, window on steps 2 and 3": (True, [2, 3], "≥ 1.6"),
     "separate noise, every step recorded": (False, list(range(STEPS)), "≥ 1.25"),
@@ -33,7 +34,9 @@ def own_sampling(pipe, prompts, seeds, noise_seeds, window):
     shape = (1, config.in_channels, config.sample_size, config.sample_size)
     pipe.scheduler.set_timesteps(STEPS, device)
     sigmas, images, log_probs = pipe.scheduler.sigmas.tolist(), [], []
-    encoded = pipe.encode_prompt(["", *prompts], None, None, do_classifier_free_guidance=False, max_sequence_length=16)
+    encoded = pipe.encode_prompt(
+        ["", *prompts], None, None, do_classifier_free_guidance=False, max_sequence_length=TOKENS
+    )
     for p in range(len(prompts)):
         text, pooled = (each[[0, p + 1]].repeat_interleave(N, dim=0) for each in encoded[::2])
         generators = [torch.Generator().manual_seed(seed) for seed in seeds[p * N : (p + 1) * N]]

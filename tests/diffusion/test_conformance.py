@@ -101,19 +101,20 @@ def test_images_are_the_pipelines(zoo, note, kind, device):
             assert note(levels(local.images(PROMPTS, lora=lora, seed=5, **case), images), kind, device, "image") <= 1
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_bf16_images_round_where_the_pipeline_does(zoo, note, kind):
-    pipe = load(zoo.folder(kind), torch.bfloat16)
+def test_bf16_images_round_where_the_pipeline_does(zoo, note, kind, device):
+    pipe = load(zoo.folder(kind), torch.bfloat16, device)
     model, case = toys.add_lora(denoiser(pipe)), options(kind, height=24)
-    images = zoo.engine(kind, dtype="bfloat16", deterministic=True).images(PROMPTS, lora=model, seed=5, **case)
+    images = zoo.engine(kind, device, dtype="bfloat16", deterministic=True).images(PROMPTS, lora=model, seed=5, **case)
     if kind == "unet":  # this pipeline can't turn bf16 into an image by itself
         pipe.unet.register_to_config(sample_size=(24, 16))
         generators = (torch.Generator().manual_seed(seed) for seed in (5, 6))
         pixels = torch.cat([pipe(1, generator, STEPS, "pt").images for generator in generators])
-        expected = (pixels.float() * 255).round()
+        expected = (pixels.float().cpu() * 255).round()
     else:
         expected = reference(pipe, PROMPTS, 5, **case)
-    assert note(levels(images, expected), kind, "cpu", "bf16 image") <= 1
+    assert note(levels(images, expected), kind, device, "bf16 image") <= 1
 
 
 @pytest.mark.parametrize("kind", FAMILIES)

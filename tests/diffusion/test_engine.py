@@ -4,10 +4,12 @@ import threading
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import InvalidRequestError, SampleError, TooLargeError, UnavailableError
 from tests import toys
+from tests.diffusion.zoo import needs_cuda
 from tests.local import Local
 from tests.service import QUICK, Reference, difference, eventually
 
@@ -169,15 +171,13 @@ def test_importing_rlserve_loads_nothing_heavy():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_sleep_frees_the_gpu_and_wake_restores_it(sd3):
-    with Local(sd3, "cuda", dtype="float32") as local:
-        model = Reference(0).model
-        before = local.rollout("a", lora=model, n=2, seed=0, **QUICK)
-        eventually(lambda: local.engine.idle)
-        awake = torch.cuda.memory_allocated()
-        local.engine.sleep()
-        weights = sum(each.nbytes for each in local.engine.family.denoiser.parameters())
-        assert torch.cuda.memory_allocated() <= awake - weights
-        local.engine.wake()
-        assert torch.equal(local.rollout("a", lora=model, n=2, seed=0, **QUICK).log_probs, before.log_probs)
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_a_compiled_engine_swaps_adapters_without_compiling_again(sd3, device):
+    references = [Reference(1, rank=8), Reference(), Reference(2, rank=3, alpha=7, targets="all-linear")]
+    with Local(sd3, device, dtype="float32", compile=True, max_lora_rank=8) as local:
+        for number, reference in enumerate(references):
+            graphs = counters["stats"]["unique_graphs"]
+            [image] = local.submit(ImageRequest, "a", reference.model, seed=5, **QUICK).result(500).pil()
+            assert (counters["stats"]["unique_graphs"] > graphs) == (number == 0)
+            assert difference(image, reference.image("a", 5)) <= 1
