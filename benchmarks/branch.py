@@ -10,6 +10,14 @@ from rlserve.lora import DiffusionLoRAManager
 from rlserve.lora.formats import read_adapter
 from tests import toys
 
+# The model's dtype, whether the adapter is fp32, and autocast.
+CASES = {
+    "fp32": (torch.float32, True, False),
+    "bf16": (torch.bfloat16, False, False),
+    "an fp32 adapter on a bf16 model": (torch.bfloat16, True, False),
+    "the same under autocast": (torch.bfloat16, True, True),
+}
+
 
 @torch.no_grad()
 def run(folder, args):
@@ -18,9 +26,10 @@ def run(folder, args):
     device, rows, side, tokens = ("cuda", 16, 64, 333) if gpu else ("cpu", 2, 32, 77)
     with torch.device(device):
         built = toys.pipeline("sd3", **size).transformer
-    for dtype in [torch.bfloat16] if gpu else [torch.float32, torch.bfloat16]:
+    for title in [title for title in CASES if not (gpu and title == "fp32")]:
+        dtype, fp32, autocast = CASES[title]
         ours = copy.deepcopy(built).to(device, dtype)
-        peft = models.with_lora(copy.deepcopy(ours))
+        peft = models.with_lora(copy.deepcopy(ours), fp32=fp32)
         manager = DiffusionLoRAManager(ours)
         manager.cache.put(adapter := read_adapter(peft), acquire=True)
         shapes = [(rows, 16, side, side), (rows, tokens, 32), (rows, 32), (rows,)]
@@ -30,14 +39,15 @@ def run(folder, args):
             manager.activate([lora])
             return ours(*inputs).sample
 
-        difference = (managed((adapter, 1.0)) - peft(*inputs).sample).abs().max().item()
-        agree("the predictions", difference, 1e-4 if dtype == torch.float32 else 0)
         contenders = {
             "base": lambda _, managed=managed: timed(lambda: managed(None)),
             "rlserve": lambda _, managed=managed, adapter=adapter: timed(lambda: managed((adapter, 1.0))),
             "PEFT": lambda _, peft=peft, inputs=inputs: timed(lambda: peft(*inputs)),
         }
-        seconds = in_turns(contenders, 4 * args.rounds, warm_up=2)
-        print(f" {dtype}")
+        with torch.autocast(device, torch.bfloat16, enabled=autocast, cache_enabled=False):
+            difference = (managed((adapter, 1.0)) - peft(*inputs).sample).abs().max().item()
+            agree("the predictions", difference, 1e-4 if dtype == torch.float32 else 0)
+            seconds = in_turns(contenders, (2 if gpu else 4) * args.rounds, warm_up=2)
+        print(f" {title}")
         compare(seconds, "rlserve", "base", "≤ 1.05, and below PEFT's")
         compare(seconds, "PEFT", "base")

@@ -32,7 +32,11 @@ def run(folder, args):
     toys.save("unet", folder)
     adapter, threads = read_adapter(toys.add_lora(toys.pipeline("unet").unet)), torch.get_num_threads()
     torch.set_num_threads(1)
-    with rlserve.launch(folder, port=0, threads=1) as client, Local(folder) as local, httpx.Client() as http:
+    with (
+        rlserve.launch(folder, port=0, threads=1, gpus_per_replica=0) as client,
+        Local(folder) as local,
+        httpx.Client() as http,
+    ):
         client.publish("policy", adapter)
         serve.run(empty_application(), name="empty", route_prefix="/empty")
         body = {"prompt": "", "seed": 0, "num_inference_steps": 1, "lora": {"name": "policy"}}

@@ -11,6 +11,7 @@ SMALL = {"num_layers": 6, "num_attention_heads": 4, "attention_head_dim": 64, "i
 SMALL |= {"sample_size": 32}
 MEDIUM = SMALL | {"num_layers": 24, "num_attention_heads": 24, "sample_size": 64, "pos_embed_max_size": 96}
 MEDIUM |= {"dual_attention_layers": tuple(range(13))}
+SHARE = 0.5 if torch.cuda.is_available() else 0  # of one GPU, for each of two replicas
 
 
 def medium(device):
@@ -34,7 +35,9 @@ def medium(device):
             shift_factor=0.0609,
         ).eval()
     parts["scheduler"] = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
-    return diffusers.StableDiffusion3Pipeline(**parts).to(device, torch.bfloat16)
+    pipe = diffusers.StableDiffusion3Pipeline(**parts)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe.to(device, torch.bfloat16)
 
 
 def with_lora(transformer, rank=32, fp32=False):

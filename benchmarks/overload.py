@@ -13,8 +13,8 @@ from tests import toys
 CALLERS, SECONDS = 8, 20
 
 
-async def load(client, model, callers):
-    """Each caller has one request out at a time, and honours Retry-After."""
+async def load(client, model, callers, pause=None):
+    """Each caller has one request out at a time. Refused, it waits for `pause`, or else honours Retry-After."""
     answers, refusals, publishes = [], [], []
     body = {"prompt": "a", "num_inference_steps": 10, "max_sequence_length": 16, "model": "policy"}
     start = time.monotonic() + 3
@@ -26,7 +26,7 @@ async def load(client, model, callers):
             reply = await http.post(f"{client.url}/v1/images/generations", json=body)
             if reply.status_code == 429:
                 refusals.append(time.monotonic() - began)
-                await asyncio.sleep(float(reply.headers["Retry-After"]))
+                await asyncio.sleep(min(pause or float(reply.headers["Retry-After"]), end - time.monotonic()))
             else:
                 reply.raise_for_status()
                 answers.append(time.monotonic())
@@ -48,11 +48,16 @@ def run(folder, args):
     pipe = toys.pipeline("sd3", **models.SMALL | {"sample_size": 16})
     pipe.save_pretrained(folder)
     model = models.with_lora(pipe.transformer)
-    with rlserve.launch(folder, replicas=2, port=0, max_queued_samples=CALLERS) as client:
+    with rlserve.launch(
+        folder, replicas=2, port=0, gpus_per_replica=models.SHARE, max_queued_samples=CALLERS
+    ) as client:
         client.publish("policy", model)
-        before, (rate, refusals, publishes), after = (asyncio.run(load(client, model, k * CALLERS)) for k in (1, 10, 1))
-    usual = (before[0] + after[0]) / 2
-    print(f"  overloaded / admitted load: {rate / usual:.3f} ({rate:.1f} / {usual:.1f} images a second), target ≥ 0.9")
-    median, slowest = 1000 * statistics.median(refusals), 1000 * max(refusals)
-    print(f"  {len(refusals)} refusals took {median:.0f} ms at the median and {slowest:.0f} ms at most")
-    print(f"  {len(publishes)} publishes took {1000 * statistics.median(publishes):.0f} ms at the median")
+        for title, pause in {"callers honour Retry-After": None, "callers try again every second": 1}.items():
+            before, (rate, refusals, publishes), after = (
+                asyncio.run(load(client, model, times * CALLERS, pause)) for times in (1, 10, 1)
+            )
+            usual, median = (before[0] + after[0]) / 2, statistics.median
+            print(f" {title}")
+            print(f"  overloaded / admitted load: {rate / usual:.3f} ({rate:.1f} / {usual:.1f} images/s), target ≥ 0.9")
+            print(f"  {len(refusals)} refusals: median {1000 * median(refusals):.0f} ms, at most {max(refusals):.2f} s")
+            print(f"  {len(publishes)} publishes: median {1000 * median(publishes):.0f} ms")

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from functools import partial
 
 import torch
 
@@ -61,25 +62,26 @@ def own_sampling(pipe, prompts, seeds, noise_seeds, window):
     return torch.cat(images).cpu(), torch.cat(log_probs).cpu()
 
 
-def against_own_sampling(pipe, rollout, rounds, levels=1, more=None):
+def against_own_sampling(pipe, rollouts, rounds, levels=1, more=None):
+    """`rollouts` are ours, by name."""
     for title, (shared, window, target) in CASES.items():
-        theirs, ours = {}, {}
+        results = {}
 
-        def trainer(number, shared=shared, window=window, theirs=theirs):
-            return timed(lambda: theirs.update({number: own_sampling(pipe, **work(number, shared), window=window)}))
+        def turn(name, sample, number, shared=shared, window=window, results=results):
+            return timed(lambda: results.update({(name, number): sample(**work(number, shared), window=window)}))
 
-        def service(number, shared=shared, window=window, ours=ours):
-            return timed(lambda: ours.update({number: rollout(**work(number, shared), window=window, **OPTIONS)}))
-
-        contenders = {"trainer": trainer, "rlserve": service}
+        samplers = {"trainer": partial(own_sampling, pipe)} | {k: partial(v, **OPTIONS) for k, v in rollouts.items()}
+        contenders = {name: partial(turn, name, sample) for name, sample in samplers.items()}
         if more:
             contenders["16 requests"] = lambda number, s=shared, w=window: timed(lambda: more(work(number, s, 1), w))
         seconds = in_turns(contenders, rounds)
-        for number, (images, log_probs) in theirs.items():
-            agree("the images", (ours[number].images.int() - images.int()).abs().max().item(), levels)
-            agree("the log-probs", (ours[number].log_probs - log_probs).abs().max().item(), 1e-5)
         print(f" {title}")
-        compare(seconds, "trainer", "rlserve", target)
+        for name in rollouts:
+            for number in range(1 + rounds):
+                ours, (images, log_probs) = results[name, number], results["trainer", number]
+                agree("the images", (ours.images.int() - images.int()).abs().max().item(), levels)
+                agree("the log-probs", (ours.log_probs - log_probs).abs().max().item(), 1e-5)
+            compare(seconds, "trainer", name, target)
         if more:
             compare(seconds, "16 requests", "rlserve", "≤ 1.05")
 
@@ -87,7 +89,7 @@ def against_own_sampling(pipe, rollout, rounds, levels=1, more=None):
 def run(folder, args):
     pipe = toys.pipeline("sd3", **models.SMALL)
     pipe.save_pretrained(folder)
-    with rlserve.launch(folder, replicas=2, port=0) as client:
+    with rlserve.launch(folder, replicas=2, port=0, gpus_per_replica=0) as client:
         policy = client.publish("policy", models.with_lora(pipe.transformer))
 
         async def one_by_one(work, window):
@@ -97,4 +99,6 @@ def run(folder, args):
             calls = (policy.rollout_async(p, seeds=[s], noise_seeds=[z], window=window, **OPTIONS) for p, s, z in rows)
             await asyncio.gather(*calls)
 
-        against_own_sampling(pipe, policy.rollout, args.rounds, more=lambda *given: asyncio.run(one_by_one(*given)))
+        against_own_sampling(
+            pipe, {"rlserve": policy.rollout}, args.rounds, more=lambda *given: asyncio.run(one_by_one(*given))
+        )

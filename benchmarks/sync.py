@@ -1,7 +1,7 @@
 """A publish of 382 tensors and 37.6 MB in bf16, until it is validated, stored and confirmed by two replicas.
 
 SD3.5-medium's attention has that at width 1536 and rank 32. Four copies of that model need more memory than a
-laptop has, so this one has its 24 blocks at a quarter of the width and four times the rank: the same tensors and bytes.
+laptop has, so on a CPU it has its 24 blocks at a quarter of the width and four times the rank: the same bytes.
 """
 
 import contextlib
@@ -17,11 +17,12 @@ from peft import get_peft_model_state_dict
 import rlserve
 from benchmarks import models
 from benchmarks.measure import agree, compare, in_turns, timed
+from rlserve.client.loop import submit
 from tests import toys
 from tests.service import QUICK, difference
 
 SIZE = {"num_layers": 24, "num_attention_heads": 6, "attention_head_dim": 64}
-RANK = 128
+RANK = 32 if torch.cuda.is_available() else 128
 
 
 def diffusers_swap(transformer, model):
@@ -57,8 +58,6 @@ def omni_swap(python, folder, model):
 @contextlib.contextmanager
 def busy(client):
     """Both replicas in the middle of a request that outlasts the measurement."""
-    from rlserve.client.loop import submit
-
     request = submit(client.rollout_async("a", lora=None, n=16, window=[], **QUICK | {"steps": 1000}))
     time.sleep(1)
     yield
@@ -67,14 +66,16 @@ def busy(client):
 
 
 def run(folder, args):
-    pipe = toys.pipeline("sd3", **SIZE).to(dtype=torch.bfloat16)
+    pipe = models.medium("cuda") if models.SHARE else toys.pipeline("sd3", **SIZE).to(dtype=torch.bfloat16)
     pipe.save_pretrained(folder)
     bare, large = copy.deepcopy(pipe.transformer), models.with_lora(copy.deepcopy(pipe.transformer), 10 * RANK)
     model = models.with_lora(pipe.transformer, RANK)
     tensors = get_peft_model_state_dict(model)
-    source, target = torch.ones(2, sum(each.nbytes for each in tensors.values()), dtype=torch.uint8)
+    source = torch.ones(sum(each.nbytes for each in tensors.values()), dtype=torch.uint8, device=pipe.device)
+    target = torch.ones_like(source, device="cpu")
     print(f" {len(tensors)} tensors, {source.nbytes / 1e6:.1f} MB")
     settings = {"replicas": 2, "port": 0, "dtype": "bfloat16", "state_dir": folder / "state", "deterministic": True}
+    settings["gpus_per_replica"] = models.SHARE
     with rlserve.launch(folder, **settings) as client, omni_swap(args.omni_python, folder, model) as omni:
 
         def publish(model=model):

@@ -13,6 +13,17 @@ settings.load_profile("seeded")
 _numbers = itertools.count()
 
 
+def pytest_configure(config):
+    """The other tests count on a CPU's rounding, and start more replicas than most machines have GPUs."""
+    if "cuda" not in config.option.markexpr.replace("not cuda", ""):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a GPU, and `-m cuda`")
+
+
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_collection_modifyitems(items):
     """One cluster runs at a time: one process takes all the tests with Ray, and starts the shared cluster last."""

@@ -31,7 +31,7 @@ class Local:
         return self.engine._changed
 
     def rollout(self, prompts, **options):
-        return self.submit(RolloutRequest, prompts, **options).result(120)
+        return self.submit(RolloutRequest, prompts, **options).result(600)
 
     def images(self, prompts, **options):
         """uint8 [N, 3, H, W]"""

@@ -1,8 +1,11 @@
 """The docs' examples run, their links lead somewhere, and the public surface is the one they describe."""
 
 import contextlib
+import functools
 import inspect
 import re
+import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -12,6 +15,7 @@ from safetensors.torch import save_file
 
 import rlserve
 import rlserve.lora
+from rlserve.cli import main
 from rlserve.config import ServeConfig
 from tests import toys
 from tests.service import Reference
@@ -20,8 +24,13 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def examples(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(page):
+    lines = "".join(examples(page, "sh")).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True) for line in lines]
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
@@ -47,6 +56,34 @@ def test_examples_run(page, service, sd3, tmp_path, monkeypatch):
     for example in examples(page):
         here = example.replace("http://127.0.0.1:8000", service.url).replace("vllm.lora.request", "rlserve.lora")
         exec(here, names)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.name)
+def test_commands_run(page, service, sd3, name, tmp_path, monkeypatch):
+    """Those that talk to a service. For the others, which start servers or need Docker, the files must exist."""
+
+    def launch(config, **settings):
+        assert ServeConfig(**settings).model == str(sd3)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(rlserve, "launch", launch, raising=False)
+    monkeypatch.setenv("RLSERVE_URL", service.url)
+    monkeypatch.chdir(tmp_path)
+    for step in range(4):
+        service.publish(name, model := Reference(step).model, keep=2)
+    for folder in ("adapter", "path/to/adapter"):
+        model.save_pretrained(folder)
+    Path("prompts.csv").write_text("prompt\na blue jay\n")
+    for command in commands(page):
+        assert all((ROOT / word).exists() for word in command if word.startswith(("configs/", "docker/", "scripts/")))
+        here = {"MODEL": str(sd3), "policy": name, "http://127.0.0.1:8000": service.url, "$URL": service.url}
+        program, *words = (functools.reduce(lambda word, pair: word.replace(*pair), here.items(), w) for w in command)
+        if program == "rlserve":
+            assert main(words) == (130 if words[0] == "serve" else 0), command
+        elif program == "curl":
+            assert words[0].startswith(service.url)
+            reply = subprocess.run([program, "--fail", "--noproxy", "*", *words], check=True, capture_output=True)
+            assert service.policy(name).digest in reply.stdout.decode()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -35,21 +35,17 @@ def run(args: argparse.Namespace) -> None:
     _hide_keys(args)
     given = {name: value for name in ServeConfig.model_fields if (value := getattr(args, name, None)) is not None}
     given |= {name: os.environ[KEY_VARIABLES[name]] for name in os.environ.pop(_MOVED, "").split()}
+    from rlserve.serving.cluster import token_place
+
     with rlserve.launch(config=args.config, **given) as client:
         print(f"rlserve is serving {client.model} at {client.url}", flush=True)
         if client.dashboard_url:
-            print(f"Ray dashboard: {client.dashboard_url} (its token is in {_token_place()})", flush=True)
+            print(f"Ray dashboard: {client.dashboard_url} (its token is in {token_place()})", flush=True)
         try:
             while True:
                 time.sleep(3600)
         except KeyboardInterrupt:
             print("stopping", flush=True)
-
-
-def _token_place() -> str:
-    if "RAY_AUTH_TOKEN" in os.environ:
-        return "$RAY_AUTH_TOKEN"
-    return os.environ.get("RAY_AUTH_TOKEN_PATH", "~/.ray/auth_token")
 
 
 def _hide_keys(args: argparse.Namespace) -> None:

@@ -17,13 +17,13 @@ import torch
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion.batch import Batch
-from rlserve.diffusion.families.base import Family, autocast
+from rlserve.diffusion.families.base import Family, autocast, upload
 from rlserve.diffusion.jobs import Job
 from rlserve.diffusion.lanes import Lanes
 from rlserve.diffusion.models import load_family
 from rlserve.diffusion.plan import Plan
 from rlserve.diffusion.reuse import Paths, Prompts
-from rlserve.diffusion.rows import ImageRow, RolloutRow, Row, upload
+from rlserve.diffusion.rows import ImageRow, RolloutRow, Row
 from rlserve.diffusion.samplers import SAMPLERS, Schedule
 from rlserve.diffusion.settings import Settings
 from rlserve.errors import InvalidRequestError, RLServeError, SampleError, TooLargeError, UnavailableError

@@ -10,15 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlserve.diffusion.families.base import Family
+from rlserve.diffusion.families.base import Family, upload
 from rlserve.diffusion.jobs import Job
 from rlserve.diffusion.samplers import SAMPLERS
 from rlserve.errors import SampleError
-
-
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """To the device, without making the host wait for it."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 @dataclass(eq=False)
@@ -78,6 +73,9 @@ class ImageRow(Row):
     def start(self, family: Family, device: torch.device) -> None:
         settings, generator = self.job.settings, torch.Generator().manual_seed(self.sample.seed)
         self.scheduler = family.scheduler(settings)
+        if type(self.scheduler).__name__.startswith("FlowMatch"):
+            # A pipeline has these on the device, where they are rounded to the prediction's dtype before a product.
+            self.scheduler.sigmas = upload(self.scheduler.sigmas, device)
         takes_generator = "generator" in inspect.signature(self.scheduler.step).parameters
         self.extra: dict[str, Any] = {"generator": generator} if takes_generator else {}
         latent = upload(family.noise(settings, generator, getattr(torch, settings.dtype)), device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -102,11 +103,7 @@ class Adapter:
     @property
     def digest(self) -> str:
         if self._digest is None:
-            described = [
-                (layer.name, single_precision(layer.scale), [(spec.dtype, *spec.shape) for spec in layer.tensors])
-                for layer in self._manifest
-            ]
-            state = xxhash.xxh3_128(repr(described).encode())
+            state = xxhash.xxh3_128(_described(self._manifest))
             state.update(self._buffer.numpy().data)
             self._digest = state.hexdigest()
         return self._digest
@@ -140,6 +137,15 @@ class Adapter:
 
     def __repr__(self) -> str:
         return f"Adapter({len(self._manifest)} layers, {self.nbytes} bytes, {self._format})"
+
+
+@lru_cache(maxsize=8)
+def _described(manifest: tuple[LayerSpec, ...]) -> bytes:
+    layers = [
+        (layer.name, single_precision(layer.scale), [(spec.dtype, *spec.shape) for spec in layer.tensors])
+        for layer in manifest
+    ]
+    return repr(layers).encode()
 
 
 def single_precision(scale: float) -> float:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import weakref
+from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -14,7 +16,12 @@ from rlserve.errors import InvalidRequestError
 from rlserve.lora.sites import ALL
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from rlserve.lora.sites import Site, Target
+
+_LARGE = 1 << 22  # values in an input, from which a GPU spends longer on its passes than the host on launching them
+_HALF = (torch.bfloat16, torch.float16)
 
 
 class Weights(NamedTuple):
@@ -62,6 +69,7 @@ class Branch:
         self.scale = weights.scale * request_scale
         self._shared, self._offset = weights.shared, weights.offset
         self._may_fuse = not exact and self.a.dtype == torch.float32 and not self.site.is_conv
+        self._on_gpu = not exact and self.a.is_cuda and self.a.dtype != torch.float64 and not self.site.is_conv
         self._scales_exactly = abs(math.frexp(self.scale)[0]) == 0.5
         self._gains: dict[torch.dtype | None, Tensor] = {}
 
@@ -69,15 +77,21 @@ class Branch:
         """Update `y[rows]`, the site's output for `x[rows]`, in place."""
         # Another order of summation is harmless in fp32, but would now and then flip a rounding to bf16.
         fuse = self._may_fuse and y.dtype == torch.float32
-        down = self._down(x, rows, fuse)
+        large = self._on_gpu and x[rows].numel() >= _LARGE and not y.requires_grad
+        # On that many rows, tensor cores sum a half-precision product in one order, whatever its width and strides.
+        down = self._down(x, rows, fuse or (large and (_autocast_dtype(x) or self.a.dtype) in _HALF))
         if rows is not ALL:
             y = y[rows]
         if self.columns is not None:
             y = y[..., self.columns]
 
-        if fuse and self.magnitude is None and (y.is_contiguous() or self.columns is not None):
-            y.view(-1, y.shape[-1]).addmm_(down, self.b.t(), alpha=self.scale)
-            return
+        if self.magnitude is None and (y.is_contiguous() or self.columns is not None):
+            if fuse:
+                y.view(-1, y.shape[-1]).addmm_(down, self.b.t(), alpha=self.scale)
+                return
+            if large and y.get_device() == torch.cuda.current_device() and (add_up := _kernel()):
+                add_up(y.view(-1, y.shape[-1]), down, self.b, self.scale)
+                return
         delta = self.site.up(down, self.b).view(y.shape)
         if self.magnitude is not None:
             gain, bias = self.site.per_channel(self.gain()), self.site.bias
@@ -104,19 +118,20 @@ class Branch:
             self._gains[mode] = self.magnitude / self.site.whole_norm(norm)
         return self._gains[mode]
 
-    def _down(self, x: Tensor, rows: slice, fuse: bool) -> Tensor:
+    def _down(self, x: Tensor, rows: slice, lean: bool) -> Tensor:
+        """`lean` allows a product of another shape than PEFT's."""
         a, shared = self.a, self._shared
         if self.site.is_conv:
             return self.site.down(x[rows].to(a.dtype), a)
-        if shared is not None and fuse and shared.stacked is not None:
-            return shared.take(self._offset, x, rows, a.dtype, True)[:, self._offset : self._offset + a.shape[0]]
-        if fuse and x.dtype == a.dtype:
+        # Autocast would only undo a cast to fp32.
+        dtype = x.dtype if a.dtype == torch.float32 and x.dtype == _autocast_dtype(x) else a.dtype
+        if lean and shared is not None and shared.stacked is not None:
+            return shared.take(self._offset, x, rows, dtype, True)[:, self._offset : self._offset + a.shape[0]]
+        if lean and x.dtype == dtype:
             return linear(x[rows], a).view(-1, a.shape[0])  # saves the copy that flattens a strided input
-        if x.dtype == a.dtype or (a.dtype == torch.float32 and x.dtype == _autocast_dtype(x)):
-            return linear(_flat(x, rows), a)  # autocast would only undo the cast
-        if shared is not None:
-            return linear(shared.take(self._offset, x, rows, a.dtype, False), a)
-        return linear(_flat(x, rows).to(a.dtype), a)
+        if shared is not None and x.dtype != dtype:
+            return linear(shared.take(self._offset, x, rows, dtype, False), a)
+        return linear(_flat(x, rows).to(dtype), a)
 
 
 class Segment(NamedTuple):
@@ -141,6 +156,21 @@ class Segment(NamedTuple):
         for tile in range(0, len(x), self.samples):  # under guidance: the negative rows, then the positive ones
             for branch in branches:
                 branch.add(x, y, slice(tile + self.start, tile + self.stop))
+
+
+@cache
+def _kernel() -> Callable[[Tensor, Tensor, Tensor, float], None] | None:
+    """Triton may be missing, or lack the C compiler that it needs."""
+    try:
+        from rlserve.lora.kernel import add_up
+
+        add_up(*torch.zeros(3, 32, 32, dtype=torch.bfloat16, device="cuda"), 1.0)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        logging.getLogger("rlserve").warning("adapters run a little slower, since Triton doesn't work: %r", error)
+        return None
+    return add_up
 
 
 def _flat(x: Tensor, rows: slice) -> Tensor:

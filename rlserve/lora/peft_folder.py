@@ -27,9 +27,11 @@ def write_peft(adapter: Adapter, folder: str | os.PathLike[str]) -> None:
     """Write both files, creating the folder. Flushing them to disk is left to the caller."""
     header, config = _describe(adapter.manifest)
     Path(folder).mkdir(parents=True, exist_ok=True)
-    with Path(folder, WEIGHTS_NAME).open("wb") as file:
+    (weights := Path(folder, WEIGHTS_NAME)).touch()
+    with weights.open("r+b") as file:  # emptying it first would give up its pages in the system's cache
         file.write(header)
         file.write(adapter.buffer.numpy().data)
+        file.truncate()
     Path(folder, CONFIG_NAME).write_bytes(config)
 
 

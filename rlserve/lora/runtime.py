@@ -56,7 +56,8 @@ class LoRARuntime:
         self.max_device_bytes = max_device_bytes
         self.slot_rank = slot_rank
         self.cache = AdapterCache(max_cached_adapters, self.check, self._on_drop)
-        self._arithmetic = Arithmetic(lora_dtype, exact, stack=not exact and self.dtype == torch.float32)
+        stack = not exact and (self.dtype == torch.float32 or self.device.type == "cuda")
+        self._arithmetic = Arithmetic(lora_dtype, exact, stack)
         self._sizes: weakref.WeakKeyDictionary[Adapter, int] = weakref.WeakKeyDictionary()
 
         self._lock = threading.RLock()

@@ -25,7 +25,7 @@ _SCALES_KEPT = 8
 
 
 class Arithmetic(NamedTuple):
-    """`dtype` None keeps the adapter's own. `stack` lays fp32 A's with one input end to end, for one product."""
+    """`dtype` None keeps the adapter's own. `stack` lays A's with one input end to end, for one product."""
 
     dtype: torch.dtype | None
     exact: bool
@@ -151,7 +151,7 @@ def _groups(adapter: Adapter, layout: Layout, arithmetic: Arithmetic) -> list[li
 
 
 def _stacks(group: list[LayerSpec], arithmetic: Arithmetic) -> bool:
-    return arithmetic.stack and len(group) > 1 and _dtype(group[0], arithmetic) == torch.float32
+    return arithmetic.stack and len(group) > 1
 
 
 def _blocks(group: list[LayerSpec], arithmetic: Arithmetic) -> Iterator[Block]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from rlserve.errors import BusyError, TooLargeError
 from rlserve.waiting import Signal
 
 _WINDOW = 60  # seconds over which throughput is averaged
+_LONGEST_WAIT = 30  # OpenAI's client ignores a Retry-After of over a minute
 
 
 class Admission:
@@ -24,28 +26,53 @@ class Admission:
         self.totals: Counter[str] = Counter(answered=0, failed=0, refused=0)  # in samples
         self._answered: TTLCache[int, int] = TTLCache(_WINDOW + 1, _WINDOW)  # samples, by the second
         self._changed = Signal()
+        self._pace = 0.0  # seconds that a sample has lately added to the queue
+        self._booked = 0.0  # when all who were turned away will have had their turn
 
     @contextlib.contextmanager
     def admit(self, plan: Plan) -> Iterator[None]:
-        cost = {"samples": len(plan), "bytes": plan.nbytes}
-        for unit, limit in self._limits.items():
-            if self.queued[unit] + cost[unit] > limit:
-                self.totals["refused"] += len(plan)
-                if cost[unit] > limit:
-                    raise TooLargeError(f"the request has {cost[unit]:,} {unit}; max_queued_{unit} is {limit:,}")
-                raise BusyError(f"{self.queued[unit]:,} {unit} are queued; max_queued_{unit} is {limit:,}")
+        samples = len(plan)
+        for unit, cost in {"samples": samples, "bytes": plan.nbytes}.items():
+            if self.queued[unit] + cost > (limit := self._limits[unit]):
+                self.totals["refused"] += samples
+                if cost > limit:
+                    raise TooLargeError(f"the request has {cost:,} {unit}; max_queued_{unit} is {limit:,}")
+                error = BusyError(f"{self.queued[unit]:,} {unit} are queued; max_queued_{unit} is {limit:,}")
+                error.retry_after = self._next_turn(samples)
+                raise error
+        with self.counting(samples=samples, bytes=plan.nbytes):
+            began, length, outcome = time.monotonic(), self.queued["samples"], "failed"
+            try:
+                yield
+                outcome = "answered"
+                self._note_answer(samples, began, max(length, self.queued["samples"]))
+            finally:
+                self.totals[outcome] += samples
+
+    @contextlib.contextmanager
+    def counting(self, **cost: int) -> Iterator[None]:
+        """Counts these samples or bytes as queued, whether or not there is room."""
         for unit in cost:
             self.queued[unit] += cost[unit]
-        outcome = "failed"
         try:
             yield
-            outcome, second = "answered", int(time.monotonic())
-            self._answered[second] = self._answered.get(second, 0) + len(plan)
         finally:
-            self.totals[outcome] += len(plan)
             for unit in cost:
                 self.queued[unit] -= cost[unit]
             self._changed.notify()
+
+    def _note_answer(self, samples: int, began: float, length: int) -> None:
+        now = time.monotonic()
+        self._answered[int(now)] = self._answered.get(int(now), 0) + samples
+        # Little's law, which idle hours don't distort. One queue's worth of answers about renews the average.
+        self._pace += ((now - began) / length - self._pace) * samples / length
+
+    def _next_turn(self, samples: int) -> int:
+        """Callers come back no faster than they could be served, so refusing them takes little from the rest."""
+        now = time.monotonic()
+        wait = min(max(self._booked - now, 0) + samples * self._pace, _LONGEST_WAIT)
+        self._booked = now + wait
+        return max(1, math.ceil(wait))
 
     def samples_per_second(self) -> float:
         return sum(self._answered.get(second, 0) for second in list(self._answered)) / _WINDOW

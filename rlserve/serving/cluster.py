@@ -17,6 +17,7 @@ from unittest import mock
 
 import psutil
 import ray
+from ray import serve
 
 from rlserve.config import ServeConfig
 from rlserve.errors import ConfigError
@@ -42,6 +43,18 @@ def serve_client() -> Any:
     return _get_global_client(raise_if_no_controller_running=False)
 
 
+def route_prefixes() -> dict[str, str]:
+    """By application."""
+    return {name: each["route_prefix"] for name, each in serve_client().get_serve_details()["applications"].items()}
+
+
+def token_place() -> str:
+    """Where a user finds the token that the dashboard asks for."""
+    if "RAY_AUTH_TOKEN" in os.environ:
+        return "$RAY_AUTH_TOKEN"
+    return os.environ.get("RAY_AUTH_TOKEN_PATH", str(TOKEN_PATH))
+
+
 def keep_replica_private() -> None:
     """Once its constructor returns, a Serve replica opens a gRPC port on every interface, even on a loopback node."""
     from ray._common.tls_utils import add_port_to_grpc_server
@@ -51,13 +64,13 @@ def keep_replica_private() -> None:
         replica.add_port_to_grpc_server = lambda server, address: add_port_to_grpc_server(server, "127.0.0.1:0")
 
 
-def scratch_path(config: ServeConfig) -> Path:
-    """The same for every replica and every redeployment of an application, for as long as the cluster lives."""
-    return Path(tempfile.gettempdir()) / f"rlserve-{config.name}-{session()}"
+def scratch_path() -> Path:
+    """The same for every replica and every redeployment of this application, for as long as the cluster lives."""
+    return Path(tempfile.gettempdir()) / f"rlserve-{serve.get_replica_context().app_name}-{session()}"
 
 
 def state_folder(config: ServeConfig) -> Path:
-    return config.state_dir or scratch_path(config)
+    return config.state_dir or scratch_path()
 
 
 @contextlib.contextmanager

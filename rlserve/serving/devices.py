@@ -50,7 +50,7 @@ def claim_device(config: ServeConfig) -> Claim:
         for index, entry in enumerate(config.devices):
             node, device = entry.split("/")
             if node == context.get_node_id():
-                lock = filelock.FileLock(f"{scratch_path(config)}-device-{index}.lock", thread_local=False)
+                lock = filelock.FileLock(f"{scratch_path()}-device-{index}.lock", thread_local=False)
                 with contextlib.suppress(filelock.Timeout):
                     lock.acquire(timeout=0)
                     os.environ["CUDA_VISIBLE_DEVICES"] = "" if device == "cpu" else device

@@ -46,7 +46,7 @@ class Gateway:
     def __init__(self, config: ServeConfig, card: Card, publisher: Any, workers: Any) -> None:
         self.config, self.card = config, card
         self._publisher, self._workers = publisher, workers
-        self._admission, self._loads = Admission(config), Loads()
+        self.admission, self._loads = Admission(config), Loads()
         self._suspects = asyncio.Lock()
         self._running: dict[str, Version] = {}
         self._ended: dict[str, float] = {}  # and when each one's lease may go
@@ -76,7 +76,7 @@ class Gateway:
             waiting_for = f"{len(plan)} samples" + ("" if replicas else ", with no replica ready when they arrived")
             return await all_of(self._share(each, version, replicas, len(shares) == 1, fetch) for each in shares)
 
-        with self._admission.admit(plan):
+        with self.admission.admit(plan):
             self._ended.pop(key, None)
             linger = 0.0
             try:
@@ -181,12 +181,12 @@ class Gateway:
         await self.ask("set_mode", "draining", timeout)
         drained = False
         try:
-            drained = await self._admission.drained(timeout)
+            drained = await self.admission.drained(timeout)
         finally:
             if not drained:
                 await asyncio.shield(spawn(self.wake(CONTROL_TIMEOUT)))
         if not drained:
-            raise DeadlineError(f"waited {timeout:g} s for {self._admission.queued['samples']} samples to finish")
+            raise DeadlineError(f"waited {timeout:g} s for {self.admission.queued['samples']} samples to finish")
         await self.ask("set_mode", "asleep", max(deadline - time.monotonic(), 0), timeout=timeout + 1)
 
     async def wake(self, timeout: float | None = None) -> None:
@@ -194,12 +194,12 @@ class Gateway:
         await self.ask("set_mode", "awake", timeout, timeout=timeout + 1)
 
     async def status(self, timeout: float = CONTROL_TIMEOUT) -> dict[str, Any]:
-        own = {"queued": dict(self._admission.queued), "samples": dict(self._admission.totals)}
+        own = {"queued": dict(self.admission.queued), "samples": dict(self.admission.totals)}
         return {
             "name": self.config.name,
             "model": self.config.model,
             "min_replicas": self.config.replicas,
-            "samples_per_second": self._admission.samples_per_second(),
+            "samples_per_second": self.admission.samples_per_second(),
             **own,
             **await self.ask("status", timeout=timeout),
         }

@@ -10,7 +10,7 @@ from ray import serve
 
 from rlserve.config import ServeConfig
 from rlserve.serving.access import Keys, check_exposure
-from rlserve.serving.cluster import keep_replica_private, serve_client, session
+from rlserve.serving.cluster import keep_replica_private, route_prefixes, serve_client, session
 from rlserve.serving.gateway import Gateway
 from rlserve.serving.http.routes import build_routes
 from rlserve.serving.messages import Card
@@ -39,7 +39,8 @@ class Ingress:
         keep_replica_private()
         host, port = listening_on() or (config.host, config.port)
         check_exposure(host, config, keys)
-        config = config.model_copy(update={"name": serve.get_replica_context().app_name})
+        name = serve.get_replica_context().app_name  # a Serve config has its own fields for these two
+        config = config.model_copy(update={"name": name, "route_prefix": route_prefixes().get(name) or "/"})
         self._gateway, self._keys = Gateway(config, card, direct(publisher), workers), keys
         self._info = card.to_json() | {
             "name": config.name,

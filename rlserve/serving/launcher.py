@@ -112,12 +112,12 @@ def _start_serve(config: ServeConfig) -> bool:
 
 def _check_unused(config: ServeConfig) -> None:
     """Serve would silently replace an application of the same name."""
-    for name, details in cluster.serve_client().get_serve_details()["applications"].items():
+    for name, route_prefix in cluster.route_prefixes().items():
         if name == config.name:
             raise ConfigError(
                 f"an application named {name!r} is running: connect to it, or choose another name", "name"
             )
-        if details["route_prefix"] == config.route_prefix:
+        if route_prefix == config.route_prefix:
             raise ConfigError(f"the application {name!r} has the route_prefix {config.route_prefix}", "route_prefix")
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import pickle
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,7 +14,7 @@ from rlserve.config import Strict
 from rlserve.diffusion.request import Text, validated
 from rlserve.diffusion.settings import Profile
 from rlserve.errors import InvalidRequestError
-from rlserve.lora.adapter import Adapter, LayerSpec, borrow
+from rlserve.lora.adapter import Adapter, borrow
 from rlserve.lora.table import LayerTable
 from rlserve.serving.versions import INT64, Version
 
@@ -82,19 +84,23 @@ class Card:
         return {"profile": asdict(self.profile), "table": self.table.to_json()}
 
 
+# A trainer's manifest is the same at every step.
+_dumps, _loads = lru_cache(8)(pickle.dumps), lru_cache(8)(pickle.loads)
+
+
 class Parcel(NamedTuple):
     """An adapter in the object store. Ray reads a NumPy array there without a copy."""
 
-    manifest: tuple[LayerSpec, ...]
+    manifest: bytes
     data: np.ndarray
 
     @classmethod
     def of(cls, adapter: Adapter) -> Parcel:
-        return cls(adapter.manifest, adapter.buffer.numpy())
+        return cls(_dumps(adapter.manifest), adapter.buffer.numpy())
 
     def open(self, digest: str | None = None) -> Adapter:
         """A view: it keeps the object in the store while it lives."""
-        return Adapter(borrow(self.data), self.manifest, digest)
+        return Adapter(borrow(self.data), _loads(self.manifest), digest)
 
 
 class Admitted(NamedTuple):

@@ -317,6 +317,8 @@ class Publisher:
             await asyncio.sleep(0.25)
             self._fleet.check()
             await self._sweep()
+            if self._unflushed:  # a trainer's next version has the size of its last
+                await asyncio.to_thread(self._store.make_spare, self._unflushed[-1].nbytes)
             if self._config.state_dir is None:
                 self._unflushed.clear()  # a temporary folder needn't survive a power cut
             await self._flush()

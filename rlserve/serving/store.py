@@ -17,6 +17,7 @@ from pydantic import TypeAdapter
 from rlserve.errors import ConfigError, RLServeError, StorageError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter, write_peft
+from rlserve.lora.peft_folder import WEIGHTS_NAME
 from rlserve.serving.versions import INT64, Entry, Version
 
 FORMAT = 1
@@ -102,6 +103,8 @@ class Store:
         with _writing(folder):
             try:
                 partial.mkdir(parents=True, exist_ok=True)
+                with contextlib.suppress(FileNotFoundError):
+                    (self.root / "spare").rename(partial / WEIGHTS_NAME)
                 write_peft(adapter, partial)
                 partial.rename(folder)
             finally:
@@ -121,6 +124,15 @@ class Store:
     def flush(self, version: Version) -> None:
         folder = self.folder(version)
         _flush(*folder.glob("*"), folder)
+
+    def make_spare(self, nbytes: int) -> None:
+        """A sparse file for the next weights. Reading it gives it pages in the cache, which costs more than a write."""
+        partial, chunk = self.root / "spare.partial", bytearray(1 << 20)
+        with contextlib.suppress(OSError), partial.open("w+b", buffering=0) as file:
+            file.truncate(nbytes)
+            while file.readinto(chunk):
+                pass
+            partial.replace(self.root / "spare")
 
     def read(self, version: Version) -> Adapter:
         folder = self.folder(version)

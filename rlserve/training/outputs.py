@@ -16,6 +16,7 @@ import rlserve
 from rlserve.diffusion.plan import fingerprint
 from rlserve.errors import ConfigError, StorageError
 from rlserve.lora.formats import read_adapter, write_peft
+from rlserve.serving.cluster import token_place
 from rlserve.training import checkpoints, pictures
 from rlserve.training.config import TrainConfig
 from rlserve.training.ranks import Ranks
@@ -95,7 +96,7 @@ class Run:
         """Nothing of an earlier attempt is touched until this one is sure to run."""
         self.say(f"Service    {client.url}")
         if client.dashboard_url:
-            self.say(f"Dashboard  {client.dashboard_url} (token in ~/.ray/auth_token)")
+            self.say(f"Dashboard  {client.dashboard_url} (its token is in {token_place()})")
         if self._ranks.first:
             with self._writing():
                 self._rewind()

@@ -19,6 +19,7 @@ from rlserve.training.score import score
 from tests import toys
 from tests.diffusion.zoo import (
     DDIM,
+    DEVICES,
     FAMILIES,
     PROMPTED,
     PROMPTS,
@@ -28,13 +29,11 @@ from tests.diffusion.zoo import (
     denoiser,
     levels,
     load,
-    needs_cuda,
     options,
     reference,
 )
 from tests.local import Local
 
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
 EARLY_AND_LATE = {"steps": 4, "window": [[0], [2]], "images": False}  # a window for each prompt
 
 

@@ -1,6 +1,7 @@
 """What only a GPU can show: waiting for the device, and running out of its memory."""
 
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,11 +11,11 @@ from rlserve.diffusion.models import load_denoiser
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import TooLargeError
 from tests import toys
-from tests.diffusion.zoo import denoiser, levels, needs_cuda, options
+from tests.diffusion.zoo import denoiser, levels, options
 from tests.local import Local
 from tests.service import QUICK, Reference, eventually
 
-pytestmark = needs_cuda
+pytestmark = pytest.mark.cuda
 
 
 @pytest.mark.parametrize("request_kind", [RolloutRequest, ImageRequest])
@@ -33,7 +34,9 @@ def test_no_step_waits_for_the_device(kind, request_kind, tmp_path):
         with local.together():
             futures = [local.submit(request_kind, "a", lora, n=2, **options(kind, steps=8)) for lora in loras]
         assert [len(future.result(120)) for future in futures] == [2, 2]
-    assert not {f"{each.filename}:{each.lineno}" for each in caught if "called a synchronizing" in str(each.message)}
+    waits = {Path(each.filename).name for each in caught if "called a synchronizing" in str(each.message)}
+    # diffusers' own stochastic schedulers, here DDPM's, wait for the copy of their noise.
+    assert waits == ({"torch_utils.py"} if (kind, request_kind) == ("unet", ImageRequest) else set())
 
 
 def test_the_batch_shrinks_to_what_fits(tmp_path):

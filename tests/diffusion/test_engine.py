@@ -9,7 +9,7 @@ from torch._dynamo.utils import counters
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import InvalidRequestError, SampleError, TooLargeError, UnavailableError
 from tests import toys
-from tests.diffusion.zoo import needs_cuda
+from tests.diffusion.zoo import DEVICES
 from tests.local import Local
 from tests.service import QUICK, Reference, difference, eventually
 
@@ -172,7 +172,7 @@ def test_importing_rlserve_loads_nothing_heavy():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_compiled_engine_swaps_adapters_without_compiling_again(sd3, device):
     references = [Reference(1, rank=8), Reference(), Reference(2, rank=3, alpha=7, targets="all-linear")]
     with Local(sd3, device, dtype="float32", compile=True, max_lora_rank=8) as local:

@@ -15,7 +15,7 @@ SAMPLERS = {kind: ["sde", "cps", "dance_sde"] if kind in FLOW else ["ddim"] for 
 PROMPTS = ["a cat", "two ships, far from land, under a purple sky"]
 STEPS = 3
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 def options(kind, guided=True, **changes):

@@ -153,10 +153,8 @@ def test_a_written_folder_selects_no_layer_that_merely_ends_alike(tmp_path):
     assert len(read_adapter(tmp_path, table=table("flux")).manifest) == 1
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_tensors_arrive_bit_for_bit_and_are_copies(device):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs CUDA")
     dtypes = {"a": torch.bfloat16, "b": torch.float32, "c": torch.float16, "d": torch.float64}
     state = {}
     for name, dtype in dtypes.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import gc
 import threading
 import weakref
@@ -11,11 +12,12 @@ import torch
 from torch import nn
 
 from rlserve.errors import AdapterError, BusyError, InvalidRequestError, TooLargeError
-from rlserve.lora import Adapter, DiffusionLoRAManager, staging
+from rlserve.lora import Adapter, DiffusionLoRAManager, layers, staging
+from rlserve.lora.formats import read_adapter
 from rlserve.lora.sites import Site
+from tests import toys
 from tests.lora.applied import assert_close, denoiser, run, trained
 
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 OTHER = {"targets": ["to_q", "net.2", "proj_out"], "rank": 6, "seed": 1}
 
 
@@ -207,7 +209,7 @@ def test_the_staging_buffer_holds_what_the_host_computes_with(lora_dtype):
     assert [one.b.shape for one in elsewhere.weights.values()] == [one.b.shape for group in groups for one in group]
 
 
-@cuda
+@pytest.mark.cuda
 @pytest.mark.parametrize("dora", [False, True])
 def test_on_cuda_a_swap_matches_peft_and_never_synchronises(dora):
     model = denoiser(dtype=torch.bfloat16).cuda()
@@ -225,7 +227,29 @@ def test_on_cuda_a_swap_matches_peft_and_never_synchronises(dora):
     assert torch.equal(run(model), run(reference))
 
 
-@cuda
+@pytest.mark.cuda
+@pytest.mark.parametrize("rank", [4, 32, 100])
+@pytest.mark.parametrize(
+    ("base", "own", "autocast"),
+    [(torch.bfloat16, False, False), (torch.float16, False, False), *((torch.bfloat16, True, on) for on in (0, 1))],
+)
+def test_on_cuda_the_kernel_rounds_as_peft_does(base, own, autocast, rank):
+    """`own` keeps the adapter in fp32. The sizes are large enough for the kernel, and fill none of its tiles."""
+    torch.manual_seed(0)
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(520, 1000) for name in ("to_q", "to_k", "to_out")}).to(
+        "cuda", base
+    )
+    reference = toys.add_lora(copy.deepcopy(model), rank=rank, alpha=1.7 * rank, targets=list(model))
+    reference = reference if own else reference.to(base)
+    DiffusionLoRAManager(model).activate([(read_adapter(reference), 1.0)])
+    x = torch.randn(3, 3100, 520, device="cuda", dtype=base)[:, :3001]
+    with torch.no_grad(), torch.autocast("cuda", base, enabled=bool(autocast)):
+        for name in model:
+            assert torch.equal(model[name](x), getattr(reference, name)(x)), name
+    assert layers._kernel.cache_info().currsize and layers._kernel()
+
+
+@pytest.mark.cuda
 def test_on_cuda_offload_returns_the_memory():
     model = denoiser().cuda()
     adapter, reference = trained(model)

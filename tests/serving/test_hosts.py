@@ -48,7 +48,8 @@ def test_a_node_dies_and_a_redeployment_loses_nothing(hosts, sd3):
 
             before = client.status()["replicas"]
             fewer = {"model": str(sd3), "replicas": 1, "worker_resources": {"rollout": 0.5}, "threads": 1}
-            serve.run(build(fewer), name="rlserve")
+            serve.run(build(fewer), name="rlserve", route_prefix="/moved")
+            assert rlserve.connect().url == f"{client.url}/moved"
             traffic.more(4)
             assert client.status()["replicas"][0]["id"] != before[0]["id"]
         [image] = client.generate("a", lora="policy", seed=1, **QUICK)

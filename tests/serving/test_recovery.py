@@ -41,6 +41,7 @@ def settings(tmp_path_factory, references):
     return {
         **{"name": "small", "state_dir": folder / "state", "lora_path": folder / "static", "lora_scale": 0.5},
         **{"deterministic": True, "max_cpu_loras": 2, "max_queued_samples": 8, "stall_timeout": 4},
+        "max_queued_bytes": 20_000_000,
     }
 
 
@@ -94,13 +95,25 @@ class TestASmallService:
             running = pool.submit(small.generate, "a", n=8, **QUICK | {"steps": 40})
             eventually(lambda: small.status()["queued"]["samples"] == 8)
             reply = httpx.post(f"{small.url}/v1/images/generations", json={"prompt": "a"})
-            assert (reply.status_code, reply.headers["Retry-After"]) == (429, "1")
+            assert reply.status_code == 429 and int(reply.headers["Retry-After"]) >= 1
             small.publish("meanwhile", references[0].model)
             with rlserve.connect(small.url) as patient:
                 assert len(patient.generate("a", **QUICK)) == 1
             assert len(running.result()) == 8
         with pytest.raises(errors.TooLargeError, match="max_queued_samples"):
             small.generate("a", n=9)
+
+    @pytest.mark.parametrize("reads", [True, False])
+    def test_an_unread_reply_keeps_its_room_until_it_is_read_or_dropped(self, small, reads):
+        body = QUICK | {"prompts": "a", "n": 8, "height": 64, "width": 64, "steps": 100, "guidance_scale": 1}
+        with httpx.Client(timeout=120) as http:
+            with http.stream("POST", f"{small.url}/v1/rollouts", json=body) as reply:
+                size = int(reply.raise_for_status().headers["Content-Length"])
+                assert httpx.post(f"{small.url}/v1/rollouts", json=body, timeout=60).status_code == 429
+                assert len(small.generate("a", **QUICK)) == 1
+                assert small.status()["queued"] == {"samples": 0, "bytes": size}
+                assert not reads or len(reply.read()) == size
+            eventually(lambda: small.status()["queued"]["bytes"] == 0)
 
     def test_a_slow_engine_stays_and_a_stuck_one_is_replaced(self, small, tmp_path):
         def slow(engine):

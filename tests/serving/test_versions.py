@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from rlserve.errors import ConfigError, ConflictError, GoneError, InvalidRequestError, NotFoundError, StorageError
-from rlserve.lora.formats import read_adapter
+from rlserve.lora.formats import peft_files, read_adapter
 from rlserve.serving import store as store_module
 from rlserve.serving.store import Store
 from rlserve.serving.versions import Version, Versions, check_name
@@ -215,6 +215,17 @@ def test_a_torn_or_altered_file_is_found(state, damage):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(StorageError, match="version 1 of a is damaged"):
         state[1].read(version)
+
+
+@pytest.mark.parametrize("size", [1, 1 << 20])
+def test_a_spare_file_of_any_size_becomes_the_next_version(state, size):
+    store = state[1]
+    store.make_spare(size)
+    inode = (store.root / "spare").stat().st_ino
+    version = publish(*state, "a", ADAPTERS[1])
+    weights = store.folder(version) / "adapter_model.safetensors"
+    assert weights.stat().st_ino == inode and not (store.root / "spare").exists()
+    assert weights.read_bytes() == peft_files(ADAPTERS[1])[0]
 
 
 @pytest.mark.parametrize("full", ["v2.partial/adapter_model.safetensors", "index.partial"])

@@ -27,6 +27,7 @@ def gpu_cluster():
     }
     with contextlib.ExitStack() as stack:
         patch = stack.enter_context(pytest.MonkeyPatch.context())
+        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)  # Ray books no more GPUs than this lists
         for name, value in variables.items():
             patch.setenv(name, value)
         importlib.import_module("tests.verl.shims")

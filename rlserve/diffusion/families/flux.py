@@ -64,7 +64,8 @@ class Flux(Family):
     ) -> Tensor:
         x = common.as_input(latents, settings)  # packed: [B, tokens, channels]
         t = timesteps.to(x) / 1000  # rounded to the model's dtype before the division, as in the pipeline
-        image_ids = torch.cartesian_prod(*(torch.arange(size) for size in (1, *common.patch_grid(settings)))).to(x)
+        axes = (torch.arange(size, device=x.device) for size in (1, *common.patch_grid(settings)))
+        image_ids = torch.cartesian_prod(*axes).to(x)
         guidance = None
         if settings.guidance_scale is not None:
             guidance = x.new_full([len(x)], settings.guidance_scale, dtype=torch.float32)

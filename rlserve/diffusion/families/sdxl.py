@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlserve.diffusion.families import common
-from rlserve.diffusion.families.base import Conditioning, as_negative
+from rlserve.diffusion.families.base import Conditioning, as_negative, upload
 from rlserve.diffusion.families.sd import SD, call_unet
 from rlserve.diffusion.families.tokens import with_prompt
 from rlserve.diffusion.settings import Prompt, Settings
@@ -41,11 +41,12 @@ class SDXL(SD):
         model: Any, latents: Tensor, timesteps: Tensor, conditioning: Sequence[Conditioning], settings: Settings
     ) -> Tensor:
         size = [settings.height, settings.width]
+        time_ids = upload(torch.tensor([*size, 0, 0, *size]), latents.device)  # original size, crop corner, target size
 
         def forward(x: Tensor, t: Tensor, rows: Sequence[Conditioning]) -> Tensor:
             added = {
                 "text_embeds": common.stack(rows, "pooled_prompt_embeds", x),
-                "time_ids": x.new_tensor([[*size, 0, 0, *size]] * len(x)),  # original size, crop corner, target size
+                "time_ids": time_ids.to(x).repeat(len(x), 1),
             }
             return call_unet(model, x, t, rows, added_cond_kwargs=added)
 

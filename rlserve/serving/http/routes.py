@@ -21,6 +21,7 @@ from rlserve.serving.access import Keys
 from rlserve.serving.gateway import Gateway
 from rlserve.serving.http import guard, replies
 from rlserve.serving.http.images import image_routes
+from rlserve.serving.http.readers import CountUnread
 from rlserve.serving.http.replies import gives
 from rlserve.serving.messages import RETRY_HEADER, Lora
 from rlserve.serving.versions import PublishOptions, check_name
@@ -73,6 +74,7 @@ def build_routes(gateway: Gateway, keys: Keys, info: dict[str, Any]) -> FastAPI:
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
+    app.add_middleware(CountUnread, admission=gateway.admission, timeout=gateway.config.request_timeout)
     guard.install(app, keys, gateway.config)
     keyed = [Depends(HTTPBearer(auto_error=False))] if keys.full else []  # for the page alone: the guard checks
     app.include_router(image_routes(gateway), tags=["sampling"], dependencies=keyed)
