@@ -10,7 +10,7 @@ import rlserve
 from benchmarks import models
 from tests import toys
 
-CALLERS, SECONDS = 8, 20
+CALLERS, SECONDS = 8, 30
 
 
 async def load(client, model, callers, pause=None):

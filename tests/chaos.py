@@ -15,12 +15,11 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 import httpx
 import psutil
-import ray
 import torch
 
 import rlserve
 from tests import toys
-from tests.service import Reference, decoded, difference, eventually, kill, replicas, whole
+from tests.service import Reference, decoded, difference, eventually, kill, replicas, store_stats, whole
 
 PROMPTS, SEEDS, ADAPTERS, CALLERS = ["a fox", "a jay"], 4, 7, 4
 OPTIONS = {"steps": 2, "max_sequence_length": 8}
@@ -148,15 +147,8 @@ class Chaos:
             "recovery, median s": self.recoveries and round(statistics.median(self.recoveries), 1),
             "memory after warm-up, MB": round(early / 1e6),
             "memory at the end, MB": round(late / 1e6),
-            "spilled bytes": spilled(),
+            "spilled bytes": store_stats().spilled_bytes_total,
         }
-
-
-def spilled():
-    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
-
-    state = get_state_from_address(ray.get_runtime_context().gcs_address)
-    return get_memory_info_reply(state).store_stats.spilled_bytes_total
 
 
 def main():

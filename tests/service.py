@@ -68,6 +68,13 @@ def replicas(name, deployment):
     return [replica for replica in details["replicas"] if replica["state"] == "RUNNING"]
 
 
+def store_stats():
+    import ray
+    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+
+    return get_memory_info_reply(get_state_from_address(ray.get_runtime_context().gcs_address)).store_stats
+
+
 def kill(name, deployment, index=0):
     """Kills one of the application's own processes, and gives its id."""
     pid = replicas(name, deployment)[index]["pid"]

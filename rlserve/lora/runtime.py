@@ -5,9 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 import threading
-import weakref
 from collections import OrderedDict
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -58,7 +57,7 @@ class LoRARuntime:
         self.cache = AdapterCache(max_cached_adapters, self.check, self._on_drop)
         stack = not exact and (self.dtype == torch.float32 or self.device.type == "cuda")
         self._arithmetic = Arithmetic(lora_dtype, exact, stack)
-        self._sizes: weakref.WeakKeyDictionary[Adapter, int] = weakref.WeakKeyDictionary()
+        self._staged_bytes = lru_cache(64)(staged_bytes)  # a policy's versions share one manifest
 
         self._lock = threading.RLock()
         self._staged: OrderedDict[str, Staged] = OrderedDict()  # least recently used first
@@ -263,9 +262,7 @@ class LoRARuntime:
         return not unbatched or unbatched.isdisjoint(layer.name for layer in adapter.manifest)
 
     def _size(self, adapter: Adapter) -> int:
-        if adapter not in self._sizes:
-            self._sizes[adapter] = staged_bytes(adapter, self._layout, self._arithmetic)
-        return self._sizes[adapter]
+        return self._staged_bytes(adapter.manifest, self._layout, self._arithmetic)
 
     def _fit(self, adapters: Collection[Adapter]) -> bool:
         return self.max_device_bytes is None or sum(map(self._size, adapters)) <= self.max_device_bytes

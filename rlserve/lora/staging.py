@@ -60,7 +60,7 @@ class Staged:
         self._arrival: tuple[Tensor, torch.cuda.Event] | None = None
         self._branches: dict[float, dict[Site, list[Branch]]] = {}
 
-        groups = _groups(adapter, layout, arithmetic)
+        groups = _groups(adapter.manifest, layout, arithmetic)
         blocks = [block for group in groups for block in _blocks(group, arithmetic)]
         self.nbytes = sum(block.padded for block in blocks)
         with torch.inference_mode(False):
@@ -99,8 +99,8 @@ class Staged:
         return buffer
 
 
-def staged_bytes(adapter: Adapter, layout: Layout, arithmetic: Arithmetic) -> int:
-    return sum(block.padded for group in _groups(adapter, layout, arithmetic) for block in _blocks(group, arithmetic))
+def staged_bytes(manifest: tuple[LayerSpec, ...], layout: Layout, arithmetic: Arithmetic) -> int:
+    return sum(block.padded for group in _groups(manifest, layout, arithmetic) for block in _blocks(group, arithmetic))
 
 
 def pack(adapter: Adapter, blocks: list[Block], pin: bool) -> Tensor:
@@ -141,10 +141,10 @@ def _dtype(layer: LayerSpec, arithmetic: Arithmetic) -> torch.dtype:
     return arithmetic.dtype or torch.promote_types(DTYPES[layer.a.dtype], DTYPES[layer.b.dtype])
 
 
-def _groups(adapter: Adapter, layout: Layout, arithmetic: Arithmetic) -> list[list[LayerSpec]]:
+def _groups(manifest: tuple[LayerSpec, ...], layout: Layout, arithmetic: Arithmetic) -> list[list[LayerSpec]]:
     """The adapter's layers, with those that read one input in one dtype together."""
     groups: dict[Hashable, list[LayerSpec]] = {}
-    for layer in adapter.manifest:
+    for layer in manifest:
         source = layout.layers[layer.name].source
         groups.setdefault(layer.name if source is None else (source, _dtype(layer, arithmetic)), []).append(layer)
     return list(groups.values())

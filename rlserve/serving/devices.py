@@ -59,9 +59,13 @@ def claim_device(config: ServeConfig) -> Claim:
     raise ConfigError(f"waited {_CLAIM_WAIT:g} s for one of this node's devices to be free", "devices")
 
 
+def node_resources() -> dict[str, float]:
+    here = ray.get_runtime_context().get_node_id()
+    return next(dict(node["Resources"]) for node in ray.nodes() if node["NodeID"] == here)
+
+
 def torch_threads(config: ServeConfig) -> int:
     if config.threads:
         return config.threads
-    here = ray.get_runtime_context().get_node_id()
-    cores = next(node["Resources"].get("CPU", 1) for node in ray.nodes() if node["NodeID"] == here)
+    cores = node_resources().get("CPU", 1)
     return max(1, int(min(cores, os.cpu_count() or 1)) // (config.max_replicas or config.replicas))

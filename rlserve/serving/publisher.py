@@ -84,10 +84,9 @@ class Publisher:
     ) -> Version:
         began = time.perf_counter()
         adapter = (await within(self._config.request_timeout, "the adapter's bytes", rpc.get(ref))).open()
-        await asyncio.to_thread(self._shelf.validate, adapter)
-        draft = Version(
-            name, adapter.digest, len(adapter.manifest), adapter.nbytes, options.step, options.int_id, source
-        )
+        checks = asyncio.to_thread(self._shelf.validate, adapter), asyncio.to_thread(lambda: adapter.digest)
+        _, digest = await asyncio.gather(*checks)
+        draft = Version(name, digest, len(adapter.manifest), adapter.nbytes, options.step, options.int_id, source)
         # A caller that gave up before this point must not overtake a later one; after it, the commit must finish.
         return await asyncio.shield(spawn(self._make_newest(draft, adapter, ref, options, lease, began)))
 

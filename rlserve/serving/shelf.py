@@ -38,7 +38,6 @@ class Shelf:
         if config.compile:
             check_rank(adapter, config.max_lora_rank)
         adapter.check_finite()
-        _ = adapter.digest  # here, off the event loop
 
     def verify(self, versions: Iterable[Version]) -> None:
         for version in versions:

@@ -126,13 +126,18 @@ class Store:
         _flush(*folder.glob("*"), folder)
 
     def make_spare(self, nbytes: int) -> None:
-        """A sparse file for the next weights. Reading it gives it pages in the cache, which costs more than a write."""
+        """A file for the next weights. Finding its blocks and its pages in the cache takes longer than the write."""
         partial, chunk = self.root / "spare.partial", bytearray(1 << 20)
         with contextlib.suppress(OSError), partial.open("w+b", buffering=0) as file:
-            file.truncate(nbytes)
-            while file.readinto(chunk):
-                pass
-            partial.replace(self.root / "spare")
+            try:
+                file.truncate(nbytes)
+                if hasattr(os, "posix_fallocate"):
+                    os.posix_fallocate(file.fileno(), 0, nbytes)
+                while file.readinto(chunk):
+                    pass
+                partial.replace(self.root / "spare")
+            finally:
+                partial.unlink(missing_ok=True)
 
     def read(self, version: Version) -> Adapter:
         folder = self.folder(version)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import weakref
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +21,7 @@ from rlserve.lora import Adapter
 from rlserve.lora.packing import host_buffer
 from rlserve.serving import rpc
 from rlserve.serving.cluster import keep_replica_private
-from rlserve.serving.devices import claim_device, torch_threads
+from rlserve.serving.devices import claim_device, node_resources, torch_threads
 from rlserve.serving.messages import Cursor, News, Report
 from rlserve.serving.rpc import endpoint, log
 from rlserve.serving.versions import Version
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 _INLINE_BYTES = 64 << 10  # a reply this small is quicker in the message than through the object store
 _POLL_TIMEOUT = 120.0
 _GET_TIMEOUT = 60.0
+_STORE_SHARE = 1 / 32  # of its node's object store, which a replica may pin by reading adapters where they lie
 
 
 class Worker:
@@ -48,6 +50,8 @@ class Worker:
         self._loads = self._hits = 0
         self._loading: dict[str, asyncio.Task[Adapter]] = {}
         self._awake = asyncio.Event()
+        self._borrowed: weakref.WeakSet[Adapter] = weakref.WeakSet()
+        self._store_room = _STORE_SHARE * node_resources().get("object_store_memory", 0)
 
         self._claim = await asyncio.to_thread(claim_device, config)
         news = await self._poll()
@@ -125,16 +129,19 @@ class Worker:
             except (UnavailableError, asyncio.TimeoutError):
                 ref, lost = None, ref.hex()
                 raise UnavailableError("the adapter's owner is gone") from None
-            return await asyncio.to_thread(self._install, parcel.open(version.digest))
+            shared = parcel.open(version.digest)
+            if sum(each.nbytes for each in (shared, *self._borrowed)) <= self._store_room:
+                self._borrowed.add(shared)
+            return await asyncio.to_thread(self._install, shared)
 
         try:
             return await persist(attempt, self._config.request_timeout, f"version {version.version} of {version.name}")
         finally:
             del self._loading[version.digest]
 
-    def _install(self, shared: Adapter) -> Adapter:
-        # A copy, so that a full cache never pins the object store.
-        adapter = Adapter(host_buffer(shared.nbytes).copy_(shared.buffer), shared.manifest, shared.digest)
+    def _install(self, adapter: Adapter) -> Adapter:
+        if adapter not in self._borrowed:
+            adapter = Adapter(host_buffer(adapter.nbytes).copy_(adapter.buffer), adapter.manifest, adapter.digest)
         self._loads += 1
         # `run` deals with a full cache, and the engine with a full device.
         with contextlib.suppress(BusyError, CacheFullError, torch.OutOfMemoryError):

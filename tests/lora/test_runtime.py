@@ -198,7 +198,7 @@ def test_the_staging_buffer_holds_what_the_host_computes_with(lora_dtype):
     model = denoiser()
     adapter, _ = trained(model, rank=3, use_dora=True)
     layout, arithmetic = DiffusionLoRAManager(model)._layout, staging.Arithmetic(lora_dtype, exact=False, stack=True)
-    groups = staging._groups(adapter, layout, arithmetic)
+    groups = staging._groups(adapter.manifest, layout, arithmetic)
     blocks = [block for group in groups for block in staging._blocks(group, arithmetic)]
     buffer = staging.pack(adapter, blocks, pin=False)
     for block, view in zip(blocks, staging.views(buffer, blocks), strict=True):

@@ -17,7 +17,7 @@ from peft import PeftModel, get_peft_model_state_dict
 import rlserve
 from rlserve import errors
 from tests import toys
-from tests.service import QUICK, Reference, Traffic, decoded, difference, eventually
+from tests.service import QUICK, Reference, Traffic, decoded, difference, eventually, store_stats
 
 ENDLESS = QUICK | {"steps": 1000, "n": 64}
 
@@ -219,6 +219,8 @@ def test_nothing_is_left_of_replaced_versions(service, name):
     [record] = service.status()["adapters"]
     eventually(lambda: [each["adapter_bytes"] for each in service.status()["replicas"]] == [record["nbytes"]] * 2)
     eventually(lambda: [each.name for each in Path(record["path"]).parent.glob("v*")] == ["v40"])
+    service.remove(name)  # replicas read an adapter this small in the object store itself
+    eventually(lambda: store_stats().object_store_bytes_used < record["nbytes"])
 
 
 def is_idle(service):
