@@ -4,6 +4,7 @@ import copy
 from functools import partial
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rlserve
 from benchmarks import models
@@ -22,6 +23,10 @@ def print_gaps(model, rollouts):
         batch = rollout(["a fox", "a jay"], n=8, seed=0, window=[0, 8], images=False, **OPTIONS)
         gaps = (rlserve.check_parity(model, batch, batch_size=size).gap for size in (1, 8, 16))
         print(f"  {name}:", ", ".join(f"{gap:.1e}" for gap in gaps))
+    with sdpa_kernel(SDPBackend.MATH):
+        print(
+            f"  {name}, with another attention kernel in the trainer: {rlserve.check_parity(model, batch[:4]).gap:.1e}"
+        )
 
 
 def run(folder, args):

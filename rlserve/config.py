@@ -142,6 +142,8 @@ class ServeConfig(Strict):
             raise ValueError(f"max_replicas ({self.max_replicas}) is below replicas ({self.replicas})")
         if self.lora_path is None and (self.lora_backend == "distill" or self.lora_scale != 1):
             raise ValueError("lora_scale and lora_backend apply to lora_path, which isn't set")
+        if self.deterministic and self.compile:
+            raise ValueError("compiled kernels round differently from a trainer's: choose deterministic or compile")
         if self.devices and (len(self.devices) != self.replicas or self.max_replicas or self.gpus_per_replica):
             raise ValueError("devices takes one entry for each replica, and neither max_replicas nor gpus_per_replica")
         return self

@@ -8,15 +8,16 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import torch
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.decoder import Decoder
 from rlserve.diffusion.families.base import Family, autocast, upload
 from rlserve.diffusion.jobs import Job
 from rlserve.diffusion.lanes import Lanes
@@ -29,8 +30,6 @@ from rlserve.diffusion.settings import Settings
 from rlserve.errors import InvalidRequestError, RLServeError, SampleError, TooLargeError, UnavailableError
 from rlserve.lora import Adapter, DiffusionLoRAManager
 from rlserve.lora.formats import read_adapter
-
-_DECODE_BACKLOG = 64  # finished samples that may wait on the device for the decoder
 
 
 class Engine:
@@ -57,8 +56,8 @@ class Engine:
         self._arrived: list[Job] = []
         self._jobs: list[Job] = []
         self._moved = time.monotonic()
-        self._decoder = ThreadPoolExecutor(1, "rlserve-decode")
-        self._decode_room = threading.Semaphore(_DECODE_BACKLOG)
+        self._finished: list[Row] = []  # in this step
+        self._decoder = Decoder(self.family, self.device, self._guard, self._count_sample)
         self._thread = threading.Thread(target=self._run, name="rlserve-engine", daemon=True)
         self._thread.start()
 
@@ -114,11 +113,13 @@ class Engine:
             with torch.no_grad():
                 while self._admit():
                     self._work(self._pick())
+                    self._decoder.submit(self._finished)
+                    self._finished = []
         except BaseException as error:
             self.close(f"the engine failed: {error!r}")
             raise
         finally:
-            self._decoder.shutdown(wait=False)
+            self._decoder.close()
 
     def _admit(self) -> bool:
         """Drops the jobs that ended, takes in new ones, and waits until there is a row to run."""
@@ -223,29 +224,13 @@ class Engine:
         if row.done:
             self._finish(row)
 
-    @cached_property
-    def _decode_stream(self) -> torch.cuda.Stream | None:
-        return torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
-
     def _finish(self, row: Row) -> None:
         self._lanes.remove(row)
-        self._decode_room.acquire()
-        ready = None if self._decode_stream is None else torch.cuda.current_stream(self.device).record_event()
-        self._decoder.submit(self._decode, row, ready)
+        self._finished.append(row)
 
-    def _decode(self, row: Row, ready: Any) -> None:
-        with self._guard(row.job), torch.no_grad(), contextlib.ExitStack() as stack:
-            stack.callback(self._decode_room.release)
-            if self._decode_stream is not None:
-                self._decode_stream.wait_event(ready)
-                stack.enter_context(torch.cuda.stream(self._decode_stream))
-                stack.callback(self._decode_stream.synchronize)  # before the row's memory goes back to the pool
-            if not row.job.future.done():
-                row.check_finite()
-                image = self.family.decode(row.path.latent, row.job.settings)[0] if row.job.plan.images else None
-                self.counts["samples"] += 1
-                row.job.store(row.index, image, row.path.latent, row.states, row.log_probs)
-            self._moved = time.monotonic()
+    def _count_sample(self) -> None:
+        self.counts["samples"] += 1
+        self._moved = time.monotonic()
 
     def _call_pipeline(self, row: Row) -> None:
         """A pipeline without a family runs its own loop, which a hook watches and can stop."""
@@ -260,7 +245,7 @@ class Engine:
         group, generator = row.sample.group, torch.Generator().manual_seed(row.sample.seed)
         with self.family.denoiser.register_forward_pre_hook(each_step), autocast(self.device, row.job.settings):
             image = self.family.generate(group.prompt, group.negative, row.job.settings, generator)
-        self.counts["samples"] += 1
+        self._count_sample()
         row.job.store(row.index, image, torch.empty(1, 0), [], [])
 
     @contextlib.contextmanager
@@ -306,7 +291,7 @@ def _manager(family: Any, config: ServeConfig, device: torch.device) -> Diffusio
         adapter.check_finite()
         manager.fuse(adapter, config.lora_scale)
     if config.compile:
-        manager.compile()
+        manager.compile(options={"emulate_precision_casts": True})  # round where the trainer's eager code does
     return manager
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
 import weakref
@@ -38,8 +39,8 @@ class Weights(NamedTuple):
 class SharedInput:
     """What layers with one input compute only once: its cast and, given their `stacked` A's, the down-projection."""
 
-    def __init__(self, offsets: list[int], stacked: Tensor | None) -> None:
-        self.offsets = offsets
+    def __init__(self, ranks: list[int], stacked: Tensor | None) -> None:
+        self.ranks, self.offsets = ranks, list(itertools.accumulate(ranks[:-1], initial=0))
         self.stacked = stacked
         self._kept: dict[int | None, tuple[weakref.ref[Tensor], Tensor, set[int]]] = {}
 
@@ -69,7 +70,9 @@ class Branch:
         self.scale = weights.scale * request_scale
         self._shared, self._offset = weights.shared, weights.offset
         self._may_fuse = not exact and self.a.dtype == torch.float32 and not self.site.is_conv
-        self._on_gpu = not exact and self.a.is_cuda and self.a.dtype != torch.float64 and not self.site.is_conv
+        on_gpu = not exact and self.a.is_cuda and self.a.dtype != torch.float64 and not self.site.is_conv
+        # At ranks that don't fill its tiles, cuBLAS sums in another order. Layers with one input must decide alike.
+        self._tiled = on_gpu and all(rank % 16 == 0 for rank in (self._shared.ranks if self._shared else [len(self.a)]))
         self._scales_exactly = abs(math.frexp(self.scale)[0]) == 0.5
         self._gains: dict[torch.dtype | None, Tensor] = {}
 
@@ -77,7 +80,7 @@ class Branch:
         """Update `y[rows]`, the site's output for `x[rows]`, in place."""
         # Another order of summation is harmless in fp32, but would now and then flip a rounding to bf16.
         fuse = self._may_fuse and y.dtype == torch.float32
-        large = self._on_gpu and x[rows].numel() >= _LARGE and not y.requires_grad
+        large = self._tiled and x[rows].numel() >= _LARGE and not y.requires_grad
         # On that many rows, tensor cores sum a half-precision product in one order, whatever its width and strides.
         down = self._down(x, rows, fuse or (large and (_autocast_dtype(x) or self.a.dtype) in _HALF))
         if rows is not ALL:

@@ -75,7 +75,7 @@ class Slot:
         delta = site.up(site.down(x.to(a.dtype), a), b)
         base = y if site.bias is None else y - site.per_channel(site.bias)
         # The compiler makes one pass of this, so DoRA's term costs other adapters next to nothing.
-        y.add_(site.per_channel(shift) * base + site.per_channel(strength) * delta)
+        y.add_(site.per_channel(shift) * base + (site.per_channel(strength) * delta).to(delta.dtype))
 
 
 class Slots:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
@@ -106,15 +105,25 @@ def staged_bytes(manifest: tuple[LayerSpec, ...], layout: Layout, arithmetic: Ar
 def pack(adapter: Adapter, blocks: list[Block], pin: bool) -> Tensor:
     """The blocks in one host buffer: cast, joined and aligned."""
     host = torch.empty(sum(block.padded for block in blocks), dtype=torch.uint8, pin_memory=pin)
-    for block, tensor in zip(blocks, views(host, blocks), strict=True):
-        _fill(tensor, adapter, block)
+    source, target, start = adapter.buffer.numpy(), host.numpy(), 0
+    for block in blocks:
+        end = start
+        for spec in block.specs:
+            begin, end = end, end + math.prod(spec.shape) * block.dtype.itemsize
+            if DTYPES[spec.dtype] == block.dtype:  # over hundreds of tensors, torch's calls cost more than the copies
+                target[begin:end] = source[spec.offset : spec.offset + end - begin]
+            else:
+                host[begin:end].view(block.dtype).copy_(adapter.tensor(spec).flatten())
+        start += block.padded
     return host
 
 
 def views(buffer: Tensor, blocks: list[Block]) -> Iterator[Tensor]:
-    start = 0
+    typed, start = {dtype: buffer.view(dtype) for dtype in {block.dtype for block in blocks}}, 0
     for block in blocks:
-        yield buffer[start : start + block.nbytes].view(block.dtype).view(block.shape)
+        shape = block.shape
+        strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+        yield typed[block.dtype].as_strided(shape, strides, start // block.dtype.itemsize)
         start += block.padded
 
 
@@ -128,13 +137,7 @@ def _on_host(adapter: Adapter, block: Block) -> Tensor:
         view = adapter.tensor(block.specs[0])
         if view.dtype == block.dtype and view.data_ptr() % HOST_ALIGNMENT == 0:
             return view
-    return _fill(torch.empty(block.shape, dtype=block.dtype), adapter, block)
-
-
-def _fill(tensor: Tensor, adapter: Adapter, block: Block) -> Tensor:
-    for part, spec in zip(tensor.split([spec.shape[0] for spec in block.specs]), block.specs, strict=True):
-        part.copy_(adapter.tensor(spec))
-    return tensor
+    return next(views(pack(adapter, [block], pin=False), [block]))
 
 
 def _dtype(layer: LayerSpec, arithmetic: Arithmetic) -> torch.dtype:
@@ -171,10 +174,9 @@ def _weights(
     group: list[LayerSpec], tensors: Iterator[Tensor], arithmetic: Arithmetic
 ) -> Iterator[tuple[str, Weights]]:
     ranks = [layer.rank for layer in group]
-    offsets = list(itertools.accumulate(ranks[:-1], initial=0))
     stacked = next(tensors) if _stacks(group, arithmetic) else None
     downs = [next(tensors) for _ in group] if stacked is None else stacked.split(ranks)
-    shared = SharedInput(offsets, stacked) if len(group) > 1 else None
-    for layer, a, offset in zip(group, downs, offsets, strict=True):
-        b = next(tensors)
-        yield layer.name, Weights(a, b, next(tensors) if layer.magnitude else None, layer.scale, shared, offset)
+    shared = SharedInput(ranks, stacked)
+    for layer, a, offset in zip(group, downs, shared.offsets, strict=True):
+        b, magnitude = next(tensors), next(tensors) if layer.magnitude else None
+        yield layer.name, Weights(a, b, magnitude, layer.scale, shared if len(group) > 1 else None, offset)

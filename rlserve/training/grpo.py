@@ -118,7 +118,8 @@ def update(
         ranks.average_gradients(parameters)
         norms.append(torch.nn.utils.clip_grad_norm_(parameters, settings.max_grad_norm))
         if not norms[-1].isfinite():
-            raise rlserve.RLServeError("the gradient turned NaN or infinite: lower update.learning_rate")
+            advice = "lower update.learning_rate, or on a GPU try another attention kernel than cuDNN's"
+            raise rlserve.RLServeError(f"the gradient turned NaN or infinite: {advice}")
         optimizer.step()
         optimizer.zero_grad()
     ratios = ranks.gather(torch.cat(log_ratios)).exp()

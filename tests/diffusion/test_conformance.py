@@ -11,6 +11,7 @@ import diffusers
 import pytest
 import torch
 from peft import get_peft_model_state_dict, set_peft_model_state_dict
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rlserve.diffusion.models import load_denoiser
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
@@ -77,7 +78,9 @@ def train(model, local, kind):
     optimiser = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=1e-2)
     for step in range(3):
         batch = local.rollout(PROMPTS, lora=model, seed=step, window=[0], images=False, **options(kind, False, steps=2))
-        log_prob = score(model, batch, 0).log_prob
+        # In torch 2.11, cuDNN's attention gives NaN gradients on the toy FLUX in bf16.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            log_prob = score(model, batch, 0).log_prob
         (log_prob[0] - log_prob[1]).backward()
         optimiser.step()
         optimiser.zero_grad()

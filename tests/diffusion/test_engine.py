@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from rlserve.diffusion import decoder
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import InvalidRequestError, SampleError, TooLargeError, UnavailableError
 from tests import toys
@@ -145,6 +146,25 @@ def test_decoding_doesnt_stall_denoising(local):
     eventually(lambda: sum(sizes) == 36)
     release.set()
     assert len(future.result(60)) == 12
+
+
+@pytest.mark.parametrize("fits", [3, 1])
+def test_samples_that_end_together_are_decoded_together_if_they_fit(local, monkeypatch, fits):
+    monkeypatch.setitem(decoder._PIXELS, "cpu", 3 * 32 * 32)
+    sizes, decode = [], local.engine.family.decode
+
+    def limited(latents, settings):
+        sizes.append(len(latents))
+        if len(latents) > fits:
+            raise torch.OutOfMemoryError
+        return decode(latents, settings)
+
+    local.engine.family.decode = limited
+    with local.together():
+        futures = [local.submit(ImageRequest, "a", seed=seed, **QUICK) for seed in range(4)]
+    for seed, future in enumerate(futures):
+        assert difference(future.result(60).pil()[0], Reference().image("a", seed)) <= 1
+    assert sizes == ([3, 1] if fits == 3 else [3, 1, 1, 1, 1])
 
 
 def test_a_step_without_variance_is_refused_before_any_work(local):

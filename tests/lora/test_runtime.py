@@ -228,7 +228,7 @@ def test_on_cuda_a_swap_matches_peft_and_never_synchronises(dora):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("rank", [4, 32, 100])
+@pytest.mark.parametrize("rank", [4, 16, 32, 48, 64, 100, 128])
 @pytest.mark.parametrize(
     ("base", "own", "autocast"),
     [(torch.bfloat16, False, False), (torch.float16, False, False), *((torch.bfloat16, True, on) for on in (0, 1))],
@@ -236,6 +236,7 @@ def test_on_cuda_a_swap_matches_peft_and_never_synchronises(dora):
 def test_on_cuda_the_kernel_rounds_as_peft_does(base, own, autocast, rank):
     """`own` keeps the adapter in fp32. The sizes are large enough for the kernel, and fill none of its tiles."""
     torch.manual_seed(0)
+    layers._kernel.cache_clear()
     model = torch.nn.ModuleDict({name: torch.nn.Linear(520, 1000) for name in ("to_q", "to_k", "to_out")}).to(
         "cuda", base
     )
@@ -246,7 +247,8 @@ def test_on_cuda_the_kernel_rounds_as_peft_does(base, own, autocast, rank):
     with torch.no_grad(), torch.autocast("cuda", base, enabled=bool(autocast)):
         for name in model:
             assert torch.equal(model[name](x), getattr(reference, name)(x)), name
-    assert layers._kernel.cache_info().currsize and layers._kernel()
+    assert bool(layers._kernel.cache_info().currsize) == (rank % 16 == 0)
+    assert layers._kernel()
 
 
 @pytest.mark.cuda
