@@ -1,9 +1,11 @@
-"""The engine's peak memory for a rollout, against the bytes of its reply."""
+"""Peak memory: for a rollout against the bytes of its reply, and over many versions against its caches."""
 
 import threading
 
 import psutil
 
+from benchmarks import models
+from rlserve.lora.formats import read_adapter
 from tests import toys
 from tests.local import Local
 
@@ -25,6 +27,24 @@ def peak_during(work):
     return result, max(*seen, process.memory_info().rss) - seen[0]
 
 
+def churn(folder, versions=100):
+    model = models.with_lora(toys.pipeline("sd3", in_channels=16, out_channels=16).transformer, rank=4096)
+    size, prompt_bytes = read_adapter(model).nbytes, 4 << 20
+    options = OPTIONS | {"steps": 1, "window": [], "max_sequence_length": 256, "images": False}
+    with Local(folder, max_cpu_loras=4, prompt_cache_bytes=prompt_bytes) as local:
+
+        def work(count):
+            for version in range(count):
+                models.nudge(model)
+                local.rollout([f"{count} {version} {i}" for i in range(4)], lora=model, **options)
+
+        work(1)  # so that one batch's working memory is there already
+        peak = peak_during(lambda: work(versions))[1]
+        # Cached and spare adapters, the stacked copies of their A's, and prompts.
+        caches = (4 + 2) * size + 4 * size // 2 + prompt_bytes
+    print(f"  {versions} versions of {size / 1e6:.1f} MB: peak +{peak / 1e6:.1f} MB, caches {caches / 1e6:.1f} MB")
+
+
 def run(folder, args):
     with Local(toys.save("sd3", folder, in_channels=16, out_channels=16)) as local:
         for _ in range(2):  # so that one batch's working memory is there already
@@ -37,3 +57,4 @@ def run(folder, args):
             text = sum({id(t): t.nbytes for each in batch.conditioning for t in each.values()}.values())
             reply = text + sum(each.nbytes for each in (batch.states, batch.final_latents, batch.images))
             print(f"  {count} samples: peak +{peak / 1e6:.1f} MB, reply {reply / 1e6:.1f} MB, text {text / 1e6:.2f} MB")
+    churn(folder)

@@ -63,7 +63,7 @@ class ServeConfig(Strict):
     deterministic: bool = False
     """One sample per forward pass, so that results agree bit for bit."""
     compile: bool = False
-    """Compile the denoiser's repeated blocks, with adapters in fixed slots."""
+    """Compile the denoiser's repeated blocks, with adapters in fixed slots. In bf16 it widens the log-prob gap."""
     max_lora_rank: int = Field(default=64, ge=1)
     """The slots' rank under compile."""
     max_batch_size: int | None = Field(default=None, ge=1)
