@@ -26,7 +26,7 @@ def run(folder, args):
     device, rows, side, tokens = ("cuda", 16, 64, 333) if gpu else ("cpu", 2, 32, 77)
     with torch.device(device):
         built = toys.pipeline("sd3", **size).transformer
-    for title in [title for title in CASES if not (gpu and title == "fp32")]:
+    for title in list(CASES)[1:] if gpu else ["fp32", "bf16"]:
         dtype, fp32, autocast = CASES[title]
         ours = copy.deepcopy(built).to(device, dtype)
         peft = models.with_lora(copy.deepcopy(ours), fp32=fp32)

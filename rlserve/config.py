@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -15,6 +16,7 @@ from rlserve.errors import ConfigError, explain
 MiB, GiB = 1 << 20, 1 << 30
 DEFAULT_ADAPTER = "default"  # the name under which `lora_path` is published
 KEY_VARIABLES = {"api_key": "RLSERVE_API_KEY", "generate_key": "RLSERVE_GENERATE_KEY"}
+TOKEN_PATH = Path("~/.ray/auth_token")
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 # Replicas have a working directory of their own.
@@ -159,6 +161,13 @@ def parse(kind: type[Model], values: Mapping[str, Any], where: str = "") -> Mode
     except ValidationError as error:
         message, param = explain(error.errors())
         raise ConfigError(f"{where}: {message}" if where else message, param) from None
+
+
+def token_place() -> str:
+    """Where a user finds the token that Ray's dashboard asks for."""
+    if "RAY_AUTH_TOKEN" in os.environ:
+        return "$RAY_AUTH_TOKEN"
+    return os.environ.get("RAY_AUTH_TOKEN_PATH", str(TOKEN_PATH))
 
 
 def read_text(path: str | Path) -> str:

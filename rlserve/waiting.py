@@ -23,6 +23,7 @@ async def within(timeout: float, what: str | Callable[[], str], work: Awaitable[
 async def persist(attempt: Callable[[], Awaitable[T]], timeout: float, what: str, outage: float = float("inf")) -> T:
     """Repeats a call while its target is busy, or down for less than `outage` seconds."""
     last: Exception | None = None
+    deadline = time.monotonic() + timeout
 
     async def attempts() -> T:
         nonlocal last
@@ -32,7 +33,7 @@ async def persist(attempt: Callable[[], Awaitable[T]], timeout: float, what: str
                 return await attempt()
             except BusyError as error:
                 last, down_since = error, None
-                await asyncio.sleep(error.retry_after)
+                await asyncio.sleep(min(error.retry_after, max(1, (deadline - time.monotonic()) / 2)))
             except UnavailableError as error:
                 last, down_since = error, down_since or time.monotonic()
                 if time.monotonic() - down_since >= outage:

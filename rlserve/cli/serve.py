@@ -9,7 +9,7 @@ import time
 from typing import Any, get_origin
 
 import rlserve
-from rlserve.config import KEY_VARIABLES, ServeConfig
+from rlserve.config import KEY_VARIABLES, ServeConfig, token_place
 
 _MOVED = "_RLSERVE_KEYS_FROM_FLAGS"  # so that they still win over the config file
 
@@ -35,8 +35,6 @@ def run(args: argparse.Namespace) -> None:
     _hide_keys(args)
     given = {name: value for name in ServeConfig.model_fields if (value := getattr(args, name, None)) is not None}
     given |= {name: os.environ[KEY_VARIABLES[name]] for name in os.environ.pop(_MOVED, "").split()}
-    from rlserve.serving.cluster import token_place
-
     with rlserve.launch(config=args.config, **given) as client:
         print(f"rlserve is serving {client.model} at {client.url}", flush=True)
         if client.dashboard_url:

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
@@ -28,7 +28,10 @@ class Decoder:
         guard: Callable[[Job], contextlib.AbstractContextManager[None]],
         on_sample: Callable[[], None],
     ) -> None:
+        self.denoising = threading.Lock()  # held for each forward pass; a decode that lacks memory takes it too
         self._family, self._device, self._guard, self._on_sample = family, device, guard, on_sample
+        self._pixels = _PIXELS[device.type]
+        self._last: Future[None] | None = None
         self._thread = ThreadPoolExecutor(1, "rlserve-decode")
         self._room = threading.Semaphore(_BACKLOG)
 
@@ -39,12 +42,20 @@ class Decoder:
     def submit(self, rows: list[Row]) -> None:
         """Call it on the thread that made the rows' latents. It waits while the backlog is full."""
         for (settings, _), group in itertools.groupby(rows, lambda row: (row.job.settings, row.job.plan.images)):
-            alike, fit = list(group), _PIXELS[self._device.type] // (settings.height * settings.width)
+            alike, fit = list(group), self._pixels // (settings.height * settings.width)
             size = 1 if settings.deterministic else max(1, fit)
             for start in range(0, len(alike), size):
                 made = None if self._stream is None else torch.cuda.current_stream(self._device).record_event()
                 self._room.acquire()
-                self._thread.submit(self._run, alike[start : start + size], made)
+                self._last = self._thread.submit(self._run, alike[start : start + size], made)
+
+    @property
+    def busy(self) -> bool:
+        return self._last is not None and not self._last.done()
+
+    def drain(self) -> None:
+        if self._last is not None:
+            self._last.result()
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)
@@ -60,14 +71,28 @@ class Decoder:
             self._store([row for row in rows if not row.job.future.done()])
 
     def _store(self, rows: list[Row]) -> None:
-        images: Sequence[Tensor | None] = [None] * len(rows)
-        if len(rows) > 1 and rows[0].job.plan.images:
-            with contextlib.suppress(Exception):  # then one at a time, which takes less memory and finds the culprit
-                images = self._family.decode(torch.cat([row.path.latent for row in rows]), rows[0].job.settings)
-        for row, image in zip(rows, images, strict=True):
+        for row, image in zip(rows, self._together(rows) or [None] * len(rows), strict=True):
             with self._guard(row.job):
-                row.check_finite()
-                if image is None and row.job.plan.images:
-                    image = self._family.decode(row.path.latent, row.job.settings)[0]
-                self._on_sample()
-                row.job.store(row.index, image, row.path.latent, row.states, row.log_probs)
+                if not row.job.future.done():
+                    row.check_finite()
+                    if image is None and row.job.plan.images:
+                        image = self._alone(row)
+                    self._on_sample()
+                    row.job.store(row.index, image, row.path.latent, row.states, row.log_probs)
+
+    def _together(self, rows: list[Row]) -> Sequence[Tensor | None]:
+        """Nothing on any failure: one at a time takes less memory, and finds the request at fault."""
+        if len(rows) > 1 and rows[0].job.plan.images:
+            settings = rows[0].job.settings
+            try:
+                return list(self._family.decode(torch.cat([row.path.latent for row in rows]), settings))
+            except Exception as error:
+                if isinstance(error, torch.OutOfMemoryError):
+                    self._pixels = len(rows) // 2 * settings.height * settings.width
+        return []
+
+    def _alone(self, row: Row) -> Tensor:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return self._family.decode(row.path.latent, row.job.settings)[0]
+        with self.denoising:
+            return self._family.decode(row.path.latent, row.job.settings)[0]

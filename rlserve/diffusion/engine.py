@@ -91,6 +91,7 @@ class Engine:
 
     def sleep(self) -> None:
         """Frees the accelerator. The caller has let the engine go idle, and submits nothing until `wake`."""
+        self._decoder.drain()  # of requests that were cancelled
         self._prompts.cache.clear()
         self._paths.cache.clear()
         self.manager.offload()
@@ -208,11 +209,19 @@ class Engine:
                     self._call_pipeline(row)
 
     def _predict(self, rows: list[Row]) -> torch.Tensor:
+        """Out of memory only counts if the decoder held none."""
+        if self._decoder.busy:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return self._forward(rows)
+            self._decoder.drain()
+        return self._forward(rows)
+
+    def _forward(self, rows: list[Row]) -> torch.Tensor:
         latents, timesteps = zip(*(row.inputs() for row in rows), strict=True)
         conditioning = [row.job.conditioning[row.sample.group.id] for row in rows]
         settings = rows[0].job.settings
         self.manager.activate([row.job.lora for row in rows])
-        with autocast(self.device, settings):
+        with self._decoder.denoising, autocast(self.device, settings):
             times = upload(torch.tensor(timesteps), self.device)
             predictions = self.family.predict(self.family.denoiser, torch.cat(latents), times, conditioning, settings)
         self.counts.update(forward_passes=1, forward_rows=len(rows))

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from rlserve.lora.sites import Site, Target
 
-_LARGE = 1 << 22  # values in an input, from which a GPU spends longer on its passes than the host on launching them
+_MANY_ROWS = 4096  # from here on, a GPU spends longer on its passes than the host on launching them
 _HALF = (torch.bfloat16, torch.float16)
 
 
@@ -80,8 +80,8 @@ class Branch:
         """Update `y[rows]`, the site's output for `x[rows]`, in place."""
         # Another order of summation is harmless in fp32, but would now and then flip a rounding to bf16.
         fuse = self._may_fuse and y.dtype == torch.float32
-        large = self._tiled and x[rows].numel() >= _LARGE and not y.requires_grad
-        # On that many rows, tensor cores sum a half-precision product in one order, whatever its width and strides.
+        large = self._tiled and x[rows].numel() >= _MANY_ROWS * x.shape[-1] and not y.requires_grad
+        # With that many rows, cuBLAS has summed half-precision products in one order at every shape tried.
         down = self._down(x, rows, fuse or (large and (_autocast_dtype(x) or self.a.dtype) in _HALF))
         if rows is not ALL:
             y = y[rows]
@@ -167,7 +167,8 @@ def _kernel() -> Callable[[Tensor, Tensor, Tensor, float], None] | None:
     try:
         from rlserve.lora.kernel import add_up
 
-        add_up(*torch.zeros(3, 32, 32, dtype=torch.bfloat16, device="cuda"), 1.0)
+        y, down, b = torch.zeros(3, 32, 32, dtype=torch.bfloat16, device="cuda")
+        add_up(y, down, b, 1.0)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:

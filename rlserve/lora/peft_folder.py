@@ -23,12 +23,14 @@ CONFIG_NAME = "adapter_config.json"
 _SUFFIXES = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector")
 
 
-def write_peft(adapter: Adapter, folder: str | os.PathLike[str]) -> None:
-    """Write both files, creating the folder. Flushing them to disk is left to the caller."""
+def write_peft(adapter: Adapter, folder: str | os.PathLike[str], over_spare: bool = False) -> None:
+    """Write both files, creating the folder. Flushing them to disk is left to the caller.
+
+    `over_spare` writes into the weights file that is there, which keeps its blocks and its pages in the cache.
+    """
     header, config = _describe(adapter.manifest)
     Path(folder).mkdir(parents=True, exist_ok=True)
-    (weights := Path(folder, WEIGHTS_NAME)).touch()
-    with weights.open("r+b") as file:  # emptying it first would give up its pages in the system's cache
+    with Path(folder, WEIGHTS_NAME).open("r+b" if over_spare else "wb") as file:
         file.write(header)
         file.write(adapter.buffer.numpy().data)
         file.truncate()

@@ -59,13 +59,15 @@ class Admission:
         finally:
             for unit in cost:
                 self.queued[unit] -= cost[unit]
+            if not any(self.queued.values()):
+                self._booked = 0.0  # those who were given the turns haven't come
             self._changed.notify()
 
     def _note_answer(self, samples: int, began: float, length: int) -> None:
         now = time.monotonic()
         self._answered[int(now)] = self._answered.get(int(now), 0) + samples
-        # Little's law, which idle hours don't distort. One queue's worth of answers about renews the average.
-        self._pace += ((now - began) / length - self._pace) * samples / length
+        # Little's law, which idle hours don't distort. One cold start hardly moves the average.
+        self._pace += ((now - began) / length - self._pace) * samples / max(length, 16)
 
     def _next_turn(self, samples: int) -> int:
         """Callers come back no faster than they could be served, so refusing them takes little from the rest."""

@@ -19,10 +19,9 @@ import psutil
 import ray
 from ray import serve
 
-from rlserve.config import ServeConfig
+from rlserve.config import TOKEN_PATH, ServeConfig
 from rlserve.errors import ConfigError
 
-TOKEN_PATH = Path("~/.ray/auth_token")
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",
@@ -46,13 +45,6 @@ def serve_client() -> Any:
 def route_prefixes() -> dict[str, str]:
     """By application."""
     return {name: each["route_prefix"] for name, each in serve_client().get_serve_details()["applications"].items()}
-
-
-def token_place() -> str:
-    """Where a user finds the token that the dashboard asks for."""
-    if "RAY_AUTH_TOKEN" in os.environ:
-        return "$RAY_AUTH_TOKEN"
-    return os.environ.get("RAY_AUTH_TOKEN_PATH", str(TOKEN_PATH))
 
 
 def keep_replica_private() -> None:

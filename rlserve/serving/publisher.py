@@ -46,6 +46,7 @@ class Publisher:
         self._shelf = Shelf(self._store, card.table, config)
         self._fleet = Fleet()
         self._turn = asyncio.Lock()  # one change to the state folder at a time
+        self._tending = asyncio.Lock()  # for the work on it that no publish waits for
         self._staged: list[Version] = []  # being broadcast, and not yet committed
         self._unflushed: list[Version] = []
         self._counts: Counter[str] = Counter()
@@ -60,6 +61,7 @@ class Publisher:
             self._store.write_service(session=session(), mode=mode, lora_path=str(config.lora_path))
         self._mode: Mode = self._store.service["mode"]
         spawn(self._housekeeping())
+        spawn(self._tend_disk())
 
     @endpoint
     async def publish(
@@ -293,7 +295,7 @@ class Publisher:
     @endpoint
     async def close(self) -> None:
         """The service is stopping on purpose."""
-        async with self._turn:
+        async with self._tending, self._turn:
             await self._flush()
             self._store.write_service(session=None)
             if self._config.state_dir is None:
@@ -308,6 +310,8 @@ class Publisher:
             await asyncio.to_thread(self._store.delete, version)
 
     async def _flush(self) -> None:
+        if self._config.state_dir is None:
+            self._unflushed.clear()  # a temporary folder needn't survive a power cut
         while self._unflushed:
             await asyncio.to_thread(self._store.flush, self._unflushed.pop())
 
@@ -316,8 +320,12 @@ class Publisher:
             await asyncio.sleep(0.25)
             self._fleet.check()
             await self._sweep()
-            if self._unflushed:  # a trainer's next version has the size of its last
-                await asyncio.to_thread(self._store.make_spare, self._unflushed[-1].nbytes)
-            if self._config.state_dir is None:
-                self._unflushed.clear()  # a temporary folder needn't survive a power cut
-            await self._flush()
+
+    async def _tend_disk(self) -> None:
+        while True:
+            await asyncio.sleep(0.25)
+            async with self._tending:
+                if self._unflushed:
+                    nbytes = self._unflushed[-1].nbytes  # a trainer's next version has the size of its last
+                    await self._flush()
+                    await asyncio.to_thread(self._store.make_spare, nbytes)

@@ -28,7 +28,7 @@ class Store:
     """Weights are written first, and become part of the state when the name's index is renamed into place."""
 
     def __init__(self, root: Path, wait: float = 0) -> None:
-        self.root = root
+        self.root, self._spare = root, root / "adapters" / ".spare"
         self._lock = filelock.FileLock(root / "lock", thread_local=False)
         try:
             root.mkdir(parents=True, exist_ok=True)
@@ -103,9 +103,9 @@ class Store:
         with _writing(folder):
             try:
                 partial.mkdir(parents=True, exist_ok=True)
-                with contextlib.suppress(FileNotFoundError):
-                    (self.root / "spare").rename(partial / WEIGHTS_NAME)
-                write_peft(adapter, partial)
+                with contextlib.suppress(OSError):  # there is none yet
+                    self._spare.rename(partial / WEIGHTS_NAME)
+                write_peft(adapter, partial, over_spare=(partial / WEIGHTS_NAME).is_file())
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
@@ -127,7 +127,7 @@ class Store:
 
     def make_spare(self, nbytes: int) -> None:
         """A file for the next weights. Finding its blocks and its pages in the cache takes longer than the write."""
-        partial, chunk = self.root / "spare.partial", bytearray(1 << 20)
+        partial, chunk = self._spare.with_suffix(".partial"), bytearray(1 << 20)
         with contextlib.suppress(OSError), partial.open("w+b", buffering=0) as file:
             try:
                 file.truncate(nbytes)
@@ -135,7 +135,7 @@ class Store:
                     os.posix_fallocate(file.fileno(), 0, nbytes)
                 while file.readinto(chunk):
                     pass
-                partial.replace(self.root / "spare")
+                partial.replace(self._spare)
             finally:
                 partial.unlink(missing_ok=True)
 

@@ -130,17 +130,17 @@ class Worker:
                 ref, lost = None, ref.hex()
                 raise UnavailableError("the adapter's owner is gone") from None
             shared = parcel.open(version.digest)
-            if sum(each.nbytes for each in (shared, *self._borrowed)) <= self._store_room:
+            if fits := sum(each.nbytes for each in (shared, *self._borrowed)) <= self._store_room:
                 self._borrowed.add(shared)
-            return await asyncio.to_thread(self._install, shared)
+            return await asyncio.to_thread(self._install, shared, copy=not fits)
 
         try:
             return await persist(attempt, self._config.request_timeout, f"version {version.version} of {version.name}")
         finally:
             del self._loading[version.digest]
 
-    def _install(self, adapter: Adapter) -> Adapter:
-        if adapter not in self._borrowed:
+    def _install(self, adapter: Adapter, copy: bool) -> Adapter:
+        if copy:
             adapter = Adapter(host_buffer(adapter.nbytes).copy_(adapter.buffer), adapter.manifest, adapter.digest)
         self._loads += 1
         # `run` deals with a full cache, and the engine with a full device.

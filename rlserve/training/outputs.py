@@ -13,10 +13,10 @@ import torch
 from safetensors import SafetensorError
 
 import rlserve
+from rlserve.config import token_place
 from rlserve.diffusion.plan import fingerprint
 from rlserve.errors import ConfigError, StorageError
 from rlserve.lora.formats import read_adapter, write_peft
-from rlserve.serving.cluster import token_place
 from rlserve.training import checkpoints, pictures
 from rlserve.training.config import TrainConfig
 from rlserve.training.ranks import Ranks

@@ -18,8 +18,8 @@ from ray import serve
 
 import rlserve
 from rlserve.cli import main
-from rlserve.config import KEY_VARIABLES, read_yaml
-from rlserve.serving.cluster import TOKEN_PATH, private
+from rlserve.config import KEY_VARIABLES, TOKEN_PATH, read_yaml
+from rlserve.serving.cluster import private
 from rlserve.serving.metrics import SERIES
 from tests.service import QUICK, Reference, decoded, difference, eventually, free_port
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from rlserve.diffusion import decoder
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import InvalidRequestError, SampleError, TooLargeError, UnavailableError
 from tests import toys
@@ -149,8 +148,8 @@ def test_decoding_doesnt_stall_denoising(local):
 
 
 @pytest.mark.parametrize("fits", [3, 1])
-def test_samples_that_end_together_are_decoded_together_if_they_fit(local, monkeypatch, fits):
-    monkeypatch.setitem(decoder._PIXELS, "cpu", 3 * 32 * 32)
+def test_samples_that_end_together_are_decoded_together_if_they_fit(local, fits):
+    local.engine._decoder._pixels = 3 * 32 * 32
     sizes, decode = [], local.engine.family.decode
 
     def limited(latents, settings):
@@ -165,6 +164,49 @@ def test_samples_that_end_together_are_decoded_together_if_they_fit(local, monke
     for seed, future in enumerate(futures):
         assert difference(future.result(60).pil()[0], Reference().image("a", seed)) <= 1
     assert sizes == ([3, 1] if fits == 3 else [3, 1, 1, 1, 1])
+
+
+@pytest.mark.parametrize("first", ["decode", "predict"])
+def test_denoising_and_decoding_take_turns_if_memory_holds_only_one(local, first):
+    """`first` has the memory until the other has once failed to get it."""
+    memory, taken, refused = threading.Lock(), threading.Event(), threading.Event()
+    family, calls = local.engine.family, {"decode": 0, "predict": 0}
+
+    def limited(name, work):
+        def run(*args):
+            calls[name] += 1
+            clash = calls[name] == {"decode": 1, "predict": 4}[name]  # the first image, and the next request's step
+            assert not clash or name == first or taken.wait(60)
+            if not memory.acquire(blocking=False):
+                refused.set()
+                raise torch.OutOfMemoryError
+            try:
+                assert not clash or name != first or taken.set() or refused.wait(60)
+                return work(*args)
+            finally:
+                memory.release()
+
+        return run
+
+    family.decode, family.predict = limited("decode", family.decode), limited("predict", family.predict)
+    with local.together():
+        futures = [local.submit(ImageRequest, "a", seed=0, **QUICK | {"steps": steps}) for steps in (3, 4)]
+    for steps, future in zip((3, 4), futures, strict=True):
+        assert difference(future.result(90).pil()[0], Reference().image("a", 0, steps)) <= 1
+    assert refused.is_set()
+
+
+def test_sleep_waits_for_the_decode_of_a_cancelled_request(local):
+    decode, began, release, order = local.engine.family.decode, threading.Event(), threading.Event(), []
+    local.engine.family.decode = lambda *args: (began.set(), release.wait(60), order.append("decoded"), decode(*args))[
+        3
+    ]
+    future = local.submit(ImageRequest, "a", **QUICK)
+    assert began.wait(60) and future.cancel()
+    eventually(lambda: local.engine.idle)
+    threading.Timer(0.3, release.set).start()
+    local.engine.sleep()
+    assert order == ["decoded"]
 
 
 def test_a_step_without_variance_is_refused_before_any_work(local):

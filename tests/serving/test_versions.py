@@ -220,11 +220,13 @@ def test_a_torn_or_altered_file_is_found(state, damage):
 @pytest.mark.parametrize("size", [1, 1 << 20])
 def test_a_spare_file_of_any_size_becomes_the_next_version(state, size):
     store = state[1]
+    publish(*state, "a", ADAPTERS[0])
     store.make_spare(size)
-    inode = (store.root / "spare").stat().st_ino
+    assert [entry.name for entry in store.recover()] == ["a"]
+    inode = (spare := store.root / "adapters/.spare").stat().st_ino
     version = publish(*state, "a", ADAPTERS[1])
     weights = store.folder(version) / "adapter_model.safetensors"
-    assert weights.stat().st_ino == inode and not (store.root / "spare").exists()
+    assert weights.stat().st_ino == inode and not spare.exists()
     assert weights.read_bytes() == peft_files(ADAPTERS[1])[0]
 
 

@@ -50,9 +50,11 @@ def image_routes(gateway: Gateway) -> APIRouter:
         return known.get(model, known[base])
 
     async def chosen(body: ImageBody) -> Lora | None:
-        """It asks the publisher only in doubt, so that a refusal stays cheap."""
-        doubt = body.model == PurePath(base).name or (body.lora and (body.lora.name or body.lora.local_path))
-        if body.model in (None, base) or (doubt and (await get_model(str(body.model)))["parent"] is None):
+        if body.model is None or body.model == base:
+            return body.lora
+        # Any other name alone is an adapter's. Not asking the publisher about it keeps a refusal cheap.
+        ambiguous = body.model == PurePath(base).name or (body.lora and (body.lora.name or body.lora.local_path))
+        if ambiguous and (await get_model(body.model))["parent"] is None:
             return body.lora
         if body.lora is not None and body.lora.name not in (None, body.model):
             raise InvalidRequestError(f"model names the adapter {body.model!r} and lora {body.lora.name!r}", "model")
@@ -65,7 +67,7 @@ def image_routes(gateway: Gateway) -> APIRouter:
         try:
             pieces = await gateway.sample(body.request(), lora, uuid.uuid4().hex, fetch=True)
         except RLServeError as error:
-            if isinstance(error, NotFoundError | InvalidRequestError) and body.model is not None:
+            if isinstance(error, NotFoundError | InvalidRequestError) and body.model and body.model != base:
                 await get_model(body.model)  # says so, if the model is what is unknown
             error.param = _THEIR_NAMES.get(error.param or "", error.param)
             raise

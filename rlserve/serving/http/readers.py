@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -14,8 +13,8 @@ _LARGE = MiB  # a smaller reply goes into the socket's own buffers
 
 
 class CountUnread:
-    def __init__(self, app: ASGIApp, admission: Admission, timeout: float) -> None:
-        self._app, self._admission, self._timeout = app, admission, timeout
+    def __init__(self, app: ASGIApp, admission: Admission) -> None:
+        self._app, self._admission = app, admission
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         large = False
@@ -25,16 +24,12 @@ class CountUnread:
             if len(message.get("body", b"")) >= _LARGE and not message.get("more_body"):
                 large = True
                 unread.enter_context(self._admission.counting(bytes=len(message["body"])))
-                await send(message | {"more_body": True})
+                await send({**message, "more_body": True})
                 message = {"type": "http.response.body"}  # the proxy passes this on once the body has left it
             await send(message)
 
-        async def ended() -> None:
-            while (await receive())["type"] != "http.disconnect":  # which ASGI also sends after a complete reply
-                pass
-
         with contextlib.ExitStack() as unread:
             await self._app(scope, receive, counted)
-            if large:
-                with contextlib.suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(ended(), self._timeout)
+            # ASGI says this after a complete reply too. No deadline: the memory stays as long as the connection.
+            while large and (await receive())["type"] != "http.disconnect":
+                pass

@@ -74,7 +74,7 @@ def build_routes(gateway: Gateway, keys: Keys, info: dict[str, Any]) -> FastAPI:
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.add_middleware(CountUnread, admission=gateway.admission, timeout=gateway.config.request_timeout)
+    app.add_middleware(CountUnread, admission=gateway.admission)
     guard.install(app, keys, gateway.config)
     keyed = [Depends(HTTPBearer(auto_error=False))] if keys.full else []  # for the page alone: the guard checks
     app.include_router(image_routes(gateway), tags=["sampling"], dependencies=keyed)
