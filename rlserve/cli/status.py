@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import sys
 import time
 from collections.abc import Sequence
@@ -46,12 +45,9 @@ def _fetch(args: argparse.Namespace) -> dict[str, Any]:
     """Without the client, which takes seconds to import torch."""
     import httpx
 
-    from rlserve.serving.access import is_loopback
+    from rlserve.serving.access import credentials, is_loopback
 
-    url, key = args.url.rstrip("/").removesuffix("/v1"), args.api_key or os.environ.get("RLSERVE_API_KEY")
-    if key and not (key.isascii() and key.isprintable()):  # httpx would quote it in its error
-        raise ConfigError("the API key must be printable ASCII")
-    headers = {"Authorization": f"Bearer {key.strip()}"} if key else None
+    url, headers = args.url.rstrip("/").removesuffix("/v1"), credentials(args.api_key)
     try:
         remote = not is_loopback(httpx.URL(url).host)
         reply = httpx.get(f"{url}/v1/status", headers=headers, timeout=30, trust_env=remote)

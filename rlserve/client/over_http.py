@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
 from typing import Any
 
 import httpx
 
 from rlserve.client.transport import Record
-from rlserve.config import KEY_VARIABLES
 from rlserve.diffusion import packing
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import BusyError, ConfigError, RLServeError, UnavailableError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import peft_files
-from rlserve.serving.access import is_loopback
+from rlserve.serving.access import credentials, is_loopback
 from rlserve.serving.messages import RETRY_HEADER, Lora
 from rlserve.serving.versions import PublishOptions
 
@@ -25,13 +23,10 @@ from rlserve.serving.versions import PublishOptions
 class HttpTransport:
     def __init__(self, url: str, api_key: str | None) -> None:
         self._url = url.rstrip("/").removesuffix("/v1")
-        key = api_key or os.environ.get(KEY_VARIABLES["api_key"])
-        if key and not (key.isascii() and key.isprintable()):  # httpx would quote it in its error
-            raise ConfigError("the API key must be printable ASCII", "api_key")
         try:
             self._http = httpx.AsyncClient(
                 base_url=self._url,
-                headers={"Authorization": f"Bearer {key.strip()}"} if key else None,
+                headers=credentials(api_key),
                 timeout=httpx.Timeout(None, connect=10),
                 limits=httpx.Limits(max_connections=None, max_keepalive_connections=32),
                 trust_env=not is_loopback(httpx.URL(url).host),

@@ -29,7 +29,7 @@ class DiffusionLoRAManager(LoRARuntime):
 
     `device` and `dtype` are the model's. Branches compute in `lora_dtype`, by default the adapter's own.
     `max_device_bytes` bounds the adapters kept on the device, and `slot_rank` is the largest rank that `compile` makes
-    room for. With `exact`, fp32 results are PEFT's bit for bit, as those in lower precision always are.
+    room for. With `exact`, it uses PEFT's own products, so that the results agree bit for bit in any dtype.
 
     The methods that take ids are for one thread.
     """

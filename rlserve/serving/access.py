@@ -44,6 +44,14 @@ class Keys:
         return full
 
 
+def credentials(api_key: str | None) -> dict[str, str]:
+    """A caller's headers, from its own key or the environment's."""
+    key = api_key or os.environ.get(KEY_VARIABLES["api_key"])
+    if key and not (key.isascii() and key.isprintable()):  # httpx would quote it in its error
+        raise ConfigError("the API key must be printable ASCII", "api_key")
+    return {"Authorization": f"Bearer {key.strip()}"} if key else {}
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback

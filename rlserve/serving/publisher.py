@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import time
-from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -26,9 +24,9 @@ from rlserve.serving import rpc
 from rlserve.serving.cluster import keep_replica_private, session, state_folder
 from rlserve.serving.fleet import Fleet
 from rlserve.serving.messages import Admitted, Card, Lora, Mode, News, Parcel, Report
-from rlserve.serving.rpc import endpoint, log
+from rlserve.serving.rpc import endpoint
 from rlserve.serving.shelf import Shelf
-from rlserve.serving.status import adapter_record, replica_record
+from rlserve.serving.status import Ledger, adapter_record, replica_record
 from rlserve.serving.store import Store
 from rlserve.serving.versions import Entry, PublishOptions, Version, Versions, check_name
 from rlserve.waiting import spawn, within
@@ -49,8 +47,7 @@ class Publisher:
         self._tending = asyncio.Lock()  # for the work on it that no publish waits for
         self._staged: list[Version] = []  # being broadcast, and not yet committed
         self._unflushed: list[Version] = []
-        self._counts: Counter[str] = Counter()
-        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._ledger = Ledger()
         await asyncio.to_thread(self._shelf.verify, self._versions.held())
         starting = self._store.service.get("session") != session()  # the whole service, not just this actor
         if not starting:
@@ -78,8 +75,7 @@ class Publisher:
     @endpoint
     async def refused(self, name: str, reason: str) -> None:
         """The ingress reports here too, for files that it couldn't read."""
-        self._counts["refused"] += 1
-        log.warning(json.dumps({"event": "publish_refused", "name": name, "error": reason}))
+        self._ledger.refused(name, reason)
 
     async def _publish(
         self, name: str, ref: Any, options: PublishOptions, source: str | None = None, lease: str | None = None
@@ -123,7 +119,7 @@ class Publisher:
         await self._fleet.until(confirmed, _CONFIRM_WAIT + draft.nbytes / 1e8)
         if new:
             phases = {"validate": validated - began, "store": stored - validated}
-            self._account(version, phases | {"confirm": time.perf_counter() - stored})
+            self._ledger.published(version, phases | {"confirm": time.perf_counter() - stored})
             self._unflushed.append(version)
         return version
 
@@ -143,14 +139,6 @@ class Publisher:
         if entry != self._versions.entries.get(entry.name):
             await asyncio.to_thread(self._store.commit, entry, adapter)
             self._versions.commit(entry)
-
-    def _account(self, version: Version, phases: dict[str, float]) -> None:
-        self._counts.update(published=1, unchanged=int(version.unchanged), bytes=version.nbytes)
-        for phase, seconds in phases.items():
-            self._seconds[phase] += seconds
-        fields = {key: getattr(version, key) for key in ("name", "version", "digest", "step", "unchanged", "nbytes")}
-        line = {"event": "publish", **fields, **{f"{key}_ms": round(1000 * s, 1) for key, s in phases.items()}}
-        (log.warning if version.unchanged else log.info)(json.dumps(line))
 
     async def _load_static(self) -> None:
         """A restart doesn't undo a publish that replaced the start-up adapter, unless its file has changed."""
@@ -230,7 +218,7 @@ class Publisher:
     @endpoint
     async def fetch(self, version: Version, lost: str | None) -> list[Any]:
         """A reference to the version's bytes. `lost` names one whose owner has died."""
-        self._counts["fetches"] += 1
+        self._ledger.counts["fetches"] += 1
         return [await self._shelf.reference(self._versions.find(version.name, version.version), lost)]
 
     @endpoint
@@ -285,8 +273,8 @@ class Publisher:
             "adapters": [self._record(version) for version in self._versions.newest()],
             "replicas": [replica_record(each, self._versions, self._fleet.lag(each)) for each in self._fleet.reports()],
             "leases": sum(not key.startswith("restart/") for key in self._versions.leases),
-            "publishes": {key: self._counts[key] for key in ("published", "unchanged", "refused", "bytes", "fetches")},
-            "sync_seconds": {phase: self._seconds[phase] for phase in ("validate", "store", "confirm")},
+            "publishes": dict(self._ledger.counts),
+            "sync_seconds": dict(self._ledger.seconds),
         }
 
     def _record(self, version: Version) -> dict[str, Any]:
