@@ -19,14 +19,14 @@ from tests.local import Local
 @torch.no_grad()
 def print_gaps(model, rollouts):
     print(" the largest log-prob gap, scored 1, 8 and 16 samples at a time")
+    batches = {}
     for name, rollout in rollouts.items():
-        batch = rollout(["a fox", "a jay"], n=8, seed=0, window=[0, 8], images=False, **OPTIONS)
+        batch = batches[name] = rollout(["a fox", "a jay"], n=8, seed=0, window=[0, 8], images=False, **OPTIONS)
         gaps = (rlserve.check_parity(model, batch, batch_size=size).gap for size in (1, 8, 16))
         print(f"  {name}:", ", ".join(f"{gap:.1e}" for gap in gaps))
     with sdpa_kernel(SDPBackend.MATH):
-        print(
-            f"  {name}, with another attention kernel in the trainer: {rlserve.check_parity(model, batch[:4]).gap:.1e}"
-        )
+        gap = rlserve.check_parity(model, batches["deterministic"][:4]).gap
+    print(f"  deterministic, with another attention kernel in the trainer: {gap:.1e}")
 
 
 def run(folder, args):

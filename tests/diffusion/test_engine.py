@@ -198,9 +198,14 @@ def test_denoising_and_decoding_take_turns_if_memory_holds_only_one(local, first
 
 def test_sleep_waits_for_the_decode_of_a_cancelled_request(local):
     decode, began, release, order = local.engine.family.decode, threading.Event(), threading.Event(), []
-    local.engine.family.decode = lambda *args: (began.set(), release.wait(60), order.append("decoded"), decode(*args))[
-        3
-    ]
+
+    def held(*args):
+        began.set()
+        release.wait(60)
+        order.append("decoded")
+        return decode(*args)
+
+    local.engine.family.decode = held
     future = local.submit(ImageRequest, "a", **QUICK)
     assert began.wait(60) and future.cancel()
     eventually(lambda: local.engine.idle)
