@@ -1,0 +1,52 @@
+"""Writing files and folders so that a crash leaves the old content or the new, never a part."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
+    """Gives a hidden path to write a file or folder to, and renames that to `path` if the block ends well.
+
+    A folder can only take a place that is free. With `durable`, the result also survives a power cut.
+    """
+    partial = path.with_name(f".{path.name}.partial")
+    _remove(partial)  # left by a process that was killed
+    try:
+        yield partial
+        if durable:
+            flush(*partial.glob("*"), partial)
+        partial.replace(path)
+    finally:
+        _remove(partial)
+    if durable:
+        flush(path.parent)
+
+
+def write_file(path: Path, data: bytes, *, durable: bool = False) -> None:
+    with replacing(path, durable=durable) as partial:
+        partial.write_bytes(data)
+
+
+def flush(*paths: Path) -> None:
+    """Waits until these files and folders are on the disk."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError:
+            if not path.is_dir():  # some file systems can't flush a folder
+                raise
+        finally:
+            os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        path.unlink()
