@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import importlib.metadata
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from types import FrameType
+from typing import Any
 
 from rlserve.errors import RLServeError
 
-_COMMANDS = ("serve", "train", "publish", "status", "generate", "check")
+_COMMANDS = ("serve", "train", "publish", "status", "generate", "check", "export")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         "rlserve", description="The rollout service for reinforcement learning on diffusion models."
     )
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in _COMMANDS:
         module = importlib.import_module(f"rlserve.cli.{name}")
@@ -41,6 +44,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         for each, handler in handlers.items():
             signal.signal(each, handler)
+
+
+class _PrintVersion(argparse.Action):
+    """Looks the version up only when asked, so that the commands also run from a checkout that isn't installed."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> None:
+        print(f"rlserve {importlib.metadata.version('rlserve')}")
+        parser.exit()
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:

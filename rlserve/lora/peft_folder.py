@@ -15,6 +15,7 @@ from rlserve.lora.tensor_file import DTYPE_CODES
 
 if TYPE_CHECKING:
     import os
+    from collections.abc import Mapping
 
     from rlserve.lora.adapter import Adapter, LayerSpec
 
@@ -59,28 +60,37 @@ def _describe(manifest: tuple[LayerSpec, ...]) -> tuple[bytes, bytes]:
 
 
 def _config(manifest: tuple[LayerSpec, ...]) -> dict[str, Any]:
-    layers = {re.escape(layer.name): (layer.rank, _alpha(layer)) for layer in manifest}
-    rank, alpha = Counter(layers.values()).most_common(1)[0][0]
+    config = lora_config({layer.name: layer for layer in manifest})
     dora = {component(layer.name): layer.magnitude is not None for layer in manifest}
-    use_dora = dora.get("", manifest[0].magnitude is not None)
+    config["use_dora"] = dora.get("", config["use_dora"])
+    return config | {f"{prefix}use_dora": own for prefix, own in dora.items() if own != config["use_dora"]}
+
+
+def lora_config(layers: Mapping[str, LayerSpec], by_ending: bool = False) -> dict[str, Any]:
+    """The fields of a LoraConfig that gives each of these module paths its layer's rank and scale.
+
+    PEFT matches plain names by their endings, so FLUX's `proj_out` would also select every block's. The config matches
+    whole paths instead, unless `by_ending` asks for that.
+    """
+    sizes = {re.escape(path): (layer.rank, alpha_of(layer)) for path, layer in layers.items()}
+    rank, alpha = Counter(sizes.values()).most_common(1)[0][0]
+    anchor = "" if by_ending else "^"
     return {
         "peft_type": "LORA",
         "r": rank,
         "lora_alpha": alpha,
-        # PEFT matches a list by endings, so FLUX's `proj_out` would also select every block's. An expression is exact.
-        "target_modules": "|".join(layers),
-        "rank_pattern": {f"^{name}": own for name, (own, _) in layers.items() if own != rank},
-        "alpha_pattern": {f"^{name}": own for name, (_, own) in layers.items() if own != alpha},
+        "target_modules": list(layers) if by_ending else "|".join(sizes),
+        "rank_pattern": {anchor + path: own for path, (own, _) in sizes.items() if own != rank},
+        "alpha_pattern": {anchor + path: own for path, (_, own) in sizes.items() if own != alpha},
         "use_rslora": False,
-        "use_dora": use_dora,
-        **{f"{prefix}use_dora": own for prefix, own in dora.items() if own != use_dora},
+        "use_dora": next(iter(layers.values())).magnitude is not None,
         "bias": "none",
         "lora_dropout": 0.0,
         "inference_mode": True,
     }
 
 
-def _alpha(layer: LayerSpec) -> float:
+def alpha_of(layer: LayerSpec) -> float:
     """The plainest alpha that gives the scale back; the last choice always does, in single precision."""
     product = layer.scale * layer.rank
     exact = (alpha for alpha in (round(product), product) if alpha / layer.rank == layer.scale)
