@@ -60,3 +60,5 @@ class Rank(Worker):
                 await sender.async_send_weights(weights())
         finally:
             await done
+        if self.rollout.rollout_rank == 0 and self.rollout._ensure_server_handle():
+            await self.rollout.server_handle.set_global_steps.remote(step)

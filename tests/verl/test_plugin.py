@@ -27,13 +27,30 @@ def test_importing_verl_registers_the_back_end_and_loads_nothing():
     subprocess.run([sys.executable, "-c", FRESH], check=True, timeout=300)
 
 
-def test_an_unsupported_verl_is_named(monkeypatch):
+def test_a_verl_is_judged_by_what_it_has(monkeypatch):
     import verl
     from verl.workers.rollout.replica import get_rollout_replica_class
 
-    monkeypatch.setattr(verl, "__version__", "0.10.0")
-    with pytest.raises(ConfigError, match=r"verl 0\.9, and this is verl 0\.10\.0"):
+    monkeypatch.setattr(verl, "__version__", "0.10.0.dev")
+    assert get_rollout_replica_class("rlserve").__module__.startswith("rlserve.")
+    monkeypatch.delattr("verl.workers.rollout.replica.RolloutReplica.init_hybrid")
+    with pytest.raises(ConfigError, match=r"RolloutReplica\.init_hybrid, which verl 0\.10\.0\.dev"):
         get_rollout_replica_class("rlserve")
+
+
+def test_equal_rewards_get_no_advantage_from_verl(sd3):
+    from verl.trainer.ppo.core_algos import compute_grpo_outcome_advantage
+
+    with Local(sd3) as local:
+        batch = local.rollout("a", n=24, steps=2, height=16, width=16, max_sequence_length=8, images=False)
+
+    def largest_advantage(rewards):
+        data = to_dataproto(batch, rewards)
+        columns = data.batch["token_level_rewards"], data.batch["response_mask"], data.non_tensor_batch["uid"]
+        return compute_grpo_outcome_advantage(*columns)[0].abs().max()
+
+    assert largest_advantage(torch.full((24,), -118.731)) == 0
+    assert largest_advantage([-118.731] * 24) < 1e-7  # verl's own rounding in double precision
 
 
 def test_a_batch_as_a_dataproto(tmp_path):

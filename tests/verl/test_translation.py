@@ -137,6 +137,11 @@ def test_same_noise_is_for_a_group_in_training():
     ("name", "value"),
     [
         ("temperature", 0.5),
+        ("task", "t2va"),
+        ("frame_indices", [0]),
+        ("requested_outputs", ["preview"]),
+        ("reference_image_short_edge", 0),
+        ("reference_guidance_scale", 2.0),
         ("num_frames", 81),
         ("video_flow_shift", 3.0),
         ("aspect_ratio", "16:9"),
@@ -153,7 +158,18 @@ def test_a_parameter_is_never_dropped(name, value):
         arguments(**{name: value})
 
 
+def test_unset_parameters_and_inputs_pass():
+    unset = dict.fromkeys(["requested_outputs", "reference_image_short_edge", "task", "frame_indices", "num_frames"])
+    inputs = IDS | {"audio_data": None, "mm_processor_kwargs": {}}
+    assert arguments(inputs=inputs, **unset, reference_guidance_scale=4.5) == arguments()
+    assert arguments(output_type=None, requested_outputs=[]) == arguments()
+    assert read_params(PARAMS | {"sde_window_seed": None}).sde_window_seed is None
+
+
 def test_inputs_that_cant_be_used():
+    for name, value in {"audio_data": [object()], "mm_processor_kwargs": {"fps": 2}}.items():
+        with pytest.raises(InvalidRequestError, match=name):
+            arguments(inputs=IDS | {name: value})
     assert arguments(inputs=IDS | {"image_data": None, "video_data": []})
     with pytest.raises(InvalidRequestError, match="image_data"):
         arguments(inputs=IDS | {"image_data": [object()]})

@@ -74,8 +74,9 @@ class Job:
     def generate(self, **changes):
         return asyncio.run(self.client.generate("id", sampling_params=PARAMS | changes, **PROMPT))
 
-    def start(self, request_id, **changes):
-        return self.server.generate.remote(request_id=request_id, sampling_params=PARAMS | changes, **PROMPT)
+    def start(self, request_id, session_id=None, **changes):
+        ids = {"request_id": request_id, "session_id": session_id}
+        return self.server.generate.remote(**ids, sampling_params=PARAMS | changes, **PROMPT)
 
     def get(self, path):
         return httpx.get(self.url + path, timeout=60, trust_env=False).json()
@@ -159,6 +160,20 @@ def test_abort(job):
     ray.get(job.server.abort_all_requests.remote(reject_request=True))
     assert job.generate().stop_reason == "aborted"
     job.manager.resume_generation_replicas()
+
+
+def test_a_group_may_share_its_id(job):
+    job.sync(Reference(seed=5).model, 5)
+    first, second = ray.get([job.start("group", "session", seed=seed) for seed in (1, 2)])
+    assert not torch.equal(first.diffusion_output, second.diffusion_output)
+
+    ids = [("group", None), ("group", None), ("own-1", "session"), ("own-2", "session")]
+    samples = [job.start(*each, seed=seed, **ENDLESS) for seed, each in enumerate(ids)]
+    for shared, members, queued in (("group", samples[:2], 4), ("session", samples[2:], 2)):
+        eventually(lambda queued=queued: job.get("/v1/status")["queued"]["samples"] == queued)
+        assert ray.get(job.server.abort_request.remote(shared))["aborted"]
+        assert [each.stop_reason for each in ray.get(members)] == ["aborted"] * 2
+    eventually(lambda: job.get("/v1/status")["queued"]["samples"] == 0)
 
 
 def test_the_other_calls_that_verl_makes(job):

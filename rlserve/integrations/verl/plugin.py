@@ -9,6 +9,7 @@ from __future__ import annotations
 import importlib
 import importlib.machinery
 import logging
+import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -17,15 +18,35 @@ from typing import Any
 from rlserve.errors import ConfigError
 
 NAME = "rlserve"
-SUPPORTED = "0.9"
+TESTED = "0.9"
+_USED = (
+    "verl.utils.config:omega_conf_to_dataclass",
+    "verl.utils.device:get_device_id",
+    "verl.utils.device:get_torch_device",
+    "verl.workers.rollout.base:BaseRollout.update_weights",
+    "verl.workers.rollout.replica:RolloutMode.STANDALONE",
+    "verl.workers.rollout.replica:RolloutReplica.init_hybrid",
+    "verl.workers.rollout.replica:RolloutReplica.init_standalone",
+    "verl.workers.rollout.replica:RolloutReplica.launch_servers",
+    "verl.workers.rollout.utils:ensure_async_iterator",
+)
 
 
 def check_version() -> None:
-    """Called when the back end is chosen: verl hides what goes wrong while a plug-in loads."""
+    """Refuses a verl that lacks something that the plug-in calls or overrides, whatever its number.
+
+    Called when the back end is chosen: verl hides what goes wrong while a plug-in loads.
+    """
     import verl
 
-    if not verl.__version__.startswith(f"{SUPPORTED}."):
-        raise ConfigError(f"rlserve's plug-in works with verl {SUPPORTED}, and this is verl {verl.__version__}")
+    for name in _USED:
+        try:
+            pkgutil.resolve_name(name)
+        except (ImportError, AttributeError) as error:
+            raise ConfigError(
+                f"rlserve's plug-in needs {name}, which verl {verl.__version__} doesn't give ({error}). "
+                f"It is tested with verl {TESTED}"
+            ) from error
 
 
 def _load_replica() -> Any:
@@ -48,7 +69,7 @@ def _attempt(register: Callable[[], None]) -> None:
     try:
         register()
     except Exception:  # a job that doesn't use rlserve must still start
-        logging.getLogger(NAME).exception("rlserve can't register with this verl; it works with verl %s", SUPPORTED)
+        logging.getLogger(NAME).exception("rlserve can't register with this verl; it is tested with verl %s", TESTED)
 
 
 class _AfterImport:

@@ -71,12 +71,14 @@ def to_dataproto(batch: Batch, rewards: Tensor | Sequence[float] | None = None) 
         "seeds": batch.seeds,
     }
     if rewards is not None:
-        scores = torch.as_tensor(rewards, dtype=torch.float32, device=batch.log_probs.device)
+        # verl computes advantages in the rewards' dtype. In fp32 it magnifies the rounding of a group's mean, and
+        # equal rewards get an advantage near 1.
+        scores = torch.as_tensor(rewards, dtype=torch.float64, device=batch.log_probs.device)
         if scores.shape != (len(batch),):
             raise InvalidRequestError(f"rewards has shape {list(scores.shape)}, for {len(batch)} samples", "rewards")
-        per_step = torch.zeros_like(batch.log_probs)
+        per_step = torch.zeros_like(batch.log_probs, dtype=torch.float64)
         per_step[:, -1:] = scores[:, None]
-        tensors |= {"rm_scores": scores[:, None], "token_level_rewards": per_step}
+        tensors |= {"rm_scores": scores[:, None].float(), "token_level_rewards": per_step}
     rows = batch.prompt_index.tolist()
     per_prompt: dict[str, Sequence[Any]] = {"uid": batch.group_ids, "prompt": batch.prompts}
     columns = {name: np.fromiter((values[p] for p in rows), dtype=object) for name, values in per_prompt.items()}

@@ -31,7 +31,8 @@ class Rollout(BaseRollout):
         check_version()
         super().__init__(*args, **kwargs)
         self._timeout = read_job(self.config, self.model_config).options.sync_timeout
-        self.is_leader_rank = int(os.environ.get("RANK", 0)) == 0
+        self.rollout_rank = int(os.environ.get("RANK", 0))
+        self.is_leader_rank = self.rollout_rank == 0
         self.zmq_handle = f"ipc://{tempfile.gettempdir()}/rlserve-{uuid.uuid4().hex[:12]}.sock"
 
     async def resume(self, tags: list[str]) -> None:
@@ -59,6 +60,10 @@ class Rollout(BaseRollout):
         tensors = await sync.collect(weights, keep=self.is_leader_rank)
         if self.is_leader_rank:
             await sync.publish(tensors, peft_config, global_steps)
+
+    def _ensure_server_handle(self) -> bool:
+        """After a sync, verl-omni asks for a server to tell the step to. There is none: the publish carries it."""
+        return False
 
     async def _execute_method(
         self, method: str, non_block: bool = False, kwargs: dict[str, Any] | None = None

@@ -14,8 +14,8 @@ from rlserve.diffusion.request import validated
 from rlserve.errors import InvalidRequestError
 from rlserve.integrations.verl.job import SD3, Job
 
-# verl-omni sends these whatever the model. At their defaults they ask nothing of an image model.
-_VIDEO = {"num_frames": 1, "frame_rate": 24.0, "video_flow_shift": 12.0, "aspect_ratio": None}
+# verl-omni sends these whatever the model. At their defaults they ask nothing of an image model's rollout.
+_UNUSED = {"num_frames": 1, "frame_rate": 24.0, "video_flow_shift": 12.0, "reference_guidance_scale": 4.5}
 _DEFAULT_RANGE_END = 5
 
 
@@ -43,15 +43,25 @@ class Params(Strict):
 
 
 def read_params(values: Mapping[str, Any]) -> Params:
-    for name, neutral in _VIDEO.items():
-        if values.get(name, neutral) != neutral:
+    """A parameter that is unset counts as left out, so verl-omni can add optional ones for other models."""
+    # The window's seed is the exception: None asks for unseeded windows, and its default is 0.
+    given = {name: value for name, value in values.items() if _is_set(value) or name == "sde_window_seed"}
+    for name, neutral in _UNUSED.items():
+        if given.pop(name, neutral) != neutral:
             raise InvalidRequestError(f"{name} is {values[name]!r}; for images, leave it at {neutral!r}", name)
-    params = validated(Params, **{name: value for name, value in values.items() if name not in _VIDEO})
+    if unknown := [name for name in given if name not in Params.model_fields]:
+        name = unknown[0]
+        raise InvalidRequestError(f"{name} is {given[name]!r}, which rlserve can't honour: leave it unset", name)
+    params = validated(Params, **given)
     if params.logprobs and not params.noise_level:
         raise InvalidRequestError(
             "at noise_level 0 there are no log-probs: raise it, or set rollout.calculate_log_probs=False", "logprobs"
         )
     return params
+
+
+def _is_set(value: Any) -> bool:
+    return value is not None and not (isinstance(value, list | tuple | Mapping) and not value)
 
 
 def rollout_arguments(
@@ -63,8 +73,8 @@ def rollout_arguments(
     negative_extra_prompt_ids: Any = None,
     **other: Any,
 ) -> dict[str, Any]:
-    for name, value in other.items():  # images, videos, masks
-        if value is not None and not (isinstance(value, list | dict) and not value):
+    for name, value in other.items():  # images, videos, audio, masks
+        if _is_set(value):
             raise InvalidRequestError(f"{name} was given; rlserve samples from text alone", name)
     if job.architecture == SD3:
         if not extra_prompt_ids or (negative_prompt_ids is not None and not negative_extra_prompt_ids):

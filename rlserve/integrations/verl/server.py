@@ -33,6 +33,13 @@ class Target(NamedTuple):
     timeout: float
 
 
+class _Ids(NamedTuple):
+    """What verl calls a sample. A group's samples may share either."""
+
+    request: str
+    session: str | None  # the agent loop's own id, where verl has replaced that in `request`
+
+
 def connect(service: str, timeout: float) -> rlserve.Client:
     if "://" in service:
         return rlserve.connect(service, timeout=timeout)
@@ -45,7 +52,7 @@ class Server:
         self._starting: asyncio.Task[rlserve.Client] | None = None
         self._version: int | None = None
         self._step: int | None = None
-        self._running: dict[asyncio.Task[Any], str] = {}
+        self._running: dict[asyncio.Task[Any], _Ids] = {}
         self._paused = self._rejecting = self._asleep = False
         self._switching = asyncio.Lock()
         self._peft_config: Any = None
@@ -105,7 +112,12 @@ class Server:
         self._version, self._step = version, step
 
     async def generate(
-        self, request_id: str, prompt_ids: Any, sampling_params: dict[str, Any], **inputs: Any
+        self,
+        request_id: str,
+        prompt_ids: Any,
+        sampling_params: dict[str, Any],
+        session_id: str | None = None,
+        **inputs: Any,
     ) -> replies.Reply:
         params, options = read_params(sampling_params), self._job.options
         arguments = rollout_arguments(self._job, params, prompt_ids, **inputs)
@@ -120,7 +132,7 @@ class Server:
                 **arguments, lora=options.adapter, min_version=self._version, timeout=options.timeout
             )
         )
-        self._running[sampling] = request_id
+        self._running[sampling] = _Ids(request_id, session_id)
         try:
             await asyncio.wait([sampling])
         finally:
@@ -131,14 +143,15 @@ class Server:
         return replies.reply(sampling.result(), params, self._job.algorithm)
 
     async def abort_request(self, request_id: str, reset_prefix_cache: bool = True) -> dict[str, Any]:
-        stopped = [task.cancel() for task, each in self._running.items() if each == request_id]
+        """Stops every sample that has this id."""
+        stopped = [task.cancel() for task, ids in self._running.items() if request_id in ids]
         return {"aborted": any(stopped), "request_id": request_id}
 
     async def abort_all_requests(self, reset_prefix_cache: bool = True, reject_request: bool = False) -> dict[str, Any]:
         """Later samples wait for `resume_generation`, or are rejected. The service's other clients carry on."""
         self._paused, self._rejecting = True, reject_request
         self._changed.notify()
-        stopped = [request_id for task, request_id in self._running.items() if task.cancel()]
+        stopped = [ids.request for task, ids in self._running.items() if task.cancel()]
         return {"aborted_count": len(stopped), "request_ids": stopped}
 
     async def resume_generation(self) -> None:
