@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import io
 import json
-import os
-from dataclasses import asdict, dataclass
+from dataclasses import MISSING, asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from PIL import Image, PngImagePlugin
 
 from rlserve.errors import ConfigError, StorageError
+from rlserve.files import write_file
 
 Record = dict[str, Any]
+FORMAT = 1
 _RUN, _CHUNK = "run.json", "rlserve"
 
 
@@ -59,7 +60,9 @@ class Folder:
     def earlier_columns(self) -> list[Column] | None:
         """The versions that an interrupted run chose, if it got as far as an image."""
         try:
-            run = json.loads((self.path / _RUN).read_bytes())
+            run = dict(json.loads((self.path / _RUN).read_bytes()))
+            if (found := run.get("format", 1)) != FORMAT:
+                raise ValueError(f"it has format {found}, and this rlserve reads format {FORMAT}")
             earlier, columns = dict(run["task"]), [Column(**each) for each in run["columns"]]
         except FileNotFoundError:
             if any(self.path.glob("[!.]*")):
@@ -69,14 +72,16 @@ class Folder:
             raise ConfigError(f"can't resume from {self.path / _RUN}: {error}. Choose another --out") from None
         if not any(self.path.glob("*/*.png")):
             return None
+        # A field that the file lacks was added to rlserve since, and its default is what the run did.
+        earlier = {each.name: each.default for each in fields(self.task) if each.default is not MISSING} | earlier
         before, now = ({**task, **task["options"], "options": None} for task in (earlier, asdict(self.task)))
         if changed := [key for key in now | before if now.get(key) != before.get(key)]:
             raise ConfigError(f"{self.path} holds a run that differs in {', '.join(changed)}; choose another --out")
         return columns
 
     def begin(self, columns: list[Column]) -> None:
-        run = {"task": asdict(self.task), "columns": [asdict(each) for each in columns]}
-        self.write(_RUN, json.dumps(run, indent=2).encode())
+        run = {"format": FORMAT, "task": asdict(self.task), "columns": [asdict(each) for each in columns]}
+        self.write(_RUN, json.dumps(run, indent=2).encode(), durable=True)
 
     def file(self, column: Column, index: int) -> str:
         return f"{column.label}/{index // self.task.n:05d}-{index % self.task.n}.png"
@@ -107,14 +112,10 @@ class Folder:
         self.write(record["file"], data.getvalue())
         return record
 
-    def write(self, name: str, data: bytes) -> None:
-        target, partial = self.path / name, self.path / f".partial-{os.getpid()}"
+    def write(self, name: str, data: bytes, *, durable: bool = False) -> None:
+        target = self.path / name
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                partial.write_bytes(data)
-                partial.replace(target)
-            finally:
-                partial.unlink(missing_ok=True)
+            write_file(target, data, durable=durable)
         except OSError as error:
             raise StorageError(f"can't write {target}: {error.strerror}") from None

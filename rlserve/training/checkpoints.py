@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from rlserve.errors import ConfigError, StorageError
+from rlserve.files import replacing
+from rlserve.lora.adapter import Adapter
 from rlserve.lora.formats import read_adapter, write_peft
 from rlserve.lora.peft_folder import WEIGHTS_NAME
 
@@ -28,20 +30,40 @@ def saved(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
 
 
+@dataclass(frozen=True)
+class Snapshot:
+    """A checkpoint in host memory. It is a copy, so later optimiser steps don't change it."""
+
+    step: int
+    adapter: Adapter
+    optimizer_state: dict[str, torch.Tensor]
+
+    @classmethod
+    def of(cls, step: int, model: Any, optimizer: torch.optim.Optimizer) -> Snapshot:
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        state = {
+            f"{names[parameter]}/{key}": value.to("cpu", copy=True)
+            for parameter, values in optimizer.state.items()
+            for key, value in values.items()
+        }
+        return cls(step, read_adapter(model), state)
+
+    def save(self, folder: Path, keep: int) -> None:
+        """Adds the checkpoint to `folder`, and then removes all but the newest `keep`."""
+        folder.mkdir(parents=True, exist_ok=True)
+        for leftover in folder.glob(".*partial"):  # of a process that was killed
+            shutil.rmtree(leftover, ignore_errors=True)
+        with replacing(folder / f"step-{self.step:06d}", durable=True) as partial:
+            write_peft(self.adapter, partial)
+            save_file(self.optimizer_state, partial / OPTIMIZER)
+            record = {"format": FORMAT, "step": self.step, "digest": self.adapter.digest}
+            (partial / RECORD).write_text(json.dumps(record) + "\n")
+        for old in list(saved(folder).values())[:-keep]:
+            shutil.rmtree(old.rename(folder / ".partial"))  # renamed, so that a half-removed one isn't resumed from
+
+
 def save(folder: Path, step: int, model: Any, optimizer: torch.optim.Optimizer, keep: int) -> None:
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    state = {f"{names[p]}/{key}": value.cpu() for p, each in optimizer.state.items() for key, value in each.items()}
-    adapter, partial = read_adapter(model), folder / ".partial"
-    shutil.rmtree(partial, ignore_errors=True)
-    write_peft(adapter, partial)
-    save_file(state, partial / OPTIMIZER)
-    (partial / RECORD).write_text(json.dumps({"format": FORMAT, "step": step, "digest": adapter.digest}) + "\n")
-    for path in (*partial.iterdir(), partial):
-        _flush(path)
-    partial.rename(folder / f"step-{step:06d}")
-    _flush(folder)  # before the older ones go
-    for old in list(saved(folder).values())[:-keep]:
-        shutil.rmtree(old.rename(partial))
+    Snapshot.of(step, model, optimizer).save(folder, keep)
 
 
 def load(path: Path, model: Any, optimizer: torch.optim.Optimizer) -> None:
@@ -64,11 +86,3 @@ def load(path: Path, model: Any, optimizer: torch.optim.Optimizer) -> None:
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         reason = " ".join(str(error).split())[:200]
         raise StorageError(f"{path} is damaged ({reason}). Remove it to resume from the one before") from None
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

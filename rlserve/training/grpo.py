@@ -34,7 +34,8 @@ def train(config: TrainConfig, out: Path) -> None:
             assert group.images is not None
             groups.append((group, reward(group.images, group.prompts * len(group))))  # while the rest denoise
         groups.sort(key=lambda pair: int(pair[0].seeds[0]))  # they finish in any order
-        return rlserve.Batch.concat(group for group, _ in groups), torch.stack([rewards for _, rewards in groups])
+        rewards = torch.stack([rewards.double() for _, rewards in groups])
+        return rlserve.Batch.concat(group for group, _ in groups), rewards
 
     with Run(config, curriculum.prompts, out, ranks) as run:
         if run.finished:
@@ -42,7 +43,7 @@ def train(config: TrainConfig, out: Path) -> None:
         run.say(f"Loading {config.model}")
         model, optimizer = build_model(config, ranks.device)
         run.restore(model, optimizer)
-        with open_service(config, ranks) as client:
+        with open_service(config, ranks) as client, run.saving_on_failure():
             run.begin(client)
             policy, ahead = None, Lookahead(sample, config.rollout.staleness, config.steps)
             for step in range(run.start, config.steps):
@@ -86,9 +87,12 @@ def publish(
 
 def group_advantages(rewards: Tensor, everyone: Tensor, settings: UpdateSettings) -> Tensor:
     """[groups, n] rewards to [groups × n] advantages. `everyone` holds the rewards of all ranks."""
-    std = rewards.std(dim=1, keepdim=True) if settings.advantage_std == "group" else everyone.std()
-    advantages = (rewards - rewards.mean(dim=1, keepdim=True)) / (std + 1e-4)
-    return advantages.clamp(-settings.max_advantage, settings.max_advantage).flatten()
+    # The mean of equal rewards is off by a rounding error, which the division by their tiny spread would magnify.
+    # Their differences from the group's first are exactly 0.
+    offsets = rewards.double() - rewards[:, :1].double()
+    std = offsets.std(dim=1, keepdim=True) if settings.advantage_std == "group" else everyone.double().std()
+    advantages = (offsets - offsets.mean(dim=1, keepdim=True)) / (std + 1e-4)
+    return advantages.clamp(-settings.max_advantage, settings.max_advantage).flatten().float()
 
 
 def update(
@@ -145,6 +149,8 @@ def objective(
     loss = -torch.minimum(advantages * ratio, advantages * clipped)
     kl = torch.zeros_like(loss)
     if settings.kl:
-        # The KL of two Gaussians times the step's length: Flow-GRPO's scale, so that its weights carry over.
-        kl = ((scored.mean - reference.mean).square() * -scored.dt / (2 * scored.std**2)).flatten(1).mean(dim=1)
+        # The KL of two Gaussians. For `sde` alone, Flow-GRPO and verl-omni divide by the variance per unit of time,
+        # which is std² / -dt. Following them lets their KL weights carry over.
+        variance = scored.std**2 / -scored.dt if batch.settings.sampler == "sde" else scored.std**2
+        kl = ((scored.mean - reference.mean).square() / (2 * variance)).flatten(1).mean(dim=1)
     return loss + settings.kl * kl, log_ratio, kl

@@ -1,10 +1,11 @@
-"""A run's folder and its lines of progress. Only the first rank writes or prints."""
+"""A run's folder and its lines of progress. Only the first rank prints, and until a failure only it writes."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,31 +15,30 @@ from safetensors import SafetensorError
 
 import rlserve
 from rlserve.config import token_place
-from rlserve.diffusion.plan import fingerprint
 from rlserve.errors import ConfigError, StorageError
-from rlserve.lora.formats import read_adapter, write_peft
+from rlserve.files import flush, write_file
+from rlserve.lora.adapter import Adapter
+from rlserve.lora.formats import peft_files, read_adapter
+from rlserve.lora.peft_folder import CONFIG_NAME, WEIGHTS_NAME
 from rlserve.training import checkpoints, pictures
 from rlserve.training.config import TrainConfig
 from rlserve.training.ranks import Ranks
 from rlserve.training.rewards import Reward
+from rlserve.training.saved_settings import SavedSettings
+
+log = logging.getLogger("rlserve")
 
 SETTINGS, METRICS, DISCARDED, RESULT = "run.json", "metrics.jsonl", "metrics.discarded.jsonl", "result.json"
 PLOT, GRID, ADAPTER, CHECKPOINTS = "reward.png", "before_after.png", "adapter", "checkpoints"
-
-# A run may go on under other values of these, since they don't change what it learns.
-_FREE: dict[str, Any] = {
-    **dict.fromkeys(("steps", "name", "service", "connect", "application", "grid", "checkpoint"), True),
-    "update": {"micro_batch_size", "gradient_checkpointing"},
-}
 
 
 class Run:
     def __init__(self, config: TrainConfig, prompts: Sequence[str], out: Path, ranks: Ranks) -> None:
         self._config, self._out, self._ranks = config, Path(out).expanduser(), ranks
-        settings = config.model_dump(mode="json", exclude=_FREE) | {"prompts": config.prompts and fingerprint(prompts)}
-        self._settings = dict(_flattened(settings))
+        self._settings = SavedSettings(config, prompts)
         self._lock = filelock.FileLock(self._out / ".lock", blocking=False)
         self._records: list[dict[str, Any]] = []
+        self._last_finished: checkpoints.Snapshot | None = None
         self.start, self.finished = 0, False
 
     def __enter__(self) -> Run:
@@ -63,13 +63,14 @@ class Run:
             if held := [name for name in (METRICS, CHECKPOINTS, ADAPTER, PLOT, GRID, RESULT) if (out / name).exists()]:
                 self._check_same_run(held[0])
             else:
-                (out / SETTINGS).write_text(json.dumps(self._settings, indent=2) + "\n")
+                self._settings.write(out / SETTINGS)
             start = max(checkpoints.saved(out / CHECKPOINTS), default=0)
         if start > steps:
             raise ConfigError(f"the run in {out} is at step {start}, past steps: {steps}. Choose another --out", "out")
-        if (out / RESULT).exists() and start == 0:
+        has_result = _holds_json(out / RESULT)
+        if has_result and start == 0:
             raise ConfigError(f"{out} holds a finished run without its checkpoints: choose another --out", "out")
-        if finished := start == steps and (out / RESULT).exists():
+        if finished := start == steps and has_result:
             self.say(f"The run in {out} has finished its {steps} steps. Raise `steps`, or choose another --out.")
         return start, finished
 
@@ -78,9 +79,7 @@ class Run:
             before = dict(json.loads((self._out / SETTINGS).read_text()))
         except (FileNotFoundError, ValueError, TypeError):
             raise ConfigError(f"{self._out} holds {held} but no {SETTINGS}: choose another --out", "out") from None
-        now = self._settings
-        changes = [f"{key} was {before.get(key)}, now {now[key]}" for key in now if before.get(key) != now[key]]
-        if changes:
+        if changes := self._settings.changes_from(before, self._out / SETTINGS):
             listed = "; ".join(changes[:4])
             raise ConfigError(f"{self._out} holds a run with other settings ({listed}): choose another --out", "out")
 
@@ -117,15 +116,51 @@ class Run:
             if stays:
                 self._records.append(record)
         if later:
-            with (self._out / DISCARDED).open("a") as file:
-                file.writelines(later)
-            path.with_suffix(".partial").write_text("".join(kept))
-            path.with_suffix(".partial").replace(path)
+            discarded = self._out / DISCARDED
+            earlier = discarded.read_bytes() if discarded.exists() else b""
+            write_file(discarded, earlier + "".join(later).encode())
+            write_file(path, "".join(kept).encode(), durable=True)
             self.say(f"No checkpoint holds the last {len(later)} steps. They run again; see {self._out / DISCARDED}")
 
-    def record(self, metrics: dict[str, Any], model: Any, optimizer: torch.optim.Optimizer) -> None:
-        if not self._ranks.first:
+    @contextlib.contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        """Whatever ends the block early, the last finished step is checkpointed before the error goes on.
+
+        Any rank does this, since all hold the same weights, and the first may be stuck waiting for the one that failed.
+        """
+        try:
+            yield
+        except BaseException:
+            try:
+                self._save()
+            except KeyboardInterrupt:  # a launcher signals every rank when one ends, perhaps during this save
+                self._save()
+            except StorageError as error:  # the first error is the one to raise
+                log.error("the steps since the last checkpoint are lost: %s", error)
+            raise
+
+    def _save(self) -> None:
+        if (snapshot := self._last_finished) is None:
             return
+        folder = self._out / CHECKPOINTS
+        with self._writing(), filelock.FileLock(self._out / ".checkpoints.lock"):  # ranks may fail together
+            if snapshot.step > max(checkpoints.saved(folder), default=0):
+                flush(self._out / METRICS)  # a checkpoint's steps don't run again, so their lines must last
+                snapshot.save(folder, self._config.checkpoint.keep)
+
+    def record(self, metrics: dict[str, Any], model: Any, optimizer: torch.optim.Optimizer) -> None:
+        """Every rank calls this when a step has finished."""
+        step, config = metrics["step"], self._config
+        # A failure in the next update would find the model part of the way through it, so a copy is kept.
+        snapshot = checkpoints.Snapshot.of(step, model, optimizer)
+        self._ranks.on_first(lambda: self._report(metrics))
+        self._last_finished = snapshot
+        if self._ranks.first and (step % config.checkpoint.every == 0 or step == config.steps):
+            self._save()
+            with self._writing():
+                pictures.plot_rewards(self._records, config.reward, self._out / PLOT)
+
+    def _report(self, metrics: dict[str, Any]) -> None:
         step, config = metrics["step"], self._config
         self._records.append(metrics)
         self.say(
@@ -134,23 +169,20 @@ class Run:
             f"publish {metrics['publish_seconds']:.2f} s  rollout {metrics['rollout_seconds']:.1f} s  "
             f"update {metrics['update_seconds']:.1f} s"
         )
-        with self._writing():
-            with (self._out / METRICS).open("a") as file:
-                file.write(json.dumps(metrics) + "\n")
-            if step % config.checkpoint.every == 0 or step == config.steps:
-                checkpoints.save(self._out / CHECKPOINTS, step, model, optimizer, config.checkpoint.keep)
-                pictures.plot_rewards(self._records, config.reward, self._out / PLOT)
+        with self._writing(), (self._out / METRICS).open("a") as file:
+            file.write(json.dumps(metrics) + "\n")
 
     def finish(self, model: Any, before: rlserve.Batch, after: rlserve.Batch, reward: Reward) -> None:
         out, steps = self._out, self._config.steps
         first, last = _mean_reward(before, reward), _mean_reward(after, reward)
+        adapter = read_adapter(model)
         with self._writing():
-            write_peft(adapter := read_adapter(model), out / ADAPTER)
+            _write_adapter(adapter, out / ADAPTER)
             pictures.plot_rewards(self._records, self._config.reward, out / PLOT)
             rows = {f"Before: reward {first:.3f}": before.pil(), f"After {steps} steps: reward {last:.3f}": after.pil()}
             pictures.draw_grid(rows, out / GRID)
             result = {"steps": steps, "digest": adapter.digest, "reward_before": first, "reward_after": last}
-            (out / RESULT).write_text(json.dumps(result, indent=2) + "\n")
+            write_file(out / RESULT, (json.dumps(result, indent=2) + "\n").encode(), durable=True)
         self.say(f"Reward on {len(before)} images from fixed seeds: {first:.3f} before, {last:.3f} after")
         self.say(f"Results in {out}: {GRID}, {PLOT}, {METRICS}, {ADAPTER}/")
 
@@ -166,9 +198,21 @@ class Run:
             raise StorageError(f"can't write to {self._out}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        yield from _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+def _holds_json(path: Path) -> bool:
+    """False for a file that is missing, or that a crash left empty or cut short."""
+    try:
+        json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def _write_adapter(adapter: Adapter, folder: Path) -> None:
+    """File by file, which spares what the user has added to the folder. A run's config file never changes."""
+    weights, config = peft_files(adapter)
+    folder.mkdir(exist_ok=True)
+    write_file(folder / CONFIG_NAME, config, durable=True)  # first: weights without it would lack their alpha
+    write_file(folder / WEIGHTS_NAME, weights, durable=True)
 
 
 def _mean_reward(batch: rlserve.Batch, reward: Reward) -> float:

@@ -10,6 +10,8 @@ from matplotlib.figure import Figure  # without pyplot there is no window and no
 from matplotlib.ticker import MaxNLocator
 from PIL import Image, ImageDraw, ImageFont
 
+from rlserve.files import replacing
+
 _CAPTION, _GAP = 26, 4
 _SMALLEST, _LARGEST = 96, 384
 
@@ -25,7 +27,8 @@ def plot_rewards(records: Sequence[Mapping[str, Any]], title: str, path: Path) -
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
-    figure.savefig(path)
+    with replacing(path) as partial:
+        figure.savefig(partial, format="png")
 
 
 def draw_grid(rows: Mapping[str, Sequence[Image.Image]], path: Path) -> None:
@@ -41,4 +44,5 @@ def draw_grid(rows: Mapping[str, Sequence[Image.Image]], path: Path) -> None:
         ImageDraw.Draw(sheet).text((_GAP, top + 5), caption, fill="black", font=ImageFont.load_default(15))
         for column, image in enumerate(images):
             sheet.paste(image.resize((width, height), resampling), (_GAP + column * (width + _GAP), top + _CAPTION))
-    sheet.save(path, optimize=True)
+    with replacing(path) as partial:
+        sheet.save(partial, "PNG", optimize=True)

@@ -24,7 +24,7 @@ _CHOICES = "color:red (or green, blue), compressibility, classifier:MODEL:LABEL 
 
 
 def load_reward(spec: str, device: torch.device | str = "cpu") -> Reward:
-    """The reward gives finite fp32 values on the CPU, or raises. `device` is where a classifier runs."""
+    """The reward gives finite values on the CPU, or raises. `device` is where a classifier runs."""
     kind, _, argument = spec.partition(":")
     function: Callable[..., Any]
     if spec == "compressibility":
@@ -117,8 +117,10 @@ def _checked(spec: str, function: Callable[..., Any], images: Tensor, prompts: l
     with torch.no_grad():
         result = function(images, prompts)
     expected = f"the reward {spec} must give one number for each of {len(images)} images"
+    # Python's and NumPy's numbers stay double: advantages would magnify the error of rounding them.
+    single = isinstance(result, Tensor) and result.is_floating_point() and result.dtype != torch.float64
     try:
-        values = torch.as_tensor(result).detach().to("cpu", torch.float32)
+        values = torch.as_tensor(result, dtype=torch.float32 if single else torch.float64, device="cpu").detach()
     except (TypeError, ValueError, RuntimeError):
         raise ConfigError(f"{expected}, not a {type(result).__name__}", "reward") from None
     if values.shape not in ((len(images),), (len(images), 1)):

@@ -1,5 +1,6 @@
 """The shipped configs on toy models, and a job on two ranks."""
 
+import json
 import os
 import subprocess
 import sys
@@ -46,15 +47,14 @@ def test_a_shipped_config_runs_two_steps_on_a_toy(launch, kind, tmp_path):
             assert all(each["grad_norm"] > 0 for each in records)
 
 
-def test_two_ranks_learn_what_one_does(service, sd3, name, tmp_path):
-    options = {"connect": service.url, "name": name, "update": {"advantage_std": "batch"}}
-    train(job(sd3, **options), tmp_path / "one")
-    (tmp_path / "job.yaml").write_text(yaml.safe_dump(settings(sd3, **options)))
+def on_two_ranks(values, folder):
+    """Each rank's exit code and output. The run is in `folder / "two"`."""
+    (folder / "job.yaml").write_text(yaml.safe_dump(values))
     command = [sys.executable, "-m", "rlserve", "train", "job.yaml", "--out", "two"]
     group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "OMP_NUM_THREADS": "1"}
     places = [{"RANK": rank, "LOCAL_RANK": rank, "CUDA_VISIBLE_DEVICES": ""} for rank in "01"]
     ranks = [
-        subprocess.Popen(command, cwd=tmp_path, env=os.environ | group | place, stdout=subprocess.PIPE, text=True)
+        subprocess.Popen(command, cwd=folder, env=os.environ | group | place, stdout=subprocess.PIPE, text=True)
         for place in places
     ]
     try:
@@ -62,7 +62,36 @@ def test_two_ranks_learn_what_one_does(service, sd3, name, tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
-    assert [rank.returncode for rank in ranks] == [0, 0]
+    return [rank.returncode for rank in ranks], said
+
+
+DYING_REWARD = """
+import itertools, os
+from rlserve.training.rewards import color
+
+steps = itertools.count(1)
+
+
+def red(images, prompts):
+    if next(steps) == 4 and os.environ["RANK"] == "0":
+        os._exit(9)
+    return color(images, prompts, 0)
+"""
+
+
+def test_a_rank_that_outlives_the_first_saves_the_last_finished_step(service, sd3, name, tmp_path):
+    (tmp_path / "dying.py").write_text(DYING_REWARD)
+    codes, _ = on_two_ranks(settings(sd3, connect=service.url, name=name, steps=5, reward="dying:red"), tmp_path)
+    assert codes == [9, 1]
+    record = json.loads((tmp_path / "two" / "checkpoints" / "step-000003" / "checkpoint.json").read_text())
+    assert record["digest"] == service.policy(name).digest and len(metrics(tmp_path / "two")) == 3
+
+
+def test_two_ranks_learn_what_one_does(service, sd3, name, tmp_path):
+    options = {"connect": service.url, "name": name, "update": {"advantage_std": "batch"}}
+    train(job(sd3, **options), tmp_path / "one")
+    codes, said = on_two_ranks(settings(sd3, **options), tmp_path)
+    assert codes == [0, 0]
     assert "step 2/2" in said[0] and "step" not in said[1]
     for one, two in zip(metrics(tmp_path / "one"), metrics(tmp_path / "two"), strict=True):
         assert two["reward"] == pytest.approx(one["reward"], abs=1e-4)

@@ -60,9 +60,9 @@ def test_an_interrupted_job_resumes_to_the_same_weights(service, sd3, name, tmp_
         train(config, parts)
     hooked.action = lambda: None
     train(config, parts)
-    assert "Resuming from" in capsys.readouterr().out
+    assert f"Resuming from {parts / 'checkpoints' / 'step-000003'}" in capsys.readouterr().out
     assert [each["step"] for each in metrics(parts)] == [1, 2, 3, 4]
-    assert [each["step"] for each in metrics(parts, "metrics.discarded.jsonl")] == [3]
+    assert not (parts / "metrics.discarded.jsonl").exists()
     # A replica's batches form as requests arrive, which changes the rounding. One step moves a weight by 1e-2.
     torch.testing.assert_close(weights(parts), weights(whole), rtol=0, atol=1e-3)
 

@@ -1,9 +1,12 @@
 """The objective and the checkpoints, on a rollout from the engine."""
 
 import json
+import math
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.distributions import Normal, kl_divergence
 
 import rlserve
@@ -12,7 +15,9 @@ from rlserve.training import checkpoints
 from rlserve.training.config import UpdateSettings
 from rlserve.training.grpo import group_advantages, objective, update
 from rlserve.training.ranks import Ranks
+from rlserve.training.rewards import load_reward
 from rlserve.training.setup import build_model
+from tests import toys
 from tests.local import Local
 from tests.training.jobs import job
 
@@ -42,6 +47,39 @@ def test_advantages_are_relative_to_the_group():
     assert overall.tolist() == pytest.approx([-0.5, 0, 0.5, -5, 0, 5, 0, 0, 0], abs=1e-3)
 
 
+@pytest.mark.parametrize("std", ["group", "batch"])
+def test_equal_rewards_have_no_advantage(std):
+    rewards = torch.full((1, 24), -118.731)
+    assert group_advantages(rewards, rewards, UpdateSettings(advantage_std=std)).tolist() == [0] * 24
+
+
+@given(
+    st.lists(st.floats(-1e9, 1e9), min_size=1, max_size=3),
+    st.integers(2, 64),
+    st.sampled_from([torch.float32, torch.float64]),
+    st.sampled_from(["group", "batch"]),
+)
+def test_no_group_of_equal_rewards_has_an_advantage(values, n, dtype, std):
+    rewards = torch.tensor(values, dtype=dtype)[:, None].repeat(1, n)
+    assert not group_advantages(rewards, rewards, UpdateSettings(advantage_std=std)).any()
+
+
+def echo(images, prompts):
+    return prompts
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([1e8, 1e8 + 1, 1e8 + 2], [-1, 0, 1]),  # all one number in fp32
+        ([128 + 2**-17 - 1e-12, 128 + 2**-17 + 1e-12], [0, 0]),  # two numbers in fp32
+    ],
+)
+def test_a_reward_in_double_precision_is_not_rounded(values, expected):
+    rewards = load_reward(f"{__name__}:echo")(torch.zeros(len(values), 3, 1, 1), values)[None]
+    assert group_advantages(rewards, rewards, UpdateSettings()).tolist() == pytest.approx(expected, abs=1e-3)
+
+
 def test_micro_batches_give_the_same_gradient(sd3, batch):
     whole, pieces = (step(*fresh(sd3), batch, micro_batch_size=size)["grad_norm"] for size in (4, 3))
     assert whole > 0 and pieces == pytest.approx(whole, rel=1e-4)
@@ -63,7 +101,7 @@ def test_a_ratio_past_the_clip_range_earns_no_gradient(sd3, batch):
         assert any(each.grad.any() for each in model.parameters() if each.requires_grad) == moves
 
 
-def test_the_kl_is_that_of_the_two_gaussians_times_the_step(sd3, batch):
+def test_the_kl_under_sde_is_that_of_the_two_gaussians_times_the_step(sd3, batch):
     model, optimizer = fresh(sd3)
     base = rlserve.score(model, batch, 1)
     assert step(model, optimizer, batch, kl=1)["kl"] == 0
@@ -72,6 +110,43 @@ def test_the_kl_is_that_of_the_two_gaussians_times_the_step(sd3, batch):
     loss, _, kl = objective(model, batch, 1, torch.zeros(4), UpdateSettings(kl=2))
     torch.testing.assert_close(kl, (exact * -now.dt).flatten(1).mean(dim=1).float(), rtol=1e-4, atol=0)
     assert kl.min() > 0 and torch.equal(loss, 2 * kl) and loss.requires_grad
+
+
+def kl_per_squared_prediction(sampler, schedule, i, a):
+    """Each step's mean is linear in the prediction, so the KL is a closed form times the squared change of that."""
+    if sampler == "ddim":
+        alpha, after = schedule.alphas[i], schedule.next_alphas[i]
+        variance = a**2 * (1 - after) / (1 - alpha) * (1 - alpha / after)
+        slope = math.sqrt(1 - after - variance) - math.sqrt(after * (1 - alpha) / alpha)
+        return slope**2 / (2 * variance)
+    sigma, after = schedule.sigmas[i : i + 2]
+    if sampler == "sde":  # the Flow-GRPO paper's diffusion coefficient, without the step's length
+        slope, variance = (sigma - after) * (1 + a**2 / 2), a**2 * sigma / (1 - sigma)
+    elif sampler == "cps":
+        slope = (1 - sigma) * after * math.cos(a * math.pi / 2) - sigma * (1 - after)
+        variance = (after * math.sin(a * math.pi / 2)) ** 2
+    else:
+        slope, variance = (sigma - after) * (1 + a**2 * (1 - sigma) / (2 * sigma)), a**2 * (sigma - after)
+    return slope**2 / (2 * variance)
+
+
+@pytest.mark.parametrize("sampler", ["sde", "cps", "dance_sde", "ddim"])
+def test_the_kl_has_its_closed_form(sd3, sampler, tmp_path):
+    folder = toys.save("sd15", tmp_path) if sampler == "ddim" else sd3
+    with Local(folder) as engine:
+        batch = engine.rollout("a fox", n=2, seed=0, steps=4, guidance_scale=1, sampler=sampler, noise_level=0.6)
+    model, _ = build_model(job(folder, lora={"targets": ["to_v"]}), torch.device("cpu"))
+    base = rlserve.score(model, batch, 1).prediction
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(generator=generator)
+    change = (rlserve.score(model, batch, 1).prediction - base).square().flatten(1).mean(dim=1)
+    _, _, kl = objective(model, batch, 1, torch.zeros(2), UpdateSettings(kl=1))
+    assert kl.min() > 0
+    torch.testing.assert_close(
+        kl, change * kl_per_squared_prediction(sampler, batch.schedule, 1, 0.6), rtol=1e-3, atol=0
+    )
 
 
 def test_a_checkpoint_brings_back_the_weights_and_the_optimiser(sd3, batch, tmp_path):

@@ -1,0 +1,42 @@
+"""Which runs an evaluation's folder lets continue."""
+
+import json
+from dataclasses import dataclass
+
+import pytest
+from PIL import Image
+
+from rlserve.errors import ConfigError
+from rlserve.evaluation.folder import Column, Folder, Task
+
+TASK = ("a/model", ["a fox"], [], True, 2, 0, None, {"steps": 3})
+
+
+@pytest.fixture
+def begun(tmp_path):
+    folder, image = Folder(tmp_path, Task(*TASK)), Image.new("RGB", (4, 4))
+    image.info.update(seed=0, lora=None, version=None, digest=None)
+    folder.begin([Column()])
+    folder.save(Column(), 0, image, None)
+    return folder
+
+
+def test_run_json_has_a_format(begun):
+    path = begun.path / "run.json"
+    run = json.loads(path.read_text())
+    assert run.pop("format") == 1
+    path.write_text(json.dumps(run))
+    assert begun.earlier_columns() == [Column()]
+    path.write_text(json.dumps(run | {"format": 2}))
+    with pytest.raises(ConfigError, match="has format 2"):
+        begun.earlier_columns()
+
+
+def test_a_field_that_the_folder_predates_may_only_be_at_its_default(begun):
+    @dataclass(frozen=True)
+    class LaterTask(Task):
+        frames: int = 1
+
+    assert Folder(begun.path, LaterTask(*TASK)).earlier_columns() == [Column()]
+    with pytest.raises(ConfigError, match="differs in frames"):
+        Folder(begun.path, LaterTask(*TASK, frames=5)).earlier_columns()

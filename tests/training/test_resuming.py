@@ -1,0 +1,200 @@
+"""Jobs that are stopped and run again. An engine in this process stands for the service, so weights are exact."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from rlserve.cli import main
+from rlserve.errors import ConfigError, StorageError, UnavailableError
+from rlserve.lora.formats import read_adapter
+from rlserve.training import checkpoints, grpo, rewards
+from rlserve.training.outputs import Run
+from rlserve.training.ranks import Ranks
+from tests.local import Local
+from tests.training.jobs import job, metrics, settings, weights
+
+JOB = {"steps": 4, "rollout": {"groups": 1, "n": 2, "steps": 2}, "update": {"minibatches": 2}, "grid": {"images": 1}}
+
+
+@dataclasses.dataclass
+class LocalClient:
+    """As much of a client, and of the policy that it last published, as the loop calls."""
+
+    engine: Local
+    adapter: object = None
+    version: int = 0
+    url = "in this process"
+    dashboard_url = None
+
+    def publish(self, name, model, **_):
+        return LocalClient(self.engine, read_adapter(model), 1)
+
+    def rollout(self, lora=None, **options):
+        return self.engine.rollout(lora=self.adapter, **options)
+
+    def stream(self, **options):
+        return [dataclasses.replace(self.rollout(**options), version=self.version)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def local_service(sd3):
+    with Local(sd3) as engine, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(grpo, "open_service", lambda *_: contextlib.nullcontext(LocalClient(engine)))
+        yield
+
+
+@pytest.fixture(scope="module")
+def config(sd3):
+    return job(sd3, **JOB)
+
+
+@pytest.fixture(scope="module")
+def unbroken(config, tmp_path_factory):
+    grpo.train(config, out := tmp_path_factory.mktemp("unbroken"))
+    return out
+
+
+@pytest.fixture
+def finished(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "finished")
+
+
+def fail(patch, owner, name, call, failure):
+    """Raises `failure`, or sends it if it is a signal, before that call of the function."""
+    function, calls = getattr(owner, name), itertools.count(1)
+
+    def failing(*args, **kwargs):
+        if next(calls) == call:
+            if not isinstance(failure, signal.Signals):
+                raise failure
+            signal.raise_signal(failure)
+        return function(*args, **kwargs)
+
+    patch.setattr(owner, name, failing)
+
+
+def saved_steps(out):
+    return list(checkpoints.saved(out / "checkpoints"))
+
+
+@pytest.mark.parametrize(
+    ("where", "call", "failure"),
+    [
+        ("reward", 4, signal.SIGINT),
+        ("reward", 4, ZeroDivisionError()),
+        ("service", 4, UnavailableError("no replica")),
+        ("update", 8, signal.SIGTERM),  # the step's first minibatch has already changed the weights
+    ],
+)
+def test_a_failure_in_step_4_leaves_step_3(sd3, config, unbroken, tmp_path, where, call, failure):
+    places = {"reward": (rewards, "color"), "service": (LocalClient, "stream"), "update": (grpo, "objective")}
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(settings(sd3, **JOB)))
+    out = tmp_path / "out"
+    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(ZeroDivisionError):
+        fail(patch, *places[where], call, failure)
+        assert main(["train", str(tmp_path / "job.yaml"), "--out", str(out)]) != 0
+    assert saved_steps(out) == [3]
+    grpo.train(config, out)
+    assert torch.equal(weights(out), weights(unbroken))
+    assert [each["reward"] for each in metrics(out)] == [each["reward"] for each in metrics(unbroken)]
+
+
+def test_an_interrupt_during_the_last_save_does_not_lose_it(config, tmp_path, monkeypatch):
+    fail(monkeypatch, LocalClient, "stream", 2, UnavailableError("no replica"))
+    fail(monkeypatch, checkpoints, "save_file", 1, KeyboardInterrupt())
+    with pytest.raises(UnavailableError):
+        grpo.train(config, tmp_path)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000001"]
+
+
+def test_a_full_disk_at_the_last_save_does_not_hide_the_first_error(config, tmp_path, monkeypatch, caplog):
+    fail(monkeypatch, LocalClient, "stream", 2, UnavailableError("no replica"))
+    fail(monkeypatch, checkpoints, "save_file", 1, OSError(28, "No space left on device"))
+    with pytest.raises(UnavailableError):
+        grpo.train(config, tmp_path)
+    assert "No space left" in caplog.text and not any((tmp_path / "checkpoints").iterdir())
+
+
+def test_steps_that_a_kill_left_without_a_checkpoint_run_again(config, unbroken, finished):
+    (finished / "result.json").unlink()
+    (finished / "checkpoints" / "step-000004").rename(finished / "checkpoints" / ".partial")
+    grpo.train(config, finished)
+    assert metrics(finished, "metrics.discarded.jsonl") == metrics(unbroken) and len(metrics(finished)) == 4
+    assert [path.name for path in (finished / "checkpoints").iterdir()] == ["step-000004"]
+
+
+@pytest.mark.parametrize("content", ["", '{"steps": 4, "dig'])
+def test_a_result_that_was_cut_short_is_finished_by_a_rerun(config, unbroken, finished, content):
+    (finished / "result.json").write_text(content)
+    (finished / "adapter" / "README.md").write_text("the user's")
+    grpo.train(config, finished)
+    assert (finished / "result.json").read_text() == (unbroken / "result.json").read_text()
+    assert (finished / "adapter" / "README.md").exists()
+
+
+def test_no_output_is_overwritten_in_place(config, finished, tmp_path):
+    """A hard link keeps the old content of a file that is replaced, and shares that of one that is overwritten."""
+    (finished / "result.json").unlink()
+    outputs = [finished / "reward.png", finished / "before_after.png", *(finished / "adapter").iterdir()]
+    for path in outputs:
+        path.write_text("old")
+        (tmp_path / path.name).hardlink_to(path)
+    grpo.train(config, finished)
+    for path in outputs:
+        assert (tmp_path / path.name).read_bytes() == b"old" != path.read_bytes(), path
+
+
+def test_a_result_appears_whole_or_not_at_all(config, finished, monkeypatch):
+    write_bytes = Path.write_bytes
+
+    def fill_the_disk(path, data):
+        if "result.json" in path.name:
+            write_bytes(path, data[:5])
+            raise OSError(28, "No space left on device")
+        return write_bytes(path, data)
+
+    (finished / "result.json").unlink()
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    with pytest.raises(StorageError, match="No space left"):
+        grpo.train(config, finished)
+    assert not list(finished.glob("*result.json*"))
+
+
+def reopen(config, out, change=None):
+    """Opens the folder after `change` has edited its run.json."""
+    saved = json.loads((out / "run.json").read_text())
+    (out / "run.json").write_text(json.dumps(change(saved) if change else saved))
+    with Run(config, grpo.Curriculum(config).prompts, out, Ranks()) as run:
+        return run
+
+
+def without(*keys):
+    return lambda saved: {key: value for key, value in saved.items() if key not in keys}
+
+
+def test_run_json_has_a_format(config, finished):
+    assert json.loads((finished / "run.json").read_text())["format"] == 1
+    assert reopen(config, finished, without("format")).finished
+    with pytest.raises(ConfigError, match="has format 2"):
+        reopen(config, finished, lambda saved: saved | {"format": 2})
+
+
+def test_a_setting_that_the_folder_predates_may_only_be_at_its_default(sd3, config, finished):
+    assert reopen(config, finished, without("seed", "update.clip_range", "lora.init")).finished
+    with pytest.raises(ConfigError, match="seed was unset, now 1"):
+        reopen(job(sd3, **JOB, seed=1), finished)
+
+
+def test_dropping_a_section_is_a_change_of_settings(sd3, tmp_path):
+    with Run(job(sd3, rollout={"window_schedule": {"kind": "random", "size": 1}}), [], tmp_path, Ranks()):
+        (tmp_path / "metrics.jsonl").touch()
+    with pytest.raises(ConfigError, match=r"window_schedule\.kind was random"):
+        Run(job(sd3), [], tmp_path, Ranks()).__enter__()
