@@ -15,9 +15,11 @@ from safetensors import SafetensorError
 
 import rlserve
 from rlserve.config import token_place
-from rlserve.errors import ConfigError, StorageError
+from rlserve.diffusion.models import inspect_model
+from rlserve.errors import ConfigError, RLServeError, StorageError
 from rlserve.files import flush, write_file
 from rlserve.lora.adapter import Adapter
+from rlserve.lora.export import export_adapter
 from rlserve.lora.formats import peft_files, read_adapter
 from rlserve.lora.peft_folder import CONFIG_NAME, WEIGHTS_NAME
 from rlserve.training import checkpoints, pictures
@@ -30,6 +32,7 @@ log = logging.getLogger("rlserve")
 
 SETTINGS, METRICS, DISCARDED, RESULT = "run.json", "metrics.jsonl", "metrics.discarded.jsonl", "result.json"
 PLOT, GRID, ADAPTER, CHECKPOINTS = "reward.png", "before_after.png", "adapter", "checkpoints"
+EXPORT = "pytorch_lora_weights.safetensors"  # the name that `load_lora_weights` looks for in a folder
 
 
 class Run:
@@ -60,7 +63,8 @@ class Run:
                 self._lock.acquire()
             except filelock.Timeout:
                 raise ConfigError(f"another run is writing to {out}: choose another --out", "out") from None
-            if held := [name for name in (METRICS, CHECKPOINTS, ADAPTER, PLOT, GRID, RESULT) if (out / name).exists()]:
+            outputs = METRICS, CHECKPOINTS, ADAPTER, EXPORT, PLOT, GRID, RESULT
+            if held := [name for name in outputs if (out / name).exists()]:
                 self._check_same_run(held[0])
             else:
                 self._settings.write(out / SETTINGS)
@@ -178,13 +182,24 @@ class Run:
         adapter = read_adapter(model)
         with self._writing():
             _write_adapter(adapter, out / ADAPTER)
+            self._export(adapter)
             pictures.plot_rewards(self._records, self._config.reward, out / PLOT)
             rows = {f"Before: reward {first:.3f}": before.pil(), f"After {steps} steps: reward {last:.3f}": after.pil()}
             pictures.draw_grid(rows, out / GRID)
             result = {"steps": steps, "digest": adapter.digest, "reward_before": first, "reward_after": last}
             write_file(out / RESULT, (json.dumps(result, indent=2) + "\n").encode(), durable=True)
         self.say(f"Reward on {len(before)} images from fixed seeds: {first:.3f} before, {last:.3f} after")
-        self.say(f"Results in {out}: {GRID}, {PLOT}, {METRICS}, {ADAPTER}/")
+        exported = f", {EXPORT}" if (out / EXPORT).exists() else ""
+        self.say(f"Results in {out}: {GRID}, {PLOT}, {METRICS}, {ADAPTER}/{exported}")
+
+    def _export(self, adapter: Adapter) -> None:
+        """The PEFT folder holds the same weights, so the run succeeds without this file."""
+        try:
+            _, table = inspect_model(self._config.model)
+            export_adapter(adapter, table, self._out / EXPORT)
+        except RLServeError as error:
+            (self._out / EXPORT).unlink(missing_ok=True)  # it would be that of an earlier, shorter run
+            self.say(f"No {EXPORT} was written: {error}")
 
     def say(self, line: str) -> None:
         if self._ranks.first:

@@ -1,4 +1,4 @@
-"""Jobs that are stopped and run again. An engine in this process stands for the service, so weights are exact."""
+"""A run's folder, and jobs that stop and run again. An engine in this process serves them, so weights are exact."""
 
 import contextlib
 import dataclasses
@@ -8,16 +8,21 @@ import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
+from diffusers import DiffusionPipeline
+from peft import PeftModel
 
 from rlserve.cli import main
 from rlserve.errors import ConfigError, StorageError, UnavailableError
 from rlserve.lora.formats import read_adapter
 from rlserve.training import checkpoints, grpo, rewards
+from rlserve.training.config import TrainConfig
 from rlserve.training.outputs import Run
 from rlserve.training.ranks import Ranks
+from tests import toys
 from tests.local import Local
 from tests.training.jobs import job, metrics, settings, weights
 
@@ -166,6 +171,35 @@ def test_a_result_appears_whole_or_not_at_all(config, finished, monkeypatch):
     with pytest.raises(StorageError, match="No space left"):
         grpo.train(config, finished)
     assert not list(finished.glob("*result.json*"))
+
+
+def test_diffusers_loads_the_runs_folder_at_full_strength(sd3, unbroken):
+    def image(pipeline):
+        generator = torch.Generator().manual_seed(0)
+        options = {"num_inference_steps": 2, "max_sequence_length": 8, "output_type": "np", "generator": generator}
+        return pipeline("a fox", **options).images[0] * 255
+
+    loaded, trained = (DiffusionPipeline.from_pretrained(sd3) for _ in range(2))
+    base = image(loaded)
+    loaded.load_lora_weights(unbroken)
+    PeftModel.from_pretrained(trained.transformer, unbroken / "adapter")
+    assert np.abs(image(loaded) - image(trained)).max() < 0.1 and np.abs(image(loaded) - base).max() > 2
+
+
+def test_an_adapter_that_diffusers_cant_load_still_finishes_its_run(tmp_path, monkeypatch, capsys):
+    model, out = toys.save("unet", tmp_path / "model"), tmp_path / "out"
+    values = {"model": str(model), "reward": "color:red", "steps": 1, "rollout": JOB["rollout"], "grid": JOB["grid"]}
+    with Local(model) as engine:
+        monkeypatch.setattr(grpo, "open_service", lambda *_: contextlib.nullcontext(LocalClient(engine)))
+        grpo.train(TrainConfig(**values), out)
+    assert "No pytorch_lora_weights.safetensors was written" in capsys.readouterr().out
+    assert (out / "result.json").exists() and not list(out.glob("*.safetensors"))
+
+
+def test_a_folder_with_somebody_elses_adapter_is_left_alone(config, tmp_path):
+    (tmp_path / "pytorch_lora_weights.safetensors").write_text("somebody's")
+    with pytest.raises(ConfigError, match="holds pytorch_lora_weights"):
+        grpo.train(config, tmp_path)
 
 
 def reopen(config, out, change=None):
