@@ -1,4 +1,4 @@
-"""Prompt files, as editors and spreadsheets save them: text, JSON Lines, JSON and CSV."""
+"""Prompt files, as editors, spreadsheets and data sets have them: text, JSON Lines, JSON, CSV, TSV and Parquet."""
 
 from __future__ import annotations
 
@@ -17,27 +17,54 @@ _COLUMNS = ("prompt", "prompts", "caption", "text")  # the first of these that a
 _NAMED = "named prompt, caption or text"
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20  # that may stand above a table's header
-_DIALECT: dict[str, Any] = {"skipinitialspace": True, "strict": True}
+_QUOTED_TSV_CELL = re.compile(r'(?<![^\t\n]) *"([^"]*(?:""[^"]*)*)" *(?![^\t\n])')
+_PRINTED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+
+# One prompt, as text under "prompt", with its record's other fields as the file has them.
+Row = dict[str, Any]
 
 
 def read_prompts(path: str | Path) -> list[str]:
     """The file's prompts in order, without the space around them. Blank lines are skipped."""
+    return [row["prompt"] for row in read_rows(path)]
+
+
+def read_rows(path: str | Path) -> list[Row]:
+    is_parquet = Path(path).suffix.lower() in (".parquet", ".pq")
+    if not (rows := list(_from_parquet(path) if is_parquet else _from_text(path))):
+        raise ConfigError(f"{path} holds no prompts")
+    return rows
+
+
+def _from_parquet(path: str | Path) -> Iterator[Row]:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise ConfigError(f"reading {path} needs pyarrow: install it, or the extra rlserve[parquet]") from None
+    try:
+        # pyarrow would take a string such as s3://… for an address, and a prompt file is always local.
+        with pyarrow.OSFile(str(path)) as file:
+            records = pyarrow.parquet.ParquetFile(file).read().to_pylist()
+    except (OSError, ValueError, pyarrow.ArrowException) as error:
+        raise ConfigError(f"can't read {path} as Parquet: {error}") from None
+    for number, record in enumerate(records, 1):
+        yield from _from_record(f"{path}, row {number}", record)
+
+
+def _from_text(path: str | Path) -> Iterator[Row]:
     text = read_text(path)
     if "\0" in text:
         raise ConfigError(f"{path} isn't a text file: save it as UTF-8 text, JSON Lines or CSV")
     # Joined files have a BOM in the middle. `splitlines` would also split a prompt at U+2028.
     lines = text.replace("\ufeff", "").rstrip("\x1a").split("\n")
     suffix = Path(path).suffix.lower()
-    first = next((line for line in lines if line.strip()), "")
+    if not (first := next((line for line in lines if line.strip()), "")):
+        return iter(())
     if suffix in (".jsonl", ".ndjson", ".json") or _is_record(first):
-        found = _from_json(path, lines)
-    elif suffix in (".csv", ".tsv") or _header(first, "\t"):  # Excel names its tab-separated files .txt
-        found = _from_table(path, lines)
-    else:
-        found = iter(lines)
-    if not (prompts := [prompt.strip() for prompt in found if prompt.strip()]):
-        raise ConfigError(f"{path} holds no prompts")
-    return prompts
+        return _from_json(path, lines)
+    if suffix in (".csv", ".tsv") or _header(first, "\t"):  # Excel names its tab-separated files .txt
+        return _from_table(path, lines)
+    return ({"prompt": line.strip()} for line in lines if line.strip())
 
 
 def _column(names: Iterable[str]) -> int | None:
@@ -53,30 +80,66 @@ def _is_record(line: str) -> bool:
     return isinstance(value, dict) and _column(value) is not None
 
 
-def _from_json(path: str | Path, lines: list[str]) -> Iterator[str]:
-    text, decoder, end = "\n".join(lines), json.JSONDecoder(), 0
-    number, counted, value_start = 1, 0, re.compile(r"\S")
+def _from_json(path: str | Path, lines: list[str]) -> Iterator[Row]:
+    text = "\n".join(lines)
+    decoder = json.JSONDecoder()
+    value_start = re.compile(r"\S")
+    end = 0  # of the last value
+    number, counted = 1, 0  # a line number, and the position that it was counted up to
     while found := value_start.search(text, end):
         number, counted = number + text.count("\n", counted, found.start()), found.start()
         try:
             value, end = decoder.raw_decode(text, found.start())
         except json.JSONDecodeError as error:
-            line = error.lineno if found.group() == "[" else number  # an unclosed record is noticed on the next
+            # In JSON Lines, an unclosed record is only noticed where the next one starts, or at the file's end.
+            unclosed = error.pos == len(text) or (found.group() == "{" and text.startswith("\n{", error.pos - 1))
+            line = number if unclosed else error.lineno
             raise ConfigError(f"{path}, line {line}: not JSON: {error.msg.removesuffix(' at')}") from None
-        if isinstance(value, list):
-            yield from (_from_record(f"{path}, item {i}", each) for i, each in enumerate(value, 1))
+        if isinstance(value, list) and not _is_chat(value):
+            for item, record in enumerate(value, 1):
+                yield from _from_record(f"{path}, item {item}", record)
         else:
-            yield _from_record(f"{path}, line {number}", value)
+            yield from _from_record(f"{path}, line {number}", value)
 
 
-def _from_record(where: str, record: Any) -> str:
-    if isinstance(record, dict):
-        if (column := _column(record)) is None:
-            raise ConfigError(f"{where}: no field is {_NAMED}; it has {', '.join(record) or 'none'}")
-        record = list(record.values())[column]
-    if not isinstance(record, str) or not record.strip():
-        raise ConfigError(f"{where}: a prompt must be text, and not empty; got {json.dumps(record)[:60]}")
-    return record
+def _from_record(where: str, record: Any) -> Iterator[Row]:
+    """The row of a prompt or of an object with one; a row for each item of an object's list of `prompts`."""
+    others = dict(record) if isinstance(record, dict) else {"prompt": record}
+    if (column := _column(others)) is None:
+        raise ConfigError(f"{where}: no field is {_NAMED}; it has {', '.join(others) or 'none'}")
+    field = list(others)[column]
+    value = others.pop(field)
+    if field.strip().lower() == "prompts" and isinstance(value, list) and not _is_chat(value):
+        for item, each in enumerate(value, 1):
+            yield from (others | row for row in _from_record(f"{where}, item {item}", each))
+        return
+    prompt = _user_text(where, value) if _is_chat(value) else value
+    if not isinstance(prompt, str) or not prompt.strip():
+        raise ConfigError(f"{where}: a prompt must be text, and not empty; got {json.dumps(prompt, default=repr)[:60]}")
+    if _PRINTED_MESSAGES.match(prompt):
+        raise ConfigError(f"{where}: the prompt is chat messages saved as text; keep them a list, in JSON or Parquet")
+    yield others | {"prompt": prompt.strip()}
+
+
+def _is_chat(value: Any) -> bool:
+    messages = value if isinstance(value, list) else []
+    return bool(messages) and all(isinstance(each, dict) and {"role", "content"} <= each.keys() for each in messages)
+
+
+def _user_text(where: str, messages: list[dict[str, Any]]) -> Any:
+    """What the one user message says. System messages are left out: a pipeline applies its own template."""
+    turns = [message for message in messages if message["role"] != "system"]
+    if [turn["role"] for turn in turns] != ["user"]:
+        roles = ", ".join(str(message["role"]) for message in messages)
+        raise ConfigError(f"{where}: a chat must have one user message, besides system ones; it has {roles:.100}")
+    content = turns[0]["content"]
+    if not isinstance(content, list):
+        content = [{"text": content}]
+    texts = [part.get("text") if isinstance(part, dict) else part for part in content]
+    # verl marks the place of a row's media with these tags.
+    if not all(isinstance(text, str) and not re.search("<(image|video|audio)>", text) for text in texts):
+        raise ConfigError(f"{where}: the user message must be text alone; got {json.dumps(texts, default=repr)[:60]}")
+    return "".join(texts)
 
 
 def _header(line: str, delimiter: str) -> list[str] | None:
@@ -102,8 +165,33 @@ def _find_header(path: str | Path, lines: list[str]) -> tuple[int, str, list[str
     return max(found, key=lambda each: (sum(bool(cell.strip()) for cell in each[2]), len(each[2])))
 
 
-def _rows(path: str | Path, lines: list[str], above: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader((f"{line.rstrip(' ')}\n" for line in lines[above:]), delimiter=delimiter, **_DIALECT)
+def _is_quoted_tsv(lines: list[str]) -> bool:
+    """Whether quotes enclose cells, as a spreadsheet saves them, and aren't text, as in plain TSV.
+
+    The whole table decides, from its header on, since a cell such as `"OPEN"` could be either.
+    """
+    text = "\n".join(lines)
+    enclosed = _QUOTED_TSV_CELL.findall(text)
+    if _QUOTED_TSV_CELL.search(lines[0]) or any('""' in cell for cell in enclosed):
+        return True
+    # Two stray quotes can seem to enclose the rows between them. A real cell of several lines leaves some line short.
+    is_rectangular = len({line.count("\t") for line in lines if line.strip()}) == 1
+    if is_rectangular and any("\t" in cell for cell in enclosed):
+        return False
+    return '"' not in _QUOTED_TSV_CELL.sub("", text)  # a spreadsheet encloses every cell that holds a quote
+
+
+def _cells(
+    path: str | Path, lines: list[str], above: int, delimiter: str, quoted: bool
+) -> Iterator[tuple[int, list[str]]]:
+    """The line number and the cells of each row below the header."""
+    reader = csv.reader(
+        (f"{line.rstrip(' ')}\n" for line in lines[above:]),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
     number = above + 1
     try:
         for cells in reader:
@@ -115,13 +203,15 @@ def _rows(path: str | Path, lines: list[str], above: int, delimiter: str) -> Ite
         ) from None
 
 
-def _from_table(path: str | Path, lines: list[str]) -> Iterator[str]:
+def _from_table(path: str | Path, lines: list[str]) -> Iterator[Row]:
     above, delimiter, header = _find_header(path, lines)
     column = _column(header) or 0
+    is_tsv = delimiter == "\t" or (len(header) == 1 and Path(path).suffix.lower() != ".csv")
+    quoted = not is_tsv or _is_quoted_tsv(lines[above - 1 :])
     if len(header) == 1:
         delimiter = "\x1f"  # nothing separates cells, so a comma belongs to its prompt, quoted or not
     named = [i for i, cell in enumerate(header) if cell.strip()]
-    for number, cells in _rows(path, lines, above, delimiter):
+    for number, cells in _cells(path, lines, above, delimiter, quoted):
         if cells == header or not any(cell.strip() for cell in cells):
             continue
         if len(cells) <= named[-1] or any(cell.strip() for cell in cells[named[-1] + 1 :]):
@@ -131,4 +221,7 @@ def _from_table(path: str | Path, lines: list[str]) -> Iterator[str]:
             )
         if not cells[column].strip():
             raise ConfigError(f"{path}, line {number}: the {header[column].strip()} cell is empty")
-        yield cells[column]
+        record: dict[str, str] = {}
+        for i in named:
+            record.setdefault(header[i].strip(), cells[i])
+        yield from _from_record(f"{path}, line {number}", record)

@@ -27,7 +27,7 @@ _LOG_EVERY = 10.0  # seconds between lines of progress, where there is no termin
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("prompt", nargs="?", help="one prompt; an unconditional model needs none")
-    source.add_argument("--prompts", metavar="FILE", help="text with one prompt a line, JSON Lines or CSV")
+    source.add_argument("--prompts", metavar="FILE", help="text with one prompt a line, JSON, CSV, TSV or Parquet")
     parser.add_argument(
         "--lora", action="append", default=[], metavar="NAME[@VERSION]", help="an adapter; repeat it to compare several"
     )
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
 
     if args.no_base and not args.lora:
         raise ConfigError("--no-base leaves nothing to sample from; name a --lora")
-    if re.search(r"\.(txt|jsonl?|[ct]sv)$", args.prompt or "", re.IGNORECASE):
+    if re.search(r"\.(txt|jsonl?|ndjson|[ct]sv|parquet|pq)$", args.prompt or "", re.IGNORECASE):
         raise ConfigError(f"{args.prompt} would be drawn as a prompt; to read it, pass --prompts {args.prompt}")
     prompts = read_prompts(args.prompts) if args.prompts else [args.prompt or ""]
     sampling = args.size | {name: value for name in _SAMPLING if (value := getattr(args, name)) is not None}
