@@ -86,6 +86,11 @@ class Run:
         if changes := self._settings.changes_from(before, self._out / SETTINGS):
             listed = "; ".join(changes[:4])
             raise ConfigError(f"{self._out} holds a run with other settings ({listed}): choose another --out", "out")
+        if "format" not in before and self._config.update.kl and self._config.rollout.sampler != "sde":
+            self.say(
+                "This run began under an rlserve that multiplied the KL by the step's length for every sampler. "
+                "Unless its sampler is sde, update.kl weighs more from here on."
+            )
 
     def restore(self, model: Any, optimizer: torch.optim.Optimizer) -> None:
         if self.start:

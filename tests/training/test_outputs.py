@@ -221,6 +221,16 @@ def test_run_json_has_a_format(config, finished):
         reopen(config, finished, lambda saved: saved | {"format": 2})
 
 
+def test_a_run_whose_kl_changes_scale_is_told(sd3, tmp_path, capsys):
+    config = job(sd3, rollout={"sampler": "cps"}, update={"kl": 0.1})
+    with Run(config, grpo.Curriculum(config).prompts, tmp_path, Ranks()):
+        (tmp_path / "metrics.jsonl").touch()
+    reopen(config, tmp_path)
+    assert not capsys.readouterr().out
+    reopen(config, tmp_path, without("format"))
+    assert "update.kl weighs more" in capsys.readouterr().out
+
+
 def test_a_setting_that_the_folder_predates_may_only_be_at_its_default(sd3, config, finished):
     assert reopen(config, finished, without("seed", "update.clip_range", "lora.init")).finished
     with pytest.raises(ConfigError, match="seed was unset, now 1"):
