@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar
+import difflib
+import itertools
+import re
+from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
+    from collections.abc import Collection, Iterable, Mapping
 
 
 class RLServeError(Exception):
@@ -131,13 +134,66 @@ class StorageError(RLServeError):
     status, code = 507, "storage_failed"
 
 
-def explain(problems: Iterable[Mapping[str, Any]]) -> tuple[str, str | None]:
-    """pydantic's `errors()` as one message, and the first field at fault."""
+# Names for one thing in diffusers, OpenAI's API, other trainers and here. They are spelt too differently to be guessed.
+_SYNONYMS = (
+    ("prompts", "prompt", "prompt_ids", "prompt_token_ids"),
+    ("steps", "num_inference_steps", "num_steps"),
+    ("n", "num_images_per_prompt", "num_outputs_per_prompt", "num_samples"),
+    ("seed", "generator"),
+    ("scale", "lora_scale", "joint_attention_kwargs", "cross_attention_kwargs", "attention_kwargs"),
+    ("guidance_scale", "cfg", "cfg_scale"),
+    ("flow_shift", "shift"),
+    ("noise_level", "eta"),
+    ("sampler", "sde_type"),
+    ("size", "height", "width"),
+    ("learning_rate", "lr"),
+    ("rank", "r"),
+    ("alpha", "lora_alpha"),
+)
+# Among the keys and indices that lead to a problem, pydantic lists which alternative of a union it was trying.
+_UNION_LABEL = re.compile(r".*\[.*\]|(constrained-)?(str|int|float|bool)")
+
+
+def unknown_name(name: str, known: Collection[str], what: str = "setting") -> str:
+    """Says that `name` isn't one of `known`, and which of those was probably meant."""
+    others = [each for each in known if each != name]
+    meant = [each for group in _SYNONYMS if name in group for each in group if each in others]
+    meant = meant or difflib.get_close_matches(name[:100], others, n=1, cutoff=0.7)
+    return f"unknown {what} (did you mean {meant[0]}?)" if meant else f"unknown {what}"
+
+
+def _models_in(annotation: Any) -> list[Any]:
+    if hasattr(annotation, "model_fields"):
+        return [annotation]
+    return [model for each in get_args(annotation) for model in _models_in(each)]
+
+
+def _follow(location: Iterable[str | int], model: Any) -> tuple[list[str], list[Any]]:
+    """The path to a value as its writer would spell it, and the models that the value may be."""
+    path, models = [], _models_in(model)
+    for part in map(str, location):
+        if fields := [each.model_fields[part] for each in models if part in each.model_fields]:
+            models = [inner for field in fields for inner in _models_in(field.annotation)]
+        elif _UNION_LABEL.fullmatch(part[:1000]) or any(part == each.__name__ for each in models):
+            continue
+        path.append(part[:100])
+    return path, models
+
+
+def explain(problems: Iterable[Mapping[str, Any]], model: Any = None) -> tuple[str, str | None]:
+    """The first of pydantic's `errors()` for `model` as one short message, and the first field at fault."""
     lines, fields = [], []
-    for problem in problems:
-        field = ".".join(str(part) for part in problem["loc"] if part != "body")
-        reason = "unknown setting" if problem["type"] == "extra_forbidden" else problem["msg"]
-        reason = reason.removeprefix("Value error, ")
-        lines.append(f"{field}: {reason}" if field else reason)
-        fields.append(field.partition(".")[0])
-    return "; ".join(lines[:5]), (fields[0] if fields else None) or None
+    for problem in itertools.islice(problems, 5):
+        if problem["type"] == "extra_forbidden":
+            *parents, name = problem["loc"]
+            path, models = _follow(parents, model)
+            path.append(str(name)[:100])
+            known = [key for each in models for key in (*each.model_fields, *getattr(each, "given_beside", ()))]
+            reason = unknown_name(path[-1], known)
+        else:
+            path, _ = _follow(problem["loc"], model)
+            reason = problem["msg"].removeprefix("Value error, ").replace(" after validation", "")
+            reason = re.sub(r" or instance of \w+$", "", reason)
+        lines.append(f"{'.'.join(path)}: {reason}" if path else reason)
+        fields.append(path[0] if path else None)
+    return "; ".join(dict.fromkeys(lines)), fields[0] if fields else None

@@ -2,36 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, ValidationError, field_validator
+from pydantic import BeforeValidator, Discriminator, Field, StrictInt, Tag, ValidationError, field_validator
+from pydantic_core import PydanticKnownError
 
 from rlserve.config import Strict
-from rlserve.errors import InvalidRequestError, explain
+from rlserve.errors import InvalidRequestError, TooLargeError, explain
 
+# These bounds hold for any service, and keep validation cheap. `make_plan` applies a service's own, lower limits.
 MAX_SEED = 2**63 - 1
+MAX_LENGTH = 1 << 20  # of a list or a prompt
+MAX_TEXT = 4096  # of any other string: a name, a digest or a path
+_MAX_ENCODERS = 16
 
 
-def _plain(value: Any) -> Any:
-    """Ranges, tuples, tensors and arrays as lists and numbers. Never the caller's own objects."""
+def _plain(value: Any, depth: int = 3) -> Any:
+    """Ranges, tuples, tensors and arrays as lists and numbers. Validation refuses whatever lies below `depth`."""
     if hasattr(value, "tolist"):
         return value.tolist()
-    if isinstance(value, range) and len(value) > 1 << 20:
-        raise ValueError(f"{value} is too long")
-    if isinstance(value, list | tuple | range):
-        return [_plain(item) for item in value]
-    return {key: _plain(item) for key, item in value.items()} if isinstance(value, dict) else value
-
-
-def _encodable(text: str) -> str:
-    text.encode()  # a lone surrogate would crash the tokenizer; this raises a ValueError
-    return text
-
-
-Text = Annotated[str, Field(strict=True), AfterValidator(_encodable)]
-Seed = Annotated[int, Field(ge=0, le=MAX_SEED)]
-TokenIds = Annotated[list[Annotated[StrictInt, Field(ge=0, lt=2**31)]], Field(min_length=1)]
-PromptField = Text | TokenIds | dict[Text, TokenIds]
+    if depth == 0 or not isinstance(value, list | tuple | range | dict):
+        return value
+    if len(value[: MAX_LENGTH + 1] if isinstance(value, range) else value) > MAX_LENGTH:
+        raise PydanticKnownError("too_long", {"field_type": "List", "max_length": MAX_LENGTH, "actual_length": None})
+    if isinstance(value, dict):
+        return {key: _plain(item, depth - 1) for key, item in value.items()}
+    if set(map(type, value)) == {int}:  # token ids come in millions, too many for a call each
+        return value if isinstance(value, list) else list(value)
+    return [_plain(item, depth - 1) for item in value]
 
 
 def _one_or_many(value: Any) -> Any:
@@ -40,27 +38,72 @@ def _one_or_many(value: Any) -> Any:
     return value if many or value is None else [value]
 
 
-Prompts = Annotated[list[PromptField], Field(min_length=1), BeforeValidator(_one_or_many)]
-Seeds = Annotated[list[Seed], Field(min_length=1), BeforeValidator(_plain)]
+def _prompt_form(value: Any) -> str | None:
+    if isinstance(value, dict):
+        fits = len(value) <= _MAX_ENCODERS and all(isinstance(ids, list) for ids in value.values())
+        return "[ids by encoder]" if fits else None
+    if isinstance(value, list):
+        return "[ids]"
+    return "[text]" if isinstance(value, str) else None
+
+
+def _window_form(value: Any) -> str:
+    return "[each]" if isinstance(value, list) and value and isinstance(value[0], list) else "[shared]"
+
+
+# Without fail_fast, pydantic builds an error for every bad entry: hundreds of bytes for each byte of the request.
+_LIST = Field(max_length=MAX_LENGTH, fail_fast=True)
+_FILLED_LIST = Field(min_length=1, max_length=MAX_LENGTH, fail_fast=True)
+
+# A length makes pydantic encode the string, which also refuses a lone surrogate. That would crash the tokenizer.
+Text = Annotated[str, Field(strict=True, max_length=MAX_TEXT)]
+PromptText = Annotated[str, Field(strict=True, max_length=MAX_LENGTH)]
+Int64 = Annotated[int, Field(ge=-MAX_SEED, le=MAX_SEED)]
+Count = Annotated[int, Field(ge=1, le=MAX_SEED)]
+Seed = Annotated[int, Field(ge=0, le=MAX_SEED)]
+Seeds = Annotated[list[Seed], _FILLED_LIST, BeforeValidator(_plain)]
+TokenIds = Annotated[list[Annotated[StrictInt, Field(ge=0, lt=2**31)]], _FILLED_LIST]
+Steps = Annotated[list[Int64], _LIST]
+
+# A discriminator picks one alternative, so only that one's problem is reported. `explain` omits tags in brackets.
+PromptField = Annotated[
+    Annotated[PromptText, Tag("[text]")]
+    | Annotated[TokenIds, Tag("[ids]")]
+    | Annotated[dict[Text, TokenIds], Field(max_length=_MAX_ENCODERS), Tag("[ids by encoder]")],
+    Discriminator(
+        _prompt_form,
+        custom_error_type="prompt_type",
+        custom_error_message="a prompt is text, a list of token ids, or a dict with such a list for each text encoder",
+    ),
+]
+Prompts = Annotated[list[PromptField], _FILLED_LIST, BeforeValidator(_one_or_many)]
+Window = Annotated[
+    Annotated[Steps, Tag("[shared]")] | Annotated[list[Steps], _LIST, Tag("[each]")],
+    Discriminator(_window_form),
+    BeforeValidator(_plain),
+]
 
 
 class ImageRequest(Strict):
+    # The client's further arguments, which `explain` may suggest for a misspelt name.
+    given_beside: ClassVar[tuple[str, ...]] = ("lora", "version", "min_version", "scale", "timeout")
+
     prompts: Prompts | None = None
     """One prompt or several, as text or token ids. For an unconditional model they only label the groups."""
     negative_prompt: Prompts | None = None
     """One for all prompts, or one for each."""
-    n: int | None = Field(default=None, ge=1)
+    n: Count | None = None
     """Samples for each prompt."""
     seed: Seed | None = None
     """Random if absent."""
     seeds: Seeds | None = None
     """Each sample's seed outright, grouped by prompt."""
-    steps: int | None = Field(default=None, ge=1)
-    height: int | None = Field(default=None, ge=1)
-    width: int | None = Field(default=None, ge=1)
+    steps: Count | None = None
+    height: Count | None = None
+    width: Count | None = None
     guidance_scale: float | None = Field(default=None, ge=0, le=1000)
     true_cfg_scale: float | None = Field(default=None, ge=0, le=1000)
-    max_sequence_length: int | None = Field(default=None, ge=1)
+    max_sequence_length: Count | None = None
     flow_shift: float | None = Field(default=None, ge=0.01, le=100)
 
 
@@ -68,7 +111,7 @@ class RolloutRequest(ImageRequest):
     sampler: Text | None = None
     """sde, cps or dance_sde for flow models, ddim for the others."""
     noise_level: float | None = Field(default=None, ge=0)
-    window: Annotated[list[int] | list[list[int]] | None, BeforeValidator(_plain)] = None
+    window: Window | None = None
     """The steps that are stochastic and recorded, or such a list for each prompt. By default all but the last."""
     same_noise: bool = False
     """Start the samples of a prompt from one initial latent."""
@@ -92,4 +135,6 @@ def validated(kind: type[Model], /, **values: Any) -> Model:
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        raise InvalidRequestError(*explain(error.errors())) from None
+        problems = error.errors(include_input=False)
+    too_large = problems[0].get("ctx", {}).get("max_length") == MAX_LENGTH
+    raise (TooLargeError if too_large else InvalidRequestError)(*explain(problems, kind))
