@@ -159,7 +159,7 @@ def parse(kind: type[Model], values: Mapping[str, Any], where: str = "") -> Mode
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        message, param = explain(error.errors())
+        message, param = explain(error.errors(), kind)
         raise ConfigError(f"{where}: {message}" if where else message, param) from None
 
 
