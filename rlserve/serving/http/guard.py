@@ -1,8 +1,10 @@
-"""What every HTTP request passes through: the key, the body limit, and one shape for every error."""
+"""What every HTTP request passes through: the key, the limits on its size and time, and one shape for every error."""
 
 from __future__ import annotations
 
+import asyncio
 import json
+import time
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -10,12 +12,14 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rlserve.config import MiB, ServeConfig
 from rlserve.errors import (
     AuthenticationError,
     BusyError,
+    DeadlineError,
     ForbiddenError,
     InvalidRequestError,
     NotFoundError,
@@ -26,6 +30,11 @@ from rlserve.errors import (
 from rlserve.serving.access import Keys
 from rlserve.serving.messages import Lora
 from rlserve.serving.rpc import log
+
+_MAX_HEAD = 64 << 10  # bytes of URL and headers
+_MAX_MESSAGE = 4000  # characters of an error, which may quote the request
+_MAX_PAUSE = 60  # seconds in which no part of an unfinished body arrives
+_SLOWEST_UPLOAD = 100_000  # bytes a second at which a body may take longer than request_timeout
 
 _GENERATING = {
     ("POST", "/v1/images/generations"),
@@ -42,10 +51,53 @@ def error_response(error: RLServeError, scope: Scope, status: int | None = None)
         headers["Retry-After"] = f"{error.retry_after:g}"
     if isinstance(error, AuthenticationError):
         headers["WWW-Authenticate"] = "Bearer"
-    request_id = Headers(scope=scope).get("x-request-id")
-    line = {"event": "error", "request_id": request_id, "status": status, "path": scope["path"], "error": error.message}
+    if isinstance(error, _UnfinishedBodyError):
+        headers["Connection"] = "close"
+    reply = error.to_json()
+    if len(message := error.message) > _MAX_MESSAGE:  # the end often says what would be right
+        message = reply["error"]["message"] = f"{message[: _MAX_MESSAGE // 2]} … {message[-_MAX_MESSAGE // 2 :]}"
+    request_id = Headers(scope=scope).get("x-request-id", "")[:200] or None
+    line = {"event": "error", "request_id": request_id, "status": status, "path": scope["path"][:500], "error": message}
     (log.error if status >= 500 else log.info)(json.dumps(line))
-    return Response(json.dumps(error.to_json()), status, headers, "application/json")
+    return Response(json.dumps(reply), status, headers, "application/json")
+
+
+class _UnfinishedBodyError(DeadlineError):
+    """The rest may never come, so the connection can't carry another request."""
+
+
+class _LimitedBody:
+    """An ASGI `receive` that raises once the body is too large or too slow."""
+
+    def __init__(self, receive: Receive, config: ServeConfig, upload: bool) -> None:
+        self._receive = receive
+        self._setting = "max_adapter_bytes" if upload else "max_body_bytes"
+        self._limit = getattr(config, self._setting)
+        self._extra = MiB + self._limit // 16 if upload else 0  # an upload's header and config count for little
+        self._timeout = config.request_timeout
+        self._began = time.monotonic()
+        self._received = 0
+        self.needed = True  # until it has ended, or the reply has begun
+
+    def check_size(self, size: int) -> None:
+        if size > self._limit + self._extra:
+            raise TooLargeError(f"the body is too large; {self._setting} is {self._limit:,}")
+
+    async def __call__(self) -> Message:
+        if not self.needed:
+            return await self._receive()
+        deadline = self._began + self._timeout + self._received / _SLOWEST_UPLOAD
+        try:
+            message = await asyncio.wait_for(self._receive(), min(deadline - time.monotonic(), _MAX_PAUSE))
+        except asyncio.TimeoutError:
+            waited = time.monotonic() - self._began
+            raise _UnfinishedBodyError(
+                f"waited {waited:.0f} s for the request's body, which is unfinished after {self._received:,} bytes"
+            ) from None
+        self.needed = message.get("more_body", False)
+        self._received += len(message.get("body", b""))
+        self.check_size(self._received)
+        return message
 
 
 class Guard:
@@ -56,30 +108,27 @@ class Guard:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        upload = scope["method"] == "POST" and path.startswith("/v1/adapters/")
-        setting = "max_adapter_bytes" if upload else "max_body_bytes"
-        limit = getattr(self._config, setting)
-        room = limit + (MiB + limit // 16 if upload else 0)  # an upload's header and config count for little
-        too_large = TooLargeError(f"the body is too large; {setting} is {limit:,}")
+        body = _LimitedBody(
+            receive, self._config, upload=scope["method"] == "POST" and path.startswith("/v1/adapters/")
+        )
         headers = Headers(scope=scope)
         try:
+            head = len(path) + len(scope["query_string"]) + sum(len(key) + len(value) for key, value in headers.raw)
+            if head > _MAX_HEAD:
+                raise TooLargeError(f"the URL and headers have {head:,} bytes; the limit is {_MAX_HEAD:,}")
             if path != "/health":
                 scope["may_manage"] = self._keys.may_manage(headers.get("authorization", "").encode("latin-1"))
                 if not (scope["may_manage"] or _generates(scope["method"], path)):
                     raise ForbiddenError("this key may only generate")
-            if int(headers.get("content-length", 0)) > room:
-                raise too_large
+            body.check_size(int(headers.get("content-length", 0)))
         except RLServeError as error:
             return await error_response(error, scope)(scope, receive, send)
 
-        async def counted() -> Message:
-            nonlocal room
-            message = await receive()
-            if (room := room - len(message.get("body", b""))) < 0:
-                raise HTTPException(413, too_large.message)  # FastAPI lets only this kind out of its body parser
-            return message
+        async def reply(message: Message) -> None:
+            body.needed = False
+            await send(message)
 
-        await self._app(scope, counted, send)
+        await self._app(scope, body, reply)
 
 
 def _generates(method: str, path: str) -> bool:
@@ -95,25 +144,17 @@ def permitted(lora: Lora | None, http: Request) -> Lora | None:
     return lora
 
 
-def _invalid(error: RequestValidationError) -> InvalidRequestError:
-    first = error.errors()[0]
-    if first["type"] == "json_invalid":
-        return InvalidRequestError(f"the body isn't JSON: {first['ctx']['error']}, at character {first['loc'][-1]}")
-    if first["loc"] == ("body",) and isinstance(error.body, bytes | None):
-        return InvalidRequestError("send a JSON object, with `Content-Type: application/json`")
-    return InvalidRequestError(*explain(each | {"loc": each["loc"][1:]} for each in error.errors()))
-
-
 def install(app: FastAPI, keys: Keys, config: ServeConfig) -> None:
+    app.state.config = config
     app.add_middleware(Guard, keys=keys, config=config)
 
     async def handle(request: Request, error: Any) -> Response:
         if isinstance(error, RequestValidationError):
-            error = _invalid(error)
-        elif isinstance(error, RecursionError):
-            error = InvalidRequestError("the body is nested too deeply")
+            error = InvalidRequestError(*explain(each | {"loc": each["loc"][1:]} for each in error.errors()))
+        elif isinstance(error, ClientDisconnect):
+            error = InvalidRequestError("the connection closed before the body ended")
         elif isinstance(error, HTTPException):
-            kind = {404: NotFoundError, 413: TooLargeError}.get(error.status_code, InvalidRequestError)
+            kind = NotFoundError if error.status_code == 404 else InvalidRequestError
             response = error_response(kind(str(error.detail)), request.scope, error.status_code)
             response.headers.update(error.headers or {})
             return response
@@ -121,5 +162,5 @@ def install(app: FastAPI, keys: Keys, config: ServeConfig) -> None:
             error = RLServeError(f"unexpected {type(error).__name__}: {error}")
         return error_response(error, request.scope)
 
-    for kind in (RLServeError, RequestValidationError, RecursionError, HTTPException, Exception):
+    for kind in (RLServeError, RequestValidationError, ClientDisconnect, HTTPException, Exception):
         app.add_exception_handler(kind, handle)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import AliasChoices, ConfigDict, Field, field_validator, model_validator
 
 from rlserve.config import Strict
-from rlserve.diffusion.request import MAX_SEED, ImageRequest, Text, validated
+from rlserve.diffusion.request import MAX_SEED, Count, ImageRequest, PromptText, Text, validated
 from rlserve.errors import InvalidRequestError
 from rlserve.serving.messages import Lora
 
@@ -17,13 +17,13 @@ class ExtraParams(Strict):
     """Those of vLLM-Omni's settings for single models that have a meaning here."""
 
     flow_shift: float | None = None
-    max_sequence_length: int | None = None
+    max_sequence_length: Count | None = None
 
 
 class ImageBody(Strict):
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
 
-    prompt: Text
+    prompt: PromptText
     """An unconditional model ignores it."""
     model: Text | None = None
     """The base model's id, or an adapter's name."""
@@ -34,11 +34,11 @@ class ImageBody(Strict):
     """WIDTHxHEIGHT, or auto for the model's own."""
     seed: int | None = Field(default=None, ge=-MAX_SEED - 1, le=MAX_SEED)
     """Image i uses seed + i. Random if absent."""
-    negative_prompt: Text | None = None
+    negative_prompt: PromptText | None = None
     num_inference_steps: int | None = Field(default=None, ge=1, le=200)
     guidance_scale: float | None = None
     true_cfg_scale: float | None = None
-    max_sequence_length: int | None = None
+    max_sequence_length: Count | None = None
     flow_shift: float | None = None
     extra_params: ExtraParams | None = None
     response_format: Literal["b64_json", "file"] | None = None

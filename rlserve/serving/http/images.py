@@ -7,17 +7,19 @@ import time
 import uuid
 import zipfile
 from pathlib import PurePath
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Path, Request
 from fastapi.responses import JSONResponse, Response
 from PIL import Image
 
 from rlserve.diffusion import packing
 from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.request import MAX_TEXT
 from rlserve.errors import InvalidRequestError, NotFoundError, RLServeError
 from rlserve.serving.gateway import Gateway
 from rlserve.serving.http import guard, replies
+from rlserve.serving.http.checked_route import CheckedRoute
 from rlserve.serving.http.image_body import ImageBody
 from rlserve.serving.http.replies import gives
 from rlserve.serving.messages import Lora
@@ -27,7 +29,7 @@ _THEIR_NAMES = {"prompts": "prompt", "steps": "num_inference_steps", "width": "s
 
 
 def image_routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=CheckedRoute)
     base = gateway.config.model
 
     async def models() -> dict[str, dict[str, Any]]:
@@ -42,7 +44,7 @@ def image_routes(gateway: Gateway) -> APIRouter:
         return {"object": "list", "data": list((await models()).values())}
 
     @router.get("/v1/models/{model:path}", **gives(replies.Model))
-    async def get_model(model: str) -> dict[str, Any]:
+    async def get_model(model: Annotated[str, Path(max_length=MAX_TEXT)]) -> dict[str, Any]:
         """The base model or an adapter. The last part of the base model's id will do, unless an adapter has it."""
         known = await models()
         if model not in known and model != PurePath(base).name:

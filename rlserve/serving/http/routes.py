@@ -12,21 +12,23 @@ from pydantic import ConfigDict, Field
 
 from rlserve.config import Strict
 from rlserve.diffusion import packing
-from rlserve.diffusion.request import ImageRequest, RolloutRequest, Text, validated
+from rlserve.diffusion.request import MAX_TEXT, ImageRequest, Int64, RolloutRequest, Text, validated
 from rlserve.errors import ConflictError, InvalidRequestError, RLServeError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_upload
+from rlserve.lora.options import MAX_CONFIG_BYTES
 from rlserve.serving import metrics, paths
 from rlserve.serving.access import Keys
 from rlserve.serving.gateway import Gateway
 from rlserve.serving.http import guard, replies
+from rlserve.serving.http.checked_route import CheckedRoute
 from rlserve.serving.http.images import image_routes
 from rlserve.serving.http.readers import CountUnread
 from rlserve.serving.http.replies import gives
 from rlserve.serving.messages import RETRY_HEADER, Lora
 from rlserve.serving.versions import PublishOptions, check_name
 
-Name = Annotated[str, Path(description="The adapter's name.", examples=["policy"])]
+Name = Annotated[str, Path(description="The adapter's name.", max_length=MAX_TEXT, examples=["policy"])]
 Key = Annotated[str, Path(pattern="^[0-9a-f]{32}$", description="Random, and the holder's own.", examples=["0f" * 16])]
 RetryKey = Annotated[str | None, Header(alias=RETRY_HEADER, pattern="^[0-9a-f]{32}$", include_in_schema=False)]
 Timeout = Annotated[float | None, Query(gt=0, le=1e9, description="Seconds. By default the service's request_timeout.")]
@@ -36,8 +38,8 @@ _SAFETENSORS: dict[int | str, Any] = {200: {"content": {"application/octet-strea
 class Sampling(Strict):
     lora: Lora | None = Lora()
     """A name or an object; null for the base model. If absent, the start-up adapter where there is one."""
-    version: int | None = None
-    min_version: int | None = None
+    version: Int64 | None = None
+    min_version: Int64 | None = None
     scale: float | None = None
     timeout: float | None = Field(default=None, gt=0, le=1e9)
     """Seconds. By default the service's request_timeout."""
@@ -62,7 +64,7 @@ class LoadBody(Strict):
 
 class UnloadBody(Strict):
     lora_name: Text = Field(examples=["style"])
-    lora_int_id: int | None = None
+    lora_int_id: Int64 | None = None
 
 
 def build_routes(gateway: Gateway, keys: Keys, info: dict[str, Any]) -> FastAPI:
@@ -74,7 +76,7 @@ def build_routes(gateway: Gateway, keys: Keys, info: dict[str, Any]) -> FastAPI:
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.add_middleware(CountUnread, admission=gateway.admission)
+    app.add_middleware(CountUnread, admission=gateway.admission, timeout=gateway.config.request_timeout)
     guard.install(app, keys, gateway.config)
     keyed = [Depends(HTTPBearer(auto_error=False))] if keys.full else []  # for the page alone: the guard checks
     app.include_router(image_routes(gateway), tags=["sampling"], dependencies=keyed)
@@ -86,7 +88,7 @@ def build_routes(gateway: Gateway, keys: Keys, info: dict[str, Any]) -> FastAPI:
 
 
 def _sampling_routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=CheckedRoute)
 
     async def sample(body: RolloutBody | ImageBatchBody, key: str | None, http: Request) -> Response:
         lora = Lora.refined(body.lora, version=body.version, min_version=body.min_version, scale=body.scale)
@@ -109,7 +111,7 @@ def _sampling_routes(gateway: Gateway) -> APIRouter:
 
 
 def _adapter_routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=CheckedRoute)
 
     async def read(name: str, reading: Awaitable[Adapter]) -> Adapter:
         try:
@@ -123,21 +125,16 @@ def _adapter_routes(gateway: Gateway) -> APIRouter:
         name: Name,
         weights: UploadFile,
         config: UploadFile | None = None,
-        step: Annotated[int | None, Form(description="The trainer's label.")] = None,
-        keep: Annotated[int | None, Form(description="How many versions the name holds from now on.")] = None,
-        if_version: Annotated[int | None, Form(description="Only if this is the newest; 0 for none.")] = None,
-        int_id: Annotated[int | None, Form(description="vLLM's number for the adapter.")] = None,
+        step: Annotated[Int64 | None, Form(description="The trainer's label.")] = None,
+        keep: Annotated[Int64 | None, Form(description="How many versions the name holds from now on.")] = None,
+        if_version: Annotated[Int64 | None, Form(description="Only if this is the newest; 0 for none.")] = None,
+        int_id: Annotated[Int64 | None, Form(description="vLLM's number for the adapter.")] = None,
         partial: Annotated[bool, Form(description="Accept tensors that don't cover target_modules.")] = False,
-        *,
-        http: Request,
     ) -> dict[str, Any]:
         """Publishes safetensors `weights`, with their `adapter_config.json` as `config`, as the newest version."""
         check_name(name)
-        known = {"weights", "config", "partial", *PublishOptions.model_fields}
-        if unknown := sorted((await http.form()).keys() - known):
-            raise InvalidRequestError(f"{unknown[0]}: unknown field; use {', '.join(sorted(known))}", unknown[0])
         options = validated(PublishOptions, step=step, keep=keep, if_version=if_version, int_id=int_id)
-        text = None if config is None else await config.read()
+        text = None if config is None else await config.read(MAX_CONFIG_BYTES + 1)
         limit = gateway.config.max_adapter_bytes
         reading = asyncio.to_thread(
             read_upload, weights.file, text, table=gateway.card.table, partial=partial, max_bytes=limit
@@ -151,7 +148,7 @@ def _adapter_routes(gateway: Gateway) -> APIRouter:
         return {"data": (await gateway.status())["adapters"]}
 
     @router.get("/v1/adapters/{name}", **gives(replies.Adapter))
-    async def get_adapter(name: Name, version: int | None = None) -> dict[str, Any]:
+    async def get_adapter(name: Name, version: Int64 | None = None) -> dict[str, Any]:
         """One version of a name; by default the newest."""
         return dict(await gateway.ask("adapter", name, version))
 
@@ -174,7 +171,7 @@ def _adapter_routes(gateway: Gateway) -> APIRouter:
         return {"name": name, "pinned": False}
 
     @router.put("/v1/adapters/{name}/holds/{key}", **gives(replies.Held))
-    async def hold(name: Name, key: Key, version: int, digest: str | None = None) -> dict[str, Any]:
+    async def hold(name: Name, key: Key, version: Int64, digest: Text | None = None) -> dict[str, Any]:
         """Keeps a version available while newer ones are published. Repeat it within `seconds`."""
         await gateway.ask("hold", key, validated(Lora, name=name, version=version, digest=digest))
         return {"seconds": gateway.config.lease_seconds}
@@ -206,7 +203,7 @@ def _adapter_routes(gateway: Gateway) -> APIRouter:
 
 
 def _service_routes(gateway: Gateway, info: dict[str, Any]) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=CheckedRoute)
 
     @router.post("/v1/sleep", **gives(replies.InMode))
     async def sleep(timeout: Timeout = None) -> dict[str, Any]:
@@ -244,7 +241,7 @@ def _service_routes(gateway: Gateway, info: dict[str, Any]) -> APIRouter:
 
 
 def _health_route(gateway: Gateway) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=CheckedRoute)
 
     @router.get("/health", responses={200: {"model": replies.Health}, 503: {"model": replies.Health}})
     async def health() -> Response:
