@@ -4,11 +4,14 @@ import asyncio
 import gc
 import json
 import re
+import resource
+import sys
 import threading
 import tracemalloc
 from types import SimpleNamespace
 
 import httpx
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -129,14 +132,34 @@ def refuse_under_a_cap(planner, body, cap):
     assert left < 2 * len(body) + MiB  # without the garbage collector's help
 
 
-@pytest.mark.parametrize("name", BODIES)
+# Tracing makes those with many small objects slow.
+_TRACED_SLOWLY = ("lists of lists", "lists of floats", "wrong windows")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in _TRACED_SLOWLY else name for name in BODIES]
+)
 def test_a_hostile_megabyte_is_refused_under_a_cap_on_memory(planner, name):
     refuse_under_a_cap(planner, BODIES[name](10**6), 24 * MiB)
 
 
-@pytest.mark.parametrize("name", ["empty lists", "deep nesting", "one list of ids"])
+@pytest.mark.parametrize("name", ["empty lists", "deep nesting"])
 def test_too_much_structure_at_the_body_limit_is_refused_before_it_is_built(planner, name):
     refuse_under_a_cap(planner, BODIES[name](LIMITS.max_body_bytes), 3 * LIMITS.max_body_bytes)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere RLIMIT_DATA leaves mapped memory out")
+@pytest.mark.parametrize("name", BODIES)
+def test_a_hostile_body_at_the_limit_is_refused_under_a_cap_on_memory(planner, name):
+    body = BODIES[name](LIMITS.max_body_bytes)
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 16 * len(body), before[1]))
+    try:
+        reply = planner.post(content=body, headers=JSON)
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+    assert reply.status_code in (400, 413), reply.text[:500]
 
 
 def test_health_answers_while_a_large_body_is_parsed(planner, monkeypatch):
