@@ -8,15 +8,16 @@ import logging
 import uuid
 from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from PIL import Image
 
 from rlserve.client.link import Link
 from rlserve.client.loop import blocking, can_wait, submit, wait_for
 from rlserve.diffusion.batch import Batch
-from rlserve.diffusion.plan import by_group
+from rlserve.diffusion.plan import by_group, repeat_numbers
 from rlserve.diffusion.request import ImageRequest, RolloutRequest, validated
 from rlserve.errors import RLServeError
 from rlserve.serving.messages import Address, Lora
@@ -73,15 +74,22 @@ class Policy:
 
         The rest keep denoising while the caller works on one. `timeout` is for each group.
         """
-        waiting = by_group(validated(RolloutRequest, prompts=prompts, **options))[::-1]
+        requests = by_group(validated(RolloutRequest, prompts=prompts, **options))
+        repeats = repeat_numbers(requests)
         link, lora = await self._linked(), self._lora(scale)
-        width = max(2, _STREAM_SAMPLES // len(waiting[0].seeds or [0]))
+
+        async def sample(position: int) -> Batch:
+            group = await link.sample(requests[position], lora, timeout)
+            return _placed(group, position, repeats[position])
+
+        waiting = list(reversed(range(len(requests))))
+        width = max(2, _STREAM_SAMPLES // len(requests[0].seeds or [0]))
         running: list[asyncio.Future[Batch]] = []
         async with self.hold(timeout=timeout):
             try:
                 while waiting or running:
                     while waiting and len(running) < width:
-                        running.append(asyncio.wrap_future(submit(link.sample(waiting.pop(), lora, timeout))))
+                        running.append(asyncio.wrap_future(submit(sample(waiting.pop()))))
                     await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
                     running.remove(finished := next(each for each in running if each.done()))
                     yield finished.result()
@@ -111,6 +119,12 @@ class Policy:
     def hold(self, *, timeout: float | None = None) -> Hold:
         """`with` or `async with` this, the version stays available while newer ones are published."""
         return Hold(self, timeout)
+
+
+def _placed(group: Batch, position: int, repeat: int) -> Batch:
+    """A group as the whole request would give it. The service saw it alone, as the first prompt of a request."""
+    content = group.group_ids[0].rpartition("-")[0]
+    return replace(group, positions=torch.full_like(group.positions, position), group_ids=[f"{content}-{repeat}"])
 
 
 class Hold:

@@ -17,7 +17,17 @@ from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Prompt, Settings
 from rlserve.errors import InvalidRequestError
 
-PER_SAMPLE = ("images", "states", "final_latents", "log_probs", "step_indices", "seeds", "noise_seeds", "prompt_index")
+PER_SAMPLE = (
+    "images",
+    "states",
+    "final_latents",
+    "log_probs",
+    "step_indices",
+    "seeds",
+    "noise_seeds",
+    "prompt_index",
+    "positions",
+)
 PER_PROMPT = ("prompts", "negative_prompts", "conditioning", "group_ids")
 
 
@@ -32,7 +42,7 @@ class Batch:
     step_indices: Tensor  # [N, W]
     seeds: Tensor  # [N]
     noise_seeds: Tensor  # [N]
-    prompt_index: Tensor  # [N], into the four lists below
+    prompt_index: Tensor  # [N], into the four lists below, so renumbered in every part of a batch
     prompts: list[Prompt]
     negative_prompts: list[Prompt | None]
     conditioning: list[Conditioning]
@@ -43,6 +53,12 @@ class Batch:
     version: int | None = None
     digest: str | None = None
     step: int | None = None
+    # [N]: the place of each sample's prompt in the request, which no part renumbers. By default `prompt_index`.
+    positions: Tensor = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self.positions is None:
+            object.__setattr__(self, "positions", self.prompt_index.clone())
 
     @property
     def latents(self) -> Tensor:

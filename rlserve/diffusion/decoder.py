@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlserve.diffusion.batch_limit import BatchLimit
 from rlserve.diffusion.jobs import Job
 from rlserve.diffusion.rows import Row
 
@@ -31,6 +32,7 @@ class Decoder:
         self.denoising = threading.Lock()  # held for each forward pass; a decode that lacks memory takes it too
         self._family, self._device, self._guard, self._on_sample = family, device, guard, on_sample
         self._pixels = _PIXELS[device.type]
+        self._limit = BatchLimit()  # in pixels
         self._last: Future[None] | None = None
         self._thread = ThreadPoolExecutor(1, "rlserve-decode")
         self._room = threading.Semaphore(_BACKLOG)
@@ -42,7 +44,8 @@ class Decoder:
     def submit(self, rows: list[Row]) -> None:
         """Call it on the thread that made the rows' latents. It waits while the backlog is full."""
         for (settings, _), group in itertools.groupby(rows, lambda row: (row.job.settings, row.job.plan.images)):
-            alike, fit = list(group), self._pixels // (settings.height * settings.width)
+            alike = list(group)
+            fit = self._limit.cap(self._pixels) // (settings.height * settings.width)
             size = 1 if settings.deterministic else max(1, fit)
             for start in range(0, len(alike), size):
                 made = None if self._stream is None else torch.cuda.current_stream(self._device).record_event()
@@ -83,16 +86,25 @@ class Decoder:
     def _together(self, rows: list[Row]) -> Sequence[Tensor | None]:
         """Nothing on any failure: one at a time takes less memory, and finds the request at fault."""
         if len(rows) > 1 and rows[0].job.plan.images:
-            settings = rows[0].job.settings
             try:
-                return list(self._family.decode(torch.cat([row.path.latent for row in rows]), settings))
+                return list(self._decode(rows))
             except Exception as error:
                 if isinstance(error, torch.OutOfMemoryError):
-                    self._pixels = len(rows) // 2 * settings.height * settings.width
+                    self._limit.failed(_pixels_in(rows))
         return []
 
     def _alone(self, row: Row) -> Tensor:
         with contextlib.suppress(torch.OutOfMemoryError):
-            return self._family.decode(row.path.latent, row.job.settings)[0]
+            return self._decode([row])[0]
         with self.denoising:
-            return self._family.decode(row.path.latent, row.job.settings)[0]
+            return self._decode([row])[0]
+
+    def _decode(self, rows: list[Row]) -> Tensor:
+        images = self._family.decode(torch.cat([row.path.latent for row in rows]), rows[0].job.settings)
+        self._limit.succeeded(_pixels_in(rows))
+        return images
+
+
+def _pixels_in(rows: list[Row]) -> int:
+    settings = rows[0].job.settings
+    return len(rows) * settings.height * settings.width

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import threading
 import time
 from collections import Counter
@@ -26,8 +25,9 @@ from rlserve.diffusion.plan import Plan
 from rlserve.diffusion.reuse import Paths, Prompts
 from rlserve.diffusion.rows import ImageRow, RolloutRow, Row
 from rlserve.diffusion.samplers import SAMPLERS, Schedule
-from rlserve.diffusion.settings import Settings
-from rlserve.errors import InvalidRequestError, RLServeError, SampleError, TooLargeError, UnavailableError
+from rlserve.diffusion.settings import Profile, Settings
+from rlserve.diffusion.windows import check_windows
+from rlserve.errors import ConfigError, InvalidRequestError, RLServeError, SampleError, TooLargeError, UnavailableError
 from rlserve.lora import Adapter, DiffusionLoRAManager
 from rlserve.lora.formats import read_adapter
 
@@ -43,6 +43,7 @@ class Engine:
         home = torch.device("cpu") if asleep else self.device
         self.family: Any = load_family(config.model, getattr(torch, self.dtype), home)
         self.profile = self.family.profile()
+        _check_scheduler(self.family, self.profile)
         self.manager = _manager(self.family, config, self.device)
         self.counts: Counter[str] = Counter()
         self.failure: str | None = None  # set once this engine can't serve again
@@ -67,7 +68,7 @@ class Engine:
         compute: dict[str, Any] = {name: getattr(config, name) for name in ("lora_dtype", "autocast", "deterministic")}
         plan = replace(plan, settings=replace(plan.settings, dtype=self.dtype, threads=self._threads, **compute))
         job = Job(plan, adapter, self._schedule(plan.settings))
-        _check_variance(job)
+        check_windows(job.settings, job.schedule, {group.window for group in job.groups.values()})
         with self._changed:
             if self.failure:
                 raise UnavailableError(self.failure)
@@ -194,7 +195,7 @@ class Engine:
                 predictions = self._predict(rows)
             except Exception as error:
                 if isinstance(error, torch.OutOfMemoryError):
-                    self._lanes.back_off(rows)
+                    self._lanes.limit(rows[0]).failed(len(rows))
                     return
             else:
                 for row, prediction in zip(rows, predictions.split(1), strict=True):
@@ -224,6 +225,7 @@ class Engine:
         with self._decoder.denoising, autocast(self.device, settings):
             times = upload(torch.tensor(timesteps), self.device)
             predictions = self.family.predict(self.family.denoiser, torch.cat(latents), times, conditioning, settings)
+        self._lanes.limit(rows[0]).succeeded(len(rows))
         self.counts.update(forward_passes=1, forward_rows=len(rows))
         self._moved = time.monotonic()
         return predictions
@@ -277,12 +279,30 @@ class Engine:
     def _make_schedule(self, settings: Settings) -> Schedule:
         if not isinstance(self.family, Family):
             return Schedule([])
-        scheduler = self.family.scheduler(settings)
+        try:
+            scheduler = self.family.scheduler(settings)
+        except RLServeError:
+            raise
+        except ValueError as error:  # how a scheduler refuses, as LCM's does more steps than it was distilled with
+            message = f"this model's scheduler can't take steps={settings.steps}: {error}"
+            raise InvalidRequestError(message, "steps") from error
         if not scheduler.timesteps.isfinite().all():
             raise InvalidRequestError(f"this model's scheduler gives NaN for steps={settings.steps}", "steps")
         if settings.sampler is None:
             return Schedule(scheduler.timesteps.tolist())
         return Schedule.of(scheduler, SAMPLERS[settings.sampler].suits, settings.steps)
+
+
+def _check_scheduler(family: Any, profile: Profile) -> None:
+    """Refuses a scheduler that the pipeline can't call at all, with which every request would fail."""
+    if not isinstance(family, Family):
+        return
+    try:
+        with contextlib.suppress(ValueError):  # about these settings, where others may work
+            family.scheduler(Settings(profile.family, constants=profile.constants, **profile.defaults))
+    except (TypeError, AssertionError) as error:
+        name = type(family.pipeline.scheduler).__name__
+        raise ConfigError(f"{profile.family} can't run with this model's {name}: {error!r}", "model") from error
 
 
 def _manager(family: Any, config: ServeConfig, device: torch.device) -> DiffusionLoRAManager:
@@ -302,11 +322,3 @@ def _manager(family: Any, config: ServeConfig, device: torch.device) -> Diffusio
     if config.compile:
         manager.compile(options={"emulate_precision_casts": True})  # round where the trainer's eager code does
     return manager
-
-
-def _check_variance(job: Job) -> None:
-    name, level = job.settings.sampler, job.settings.noise_level
-    recorded = set(itertools.chain.from_iterable(group.window for group in job.groups.values()))
-    if name and (flat := [i for i in sorted(recorded) if not SAMPLERS[name].has_variance(job.schedule, i, level)]):
-        valid = [i for i in range(job.settings.steps) if SAMPLERS[name].has_variance(job.schedule, i, level)]
-        raise InvalidRequestError(f"{name} has no variance at step {flat[0]}; steps {valid} can be recorded", "window")

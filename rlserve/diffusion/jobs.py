@@ -67,6 +67,7 @@ class Job:
             seeds=torch.tensor([sample.seed for sample in samples]),
             noise_seeds=torch.tensor([sample.noise_seed for sample in samples]),
             prompt_index=torch.tensor([place[sample.group.id] for sample in samples]),
+            positions=torch.tensor(self.plan.positions),
             prompts=[group.prompt for group in self.groups.values()],
             negative_prompts=[group.negative for group in self.groups.values()],
             conditioning=[self.conditioning[key] if rollout else {} for key in self.groups],

@@ -8,6 +8,7 @@ import torch
 from cachetools import LRUCache
 
 from rlserve.config import ServeConfig
+from rlserve.diffusion.batch_limit import BatchLimit
 from rlserve.diffusion.jobs import Job
 from rlserve.diffusion.rows import Row
 from rlserve.diffusion.settings import Profile
@@ -37,7 +38,7 @@ class Lanes:
     def __init__(self, config: ServeConfig, profile: Profile, device: torch.device) -> None:
         self._config, self._profile, self._device = config, profile, device.type
         self._lanes: dict[tuple[Hashable, type], dict[Row, None]] = {}  # both in order of turn
-        self._limits: LRUCache[Hashable, int] = LRUCache(1024)
+        self._limits: LRUCache[Hashable, BatchLimit] = LRUCache(1024)
 
     def __bool__(self) -> bool:
         return bool(self._lanes)
@@ -65,11 +66,11 @@ class Lanes:
         rows += [
             row for (shape, kind), other in self._lanes.items() if shape == key[0] and kind != key[1] for row in other
         ]
-        return iter(rows), self._limits.get(key[0]) or self._batch_size(rows[0])
+        return iter(rows), self.limit(rows[0]).cap(self._batch_size(rows[0]))
 
-    def back_off(self, rows: list[Row]) -> None:
-        """These rows didn't fit in memory together."""
-        self._limits[_shape(rows[0])] = len(rows) // 2
+    def limit(self, row: Row) -> BatchLimit:
+        """What memory allows for rows of this one's shape."""
+        return self._limits.setdefault(_shape(row), BatchLimit())
 
     def _batch_size(self, row: Row) -> int:
         if self._config.deterministic:

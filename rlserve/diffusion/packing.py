@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,10 +17,12 @@ from rlserve.diffusion.batch import PER_SAMPLE, Batch
 from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
 from rlserve.errors import InvalidRequestError
+from rlserve.files import replacing
 from rlserve.lora.adapter import borrow
 
-FORMAT = 1
+FORMAT = 1  # readers pass over what they don't know, so raise it for any addition that they would need
 _KEY = "rlserve.batch"
+_OPTIONAL = ("images", "positions")
 _PLAIN = ("prompts", "negative_prompts", "group_ids", "name", "version", "digest", "step")
 
 
@@ -41,15 +43,20 @@ def _flatten(batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def _rebuild(header: dict[str, Any], tensors: dict[str, Tensor]) -> Batch:
-    per_sample: dict[str, Any] = {name: tensors[name] for name in PER_SAMPLE if name != "images"}
+    per_sample: dict[str, Any] = {
+        name: tensors.get(name) if name in _OPTIONAL else tensors[name] for name in PER_SAMPLE
+    }
     return Batch(
-        images=tensors.get("images"),
-        settings=Settings(**header["settings"]),
-        schedule=Schedule(**header["schedule"]),
+        settings=Settings(**_known(Settings, header["settings"])),
+        schedule=Schedule(**_known(Schedule, header["schedule"])),
         conditioning=[{name: tensors[key] for name, key in each.items()} for each in header["conditioning"]],
         **per_sample,
         **{name: header[name] for name in _PLAIN},
     )
+
+
+def _known(kind: Any, values: dict[str, Any]) -> dict[str, Any]:
+    return {field.name: values[field.name] for field in fields(kind) if field.name in values}
 
 
 def _for_safetensors(batch: Batch) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -75,12 +82,10 @@ def from_bytes(data: bytes, source: str = "the reply") -> Batch:
 
 def save(batch: Batch, path: Path) -> None:
     tensors, metadata = _for_safetensors(batch)
-    partial = path.with_name(f".{path.name}.partial")
     try:
-        safetensors.torch.save_file(tensors, partial, metadata)
-        partial.replace(path)
+        with replacing(path) as partial:
+            safetensors.torch.save_file(tensors, partial, metadata)
     except (OSError, safetensors.SafetensorError) as error:
-        partial.unlink(missing_ok=True)
         raise InvalidRequestError(f"can't write {path}: {error}") from None
 
 

@@ -46,12 +46,13 @@ class Plan:
     samples: list[Sample]  # grouped by prompt
     images: bool
     sample_bytes: int  # of the reply
+    positions: list[int]  # for each sample, its prompt's place in the request
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __getitem__(self, part: slice) -> Plan:
-        return replace(self, samples=self.samples[part])
+        return replace(self, samples=self.samples[part], positions=self.positions[part])
 
     @property
     def nbytes(self) -> int:
@@ -96,7 +97,9 @@ def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig, lora
     latents = (settings.sampler is not None) + max(len(sample.group.kept_steps) for sample in samples)
     pixel_bytes = 3 * images + 4 * latents * profile.values_per_pixel
     conditioning = profile.prompt_bytes * len(prompts) / count if settings.sampler else 0
-    plan = Plan(settings, samples, images, int(settings.height * settings.width * pixel_bytes + conditioning))
+    sample_bytes = int(settings.height * settings.width * pixel_bytes + conditioning)
+    positions = [position for position in range(len(prompts)) for _ in range(count // len(prompts))]
+    plan = Plan(settings, samples, images, sample_bytes, positions)
     if plan.nbytes > limits.max_trajectory_bytes:
         raise TooLargeError(
             f"the reply would hold {plan.nbytes:,} bytes; max_trajectory_bytes is {limits.max_trajectory_bytes:,}. "
@@ -125,6 +128,19 @@ def by_group(request: RolloutRequest) -> list[RolloutRequest]:
     ]
 
 
+def repeat_numbers(requests: Sequence[RolloutRequest]) -> list[int]:
+    """For each of `by_group`'s requests, how many so far ask for the same samples. A group's id ends with this."""
+    repeats: Counter[str] = Counter()
+    numbers = []
+    for each in requests:
+        content = fingerprint(
+            each.prompts, each.negative_prompt, sorted(each.window or []), each.seeds, each.noise_seeds
+        )
+        repeats[content] += 1
+        numbers.append(repeats[content])
+    return numbers
+
+
 def _settings(request: ImageRequest, profile: Profile, limits: ServeConfig) -> Settings:
     given = {name: value for name in _OPTIONS if (value := getattr(request, name)) is not None}
     for name in given:
@@ -148,7 +164,10 @@ def _settings(request: ImageRequest, profile: Profile, limits: ServeConfig) -> S
 
 def _with_sampler(settings: Settings, request: RolloutRequest, profile: Profile) -> Settings:
     if profile.schedule is None:
-        raise InvalidRequestError(f"{profile.family} serves plain images only: a rollout needs a family for it")
+        raise InvalidRequestError(
+            f"this {profile.family} serves plain images only: a rollout needs a family for it, and a scheduler that "
+            "its samplers can follow (FlowMatchEulerDiscreteScheduler for a flow model, DDIMScheduler for the others)"
+        )
     suitable = [name for name, sampler in SAMPLERS.items() if sampler.suits == profile.schedule]
     name = suitable[0] if request.sampler is None else request.sampler
     if name not in suitable:

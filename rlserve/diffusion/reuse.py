@@ -15,6 +15,7 @@ from rlserve.diffusion.jobs import Job
 from rlserve.diffusion.plan import Group, fingerprint
 from rlserve.diffusion.rows import Path, RolloutRow
 from rlserve.diffusion.settings import Prompt
+from rlserve.errors import SampleError
 from rlserve.lora import DiffusionLoRAManager
 
 _PATH_BYTES = 64 << 20
@@ -38,6 +39,11 @@ class Prompts:
             self._counts["prompt_cache_misses"] += 1
             self._manager.activate([job.lora])
             encoded = self._family.encode(prompt, length)
+            if broken := [name for name, tensor in encoded.items() if not tensor.isfinite().all()]:
+                raise SampleError(
+                    f"the text encoder gave NaN or infinite {broken[0]}; if it overflows in float16, serve the model "
+                    "with dtype bfloat16 or float32"
+                )
             with contextlib.suppress(ValueError):  # larger than the whole cache
                 self.cache[key] = encoded
             return encoded

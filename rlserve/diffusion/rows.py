@@ -65,6 +65,8 @@ class Row(ABC):
             raise SampleError(
                 f"the sample with seed {self.sample.seed} turned NaN or infinite at step {finite.index(False)}"
             )
+        if self.log_probs and not torch.stack(self.log_probs).isfinite().all():
+            raise SampleError(f"the sample with seed {self.sample.seed} has a log-prob that is NaN or infinite")
 
 
 class ImageRow(Row):
@@ -76,8 +78,11 @@ class ImageRow(Row):
         if type(self.scheduler).__name__.startswith("FlowMatch"):
             # A pipeline has these on the device, where they are rounded to the prediction's dtype before a product.
             self.scheduler.sigmas = upload(self.scheduler.sigmas, device)
-        takes_generator = "generator" in inspect.signature(self.scheduler.step).parameters
-        self.extra: dict[str, Any] = {"generator": generator} if takes_generator else {}
+        if getattr(self.scheduler, "noise_sampler_seed", 0) is None:
+            self.scheduler.noise_sampler_seed = self.sample.seed  # DPMSolverSDE takes no generator
+        options: dict[str, Any] = {"generator": generator, **family.step_options}
+        taken = inspect.signature(self.scheduler.step).parameters
+        self.extra = {name: value for name, value in options.items() if name in taken}
         latent = upload(family.noise(settings, generator, getattr(torch, settings.dtype)), device)
         self.path = Path(latent * getattr(self.scheduler, "init_noise_sigma", 1))
 

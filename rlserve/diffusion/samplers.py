@@ -5,15 +5,28 @@ Both call `step` on one fp32 sample at a time, so equal predictions give equal l
 
 from __future__ import annotations
 
+import inspect
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlserve.errors import InvalidRequestError
+
+# A scheduler's options that change what a prediction or a timestep means, and the values that `ddim` can follow.
+_DDIM_FOLLOWS: dict[str, tuple[Any, ...]] = {
+    "prediction_type": ("epsilon", "v_prediction", "sample"),
+    "thresholding": (False, None),
+    "use_flow_sigmas": (False, None),
+    "timestep_type": ("discrete",),
+}
+# How far a first sigma of 1 may be off after a scheduler has shifted it in fp32: 3e-4, for a shift near 0.01.
+_SIGMA_ROUNDING = 1e-3
 
 
 @dataclass(frozen=True)
@@ -30,26 +43,66 @@ class Schedule:
     @classmethod
     def of(cls, scheduler: Any, kind: str, steps: int) -> Schedule:
         """From the model's own scheduler, with its timesteps set."""
-        if kind == "flow":
-            return cls(scheduler.timesteps.tolist(), scheduler.sigmas.tolist())
-        from diffusers import DDIMScheduler
+        return _flow_schedule(scheduler) if kind == "flow" else _ddim_schedule(scheduler, steps)
 
-        # DDIM clips by default, which would ruin the latents of a model whose own scheduler doesn't.
-        ddim = DDIMScheduler.from_config(scheduler.config, clip_sample=scheduler.config.get("clip_sample", False))
-        if ddim.config.thresholding:
-            raise InvalidRequestError("the ddim sampler can't honour this scheduler's `thresholding`", "sampler")
-        ddim.set_timesteps(steps)
-        stride, alphas = ddim.config.num_train_timesteps // steps, ddim.alphas_cumprod.tolist()
-        timesteps = ddim.timesteps.tolist()
-        if timesteps[0] >= len(alphas):
-            raise InvalidRequestError(f"this model's scheduler takes fewer than {steps} steps", "steps")
-        return cls(
-            timesteps,
-            alphas=[alphas[t] for t in timesteps],
-            next_alphas=[alphas[t - stride] if t >= stride else float(ddim.final_alpha_cumprod) for t in timesteps],
-            prediction_type=ddim.config.prediction_type,
-            clip=ddim.config.clip_sample_range if ddim.config.clip_sample else None,
+
+def _flow_schedule(scheduler: Any) -> Schedule:
+    sigmas = scheduler.sigmas.tolist()
+    if not _falls(sigmas) or sigmas[1] >= 1:
+        raise InvalidRequestError(
+            "with these settings the scheduler's sigmas don't fall at every step; use fewer steps, a flow_shift "
+            "nearer to the model's own, or a smaller image if its size sets the shift",
+            "steps",
         )
+    return Schedule(scheduler.timesteps.tolist(), sigmas)
+
+
+def _ddim_schedule(scheduler: Any, steps: int) -> Schedule:
+    """DDIM from each of the scheduler's own timesteps to the next."""
+    if getattr(scheduler, "num_inference_steps", steps) is None:
+        scheduler.set_timesteps(steps)
+    name, trained = type(scheduler).__name__, scheduler.alphas_cumprod.tolist()
+    # A config also keeps the keys of the scheduler that it was converted from, which this one ignores.
+    honoured = inspect.signature(type(scheduler)).parameters
+    config = {key: value for key, value in scheduler.config.items() if key in honoured or "kwargs" in honoured}
+    for key, allowed in _DDIM_FOLLOWS.items():
+        if config.get(key, allowed[0]) not in allowed:
+            raise InvalidRequestError(f"the ddim sampler can't honour {name}'s `{key}` of {config[key]!r}", "sampler")
+
+    timesteps = _step_starts(scheduler)
+    if len(timesteps) != steps or not _falls(timesteps) or timesteps[-1] < 0 or timesteps[0] > len(trained) - 1:
+        raise InvalidRequestError(
+            f"a rollout needs {steps} falling timesteps between {len(trained) - 1} and 0, which this model's {name} "
+            "doesn't give; use fewer steps, or save the model with DDIMScheduler",
+            "steps",
+        )
+    alphas = np.interp(timesteps, range(len(trained)), trained).tolist()  # Karras timesteps lie between the trained
+    prediction_type = config.get("prediction_type", "epsilon")
+    if alphas[0] == 0 and prediction_type == "epsilon":
+        raise InvalidRequestError(
+            f"this model's {name} starts from pure noise (`rescale_betas_zero_snr`), where predicting that noise says "
+            "nothing of the image; it needs a model with v_prediction",
+            "sampler",
+        )
+    last = 1.0 if scheduler.config.get("set_alpha_to_one", True) else trained[0]
+    return Schedule(
+        [int(t) for t in timesteps] if all(t == int(t) for t in timesteps) else timesteps,
+        alphas=alphas,
+        next_alphas=[*alphas[1:], last],
+        prediction_type=prediction_type,
+        clip=config.get("clip_sample_range", 1.0) if config.get("clip_sample") else None,
+    )
+
+
+def _step_starts(scheduler: Any) -> list[float]:
+    """The timestep that each step starts from. Some schedulers call the model more than once in a step."""
+    if hasattr(scheduler, "plms_timesteps"):  # PNDM warms up with four calls a step, or repeats its second timestep
+        return list(dict.fromkeys(scheduler.prk_timesteps[::4].tolist() + scheduler.plms_timesteps.tolist()))
+    return scheduler.timesteps[:: getattr(scheduler, "order", 1)].tolist()
+
+
+def _falls(values: list[float]) -> bool:
+    return all(before > after for before, after in itertools.pairwise(values))
 
 
 class Gaussian(NamedTuple):
@@ -66,7 +119,9 @@ def _flow(schedule: Schedule, i: int) -> tuple[float, float]:
 def sde(x: Tensor, v: Tensor, schedule: Schedule, i: int, a: float) -> Gaussian:
     """Flow-GRPO."""
     sigma, dt = _flow(schedule, i)
-    g2 = a * a * sigma / (1 - (sigma if sigma < 1 else sigma + dt))
+    # g² has a pole at σ = 1, where Flow-GRPO divides by the next sigma's distance from 1 instead.
+    at_pole = i == 0 and sigma > 1 - _SIGMA_ROUNDING
+    g2 = a * a * sigma / (1 - (sigma + dt if at_pole else sigma))
     mean = x * (1 + g2 * dt / (2 * sigma)) + v * ((1 + g2 * (1 - sigma) / (2 * sigma)) * dt)
     return Gaussian(mean, math.sqrt(g2 * -dt), dt)
 

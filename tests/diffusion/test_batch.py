@@ -8,13 +8,16 @@ from hypothesis import strategies as st
 
 from rlserve import Batch
 from rlserve.diffusion import packing
+from rlserve.diffusion.plan import make_plan
+from rlserve.diffusion.request import RolloutRequest, validated
 from rlserve.errors import InvalidRequestError
 from tests.local import Local
 from tests.service import QUICK
 
 PROMPTS = ["a", "bb", "a"]
 OPTIONS = QUICK | {"steps": 6, "n": 2, "seed": 0, "window": [[0, 1, 2], [0, 2, 4], [1, 2, 4]]}
-TENSORS = "images latents next_latents final_latents log_probs step_indices timesteps seeds noise_seeds".split()  # noqa: SIM905
+TENSORS = ["images", "latents", "next_latents", "final_latents", "log_probs", "step_indices", "timesteps"]
+TENSORS += ["seeds", "noise_seeds", "positions"]
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +73,18 @@ def test_equal_prompts_stay_separate_groups(batch):
     assert batch.to("meta").conditioning[0]["prompt_embeds"].is_meta
 
 
+def test_positions_name_the_requests_prompts_in_every_part(local, batch):
+    assert [part.positions.tolist() for part in batch.split(2)] == [[0, 0], [1, 1], [2, 2]]
+    assert packing.from_bytes(packing.to_bytes(batch[3:])).positions.tolist() == [1, 2, 2]
+    plan = make_plan(validated(RolloutRequest, prompts=PROMPTS, **OPTIONS), local.engine.profile, local.config)
+    assert local.engine.submit(plan[3:5]).result(60).positions.tolist() == [1, 2]  # one replica's share
+
+
+def test_a_batch_built_without_positions_takes_its_prompt_index(batch):
+    built = Batch(**{name: value for name, value in vars(batch[2:]).items() if name != "positions"})
+    assert packing.from_bytes(packing.to_bytes(built))[2:].positions.tolist() == [1, 1]
+
+
 def test_batches_of_other_settings_dont_join(local, batch):
     with pytest.raises(InvalidRequestError, match="noise_level differs"):
         Batch.concat([batch, local.rollout(PROMPTS, **OPTIONS, noise_level=0.5)])
@@ -110,6 +125,12 @@ def test_format_1_opens(tmp_path):
     safetensors.torch.save_file(tensors, tmp_path / "old", {"rlserve.batch": json.dumps(header)})
     old = Batch.load(tmp_path / "old")
     assert (old.latents.item(), old.next_latents.item(), old.timesteps.item(), old.version) == (1, 2, 1000, 3)
+    assert old.positions.tolist() == [0]
+
+    for part in (header, header["settings"], header["schedule"]):
+        part["added_later"] = 1
+    safetensors.torch.save_file(tensors, tmp_path / "newer", {"rlserve.batch": json.dumps(header)})
+    assert Batch.load(tmp_path / "newer").settings == old.settings
 
 
 def test_an_empty_window_without_images_keeps_only_the_final_latents(local):

@@ -123,6 +123,34 @@ def test_the_batch_backs_off_when_memory_runs_out(local):
         local.images("a", **QUICK)
 
 
+def test_the_batch_grows_back_after_memory_was_short_once(local):
+    def short_once(prediction, number):
+        if number == 1:
+            raise torch.OutOfMemoryError
+        return prediction
+
+    sizes = watch(local, short_once)
+    local.images("a", n=4, **QUICK | {"steps": 12})
+    local.images("a", n=4, **QUICK)
+    assert sizes[:2] == [4, 2] and sizes[-3:] == [4, 4, 4]
+
+
+def test_decoding_grows_back_after_memory_was_short_once(local):
+    local.engine._decoder._pixels = 4 * 32 * 32
+    sizes, decode = [], local.engine.family.decode
+
+    def short_once(latents, settings):
+        sizes.append(len(latents))
+        if len(sizes) == 1:
+            raise torch.OutOfMemoryError
+        return decode(latents, settings)
+
+    local.engine.family.decode = short_once
+    for _ in range(8):
+        local.images("a", n=4, **QUICK | {"steps": 1})
+    assert sizes[:7] == [4, 1, 1, 1, 1, 2, 2] and sizes[-1] == 4
+
+
 def test_a_failed_device_ends_the_engine_and_other_errors_only_the_request(local):
     errors = [ValueError("odd input"), RuntimeError("CUDA error: an illegal memory access")]
 

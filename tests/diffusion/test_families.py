@@ -75,6 +75,10 @@ def test_overwriting_the_folder_leaves_a_loaded_model_alone(tmp_path):
         ('{"_class_name": ["own_code", "OwnPipeline"]}', "has no pipeline"),
         ('{"_class_name": "WanPipeline"}', "not a text-to-image pipeline"),
         ('{"_class_name": "StableDiffusionImg2ImgPipeline"}', "not a text-to-image pipeline"),
+        *(
+            (f'{{"_class_name": "{name}Pipeline"}}', "not a text-to-image pipeline")
+            for name in ("QwenImageEdit", "QwenImageEditPlus", "StableDiffusionAdapter", "Kandinsky", "SanaVideo")
+        ),
         ('{"_class_name": "DDPMPipeline"}', "neither a transformer nor a UNet"),
     ],
 )
@@ -151,6 +155,14 @@ def test_a_pipeline_without_a_family_refuses_what_it_cannot_do(tmp_path):
             local.images("a cat", **options("chroma", max_sequence_length=513))
 
 
+def test_kontext_makes_plain_images_of_the_size_asked_for(tmp_path):
+    edit(toys.save("flux", tmp_path) / "model_index.json", _class_name="FluxKontextPipeline")
+    case = options("flux", width=24)
+    with Local(tmp_path) as local:
+        images = local.images(PROMPTS, seed=1, **case)
+    assert levels(images, reference(load(tmp_path), PROMPTS, 1, max_area=16 * 24, **case)) <= 1
+
+
 @pytest.mark.parametrize(
     ("kind", "ids", "message"),
     [
@@ -169,25 +181,6 @@ def test_bad_token_ids(kind, ids, message):
         family_class(type(pipe).__name__)(pipe).encode(ids, 16)
 
 
-@pytest.mark.parametrize(
-    ("kind", "scheduler", "changes"),
-    [
-        ("sd3", "FlowMatchEulerDiscreteScheduler", {"use_dynamic_shifting": True}),
-        ("sd3", "FlowMatchHeunDiscreteScheduler", {}),
-        ("zimage", "FlowMatchEulerDiscreteScheduler", {"use_dynamic_shifting": True}),
-        ("sd15", "DDIMScheduler", {"prediction_type": "v_prediction", "clip_sample": False}),
-        ("sd15", "DPMSolverMultistepScheduler", {}),
-        ("sdxl", "EulerAncestralDiscreteScheduler", {}),
-        ("unet", "DDIMScheduler", {}),
-    ],
-)
-def test_other_schedulers(tmp_path, kind, scheduler, changes):
-    pipe = toys.pipeline(kind)
-    pipe.scheduler = getattr(diffusers, scheduler).from_config(pipe.scheduler.config, **changes)
-    pipe.save_pretrained(tmp_path)
-    assert_as_pipeline(tmp_path, options(kind))
-
-
 @pytest.mark.parametrize(("kind", "shift"), [("sd3", 1.5), ("zimage", 5.0)])
 def test_flow_shift_is_the_schedulers_shift(tmp_path, kind, shift):
     pipe = load(toys.save(kind, tmp_path))
@@ -195,6 +188,23 @@ def test_flow_shift_is_the_schedulers_shift(tmp_path, kind, shift):
     with Local(tmp_path) as local:
         images = local.images(PROMPTS, seed=1, flow_shift=shift, **options(kind))
     assert levels(images, reference(pipe, PROMPTS, 1, **options(kind))) <= 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "idle"),
+    [
+        ("sd3", {"negative_prompt": "red"}),
+        ("flux", {"negative_prompt": "red"}),
+        ("qwen", {"true_cfg_scale": 2.0}),
+        ("zimage", {"negative_prompt": "red"}),
+    ],
+)
+def test_half_of_what_guidance_needs_has_no_effect_as_in_the_pipeline(tmp_path, kind, idle):
+    pipe, case = load(toys.save(kind, tmp_path)), options(kind, guided=False, steps=2)
+    expected = reference(pipe, PROMPTS[:1], 1, **case | idle)
+    assert levels(expected, reference(pipe, PROMPTS[:1], 1, **case)) == 0
+    with Local(tmp_path) as local:
+        assert levels(local.images(PROMPTS[:1], seed=1, **case | idle), expected) <= 1
 
 
 def test_sd3_without_t5(tmp_path):

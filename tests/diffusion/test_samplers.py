@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from diffusers import DDIMScheduler, FlowMatchEulerDiscreteScheduler, PNDMScheduler
+from diffusers import DDIMScheduler, EulerDiscreteScheduler, FlowMatchEulerDiscreteScheduler, PNDMScheduler
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -28,12 +28,24 @@ def test_ddim_is_diffusers_step(prediction_type, spacing, clip, eta, to_one):
     x, v, noise = normal(3, 1, 3, 8, 8)
     for i, t in enumerate(scheduler.timesteps):
         gaussian = SAMPLERS["ddim"].step(x, v, schedule, i, eta)
+        # diffusers steps back by num_train_timesteps // num_inference_steps. Make that reach the next timestep.
+        scheduler.register_to_config(num_train_timesteps=schedule.timesteps[i] - [*schedule.timesteps, -1][i + 1])
+        scheduler.num_inference_steps = 1
         expected = scheduler.step(v, t, x, eta=eta, variance_noise=noise).prev_sample
         torch.testing.assert_close(gaussian.mean + gaussian.std * noise, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_a_ddim_step_lands_where_the_next_one_starts():
+    betas = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
+    scheduler = DDIMScheduler(timestep_spacing="linspace", **betas)
+    scheduler.set_timesteps(4)
+    assert Schedule.of(scheduler, "ddim", 4).next_alphas == pytest.approx([0.105, 0.535, 0.999, 1], abs=1e-3)
+
+
 def test_ddim_clips_only_where_the_models_own_scheduler_does():
     assert Schedule.of(PNDMScheduler(), "ddim", 5).clip is None
+    converted = EulerDiscreteScheduler.from_config(DDIMScheduler(clip_sample=True).config)
+    assert converted.config.clip_sample and Schedule.of(converted, "ddim", 5).clip is None
 
 
 @pytest.mark.parametrize("name", FLOW)

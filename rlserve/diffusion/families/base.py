@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -26,6 +26,8 @@ class Family(ABC):
     mixes_adapters: ClassVar[bool] = True
     # Only for a pipeline class that diffusers doesn't export.
     pipeline_class: ClassVar[Any] = None
+    # What the pipeline passes to `scheduler.step` beside the generator, if that scheduler takes it.
+    step_options: ClassVar[Mapping[str, Any]] = {}
 
     def __init__(self, pipeline: Any) -> None:
         self.pipeline = pipeline

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rlserve.diffusion.families.base import Conditioning
 from rlserve.diffusion.settings import Settings
+from rlserve.errors import InvalidRequestError, SampleError
 
 
 def call_defaults(pipeline: Any, *names: str) -> dict[str, Any]:
@@ -57,6 +58,23 @@ def flow_scheduler(scheduler: Any, settings: Settings) -> Any:
     if settings.steps == 1 and scheduler.config.get("shift_terminal"):
         changes["shift_terminal"] = None  # stretching a single sigma divides zero by zero
     return type(scheduler).from_config(scheduler.config, **changes) if changes else copy.deepcopy(scheduler)
+
+
+def from_first_step(scheduler: Any) -> Any:
+    """As some pipelines do. Left to itself, a scheduler whose first two timesteps are equal starts at the second."""
+    if hasattr(scheduler, "set_begin_index"):
+        scheduler.set_begin_index(0)
+    return scheduler
+
+
+def unscaled(scheduler: Any, settings: Settings) -> Any:
+    """For a pipeline that never scales its latents, and so makes noise with a scheduler that relies on that."""
+    if settings.sampler is None and getattr(scheduler, "init_noise_sigma", 1) != 1:
+        raise InvalidRequestError(
+            f"{settings.family} doesn't scale latents as {type(scheduler).__name__} needs, so it makes no proper "
+            "image with it; save the model with the scheduler that it was trained with"
+        )
+    return scheduler
 
 
 def resolution_shift(scheduler: Any, tokens: int, max_shift: float = 1.15) -> float:
@@ -120,6 +138,16 @@ def vae_decode(vae: Any, latents: Tensor) -> Tensor:
     return vae.decode(latents, return_dict=False)[0]
 
 
+def finite(pixels: Tensor) -> Tensor:
+    """As an integer NaN would be black, which a reward may even favour."""
+    if not torch.stack(pixels.aminmax()).isfinite().all():
+        raise SampleError(
+            f"decoding in {pixels.dtype} gave NaN or infinite pixels; if the VAE overflows in float16, serve the "
+            "model with dtype bfloat16 or float32"
+        )
+    return pixels
+
+
 def to_uint8(pixels: Tensor) -> Tensor:
-    """From -1 to 1, rounding where the pipelines round."""
-    return ((pixels * 0.5 + 0.5).clamp(0, 1).float() * 255).round().to(torch.uint8)
+    """From -1 to 1, rounding where the pipelines round. Raises SampleError for NaN or infinity."""
+    return ((finite(pixels) * 0.5 + 0.5).clamp(0, 1).float() * 255).round().to(torch.uint8)

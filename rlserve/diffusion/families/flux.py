@@ -56,7 +56,7 @@ class Flux(Family):
             scheduler.set_timesteps(settings.steps, mu=mu)
         else:
             scheduler.set_timesteps(sigmas=np.linspace(1.0, 1 / settings.steps, settings.steps), mu=mu)
-        return scheduler
+        return common.from_first_step(scheduler)
 
     @staticmethod
     def predict(

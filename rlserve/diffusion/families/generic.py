@@ -14,7 +14,35 @@ from rlserve.diffusion.settings import Profile, Prompt, Settings
 from rlserve.errors import InvalidRequestError, SampleError
 
 NEEDED = {"prompt", "height", "width", "num_inference_steps", "generator", "output_type"}
-OTHER_TASKS = {"num_frames", "video_length", "strength", "mask_image", "control_image", "controlnet_conditioning_scale"}
+# Arguments that only a pipeline for video, or one that starts from an image, has.
+OTHER_TASKS = {
+    "num_frames",
+    "frames",
+    "video_length",
+    "control_video",
+    "strength",
+    "mask_image",
+    "control_image",
+    "controlnet_conditioning_scale",
+    "gligen_phrases",
+}
+# `image=None` doesn't tell whether a pipeline can do without one: Qwen-Image-Edit can't. These can.
+IMAGE_IS_OPTIONAL = {
+    "BriaFibo2Pipeline",
+    "BriaFiboEditPipeline",
+    "DreamLiteMobilePipeline",
+    "DreamLitePipeline",
+    "Flux2KleinKVPipeline",
+    "Flux2KleinPipeline",
+    "Flux2Pipeline",
+    "FluxKontextPipeline",
+    "GlmImagePipeline",
+    "JoyImageEditPipeline",
+    "JoyImageEditPlusPipeline",
+    "QwenImage21Pipeline",
+    "ZImageOmniPipeline",
+}
+OTHER_OUTPUTS = {"StableDiffusionLDM3DPipeline"}  # they return no `images`
 OPTIONAL = ("guidance_scale", "true_cfg_scale", "max_sequence_length")
 
 
@@ -25,8 +53,14 @@ class WholePipeline:
     @staticmethod
     def suits(pipeline_class: Any) -> bool:
         """Whether a prompt is all that it needs to make an image."""
-        parameters = set(inspect.signature(pipeline_class.__call__).parameters)
-        return parameters >= NEEDED and not parameters & OTHER_TASKS
+        _, *parameters = inspect.signature(pipeline_class.__call__).parameters.values()
+        names = {each.name for each in parameters}
+        required = {
+            each.name for each in parameters if each.default is each.empty and each.kind == each.POSITIONAL_OR_KEYWORD
+        }
+        if names & {"image", "images"} and pipeline_class.__name__ not in IMAGE_IS_OPTIONAL:
+            return False
+        return required <= NEEDED <= names and not names & OTHER_TASKS and pipeline_class.__name__ not in OTHER_OUTPUTS
 
     @property
     def denoiser(self) -> Any:
@@ -39,6 +73,8 @@ class WholePipeline:
         # A pipeline whose signature has no size works it out in its body, nearly always in this way.
         sample_size = getattr(pipe, "default_sample_size", None) or self.denoiser.config.get("sample_size")
         size = common.sides(sample_size, factor) if sample_size else common.sides(1024)
+        if hasattr(pipe, "get_default_resolution"):  # PRX, whose sample size is in pixels
+            size = common.sides(pipe.get_default_resolution())
         return Profile(
             family=type(pipe).__name__,
             schedule=None,
@@ -55,6 +91,8 @@ class WholePipeline:
         if not isinstance(prompt, str) or not isinstance(negative, str | None):
             raise InvalidRequestError(f"{name} takes prompts as text: token ids need a family.", "prompts")
         options = {key: getattr(settings, key) for key in OPTIONAL} | {"negative_prompt": negative}
+        if "max_area" in inspect.signature(self.pipeline.__call__).parameters:
+            options["max_area"] = settings.height * settings.width  # Kontext scales any size to this area
         try:
             output = self.pipeline(
                 prompt=prompt,

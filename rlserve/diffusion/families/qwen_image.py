@@ -62,7 +62,7 @@ class QwenImage(Family):
         rows, columns = common.patch_grid(settings)
         sigmas = np.linspace(1.0, 1 / settings.steps, settings.steps)
         scheduler.set_timesteps(sigmas=sigmas, mu=common.resolution_shift(scheduler, rows * columns))
-        return scheduler
+        return common.from_first_step(scheduler)
 
     @staticmethod
     def predict(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from rlserve.diffusion.settings import Profile, Prompt, Settings
 
 
 class SD(Family):
+    step_options = MappingProxyType({"eta": 0.0})  # the pipeline's default, where TCD's own is 0.3
+
     def profile(self) -> Profile:
         pipe, config = self.pipeline, self.denoiser.config
         return Profile(

@@ -50,7 +50,7 @@ class SD3(Family):
             scheduler.set_timesteps(settings.steps, mu=common.resolution_shift(scheduler, rows * columns, 1.16))
         else:
             scheduler.set_timesteps(settings.steps)
-        return scheduler
+        return common.unscaled(scheduler, settings)
 
     @staticmethod
     def predict(

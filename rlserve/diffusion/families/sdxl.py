@@ -36,6 +36,9 @@ class SDXL(SD):
             conditioning |= as_negative({key: torch.zeros_like(value) for key, value in encode(prompt).items()})
         return conditioning
 
+    def scheduler(self, settings: Settings) -> Any:
+        return common.from_first_step(super().scheduler(settings))
+
     @staticmethod
     def predict(
         model: Any, latents: Tensor, timesteps: Tensor, conditioning: Sequence[Conditioning], settings: Settings
@@ -62,5 +65,5 @@ class SDXL(SD):
             latents = latents * std / config.scaling_factor + mean
         pixels = vae.decode(latents, return_dict=False)[0]
         if settings.sampler is None and self.pipeline.watermark is not None:
-            pixels = self.pipeline.watermark.apply_watermark(pixels)
+            pixels = self.pipeline.watermark.apply_watermark(common.finite(pixels))  # it would hide NaN
         return common.to_uint8(pixels)

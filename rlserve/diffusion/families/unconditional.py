@@ -42,7 +42,7 @@ class Unconditional(Family):
     def scheduler(self, settings: Settings) -> Any:
         scheduler = copy.deepcopy(self.pipeline.scheduler)
         scheduler.set_timesteps(settings.steps)
-        return scheduler
+        return common.unscaled(scheduler, settings)
 
     @staticmethod
     def predict(

@@ -61,7 +61,7 @@ class ZImage(Family):
         rows, columns = common.patch_grid(settings)
         sigmas = torch.linspace(1.0, 1 / settings.steps, settings.steps).tolist()
         scheduler.set_timesteps(sigmas=sigmas, mu=common.resolution_shift(scheduler, rows * columns))
-        return scheduler
+        return common.from_first_step(scheduler)
 
     @staticmethod
     def predict(
