@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, NamedTuple
 
 from rlserve.errors import AdapterError
@@ -9,18 +10,31 @@ from rlserve.lora.adapter import DTYPES, listing
 from rlserve.lora.keys import Key, parse_key
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
+    from collections.abc import Callable, Collection, Iterable, Mapping
 
+    import torch
+
+DEFAULT_NAME = "default"  # PEFT's name for an adapter that was given none
+# ComfyUI's extraction writes a tensor for every parameter, all zeros where the two models agree.
+_DIFFERENCES = (".diff", ".diff_b")
+_NO_LAYER = re.compile(
+    r"(?:text_encoders\.|lora_te).*(?:_embedding|relative_attention_bias|shared|embed_tokens|text_projection)(?=\.)"
+)
 _FOREIGN_TENSORS = {
     "dora_scale": "dora_scale is not supported: only DoRA in PEFT's format is",
     "hada_": "LoHa is not supported",
-    "lokr_": "LoKr is not supported",
+    "_norm.scale": "a FLUX Control LoRA replaces the base model's norms, which is not supported",
     "lora_mid": "lora_mid (a Tucker decomposition) is not supported",
     "lora_embedding_": "adapters on embedding layers are not supported",
     "modules_to_save": "modules_to_save is not supported",
     ".base_layer.": "base weights are no part of an adapter: pass the model, or get_peft_model_state_dict(model)",
-    ".diff": "full-weight differences (diff, diff_b) are not supported",
+    ".diff": "full-weight differences (diff, diff_b) are not supported unless they are all zeros",
 }
+_SHARDS = (
+    ". They look like one rank's shards. Under FSDP, publish the model itself on every rank. Under DeepSpeed ZeRO-3, "
+    "have every rank enter `with deepspeed.zero.GatheredParameters([p for n, p in model.named_parameters() "
+    "if 'lora_' in n]):`, and publish the model inside it"
+)
 
 
 class Entry(NamedTuple):
@@ -44,13 +58,33 @@ class Branch(NamedTuple):
         return (self.a, self.b) if self.magnitude is None else (self.a, self.b, self.magnitude)
 
 
-def find_branches(entries: Iterable[Entry], alphas: Mapping[str, float], adapter_name: str | None) -> list[Branch]:
-    """Every tensor ends up in a whole branch, or the source is refused. `alphas` holds the values of `.alpha` keys."""
+def without_effect(keys: Collection[str], load: Callable[[str], torch.Tensor]) -> tuple[str, ...]:
+    """The keys of tensors that we couldn't apply, and that change nothing because they are all zeros."""
+
+    def is_zero(key: str) -> bool:
+        return bool((load(key) == 0).all())
+
+    differences = [key for key in keys if key.endswith(_DIFFERENCES) and is_zero(key)]
+    layers = {key: match[0] for key in keys if not key.endswith(_DIFFERENCES) and (match := _NO_LAYER.match(key))}
+    empty = {layer for key, layer in layers.items() if key.endswith(".weight") and parse_key(key) and is_zero(key)}
+    return (*differences, *(key for key, layer in layers.items() if layer in empty))
+
+
+def find_branches(
+    entries: Iterable[Entry], alphas: Mapping[str, float], adapter_name: str | None, other_names: Collection[str]
+) -> list[Branch]:
+    """Every tensor ends up in a whole branch, or the source is refused. `alphas` holds the values of `.alpha` keys.
+
+    `other_names` are the adapters that the source names outside its keys: in its config, or by its folders.
+    """
     layers: dict[str, dict[str, Entry]] = {}
-    for entry, key in _of_adapter(_parse(entries), adapter_name):
+    for entry, key in _of_adapter(_parse(entries), adapter_name, other_names):
         other = layers.setdefault(key.layer, {}).setdefault(key.role, entry)
         if other is not entry:
             raise AdapterError(f"{other.key} and {entry.key} are two spellings of one tensor")
+    if all("alpha" in found for found in layers.values()):
+        # No branch lacks its alpha, so one without a branch isn't misspelt: its layer was pruned.
+        layers = {name: found for name, found in layers.items() if len(found) > 1} or layers
     incomplete = [
         f"{listing(entry.key for entry in found.values())} has no lora_{role.upper()}"
         for found in layers.values()
@@ -84,8 +118,13 @@ def _parse(entries: Iterable[Entry]) -> list[tuple[Entry, Key]]:
     return known
 
 
-def _of_adapter(parsed: list[tuple[Entry, Key]], wanted: str | None) -> list[tuple[Entry, Key]]:
+def _of_adapter(
+    parsed: list[tuple[Entry, Key]], wanted: str | None, other_names: Collection[str]
+) -> list[tuple[Entry, Key]]:
     names = sorted({key.adapter for _, key in parsed if key.adapter})
+    if not names and wanted not in (None, DEFAULT_NAME, *other_names):
+        there = listing([DEFAULT_NAME, *other_names]) if other_names else "one without a name: leave adapter_name out"
+        raise AdapterError(f"there is no adapter {wanted!r}, only {there}", "adapter_name")
     if not names or (wanted is None and len(names) == 1):
         return parsed
     if wanted not in names:
@@ -102,7 +141,7 @@ def _check_tensors(branch: Branch) -> None:
     if len(a) < 2 or 0 in a + b or b[1:] != (a[0], *ones):
         raise AdapterError(
             f"{branch.name}: lora_A {list(a)} and lora_B {list(b)} are not [rank, in] and [out, rank]"
-            + (". Are they a rank's shards? Publish the model instead" if len(a) == 1 else "")
+            + (_SHARDS if 1 in (len(a), len(b)) else "")
         )
     expected = (1, b[0], *ones) if ones else (b[0],)
     if branch.magnitude is not None and branch.magnitude.shape != expected:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,13 +12,17 @@ import torch
 
 from rlserve.errors import AdapterError, TooLargeError
 from rlserve.lora.adapter import Adapter, listing
+from rlserve.lora.branches import DEFAULT_NAME, without_effect
 from rlserve.lora.live import find_adapter
-from rlserve.lora.options import MAX_CONFIG_BYTES, read_config
+from rlserve.lora.locations import Location, adapter_files, locate
+from rlserve.lora.lokr import as_lora, is_lokr
+from rlserve.lora.options import MAX_CONFIG_BYTES, adapters_in, read_config
 from rlserve.lora.packing import host_buffer, pack
-from rlserve.lora.peft_folder import CONFIG_NAME, WEIGHTS_NAME, peft_files, write_peft
+from rlserve.lora.peft_folder import CONFIG_NAME, peft_files, write_peft
 from rlserve.lora.plan import Contents, Plan, plan_adapter
 from rlserve.lora.sharded import gather
-from rlserve.lora.table import DENOISERS, TEXT_ENCODERS
+from rlserve.lora.stated_alpha import config_in_metadata
+from rlserve.lora.table import DENOISERS, TEXT_ENCODERS, adaptable_layers
 from rlserve.lora.tensor_file import TensorFile
 
 if TYPE_CHECKING:
@@ -28,8 +31,6 @@ if TYPE_CHECKING:
 __all__ = ["MAX_BYTES", "adapter_files", "peft_files", "read_adapter", "read_path", "read_upload", "write_peft"]
 
 MAX_BYTES = 8 << 30
-_DIFFUSERS_NAME = "pytorch_lora_weights.safetensors"
-_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if type(dtype) is torch.dtype
 }
@@ -48,6 +49,7 @@ def read_adapter(
     """An adapter from a path, a model or pipeline, or a state dict with its `config`. The tensors are copied.
 
     With a `table`, every layer must bind, and unless `partial` the tensors must cover the config's target_modules.
+    `adapter_name` chooses among PEFT's adapters, in a model, a folder, the keys or the config, and must be there.
     Every rank of a sharded model must call this; `timeout` bounds the wait for the others. The digest and
     `check_finite` are left to the caller, who can do them off the trainer's thread.
     """
@@ -56,15 +58,15 @@ def read_adapter(
     if isinstance(source, str | os.PathLike):
         adapter, uncovered = read_path(source, config, table, adapter_name, max_bytes)
     elif isinstance(source, Mapping):
-        contents = Contents("state dict", (), read_config(config, adapter_name), adapter_name=adapter_name)
+        contents = _contents("state dict", config, adapter_name)
         adapter, uncovered = _read_tensors(gather(source, timeout), contents, table, max_bytes)
     elif isinstance(source, Adapter):
+        if adapter_name not in (None, DEFAULT_NAME):
+            raise AdapterError(f"an Adapter is one adapter, and has no {adapter_name!r} to choose", "adapter_name")
         _check_size(source.nbytes, max_bytes)
         adapter, uncovered = source, ()
     elif isinstance(source, torch.nn.Module) or any(hasattr(source, name) for name in DENOISERS + TEXT_ENCODERS):
-        live = find_adapter(source, adapter_name)
-        contents = Contents("model", (), live.config, scales=live.scales)
-        adapter, uncovered = _read_tensors(gather(live.tensors, timeout), contents, table, max_bytes)
+        adapter, uncovered = _read_model(source, adapter_name, table, max_bytes, timeout)
     else:
         raise AdapterError(f"an adapter is a path, a model, a pipeline or a state dict, not {type(source).__name__}")
     return _checked(adapter, uncovered, table, partial)
@@ -81,7 +83,7 @@ def read_upload(
     """An adapter from the contents of a safetensors file (bytes, or a seekable file) and of its config."""
     file = io.BytesIO(weights) if isinstance(weights, bytes | bytearray | memoryview) else weights
     tensors = TensorFile(file, "the weights file", max_bytes)
-    return _checked(*_read_file(tensors, "upload", config, table, None, max_bytes), table, partial)
+    return _checked(*_read_file(tensors, None, config, table, None, max_bytes), table, partial)
 
 
 def read_path(
@@ -92,15 +94,18 @@ def read_path(
     max_bytes: int = MAX_BYTES,
 ) -> tuple[Adapter, tuple[str, ...]]:
     """A file's adapter whether or not it binds, and the layers that its config targets in vain."""
-    weights, beside = adapter_files(path)
+    location = locate(path, adapter_name)
+    weights = location.weights
     try:
         with weights.open("rb") as file:
             before = os.fstat(file.fileno())
-            if config is None and beside is not None:
-                with beside.open("rb") as config_file:
-                    config = config_file.read(MAX_CONFIG_BYTES + 1)
             tensors = TensorFile(file, str(weights), max_bytes)
-            found = _read_file(tensors, "file", config, table, adapter_name, max_bytes)
+            # diffusers' own metadata is complete, which a trainer's lora_config.json is not.
+            complete = "lora_adapter_metadata" in tensors.metadata
+            if config is None and location.config and (location.config.name == CONFIG_NAME or not complete):
+                with location.config.open("rb") as config_file:
+                    config = config_file.read(MAX_CONFIG_BYTES + 1)
+            found = _read_file(tensors, location, config, table, adapter_name, max_bytes)
             after = os.fstat(file.fileno())
     except OSError as error:
         raise AdapterError(f"can't read {error.filename or weights}: {error.strerror}") from None
@@ -109,82 +114,89 @@ def read_path(
     return found
 
 
-def adapter_files(path: str | os.PathLike[str]) -> tuple[Path, Path | None]:
-    """The weights file, and the config file if it has one: all that reading `path` opens."""
-    if not os.fspath(path):
-        raise AdapterError("the adapter's path is empty")
-    try:
-        given = Path(os.path.expanduser(path))
-        folder = given if given.is_dir() else given.parent
-        if folder != given and not given.is_file():
-            raise AdapterError(f"there is no adapter file or folder at {given}; adapters are never downloaded")
-        if folder != given and given.suffix.lower() in _PICKLES:
-            raise AdapterError(f"{given} is a pickle, which is never loaded: save it as safetensors")
-        config = folder / CONFIG_NAME
-        weights = _weights_in(folder) if given in (folder, config) else given
-        owned = config.is_file() and (weights.name == WEIGHTS_NAME or _files(folder, ".safetensors") == [weights])
-    except AdapterError:
-        raise
-    except (OSError, ValueError) as error:
-        raise AdapterError(f"can't read {os.fspath(path)!r:.300}: {getattr(error, 'strerror', error)}") from None
-    return weights, config if owned else None
+def _contents(origin: str, config: Any, adapter_name: str | None, location: Location | None = None) -> Contents:
+    names = adapters_in(config) if adapter_name is not None else ()
+    if location is not None:
+        names += location.names
+        if location.weights.absolute().parent.name == adapter_name:
+            names += (adapter_name,)
+    return Contents(origin, (), read_config(config, adapter_name), adapter_name=adapter_name, other_names=names)
 
 
-def _files(folder: Path, *suffixes: str) -> list[Path]:
-    found = (file for file in folder.iterdir() if file.suffix.lower() in suffixes and not file.name.startswith("."))
-    return sorted(file for file in found if file.is_file())
-
-
-def _weights_in(folder: Path) -> Path:
-    for name in (WEIGHTS_NAME, _DIFFUSERS_NAME):
-        if (folder / name).is_file():
-            return folder / name
-    found = _files(folder, ".safetensors")
-    if len(found) == 1:
-        return found[0]
-    if found:
-        raise AdapterError(f"{folder} holds {listing(file.name for file in found)}: give the path of one")
-    if pickles := _files(folder, *_PICKLES):
-        raise AdapterError(f"{pickles[0]} is a pickle, which is never loaded: save it as safetensors")
-    raise AdapterError(f"{folder} holds no {WEIGHTS_NAME}, nor any other safetensors file")
+def _read_model(
+    model: Any, adapter_name: str | None, table: LayerTable | None, max_bytes: int, timeout: float
+) -> tuple[Adapter, tuple[str, ...]]:
+    live = find_adapter(model, adapter_name)
+    tensors = gather(live.tensors, timeout)
+    for base in live.bases:  # after the collective, which a rank that refuses would leave the others waiting in
+        base.check()
+    adapter, uncovered = _read_tensors(
+        tensors, Contents("model", (), live.config, scales=live.scales), table, max_bytes
+    )
+    if uncovered:
+        # load_lora_weights adapts only a file's layers, though the target_modules that it derives may select more.
+        present = adaptable_layers(model)
+        uncovered = tuple(name for name in uncovered if name not in present)
+    return adapter, uncovered
 
 
 def _read_file(
-    file: TensorFile, origin: str, config: Any, table: LayerTable | None, adapter_name: str | None, max_bytes: int
+    file: TensorFile,
+    location: Location | None,
+    config: Any,
+    table: LayerTable | None,
+    adapter_name: str | None,
+    max_bytes: int,
 ) -> tuple[Adapter, tuple[str, ...]]:
+    """Without a location, the file is an upload."""
+    notes: tuple[str, ...] = ()
     if config is None:
-        config = file.metadata.get("lora_adapter_metadata")
-    entries = tuple((key, stored.dtype, stored.shape) for key, stored in file.tensors.items())
+        config, notes = config_in_metadata(file.metadata, file.tensors)
     alphas = tuple((key, file.number(key)) for key in file.tensors if key.endswith(".alpha"))
-    plan = plan_adapter(Contents(origin, entries, read_config(config, adapter_name), alphas, (), adapter_name), table)
+    if config is None and not alphas and location and location.doubtful_config:
+        raise AdapterError(
+            f"{location.weights} holds no alpha, and {location.doubtful_config.name} may be its config or another "
+            "file's: move the two into a folder of their own, or pass config",
+            "config",
+        )
+    contents = _contents("file" if location else "upload", config, adapter_name, location)._replace(notes=notes)
+    if is_lokr(file.tensors):
+        return _read_tensors({key: file.tensor(key) for key in file.tensors}, contents, table, max_bytes)
+    entries = tuple((key, stored.dtype, stored.shape) for key, stored in file.tensors.items())
+    zeros = without_effect(file.tensors, file.tensor)
+    plan = plan_adapter(contents._replace(entries=entries, alphas=alphas, zeros=zeros), table)
     _check_size(plan.nbytes, max_bytes)
     # A trainer uploads one size at every step; a file is read once, and its memory shouldn't be kept.
-    buffer = host_buffer(plan.nbytes) if origin == "upload" else torch.from_numpy(np.empty(plan.nbytes, np.uint8))
+    buffer = torch.from_numpy(np.empty(plan.nbytes, np.uint8)) if location else host_buffer(plan.nbytes)
     file.read(plan, buffer)
     return _planned(buffer, plan)
 
 
 def _read_tensors(
-    tensors: Mapping[str, Any], contents: Contents, table: LayerTable | None, max_bytes: int
+    source: Mapping[str, Any], contents: Contents, table: LayerTable | None, max_bytes: int
 ) -> tuple[Adapter, tuple[str, ...]]:
-    entries: list[tuple[str, str, tuple[int, ...]]] = []
-    alphas = []
-    for key, tensor in tensors.items():
+    tensors, alphas = {}, {}
+    for key, value in source.items():
         if not isinstance(key, str):
             raise AdapterError(f"a state dict's keys are strings, not {key!r:.100}")
         if key.endswith(".alpha"):
             try:
-                alphas.append((key, float(tensor)))
+                alphas[key] = float(value)
             except (TypeError, ValueError, RuntimeError):
                 raise AdapterError(f"{key} must be one number") from None
-            entries.append((key, "float64", ()))
-        elif not isinstance(tensor, torch.Tensor):
-            raise AdapterError(f"{key} is a {type(tensor).__name__}, not a tensor")
-        elif tensor.is_meta or tensor.layout != torch.strided:
-            raise AdapterError(f"{key} is {'on the meta device' if tensor.is_meta else 'sparse'}: it can't be copied")
+        elif not isinstance(value, torch.Tensor):
+            raise AdapterError(f"{key} is a {type(value).__name__}, not a tensor")
+        elif value.is_meta or value.layout != torch.strided:
+            raise AdapterError(f"{key} is {'on the meta device' if value.is_meta else 'sparse'}: it can't be copied")
         else:
-            entries.append((key, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)))
-    plan = plan_adapter(contents._replace(entries=tuple(entries), alphas=tuple(alphas)), table)
+            tensors[key] = value
+    if lokr := is_lokr(tensors):
+        tensors, alphas = as_lora(tensors, alphas, max_bytes)
+    entries = [(key, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)) for key, tensor in tensors.items()]
+    entries += [(key, "float64", ()) for key in alphas]
+    zeros = () if contents.origin == "model" else without_effect(tensors, tensors.__getitem__)
+    contents = contents._replace(entries=tuple(entries), alphas=tuple(alphas.items()), zeros=zeros, lokr=lokr)
+    plan = plan_adapter(contents, table)
     _check_size(plan.nbytes, max_bytes)
     return _planned(pack(tensors, plan), plan)
 

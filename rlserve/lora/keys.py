@@ -6,7 +6,8 @@ import re
 from typing import NamedTuple
 
 # What torch.compile, FSDP and activation checkpointing put anywhere into a path.
-_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)(?:\.|$)")
+WRAPPER = re.compile("_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module")
+_WRAPPERS = re.compile(rf"(?<![^.])(?:{WRAPPER.pattern})(?:\.|$)")
 # What DDP, PEFT, diffusers and ComfyUI put before it.
 _PREFIXES = re.compile(r"^(?:(?:module|base_model\.model|transformer|unet|(?:model\.)?diffusion_model)\.)+")
 # transformers 5 dropped `text_model` from CLIPTextModel, but not from every class built on it.
@@ -24,6 +25,8 @@ _KEY = re.compile(
 )
 # diffusers before PEFT kept the branches on the attention processor.
 _PROCESSOR = re.compile(r"\.processor\.(to_[qkv]|to_out)$")
+# Some Z-Image files spell a layer `to.q` in the keys of its weights, and `to_q` in that of its alpha.
+_DOTTED = re.compile(r"\.to\.([qkv])$")
 
 
 class Key(NamedTuple):
@@ -52,4 +55,4 @@ def parse_key(key: str) -> Key | None:
         return None
     role = "a" if match["xlabs_a"] else next((role for role in ("a", "magnitude", "alpha") if match[role]), "b")
     layer = _PROCESSOR.sub(lambda old: ".to_out.0" if old[1] == "to_out" else f".{old[1]}", match["layer"])
-    return Key(canonical_name(layer), role, match["adapter"] or match["owner"])
+    return Key(canonical_name(_DOTTED.sub(r".to_\1", layer)), role, match["adapter"] or match["owner"])

@@ -9,10 +9,12 @@ from torch import nn
 
 from rlserve.errors import AdapterError
 from rlserve.lora.adapter import listing
+from rlserve.lora.base_weights import BaseWeights
 from rlserve.lora.keys import canonical_name, component
+from rlserve.lora.lokr import PARTS
 from rlserve.lora.options import read_options
 from rlserve.lora.sharded import Shard, flat_shards
-from rlserve.lora.table import DENOISERS, adaptable_roots
+from rlserve.lora.table import DENOISERS, TEXT_ENCODERS, adaptable_roots
 
 if TYPE_CHECKING:
     from rlserve.lora.options import Config
@@ -22,13 +24,14 @@ class LiveAdapter(NamedTuple):
     tensors: dict[str, torch.Tensor | Shard]
     scales: tuple[tuple[str, float], ...]
     config: Config
+    bases: list[BaseWeights]
 
 
 def find_adapter(model: Any, adapter_name: str | None) -> LiveAdapter:
     """The named adapter, or else the active one, with the scales that the model's own forward pass uses."""
     walk = _Walk()
     for prefix, root in ({"": model} if isinstance(model, nn.Module) else adaptable_roots(model)).items():
-        walk.visit(root, prefix)
+        walk.visit(root, prefix, walk.new_base(root))
     name = _choose(walk, adapter_name, type(model).__name__)
     config = tuple((prefix, read_options(configs[name])) for prefix, configs in walk.configs.items() if name in configs)
     tensors: dict[str, torch.Tensor | Shard] = {}
@@ -38,14 +41,17 @@ def find_adapter(model: Any, adapter_name: str | None) -> LiveAdapter:
         if name not in scaling:
             continue
         children: Any = layer._modules
+        scales.append((path, float(scaling[name])))
+        if "lokr_w1" in children and not walk.is_flattened:
+            tensors.update({path + part: children[part][name] for part in PARTS if name in children.get(part, ())})
+            continue
         if "lora_A" not in children or name not in children["lora_A"]._modules:
             raise AdapterError(f"{canonical_name(path)}: only linear and convolution layers can carry an adapter")
-        scales.append((path, float(scaling[name])))
         tensors[path + "lora_A.weight"] = walk.weight(children["lora_A"]._modules[name])
         tensors[path + "lora_B.weight"] = walk.weight(children["lora_B"]._modules[name])
         if name in (magnitudes := children.get("lora_magnitude_vector", ())):
             tensors[path + "lora_magnitude_vector"] = walk.weight(magnitudes[name])
-    return LiveAdapter(tensors, tuple(scales), config)
+    return LiveAdapter(tensors, tuple(scales), config, walk.bases)
 
 
 def _choose(walk: _Walk, wanted: str | None, model: str) -> str:
@@ -74,25 +80,51 @@ class _Walk:
     def __init__(self) -> None:
         self.layers: list[tuple[str, nn.Module]] = []
         self.configs: dict[str, dict[str, Any]] = {}
+        self.bases: list[BaseWeights] = []
         self._shards: dict[int, Shard] = {}
         self._seen: set[int] = set()
         self._distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
 
-    def visit(self, module: nn.Module, path: str) -> None:
+    @property
+    def is_flattened(self) -> bool:
+        """Whether FSDP keeps the parameters in flat ones."""
+        return bool(self._shards)
+
+    def new_base(self, root: nn.Module) -> BaseWeights:
+        self.bases.append(BaseWeights(root))
+        return self.bases[-1]
+
+    def visit(self, module: nn.Module, path: str, base: BaseWeights | None) -> None:
+        """`base` collects the parameters. It is None for modules that the service doesn't run."""
         self._seen.add(id(module))
         children = module._modules
         if self._distributed:
             self._notice_sharding(module)
         if "base_layer" in children:
             self.layers.append((path, module))
+            if base is not None and not vars(module).get("merged_adapters"):
+                base.add(children["base_layer"], path)  # type: ignore[arg-type]
             return
         if configs := vars(module).get("peft_config"):
             self.configs.setdefault(component(canonical_name(path) + "."), configs)
+        if norms := vars(module).get("_transformer_norm_layers"):
+            raise AdapterError(f"load_lora_weights replaced base weights, which no adapter carries: {listing(norms)}")
+        # A trainer's own module may hold the denoiser beside a VAE, a critic or a reward model.
+        is_holder = not children.keys().isdisjoint(DENOISERS) and not canonical_name(path)
+        if base is not None and module._parameters and not is_holder:
+            base.add(module, path)
         # A denoiser that is reachable under two names goes by its usual one.
         for name in children if path else sorted(children, key=lambda name: name not in DENOISERS):
             child = children[name]
-            if child is not None and child._modules and id(child) not in self._seen:
-                self.visit(child, f"{path}{name}.")
+            if child is None or name == "modules_to_save" or id(child) in self._seen:
+                continue
+            own = base
+            if is_holder:
+                own = self.new_base(child) if name in DENOISERS + TEXT_ENCODERS else None
+            if child._modules:
+                self.visit(child, f"{path}{name}.", own)
+            elif own is not None and child._parameters:
+                own.add(child, f"{path}{name}.")
 
     def weight(self, holder: nn.Module) -> torch.Tensor | Shard:
         """The weight of a factor, which FSDP may have wrapped by itself."""

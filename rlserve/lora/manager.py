@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import xxhash
 
-from rlserve.errors import BusyError
+from rlserve.errors import AdapterError, BusyError
+from rlserve.lora.locations import adapter_files
 from rlserve.lora.request import LoRARequest, adapter_of
 from rlserve.lora.runtime import LoRARuntime
 
@@ -122,7 +123,7 @@ class DiffusionLoRAManager(LoRARuntime):
             carried = getattr(request, "adapter", None)
             in_memory = carried is not None or getattr(request, "lora_tensors", None) is not None
             # A path with nothing behind it only names the id: verl sends such requests once it has sent the tensors.
-            unchanged = files is None or files == entry.files
+            unchanged = files is None or (files == entry.files and getattr(request, "peft_config", None) is None)
             if (carried is not None and carried.digest == entry.digest) or (unchanged and not in_memory):
                 return held[entry.digest], entry
         adapter = adapter_of(request, self.table)
@@ -185,6 +186,8 @@ def _file_state(request: Any) -> object:
     path = Path(given).expanduser() if given else None
     if path is None or not path.exists():
         return None
-    files = sorted(path.iterdir()) if path.is_dir() else [path, path.with_name("adapter_config.json")]
-    stats = [(str(file), file.stat()) for file in files if file.is_file()]
+    try:
+        stats = [(str(file), file.stat()) for file in adapter_files(path) if file is not None]
+    except AdapterError:  # reading it will say why
+        return []
     return [(name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]

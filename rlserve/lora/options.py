@@ -40,8 +40,12 @@ _WITHOUT_EFFECT = {
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("lora_dropout", "fan_in_fan_out", "megatron_config", "megatron_core", "qalora_group_size", "runtime_config"),
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config", "velora_config"),
+    *("rank_dropout", "module_dropout", "rank_dropout_scale", "use_effective_conv2d", "init_weights"),  # LoKr's
+    *("decompose_both", "decompose_factor"),
     *("ensure_weight_tying", "modules_to_tie", "target_modules_to_tie"),
 }
+# What trainers call PEFT's options in configs of their own.
+_SYNONYMS = {"lora_rank": "r", "rank": "r", "network_dim": "r", "alpha": "lora_alpha", "network_alpha": "lora_alpha"}
 _COMPONENT_KEY = re.compile(r"(transformer|unet|text_encoder(?:_\d)?)\.(.+)")
 
 
@@ -59,26 +63,28 @@ class LoraOptions:
     excluded: str | frozenset[str] | None
     blocks: frozenset[int]
     block_lists: str | frozenset[str] | None
+    lokr: bool
     notes: tuple[str, ...]
 
-    def rank_of(self, name: str) -> int | None:
-        index = self._ranks.first(name)
+    def rank_of(self, name: str, path: str = "") -> int | None:
+        """`name` is canonical; `path`, here and below, is the layer as the source's keys spell it."""
+        index = self._ranks.first(name, path)
         return self.rank if index is None else self.rank_pattern[index][1]
 
-    def alpha_of(self, name: str) -> float | None:
-        index = self._alphas.first(name)
+    def alpha_of(self, name: str, path: str = "") -> float | None:
+        index = self._alphas.first(name, path)
         return self.alpha if index is None else self.alpha_pattern[index][1]
 
-    def selects(self, name: str, linear: bool) -> bool:
+    def selects(self, name: str, linear: bool, path: str = "") -> bool:
         """Whether PEFT puts a branch on this layer."""
-        if name in self._excluded:
+        if self._excluded.first(name, path) is not None:
+            return False
+        if isinstance(self.targets, str) and self.targets.lower() == "all-linear":
+            return linear
+        if self._targets.first(name, path) is None:
             return False
         if isinstance(self.targets, str):
-            if self.targets.lower() == "all-linear":
-                return linear
-            return name in self._targets
-        if name not in self._targets:
-            return False
+            return True
         return not self.blocks or name in (self.targets or ()) or self._block_of(name) in self.blocks
 
     def _block_of(self, name: str) -> int | None:
@@ -122,8 +128,10 @@ def read_config(config: Any, adapter_name: str | None = None) -> Config:
     if config is None:
         return ()
     fields = _fields(config)
-    if fields and all(_is_whole_config(value) for value in fields.values()):
-        name = adapter_name or (next(iter(fields)) if len(fields) == 1 else None)
+    if "lora_params" in fields:  # DanceGRPO's lora_config.json, whose other fields describe the run
+        fields = _by_component(_fields(fields["lora_params"]))
+    elif names := adapters_in(fields):
+        name = adapter_name or (names[0] if len(names) == 1 else None)
         if name not in fields:
             raise AdapterError(f"the config holds the adapters {listing(fields)}: choose one with adapter_name")
         fields = _fields(fields[name])
@@ -138,8 +146,31 @@ def read_config(config: Any, adapter_name: str | None = None) -> Config:
     return (*found, (None, read_options(shared))) if shared or not own else found
 
 
+def adapters_in(config: Any) -> tuple[str, ...]:
+    """The adapters' names, if this is a model's `peft_config`."""
+    fields = {} if config is None else _fields(config)
+    return tuple(fields) if all(map(_is_whole_config, fields.values())) else ()
+
+
+def _by_component(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """`{"transformer": {"lora_alpha": 4}}` in diffusers' spelling, `{"transformer.lora_alpha": 4}`."""
+    flat = {}
+    for key, value in fields.items():
+        if isinstance(value, Mapping) and _COMPONENT_KEY.fullmatch(f"{key}.r"):
+            flat.update({f"{key}.{option}": own for option, own in value.items()})
+        else:
+            flat[key] = value
+    return flat
+
+
 def read_options(config: Any) -> LoraOptions:
     fields = _fields(config)
+    for synonym, option in _SYNONYMS.items():
+        if (value := fields.pop(synonym, None)) is None:
+            continue
+        if fields.get(option) not in (None, value):
+            raise AdapterError(f"the config's {synonym} is {value!r:.50}, but its {option} is {fields[option]!r:.50}")
+        fields[option] = value
     _refuse_unsupported(fields)
     rank, alpha, dora = fields.get("r"), fields.get("lora_alpha"), fields.get("use_dora")
     blocks = fields.get("layers_to_transform")
@@ -156,6 +187,7 @@ def read_options(config: Any) -> LoraOptions:
         excluded=_names("exclude_modules", fields),
         blocks=frozenset(_whole("layers_to_transform", block, 0) for block in blocks),
         block_lists=_names("layers_pattern", fields),
+        lokr=_peft_type(fields) == "LOKR",
         notes=_notes(fields),
     )
 
@@ -180,11 +212,14 @@ def _is_whole_config(value: Any) -> bool:
     return "lora_alpha" in value if isinstance(value, Mapping) else hasattr(value, "peft_type")
 
 
-def _refuse_unsupported(fields: Mapping[str, Any]) -> None:
+def _peft_type(fields: Mapping[str, Any]) -> str:
     kind = fields.get("peft_type") or "LORA"
-    kind = str(getattr(kind, "value", kind)).removeprefix("PeftType.")
-    if kind.upper() != "LORA":
-        raise AdapterError(f"peft_type is {kind[:50]}, and only LORA is supported")
+    return str(getattr(kind, "value", kind)).removeprefix("PeftType.").upper()
+
+
+def _refuse_unsupported(fields: Mapping[str, Any]) -> None:
+    if (kind := _peft_type(fields)) not in ("LORA", "LOKR"):
+        raise AdapterError(f"peft_type is {kind[:50]}, and only LORA and LOKR are supported")
     for option, reason in _REFUSED.items():
         if fields.get(option):
             raise AdapterError(f"{option} is not supported: {reason}")
@@ -208,6 +243,8 @@ def _notes(fields: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def _number(option: str, value: Any) -> float:
+    if getattr(value, "shape", None) in ((), (1,)):  # load_lora_weights leaves a file's alphas as tensors
+        value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) < 1e30:  # type: ignore[operator]
         raise AdapterError(f"{option} must be a finite number, not {value!r:.50}")
     return float(value)

@@ -7,13 +7,16 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from rlserve.errors import AdapterError
-from rlserve.lora.keys import canonical_name, component
+from rlserve.lora.keys import WRAPPER, canonical_name, component
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
 
 # A regular expression that only spells a name. Configs hold hundreds, and a lookup is far cheaper than a match.
 _PLAIN = re.compile(r"(\^?)((?:[\w.-]|\\[.-])+)\$?")
+# In an expression: a wrapper's name with the dot after it, and a prefix at the start of an alternative.
+_WRAPPER_PART = re.compile(rf"(?:{WRAPPER.pattern})(?:\\\.\??|\[\.\]|\.(?![*+?{{])|(?=\.[*+]))")
+_PREFIX_PART = re.compile(r"(?<![^^|(:])(?:(?:module|base_model\\\.model|transformer|unet)\\\.(?![*+?{]))+")
 _MATCH_SECONDS = 1.0
 _TOTAL_SECONDS = 10.0
 
@@ -25,7 +28,8 @@ class Patterns:
         self._option = option
         self._whole: dict[str, int] = {}
         self._endings: dict[str, int] = {}
-        self._expressions: dict[int, Any] = {}
+        self._expressions: list[tuple[int, Any]] = []
+        self._spells_wrappers = False
         self._deadline = time.thread_time() + _TOTAL_SECONDS
 
     @classmethod
@@ -40,6 +44,8 @@ class Patterns:
                 patterns._add_name(match[2].replace("\\", ""), 0, whole=True)
         else:
             patterns._add_expression(modules, 0)
+            if (unwrapped := _PREFIX_PART.sub("", _WRAPPER_PART.sub("", modules))) != modules:
+                patterns._add_expression(unwrapped, 0)
         return patterns
 
     @classmethod
@@ -51,11 +57,15 @@ class Patterns:
                 patterns._add_name(match[2].replace("\\", ""), index, whole=bool(match[1]))
             else:
                 patterns._add_expression(rf"(.*\.)?({key})", index)
+                # FSDP and checkpointing leave their names out of saved keys, so `first` may get no path to match.
+                if (unwrapped := _WRAPPER_PART.sub("", key)) != key:
+                    patterns._add_expression(unwrapped if WRAPPER.match(key) else rf"(.*\.)?({unwrapped})", index)
         return patterns
 
-    def first(self, name: str) -> int | None:
-        """The position of the first pattern that matches a canonical name."""
-        return min((index for spelling in _spellings(name) for index in self._matches(spelling)), default=None)
+    def first(self, name: str, path: str = "") -> int | None:
+        """The position of the first pattern that matches a canonical name, or the wrapped `path` that it came from."""
+        spellings = (*_spellings(name), path) if path and self._spells_wrappers else _spellings(name)
+        return min((index for spelling in spellings for index in self._matches(spelling)), default=None)
 
     def __contains__(self, name: str) -> bool:
         return self.first(name) is not None
@@ -63,11 +73,17 @@ class Patterns:
     def _add_name(self, name: str, index: int, whole: bool) -> None:
         (self._whole if whole else self._endings).setdefault(name, index)
         self._whole.setdefault(canonical_name(name), index)
+        if WRAPPER.search(name):
+            self._spells_wrappers = True
+            starts_at_root = not name.startswith(canonical_name(name).partition(".")[0])
+            if not whole and not starts_at_root:
+                self._endings.setdefault(canonical_name(name), index)
 
     def _add_expression(self, expression: str, index: int) -> None:
         import regex  # unlike re, it can give up on an expression that backtracks for ever
 
         self._check_time()
+        self._spells_wrappers |= bool(WRAPPER.search(expression) or _PREFIX_PART.search(expression))
         # It also unrolls counted repeats when it compiles, so nested ones would take all memory.
         repeats = 1
         for count in re.findall(r"\{\s*(\d{1,9})[\d\s,]*\}", expression):
@@ -76,7 +92,7 @@ class Patterns:
             if repeats > 100_000:
                 raise ValueError("it repeats too often")
             re.compile(expression)
-            self._expressions[index] = regex.compile(expression)
+            self._expressions.append((index, regex.compile(expression)))
         except (re.error, regex.error, ValueError, OverflowError, RecursionError) as error:
             raise AdapterError(f"{self._option}: can't use the expression {expression[:200]!r}: {error}") from None
 
@@ -92,7 +108,7 @@ class Patterns:
             if ending in self._endings:
                 yield self._endings[ending]
             ending = ending.partition(".")[2]
-        for index, expression in self._expressions.items():
+        for index, expression in self._expressions:
             self._check_time()
             try:
                 if expression.fullmatch(name, timeout=_MATCH_SECONDS):

@@ -28,6 +28,10 @@ class Contents(NamedTuple):
     alphas: tuple[tuple[str, float], ...] = ()  # by key
     scales: tuple[tuple[str, float], ...] = ()  # by module path: a live model knows them outright
     adapter_name: str | None = None
+    other_names: tuple[str, ...] = ()  # of adapters that the config or the folders name
+    zeros: tuple[str, ...] = ()  # keys to leave out, since their tensors change nothing
+    lokr: bool = False  # whether the branches were rewritten from LoKr's factors
+    notes: tuple[str, ...] = ()
 
 
 class Plan(NamedTuple):
@@ -44,12 +48,18 @@ class Plan(NamedTuple):
 # A trainer publishes the same keys and shapes at every step, so it plans once.
 @functools.lru_cache(maxsize=8)
 def plan_adapter(contents: Contents, table: LayerTable | None) -> Plan:
-    entries = [Entry(*entry) for entry in contents.entries]
-    branches = find_branches(entries, dict(contents.alphas), contents.adapter_name)
+    zeros = set(contents.zeros)
+    entries = [Entry(*entry) for entry in contents.entries if entry[0] not in zeros]
+    branches = find_branches(entries, dict(contents.alphas), contents.adapter_name, contents.other_names)
     config = dict(contents.config)
-    notes = [note for options in config.values() for note in options.notes]
+    if any(options.lokr != contents.lokr for options in config.values()):
+        kinds = ("LoKr", "LORA") if contents.lokr else ("LoRA", "LOKR")
+        raise AdapterError("the tensors are {}'s, but the config's peft_type is {}".format(*kinds), "config")
+    notes = [*contents.notes, *(note for options in config.values() for note in options.notes)]
+    if zeros:
+        notes.append(f"left out tensors that change nothing, being all zeros: {listing(contents.zeros, 3)}")
     kind = _format(contents, branches)
-    if not config or any(is_kohya(branch.name) for branch in branches):
+    if _may_translate(contents, branches, table):
         branches = translate(branches, table, notes)
     branches.sort(key=lambda branch: branch.name)
     _check_dora(branches, config)
@@ -67,10 +77,22 @@ def _options(config: Mapping[str | None, LoraOptions], name: str) -> LoraOptions
     return config.get(component(name)) or config.get(None)
 
 
+def _may_translate(contents: Contents, branches: list[Branch], table: LayerTable | None) -> bool:
+    if contents.scales:
+        return False
+    if not contents.config or any(is_kohya(branch.name) for branch in branches):
+        return True
+    # An alpha_pattern may be written for the file's own names, and would match nothing once they are translated.
+    foreign = table is not None and any(branch.name not in table.layers for branch in branches)
+    return foreign and not any(options.alpha_pattern for _, options in contents.config)
+
+
 def _format(contents: Contents, branches: list[Branch]) -> str:
     key = branches[0].a.key
     if contents.origin in ("model", "state dict"):
         return contents.origin
+    if contents.lokr:
+        return "lokr"
     if any(is_kohya(branch.name) for branch in branches):
         return "kohya"
     if key.startswith("base_model.") or None in dict(contents.config):
@@ -85,9 +107,9 @@ def _has_convention(contents: Contents, branches: list[Branch]) -> bool:
     if contents.origin == "state dict" or None in dict(contents.config):
         return False
     keys = [branch.a.key for branch in branches]
-    if any(
-        key.startswith("base_model.") and "double_blocks" not in key and ".single_blocks" not in key for key in keys
-    ):
+    # fal's FLUX files have PEFT's prefix before the original names, and never had a config.
+    from_fal = any(".double_blocks." in key or ".single_blocks." in key for key in keys)
+    if any(key.startswith("base_model.") for key in keys) and not from_fal:
         return False
     bare = any(branch.a.key.startswith(f"{branch.name}.lora_A") and not component(branch.name) for branch in branches)
     return not (bare and contents.origin == "upload")
@@ -101,12 +123,18 @@ def _scales(
         name, rank, alpha = branch.name, branch.a.shape[0], branch.alpha
         options = _options(config, name)
         if options is not None:
-            if options.targets and not options.selects(name, linear=len(branch.a.shape) == 2):
+            path = _peft_path(branch.a.key)
+            if options.targets and not options.selects(name, len(branch.a.shape) == 2, path):
                 untargeted.append(name)
                 continue
-            if (expected := options.rank_of(name)) not in (None, rank):
+            expected = options.rank_of(name, path)
+            if options.lokr:  # PEFT divides alpha by the config's r, whatever ranks the factors have
+                if not expected:
+                    raise AdapterError(f"a LoKr config needs r, and gives none for {name}", "config")
+                rank, alpha = expected, None
+            elif expected not in (None, rank):
                 raise AdapterError(f"{name} has rank {rank}, but the config's r and rank_pattern say {expected}")
-            if (configured := options.alpha_of(name)) is not None:
+            if (configured := options.alpha_of(name, path)) is not None:
                 if alpha is not None and not math.isclose(alpha, configured, rel_tol=1e-2):  # files round it to bf16
                     raise AdapterError(f"{name} has alpha {alpha:g}, but the config's lora_alpha says {configured:g}")
                 alpha = configured
@@ -125,6 +153,14 @@ def _scales(
         which = "" if len(unknown) == len(branches) else f" for {len(unknown)} of {len(branches)} layers"
         notes.append(f"no alpha in the file{which}: scale 1 by convention")
     return scales
+
+
+def _peft_path(key: str) -> str:
+    """The layer as PEFT knew it, if the key shows that. diffusers' prefixes were added after PEFT's matching."""
+    path = key.rpartition(".lora_")[0]
+    if path.startswith("base_model.model."):
+        return path.removeprefix("base_model.model.")
+    return path.removeprefix("transformer.").removeprefix("unet.")
 
 
 def _check_dora(branches: list[Branch], config: Mapping[str | None, LoraOptions]) -> None:

@@ -34,12 +34,13 @@ class LoRARequest:
 def adapter_of(request: Any, table: LayerTable | None = None) -> Adapter:
     """The adapter behind our request, vLLM's, or verl's subclass with `lora_tensors` and `peft_config`."""
     carried, tensors = getattr(request, "adapter", None), getattr(request, "lora_tensors", None)
+    config = getattr(request, "peft_config", None)
     if carried is not None:
-        adapter = read_adapter(carried, table=table)
+        adapter = read_adapter(carried, config=config, table=table)
     elif tensors is not None:
-        adapter = read_adapter(tensors, config=getattr(request, "peft_config", None), table=table)
+        adapter = read_adapter(tensors, config=config, table=table)
     elif getattr(request, "lora_path", None):
-        adapter = read_adapter(request.lora_path, table=table)
+        adapter = read_adapter(request.lora_path, config=config, table=table)
     else:
         raise InvalidRequestError(f"expected a LoRARequest with a lora_path, not {type(request).__name__}", "lora_path")
     adapter.check_finite()

@@ -1,13 +1,14 @@
 """Layer names of kohya and ComfyUI files, translated into the model's.
 
 Most only need looking up in the model's table. Those of an original architecture (SDXL's `input_blocks`, FLUX's
-`double_blocks`, Z-Image's fused `qkv`) go through diffusers' converters. These fold alpha into the weights and pass
-over keys that they don't know, so they never see the weights: each is shown one layer whose B holds its own row
-numbers, and its answer says which rows go to which layer.
+`double_blocks`, Z-Image's fused `qkv`) go through diffusers' converters, and SD3's through our own. diffusers' fold
+alpha into the weights and pass over keys that they don't know, so they never see the weights: each is shown one layer
+whose B holds its own row numbers, and its answer says which rows go to which layer.
 """
 
 from __future__ import annotations
 
+import itertools
 import re
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from rlserve.errors import AdapterError
+from rlserve.lora import mmdit_names
 from rlserve.lora.keys import canonical_name, component, parse_key
 
 if TYPE_CHECKING:
@@ -80,7 +82,8 @@ def _look_up(name: str, names: dict[str, str]) -> str | None:
     prefix = next((prefix for prefix in _PREFIXES if name.startswith(prefix)), component(name))
     path = _flat(name.removeprefix(prefix)).removeprefix("text_model_")
     path = re.sub(r"(?<=self_attn_)to_(?:[qkv]|out)$", lambda old: _OLD_ATTENTION[old[0]], path)
-    candidates = (_flat(meant) + path for meant in _PREFIXES.get(prefix, (prefix,)))
+    paths = (path, f"{path}_0") if path.endswith("_to_out") else (path,)
+    candidates = (_flat(meant) + path for meant in _PREFIXES.get(prefix, (prefix,)) for path in paths)
     return next((names[candidate] for candidate in candidates if candidate in names), None)
 
 
@@ -123,6 +126,9 @@ def _convert(branch: Branch, table: LayerTable, names: dict[str, str]) -> list[B
 
 
 def _run_converter(name: str, a: torch.Tensor, b: torch.Tensor, table: LayerTable) -> dict[str, torch.Tensor]:
+    flat_name = _flat(canonical_name(name).removeprefix("lora_unet_"))
+    if "pos_embed.proj" in table.layers and "context_embedder" in table.layers:
+        return mmdit_names.convert(flat_name, b, table.layers)
     is_unet = "down_blocks.0.resnets.0.conv1" in table.layers
     is_flux = "x_embedder" in table.layers and "context_embedder" in table.layers
     if not (is_unet or is_flux or _is_z_image(table)):
@@ -130,15 +136,19 @@ def _run_converter(name: str, a: torch.Tensor, b: torch.Tensor, table: LayerTabl
     from diffusers.loaders import lora_conversion_utils as converters
 
     if is_flux and ".processor." in name:
-        return dict(
-            converters._convert_xlabs_flux_lora_to_diffusers({f"{name}.down.weight": a, f"{name}.up.weight": b})
-        )
-    stem = "lora_unet_" + _flat(canonical_name(name).removeprefix("lora_unet_"))
+        stem = name if name.endswith(("_lora1", "_lora2")) else f"{name}_lora"  # a single block's has no number
+        layer = {f"{stem}.down.weight": a, f"{stem}.up.weight": b}
+        return dict(converters._convert_xlabs_flux_lora_to_diffusers(layer))
+    stem = f"lora_unet_{flat_name}"
     layer = {f"{stem}.lora_down.weight": a, f"{stem}.lora_up.weight": b}
     if is_flux:
         return dict(converters._convert_kohya_flux_lora_to_diffusers(layer))
     if is_unet:
-        depth = sum(bool(re.fullmatch(r"down_blocks\.0\.resnets\.\d+\.conv1", known)) for known in table.layers)
+        depth = next(index for index in itertools.count() if f"down_blocks.0.resnets.{index}.conv1" not in table.layers)
+        # In a block without attention the upsampler comes second, where diffusers' converter expects the attention.
+        if upsampler := re.fullmatch(r"output_blocks_(\d+)_1_conv", flat_name):
+            block, position = divmod(int(upsampler[1]), depth + 1)
+            return {f"up_blocks.{block}.upsamplers.0.conv.lora_B.weight": b} if position == depth else {}
         layer = converters._maybe_map_sgm_blocks_to_diffusers(layer, SimpleNamespace(layers_per_block=depth))
         return dict(converters._convert_non_diffusers_lora_to_diffusers(layer)[0])
     return dict(converters._convert_non_diffusers_z_image_lora_to_diffusers(layer))

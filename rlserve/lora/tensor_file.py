@@ -66,9 +66,16 @@ class TensorFile:
         stored = self.tensors[key]
         if math.prod(stored.shape) != 1:
             raise AdapterError(f"{key:.300} must be one number, but has shape {list(stored.shape)}")
+        return float(self.tensor(key))
+
+    def tensor(self, key: str) -> torch.Tensor:
+        stored = self.tensors[key]
+        dtype = getattr(torch, stored.dtype)
+        if stored.start == stored.stop:
+            return torch.empty(0, dtype=dtype, device="cpu")
         raw = np.empty(stored.stop - stored.start, np.uint8)
         self._read_into(raw.data, stored.start)
-        return float(torch.from_numpy(raw).view(getattr(torch, stored.dtype)))
+        return torch.from_numpy(raw).view(dtype).view(stored.shape)
 
     def read(self, plan: Plan, buffer: torch.Tensor) -> None:
         """Fill the planned buffer. A file that rlserve wrote is one read."""

@@ -18,7 +18,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolic
 from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rlserve.errors import DeadlineError
+from rlserve.errors import AdapterError, DeadlineError
 from rlserve.lora.formats import read_adapter
 
 
@@ -104,6 +104,15 @@ def rank_main(rank, store, kind):
             torch.testing.assert_close(found, after.buffer.view(torch.float32), msg=name)
     state = {key: tensor for key, tensor in model.state_dict().items() if "lora_" in key}
     assert read_adapter(state, config=plain.peft_config).digest == read_adapter(model).digest
+    for name in ("DDP", "FSDP", "FSDP2"):
+        unfrozen = wrappers(device)[name](copy.deepcopy(plain).requires_grad_(True))
+        assert read_adapter(unfrozen).digest == before.digest, name
+        with torch.no_grad():
+            unfrozen(inputs)
+        assert read_adapter(unfrozen).digest == before.digest, name
+        step(unfrozen, inputs)
+        with pytest.raises(AdapterError, match="base weights have changed"):
+            read_adapter(unfrozen)
     if kind == "cpu":
         spare = dist.new_group()
         if rank == 0:

@@ -82,6 +82,33 @@ FILES = {
         ".up.weight",
         alpha=False,
     ),
+    "flux xlabs single blocks": lambda: tensors(
+        {"single_blocks.0.processor.qkv_lora": (96, 32), "single_blocks.0.processor.proj_lora": (32, 160)},
+        ".down.weight",
+        ".up.weight",
+        alpha=False,
+    ),
+    "flux with an output layer that others end like": lambda: tensors(
+        {"transformer.proj_out": (16, 32)}, **PEFT_PARTS, alpha=False
+    ),
+    "flux with alphas beside diffusers' names": lambda: tensors(
+        own("flux", "transformer.", "to_q", "to_v"), **PEFT_PARTS
+    ),
+    "sd15 before peft without processors": lambda: tensors(
+        {name.removesuffix(".0"): shape for name, shape in own("sd15", "unet.", "to_q", "to_out.0").items()},
+        "_lora.down.weight",
+        "_lora.up.weight",
+        alpha=False,
+    ),
+    "qwen with the alpha of a pruned layer": lambda: (
+        tensors(own("qwen", "", "to_q")) | {"transformer_blocks.0.attn.to_k.alpha": torch.tensor(2.0)}
+    ),
+    "zimage with dots in its names": lambda: {
+        key if key.endswith(".alpha") else key.replace(".to_", ".to."): tensor
+        for key, tensor in tensors(
+            own("zimage", "diffusion_model.", "to_q", "to_v"), ".lora.down.weight", ".lora.up.weight"
+        ).items()
+    },
     "qwen lightning": lambda: tensors(own("qwen", "", "to_q", "to_add_out", "img_mlp.net.2")),
     "qwen comfyui": lambda: tensors(own("qwen", "diffusion_model.", "to_k", "img_mod.1"), **PEFT_PARTS, alpha=False),
     "qwen kohya": lambda: tensors(own("qwen", "lora_unet_", "add_q_proj", "to_out.0", "txt_mlp.net.2", flat=True)),
@@ -100,6 +127,7 @@ def test_a_file_means_what_it_means_to_diffusers(name, tmp_path):
     pipe.load_lora_weights(path.parent, weight_name=path.name)
     adapter = read_adapter(path, table=table(kind))
     assert_updates(adapter, pipeline_updates(pipe))
+    assert_updates(read_adapter(pipe, table=table(kind)), pipeline_updates(pipe))
     has_alpha = any(key.endswith(".alpha") for key in state)
     assert adapter.notes == (() if has_alpha else ("no alpha in the file: scale 1 by convention",))
     assert read_upload(path.read_bytes(), None, table=table(kind)).digest == adapter.digest
@@ -166,3 +194,33 @@ def test_a_linear_branch_fits_a_one_by_one_convolution():
 def test_a_layer_that_a_converter_passes_over_is_refused(extra):
     with pytest.raises(AdapterError, match=extra):
         read_adapter(tensors(flux() | {extra: (96, 32)}), table=table("flux"))
+
+
+def test_what_comfyui_extracts_loads_if_only_zeros_are_left_out(tmp_path):
+    clip = "text_encoders.clip_l.transformer.text_model."
+    layers = flux("diffusion_model.double_blocks.0.", ".")
+    state = tensors(layers | {f"{clip}embeddings.position_embedding": (77, 16)}, alpha=False)
+    zeros = [f"{clip}embeddings.position_embedding.lora_up.weight"]
+    zeros += [f"diffusion_model.double_blocks.0.img_attn.{end}" for end in ("qkv.diff_b", "norm.key_norm.diff")]
+    state |= {key: torch.zeros_like(state.get(key, torch.empty(16))) for key in zeros}
+    save_file(state, path := tmp_path / "extracted.safetensors")
+    pipe = toys.pipeline("flux")
+    pipe.load_lora_weights(tmp_path, weight_name=path.name)
+    adapter = read_adapter(path, table=table("flux"))
+    assert_updates(adapter, pipeline_updates(pipe))
+    assert "all zeros" in adapter.notes[0]
+    assert read_adapter(state, config={"lora_alpha": 1}, table=table("flux")).nbytes == adapter.nbytes
+    for key in zeros:  # diffusers drops these whatever they hold
+        save_file(state | {key: state[key] + 1}, path)
+        with pytest.raises(AdapterError, match=key.removeprefix("diffusion_model.").removesuffix(".lora_up.weight")):
+            read_adapter(path, table=table("flux"))
+
+
+def test_norms_that_a_file_replaced_in_a_pipeline_are_refused():
+    state = tensors(own("flux", "transformer.", "to_q"), **PEFT_PARTS, alpha=False)
+    state["transformer.transformer_blocks.0.attn.norm_q.weight"] = torch.full((16,), 2.0)
+    pipe = toys.pipeline("flux")
+    pipe.load_lora_weights(state)
+    for source in (state, pipe):
+        with pytest.raises(AdapterError, match=r"attn\.norm_q\.weight"):
+            read_adapter(source, table=table("flux"))

@@ -1,0 +1,35 @@
+"""What a safetensors file's metadata says about its adapter's strength."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from collections.abc import Collection, Mapping
+
+
+def config_in_metadata(metadata: Mapping[str, Any], keys: Collection[str]) -> tuple[Any, tuple[str, ...]]:
+    """A config, or None, and notes for the user. A layer's own `.alpha` tensor outranks a trainer's remarks."""
+    if "lora_adapter_metadata" in metadata:
+        return metadata["lora_adapter_metadata"], ()
+    if any(key.endswith(".alpha") for key in keys):
+        return None, ()
+    if (alpha := _number(metadata.get("lora_alpha"))) is not None:
+        return {"lora_alpha": alpha}, (f"alpha {alpha:g} is the lora_alpha of the file's metadata",)
+    alpha = _number(metadata.get("ss_network_alpha"))
+    rank = _number(metadata.get("ss_network_dim"))
+    if alpha is None or alpha == rank:
+        return None, ()
+    if not any(".lora_down." in key for key in keys):
+        # Converters from kohya's layout multiply alpha into the weights, and copy the metadata as it is.
+        return None, (f"ss_network_alpha {alpha:g} is taken to be in the weights already, as after a conversion",)
+    if "alpha" in str(metadata.get("ss_network_args")):
+        return {}, ()  # conv_alpha and block_alphas vary it by layer; a config without alpha is refused
+    return {"r": rank, "lora_alpha": alpha}, (f"alpha {alpha:g} is the ss_network_alpha of the file's metadata",)
+
+
+def _number(text: Any) -> float | None:
+    try:
+        return float(text)
+    except (TypeError, ValueError, OverflowError):  # kohya writes "None"
+        return None
