@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
     from torch import nn
 
-_SAMPLED = 64  # values of each weight; an optimiser's step moves nearly all of them
+_SAMPLED = 64  # about as many values of each weight; an optimiser's step moves nearly all of them
 # A cast or another sharding changes the values that we see, so each dtype and shape has samples of its own.
 _Samples = dict[tuple[str, torch.dtype, tuple[int, ...]], bytes]
 _first_samples: weakref.WeakKeyDictionary[nn.Module, _Samples] = weakref.WeakKeyDictionary()
@@ -87,14 +87,14 @@ def _in_optimizers(weights: Mapping[str, torch.Tensor]) -> list[str]:
     return [path for path, weight in weights.items() if id(weight) in stepped]
 
 
-@torch.no_grad()
 def _sample(weights: Mapping[str, torch.Tensor]) -> _Samples:
     """Evenly spaced values of this rank's part of each weight, with one transfer for each device and dtype."""
     groups: dict[Any, dict[Any, torch.Tensor]] = {}
     for path, weight in weights.items():
-        local = getattr(weight, "_local_tensor", weight)
-        if local.numel() and not local.is_meta:
-            spaced = local.reshape(-1)[:: local.numel() // _SAMPLED | 1]  # an odd step visits every column
+        local = getattr(weight, "_local_tensor", weight).data.contiguous()
+        if (size := local.numel()) and not local.is_meta:
+            step = size // _SAMPLED | 1  # odd, so that it doesn't stay in one column
+            spaced = local.as_strided((size // step,), (step,))
             groups.setdefault((local.device, local.dtype), {})[path, local.dtype, tuple(local.shape)] = spaced
     samples = {}
     for group in groups.values():
