@@ -234,7 +234,7 @@ def test_bad_arguments_are_refused_and_an_earlier_file_stays(tmp_path):
 
 
 def test_the_command_turns_a_folder_of_ours_into_the_trained_image(sd3, tmp_path, capsys):
-    pipe = trained("sd3", targets={"transformer": toys.ATTENTION})
+    pipe = trained("sd3")
     write_peft(adapter := read_adapter(pipe), tmp_path / "folder")
     comfyui, out = tmp_path / "folder/comfyui.safetensors", tmp_path / "new/out.safetensors"
     assert main(["export", str(tmp_path / "folder"), str(comfyui), "--model", str(sd3), "--format", "comfyui"]) == 0
@@ -242,6 +242,13 @@ def test_the_command_turns_a_folder_of_ours_into_the_trained_image(sd3, tmp_path
     assert capsys.readouterr().out.count(adapter.digest) == 2
     assert read_adapter(tmp_path / "folder").digest == adapter.digest
     assert_loads_as_trained("sd3", pipe, out)
+
+
+def test_diffusers_takes_nothing_from_a_peft_folder_as_the_docs_warn(tmp_path):
+    write_peft(read_adapter(trained("sd3")), tmp_path)
+    loaded = fresh("sd3")
+    loaded.load_lora_weights(tmp_path, weight_name="adapter_model.safetensors")
+    assert pipeline_updates(loaded) == {}
 
 
 @pytest.mark.parametrize(
