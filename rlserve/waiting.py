@@ -7,10 +7,17 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
-from rlserve.errors import BusyError, DeadlineError, NotFoundError, UnavailableError
+from rlserve.errors import BusyError, DeadlineError, NotFoundError, RLServeError, UnavailableError
 
 T = TypeVar("T")
+UNKNOWN_OUTCOME = "The outcome is unknown: the change may have been made, or may still be. Repeating the call is safe"
 _running: set[asyncio.Task[Any]] = set()
+
+
+def countdown(seconds: float) -> Callable[[], float]:
+    """For a call of several stages with one deadline: gives the seconds that are left, which stay above zero."""
+    deadline = time.monotonic() + seconds
+    return lambda: max(round(deadline - time.monotonic(), 3), 0.001)
 
 
 async def within(timeout: float, what: str | Callable[[], str], work: Awaitable[T]) -> T:
@@ -41,6 +48,30 @@ async def persist(attempt: Callable[[], Awaitable[T]], timeout: float, what: str
                 await asyncio.sleep(0.25)
 
     return await within(timeout, lambda: f"{what} (last: {last})" if last else what, attempts())
+
+
+async def persist_change(
+    attempt: Callable[[], Awaitable[T]], timeout: float, what: str, outage: float = float("inf")
+) -> T:
+    """`persist` for a call that changes the service. If an attempt got no answer, the error says so."""
+    unanswered = 0
+
+    async def counted() -> T:
+        nonlocal unanswered
+        unanswered += 1
+        try:
+            return await attempt()
+        except RLServeError as error:
+            if not isinstance(error, UnavailableError):
+                unanswered -= 1
+            raise
+
+    try:
+        return await persist(counted, timeout, what, outage)
+    except RLServeError as error:
+        if unanswered and UNKNOWN_OUTCOME not in error.message:
+            raise type(error)(f"{error.message}. {UNKNOWN_OUTCOME}", error.param) from None
+        raise
 
 
 def removal(attempt: Callable[[], Awaitable[object]]) -> Callable[[], Awaitable[None]]:

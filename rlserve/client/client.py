@@ -5,18 +5,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from concurrent.futures import wait as wait_all
 from typing import Any, Literal, overload
 
 from PIL import Image
 
+from rlserve.client.checks import check_record
 from rlserve.client.link import Link
-from rlserve.client.loop import blocking, submit, wait_for
+from rlserve.client.loop import blocking, wait_for
 from rlserve.client.policy import Policy
-from rlserve.client.transport import Record
+from rlserve.client.transport import Record, Transport
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest, RolloutRequest, validated
 from rlserve.errors import NotFoundError, RLServeError
@@ -25,25 +24,27 @@ from rlserve.lora.formats import read_adapter
 from rlserve.lora.request import adapter_of
 from rlserve.lora.table import LayerTable
 from rlserve.serving.messages import Address, Lora
-from rlserve.serving.versions import PublishOptions, check_name
-from rlserve.waiting import removal
+from rlserve.serving.versions import PublishOptions, Sender, check_name
+from rlserve.waiting import UNKNOWN_OUTCOME, countdown, removal
 
 log = logging.getLogger("rlserve")
-_UNCONFIRMED = 4  # copies of adapters that may wait to be sent before `publish` waits too
 
 
 class Client:
-    """Made by `rlserve.connect` or `rlserve.launch`. Threads and event loops may share one."""
+    """Made by `rlserve.connect` or `rlserve.launch`. Threads, event loops and forked children may share one."""
 
     def __init__(self, link: Link, stop: Callable[[], object] | None = None, dashboard: str | None = None) -> None:
-        self._link, self._transport, self._stop = link, link.transport, stop
+        self._link = link
+        self._stop = stop
         self._table = LayerTable.from_json(link.info["table"])
         self._address = Address(link.info["url"], link.info["name"], link.info["session"])
-        self._unconfirmed: dict[Future[Policy], str] = {}  # the publishes under way in order, and their names
-        self._ordering = threading.Lock()
         self.url: str = link.info["url"]
         self.model: str = link.info["model"]
         self.dashboard_url = dashboard and f"http://{dashboard}"
+
+    @property
+    def _transport(self) -> Transport:
+        return self._link.transport
 
     @overload
     def publish(self, name: str, source: Any, *, wait: Literal[True] = True, **options: Any) -> Policy: ...
@@ -52,53 +53,60 @@ class Client:
     def publish(self, name: str, source: Any, *, wait: bool = True, **options: Any) -> Policy | Future[Policy]:
         """Makes `source` the newest version of `name`, or fails and changes nothing.
 
+        If the service stops answering after it may have got the adapter, the error says that the outcome is unknown.
+
         `source` is a PEFT model, a diffusers model with an adapter, a path, or a state dict with `config=`. Its
         tensors have been copied when this returns. With `wait=False` that is all, and the policy comes as a future.
         Further options: `step`, `keep`, `if_version`, `partial`, `adapter_name` and `timeout`.
         """
-        wait_all(list(self._unconfirmed)[: 1 - _UNCONFIRMED])
-        future = self._begin_publish(name, source, **options)
+        left = countdown(self._link.seconds(options.pop("timeout", None)))
+        self._link.publishes.wait_for_room(name, left())
+        future = self._begin_publish(name, source, left, **options)
         if wait:
             return future.result()
-        self._link.follow(name, future)
+        self._link.publishes.follow(name, future)
         return future
 
-    async def publish_async(self, name: str, source: Any, **options: Any) -> Policy:
-        return await asyncio.wrap_future(self._begin_publish(name, source, **options))
+    async def publish_async(self, name: str, source: Any, *, timeout: float | None = None, **options: Any) -> Policy:
+        left = countdown(self._link.seconds(timeout))
+        return await asyncio.wrap_future(self._begin_publish(name, source, left, **options))
 
     def _begin_publish(
         self,
         name: str,
         source: Any,
+        left: Callable[[], float],
+        /,
         *,
         config: Any = None,
         partial: bool = False,
         adapter_name: str | None = None,
-        timeout: float | None = None,
         **options: Any,
     ) -> Future[Policy]:
         """Copies on the caller's thread, where a sharded model's collectives and CUDA streams belong."""
-        name, settings, seconds = check_name(name), validated(PublishOptions, **options), self._link.seconds(timeout)
-        limits = {"max_bytes": self._link.info["max_adapter_bytes"], "timeout": seconds}
+        check_name(name)
+        settings = validated(PublishOptions, **options)
+        limits = {"max_bytes": self._link.info["max_adapter_bytes"], "timeout": left()}
         adapter = read_adapter(
             source, config=config, table=self._table, partial=partial, adapter_name=adapter_name, **limits
         )
-        with self._ordering:
-            earlier = [each for each, its_name in self._unconfirmed.copy().items() if its_name == name]
-            future = submit(self._send(name, adapter, settings, seconds, earlier))
-            self._unconfirmed[future] = name
-        future.add_done_callback(self._unconfirmed.pop)
-        return future
+        return self._link.publishes.begin(
+            name, settings.step, left, lambda sender: self._send(name, adapter, settings, sender, left())
+        )
 
     async def _send(
-        self, name: str, adapter: Adapter, options: PublishOptions, timeout: float, earlier: list[Future[Policy]]
+        self, name: str, adapter: Adapter, options: PublishOptions, sender: Callable[[], Sender], timeout: float
     ) -> Policy:
-        # A later step must not be overtaken by an earlier one, whose own caller hears if it fails.
-        await asyncio.shield(asyncio.gather(*map(asyncio.wrap_future, earlier), return_exceptions=True))
-        record = await self._link.call(
-            f"{name} to be published", lambda: self._transport.publish(name, adapter, options), timeout
-        )
-        for note in adapter.notes:
+        async def attempt() -> Record:
+            digest = asyncio.get_running_loop().run_in_executor(None, lambda: adapter.digest)  # while it is sent
+            record = await self._transport.publish(name, adapter, options, sender())
+            try:
+                return check_record(record, name=name, step=options.step, digest=await digest)
+            except RLServeError as error:
+                raise RLServeError(f"{error.message} {UNKNOWN_OUTCOME}") from None
+
+        record = await self._link.change(f"{name} to be published", attempt, timeout)
+        for note in dict.fromkeys([*adapter.notes, *record.get("notes", ())]):
             log.warning("%s: %s", name, note)
         if record["unchanged"]:
             log.warning(
@@ -112,12 +120,11 @@ class Client:
 
     async def policy_async(self, name: str, *, version: int | None = None, timeout: float | None = None) -> Policy:
         """The newest version of a name, or an earlier one that is kept or held."""
-
-        async def attempt() -> Record:
-            await self._link.after_publishes(name)
-            return await self._transport.adapter(check_name(name), version)
-
-        return self._policy(await self._link.call(f"the version of {name}", attempt, timeout))
+        seconds = await self._link.after_publishes(check_name(name), timeout)
+        record = await self._link.call(
+            f"the version of {name}", lambda: self._transport.adapter(name, version), seconds
+        )
+        return self._policy(check_record(record, name=name, **({} if version is None else {"version": version})))
 
     policy = blocking(policy_async)
 
@@ -152,27 +159,28 @@ class Client:
         **options: Any,
     ) -> Batch:
         request = validated(kind, prompts=prompts, **options)
+        beside = {"version": version, "min_version": min_version, "scale": scale}
         if hasattr(lora, "lora_int_id"):  # read each time, so that new bytes under an old id are noticed
-            lora = await self._add(lora, timeout)
+            Lora.refined(lora.lora_name, **beside)  # refuses bad arguments before anything is published
+            left = countdown(self._link.seconds(timeout))
+            lora = await self._add(lora, left)
+            timeout = left()
         if isinstance(lora, Policy):
             lora = lora._lora()
-        chosen = Lora.refined(lora, version=version, min_version=min_version, scale=scale)
+        chosen = Lora.refined(lora, **beside)
         return await self._link.sample(request, chosen, timeout)
 
     async def remove_async(self, name: str, *, timeout: float | None = None) -> None:
         """Removes a name. Running requests and held policies finish."""
-
-        async def attempt() -> None:
-            await self._link.after_publishes(name)
-            await self._transport.remove(check_name(name))
-
-        await self._link.call(f"{name} to be removed", removal(attempt), timeout)
+        seconds = await self._link.after_publishes(check_name(name), timeout)
+        await self._link.change(f"{name} to be removed", removal(lambda: self._transport.remove(name)), seconds)
 
     remove = blocking(remove_async)
 
     async def pin_async(self, name: str, pinned: bool = True, *, timeout: float | None = None) -> None:
         """Keeps a name's newest version in every replica's cache, or with `pinned=False` stops doing so."""
-        await self._link.call(f"{name} to be pinned", lambda: self._transport.pin(check_name(name), pinned), timeout)
+        seconds = await self._link.after_publishes(check_name(name), timeout)
+        await self._link.change(f"{name} to be pinned", lambda: self._transport.pin(name, pinned), seconds)
 
     pin = blocking(pin_async)
 
@@ -185,30 +193,30 @@ class Client:
     async def sleep_async(self, *, timeout: float | None = None) -> None:
         """Finishes the admitted work and frees the accelerators. Publishing still works; sampling is refused."""
         seconds = self._link.seconds(timeout)
-        await self._link.call("the service to sleep", lambda: self._transport.sleep(seconds), seconds, grace=3)
+        await self._link.change("the service to sleep", lambda: self._transport.sleep(seconds), seconds, grace=3)
 
     sleep = blocking(sleep_async)
 
     async def wake_async(self, *, timeout: float | None = None) -> None:
         """Undoes `sleep`."""
         seconds = self._link.seconds(timeout)
-        await self._link.call("the service to wake", lambda: self._transport.wake(seconds), seconds, grace=3)
+        await self._link.change("the service to wake", lambda: self._transport.wake(seconds), seconds, grace=3)
 
     wake = blocking(wake_async)
 
     async def add_lora_async(self, lora_request: Any, *, timeout: float | None = None) -> bool:
         """vLLM's name for publishing a `LoRARequest`. An id that was in use passes to this adapter."""
-        await self._add(lora_request, timeout)
+        await self._add(lora_request, countdown(self._link.seconds(timeout)))
         return True
 
     add_lora = blocking(add_lora_async)
 
-    async def _add(self, request: Any, timeout: float | None) -> Policy:
+    async def _add(self, request: Any, left: Callable[[], float]) -> Policy:
         adapter = await asyncio.to_thread(adapter_of, request, self._table)
-        policy = await self.publish_async(request.lora_name, adapter, int_id=request.lora_int_id, timeout=timeout)
-        for name in await self._names(request.lora_int_id, timeout):
+        policy = await self.publish_async(request.lora_name, adapter, int_id=request.lora_int_id, timeout=left())
+        for name in await self._names(request.lora_int_id, left()):
             if name != policy.name:
-                await self.remove_lora_async(name, timeout=timeout)
+                await self.remove_lora_async(name, timeout=left())
         return policy
 
     async def _names(self, lora_id: int | str, timeout: float | None) -> list[str]:
@@ -217,17 +225,19 @@ class Client:
 
     async def remove_lora_async(self, lora_id: int | str, *, timeout: float | None = None) -> bool:
         """vLLM's name for removing, by id or by name. Gives whether there was such an adapter."""
+        left = countdown(self._link.seconds(timeout))
         for name in (names := await self._names(lora_id, timeout)):
             with contextlib.suppress(NotFoundError):
-                await self.remove_async(name, timeout=timeout)
+                await self.remove_async(name, timeout=left())
         return bool(names)
 
     remove_lora = blocking(remove_lora_async)
 
     async def pin_lora_async(self, lora_id: int | str, *, timeout: float | None = None) -> bool:
         """vLLM's name for pinning, by id or by name. Gives whether there is such an adapter."""
+        left = countdown(self._link.seconds(timeout))
         for name in (names := await self._names(lora_id, timeout)):
-            await self.pin_async(name, timeout=timeout)
+            await self.pin_async(name, timeout=left())
         return bool(names)
 
     pin_lora = blocking(pin_lora_async)
@@ -239,11 +249,11 @@ class Client:
     list_loras = blocking(list_loras_async)
 
     def close(self) -> None:
-        """Lets publishes under way end. If this client launched the service, stops it."""
+        """Lets publishes under way end. If this process launched the service with this client, stops it."""
         if self._link.closed:
             return
         try:
-            wait_all(list(self._unconfirmed))
+            self._link.publishes.close()
         finally:
             self._link.closed = True
             with contextlib.suppress(RLServeError):
@@ -259,8 +269,7 @@ class Client:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is not None:  # after Ctrl-C, say, nobody wants to wait for a publish
-            for future in list(self._unconfirmed):
-                future.cancel()
+            self._link.publishes.cancel()
         self.close()
 
     async def __aenter__(self) -> Client:

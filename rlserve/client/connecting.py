@@ -6,13 +6,13 @@ import asyncio
 import atexit
 import contextlib
 import os
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from cachetools import LRUCache
 
 from rlserve.client.client import Client
+from rlserve.client.forking import PerProcess, only_in_this_process, ray_session, refuse_inherited_ray
 from rlserve.client.link import Link
 from rlserve.client.loop import on_loop, wait_for
 from rlserve.client.over_http import HttpTransport
@@ -22,8 +22,9 @@ from rlserve.serving.messages import Address
 from rlserve.waiting import within
 
 _CONNECT_TIMEOUT = 60.0
-_launcher = ThreadPoolExecutor(1, "rlserve-launch")
-_links: LRUCache[tuple[Address, int, str | None], Link] = LRUCache(16)  # for policies that were unpickled here
+_launcher = PerProcess(lambda: ThreadPoolExecutor(1, "rlserve-launch"))
+# For policies that were unpickled here.
+_links: PerProcess[LRUCache[tuple[Address, str | None], Link]] = PerProcess(lambda: LRUCache(16))
 
 
 def connect(
@@ -42,9 +43,10 @@ def connect(
             from rlserve.client.over_ray import RayTransport
             from rlserve.serving import cluster
 
+            refuse_inherited_ray()
             stack.enter_context(cluster.joined(address or "auto"))
-            transport = RayTransport(name)
-        return Client(wait_for(_open(transport, timeout)), stack.pop_all().close)
+            transport = RayTransport(name, api_key)
+        return Client(wait_for(_open(transport, timeout)), only_in_this_process(stack.pop_all()))
 
 
 def launch(
@@ -59,12 +61,14 @@ def launch(
     from rlserve.client.over_ray import RayTransport
     from rlserve.serving.launcher import running
 
+    refuse_inherited_ray()
+    api_key = parsed.api_key.get_secret_value() if parsed.api_key else None
     with contextlib.ExitStack() as stack:
         service = stack.enter_context(running(parsed))
-        link = wait_for(_open(RayTransport(service.name), None))
-        started = stack.pop_all()
-    atexit.register(started.close)
-    return Client(link, started.close, service.dashboard)
+        link = wait_for(_open(RayTransport(service.name, api_key), None))
+        stop = only_in_this_process(stack.pop_all())
+    atexit.register(stop)
+    return Client(link, stop, service.dashboard)
 
 
 async def connect_async(address: str | None = None, **options: Any) -> Client:
@@ -73,7 +77,7 @@ async def connect_async(address: str | None = None, **options: Any) -> Client:
 
 async def launch_async(model: str | os.PathLike[str] | None = None, **settings: Any) -> Client:
     # Ray's processes die with the thread that started them, so this one must outlive the call.
-    return await asyncio.get_running_loop().run_in_executor(_launcher, lambda: launch(model, **settings))
+    return await asyncio.get_running_loop().run_in_executor(_launcher.get(), lambda: launch(model, **settings))
 
 
 async def _open(transport: Transport, timeout: float | None) -> Link:
@@ -81,21 +85,17 @@ async def _open(transport: Transport, timeout: float | None) -> Link:
     return Link(transport, await within(timeout or _CONNECT_TIMEOUT, "the service", transport.info()), timeout)
 
 
-def _ray_session() -> str | None:
-    ray = sys.modules.get("ray")
-    return ray.get_runtime_context().get_session_name() if ray and ray.is_initialized() else None
-
-
 async def link_to(address: Address) -> Link:
     """Through the object store if this process is on the service's cluster, and otherwise over HTTP."""
-    key = address, os.getpid(), _ray_session()
-    if key not in _links:
+    links = _links.get()
+    key = address, ray_session()
+    if key not in links:
         transport: Transport
-        if _ray_session() == address.session:
+        if ray_session() == address.session:
             from rlserve.client.over_ray import RayTransport
 
             transport = await asyncio.to_thread(RayTransport, address.name)
         else:
             transport = HttpTransport(address.url, None)
-        _links[key] = await on_loop(_open(transport, None))
-    return _links[key]
+        links[key] = await on_loop(_open(transport, None))
+    return links[key]

@@ -2,34 +2,47 @@
 
 from __future__ import annotations
 
-import asyncio
-import logging
+import os
 import uuid
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from rlserve.client.checks import check_batch, seeded
+from rlserve.client.forking import PerProcess
 from rlserve.client.loop import on_loop
+from rlserve.client.publishes import Publishes
 from rlserve.client.transport import Record, Transport
+from rlserve.config import DEFAULT_ADAPTER
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest
 from rlserve.errors import InvalidRequestError, RLServeError
 from rlserve.serving.messages import Lora
-from rlserve.waiting import persist
+from rlserve.waiting import countdown, persist, persist_change, within
 
 T = TypeVar("T")
-log = logging.getLogger("rlserve")
 _OUTAGE = 120.0  # seconds that a service may refuse connections before it counts as dead rather than restarting
 _GRACE = 1.0  # lets the service's own deadline end first, since it knows better what it was waiting for
 
 
 class Link:
     def __init__(self, transport: Transport, info: Record, timeout: float | None) -> None:
-        self.transport, self.info = transport, info
+        owner = os.getpid()
+        self._transport = PerProcess(lambda: transport if os.getpid() == owner else transport.for_child(info["url"]))
+        self._publishes = PerProcess(lambda: Publishes(f"{info['session']}/{info['name']}"))
+        self._publishes.get()
+        self.info = info
         self._timeout = info["request_timeout"]
         self._timeout = self.seconds(timeout)
         self.closed = False
-        self._unawaited: dict[str, Future[Any]] = {}  # each name's latest publish with wait=False, until it ends
+
+    @property
+    def transport(self) -> Transport:
+        """This process's own: on a shared socket, one process would read another's reply."""
+        return self._transport.get()
+
+    @property
+    def publishes(self) -> Publishes:
+        return self._publishes.get()
 
     def seconds(self, timeout: float | None) -> float:
         if timeout is not None and not 0 < timeout <= 1e9:
@@ -37,33 +50,39 @@ class Link:
         return float(timeout or self._timeout)
 
     async def call(self, what: str, attempt: Callable[[], Awaitable[T]], timeout: float | None, grace: float = 0) -> T:
-        if self.closed:
-            raise RLServeError("this client is closed")
+        self._require_open()
         return await on_loop(persist(attempt, self.seconds(timeout) + grace, what, _OUTAGE))
 
-    def follow(self, name: str, publish: Future[Any]) -> None:
-        """Notes a publish whose caller didn't wait, and may never look at its future."""
+    async def change(
+        self, what: str, attempt: Callable[[], Awaitable[T]], timeout: float | None, grace: float = 0
+    ) -> T:
+        """A call that changes the service. It raises only if nothing changed, or else says that this is unknown."""
+        self._require_open()
+        return await on_loop(persist_change(attempt, self.seconds(timeout) + grace, what, _OUTAGE))
 
-        def ended(_: object) -> None:
-            if self._unawaited.get(name) is publish:
-                del self._unawaited[name]
-            if not publish.cancelled() and (error := publish.exception()):
-                log.error("publishing %s failed, and the version before is still served: %s", name, error)
+    def _require_open(self) -> None:
+        if self.closed:
+            raise RLServeError("this client is closed")
 
-        self._unawaited[name] = publish
-        publish.add_done_callback(ended)
-
-    async def after_publishes(self, name: str | None) -> None:
-        """A client reads its own writes, even those that it didn't wait for. If one failed, so does this."""
-        if name is not None and (pending := self._unawaited.get(name)) is not None:
-            await asyncio.shield(asyncio.wrap_future(pending))
+    async def after_publishes(self, name: str | None, timeout: float | None) -> float:
+        """Waits for this client's own publishes of a name, and gives the seconds that are left of `timeout`."""
+        seconds = self.seconds(timeout)
+        if not self.publishes.unawaited(name):
+            return seconds
+        left = countdown(seconds)
+        await on_loop(within(seconds, f"this client's publish of {name}", self.publishes.wait_for_name(name)))
+        return left()
 
     async def sample(self, request: ImageRequest, lora: Lora | None, timeout: float | None) -> Batch:
-        key, seconds = uuid.uuid4().hex, self.seconds(timeout)
+        key = uuid.uuid4().hex
+        request = seeded(request)
+        seconds = self.seconds(timeout)
+        if lora is not None and lora.version is None:
+            by_default = lora.name is None and lora.local_path is None
+            seconds = await self.after_publishes(DEFAULT_ADAPTER if by_default else lora.name, seconds)
 
         async def attempt() -> Batch:
-            if lora is not None and lora.version is None:
-                await self.after_publishes(lora.name)
             return await self.transport.sample(request, lora, key, seconds)
 
-        return await self.call("the service to sample", attempt, seconds, min(_GRACE, seconds))
+        batch = await self.call("the service to sample", attempt, seconds, min(_GRACE, seconds))
+        return check_batch(batch, request, lora)

@@ -12,17 +12,35 @@ from rlserve.client.transport import Record
 from rlserve.diffusion import packing
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
-from rlserve.errors import BusyError, ConfigError, RLServeError, UnavailableError
+from rlserve.errors import (
+    AuthenticationError,
+    BusyError,
+    ConfigError,
+    ForbiddenError,
+    RLServeError,
+    TooLargeError,
+    UnavailableError,
+)
 from rlserve.lora import Adapter
 from rlserve.lora.formats import peft_files
 from rlserve.serving.access import credentials, is_loopback
 from rlserve.serving.messages import RETRY_HEADER, Lora
-from rlserve.serving.versions import PublishOptions
+from rlserve.serving.versions import SENDER_HEADER, PublishOptions, Sender
+
+# What a status means when it comes from a proxy. Only a busy or an unavailable service is worth another attempt.
+_PROXY_ERRORS: dict[int, type[RLServeError]] = {
+    **dict.fromkeys((401, 407), AuthenticationError),
+    403: ForbiddenError,
+    413: TooLargeError,
+    429: BusyError,
+    **dict.fromkeys((408, 500, 502, 503, 504, *range(520, 525)), UnavailableError),
+}
 
 
 class HttpTransport:
     def __init__(self, url: str, api_key: str | None) -> None:
         self._url = url.rstrip("/").removesuffix("/v1")
+        self._api_key = api_key
         try:
             self._http = httpx.AsyncClient(
                 base_url=self._url,
@@ -34,22 +52,33 @@ class HttpTransport:
         except httpx.InvalidURL as error:
             raise ConfigError(f"{url} isn't a URL: {error}") from None
 
+    def for_child(self, url: str) -> HttpTransport:
+        return HttpTransport(self._url, self._api_key)
+
     async def _send(self, method: str, path: str, **options: Any) -> httpx.Response:
         try:
             reply = await self._http.request(method, path, **options)
         except httpx.TransportError as error:
+            status = str(error)[:3]
+            if isinstance(error, httpx.ProxyError) and status.isdigit():  # it refused to open a tunnel
+                raise self._proxy_error(int(status), str(error)) from None
             raise UnavailableError(f"can't reach rlserve at {self._url}: {error or type(error).__name__}") from None
         if reply.is_success:
             return reply
         try:
             failure = RLServeError.from_json(reply.json())
-        except (KeyError, TypeError, ValueError):  # a proxy's words, since the ingress isn't there
-            message = f"{self._url} answered {reply.status_code}: {reply.text[:200]}"
-            failure = (BusyError if reply.status_code == 429 else UnavailableError)(message)
+        except (KeyError, TypeError, ValueError):
+            failure = self._proxy_error(reply.status_code, reply.text)
         if isinstance(failure, BusyError):
             with contextlib.suppress(KeyError, ValueError):
                 failure.retry_after = float(reply.headers["Retry-After"])
         raise failure
+
+    def _proxy_error(self, status: int, text: str) -> RLServeError:
+        kind = _PROXY_ERRORS.get(status, RLServeError)
+        if status == 404 and "/-/routes" in text:  # Serve's own proxy, while the application is being deployed
+            kind = UnavailableError
+        return kind(f"a proxy or another server at {self._url} answered {status}: {text[:200]}")
 
     async def _json(self, method: str, path: str, **options: Any) -> Record:
         try:
@@ -57,18 +86,25 @@ class HttpTransport:
         except RLServeError:
             raise
         except (TypeError, ValueError):
-            raise UnavailableError(f"what answers at {self._url} isn't rlserve") from None
+            raise RLServeError(f"what answers at {self._url} isn't rlserve") from None
 
     async def info(self) -> Record:
-        return await self._json("GET", "/v1/service") | {"url": self._url}
+        try:
+            return await self._json("GET", "/v1/service") | {"url": self._url}
+        except RLServeError as error:
+            if type(error) is RLServeError:  # something else answers, so there is no service to connect to
+                raise UnavailableError(error.message) from None
+            raise
 
     async def status(self) -> Record:
         return await self._json("GET", "/v1/status")
 
-    async def publish(self, name: str, adapter: Adapter, options: PublishOptions) -> Record:
+    async def publish(self, name: str, adapter: Adapter, options: PublishOptions, sender: Sender) -> Record:
         weights, config = await asyncio.to_thread(peft_files, adapter)
         files = {"weights": ("adapter_model.safetensors", weights), "config": ("adapter_config.json", config)}
-        return await self._json("POST", f"/v1/adapters/{name}", files=files, data=options.model_dump(exclude_none=True))
+        form = options.model_dump(exclude_none=True)
+        headers = {SENDER_HEADER: sender.model_dump_json()}
+        return await self._json("POST", f"/v1/adapters/{name}", files=files, data=form, headers=headers)
 
     async def sample(self, request: ImageRequest, lora: Lora | None, key: str, timeout: float) -> Batch:
         path = "/v1/rollouts" if isinstance(request, RolloutRequest) else "/v1/images/batches"
@@ -80,23 +116,23 @@ class HttpTransport:
         return await self._json("GET", f"/v1/adapters/{name}", params={} if version is None else {"version": version})
 
     async def remove(self, name: str) -> None:
-        await self._send("DELETE", f"/v1/adapters/{name}")
+        await self._json("DELETE", f"/v1/adapters/{name}")
 
     async def pin(self, name: str, pinned: bool) -> None:
-        await self._send("PUT" if pinned else "DELETE", f"/v1/adapters/{name}/pin")
+        await self._json("PUT" if pinned else "DELETE", f"/v1/adapters/{name}/pin")
 
     async def hold(self, key: str, lora: Lora) -> None:
         params = lora.model_dump(include={"version", "digest"})
-        await self._send("PUT", f"/v1/adapters/{lora.name}/holds/{key}", params=params)
+        await self._json("PUT", f"/v1/adapters/{lora.name}/holds/{key}", params=params)
 
     async def release(self, key: str, name: str) -> None:
-        await self._send("DELETE", f"/v1/adapters/{name}/holds/{key}")
+        await self._json("DELETE", f"/v1/adapters/{name}/holds/{key}")
 
     async def sleep(self, timeout: float) -> None:
-        await self._send("POST", "/v1/sleep", params={"timeout": timeout})
+        await self._json("POST", "/v1/sleep", params={"timeout": timeout})
 
     async def wake(self, timeout: float) -> None:
-        await self._send("POST", "/v1/wake", params={"timeout": timeout})
+        await self._json("POST", "/v1/wake", params={"timeout": timeout})
 
     async def close(self) -> None:
         await self._http.aclose()

@@ -9,6 +9,7 @@ import ray
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
+from rlserve.client.over_http import HttpTransport
 from rlserve.client.transport import Record
 from rlserve.diffusion import packing
 from rlserve.diffusion.batch import Batch
@@ -17,7 +18,7 @@ from rlserve.errors import RLServeError, UnavailableError
 from rlserve.lora import Adapter
 from rlserve.serving import rpc
 from rlserve.serving.messages import Lora, Parcel
-from rlserve.serving.versions import PublishOptions
+from rlserve.serving.versions import PublishOptions, Sender
 from rlserve.waiting import all_of
 
 
@@ -27,12 +28,17 @@ def _require_ray() -> None:
 
 
 class RayTransport:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, api_key: str | None = None) -> None:
+        self._api_key = api_key
         try:
             self._ingress = rpc.direct(serve.get_deployment_handle(rpc.INGRESS, name))
             self._publisher = rpc.direct(serve.get_deployment_handle(rpc.PUBLISHER, name))
         except (KeyError, RayServeException):
             raise UnavailableError(f"no rlserve application named {name!r} is running on this Ray cluster") from None
+
+    def for_child(self, url: str) -> HttpTransport:
+        """Ray doesn't survive a fork."""
+        return HttpTransport(url, self._api_key)
 
     @staticmethod
     async def _call(handle: Any, method: str, *args: Any) -> Any:
@@ -45,10 +51,10 @@ class RayTransport:
     async def status(self) -> Record:
         return dict(await self._call(self._ingress, "status"))
 
-    async def publish(self, name: str, adapter: Adapter, options: PublishOptions) -> Record:
+    async def publish(self, name: str, adapter: Adapter, options: PublishOptions, sender: Sender) -> Record:
         _require_ray()
         parcel = [await rpc.put(Parcel.of(adapter))]
-        return dict(await self._call(self._publisher, "publish", name, parcel, options))
+        return dict(await self._call(self._publisher, "publish", name, parcel, options, sender))
 
     async def sample(self, request: ImageRequest, lora: Lora | None, key: str, timeout: float) -> Batch:
         pieces = await self._call(self._ingress, "sample", request, lora, key, timeout)

@@ -6,17 +6,18 @@ import itertools
 import math
 import threading
 from collections import OrderedDict
-from functools import lru_cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rlserve.errors import BusyError, ConfigError, InvalidRequestError, TooLargeError
+from rlserve.errors import BusyError, ConfigError, InvalidRequestError
 from rlserve.lora.cache import AdapterCache
+from rlserve.lora.checks import check_adapter
 from rlserve.lora.fuse import fuse
 from rlserve.lora.layers import Segment
 from rlserve.lora.sites import Layout
-from rlserve.lora.slots import Slots, check_rank
+from rlserve.lora.slots import Slots
 from rlserve.lora.staging import Arithmetic, Staged, staged_bytes
 
 if TYPE_CHECKING:
@@ -57,7 +58,6 @@ class LoRARuntime:
         self.cache = AdapterCache(max_cached_adapters, self.check, self._on_drop)
         stack = not exact and (self.dtype == torch.float32 or self.device.type == "cuda")
         self._arithmetic = Arithmetic(lora_dtype, exact, stack)
-        self._staged_bytes = lru_cache(64)(staged_bytes)  # a policy's versions share one manifest
 
         self._lock = threading.RLock()
         self._staged: OrderedDict[str, Staged] = OrderedDict()  # least recently used first
@@ -90,14 +90,7 @@ class LoRARuntime:
 
     def check(self, adapter: Adapter) -> None:
         """Refuse an adapter that could never be activated here."""
-        self.table.check(adapter)
-        if self.slot_rank is not None:
-            check_rank(adapter, self.slot_rank)
-        if self.max_device_bytes is not None and not self._fit([adapter]):
-            raise TooLargeError(
-                f"the adapter takes {self._size(adapter)} bytes on the device, and the budget for adapters is "
-                f"{self.max_device_bytes}"
-            )
+        check_adapter(adapter, self.table, self._arithmetic.dtype, self.slot_rank, self.max_device_bytes)
 
     def can_share(self, adapters: Collection[Adapter]) -> bool:
         """Whether these adapters may be in one batch."""
@@ -262,7 +255,7 @@ class LoRARuntime:
         return not unbatched or unbatched.isdisjoint(layer.name for layer in adapter.manifest)
 
     def _size(self, adapter: Adapter) -> int:
-        return self._staged_bytes(adapter.manifest, self._layout, self._arithmetic)
+        return staged_bytes(adapter.manifest, self._arithmetic.dtype)
 
     def _fit(self, adapters: Collection[Adapter]) -> bool:
         return self.max_device_bytes is None or sum(map(self._size, adapters)) <= self.max_device_bytes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -98,8 +98,14 @@ class Staged:
         return buffer
 
 
-def staged_bytes(manifest: tuple[LayerSpec, ...], layout: Layout, arithmetic: Arithmetic) -> int:
-    return sum(block.padded for group in _groups(manifest, layout, arithmetic) for block in _blocks(group, arithmetic))
+@lru_cache(64)  # a policy's versions share one manifest
+def staged_bytes(manifest: tuple[LayerSpec, ...], dtype: torch.dtype | None) -> int:
+    """The most that an adapter takes on a device, computing in `dtype` or else in its own.
+
+    It is the same for every model and device, so the publisher knows it too. Stacking only ever saves some padding.
+    """
+    unstacked = Arithmetic(dtype, exact=False, stack=False)
+    return sum(block.padded for layer in manifest for block in _blocks([layer], unstacked))
 
 
 def pack(adapter: Adapter, blocks: list[Block], pin: bool) -> Tensor:

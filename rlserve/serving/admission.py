@@ -13,7 +13,6 @@ from cachetools import TTLCache
 from rlserve.config import ServeConfig
 from rlserve.diffusion.plan import Plan
 from rlserve.errors import BusyError, TooLargeError
-from rlserve.waiting import Signal
 
 _WINDOW = 60  # seconds over which throughput is averaged
 _LONGEST_WAIT = 30  # OpenAI's client ignores a Retry-After of over a minute
@@ -25,7 +24,6 @@ class Admission:
         self.queued = {"samples": 0, "bytes": 0}
         self.totals: Counter[str] = Counter(answered=0, failed=0, refused=0)  # in samples
         self._answered: TTLCache[int, int] = TTLCache(_WINDOW + 1, _WINDOW)  # samples, by the second
-        self._changed = Signal()
         self._pace = 0.0  # seconds that a sample has lately added to the queue
         self._booked = 0.0  # when all who were turned away will have had their turn
 
@@ -61,7 +59,6 @@ class Admission:
                 self.queued[unit] -= cost[unit]
             if not any(self.queued.values()):
                 self._booked = 0.0  # those who were given the turns haven't come
-            self._changed.notify()
 
     def _note_answer(self, samples: int, began: float, length: int) -> None:
         now = time.monotonic()
@@ -78,6 +75,3 @@ class Admission:
 
     def samples_per_second(self) -> float:
         return sum(self._answered.get(second, 0) for second in list(self._answered)) / _WINDOW
-
-    async def drained(self, timeout: float) -> bool:
-        return await self._changed.until(lambda: self.queued["samples"] == 0, timeout)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import re
 import time
 from collections.abc import Hashable
@@ -15,10 +16,11 @@ from cachetools import LRUCache
 
 from rlserve.config import DEFAULT_ADAPTER, ServeConfig
 from rlserve.diffusion.packing import Packed
-from rlserve.diffusion.plan import Plan, make_plan
+from rlserve.diffusion.plan import Plan, fingerprint, make_plan
 from rlserve.diffusion.request import ImageRequest
 from rlserve.errors import (
     BusyError,
+    ConflictError,
     DeadlineError,
     GoneError,
     InvalidRequestError,
@@ -32,14 +34,16 @@ from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
 from rlserve.serving import paths, rpc
 from rlserve.serving.admission import Admission
+from rlserve.serving.attempts import Attempts
 from rlserve.serving.messages import Admitted, Card, Lora, Parcel
 from rlserve.serving.routing import Loads, split
-from rlserve.serving.versions import PublishOptions, Version
-from rlserve.waiting import all_of, persist, removal, spawn, within
+from rlserve.serving.versions import PublishOptions, Sender, Version, check_name
+from rlserve.waiting import all_of, countdown, persist, persist_change, removal, spawn, within
 
 _MAX_DEATHS = 3  # replicas that may die under one share before the request is blamed
 _LINGER = 3.0  # a reference dies with its worker, so the lease stays until its caller has read it or retried
 CONTROL_TIMEOUT = 120.0  # for calls that wait only for the publisher, which restarts in seconds
+_CHANGES = {"publish", "admit_path", "pin", "set_mode"}  # the publisher's calls whose outcome a caller must know
 
 
 class Gateway:
@@ -48,14 +52,14 @@ class Gateway:
         self._publisher, self._workers = publisher, workers
         self.admission, self._loads = Admission(config), Loads()
         self._suspects = asyncio.Lock()
-        self._running: dict[str, Version] = {}
-        self._ended: dict[str, float] = {}  # and when each one's lease may go
-        self._by_path: LRUCache[Hashable, dict[str, Any]] = LRUCache(256)
+        self._attempts = Attempts()
+        self._by_path: LRUCache[Hashable, Version] = LRUCache(256)
         spawn(self._keep_leases())
 
     async def ask(self, method: str, *args: Any, timeout: float = CONTROL_TIMEOUT) -> Any:
         """Calls the publisher, through any restart of it."""
-        return await persist(lambda: rpc.call(self._publisher, method, *args), timeout, "the publisher")
+        retrying = persist_change if method in _CHANGES else persist
+        return await retrying(lambda: rpc.call(self._publisher, method, *args), timeout, "the publisher")
 
     async def sample(
         self, request: ImageRequest, lora: Lora | None, key: str, timeout: float | None = None, fetch: bool = False
@@ -65,28 +69,25 @@ class Gateway:
         `lora` None is the base model, and one without a name is the start-up adapter. A retry repeats its `key`.
         """
         plan = make_plan(request, self.card.profile, self.config)
+        timeout = timeout or self.config.request_timeout
+        # Callers choose their keys. One that is used again for another adapter or version must not find this lease.
+        lease = key if lora is None else f"{key}/{fingerprint(lora.model_dump())}"
         waiting_for = "the publisher"
 
         async def run() -> list[Any]:
             nonlocal waiting_for
-            version, replicas = await self._admit(key, lora)
-            if version is not None:
-                self._running[key] = version
+            await self._attempts.after_release(attempt, CONTROL_TIMEOUT)
+            version, replicas = await self._admit(lease, lora)
+            self._attempts.admitted(attempt, version)
             shares = split(self._scaled(plan, lora, version), len(replicas))
             waiting_for = f"{len(plan)} samples" + ("" if replicas else ", with no replica ready when they arrived")
             return await all_of(self._share(each, version, replicas, len(shares) == 1, fetch) for each in shares)
 
-        with self.admission.admit(plan):
-            self._ended.pop(key, None)
-            linger = 0.0
-            try:
-                pieces = await within(timeout or self.config.request_timeout, lambda: waiting_for, run())
-                linger = 0 if all(isinstance(piece, Packed) for piece in pieces) else _LINGER
-                return pieces
-            finally:
-                self._running.pop(key, None)
-                if lora is not None:
-                    self._ended[key] = time.monotonic() + linger
+        with self.admission.admit(plan), self._attempts.running(None if lora is None else lease) as attempt:
+            pieces = await within(timeout, lambda: waiting_for, run())
+            if not all(isinstance(piece, Packed) for piece in pieces):
+                attempt.linger = _LINGER
+            return pieces
 
     def _scaled(self, plan: Plan, lora: Lora | None, version: Version | None) -> Plan:
         if lora is None or version is None:
@@ -114,32 +115,33 @@ class Gateway:
             raise InvalidRequestError("give a version or a local_path, not both", "lora")
         path = paths.allowed(given, self.config.lora_dirs)
         name = lora.name or re.sub(r"[^A-Za-z0-9._-]", "-", path.name).lstrip("._-")[:128]
+        lora = lora.model_copy(update={"name": check_name(name)})
+        admitted: Admitted
 
-        async def admit(record: dict[str, Any]) -> Admitted:
-            exact = lora.model_copy(update={"name": name, "version": record["version"], "digest": record["digest"]})
-            admitted: Admitted = await self.ask("admit", key, exact)
-            return admitted
-
-        seen = (name, signature) if (signature := paths.signature(path)) else None
-        if seen in self._by_path:
-            with contextlib.suppress(GoneError, NotFoundError, StorageError):
-                return await admit(self._by_path[seen])
-        record = await self.publish(name, await self.read(path), PublishOptions(int_id=lora.int_id), str(path), key)
-        if seen and paths.signature(path) == signature:
-            self._by_path[seen] = record
-        return await admit(record)
+        seen = (name, lora.int_id, signature) if (signature := paths.signature(path)) else None
+        if (known := self._by_path.get(seen)) and lora.digest in (None, known.digest):
+            exact = lora.model_copy(update={"version": known.version, "digest": known.digest})
+            with contextlib.suppress(ConflictError, GoneError, NotFoundError, StorageError):
+                admitted = await self.ask("admit", key, exact)
+                return admitted
+        adapter = await self.read(path)
+        digest = await asyncio.to_thread(lambda: adapter.digest)
+        parcel = [await rpc.put(Parcel.of(adapter))]
+        admitted = await self.ask("admit_path", key, lora, parcel, str(path), timeout=self.config.request_timeout)
+        # A retry keeps its first attempt's version, which may not be what the path holds.
+        if seen and admitted.version and admitted.version.digest == digest and paths.signature(path) == signature:
+            self._by_path[seen] = admitted.version
+        return admitted
 
     async def read(self, path: Path) -> Adapter:
         limit = self.config.max_adapter_bytes
         return await asyncio.to_thread(read_adapter, path, table=self.card.table, max_bytes=limit)
 
     async def publish(
-        self, name: str, adapter: Adapter, options: PublishOptions, source: str | None = None, lease: str | None = None
+        self, name: str, adapter: Adapter, options: PublishOptions, sender: Sender | None = None
     ) -> dict[str, Any]:
         parcel = [await rpc.put(Parcel.of(adapter))]
-        return dict(
-            await self.ask("publish", name, parcel, options, source, lease, timeout=self.config.request_timeout)
-        )
+        return dict(await self.ask("publish", name, parcel, options, sender, timeout=self.config.request_timeout))
 
     async def _share(self, plan: Plan, version: Version | None, replicas: list[str], whole: bool, fetch: bool) -> Any:
         """Serve doesn't retry a request that a replica accepted, so this does: same version, same seeds."""
@@ -164,30 +166,29 @@ class Gateway:
         renewed = 0.0
         while True:
             await asyncio.sleep(0.25)
-            ended = [key for key, due in self._ended.items() if due <= time.monotonic()]
-            if ended or (self._running and time.monotonic() - renewed > self.config.lease_seconds / 4):
-                renewed = time.monotonic()
-                for key in ended:
-                    del self._ended[key]
-                with contextlib.suppress(RLServeError):  # what isn't released expires
-                    await self.ask("renew", dict(self._running), ended)
+            now = time.monotonic()
+            with contextlib.suppress(RLServeError):  # what isn't released expires
+                due = now - renewed > self.config.lease_seconds / 4
+                if await self._attempts.report(functools.partial(self.ask, "renew"), due):
+                    renewed = now
 
     async def remove(self, name: str) -> None:
-        await persist(removal(lambda: rpc.call(self._publisher, "remove", name)), CONTROL_TIMEOUT, "the publisher")
+        attempt = removal(lambda: rpc.call(self._publisher, "remove", name))
+        await persist_change(attempt, CONTROL_TIMEOUT, "the publisher")
 
     async def sleep(self, timeout: float | None = None) -> None:
         timeout = timeout or self.config.request_timeout
-        deadline = time.monotonic() + timeout
-        await self.ask("set_mode", "draining", timeout)
-        drained = False
+        left = countdown(timeout)
         try:
-            drained = await self.admission.drained(timeout)
-        finally:
-            if not drained:
-                await asyncio.shield(spawn(self.wake(CONTROL_TIMEOUT)))
-        if not drained:
-            raise DeadlineError(f"waited {timeout:g} s for {self.admission.queued['samples']} samples to finish")
-        await self.ask("set_mode", "asleep", max(deadline - time.monotonic(), 0), timeout=timeout + 1)
+            await self.ask("set_mode", "draining", timeout, timeout=timeout)
+            if not await self._attempts.drained(left()):
+                samples = self.admission.queued["samples"]
+                raise DeadlineError(f"waited {timeout:g} s for {samples} samples to finish; the service stays awake")
+            await self.ask("set_mode", "asleep", left(), timeout=left() + 1)
+        except BaseException:
+            # A service left draining would refuse every request. A publisher that doesn't answer hears this later.
+            await asyncio.wait([spawn(self.ask("stop_draining"))], timeout=1)
+            raise
 
     async def wake(self, timeout: float | None = None) -> None:
         timeout = timeout or self.config.request_timeout

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
+
+from cachetools import LRUCache
 
 from rlserve.config import DEFAULT_ADAPTER, ServeConfig
 from rlserve.errors import (
@@ -14,8 +16,8 @@ from rlserve.errors import (
     CacheFullError,
     ConflictError,
     DeadlineError,
-    GoneError,
     RLServeError,
+    StorageError,
     TooLargeError,
 )
 from rlserve.lora import Adapter
@@ -23,16 +25,34 @@ from rlserve.lora.formats import read_adapter
 from rlserve.serving import rpc
 from rlserve.serving.cluster import keep_replica_private, session, state_folder
 from rlserve.serving.fleet import Fleet
-from rlserve.serving.messages import Admitted, Card, Lora, Mode, News, Parcel, Report
+from rlserve.serving.messages import Admitted, Card, Cursor, Lora, Mode, News, Parcel, Report
 from rlserve.serving.rpc import endpoint
 from rlserve.serving.shelf import Shelf
-from rlserve.serving.status import Ledger, adapter_record, replica_record
+from rlserve.serving.status import Ledger, adapter_record, late_note, replica_record
 from rlserve.serving.store import Store
-from rlserve.serving.versions import Entry, PublishOptions, Version, Versions, check_name
+from rlserve.serving.versions import Entry, PublishOptions, Sender, Version, Versions, check_name
 from rlserve.waiting import spawn, within
 
+T = TypeVar("T")
 _LOCK_WAIT = 30.0  # for this deployment's previous replica to exit
 _CONFIRM_WAIT = 2.0  # and a second more for each 100 MB; a worker that misses the news fetches on demand
+
+
+class _PathRequest(NamedTuple):
+    """A request whose `local_path` is being published."""
+
+    lease: str
+    lora: Lora
+    source: str
+
+
+class _Outcome(NamedTuple):
+    """What a publish came to."""
+
+    version: Version
+    new: bool
+    cursor: Cursor  # the news that workers should confirm
+    notes: list[str]
 
 
 class Publisher:
@@ -47,6 +67,7 @@ class Publisher:
         self._tending = asyncio.Lock()  # for the work on it that no publish waits for
         self._staged: list[Version] = []  # being broadcast, and not yet committed
         self._unflushed: list[Version] = []
+        self._serials: LRUCache[tuple[str, str], int] = LRUCache(4096)  # each sender's latest publish, by name
         self._ledger = Ledger()
         await asyncio.to_thread(self._shelf.verify, self._versions.held())
         starting = self._store.service.get("session") != session()  # the whole service, not just this actor
@@ -54,23 +75,31 @@ class Publisher:
             self._versions.grant_grace()
         if starting or self._store.service.get("lora_path") != str(config.lora_path):
             await self._load_static()
-            mode = "awake" if starting else self._store.service["mode"]
-            self._store.write_service(session=session(), mode=mode, lora_path=str(config.lora_path))
-        self._mode: Mode = self._store.service["mode"]
+            if starting:
+                self._store.write_mode("awake")
+            self._store.write_service(session=session(), lora_path=str(config.lora_path))
+        self._mode: Mode = self._store.read_mode()
         spawn(self._housekeeping())
         spawn(self._tend_disk())
 
     @endpoint
     async def publish(
-        self, name: str, parcel: list[Any], options: PublishOptions, source: str | None = None, lease: str | None = None
+        self, name: str, parcel: list[Any], options: PublishOptions, sender: Sender | None = None
     ) -> dict[str, Any]:
         """`parcel` is a reference in a list, which Ray leaves unresolved."""
-        try:
-            version = await self._publish(check_name(name), parcel[0], options, source, lease)
-        except RLServeError as error:
-            await self.refused(name, error.message)
-            raise
-        return self._record(version)
+        version, notes = await self._publish(name, parcel[0], options, sender=sender)
+        return self._record(version) | ({"notes": notes} if notes else {})
+
+    @endpoint
+    async def admit_path(self, lease: str, lora: Lora, parcel: list[Any], source: str) -> Admitted:
+        """Publishes the adapter that a request names by path and admits the request, or does neither."""
+        assert lora.name is not None
+        self._require_awake(lease)
+        if lease not in self._versions.leases:  # a retry keeps its version, whatever the path holds by now
+            options = PublishOptions(int_id=lora.int_id)
+            version, _ = await self._publish(lora.name, parcel[0], options, request=_PathRequest(lease, lora, source))
+            lora = lora.model_copy(update={"version": version.version})
+        return self._admit(lease, lora)
 
     @endpoint
     async def refused(self, name: str, reason: str) -> None:
@@ -78,50 +107,89 @@ class Publisher:
         self._ledger.refused(name, reason)
 
     async def _publish(
-        self, name: str, ref: Any, options: PublishOptions, source: str | None = None, lease: str | None = None
-    ) -> Version:
+        self,
+        name: str,
+        ref: Any,
+        options: PublishOptions,
+        sender: Sender | None = None,
+        request: _PathRequest | None = None,
+    ) -> tuple[Version, list[str]]:
+        """Gives the version, and notes for the sender."""
         began = time.perf_counter()
-        adapter = (await within(self._config.request_timeout, "the adapter's bytes", rpc.get(ref))).open()
-        checks = asyncio.to_thread(self._shelf.validate, adapter), asyncio.to_thread(lambda: adapter.digest)
-        _, digest = await asyncio.gather(*checks)
-        draft = Version(name, digest, len(adapter.manifest), adapter.nbytes, options.step, options.int_id, source)
-        # A caller that gave up before this point must not overtake a later one; after it, the commit must finish.
-        return await asyncio.shield(spawn(self._make_newest(draft, adapter, ref, options, lease, began)))
-
-    async def _make_newest(
-        self, draft: Version, adapter: Adapter, ref: Any, options: PublishOptions, lease: str | None, began: float
-    ) -> Version:
-        validated = time.perf_counter()
-        async with self._turn:
-            before = self._versions.entries.get(draft.name) or Entry(draft.name)
-            entry = self._propose(before, replace(draft, published_at=time.time()), options)
-            version, new = entry.kept[-1], entry.last > before.last
-            if new:
-                # Workers cache by digest, so they can fetch while the disk is written: no request names it yet.
-                self._shelf.keep(version, ref)
-                self._staged = [version]
-                self._fleet.announce(publish=True)
-            cursor = self._fleet.cursor
-            try:
-                await self._commit(entry, adapter if new else None)
-            finally:
-                self._staged = []
-            if new and entry.pinned:
-                cursor = self._fleet.announce()  # the pin moves to the new version
-            if lease:
-                self._versions.lease(lease, version)
+        try:
+            check_name(name)
+            adapter = (await within(self._config.request_timeout, "the adapter's bytes", rpc.get(ref))).open()
+            checks = asyncio.to_thread(self._shelf.validate, adapter), asyncio.to_thread(lambda: adapter.digest)
+            _, digest = await asyncio.gather(*checks)
+            source = request.source if request else None
+            draft = Version(name, digest, len(adapter.manifest), adapter.nbytes, options.step, options.int_id, source)
+            validated = time.perf_counter()
+            made = await self._in_turn(lambda: self._make_newest(draft, adapter, ref, options, sender, request))
+        except RLServeError as error:
+            self._ledger.refused(name, error.message)
+            raise
         stored = time.perf_counter()
 
         def confirmed() -> bool:
             reachable = {report.id for report in self._fleet.reachable() if report.state != "starting"}
-            return not any(report.id in reachable for report in self._fleet.behind(cursor))
+            return not any(report.id in reachable for report in self._fleet.behind(made.cursor))
 
-        await self._fleet.until(confirmed, _CONFIRM_WAIT + draft.nbytes / 1e8)
+        try:
+            await self._fleet.until(confirmed, _CONFIRM_WAIT + draft.nbytes / 1e8)
+        finally:
+            if made.new:
+                phases = {"validate": validated - began, "store": stored - validated}
+                self._ledger.published(made.version, phases | {"confirm": time.perf_counter() - stored})
+        return made.version, made.notes
+
+    async def _in_turn(self, change: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Runs one change to the state folder. A caller that gives up stops it until it begins, and not after."""
+        await self._turn.acquire()
+        task = spawn(change())
+        task.add_done_callback(lambda _: self._turn.release())
+        return await asyncio.shield(task)
+
+    async def _make_newest(
+        self,
+        draft: Version,
+        adapter: Adapter,
+        ref: Any,
+        options: PublishOptions,
+        sender: Sender | None,
+        request: _PathRequest | None,
+    ) -> _Outcome:
+        draft = replace(draft, published_at=time.time())
+        if sender is not None:
+            if sender.serial < self._serials.get((sender.id, draft.name), 0):
+                raise ConflictError(f"this client has since made a later publish of {draft.name}")
+            self._serials[sender.id, draft.name] = sender.serial
+        before = self._versions.entries.get(draft.name) or Entry(draft.name)
+        if earlier := self._versions.late_repeat(draft, options.if_version, sender):
+            return _Outcome(earlier, False, self._fleet.cursor, [late_note(earlier, before.kept[-1])])
+
+        entry = self._propose(before, draft, options)
+        version = entry.kept[-1]
+        new = entry.last > before.last
+        if request is not None:
+            self._require_awake(request.lease)
+            version.require(min_version=request.lora.min_version, digest=request.lora.digest, int_id=draft.int_id)
         if new:
-            phases = {"validate": validated - began, "store": stored - validated}
-            self._ledger.published(version, phases | {"confirm": time.perf_counter() - stored})
+            # Workers cache by digest, so they can fetch while the disk is written: no request names it yet.
+            self._shelf.keep(version, ref)
+            self._staged = [version]
+            self._fleet.announce(publish=True)
+        cursor = self._fleet.cursor
+        try:
+            await self._commit(entry, adapter if new else None)
+        finally:
+            self._staged = []
+        if new:
             self._unflushed.append(version)
-        return version
+        if new and entry.pinned:
+            cursor = self._fleet.announce()  # the pin moves to the new version
+        if request is not None:
+            self._versions.lease(request.lease, version)
+        return _Outcome(version, new, cursor, [])
 
     def _propose(self, before: Entry, draft: Version, options: PublishOptions) -> Entry:
         newest = before.kept[-1] if before.kept else None
@@ -152,13 +220,13 @@ class Publisher:
 
     async def _change(self, propose: Callable[[], Entry]) -> None:
         async def change() -> None:
-            async with self._turn:
-                await self._commit(propose())
-            await self._sweep()
-            cursor = self._fleet.announce()
-            await self._fleet.until(lambda: not self._fleet.behind(cursor), _CONFIRM_WAIT)
+            await self._commit(propose())
+            self._fleet.announce()
 
-        await asyncio.shield(spawn(change()))
+        await self._in_turn(change)
+        await self._sweep()
+        cursor = self._fleet.cursor
+        await self._fleet.until(lambda: not self._fleet.behind(cursor), _CONFIRM_WAIT)
 
     @endpoint
     async def remove(self, name: str) -> None:
@@ -178,8 +246,14 @@ class Publisher:
     @endpoint
     async def admit(self, lease: str, lora: Lora | None, optional: bool = False) -> Admitted:
         """Resolves a request to a version, once. A retry finds its own lease, and so the same version."""
+        return self._admit(lease, lora, optional)
+
+    def _require_awake(self, lease: str) -> None:
         if self._mode == "asleep" or (self._mode == "draining" and lease not in self._versions.leases):
             raise AsleepError("the service is asleep; call wake first")
+
+    def _admit(self, lease: str, lora: Lora | None, optional: bool = False) -> Admitted:
+        self._require_awake(lease)
         version = None
         if lora is not None and lora.name is not None:
             entry = self._versions.entries.get(lora.name)
@@ -193,8 +267,7 @@ class Publisher:
 
     def _resolve(self, lora: Lora) -> Version:
         version = self._versions.resolve(lora.name or "", lora.version, lora.min_version)
-        if lora.digest not in (None, version.digest):
-            raise GoneError(f"version {version.version} of {version.name} has another digest than {lora.digest}")
+        version.require(digest=lora.digest, int_id=lora.int_id)
         self._shelf.require(version)
         return version
 
@@ -248,8 +321,7 @@ class Publisher:
                 return
             if mode == "asleep" and self._mode == "awake":
                 raise ConflictError("the service was woken while it was draining for this sleep")
-            self._store.write_service(mode=mode)
-            self._mode = mode
+            self._enter(mode)
         cursor, unwanted = self._fleet.announce(), {"asleep": ("ready", "starting"), "awake": ("asleep",)}.get(mode)
 
         def late() -> list[str]:
@@ -259,7 +331,24 @@ class Publisher:
         if unwanted:
             await self._fleet.settled()
             if not await self._fleet.until(lambda: not late(), timeout):
-                raise DeadlineError(f"waited {timeout:g} s for replicas {', '.join(late())} to be {mode}")
+                raise DeadlineError(
+                    f"waited {timeout:g} s for replicas {', '.join(late())} to be {mode}; they will follow"
+                )
+
+    @endpoint
+    async def stop_draining(self) -> None:
+        """Undoes the first half of a sleep that failed."""
+        async with self._turn:
+            if self._mode == "draining":
+                self._enter("awake")
+                self._fleet.announce()
+
+    def _enter(self, mode: Mode) -> None:
+        self._mode = mode
+        try:
+            self._store.write_mode(mode)
+        except StorageError as error:
+            rpc.log.warning(f"the service is {mode}, but a restart of the publisher would forget that: {error}")
 
     @endpoint
     async def adapter(self, name: str, version: int | None = None) -> dict[str, Any]:
@@ -285,17 +374,18 @@ class Publisher:
         """The service is stopping on purpose."""
         async with self._tending, self._turn:
             await self._flush()
-            self._store.write_service(session=None)
             if self._config.state_dir is None:
                 self._store.destroy()
+            else:
+                self._store.write_service(session=None)
 
     async def _sweep(self) -> None:
         async with self._turn:  # a commit under way has copied the list of retired versions
             freed = self._versions.sweep()
             if self._shelf.forget_others(self._versions.held()) or freed:
                 self._fleet.announce()
-        for version in freed:
-            await asyncio.to_thread(self._store.delete, version)
+        if freed:  # one call, which ends even if the caller of `remove` gives up
+            await asyncio.shield(spawn(asyncio.to_thread(self._store.delete, *freed)))
 
     async def _flush(self) -> None:
         if self._config.state_dir is None:

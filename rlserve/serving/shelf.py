@@ -11,7 +11,8 @@ from cachetools import LRUCache
 from rlserve.config import ServeConfig
 from rlserve.errors import RLServeError, StorageError, TooLargeError
 from rlserve.lora import Adapter
-from rlserve.lora.slots import check_rank
+from rlserve.lora.adapter import DTYPES
+from rlserve.lora.checks import check_adapter
 from rlserve.lora.table import LayerTable
 from rlserve.serving import rpc
 from rlserve.serving.messages import Parcel
@@ -31,12 +32,11 @@ class Shelf:
     def validate(self, adapter: Adapter) -> None:
         """Refuses all that a worker would refuse later."""
         config = self._config
-        for setting in ("max_adapter_bytes", "max_device_lora_bytes"):
-            if adapter.nbytes > (limit := getattr(config, setting)):
-                raise TooLargeError(f"the adapter has {adapter.nbytes:,} bytes; {setting} is {limit:,}")
-        self._table.check(adapter)
-        if config.compile:
-            check_rank(adapter, config.max_lora_rank)
+        if adapter.nbytes > (limit := config.max_adapter_bytes):
+            raise TooLargeError(f"the adapter has {adapter.nbytes:,} bytes; max_adapter_bytes is {limit:,}")
+        lora_dtype = DTYPES[config.lora_dtype] if config.lora_dtype else None
+        slot_rank = config.max_lora_rank if config.compile else None
+        check_adapter(adapter, self._table, lora_dtype, slot_rank, config.max_device_lora_bytes)
         adapter.check_finite()
 
     def verify(self, versions: Iterable[Version]) -> None:

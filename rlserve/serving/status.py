@@ -47,6 +47,13 @@ def adapter_record(version: Version, versions: Versions, folder: Path, damage: s
     }
 
 
+def late_note(earlier: Version, newest: Version) -> str:
+    return (
+        f"step {earlier.step} was version {earlier.version} already, so this counts as a late rank and step "
+        f"{newest.step} stays the newest. To go back on purpose, publish with if_version={newest.version}"
+    )
+
+
 def replica_record(report: Report, versions: Versions, lag: int) -> dict[str, Any]:
     cached = [version for version in versions.held() if version.digest in report.digests]
     adapters = [{"name": each.name, "version": each.version, "digest": each.digest} for each in cached]

@@ -1,4 +1,4 @@
-"""The state folder. docs/operations.md describes its format; a change to it needs a new number and a migration."""
+"""The state folder. docs/operations.md describes its format; a change that breaks it needs a new number."""
 
 from __future__ import annotations
 
@@ -9,19 +9,23 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import filelock
 from pydantic import TypeAdapter
 
+from rlserve import files
 from rlserve.errors import ConfigError, RLServeError, StorageError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter, write_peft
 from rlserve.lora.peft_folder import WEIGHTS_NAME
+from rlserve.serving.messages import Mode
 from rlserve.serving.versions import INT64, Entry, Version
 
 FORMAT = 1
 _ENTRY = TypeAdapter(Entry)
+_INDEX = "index.json"
+_REMOVED_INDEX = "removed.json"  # the index under this name says that the adapter was removed while the disk was full
 
 
 class Store:
@@ -68,14 +72,13 @@ class Store:
     def recover(self) -> list[Entry]:
         """Reads every index, and deletes what an interrupted publish or sweep left."""
         entries = []
+        for pattern in ("rlserve.partial", ".rlserve.json.partial", "adapters/.*.partial", "adapters/*/*.partial"):
+            for path in list(self.root.glob(pattern)):
+                _remove(path)
         for folder in sorted(path for path in (self.root / "adapters").glob("*") if path.is_dir()):
-            index, entry = folder / "index.json", Entry(folder.name)
-            if index.exists():
-                with _reading(index):
-                    entry = _ENTRY.validate_json(index.read_bytes())
-                    if {entry.name, *(each.name for each in (*entry.kept, *entry.retired))} != {folder.name}:
-                        raise ValueError(f"it belongs to the adapter {entry.name!r}")
-                entry = replace(entry, retired=tuple(each for each in entry.retired if self.folder(each).exists()))
+            index = folder / _INDEX
+            entry = self._read_entry(folder)
+            if entry.last:
                 entries.append(entry)
             held = {self.folder(version) for version in (*entry.kept, *entry.retired)}
             strays = set(folder.glob("v[0-9]*")) - held
@@ -85,6 +88,18 @@ class Store:
             for path in strays:
                 shutil.rmtree(path, ignore_errors=True)
         return entries
+
+    def _read_entry(self, folder: Path) -> Entry:
+        index = next((path for path in (folder / _INDEX, folder / _REMOVED_INDEX) if path.exists()), None)
+        if index is None:
+            return Entry(folder.name)
+        with _reading(index):
+            entry = _ENTRY.validate_json(index.read_bytes())
+            if {entry.name, *(each.name for each in (*entry.kept, *entry.retired))} != {folder.name}:
+                raise ValueError(f"it belongs to the adapter {entry.name!r}")
+        if index.name == _REMOVED_INDEX:
+            entry = entry.removed()
+        return replace(entry, retired=tuple(each for each in entry.retired if self.folder(each).exists()))
 
     def commit(self, entry: Entry, adapter: Adapter | None = None) -> None:
         """Stores a name's entry, and `adapter` as its newest version. A failure changes nothing."""
@@ -99,23 +114,40 @@ class Store:
 
     def _write_weights(self, version: Version, adapter: Adapter) -> None:
         folder = self.folder(version)
-        partial = folder.with_suffix(".partial")
-        with _writing(folder):
-            try:
-                partial.mkdir(parents=True, exist_ok=True)
-                with contextlib.suppress(OSError):  # there is none yet
-                    self._spare.rename(partial / WEIGHTS_NAME)
-                write_peft(adapter, partial, over_spare=(partial / WEIGHTS_NAME).is_file())
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
+        with _writing(folder), files.replacing(folder) as partial:
+            partial.mkdir(parents=True)
+            with contextlib.suppress(OSError):  # there is none yet
+                self._spare.rename(partial / WEIGHTS_NAME)
+            write_peft(adapter, partial, over_spare=(partial / WEIGHTS_NAME).is_file())
 
     def _write_entry(self, entry: Entry) -> None:
         """The commit. It is flushed before any reply, so that not even a power cut lets a number be used twice."""
         folder = self.root / "adapters" / entry.name
-        self._replace(folder / "index.json", asdict(entry))
+        try:
+            self._replace(folder / _INDEX, asdict(entry))
+        except StorageError:
+            if entry.kept:
+                raise
+            # Removing is how a user makes room, so it must need none: a rename doesn't.
+            with _writing(folder / _INDEX):
+                (folder / _INDEX).replace(folder / _REMOVED_INDEX)
+            _flush(folder)
+        else:
+            _remove(folder / _REMOVED_INDEX)
         if entry.last == 1:
             _flush(folder.parent, self.root)
+
+    def read_mode(self) -> Mode:
+        stored = [mode for mode in get_args(Mode) if (self.root / f"mode.{mode}").exists()]
+        mode: Mode = stored[0] if stored else self.service.get("mode", "awake")
+        return mode
+
+    def write_mode(self, mode: Mode) -> None:
+        """The mode is the name of an empty file, so that changing it needs no room on the disk."""
+        current = self.root / f"mode.{self.read_mode()}"
+        with _writing(current):
+            current.touch()
+            current.replace(self.root / f"mode.{mode}")
 
     def write_service(self, **changes: Any) -> None:
         self._replace(self.root / "rlserve.json", self.service | changes)
@@ -127,17 +159,13 @@ class Store:
 
     def make_spare(self, nbytes: int) -> None:
         """A file for the next weights. Finding its blocks and its pages in the cache takes longer than the write."""
-        partial, chunk = self._spare.with_suffix(".partial"), bytearray(1 << 20)
-        with contextlib.suppress(OSError), partial.open("w+b", buffering=0) as file:
-            try:
-                file.truncate(nbytes)
-                if hasattr(os, "posix_fallocate"):
-                    os.posix_fallocate(file.fileno(), 0, nbytes)
-                while file.readinto(chunk):
-                    pass
-                partial.replace(self._spare)
-            finally:
-                partial.unlink(missing_ok=True)
+        chunk = bytearray(1 << 20)
+        with contextlib.suppress(OSError), files.replacing(self._spare) as partial, partial.open("w+b", 0) as file:
+            file.truncate(nbytes)
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, nbytes)
+            while file.readinto(chunk):
+                pass
 
     def read(self, version: Version) -> Adapter:
         folder = self.folder(version)
@@ -150,29 +178,29 @@ class Store:
             problem = error.message
         raise StorageError(f"version {version.version} of {version.name} is damaged in {folder}: {problem}")
 
-    def delete(self, version: Version) -> None:
-        shutil.rmtree(self.folder(version), ignore_errors=True)
+    def delete(self, *versions: Version) -> None:
+        for version in versions:
+            shutil.rmtree(self.folder(version), ignore_errors=True)
 
-    @staticmethod
-    def _replace(path: Path, content: dict[str, Any]) -> None:
-        partial = path.with_suffix(".partial")
+    def _replace(self, path: Path, content: dict[str, Any]) -> None:
+        data = json.dumps(content, indent=1).encode()
         with _writing(path):
-            with partial.open("w") as file:
-                json.dump(content, file, indent=1)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        _flush(path.parent)
+            try:
+                files.write_file(path, data, durable=True)
+            except OSError:
+                _remove(self._spare)  # on a full disk, this gives back the room of a whole adapter
+                files.write_file(path, data, durable=True)
 
 
 def _flush(*paths: Path) -> None:
-    for path in paths:
-        with contextlib.suppress(OSError):  # freed meanwhile, or a file system that can't flush folders
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+    with contextlib.suppress(OSError):  # freed meanwhile
+        files.flush(*paths)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        path.unlink()
 
 
 @contextlib.contextmanager

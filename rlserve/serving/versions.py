@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from rlserve.config import Strict
 from rlserve.errors import ConflictError, GoneError, InvalidRequestError, NotFoundError
 
 NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"  # safe in a path, a URL, a log line and a metric label
 INT64 = 2**63 - 1
+SENDER_HEADER = "X-Rlserve-Sender"  # carries a `Sender` as JSON
+_HISTORY = 64  # publishes by which a rank may be late and still be recognised
 
 
 def check_name(name: str) -> str:
@@ -29,13 +31,38 @@ def check_name(name: str) -> str:
 
 class PublishOptions(Strict):
     step: int | None = Field(default=None, ge=-INT64, le=INT64)
-    """The trainer's label. It may go backwards."""
+    """The trainer's label. It may go backwards, except for a rank that is merely late."""
     keep: int | None = Field(default=None, ge=1, le=1024)
     """How many versions the name holds from now on. At first, 1."""
     if_version: int | None = Field(default=None, ge=0)
     """Publish only if this is the newest version; 0 if there must be none."""
     int_id: int | None = Field(default=None, ge=1, le=INT64)
     """vLLM's number for the adapter."""
+
+
+class Sender(Strict):
+    """What rlserve's client says about itself with each publish."""
+
+    id: str = Field(max_length=64)
+    serial: int = Field(ge=0, le=INT64)
+    """Counts this client's publishes, so that one which it gave up on can't overtake a later one."""
+    previous_step: int | None = Field(ge=-INT64, le=INT64)
+    """The step that it last published under this name."""
+    running_for: float = Field(ge=0)
+    """Seconds since its process first used the client."""
+
+    @classmethod
+    def from_header(cls, text: str | None) -> Sender | None:
+        try:
+            return None if text is None else cls.model_validate_json(text)
+        except ValidationError:
+            raise InvalidRequestError(f"{SENDER_HEADER} is for rlserve's own client: leave it out") from None
+
+    def means_to_go_back(self, step: int, newest_age: float) -> bool:
+        """A rollback goes below the sender's own last step, and a resumed job starts after the newest publish."""
+        if self.previous_step is not None:
+            return step < self.previous_step
+        return self.running_for < newest_age
 
 
 @dataclass(frozen=True)
@@ -52,6 +79,25 @@ class Version:
     unchanged: bool = False
     published_at: float = 0.0
 
+    def require(self, *, min_version: int | None = None, digest: str | None = None, int_id: int | None = None) -> None:
+        """Refuses a request whose conditions this version doesn't meet."""
+        if self.version < (min_version or 0):
+            raise ConflictError(
+                f"{self.name} is at version {self.version}, below min_version {min_version}", "min_version"
+            )
+        if digest not in (None, self.digest):
+            raise GoneError(f"version {self.version} of {self.name} has another digest than {digest:.64}", "digest")
+        if int_id and self.int_id and int_id != self.int_id:
+            raise ConflictError(f"{self.name} has the int_id {self.int_id}, not {int_id}", "int_id")
+
+
+class Published(NamedTuple):
+    """What is remembered of a version once its weights are gone."""
+
+    version: int
+    step: int
+    digest: str
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -63,6 +109,10 @@ class Entry:
     retired: tuple[Version, ...] = ()  # replaced or removed, and possibly still leased
     keep: int = 1
     pinned: bool = False
+    history: tuple[Published, ...] = ()  # the last replaced versions that had a step, oldest first
+
+    def removed(self) -> Entry:
+        return Entry(self.name, self.last, retired=self.retired + self.kept)
 
 
 class Lease(NamedTuple):
@@ -99,6 +149,25 @@ class Versions:
             raise NotFoundError(f"no adapter is named {name!r}; published: {known}", "lora")
         return entry
 
+    def late_repeat(self, draft: Version, if_version: int | None, sender: Sender | None) -> Version | None:
+        """The earlier version that `draft` repeats, if it comes from a rank that a later step has overtaken.
+
+        A resume or a rollback may bring the very same step and weights, so only the sender tells them apart.
+        """
+        entry = self.entries.get(draft.name)
+        if entry is None or not entry.kept or if_version is not None:
+            return None
+        newest = entry.kept[-1]
+        if draft.step is None or newest.step is None or draft.step >= newest.step:
+            return None
+        if sender is not None and sender.means_to_go_back(draft.step, draft.published_at - newest.published_at):
+            return None
+        earlier: list[Version | Published] = [*entry.history, *entry.kept]
+        for each in reversed(earlier):
+            if (each.step, each.digest) == (draft.step, draft.digest):
+                return each if isinstance(each, Version) else replace(draft, version=each.version)
+        return None
+
     def publishing(self, draft: Version, keep: int | None, if_version: int | None, *, anew: bool = False) -> Entry:
         """The name's entry once `draft` is published. `anew` makes a version even of a repeated publish."""
         entry = self.entries.get(check_name(draft.name)) or Entry(draft.name)
@@ -110,8 +179,11 @@ class Versions:
         if if_version not in (None, current) and not (newest and repeat and if_version == newest.replaced):
             raise ConflictError(f"{draft.name} is at version {current}, not {if_version}", "if_version")
         if newest and repeat and not anew:
-            kept = (*entry.kept[:-1], replace(newest, int_id=draft.int_id or newest.int_id))
+            kept = (*entry.kept[:-1], replace(newest, int_id=draft.int_id or newest.int_id, source=draft.source))
         else:
+            if newest and newest.step is not None:
+                history = (*entry.history, Published(newest.version, newest.step, newest.digest))
+                entry = replace(entry, history=history[-_HISTORY:])
             entry = replace(entry, last=entry.last + 1)
             made = replace(draft, version=entry.last, replaced=current, unchanged=same and not repeat)
             kept = (*entry.kept, replace(made, int_id=draft.int_id or (newest.int_id if newest else None)))
@@ -119,8 +191,7 @@ class Versions:
         return replace(entry, kept=kept[-keep:], retired=entry.retired + kept[:-keep], keep=keep)
 
     def removing(self, name: str) -> Entry:
-        entry = self.entry(name)
-        return Entry(name, entry.last, retired=entry.retired + entry.kept)
+        return self.entry(name).removed()
 
     def commit(self, entry: Entry) -> None:
         self.entries[entry.name] = entry
@@ -135,8 +206,7 @@ class Versions:
         else:
             holds = [lease.version for lease in self.leases.values() if lease.hold and lease.version.name == name]
             found = self._among([*entry.kept, *holds], name, version)
-        if found.version < (min_version or 0):
-            raise ConflictError(f"{name} is at version {found.version}, below min_version {min_version}", "min_version")
+        found.require(min_version=min_version)
         return found
 
     def find(self, name: str, version: int) -> Version:

@@ -19,6 +19,7 @@ from rlserve.lora.formats import peft_files, read_adapter
 from rlserve.serving import store as store_module
 from rlserve.serving.store import Store
 from rlserve.serving.versions import Version, Versions, check_name
+from tests.serving.full_disk import full_disk
 
 TTL = 10
 NAMES = st.sampled_from(["a", "b"])
@@ -59,7 +60,7 @@ def dying_after(writes):
 
     targets = [(Path, "mkdir"), (Path, "rename"), (Path, "replace"), (Path, "open"), (shutil, "rmtree")]
     with contextlib.ExitStack() as stack:
-        for owner, attribute in [*targets, (store_module.json, "dump"), (store_module, "write_peft"), (os, "fsync")]:
+        for owner, attribute in [*targets, (Path, "unlink"), (store_module, "write_peft"), (os, "fsync")]:
             stack.enter_context(mock.patch.object(owner, attribute, counted(getattr(owner, attribute))))
         yield
 
@@ -113,7 +114,7 @@ class Service(RuleBasedStateMachine):
         with pytest.raises(ConflictError):
             publish(self.versions, self.store, name, adapter, if_version=(self.newest.get(name) or [0])[0] + 1)
 
-    @rule(name=NAMES, adapter=st.sampled_from(ADAPTERS), writes=st.integers(0, 14))
+    @rule(name=NAMES, adapter=st.sampled_from(ADAPTERS), writes=st.integers(0, 24))
     def crash_while_publishing(self, name, adapter, writes):
         with dying_after(writes), contextlib.suppress(Crash):
             publish(self.versions, self.store, name, adapter, step=7)
@@ -122,7 +123,7 @@ class Service(RuleBasedStateMachine):
             if (found := self.versions.resolve(name)).step == 7 and found.digest == adapter.digest:
                 self.acknowledge(found)  # it happened wholly; otherwise the invariants say not at all
 
-    @rule(name=NAMES, writes=st.integers(0, 6))
+    @rule(name=NAMES, writes=st.integers(0, 10))
     def remove(self, name, writes):
         if self.newest.get(name):
             with dying_after(writes), contextlib.suppress(Crash):
@@ -230,17 +231,43 @@ def test_a_spare_file_of_any_size_becomes_the_next_version(state, size):
     assert weights.read_bytes() == peft_files(ADAPTERS[1])[0]
 
 
-@pytest.mark.parametrize("full", ["v2.partial/adapter_model.safetensors", "index.partial"])
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
-def test_a_full_disk_keeps_the_old_version(state, full):
+@pytest.mark.parametrize("room", [100, 450])  # for neither file; for the weights and their config, but not the index
+def test_a_full_disk_keeps_the_old_version(state, room):
     versions, store = state
     old = publish(*state, "a", ADAPTERS[0])
-    (link := store.root / "adapters/a" / full).parent.mkdir(exist_ok=True)
-    link.symlink_to("/dev/full")
-    with pytest.raises(StorageError, match="No space left"):
-        publish(*state, "a", ADAPTERS[1])
+    with full_disk(room), pytest.raises(StorageError, match="v2" if room == 100 else "index.json"):
+        publish(*state, "a", ADAPTERS[1], keep=2)
+    assert not list(store.root.rglob("*.partial"))
     assert versions.resolve("a") == old == store.recover()[0].kept[-1]
     assert [path.name for path in store.root.glob("adapters/a/v*")] == ["v1"]
+
+
+def test_a_removal_needs_no_room_and_its_numbers_stay_used(state):
+    versions, store = state
+    publish(*state, "a", ADAPTERS[0])
+    with full_disk():
+        store.commit(versions.removing("a"))
+    restarted = Versions(store.recover(), TTL)
+    with pytest.raises(NotFoundError):
+        restarted.resolve("a")
+    assert [each.version for each in restarted.sweep()] == [1]
+    assert publish(restarted, store, "a", ADAPTERS[1]).version == 2
+    assert [entry.kept[-1].version for entry in store.recover()] == [2]
+    assert not (store.root / "adapters/a/removed.json").exists()
+
+
+def test_recovery_deletes_what_interrupted_writes_left(state, tmp_path):
+    publish(*state, "a", ADAPTERS[0])
+    before = set(tmp_path.rglob("*"))
+    for folder in ("v7.partial", ".v2.partial"):
+        (tmp_path / "adapters/a" / folder).mkdir()
+        (tmp_path / "adapters/a" / folder / "adapter_model.safetensors").touch()
+    for file in ("a/index.partial", "a/.index.json.partial", ".spare.partial", "..spare.partial"):
+        (tmp_path / "adapters" / file).touch()
+    for file in ("rlserve.partial", ".rlserve.json.partial", "notes.partial"):
+        (tmp_path / file).touch()
+    state[1].recover()
+    assert set(tmp_path.rglob("*")) == before | {tmp_path / "notes.partial"}
 
 
 def test_a_folder_in_use_foreign_or_newer_is_refused_and_left_alone(state, tmp_path):

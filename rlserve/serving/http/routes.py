@@ -26,7 +26,7 @@ from rlserve.serving.http.images import image_routes
 from rlserve.serving.http.readers import CountUnread
 from rlserve.serving.http.replies import gives
 from rlserve.serving.messages import RETRY_HEADER, Lora
-from rlserve.serving.versions import PublishOptions, check_name
+from rlserve.serving.versions import SENDER_HEADER, PublishOptions, Sender, check_name
 
 Name = Annotated[str, Path(description="The adapter's name.", max_length=MAX_TEXT, examples=["policy"])]
 Key = Annotated[str, Path(pattern="^[0-9a-f]{32}$", description="Random, and the holder's own.", examples=["0f" * 16])]
@@ -130,6 +130,7 @@ def _adapter_routes(gateway: Gateway) -> APIRouter:
         if_version: Annotated[Int64 | None, Form(description="Only if this is the newest; 0 for none.")] = None,
         int_id: Annotated[Int64 | None, Form(description="vLLM's number for the adapter.")] = None,
         partial: Annotated[bool, Form(description="Accept tensors that don't cover target_modules.")] = False,
+        sender: Annotated[str | None, Header(alias=SENDER_HEADER, max_length=512, include_in_schema=False)] = None,
     ) -> dict[str, Any]:
         """Publishes safetensors `weights`, with their `adapter_config.json` as `config`, as the newest version."""
         check_name(name)
@@ -140,7 +141,8 @@ def _adapter_routes(gateway: Gateway) -> APIRouter:
             read_upload, weights.file, text, table=gateway.card.table, partial=partial, max_bytes=limit
         )
         adapter = await read(name, reading)
-        return await gateway.publish(name, adapter, options) | {"notes": adapter.notes}
+        record = await gateway.publish(name, adapter, options, Sender.from_header(sender))
+        return record | {"notes": [*adapter.notes, *record.get("notes", ())]}
 
     @router.get("/v1/adapters", **gives(replies.Adapters))
     async def list_adapters() -> dict[str, Any]:

@@ -1,0 +1,95 @@
+"""A reply must answer the request that was sent, whatever a proxy, a cache or a shared socket has done on the way."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import Any
+
+from rlserve.client.transport import Record
+from rlserve.config import DEFAULT_ADAPTER
+from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.plan import by_group
+from rlserve.diffusion.request import ImageRequest, RolloutRequest
+from rlserve.errors import RLServeError
+from rlserve.serving.messages import Lora
+
+Comparison = tuple[str, Any, Any]  # what is compared, the value asked for, and the value in the reply
+
+
+def seeded(request: ImageRequest) -> ImageRequest:
+    """The request with a random seed if it had none, so that its reply can be told from any other."""
+    if request.seed is None and request.seeds is None:
+        return request.model_copy(update={"seed": secrets.randbits(31)})
+    return request
+
+
+def check_record(record: Record, **asked: Any) -> Record:
+    for what, value in asked.items():
+        _require_equal(what, value, record.get(what))
+    return record
+
+
+def check_batch(batch: Batch, request: ImageRequest, lora: Lora | None) -> Batch:
+    """`request` is one that `seeded` gave."""
+    for comparisons in (_adapter(batch, lora), _settings(batch, request), _samples(batch, request)):
+        for comparison in comparisons:
+            _require_equal(*comparison)
+    return batch
+
+
+def _require_equal(what: str, asked: Any, got: Any) -> None:
+    if asked != got:
+        raise RLServeError(
+            f"the reply doesn't answer this request: its {what} should be {asked!r:.200}, and is {got!r:.200}. "
+            "Is a proxy or a cache mixing replies up?"
+        )
+
+
+def _adapter(batch: Batch, lora: Lora | None) -> Iterator[Comparison]:
+    if lora is None or (batch.name is None and not lora.model_dump(exclude_none=True)):
+        yield "adapter", (None, None, None), (batch.name, batch.version, batch.digest)
+        return
+    if lora.name is None and lora.local_path is not None:  # the service names it after the path
+        yield "having an adapter", True, batch.name is not None
+    else:
+        yield "adapter", lora.name or DEFAULT_ADAPTER, batch.name
+    if lora.version is not None:
+        yield "version", lora.version, batch.version
+    if lora.min_version is not None:
+        yield "least version", lora.min_version, min(batch.version or 0, lora.min_version)
+    if lora.digest is not None:
+        yield "digest", lora.digest, batch.digest
+    if lora.scale is not None or batch.name != DEFAULT_ADAPTER:  # whose usual scale is a setting of the service
+        yield "scale", 1.0 if lora.scale is None else lora.scale, batch.settings.lora_scale
+
+
+def _settings(batch: Batch, request: ImageRequest) -> Iterator[Comparison]:
+    rollout = isinstance(request, RolloutRequest)
+    yield "being a rollout", rollout, batch.settings.sampler is not None
+    yield "having images", getattr(request, "images", True), batch.images is not None
+    for field in fields(batch.settings):
+        if (asked := getattr(request, field.name, None)) is not None:
+            yield field.name, asked, getattr(batch.settings, field.name)
+
+
+def _samples(batch: Batch, request: ImageRequest) -> Iterator[Comparison]:
+    prompts = request.prompts or [""]
+    negatives: list[Any] = request.negative_prompt or [None]
+    size = len(request.seeds) // len(prompts) if request.seeds else request.n or 1
+    yield "number of samples", len(prompts) * size, len(batch)
+    yield "list of prompts", prompts, batch.prompts
+    yield "list of negative prompts", negatives * (len(prompts) // len(negatives)), batch.negative_prompts
+    yield "prompt_index", [i // size for i in range(len(batch))], batch.prompt_index.tolist()
+    if not isinstance(request, RolloutRequest):
+        first = request.seed or 0
+        yield "list of seeds", request.seeds or list(range(first, first + len(batch))), batch.seeds.tolist()
+        return
+    groups = by_group(request)
+    yield "list of seeds", [seed for group in groups for seed in group.seeds or ()], batch.seeds.tolist()
+    noise_seeds = [seed for group in groups for seed in group.noise_seeds or ()]
+    yield "list of noise seeds", noise_seeds, batch.noise_seeds.tolist()
+    if request.window is not None:
+        windows = [sorted(group.window or ()) for group in groups for _ in range(size)]
+        yield "window", windows, batch.step_indices.tolist()

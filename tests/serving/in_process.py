@@ -1,0 +1,112 @@
+"""The real client, gateway and publisher in one process. Stand-ins replace Serve's handles and the workers."""
+
+import asyncio
+import contextlib
+import uuid
+from types import SimpleNamespace
+
+import torch
+
+from rlserve.client import over_ray
+from rlserve.client.client import Client
+from rlserve.client.link import Link
+from rlserve.client.loop import wait_for
+from rlserve.config import ServeConfig
+from rlserve.lora.formats import read_adapter
+from rlserve.lora.table import LayerTable
+from rlserve.serving import publisher, rpc
+from rlserve.serving.gateway import Gateway
+from rlserve.serving.messages import Card
+from tests.diffusion.test_plan import PROFILE
+
+TABLE = LayerTable({"x": (64, 64)})
+
+
+def adapter(value, dtype=torch.float32, rank=2):
+    tensors = {"x.lora_A.weight": torch.full((rank, 64), float(value)), "x.lora_B.weight": torch.ones(64, rank)}
+    config = {"r": rank, "lora_alpha": 2 * rank, "target_modules": ["x"]}
+    return read_adapter({key: tensor.to(dtype) for key, tensor in tensors.items()}, config=config)
+
+
+class Handle:
+    """As with Ray, a call that was sent arrives when its target runs again, even if the caller has given up."""
+
+    def __init__(self):
+        self.target = None
+        self.running = asyncio.Event()
+        self.running.set()
+        self.delay = 0
+
+    def __getattr__(self, method):
+        async def deliver(*args):
+            await self.running.wait()
+            await asyncio.sleep(self.delay)
+            return await getattr(self.target, method)(*args)
+
+        return SimpleNamespace(remote=lambda *args: asyncio.shield(asyncio.ensure_future(deliver(*args))))
+
+
+class Service:
+    def __init__(self, config):
+        self.config = config
+        self.handle = Handle()
+        self.session = uuid.uuid4().hex
+        self.work = lambda plan, version: asyncio.sleep(0)  # what a worker does before it answers with its version
+
+    async def start(self):
+        async def run(plan, version, prefer):
+            await self.work(plan, version)
+            return [version]
+
+        await self.restart_publisher()
+        workers = SimpleNamespace(run=SimpleNamespace(remote=run))
+        self.gateway = Gateway(self.config, Card(PROFILE, TABLE), self.handle, workers)
+
+    async def restart_publisher(self):
+        if self.handle.target:
+            self.publisher._store.close()
+        self.publisher = self.handle.target = object.__new__(publisher.Publisher)
+        await self.publisher.__init__(self.config, Card(PROFILE, TABLE))
+        self.publisher._fleet._born -= 60  # there is no worker to wait for
+
+    def connect(self):
+        transport = object.__new__(over_ray.RayTransport)
+        transport._publisher = self.handle
+        transport._ingress = Handle()
+        transport._ingress.target = self.gateway
+        info = {"url": "http://toy", "name": "toy", "model": "toy", "session": self.session, "table": TABLE.to_json()}
+        return Client(Link(transport, info | self.config.model_dump(exclude=set(info)), None))
+
+    @contextlib.contextmanager
+    def paused(self):
+        async def change(method):
+            method()
+
+        wait_for(change(self.handle.running.clear))
+        try:
+            yield
+        finally:
+            wait_for(change(self.handle.running.set))
+
+
+@contextlib.contextmanager
+def in_process(folder, monkeypatch, **settings):
+    async def tasks():
+        return asyncio.all_tasks() - {asyncio.current_task()}
+
+    async def stop():
+        for task in await tasks() - before:
+            task.cancel()
+
+    monkeypatch.setattr(publisher, "keep_replica_private", lambda: None)
+    monkeypatch.setattr(publisher, "session", lambda: "session")
+    monkeypatch.setattr(over_ray, "_require_ray", lambda: None)
+    monkeypatch.setattr(rpc, "put", lambda value: asyncio.sleep(0, value))
+    service = Service(ServeConfig(model="toy", state_dir=folder / "state", lora_dirs=[folder], **settings))
+    before = wait_for(tasks())
+    wait_for(service.start())
+    try:
+        yield service
+    finally:
+        wait_for(stop())
+        service.publisher._store.close()
