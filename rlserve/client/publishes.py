@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from concurrent.futures import wait as wait_all
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from rlserve.client.forking import PerProcess
 from rlserve.client.loop import submit
@@ -21,17 +21,23 @@ from rlserve.serving.versions import Sender
 T = TypeVar("T")
 log = logging.getLogger("rlserve")
 _UNCONFIRMED = 4  # copies of adapters that may wait to be sent before `publish` waits too
-_started = PerProcess(time.monotonic)
-# The last steps of closed clients, by service and name. A job that reconnects, or is run again, continues from them.
-_closed_steps: PerProcess[dict[str, dict[str, int]]] = PerProcess(dict)
+
+
+class _Past(NamedTuple):
+    """This process's past with one service. A job that reconnects, or is run again, continues from it."""
+
+    first_connected: float
+    steps: dict[str, int]  # the last ones that its closed clients published, by name
+
+
+_pasts: PerProcess[dict[str, _Past]] = PerProcess(dict)
 
 
 class Publishes:
     def __init__(self, service: str) -> None:
-        _started.get()
         self._id = uuid.uuid4().hex
         self._serials = itertools.count()
-        self._steps_before = _closed_steps.get().setdefault(service, {})
+        self._past = _pasts.get().setdefault(service, _Past(time.monotonic(), {}))
         self._steps: dict[str, int] = {}  # the last one that this client published, by name
         self._unconfirmed: dict[Future[Any], str] = {}  # the publishes under way in order, and their names
         self._unawaited: set[Future[Any]] = set()  # those of them with wait=False
@@ -58,21 +64,22 @@ class Publishes:
             ended = asyncio.gather(*map(asyncio.wrap_future, earlier), return_exceptions=True)
             if earlier and (await asyncio.wait([ended], timeout=left()))[1]:
                 raise _never_sent(name)
-            previous = self._steps.get(name, self._steps_before.get(name))
+            previous = self._steps.get(name, self._past.steps.get(name))
             if step is not None:
                 self._steps[name] = step
 
             def sender() -> Sender:
-                running_for = time.monotonic() - _started.get()
+                running_for = time.monotonic() - self._past.first_connected
                 return Sender(id=self._id, serial=serial, previous_step=previous, running_for=running_for)
 
             try:
                 return await send(sender)
             except BaseException:
-                if previous is not None and step is not None and step < previous:
-                    self._steps[name] = previous  # a rollback is still one when it is tried again
-                elif previous is None:
-                    self._steps.pop(name, None)  # and so is a resume
+                # A resume or a rollback that failed must count as one again when it is repeated.
+                if previous is None:
+                    self._steps.pop(name, None)
+                elif step is not None and step < previous:
+                    self._steps[name] = previous
                 raise
 
         with self._ordering:
@@ -109,7 +116,7 @@ class Publishes:
     def close(self) -> None:
         """Waits for the publishes under way, each of which has a deadline."""
         wait_all(list(self._unconfirmed))
-        self._steps_before |= self._steps
+        self._past.steps.update(self._steps)
 
 
 def _never_sent(name: str) -> DeadlineError:

@@ -49,7 +49,7 @@ class Sender(Strict):
     previous_step: int | None = Field(ge=-INT64, le=INT64)
     """The step that it last published under this name."""
     running_for: float = Field(ge=0)
-    """Seconds since its process first used the client."""
+    """Seconds since its process first connected to this service."""
 
     @classmethod
     def from_header(cls, text: str | None) -> Sender | None:

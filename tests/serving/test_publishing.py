@@ -75,11 +75,17 @@ def by_a_job_that_is_run_again(service, trainer, monkeypatch):
 def by_a_new_process(service, trainer, monkeypatch):
     from rlserve.client import publishes
 
-    monkeypatch.setattr(publishes, "_started", publishes.PerProcess(time.monotonic))
+    monkeypatch.setattr(publishes, "_pasts", publishes.PerProcess(dict))
     client = service.connect()
     with pytest.raises(errors.ConflictError):  # a failed first try doesn't make it a rank of the old job
         client.publish("policy", adapter(5), step=5, if_version=9)
     return train(client, 5)[0]
+
+
+def after_the_service_restarts(service, trainer, monkeypatch):
+    service.session = uuid.uuid4().hex
+    wait_for(service.restart_publisher())
+    return train(service.connect(), 5)[0]
 
 
 def by_naming_the_version_to_replace(service, trainer, monkeypatch):
@@ -96,6 +102,7 @@ def with_other_weights(service, trainer, monkeypatch):
         by_the_same_client,
         by_a_job_that_is_run_again,
         by_a_new_process,
+        after_the_service_restarts,
         by_naming_the_version_to_replace,
         with_other_weights,
     ],
@@ -201,13 +208,13 @@ def test_a_sleep_ends_with_the_admitted_work_while_refused_callers_keep_trying(l
             await asyncio.sleep(0.1)
 
     train(client := local.connect(), 1)
-    local.handle.delay = 0.05
+    local.handle.delay = 0.2  # longer than their pause, so some caller is always waiting for its refusal
     local.work = lambda *_: asyncio.sleep(0.3)
     admitted = sample(local, name="policy")
     for caller in range(64):
-        submit(keep_trying(caller / 640))
+        submit(keep_trying(caller / 100))
     eventually(lambda: local.publisher._versions.leases)
-    client.sleep(timeout=5)
+    client.sleep(timeout=10)
     assert admitted.done() and admitted.result().version == 1
 
 
