@@ -5,17 +5,21 @@ import contextlib
 import uuid
 from types import SimpleNamespace
 
+import httpx
 import torch
 
 from rlserve.client import over_ray
 from rlserve.client.client import Client
 from rlserve.client.link import Link
 from rlserve.client.loop import wait_for
+from rlserve.client.over_http import HttpTransport
 from rlserve.config import ServeConfig
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.table import LayerTable
 from rlserve.serving import publisher, rpc
+from rlserve.serving.access import Keys
 from rlserve.serving.gateway import Gateway
+from rlserve.serving.http.routes import build_routes
 from rlserve.serving.messages import Card
 from tests.diffusion.test_plan import PROFILE
 
@@ -69,11 +73,16 @@ class Service:
         await self.publisher.__init__(self.config, Card(PROFILE, TABLE))
         self.publisher._fleet._born -= 60  # there is no worker to wait for
 
-    def connect(self):
-        transport = object.__new__(over_ray.RayTransport)
-        transport._publisher = self.handle
-        transport._ingress = Handle()
-        transport._ingress.target = self.gateway
+    def connect(self, http=False):
+        if http:
+            transport = HttpTransport("http://127.0.0.1", None)
+            routes = httpx.ASGITransport(build_routes(self.gateway, Keys.of(self.config), {}))
+            transport._http = httpx.AsyncClient(transport=routes, base_url="http://127.0.0.1")
+        else:
+            transport = object.__new__(over_ray.RayTransport)
+            transport._publisher = self.handle
+            transport._ingress = Handle()
+            transport._ingress.target = self.gateway
         info = {"url": "http://toy", "name": "toy", "model": "toy", "session": self.session, "table": TABLE.to_json()}
         return Client(Link(transport, info | self.config.model_dump(exclude=set(info)), None))
 

@@ -56,6 +56,18 @@ def test_a_late_rank_gets_its_steps_version_and_the_later_step_stays(local, earl
     assert train(b, 6) == [six]
 
 
+def test_a_late_rank_and_a_rollback_differ_over_http_too(local, caplog):
+    a, b = local.connect(http=True), local.connect(http=True)
+    five, six = train(a, 5, 6)
+    assert train(b, 5) == [five]
+    assert b.policy("policy") == six
+    assert "late rank" in caplog.text
+    assert train(a, 5)[0].version == 3
+    for change in (lambda: a.pin("policy"), a.sleep, a.wake, lambda: a.remove("policy")):
+        change()
+    assert a.status()["adapters"] == []
+
+
 def test_a_rank_that_connects_for_each_publish_is_late_too(local):
     _, six = train(local.connect(), 5, 6)
     with local.connect() as b:
