@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BeforeValidator, Discriminator, Field, StrictInt, Tag, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    StrictInt,
+    Tag,
+    ValidationError,
+    field_validator,
+)
 from pydantic_core import PydanticKnownError
 
 from rlserve.config import Strict
@@ -63,7 +72,8 @@ Count = Annotated[int, Field(ge=1, le=MAX_SEED)]
 Seed = Annotated[int, Field(ge=0, le=MAX_SEED)]
 Seeds = Annotated[list[Seed], _FILLED_LIST, BeforeValidator(_plain)]
 TokenIds = Annotated[list[Annotated[StrictInt, Field(ge=0, lt=2**31)]], _FILLED_LIST]
-Steps = Annotated[list[Int64], _LIST]
+# The call into Python lets other threads run between windows. pydantic would hold the GIL through all of them.
+Steps = Annotated[list[Int64], _LIST, AfterValidator(lambda steps: steps)]
 
 # A discriminator picks one alternative, so only that one's problem is reported. `explain` omits tags in brackets.
 PromptField = Annotated[
