@@ -36,7 +36,7 @@ def _plain(value: Any, depth: int = 3) -> Any:
         raise PydanticKnownError("too_long", {"field_type": "List", "max_length": MAX_LENGTH, "actual_length": None})
     if isinstance(value, dict):
         return {key: _plain(item, depth - 1) for key, item in value.items()}
-    if set(map(type, value)) <= {int, float, bool, str, type(None)}:  # token ids come in millions, too many for a call each
+    if set(map(type, value)) <= {int, float, bool, str, type(None)}:  # ids come in millions: no call for each
         return value if isinstance(value, list) else list(value)
     return [_plain(item, depth - 1) for item in value]
 

@@ -9,13 +9,14 @@ import sys
 import threading
 import tracemalloc
 from types import SimpleNamespace
+from typing import Annotated
 
 import httpx
 import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from benchmarks.hostile import BODIES
 from rlserve.config import MiB, ServeConfig
@@ -25,6 +26,7 @@ from rlserve.errors import BusyError, InvalidRequestError, TooLargeError
 from rlserve.serving.access import Keys
 from rlserve.serving.admission import Admission
 from rlserve.serving.http import routes
+from rlserve.serving.messages import RETRY_HEADER
 from tests.diffusion.test_plan import PROFILE, plan
 
 JSON = {"content-type": "application/json"}
@@ -85,6 +87,14 @@ def unbounded(schema, definitions, where):
     return found if bounded else [where, *found]
 
 
+def all_routes(router):
+    for route in router.routes:
+        if hasattr(route, "original_router"):
+            yield from all_routes(route.original_router)
+        elif hasattr(route, "dependant"):
+            yield route
+
+
 def test_every_list_dict_string_and_integer_of_every_route_has_a_bound(planner):
     api = planner.app.openapi()
     schemas = {}
@@ -93,7 +103,11 @@ def test_every_list_dict_string_and_integer_of_every_route_has_a_bound(planner):
             parts = {each["name"]: each for each in operation.get("parameters", [])}
             parts |= operation.get("requestBody", {}).get("content", {})
             schemas |= {f"{method} {path} {name}": part["schema"] for name, part in parts.items()}
-    assert "post /v1/adapters/{name} multipart/form-data" in schemas
+    for route in all_routes(planner.app):  # the page leaves out the headers that only our client sends
+        for header in route.dependant.header_params:
+            kind = Annotated[(header.field_info.annotation, "", *header.field_info.metadata)]
+            schemas[f"{route.path} {header.alias}"] = TypeAdapter(kind).json_schema()
+    assert {"post /v1/adapters/{name} multipart/form-data", f"/v1/rollouts {RETRY_HEADER}"} <= schemas.keys()
     definitions = api["components"]["schemas"]
     assert [place for where, schema in schemas.items() for place in unbounded(schema, definitions, where)] == []
 
