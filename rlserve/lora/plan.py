@@ -95,7 +95,8 @@ def _format(contents: Contents, branches: list[Branch]) -> str:
         return "lokr"
     if any(is_kohya(branch.name) for branch in branches):
         return "kohya"
-    if key.startswith("base_model.") or None in dict(contents.config):
+    from_diffusers = key.startswith(("transformer.", "unet.", "text_encoder"))
+    if key.startswith("base_model.") or (None in dict(contents.config) and not from_diffusers):
         return "peft"
     if "diffusion_model." in key or "lora_down" in key:
         return "comfyui"
