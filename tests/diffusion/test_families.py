@@ -190,6 +190,7 @@ def test_flow_shift_is_the_schedulers_shift(tmp_path, kind, shift):
     assert levels(images, reference(pipe, PROMPTS, 1, **options(kind))) <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "idle"),
     [

@@ -13,7 +13,9 @@ from tests.diffusion.zoo import PROMPTED, options
 from tests.local import Local
 
 
-@pytest.mark.parametrize("kind", [*PROMPTED, "chroma"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[] if kind == "sd3" else pytest.mark.slow) for kind in (*PROMPTED, "chroma")]
+)
 def test_a_float16_vae_that_overflows(kind, tmp_path):
     pipe = toys.pipeline(kind)
     pipe.vae.register_to_config(force_upcast=False)
