@@ -1,13 +1,26 @@
-"""Say whether an adapter fits a model, without Ray or the model's weights."""
+"""Estimate a model's memory, and say whether an adapter fits it, without Ray or the model's weights."""
 
 from __future__ import annotations
 
 import argparse
+from typing import TYPE_CHECKING, get_args
+
+from rlserve.config import Dtype, GiB, MiB
+
+if TYPE_CHECKING:
+    from rlserve.lora.report import Report
+    from rlserve.lora.table import LayerTable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("adapter", help="a PEFT folder or a .safetensors file")
+    parser.add_argument("adapter", nargs="?", help="a PEFT folder or a .safetensors file")
     parser.add_argument("--model", required=True, help="a Hugging Face id or a diffusers folder")
+    parser.add_argument(
+        "--dtype",
+        choices=get_args(Dtype),
+        default="bfloat16",
+        help="the model's dtype in the estimate (default: bfloat16, as on a GPU)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -15,6 +28,45 @@ def run(args: argparse.Namespace) -> int:
     from rlserve.lora.report import report
 
     _, table = inspect_model(args.model)
-    found = report(args.adapter, table)
-    print("\n".join(found.lines()))
-    return 0 if found.ok else 1
+    found = None if args.adapter is None else report(args.adapter, table)
+    if found is not None and not found.ok:
+        print("\n".join(found.lines()))
+        return 1
+    print("\n".join(_memory_lines(args.model, args.dtype, table, found)))
+    if found is not None:
+        print("", *found.lines(), sep="\n")
+    return 0
+
+
+def _memory_lines(model: str, dtype: str, table: LayerTable, adapter: Report | None) -> list[str]:
+    import torch
+
+    from rlserve.diffusion.memory import lora_values, weigh
+    from rlserve.training.config import LoraSettings
+
+    weights = weigh(model, getattr(torch, dtype))
+    columns = {"replica": weights.replica(adapter.nbytes if adapter else 0)}
+    if dtype == "float16":
+        note = "`rlserve train` has no float16."
+    elif adapter is None:
+        lora = LoraSettings()
+        columns["trainer"] = weights.trainer(lora_values(table, lora.rank, lora.targets))
+        note = f"The trainer is one rank of `rlserve train`, with its default adapter of rank {lora.rank}."
+    else:
+        itemsize = min(getattr(torch, name).itemsize for name in adapter.dtypes)
+        columns["trainer"] = weights.trainer(adapter.nbytes // itemsize)
+        note = "The trainer is one rank of `rlserve train`, with an adapter of this size in float32."
+    left_out = "Activations aren't counted, nor are caches and CUDA's own memory: leave room for them."
+    return [*_table(f"weights in {dtype}", columns), note, left_out]
+
+
+def _table(title: str, columns: dict[str, dict[str, int]]) -> list[str]:
+    names = dict.fromkeys(name for column in columns.values() for name in column)
+    rows = [(title, list(columns))]
+    rows += [(name, [_size(each[name]) if name in each else "" for each in columns.values()]) for name in names]
+    rows.append(("total", [_size(sum(each.values())) for each in columns.values()]))
+    return [f"{label:<20}{''.join(cell.rjust(12) for cell in cells)}".rstrip() for label, cells in rows]
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / GiB:.1f} GiB" if nbytes >= GiB else f"{nbytes / MiB:.1f} MiB"
