@@ -8,12 +8,14 @@ import os
 import signal
 import site
 import socket
+import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any
-from unittest import mock
 
 import psutil
 import ray
@@ -21,7 +23,16 @@ from ray import serve
 
 from rlserve.config import TOKEN_PATH, ServeConfig
 from rlserve.errors import ConfigError
+from rlserve.files import write_file
+from rlserve.serving import ray_internals
+from rlserve.serving.ray_internals import keep_replica_private as keep_replica_private
+from rlserve.serving.ray_internals import route_prefixes as route_prefixes
+from rlserve.serving.ray_internals import serve_client as serve_client
 
+log = logging.getLogger("rlserve")
+
+_SCRATCH = "_RLSERVE_SCRATCH"  # tells the replicas of a private cluster which temporary folder is removed with it
+_REMOVE_AT_END_OF_INPUT = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",
@@ -35,30 +46,10 @@ def session() -> str:
     return str(ray.get_runtime_context().get_session_name())
 
 
-def serve_client() -> Any:
-    """Serve's own client, or None before Serve starts. No public call gives its HTTP options or its routes."""
-    from ray.serve.context import _get_global_client
-
-    return _get_global_client(raise_if_no_controller_running=False)
-
-
-def route_prefixes() -> dict[str, str]:
-    """By application."""
-    return {name: each["route_prefix"] for name, each in serve_client().get_serve_details()["applications"].items()}
-
-
-def keep_replica_private() -> None:
-    """Once its constructor returns, a Serve replica opens a gRPC port on every interface, even on a loopback node."""
-    from ray._common.tls_utils import add_port_to_grpc_server
-    from ray.serve._private import replica
-
-    if ray.util.get_node_ip_address() == "127.0.0.1":
-        replica.add_port_to_grpc_server = lambda server, address: add_port_to_grpc_server(server, "127.0.0.1:0")
-
-
 def scratch_path() -> Path:
     """The same for every replica and every redeployment of this application, for as long as the cluster lives."""
-    return Path(tempfile.gettempdir()) / f"rlserve-{serve.get_replica_context().app_name}-{session()}"
+    parent = Path(os.environ.get(_SCRATCH) or tempfile.gettempdir())
+    return parent / f"rlserve-{serve.get_replica_context().app_name}-{session()}"
 
 
 def state_folder(config: ServeConfig) -> Path:
@@ -70,11 +61,9 @@ def joined(address: str) -> Iterator[str | None]:
     """Connects this process to a running cluster, unless it is on it already. Gives its dashboard's address."""
     host, _, port = address.rpartition(":")
     if ray.is_initialized():
-        from ray._private.services import canonicalize_bootstrap_address
-
         current = ray.get_runtime_context().gcs_address
         if address not in ("auto", current) and not (
-            port.isdigit() and canonicalize_bootstrap_address(address) == current
+            port.isdigit() and ray_internals.canonical_address(address) == current
         ):
             raise ConfigError(f"this process is on the Ray cluster at {current}, not {address}", "address")
         yield None
@@ -96,14 +85,15 @@ def joined(address: str) -> Iterator[str | None]:
 @contextlib.contextmanager
 def private(dashboard: bool, **options: Any) -> Iterator[str | None]:
     """Starts a cluster for this process alone. Gives its dashboard's address."""
-    before = set(psutil.Process().children())
     started: set[psutil.Process] = set()
     with isolated():
+        before = set(psutil.Process().children())
         try:
             try:
                 address = _init("local", include_dashboard=dashboard, dashboard_host="127.0.0.1", **options)
             finally:
                 started = set(psutil.Process().children()) - before
+            _warn_if_store_is_on_disk()
             yield address
         finally:
             _stop(started)
@@ -112,9 +102,26 @@ def private(dashboard: bool, **options: Any) -> Iterator[str | None]:
 def _init(address: str, **options: Any) -> str | None:
     handler = signal.getsignal(signal.SIGTERM)
     context = ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
-    if callable(handler) and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, handler)  # Ray has replaced the program's own with one that prints a stack
+    if threading.current_thread() is threading.main_thread():
+        # Ray has replaced the program's own handler with one that prints a stack.
+        signal.signal(signal.SIGTERM, _exit if handler in (signal.SIG_DFL, None) else handler)
     return context.dashboard_url or None
+
+
+def _exit(number: int, frame: FrameType | None) -> None:
+    """Unlike SIGTERM's default, this runs the `with` blocks and exit handlers that stop the service."""
+    signal.signal(number, signal.SIG_IGN)  # a second signal must not cut that short
+    sys.exit(128 + number)
+
+
+def _warn_if_store_is_on_disk() -> None:
+    """Ray's own warning is silenced with the rest of its log."""
+    if sys.platform == "linux" and (folder := ray_internals.object_store_folder()) != "/dev/shm":
+        size = ray.cluster_resources()["object_store_memory"]
+        log.warning(
+            f"Ray's object store of {size / 1e9:.1f} GB doesn't fit in /dev/shm, so it is on disk in {folder}, which "
+            "slows every publish and rollout. Free or enlarge /dev/shm; in Docker, pass --shm-size 16g."
+        )
 
 
 def _stop(started: set[psutil.Process]) -> None:
@@ -139,26 +146,35 @@ def isolated() -> Iterator[None]:
     Even with usage statistics off, the dashboard process asks three cloud metadata addresses where it is, unless
     its home folder has a cluster file. So that one process gets a home of its own; the user's is left alone.
     """
-    from ray._private import ray_constants, services
-
-    start_dashboard = services.start_api_server
-
-    def start_in_own_home(*args: Any, **kwargs: Any) -> Any:
-        token = os.environ.get("RAY_AUTH_TOKEN_PATH") or str(TOKEN_PATH.expanduser())
-        found_by_home = {"PYTHONUSERBASE": site.getuserbase()}
-        if os.path.exists(token):
-            found_by_home["RAY_AUTH_TOKEN_PATH"] = token
-        with _environment({"HOME": home, **found_by_home}):
-            return start_dashboard(*args, **kwargs)
-
     with (
-        tempfile.TemporaryDirectory(prefix="rlserve-") as home,
-        _environment(_PRIVATE),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read when Ray was imported
-        mock.patch.object(services, "start_api_server", start_in_own_home),
+        _temporary_folder() as folder,
+        _environment({**_PRIVATE, _SCRATCH: folder}),
+        ray_internals.loopback_nodes(),
+        ray_internals.around_dashboard_start(lambda: _other_home(folder)),
     ):
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        write_file(Path(folder, "ray_bootstrap_config.yaml"), b"{}")
         yield
+
+
+def _other_home(home: str) -> contextlib.AbstractContextManager[None]:
+    """For a child process, which still finds the user's packages and Ray's token."""
+    values = {"HOME": home, "PYTHONUSERBASE": site.getuserbase()}
+    token = os.environ.get("RAY_AUTH_TOKEN_PATH") or str(TOKEN_PATH.expanduser())
+    if os.path.exists(token):
+        values["RAY_AUTH_TOKEN_PATH"] = token
+    return _environment(values)
+
+
+@contextlib.contextmanager
+def _temporary_folder() -> Iterator[str]:
+    """Removed even if this process is killed: a child waits for its input to close, as it does when we die."""
+    with tempfile.TemporaryDirectory(prefix="rlserve-") as folder:
+        command = [sys.executable, "-I", "-S", "-c", _REMOVE_AT_END_OF_INPUT, folder]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as remover:
+            try:
+                yield folder
+            finally:
+                remover.kill()  # a fork of this process may hold its input open
 
 
 @contextlib.contextmanager

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import time
 from collections import Counter
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
 import ray
+import torch
+from ray import serve
 
 from rlserve.config import ServeConfig
 from rlserve.errors import ConfigError
-from rlserve.serving.cluster import scratch_path
 
 _CLAIM_WAIT = 60.0  # for the replica that had the device to exit
 
 
 class Claim(NamedTuple):
-    accelerated: bool
+    device: str  # "cuda" or "cpu"
     lock: Any = None
 
 
@@ -28,7 +31,7 @@ def placement(config: ServeConfig) -> dict[str, Any]:
     options: dict[str, Any] = {"num_cpus": config.cpus_per_replica, "resources": dict(config.worker_resources)}
     if not config.devices:
         gpus = config.gpus_per_replica
-        options["num_gpus"] = float(ray.cluster_resources().get("GPU", 0) > 0) if gpus is None else gpus
+        options["num_gpus"] = float(_cluster_has_gpus()) if gpus is None else gpus
         return {"ray_actor_options": options}
     # A replica can't join the placement group of the job that holds the GPUs: it asks for none, and picks its node.
     nodes = Counter(device.split("/")[0] for device in config.devices)
@@ -40,28 +43,69 @@ def placement(config: ServeConfig) -> dict[str, Any]:
     return {"ray_actor_options": options, "max_replicas_per_node": max(nodes.values())}
 
 
+def _cluster_has_gpus() -> bool:
+    """Ray also counts a Mac's GPU, which has no CUDA."""
+    return sys.platform != "darwin" and ray.cluster_resources().get("GPU", 0) > 0
+
+
 def claim_device(config: ServeConfig) -> Claim:
+    """Leaves this process with only its own GPU, or none. Call it before anything starts CUDA."""
+    if config.devices:
+        gpu, lock = _lock_device(config)
+    else:
+        # Ray has already looked these up in any CUDA_VISIBLE_DEVICES that the node started with.
+        gpu = min(ray.get_runtime_context().get_accelerator_ids().get("GPU", []), default="cpu")
+        lock = None
+    # Ray doesn't set this under RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES, nor for a replica that asks for no GPU.
+    os.environ["CUDA_VISIBLE_DEVICES"] = "" if gpu == "cpu" else gpu
+    if gpu == "cpu":
+        return Claim("cpu", lock)
+    _start_cuda(gpu, "name NODE/cpu in devices" if config.devices else "set gpus_per_replica to 0")
+    return Claim("cuda", lock)
+
+
+def _start_cuda(gpu: str, way_to_cpu: str) -> None:
+    """`torch.cuda.is_available` would hide the reason, such as a driver that is too old."""
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:  # the first is from a build of torch without CUDA
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise ConfigError(
+            f"this replica holds GPU {gpu}, but CUDA doesn't work in torch {torch.__version__}: {reason}. "
+            f"Install a driver and a torch that suit each other, or {way_to_cpu} to run on the CPU"
+        ) from None
+    if (count := torch.cuda.device_count()) > 1:
+        raise ConfigError(
+            f"this replica holds GPU {gpu}, but sees {count} and would use the first: "
+            "something started CUDA in Ray's worker before rlserve did, such as a worker_process_setup_hook"
+        )
+
+
+def _lock_device(config: ServeConfig) -> tuple[str, Any]:
     """Takes one of this node's `devices` with a file lock, which the system releases if this process dies."""
-    context = ray.get_runtime_context()
-    if not config.devices:
-        return Claim(bool(context.get_accelerator_ids().get("GPU")))
+    node = _this_node()
+    folder = Path(node["RayletSocketName"]).parent  # Ray's own for this node, so nothing is left outside it
+    application = serve.get_replica_context().app_name
     deadline = time.monotonic() + _CLAIM_WAIT
     while time.monotonic() < deadline:
         for index, entry in enumerate(config.devices):
-            node, device = entry.split("/")
-            if node == context.get_node_id():
-                lock = filelock.FileLock(f"{scratch_path()}-device-{index}.lock", thread_local=False)
+            node_id, device = entry.split("/")
+            if node_id == node["NodeID"]:
+                lock = filelock.FileLock(folder / f"rlserve-{application}-device-{index}.lock", thread_local=False)
                 with contextlib.suppress(filelock.Timeout):
                     lock.acquire(timeout=0)
-                    os.environ["CUDA_VISIBLE_DEVICES"] = "" if device == "cpu" else device
-                    return Claim(device != "cpu", lock)
+                    return device, lock
         time.sleep(0.2)
     raise ConfigError(f"waited {_CLAIM_WAIT:g} s for one of this node's devices to be free", "devices")
 
 
-def node_resources() -> dict[str, float]:
+def _this_node() -> dict[str, Any]:
     here = ray.get_runtime_context().get_node_id()
-    return next(dict(node["Resources"]) for node in ray.nodes() if node["NodeID"] == here)
+    return next(node for node in ray.nodes() if node["NodeID"] == here)
+
+
+def node_resources() -> dict[str, float]:
+    return dict(_this_node()["Resources"])
 
 
 def torch_threads(config: ServeConfig) -> int:

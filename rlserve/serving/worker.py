@@ -20,9 +20,9 @@ from rlserve.errors import BusyError, CacheFullError, RLServeError, UnavailableE
 from rlserve.lora import Adapter
 from rlserve.lora.packing import host_buffer
 from rlserve.serving import rpc
-from rlserve.serving.cluster import keep_replica_private
 from rlserve.serving.devices import claim_device, node_resources, torch_threads
 from rlserve.serving.messages import Cursor, News, Report
+from rlserve.serving.ray_internals import direct, keep_replica_private
 from rlserve.serving.rpc import endpoint, log
 from rlserve.serving.versions import Version
 from rlserve.waiting import persist, spawn, within
@@ -40,7 +40,7 @@ class Worker:
     async def __init__(self, config: ServeConfig, publisher: Any) -> None:  # type: ignore[misc]
         keep_replica_private()
         context = serve.get_replica_context()
-        self._config, self._publisher, self._id = config, rpc.direct(publisher), context.replica_id.unique_id
+        self._config, self._publisher, self._id = config, direct(publisher), context.replica_id.unique_id
         self._actor = str(ray.get_runtime_context().get_actor_name())
         self._node = ray.get_runtime_context().get_node_id()
         self._engine: Engine | None = None
@@ -75,7 +75,7 @@ class Worker:
         from rlserve.diffusion.engine import Engine  # after the claim: importing diffusers may start CUDA
 
         torch.set_num_threads(torch_threads(self._config))
-        return Engine(self._config, None if self._claim.accelerated else "cpu", asleep)
+        return Engine(self._config, self._claim.device, asleep)
 
     @property
     def engine(self) -> Engine:

@@ -1,0 +1,117 @@
+"""Every use of a name that Ray doesn't promise to keep. Read this file first when upgrading Ray.
+
+A name is read before it is assigned, so one that Ray has renamed raises instead of doing nothing.
+tests/deployment/test_ray_internals.py checks that each still has its effect.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import psutil
+import ray
+from ray._common.tls_utils import add_port_to_grpc_server
+from ray._private import ray_constants, services
+from ray.serve import context
+from ray.serve._private import replica
+from ray.serve._private.constants import SERVE_NAMESPACE
+
+
+def serve_client() -> Any:
+    """Serve's own client, or None before Serve starts. No public call gives its HTTP options or its routes."""
+    return context._get_global_client(raise_if_no_controller_running=False)
+
+
+def http_address() -> tuple[str, int] | None:
+    """Where Serve listens, or None before it starts."""
+    client = serve_client()
+    return None if client is None else (client.http_config.host or "127.0.0.1", client.http_config.port)
+
+
+def route_prefixes() -> dict[str, str]:
+    """By application."""
+    return {name: each["route_prefix"] for name, each in serve_client().get_serve_details()["applications"].items()}
+
+
+def forget_serve() -> None:
+    """Drops this process's handles without stopping Serve. Ending the whole cluster is quicker than draining it."""
+    if ray.is_initialized():
+        serve_client().shutdown_cached_handles()
+    context._disconnect()
+
+
+def direct(handle: Any) -> Any:
+    """The handle of a one-replica deployment, with plain calls.
+
+    Serve streams an acceptance before each reply, and Ray blocks the whole actor until the caller has acknowledged
+    a stream. So one caller behind a cut link would freeze the replica for everybody.
+    """
+    _replace(handle._init_router()._asyncio_router, "_enable_strict_max_ongoing_requests", False)
+    return handle
+
+
+def replica_actor(name: str) -> Any:
+    """The Ray actor behind a replica. Raises ValueError if there is none by that name."""
+    return ray.get_actor(name, SERVE_NAMESPACE)
+
+
+async def ping(actor: Any) -> None:
+    """Returns once the actor answers, and raises a RayError if it has died."""
+    await actor.__ray_ready__.remote()
+
+
+def keep_replica_private() -> None:
+    """Once its constructor returns, a Serve replica opens a gRPC port on every interface, even on a loopback node."""
+
+    def add_loopback_port(server: Any, address: str) -> int:
+        return add_port_to_grpc_server(server, "127.0.0.1:0")
+
+    if ray.util.get_node_ip_address() == "127.0.0.1":
+        _replace(replica, "add_port_to_grpc_server", add_loopback_port)
+
+
+def canonical_address(address: str) -> str | None:
+    """HOST:PORT as Ray spells a cluster's address."""
+    return services.canonicalize_bootstrap_address(address)
+
+
+def loopback_nodes() -> AbstractContextManager[None]:
+    """Nodes started inside this have the address 127.0.0.1. Ray reads its own variable for that only on import."""
+    return _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False)
+
+
+def around_dashboard_start(surroundings: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:
+    """Inside this, Ray starts its dashboard process, and no other, within `surroundings()`."""
+    start_dashboard = services.start_api_server
+
+    def start(*args: Any, **kwargs: Any) -> Any:
+        with surroundings():
+            return start_dashboard(*args, **kwargs)
+
+    return _replaced(services, "start_api_server", start)
+
+
+def object_store_folder() -> str:
+    """Where the node that this process started keeps its object store. Only the raylet's command line says."""
+    [raylet] = ray._private.worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
+    flags = dict(word.partition("=")[::2] for word in psutil.Process(raylet.process.pid).cmdline())
+    return flags["--plasma_directory"]
+
+
+def _replace(owner: Any, name: str, value: Any) -> Any:
+    """Gives the old value."""
+    old = getattr(owner, name)
+    setattr(owner, name, value)
+    return old
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    old = _replace(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, old)
