@@ -15,13 +15,13 @@ services:
       RLSERVE_GENERATE_KEY:
       HF_TOKEN:
     init: true
-    shm_size: 8gb  # Ray's object store
+    shm_size: 16gb  # Ray's object store, which may go on disk with less than 10 GB
     stop_grace_period: 1m
     restart: unless-stopped
     ports: ["127.0.0.1:8000:8000"]
     volumes:
       - state:/state
-      - models:/home/rlserve/.cache
+      - models:/home/rlserve/.cache  # so that a model is downloaded once
 
   prometheus:
     image: prom/prometheus:v3.5.0

@@ -1,4 +1,6 @@
-# Needs the KubeRay operator, the image from docker/Dockerfile in a place that the nodes pull from, and a key:
+# One to eight GPU replicas. A replica's weights take 15.2 GiB of a 24 GB GPU.
+# Needs KubeRay 1.5.1 or later, a storage class with ReadWriteMany, the image from docker/Dockerfile in a place that
+# the nodes pull from, and a key:
 #   kubectl create secret generic rlserve --from-literal=RLSERVE_API_KEY=... --from-literal=HF_TOKEN=...
 #   kubectl apply -f configs/kuberay/rayservice.yaml
 apiVersion: v1
@@ -10,6 +12,17 @@ spec:
   resources:
     requests:
       storage: 50Gi
+---
+# The Hugging Face cache, which all pods share so that a model is downloaded once.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: rlserve-models
+spec:
+  accessModes: [ReadWriteMany]  # add storageClassName if the default class lacks this
+  resources:
+    requests:
+      storage: 100Gi
 ---
 apiVersion: ray.io/v1
 kind: RayService
@@ -41,6 +54,8 @@ spec:
           state_dir: /state
   rayClusterConfig:
     rayVersion: "2.61.0"
+    authOptions:
+      mode: token  # Ray doesn't start without a token, and only with this does KubeRay make one
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams: {}
@@ -62,9 +77,12 @@ spec:
                 limits: {cpu: "4", memory: 16Gi}
               volumeMounts:
                 - {name: state, mountPath: /state}
+                - {name: models, mountPath: /home/rlserve/.cache}
           volumes:
             - name: state
               persistentVolumeClaim: {claimName: rlserve-state}
+            - name: models
+              persistentVolumeClaim: {claimName: rlserve-models}
     workerGroupSpecs:
       - groupName: gpu
         replicas: 1
@@ -73,7 +91,7 @@ spec:
         rayStartParams: {}
         template:
           spec:
-            securityContext: {runAsNonRoot: true, runAsUser: 1000}
+            securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
             containers:
               - name: worker
                 image: rlserve:cuda
@@ -82,3 +100,8 @@ spec:
                 resources:
                   requests: {cpu: "6", memory: 48Gi, nvidia.com/gpu: "1"}
                   limits: {cpu: "6", memory: 48Gi, nvidia.com/gpu: "1"}
+                volumeMounts:
+                  - {name: models, mountPath: /home/rlserve/.cache}
+            volumes:
+              - name: models
+                persistentVolumeClaim: {claimName: rlserve-models}

@@ -1,4 +1,5 @@
-# One to sixteen GPU replicas, following the load. Start Ray on every node with RLSERVE_API_KEY set.
+# One to sixteen GPU replicas, following the load. A replica's weights take 15.2 GiB of a 24 GB GPU.
+# Start Ray on every node with RLSERVE_API_KEY and the same RAY_AUTH_TOKEN set. This command needs that token too:
 #   serve deploy configs/serve/cluster.yaml --address http://HEAD:8265
 proxy_location: HeadOnly
 http_options:
@@ -18,4 +19,4 @@ applications:
       cpus_per_replica: 4
       threads: 4
       dtype: bfloat16
-      state_dir: /var/lib/rlserve  # on the head node, where the publisher runs
+      state_dir: /var/lib/rlserve  # on the head node, where the publisher runs; Ray's user must be able to write it

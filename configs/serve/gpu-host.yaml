@@ -1,4 +1,6 @@
 # One host with a replica on each of four GPUs. It listens on every interface, so Ray must start with a key.
+# A replica's weights take 15.2 GiB of a 24 GB GPU.
+#   ray get-auth-token --generate > /dev/null
 #   RLSERVE_API_KEY=... ray start --head && serve deploy configs/serve/gpu-host.yaml
 proxy_location: HeadOnly
 http_options:

@@ -1,4 +1,5 @@
 # A small pretrained model on the CPU, reachable from this machine only.
+#   ray get-auth-token --generate > /dev/null
 #   ray start --head && serve deploy configs/serve/laptop.yaml
 proxy_location: HeadOnly
 http_options:

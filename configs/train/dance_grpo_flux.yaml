@@ -1,6 +1,8 @@
 # DanceGRPO on FLUX.1-dev, after finetune_flux_grpo_8gpus_lora.sh in github.com/XueZeyue/DanceGRPO. Never run on the
 # real model. It differs in: the reward and prompts (HPS v2 there; name yours as module:function), FLUX's own shift by
 # resolution (2.2 at this size) for a fixed 3, a deterministic last step, and minibatches that mix the groups.
+#
+# Weights take 32.0 GiB in the replica and 24.4 GiB in the trainer, side by side, of an 80 GB GPU.
 model: black-forest-labs/FLUX.1-dev
 reward: compressibility
 prompts: prompts.txt
@@ -10,6 +12,7 @@ dtype: bfloat16
 
 service:
   replicas: 1
+  max_batch_size: 4  # the replica keeps the memory of its largest batch while the trainer works
 
 lora:
   rank: 128

@@ -1,6 +1,8 @@
 # DDPO on Stable Diffusion 1.5, after `compressibility` in github.com/kvablack/ddpo-pytorch. Never run on the real
 # model. It differs in: SD 1.5 for 1.4, the prompts (ImageNet's animals there), advantages within groups of 8 for a
 # running mean per prompt, bfloat16 for float16, and a deterministic last step.
+#
+# Weights take 2.6 GiB in the replica and 1.6 GiB in the trainer, side by side, of a 24 GB GPU.
 model: stable-diffusion-v1-5/stable-diffusion-v1-5
 reward: compressibility
 prompts: prompts.txt
@@ -10,6 +12,7 @@ dtype: bfloat16
 
 service:
   replicas: 1
+  max_batch_size: 8  # the replica keeps the memory of its largest batch while the trainer works
 
 lora:
   rank: 4

@@ -1,6 +1,10 @@
 # Flow-GRPO on Qwen-Image, after `pickscore_qwenimage` in github.com/yifan123/flow_grpo. Never run on the real model.
 # It differs in: the reward and prompts (PickScore's there; name yours as module:function), a whole model on each rank
 # instead of FSDP, one random window for each group, and a fixed length.
+#
+# Weights take 55.3 GiB in the replica and 44.4 GiB in the trainer, each of an 80 GB GPU of its own:
+#   CUDA_VISIBLE_DEVICES=0 rlserve serve Qwen/Qwen-Image
+#   CUDA_VISIBLE_DEVICES=1 rlserve train configs/train/flow_grpo_qwen_image.yaml
 model: Qwen/Qwen-Image
 reward: compressibility
 prompts: prompts.txt
@@ -8,7 +12,6 @@ steps: 1000
 seed: 42
 dtype: bfloat16
 
-# A rank and a replica don't fit on one 80 GB GPU together. Run `rlserve serve Qwen/Qwen-Image` on other GPUs first.
 connect: http://127.0.0.1:8000
 
 lora:

@@ -2,6 +2,8 @@
 # It differs in: the reward and prompts (PickScore's there; name yours as module:function), bfloat16 for float16,
 # no moving average of the weights, a deterministic last step, gradients through both branches of the guidance,
 # and a fixed length.
+#
+# Weights take 15.2 GiB in the replica and 4.9 GiB in the trainer, side by side, of a 40 GB GPU.
 model: stabilityai/stable-diffusion-3.5-medium
 reward: compressibility
 prompts: prompts.txt
@@ -11,6 +13,7 @@ dtype: bfloat16
 
 service:
   replicas: 1
+  max_batch_size: 8  # the replica keeps the memory of its largest batch while the trainer works
 
 lora:
   rank: 32
@@ -36,6 +39,7 @@ update:
   kl: 0.01
   minibatches: 2
   micro_batch_size: 9
+  gradient_checkpointing: true  # without it, these 9 samples with guidance keep about 40 GiB of activations
 
 grid:
   steps: 40

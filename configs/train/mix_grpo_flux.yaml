@@ -2,6 +2,8 @@
 # real model. It differs in: an adapter (DanceGRPO's, with its learning rate) where that trains every weight at 1e-5,
 # one reward for a mix of several (name yours as module:function), the prompts, FLUX's own shift by resolution (2.2 at
 # this size) for a fixed 3, and minibatches that mix the groups.
+#
+# Weights take 32.0 GiB in the replica and 24.4 GiB in the trainer, side by side, of an 80 GB GPU.
 model: black-forest-labs/FLUX.1-dev
 reward: compressibility
 prompts: prompts.txt
@@ -11,6 +13,7 @@ dtype: bfloat16
 
 service:
   replicas: 1
+  max_batch_size: 4  # the replica keeps the memory of its largest batch while the trainer works
 
 lora:
   rank: 128

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from ray._private.ray_constants import REQUIRE_SHM_SIZE_THRESHOLD
 from ray.serve.schema import ServeDeploySchema
 
 from rlserve.config import ServeConfig, parse, read_yaml
@@ -18,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def serve_configs():
-    _, service = yaml.safe_load_all((ROOT / "configs/kuberay/rayservice.yaml").read_text())
+    *_, service = yaml.safe_load_all((ROOT / "configs/kuberay/rayservice.yaml").read_text())
     files = {path.name: read_yaml(path) for path in (ROOT / "configs/serve").glob("*.yaml")}
     return files | {"rayservice.yaml": yaml.safe_load(service["spec"]["serveConfigV2"])}
 
@@ -41,6 +42,37 @@ def test_compose_mounts_files_that_exist_and_publishes_on_loopback():
         assert all(port.startswith("127.0.0.1:") for port in service["ports"])
         sources = [volume.split(":")[0] for volume in service["volumes"] if volume.startswith(".")]
         assert all((ROOT / "docker" / source).is_file() for source in sources)
+
+
+def test_every_shm_size_keeps_rays_object_store_in_memory():
+    """Ray shrinks its store to fit /dev/shm, but never below this threshold."""
+    files = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("docker/*.yaml"), ROOT / "docker/Dockerfile"]
+    sizes = [size for file in files for size in re.findall(r"shm[-_]size[:= ]+(\d+)g", file.read_text("utf-8"))]
+    assert len(sizes) >= 3
+    assert all(int(size) << 30 > REQUIRE_SHM_SIZE_THRESHOLD for size in sizes)
+
+
+def test_the_rayservice_asks_for_a_token_for_the_ray_that_is_tested():
+    *_, service = yaml.safe_load_all((ROOT / "configs/kuberay/rayservice.yaml").read_text())
+    cluster = service["spec"]["rayClusterConfig"]
+    assert cluster["authOptions"] == {"mode": "token"}
+    assert f"ray=={cluster['rayVersion']}" in (ROOT / "constraints.txt").read_text()
+
+
+def test_every_container_keeps_its_models_on_a_volume():
+    cache = "/home/rlserve/.cache"
+    assert re.search(rf"install -d -o rlserve .*{cache}", (ROOT / "docker/Dockerfile").read_text())
+    assert f"-v rlserve-models:{cache}" in (ROOT / "docs/deployment.md").read_text()
+    assert f"models:{cache}" in read_yaml(ROOT / "docker/compose.yaml")["services"]["rlserve"]["volumes"]
+    *claims, service = yaml.safe_load_all((ROOT / "configs/kuberay/rayservice.yaml").read_text())
+    modes = {claim["metadata"]["name"]: claim["spec"]["accessModes"] for claim in claims}
+    cluster = service["spec"]["rayClusterConfig"]
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        pod = group["template"]["spec"]
+        [name] = [mount["name"] for mount in pod["containers"][0]["volumeMounts"] if mount["mountPath"] == cache]
+        [volume] = [volume for volume in pod["volumes"] if volume["name"] == name]
+        assert modes[volume["persistentVolumeClaim"]["claimName"]] == ["ReadWriteMany"]
+        assert pod["securityContext"]["fsGroup"] == 1000
 
 
 def test_the_manual_lists_every_series():
