@@ -37,6 +37,12 @@ def _absolute_if_local(model: str) -> str:
 class ServeConfig(Strict):
     model: Annotated[str, Field(min_length=1), AfterValidator(_absolute_if_local)]
     """A Hugging Face id or a diffusers folder."""
+    revision: str | None = Field(default=None, min_length=1)
+    """A branch, tag or commit of a Hugging Face id. It is resolved to a commit once, for all replicas."""
+    variant: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_-]{1,64}$")
+    """Load the weights files of this variant, such as fp16. By default the plain ones, where there are any."""
+    defaults: dict[str, Any] = Field(default_factory=dict)
+    """Sampling settings for requests that leave them out, in place of the pipeline's own."""
     replicas: int = Field(default=1, ge=0)
     """Worker replicas. With max_replicas, the fewest."""
     max_replicas: int | None = Field(default=None, ge=1)
@@ -55,6 +61,8 @@ class ServeConfig(Strict):
     """Whether rlserve's own Ray has a dashboard."""
     state_dir: AbsolutePath | None = None
     """Keeps adapters across restarts. Without it they live in a temporary folder."""
+    allow_other_model: bool = False
+    """Open a state folder whose adapters were published for other base weights."""
 
     dtype: Dtype | None = None
     """The model's dtype. By default bfloat16 on a GPU and float32 on a CPU."""
@@ -128,7 +136,7 @@ class ServeConfig(Strict):
     """Reply bytes admitted and not yet answered. Past it comes a 429."""
 
     startup_timeout: float = Field(default=1800, gt=0)
-    """Seconds to wait for the replicas to load the model."""
+    """Seconds to wait for the replicas to load the model. It starts again whenever a download moves."""
     request_timeout: float = Field(default=1800, gt=0)
     """Seconds that a request may take, unless it says otherwise."""
     stall_timeout: float = Field(default=600, gt=0)

@@ -197,3 +197,8 @@ def explain(problems: Iterable[Mapping[str, Any]], model: Any = None) -> tuple[s
         lines.append(f"{'.'.join(path)}: {reason}" if path else reason)
         fields.append(path[0] if path else None)
     return "; ".join(dict.fromkeys(lines)), fields[0] if fields else None
+
+
+def summary(error: Exception) -> str:
+    """A library's error on one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

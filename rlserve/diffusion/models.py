@@ -13,26 +13,32 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
-import huggingface_hub
 import torch
 import transformers
 from torch import nn
 
 from rlserve.diffusion.families import Family, family_class, registry
 from rlserve.diffusion.families.generic import WholePipeline
+from rlserve.diffusion.identity import ModelIdentity, files_digest, weights_digest
+from rlserve.diffusion.model_files import ModelFiles
 from rlserve.diffusion.settings import Profile
-from rlserve.errors import ConfigError, RLServeError
+from rlserve.errors import ConfigError, RLServeError, summary
 from rlserve.lora.table import LayerTable
 
-CONFIGS = ["model_index.json", "config.json", "scheduler_config.json", "*/config.json", "*/scheduler_config.json"]
 _TEXT_WIDTHS = ("joint_attention_dim", "cross_attention_dim", "cap_feat_dim")
 _CLIP_TOKENS = 77
 
 
-def inspect_model(model: str) -> tuple[Profile, LayerTable]:
+def resolve_revision(model: str, revision: str | None) -> str | None:
+    """The commit that a Hub model's `revision` means at this moment; None for a folder."""
+    with _loading(model):
+        return ModelFiles(model, revision).revision
+
+
+def inspect_model(model: str, revision: str | None = None) -> tuple[Profile, LayerTable]:
     """What the model can take and where adapters can bind. No weights are read or downloaded."""
     with _loading(model):
-        checkpoint = _Checkpoint(model)
+        checkpoint = _Checkpoint(model, revision)
         pipeline = checkpoint.skeleton()
         family = checkpoint.family(pipeline)
         profile = family.profile()
@@ -42,26 +48,35 @@ def inspect_model(model: str) -> tuple[Profile, LayerTable]:
         return replace(profile, prompt_bytes=4 * tokens * width), LayerTable.of(pipeline)
 
 
-def load_family(model: str, dtype: torch.dtype, device: torch.device | str) -> Family | WholePipeline:
+def identify_model(model: str, revision: str | None = None, variant: str | None = None) -> ModelIdentity:
+    """Downloads all that `load_family` will read, and takes its digests."""
     with _loading(model):
-        checkpoint = _Checkpoint(model)
+        return _Checkpoint(model, revision, variant).identity()
+
+
+def load_family(
+    model: str, dtype: torch.dtype, device: torch.device | str, revision: str | None = None, variant: str | None = None
+) -> Family | WholePipeline:
+    with _loading(model):
+        checkpoint = _Checkpoint(model, revision, variant)
         pipeline = checkpoint.pipeline(dtype, device)
         pipeline.set_progress_bar_config(disable=True)
         return checkpoint.family(pipeline)
 
 
-def load_denoiser(model: str, dtype: torch.dtype) -> nn.Module:
+def load_denoiser(model: str, dtype: torch.dtype, revision: str | None = None, variant: str | None = None) -> nn.Module:
     """The transformer or UNet as a replica holds it: frozen and in eval mode, but on the CPU."""
     with _loading(model):
-        checkpoint = _Checkpoint(model)
+        checkpoint = _Checkpoint(model, revision, variant)
         return checkpoint.network(checkpoint.denoiser, dtype, "cpu")
 
 
 class _Checkpoint:
-    def __init__(self, model: str) -> None:
-        self.model = str(Path(model).expanduser()) if Path(model).expanduser().is_dir() else model
-        self.configs = _fetch_configs(self.model)
-        self.index = json.loads((self.configs / "model_index.json").read_text())
+    def __init__(self, model: str, revision: str | None = None, variant: str | None = None) -> None:
+        self.model = model
+        self.files = ModelFiles(model, revision, variant)
+        self.folder = self.files.folder
+        self.index = json.loads((self.folder / "model_index.json").read_text())
         self.family, self.pipeline_class = _classes(self.index["_class_name"])
         self.parameters = dict(inspect.signature(self.pipeline_class).parameters)
         self.parts = {
@@ -72,9 +87,12 @@ class _Checkpoint:
         self.denoiser = "transformer" if "transformer" in self.parts else "unet"
         if self.denoiser not in self.parts:
             raise ConfigError(f"The model {model!r} has neither a transformer nor a UNet.", "model")
+        # Only the parts that the pipeline uses: a repository may hold others, such as a second VAE.
+        patterns = [f"{name}/*config.json" for name in self.parts]
+        self._config_files = self.files.find(["config.json", "scheduler_config.json", *patterns])
         # The first DDPM checkpoints have no subfolders, and `DiffusionPipeline.from_pretrained` fails on them.
-        self.flat = set(self.parts) == {"unet", "scheduler"} and not (self.configs / "unet").is_dir()
-        configured = [name for name in self.parts if (self.configs / self._subfolder(name) / "config.json").is_file()]
+        self.flat = set(self.parts) == {"unet", "scheduler"} and not (self.folder / "unet").is_dir()
+        configured = [name for name in self.parts if (self.folder / self._subfolder(name) / "config.json").is_file()]
         self.networks = [name for name in configured if issubclass(self._class(name), nn.Module)]
         if self.denoiser not in self.networks:
             raise ConfigError(f"The model {model!r} has no {self.denoiser}/config.json.", "model")
@@ -88,23 +106,34 @@ class _Checkpoint:
         parts |= {name: self._scheduler(name) for name in self.parts if "scheduler" in name}
         with torch.device("meta"):
             for name in self.networks:
-                cls, folder = self._class(name), self.configs / self._subfolder(name)
+                cls, folder = self._class(name), self.folder / self._subfolder(name)
                 if issubclass(cls, diffusers.ModelMixin):
                     parts[name] = cls.from_config(cls.load_config(folder))
                 elif name != "safety_checker":  # it isn't accepted without its image processor
                     parts[name] = cls(cls.config_class.from_pretrained(folder))
         return self.pipeline_class(**parts)
 
+    def identity(self) -> ModelIdentity:
+        weights = {name: self._weights(name)[1] for name in self.networks}
+        others = [self.folder / "model_index.json", *self._config_files, *self._find_other_parts()]
+        origin = self.model, self.files.revision, self._weights(self.denoiser)[0]
+        return ModelIdentity(*origin, weights_digest(weights), files_digest(others))
+
     def pipeline(self, dtype: torch.dtype, device: torch.device | str) -> Any:
+        self._find_other_parts()
         networks = {name: self.network(name, dtype, device) for name in self.networks}
         if self.flat:
             return self.pipeline_class(scheduler=self._scheduler("scheduler"), **networks)
         absent = {name: None for name in self.parameters if self.index.get(name) == [None, None]}
-        return self.pipeline_class.from_pretrained(self.model, use_safetensors=True, **networks, **absent)
+        return self.pipeline_class.from_pretrained(self.folder, use_safetensors=True, **networks, **absent)
 
     def network(self, name: str, dtype: torch.dtype, device: torch.device | str) -> nn.Module:
         network, report = self._class(name).from_pretrained(
-            self.model, subfolder=self._subfolder(name), dtype=dtype, use_safetensors=True, output_loading_info=True
+            self.folder / self._subfolder(name),
+            variant=self._weights(name)[0],
+            dtype=dtype,
+            use_safetensors=True,
+            output_loading_info=True,
         )
         if missing := sorted(report["missing_keys"]):  # the libraries only warn, and leave those weights random
             raise ConfigError(f"The {name} of {self.model!r} lacks {len(missing)} weights: {missing[:3]}.", "model")
@@ -114,8 +143,18 @@ class _Checkpoint:
             tensor.data = tensor.data.to(device, copy=True)
         return network.eval().requires_grad_(False)
 
+    def _weights(self, name: str) -> tuple[str | None, list[Path]]:
+        variant, files = self.files.weights(self._subfolder(name))
+        if name == self.denoiser and self.files.variant not in (None, variant):
+            raise ConfigError(f"The {name} of {self.model!r} has no variant {self.files.variant!r}.", "variant")
+        return variant, files
+
+    def _find_other_parts(self) -> list[Path]:
+        """The files of tokenizers, schedulers and image processors."""
+        return self.files.find([f"{name}/[!.]*" for name in self.parts if name not in self.networks])
+
     def _scheduler(self, name: str) -> Any:
-        return self._class(name).from_pretrained(self.configs / self._subfolder(name))
+        return self._class(name).from_pretrained(self.folder / self._subfolder(name))
 
     def _subfolder(self, name: str) -> str:
         return "" if self.flat else name
@@ -128,24 +167,6 @@ class _Checkpoint:
 def _is_part(entry: Any) -> bool:
     """Whether an entry of model_index.json is [library, class], and not an option of the pipeline."""
     return isinstance(entry, list) and len(entry) == 2 and all(isinstance(item, str | None) for item in entry)
-
-
-def _fetch_configs(model: str) -> Path:
-    folder = Path(model)
-    if not folder.is_dir():
-        if folder.exists() or model.startswith(("/", ".", "~")):
-            raise ConfigError(f"The model {model!r} is not a folder. Give a diffusers folder or a Hub id.", "model")
-        try:
-            folder = Path(huggingface_hub.snapshot_download(model, allow_patterns=CONFIGS))
-        except Exception as error:  # the Hub's errors have no common root
-            raise ConfigError(
-                f"The model {model!r} is not a folder, and can't be fetched from the Hugging Face Hub "
-                f"(a gated model needs `hf auth login`): {_summary(error)}",
-                "model",
-            ) from error
-    if not (folder / "model_index.json").is_file():
-        raise ConfigError(f"The model {model!r} has no model_index.json, so it is not a diffusers pipeline.", "model")
-    return folder
 
 
 def _classes(key: Any) -> tuple[Any, Any]:
@@ -177,8 +198,4 @@ def _loading(model: str) -> Iterator[None]:
         except RLServeError:
             raise
         except Exception as error:
-            raise ConfigError(f"The model {model!r} can't be loaded: {_summary(error)}", "model") from error
-
-
-def _summary(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+            raise ConfigError(f"The model {model!r} can't be loaded: {summary(error)}", "model") from error
