@@ -85,6 +85,23 @@ def service(launch, sd3, lora_dir):
 
 
 @pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The Hugging Face libraries of this process talk to a Hub on loopback, with an empty cache."""
+    from huggingface_hub import constants
+
+    from tests.hub import Hub
+
+    with Hub() as hub:
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", hub.url)
+        yield hub
+
+
+@pytest.fixture
 def name():
     """An adapter name that no other test uses."""
     return f"policy-{next(_numbers)}"

@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a PEFT folder or a .safetensors file")
     parser.add_argument("out", metavar="OUT", type=Path, help="the .safetensors file to write")
     parser.add_argument("--model", required=True, help="a Hugging Face id or a diffusers folder")
+    parser.add_argument("--revision", help="its branch, tag or commit")
     parser.add_argument("--format", choices=("diffusers", "comfyui"), default="diffusers", help="default: %(default)s")
     parser.add_argument("--partial", action="store_true", help="accept tensors that don't cover target_modules")
 
@@ -24,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
 
     out = args.out.expanduser()
     _protect_source(args.source, out)
-    _, table = inspect_model(args.model)
+    _, table = inspect_model(args.model, args.revision)
     adapter = read_adapter(args.source, table=table, partial=args.partial)
     export_adapter(adapter, table, out, args.format)
     for note in adapter.notes:

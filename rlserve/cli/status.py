@@ -69,8 +69,10 @@ def render(status: dict[str, Any]) -> str:
     sync = sum(status["sync_seconds"].values()) / max(publishes["published"], 1)
     replicas = [_replica(each) for each in sorted(status["replicas"], key=lambda each: each["rank"] or 0)]
     adapters = [_adapter(each) for each in status["adapters"]]
+    revision = f" at {status['revision']}" if status.get("revision") else ""
     lines = [
-        f"{status['name']} is {status['mode']}, serving {status['model']}",
+        f"{status['name']} is {status['mode']}, serving {status['model']}{revision}",
+        *([f"a replica was refused: {status['model_error']}"] if status.get("model_error") else []),
         f"samples    {status['samples_per_second']:.1f}/s over the last minute, {status['queued']['samples']} queued; "
         f"{samples['answered']} answered, {samples['failed']} failed, {samples['refused']} refused",
         f"publishes  {publishes['published']} at {1000 * sync:.0f} ms each; "
@@ -86,6 +88,8 @@ def render(status: dict[str, Any]) -> str:
 def _replica(replica: dict[str, Any]) -> Sequence[Any]:
     held = [f"{each['name']}@{each['version']}" for each in replica["adapters"]]
     holds = replica.get("error") or " ".join(held[:_SHOWN]) + (f" and {len(held) - _SHOWN} more" * (len(held) > _SHOWN))
+    if downloaded := replica.get("downloaded_bytes"):
+        holds = f"{downloaded / 1e6:,.0f} MB of the model"
     samples = replica.get("counts", {}).get("samples", 0)
     return replica["rank"], replica["id"], replica["state"], replica.get("device"), samples, replica["lag"], holds
 

@@ -55,6 +55,7 @@ class Batch:
     step: int | None = None
     # [N]: the place of each sample's prompt in the request, which no part renumbers. By default `prompt_index`.
     positions: Tensor = None  # type: ignore[assignment]
+    base_checksum: str | None = None  # of the replica's denoiser; `check_parity` compares the trainer's
 
     def __post_init__(self) -> None:
         if self.positions is None:
@@ -137,6 +138,8 @@ class Batch:
             ours, theirs = first._identity(), part._identity()
             if key := next((key for key in ours if ours[key] != theirs[key]), None):
                 raise InvalidRequestError(f"can't join batches whose {key} differs: {ours[key]} and {theirs[key]}")
+        if len({part.base_checksum for part in parts} - {None}) > 1:
+            raise InvalidRequestError("can't join batches that were sampled with different base weights")
 
         groups: dict[str, tuple[int, Batch, int]] = {}
         indices = []
@@ -179,6 +182,7 @@ class Batch:
         pictures = [Image.fromarray(pixels) for pixels in self.images.permute(0, 2, 3, 1).cpu().contiguous().numpy()]
         for picture, seed in zip(pictures, self.seeds.tolist(), strict=True):
             picture.info.update(seed=seed, lora=self.name, version=self.version, digest=self.digest)
+            picture.info.update(base_checksum=self.base_checksum)
         return pictures
 
     def save(self, path: str | Path) -> None:

@@ -17,7 +17,9 @@ import torch
 from rlserve.config import ServeConfig
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.decoder import Decoder
+from rlserve.diffusion.defaults import with_defaults
 from rlserve.diffusion.families.base import Family, autocast, upload
+from rlserve.diffusion.identity import base_checksum
 from rlserve.diffusion.jobs import Job
 from rlserve.diffusion.lanes import Lanes
 from rlserve.diffusion.models import load_family
@@ -41,10 +43,11 @@ class Engine:
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self.dtype = config.dtype or ("bfloat16" if self.device.type == "cuda" else "float32")
         home = torch.device("cpu") if asleep else self.device
-        self.family: Any = load_family(config.model, getattr(torch, self.dtype), home)
-        self.profile = self.family.profile()
+        self.family: Any = load_family(config.model, getattr(torch, self.dtype), home, config.revision, config.variant)
+        self.profile = with_defaults(self.family.profile(), config)
         _check_scheduler(self.family, self.profile)
         self.manager = _manager(self.family, config, self.device)
+        self._base_checksum = base_checksum(self.family.denoiser, self.dtype)
         self.counts: Counter[str] = Counter()
         self.failure: str | None = None  # set once this engine can't serve again
 
@@ -67,7 +70,7 @@ class Engine:
         config = self.config
         compute: dict[str, Any] = {name: getattr(config, name) for name in ("lora_dtype", "autocast", "deterministic")}
         plan = replace(plan, settings=replace(plan.settings, dtype=self.dtype, threads=self._threads, **compute))
-        job = Job(plan, adapter, self._schedule(plan.settings))
+        job = Job(plan, adapter, self._schedule(plan.settings), self._base_checksum)
         check_windows(job.settings, job.schedule, {group.window for group in job.groups.values()})
         with self._changed:
             if self.failure:

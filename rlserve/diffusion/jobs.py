@@ -16,7 +16,8 @@ from rlserve.lora import Adapter
 
 
 class Job:
-    def __init__(self, plan: Plan, adapter: Adapter | None, schedule: Schedule) -> None:
+    def __init__(self, plan: Plan, adapter: Adapter | None, schedule: Schedule, base_checksum: str) -> None:
+        self._base_checksum = base_checksum
         self.plan, self.settings, self.schedule, self.adapter = plan, plan.settings, schedule, adapter
         self.future: Future[Batch] = Future()  # stays pending until the end, so that it can be cancelled
         self.groups = {sample.group.id: sample.group for sample in plan.samples}
@@ -75,4 +76,5 @@ class Job:
             settings=self.settings,
             schedule=self.schedule,
             digest=None if self.adapter is None else self.adapter.digest,
+            base_checksum=self._base_checksum,
         ).to("cpu")

@@ -17,7 +17,7 @@ log = logging.getLogger("rlserve")
 _STEMS = ("diffusion_pytorch_model", "model")  # diffusers' and transformers' names for weights
 _SHARD = "-?????-of-?????"
 _HALF_VARIANTS = ("fp16", "bf16")
-_PROGRESS_SECONDS = 5.0
+PROGRESS_SECONDS = 5.0
 
 
 class ModelFiles:
@@ -101,7 +101,7 @@ def _logging_progress(model: str) -> Iterator[None]:
     finished = threading.Event()
 
     def watch() -> None:
-        while not finished.wait(_PROGRESS_SECONDS):
+        while not finished.wait(PROGRESS_SECONDS):
             log_download(model, downloaded_bytes(model))
 
     threading.Thread(target=watch, name="rlserve-download", daemon=True).start()

@@ -37,6 +37,7 @@ def _flatten(batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "settings": asdict(batch.settings),
         "schedule": asdict(batch.schedule),
         "conditioning": [{name: keys[id(tensor)] for name, tensor in each.items()} for each in batch.conditioning],
+        "base_checksum": batch.base_checksum,
         **{name: getattr(batch, name) for name in _PLAIN},
     }
     return header, {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
@@ -50,6 +51,7 @@ def _rebuild(header: dict[str, Any], tensors: dict[str, Tensor]) -> Batch:
         settings=Settings(**_known(Settings, header["settings"])),
         schedule=Schedule(**_known(Schedule, header["schedule"])),
         conditioning=[{name: tensors[key] for name, key in each.items()} for each in header["conditioning"]],
+        base_checksum=header.get("base_checksum"),
         **per_sample,
         **{name: header[name] for name in _PLAIN},
     )

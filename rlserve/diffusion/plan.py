@@ -169,11 +169,16 @@ def _with_sampler(settings: Settings, request: RolloutRequest, profile: Profile)
             "its samplers can follow (FlowMatchEulerDiscreteScheduler for a flow model, DDIMScheduler for the others)"
         )
     suitable = [name for name, sampler in SAMPLERS.items() if sampler.suits == profile.schedule]
-    name = suitable[0] if request.sampler is None else request.sampler
+    usual = profile.rollout_defaults.get("sampler", suitable[0])
+    name = usual if request.sampler is None else request.sampler
     if name not in suitable:
         raise InvalidRequestError(f"sampler {name!r} doesn't suit this model; use {', '.join(suitable)}", "sampler")
     sampler = SAMPLERS[name]
-    level = sampler.noise_level if request.noise_level is None else request.noise_level
+    level = request.noise_level
+    if level is None:  # the service's default goes with its default sampler: each has a scale of its own
+        level = (
+            profile.rollout_defaults.get("noise_level", sampler.noise_level) if name == usual else sampler.noise_level
+        )
     if level > sampler.max_noise_level:
         raise InvalidRequestError(f"{name} takes a noise_level from 0 to {sampler.max_noise_level:g}", "noise_level")
     return replace(settings, sampler=name, noise_level=level, same_noise=request.same_noise)

@@ -27,6 +27,7 @@ class Profile:
     values_per_pixel: float = 0.25  # a latent's values for each pixel of the image
     prompt_bytes: int = 0  # roughly the most that one prompt's conditioning adds to a rollout
     constants: dict[str, Any] = field(default_factory=dict)  # JSON facts that `predict` needs
+    rollout_defaults: dict[str, Any] = field(default_factory=dict)  # sampler and noise_level, if the service sets them
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from rlserve.files import write_file
 
 Record = dict[str, Any]
 FORMAT = 1
-_RUN, _CHUNK = "run.json", "rlserve"
+_RUN = "run.json"
+_CHUNK, _BASE_CHUNK = "rlserve", "rlserve-base"  # a PNG's record, and the checksum of the model that made it
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Task:
 class Folder:
     def __init__(self, path: Path, task: Task) -> None:
         self.path, self.task = path, task
+        self._base_checksum: str | None = None  # of the model that made the images so far
 
     def earlier_columns(self) -> list[Column] | None:
         """The versions that an interrupted run chose, if it got as far as an image."""
@@ -93,6 +95,7 @@ class Folder:
             try:
                 with Image.open(self.path / self.file(column, index)) as image:
                     record = json.loads(image.info[_CHUNK])
+                    self._base_checksum = image.info.get(_BASE_CHUNK, self._base_checksum)
                     image.verify()
             except (OSError, SyntaxError, KeyError, ValueError):  # Pillow calls a bad checksum a SyntaxError
                 continue
@@ -100,6 +103,12 @@ class Folder:
         return records
 
     def save(self, column: Column, index: int, image: Image.Image, reward: float | None) -> Record:
+        base = image.info.get("base_checksum") or self._base_checksum
+        if self._base_checksum not in (None, base):
+            raise ConfigError(
+                f"{self.path} holds images from other base weights, or another dtype; choose another --out"
+            )
+        self._base_checksum = base
         record = {
             "file": self.file(column, index),
             "prompt": self.task.prompt_of(index),
@@ -108,6 +117,8 @@ class Folder:
         }
         chunks = PngImagePlugin.PngInfo()
         chunks.add_text(_CHUNK, json.dumps(record))
+        if base is not None:
+            chunks.add_text(_BASE_CHUNK, base)
         image.save(data := io.BytesIO(), "PNG", pnginfo=chunks, compress_level=1)
         self.write(record["file"], data.getvalue())
         return record

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import uuid
 from typing import Any
 
 from ray import serve
 
 from rlserve.config import KEY_VARIABLES, ServeConfig, parse
+from rlserve.diffusion.defaults import with_defaults
 from rlserve.errors import ConfigError
 from rlserve.serving import rpc
 from rlserve.serving.access import Keys
@@ -30,14 +32,16 @@ def build(args: dict[str, Any]) -> serve.Application:
     """`args` are the settings of `rlserve serve`."""
     for name in args.keys() & _NOT_ARGUMENTS.keys():
         raise ConfigError(f"{name} isn't an argument in a Serve config; use {_NOT_ARGUMENTS[name]}", name)
-    config = parse(ServeConfig, args, "args")
-    return bind(config, read_card(config))
+    return bind(*read_model(parse(ServeConfig, args, "args")))
 
 
-def read_card(config: ServeConfig) -> Card:
-    from rlserve.diffusion.models import inspect_model
+def read_model(config: ServeConfig) -> tuple[ServeConfig, Card]:
+    """The settings with `revision` as a commit, so that a later replica loads the same one; and the model's card."""
+    from rlserve.diffusion.models import inspect_model, resolve_revision
 
-    return Card(*inspect_model(config.model))
+    revision = resolve_revision(config.model, config.revision)
+    profile, table = inspect_model(config.model, revision)
+    return config.model_copy(update={"revision": revision}), Card(with_defaults(profile, config), table)
 
 
 def bind(config: ServeConfig, card: Card) -> serve.Application:
@@ -57,7 +61,7 @@ def bind(config: ServeConfig, card: Card) -> serve.Application:
         ray_actor_options={"num_cpus": 0, "resources": dict(config.publisher_resources)},
         graceful_shutdown_timeout_s=5,
         **common,
-    ).bind(config, card)
+    ).bind(config, card, uuid.uuid4().hex)
     workers = serve.deployment(
         Worker,
         name=rpc.WORKER,

@@ -14,11 +14,12 @@ import ray
 from ray import serve
 
 from rlserve.config import ServeConfig
+from rlserve.diffusion.model_files import PROGRESS_SECONDS, log_download
 from rlserve.errors import ConfigError, DeadlineError
 from rlserve.lora.formats import read_adapter
 from rlserve.serving import cluster, rpc
 from rlserve.serving.access import Keys, check_exposure
-from rlserve.serving.app import bind, read_card
+from rlserve.serving.app import bind, read_model
 from rlserve.serving.devices import placement
 from rlserve.serving.ingress import listening_on
 from rlserve.serving.store import Store
@@ -42,7 +43,7 @@ def running(config: ServeConfig) -> Iterator[Running]:
     for folder in config.lora_dirs:
         if not folder.is_dir():
             raise ConfigError(f"lora_dirs: {folder} isn't a folder", "lora_dirs")
-    card = read_card(config)
+    config, card = read_model(config)
     if config.lora_path and own_cluster:
         read_adapter(config.lora_path, table=card.table, max_bytes=config.max_adapter_bytes).check_finite()
 
@@ -123,16 +124,41 @@ def _check_unused(config: ServeConfig) -> None:
 
 def _wait_until_running(config: ServeConfig) -> None:
     deadline = time.monotonic() + config.startup_timeout
+    download = _Download(config)
     while (status := serve.status().applications[config.name]).status != "RUNNING":
         parts = {name: each for name, each in status.deployments.items() if each.status != "HEALTHY"}
         if status.status == "DEPLOY_FAILED":
             failed = [(name, each.message) for name, each in parts.items() if each.status == "DEPLOY_FAILED"]
             name, message = failed[0] if failed else ("service", status.message)
             raise ConfigError(f"the {name} failed to start: {_last_error(message)}")
+        if rpc.PUBLISHER in status.deployments.keys() - parts.keys() and download.moved():
+            deadline = time.monotonic() + config.startup_timeout
         if time.monotonic() > deadline:
             late = "; ".join(f"{name}: {each.message or 'starting'}" for name, each in parts.items())
             raise DeadlineError(f"waited {config.startup_timeout:g} s for the service to start. {late}")
         time.sleep(0.2)
+
+
+class _Download:
+    """The workers' download of a Hub model, as they report it to the publisher."""
+
+    def __init__(self, config: ServeConfig) -> None:
+        self._config = config
+        self._bytes: dict[str, int] = {}  # by node
+        self._next_look = 0.0
+
+    def moved(self) -> bool:
+        """Whether any node has fetched more since the last look, which the log then shows."""
+        if self._config.revision is None or time.monotonic() < self._next_look:
+            return False
+        self._next_look = time.monotonic() + PROGRESS_SECONDS
+        status = serve.get_deployment_handle(rpc.PUBLISHER, self._config.name).status.remote().result(timeout_s=60)
+        now = {each["node"]: each["downloaded_bytes"] for each in status["replicas"] if "downloaded_bytes" in each}
+        growing = [nbytes for node, nbytes in now.items() if nbytes > self._bytes.get(node, nbytes)]
+        self._bytes |= now
+        if growing:
+            log_download(self._config.model, min(growing))
+        return bool(growing)
 
 
 def _last_error(traceback: str) -> str:

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 from cachetools import LRUCache
 
 from rlserve.config import DEFAULT_ADAPTER, ServeConfig
+from rlserve.diffusion.identity import ModelIdentity
 from rlserve.errors import (
     AsleepError,
     CacheFullError,
+    ConfigError,
     ConflictError,
     DeadlineError,
     RLServeError,
@@ -26,6 +28,7 @@ from rlserve.serving import rpc
 from rlserve.serving.cluster import keep_replica_private, session, state_folder
 from rlserve.serving.fleet import Fleet
 from rlserve.serving.messages import Admitted, Card, Cursor, Lora, Mode, News, Parcel, Report
+from rlserve.serving.model_record import ModelRecord, accept_model
 from rlserve.serving.rpc import endpoint
 from rlserve.serving.shelf import Shelf
 from rlserve.serving.status import Ledger, adapter_record, late_note, replica_record
@@ -56,7 +59,8 @@ class _Outcome(NamedTuple):
 
 
 class Publisher:
-    async def __init__(self, config: ServeConfig, card: Card) -> None:  # type: ignore[misc]
+    async def __init__(self, config: ServeConfig, card: Card, deployment: str) -> None:  # type: ignore[misc]
+        """`deployment` is new for each start of the application, and stays when only this actor restarts."""
         keep_replica_private()
         self._config, self._table = config, card.table
         self._store = await asyncio.to_thread(Store, state_folder(config), _LOCK_WAIT)
@@ -69,6 +73,9 @@ class Publisher:
         self._unflushed: list[Version] = []
         self._serials: LRUCache[tuple[str, str], int] = LRUCache(4096)  # each sender's latest publish, by name
         self._ledger = Ledger()
+        self._deployment = deployment
+        self._model = self._store.read_model()
+        self._model_error: str | None = None  # why the last replica to start was refused
         await asyncio.to_thread(self._shelf.verify, self._versions.held())
         starting = self._store.service.get("session") != session()  # the whole service, not just this actor
         if not starting:
@@ -310,6 +317,21 @@ class Publisher:
         )
 
     @endpoint
+    async def offer_model(self, identity: ModelIdentity) -> None:
+        """A starting replica says what it is about to load. It must not serve if this raises."""
+        async with self._turn:
+            may_change = self._config.allow_other_model or not self._versions.held()
+            try:
+                record = accept_model(self._model, ModelRecord(identity, self._deployment), may_change)
+            except ConfigError as error:
+                self._model_error = error.message
+                raise
+            if record != self._model:
+                await asyncio.to_thread(self._store.write_model, record)
+            self._model = record
+            self._model_error = None
+
+    @endpoint
     async def leave(self, replica: str) -> None:
         self._fleet.forget(replica)
 
@@ -359,6 +381,9 @@ class Publisher:
         await self._fleet.settled()
         return {
             "mode": self._mode,
+            "revision": self._config.revision,
+            "variant": self._model.identity.variant if self._model else self._config.variant,
+            "model_error": self._model_error,
             "adapters": [self._record(version) for version in self._versions.newest()],
             "replicas": [replica_record(each, self._versions, self._fleet.lag(each)) for each in self._fleet.reports()],
             "leases": sum(not key.startswith("restart/") for key in self._versions.leases),

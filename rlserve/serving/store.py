@@ -20,9 +20,11 @@ from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter, write_peft
 from rlserve.lora.peft_folder import WEIGHTS_NAME
 from rlserve.serving.messages import Mode
+from rlserve.serving.model_record import ModelRecord
 from rlserve.serving.versions import INT64, Entry, Version
 
-FORMAT = 1
+FORMAT = 2
+_MODEL = TypeAdapter(ModelRecord)
 _ENTRY = TypeAdapter(Entry)
 _INDEX = "index.json"
 _REMOVED_INDEX = "removed.json"  # the index under this name says that the adapter was removed while the disk was full
@@ -56,9 +58,9 @@ class Store:
             self._replace(marker, {"format": FORMAT})
         with _reading(marker):
             service = dict(json.loads(marker.read_bytes()))
-        if service.get("format") != FORMAT:
-            raise ConfigError(f"{self.root} has format {service.get('format')}; this rlserve reads {FORMAT}")
-        return service
+        if service.get("format") not in range(1, FORMAT + 1):
+            raise ConfigError(f"{self.root} has format {service.get('format')}; this rlserve reads up to {FORMAT}")
+        return service | {"format": FORMAT}  # format 1 only lacks the model, which the first replica brings
 
     def close(self) -> None:
         self._lock.release()
@@ -148,6 +150,13 @@ class Store:
         with _writing(current):
             current.touch()
             current.replace(self.root / f"mode.{mode}")
+
+    def read_model(self) -> ModelRecord | None:
+        with _reading(self.root / "rlserve.json"):
+            return _MODEL.validate_python(self.service["model"]) if "model" in self.service else None
+
+    def write_model(self, record: ModelRecord) -> None:
+        self.write_service(model=asdict(record))
 
     def write_service(self, **changes: Any) -> None:
         self._replace(self.root / "rlserve.json", self.service | changes)

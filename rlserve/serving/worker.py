@@ -15,6 +15,8 @@ from ray import serve
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion import packing
+from rlserve.diffusion.identity import ModelIdentity
+from rlserve.diffusion.model_files import downloaded_bytes
 from rlserve.diffusion.plan import Plan
 from rlserve.errors import BusyError, CacheFullError, RLServeError, UnavailableError
 from rlserve.lora import Adapter
@@ -58,6 +60,7 @@ class Worker:
         assert news is not None
         self._cursor, self._follower = news.cursor, spawn(self._follow())  # so that `sleep` waits for this replica
         try:
+            await self._offer_model()
             engine = await asyncio.to_thread(self._load, news.mode == "asleep")
         finally:
             self._follower.cancel()
@@ -70,6 +73,17 @@ class Worker:
         self._engine = engine
         await self._apply(news)
         self._follower = spawn(self._follow())
+
+    async def _offer_model(self) -> None:
+        """Downloads the model if need be. The publisher refuses it unless it is the service's."""
+
+        def identify() -> ModelIdentity:
+            from rlserve.diffusion.models import identify_model  # after the claim: importing diffusers may start CUDA
+
+            return identify_model(self._config.model, self._config.revision, self._config.variant)
+
+        identity = await asyncio.to_thread(identify)
+        await persist(lambda: rpc.call(self._publisher, "offer_model", identity), _POLL_TIMEOUT, "the publisher")
 
     def _load(self, asleep: bool) -> Engine:
         from rlserve.diffusion.engine import Engine  # after the claim: importing diffusers may start CUDA
@@ -207,6 +221,8 @@ class Worker:
         rank = serve.get_replica_context().rank
         details: dict[str, Any] = {"node": self._node, "pid": os.getpid(), "rank": rank.rank if rank else None}
         if (engine := self._engine) is None:
+            if self._config.revision is not None:
+                details["downloaded_bytes"] = downloaded_bytes(self._config.model)
             return Report(self._id, "starting", self._cursor, [], details)
         details |= {
             "device": engine.device.type,

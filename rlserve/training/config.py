@@ -109,6 +109,10 @@ class CheckpointSettings(Strict):
 class TrainConfig(Strict):
     model: str = Field(min_length=1)
     """A Hugging Face id or a diffusers folder."""
+    revision: str | None = None
+    """Its branch, tag or commit. It is resolved once, for the trainer, its service, and every restart of the run."""
+    variant: str | None = None
+    """Which weights files to load, such as fp16."""
     reward: str = Field(min_length=1)
     """color:CHANNEL, compressibility, classifier:MODEL:LABEL or module:function."""
     steps: int = Field(ge=1)
@@ -138,13 +142,13 @@ class TrainConfig(Strict):
             raise ValueError("give service, to start one, or connect, to use a running one; not both")
         if self.application != "rlserve" and (self.connect is None or "://" in self.connect):
             raise ValueError("application goes with a Ray address in connect")
-        if shared := sorted({"model", "dtype"} & set(self.service)):
+        if shared := sorted({"model", "revision", "variant", "dtype"} & set(self.service)):
             raise ValueError(f"service.{shared[0]}: set {shared[0]} at the top, where the trainer shares it")
         self.serve_config()
         return self
 
     def serve_config(self) -> ServeConfig:
-        return parse(ServeConfig, {"model": self.model, **self.service}, "service")
+        return parse(ServeConfig, self.model_dump(include={"model", "revision", "variant"}) | self.service, "service")
 
 
 def load_config(path: str | Path) -> TrainConfig:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 import rlserve
+from rlserve.training.base_model import choose_revision
 from rlserve.training.config import TrainConfig, UpdateSettings
 from rlserve.training.curriculum import Curriculum
 from rlserve.training.lookahead import Lookahead
@@ -26,6 +27,9 @@ def train(config: TrainConfig, out: Path) -> None:
     """Runs the job, or resumes the one in `out`."""
     ranks, curriculum = Ranks(), Curriculum(config)
     reward = load_reward(config.reward, ranks.device)
+    # The run's folder keeps the revision as it was written. All that loads the model gets the commit.
+    as_written, out = config, Path(out).expanduser()
+    config = config.model_copy(update={"revision": ranks.on_first(lambda: choose_revision(as_written, out))})
     check_job(config, curriculum, ranks.count)
 
     def sample(policy: rlserve.Policy, step: int) -> tuple[rlserve.Batch, Tensor]:
@@ -37,12 +41,12 @@ def train(config: TrainConfig, out: Path) -> None:
         rewards = torch.stack([rewards.double() for _, rewards in groups])
         return rlserve.Batch.concat(group for group, _ in groups), rewards
 
-    with Run(config, curriculum.prompts, out, ranks) as run:
+    with Run(as_written, curriculum.prompts, out, ranks) as run:
         if run.finished:
             return
         run.say(f"Loading {config.model}")
         model, optimizer = build_model(config, ranks.device)
-        run.restore(model, optimizer)
+        run.restore(model, optimizer, config.revision)
         with open_service(config, ranks) as client, run.saving_on_failure():
             run.begin(client)
             policy, ahead = None, Lookahead(sample, config.rollout.staleness, config.steps)

@@ -23,6 +23,7 @@ from rlserve.lora.export import export_adapter
 from rlserve.lora.formats import peft_files, read_adapter
 from rlserve.lora.peft_folder import CONFIG_NAME, WEIGHTS_NAME
 from rlserve.training import checkpoints, pictures
+from rlserve.training.base_model import record_base
 from rlserve.training.config import TrainConfig
 from rlserve.training.ranks import Ranks
 from rlserve.training.rewards import Reward
@@ -42,6 +43,7 @@ class Run:
         self._lock = filelock.FileLock(self._out / ".lock", blocking=False)
         self._records: list[dict[str, Any]] = []
         self._last_finished: checkpoints.Snapshot | None = None
+        self._revision: str | None = None
         self.start, self.finished = 0, False
 
     def __enter__(self) -> Run:
@@ -92,7 +94,14 @@ class Run:
                 "Unless its sampler is sde, update.kl weighs more from here on."
             )
 
-    def restore(self, model: Any, optimizer: torch.optim.Optimizer) -> None:
+    def restore(self, model: Any, optimizer: torch.optim.Optimizer, revision: str | None = None) -> None:
+        self._revision = revision
+
+        def record() -> None:
+            with self._writing():
+                record_base(self._config, revision, model, self._out, resuming=self.start > 0)
+
+        self._ranks.on_first(record)
         if self.start:
             path = checkpoints.saved(self._out / CHECKPOINTS).get(self.start)
             if path is None:
@@ -200,7 +209,7 @@ class Run:
     def _export(self, adapter: Adapter) -> None:
         """The PEFT folder holds the same weights, so the run succeeds without this file."""
         try:
-            _, table = inspect_model(self._config.model)
+            _, table = inspect_model(self._config.model, self._revision)
             export_adapter(adapter, table, self._out / EXPORT)
         except RLServeError as error:
             (self._out / EXPORT).unlink(missing_ok=True)  # it would be that of an earlier, shorter run

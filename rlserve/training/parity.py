@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.identity import base_checksum
 from rlserve.errors import AdapterError, InvalidRequestError
 from rlserve.lora.formats import read_adapter
 from rlserve.training.score import score
@@ -23,7 +24,7 @@ class Parity:
 
     gaps: dict[int, float]  # the largest difference at each denoising step; infinite if the model couldn't run
     tolerance: float
-    causes: dict[str, str]  # dtype, autocast, adapter, dropout, batch_shape or model, each with what to do
+    causes: dict[str, str]  # dtype, autocast, adapter, base_weights, dropout, batch_shape or model, with advice
 
     @property
     def gap(self) -> float:
@@ -69,8 +70,11 @@ def check_parity(model: nn.Module, batch: Batch, *, tolerance: float = 1e-5, bat
     gaps = {step: float(distance[steps == step].max()) for step in steps.unique().tolist()}
 
     causes, gap = _other_adapter(model, batch), max(gaps.values())
+    other_base = _other_base(model, batch)  # on every rank, whatever its own gap, since it may be a collective
     if gap > tolerance:
-        causes = _precision(model, batch, seen) | _adapter_use(model, batch) | causes | _dropout(model)
+        # Another dtype, or a merged adapter, changes the base weights too, and is the better explanation.
+        first = _precision(model, batch, seen) | _adapter_use(model, batch)
+        causes = (first or other_base) | causes | _dropout(model)
         causes = causes or _rounding(model, batch, size, log_probs, gap)
     return Parity(gaps, tolerance, causes)
 
@@ -142,6 +146,19 @@ def _other_adapter(model: nn.Module, batch: Batch) -> dict[str, str]:
     return {
         "adapter": f"{source} (digest {batch.digest[:8]}), and the model holds other weights ({digest[:8]}). "
         "Did the optimiser step after the publish, or was a cast or partial copy published?"
+    }
+
+
+def _other_base(model: nn.Module, batch: Batch) -> dict[str, str]:
+    if batch.base_checksum is None:
+        return {}
+    our_count, our_sum = base_checksum(model, batch.settings.dtype).split(":")
+    their_count, their_sum = batch.base_checksum.split(":")
+    if our_count != their_count or our_sum == their_sum:  # another count can be mere sharding or quantising
+        return {}
+    return {
+        "base_weights": "the model's base weights differ from the replica's. Load the service's model, revision and "
+        "variant, which its status shows, and leave the base weights frozen."
     }
 
 

@@ -12,6 +12,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import rlserve
+from rlserve.diffusion.defaults import with_defaults
 from rlserve.diffusion.models import inspect_model, load_denoiser
 from rlserve.diffusion.plan import by_group, make_plan
 from rlserve.diffusion.request import RolloutRequest, validated
@@ -32,7 +33,7 @@ def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int) -> None:
     if (samples := rollout.groups // ranks * rollout.n) < minibatches:
         raise ConfigError(f"update.minibatches is {minibatches}, but a rank has only {samples} samples", "update")
     check_name(config.name)
-    profile, table = inspect_model(config.model)
+    profile, table = inspect_model(config.model, config.revision)
     if profile.prompted and config.prompts is None:
         raise ConfigError(f"prompts: {config.model} needs a file of prompts", "prompts")
     layers = [f".{name}" for name in table.layers if not name.startswith("text_encoder")]
@@ -40,6 +41,7 @@ def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int) -> None:
         if not any(name.endswith(f".{target}") for name in layers):
             raise ConfigError(f"lora.targets: no linear or convolution layer's name ends in {target!r}", "lora")
     limits = config.serve_config()
+    profile = with_defaults(profile, limits)
     with _blaming("rollout", config):
         make_plan(by_group(validated(RolloutRequest, **curriculum.rollout(0)))[0], profile, limits)
     with _blaming("grid", config):
@@ -62,7 +64,7 @@ def _dtype(config: TrainConfig) -> str:
 def build_model(config: TrainConfig, device: torch.device) -> tuple[Any, torch.optim.Optimizer]:
     """The denoiser with a new PEFT adapter, the same on every rank, and the adapter's optimiser."""
     lora, update = config.lora, config.update
-    denoiser: Any = load_denoiser(config.model, getattr(torch, _dtype(config)))
+    denoiser: Any = load_denoiser(config.model, getattr(torch, _dtype(config)), config.revision, config.variant)
     if update.gradient_checkpointing:
         denoiser.enable_gradient_checkpointing()
     init = "gaussian" if lora.init == "gaussian" else True
@@ -82,7 +84,8 @@ def open_service(config: TrainConfig, ranks: Ranks) -> Iterator[rlserve.Client]:
 
         def launch() -> str:
             nonlocal own
-            settings = {"port": 0, "dtype": _dtype(config), **config.service}
+            settings = {"port": 0, "dtype": _dtype(config), "revision": config.revision, "variant": config.variant}
+            settings |= config.service
             own = stack.enter_context(rlserve.launch(config.model, **settings))
             return own.url
 
@@ -91,9 +94,9 @@ def open_service(config: TrainConfig, ranks: Ranks) -> Iterator[rlserve.Client]:
 
 
 def check_agreement(model: Any, batch: rlserve.Batch, config: TrainConfig) -> None:
-    """On a job's first samples. A gap of rounding is the user's to judge; another dtype or adapter is an error."""
+    """On a job's first samples. A gap of rounding is the user's to judge; other weights or dtypes are an error."""
     report = rlserve.check_parity(model, batch[: config.update.micro_batch_size])
-    if report.cause == "adapter" or not math.isfinite(report.gap):
+    if report.cause in ("adapter", "base_weights") or not math.isfinite(report.gap):
         raise ConfigError(" ".join(["the service doesn't suit this job:", *report.causes.values()]))
     if not report:
         log.warning("%s", report)

@@ -12,19 +12,7 @@ from rlserve.diffusion.model_files import downloaded_bytes
 from rlserve.diffusion.models import identify_model, inspect_model, load_denoiser, load_family, resolve_revision
 from rlserve.errors import ConfigError
 from tests import toys
-from tests.hub import REPO, Hub
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with Hub() as hub:
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", hub.url)
-        yield hub
+from tests.hub import REPO
 
 
 def assert_same_weights(model, other):

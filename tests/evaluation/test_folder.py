@@ -40,3 +40,20 @@ def test_a_field_that_the_folder_predates_may_only_be_at_its_default(begun):
     assert Folder(begun.path, LaterTask(*TASK)).earlier_columns() == [Column()]
     with pytest.raises(ConfigError, match="differs in frames"):
         Folder(begun.path, LaterTask(*TASK, frames=5)).earlier_columns()
+
+
+def made_by(base_checksum):
+    image = Image.new("RGB", (4, 4))
+    image.info.update(seed=0, lora=None, version=None, digest=None, base_checksum=base_checksum)
+    return image
+
+
+def test_a_run_does_not_resume_under_other_base_weights(tmp_path):
+    task = Task("lab/model", ["a fox", "a jay"], [], True, 1, 0, None, {})
+    Folder(tmp_path, task).save(Column(), 0, made_by("9:1"), None)
+    resumed = Folder(tmp_path, task)
+    resumed.load(Column())
+    with pytest.raises(ConfigError, match="other base weights"):
+        resumed.save(Column(), 1, made_by("9:2"), None)
+    resumed.save(Column(), 1, made_by("9:1"), None)
+    assert list(resumed.load(Column())) == [0, 1]

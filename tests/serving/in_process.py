@@ -70,7 +70,7 @@ class Service:
         if self.handle.target:
             self.publisher._store.close()
         self.publisher = self.handle.target = object.__new__(publisher.Publisher)
-        await self.publisher.__init__(self.config, Card(PROFILE, TABLE))
+        await self.publisher.__init__(self.config, Card(PROFILE, TABLE), self.session)
         self.publisher._fleet._born -= 60  # there is no worker to wait for
 
     def connect(self, http=False):

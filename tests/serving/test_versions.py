@@ -276,8 +276,8 @@ def test_a_folder_in_use_foreign_or_newer_is_refused_and_left_alone(state, tmp_p
     (theirs := tmp_path / "other/adapters/mine/v1").mkdir(parents=True)
     with pytest.raises(ConfigError, match=r"no rlserve\.json"):
         Store(tmp_path / "other")
-    (tmp_path / "other/rlserve.json").write_text('{"format": 2}')
-    with pytest.raises(ConfigError, match="format 2"):
+    (tmp_path / "other/rlserve.json").write_text('{"format": 99}')
+    with pytest.raises(ConfigError, match="format 99"):
         Store(tmp_path / "other")
     assert theirs.exists()
 

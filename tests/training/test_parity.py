@@ -86,6 +86,12 @@ def test_the_batch_shape(sd3, batch, batch_size):
 def test_other_base_weights(sd3, batch):
     model = trainer(sd3)
     model.base_model.model.proj_out.weight.data *= 1.1
+    assert list(rlserve.check_parity(model, batch).causes) == ["base_weights"]
+
+
+def test_the_same_weights_under_other_code(sd3, batch):
+    model = trainer(sd3)
+    model.base_model.model.proj_out.register_forward_hook(lambda _, __, out: out * 1.1)
     assert list(rlserve.check_parity(model, batch).causes) == ["model"]
 
 

@@ -137,6 +137,8 @@ class Replica(Reply):
     dtype: str | None = Field(default=None, examples=["bfloat16"])
     counts: dict[str, int] = Field(default={}, examples=[{"samples": 64, "forward_passes": 80}])
     adapter_bytes: int = 0
+    downloaded_bytes: int | None = None
+    """While it starts, how much of a Hub model its node holds."""
     error: str | None = None
 
 
@@ -147,6 +149,11 @@ class Replicas(Reply):
 class Status(InMode):
     name: str = Field(examples=["rlserve"])
     model: str
+    revision: str | None
+    """The commit of a Hub model."""
+    variant: str | None
+    model_error: str | None
+    """Why the last replica to start was refused, if it had another model."""
     min_replicas: int
     replicas: list[Replica]
     adapters: list[Adapter]

@@ -1,0 +1,26 @@
+"""A run stays on the base model that it began with."""
+
+import pytest
+
+from rlserve.errors import ConfigError
+from rlserve.training.base_model import choose_revision, record_base
+from tests import toys
+from tests.hub import REPO
+from tests.training.jobs import job
+
+
+def test_a_resumed_run_keeps_its_commit_when_main_moves(hub, sd3, tmp_path):
+    config, first = job(REPO), hub.push(sd3)
+    assert choose_revision(config, tmp_path) == first
+    record_base(config, first, toys.pipeline("sd3").transformer, tmp_path, resuming=False)
+    second = hub.push(sd3)
+    assert (choose_revision(config, tmp_path), choose_revision(config, tmp_path / "new")) == (first, second)
+
+
+def test_a_run_does_not_resume_on_other_weights(sd3, tmp_path):
+    model = toys.pipeline("sd3").transformer
+    record_base(job(sd3), None, model, tmp_path, resuming=False)
+    record_base(job(sd3), None, toys.add_lora(model).bfloat16(), tmp_path, resuming=True)
+    model.proj_out.weight.data *= 2
+    with pytest.raises(ConfigError, match="began on other base weights"):
+        record_base(job(sd3), None, model, tmp_path, resuming=True)
