@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("adapter", nargs="?", help="a PEFT folder or a .safetensors file")
     parser.add_argument("--model", required=True, help="a Hugging Face id or a diffusers folder")
+    parser.add_argument("--revision", help="its branch, tag or commit")
     parser.add_argument(
         "--dtype",
         choices=get_args(Dtype),
@@ -27,24 +28,24 @@ def run(args: argparse.Namespace) -> int:
     from rlserve.diffusion.models import inspect_model
     from rlserve.lora.report import report
 
-    _, table = inspect_model(args.model)
+    _, table = inspect_model(args.model, args.revision)
     found = None if args.adapter is None else report(args.adapter, table)
     if found is not None and not found.ok:
         print("\n".join(found.lines()))
         return 1
-    print("\n".join(_memory_lines(args.model, args.dtype, table, found)))
+    print("\n".join(_memory_lines(args.model, args.revision, args.dtype, table, found)))
     if found is not None:
         print("", *found.lines(), sep="\n")
     return 0
 
 
-def _memory_lines(model: str, dtype: str, table: LayerTable, adapter: Report | None) -> list[str]:
+def _memory_lines(model: str, revision: str | None, dtype: str, table: LayerTable, adapter: Report | None) -> list[str]:
     import torch
 
     from rlserve.diffusion.memory import lora_values, weigh
     from rlserve.training.config import LoraSettings
 
-    weights = weigh(model, getattr(torch, dtype))
+    weights = weigh(model, getattr(torch, dtype), revision)
     columns = {"replica": weights.replica(adapter.nbytes if adapter else 0)}
     if dtype == "float16":
         note = "`rlserve train` has no float16."

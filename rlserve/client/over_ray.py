@@ -18,6 +18,7 @@ from rlserve.errors import RLServeError, UnavailableError
 from rlserve.lora import Adapter
 from rlserve.serving import rpc
 from rlserve.serving.messages import Lora, Parcel
+from rlserve.serving.ray_internals import direct
 from rlserve.serving.versions import PublishOptions, Sender
 from rlserve.waiting import all_of
 
@@ -31,8 +32,8 @@ class RayTransport:
     def __init__(self, name: str, api_key: str | None = None) -> None:
         self._api_key = api_key
         try:
-            self._ingress = rpc.direct(serve.get_deployment_handle(rpc.INGRESS, name))
-            self._publisher = rpc.direct(serve.get_deployment_handle(rpc.PUBLISHER, name))
+            self._ingress = direct(serve.get_deployment_handle(rpc.INGRESS, name))
+            self._publisher = direct(serve.get_deployment_handle(rpc.PUBLISHER, name))
         except (KeyError, RayServeException):
             raise UnavailableError(f"no rlserve application named {name!r} is running on this Ray cluster") from None
 

@@ -34,18 +34,16 @@ class Weights:
         }
 
 
-def weigh(model: str, dtype: torch.dtype) -> Weights:
+def weigh(model: str, dtype: torch.dtype, revision: str | None = None) -> Weights:
     """No weights are read or downloaded."""
     with _loading(model):
-        checkpoint = _Checkpoint(model)
+        checkpoint = _Checkpoint(model, revision)
         pipeline = checkpoint.skeleton()
         networks = {name: getattr(pipeline, name) for name in checkpoint.networks}
         if "safety_checker" in networks:  # a replica loads it, but the skeleton has none
             cls = checkpoint._class("safety_checker")
             with torch.device("meta"):
-                networks["safety_checker"] = cls(
-                    cls.config_class.from_pretrained(checkpoint.configs / "safety_checker")
-                )
+                networks["safety_checker"] = cls(cls.config_class.from_pretrained(checkpoint.folder / "safety_checker"))
         for network in networks.values():
             _cast_as_loaded(network, dtype)
         checkpoint.family(pipeline)  # a family may cast a component again, as SDXL's does with a float16 VAE

@@ -25,9 +25,6 @@ from rlserve.config import TOKEN_PATH, ServeConfig
 from rlserve.errors import ConfigError
 from rlserve.files import write_file
 from rlserve.serving import ray_internals
-from rlserve.serving.ray_internals import keep_replica_private as keep_replica_private
-from rlserve.serving.ray_internals import route_prefixes as route_prefixes
-from rlserve.serving.ray_internals import serve_client as serve_client
 
 log = logging.getLogger("rlserve")
 

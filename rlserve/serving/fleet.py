@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import ray
 
+from rlserve.serving import ray_internals
 from rlserve.serving.messages import Cursor, Report
 from rlserve.waiting import Signal, spawn
 
@@ -97,8 +98,8 @@ class Fleet:
         worker.probing = True
         with contextlib.suppress(ray.exceptions.RayError):
             try:
-                actor = await asyncio.to_thread(ray.get_actor, worker.actor, "serve")
-                await actor.__ray_ready__.remote()
+                actor = await asyncio.to_thread(ray_internals.replica_actor, worker.actor)
+                await ray_internals.ping(actor)
                 worker.due = time.monotonic()  # alive, and busy with its weights
             except (ValueError, ray.exceptions.ActorDiedError):
                 self.forget(worker.report.id)

@@ -10,19 +10,14 @@ from ray import serve
 
 from rlserve.config import ServeConfig
 from rlserve.serving.access import Keys, check_exposure
-from rlserve.serving.cluster import keep_replica_private, route_prefixes, serve_client, session
+from rlserve.serving.cluster import session
 from rlserve.serving.gateway import Gateway
 from rlserve.serving.http.routes import build_routes
 from rlserve.serving.messages import Card
 from rlserve.serving.metrics import export_to_ray
-from rlserve.serving.rpc import direct, endpoint
+from rlserve.serving.ray_internals import direct, http_address, keep_replica_private, route_prefixes
+from rlserve.serving.rpc import endpoint
 from rlserve.waiting import spawn
-
-
-def listening_on() -> tuple[str, int] | None:
-    """Where Serve really listens. One that is already running ignores any new host and port."""
-    client = serve_client()
-    return None if client is None else (client.http_config.host or "127.0.0.1", client.http_config.port)
 
 
 def url_of(host: str, port: int, route_prefix: str) -> str:
@@ -37,7 +32,7 @@ class Ingress:
         self, config: ServeConfig, card: Card, keys: Keys, publisher: Any, workers: Any
     ) -> None:
         keep_replica_private()
-        host, port = listening_on() or (config.host, config.port)
+        host, port = http_address() or (config.host, config.port)
         check_exposure(host, config, keys)
         name = serve.get_replica_context().app_name  # a Serve config has its own fields for these two
         config = config.model_copy(update={"name": name, "route_prefix": route_prefixes().get(name) or "/"})

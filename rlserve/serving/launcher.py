@@ -17,11 +17,10 @@ from rlserve.config import ServeConfig
 from rlserve.diffusion.model_files import PROGRESS_SECONDS, log_download
 from rlserve.errors import ConfigError, DeadlineError
 from rlserve.lora.formats import read_adapter
-from rlserve.serving import cluster, rpc
+from rlserve.serving import cluster, ray_internals, rpc
 from rlserve.serving.access import Keys, check_exposure
 from rlserve.serving.app import bind, read_model
 from rlserve.serving.devices import placement
-from rlserve.serving.ingress import listening_on
 from rlserve.serving.store import Store
 
 _RESOURCE_WAIT = 5.0  # what a deleted application held comes back in a moment
@@ -55,7 +54,7 @@ def running(config: ServeConfig) -> Iterator[Running]:
             dashboard = stack.enter_context(cluster.joined(config.address or "auto"))
         _check_resources(config, 0 if own_cluster else _RESOURCE_WAIT)
         if _start_serve(config):
-            stack.callback(_forget_serve if own_cluster else _stop_idle_serve)
+            stack.callback(ray_internals.forget_serve if own_cluster else _stop_idle_serve)
         _check_unused(config)
         stack.callback(_remove, config.name, own_cluster)
         target = serve.RunTarget(bind(config, card), config.name, config.route_prefix)
@@ -97,7 +96,7 @@ def _check_resources(config: ServeConfig, patience: float) -> None:
 
 def _start_serve(config: ServeConfig) -> bool:
     """Gives whether Serve had to be started."""
-    if (current := listening_on()) is None:
+    if (current := ray_internals.http_address()) is None:
         http = {"host": config.host, "port": _free_port(config)}
         serve.start("HeadOnly", http, logging_config={"enable_access_log": False})
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
@@ -113,7 +112,7 @@ def _start_serve(config: ServeConfig) -> bool:
 
 def _check_unused(config: ServeConfig) -> None:
     """Serve would silently replace an application of the same name."""
-    for name, route_prefix in cluster.route_prefixes().items():
+    for name, route_prefix in ray_internals.route_prefixes().items():
         if name == config.name:
             raise ConfigError(
                 f"an application named {name!r} is running: connect to it, or choose another name", "name"
@@ -179,10 +178,3 @@ def _remove(name: str, own_cluster: bool) -> None:
 def _stop_idle_serve() -> None:
     if ray.is_initialized() and not serve.status().applications:
         serve.shutdown()
-
-
-def _forget_serve() -> None:
-    """The whole cluster is about to end, which is quicker than draining it."""
-    if ray.is_initialized():
-        cluster.serve_client().shutdown_cached_handles()
-    serve.context._disconnect()

@@ -25,10 +25,11 @@ from rlserve.errors import (
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
 from rlserve.serving import rpc
-from rlserve.serving.cluster import keep_replica_private, session, state_folder
+from rlserve.serving.cluster import session, state_folder
 from rlserve.serving.fleet import Fleet
 from rlserve.serving.messages import Admitted, Card, Cursor, Lora, Mode, News, Parcel, Report
 from rlserve.serving.model_record import ModelRecord, accept_model
+from rlserve.serving.ray_internals import keep_replica_private
 from rlserve.serving.rpc import endpoint
 from rlserve.serving.shelf import Shelf
 from rlserve.serving.status import Ledger, adapter_record, late_note, replica_record

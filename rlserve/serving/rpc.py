@@ -33,16 +33,6 @@ def endpoint(method: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, An
     return wrapper
 
 
-def direct(handle: Any) -> Any:
-    """The handle of a one-replica deployment, with plain calls.
-
-    Serve streams an acceptance before each reply, and Ray blocks the whole actor until the caller has acknowledged
-    a stream. So one caller behind a cut link would freeze the replica for everybody.
-    """
-    handle._init_router()._asyncio_router._enable_strict_max_ongoing_requests = False
-    return handle
-
-
 async def call(handle: Any, method: str, *args: Any, **kwargs: Any) -> Any:
     """Cancelling this cancels the call on its replica too."""
     response = None
