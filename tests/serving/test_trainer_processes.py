@@ -66,8 +66,10 @@ def test_a_forked_child_that_exits_leaves_its_parents_service_running(sd3):
 import os, sys, rlserve
 with rlserve.launch({str(sd3)!r}, port=0, dashboard=False, threads=1) as client:
     if os.fork() == 0:
-        sys.exit(len(client.generate("child", steps=2)) + 40)
-    assert os.waitstatus_to_exitcode(os.wait()[1]) == 41
-    assert len(client.generate("parent", steps=2, timeout=60)) == 1
+        print("child", len(client.generate("child", steps=2)), flush=True)
+        sys.exit()
+    os.wait()  # its status says nothing: Ray's own destructors can crash in a forked child
+    print("parent", len(client.generate("parent", steps=2, timeout=60)))
 """
-    assert subprocess.run([sys.executable, "-c", script], timeout=240, check=False).returncode == 0
+    output = subprocess.check_output([sys.executable, "-c", script], timeout=240, text=True)
+    assert {"child 1", "parent 1"} <= set(output.splitlines())
