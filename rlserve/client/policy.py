@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import os
 import uuid
 from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import Future
@@ -131,6 +132,7 @@ class Hold:
     def __init__(self, policy: Policy, timeout: float | None) -> None:
         self._policy, self._timeout, self._key = policy, timeout, uuid.uuid4().hex
         self._renewing: Future[None] | None = None
+        self._process = os.getpid()
 
     async def __aenter__(self) -> Policy:
         link = await self._policy._linked()
@@ -139,6 +141,8 @@ class Hold:
         return self._policy
 
     async def __aexit__(self, *_: object) -> None:
+        if os.getpid() != self._process:  # a forked child must not end its parent's hold
+            return
         if self._renewing is not None:
             self._renewing.cancel()
         link = await self._policy._linked()

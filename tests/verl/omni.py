@@ -29,7 +29,8 @@ actor_rollout_ref:
     optim: {lr: 0.02}
     ppo_mini_batch_size: 2
     ppo_micro_batch_size_per_gpu: 4
-    fsdp_config: {mixed_precision: {param_dtype: fp32}}
+    fsdp_config:
+      {mixed_precision: {param_dtype: fp32}, model_dtype: fp32, param_offload: false, optimizer_offload: false}
   rollout:
     n: 4
     dtype: float32

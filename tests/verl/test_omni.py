@@ -52,7 +52,7 @@ def test_flow_grpo_on_shared_gpus(sd3, tmp_path, ranks, load_format):
 
 
 def test_dance_grpo_attached_over_http(sd3, tmp_path):
-    with rlserve.launch(sd3, port=0, threads=1) as service:
+    with rlserve.launch(sd3, port=0, threads=1, gpus_per_replica=0) as service:
         settings = (
             f"{ROLLOUT}.engine_kwargs.rlserve={{attach: '{service.url}', same_noise: true}}",
             f"{ROLLOUT}.algo={{sde_type: dance_sde, noise_level: 0.3, sde_window_size: null}}",
