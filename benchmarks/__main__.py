@@ -29,7 +29,7 @@ def main():
             if name in SERVED and not cluster:
                 from ray import serve
 
-                from rlserve.serving.cluster import private
+                from rlserve.serving.launch.cluster import private
                 from tests.service import free_port
 
                 stack.enter_context(private(dashboard=False))

@@ -153,7 +153,7 @@ class Chaos:
 
 def main():
     torch.set_num_threads(1)  # the replicas need the cores
-    from rlserve.serving.cluster import private
+    from rlserve.serving.launch.cluster import private
 
     parser = argparse.ArgumentParser("scripts/chaos", description=__doc__)
     for name, default in {"seed": 0, "publishes": 1000, "images": 10_000, "kills": 30}.items():

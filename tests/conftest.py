@@ -52,7 +52,7 @@ def cluster():
     """On loopback, with no calls to outside hosts. Serve listens on a free port."""
     from ray import serve
 
-    from rlserve.serving.cluster import private
+    from rlserve.serving.launch.cluster import private
     from tests.service import free_port
 
     with private(dashboard=False, num_cpus=4, object_store_memory=400 << 20):

@@ -1,7 +1,7 @@
 """The engine without Ray, behind the client's arguments."""
 
 from rlserve.config import ServeConfig
-from rlserve.diffusion.engine import Engine
+from rlserve.diffusion.engine.stepping import Engine
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest, validated
 from rlserve.lora import Adapter

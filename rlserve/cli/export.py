@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from rlserve.diffusion.models import inspect_model
-    from rlserve.lora.export import export_adapter
     from rlserve.lora.formats import read_adapter
+    from rlserve.lora.formats.export import export_adapter
 
     out = args.out.expanduser()
     _protect_source(args.source, out)
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
 def _protect_source(source: str, out: Path) -> None:
     """Refuse an output after which the source would read differently."""
     from rlserve.lora.formats import adapter_files
-    from rlserve.lora.peft_folder import WEIGHTS_NAME
+    from rlserve.lora.formats.peft_folder import WEIGHTS_NAME
 
     weights, config = adapter_files(source)
     if out.exists() and out.samefile(weights):

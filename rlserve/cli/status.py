@@ -45,7 +45,7 @@ def _fetch(args: argparse.Namespace) -> dict[str, Any]:
     """Without the client, which takes seconds to import torch."""
     import httpx
 
-    from rlserve.serving.access import credentials, is_loopback
+    from rlserve.serving.ingress.access import credentials, is_loopback
 
     url, headers = args.url.rstrip("/").removesuffix("/v1"), credentials(args.api_key)
     try:

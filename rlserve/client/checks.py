@@ -13,7 +13,7 @@ from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.plan import by_group
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import RLServeError
-from rlserve.serving.messages import Lora
+from rlserve.protocol.messages import Lora
 
 Comparison = tuple[str, Any, Any]  # what is compared, the value asked for, and the value in the reply
 

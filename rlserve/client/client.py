@@ -23,8 +23,8 @@ from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.request import adapter_of
 from rlserve.lora.table import LayerTable
-from rlserve.serving.messages import Address, Lora
-from rlserve.serving.versions import PublishOptions, Sender, check_name
+from rlserve.protocol.messages import Address, Lora
+from rlserve.serving.publisher.versions import PublishOptions, Sender, check_name
 from rlserve.waiting import UNKNOWN_OUTCOME, countdown, removal
 
 log = logging.getLogger("rlserve")

@@ -18,7 +18,7 @@ from rlserve.client.loop import on_loop, wait_for
 from rlserve.client.over_http import HttpTransport
 from rlserve.client.transport import Transport
 from rlserve.config import ServeConfig, parse, read_yaml
-from rlserve.serving.messages import Address
+from rlserve.protocol.messages import Address
 from rlserve.waiting import within
 
 _CONNECT_TIMEOUT = 60.0
@@ -41,7 +41,7 @@ def connect(
             transport = HttpTransport(address, api_key)
         else:
             from rlserve.client.over_ray import RayTransport
-            from rlserve.serving import cluster
+            from rlserve.serving.launch import cluster
 
             refuse_inherited_ray()
             stack.enter_context(cluster.joined(address or "auto"))
@@ -59,7 +59,7 @@ def launch(
     values = (read_yaml(os.fspath(config)) if config else {}) | settings
     parsed = parse(ServeConfig, values | ({"model": os.fspath(model)} if model else {}), os.fspath(config or ""))
     from rlserve.client.over_ray import RayTransport
-    from rlserve.serving.launcher import running
+    from rlserve.serving.launch.launcher import running
 
     refuse_inherited_ray()
     api_key = parsed.api_key.get_secret_value() if parsed.api_key else None

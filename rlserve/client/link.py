@@ -16,7 +16,7 @@ from rlserve.config import DEFAULT_ADAPTER
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest
 from rlserve.errors import InvalidRequestError, RLServeError
-from rlserve.serving.messages import Lora
+from rlserve.protocol.messages import Lora
 from rlserve.waiting import countdown, persist, persist_change, within
 
 T = TypeVar("T")

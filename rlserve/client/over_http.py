@@ -23,9 +23,9 @@ from rlserve.errors import (
 )
 from rlserve.lora import Adapter
 from rlserve.lora.formats import peft_files
-from rlserve.serving.access import credentials, is_loopback
-from rlserve.serving.messages import RETRY_HEADER, Lora
-from rlserve.serving.versions import SENDER_HEADER, PublishOptions, Sender
+from rlserve.protocol.messages import RETRY_HEADER, Lora
+from rlserve.serving.ingress.access import credentials, is_loopback
+from rlserve.serving.publisher.versions import SENDER_HEADER, PublishOptions, Sender
 
 # What a status means when it comes from a proxy. Only a busy or an unavailable service is worth another attempt.
 _PROXY_ERRORS: dict[int, type[RLServeError]] = {

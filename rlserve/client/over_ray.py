@@ -16,10 +16,10 @@ from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest
 from rlserve.errors import RLServeError, UnavailableError
 from rlserve.lora import Adapter
+from rlserve.protocol.messages import Lora, Parcel
 from rlserve.serving import rpc
-from rlserve.serving.messages import Lora, Parcel
+from rlserve.serving.publisher.versions import PublishOptions, Sender
 from rlserve.serving.ray_internals import direct
-from rlserve.serving.versions import PublishOptions, Sender
 from rlserve.waiting import all_of
 
 

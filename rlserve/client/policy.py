@@ -21,7 +21,7 @@ from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.plan import by_group, repeat_numbers
 from rlserve.diffusion.request import ImageRequest, RolloutRequest, validated
 from rlserve.errors import RLServeError
-from rlserve.serving.messages import Address, Lora
+from rlserve.protocol.messages import Address, Lora
 
 log = logging.getLogger("rlserve")
 _STREAM_SAMPLES = 256  # being sampled, or finished and not yet taken

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest
 from rlserve.lora import Adapter
-from rlserve.serving.messages import Lora
-from rlserve.serving.versions import PublishOptions, Sender
+from rlserve.protocol.messages import Lora
+from rlserve.serving.publisher.versions import PublishOptions, Sender
 
 Record = dict[str, Any]
 

@@ -1,6 +1,6 @@
 """vLLM's parallel linear layers as places for an adapter. Nothing else in rlserve knows vLLM's internals.
 
-`rlserve.lora.sites` imports this file when a model holds one of vLLM's modules.
+`rlserve.lora.runtime.sites` imports this file when a model holds one of vLLM's modules.
 """
 
 from __future__ import annotations
@@ -18,14 +18,14 @@ from vllm.model_executor.layers.linear import (
 
 from rlserve.errors import ConfigError
 from rlserve.lora.keys import canonical_name
-from rlserve.lora.sites import Layer, Site, Target
+from rlserve.lora.runtime.sites import Layer, Site, Target
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Mapping, Sequence
 
     from torch import Tensor, nn
 
-    from rlserve.lora.sites import Update
+    from rlserve.lora.runtime.sites import Update
 
 _QKV = {"q": 0, "k": 1, "v": 2}
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import xxhash
 
 from rlserve.errors import AdapterError, BusyError
-from rlserve.lora.locations import adapter_files
+from rlserve.lora.formats.locations import adapter_files
 from rlserve.lora.request import LoRARequest, adapter_of
-from rlserve.lora.runtime import LoRARuntime
+from rlserve.lora.runtime.activation import LoRARuntime
 
 if TYPE_CHECKING:
     import torch

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from rlserve.errors import AdapterError, TooLargeError
 from rlserve.lora.adapter import listing
-from rlserve.lora.formats import read_path
+from rlserve.lora.formats.read import read_path
 
 if TYPE_CHECKING:
     import os

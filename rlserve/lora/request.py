@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rlserve.errors import InvalidRequestError
-from rlserve.lora.formats import read_adapter
+from rlserve.lora.formats.read import read_adapter
 
 if TYPE_CHECKING:
     from rlserve.lora.adapter import Adapter

@@ -10,12 +10,12 @@ from ray import serve
 from rlserve.config import KEY_VARIABLES, ServeConfig, parse
 from rlserve.diffusion.defaults import with_defaults
 from rlserve.errors import ConfigError
+from rlserve.protocol.messages import Card
 from rlserve.serving import rpc
-from rlserve.serving.access import Keys
-from rlserve.serving.devices import placement
-from rlserve.serving.ingress import Ingress
-from rlserve.serving.messages import Card
-from rlserve.serving.publisher import Publisher
+from rlserve.serving.ingress.access import Keys
+from rlserve.serving.ingress.deployment import Ingress
+from rlserve.serving.launch.devices import placement
+from rlserve.serving.publisher.actor import Publisher
 from rlserve.serving.worker import Worker
 
 # A Serve config has fields of its own for these, and the dashboard shows every argument.

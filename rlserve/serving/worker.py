@@ -20,17 +20,17 @@ from rlserve.diffusion.model_files import downloaded_bytes
 from rlserve.diffusion.plan import Plan
 from rlserve.errors import BusyError, CacheFullError, RLServeError, UnavailableError
 from rlserve.lora import Adapter
-from rlserve.lora.packing import host_buffer
+from rlserve.lora.formats.packing import host_buffer
+from rlserve.protocol.messages import Cursor, News, Report
 from rlserve.serving import rpc
-from rlserve.serving.devices import claim_device, node_resources, torch_threads
-from rlserve.serving.messages import Cursor, News, Report
+from rlserve.serving.launch.devices import claim_device, node_resources, torch_threads
+from rlserve.serving.publisher.versions import Version
 from rlserve.serving.ray_internals import direct, keep_replica_private
 from rlserve.serving.rpc import endpoint, log
-from rlserve.serving.versions import Version
 from rlserve.waiting import persist, spawn, within
 
 if TYPE_CHECKING:
-    from rlserve.diffusion.engine import Engine
+    from rlserve.diffusion.engine.stepping import Engine
 
 _INLINE_BYTES = 64 << 10  # a reply this small is quicker in the message than through the object store
 _POLL_TIMEOUT = 120.0
@@ -86,7 +86,7 @@ class Worker:
         await persist(lambda: rpc.call(self._publisher, "offer_model", identity), _POLL_TIMEOUT, "the publisher")
 
     def _load(self, asleep: bool) -> Engine:
-        from rlserve.diffusion.engine import Engine  # after the claim: importing diffusers may start CUDA
+        from rlserve.diffusion.engine.stepping import Engine  # after the claim: importing diffusers may start CUDA
 
         torch.set_num_threads(torch_threads(self._config))
         return Engine(self._config, self._claim.device, asleep)

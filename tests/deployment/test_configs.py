@@ -13,7 +13,7 @@ from ray.serve.schema import ServeDeploySchema
 from rlserve.config import ServeConfig, parse, read_yaml
 from rlserve.errors import ConfigError
 from rlserve.serving.app import build
-from rlserve.serving.metrics import SERIES
+from rlserve.serving.ingress.metrics import SERIES
 
 ROOT = Path(__file__).parents[2]
 

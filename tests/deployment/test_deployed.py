@@ -19,8 +19,8 @@ from ray import serve
 import rlserve
 from rlserve.cli import main
 from rlserve.config import KEY_VARIABLES, TOKEN_PATH, read_yaml
-from rlserve.serving.cluster import private
-from rlserve.serving.metrics import SERIES
+from rlserve.serving.ingress.metrics import SERIES
+from rlserve.serving.launch.cluster import private
 from tests.service import QUICK, Reference, decoded, difference, eventually, free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.own_ray]

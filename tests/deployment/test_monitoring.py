@@ -8,10 +8,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from rlserve import cli
 from rlserve.cli import main
-from rlserve.serving.fleet import Fleet
-from rlserve.serving.http import replies
-from rlserve.serving.messages import Report
-from rlserve.serving.metrics import MAX_NAMES, SERIES, exposition
+from rlserve.protocol import replies
+from rlserve.protocol.messages import Report
+from rlserve.serving.ingress.metrics import MAX_NAMES, SERIES, exposition
+from rlserve.serving.publisher.replica_tracker import Fleet
 from tests.service import QUICK, Reference, eventually, free_port
 
 

@@ -32,7 +32,7 @@ time.sleep(600)
 """
 ISOLATE = """
 import time
-from rlserve.serving.cluster import isolated
+from rlserve.serving.launch.cluster import isolated
 with isolated():
     print("serving", flush=True)
     time.sleep(600)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlserve.diffusion import engine
+from rlserve.diffusion.engine import stepping as engine
 from rlserve.diffusion.samplers import Schedule
 from rlserve.errors import ConfigError, InvalidRequestError
 from tests import toys

@@ -12,9 +12,11 @@ import torch
 from torch import nn
 
 from rlserve.errors import AdapterError, BusyError, InvalidRequestError, TooLargeError
-from rlserve.lora import Adapter, DiffusionLoRAManager, layers, staging
+from rlserve.lora import Adapter, DiffusionLoRAManager
 from rlserve.lora.formats import read_adapter
-from rlserve.lora.sites import Site
+from rlserve.lora.runtime import branch as layers
+from rlserve.lora.runtime import staging
+from rlserve.lora.runtime.sites import Site
 from tests import toys
 from tests.lora.applied import assert_close, denoiser, run, trained
 

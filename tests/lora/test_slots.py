@@ -9,7 +9,7 @@ from torch._dynamo.utils import counters
 
 from rlserve.errors import AdapterError, ConfigError, InvalidRequestError
 from rlserve.lora import DiffusionLoRAManager
-from rlserve.lora.slots import Slot
+from rlserve.lora.runtime.slots import Slot
 from tests import toys
 from tests.lora.applied import assert_close, denoiser, run, trained
 

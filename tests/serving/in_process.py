@@ -16,11 +16,12 @@ from rlserve.client.over_http import HttpTransport
 from rlserve.config import ServeConfig
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.table import LayerTable
-from rlserve.serving import publisher, rpc
-from rlserve.serving.access import Keys
-from rlserve.serving.gateway import Gateway
-from rlserve.serving.http.routes import build_routes
-from rlserve.serving.messages import Card
+from rlserve.protocol.messages import Card
+from rlserve.serving import rpc
+from rlserve.serving.ingress.access import Keys
+from rlserve.serving.ingress.gateway import Gateway
+from rlserve.serving.ingress.http.routes import build_routes
+from rlserve.serving.publisher import actor as publisher
 from tests.diffusion.test_plan import PROFILE
 
 TABLE = LayerTable({"x": (64, 64)})

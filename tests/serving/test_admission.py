@@ -8,7 +8,7 @@ import pytest
 
 from rlserve.config import ServeConfig
 from rlserve.errors import BusyError
-from rlserve.serving import admission
+from rlserve.serving.ingress import admission
 from tests.diffusion.test_plan import plan
 
 

@@ -16,10 +16,10 @@ from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import RLServeError
 from rlserve.lora import LoRARequest
 from rlserve.lora.formats import read_adapter
-from rlserve.serving.http.image_body import ExtraParams, ImageBody
-from rlserve.serving.http.routes import ImageBatchBody, LoadBody, RolloutBody, UnloadBody
-from rlserve.serving.messages import Lora
-from rlserve.serving.versions import PublishOptions
+from rlserve.protocol.messages import Lora
+from rlserve.serving.ingress.http.image_body import ExtraParams, ImageBody
+from rlserve.serving.ingress.http.routes import ImageBatchBody, LoadBody, RolloutBody, UnloadBody
+from rlserve.serving.publisher.versions import PublishOptions
 from tests.service import decoded
 
 CHANGES, REFUSED = "changes", "refused"

@@ -23,10 +23,10 @@ from rlserve.config import MiB, ServeConfig
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import RolloutRequest, validated
 from rlserve.errors import BusyError, InvalidRequestError, TooLargeError
-from rlserve.serving.access import Keys
-from rlserve.serving.admission import Admission
-from rlserve.serving.http import routes
-from rlserve.serving.messages import RETRY_HEADER
+from rlserve.protocol.messages import RETRY_HEADER
+from rlserve.serving.ingress.access import Keys
+from rlserve.serving.ingress.admission import Admission
+from rlserve.serving.ingress.http import routes
 from tests.diffusion.test_plan import PROFILE, plan
 
 JSON = {"content-type": "application/json"}
@@ -177,7 +177,7 @@ def test_a_hostile_body_at_the_limit_is_refused_under_a_cap_on_memory(planner, n
 
 
 def test_health_answers_while_a_large_body_is_parsed(planner, monkeypatch):
-    from rlserve.serving.http import checked_route
+    from rlserve.serving.ingress.http import checked_route
 
     parsing, answered = threading.Event(), threading.Event()
     read_object = checked_route.read_object
@@ -223,7 +223,7 @@ _VALUES = st.recursive(
 @settings(max_examples=60)
 @given(_VALUES, st.sampled_from([None, 2, 80]), st.integers(0, 40), st.sampled_from(["", *'[]{},":-e ']))
 def test_the_bounded_reader_agrees_with_json_on_whole_and_damaged_text(value, indent, at, inserted):
-    from rlserve.serving.http.bounded_json import read_object
+    from rlserve.serving.ingress.http.bounded_json import read_object
 
     text = json.dumps({"key": value}, indent=indent, ensure_ascii=False)
     body = (text[:at] + inserted + text[at:]).encode()

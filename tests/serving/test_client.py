@@ -150,7 +150,7 @@ def test_connecting_to_nothing_fails_at_once(service):
     ],
 )
 def test_a_launch_that_cant_work_says_why_and_harms_nothing(service, launch, sd3, monkeypatch, settings, message):
-    monkeypatch.setattr("rlserve.serving.launcher._RESOURCE_WAIT", 0.1)
+    monkeypatch.setattr("rlserve.serving.launch.launcher._RESOURCE_WAIT", 0.1)
     with pytest.raises(errors.ConfigError, match=message):
         launch(sd3, **settings)
     assert httpx.get(f"{service.url}/health").status_code == 200

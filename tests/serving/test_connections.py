@@ -17,7 +17,7 @@ import rlserve
 from rlserve import errors
 from rlserve.config import ServeConfig
 from rlserve.diffusion import packing
-from rlserve.diffusion.jobs import Job
+from rlserve.diffusion.engine.jobs import Job
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.samplers import Schedule

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from rlserve.config import ServeConfig
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import NotFoundError, SampleError, UnavailableError
-from rlserve.serving import paths
-from rlserve.serving.gateway import Gateway
-from rlserve.serving.messages import Admitted, Card, Lora
-from rlserve.serving.routing import split
-from rlserve.serving.versions import Version
+from rlserve.protocol.messages import Admitted, Card, Lora
+from rlserve.serving.ingress import paths
+from rlserve.serving.ingress.dispatch import split
+from rlserve.serving.ingress.gateway import Gateway
+from rlserve.serving.publisher.versions import Version
 from rlserve.waiting import persist, removal
 from tests.diffusion.test_plan import PROFILE, plan
 

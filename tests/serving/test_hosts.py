@@ -7,7 +7,7 @@ from ray.cluster_utils import Cluster
 
 import rlserve
 from rlserve.serving.app import build
-from rlserve.serving.cluster import isolated
+from rlserve.serving.launch.cluster import isolated
 from tests.service import QUICK, Reference, Traffic, difference, eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.own_ray]

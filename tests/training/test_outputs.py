@@ -18,10 +18,11 @@ from peft import PeftModel
 from rlserve.cli import main
 from rlserve.errors import ConfigError, StorageError, UnavailableError
 from rlserve.lora.formats import read_adapter
-from rlserve.training import checkpoints, grpo, rewards
+from rlserve.training import grpo, rewards
 from rlserve.training.config import TrainConfig
-from rlserve.training.outputs import Run
 from rlserve.training.ranks import Ranks
+from rlserve.training.run import checkpoints
+from rlserve.training.run.folder import Run
 from tests import toys
 from tests.local import Local
 from tests.training.jobs import job, metrics, settings, weights

@@ -11,9 +11,9 @@ from rlserve.diffusion.models import load_denoiser
 from rlserve.errors import ConfigError, ConflictError
 from rlserve.lora.formats import read_adapter
 from rlserve.training.grpo import train
-from rlserve.training.outputs import Run
 from rlserve.training.ranks import Ranks
 from rlserve.training.rewards import color
+from rlserve.training.run.folder import Run
 from tests import toys
 from tests.training.jobs import job, metrics, weights
 

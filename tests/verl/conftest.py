@@ -14,7 +14,7 @@ if importlib.util.find_spec("verl") is None:
 @pytest.fixture(scope="module")
 def gpu_cluster():
     """A private cluster with two GPUs on Ray's books, where verl runs on the CPU."""
-    from rlserve.serving.cluster import private
+    from rlserve.serving.launch.cluster import private
 
     variables = {
         "VERL_USE_EXTERNAL_MODULES": "tests.verl.shims",

@@ -1,0 +1,110 @@
+"""From finished latents to replies, on a thread and a CUDA stream of its own, so that denoising goes on meanwhile."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlserve.diffusion.engine.batch_limit import BatchLimit
+from rlserve.diffusion.engine.jobs import Job
+from rlserve.diffusion.engine.rows import Row
+
+_BACKLOG = 64  # batches that may wait on the device
+_PIXELS = {"cpu": 0, "cuda": 8 * 512 * 512}  # in one batch; a single image leaves most of a GPU idle
+
+
+class Decoder:
+    def __init__(
+        self,
+        family: Any,
+        device: torch.device,
+        guard: Callable[[Job], contextlib.AbstractContextManager[None]],
+        on_sample: Callable[[], None],
+    ) -> None:
+        self.denoising = threading.Lock()  # held for each forward pass; a decode that lacks memory takes it too
+        self._family, self._device, self._guard, self._on_sample = family, device, guard, on_sample
+        self._pixels = _PIXELS[device.type]
+        self._limit = BatchLimit()  # in pixels
+        self._last: Future[None] | None = None
+        self._thread = ThreadPoolExecutor(1, "rlserve-decode")
+        self._room = threading.Semaphore(_BACKLOG)
+
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream | None:
+        return torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+
+    def submit(self, rows: list[Row]) -> None:
+        """Call it on the thread that made the rows' latents. It waits while the backlog is full."""
+        for (settings, _), group in itertools.groupby(rows, lambda row: (row.job.settings, row.job.plan.images)):
+            alike = list(group)
+            fit = self._limit.cap(self._pixels) // (settings.height * settings.width)
+            size = 1 if settings.deterministic else max(1, fit)
+            for start in range(0, len(alike), size):
+                made = None if self._stream is None else torch.cuda.current_stream(self._device).record_event()
+                self._room.acquire()
+                self._last = self._thread.submit(self._run, alike[start : start + size], made)
+
+    @property
+    def busy(self) -> bool:
+        return self._last is not None and not self._last.done()
+
+    def drain(self) -> None:
+        if self._last is not None:
+            self._last.result()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+
+    def _run(self, rows: list[Row], made: Any) -> None:
+        # Only the device can fail here, outside `_store`, and that ends every job.
+        with self._guard(rows[0].job), torch.no_grad(), contextlib.ExitStack() as stack:
+            stack.callback(self._room.release)
+            if self._stream is not None:
+                self._stream.wait_event(made)
+                stack.enter_context(torch.cuda.stream(self._stream))
+                stack.callback(self._stream.synchronize)  # before the rows' memory goes back to the pool
+            self._store([row for row in rows if not row.job.future.done()])
+
+    def _store(self, rows: list[Row]) -> None:
+        for row, image in zip(rows, self._together(rows) or [None] * len(rows), strict=True):
+            with self._guard(row.job):
+                if not row.job.future.done():
+                    row.check_finite()
+                    if image is None and row.job.plan.images:
+                        image = self._alone(row)
+                    self._on_sample()
+                    row.job.store(row.index, image, row.path.latent, row.states, row.log_probs)
+
+    def _together(self, rows: list[Row]) -> Sequence[Tensor | None]:
+        """Nothing on any failure: one at a time takes less memory, and finds the request at fault."""
+        if len(rows) > 1 and rows[0].job.plan.images:
+            try:
+                return list(self._decode(rows))
+            except Exception as error:
+                if isinstance(error, torch.OutOfMemoryError):
+                    self._limit.failed(_pixels_in(rows))
+        return []
+
+    def _alone(self, row: Row) -> Tensor:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return self._decode([row])[0]
+        with self.denoising:
+            return self._decode([row])[0]
+
+    def _decode(self, rows: list[Row]) -> Tensor:
+        images = self._family.decode(torch.cat([row.path.latent for row in rows]), rows[0].job.settings)
+        self._limit.succeeded(_pixels_in(rows))
+        return images
+
+
+def _pixels_in(rows: list[Row]) -> int:
+    settings = rows[0].job.settings
+    return len(rows) * settings.height * settings.width

@@ -1,0 +1,160 @@
+"""Writing an adapter as one file that diffusers or ComfyUI applies in full, and that reads back to the same digest.
+
+Both tools pass over keys that they don't know with a line in the log at most. So a layer that the tool wouldn't apply
+is refused here.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import safetensors.torch
+import torch
+
+from rlserve.errors import AdapterError, ConfigError
+from rlserve.files import write_file
+from rlserve.lora.adapter import listing
+from rlserve.lora.formats.peft_folder import WEIGHTS_NAME, alpha_of, lora_config
+from rlserve.lora.keys import component
+
+if TYPE_CHECKING:
+    import os
+
+    from rlserve.lora.adapter import Adapter, LayerSpec
+    from rlserve.lora.table import LayerTable
+
+Tensors = dict[str, torch.Tensor]
+
+# The text-encoder loader only recognises a file by the old spelling, or by an attention layer in PEFT's.
+_DENOISER_SUFFIXES = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector.weight")
+_ENCODER_SUFFIXES = ("lora_linear_layer.down.weight", "lora_linear_layer.up.weight", "lora_magnitude_vector.weight")
+
+_CLIP_L = "text_encoders.clip_l.transformer."
+_CLIP_G = "text_encoders.clip_g.transformer."
+_T5 = "text_encoders.t5xxl.transformer."
+# For each pipeline and component, the prefix under which ComfyUI looks for diffusers' layer names.
+_COMFYUI_PREFIXES = {
+    "StableDiffusionPipeline": {"": "lora_unet_", "text_encoder.": "lora_te_"},
+    "StableDiffusionXLPipeline": {"": "lora_unet_", "text_encoder.": "lora_te1_", "text_encoder_2.": "lora_te2_"},
+    "StableDiffusion3Pipeline": {
+        "": "transformer.",
+        "text_encoder.": _CLIP_L,
+        "text_encoder_2.": _CLIP_G,
+        "text_encoder_3.": _T5,
+    },
+    "FluxPipeline": {"": "transformer.", "text_encoder.": _CLIP_L, "text_encoder_2.": _T5},
+    "QwenImagePipeline": {"": "diffusion_model."},
+    "ZImagePipeline": {"": "diffusion_model."},
+}
+# The layers of a UNet that ComfyUI has a name for. Variants have more, such as LCM's `time_embedding.cond_proj`.
+_COMFYUI_UNET_LAYER = re.compile(
+    r"""conv_in | conv_out | (time|add|class)_embedding\.linear_[12]
+    | (down_blocks\.\d+|mid_block|up_blocks\.\d+)\.(
+        resnets\.\d+\.(conv[12]|conv_shortcut|time_emb_proj)
+      | (down|up)samplers\.0\.conv
+      | attentions\.\d+\.(proj_in|proj_out)
+      | attentions\.\d+\.transformer_blocks\.\d+\.(attn[12]\.to_([qkv]|out\.0)|ff\.net\.(0\.proj|2))
+    )""",
+    re.VERBOSE,
+)
+
+
+def export_adapter(
+    adapter: Adapter, table: LayerTable, path: str | os.PathLike[str], format: str = "diffusers"
+) -> None:
+    """Write a safetensors file for "diffusers" or "comfyui", atomically. `table` is that of the whole pipeline.
+
+    Raises AdapterError, and writes nothing, if that tool wouldn't apply all of the adapter as it was trained.
+    """
+    if format not in _FORMATS:
+        raise ConfigError(f"the format is {' or '.join(_FORMATS)}, not {format!r}", "format")
+    if table.denoiser is None:
+        raise ConfigError(f"export needs the table of a whole pipeline, not of a {table.pipeline}", "table")
+    target = Path(path).expanduser()
+    if target.suffix != ".safetensors" or target.name == WEIGHTS_NAME:
+        raise ConfigError(
+            f"can't export to {target}: name a file that ends in .safetensors, other than PEFT's {WEIGHTS_NAME}", "path"
+        )
+    table.check(adapter)
+    adapter.check_finite()
+    tensors, metadata = _FORMATS[format](adapter, table)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        write_file(target, safetensors.torch.save(tensors, {"format": "pt"} | metadata), durable=True)
+    except OSError as error:
+        raise ConfigError(f"can't write {target}: {error.strerror}", "path") from None
+
+
+def _for_diffusers(adapter: Adapter, table: LayerTable) -> tuple[Tensors, dict[str, str]]:
+    """Keys under each component's attribute, and each component's LoraConfig in the metadata."""
+    import diffusers
+
+    loaded = getattr(getattr(diffusers, str(table.pipeline), None), "_lora_loadable_modules", ())
+    if not loaded:
+        raise AdapterError(
+            f"diffusers has no load_lora_weights for {table.pipeline}. "
+            f"Open the PEFT folder instead: PeftModel.from_pretrained(pipe.{table.denoiser}, folder)"
+        )
+    tensors: Tensors = {}
+    config: dict[str, Any] = {}
+    for prefix, layers in _by_component(adapter).items():
+        attribute = prefix.removesuffix(".") or table.denoiser
+        if attribute not in loaded:
+            raise AdapterError(
+                f"{table.pipeline}.load_lora_weights loads only {', '.join(loaded)}, so it would leave out the "
+                f"adapter's layers in {attribute}: {listing(layers, 3)}"
+            )
+        suffixes = _ENCODER_SUFFIXES if prefix else _DENOISER_SUFFIXES
+        for path, layer in layers.items():
+            for suffix, spec in zip(suffixes, layer.tensors, strict=False):
+                tensors[f"{attribute}.{_saved_path(prefix, path)}.{suffix}"] = adapter.tensor(spec)
+        # diffusers drops `text_model` from the keys where the encoder has none, but not from the config.
+        options = lora_config(layers, by_ending=bool(prefix))
+        config |= {f"{attribute}.{option}": value for option, value in options.items()}
+    return tensors, {"lora_adapter_metadata": json.dumps(config)}
+
+
+def _for_comfyui(adapter: Adapter, table: LayerTable) -> tuple[Tensors, dict[str, str]]:
+    """Keys that ComfyUI maps to its own layers. It reads no metadata, so each layer has an `alpha` tensor."""
+    prefixes = _COMFYUI_PREFIXES.get(str(table.pipeline))
+    if prefixes is None:
+        raise AdapterError(f"ComfyUI's keys are known for {', '.join(_COMFYUI_PREFIXES)}, but not for {table.pipeline}")
+    if dora := [layer.name for layer in adapter.manifest if layer.magnitude is not None]:
+        raise AdapterError(f"ComfyUI doesn't read PEFT's DoRA magnitudes (use_dora), which are on {listing(dora, 3)}")
+    if unknown := [layer.name for layer in adapter.manifest if not _has_comfyui_key(layer.name, prefixes)]:
+        raise AdapterError(f"no key is known under which ComfyUI would load {listing(unknown, 3)}")
+    tensors: Tensors = {}
+    for prefix, layers in _by_component(adapter).items():
+        for path, layer in layers.items():
+            key = prefixes[prefix] + _saved_path(prefix, path)
+            if key.startswith("lora_"):  # kohya's spelling
+                key = key.replace(".", "_")
+            tensors[f"{key}.lora_down.weight"] = adapter.tensor(layer.a)
+            tensors[f"{key}.lora_up.weight"] = adapter.tensor(layer.b)
+            tensors[f"{key}.alpha"] = torch.tensor(alpha_of(layer), dtype=torch.float64)  # fp32 would round a scale
+    return tensors, {}
+
+
+_FORMATS = {"diffusers": _for_diffusers, "comfyui": _for_comfyui}
+
+
+def _has_comfyui_key(name: str, prefixes: dict[str, str]) -> bool:
+    prefix = prefixes.get(component(name))
+    return bool(_COMFYUI_UNET_LAYER.fullmatch(name)) if prefix == "lora_unet_" else prefix is not None
+
+
+def _by_component(adapter: Adapter) -> dict[str, dict[str, LayerSpec]]:
+    """The layers by their component's prefix, then by their path in that component."""
+    found: dict[str, dict[str, LayerSpec]] = {}
+    for layer in adapter.manifest:
+        prefix = component(layer.name)
+        found.setdefault(prefix, {})[layer.name.removeprefix(prefix)] = layer
+    return found
+
+
+def _saved_path(prefix: str, path: str) -> str:
+    """Files keep CLIP's blocks under `text_model`, which a canonical name leaves out."""
+    return f"text_model.{path}" if prefix and path.startswith("encoder.layers.") else path

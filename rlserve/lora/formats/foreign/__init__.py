@@ -1,0 +1,1 @@
+"""The names and conventions of other trainers' single files."""

@@ -1,0 +1,1 @@
+"""Reading the adapter out of a trainer's model."""

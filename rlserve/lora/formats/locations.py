@@ -1,0 +1,91 @@
+"""Which files a path stands for: an adapter's weights, and the config that was saved with them."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from rlserve.errors import AdapterError
+from rlserve.lora.adapter import listing
+from rlserve.lora.formats.peft_folder import CONFIG_NAME, WEIGHTS_NAME
+
+_DIFFUSERS_NAME = "pytorch_lora_weights.safetensors"
+_CONFIG_NAMES = (CONFIG_NAME, "lora_config.json")  # PEFT's, then DanceGRPO's and FastVideo's
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+
+
+class Location(NamedTuple):
+    weights: Path
+    config: Path | None
+    doubtful_config: Path | None  # one in the same folder that may belong to another file, and is never opened
+    names: tuple[str, ...]  # of PEFT's adapters in subfolders
+
+
+def adapter_files(path: str | os.PathLike[str], adapter_name: str | None = None) -> tuple[Path, Path | None]:
+    """The weights file, and the config file if it has one: all that reading `path` opens."""
+    location = locate(path, adapter_name)
+    return location.weights, location.config
+
+
+def locate(path: str | os.PathLike[str], adapter_name: str | None) -> Location:
+    if not os.fspath(path):
+        raise AdapterError("the adapter's path is empty")
+    try:
+        return _locate(Path(os.path.expanduser(path)), adapter_name)
+    except AdapterError:
+        raise
+    except (OSError, ValueError) as error:
+        raise AdapterError(f"can't read {os.fspath(path)!r:.300}: {getattr(error, 'strerror', error)}") from None
+
+
+def _locate(given: Path, adapter_name: str | None) -> Location:
+    names: tuple[str, ...] = ()
+    if given.is_dir():
+        # PEFT saves the adapter "default" in the folder itself, and any other in a subfolder of its name.
+        if adapter_name is not None and adapter_name in (names := _subfolders(given)):
+            given = given / adapter_name
+        weights = _weights_in(given)
+    elif not given.is_file():
+        raise AdapterError(f"there is no adapter file or folder at {given}; adapters are never downloaded")
+    elif given.suffix.lower() in _PICKLES:
+        raise AdapterError(f"{given} is a pickle, which is never loaded: save it as safetensors")
+    else:
+        weights = _weights_in(given.parent) if given.name in _CONFIG_NAMES else given
+    folder = weights.parent
+    config = _first_file(folder, _CONFIG_NAMES)
+    if config is None:
+        return Location(weights, None, None, names)
+    usual = _first_file(folder, (WEIGHTS_NAME, _DIFFUSERS_NAME))
+    if weights == usual or _files(folder, ".safetensors") == [weights]:
+        return Location(weights, config, None, names)
+    doubtful = usual is None or weights.name == _DIFFUSERS_NAME
+    return Location(weights, None, config if doubtful else None, names)
+
+
+def _first_file(folder: Path, names: tuple[str, ...]) -> Path | None:
+    return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
+def _files(folder: Path, *suffixes: str) -> list[Path]:
+    found = (file for file in folder.iterdir() if file.suffix.lower() in suffixes and not file.name.startswith("."))
+    return sorted(file for file in found if file.is_file())
+
+
+def _subfolders(folder: Path) -> tuple[str, ...]:
+    return tuple(sorted(config.parent.name for config in folder.glob(f"*/{CONFIG_NAME}")))
+
+
+def _weights_in(folder: Path) -> Path:
+    if usual := _first_file(folder, (WEIGHTS_NAME, _DIFFUSERS_NAME)):
+        return usual
+    found = _files(folder, ".safetensors")
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise AdapterError(f"{folder} holds {listing(file.name for file in found)}: give the path of one")
+    if pickles := _files(folder, *_PICKLES):
+        raise AdapterError(f"{pickles[0]} is a pickle, which is never loaded: save it as safetensors")
+    if names := _subfolders(folder):
+        raise AdapterError(f"{folder} holds the adapters {listing(names)}: give a subfolder's path, or adapter_name")
+    raise AdapterError(f"{folder} holds no {WEIGHTS_NAME}, nor any other safetensors file")

@@ -1,0 +1,97 @@
+"""Writing an adapter as the folder that PEFT and vLLM open, and that reads back to the same digest."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rlserve.lora.adapter import single_precision
+from rlserve.lora.formats.tensor_file import DTYPE_CODES
+from rlserve.lora.keys import component
+
+if TYPE_CHECKING:
+    import os
+    from collections.abc import Mapping
+
+    from rlserve.lora.adapter import Adapter, LayerSpec
+
+WEIGHTS_NAME = "adapter_model.safetensors"
+CONFIG_NAME = "adapter_config.json"
+_SUFFIXES = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector")
+
+
+def write_peft(adapter: Adapter, folder: str | os.PathLike[str], over_spare: bool = False) -> None:
+    """Write both files, creating the folder. Flushing them to disk is left to the caller.
+
+    `over_spare` writes into the weights file that is there, which keeps its blocks and its pages in the cache.
+    """
+    header, config = _describe(adapter.manifest)
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    with Path(folder, WEIGHTS_NAME).open("r+b" if over_spare else "wb") as file:
+        file.write(header)
+        file.write(adapter.buffer.numpy().data)
+        file.truncate()
+    Path(folder, CONFIG_NAME).write_bytes(config)
+
+
+def peft_files(adapter: Adapter) -> tuple[bytes, bytes]:
+    """The contents of the weights file and of the config file."""
+    header, config = _describe(adapter.manifest)
+    return b"".join((header, adapter.buffer.numpy().data)), config
+
+
+@functools.lru_cache(maxsize=8)
+def _describe(manifest: tuple[LayerSpec, ...]) -> tuple[bytes, bytes]:
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    for layer in manifest:
+        for suffix, spec in zip(_SUFFIXES, layer.tensors, strict=False):
+            header[f"base_model.model.{layer.name}.{suffix}"] = {
+                "dtype": DTYPE_CODES[spec.dtype],
+                "shape": spec.shape,
+                "data_offsets": (spec.offset, spec.offset + spec.nbytes),
+            }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text, json.dumps(_config(manifest), indent=2).encode() + b"\n"
+
+
+def _config(manifest: tuple[LayerSpec, ...]) -> dict[str, Any]:
+    config = lora_config({layer.name: layer for layer in manifest})
+    dora = {component(layer.name): layer.magnitude is not None for layer in manifest}
+    config["use_dora"] = dora.get("", config["use_dora"])
+    return config | {f"{prefix}use_dora": own for prefix, own in dora.items() if own != config["use_dora"]}
+
+
+def lora_config(layers: Mapping[str, LayerSpec], by_ending: bool = False) -> dict[str, Any]:
+    """The fields of a LoraConfig that gives each of these module paths its layer's rank and scale.
+
+    PEFT matches plain names by their endings, so FLUX's `proj_out` would also select every block's. The config matches
+    whole paths instead, unless `by_ending` asks for that.
+    """
+    sizes = {re.escape(path): (layer.rank, alpha_of(layer)) for path, layer in layers.items()}
+    rank, alpha = Counter(sizes.values()).most_common(1)[0][0]
+    anchor = "" if by_ending else "^"
+    return {
+        "peft_type": "LORA",
+        "r": rank,
+        "lora_alpha": alpha,
+        "target_modules": list(layers) if by_ending else "|".join(sizes),
+        "rank_pattern": {anchor + path: own for path, (own, _) in sizes.items() if own != rank},
+        "alpha_pattern": {anchor + path: own for path, (_, own) in sizes.items() if own != alpha},
+        "use_rslora": False,
+        "use_dora": next(iter(layers.values())).magnitude is not None,
+        "bias": "none",
+        "lora_dropout": 0.0,
+        "inference_mode": True,
+    }
+
+
+def alpha_of(layer: LayerSpec) -> float:
+    """The plainest alpha that gives the scale back; the last choice always does, in single precision."""
+    product = layer.scale * layer.rank
+    exact = (alpha for alpha in (round(product), product) if alpha / layer.rank == layer.scale)
+    return next(exact, single_precision(layer.scale) * layer.rank)

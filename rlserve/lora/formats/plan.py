@@ -1,0 +1,208 @@
+"""From keys, shapes and a config to an adapter's manifest. Everything is decided before a byte of weights moves."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+from rlserve.errors import AdapterError
+from rlserve.lora.adapter import DTYPES, LayerSpec, TensorSpec, listing, single_precision
+from rlserve.lora.formats.branches import Branch, Entry, find_branches
+from rlserve.lora.formats.foreign.names import is_kohya, translate
+from rlserve.lora.keys import canonical_name, component
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from rlserve.lora.formats.options import Config, LoraOptions
+    from rlserve.lora.table import LayerTable
+
+
+class Contents(NamedTuple):
+    """What a source says about itself. `origin` is "model", "state dict", "file" or "upload"."""
+
+    origin: str
+    entries: tuple[tuple[str, str, tuple[int, ...]], ...]  # key, dtype, shape
+    config: Config
+    alphas: tuple[tuple[str, float], ...] = ()  # by key
+    scales: tuple[tuple[str, float], ...] = ()  # by module path: a live model knows them outright
+    adapter_name: str | None = None
+    other_names: tuple[str, ...] = ()  # of adapters that the config or the folders name
+    zeros: tuple[str, ...] = ()  # keys to leave out, since their tensors change nothing
+    lokr: bool = False  # whether the branches were rewritten from LoKr's factors
+    notes: tuple[str, ...] = ()
+
+
+class Plan(NamedTuple):
+    """`entries` are in the buffer's order. `uncovered` are layers that the config targets and the tensors lack."""
+
+    manifest: tuple[LayerSpec, ...]
+    entries: tuple[Entry, ...]
+    nbytes: int
+    uncovered: tuple[str, ...]
+    notes: tuple[str, ...]
+    format: str
+
+
+# A trainer publishes the same keys and shapes at every step, so it plans once.
+@functools.lru_cache(maxsize=8)
+def plan_adapter(contents: Contents, table: LayerTable | None) -> Plan:
+    zeros = set(contents.zeros)
+    entries = [Entry(*entry) for entry in contents.entries if entry[0] not in zeros]
+    branches = find_branches(entries, dict(contents.alphas), contents.adapter_name, contents.other_names)
+    config = dict(contents.config)
+    if any(options.lokr != contents.lokr for options in config.values()):
+        kinds = ("LoKr", "LORA") if contents.lokr else ("LoRA", "LOKR")
+        raise AdapterError("the tensors are {}'s, but the config's peft_type is {}".format(*kinds), "config")
+    notes = [*contents.notes, *(note for options in config.values() for note in options.notes)]
+    if zeros:
+        notes.append(f"left out tensors that change nothing, being all zeros: {listing(contents.zeros, 3)}")
+    kind = _format(contents, branches)
+    if _may_translate(contents, branches, table):
+        branches = translate(branches, table, notes)
+    branches.sort(key=lambda branch: branch.name)
+    _check_dora(branches, config)
+    if contents.scales:
+        scales = {canonical_name(path): scale for path, scale in contents.scales}
+    else:
+        scales = _scales(branches, config, _has_convention(contents, branches), notes)
+    if bad := [name for name, scale in scales.items() if not math.isfinite(single_precision(scale))]:
+        raise AdapterError(f"the scale is NaN or infinite on {listing(bad)}")
+    uncovered = _uncovered(branches, config, table) if table is not None else ()
+    return Plan(*_lay_out(branches, scales), uncovered, tuple(dict.fromkeys(notes)), kind)
+
+
+def _options(config: Mapping[str | None, LoraOptions], name: str) -> LoraOptions | None:
+    return config.get(component(name)) or config.get(None)
+
+
+def _may_translate(contents: Contents, branches: list[Branch], table: LayerTable | None) -> bool:
+    if contents.scales:
+        return False
+    if not contents.config or any(is_kohya(branch.name) for branch in branches):
+        return True
+    # An alpha_pattern may be written for the file's own names, and would match nothing once they are translated.
+    foreign = table is not None and any(branch.name not in table.layers for branch in branches)
+    return foreign and not any(options.alpha_pattern for _, options in contents.config)
+
+
+def _format(contents: Contents, branches: list[Branch]) -> str:
+    key = branches[0].a.key
+    if contents.origin in ("model", "state dict"):
+        return contents.origin
+    if contents.lokr:
+        return "lokr"
+    if any(is_kohya(branch.name) for branch in branches):
+        return "kohya"
+    from_diffusers = key.startswith(("transformer.", "unet.", "text_encoder"))
+    if key.startswith("base_model.") or (None in dict(contents.config) and not from_diffusers):
+        return "peft"
+    if "diffusion_model." in key or "lora_down" in key:
+        return "comfyui"
+    return "xlabs" if key.endswith(("_lora1.down.weight", "_lora2.down.weight")) else "diffusers"
+
+
+def _has_convention(contents: Contents, branches: list[Branch]) -> bool:
+    """Whether no alpha means a scale of 1, as in single files, rather than that PEFT's config was left behind."""
+    if contents.origin == "state dict" or None in dict(contents.config):
+        return False
+    keys = [branch.a.key for branch in branches]
+    # fal's FLUX files have PEFT's prefix before the original names, and never had a config.
+    from_fal = any(".double_blocks." in key or ".single_blocks." in key for key in keys)
+    if any(key.startswith("base_model.") for key in keys) and not from_fal:
+        return False
+    bare = any(branch.a.key.startswith(f"{branch.name}.lora_A") and not component(branch.name) for branch in branches)
+    return not (bare and contents.origin == "upload")
+
+
+def _scales(
+    branches: list[Branch], config: Mapping[str | None, LoraOptions], convention: bool, notes: list[str]
+) -> dict[str, float]:
+    scales, unknown, untargeted = {}, [], []
+    for branch in branches:
+        name, rank, alpha = branch.name, branch.a.shape[0], branch.alpha
+        options = _options(config, name)
+        if options is not None:
+            path = _peft_path(branch.a.key)
+            if options.targets and not options.selects(name, len(branch.a.shape) == 2, path):
+                untargeted.append(name)
+                continue
+            expected = options.rank_of(name, path)
+            if options.lokr:  # PEFT divides alpha by the config's r, whatever ranks the factors have
+                if not expected:
+                    raise AdapterError(f"a LoKr config needs r, and gives none for {name}", "config")
+                rank, alpha = expected, None
+            elif expected not in (None, rank):
+                raise AdapterError(f"{name} has rank {rank}, but the config's r and rank_pattern say {expected}")
+            if (configured := options.alpha_of(name, path)) is not None:
+                if alpha is not None and not math.isclose(alpha, configured, rel_tol=1e-2):  # files round it to bf16
+                    raise AdapterError(f"{name} has alpha {alpha:g}, but the config's lora_alpha says {configured:g}")
+                alpha = configured
+        if alpha is None:
+            unknown.append(name)
+        scales[name] = 1.0 if alpha is None else alpha / (math.sqrt(rank) if options and options.rslora else rank)
+    if untargeted:
+        raise AdapterError(f"the config's target_modules leave out layers that have tensors: {listing(untargeted)}")
+    if unknown and not convention:
+        raise AdapterError(
+            f"no alpha is given for {listing(unknown, 3)}, so the adapter's strength is unknown: "
+            "pass its config (a LoraConfig, or adapter_config.json) with lora_alpha",
+            "config",
+        )
+    if unknown:
+        which = "" if len(unknown) == len(branches) else f" for {len(unknown)} of {len(branches)} layers"
+        notes.append(f"no alpha in the file{which}: scale 1 by convention")
+    return scales
+
+
+def _peft_path(key: str) -> str:
+    """The layer as PEFT knew it, if the key shows that. diffusers' prefixes were added after PEFT's matching."""
+    path = key.rpartition(".lora_")[0]
+    if path.startswith("base_model.model."):
+        return path.removeprefix("base_model.model.")
+    return path.removeprefix("transformer.").removeprefix("unet.")
+
+
+def _check_dora(branches: list[Branch], config: Mapping[str | None, LoraOptions]) -> None:
+    with_dora = {component(branch.name) for branch in branches if branch.magnitude is not None}
+    for branch in branches:
+        options = _options(config, branch.name)
+        dora = component(branch.name) in with_dora if options is None or options.dora is None else options.dora
+        if dora and branch.magnitude is None:
+            raise AdapterError(f"{branch.name} has no lora_magnitude_vector, which use_dora needs on every layer")
+        if not dora and branch.magnitude is not None:
+            raise AdapterError(f"{branch.name} has a lora_magnitude_vector, but the config's use_dora is false")
+
+
+def _uncovered(branches: list[Branch], config: Mapping[str | None, LoraOptions], table: LayerTable) -> tuple[str, ...]:
+    names = {branch.name for branch in branches}
+    # A config that names no component speaks only for those that the adapter touches.
+    components = {component(name) for name in names} | config.keys()
+    return tuple(
+        name
+        for name, shape in table.layers.items()
+        if name not in names
+        and component(name) in components
+        and (options := _options(config, name)) is not None
+        and options.selects(name, linear=len(shape) == 2)
+    )
+
+
+def _lay_out(
+    branches: list[Branch], scales: Mapping[str, float]
+) -> tuple[tuple[LayerSpec, ...], tuple[Entry, ...], int]:
+    specs: list[list[TensorSpec | None]] = [[None] * 3 for _ in branches]
+    entries, offset = [], 0
+    for dtype in DTYPES:
+        for layer, branch in zip(specs, branches, strict=True):
+            for slot, entry in enumerate(branch.tensors):
+                if entry.dtype == dtype:
+                    layer[slot] = spec = TensorSpec(dtype, entry.shape, offset)
+                    entries.append(entry)
+                    offset += spec.nbytes
+    manifest = tuple(
+        LayerSpec(branch.name, scales[branch.name], *layer)  # type: ignore[arg-type]
+        for branch, layer in zip(branches, specs, strict=True)
+    )
+    return manifest, tuple(entries), offset

@@ -1,0 +1,221 @@
+"""Reading an adapter from wherever it is. Each reader describes its source, plans the buffer, then copies once."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Mapping
+from typing import IO, TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from rlserve.errors import AdapterError, TooLargeError
+from rlserve.lora.adapter import Adapter, listing
+from rlserve.lora.formats.branches import DEFAULT_NAME, without_effect
+from rlserve.lora.formats.foreign.lokr import as_lora, is_lokr
+from rlserve.lora.formats.foreign.stated_alpha import config_in_metadata
+from rlserve.lora.formats.live.model import find_adapter
+from rlserve.lora.formats.live.sharded import gather
+from rlserve.lora.formats.locations import Location, adapter_files, locate
+from rlserve.lora.formats.options import MAX_CONFIG_BYTES, adapters_in, read_config
+from rlserve.lora.formats.packing import host_buffer, pack
+from rlserve.lora.formats.peft_folder import CONFIG_NAME, peft_files, write_peft
+from rlserve.lora.formats.plan import Contents, Plan, plan_adapter
+from rlserve.lora.formats.tensor_file import TensorFile
+from rlserve.lora.table import DENOISERS, TEXT_ENCODERS, adaptable_layers
+
+if TYPE_CHECKING:
+    from rlserve.lora.table import LayerTable
+
+__all__ = ["MAX_BYTES", "adapter_files", "peft_files", "read_adapter", "read_path", "read_upload", "write_peft"]
+
+MAX_BYTES = 8 << 30
+_DTYPE_NAMES = {
+    dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if type(dtype) is torch.dtype
+}
+
+
+def read_adapter(
+    source: Any,
+    *,
+    config: Any = None,
+    table: LayerTable | None = None,
+    partial: bool = False,
+    adapter_name: str | None = None,
+    max_bytes: int = MAX_BYTES,
+    timeout: float = 300.0,
+) -> Adapter:
+    """An adapter from a path, a model or pipeline, or a state dict with its `config`. The tensors are copied.
+
+    With a `table`, every layer must bind, and unless `partial` the tensors must cover the config's target_modules.
+    `adapter_name` chooses among PEFT's adapters, in a model, a folder, the keys or the config, and must be there.
+    Every rank of a sharded model must call this; `timeout` bounds the wait for the others. The digest and
+    `check_finite` are left to the caller, who can do them off the trainer's thread.
+    """
+    if config is not None and not isinstance(source, str | os.PathLike | Mapping):
+        raise AdapterError(f"config is for a state dict or a file; a {type(source).__name__} has its own", "config")
+    if isinstance(source, str | os.PathLike):
+        adapter, uncovered = read_path(source, config, table, adapter_name, max_bytes)
+    elif isinstance(source, Mapping):
+        contents = _contents("state dict", config, adapter_name)
+        adapter, uncovered = _read_tensors(gather(source, timeout), contents, table, max_bytes)
+    elif isinstance(source, Adapter):
+        if adapter_name not in (None, DEFAULT_NAME):
+            raise AdapterError(f"an Adapter is one adapter, and has no {adapter_name!r} to choose", "adapter_name")
+        _check_size(source.nbytes, max_bytes)
+        adapter, uncovered = source, ()
+    elif isinstance(source, torch.nn.Module) or any(hasattr(source, name) for name in DENOISERS + TEXT_ENCODERS):
+        adapter, uncovered = _read_model(source, adapter_name, table, max_bytes, timeout)
+    else:
+        raise AdapterError(f"an adapter is a path, a model, a pipeline or a state dict, not {type(source).__name__}")
+    return _checked(adapter, uncovered, table, partial)
+
+
+def read_upload(
+    weights: bytes | IO[bytes],
+    config: bytes | None,
+    *,
+    table: LayerTable | None,
+    partial: bool = False,
+    max_bytes: int = MAX_BYTES,
+) -> Adapter:
+    """An adapter from the contents of a safetensors file (bytes, or a seekable file) and of its config."""
+    file = io.BytesIO(weights) if isinstance(weights, bytes | bytearray | memoryview) else weights
+    tensors = TensorFile(file, "the weights file", max_bytes)
+    return _checked(*_read_file(tensors, None, config, table, None, max_bytes), table, partial)
+
+
+def read_path(
+    path: str | os.PathLike[str],
+    config: Any = None,
+    table: LayerTable | None = None,
+    adapter_name: str | None = None,
+    max_bytes: int = MAX_BYTES,
+) -> tuple[Adapter, tuple[str, ...]]:
+    """A file's adapter whether or not it binds, and the layers that its config targets in vain."""
+    location = locate(path, adapter_name)
+    weights = location.weights
+    try:
+        with weights.open("rb") as file:
+            before = os.fstat(file.fileno())
+            tensors = TensorFile(file, str(weights), max_bytes)
+            # diffusers' own metadata is complete, which a trainer's lora_config.json is not.
+            complete = "lora_adapter_metadata" in tensors.metadata
+            if config is None and location.config and (location.config.name == CONFIG_NAME or not complete):
+                with location.config.open("rb") as config_file:
+                    config = config_file.read(MAX_CONFIG_BYTES + 1)
+            found = _read_file(tensors, location, config, table, adapter_name, max_bytes)
+            after = os.fstat(file.fileno())
+    except OSError as error:
+        raise AdapterError(f"can't read {error.filename or weights}: {error.strerror}") from None
+    if (before.st_mtime_ns, before.st_size) != (after.st_mtime_ns, after.st_size):
+        raise AdapterError(f"{weights} changed while it was being read")
+    return found
+
+
+def _contents(origin: str, config: Any, adapter_name: str | None, location: Location | None = None) -> Contents:
+    names = adapters_in(config) if adapter_name is not None else ()
+    if location is not None:
+        names += location.names
+        if location.weights.absolute().parent.name == adapter_name:
+            names += (adapter_name,)
+    return Contents(origin, (), read_config(config, adapter_name), adapter_name=adapter_name, other_names=names)
+
+
+def _read_model(
+    model: Any, adapter_name: str | None, table: LayerTable | None, max_bytes: int, timeout: float
+) -> tuple[Adapter, tuple[str, ...]]:
+    live = find_adapter(model, adapter_name)
+    tensors = gather(live.tensors, timeout)
+    for base in live.bases:  # after the collective, which a rank that refuses would leave the others waiting in
+        base.check()
+    adapter, uncovered = _read_tensors(
+        tensors, Contents("model", (), live.config, scales=live.scales), table, max_bytes
+    )
+    if uncovered:
+        # load_lora_weights adapts only a file's layers, though the target_modules that it derives may select more.
+        present = adaptable_layers(model)
+        uncovered = tuple(name for name in uncovered if name not in present)
+    return adapter, uncovered
+
+
+def _read_file(
+    file: TensorFile,
+    location: Location | None,
+    config: Any,
+    table: LayerTable | None,
+    adapter_name: str | None,
+    max_bytes: int,
+) -> tuple[Adapter, tuple[str, ...]]:
+    """Without a location, the file is an upload."""
+    notes: tuple[str, ...] = ()
+    if config is None:
+        config, notes = config_in_metadata(file.metadata, file.tensors)
+    alphas = tuple((key, file.number(key)) for key in file.tensors if key.endswith(".alpha"))
+    if config is None and not alphas and location and location.doubtful_config:
+        raise AdapterError(
+            f"{location.weights} holds no alpha, and {location.doubtful_config.name} may be its config or another "
+            "file's: move the two into a folder of their own, or pass config",
+            "config",
+        )
+    contents = _contents("file" if location else "upload", config, adapter_name, location)._replace(notes=notes)
+    if is_lokr(file.tensors):
+        return _read_tensors({key: file.tensor(key) for key in file.tensors}, contents, table, max_bytes)
+    entries = tuple((key, stored.dtype, stored.shape) for key, stored in file.tensors.items())
+    zeros = without_effect(file.tensors, file.tensor)
+    plan = plan_adapter(contents._replace(entries=entries, alphas=alphas, zeros=zeros), table)
+    _check_size(plan.nbytes, max_bytes)
+    # A trainer uploads one size at every step; a file is read once, and its memory shouldn't be kept.
+    buffer = torch.from_numpy(np.empty(plan.nbytes, np.uint8)) if location else host_buffer(plan.nbytes)
+    file.read(plan, buffer)
+    return _planned(buffer, plan)
+
+
+def _read_tensors(
+    source: Mapping[str, Any], contents: Contents, table: LayerTable | None, max_bytes: int
+) -> tuple[Adapter, tuple[str, ...]]:
+    tensors, alphas = {}, {}
+    for key, value in source.items():
+        if not isinstance(key, str):
+            raise AdapterError(f"a state dict's keys are strings, not {key!r:.100}")
+        if key.endswith(".alpha"):
+            try:
+                alphas[key] = float(value)
+            except (TypeError, ValueError, RuntimeError):
+                raise AdapterError(f"{key} must be one number") from None
+        elif not isinstance(value, torch.Tensor):
+            raise AdapterError(f"{key} is a {type(value).__name__}, not a tensor")
+        elif value.is_meta or value.layout != torch.strided:
+            raise AdapterError(f"{key} is {'on the meta device' if value.is_meta else 'sparse'}: it can't be copied")
+        else:
+            tensors[key] = value
+    if lokr := is_lokr(tensors):
+        tensors, alphas = as_lora(tensors, alphas, max_bytes)
+    entries = [(key, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)) for key, tensor in tensors.items()]
+    entries += [(key, "float64", ()) for key in alphas]
+    zeros = () if contents.origin == "model" else without_effect(tensors, tensors.__getitem__)
+    contents = contents._replace(entries=tuple(entries), alphas=tuple(alphas.items()), zeros=zeros, lokr=lokr)
+    plan = plan_adapter(contents, table)
+    _check_size(plan.nbytes, max_bytes)
+    return _planned(pack(tensors, plan), plan)
+
+
+def _planned(buffer: torch.Tensor, plan: Plan) -> tuple[Adapter, tuple[str, ...]]:
+    return Adapter(buffer, plan.manifest, notes=plan.notes, format=plan.format), plan.uncovered
+
+
+def _check_size(nbytes: int, max_bytes: int) -> None:
+    if nbytes > max_bytes:
+        raise TooLargeError(f"the adapter has {nbytes} bytes, more than the limit of {max_bytes}")
+
+
+def _checked(adapter: Adapter, uncovered: tuple[str, ...], table: LayerTable | None, partial: bool) -> Adapter:
+    if table is not None:
+        table.check(adapter)
+    if uncovered and not partial:
+        raise AdapterError(
+            f"the config's target_modules select {len(uncovered)} layers that have no tensors: {listing(uncovered)}. "
+            "If the adapter is meant to be partial, pass partial=True"
+        )
+    return adapter

@@ -1,0 +1,1 @@
+"""Running adapters on a model."""

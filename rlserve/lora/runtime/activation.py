@@ -1,0 +1,274 @@
+"""Puts adapters on a model by digest: which are on the device, and which rows of a batch run which."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+from collections import OrderedDict
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from rlserve.errors import BusyError, ConfigError, InvalidRequestError
+from rlserve.lora.runtime.branch import Segment
+from rlserve.lora.runtime.cache import AdapterCache
+from rlserve.lora.runtime.checks import check_adapter
+from rlserve.lora.runtime.fuse import fuse
+from rlserve.lora.runtime.sites import Layout
+from rlserve.lora.runtime.slots import Slots
+from rlserve.lora.runtime.staging import Arithmetic, Staged, staged_bytes
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Collection, Sequence
+
+    from rlserve.lora.adapter import Adapter
+    from rlserve.lora.runtime.sites import Site
+    from rlserve.lora.table import LayerTable
+
+    Row = tuple[Adapter, float] | None
+
+
+class LoRARuntime:
+    """One thread activates adapters and runs the model. Any thread may use `cache`, `check` and `prepare`.
+
+    Branches hang on forward hooks, which only the layers of an active adapter have. So the model's module names,
+    state dict and weights stay as they are, and the base model runs at its own speed.
+    """
+
+    def __init__(
+        self,
+        pipeline: Any,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+        max_cached_adapters: int,
+        *,
+        lora_dtype: torch.dtype | None,
+        max_device_bytes: int | None,
+        slot_rank: int | None,
+        exact: bool,
+    ) -> None:
+        self.pipeline = pipeline
+        self._layout = Layout(pipeline)
+        self._device = None if device is None else torch.device(device)
+        self.dtype = dtype or self._layout.dtype
+        self.max_device_bytes = max_device_bytes
+        self.slot_rank = slot_rank
+        self.cache = AdapterCache(max_cached_adapters, self.check, self._on_drop)
+        stack = not exact and (self.dtype == torch.float32 or self.device.type == "cuda")
+        self._arithmetic = Arithmetic(lora_dtype, exact, stack)
+
+        self._lock = threading.RLock()
+        self._staged: OrderedDict[str, Staged] = OrderedDict()  # least recently used first
+        self._rows: list[Row] | None = [None]  # what is applied; None when the next `activate` must redo it
+        self._segments: tuple[Segment, ...] = ()
+        self._hooks: dict[Site, Callable[[], None]] = {}
+        self._slots: Slots | None = None
+        self._offloaded = False
+
+    @property
+    def table(self) -> LayerTable:
+        return self._layout.table
+
+    @property
+    def device(self) -> torch.device:
+        return self._device or self._layout.device
+
+    @property
+    def device_bytes(self) -> int:
+        """What the staged adapters count against `max_device_bytes`."""
+        with self._lock:
+            return sum(staged.nbytes for staged in self._staged.values())
+
+    @property
+    def mixes(self) -> bool:
+        """Whether the samples of one batch may differ in adapter or scale, given the adapters now in the cache."""
+        if self.slot_rank is not None:
+            return False
+        return not self._layout.unbatched or all(map(self._batched, self.cache.adapters()))
+
+    def check(self, adapter: Adapter) -> None:
+        """Refuse an adapter that could never be activated here."""
+        check_adapter(adapter, self.table, self._arithmetic.dtype, self.slot_rank, self.max_device_bytes)
+
+    def can_share(self, adapters: Collection[Adapter]) -> bool:
+        """Whether these adapters may be in one batch."""
+        distinct = {adapter.digest: adapter for adapter in adapters}.values()
+        if len(distinct) <= 1:
+            return True
+        return self.slot_rank is None and all(map(self._batched, distinct)) and self._fit(distinct)
+
+    def activate(self, rows: Sequence[Row]) -> None:
+        """Set the (adapter, scale) of the passes to come, or raise and leave the previous ones.
+
+        Give one entry for all samples, or one for each: a layer's input then holds that many rows along dim 0, once
+        or several times over. None is the base model.
+        """
+        wanted = list(rows[:1] if rows and all(row == rows[0] for row in rows) else rows) or [None]
+        with self._lock:
+            if self._layout.outdated():
+                self._survey()
+            previous = self._rows
+            if wanted == previous:
+                return
+            try:
+                self._apply(wanted)
+            except BaseException:
+                if previous is not None and self._rows is None:
+                    self._apply(previous)
+                raise
+
+    def prepare(self, adapter: Adapter) -> None:
+        """Stage a cached adapter ahead of its first use, if the model is on its device and there is room."""
+        digest, layout, device = adapter.digest, self._layout, self.device
+
+        def welcome() -> bool:
+            here = not self._offloaded and layout is self._layout and layout.device.type == device.type
+            return here and digest in self.cache and digest not in self._staged and self._has_room(adapter)
+
+        with self._lock:
+            if not welcome():
+                return
+        staged = Staged(adapter, layout, self._arithmetic, device)  # slow, so the model's thread mustn't wait for it
+        with self._lock:
+            if welcome():
+                self._staged[digest] = staged
+
+    def offload(self) -> None:
+        """Drop everything held on the device. The next `activate` brings back what it needs."""
+        with self._lock:
+            self._offloaded = True
+            self._clear()
+
+    def compile(self, **options: Any) -> None:
+        """Compile the denoiser's repeated blocks, with slots of `slot_rank`. `options` go to `torch.compile`."""
+        if self.slot_rank is None:
+            raise ConfigError("compiling needs the largest rank to make room for: set max_lora_rank", "max_lora_rank")
+        with self._lock:
+            if self._slots is None:
+                if self._layout.outdated():
+                    self._survey()
+                self._slots = Slots(self._layout, self.slot_rank, options)
+                self._redo()
+
+    def fuse(self, adapter: Adapter, scale: float = 1.0) -> None:
+        """Merge an adapter into the base weights, for good."""
+        _check_scale(scale)
+        with self._lock:
+            if self._layout.outdated():
+                self._survey()
+            self.table.check(adapter)
+            fuse(adapter, self._layout, scale)
+            self._redo()  # DoRA's gains came from the old weights
+
+    def _apply(self, rows: list[Row]) -> None:
+        runs = [(row, len(list(run))) for row, run in itertools.groupby(rows)]
+        adapters = {row[0].digest: row[0] for row, _ in runs if row is not None}
+        self._check_batch([row for row, _ in runs], adapters)
+
+        segments, start = [], 0
+        for row, count in runs:
+            if row is not None and not _is_neutral(*row):
+                branches = self._stage(row[0], keep=adapters).branches(row[1])
+                segments.append(Segment(row[0].digest, branches, start, start + count, len(rows)))
+            start += count
+
+        self._rows = None  # from here on, a failure has to be rolled back
+        sites = {site for segment in segments for site in segment.branches}
+        if self._slots is not None:
+            dtype = self._arithmetic.dtype or self.dtype
+            self._slots.load(segments[0].branches if segments else {}, dtype, self.device)
+            sites -= self._slots.slots.keys()
+        self._hook(sites)
+        self._segments, self._rows, self._offloaded = tuple(segments), rows, False
+        for digest in self._staged.keys() - adapters.keys() - set(self.cache.digests()):
+            del self._staged[digest]
+
+    def _check_batch(self, rows: list[Row], adapters: dict[str, Adapter]) -> None:
+        for row in filter(None, rows):
+            _check_scale(row[1])
+        for digest, adapter in adapters.items():
+            if digest not in self._staged:
+                self.check(adapter)
+        if len(rows) > 1 and (self.slot_rank is not None or not all(map(self._batched, adapters.values()))):
+            raise InvalidRequestError("on this model, the samples of a batch must all have one adapter and scale")
+        if not self._fit(adapters.values()):
+            raise BusyError(f"these {len(adapters)} adapters don't fit into {self.max_device_bytes} bytes together")
+
+    def _stage(self, adapter: Adapter, keep: Collection[str]) -> Staged:
+        digest, device = adapter.digest, self.device
+        if digest in self._staged and self._staged[digest].device != device:
+            self._unstage(digest)
+        if digest not in self._staged:
+            for other in [other for other in self._staged if other not in keep]:
+                if self._has_room(adapter):
+                    break
+                self._unstage(other)
+            self._staged[digest] = Staged(adapter, self._layout, self._arithmetic, device)
+        self._staged.move_to_end(digest)
+        return self._staged[digest]
+
+    def _unstage(self, digest: str) -> None:
+        self._staged.pop(digest, None)
+        if any(row is not None and row[0].digest == digest for row in self._rows or ()):
+            self._rows = None
+        # A pass may be running for the batch's other samples, so their segments and the hooks stay.
+        self._segments = tuple(segment for segment in self._segments if segment.digest != digest)
+
+    def _on_drop(self, digest: str) -> None:
+        with self._lock:
+            if digest not in self.cache:  # it may have been put back, and activated, since it was dropped
+                self._unstage(digest)
+
+    def _hook(self, sites: set[Site]) -> None:
+        for site in sites - self._hooks.keys():
+            self._hooks[site] = site.attach(partial(self._update, site))
+        for site in self._hooks.keys() - sites:
+            self._hooks.pop(site)()
+
+    def _update(self, site: Site, x: torch.Tensor, y: torch.Tensor) -> None:
+        for segment in self._segments:
+            segment.update(site, x, y)
+
+    def _clear(self) -> None:
+        self._rows, self._segments = None, ()
+        self._hook(set())
+        self._staged.clear()
+        if self._slots is not None:
+            self._slots.free()
+
+    def _redo(self) -> None:
+        rows = self._rows
+        self._clear()
+        if rows is not None and self._layout.device.type == self.device.type:
+            self._apply(rows)
+
+    def _survey(self) -> None:
+        if self._slots is not None:
+            raise ConfigError("projections were fused or unfused on a compiled model: do that before `compile`")
+        self._layout = Layout(self.pipeline)
+        self._redo()
+
+    def _batched(self, adapter: Adapter) -> bool:
+        unbatched = self._layout.unbatched
+        return not unbatched or unbatched.isdisjoint(layer.name for layer in adapter.manifest)
+
+    def _size(self, adapter: Adapter) -> int:
+        return staged_bytes(adapter.manifest, self._arithmetic.dtype)
+
+    def _fit(self, adapters: Collection[Adapter]) -> bool:
+        return self.max_device_bytes is None or sum(map(self._size, adapters)) <= self.max_device_bytes
+
+    def _has_room(self, adapter: Adapter) -> bool:
+        return self.max_device_bytes is None or self.device_bytes + self._size(adapter) <= self.max_device_bytes
+
+
+def _check_scale(scale: float) -> None:
+    if not math.isfinite(scale):
+        raise InvalidRequestError(f"an adapter's scale must be finite, not {scale}", "scale")
+
+
+def _is_neutral(adapter: Adapter, scale: float) -> bool:
+    # As in PEFT, a scale of zero leaves DoRA's magnitudes in force.
+    return scale == 0 and all(layer.magnitude is None for layer in adapter.manifest)

@@ -1,0 +1,187 @@
+"""The low-rank branch. It rounds where PEFT does, so that a rollout's numbers are the trainer's."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import math
+import weakref
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from rlserve.errors import InvalidRequestError
+from rlserve.lora.runtime.sites import ALL
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from rlserve.lora.runtime.sites import Site, Target
+
+_MANY_ROWS = 4096  # from here on, a GPU spends longer on its passes than the host on launching them
+_HALF = (torch.bfloat16, torch.float16)
+
+
+class Weights(NamedTuple):
+    """One layer of an adapter on the device. `shared` is set where other layers of it read the same input."""
+
+    a: Tensor
+    b: Tensor
+    magnitude: Tensor | None
+    scale: float
+    shared: SharedInput | None = None
+    offset: int = 0  # of `a` among the ranks of those layers
+
+
+class SharedInput:
+    """What layers with one input compute only once: its cast and, given their `stacked` A's, the down-projection."""
+
+    def __init__(self, ranks: list[int], stacked: Tensor | None) -> None:
+        self.ranks, self.offsets = ranks, list(itertools.accumulate(ranks[:-1], initial=0))
+        self.stacked = stacked
+        self._kept: dict[int | None, tuple[weakref.ref[Tensor], Tensor, set[int]]] = {}
+
+    def take(self, offset: int, x: Tensor, rows: slice, dtype: torch.dtype, project: bool) -> Tensor:
+        # Each layer takes a result once, so nothing outlives the pass or is read after `x` was overwritten.
+        kept = self._kept.pop(rows.start, None)
+        if kept is None or kept[0]() is not x or offset not in kept[2]:
+            value = _flat(x, rows).to(dtype)
+            if project and self.stacked is not None:
+                value = linear(value, self.stacked)
+            kept = weakref.ref(x), value, set(self.offsets)
+        _, value, waiting = kept
+        waiting.remove(offset)
+        if waiting:
+            self._kept[rows.start] = kept
+        return value
+
+
+class Branch:
+    """One layer's update at one request scale, for the part of it that `target` holds."""
+
+    def __init__(self, target: Target, weights: Weights, request_scale: float, exact: bool) -> None:
+        self.site, self.columns = target.site, target.columns
+        self.a = weights.a if target.inputs is None else weights.a[:, target.inputs]
+        self.b = weights.b if target.rows is None else weights.b[target.rows]
+        self.magnitude = None if weights.magnitude is None else weights.magnitude.flatten()[target.rows or ALL]
+        self.scale = weights.scale * request_scale
+        self._shared, self._offset = weights.shared, weights.offset
+        self._may_fuse = not exact and self.a.dtype == torch.float32 and not self.site.is_conv
+        on_gpu = not exact and self.a.is_cuda and self.a.dtype != torch.float64 and not self.site.is_conv
+        # At ranks that don't fill its tiles, cuBLAS sums in another order. Layers with one input must decide alike.
+        self._tiled = on_gpu and all(rank % 16 == 0 for rank in (self._shared.ranks if self._shared else [len(self.a)]))
+        self._scales_exactly = abs(math.frexp(self.scale)[0]) == 0.5
+        self._gains: dict[torch.dtype | None, Tensor] = {}
+
+    def add(self, x: Tensor, y: Tensor, rows: slice = ALL) -> None:
+        """Update `y[rows]`, the site's output for `x[rows]`, in place."""
+        # Another order of summation is harmless in fp32, but would now and then flip a rounding to bf16.
+        fuse = self._may_fuse and y.dtype == torch.float32
+        large = self._tiled and x[rows].numel() >= _MANY_ROWS * x.shape[-1] and not y.requires_grad
+        # With that many rows, cuBLAS has summed half-precision products in one order at every shape tried.
+        down = self._down(x, rows, fuse or (large and (_autocast_dtype(x) or self.a.dtype) in _HALF))
+        if rows is not ALL:
+            y = y[rows]
+        if self.columns is not None:
+            y = y[..., self.columns]
+
+        if self.magnitude is None and (y.is_contiguous() or self.columns is not None):
+            if fuse:
+                y.view(-1, y.shape[-1]).addmm_(down, self.b.t(), alpha=self.scale)
+                return
+            if large and y.get_device() == torch.cuda.current_device() and (add_up := _kernel()):
+                add_up(y.view(-1, y.shape[-1]), down, self.b, self.scale)
+                return
+        delta = self.site.up(down, self.b).view(y.shape)
+        if self.magnitude is not None:
+            gain, bias = self.site.per_channel(self.gain()), self.site.bias
+            base = y if bias is None else y - self.site.per_channel(bias[self.columns or ALL])
+            y.add_((gain - 1) * base + gain * delta * self.scale)
+        elif self._scales_exactly and delta.dtype != torch.float16:  # fp16 can overflow or underflow even so
+            y.add_(delta, alpha=self.scale)
+        else:
+            y.add_(delta.mul_(self.scale))
+
+    def gain(self) -> Tensor:
+        """DoRA's magnitude over the norm of the updated weight, per output channel."""
+        # PEFT computes it on every call, so autocast has a say in it.
+        mode = _autocast_dtype(self.a)
+        if mode not in self._gains:
+            assert self.magnitude is not None
+            weight = self.site.weight()[self.columns or ALL]
+            if self.site.is_conv:
+                update = torch.mm(self.b.flatten(1), self.a.flatten(1)).view(weight.shape)
+                norm = (weight + self.scale * update).norm(p=2, dim=tuple(range(1, weight.dim())))
+            else:
+                update = linear(self.a.t().contiguous(), self.b).t().to(self.a.dtype)
+                norm = torch.linalg.norm(weight.to(self.a.dtype) + self.scale * update, dim=1).to(self.a.dtype)
+            self._gains[mode] = self.magnitude / self.site.whole_norm(norm)
+        return self._gains[mode]
+
+    def _down(self, x: Tensor, rows: slice, lean: bool) -> Tensor:
+        """`lean` allows a product of another shape than PEFT's."""
+        a, shared = self.a, self._shared
+        if self.site.is_conv:
+            return self.site.down(x[rows].to(a.dtype), a)
+        # Autocast would only undo a cast to fp32.
+        dtype = x.dtype if a.dtype == torch.float32 and x.dtype == _autocast_dtype(x) else a.dtype
+        if lean and shared is not None and shared.stacked is not None:
+            return shared.take(self._offset, x, rows, dtype, True)[:, self._offset : self._offset + a.shape[0]]
+        if lean and x.dtype == dtype:
+            return linear(x[rows], a).view(-1, a.shape[0])  # saves the copy that flattens a strided input
+        if shared is not None and x.dtype != dtype:
+            return linear(shared.take(self._offset, x, rows, dtype, False), a)
+        return linear(_flat(x, rows).to(dtype), a)
+
+
+class Segment(NamedTuple):
+    """Samples `start` to `stop` of a batch of `samples`, and the branches that they run."""
+
+    digest: str
+    branches: dict[Site, list[Branch]]
+    start: int
+    stop: int
+    samples: int
+
+    def update(self, site: Site, x: Tensor, y: Tensor) -> None:
+        branches = self.branches.get(site)
+        if branches is None:
+            return
+        if self.samples == 1:
+            for branch in branches:
+                branch.add(x, y)
+            return
+        if len(x) % self.samples:
+            raise InvalidRequestError(f"adapters are set for {self.samples} samples, but a layer got {len(x)} rows")
+        for tile in range(0, len(x), self.samples):  # under guidance: the negative rows, then the positive ones
+            for branch in branches:
+                branch.add(x, y, slice(tile + self.start, tile + self.stop))
+
+
+@cache
+def _kernel() -> Callable[[Tensor, Tensor, Tensor, float], None] | None:
+    """Triton may be missing, or lack the C compiler that it needs."""
+    try:
+        from rlserve.lora.runtime.kernel import add_up
+
+        y, down, b = torch.zeros(3, 32, 32, dtype=torch.bfloat16, device="cuda")
+        add_up(y, down, b, 1.0)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        logging.getLogger("rlserve").warning("adapters run a little slower, since Triton doesn't work: %r", error)
+        return None
+    return add_up
+
+
+def _flat(x: Tensor, rows: slice) -> Tensor:
+    # torch multiplies a strided input as one matrix only if the weight requires grad, as a trainer's does.
+    return (x if rows is ALL else x[rows]).reshape(-1, x.shape[-1])
+
+
+def _autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None

@@ -1,0 +1,1 @@
+"""What the client and the service both know. None of it needs Ray."""

@@ -1,0 +1,133 @@
+"""What the client, the ingress, the publisher and the workers say to each other. None of it needs Ray."""
+
+from __future__ import annotations
+
+import pickle
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from pydantic import AliasChoices, Field, model_validator
+
+from rlserve.config import Strict
+from rlserve.diffusion.request import Text, validated
+from rlserve.diffusion.settings import Profile
+from rlserve.errors import InvalidRequestError
+from rlserve.lora.adapter import Adapter, borrow
+from rlserve.lora.table import LayerTable
+from rlserve.serving.publisher.versions import INT64, Version
+
+RETRY_HEADER = "X-Rlserve-Retry-Key"  # the same on each attempt at one request, which so keeps its version
+Mode = Literal["awake", "draining", "asleep"]
+
+
+class Lora(Strict):
+    """Which adapter a request wants. vLLM-Omni's spellings work too."""
+
+    name: Text | None = Field(default=None, validation_alias=AliasChoices("name", "lora_name", "adapter"))
+    version: int | None = Field(default=None, ge=1, le=INT64)
+    """Exactly this version. By default the newest."""
+    min_version: int | None = Field(default=None, ge=0, le=INT64)
+    """Fail rather than sample from a version older than this."""
+    digest: Text | None = None
+    """Fail unless the version has this digest."""
+    scale: float | None = Field(default=None, validation_alias=AliasChoices("scale", "lora_scale"), ge=-1e6, le=1e6)
+    """Multiplies the adapter's own strength."""
+    local_path: Text | None = Field(
+        default=None, validation_alias=AliasChoices("local_path", "path", "lora_path", "lora_local_path")
+    )
+    """Load it from this path under one of the service's `lora_dirs`."""
+    int_id: int | None = Field(default=None, validation_alias=AliasChoices("int_id", "lora_int_id"), ge=1, le=INT64)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @classmethod
+    def refined(cls, lora: Any, **beside: Any) -> Lora | None:
+        """`lora` in any of its forms, with the arguments that may stand beside it."""
+        given = {name: value for name, value in beside.items() if value is not None}
+        if lora is None:
+            if given:
+                raise InvalidRequestError(f"{', '.join(given)} can't apply to the base model; name a lora", "lora")
+            return None
+        if not isinstance(lora, Lora | str | dict):
+            raise InvalidRequestError(
+                f"lora is a {type(lora).__name__}; give a name, a Policy or a LoRARequest", "lora"
+            )
+        if not isinstance(lora, Lora):
+            lora = validated(cls, **({"name": lora} if isinstance(lora, str) else lora))
+        own = lora.model_dump(exclude_none=True)
+        if clash := [name for name in given if own.get(name, given[name]) != given[name]]:
+            raise InvalidRequestError(f"{clash[0]} is given twice: {own[clash[0]]} and {given[clash[0]]}", clash[0])
+        return validated(cls, **own | given)
+
+
+class Address(NamedTuple):
+    """Where a service is: over HTTP, and on its Ray cluster."""
+
+    url: str
+    name: str
+    session: str
+
+
+@dataclass(frozen=True)
+class Card:
+    """What the model is, read once from its configs so that only the workers need diffusers."""
+
+    profile: Profile
+    table: LayerTable
+
+    def to_json(self) -> dict[str, Any]:
+        return {"profile": asdict(self.profile), "table": self.table.to_json()}
+
+
+# A trainer's manifest is the same at every step.
+_dumps, _loads = lru_cache(8)(pickle.dumps), lru_cache(8)(pickle.loads)
+
+
+class Parcel(NamedTuple):
+    """An adapter in the object store. Ray reads a NumPy array there without a copy."""
+
+    manifest: bytes
+    data: np.ndarray
+
+    @classmethod
+    def of(cls, adapter: Adapter) -> Parcel:
+        return cls(_dumps(adapter.manifest), adapter.buffer.numpy())
+
+    def open(self, digest: str | None = None) -> Adapter:
+        """A view: it keeps the object in the store while it lives."""
+        return Adapter(borrow(self.data), _loads(self.manifest), digest)
+
+
+class Admitted(NamedTuple):
+    version: Version | None
+    replicas: list[str]
+
+
+class Cursor(NamedTuple):
+    publisher: str  # which life of the publisher counted
+    changes: int
+
+
+class Report(NamedTuple):
+    """A worker's state, sent with each long poll."""
+
+    id: str
+    state: Literal["starting", "ready", "asleep", "failed"]
+    cursor: Cursor | None  # the news that it has acted on
+    digests: list[str]
+    details: dict[str, Any]
+
+
+class News(NamedTuple):
+    """All that a worker should hold. It is whole each time, so a missed one costs nothing."""
+
+    cursor: Cursor
+    mode: Mode
+    live: set[str]  # digests; any other can be freed
+    pinned: dict[str, str]  # each pinned name's newest digest
+    wanted: list[tuple[Version, Any]]  # the newest versions, each with its reference if the publisher has one

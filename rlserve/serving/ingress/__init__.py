@@ -1,0 +1,1 @@
+"""The way in for requests, over HTTP and from Ray clients."""

@@ -1,0 +1,69 @@
+"""The ingress deployment: a shell that offers one gateway both over HTTP and to Ray clients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ray
+from fastapi import FastAPI
+from ray import serve
+
+from rlserve.config import ServeConfig
+from rlserve.protocol.messages import Card
+from rlserve.serving.ingress.access import Keys, check_exposure
+from rlserve.serving.ingress.gateway import Gateway
+from rlserve.serving.ingress.http.routes import build_routes
+from rlserve.serving.ingress.metrics import export_to_ray
+from rlserve.serving.launch.cluster import session
+from rlserve.serving.ray_internals import direct, http_address, keep_replica_private, route_prefixes
+from rlserve.serving.rpc import endpoint
+from rlserve.waiting import spawn
+
+
+def url_of(host: str, port: int, route_prefix: str) -> str:
+    if host in ("0.0.0.0", "::"):
+        heads = (node for node in ray.nodes() if node["Alive"] and "node:__internal_head__" in node["Resources"])
+        host = next(heads)["NodeManagerAddress"]
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}{route_prefix.rstrip('/')}"
+
+
+class Ingress:
+    async def __init__(  # type: ignore[misc]
+        self, config: ServeConfig, card: Card, keys: Keys, publisher: Any, workers: Any
+    ) -> None:
+        keep_replica_private()
+        host, port = http_address() or (config.host, config.port)
+        check_exposure(host, config, keys)
+        name = serve.get_replica_context().app_name  # a Serve config has its own fields for these two
+        config = config.model_copy(update={"name": name, "route_prefix": route_prefixes().get(name) or "/"})
+        self._gateway, self._keys = Gateway(config, card, direct(publisher), workers), keys
+        self._info = card.to_json() | {
+            "name": config.name,
+            "model": config.model,
+            "session": session(),
+            "url": url_of(host, port, config.route_prefix),
+            **config.model_dump(include={"lease_seconds", "request_timeout", "max_adapter_bytes"}),
+        }
+        spawn(export_to_ray(self._gateway.status))
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return build_routes(self._gateway, self._keys, self._info)
+
+    async def info(self) -> dict[str, Any]:
+        return self._info
+
+    @endpoint
+    async def sample(self, *args: Any) -> list[Any]:
+        return await self._gateway.sample(*args)
+
+    @endpoint
+    async def sleep(self, timeout: float) -> None:
+        await self._gateway.sleep(timeout)
+
+    @endpoint
+    async def wake(self, timeout: float) -> None:
+        await self._gateway.wake(timeout)
+
+    @endpoint
+    async def status(self) -> dict[str, Any]:
+        return await self._gateway.status()

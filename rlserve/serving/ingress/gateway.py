@@ -1,0 +1,207 @@
+"""The way in for samples: resolve the version, split, route, retry. HTTP and the Ray client both come through here."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import re
+import time
+from collections.abc import Hashable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cachetools import LRUCache
+
+from rlserve.config import DEFAULT_ADAPTER, ServeConfig
+from rlserve.diffusion.packing import Packed
+from rlserve.diffusion.plan import Plan, fingerprint, make_plan
+from rlserve.diffusion.request import ImageRequest
+from rlserve.errors import (
+    BusyError,
+    ConflictError,
+    DeadlineError,
+    GoneError,
+    InvalidRequestError,
+    NotFoundError,
+    RLServeError,
+    SampleError,
+    StorageError,
+    UnavailableError,
+)
+from rlserve.lora import Adapter
+from rlserve.lora.formats import read_adapter
+from rlserve.protocol.messages import Admitted, Card, Lora, Parcel
+from rlserve.serving import rpc
+from rlserve.serving.ingress import paths
+from rlserve.serving.ingress.admission import Admission
+from rlserve.serving.ingress.attempts import Attempts
+from rlserve.serving.ingress.dispatch import Loads, split
+from rlserve.serving.publisher.versions import PublishOptions, Sender, Version, check_name
+from rlserve.waiting import all_of, countdown, persist, persist_change, removal, spawn, within
+
+_MAX_DEATHS = 3  # replicas that may die under one share before the request is blamed
+_LINGER = 3.0  # a reference dies with its worker, so the lease stays until its caller has read it or retried
+CONTROL_TIMEOUT = 120.0  # for calls that wait only for the publisher, which restarts in seconds
+_CHANGES = {"publish", "admit_path", "pin", "set_mode"}  # the publisher's calls whose outcome a caller must know
+
+
+class Gateway:
+    def __init__(self, config: ServeConfig, card: Card, publisher: Any, workers: Any) -> None:
+        self.config, self.card = config, card
+        self._publisher, self._workers = publisher, workers
+        self.admission, self._loads = Admission(config), Loads()
+        self._suspects = asyncio.Lock()
+        self._attempts = Attempts()
+        self._by_path: LRUCache[Hashable, Version] = LRUCache(256)
+        spawn(self._keep_leases())
+
+    async def ask(self, method: str, *args: Any, timeout: float = CONTROL_TIMEOUT) -> Any:
+        """Calls the publisher, through any restart of it."""
+        retrying = persist_change if method in _CHANGES else persist
+        return await retrying(lambda: rpc.call(self._publisher, method, *args), timeout, "the publisher")
+
+    async def sample(
+        self, request: ImageRequest, lora: Lora | None, key: str, timeout: float | None = None, fetch: bool = False
+    ) -> list[Any]:
+        """The batch's packed pieces in order: as references where they are large, unless `fetch`.
+
+        `lora` None is the base model, and one without a name is the start-up adapter. A retry repeats its `key`.
+        """
+        plan = make_plan(request, self.card.profile, self.config)
+        timeout = timeout or self.config.request_timeout
+        # Callers choose their keys. One that is used again for another adapter or version must not find this lease.
+        lease = key if lora is None else f"{key}/{fingerprint(lora.model_dump())}"
+        waiting_for = "the publisher"
+
+        async def run() -> list[Any]:
+            nonlocal waiting_for
+            await self._attempts.after_release(attempt, CONTROL_TIMEOUT)
+            version, replicas = await self._admit(lease, lora)
+            self._attempts.admitted(attempt, version)
+            shares = split(self._scaled(plan, lora, version), len(replicas))
+            waiting_for = f"{len(plan)} samples" + ("" if replicas else ", with no replica ready when they arrived")
+            return await all_of(self._share(each, version, replicas, len(shares) == 1, fetch) for each in shares)
+
+        with self.admission.admit(plan), self._attempts.running(None if lora is None else lease) as attempt:
+            pieces = await within(timeout, lambda: waiting_for, run())
+            if not all(isinstance(piece, Packed) for piece in pieces):
+                attempt.linger = _LINGER
+            return pieces
+
+    def _scaled(self, plan: Plan, lora: Lora | None, version: Version | None) -> Plan:
+        if lora is None or version is None:
+            return plan
+        default = self.config.lora_scale if version.name == DEFAULT_ADAPTER and self.has_default else 1.0
+        return replace(plan, settings=replace(plan.settings, lora_scale=default if lora.scale is None else lora.scale))
+
+    @property
+    def has_default(self) -> bool:
+        return self.config.lora_path is not None and self.config.lora_backend == "peft"
+
+    async def _admit(self, key: str, lora: Lora | None) -> Admitted:
+        optional = lora is not None and not lora.model_dump(exclude_none=True)  # then the base model will do
+        if lora is not None and lora.local_path is not None:
+            return await self._admit_path(key, lora, lora.local_path)
+        if lora is not None and lora.name is None:
+            if not optional and (lora.int_id or not self.has_default):
+                raise InvalidRequestError("say which adapter: lora needs a name or a local_path", "lora")
+            lora = lora.model_copy(update={"name": DEFAULT_ADAPTER}) if self.has_default else None
+        admitted: Admitted = await self.ask("admit", key, lora, optional, timeout=self.config.request_timeout)
+        return admitted
+
+    async def _admit_path(self, key: str, lora: Lora, given: str) -> Admitted:
+        if lora.version is not None:
+            raise InvalidRequestError("give a version or a local_path, not both", "lora")
+        path = paths.allowed(given, self.config.lora_dirs)
+        name = lora.name or re.sub(r"[^A-Za-z0-9._-]", "-", path.name).lstrip("._-")[:128]
+        lora = lora.model_copy(update={"name": check_name(name)})
+        admitted: Admitted
+
+        seen = (name, lora.int_id, signature) if (signature := paths.signature(path)) else None
+        if (known := self._by_path.get(seen)) and lora.digest in (None, known.digest):
+            exact = lora.model_copy(update={"version": known.version, "digest": known.digest})
+            with contextlib.suppress(ConflictError, GoneError, NotFoundError, StorageError):
+                admitted = await self.ask("admit", key, exact)
+                return admitted
+        adapter = await self.read(path)
+        digest = await asyncio.to_thread(lambda: adapter.digest)
+        parcel = [await rpc.put(Parcel.of(adapter))]
+        admitted = await self.ask("admit_path", key, lora, parcel, str(path), timeout=self.config.request_timeout)
+        # A retry keeps its first attempt's version, which may not be what the path holds.
+        if seen and admitted.version and admitted.version.digest == digest and paths.signature(path) == signature:
+            self._by_path[seen] = admitted.version
+        return admitted
+
+    async def read(self, path: Path) -> Adapter:
+        limit = self.config.max_adapter_bytes
+        return await asyncio.to_thread(read_adapter, path, table=self.card.table, max_bytes=limit)
+
+    async def publish(
+        self, name: str, adapter: Adapter, options: PublishOptions, sender: Sender | None = None
+    ) -> dict[str, Any]:
+        parcel = [await rpc.put(Parcel.of(adapter))]
+        return dict(await self.ask("publish", name, parcel, options, sender, timeout=self.config.request_timeout))
+
+    async def _share(self, plan: Plan, version: Version | None, replicas: list[str], whole: bool, fetch: bool) -> Any:
+        """Serve doesn't retry a request that a replica accepted, so this does: same version, same seeds."""
+        deaths = 0
+        while True:
+            # Suspects run one at a time, so that a request isn't blamed for dying beside the guilty one.
+            alone = self._suspects if deaths == _MAX_DEATHS - 1 else contextlib.nullcontext()
+            async with alone, self._loads.place(plan, replicas, whole) as replica:
+                try:
+                    [piece] = await rpc.call(self._workers, "run", plan, version, prefer=replica)
+                    return await rpc.get(piece) if fetch else piece
+                except BusyError:
+                    await asyncio.sleep(0.25)
+                except UnavailableError as error:
+                    if (deaths := deaths + 1) == _MAX_DEATHS:
+                        raise SampleError(f"{deaths} replicas failed while running this request: {error}") from None
+                    rpc.log.warning(f"retrying {len(plan)} samples: {error}")
+            replicas = [each for each in replicas if each != replica]
+
+    async def _keep_leases(self) -> None:
+        """Renews and releases in bulk, off the requests' path."""
+        renewed = 0.0
+        while True:
+            await asyncio.sleep(0.25)
+            now = time.monotonic()
+            with contextlib.suppress(RLServeError):  # what isn't released expires
+                due = now - renewed > self.config.lease_seconds / 4
+                if await self._attempts.report(functools.partial(self.ask, "renew"), due):
+                    renewed = now
+
+    async def remove(self, name: str) -> None:
+        attempt = removal(lambda: rpc.call(self._publisher, "remove", name))
+        await persist_change(attempt, CONTROL_TIMEOUT, "the publisher")
+
+    async def sleep(self, timeout: float | None = None) -> None:
+        timeout = timeout or self.config.request_timeout
+        left = countdown(timeout)
+        try:
+            await self.ask("set_mode", "draining", timeout, timeout=timeout)
+            if not await self._attempts.drained(left()):
+                samples = self.admission.queued["samples"]
+                raise DeadlineError(f"waited {timeout:g} s for {samples} samples to finish; the service stays awake")
+            await self.ask("set_mode", "asleep", left(), timeout=left() + 1)
+        except BaseException:
+            # A service left draining would refuse every request. A publisher that doesn't answer hears this later.
+            await asyncio.wait([spawn(self.ask("stop_draining"))], timeout=1)
+            raise
+
+    async def wake(self, timeout: float | None = None) -> None:
+        timeout = timeout or self.config.request_timeout
+        await self.ask("set_mode", "awake", timeout, timeout=timeout + 1)
+
+    async def status(self, timeout: float = CONTROL_TIMEOUT) -> dict[str, Any]:
+        own = {"queued": dict(self.admission.queued), "samples": dict(self.admission.totals)}
+        return {
+            "name": self.config.name,
+            "model": self.config.model,
+            "min_replicas": self.config.replicas,
+            "samples_per_second": self.admission.samples_per_second(),
+            **own,
+            **await self.ask("status", timeout=timeout),
+        }

@@ -1,0 +1,93 @@
+"""A route that reads its own body within bounds, and refuses arguments that FastAPI would silently ignore."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import Callable, Collection, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, get_type_hints
+
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+
+from rlserve.config import ServeConfig, Strict
+from rlserve.diffusion.request import validated
+from rlserve.errors import InvalidRequestError, RLServeError, unknown_name
+from rlserve.serving.ingress.http.bounded_json import read_object
+from rlserve.serving.ingress.http.guard import error_response
+
+_JSON = re.compile(r"application/([^;]*\+)?json\s*(;|$)", re.IGNORECASE)
+_SMALL = 16 << 10  # bytes of JSON that are parsed on the event loop
+_MAX_PARTS = 16  # files in a form, and other fields. Each may take 1 MiB of memory
+# One thread, since a body takes about ten times its size while it is parsed.
+_parsing = ThreadPoolExecutor(1, "rlserve-json")
+
+
+class CheckedRoute(APIRoute):
+    """An endpoint's JSON body is its argument named `body`."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+        kind = get_type_hints(self.endpoint).get("body")
+        in_query = [each.alias for each in self.dependant.query_params]
+        in_form = [each.alias for each in self.dependant.body_params]
+
+        async def checked(request: Request) -> Response:
+            if self.path.startswith("/v1/"):  # Azure's flavour of the OpenAI client always sends api-version
+                _check_names(request.query_params.multi_items(), [*in_query, "api-version"], "query parameter")
+            if kind is not None:
+                body = await _read_json(request, kind)
+                if isinstance(body, RLServeError):
+                    return error_response(body, request.scope)
+                return await handle(_Validated(request, body))
+            if in_form:
+                if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+                    raise InvalidRequestError("send the files as multipart/form-data")
+                async with request.form(max_files=_MAX_PARTS, max_fields=_MAX_PARTS) as form:
+                    _check_names(form.multi_items(), in_form, "field")
+                    return await handle(request)
+            return await handle(request)
+
+        return checked
+
+
+def _check_names(given: list[tuple[str, Any]], known: Collection[str], what: str) -> None:
+    seen: dict[str, Any] = {}
+    for name, value in given:
+        if name not in known:
+            raise InvalidRequestError(f"{name[:100]}: {unknown_name(name, known, what)}", name[:100])
+        if seen.setdefault(name, value) != value:
+            raise InvalidRequestError(f"{name} is given twice, with different values", name)
+
+
+async def _read_json(request: Request, kind: type[Strict]) -> Strict | RLServeError:
+    if not _JSON.match(request.headers.get("content-type", "")):
+        raise InvalidRequestError("send a JSON object, with `Content-Type: application/json`")
+    data = b"".join([chunk async for chunk in request.stream()])
+    limits = request.app.state.config
+    if len(data) <= _SMALL:
+        return _parse(data, kind, limits)
+    return await asyncio.get_running_loop().run_in_executor(_parsing, _parse, data, kind, limits)
+
+
+def _parse(data: bytes, kind: type[Strict], limits: ServeConfig) -> Strict | RLServeError:
+    try:
+        return validated(kind, **read_object(data, limits))
+    except RLServeError as error:
+        # A copy without the traceback, whose frames would keep all that was parsed until the next garbage collection.
+        return type(error)(error.message, error.param)
+
+
+class _Validated(Request):
+    """Gives FastAPI the finished model as the body, which pydantic doesn't validate again."""
+
+    def __init__(self, request: Request, body: Strict) -> None:
+        super().__init__(request.scope, request.receive)
+        self._model = body
+
+    async def body(self) -> bytes:
+        return b"{}"
+
+    async def json(self) -> Strict:
+        return self._model

@@ -1,0 +1,115 @@
+"""The routes that follow OpenAI's API, with vLLM-Omni's additions."""
+
+import asyncio
+import base64
+import io
+import time
+import uuid
+import zipfile
+from pathlib import PurePath
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Path, Request
+from fastapi.responses import JSONResponse, Response
+from PIL import Image
+
+from rlserve.diffusion import packing
+from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.request import MAX_TEXT
+from rlserve.errors import InvalidRequestError, NotFoundError, RLServeError
+from rlserve.protocol import replies
+from rlserve.protocol.messages import Lora
+from rlserve.protocol.replies import gives
+from rlserve.serving.ingress.gateway import Gateway
+from rlserve.serving.ingress.http import guard
+from rlserve.serving.ingress.http.checked_route import CheckedRoute
+from rlserve.serving.ingress.http.image_body import ImageBody
+
+_FILES = ("image/png", "image/jpeg", "image/webp", "application/zip")
+_THEIR_NAMES = {"prompts": "prompt", "steps": "num_inference_steps", "width": "size", "height": "size"}
+
+
+def image_routes(gateway: Gateway) -> APIRouter:
+    router = APIRouter(route_class=CheckedRoute)
+    base = gateway.config.model
+
+    async def models() -> dict[str, dict[str, Any]]:
+        rows: list[dict[str, Any]] = [{"id": base, "created": 0, "parent": None}]
+        for each in (await gateway.status())["adapters"]:
+            rows.append({"id": each["name"], "created": int(each["published_at"]), "parent": base})
+        return {row["id"]: {"object": "model", "owned_by": "rlserve", **row} for row in rows}
+
+    @router.get("/v1/models", **gives(replies.Models))
+    async def list_models() -> dict[str, Any]:
+        """The base model and every adapter."""
+        return {"object": "list", "data": list((await models()).values())}
+
+    @router.get("/v1/models/{model:path}", **gives(replies.Model))
+    async def get_model(model: Annotated[str, Path(max_length=MAX_TEXT)]) -> dict[str, Any]:
+        """The base model or an adapter. The last part of the base model's id will do, unless an adapter has it."""
+        known = await models()
+        if model not in known and model != PurePath(base).name:
+            raise NotFoundError(f"{model!r:.150} is neither the base model, {base}, nor an adapter", "model")
+        return known.get(model, known[base])
+
+    async def chosen(body: ImageBody) -> Lora | None:
+        if body.model is None or body.model == base:
+            return body.lora
+        # Any other name alone is an adapter's. Not asking the publisher about it keeps a refusal cheap.
+        ambiguous = body.model == PurePath(base).name or (body.lora and (body.lora.name or body.lora.local_path))
+        if ambiguous and (await get_model(body.model))["parent"] is None:
+            return body.lora
+        if body.lora is not None and body.lora.name not in (None, body.model):
+            raise InvalidRequestError(f"model names the adapter {body.model!r} and lora {body.lora.name!r}", "model")
+        return (body.lora or Lora()).model_copy(update={"name": body.model})
+
+    @router.post("/v1/images/generations", **gives(replies.Images, *_FILES))
+    async def generate(body: ImageBody, http: Request) -> Response:
+        """Images as the diffusers pipeline makes them, with the adapter version that made them."""
+        lora = guard.permitted(await chosen(body), http)
+        try:
+            pieces = await gateway.sample(body.request(), lora, uuid.uuid4().hex, fetch=True)
+        except RLServeError as error:
+            if isinstance(error, NotFoundError | InvalidRequestError) and body.model and body.model != base:
+                await get_model(body.model)  # says so, if the model is what is unknown
+            error.param = _THEIR_NAMES.get(error.param or "", error.param)
+            raise
+        return await asyncio.to_thread(lambda: _reply(packing.unpack(pieces), body))
+
+    return router
+
+
+def _reply(batch: Batch, body: ImageBody) -> Response:
+    kind = "jpeg" if body.output_format == "jpg" else body.output_format or "png"
+    files = [_encode(image, kind, body.output_compression) for image in batch.pil()]
+    seeds = batch.seeds.tolist()
+    if body.response_format == "file":
+        stamp = {"Lora": batch.name, "Version": batch.version, "Digest": batch.digest} if batch.name else {}
+        headers = {f"X-Rlserve-{key}": str(value) for key, value in {"Seed": seeds[0], **stamp}.items()}
+        return _download(files, kind, body.output_format or kind, headers)
+    pairs = zip(files, seeds, strict=True)
+    return JSONResponse(
+        {
+            "created": int(time.time()),
+            "data": [{"b64_json": base64.b64encode(data).decode(), "seed": seed} for data, seed in pairs],
+            "output_format": kind,
+            "size": f"{batch.settings.width}x{batch.settings.height}",
+            "lora": batch.name and {"name": batch.name, "version": batch.version, "digest": batch.digest},
+        }
+    )
+
+
+def _download(files: list[bytes], kind: str, suffix: str, headers: dict[str, str]) -> Response:
+    content, media_type, name = files[0], f"image/{kind}", f"image.{suffix}"
+    if len(files) > 1:
+        with zipfile.ZipFile(archive := io.BytesIO(), "w") as zipped:
+            for i, data in enumerate(files):
+                zipped.writestr(f"image_{i}.{suffix}", data)
+        content, media_type, name = archive.getvalue(), "application/zip", "images.zip"
+    return Response(content, 200, headers | {"Content-Disposition": f'attachment; filename="{name}"'}, media_type)
+
+
+def _encode(image: Image.Image, kind: str, compression: int | None) -> bytes:
+    quality = 100 if compression is None else compression
+    image.save(file := io.BytesIO(), kind, quality=quality, compress_level=1 + round(8 * (100 - quality) / 100))
+    return file.getvalue()

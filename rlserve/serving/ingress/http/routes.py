@@ -1,0 +1,261 @@
+"""The routes for trainers and operators. Those that follow OpenAI are in `images`."""
+
+import asyncio
+import uuid
+from collections.abc import Awaitable
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, FastAPI, Form, Header, Path, Query, Request, UploadFile
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
+from fastapi.security import HTTPBearer
+from pydantic import ConfigDict, Field
+
+from rlserve.config import Strict
+from rlserve.diffusion import packing
+from rlserve.diffusion.request import MAX_TEXT, ImageRequest, Int64, RolloutRequest, Text, validated
+from rlserve.errors import ConflictError, InvalidRequestError, RLServeError
+from rlserve.lora import Adapter
+from rlserve.lora.formats import read_upload
+from rlserve.lora.formats.options import MAX_CONFIG_BYTES
+from rlserve.protocol import replies
+from rlserve.protocol.messages import RETRY_HEADER, Lora
+from rlserve.protocol.replies import gives
+from rlserve.serving.ingress import metrics, paths
+from rlserve.serving.ingress.access import Keys
+from rlserve.serving.ingress.gateway import Gateway
+from rlserve.serving.ingress.http import guard
+from rlserve.serving.ingress.http.checked_route import CheckedRoute
+from rlserve.serving.ingress.http.images import image_routes
+from rlserve.serving.ingress.http.readers import CountUnread
+from rlserve.serving.publisher.versions import SENDER_HEADER, PublishOptions, Sender, check_name
+
+Name = Annotated[str, Path(description="The adapter's name.", max_length=MAX_TEXT, examples=["policy"])]
+Key = Annotated[str, Path(pattern="^[0-9a-f]{32}$", description="Random, and the holder's own.", examples=["0f" * 16])]
+RetryKey = Annotated[str | None, Header(alias=RETRY_HEADER, pattern="^[0-9a-f]{32}$", include_in_schema=False)]
+Timeout = Annotated[float | None, Query(gt=0, le=1e9, description="Seconds. By default the service's request_timeout.")]
+_SAFETENSORS: dict[int | str, Any] = {200: {"content": {"application/octet-stream": {}}, "description": "The batch"}}
+
+
+class Sampling(Strict):
+    lora: Lora | None = Lora()
+    """A name or an object; null for the base model. If absent, the start-up adapter where there is one."""
+    version: Int64 | None = None
+    min_version: Int64 | None = None
+    scale: float | None = None
+    timeout: float | None = Field(default=None, gt=0, le=1e9)
+    """Seconds. By default the service's request_timeout."""
+
+
+class RolloutBody(RolloutRequest, Sampling):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"prompts": ["a red fox"], "n": 8, "seed": 0, "steps": 10, "window": [0, 1]}]}
+    )
+
+
+class ImageBatchBody(ImageRequest, Sampling):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompts": ["a red fox", "a blue jay"], "seed": 0}]})
+
+
+class LoadBody(Strict):
+    lora_name: Text = Field(examples=["style"])
+    lora_path: Text = Field(examples=["/adapters/style"])
+    load_inplace: bool = False
+    """Replace an adapter of that name."""
+
+
+class UnloadBody(Strict):
+    lora_name: Text = Field(examples=["style"])
+    lora_int_id: Int64 | None = None
+
+
+def build_routes(gateway: Gateway, keys: Keys, info: dict[str, Any]) -> FastAPI:
+    app = FastAPI(
+        title="rlserve",
+        summary="Rollouts and images from the newest version of a LoRA adapter.",
+        responses={key: {"model": replies.ErrorReply, "description": "An error"} for key in ("4XX", "5XX")},
+        redirect_slashes=False,
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.add_middleware(CountUnread, admission=gateway.admission, timeout=gateway.config.request_timeout)
+    guard.install(app, keys, gateway.config)
+    keyed = [Depends(HTTPBearer(auto_error=False))] if keys.full else []  # for the page alone: the guard checks
+    app.include_router(image_routes(gateway), tags=["sampling"], dependencies=keyed)
+    app.include_router(_sampling_routes(gateway), tags=["sampling"], dependencies=keyed)
+    app.include_router(_adapter_routes(gateway), tags=["adapters"], dependencies=keyed)
+    app.include_router(_service_routes(gateway, info), tags=["service"], dependencies=keyed)
+    app.include_router(_health_route(gateway), tags=["service"])
+    return app
+
+
+def _sampling_routes(gateway: Gateway) -> APIRouter:
+    router = APIRouter(route_class=CheckedRoute)
+
+    async def sample(body: RolloutBody | ImageBatchBody, key: str | None, http: Request) -> Response:
+        lora = Lora.refined(body.lora, version=body.version, min_version=body.min_version, scale=body.scale)
+        lora = guard.permitted(lora, http)
+        pieces = await gateway.sample(body, lora, key or uuid.uuid4().hex, body.timeout, fetch=True)
+        data = await asyncio.to_thread(lambda: packing.to_bytes(packing.unpack(pieces)))
+        return Response(data, media_type="application/octet-stream")
+
+    @router.post("/v1/rollouts", response_class=Response, responses=_SAFETENSORS)
+    async def rollout(body: RolloutBody, http: Request, key: RetryKey = None) -> Response:
+        """Samples with latents and log-probs, as a safetensors file that `rlserve.Batch.load` opens."""
+        return await sample(body, key, http)
+
+    @router.post("/v1/images/batches", response_class=Response, responses=_SAFETENSORS)
+    async def image_batch(body: ImageBatchBody, http: Request, key: RetryKey = None) -> Response:
+        """Plain images for many prompts, as uint8 tensors in the same format as a rollout."""
+        return await sample(body, key, http)
+
+    return router
+
+
+def _adapter_routes(gateway: Gateway) -> APIRouter:
+    router = APIRouter(route_class=CheckedRoute)
+
+    async def read(name: str, reading: Awaitable[Adapter]) -> Adapter:
+        try:
+            return await reading
+        except RLServeError as error:
+            await gateway.ask("refused", name, error.message)
+            raise
+
+    @router.post("/v1/adapters/{name}", **gives(replies.Published))
+    async def publish(
+        name: Name,
+        weights: UploadFile,
+        config: UploadFile | None = None,
+        step: Annotated[Int64 | None, Form(description="The trainer's label.")] = None,
+        keep: Annotated[Int64 | None, Form(description="How many versions the name holds from now on.")] = None,
+        if_version: Annotated[Int64 | None, Form(description="Only if this is the newest; 0 for none.")] = None,
+        int_id: Annotated[Int64 | None, Form(description="vLLM's number for the adapter.")] = None,
+        partial: Annotated[bool, Form(description="Accept tensors that don't cover target_modules.")] = False,
+        sender: Annotated[str | None, Header(alias=SENDER_HEADER, max_length=512, include_in_schema=False)] = None,
+    ) -> dict[str, Any]:
+        """Publishes safetensors `weights`, with their `adapter_config.json` as `config`, as the newest version."""
+        check_name(name)
+        options = validated(PublishOptions, step=step, keep=keep, if_version=if_version, int_id=int_id)
+        text = None if config is None else await config.read(MAX_CONFIG_BYTES + 1)
+        limit = gateway.config.max_adapter_bytes
+        reading = asyncio.to_thread(
+            read_upload, weights.file, text, table=gateway.card.table, partial=partial, max_bytes=limit
+        )
+        adapter = await read(name, reading)
+        record = await gateway.publish(name, adapter, options, Sender.from_header(sender))
+        return record | {"notes": [*adapter.notes, *record.get("notes", ())]}
+
+    @router.get("/v1/adapters", **gives(replies.Adapters))
+    async def list_adapters() -> dict[str, Any]:
+        """The newest version of every name."""
+        return {"data": (await gateway.status())["adapters"]}
+
+    @router.get("/v1/adapters/{name}", **gives(replies.Adapter))
+    async def get_adapter(name: Name, version: Int64 | None = None) -> dict[str, Any]:
+        """One version of a name; by default the newest."""
+        return dict(await gateway.ask("adapter", name, version))
+
+    @router.delete("/v1/adapters/{name}", **gives(replies.Removed))
+    async def remove(name: Name) -> dict[str, Any]:
+        """Removes a name. Running requests finish, and its version numbers are never used again."""
+        await gateway.remove(name)
+        return {"name": name, "deleted": True}
+
+    @router.put("/v1/adapters/{name}/pin", **gives(replies.Pinned))
+    async def pin(name: Name) -> dict[str, Any]:
+        """Keeps the name's newest version in every replica's cache."""
+        await gateway.ask("pin", name, True)
+        return {"name": name, "pinned": True}
+
+    @router.delete("/v1/adapters/{name}/pin", **gives(replies.Pinned))
+    async def unpin(name: Name) -> dict[str, Any]:
+        """Lets replicas evict the name again."""
+        await gateway.ask("pin", name, False)
+        return {"name": name, "pinned": False}
+
+    @router.put("/v1/adapters/{name}/holds/{key}", **gives(replies.Held))
+    async def hold(name: Name, key: Key, version: Int64, digest: Text | None = None) -> dict[str, Any]:
+        """Keeps a version available while newer ones are published. Repeat it within `seconds`."""
+        await gateway.ask("hold", key, validated(Lora, name=name, version=version, digest=digest))
+        return {"seconds": gateway.config.lease_seconds}
+
+    @router.delete("/v1/adapters/{name}/holds/{key}", **gives(replies.Released))
+    async def release(name: Name, key: Key) -> dict[str, Any]:
+        """Ends a hold."""
+        await gateway.ask("release", key)
+        return {"name": name, "released": True}
+
+    @router.post("/v1/load_lora_adapter", **gives(replies.Adapter))
+    async def load_lora_adapter(body: LoadBody) -> dict[str, Any]:
+        """vLLM's route: publishes the adapter at a path under one of the service's `lora_dirs`."""
+        name = check_name(body.lora_name)
+        adapter = await read(name, gateway.read(paths.allowed(body.lora_path, gateway.config.lora_dirs)))
+        try:
+            return await gateway.publish(name, adapter, PublishOptions(if_version=None if body.load_inplace else 0))
+        except ConflictError:
+            raise InvalidRequestError(
+                f"{name} is loaded already; set load_inplace to replace it", "lora_name"
+            ) from None
+
+    @router.post("/v1/unload_lora_adapter", **gives(replies.Removed))
+    async def unload_lora_adapter(body: UnloadBody) -> dict[str, Any]:
+        """vLLM's route: removes a name."""
+        return await remove(body.lora_name)
+
+    return router
+
+
+def _service_routes(gateway: Gateway, info: dict[str, Any]) -> APIRouter:
+    router = APIRouter(route_class=CheckedRoute)
+
+    @router.post("/v1/sleep", **gives(replies.InMode))
+    async def sleep(timeout: Timeout = None) -> dict[str, Any]:
+        """Finishes the admitted work and frees the accelerators. Publishing still works; sampling is refused."""
+        await gateway.sleep(timeout)
+        return {"mode": "asleep"}
+
+    @router.post("/v1/wake", **gives(replies.InMode))
+    async def wake(timeout: Timeout = None) -> dict[str, Any]:
+        """Undoes `sleep`."""
+        await gateway.wake(timeout)
+        return {"mode": "awake"}
+
+    @router.get("/v1/replicas", **gives(replies.Replicas))
+    async def replicas() -> dict[str, Any]:
+        """The live workers, and the versions that each has cached."""
+        return {"data": (await gateway.status())["replicas"]}
+
+    @router.get("/v1/status", **gives(replies.Status))
+    async def status() -> dict[str, Any]:
+        """Replicas, adapters, queue and counters in one reply."""
+        return await gateway.status()
+
+    @router.get("/v1/service", **gives(replies.Service))
+    async def service() -> dict[str, Any]:
+        """What the model takes, its defaults, and the layers that an adapter may target."""
+        return info
+
+    @router.get("/metrics", response_class=PlainTextResponse)
+    async def read_metrics() -> Response:
+        """The `rlserve_` series in Prometheus' text format."""
+        return Response(metrics.exposition(await gateway.status(timeout=5)), media_type="text/plain; version=0.0.4")
+
+    return router
+
+
+def _health_route(gateway: Gateway) -> APIRouter:
+    router = APIRouter(route_class=CheckedRoute)
+
+    @router.get("/health", responses={200: {"model": replies.Health}, 503: {"model": replies.Health}})
+    async def health() -> Response:
+        """200 while any replica can serve, once woken or started by the autoscaler. It needs no key."""
+        try:
+            state = await gateway.status(timeout=5)
+        except RLServeError:
+            return JSONResponse({"status": "the publisher doesn't answer"}, 503)
+        able = any(replica["state"] in ("ready", "asleep") for replica in state["replicas"])
+        if able or gateway.config.replicas == 0:
+            return JSONResponse({"status": "ok", "mode": state["mode"]})
+        return JSONResponse({"status": "no replica can serve"}, 503)
+
+    return router

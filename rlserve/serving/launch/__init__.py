@@ -1,0 +1,1 @@
+"""A private Ray, where the workers go, and starting the service."""

@@ -1,0 +1,181 @@
+"""Starts the service from this process, says promptly why it can't, and stops exactly what it started."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import re
+import socket
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import ray
+from ray import serve
+
+from rlserve.config import ServeConfig
+from rlserve.diffusion.model_files import PROGRESS_SECONDS, log_download
+from rlserve.errors import ConfigError, DeadlineError
+from rlserve.lora.formats import read_adapter
+from rlserve.serving import ray_internals, rpc
+from rlserve.serving.app import bind, read_model
+from rlserve.serving.ingress.access import Keys, check_exposure
+from rlserve.serving.launch import cluster
+from rlserve.serving.launch.devices import placement
+from rlserve.serving.publisher.store import Store
+
+_RESOURCE_WAIT = 5.0  # what a deleted application held comes back in a moment
+
+
+class Running(NamedTuple):
+    name: str
+    dashboard: str | None
+
+
+@contextlib.contextmanager
+def running(config: ServeConfig) -> Iterator[Running]:
+    own_cluster = not ray.is_initialized() and config.address is None
+    check_exposure(config.host, config, Keys.of(config))
+    if own_cluster:
+        _free_port(config)
+    if config.state_dir and (own_cluster or config.state_dir.exists()):  # on a cluster it may be another host's
+        Store(config.state_dir).close()
+    for folder in config.lora_dirs:
+        if not folder.is_dir():
+            raise ConfigError(f"lora_dirs: {folder} isn't a folder", "lora_dirs")
+    config, card = read_model(config)
+    if config.lora_path and own_cluster:
+        read_adapter(config.lora_path, table=card.table, max_bytes=config.max_adapter_bytes).check_finite()
+
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    with contextlib.ExitStack() as stack:
+        if own_cluster:
+            dashboard = stack.enter_context(cluster.private(config.dashboard))
+        else:
+            dashboard = stack.enter_context(cluster.joined(config.address or "auto"))
+        _check_resources(config, 0 if own_cluster else _RESOURCE_WAIT)
+        if _start_serve(config):
+            stack.callback(ray_internals.forget_serve if own_cluster else _stop_idle_serve)
+        _check_unused(config)
+        stack.callback(_remove, config.name, own_cluster)
+        target = serve.RunTarget(bind(config, card), config.name, config.route_prefix)
+        serve.run_many([target], wait_for_applications_running=False)
+        _wait_until_running(config)
+        yield Running(config.name, dashboard)
+
+
+def _free_port(config: ServeConfig) -> int:
+    family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
+    try:
+        with socket.create_server((config.host, config.port), family=family) as probe:
+            return int(probe.getsockname()[1])
+    except OSError as error:
+        reason = str(error.strerror).partition(" (while")[0]
+        raise ConfigError(f"can't listen on {config.host}:{config.port}: {reason}. Choose another --port") from None
+
+
+def _check_resources(config: ServeConfig, patience: float) -> None:
+    """Serve would wait for ever for a replica that fits nowhere."""
+    options = placement(config)["ray_actor_options"]
+    each = {"CPU": options["num_cpus"], "GPU": options["num_gpus"], **options["resources"]}
+    needed = {name: amount * max(config.replicas, 1) for name, amount in each.items()}
+    deadline = time.monotonic() + patience
+    while True:
+        free = ray.available_resources() if patience else ray.cluster_resources()
+        short = [name for name, amount in needed.items() if amount > free.get(name, 0) + 1e-6]
+        if not short:
+            return
+        if time.monotonic() >= deadline:
+            name = short[0]
+            raise ConfigError(
+                f"{config.replicas} replicas need {needed[name]:g} {name} ({each[name]:g} each), "
+                f"and the cluster has {free.get(name, 0):g} free",
+                "replicas",
+            )
+        time.sleep(0.2)
+
+
+def _start_serve(config: ServeConfig) -> bool:
+    """Gives whether Serve had to be started."""
+    if (current := ray_internals.http_address()) is None:
+        http = {"host": config.host, "port": _free_port(config)}
+        serve.start("HeadOnly", http, logging_config={"enable_access_log": False})
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        return True
+    if config.port != 0 and current != (config.host, config.port):
+        raise ConfigError(
+            f"Serve on this cluster already listens on {current[0]}:{current[1]}, and would ignore "
+            f"{config.host}:{config.port}. Pass that host and port, or port 0",
+            "port",
+        )
+    return False
+
+
+def _check_unused(config: ServeConfig) -> None:
+    """Serve would silently replace an application of the same name."""
+    for name, route_prefix in ray_internals.route_prefixes().items():
+        if name == config.name:
+            raise ConfigError(
+                f"an application named {name!r} is running: connect to it, or choose another name", "name"
+            )
+        if route_prefix == config.route_prefix:
+            raise ConfigError(f"the application {name!r} has the route_prefix {config.route_prefix}", "route_prefix")
+
+
+def _wait_until_running(config: ServeConfig) -> None:
+    deadline = time.monotonic() + config.startup_timeout
+    download = _Download(config)
+    while (status := serve.status().applications[config.name]).status != "RUNNING":
+        parts = {name: each for name, each in status.deployments.items() if each.status != "HEALTHY"}
+        if status.status == "DEPLOY_FAILED":
+            failed = [(name, each.message) for name, each in parts.items() if each.status == "DEPLOY_FAILED"]
+            name, message = failed[0] if failed else ("service", status.message)
+            raise ConfigError(f"the {name} failed to start: {_last_error(message)}")
+        if rpc.PUBLISHER in status.deployments.keys() - parts.keys() and download.moved():
+            deadline = time.monotonic() + config.startup_timeout
+        if time.monotonic() > deadline:
+            late = "; ".join(f"{name}: {each.message or 'starting'}" for name, each in parts.items())
+            raise DeadlineError(f"waited {config.startup_timeout:g} s for the service to start. {late}")
+        time.sleep(0.2)
+
+
+class _Download:
+    """The workers' download of a Hub model, as they report it to the publisher."""
+
+    def __init__(self, config: ServeConfig) -> None:
+        self._config = config
+        self._bytes: dict[str, int] = {}  # by node
+        self._next_look = 0.0
+
+    def moved(self) -> bool:
+        """Whether any node has fetched more since the last look, which the log then shows."""
+        if self._config.revision is None or time.monotonic() < self._next_look:
+            return False
+        self._next_look = time.monotonic() + PROGRESS_SECONDS
+        status = serve.get_deployment_handle(rpc.PUBLISHER, self._config.name).status.remote().result(timeout_s=60)
+        now = {each["node"]: each["downloaded_bytes"] for each in status["replicas"] if "downloaded_bytes" in each}
+        growing = [nbytes for node, nbytes in now.items() if nbytes > self._bytes.get(node, nbytes)]
+        self._bytes |= now
+        if growing:
+            log_download(self._config.model, min(growing))
+        return bool(growing)
+
+
+def _last_error(traceback: str) -> str:
+    found = re.findall(r"^(?:\w+\.)*(\w*(?:Error|Exception)): (.+)$", traceback, re.MULTILINE)
+    return ": ".join(found[-1]).removeprefix("ConfigError: ") if found else traceback.strip()[-500:]
+
+
+def _remove(name: str, own_cluster: bool) -> None:
+    if not ray.is_initialized():
+        return
+    with contextlib.suppress(Exception):  # it may never have started
+        if serve.status().applications[name].deployments[rpc.PUBLISHER].status == "HEALTHY":
+            serve.get_deployment_handle(rpc.PUBLISHER, name).close.remote().result(timeout_s=30)
+    if not own_cluster:
+        serve.delete(name)
+
+
+def _stop_idle_serve() -> None:
+    if ray.is_initialized() and not serve.status().applications:
+        serve.shutdown()

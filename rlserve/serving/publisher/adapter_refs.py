@@ -1,0 +1,88 @@
+"""The publisher's adapters as bytes: which are fit to serve, and a reference to each in the object store."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable
+from typing import Any
+
+from cachetools import LRUCache
+
+from rlserve.config import ServeConfig
+from rlserve.errors import RLServeError, StorageError, TooLargeError
+from rlserve.lora import Adapter
+from rlserve.lora.adapter import DTYPES
+from rlserve.lora.runtime.checks import check_adapter
+from rlserve.lora.table import LayerTable
+from rlserve.protocol.messages import Parcel
+from rlserve.serving import rpc
+from rlserve.serving.publisher.store import Store
+from rlserve.serving.publisher.versions import Version
+
+
+class Shelf:
+    """Workers read the very object that the trainer put. That dies with the trainer, and then the disk has it."""
+
+    def __init__(self, store: Store, table: LayerTable, config: ServeConfig) -> None:
+        self._store, self._table, self._config = store, table, config
+        self._refs: LRUCache[str, Any] = LRUCache(config.max_cpu_loras)
+        self._damaged: dict[tuple[str, int], str] = {}
+        self._loading = asyncio.Lock()
+
+    def validate(self, adapter: Adapter) -> None:
+        """Refuses all that a worker would refuse later."""
+        config = self._config
+        if adapter.nbytes > (limit := config.max_adapter_bytes):
+            raise TooLargeError(f"the adapter has {adapter.nbytes:,} bytes; max_adapter_bytes is {limit:,}")
+        lora_dtype = DTYPES[config.lora_dtype] if config.lora_dtype else None
+        slot_rank = config.max_lora_rank if config.compile else None
+        check_adapter(adapter, self._table, lora_dtype, slot_rank, config.max_device_lora_bytes)
+        adapter.check_finite()
+
+    def verify(self, versions: Iterable[Version]) -> None:
+        for version in versions:
+            try:
+                self.validate(self._store.read(version))
+            except RLServeError as error:
+                self._mark(version, error)
+
+    def _mark(self, version: Version, error: RLServeError) -> None:
+        message = error.message
+        if not isinstance(error, StorageError):
+            message = f"the stored version {version.version} of {version.name} doesn't fit this service: {message}"
+        self._damaged[version.name, version.version] = message
+        rpc.log.error(message)
+
+    def damage(self, version: Version) -> str | None:
+        return self._damaged.get((version.name, version.version))
+
+    def require(self, version: Version) -> None:
+        if damage := self.damage(version):
+            raise StorageError(f"{damage}. Publish it again")
+
+    def keep(self, version: Version, ref: Any) -> None:
+        self._refs[version.digest] = ref
+
+    def cached(self, version: Version) -> Any:
+        return self._refs.get(version.digest)
+
+    async def reference(self, version: Version, lost: str | None) -> Any:
+        async with self._loading:  # all workers ask at once, and one read serves them
+            ref = self.cached(version)
+            if ref is None or ref.hex() == lost:
+                try:
+                    adapter = await asyncio.to_thread(self._store.read, version)
+                except StorageError as error:
+                    self._mark(version, error)
+                    raise
+                self.keep(version, ref := await rpc.put(Parcel.of(adapter)))
+            return ref
+
+    def forget_others(self, held: list[Version]) -> bool:
+        """Gives whether any bytes were let go."""
+        unused = self._refs.keys() - {version.digest for version in held}
+        for digest in unused:
+            del self._refs[digest]
+        for key in self._damaged.keys() - {(version.name, version.version) for version in held}:
+            del self._damaged[key]
+        return bool(unused)

@@ -1,0 +1,60 @@
+"""Adapters, replicas and publishes as the routes, the client and the log show them."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from rlserve.protocol.messages import Report
+from rlserve.serving.publisher.versions import Version, Versions
+from rlserve.serving.rpc import log
+
+_SHOWN = ("name", "version", "digest", "step", "unchanged", "layers", "nbytes", "published_at")
+
+
+class Ledger:
+    """Each publish gets one line in the log, and a place in the totals."""
+
+    def __init__(self) -> None:
+        self.counts = Counter(published=0, unchanged=0, refused=0, bytes=0, fetches=0)
+        self.seconds = {"validate": 0.0, "store": 0.0, "confirm": 0.0}
+
+    def published(self, version: Version, phases: dict[str, float]) -> None:
+        self.counts.update(published=1, unchanged=int(version.unchanged), bytes=version.nbytes)
+        for phase, seconds in phases.items():
+            self.seconds[phase] += seconds
+        fields = {key: getattr(version, key) for key in ("name", "version", "digest", "step", "unchanged", "nbytes")}
+        line = {"event": "publish", **fields, **{f"{key}_ms": round(1000 * s, 1) for key, s in phases.items()}}
+        (log.warning if version.unchanged else log.info)(json.dumps(line))
+
+    def refused(self, name: str, reason: str) -> None:
+        self.counts["refused"] += 1
+        log.warning(json.dumps({"event": "publish_refused", "name": name, "error": reason}))
+
+
+def adapter_record(version: Version, versions: Versions, folder: Path, damage: str | None) -> dict[str, Any]:
+    entry = versions.entries[version.name]
+    return {key: getattr(version, key) for key in _SHOWN} | {
+        "int_id": version.int_id or xxhash.xxh32_intdigest(version.name.encode()) // 2 + 1,
+        "versions": [each.version for each in entry.kept],
+        "pinned": entry.pinned,
+        "path": str(folder),
+        "error": damage,
+    }
+
+
+def late_note(earlier: Version, newest: Version) -> str:
+    return (
+        f"step {earlier.step} was version {earlier.version} already, so this counts as a late rank and step "
+        f"{newest.step} stays the newest. To go back on purpose, publish with if_version={newest.version}"
+    )
+
+
+def replica_record(report: Report, versions: Versions, lag: int) -> dict[str, Any]:
+    cached = [version for version in versions.held() if version.digest in report.digests]
+    adapters = [{"name": each.name, "version": each.version, "digest": each.digest} for each in cached]
+    return {"id": report.id, "state": report.state, "adapters": adapters, "lag": lag, **report.details}

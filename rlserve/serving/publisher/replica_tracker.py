@@ -1,0 +1,106 @@
+"""The publisher's view of the workers: who is alive, and who has acted on which news."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import ray
+
+from rlserve.protocol.messages import Cursor, Report
+from rlserve.serving import ray_internals
+from rlserve.waiting import Signal, spawn
+
+_SILENCE = 30.0  # seconds after which a worker that answers nothing counts as gone
+
+
+@dataclass
+class _Worker:
+    report: Report
+    actor: str  # its name
+    due: float  # when its next poll should have arrived
+    probing: bool = False
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self.cursor = Cursor(uuid.uuid4().hex, 0)
+        self._workers: dict[str, _Worker] = {}
+        self._publishes: deque[int] = deque(maxlen=1024)  # the changes that were new versions
+        self._born = time.monotonic()
+        self._news, self._reports = Signal(), Signal()
+
+    def reports(self) -> list[Report]:
+        return [worker.report for worker in self._workers.values()]
+
+    def reachable(self) -> list[Report]:
+        """Without those that don't even answer Ray: no request goes to them, and no publish waits for them."""
+        now = time.monotonic()
+        return [worker.report for worker in self._workers.values() if not (worker.probing and now > worker.due + 1)]
+
+    def announce(self, publish: bool = False) -> Cursor:
+        """Ends every long poll."""
+        self.cursor = self.cursor._replace(changes=self.cursor.changes + 1)
+        if publish:
+            self._publishes.append(self.cursor.changes)
+        self._news.notify()
+        return self.cursor
+
+    async def poll(self, report: Report, actor: str) -> bool:
+        """Records a worker's report, and waits for news. Gives False after a heartbeat without any."""
+        heartbeat = max(1.0, len(self._workers) / 50)
+        self._workers[report.id] = _Worker(report, actor, time.monotonic() + heartbeat)
+        self._reports.notify()
+        return await self._news.until(lambda: self.cursor != report.cursor, heartbeat)
+
+    def forget(self, replica: str) -> None:
+        self._workers.pop(replica, None)
+        self._reports.notify()
+
+    def behind(self, cursor: Cursor) -> list[Report]:
+        """The workers that haven't acted on this news yet."""
+
+        def caught_up(seen: Cursor | None) -> bool:
+            return seen is not None and seen.publisher == cursor.publisher and seen.changes >= cursor.changes
+
+        return [report for report in self.reports() if report.state != "failed" and not caught_up(report.cursor)]
+
+    def lag(self, report: Report) -> int:
+        """How many publishes a worker hasn't acted on yet."""
+        if report.cursor is None or report.cursor.publisher != self.cursor.publisher:
+            return 0
+        return sum(change > report.cursor.changes for change in self._publishes)
+
+    async def until(self, condition: Callable[[], bool], timeout: float) -> bool:
+        return await self._reports.until(condition, timeout)
+
+    async def settled(self) -> None:
+        """A restarted publisher knows no worker until they poll again, which takes them a moment."""
+        if (left := self._born + 2 - time.monotonic()) > 0:
+            await asyncio.sleep(left)
+
+    def check(self) -> None:
+        """A poll outlives the worker that made it, so ask Ray about any worker whose next one is late."""
+        now = time.monotonic()
+        self._reports.notify()  # `reachable` changes with time
+        for worker in list(self._workers.values()):
+            if now > worker.due + _SILENCE:
+                self.forget(worker.report.id)
+            elif now > worker.due + 0.2 and not worker.probing:
+                spawn(self._probe(worker))
+
+    async def _probe(self, worker: _Worker) -> None:
+        worker.probing = True
+        with contextlib.suppress(ray.exceptions.RayError):
+            try:
+                actor = await asyncio.to_thread(ray_internals.replica_actor, worker.actor)
+                await ray_internals.ping(actor)
+                worker.due = time.monotonic()  # alive, and busy with its weights
+            except (ValueError, ray.exceptions.ActorDiedError):
+                self.forget(worker.report.id)
+        worker.probing = False

@@ -1,0 +1,228 @@
+"""The state folder. docs/operations.md describes its format; a change that breaks it needs a new number."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, get_args
+
+import filelock
+from pydantic import TypeAdapter
+
+from rlserve import files
+from rlserve.errors import ConfigError, RLServeError, StorageError
+from rlserve.lora import Adapter
+from rlserve.lora.formats import read_adapter, write_peft
+from rlserve.lora.formats.peft_folder import WEIGHTS_NAME
+from rlserve.protocol.messages import Mode
+from rlserve.serving.publisher.model_record import ModelRecord
+from rlserve.serving.publisher.versions import INT64, Entry, Version
+
+FORMAT = 2
+_MODEL = TypeAdapter(ModelRecord)
+_ENTRY = TypeAdapter(Entry)
+_INDEX = "index.json"
+_REMOVED_INDEX = "removed.json"  # the index under this name says that the adapter was removed while the disk was full
+
+
+class Store:
+    """Weights are written first, and become part of the state when the name's index is renamed into place."""
+
+    def __init__(self, root: Path, wait: float = 0) -> None:
+        self.root, self._spare = root, root / "adapters" / ".spare"
+        self._lock = filelock.FileLock(root / "lock", thread_local=False)
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire(timeout=wait)
+        except filelock.Timeout:
+            raise ConfigError(f"another rlserve is using the state folder {root}", "state_dir") from None
+        except OSError as error:
+            raise ConfigError(f"can't use {root} as the state folder: {error.strerror}", "state_dir") from None
+        try:
+            self.service = self._open()
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self) -> dict[str, Any]:
+        marker = self.root / "rlserve.json"
+        if not marker.exists():
+            # Recovery deletes what it doesn't know, so it must never be pointed at somebody's own files.
+            if any((self.root / "adapters").glob("*")):
+                raise ConfigError(f"{self.root} has an adapters folder but no rlserve.json", "state_dir")
+            self._replace(marker, {"format": FORMAT})
+        with _reading(marker):
+            service = dict(json.loads(marker.read_bytes()))
+        if service.get("format") not in range(1, FORMAT + 1):
+            raise ConfigError(f"{self.root} has format {service.get('format')}; this rlserve reads up to {FORMAT}")
+        return service | {"format": FORMAT}  # format 1 only lacks the model, which the first replica brings
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def destroy(self) -> None:
+        shutil.rmtree(self.root, ignore_errors=True)
+
+    def folder(self, version: Version) -> Path:
+        return self.root / "adapters" / version.name / f"v{version.version}"
+
+    def recover(self) -> list[Entry]:
+        """Reads every index, and deletes what an interrupted publish or sweep left."""
+        entries = []
+        for pattern in ("rlserve.partial", ".rlserve.json.partial", "adapters/.*.partial", "adapters/*/*.partial"):
+            for path in list(self.root.glob(pattern)):
+                _remove(path)
+        for folder in sorted(path for path in (self.root / "adapters").glob("*") if path.is_dir()):
+            index = folder / _INDEX
+            entry = self._read_entry(folder)
+            if entry.last:
+                entries.append(entry)
+            held = {self.folder(version) for version in (*entry.kept, *entry.retired)}
+            strays = set(folder.glob("v[0-9]*")) - held
+            for path in strays:
+                if path.name[1:].isdigit() and int(path.name[1:]) > entry.last + 1:
+                    raise StorageError(f"{index} is missing or older than {path}; restore it, or move {folder} away")
+            for path in strays:
+                shutil.rmtree(path, ignore_errors=True)
+        return entries
+
+    def _read_entry(self, folder: Path) -> Entry:
+        index = next((path for path in (folder / _INDEX, folder / _REMOVED_INDEX) if path.exists()), None)
+        if index is None:
+            return Entry(folder.name)
+        with _reading(index):
+            entry = _ENTRY.validate_json(index.read_bytes())
+            if {entry.name, *(each.name for each in (*entry.kept, *entry.retired))} != {folder.name}:
+                raise ValueError(f"it belongs to the adapter {entry.name!r}")
+        if index.name == _REMOVED_INDEX:
+            entry = entry.removed()
+        return replace(entry, retired=tuple(each for each in entry.retired if self.folder(each).exists()))
+
+    def commit(self, entry: Entry, adapter: Adapter | None = None) -> None:
+        """Stores a name's entry, and `adapter` as its newest version. A failure changes nothing."""
+        try:
+            if adapter is not None:
+                self._write_weights(entry.kept[-1], adapter)
+            self._write_entry(entry)
+        except StorageError:
+            if adapter is not None:
+                self.delete(entry.kept[-1])
+            raise
+
+    def _write_weights(self, version: Version, adapter: Adapter) -> None:
+        folder = self.folder(version)
+        with _writing(folder), files.replacing(folder) as partial:
+            partial.mkdir(parents=True)
+            with contextlib.suppress(OSError):  # there is none yet
+                self._spare.rename(partial / WEIGHTS_NAME)
+            write_peft(adapter, partial, over_spare=(partial / WEIGHTS_NAME).is_file())
+
+    def _write_entry(self, entry: Entry) -> None:
+        """The commit. It is flushed before any reply, so that not even a power cut lets a number be used twice."""
+        folder = self.root / "adapters" / entry.name
+        try:
+            self._replace(folder / _INDEX, asdict(entry))
+        except StorageError:
+            if entry.kept:
+                raise
+            # Removing is how a user makes room, so it must need none: a rename doesn't.
+            with _writing(folder / _INDEX):
+                (folder / _INDEX).replace(folder / _REMOVED_INDEX)
+            _flush(folder)
+        else:
+            _remove(folder / _REMOVED_INDEX)
+        if entry.last == 1:
+            _flush(folder.parent, self.root)
+
+    def read_mode(self) -> Mode:
+        stored = [mode for mode in get_args(Mode) if (self.root / f"mode.{mode}").exists()]
+        mode: Mode = stored[0] if stored else self.service.get("mode", "awake")
+        return mode
+
+    def write_mode(self, mode: Mode) -> None:
+        """The mode is the name of an empty file, so that changing it needs no room on the disk."""
+        current = self.root / f"mode.{self.read_mode()}"
+        with _writing(current):
+            current.touch()
+            current.replace(self.root / f"mode.{mode}")
+
+    def read_model(self) -> ModelRecord | None:
+        with _reading(self.root / "rlserve.json"):
+            return _MODEL.validate_python(self.service["model"]) if "model" in self.service else None
+
+    def write_model(self, record: ModelRecord) -> None:
+        self.write_service(model=asdict(record))
+
+    def write_service(self, **changes: Any) -> None:
+        self._replace(self.root / "rlserve.json", self.service | changes)
+        self.service |= changes
+
+    def flush(self, version: Version) -> None:
+        folder = self.folder(version)
+        _flush(*folder.glob("*"), folder)
+
+    def make_spare(self, nbytes: int) -> None:
+        """A file for the next weights. Finding its blocks and its pages in the cache takes longer than the write."""
+        chunk = bytearray(1 << 20)
+        with contextlib.suppress(OSError), files.replacing(self._spare) as partial, partial.open("w+b", 0) as file:
+            file.truncate(nbytes)
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, nbytes)
+            while file.readinto(chunk):
+                pass
+
+    def read(self, version: Version) -> Adapter:
+        folder = self.folder(version)
+        try:
+            adapter = read_adapter(folder, max_bytes=INT64)
+            if adapter.digest == version.digest:
+                return adapter
+            problem = f"its digest is {adapter.digest}, not {version.digest}"
+        except RLServeError as error:
+            problem = error.message
+        raise StorageError(f"version {version.version} of {version.name} is damaged in {folder}: {problem}")
+
+    def delete(self, *versions: Version) -> None:
+        for version in versions:
+            shutil.rmtree(self.folder(version), ignore_errors=True)
+
+    def _replace(self, path: Path, content: dict[str, Any]) -> None:
+        data = json.dumps(content, indent=1).encode()
+        with _writing(path):
+            try:
+                files.write_file(path, data, durable=True)
+            except OSError:
+                _remove(self._spare)  # on a full disk, this gives back the room of a whole adapter
+                files.write_file(path, data, durable=True)
+
+
+def _flush(*paths: Path) -> None:
+    with contextlib.suppress(OSError):  # freed meanwhile
+        files.flush(*paths)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"can't write {path}: {error.strerror or error}. Nothing has changed") from None
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, TypeError, ValueError) as error:
+        raise StorageError(f"{path} is damaged ({str(error).splitlines()[0]}); restore it from a copy") from None
