@@ -1,17 +1,18 @@
 """The engine without Ray, behind the client's arguments."""
 
 from rlserve.config import ServeConfig
-from rlserve.diffusion.engine.stepping import Engine
+from rlserve.diffusion.engine import load_engine
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest, validated
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
+from rlserve.lora.runtime.activation import Scaled
 
 
 class Local:
     def __init__(self, model, device="cpu", **settings):
         self.config = ServeConfig(model=str(model), **settings)
-        self.engine = Engine(self.config, device)
+        self.engine = load_engine(self.config, device)
 
     def __enter__(self):
         return self
@@ -21,10 +22,10 @@ class Local:
 
     def submit(self, kind, prompts, lora=None, scale=1.0, **options):
         """`lora` is an Adapter, or anything that `publish` takes. Gives a future."""
-        plan = make_plan(validated(kind, prompts=prompts, **options), self.engine.profile, self.config, scale)
+        plan = make_plan(validated(kind, prompts=prompts, **options), self.engine.profile, self.config)
         if lora is not None and not isinstance(lora, Adapter):
             lora = read_adapter(lora, table=self.engine.manager.table)
-        return self.engine.submit(plan, lora)
+        return self.engine.submit(plan, () if lora is None else (Scaled(lora, scale),))
 
     def together(self):
         """Requests submitted inside this block reach the engine in the same step."""

@@ -9,18 +9,15 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
 
 from rlserve.cli import options
+from rlserve.diffusion.settings import ImageOptions
 from rlserve.errors import ConfigError
 
-_SAMPLING = {
-    "steps": int,
-    "guidance_scale": float,
-    "true_cfg_scale": float,
-    "flow_shift": float,
-    "max_sequence_length": int,
-    "negative_prompt": str,
-}
+_SAMPLING = {name: field for name, field in ImageOptions.model_fields.items() if name not in ("height", "width")}
 _LOG_EVERY = 10.0  # seconds between lines of progress, where there is no terminal
 
 
@@ -41,8 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch-size", type=_positive, default=16, metavar="N", help="images a request (default: 16)")
     sampling = parser.add_argument_group("sampling", "By default, the model's own settings.")
     sampling.add_argument("--size", type=_size, default={}, metavar="WxH")
-    for name, kind in _SAMPLING.items():
-        sampling.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=name.rpartition("_")[2].upper())
+    sampling.add_argument("--negative-prompt", metavar="PROMPT")
+    for name, field in _SAMPLING.items():
+        flag, metavar = f"--{name.replace('_', '-')}", name.rpartition("_")[2].upper()
+        sampling.add_argument(flag, type=_parser(field.annotation), metavar=metavar, help=field.description)
     options.add_service(parser)
 
 
@@ -50,6 +49,13 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} isn't a whole number above 0")
     return int(text)
+
+
+def _parser(annotation: Any) -> Callable[[str], Any]:
+    def value(text: str) -> Any:  # argparse names this function when it raises a ValueError
+        return TypeAdapter(annotation).validate_python(text)
+
+    return value
 
 
 def _size(text: str) -> dict[str, int]:
@@ -66,7 +72,8 @@ def run(args: argparse.Namespace) -> None:
     if re.search(r"\.(txt|jsonl?|ndjson|[ct]sv|parquet|pq)$", args.prompt or "", re.IGNORECASE):
         raise ConfigError(f"{args.prompt} would be drawn as a prompt; to read it, pass --prompts {args.prompt}")
     prompts = read_prompts(args.prompts) if args.prompts else [args.prompt or ""]
-    sampling = args.size | {name: value for name in _SAMPLING if (value := getattr(args, name)) is not None}
+    names = [*_SAMPLING, "negative_prompt"]
+    sampling = args.size | {name: value for name in names if (value := getattr(args, name)) is not None}
 
     from rlserve.evaluation.folder import Folder, Task
     from rlserve.evaluation.page import mean_reward

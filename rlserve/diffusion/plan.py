@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
-import json
+import math
 import secrets
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import xxhash
-
 from rlserve.config import ServeConfig
 from rlserve.diffusion.request import MAX_SEED, ImageRequest, RolloutRequest
 from rlserve.diffusion.samplers import SAMPLERS
-from rlserve.diffusion.settings import Profile, Prompt, Settings
+from rlserve.diffusion.settings import (
+    ImageOptions,
+    Inputs,
+    Profile,
+    Prompt,
+    RolloutOptions,
+    Sampling,
+    Sizes,
+    fingerprint,
+)
 from rlserve.errors import InvalidRequestError, TooLargeError
-
-_OPTIONS = ("height", "width", "steps", "guidance_scale", "true_cfg_scale", "max_sequence_length", "flow_shift")
 
 
 class Group(NamedTuple):
     """What the samples of one prompt have in common."""
 
     id: str  # the same in every piece of a batch, so that pieces join again
-    prompt: Prompt
-    negative: Prompt | None
+    inputs: Inputs
     window: tuple[int, ...]
 
     @property
@@ -42,7 +46,8 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    settings: Settings
+    sampling: Sampling
+    sizes: Sizes
     samples: list[Sample]  # grouped by prompt
     images: bool
     sample_bytes: int  # of the reply
@@ -59,12 +64,8 @@ class Plan:
         return len(self) * self.sample_bytes
 
 
-def fingerprint(*values: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True).encode())
-
-
-def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig, lora_scale: float = 1.0) -> Plan:
-    settings = replace(_settings(request, profile, limits), lora_scale=lora_scale)
+def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig) -> Plan:
+    sampling = _sampling(request, profile, limits)
     if request.prompts is None and profile.prompted:
         raise InvalidRequestError("this model needs a prompt", "prompts")
     prompts = request.prompts or [""]
@@ -82,24 +83,25 @@ def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig, lora
         raise TooLargeError(f"{count} samples in one request; max_samples is {limits.max_samples}", "n")
     windows: list[tuple[int, ...]] = [()] * len(prompts)
     if isinstance(request, RolloutRequest):
-        settings = _with_sampler(settings, request, profile)
-        windows = _windows(request, settings, prompts)
+        sampling = _with_sampler(sampling, request, profile)
+        windows = _windows(request, sampling, prompts)
 
     samples: list[Sample] = []
     repeats: Counter[str] = Counter()
     for prompt, negative, window, seeds in zip(prompts, negatives, windows, _group_seeds(request), strict=True):
-        content = fingerprint(prompt, negative, window, seeds)
+        inputs = Inputs(prompt, negative)
+        content = fingerprint(inputs.key, window, seeds)
         repeats[content] += 1
-        group = Group(f"{content}-{repeats[content]}", prompt, negative, window)
+        group = Group(f"{content}-{repeats[content]}", inputs, window)
         samples += [Sample(group, *pair) for pair in seeds]
 
     images = not isinstance(request, RolloutRequest) or request.images
-    latents = (settings.sampler is not None) + max(len(sample.group.kept_steps) for sample in samples)
-    pixel_bytes = 3 * images + 4 * latents * profile.values_per_pixel
-    conditioning = profile.prompt_bytes * len(prompts) / count if settings.sampler else 0
-    sample_bytes = int(settings.height * settings.width * pixel_bytes + conditioning)
+    latents = (sampling.sampler is not None) + max(len(sample.group.kept_steps) for sample in samples)
+    sizes = profile.sizes(sampling)
+    conditioning = profile.prompt_bytes * len(prompts) / count if sampling.sampler else 0
+    sample_bytes = images * math.prod(sizes.output) + 4 * latents * sizes.latent_values + int(conditioning)
     positions = [position for position in range(len(prompts)) for _ in range(count // len(prompts))]
-    plan = Plan(settings, samples, images, sample_bytes, positions)
+    plan = Plan(sampling, sizes, samples, images, sample_bytes, positions)
     if plan.nbytes > limits.max_trajectory_bytes:
         raise TooLargeError(
             f"the reply would hold {plan.nbytes:,} bytes; max_trajectory_bytes is {limits.max_trajectory_bytes:,}. "
@@ -141,16 +143,16 @@ def repeat_numbers(requests: Sequence[RolloutRequest]) -> list[int]:
     return numbers
 
 
-def _settings(request: ImageRequest, profile: Profile, limits: ServeConfig) -> Settings:
-    given = {name: value for name in _OPTIONS if (value := getattr(request, name)) is not None}
+def _sampling(request: ImageRequest, profile: Profile, limits: ServeConfig) -> Sampling:
+    given = request.model_dump(include=set(ImageOptions.model_fields), exclude_none=True)
     for name in given:
         if name not in profile.defaults:
             raise InvalidRequestError(f"{profile.family} has no {name}; it takes {', '.join(profile.defaults)}", name)
-    settings = Settings(profile.family, constants=profile.constants, **{**profile.defaults, **given})
-    if (pixels := settings.height * settings.width) > limits.max_pixels:
+    sampling = Sampling(profile.family, **{**profile.defaults, **given})
+    if (pixels := profile.sizes(sampling).pixels) > limits.max_pixels:
         raise TooLargeError(f"{pixels} pixels in one image; max_pixels is {limits.max_pixels}", "height")
     for name in ("height", "width"):
-        side, multiple = getattr(settings, name), profile.size_multiple
+        side, multiple = getattr(sampling, name), profile.size_multiple
         if side % multiple or side > (profile.max_side or side):
             most = f" up to {profile.max_side}" if profile.max_side else ""
             raise InvalidRequestError(f"{name} is {side}; this model takes multiples of {multiple}{most}", name)
@@ -159,10 +161,10 @@ def _settings(request: ImageRequest, profile: Profile, limits: ServeConfig) -> S
     for name, limit in (("steps", most_steps), ("max_sequence_length", longest)):
         if given.get(name, 0) > limit:
             raise InvalidRequestError(f"{name} is {given[name]}; it must be between 1 and {limit}", name)
-    return settings
+    return sampling
 
 
-def _with_sampler(settings: Settings, request: RolloutRequest, profile: Profile) -> Settings:
+def _with_sampler(sampling: Sampling, request: RolloutRequest, profile: Profile) -> Sampling:
     if profile.schedule is None:
         raise InvalidRequestError(
             f"this {profile.family} serves plain images only: a rollout needs a family for it, and a scheduler that "
@@ -181,7 +183,8 @@ def _with_sampler(settings: Settings, request: RolloutRequest, profile: Profile)
         )
     if level > sampler.max_noise_level:
         raise InvalidRequestError(f"{name} takes a noise_level from 0 to {sampler.max_noise_level:g}", "noise_level")
-    return replace(settings, sampler=name, noise_level=level, same_noise=request.same_noise)
+    given = request.model_dump(include=set(RolloutOptions.model_fields), exclude_none=True)
+    return replace(sampling, **given | {"sampler": name, "noise_level": level})
 
 
 def _per_prompt(values: Sequence[Any], prompts: Sequence[Any], name: str) -> list[Any]:
@@ -195,16 +198,16 @@ def _given_windows(request: RolloutRequest) -> list[Any]:
     return request.window if request.window and isinstance(request.window[0], list) else [request.window]
 
 
-def _windows(request: RolloutRequest, settings: Settings, prompts: Sequence[Prompt]) -> list[tuple[int, ...]]:
-    windows = [tuple(range(settings.steps - 1) if each is None else sorted(each)) for each in _given_windows(request)]
+def _windows(request: RolloutRequest, sampling: Sampling, prompts: Sequence[Prompt]) -> list[tuple[int, ...]]:
+    windows = [tuple(range(sampling.steps - 1) if each is None else sorted(each)) for each in _given_windows(request)]
     for window in windows:
-        if len(set(window)) < len(window) or any(not 0 <= step < settings.steps for step in window):
+        if len(set(window)) < len(window) or any(not 0 <= step < sampling.steps for step in window):
             raise InvalidRequestError(
-                f"window {list(window)} must name distinct steps from 0 to {settings.steps - 1}", "window"
+                f"window {list(window)} must name distinct steps from 0 to {sampling.steps - 1}", "window"
             )
         if len(window) != len(windows[0]):
             raise InvalidRequestError("every prompt's window must have the same number of steps", "window")
-    if windows[0] and settings.noise_level == 0:
+    if windows[0] and sampling.noise_level == 0:
         raise InvalidRequestError("noise_level 0 leaves no variance to record: raise it, or pass window=[]", "window")
     return _per_prompt(windows, prompts, "window")
 

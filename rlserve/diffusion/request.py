@@ -17,6 +17,7 @@ from pydantic import (
 from pydantic_core import PydanticKnownError
 
 from rlserve.config import Strict
+from rlserve.diffusion.settings import ImageOptions, RolloutOptions
 from rlserve.errors import InvalidRequestError, TooLargeError, explain
 
 # These bounds hold for any service, and keep validation cheap. `make_plan` applies a service's own, lower limits.
@@ -94,7 +95,7 @@ Window = Annotated[
 ]
 
 
-class ImageRequest(Strict):
+class ImageRequest(ImageOptions):
     # The client's further arguments, which `explain` may suggest for a misspelt name.
     given_beside: ClassVar[tuple[str, ...]] = ("lora", "version", "min_version", "scale", "timeout")
 
@@ -108,23 +109,11 @@ class ImageRequest(Strict):
     """Random if absent."""
     seeds: Seeds | None = None
     """Each sample's seed outright, grouped by prompt."""
-    steps: Count | None = None
-    height: Count | None = None
-    width: Count | None = None
-    guidance_scale: float | None = Field(default=None, ge=0, le=1000)
-    true_cfg_scale: float | None = Field(default=None, ge=0, le=1000)
-    max_sequence_length: Count | None = None
-    flow_shift: float | None = Field(default=None, ge=0.01, le=100)
 
 
-class RolloutRequest(ImageRequest):
-    sampler: Text | None = None
-    """sde, cps or dance_sde for flow models, ddim for the others."""
-    noise_level: float | None = Field(default=None, ge=0)
+class RolloutRequest(ImageRequest, RolloutOptions):
     window: Window | None = None
     """The steps that are stochastic and recorded, or such a list for each prompt. By default all but the last."""
-    same_noise: bool = False
-    """Start the samples of a prompt from one initial latent."""
     noise_seeds: Seeds | None = None
     """The seed of each sample's initial latent outright, or one for each prompt."""
     images: bool = True

@@ -2,11 +2,130 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+import json
+import math
+from collections.abc import Collection, Hashable
+from dataclasses import MISSING, dataclass, field, fields
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, get_type_hints
+
+import pydantic
+import xxhash
+
+from rlserve.config import Strict
 
 # Text; token ids; or token ids for each text encoder, such as {"clip": [...], "t5": [...]}.
 Prompt = str | list[int] | dict[str, list[int]]
+_COUNT: dict[str, Any] = {"ge": 1, "le": 2**63 - 1}
+
+
+def option(
+    description: str,
+    default: Any = MISSING,
+    *,
+    rows_may_differ: bool = False,
+    rollouts_only: bool = False,
+    **bounds: Any,
+) -> Any:
+    """Declares a setting that a request may give. `bounds` go to `pydantic.Field`.
+
+    `rows_may_differ` lets samples with different values share a forward pass. Set it only if `Family.predict`
+    never reads the setting, since that gets the settings of the pass's first row.
+    """
+    marks = {"rows_may_differ": rows_may_differ, "rollouts_only": rollouts_only}
+    return field(default=default, metadata={"request": {"description": description, **bounds}, **marks})
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """A request's sampling settings, with every default filled in. None means that the model has no such setting.
+
+    This is their one declaration. Requests, HTTP bodies, flags and the training config get theirs from `options`.
+    """
+
+    family: str
+    height: int = option("In pixels.", **_COUNT)
+    width: int = option("In pixels.", **_COUNT)
+    steps: int = option("Denoising steps.", rows_may_differ=True, **_COUNT)
+    guidance_scale: float | None = option("The strength of guidance.", None, ge=0, le=1000)
+    true_cfg_scale: float | None = option(
+        "The same for FLUX.1 and Qwen-Image, given a negative prompt.", None, ge=0, le=1000
+    )
+    max_sequence_length: int | None = option("The tokens that a prompt is cut or padded to.", None, **_COUNT)
+    flow_shift: float | None = option(
+        "Moves the steps towards high noise.", None, rows_may_differ=True, ge=0.01, le=100
+    )
+    # None for a plain image, which the model's own scheduler steps.
+    sampler: str | None = option(
+        "sde, cps, dance_sde or ddim.", None, rows_may_differ=True, rollouts_only=True, strict=True, max_length=4096
+    )
+    noise_level: float = option("The noise of a recorded step.", 0.0, rows_may_differ=True, rollouts_only=True, ge=0)
+    same_noise: bool = option(
+        "Start a prompt's samples from one latent.", False, rows_may_differ=True, rollouts_only=True
+    )
+
+    def batch_key(self) -> Hashable:
+        """Samples may share a forward pass only if this is equal."""
+        return tuple(getattr(self, each.name) for each in fields(self) if not each.metadata.get("rows_may_differ"))
+
+
+@dataclass(frozen=True)
+class Settings(Sampling):
+    """The sampling settings, and how the replica computed. A family reads them, and a batch records them."""
+
+    lora_scale: float = 1.0
+    dtype: str = "float32"
+    lora_dtype: str | None = None  # None: the dtype that the adapter was published in
+    autocast: str | None = None
+    deterministic: bool = False
+    threads: int = 1
+    constants: dict[str, Any] = field(default_factory=dict, hash=False)
+
+
+def options(*, rollouts: bool = False, without: Collection[str] = ()) -> Any:
+    """A pydantic base class with the settings of `Sampling` that a caller may give. None asks for the default."""
+    types = get_type_hints(Sampling)
+    declared: dict[str, Any] = {}
+    for each in fields(Sampling):
+        if "request" in each.metadata and each.name not in without and (rollouts or not each.metadata["rollouts_only"]):
+            kind, default = (bool, each.default) if types[each.name] is bool else (types[each.name] | None, None)
+            declared[each.name] = kind, pydantic.Field(default, **each.metadata["request"])
+    return pydantic.create_model("Options", __base__=Strict, **declared)
+
+
+ImageOptions = options()
+RolloutOptions = options(rollouts=True)
+
+
+def fingerprint(*values: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True).encode())
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """All that a sample is conditioned on. Groups, caches and routing tell inputs apart by `key` alone."""
+
+    prompt: Prompt
+    negative: Prompt | None = None
+
+    @cached_property
+    def key(self) -> str:
+        return fingerprint(self.prompt, self.negative)
+
+    def batch_key(self) -> Hashable:
+        """Equal where the conditioning has the same tensors, which rows of one forward pass need."""
+        return self.negative is None
+
+
+class Sizes(NamedTuple):
+    """How large one sample is."""
+
+    output: tuple[int, ...]  # the shape of its uint8 pixels, [3, H, W]
+    latent_values: int
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.output) // 3
 
 
 @dataclass(frozen=True)
@@ -29,27 +148,6 @@ class Profile:
     constants: dict[str, Any] = field(default_factory=dict)  # JSON facts that `predict` needs
     rollout_defaults: dict[str, Any] = field(default_factory=dict)  # sampler and noise_level, if the service sets them
 
-
-@dataclass(frozen=True)
-class Settings:
-    """The effective settings of a request, with every default filled in. A batch records them."""
-
-    family: str
-    height: int
-    width: int
-    steps: int
-    guidance_scale: float | None = None  # None: the family has no such setting
-    true_cfg_scale: float | None = None
-    max_sequence_length: int | None = None
-    flow_shift: float | None = None  # None: the scheduler's own
-    sampler: str | None = None  # None: a plain image, stepped by the model's own scheduler
-    noise_level: float = 0.0
-    same_noise: bool = False
-    lora_scale: float = 1.0
-    # How the replica computed. `score` and `check_parity` read these.
-    dtype: str = "float32"
-    lora_dtype: str | None = None  # None: the dtype that the adapter was published in
-    autocast: str | None = None
-    deterministic: bool = False
-    threads: int = 1
-    constants: dict[str, Any] = field(default_factory=dict, hash=False)
+    def sizes(self, sampling: Sampling) -> Sizes:
+        latent_values = math.ceil(sampling.height * sampling.width * self.values_per_pixel)
+        return Sizes((3, sampling.height, sampling.width), latent_values)

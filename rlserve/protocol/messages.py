@@ -103,6 +103,9 @@ class Parcel(NamedTuple):
         return Adapter(borrow(self.data), _loads(self.manifest), digest)
 
 
+Weights = tuple[tuple[Version, float], ...]  # the versions that a request runs, each with its scale; () is the base
+
+
 class Admitted(NamedTuple):
     version: Version | None
     replicas: list[str]

@@ -10,7 +10,7 @@ from ray.serve.request_router import RequestRouter
 
 class PreferenceRouter(RequestRouter):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        # With `ray_internals.direct`, Serve would ask for the queue's length before every call. Our queues are never full.
+        # On a `direct` handle, Serve would ask for the queue's length before every call. Our queues are never full.
         kwargs["use_replica_queue_len_cache"] = True
         super().__init__(*args, **kwargs)
 

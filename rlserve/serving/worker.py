@@ -7,7 +7,7 @@ import contextlib
 import os
 import weakref
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 import torch
@@ -15,22 +15,21 @@ from ray import serve
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion import packing
+from rlserve.diffusion.engine import Engine, load_engine
 from rlserve.diffusion.identity import ModelIdentity
 from rlserve.diffusion.model_files import downloaded_bytes
 from rlserve.diffusion.plan import Plan
 from rlserve.errors import BusyError, CacheFullError, RLServeError, UnavailableError
 from rlserve.lora import Adapter
 from rlserve.lora.formats.packing import host_buffer
-from rlserve.protocol.messages import Cursor, News, Report
+from rlserve.lora.runtime.activation import Scaled
+from rlserve.protocol.messages import Cursor, News, Report, Weights
 from rlserve.serving import rpc
 from rlserve.serving.launch.devices import claim_device, node_resources, torch_threads
 from rlserve.serving.publisher.versions import Version
 from rlserve.serving.ray_internals import direct, keep_replica_private
 from rlserve.serving.rpc import endpoint, log
 from rlserve.waiting import persist, spawn, within
-
-if TYPE_CHECKING:
-    from rlserve.diffusion.engine.stepping import Engine
 
 _INLINE_BYTES = 64 << 10  # a reply this small is quicker in the message than through the object store
 _POLL_TIMEOUT = 120.0
@@ -86,10 +85,8 @@ class Worker:
         await persist(lambda: rpc.call(self._publisher, "offer_model", identity), _POLL_TIMEOUT, "the publisher")
 
     def _load(self, asleep: bool) -> Engine:
-        from rlserve.diffusion.engine.stepping import Engine  # after the claim: importing diffusers may start CUDA
-
         torch.set_num_threads(torch_threads(self._config))
-        return Engine(self._config, self._claim.device, asleep)
+        return load_engine(self._config, self._claim.device, asleep)
 
     @property
     def engine(self) -> Engine:
@@ -97,32 +94,34 @@ class Worker:
         return self._engine
 
     @endpoint
-    async def run(self, plan: Plan, version: Version | None, *, prefer: str | None) -> Any:
-        """Samples with exactly `version`, fetching it if need be. `prefer` is for the router."""
+    async def run(self, plan: Plan, weights: Weights, *, prefer: str | None) -> Any:
+        """Samples with exactly these versions, fetching them if need be. `prefer` is for the router."""
         await self._awake.wait()
         if self.engine.failure:
             raise BusyError(self.engine.failure)  # it didn't fail on this request, so this attempt doesn't count
-        adapter = None if version is None else await self._adapter(version)
+        stack = tuple([Scaled(await self._adapter(version), scale) for version, scale in weights])
         while True:
             try:
-                future = self.engine.submit(plan, adapter)
+                future = self.engine.submit(plan, stack)
                 break
             except BusyError:  # every cached adapter is in use
                 await asyncio.sleep(0.02)
             except CacheFullError:
-                if version is None or self._pins.get(version.name, version.digest) == version.digest:
+                pins = self._pins | {each.name: each.digest for each, _ in weights if each.name in self._pins}
+                if pins == self._pins:
                     raise
                 # Another version of a pinned name takes that name's place, so a publish never fails a request.
-                self._pin(self._pins | {version.name: version.digest})
+                self._pin(pins)
         batch = await asyncio.wrap_future(future)
-        if version is not None:
+        if weights:
+            version, _ = weights[-1]
             batch = replace(batch, name=version.name, version=version.version, step=version.step)
         packed = packing.pack(batch)
         small = sum(raw.size for _, _, raw in packed.buffers.values()) < _INLINE_BYTES
         return [packed if small else await rpc.put(packed)]
 
     async def _adapter(self, version: Version, ref: Any = None) -> Adapter:
-        cache = self.engine.manager.cache
+        cache = self.engine.adapters
         if (adapter := cache.acquire(version.digest)) is not None:
             cache.release(version.digest)
             self._hits += 1
@@ -159,9 +158,9 @@ class Worker:
         self._loads += 1
         # `run` deals with a full cache, and the engine with a full device.
         with contextlib.suppress(BusyError, CacheFullError, torch.OutOfMemoryError):
-            self.engine.manager.cache.put(adapter)
-            if self._awake.is_set() and self.engine.device.type != "cpu":  # a CPU has nothing to transfer
-                self.engine.manager.prepare(adapter)
+            self.engine.adapters.put(adapter)
+            if self._awake.is_set():
+                self.engine.preload(adapter)
         return adapter
 
     async def _poll(self) -> News | None:
@@ -187,7 +186,7 @@ class Worker:
                 await asyncio.sleep(1)
 
     async def _apply(self, news: News) -> None:
-        cache = self.engine.manager.cache
+        cache = self.engine.adapters
         self._pin(news.pinned)
         for digest in set(cache.digests()) - news.live:
             cache.discard(digest)
@@ -205,7 +204,7 @@ class Worker:
 
     def _pin(self, pins: dict[str, str]) -> None:
         self._pins = pins
-        self.engine.manager.cache.set_pinned(pins.values())
+        self.engine.adapters.set_pinned(pins.values())
 
     async def _set_awake(self, awake: bool) -> None:
         if awake and not self._awake.is_set():
@@ -228,11 +227,11 @@ class Worker:
             "device": engine.device.type,
             "dtype": engine.dtype,
             "counts": {**engine.counts, "adapter_loads": self._loads, "adapter_hits": self._hits},
-            "adapter_bytes": engine.manager.cache.nbytes,
+            "adapter_bytes": engine.adapters.nbytes,
             "error": engine.failure,
         }
         state: Any = "failed" if engine.failure else "ready" if self._awake.is_set() else "asleep"
-        return Report(self._id, state, self._cursor, engine.manager.cache.digests(), details)
+        return Report(self._id, state, self._cursor, engine.adapters.digests(), details)
 
     async def check_health(self) -> None:
         """Serve's own check passes while the engine's thread is stuck."""

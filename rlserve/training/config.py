@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from rlserve.config import ServeConfig, Strict, parse, read_yaml
+from rlserve.diffusion.settings import ImageOptions, RolloutOptions
 from rlserve.training.windows import sliding_window
 
 
@@ -34,7 +35,9 @@ class WindowSchedule(Strict):
         return range(self.start, self.stop or steps - 1)
 
 
-class RolloutSettings(Strict):
+class RolloutSettings(RolloutOptions):
+    """Beside these it has every sampling setting, which goes to `rollout` as it is."""
+
     groups: int = Field(default=8, ge=1)
     """Prompts in a training step, over all ranks."""
     n: int = Field(default=8, ge=2)
@@ -46,17 +49,7 @@ class RolloutSettings(Strict):
     window_schedule: WindowSchedule | None = None
     staleness: int = Field(default=0, ge=0, le=16)
     """How many steps ahead sampling runs, beside the update."""
-    # These go to `rollout` as they are. None is the model's or the sampler's default.
-    height: int | None = None
-    width: int | None = None
-    guidance_scale: float | None = None
-    true_cfg_scale: float | None = None
     negative_prompt: str | None = None
-    max_sequence_length: int | None = None
-    flow_shift: float | None = None
-    sampler: str | None = None
-    noise_level: float | None = None
-    same_noise: bool = False
 
     @model_validator(mode="after")
     def _consistent(self) -> RolloutSettings:
@@ -72,8 +65,7 @@ class RolloutSettings(Strict):
 
     def image_options(self) -> dict[str, Any]:
         """The arguments that training and the grid have in common."""
-        sizes = {"steps", "height", "width", "max_sequence_length", "flow_shift"}
-        return self.model_dump(include=sizes | {"guidance_scale", "true_cfg_scale", "negative_prompt"})
+        return self.model_dump(include={*ImageOptions.model_fields, "negative_prompt"})
 
 
 class UpdateSettings(Strict):

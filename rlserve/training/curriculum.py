@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from typing import Any
 
+from rlserve.diffusion.settings import RolloutOptions
 from rlserve.prompts import read_prompts
 from rlserve.training.config import TrainConfig
 from rlserve.training.windows import random_window, sliding_window
@@ -25,8 +26,7 @@ class Curriculum:
             "prompts": [self._prompt(step * settings.groups + group) for group in groups],
             "seeds": [seeds[group * settings.n + i] for group in groups for i in range(settings.n)],
             "window": self._window(step, [seeds[group * settings.n] for group in groups]),
-            **settings.model_dump(include={"n", "sampler", "noise_level", "same_noise"}),
-            **settings.image_options(),
+            **settings.model_dump(include={"n", "negative_prompt", *RolloutOptions.model_fields}),
         }
 
     def grid(self) -> dict[str, Any]:

@@ -15,6 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rlserve.diffusion.models import load_denoiser
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
+from rlserve.diffusion.settings import ImageOptions, RolloutOptions
+from rlserve.errors import InvalidRequestError
 from rlserve.lora.formats import read_adapter
 from rlserve.training.score import score
 from tests import toys
@@ -206,11 +208,17 @@ def test_exact_with_an_adapter_on_every_linear_layer(zoo, kind, autocast):
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_every_setting_changes_the_output_and_is_echoed(zoo, kind):
     local = zoo.engine(kind)
-    case = options(kind, seed=0, window=[1], noise_level=0.5, images=False)
+    case = options(kind, n=2, seed=0, window=[1], noise_level=0.5, images=False)
     others = {"height": 24, "width": 24, "steps": 5, "max_sequence_length": 8, "noise_level": 0.6}
+    others |= {"sampler": "cps", "same_noise": True}
     before = local.rollout(PROMPTS, **case).final_latents
-    for name in (*local.engine.profile.defaults, "noise_level"):
+    for name in RolloutOptions.model_fields:
         value = others.get(name, 2.25)
+        lacks = name in ImageOptions.model_fields and name not in local.engine.profile.defaults
+        if lacks or (name == "sampler" and local.engine.profile.schedule != "flow"):
+            with pytest.raises(InvalidRequestError, match=name):
+                local.rollout(PROMPTS, **case | {name: value})
+            continue
         batch = local.rollout(PROMPTS, **case | {name: value})
         assert getattr(batch.settings, name) == value
         assert batch.final_latents.shape != before.shape or (batch.final_latents - before).abs().max() > 1e-3, name

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rlserve.config import ServeConfig
 from rlserve.diffusion.plan import by_group, make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest, validated
-from rlserve.diffusion.settings import Profile
+from rlserve.diffusion.settings import Inputs, Profile
 from rlserve.errors import InvalidRequestError, TooLargeError
 
 PROFILE = Profile(
@@ -84,7 +84,7 @@ def test_arguments_may_be_tensors_and_ranges_and_are_left_alone():
         ((0, 2), 2),
         ((0, 2), 3),
     ]
-    assert plan(torch.tensor([4, 5]), window=range(2)).samples[0].group[1:] == ([4, 5], None, (0, 1))
+    assert plan(torch.tensor([4, 5]), window=range(2)).samples[0].group[1:] == (Inputs([4, 5], None), (0, 1))
 
 
 @given(

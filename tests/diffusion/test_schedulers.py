@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlserve.diffusion.engine import stepping as engine
+from rlserve.diffusion.engine.runner import check_scheduler
 from rlserve.diffusion.samplers import Schedule
 from rlserve.errors import ConfigError, InvalidRequestError
 from tests import toys
@@ -98,7 +98,7 @@ def swap(tmp_path_factory):
             pytest.skip("this scheduler needs scipy or torchsde")
         local.engine.family.pipeline.scheduler = copy.deepcopy(pipe.scheduler)
         local.engine.profile = local.engine.family.profile()
-        local.engine._schedule.cache_clear()
+        local.engine._runner.schedule.cache_clear()
         return local, pipe
 
     yield swap
@@ -124,7 +124,7 @@ def test_images_are_the_pipelines_and_rollouts_keep_its_timesteps(swap, kind, na
     except (TypeError, ValueError, AssertionError):
         if kind in FLOW:  # the pipeline can't set this scheduler's timesteps
             with pytest.raises(ConfigError, match=f"can't run with this model's {name}"):
-                engine._check_scheduler(local.engine.family, local.engine.profile)
+                check_scheduler(local.engine.family, local.engine.profile)
             return
         assert kind == "unet"  # its pipeline passes a generator, whether or not the scheduler takes one
         expected = None

@@ -59,7 +59,8 @@ class Service:
         self.work = lambda plan, version: asyncio.sleep(0)  # what a worker does before it answers with its version
 
     async def start(self):
-        async def run(plan, version, prefer):
+        async def run(plan, weights, prefer):
+            version = weights[-1][0] if weights else None
             await self.work(plan, version)
             return [version]
 

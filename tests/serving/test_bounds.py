@@ -209,7 +209,7 @@ def test_the_largest_requests_within_the_limits_pass(indent):
     wide = {"prompts": by_encoder, "negative_prompt": by_encoder, "seeds": seeds, "noise_seeds": seeds}
     for body in (wide | {"window": [[0, 1]] * 256}, {"prompts": [[2**31 - 1] * 32768, "😀" * 32768]}):
         assert planner.post(content=json.dumps(body, indent=indent), headers=JSON).status_code == 429
-        assert [sample.group.prompt for sample in planner.plan.samples] == body["prompts"]
+        assert [sample.group.inputs.prompt for sample in planner.plan.samples] == body["prompts"]
 
 
 _SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text('a[]{}",\\é😀', max_size=5)

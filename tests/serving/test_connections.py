@@ -21,6 +21,7 @@ from rlserve.diffusion.engine.jobs import Job
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.samplers import Schedule
+from rlserve.diffusion.settings import Settings
 from tests.diffusion.test_plan import PROFILE
 from tests.serving.in_process import TABLE, adapter
 
@@ -34,8 +35,9 @@ def answer(kind, body, stamp):
     lora = body.pop("lora")
     del body["timeout"]
     scale = (lora or {}).get("scale")
-    plan = make_plan(kind(**body), PROFILE, ServeConfig(model="toy"), 1.0 if scale is None else scale)
-    job = Job(plan, None, Schedule([0.0] * plan.settings.steps))
+    plan = make_plan(kind(**body), PROFILE, ServeConfig(model="toy"))
+    settings = Settings(**vars(plan.sampling), lora_scale=1.0 if scale is None else scale)
+    job = Job(plan, settings, (), Schedule([0.0] * settings.steps), "0:0")
     job.conditioning = {key: {} for key in job.groups}
     image = torch.zeros(3, 2, 2, dtype=torch.uint8) if plan.images else None
     for index, sample in enumerate(plan.samples):

@@ -54,7 +54,7 @@ def test_one_sample_requests_stay_with_their_group_and_keep_both_replicas_busy(p
     placed = Counter()
 
     async def run(share, version, prefer):
-        placed[share.samples[0].group.prompt, prefer] += 1
+        placed[share.samples[0].group.inputs.prompt, prefer] += 1
         await asyncio.sleep(0.5)
         return [None]
 
@@ -68,7 +68,7 @@ def test_a_share_is_retried_with_its_version_and_seeds_and_a_killer_is_failed():
     attempts = []
 
     async def run(share, version, prefer):
-        attempts.append((prompt := share.samples[0].group.prompt, share.samples, version))
+        attempts.append((prompt := share.samples[0].group.inputs.prompt, share.samples, version))
         if prompt == "killer" or sum(each[0] == prompt for each in attempts) < 3:
             return UnavailableError("lost the Worker replica")
         return ["done"]

@@ -1,1 +1,51 @@
-"""What runs inside a replica."""
+"""What runs inside a replica. A worker knows only this interface."""
+
+from __future__ import annotations
+
+from collections import Counter
+from concurrent.futures import Future
+from typing import Protocol
+
+import torch
+
+from rlserve.config import ServeConfig
+from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.plan import Plan
+from rlserve.lora import Adapter
+from rlserve.lora.runtime.activation import Stack
+from rlserve.lora.runtime.cache import AdapterCache
+
+
+class Engine(Protocol):
+    """Makes samples for any number of requests at once. Any thread may call it."""
+
+    device: torch.device
+    dtype: str
+    adapters: AdapterCache
+    counts: Counter[str]  # of samples, forward passes and cache hits, for the metrics
+    failure: str | None  # set once it can't serve again
+
+    @property
+    def idle(self) -> bool: ...
+    def submit(self, plan: Plan, stack: Stack = ()) -> Future[Batch]: ...
+    def preload(self, adapter: Adapter) -> None: ...
+    def stalled_for(self) -> float: ...
+    def sleep(self) -> None: ...
+    def wake(self) -> None: ...
+    def close(self, reason: str = ...) -> None: ...
+
+
+def load_engine(config: ServeConfig, device: str, asleep: bool = False) -> Engine:
+    """Loads `config.model`. If `asleep`, it stays off the accelerator until `wake`."""
+    # Imported here, once a worker has claimed its GPU, because importing diffusers may start CUDA.
+    from rlserve.diffusion.engine.stepping import StepEngine
+    from rlserve.diffusion.engine.whole_pipeline import PipelineEngine
+    from rlserve.diffusion.families import Family
+    from rlserve.diffusion.models import load_family
+
+    dtype = config.dtype or ("bfloat16" if torch.device(device).type == "cuda" else "float32")
+    family = load_family(
+        config.model, getattr(torch, dtype), "cpu" if asleep else device, config.revision, config.variant
+    )
+    kind = StepEngine if isinstance(family, Family) else PipelineEngine
+    return kind(family, config, torch.device(device), dtype).start()

@@ -16,6 +16,7 @@ from torch import Tensor
 from rlserve.diffusion.engine.batch_limit import BatchLimit
 from rlserve.diffusion.engine.jobs import Job
 from rlserve.diffusion.engine.rows import Row
+from rlserve.diffusion.families import Family
 
 _BACKLOG = 64  # batches that may wait on the device
 _PIXELS = {"cpu": 0, "cuda": 8 * 512 * 512}  # in one batch; a single image leaves most of a GPU idle
@@ -24,13 +25,16 @@ _PIXELS = {"cpu": 0, "cuda": 8 * 512 * 512}  # in one batch; a single image leav
 class Decoder:
     def __init__(
         self,
-        family: Any,
+        family: Family,
         device: torch.device,
         guard: Callable[[Job], contextlib.AbstractContextManager[None]],
         on_sample: Callable[[], None],
     ) -> None:
         self.denoising = threading.Lock()  # held for each forward pass; a decode that lacks memory takes it too
-        self._family, self._device, self._guard, self._on_sample = family, device, guard, on_sample
+        self._family = family
+        self._device = device
+        self._guard = guard
+        self._on_sample = on_sample
         self._pixels = _PIXELS[device.type]
         self._limit = BatchLimit()  # in pixels
         self._last: Future[None] | None = None
@@ -45,7 +49,7 @@ class Decoder:
         """Call it on the thread that made the rows' latents. It waits while the backlog is full."""
         for (settings, _), group in itertools.groupby(rows, lambda row: (row.job.settings, row.job.plan.images)):
             alike = list(group)
-            fit = self._limit.cap(self._pixels) // (settings.height * settings.width)
+            fit = self._limit.cap(self._pixels) // alike[0].job.plan.sizes.pixels
             size = 1 if settings.deterministic else max(1, fit)
             for start in range(0, len(alike), size):
                 made = None if self._stream is None else torch.cuda.current_stream(self._device).record_event()
@@ -81,16 +85,16 @@ class Decoder:
                     if image is None and row.job.plan.images:
                         image = self._alone(row)
                     self._on_sample()
-                    row.job.store(row.index, image, row.path.latent, row.states, row.log_probs)
+                    row.job.store(row.index, image, row.latent.value, row.states, row.log_probs)
 
     def _together(self, rows: list[Row]) -> Sequence[Tensor | None]:
-        """Nothing on any failure: one at a time takes less memory, and finds the request at fault."""
+        """The images from one call, or [] if that fails. One at a time needs less memory, and shows who is at fault."""
         if len(rows) > 1 and rows[0].job.plan.images:
             try:
                 return list(self._decode(rows))
             except Exception as error:
                 if isinstance(error, torch.OutOfMemoryError):
-                    self._limit.failed(_pixels_in(rows))
+                    self._limit.failed(len(rows) * rows[0].job.plan.sizes.pixels)
         return []
 
     def _alone(self, row: Row) -> Tensor:
@@ -100,11 +104,6 @@ class Decoder:
             return self._decode([row])[0]
 
     def _decode(self, rows: list[Row]) -> Tensor:
-        images = self._family.decode(torch.cat([row.path.latent for row in rows]), rows[0].job.settings)
-        self._limit.succeeded(_pixels_in(rows))
+        images = self._family.decode(torch.cat([row.latent.value for row in rows]), rows[0].job.settings)
+        self._limit.succeeded(len(rows) * rows[0].job.plan.sizes.pixels)
         return images
-
-
-def _pixels_in(rows: list[Row]) -> int:
-    settings = rows[0].job.settings
-    return len(rows) * settings.height * settings.width

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 
 import torch
@@ -12,19 +13,24 @@ from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.families.base import Conditioning
 from rlserve.diffusion.plan import Plan
 from rlserve.diffusion.samplers import Schedule
-from rlserve.lora import Adapter
+from rlserve.diffusion.settings import Settings
+from rlserve.lora.runtime.activation import Stack
 
 
 class Job:
-    def __init__(self, plan: Plan, adapter: Adapter | None, schedule: Schedule, base_checksum: str) -> None:
-        self._base_checksum = base_checksum
-        self.plan, self.settings, self.schedule, self.adapter = plan, plan.settings, schedule, adapter
+    def __init__(self, plan: Plan, settings: Settings, stack: Stack, schedule: Schedule, base_checksum: str) -> None:
+        self.plan = plan
+        self.settings = settings
+        self.schedule = schedule
+        self.batch_key = plan.sampling.batch_key()
+        self.stack = stack
+        self.stack_key = tuple((adapter.digest, scale) for adapter, scale in stack)
+        self.adapts_text = any(x.name.startswith("text_encoder") for adapter, _ in stack for x in adapter.manifest)
+        self.release_adapters: Callable[[], None] = lambda: None  # lets the cache evict them again
         self.future: Future[Batch] = Future()  # stays pending until the end, so that it can be cancelled
         self.groups = {sample.group.id: sample.group for sample in plan.samples}
-        self.conditioning: dict[str, Conditioning] = {}
-        self.lora = None if adapter is None else (adapter, self.settings.lora_scale)
-        self.lora_key = ("", 0.0) if adapter is None else (adapter.digest, self.settings.lora_scale)
-        self.adapts_text = adapter is not None and any(x.name.startswith("text_encoder") for x in adapter.manifest)
+        self.conditioning: dict[str, Conditioning] = {}  # by group
+        self._base_checksum = base_checksum
         self._kept = max(len(group.kept_steps) for group in self.groups.values())
         self._outputs: dict[str, Tensor] = {}
         self._left = len(plan)
@@ -69,12 +75,12 @@ class Job:
             noise_seeds=torch.tensor([sample.noise_seed for sample in samples]),
             prompt_index=torch.tensor([place[sample.group.id] for sample in samples]),
             positions=torch.tensor(self.plan.positions),
-            prompts=[group.prompt for group in self.groups.values()],
-            negative_prompts=[group.negative for group in self.groups.values()],
+            prompts=[group.inputs.prompt for group in self.groups.values()],
+            negative_prompts=[group.inputs.negative for group in self.groups.values()],
             conditioning=[self.conditioning[key] if rollout else {} for key in self.groups],
             group_ids=list(self.groups),
             settings=self.settings,
             schedule=self.schedule,
-            digest=None if self.adapter is None else self.adapter.digest,
+            digest=self.stack[-1].adapter.digest if self.stack else None,
             base_checksum=self._base_checksum,
         ).to("cpu")

@@ -17,26 +17,30 @@ from rlserve.errors import SampleError
 
 
 @dataclass(eq=False)
-class Path:
-    """A latent and how far it has come. Rows that share a path share its forward passes."""
+class SharedLatent:
+    """A latent and how far it has come. Rows that share one share its forward passes."""
 
-    latent: Tensor  # [1, ...]
+    value: Tensor  # [1, ...]
     step: int = 0
-    # Set where the path forks: the prediction at the first stochastic step, from which each row draws its own.
+    # Set where the rows part: the prediction at the first stochastic step, from which each row draws its own.
     prediction: Tensor | None = None
     # A sum for each step, finite if that step was. Read at the end, so that no step waits for the device.
     sums: list[Tensor] = field(default_factory=list)
 
     def move(self, latent: Tensor, prediction: Tensor) -> None:
-        self.latent, self.step = latent, self.step + 1
+        self.value = latent
+        self.step += 1
         self.sums.append(prediction.sum(dtype=torch.float32) + latent.sum(dtype=torch.float32))
 
 
 class Row(ABC):
-    path: Path  # once started
+    latent: SharedLatent  # once started
 
     def __init__(self, job: Job, index: int) -> None:
-        self.job, self.index, self.sample = job, index, job.plan.samples[index]
+        self.job = job
+        self.index = index
+        self.sample = job.plan.samples[index]
+        self.batch_key = job.batch_key, self.sample.group.inputs.batch_key()  # equal for the rows of a forward pass
         self.started = False
         self.states: list[Tensor] = []
         self.log_probs: list[Tensor] = []
@@ -45,9 +49,12 @@ class Row(ABC):
     def start(self, family: Family, device: torch.device) -> None:
         """Draws the initial latent. Only rows in or near a batch hold memory."""
 
-    @abstractmethod
-    def inputs(self) -> tuple[Tensor, float]:
-        """The latent and the timestep for the next forward pass."""
+    @property
+    def timestep(self) -> float:
+        return self.job.schedule.timesteps[self.latent.step]
+
+    def model_input(self) -> Tensor:
+        return self.latent.value
 
     @abstractmethod
     def advance(self, prediction: Tensor) -> None: ...
@@ -57,10 +64,10 @@ class Row(ABC):
 
     @property
     def done(self) -> bool:
-        return self.path.step == len(self.job.schedule.timesteps)
+        return self.latent.step == len(self.job.schedule.timesteps)
 
     def check_finite(self) -> None:
-        finite = torch.stack(self.path.sums).isfinite().tolist()
+        finite = torch.stack(self.latent.sums).isfinite().tolist()
         if not all(finite):
             raise SampleError(
                 f"the sample with seed {self.sample.seed} turned NaN or infinite at step {finite.index(False)}"
@@ -84,18 +91,17 @@ class ImageRow(Row):
         taken = inspect.signature(self.scheduler.step).parameters
         self.extra = {name: value for name, value in options.items() if name in taken}
         latent = upload(family.noise(settings, generator, getattr(torch, settings.dtype)), device)
-        self.path = Path(latent * getattr(self.scheduler, "init_noise_sigma", 1))
+        self.latent = SharedLatent(latent * getattr(self.scheduler, "init_noise_sigma", 1))
 
-    def inputs(self) -> tuple[Tensor, float]:
-        latent, step = self.path.latent, self.path.step
+    def model_input(self) -> Tensor:
         if hasattr(self.scheduler, "scale_model_input"):
-            latent = self.scheduler.scale_model_input(latent, self.scheduler.timesteps[step])
-        return latent, self.job.schedule.timesteps[step]
+            return self.scheduler.scale_model_input(self.latent.value, self.scheduler.timesteps[self.latent.step])
+        return self.latent.value
 
     def advance(self, prediction: Tensor) -> None:
-        timestep = self.scheduler.timesteps[self.path.step]
-        latent = self.scheduler.step(prediction, timestep, self.path.latent, return_dict=False, **self.extra)[0]
-        self.path.move(latent, prediction)
+        timestep = self.scheduler.timesteps[self.latent.step]
+        latent = self.scheduler.step(prediction, timestep, self.latent.value, return_dict=False, **self.extra)[0]
+        self.latent.move(latent, prediction)
 
 
 class RolloutRow(Row):
@@ -104,7 +110,8 @@ class RolloutRow(Row):
     def __init__(self, job: Job, index: int) -> None:
         super().__init__(job, index)
         assert job.settings.sampler is not None
-        self.sampler, self.window = SAMPLERS[job.settings.sampler], self.sample.group.window
+        self.sampler = SAMPLERS[job.settings.sampler]
+        self.window = self.sample.group.window
 
     def start(self, family: Family, device: torch.device) -> None:
         # The sample's generator always spends its first draw on an initial latent, even if it starts from a shared
@@ -114,25 +121,22 @@ class RolloutRow(Row):
         if self.sample.noise_seed != self.sample.seed:
             shared = torch.Generator().manual_seed(self.sample.noise_seed)
             latent = family.noise(self.job.settings, shared, torch.float32)
-        self.path = Path(upload(latent, device))
-
-    def inputs(self) -> tuple[Tensor, float]:
-        return self.path.latent, self.job.schedule.timesteps[self.path.step]
+        self.latent = SharedLatent(upload(latent, device))
 
     def advance(self, prediction: Tensor) -> None:
-        if self.window and self.path.step == self.window[0]:
-            self.path.prediction = prediction.to(torch.float32, copy=True)
+        if self.window and self.latent.step == self.window[0]:
+            self.latent.prediction = prediction.to(torch.float32, copy=True)
             self.catch_up()
         else:
             self._step(prediction.float())
 
     def catch_up(self) -> None:
-        if (prediction := self.path.prediction) is not None:
-            self.path = Path(self.path.latent, self.path.step, sums=list(self.path.sums))
+        if (prediction := self.latent.prediction) is not None:
+            self.latent = SharedLatent(self.latent.value, self.latent.step, sums=list(self.latent.sums))
             self._step(prediction)
 
     def _step(self, prediction: Tensor) -> None:
-        latent, step = self.path.latent, self.path.step
+        latent, step = self.latent.value, self.latent.step
         recorded = step in self.window
         level = self.job.settings.noise_level if recorded else 0.0
         gaussian = self.sampler.step(latent, prediction, self.job.schedule, step, level)
@@ -142,4 +146,4 @@ class RolloutRow(Row):
             following = gaussian.mean + gaussian.std * noise
             self.states += [following] if step - 1 in self.window else [latent, following]
             self.log_probs.append(self.sampler.log_prob(following, gaussian))
-        self.path.move(following, prediction)
+        self.latent.move(following, prediction)

@@ -37,6 +37,15 @@ class Family(ABC):
         transformer = getattr(self.pipeline, "transformer", None)
         return self.pipeline.unet if transformer is None else transformer
 
+    @property
+    def denoisers(self) -> dict[str, Any]:
+        """Every network that denoises, by the names that `denoiser_at` gives."""
+        return {"denoiser": self.denoiser}
+
+    def denoiser_at(self, timestep: float, settings: Settings) -> str:
+        """Which denoiser the engine passes to `predict` at this timestep."""
+        return "denoiser"
+
     @abstractmethod
     def profile(self) -> Profile:
         """Reads configs only: the pipeline's weights may be on the meta device."""

@@ -10,8 +10,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from rlserve.diffusion.families.base import Conditioning
-from rlserve.diffusion.settings import Settings
+from rlserve.diffusion.families.base import Conditioning, Family, as_negative
+from rlserve.diffusion.settings import Prompt, Settings
 from rlserve.errors import InvalidRequestError, SampleError
 
 
@@ -118,6 +118,17 @@ def guided(
     assert settings.guidance_scale is not None
     negative, positive = forward(torch.cat([latents] * 2), timesteps.repeat(2), [*negatives(rows), *rows]).chunk(2)
     return negative + settings.guidance_scale * (positive - negative)
+
+
+class TrueGuidanceFamily(Family):
+    """Guidance is `true_cfg_scale`, and is on only with a negative prompt. `predict` goes through `true_guided`."""
+
+    def condition(
+        self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Callable[[Prompt], Conditioning]
+    ) -> Conditioning:
+        if negative is None or (settings.true_cfg_scale or 0) <= 1:
+            return dict(encode(prompt))
+        return encode(prompt) | as_negative(encode(negative))
 
 
 def true_guided(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from rlserve.diffusion.families import common
-from rlserve.diffusion.families.base import Conditioning, Family, as_negative
+from rlserve.diffusion.families.base import Conditioning
 from rlserve.diffusion.families.tokens import with_prompt
 from rlserve.diffusion.settings import Profile, Prompt, Settings
 
 
-class Flux(Family):
+class Flux(common.TrueGuidanceFamily):
     def profile(self) -> Profile:
         pipe, config = self.pipeline, self.denoiser.config
         patch = pipe.vae_scale_factor * 2
@@ -36,13 +36,6 @@ class Flux(Family):
         pipe, text = with_prompt(self.pipeline, prompt, tokenizer="clip", tokenizer_2="t5")
         embeds, pooled, _ = pipe.encode_prompt(text, max_sequence_length=max_sequence_length)
         return {"prompt_embeds": embeds[0], "pooled_prompt_embeds": pooled[0]}
-
-    def condition(
-        self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Callable[[Prompt], Conditioning]
-    ) -> Conditioning:
-        if negative is None or (settings.true_cfg_scale or 0) <= 1:
-            return dict(encode(prompt))
-        return encode(prompt) | as_negative(encode(negative))
 
     def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
         channels, cpu = self.denoiser.config.in_channels // 4, torch.device("cpu")

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from rlserve.diffusion.families import common
-from rlserve.diffusion.settings import Profile, Prompt, Settings
+from rlserve.diffusion.families.base import Family
+from rlserve.diffusion.settings import Inputs, Profile, Settings
 from rlserve.errors import InvalidRequestError, SampleError
 
 NEEDED = {"prompt", "height", "width", "num_inference_steps", "generator", "output_type"}
@@ -62,10 +63,7 @@ class WholePipeline:
             return False
         return required <= NEEDED <= names and not names & OTHER_TASKS and pipeline_class.__name__ not in OTHER_OUTPUTS
 
-    @property
-    def denoiser(self) -> Any:
-        transformer = getattr(self.pipeline, "transformer", None)
-        return self.pipeline.unet if transformer is None else transformer
+    denoiser: Any = Family.denoiser
 
     def profile(self) -> Profile:
         pipe = self.pipeline
@@ -83,11 +81,10 @@ class WholePipeline:
             size_multiple=factor,
         )
 
-    def generate(
-        self, prompt: Prompt, negative: Prompt | None, settings: Settings, generator: torch.Generator
-    ) -> Tensor:
+    def generate(self, inputs: Inputs, settings: Settings, generator: torch.Generator) -> Tensor:
         """uint8 [3, H, W]."""
         name = type(self.pipeline).__name__
+        prompt, negative = inputs.prompt, inputs.negative
         if not isinstance(prompt, str) or not isinstance(negative, str | None):
             raise InvalidRequestError(f"{name} takes prompts as text: token ids need a family.", "prompts")
         options = {key: getattr(settings, key) for key in OPTIONAL} | {"negative_prompt": negative}

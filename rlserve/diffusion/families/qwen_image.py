@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from rlserve.diffusion.families import common
-from rlserve.diffusion.families.base import Conditioning, Family, as_negative
+from rlserve.diffusion.families.base import Conditioning
 from rlserve.diffusion.families.tokens import with_prompt
 from rlserve.diffusion.settings import Profile, Prompt, Settings
 from rlserve.errors import ConfigError, InvalidRequestError
 
 
-class QwenImage(Family):
+class QwenImage(common.TrueGuidanceFamily):
     def profile(self) -> Profile:
         pipe, config = self.pipeline, self.denoiser.config
         if config.guidance_embeds:
@@ -45,13 +45,6 @@ class QwenImage(Family):
             )
         embeds = pipe.encode_prompt(text, max_sequence_length=max_sequence_length)[0][0]
         return {"prompt_embeds": embeds, "prompt_embeds_mask": embeds.new_ones(len(embeds), dtype=torch.long)}
-
-    def condition(
-        self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Callable[[Prompt], Conditioning]
-    ) -> Conditioning:
-        if negative is None or (settings.true_cfg_scale or 0) <= 1:
-            return dict(encode(prompt))
-        return encode(prompt) | as_negative(encode(negative))
 
     def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
         channels, cpu = self.denoiser.config.in_channels // 4, torch.device("cpu")

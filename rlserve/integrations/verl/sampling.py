@@ -9,8 +9,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from rlserve.config import Strict
-from rlserve.diffusion.plan import fingerprint
 from rlserve.diffusion.request import validated
+from rlserve.diffusion.settings import fingerprint
 from rlserve.errors import InvalidRequestError
 from rlserve.integrations.verl.job import SD3, Job
 

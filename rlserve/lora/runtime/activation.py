@@ -7,7 +7,7 @@ import math
 import threading
 from collections import OrderedDict
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -27,7 +27,13 @@ if TYPE_CHECKING:
     from rlserve.lora.runtime.sites import Site
     from rlserve.lora.table import LayerTable
 
-    Row = tuple[Adapter, float] | None
+
+class Scaled(NamedTuple):
+    adapter: Adapter
+    scale: float
+
+
+Stack = tuple[Scaled, ...]  # the adapters that one sample runs, in order; () is the base model
 
 
 class LoRARuntime:
@@ -61,7 +67,7 @@ class LoRARuntime:
 
         self._lock = threading.RLock()
         self._staged: OrderedDict[str, Staged] = OrderedDict()  # least recently used first
-        self._rows: list[Row] | None = [None]  # what is applied; None when the next `activate` must redo it
+        self._rows: list[Stack] | None = [()]  # what is applied; None when the next `activate` must redo it
         self._segments: tuple[Segment, ...] = ()
         self._hooks: dict[Site, Callable[[], None]] = {}
         self._slots: Slots | None = None
@@ -99,13 +105,17 @@ class LoRARuntime:
             return True
         return self.slot_rank is None and all(map(self._batched, distinct)) and self._fit(distinct)
 
-    def activate(self, rows: Sequence[Row]) -> None:
-        """Set the (adapter, scale) of the passes to come, or raise and leave the previous ones.
+    def activate(self, rows: Sequence[tuple[Adapter, float] | None]) -> None:
+        """`activate_stacks` for one (adapter, scale) in each entry, or None for the base model."""
+        self.activate_stacks([() if row is None else (Scaled(*row),) for row in rows])
+
+    def activate_stacks(self, rows: Sequence[Stack]) -> None:
+        """Set the adapters of the passes to come, or raise and leave the previous ones.
 
         Give one entry for all samples, or one for each: a layer's input then holds that many rows along dim 0, once
-        or several times over. None is the base model.
+        or several times over.
         """
-        wanted = list(rows[:1] if rows and all(row == rows[0] for row in rows) else rows) or [None]
+        wanted = list(rows[:1] if rows and all(row == rows[0] for row in rows) else rows) or [()]
         with self._lock:
             if self._layout.outdated():
                 self._survey()
@@ -162,16 +172,17 @@ class LoRARuntime:
             fuse(adapter, self._layout, scale)
             self._redo()  # DoRA's gains came from the old weights
 
-    def _apply(self, rows: list[Row]) -> None:
+    def _apply(self, rows: list[Stack]) -> None:
         runs = [(row, len(list(run))) for row, run in itertools.groupby(rows)]
-        adapters = {row[0].digest: row[0] for row, _ in runs if row is not None}
+        adapters = {adapter.digest: adapter for stack, _ in runs for adapter, _ in stack}
         self._check_batch([row for row, _ in runs], adapters)
 
         segments, start = [], 0
-        for row, count in runs:
-            if row is not None and not _is_neutral(*row):
-                branches = self._stage(row[0], keep=adapters).branches(row[1])
-                segments.append(Segment(row[0].digest, branches, start, start + count, len(rows)))
+        for stack, count in runs:
+            for adapter, scale in stack:
+                if not _is_neutral(adapter, scale):
+                    branches = self._stage(adapter, keep=adapters).branches(scale)
+                    segments.append(Segment(adapter.digest, branches, start, start + count, len(rows)))
             start += count
 
         self._rows = None  # from here on, a failure has to be rolled back
@@ -185,9 +196,11 @@ class LoRARuntime:
         for digest in self._staged.keys() - adapters.keys() - set(self.cache.digests()):
             del self._staged[digest]
 
-    def _check_batch(self, rows: list[Row], adapters: dict[str, Adapter]) -> None:
-        for row in filter(None, rows):
-            _check_scale(row[1])
+    def _check_batch(self, rows: list[Stack], adapters: dict[str, Adapter]) -> None:
+        for _, scale in itertools.chain(*rows):
+            _check_scale(scale)
+        if self.slot_rank is not None and max(map(len, rows)) > 1:
+            raise InvalidRequestError("a compiled model has room for one adapter at a time")
         for digest, adapter in adapters.items():
             if digest not in self._staged:
                 self.check(adapter)
@@ -211,7 +224,7 @@ class LoRARuntime:
 
     def _unstage(self, digest: str) -> None:
         self._staged.pop(digest, None)
-        if any(row is not None and row[0].digest == digest for row in self._rows or ()):
+        if any(adapter.digest == digest for stack in self._rows or () for adapter, _ in stack):
             self._rows = None
         # A pass may be running for the batch's other samples, so their segments and the hooks stay.
         self._segments = tuple(segment for segment in self._segments if segment.digest != digest)

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 
 from cachetools import LRUCache
 
-from rlserve.diffusion.plan import Plan, fingerprint
+from rlserve.diffusion.plan import Plan
 from rlserve.waiting import Signal
 
 # A dead replica costs its shares, and an autoscaler counts them, so neither should be large.
@@ -45,13 +45,13 @@ class Loads:
         """The least loaded replica. A `whole` request goes to where the rest of its group went, if that keeps up."""
         chosen = None
         if replicas:
-            group = fingerprint(share.samples[0].group.prompt)
+            group = share.samples[0].group.inputs.key
             home = self._homes.get(group) if whole else None
 
             def keeps_up() -> bool:
                 return self._samples[home] <= _SLACK + min(self._samples[replica] for replica in replicas)
 
-            if home in replicas and await self._changed.until(keeps_up, _PATIENCE if share.settings.sampler else 0):
+            if home in replicas and await self._changed.until(keeps_up, _PATIENCE if share.sampling.sampler else 0):
                 chosen = home
             else:
                 turn = next(self._turns) % len(replicas)

@@ -8,7 +8,6 @@ import functools
 import re
 import time
 from collections.abc import Hashable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,9 @@ from cachetools import LRUCache
 
 from rlserve.config import DEFAULT_ADAPTER, ServeConfig
 from rlserve.diffusion.packing import Packed
-from rlserve.diffusion.plan import Plan, fingerprint, make_plan
+from rlserve.diffusion.plan import Plan, make_plan
 from rlserve.diffusion.request import ImageRequest
+from rlserve.diffusion.settings import fingerprint
 from rlserve.errors import (
     BusyError,
     ConflictError,
@@ -32,7 +32,7 @@ from rlserve.errors import (
 )
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
-from rlserve.protocol.messages import Admitted, Card, Lora, Parcel
+from rlserve.protocol.messages import Admitted, Card, Lora, Parcel, Weights
 from rlserve.serving import rpc
 from rlserve.serving.ingress import paths
 from rlserve.serving.ingress.admission import Admission
@@ -80,9 +80,10 @@ class Gateway:
             await self._attempts.after_release(attempt, CONTROL_TIMEOUT)
             version, replicas = await self._admit(lease, lora)
             self._attempts.admitted(attempt, version)
-            shares = split(self._scaled(plan, lora, version), len(replicas))
+            shares = split(plan, len(replicas))
+            weights = self._weights(lora, version)
             waiting_for = f"{len(plan)} samples" + ("" if replicas else ", with no replica ready when they arrived")
-            return await all_of(self._share(each, version, replicas, len(shares) == 1, fetch) for each in shares)
+            return await all_of(self._share(each, weights, replicas, len(shares) == 1, fetch) for each in shares)
 
         with self.admission.admit(plan), self._attempts.running(None if lora is None else lease) as attempt:
             pieces = await within(timeout, lambda: waiting_for, run())
@@ -90,11 +91,11 @@ class Gateway:
                 attempt.linger = _LINGER
             return pieces
 
-    def _scaled(self, plan: Plan, lora: Lora | None, version: Version | None) -> Plan:
+    def _weights(self, lora: Lora | None, version: Version | None) -> Weights:
         if lora is None or version is None:
-            return plan
+            return ()
         default = self.config.lora_scale if version.name == DEFAULT_ADAPTER and self.has_default else 1.0
-        return replace(plan, settings=replace(plan.settings, lora_scale=default if lora.scale is None else lora.scale))
+        return ((version, default if lora.scale is None else lora.scale),)
 
     @property
     def has_default(self) -> bool:
@@ -144,7 +145,7 @@ class Gateway:
         parcel = [await rpc.put(Parcel.of(adapter))]
         return dict(await self.ask("publish", name, parcel, options, sender, timeout=self.config.request_timeout))
 
-    async def _share(self, plan: Plan, version: Version | None, replicas: list[str], whole: bool, fetch: bool) -> Any:
+    async def _share(self, plan: Plan, weights: Weights, replicas: list[str], whole: bool, fetch: bool) -> Any:
         """Serve doesn't retry a request that a replica accepted, so this does: same version, same seeds."""
         deaths = 0
         while True:
@@ -152,7 +153,7 @@ class Gateway:
             alone = self._suspects if deaths == _MAX_DEATHS - 1 else contextlib.nullcontext()
             async with alone, self._loads.place(plan, replicas, whole) as replica:
                 try:
-                    [piece] = await rpc.call(self._workers, "run", plan, version, prefer=replica)
+                    [piece] = await rpc.call(self._workers, "run", plan, weights, prefer=replica)
                     return await rpc.get(piece) if fetch else piece
                 except BusyError:
                     await asyncio.sleep(0.25)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rlserve.diffusion.plan import fingerprint
+from rlserve.diffusion.settings import fingerprint
 from rlserve.errors import ConfigError
 from rlserve.files import write_file
 from rlserve.training.config import TrainConfig

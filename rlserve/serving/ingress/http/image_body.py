@@ -6,11 +6,13 @@ from pydantic import AliasChoices, ConfigDict, Field, field_validator, model_val
 
 from rlserve.config import Strict
 from rlserve.diffusion.request import MAX_SEED, Count, ImageRequest, PromptText, Text, validated
+from rlserve.diffusion.settings import options
 from rlserve.errors import InvalidRequestError
 from rlserve.protocol.messages import Lora
 
 _EXAMPLE: Any = {"prompt": "a red fox", "seed": 0, "num_inference_steps": 8, "lora": {"name": "policy"}}
-_SAME_NAME = {"n", "negative_prompt", "guidance_scale", "true_cfg_scale", "max_sequence_length", "flow_shift"}
+_Options = options(without=("height", "width", "steps"))  # those are size and num_inference_steps here
+_SAME_NAME = {"n", "negative_prompt", *_Options.model_fields}
 
 
 class ExtraParams(Strict):
@@ -20,7 +22,7 @@ class ExtraParams(Strict):
     max_sequence_length: Count | None = None
 
 
-class ImageBody(Strict):
+class ImageBody(_Options):
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
 
     prompt: PromptText
@@ -36,10 +38,6 @@ class ImageBody(Strict):
     """Image i uses seed + i. Random if absent."""
     negative_prompt: PromptText | None = None
     num_inference_steps: int | None = Field(default=None, ge=1, le=200)
-    guidance_scale: float | None = None
-    true_cfg_scale: float | None = None
-    max_sequence_length: Count | None = None
-    flow_shift: float | None = None
     extra_params: ExtraParams | None = None
     response_format: Literal["b64_json", "file"] | None = None
     """file gives the image itself, or a zip of several."""

@@ -1,0 +1,182 @@
+"""What both kinds of engine share: the thread that takes jobs in and out, the adapters, sleep, and failures."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from rlserve.config import ServeConfig
+from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.defaults import with_defaults
+from rlserve.diffusion.engine.jobs import Job
+from rlserve.diffusion.engine.scheduler import Scheduler
+from rlserve.diffusion.identity import base_checksum
+from rlserve.diffusion.plan import Plan
+from rlserve.diffusion.samplers import Schedule
+from rlserve.diffusion.settings import Settings
+from rlserve.errors import RLServeError, SampleError, TooLargeError, UnavailableError
+from rlserve.lora import Adapter, DiffusionLoRAManager
+from rlserve.lora.formats import read_adapter
+from rlserve.lora.runtime.activation import Stack
+
+
+class ThreadedEngine(ABC):
+    def __init__(self, family: Any, config: ServeConfig, device: torch.device, dtype: str) -> None:
+        self.family = family
+        self.device = device
+        self.dtype = dtype
+        self.profile = with_defaults(family.profile(), config)
+        self.manager = _manager(family, config, device)
+        self.adapters = self.manager.cache
+        self.counts: Counter[str] = Counter()
+        self.failure: str | None = None
+
+        self._compute = config.model_dump(include={"lora_dtype", "autocast", "deterministic"})
+        self._compute |= {"dtype": dtype, "threads": torch.get_num_threads(), "constants": self.profile.constants}
+        self._base_checksum = base_checksum(family.denoiser, dtype)
+        self._scheduler = Scheduler(config, device)
+        self._changed = threading.Condition()
+        self._arrived: list[Job] = []  # submitted, and not yet in the scheduler
+        self._jobs: list[Job] = []
+        self._last_progress = time.monotonic()
+
+    @abstractmethod
+    def _step(self) -> None:
+        """Does the next piece of work on the scheduler's rows."""
+
+    def _schedule(self, plan: Plan, settings: Settings) -> Schedule:
+        """The request's timesteps. It raises if they can't be sampled."""
+        return Schedule([])
+
+    def start(self) -> ThreadedEngine:
+        threading.Thread(target=self._run, name="rlserve-engine", daemon=True).start()
+        return self
+
+    def submit(self, plan: Plan, stack: Stack = ()) -> Future[Batch]:
+        """Starts a request. Cancelling the future stops it at the next step."""
+        settings = Settings(**vars(plan.sampling), lora_scale=stack[-1].scale if stack else 1.0, **self._compute)
+        job = Job(plan, settings, stack, self._schedule(plan, settings), self._base_checksum)
+        with self._changed, contextlib.ExitStack() as acquired:
+            if self.failure:
+                raise UnavailableError(self.failure)
+            for adapter, _ in stack:
+                self.adapters.put(adapter, acquire=True)
+                acquired.callback(self.adapters.release, adapter.digest)
+            job.release_adapters = acquired.pop_all().close
+            if self.idle:
+                self._note_progress()
+            self._arrived.append(job)
+            self._changed.notify()
+        job.future.add_done_callback(self._notify)
+        return job.future
+
+    def preload(self, adapter: Adapter) -> None:
+        """Copies a cached adapter to the accelerator ahead of its first request, if there is room."""
+        if self.device.type != "cpu":
+            self.manager.prepare(adapter)
+
+    @property
+    def idle(self) -> bool:
+        with self._changed:
+            return not (self._jobs or self._arrived)
+
+    def stalled_for(self) -> float:
+        """Seconds since a step last finished, while there was work to do."""
+        return 0.0 if self.idle else time.monotonic() - self._last_progress
+
+    def sleep(self) -> None:
+        """Frees the accelerator. The caller has let the engine go idle, and submits nothing until `wake`."""
+        self.manager.offload()
+        self.family.pipeline.to("cpu", silence_dtype_warnings=True)
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        self.family.pipeline.to(self.device, silence_dtype_warnings=True)
+
+    def close(self, reason: str = "the engine has stopped") -> None:
+        with self._changed:
+            self.failure = self.failure or reason
+            for job in (*self._jobs, *self._arrived):
+                job.fail(UnavailableError(self.failure))
+            self._changed.notify()
+
+    def _run(self) -> None:
+        try:
+            with torch.no_grad():
+                while self._wait_for_rows():
+                    self._step()
+        except BaseException as error:
+            self.close(f"the engine failed: {error!r}")
+            raise
+
+    def _wait_for_rows(self) -> bool:
+        """Takes in new jobs and drops those that ended, until there is a row to run. False once closed."""
+        with self._changed:
+            while True:
+                for job in self._arrived:
+                    self._scheduler.add(job)
+                self._jobs += self._arrived
+                self._arrived.clear()
+                for job in [job for job in self._jobs if job.future.done()]:
+                    self._scheduler.drop(job)
+                    self._jobs.remove(job)
+                    job.release_adapters()
+                if self.failure or self._scheduler:
+                    return not self.failure
+                self._changed.wait()
+
+    def _notify(self, _: object) -> None:
+        with self._changed:
+            self._changed.notify()
+
+    def _note_progress(self) -> None:
+        self._last_progress = time.monotonic()
+
+    def _count_sample(self) -> None:
+        self.counts["samples"] += 1
+        self._note_progress()
+
+    @contextlib.contextmanager
+    def _guard(self, job: Job) -> Iterator[None]:
+        """An error ends the job that met it. A device error ends the engine, since CUDA doesn't recover."""
+        try:
+            yield
+        except RLServeError as error:
+            job.fail(error)
+        except torch.OutOfMemoryError:
+            size = f"{job.settings.width}x{job.settings.height}"
+            job.fail(TooLargeError(f"the device ran out of memory on a single {size} sample"))
+        except Exception as error:
+            if isinstance(error, torch.AcceleratorError) or "CUDA error" in str(error):
+                self.close(f"the device failed: {error}")
+            failure = SampleError(f"the model failed on this request: {type(error).__name__}: {error}")
+            failure.__cause__ = error
+            job.fail(failure)
+
+
+def _manager(family: Any, config: ServeConfig, device: torch.device) -> DiffusionLoRAManager:
+    manager = DiffusionLoRAManager(
+        family.pipeline,
+        device,
+        max_cached_adapters=config.max_cpu_loras,
+        lora_dtype=getattr(torch, config.lora_dtype) if config.lora_dtype else None,
+        max_device_bytes=config.max_device_lora_bytes,
+        slot_rank=config.max_lora_rank if config.compile else None,
+        exact=config.deterministic,
+    )
+    if config.lora_backend == "distill":
+        adapter = read_adapter(config.lora_path, table=manager.table, max_bytes=config.max_adapter_bytes)
+        adapter.check_finite()
+        manager.fuse(adapter, config.lora_scale)
+    if config.compile:
+        manager.compile(options={"emulate_precision_casts": True})  # round where the trainer's eager code does
+    return manager

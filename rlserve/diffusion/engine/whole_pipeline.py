@@ -1,0 +1,30 @@
+"""The engine for a pipeline without a family: plain images, one at a time, through the pipeline's own loop."""
+
+from __future__ import annotations
+
+from concurrent.futures import CancelledError
+
+import torch
+
+from rlserve.diffusion.engine.base import ThreadedEngine
+from rlserve.diffusion.families.base import autocast
+
+
+class PipelineEngine(ThreadedEngine):
+    def _step(self) -> None:
+        row = self._scheduler.next_rows()[0]
+        self._scheduler.remove(row)
+        job = row.job
+
+        def before_each_pass(*_: object) -> None:
+            self._note_progress()
+            if job.future.done():
+                raise CancelledError
+
+        with self._guard(job), self.family.denoiser.register_forward_pre_hook(before_each_pass):
+            self.manager.activate_stacks([job.stack])
+            generator = torch.Generator().manual_seed(row.sample.seed)
+            with autocast(self.device, job.settings):
+                image = self.family.generate(row.sample.group.inputs, job.settings, generator)
+            self._count_sample()
+            job.store(row.index, image, torch.empty(1, 0), [], [])
