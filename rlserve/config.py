@@ -6,14 +6,15 @@ import codecs
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import yaml
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, ValidationError, model_validator
 
-from rlserve.errors import ConfigError, explain
+from rlserve.errors import ConfigError, InvalidRequestError, TooLargeError, explain
 
 MiB, GiB = 1 << 20, 1 << 30
+MAX_LENGTH = 1 << 20  # of a list or a prompt in any request
 DEFAULT_ADAPTER = "default"  # the name under which `lora_path` is published
 KEY_VARIABLES = {"api_key": "RLSERVE_API_KEY", "generate_key": "RLSERVE_GENERATE_KEY"}
 TOKEN_PATH = Path("~/.ray/auth_token")
@@ -27,6 +28,7 @@ class Strict(BaseModel):
     """Frozen settings, in which an unknown name is an error."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    refused_with: ClassVar[type[InvalidRequestError]] = InvalidRequestError
 
 
 def _absolute_if_local(model: str) -> str:
@@ -35,6 +37,8 @@ def _absolute_if_local(model: str) -> str:
 
 
 class ServeConfig(Strict):
+    refused_with = ConfigError
+
     model: Annotated[str, Field(min_length=1), AfterValidator(_absolute_if_local)]
     """A Hugging Face id or a diffusers folder."""
     revision: str | None = Field(default=None, min_length=1)
@@ -159,16 +163,20 @@ class ServeConfig(Strict):
         return self
 
 
-Model = TypeVar("Model", bound=BaseModel)
+Model = TypeVar("Model", bound=Strict)
 
 
 def parse(kind: type[Model], values: Mapping[str, Any], where: str = "") -> Model:
-    """Validates settings, with one readable error for all that is wrong."""
+    """Validates settings or a request, with one readable error. `where` names the config that they came from."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        message, param = explain(error.errors(), kind)
-        raise ConfigError(f"{where}: {message}" if where else message, param) from None
+        problems = error.errors(include_input=False)
+    message, param = explain(problems, kind)
+    if where:
+        raise ConfigError(f"{where}: {message}", param)
+    too_large = problems[0].get("ctx", {}).get("max_length") == MAX_LENGTH
+    raise (TooLargeError if too_large else kind.refused_with)(message, param)
 
 
 def token_place() -> str:

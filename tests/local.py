@@ -1,9 +1,9 @@
 """The engine without Ray, behind the client's arguments."""
 
-from rlserve.config import ServeConfig
+from rlserve.config import ServeConfig, parse
 from rlserve.diffusion.engine import load_engine
 from rlserve.diffusion.plan import make_plan
-from rlserve.diffusion.request import ImageRequest, RolloutRequest, validated
+from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.runtime.activation import Scaled
@@ -22,7 +22,7 @@ class Local:
 
     def submit(self, kind, prompts, lora=None, scale=1.0, **options):
         """`lora` is an Adapter, or anything that `publish` takes. Gives a future."""
-        plan = make_plan(validated(kind, prompts=prompts, **options), self.engine.profile, self.config)
+        plan = make_plan(parse(kind, {"prompts": prompts, **options}), self.engine.profile, self.config)
         if lora is not None and not isinstance(lora, Adapter):
             lora = read_adapter(lora, table=self.engine.manager.table)
         return self.engine.submit(plan, () if lora is None else (Scaled(lora, scale),))

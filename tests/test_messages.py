@@ -5,7 +5,7 @@ import re
 import pytest
 
 from rlserve.config import ServeConfig, Strict, parse
-from rlserve.diffusion.request import RolloutRequest, validated
+from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import InvalidRequestError
 from rlserve.serving.ingress.http.image_body import ImageBody
 from rlserve.serving.ingress.http.routes import RolloutBody
@@ -61,7 +61,7 @@ def test_an_unknown_setting_gets_the_nearest_name_at_its_own_level(kind, values,
 )
 def test_an_argument_of_diffusers_gets_our_name_for_it(given, meant):
     with pytest.raises(InvalidRequestError) as caught:
-        validated(RolloutRequest, **{given: 1})
+        parse(RolloutRequest, {given: 1})
     assert caught.value.message == f"{given}: unknown setting" + (f" (did you mean {meant}?)" if meant else "")
     assert caught.value.param == given
 
@@ -69,7 +69,7 @@ def test_an_argument_of_diffusers_gets_our_name_for_it(given, meant):
 @pytest.mark.parametrize("prompt", [{"prompt": "a fox"}, [{"role": "user", "content": "a fox"}], b"a fox", 1.5])
 def test_a_wrong_prompt_is_told_what_a_prompt_is(prompt):
     with pytest.raises(InvalidRequestError) as caught:
-        validated(RolloutRequest, prompts=prompt)
+        parse(RolloutRequest, {"prompts": prompt})
     assert caught.value.message == (
         "prompts.0: a prompt is text, a list of token ids, or a dict with such a list for each text encoder"
     )

@@ -16,8 +16,9 @@ from rlserve.client.link import Link
 from rlserve.client.loop import blocking, wait_for
 from rlserve.client.policy import Policy
 from rlserve.client.transport import Record, Transport
+from rlserve.config import parse
 from rlserve.diffusion.batch import Batch
-from rlserve.diffusion.request import ImageRequest, RolloutRequest, validated
+from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import NotFoundError, RLServeError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
@@ -85,7 +86,7 @@ class Client:
     ) -> Future[Policy]:
         """Copies on the caller's thread, where a sharded model's collectives and CUDA streams belong."""
         check_name(name)
-        settings = validated(PublishOptions, **options)
+        settings = parse(PublishOptions, options)
         limits = {"max_bytes": self._link.info["max_adapter_bytes"], "timeout": left()}
         adapter = read_adapter(
             source, config=config, table=self._table, partial=partial, adapter_name=adapter_name, **limits
@@ -158,7 +159,7 @@ class Client:
         timeout: float | None = None,
         **options: Any,
     ) -> Batch:
-        request = validated(kind, prompts=prompts, **options)
+        request = parse(kind, {"prompts": prompts, **options})
         beside = {"version": version, "min_version": min_version, "scale": scale}
         if hasattr(lora, "lora_int_id"):  # read each time, so that new bytes under an old id are noticed
             Lora.refined(lora.lora_name, **beside)  # refuses bad arguments before anything is published

@@ -17,9 +17,10 @@ from PIL import Image
 
 from rlserve.client.link import Link
 from rlserve.client.loop import blocking, can_wait, submit, wait_for
+from rlserve.config import parse
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.plan import by_group, repeat_numbers
-from rlserve.diffusion.request import ImageRequest, RolloutRequest, validated
+from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import RLServeError
 from rlserve.protocol.messages import Address, Lora
 
@@ -48,13 +49,13 @@ class Policy:
         return self._link or await link_to(self._address)
 
     def _lora(self, scale: float | None = None) -> Lora:
-        return validated(Lora, name=self.name, version=self.version, digest=self.digest, scale=scale)
+        return parse(Lora, {"name": self.name, "version": self.version, "digest": self.digest, "scale": scale})
 
     async def rollout_async(
         self, prompts: Any = None, *, scale: float | None = None, timeout: float | None = None, **options: Any
     ) -> Batch:
         """Samples with latents and log-probs. `options` are those of `Client.rollout`."""
-        request = validated(RolloutRequest, prompts=prompts, **options)
+        request = parse(RolloutRequest, {"prompts": prompts, **options})
         return await (await self._linked()).sample(request, self._lora(scale), timeout)
 
     rollout = blocking(rollout_async)
@@ -63,7 +64,7 @@ class Policy:
         self, prompts: Any = None, *, scale: float | None = None, timeout: float | None = None, **options: Any
     ) -> list[Image.Image]:
         """Plain images, as the diffusers pipeline makes them. Image i uses `seed + i`."""
-        request = validated(ImageRequest, prompts=prompts, **options)
+        request = parse(ImageRequest, {"prompts": prompts, **options})
         return (await (await self._linked()).sample(request, self._lora(scale), timeout)).pil()
 
     generate = blocking(generate_async)
@@ -75,7 +76,7 @@ class Policy:
 
         The rest keep denoising while the caller works on one. `timeout` is for each group.
         """
-        requests = by_group(validated(RolloutRequest, prompts=prompts, **options))
+        requests = by_group(parse(RolloutRequest, {"prompts": prompts, **options}))
         repeats = repeat_numbers(requests)
         link, lora = await self._linked(), self._lora(scale)
 

@@ -15,7 +15,7 @@ from rlserve.lora.table import TEXT_ENCODERS, LayerTable
 
 
 @dataclass(frozen=True)
-class Weights:
+class WeightBytes:
     components: dict[str, int]  # bytes, by the pipeline's name for each
     denoiser: str
 
@@ -34,7 +34,7 @@ class Weights:
         }
 
 
-def weigh(model: str, dtype: torch.dtype, revision: str | None = None) -> Weights:
+def weigh(model: str, dtype: torch.dtype, revision: str | None = None) -> WeightBytes:
     """No weights are read or downloaded."""
     with _loading(model):
         checkpoint = _Checkpoint(model, revision)
@@ -47,7 +47,7 @@ def weigh(model: str, dtype: torch.dtype, revision: str | None = None) -> Weight
         for network in networks.values():
             _cast_as_loaded(network, dtype)
         checkpoint.family(pipeline)  # a family may cast a component again, as SDXL's does with a float16 VAE
-    return Weights({name: _bytes(network) for name, network in networks.items()}, checkpoint.denoiser)
+    return WeightBytes({name: _bytes(network) for name, network in networks.items()}, checkpoint.denoiser)
 
 
 def lora_values(table: LayerTable, rank: int, targets: Sequence[str]) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import (
     AfterValidator,
@@ -11,18 +11,15 @@ from pydantic import (
     Field,
     StrictInt,
     Tag,
-    ValidationError,
     field_validator,
 )
 from pydantic_core import PydanticKnownError
 
-from rlserve.config import Strict
+from rlserve.config import MAX_LENGTH
 from rlserve.diffusion.settings import ImageOptions, RolloutOptions
-from rlserve.errors import InvalidRequestError, TooLargeError, explain
 
 # These bounds hold for any service, and keep validation cheap. `make_plan` applies a service's own, lower limits.
 MAX_SEED = 2**63 - 1
-MAX_LENGTH = 1 << 20  # of a list or a prompt
 MAX_TEXT = 4096  # of any other string: a name, a digest or a path
 _MAX_ENCODERS = 16
 
@@ -125,15 +122,3 @@ class RolloutRequest(ImageRequest, RolloutOptions):
         if level and level < 1e-6:
             raise ValueError("must be 0 or at least 1e-6: less is lost in fp32")
         return level
-
-
-Model = TypeVar("Model", bound=Strict)
-
-
-def validated(kind: type[Model], /, **values: Any) -> Model:
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        problems = error.errors(include_input=False)
-    too_large = problems[0].get("ctx", {}).get("max_length") == MAX_LENGTH
-    raise (TooLargeError if too_large else InvalidRequestError)(*explain(problems, kind))

@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from pydantic import AliasChoices, Field, model_validator
 
-from rlserve.config import Strict
-from rlserve.diffusion.request import Text, validated
+from rlserve.config import Strict, parse
+from rlserve.diffusion.request import Text
 from rlserve.diffusion.settings import Profile
 from rlserve.errors import InvalidRequestError
 from rlserve.lora.adapter import Adapter, borrow
@@ -58,11 +58,11 @@ class Lora(Strict):
                 f"lora is a {type(lora).__name__}; give a name, a Policy or a LoRARequest", "lora"
             )
         if not isinstance(lora, Lora):
-            lora = validated(cls, **({"name": lora} if isinstance(lora, str) else lora))
+            lora = parse(cls, {"name": lora} if isinstance(lora, str) else lora)
         own = lora.model_dump(exclude_none=True)
         if clash := [name for name in given if own.get(name, given[name]) != given[name]]:
             raise InvalidRequestError(f"{clash[0]} is given twice: {own[clash[0]]} and {given[clash[0]]}", clash[0])
-        return validated(cls, **own | given)
+        return parse(cls, own | given)
 
 
 class Address(NamedTuple):

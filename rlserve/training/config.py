@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 
 from rlserve.config import ServeConfig, Strict, parse, read_yaml
 from rlserve.diffusion.settings import ImageOptions, RolloutOptions
+from rlserve.errors import ConfigError
 from rlserve.training.windows import sliding_window
 
 
@@ -99,6 +100,8 @@ class CheckpointSettings(Strict):
 
 
 class TrainConfig(Strict):
+    refused_with = ConfigError
+
     model: str = Field(min_length=1)
     """A Hugging Face id or a diffusers folder."""
     revision: str | None = None

@@ -12,10 +12,11 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import rlserve
+from rlserve.config import parse
 from rlserve.diffusion.defaults import with_defaults
 from rlserve.diffusion.models import inspect_model, load_denoiser
 from rlserve.diffusion.plan import by_group, make_plan
-from rlserve.diffusion.request import RolloutRequest, validated
+from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import ConfigError, InvalidRequestError, TooLargeError
 from rlserve.serving.publisher.versions import check_name
 from rlserve.training.config import TrainConfig
@@ -43,9 +44,9 @@ def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int) -> None:
     limits = config.serve_config()
     profile = with_defaults(profile, limits)
     with _blaming("rollout", config):
-        make_plan(by_group(validated(RolloutRequest, **curriculum.rollout(0)))[0], profile, limits)
+        make_plan(by_group(parse(RolloutRequest, curriculum.rollout(0)))[0], profile, limits)
     with _blaming("grid", config):
-        make_plan(validated(RolloutRequest, **curriculum.grid()), profile, limits)
+        make_plan(parse(RolloutRequest, curriculum.grid()), profile, limits)
 
 
 @contextlib.contextmanager

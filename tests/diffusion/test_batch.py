@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlserve import Batch
+from rlserve.config import parse
 from rlserve.diffusion import packing
 from rlserve.diffusion.plan import make_plan
-from rlserve.diffusion.request import RolloutRequest, validated
+from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import InvalidRequestError
 from tests.local import Local
 from tests.service import QUICK
@@ -76,7 +77,7 @@ def test_equal_prompts_stay_separate_groups(batch):
 def test_positions_name_the_requests_prompts_in_every_part(local, batch):
     assert [part.positions.tolist() for part in batch.split(2)] == [[0, 0], [1, 1], [2, 2]]
     assert packing.from_bytes(packing.to_bytes(batch[3:])).positions.tolist() == [1, 2, 2]
-    plan = make_plan(validated(RolloutRequest, prompts=PROMPTS, **OPTIONS), local.engine.profile, local.config)
+    plan = make_plan(parse(RolloutRequest, {"prompts": PROMPTS, **OPTIONS}), local.engine.profile, local.config)
     assert local.engine.submit(plan[3:5]).result(60).positions.tolist() == [1, 2]  # one replica's share
 
 

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlserve.config import ServeConfig
+from rlserve.config import ServeConfig, parse
 from rlserve.diffusion.plan import by_group, make_plan
-from rlserve.diffusion.request import ImageRequest, RolloutRequest, validated
+from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.settings import Inputs, Profile
 from rlserve.errors import InvalidRequestError, TooLargeError
 
@@ -18,7 +18,7 @@ PROFILE = Profile(
 
 
 def plan(prompts="a", kind=RolloutRequest, profile=PROFILE, **options):
-    return make_plan(validated(kind, prompts=prompts, **options), profile, ServeConfig(model="toy"))
+    return make_plan(parse(kind, {"prompts": prompts, **options}), profile, ServeConfig(model="toy"))
 
 
 @pytest.mark.parametrize(
@@ -96,5 +96,5 @@ def test_seeds_are_distinct_and_survive_a_split_by_group(prompts, n, seed, same_
     assert len({each.seed for each in whole.samples + following.samples}) == 2 * len(prompts) * n
     assert len({each.noise_seed for each in whole.samples}) == len(prompts) * (1 if same_noise else n)
     assert len({each.group.id for each in whole.samples}) == len(prompts)
-    requests = by_group(validated(RolloutRequest, prompts=prompts, seed=seed, **options))
+    requests = by_group(parse(RolloutRequest, {"prompts": prompts, "seed": seed, **options}))
     assert [each for r in requests for each in make_plan(r, PROFILE, ServeConfig(model="toy")).samples] == whole.samples

@@ -19,9 +19,9 @@ from hypothesis import strategies as st
 from pydantic import TypeAdapter, ValidationError
 
 from benchmarks.hostile import BODIES
-from rlserve.config import MiB, ServeConfig
+from rlserve.config import MiB, ServeConfig, parse
 from rlserve.diffusion.plan import make_plan
-from rlserve.diffusion.request import RolloutRequest, validated
+from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import BusyError, InvalidRequestError, TooLargeError
 from rlserve.protocol.messages import RETRY_HEADER
 from rlserve.serving.ingress.access import Keys
@@ -124,10 +124,10 @@ def test_python_values_are_bounded_too():
     circular = []
     circular.append(circular)
     with pytest.raises(InvalidRequestError, match="prompts"):
-        validated(RolloutRequest, prompts=circular)
+        parse(RolloutRequest, {"prompts": circular})
     for values in ({"seeds": range(10**30)}, {"prompts": [[]] * 2_000_000}, {"prompts": "a" * 2_000_000}):
         with pytest.raises(TooLargeError, match="at most 1048576"):
-            validated(RolloutRequest, **values)
+            parse(RolloutRequest, values)
 
 
 def refuse_under_a_cap(planner, body, cap):

@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from rlserve.config import Strict
-from rlserve.diffusion.request import validated
+from rlserve.config import Strict, parse
 from rlserve.diffusion.settings import fingerprint
 from rlserve.errors import InvalidRequestError
 from rlserve.integrations.verl.job import SD3, Job
@@ -52,7 +51,7 @@ def read_params(values: Mapping[str, Any]) -> Params:
     if unknown := [name for name in given if name not in Params.model_fields]:
         name = unknown[0]
         raise InvalidRequestError(f"{name} is {given[name]!r}, which rlserve can't honour: leave it unset", name)
-    params = validated(Params, **given)
+    params = parse(Params, given)
     if params.logprobs and not params.noise_level:
         raise InvalidRequestError(
             "at noise_level 0 there are no log-probs: raise it, or set rollout.calculate_log_probs=False", "logprobs"

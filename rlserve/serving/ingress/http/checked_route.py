@@ -11,8 +11,7 @@ from typing import Any, get_type_hints
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 
-from rlserve.config import ServeConfig, Strict
-from rlserve.diffusion.request import validated
+from rlserve.config import ServeConfig, Strict, parse
 from rlserve.errors import InvalidRequestError, RLServeError, unknown_name
 from rlserve.serving.ingress.http.bounded_json import read_object
 from rlserve.serving.ingress.http.guard import error_response
@@ -73,7 +72,7 @@ async def _read_json(request: Request, kind: type[Strict]) -> Strict | RLServeEr
 
 def _parse(data: bytes, kind: type[Strict], limits: ServeConfig) -> Strict | RLServeError:
     try:
-        return validated(kind, **read_object(data, limits))
+        return parse(kind, read_object(data, limits))
     except RLServeError as error:
         # A copy without the traceback, whose frames would keep all that was parsed until the next garbage collection.
         return type(error)(error.message, error.param)

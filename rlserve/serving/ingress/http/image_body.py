@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, ConfigDict, Field, field_validator, model_validator
 
-from rlserve.config import Strict
-from rlserve.diffusion.request import MAX_SEED, Count, ImageRequest, PromptText, Text, validated
+from rlserve.config import Strict, parse
+from rlserve.diffusion.request import MAX_SEED, Count, ImageRequest, PromptText, Text
 from rlserve.diffusion.settings import options
 from rlserve.errors import InvalidRequestError
 from rlserve.protocol.messages import Lora
@@ -101,4 +101,4 @@ class ImageBody(_Options):
         if self.seed is not None:
             # Torch's CPU generator reads the low 32 bits, so this is the image that a negative seed gives there.
             values["seed"] = self.seed % 2**32 if self.seed < 0 else self.seed
-        return validated(ImageRequest, prompts=[self.prompt], steps=self.num_inference_steps, **values)
+        return parse(ImageRequest, {"prompts": [self.prompt], "steps": self.num_inference_steps, **values})

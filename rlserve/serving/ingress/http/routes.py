@@ -10,9 +10,9 @@ from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from fastapi.security import HTTPBearer
 from pydantic import ConfigDict, Field
 
-from rlserve.config import Strict
+from rlserve.config import Strict, parse
 from rlserve.diffusion import packing
-from rlserve.diffusion.request import MAX_TEXT, ImageRequest, Int64, RolloutRequest, Text, validated
+from rlserve.diffusion.request import MAX_TEXT, ImageRequest, Int64, RolloutRequest, Text
 from rlserve.errors import ConflictError, InvalidRequestError, RLServeError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_upload
@@ -135,7 +135,7 @@ def _adapter_routes(gateway: Gateway) -> APIRouter:
     ) -> dict[str, Any]:
         """Publishes safetensors `weights`, with their `adapter_config.json` as `config`, as the newest version."""
         check_name(name)
-        options = validated(PublishOptions, step=step, keep=keep, if_version=if_version, int_id=int_id)
+        options = parse(PublishOptions, {"step": step, "keep": keep, "if_version": if_version, "int_id": int_id})
         text = None if config is None else await config.read(MAX_CONFIG_BYTES + 1)
         limit = gateway.config.max_adapter_bytes
         reading = asyncio.to_thread(
@@ -176,7 +176,7 @@ def _adapter_routes(gateway: Gateway) -> APIRouter:
     @router.put("/v1/adapters/{name}/holds/{key}", **gives(replies.Held))
     async def hold(name: Name, key: Key, version: Int64, digest: Text | None = None) -> dict[str, Any]:
         """Keeps a version available while newer ones are published. Repeat it within `seconds`."""
-        await gateway.ask("hold", key, validated(Lora, name=name, version=version, digest=digest))
+        await gateway.ask("hold", key, parse(Lora, {"name": name, "version": version, "digest": digest}))
         return {"seconds": gateway.config.lease_seconds}
 
     @router.delete("/v1/adapters/{name}/holds/{key}", **gives(replies.Released))
