@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import secrets
 from collections import Counter
@@ -71,9 +72,11 @@ def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig) -> P
     prompts = request.prompts or [""]
     if request.negative_prompt is not None and not (profile.prompted and profile.negatives):
         raise InvalidRequestError(f"{profile.family} takes no negative prompt", "negative_prompt")
-    negatives = _per_prompt(request.negative_prompt or [None], prompts, "negative_prompt")
-    for prompt in (*prompts, *negatives):
-        length = max(map(len, prompt.values()), default=0) if isinstance(prompt, dict) else len(prompt or "")
+    negatives = _per_prompt(
+        [Inputs(each) for each in request.negative_prompt or ()] or [None], prompts, "negative_prompt"
+    )
+    for prompt in (*prompts, *(request.negative_prompt or ())):
+        length = max(map(len, prompt.values()), default=0) if isinstance(prompt, dict) else len(prompt)
         if length > limits.max_prompt_length:
             raise TooLargeError(
                 f"a prompt is {length} long; max_prompt_length is {limits.max_prompt_length}", "prompts"
@@ -199,7 +202,11 @@ def _given_windows(request: RolloutRequest) -> list[Any]:
 
 
 def _windows(request: RolloutRequest, sampling: Sampling, prompts: Sequence[Prompt]) -> list[tuple[int, ...]]:
-    windows = [tuple(range(sampling.steps - 1) if each is None else sorted(each)) for each in _given_windows(request)]
+    given = _given_windows(request)
+    _per_prompt(given, prompts, "window")  # the count and the lengths come first, since sorting is what takes time
+    if any(len(each or ()) > sampling.steps for each in given):
+        raise InvalidRequestError(f"a window must name distinct steps from 0 to {sampling.steps - 1}", "window")
+    windows = [tuple(range(sampling.steps - 1) if each is None else sorted(each)) for each in given]
     for window in windows:
         if len(set(window)) < len(window) or any(not 0 <= step < sampling.steps for step in window):
             raise InvalidRequestError(
@@ -234,7 +241,8 @@ def _group_seeds(request: ImageRequest) -> list[list[tuple[int, int]]]:
         seeds = request.seeds
     elif rollout:
         # 32 bits, because a CPU generator ignores the rest.
-        seeds = [int(fingerprint(seed, p, at, i)[:8], 16) for at, p in enumerate(prompts) for i in range(n)]
+        encoded = (json.dumps(prompt, sort_keys=True).encode() for prompt in prompts)
+        seeds = [int(fingerprint(seed, p, at, i)[:8], 16) for at, p in enumerate(encoded) for i in range(n)]
     elif seed + count - 1 > MAX_SEED:
         raise InvalidRequestError(f"seed + {count - 1} overflows; seeds end at {MAX_SEED}", "seed")
     else:

@@ -98,7 +98,9 @@ RolloutOptions = options(rollouts=True)
 
 
 def fingerprint(*values: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True).encode())
+    """A hash of the values as JSON. Bytes count as JSON already, so that a long prompt can be encoded just once."""
+    parts = (each if isinstance(each, bytes) else json.dumps(each, sort_keys=True).encode() for each in values)
+    return xxhash.xxh3_128_hexdigest(b"[%b]" % b", ".join(parts))
 
 
 @dataclass(frozen=True)
@@ -106,11 +108,15 @@ class Inputs:
     """All that a sample is conditioned on. Groups, caches and routing tell inputs apart by `key` alone."""
 
     prompt: Prompt
-    negative: Prompt | None = None
+    negative: Inputs | None = None  # what guidance steers away from; prompts may share one, and so its key
 
     @cached_property
     def key(self) -> str:
-        return fingerprint(self.prompt, self.negative)
+        return fingerprint(self.prompt, self.negative and self.negative.key)
+
+    @property
+    def negative_prompt(self) -> Prompt | None:
+        return None if self.negative is None else self.negative.prompt
 
     def batch_key(self) -> Hashable:
         """Equal where the conditioning has the same tensors, which rows of one forward pass need."""

@@ -1,4 +1,5 @@
 import copy
+import json
 from dataclasses import replace
 
 import pytest
@@ -98,3 +99,11 @@ def test_seeds_are_distinct_and_survive_a_split_by_group(prompts, n, seed, same_
     assert len({each.group.id for each in whole.samples}) == len(prompts)
     requests = by_group(parse(RolloutRequest, {"prompts": prompts, "seed": seed, **options}))
     assert [each for r in requests for each in make_plan(r, PROFILE, ServeConfig(model="toy")).samples] == whole.samples
+
+
+@pytest.mark.parametrize("options", [{"prompts": "long", "n": 64}, {"prompts": ["a"] * 64, "negative_prompt": "long"}])
+def test_a_prompt_that_many_samples_share_is_not_encoded_for_each(monkeypatch, options):
+    encoded, dumps = [], json.dumps
+    monkeypatch.setattr(json, "dumps", lambda value, **more: encoded.append(value) or dumps(value, **more))
+    assert len(plan(seed=0, **options)) == 64
+    assert 1 <= encoded.count("long") <= 2

@@ -76,7 +76,7 @@ class Job:
             prompt_index=torch.tensor([place[sample.group.id] for sample in samples]),
             positions=torch.tensor(self.plan.positions),
             prompts=[group.inputs.prompt for group in self.groups.values()],
-            negative_prompts=[group.inputs.negative for group in self.groups.values()],
+            negative_prompts=[group.inputs.negative_prompt for group in self.groups.values()],
             conditioning=[self.conditioning[key] if rollout else {} for key in self.groups],
             group_ids=list(self.groups),
             settings=self.settings,

@@ -48,7 +48,7 @@ class PromptCache:
                 self.cache[key] = encoded
             return encoded
 
-        return self._family.condition(inputs.prompt, inputs.negative, job.settings, encode)
+        return self._family.condition(inputs.prompt, inputs.negative_prompt, job.settings, encode)
 
 
 class SharedLatents:

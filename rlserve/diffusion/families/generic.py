@@ -84,7 +84,7 @@ class WholePipeline:
     def generate(self, inputs: Inputs, settings: Settings, generator: torch.Generator) -> Tensor:
         """uint8 [3, H, W]."""
         name = type(self.pipeline).__name__
-        prompt, negative = inputs.prompt, inputs.negative
+        prompt, negative = inputs.prompt, inputs.negative_prompt
         if not isinstance(prompt, str) or not isinstance(negative, str | None):
             raise InvalidRequestError(f"{name} takes prompts as text: token ids need a family.", "prompts")
         options = {key: getattr(settings, key) for key in OPTIONAL} | {"negative_prompt": negative}
