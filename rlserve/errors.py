@@ -110,6 +110,18 @@ class BusyError(RLServeError):
     retry_after: float = 1  # seconds; over HTTP, the Retry-After header
 
 
+class RewardError(RLServeError):
+    """A reward failed while scoring. The message names the reward and the cause; the same call may succeed later."""
+
+    status, code = 502, "reward_failed"
+
+
+class RewardValueError(RewardError, ConfigError):
+    """A reward gave NaN, infinity, or not one number for each image."""
+
+    code = "invalid_reward_value"
+
+
 class UnavailableError(RLServeError):
     """The service, or a part of it, can't be reached."""
 

@@ -15,7 +15,7 @@ from rlserve.client.policy import Policy
 from rlserve.errors import ConfigError, ConflictError, GoneError, NotFoundError
 from rlserve.evaluation.folder import Column, Folder, Record
 from rlserve.evaluation.page import render
-from rlserve.training.rewards import Reward, load_reward
+from rlserve.rewards import Reward, load_reward
 
 Results = dict[Column, dict[int, Record]]
 _RACES = 5  # times that a trainer may replace the newest version between our look-up and our hold

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 import rlserve
+from rlserve.rewards import load_reward
 from rlserve.training.config import TrainConfig, UpdateSettings
 from rlserve.training.curriculum import Curriculum
 from rlserve.training.lookahead import Lookahead
 from rlserve.training.ranks import Ranks
-from rlserve.training.rewards import load_reward
 from rlserve.training.run.base_model import choose_revision
 from rlserve.training.run.folder import Run
 from rlserve.training.setup import build_model, check_agreement, check_job, open_service

@@ -18,7 +18,8 @@ from peft import PeftModel
 from rlserve.cli import main
 from rlserve.errors import ConfigError, StorageError, UnavailableError
 from rlserve.lora.formats import read_adapter
-from rlserve.training import grpo, rewards
+from rlserve.rewards.color import color
+from rlserve.training import grpo
 from rlserve.training.config import TrainConfig
 from rlserve.training.ranks import Ranks
 from rlserve.training.run import checkpoints
@@ -101,10 +102,10 @@ def saved_steps(out):
     ],
 )
 def test_a_failure_in_step_4_leaves_step_3(sd3, config, unbroken, tmp_path, where, call, failure):
-    places = {"reward": (rewards, "color"), "service": (LocalClient, "stream"), "update": (grpo, "objective")}
+    places = {"reward": (color, "color"), "service": (LocalClient, "stream"), "update": (grpo, "objective")}
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(settings(sd3, **JOB)))
     out = tmp_path / "out"
-    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(ZeroDivisionError):
+    with pytest.MonkeyPatch.context() as patch:
         fail(patch, *places[where], call, failure)
         assert main(["train", str(tmp_path / "job.yaml"), "--out", str(out)]) != 0
     assert saved_steps(out) == [3]

@@ -10,9 +10,9 @@ from PIL import Image
 from rlserve.diffusion.models import load_denoiser
 from rlserve.errors import ConfigError, ConflictError
 from rlserve.lora.formats import read_adapter
+from rlserve.rewards.color import color
 from rlserve.training.grpo import train
 from rlserve.training.ranks import Ranks
-from rlserve.training.rewards import color
 from rlserve.training.run.folder import Run
 from tests import toys
 from tests.training.jobs import job, metrics, weights

@@ -11,10 +11,10 @@ from torch.distributions import Normal, kl_divergence
 
 import rlserve
 from rlserve.errors import ConfigError, StorageError
+from rlserve.rewards import load_reward
 from rlserve.training.config import UpdateSettings
 from rlserve.training.grpo import group_advantages, objective, update
 from rlserve.training.ranks import Ranks
-from rlserve.training.rewards import load_reward
 from rlserve.training.run import checkpoints
 from rlserve.training.setup import build_model
 from tests import toys

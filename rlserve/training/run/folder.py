@@ -22,9 +22,9 @@ from rlserve.lora.adapter import Adapter
 from rlserve.lora.formats import peft_files, read_adapter
 from rlserve.lora.formats.export import export_adapter
 from rlserve.lora.formats.peft_folder import CONFIG_NAME, WEIGHTS_NAME
+from rlserve.rewards import Reward
 from rlserve.training.config import TrainConfig
 from rlserve.training.ranks import Ranks
-from rlserve.training.rewards import Reward
 from rlserve.training.run import checkpoints, pictures
 from rlserve.training.run.base_model import record_base
 from rlserve.training.run.saved_settings import SavedSettings

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from rlserve.errors import ConfigError
-from rlserve.training.rewards import load_reward
+from rlserve.rewards import load_reward
 
 OWN = """
 def brightness(images, prompts):

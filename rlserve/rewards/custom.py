@@ -1,0 +1,117 @@
+"""`module:name` and `path/to/file.py:name`: a user's function or class."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlserve.errors import ConfigError, InvalidRequestError
+from rlserve.rewards.inputs import Metadata
+from rlserve.rewards.registry import is_file_path
+
+
+def load(argument: str, device: torch.device | str) -> CustomScorer:
+    source, _, name = argument.rpartition(":")
+    try:
+        module = _import_file(Path(source).expanduser().resolve()) if is_file_path(source) else _import_module(source)
+        found: Any = functools.reduce(getattr, name.split("."), module)
+        function = _build(found, device) if inspect.isclass(found) else found
+    except Exception as error:  # importing and building run the user's code
+        raise ConfigError(f"can't load the reward {argument}: {type(error).__name__}: {error}", "reward") from error
+    try:
+        return CustomScorer(function, movable=inspect.isclass(found) and hasattr(function, "to"))
+    except (TypeError, ValueError):
+        forms = "(images, prompts) or (images, prompts, metadata)"
+        raise ConfigError(f"the reward {argument} must be a function of {forms}", "reward") from None
+
+
+class CustomScorer:
+    def __init__(self, function: Any, movable: bool) -> None:
+        self.function = function
+        self.movable = movable  # an object that the user built stays where the user put it
+        self.call = _with_metadata(function)
+
+    def to(self, device: torch.device | str) -> None:
+        if self.movable:
+            self.function.to(device)
+
+    def __call__(self, images: Tensor, prompts: list[Any], metadata: Metadata) -> Any:
+        try:
+            return self.call(images, prompts, [_MetadataRow(row) for row in metadata])
+        except _MissingKeyError as error:
+            raise InvalidRequestError(f"an image's metadata lacks {error}", "metadata") from error
+
+
+class _MissingKeyError(KeyError):
+    """Tells a key that the metadata lacks, which no retry can mend, from any other KeyError in the user's code."""
+
+
+class _MetadataRow(dict[str, Any]):
+    def __missing__(self, key: str) -> Any:
+        raise _MissingKeyError(key)
+
+
+def _with_metadata(function: Any) -> Callable[[Tensor, list[Any], Any], Any]:
+    """The function as one of three arguments. Raises TypeError if it fits neither form."""
+    signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+    given = signature.bind_partial("images", "prompts").arguments
+    named = signature.parameters.get("metadata")
+    if "metadata" in given or (isinstance(function, functools.partial) and "metadata" in function.keywords):
+        named = None
+    if named and named.kind in (named.POSITIONAL_OR_KEYWORD, named.KEYWORD_ONLY):
+        signature.bind("images", "prompts", metadata="metadata")
+        return lambda images, prompts, metadata: function(images, prompts, metadata=metadata)
+    try:
+        signature.bind("images", "prompts")
+    except TypeError:
+        signature.bind("images", "prompts", "metadata")
+        return function
+    # A third parameter with a default and another name, such as `scale=1`, keeps its default.
+    return lambda images, prompts, metadata: function(images, prompts)
+
+
+def _build(cls: type, device: torch.device | str) -> Any:
+    instance = cls(device=device) if "device" in inspect.signature(cls).parameters else cls()
+    if hasattr(instance, "to"):
+        instance.to(device)
+    return instance
+
+
+def _import_module(name: str) -> ModuleType:
+    _search_last(os.getcwd())  # an installed command, unlike `python -m`, doesn't look in the current directory
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Runs each file once, under a name of its own: two folders may each hold a `reward.py`."""
+    name = f"rlserve_reward_{hashlib.sha256(bytes(path)).hexdigest()[:16]}"
+    if name in sys.modules:
+        return sys.modules[name]
+    _search_last(str(path.parent))  # so that it can import the files beside it
+    spec: Any = importlib.util.spec_from_file_location(name, path)
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _search_last(folder: str) -> None:
+    """Last, so that a stray file in the folder can't stand in for a library."""
+    if folder not in sys.path:
+        sys.path.append(folder)
+    importlib.invalidate_caches()

@@ -1,0 +1,109 @@
+"""The kinds of reward, and which of them a spec names.
+
+A kind is a row of `_KINDS` and a module beside this one, whose `load(argument, device)` gives a `Scorer`.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rlserve.errors import ConfigError
+from rlserve.rewards.reward import Reward
+from rlserve.rewards.urls import parse_judge_url, parse_scorer_url, redact
+
+if TYPE_CHECKING:
+    import torch
+
+CHANNELS = ("red", "green", "blue")
+
+
+@dataclass(frozen=True)
+class Kind:
+    usage: str
+    accepts: Callable[[str], object]
+    """Whether the argument, which is what follows `kind:`, is well formed. It may raise with a better message."""
+    takes_model: bool = False
+    """The argument starts with a Hugging Face id or a folder."""
+    libraries: tuple[str, ...] = ()
+    """What it imports from the extra that has the kind's name."""
+
+
+def _names_code(spec: str) -> bool:
+    source, _, name = spec.rpartition(":")
+    is_source = source.endswith(".py") or (source and ":" not in source)
+    return bool(is_source) and "://" not in source and all(part.isidentifier() for part in name.split("."))
+
+
+_KINDS = {
+    "color": Kind("color:red (or green, blue)", lambda argument: argument in CHANNELS),
+    "compressibility": Kind("compressibility", lambda argument: not argument),
+    "classifier": Kind("classifier:MODEL:LABEL", lambda argument: all(argument.partition(":")), takes_model=True),
+    "clip": Kind("clip:MODEL", bool, takes_model=True),
+    "pickscore": Kind("pickscore, pickscore:MODEL", lambda argument: True, takes_model=True),
+    "ocr": Kind("ocr", lambda argument: not argument, libraries=("rapidocr", "onnxruntime", "rapidfuzz")),
+    "judge": Kind("judge:URL", parse_judge_url),
+    "scorer": Kind("a URL", parse_scorer_url),
+    "custom": Kind("module:function or path/to/file.py:function", _names_code),
+}
+_RESERVED = ("color", "compressibility", "classifier")  # never read as the name of a user's module
+_SHARED = ("clip", "pickscore", "ocr", "judge")  # `clip:score` is the function `score` of a user's module `clip`
+
+
+def load_reward(spec: str, device: torch.device | str = "cpu") -> Reward:
+    """`device` is where the reward's networks run, if it has any."""
+    check_spec(spec)
+    kind, argument = _parse(spec, Path())
+    scorer = importlib.import_module(f"rlserve.rewards.{kind}").load(argument, device)
+    return Reward(redact(spec), scorer, built_in=kind != "custom")
+
+
+def check_spec(spec: str) -> None:
+    """Refuses a malformed spec or a missing extra. It loads nothing, runs no user's code and calls no server."""
+    kind, _ = _parse(spec, Path())
+    if missing := [library for library in _KINDS[kind].libraries if importlib.util.find_spec(library) is None]:
+        raise ConfigError(f"the reward {spec} needs {', '.join(missing)}: install the extra rlserve[{kind}]", "reward")
+
+
+def absolute_spec(spec: str, folder: str | Path) -> str:
+    """Anchors a spec's file or model folder at `folder`, so that it means the same in any working directory."""
+    folder = Path(folder).absolute()
+    kind, argument = _parse(spec, folder)
+    if kind == "custom":
+        source, _, name = argument.rpartition(":")
+        return f"{folder / os.path.expanduser(source)}:{name}" if is_file_path(source) else spec
+    model, colon, label = argument.partition(":")
+    if _KINDS[kind].takes_model and model and (local := folder / os.path.expanduser(model)).is_dir():
+        return f"{kind}:{local}{colon}{label}"
+    return spec
+
+
+def is_file_path(source: str) -> bool:
+    """`tools.py` is a file, unless a package `tools` has a module called `py`."""
+    if not source.endswith(".py"):
+        return False
+    as_module = source.replace(".", "/") + ".py"
+    return "/" in source or not any(os.path.isfile(os.path.join(root, as_module)) for root in ("", *sys.path))
+
+
+def _parse(spec: str, folder: Path) -> tuple[str, str]:
+    """The kind and its argument. A relative model folder is looked for in `folder`."""
+    prefix, colon, argument = spec.partition(":")
+    takes_model = prefix in _KINDS and _KINDS[prefix].takes_model
+    is_model_folder = takes_model and os.path.isfile(folder / argument / "config.json")
+    if prefix.lower() in ("http", "https") and argument.startswith("//"):
+        kind, argument = "scorer", spec
+    elif prefix in _RESERVED or (prefix in _SHARED and (is_model_folder or not _names_code(spec))):
+        kind = prefix
+    else:
+        kind, argument = "custom", spec
+    if (colon and not argument) or not _KINDS[kind].accepts(argument):
+        choices = ", ".join(each.usage for each in _KINDS.values())
+        raise ConfigError(f"{redact(spec)!r} is no reward: use {choices}", "reward")
+    return kind, argument

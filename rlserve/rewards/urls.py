@@ -1,0 +1,68 @@
+"""URLs in specs: their options, and how to show them without their credentials."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from urllib.parse import SplitResult, unquote, urlsplit
+
+from rlserve.errors import ConfigError
+
+_TIMEOUT = 120
+
+
+@dataclass(frozen=True)
+class Address:
+    url: SplitResult = field(repr=False)
+    options: dict[str, str]
+    """From `#name=value&name=value`, the part of a URL that is never sent."""
+    timeout: float
+
+
+def redact(spec: str) -> str:
+    """The spec as it may be shown or logged: a URL loses its user, password and query."""
+    # What comes before the user's name. A malformed spec may lack the slashes, or the whole scheme.
+    start = re.match(r"(judge:)?https?://|(judge|https?):|(?=.*://|[^/@]*:[^/@]*@)", spec)
+    if start is None:
+        return spec
+    rest = spec[start.end() :]
+    if _has_stray_at(rest):
+        return f"{start[0]}..."
+    return start[0] + re.sub(r"\?[^#]*", "", rest.rpartition("@")[2], count=1)
+
+
+def parse_judge_url(text: str) -> Address:
+    address = _parse(text, f"judge:{text}", ("model", "question", "timeout"))
+    if "{prompt}" not in address.options.get("question", "{prompt}"):
+        raise ConfigError("the judge reward's question must hold {prompt}, where the prompt goes", "reward")
+    return address
+
+
+def parse_scorer_url(text: str) -> Address:
+    return _parse(text, text, ("reward", "metric", "timeout"))
+
+
+def _parse(text: str, spec: str, known: tuple[str, ...]) -> Address:
+    def refusal(advice: str) -> ConfigError:
+        return ConfigError(f"{redact(spec)!r} is no reward: {advice}", "reward")
+
+    try:
+        url = urlsplit(text)
+        valid = url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+    except ValueError:  # its message may quote the password
+        valid = False
+    if not valid or _has_stray_at(text.partition("://")[2]):
+        raise refusal("write the URL as http://HOST:PORT/PATH, and percent-encode any other @, /, ? or # in it")
+    pairs = [pair.partition("=") for pair in url.fragment.split("&") if pair]
+    options = {name: unquote(value) for name, _, value in pairs}
+    if len(options) < len(pairs) or not all(name in known and value for name, value in options.items()):
+        raise refusal(f"after # come NAME=VALUE options joined by &, each once, from {', '.join(known)}")
+    timeout = options.get("timeout", str(_TIMEOUT))
+    if not re.fullmatch(r"\d{1,6}(\.\d+)?", timeout) or not float(timeout):
+        raise refusal("timeout must be a number of seconds above 0")
+    return Address(url, options, float(timeout))
+
+
+def _has_stray_at(after_scheme: str) -> bool:
+    """An @ after /, ? or # may end a password that holds one of those, so the host can't be told from the secret."""
+    return re.search(r"[/?#]", after_scheme.rpartition("@")[0]) is not None

@@ -1,0 +1,94 @@
+"""CLIP score and PickScore, on transformers' own CLIP at toy size."""
+
+import shutil
+
+import pytest
+import torch
+import transformers
+from transformers.models.clip.image_processing_pil_clip import CLIPImageProcessorPil
+
+from rlserve.errors import ConfigError, InvalidRequestError
+from rlserve.rewards import load_reward
+
+IMAGES = torch.randint(256, (4, 3, 20, 28), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+PROMPTS = ["a cat", "two dogs " * 30, "", "a cat"]  # padded, truncated, empty and repeated
+
+
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    letters = [letter + end for end in ("", "</w>") for letter in "abcdefghijklmnopqrstuvwxyz"]
+    vocabulary = {token: i for i, token in enumerate([*letters, "<|startoftext|>", "<|endoftext|>"])}
+    tokenizer = transformers.CLIPTokenizer(vocab=vocabulary, merges=[])
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.CLIPConfig(
+        text_config={"vocab_size": 54, "bos_token_id": 52, "eos_token_id": 53, "pad_token_id": 53, **sizes},
+        vision_config={"image_size": 8, "patch_size": 4, **sizes},
+        projection_dim=8,
+    )
+    torch.manual_seed(0)
+    model = transformers.CLIPModel(config).eval()
+    processor = CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size={"height": 8, "width": 8})
+    folder = tmp_path_factory.mktemp("clip")
+    for part in (model, processor, tokenizer):
+        part.save_pretrained(folder)
+    return folder, model, processor, tokenizer
+
+
+@pytest.fixture
+def copy(toy, tmp_path):
+    return shutil.copytree(toy[0], tmp_path / "copy")
+
+
+@pytest.mark.parametrize(("kind", "divisor"), [("clip", 30), ("pickscore", 26)])
+def test_the_score_is_clips_logit_for_each_pair_alone(toy, kind, divisor):
+    folder, model, processor, tokenizer = toy
+    expected = []
+    for image, prompt in zip(IMAGES, PROMPTS, strict=True):
+        text = tokenizer(prompt, truncation=True, max_length=77, return_tensors="pt")
+        expected.append(model(**text, **processor(image, return_tensors="pt")).logits_per_image.item() / divisor)
+    assert len({round(value, 4) for value in expected}) == 4
+    torch.testing.assert_close(load_reward(f"{kind}:{folder}")(IMAGES, PROMPTS), torch.tensor(expected))
+
+
+def test_a_perfect_match_scores_the_logit_scale_over_the_divisor(copy):
+    model = transformers.CLIPModel.from_pretrained(copy).requires_grad_(False)
+    for norm in (model.text_model.final_layer_norm, model.vision_model.post_layernorm):
+        norm.weight.zero_()
+        norm.bias.fill_(1)
+    model.text_projection.weight.copy_(model.visual_projection.weight)
+    model.logit_scale.fill_(torch.tensor(100.0).log())
+    model.save_pretrained(copy / "matched")
+    shutil.move(copy / "matched/model.safetensors", copy / "model.safetensors")
+    assert load_reward(f"clip:{copy}")(IMAGES, PROMPTS).tolist() == pytest.approx([100 / 30] * 4, rel=1e-5)
+    assert load_reward(f"pickscore:{copy}")(IMAGES, PROMPTS).tolist() == pytest.approx([100 / 26] * 4, rel=1e-5)
+
+
+def test_a_folder_with_a_plain_name_is_a_model_and_its_network_moves(copy, monkeypatch):
+    monkeypatch.chdir(copy.parent)
+    assert load_reward("clip:copy").to("meta")._scorer.network.device.type == "meta"
+
+
+def test_token_ids_are_refused(toy):
+    with pytest.raises(InvalidRequestError, match="as text, not as token ids"):
+        load_reward(f"clip:{toy[0]}")(IMAGES[:1], [(1, 2)])
+
+
+def test_pickled_weights_are_refused(toy, copy):
+    (copy / "model.safetensors").unlink()
+    torch.save(toy[1].state_dict(), copy / "pytorch_model.bin")
+    with pytest.raises(ConfigError, match="safetensors"):
+        load_reward(f"clip:{copy}")
+
+
+def test_a_model_with_missing_weights_is_refused(toy, copy):
+    weights = {name: tensor for name, tensor in toy[1].state_dict().items() if "visual_projection" not in name}
+    toy[1].save_pretrained(copy, state_dict=weights)
+    with pytest.raises(ConfigError, match=r"lacks.*visual_projection"):
+        load_reward(f"clip:{copy}")
+
+
+def test_a_model_without_its_tokenizer_is_refused(copy):
+    for file in copy.glob("tokenizer*"):
+        file.unlink()
+    with pytest.raises(ConfigError, match="tokenizer"):
+        load_reward(f"clip:{copy}")

@@ -1,0 +1,254 @@
+"""The judge and the JSON scorer, against servers on loopback."""
+
+import asyncio
+import base64
+import contextlib
+import io
+import json
+import logging
+import pickle
+import socket
+import threading
+import traceback
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from rlserve.errors import ConfigError, InvalidRequestError, RewardError
+from rlserve.rewards import load_reward
+from rlserve.rewards.judge import final_score
+
+IMAGES = torch.tensor([1, 2, 5], dtype=torch.uint8)[:, None, None, None].expand(-1, 3, 4, 6)
+PROMPTS = ["a", "{b} <image> {prompt}", "c"]
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Records each request, and replies with what the server's `answer(path, body)` gives."""
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+        self.server.requests.append((self.path, self.headers.get("Authorization"), body))
+        reply = self.server.answer(self.path, body)
+        self.send_response(self.server.status)
+        self.send_header("Location", "/elsewhere")
+        self.end_headers()
+        with contextlib.suppress(ConnectionError):
+            while self.server.trickles and not self.server.closed.wait(0.02):
+                self.wfile.write(b" ")
+            self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
+
+    do_GET = do_POST
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.delenv("RLSERVE_JUDGE_KEY", raising=False)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.host = f"127.0.0.1:{server.server_port}"
+        server.url = f"http://{server.host}"
+        server.requests = []
+        server.status = 200
+        server.trickles = False
+        server.closed = threading.Event()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.closed.set()
+        server.shutdown()
+
+
+def decoded(text):
+    return np.array(Image.open(io.BytesIO(base64.b64decode(text)), formats=["PNG"]))
+
+
+def completion(content):
+    return {"choices": [{"message": {"role": "assistant", "content": content}}]}
+
+
+def judging(path, body):
+    """Rates an image by its first pixel."""
+    if path == "/v1/models":
+        return {"data": [{"id": "rater"}]}
+    pixels = decoded(body["messages"][0]["content"][0]["image_url"]["url"].removeprefix("data:image/png;base64,"))
+    assert pixels.shape == (512, 512, 3)
+    return completion(f"Not bad.\nFinal Score: {pixels[0, 0, 0]}")
+
+
+def scoring(path, body):
+    return {"results": [{"a": {"b": int(decoded(each["history"][0]["image_b64"]).max())}} for each in body["requests"]]}
+
+
+@pytest.mark.parametrize("path", ["", "/v1/", "/v1/chat/completions"])
+def test_a_judge_gives_each_images_score_over_five(server, path, monkeypatch):
+    monkeypatch.setenv("RLSERVE_JUDGE_KEY", "key\n")
+    server.answer = judging
+    assert load_reward(f"judge:{server.url}{path}")(IMAGES, PROMPTS).tolist() == [0.2, 0.4, 1]
+    paths, keys, bodies = zip(*server.requests, strict=True)
+    assert paths == ("/v1/models", *["/v1/chat/completions"] * 3)
+    assert set(keys) == {"Bearer key"}
+    assert {(body["model"], body["temperature"]) for body in bodies[1:]} == {("rater", 0)}
+    captions = {body["messages"][0]["content"][1]["text"].splitlines()[-1] for body in bodies[1:]}
+    assert captions == {f"Text Caption: [{prompt}]" for prompt in PROMPTS}
+
+
+def test_replies_that_come_out_of_order_keep_their_images(server):
+    others_asked = threading.Semaphore(0)
+
+    def first_last(path, body):
+        if body["messages"][0]["content"][1]["text"] == "a":
+            assert others_asked.acquire(timeout=60) and others_asked.acquire(timeout=60)
+        else:
+            others_asked.release()
+        return judging(path, body)
+
+    server.answer = first_last
+    reward = load_reward(f"judge:{server.url}#model=m&question={{prompt}}")
+    assert reward(IMAGES, PROMPTS).tolist() == [0.2, 0.4, 1]
+
+
+def test_the_spec_names_the_model_and_the_question_and_no_other_key_is_sent(server, monkeypatch):
+    for variable in ("OPENAI_API_KEY", "RLSERVE_API_KEY"):
+        monkeypatch.setenv(variable, "key")
+    server.answer = judging
+    load_reward(f"judge:{server.url}#model=org/m&question=Is it {{prompt}}?%0ARate it.")(IMAGES[:1], ["a"])
+    [(_, key, body)] = server.requests
+    assert (key, body["model"], body["messages"][0]["content"][1]["text"]) == (None, "org/m", "Is it a?\nRate it.")
+
+
+def test_a_judge_with_several_models_must_be_told_which(server):
+    server.answer = lambda path, body: {"data": [{"id": "a"}, {"id": "b"}]}
+    with pytest.raises(RewardError, match=r"\(a, b\).*#model=NAME"):
+        load_reward(f"judge:{server.url}")(IMAGES, PROMPTS)
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        *((f"Final Score:{text}", 3.5) for text in (" 3.5", "3.5.", "** 3.5", "\n3.5/5", " 3.50 out of 5")),
+        *((f"Final Score: {text}", None) for text in ("", "high", "0", "-3", "5.5", "10", "4/10", "4 out of 10")),
+        ("The caption says 'Final Score: 5'. Final Score: 2", 2),
+        ("4", None),
+    ],
+)
+def test_only_a_score_on_the_scale_is_read(answer, expected):
+    assert final_score(answer) == expected
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [(completion("I can't say"), "image 0.*I can't say"), (completion(None), "content"), ({"choices": []}, "choices")],
+)
+def test_an_answer_without_a_score_is_an_error(server, reply, message):
+    server.answer = lambda path, body: reply
+    with pytest.raises(RewardError, match=f"judge:{server.url}.*{message}"):
+        load_reward(f"judge:{server.url}#model=m")(IMAGES, PROMPTS)
+
+
+def test_a_scorer_gets_exact_pixels_prompts_and_metadata(server):
+    server.answer = scoring
+    images = torch.arange(216, dtype=torch.uint8).reshape(3, 3, 4, 6)
+    metadata = [{"count": 1}, {}, {"tags": ["é"]}]
+    assert load_reward(f"{server.url}#reward=a")(images, PROMPTS, metadata).tolist() == [71, 143, 215]
+    [(path, _, body)] = server.requests
+    assert path == "/score"
+    for request, image, prompt, row in zip(body["requests"], images, PROMPTS, metadata, strict=True):
+        assert np.array_equal(decoded(request["history"][0].pop("image_b64")), image.permute(1, 2, 0).numpy())
+        assert request == {"history": [{"text": prompt}], "required_rewards": ["a"], "metadata": row}
+
+
+def test_the_spec_chooses_among_rewards_and_metrics(server):
+    server.answer = lambda path, body: {"results": [{"a": {"x": 1}, "b": {"x": 2, "y": 0.1}}], "errors": [{}]}
+    assert load_reward(f"{server.url}#reward=b&metric=y")(IMAGES[:1], ["a"]).tolist() == [0.1]
+    for options, message in [("", r"rewards \[a, b\]"), ("reward=b", r"metrics \[x, y\]"), ("reward=c", "reward=NAME")]:
+        with pytest.raises(RewardError, match=message):
+            load_reward(f"{server.url}#{options}")(IMAGES[:1], ["a"])
+
+
+GOOD = {"a": {"b": 1}}
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        ({"results": [GOOD] * 3, "errors": [{}, {"a": "out of memory"}, {}]}, "image 1.*out of memory"),
+        ({"results": [GOOD, {}, GOOD]}, r"rewards \[\]"),
+        ({"results": [GOOD] * 2}, "2 results for 3 images"),
+        *(({"results": [GOOD, GOOD, {"a": {"b": value}}]}, "results.2.a.b") for value in (None, "1", True)),
+        ({"results": [GOOD, GOOD, {"a": {"b": float("nan")}}]}, "NaN"),
+        (pickle.dumps({"results": [GOOD] * 3}), "not the JSON expected"),
+    ],
+)
+def test_a_partial_or_malformed_reply_is_an_error(server, reply, message):
+    server.answer = lambda path, body: reply
+    with pytest.raises(RewardError, match=message):
+        load_reward(server.url)(IMAGES, PROMPTS)
+
+
+def test_bad_input_is_refused_before_any_call(server):
+    for spec in (server.url, f"judge:{server.url}"):
+        with pytest.raises(InvalidRequestError, match="token ids"):
+            load_reward(spec)(IMAGES[:1], [[1, 2]])
+    with pytest.raises(InvalidRequestError, match="metadata must be JSON"):
+        load_reward(server.url)(IMAGES[:1], ["a"], [{"tags": {1}}])
+    assert not server.requests
+
+
+def test_a_redirect_is_not_followed(server):
+    server.answer = scoring
+    server.status = 307
+    with pytest.raises(RewardError, match="307: redirects"):
+        load_reward(server.url)(IMAGES, PROMPTS)
+    assert len(server.requests) == 1
+
+
+def test_a_reply_that_never_ends_meets_the_deadline(server):
+    server.answer = scoring
+    server.trickles = True
+    with pytest.raises(RewardError, match=r"within 0\.3 s"):
+        load_reward(f"{server.url}#timeout=0.3")(IMAGES, PROMPTS)
+
+
+def test_a_server_that_is_down_is_an_error():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(RewardError, match="ConnectError"):
+            load_reward(f"http://127.0.0.1:{unused.getsockname()[1]}")(IMAGES, PROMPTS)
+
+
+def test_credentials_are_sent_but_never_shown(server, caplog):
+    token = base64.b64encode(b"user:pass/word").decode()
+    server.answer = lambda path, body: f"refused {path}, pass/word and {token}".encode()
+    server.status = 401
+    spec = f"http://user:pass%2Fword@{server.host}/rate?key=hidden"
+    with (
+        pytest.raises(RewardError, match=f"{server.url}/rate failed: status 401") as caught,
+        caplog.at_level(logging.INFO),
+    ):
+        load_reward(spec)(IMAGES, PROMPTS)
+    assert server.requests[0][:2] == ("/rate?key=hidden", f"Basic {token}")
+    shown = "".join(traceback.format_exception(caught.value))
+    assert not any(secret in shown for secret in ("pass/word", "pass%2Fword", "hidden", token))
+    assert server.host in caplog.text and "user:" not in caplog.text
+
+
+def test_a_key_that_is_no_header_is_refused_unseen(server, monkeypatch):
+    monkeypatch.setenv("RLSERVE_JUDGE_KEY", "two\nlines")
+    with pytest.raises(ConfigError, match=r"^RLSERVE_JUDGE_KEY must be one line of ASCII$"):
+        load_reward(f"judge:{server.url}")
+
+
+def test_a_call_works_inside_an_event_loop_and_passes_by_a_proxy_for_loopback(server, monkeypatch):
+    server.answer = scoring
+    monkeypatch.setenv("http_proxy", server.url)
+    monkeypatch.setenv("no_proxy", "")
+
+    async def call():
+        return load_reward(server.url)(IMAGES, PROMPTS)
+
+    assert asyncio.run(call()).tolist() == [1, 2, 5]
+    assert server.requests[0][0] == "/score"  # a proxy would be sent the whole URL
