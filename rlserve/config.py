@@ -16,6 +16,7 @@ from rlserve.errors import ConfigError, InvalidRequestError, TooLargeError, expl
 MiB, GiB = 1 << 20, 1 << 30
 MAX_LENGTH = 1 << 20  # of a list or a prompt in any request
 DEFAULT_ADAPTER = "default"  # the name under which `lora_path` is published
+REWARD_NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 KEY_VARIABLES = {"api_key": "RLSERVE_API_KEY", "generate_key": "RLSERVE_GENERATE_KEY"}
 TOKEN_PATH = Path("~/.ray/auth_token")
 
@@ -34,6 +35,24 @@ class Strict(BaseModel):
 def _absolute_if_local(model: str) -> str:
     path = Path(model).expanduser()
     return str(path.absolute()) if path.exists() else model
+
+
+class ServedReward(Strict):
+    """A reward with replicas of its own. A plain string stands for its spec."""
+
+    spec: str = Field(min_length=1)
+    replicas: int = Field(default=1, ge=1)
+    gpus: float = Field(default=0, ge=0, le=1)
+    """For each replica."""
+    batch_size: int = Field(default=32, ge=1)
+    """The most images in one call of the reward."""
+    timeout: float = Field(default=300, gt=0)
+    """Seconds that a group's scores may take, retries included."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_spec(cls, value: Any) -> Any:
+        return {"spec": value} if isinstance(value, str) else value
 
 
 class ServeConfig(Strict):
@@ -97,6 +116,9 @@ class ServeConfig(Strict):
     """Bytes of adapters that a replica keeps on its accelerator."""
     prompt_cache_bytes: int = Field(default=512 * MiB, ge=0)
     """Bytes of prompt embeddings that a replica caches."""
+
+    rewards: dict[Annotated[str, Field(pattern=REWARD_NAME)], ServedReward] = Field(default_factory=dict)
+    """The rewards that a request may name: NAME: SPEC, or NAME: {spec, replicas, gpus, batch_size, timeout}."""
 
     gpus_per_replica: float | None = Field(default=None, ge=0, le=1)
     """GPUs that each replica asks Ray for. By default 1 if the cluster has any."""

@@ -86,6 +86,9 @@ def _samples(batch: Batch, request: ImageRequest) -> Iterator[Comparison]:
         first = request.seed or 0
         yield "list of seeds", request.seeds or list(range(first, first + len(batch))), batch.seeds.tolist()
         return
+    yield "list of metadata", request.metadata or [{}] * len(prompts), batch.metadata
+    yield "having means", request.means, batch.means is not None
+    yield "list of rewards", sorted(set(request.rewards or ())), sorted(batch.rewards)
     groups = by_group(request)
     yield "list of seeds", [seed for group in groups for seed in group.seeds or ()], batch.seeds.tolist()
     noise_seeds = [seed for group in groups for seed in group.noise_seeds or ()]

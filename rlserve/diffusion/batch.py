@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,10 @@ PER_SAMPLE = (
     "noise_seeds",
     "prompt_index",
     "positions",
+    "means",
 )
-PER_PROMPT = ("prompts", "negative_prompts", "conditioning", "group_ids")
+NAMED_PER_SAMPLE = ("rewards", "extras")  # dicts of such tensors
+PER_PROMPT = ("prompts", "negative_prompts", "conditioning", "group_ids", "metadata")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,7 +44,7 @@ class Batch:
     step_indices: Tensor  # [N, W]
     seeds: Tensor  # [N]
     noise_seeds: Tensor  # [N]
-    prompt_index: Tensor  # [N], into the four lists below, so renumbered in every part of a batch
+    prompt_index: Tensor  # [N], into `prompts` and the other lists, so renumbered in every part of a batch
     prompts: list[Prompt]
     negative_prompts: list[Prompt | None]
     conditioning: list[Conditioning]
@@ -56,8 +58,14 @@ class Batch:
     # [N]: the place of each sample's prompt in the request, which no part renumbers. By default `prompt_index`.
     positions: Tensor = None  # type: ignore[assignment]
     base_checksum: str | None = None  # of the replica's denoiser; `check_parity` compares the trainer's
+    metadata: list[dict[str, Any]] = field(default_factory=list)  # for each prompt
+    means: Tensor | None = None  # fp32 [N, W, ...]: the mean of each recorded step, if asked for
+    rewards: dict[str, Tensor] = field(default_factory=dict)  # fp32 [N] from each served reward
+    extras: dict[str, Tensor] = field(default_factory=dict)  # the caller's own [N, ...], from `with_extras`
 
     def __post_init__(self) -> None:
+        if not self.metadata:
+            object.__setattr__(self, "metadata", [{} for _ in self.prompts])
         if self.positions is None:
             object.__setattr__(self, "positions", self.prompt_index.clone())
 
@@ -112,10 +120,27 @@ class Batch:
             rows = torch.arange(len(self))[torch.as_tensor(index).cpu() if _some(index) else []].reshape(-1)
         elif index.step is not None and operator.index(index.step) < 0:
             rows = list(range(len(self))[index])
-        changes = {name: value[rows] for name in PER_SAMPLE if (value := getattr(self, name)) is not None}
+        changes = self._map_samples(lambda tensor: tensor[rows])
         used, changes["prompt_index"] = changes["prompt_index"].unique(return_inverse=True)
         changes |= {name: [getattr(self, name)[p] for p in used.tolist()] for name in PER_PROMPT}
         return replace(self, **changes)
+
+    def _map_samples(self, change: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+        """The fields that have a row for each sample, changed."""
+        changed: dict[str, Any] = {
+            name: change(value) for name in PER_SAMPLE if (value := getattr(self, name)) is not None
+        }
+        for name in NAMED_PER_SAMPLE:
+            changed[name] = {key: change(value) for key, value in getattr(self, name).items()}
+        return changed
+
+    def with_extras(self, **tensors: Tensor) -> Batch:
+        """A batch that also carries these [N, ...] tensors in `extras`, through indexing, joining and saving."""
+        for name, tensor in tensors.items():
+            if not isinstance(tensor, Tensor) or tensor.shape[:1] != (len(self),):
+                given = list(tensor.shape) if isinstance(tensor, Tensor) else f"a {type(tensor).__name__}"
+                raise InvalidRequestError(f"{name} must be a tensor with {len(self)} rows, not {given}", name)
+        return replace(self, extras=self.extras | tensors)
 
     def split(self, size: int) -> list[Batch]:
         """Pieces of at most `size` samples, in order."""
@@ -153,6 +178,10 @@ class Batch:
         for name in PER_SAMPLE:
             if name not in changes and getattr(first, name) is not None:
                 changes[name] = torch.cat([getattr(part, name) for part in parts])
+        for name in NAMED_PER_SAMPLE:
+            changes[name] = {
+                key: torch.cat([getattr(part, name)[key] for part in parts]) for key in getattr(first, name)
+            }
         return replace(first, **changes)
 
     def _identity(self) -> dict[str, Any]:
@@ -161,11 +190,14 @@ class Batch:
         return identity | {
             "window length": self.step_indices.shape[1],
             "images setting": self.images is not None,
+            "means setting": self.means is not None,
+            "list of rewards": sorted(self.rewards),
+            "list of extras": {key: list(value.shape[1:]) for key, value in self.extras.items()},
             "conditioning": sorted(self.conditioning[0]) if self.conditioning else None,
         }
 
     def to(self, device: torch.device | str) -> Batch:
-        moved = {name: value.to(device) for name in PER_SAMPLE if (value := getattr(self, name)) is not None}
+        moved = self._map_samples(lambda tensor: tensor.to(device))
         return replace(self.map_conditioning(lambda tensor: tensor.to(device)), **moved)
 
     def map_conditioning(self, change: Callable[[Tensor], Tensor]) -> Batch:

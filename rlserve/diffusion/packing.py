@@ -13,41 +13,50 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from rlserve.diffusion.batch import PER_SAMPLE, Batch
+from rlserve.diffusion.batch import NAMED_PER_SAMPLE, PER_SAMPLE, Batch
 from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
 from rlserve.errors import InvalidRequestError
 from rlserve.files import replacing
 from rlserve.lora.adapter import borrow
 
-FORMAT = 1  # readers pass over what they don't know, so raise it for any addition that they would need
+# Format 2 adds metadata, means, rewards and extras. A batch without them is written as format 1, which a client from
+# before them can read.
+FORMAT = 2
 _KEY = "rlserve.batch"
-_OPTIONAL = ("images", "positions")
+_OPTIONAL = ("images", "positions", "means")
 _PLAIN = ("prompts", "negative_prompts", "group_ids", "name", "version", "digest", "step")
 
 
 def _flatten(batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
     tensors = {name: value for name in PER_SAMPLE if (value := getattr(batch, name)) is not None}
+    tensors |= {f"{name}.{key}": value for name in NAMED_PER_SAMPLE for key, value in getattr(batch, name).items()}
+    needs_2 = any(batch.metadata) or batch.means is not None or batch.rewards or batch.extras
     keys: dict[int, str] = {}
     for each in batch.conditioning:
         for tensor in each.values():
             tensors[keys.setdefault(id(tensor), f"conditioning.{len(keys)}")] = tensor
     header = {
-        "format": FORMAT,
+        "format": 2 if needs_2 else 1,
+        "metadata": batch.metadata,
         "settings": asdict(batch.settings),
         "schedule": asdict(batch.schedule),
         "conditioning": [{name: keys[id(tensor)] for name, tensor in each.items()} for each in batch.conditioning],
         "base_checksum": batch.base_checksum,
         **{name: getattr(batch, name) for name in _PLAIN},
     }
-    return header, {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    return header, {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
 
 
 def _rebuild(header: dict[str, Any], tensors: dict[str, Tensor]) -> Batch:
     per_sample: dict[str, Any] = {
         name: tensors.get(name) if name in _OPTIONAL else tensors[name] for name in PER_SAMPLE
     }
+    for name in NAMED_PER_SAMPLE:
+        named = {key: tensor for key, tensor in tensors.items() if key.startswith(f"{name}.")}
+        per_sample[name] = {key.removeprefix(f"{name}."): tensor for key, tensor in named.items()}
     return Batch(
+        metadata=header.get("metadata", []),
         settings=Settings(**_known(Settings, header["settings"])),
         schedule=Schedule(**_known(Schedule, header["schedule"])),
         conditioning=[{name: tensors[key] for name, key in each.items()} for each in header["conditioning"]],
@@ -62,7 +71,8 @@ def _known(kind: Any, values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _for_safetensors(batch: Batch) -> tuple[dict[str, Tensor], dict[str, str]]:
-    # safetensors refuses tensors that overlap, as views of one embedding may.
+    # safetensors refuses tensors that overlap, as views of one embedding may, or an extra that is also a reward.
+    batch = batch.with_extras(**{name: tensor.clone() for name, tensor in batch.extras.items()})
     header, tensors = _flatten(batch.map_conditioning(torch.clone))
     return tensors, {_KEY: json.dumps(header)}
 
@@ -75,11 +85,11 @@ def from_bytes(data: bytes, source: str = "the reply") -> Batch:
     try:
         tensors = safetensors.torch.load(data)
         header = json.loads(json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"][_KEY])
-        if header["format"] == FORMAT:
+        if header["format"] in range(1, FORMAT + 1):
             return _rebuild(header, tensors)
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InvalidRequestError(f"{source} isn't a whole rlserve batch ({error!r})") from None
-    raise InvalidRequestError(f"{source} is a batch of format {header['format']}; this rlserve reads {FORMAT}")
+    raise InvalidRequestError(f"{source} is a batch of format {header['format']}; this rlserve reads up to {FORMAT}")
 
 
 def save(batch: Batch, path: Path) -> None:

@@ -23,7 +23,7 @@ from rlserve.diffusion.settings import (
     Sizes,
     fingerprint,
 )
-from rlserve.errors import InvalidRequestError, TooLargeError
+from rlserve.errors import InvalidRequestError, NotFoundError, TooLargeError
 
 
 class Group(NamedTuple):
@@ -32,6 +32,7 @@ class Group(NamedTuple):
     id: str  # the same in every piece of a batch, so that pieces join again
     inputs: Inputs
     window: tuple[int, ...]
+    metadata: dict[str, Any]
 
     @property
     def kept_steps(self) -> list[int]:
@@ -53,6 +54,12 @@ class Plan:
     images: bool
     sample_bytes: int  # of the reply
     positions: list[int]  # for each sample, its prompt's place in the request
+    means: bool = False
+    rewards: tuple[str, ...] = ()
+
+    @property
+    def decodes(self) -> bool:
+        return self.images or bool(self.rewards)
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -85,26 +92,32 @@ def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig) -> P
     if (count := len(prompts) * _group_size(request)) > limits.max_samples:
         raise TooLargeError(f"{count} samples in one request; max_samples is {limits.max_samples}", "n")
     windows: list[tuple[int, ...]] = [()] * len(prompts)
+    metadata: list[dict[str, Any]] = [{} for _ in prompts]
+    images, means, rewards = True, False, tuple[str, ...]()
     if isinstance(request, RolloutRequest):
+        images, means, rewards = request.images, request.means, check_rewards(request.rewards or (), limits)
+        metadata = _metadata(request, prompts)
         sampling = _with_sampler(sampling, request, profile)
         windows = _windows(request, sampling, prompts)
 
     samples: list[Sample] = []
     repeats: Counter[str] = Counter()
-    for prompt, negative, window, seeds in zip(prompts, negatives, windows, _group_seeds(request), strict=True):
+    groups = zip(prompts, negatives, windows, metadata, _group_seeds(request), strict=True)
+    for prompt, negative, window, row, seeds in groups:
         inputs = Inputs(prompt, negative)
-        content = fingerprint(inputs.key, window, seeds)
+        content = fingerprint(inputs.key, window, row, seeds)
         repeats[content] += 1
-        group = Group(f"{content}-{repeats[content]}", inputs, window)
+        group = Group(f"{content}-{repeats[content]}", inputs, window, row)
         samples += [Sample(group, *pair) for pair in seeds]
 
-    images = not isinstance(request, RolloutRequest) or request.images
     latents = (sampling.sampler is not None) + max(len(sample.group.kept_steps) for sample in samples)
+    latents += means * len(windows[0])
     sizes = profile.sizes(sampling)
     conditioning = profile.prompt_bytes * len(prompts) / count if sampling.sampler else 0
-    sample_bytes = images * math.prod(sizes.output) + 4 * latents * sizes.latent_values + int(conditioning)
+    pixel_bytes = math.prod(sizes.output) if images or rewards else 0  # those for a reward wait in the object store
+    sample_bytes = pixel_bytes + 4 * latents * sizes.latent_values + int(conditioning)
     positions = [position for position in range(len(prompts)) for _ in range(count // len(prompts))]
-    plan = Plan(sampling, sizes, samples, images, sample_bytes, positions)
+    plan = Plan(sampling, sizes, samples, images, sample_bytes, positions, means, rewards)
     if plan.nbytes > limits.max_trajectory_bytes:
         raise TooLargeError(
             f"the reply would hold {plan.nbytes:,} bytes; max_trajectory_bytes is {limits.max_trajectory_bytes:,}. "
@@ -118,18 +131,20 @@ def by_group(request: RolloutRequest) -> list[RolloutRequest]:
     prompts = request.prompts or [""]
     negatives = _per_prompt(request.negative_prompt or [None], prompts, "negative_prompt")
     windows = _per_prompt(_given_windows(request), prompts, "window")
+    groups = zip(prompts, negatives, windows, _metadata(request, prompts), _group_seeds(request), strict=True)
     return [
         request.model_copy(
             update={
                 "prompts": request.prompts and [prompt],
                 "negative_prompt": request.negative_prompt and [negative],
                 "window": window,
+                "metadata": request.metadata and [row],
                 "seed": None,
                 "seeds": [seed for seed, _ in pairs],
                 "noise_seeds": [noise_seed for _, noise_seed in pairs],
             }
         )
-        for prompt, negative, window, pairs in zip(prompts, negatives, windows, _group_seeds(request), strict=True)
+        for prompt, negative, window, row, pairs in groups
     ]
 
 
@@ -139,7 +154,7 @@ def repeat_numbers(requests: Sequence[RolloutRequest]) -> list[int]:
     numbers = []
     for each in requests:
         content = fingerprint(
-            each.prompts, each.negative_prompt, sorted(each.window or []), each.seeds, each.noise_seeds
+            each.prompts, each.negative_prompt, sorted(each.window or []), each.metadata, each.seeds, each.noise_seeds
         )
         repeats[content] += 1
         numbers.append(repeats[content])
@@ -188,6 +203,25 @@ def _with_sampler(sampling: Sampling, request: RolloutRequest, profile: Profile)
         raise InvalidRequestError(f"{name} takes a noise_level from 0 to {sampler.max_noise_level:g}", "noise_level")
     given = request.model_dump(include=set(RolloutOptions.model_fields), exclude_none=True)
     return replace(sampling, **given | {"sampler": name, "noise_level": level})
+
+
+def check_rewards(names: Sequence[str], config: ServeConfig) -> tuple[str, ...]:
+    """A request only chooses among the service's rewards: it can never give a spec."""
+    for name in names:
+        if name not in config.rewards:
+            known = ", ".join(config.rewards) or "none; start it with --reward NAME=SPEC"
+            raise NotFoundError(f"this service has no reward named {name!r:.100}. It has {known}", "rewards")
+    return tuple(dict.fromkeys(names))
+
+
+def _metadata(request: RolloutRequest, prompts: Sequence[Prompt]) -> list[dict[str, Any]]:
+    if request.metadata is None:
+        return [{} for _ in prompts]
+    if len(request.metadata) != len(prompts):
+        raise InvalidRequestError(
+            f"metadata has {len(request.metadata)} entries for {len(prompts)} prompts", "metadata"
+        )
+    return request.metadata
 
 
 def _per_prompt(values: Sequence[Any], prompts: Sequence[Any], name: str) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Annotated, Any, ClassVar
 
 from pydantic import (
@@ -11,6 +12,7 @@ from pydantic import (
     Field,
     StrictInt,
     Tag,
+    WithJsonSchema,
     field_validator,
 )
 from pydantic_core import PydanticKnownError
@@ -22,6 +24,7 @@ from rlserve.diffusion.settings import ImageOptions, RolloutOptions
 MAX_SEED = 2**63 - 1
 MAX_TEXT = 4096  # of any other string: a name, a digest or a path
 _MAX_ENCODERS = 16
+_MAX_METADATA = 1 << 16  # characters of JSON for one prompt
 
 
 def _plain(value: Any, depth: int = 3) -> Any:
@@ -58,6 +61,19 @@ def _window_form(value: Any) -> str:
     return "[each]" if isinstance(value, list) and value and isinstance(value[0], list) else "[shared]"
 
 
+def _json_object(value: Any) -> Any:
+    """A copy as JSON would carry it, so that metadata is the same over Ray as over HTTP."""
+    if not isinstance(value, dict):
+        raise ValueError(f"each prompt's metadata is a dict, not a {type(value).__name__}")
+    try:
+        text = json.dumps(value, allow_nan=False, default=lambda array: array.tolist())
+    except (AttributeError, RecursionError, TypeError, ValueError) as error:
+        raise ValueError(f"must be JSON, without NaN or objects of other classes ({error})") from None
+    if len(text) > _MAX_METADATA:
+        raise ValueError(f"is {len(text):,} characters of JSON; the limit for one prompt is {_MAX_METADATA:,}")
+    return json.loads(text)
+
+
 # Without fail_fast, pydantic builds an error for every bad entry: hundreds of bytes for each byte of the request.
 _LIST = Field(max_length=MAX_LENGTH, fail_fast=True)
 _FILLED_LIST = Field(min_length=1, max_length=MAX_LENGTH, fail_fast=True)
@@ -90,6 +106,11 @@ Window = Annotated[
     Discriminator(_window_form),
     BeforeValidator(_plain),
 ]
+JsonObject = Annotated[Any, BeforeValidator(_json_object), WithJsonSchema({"type": "object", "maxProperties": 256})]
+Metadata = Annotated[list[JsonObject], _FILLED_LIST, BeforeValidator(lambda x: [x] if isinstance(x, dict) else x)]
+RewardNames = Annotated[
+    list[Text], Field(max_length=64, fail_fast=True), BeforeValidator(lambda x: [x] if isinstance(x, str) else x)
+]
 
 
 class ImageRequest(ImageOptions):
@@ -114,7 +135,13 @@ class RolloutRequest(ImageRequest, RolloutOptions):
     noise_seeds: Seeds | None = None
     """The seed of each sample's initial latent outright, or one for each prompt."""
     images: bool = True
-    """False skips decoding."""
+    """False leaves them out of the reply, and skips decoding unless a reward needs them."""
+    means: bool = False
+    """Record each recorded step's mean too."""
+    metadata: Metadata | None = None
+    """A JSON object for each prompt. It goes to the rewards, and comes back in the batch."""
+    rewards: RewardNames | None = None
+    """Names of the service's rewards, which score every sample."""
 
     @field_validator("noise_level")
     @classmethod

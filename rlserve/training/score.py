@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from rlserve.config import parse
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.families import family_class
 from rlserve.diffusion.families.base import autocast
 from rlserve.diffusion.samplers import SAMPLERS
+from rlserve.diffusion.settings import ImageOptions
 from rlserve.errors import InvalidRequestError
 from rlserve.training.aligned import aligned_weights
 
@@ -25,11 +28,16 @@ class Scored(NamedTuple):
     prediction: Tensor  # [N, ...]
 
 
-def predict(model: Any, batch: Batch, latents: Tensor, t: Tensor | float) -> Tensor:
+def predict(
+    model: Any, batch: Batch, latents: Tensor, t: Tensor | float, *, guidance_scale: float | None = None
+) -> Tensor:
     """The model's guided prediction in fp32, for one latent [N, ...] for each sample of the batch.
 
     `t` is one timestep or N of them, on the scale of `batch.timesteps`. This only calls `model(...)`.
+    `guidance_scale` takes the place of the batch's, for example to train without guidance on guided samples.
     """
+    if guidance_scale is not None:
+        batch = _with_guidance(batch, guidance_scale)
     times = torch.as_tensor(t, device=latents.device).reshape(-1)
     if len(latents) != len(batch) or len(times) not in (1, len(batch)):
         raise InvalidRequestError(f"{len(latents)} latents and {len(times)} timesteps for {len(batch)} samples")
@@ -49,14 +57,14 @@ def predict(model: Any, batch: Batch, latents: Tensor, t: Tensor | float) -> Ten
     return torch.cat(parts).float()
 
 
-def score(model: Any, batch: Batch, j: int) -> Scored:
+def score(model: Any, batch: Batch, j: int, *, guidance_scale: float | None = None) -> Scored:
     """Scores the j-th recorded step of every sample. For the reference policy, call it with the adapter disabled."""
     settings, width = batch.settings, batch.step_indices.shape[1]
     if settings.sampler is None or not -width <= j < width or not len(batch):
         raise InvalidRequestError(f"j is {j}, but the batch has {len(batch)} samples with {width} recorded steps", "j")
     sampler, device = SAMPLERS[settings.sampler], _device(model, batch)
     latents, following = (each.to(device) for each in batch.transition(j))
-    prediction = predict(model, batch, latents, batch.timesteps[:, j])
+    prediction = predict(model, batch, latents, batch.timesteps[:, j], guidance_scale=guidance_scale)
     with _threads(batch):
         gaussians = [
             sampler.step(latents[i : i + 1], prediction[i : i + 1], batch.schedule, step, settings.noise_level)
@@ -67,6 +75,26 @@ def score(model: Any, batch: Batch, j: int) -> Scored:
     shape = (-1,) + (1,) * (latents.ndim - 1)
     std, dt = latents.new_tensor(stds).view(shape), latents.new_tensor(dts).view(shape)
     return Scored(log_prob, torch.cat(means), std, dt, prediction)
+
+
+def _with_guidance(batch: Batch, scale: float) -> Batch:
+    """The batch as if it had been sampled at another `guidance_scale`."""
+    settings, conditioning = batch.settings, batch.conditioning
+    if parse(ImageOptions, {"guidance_scale": scale}).guidance_scale == settings.guidance_scale:
+        return batch
+    if settings.guidance_scale is None or any("timestep_cond" in each for each in conditioning):
+        raise InvalidRequestError(f"this {settings.family} has no guidance_scale to change", "guidance_scale")
+    unguided = family_class(settings.family).unguided_scale
+    if unguided is not None and scale <= unguided:
+        conditioning = [
+            {key: value for key, value in each.items() if not key.startswith("negative_")} for each in conditioning
+        ]
+    elif unguided is not None and settings.guidance_scale <= unguided:
+        raise InvalidRequestError(
+            f"the batch was sampled without guidance, so it lacks the negative prompt for a scale of {scale:g}",
+            "guidance_scale",
+        )
+    return replace(batch, settings=replace(settings, guidance_scale=scale), conditioning=conditioning)
 
 
 def _device(model: Any, batch: Batch) -> torch.device:

@@ -85,7 +85,7 @@ def test_arguments_may_be_tensors_and_ranges_and_are_left_alone():
         ((0, 2), 2),
         ((0, 2), 3),
     ]
-    assert plan(torch.tensor([4, 5]), window=range(2)).samples[0].group[1:] == (Inputs([4, 5], None), (0, 1))
+    assert plan(torch.tensor([4, 5]), window=range(2)).samples[0].group[1:] == (Inputs([4, 5], None), (0, 1), {})
 
 
 @given(

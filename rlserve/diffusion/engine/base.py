@@ -16,7 +16,7 @@ import torch
 from rlserve.config import ServeConfig
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.defaults import with_defaults
-from rlserve.diffusion.engine.jobs import Job
+from rlserve.diffusion.engine.jobs import Job, OnGroup
 from rlserve.diffusion.engine.scheduler import Scheduler
 from rlserve.diffusion.identity import base_checksum
 from rlserve.diffusion.plan import Plan
@@ -60,10 +60,13 @@ class ThreadedEngine(ABC):
         threading.Thread(target=self._run, name="rlserve-engine", daemon=True).start()
         return self
 
-    def submit(self, plan: Plan, stack: Stack = ()) -> Future[Batch]:
-        """Starts a request. Cancelling the future stops it at the next step."""
+    def submit(self, plan: Plan, stack: Stack = (), on_group: OnGroup | None = None) -> Future[Batch]:
+        """Starts a request. Cancelling the future stops it at the next step.
+
+        `on_group` gets each group's images as they finish, on the decoder's thread.
+        """
         settings = Settings(**vars(plan.sampling), lora_scale=stack[-1].scale if stack else 1.0, **self._compute)
-        job = Job(plan, settings, stack, self._schedule(plan, settings), self._base_checksum)
+        job = Job(plan, settings, stack, self._schedule(plan, settings), self._base_checksum, on_group)
         with self._changed, contextlib.ExitStack() as acquired:
             if self.failure:
                 raise UnavailableError(self.failure)

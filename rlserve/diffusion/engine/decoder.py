@@ -47,7 +47,7 @@ class Decoder:
 
     def submit(self, rows: list[Row]) -> None:
         """Call it on the thread that made the rows' latents. It waits while the backlog is full."""
-        for (settings, _), group in itertools.groupby(rows, lambda row: (row.job.settings, row.job.plan.images)):
+        for (settings, _), group in itertools.groupby(rows, lambda row: (row.job.settings, row.job.plan.decodes)):
             alike = list(group)
             fit = self._limit.cap(self._pixels) // alike[0].job.plan.sizes.pixels
             size = 1 if settings.deterministic else max(1, fit)
@@ -82,14 +82,14 @@ class Decoder:
             with self._guard(row.job):
                 if not row.job.future.done():
                     row.check_finite()
-                    if image is None and row.job.plan.images:
+                    if image is None and row.job.plan.decodes:
                         image = self._alone(row)
                     self._on_sample()
-                    row.job.store(row.index, image, row.latent.value, row.states, row.log_probs)
+                    row.job.store(row.index, image, row.latent.value, row.states, row.log_probs, row.means)
 
     def _together(self, rows: list[Row]) -> Sequence[Tensor | None]:
         """The images from one call, or [] if that fails. One at a time needs less memory, and shows who is at fault."""
-        if len(rows) > 1 and rows[0].job.plan.images:
+        if len(rows) > 1 and rows[0].job.plan.decodes:
             try:
                 return list(self._decode(rows))
             except Exception as error:

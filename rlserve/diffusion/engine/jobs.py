@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 
 import torch
@@ -16,9 +17,19 @@ from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
 from rlserve.lora.runtime.activation import Stack
 
+OnGroup = Callable[[list[int], Tensor], None]  # given some of the plan's indices, and their uint8 images
+
 
 class Job:
-    def __init__(self, plan: Plan, settings: Settings, stack: Stack, schedule: Schedule, base_checksum: str) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        settings: Settings,
+        stack: Stack,
+        schedule: Schedule,
+        base_checksum: str,
+        on_group: OnGroup | None = None,
+    ) -> None:
         self.plan = plan
         self.settings = settings
         self.schedule = schedule
@@ -34,29 +45,61 @@ class Job:
         self._kept = max(len(group.kept_steps) for group in self.groups.values())
         self._outputs: dict[str, Tensor] = {}
         self._left = len(plan)
+        self._on_group = on_group
+        self._group_sizes = Counter(sample.group.id for sample in plan.samples)
+        self._group_images: dict[str, dict[int, Tensor]] = {}
 
-    def store(self, index: int, image: Tensor | None, final: Tensor, states: list[Tensor], logs: list[Tensor]) -> None:
+    def store(
+        self,
+        index: int,
+        image: Tensor | None,
+        final: Tensor,
+        states: Sequence[Tensor] = (),
+        log_probs: Sequence[Tensor] = (),
+        means: Sequence[Tensor] = (),
+    ) -> None:
         """Copies one finished sample to its place in the reply. The last one completes the job."""
         if self.settings.sampler is None:
             final = torch.empty(1, 0)  # a plain image's reply holds no latents
         if not self._outputs:
-            count = len(self.plan)
-            self._outputs = {
-                "states": torch.zeros(count, self._kept, *final.shape[1:]),
-                "final_latents": torch.empty(count, *final.shape[1:]),
-                "log_probs": torch.empty(count, len(logs)),
-                **({} if image is None else {"images": torch.empty(count, *image.shape, dtype=torch.uint8)}),
-            }
+            self._outputs = self._allocate(final.shape[1:], len(log_probs), image)
         self._outputs["final_latents"][index] = final[0]
-        if image is not None:
+        if log_probs:
+            self._outputs["log_probs"][index] = torch.stack(tuple(log_probs))
+            self._outputs["states"][index, : len(states)] = torch.cat(tuple(states))
+        if means:
+            self._outputs["means"][index] = torch.cat(tuple(means))
+        if image is not None and self.plan.images:
             self._outputs["images"][index] = image
-        if logs:
-            self._outputs["log_probs"][index] = torch.stack(logs)
-            self._outputs["states"][index, : len(states)] = torch.cat(states)
+        if image is not None and self._on_group is not None:
+            self._collect(index, image.cpu(), self._on_group)
         self._left -= 1
         if self._left == 0:
             with contextlib.suppress(InvalidStateError):  # cancelled meanwhile
                 self.future.set_result(self._batch())
+
+    def _allocate(self, latent: torch.Size, recorded: int, image: Tensor | None) -> dict[str, Tensor]:
+        count = len(self.plan)
+        outputs = {
+            "states": torch.zeros(count, self._kept, *latent),
+            "final_latents": torch.empty(count, *latent),
+            "log_probs": torch.empty(count, recorded),
+        }
+        if self.plan.means:
+            outputs["means"] = torch.empty(count, recorded, *latent)
+        if self.plan.images and image is not None:
+            outputs["images"] = torch.empty(count, *image.shape, dtype=torch.uint8)
+        return outputs
+
+    def _collect(self, index: int, image: Tensor, on_group: OnGroup) -> None:
+        """Hands a group's images on as soon as its last one is there."""
+        group = self.plan.samples[index].group
+        images = self._group_images.setdefault(group.id, {})
+        images[index] = image
+        if len(images) == self._group_sizes[group.id]:
+            del self._group_images[group.id]
+            indices = sorted(images)
+            on_group(indices, torch.stack([images[each] for each in indices]))
 
     def fail(self, error: BaseException) -> None:
         with contextlib.suppress(InvalidStateError):
@@ -78,6 +121,8 @@ class Job:
             prompts=[group.inputs.prompt for group in self.groups.values()],
             negative_prompts=[group.inputs.negative_prompt for group in self.groups.values()],
             conditioning=[self.conditioning[key] if rollout else {} for key in self.groups],
+            metadata=[group.metadata for group in self.groups.values()],
+            means=self._outputs.get("means"),
             group_ids=list(self.groups),
             settings=self.settings,
             schedule=self.schedule,

@@ -44,6 +44,7 @@ class Row(ABC):
         self.started = False
         self.states: list[Tensor] = []
         self.log_probs: list[Tensor] = []
+        self.means: list[Tensor] = []
 
     @abstractmethod
     def start(self, family: Family, device: torch.device) -> None:
@@ -146,4 +147,6 @@ class RolloutRow(Row):
             following = gaussian.mean + gaussian.std * noise
             self.states += [following] if step - 1 in self.window else [latent, following]
             self.log_probs.append(self.sampler.log_prob(following, gaussian))
+            if self.job.plan.means:
+                self.means.append(gaussian.mean)
         self.latent.move(following, prediction)

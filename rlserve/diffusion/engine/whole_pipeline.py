@@ -27,4 +27,4 @@ class PipelineEngine(ThreadedEngine):
             with autocast(self.device, job.settings):
                 image = self.family.generate(row.sample.group.inputs, job.settings, generator)
             self._count_sample()
-            job.store(row.index, image, torch.empty(1, 0), [], [])
+            job.store(row.index, image, torch.empty(1, 0))

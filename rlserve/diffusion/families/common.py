@@ -123,6 +123,8 @@ def guided(
 class TrueGuidanceFamily(Family):
     """Guidance is `true_cfg_scale`, and is on only with a negative prompt. `predict` goes through `true_guided`."""
 
+    unguided_scale = None
+
     def condition(
         self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Callable[[Prompt], Conditioning]
     ) -> Conditioning:

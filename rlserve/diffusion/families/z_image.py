@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlserve.diffusion.families import common
-from rlserve.diffusion.families.base import Conditioning, Family, as_negative
+from rlserve.diffusion.families.base import Conditioning, Family
 from rlserve.diffusion.families.tokens import with_prompt
 from rlserve.diffusion.settings import Profile, Prompt, Settings
 
@@ -18,6 +18,7 @@ TEXT_MULTIPLE = 32  # the transformer pads a prompt to this
 
 class ZImage(Family):
     mixes_adapters = False  # its embedders see the tokens of all samples in one flat list
+    unguided_scale = 0.0
 
     def profile(self) -> Profile:
         pipe, config = self.pipeline, self.denoiser.config
@@ -41,13 +42,6 @@ class ZImage(Family):
         pipe, text = with_prompt(self.pipeline, prompt, tokenizer="text")
         embeds, _ = pipe.encode_prompt(text, do_classifier_free_guidance=False, max_sequence_length=max_sequence_length)
         return {"prompt_embeds": embeds[0]}
-
-    def condition(
-        self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Callable[[Prompt], Conditioning]
-    ) -> Conditioning:
-        if (settings.guidance_scale or 0) <= 0:
-            return dict(encode(prompt))
-        return encode(prompt) | as_negative(encode("" if negative is None else negative))
 
     def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
         # Latents are fp32 whatever the model's dtype.
