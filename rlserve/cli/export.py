@@ -20,8 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from rlserve.diffusion.models import inspect_model
-    from rlserve.lora.formats import read_adapter
-    from rlserve.lora.formats.export import export_adapter
+    from rlserve.lora.formats import export_adapter, read_adapter
 
     out = args.out.expanduser()
     _protect_source(args.source, out)
@@ -35,8 +34,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _protect_source(source: str, out: Path) -> None:
     """Refuse an output after which the source would read differently."""
-    from rlserve.lora.formats import adapter_files
-    from rlserve.lora.formats.peft_folder import WEIGHTS_NAME
+    from rlserve.lora.formats import WEIGHTS_NAME, adapter_files
 
     weights, config = adapter_files(source)
     if out.exists() and out.samefile(weights):

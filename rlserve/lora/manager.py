@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import xxhash
 
 from rlserve.errors import AdapterError, BusyError
-from rlserve.lora.formats.locations import adapter_files
+from rlserve.lora.formats import file_signature
 from rlserve.lora.request import LoRARequest, adapter_of
 from rlserve.lora.runtime.activation import LoRARuntime
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 class _Entry(NamedTuple):
     digest: str
-    files: object  # as `_file_state` saw them before they were read
+    files: object  # as `_signature_of` saw them before they were read
 
 
 class DiffusionLoRAManager(LoRARuntime):
@@ -117,7 +117,7 @@ class DiffusionLoRAManager(LoRARuntime):
 
     def _resolve(self, request: Any) -> tuple[Adapter, _Entry]:
         """What the request stands for now. Files are read again only if they changed, carried tensors always."""
-        files = _file_state(request)
+        files = _signature_of(request)
         entry, held = self._entries.get(request.lora_int_id), self._held()
         if entry is not None and entry.digest in held and not getattr(request, "load_inplace", False):
             carried = getattr(request, "adapter", None)
@@ -180,14 +180,12 @@ class DiffusionLoRAManager(LoRARuntime):
         self.cache.set_pinned(entry.digest for key, entry in self._entries.items() if key in self._pinned)
 
 
-def _file_state(request: Any) -> object:
-    """Changes whenever a file that the request's path leads to does. None if there is nothing at that path."""
-    given = getattr(request, "lora_path", None)
-    path = Path(given).expanduser() if given else None
-    if path is None or not path.exists():
+def _signature_of(request: Any) -> object:
+    """The signature of the files at the request's path. None only if there is nothing at that path."""
+    path = getattr(request, "lora_path", None)
+    if not path or not Path(path).expanduser().exists():
         return None
     try:
-        stats = [(str(file), file.stat()) for file in adapter_files(path) if file is not None]
+        return file_signature(path) or ()
     except AdapterError:  # reading it will say why
-        return []
-    return [(name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+        return ()

@@ -21,7 +21,7 @@ from rlserve.diffusion.model_files import downloaded_bytes
 from rlserve.diffusion.plan import Plan
 from rlserve.errors import BusyError, CacheFullError, RLServeError, UnavailableError
 from rlserve.lora import Adapter
-from rlserve.lora.formats.packing import host_buffer
+from rlserve.lora.formats import host_buffer
 from rlserve.lora.runtime.activation import Scaled
 from rlserve.protocol.messages import Cursor, News, Report, Weights
 from rlserve.serving import rpc

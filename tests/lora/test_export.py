@@ -11,8 +11,7 @@ from safetensors.torch import load_file
 
 from rlserve.cli import main
 from rlserve.errors import AdapterError, ConfigError
-from rlserve.lora.formats import read_adapter, write_peft
-from rlserve.lora.formats.export import export_adapter
+from rlserve.lora.formats import export_adapter, read_adapter, write_peft
 from rlserve.lora.table import LayerTable, adaptable_layers
 from tests import toys
 from tests.lora.reading import pipeline_updates

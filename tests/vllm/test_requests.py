@@ -8,7 +8,7 @@ from peft.tuners.lora import LoraLayer
 from peft.utils import get_peft_model_state_dict
 
 from rlserve.lora import DiffusionLoRAManager
-from rlserve.lora.formats.peft_folder import write_peft
+from rlserve.lora.formats import write_peft
 from tests.lora.applied import assert_close, denoiser, run, trained
 
 pytest.importorskip("vllm")

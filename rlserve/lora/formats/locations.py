@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +27,21 @@ def adapter_files(path: str | os.PathLike[str], adapter_name: str | None = None)
     """The weights file, and the config file if it has one: all that reading `path` opens."""
     location = locate(path, adapter_name)
     return location.weights, location.config
+
+
+def file_signature(path: str | os.PathLike[str], min_age: float = 0.0) -> tuple[object, ...] | None:
+    """A value that changes whenever one of the adapter's files does. None if a file has just disappeared.
+
+    A file written twice within one tick of its clock looks unchanged. To rule that out, give `min_age` in seconds: the
+    result is also None while any file is younger than that.
+    """
+    try:
+        stats = {str(file): file.stat() for file in adapter_files(path) if file is not None}
+    except OSError:
+        return None
+    if min_age and any(time.time() - stat.st_ctime < min_age for stat in stats.values()):
+        return None
+    return tuple((name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items())
 
 
 def locate(path: str | os.PathLike[str], adapter_name: str | None) -> Location:

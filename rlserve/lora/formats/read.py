@@ -17,18 +17,16 @@ from rlserve.lora.formats.foreign.lokr import as_lora, is_lokr
 from rlserve.lora.formats.foreign.stated_alpha import config_in_metadata
 from rlserve.lora.formats.live.model import find_adapter
 from rlserve.lora.formats.live.sharded import gather
-from rlserve.lora.formats.locations import Location, adapter_files, locate
+from rlserve.lora.formats.locations import Location, locate
 from rlserve.lora.formats.options import MAX_CONFIG_BYTES, adapters_in, read_config
 from rlserve.lora.formats.packing import host_buffer, pack
-from rlserve.lora.formats.peft_folder import CONFIG_NAME, peft_files, write_peft
+from rlserve.lora.formats.peft_folder import CONFIG_NAME
 from rlserve.lora.formats.plan import Contents, Plan, plan_adapter
 from rlserve.lora.formats.tensor_file import TensorFile
 from rlserve.lora.table import DENOISERS, TEXT_ENCODERS, adaptable_layers
 
 if TYPE_CHECKING:
     from rlserve.lora.table import LayerTable
-
-__all__ = ["MAX_BYTES", "adapter_files", "peft_files", "read_adapter", "read_path", "read_upload", "write_peft"]
 
 MAX_BYTES = 8 << 30
 _DTYPE_NAMES = {

@@ -17,8 +17,7 @@ from pydantic import TypeAdapter
 from rlserve import files
 from rlserve.errors import ConfigError, RLServeError, StorageError
 from rlserve.lora import Adapter
-from rlserve.lora.formats import read_adapter, write_peft
-from rlserve.lora.formats.peft_folder import WEIGHTS_NAME
+from rlserve.lora.formats import WEIGHTS_NAME, read_adapter, write_peft
 from rlserve.protocol.messages import Mode
 from rlserve.serving.publisher.model_record import ModelRecord
 from rlserve.serving.publisher.versions import INT64, Entry, Version

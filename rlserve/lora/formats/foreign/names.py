@@ -101,7 +101,7 @@ def _is_z_image(table: LayerTable) -> bool:
 
 
 def _convert(branch: Branch, table: LayerTable, names: dict[str, str]) -> list[Branch]:
-    """The branches that one of an original architecture stands for; none if diffusers doesn't know it."""
+    """The branches that one of an original architecture stands for; none if the model has no such layer."""
     rows = branch.b.shape[0]
     if branch.magnitude is not None or rows > 1 << 20:
         return []
@@ -122,7 +122,9 @@ def _convert(branch: Branch, table: LayerTable, names: dict[str, str]) -> list[B
         entry = branch.b._replace(shape=(len(numbers), *branch.b.shape[1:]), rows=_ranges(numbers))
         part = branch._replace(name=name or key.layer, b=entry)
         parts.append(_reshaped(part, table.layers[name]) if name else part)
-    return parts if sorted(taken) == list(range(rows)) else []
+    # The UNet's converter rewrites any name, even another model's, into one that neither side would recognise.
+    in_model = any(part.name in table.layers for part in parts)
+    return parts if in_model and sorted(taken) == list(range(rows)) else []
 
 
 def _run_converter(name: str, a: torch.Tensor, b: torch.Tensor, table: LayerTable) -> dict[str, torch.Tensor]:

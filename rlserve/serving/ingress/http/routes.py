@@ -15,8 +15,7 @@ from rlserve.diffusion import packing
 from rlserve.diffusion.request import MAX_TEXT, ImageRequest, Int64, RolloutRequest, Text
 from rlserve.errors import ConflictError, InvalidRequestError, RLServeError
 from rlserve.lora import Adapter
-from rlserve.lora.formats import read_upload
-from rlserve.lora.formats.options import MAX_CONFIG_BYTES
+from rlserve.lora.formats import MAX_CONFIG_BYTES, read_upload
 from rlserve.protocol import replies
 from rlserve.protocol.messages import RETRY_HEADER, Lora
 from rlserve.protocol.replies import gives
