@@ -104,10 +104,30 @@ class SampleError(RLServeError):
 
 
 class BusyError(RLServeError):
-    """There is no room now; the same call may succeed shortly."""
+    """There is no room now; the same call may succeed shortly. Over HTTP, its subclasses arrive as this class."""
 
     status, code = 429, "busy"
     retry_after: float = 1  # seconds; over HTTP, the Retry-After header
+
+
+class QueueFullError(BusyError):
+    """The service has accepted as much work as `max_queued_samples` or `max_queued_bytes` allows."""
+
+
+class ObjectStoreFullError(BusyError):
+    """Ray's object store has no room for an adapter or a batch."""
+
+
+class ReplicaFailedError(BusyError):
+    """The replica had failed before this request reached it, so another should take it."""
+
+
+class CacheInUseError(BusyError):
+    """Running requests use every adapter that the cache could evict."""
+
+
+class DeviceFullError(BusyError):
+    """A batch's adapters don't fit on the device together."""
 
 
 class UnavailableError(RLServeError):

@@ -27,7 +27,7 @@ async def within(timeout: float, what: str | Callable[[], str], work: Awaitable[
         raise DeadlineError(f"waited {timeout:g} s for {what() if callable(what) else what}") from None
 
 
-async def persist(attempt: Callable[[], Awaitable[T]], timeout: float, what: str, outage: float = float("inf")) -> T:
+async def retry(attempt: Callable[[], Awaitable[T]], timeout: float, what: str, outage: float = float("inf")) -> T:
     """Repeats a call while its target is busy, or down for less than `outage` seconds."""
     last: Exception | None = None
     deadline = time.monotonic() + timeout
@@ -50,10 +50,10 @@ async def persist(attempt: Callable[[], Awaitable[T]], timeout: float, what: str
     return await within(timeout, lambda: f"{what} (last: {last})" if last else what, attempts())
 
 
-async def persist_change(
+async def retry_change(
     attempt: Callable[[], Awaitable[T]], timeout: float, what: str, outage: float = float("inf")
 ) -> T:
-    """`persist` for a call that changes the service. If an attempt got no answer, the error says so."""
+    """`retry` for a call that changes the service. If an attempt got no answer, the error says so."""
     unanswered = 0
 
     async def counted() -> T:
@@ -67,7 +67,7 @@ async def persist_change(
             raise
 
     try:
-        return await persist(counted, timeout, what, outage)
+        return await retry(counted, timeout, what, outage)
     except RLServeError as error:
         if unanswered and UNKNOWN_OUTCOME not in error.message:
             raise type(error)(f"{error.message}. {UNKNOWN_OUTCOME}", error.param) from None
@@ -75,7 +75,7 @@ async def persist_change(
 
 
 def removal(attempt: Callable[[], Awaitable[object]]) -> Callable[[], Awaitable[None]]:
-    """For `persist`: after a lost reply, finding nothing left to remove is success."""
+    """For `retry`: after a lost reply, finding nothing left to remove is success."""
     lost = False
 
     async def once() -> None:

@@ -19,7 +19,11 @@ def add_service(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--api-key", metavar="KEY", help="default: $RLSERVE_API_KEY")
 
 
-def connect(args: argparse.Namespace) -> Client:
+def service_url(args: argparse.Namespace) -> str:
     if not args.url.startswith(("http://", "https://")):
         raise ConfigError(f"--url must start with http:// or https://, not {args.url!r}")
-    return rlserve.connect(args.url, api_key=args.api_key)
+    return args.url
+
+
+def connect(args: argparse.Namespace) -> Client:
+    return rlserve.connect(service_url(args), api_key=args.api_key)

@@ -7,10 +7,13 @@ import json
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlserve.cli import options
-from rlserve.errors import ConfigError, RLServeError, UnavailableError
+from rlserve.errors import DeadlineError, UnavailableError
+
+if TYPE_CHECKING:
+    from rlserve.protocol.replies import AdapterStatus, ReplicaStatus, Status
 
 _PERIOD = 2.0
 _CLEAR = "\x1b[H\x1b[J"
@@ -33,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
         while True:
             try:
                 text = show(_fetch(args))
-            except UnavailableError as error:  # a restart is worth watching
+            except (UnavailableError, DeadlineError) as error:  # a restart is worth watching
                 text = json.dumps(error.to_json()) if args.json else str(error)
             print(clear + text, end="\n" if args.json else "\n\n", flush=True)
             time.sleep(_PERIOD)
@@ -41,30 +44,20 @@ def run(args: argparse.Namespace) -> None:
         pass
 
 
-def _fetch(args: argparse.Namespace) -> dict[str, Any]:
-    """Without the client, which takes seconds to import torch."""
-    import httpx
+def _fetch(args: argparse.Namespace) -> Status:
+    """Without a `Client`, which takes seconds to import torch."""
+    from rlserve.client.loop import wait_for
+    from rlserve.client.over_http import HttpTransport
+    from rlserve.waiting import within
 
-    from rlserve.serving.ingress.access import credentials, is_loopback
-
-    url, headers = args.url.rstrip("/").removesuffix("/v1"), credentials(args.api_key)
+    transport = HttpTransport(options.service_url(args), args.api_key)
     try:
-        remote = not is_loopback(httpx.URL(url).host)
-        reply = httpx.get(f"{url}/v1/status", headers=headers, timeout=30, trust_env=remote)
-    except (httpx.InvalidURL, httpx.UnsupportedProtocol):
-        raise ConfigError(f"--url must look like http://HOST:PORT, not {args.url!r}") from None
-    except httpx.HTTPError as error:
-        raise UnavailableError(f"can't reach rlserve at {url}: {str(error) or type(error).__name__}") from None
-    try:
-        if "replicas" in (body := reply.json()):
-            return dict(body)
-        failure = RLServeError.from_json(body)
-    except (KeyError, TypeError, ValueError):
-        failure = UnavailableError(f"{url} answered {reply.status_code}, and not as rlserve: {reply.text[:200]!r}")
-    raise failure
+        return wait_for(within(30, f"rlserve at {args.url}", transport.probe("/v1/status", "replicas")))
+    finally:
+        wait_for(transport.close())
 
 
-def render(status: dict[str, Any]) -> str:
+def render(status: Status) -> str:
     samples, publishes = status["samples"], status["publishes"]
     sync = sum(status["sync_seconds"].values()) / max(publishes["published"], 1)
     replicas = [_replica(each) for each in sorted(status["replicas"], key=lambda each: each["rank"] or 0)]
@@ -85,7 +78,7 @@ def render(status: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _replica(replica: dict[str, Any]) -> Sequence[Any]:
+def _replica(replica: ReplicaStatus) -> Sequence[Any]:
     held = [f"{each['name']}@{each['version']}" for each in replica["adapters"]]
     holds = replica.get("error") or " ".join(held[:_SHOWN]) + (f" and {len(held) - _SHOWN} more" * (len(held) > _SHOWN))
     if downloaded := replica.get("downloaded_bytes"):
@@ -94,8 +87,8 @@ def _replica(replica: dict[str, Any]) -> Sequence[Any]:
     return replica["rank"], replica["id"], replica["state"], replica.get("device"), samples, replica["lag"], holds
 
 
-def _adapter(adapter: dict[str, Any]) -> Sequence[Any]:
-    notes = [flag for flag in ("unchanged", "pinned") if adapter[flag]] + [adapter["error"]] * bool(adapter["error"])
+def _adapter(adapter: AdapterStatus) -> Sequence[Any]:
+    notes = filter(None, ["unchanged" * adapter["unchanged"], "pinned" * adapter["pinned"], adapter["error"]])
     size = _rounded(adapter["nbytes"], {"GB": 1e9, "MB": 1e6, "kB": 1e3})
     age = _rounded(max(time.time() - adapter["published_at"], 0), {"d": 86400, "h": 3600, "min": 60, "s": 1})
     return adapter["name"], adapter["version"], adapter["step"], adapter["digest"][:12], size, age, ", ".join(notes)

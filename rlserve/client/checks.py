@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
-from rlserve.client.transport import Record
 from rlserve.config import DEFAULT_ADAPTER
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.plan import by_group
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import RLServeError
 from rlserve.protocol.messages import Lora
+from rlserve.protocol.replies import AdapterStatus
 
 Comparison = tuple[str, Any, Any]  # what is compared, the value asked for, and the value in the reply
 
@@ -25,7 +25,7 @@ def seeded(request: ImageRequest) -> ImageRequest:
     return request
 
 
-def check_record(record: Record, **asked: Any) -> Record:
+def check_record(record: AdapterStatus, **asked: Any) -> AdapterStatus:
     for what, value in asked.items():
         _require_equal(what, value, record.get(what))
     return record

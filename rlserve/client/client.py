@@ -12,10 +12,9 @@ from typing import Any, Literal, overload
 from PIL import Image
 
 from rlserve.client.checks import check_record
-from rlserve.client.link import Link
 from rlserve.client.loop import blocking, wait_for
 from rlserve.client.policy import Policy
-from rlserve.client.transport import Record, Transport
+from rlserve.client.retrying import RetryingTransport
 from rlserve.config import parse
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
@@ -25,7 +24,8 @@ from rlserve.lora.formats import read_adapter
 from rlserve.lora.request import adapter_of
 from rlserve.lora.table import LayerTable
 from rlserve.protocol.messages import Address, Lora
-from rlserve.serving.publisher.versions import PublishOptions, Sender, check_name
+from rlserve.protocol.replies import AdapterStatus, Status
+from rlserve.protocol.versions import PublishOptions, Sender, check_name
 from rlserve.waiting import UNKNOWN_OUTCOME, countdown, removal
 
 log = logging.getLogger("rlserve")
@@ -34,18 +34,16 @@ log = logging.getLogger("rlserve")
 class Client:
     """Made by `rlserve.connect` or `rlserve.launch`. Threads, event loops and forked children may share one."""
 
-    def __init__(self, link: Link, stop: Callable[[], object] | None = None, dashboard: str | None = None) -> None:
-        self._link = link
+    def __init__(
+        self, transport: RetryingTransport, stop: Callable[[], object] | None = None, dashboard: str | None = None
+    ) -> None:
+        self._transport = transport
         self._stop = stop
-        self._table = LayerTable.from_json(link.info["table"])
-        self._address = Address(link.info["url"], link.info["name"], link.info["session"])
-        self.url: str = link.info["url"]
-        self.model: str = link.info["model"]
+        self._table = LayerTable.from_json(transport.info["table"])
+        self._address = Address(transport.info["url"], transport.info["name"], transport.info["session"])
+        self.url: str = transport.info["url"]
+        self.model: str = transport.info["model"]
         self.dashboard_url = dashboard and f"http://{dashboard}"
-
-    @property
-    def _transport(self) -> Transport:
-        return self._link.transport
 
     @overload
     def publish(self, name: str, source: Any, *, wait: Literal[True] = True, **options: Any) -> Policy: ...
@@ -60,16 +58,16 @@ class Client:
         tensors have been copied when this returns. With `wait=False` that is all, and the policy comes as a future.
         Further options: `step`, `keep`, `if_version`, `partial`, `adapter_name` and `timeout`.
         """
-        left = countdown(self._link.seconds(options.pop("timeout", None)))
-        self._link.publishes.wait_for_room(name, left())
+        left = countdown(self._transport.seconds(options.pop("timeout", None)))
+        self._transport.publishes.wait_for_room(name, left())
         future = self._begin_publish(name, source, left, **options)
         if wait:
             return future.result()
-        self._link.publishes.follow(name, future)
+        self._transport.publishes.follow(name, future)
         return future
 
     async def publish_async(self, name: str, source: Any, *, timeout: float | None = None, **options: Any) -> Policy:
-        left = countdown(self._link.seconds(timeout))
+        left = countdown(self._transport.seconds(timeout))
         return await asyncio.wrap_future(self._begin_publish(name, source, left, **options))
 
     def _begin_publish(
@@ -87,26 +85,26 @@ class Client:
         """Copies on the caller's thread, where a sharded model's collectives and CUDA streams belong."""
         check_name(name)
         settings = parse(PublishOptions, options)
-        limits = {"max_bytes": self._link.info["max_adapter_bytes"], "timeout": left()}
+        limits = {"max_bytes": self._transport.info["max_adapter_bytes"], "timeout": left()}
         adapter = read_adapter(
             source, config=config, table=self._table, partial=partial, adapter_name=adapter_name, **limits
         )
-        return self._link.publishes.begin(
+        return self._transport.publishes.begin(
             name, settings.step, left, lambda sender: self._send(name, adapter, settings, sender, left())
         )
 
     async def _send(
         self, name: str, adapter: Adapter, options: PublishOptions, sender: Callable[[], Sender], timeout: float
     ) -> Policy:
-        async def attempt() -> Record:
+        async def attempt() -> AdapterStatus:
             digest = asyncio.get_running_loop().run_in_executor(None, lambda: adapter.digest)  # while it is sent
-            record = await self._transport.publish(name, adapter, options, sender())
+            record = await self._transport.inner.publish(name, adapter, options, sender())
             try:
                 return check_record(record, name=name, step=options.step, digest=await digest)
             except RLServeError as error:
                 raise RLServeError(f"{error.message} {UNKNOWN_OUTCOME}") from None
 
-        record = await self._link.change(f"{name} to be published", attempt, timeout)
+        record = await self._transport.change(f"{name} to be published", attempt, timeout)
         for note in dict.fromkeys([*adapter.notes, *record.get("notes", ())]):
             log.warning("%s: %s", name, note)
         if record["unchanged"]:
@@ -115,15 +113,15 @@ class Client:
             )
         return self._policy(record)
 
-    def _policy(self, record: Record) -> Policy:
-        fields = {key: record[key] for key in ("name", "version", "digest", "step", "unchanged")}
-        return Policy(**fields, _address=self._address, _link=self._link)
+    def _policy(self, record: AdapterStatus) -> Policy:
+        stamp = record["name"], record["version"], record["digest"]
+        return Policy(*stamp, record["step"], record["unchanged"], self._address, self._transport)
 
     async def policy_async(self, name: str, *, version: int | None = None, timeout: float | None = None) -> Policy:
         """The newest version of a name, or an earlier one that is kept or held."""
-        seconds = await self._link.after_publishes(check_name(name), timeout)
-        record = await self._link.call(
-            f"the version of {name}", lambda: self._transport.adapter(name, version), seconds
+        seconds = await self._transport.after_publishes(check_name(name), timeout)
+        record = await self._transport.call(
+            f"the version of {name}", lambda: self._transport.inner.adapter(name, version), seconds
         )
         return self._policy(check_record(record, name=name, **({} if version is None else {"version": version})))
 
@@ -163,51 +161,57 @@ class Client:
         beside = {"version": version, "min_version": min_version, "scale": scale}
         if hasattr(lora, "lora_int_id"):  # read each time, so that new bytes under an old id are noticed
             Lora.refined(lora.lora_name, **beside)  # refuses bad arguments before anything is published
-            left = countdown(self._link.seconds(timeout))
+            left = countdown(self._transport.seconds(timeout))
             lora = await self._add(lora, left)
             timeout = left()
         if isinstance(lora, Policy):
             lora = lora._lora()
         chosen = Lora.refined(lora, **beside)
-        return await self._link.sample(request, chosen, timeout)
+        return await self._transport.sample(request, chosen, timeout)
 
     async def remove_async(self, name: str, *, timeout: float | None = None) -> None:
         """Removes a name. Running requests and held policies finish."""
-        seconds = await self._link.after_publishes(check_name(name), timeout)
-        await self._link.change(f"{name} to be removed", removal(lambda: self._transport.remove(name)), seconds)
+        seconds = await self._transport.after_publishes(check_name(name), timeout)
+        await self._transport.change(
+            f"{name} to be removed", removal(lambda: self._transport.inner.remove(name)), seconds
+        )
 
     remove = blocking(remove_async)
 
     async def pin_async(self, name: str, pinned: bool = True, *, timeout: float | None = None) -> None:
         """Keeps a name's newest version in every replica's cache, or with `pinned=False` stops doing so."""
-        seconds = await self._link.after_publishes(check_name(name), timeout)
-        await self._link.change(f"{name} to be pinned", lambda: self._transport.pin(name, pinned), seconds)
+        seconds = await self._transport.after_publishes(check_name(name), timeout)
+        await self._transport.change(f"{name} to be pinned", lambda: self._transport.inner.pin(name, pinned), seconds)
 
     pin = blocking(pin_async)
 
-    async def status_async(self, *, timeout: float | None = None) -> Record:
+    async def status_async(self, *, timeout: float | None = None) -> Status:
         """Replicas, adapters, queue and counters, as `GET /v1/status` gives them."""
-        return await self._link.call("the service's status", self._transport.status, timeout or 60)
+        return await self._transport.call("the service's status", self._transport.inner.status, timeout or 60)
 
     status = blocking(status_async)
 
     async def sleep_async(self, *, timeout: float | None = None) -> None:
         """Finishes the admitted work and frees the accelerators. Publishing still works; sampling is refused."""
-        seconds = self._link.seconds(timeout)
-        await self._link.change("the service to sleep", lambda: self._transport.sleep(seconds), seconds, grace=3)
+        seconds = self._transport.seconds(timeout)
+        await self._transport.change(
+            "the service to sleep", lambda: self._transport.inner.sleep(seconds), seconds, grace=3
+        )
 
     sleep = blocking(sleep_async)
 
     async def wake_async(self, *, timeout: float | None = None) -> None:
         """Undoes `sleep`."""
-        seconds = self._link.seconds(timeout)
-        await self._link.change("the service to wake", lambda: self._transport.wake(seconds), seconds, grace=3)
+        seconds = self._transport.seconds(timeout)
+        await self._transport.change(
+            "the service to wake", lambda: self._transport.inner.wake(seconds), seconds, grace=3
+        )
 
     wake = blocking(wake_async)
 
     async def add_lora_async(self, lora_request: Any, *, timeout: float | None = None) -> bool:
         """vLLM's name for publishing a `LoRARequest`. An id that was in use passes to this adapter."""
-        await self._add(lora_request, countdown(self._link.seconds(timeout)))
+        await self._add(lora_request, countdown(self._transport.seconds(timeout)))
         return True
 
     add_lora = blocking(add_lora_async)
@@ -226,7 +230,7 @@ class Client:
 
     async def remove_lora_async(self, lora_id: int | str, *, timeout: float | None = None) -> bool:
         """vLLM's name for removing, by id or by name. Gives whether there was such an adapter."""
-        left = countdown(self._link.seconds(timeout))
+        left = countdown(self._transport.seconds(timeout))
         for name in (names := await self._names(lora_id, timeout)):
             with contextlib.suppress(NotFoundError):
                 await self.remove_async(name, timeout=left())
@@ -236,7 +240,7 @@ class Client:
 
     async def pin_lora_async(self, lora_id: int | str, *, timeout: float | None = None) -> bool:
         """vLLM's name for pinning, by id or by name. Gives whether there is such an adapter."""
-        left = countdown(self._link.seconds(timeout))
+        left = countdown(self._transport.seconds(timeout))
         for name in (names := await self._names(lora_id, timeout)):
             await self.pin_async(name, timeout=left())
         return bool(names)
@@ -251,14 +255,14 @@ class Client:
 
     def close(self) -> None:
         """Lets publishes under way end. If this process launched the service with this client, stops it."""
-        if self._link.closed:
+        if self._transport.closed:
             return
         try:
-            self._link.publishes.close()
+            self._transport.publishes.close()
         finally:
-            self._link.closed = True
+            self._transport.closed = True
             with contextlib.suppress(RLServeError):
-                wait_for(self._transport.close())
+                wait_for(self._transport.inner.close())
             if self._stop is not None:
                 self._stop()
 
@@ -270,7 +274,7 @@ class Client:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is not None:  # after Ctrl-C, say, nobody wants to wait for a publish
-            self._link.publishes.cancel()
+            self._transport.publishes.cancel()
         self.close()
 
     async def __aenter__(self) -> Client:

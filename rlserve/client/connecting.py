@@ -9,22 +9,15 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from cachetools import LRUCache
-
 from rlserve.client.client import Client
-from rlserve.client.forking import PerProcess, only_in_this_process, ray_session, refuse_inherited_ray
-from rlserve.client.link import Link
-from rlserve.client.loop import on_loop, wait_for
+from rlserve.client.forking import PerProcess, only_in_this_process, refuse_inherited_ray
+from rlserve.client.loop import wait_for
 from rlserve.client.over_http import HttpTransport
+from rlserve.client.retrying import open_transport
 from rlserve.client.transport import Transport
 from rlserve.config import ServeConfig, parse, read_yaml
-from rlserve.protocol.messages import Address
-from rlserve.waiting import within
 
-_CONNECT_TIMEOUT = 60.0
 _launcher = PerProcess(lambda: ThreadPoolExecutor(1, "rlserve-launch"))
-# For policies that were unpickled here.
-_links: PerProcess[LRUCache[tuple[Address, str | None], Link]] = PerProcess(lambda: LRUCache(16))
 
 
 def connect(
@@ -46,7 +39,7 @@ def connect(
             refuse_inherited_ray()
             stack.enter_context(cluster.joined(address or "auto"))
             transport = RayTransport(name, api_key)
-        return Client(wait_for(_open(transport, timeout)), only_in_this_process(stack.pop_all()))
+        return Client(wait_for(open_transport(transport, timeout)), only_in_this_process(stack.pop_all()))
 
 
 def launch(
@@ -64,11 +57,11 @@ def launch(
     refuse_inherited_ray()
     api_key = parsed.api_key.get_secret_value() if parsed.api_key else None
     with contextlib.ExitStack() as stack:
-        service = stack.enter_context(running(parsed))
-        link = wait_for(_open(RayTransport(service.name, api_key), None))
+        dashboard = stack.enter_context(running(parsed))
+        transport = wait_for(open_transport(RayTransport(parsed.name, api_key), None))
         stop = only_in_this_process(stack.pop_all())
     atexit.register(stop)
-    return Client(link, stop, service.dashboard)
+    return Client(transport, stop, dashboard)
 
 
 async def connect_async(address: str | None = None, **options: Any) -> Client:
@@ -78,24 +71,3 @@ async def connect_async(address: str | None = None, **options: Any) -> Client:
 async def launch_async(model: str | os.PathLike[str] | None = None, **settings: Any) -> Client:
     # Ray's processes die with the thread that started them, so this one must outlive the call.
     return await asyncio.get_running_loop().run_in_executor(_launcher.get(), lambda: launch(model, **settings))
-
-
-async def _open(transport: Transport, timeout: float | None) -> Link:
-    """One attempt: a wrong address should fail at once."""
-    return Link(transport, await within(timeout or _CONNECT_TIMEOUT, "the service", transport.info()), timeout)
-
-
-async def link_to(address: Address) -> Link:
-    """Through the object store if this process is on the service's cluster, and otherwise over HTTP."""
-    links = _links.get()
-    key = address, ray_session()
-    if key not in links:
-        transport: Transport
-        if ray_session() == address.session:
-            from rlserve.client.over_ray import RayTransport
-
-            transport = await asyncio.to_thread(RayTransport, address.name)
-        else:
-            transport = HttpTransport(address.url, None)
-        links[key] = await on_loop(_open(transport, None))
-    return links[key]

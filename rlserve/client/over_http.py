@@ -1,16 +1,13 @@
-"""A connection over HTTP. It needs no Ray."""
+"""A connection over HTTP. It needs no Ray, and torch only to publish or sample, so `rlserve status` starts at once."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import httpx
 
-from rlserve.client.transport import Record
-from rlserve.diffusion import packing
-from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import (
     AuthenticationError,
@@ -21,11 +18,14 @@ from rlserve.errors import (
     TooLargeError,
     UnavailableError,
 )
-from rlserve.lora import Adapter
-from rlserve.lora.formats import peft_files
-from rlserve.protocol.messages import RETRY_HEADER, Lora
-from rlserve.serving.ingress.access import credentials, is_loopback
-from rlserve.serving.publisher.versions import SENDER_HEADER, PublishOptions, Sender
+from rlserve.protocol.credentials import RETRY_HEADER, credentials, is_loopback
+from rlserve.protocol.replies import AdapterStatus, ServiceInfo, Status
+from rlserve.protocol.versions import SENDER_HEADER, PublishOptions, Sender
+
+if TYPE_CHECKING:
+    from rlserve.diffusion.batch import Batch
+    from rlserve.lora import Adapter
+    from rlserve.protocol.messages import Lora
 
 # What a status means when it comes from a proxy. Only a busy or an unavailable service is worth another attempt.
 _PROXY_ERRORS: dict[int, type[RLServeError]] = {
@@ -80,7 +80,7 @@ class HttpTransport:
             kind = UnavailableError
         return kind(f"a proxy or another server at {self._url} answered {status}: {text[:200]}")
 
-    async def _json(self, method: str, path: str, **options: Any) -> Record:
+    async def _json(self, method: str, path: str, **options: Any) -> Any:
         try:
             return dict((await self._send(method, path, **options)).json())
         except RLServeError:
@@ -88,18 +88,26 @@ class HttpTransport:
         except (TypeError, ValueError):
             raise RLServeError(f"what answers at {self._url} isn't rlserve") from None
 
-    async def info(self) -> Record:
+    async def probe(self, path: str, key: str) -> Any:
+        """A first call, whose reply should have `key`. If something else answers, there is no service here."""
         try:
-            return await self._json("GET", "/v1/service") | {"url": self._url}
+            if key not in (reply := await self._json("GET", path)):
+                raise RLServeError(f"what answers at {self._url} isn't rlserve")
+            return reply
         except RLServeError as error:
-            if type(error) is RLServeError:  # something else answers, so there is no service to connect to
+            if type(error) is RLServeError:
                 raise UnavailableError(error.message) from None
             raise
 
-    async def status(self) -> Record:
+    async def info(self) -> ServiceInfo:
+        return await self.probe("/v1/service", "table") | {"url": self._url}
+
+    async def status(self) -> Status:
         return await self._json("GET", "/v1/status")
 
-    async def publish(self, name: str, adapter: Adapter, options: PublishOptions, sender: Sender) -> Record:
+    async def publish(self, name: str, adapter: Adapter, options: PublishOptions, sender: Sender) -> AdapterStatus:
+        from rlserve.lora.formats import peft_files
+
         weights, config = await asyncio.to_thread(peft_files, adapter)
         files = {"weights": ("adapter_model.safetensors", weights), "config": ("adapter_config.json", config)}
         form = options.model_dump(exclude_none=True)
@@ -107,12 +115,14 @@ class HttpTransport:
         return await self._json("POST", f"/v1/adapters/{name}", files=files, data=form, headers=headers)
 
     async def sample(self, request: ImageRequest, lora: Lora | None, key: str, timeout: float) -> Batch:
+        from rlserve.diffusion import packing
+
         path = "/v1/rollouts" if isinstance(request, RolloutRequest) else "/v1/images/batches"
         body = request.model_dump(exclude_none=True) | {"lora": lora and lora.model_dump(), "timeout": timeout}
         reply = await self._send("POST", path, json=body, headers={RETRY_HEADER: key})
         return await asyncio.to_thread(packing.from_bytes, reply.content)
 
-    async def adapter(self, name: str, version: int | None) -> Record:
+    async def adapter(self, name: str, version: int | None) -> AdapterStatus:
         return await self._json("GET", f"/v1/adapters/{name}", params={} if version is None else {"version": version})
 
     async def remove(self, name: str) -> None:

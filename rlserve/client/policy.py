@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from PIL import Image
 
-from rlserve.client.link import Link
 from rlserve.client.loop import blocking, can_wait, submit, wait_for
+from rlserve.client.retrying import RetryingTransport, transport_to
 from rlserve.config import parse
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.plan import by_group, repeat_numbers
@@ -38,15 +38,13 @@ class Policy:
     step: int | None
     unchanged: bool
     _address: Address = field(repr=False, compare=False)
-    _link: Link | None = field(default=None, repr=False, compare=False)
+    _transport: RetryingTransport | None = field(default=None, repr=False, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_link": None}
+        return {**vars(self), "_transport": None}
 
-    async def _linked(self) -> Link:
-        from rlserve.client.connecting import link_to
-
-        return self._link or await link_to(self._address)
+    async def _connected(self) -> RetryingTransport:
+        return self._transport or await transport_to(self._address)
 
     def _lora(self, scale: float | None = None) -> Lora:
         return parse(Lora, {"name": self.name, "version": self.version, "digest": self.digest, "scale": scale})
@@ -56,7 +54,7 @@ class Policy:
     ) -> Batch:
         """Samples with latents and log-probs. `options` are those of `Client.rollout`."""
         request = parse(RolloutRequest, {"prompts": prompts, **options})
-        return await (await self._linked()).sample(request, self._lora(scale), timeout)
+        return await (await self._connected()).sample(request, self._lora(scale), timeout)
 
     rollout = blocking(rollout_async)
 
@@ -65,7 +63,7 @@ class Policy:
     ) -> list[Image.Image]:
         """Plain images, as the diffusers pipeline makes them. Image i uses `seed + i`."""
         request = parse(ImageRequest, {"prompts": prompts, **options})
-        return (await (await self._linked()).sample(request, self._lora(scale), timeout)).pil()
+        return (await (await self._connected()).sample(request, self._lora(scale), timeout)).pil()
 
     generate = blocking(generate_async)
 
@@ -78,10 +76,11 @@ class Policy:
         """
         requests = by_group(parse(RolloutRequest, {"prompts": prompts, **options}))
         repeats = repeat_numbers(requests)
-        link, lora = await self._linked(), self._lora(scale)
+        transport = await self._connected()
+        lora = self._lora(scale)
 
         async def sample(position: int) -> Batch:
-            group = await link.sample(requests[position], lora, timeout)
+            group = await transport.sample(requests[position], lora, timeout)
             return _placed(group, position, repeats[position])
 
         waiting = list(reversed(range(len(requests))))
@@ -131,14 +130,16 @@ def _placed(group: Batch, position: int, repeat: int) -> Batch:
 
 class Hold:
     def __init__(self, policy: Policy, timeout: float | None) -> None:
-        self._policy, self._timeout, self._key = policy, timeout, uuid.uuid4().hex
+        self._policy = policy
+        self._timeout = timeout
+        self._key = uuid.uuid4().hex
         self._renewing: Future[None] | None = None
         self._process = os.getpid()
 
     async def __aenter__(self) -> Policy:
-        link = await self._policy._linked()
-        await self._take(link, self._timeout)
-        self._renewing = submit(self._renew(link))
+        transport = await self._policy._connected()
+        await self._take(transport, self._timeout)
+        self._renewing = submit(self._renew(transport))
         return self._policy
 
     async def __aexit__(self, *_: object) -> None:
@@ -146,9 +147,9 @@ class Hold:
             return
         if self._renewing is not None:
             self._renewing.cancel()
-        link = await self._policy._linked()
+        transport = await self._policy._connected()
         with contextlib.suppress(RLServeError):  # then it expires
-            await link.call("the hold to end", lambda: link.transport.release(self._key, self._policy.name), 5)
+            await transport.call("the hold to end", lambda: transport.inner.release(self._key, self._policy.name), 5)
 
     def __enter__(self) -> Policy:
         return wait_for(self.__aenter__())
@@ -156,14 +157,14 @@ class Hold:
     def __exit__(self, *_: object) -> None:
         wait_for(self.__aexit__())
 
-    async def _take(self, link: Link, timeout: float | None) -> None:
-        await link.call("a hold", lambda: link.transport.hold(self._key, self._policy._lora()), timeout)
+    async def _take(self, transport: RetryingTransport, timeout: float | None) -> None:
+        await transport.call("a hold", lambda: transport.inner.hold(self._key, self._policy._lora()), timeout)
 
-    async def _renew(self, link: Link) -> None:
-        term = link.info["lease_seconds"]
-        while not link.closed:
+    async def _renew(self, transport: RetryingTransport) -> None:
+        term = transport.info["lease_seconds"]
+        while not transport.closed:
             await asyncio.sleep(term / 4)
             try:
-                await self._take(link, term / 2)
+                await self._take(transport, term / 2)
             except RLServeError as error:
                 log.warning("couldn't renew the hold on %s v%d: %s", self._policy.name, self._policy.version, error)

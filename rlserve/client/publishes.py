@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 from rlserve.client.forking import PerProcess
 from rlserve.client.loop import submit
 from rlserve.errors import DeadlineError
-from rlserve.serving.publisher.versions import Sender
+from rlserve.protocol.versions import Sender
 
 T = TypeVar("T")
 log = logging.getLogger("rlserve")

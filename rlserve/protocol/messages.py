@@ -1,11 +1,11 @@
-"""What the client, the ingress, the publisher and the workers say to each other. None of it needs Ray."""
+"""What the client, the ingress, the publisher and the workers say to each other."""
 
 from __future__ import annotations
 
 import pickle
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import AliasChoices, Field, model_validator
@@ -16,10 +16,8 @@ from rlserve.diffusion.settings import Profile
 from rlserve.errors import InvalidRequestError
 from rlserve.lora.adapter import Adapter, borrow
 from rlserve.lora.table import LayerTable
-from rlserve.serving.publisher.versions import INT64, Version
-
-RETRY_HEADER = "X-Rlserve-Retry-Key"  # the same on each attempt at one request, which so keeps its version
-Mode = Literal["awake", "draining", "asleep"]
+from rlserve.protocol.replies import Mode, ReplicaDetails, ReplicaState
+from rlserve.protocol.versions import INT64, Version
 
 
 class Lora(Strict):
@@ -74,28 +72,26 @@ class Address(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Card:
+class ModelInfo:
     """What the model is, read once from its configs so that only the workers need diffusers."""
 
     profile: Profile
     table: LayerTable
 
-    def to_json(self) -> dict[str, Any]:
-        return {"profile": asdict(self.profile), "table": self.table.to_json()}
-
 
 # A trainer's manifest is the same at every step.
-_dumps, _loads = lru_cache(8)(pickle.dumps), lru_cache(8)(pickle.loads)
+_dumps = lru_cache(8)(pickle.dumps)
+_loads = lru_cache(8)(pickle.loads)
 
 
-class Parcel(NamedTuple):
+class PackedAdapter(NamedTuple):
     """An adapter in the object store. Ray reads a NumPy array there without a copy."""
 
     manifest: bytes
     data: np.ndarray
 
     @classmethod
-    def of(cls, adapter: Adapter) -> Parcel:
+    def of(cls, adapter: Adapter) -> PackedAdapter:
         return cls(_dumps(adapter.manifest), adapter.buffer.numpy())
 
     def open(self, digest: str | None = None) -> Adapter:
@@ -112,21 +108,23 @@ class Admitted(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    publisher: str  # which life of the publisher counted
+    """A place in the publisher's sequence of changes."""
+
+    publisher: str  # new whenever the publisher restarts
     changes: int
 
 
-class Report(NamedTuple):
+class WorkerReport(NamedTuple):
     """A worker's state, sent with each long poll."""
 
     id: str
-    state: Literal["starting", "ready", "asleep", "failed"]
-    cursor: Cursor | None  # the news that it has acted on
+    state: ReplicaState
+    cursor: Cursor | None  # the last `DesiredState` that it has acted on
     digests: list[str]
-    details: dict[str, Any]
+    details: ReplicaDetails
 
 
-class News(NamedTuple):
+class DesiredState(NamedTuple):
     """All that a worker should hold. It is whole each time, so a missed one costs nothing."""
 
     cursor: Cursor

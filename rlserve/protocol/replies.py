@@ -1,74 +1,69 @@
-"""The JSON replies, as the OpenAPI page shows them."""
+"""The JSON replies. They are plain dicts, which mypy checks and the OpenAPI page describes."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field, with_config
+from typing_extensions import NotRequired, TypedDict
 
-from rlserve.protocol.messages import Mode
-
-_DIGEST = "5f1c0a7be2d94c6380aa41d7c39e6b12"
-
-
-class Reply(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True)
+Mode = Literal["awake", "draining", "asleep"]
+ReplicaState = Literal["starting", "ready", "asleep", "failed"]
 
 
-def gives(reply: type[Reply], *files: str) -> dict[str, Any]:
-    """A route's arguments. They only describe: no reply is filtered, or spends time on validation."""
-    content: dict[str, Any] = {kind: {} for kind in files}
-    return {"response_model": None, "responses": {200: {"model": reply, "content": content, "description": "Done"}}}
+@with_config(ConfigDict(use_attribute_docstrings=True))
+class _Described(TypedDict):
+    """The docstrings of a subclass's own fields become their descriptions."""
 
 
-class ErrorDetail(Reply):
-    message: str = Field(examples=["policy is at version 3, below min_version 4"])
+class ErrorDetail(_Described):
+    message: Annotated[str, Field(examples=["policy is at version 3, below min_version 4"])]
     type: Literal["invalid_request_error", "server_error"]
-    param: str | None = Field(examples=["min_version"])
+    param: Annotated[str | None, Field(examples=["min_version"])]
     """The field at fault, where there is one."""
-    code: str = Field(examples=["version_conflict"])
+    code: Annotated[str, Field(examples=["version_conflict"])]
 
 
-class ErrorReply(Reply):
+class ErrorReply(_Described):
     error: ErrorDetail
 
 
-class Named(Reply):
-    name: str = Field(examples=["policy"])
+class Named(_Described):
+    name: Annotated[str, Field(examples=["policy"])]
 
 
 class Stamp(Named):
-    version: int = Field(examples=[3])
-    digest: str = Field(examples=[_DIGEST])
+    version: Annotated[int, Field(examples=[3])]
+    digest: Annotated[str, Field(examples=["5f1c0a7be2d94c6380aa41d7c39e6b12"])]
 
 
-class Picture(Reply):
+class Picture(_Described):
     b64_json: str
     seed: int
 
 
-class Images(Reply):
+class Images(_Described):
     created: int
     data: list[Picture]
     output_format: Literal["png", "jpeg", "webp"]
-    size: str = Field(examples=["512x512"])
+    size: Annotated[str, Field(examples=["512x512"])]
     lora: Stamp | None
     """The version that made the images; null for the base model."""
 
 
-class Model(Reply):
-    id: str = Field(examples=["policy"])
+class Model(_Described):
+    id: Annotated[str, Field(examples=["policy"])]
     object: Literal["model"]
     created: int
-    owned_by: str = Field(examples=["rlserve"])
+    owned_by: Literal["rlserve"]
     parent: str | None
     """For an adapter, the base model."""
 
 
-class Models(Reply):
+class Models(_Described):
     object: Literal["list"]
     data: list[Model]
 
 
-class Adapter(Stamp):
+class AdapterStatus(Stamp):
     step: int | None
     """The trainer's label."""
     unchanged: bool
@@ -78,22 +73,19 @@ class Adapter(Stamp):
     published_at: float
     int_id: int
     """vLLM's number for it."""
-    versions: list[int] = Field(examples=[[2, 3]])
+    versions: Annotated[list[int], Field(examples=[[2, 3]])]
     """The versions that the name keeps."""
     pinned: bool
     path: str
     """Its PEFT folder, on the publisher's host."""
     error: str | None
     """Why its files can't be used, if they are damaged."""
+    notes: NotRequired[list[str]]
+    """In the reply to a publish: what was assumed while reading it."""
 
 
-class Published(Adapter):
-    notes: list[str]
-    """What was assumed while reading it."""
-
-
-class Adapters(Reply):
-    data: list[Adapter]
+class Adapters(_Described):
+    data: list[AdapterStatus]
 
 
 class Removed(Named):
@@ -104,8 +96,8 @@ class Pinned(Named):
     pinned: bool
 
 
-class Held(Reply):
-    seconds: float = Field(examples=[60])
+class Held(_Described):
+    seconds: Annotated[float, Field(examples=[60])]
     """How long the hold lasts."""
 
 
@@ -113,41 +105,52 @@ class Released(Named):
     released: Literal[True]
 
 
-class InMode(Reply):
+class InMode(_Described):
     mode: Mode
 
 
-class Health(Reply):
-    status: str = Field(examples=["ok"])
-    mode: Mode | None = None
+class Health(_Described):
+    status: Annotated[str, Field(examples=["ok"])]
+    mode: NotRequired[Mode]
 
 
-class Replica(Reply):
-    id: str
-    rank: int | None
-    """From 0. A replacement takes it over."""
+class ReplicaDetails(_Described):
+    """What a worker says about itself. Most of it is absent until its model is loaded."""
+
     node: str
     pid: int
-    state: Literal["starting", "ready", "asleep", "failed"]
+    rank: Annotated[int | None, Field(description="From 0. A replacement takes it over.")]
+    downloaded_bytes: NotRequired[Annotated[int, Field(description="While it starts: its node's part of a Hub model.")]]
+    device: NotRequired[Annotated[str, Field(examples=["cuda"])]]
+    dtype: NotRequired[Annotated[str, Field(examples=["bfloat16"])]]
+    counts: NotRequired[Annotated[dict[str, int], Field(examples=[{"samples": 64, "forward_passes": 80}])]]
+    adapter_bytes: NotRequired[int]
+    error: NotRequired[str | None]
+
+
+class ReplicaStatus(ReplicaDetails):
+    id: str
+    state: ReplicaState
     adapters: list[Stamp]
     """The versions in its cache."""
     lag: int
     """Publishes that it hasn't acted on yet."""
-    device: str | None = Field(default=None, examples=["cuda"])
-    dtype: str | None = Field(default=None, examples=["bfloat16"])
-    counts: dict[str, int] = Field(default={}, examples=[{"samples": 64, "forward_passes": 80}])
-    adapter_bytes: int = 0
-    downloaded_bytes: int | None = None
-    """While it starts, how much of a Hub model its node holds."""
-    error: str | None = None
 
 
-class Replicas(Reply):
-    data: list[Replica]
+class Replicas(_Described):
+    data: list[ReplicaStatus]
 
 
-class Status(InMode):
-    name: str = Field(examples=["rlserve"])
+class IngressStatus(_Described):
+    """The part of the status that only the ingress knows."""
+
+    name: Annotated[str, Field(examples=["rlserve"])]
+    queued: Annotated[dict[str, int], Field(examples=[{"samples": 16, "bytes": 12582912}])]
+    samples: Annotated[dict[str, int], Field(examples=[{"answered": 640, "failed": 0, "refused": 0}])]
+    samples_per_second: Annotated[float, Field(description="Over the last minute.")]
+
+
+class Status(IngressStatus, InMode):
     model: str
     revision: str | None
     """The commit of a Hub model."""
@@ -155,21 +158,17 @@ class Status(InMode):
     model_error: str | None
     """Why the last replica to start was refused, if it had another model."""
     min_replicas: int
-    replicas: list[Replica]
-    adapters: list[Adapter]
+    replicas: list[ReplicaStatus]
+    adapters: list[AdapterStatus]
     leases: int
     """Requests and holds that keep a version alive."""
-    queued: dict[str, int] = Field(examples=[{"samples": 16, "bytes": 12582912}])
-    samples: dict[str, int] = Field(examples=[{"answered": 640, "failed": 0, "refused": 0}])
-    samples_per_second: float
-    """Over the last minute."""
-    publishes: dict[str, int] = Field(examples=[{"published": 3, "unchanged": 0, "refused": 0, "bytes": 112800000}])
-    sync_seconds: dict[str, float] = Field(examples=[{"validate": 0.03, "store": 0.05, "confirm": 0.06}])
+    publishes: Annotated[dict[str, int], Field(examples=[{"published": 3, "unchanged": 0, "refused": 0}])]
+    sync_seconds: Annotated[dict[str, float], Field(examples=[{"validate": 0.03, "store": 0.05, "confirm": 0.06}])]
     """Summed over all publishes."""
 
 
-class Service(Reply):
-    name: str = Field(examples=["rlserve"])
+class ServiceInfo(_Described):
+    name: Annotated[str, Field(examples=["rlserve"])]
     model: str
     url: str
     session: str

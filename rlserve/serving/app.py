@@ -10,7 +10,7 @@ from ray import serve
 from rlserve.config import KEY_VARIABLES, ServeConfig, parse
 from rlserve.diffusion.defaults import with_defaults
 from rlserve.errors import ConfigError
-from rlserve.protocol.messages import Card
+from rlserve.protocol.messages import ModelInfo
 from rlserve.serving import rpc
 from rlserve.serving.ingress.access import Keys
 from rlserve.serving.ingress.deployment import Ingress
@@ -35,16 +35,16 @@ def build(args: dict[str, Any]) -> serve.Application:
     return bind(*read_model(parse(ServeConfig, args, "args")))
 
 
-def read_model(config: ServeConfig) -> tuple[ServeConfig, Card]:
-    """The settings with `revision` as a commit, so that a later replica loads the same one; and the model's card."""
+def read_model(config: ServeConfig) -> tuple[ServeConfig, ModelInfo]:
+    """The settings with `revision` as a commit, so that a later replica loads the same one; and what the model is."""
     from rlserve.diffusion.models import inspect_model, resolve_revision
 
     revision = resolve_revision(config.model, config.revision)
     profile, table = inspect_model(config.model, revision)
-    return config.model_copy(update={"revision": revision}), Card(with_defaults(profile, config), table)
+    return config.model_copy(update={"revision": revision}), ModelInfo(with_defaults(profile, config), table)
 
 
-def bind(config: ServeConfig, card: Card) -> serve.Application:
+def bind(config: ServeConfig, model_info: ModelInfo) -> serve.Application:
     keys = Keys.of(config)
     config = config.model_copy(update=dict.fromkeys(KEY_VARIABLES))
     common: dict[str, Any] = {
@@ -61,7 +61,7 @@ def bind(config: ServeConfig, card: Card) -> serve.Application:
         ray_actor_options={"num_cpus": 0, "resources": dict(config.publisher_resources)},
         graceful_shutdown_timeout_s=5,
         **common,
-    ).bind(config, card, uuid.uuid4().hex)
+    ).bind(config, model_info, uuid.uuid4().hex)
     workers = serve.deployment(
         Worker,
         name=rpc.WORKER,
@@ -76,7 +76,7 @@ def bind(config: ServeConfig, card: Card) -> serve.Application:
         ray_actor_options={"num_cpus": 0, "resources": dict(config.publisher_resources)},
         **common,
     )
-    return ingress.bind(config, card, keys, publisher, workers)
+    return ingress.bind(config, model_info, keys, publisher, workers)
 
 
 def _scaling(config: ServeConfig) -> dict[str, Any]:

@@ -6,15 +6,15 @@ import asyncio
 import contextvars
 import functools
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Awaitable, Callable
+from types import SimpleNamespace
+from typing import Any, TypeVar, cast
 
 import ray.exceptions
 from ray.serve.exceptions import RayServeException
 
-from rlserve.errors import BusyError, RLServeError, UnavailableError
+from rlserve.errors import ObjectStoreFullError, RLServeError, UnavailableError
 
-P = ParamSpec("P")
 T = TypeVar("T")
 log = logging.getLogger("ray.serve")  # the logger whose lines the dashboard shows for each replica
 
@@ -22,9 +22,24 @@ INGRESS, PUBLISHER, WORKER = "Ingress", "Publisher", "Worker"
 MAX_ONGOING = 1_000_000  # admission is ours, and long polls must never queue behind each other
 
 
-def endpoint(method: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T | RLServeError]]:
+def implements(api: type[T]) -> Callable[[type[T]], type[T]]:
+    """Decorates a deployment's class, which mypy then checks against `api`.
+
+    The API's methods return our errors instead of raising them, so one of them must never call another.
+    """
+
+    def decorate(deployment: type[T]) -> type[T]:
+        for name in vars(api):
+            if not name.startswith("_"):
+                setattr(deployment, name, _returning_errors(getattr(deployment, name)))
+        return deployment
+
+    return decorate
+
+
+def _returning_errors(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
     @functools.wraps(method)
-    async def wrapper(*args: P.args, **kwargs: P.kwargs) -> T | RLServeError:
+    async def wrapper(*args: Any, **kwargs: Any) -> Any:
         try:
             return await method(*args, **kwargs)
         except RLServeError as error:
@@ -33,8 +48,15 @@ def endpoint(method: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, An
     return wrapper
 
 
-async def call(handle: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+def stub(api: type[T], handle: Any) -> T:
+    """The deployment behind a Serve handle, as an object with the methods of `api`."""
+    methods = {name: functools.partial(_call, handle, name) for name in vars(api) if not name.startswith("_")}
+    return cast(T, SimpleNamespace(**methods))
+
+
+async def _call(handle: Any, method: str, *args: Any, **kwargs: Any) -> Any:
     """Cancelling this cancels the call on its replica too."""
+    _require_ray()
     response = None
     try:
         # Calls made for one request inherit its id, and Serve's router loses all but one of those that wait together.
@@ -63,7 +85,13 @@ async def get(value: Any) -> Any:
 
 
 async def put(value: Any) -> ray.ObjectRef[Any]:
+    _require_ray()
     try:
         return await asyncio.to_thread(ray.put, value)
     except (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError) as error:
-        raise BusyError(f"Ray's object store is full ({type(error).__name__})") from None
+        raise ObjectStoreFullError(f"Ray's object store is full ({type(error).__name__})") from None
+
+
+def _require_ray() -> None:
+    if not ray.is_initialized():  # Ray would start a cluster of its own
+        raise RLServeError("this process has left the service's Ray cluster")

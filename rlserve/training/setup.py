@@ -18,7 +18,7 @@ from rlserve.diffusion.models import inspect_model, load_denoiser
 from rlserve.diffusion.plan import by_group, make_plan
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import ConfigError, InvalidRequestError, TooLargeError
-from rlserve.serving.publisher.versions import check_name
+from rlserve.protocol.versions import check_name
 from rlserve.training.config import TrainConfig
 from rlserve.training.curriculum import Curriculum
 from rlserve.training.ranks import Ranks

@@ -5,13 +5,14 @@ from types import SimpleNamespace
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
+from pydantic import TypeAdapter
 
 from rlserve import cli
 from rlserve.cli import main
 from rlserve.protocol import replies
-from rlserve.protocol.messages import Report
+from rlserve.protocol.messages import WorkerReport
 from rlserve.serving.ingress.metrics import MAX_NAMES, SERIES, exposition
-from rlserve.serving.publisher.replica_tracker import Fleet
+from rlserve.serving.publisher.replica_tracker import ReplicaTracker
 from tests.service import QUICK, Reference, eventually, free_port
 
 
@@ -60,11 +61,11 @@ def test_labels_stay_bounded_and_the_newest_names_are_kept(service):
 
 def test_lag_counts_the_publishes_that_a_replica_missed():
     async def check():
-        fleet = Fleet()
-        stuck = Report("a", "ready", fleet.announce(publish=True), [], {})
+        tracker = ReplicaTracker()
+        stuck = WorkerReport("a", "ready", tracker.announce(publish=True), [], {})
         for publish in (True, False, True):
-            fleet.announce(publish)
-        assert (fleet.lag(stuck), fleet.lag(stuck._replace(cursor=fleet.cursor))) == (2, 0)
+            tracker.announce(publish)
+        assert (tracker.lag(stuck), tracker.lag(stuck._replace(cursor=tracker.cursor))) == (2, 0)
 
     asyncio.run(check())
 
@@ -77,7 +78,7 @@ def test_status_shows_replicas_versions_and_throughput(service, name, capsys):
     assert [name, "1", "40", policy.digest[:12]] in [line.split()[:4] for line in text.splitlines()]
     assert main(["status", "--url", service.url, "--json"]) == 0
     status = json.loads(capsys.readouterr().out)
-    assert replies.Status(**status).model_dump().keys() == status.keys()
+    assert TypeAdapter(replies.Status).validate_python(status) == status
 
 
 def test_status_says_when_nothing_answers_and_watch_goes_on(monkeypatch, capsys):

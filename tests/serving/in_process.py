@@ -10,13 +10,14 @@ import torch
 
 from rlserve.client import over_ray
 from rlserve.client.client import Client
-from rlserve.client.link import Link
 from rlserve.client.loop import wait_for
 from rlserve.client.over_http import HttpTransport
+from rlserve.client.retrying import RetryingTransport
 from rlserve.config import ServeConfig
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.table import LayerTable
-from rlserve.protocol.messages import Card
+from rlserve.protocol.api import IngressApi, PublisherApi
+from rlserve.protocol.messages import ModelInfo
 from rlserve.serving import rpc
 from rlserve.serving.ingress.access import Keys
 from rlserve.serving.ingress.gateway import Gateway
@@ -65,15 +66,15 @@ class Service:
             return [version]
 
         await self.restart_publisher()
-        workers = SimpleNamespace(run=SimpleNamespace(remote=run))
-        self.gateway = Gateway(self.config, Card(PROFILE, TABLE), self.handle, workers)
+        workers = SimpleNamespace(run=run)
+        self.gateway = Gateway(self.config, ModelInfo(PROFILE, TABLE), rpc.stub(PublisherApi, self.handle), workers)
 
     async def restart_publisher(self):
         if self.handle.target:
             self.publisher._store.close()
         self.publisher = self.handle.target = object.__new__(publisher.Publisher)
-        await self.publisher.__init__(self.config, Card(PROFILE, TABLE), self.session)
-        self.publisher._fleet._born -= 60  # there is no worker to wait for
+        await self.publisher.__init__(self.config, ModelInfo(PROFILE, TABLE), self.session)
+        self.publisher._tracker._born -= 60  # there is no worker to wait for
 
     def connect(self, http=False):
         if http:
@@ -82,11 +83,12 @@ class Service:
             transport._http = httpx.AsyncClient(transport=routes, base_url="http://127.0.0.1")
         else:
             transport = object.__new__(over_ray.RayTransport)
-            transport._publisher = self.handle
-            transport._ingress = Handle()
-            transport._ingress.target = self.gateway
+            ingress = Handle()
+            ingress.target = self.gateway
+            transport._publisher = rpc.stub(PublisherApi, self.handle)
+            transport._ingress = rpc.stub(IngressApi, ingress)
         info = {"url": "http://toy", "name": "toy", "model": "toy", "session": self.session, "table": TABLE.to_json()}
-        return Client(Link(transport, info | self.config.model_dump(exclude=set(info)), None))
+        return Client(RetryingTransport(transport, info | self.config.model_dump(exclude=set(info)), None))
 
     @contextlib.contextmanager
     def paused(self):
@@ -111,7 +113,7 @@ def in_process(folder, monkeypatch, **settings):
 
     monkeypatch.setattr(publisher, "keep_replica_private", lambda: None)
     monkeypatch.setattr(publisher, "session", lambda: "session")
-    monkeypatch.setattr(over_ray, "_require_ray", lambda: None)
+    monkeypatch.setattr(rpc, "_require_ray", lambda: None)
     monkeypatch.setattr(rpc, "put", lambda value: asyncio.sleep(0, value))
     service = Service(ServeConfig(model="toy", state_dir=folder / "state", lora_dirs=[folder], **settings))
     before = wait_for(tasks())

@@ -17,9 +17,9 @@ from rlserve.errors import RLServeError
 from rlserve.lora import LoRARequest
 from rlserve.lora.formats import read_adapter
 from rlserve.protocol.messages import Lora
+from rlserve.protocol.versions import PublishOptions
 from rlserve.serving.ingress.http.image_body import ExtraParams, ImageBody
 from rlserve.serving.ingress.http.routes import ImageBatchBody, LoadBody, RolloutBody, UnloadBody
-from rlserve.serving.publisher.versions import PublishOptions
 from tests.service import decoded
 
 CHANGES, REFUSED = "changes", "refused"

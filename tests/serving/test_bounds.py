@@ -23,7 +23,7 @@ from rlserve.config import MiB, ServeConfig, parse
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import BusyError, InvalidRequestError, TooLargeError
-from rlserve.protocol.messages import RETRY_HEADER
+from rlserve.protocol.credentials import RETRY_HEADER
 from rlserve.serving.ingress.access import Keys
 from rlserve.serving.ingress.admission import Admission
 from rlserve.serving.ingress.http import routes
@@ -39,7 +39,7 @@ class Planner:
     def __init__(self, **settings):
         self.config = ServeConfig(model="toy", **settings)
         self.admission = Admission(self.config)
-        self.card = SimpleNamespace(table=None)
+        self.model_info = SimpleNamespace(table=None)
         self.app = routes.build_routes(self, Keys(None, None), {})
 
     async def sample(self, request, *_, **__):

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from rlserve.config import ServeConfig
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import NotFoundError, SampleError, UnavailableError
-from rlserve.protocol.messages import Admitted, Card, Lora
+from rlserve.protocol.messages import Admitted, Lora, ModelInfo
+from rlserve.protocol.versions import Version
 from rlserve.serving.ingress import paths
 from rlserve.serving.ingress.dispatch import split
 from rlserve.serving.ingress.gateway import Gateway
-from rlserve.serving.publisher.versions import Version
-from rlserve.waiting import persist, removal
+from rlserve.waiting import removal, retry
 from tests.diffusion.test_plan import PROFILE, plan
 
 
@@ -39,10 +39,9 @@ def through_gateway(run, requests):
         return Admitted(admissions[-1], ["left", "right"])
 
     async def main():
-        renew = SimpleNamespace(remote=lambda *_: asyncio.sleep(0))
-        publisher = SimpleNamespace(admit=SimpleNamespace(remote=admit), renew=renew)
-        workers = SimpleNamespace(run=SimpleNamespace(remote=run))
-        gateway = Gateway(ServeConfig(model="toy"), Card(PROFILE, None), publisher, workers)
+        publisher = SimpleNamespace(admit=admit, renew=lambda *_: asyncio.sleep(0))
+        workers = SimpleNamespace(run=run)
+        gateway = Gateway(ServeConfig(model="toy"), ModelInfo(PROFILE, None), publisher, workers)
         calls = (gateway.sample(RolloutRequest(**each), Lora(name="policy"), str(i)) for i, each in enumerate(requests))
         return await asyncio.gather(*calls, return_exceptions=True)
 
@@ -70,7 +69,7 @@ def test_a_share_is_retried_with_its_version_and_seeds_and_a_killer_is_failed():
     async def run(share, version, prefer):
         attempts.append((prompt := share.samples[0].group.inputs.prompt, share.samples, version))
         if prompt == "killer" or sum(each[0] == prompt for each in attempts) < 3:
-            return UnavailableError("lost the Worker replica")
+            raise UnavailableError("lost the Worker replica")
         return ["done"]
 
     unlucky, killer = through_gateway(run, [{"prompts": "unlucky"}, {"prompts": "killer"}])
@@ -85,7 +84,7 @@ def test_a_share_is_retried_with_its_version_and_seeds_and_a_killer_is_failed():
 def test_a_removal_whose_reply_was_lost_succeeds():
     def remove(*outcomes):
         attempt = mock.AsyncMock(side_effect=outcomes)
-        return asyncio.run(persist(removal(attempt), 10, "a removal"))
+        return asyncio.run(retry(removal(attempt), 10, "a removal"))
 
     assert remove(UnavailableError("died"), NotFoundError("gone")) is None
     with pytest.raises(NotFoundError):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from rlserve.errors import BusyError, ConfigError, InvalidRequestError
+from rlserve.errors import ConfigError, DeviceFullError, InvalidRequestError
 from rlserve.lora.runtime.branch import Segment
 from rlserve.lora.runtime.cache import AdapterCache
 from rlserve.lora.runtime.checks import check_adapter
@@ -207,7 +207,9 @@ class LoRARuntime:
         if len(rows) > 1 and (self.slot_rank is not None or not all(map(self._batched, adapters.values()))):
             raise InvalidRequestError("on this model, the samples of a batch must all have one adapter and scale")
         if not self._fit(adapters.values()):
-            raise BusyError(f"these {len(adapters)} adapters don't fit into {self.max_device_bytes} bytes together")
+            raise DeviceFullError(
+                f"these {len(adapters)} adapters don't fit into {self.max_device_bytes} bytes together"
+            )
 
     def _stage(self, adapter: Adapter, keep: Collection[str]) -> Staged:
         digest, device = adapter.digest, self.device

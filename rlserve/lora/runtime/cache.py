@@ -7,7 +7,7 @@ from collections import Counter, OrderedDict
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from rlserve.errors import BusyError, CacheFullError, ConfigError
+from rlserve.errors import CacheFullError, CacheInUseError, ConfigError
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
@@ -107,7 +107,7 @@ class AdapterCache:
         for digest in unpinned:
             if digest not in self._users:
                 return digest
-        raise BusyError(
+        raise CacheInUseError(
             f"all {self.size} adapters in the cache are pinned or in use: try again shortly, or raise max_cpu_loras"
         )
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import hmac
-import ipaddress
 import os
 from dataclasses import dataclass
 
 from rlserve.config import KEY_VARIABLES, ServeConfig
 from rlserve.errors import AuthenticationError, ConfigError
+from rlserve.protocol.credentials import is_loopback
 
 
 def secret(config: ServeConfig, name: str) -> str | None:
@@ -42,21 +42,6 @@ class Keys:
         if scheme.lower() != b"bearer" or not (full or generate):
             raise AuthenticationError("the API key is missing or wrong: send `Authorization: Bearer KEY`")
         return full
-
-
-def credentials(api_key: str | None) -> dict[str, str]:
-    """A caller's headers, from its own key or the environment's."""
-    key = api_key or os.environ.get(KEY_VARIABLES["api_key"])
-    if key and not (key.isascii() and key.isprintable()):  # httpx would quote it in its error
-        raise ConfigError("the API key must be printable ASCII", "api_key")
-    return {"Authorization": f"Bearer {key.strip()}"} if key else {}
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def check_exposure(host: str, config: ServeConfig, keys: Keys) -> None:

@@ -12,7 +12,7 @@ from cachetools import TTLCache
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion.plan import Plan
-from rlserve.errors import BusyError, TooLargeError
+from rlserve.errors import QueueFullError, TooLargeError
 
 _WINDOW = 60  # seconds over which throughput is averaged
 _LONGEST_WAIT = 30  # OpenAI's client ignores a Retry-After of over a minute
@@ -35,7 +35,7 @@ class Admission:
                 self.totals["refused"] += samples
                 if cost > limit:
                     raise TooLargeError(f"the request has {cost:,} {unit}; max_queued_{unit} is {limit:,}")
-                error = BusyError(f"{self.queued[unit]:,} {unit} are queued; max_queued_{unit} is {limit:,}")
+                error = QueueFullError(f"{self.queued[unit]:,} {unit} are queued; max_queued_{unit} is {limit:,}")
                 error.retry_after = self._next_turn(samples)
                 raise error
         with self.counting(samples=samples, bytes=plan.nbytes):

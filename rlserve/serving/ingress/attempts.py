@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 
-from rlserve.serving.publisher.versions import Version
+from rlserve.protocol.versions import Version
 from rlserve.waiting import Signal
 
 

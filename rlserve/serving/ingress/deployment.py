@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from typing import Any
 
 import ray
@@ -9,14 +10,17 @@ from fastapi import FastAPI
 from ray import serve
 
 from rlserve.config import ServeConfig
-from rlserve.protocol.messages import Card
+from rlserve.diffusion.request import ImageRequest
+from rlserve.protocol.api import IngressApi, PublisherApi, WorkerApi
+from rlserve.protocol.messages import Lora, ModelInfo
+from rlserve.protocol.replies import ServiceInfo, Status
+from rlserve.serving import rpc
 from rlserve.serving.ingress.access import Keys, check_exposure
 from rlserve.serving.ingress.gateway import Gateway
 from rlserve.serving.ingress.http.routes import build_routes
 from rlserve.serving.ingress.metrics import export_to_ray
 from rlserve.serving.launch.cluster import session
 from rlserve.serving.ray_internals import direct, http_address, keep_replica_private, route_prefixes
-from rlserve.serving.rpc import endpoint
 from rlserve.waiting import spawn
 
 
@@ -27,43 +31,47 @@ def url_of(host: str, port: int, route_prefix: str) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}{route_prefix.rstrip('/')}"
 
 
+@rpc.implements(IngressApi)
 class Ingress:
     async def __init__(  # type: ignore[misc]
-        self, config: ServeConfig, card: Card, keys: Keys, publisher: Any, workers: Any
+        self, config: ServeConfig, model_info: ModelInfo, keys: Keys, publisher: Any, workers: Any
     ) -> None:
         keep_replica_private()
         host, port = http_address() or (config.host, config.port)
         check_exposure(host, config, keys)
         name = serve.get_replica_context().app_name  # a Serve config has its own fields for these two
         config = config.model_copy(update={"name": name, "route_prefix": route_prefixes().get(name) or "/"})
-        self._gateway, self._keys = Gateway(config, card, direct(publisher), workers), keys
-        self._info = card.to_json() | {
-            "name": config.name,
-            "model": config.model,
-            "session": session(),
-            "url": url_of(host, port, config.route_prefix),
-            **config.model_dump(include={"lease_seconds", "request_timeout", "max_adapter_bytes"}),
-        }
+        self._keys = keys
+        self._gateway = Gateway(
+            config, model_info, rpc.stub(PublisherApi, direct(publisher)), rpc.stub(WorkerApi, workers)
+        )
+        self._info = ServiceInfo(
+            name=config.name,
+            model=config.model,
+            url=url_of(host, port, config.route_prefix),
+            session=session(),
+            profile=asdict(model_info.profile),
+            table=model_info.table.to_json(),
+            lease_seconds=config.lease_seconds,
+            request_timeout=config.request_timeout,
+            max_adapter_bytes=config.max_adapter_bytes,
+        )
         spawn(export_to_ray(self._gateway.status))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return build_routes(self._gateway, self._keys, self._info)
 
-    async def info(self) -> dict[str, Any]:
+    async def info(self) -> ServiceInfo:
         return self._info
 
-    @endpoint
-    async def sample(self, *args: Any) -> list[Any]:
-        return await self._gateway.sample(*args)
+    async def sample(self, request: ImageRequest, lora: Lora | None, key: str, timeout: float) -> list[Any]:
+        return await self._gateway.sample(request, lora, key, timeout)
 
-    @endpoint
     async def sleep(self, timeout: float) -> None:
         await self._gateway.sleep(timeout)
 
-    @endpoint
     async def wake(self, timeout: float) -> None:
         await self._gateway.wake(timeout)
 
-    @endpoint
-    async def status(self) -> dict[str, Any]:
+    async def status(self) -> Status:
         return await self._gateway.status()

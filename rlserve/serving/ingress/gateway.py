@@ -1,15 +1,14 @@
-"""The way in for samples: resolve the version, split, route, retry. HTTP and the Ray client both come through here."""
+"""The way in for samples: resolve the version, split, dispatch, retry. HTTP and Ray clients both use it."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import re
 import time
-from collections.abc import Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from cachetools import LRUCache
 
@@ -32,35 +31,43 @@ from rlserve.errors import (
 )
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
-from rlserve.protocol.messages import Admitted, Card, Lora, Parcel, Weights
+from rlserve.protocol.api import PublisherApi, WorkerApi
+from rlserve.protocol.messages import Admitted, Lora, ModelInfo, PackedAdapter, Weights
+from rlserve.protocol.replies import AdapterStatus, IngressStatus, Status
+from rlserve.protocol.versions import PublishOptions, Sender, Version, check_name
 from rlserve.serving import rpc
 from rlserve.serving.ingress import paths
 from rlserve.serving.ingress.admission import Admission
 from rlserve.serving.ingress.attempts import Attempts
 from rlserve.serving.ingress.dispatch import Loads, split
-from rlserve.serving.publisher.versions import PublishOptions, Sender, Version, check_name
-from rlserve.waiting import all_of, countdown, persist, persist_change, removal, spawn, within
+from rlserve.waiting import all_of, countdown, removal, retry, retry_change, spawn, within
 
+T = TypeVar("T")
 _MAX_DEATHS = 3  # replicas that may die under one share before the request is blamed
 _LINGER = 3.0  # a reference dies with its worker, so the lease stays until its caller has read it or retried
 CONTROL_TIMEOUT = 120.0  # for calls that wait only for the publisher, which restarts in seconds
-_CHANGES = {"publish", "admit_path", "pin", "set_mode"}  # the publisher's calls whose outcome a caller must know
 
 
 class Gateway:
-    def __init__(self, config: ServeConfig, card: Card, publisher: Any, workers: Any) -> None:
-        self.config, self.card = config, card
-        self._publisher, self._workers = publisher, workers
-        self.admission, self._loads = Admission(config), Loads()
-        self._suspects = asyncio.Lock()
+    def __init__(self, config: ServeConfig, model_info: ModelInfo, publisher: PublisherApi, workers: WorkerApi) -> None:
+        self.config = config
+        self.model_info = model_info
+        self.admission = Admission(config)
+        self._publisher = publisher
+        self._workers = workers
+        self._loads = Loads()
+        self._last_attempt = asyncio.Lock()
         self._attempts = Attempts()
         self._by_path: LRUCache[Hashable, Version] = LRUCache(256)
         spawn(self._keep_leases())
 
-    async def ask(self, method: str, *args: Any, timeout: float = CONTROL_TIMEOUT) -> Any:
+    async def ask(self, call: Callable[[PublisherApi], Awaitable[T]], timeout: float = CONTROL_TIMEOUT) -> T:
         """Calls the publisher, through any restart of it."""
-        retrying = persist_change if method in _CHANGES else persist
-        return await retrying(lambda: rpc.call(self._publisher, method, *args), timeout, "the publisher")
+        return await retry(lambda: call(self._publisher), timeout, "the publisher")
+
+    async def change(self, call: Callable[[PublisherApi], Awaitable[T]], timeout: float = CONTROL_TIMEOUT) -> T:
+        """`ask` for a call that changes the service: if its outcome is unknown, the error says so."""
+        return await retry_change(lambda: call(self._publisher), timeout, "the publisher")
 
     async def sample(
         self, request: ImageRequest, lora: Lora | None, key: str, timeout: float | None = None, fetch: bool = False
@@ -69,7 +76,7 @@ class Gateway:
 
         `lora` None is the base model, and one without a name is the start-up adapter. A retry repeats its `key`.
         """
-        plan = make_plan(request, self.card.profile, self.config)
+        plan = make_plan(request, self.model_info.profile, self.config)
         timeout = timeout or self.config.request_timeout
         # Callers choose their keys. One that is used again for another adapter or version must not find this lease.
         lease = key if lora is None else f"{key}/{fingerprint(lora.model_dump())}"
@@ -109,8 +116,7 @@ class Gateway:
             if not optional and (lora.int_id or not self.has_default):
                 raise InvalidRequestError("say which adapter: lora needs a name or a local_path", "lora")
             lora = lora.model_copy(update={"name": DEFAULT_ADAPTER}) if self.has_default else None
-        admitted: Admitted = await self.ask("admit", key, lora, optional, timeout=self.config.request_timeout)
-        return admitted
+        return await self.ask(lambda publisher: publisher.admit(key, lora, optional), self.config.request_timeout)
 
     async def _admit_path(self, key: str, lora: Lora, given: str) -> Admitted:
         if lora.version is not None:
@@ -118,18 +124,17 @@ class Gateway:
         path = paths.allowed(given, self.config.lora_dirs)
         name = lora.name or re.sub(r"[^A-Za-z0-9._-]", "-", path.name).lstrip("._-")[:128]
         lora = lora.model_copy(update={"name": check_name(name)})
-        admitted: Admitted
+        timeout = self.config.request_timeout
 
         seen = (name, lora.int_id, signature) if (signature := paths.signature(path)) else None
         if (known := self._by_path.get(seen)) and lora.digest in (None, known.digest):
             exact = lora.model_copy(update={"version": known.version, "digest": known.digest})
             with contextlib.suppress(ConflictError, GoneError, NotFoundError, StorageError):
-                admitted = await self.ask("admit", key, exact)
-                return admitted
+                return await self.ask(lambda publisher: publisher.admit(key, exact))
         adapter = await self.read(path)
         digest = await asyncio.to_thread(lambda: adapter.digest)
-        parcel = [await rpc.put(Parcel.of(adapter))]
-        admitted = await self.ask("admit_path", key, lora, parcel, str(path), timeout=self.config.request_timeout)
+        packed = [await rpc.put(PackedAdapter.of(adapter))]
+        admitted = await self.change(lambda publisher: publisher.admit_path(key, lora, packed, str(path)), timeout)
         # A retry keeps its first attempt's version, which may not be what the path holds.
         if seen and admitted.version and admitted.version.digest == digest and paths.signature(path) == signature:
             self._by_path[seen] = admitted.version
@@ -137,23 +142,24 @@ class Gateway:
 
     async def read(self, path: Path) -> Adapter:
         limit = self.config.max_adapter_bytes
-        return await asyncio.to_thread(read_adapter, path, table=self.card.table, max_bytes=limit)
+        return await asyncio.to_thread(read_adapter, path, table=self.model_info.table, max_bytes=limit)
 
     async def publish(
         self, name: str, adapter: Adapter, options: PublishOptions, sender: Sender | None = None
-    ) -> dict[str, Any]:
-        parcel = [await rpc.put(Parcel.of(adapter))]
-        return dict(await self.ask("publish", name, parcel, options, sender, timeout=self.config.request_timeout))
+    ) -> AdapterStatus:
+        packed = [await rpc.put(PackedAdapter.of(adapter))]
+        timeout = self.config.request_timeout
+        return await self.change(lambda publisher: publisher.publish(name, packed, options, sender), timeout)
 
     async def _share(self, plan: Plan, weights: Weights, replicas: list[str], whole: bool, fetch: bool) -> Any:
         """Serve doesn't retry a request that a replica accepted, so this does: same version, same seeds."""
         deaths = 0
         while True:
-            # Suspects run one at a time, so that a request isn't blamed for dying beside the guilty one.
-            alone = self._suspects if deaths == _MAX_DEATHS - 1 else contextlib.nullcontext()
+            # Last attempts run one at a time, so that no share is blamed for a crash that another one caused.
+            alone = self._last_attempt if deaths == _MAX_DEATHS - 1 else contextlib.nullcontext()
             async with alone, self._loads.place(plan, replicas, whole) as replica:
                 try:
-                    [piece] = await rpc.call(self._workers, "run", plan, weights, prefer=replica)
+                    [piece] = await self._workers.run(plan, weights, prefer=replica)
                     return await rpc.get(piece) if fetch else piece
                 except BusyError:
                     await asyncio.sleep(0.25)
@@ -171,38 +177,37 @@ class Gateway:
             now = time.monotonic()
             with contextlib.suppress(RLServeError):  # what isn't released expires
                 due = now - renewed > self.config.lease_seconds / 4
-                if await self._attempts.report(functools.partial(self.ask, "renew"), due):
+                if await self._attempts.report(
+                    lambda *leases: self.ask(lambda publisher: publisher.renew(*leases)), due
+                ):
                     renewed = now
 
     async def remove(self, name: str) -> None:
-        attempt = removal(lambda: rpc.call(self._publisher, "remove", name))
-        await persist_change(attempt, CONTROL_TIMEOUT, "the publisher")
+        await retry_change(removal(lambda: self._publisher.remove(name)), CONTROL_TIMEOUT, "the publisher")
 
     async def sleep(self, timeout: float | None = None) -> None:
         timeout = timeout or self.config.request_timeout
         left = countdown(timeout)
         try:
-            await self.ask("set_mode", "draining", timeout, timeout=timeout)
+            await self.change(lambda publisher: publisher.set_mode("draining", timeout), timeout)
             if not await self._attempts.drained(left()):
                 samples = self.admission.queued["samples"]
                 raise DeadlineError(f"waited {timeout:g} s for {samples} samples to finish; the service stays awake")
-            await self.ask("set_mode", "asleep", left(), timeout=left() + 1)
+            await self.change(lambda publisher: publisher.set_mode("asleep", left()), left() + 1)
         except BaseException:
             # A service left draining would refuse every request. A publisher that doesn't answer hears this later.
-            await asyncio.wait([spawn(self.ask("stop_draining"))], timeout=1)
+            await asyncio.wait([spawn(self.ask(lambda publisher: publisher.stop_draining()))], timeout=1)
             raise
 
     async def wake(self, timeout: float | None = None) -> None:
         timeout = timeout or self.config.request_timeout
-        await self.ask("set_mode", "awake", timeout, timeout=timeout + 1)
+        await self.change(lambda publisher: publisher.set_mode("awake", timeout), timeout + 1)
 
-    async def status(self, timeout: float = CONTROL_TIMEOUT) -> dict[str, Any]:
-        own = {"queued": dict(self.admission.queued), "samples": dict(self.admission.totals)}
-        return {
-            "name": self.config.name,
-            "model": self.config.model,
-            "min_replicas": self.config.replicas,
-            "samples_per_second": self.admission.samples_per_second(),
-            **own,
-            **await self.ask("status", timeout=timeout),
-        }
+    async def status(self, timeout: float = CONTROL_TIMEOUT) -> Status:
+        own = IngressStatus(
+            name=self.config.name,
+            queued=dict(self.admission.queued),
+            samples=dict(self.admission.totals),
+            samples_per_second=self.admission.samples_per_second(),
+        )
+        return await self.ask(lambda publisher: publisher.status(own), timeout)

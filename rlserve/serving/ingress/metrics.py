@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import Literal, NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -13,11 +13,10 @@ from prometheus_client.registry import Collector
 from ray.serve.metrics import Gauge
 
 from rlserve.errors import RLServeError
+from rlserve.protocol.replies import AdapterStatus, ReplicaState, ReplicaStatus, Status
 
-Status = dict[str, Any]
 Points = dict[tuple[str, ...], float]  # by label values
 MAX_NAMES = 32  # adapters that have series of their own: those published last
-_STATES = ("starting", "ready", "asleep", "failed")
 _PERIOD = 5.0
 
 
@@ -28,7 +27,7 @@ class Series(NamedTuple):
     read: Callable[[Status], Points]
 
 
-def _recent(status: Status) -> list[Status]:
+def _recent(status: Status) -> list[AdapterStatus]:
     return sorted(status["adapters"], key=lambda each: -each["published_at"])[:MAX_NAMES]
 
 
@@ -36,15 +35,15 @@ def _one(name: str, help: str, read: Callable[[Status], float]) -> Series:
     return Series(name, help, (), lambda status: {(): read(status)})
 
 
-def _by(label: str, name: str, help: str, read: Callable[[Status], dict[str, float]]) -> Series:
+def _by(label: str, name: str, help: str, read: Callable[[Status], Mapping[str, float]]) -> Series:
     return Series(name, help, (label,), lambda status: {(key,): value for key, value in read(status).items()})
 
 
-def _by_adapter(name: str, help: str, field: str) -> Series:
+def _by_adapter(name: str, help: str, field: Literal["version", "unchanged", "published_at"]) -> Series:
     return _by("adapter", name, help, lambda status: {each["name"]: each[field] for each in _recent(status)})
 
 
-def _by_rank(name: str, help: str, read: Callable[[Status], float]) -> Series:
+def _by_rank(name: str, help: str, read: Callable[[ReplicaStatus], float]) -> Series:
     # A replacement takes over its rank, where its id would start new series.
     return _by("rank", name, help, lambda status: {str(each["rank"]): read(each) for each in status["replicas"]})
 
@@ -54,7 +53,7 @@ def _counted(name: str, help: str, key: str) -> Series:
 
 
 def _states(status: Status) -> dict[str, float]:
-    return {state: sum(each["state"] == state for each in status["replicas"]) for state in _STATES}
+    return {state: sum(each["state"] == state for each in status["replicas"]) for state in get_args(ReplicaState)}
 
 
 def _held(status: Status) -> Points:

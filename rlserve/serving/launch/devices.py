@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import time
@@ -83,7 +84,7 @@ def _start_cuda(gpu: str, way_to_cpu: str) -> None:
 
 def _lock_device(config: ServeConfig) -> tuple[str, Any]:
     """Takes one of this node's `devices` with a file lock, which the system releases if this process dies."""
-    node = _this_node()
+    node = this_node()
     folder = Path(node["RayletSocketName"]).parent  # Ray's own for this node, so nothing is left outside it
     application = serve.get_replica_context().app_name
     deadline = time.monotonic() + _CLAIM_WAIT
@@ -99,17 +100,15 @@ def _lock_device(config: ServeConfig) -> tuple[str, Any]:
     raise ConfigError(f"waited {_CLAIM_WAIT:g} s for one of this node's devices to be free", "devices")
 
 
-def _this_node() -> dict[str, Any]:
+@functools.cache
+def this_node() -> dict[str, Any]:
+    """Read once: the call lists every node of the cluster."""
     here = ray.get_runtime_context().get_node_id()
     return next(node for node in ray.nodes() if node["NodeID"] == here)
 
 
-def node_resources() -> dict[str, float]:
-    return dict(_this_node()["Resources"])
-
-
-def torch_threads(config: ServeConfig) -> int:
+def torch_threads(config: ServeConfig, node: dict[str, Any]) -> int:
     if config.threads:
         return config.threads
-    cores = node_resources().get("CPU", 1)
+    cores = node["Resources"].get("CPU", 1)
     return max(1, int(min(cores, os.cpu_count() or 1)) // (config.max_replicas or config.replicas))

@@ -7,8 +7,8 @@ import logging
 import re
 import socket
 import time
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TypeVar
 
 import ray
 from ray import serve
@@ -17,6 +17,7 @@ from rlserve.config import ServeConfig
 from rlserve.diffusion.model_files import PROGRESS_SECONDS, log_download
 from rlserve.errors import ConfigError, DeadlineError
 from rlserve.lora.formats import read_adapter
+from rlserve.protocol.api import PublisherApi
 from rlserve.serving import ray_internals, rpc
 from rlserve.serving.app import bind, read_model
 from rlserve.serving.ingress.access import Keys, check_exposure
@@ -24,16 +25,13 @@ from rlserve.serving.launch import cluster
 from rlserve.serving.launch.devices import placement
 from rlserve.serving.publisher.store import Store
 
+T = TypeVar("T")
 _RESOURCE_WAIT = 5.0  # what a deleted application held comes back in a moment
 
 
-class Running(NamedTuple):
-    name: str
-    dashboard: str | None
-
-
 @contextlib.contextmanager
-def running(config: ServeConfig) -> Iterator[Running]:
+def running(config: ServeConfig) -> Iterator[str | None]:
+    """Gives the address of Ray's dashboard, if there is one."""
     own_cluster = not ray.is_initialized() and config.address is None
     check_exposure(config.host, config, Keys.of(config))
     if own_cluster:
@@ -43,9 +41,9 @@ def running(config: ServeConfig) -> Iterator[Running]:
     for folder in config.lora_dirs:
         if not folder.is_dir():
             raise ConfigError(f"lora_dirs: {folder} isn't a folder", "lora_dirs")
-    config, card = read_model(config)
+    config, model_info = read_model(config)
     if config.lora_path and own_cluster:
-        read_adapter(config.lora_path, table=card.table, max_bytes=config.max_adapter_bytes).check_finite()
+        read_adapter(config.lora_path, table=model_info.table, max_bytes=config.max_adapter_bytes).check_finite()
 
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     with contextlib.ExitStack() as stack:
@@ -58,10 +56,10 @@ def running(config: ServeConfig) -> Iterator[Running]:
             stack.callback(ray_internals.forget_serve if own_cluster else _stop_idle_serve)
         _check_unused(config)
         stack.callback(_remove, config.name, own_cluster)
-        target = serve.RunTarget(bind(config, card), config.name, config.route_prefix)
+        target = serve.RunTarget(bind(config, model_info), config.name, config.route_prefix)
         serve.run_many([target], wait_for_applications_running=False)
         _wait_until_running(config)
-        yield Running(config.name, dashboard)
+        yield dashboard
 
 
 def _free_port(config: ServeConfig) -> int:
@@ -152,13 +150,19 @@ class _Download:
         if self._config.revision is None or time.monotonic() < self._next_look:
             return False
         self._next_look = time.monotonic() + PROGRESS_SECONDS
-        status = serve.get_deployment_handle(rpc.PUBLISHER, self._config.name).status.remote().result(timeout_s=60)
-        now = {each["node"]: each["downloaded_bytes"] for each in status["replicas"] if "downloaded_bytes" in each}
+        replicas = _ask_publisher(self._config.name, PublisherApi.replicas, 60)
+        now = {each["node"]: each["downloaded_bytes"] for each in replicas if "downloaded_bytes" in each}
         growing = [nbytes for node, nbytes in now.items() if nbytes > self._bytes.get(node, nbytes)]
         self._bytes |= now
         if growing:
             log_download(self._config.model, min(growing))
         return bool(growing)
+
+
+def _ask_publisher(application: str, method: Callable[[PublisherApi], Awaitable[T]], timeout: float) -> T:
+    """Blocks, and needs no event loop, so it also works while Python exits."""
+    handle = serve.get_deployment_handle(rpc.PUBLISHER, application)
+    return getattr(handle, method.__name__).remote().result(timeout_s=timeout)
 
 
 def _last_error(traceback: str) -> str:
@@ -171,7 +175,7 @@ def _remove(name: str, own_cluster: bool) -> None:
         return
     with contextlib.suppress(Exception):  # it may never have started
         if serve.status().applications[name].deployments[rpc.PUBLISHER].status == "HEALTHY":
-            serve.get_deployment_handle(rpc.PUBLISHER, name).close.remote().result(timeout_s=30)
+            _ask_publisher(name, PublisherApi.close, 30)
     if not own_cluster:
         serve.delete(name)
 

@@ -14,13 +14,13 @@ from rlserve.lora import Adapter
 from rlserve.lora.adapter import DTYPES
 from rlserve.lora.runtime.checks import check_adapter
 from rlserve.lora.table import LayerTable
-from rlserve.protocol.messages import Parcel
+from rlserve.protocol.messages import PackedAdapter
+from rlserve.protocol.versions import Version
 from rlserve.serving import rpc
 from rlserve.serving.publisher.store import Store
-from rlserve.serving.publisher.versions import Version
 
 
-class Shelf:
+class AdapterRefs:
     """Workers read the very object that the trainer put. That dies with the trainer, and then the disk has it."""
 
     def __init__(self, store: Store, table: LayerTable, config: ServeConfig) -> None:
@@ -75,7 +75,7 @@ class Shelf:
                 except StorageError as error:
                     self._mark(version, error)
                     raise
-                self.keep(version, ref := await rpc.put(Parcel.of(adapter)))
+                self.keep(version, ref := await rpc.put(PackedAdapter.of(adapter)))
             return ref
 
     def forget_others(self, held: list[Version]) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import ray
 
-from rlserve.protocol.messages import Cursor, Report
+from rlserve.protocol.messages import Cursor, WorkerReport
 from rlserve.serving import ray_internals
 from rlserve.waiting import Signal, spawn
 
@@ -20,25 +20,25 @@ _SILENCE = 30.0  # seconds after which a worker that answers nothing counts as g
 
 
 @dataclass
-class _Worker:
-    report: Report
+class _TrackedWorker:
+    report: WorkerReport
     actor: str  # its name
     due: float  # when its next poll should have arrived
     probing: bool = False
 
 
-class Fleet:
+class ReplicaTracker:
     def __init__(self) -> None:
         self.cursor = Cursor(uuid.uuid4().hex, 0)
-        self._workers: dict[str, _Worker] = {}
+        self._workers: dict[str, _TrackedWorker] = {}
         self._publishes: deque[int] = deque(maxlen=1024)  # the changes that were new versions
         self._born = time.monotonic()
         self._news, self._reports = Signal(), Signal()
 
-    def reports(self) -> list[Report]:
+    def reports(self) -> list[WorkerReport]:
         return [worker.report for worker in self._workers.values()]
 
-    def reachable(self) -> list[Report]:
+    def reachable(self) -> list[WorkerReport]:
         """Without those that don't even answer Ray: no request goes to them, and no publish waits for them."""
         now = time.monotonic()
         return [worker.report for worker in self._workers.values() if not (worker.probing and now > worker.due + 1)]
@@ -51,10 +51,10 @@ class Fleet:
         self._news.notify()
         return self.cursor
 
-    async def poll(self, report: Report, actor: str) -> bool:
+    async def poll(self, report: WorkerReport, actor: str) -> bool:
         """Records a worker's report, and waits for news. Gives False after a heartbeat without any."""
         heartbeat = max(1.0, len(self._workers) / 50)
-        self._workers[report.id] = _Worker(report, actor, time.monotonic() + heartbeat)
+        self._workers[report.id] = _TrackedWorker(report, actor, time.monotonic() + heartbeat)
         self._reports.notify()
         return await self._news.until(lambda: self.cursor != report.cursor, heartbeat)
 
@@ -62,7 +62,7 @@ class Fleet:
         self._workers.pop(replica, None)
         self._reports.notify()
 
-    def behind(self, cursor: Cursor) -> list[Report]:
+    def behind(self, cursor: Cursor) -> list[WorkerReport]:
         """The workers that haven't acted on this news yet."""
 
         def caught_up(seen: Cursor | None) -> bool:
@@ -70,7 +70,7 @@ class Fleet:
 
         return [report for report in self.reports() if report.state != "failed" and not caught_up(report.cursor)]
 
-    def lag(self, report: Report) -> int:
+    def lag(self, report: WorkerReport) -> int:
         """How many publishes a worker hasn't acted on yet."""
         if report.cursor is None or report.cursor.publisher != self.cursor.publisher:
             return 0
@@ -94,7 +94,7 @@ class Fleet:
             elif now > worker.due + 0.2 and not worker.probing:
                 spawn(self._probe(worker))
 
-    async def _probe(self, worker: _Worker) -> None:
+    async def _probe(self, worker: _TrackedWorker) -> None:
         worker.probing = True
         with contextlib.suppress(ray.exceptions.RayError):
             try:

@@ -18,13 +18,14 @@ from rlserve import files
 from rlserve.errors import ConfigError, RLServeError, StorageError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import WEIGHTS_NAME, read_adapter, write_peft
-from rlserve.protocol.messages import Mode
+from rlserve.protocol.replies import Mode
+from rlserve.protocol.versions import INT64, Version
 from rlserve.serving.publisher.model_record import ModelRecord
-from rlserve.serving.publisher.versions import INT64, Entry, Version
+from rlserve.serving.publisher.versions import AdapterIndex
 
 FORMAT = 2
 _MODEL = TypeAdapter(ModelRecord)
-_ENTRY = TypeAdapter(Entry)
+_ENTRY = TypeAdapter(AdapterIndex)
 _INDEX = "index.json"
 _REMOVED_INDEX = "removed.json"  # the index under this name says that the adapter was removed while the disk was full
 
@@ -70,7 +71,7 @@ class Store:
     def folder(self, version: Version) -> Path:
         return self.root / "adapters" / version.name / f"v{version.version}"
 
-    def recover(self) -> list[Entry]:
+    def recover(self) -> list[AdapterIndex]:
         """Reads every index, and deletes what an interrupted publish or sweep left."""
         entries = []
         for pattern in ("rlserve.partial", ".rlserve.json.partial", "adapters/.*.partial", "adapters/*/*.partial"):
@@ -90,10 +91,10 @@ class Store:
                 shutil.rmtree(path, ignore_errors=True)
         return entries
 
-    def _read_entry(self, folder: Path) -> Entry:
+    def _read_entry(self, folder: Path) -> AdapterIndex:
         index = next((path for path in (folder / _INDEX, folder / _REMOVED_INDEX) if path.exists()), None)
         if index is None:
-            return Entry(folder.name)
+            return AdapterIndex(folder.name)
         with _reading(index):
             entry = _ENTRY.validate_json(index.read_bytes())
             if {entry.name, *(each.name for each in (*entry.kept, *entry.retired))} != {folder.name}:
@@ -102,7 +103,7 @@ class Store:
             entry = entry.removed()
         return replace(entry, retired=tuple(each for each in entry.retired if self.folder(each).exists()))
 
-    def commit(self, entry: Entry, adapter: Adapter | None = None) -> None:
+    def commit(self, entry: AdapterIndex, adapter: Adapter | None = None) -> None:
         """Stores a name's entry, and `adapter` as its newest version. A failure changes nothing."""
         try:
             if adapter is not None:
@@ -121,7 +122,7 @@ class Store:
                 self._spare.rename(partial / WEIGHTS_NAME)
             write_peft(adapter, partial, over_spare=(partial / WEIGHTS_NAME).is_file())
 
-    def _write_entry(self, entry: Entry) -> None:
+    def _write_entry(self, entry: AdapterIndex) -> None:
         """The commit. It is flushed before any reply, so that not even a power cut lets a number be used twice."""
         folder = self.root / "adapters" / entry.name
         try:

@@ -2,96 +2,18 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from pydantic import Field, ValidationError
+from rlserve.errors import ConflictError, GoneError, NotFoundError
+from rlserve.protocol.versions import Sender, Version, check_name
 
-from rlserve.config import Strict
-from rlserve.errors import ConflictError, GoneError, InvalidRequestError, NotFoundError
-
-NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"  # safe in a path, a URL, a log line and a metric label
-INT64 = 2**63 - 1
-SENDER_HEADER = "X-Rlserve-Sender"  # carries a `Sender` as JSON
 _HISTORY = 64  # publishes by which a rank may be late and still be recognised
 
 
-def check_name(name: str) -> str:
-    if not (isinstance(name, str) and re.fullmatch(NAME, name)):
-        raise InvalidRequestError(
-            f"{name!r:.150} can't name an adapter: use up to 128 letters, digits, '.', '_' and '-', "
-            "starting with a letter or digit",
-            "name",
-        )
-    return name
-
-
-class PublishOptions(Strict):
-    step: int | None = Field(default=None, ge=-INT64, le=INT64)
-    """The trainer's label. It may go backwards, except for a rank that is merely late."""
-    keep: int | None = Field(default=None, ge=1, le=1024)
-    """How many versions the name holds from now on. At first, 1."""
-    if_version: int | None = Field(default=None, ge=0)
-    """Publish only if this is the newest version; 0 if there must be none."""
-    int_id: int | None = Field(default=None, ge=1, le=INT64)
-    """vLLM's number for the adapter."""
-
-
-class Sender(Strict):
-    """What rlserve's client says about itself with each publish."""
-
-    id: str = Field(max_length=64)
-    serial: int = Field(ge=0, le=INT64)
-    """Counts this client's publishes, so that one which it gave up on can't overtake a later one."""
-    previous_step: int | None = Field(ge=-INT64, le=INT64)
-    """The step that it last published under this name."""
-    running_for: float = Field(ge=0)
-    """Seconds since its process first connected to this service."""
-
-    @classmethod
-    def from_header(cls, text: str | None) -> Sender | None:
-        try:
-            return None if text is None else cls.model_validate_json(text)
-        except ValidationError:
-            raise InvalidRequestError(f"{SENDER_HEADER} is for rlserve's own client: leave it out") from None
-
-    def means_to_go_back(self, step: int, newest_age: float) -> bool:
-        """A rollback goes below the sender's own last step, and a resumed job starts after the newest publish."""
-        if self.previous_step is not None:
-            return step < self.previous_step
-        return self.running_for < newest_age
-
-
-@dataclass(frozen=True)
-class Version:
-    name: str
-    digest: str
-    layers: int
-    nbytes: int
-    step: int | None = None
-    int_id: int | None = None
-    source: str | None = None  # the path, if a request's `local_path` loaded it
-    version: int = 0
-    replaced: int = 0  # the version that was newest before it
-    unchanged: bool = False
-    published_at: float = 0.0
-
-    def require(self, *, min_version: int | None = None, digest: str | None = None, int_id: int | None = None) -> None:
-        """Refuses a request whose conditions this version doesn't meet."""
-        if self.version < (min_version or 0):
-            raise ConflictError(
-                f"{self.name} is at version {self.version}, below min_version {min_version}", "min_version"
-            )
-        if digest not in (None, self.digest):
-            raise GoneError(f"version {self.version} of {self.name} has another digest than {digest:.64}", "digest")
-        if int_id and self.int_id and int_id != self.int_id:
-            raise ConflictError(f"{self.name} has the int_id {self.int_id}, not {int_id}", "int_id")
-
-
-class Published(NamedTuple):
+class PastVersion(NamedTuple):
     """What is remembered of a version once its weights are gone."""
 
     version: int
@@ -100,7 +22,7 @@ class Published(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
+class AdapterIndex:
     """All that is stored about a name. It outlives a removal, so that no number is used twice."""
 
     name: str
@@ -109,10 +31,10 @@ class Entry:
     retired: tuple[Version, ...] = ()  # replaced or removed, and possibly still leased
     keep: int = 1
     pinned: bool = False
-    history: tuple[Published, ...] = ()  # the last replaced versions that had a step, oldest first
+    history: tuple[PastVersion, ...] = ()  # the last replaced versions that had a step, oldest first
 
-    def removed(self) -> Entry:
-        return Entry(self.name, self.last, retired=self.retired + self.kept)
+    def removed(self) -> AdapterIndex:
+        return AdapterIndex(self.name, self.last, retired=self.retired + self.kept)
 
 
 class Lease(NamedTuple):
@@ -124,7 +46,9 @@ class Lease(NamedTuple):
 class Versions:
     """Each change comes in two halves, so that the caller can write it down in between: propose, then `commit`."""
 
-    def __init__(self, entries: Iterable[Entry], ttl: float, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, entries: Iterable[AdapterIndex], ttl: float, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self.entries = {entry.name: entry for entry in entries}
         self.leases: dict[str, Lease] = {}
         self._ttl, self._clock = ttl, clock
@@ -142,7 +66,7 @@ class Versions:
     def held(self) -> list[Version]:
         return [version for entry in self.entries.values() for version in (*entry.retired, *entry.kept)]
 
-    def entry(self, name: str) -> Entry:
+    def entry(self, name: str) -> AdapterIndex:
         entry = self.entries.get(check_name(name))
         if entry is None or not entry.kept:
             known = ", ".join(version.name for version in self.newest()[:10]) or "none"
@@ -162,15 +86,17 @@ class Versions:
             return None
         if sender is not None and sender.means_to_go_back(draft.step, draft.published_at - newest.published_at):
             return None
-        earlier: list[Version | Published] = [*entry.history, *entry.kept]
+        earlier: list[Version | PastVersion] = [*entry.history, *entry.kept]
         for each in reversed(earlier):
             if (each.step, each.digest) == (draft.step, draft.digest):
                 return each if isinstance(each, Version) else replace(draft, version=each.version)
         return None
 
-    def publishing(self, draft: Version, keep: int | None, if_version: int | None, *, anew: bool = False) -> Entry:
+    def publishing(
+        self, draft: Version, keep: int | None, if_version: int | None, *, anew: bool = False
+    ) -> AdapterIndex:
         """The name's entry once `draft` is published. `anew` makes a version even of a repeated publish."""
-        entry = self.entries.get(check_name(draft.name)) or Entry(draft.name)
+        entry = self.entries.get(check_name(draft.name)) or AdapterIndex(draft.name)
         newest = entry.kept[-1] if entry.kept else None
         current = newest.version if newest else 0
         same = newest is not None and newest.digest == draft.digest
@@ -182,7 +108,7 @@ class Versions:
             kept = (*entry.kept[:-1], replace(newest, int_id=draft.int_id or newest.int_id, source=draft.source))
         else:
             if newest and newest.step is not None:
-                history = (*entry.history, Published(newest.version, newest.step, newest.digest))
+                history = (*entry.history, PastVersion(newest.version, newest.step, newest.digest))
                 entry = replace(entry, history=history[-_HISTORY:])
             entry = replace(entry, last=entry.last + 1)
             made = replace(draft, version=entry.last, replaced=current, unchanged=same and not repeat)
@@ -190,10 +116,10 @@ class Versions:
         keep = keep or entry.keep
         return replace(entry, kept=kept[-keep:], retired=entry.retired + kept[:-keep], keep=keep)
 
-    def removing(self, name: str) -> Entry:
+    def removing(self, name: str) -> AdapterIndex:
         return self.entry(name).removed()
 
-    def commit(self, entry: Entry) -> None:
+    def commit(self, entry: AdapterIndex) -> None:
         self.entries[entry.name] = entry
 
     def resolve(self, name: str, version: int | None = None, min_version: int | None = None) -> Version:
@@ -211,7 +137,7 @@ class Versions:
 
     def find(self, name: str, version: int) -> Version:
         """A version that is still stored, if only for the sake of a lease."""
-        entry = self.entries.get(name) or Entry(name)
+        entry = self.entries.get(name) or AdapterIndex(name)
         return self._among([*entry.kept, *entry.retired], name, version)
 
     @staticmethod

@@ -7,7 +7,7 @@ import time
 import uuid
 import zipfile
 from pathlib import PurePath
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Path, Request
 from fastapi.responses import JSONResponse, Response
@@ -19,33 +19,32 @@ from rlserve.diffusion.request import MAX_TEXT
 from rlserve.errors import InvalidRequestError, NotFoundError, RLServeError
 from rlserve.protocol import replies
 from rlserve.protocol.messages import Lora
-from rlserve.protocol.replies import gives
 from rlserve.serving.ingress.gateway import Gateway
 from rlserve.serving.ingress.http import guard
 from rlserve.serving.ingress.http.checked_route import CheckedRoute
 from rlserve.serving.ingress.http.image_body import ImageBody
 
-_FILES = ("image/png", "image/jpeg", "image/webp", "application/zip")
+_FILES: dict[str, Any] = {kind: {} for kind in ("image/png", "image/jpeg", "image/webp", "application/zip")}
 _THEIR_NAMES = {"prompts": "prompt", "steps": "num_inference_steps", "width": "size", "height": "size"}
 
 
 def image_routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter(route_class=CheckedRoute)
+    routes = APIRouter(route_class=CheckedRoute)
     base = gateway.config.model
 
-    async def models() -> dict[str, dict[str, Any]]:
-        rows: list[dict[str, Any]] = [{"id": base, "created": 0, "parent": None}]
+    async def models() -> dict[str, replies.Model]:
+        rows = [replies.Model(id=base, object="model", created=0, owned_by="rlserve", parent=None)]
         for each in (await gateway.status())["adapters"]:
-            rows.append({"id": each["name"], "created": int(each["published_at"]), "parent": base})
-        return {row["id"]: {"object": "model", "owned_by": "rlserve", **row} for row in rows}
+            rows.append(rows[0] | {"id": each["name"], "created": int(each["published_at"]), "parent": base})
+        return {row["id"]: row for row in rows}
 
-    @router.get("/v1/models", **gives(replies.Models))
-    async def list_models() -> dict[str, Any]:
+    @routes.get("/v1/models")
+    async def list_models() -> replies.Models:
         """The base model and every adapter."""
         return {"object": "list", "data": list((await models()).values())}
 
-    @router.get("/v1/models/{model:path}", **gives(replies.Model))
-    async def get_model(model: Annotated[str, Path(max_length=MAX_TEXT)]) -> dict[str, Any]:
+    @routes.get("/v1/models/{model:path}")
+    async def get_model(model: Annotated[str, Path(max_length=MAX_TEXT)]) -> replies.Model:
         """The base model or an adapter. The last part of the base model's id will do, unless an adapter has it."""
         known = await models()
         if model not in known and model != PurePath(base).name:
@@ -63,7 +62,7 @@ def image_routes(gateway: Gateway) -> APIRouter:
             raise InvalidRequestError(f"model names the adapter {body.model!r} and lora {body.lora.name!r}", "model")
         return (body.lora or Lora()).model_copy(update={"name": body.model})
 
-    @router.post("/v1/images/generations", **gives(replies.Images, *_FILES))
+    @routes.post("/v1/images/generations", responses={200: {"model": replies.Images, "content": _FILES}})
     async def generate(body: ImageBody, http: Request) -> Response:
         """Images as the diffusers pipeline makes them, with the adapter version that made them."""
         lora = guard.permitted(await chosen(body), http)
@@ -76,27 +75,25 @@ def image_routes(gateway: Gateway) -> APIRouter:
             raise
         return await asyncio.to_thread(lambda: _reply(packing.unpack(pieces), body))
 
-    return router
+    return routes
 
 
 def _reply(batch: Batch, body: ImageBody) -> Response:
-    kind = "jpeg" if body.output_format == "jpg" else body.output_format or "png"
+    kind: Literal["png", "jpeg", "webp"] = "jpeg" if body.output_format == "jpg" else body.output_format or "png"
     files = [_encode(image, kind, body.output_compression) for image in batch.pil()]
     seeds = batch.seeds.tolist()
+    stamp: replies.Stamp | None = None
+    if batch.name and batch.version and batch.digest:
+        stamp = {"name": batch.name, "version": batch.version, "digest": batch.digest}
     if body.response_format == "file":
-        stamp = {"Lora": batch.name, "Version": batch.version, "Digest": batch.digest} if batch.name else {}
-        headers = {f"X-Rlserve-{key}": str(value) for key, value in {"Seed": seeds[0], **stamp}.items()}
+        about = {"Lora": batch.name, "Version": batch.version, "Digest": batch.digest} if stamp else {}
+        headers = {f"X-Rlserve-{key}": str(value) for key, value in {"Seed": seeds[0], **about}.items()}
         return _download(files, kind, body.output_format or kind, headers)
     pairs = zip(files, seeds, strict=True)
-    return JSONResponse(
-        {
-            "created": int(time.time()),
-            "data": [{"b64_json": base64.b64encode(data).decode(), "seed": seed} for data, seed in pairs],
-            "output_format": kind,
-            "size": f"{batch.settings.width}x{batch.settings.height}",
-            "lora": batch.name and {"name": batch.name, "version": batch.version, "digest": batch.digest},
-        }
-    )
+    pictures = [replies.Picture(b64_json=base64.b64encode(data).decode(), seed=seed) for data, seed in pairs]
+    size = f"{batch.settings.width}x{batch.settings.height}"
+    reply = replies.Images(created=int(time.time()), data=pictures, output_format=kind, size=size, lora=stamp)
+    return JSONResponse(reply)
 
 
 def _download(files: list[bytes], kind: str, suffix: str, headers: dict[str, str]) -> Response:

@@ -17,8 +17,9 @@ from rlserve.errors import ConflictError, InvalidRequestError, RLServeError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import MAX_CONFIG_BYTES, read_upload
 from rlserve.protocol import replies
-from rlserve.protocol.messages import RETRY_HEADER, Lora
-from rlserve.protocol.replies import gives
+from rlserve.protocol.credentials import RETRY_HEADER
+from rlserve.protocol.messages import Lora
+from rlserve.protocol.versions import SENDER_HEADER, PublishOptions, Sender, check_name
 from rlserve.serving.ingress import metrics, paths
 from rlserve.serving.ingress.access import Keys
 from rlserve.serving.ingress.gateway import Gateway
@@ -26,7 +27,6 @@ from rlserve.serving.ingress.http import guard
 from rlserve.serving.ingress.http.checked_route import CheckedRoute
 from rlserve.serving.ingress.http.images import image_routes
 from rlserve.serving.ingress.http.readers import CountUnread
-from rlserve.serving.publisher.versions import SENDER_HEADER, PublishOptions, Sender, check_name
 
 Name = Annotated[str, Path(description="The adapter's name.", max_length=MAX_TEXT, examples=["policy"])]
 Key = Annotated[str, Path(pattern="^[0-9a-f]{32}$", description="Random, and the holder's own.", examples=["0f" * 16])]
@@ -35,7 +35,7 @@ Timeout = Annotated[float | None, Query(gt=0, le=1e9, description="Seconds. By d
 _SAFETENSORS: dict[int | str, Any] = {200: {"content": {"application/octet-stream": {}}, "description": "The batch"}}
 
 
-class Sampling(Strict):
+class SampleFields(Strict):
     lora: Lora | None = Lora()
     """A name or an object; null for the base model. If absent, the start-up adapter where there is one."""
     version: Int64 | None = None
@@ -45,13 +45,13 @@ class Sampling(Strict):
     """Seconds. By default the service's request_timeout."""
 
 
-class RolloutBody(RolloutRequest, Sampling):
+class RolloutBody(RolloutRequest, SampleFields):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"prompts": ["a red fox"], "n": 8, "seed": 0, "steps": 10, "window": [0, 1]}]}
     )
 
 
-class ImageBatchBody(ImageRequest, Sampling):
+class ImageBatchBody(ImageRequest, SampleFields):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompts": ["a red fox", "a blue jay"], "seed": 0}]})
 
 
@@ -67,7 +67,7 @@ class UnloadBody(Strict):
     lora_int_id: Int64 | None = None
 
 
-def build_routes(gateway: Gateway, keys: Keys, info: dict[str, Any]) -> FastAPI:
+def build_routes(gateway: Gateway, keys: Keys, info: replies.ServiceInfo) -> FastAPI:
     app = FastAPI(
         title="rlserve",
         summary="Rollouts and images from the newest version of a LoRA adapter.",
@@ -88,7 +88,7 @@ def build_routes(gateway: Gateway, keys: Keys, info: dict[str, Any]) -> FastAPI:
 
 
 def _sampling_routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter(route_class=CheckedRoute)
+    routes = APIRouter(route_class=CheckedRoute)
 
     async def sample(body: RolloutBody | ImageBatchBody, key: str | None, http: Request) -> Response:
         lora = Lora.refined(body.lora, version=body.version, min_version=body.min_version, scale=body.scale)
@@ -97,30 +97,31 @@ def _sampling_routes(gateway: Gateway) -> APIRouter:
         data = await asyncio.to_thread(lambda: packing.to_bytes(packing.unpack(pieces)))
         return Response(data, media_type="application/octet-stream")
 
-    @router.post("/v1/rollouts", response_class=Response, responses=_SAFETENSORS)
+    @routes.post("/v1/rollouts", response_class=Response, responses=_SAFETENSORS)
     async def rollout(body: RolloutBody, http: Request, key: RetryKey = None) -> Response:
         """Samples with latents and log-probs, as a safetensors file that `rlserve.Batch.load` opens."""
         return await sample(body, key, http)
 
-    @router.post("/v1/images/batches", response_class=Response, responses=_SAFETENSORS)
+    @routes.post("/v1/images/batches", response_class=Response, responses=_SAFETENSORS)
     async def image_batch(body: ImageBatchBody, http: Request, key: RetryKey = None) -> Response:
         """Plain images for many prompts, as uint8 tensors in the same format as a rollout."""
         return await sample(body, key, http)
 
-    return router
+    return routes
 
 
 def _adapter_routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter(route_class=CheckedRoute)
+    routes = APIRouter(route_class=CheckedRoute)
 
     async def read(name: str, reading: Awaitable[Adapter]) -> Adapter:
         try:
             return await reading
         except RLServeError as error:
-            await gateway.ask("refused", name, error.message)
+            reason = error.message
+            await gateway.ask(lambda publisher: publisher.refused(name, reason))
             raise
 
-    @router.post("/v1/adapters/{name}", **gives(replies.Published))
+    @routes.post("/v1/adapters/{name}")
     async def publish(
         name: Name,
         weights: UploadFile,
@@ -131,61 +132,62 @@ def _adapter_routes(gateway: Gateway) -> APIRouter:
         int_id: Annotated[Int64 | None, Form(description="vLLM's number for the adapter.")] = None,
         partial: Annotated[bool, Form(description="Accept tensors that don't cover target_modules.")] = False,
         sender: Annotated[str | None, Header(alias=SENDER_HEADER, max_length=512, include_in_schema=False)] = None,
-    ) -> dict[str, Any]:
+    ) -> replies.AdapterStatus:
         """Publishes safetensors `weights`, with their `adapter_config.json` as `config`, as the newest version."""
         check_name(name)
         options = parse(PublishOptions, {"step": step, "keep": keep, "if_version": if_version, "int_id": int_id})
         text = None if config is None else await config.read(MAX_CONFIG_BYTES + 1)
         limit = gateway.config.max_adapter_bytes
         reading = asyncio.to_thread(
-            read_upload, weights.file, text, table=gateway.card.table, partial=partial, max_bytes=limit
+            read_upload, weights.file, text, table=gateway.model_info.table, partial=partial, max_bytes=limit
         )
         adapter = await read(name, reading)
         record = await gateway.publish(name, adapter, options, Sender.from_header(sender))
         return record | {"notes": [*adapter.notes, *record.get("notes", ())]}
 
-    @router.get("/v1/adapters", **gives(replies.Adapters))
-    async def list_adapters() -> dict[str, Any]:
+    @routes.get("/v1/adapters")
+    async def list_adapters() -> replies.Adapters:
         """The newest version of every name."""
         return {"data": (await gateway.status())["adapters"]}
 
-    @router.get("/v1/adapters/{name}", **gives(replies.Adapter))
-    async def get_adapter(name: Name, version: Int64 | None = None) -> dict[str, Any]:
+    @routes.get("/v1/adapters/{name}")
+    async def get_adapter(name: Name, version: Int64 | None = None) -> replies.AdapterStatus:
         """One version of a name; by default the newest."""
-        return dict(await gateway.ask("adapter", name, version))
+        return await gateway.ask(lambda publisher: publisher.adapter(name, version))
 
-    @router.delete("/v1/adapters/{name}", **gives(replies.Removed))
-    async def remove(name: Name) -> dict[str, Any]:
+    @routes.delete("/v1/adapters/{name}")
+    async def remove(name: Name) -> replies.Removed:
         """Removes a name. Running requests finish, and its version numbers are never used again."""
         await gateway.remove(name)
         return {"name": name, "deleted": True}
 
-    @router.put("/v1/adapters/{name}/pin", **gives(replies.Pinned))
-    async def pin(name: Name) -> dict[str, Any]:
+    @routes.put("/v1/adapters/{name}/pin")
+    async def pin(name: Name) -> replies.Pinned:
         """Keeps the name's newest version in every replica's cache."""
-        await gateway.ask("pin", name, True)
+        await gateway.change(lambda publisher: publisher.pin(name, True))
         return {"name": name, "pinned": True}
 
-    @router.delete("/v1/adapters/{name}/pin", **gives(replies.Pinned))
-    async def unpin(name: Name) -> dict[str, Any]:
+    @routes.delete("/v1/adapters/{name}/pin")
+    async def unpin(name: Name) -> replies.Pinned:
         """Lets replicas evict the name again."""
-        await gateway.ask("pin", name, False)
+        await gateway.change(lambda publisher: publisher.pin(name, False))
         return {"name": name, "pinned": False}
 
-    @router.put("/v1/adapters/{name}/holds/{key}", **gives(replies.Held))
-    async def hold(name: Name, key: Key, version: Int64, digest: Text | None = None) -> dict[str, Any]:
+    @routes.put("/v1/adapters/{name}/holds/{key}")
+    async def hold(name: Name, key: Key, version: Int64, digest: Text | None = None) -> replies.Held:
         """Keeps a version available while newer ones are published. Repeat it within `seconds`."""
-        await gateway.ask("hold", key, parse(Lora, {"name": name, "version": version, "digest": digest}))
+        lora = parse(Lora, {"name": name, "version": version, "digest": digest})
+        await gateway.ask(lambda publisher: publisher.hold(key, lora))
         return {"seconds": gateway.config.lease_seconds}
 
-    @router.delete("/v1/adapters/{name}/holds/{key}", **gives(replies.Released))
-    async def release(name: Name, key: Key) -> dict[str, Any]:
+    @routes.delete("/v1/adapters/{name}/holds/{key}")
+    async def release(name: Name, key: Key) -> replies.Released:
         """Ends a hold."""
-        await gateway.ask("release", key)
+        await gateway.ask(lambda publisher: publisher.release(key))
         return {"name": name, "released": True}
 
-    @router.post("/v1/load_lora_adapter", **gives(replies.Adapter))
-    async def load_lora_adapter(body: LoadBody) -> dict[str, Any]:
+    @routes.post("/v1/load_lora_adapter")
+    async def load_lora_adapter(body: LoadBody) -> replies.AdapterStatus:
         """vLLM's route: publishes the adapter at a path under one of the service's `lora_dirs`."""
         name = check_name(body.lora_name)
         adapter = await read(name, gateway.read(paths.allowed(body.lora_path, gateway.config.lora_dirs)))
@@ -196,56 +198,56 @@ def _adapter_routes(gateway: Gateway) -> APIRouter:
                 f"{name} is loaded already; set load_inplace to replace it", "lora_name"
             ) from None
 
-    @router.post("/v1/unload_lora_adapter", **gives(replies.Removed))
-    async def unload_lora_adapter(body: UnloadBody) -> dict[str, Any]:
+    @routes.post("/v1/unload_lora_adapter")
+    async def unload_lora_adapter(body: UnloadBody) -> replies.Removed:
         """vLLM's route: removes a name."""
         return await remove(body.lora_name)
 
-    return router
+    return routes
 
 
-def _service_routes(gateway: Gateway, info: dict[str, Any]) -> APIRouter:
-    router = APIRouter(route_class=CheckedRoute)
+def _service_routes(gateway: Gateway, info: replies.ServiceInfo) -> APIRouter:
+    routes = APIRouter(route_class=CheckedRoute)
 
-    @router.post("/v1/sleep", **gives(replies.InMode))
-    async def sleep(timeout: Timeout = None) -> dict[str, Any]:
+    @routes.post("/v1/sleep")
+    async def sleep(timeout: Timeout = None) -> replies.InMode:
         """Finishes the admitted work and frees the accelerators. Publishing still works; sampling is refused."""
         await gateway.sleep(timeout)
         return {"mode": "asleep"}
 
-    @router.post("/v1/wake", **gives(replies.InMode))
-    async def wake(timeout: Timeout = None) -> dict[str, Any]:
+    @routes.post("/v1/wake")
+    async def wake(timeout: Timeout = None) -> replies.InMode:
         """Undoes `sleep`."""
         await gateway.wake(timeout)
         return {"mode": "awake"}
 
-    @router.get("/v1/replicas", **gives(replies.Replicas))
-    async def replicas() -> dict[str, Any]:
+    @routes.get("/v1/replicas")
+    async def replicas() -> replies.Replicas:
         """The live workers, and the versions that each has cached."""
         return {"data": (await gateway.status())["replicas"]}
 
-    @router.get("/v1/status", **gives(replies.Status))
-    async def status() -> dict[str, Any]:
+    @routes.get("/v1/status")
+    async def status() -> replies.Status:
         """Replicas, adapters, queue and counters in one reply."""
         return await gateway.status()
 
-    @router.get("/v1/service", **gives(replies.Service))
-    async def service() -> dict[str, Any]:
+    @routes.get("/v1/service")
+    async def service() -> replies.ServiceInfo:
         """What the model takes, its defaults, and the layers that an adapter may target."""
         return info
 
-    @router.get("/metrics", response_class=PlainTextResponse)
+    @routes.get("/metrics", response_class=PlainTextResponse)
     async def read_metrics() -> Response:
         """The `rlserve_` series in Prometheus' text format."""
         return Response(metrics.exposition(await gateway.status(timeout=5)), media_type="text/plain; version=0.0.4")
 
-    return router
+    return routes
 
 
 def _health_route(gateway: Gateway) -> APIRouter:
-    router = APIRouter(route_class=CheckedRoute)
+    routes = APIRouter(route_class=CheckedRoute)
 
-    @router.get("/health", responses={200: {"model": replies.Health}, 503: {"model": replies.Health}})
+    @routes.get("/health", responses={200: {"model": replies.Health}, 503: {"model": replies.Health}})
     async def health() -> Response:
         """200 while any replica can serve, once woken or started by the autoscaler. It needs no key."""
         try:
@@ -257,4 +259,4 @@ def _health_route(gateway: Gateway) -> APIRouter:
             return JSONResponse({"status": "ok", "mode": state["mode"]})
         return JSONResponse({"status": "no replica can serve"}, 503)
 
-    return router
+    return routes

@@ -2,32 +2,38 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import uuid
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from cachetools import LRUCache
+
 from rlserve.client.checks import check_batch, seeded
-from rlserve.client.forking import PerProcess
+from rlserve.client.forking import PerProcess, ray_session
 from rlserve.client.loop import on_loop
+from rlserve.client.over_http import HttpTransport
 from rlserve.client.publishes import Publishes
-from rlserve.client.transport import Record, Transport
+from rlserve.client.transport import Transport
 from rlserve.config import DEFAULT_ADAPTER
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest
 from rlserve.errors import InvalidRequestError, RLServeError
-from rlserve.protocol.messages import Lora
-from rlserve.waiting import countdown, persist, persist_change, within
+from rlserve.protocol.messages import Address, Lora
+from rlserve.protocol.replies import ServiceInfo
+from rlserve.waiting import countdown, retry, retry_change, within
 
 T = TypeVar("T")
+_CONNECT_TIMEOUT = 60.0
 _OUTAGE = 120.0  # seconds that a service may refuse connections before it counts as dead rather than restarting
 _GRACE = 1.0  # lets the service's own deadline end first, since it knows better what it was waiting for
 
 
-class Link:
-    def __init__(self, transport: Transport, info: Record, timeout: float | None) -> None:
+class RetryingTransport:
+    def __init__(self, transport: Transport, info: ServiceInfo, timeout: float | None) -> None:
         owner = os.getpid()
-        self._transport = PerProcess(lambda: transport if os.getpid() == owner else transport.for_child(info["url"]))
+        self._inner = PerProcess(lambda: transport if os.getpid() == owner else transport.for_child(info["url"]))
         self._publishes = PerProcess(lambda: Publishes(f"{info['session']}/{info['name']}"))
         self._publishes.get()
         self.info = info
@@ -36,9 +42,9 @@ class Link:
         self.closed = False
 
     @property
-    def transport(self) -> Transport:
+    def inner(self) -> Transport:
         """This process's own: on a shared socket, one process would read another's reply."""
-        return self._transport.get()
+        return self._inner.get()
 
     @property
     def publishes(self) -> Publishes:
@@ -51,14 +57,14 @@ class Link:
 
     async def call(self, what: str, attempt: Callable[[], Awaitable[T]], timeout: float | None, grace: float = 0) -> T:
         self._require_open()
-        return await on_loop(persist(attempt, self.seconds(timeout) + grace, what, _OUTAGE))
+        return await on_loop(retry(attempt, self.seconds(timeout) + grace, what, _OUTAGE))
 
     async def change(
         self, what: str, attempt: Callable[[], Awaitable[T]], timeout: float | None, grace: float = 0
     ) -> T:
         """A call that changes the service. It raises only if nothing changed, or else says that this is unknown."""
         self._require_open()
-        return await on_loop(persist_change(attempt, self.seconds(timeout) + grace, what, _OUTAGE))
+        return await on_loop(retry_change(attempt, self.seconds(timeout) + grace, what, _OUTAGE))
 
     def _require_open(self) -> None:
         if self.closed:
@@ -82,7 +88,34 @@ class Link:
             seconds = await self.after_publishes(DEFAULT_ADAPTER if by_default else lora.name, seconds)
 
         async def attempt() -> Batch:
-            return await self.transport.sample(request, lora, key, seconds)
+            return await self.inner.sample(request, lora, key, seconds)
 
         batch = await self.call("the service to sample", attempt, seconds, min(_GRACE, seconds))
         return check_batch(batch, request, lora)
+
+
+# For policies that were unpickled here.
+_transports: PerProcess[LRUCache[tuple[Address, str | None], RetryingTransport]] = PerProcess(lambda: LRUCache(16))
+
+
+async def open_transport(transport: Transport, timeout: float | None) -> RetryingTransport:
+    """One attempt: a wrong address should fail at once."""
+    return RetryingTransport(
+        transport, await within(timeout or _CONNECT_TIMEOUT, "the service", transport.info()), timeout
+    )
+
+
+async def transport_to(address: Address) -> RetryingTransport:
+    """Through the object store if this process is on the service's cluster, and otherwise over HTTP."""
+    transports = _transports.get()
+    key = address, ray_session()
+    if key not in transports:
+        transport: Transport
+        if ray_session() == address.session:
+            from rlserve.client.over_ray import RayTransport
+
+            transport = await asyncio.to_thread(RayTransport, address.name)
+        else:
+            transport = HttpTransport(address.url, None)
+        transports[key] = await on_loop(open_transport(transport, None))
+    return transports[key]

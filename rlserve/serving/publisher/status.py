@@ -5,18 +5,18 @@ from __future__ import annotations
 import json
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 import xxhash
 
-from rlserve.protocol.messages import Report
-from rlserve.serving.publisher.versions import Version, Versions
+from rlserve.protocol.messages import WorkerReport
+from rlserve.protocol.replies import AdapterStatus, ReplicaStatus, Stamp
+from rlserve.protocol.versions import Version
+from rlserve.serving.publisher.replica_tracker import ReplicaTracker
+from rlserve.serving.publisher.versions import Versions
 from rlserve.serving.rpc import log
 
-_SHOWN = ("name", "version", "digest", "step", "unchanged", "layers", "nbytes", "published_at")
 
-
-class Ledger:
+class PublishLog:
     """Each publish gets one line in the log, and a place in the totals."""
 
     def __init__(self) -> None:
@@ -36,9 +36,19 @@ class Ledger:
         log.warning(json.dumps({"event": "publish_refused", "name": name, "error": reason}))
 
 
-def adapter_record(version: Version, versions: Versions, folder: Path, damage: str | None) -> dict[str, Any]:
+def _stamp(version: Version) -> Stamp:
+    return {"name": version.name, "version": version.version, "digest": version.digest}
+
+
+def adapter_status(version: Version, versions: Versions, folder: Path, damage: str | None) -> AdapterStatus:
     entry = versions.entries[version.name]
-    return {key: getattr(version, key) for key in _SHOWN} | {
+    return {
+        **_stamp(version),
+        "step": version.step,
+        "unchanged": version.unchanged,
+        "layers": version.layers,
+        "nbytes": version.nbytes,
+        "published_at": version.published_at,
         "int_id": version.int_id or xxhash.xxh32_intdigest(version.name.encode()) // 2 + 1,
         "versions": [each.version for each in entry.kept],
         "pinned": entry.pinned,
@@ -54,7 +64,15 @@ def late_note(earlier: Version, newest: Version) -> str:
     )
 
 
-def replica_record(report: Report, versions: Versions, lag: int) -> dict[str, Any]:
-    cached = [version for version in versions.held() if version.digest in report.digests]
-    adapters = [{"name": each.name, "version": each.version, "digest": each.digest} for each in cached]
-    return {"id": report.id, "state": report.state, "adapters": adapters, "lag": lag, **report.details}
+def replica_status(tracker: ReplicaTracker, versions: Versions) -> list[ReplicaStatus]:
+    def one(report: WorkerReport) -> ReplicaStatus:
+        cached = [_stamp(version) for version in versions.held() if version.digest in report.digests]
+        return {
+            "id": report.id,
+            "state": report.state,
+            "adapters": cached,
+            "lag": tracker.lag(report),
+            **report.details,
+        }
+
+    return [one(report) for report in tracker.reports()]
