@@ -16,14 +16,14 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
     A folder can only take a place that is free. With `durable`, the result also survives a power cut.
     """
     partial = path.with_name(f".{path.name}.partial")
-    _remove(partial)  # left by a process that was killed
+    remove(partial)  # left by a process that was killed
     try:
         yield partial
         if durable:
             flush(*partial.glob("*"), partial)
         partial.replace(path)
     finally:
-        _remove(partial)
+        remove(partial)
     if durable:
         flush(path.parent)
 
@@ -46,7 +46,8 @@ def flush(*paths: Path) -> None:
             os.close(descriptor)
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
+    """Removes a file or a folder, as far as it can."""
     shutil.rmtree(path, ignore_errors=True)
     with contextlib.suppress(OSError):
         path.unlink()

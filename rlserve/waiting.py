@@ -39,10 +39,12 @@ async def retry(attempt: Callable[[], Awaitable[T]], timeout: float, what: str, 
             try:
                 return await attempt()
             except BusyError as error:
-                last, down_since = error, None
+                last = error
+                down_since = None
                 await asyncio.sleep(min(error.retry_after, max(1, (deadline - time.monotonic()) / 2)))
             except UnavailableError as error:
-                last, down_since = error, down_since or time.monotonic()
+                last = error
+                down_since = down_since or time.monotonic()
                 if time.monotonic() - down_since >= outage:
                     raise
                 await asyncio.sleep(0.25)

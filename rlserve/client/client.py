@@ -15,6 +15,7 @@ from rlserve.client.checks import check_record
 from rlserve.client.loop import blocking, wait_for
 from rlserve.client.policy import Policy
 from rlserve.client.retrying import RetryingTransport
+from rlserve.client.transport import Transport
 from rlserve.config import parse
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
@@ -44,6 +45,10 @@ class Client:
         self.url: str = transport.info["url"]
         self.model: str = transport.info["model"]
         self.dashboard_url = dashboard and f"http://{dashboard}"
+
+    @property
+    def _inner(self) -> Transport:
+        return self._transport.inner
 
     @overload
     def publish(self, name: str, source: Any, *, wait: Literal[True] = True, **options: Any) -> Policy: ...
@@ -85,7 +90,7 @@ class Client:
         """Copies on the caller's thread, where a sharded model's collectives and CUDA streams belong."""
         check_name(name)
         settings = parse(PublishOptions, options)
-        limits = {"max_bytes": self._transport.info["max_adapter_bytes"], "timeout": left()}
+        limits: dict[str, Any] = {"max_bytes": self._transport.info["max_adapter_bytes"], "timeout": left()}
         adapter = read_adapter(
             source, config=config, table=self._table, partial=partial, adapter_name=adapter_name, **limits
         )
@@ -98,7 +103,7 @@ class Client:
     ) -> Policy:
         async def attempt() -> AdapterStatus:
             digest = asyncio.get_running_loop().run_in_executor(None, lambda: adapter.digest)  # while it is sent
-            record = await self._transport.inner.publish(name, adapter, options, sender())
+            record = await self._inner.publish(name, adapter, options, sender())
             try:
                 return check_record(record, name=name, step=options.step, digest=await digest)
             except RLServeError as error:
@@ -121,7 +126,7 @@ class Client:
         """The newest version of a name, or an earlier one that is kept or held."""
         seconds = await self._transport.after_publishes(check_name(name), timeout)
         record = await self._transport.call(
-            f"the version of {name}", lambda: self._transport.inner.adapter(name, version), seconds
+            f"the version of {name}", lambda: self._inner.adapter(name, version), seconds
         )
         return self._policy(check_record(record, name=name, **({} if version is None else {"version": version})))
 
@@ -172,40 +177,34 @@ class Client:
     async def remove_async(self, name: str, *, timeout: float | None = None) -> None:
         """Removes a name. Running requests and held policies finish."""
         seconds = await self._transport.after_publishes(check_name(name), timeout)
-        await self._transport.change(
-            f"{name} to be removed", removal(lambda: self._transport.inner.remove(name)), seconds
-        )
+        await self._transport.change(f"{name} to be removed", removal(lambda: self._inner.remove(name)), seconds)
 
     remove = blocking(remove_async)
 
     async def pin_async(self, name: str, pinned: bool = True, *, timeout: float | None = None) -> None:
         """Keeps a name's newest version in every replica's cache, or with `pinned=False` stops doing so."""
         seconds = await self._transport.after_publishes(check_name(name), timeout)
-        await self._transport.change(f"{name} to be pinned", lambda: self._transport.inner.pin(name, pinned), seconds)
+        await self._transport.change(f"{name} to be pinned", lambda: self._inner.pin(name, pinned), seconds)
 
     pin = blocking(pin_async)
 
     async def status_async(self, *, timeout: float | None = None) -> Status:
         """Replicas, adapters, queue and counters, as `GET /v1/status` gives them."""
-        return await self._transport.call("the service's status", self._transport.inner.status, timeout or 60)
+        return await self._transport.call("the service's status", self._inner.status, timeout or 60)
 
     status = blocking(status_async)
 
     async def sleep_async(self, *, timeout: float | None = None) -> None:
         """Finishes the admitted work and frees the accelerators. Publishing still works; sampling is refused."""
         seconds = self._transport.seconds(timeout)
-        await self._transport.change(
-            "the service to sleep", lambda: self._transport.inner.sleep(seconds), seconds, grace=3
-        )
+        await self._transport.change("the service to sleep", lambda: self._inner.sleep(seconds), seconds, grace=3)
 
     sleep = blocking(sleep_async)
 
     async def wake_async(self, *, timeout: float | None = None) -> None:
         """Undoes `sleep`."""
         seconds = self._transport.seconds(timeout)
-        await self._transport.change(
-            "the service to wake", lambda: self._transport.inner.wake(seconds), seconds, grace=3
-        )
+        await self._transport.change("the service to wake", lambda: self._inner.wake(seconds), seconds, grace=3)
 
     wake = blocking(wake_async)
 
@@ -262,7 +261,7 @@ class Client:
         finally:
             self._transport.closed = True
             with contextlib.suppress(RLServeError):
-                wait_for(self._transport.inner.close())
+                wait_for(self._inner.close())
             if self._stop is not None:
                 self._stop()
 

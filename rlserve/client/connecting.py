@@ -33,12 +33,12 @@ def connect(
         if address is not None and address.startswith(("http://", "https://")):
             transport = HttpTransport(address, api_key)
         else:
-            from rlserve.client.over_ray import RayTransport
+            from rlserve.client.over_ray import find_service
             from rlserve.serving.launch import cluster
 
             refuse_inherited_ray()
             stack.enter_context(cluster.joined(address or "auto"))
-            transport = RayTransport(name, api_key)
+            transport = find_service(name, api_key)
         return Client(wait_for(open_transport(transport, timeout)), only_in_this_process(stack.pop_all()))
 
 
@@ -51,14 +51,14 @@ def launch(
     """
     values = (read_yaml(os.fspath(config)) if config else {}) | settings
     parsed = parse(ServeConfig, values | ({"model": os.fspath(model)} if model else {}), os.fspath(config or ""))
-    from rlserve.client.over_ray import RayTransport
+    from rlserve.client.over_ray import find_service
     from rlserve.serving.launch.launcher import running
 
     refuse_inherited_ray()
     api_key = parsed.api_key.get_secret_value() if parsed.api_key else None
     with contextlib.ExitStack() as stack:
         dashboard = stack.enter_context(running(parsed))
-        transport = wait_for(open_transport(RayTransport(parsed.name, api_key), None))
+        transport = wait_for(open_transport(find_service(parsed.name, api_key), None))
         stop = only_in_this_process(stack.pop_all())
     atexit.register(stop)
     return Client(transport, stop, dashboard)

@@ -15,31 +15,40 @@ from rlserve.errors import UnavailableError
 from rlserve.lora import Adapter
 from rlserve.protocol.api import IngressApi, PublisherApi
 from rlserve.protocol.messages import Lora, PackedAdapter
-from rlserve.protocol.replies import AdapterStatus, ServiceInfo, Status
+from rlserve.protocol.replies import AdapterStatus
 from rlserve.protocol.versions import PublishOptions, Sender
 from rlserve.serving import rpc
 from rlserve.serving.ray_internals import direct
 from rlserve.waiting import all_of
 
 
+def find_service(name: str, api_key: str | None = None) -> RayTransport:
+    try:
+        ingress = rpc.stub(IngressApi, direct(serve.get_deployment_handle(rpc.INGRESS, name)))
+        publisher = rpc.stub(PublisherApi, direct(serve.get_deployment_handle(rpc.PUBLISHER, name)))
+    except (KeyError, RayServeException):
+        raise UnavailableError(f"no rlserve application named {name!r} is running on this Ray cluster") from None
+    return RayTransport(ingress, publisher, api_key)
+
+
 class RayTransport:
-    def __init__(self, name: str, api_key: str | None = None) -> None:
+    def __init__(self, ingress: IngressApi, publisher: PublisherApi, api_key: str | None = None) -> None:
         self._api_key = api_key
-        try:
-            self._ingress = rpc.stub(IngressApi, direct(serve.get_deployment_handle(rpc.INGRESS, name)))
-            self._publisher = rpc.stub(PublisherApi, direct(serve.get_deployment_handle(rpc.PUBLISHER, name)))
-        except (KeyError, RayServeException):
-            raise UnavailableError(f"no rlserve application named {name!r} is running on this Ray cluster") from None
+        self._ingress = ingress
+        self._publisher = publisher
+        # These calls are the deployments' own.
+        self.info = ingress.info
+        self.status = ingress.status
+        self.sleep = ingress.sleep
+        self.wake = ingress.wake
+        self.adapter = publisher.adapter
+        self.remove = publisher.remove
+        self.pin = publisher.pin
+        self.hold = publisher.hold
 
     def for_child(self, url: str) -> HttpTransport:
         """Ray doesn't survive a fork."""
         return HttpTransport(url, self._api_key)
-
-    async def info(self) -> ServiceInfo:
-        return await self._ingress.info()
-
-    async def status(self) -> Status:
-        return await self._ingress.status()
 
     async def publish(self, name: str, adapter: Adapter, options: PublishOptions, sender: Sender) -> AdapterStatus:
         packed = [await rpc.put(PackedAdapter.of(adapter))]
@@ -49,26 +58,8 @@ class RayTransport:
         pieces = await self._ingress.sample(request, lora, key, timeout)
         return await asyncio.to_thread(packing.unpack, await all_of(rpc.get(piece) for piece in pieces))
 
-    async def adapter(self, name: str, version: int | None) -> AdapterStatus:
-        return await self._publisher.adapter(name, version)
-
-    async def remove(self, name: str) -> None:
-        await self._publisher.remove(name)
-
-    async def pin(self, name: str, pinned: bool) -> None:
-        await self._publisher.pin(name, pinned)
-
-    async def hold(self, key: str, lora: Lora) -> None:
-        await self._publisher.hold(key, lora)
-
     async def release(self, key: str, name: str) -> None:
         await self._publisher.release(key)
-
-    async def sleep(self, timeout: float) -> None:
-        await self._ingress.sleep(timeout)
-
-    async def wake(self, timeout: float) -> None:
-        await self._ingress.wake(timeout)
 
     async def close(self) -> None:
         """Serve shares its handles among all of this process's clients."""

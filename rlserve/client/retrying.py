@@ -59,12 +59,10 @@ class RetryingTransport:
         self._require_open()
         return await on_loop(retry(attempt, self.seconds(timeout) + grace, what, _OUTAGE))
 
-    async def change(
-        self, what: str, attempt: Callable[[], Awaitable[T]], timeout: float | None, grace: float = 0
-    ) -> T:
+    async def change(self, what: str, attempt: Callable[[], Awaitable[T]], timeout: float, grace: float = 0) -> T:
         """A call that changes the service. It raises only if nothing changed, or else says that this is unknown."""
         self._require_open()
-        return await on_loop(retry_change(attempt, self.seconds(timeout) + grace, what, _OUTAGE))
+        return await on_loop(retry_change(attempt, timeout + grace, what, _OUTAGE))
 
     def _require_open(self) -> None:
         if self.closed:
@@ -112,9 +110,9 @@ async def transport_to(address: Address) -> RetryingTransport:
     if key not in transports:
         transport: Transport
         if ray_session() == address.session:
-            from rlserve.client.over_ray import RayTransport
+            from rlserve.client.over_ray import find_service
 
-            transport = await asyncio.to_thread(RayTransport, address.name)
+            transport = await asyncio.to_thread(find_service, address.name)
         else:
             transport = HttpTransport(address.url, None)
         transports[key] = await on_loop(open_transport(transport, None))

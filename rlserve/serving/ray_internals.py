@@ -96,7 +96,8 @@ def around_dashboard_start(surroundings: Callable[[], AbstractContextManager[Non
 
 def object_store_folder() -> str:
     """Where the node that this process started keeps its object store. Only the raylet's command line says."""
-    [raylet] = ray._private.worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
+    node: Any = ray._private.worker._global_node
+    [raylet] = node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
     flags = dict(word.partition("=")[::2] for word in psutil.Process(raylet.process.pid).cmdline())
     return flags["--plasma_directory"]
 

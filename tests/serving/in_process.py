@@ -74,7 +74,7 @@ class Service:
             self.publisher._store.close()
         self.publisher = self.handle.target = object.__new__(publisher.Publisher)
         await self.publisher.__init__(self.config, ModelInfo(PROFILE, TABLE), self.session)
-        self.publisher._tracker._born -= 60  # there is no worker to wait for
+        self.publisher._tracker._started -= 60  # there is no worker to wait for
 
     def connect(self, http=False):
         if http:
@@ -82,11 +82,9 @@ class Service:
             routes = httpx.ASGITransport(build_routes(self.gateway, Keys.of(self.config), {}))
             transport._http = httpx.AsyncClient(transport=routes, base_url="http://127.0.0.1")
         else:
-            transport = object.__new__(over_ray.RayTransport)
             ingress = Handle()
             ingress.target = self.gateway
-            transport._publisher = rpc.stub(PublisherApi, self.handle)
-            transport._ingress = rpc.stub(IngressApi, ingress)
+            transport = over_ray.RayTransport(rpc.stub(IngressApi, ingress), rpc.stub(PublisherApi, self.handle))
         info = {"url": "http://toy", "name": "toy", "model": "toy", "session": self.session, "table": TABLE.to_json()}
         return Client(RetryingTransport(transport, info | self.config.model_dump(exclude=set(info)), None))
 

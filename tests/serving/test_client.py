@@ -29,9 +29,19 @@ def test_a_stream_gives_the_rollouts_groups_though_a_publish_passes(client, refe
 
 
 def test_leaving_a_stream_early_stops_it(service, references, name):
-    for _ in service.publish(name, references[0].model).stream(list("abcdefgh"), n=8, **QUICK):
+    def denoised():
+        return sum(replica["counts"]["samples"] for replica in service.status()["replicas"])
+
+    policy = service.publish(name, references[0].model)
+    before, denoised_before = service.status()["samples"], denoised()
+    for _ in policy.stream([f"prompt {i}" for i in range(32)], n=8, **QUICK | {"steps": 20}):
         break
     eventually(lambda: (status := service.status())["queued"]["samples"] == status["leases"] == 0)
+    after = service.status()["samples"]
+    assert after["failed"] > before["failed"]  # as which the ingress counts a request that its caller left
+    assert after["answered"] - before["answered"] < 128
+    service.publish(name, references[1].model)  # each replica confirms it with a fresh report
+    assert denoised() - denoised_before < 128
 
 
 def test_a_script_that_leaves_a_stream_half_read_exits(service, references, name):

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from rlserve.config import ServeConfig
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import NotFoundError, SampleError, UnavailableError
+from rlserve.lora.formats.locations import file_signature
 from rlserve.protocol.messages import Admitted, Lora, ModelInfo
 from rlserve.protocol.versions import Version
-from rlserve.serving.ingress import paths
 from rlserve.serving.ingress.dispatch import split
-from rlserve.serving.ingress.gateway import Gateway
+from rlserve.serving.ingress.gateway import _SETTLE, Gateway
 from rlserve.waiting import removal, retry
 from tests.diffusion.test_plan import PROFILE, plan
 
@@ -91,12 +91,11 @@ def test_a_removal_whose_reply_was_lost_succeeds():
         remove(NotFoundError("never there"))
 
 
-def test_a_settled_file_is_recognised_until_its_bytes_change(tmp_path, monkeypatch):
+def test_a_settled_file_is_recognised_until_its_bytes_change(tmp_path):
     (file := tmp_path / "a.safetensors").write_bytes(b"one")
-    assert paths.signature(file) is None
-    monkeypatch.setattr(paths, "_SETTLE_NS", 0)
-    before = paths.signature(file)
-    assert before == paths.signature(file) is not None
+    assert file_signature(file, _SETTLE) is None
+    before = file_signature(file)
+    assert before == file_signature(file) is not None
     (new := tmp_path / "new").write_bytes(b"two")
     new.replace(file)
-    assert paths.signature(file) != before
+    assert file_signature(file) != before

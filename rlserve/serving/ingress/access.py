@@ -38,7 +38,8 @@ class Keys:
             return True
         scheme, _, token = authorization.partition(b" ")
         given = hashlib.sha256(token.strip()).digest()
-        full, generate = hmac.compare_digest(given, self.full), hmac.compare_digest(given, self.generate or b"")
+        full = hmac.compare_digest(given, self.full)
+        generate = hmac.compare_digest(given, self.generate or b"")
         if scheme.lower() != b"bearer" or not (full or generate):
             raise AuthenticationError("the API key is missing or wrong: send `Authorization: Bearer KEY`")
         return full

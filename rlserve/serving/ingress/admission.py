@@ -25,7 +25,7 @@ class Admission:
         self.totals: Counter[str] = Counter(answered=0, failed=0, refused=0)  # in samples
         self._answered: TTLCache[int, int] = TTLCache(_WINDOW + 1, _WINDOW)  # samples, by the second
         self._pace = 0.0  # seconds that a sample has lately added to the queue
-        self._booked = 0.0  # when all who were turned away will have had their turn
+        self._booked = 0.0  # the latest time that a Retry-After has named
 
     @contextlib.contextmanager
     def admit(self, plan: Plan) -> Iterator[None]:
@@ -39,7 +39,9 @@ class Admission:
                 error.retry_after = self._next_turn(samples)
                 raise error
         with self.counting(samples=samples, bytes=plan.nbytes):
-            began, length, outcome = time.monotonic(), self.queued["samples"], "failed"
+            began = time.monotonic()
+            length = self.queued["samples"]
+            outcome = "failed"
             try:
                 yield
                 outcome = "answered"
@@ -58,7 +60,7 @@ class Admission:
             for unit in cost:
                 self.queued[unit] -= cost[unit]
             if not any(self.queued.values()):
-                self._booked = 0.0  # those who were given the turns haven't come
+                self._booked = 0.0  # the queue is empty: reset the Retry-After schedule
 
     def _note_answer(self, samples: int, began: float, length: int) -> None:
         now = time.monotonic()

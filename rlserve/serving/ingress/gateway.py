@@ -31,6 +31,7 @@ from rlserve.errors import (
 )
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
+from rlserve.lora.formats.locations import file_signature
 from rlserve.protocol.api import PublisherApi, WorkerApi
 from rlserve.protocol.messages import Admitted, Lora, ModelInfo, PackedAdapter, Weights
 from rlserve.protocol.replies import AdapterStatus, IngressStatus, Status
@@ -45,6 +46,7 @@ from rlserve.waiting import all_of, countdown, removal, retry, retry_change, spa
 T = TypeVar("T")
 _MAX_DEATHS = 3  # replicas that may die under one share before the request is blamed
 _LINGER = 3.0  # a reference dies with its worker, so the lease stays until its caller has read it or retried
+_SETTLE = 2.0  # seconds for which a file must be unchanged before its signature is trusted
 CONTROL_TIMEOUT = 120.0  # for calls that wait only for the publisher, which restarts in seconds
 
 
@@ -126,7 +128,7 @@ class Gateway:
         lora = lora.model_copy(update={"name": check_name(name)})
         timeout = self.config.request_timeout
 
-        seen = (name, lora.int_id, signature) if (signature := paths.signature(path)) else None
+        seen = (name, lora.int_id, signature) if (signature := file_signature(path, _SETTLE)) else None
         if (known := self._by_path.get(seen)) and lora.digest in (None, known.digest):
             exact = lora.model_copy(update={"version": known.version, "digest": known.digest})
             with contextlib.suppress(ConflictError, GoneError, NotFoundError, StorageError):
@@ -136,7 +138,12 @@ class Gateway:
         packed = [await rpc.put(PackedAdapter.of(adapter))]
         admitted = await self.change(lambda publisher: publisher.admit_path(key, lora, packed, str(path)), timeout)
         # A retry keeps its first attempt's version, which may not be what the path holds.
-        if seen and admitted.version and admitted.version.digest == digest and paths.signature(path) == signature:
+        if (
+            seen
+            and admitted.version
+            and admitted.version.digest == digest
+            and file_signature(path, _SETTLE) == signature
+        ):
             self._by_path[seen] = admitted.version
         return admitted
 

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Literal, NamedTuple, get_args
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from ray.serve.metrics import Gauge
@@ -115,9 +115,7 @@ class _Snapshot(Collector):
 
 def exposition(status: Status) -> bytes:
     """Prometheus' text format."""
-    registry = CollectorRegistry()
-    registry.register(_Snapshot(status))
-    return generate_latest(registry)
+    return generate_latest(_Snapshot(status))
 
 
 async def export_to_ray(status: Callable[[], Awaitable[Status]]) -> None:

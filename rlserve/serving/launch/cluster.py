@@ -43,14 +43,10 @@ def session() -> str:
     return str(ray.get_runtime_context().get_session_name())
 
 
-def scratch_path() -> Path:
-    """The same for every replica and every redeployment of this application, for as long as the cluster lives."""
-    parent = Path(os.environ.get(_SCRATCH) or tempfile.gettempdir())
-    return parent / f"rlserve-{serve.get_replica_context().app_name}-{session()}"
-
-
 def state_folder(config: ServeConfig) -> Path:
-    return config.state_dir or scratch_path()
+    """By default the same for every replica and redeployment of this application, while the cluster lives."""
+    parent = Path(os.environ.get(_SCRATCH) or tempfile.gettempdir())
+    return config.state_dir or parent / f"rlserve-{serve.get_replica_context().app_name}-{session()}"
 
 
 @contextlib.contextmanager

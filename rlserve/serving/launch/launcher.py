@@ -55,7 +55,7 @@ def running(config: ServeConfig) -> Iterator[str | None]:
         if _start_serve(config):
             stack.callback(ray_internals.forget_serve if own_cluster else _stop_idle_serve)
         _check_unused(config)
-        stack.callback(_remove, config.name, own_cluster)
+        stack.callback(_delete_application, config.name, own_cluster)
         target = serve.RunTarget(bind(config, model_info), config.name, config.route_prefix)
         serve.run_many([target], wait_for_applications_running=False)
         _wait_until_running(config)
@@ -170,7 +170,7 @@ def _last_error(traceback: str) -> str:
     return ": ".join(found[-1]).removeprefix("ConfigError: ") if found else traceback.strip()[-500:]
 
 
-def _remove(name: str, own_cluster: bool) -> None:
+def _delete_application(name: str, own_cluster: bool) -> None:
     if not ray.is_initialized():
         return
     with contextlib.suppress(Exception):  # it may never have started

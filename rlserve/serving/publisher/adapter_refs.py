@@ -21,10 +21,12 @@ from rlserve.serving.publisher.store import Store
 
 
 class AdapterRefs:
-    """Workers read the very object that the trainer put. That dies with the trainer, and then the disk has it."""
+    """Workers read the object that the trainer put. If the trainer dies, so does that, and the disk's copy is put."""
 
     def __init__(self, store: Store, table: LayerTable, config: ServeConfig) -> None:
-        self._store, self._table, self._config = store, table, config
+        self._store = store
+        self._table = table
+        self._config = config
         self._refs: LRUCache[str, Any] = LRUCache(config.max_cpu_loras)
         self._damaged: dict[tuple[str, int], str] = {}
         self._loading = asyncio.Lock()

@@ -1,4 +1,4 @@
-"""The publisher's view of the workers: who is alive, and who has acted on which news."""
+"""The publisher's view of the workers: who is alive, and who has acted on which change."""
 
 from __future__ import annotations
 
@@ -32,8 +32,9 @@ class ReplicaTracker:
         self.cursor = Cursor(uuid.uuid4().hex, 0)
         self._workers: dict[str, _TrackedWorker] = {}
         self._publishes: deque[int] = deque(maxlen=1024)  # the changes that were new versions
-        self._born = time.monotonic()
-        self._news, self._reports = Signal(), Signal()
+        self._started = time.monotonic()
+        self._announced = Signal()
+        self._reports = Signal()
 
     def reports(self) -> list[WorkerReport]:
         return [worker.report for worker in self._workers.values()]
@@ -48,22 +49,22 @@ class ReplicaTracker:
         self.cursor = self.cursor._replace(changes=self.cursor.changes + 1)
         if publish:
             self._publishes.append(self.cursor.changes)
-        self._news.notify()
+        self._announced.notify()
         return self.cursor
 
     async def poll(self, report: WorkerReport, actor: str) -> bool:
-        """Records a worker's report, and waits for news. Gives False after a heartbeat without any."""
+        """Records a worker's report, and waits for a change. Gives False after a heartbeat without one."""
         heartbeat = max(1.0, len(self._workers) / 50)
         self._workers[report.id] = _TrackedWorker(report, actor, time.monotonic() + heartbeat)
         self._reports.notify()
-        return await self._news.until(lambda: self.cursor != report.cursor, heartbeat)
+        return await self._announced.until(lambda: self.cursor != report.cursor, heartbeat)
 
     def forget(self, replica: str) -> None:
         self._workers.pop(replica, None)
         self._reports.notify()
 
     def behind(self, cursor: Cursor) -> list[WorkerReport]:
-        """The workers that haven't acted on this news yet."""
+        """The workers that haven't acted on this change yet."""
 
         def caught_up(seen: Cursor | None) -> bool:
             return seen is not None and seen.publisher == cursor.publisher and seen.changes >= cursor.changes
@@ -81,7 +82,7 @@ class ReplicaTracker:
 
     async def settled(self) -> None:
         """A restarted publisher knows no worker until they poll again, which takes them a moment."""
-        if (left := self._born + 2 - time.monotonic()) > 0:
+        if (left := self._started + 2 - time.monotonic()) > 0:
             await asyncio.sleep(left)
 
     def check(self) -> None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import json
 import os
-import shutil
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -34,7 +34,9 @@ class Store:
     """Weights are written first, and become part of the state when the name's index is renamed into place."""
 
     def __init__(self, root: Path, wait: float = 0) -> None:
-        self.root, self._spare = root, root / "adapters" / ".spare"
+        self.root = root
+        self.changing = asyncio.Lock()  # whoever changes the folder holds it
+        self._spare = root / "adapters" / ".spare"
         self._lock = filelock.FileLock(root / "lock", thread_local=False)
         try:
             root.mkdir(parents=True, exist_ok=True)
@@ -66,7 +68,7 @@ class Store:
         self._lock.release()
 
     def destroy(self) -> None:
-        shutil.rmtree(self.root, ignore_errors=True)
+        files.remove(self.root)
 
     def folder(self, version: Version) -> Path:
         return self.root / "adapters" / version.name / f"v{version.version}"
@@ -76,7 +78,7 @@ class Store:
         entries = []
         for pattern in ("rlserve.partial", ".rlserve.json.partial", "adapters/.*.partial", "adapters/*/*.partial"):
             for path in list(self.root.glob(pattern)):
-                _remove(path)
+                files.remove(path)
         for folder in sorted(path for path in (self.root / "adapters").glob("*") if path.is_dir()):
             index = folder / _INDEX
             entry = self._read_entry(folder)
@@ -88,7 +90,7 @@ class Store:
                 if path.name[1:].isdigit() and int(path.name[1:]) > entry.last + 1:
                     raise StorageError(f"{index} is missing or older than {path}; restore it, or move {folder} away")
             for path in strays:
-                shutil.rmtree(path, ignore_errors=True)
+                files.remove(path)
         return entries
 
     def _read_entry(self, folder: Path) -> AdapterIndex:
@@ -135,7 +137,7 @@ class Store:
                 (folder / _INDEX).replace(folder / _REMOVED_INDEX)
             _flush(folder)
         else:
-            _remove(folder / _REMOVED_INDEX)
+            files.remove(folder / _REMOVED_INDEX)
         if entry.last == 1:
             _flush(folder.parent, self.root)
 
@@ -189,7 +191,7 @@ class Store:
 
     def delete(self, *versions: Version) -> None:
         for version in versions:
-            shutil.rmtree(self.folder(version), ignore_errors=True)
+            files.remove(self.folder(version))
 
     def _replace(self, path: Path, content: dict[str, Any]) -> None:
         data = json.dumps(content, indent=1).encode()
@@ -197,19 +199,13 @@ class Store:
             try:
                 files.write_file(path, data, durable=True)
             except OSError:
-                _remove(self._spare)  # on a full disk, this gives back the room of a whole adapter
+                files.remove(self._spare)  # on a full disk, this gives back the room of a whole adapter
                 files.write_file(path, data, durable=True)
 
 
 def _flush(*paths: Path) -> None:
     with contextlib.suppress(OSError):  # freed meanwhile
         files.flush(*paths)
-
-
-def _remove(path: Path) -> None:
-    shutil.rmtree(path, ignore_errors=True)
-    with contextlib.suppress(OSError):
-        path.unlink()
 
 
 @contextlib.contextmanager

@@ -51,7 +51,8 @@ class Versions:
     ) -> None:
         self.entries = {entry.name: entry for entry in entries}
         self.leases: dict[str, Lease] = {}
-        self._ttl, self._clock = ttl, clock
+        self._ttl = ttl
+        self._clock = clock
 
     def grant_grace(self) -> None:
         """Leases aren't stored. After the publisher restarts, their holders get one term in which to renew them."""

@@ -14,7 +14,7 @@ from fastapi.routing import APIRoute
 from rlserve.config import ServeConfig, Strict, parse
 from rlserve.errors import InvalidRequestError, RLServeError, unknown_name
 from rlserve.serving.ingress.http.bounded_json import read_object
-from rlserve.serving.ingress.http.guard import error_response
+from rlserve.serving.ingress.http.guard import authorize, error_response
 
 _JSON = re.compile(r"application/([^;]*\+)?json\s*(;|$)", re.IGNORECASE)
 _SMALL = 16 << 10  # bytes of JSON that are parsed on the event loop
@@ -33,6 +33,8 @@ class CheckedRoute(APIRoute):
         in_form = [each.alias for each in self.dependant.body_params]
 
         async def checked(request: Request) -> Response:
+            request.scope["limited_body"].upload = kind is None and bool(in_form)
+            await authorize(request)  # before anything else is checked or read
             if self.path.startswith("/v1/"):  # Azure's flavour of the OpenAI client always sends api-version
                 _check_names(request.query_params.multi_items(), [*in_query, "api-version"], "query parameter")
             if kind is not None:

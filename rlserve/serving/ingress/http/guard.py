@@ -7,12 +7,13 @@ import json
 import time
 from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rlserve.config import MiB, ServeConfig
@@ -36,17 +37,10 @@ _MAX_MESSAGE = 4000  # characters of an error, which may quote the request
 _MAX_PAUSE = 60  # seconds in which no part of an unfinished body arrives
 _SLOWEST_UPLOAD = 100_000  # bytes a second at which a body may take longer than request_timeout
 
-_GENERATING = {
-    ("POST", "/v1/images/generations"),
-    ("POST", "/v1/images/batches"),
-    ("POST", "/v1/rollouts"),
-    ("GET", "/v1/models"),
-    ("GET", "/v1/service"),
-}
-
 
 def error_response(error: RLServeError, scope: Scope, status: int | None = None) -> Response:
-    status, headers = status or error.status, {}
+    status = status or error.status
+    headers = {}
     if isinstance(error, BusyError):
         headers["Retry-After"] = f"{error.retry_after:g}"
     if isinstance(error, AuthenticationError):
@@ -69,24 +63,28 @@ class _UnfinishedBodyError(DeadlineError):
 class _LimitedBody:
     """An ASGI `receive` that raises once the body is too large or too slow."""
 
-    def __init__(self, receive: Receive, config: ServeConfig, upload: bool) -> None:
+    def __init__(self, scope: Scope, receive: Receive, config: ServeConfig) -> None:
+        self._scope = scope
         self._receive = receive
-        self._setting = "max_adapter_bytes" if upload else "max_body_bytes"
-        self._limit = getattr(config, self._setting)
-        self._extra = MiB + self._limit // 16 if upload else 0  # an upload's header and config count for little
-        self._timeout = config.request_timeout
+        self._config = config
         self._began = time.monotonic()
         self._received = 0
+        self.upload = False  # whether it holds an adapter, which has its own limit
         self.needed = True  # until it has ended, or the reply has begun
 
     def check_size(self, size: int) -> None:
-        if size > self._limit + self._extra:
-            raise TooLargeError(f"the body is too large; {self._setting} is {self._limit:,}")
+        setting = "max_adapter_bytes" if self.upload else "max_body_bytes"
+        limit = getattr(self._config, setting)
+        extra = MiB + limit // 16 if self.upload else 0  # an upload's header and config count for little
+        if size > limit + extra:
+            raise TooLargeError(f"the body is too large; {setting} is {limit:,}")
 
     async def __call__(self) -> Message:
         if not self.needed:
             return await self._receive()
-        deadline = self._began + self._timeout + self._received / _SLOWEST_UPLOAD
+        if not self._received:  # FastAPI reads a body before it runs any dependency
+            await authorize(Request(self._scope))
+        deadline = self._began + self._config.request_timeout + self._received / _SLOWEST_UPLOAD
         try:
             message = await asyncio.wait_for(self._receive(), min(deadline - time.monotonic(), _MAX_PAUSE))
         except asyncio.TimeoutError:
@@ -100,29 +98,21 @@ class _LimitedBody:
         return message
 
 
-class Guard:
-    def __init__(self, app: ASGIApp, keys: Keys, config: ServeConfig) -> None:
-        self._app, self._keys, self._config = app, keys, config
+class _Limits:
+    """The middleware that bounds a request's head and body."""
+
+    def __init__(self, app: ASGIApp, config: ServeConfig) -> None:
+        self._app = app
+        self._config = config
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
-        body = _LimitedBody(
-            receive, self._config, upload=scope["method"] == "POST" and path.startswith("/v1/adapters/")
-        )
-        headers = Headers(scope=scope)
-        try:
-            head = len(path) + len(scope["query_string"]) + sum(len(key) + len(value) for key, value in headers.raw)
-            if head > _MAX_HEAD:
-                raise TooLargeError(f"the URL and headers have {head:,} bytes; the limit is {_MAX_HEAD:,}")
-            if path != "/health":
-                scope["may_manage"] = self._keys.may_manage(headers.get("authorization", "").encode("latin-1"))
-                if not (scope["may_manage"] or _generates(scope["method"], path)):
-                    raise ForbiddenError("this key may only generate")
-            body.check_size(int(headers.get("content-length", 0)))
-        except RLServeError as error:
+        head = len(scope["path"]) + len(scope["query_string"]) + sum(len(b"".join(each)) for each in scope["headers"])
+        if head > _MAX_HEAD:
+            error = TooLargeError(f"the URL and headers have {head:,} bytes; the limit is {_MAX_HEAD:,}")
             return await error_response(error, scope)(scope, receive, send)
+        body = scope["limited_body"] = _LimitedBody(scope, receive, self._config)
 
         async def reply(message: Message) -> None:
             body.needed = False
@@ -131,11 +121,28 @@ class Guard:
         await self._app(scope, body, reply)
 
 
-def _generates(method: str, path: str) -> bool:
-    """An evaluation also looks a version up, and holds it."""
-    parts = path.split("/")
-    about_one = parts[:3] == ["", "v1", "adapters"] and (parts[4:5] == ["holds"] or (method, len(parts)) == ("GET", 4))
-    return about_one or (method, path) in _GENERATING or (method == "GET" and path.startswith("/v1/models/"))
+async def no_key(request: Request) -> None:
+    """A route's dependency: anybody may call it."""
+
+
+async def any_key(request: Request) -> None:
+    """A route's dependency: the key that may only generate will do."""
+    authorization = request.headers.get("authorization", "").encode("latin-1")
+    request.scope["may_manage"] = request.app.state.keys.may_manage(authorization)
+
+
+async def authorize(request: Request) -> None:
+    """Every route's dependency. A route needs the full key, unless it depends on `any_key` or `no_key`."""
+    declared = [each.dependency for each in getattr(request.scope.get("route"), "dependencies", ())]
+    if no_key not in declared:
+        await any_key(request)
+        if not (request.scope["may_manage"] or any_key in declared):
+            raise ForbiddenError("this key may only generate")
+    request.scope["limited_body"].check_size(int(request.headers.get("content-length", 0)))
+
+
+NO_KEY = [Depends(no_key)]
+ANY_KEY = [Depends(any_key)]
 
 
 def permitted(lora: Lora | None, http: Request) -> Lora | None:
@@ -145,8 +152,16 @@ def permitted(lora: Lora | None, http: Request) -> Lora | None:
 
 
 def install(app: FastAPI, keys: Keys, config: ServeConfig) -> None:
+    """Call it before adding routes."""
     app.state.config = config
-    app.add_middleware(Guard, keys=keys, config=config)
+    app.state.keys = keys
+    app.add_middleware(_Limits, config=config)
+    app.router.dependencies.append(Depends(authorize))
+    # FastAPI adds its own pages as plain routes, which take no dependency.
+    pages = [page for page in app.routes if isinstance(page, Route)]
+    app.routes.clear()
+    for page in pages:
+        app.add_api_route(page.path, page.endpoint, methods=["GET", "HEAD"], include_in_schema=False)
 
     async def handle(request: Request, error: Any) -> Response:
         if isinstance(error, RequestValidationError):
@@ -154,6 +169,10 @@ def install(app: FastAPI, keys: Keys, config: ServeConfig) -> None:
         elif isinstance(error, ClientDisconnect):
             error = InvalidRequestError("the connection closed before the body ended")
         elif isinstance(error, HTTPException):
+            try:
+                await authorize(request)  # a stranger isn't told which routes exist
+            except RLServeError as refusal:
+                return error_response(refusal, request.scope)
             kind = NotFoundError if error.status_code == 404 else InvalidRequestError
             response = error_response(kind(str(error.detail)), request.scope, error.status_code)
             response.headers.update(error.headers or {})

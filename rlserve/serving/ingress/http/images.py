@@ -38,12 +38,12 @@ def image_routes(gateway: Gateway) -> APIRouter:
             rows.append(rows[0] | {"id": each["name"], "created": int(each["published_at"]), "parent": base})
         return {row["id"]: row for row in rows}
 
-    @routes.get("/v1/models")
+    @routes.get("/v1/models", dependencies=guard.ANY_KEY)
     async def list_models() -> replies.Models:
         """The base model and every adapter."""
         return {"object": "list", "data": list((await models()).values())}
 
-    @routes.get("/v1/models/{model:path}")
+    @routes.get("/v1/models/{model:path}", dependencies=guard.ANY_KEY)
     async def get_model(model: Annotated[str, Path(max_length=MAX_TEXT)]) -> replies.Model:
         """The base model or an adapter. The last part of the base model's id will do, unless an adapter has it."""
         known = await models()
@@ -62,7 +62,11 @@ def image_routes(gateway: Gateway) -> APIRouter:
             raise InvalidRequestError(f"model names the adapter {body.model!r} and lora {body.lora.name!r}", "model")
         return (body.lora or Lora()).model_copy(update={"name": body.model})
 
-    @routes.post("/v1/images/generations", responses={200: {"model": replies.Images, "content": _FILES}})
+    @routes.post(
+        "/v1/images/generations",
+        dependencies=guard.ANY_KEY,
+        responses={200: {"model": replies.Images, "content": _FILES}},
+    )
     async def generate(body: ImageBody, http: Request) -> Response:
         """Images as the diffusers pipeline makes them, with the adapter version that made them."""
         lora = guard.permitted(await chosen(body), http)

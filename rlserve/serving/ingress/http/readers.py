@@ -16,7 +16,9 @@ _GRACE = 30  # seconds that a reader gets, and one more for each MiB
 
 class CountUnread:
     def __init__(self, app: ASGIApp, admission: Admission, timeout: float) -> None:
-        self._app, self._admission, self._timeout = app, admission, timeout
+        self._app = app
+        self._admission = admission
+        self._timeout = timeout
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         size = 0

@@ -25,6 +25,7 @@ from rlserve.serving.ingress.access import Keys
 from rlserve.serving.ingress.gateway import Gateway
 from rlserve.serving.ingress.http import guard
 from rlserve.serving.ingress.http.checked_route import CheckedRoute
+from rlserve.serving.ingress.http.guard import ANY_KEY, NO_KEY
 from rlserve.serving.ingress.http.images import image_routes
 from rlserve.serving.ingress.http.readers import CountUnread
 
@@ -32,6 +33,7 @@ Name = Annotated[str, Path(description="The adapter's name.", max_length=MAX_TEX
 Key = Annotated[str, Path(pattern="^[0-9a-f]{32}$", description="Random, and the holder's own.", examples=["0f" * 16])]
 RetryKey = Annotated[str | None, Header(alias=RETRY_HEADER, pattern="^[0-9a-f]{32}$", include_in_schema=False)]
 Timeout = Annotated[float | None, Query(gt=0, le=1e9, description="Seconds. By default the service's request_timeout.")]
+_HEALTH: dict[int | str, Any] = {200: {"model": replies.Health}, 503: {"model": replies.Health}}
 _SAFETENSORS: dict[int | str, Any] = {200: {"content": {"application/octet-stream": {}}, "description": "The batch"}}
 
 
@@ -78,12 +80,24 @@ def build_routes(gateway: Gateway, keys: Keys, info: replies.ServiceInfo) -> Fas
     )
     app.add_middleware(CountUnread, admission=gateway.admission, timeout=gateway.config.request_timeout)
     guard.install(app, keys, gateway.config)
-    keyed = [Depends(HTTPBearer(auto_error=False))] if keys.full else []  # for the page alone: the guard checks
+    keyed = [Depends(HTTPBearer(auto_error=False))] if keys.full else []  # only for the OpenAPI page
     app.include_router(image_routes(gateway), tags=["sampling"], dependencies=keyed)
     app.include_router(_sampling_routes(gateway), tags=["sampling"], dependencies=keyed)
     app.include_router(_adapter_routes(gateway), tags=["adapters"], dependencies=keyed)
     app.include_router(_service_routes(gateway, info), tags=["service"], dependencies=keyed)
-    app.include_router(_health_route(gateway), tags=["service"])
+
+    @app.get("/health", tags=["service"], dependencies=NO_KEY, responses=_HEALTH)
+    async def health() -> Response:
+        """200 while any replica can serve, once woken or started by the autoscaler. It needs no key."""
+        try:
+            state = await gateway.status(timeout=5)
+        except RLServeError:
+            return JSONResponse({"status": "the publisher doesn't answer"}, 503)
+        able = any(replica["state"] in ("ready", "asleep") for replica in state["replicas"])
+        if able or gateway.config.replicas == 0:
+            return JSONResponse({"status": "ok", "mode": state["mode"]})
+        return JSONResponse({"status": "no replica can serve"}, 503)
+
     return app
 
 
@@ -97,12 +111,12 @@ def _sampling_routes(gateway: Gateway) -> APIRouter:
         data = await asyncio.to_thread(lambda: packing.to_bytes(packing.unpack(pieces)))
         return Response(data, media_type="application/octet-stream")
 
-    @routes.post("/v1/rollouts", response_class=Response, responses=_SAFETENSORS)
+    @routes.post("/v1/rollouts", dependencies=ANY_KEY, response_class=Response, responses=_SAFETENSORS)
     async def rollout(body: RolloutBody, http: Request, key: RetryKey = None) -> Response:
         """Samples with latents and log-probs, as a safetensors file that `rlserve.Batch.load` opens."""
         return await sample(body, key, http)
 
-    @routes.post("/v1/images/batches", response_class=Response, responses=_SAFETENSORS)
+    @routes.post("/v1/images/batches", dependencies=ANY_KEY, response_class=Response, responses=_SAFETENSORS)
     async def image_batch(body: ImageBatchBody, http: Request, key: RetryKey = None) -> Response:
         """Plain images for many prompts, as uint8 tensors in the same format as a rollout."""
         return await sample(body, key, http)
@@ -150,7 +164,7 @@ def _adapter_routes(gateway: Gateway) -> APIRouter:
         """The newest version of every name."""
         return {"data": (await gateway.status())["adapters"]}
 
-    @routes.get("/v1/adapters/{name}")
+    @routes.get("/v1/adapters/{name}", dependencies=ANY_KEY)
     async def get_adapter(name: Name, version: Int64 | None = None) -> replies.AdapterStatus:
         """One version of a name; by default the newest."""
         return await gateway.ask(lambda publisher: publisher.adapter(name, version))
@@ -173,14 +187,14 @@ def _adapter_routes(gateway: Gateway) -> APIRouter:
         await gateway.change(lambda publisher: publisher.pin(name, False))
         return {"name": name, "pinned": False}
 
-    @routes.put("/v1/adapters/{name}/holds/{key}")
+    @routes.put("/v1/adapters/{name}/holds/{key}", dependencies=ANY_KEY)
     async def hold(name: Name, key: Key, version: Int64, digest: Text | None = None) -> replies.Held:
         """Keeps a version available while newer ones are published. Repeat it within `seconds`."""
         lora = parse(Lora, {"name": name, "version": version, "digest": digest})
         await gateway.ask(lambda publisher: publisher.hold(key, lora))
         return {"seconds": gateway.config.lease_seconds}
 
-    @routes.delete("/v1/adapters/{name}/holds/{key}")
+    @routes.delete("/v1/adapters/{name}/holds/{key}", dependencies=ANY_KEY)
     async def release(name: Name, key: Key) -> replies.Released:
         """Ends a hold."""
         await gateway.ask(lambda publisher: publisher.release(key))
@@ -194,9 +208,8 @@ def _adapter_routes(gateway: Gateway) -> APIRouter:
         try:
             return await gateway.publish(name, adapter, PublishOptions(if_version=None if body.load_inplace else 0))
         except ConflictError:
-            raise InvalidRequestError(
-                f"{name} is loaded already; set load_inplace to replace it", "lora_name"
-            ) from None
+            message = f"{name} is loaded already; set load_inplace to replace it"
+            raise InvalidRequestError(message, "lora_name") from None
 
     @routes.post("/v1/unload_lora_adapter")
     async def unload_lora_adapter(body: UnloadBody) -> replies.Removed:
@@ -231,7 +244,7 @@ def _service_routes(gateway: Gateway, info: replies.ServiceInfo) -> APIRouter:
         """Replicas, adapters, queue and counters in one reply."""
         return await gateway.status()
 
-    @routes.get("/v1/service")
+    @routes.get("/v1/service", dependencies=ANY_KEY)
     async def service() -> replies.ServiceInfo:
         """What the model takes, its defaults, and the layers that an adapter may target."""
         return info
@@ -240,23 +253,5 @@ def _service_routes(gateway: Gateway, info: replies.ServiceInfo) -> APIRouter:
     async def read_metrics() -> Response:
         """The `rlserve_` series in Prometheus' text format."""
         return Response(metrics.exposition(await gateway.status(timeout=5)), media_type="text/plain; version=0.0.4")
-
-    return routes
-
-
-def _health_route(gateway: Gateway) -> APIRouter:
-    routes = APIRouter(route_class=CheckedRoute)
-
-    @routes.get("/health", responses={200: {"model": replies.Health}, 503: {"model": replies.Health}})
-    async def health() -> Response:
-        """200 while any replica can serve, once woken or started by the autoscaler. It needs no key."""
-        try:
-            state = await gateway.status(timeout=5)
-        except RLServeError:
-            return JSONResponse({"status": "the publisher doesn't answer"}, 503)
-        able = any(replica["state"] in ("ready", "asleep") for replica in state["replicas"])
-        if able or gateway.config.replicas == 0:
-            return JSONResponse({"status": "ok", "mode": state["mode"]})
-        return JSONResponse({"status": "no replica can serve"}, 503)
 
     return routes

@@ -1,0 +1,223 @@
+"""Every change to the stored adapters: a publish from top to bottom, and the work on the disk that follows it."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+from cachetools import LRUCache
+
+from rlserve.config import DEFAULT_ADAPTER, ServeConfig
+from rlserve.errors import ConflictError, RLServeError, TooLargeError
+from rlserve.lora import Adapter
+from rlserve.lora.formats import read_adapter
+from rlserve.lora.table import LayerTable
+from rlserve.protocol.messages import Cursor, Lora, PackedAdapter
+from rlserve.protocol.versions import PublishOptions, Sender, Version, check_name
+from rlserve.serving import rpc
+from rlserve.serving.publisher.adapter_refs import AdapterRefs
+from rlserve.serving.publisher.modes import Modes
+from rlserve.serving.publisher.replica_tracker import ReplicaTracker
+from rlserve.serving.publisher.status import PublishLog, late_note
+from rlserve.serving.publisher.store import Store
+from rlserve.serving.publisher.versions import AdapterIndex, Versions
+from rlserve.waiting import spawn, within
+
+T = TypeVar("T")
+_CONFIRM_WAIT = 2.0  # and a second more for each 100 MB; a worker that misses the announcement fetches on demand
+
+
+class PathRequest(NamedTuple):
+    """A request whose `local_path` is being published."""
+
+    lease: str
+    lora: Lora
+    source: str
+
+
+class _Outcome(NamedTuple):
+    """What a publish came to."""
+
+    version: Version
+    new: bool
+    cursor: Cursor  # the change that workers should confirm
+    notes: list[str]
+
+
+class Writer:
+    def __init__(
+        self,
+        config: ServeConfig,
+        store: Store,
+        versions: Versions,
+        refs: AdapterRefs,
+        tracker: ReplicaTracker,
+        modes: Modes,
+    ) -> None:
+        self.log = PublishLog()
+        self.staged: list[Version] = []  # being broadcast, and not yet committed
+        self._config = config
+        self._store = store
+        self._versions = versions
+        self._refs = refs
+        self._tracker = tracker
+        self._modes = modes
+        self._tending = asyncio.Lock()  # for the work on the disk that no publish waits for
+        self._unflushed: list[Version] = []
+        self._serials: LRUCache[tuple[str, str], int] = LRUCache(4096)  # each sender's latest publish, by name
+
+    async def publish(
+        self,
+        name: str,
+        ref: Any,
+        options: PublishOptions,
+        sender: Sender | None = None,
+        request: PathRequest | None = None,
+    ) -> tuple[Version, list[str]]:
+        """Gives the version, and notes for the sender."""
+        began = time.perf_counter()
+        try:
+            check_name(name)
+            adapter = (await within(self._config.request_timeout, "the adapter's bytes", rpc.get(ref))).open()
+            checks = asyncio.to_thread(self._refs.validate, adapter), asyncio.to_thread(lambda: adapter.digest)
+            _, digest = await asyncio.gather(*checks)
+            source = request.source if request else None
+            draft = Version(name, digest, len(adapter.manifest), adapter.nbytes, options.step, options.int_id, source)
+            validated = time.perf_counter()
+            made = await self._exclusively(lambda: self._make_newest(draft, adapter, ref, options, sender, request))
+        except RLServeError as error:
+            self.log.refused(name, error.message)
+            raise
+        stored = time.perf_counter()
+
+        def confirmed() -> bool:
+            reachable = {report.id for report in self._tracker.reachable() if report.state != "starting"}
+            return not any(report.id in reachable for report in self._tracker.behind(made.cursor))
+
+        try:
+            await self._tracker.until(confirmed, _CONFIRM_WAIT + draft.nbytes / 1e8)
+        finally:
+            if made.new:
+                phases = {"validate": validated - began, "store": stored - validated}
+                self.log.published(made.version, phases | {"confirm": time.perf_counter() - stored})
+        return made.version, made.notes
+
+    async def _exclusively(self, change: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Runs one change to the state folder. A caller that gives up stops it until it begins, and not after."""
+        await self._store.changing.acquire()
+        task = spawn(change())
+        task.add_done_callback(lambda _: self._store.changing.release())
+        return await asyncio.shield(task)
+
+    async def _make_newest(
+        self,
+        draft: Version,
+        adapter: Adapter,
+        ref: Any,
+        options: PublishOptions,
+        sender: Sender | None,
+        request: PathRequest | None,
+    ) -> _Outcome:
+        draft = replace(draft, published_at=time.time())
+        if sender is not None:
+            if sender.serial < self._serials.get((sender.id, draft.name), 0):
+                raise ConflictError(f"this client has since made a later publish of {draft.name}")
+            self._serials[sender.id, draft.name] = sender.serial
+        before = self._versions.entries.get(draft.name) or AdapterIndex(draft.name)
+        if earlier := self._versions.late_repeat(draft, options.if_version, sender):
+            return _Outcome(earlier, False, self._tracker.cursor, [late_note(earlier, before.kept[-1])])
+
+        entry = self._propose(before, draft, options)
+        version = entry.kept[-1]
+        new = entry.last > before.last
+        if request is not None:
+            self._modes.require_awake(request.lease in self._versions.leases)
+            version.require(min_version=request.lora.min_version, digest=request.lora.digest, int_id=draft.int_id)
+        if new:
+            # Workers cache by digest, so they can fetch while the disk is written: no request names it yet.
+            self._refs.keep(version, ref)
+            self.staged = [version]
+            self._tracker.announce(publish=True)
+        cursor = self._tracker.cursor
+        try:
+            await self._commit(entry, adapter if new else None)
+        finally:
+            self.staged = []
+        if new:
+            self._unflushed.append(version)
+        if new and entry.pinned:
+            cursor = self._tracker.announce()  # the pin moves to the new version
+        if request is not None:
+            self._versions.lease(request.lease, version)
+        return _Outcome(version, new, cursor, [])
+
+    def _propose(self, before: AdapterIndex, draft: Version, options: PublishOptions) -> AdapterIndex:
+        newest = before.kept[-1] if before.kept else None
+        if newest is None and len(self._versions.newest()) >= self._config.max_adapters:
+            raise TooLargeError(f"max_adapters is {self._config.max_adapters}: remove an adapter first", "name")
+        if newest and draft.source and not newest.source:
+            if newest.digest != draft.digest:
+                raise ConflictError(f"{draft.name} was published, and a local_path may not replace it", "lora")
+            return before
+        damaged = newest is not None and self._refs.damage(newest) is not None
+        return self._versions.publishing(draft, options.keep, options.if_version, anew=damaged)
+
+    async def _commit(self, entry: AdapterIndex, adapter: Adapter | None = None) -> None:
+        """Write everything, then announce it."""
+        if entry != self._versions.entries.get(entry.name):
+            await asyncio.to_thread(self._store.commit, entry, adapter)
+            self._versions.commit(entry)
+
+    async def load_static(self, table: LayerTable) -> None:
+        """A restart doesn't undo a publish that replaced the start-up adapter, unless its file has changed."""
+        config = self._config
+        if config.lora_path and config.lora_backend == "peft":
+            adapter = read_adapter(config.lora_path, table=table, max_bytes=config.max_adapter_bytes)
+            held = self._versions.entries.get(DEFAULT_ADAPTER)
+            if adapter.digest != self._store.service.get("static") or not (held and held.kept):
+                await self.publish(DEFAULT_ADAPTER, await rpc.put(PackedAdapter.of(adapter)), PublishOptions())
+                self._store.write_service(static=adapter.digest)
+
+    async def change(self, propose: Callable[[], AdapterIndex]) -> None:
+        async def commit() -> None:
+            await self._commit(propose())
+            self._tracker.announce()
+
+        await self._exclusively(commit)
+        await self.sweep()
+        cursor = self._tracker.cursor
+        await self._tracker.until(lambda: not self._tracker.behind(cursor), _CONFIRM_WAIT)
+
+    async def close(self) -> None:
+        async with self._tending, self._store.changing:
+            await self._flush()
+            if self._config.state_dir is None:
+                self._store.destroy()
+            else:
+                self._store.write_service(session=None)
+
+    async def sweep(self) -> None:
+        async with self._store.changing:  # a commit under way has copied the list of retired versions
+            freed = self._versions.sweep()
+            if self._refs.forget_others(self._versions.held()) or freed:
+                self._tracker.announce()
+        if freed:  # one call, which ends even if the caller of `remove` gives up
+            await asyncio.shield(spawn(asyncio.to_thread(self._store.delete, *freed)))
+
+    async def _flush(self) -> None:
+        if self._config.state_dir is None:
+            self._unflushed.clear()  # a temporary folder needn't survive a power cut
+        while self._unflushed:
+            await asyncio.to_thread(self._store.flush, self._unflushed.pop())
+
+    async def tend_disk(self) -> None:
+        while True:
+            await asyncio.sleep(0.25)
+            async with self._tending:
+                if self._unflushed:
+                    nbytes = self._unflushed[-1].nbytes  # a trainer's next version has the size of its last
+                    await self._flush()
+                    await asyncio.to_thread(self._store.make_spare, nbytes)
