@@ -1,4 +1,4 @@
-"""The request router that lets the ingress choose a replica. Serve pickles this module whole, so it stays bare."""
+"""Serve's request router, made to honour the choice of `ingress.dispatch`. Serve pickles this whole module."""
 
 from __future__ import annotations
 

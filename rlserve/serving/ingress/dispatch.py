@@ -1,4 +1,4 @@
-"""How a request is split, and which replica gets each share."""
+"""Dispatch: how a request is split into shares, and which replica each is meant for."""
 
 from __future__ import annotations
 

@@ -100,7 +100,7 @@ SERIES = (
 )
 
 
-class _Snapshot(Collector):
+class _StatusCollector(Collector):
     def __init__(self, status: Status) -> None:
         self._status = status
 
@@ -115,7 +115,7 @@ class _Snapshot(Collector):
 
 def exposition(status: Status) -> bytes:
     """Prometheus' text format."""
-    return generate_latest(_Snapshot(status))
+    return generate_latest(_StatusCollector(status))
 
 
 async def export_to_ray(status: Callable[[], Awaitable[Status]]) -> None:

@@ -20,7 +20,8 @@ def accept_model(recorded: ModelRecord | None, offered: ModelRecord, may_change:
     """The record once a starting replica has offered its model. Raises if that replica must not serve."""
     if recorded is None:
         return offered
-    before, now = recorded.identity, offered.identity
+    before = recorded.identity
+    now = offered.identity
     if recorded.deployment == offered.deployment:
         if (before.weights, before.configs) != (now.weights, now.configs):
             raise ConfigError(

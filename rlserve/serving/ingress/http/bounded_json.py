@@ -32,7 +32,7 @@ _Scan = Callable[[str, int], _Scanned]
 
 def read_object(body: bytes, limits: ServeConfig) -> dict[str, Any]:
     try:
-        value = json.loads(body, cls=_Decoder, limits=limits)
+        value = json.loads(body, cls=_BoundedDecoder, limits=limits)
     except json.JSONDecodeError as error:
         raise InvalidRequestError(f"the body isn't JSON: {error.msg}, at character {error.pos}") from None
     except UnicodeDecodeError as error:
@@ -42,7 +42,7 @@ def read_object(body: bytes, limits: ServeConfig) -> dict[str, Any]:
     return value
 
 
-class _Decoder(json.JSONDecoder):
+class _BoundedDecoder(json.JSONDecoder):
     def __init__(self, limits: ServeConfig) -> None:
         super().__init__(parse_int=_integer, object_pairs_hook=_without_repeats)
         self._limits = limits

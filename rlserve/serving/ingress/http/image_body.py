@@ -11,7 +11,7 @@ from rlserve.errors import InvalidRequestError
 from rlserve.protocol.messages import Lora
 
 _EXAMPLE: Any = {"prompt": "a red fox", "seed": 0, "num_inference_steps": 8, "lora": {"name": "policy"}}
-_Options = options(without=("height", "width", "steps"))  # those are size and num_inference_steps here
+_Options: Any = options(without=("height", "width", "steps"))  # those are size and num_inference_steps here
 _SAME_NAME = {"n", "negative_prompt", *_Options.model_fields}
 
 

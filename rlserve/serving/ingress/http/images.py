@@ -101,13 +101,15 @@ def _reply(batch: Batch, body: ImageBody) -> Response:
 
 
 def _download(files: list[bytes], kind: str, suffix: str, headers: dict[str, str]) -> Response:
-    content, media_type, name = files[0], f"image/{kind}", f"image.{suffix}"
-    if len(files) > 1:
-        with zipfile.ZipFile(archive := io.BytesIO(), "w") as zipped:
-            for i, data in enumerate(files):
-                zipped.writestr(f"image_{i}.{suffix}", data)
-        content, media_type, name = archive.getvalue(), "application/zip", "images.zip"
-    return Response(content, 200, headers | {"Content-Disposition": f'attachment; filename="{name}"'}, media_type)
+    def attachment(content: bytes, media_type: str, name: str) -> Response:
+        return Response(content, 200, headers | {"Content-Disposition": f'attachment; filename="{name}"'}, media_type)
+
+    if len(files) == 1:
+        return attachment(files[0], f"image/{kind}", f"image.{suffix}")
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as zipped:
+        for i, data in enumerate(files):
+            zipped.writestr(f"image_{i}.{suffix}", data)
+    return attachment(archive.getvalue(), "application/zip", "images.zip")
 
 
 def _encode(image: Image.Image, kind: str, compression: int | None) -> bytes:
