@@ -59,7 +59,7 @@ def test_a_route_needs_the_full_key_unless_it_says_otherwise(send, method, path,
         ("limited", "/v1/adapters/policy", 2, 403),
         ("full", "/v1/rollouts", 10**6, 413),
         ("full", "/v1/adapters/policy", 10**15, 413),
-        (None, "/new", 2, 400),  # FastAPI's answer to any failure to read a body
+        (None, "/new", 2, 401),
     ],
 )
 def test_a_refused_body_is_never_read(send, key, path, length, status):
