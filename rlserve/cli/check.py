@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, get_args
 from rlserve.config import Dtype, GiB, MiB
 
 if TYPE_CHECKING:
-    from rlserve.lora.report import Report
+    from rlserve.lora.report import AdapterReport
     from rlserve.lora.table import LayerTable
 
 
@@ -39,7 +39,9 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _memory_lines(model: str, revision: str | None, dtype: str, table: LayerTable, adapter: Report | None) -> list[str]:
+def _memory_lines(
+    model: str, revision: str | None, dtype: str, table: LayerTable, adapter: AdapterReport | None
+) -> list[str]:
     import torch
 
     from rlserve.diffusion.memory import lora_values, weigh

@@ -3,10 +3,10 @@
 `rlserve.lora.runtime.sites` imports this file when a model holds one of vLLM's modules.
 """
 
-from __future__ import annotations
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from typing import TYPE_CHECKING, Any, NamedTuple
-
+from torch import Tensor, nn
 from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
@@ -18,23 +18,17 @@ from vllm.model_executor.layers.linear import (
 
 from rlserve.errors import ConfigError
 from rlserve.lora.keys import canonical_name
-from rlserve.lora.runtime.sites import Layer, Site, Target
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator, Mapping, Sequence
-
-    from torch import Tensor, nn
-
-    from rlserve.lora.runtime.sites import Update
+from rlserve.lora.runtime.sites import LogicalLayer, Placement, Site, Update
 
 _QKV = {"q": 0, "k": 1, "v": 2}
 
 
-class _Updating:
+class _QuantMethodWithUpdate:
     """Stands in for a layer's `quant_method`, whose `apply` is the product on this rank's shard."""
 
     def __init__(self, method: Any, update: Update) -> None:
-        self.method, self.update = method, update
+        self.method = method
+        self.update = update
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         y: Tensor = self.method.apply(layer, x, bias)
@@ -46,7 +40,7 @@ class _Updating:
 
 
 class ParallelSite(Site):
-    """The branch joins before the layer gathers or reduces, so it needs no communication of its own."""
+    """The branch is added before the layer gathers or reduces, so it needs no communication of its own."""
 
     def __init__(self, module: Any) -> None:
         super().__init__(module, batched=False)  # vLLM flattens the input before the product
@@ -54,7 +48,7 @@ class ParallelSite(Site):
 
     def attach(self, update: Update) -> Callable[[], None]:
         method = self.module.quant_method
-        self.module.quant_method = _Updating(method, update)
+        self.module.quant_method = _QuantMethodWithUpdate(method, update)
         return lambda: setattr(self.module, "quant_method", method)
 
     @property
@@ -74,7 +68,7 @@ class ParallelSite(Site):
         return tensor_model_parallel_all_reduce(norm.float().square()).sqrt().to(norm.dtype)
 
 
-class _Shard(NamedTuple):
+class _ProjectionShard(NamedTuple):
     """One projection of a layer: its whole size, and which of its rows this rank computes into which columns."""
 
     size: int
@@ -85,9 +79,9 @@ class _Shard(NamedTuple):
         return slice(offset + self.start, offset + self.start + self.columns.stop - self.columns.start)
 
 
-def find_layers(roots: Mapping[str, nn.Module]) -> dict[str, Layer]:
+def find_layers(roots: Mapping[str, nn.Module]) -> dict[str, LogicalLayer]:
     """vLLM's linear layers, by their own names and by those that they have in the unpacked model."""
-    layers: dict[str, Layer] = {}
+    layers: dict[str, LogicalLayer] = {}
     for prefix, root in roots.items():
         mappings = {
             path: module.stacked_params_mapping
@@ -102,23 +96,25 @@ def find_layers(roots: Mapping[str, nn.Module]) -> dict[str, Layer]:
     return layers
 
 
-def _layers(path: str, module: LinearBase, mapping: Sequence[Sequence[Any]]) -> Iterator[tuple[str, Layer]]:
-    site, width = ParallelSite(module), module.input_size
+def _layers(path: str, module: LinearBase, mapping: Sequence[Sequence[Any]]) -> Iterator[tuple[str, LogicalLayer]]:
+    site = ParallelSite(module)
+    width = module.input_size
     if isinstance(module, RowParallelLinear):
         share = site.shape[1]
         inputs = slice(module.tp_rank * share, (module.tp_rank + 1) * share) if site.splits_input else None
-        layer = Layer((module.output_size, width), (Target(site, inputs=inputs),))
+        layer = LogicalLayer((module.output_size, width), (Placement(site, inputs=inputs),))
         yield path, layer
         if path.rpartition(".")[2] == "to_out":  # diffusers has a list here, with the dropout second
             yield f"{path}.0", layer
         return
 
     shards = _shards(module)
-    targets, offset = [], 0
+    placements = []
+    offset = 0
     for shard in shards:
-        targets.append(Target(site, shard.columns if len(shards) > 1 else None, shard.rows(offset)))
+        placements.append(Placement(site, shard.columns if len(shards) > 1 else None, shard.rows(offset)))
         offset += shard.size
-    yield path, Layer((offset, width), tuple(targets))
+    yield path, LogicalLayer((offset, width), tuple(placements))
 
     for packed, part, *shard_id in mapping:
         packed, part = packed.strip("."), part.strip(".")
@@ -130,19 +126,22 @@ def _layers(path: str, module: LinearBase, mapping: Sequence[Sequence[Any]]) -> 
                 f"stacked_params_mapping puts {part} into shard {shard_id[0]!r} of {path}, which has {len(shards)}"
             )
         shard = shards[index]
-        target = Target(site, shard.columns, shard.rows())
-        yield path.removesuffix(packed) + part, Layer((shard.size, width), (target,), source=site)
+        placement = Placement(site, shard.columns, shard.rows())
+        yield path.removesuffix(packed) + part, LogicalLayer((shard.size, width), (placement,), source=site)
 
 
-def _shards(module: LinearBase) -> list[_Shard]:
+def _shards(module: LinearBase) -> list[_ProjectionShard]:
     rank, world = (0, 1) if isinstance(module, ReplicatedLinear) else (module.tp_rank, module.tp_size)
     shares = list(module.output_partition_sizes)
     if getattr(module, "padding_size", 0):
         shares.pop()
-    shards, column = [], 0
+    shards = []
+    column = 0
     for index, share in enumerate(shares):
         # With fewer key heads than ranks, neighbouring ranks hold the same one.
         copies = module.num_kv_head_replicas if isinstance(module, QKVParallelLinear) and index in (1, 2) else 1
-        shards.append(_Shard(share * world // copies, share * (rank // copies), slice(column, column + share)))
+        shards.append(
+            _ProjectionShard(share * world // copies, share * (rank // copies), slice(column, column + share))
+        )
         column += share
     return shards

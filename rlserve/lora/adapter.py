@@ -1,21 +1,18 @@
 """What an adapter is: one flat buffer, a manifest that says where each tensor lies in it, and a digest."""
 
-from __future__ import annotations
-
 import ctypes
 import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 import xxhash
 
 from rlserve.errors import AdapterError
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
 
 DTYPES = {"float64": torch.float64, "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -54,6 +51,7 @@ class LayerSpec(NamedTuple):
         return (self.a, self.b) if self.magnitude is None else (self.a, self.b, self.magnitude)
 
 
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Adapter:
     """An immutable LoRA adapter. Nobody writes to `buffer`: it may be a view of shared memory.
 
@@ -61,7 +59,11 @@ class Adapter:
     So equal adapters have equal bytes, and every tensor is aligned.
     """
 
-    __slots__ = ("__weakref__", "_buffer", "_digest", "_format", "_manifest", "_notes")
+    buffer: torch.Tensor
+    manifest: tuple[LayerSpec, ...]
+    notes: tuple[str, ...]  # what the reader had to assume, for the user to see
+    format: str  # what it was read from
+    _digest: str | None  # computed on first use
 
     def __init__(
         self,
@@ -72,75 +74,51 @@ class Adapter:
         notes: Iterable[str] = (),
         format: str = "buffer",
     ) -> None:
-        self._buffer = buffer
-        self._manifest = tuple(manifest)
-        self._digest = digest
-        self._notes = tuple(notes)
-        self._format = format
-
-    @property
-    def buffer(self) -> torch.Tensor:
-        return self._buffer
-
-    @property
-    def manifest(self) -> tuple[LayerSpec, ...]:
-        return self._manifest
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        """What the reader had to assume, for the user to see."""
-        return self._notes
-
-    @property
-    def format(self) -> str:
-        """What it was read from."""
-        return self._format
+        vars(self).update(buffer=buffer, manifest=tuple(manifest), notes=tuple(notes), format=format, _digest=digest)
 
     @property
     def nbytes(self) -> int:
-        return self._buffer.numel()
+        return self.buffer.numel()
 
     @property
     def digest(self) -> str:
         if self._digest is None:
-            state = xxhash.xxh3_128(_described(self._manifest))
-            state.update(self._buffer.numpy().data)
-            self._digest = state.hexdigest()
-        return self._digest
+            state = xxhash.xxh3_128(_manifest_bytes(self.manifest))
+            state.update(self.buffer.numpy().data)
+            vars(self)["_digest"] = state.hexdigest()
+        return cast(str, self._digest)
 
     def tensor(self, spec: TensorSpec, buffer: torch.Tensor | None = None) -> torch.Tensor:
         """A view of one tensor, in this adapter's buffer or in a copy of it on some device."""
-        source = self._buffer if buffer is None else buffer
+        source = self.buffer if buffer is None else buffer
         return source[spec.offset : spec.offset + spec.nbytes].view(DTYPES[spec.dtype]).view(spec.shape)
 
     def check_finite(self) -> None:
         """Refuse NaN and infinity, naming the layers that hold them."""
         regions = (self.tensor(region) for region in self._regions())
-        if all(math.isfinite(layer.scale) for layer in self._manifest) and all(map(_finite, regions)):
+        if all(math.isfinite(layer.scale) for layer in self.manifest) and all(map(_finite, regions)):
             return
         bad = [
             layer.name
-            for layer in self._manifest
+            for layer in self.manifest
             if not (math.isfinite(layer.scale) and all(_finite(self.tensor(spec)) for spec in layer.tensors))
         ]
         raise AdapterError(f"the adapter holds NaN or infinite values in {listing(bad)}")
 
     def _regions(self) -> Iterator[TensorSpec]:
         """All tensors of one dtype, as one."""
-        by_dtype: dict[str, list[TensorSpec]] = {}
-        for layer in self._manifest:
-            for spec in layer.tensors:
-                by_dtype.setdefault(spec.dtype, []).append(spec)
-        for dtype, specs in by_dtype.items():
-            size = specs[-1].offset + specs[-1].nbytes - specs[0].offset
-            yield TensorSpec(dtype, (size // DTYPES[dtype].itemsize,), specs[0].offset)
+        specs = [spec for layer in self.manifest for spec in layer.tensors]
+        for dtype in DTYPES:
+            if own := [spec for spec in specs if spec.dtype == dtype]:
+                size = own[-1].offset + own[-1].nbytes - own[0].offset
+                yield TensorSpec(dtype, (size // DTYPES[dtype].itemsize,), own[0].offset)
 
     def __repr__(self) -> str:
-        return f"Adapter({len(self._manifest)} layers, {self.nbytes} bytes, {self._format})"
+        return f"Adapter({len(self.manifest)} layers, {self.nbytes} bytes, {self.format})"
 
 
 @lru_cache(maxsize=8)
-def _described(manifest: tuple[LayerSpec, ...]) -> bytes:
+def _manifest_bytes(manifest: tuple[LayerSpec, ...]) -> bytes:
     layers = [
         (layer.name, single_precision(layer.scale), [(spec.dtype, *spec.shape) for spec in layer.tensors])
         for layer in manifest

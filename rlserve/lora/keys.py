@@ -1,7 +1,5 @@
 """The many spellings of a tensor's key, and the one name that they stand for."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

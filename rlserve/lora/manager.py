@@ -1,28 +1,29 @@
 """vLLM-Omni's interface to adapters: integer ids, over a runtime that goes by digest."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 import xxhash
 
 from rlserve.errors import AdapterError, BusyError
+from rlserve.lora.adapter import Adapter
 from rlserve.lora.formats import file_signature
 from rlserve.lora.request import LoRARequest, adapter_of
 from rlserve.lora.runtime.activation import LoRARuntime
 
-if TYPE_CHECKING:
-    import torch
 
-    from rlserve.lora.adapter import Adapter
-
-
-class _Entry(NamedTuple):
+class _Loaded(NamedTuple):
     digest: str
     files: object  # as `_signature_of` saw them before they were read
+
+
+class _Active(NamedTuple):
+    id: int
+    adapter: Adapter
+    scale: float
 
 
 class DiffusionLoRAManager(LoRARuntime):
@@ -49,19 +50,10 @@ class DiffusionLoRAManager(LoRARuntime):
         slot_rank: int | None = None,
         exact: bool = False,
     ) -> None:
-        super().__init__(
-            pipeline,
-            device,
-            dtype,
-            max_cached_adapters,
-            lora_dtype=lora_dtype,
-            max_device_bytes=max_device_bytes,
-            slot_rank=slot_rank,
-            exact=exact,
-        )
-        self._entries: dict[int, _Entry] = {}
+        super().__init__(pipeline, device, dtype, max_cached_adapters, lora_dtype, max_device_bytes, slot_rank, exact)
+        self._entries: dict[int, _Loaded] = {}
         self._pinned: set[int] = set()
-        self._active: tuple[int, Adapter, float] | None = None
+        self._active: _Active | None = None
         if lora_path is not None:
             path = os.fspath(lora_path)
             static_id = xxhash.xxh3_64_intdigest(path.encode()) >> 1 or 1
@@ -75,9 +67,8 @@ class DiffusionLoRAManager(LoRARuntime):
         """Apply an adapter, loading it if need be; None restores the base model. A failure changes nothing."""
         if lora_request is None:
             self._switch(None)
-            return
-        adapter, entry = self._resolve(lora_request)
-        self._commit(lora_request.lora_int_id, adapter, entry, lora_scale)
+        else:
+            self._commit(lora_request.lora_int_id, *self._resolve(lora_request), lora_scale)
 
     def add_adapter(self, lora_request: Any) -> bool:
         """Load an adapter without activating it. False if its id already stood for these very weights.
@@ -87,7 +78,7 @@ class DiffusionLoRAManager(LoRARuntime):
         adapter_id = lora_request.lora_int_id
         known = self._entries[adapter_id].digest if adapter_id in self.list_adapters() else None
         adapter, entry = self._resolve(lora_request)
-        scale = self._active[2] if self._active is not None and self._active[0] == adapter_id else None
+        scale = self._active.scale if self._active is not None and self._active.id == adapter_id else None
         self._commit(adapter_id, adapter, entry, scale)
         return entry.digest != known
 
@@ -95,30 +86,31 @@ class DiffusionLoRAManager(LoRARuntime):
         """Drop an adapter, even a pinned or active one. False if there is none with that id."""
         if adapter_id not in self.list_adapters():
             return False
-        if self._active is not None and self._active[0] == adapter_id:
+        if self._active is not None and self._active.id == adapter_id:
             self._switch(None)
         self._pinned.discard(adapter_id)
-        self._retire(self._entries.pop(adapter_id).digest)
+        self._discard_if_unused(self._entries.pop(adapter_id).digest)
         return True
 
     def pin_adapter(self, adapter_id: int) -> bool:
         """Exempt an adapter from eviction. False if there is none with that id."""
         if adapter_id not in self.list_adapters():
             return False
-        self._put(self._held()[self._entries[adapter_id].digest])
+        self._put(self._by_digest()[self._entries[adapter_id].digest])
         self._pinned.add(adapter_id)
         self._sync_pins()
         return True
 
     def list_adapters(self) -> list[int]:
-        held = self._held()
+        held = self._by_digest()
         self._entries = {key: entry for key, entry in self._entries.items() if entry.digest in held}
         return list(self._entries)
 
-    def _resolve(self, request: Any) -> tuple[Adapter, _Entry]:
+    def _resolve(self, request: Any) -> tuple[Adapter, _Loaded]:
         """What the request stands for now. Files are read again only if they changed, carried tensors always."""
         files = _signature_of(request)
-        entry, held = self._entries.get(request.lora_int_id), self._held()
+        entry = self._entries.get(request.lora_int_id)
+        held = self._by_digest()
         if entry is not None and entry.digest in held and not getattr(request, "load_inplace", False):
             carried = getattr(request, "adapter", None)
             in_memory = carried is not None or getattr(request, "lora_tensors", None) is not None
@@ -128,17 +120,18 @@ class DiffusionLoRAManager(LoRARuntime):
                 return held[entry.digest], entry
         adapter = adapter_of(request, self.table)
         self.check(adapter)
-        return adapter, _Entry(adapter.digest, files)
+        return adapter, _Loaded(adapter.digest, files)
 
-    def _commit(self, adapter_id: int, adapter: Adapter, entry: _Entry, scale: float | None) -> None:
+    def _commit(self, adapter_id: int, adapter: Adapter, entry: _Loaded, scale: float | None) -> None:
         """Register the adapter and, given a scale, activate it. Nothing leaves the cache before that has worked."""
-        previous, old = self._active, self._entries.get(adapter_id)
+        previous = self._active
+        old = self._entries.get(adapter_id)
         if scale is not None:
-            self._switch((adapter_id, adapter, scale))
+            self._switch(_Active(adapter_id, adapter, scale))
         if old is not None and old.digest != entry.digest:
             # The new weights take the place of the old, so the `put` can fail only if another id still holds those.
             del self._entries[adapter_id]
-            self._retire(old.digest)
+            self._discard_if_unused(old.digest)
         try:
             self._put(adapter)
         except BaseException:
@@ -151,27 +144,27 @@ class DiffusionLoRAManager(LoRARuntime):
         self._sync_pins()
 
     def _put(self, adapter: Adapter) -> None:
-        """The active adapter gives up its place last of all, and even then stays on the model until the next switch."""
+        """Cache an adapter. The active one is evicted last, and even then stays on the model until the next switch."""
         active = self._active
-        if active is not None and self.cache.acquire(active[1].digest) is not None:
+        if active is not None and self.cache.acquire(active.adapter.digest) is not None:
             try:
                 with contextlib.suppress(BusyError):
                     self.cache.put(adapter)
             finally:
-                self.cache.release(active[1].digest)
+                self.cache.release(active.adapter.digest)
         self.cache.put(adapter)
-        if active is not None and active[1].digest not in self.cache:
+        if active is not None and active.adapter.digest not in self.cache:
             self._switch(active)
 
-    def _held(self) -> dict[str, Adapter]:
-        adapters = self.cache.adapters() + ([] if self._active is None else [self._active[1]])
+    def _by_digest(self) -> dict[str, Adapter]:
+        adapters = self.cache.adapters() + ([] if self._active is None else [self._active.adapter])
         return {adapter.digest: adapter for adapter in adapters}
 
-    def _switch(self, active: tuple[int, Adapter, float] | None) -> None:
-        self.activate([None if active is None else active[1:]])
+    def _switch(self, active: _Active | None) -> None:
+        self.activate([None if active is None else (active.adapter, active.scale)])
         self._active = active
 
-    def _retire(self, digest: str) -> None:
+    def _discard_if_unused(self, digest: str) -> None:
         if all(entry.digest != digest for entry in self._entries.values()):
             self.cache.discard(digest)
         self._sync_pins()

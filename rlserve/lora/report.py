@@ -1,24 +1,18 @@
 """What `rlserve check` says about an adapter and a model."""
 
-from __future__ import annotations
-
+import os
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from rlserve.errors import AdapterError, TooLargeError
 from rlserve.lora.adapter import listing
-from rlserve.lora.formats.read import read_path
-
-if TYPE_CHECKING:
-    import os
-    from collections.abc import Iterable, Mapping
-
-    from rlserve.lora.table import LayerTable
+from rlserve.lora.formats import read_path
+from rlserve.lora.table import LayerTable
 
 
 @dataclass(frozen=True)
-class Report:
+class AdapterReport:
     """`ranks`, `scales` and `dtypes` count layers. `format` and `digest` are None for a file that can't be read."""
 
     path: str
@@ -45,6 +39,7 @@ class Report:
         rows = [("adapter", self.path)]
         if self.digest is not None:
             kinds = Counter(".".join("*" if part.isdecimal() else part for part in n.split(".")) for n in self.bound)
+            missing = (f"{name} is in target_modules, but has no tensors" for name in self.uncovered)
             rows += [
                 ("format", f"{self.format}, DoRA" if self.dora else str(self.format)),
                 ("size", f"{self.nbytes:,} bytes, {' and '.join(self.dtypes)}"),
@@ -54,28 +49,26 @@ class Report:
                 ("layers", f"{len(self.bound)} of {len(self.bound) + len(self.unbound)} bind"),
                 *_rows("binds", (f"{kind} ({count})" for kind, count in kinds.items()), limit),
                 *_rows("unbound", self.unbound.values(), limit),
-                *_rows(
-                    "missing", (f"{name} is in target_modules, but has no tensors" for name in self.uncovered), limit
-                ),
+                *_rows("missing", missing, limit),
             ]
         rows += [("note", note) for note in self.notes] + [("error", error) for error in self.errors]
         rows.append(("result", "fits the model" if self.ok else "would be refused"))
         return [f"{label:<8} {text}" for label, text in rows]
 
 
-def report(path: str | os.PathLike[str], table: LayerTable) -> Report:
+def report(path: str | os.PathLike[str], table: LayerTable) -> AdapterReport:
     """Read an adapter as a publish would, but collect what is wrong with it instead of raising."""
     try:
         adapter, uncovered = read_path(path, table=table)
     except (AdapterError, TooLargeError) as error:
-        return Report(str(path), errors=(error.message,))
+        return AdapterReport(str(path), errors=(error.message,))
     errors: tuple[str, ...] = ()
     try:
         adapter.check_finite()
     except AdapterError as error:
         errors = (error.message,)
     layers = adapter.manifest
-    return Report(
+    return AdapterReport(
         str(path),
         adapter.format,
         adapter.digest,

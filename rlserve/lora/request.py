@@ -1,16 +1,12 @@
 """vLLM's way to ask for an adapter."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rlserve.errors import InvalidRequestError
-from rlserve.lora.formats.read import read_adapter
-
-if TYPE_CHECKING:
-    from rlserve.lora.adapter import Adapter
-    from rlserve.lora.table import LayerTable
+from rlserve.lora.adapter import Adapter
+from rlserve.lora.formats import read_adapter
+from rlserve.lora.table import LayerTable
 
 
 @dataclass(frozen=True)
@@ -33,15 +29,10 @@ class LoRARequest:
 
 def adapter_of(request: Any, table: LayerTable | None = None) -> Adapter:
     """The adapter behind our request, vLLM's, or verl's subclass with `lora_tensors` and `peft_config`."""
-    carried, tensors = getattr(request, "adapter", None), getattr(request, "lora_tensors", None)
-    config = getattr(request, "peft_config", None)
-    if carried is not None:
-        adapter = read_adapter(carried, config=config, table=table)
-    elif tensors is not None:
-        adapter = read_adapter(tensors, config=config, table=table)
-    elif getattr(request, "lora_path", None):
-        adapter = read_adapter(request.lora_path, config=config, table=table)
-    else:
+    in_memory = (getattr(request, name, None) for name in ("adapter", "lora_tensors"))
+    source = next((each for each in in_memory if each is not None), getattr(request, "lora_path", None) or None)
+    if source is None:
         raise InvalidRequestError(f"expected a LoRARequest with a lora_path, not {type(request).__name__}", "lora_path")
+    adapter = read_adapter(source, config=getattr(request, "peft_config", None), table=table)
     adapter.check_finite()
     return adapter

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import difflib
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import xxhash
 from torch import nn
 
 from rlserve.errors import AdapterError, ConfigError
-from rlserve.lora.adapter import listing
+from rlserve.lora.adapter import Adapter, LayerSpec, listing
 from rlserve.lora.keys import canonical_name
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator, Mapping
-
-    from rlserve.lora.adapter import Adapter, LayerSpec
 
 DENOISERS = ("transformer", "unet")
 TEXT_ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3", "text_encoder_4")
@@ -103,8 +99,7 @@ class LayerTable:
 
     def check(self, adapter: Adapter) -> None:
         """Refuse an adapter unless every layer of it binds."""
-        bad = [layer for layer in adapter.manifest if not self.binds(layer)]
-        if bad:
+        if bad := [layer for layer in adapter.manifest if not self.binds(layer)]:
             more = f"; and {len(bad) - 5} more" if len(bad) > 5 else ""
             raise AdapterError(
                 f"{len(bad)} of the adapter's {len(adapter.manifest)} layers don't fit the model: "
@@ -121,15 +116,15 @@ class LayerTable:
         if layer.name in self.layers:
             update = [layer.b.shape[0], *layer.a.shape[1:]]
             return f"{layer.name} has weight {list(self.layers[layer.name])}, but the adapter's update is {update}"
-        nearest = self.nearest(layer.name)
+        nearest = self._nearest(layer.name)
         hint = f" (nearest: {', '.join(nearest)})" if nearest else ""
         return f"{layer.name} is no linear or convolution layer of the model{hint}"
 
-    def nearest(self, name: str, count: int = 2) -> list[str]:
+    def _nearest(self, name: str) -> list[str]:
         # difflib is quadratic in a name's length, so it only ranks the few that share most words.
         words = set(re.split(r"[._]", name))
         shortlist = sorted(self._words, key=lambda known: len(words ^ self._words[known]))[:30]
-        return difflib.get_close_matches(name[:200], shortlist, count, cutoff=0.5)
+        return difflib.get_close_matches(name[:200], shortlist, n=2, cutoff=0.5)
 
     @cached_property
     def _words(self) -> dict[str, set[str]]:

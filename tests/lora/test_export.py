@@ -59,6 +59,16 @@ def trained(kind, encoders=(), targets=None, pipe=None, **options):
     return pipe
 
 
+@functools.cache
+def trained_sd3():
+    """Shared, so a test that changes its pipeline calls `trained`."""
+    return trained("sd3")
+
+
+def slow_unless(kinds, *default):
+    return [kind if kind in default else pytest.param(kind, marks=pytest.mark.slow) for kind in kinds]
+
+
 def exported(pipe, folder, format="diffusers"):
     table = LayerTable.of(pipe)
     adapter = read_adapter(pipe, table=table)
@@ -88,7 +98,7 @@ def assert_loads_as_trained(kind, pipe, path):
     torch.testing.assert_close(pipeline_updates(loaded), pipeline_updates(pipe))
 
 
-@pytest.mark.parametrize("kind", DIFFUSERS_ENCODERS)
+@pytest.mark.parametrize("kind", slow_unless(DIFFUSERS_ENCODERS, "sd3", "qwen", "sd15"))  # FLUX and SDXL: the next test
 @pytest.mark.parametrize(
     "options",
     [
@@ -160,7 +170,7 @@ COMFYUI_KEYS = {
 }
 
 
-@pytest.mark.parametrize("kind", COMFYUI_KEYS)
+@pytest.mark.parametrize("kind", slow_unless(COMFYUI_KEYS, "sd3", "sd15", "qwen"))  # one for each style of key
 def test_comfyui_finds_its_keys_and_the_trained_strength(kind, tmp_path):
     pipe = trained(kind, COMFYUI_ENCODERS[kind], use_rslora=True, **PATTERNS)
     tensors = load_file(exported(pipe, tmp_path, "comfyui"))
@@ -174,7 +184,7 @@ def test_comfyui_finds_its_keys_and_the_trained_strength(kind, tmp_path):
 
 @pytest.mark.parametrize("format", ["diffusers", "comfyui"])
 def test_tensors_keep_their_dtypes(format, tmp_path):
-    pipe = trained("sd3", ["text_encoder"])
+    pipe = trained("sd3", ["text_encoder"], {"transformer": ["to_q"], "text_encoder": ["q_proj"]})
     pipe.transformer.to(torch.bfloat16)
     assert {torch.bfloat16, torch.float32} <= {t.dtype for t in load_file(exported(pipe, tmp_path, format)).values()}
 
@@ -183,14 +193,28 @@ def test_tensors_keep_their_dtypes(format, tmp_path):
     ("kind", "encoders", "options", "format", "message"),
     [
         ("sd3", ["text_encoder_3"], {}, "diffusers", "leave out the adapter's layers in text_encoder_3"),
-        ("flux", ["text_encoder_2"], {}, "diffusers", "leave out the adapter's layers in text_encoder_2"),
+        pytest.param(
+            "flux",
+            ["text_encoder_2"],
+            {},
+            "diffusers",
+            "leave out the adapter's layers in text_encoder_2",
+            marks=pytest.mark.slow,
+        ),
         ("qwen", ["text_encoder"], {}, "diffusers", "loads only transformer, .* in text_encoder"),
-        ("zimage", ["text_encoder"], {}, "diffusers", "loads only transformer, .* in text_encoder"),
+        pytest.param(
+            "zimage",
+            ["text_encoder"],
+            {},
+            "diffusers",
+            "loads only transformer, .* in text_encoder",
+            marks=pytest.mark.slow,
+        ),
         ("unet", [], {}, "diffusers", r"no load_lora_weights for DDPMPipeline.*from_pretrained\(pipe.unet"),
         ("zimage", ["text_encoder"], {}, "comfyui", "ComfyUI would load text_encoder.layers.0"),
         ("sd3", [], {"use_dora": True}, "comfyui", "DoRA"),
         ("unet", [], {}, "comfyui", "not for DDPMPipeline"),
-        ("chroma", [], {}, "comfyui", "not for ChromaPipeline"),
+        pytest.param("chroma", [], {}, "comfyui", "not for ChromaPipeline", marks=pytest.mark.slow),
     ],
 )
 def test_what_the_tool_would_not_apply_is_refused(kind, encoders, options, format, message, tmp_path):
@@ -200,7 +224,7 @@ def test_what_the_tool_would_not_apply_is_refused(kind, encoders, options, forma
 
 
 def test_a_unet_layer_that_comfyui_has_no_name_for_is_refused(tmp_path):
-    pipe = trained("sd15", pipe=toys.pipeline("sd15", time_cond_proj_dim=8))
+    pipe = trained("sd15", targets={"unet": ["to_q", "cond_proj"]}, pipe=toys.pipeline("sd15", time_cond_proj_dim=8))
     with pytest.raises(AdapterError, match=r"would load time_embedding.cond_proj$"):
         exported(pipe, tmp_path, "comfyui")
 
@@ -233,7 +257,7 @@ def test_bad_arguments_are_refused_and_an_earlier_file_stays(tmp_path):
 
 
 def test_the_command_turns_a_folder_of_ours_into_the_trained_image(sd3, tmp_path, capsys):
-    pipe = trained("sd3")
+    pipe = trained_sd3()
     write_peft(adapter := read_adapter(pipe), tmp_path / "folder")
     comfyui, out = tmp_path / "folder/comfyui.safetensors", tmp_path / "new/out.safetensors"
     assert main(["export", str(tmp_path / "folder"), str(comfyui), "--model", str(sd3), "--format", "comfyui"]) == 0
@@ -244,7 +268,7 @@ def test_the_command_turns_a_folder_of_ours_into_the_trained_image(sd3, tmp_path
 
 
 def test_diffusers_takes_nothing_from_a_peft_folder_as_the_docs_warn(tmp_path):
-    write_peft(read_adapter(trained("sd3")), tmp_path)
+    write_peft(read_adapter(trained_sd3()), tmp_path)
     loaded = fresh("sd3")
     loaded.load_lora_weights(tmp_path, weight_name="adapter_model.safetensors")
     assert pipeline_updates(loaded) == {}
@@ -253,9 +277,9 @@ def test_diffusers_takes_nothing_from_a_peft_folder_as_the_docs_warn(tmp_path):
 @pytest.mark.parametrize(
     ("weights", "source", "out", "message"),
     [
-        ("adapter_model", "a", "a/adapter_model.safetensors", "is being read"),
+        pytest.param("adapter_model", "a", "a/adapter_model.safetensors", "is being read", marks=pytest.mark.slow),
         ("adapter_model", "a", "link/../a/adapter_model.safetensors", "is being read"),
-        ("adapter_model", "a", "a", "ends in .safetensors"),
+        pytest.param("adapter_model", "a", "a", "ends in .safetensors", marks=pytest.mark.slow),
         ("adapter_model", "a", "a/adapter_config.json", "ends in .safetensors"),
         ("mine", "link/mine.safetensors", "a/mine.safetensors", "is being read"),
         ("mine", "a/mine.safetensors", "link/other.safetensors", "another folder"),
@@ -263,7 +287,7 @@ def test_diffusers_takes_nothing_from_a_peft_folder_as_the_docs_warn(tmp_path):
 )
 def test_the_command_never_changes_its_source(weights, source, out, message, sd3, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    write_peft(read_adapter(trained("sd3", targets={"transformer": ["to_q"]})), folder := tmp_path / "a")
+    write_peft(read_adapter(trained_sd3()), folder := tmp_path / "a")
     (folder / "adapter_model.safetensors").rename(folder / f"{weights}.safetensors")
     (tmp_path / "link").symlink_to(folder)
     before = {file: file.read_bytes() for file in folder.iterdir()}

@@ -69,9 +69,14 @@ def adapters(draw):
 
 
 @pytest.mark.filterwarnings("ignore:The following .*_pattern keys")
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
-@given(adapters(), st.sampled_from(PREFIXES), st.sampled_from(WRAPPERS), st.sampled_from(["", ".default", ".old"]))
-def test_any_adapter_reads_as_peft_means_it(drawn, prefix, wrapper, name):
+@pytest.mark.parametrize("examples", [10, pytest.param(25, marks=pytest.mark.slow)])
+def test_any_adapter_reads_as_peft_means_it(examples):
+    spellings = map(st.sampled_from, (PREFIXES, WRAPPERS, ["", ".default", ".old"]))
+    seeded = settings(max_examples=examples, derandomize=True, deadline=None, database=None)
+    seeded(given(adapters(), *spellings)(assert_reads_as_peft_means_it))()
+
+
+def assert_reads_as_peft_means_it(drawn, prefix, wrapper, name):
     kind, options = drawn
     model = toys.add_lora(denoiser(kind), **options)
     state = respell(get_peft_model_state_dict(model), prefix, wrapper, name)

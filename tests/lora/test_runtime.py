@@ -199,14 +199,17 @@ def test_a_policy_runs_on_top_of_a_fused_adapter(family, targets, dora):
 def test_the_staging_buffer_holds_what_the_host_computes_with(lora_dtype):
     model = denoiser()
     adapter, _ = trained(model, rank=3, use_dora=True)
-    layout, arithmetic = DiffusionLoRAManager(model)._layout, staging.Arithmetic(lora_dtype, exact=False, stack=True)
+    layout, arithmetic = (
+        DiffusionLoRAManager(model)._layout,
+        staging.ComputeOptions(lora_dtype, exact=False, concatenate=True),
+    )
     groups = staging._groups(adapter.manifest, layout, arithmetic)
     blocks = [block for group in groups for block in staging._blocks(group, arithmetic)]
     buffer = staging.pack(adapter, blocks, pin=False)
     for block, view in zip(blocks, staging.views(buffer, blocks), strict=True):
         assert torch.equal(view, torch.cat([adapter.tensor(spec) for spec in block.specs]).to(block.dtype))
         assert (view.data_ptr() - buffer.data_ptr()) % staging.DEVICE_ALIGNMENT == 0
-    elsewhere = staging.Staged(adapter, layout, arithmetic, torch.device("meta"))
+    elsewhere = staging.StagedAdapter(adapter, layout, arithmetic, torch.device("meta"))
     assert elsewhere.nbytes == len(buffer)
     assert [one.b.shape for one in elsewhere.weights.values()] == [one.b.shape for group in groups for one in group]
 

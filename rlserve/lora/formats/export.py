@@ -4,27 +4,21 @@ Both tools pass over keys that they don't know with a line in the log at most. S
 is refused here.
 """
 
-from __future__ import annotations
-
 import json
+import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import safetensors.torch
 import torch
 
 from rlserve.errors import AdapterError, ConfigError
 from rlserve.files import write_file
-from rlserve.lora.adapter import listing
+from rlserve.lora.adapter import Adapter, LayerSpec, listing
 from rlserve.lora.formats.peft_folder import WEIGHTS_NAME, alpha_of, lora_config
 from rlserve.lora.keys import component
-
-if TYPE_CHECKING:
-    import os
-
-    from rlserve.lora.adapter import Adapter, LayerSpec
-    from rlserve.lora.table import LayerTable
+from rlserve.lora.table import LayerTable
 
 Tensors = dict[str, torch.Tensor]
 

@@ -1,7 +1,5 @@
 """Which files a path stands for: an adapter's weights, and the config that was saved with them."""
 
-from __future__ import annotations
-
 import os
 import time
 from pathlib import Path
@@ -16,10 +14,10 @@ _CONFIG_NAMES = (CONFIG_NAME, "lora_config.json")  # PEFT's, then DanceGRPO's an
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
-class Location(NamedTuple):
+class AdapterLocation(NamedTuple):
     weights: Path
     config: Path | None
-    doubtful_config: Path | None  # one in the same folder that may belong to another file, and is never opened
+    ambiguous_config: Path | None  # one in the same folder that may belong to another file, and is never opened
     names: tuple[str, ...]  # of PEFT's adapters in subfolders
 
 
@@ -44,7 +42,7 @@ def file_signature(path: str | os.PathLike[str], min_age: float = 0.0) -> tuple[
     return tuple((name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items())
 
 
-def locate(path: str | os.PathLike[str], adapter_name: str | None) -> Location:
+def locate(path: str | os.PathLike[str], adapter_name: str | None) -> AdapterLocation:
     if not os.fspath(path):
         raise AdapterError("the adapter's path is empty")
     try:
@@ -55,7 +53,7 @@ def locate(path: str | os.PathLike[str], adapter_name: str | None) -> Location:
         raise AdapterError(f"can't read {os.fspath(path)!r:.300}: {getattr(error, 'strerror', error)}") from None
 
 
-def _locate(given: Path, adapter_name: str | None) -> Location:
+def _locate(given: Path, adapter_name: str | None) -> AdapterLocation:
     names: tuple[str, ...] = ()
     if given.is_dir():
         # PEFT saves the adapter "default" in the folder itself, and any other in a subfolder of its name.
@@ -64,19 +62,17 @@ def _locate(given: Path, adapter_name: str | None) -> Location:
         weights = _weights_in(given)
     elif not given.is_file():
         raise AdapterError(f"there is no adapter file or folder at {given}; adapters are never downloaded")
-    elif given.suffix.lower() in _PICKLES:
-        raise AdapterError(f"{given} is a pickle, which is never loaded: save it as safetensors")
     else:
         weights = _weights_in(given.parent) if given.name in _CONFIG_NAMES else given
+    if weights.suffix.lower() in _PICKLES:
+        raise AdapterError(f"{weights} is a pickle, which is never loaded: save it as safetensors")
     folder = weights.parent
     config = _first_file(folder, _CONFIG_NAMES)
-    if config is None:
-        return Location(weights, None, None, names)
     usual = _first_file(folder, (WEIGHTS_NAME, _DIFFUSERS_NAME))
-    if weights == usual or _files(folder, ".safetensors") == [weights]:
-        return Location(weights, config, None, names)
-    doubtful = usual is None or weights.name == _DIFFUSERS_NAME
-    return Location(weights, None, config if doubtful else None, names)
+    if config is None or weights == usual or _files(folder, ".safetensors") == [weights]:
+        return AdapterLocation(weights, config, None, names)
+    ambiguous = usual is None or weights.name == _DIFFUSERS_NAME
+    return AdapterLocation(weights, None, config if ambiguous else None, names)
 
 
 def _first_file(folder: Path, names: tuple[str, ...]) -> Path | None:
@@ -101,7 +97,7 @@ def _weights_in(folder: Path) -> Path:
     if found:
         raise AdapterError(f"{folder} holds {listing(file.name for file in found)}: give the path of one")
     if pickles := _files(folder, *_PICKLES):
-        raise AdapterError(f"{pickles[0]} is a pickle, which is never loaded: save it as safetensors")
+        return pickles[0]  # to be refused by name
     if names := _subfolders(folder):
         raise AdapterError(f"{folder} holds the adapters {listing(names)}: give a subfolder's path, or adapter_name")
     raise AdapterError(f"{folder} holds no {WEIGHTS_NAME}, nor any other safetensors file")

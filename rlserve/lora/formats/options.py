@@ -1,15 +1,12 @@
 """PEFT's LoRA config, in every form it arrives in: what it means for a layer, and what can't be served."""
 
-from __future__ import annotations
-
 import json
-import math
-import numbers
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, StrictStr, TypeAdapter, ValidationError
 
 from rlserve.errors import AdapterError, TooLargeError
 from rlserve.lora.adapter import listing
@@ -32,10 +29,7 @@ _REFUSED = {
     "monteclora_config": "it samples its weights",
 }
 _KEEPS_BASE_WEIGHTS = {"true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora"}
-_READ = {
-    *("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "bias"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "init_lora_weights"),
-}
+_CHECKED = {"peft_type", "bias", "init_lora_weights"}  # by `_refuse_unsupported`
 _WITHOUT_EFFECT = {
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("lora_dropout", "fan_in_fan_out", "megatron_config", "megatron_core", "qalora_group_size", "runtime_config"),
@@ -49,51 +43,79 @@ _SYNONYMS = {"lora_rank": "r", "rank": "r", "network_dim": "r", "alpha": "lora_a
 _COMPONENT_KEY = re.compile(r"(transformer|unet|text_encoder(?:_\d)?)\.(.+)")
 
 
-@dataclass(frozen=True)
-class LoraOptions:
-    """One component's options. None means that the config doesn't say."""
+def _item(value: Any) -> Any:
+    """load_lora_weights leaves a file's alphas as tensors."""
+    return value.item() if getattr(value, "shape", None) in ((), (1,)) else value
 
-    rank: int | None
-    alpha: float | None
-    rslora: bool
-    dora: bool | None
-    rank_pattern: tuple[tuple[str, int], ...]
-    alpha_pattern: tuple[tuple[str, float], ...]
-    targets: str | frozenset[str] | None
-    excluded: str | frozenset[str] | None
-    blocks: frozenset[int]
-    block_lists: str | frozenset[str] | None
-    lokr: bool
-    notes: tuple[str, ...]
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, Collection) else () if value is None else (value,)
+
+
+def _pairs_of(number: Any) -> PlainValidator:
+    """Checks a mapping and keeps it as pairs, because the first match wins and options must be hashable."""
+    mapping = TypeAdapter(dict[Annotated[str, BeforeValidator(lambda key: str(key))], number])
+    return PlainValidator(lambda value: tuple(mapping.validate_python(value or {}).items()))
+
+
+_Number = Annotated[float, Field(strict=True, allow_inf_nan=False, gt=-1e30, lt=1e30), BeforeValidator(_item)]
+_Whole = Annotated[int, Field(ge=0), BeforeValidator(TypeAdapter(_Number).validate_python)]  # 4.0, but not "4" or True
+_Flag = Annotated[Literal[True, False, 0, 1] | None, BeforeValidator(_item), Field(description="true or false")]
+_Names = Annotated[
+    StrictStr | frozenset[StrictStr] | None,
+    BeforeValidator(lambda value: value or None),
+    Field(description="a regular expression or a list of names"),
+]
+
+
+class LoraOptions(BaseModel, frozen=True):
+    """One component's options, under PEFT's names. None means that the config doesn't say."""
+
+    r: _Whole | None = Field(None, ge=1, description="a whole number from 1 up")
+    lora_alpha: _Number | None = Field(None, description="a finite number")
+    use_rslora: _Flag = None
+    use_dora: _Flag = None
+    rank_pattern: Annotated[tuple[tuple[str, int], ...], _pairs_of(_Whole)] = Field((), description="ranks by layer")
+    alpha_pattern: Annotated[tuple[tuple[str, float], ...], _pairs_of(_Number)] = Field(
+        (), description="finite numbers by layer"
+    )
+    target_modules: _Names = None
+    exclude_modules: _Names = None
+    layers_to_transform: Annotated[frozenset[_Whole], BeforeValidator(_as_tuple)] = Field(
+        frozenset(), description="whole numbers from 0 up"
+    )
+    layers_pattern: _Names = None
+    lokr: bool  # from peft_type
+    notes: tuple[str, ...]  # for the user, about options that are ignored
 
     def rank_of(self, name: str, path: str = "") -> int | None:
         """`name` is canonical; `path`, here and below, is the layer as the source's keys spell it."""
         index = self._ranks.first(name, path)
-        return self.rank if index is None else self.rank_pattern[index][1]
+        return self.r if index is None else self.rank_pattern[index][1]
 
     def alpha_of(self, name: str, path: str = "") -> float | None:
         index = self._alphas.first(name, path)
-        return self.alpha if index is None else self.alpha_pattern[index][1]
+        return self.lora_alpha if index is None else self.alpha_pattern[index][1]
 
     def selects(self, name: str, linear: bool, path: str = "") -> bool:
         """Whether PEFT puts a branch on this layer."""
         if self._excluded.first(name, path) is not None:
             return False
-        if isinstance(self.targets, str) and self.targets.lower() == "all-linear":
+        targets, blocks = self.target_modules, self.layers_to_transform
+        if isinstance(targets, str) and targets.lower() == "all-linear":
             return linear
         if self._targets.first(name, path) is None:
             return False
-        if isinstance(self.targets, str):
-            return True
-        return not self.blocks or name in (self.targets or ()) or self._block_of(name) in self.blocks
+        return isinstance(targets, str) or not blocks or name in (targets or ()) or self._block_of(name) in blocks
 
     def _block_of(self, name: str) -> int | None:
         parts = name.removeprefix(component(name)).split(".")
         for position in range(1, len(parts) - 1):
             if not parts[position].isdecimal():
                 continue
-            # Without layers_pattern, PEFT passes over a list at the model's top level.
-            if ".".join(parts[:position]) in self._block_lists if self.block_lists else position > 1:
+            is_named = self._block_lists.first(".".join(parts[:position])) is not None
+            # Without layers_pattern, PEFT skips a list at the model's top level.
+            if is_named or (not self.layers_pattern and position > 1):
                 return int(parts[position])
         return None
 
@@ -107,15 +129,15 @@ class LoraOptions:
 
     @cached_property
     def _targets(self) -> Patterns:
-        return Patterns.of_modules("target_modules", self.targets or ())
+        return Patterns.of_modules("target_modules", self.target_modules or ())
 
     @cached_property
     def _excluded(self) -> Patterns:
-        return Patterns.of_modules("exclude_modules", self.excluded or ())
+        return Patterns.of_modules("exclude_modules", self.exclude_modules or ())
 
     @cached_property
     def _block_lists(self) -> Patterns:
-        lists = self.block_lists or ()
+        lists = self.layers_pattern or ()
         return Patterns.of_keys("layers_pattern", [lists] if isinstance(lists, str) else lists)
 
 
@@ -129,7 +151,7 @@ def read_config(config: Any, adapter_name: str | None = None) -> Config:
         return ()
     fields = _fields(config)
     if "lora_params" in fields:  # DanceGRPO's lora_config.json, whose other fields describe the run
-        fields = _by_component(_fields(fields["lora_params"]))
+        fields = _flatten_components(_fields(fields["lora_params"]))
     elif names := adapters_in(fields):
         name = adapter_name or (names[0] if len(names) == 1 else None)
         if name not in fields:
@@ -149,10 +171,11 @@ def read_config(config: Any, adapter_name: str | None = None) -> Config:
 def adapters_in(config: Any) -> tuple[str, ...]:
     """The adapters' names, if this is a model's `peft_config`."""
     fields = {} if config is None else _fields(config)
-    return tuple(fields) if all(map(_is_whole_config, fields.values())) else ()
+    are_configs = ("lora_alpha" in v if isinstance(v, Mapping) else hasattr(v, "peft_type") for v in fields.values())
+    return tuple(fields) if all(are_configs) else ()
 
 
-def _by_component(fields: Mapping[str, Any]) -> dict[str, Any]:
+def _flatten_components(fields: Mapping[str, Any]) -> dict[str, Any]:
     """`{"transformer": {"lora_alpha": 4}}` in diffusers' spelling, `{"transformer.lora_alpha": 4}`."""
     flat = {}
     for key, value in fields.items():
@@ -172,24 +195,14 @@ def read_options(config: Any) -> LoraOptions:
             raise AdapterError(f"the config's {synonym} is {value!r:.50}, but its {option} is {fields[option]!r:.50}")
         fields[option] = value
     _refuse_unsupported(fields)
-    rank, alpha, dora = fields.get("r"), fields.get("lora_alpha"), fields.get("use_dora")
-    blocks = fields.get("layers_to_transform")
-    if not isinstance(blocks, Collection):
-        blocks = () if blocks is None else (blocks,)
-    return LoraOptions(
-        rank=None if rank is None else _whole("r", rank, 1),
-        alpha=None if alpha is None else _number("lora_alpha", alpha),
-        rslora=_flag("use_rslora", fields.get("use_rslora")),
-        dora=None if dora is None else _flag("use_dora", dora),
-        rank_pattern=tuple((k, _whole(f"rank_pattern[{k!r}]", v, 0)) for k, v in _pattern("rank_pattern", fields)),
-        alpha_pattern=tuple((k, _number(f"alpha_pattern[{k!r}]", v)) for k, v in _pattern("alpha_pattern", fields)),
-        targets=_names("target_modules", fields),
-        excluded=_names("exclude_modules", fields),
-        blocks=frozenset(_whole("layers_to_transform", block, 0) for block in blocks),
-        block_lists=_names("layers_pattern", fields),
-        lokr=_peft_type(fields) == "LOKR",
-        notes=_notes(fields),
-    )
+    try:
+        return LoraOptions.model_validate(fields | {"lokr": _peft_type(fields) == "LOKR", "notes": _notes(fields)})
+    except ValidationError as error:
+        problem = error.errors()[0]
+    option, *inside = map(str, problem["loc"])
+    expected = LoraOptions.model_fields[option].description
+    layer = f" for {inside[0]!r:.300}" if inside and option in ("rank_pattern", "alpha_pattern") else ""
+    raise AdapterError(f"{option} must be {expected}, not {problem['input']!r:.50}{layer}")
 
 
 def _fields(config: Any) -> dict[str, Any]:
@@ -206,10 +219,6 @@ def _fields(config: Any) -> dict[str, Any]:
     if not isinstance(config, Mapping):
         raise AdapterError(f"the config must be a LoraConfig or a JSON object, not {type(config).__name__}", "config")
     return {str(key): value for key, value in config.items()}
-
-
-def _is_whole_config(value: Any) -> bool:
-    return "lora_alpha" in value if isinstance(value, Mapping) else hasattr(value, "peft_type")
 
 
 def _peft_type(fields: Mapping[str, Any]) -> str:
@@ -234,46 +243,9 @@ def _refuse_unsupported(fields: Mapping[str, Any]) -> None:
 
 def _notes(fields: Mapping[str, Any]) -> tuple[str, ...]:
     notes = []
-    unknown = sorted(key for key in fields.keys() - _READ - _WITHOUT_EFFECT if fields[key] and key[:1] != "_")
-    if unknown:
+    known = (LoraOptions.model_fields.keys() - {"lokr", "notes"}) | _CHECKED | _WITHOUT_EFFECT
+    if unknown := sorted(key for key in fields.keys() - known if fields[key] and key[:1] != "_"):
         notes.append(f"ignored options that rlserve doesn't know: {listing(unknown)}")
     if fields.get("lora_dropout"):
         notes.append("lora_dropout is not applied: log-probs agree with the trainer's only in eval mode")
     return tuple(notes)
-
-
-def _number(option: str, value: Any) -> float:
-    if getattr(value, "shape", None) in ((), (1,)):  # load_lora_weights leaves a file's alphas as tensors
-        value = value.item()
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) < 1e30:  # type: ignore[operator]
-        raise AdapterError(f"{option} must be a finite number, not {value!r:.50}")
-    return float(value)
-
-
-def _whole(option: str, value: Any, least: int) -> int:
-    number = _number(option, value)
-    if number < least or number != math.floor(number):
-        raise AdapterError(f"{option} must be a whole number from {least} up, not {value!r}")
-    return int(number)
-
-
-def _flag(option: str, value: Any) -> bool:
-    if value not in (None, True, False):
-        raise AdapterError(f"{option} must be true or false, not {value!r:.50}")
-    return bool(value)
-
-
-def _pattern(option: str, fields: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    value = fields.get(option) or {}
-    if not isinstance(value, Mapping):
-        raise AdapterError(f"{option} must map layer names to numbers, not {value!r:.50}")
-    return [(str(key), number) for key, number in value.items()]
-
-
-def _names(option: str, fields: Mapping[str, Any]) -> str | frozenset[str] | None:
-    value = fields.get(option) or None
-    if value is None or isinstance(value, str):
-        return value
-    if isinstance(value, Mapping) or not isinstance(value, Collection) or not all(isinstance(n, str) for n in value):
-        raise AdapterError(f"{option} must be a regular expression or a list of names, not {value!r:.50}")
-    return frozenset(value)

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import re
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from rlserve.errors import AdapterError
 from rlserve.lora.keys import WRAPPER, canonical_name, component
-
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
 
 # A regular expression that only spells a name. Configs hold hundreds, and a lookup is far cheaper than a match.
 _PLAIN = re.compile(r"(\^?)((?:[\w.-]|\\[.-])+)\$?")
@@ -22,7 +20,10 @@ _TOTAL_SECONDS = 10.0
 
 
 class Patterns:
-    """An ordered list of patterns, each for a whole name or for its last few dotted parts. It serves one read."""
+    """An ordered list of patterns, each for a whole name or for its last few dotted parts.
+
+    Its time limit runs from its creation, so make a new one for each adapter that is read.
+    """
 
     def __init__(self, option: str) -> None:
         self._option = option
@@ -66,9 +67,6 @@ class Patterns:
         """The position of the first pattern that matches a canonical name, or the wrapped `path` that it came from."""
         spellings = (*_spellings(name), path) if path and self._spells_wrappers else _spellings(name)
         return min((index for spelling in spellings for index in self._matches(spelling)), default=None)
-
-    def __contains__(self, name: str) -> bool:
-        return self.first(name) is not None
 
     def _add_name(self, name: str, index: int, whole: bool) -> None:
         (self._whole if whole else self._endings).setdefault(name, index)

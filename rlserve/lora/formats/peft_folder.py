@@ -1,23 +1,17 @@
 """Writing an adapter as the folder that PEFT and vLLM open, and that reads back to the same digest."""
 
-from __future__ import annotations
-
 import functools
 import json
+import os
 import re
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rlserve.lora.adapter import single_precision
+from rlserve.lora.adapter import Adapter, LayerSpec, single_precision
 from rlserve.lora.formats.tensor_file import DTYPE_CODES
 from rlserve.lora.keys import component
-
-if TYPE_CHECKING:
-    import os
-    from collections.abc import Mapping
-
-    from rlserve.lora.adapter import Adapter, LayerSpec
 
 WEIGHTS_NAME = "adapter_model.safetensors"
 CONFIG_NAME = "adapter_config.json"
@@ -29,7 +23,7 @@ def write_peft(adapter: Adapter, folder: str | os.PathLike[str], over_spare: boo
 
     `over_spare` writes into the weights file that is there, which keeps its blocks and its pages in the cache.
     """
-    header, config = _describe(adapter.manifest)
+    header, config = _header_and_config(adapter.manifest)
     Path(folder).mkdir(parents=True, exist_ok=True)
     with Path(folder, WEIGHTS_NAME).open("r+b" if over_spare else "wb") as file:
         file.write(header)
@@ -40,12 +34,12 @@ def write_peft(adapter: Adapter, folder: str | os.PathLike[str], over_spare: boo
 
 def peft_files(adapter: Adapter) -> tuple[bytes, bytes]:
     """The contents of the weights file and of the config file."""
-    header, config = _describe(adapter.manifest)
+    header, config = _header_and_config(adapter.manifest)
     return b"".join((header, adapter.buffer.numpy().data)), config
 
 
 @functools.lru_cache(maxsize=8)
-def _describe(manifest: tuple[LayerSpec, ...]) -> tuple[bytes, bytes]:
+def _header_and_config(manifest: tuple[LayerSpec, ...]) -> tuple[bytes, bytes]:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     for layer in manifest:
         for suffix, spec in zip(_SUFFIXES, layer.tensors, strict=False):
@@ -91,7 +85,7 @@ def lora_config(layers: Mapping[str, LayerSpec], by_ending: bool = False) -> dic
 
 
 def alpha_of(layer: LayerSpec) -> float:
-    """The plainest alpha that gives the scale back; the last choice always does, in single precision."""
+    """An alpha with alpha / rank == scale: whole if possible, and at worst equal in single precision."""
     product = layer.scale * layer.rank
     exact = (alpha for alpha in (round(product), product) if alpha / layer.rank == layer.scale)
     return next(exact, single_precision(layer.scale) * layer.rank)

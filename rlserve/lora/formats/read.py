@@ -1,32 +1,27 @@
 """Reading an adapter from wherever it is. Each reader describes its source, plans the buffer, then copies once."""
 
-from __future__ import annotations
-
 import io
 import os
 from collections.abc import Mapping
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import numpy as np
 import torch
 
 from rlserve.errors import AdapterError, TooLargeError
 from rlserve.lora.adapter import Adapter, listing
-from rlserve.lora.formats.branches import DEFAULT_NAME, without_effect
+from rlserve.lora.formats.buffers import copy_to_buffer, host_buffer
 from rlserve.lora.formats.foreign.lokr import as_lora, is_lokr
 from rlserve.lora.formats.foreign.stated_alpha import config_in_metadata
+from rlserve.lora.formats.grouping import DEFAULT_NAME, all_zero_keys
 from rlserve.lora.formats.live.model import find_adapter
 from rlserve.lora.formats.live.sharded import gather
-from rlserve.lora.formats.locations import Location, locate
+from rlserve.lora.formats.locations import AdapterLocation, locate
+from rlserve.lora.formats.manifest import SourceInfo, plan_adapter
 from rlserve.lora.formats.options import MAX_CONFIG_BYTES, adapters_in, read_config
-from rlserve.lora.formats.packing import host_buffer, pack
 from rlserve.lora.formats.peft_folder import CONFIG_NAME
-from rlserve.lora.formats.plan import Contents, Plan, plan_adapter
 from rlserve.lora.formats.tensor_file import TensorFile
-from rlserve.lora.table import DENOISERS, TEXT_ENCODERS, adaptable_layers
-
-if TYPE_CHECKING:
-    from rlserve.lora.table import LayerTable
+from rlserve.lora.table import DENOISERS, TEXT_ENCODERS, LayerTable, adaptable_layers
 
 MAX_BYTES = 8 << 30
 _DTYPE_NAMES = {
@@ -56,8 +51,8 @@ def read_adapter(
     if isinstance(source, str | os.PathLike):
         adapter, uncovered = read_path(source, config, table, adapter_name, max_bytes)
     elif isinstance(source, Mapping):
-        contents = _contents("state dict", config, adapter_name)
-        adapter, uncovered = _read_tensors(gather(source, timeout), contents, table, max_bytes)
+        info = _source_info("state dict", config, adapter_name)
+        adapter, uncovered = _read_tensors(gather(source, timeout), info, table, max_bytes)
     elif isinstance(source, Adapter):
         if adapter_name not in (None, DEFAULT_NAME):
             raise AdapterError(f"an Adapter is one adapter, and has no {adapter_name!r} to choose", "adapter_name")
@@ -91,7 +86,7 @@ def read_path(
     adapter_name: str | None = None,
     max_bytes: int = MAX_BYTES,
 ) -> tuple[Adapter, tuple[str, ...]]:
-    """A file's adapter whether or not it binds, and the layers that its config targets in vain."""
+    """A file's adapter whether or not it binds, and the layers that its config targets but that have no tensors."""
     location = locate(path, adapter_name)
     weights = location.weights
     try:
@@ -112,13 +107,15 @@ def read_path(
     return found
 
 
-def _contents(origin: str, config: Any, adapter_name: str | None, location: Location | None = None) -> Contents:
+def _source_info(
+    origin: str, config: Any, adapter_name: str | None, location: AdapterLocation | None = None
+) -> SourceInfo:
     names = adapters_in(config) if adapter_name is not None else ()
     if location is not None:
         names += location.names
         if location.weights.absolute().parent.name == adapter_name:
             names += (adapter_name,)
-    return Contents(origin, (), read_config(config, adapter_name), adapter_name=adapter_name, other_names=names)
+    return SourceInfo(origin, read_config(config, adapter_name), adapter_name=adapter_name, other_names=names)
 
 
 def _read_model(
@@ -126,11 +123,11 @@ def _read_model(
 ) -> tuple[Adapter, tuple[str, ...]]:
     live = find_adapter(model, adapter_name)
     tensors = gather(live.tensors, timeout)
-    for base in live.bases:  # after the collective, which a rank that refuses would leave the others waiting in
+    # Check after gathering: a rank that raised before it would leave the other ranks waiting.
+    for base in live.bases:
         base.check()
-    adapter, uncovered = _read_tensors(
-        tensors, Contents("model", (), live.config, scales=live.scales), table, max_bytes
-    )
+    info = SourceInfo("model", live.config, scales=live.scales)
+    adapter, uncovered = _read_tensors(tensors, info, table, max_bytes)
     if uncovered:
         # load_lora_weights adapts only a file's layers, though the target_modules that it derives may select more.
         present = adaptable_layers(model)
@@ -140,7 +137,7 @@ def _read_model(
 
 def _read_file(
     file: TensorFile,
-    location: Location | None,
+    location: AdapterLocation | None,
     config: Any,
     table: LayerTable | None,
     adapter_name: str | None,
@@ -150,38 +147,35 @@ def _read_file(
     notes: tuple[str, ...] = ()
     if config is None:
         config, notes = config_in_metadata(file.metadata, file.tensors)
-    alphas = tuple((key, file.number(key)) for key in file.tensors if key.endswith(".alpha"))
-    if config is None and not alphas and location and location.doubtful_config:
+    alphas = tuple((key, _alpha(key, file.tensor(key))) for key in file.tensors if key.endswith(".alpha"))
+    if config is None and not alphas and location and location.ambiguous_config:
         raise AdapterError(
-            f"{location.weights} holds no alpha, and {location.doubtful_config.name} may be its config or another "
+            f"{location.weights} holds no alpha, and {location.ambiguous_config.name} may be its config or another "
             "file's: move the two into a folder of their own, or pass config",
             "config",
         )
-    contents = _contents("file" if location else "upload", config, adapter_name, location)._replace(notes=notes)
+    info = _source_info("file" if location else "upload", config, adapter_name, location)._replace(notes=notes)
     if is_lokr(file.tensors):
-        return _read_tensors({key: file.tensor(key) for key in file.tensors}, contents, table, max_bytes)
+        return _read_tensors({key: file.tensor(key) for key in file.tensors}, info, table, max_bytes)
     entries = tuple((key, stored.dtype, stored.shape) for key, stored in file.tensors.items())
-    zeros = without_effect(file.tensors, file.tensor)
-    plan = plan_adapter(contents._replace(entries=entries, alphas=alphas, zeros=zeros), table)
+    zeros = all_zero_keys(file.tensors, file.tensor)
+    plan = plan_adapter(info._replace(entries=entries, alphas=alphas, zeros=zeros), table)
     _check_size(plan.nbytes, max_bytes)
     # A trainer uploads one size at every step; a file is read once, and its memory shouldn't be kept.
     buffer = torch.from_numpy(np.empty(plan.nbytes, np.uint8)) if location else host_buffer(plan.nbytes)
     file.read(plan, buffer)
-    return _planned(buffer, plan)
+    return plan.adapter(buffer), plan.uncovered
 
 
 def _read_tensors(
-    source: Mapping[str, Any], contents: Contents, table: LayerTable | None, max_bytes: int
+    source: Mapping[str, Any], info: SourceInfo, table: LayerTable | None, max_bytes: int
 ) -> tuple[Adapter, tuple[str, ...]]:
     tensors, alphas = {}, {}
     for key, value in source.items():
         if not isinstance(key, str):
             raise AdapterError(f"a state dict's keys are strings, not {key!r:.100}")
         if key.endswith(".alpha"):
-            try:
-                alphas[key] = float(value)
-            except (TypeError, ValueError, RuntimeError):
-                raise AdapterError(f"{key} must be one number") from None
+            alphas[key] = _alpha(key, value)
         elif not isinstance(value, torch.Tensor):
             raise AdapterError(f"{key} is a {type(value).__name__}, not a tensor")
         elif value.is_meta or value.layout != torch.strided:
@@ -192,15 +186,18 @@ def _read_tensors(
         tensors, alphas = as_lora(tensors, alphas, max_bytes)
     entries = [(key, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)) for key, tensor in tensors.items()]
     entries += [(key, "float64", ()) for key in alphas]
-    zeros = () if contents.origin == "model" else without_effect(tensors, tensors.__getitem__)
-    contents = contents._replace(entries=tuple(entries), alphas=tuple(alphas.items()), zeros=zeros, lokr=lokr)
-    plan = plan_adapter(contents, table)
+    zeros = () if info.origin == "model" else all_zero_keys(tensors, tensors.__getitem__)
+    info = info._replace(entries=tuple(entries), alphas=tuple(alphas.items()), zeros=zeros, lokr=lokr)
+    plan = plan_adapter(info, table)
     _check_size(plan.nbytes, max_bytes)
-    return _planned(pack(tensors, plan), plan)
+    return plan.adapter(copy_to_buffer(tensors, plan)), plan.uncovered
 
 
-def _planned(buffer: torch.Tensor, plan: Plan) -> tuple[Adapter, tuple[str, ...]]:
-    return Adapter(buffer, plan.manifest, notes=plan.notes, format=plan.format), plan.uncovered
+def _alpha(key: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise AdapterError(f"{key:.300} must be one number") from None
 
 
 def _check_size(nbytes: int, max_bytes: int) -> None:

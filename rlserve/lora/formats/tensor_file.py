@@ -4,20 +4,17 @@ The safetensors library maps the file: its tensors change when the file is overw
 truncated. Plain reads have neither fault, and need no memory beyond the buffer.
 """
 
-from __future__ import annotations
-
 import io
 import json
 import math
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
 
 from rlserve.errors import AdapterError, TooLargeError
-
-if TYPE_CHECKING:
-    from rlserve.lora.formats.plan import Plan
+from rlserve.lora.formats.grouping import merge_ranges
+from rlserve.lora.formats.manifest import BufferPlan
 
 MAX_HEADER_BYTES = 32 << 20
 DTYPE_CODES = {
@@ -29,7 +26,7 @@ _DTYPE_NAMES = {code: name for name, code in DTYPE_CODES.items()}
 _CHUNK_BYTES = 16 << 20
 
 
-class Stored(NamedTuple):
+class HeaderEntry(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     start: int
@@ -40,7 +37,8 @@ class TensorFile:
     """An open safetensors file whose header has been checked against its size."""
 
     def __init__(self, file: IO[bytes], label: str, max_bytes: int) -> None:
-        self._file, self._label = file, label
+        self._file = file
+        self._label = label
         size = file.seek(0, io.SEEK_END)
         if size > max_bytes:
             raise TooLargeError(f"{label} has {size} bytes, more than the limit of {max_bytes}")
@@ -50,7 +48,7 @@ class TensorFile:
         try:
             header = json.loads(file.read(self._data_start - 8).decode(), object_pairs_hook=_unique)
             self.metadata: dict[str, str] = dict(header.pop("__metadata__", None) or {})
-            self.tensors = {key: _stored(key, fields) for key, fields in header.items()}
+            self.tensors = {key: _header_entry(key, fields) for key, fields in header.items()}
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise AdapterError(f"{label} has a damaged safetensors header: {error!s:.300}") from None
         end = 0
@@ -62,12 +60,6 @@ class TensorFile:
             fault = "truncated" if self._data_start + end > size else "damaged"
             raise AdapterError(f"{label} is {fault}: it has {size} bytes, and its header says {self._data_start + end}")
 
-    def number(self, key: str) -> float:
-        stored = self.tensors[key]
-        if math.prod(stored.shape) != 1:
-            raise AdapterError(f"{key:.300} must be one number, but has shape {list(stored.shape)}")
-        return float(self.tensor(key))
-
     def tensor(self, key: str) -> torch.Tensor:
         stored = self.tensors[key]
         dtype = getattr(torch, stored.dtype)
@@ -77,21 +69,18 @@ class TensorFile:
         self._read_into(raw.data, stored.start)
         return torch.from_numpy(raw).view(dtype).view(stored.shape)
 
-    def read(self, plan: Plan, buffer: torch.Tensor) -> None:
+    def read(self, plan: BufferPlan, buffer: torch.Tensor) -> None:
         """Fill the planned buffer. A file that rlserve wrote is one read."""
         spans: list[tuple[int, int]] = []
         for entry in plan.entries:
             stored = self.tensors[entry.key]
             row = (stored.stop - stored.start) // stored.shape[0]
             for first, last in entry.rows or ((0, stored.shape[0]),):
-                start = stored.start + first * row
-                if spans and spans[-1][1] == start:
-                    start = spans.pop()[0]
-                spans.append((start, stored.start + last * row))
-        target, offset = buffer.numpy().data, 0
-        for start, stop in spans:
-            self._read_into(target[offset : offset + stop - start], start)
-            offset += stop - start
+                spans.append((stored.start + first * row, stored.start + last * row))
+        unfilled = buffer.numpy().data
+        for start, stop in merge_ranges(spans):
+            self._read_into(unfilled[: stop - start], start)
+            unfilled = unfilled[stop - start :]
 
     def _header_length(self, head: bytes, size: int) -> int:
         if head.startswith(b"version https://git-lfs"):
@@ -130,10 +119,11 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _stored(key: str, fields: Any) -> Stored:
+def _header_entry(key: str, fields: Any) -> HeaderEntry:
     if not key.isprintable():
         raise ValueError(f"{key!a} is no tensor name")
-    shape, (start, stop) = tuple(fields["shape"]), fields["data_offsets"]
+    shape = tuple(fields["shape"])
+    start, stop = fields["data_offsets"]
     if fields["dtype"] not in _DTYPE_NAMES:
         raise ValueError(f"{key} has the unsupported dtype {fields['dtype']!a}")
     dtype = _DTYPE_NAMES[fields["dtype"]]
@@ -141,4 +131,4 @@ def _stored(key: str, fields: Any) -> Stored:
         raise ValueError(f"{key} has an impossible shape or place")
     if stop - start != math.prod(shape) * getattr(torch, dtype).itemsize:
         raise ValueError(f"{key} has {stop - start} bytes, which is not a {dtype} tensor of shape {list(shape)}")
-    return Stored(dtype, shape, start, stop)
+    return HeaderEntry(dtype, shape, start, stop)

@@ -1,31 +1,24 @@
 """Puts adapters on a model by digest: which are on the device, and which rows of a batch run which."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import threading
 from collections import OrderedDict
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from rlserve.errors import ConfigError, DeviceFullError, InvalidRequestError
-from rlserve.lora.runtime.branch import Segment
+from rlserve.lora.adapter import Adapter
+from rlserve.lora.runtime.branch import Segment, fuse
 from rlserve.lora.runtime.cache import AdapterCache
 from rlserve.lora.runtime.checks import check_adapter
-from rlserve.lora.runtime.fuse import fuse
-from rlserve.lora.runtime.sites import Layout
+from rlserve.lora.runtime.sites import ModelLayout, Site
 from rlserve.lora.runtime.slots import Slots
-from rlserve.lora.runtime.staging import Arithmetic, Staged, staged_bytes
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Collection, Sequence
-
-    from rlserve.lora.adapter import Adapter
-    from rlserve.lora.runtime.sites import Site
-    from rlserve.lora.table import LayerTable
+from rlserve.lora.runtime.staging import ComputeOptions, StagedAdapter, staged_bytes
+from rlserve.lora.table import LayerTable
 
 
 class Scaled(NamedTuple):
@@ -39,7 +32,7 @@ Stack = tuple[Scaled, ...]  # the adapters that one sample runs, in order; () is
 class LoRARuntime:
     """One thread activates adapters and runs the model. Any thread may use `cache`, `check` and `prepare`.
 
-    Branches hang on forward hooks, which only the layers of an active adapter have. So the model's module names,
+    Branches run in forward hooks, which only the layers of an active adapter have. So the model's module names,
     state dict and weights stay as they are, and the base model runs at its own speed.
     """
 
@@ -49,25 +42,24 @@ class LoRARuntime:
         device: torch.device | str | None,
         dtype: torch.dtype | None,
         max_cached_adapters: int,
-        *,
         lora_dtype: torch.dtype | None,
         max_device_bytes: int | None,
         slot_rank: int | None,
         exact: bool,
     ) -> None:
         self.pipeline = pipeline
-        self._layout = Layout(pipeline)
+        self._layout = ModelLayout(pipeline)
         self._device = None if device is None else torch.device(device)
-        self.dtype = dtype or self._layout.dtype
+        self.dtype = dtype or self._layout.parameter.dtype
         self.max_device_bytes = max_device_bytes
         self.slot_rank = slot_rank
         self.cache = AdapterCache(max_cached_adapters, self.check, self._on_drop)
-        stack = not exact and (self.dtype == torch.float32 or self.device.type == "cuda")
-        self._arithmetic = Arithmetic(lora_dtype, exact, stack)
+        concatenate = not exact and (self.dtype == torch.float32 or self.device.type == "cuda")
+        self._compute = ComputeOptions(lora_dtype, exact, concatenate)
 
         self._lock = threading.RLock()
-        self._staged: OrderedDict[str, Staged] = OrderedDict()  # least recently used first
-        self._rows: list[Stack] | None = [()]  # what is applied; None when the next `activate` must redo it
+        self._staged: OrderedDict[str, StagedAdapter] = OrderedDict()  # least recently used first
+        self._rows: list[Stack] | None = [()]  # what is applied; None when the next `activate` must apply it again
         self._segments: tuple[Segment, ...] = ()
         self._hooks: dict[Site, Callable[[], None]] = {}
         self._slots: Slots | None = None
@@ -79,7 +71,7 @@ class LoRARuntime:
 
     @property
     def device(self) -> torch.device:
-        return self._device or self._layout.device
+        return self._device or self._layout.parameter.device
 
     @property
     def device_bytes(self) -> int:
@@ -96,7 +88,7 @@ class LoRARuntime:
 
     def check(self, adapter: Adapter) -> None:
         """Refuse an adapter that could never be activated here."""
-        check_adapter(adapter, self.table, self._arithmetic.dtype, self.slot_rank, self.max_device_bytes)
+        check_adapter(adapter, self.table, self._compute.dtype, self.slot_rank, self.max_device_bytes)
 
     def can_share(self, adapters: Collection[Adapter]) -> bool:
         """Whether these adapters may be in one batch."""
@@ -117,8 +109,7 @@ class LoRARuntime:
         """
         wanted = list(rows[:1] if rows and all(row == rows[0] for row in rows) else rows) or [()]
         with self._lock:
-            if self._layout.outdated():
-                self._survey()
+            self._refresh_layout()
             previous = self._rows
             if wanted == previous:
                 return
@@ -131,18 +122,23 @@ class LoRARuntime:
 
     def prepare(self, adapter: Adapter) -> None:
         """Stage a cached adapter ahead of its first use, if the model is on its device and there is room."""
-        digest, layout, device = adapter.digest, self._layout, self.device
+        digest = adapter.digest
+        layout = self._layout
+        device = self.device
 
-        def welcome() -> bool:
-            here = not self._offloaded and layout is self._layout and layout.device.type == device.type
-            return here and digest in self.cache and digest not in self._staged and self._has_room(adapter)
+        def should_stage() -> bool:
+            on_device = not self._offloaded and layout is self._layout and layout.parameter.device.type == device.type
+            needed = digest in self.cache and digest not in self._staged
+            return on_device and needed and self._fit([adapter], self.device_bytes)
 
         with self._lock:
-            if not welcome():
+            if not should_stage():
                 return
-        staged = Staged(adapter, layout, self._arithmetic, device)  # slow, so the model's thread mustn't wait for it
+        staged = StagedAdapter(
+            adapter, layout, self._compute, device
+        )  # slow, so the model's thread mustn't wait for it
         with self._lock:
-            if welcome():
+            if should_stage():
                 self._staged[digest] = staged
 
     def offload(self) -> None:
@@ -157,27 +153,26 @@ class LoRARuntime:
             raise ConfigError("compiling needs the largest rank to make room for: set max_lora_rank", "max_lora_rank")
         with self._lock:
             if self._slots is None:
-                if self._layout.outdated():
-                    self._survey()
+                self._refresh_layout()
                 self._slots = Slots(self._layout, self.slot_rank, options)
-                self._redo()
+                self._reapply()
 
     def fuse(self, adapter: Adapter, scale: float = 1.0) -> None:
         """Merge an adapter into the base weights, for good."""
         _check_scale(scale)
         with self._lock:
-            if self._layout.outdated():
-                self._survey()
+            self._refresh_layout()
             self.table.check(adapter)
             fuse(adapter, self._layout, scale)
-            self._redo()  # DoRA's gains came from the old weights
+            self._reapply()  # DoRA's gains came from the old weights
 
     def _apply(self, rows: list[Stack]) -> None:
         runs = [(row, len(list(run))) for row, run in itertools.groupby(rows)]
         adapters = {adapter.digest: adapter for stack, _ in runs for adapter, _ in stack}
         self._check_batch([row for row, _ in runs], adapters)
 
-        segments, start = [], 0
+        segments = []
+        start = 0
         for stack, count in runs:
             for adapter, scale in stack:
                 if not _is_neutral(adapter, scale):
@@ -188,11 +183,13 @@ class LoRARuntime:
         self._rows = None  # from here on, a failure has to be rolled back
         sites = {site for segment in segments for site in segment.branches}
         if self._slots is not None:
-            dtype = self._arithmetic.dtype or self.dtype
+            dtype = self._compute.dtype or self.dtype
             self._slots.load(segments[0].branches if segments else {}, dtype, self.device)
             sites -= self._slots.slots.keys()
-        self._hook(sites)
-        self._segments, self._rows, self._offloaded = tuple(segments), rows, False
+        self._set_hooks(sites)
+        self._segments = tuple(segments)
+        self._rows = rows
+        self._offloaded = False
         for digest in self._staged.keys() - adapters.keys() - set(self.cache.digests()):
             del self._staged[digest]
 
@@ -211,16 +208,16 @@ class LoRARuntime:
                 f"these {len(adapters)} adapters don't fit into {self.max_device_bytes} bytes together"
             )
 
-    def _stage(self, adapter: Adapter, keep: Collection[str]) -> Staged:
-        digest, device = adapter.digest, self.device
-        if digest in self._staged and self._staged[digest].device != device:
+    def _stage(self, adapter: Adapter, keep: Collection[str]) -> StagedAdapter:
+        digest = adapter.digest
+        if digest in self._staged and self._staged[digest].device != self.device:
             self._unstage(digest)
         if digest not in self._staged:
             for other in [other for other in self._staged if other not in keep]:
-                if self._has_room(adapter):
+                if self._fit([adapter], self.device_bytes):
                     break
                 self._unstage(other)
-            self._staged[digest] = Staged(adapter, self._layout, self._arithmetic, device)
+            self._staged[digest] = StagedAdapter(adapter, self._layout, self._compute, self.device)
         self._staged.move_to_end(digest)
         return self._staged[digest]
 
@@ -236,7 +233,7 @@ class LoRARuntime:
             if digest not in self.cache:  # it may have been put back, and activated, since it was dropped
                 self._unstage(digest)
 
-    def _hook(self, sites: set[Site]) -> None:
+    def _set_hooks(self, sites: set[Site]) -> None:
         for site in sites - self._hooks.keys():
             self._hooks[site] = site.attach(partial(self._update, site))
         for site in self._hooks.keys() - sites:
@@ -247,36 +244,35 @@ class LoRARuntime:
             segment.update(site, x, y)
 
     def _clear(self) -> None:
-        self._rows, self._segments = None, ()
-        self._hook(set())
+        self._rows = None
+        self._segments = ()
+        self._set_hooks(set())
         self._staged.clear()
         if self._slots is not None:
             self._slots.free()
 
-    def _redo(self) -> None:
+    def _reapply(self) -> None:
         rows = self._rows
         self._clear()
-        if rows is not None and self._layout.device.type == self.device.type:
+        if rows is not None and self._layout.parameter.device.type == self.device.type:
             self._apply(rows)
 
-    def _survey(self) -> None:
+    def _refresh_layout(self) -> None:
+        if not self._layout.outdated():
+            return
         if self._slots is not None:
             raise ConfigError("projections were fused or unfused on a compiled model: do that before `compile`")
-        self._layout = Layout(self.pipeline)
-        self._redo()
+        self._layout = ModelLayout(self.pipeline)
+        self._reapply()
 
     def _batched(self, adapter: Adapter) -> bool:
         unbatched = self._layout.unbatched
         return not unbatched or unbatched.isdisjoint(layer.name for layer in adapter.manifest)
 
-    def _size(self, adapter: Adapter) -> int:
-        return staged_bytes(adapter.manifest, self._arithmetic.dtype)
-
-    def _fit(self, adapters: Collection[Adapter]) -> bool:
-        return self.max_device_bytes is None or sum(map(self._size, adapters)) <= self.max_device_bytes
-
-    def _has_room(self, adapter: Adapter) -> bool:
-        return self.max_device_bytes is None or self.device_bytes + self._size(adapter) <= self.max_device_bytes
+    def _fit(self, adapters: Collection[Adapter], used: int = 0) -> bool:
+        """Whether the adapters fit into the device's budget together, when `used` bytes of it are taken."""
+        sizes = (staged_bytes(adapter.manifest, self._compute.dtype) for adapter in adapters)
+        return self.max_device_bytes is None or used + sum(sizes) <= self.max_device_bytes
 
 
 def _check_scale(scale: float) -> None:

@@ -1,31 +1,50 @@
 """The low-rank branch. It rounds where PEFT does, so that a rollout's numbers are the trainer's."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 import math
 import weakref
+from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 from rlserve.errors import InvalidRequestError
-from rlserve.lora.runtime.sites import ALL
+from rlserve.lora.adapter import Adapter
+from rlserve.lora.runtime.sites import ALL, ModelLayout, Placement, Site
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from rlserve.lora.runtime.sites import Site, Target
-
-_MANY_ROWS = 4096  # from here on, a GPU spends longer on its passes than the host on launching them
+_MANY_ROWS = 4096  # from here on, GPU time outweighs the cost of launching kernels
 _HALF = (torch.bfloat16, torch.float16)
 
 
-class Weights(NamedTuple):
+class SharedInput:
+    """What layers with one input compute only once: its cast and, given their `joined` A's, the down-projection."""
+
+    def __init__(self, ranks: list[int], joined: Tensor | None) -> None:
+        self.ranks = ranks
+        self.offsets = list(itertools.accumulate(ranks[:-1], initial=0))
+        self.joined = joined
+        self._cached: dict[int | None, tuple[weakref.ref[Tensor], Tensor, set[int]]] = {}
+
+    def take(self, offset: int, x: Tensor, rows: slice, dtype: torch.dtype, project: bool) -> Tensor:
+        # Each layer may use a cached result once. So it is freed within the pass, and never reused for a changed `x`.
+        cached = self._cached.pop(rows.start, None)
+        if cached is None or cached[0]() is not x or offset not in cached[2]:
+            value = _flat(x, rows).to(dtype)
+            if project and self.joined is not None:
+                value = linear(value, self.joined)
+            cached = weakref.ref(x), value, set(self.offsets)
+        _, value, waiting = cached
+        waiting.remove(offset)
+        if waiting:
+            self._cached[rows.start] = cached
+        return value
+
+
+class LayerWeights(NamedTuple):
     """One layer of an adapter on the device. `shared` is set where other layers of it read the same input."""
 
     a: Tensor
@@ -36,40 +55,19 @@ class Weights(NamedTuple):
     offset: int = 0  # of `a` among the ranks of those layers
 
 
-class SharedInput:
-    """What layers with one input compute only once: its cast and, given their `stacked` A's, the down-projection."""
-
-    def __init__(self, ranks: list[int], stacked: Tensor | None) -> None:
-        self.ranks, self.offsets = ranks, list(itertools.accumulate(ranks[:-1], initial=0))
-        self.stacked = stacked
-        self._kept: dict[int | None, tuple[weakref.ref[Tensor], Tensor, set[int]]] = {}
-
-    def take(self, offset: int, x: Tensor, rows: slice, dtype: torch.dtype, project: bool) -> Tensor:
-        # Each layer takes a result once, so nothing outlives the pass or is read after `x` was overwritten.
-        kept = self._kept.pop(rows.start, None)
-        if kept is None or kept[0]() is not x or offset not in kept[2]:
-            value = _flat(x, rows).to(dtype)
-            if project and self.stacked is not None:
-                value = linear(value, self.stacked)
-            kept = weakref.ref(x), value, set(self.offsets)
-        _, value, waiting = kept
-        waiting.remove(offset)
-        if waiting:
-            self._kept[rows.start] = kept
-        return value
-
-
 class Branch:
-    """One layer's update at one request scale, for the part of it that `target` holds."""
+    """One layer's update at one request scale, for the part of it that `placement` holds."""
 
-    def __init__(self, target: Target, weights: Weights, request_scale: float, exact: bool) -> None:
-        self.site, self.columns = target.site, target.columns
-        self.a = weights.a if target.inputs is None else weights.a[:, target.inputs]
-        self.b = weights.b if target.rows is None else weights.b[target.rows]
-        self.magnitude = None if weights.magnitude is None else weights.magnitude.flatten()[target.rows or ALL]
+    def __init__(self, placement: Placement, weights: LayerWeights, request_scale: float, exact: bool) -> None:
+        self.site = placement.site
+        self.columns = placement.columns
+        self.a = weights.a if placement.inputs is None else weights.a[:, placement.inputs]
+        self.b = weights.b if placement.rows is None else weights.b[placement.rows]
+        self.magnitude = None if weights.magnitude is None else weights.magnitude.flatten()[placement.rows or ALL]
         self.scale = weights.scale * request_scale
-        self._shared, self._offset = weights.shared, weights.offset
-        self._may_fuse = not exact and self.a.dtype == torch.float32 and not self.site.is_conv
+        self._shared = weights.shared
+        self._offset = weights.offset
+        self._may_addmm = not exact and self.a.dtype == torch.float32 and not self.site.is_conv
         on_gpu = not exact and self.a.is_cuda and self.a.dtype != torch.float64 and not self.site.is_conv
         # At ranks that don't fill its tiles, cuBLAS sums in another order. Layers with one input must decide alike.
         self._tiled = on_gpu and all(rank % 16 == 0 for rank in (self._shared.ranks if self._shared else [len(self.a)]))
@@ -79,17 +77,17 @@ class Branch:
     def add(self, x: Tensor, y: Tensor, rows: slice = ALL) -> None:
         """Update `y[rows]`, the site's output for `x[rows]`, in place."""
         # Another order of summation is harmless in fp32, but would now and then flip a rounding to bf16.
-        fuse = self._may_fuse and y.dtype == torch.float32
+        addmm = self._may_addmm and y.dtype == torch.float32
         large = self._tiled and x[rows].numel() >= _MANY_ROWS * x.shape[-1] and not y.requires_grad
         # With that many rows, cuBLAS has summed half-precision products in one order at every shape tried.
-        down = self._down(x, rows, fuse or (large and (_autocast_dtype(x) or self.a.dtype) in _HALF))
+        down = self._down(x, rows, addmm or (large and (_autocast_dtype(x) or self.a.dtype) in _HALF))
         if rows is not ALL:
             y = y[rows]
         if self.columns is not None:
             y = y[..., self.columns]
 
         if self.magnitude is None and (y.is_contiguous() or self.columns is not None):
-            if fuse:
+            if addmm:
                 y.view(-1, y.shape[-1]).addmm_(down, self.b.t(), alpha=self.scale)
                 return
             if large and y.get_device() == torch.cuda.current_device() and (add_up := _kernel()):
@@ -97,7 +95,8 @@ class Branch:
                 return
         delta = self.site.up(down, self.b).view(y.shape)
         if self.magnitude is not None:
-            gain, bias = self.site.per_channel(self.gain()), self.site.bias
+            gain = self.site.per_channel(self.gain())
+            bias = self.site.bias
             base = y if bias is None else y - self.site.per_channel(bias[self.columns or ALL])
             y.add_((gain - 1) * base + gain * delta * self.scale)
         elif self._scales_exactly and delta.dtype != torch.float16:  # fp16 can overflow or underflow even so
@@ -107,7 +106,7 @@ class Branch:
 
     def gain(self) -> Tensor:
         """DoRA's magnitude over the norm of the updated weight, per output channel."""
-        # PEFT computes it on every call, so autocast has a say in it.
+        # PEFT computes it on every call, so its value depends on autocast.
         mode = _autocast_dtype(self.a)
         if mode not in self._gains:
             assert self.magnitude is not None
@@ -121,16 +120,16 @@ class Branch:
             self._gains[mode] = self.magnitude / self.site.whole_norm(norm)
         return self._gains[mode]
 
-    def _down(self, x: Tensor, rows: slice, lean: bool) -> Tensor:
-        """`lean` allows a product of another shape than PEFT's."""
+    def _down(self, x: Tensor, rows: slice, may_reshape: bool) -> Tensor:
+        """`may_reshape` allows a product of another shape than PEFT's."""
         a, shared = self.a, self._shared
         if self.site.is_conv:
             return self.site.down(x[rows].to(a.dtype), a)
         # Autocast would only undo a cast to fp32.
         dtype = x.dtype if a.dtype == torch.float32 and x.dtype == _autocast_dtype(x) else a.dtype
-        if lean and shared is not None and shared.stacked is not None:
+        if may_reshape and shared is not None and shared.joined is not None:
             return shared.take(self._offset, x, rows, dtype, True)[:, self._offset : self._offset + a.shape[0]]
-        if lean and x.dtype == dtype:
+        if may_reshape and x.dtype == dtype:
             return linear(x[rows], a).view(-1, a.shape[0])  # saves the copy that flattens a strided input
         if shared is not None and x.dtype != dtype:
             return linear(shared.take(self._offset, x, rows, dtype, False), a)
@@ -159,6 +158,27 @@ class Segment(NamedTuple):
         for tile in range(0, len(x), self.samples):  # under guidance: the negative rows, then the positive ones
             for branch in branches:
                 branch.add(x, y, slice(tile + self.start, tile + self.stop))
+
+
+@torch.inference_mode()
+def fuse(adapter: Adapter, layout: ModelLayout, scale: float) -> None:
+    """Merge an adapter into the base weights, in fp32 and rounding once.
+
+    This suits a distillation adapter's large update. bf16 weights would round most of an RL update away.
+    """
+    pairs = [(layer, placement) for layer in adapter.manifest for placement in layout.layers[layer.name].placements]
+    bases = [
+        placement.site.weight()[placement.columns or ALL] for _, placement in pairs
+    ]  # may raise, so it comes first
+    for (layer, placement), base in zip(pairs, bases, strict=True):
+        a, b, *magnitude = (adapter.tensor(spec).to(base.device, torch.float32) for spec in layer.tensors)
+        branch = Branch(
+            placement, LayerWeights(a, b, magnitude[0] if magnitude else None, layer.scale), scale, exact=True
+        )
+        merged = torch.addmm(base.flatten(1).float(), branch.b.flatten(1), branch.a.flatten(1), alpha=branch.scale)
+        if magnitude:
+            merged *= branch.gain()[:, None]
+        base.copy_(merged.view(base.shape))
 
 
 @cache

@@ -1,31 +1,25 @@
 """The adapters that a process keeps in host memory."""
 
-from __future__ import annotations
-
 import threading
 from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from rlserve.errors import CacheFullError, CacheInUseError, ConfigError
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator
-
-    from rlserve.lora.adapter import Adapter
+from rlserve.lora.adapter import Adapter
 
 
 class AdapterCache:
     """A thread-safe LRU cache by digest, which never evicts an adapter that is pinned or in use.
 
-    `check` may refuse an adapter before it displaces another. `on_drop` hears of every digest that leaves.
+    `check` may refuse an adapter before it displaces another. `on_drop` is called for each digest removed.
     """
 
     def __init__(
         self,
         size: int,
-        check: Callable[[Adapter], None] | None = None,
-        on_drop: Callable[[str], None] | None = None,
+        check: Callable[[Adapter], None] = lambda adapter: None,
+        on_drop: Callable[[str], None] = lambda digest: None,
     ) -> None:
         if size < 1:
             raise ConfigError(f"the adapter cache must hold at least one adapter, not {size}", "max_cpu_loras")
@@ -36,17 +30,17 @@ class AdapterCache:
         self._adapters: OrderedDict[str, Adapter] = OrderedDict()  # least recently used first
         self._users: Counter[str] = Counter()
         self._pinned: frozenset[str] = frozenset()
-        self._discarded: set[str] = set()  # these leave with their last user
+        self._discarded: set[str] = set()  # removed once their last user releases them
 
     def put(self, adapter: Adapter, *, acquire: bool = False) -> None:
         """Keep an adapter. Putting it again marks it as recently used, and cancels a deferred `discard`."""
         digest = adapter.digest
-        if self._check is not None and digest not in self:
+        if digest not in self:
             self._check(adapter)
-        with self._changing():
+        with self._lock_and_report_drops():
             if digest not in self._adapters:
                 if len(self._adapters) >= self.size:
-                    del self._adapters[self._victim()]
+                    del self._adapters[self._next_to_evict()]
                 self._adapters[digest] = adapter
             self._adapters.move_to_end(digest)
             self._discarded.discard(digest)
@@ -62,7 +56,7 @@ class AdapterCache:
             return self._adapters.get(digest)
 
     def release(self, digest: str) -> None:
-        with self._changing():
+        with self._lock_and_report_drops():
             self._users[digest] -= 1
             if self._users[digest] <= 0:
                 del self._users[digest]
@@ -76,7 +70,7 @@ class AdapterCache:
 
     def discard(self, digest: str) -> None:
         """Drop an adapter, pinned or not, as soon as nobody uses it."""
-        with self._changing():
+        with self._lock_and_report_drops():
             if digest in self._users:
                 self._discarded.add(digest)
             else:
@@ -98,7 +92,7 @@ class AdapterCache:
         with self._lock:
             return digest in self._adapters
 
-    def _victim(self) -> str:
+    def _next_to_evict(self) -> str:
         unpinned = [digest for digest in self._adapters if digest not in self._pinned or digest in self._discarded]
         if not unpinned:
             raise CacheFullError(
@@ -112,12 +106,11 @@ class AdapterCache:
         )
 
     @contextmanager
-    def _changing(self) -> Iterator[None]:
+    def _lock_and_report_drops(self) -> Iterator[None]:
         with self._lock:
             before = set(self._adapters)
             yield
             dropped = before - self._adapters.keys()
         # Outside the lock: the listener takes its own, under which it also reads this cache.
-        if self._on_drop is not None:
-            for digest in dropped:
-                self._on_drop(digest)
+        for digest in dropped:
+            self._on_drop(digest)

@@ -1,19 +1,11 @@
 """Whether a model can run an adapter. The publisher and the workers both ask here, so they can't disagree."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 
 from rlserve.errors import AdapterError, TooLargeError
-from rlserve.lora.adapter import DTYPES, listing
-from rlserve.lora.runtime.slots import check_rank
+from rlserve.lora.adapter import Adapter, TensorSpec, listing
 from rlserve.lora.runtime.staging import staged_bytes
-
-if TYPE_CHECKING:
-    from rlserve.lora.adapter import Adapter, TensorSpec
-    from rlserve.lora.table import LayerTable
+from rlserve.lora.table import LayerTable
 
 
 def check_adapter(
@@ -25,8 +17,12 @@ def check_adapter(
 ) -> None:
     """Refuses an adapter that could never be activated under these settings."""
     table.check(adapter)
-    if slot_rank is not None:
-        check_rank(adapter, slot_rank)
+    if slot_rank is not None and (widest := max(adapter.manifest, key=lambda layer: layer.rank)).rank > slot_rank:
+        raise AdapterError(
+            f"{widest.name} has rank {widest.rank}, but the compiled model has room for {slot_rank}: "
+            "raise max_lora_rank",
+            "max_lora_rank",
+        )
     if max_device_bytes is not None and (size := staged_bytes(adapter.manifest, lora_dtype)) > max_device_bytes:
         raise TooLargeError(
             f"the adapter takes {size} bytes on the device, and the budget for adapters is {max_device_bytes}: "
@@ -40,9 +36,7 @@ def _check_float16_range(adapter: Adapter) -> None:
     largest = torch.finfo(torch.float16).max
 
     def overflows(spec: TensorSpec) -> bool:
-        if DTYPES[spec.dtype] == torch.float16:
-            return False
-        return any(abs(float(bound)) > largest for bound in torch.aminmax(adapter.tensor(spec)))
+        return spec.dtype != "float16" and any(abs(float(end)) > largest for end in adapter.tensor(spec).aminmax())
 
     if names := [layer.name for layer in adapter.manifest if any(map(overflows, layer.tensors))]:
         raise AdapterError(f"{listing(names)} would overflow in the lora_dtype float16: use bfloat16 or float32")

@@ -26,7 +26,8 @@ def _add_up(
     across = tl.cdiv(columns, COLUMNS)
     m = ((tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     n = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    place, inside = y + m * y_stride + n, (m < rows) & (n < columns)
+    place = y + m * y_stride + n
+    inside = (m < rows) & (n < columns)
     base = tl.load(place, inside)
     dtype: tl.constexpr = down.dtype.element_ty
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -42,7 +43,8 @@ def _add_up(
 
 def add_up(y: Tensor, down: Tensor, b: Tensor, scale: float) -> None:
     """`y += linear(down, b) * scale` in `down`'s dtype, for matrices whose rows are contiguous."""
-    (rows, columns), rank = y.shape, b.shape[1]
+    rows, columns = y.shape
+    rank = b.shape[1]
     grid = (triton.cdiv(rows, _ROWS) * triton.cdiv(columns, _COLUMNS),)
     sizes = rows, columns, rank, y.stride(0), down.stride(0), b.stride(0)
     _add_up[grid](y, down, b, scale, *sizes, _ROWS, _COLUMNS, 32, enable_fp_fusion=False)

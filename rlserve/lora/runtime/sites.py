@@ -1,23 +1,18 @@
-"""Where each layer of an adapter lands: on the module of that name, or on a slice of a packed one."""
-
-from __future__ import annotations
+"""Where each layer of an adapter applies: on the module of that name, or on a slice of a packed one."""
 
 import importlib
 import re
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv1d, conv2d, conv3d, linear
 
 from rlserve.errors import AdapterError
 from rlserve.lora.table import LayerTable, adaptable_layers, adaptable_roots
 
-if TYPE_CHECKING:
-    from collections.abc import Callable, Hashable, Iterator
-
-    Update = Callable[[Tensor, Tensor], None]  # given a layer's input and output, changes the output in place
+Update = Callable[[Tensor, Tensor], None]  # given a layer's input and output, changes the output in place
 
 # Libraries with layers of their own. A row is imported only for a model that holds classes of that package.
 BACKENDS = {"vllm": "rlserve.integrations.vllm"}
@@ -95,7 +90,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Target:
+class Placement:
     """`b[rows] @ a[:, inputs]` belongs to `columns` of the site's output."""
 
     site: Site
@@ -105,15 +100,15 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LogicalLayer:
     """A layer as an adapter knows it: whole and unpacked. Layers with one `source` read the same input."""
 
     shape: tuple[int, ...]
-    targets: tuple[Target, ...]
+    placements: tuple[Placement, ...]
     source: Hashable | None = None
 
 
-class Layout:
+class ModelLayout:
     """A model's layers by canonical name."""
 
     def __init__(self, model: Any) -> None:
@@ -128,36 +123,29 @@ class Layout:
         shapes = {name: layer.shape for name, layer in self.layers.items()}
         self.table = LayerTable(shapes, plain.pipeline, plain.denoiser)
         self.unbatched = {
-            name for name, layer in self.layers.items() if not all(target.site.batched for target in layer.targets)
+            name
+            for name, layer in self.layers.items()
+            if not all(placement.site.batched for placement in layer.placements)
         }
         self._attentions = [module._modules for module in modules if "to_k" in module._modules]
         self._fused = self._fused_now()
 
     @property
-    def device(self) -> torch.device:
-        return self._parameter().device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._parameter().dtype
+    def parameter(self) -> Tensor:
+        """One of the model's parameters, which shows its current device and dtype."""
+        return next(next(iter(self.roots.values())).parameters())
 
     def outdated(self) -> bool:
         """Whether projections were fused or unfused since, so that an adapter would miss the layers that now run."""
         return self._fused != self._fused_now()
 
-    def sites(self) -> Iterator[Site]:
-        yield from dict.fromkeys(target.site for layer in self.layers.values() for target in layer.targets)
-
     def _fused_now(self) -> list[nn.Module | None]:
         return [children.get("to_qkv", children.get("to_kv")) for children in self._attentions]
 
-    def _parameter(self) -> Tensor:
-        return next(next(iter(self.roots.values())).parameters())
 
-
-def _torch_layers(modules: dict[str, nn.Module], everything: list[nn.Module]) -> dict[str, Layer]:
+def _torch_layers(modules: dict[str, nn.Module], everything: list[nn.Module]) -> dict[str, LogicalLayer]:
     sites = {name: Site(module, batched=not _UNBATCHED.match(name)) for name, module in modules.items()}
-    targets = {name: [Target(site)] for name, site in sites.items()}
+    placements = {name: [Placement(site)] for name, site in sites.items()}
     for name, site in sites.items():
         parent, dot, leaf = name.rpartition(".")
         parts = [parent + dot + part for part in FUSED.get(leaf, ())]
@@ -166,12 +154,14 @@ def _torch_layers(modules: dict[str, nn.Module], everything: list[nn.Module]) ->
             start = 0
             for part in parts:
                 stop = start + sites[part].shape[0]
-                targets[part].append(Target(site, slice(start, stop)))
+                placements[part].append(Placement(site, slice(start, stop)))
                 start = stop
 
     cross_queries = {getattr(one, "to_q", None) for one in everything if getattr(one, "is_cross_attention", False)}
     return {
-        name: Layer(site.shape, tuple(targets[name]), None if site.module in cross_queries else _source(name, site))
+        name: LogicalLayer(
+            site.shape, tuple(placements[name]), None if site.module in cross_queries else _source(name, site)
+        )
         for name, site in sites.items()
     }
 

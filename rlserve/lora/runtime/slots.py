@@ -1,42 +1,26 @@
 """Adapters under torch.compile: every layer of a compiled block has tensors of fixed shape, which a swap refills."""
 
-from __future__ import annotations
-
 import inspect
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rlserve.errors import AdapterError, ConfigError
-from rlserve.lora.runtime.sites import ALL
-
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-
-    from rlserve.lora.adapter import Adapter
-    from rlserve.lora.runtime.branch import Branch
-    from rlserve.lora.runtime.sites import Layout, Site
+from rlserve.lora.runtime.branch import Branch
+from rlserve.lora.runtime.sites import ALL, ModelLayout, Site
 
 # One graph per kind of block, batch of one or more, and adapter dtype: torch's own limit of 8 is soon reached.
 _GRAPHS_PER_BLOCK = 64
-
-
-def check_rank(adapter: Adapter, slot_rank: int) -> None:
-    widest = max(adapter.manifest, key=lambda layer: layer.rank)
-    if widest.rank > slot_rank:
-        raise AdapterError(
-            f"{widest.name} has rank {widest.rank}, but the compiled model has room for {slot_rank}: "
-            "raise max_lora_rank",
-            "max_lora_rank",
-        )
 
 
 class Slot:
     """One layer's branch as tensors only: a Python number or a branch in the code would be compiled in."""
 
     def __init__(self, site: Site, rank: int) -> None:
-        self.site, self.rank = site, rank
+        self.site = site
+        self.rank = rank
         self.tensors: tuple[Tensor, Tensor, Tensor, Tensor] | None = None
         self._empty = True
 
@@ -45,7 +29,8 @@ class Slot:
         a = torch.zeros(self.rank, inputs, *kernel, dtype=dtype, device=device)
         b = torch.zeros(out, self.rank, *(1 for _ in kernel), dtype=dtype, device=device)
         strength, shift = (torch.zeros(out, dtype=torch.float32, device=device) for _ in range(2))
-        self.tensors, self._empty = (a, b, strength, shift), True
+        self.tensors = (a, b, strength, shift)
+        self._empty = True
 
     def load(self, branches: Sequence[Branch]) -> None:
         assert self.tensors is not None
@@ -58,7 +43,8 @@ class Slot:
             raise AdapterError("a compiled model can't take an adapter that sits on both a packed layer and its parts")
         start = 0
         for branch in branches:  # the parts of a packed layer make B block-diagonal
-            ranks, columns = slice(start, start + len(branch.a)), branch.columns or ALL
+            ranks = slice(start, start + len(branch.a))
+            columns = branch.columns or ALL
             a[ranks].copy_(branch.a)
             b[columns, ranks].copy_(branch.b)
             if branch.magnitude is None:
@@ -71,7 +57,8 @@ class Slot:
     def update(self, x: Tensor, y: Tensor) -> None:
         if self.tensors is None:
             return
-        site, (a, b, strength, shift) = self.site, self.tensors
+        site = self.site
+        a, b, strength, shift = self.tensors
         delta = site.up(site.down(x.to(a.dtype), a), b)
         base = y if site.bias is None else y - site.per_channel(site.bias)
         # The compiler makes one pass of this, so DoRA's term costs other adapters next to nothing.
@@ -81,16 +68,16 @@ class Slot:
 class Slots:
     """Compiles a denoiser's repeated blocks, with a slot on every layer in them."""
 
-    def __init__(self, layout: Layout, rank: int, options: Mapping[str, Any]) -> None:
+    def __init__(self, layout: ModelLayout, rank: int, options: Mapping[str, Any]) -> None:
         blocks = _repeated_blocks(layout.roots[""])
         inside = {module for block in blocks for module in block.modules()}
         parts: dict[Site, int] = {}
         for layer in layout.layers.values():
-            for target in layer.targets:
-                if target.site.module in inside:
-                    parts[target.site] = parts.get(target.site, 0) + (target.columns is not None)
+            for placement in layer.placements:
+                if placement.site.module in inside:
+                    parts[placement.site] = parts.get(placement.site, 0) + (placement.columns is not None)
         self.slots = {site: Slot(site, rank * max(count, 1)) for site, count in parts.items()}
-        self._held: tuple[torch.dtype, torch.device] | None = None
+        self._allocated_as: tuple[torch.dtype, torch.device] | None = None
         for site, slot in self.slots.items():
             site.attach(slot.update)
         if "recompile_limit" in inspect.signature(torch.compile).parameters:
@@ -103,20 +90,20 @@ class Slots:
         dtypes = {branch.a.dtype for site, some in branches.items() if site in self.slots for branch in some}
         if dtypes:
             dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
-        elif self._held is not None:
-            dtype = self._held[0]
+        elif self._allocated_as is not None:
+            dtype = self._allocated_as[0]
         # Tensors made in inference mode fail the compiler's guards on ordinary ones, and the other way round.
         with torch.inference_mode(False), torch.no_grad():
-            if self._held != (dtype, device):
+            if self._allocated_as != (dtype, device):
                 self.free()
                 for slot in self.slots.values():
                     slot.allocate(dtype, device)
-                self._held = dtype, device
+                self._allocated_as = dtype, device
             for site, slot in self.slots.items():
                 slot.load(branches.get(site, ()))
 
     def free(self) -> None:
-        self._held = None
+        self._allocated_as = None
         for slot in self.slots.values():
             slot.tensors = None
 

@@ -4,20 +4,17 @@ LoKr's update is the Kronecker product of two matrices. With each written as a p
 `kron(B1 @ A1, B2 @ A2) = kron(B1, B2) @ kron(A1, A2)`: a branch whose rank is the product of their ranks.
 """
 
-from __future__ import annotations
-
 import re
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import torch
 
 from rlserve.errors import AdapterError, TooLargeError
 from rlserve.lora.adapter import DTYPES, listing
 
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
-
 PARTS = ("lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a", "lokr_w2_b", "lokr_t2")
+_SIDES = ("lokr_w1", "lokr_w2")
 _KEY = re.compile(rf"(?P<layer>.+)\.(?P<part>{'|'.join(PARTS)})(?P<adapter>\.[^.]+)?")
 
 
@@ -47,10 +44,8 @@ def as_lora(
         if tensor.dim() != 2 or not tensor.numel() or tensor.dtype not in DTYPES.values():
             raise AdapterError(f"{key:.300} is no matrix of floats: LoKr is supported on linear layers only")
         layers.setdefault((match["layer"], match["adapter"] or ""), {})[match["part"]] = tensor
-    factors = {
-        name: [_factor(name[0], side, parts) for side in ("lokr_w1", "lokr_w2")] for name, parts in layers.items()
-    }
-    dtypes = {name: max((part.dtype for part in parts.values()), key=_width) for name, parts in layers.items()}
+    factors = {name: [_factor(name[0], side, parts) for side in _SIDES] for name, parts in layers.items()}
+    dtypes = {name: max(parts.values(), key=torch.Tensor.element_size).dtype for name, parts in layers.items()}
     nbytes = sum(
         first.rank * second.rank * (first.rows * second.rows + first.columns * second.columns) * dtypes[name].itemsize
         for name, (first, second) in factors.items()
@@ -60,7 +55,8 @@ def as_lora(
             f"as low-rank branches this LoKr adapter takes {nbytes} bytes, more than the limit of {max_bytes}: "
             "raise max_adapter_bytes, or merge it into the model"
         )
-    branches, scaled = {}, dict(alphas)
+    branches = {}
+    scaled = dict(alphas)
     for (layer, adapter), (first, second) in factors.items():
         dtype = dtypes[layer, adapter]
         for letter, left, right in (("A", first.a, second.a), ("B", first.b, second.b)):
@@ -71,10 +67,6 @@ def as_lora(
             ranks = [side.rank for side in (second, first) if side.a is not None and side.b is not None]
             scaled[key] = (alphas[key] / ranks[0] if ranks else 1.0) * first.rank * second.rank
     return branches, scaled
-
-
-def _width(dtype: torch.dtype) -> int:
-    return dtype.itemsize
 
 
 def _factor(layer: str, side: str, parts: Mapping[str, torch.Tensor]) -> _Factor:

@@ -1,14 +1,9 @@
 """SD3's layers under Stability's names, as kohya and ComfyUI save them. diffusers has no LoRA converter for these."""
 
-from __future__ import annotations
-
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Container
 
-if TYPE_CHECKING:
-    from collections.abc import Container
-
-    import torch
+import torch
 
 _BLOCK = re.compile(r"joint_blocks_(\d+)_(.+)")
 _IN_A_BLOCK = {

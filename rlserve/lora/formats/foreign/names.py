@@ -1,27 +1,22 @@
 """Layer names of kohya and ComfyUI files, translated into the model's.
 
 Most only need looking up in the model's table. Those of an original architecture (SDXL's `input_blocks`, FLUX's
-`double_blocks`, Z-Image's fused `qkv`) go through diffusers' converters, and SD3's through our own. diffusers' fold
-alpha into the weights and pass over keys that they don't know, so they never see the weights: each is shown one layer
-whose B holds its own row numbers, and its answer says which rows go to which layer.
+`double_blocks`, Z-Image's fused `qkv`) go through diffusers' converters, and SD3's through our own. diffusers'
+converters fold alpha into the weights and skip unknown keys, so they never get the real weights. Each gets one dummy
+layer whose B holds its own row numbers, and its output tells us which rows go to which layer.
 """
-
-from __future__ import annotations
 
 import itertools
 import re
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
 
 import torch
 
 from rlserve.errors import AdapterError
 from rlserve.lora.formats.foreign import mmdit_names
+from rlserve.lora.formats.grouping import SourceBranch, merge_ranges
 from rlserve.lora.keys import canonical_name, component, parse_key
-
-if TYPE_CHECKING:
-    from rlserve.lora.formats.branches import Branch
-    from rlserve.lora.table import LayerTable
+from rlserve.lora.table import LayerTable
 
 # The components that a prefix can mean. T5 is the third encoder of SD3 and the second of FLUX.
 _PREFIXES = {
@@ -42,7 +37,7 @@ def is_kohya(name: str) -> bool:
     return name.startswith("lora_") and name.startswith(tuple(_PREFIXES))
 
 
-def translate(branches: list[Branch], table: LayerTable | None, notes: list[str]) -> list[Branch]:
+def translate(branches: list[SourceBranch], table: LayerTable | None, notes: list[str]) -> list[SourceBranch]:
     """The branches under the model's names. One that has no such name keeps its own, for the table to refuse."""
     if table is None:
         if kohya := next((branch.name for branch in branches if is_kohya(branch.name)), None):
@@ -51,7 +46,7 @@ def translate(branches: list[Branch], table: LayerTable | None, notes: list[str]
     if len(branches) > 2 * len(table.layers):
         return branches
     names = {_flat(name): name for name in table.layers}
-    found: dict[str, Branch] = {}
+    found: dict[str, SourceBranch] = {}
     foreign = []
     for branch in branches:
         if name := branch.name if branch.name in table.layers else _look_up(branch.name, names):
@@ -68,7 +63,7 @@ def translate(branches: list[Branch], table: LayerTable | None, notes: list[str]
     return list(found.values())
 
 
-def _add(found: dict[str, Branch], branch: Branch) -> None:
+def _add(found: dict[str, SourceBranch], branch: SourceBranch) -> None:
     other = found.setdefault(branch.name, branch)
     if other is not branch:
         raise AdapterError(f"{other.a.key} and {branch.a.key} both adapt {branch.name}")
@@ -87,7 +82,7 @@ def _look_up(name: str, names: dict[str, str]) -> str | None:
     return next((names[candidate] for candidate in candidates if candidate in names), None)
 
 
-def _reshaped(branch: Branch, weight: tuple[int, ...]) -> Branch:
+def _reshaped(branch: SourceBranch, weight: tuple[int, ...]) -> SourceBranch:
     """Trainers disagree on whether a UNet's projections are linear layers or 1×1 convolutions."""
     kernels = {*branch.a.shape[2:], *weight[2:]}
     if kernels != {1} or branch.magnitude is not None:
@@ -100,7 +95,7 @@ def _is_z_image(table: LayerTable) -> bool:
     return "noise_refiner.0.attention.to_q" in table.layers
 
 
-def _convert(branch: Branch, table: LayerTable, names: dict[str, str]) -> list[Branch]:
+def _convert(branch: SourceBranch, table: LayerTable, names: dict[str, str]) -> list[SourceBranch]:
     """The branches that one of an original architecture stands for; none if the model has no such layer."""
     rows = branch.b.shape[0]
     if branch.magnitude is not None or rows > 1 << 20:
@@ -119,7 +114,8 @@ def _convert(branch: Branch, table: LayerTable, names: dict[str, str]) -> list[B
         name = _look_up(key.layer, names)
         numbers = tensor[:, 0].long().tolist()
         taken += numbers
-        entry = branch.b._replace(shape=(len(numbers), *branch.b.shape[1:]), rows=_ranges(numbers))
+        ranges = merge_ranges((number, number + 1) for number in numbers)
+        entry = branch.b._replace(shape=(len(numbers), *branch.b.shape[1:]), rows=ranges)
         part = branch._replace(name=name or key.layer, b=entry)
         parts.append(_reshaped(part, table.layers[name]) if name else part)
     # The UNet's converter rewrites any name, even another model's, into one that neither side would recognise.
@@ -154,11 +150,3 @@ def _run_converter(name: str, a: torch.Tensor, b: torch.Tensor, table: LayerTabl
         layer = converters._maybe_map_sgm_blocks_to_diffusers(layer, SimpleNamespace(layers_per_block=depth))
         return dict(converters._convert_non_diffusers_lora_to_diffusers(layer)[0])
     return dict(converters._convert_non_diffusers_z_image_lora_to_diffusers(layer))
-
-
-def _ranges(numbers: list[int]) -> tuple[tuple[int, int], ...]:
-    ranges: list[tuple[int, int]] = []
-    for number in numbers:
-        start = ranges.pop()[0] if ranges and ranges[-1][1] == number else number
-        ranges.append((start, number + 1))
-    return tuple(ranges)

@@ -1,15 +1,11 @@
 """What a safetensors file's metadata says about its adapter's strength."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping
+from typing import Any
 
 
 def config_in_metadata(metadata: Mapping[str, Any], keys: Collection[str]) -> tuple[Any, tuple[str, ...]]:
-    """A config, or None, and notes for the user. A layer's own `.alpha` tensor outranks a trainer's remarks."""
+    """A config, or None, and notes for the user. A layer's own `.alpha` tensor takes precedence over the metadata."""
     if "lora_adapter_metadata" in metadata:
         return metadata["lora_adapter_metadata"], ()
     if any(key.endswith(".alpha") for key in keys):

@@ -8,22 +8,17 @@ The service's weights aren't at hand to compare with, so the evidence is the tra
 `Tensor._version` is no evidence: loading a checkpoint raises it, and a write through `.data` doesn't.
 """
 
-from __future__ import annotations
-
 import gc
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 import torch
+from torch import nn
 
 from rlserve.errors import AdapterError
 from rlserve.lora.adapter import listing
 from rlserve.lora.keys import canonical_name
-
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from torch import nn
 
 _SAMPLED = 64  # about as many values of each weight; an optimiser's step moves nearly all of them
 # A cast or another sharding changes the values that we see, so each dtype and shape has samples of its own.
@@ -40,7 +35,7 @@ class BaseWeights:
         self._trainable: dict[str, torch.Tensor] = {}
 
     def add(self, module: nn.Module, path: str) -> None:
-        """Take in the module's own parameters."""
+        """Record the module's own parameters, without its children's."""
         for name, weight in module._parameters.items():
             if weight is None:
                 continue

@@ -1,8 +1,6 @@
 """Finding the adapter inside a trainer's model, whatever wraps it, without importing PEFT."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -12,12 +10,9 @@ from rlserve.lora.adapter import listing
 from rlserve.lora.formats.foreign.lokr import PARTS
 from rlserve.lora.formats.live.base_weights import BaseWeights
 from rlserve.lora.formats.live.sharded import Shard, flat_shards
-from rlserve.lora.formats.options import read_options
+from rlserve.lora.formats.options import Config, read_options
 from rlserve.lora.keys import canonical_name, component
 from rlserve.lora.table import DENOISERS, TEXT_ENCODERS, adaptable_roots
-
-if TYPE_CHECKING:
-    from rlserve.lora.formats.options import Config
 
 
 class LiveAdapter(NamedTuple):
@@ -29,66 +24,41 @@ class LiveAdapter(NamedTuple):
 
 def find_adapter(model: Any, adapter_name: str | None) -> LiveAdapter:
     """The named adapter, or else the active one, with the scales that the model's own forward pass uses."""
-    walk = _Walk()
+    scan = _ModelScan()
     for prefix, root in ({"": model} if isinstance(model, nn.Module) else adaptable_roots(model)).items():
-        walk.visit(root, prefix, walk.new_base(root))
-    name = _choose(walk, adapter_name, type(model).__name__)
-    config = tuple((prefix, read_options(configs[name])) for prefix, configs in walk.configs.items() if name in configs)
+        scan.visit(root, prefix, scan.new_base(root))
+    name = _choose_adapter(scan, adapter_name, type(model).__name__)
+    config = tuple((prefix, read_options(configs[name])) for prefix, configs in scan.configs.items() if name in configs)
     tensors: dict[str, torch.Tensor | Shard] = {}
     scales = []
-    for path, layer in walk.layers:
+    for path, layer in scan.layers:
         scaling = vars(layer).get("scaling", {})
         if name not in scaling:
             continue
         children: Any = layer._modules
         scales.append((path, float(scaling[name])))
-        if "lokr_w1" in children and not walk.is_flattened:
+        if "lokr_w1" in children and not scan.shards:
             tensors.update({path + part: children[part][name] for part in PARTS if name in children.get(part, ())})
             continue
         if "lora_A" not in children or name not in children["lora_A"]._modules:
             raise AdapterError(f"{canonical_name(path)}: only linear and convolution layers can carry an adapter")
-        tensors[path + "lora_A.weight"] = walk.weight(children["lora_A"]._modules[name])
-        tensors[path + "lora_B.weight"] = walk.weight(children["lora_B"]._modules[name])
+        tensors[path + "lora_A.weight"] = scan.weight(children["lora_A"]._modules[name])
+        tensors[path + "lora_B.weight"] = scan.weight(children["lora_B"]._modules[name])
         if name in (magnitudes := children.get("lora_magnitude_vector", ())):
-            tensors[path + "lora_magnitude_vector"] = walk.weight(magnitudes[name])
-    return LiveAdapter(tensors, tuple(scales), config, walk.bases)
+            tensors[path + "lora_magnitude_vector"] = scan.weight(magnitudes[name])
+    return LiveAdapter(tensors, tuple(scales), config, scan.bases)
 
 
-def _choose(walk: _Walk, wanted: str | None, model: str) -> str:
-    known = {name for configs in walk.configs.values() for name in configs}
-    known = known or {name for _, layer in walk.layers for name in vars(layer).get("scaling", ())}
-    if not known:
-        raise AdapterError(f"the {model} has no LoRA adapter: add one with get_peft_model or add_adapter")
-    if wanted is not None:
-        if wanted not in known:
-            raise AdapterError(f"the model has no adapter {wanted!r}, only {listing(sorted(known))}", "adapter_name")
-        return wanted
-    if len(known) == 1:
-        return known.pop()
-    active = {name for _, layer in walk.layers for name in layer.active_adapters} & known  # type: ignore[union-attr]
-    if len(active) != 1:
-        raise AdapterError(
-            f"{len(active)} of the adapters {listing(sorted(known))} are active: choose one with adapter_name",
-            "adapter_name",
-        )
-    return active.pop()
-
-
-class _Walk:
+class _ModelScan:
     """One pass over a model. It reads `_modules` and stops at adapted layers, as `named_modules` is too slow here."""
 
     def __init__(self) -> None:
         self.layers: list[tuple[str, nn.Module]] = []
         self.configs: dict[str, dict[str, Any]] = {}
         self.bases: list[BaseWeights] = []
-        self._shards: dict[int, Shard] = {}
+        self.shards: dict[int, Shard] = {}  # of FSDP's flat parameters, by module id
         self._seen: set[int] = set()
         self._distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-
-    @property
-    def is_flattened(self) -> bool:
-        """Whether FSDP keeps the parameters in flat ones."""
-        return bool(self._shards)
 
     def new_base(self, root: nn.Module) -> BaseWeights:
         self.bases.append(BaseWeights(root))
@@ -99,7 +69,7 @@ class _Walk:
         self._seen.add(id(module))
         children = module._modules
         if self._distributed:
-            self._notice_sharding(module)
+            self._handle_fsdp(module)
         if "base_layer" in children:
             self.layers.append((path, module))
             if base is not None and not vars(module).get("merged_adapters"):
@@ -110,8 +80,8 @@ class _Walk:
         if norms := vars(module).get("_transformer_norm_layers"):
             raise AdapterError(f"load_lora_weights replaced base weights, which no adapter carries: {listing(norms)}")
         # A trainer's own module may hold the denoiser beside a VAE, a critic or a reward model.
-        is_holder = not children.keys().isdisjoint(DENOISERS) and not canonical_name(path)
-        if base is not None and module._parameters and not is_holder:
+        is_container = not children.keys().isdisjoint(DENOISERS) and not canonical_name(path)
+        if base is not None and module._parameters and not is_container:
             base.add(module, path)
         # A denoiser that is reachable under two names goes by its usual one.
         for name in children if path else sorted(children, key=lambda name: name not in DENOISERS):
@@ -119,7 +89,7 @@ class _Walk:
             if child is None or name == "modules_to_save" or id(child) in self._seen:
                 continue
             own = base
-            if is_holder:
+            if is_container:
                 own = self.new_base(child) if name in DENOISERS + TEXT_ENCODERS else None
             if child._modules:
                 self.visit(child, f"{path}{name}.", own)
@@ -129,19 +99,39 @@ class _Walk:
     def weight(self, holder: nn.Module) -> torch.Tensor | Shard:
         """The weight of a factor, which FSDP may have wrapped by itself."""
         if self._distributed:
-            self._notice_sharding(holder)
+            self._handle_fsdp(holder)
         for inner in holder._modules.values():
             if inner is not None:
                 return self.weight(inner)
-        if self._shards and (shard := self._shards.get(id(holder))):
+        if shard := self.shards.get(id(holder)):
             return shard
         weight = holder._parameters.get("weight")
         return holder.weight if weight is None else weight  # type: ignore[return-value]
 
-    def _notice_sharding(self, module: Any) -> None:
+    def _handle_fsdp(self, module: Any) -> None:
         if "_fsdp_wrapped_module" in module._modules:
-            self._shards.update(flat_shards(module))
+            self.shards.update(flat_shards(module))
         elif type(module).__name__.startswith("FSDP") and hasattr(module, "reshard"):
             # After a forward pass, FSDP2 may leave gathered copies in place of the parameters: in the compute dtype,
             # and stale once the optimiser has stepped. Dropping them takes no communication.
             module.reshard()
+
+
+def _choose_adapter(scan: _ModelScan, wanted: str | None, model: str) -> str:
+    known = {name for configs in scan.configs.values() for name in configs}
+    known = known or {name for _, layer in scan.layers for name in vars(layer).get("scaling", ())}
+    if not known:
+        raise AdapterError(f"the {model} has no LoRA adapter: add one with get_peft_model or add_adapter")
+    if wanted is not None:
+        if wanted not in known:
+            raise AdapterError(f"the model has no adapter {wanted!r}, only {listing(sorted(known))}", "adapter_name")
+        return wanted
+    if len(known) == 1:
+        return known.pop()
+    active = {name for _, layer in scan.layers for name in layer.active_adapters} & known  # type: ignore[union-attr]
+    if len(active) != 1:
+        raise AdapterError(
+            f"{len(active)} of the adapters {listing(sorted(known))} are active: choose one with adapter_name",
+            "adapter_name",
+        )
+    return active.pop()

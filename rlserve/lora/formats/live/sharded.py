@@ -1,18 +1,14 @@
 """Putting together an adapter that FSDP or FSDP2 has spread over ranks. No base weight is ever gathered."""
 
-from __future__ import annotations
-
 import datetime
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from rlserve.errors import DeadlineError
-
-if TYPE_CHECKING:
-    from collections.abc import Mapping
 
 
 class Shard(NamedTuple):
@@ -71,7 +67,8 @@ def _shard_of(tensor: Any) -> Shard | torch.Tensor:
     axes = [axis for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()]
     if len(axes) != 1 or tensor.placements[axes[0]] != Split(0):
         return tensor.full_tensor()
-    shape, axis = tuple(tensor.shape), axes[0]
+    shape = tuple(tensor.shape)
+    axis = axes[0]
     first_row = min(math.ceil(shape[0] / mesh.size(axis)) * mesh.get_local_rank(axis), shape[0])
     start = first_row * math.prod(shape[1:])
     return Shard(tensor.to_local().flatten(), start, shape, mesh.get_group(axis), torch.device(mesh.device_type))

@@ -1,28 +1,23 @@
-"""Copying tensors into one flat buffer, which is all the time that a publish costs the trainer."""
-
-from __future__ import annotations
+"""Copying tensors into one flat buffer. The trainer waits for this copy at every publish."""
 
 import itertools
 import weakref
 from collections import deque
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 
-if TYPE_CHECKING:
-    from collections.abc import Mapping
+from rlserve.lora.formats.manifest import BufferPlan
 
-    from rlserve.lora.formats.plan import Plan
-
-# Faulting in fresh pages costs more than the copy, so the memory of the last adapters to be dropped is used again.
-_spare: deque[np.ndarray] = deque(maxlen=2)
-_MAX_SPARE_BYTES = 512 << 20
+# Page faults on new memory cost more than the copy itself, so the buffers of recently freed adapters are reused.
+_free_buffers: deque[np.ndarray] = deque(maxlen=2)
+_MAX_REUSED_BYTES = 512 << 20
 _ALIGNMENT = 64  # as torch aligns; a replica would copy every tensor of an unaligned buffer again
 
 
 @torch.no_grad()
-def pack(tensors: Mapping[str, torch.Tensor], plan: Plan) -> torch.Tensor:
+def copy_to_buffer(tensors: Mapping[str, torch.Tensor], plan: BufferPlan) -> torch.Tensor:
     pieces = []
     for entry in plan.entries:
         tensor = tensors[entry.key]
@@ -53,22 +48,22 @@ def _concatenate(pieces: list[torch.Tensor], buffer: torch.Tensor) -> torch.Tens
 
 def host_buffer(nbytes: int) -> torch.Tensor:
     """Uninitialised memory for an adapter of a size that will come again."""
-    memory = _take_spare(nbytes + _ALIGNMENT)
+    memory = _reuse_or_allocate(nbytes + _ALIGNMENT)
     start = -memory.ctypes.data % _ALIGNMENT
     # The tensor's storage keeps this view alive, so the view dies only after every tensor and array made from it.
     view = memory[start : start + nbytes]
-    if nbytes <= _MAX_SPARE_BYTES:
-        weakref.finalize(view, _spare.append, memory).atexit = False
+    if nbytes <= _MAX_REUSED_BYTES:
+        weakref.finalize(view, _free_buffers.append, memory).atexit = False
     return torch.from_numpy(view)
 
 
-def _take_spare(nbytes: int) -> np.ndarray:
-    for _ in range(len(_spare)):
+def _reuse_or_allocate(nbytes: int) -> np.ndarray:
+    for _ in range(len(_free_buffers)):
         try:
-            memory = _spare.popleft()
+            memory = _free_buffers.popleft()
         except IndexError:  # another thread took it
             break
         if memory.nbytes == nbytes:
             return memory
-        _spare.append(memory)
+        _free_buffers.append(memory)
     return np.empty(nbytes, np.uint8)

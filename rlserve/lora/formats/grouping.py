@@ -1,18 +1,14 @@
 """Grouping a source's tensors into low-rank branches, from their keys and shapes alone."""
 
-from __future__ import annotations
-
 import re
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import NamedTuple
+
+import torch
 
 from rlserve.errors import AdapterError
 from rlserve.lora.adapter import DTYPES, listing
 from rlserve.lora.keys import Key, parse_key
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Collection, Iterable, Mapping
-
-    import torch
 
 DEFAULT_NAME = "default"  # PEFT's name for an adapter that was given none
 # ComfyUI's extraction writes a tensor for every parameter, all zeros where the two models agree.
@@ -37,7 +33,7 @@ _SHARDS = (
 )
 
 
-class Entry(NamedTuple):
+class SourceTensor(NamedTuple):
     """A tensor of the source, or those ranges of its rows that `rows` lists."""
 
     key: str
@@ -46,19 +42,27 @@ class Entry(NamedTuple):
     rows: tuple[tuple[int, int], ...] | None = None
 
 
-class Branch(NamedTuple):
+class SourceBranch(NamedTuple):
     name: str
-    a: Entry
-    b: Entry
-    magnitude: Entry | None
+    a: SourceTensor
+    b: SourceTensor
+    magnitude: SourceTensor | None
     alpha: float | None
 
     @property
-    def tensors(self) -> tuple[Entry, ...]:
+    def tensors(self) -> tuple[SourceTensor, ...]:
         return (self.a, self.b) if self.magnitude is None else (self.a, self.b, self.magnitude)
 
 
-def without_effect(keys: Collection[str], load: Callable[[str], torch.Tensor]) -> tuple[str, ...]:
+def merge_ranges(ranges: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+    """The (start, stop) ranges in the same order, with each joined to the one before it if they touch."""
+    merged: list[tuple[int, int]] = []
+    for start, stop in ranges:
+        merged.append((merged.pop()[0] if merged and merged[-1][1] == start else start, stop))
+    return tuple(merged)
+
+
+def all_zero_keys(keys: Collection[str], load: Callable[[str], torch.Tensor]) -> tuple[str, ...]:
     """The keys of tensors that we couldn't apply, and that change nothing because they are all zeros."""
 
     def is_zero(key: str) -> bool:
@@ -71,14 +75,14 @@ def without_effect(keys: Collection[str], load: Callable[[str], torch.Tensor]) -
 
 
 def find_branches(
-    entries: Iterable[Entry], alphas: Mapping[str, float], adapter_name: str | None, other_names: Collection[str]
-) -> list[Branch]:
+    entries: Iterable[SourceTensor], alphas: Mapping[str, float], adapter_name: str | None, other_names: Collection[str]
+) -> list[SourceBranch]:
     """Every tensor ends up in a whole branch, or the source is refused. `alphas` holds the values of `.alpha` keys.
 
     `other_names` are the adapters that the source names outside its keys: in its config, or by its folders.
     """
-    layers: dict[str, dict[str, Entry]] = {}
-    for entry, key in _of_adapter(_parse(entries), adapter_name, other_names):
+    layers: dict[str, dict[str, SourceTensor]] = {}
+    for entry, key in _select_adapter(_parse(entries), adapter_name, other_names):
         other = layers.setdefault(key.layer, {}).setdefault(key.role, entry)
         if other is not entry:
             raise AdapterError(f"{other.key} and {entry.key} are two spellings of one tensor")
@@ -96,12 +100,12 @@ def find_branches(
     branches = []
     for name, found in layers.items():
         alpha = alphas[found["alpha"].key] if "alpha" in found else None
-        branches.append(Branch(name, found["a"], found["b"], found.get("magnitude"), alpha))
+        branches.append(SourceBranch(name, found["a"], found["b"], found.get("magnitude"), alpha))
         _check_tensors(branches[-1])
     return branches
 
 
-def _parse(entries: Iterable[Entry]) -> list[tuple[Entry, Key]]:
+def _parse(entries: Iterable[SourceTensor]) -> list[tuple[SourceTensor, Key]]:
     parsed = [(entry, parse_key(entry.key)) for entry in entries]
     known = [(entry, key) for entry, key in parsed if key is not None]
     unknown = [entry.key for entry, key in parsed if key is None]
@@ -118,9 +122,9 @@ def _parse(entries: Iterable[Entry]) -> list[tuple[Entry, Key]]:
     return known
 
 
-def _of_adapter(
-    parsed: list[tuple[Entry, Key]], wanted: str | None, other_names: Collection[str]
-) -> list[tuple[Entry, Key]]:
+def _select_adapter(
+    parsed: list[tuple[SourceTensor, Key]], wanted: str | None, other_names: Collection[str]
+) -> list[tuple[SourceTensor, Key]]:
     names = sorted({key.adapter for _, key in parsed if key.adapter})
     if not names and wanted not in (None, DEFAULT_NAME, *other_names):
         there = listing([DEFAULT_NAME, *other_names]) if other_names else "one without a name: leave adapter_name out"
@@ -132,7 +136,7 @@ def _of_adapter(
     return [(entry, key) for entry, key in parsed if key.adapter in (None, wanted)]
 
 
-def _check_tensors(branch: Branch) -> None:
+def _check_tensors(branch: SourceBranch) -> None:
     for entry in branch.tensors:
         if entry.dtype not in DTYPES:
             raise AdapterError(f"{entry.key} is {entry.dtype}; an adapter is one of {', '.join(DTYPES)}")

@@ -1,32 +1,31 @@
-"""From keys, shapes and a config to an adapter's manifest. Everything is decided before a byte of weights moves."""
-
-from __future__ import annotations
+"""From keys, shapes and a config to an adapter's manifest. It is all checked before any weights are copied."""
 
 import functools
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
 
 from rlserve.errors import AdapterError
-from rlserve.lora.adapter import DTYPES, LayerSpec, TensorSpec, listing, single_precision
-from rlserve.lora.formats.branches import Branch, Entry, find_branches
+from rlserve.lora.adapter import DTYPES, Adapter, LayerSpec, TensorSpec, listing, single_precision
 from rlserve.lora.formats.foreign.names import is_kohya, translate
+from rlserve.lora.formats.grouping import SourceBranch, SourceTensor, find_branches
+from rlserve.lora.formats.options import Config, LoraOptions
 from rlserve.lora.keys import canonical_name, component
+from rlserve.lora.table import LayerTable
 
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from rlserve.lora.formats.options import Config, LoraOptions
-    from rlserve.lora.table import LayerTable
+ComponentOptions = Mapping[str | None, LoraOptions]  # a `Config` as a dict
 
 
-class Contents(NamedTuple):
+class SourceInfo(NamedTuple):
     """What a source says about itself. `origin` is "model", "state dict", "file" or "upload"."""
 
     origin: str
-    entries: tuple[tuple[str, str, tuple[int, ...]], ...]  # key, dtype, shape
     config: Config
+    entries: tuple[tuple[str, str, tuple[int, ...]], ...] = ()  # key, dtype, shape
     alphas: tuple[tuple[str, float], ...] = ()  # by key
-    scales: tuple[tuple[str, float], ...] = ()  # by module path: a live model knows them outright
+    scales: tuple[tuple[str, float], ...] = ()  # by module path: a live model's layers hold them
     adapter_name: str | None = None
     other_names: tuple[str, ...] = ()  # of adapters that the config or the folders name
     zeros: tuple[str, ...] = ()  # keys to leave out, since their tensors change nothing
@@ -34,78 +33,81 @@ class Contents(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-class Plan(NamedTuple):
+class BufferPlan(NamedTuple):
     """`entries` are in the buffer's order. `uncovered` are layers that the config targets and the tensors lack."""
 
     manifest: tuple[LayerSpec, ...]
-    entries: tuple[Entry, ...]
+    entries: tuple[SourceTensor, ...]
     nbytes: int
     uncovered: tuple[str, ...]
     notes: tuple[str, ...]
     format: str
 
+    def adapter(self, buffer: torch.Tensor) -> Adapter:
+        return Adapter(buffer, self.manifest, notes=self.notes, format=self.format)
+
 
 # A trainer publishes the same keys and shapes at every step, so it plans once.
 @functools.lru_cache(maxsize=8)
-def plan_adapter(contents: Contents, table: LayerTable | None) -> Plan:
-    zeros = set(contents.zeros)
-    entries = [Entry(*entry) for entry in contents.entries if entry[0] not in zeros]
-    branches = find_branches(entries, dict(contents.alphas), contents.adapter_name, contents.other_names)
-    config = dict(contents.config)
-    if any(options.lokr != contents.lokr for options in config.values()):
-        kinds = ("LoKr", "LORA") if contents.lokr else ("LoRA", "LOKR")
+def plan_adapter(info: SourceInfo, table: LayerTable | None) -> BufferPlan:
+    zeros = set(info.zeros)
+    entries = [SourceTensor(*entry) for entry in info.entries if entry[0] not in zeros]
+    branches = find_branches(entries, dict(info.alphas), info.adapter_name, info.other_names)
+    config = dict(info.config)
+    if any(options.lokr != info.lokr for options in config.values()):
+        kinds = ("LoKr", "LORA") if info.lokr else ("LoRA", "LOKR")
         raise AdapterError("the tensors are {}'s, but the config's peft_type is {}".format(*kinds), "config")
-    notes = [*contents.notes, *(note for options in config.values() for note in options.notes)]
+    notes = [*info.notes, *(note for options in config.values() for note in options.notes)]
     if zeros:
-        notes.append(f"left out tensors that change nothing, being all zeros: {listing(contents.zeros, 3)}")
-    kind = _format(contents, branches)
-    if _may_translate(contents, branches, table):
+        notes.append(f"left out tensors that change nothing, being all zeros: {listing(info.zeros, 3)}")
+    kind = _format(info, branches)
+    if _may_translate(info, branches, table):
         branches = translate(branches, table, notes)
     branches.sort(key=lambda branch: branch.name)
     _check_dora(branches, config)
-    if contents.scales:
-        scales = {canonical_name(path): scale for path, scale in contents.scales}
+    if info.scales:
+        scales = {canonical_name(path): scale for path, scale in info.scales}
     else:
-        scales = _scales(branches, config, _has_convention(contents, branches), notes)
+        scales = _scales(branches, config, _alpha_is_optional(info, branches), notes)
     if bad := [name for name, scale in scales.items() if not math.isfinite(single_precision(scale))]:
         raise AdapterError(f"the scale is NaN or infinite on {listing(bad)}")
     uncovered = _uncovered(branches, config, table) if table is not None else ()
-    return Plan(*_lay_out(branches, scales), uncovered, tuple(dict.fromkeys(notes)), kind)
+    return BufferPlan(*_lay_out(branches, scales), uncovered, tuple(dict.fromkeys(notes)), kind)
 
 
-def _options(config: Mapping[str | None, LoraOptions], name: str) -> LoraOptions | None:
+def _options(config: ComponentOptions, name: str) -> LoraOptions | None:
     return config.get(component(name)) or config.get(None)
 
 
-def _may_translate(contents: Contents, branches: list[Branch], table: LayerTable | None) -> bool:
-    if contents.scales:
+def _may_translate(info: SourceInfo, branches: list[SourceBranch], table: LayerTable | None) -> bool:
+    if info.scales:
         return False
-    if not contents.config or any(is_kohya(branch.name) for branch in branches):
+    if not info.config or any(is_kohya(branch.name) for branch in branches):
         return True
     # An alpha_pattern may be written for the file's own names, and would match nothing once they are translated.
     foreign = table is not None and any(branch.name not in table.layers for branch in branches)
-    return foreign and not any(options.alpha_pattern for _, options in contents.config)
+    return foreign and not any(options.alpha_pattern for _, options in info.config)
 
 
-def _format(contents: Contents, branches: list[Branch]) -> str:
+def _format(info: SourceInfo, branches: list[SourceBranch]) -> str:
     key = branches[0].a.key
-    if contents.origin in ("model", "state dict"):
-        return contents.origin
-    if contents.lokr:
+    if info.origin in ("model", "state dict"):
+        return info.origin
+    if info.lokr:
         return "lokr"
     if any(is_kohya(branch.name) for branch in branches):
         return "kohya"
     from_diffusers = key.startswith(("transformer.", "unet.", "text_encoder"))
-    if key.startswith("base_model.") or (None in dict(contents.config) and not from_diffusers):
+    if key.startswith("base_model.") or (None in dict(info.config) and not from_diffusers):
         return "peft"
     if "diffusion_model." in key or "lora_down" in key:
         return "comfyui"
     return "xlabs" if key.endswith(("_lora1.down.weight", "_lora2.down.weight")) else "diffusers"
 
 
-def _has_convention(contents: Contents, branches: list[Branch]) -> bool:
+def _alpha_is_optional(info: SourceInfo, branches: list[SourceBranch]) -> bool:
     """Whether no alpha means a scale of 1, as in single files, rather than that PEFT's config was left behind."""
-    if contents.origin == "state dict" or None in dict(contents.config):
+    if info.origin == "state dict" or None in dict(info.config):
         return False
     keys = [branch.a.key for branch in branches]
     # fal's FLUX files have PEFT's prefix before the original names, and never had a config.
@@ -113,11 +115,11 @@ def _has_convention(contents: Contents, branches: list[Branch]) -> bool:
     if any(key.startswith("base_model.") for key in keys) and not from_fal:
         return False
     bare = any(branch.a.key.startswith(f"{branch.name}.lora_A") and not component(branch.name) for branch in branches)
-    return not (bare and contents.origin == "upload")
+    return not (bare and info.origin == "upload")
 
 
 def _scales(
-    branches: list[Branch], config: Mapping[str | None, LoraOptions], convention: bool, notes: list[str]
+    branches: list[SourceBranch], config: ComponentOptions, alpha_is_optional: bool, notes: list[str]
 ) -> dict[str, float]:
     scales, unknown, untargeted = {}, [], []
     for branch in branches:
@@ -125,7 +127,7 @@ def _scales(
         options = _options(config, name)
         if options is not None:
             path = _peft_path(branch.a.key)
-            if options.targets and not options.selects(name, len(branch.a.shape) == 2, path):
+            if options.target_modules and not options.selects(name, len(branch.a.shape) == 2, path):
                 untargeted.append(name)
                 continue
             expected = options.rank_of(name, path)
@@ -141,10 +143,11 @@ def _scales(
                 alpha = configured
         if alpha is None:
             unknown.append(name)
-        scales[name] = 1.0 if alpha is None else alpha / (math.sqrt(rank) if options and options.rslora else rank)
+        divisor = math.sqrt(rank) if options and options.use_rslora else rank
+        scales[name] = 1.0 if alpha is None else alpha / divisor
     if untargeted:
         raise AdapterError(f"the config's target_modules leave out layers that have tensors: {listing(untargeted)}")
-    if unknown and not convention:
+    if unknown and not alpha_is_optional:
         raise AdapterError(
             f"no alpha is given for {listing(unknown, 3)}, so the adapter's strength is unknown: "
             "pass its config (a LoraConfig, or adapter_config.json) with lora_alpha",
@@ -164,18 +167,19 @@ def _peft_path(key: str) -> str:
     return path.removeprefix("transformer.").removeprefix("unet.")
 
 
-def _check_dora(branches: list[Branch], config: Mapping[str | None, LoraOptions]) -> None:
+def _check_dora(branches: list[SourceBranch], config: ComponentOptions) -> None:
     with_dora = {component(branch.name) for branch in branches if branch.magnitude is not None}
     for branch in branches:
         options = _options(config, branch.name)
-        dora = component(branch.name) in with_dora if options is None or options.dora is None else options.dora
+        stated = options.use_dora if options else None
+        dora = component(branch.name) in with_dora if stated is None else stated
         if dora and branch.magnitude is None:
             raise AdapterError(f"{branch.name} has no lora_magnitude_vector, which use_dora needs on every layer")
         if not dora and branch.magnitude is not None:
             raise AdapterError(f"{branch.name} has a lora_magnitude_vector, but the config's use_dora is false")
 
 
-def _uncovered(branches: list[Branch], config: Mapping[str | None, LoraOptions], table: LayerTable) -> tuple[str, ...]:
+def _uncovered(branches: list[SourceBranch], config: ComponentOptions, table: LayerTable) -> tuple[str, ...]:
     names = {branch.name for branch in branches}
     # A config that names no component speaks only for those that the adapter touches.
     components = {component(name) for name in names} | config.keys()
@@ -190,10 +194,11 @@ def _uncovered(branches: list[Branch], config: Mapping[str | None, LoraOptions],
 
 
 def _lay_out(
-    branches: list[Branch], scales: Mapping[str, float]
-) -> tuple[tuple[LayerSpec, ...], tuple[Entry, ...], int]:
+    branches: list[SourceBranch], scales: Mapping[str, float]
+) -> tuple[tuple[LayerSpec, ...], tuple[SourceTensor, ...], int]:
     specs: list[list[TensorSpec | None]] = [[None] * 3 for _ in branches]
-    entries, offset = [], 0
+    entries = []
+    offset = 0
     for dtype in DTYPES:
         for layer, branch in zip(specs, branches, strict=True):
             for slot, entry in enumerate(branch.tensors):
