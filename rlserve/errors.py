@@ -5,10 +5,8 @@ from __future__ import annotations
 import difflib
 import itertools
 import re
-from typing import TYPE_CHECKING, Any, ClassVar, get_args
-
-if TYPE_CHECKING:
-    from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, ClassVar, get_args
 
 
 class RLServeError(Exception):

@@ -9,8 +9,6 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from types import FrameType
-from typing import Any
 
 from rlserve.errors import RLServeError
 
@@ -49,12 +47,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 class _PrintVersion(argparse.Action):
     """Looks the version up only when asked, so that the commands also run from a checkout that isn't installed."""
 
-    def __call__(self, parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> None:
+    def __call__(self, parser: argparse.ArgumentParser, *args: object, **kwargs: object) -> None:
         print(f"rlserve {importlib.metadata.version('rlserve')}")
         parser.exit()
 
 
-def _interrupt(number: int, frame: FrameType | None) -> None:
+def _interrupt(number: int, frame: object) -> None:
     for each in (signal.SIGINT, signal.SIGTERM):
         signal.signal(each, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
     raise KeyboardInterrupt

@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import argparse
 import os
-from typing import TYPE_CHECKING
 
 import rlserve
 from rlserve.errors import ConfigError
-
-if TYPE_CHECKING:
-    from rlserve.client.client import Client
 
 
 def add_service(parser: argparse.ArgumentParser) -> None:
@@ -25,5 +21,5 @@ def service_url(args: argparse.Namespace) -> str:
     return args.url
 
 
-def connect(args: argparse.Namespace) -> Client:
+def connect(args: argparse.Namespace) -> rlserve.Client:
     return rlserve.connect(service_url(args), api_key=args.api_key)

@@ -11,7 +11,7 @@ from typing import Any, get_origin
 import rlserve
 from rlserve.config import KEY_VARIABLES, ServeConfig, token_place
 
-_MOVED = "_RLSERVE_KEYS_FROM_FLAGS"  # so that they still win over the config file
+_MOVED = "_RLSERVE_KEYS_FROM_FLAGS"  # lists the keys that `_hide_keys` moved, which still win over the config file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +49,8 @@ def run(args: argparse.Namespace) -> None:
 def _hide_keys(args: argparse.Namespace) -> None:
     """Ray shows a job's command line in the dashboard, so start again with the keys in the environment instead."""
     flags = {f"--{name.replace('_', '-')}": name for name in KEY_VARIABLES if getattr(args, name)}
-    words, kept = iter(sys.argv[1:]), []
+    words = iter(sys.argv[1:])
+    kept = []
     for word in words:
         if word in flags:
             next(words)

@@ -22,11 +22,10 @@ def with_defaults(profile: Profile, config: ServeConfig) -> Profile:
     if others := [name for name in config.defaults if name not in allowed]:
         raise ConfigError(f"defaults: {profile.family} takes {', '.join(allowed)}, but not {others[0]}", "defaults")
     values = request.model_dump(include=set(config.defaults), exclude_none=True)
-    trial = (
-        RolloutRequest(prompts=[""], window=[], **values)
-        if values.keys() & _OF_ROLLOUTS
-        else ImageRequest(prompts=[""], **values)
-    )
+    if values.keys() & _OF_ROLLOUTS:
+        trial: ImageRequest = RolloutRequest(prompts=[""], window=[], **values)
+    else:
+        trial = ImageRequest(prompts=[""], **values)
     try:
         make_plan(trial, profile, config)
     except (InvalidRequestError, TooLargeError) as error:

@@ -42,13 +42,6 @@ def weights_digest(networks: Mapping[str, Iterable[Path]]) -> str:
     return xxhash.xxh3_128_hexdigest(repr(sorted(tensors)).encode())
 
 
-def files_digest(files: Iterable[Path]) -> str:
-    state = xxhash.xxh3_128()
-    for file in files:
-        state.update(file.read_bytes())
-    return state.hexdigest()
-
-
 def base_checksum(denoiser: nn.Module, dtype: str) -> str:
     """`COUNT:SUM`: how many base weights a live denoiser has, and the sum of their bits once cast to `dtype`.
 

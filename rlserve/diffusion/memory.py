@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import diffusers
 import torch
 from torch import nn
 
-from rlserve.diffusion.models import _Checkpoint, _loading
+from rlserve.diffusion.models import Checkpoint, loading_quietly
 from rlserve.lora.table import TEXT_ENCODERS, LayerTable
 
 
@@ -36,18 +37,20 @@ class WeightBytes:
 
 def weigh(model: str, dtype: torch.dtype, revision: str | None = None) -> WeightBytes:
     """No weights are read or downloaded."""
-    with _loading(model):
-        checkpoint = _Checkpoint(model, revision)
-        pipeline = checkpoint.skeleton()
+    with loading_quietly(model):
+        checkpoint = Checkpoint(model, revision)
+        pipeline = checkpoint.meta_pipeline()
         networks = {name: getattr(pipeline, name) for name in checkpoint.networks}
-        if "safety_checker" in networks:  # a replica loads it, but the skeleton has none
-            cls = checkpoint._class("safety_checker")
+        if "safety_checker" in networks:  # a replica loads it, but the meta pipeline has none
+            cls = checkpoint.part_class("safety_checker")
             with torch.device("meta"):
                 networks["safety_checker"] = cls(cls.config_class.from_pretrained(checkpoint.folder / "safety_checker"))
         for network in networks.values():
             _cast_as_loaded(network, dtype)
         checkpoint.family(pipeline)  # a family may cast a component again, as SDXL's does with a float16 VAE
-    return WeightBytes({name: _bytes(network) for name, network in networks.items()}, checkpoint.denoiser)
+    # Tied weights count once, since `parameters` gives them once.
+    sizes = {name: sum(t.nbytes for t in (*each.parameters(), *each.buffers())) for name, each in networks.items()}
+    return WeightBytes(sizes, checkpoint.denoiser)
 
 
 def lora_values(table: LayerTable, rank: int, targets: Sequence[str]) -> int:
@@ -68,20 +71,11 @@ def _cast_as_loaded(network: nn.Module, dtype: torch.dtype) -> None:
             tensor.data = tensor.data.to(torch.float32 if _stays_float32(network, name, dtype) else dtype)
 
 
-def _stays_float32(network: nn.Module, name: str, dtype: torch.dtype) -> bool:
-    """A model's class names such layers. diffusers always spares them, and transformers mostly in float16 alone."""
-
-    def listed(attribute: str) -> list[str]:
-        return list(getattr(network, attribute) or ())
-
+def _stays_float32(network: Any, name: str, dtype: torch.dtype) -> bool:
+    """A model's class names such layers. diffusers never casts them; transformers casts most, except to float16."""
     if isinstance(network, diffusers.ModelMixin):
-        return any(part in name.split(".") for part in listed("_keep_in_fp32_modules"))
-    parts = listed("_keep_in_fp32_modules_strict")
+        return any(part in name.split(".") for part in network._keep_in_fp32_modules or ())
+    parts = list(network._keep_in_fp32_modules_strict or ())
     if dtype == torch.float16:
-        parts += listed("_keep_in_fp32_modules")
+        parts += network._keep_in_fp32_modules or ()
     return any(part in name for part in parts)
-
-
-def _bytes(network: nn.Module) -> int:
-    """Tied weights count once, since `parameters` gives them once."""
-    return sum(tensor.nbytes for tensor in (*network.parameters(), *network.buffers()))

@@ -15,11 +15,12 @@ from typing import Any
 import diffusers
 import torch
 import transformers
+import xxhash
 from torch import nn
 
 from rlserve.diffusion.families import Family, family_class, registry
 from rlserve.diffusion.families.generic import WholePipeline
-from rlserve.diffusion.identity import ModelIdentity, files_digest, weights_digest
+from rlserve.diffusion.identity import ModelIdentity, weights_digest
 from rlserve.diffusion.model_files import ModelFiles
 from rlserve.diffusion.settings import Profile
 from rlserve.errors import ConfigError, RLServeError, summary
@@ -31,15 +32,15 @@ _CLIP_TOKENS = 77
 
 def resolve_revision(model: str, revision: str | None) -> str | None:
     """The commit that a Hub model's `revision` means at this moment; None for a folder."""
-    with _loading(model):
+    with loading_quietly(model):
         return ModelFiles(model, revision).revision
 
 
 def inspect_model(model: str, revision: str | None = None) -> tuple[Profile, LayerTable]:
     """What the model can take and where adapters can bind. No weights are read or downloaded."""
-    with _loading(model):
-        checkpoint = _Checkpoint(model, revision)
-        pipeline = checkpoint.skeleton()
+    with loading_quietly(model):
+        checkpoint = Checkpoint(model, revision)
+        pipeline = checkpoint.meta_pipeline()
         family = checkpoint.family(pipeline)
         profile = family.profile()
         widths = (family.denoiser.config.get(key) for key in _TEXT_WIDTHS)
@@ -50,15 +51,20 @@ def inspect_model(model: str, revision: str | None = None) -> tuple[Profile, Lay
 
 def identify_model(model: str, revision: str | None = None, variant: str | None = None) -> ModelIdentity:
     """Downloads all that `load_family` will read, and takes its digests."""
-    with _loading(model):
-        return _Checkpoint(model, revision, variant).identity()
+    with loading_quietly(model):
+        checkpoint = Checkpoint(model, revision, variant)
+        weights = {name: checkpoint.weights(name)[1] for name in checkpoint.networks}
+        others = [checkpoint.folder / "model_index.json", *checkpoint.config_files, *checkpoint.find_other_parts()]
+        configs = xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in others))
+        variant, _ = checkpoint.weights(checkpoint.denoiser)
+        return ModelIdentity(model, checkpoint.files.revision, variant, weights_digest(weights), configs)
 
 
 def load_family(
     model: str, dtype: torch.dtype, device: torch.device | str, revision: str | None = None, variant: str | None = None
 ) -> Family | WholePipeline:
-    with _loading(model):
-        checkpoint = _Checkpoint(model, revision, variant)
+    with loading_quietly(model):
+        checkpoint = Checkpoint(model, revision, variant)
         pipeline = checkpoint.pipeline(dtype, device)
         pipeline.set_progress_bar_config(disable=True)
         return checkpoint.family(pipeline)
@@ -66,12 +72,14 @@ def load_family(
 
 def load_denoiser(model: str, dtype: torch.dtype, revision: str | None = None, variant: str | None = None) -> nn.Module:
     """The transformer or UNet as a replica holds it: frozen and in eval mode, but on the CPU."""
-    with _loading(model):
-        checkpoint = _Checkpoint(model, revision, variant)
+    with loading_quietly(model):
+        checkpoint = Checkpoint(model, revision, variant)
         return checkpoint.network(checkpoint.denoiser, dtype, "cpu")
 
 
-class _Checkpoint:
+class Checkpoint:
+    """A diffusers model's parts, as its model_index.json lists them. Use it inside `loading_quietly`."""
+
     def __init__(self, model: str, revision: str | None = None, variant: str | None = None) -> None:
         self.model = model
         self.files = ModelFiles(model, revision, variant)
@@ -89,15 +97,15 @@ class _Checkpoint:
             raise ConfigError(f"The model {model!r} has neither a transformer nor a UNet.", "model")
         # Only the parts that the pipeline uses: a repository may hold others, such as a second VAE.
         patterns = [f"{name}/*config.json" for name in self.parts]
-        self._config_files = self.files.find(["config.json", "scheduler_config.json", *patterns])
+        self.config_files = self.files.find(["config.json", "scheduler_config.json", *patterns])
         # The first DDPM checkpoints have no subfolders, and `DiffusionPipeline.from_pretrained` fails on them.
         self.flat = set(self.parts) == {"unet", "scheduler"} and not (self.folder / "unet").is_dir()
         configured = [name for name in self.parts if (self.folder / self._subfolder(name) / "config.json").is_file()]
-        self.networks = [name for name in configured if issubclass(self._class(name), nn.Module)]
+        self.networks = [name for name in configured if issubclass(self.part_class(name), nn.Module)]
         if self.denoiser not in self.networks:
             raise ConfigError(f"The model {model!r} has no {self.denoiser}/config.json.", "model")
 
-    def skeleton(self) -> Any:
+    def meta_pipeline(self) -> Any:
         """The pipeline with its networks on the meta device, and without tokenizers."""
         parts: dict[str, Any] = {
             name: None for name, parameter in self.parameters.items() if parameter.default is parameter.empty
@@ -106,21 +114,15 @@ class _Checkpoint:
         parts |= {name: self._scheduler(name) for name in self.parts if "scheduler" in name}
         with torch.device("meta"):
             for name in self.networks:
-                cls, folder = self._class(name), self.folder / self._subfolder(name)
+                cls, folder = self.part_class(name), self.folder / self._subfolder(name)
                 if issubclass(cls, diffusers.ModelMixin):
                     parts[name] = cls.from_config(cls.load_config(folder))
                 elif name != "safety_checker":  # it isn't accepted without its image processor
                     parts[name] = cls(cls.config_class.from_pretrained(folder))
         return self.pipeline_class(**parts)
 
-    def identity(self) -> ModelIdentity:
-        weights = {name: self._weights(name)[1] for name in self.networks}
-        others = [self.folder / "model_index.json", *self._config_files, *self._find_other_parts()]
-        origin = self.model, self.files.revision, self._weights(self.denoiser)[0]
-        return ModelIdentity(*origin, weights_digest(weights), files_digest(others))
-
     def pipeline(self, dtype: torch.dtype, device: torch.device | str) -> Any:
-        self._find_other_parts()
+        self.find_other_parts()
         networks = {name: self.network(name, dtype, device) for name in self.networks}
         if self.flat:
             return self.pipeline_class(scheduler=self._scheduler("scheduler"), **networks)
@@ -128,38 +130,38 @@ class _Checkpoint:
         return self.pipeline_class.from_pretrained(self.folder, use_safetensors=True, **networks, **absent)
 
     def network(self, name: str, dtype: torch.dtype, device: torch.device | str) -> nn.Module:
-        network, report = self._class(name).from_pretrained(
+        network, report = self.part_class(name).from_pretrained(
             self.folder / self._subfolder(name),
-            variant=self._weights(name)[0],
+            variant=self.weights(name)[0],
             dtype=dtype,
             use_safetensors=True,
             output_loading_info=True,
         )
         if missing := sorted(report["missing_keys"]):  # the libraries only warn, and leave those weights random
             raise ConfigError(f"The {name} of {self.model!r} lacks {len(missing)} weights: {missing[:3]}.", "model")
-        # As loaded, the weights map their file: they would change with it, and lie at odd addresses, where CPU
-        # kernels round differently.
+        # Copy the weights out of their memory-mapped file. There they would change if it were overwritten, and are
+        # unaligned, which makes CPU kernels round differently.
         for tensor in (*network.parameters(), *network.buffers()):
             tensor.data = tensor.data.to(device, copy=True)
         return network.eval().requires_grad_(False)
 
-    def _weights(self, name: str) -> tuple[str | None, list[Path]]:
+    def weights(self, name: str) -> tuple[str | None, list[Path]]:
         variant, files = self.files.weights(self._subfolder(name))
         if name == self.denoiser and self.files.variant not in (None, variant):
             raise ConfigError(f"The {name} of {self.model!r} has no variant {self.files.variant!r}.", "variant")
         return variant, files
 
-    def _find_other_parts(self) -> list[Path]:
+    def find_other_parts(self) -> list[Path]:
         """The files of tokenizers, schedulers and image processors."""
         return self.files.find([f"{name}/[!.]*" for name in self.parts if name not in self.networks])
 
     def _scheduler(self, name: str) -> Any:
-        return self._class(name).from_pretrained(self.folder / self._subfolder(name))
+        return self.part_class(name).from_pretrained(self.folder / self._subfolder(name))
 
     def _subfolder(self, name: str) -> str:
         return "" if self.flat else name
 
-    def _class(self, name: str) -> Any:
+    def part_class(self, name: str) -> Any:
         library, class_name = self.parts[name]
         return getattr(getattr(diffusers.pipelines, library, None) or importlib.import_module(library), class_name)
 
@@ -182,7 +184,7 @@ def _classes(key: Any) -> tuple[Any, Any]:
 
 
 @contextmanager
-def _loading(model: str) -> Iterator[None]:
+def loading_quietly(model: str) -> Iterator[None]:
     """Keeps the libraries quiet, and turns whatever they raise on a damaged model into one message."""
     with ExitStack() as restore:
         restore.enter_context(warnings.catch_warnings())

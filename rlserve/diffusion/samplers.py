@@ -61,7 +61,8 @@ def _ddim_schedule(scheduler: Any, steps: int) -> Schedule:
     """DDIM from each of the scheduler's own timesteps to the next."""
     if getattr(scheduler, "num_inference_steps", steps) is None:
         scheduler.set_timesteps(steps)
-    name, trained = type(scheduler).__name__, scheduler.alphas_cumprod.tolist()
+    name = type(scheduler).__name__
+    trained = scheduler.alphas_cumprod.tolist()
     # A config also keeps the keys of the scheduler that it was converted from, which this one ignores.
     honoured = inspect.signature(type(scheduler)).parameters
     config = {key: value for key, value in scheduler.config.items() if key in honoured or "kwargs" in honoured}

@@ -1,4 +1,4 @@
-"""An evaluation's folder. Each PNG carries its own record and appears by a rename, so the images are the progress."""
+"""An evaluation's folder. Each PNG holds its own record and is written atomically, so a resume reads only those."""
 
 from __future__ import annotations
 
@@ -56,7 +56,8 @@ class Task:
 
 class Folder:
     def __init__(self, path: Path, task: Task) -> None:
-        self.path, self.task = path, task
+        self.path = path
+        self.task = task
         self._base_checksum: str | None = None  # of the model that made the images so far
 
     def earlier_columns(self) -> list[Column] | None:
@@ -65,7 +66,8 @@ class Folder:
             run = dict(json.loads((self.path / _RUN).read_bytes()))
             if (found := run.get("format", 1)) != FORMAT:
                 raise ValueError(f"it has format {found}, and this rlserve reads format {FORMAT}")
-            earlier, columns = dict(run["task"]), [Column(**each) for each in run["columns"]]
+            earlier = dict(run["task"])
+            columns = [Column(**each) for each in run["columns"]]
         except FileNotFoundError:
             if any(self.path.glob("[!.]*")):
                 raise ConfigError(f"{self.path} holds other files; choose a new or empty --out") from None

@@ -66,7 +66,8 @@ def _head(column: Column, records: Mapping[int, Record]) -> str:
 def _figure(record: Record | None) -> str:
     if record is None:
         return "<figure><figcaption>not made yet</figcaption></figure>"
-    file, reward = escape(record["file"]), record["reward"]
+    file = escape(record["file"])
+    reward = record["reward"]
     caption = escape(f"seed {record['seed']}" + ("" if reward is None else f" · reward {reward:.4g}"))
     picture = f'<a href="{file}"><img src="{file}" alt="{escape(record["prompt"])}" loading="lazy"></a>'
     return f"<figure>{picture}<figcaption>{caption}</figcaption></figure>"

@@ -18,7 +18,7 @@ from rlserve.evaluation.page import render
 from rlserve.training.rewards import Reward, load_reward
 
 Results = dict[Column, dict[int, Record]]
-_RACES = 5  # times that a trainer may replace the newest version between our look-up and our hold
+_HOLD_RETRIES = 5  # a trainer may replace the newest version between our look-up and our hold
 
 
 def evaluate(client: Client, folder: Folder, batch_size: int, progress: Callable[[int, int], object]) -> Results:
@@ -26,7 +26,8 @@ def evaluate(client: Client, folder: Folder, batch_size: int, progress: Callable
     reward = load_reward(task.reward) if task.reward else None
     with contextlib.ExitStack() as holds:
         if (columns := folder.earlier_columns()) is None:
-            chosen = [_column(_hold(client, each, holds)) for each in task.loras]
+            held = [_hold(client, each, holds) for each in task.loras]
+            chosen = [Column(policy.name, policy.version, policy.digest) for policy in held]
             columns = list(dict.fromkeys([Column()] * task.base + chosen))
             folder.begin(columns)
         results = {column: folder.load(column) for column in columns}
@@ -57,10 +58,6 @@ def evaluate(client: Client, folder: Folder, batch_size: int, progress: Callable
     return results
 
 
-def _column(policy: Policy) -> Column:
-    return Column(policy.name, policy.version, policy.digest)
-
-
 def _hold(client: Client, label: str, holds: contextlib.ExitStack) -> Policy:
     name, at, number = label.partition("@")
     if at and not number.isdecimal():
@@ -69,7 +66,7 @@ def _hold(client: Client, label: str, holds: contextlib.ExitStack) -> Policy:
     def attempt() -> Policy:
         return holds.enter_context(client.policy(name, version=int(number) if at else None).hold())
 
-    for _ in range(0 if at else _RACES):
+    for _ in range(0 if at else _HOLD_RETRIES):
         with contextlib.suppress(GoneError):
             return attempt()
     return attempt()

@@ -63,6 +63,11 @@ async def ping(actor: Any) -> None:
     await actor.__ray_ready__.remote()
 
 
+def run_in_actor(actor: Any, function: Callable[[Any], Any]) -> ray.ObjectRef[Any]:
+    """Calls `function` with the actor's instance, in the actor's process."""
+    return actor.__ray_call__.remote(function)
+
+
 def keep_replica_private() -> None:
     """Once its constructor returns, a Serve replica opens a gRPC port on every interface, even on a loopback node."""
 

@@ -64,9 +64,9 @@ class Classifier:
         # The top-level name is a placeholder that asks for torchvision, although the processors have PIL twins.
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-        from rlserve.diffusion.models import _loading
+        from rlserve.diffusion.models import loading_quietly
 
-        with _loading(model):
+        with loading_quietly(model):
             self.processor = AutoImageProcessor.from_pretrained(model)
             network, report = AutoModelForImageClassification.from_pretrained(
                 model, use_safetensors=True, output_loading_info=True

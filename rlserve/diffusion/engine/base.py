@@ -147,7 +147,7 @@ class ThreadedEngine(ABC):
 
     @contextlib.contextmanager
     def _guard(self, job: Job) -> Iterator[None]:
-        """An error ends the job that met it. A device error ends the engine, since CUDA doesn't recover."""
+        """An error fails only this job. A device error ends the engine, since CUDA doesn't recover."""
         try:
             yield
         except RLServeError as error:

@@ -18,7 +18,7 @@ from rlserve.diffusion.engine.jobs import Job
 from rlserve.diffusion.engine.rows import Row
 from rlserve.diffusion.families import Family
 
-_BACKLOG = 64  # batches that may wait on the device
+_MAX_BACKLOG = 64  # batches that may wait on the device
 _PIXELS = {"cpu": 0, "cuda": 8 * 512 * 512}  # in one batch; a single image leaves most of a GPU idle
 
 
@@ -30,16 +30,15 @@ class Decoder:
         guard: Callable[[Job], contextlib.AbstractContextManager[None]],
         on_sample: Callable[[], None],
     ) -> None:
-        self.denoising = threading.Lock()  # held for each forward pass; a decode that lacks memory takes it too
+        self.denoising = threading.Lock()  # held for each forward pass, so that a decode can pause them after an OOM
         self._family = family
         self._device = device
         self._guard = guard
         self._on_sample = on_sample
-        self._pixels = _PIXELS[device.type]
         self._limit = BatchLimit()  # in pixels
         self._last: Future[None] | None = None
         self._thread = ThreadPoolExecutor(1, "rlserve-decode")
-        self._room = threading.Semaphore(_BACKLOG)
+        self._backlog = threading.Semaphore(_MAX_BACKLOG)
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream | None:
@@ -49,12 +48,12 @@ class Decoder:
         """Call it on the thread that made the rows' latents. It waits while the backlog is full."""
         for (settings, _), group in itertools.groupby(rows, lambda row: (row.job.settings, row.job.plan.images)):
             alike = list(group)
-            fit = self._limit.cap(self._pixels) // alike[0].job.plan.sizes.pixels
+            fit = self._limit.cap(_PIXELS[self._device.type]) // alike[0].job.plan.sizes.pixels
             size = 1 if settings.deterministic else max(1, fit)
             for start in range(0, len(alike), size):
-                made = None if self._stream is None else torch.cuda.current_stream(self._device).record_event()
-                self._room.acquire()
-                self._last = self._thread.submit(self._run, alike[start : start + size], made)
+                ready = None if self._stream is None else torch.cuda.current_stream(self._device).record_event()
+                self._backlog.acquire()
+                self._last = self._thread.submit(self._run, alike[start : start + size], ready)
 
     @property
     def busy(self) -> bool:
@@ -67,28 +66,28 @@ class Decoder:
     def close(self) -> None:
         self._thread.shutdown(wait=False)
 
-    def _run(self, rows: list[Row], made: Any) -> None:
+    def _run(self, rows: list[Row], ready: Any) -> None:
         # Only the device can fail here, outside `_store`, and that ends every job.
         with self._guard(rows[0].job), torch.no_grad(), contextlib.ExitStack() as stack:
-            stack.callback(self._room.release)
+            stack.callback(self._backlog.release)
             if self._stream is not None:
-                self._stream.wait_event(made)
+                self._stream.wait_event(ready)
                 stack.enter_context(torch.cuda.stream(self._stream))
                 stack.callback(self._stream.synchronize)  # before the rows' memory goes back to the pool
             self._store([row for row in rows if not row.job.future.done()])
 
     def _store(self, rows: list[Row]) -> None:
-        for row, image in zip(rows, self._together(rows) or [None] * len(rows), strict=True):
+        for row, image in zip(rows, self._decode_together(rows) or [None] * len(rows), strict=True):
             with self._guard(row.job):
                 if not row.job.future.done():
                     row.check_finite()
                     if image is None and row.job.plan.images:
-                        image = self._alone(row)
+                        image = self._decode_alone(row)
                     self._on_sample()
                     row.job.store(row.index, image, row.latent.value, row.states, row.log_probs)
 
-    def _together(self, rows: list[Row]) -> Sequence[Tensor | None]:
-        """The images from one call, or [] if that fails. One at a time needs less memory, and shows who is at fault."""
+    def _decode_together(self, rows: list[Row]) -> Sequence[Tensor | None]:
+        """[] if the batch fails. The caller then decodes row by row, which needs less memory and finds the bad row."""
         if len(rows) > 1 and rows[0].job.plan.images:
             try:
                 return list(self._decode(rows))
@@ -97,7 +96,7 @@ class Decoder:
                     self._limit.failed(len(rows) * rows[0].job.plan.sizes.pixels)
         return []
 
-    def _alone(self, row: Row) -> Tensor:
+    def _decode_alone(self, row: Row) -> Tensor:
         with contextlib.suppress(torch.OutOfMemoryError):
             return self._decode([row])[0]
         with self.denoising:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 
 from rlserve.config import ServeConfig
-from rlserve.diffusion.engine.reuse import PromptCache, SharedLatents
+from rlserve.diffusion.engine.jobs import Job
+from rlserve.diffusion.engine.reuse import SharedLatents, prompt_cache
 from rlserve.diffusion.engine.rows import RolloutRow, Row
-from rlserve.diffusion.families.base import Family, autocast, upload
+from rlserve.diffusion.families.base import Conditioning, Family, autocast, upload
 from rlserve.diffusion.samplers import SAMPLERS, Schedule
-from rlserve.diffusion.settings import Profile, Settings
-from rlserve.errors import ConfigError, InvalidRequestError, RLServeError
+from rlserve.diffusion.settings import Inputs, Profile, Prompt, Settings
+from rlserve.errors import ConfigError, InvalidRequestError, RLServeError, SampleError
 from rlserve.lora import DiffusionLoRAManager
 
 
@@ -25,7 +26,7 @@ class ModelRunner:
         self._family = family
         self._manager = manager
         self._counts = counts
-        self._prompts = PromptCache(family, manager, config.prompt_cache_bytes, counts)
+        self._prompts = prompt_cache(config.prompt_cache_bytes)
         self._latents = SharedLatents()
         self.schedule = lru_cache(maxsize=64)(self._make_schedule)
 
@@ -33,7 +34,8 @@ class ModelRunner:
         """Encodes the row's inputs and draws its first latent, unless other rows have done either."""
         job, group = row.job, row.sample.group
         if group.id not in job.conditioning:
-            job.conditioning[group.id] = self._prompts.condition(job, group.inputs)
+            prompts = group.inputs.prompt, group.inputs.negative_prompt
+            job.conditioning[group.id] = self._family.condition(*prompts, job.settings, partial(self._encode, job))
         row.start(self._family, self._manager.device)
         if isinstance(row, RolloutRow):
             self._latents.join(row)
@@ -52,7 +54,8 @@ class ModelRunner:
 
     def predict(self, rows: list[Row]) -> torch.Tensor:
         """One forward pass, for rows that the scheduler has put together."""
-        settings, device = rows[0].job.settings, self._manager.device
+        settings = rows[0].job.settings
+        device = self._manager.device
         denoiser = self._family.denoisers[self.denoiser_name(rows[0])]
         latents = torch.cat([row.model_input() for row in rows])
         timesteps = upload(torch.tensor([row.timestep for row in rows]), device)
@@ -64,8 +67,26 @@ class ModelRunner:
         return predictions
 
     def clear_caches(self) -> None:
-        self._prompts.cache.clear()
+        self._prompts.clear()
         self._latents.cache.clear()
+
+    def _encode(self, job: Job, prompt: Prompt) -> Conditioning:
+        length = job.settings.max_sequence_length
+        key = Inputs(prompt).key, length, job.stack_key if job.adapts_text else None
+        if (encoded := self._prompts.get(key)) is not None:
+            self._counts["prompt_cache_hits"] += 1
+            return encoded
+        self._counts["prompt_cache_misses"] += 1
+        self._manager.activate_stacks([job.stack])
+        encoded = self._family.encode(prompt, length)
+        if broken := [name for name, tensor in encoded.items() if not tensor.isfinite().all()]:
+            raise SampleError(
+                f"the text encoder gave NaN or infinite {broken[0]}; if it overflows in float16, serve the model "
+                "with dtype bfloat16 or float32"
+            )
+        with contextlib.suppress(ValueError):  # larger than the whole cache
+            self._prompts[key] = encoded
+        return encoded
 
     def _make_schedule(self, settings: Settings) -> Schedule:
         try:

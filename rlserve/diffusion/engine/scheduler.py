@@ -25,7 +25,7 @@ class Scheduler:
     def __init__(self, config: ServeConfig, device: torch.device) -> None:
         self._config = config
         self._device = device.type
-        self._queues: dict[tuple[Hashable, type], dict[Row, None]] = {}  # both in order of turn
+        self._queues: dict[tuple[Hashable, type], dict[Row, None]] = {}  # queues and rows: next to run first
         self._limits: LRUCache[Hashable, BatchLimit] = LRUCache(1024)
 
     def __bool__(self) -> bool:
@@ -56,7 +56,7 @@ class Scheduler:
         return [row for queue in (self._queues[turn], *others) for row in queue]
 
     def next_batch(self, runner: ModelRunner, prepare: Callable[[Row], bool]) -> list[Row]:
-        """The oldest rows that can share a forward pass. Of rows that share a latent, one stands for all."""
+        """The oldest rows that can share a forward pass. Of rows that share a latent, only one is run."""
         candidates = self.next_rows()
         size = self.limit(candidates[0]).cap(self._batch_size(candidates[0].job))
         batch: dict[int, Row] = {}

@@ -30,7 +30,7 @@ class StepEngine(ThreadedEngine):
         """Picks a batch, predicts and advances it by one step, and hands finished rows to the decoder's thread."""
         rows = self._scheduler.next_batch(self._runner, self._prepare)
         if len(rows) <= 1 or not self._denoise_together(rows):
-            for row in rows:  # alone, an error shows which request is at fault
+            for row in rows:  # one by one, so that an error fails only the request that caused it
                 with self._guard(row.job):
                     self._advance(row, self._predict([row]))
         self._decoder.submit(self._finished)
@@ -53,7 +53,7 @@ class StepEngine(ThreadedEngine):
         try:
             predictions = self._predict(rows)
         except torch.OutOfMemoryError:
-            self._scheduler.limit(rows[0]).failed(len(rows))  # they come again, in smaller batches
+            self._scheduler.limit(rows[0]).failed(len(rows))  # the rows stay queued, for smaller batches
             return True
         except Exception:
             return False

@@ -25,22 +25,22 @@ BUILT_IN = {
 
 @cache
 def registry() -> dict[str, EntryPoint]:
-    """Rows by pipeline class name. Another package's row replaces a built-in one."""
-    rows = {key: EntryPoint(key, f"{__name__}.{target}", GROUP) for key, target in BUILT_IN.items()}
-    return rows | {row.name: row for row in entry_points(group=GROUP)}
+    """By the pipeline's class name. Another package's entry replaces a built-in one."""
+    built_in = {key: EntryPoint(key, f"{__name__}.{target}", GROUP) for key, target in BUILT_IN.items()}
+    return built_in | {entry.name: entry for entry in entry_points(group=GROUP)}
 
 
 def family_class(key: str) -> type[Family]:
-    row = registry().get(key)
-    if row is None:
+    entry = registry().get(key)
+    if entry is None:
         raise ConfigError(
             f"{key} has no family. There are families for {', '.join(sorted(registry()))}; "
             f"a package adds one under the entry-point group {GROUP!r}."
         )
     try:
-        family = row.load()
+        family = entry.load()
     except (ImportError, AttributeError) as error:
-        raise ConfigError(f"The family for {key}, {row.value}, can't be imported: {error}") from error
+        raise ConfigError(f"The family for {key}, {entry.value}, can't be imported: {error}") from error
     if not (isinstance(family, type) and issubclass(family, Family)):
-        raise ConfigError(f"The family for {key}, {row.value}, must be a subclass of Family.")
+        raise ConfigError(f"The family for {key}, {entry.value}, must be a subclass of Family.")
     return family

@@ -24,6 +24,7 @@ class Family(ABC):
     # Whether every adapted layer's input has the samples along its first dimension, once or tiled as
     # [negative; positive]. Only then can samples of different adapters share a batch.
     mixes_adapters: ClassVar[bool] = True
+    guided_above: ClassVar[float] = 1.0  # the `guidance_scale` past which `condition` adds the negative prompt
     # Only for a pipeline class that diffusers doesn't export.
     pipeline_class: ClassVar[Any] = None
     # What the pipeline passes to `scheduler.step` beside the generator, if that scheduler takes it.
@@ -59,7 +60,7 @@ class Family(ABC):
     ) -> Conditioning:
         """All that `predict` needs for one prompt. `encode` is `self.encode` behind the cache."""
         conditioning = dict(encode(prompt))
-        if (settings.guidance_scale or 0) > 1:
+        if (settings.guidance_scale or 0) > self.guided_above:
             conditioning |= as_negative(encode("" if negative is None else negative))
         return conditioning
 

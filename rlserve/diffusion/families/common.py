@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import copy
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
-from rlserve.diffusion.families.base import Conditioning, Family, as_negative
-from rlserve.diffusion.settings import Prompt, Settings
+from rlserve.diffusion.families.base import Conditioning
+from rlserve.diffusion.settings import Settings
 from rlserve.errors import InvalidRequestError, SampleError
 
 
@@ -44,9 +45,8 @@ def max_steps(scheduler: Any) -> int:
 
 def shift_default(scheduler: Any) -> dict[str, float]:
     """A scheduler that shifts by resolution ignores its `shift`."""
-    fixed = "shift" in inspect.signature(type(scheduler)).parameters and not scheduler.config.get(
-        "use_dynamic_shifting"
-    )
+    has_shift = "shift" in inspect.signature(type(scheduler)).parameters
+    fixed = has_shift and not scheduler.config.get("use_dynamic_shifting")
     return {"flow_shift": float(scheduler.config.shift)} if fixed else {}
 
 
@@ -68,7 +68,7 @@ def from_first_step(scheduler: Any) -> Any:
 
 
 def unscaled(scheduler: Any, settings: Settings) -> Any:
-    """For a pipeline that never scales its latents, and so makes noise with a scheduler that relies on that."""
+    """For a pipeline that never scales its latents: refuses a scheduler that needs that, which would give noise."""
     if settings.sampler is None and getattr(scheduler, "init_noise_sigma", 1) != 1:
         raise InvalidRequestError(
             f"{settings.family} doesn't scale latents as {type(scheduler).__name__} needs, so it makes no proper "
@@ -84,6 +84,17 @@ def resolution_shift(scheduler: Any, tokens: int, max_shift: float = 1.15) -> fl
     low, high = config.get("base_shift", 0.5), config.get("max_shift", max_shift)
     slope = (high - low) / (many - few)
     return tokens * slope + (low - slope * few)
+
+
+def shifted_by_size(scheduler: Any, settings: Settings, **timesteps: Any) -> Any:
+    """A copy whose timesteps are set from `timesteps`, with the `mu` of the image's size."""
+    scheduler = flow_scheduler(scheduler, settings)
+    scheduler.set_timesteps(**timesteps, mu=resolution_shift(scheduler, math.prod(patch_grid(settings))))
+    return from_first_step(scheduler)
+
+
+def prepare_latents(pipe: Any, channels: int, settings: Settings, generator: Generator, dtype: torch.dtype) -> Any:
+    return pipe.prepare_latents(1, channels, settings.height, settings.width, dtype, torch.device("cpu"), generator)
 
 
 def patch_grid(settings: Settings) -> tuple[int, int]:
@@ -120,17 +131,6 @@ def guided(
     return negative + settings.guidance_scale * (positive - negative)
 
 
-class TrueGuidanceFamily(Family):
-    """Guidance is `true_cfg_scale`, and is on only with a negative prompt. `predict` goes through `true_guided`."""
-
-    def condition(
-        self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Callable[[Prompt], Conditioning]
-    ) -> Conditioning:
-        if negative is None or (settings.true_cfg_scale or 0) <= 1:
-            return dict(encode(prompt))
-        return encode(prompt) | as_negative(encode(negative))
-
-
 def true_guided(
     forward: Callable[[Sequence[Conditioning]], Tensor], rows: Sequence[Conditioning], settings: Settings
 ) -> tuple[Tensor, Tensor]:
@@ -150,7 +150,7 @@ def vae_decode(vae: Any, latents: Tensor) -> Tensor:
 
 
 def finite(pixels: Tensor) -> Tensor:
-    """As an integer NaN would be black, which a reward may even favour."""
+    """Refuses NaN and infinity. Cast to uint8 they would be a black image, which a reward may even favour."""
     if not torch.stack(pixels.aminmax()).isfinite().all():
         raise SampleError(
             f"decoding in {pixels.dtype} gave NaN or infinite pixels; if the VAE overflows in float16, serve the "

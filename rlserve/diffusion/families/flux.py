@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from rlserve.diffusion.families import common
-from rlserve.diffusion.families.base import Conditioning
+from rlserve.diffusion.families.base import Conditioning, Family, as_negative
 from rlserve.diffusion.families.tokens import with_prompt
 from rlserve.diffusion.settings import Profile, Prompt, Settings
 
 
-class Flux(common.TrueGuidanceFamily):
+class Flux(Family):
     def profile(self) -> Profile:
         pipe, config = self.pipeline, self.denoiser.config
         patch = pipe.vae_scale_factor * 2
@@ -37,19 +37,22 @@ class Flux(common.TrueGuidanceFamily):
         embeds, pooled, _ = pipe.encode_prompt(text, max_sequence_length=max_sequence_length)
         return {"prompt_embeds": embeds[0], "pooled_prompt_embeds": pooled[0]}
 
+    def condition(
+        self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Callable[[Prompt], Conditioning]
+    ) -> Conditioning:
+        if negative is None or (settings.true_cfg_scale or 0) <= 1:
+            return dict(encode(prompt))
+        return encode(prompt) | as_negative(encode(negative))
+
     def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
-        channels, cpu = self.denoiser.config.in_channels // 4, torch.device("cpu")
-        return self.pipeline.prepare_latents(1, channels, settings.height, settings.width, dtype, cpu, generator)[0]
+        channels = self.denoiser.config.in_channels // 4
+        return common.prepare_latents(self.pipeline, channels, settings, generator, dtype)[0]
 
     def scheduler(self, settings: Settings) -> Any:
-        scheduler = common.flow_scheduler(self.pipeline.scheduler, settings)
-        rows, columns = common.patch_grid(settings)
-        mu = common.resolution_shift(scheduler, rows * columns)
-        if scheduler.config.get("use_flow_sigmas"):
-            scheduler.set_timesteps(settings.steps, mu=mu)
-        else:
-            scheduler.set_timesteps(sigmas=np.linspace(1.0, 1 / settings.steps, settings.steps), mu=mu)
-        return common.from_first_step(scheduler)
+        if self.pipeline.scheduler.config.get("use_flow_sigmas"):
+            return common.shifted_by_size(self.pipeline.scheduler, settings, num_inference_steps=settings.steps)
+        sigmas = np.linspace(1.0, 1 / settings.steps, settings.steps)
+        return common.shifted_by_size(self.pipeline.scheduler, settings, sigmas=sigmas)
 
     @staticmethod
     def predict(

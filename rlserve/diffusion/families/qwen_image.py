@@ -1,8 +1,9 @@
-"""Qwen-Image. Guidance is `true_cfg_scale`, and is on only with a negative prompt."""
+"""Qwen-Image. It has FLUX.1's packed latents and `true_cfg_scale`, with prompts of any length and a video VAE."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,28 +13,17 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rlserve.diffusion.families import common
 from rlserve.diffusion.families.base import Conditioning
+from rlserve.diffusion.families.flux import Flux
 from rlserve.diffusion.families.tokens import with_prompt
 from rlserve.diffusion.settings import Profile, Prompt, Settings
 from rlserve.errors import ConfigError, InvalidRequestError
 
 
-class QwenImage(common.TrueGuidanceFamily):
+class QwenImage(Flux):
     def profile(self) -> Profile:
-        pipe, config = self.pipeline, self.denoiser.config
-        if config.guidance_embeds:
+        if self.denoiser.config.guidance_embeds:
             raise ConfigError("diffusers has no guidance embedding for Qwen-Image, which this model needs.", "model")
-        patch = pipe.vae_scale_factor * 2
-        return Profile(
-            family=type(pipe).__name__,
-            schedule=common.flow_schedule(pipe.scheduler),
-            defaults=common.sides(pipe.default_sample_size, pipe.vae_scale_factor)
-            | common.call_defaults(pipe, "true_cfg_scale", "max_sequence_length")
-            | common.shift_default(pipe.scheduler),
-            size_multiple=patch,
-            max_sequence_length=pipe.tokenizer_max_length,
-            values_per_pixel=config.in_channels / patch**2,
-            constants={"patch": patch},
-        )
+        return replace(super().profile(), max_sequence_length=self.pipeline.tokenizer_max_length)
 
     def encode(self, prompt: Prompt, max_sequence_length: int | None) -> Conditioning:
         pipe, text = with_prompt(self.pipeline, prompt, tokenizer="text")
@@ -47,15 +37,11 @@ class QwenImage(common.TrueGuidanceFamily):
         return {"prompt_embeds": embeds, "prompt_embeds_mask": embeds.new_ones(len(embeds), dtype=torch.long)}
 
     def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
-        channels, cpu = self.denoiser.config.in_channels // 4, torch.device("cpu")
-        return self.pipeline.prepare_latents(1, channels, settings.height, settings.width, dtype, cpu, generator)
+        return common.prepare_latents(self.pipeline, self.denoiser.config.in_channels // 4, settings, generator, dtype)
 
     def scheduler(self, settings: Settings) -> Any:
-        scheduler = common.flow_scheduler(self.pipeline.scheduler, settings)
-        rows, columns = common.patch_grid(settings)
         sigmas = np.linspace(1.0, 1 / settings.steps, settings.steps)
-        scheduler.set_timesteps(sigmas=sigmas, mu=common.resolution_shift(scheduler, rows * columns))
-        return common.from_first_step(scheduler)
+        return common.shifted_by_size(self.pipeline.scheduler, settings, sigmas=sigmas)
 
     @staticmethod
     def predict(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -61,10 +62,7 @@ class SD(Family):
     def predict(
         model: Any, latents: Tensor, timesteps: Tensor, conditioning: Sequence[Conditioning], settings: Settings
     ) -> Tensor:
-        def forward(x: Tensor, t: Tensor, rows: Sequence[Conditioning]) -> Tensor:
-            return call_unet(model, x, t, rows)
-
-        return common.guided(forward, latents, timesteps, conditioning, settings)
+        return common.guided(partial(call_unet, model), latents, timesteps, conditioning, settings)
 
     def decode(self, latents: Tensor, settings: Settings) -> Tensor:
         pipe, vae = self.pipeline, self.pipeline.vae

@@ -40,8 +40,7 @@ class SD3(Family):
         return {"prompt_embeds": embeds[0], "pooled_prompt_embeds": pooled[0]}
 
     def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
-        channels, cpu = self.denoiser.config.in_channels, torch.device("cpu")
-        return self.pipeline.prepare_latents(1, channels, settings.height, settings.width, dtype, cpu, generator)
+        return common.prepare_latents(self.pipeline, self.denoiser.config.in_channels, settings, generator, dtype)
 
     def scheduler(self, settings: Settings) -> Any:
         scheduler = common.flow_scheduler(self.pipeline.scheduler, settings)

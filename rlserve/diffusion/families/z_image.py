@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlserve.diffusion.families import common
-from rlserve.diffusion.families.base import Conditioning, Family, as_negative
+from rlserve.diffusion.families.base import Conditioning, Family
 from rlserve.diffusion.families.tokens import with_prompt
 from rlserve.diffusion.settings import Profile, Prompt, Settings
 
@@ -18,6 +18,7 @@ TEXT_MULTIPLE = 32  # the transformer pads a prompt to this
 
 class ZImage(Family):
     mixes_adapters = False  # its embedders see the tokens of all samples in one flat list
+    guided_above = 0.0
 
     def profile(self) -> Profile:
         pipe, config = self.pipeline, self.denoiser.config
@@ -42,26 +43,13 @@ class ZImage(Family):
         embeds, _ = pipe.encode_prompt(text, do_classifier_free_guidance=False, max_sequence_length=max_sequence_length)
         return {"prompt_embeds": embeds[0]}
 
-    def condition(
-        self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Callable[[Prompt], Conditioning]
-    ) -> Conditioning:
-        if (settings.guidance_scale or 0) <= 0:
-            return dict(encode(prompt))
-        return encode(prompt) | as_negative(encode("" if negative is None else negative))
-
     def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
-        # Latents are fp32 whatever the model's dtype.
-        channels, cpu = self.denoiser.config.in_channels, torch.device("cpu")
-        return self.pipeline.prepare_latents(
-            1, channels, settings.height, settings.width, torch.float32, cpu, generator
-        )
+        dtype = torch.float32  # whatever the model's dtype
+        return common.prepare_latents(self.pipeline, self.denoiser.config.in_channels, settings, generator, dtype)
 
     def scheduler(self, settings: Settings) -> Any:
-        scheduler = common.flow_scheduler(self.pipeline.scheduler, settings)
-        rows, columns = common.patch_grid(settings)
         sigmas = torch.linspace(1.0, 1 / settings.steps, settings.steps).tolist()
-        scheduler.set_timesteps(sigmas=sigmas, mu=common.resolution_shift(scheduler, rows * columns))
-        return common.from_first_step(scheduler)
+        return common.shifted_by_size(self.pipeline.scheduler, settings, sigmas=sigmas)
 
     @staticmethod
     def predict(

@@ -27,10 +27,9 @@ class PublishingEngine(CheckpointEngine):
         return {}, {}
 
     def init_process_group(self) -> None:
-        return
+        """There is no group to set up or tear down."""
 
-    def finalize(self) -> None:
-        return
+    finalize = init_process_group
 
     async def send_weights(self, weights: Any, global_steps: int | None = None) -> None:
         from rlserve.integrations.verl import sync  # every verl job loads this module, and few need the client

@@ -43,7 +43,7 @@ class Options(Strict):
 
 
 @dataclass(frozen=True)
-class Job:
+class VerlJob:
     options: Options
     architecture: str
     algorithm: str
@@ -63,7 +63,7 @@ def weights_refused(found: str) -> AdapterError:
     )
 
 
-def read_job(rollout: Any, model: Any) -> Job:
+def read_job(rollout: Any, model: Any) -> VerlJob:
     """From `actor_rollout_ref.rollout` and `actor_rollout_ref.model`, the latter as verl's dataclass."""
     options = parse(Options, _plain((rollout.get("engine_kwargs") or {}).get("rlserve") or {}), OPTIONS)
     lora = model.get("lora") or {}
@@ -87,7 +87,8 @@ def read_job(rollout: Any, model: Any) -> Job:
     }
     parse(ServeConfig, serve, f"{OPTIONS}.serve")
     own_gpus = (rollout.get("nnodes") or 0) * (rollout.get("n_gpus_per_node") or 0)
-    return Job(options, architecture, model.get("algorithm"), serve, own_gpus, rollout.get("free_cache_engine", True))
+    sleeps = rollout.get("free_cache_engine", True)
+    return VerlJob(options, architecture, model.get("algorithm"), serve, own_gpus, sleeps)
 
 
 def _plain(value: Any) -> Any:

@@ -1,12 +1,11 @@
 """The `verl.plugins` entry point, which `import verl` loads.
 
-Importing verl's registries from here would cost every process seconds, fix verl's platform before other plug-ins have
-named theirs, and reach vLLM through the checkpoint engines. So each entry is made when its registry is imported.
+Importing verl's registries from here would cost every process seconds, choose verl's platform before other plug-ins
+name theirs, and import vLLM through the checkpoint engines. So each entry is made when its registry is imported.
 """
 
 from __future__ import annotations
 
-import importlib
 import importlib.machinery
 import logging
 import pkgutil
@@ -51,7 +50,7 @@ def check_version() -> None:
 
 def _load_replica() -> Any:
     check_version()
-    return importlib.import_module(f"{__package__}.replica").Replica
+    return importlib.import_module(f"{__package__}.replica").VerlReplica
 
 
 def _register_rollout() -> None:
@@ -61,11 +60,7 @@ def _register_rollout() -> None:
     replica.RolloutReplicaRegistry.register(NAME, _load_replica)
 
 
-def _register_checkpoint_engine() -> None:
-    importlib.import_module(f"{__package__}.checkpoint")
-
-
-def _attempt(register: Callable[[], None]) -> None:
+def _attempt(register: Callable[[], object]) -> None:
     try:
         register()
     except Exception:  # a job that doesn't use rlserve must still start
@@ -73,29 +68,29 @@ def _attempt(register: Callable[[], None]) -> None:
 
 
 class _AfterImport:
-    """An import finder that calls a function once a module has been loaded."""
-
-    def __init__(self, hooks: dict[str, Callable[[], None]]) -> None:
-        self._hooks = hooks
+    """An import finder that calls a module's function in `_HOOKS` once that module has been loaded."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name not in self._hooks or (spec := importlib.machinery.PathFinder.find_spec(name, path)) is None:
+        if name not in _HOOKS or (spec := importlib.machinery.PathFinder.find_spec(name, path)) is None:
             return None
         loader: Any = spec.loader
         load = loader.exec_module
 
         def load_and_register(module: ModuleType) -> None:
             load(module)
-            _attempt(self._hooks[name])
+            _attempt(_HOOKS[name])
 
         loader.exec_module = load_and_register
         return spec
 
 
-_HOOKS = {"verl.workers.rollout": _register_rollout, "verl.checkpoint_engine": _register_checkpoint_engine}
-sys.meta_path.insert(0, _AfterImport(_HOOKS))
+_HOOKS: dict[str, Callable[[], object]] = {
+    "verl.workers.rollout": _register_rollout,
+    "verl.checkpoint_engine": lambda: importlib.import_module(f"{__package__}.checkpoint"),  # it registers itself
+}
+sys.meta_path.insert(0, _AfterImport())
 for _module, _register in _HOOKS.items():
     if _module in sys.modules:  # another plug-in was there first
         _attempt(_register)

@@ -15,6 +15,7 @@ from rlserve.errors import ConfigError, DeadlineError
 from rlserve.integrations.verl.job import read_job
 from rlserve.integrations.verl.plugin import NAME
 from rlserve.integrations.verl.server import Server, server_name
+from rlserve.serving.ray_internals import run_in_actor
 
 _CONCURRENCY = 1 << 16  # more than a step's samples, so that an abort never queues behind them
 _devices: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()  # asked once, not once for each replica
@@ -31,7 +32,7 @@ def _device_of(_worker: Any) -> str:
 
 def _devices_of(worker_group: Any, timeout: float) -> list[str]:
     if worker_group not in _devices:
-        asking = [rank.__ray_call__.remote(_device_of) for rank in worker_group.workers]
+        asking = [run_in_actor(rank, _device_of) for rank in worker_group.workers]
         try:
             _devices[worker_group] = ray.get(asking, timeout=timeout)
         except ray.exceptions.GetTimeoutError:
@@ -39,7 +40,7 @@ def _devices_of(worker_group: Any, timeout: float) -> list[str]:
     return _devices[worker_group]
 
 
-class Replica(RolloutReplica):
+class VerlReplica(RolloutReplica):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.is_reward_model or getattr(self, "is_teacher_model", False):
@@ -52,14 +53,14 @@ class Replica(RolloutReplica):
             self._shared = _devices_of(worker_group, self._job.options.sync_timeout)
         await super().init_hybrid(worker_group)
         if self._job.own_gpus:
-            # verl-omni makes these beside the separate ones. Putting them aside mustn't stop the service for both.
+            # verl-omni makes hybrid replicas beside the standalone ones. Pausing these must not pause the one service.
             self.servers: list[Any] = []
 
     async def init_colocated(self, resource_pool: Any) -> None:
         raise ConfigError("rlserve shares the trainer's worker group or has GPUs of its own, not a resource pool")
 
     async def init_standalone(self) -> None:
-        """verl would reserve GPUs for workers that receive weights. The service has its own way to both."""
+        """verl would reserve GPUs for workers that receive weights. The service places and feeds its own replicas."""
         if (backend := self.config.checkpoint_engine.backend) != NAME:
             raise ConfigError(f"set actor_rollout_ref.rollout.checkpoint_engine.backend={NAME}, not {backend}")
         self.rollout_mode = RolloutMode.STANDALONE
@@ -71,8 +72,9 @@ class Replica(RolloutReplica):
         server = actor.options(
             name=server_name(), get_if_exists=True, lifetime="detached", num_cpus=0, max_concurrency=_CONCURRENCY
         ).remote(self._job)
-        url = await server.start.remote(self._shared, [server.lifeline.remote()])
-        self.servers, self._server_handle = [server], server
+        url = await server.start.remote(self._shared, [server.wait_forever.remote()])
+        self.servers = [server]
+        self._server_handle = server
         self._server_address = f"{url.partition('://')[2]}#{self.replica_rank}"  # verl's balancer keys on it
         if self.config.checkpoint_engine.backend == NAME:
             self.workers = [server]

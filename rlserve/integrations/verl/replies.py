@@ -21,7 +21,7 @@ _FROM_CLEAN_LATENTS = ("diffusion_nft", "dpo")  # the algorithms that noise a fi
 
 
 @dataclass
-class Reply:
+class VerlOutput:
     """The fields of verl-omni's `DiffusionOutput`. Importing that class would bring vLLM into the server."""
 
     diffusion_output: Tensor
@@ -31,7 +31,7 @@ class Reply:
     extra_fields: dict[str, Any] = field(default_factory=dict)
 
 
-def reply(batch: Batch, params: Params, algorithm: str) -> Reply:
+def reply(batch: Batch, params: Params, algorithm: str) -> VerlOutput:
     """For a batch of one sample."""
     tensors = _conditioning(batch)
     if algorithm in _FROM_CLEAN_LATENTS or params.output_type == "both":
@@ -42,16 +42,16 @@ def reply(batch: Batch, params: Params, algorithm: str) -> Reply:
         tensors |= _trajectory(batch)
     # Clones, since a view is pickled with all of the buffer that it came in.
     fields = {name: tensor[0].clone() for name, tensor in tensors.items()}
-    return Reply(
+    return VerlOutput(
         (batch.final_latents if batch.images is None else batch.images)[0].clone(),
         batch.log_probs[0].clone() if params.logprobs else None,
         extra_fields={**fields, "global_steps": batch.step},
     )
 
 
-def aborted(params: Params, step: int | None) -> Reply:
+def aborted(params: Params, step: int | None) -> VerlOutput:
     empty = torch.empty(0, dtype=torch.float32 if params.output_type == "latent" else torch.uint8)
-    return Reply(empty, stop_reason="aborted", extra_fields={"global_steps": step})
+    return VerlOutput(empty, stop_reason="aborted", extra_fields={"global_steps": step})
 
 
 def to_dataproto(batch: Batch, rewards: Tensor | Sequence[float] | None = None) -> Any:

@@ -94,11 +94,13 @@ class _Transfer:
         # The package around this module imports vLLM. The caller has already taken its sender from there.
         from verl.workers.rollout.vllm_rollout.bucketed_weight_transfer import BucketedWeightReceiver
 
-        self._receiver, self._timeout = BucketedWeightReceiver(address, torch.device("cpu"), use_shm=True), timeout
+        self._receiver = BucketedWeightReceiver(address, torch.device("cpu"), use_shm=True)
+        self._timeout = timeout
         self._tensors: Future[list[tuple[str, Tensor]]] = Future()
         self._tensors.set_running_or_notify_cancel()
-        # Neither end has a deadline of its own. Both take their sockets, and so these defaults, from one context.
-        self._context, limit = zmq.Context.instance(), int(timeout * 1000)
+        # verl's sender and receiver have no timeout. Their sockets come from this context, so set one on it.
+        self._context = zmq.Context.instance()
+        limit = int(timeout * 1000)
         self._defaults = self._context.sockopts
         self._context.sockopts = self._defaults | {zmq.RCVTIMEO: limit, zmq.SNDTIMEO: limit, zmq.LINGER: limit}
         threading.Thread(target=self._receive, args=(get_device_id(),), name="rlserve-receiver", daemon=True).start()

@@ -11,7 +11,7 @@ from pydantic import Field
 from rlserve.config import Strict, parse
 from rlserve.diffusion.settings import fingerprint
 from rlserve.errors import InvalidRequestError
-from rlserve.integrations.verl.job import SD3, Job
+from rlserve.integrations.verl.job import SD3, VerlJob
 
 # verl-omni sends these whatever the model. At their defaults they ask nothing of an image model's rollout.
 _UNUSED = {"num_frames": 1, "frame_rate": 24.0, "video_flow_shift": 12.0, "reference_guidance_scale": 4.5}
@@ -64,7 +64,7 @@ def _is_set(value: Any) -> bool:
 
 
 def rollout_arguments(
-    job: Job,
+    job: VerlJob,
     params: Params,
     prompt_ids: Any,
     negative_prompt_ids: Any = None,
@@ -90,8 +90,8 @@ def rollout_arguments(
         if negative is None and (params.true_cfg_scale or 0) > 1:
             raise InvalidRequestError("true_cfg_scale above 1 needs a negative_prompt in the data set", guidance)
 
-    # In verl an unset scale means no guidance, not the pipeline's default. The other family's scale goes along
-    # if it asks for anything, for the service to refuse.
+    # In verl an unset scale means no guidance, not the pipeline's default. The other family's scale is passed
+    # on only if it is above 1, so that the service refuses it.
     scales = {name: getattr(params, name) or 1.0 for name in ("guidance_scale", "true_cfg_scale")}
     group = fingerprint(prompt, params.global_steps, params.sde_window_seed)
     arguments = {
@@ -113,8 +113,10 @@ def rollout_arguments(
     return arguments
 
 
-def _window(job: Job, params: Params, group: str) -> range:
-    steps, size, step = params.num_inference_steps, params.sde_window_size, params.global_steps or 0
+def _window(job: VerlJob, params: Params, group: str) -> range:
+    steps = params.num_inference_steps
+    size = params.sde_window_size
+    training_step = params.global_steps or 0
     if not params.noise_level:
         return range(0)
     if size is None:
@@ -131,9 +133,9 @@ def _window(job: Job, params: Params, group: str) -> range:
             "sde_window_range",
         )
     if params.sample_strategy == "progressive":
-        start = min(first + step // params.iters_per_group * size, last)
+        start = min(first + training_step // params.iters_per_group * size, last)
     elif job.algorithm == "mix_grpo" and params.sde_window_seed is not None:
-        start = random.Random(params.sde_window_seed + step).randint(first, last)  # the draw that verl-omni makes
+        start = random.Random(params.sde_window_seed + training_step).randint(first, last)  # as verl-omni draws it
     else:
         start = random.Random(group if job.options.window_per == "group" else params.seed).randint(first, last)
     return range(start, start + size)

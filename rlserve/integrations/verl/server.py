@@ -13,7 +13,7 @@ import ray
 import rlserve
 from rlserve.errors import DeadlineError, InvalidRequestError, UnavailableError
 from rlserve.integrations.verl import replies
-from rlserve.integrations.verl.job import Job, weights_refused
+from rlserve.integrations.verl.job import VerlJob, weights_refused
 from rlserve.integrations.verl.sampling import read_params, rollout_arguments
 from rlserve.waiting import Signal, spawn
 
@@ -24,7 +24,7 @@ def server_name() -> str:
     return f"rlserve-verl-{ray.get_runtime_context().get_job_id()}"
 
 
-class Target(NamedTuple):
+class PublishTarget(NamedTuple):
     """Where the trainer publishes."""
 
     service: str  # a URL, or an application's name
@@ -47,8 +47,9 @@ def connect(service: str, timeout: float) -> rlserve.Client:
 
 
 class Server:
-    def __init__(self, job: Job) -> None:
-        self._job, self._timeout = job, job.options.sync_timeout
+    def __init__(self, job: VerlJob) -> None:
+        self._job = job
+        self._timeout = job.options.sync_timeout
         self._starting: asyncio.Task[rlserve.Client] | None = None
         self._version: int | None = None
         self._step: int | None = None
@@ -56,14 +57,14 @@ class Server:
         self._paused = self._rejecting = self._asleep = False
         self._switching = asyncio.Lock()
         self._peft_config: Any = None
-        self._announced: list[int | None] = []  # the step of the checkpoint engine's sync, once verl has named it
+        self._sync_step: list[int | None] = []  # of the checkpoint engine's sync; empty until verl has named it
         self._changed = Signal()
 
-    async def start(self, devices: list[str], lifeline: list[Any]) -> str:
-        """Every verl replica calls this. Gives the service's URL."""
-        if self._starting is None:
+    async def start(self, devices: list[str], driver_call: list[Any]) -> str:
+        """Gives the service's URL. `driver_call` holds a call of `wait_forever`, in a list so that Ray passes it on."""
+        if self._starting is None:  # every verl replica calls this
             self._starting = spawn(self._open(devices))
-            spawn(self._end_with(lifeline[0]))
+            spawn(self._close_when_driver_dies(driver_call[0]))
         return (await asyncio.shield(self._starting)).url
 
     async def _open(self, devices: list[str]) -> rlserve.Client:
@@ -83,14 +84,14 @@ class Server:
         assert self._starting is not None
         return self._starting.result()
 
-    async def lifeline(self) -> None:
+    async def wait_forever(self) -> None:
         """Never returns, so waiting for its result ends only when the process that called it dies."""
         await asyncio.Event().wait()
 
-    async def _end_with(self, lifeline: Any) -> None:
+    async def _close_when_driver_dies(self, driver_call: Any) -> None:
         # Serve applications outlive their job. On a shared cluster this one would keep the GPUs' memory for ever.
         with contextlib.suppress(ray.exceptions.RayError):
-            await lifeline
+            await driver_call
         try:
             await self.close()
         finally:
@@ -103,10 +104,10 @@ class Server:
             if self._starting.exception() is None:
                 await self._client.close_async()
 
-    async def target(self) -> Target:
+    async def target(self) -> PublishTarget:
         options = self._job.options
         service = options.attach or self._job.serve.get("name", server_name())
-        return Target(service, options.adapter, self._version, self._timeout)
+        return PublishTarget(service, options.adapter, self._version, self._timeout)
 
     async def synced(self, version: int, step: int | None) -> None:
         self._version, self._step = version, step
@@ -118,18 +119,19 @@ class Server:
         sampling_params: dict[str, Any],
         session_id: str | None = None,
         **inputs: Any,
-    ) -> replies.Reply:
-        params, options = read_params(sampling_params), self._job.options
+    ) -> replies.VerlOutput:
+        params = read_params(sampling_params)
+        timeout = self._job.options.timeout
         arguments = rollout_arguments(self._job, params, prompt_ids, **inputs)
-        if self._paused and not await self._changed.until(lambda: self._rejecting or not self._paused, options.timeout):
-            raise DeadlineError(f"waited {options.timeout:g} s for resume_generation after an abort")
+        if self._paused and not await self._changed.until(lambda: self._rejecting or not self._paused, timeout):
+            raise DeadlineError(f"waited {timeout:g} s for resume_generation after an abort")
         if self._paused:
             return replies.aborted(params, self._step)
         if self._version is None:  # the name may hold an earlier job's adapter
             raise UnavailableError("the trainer hasn't synced its adapter yet")
         sampling = spawn(
             self._client.rollout_async(
-                **arguments, lora=options.adapter, min_version=self._version, timeout=options.timeout
+                **arguments, lora=self._job.options.adapter, min_version=self._version, timeout=timeout
             )
         )
         self._running[sampling] = _Ids(request_id, session_id)
@@ -193,15 +195,15 @@ class Server:
 
     async def execute_checkpoint_engine(self, method: str, **_: Any) -> None:
         if method == "prepare":
-            self._announced.clear()
+            self._sync_step.clear()
 
     async def update_weights(self, global_steps: int | None = None) -> None:
-        self._announced = [global_steps]
+        self._sync_step = [global_steps]
         self._changed.notify()
 
     async def pending_sync(self) -> tuple[Any, int | None]:
         if self._peft_config is None:
             raise weights_refused("weights for which no peft_config was sent")
-        if not await self._changed.until(lambda: bool(self._announced), self._timeout):
+        if not await self._changed.until(lambda: bool(self._sync_step), self._timeout):
             raise DeadlineError(f"waited {self._timeout:g} s for verl to name the step of this sync")
-        return self._peft_config, self._announced[0]
+        return self._peft_config, self._sync_step[0]

@@ -12,7 +12,7 @@ from verl.workers.rollout.utils import ensure_async_iterator
 
 from rlserve.errors import AdapterError, ConflictError, UnavailableError
 from rlserve.integrations.verl.job import OPTIONS, weights_refused
-from rlserve.integrations.verl.server import Target, connect, server_name
+from rlserve.integrations.verl.server import PublishTarget, connect, server_name
 
 _connect = functools.lru_cache(maxsize=1)(connect)
 _PARTIAL_ADVICE = " If the adapter is meant to be partial"
@@ -44,7 +44,7 @@ async def collect(weights: Any, keep: bool) -> dict[str, Tensor]:
 async def publish(tensors: dict[str, Tensor], peft_config: Any, step: int | None) -> None:
     if not tensors:
         raise AdapterError("verl exported no LoRA tensors, as it does with peft 0.21 and later: install peft<0.21")
-    target: Target = await ask_server("target")
+    target: PublishTarget = await ask_server("target")
     client = await asyncio.to_thread(_connect, target.service, target.timeout)
     try:
         policy = await client.publish_async(
