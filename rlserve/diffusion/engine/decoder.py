@@ -35,6 +35,7 @@ class Decoder:
         self._device = device
         self._guard = guard
         self._on_sample = on_sample
+        self._pixels = _PIXELS[device.type]
         self._limit = BatchLimit()  # in pixels
         self._last: Future[None] | None = None
         self._thread = ThreadPoolExecutor(1, "rlserve-decode")
@@ -48,7 +49,7 @@ class Decoder:
         """Call it on the thread that made the rows' latents. It waits while the backlog is full."""
         for (settings, _), group in itertools.groupby(rows, lambda row: (row.job.settings, row.job.plan.images)):
             alike = list(group)
-            fit = self._limit.cap(_PIXELS[self._device.type]) // alike[0].job.plan.sizes.pixels
+            fit = self._limit.cap(self._pixels) // alike[0].job.plan.sizes.pixels
             size = 1 if settings.deterministic else max(1, fit)
             for start in range(0, len(alike), size):
                 ready = None if self._stream is None else torch.cuda.current_stream(self._device).record_event()
