@@ -27,7 +27,7 @@ async def within(timeout: float, what: str | Callable[[], str], work: Awaitable[
         raise DeadlineError(f"waited {timeout:g} s for {what() if callable(what) else what}") from None
 
 
-async def persist(attempt: Callable[[], Awaitable[T]], timeout: float, what: str, outage: float = float("inf")) -> T:
+async def retry(attempt: Callable[[], Awaitable[T]], timeout: float, what: str, outage: float = float("inf")) -> T:
     """Repeats a call while its target is busy, or down for less than `outage` seconds."""
     last: Exception | None = None
     deadline = time.monotonic() + timeout
@@ -39,10 +39,12 @@ async def persist(attempt: Callable[[], Awaitable[T]], timeout: float, what: str
             try:
                 return await attempt()
             except BusyError as error:
-                last, down_since = error, None
+                last = error
+                down_since = None
                 await asyncio.sleep(min(error.retry_after, max(1, (deadline - time.monotonic()) / 2)))
             except UnavailableError as error:
-                last, down_since = error, down_since or time.monotonic()
+                last = error
+                down_since = down_since or time.monotonic()
                 if time.monotonic() - down_since >= outage:
                     raise
                 await asyncio.sleep(0.25)
@@ -50,10 +52,10 @@ async def persist(attempt: Callable[[], Awaitable[T]], timeout: float, what: str
     return await within(timeout, lambda: f"{what} (last: {last})" if last else what, attempts())
 
 
-async def persist_change(
+async def retry_change(
     attempt: Callable[[], Awaitable[T]], timeout: float, what: str, outage: float = float("inf")
 ) -> T:
-    """`persist` for a call that changes the service. If an attempt got no answer, the error says so."""
+    """`retry` for a call that changes the service. If an attempt got no answer, the error says so."""
     unanswered = 0
 
     async def counted() -> T:
@@ -67,7 +69,7 @@ async def persist_change(
             raise
 
     try:
-        return await persist(counted, timeout, what, outage)
+        return await retry(counted, timeout, what, outage)
     except RLServeError as error:
         if unanswered and UNKNOWN_OUTCOME not in error.message:
             raise type(error)(f"{error.message}. {UNKNOWN_OUTCOME}", error.param) from None
@@ -75,7 +77,7 @@ async def persist_change(
 
 
 def removal(attempt: Callable[[], Awaitable[object]]) -> Callable[[], Awaitable[None]]:
-    """For `persist`: after a lost reply, finding nothing left to remove is success."""
+    """For `retry`: after a lost reply, finding nothing left to remove is success."""
     lost = False
 
     async def once() -> None:

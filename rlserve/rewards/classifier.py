@@ -11,7 +11,7 @@ from transformers import AutoModelForImageClassification
 # The top-level name is a placeholder that asks for torchvision, although the processors have PIL twins.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from rlserve.diffusion.models import _loading
+from rlserve.diffusion.models import loading_quietly
 from rlserve.errors import ConfigError
 from rlserve.rewards.inputs import Metadata, to_pil
 
@@ -25,7 +25,7 @@ class Classifier:
     """The probability that a Hugging Face image classifier gives to one label, named or numbered."""
 
     def __init__(self, model: str, label: str, device: torch.device | str) -> None:
-        with _loading(model):
+        with loading_quietly(model):
             self.processor = AutoImageProcessor.from_pretrained(model)
             network, report = AutoModelForImageClassification.from_pretrained(
                 model, use_safetensors=True, output_loading_info=True

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, CLIPModel
 # The top-level name is a placeholder that asks for torchvision, although the processors have PIL twins.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from rlserve.diffusion.models import _loading
+from rlserve.diffusion.models import loading_quietly
 from rlserve.errors import ConfigError
 from rlserve.rewards.inputs import Metadata, require_text, to_pil
 
@@ -24,13 +24,13 @@ class ClipScore:
     """CLIP's logit for an image and its own prompt, over Flow-GRPO's `divisor`, which brings a good match near 1."""
 
     def __init__(self, model: str, processor: str, divisor: float, device: torch.device | str) -> None:
-        with _loading(model):
+        with loading_quietly(model):
             network, report = CLIPModel.from_pretrained(
                 model, dtype=torch.float32, use_safetensors=True, output_loading_info=True
             )
         if missing := sorted(report["missing_keys"]):  # transformers fills these with random numbers
             raise ConfigError(f"{model} is no whole CLIP model: it lacks {missing[:3]}", "reward")
-        with _loading(processor):
+        with loading_quietly(processor):
             self.processor = AutoImageProcessor.from_pretrained(processor)
             self.tokenizer = AutoTokenizer.from_pretrained(processor)
         # Without its files, transformers makes a tokenizer that reads every word as unknown.

@@ -63,6 +63,11 @@ async def ping(actor: Any) -> None:
     await actor.__ray_ready__.remote()
 
 
+def run_in_actor(actor: Any, function: Callable[[Any], Any]) -> ray.ObjectRef[Any]:
+    """Calls `function` with the actor's instance, in the actor's process."""
+    return actor.__ray_call__.remote(function)
+
+
 def keep_replica_private() -> None:
     """Once its constructor returns, a Serve replica opens a gRPC port on every interface, even on a loopback node."""
 
@@ -96,7 +101,8 @@ def around_dashboard_start(surroundings: Callable[[], AbstractContextManager[Non
 
 def object_store_folder() -> str:
     """Where the node that this process started keeps its object store. Only the raylet's command line says."""
-    [raylet] = ray._private.worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
+    node: Any = ray._private.worker._global_node
+    [raylet] = node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
     flags = dict(word.partition("=")[::2] for word in psutil.Process(raylet.process.pid).cmdline())
     return flags["--plasma_directory"]
 

@@ -84,7 +84,7 @@ def _with_guidance(batch: Batch, scale: float) -> Batch:
         return batch
     if settings.guidance_scale is None or any("timestep_cond" in each for each in conditioning):
         raise InvalidRequestError(f"this {settings.family} has no guidance_scale to change", "guidance_scale")
-    unguided = family_class(settings.family).unguided_scale
+    unguided = family_class(settings.family).guided_above
     if unguided is not None and scale <= unguided:
         conditioning = [
             {key: value for key, value in each.items() if not key.startswith("negative_")} for each in conditioning

@@ -14,17 +14,19 @@ from rlserve.lora import Adapter
 from rlserve.lora.adapter import DTYPES
 from rlserve.lora.runtime.checks import check_adapter
 from rlserve.lora.table import LayerTable
-from rlserve.protocol.messages import Parcel
+from rlserve.protocol.messages import PackedAdapter
+from rlserve.protocol.versions import Version
 from rlserve.serving import rpc
 from rlserve.serving.publisher.store import Store
-from rlserve.serving.publisher.versions import Version
 
 
-class Shelf:
-    """Workers read the very object that the trainer put. That dies with the trainer, and then the disk has it."""
+class AdapterRefs:
+    """Workers read the object that the trainer put. If the trainer dies, so does that, and the disk's copy is put."""
 
     def __init__(self, store: Store, table: LayerTable, config: ServeConfig) -> None:
-        self._store, self._table, self._config = store, table, config
+        self._store = store
+        self._table = table
+        self._config = config
         self._refs: LRUCache[str, Any] = LRUCache(config.max_cpu_loras)
         self._damaged: dict[tuple[str, int], str] = {}
         self._loading = asyncio.Lock()
@@ -75,7 +77,7 @@ class Shelf:
                 except StorageError as error:
                     self._mark(version, error)
                     raise
-                self.keep(version, ref := await rpc.put(Parcel.of(adapter)))
+                self.keep(version, ref := await rpc.put(PackedAdapter.of(adapter)))
             return ref
 
     def forget_others(self, held: list[Version]) -> bool:
