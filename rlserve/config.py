@@ -47,7 +47,7 @@ class ServedReward(Strict):
     batch_size: int = Field(default=32, ge=1)
     """The most images in one call of the reward."""
     timeout: float = Field(default=300, gt=0)
-    """Seconds that a group's scores may take, retries included."""
+    """Seconds that one call of the reward may take, not counting its time in the queue."""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,4 +1,4 @@
-"""Show a running service's replicas, adapters and throughput."""
+"""Show a running service's replicas, adapters, rewards and throughput."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from rlserve.cli import options
 from rlserve.errors import DeadlineError, UnavailableError
 
 if TYPE_CHECKING:
-    from rlserve.protocol.replies import AdapterStatus, ReplicaStatus, Status
+    from rlserve.protocol.replies import AdapterStatus, ReplicaStatus, RewardStatus, Status
 
 _PERIOD = 2.0
 _CLEAR = "\x1b[H\x1b[J"
@@ -75,6 +75,9 @@ def render(status: Status) -> str:
         "",
         *_table(("ADAPTER", "VERSION", "STEP", "DIGEST", "SIZE", "AGE", "NOTES"), adapters, "nothing is published"),
     ]
+    if rewards := [row for each in status.get("rewards", ()) for row in _reward(each)]:
+        heads = ("REWARD", "REPLICA", "STATE", "DEVICE", "IMAGES", "CALLS", "FAILURES", "SECONDS", "SPEC")
+        lines += ["", *_table(heads, rewards, "")]
     return "\n".join(lines)
 
 
@@ -85,6 +88,16 @@ def _replica(replica: ReplicaStatus) -> Sequence[Any]:
         holds = f"{downloaded / 1e6:,.0f} MB of the model"
     samples = replica.get("counts", {}).get("samples", 0)
     return replica["rank"], replica["id"], replica["state"], replica.get("device"), samples, replica["lag"], holds
+
+
+def _reward(reward: RewardStatus) -> list[Sequence[Any]]:
+    rows: list[Sequence[Any]] = []
+    for each in sorted(reward["replicas"], key=lambda each: each["rank"] or 0):
+        counts = [round(each["counts"][key]) for key in ("images", "calls", "failures", "seconds")]
+        rows.append(
+            (reward["name"], each["rank"], each["state"], each["device"], *counts, each["error"] or reward["spec"])
+        )
+    return rows or [(reward["name"], None, "no replica", *[None] * 5, reward["spec"])]
 
 
 def _adapter(adapter: AdapterStatus) -> Sequence[Any]:

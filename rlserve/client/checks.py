@@ -13,7 +13,7 @@ from rlserve.diffusion.plan import by_group
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import RLServeError
 from rlserve.protocol.messages import Lora
-from rlserve.protocol.replies import AdapterStatus
+from rlserve.protocol.replies import AdapterStatus, Scores
 
 Comparison = tuple[str, Any, Any]  # what is compared, the value asked for, and the value in the reply
 
@@ -29,6 +29,12 @@ def check_record(record: AdapterStatus, **asked: Any) -> AdapterStatus:
     for what, value in asked.items():
         _require_equal(what, value, record.get(what))
     return record
+
+
+def check_scores(reply: Scores, name: str, images: int) -> list[float]:
+    _require_equal("reward", name, reply.get("name"))
+    _require_equal("number of scores", images, len(reply.get("rewards", ())))
+    return reply["rewards"]
 
 
 def check_batch(batch: Batch, request: ImageRequest, lora: Lora | None) -> Batch:

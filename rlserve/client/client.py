@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import re
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Literal, overload
 
+import torch
 from PIL import Image
 
 from rlserve.client.checks import check_record
@@ -16,7 +18,7 @@ from rlserve.client.loop import blocking, wait_for
 from rlserve.client.policy import Policy
 from rlserve.client.retrying import RetryingTransport
 from rlserve.client.transport import Transport
-from rlserve.config import parse
+from rlserve.config import REWARD_NAME, parse
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import NotFoundError, RLServeError
@@ -26,6 +28,7 @@ from rlserve.lora.request import adapter_of
 from rlserve.lora.table import LayerTable
 from rlserve.protocol.messages import Address, Lora
 from rlserve.protocol.replies import AdapterStatus, Status
+from rlserve.protocol.reward_inputs import RewardRequest, as_arrays
 from rlserve.protocol.versions import PublishOptions, Sender, check_name
 from rlserve.waiting import UNKNOWN_OUTCOME, countdown, removal
 
@@ -138,7 +141,8 @@ class Client:
         `lora` is a name, whose newest version is taken, a `Policy`, a `LoRARequest`, or None for the base model;
         `version`, `min_version` and `scale` go with it. Further options: `n`, `seed`, `seeds`, `noise_seeds`,
         `steps`, `height`, `width`, `guidance_scale`, `true_cfg_scale`, `negative_prompt`, `max_sequence_length`,
-        `flow_shift`, `sampler`, `noise_level`, `window`, `same_noise`, `images` and `timeout`.
+        `flow_shift`, `sampler`, `noise_level`, `window`, `same_noise`, `images`, `means`, `metadata`, `rewards`
+        and `timeout`.
         """
         return await self._sample(RolloutRequest, prompts, **options)
 
@@ -173,6 +177,22 @@ class Client:
             lora = lora._lora()
         chosen = Lora.refined(lora, **beside)
         return await self._transport.sample(request, chosen, timeout)
+
+    async def reward_async(
+        self, name: str, images: Any, prompts: Any, metadata: Any = None, timeout: float | None = None
+    ) -> torch.Tensor:
+        """fp32 [N] from one of the service's rewards, with a prompt and optionally a dict of metadata for each image.
+
+        `images` is a uint8 tensor [N, 3, H, W], or a list of PIL images or uint8 tensors [3, H, W] of any sizes.
+        """
+        if not (isinstance(name, str) and re.fullmatch(REWARD_NAME, name)):
+            raise NotFoundError("give the name of one of the service's rewards, not a spec", "rewards")
+        request = parse(RewardRequest, {"prompts": prompts, "metadata": metadata})
+        arrays = await asyncio.to_thread(as_arrays, images)
+        request.check_count(len(arrays))
+        return torch.tensor(await self._transport.reward(name, arrays, request, timeout), dtype=torch.float32)
+
+    reward = blocking(reward_async)
 
     async def remove_async(self, name: str, *, timeout: float | None = None) -> None:
         """Removes a name. Running requests and held policies finish."""

@@ -23,9 +23,12 @@ from rlserve.protocol.replies import AdapterStatus, ServiceInfo, Status
 from rlserve.protocol.versions import SENDER_HEADER, PublishOptions, Sender
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from rlserve.diffusion.batch import Batch
     from rlserve.lora import Adapter
     from rlserve.protocol.messages import Lora
+    from rlserve.protocol.reward_inputs import RewardRequest
 
 # What a status means when it comes from a proxy. Only a busy or an unavailable service is worth another attempt.
 _PROXY_ERRORS: dict[int, type[RLServeError]] = {
@@ -121,6 +124,14 @@ class HttpTransport:
         body = request.model_dump(exclude_none=True) | {"lora": lora and lora.model_dump(), "timeout": timeout}
         reply = await self._send("POST", path, json=body, headers={RETRY_HEADER: key})
         return await asyncio.to_thread(packing.from_bytes, reply.content)
+
+    async def reward(self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float) -> list[float]:
+        from rlserve.client.checks import check_scores
+        from rlserve.protocol.reward_inputs import encode
+
+        files = await asyncio.to_thread(lambda: [encode(image) for image in images])
+        body = request.model_dump(exclude_none=True) | {"images": files, "timeout": timeout}
+        return check_scores(await self._json("POST", f"/v1/rewards/{name}", json=body), name, len(images))
 
     async def adapter(self, name: str, version: int | None) -> AdapterStatus:
         return await self._json("GET", f"/v1/adapters/{name}", params={} if version is None else {"version": version})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 
+import numpy as np
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
@@ -16,6 +17,7 @@ from rlserve.lora import Adapter
 from rlserve.protocol.api import IngressApi, PublisherApi
 from rlserve.protocol.messages import Lora, PackedAdapter
 from rlserve.protocol.replies import AdapterStatus
+from rlserve.protocol.reward_inputs import RewardRequest, stacks
 from rlserve.protocol.versions import PublishOptions, Sender
 from rlserve.serving import rpc
 from rlserve.serving.ray_internals import direct
@@ -57,6 +59,10 @@ class RayTransport:
     async def sample(self, request: ImageRequest, lora: Lora | None, key: str, timeout: float) -> Batch:
         pieces = await self._ingress.sample(request, lora, key, timeout)
         return await asyncio.to_thread(packing.unpack, await all_of(rpc.get(piece) for piece in pieces))
+
+    async def reward(self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float) -> list[float]:
+        stored = [each._replace(data=await rpc.put(each.data)) for each in stacks(images)]
+        return await self._ingress.reward(name, stored, request, timeout)
 
     async def release(self, key: str, name: str) -> None:
         await self._publisher.release(key)

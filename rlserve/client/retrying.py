@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+import numpy as np
 from cachetools import LRUCache
 
 from rlserve.client.checks import check_batch, seeded
@@ -22,11 +23,13 @@ from rlserve.diffusion.request import ImageRequest
 from rlserve.errors import InvalidRequestError, RLServeError
 from rlserve.protocol.messages import Address, Lora
 from rlserve.protocol.replies import ServiceInfo
-from rlserve.waiting import countdown, retry, retry_change, within
+from rlserve.protocol.reward_inputs import RewardRequest, split_for_bodies
+from rlserve.waiting import all_of, countdown, retry, retry_change, within
 
 T = TypeVar("T")
 _CONNECT_TIMEOUT = 60.0
 _OUTAGE = 120.0  # seconds that a service may refuse connections before it counts as dead rather than restarting
+_REWARD_REQUESTS = 8  # in flight for one call of `reward`
 _GRACE = 1.0  # lets the service's own deadline end first, since it knows better what it was waiting for
 
 
@@ -90,6 +93,25 @@ class RetryingTransport:
 
         batch = await self.call("the service to sample", attempt, seconds, min(_GRACE, seconds))
         return check_batch(batch, request, lora)
+
+    async def reward(
+        self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float | None
+    ) -> list[float]:
+        """In as many requests as `max_body_bytes` makes necessary, which share one deadline."""
+        left = countdown(self.seconds(timeout))
+        in_flight = asyncio.Semaphore(_REWARD_REQUESTS)
+
+        async def score(run: range) -> list[float]:
+            prompts, metadata = request.rows(run)
+            part = request.model_copy(update={"prompts": prompts, "metadata": metadata})
+            some = images[run.start : run.stop]
+            async with in_flight:
+                return await self.call(
+                    f"the reward {name}", lambda: self.inner.reward(name, some, part, left()), left(), _GRACE
+                )
+
+        runs = split_for_bodies(images, request, self.info.get("max_body_bytes", 0))  # an older service doesn't say
+        return [value for values in await all_of(map(score, runs)) for value in values]
 
 
 # For policies that were unpickled here.

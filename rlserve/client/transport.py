@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import Protocol
 
+import numpy as np
+
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest
 from rlserve.lora import Adapter
 from rlserve.protocol.messages import Lora
 from rlserve.protocol.replies import AdapterStatus, ServiceInfo, Status
+from rlserve.protocol.reward_inputs import RewardRequest
 from rlserve.protocol.versions import PublishOptions, Sender
 
 
@@ -20,6 +23,9 @@ class Transport(Protocol):
     async def status(self) -> Status: ...
     async def publish(self, name: str, adapter: Adapter, options: PublishOptions, sender: Sender) -> AdapterStatus: ...
     async def sample(self, request: ImageRequest, lora: Lora | None, key: str, timeout: float) -> Batch: ...
+    async def reward(
+        self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float
+    ) -> list[float]: ...
     async def adapter(self, name: str, version: int | None) -> AdapterStatus: ...
     async def remove(self, name: str) -> None: ...
     async def pin(self, name: str, pinned: bool) -> None: ...

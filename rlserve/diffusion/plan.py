@@ -82,12 +82,7 @@ def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig) -> P
     negatives = _per_prompt(
         [Inputs(each) for each in request.negative_prompt or ()] or [None], prompts, "negative_prompt"
     )
-    for prompt in (*prompts, *(request.negative_prompt or ())):
-        length = max(map(len, prompt.values()), default=0) if isinstance(prompt, dict) else len(prompt)
-        if length > limits.max_prompt_length:
-            raise TooLargeError(
-                f"a prompt is {length} long; max_prompt_length is {limits.max_prompt_length}", "prompts"
-            )
+    check_prompt_lengths([*prompts, *(request.negative_prompt or ())], limits)
 
     if (count := len(prompts) * _group_size(request)) > limits.max_samples:
         raise TooLargeError(f"{count} samples in one request; max_samples is {limits.max_samples}", "n")
@@ -203,6 +198,15 @@ def _with_sampler(sampling: Sampling, request: RolloutRequest, profile: Profile)
         raise InvalidRequestError(f"{name} takes a noise_level from 0 to {sampler.max_noise_level:g}", "noise_level")
     given = request.model_dump(include=set(RolloutOptions.model_fields), exclude_none=True)
     return replace(sampling, **given | {"sampler": name, "noise_level": level})
+
+
+def check_prompt_lengths(prompts: Sequence[Prompt], limits: ServeConfig) -> None:
+    for prompt in prompts:
+        length = max(map(len, prompt.values()), default=0) if isinstance(prompt, dict) else len(prompt)
+        if length > limits.max_prompt_length:
+            raise TooLargeError(
+                f"a prompt is {length} long; max_prompt_length is {limits.max_prompt_length}", "prompts"
+            )
 
 
 def check_rewards(names: Sequence[str], config: ServeConfig) -> tuple[str, ...]:

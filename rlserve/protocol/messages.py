@@ -115,7 +115,7 @@ class Cursor(NamedTuple):
 
 
 class WorkerReport(NamedTuple):
-    """A worker's state, sent with each long poll."""
+    """The state of a worker or of a reward's replica, sent with each long poll."""
 
     id: str
     state: ReplicaState
@@ -132,3 +132,10 @@ class DesiredState(NamedTuple):
     live: set[str]  # digests; any other can be freed
     pinned: dict[str, str]  # each pinned name's newest digest
     wanted: list[tuple[Version, Any]]  # the newest versions, each with its reference if the publisher has one
+
+
+class ModeChange(NamedTuple):
+    """All that a reward's replica needs to hear."""
+
+    cursor: Cursor
+    mode: Mode

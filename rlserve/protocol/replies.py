@@ -115,7 +115,7 @@ class Health(_Described):
 
 
 class ReplicaDetails(_Described):
-    """What a worker says about itself. Most of it is absent until its model is loaded."""
+    """What a replica says about itself. For a worker, most of it is absent until its model is loaded."""
 
     node: str
     pid: int
@@ -123,7 +123,7 @@ class ReplicaDetails(_Described):
     downloaded_bytes: NotRequired[Annotated[int, Field(description="While it starts: its node's part of a Hub model.")]]
     device: NotRequired[Annotated[str, Field(examples=["cuda"])]]
     dtype: NotRequired[Annotated[str, Field(examples=["bfloat16"])]]
-    counts: NotRequired[Annotated[dict[str, int], Field(examples=[{"samples": 64, "forward_passes": 80}])]]
+    counts: NotRequired[Annotated[dict[str, int | float], Field(examples=[{"samples": 64, "forward_passes": 80}])]]
     adapter_bytes: NotRequired[int]
     error: NotRequired[str | None]
 
@@ -139,6 +139,25 @@ class ReplicaStatus(ReplicaDetails):
 
 class Replicas(_Described):
     data: list[ReplicaStatus]
+
+
+class RewardReplicaStatus(ReplicaDetails):
+    id: str
+    state: ReplicaState
+
+
+class RewardStatus(_Described):
+    name: Annotated[str, Field(examples=["pickscore"])]
+    spec: str
+    """Without a URL's user, password and query."""
+    replicas: list[RewardReplicaStatus]
+    """Their `counts` are `images`, `calls`, `failures` and `seconds`."""
+
+
+class Scores(_Described):
+    name: Annotated[str, Field(examples=["pickscore"])]
+    rewards: Annotated[list[float], Field(examples=[[0.84]])]
+    """One for each image, in order."""
 
 
 class IngressStatus(_Described):
@@ -160,6 +179,7 @@ class Status(IngressStatus, InMode):
     min_replicas: int
     replicas: list[ReplicaStatus]
     adapters: list[AdapterStatus]
+    rewards: list[RewardStatus]
     leases: int
     """Requests and holds that keep a version alive."""
     publishes: Annotated[dict[str, int], Field(examples=[{"published": 3, "unchanged": 0, "refused": 0}])]
@@ -180,3 +200,4 @@ class ServiceInfo(_Described):
     lease_seconds: float
     request_timeout: float
     max_adapter_bytes: int
+    max_body_bytes: int

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import uuid
 from typing import Any
 
@@ -11,11 +12,13 @@ from rlserve.config import KEY_VARIABLES, ServeConfig, parse
 from rlserve.diffusion.defaults import with_defaults
 from rlserve.errors import ConfigError
 from rlserve.protocol.messages import ModelInfo
+from rlserve.rewards import absolute_spec, check_spec
 from rlserve.serving import rpc
 from rlserve.serving.ingress.access import Keys
 from rlserve.serving.ingress.deployment import Ingress
-from rlserve.serving.launch.devices import placement
+from rlserve.serving.launch.devices import placement, reward_placement
 from rlserve.serving.publisher.actor import Publisher
+from rlserve.serving.reward_replica import RewardReplica
 from rlserve.serving.worker import Worker
 
 # A Serve config has fields of its own for these, and the dashboard shows every argument.
@@ -32,7 +35,20 @@ def build(args: dict[str, Any]) -> serve.Application:
     """`args` are the settings of `rlserve serve`."""
     for name in args.keys() & _NOT_ARGUMENTS.keys():
         raise ConfigError(f"{name} isn't an argument in a Serve config; use {_NOT_ARGUMENTS[name]}", name)
-    return bind(*read_model(parse(ServeConfig, args, "args")))
+    return bind(*read_model(check_reward_specs(parse(ServeConfig, args, "args"))))
+
+
+def check_reward_specs(config: ServeConfig) -> ServeConfig:
+    """The settings with each reward's file or folder as an absolute path, since replicas run in another directory."""
+    rewards = {}
+    for name, reward in config.rewards.items():
+        try:
+            spec = absolute_spec(reward.spec, os.getcwd())
+            check_spec(spec)
+        except ConfigError as error:
+            raise ConfigError(f"rewards.{name}: {error}", "rewards") from None
+        rewards[name] = reward.model_copy(update={"spec": spec})
+    return config.model_copy(update={"rewards": rewards})
 
 
 def read_model(config: ServeConfig) -> tuple[ServeConfig, ModelInfo]:
@@ -62,13 +78,25 @@ def bind(config: ServeConfig, model_info: ModelInfo) -> serve.Application:
         graceful_shutdown_timeout_s=5,
         **common,
     ).bind(config, model_info, uuid.uuid4().hex)
+    rewards = {
+        name: serve.deployment(
+            RewardReplica,
+            name=rpc.reward_deployment(name),
+            num_replicas=reward.replicas,
+            ray_actor_options=reward_placement(config, name),
+            # A call that holds the GIL also holds up the health check, and Serve gives up after three of those.
+            health_check_timeout_s=max(30, reward.timeout / 3),
+            **common | {"health_check_period_s": 0.5},
+        ).bind(config, name, os.getcwd(), publisher)
+        for name, reward in config.rewards.items()
+    }
     workers = serve.deployment(
         Worker,
         name=rpc.WORKER,
         **_scaling(config),
         **placement(config),
         **common,
-    ).bind(config, publisher)
+    ).bind(config, publisher, rewards)
     # One replica, so that one count serves admission. Trajectories for Ray clients don't pass through it.
     ingress = serve.deployment(
         serve.ingress()(Ingress),
@@ -76,7 +104,7 @@ def bind(config: ServeConfig, model_info: ModelInfo) -> serve.Application:
         ray_actor_options={"num_cpus": 0, "resources": dict(config.publisher_resources)},
         **common,
     )
-    return ingress.bind(config, model_info, keys, publisher, workers)
+    return ingress.bind(config, model_info, keys, publisher, workers, rewards)
 
 
 def _scaling(config: ServeConfig) -> dict[str, Any]:

@@ -44,7 +44,7 @@ def forget_serve() -> None:
 
 
 def direct(handle: Any) -> Any:
-    """The handle of a one-replica deployment, with plain calls.
+    """The handle of a deployment that many processes call, with plain calls.
 
     Serve streams an acceptance before each reply, and Ray blocks the whole actor until the caller has acknowledged
     a stream. So one caller behind a cut link would freeze the replica for everybody.

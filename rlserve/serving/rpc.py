@@ -22,6 +22,10 @@ INGRESS, PUBLISHER, WORKER = "Ingress", "Publisher", "Worker"
 MAX_ONGOING = 1_000_000  # admission is ours, and long polls must never queue behind each other
 
 
+def reward_deployment(name: str) -> str:
+    return f"Reward-{name}"
+
+
 def implements(api: type[T]) -> Callable[[type[T]], type[T]]:
     """Decorates a deployment's class, which mypy then checks against `api`.
 

@@ -37,8 +37,9 @@ from rlserve.protocol.versions import Version
 from rlserve.serving import rpc
 from rlserve.serving.launch.devices import claim_device, this_node, torch_threads
 from rlserve.serving.ray_internals import direct, keep_replica_private
+from rlserve.serving.reward_caller import GroupScorer, reward_callers
 from rlserve.serving.rpc import log
-from rlserve.waiting import retry, spawn, within
+from rlserve.waiting import all_of, retry, spawn, within
 
 _INLINE_BYTES = 64 << 10  # a reply this small is quicker in the message than through the object store
 _POLL_TIMEOUT = 120.0
@@ -48,10 +49,11 @@ _STORE_SHARE = 1 / 32  # of its node's object store, which a replica may pin by 
 
 @rpc.implements(WorkerApi)
 class Worker:
-    async def __init__(self, config: ServeConfig, publisher: Any) -> None:  # type: ignore[misc]
+    async def __init__(self, config: ServeConfig, publisher: Any, rewards: dict[str, Any]) -> None:  # type: ignore[misc]
         keep_replica_private()
         self._config = config
         self._publisher = rpc.stub(PublisherApi, direct(publisher))
+        self._rewards = reward_callers(config, rewards)
         self._id = serve.get_replica_context().replica_id.unique_id
         self._actor = str(ray.get_runtime_context().get_actor_name())
         self._node = this_node()
@@ -111,9 +113,10 @@ class Worker:
         if self.engine.failure:
             raise ReplicaFailedError(self.engine.failure)
         stack = tuple([Scaled(await self._adapter(version), scale) for version, scale in weights])
+        scorer = GroupScorer(plan, self._rewards)
         while True:
             try:
-                future = self.engine.submit(plan, stack)
+                future = self.engine.submit(plan, stack, scorer.on_group if plan.rewards else None)
                 break
             except CacheInUseError:
                 await asyncio.sleep(0.02)
@@ -123,7 +126,10 @@ class Worker:
                     raise
                 # Another version of a pinned name takes that name's place, so a publish never fails a request.
                 self._pin(pins)
-        batch = await asyncio.wrap_future(future)
+        # Whichever of the two fails stops the other.
+        works: list[Any] = [asyncio.wrap_future(future), scorer.scores()]
+        batch, rewards = await all_of(works)
+        batch = replace(batch, rewards=rewards)
         if weights:
             version, _ = weights[-1]
             batch = replace(batch, name=version.name, version=version.version, step=version.step)

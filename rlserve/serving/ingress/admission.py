@@ -30,14 +30,11 @@ class Admission:
     @contextlib.contextmanager
     def admit(self, plan: Plan) -> Iterator[None]:
         samples = len(plan)
-        for unit, cost in {"samples": samples, "bytes": plan.nbytes}.items():
-            if self.queued[unit] + cost > (limit := self._limits[unit]):
-                self.totals["refused"] += samples
-                if cost > limit:
-                    raise TooLargeError(f"the request has {cost:,} {unit}; max_queued_{unit} is {limit:,}")
-                error = QueueFullError(f"{self.queued[unit]:,} {unit} are queued; max_queued_{unit} is {limit:,}")
-                error.retry_after = self._next_turn(samples)
-                raise error
+        try:
+            self.require_room(samples, plan.nbytes)
+        except (TooLargeError, QueueFullError):
+            self.totals["refused"] += samples
+            raise
         with self.counting(samples=samples, bytes=plan.nbytes):
             began = time.monotonic()
             length = self.queued["samples"]
@@ -48,6 +45,15 @@ class Admission:
                 self._note_answer(samples, began, max(length, self.queued["samples"]))
             finally:
                 self.totals[outcome] += samples
+
+    def require_room(self, samples: int, nbytes: int) -> None:
+        for unit, cost in {"samples": samples, "bytes": nbytes}.items():
+            if self.queued[unit] + cost > (limit := self._limits[unit]):
+                if cost > limit:
+                    raise TooLargeError(f"the request has {cost:,} {unit}; max_queued_{unit} is {limit:,}")
+                error = QueueFullError(f"{self.queued[unit]:,} {unit} are queued; max_queued_{unit} is {limit:,}")
+                error.retry_after = self._next_turn(samples)
+                raise error
 
     @contextlib.contextmanager
     def counting(self, **cost: int) -> Iterator[None]:

@@ -14,6 +14,7 @@ from rlserve.diffusion.request import ImageRequest
 from rlserve.protocol.api import IngressApi, PublisherApi, WorkerApi
 from rlserve.protocol.messages import Lora, ModelInfo
 from rlserve.protocol.replies import ServiceInfo, Status
+from rlserve.protocol.reward_inputs import ImageStack, RewardRequest
 from rlserve.serving import rpc
 from rlserve.serving.ingress.access import Keys, check_exposure
 from rlserve.serving.ingress.gateway import Gateway
@@ -21,6 +22,7 @@ from rlserve.serving.ingress.http.routes import build_routes
 from rlserve.serving.ingress.metrics import export_to_ray
 from rlserve.serving.launch.cluster import session
 from rlserve.serving.ray_internals import direct, http_address, keep_replica_private, route_prefixes
+from rlserve.serving.reward_caller import reward_callers
 from rlserve.waiting import spawn
 
 
@@ -34,7 +36,13 @@ def url_of(host: str, port: int, route_prefix: str) -> str:
 @rpc.implements(IngressApi)
 class Ingress:
     async def __init__(  # type: ignore[misc]
-        self, config: ServeConfig, model_info: ModelInfo, keys: Keys, publisher: Any, workers: Any
+        self,
+        config: ServeConfig,
+        model_info: ModelInfo,
+        keys: Keys,
+        publisher: Any,
+        workers: Any,
+        rewards: dict[str, Any],
     ) -> None:
         keep_replica_private()
         host, port = http_address() or (config.host, config.port)
@@ -43,7 +51,11 @@ class Ingress:
         config = config.model_copy(update={"name": name, "route_prefix": route_prefixes().get(name) or "/"})
         self._keys = keys
         self._gateway = Gateway(
-            config, model_info, rpc.stub(PublisherApi, direct(publisher)), rpc.stub(WorkerApi, workers)
+            config,
+            model_info,
+            rpc.stub(PublisherApi, direct(publisher)),
+            rpc.stub(WorkerApi, workers),
+            reward_callers(config, rewards),
         )
         self._info = ServiceInfo(
             name=config.name,
@@ -55,6 +67,7 @@ class Ingress:
             lease_seconds=config.lease_seconds,
             request_timeout=config.request_timeout,
             max_adapter_bytes=config.max_adapter_bytes,
+            max_body_bytes=config.max_body_bytes,
         )
         spawn(export_to_ray(self._gateway.status))
 
@@ -66,6 +79,9 @@ class Ingress:
 
     async def sample(self, request: ImageRequest, lora: Lora | None, key: str, timeout: float) -> list[Any]:
         return await self._gateway.sample(request, lora, key, timeout)
+
+    async def reward(self, name: str, images: list[ImageStack], request: RewardRequest, timeout: float) -> list[float]:
+        return await self._gateway.reward(name, images, request, timeout)
 
     async def sleep(self, timeout: float) -> None:
         await self._gateway.sleep(timeout)

@@ -6,7 +6,8 @@ import asyncio
 import contextlib
 import re
 import time
-from collections.abc import Awaitable, Callable, Hashable
+import uuid
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from cachetools import LRUCache
 
 from rlserve.config import DEFAULT_ADAPTER, ServeConfig
 from rlserve.diffusion.packing import Packed
-from rlserve.diffusion.plan import Plan, make_plan
+from rlserve.diffusion.plan import Plan, check_prompt_lengths, check_rewards, make_plan
 from rlserve.diffusion.request import ImageRequest
 from rlserve.diffusion.settings import fingerprint
 from rlserve.errors import (
@@ -27,6 +28,7 @@ from rlserve.errors import (
     RLServeError,
     SampleError,
     StorageError,
+    TooLargeError,
     UnavailableError,
 )
 from rlserve.lora import Adapter
@@ -35,12 +37,14 @@ from rlserve.lora.formats.locations import file_signature
 from rlserve.protocol.api import PublisherApi, WorkerApi
 from rlserve.protocol.messages import Admitted, Lora, ModelInfo, PackedAdapter, Weights
 from rlserve.protocol.replies import AdapterStatus, IngressStatus, Status
+from rlserve.protocol.reward_inputs import ImageStack, RewardRequest
 from rlserve.protocol.versions import PublishOptions, Sender, Version, check_name
 from rlserve.serving import rpc
 from rlserve.serving.ingress import paths
 from rlserve.serving.ingress.admission import Admission
 from rlserve.serving.ingress.attempts import Attempts
 from rlserve.serving.ingress.dispatch import Loads, split
+from rlserve.serving.reward_caller import RewardCaller
 from rlserve.waiting import all_of, countdown, removal, retry, retry_change, spawn, within
 
 T = TypeVar("T")
@@ -51,12 +55,20 @@ CONTROL_TIMEOUT = 120.0  # for calls that wait only for the publisher, which res
 
 
 class Gateway:
-    def __init__(self, config: ServeConfig, model_info: ModelInfo, publisher: PublisherApi, workers: WorkerApi) -> None:
+    def __init__(
+        self,
+        config: ServeConfig,
+        model_info: ModelInfo,
+        publisher: PublisherApi,
+        workers: WorkerApi,
+        rewards: Mapping[str, RewardCaller] | None = None,
+    ) -> None:
         self.config = config
         self.model_info = model_info
         self.admission = Admission(config)
         self._publisher = publisher
         self._workers = workers
+        self._rewards = rewards or {}
         self._loads = Loads()
         self._last_attempt = asyncio.Lock()
         self._attempts = Attempts()
@@ -91,7 +103,11 @@ class Gateway:
             self._attempts.admitted(attempt, version)
             shares = split(plan, len(replicas))
             weights = self._weights(lora, version)
-            waiting_for = f"{len(plan)} samples" + ("" if replicas else ", with no replica ready when they arrived")
+            waiting_for = f"{len(plan)} samples"
+            if plan.rewards:
+                waiting_for += f" and their scores from the reward {' and '.join(plan.rewards)}"
+            if not replicas:
+                waiting_for += ", with no replica ready when they arrived"
             return await all_of(self._share(each, weights, replicas, len(shares) == 1, fetch) for each in shares)
 
         with self.admission.admit(plan), self._attempts.running(None if lora is None else lease) as attempt:
@@ -99,6 +115,48 @@ class Gateway:
             if not all(isinstance(piece, Packed) for piece in pieces):
                 attempt.linger = _LINGER
             return pieces
+
+    async def reward(self, name: str, images: list[ImageStack], request: RewardRequest, timeout: float) -> list[float]:
+        """Scores images that are in the object store already."""
+        pixels = [stack.pixels for stack in images for _ in stack.indices]
+        self.check_reward(name, request, len(pixels))
+        return await self.score(name, request, pixels, lambda: asyncio.sleep(0, images), timeout)
+
+    def check_reward(self, name: str, request: RewardRequest, images: int) -> None:
+        """What can be refused without looking at an image."""
+        check_rewards([name], self.config)
+        request.check_count(images)
+        if images > self.config.max_samples:
+            raise TooLargeError(f"{images} images in one request; max_samples is {self.config.max_samples}", "images")
+        check_prompt_lengths(request.prompts, self.config)
+
+    async def score(
+        self,
+        name: str,
+        request: RewardRequest,
+        pixels: list[int],
+        load: Callable[[], Awaitable[list[ImageStack]]],
+        timeout: float | None,
+    ) -> list[float]:
+        """`pixels` is the size of each image. `load` gives the images, and is called only once they are admitted."""
+        if max(pixels) > (limit := self.config.max_pixels):
+            raise TooLargeError(f"{max(pixels)} pixels in one image; max_pixels is {limit}", "images")
+
+        async def run() -> list[float]:
+            await self._admit(uuid.uuid4().hex, None)  # refuses unless the service is awake
+            self._attempts.admitted(attempt, None)
+            images = await load()
+            results = await all_of(self._rewards[name].score(each.data, *request.rows(each.indices)) for each in images)
+            scores: dict[int, float] = {}
+            for stack, values in zip(images, results, strict=True):
+                scores.update(zip(stack.indices, values, strict=True))
+            return [scores[index] for index in range(len(pixels))]
+
+        nbytes = 3 * sum(pixels)
+        self.admission.require_room(len(pixels), nbytes)
+        with self.admission.counting(samples=len(pixels), bytes=nbytes), self._attempts.running(None) as attempt:
+            what = f"{len(pixels)} scores from the reward {name}"
+            return await within(timeout or self.config.request_timeout, what, run())
 
     def _weights(self, lora: Lora | None, version: Version | None) -> Weights:
         if lora is None or version is None:

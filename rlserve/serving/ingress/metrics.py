@@ -56,6 +56,25 @@ def _states(status: Status) -> dict[str, float]:
     return {state: sum(each["state"] == state for each in status["replicas"]) for state in get_args(ReplicaState)}
 
 
+def _by_reward(name: str, help: str, key: str) -> Series:
+    def read(status: Status) -> Points:
+        return {
+            (reward["name"], str(replica["rank"])): replica.get("counts", {}).get(key, 0)
+            for reward in status["rewards"]
+            for replica in reward["replicas"]
+        }
+
+    return Series(name, help, ("reward", "rank"), read)
+
+
+def _reward_states(status: Status) -> Points:
+    return {
+        (reward["name"], state): sum(each["state"] == state for each in reward["replicas"])
+        for reward in status["rewards"]
+        for state in get_args(ReplicaState)
+    }
+
+
 def _held(status: Status) -> Points:
     names = [each["name"] for each in _recent(status)]
     return {
@@ -97,6 +116,11 @@ SERIES = (
     _counted("prompt_cache_misses_total", "Prompts encoded", "prompt_cache_misses"),
     _counted("adapter_cache_hits_total", "Times that an adapter was already on the replica", "adapter_hits"),
     _counted("adapter_loads_total", "Adapters fetched, ahead of a request or for one", "adapter_loads"),
+    Series("reward_replicas", "A reward's replicas in each state", ("reward", "state"), _reward_states),
+    _by_reward("reward_images_total", "Images scored", "images"),
+    _by_reward("reward_calls_total", "Calls of the reward; divide the images for the batch size", "calls"),
+    _by_reward("reward_failures_total", "Calls that raised, hung or gave no valid scores", "failures"),
+    _by_reward("reward_seconds_total", "Time in calls of the reward", "seconds"),
 )
 
 

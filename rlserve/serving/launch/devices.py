@@ -1,4 +1,4 @@
-"""Which device and how many threads a worker gets."""
+"""Which device and how many threads a replica gets."""
 
 from __future__ import annotations
 
@@ -44,6 +44,11 @@ def placement(config: ServeConfig) -> dict[str, Any]:
     return {"ray_actor_options": options, "max_replicas_per_node": max(nodes.values())}
 
 
+def reward_placement(config: ServeConfig, name: str) -> dict[str, Any]:
+    """What each replica of a reward asks Ray for."""
+    return {"num_cpus": config.cpus_per_replica, "num_gpus": config.rewards[name].gpus, "resources": {}}
+
+
 def _cluster_has_gpus() -> bool:
     """Ray also counts a Mac's GPU, which has no CUDA."""
     return sys.platform != "darwin" and ray.cluster_resources().get("GPU", 0) > 0
@@ -53,16 +58,27 @@ def claim_device(config: ServeConfig) -> Claim:
     """Leaves this process with only its own GPU, or none. Call it before anything starts CUDA."""
     if config.devices:
         gpu, lock = _lock_device(config)
-    else:
-        # Ray has already looked these up in any CUDA_VISIBLE_DEVICES that the node started with.
-        gpu = min(ray.get_runtime_context().get_accelerator_ids().get("GPU", []), default="cpu")
-        lock = None
+        return Claim(_use(gpu, "name NODE/cpu in devices"), lock)
+    return Claim(_use(_assigned_gpu(), "set gpus_per_replica to 0"))
+
+
+def claim_reward_device(name: str) -> str:
+    """`claim_device` for a reward's replica."""
+    return _use(_assigned_gpu(), f"set rewards.{name}.gpus to 0")
+
+
+def _assigned_gpu() -> str:
+    # Ray has already looked these up in any CUDA_VISIBLE_DEVICES that the node started with.
+    return min(ray.get_runtime_context().get_accelerator_ids().get("GPU", []), default="cpu")
+
+
+def _use(gpu: str, way_to_cpu: str) -> str:
     # Ray doesn't set this under RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES, nor for a replica that asks for no GPU.
     os.environ["CUDA_VISIBLE_DEVICES"] = "" if gpu == "cpu" else gpu
     if gpu == "cpu":
-        return Claim("cpu", lock)
-    _start_cuda(gpu, "name NODE/cpu in devices" if config.devices else "set gpus_per_replica to 0")
-    return Claim("cuda", lock)
+        return "cpu"
+    _start_cuda(gpu, way_to_cpu)
+    return "cuda"
 
 
 def _start_cuda(gpu: str, way_to_cpu: str) -> None:

@@ -8,7 +8,7 @@ import re
 import socket
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import ray
 from ray import serve
@@ -19,10 +19,10 @@ from rlserve.errors import ConfigError, DeadlineError
 from rlserve.lora.formats import read_adapter
 from rlserve.protocol.api import PublisherApi
 from rlserve.serving import ray_internals, rpc
-from rlserve.serving.app import bind, read_model
+from rlserve.serving.app import bind, check_reward_specs, read_model
 from rlserve.serving.ingress.access import Keys, check_exposure
 from rlserve.serving.launch import cluster
-from rlserve.serving.launch.devices import placement
+from rlserve.serving.launch.devices import placement, reward_placement
 from rlserve.serving.publisher.store import Store
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ def running(config: ServeConfig) -> Iterator[str | None]:
     for folder in config.lora_dirs:
         if not folder.is_dir():
             raise ConfigError(f"lora_dirs: {folder} isn't a folder", "lora_dirs")
-    config, model_info = read_model(config)
+    config, model_info = read_model(check_reward_specs(config))
     if config.lora_path and own_cluster:
         read_adapter(config.lora_path, table=model_info.table, max_bytes=config.max_adapter_bytes).check_finite()
 
@@ -74,9 +74,13 @@ def _free_port(config: ServeConfig) -> int:
 
 def _check_resources(config: ServeConfig, patience: float) -> None:
     """Serve would wait for ever for a replica that fits nowhere."""
-    options = placement(config)["ray_actor_options"]
-    each = {"CPU": options["num_cpus"], "GPU": options["num_gpus"], **options["resources"]}
-    needed = {name: amount * max(config.replicas, 1) for name, amount in each.items()}
+    each = _resources(placement(config)["ray_actor_options"])
+    for_workers = {name: amount * max(config.replicas, 1) for name, amount in each.items()}
+    for_rewards: dict[str, float] = dict.fromkeys(each, 0)
+    for reward, settings in config.rewards.items():
+        for name, amount in _resources(reward_placement(config, reward)).items():
+            for_rewards[name] += amount * settings.replicas
+    needed = {name: for_workers[name] + for_rewards[name] for name in each}
     deadline = time.monotonic() + patience
     while True:
         free = ray.available_resources() if patience else ray.cluster_resources()
@@ -85,12 +89,17 @@ def _check_resources(config: ServeConfig, patience: float) -> None:
             return
         if time.monotonic() >= deadline:
             name = short[0]
+            rewards = f"the rewards' replicas need {for_rewards[name]:g} more, " if for_rewards[name] else ""
             raise ConfigError(
-                f"{config.replicas} replicas need {needed[name]:g} {name} ({each[name]:g} each), "
+                f"{config.replicas} replicas need {for_workers[name]:g} {name} ({each[name]:g} each), {rewards}"
                 f"and the cluster has {free.get(name, 0):g} free",
                 "replicas",
             )
         time.sleep(0.2)
+
+
+def _resources(options: dict[str, Any]) -> dict[str, float]:
+    return {"CPU": options["num_cpus"], "GPU": options["num_gpus"], **options["resources"]}
 
 
 def _start_serve(config: ServeConfig) -> bool:

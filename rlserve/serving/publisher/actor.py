@@ -8,9 +8,10 @@ from typing import Any
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion.identity import ModelIdentity
+from rlserve.diffusion.plan import check_rewards
 from rlserve.errors import CacheFullError, ConfigError
 from rlserve.protocol.api import PublisherApi
-from rlserve.protocol.messages import Admitted, DesiredState, Lora, ModelInfo, WorkerReport
+from rlserve.protocol.messages import Admitted, DesiredState, Lora, ModeChange, ModelInfo, WorkerReport
 from rlserve.protocol.replies import AdapterStatus, IngressStatus, Mode, ReplicaStatus, Status
 from rlserve.protocol.versions import PublishOptions, Sender, Version
 from rlserve.serving import rpc
@@ -19,7 +20,7 @@ from rlserve.serving.publisher.adapter_refs import AdapterRefs
 from rlserve.serving.publisher.model_record import ModelRecord, accept_model
 from rlserve.serving.publisher.modes import Modes
 from rlserve.serving.publisher.replica_tracker import ReplicaTracker
-from rlserve.serving.publisher.status import adapter_status, replica_status
+from rlserve.serving.publisher.status import adapter_status, replica_status, reward_status
 from rlserve.serving.publisher.store import Store
 from rlserve.serving.publisher.versions import AdapterIndex, Versions
 from rlserve.serving.publisher.writer import PathRequest, Writer
@@ -39,7 +40,10 @@ class Publisher:
         self._versions = Versions(self._store.recover(), config.lease_seconds)
         self._refs = AdapterRefs(self._store, model_info.table, config)
         self._tracker = ReplicaTracker()
-        self._modes = Modes(self._store, self._tracker)
+        # Trackers of their own, so that a publish neither wakes the rewards' replicas nor waits for them.
+        self._reward_trackers = {name: ReplicaTracker() for name in config.rewards}
+        self._all_trackers = [self._tracker, *self._reward_trackers.values()]
+        self._modes = Modes(self._store, self._all_trackers)
         self._writer = Writer(config, self._store, self._versions, self._refs, self._tracker, self._modes)
         self._deployment = deployment
         self._model = self._store.read_model()
@@ -147,6 +151,11 @@ class Publisher:
             wanted=[(each, self._refs.cached(each)) for each in wanted if each.digest not in report.digests],
         )
 
+    async def poll_mode(self, reward: str, report: WorkerReport, actor: str) -> ModeChange | None:
+        check_rewards([reward], self._config)  # a replica may outlive a redeployment without its reward
+        tracker = self._reward_trackers[reward]
+        return ModeChange(tracker.cursor, self._modes.current) if await tracker.poll(report, actor) else None
+
     async def offer_model(self, identity: ModelIdentity) -> None:
         """A starting replica says what it is about to load. It must not serve if this raises."""
         async with self._store.changing:
@@ -162,7 +171,8 @@ class Publisher:
             self._model_error = None
 
     async def leave(self, replica: str) -> None:
-        self._tracker.forget(replica)
+        for tracker in self._all_trackers:
+            tracker.forget(replica)
 
     async def set_mode(self, mode: Mode, timeout: float) -> None:
         await self._modes.set(mode, timeout)
@@ -185,6 +195,10 @@ class Publisher:
             "model_error": self._model_error,
             "adapters": [self._record(version) for version in self._versions.newest()],
             "replicas": replica_status(self._tracker, self._versions),
+            "rewards": [
+                reward_status(name, reward.spec, self._reward_trackers[name])
+                for name, reward in self._config.rewards.items()
+            ],
             "leases": sum(not key.startswith("restart/") for key in self._versions.leases),
             "publishes": dict(self._writer.log.counts),
             "sync_seconds": dict(self._writer.log.seconds),
@@ -203,5 +217,6 @@ class Publisher:
     async def _housekeeping(self) -> None:
         while True:
             await asyncio.sleep(0.25)
-            self._tracker.check()
+            for tracker in self._all_trackers:
+                tracker.check()
             await self._writer.sweep()

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from rlserve.errors import AsleepError, ConflictError, DeadlineError, StorageError
+from rlserve.protocol.messages import Cursor
 from rlserve.protocol.replies import Mode
 from rlserve.serving import rpc
 from rlserve.serving.publisher.replica_tracker import ReplicaTracker
 from rlserve.serving.publisher.store import Store
+from rlserve.waiting import all_of
 
 
 class Modes:
-    def __init__(self, store: Store, tracker: ReplicaTracker) -> None:
+    def __init__(self, store: Store, trackers: Sequence[ReplicaTracker]) -> None:
+        """`trackers` are the workers' and each reward's."""
         self.current = store.read_mode()
         self._store = store
-        self._tracker = tracker
+        self._trackers = trackers
 
     def require_awake(self, admitted_before: bool) -> None:
         """While the service drains, only the retry of an admitted request gets in."""
@@ -21,25 +26,27 @@ class Modes:
             raise AsleepError("the service is asleep; call wake first")
 
     async def set(self, mode: Mode, timeout: float) -> None:
-        """Returns once every worker is asleep, or awake."""
+        """Returns once every replica is asleep, or awake."""
         async with self._store.changing:
             if mode == "draining" and self.current == "asleep":
                 return
             if mode == "asleep" and self.current == "awake":
                 raise ConflictError("the service was woken while it was draining for this sleep")
             self._enter(mode)
-        cursor = self._tracker.announce()
-        if mode == "draining":  # workers carry on as they are
-            return
+        cursors = {tracker: tracker.announce() for tracker in self._trackers}
+        if mode != "draining":  # during which replicas carry on as they are
+            await all_of(self._followed(tracker, cursor, mode, timeout) for tracker, cursor in cursors.items())
+
+    async def _followed(self, tracker: ReplicaTracker, cursor: Cursor, mode: Mode, timeout: float) -> None:
         unwanted = ("ready", "starting") if mode == "asleep" else ("asleep",)
 
         def late() -> str:
-            behind = {report.id for report in self._tracker.behind(cursor) if report.state != "starting"}
-            unchanged = {report.id for report in self._tracker.reports() if report.state in unwanted}
+            behind = {report.id for report in tracker.behind(cursor) if report.state != "starting"}
+            unchanged = {report.id for report in tracker.reports() if report.state in unwanted}
             return ", ".join(sorted(behind | unchanged))
 
-        await self._tracker.settled()
-        if not await self._tracker.until(lambda: not late(), timeout):
+        await tracker.settled()
+        if not await tracker.until(lambda: not late(), timeout):
             raise DeadlineError(f"waited {timeout:g} s for replicas {late()} to be {mode}; they will follow")
 
     async def stop_draining(self) -> None:
@@ -47,7 +54,8 @@ class Modes:
         async with self._store.changing:
             if self.current == "draining":
                 self._enter("awake")
-                self._tracker.announce()
+                for tracker in self._trackers:
+                    tracker.announce()
 
     def _enter(self, mode: Mode) -> None:
         self.current = mode

@@ -1,4 +1,4 @@
-"""The publisher's view of the workers: who is alive, and who has acted on which change."""
+"""The publisher's view of the workers, or of a reward's replicas: who is alive, and who has acted on which change."""
 
 from __future__ import annotations
 

@@ -9,8 +9,9 @@ from pathlib import Path
 import xxhash
 
 from rlserve.protocol.messages import WorkerReport
-from rlserve.protocol.replies import AdapterStatus, ReplicaStatus, Stamp
+from rlserve.protocol.replies import AdapterStatus, ReplicaStatus, RewardStatus, Stamp
 from rlserve.protocol.versions import Version
+from rlserve.rewards import redact
 from rlserve.serving.publisher.replica_tracker import ReplicaTracker
 from rlserve.serving.publisher.versions import Versions
 from rlserve.serving.rpc import log
@@ -76,3 +77,11 @@ def replica_status(tracker: ReplicaTracker, versions: Versions) -> list[ReplicaS
         }
 
     return [one(report) for report in tracker.reports()]
+
+
+def reward_status(name: str, spec: str, tracker: ReplicaTracker) -> RewardStatus:
+    return {
+        "name": name,
+        "spec": redact(spec),
+        "replicas": [{"id": report.id, "state": report.state, **report.details} for report in tracker.reports()],
+    }

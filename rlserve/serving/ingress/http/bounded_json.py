@@ -19,10 +19,10 @@ from rlserve.config import ServeConfig
 from rlserve.diffusion.request import MAX_TEXT
 from rlserve.errors import InvalidRequestError, TooLargeError
 
-_MAX_DEPTH = 8  # a request needs four: the body, its prompts, a prompt's encoders, their ids
+_MAX_DEPTH = 8  # prompts need four levels, and metadata such as GenEval's six
 _MAX_KEYS = 256
 _MAX_DIGITS = 4000  # converting an integer takes time in the square of its length
-_VALUES_PER_SAMPLE = 16  # a prompt and a negative one, each with a list for every encoder, and a window
+_VALUES_PER_SAMPLE = 48  # 16 for a prompt and a negative one as ids by encoder and a window, and 32 for metadata
 _CHARACTERS_PER_NUMBER = 64  # on average, with any indentation
 _NUMBERS = re.compile(r'[^\[\]{}"]*')
 
@@ -30,9 +30,10 @@ _Scanned = tuple[Any, int]  # a value, and where it ends
 _Scan = Callable[[str, int], _Scanned]
 
 
-def read_object(body: bytes, limits: ServeConfig) -> dict[str, Any]:
+def read_object(body: bytes, limits: ServeConfig, holds_files: bool = False) -> dict[str, Any]:
+    """With `holds_files`, a string may be as long as the body."""
     try:
-        value = json.loads(body, cls=_BoundedDecoder, limits=limits)
+        value = json.loads(body, cls=_BoundedDecoder, limits=limits, holds_files=holds_files)
     except json.JSONDecodeError as error:
         raise InvalidRequestError(f"the body isn't JSON: {error.msg}, at character {error.pos}") from None
     except UnicodeDecodeError as error:
@@ -43,7 +44,7 @@ def read_object(body: bytes, limits: ServeConfig) -> dict[str, Any]:
 
 
 class _BoundedDecoder(json.JSONDecoder):
-    def __init__(self, limits: ServeConfig) -> None:
+    def __init__(self, limits: ServeConfig, holds_files: bool) -> None:
         super().__init__(parse_int=_integer, object_pairs_hook=_without_repeats)
         self._limits = limits
         self._values_left = _VALUES_PER_SAMPLE * limits.max_samples + 4 * _MAX_KEYS
@@ -51,7 +52,8 @@ class _BoundedDecoder(json.JSONDecoder):
         self._depth = 0
         self.parse_array = self._array
         self.parse_object = self._object
-        self.parse_string = self._string
+        if not holds_files:
+            self.parse_string = self._string
         self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
 
     def _array(self, position: tuple[str, int], scan: _Scan) -> _Scanned:

@@ -74,7 +74,7 @@ async def _read_json(request: Request, kind: type[Strict]) -> Strict | RLServeEr
 
 def _parse(data: bytes, kind: type[Strict], limits: ServeConfig) -> Strict | RLServeError:
     try:
-        return parse(kind, read_object(data, limits))
+        return parse(kind, read_object(data, limits, getattr(kind, "holds_files", False)))
     except RLServeError as error:
         # A copy without the traceback, whose frames would keep all that was parsed until the next garbage collection.
         return type(error)(error.message, error.param)

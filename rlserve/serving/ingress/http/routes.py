@@ -28,6 +28,7 @@ from rlserve.serving.ingress.http.checked_route import CheckedRoute
 from rlserve.serving.ingress.http.guard import ANY_KEY, NO_KEY
 from rlserve.serving.ingress.http.images import image_routes
 from rlserve.serving.ingress.http.readers import CountUnread
+from rlserve.serving.ingress.http.rewards import reward_routes
 
 Name = Annotated[str, Path(description="The adapter's name.", max_length=MAX_TEXT, examples=["policy"])]
 Key = Annotated[str, Path(pattern="^[0-9a-f]{32}$", description="Random, and the holder's own.", examples=["0f" * 16])]
@@ -83,6 +84,7 @@ def build_routes(gateway: Gateway, keys: Keys, info: replies.ServiceInfo) -> Fas
     keyed = [Depends(HTTPBearer(auto_error=False))] if keys.full else []  # only for the OpenAPI page
     app.include_router(image_routes(gateway), tags=["sampling"], dependencies=keyed)
     app.include_router(_sampling_routes(gateway), tags=["sampling"], dependencies=keyed)
+    app.include_router(reward_routes(gateway), tags=["rewards"], dependencies=keyed)
     app.include_router(_adapter_routes(gateway), tags=["adapters"], dependencies=keyed)
     app.include_router(_service_routes(gateway, info), tags=["service"], dependencies=keyed)
 

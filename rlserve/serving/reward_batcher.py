@@ -1,0 +1,151 @@
+"""Joins the images that wait for a reward into calls, and runs those one at a time on the reward's own thread."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlserve.errors import ReplicaFailedError, RewardError, RewardValueError, RLServeError
+from rlserve.waiting import all_of, spawn
+
+T = TypeVar("T")
+RewardFunction = Callable[[Tensor, list[Any], list[dict[str, Any]]], Tensor]
+
+
+@dataclass(eq=False)
+class _Part:
+    """At most `batch_size` images of one caller."""
+
+    images: np.ndarray
+    prompts: list[Any]
+    metadata: list[dict[str, Any]]
+    alone: bool
+    scores: asyncio.Future[list[float]]
+
+
+class RewardBatcher:
+    def __init__(self, reward: RewardFunction, batch_size: int, timeout: float) -> None:
+        self.counts: dict[str, int | float] = {"images": 0, "calls": 0, "failures": 0, "seconds": 0.0}
+        self.failure: str | None = None  # set once it can't score again
+        self._reward = reward
+        self._batch_size = batch_size
+        self._timeout = timeout
+        self._waiting: list[_Part] = []
+        self._caller: asyncio.Task[None] | None = None
+        self._thread_free = asyncio.Lock()
+        self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        # Not an executor, whose threads Python joins at exit: a call that hangs would keep the process alive.
+        threading.Thread(target=self._work, name="rlserve-reward", daemon=True).start()
+
+    async def score(
+        self, images: np.ndarray, prompts: list[Any], metadata: list[dict[str, Any]], alone: bool = False
+    ) -> list[float]:
+        """`alone` keeps other callers' images out of these calls. Cancelling drops the images that still wait."""
+        if self.failure:
+            raise ReplicaFailedError(self.failure)
+        parts = []
+        for start in range(0, len(images), self._batch_size):
+            rows = slice(start, start + self._batch_size)
+            scores = asyncio.get_running_loop().create_future()
+            parts.append(_Part(images[rows], prompts[rows], metadata[rows], alone, scores))
+        self._waiting += parts
+        if self._caller is None or self._caller.done():
+            self._caller = spawn(self._call_until_empty())
+        return [value for values in await all_of(part.scores for part in parts) for value in values]
+
+    async def on_thread(self, work: Callable[[], T], timeout: float) -> T:
+        """Runs `work` between calls. A thread can't be stopped, so after a timeout the batcher has failed for good."""
+        async with self._thread_free:
+            if self.failure:
+                raise ReplicaFailedError(self.failure)
+            result: Future[T] = Future()
+            self._tasks.put((work, result))
+            finished, _ = await asyncio.wait([waited := asyncio.wrap_future(result)], timeout=timeout)
+            if not finished:
+                self.fail(reason := f"it didn't return within {timeout:g} s")
+                raise RewardError(reason)
+            return waited.result()
+
+    def fail(self, reason: str) -> None:
+        """Sends the waiting images, and all later ones, to another replica."""
+        self.failure = self.failure or reason
+        _refuse(self._waiting, ReplicaFailedError(self.failure))
+        self._waiting = []
+
+    def _work(self) -> None:
+        while True:
+            work, result = self._tasks.get()
+            try:
+                result.set_result(work())
+            except RLServeError as error:
+                result.set_exception(error)
+            except BaseException as error:  # the user's code may even call sys.exit
+                result.set_exception(RewardError(f"{type(error).__name__}: {error}"))
+            del work, result  # or the last call's images would stay pinned in the object store
+
+    async def _call_until_empty(self) -> None:
+        while parts := self._take():
+            await self._call(parts)
+
+    def _take(self) -> list[_Part]:
+        """The oldest part, with the later ones of its shape that fit."""
+        waiting = [part for part in self._waiting if not part.scores.done()]
+        taken: list[_Part] = []
+        room = self._batch_size
+        self._waiting = []
+        for part in waiting:
+            first = waiting[0]
+            joins = not (first.alone or part.alone) and part.images.shape[1:] == first.images.shape[1:]
+            if part is first or (joins and len(part.images) <= room):
+                taken.append(part)
+                room -= len(part.images)
+            else:
+                self._waiting.append(part)
+        return taken
+
+    async def _call(self, parts: list[_Part]) -> None:
+        began = time.monotonic()
+        try:
+            scores = await self.on_thread(lambda: self._scores(parts), self._timeout)
+        except RLServeError as error:
+            self.counts["failures"] += 1
+            if len(parts) == 1 or self.failure:
+                _refuse(parts, error)
+            else:  # one caller's images must not fail another's
+                for part in parts:
+                    part.alone = True
+                self._waiting[:0] = parts
+        else:
+            self.counts["images"] += sum(map(len, scores))
+            for part, values in zip(parts, scores, strict=True):
+                if not part.scores.done():
+                    part.scores.set_result(values)
+        self.counts["calls"] += 1
+        self.counts["seconds"] += time.monotonic() - began
+
+    def _scores(self, parts: list[_Part]) -> list[list[float]]:
+        # Copies: the reward may write to its inputs, and they may be needed again.
+        images = torch.from_numpy(np.concatenate([part.images for part in parts]))
+        prompts = [copy.deepcopy(prompt) for part in parts for prompt in part.prompts]
+        metadata = [copy.deepcopy(row) for part in parts for row in part.metadata]
+        values = self._reward(images, prompts, metadata).float()
+        if not values.isfinite().all():
+            raise RewardValueError("it gave a number too large for fp32", "reward")
+        return [each.tolist() for each in values.split([len(part.images) for part in parts])]
+
+
+def _refuse(parts: list[_Part], error: RLServeError) -> None:
+    for part in parts:
+        if not part.scores.done():
+            part.scores.set_exception(error)
