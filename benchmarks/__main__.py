@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 LOCAL = ["branch", "memory", "engine"]
-SERVED = ["sync", "rollout", "http", "overload", "bodies"]
+SERVED = ["sync", "rollout", "rewards", "http", "overload", "bodies"]
 
 
 def main():

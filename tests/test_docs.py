@@ -112,6 +112,6 @@ def test_the_public_names():
     assert set(rlserve.lora.__all__) == {"Adapter", "DiffusionLoRAManager", "LoRARequest"}
     assert public(rlserve.Policy) == {"rollout", "generate", "stream", "hold"}
     assert public(rlserve.Client) == {
-        *("publish", "policy", "rollout", "generate", "remove", "pin", "status", "sleep", "wake", "close"),
+        *("publish", "policy", "rollout", "generate", "reward", "remove", "pin", "status", "sleep", "wake", "close"),
         *("add_lora", "remove_lora", "pin_lora", "list_loras"),
     }

@@ -62,6 +62,7 @@ def test_the_second_key_may_only_generate(call, routes, lora_dir):
         ("POST", "/v1/images/generations"),
         ("POST", "/v1/images/batches"),
         ("POST", "/v1/rollouts"),
+        ("POST", "/v1/rewards/{name}"),
         ("GET", "/v1/models"),
         ("GET", "/v1/models/{model}"),
         ("GET", "/v1/service"),

@@ -52,6 +52,7 @@ def test_metrics_count_what_happened(service, name):
 def test_labels_stay_bounded_and_the_newest_names_are_kept(service):
     status = service.status()
     status["adapters"] = [{"name": f"a{i}", "version": 1, "unchanged": False, "published_at": i} for i in range(500)]
+    status["rewards"] = [{"name": "red", "replicas": status["replicas"]}]
     found = points(exposition(status).decode())
     assert {each.name for each in found} == {f"rlserve_{series.name}" for series in SERIES}
     names = {each.labels["adapter"] for each in found if "adapter" in each.labels}

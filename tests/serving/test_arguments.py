@@ -44,6 +44,9 @@ SAMPLING = {
     "same_noise": (True, CHANGES),
     "noise_seeds": ([7, 8], CHANGES),
     "images": (False, CHANGES),
+    "means": (True, CHANGES),
+    "metadata": ([{"count": 2}], CHANGES),
+    "rewards": (["absent"], REFUSED),  # this service has none; test_served_rewards.py has one that does
 }
 IMAGE_BODY = {
     **{name: SAMPLING[name] for name in SAMPLING.keys() & ImageBody.model_fields},
@@ -98,8 +101,8 @@ def numbers(result):
     """What was computed, without the settings that a batch merely echoes."""
     if isinstance(result, list):
         return [np.asarray(image) for image in result]
-    tensors = (result.images, result.final_latents, result.log_probs)
-    return [None if each is None else each.numpy() for each in tensors]
+    tensors = (result.images, result.final_latents, result.log_probs, result.means)
+    return [result.metadata, *(None if each is None else each.numpy() for each in tensors)]
 
 
 def with_option(field, value):

@@ -114,7 +114,10 @@ def test_every_list_dict_string_and_integer_of_every_route_has_a_bound(planner):
 
 @pytest.mark.parametrize("field", RolloutRequest.model_fields)
 def test_a_list_of_wrong_entries_makes_one_problem(field):
-    for value in ([None] * 1000, [[None] * 1000] * 3, [{"t5": [None] * 1000}] * 3, [dict.fromkeys(range(1000))]):
+    dicts = [[{"t5": [None] * 1000}] * 3, [dict.fromkeys(range(1000))]]
+    if field == "metadata":  # for which those are right
+        dicts = [[{"x": [float("nan")] * 1000}] * 3]
+    for value in ([None] * 1000, [[None] * 1000] * 3, *dicts):
         with pytest.raises(ValidationError) as caught:
             RolloutRequest.model_validate({field: value})
         assert caught.value.error_count() == 1
@@ -210,6 +213,22 @@ def test_the_largest_requests_within_the_limits_pass(indent):
     for body in (wide | {"window": [[0, 1]] * 256}, {"prompts": [[2**31 - 1] * 32768, "😀" * 32768]}):
         assert planner.post(content=json.dumps(body, indent=indent), headers=JSON).status_code == 429
         assert [sample.group.inputs.prompt for sample in planner.plan.samples] == body["prompts"]
+
+
+def test_genevals_metadata_passes_for_the_most_prompts(planner):
+    row = {
+        "tag": "position",
+        "include": [
+            {"class": "dog", "count": 1, "color": "red"},
+            {"class": "bench", "count": 1, "color": "blue", "position": ["right of", 0]},
+        ],
+        "exclude": [{"class": "dog", "count": 2}],
+        "prompt": "a photo of a blue bench right of a red dog",
+    }
+    count = LIMITS.max_samples
+    body = {"prompts": [row["prompt"]] * count, "metadata": [row] * count, "height": 16, "width": 16}
+    assert planner.post(json=body).status_code == 429
+    assert [sample.group.metadata for sample in planner.plan.samples] == body["metadata"]
 
 
 _SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text('a[]{}",\\é😀', max_size=5)

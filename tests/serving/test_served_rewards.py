@@ -14,8 +14,8 @@ import rlserve
 from rlserve.cli import main
 from rlserve.errors import AsleepError, ConfigError, DeadlineError, InvalidRequestError, NotFoundError, RewardError
 from rlserve.protocol import replies
-from tests.serving.steered_reward import expected
 from tests.service import QUICK, Reference, eventually, kill
+from tests.serving.steered_reward import expected
 
 APP = "rewarded"
 PROMPTS = ["a", "bb", "a"]

@@ -1,0 +1,142 @@
+"""How a reward's calls are joined and retried. None of it needs Ray."""
+
+import asyncio
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rlserve.errors import InvalidRequestError, ReplicaFailedError, RewardError, RewardValueError, UnavailableError
+from rlserve.serving.reward_batcher import RewardBatcher
+from rlserve.serving.reward_caller import RewardCaller
+
+
+def ask(batcher, values, side=2, prompt="a", alone=False):
+    images = np.stack([np.full((3, side, side), value, np.uint8) for value in values])
+    return asyncio.ensure_future(batcher.score(images, [prompt] * len(values), [{"v": [v]} for v in values], alone))
+
+
+class Recorder:
+    """Scores an image with its first pixel, and then spoils its inputs. A prompt can make it misbehave."""
+
+    def __init__(self):
+        self.calls = []
+        self.go = threading.Event()
+
+    def __call__(self, images, prompts, metadata):
+        values = images[:, 0, 0, 0].double()
+        self.calls.append(values.tolist())
+        assert [row["v"].pop() for row in metadata] == values.tolist()
+        images.zero_()
+        if "hang" in prompts:
+            self.go.wait(60)
+        if "raise" in prompts:
+            raise RewardError("no")
+        if "exit" in prompts:
+            raise SystemExit(1)
+        return values * 1e300 if "huge" in prompts else values
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(st.integers(1, 9), st.integers(1, 2), st.booleans()), min_size=1, max_size=8))
+def test_every_caller_gets_its_own_scores_from_calls_within_the_batch_size(callers):
+    async def main():
+        batcher = RewardBatcher(reward := Recorder(), 4, 60)
+        wanted = [list(range(10 * i, 10 * i + count)) for i, (count, _, _) in enumerate(callers)]
+        asked = [
+            ask(batcher, values, side, alone=alone) for values, (_, side, alone) in zip(wanted, callers, strict=True)
+        ]
+        assert await asyncio.gather(*asked) == wanted
+        for call in reward.calls:
+            owners = {int(value) // 10 for value in call}
+            assert len(call) <= 4 and (len(owners) == 1 or not any(callers[i][2] for i in owners))
+        assert (batcher.counts["images"], batcher.counts["calls"]) == (sum(map(len, wanted)), len(reward.calls))
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("prompt", ["raise", "exit", "huge"])
+def test_a_joined_call_that_fails_runs_again_in_parts(prompt):
+    async def main():
+        batcher = RewardBatcher(reward := Recorder(), 4, 60)
+        asked = ask(batcher, [1, 2]), ask(batcher, [3], prompt=prompt), ask(batcher, [4])
+        first, bad, last = await asyncio.gather(*asked, return_exceptions=True)
+        assert (first, last) == ([1, 2], [4]) and isinstance(bad, RewardError)
+        assert reward.calls == [[1, 2, 3, 4], [1, 2], [3], [4]] and batcher.failure is None
+
+    asyncio.run(main())
+
+
+def test_a_hang_fails_its_own_images_and_sends_the_waiting_ones_elsewhere():
+    async def main():
+        batcher = RewardBatcher(reward := Recorder(), 1, 0.05)
+        results = await asyncio.gather(ask(batcher, [1], prompt="hang"), ask(batcher, [2]), return_exceptions=True)
+        reward.go.set()
+        assert [type(each) for each in results] == [RewardError, ReplicaFailedError]
+        with pytest.raises(ReplicaFailedError, match=r"didn't return within 0\.05 s"):
+            await ask(batcher, [3])
+
+    asyncio.run(main())
+
+
+def test_cancelled_images_are_not_scored():
+    async def main():
+        batcher = RewardBatcher(reward := Recorder(), 1, 60)
+        first, cancelled, last = ask(batcher, [1], prompt="hang"), ask(batcher, [2, 3]), ask(batcher, [4])
+        await asyncio.sleep(0)
+        cancelled.cancel()
+        await asyncio.wait([cancelled])
+        reward.go.set()
+        assert await asyncio.gather(first, last) == [[1], [4]] and reward.calls == [[1], [4]]
+
+    asyncio.run(main())
+
+
+def through_caller(outcomes):
+    """Gives the result or the error, and whether each attempt asked to run alone."""
+    attempts = []
+
+    async def score(images, prompts, metadata, alone):
+        attempts.append(alone)
+        if isinstance(outcome := outcomes[len(attempts) - 1], Exception):
+            raise outcome
+        return outcome
+
+    async def main():
+        caller = RewardCaller("taste", SimpleNamespace(score=score), patience=600, pause=0)
+        return await asyncio.gather(caller.score(None, ["a"], [{}]), return_exceptions=True)
+
+    return *asyncio.run(main()), attempts
+
+
+@pytest.mark.parametrize("error", [RewardError("why"), RewardValueError("why"), UnavailableError("why")])
+def test_a_reward_gets_three_attempts(error):
+    assert through_caller([error, error, [0.5]]) == ([0.5], [False, True, True])
+    failure, _ = through_caller([error] * 3)
+    assert isinstance(failure, RewardError) and str(failure) == "the reward taste failed 3 times. The last time: why"
+
+
+def test_a_failed_replica_costs_no_attempt_and_bad_input_gets_no_second():
+    assert through_caller([*[ReplicaFailedError("hung")] * 5, [0.5]]) == ([0.5], [False] * 6)
+    failure, attempts = through_caller([InvalidRequestError("no text", "metadata")])
+    assert (type(failure), failure.param, attempts) == (InvalidRequestError, "metadata", [False])
+
+
+def test_waiting_goes_on_while_a_replica_works_and_ends_once_none_does():
+    async def main():
+        pings = []
+
+        async def ping():
+            pings.append(None)
+            if len(pings) > 10:
+                raise ReplicaFailedError("hung")
+
+        replicas = SimpleNamespace(score=lambda *_, alone: asyncio.Event().wait(), ping=ping)
+        with pytest.raises(RewardError, match="taste has had no working replica"):
+            await RewardCaller("taste", replicas, patience=0.2).score(None, ["a"], [{}])
+        assert len(pings) > 10
+
+    asyncio.run(main())
