@@ -108,7 +108,7 @@ def test_a_reward_that_fails_once_is_retried(served, tmp_path, do):
 
 
 def test_bad_input_is_not_retried(client, tmp_path):
-    with pytest.raises(InvalidRequestError, match="steered.*metadata lacks 'absent'"):
+    with pytest.raises(InvalidRequestError, match=r"steered.*metadata lacks 'absent'"):
         rollout(client, steer(tmp_path, "lack", 99))
     assert (tmp_path / "log").read_text() == "x"
 
