@@ -1,7 +1,5 @@
 """Writing files and folders so that a crash leaves the old content or the new, never a part."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

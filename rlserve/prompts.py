@@ -1,7 +1,5 @@
 """Prompt files, as editors, spreadsheets and data sets have them: text, JSON Lines, JSON, CSV, TSV and Parquet."""
 
-from __future__ import annotations
-
 import contextlib
 import csv
 import json
@@ -139,7 +137,7 @@ def _user_text(where: str, messages: list[dict[str, Any]]) -> Any:
     # verl marks the place of a row's media with these tags.
     if not all(isinstance(text, str) and not re.search("<(image|video|audio)>", text) for text in texts):
         raise ConfigError(f"{where}: the user message must be text alone; got {json.dumps(texts, default=repr)[:60]}")
-    return "".join(texts)
+    return "".join(map(str, texts))
 
 
 def _header(line: str, delimiter: str) -> list[str] | None:

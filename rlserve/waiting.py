@@ -1,7 +1,5 @@
 """Deadlines and retries. Every wait in rlserve ends, and says what it waited for."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable

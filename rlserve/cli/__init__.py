@@ -1,7 +1,5 @@
 """The `rlserve` command. Each subcommand is a module that imports nothing heavy until it runs."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.metadata
 import os

@@ -1,7 +1,5 @@
 """Write an adapter as one file that diffusers or ComfyUI loads, without Ray or the model's weights."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Make images with the base model and with adapters, and a page that sets them side by side."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import re

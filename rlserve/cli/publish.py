@@ -1,7 +1,5 @@
 """Publish an adapter from a file or folder to a running service."""
 
-from __future__ import annotations
-
 import argparse
 
 from rlserve.cli import options

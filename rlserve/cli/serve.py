@@ -1,7 +1,5 @@
 """Run the service in the foreground."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys

@@ -1,7 +1,5 @@
 """Train a LoRA adapter with the built-in GRPO loop."""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """A reply must answer the request that was sent, whatever a proxy, a cache or a shared socket has done on the way."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Iterator
 from dataclasses import fields

@@ -1,7 +1,5 @@
 """Getting a client: for a running service, or for one started in this job."""
 
-from __future__ import annotations
-
 import asyncio
 import atexit
 import contextlib

@@ -1,7 +1,5 @@
 """A forked child inherits its parent's sockets, locks and exit handlers, but none of its threads. It may use none."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import ctypes

@@ -1,7 +1,5 @@
 """One event loop, on a thread of its own, does all the clients' work. Blocking calls are twins of async ones."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import os

@@ -1,7 +1,5 @@
 """One client's publishes in one process: their order, and what the service is told about their sender."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import logging

@@ -1,7 +1,5 @@
 """A transport with deadlines and retries: what a client and its policies share."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import uuid

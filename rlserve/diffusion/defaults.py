@@ -1,7 +1,5 @@
 """The service's `defaults`: sampling settings that take the place of the pipeline's own."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from rlserve.config import ServeConfig, parse

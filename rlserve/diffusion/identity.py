@@ -1,7 +1,5 @@
 """Telling models apart, though their names and shapes are the same."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """How many bytes a model's weights take once loaded, from its configs alone. Activations aren't counted."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

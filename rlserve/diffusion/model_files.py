@@ -1,7 +1,5 @@
 """A model's files: in a diffusers folder, or in the Hugging Face cache at one commit."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import threading

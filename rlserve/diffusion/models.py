@@ -1,7 +1,5 @@
 """From a Hugging Face id or a diffusers folder to a model: its configs alone, all of it, or just its denoiser."""
 
-from __future__ import annotations
-
 import importlib
 import inspect
 import json

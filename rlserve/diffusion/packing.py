@@ -1,7 +1,5 @@
 """A batch outside its process: as safetensors on disk and over HTTP, and as raw buffers in the object store."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, fields

@@ -1,18 +1,8 @@
 """What a caller may ask for. The Python client and the HTTP routes validate with these same models."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any, ClassVar
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Discriminator,
-    Field,
-    StrictInt,
-    Tag,
-    field_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, StrictInt, Tag, field_validator
 from pydantic_core import PydanticKnownError
 
 from rlserve.config import MAX_LENGTH

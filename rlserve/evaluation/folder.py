@@ -1,7 +1,5 @@
 """An evaluation's folder. Each PNG holds its own record and is written atomically, so a resume reads only those."""
 
-from __future__ import annotations
-
 import io
 import json
 from dataclasses import MISSING, asdict, dataclass, fields

@@ -1,7 +1,5 @@
 """The comparison page: a row for each prompt, a column for each adapter. It runs no script and fetches nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from html import escape
 from statistics import fmean

@@ -1,7 +1,5 @@
 """Makes the images that an evaluation's folder still lacks, each column from one held version."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections.abc import Callable

@@ -30,7 +30,7 @@ class PublishOptions(Strict):
     """The trainer's label. It may go backwards, except for a rank that is merely late."""
     keep: int | None = Field(default=None, ge=1, le=1024)
     """How many versions the name holds from now on. At first, 1."""
-    if_version: int | None = Field(default=None, ge=0)
+    if_version: int | None = Field(default=None, ge=0, le=INT64)
     """Publish only if this is the newest version; 0 if there must be none."""
     int_id: int | None = Field(default=None, ge=1, le=INT64)
     """vLLM's number for the adapter."""

@@ -1,7 +1,5 @@
 """The Serve application. `serve run` and `serve deploy` import `rlserve.serving.app:build`."""
 
-from __future__ import annotations
-
 import uuid
 from typing import Any
 

@@ -4,8 +4,6 @@ A name is read before it is assigned, so one that Ray has renamed raises instead
 tests/deployment/test_ray_internals.py checks that each still has its effect.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager

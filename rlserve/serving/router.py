@@ -1,7 +1,5 @@
 """Serve's request router, made to honour the choice of `ingress.dispatch`. Serve pickles this whole module."""
 
-from __future__ import annotations
-
 import random
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Calls between deployments. Our errors travel as values, so they arrive as themselves and log no traceback."""
 
-from __future__ import annotations
-
 import asyncio
 import contextvars
 import functools

@@ -1,7 +1,5 @@
 """A worker replica: an engine, and a long poll that keeps its adapters current."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os

@@ -4,8 +4,6 @@ diffusers leaves CPU weights mapped from their file, at any address, and the CPU
 another order there than on the aligned copy that a replica holds.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """What each step samples. It depends on the seed and the step alone: not on the ranks, nor on a restart."""
 
-from __future__ import annotations
-
 import random
 from typing import Any
 

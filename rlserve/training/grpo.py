@@ -3,8 +3,6 @@
 It reaches the service only through `import rlserve`, so it can be copied as the start of another algorithm.
 """
 
-from __future__ import annotations
-
 import time
 from pathlib import Path
 from typing import Any

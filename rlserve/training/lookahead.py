@@ -1,7 +1,5 @@
 """Sampling the next steps on a thread while this one trains."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future

@@ -1,7 +1,5 @@
 """Whether a trainer's model gives a rollout's log-probs, and if it doesn't, why."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Data parallelism through accelerate. With one process, all of this does nothing."""
 
-from __future__ import annotations
-
 import atexit
 from collections.abc import Callable, Sequence
 from datetime import timedelta

@@ -1,7 +1,5 @@
 """Rewards, named by a string. Each maps uint8 images [N, 3, H, W] and their N prompts to N numbers."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import inspect

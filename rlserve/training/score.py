@@ -1,7 +1,5 @@
 """A rollout's log-probs, recomputed on the trainer's own model with gradients."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple

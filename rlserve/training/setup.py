@@ -85,8 +85,8 @@ def open_service(config: TrainConfig, ranks: Ranks) -> Iterator[rlserve.Client]:
 
         def launch() -> str:
             nonlocal own
-            settings = {"port": 0, "dtype": _dtype(config), "revision": config.revision, "variant": config.variant}
-            settings |= config.service
+            settings: dict[str, Any] = {"port": 0, "dtype": _dtype(config)}
+            settings |= {"revision": config.revision, "variant": config.variant, **config.service}
             own = stack.enter_context(rlserve.launch(config.model, **settings))
             return own.url
 

@@ -3,8 +3,6 @@
 Both are plain functions of their arguments, so every rank, and a resumed job, gets the same window.
 """
 
-from __future__ import annotations
-
 import random
 
 from rlserve.errors import InvalidRequestError

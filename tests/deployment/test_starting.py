@@ -119,7 +119,8 @@ def test_a_script_is_told_of_a_store_on_disk_and_sigterm_leaves_nothing(newcomer
         assert script.wait(120) == 128 + signal.SIGTERM
     assert alive(family) == []
     assert list((tmp_path / "tmp").glob("rlserve*")) == []
-    said = (tmp_path / "log").read_text().splitlines()
+    lines = (tmp_path / "log").read_text().splitlines()
+    said = [line for line in lines if "Generated new authentication token" not in line]  # Ray's, once in a new home
     assert len(said) == 2, said
     assert ("--shm-size" in said[0]) == (sys.platform == "linux")
 

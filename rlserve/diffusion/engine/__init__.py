@@ -1,7 +1,5 @@
 """What runs inside a replica. A worker knows only this interface."""
 
-from __future__ import annotations
-
 from collections import Counter
 from concurrent.futures import Future
 from typing import Protocol
@@ -47,5 +45,6 @@ def load_engine(config: ServeConfig, device: str, asleep: bool = False) -> Engin
     family = load_family(
         config.model, getattr(torch, dtype), "cpu" if asleep else device, config.revision, config.variant
     )
-    kind = StepEngine if isinstance(family, Family) else PipelineEngine
-    return kind(family, config, torch.device(device), dtype).start()
+    if isinstance(family, Family):
+        return StepEngine(family, config, torch.device(device), dtype).start()
+    return PipelineEngine(family, config, torch.device(device), dtype).start()

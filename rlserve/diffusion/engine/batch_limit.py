@@ -1,7 +1,5 @@
 """How large a batch may be after the device ran out of memory."""
 
-from __future__ import annotations
-
 import math
 
 _FIRST_WAIT = 16  # batches that must succeed before a larger one is tried

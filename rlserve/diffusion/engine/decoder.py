@@ -1,7 +1,5 @@
 """From finished latents to replies, on a thread and a CUDA stream of its own, so that denoising goes on meanwhile."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import threading

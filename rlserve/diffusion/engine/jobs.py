@@ -1,7 +1,5 @@
 """The engine's bookkeeping for one request: where finished samples go, and how the request ends."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
@@ -63,7 +61,8 @@ class Job:
             self.future.set_exception(error)
 
     def _batch(self) -> Batch:
-        samples, place = self.plan.samples, {key: p for p, key in enumerate(self.groups)}
+        samples = self.plan.samples
+        place = {key: position for position, key in enumerate(self.groups)}
         rollout = self.settings.sampler is not None
         return Batch(
             images=self._outputs.get("images"),

@@ -1,7 +1,5 @@
 """What the engine never computes twice: a prompt's embeddings, and the steps that samples have in common."""
 
-from __future__ import annotations
-
 import contextlib
 import weakref
 from collections.abc import Hashable

@@ -1,7 +1,5 @@
 """One sample on its way through the engine: what it shows the model, and what it does with the prediction."""
 
-from __future__ import annotations
-
 import inspect
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field

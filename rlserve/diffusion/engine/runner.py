@@ -1,7 +1,5 @@
 """All that the engine asks of the model itself: schedules, a sample's start, and forward passes."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import Counter
 from functools import lru_cache, partial

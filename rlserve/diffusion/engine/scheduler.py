@@ -1,7 +1,5 @@
 """The engine's queue: which rows run next, and how many at once."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 
 import torch

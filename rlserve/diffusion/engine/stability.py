@@ -1,7 +1,5 @@
 """Whether a sampler can add a request's noise at the steps of its windows. Checked before any work."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection
 from typing import Any

@@ -1,7 +1,5 @@
 """The denoising loop for a model with a family. Requests join and leave between its steps."""
 
-from __future__ import annotations
-
 import contextlib
 
 import torch

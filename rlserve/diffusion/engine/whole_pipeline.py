@@ -1,7 +1,5 @@
 """The engine for a pipeline without a family: plain images, one at a time, through the pipeline's own loop."""
 
-from __future__ import annotations
-
 from concurrent.futures import CancelledError
 
 import torch

@@ -1,7 +1,5 @@
 """The registry of model families. A family's module, and diffusers with it, is imported when it is first used."""
 
-from __future__ import annotations
-
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 

@@ -1,7 +1,5 @@
 """What the engine and the trainer need from a model family. A family owns no loop and knows nothing of RL."""
 
-from __future__ import annotations
-
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The parts that several families share."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 import math

@@ -1,7 +1,5 @@
 """FLUX.1. `guidance_scale` is an input of the distilled model; real guidance is `true_cfg_scale`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Plain images from a text-to-image pipeline that has no family, through the pipeline's own call."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Qwen-Image. It has FLUX.1's packed latents and `true_cfg_scale`, with prompts of any length and a video VAE."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Stable Diffusion 1.5 and 2, with epsilon or v prediction."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial

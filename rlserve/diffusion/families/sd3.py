@@ -1,7 +1,5 @@
 """Stable Diffusion 3 and 3.5."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

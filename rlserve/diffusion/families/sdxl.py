@@ -1,7 +1,5 @@
 """Stable Diffusion XL: Stable Diffusion with a second text encoder, and the image's size as an input."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

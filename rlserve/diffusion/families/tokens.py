@@ -1,7 +1,5 @@
 """Prompts given as token ids. They go through the pipeline's own `encode_prompt`, so they can't drift from text."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping
 from typing import Any

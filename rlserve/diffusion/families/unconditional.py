@@ -1,7 +1,5 @@
 """A UNet on pixels, with no prompt and no VAE: DDPM and DDIM checkpoints."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
 from typing import Any

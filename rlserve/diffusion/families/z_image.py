@@ -1,7 +1,5 @@
 """Z-Image. Its time runs from noise to image, and guidance is on above 0, not above 1."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

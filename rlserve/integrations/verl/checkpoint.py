@@ -3,8 +3,6 @@
 The service carries an adapter to its replicas itself, so the trainer only publishes, and there is no group to build.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from verl.checkpoint_engine.base import CheckpointEngine, CheckpointEngineRegistry

@@ -4,8 +4,6 @@ Importing verl's registries from here would cost every process seconds, choose v
 name theirs, and import vLLM through the checkpoint engines. So each entry is made when its registry is imported.
 """
 
-from __future__ import annotations
-
 import importlib.machinery
 import logging
 import pkgutil

@@ -1,7 +1,5 @@
 """The replica that verl's driver holds. All of a job's replicas stand for one service, which balances its own load."""
 
-from __future__ import annotations
-
 import logging
 from typing import Any
 from weakref import WeakKeyDictionary

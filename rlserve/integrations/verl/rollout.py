@@ -1,7 +1,5 @@
 """The rollout object in each trainer rank. Every rank is handed the whole adapter, and rank 0 publishes it."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import re

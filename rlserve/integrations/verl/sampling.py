@@ -1,7 +1,5 @@
 """One of verl's `generate` calls as the arguments of `rollout`. What can't be honoured is refused."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Mapping
 from typing import Any, Literal

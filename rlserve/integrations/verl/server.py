@@ -1,7 +1,5 @@
 """The actor that verl calls: one for a job, however many replicas verl counts. It doesn't import verl."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging
@@ -71,7 +69,7 @@ class Server:
         job = self._job
         if job.options.attach:
             client = await asyncio.to_thread(connect, job.options.attach, self._timeout)
-            served = {each.get("dtype") for each in (await client.status_async())["replicas"]} - {None}
+            served = {each["dtype"] for each in (await client.status_async())["replicas"] if "dtype" in each}
             if PurePath(client.model).name != PurePath(job.serve["model"]).name or served - {job.serve["dtype"]}:
                 ours = f"{job.serve['model']} in {job.serve['dtype']}"
                 log.warning("the job trains %s; %s serves %s in %s", ours, client.url, client.model, ", ".join(served))

@@ -1,7 +1,5 @@
 """How a trainer rank publishes, whichever way verl handed it the tensors."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 from typing import Any

@@ -1,7 +1,5 @@
 """The one count of work that the service has accepted and not yet answered."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import time

@@ -1,7 +1,5 @@
 """The attempts at requests that the ingress is working on: what a sleep must wait for, and which leases must last."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections import Counter

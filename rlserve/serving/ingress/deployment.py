@@ -1,7 +1,5 @@
 """The ingress deployment: a shell that offers one gateway both over HTTP and to Ray clients."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from typing import Any
 

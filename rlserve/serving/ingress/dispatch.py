@@ -1,7 +1,5 @@
 """Dispatch: how a request is split into shares, and which replica each is meant for."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

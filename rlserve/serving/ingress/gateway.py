@@ -1,7 +1,5 @@
 """The way in for samples: resolve the version, split, dispatch, retry. HTTP and Ray clients both use it."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import re

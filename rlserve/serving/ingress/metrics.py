@@ -1,7 +1,5 @@
 """One table of series, read off the service's status, for both `/metrics` and Ray Serve's metrics."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """Adapters that a request names by path must lie under `lora_dirs`."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from pathlib import Path

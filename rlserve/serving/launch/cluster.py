@@ -1,7 +1,5 @@
 """Joining a Ray cluster, or starting a private one that stays on loopback and leaves nothing behind."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import os

@@ -1,7 +1,5 @@
 """Which device and how many threads a worker gets."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -1,7 +1,5 @@
 """Starts the service from this process, says promptly why it can't, and stops exactly what it started."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import re

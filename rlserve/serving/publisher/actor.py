@@ -1,7 +1,5 @@
 """The publisher deployment: it gives each request its version, and tells the workers what to hold."""
 
-from __future__ import annotations
-
 import asyncio
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """The publisher's adapters as bytes: which are fit to serve, and a reference to each in the object store."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Iterable
 from typing import Any

@@ -1,7 +1,5 @@
 """The rule that keeps a service, and its state folder, to one model."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from rlserve.diffusion.identity import ModelIdentity

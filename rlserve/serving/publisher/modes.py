@@ -1,7 +1,5 @@
 """Whether the service is awake, draining for a sleep, or asleep."""
 
-from __future__ import annotations
-
 from rlserve.errors import AsleepError, ConflictError, DeadlineError, StorageError
 from rlserve.protocol.replies import Mode
 from rlserve.serving import rpc

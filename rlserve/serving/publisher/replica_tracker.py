@@ -1,7 +1,5 @@
 """The publisher's view of the workers: who is alive, and who has acted on which change."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import time

@@ -1,7 +1,5 @@
 """Adapters, replicas and publishes as the routes, the client and the log show them."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The state folder. docs/operations.md describes its format; a change that breaks it needs a new number."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import json

@@ -1,7 +1,5 @@
 """Every change to the stored adapters: a publish from top to bottom, and the work on the disk that follows it."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Callable, Coroutine
@@ -161,7 +159,7 @@ class Writer:
         if newest and draft.source and not newest.source:
             if newest.digest != draft.digest:
                 raise ConflictError(f"{draft.name} was published, and a local_path may not replace it", "lora")
-            return before
+            return replace(before, kept=(*before.kept[:-1], replace(newest, int_id=draft.int_id or newest.int_id)))
         damaged = newest is not None and self._refs.damage(newest) is not None
         return self._versions.publishing(draft, options.keep, options.if_version, anew=damaged)
 

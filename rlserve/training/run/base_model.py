@@ -1,7 +1,5 @@
 """Keeps a run on one base model: the same for every rank, for its service, and after every restart."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """The reward plot and the before/after grid."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any

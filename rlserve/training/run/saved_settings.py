@@ -1,7 +1,5 @@
 """A training run's `run.json`: the settings that decide what it learns, by dotted name."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path

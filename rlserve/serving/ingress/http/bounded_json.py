@@ -5,8 +5,6 @@ This is the standard library's pure-Python decoder, which can count as it goes a
 of numbers, which are the bulk of a large request, go to the C decoder, one at a time.
 """
 
-from __future__ import annotations
-
 import itertools
 import json
 import json.decoder

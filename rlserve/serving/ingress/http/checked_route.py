@@ -1,7 +1,5 @@
 """A route that reads its own body within bounds, and refuses arguments that FastAPI would silently ignore."""
 
-from __future__ import annotations
-
 import asyncio
 import re
 from collections.abc import Callable, Collection, Coroutine

@@ -1,7 +1,5 @@
 """What every HTTP request passes through: the key, the limits on its size and time, and one shape for every error."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import time

@@ -1,7 +1,5 @@
 """Back-pressure from slow readers. Serve's proxy buffers any reply, so a large one counts as queued for a while."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 
