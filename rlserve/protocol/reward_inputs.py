@@ -1,7 +1,5 @@
 """The inputs of `client.reward` and `POST /v1/rewards/{name}`. An image is a uint8 array [3, H, W] from here on."""
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import io

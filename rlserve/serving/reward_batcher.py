@@ -1,7 +1,5 @@
 """Joins the images that wait for a reward into calls, and runs those one at a time on the reward's own thread."""
 
-from __future__ import annotations
-
 import asyncio
 import copy
 import queue

@@ -1,7 +1,5 @@
 """How the workers and the ingress get scores from a reward's replicas: the retries, and when to give up."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import time

@@ -1,7 +1,5 @@
 """A reward's replica: the reward behind a batcher, and a long poll that tells it when to sleep and wake."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os

@@ -1,7 +1,5 @@
 """Whether the service is awake, draining for a sleep, or asleep."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from rlserve.errors import AsleepError, ConflictError, DeadlineError, StorageError
