@@ -1,7 +1,5 @@
 """What a caller may ask for. The Python client and the HTTP routes validate with these same models."""
 
-from __future__ import annotations
-
 import json
 from typing import Annotated, Any, ClassVar
 
