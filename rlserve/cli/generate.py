@@ -34,11 +34,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("-n", type=_positive, default=1, help="images for each prompt (default: 1)")
     parser.add_argument("--seed", type=int, default=0, help="image i of every column uses SEED + i (default: 0)")
-    parser.add_argument("--reward", metavar="SPEC", help="score each image, such as color:red or module:function")
+    parser.add_argument(
+        "--reward",
+        metavar="NAME|SPEC",
+        help="one of the service's rewards, or a spec such as color:red or module:function",
+    )
     parser.add_argument("--batch-size", type=_positive, default=16, metavar="N", help="images a request (default: 16)")
     sampling = parser.add_argument_group("sampling", "By default, the model's own settings.")
     sampling.add_argument("--size", type=_size, default={}, metavar="WxH")
-    sampling.add_argument("--negative-prompt", metavar="PROMPT")
+    sampling.add_argument("--negative-prompt", metavar="PROMPT", help="for rows without a negative_prompt of their own")
     for name, field in _SAMPLING.items():
         flag, metavar = f"--{name.replace('_', '-')}", name.rpartition("_")[2].upper()
         sampling.add_argument(flag, type=_parser(field.annotation), metavar=metavar, help=field.description)
@@ -65,22 +69,39 @@ def _size(text: str) -> dict[str, int]:
 
 
 def run(args: argparse.Namespace) -> None:
-    from rlserve.prompts import read_prompts
+    from rlserve.prompt_columns import as_json, negative_prompt_of
+    from rlserve.prompts import read_rows
 
     if args.no_base and not args.lora:
         raise ConfigError("--no-base leaves nothing to sample from; name a --lora")
     if re.search(r"\.(txt|jsonl?|ndjson|[ct]sv|parquet|pq)$", args.prompt or "", re.IGNORECASE):
         raise ConfigError(f"{args.prompt} would be drawn as a prompt; to read it, pass --prompts {args.prompt}")
-    prompts = read_prompts(args.prompts) if args.prompts else [args.prompt or ""]
+    rows = read_rows(args.prompts) if args.prompts else [{"prompt": args.prompt or ""}]
+    prompts = [row.pop("prompt") for row in rows]
+    metadata = [as_json(row) for row in rows]
+    negatives = [negative_prompt_of(f"{args.prompts}, prompt {i}", row) for i, row in enumerate(metadata, 1)]
     names = [*_SAMPLING, "negative_prompt"]
     sampling = args.size | {name: value for name in names if (value := getattr(args, name)) is not None}
 
     from rlserve.evaluation.folder import Folder, Task
     from rlserve.evaluation.page import mean_reward
     from rlserve.evaluation.run import evaluate
+    from rlserve.evaluation.scoring import is_served
 
     with options.connect(args) as client, _progress() as progress:
-        task = Task(client.model, prompts, args.lora, not args.no_base, args.n, args.seed, args.reward, sampling)
+        task = Task(
+            client.model,
+            prompts,
+            args.lora,
+            not args.no_base,
+            args.n,
+            args.seed,
+            args.reward,
+            sampling,
+            negative_prompts=negatives if any(negatives) else None,
+            metadata=metadata if args.reward and any(metadata) else None,
+            reward_is_served=bool(args.reward) and is_served(client, args.reward),
+        )
         results = evaluate(client, Folder(args.out, task), args.batch_size, progress)
     for column, records in results.items():
         mean = mean_reward(records.values())

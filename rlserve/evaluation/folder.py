@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import json
-from dataclasses import MISSING, asdict, dataclass, fields
+import logging
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from PIL import Image, PngImagePlugin
 
 from rlserve.errors import ConfigError, StorageError
 from rlserve.files import write_file
+from rlserve.rewards import redact
 
 Record = dict[str, Any]
 FORMAT = 1
@@ -44,9 +47,27 @@ class Task:
     seed: int
     reward: str | None
     options: dict[str, Any]
+    negative_prompts: list[str | None] | None = None  # each prompt's own, which goes before the one in `options`
+    metadata: list[dict[str, Any]] | None = None  # each prompt's, for the reward
+    reward_is_served: bool = False
 
     def prompt_of(self, index: int) -> str:
         return self.prompts[index // self.n]
+
+    def negative_prompt_of(self, index: int) -> str | None:
+        own = self.negative_prompts[index // self.n] if self.negative_prompts else None
+        return self.options.get("negative_prompt") if own is None else own
+
+    def metadata_of(self, index: int) -> dict[str, Any]:
+        return self.metadata[index // self.n] if self.metadata else {}
+
+    def stored(self) -> dict[str, Any]:
+        """As run.json has it: no credentials, and only a digest of the metadata, which may hold whole pictures."""
+        digest = self.metadata and hashlib.sha256(json.dumps(self.metadata, sort_keys=True).encode()).hexdigest()
+        return asdict(replace(self, metadata=None)) | {
+            "reward": self.reward and redact(self.reward),
+            "metadata": digest,
+        }
 
     @property
     def indices(self) -> range:
@@ -61,7 +82,10 @@ class Folder:
         self._base_checksum: str | None = None  # of the model that made the images so far
 
     def earlier_columns(self) -> list[Column] | None:
-        """The versions that an interrupted run chose, if it got as far as an image."""
+        """The versions that an interrupted run chose, if it got as far as an image.
+
+        A run that began without reading the prompt file's other columns ends so too: `task` loses them.
+        """
         try:
             run = dict(json.loads((self.path / _RUN).read_bytes()))
             if (found := run.get("format", 1)) != FORMAT:
@@ -76,15 +100,27 @@ class Folder:
             raise ConfigError(f"can't resume from {self.path / _RUN}: {error}. Choose another --out") from None
         if not any(self.path.glob("*/*.png")):
             return None
+        if "negative_prompts" not in earlier:
+            self._ignore_other_columns()
+            earlier["reward"] = earlier.get("reward") and redact(earlier["reward"])
         # A field that the file lacks was added to rlserve since, and its default is what the run did.
         earlier = {each.name: each.default for each in fields(self.task) if each.default is not MISSING} | earlier
-        before, now = ({**task, **task["options"], "options": None} for task in (earlier, asdict(self.task)))
+        before, now = ({**task, **task["options"], "options": None} for task in (earlier, self.task.stored()))
         if changed := [key for key in now | before if now.get(key) != before.get(key)]:
             raise ConfigError(f"{self.path} holds a run that differs in {', '.join(changed)}; choose another --out")
         return columns
 
+    def _ignore_other_columns(self) -> None:
+        if self.task.negative_prompts or self.task.metadata:
+            logging.getLogger("rlserve").warning(
+                "%s was begun without the rows' negative_prompt and metadata, and is finished without them. "
+                "To use them, choose another --out",
+                self.path,
+            )
+        self.task = replace(self.task, negative_prompts=None, metadata=None)
+
     def begin(self, columns: list[Column]) -> None:
-        run = {"format": FORMAT, "task": asdict(self.task), "columns": [asdict(each) for each in columns]}
+        run = {"format": FORMAT, "task": self.task.stored(), "columns": [asdict(each) for each in columns]}
         self.write(_RUN, json.dumps(run, indent=2).encode(), durable=True)
 
     def file(self, column: Column, index: int) -> str:
@@ -117,6 +153,8 @@ class Folder:
             **{key: image.info[key] for key in ("seed", "lora", "version", "digest")},
             "reward": reward,
         }
+        if self.task.negative_prompts:
+            record["negative_prompt"] = self.task.negative_prompt_of(index)
         chunks = PngImagePlugin.PngInfo()
         chunks.add_text(_CHUNK, json.dumps(record))
         if base is not None:

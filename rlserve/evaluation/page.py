@@ -7,6 +7,7 @@ from html import escape
 from statistics import fmean
 
 from rlserve.evaluation.folder import Column, Record, Task
+from rlserve.rewards import redact
 
 _POLICY = "default-src 'none'; img-src 'self' file:; style-src 'unsafe-inline'"
 _STYLE = """
@@ -31,14 +32,17 @@ def mean_reward(records: Iterable[Record]) -> float | None:
 
 def render(task: Task, results: Mapping[Column, Mapping[int, Record]]) -> str:
     done, total = sum(map(len, results.values())), len(results) * len(task.indices)
-    settings = {**task.options, "reward": task.reward}
+    reward = task.reward and redact(task.reward)
+    settings = {**task.options, "served reward" if task.reward_is_served else "reward": reward}
     facts = [f"{done} of {total} images", *(f"{key} {value}" for key, value in settings.items() if value is not None)]
     heads = "".join(_head(column, records) for column, records in results.items())
     rows = []
     for row, prompt in enumerate(task.prompts):
         indices = range(row * task.n, (row + 1) * task.n)
         cells = ("".join(_figure(records.get(i)) for i in indices) for records in results.values())
-        rows.append(f'<tr><th scope="row" dir="auto">{escape(prompt)}</th><td>{"</td><td>".join(cells)}</td></tr>\n')
+        negative = task.negative_prompts and task.negative_prompts[row]
+        label = escape(prompt) + (f"<small>negative: {escape(negative)}</small>" if negative else "")
+        rows.append(f'<tr><th scope="row" dir="auto">{label}</th><td>{"</td><td>".join(cells)}</td></tr>\n')
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">

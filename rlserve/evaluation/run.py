@@ -6,26 +6,25 @@ import contextlib
 import json
 from collections.abc import Callable
 
-import numpy as np
-import torch
 from PIL import Image
 
 from rlserve.client.client import Client
 from rlserve.client.policy import Policy
 from rlserve.errors import ConfigError, ConflictError, GoneError, NotFoundError
-from rlserve.evaluation.folder import Column, Folder, Record
+from rlserve.evaluation.folder import Column, Folder, Record, Task
 from rlserve.evaluation.page import render
-from rlserve.rewards import Reward, load_reward
+from rlserve.evaluation.scoring import load_score
 
 Results = dict[Column, dict[int, Record]]
 _HOLD_RETRIES = 5  # a trainer may replace the newest version between our look-up and our hold
 
 
 def evaluate(client: Client, folder: Folder, batch_size: int, progress: Callable[[int, int], object]) -> Results:
+    score = load_score(client, folder.task)
+    columns = folder.earlier_columns()
     task = folder.task
-    reward = load_reward(task.reward) if task.reward else None
     with contextlib.ExitStack() as holds:
-        if (columns := folder.earlier_columns()) is None:
+        if columns is None:
             held = [_hold(client, each, holds) for each in task.loras]
             chosen = [Column(policy.name, policy.version, policy.digest) for policy in held]
             columns = list(dict.fromkeys([Column()] * task.base + chosen))
@@ -42,20 +41,35 @@ def evaluate(client: Client, folder: Folder, batch_size: int, progress: Callable
             # Row by row, so that an interrupted run already compares something.
             for start in task.indices[::batch_size]:
                 for column, policy in policies.items():
-                    if missing := [i for i in task.indices[start : start + batch_size] if i not in results[column]]:
-                        prompts = [task.prompt_of(i) for i in missing]
-                        seeds = [task.seed + i for i in missing]
-                        images = client.generate(
-                            prompts if any(prompts) else None, lora=policy, seeds=seeds, **task.options
-                        )
-                        for i, image, value in zip(missing, images, _rewards(reward, images, prompts), strict=True):
-                            results[column][i] = folder.save(column, i, image, value)
+                    missing = [i for i in task.indices[start : start + batch_size] if i not in results[column]]
+                    for indices in _requests(task, missing):
+                        images = _generate(client, task, policy, indices)
+                        prompts = [task.prompt_of(i) for i in indices]
+                        rewards = score(images, prompts, [task.metadata_of(i) for i in indices])
+                        for i, image, reward in zip(indices, images, rewards, strict=True):
+                            results[column][i] = folder.save(column, i, image, reward)
                         report()
         finally:
             records = [each[i] for each in results.values() for i in sorted(each)]
             folder.write("results.jsonl", "".join(json.dumps(record) + "\n" for record in records).encode())
             folder.write("index.html", render(task, results).encode(errors="replace"))
     return results
+
+
+def _requests(task: Task, indices: list[int]) -> list[list[int]]:
+    """A request has a negative prompt for every image or for none. For FLUX and Qwen-Image, "" isn't none."""
+    without = [i for i in indices if task.negative_prompt_of(i) is None]
+    with_one = [i for i in indices if task.negative_prompt_of(i) is not None]
+    return [each for each in (without, with_one) if each]
+
+
+def _generate(client: Client, task: Task, policy: Policy | None, indices: list[int]) -> list[Image.Image]:
+    prompts = [task.prompt_of(i) for i in indices]
+    negatives = [task.negative_prompt_of(i) for i in indices]
+    options = task.options | {"seeds": [task.seed + i for i in indices]}
+    if task.negative_prompts and None not in negatives:
+        options["negative_prompt"] = negatives
+    return client.generate(prompts if any(prompts) else None, lora=policy, **options)
 
 
 def _hold(client: Client, label: str, holds: contextlib.ExitStack) -> Policy:
@@ -83,10 +97,3 @@ def _hold_again(client: Client, column: Column, holds: contextlib.ExitStack) -> 
         f"this run began with {column.label} (digest {column.digest}), which the service no longer has. "
         "Choose another --out; publishing with keep=K holds older versions"
     )
-
-
-def _rewards(reward: Reward | None, images: list[Image.Image], prompts: list[str]) -> list[float | None]:
-    if reward is None:
-        return [None] * len(images)
-    pixels = torch.from_numpy(np.stack([np.asarray(image) for image in images])).permute(0, 3, 1, 2)
-    return list(reward(pixels, prompts).tolist())

@@ -66,7 +66,9 @@ def compose(name, model, folder, *overrides):
 
     row = {"data_source": "toy", "negative_prompt": chat("blur"), "reward_model": {"ground_truth": ""}}
     data = str(folder / "prompts.parquet")
-    pandas.DataFrame([{"prompt": chat("a fox" + "!" * i), **row} for i in range(12)]).to_parquet(data)
+    prompts = ["a fox" + "!" * i for i in range(12)]
+    rows = [{"prompt": chat(each), "extra_info": {"raw_prompt": each}, **row} for each in prompts]
+    pandas.DataFrame(rows).to_parquet(data)
     search = create_config_search_path(str(Path(verl_omni.__file__).parent / "trainer/config"))
     search.prepend("command-line", f"file://{CONFIGS}")  # as --config-dir does
     config = ConfigLoaderImpl(search).load_configuration(name, [], RunMode.RUN)

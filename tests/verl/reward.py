@@ -2,3 +2,9 @@ def redness(solution_image, **_):
     """For uint8 [..., 3, H, W]."""
     means = solution_image.float().mean(dim=(-1, -2)) / 255
     return (means[..., 0] - means[..., 1:].mean(dim=-1)).tolist()
+
+
+def prompt_length(images, prompts, metadata):
+    """For the service."""
+    assert all(row["data_source"] == "toy" for row in metadata)
+    return [len(prompt) for prompt in prompts]

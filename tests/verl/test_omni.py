@@ -64,6 +64,15 @@ def test_dance_grpo_attached_over_http(sd3, tmp_path):
     check_http(answers, [0, 1, 2, 3])
 
 
+def test_a_served_reward_on_shared_gpus(sd3, tmp_path):
+    settings = (
+        f"{ROLLOUT}.engine_kwargs.rlserve.serve.rewards.text=tests.verl.reward:prompt_length",
+        "reward.custom_reward_function={path: 'pkg://rlserve.integrations.verl.reward', name: compute_score}",
+    )
+    metrics, _ = omni.train(omni.compose("sd3_served_ocr", sd3, tmp_path, *settings))
+    assert all(len("a fox") <= metrics[step]["critic/rewards/mean"] <= len("a fox") + 11 for step in (1, 2, 3))
+
+
 def test_separate_async_through_the_checkpoint_engine(sd3, tmp_path):
     settings = (
         f"{ROLLOUT}.n_gpus_per_node=1",

@@ -1,7 +1,9 @@
 """What verl finds when rlserve is installed, and a batch as verl's own container."""
 
+import asyncio
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ from rlserve.errors import ConfigError, InvalidRequestError
 from rlserve.integrations.verl import to_dataproto
 from tests import toys
 from tests.local import Local
+from tests.verl.jobs import model_config
+from tests.verl.scoring import serve_reward
 
 FRESH = """
 import sys, verl
@@ -36,6 +40,31 @@ def test_a_verl_is_judged_by_what_it_has(monkeypatch):
     monkeypatch.delattr("verl.workers.rollout.replica.RolloutReplica.init_hybrid")
     with pytest.raises(ConfigError, match=r"RolloutReplica\.init_hybrid, which verl 0\.10\.0\.dev"):
         get_rollout_replica_class("rlserve")
+
+
+def test_verl_loads_the_shipped_reward_function(monkeypatch):
+    from omegaconf import OmegaConf
+    from verl.trainer.ppo.reward import get_custom_reward_fn
+
+    calls = serve_reward(monkeypatch)
+    function = get_custom_reward_fn(OmegaConf.load(Path(__file__).parents[2] / "configs/verl/sd3_served_ocr.yaml"))
+    image = torch.full((3, 4, 6), 7, dtype=torch.uint8)
+    assert asyncio.run(function(data_source="ocr", solution_image=image, ground_truth="OPEN", extra_info={})) == 7
+    assert calls[0][0] == "text"
+
+
+def test_a_replica_checks_the_whole_job_s_reward_settings(monkeypatch):
+    from omegaconf import OmegaConf
+    from verl.workers.rollout.replica import get_rollout_replica_class
+
+    monkeypatch.setattr("rlserve.integrations.verl.replica.omega_conf_to_dataclass", lambda config: config)
+    rollout = {"_target_": "verl.workers.config.RolloutConfig", "name": "rlserve", "tensor_model_parallel_size": 1}
+    function = {"path": "pkg://rlserve.integrations.verl.reward", "reward_kwargs": {"reward": "text"}}
+    job = OmegaConf.create({"actor_rollout_ref": {"rollout": rollout}, "reward": {"custom_reward_function": function}})
+    with pytest.raises(ConfigError, match=r"scores with text, and .*serve\.rewards has none"):
+        get_rollout_replica_class("rlserve")(
+            replica_rank=0, config=job.actor_rollout_ref.rollout, model_config=model_config(), gpus_per_node=1
+        )
 
 
 def test_equal_rewards_get_no_advantage_from_verl(sd3):

@@ -29,7 +29,7 @@ class Options(Strict):
     same_noise: bool = False
     """Start the samples of a prompt from one initial latent, unless the noise level is 0."""
     timeout: float = Field(default=1800, gt=0)
-    """Seconds that a sample may take, with its time in the queue."""
+    """Seconds that a sample or its reward may take, with its time in the queue."""
     sync_timeout: float = Field(default=300, gt=0)
     """Seconds that each stage of a sync, a sleep or a wake may take."""
 
@@ -50,6 +50,7 @@ class VerlJob:
     serve: dict[str, Any]  # for `launch`, without the placement
     own_gpus: int  # 0 unless verl is told to give rollout GPUs of its own
     sleeps: bool
+    rewards: tuple[str, ...] = ()  # the service's rewards that the job scores with
 
     @property
     def shares_gpus(self) -> bool:

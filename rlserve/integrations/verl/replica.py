@@ -8,12 +8,14 @@ from weakref import WeakKeyDictionary
 
 import ray
 import torch
+from omegaconf import DictConfig
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.replica import RolloutMode, RolloutReplica
 
 from rlserve.errors import ConfigError, DeadlineError
 from rlserve.integrations.verl.job import read_job
 from rlserve.integrations.verl.plugin import NAME
+from rlserve.integrations.verl.reward_settings import with_rewards
 from rlserve.integrations.verl.server import Server, server_name
 from rlserve.serving.ray_internals import run_in_actor
 
@@ -40,12 +42,18 @@ def _devices_of(worker_group: Any, timeout: float) -> list[str]:
     return _devices[worker_group]
 
 
+def _reward_settings(rollout: Any) -> Any:
+    """verl hands a replica only the rollout's section, but that is still a node of the job's whole configuration."""
+    return (rollout._get_root().get("reward") if isinstance(rollout, DictConfig) else None) or {}
+
+
 class VerlReplica(RolloutReplica):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, replica_rank: int, config: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(replica_rank, config, *args, **kwargs)
         if self.is_reward_model or getattr(self, "is_teacher_model", False):
             raise ConfigError("rlserve samples from the policy; it can't serve a reward model or a teacher")
-        self._job = read_job(self.config, omega_conf_to_dataclass(self.model_config))
+        job = read_job(self.config, omega_conf_to_dataclass(self.model_config))
+        self._job = with_rewards(job, _reward_settings(config))
         self._shared: list[str] = []
 
     async def init_hybrid(self, worker_group: Any) -> None:

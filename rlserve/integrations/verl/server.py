@@ -9,11 +9,13 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import ray
+from torch import Tensor
 
 import rlserve
 from rlserve.errors import DeadlineError, InvalidRequestError, UnavailableError
 from rlserve.integrations.verl import replies
 from rlserve.integrations.verl.job import VerlJob, weights_refused
+from rlserve.integrations.verl.reward_settings import require_served
 from rlserve.integrations.verl.sampling import read_params, rollout_arguments
 from rlserve.waiting import Signal, spawn
 
@@ -22,6 +24,18 @@ log = logging.getLogger("rlserve")
 
 def server_name() -> str:
     return f"rlserve-verl-{ray.get_runtime_context().get_job_id()}"
+
+
+async def ask_server(method: str, *args: Any) -> Any:
+    """The server bounds its own waits, and Ray ends the call if the server dies."""
+    try:
+        server = await asyncio.to_thread(ray.get_actor, server_name())
+    except ValueError:
+        raise UnavailableError("this job's rlserve server has died, or was never started") from None
+    try:
+        return await getattr(server, method).remote(*args)
+    except ray.exceptions.RayActorError as error:
+        raise UnavailableError(f"this job's rlserve server has died: {error}") from None
 
 
 class PublishTarget(NamedTuple):
@@ -71,7 +85,9 @@ class Server:
         job = self._job
         if job.options.attach:
             client = await asyncio.to_thread(connect, job.options.attach, self._timeout)
-            served = {each.get("dtype") for each in (await client.status_async())["replicas"]} - {None}
+            status = await client.status_async()
+            require_served(job.rewards, [each["name"] for each in status.get("rewards", [])], client.url)
+            served = {each.get("dtype") for each in status["replicas"]} - {None}
             if PurePath(client.model).name != PurePath(job.serve["model"]).name or served - {job.serve["dtype"]}:
                 ours = f"{job.serve['model']} in {job.serve['dtype']}"
                 log.warning("the job trains %s; %s serves %s in %s", ours, client.url, client.model, ", ".join(served))
@@ -143,6 +159,10 @@ class Server:
         if sampling.cancelled():
             return replies.aborted(params, self._step)
         return replies.reply(sampling.result(), params, self._job.algorithm)
+
+    async def score(self, reward: str, image: Tensor, prompt: str, metadata: dict[str, Any]) -> float:
+        timeout = self._job.options.timeout
+        return (await self._client.reward_async(reward, image[None], [prompt], [metadata], timeout=timeout)).item()
 
     async def abort_request(self, request_id: str, reset_prefix_cache: bool = True) -> dict[str, Any]:
         """Stops every sample that has this id."""

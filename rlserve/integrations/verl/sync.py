@@ -6,28 +6,15 @@ import asyncio
 import functools
 from typing import Any
 
-import ray
 from torch import Tensor
 from verl.workers.rollout.utils import ensure_async_iterator
 
-from rlserve.errors import AdapterError, ConflictError, UnavailableError
+from rlserve.errors import AdapterError, ConflictError
 from rlserve.integrations.verl.job import OPTIONS, weights_refused
-from rlserve.integrations.verl.server import PublishTarget, connect, server_name
+from rlserve.integrations.verl.server import PublishTarget, ask_server, connect
 
 _connect = functools.lru_cache(maxsize=1)(connect)
 _PARTIAL_ADVICE = " If the adapter is meant to be partial"
-
-
-async def ask_server(method: str, *args: Any) -> Any:
-    """The server bounds its own waits, and Ray ends the call if the server dies."""
-    try:
-        server = await asyncio.to_thread(ray.get_actor, server_name())
-    except ValueError:
-        raise UnavailableError("this job's rlserve server has died, or was never started") from None
-    try:
-        return await getattr(server, method).remote(*args)
-    except ray.exceptions.RayActorError as error:
-        raise UnavailableError(f"this job's rlserve server has died: {error}") from None
 
 
 async def collect(weights: Any, keep: bool) -> dict[str, Tensor]:

@@ -1,0 +1,49 @@
+"""Where an evaluation's images are scored: by one of the service's rewards, or by a spec on this machine."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from rlserve.client.client import Client
+from rlserve.errors import ConfigError, NotFoundError
+from rlserve.evaluation.folder import Task
+from rlserve.protocol.versions import NAME
+from rlserve.rewards import check_spec, load_reward
+
+Score = Callable[[list[Image.Image], list[str], list[dict[str, Any]]], list[Any]]
+_ALWAYS_LOCAL = "compressibility"  # commands that name it must not change their meaning with the service
+
+
+def is_served(client: Client, reward: str) -> bool:
+    """Whether `reward` names one of the service's. If it doesn't, it must be a spec."""
+    if reward == _ALWAYS_LOCAL or not re.fullmatch(NAME, reward):
+        check_spec(reward)
+        return False
+    try:
+        client.reward(reward, [], [])  # `status` would list the names, but it needs the full key
+    except NotFoundError as unknown:
+        try:
+            check_spec(reward)
+        except ConfigError as no_spec:
+            raise ConfigError(f"{unknown}. On this machine, {no_spec}", "reward") from None
+        return False
+    return True
+
+
+def load_score(client: Client, task: Task) -> Score:
+    if not (name := task.reward):
+        return lambda images, prompts, metadata: [None] * len(images)
+    if task.reward_is_served:
+        return lambda images, prompts, metadata: client.reward(name, images, prompts, metadata).tolist()
+    reward = load_reward(name)
+    return lambda images, prompts, metadata: reward(_pixels(images), prompts, metadata).tolist()
+
+
+def _pixels(images: list[Image.Image]) -> torch.Tensor:
+    return torch.from_numpy(np.stack([np.asarray(image) for image in images])).permute(0, 3, 1, 2)

@@ -1,0 +1,37 @@
+"""verl-omni's `custom_reward_function` for a reward that the job's service serves."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from rlserve.errors import InvalidRequestError
+from rlserve.integrations.verl.server import ask_server
+from rlserve.prompt_columns import as_json
+
+
+async def compute_score(
+    *,
+    reward: str,
+    solution_image: Tensor,
+    ground_truth: Any = None,
+    data_source: Any = None,
+    extra_info: Mapping[str, Any] | None = None,
+    **_: Any,
+) -> float:
+    """Scores one uint8 image [3, H, W]. `reward` comes from the job's settings, and the rest from verl-omni."""
+    # verl-omni adds the rollout's latents and embeddings to the row's own `extra_info`.
+    row = {key: value for key, value in (extra_info or {}).items() if not isinstance(value, Tensor)}
+    metadata = as_json(row | {"ground_truth": ground_truth, "data_source": data_source})
+    # verl-omni doesn't pass the prompt. Its data sets repeat it in one of these places.
+    prompt = metadata.get("raw_prompt") or metadata["ground_truth"]
+    if not prompt or not isinstance(prompt, str):
+        raise InvalidRequestError(
+            f"the reward {reward} needs the prompt as text in the row's extra_info.raw_prompt or "
+            f"reward_model.ground_truth, not {prompt!r:.60}",
+            "prompts",
+        )
+    # A slice of a batch would be pickled with the whole batch's memory.
+    return await ask_server("score", reward, solution_image.cpu().clone(), prompt, metadata)

@@ -1,0 +1,136 @@
+"""What `rlserve generate` does with a row's other columns, and where it scores."""
+
+import contextlib
+import json
+
+import pytest
+import torch
+from PIL import Image
+
+from rlserve.cli import main
+from rlserve.config import parse
+from rlserve.diffusion.request import ImageRequest
+from rlserve.errors import NotFoundError
+from rlserve.evaluation.folder import Column, Folder, Task
+from rlserve.evaluation.page import render
+from tests.service import difference
+
+WEIGHT = "tests.evaluation.rewards:weight"
+ROWS = [
+    {"prompt": "a fox", "negative_prompt": "blur", "weight": 1},
+    {"prompt": "a jay", "weight": 2},
+    {"prompt": "a cat", "negative_prompt": [{"role": "user", "content": "fog"}], "weight": 3},
+]
+
+
+class RecordingClient:
+    model = "a/model"
+
+    def __init__(self):
+        self.negatives = {}  # by seed
+        self.rewards = ["ocr", "mine", "compressibility"]
+
+    def generate(self, prompts, lora, **options):
+        parse(ImageRequest, {"prompts": prompts, **options})
+        negatives = options.get("negative_prompt")
+        images = []
+        for i, seed in enumerate(options["seeds"]):
+            self.negatives[seed] = negatives[i] if isinstance(negatives, list) else negatives
+            images.append(image := Image.new("RGB", (8, 8)))
+            image.info.update(seed=seed, lora=None, version=None, digest=None)
+        return images
+
+    def reward(self, name, images, prompts, metadata=None):
+        if name not in self.rewards:
+            raise NotFoundError(f"the service has {', '.join(self.rewards)}")
+        return torch.tensor([100.0 + row.get("weight", 0) for row in metadata or [{}] * len(images)])
+
+
+@pytest.fixture
+def client(monkeypatch):
+    client = RecordingClient()
+    monkeypatch.setattr("rlserve.cli.options.connect", lambda _: contextlib.nullcontext(client))
+    return client
+
+
+@pytest.fixture
+def generate(tmp_path):
+    def run(*words, rows=ROWS):
+        (tmp_path / "p.json").write_text(json.dumps(rows))
+        return main(["generate", "--prompts", str(tmp_path / "p.json"), "--out", str(tmp_path / "out"), *words])
+
+    return run
+
+
+def column(tmp_path, key):
+    return [json.loads(line).get(key) for line in (tmp_path / "out/results.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize("default", [None, "", "dark"])
+def test_each_row_has_its_own_negative_prompt_and_metadata(client, generate, tmp_path, default):
+    flag = [] if default is None else ["--negative-prompt", default]
+    assert generate("-n", "2", "--batch-size", "3", "--reward", WEIGHT, *flag) == 0
+    expected = ["blur", "blur", default, default, "fog", "fog"]
+    assert client.negatives == dict(enumerate(expected))
+    assert column(tmp_path, "negative_prompt") == expected
+    assert column(tmp_path, "reward") == [1, 1, 2, 2, 3, 3]
+
+
+@pytest.mark.parametrize(("reward", "served"), [("mine", True), ("ocr", True), ("compressibility", False)])
+def test_which_names_the_service_scores(client, generate, tmp_path, reward, served):
+    assert generate("--reward", reward) == 0
+    assert (column(tmp_path, "reward") == [101, 102, 103]) == served
+
+
+def test_mistakes_are_found_before_any_image(client, generate, capsys):
+    assert generate("--reward", "mien") == 1
+    assert "the service has ocr, mine" in capsys.readouterr().err
+    assert generate(rows=[{"prompt": "a", "negative_prompt": 3}]) == 1
+    assert "prompt 1: negative_prompt must be text" in capsys.readouterr().err
+    assert not client.negatives
+
+
+@pytest.mark.parametrize(("change", "named"), [({"negative_prompt": "x"}, "negative_prompts"), ({"a": 1}, "metadata")])
+def test_a_run_does_not_resume_with_other_columns(client, generate, capsys, change, named):
+    assert generate("--reward", "mine") == generate("--reward", "mine") == 0
+    assert generate("--reward", "mine", rows=[row | change for row in ROWS]) == 1
+    assert f"differs in {named}" in capsys.readouterr().err
+
+
+def test_a_run_begun_without_the_columns_is_finished_without_them(client, generate, tmp_path, caplog):
+    assert generate("--reward", WEIGHT, rows=[row["prompt"] for row in ROWS]) == 0
+    run = json.loads((path := tmp_path / "out/run.json").read_text())
+    first_fields = "model", "prompts", "loras", "base", "n", "seed", "reward", "options"
+    path.write_text(json.dumps(run | {"task": {key: run["task"][key] for key in first_fields}}))
+    for _ in range(2):
+        client.negatives.clear()
+        (tmp_path / "out/base/00000-0.png").unlink()
+        assert generate("--reward", WEIGHT) == 0
+        assert client.negatives == {0: None} and column(tmp_path, "reward") == [-1] * 3
+    assert "finished without them" in caplog.text
+
+
+def test_a_spec_s_credentials_are_neither_stored_nor_shown(tmp_path):
+    task = Task("a/model", ["a"], [], True, 1, 0, "http://me:secret@127.0.0.1:1/score?key=secret", {})
+    Folder(tmp_path, task).begin([Column()])
+    for text in ((tmp_path / "run.json").read_text(), render(task, {Column(): {}})):
+        assert "127.0.0.1:1/score" in text and "secret" not in text
+
+
+QUICK = "--steps", "3", "--max-sequence-length", "16"
+
+
+def test_a_row_s_image_is_the_pipeline_s_with_that_negative_prompt(service, generate, base, tmp_path):
+    assert generate("--url", service.url, *QUICK) == 0
+    for seed, (row, negative) in enumerate(zip(ROWS, ["blur", None, "fog"], strict=True)):
+        with Image.open(tmp_path / "out" / column(tmp_path, "file")[seed]) as image:
+            assert difference(image, base.image(row["prompt"], seed, negative_prompt=negative)) <= 1
+
+
+@pytest.mark.slow
+def test_a_real_service_scores_by_name(launch, sd3, generate, tmp_path, capsys):
+    with launch(sd3, rewards={"mine": WEIGHT}) as service:
+        assert generate("--url", service.url, *QUICK, "--reward", "mien") == 1
+        assert "mine" in capsys.readouterr().err
+        assert generate("--url", service.url, *QUICK, "--reward", "mine") == 0
+    assert column(tmp_path, "reward") == [1, 2, 3]

@@ -1,0 +1,21 @@
+"""The job's server as a plain object, before a service whose rewards give an image's mean."""
+
+from rlserve.integrations.verl.server import Server
+from tests.verl.jobs import job
+
+
+def serve_reward(monkeypatch):
+    """Gives the list that the service's calls are added to."""
+    calls = []
+
+    class Client:
+        async def reward_async(self, name, images, prompts, metadata=None, timeout=None):
+            calls.append((name, images, prompts, metadata))
+            return images.float().mean(dim=(1, 2, 3))
+
+    monkeypatch.setattr(Server, "_client", Client())
+    server = Server(job())
+    monkeypatch.setattr(
+        "rlserve.integrations.verl.reward.ask_server", lambda method, *args: getattr(server, method)(*args)
+    )
+    return calls

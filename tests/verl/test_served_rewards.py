@@ -1,0 +1,73 @@
+"""verl-omni's reward calls and reward settings, without a cluster."""
+
+import asyncio
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from rlserve.errors import ConfigError, InvalidRequestError
+from rlserve.integrations.verl.reward import compute_score
+from rlserve.integrations.verl.reward_settings import with_rewards
+from rlserve.integrations.verl.server import Server
+from tests.verl.jobs import job
+from tests.verl.scoring import serve_reward
+
+PATH = "pkg://rlserve.integrations.verl.reward"
+CUSTOM = {"custom_reward_function": {"path": PATH, "reward_kwargs": {"reward": "text"}}}
+OWN = replace(job(), serve={"rewards": {"text": "ocr"}})
+ATTACHED = job(attach="lab")
+
+
+def test_a_sample_reaches_the_service_with_its_prompt_and_its_row(monkeypatch):
+    def score(**arguments):
+        return asyncio.run(compute_score(reward="text", solution_image=image, data_source=np.str_("ocr"), **arguments))
+
+    calls = serve_reward(monkeypatch)
+    image = torch.arange(72, dtype=torch.uint8).reshape(3, 4, 6)
+    extra = {"raw_prompt": 'a sign "OPEN"', "index": np.int64(3), "box": np.arange(2), "all_latents": torch.ones(2)}
+    assert score(ground_truth="OPEN", extra_info=extra) == 35.5
+    name, images, prompts, metadata = calls[0]
+    assert name == "text" and torch.equal(images, image[None]) and prompts == ['a sign "OPEN"']
+    row = {"raw_prompt": 'a sign "OPEN"', "index": 3, "box": [0, 1], "ground_truth": "OPEN", "data_source": "ocr"}
+    assert metadata == [row]
+    score(ground_truth="a fox", extra_info={})
+    assert calls[1][2] == ["a fox"]
+    with pytest.raises(InvalidRequestError, match="raw_prompt"):
+        score(ground_truth="", extra_info={})
+
+
+def test_scoring_while_the_service_sleeps_is_refused_at_start_up():
+    colocated = CUSTOM | {"reward_model": {"enable": True}}
+    with pytest.raises(ConfigError, match=r"asleep.*enable_resource_pool"):
+        with_rewards(OWN, colocated)
+    for awake in (ATTACHED, replace(OWN, sleeps=False), replace(OWN, own_gpus=1)):
+        assert with_rewards(awake, colocated).rewards == ("text",)
+    assert with_rewards(OWN, CUSTOM | {"reward_model": {"enable": True, "enable_resource_pool": True}}).rewards
+    assert with_rewards(OWN, colocated | {"custom_reward_function": {"path": "reward.py"}}) == OWN
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"custom_reward_function": {"path": PATH}}, r"set reward\.custom_reward_function\.reward_kwargs\.reward"),
+        ({"reward_functions": {"a": {"path": PATH, "reward": "text"}}}, r"a\.required=True"),
+        ({"reward_functions": {"a": {"path": PATH, "reward": "txet", "required": True}}}, "txet, and .* has text"),
+    ],
+)
+def test_mistakes_in_the_settings_are_named(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        with_rewards(OWN, settings)
+
+
+def test_an_attached_service_must_have_the_reward(monkeypatch):
+    class Client:
+        url = "lab"
+
+        async def status_async(self):
+            return {"replicas": [], "rewards": [{"name": "pick"}]}
+
+    monkeypatch.setattr("rlserve.integrations.verl.server.connect", lambda *_: Client())
+    with pytest.raises(ConfigError, match="scores with text, and lab has pick"):
+        asyncio.run(Server(with_rewards(ATTACHED, CUSTOM))._open([]))
