@@ -100,7 +100,7 @@ def run(args: argparse.Namespace) -> None:
             sampling,
             negative_prompts=negatives if any(negatives) else None,
             metadata=metadata if args.reward and any(metadata) else None,
-            reward_is_served=bool(args.reward) and is_served(client, args.reward),
+            reward_is_served=bool(args.reward) and is_served(client, args.reward, prompts[0], metadata[0]),
         )
         results = evaluate(client, Folder(args.out, task), args.batch_size, progress)
     for column, records in results.items():

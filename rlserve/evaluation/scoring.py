@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from PIL import Image
 
 from rlserve.client.client import Client
-from rlserve.errors import ConfigError, NotFoundError
+from rlserve.errors import ConfigError, NotFoundError, RewardError
 from rlserve.evaluation.folder import Task
 from rlserve.protocol.versions import NAME
 from rlserve.rewards import check_spec, load_reward
@@ -20,13 +21,17 @@ Score = Callable[[list[Image.Image], list[str], list[dict[str, Any]]], list[Any]
 _ALWAYS_LOCAL = "compressibility"  # commands that name it must not change their meaning with the service
 
 
-def is_served(client: Client, reward: str) -> bool:
-    """Whether `reward` names one of the service's. If it doesn't, it must be a spec."""
+def is_served(client: Client, reward: str, prompt: str, metadata: dict[str, Any]) -> bool:
+    """Whether `reward` names one of the service's. If it doesn't, it must be a spec.
+
+    Listing the names needs the full key, so it scores a blank image. That also finds a row that the reward can't use.
+    """
     if reward == _ALWAYS_LOCAL or not re.fullmatch(NAME, reward):
         check_spec(reward)
         return False
     try:
-        client.reward(reward, [], [])  # `status` would list the names, but it needs the full key
+        with contextlib.suppress(RewardError):  # it may fail on a blank image and still score real ones
+            client.reward(reward, [Image.new("RGB", (256, 256), "gray")], [prompt], [metadata])
     except NotFoundError as unknown:
         try:
             check_spec(reward)

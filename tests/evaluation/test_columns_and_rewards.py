@@ -10,7 +10,7 @@ from PIL import Image
 from rlserve.cli import main
 from rlserve.config import parse
 from rlserve.diffusion.request import ImageRequest
-from rlserve.errors import NotFoundError
+from rlserve.errors import NotFoundError, RewardError
 from rlserve.evaluation.folder import Column, Folder, Task
 from rlserve.evaluation.page import render
 from tests.service import difference
@@ -43,6 +43,8 @@ class RecordingClient:
     def reward(self, name, images, prompts, metadata=None):
         if name not in self.rewards:
             raise NotFoundError(f"the service has {', '.join(self.rewards)}")
+        if name == "ocr" and "seed" not in images[0].info:
+            raise RewardError("it finds no text in a blank image")
         return torch.tensor([100.0 + row.get("weight", 0) for row in metadata or [{}] * len(images)])
 
 
