@@ -9,7 +9,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from rlserve.errors import ConfigError
-from rlserve.prompts import _is_chat, _user_text
+from rlserve.prompts import is_chat, user_text
 
 
 def as_json(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,8 +26,8 @@ def as_json(record: Mapping[str, Any]) -> dict[str, Any]:
 def negative_prompt_of(where: str, metadata: Mapping[str, Any]) -> str | None:
     """An empty value counts as none, since a table can't leave a cell out. verl's data sets hold a chat here."""
     value = metadata.get("negative_prompt")
-    if value and _is_chat(value):
-        value = _user_text(f"{where}, negative_prompt", value)
+    if value and is_chat(value):
+        value = user_text(f"{where}, negative_prompt", value)
     if value in (None, "", []):
         return None
     if not isinstance(value, str):

@@ -93,7 +93,7 @@ def _from_json(path: str | Path, lines: list[str]) -> Iterator[Row]:
             unclosed = error.pos == len(text) or (found.group() == "{" and text.startswith("\n{", error.pos - 1))
             line = number if unclosed else error.lineno
             raise ConfigError(f"{path}, line {line}: not JSON: {error.msg.removesuffix(' at')}") from None
-        if isinstance(value, list) and not _is_chat(value):
+        if isinstance(value, list) and not is_chat(value):
             for item, record in enumerate(value, 1):
                 yield from _from_record(f"{path}, item {item}", record)
         else:
@@ -107,11 +107,11 @@ def _from_record(where: str, record: Any) -> Iterator[Row]:
         raise ConfigError(f"{where}: no field is {_NAMED}; it has {', '.join(others) or 'none'}")
     field = list(others)[column]
     value = others.pop(field)
-    if field.strip().lower() == "prompts" and isinstance(value, list) and not _is_chat(value):
+    if field.strip().lower() == "prompts" and isinstance(value, list) and not is_chat(value):
         for item, each in enumerate(value, 1):
             yield from (others | row for row in _from_record(f"{where}, item {item}", each))
         return
-    prompt = _user_text(where, value) if _is_chat(value) else value
+    prompt = user_text(where, value) if is_chat(value) else value
     if not isinstance(prompt, str) or not prompt.strip():
         raise ConfigError(f"{where}: a prompt must be text, and not empty; got {json.dumps(prompt, default=repr)[:60]}")
     if _PRINTED_MESSAGES.match(prompt):
@@ -119,12 +119,12 @@ def _from_record(where: str, record: Any) -> Iterator[Row]:
     yield others | {"prompt": prompt.strip()}
 
 
-def _is_chat(value: Any) -> bool:
+def is_chat(value: Any) -> bool:
     messages = value if isinstance(value, list) else []
     return bool(messages) and all(isinstance(each, dict) and {"role", "content"} <= each.keys() for each in messages)
 
 
-def _user_text(where: str, messages: list[dict[str, Any]]) -> Any:
+def user_text(where: str, messages: list[dict[str, Any]]) -> Any:
     """What the one user message says. System messages are left out: a pipeline applies its own template."""
     turns = [message for message in messages if message["role"] != "system"]
     if [turn["role"] for turn in turns] != ["user"]:

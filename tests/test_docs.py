@@ -115,3 +115,10 @@ def test_the_public_names():
         *("publish", "policy", "rollout", "generate", "remove", "pin", "status", "sleep", "wake", "close"),
         *("add_lora", "remove_lora", "pin_lora", "list_loras"),
     }
+
+
+def test_the_architecture_names_code_that_exists():
+    places = re.findall(r"`([\w/]+\.py):(\w+)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(places) > 20
+    for file, name in places:
+        assert re.search(rf"(def|class) {name}\b", (ROOT / "rlserve" / file).read_text()), f"{file}:{name}"

@@ -1,6 +1,6 @@
 """The kinds of reward, and which of them a spec names.
 
-A kind is a row of `_KINDS` and a module beside this one, whose `load(argument, device)` gives a `Scorer`.
+A kind is a row of `_KINDS` and a module in `kinds`.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ def load_reward(spec: str, device: torch.device | str = "cpu") -> Reward:
     """`device` is where the reward's networks run, if it has any."""
     check_spec(spec)
     kind, argument = _parse(spec, Path())
-    scorer = importlib.import_module(f"rlserve.rewards.{kind}").load(argument, device)
+    scorer = importlib.import_module(f"rlserve.rewards.kinds.{kind}").load(argument, device)
     return Reward(redact(spec), scorer, built_in=kind != "custom")
 
 

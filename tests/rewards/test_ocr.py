@@ -14,7 +14,7 @@ from rlserve.rewards import load_reward
 
 pytest.importorskip("rapidfuzz")
 
-from rlserve.rewards.ocr import spelling_score, target_text
+from rlserve.rewards.kinds.ocr import spelling_score, target_text
 
 
 def sign(text):

@@ -19,7 +19,7 @@ from PIL import Image
 
 from rlserve.errors import ConfigError, InvalidRequestError, RewardError
 from rlserve.rewards import load_reward
-from rlserve.rewards.judge import final_score
+from rlserve.rewards.kinds.judge import final_score
 
 IMAGES = torch.tensor([1, 2, 5], dtype=torch.uint8)[:, None, None, None].expand(-1, 3, 4, 6)
 PROMPTS = ["a", "{b} <image> {prompt}", "c"]

@@ -18,7 +18,7 @@ from peft import PeftModel
 from rlserve.cli import main
 from rlserve.errors import ConfigError, StorageError, UnavailableError
 from rlserve.lora.formats import read_adapter
-from rlserve.rewards.color import color
+from rlserve.rewards.kinds.color import color
 from rlserve.training import grpo
 from rlserve.training.config import TrainConfig
 from rlserve.training.ranks import Ranks

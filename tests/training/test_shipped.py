@@ -67,7 +67,7 @@ def on_two_ranks(values, folder):
 
 DYING_REWARD = """
 import itertools, os
-from rlserve.rewards.color import color
+from rlserve.rewards.kinds.color import color
 
 steps = itertools.count(1)
 

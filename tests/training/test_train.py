@@ -10,7 +10,7 @@ from PIL import Image
 from rlserve.diffusion.models import load_denoiser
 from rlserve.errors import ConfigError, ConflictError
 from rlserve.lora.formats import read_adapter
-from rlserve.rewards.color import color
+from rlserve.rewards.kinds.color import color
 from rlserve.training.grpo import train
 from rlserve.training.ranks import Ranks
 from rlserve.training.run.folder import Run

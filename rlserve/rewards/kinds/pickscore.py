@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from rlserve.rewards.clip import ClipScore
+from rlserve.rewards.kinds.clip import ClipScore
 
 _MODEL = "yuvalkirstain/PickScore_v1"
 _PROCESSOR = "laion/CLIP-ViT-H-14-laion2B-s32B-b79K"

@@ -1,0 +1,1 @@
+"""One module for each kind of reward. Its `load(argument, device)` gives a `Scorer`."""
