@@ -1,4 +1,4 @@
-"""Train a LoRA adapter with the built-in GRPO loop."""
+"""Train a LoRA adapter with GRPO, GRPO-Guard, DiffusionNFT, AWM or online DPO."""
 
 from __future__ import annotations
 
@@ -8,13 +8,16 @@ from pathlib import Path
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", type=Path, help="a YAML file; configs/train has examples")
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="in place of the file's, such as rollout.n=16"
+    )
     parser.add_argument("--out", type=Path, metavar="DIR", help="where the results go (default: runs/CONFIG)")
 
 
 def run(args: argparse.Namespace) -> None:
     from rlserve.training.config import load_config
 
-    config = load_config(args.config)
-    from rlserve.training.grpo import train
+    config = load_config(args.config, args.overrides)
+    from rlserve.training.loop import train
 
     train(config, args.out or Path("runs", args.config.stem))

@@ -1,1 +1,1 @@
-"""The trainer's side: scoring and a compact GRPO loop."""
+"""The trainer's side: scoring, and one training loop with a file for each algorithm."""

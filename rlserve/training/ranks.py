@@ -47,6 +47,9 @@ class Ranks:
         """Every rank's values, joined along the first dimension."""
         return gather(values.to(self.device).contiguous()).cpu()
 
+    def wait_for_all(self) -> None:
+        self.gather(torch.zeros(1))
+
     def average_gradients(self, parameters: Sequence[Tensor]) -> None:
         """An adapter's gradients are small, so one reduction for each optimiser step does instead of DDP."""
         if self.count == 1:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
 import torch
+from PIL import Image
 from safetensors import SafetensorError
 
 import rlserve
@@ -19,30 +20,43 @@ from rlserve.diffusion.models import inspect_model
 from rlserve.errors import ConfigError, RLServeError, StorageError
 from rlserve.files import flush, write_file
 from rlserve.lora.adapter import Adapter
-from rlserve.lora.formats import CONFIG_NAME, WEIGHTS_NAME, export_adapter, peft_files, read_adapter
-from rlserve.rewards import Reward
+from rlserve.lora.formats import peft_files, read_adapter
+from rlserve.lora.formats.export import export_adapter
+from rlserve.lora.formats.peft_folder import CONFIG_NAME, WEIGHTS_NAME
+from rlserve.training.averages import MovingAverage
 from rlserve.training.config import TrainConfig
 from rlserve.training.ranks import Ranks
+from rlserve.training.rollouts.curriculum import Curriculum
 from rlserve.training.run import checkpoints, pictures
 from rlserve.training.run.base_model import record_base
-from rlserve.training.run.saved_settings import SavedSettings
+from rlserve.training.run.logs import StepLog
+from rlserve.training.run.saved_settings import COLUMNS, SavedSettings
+from rlserve.training.run.trackers import Trackers
 
 log = logging.getLogger("rlserve")
 
-SETTINGS, METRICS, DISCARDED, RESULT = "run.json", "metrics.jsonl", "metrics.discarded.jsonl", "result.json"
-PLOT, GRID, ADAPTER, CHECKPOINTS = "reward.png", "before_after.png", "adapter", "checkpoints"
+SETTINGS, METRICS, EVALUATIONS, RESULT = "run.json", "metrics.jsonl", "evaluation.jsonl", "result.json"
+PLOT, GRID, SAMPLES = "reward.png", "before_after.png", "evaluation"
+ADAPTER, EMA, CHECKPOINTS, BEST = "adapter", "ema", "checkpoints", "best"
 EXPORT = "pytorch_lora_weights.safetensors"  # the name that `load_lora_weights` looks for in a folder
 
 
 class Run:
-    def __init__(self, config: TrainConfig, prompts: Sequence[str], out: Path, ranks: Ranks) -> None:
-        self._config, self._out, self._ranks = config, Path(out).expanduser(), ranks
-        self._settings = SavedSettings(config, prompts)
+    def __init__(
+        self, config: TrainConfig, curriculum: Curriculum, out: Path, ranks: Ranks, start: Adapter | None = None
+    ) -> None:
+        self._config = config
+        self._out = Path(out).expanduser()
+        self._ranks = ranks
+        self._settings = SavedSettings(config, curriculum, start)
+        self._rows_have_negatives = any(row.metadata.get("negative_prompt") for row in curriculum.rows)
         self._lock = filelock.FileLock(self._out / ".lock", blocking=False)
-        self._records: list[dict[str, Any]] = []
+        self._metrics = StepLog(self._out / METRICS)
+        self._evaluations = StepLog(self._out / EVALUATIONS)
+        self._trackers = Trackers()
         self._last_finished: checkpoints.Snapshot | None = None
-        self._revision: str | None = None
-        self.start, self.finished = 0, False
+        self.start = 0
+        self.finished = False
 
     def __enter__(self) -> Run:
         try:
@@ -54,6 +68,7 @@ class Run:
 
     def __exit__(self, *_: object) -> None:
         self._lock.release()
+        self._trackers.close()
 
     def _open(self) -> tuple[int, bool]:
         out, steps = self._out, self._config.steps
@@ -63,7 +78,10 @@ class Run:
                 self._lock.acquire()
             except filelock.Timeout:
                 raise ConfigError(f"another run is writing to {out}: choose another --out", "out") from None
-            outputs = METRICS, CHECKPOINTS, ADAPTER, EXPORT, PLOT, GRID, RESULT
+            outputs: tuple[str, ...] = METRICS, CHECKPOINTS, ADAPTER, EXPORT, PLOT, GRID, RESULT
+            if not (out / SETTINGS).exists():  # an attempt that failed in its first step leaves no more than these
+                outputs += (EVALUATIONS, SAMPLES, BEST) if self._config.evaluation else ()
+                outputs += (EMA,) if self._config.ema else ()
             if held := [name for name in outputs if (out / name).exists()]:
                 self._check_same_run(held[0])
             else:
@@ -91,8 +109,16 @@ class Run:
                 "This run began under an rlserve that multiplied the KL by the step's length for every sampler. "
                 "Unless its sampler is sde, update.kl weighs more from here on."
             )
+        if COLUMNS not in before and self._rows_have_negatives:
+            self.say("This run began under an rlserve that ignored the rows' negative_prompt. It is used from here on.")
 
-    def restore(self, model: Any, optimizer: torch.optim.Optimizer, revision: str | None = None) -> None:
+    def restore(
+        self, model: Any, optimizer: torch.optim.Optimizer, averages: Mapping[str, MovingAverage], revision: str | None
+    ) -> None:
+        """Loads the newest checkpoint into these, and remembers them for the checkpoints to come."""
+        self._model = model
+        self._optimizer = optimizer
+        self._averages = averages
         self._revision = revision
 
         def record() -> None:
@@ -104,7 +130,7 @@ class Run:
             path = checkpoints.saved(self._out / CHECKPOINTS).get(self.start)
             if path is None:
                 raise ConfigError(f"rank {self._ranks.index} can't see {self._out}: all ranks must share it", "out")
-            checkpoints.load(path, model, optimizer)
+            checkpoints.load(path, model, optimizer, averages)
             self.say(f"Resuming from {path}")
 
     def begin(self, client: rlserve.Client) -> None:
@@ -115,28 +141,18 @@ class Run:
         if self._ranks.first:
             with self._writing():
                 self._rewind()
+            self._trackers.start(self._config.trackers, self._out, self._settings.values, self.start and self.start + 1)
 
     def _rewind(self) -> None:
         """Steps after the checkpoint will run again, so their lines are set aside."""
         (self._out / RESULT).unlink(missing_ok=True)
-        path = self._out / METRICS
-        lines = path.read_text(errors="replace").splitlines() if path.exists() else []
-        kept: list[str] = []
-        later: list[str] = []
-        for line in lines:
-            try:
-                stays = (record := json.loads(line))["step"] <= self.start
-            except (ValueError, KeyError, TypeError):  # cut short by a crash
-                stays = False
-            (kept if stays else later).append(line + "\n")
-            if stays:
-                self._records.append(record)
-        if later:
-            discarded = self._out / DISCARDED
-            earlier = discarded.read_bytes() if discarded.exists() else b""
-            write_file(discarded, earlier + "".join(later).encode())
-            write_file(path, "".join(kept).encode(), durable=True)
-            self.say(f"No checkpoint holds the last {len(later)} steps. They run again; see {self._out / DISCARDED}")
+        if count := self._metrics.rewind(self.start):
+            self.say(f"No checkpoint holds the last {count} steps. They run again; see {self._metrics.discarded}")
+        if self._config.evaluation:
+            # Before its first step a run may change any setting, so an evaluation of step 0 may be of another job.
+            self._evaluations.rewind(self.start or -1)
+            if self.start == 0 and (untrained := checkpoints.saved(self._out / BEST).get(0)):
+                checkpoints.remove(untrained)
 
     @contextlib.contextmanager
     def saving_on_failure(self) -> Iterator[None]:
@@ -164,45 +180,80 @@ class Run:
                 flush(self._out / METRICS)  # a checkpoint's steps don't run again, so their lines must last
                 snapshot.save(folder, self._config.checkpoint.keep)
 
-    def record(self, metrics: dict[str, Any], model: Any, optimizer: torch.optim.Optimizer) -> None:
+    def _snapshot(self, step: int) -> checkpoints.Snapshot:
+        return checkpoints.Snapshot.of(step, self._model, self._optimizer, self._averages)
+
+    def record(self, metrics: dict[str, Any]) -> None:
         """Every rank calls this when a step has finished."""
         step, config = metrics["step"], self._config
         # A failure in the next update would find the model part of the way through it, so a copy is kept.
-        snapshot = checkpoints.Snapshot.of(step, model, optimizer)
+        snapshot = self._snapshot(step)
         self._ranks.on_first(lambda: self._report(metrics))
         self._last_finished = snapshot
-        if self._ranks.first and (step % config.checkpoint.every == 0 or step == config.steps):
-            self._save()
-            with self._writing():
-                pictures.plot_rewards(self._records, config.reward, self._out / PLOT)
+        if self._ranks.first:
+            self._trackers.log("train", metrics)
+            if step % config.checkpoint.every == 0 or step == config.steps:
+                self._save()
+                with self._writing():
+                    self._plot()
 
     def _report(self, metrics: dict[str, Any]) -> None:
         step, config = metrics["step"], self._config
-        self._records.append(metrics)
+        gap = f"log-prob gap {metrics['log_prob_gap']:.1e}  " if "log_prob_gap" in metrics else ""
         self.say(
             f"step {step:{len(str(config.steps))}}/{config.steps}  reward {metrics['reward']:7.3f}  "
-            f"version {metrics['version']:<3} log-prob gap {metrics['log_prob_gap']:.1e}  "
-            f"publish {metrics['publish_seconds']:.2f} s  rollout {metrics['rollout_seconds']:.1f} s  "
+            f"version {metrics['version']:<3} {gap}publish {metrics['publish_seconds']:.2f} s  "
+            f"rollout {metrics['rollout_seconds']:.1f} s  scoring {metrics['reward_seconds']:.1f} s  "
             f"update {metrics['update_seconds']:.1f} s"
         )
-        with self._writing(), (self._out / METRICS).open("a") as file:
-            file.write(json.dumps(metrics) + "\n")
+        with self._writing():
+            self._metrics.append(metrics)
 
-    def finish(self, model: Any, before: rlserve.Batch, after: rlserve.Batch, reward: Reward) -> None:
+    def _plot(self) -> None:
+        reward = self._config.reward
+        title = self._settings.values["reward"] if isinstance(reward, str) else ", ".join(reward)
+        pictures.plot_rewards(self._metrics.records, self._evaluations.records, title, self._out / PLOT)
+
+    def has_evaluation(self, step: int) -> bool:
+        return any(record["step"] == step for record in self._evaluations.records)
+
+    def record_evaluation(self, record: dict[str, Any], images: Sequence[Image.Image]) -> None:
+        """The first rank calls this, while the model holds the weights of the record's step."""
+        step, reward = record["step"], record["reward"]
+        self.say(f"Held-out reward after {step} steps: {reward:.3f}")
+        with self._writing():
+            best = checkpoints.best(self._out / BEST)
+            if (best is None or reward > best[0]) and step not in checkpoints.saved(self._out / BEST):
+                self._snapshot(step).save(self._out / BEST, keep=1, reward=reward)
+            (self._out / SAMPLES).mkdir(exist_ok=True)
+            caption = f"After {step} steps: held-out reward {reward:.3f}"
+            sheet = pictures.draw_grid({caption: images}, self._out / SAMPLES / f"step-{step:06d}.png")
+            self._evaluations.append(record)  # last, since a step with a line isn't evaluated again
+        self._trackers.log("evaluation", record)
+        self._trackers.log_image("evaluation/samples", sheet, step)
+
+    def finish(self, before: rlserve.Batch, after: rlserve.Batch, first: float, last: float) -> None:
+        """`first` and `last` are the mean rewards of the two batches."""
         out, steps = self._out, self._config.steps
-        first, last = _mean_reward(before, reward), _mean_reward(after, reward)
-        adapter = read_adapter(model)
+        adapter = read_adapter(self._model)
+        result = {"steps": steps, "digest": adapter.digest, "reward_before": first, "reward_after": last}
+        written = [GRID, PLOT, METRICS, f"{ADAPTER}/"]
         with self._writing():
             _write_adapter(adapter, out / ADAPTER)
             self._export(adapter)
-            pictures.plot_rewards(self._records, self._config.reward, out / PLOT)
+            written += [EXPORT] if (out / EXPORT).exists() else []
+            if self._config.ema:
+                _write_adapter(checkpoints.read_averages(self._model, self._averages)["ema"], out / EMA)
+                written.append(f"{EMA}/")
+            if self._config.evaluation and (best := checkpoints.best(out / BEST)):
+                result["best"] = f"{BEST}/{best[1].name}"
+                written += [EVALUATIONS, f"{result['best']}/"]
+            self._plot()
             rows = {f"Before: reward {first:.3f}": before.pil(), f"After {steps} steps: reward {last:.3f}": after.pil()}
             pictures.draw_grid(rows, out / GRID)
-            result = {"steps": steps, "digest": adapter.digest, "reward_before": first, "reward_after": last}
             write_file(out / RESULT, (json.dumps(result, indent=2) + "\n").encode(), durable=True)
         self.say(f"Reward on {len(before)} images from fixed seeds: {first:.3f} before, {last:.3f} after")
-        exported = f", {EXPORT}" if (out / EXPORT).exists() else ""
-        self.say(f"Results in {out}: {GRID}, {PLOT}, {METRICS}, {ADAPTER}/{exported}")
+        self.say(f"Results in {out}: {', '.join(written)}")
 
     def _export(self, adapter: Adapter) -> None:
         """The PEFT folder holds the same weights, so the run succeeds without this file."""
@@ -240,8 +291,3 @@ def _write_adapter(adapter: Adapter, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     write_file(folder / CONFIG_NAME, config, durable=True)  # first: weights without it would lack their alpha
     write_file(folder / WEIGHTS_NAME, weights, durable=True)
-
-
-def _mean_reward(batch: rlserve.Batch, reward: Reward) -> float:
-    assert batch.images is not None
-    return float(reward(batch.images, [batch.prompts[p] for p in batch.prompt_index.tolist()]).mean())

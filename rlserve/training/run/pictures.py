@@ -16,13 +16,17 @@ _CAPTION, _GAP = 26, 4
 _SMALLEST, _LARGEST = 96, 384
 
 
-def plot_rewards(records: Sequence[Mapping[str, Any]], title: str, path: Path) -> None:
+def plot_rewards(
+    records: Sequence[Mapping[str, Any]], evaluations: Sequence[Mapping[str, Any]], title: str, path: Path
+) -> None:
     steps, means, spreads = ([record[key] for record in records] for key in ("step", "reward", "reward_std"))
     figure = Figure(figsize=(6, 3), dpi=100, layout="constrained")
     axes = figure.subplots()
     low, high = ([mean + sign * spread for mean, spread in zip(means, spreads, strict=True)] for sign in (-1, 1))
     axes.fill_between(steps, low, high, alpha=0.2, linewidth=0, label="± standard deviation")
     axes.plot(steps, means, marker="o" if len(steps) <= 50 else None, markersize=4, label="mean")
+    if evaluations:
+        axes.plot(*([record[key] for record in evaluations] for key in ("step", "reward")), "s-", label="held out")
     axes.set(xlabel="step", ylabel="reward", title=title)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
@@ -31,7 +35,7 @@ def plot_rewards(records: Sequence[Mapping[str, Any]], title: str, path: Path) -
         figure.savefig(partial, format="png")
 
 
-def draw_grid(rows: Mapping[str, Sequence[Image.Image]], path: Path) -> None:
+def draw_grid(rows: Mapping[str, Sequence[Image.Image]], path: Path) -> Image.Image:
     """One captioned row of images for each entry."""
     first = next(iter(rows.values()))
     scale = max(_SMALLEST // max(first[0].size), 1) * min(_LARGEST / max(first[0].size), 1)
@@ -46,3 +50,4 @@ def draw_grid(rows: Mapping[str, Sequence[Image.Image]], path: Path) -> None:
             sheet.paste(image.resize((width, height), resampling), (_GAP + column * (width + _GAP), top + _CAPTION))
     with replacing(path) as partial:
         sheet.save(partial, "PNG", optimize=True)
+    return sheet

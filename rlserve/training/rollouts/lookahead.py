@@ -16,7 +16,9 @@ class Lookahead(Generic[T]):
     """Step s is sampled by the policy of step s - `staleness`, or by the first one there was; never an older one."""
 
     def __init__(self, sample: Callable[[rlserve.Policy, int], T], staleness: int, steps: int) -> None:
-        self._sample, self._staleness, self._steps = sample, staleness, steps
+        self._sample = sample
+        self._staleness = staleness
+        self._steps = steps
         self._started: dict[int, Future[T]] = {}
 
     def take(self, policy: rlserve.Policy, step: int) -> T:

@@ -1,0 +1,56 @@
+"""Online Diffusion-DPO: fit each group's best sample better than the reference does, and its worst one less well."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import rlserve
+from rlserve.training.algorithms.base import Loss
+from rlserve.training.algorithms.forward import ForwardAlgorithm, Noised, add_noise, generator_for
+from rlserve.training.averages import MovingAverage
+from rlserve.training.config import TrainConfig
+
+
+class Dpo(ForwardAlgorithm):
+    pairs = True
+
+    def __init__(self, config: TrainConfig, model: Any) -> None:
+        super().__init__(config, model)
+        assert config.dpo is not None
+        self.dpo = config.dpo
+        if self.dpo.reference_every:
+            self.averages["old"] = MovingAverage(model)
+
+    def examples(self, advantages: Tensor) -> Tensor:
+        groups, n = advantages.shape
+        return (
+            torch.stack([advantages.argmax(dim=1), advantages.argmin(dim=1)], dim=1) + n * torch.arange(groups)[:, None]
+        )
+
+    def steps(self, batch: rlserve.Batch) -> Sequence[int]:
+        return range(self.dpo.draws)
+
+    def loss(self, batch: rlserve.Batch, j: int, advantages: Tensor) -> Loss:
+        seeds = batch.seeds[::2].repeat_interleave(2).tolist()  # a pair shares its noise and its noise level
+        logits = torch.stack([torch.randn((), generator=generator_for("level", seed, j)) for seed in seeds])
+        noised = add_noise(batch.final_latents, (logits + self.dpo.logit_mean).sigmoid(), seeds, j)
+        reference = self.predict_frozen(self.averages.get("old"), batch, noised)
+        return dpo_loss(self.predict(batch, noised), reference, noised, advantages, self.dpo.beta)
+
+    def after_update(self, step: int) -> None:
+        super().after_update(step)
+        if self.dpo.reference_every and step % self.dpo.reference_every == 0:
+            self.averages["old"].update(decay=0)
+
+
+def dpo_loss(prediction: Tensor, reference: Tensor, noised: Noised, advantages: Tensor, beta: float) -> Loss:
+    """Rows alternate between a group's best and its worst. A group of equal rewards has no preference, and no loss."""
+    excess = noised.error(prediction) - noised.error(reference)
+    margin = -beta / 2 * (excess[::2] - excess[1::2])
+    preferred = (advantages[::2] > advantages[1::2]).float()
+    return Loss(-functional.logsigmoid(margin) * preferred, {"margin": margin, "tie_fraction": 1 - preferred})

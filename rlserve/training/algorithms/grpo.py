@@ -1,0 +1,39 @@
+"""GRPO: make the recorded steps of the samples that beat their group more likely."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+import rlserve
+from rlserve.training.algorithms.base import Algorithm, Loss, clipped_loss, sample_mean, with_penalty
+from rlserve.training.score import Scored
+
+
+class Grpo(Algorithm):
+    flow_only: ClassVar[bool] = False
+
+    def steps(self, batch: rlserve.Batch) -> Sequence[int]:
+        return range(batch.log_probs.shape[1])
+
+    def loss(self, batch: rlserve.Batch, j: int, advantages: Tensor) -> Loss:
+        if self.settings.kl:
+            with torch.no_grad(), self.model.disable_adapter():
+                reference = rlserve.score(self.model, batch, j)
+        scored = rlserve.score(self.model, batch, j)
+        loss = self.policy_loss(batch, j, scored, advantages)
+        loss.statistics["log_prob_gap"] = (scored.log_prob - batch.log_probs[:, j]).abs()
+        if not self.settings.kl:
+            return loss
+        # The KL of two Gaussians. For `sde` alone, Flow-GRPO and verl-omni divide by the variance per unit of time,
+        # which is std² / -dt. Following them lets their KL weights carry over.
+        variance = scored.std**2 / -scored.dt if batch.settings.sampler == "sde" else scored.std**2
+        kl = sample_mean((scored.mean - reference.mean).square() / (2 * variance))
+        return with_penalty(loss, "kl", self.settings.kl, kl)
+
+    def policy_loss(self, batch: rlserve.Batch, j: int, scored: Scored, advantages: Tensor) -> Loss:
+        ratio = (scored.log_prob - batch.log_probs[:, j]).exp()
+        return clipped_loss(ratio, advantages, self.settings.clip_range)

@@ -1,0 +1,181 @@
+"""The sections of a training config."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from rlserve.config import Strict
+from rlserve.diffusion.settings import ImageOptions, RolloutOptions
+from rlserve.training.windows import sliding_window
+
+
+class LoraSettings(Strict):
+    rank: int = Field(default=32, ge=1)
+    alpha: float = Field(default=64, gt=0)
+    targets: Annotated[tuple[str, ...], Field(min_length=1)] = ("to_q", "to_k", "to_v", "to_out.0")
+    """The endings of the adapted layers' names."""
+    init: Literal["gaussian", "kaiming"] = "gaussian"
+    """How A starts. B starts at zero."""
+    start_from: Path | None = None
+    """An adapter to go on training, in any format that can be published. It brings its own ranks and layers."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> LoraSettings:
+        if self.start_from is not None and (others := sorted(self.model_fields_set - {"start_from"})):
+            raise ValueError(f"the adapter in start_from decides {others[0]}, so leave that out")
+        return self
+
+
+class WeightedReward(Strict):
+    spec: str | None = Field(default=None, min_length=1)
+    """Without one, this is the service's reward of the same name."""
+    weight: float = 1.0
+    replicas: int | None = None
+    """This or any setting below moves the reward into the job's own service, which checks them."""
+    gpus: float | None = None
+    batch_size: int | None = None
+    timeout: float | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> WeightedReward:
+        if self.spec is None and self.deployment:
+            raise ValueError(f"{next(iter(self.deployment))} needs a spec beside it")
+        return self
+
+    @property
+    def deployment(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"spec", "weight"}, exclude_none=True)
+
+    @property
+    def served(self) -> bool:
+        return self.spec is None or bool(self.deployment)
+
+
+class WindowSchedule(Strict):
+    kind: Literal["sliding", "random"]
+    size: int = Field(ge=1)
+    start: int = Field(default=0, ge=0)
+    stop: int | None = Field(default=None, ge=1)
+    """Windows lie in range(start, stop). By default that leaves out only the last step."""
+    every: int = Field(default=25, ge=1)
+    """Training steps after which a sliding window moves."""
+    stride: int = Field(default=1, ge=1)
+
+    def within(self, steps: int) -> range:
+        return range(self.start, self.stop or steps - 1)
+
+
+class RolloutSettings(RolloutOptions):
+    """Beside these it has every sampling setting, which goes to `rollout` as it is."""
+
+    groups: int = Field(default=8, ge=1)
+    """Prompts in a training step, over all ranks."""
+    n: int = Field(default=8, ge=2)
+    """Samples for each prompt."""
+    steps: int = Field(default=10, ge=2)
+    """Denoising steps."""
+    window: Annotated[tuple[int, ...], Field(min_length=1)] | None = None
+    """The steps that are stochastic and trained on. By default all but the last."""
+    window_schedule: WindowSchedule | None = None
+    staleness: int = Field(default=0, ge=0, le=16)
+    """How many steps ahead sampling runs, beside the update."""
+    negative_prompt: str | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> RolloutSettings:
+        if (schedule := self.window_schedule) is not None:
+            if self.window is not None:
+                raise ValueError("give window or window_schedule, not both")
+            if (schedule.stop or 0) > self.steps:
+                raise ValueError(f"window_schedule.stop is {schedule.stop}, past the {self.steps} steps")
+            if schedule.kind == "random" and {"every", "stride"} & schedule.model_fields_set:
+                raise ValueError("window_schedule: every and stride are for a sliding window")
+            sliding_window(0, size=schedule.size, within=schedule.within(self.steps))
+        return self
+
+    def image_options(self) -> dict[str, Any]:
+        """The arguments that training and the grid have in common."""
+        return self.model_dump(include={*ImageOptions.model_fields, "negative_prompt"})
+
+
+class UpdateSettings(Strict):
+    learning_rate: float = Field(default=3e-4, gt=0)
+    weight_decay: float = Field(default=1e-4, ge=0)
+    max_grad_norm: float = Field(default=1.0, gt=0)
+    clip_range: float = Field(default=1e-4, gt=0)
+    max_advantage: float = Field(default=5.0, gt=0)
+    advantage_std: Literal["group", "batch"] = "group"
+    """Whose standard deviation scales the advantages: each group's, or that of the whole step's rewards."""
+    normalize_rewards: Literal["together", "separately"] = "together"
+    """Whether advantages come from the rewards' weighted sum, or are the weighted sum of each one's advantages."""
+    kl: float = Field(default=0.0, ge=0)
+    """The weight of the KL to the base model, on Flow-GRPO's scale."""
+    minibatches: int = Field(default=1, ge=1)
+    """Optimiser steps for each rollout."""
+    micro_batch_size: int = Field(default=8, ge=1)
+    """Samples in a forward pass."""
+    step_fraction: float = Field(default=1.0, gt=0, le=1)
+    """The share of the window's steps, or of `noise_steps`, that is trained on, drawn anew for each micro-batch."""
+    noise_steps: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1)] | None = None
+    """For nft and awm: the denoising steps at whose noise levels they train. By default all."""
+    guidance_scale: float | None = Field(default=None, ge=0, le=1000)
+    """For nft, awm and dpo: the guidance of the trained prediction. By default the rollout's."""
+    gradient_checkpointing: bool = False
+
+
+class NftSettings(Strict):
+    beta: float = Field(default=1.0, gt=0)
+    """How far the positive and negative predictions lie from the old one, in units of the trained one's distance."""
+    decay_rate: float = Field(default=0.001, ge=0)
+    """The old adapter's decay grows by this with each optimiser step."""
+    decay_delay: int = Field(default=0, ge=0)
+    """Optimiser steps before it starts to grow from 0."""
+    max_decay: float = Field(default=0.5, ge=0, lt=1)
+
+
+class AwmSettings(Strict):
+    weighting: Literal["uniform", "t", "t2", "huber", "ghuber"] = "uniform"
+    """How the flow-matching error at noise level t becomes a log-prob."""
+    ema_kl: float = Field(default=0.0, ge=0)
+    """The weight of the squared distance to the EMA's prediction."""
+
+
+class DpoSettings(Strict):
+    beta: float = Field(default=100.0, gt=0)
+    draws: int = Field(default=1, ge=1)
+    """Noise levels that each pair is trained at."""
+    logit_mean: float = 0.0
+    """Their logits are normal with this mean and variance 1. Higher is noisier."""
+    reference_every: int | None = Field(default=None, ge=1)
+    """Training steps after which the reference becomes the trained adapter. By default it is the base model."""
+
+
+class EmaSettings(Strict):
+    decay: float = Field(default=0.9, gt=0, lt=1)
+    """The share of the average that stays at each training step."""
+    name: str | None = None
+    """Its name on the service. By default the adapter's, with -ema."""
+
+
+class EvaluationSettings(Strict):
+    prompts: Path | None = None
+    """Held-out prompts, relative to the config file. An unconditional model needs none."""
+    every: int = Field(default=10, ge=1)
+    n: int = Field(default=1, ge=1)
+    """Samples for each prompt."""
+    steps: int | None = Field(default=None, ge=1)
+    """Denoising steps. By default the rollout's."""
+
+
+class GridSettings(Strict):
+    images: int = Field(default=8, ge=1, le=64)
+    steps: int | None = Field(default=None, ge=1)
+    """Denoising steps. By default the rollout's."""
+
+
+class CheckpointSettings(Strict):
+    every: int = Field(default=10, ge=1)
+    keep: int = Field(default=2, ge=1)

@@ -1,0 +1,141 @@
+"""The training loop: publish, sample and reward groups, update. It reaches the service only through the client."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import rlserve
+from rlserve.lora import Adapter
+from rlserve.training.algorithms import ALGORITHMS
+from rlserve.training.algorithms.base import Algorithm
+from rlserve.training.config import TrainConfig
+from rlserve.training.ranks import Ranks
+from rlserve.training.rollouts.curriculum import Curriculum
+from rlserve.training.rollouts.evaluation import evaluate
+from rlserve.training.rollouts.lookahead import Lookahead
+from rlserve.training.rollouts.rewards import RewardedBatch, RewardMix, compute_advantages
+from rlserve.training.rollouts.service import WeightSync, asleep, scratch_name, should_sleep
+from rlserve.training.run.base_model import choose_revision
+from rlserve.training.run.folder import Run
+from rlserve.training.setup import build_model, check_agreement, check_job, open_service, parity_batch, read_start
+from rlserve.training.update import update
+
+
+def train(config: TrainConfig, out: Path) -> None:
+    """Runs the job, or resumes the one in `out`."""
+    out = Path(out).expanduser()
+    ranks = Ranks()
+    curriculum = Curriculum(config)
+    rewards = RewardMix(config, ranks.device)
+    # The run's folder keeps the revision as it was written. All that loads the model gets the commit.
+    as_written = config
+    config = config.model_copy(update={"revision": ranks.on_first(lambda: choose_revision(as_written, out))})
+    check_job(config, curriculum, ranks.count)
+    start = read_start(config)
+
+    with Run(as_written, curriculum, out, ranks, start) as run:
+        if run.finished:
+            return
+        run.say(f"Loading {config.model}")
+        model, optimizer = build_model(config, ranks.device, start)
+        algorithm = ALGORITHMS[config.algorithm](config, model)
+        run.restore(model, optimizer, algorithm.averages, config.revision)
+        with open_service(config, ranks) as client, run.saving_on_failure():
+            rewards.check_service(client)
+            run.begin(client)
+            loop = TrainingLoop(config, client, algorithm, optimizer, curriculum, rewards, run, ranks)
+            for step in range(run.start, config.steps):
+                run.record(loop.step(step))
+            if ranks.first:
+                loop.finish(start)
+
+
+class TrainingLoop:
+    def __init__(
+        self,
+        config: TrainConfig,
+        client: rlserve.Client,
+        algorithm: Algorithm,
+        optimizer: torch.optim.Optimizer,
+        curriculum: Curriculum,
+        rewards: RewardMix,
+        run: Run,
+        ranks: Ranks,
+    ) -> None:
+        self.config = config
+        self.client = client
+        self.algorithm = algorithm
+        self.optimizer = optimizer
+        self.curriculum = curriculum
+        self.rewards = rewards
+        self.run = run
+        self.ranks = ranks
+        self.weights = WeightSync(client, algorithm, config, ranks)
+        self.lookahead = Lookahead(self._sample, config.rollout.staleness, config.steps)
+        self.sleeps = should_sleep(config, ranks.device)
+        if self.sleeps:
+            ranks.on_first(client.wake)  # a killed attempt may have left a running service asleep
+
+    def step(self, step: int) -> dict[str, Any]:
+        """Gives the step's metrics. `step` counts the updates before this one."""
+        config, ranks = self.config, self.ranks
+        began = time.perf_counter()
+        policy = self.weights.publish_for_rollouts(step)
+        publish_seconds = time.perf_counter() - began
+
+        if config.evaluation and step % config.evaluation.every == 0:
+            ranks.on_first(lambda: self._evaluate(step))
+
+        began = time.perf_counter()
+        batch, scores, reward_seconds = self.lookahead.take(policy, step)
+        probe = parity_batch(policy, batch, config) if step == self.run.start else None
+        everyone = ranks.gather(scores)
+        waited = time.perf_counter() - began
+
+        began = time.perf_counter()
+        grouped = scores.unflatten(0, (-1, config.rollout.n))
+        advantages = compute_advantages(grouped, everyone, self.rewards.weights, config.update)
+        with asleep(self.client, ranks, bool(config.connect)) if self.sleeps else contextlib.nullcontext():
+            if probe is not None:
+                with self.algorithm.sampling_weights():
+                    check_agreement(self.algorithm.model, probe)
+            statistics = update(self.algorithm, self.optimizer, batch, advantages, ranks)
+            self.algorithm.after_update(step + 1)
+        return {
+            "step": step + 1,
+            **self.rewards.metrics(everyone),
+            "version": batch.version,
+            "staleness": step - (batch.step or 0),
+            **statistics,
+            "publish_seconds": publish_seconds,
+            # When sampling ahead, the rewards were computed on another thread, mostly before this step began to wait.
+            "rollout_seconds": waited if config.rollout.staleness else waited - reward_seconds,
+            "reward_seconds": reward_seconds,
+            "update_seconds": time.perf_counter() - began,
+        }
+
+    def finish(self, start: Adapter | None) -> None:
+        """On the first rank: the last evaluation, and the images before and after."""
+        final = self.weights.publish_result(self.config.steps)
+        if self.config.evaluation:
+            self._evaluate(self.config.steps)
+        first = None if start is None else self.client.publish(scratch_name(self.config), start, keep=1)
+        grid = self.curriculum.grid()
+        request = self.rewards.request(grid, images=True)
+        before, after = (self.rewards.score(self.client.rollout(lora=lora, **request), grid) for lora in (first, final))
+        reward_before, reward_after = (self.rewards.metrics(each.scores)["reward"] for each in (before, after))
+        self.run.finish(before.batch, after.batch, reward_before, reward_after)
+
+    def _sample(self, policy: rlserve.Policy, step: int) -> RewardedBatch:
+        return self.rewards.sample(policy, self.curriculum.rollout(step, self.ranks.index, self.ranks.count))
+
+    def _evaluate(self, step: int) -> None:
+        if not self.run.has_evaluation(step):
+            policy = self.weights.evaluated(step)
+            metrics, pictures = evaluate(policy, self.curriculum.evaluation(), self.rewards, self.config.grid.images)
+            self.run.record_evaluation({"step": step, **metrics}, pictures)

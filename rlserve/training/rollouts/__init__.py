@@ -1,0 +1,1 @@
+"""What the trainer samples, and how it is rewarded."""

@@ -1,0 +1,92 @@
+"""What a job does to its service beside sampling: it publishes weights, and lets it sleep."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+import rlserve
+from rlserve.training.algorithms.base import Algorithm
+from rlserve.training.config import TrainConfig
+from rlserve.training.ranks import Ranks
+
+
+def scratch_name(config: TrainConfig) -> str:
+    """For weights that are only evaluated, and would otherwise not be on the service."""
+    return f"{config.name}-evaluated"
+
+
+class WeightSync:
+    def __init__(self, client: rlserve.Client, algorithm: Algorithm, config: TrainConfig, ranks: Ranks) -> None:
+        self._client = client
+        self._algorithm = algorithm
+        self._config = config
+        self._ranks = ranks
+        self._published: dict[str, rlserve.Policy] = {}  # the newest of each name, on the first rank
+        self._trained: rlserve.Policy | None = None  # the trained weights, if they are on the service
+
+    def publish_for_rollouts(self, step: int) -> rlserve.Policy:
+        """Every rank calls this."""
+
+        def publish() -> rlserve.Policy:
+            self._publish_ema(step)
+            with self._algorithm.sampling_weights():
+                # `keep` spares the versions that rollouts ahead will ask for.
+                policy = self._publish(self._config.name, step, keep=self._config.rollout.staleness + 1)
+            self._trained = None if self._algorithm.sampling_average else policy
+            return policy
+
+        policy = self._ranks.on_first(publish)
+        return policy if self._ranks.first else self._client.policy(self._config.name)
+
+    def publish_result(self, step: int) -> rlserve.Policy:
+        """Leaves the trained weights under the job's name, whichever weights sampled."""
+        self._publish_ema(step)
+        self._trained = self._client.publish(self._config.name, self._algorithm.model, step=step, keep=1)
+        return self._trained
+
+    def evaluated(self, step: int) -> rlserve.Policy:
+        """The EMA if there is one, and otherwise the trained weights."""
+        if self._config.ema:
+            return self._published[self._config.ema_name]
+        return self._trained or self._publish(scratch_name(self._config), step, keep=1)
+
+    def _publish_ema(self, step: int) -> None:
+        if self._config.ema:
+            with self._algorithm.averages["ema"].applied():
+                self._publish(self._config.ema_name, step, keep=1)
+
+    def _publish(self, name: str, step: int, keep: int) -> rlserve.Policy:
+        previous = self._published.get(name)
+        expected = previous.version if previous else None  # so that another job on this name is noticed
+        policy = self._client.publish(name, self._algorithm.model, step=step, keep=keep, if_version=expected)
+        self._published[name] = policy
+        return policy
+
+
+def should_sleep(config: TrainConfig, device: torch.device) -> bool:
+    """A service on a Ray of the job's own takes this machine's first GPUs, and so do the ranks."""
+    if config.sleep is not None:
+        return config.sleep
+    service = config.serve_config()
+    on_this_machine = config.connect is None and service.address is None
+    return device.type == "cuda" and on_this_machine and service.gpus_per_replica != 0 and not config.rollout.staleness
+
+
+@contextlib.contextmanager
+def asleep(client: rlserve.Client, ranks: Ranks, outlives_job: bool) -> Iterator[None]:
+    """The trainer has the GPUs inside this block. Every rank must have finished sampling."""
+    try:
+        ranks.on_first(client.sleep)
+        yield
+    except BaseException:
+        if outlives_job:  # any rank does this, since the first may be stuck waiting for the one that failed
+            torch.cuda.empty_cache()
+            with contextlib.suppress(rlserve.RLServeError):  # the first error is the one to raise
+                client.wake(timeout=60)
+        raise
+    torch.cuda.empty_cache()  # torch would otherwise keep the activations' memory from the replicas
+    ranks.wait_for_all()
+    ranks.on_first(client.wake)
