@@ -1,11 +1,11 @@
 """Configs, what each step samples, and all that is refused before a service starts."""
 
 import pytest
+from rlserve.training.curriculum import Curriculum
 
 import rlserve
 from rlserve.errors import ConfigError
 from rlserve.training.config import load_config
-from rlserve.training.curriculum import Curriculum
 from rlserve.training.grpo import train
 from tests.training.jobs import SHIPPED, job
 

@@ -1,0 +1,38 @@
+# Online DPO teaches the model beside this file to follow its prompts, on two CPU cores.
+model: ./model
+algorithm: dpo
+reward: pictures.py:follows_prompt
+prompts: train.jsonl
+steps: 40
+dtype: float32
+
+service:
+  gpus_per_replica: 0
+  max_batch_size: 64
+  dashboard: false
+
+lora:
+  rank: 8
+  alpha: 16
+  targets: [to_q, to_k, to_v, to_out.0, add_k_proj, add_v_proj, norm1.linear]
+
+rollout:
+  groups: 8
+  n: 8
+  steps: 6
+  guidance_scale: 1
+  max_sequence_length: 1
+
+update:
+  learning_rate: 0.003
+  micro_batch_size: 64
+
+dpo:
+  beta: 10
+  draws: 3
+  logit_mean: 1.5
+
+evaluation:
+  prompts: held_out.jsonl
+  every: 10
+  n: 16

@@ -1,0 +1,73 @@
+"""As much of a client as the loop calls, on an engine in this process. Its samples are the same on every run."""
+
+import contextlib
+import dataclasses
+
+from rlserve.errors import AsleepError
+from rlserve.lora.formats import read_adapter
+from rlserve.training import loop
+from tests.local import Local
+
+
+@dataclasses.dataclass
+class LocalPolicy:
+    client: object
+    adapter: object
+    name: str
+    version: int
+    step: int
+
+    @property
+    def digest(self):
+        return self.adapter.digest
+
+    def rollout(self, prompts, **options):
+        return self.client.rollout(prompts, lora=self, **options)
+
+    def stream(self, prompts, **options):
+        return self.rollout(prompts, **options).groups()[::-1]  # a service's groups finish in any order
+
+
+class LocalClient:
+    url = "in this process"
+    dashboard_url = None
+
+    def __init__(self, engine):
+        self.engine = engine
+        self.published = []
+        self.requests = []  # each one's policy and options
+        self.asleep = False
+
+    def publish(self, name, source, step=None, **_):
+        version = sum(each.name == name for each in self.published) + 1
+        self.published.append(LocalPolicy(self, read_adapter(source), name, version, step))
+        return self.published[-1]
+
+    def rollout(self, prompts, lora, **options):
+        if self.asleep:
+            raise AsleepError("the service is asleep")
+        self.requests.append((lora, {"prompts": prompts, **options}))
+        batch = self.engine.rollout(prompts, lora=lora and lora.adapter, **options)
+        if lora is None:
+            return batch
+        return dataclasses.replace(batch, name=lora.name, version=lora.version, digest=lora.digest, step=lora.step)
+
+    def sleep(self):
+        self.asleep = True
+
+    def wake(self, timeout=None):
+        self.asleep = False
+
+
+@contextlib.contextmanager
+def serving_locally(model, patch, **settings):
+    """Jobs inside it use a `LocalClient`. Gives the list that each job's client is added to."""
+    clients = []
+    with Local(model, **settings) as engine:
+
+        def open_service(*_):
+            clients.append(LocalClient(engine))
+            return contextlib.nullcontext(clients[-1])
+
+        patch.setattr(loop, "open_service", open_service)
+        yield clients
