@@ -1,7 +1,5 @@
 """A run's folder, and jobs that stop and run again. An engine in this process serves them, so weights are exact."""
 
-import contextlib
-import dataclasses
 import itertools
 import json
 import shutil
@@ -17,44 +15,24 @@ from peft import PeftModel
 
 from rlserve.cli import main
 from rlserve.errors import ConfigError, StorageError, UnavailableError
-from rlserve.lora.formats import read_adapter
 from rlserve.rewards.color import color
-from rlserve.training import grpo
+from rlserve.training.algorithms.grpo import Grpo
 from rlserve.training.config import TrainConfig
+from rlserve.training.loop import train
 from rlserve.training.ranks import Ranks
+from rlserve.training.rollouts.curriculum import Curriculum
 from rlserve.training.run import checkpoints
 from rlserve.training.run.folder import Run
 from tests import toys
-from tests.local import Local
 from tests.training.jobs import job, metrics, settings, weights
+from tests.training.local_service import LocalPolicy, serving_locally
 
 JOB = {"steps": 4, "rollout": {"groups": 1, "n": 2, "steps": 2}, "update": {"minibatches": 2}, "grid": {"images": 1}}
 
 
-@dataclasses.dataclass
-class LocalClient:
-    """As much of a client, and of the policy that it last published, as the loop calls."""
-
-    engine: Local
-    adapter: object = None
-    version: int = 0
-    url = "in this process"
-    dashboard_url = None
-
-    def publish(self, name, model, **_):
-        return LocalClient(self.engine, read_adapter(model), 1)
-
-    def rollout(self, lora=None, **options):
-        return self.engine.rollout(lora=self.adapter, **options)
-
-    def stream(self, **options):
-        return [dataclasses.replace(self.rollout(**options), version=self.version)]
-
-
 @pytest.fixture(scope="module", autouse=True)
 def local_service(sd3):
-    with Local(sd3) as engine, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(grpo, "open_service", lambda *_: contextlib.nullcontext(LocalClient(engine)))
+    with pytest.MonkeyPatch.context() as patch, serving_locally(sd3, patch):
         yield
 
 
@@ -65,7 +43,7 @@ def config(sd3):
 
 @pytest.fixture(scope="module")
 def unbroken(config, tmp_path_factory):
-    grpo.train(config, out := tmp_path_factory.mktemp("unbroken"))
+    train(config, out := tmp_path_factory.mktemp("unbroken"))
     return out
 
 
@@ -102,38 +80,38 @@ def saved_steps(out):
     ],
 )
 def test_a_failure_in_step_4_leaves_step_3(sd3, config, unbroken, tmp_path, where, call, failure):
-    places = {"reward": (color, "color"), "service": (LocalClient, "stream"), "update": (grpo, "objective")}
+    places = {"reward": (color, "color"), "service": (LocalPolicy, "stream"), "update": (Grpo, "loss")}
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(settings(sd3, **JOB)))
     out = tmp_path / "out"
     with pytest.MonkeyPatch.context() as patch:
         fail(patch, *places[where], call, failure)
         assert main(["train", str(tmp_path / "job.yaml"), "--out", str(out)]) != 0
     assert saved_steps(out) == [3]
-    grpo.train(config, out)
+    train(config, out)
     assert torch.equal(weights(out), weights(unbroken))
     assert [each["reward"] for each in metrics(out)] == [each["reward"] for each in metrics(unbroken)]
 
 
 def test_an_interrupt_during_the_last_save_does_not_lose_it(config, tmp_path, monkeypatch):
-    fail(monkeypatch, LocalClient, "stream", 2, UnavailableError("no replica"))
+    fail(monkeypatch, LocalPolicy, "stream", 2, UnavailableError("no replica"))
     fail(monkeypatch, checkpoints, "save_file", 1, KeyboardInterrupt())
     with pytest.raises(UnavailableError):
-        grpo.train(config, tmp_path)
+        train(config, tmp_path)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000001"]
 
 
 def test_a_full_disk_at_the_last_save_does_not_hide_the_first_error(config, tmp_path, monkeypatch, caplog):
-    fail(monkeypatch, LocalClient, "stream", 2, UnavailableError("no replica"))
+    fail(monkeypatch, LocalPolicy, "stream", 2, UnavailableError("no replica"))
     fail(monkeypatch, checkpoints, "save_file", 1, OSError(28, "No space left on device"))
     with pytest.raises(UnavailableError):
-        grpo.train(config, tmp_path)
+        train(config, tmp_path)
     assert "No space left" in caplog.text and not any((tmp_path / "checkpoints").iterdir())
 
 
 def test_steps_that_a_kill_left_without_a_checkpoint_run_again(config, unbroken, finished):
     (finished / "result.json").unlink()
     (finished / "checkpoints" / "step-000004").rename(finished / "checkpoints" / ".partial")
-    grpo.train(config, finished)
+    train(config, finished)
     assert metrics(finished, "metrics.discarded.jsonl") == metrics(unbroken) and len(metrics(finished)) == 4
     assert [path.name for path in (finished / "checkpoints").iterdir()] == ["step-000004"]
 
@@ -142,7 +120,7 @@ def test_steps_that_a_kill_left_without_a_checkpoint_run_again(config, unbroken,
 def test_a_result_that_was_cut_short_is_finished_by_a_rerun(config, unbroken, finished, content):
     (finished / "result.json").write_text(content)
     (finished / "adapter" / "README.md").write_text("the user's")
-    grpo.train(config, finished)
+    train(config, finished)
     assert (finished / "result.json").read_text() == (unbroken / "result.json").read_text()
     assert (finished / "adapter" / "README.md").exists()
 
@@ -154,7 +132,7 @@ def test_no_output_is_overwritten_in_place(config, finished, tmp_path):
     for path in outputs:
         path.write_text("old")
         (tmp_path / path.name).hardlink_to(path)
-    grpo.train(config, finished)
+    train(config, finished)
     for path in outputs:
         assert (tmp_path / path.name).read_bytes() == b"old" != path.read_bytes(), path
 
@@ -171,7 +149,7 @@ def test_a_result_appears_whole_or_not_at_all(config, finished, monkeypatch):
     (finished / "result.json").unlink()
     monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
     with pytest.raises(StorageError, match="No space left"):
-        grpo.train(config, finished)
+        train(config, finished)
     assert not list(finished.glob("*result.json*"))
 
 
@@ -191,9 +169,8 @@ def test_diffusers_loads_the_runs_folder_at_full_strength(sd3, unbroken):
 def test_an_adapter_that_diffusers_cant_load_still_finishes_its_run(tmp_path, monkeypatch, capsys):
     model, out = toys.save("unet", tmp_path / "model"), tmp_path / "out"
     values = {"model": str(model), "reward": "color:red", "steps": 1, "rollout": JOB["rollout"], "grid": JOB["grid"]}
-    with Local(model) as engine:
-        monkeypatch.setattr(grpo, "open_service", lambda *_: contextlib.nullcontext(LocalClient(engine)))
-        grpo.train(TrainConfig(**values), out)
+    with serving_locally(model, monkeypatch):
+        train(TrainConfig(**values), out)
     assert "No pytorch_lora_weights.safetensors was written" in capsys.readouterr().out
     assert (out / "result.json").exists() and not list(out.glob("*.safetensors"))
 
@@ -201,14 +178,14 @@ def test_an_adapter_that_diffusers_cant_load_still_finishes_its_run(tmp_path, mo
 def test_a_folder_with_somebody_elses_adapter_is_left_alone(config, tmp_path):
     (tmp_path / "pytorch_lora_weights.safetensors").write_text("somebody's")
     with pytest.raises(ConfigError, match="holds pytorch_lora_weights"):
-        grpo.train(config, tmp_path)
+        train(config, tmp_path)
 
 
 def reopen(config, out, change=None):
     """Opens the folder after `change` has edited its run.json."""
     saved = json.loads((out / "run.json").read_text())
     (out / "run.json").write_text(json.dumps(change(saved) if change else saved))
-    with Run(config, grpo.Curriculum(config).prompts, out, Ranks()) as run:
+    with Run(config, Curriculum(config), out, Ranks()) as run:
         return run
 
 
@@ -225,7 +202,7 @@ def test_run_json_has_a_format(config, finished):
 
 def test_a_run_whose_kl_changes_scale_is_told(sd3, tmp_path, capsys):
     config = job(sd3, rollout={"sampler": "cps"}, update={"kl": 0.1})
-    with Run(config, grpo.Curriculum(config).prompts, tmp_path, Ranks()):
+    with Run(config, Curriculum(config), tmp_path, Ranks()):
         (tmp_path / "metrics.jsonl").touch()
     reopen(config, tmp_path)
     assert not capsys.readouterr().out
@@ -240,7 +217,8 @@ def test_a_setting_that_the_folder_predates_may_only_be_at_its_default(sd3, conf
 
 
 def test_dropping_a_section_is_a_change_of_settings(sd3, tmp_path):
-    with Run(job(sd3, rollout={"window_schedule": {"kind": "random", "size": 1}}), [], tmp_path, Ranks()):
+    windowed, plain = job(sd3, rollout={"window_schedule": {"kind": "random", "size": 1}}), job(sd3)
+    with Run(windowed, Curriculum(windowed), tmp_path, Ranks()):
         (tmp_path / "metrics.jsonl").touch()
     with pytest.raises(ConfigError, match=r"window_schedule\.kind was random"):
-        Run(job(sd3), [], tmp_path, Ranks()).__enter__()
+        Run(plain, Curriculum(plain), tmp_path, Ranks()).__enter__()

@@ -1,12 +1,12 @@
 """Configs, what each step samples, and all that is refused before a service starts."""
 
 import pytest
-from rlserve.training.curriculum import Curriculum
 
 import rlserve
 from rlserve.errors import ConfigError
 from rlserve.training.config import load_config
 from rlserve.training.grpo import train
+from rlserve.training.rollouts.curriculum import Curriculum
 from tests.training.jobs import SHIPPED, job
 
 
@@ -46,10 +46,10 @@ def test_a_bad_job_is_refused_before_a_service_starts(sd3, tmp_path, monkeypatch
 
 def test_every_prompt_comes_once_in_a_pass_and_no_seed_twice():
     curriculum = Curriculum(job("model"))
-    count = len(curriculum.prompts)
+    count = len(curriculum.rows)
     steps = [curriculum.rollout(step) for step in range(count)]
     prompts = [prompt for step in steps for prompt in step["prompts"]]
-    assert sorted(prompts[:count]) == sorted(prompts[count:]) == sorted(curriculum.prompts)
+    assert sorted(prompts[:count]) == sorted(prompts[count:]) == sorted(row.prompt for row in curriculum.rows)
     assert prompts[:count] != prompts[count:]
     assert len({seed for step in steps for seed in step["seeds"]}) == count * 8
     assert Curriculum(job("model")).rollout(count - 1) == steps[-1]

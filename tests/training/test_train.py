@@ -13,6 +13,7 @@ from rlserve.lora.formats import read_adapter
 from rlserve.rewards.color import color
 from rlserve.training.grpo import train
 from rlserve.training.ranks import Ranks
+from rlserve.training.rollouts.curriculum import Curriculum
 from rlserve.training.run.folder import Run
 from tests import toys
 from tests.training.jobs import job, metrics, weights
@@ -96,10 +97,11 @@ def test_a_service_of_another_dtype_stops_the_job(service, sd3, name, tmp_path):
 
 def test_a_folder_that_is_in_use_or_holds_other_results_is_left_alone(sd3, tmp_path):
     config = job(sd3)
-    with Run(config, [], tmp_path, Ranks()), pytest.raises(ConfigError, match="another run is writing"):
-        Run(config, [], tmp_path, Ranks()).__enter__()
+    opening = (config, Curriculum(config), tmp_path, Ranks())
+    with Run(*opening), pytest.raises(ConfigError, match="another run is writing"):
+        Run(*opening).__enter__()
     (tmp_path / "run.json").unlink()
     (tmp_path / "metrics.jsonl").write_text("somebody's")
     with pytest.raises(ConfigError, match=r"holds metrics\.jsonl"):
-        Run(config, [], tmp_path, Ranks()).__enter__()
+        Run(*opening).__enter__()
     assert (tmp_path / "metrics.jsonl").read_text() == "somebody's"

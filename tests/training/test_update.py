@@ -12,11 +12,13 @@ from torch.distributions import Normal, kl_divergence
 import rlserve
 from rlserve.errors import ConfigError, StorageError
 from rlserve.rewards import load_reward
+from rlserve.training.algorithms.grpo import Grpo
 from rlserve.training.config import UpdateSettings
-from rlserve.training.grpo import group_advantages, objective, update
 from rlserve.training.ranks import Ranks
+from rlserve.training.rollouts.rewards import compute_advantages
 from rlserve.training.run import checkpoints
 from rlserve.training.setup import build_model
+from rlserve.training.update import update
 from tests import toys
 from tests.local import Local
 from tests.training.jobs import job
@@ -29,8 +31,20 @@ def fresh(sd3):
 
 
 def step(model, optimizer, batch, **settings):
-    generator = torch.Generator().manual_seed(0)
-    return update(model, optimizer, batch, ADVANTAGES, UpdateSettings(**settings), Ranks(), generator)
+    return update(Grpo(job("model", update=settings), model), optimizer, batch, ADVANTAGES[None], Ranks())
+
+
+def objective(model, batch, j, advantages, **settings):
+    return Grpo(job("model", update=settings), model).loss(batch, j, advantages)
+
+
+def group_advantages(rewards, everyone, settings):
+    """Of a single reward."""
+    return compute_advantages(rewards[..., None], everyone[..., None], torch.ones(1).double(), settings).flatten()
+
+
+def save(folder, number, model, optimizer, keep):
+    checkpoints.Snapshot.of(number, model, optimizer, {}).save(folder, keep)
 
 
 @pytest.fixture(scope="module")
@@ -93,10 +107,10 @@ def test_the_gap_is_taken_before_the_first_optimiser_step(sd3, batch):
 def test_a_ratio_past_the_clip_range_earns_no_gradient(sd3, batch):
     model, optimizer = fresh(sd3)
     step(model, optimizer, batch)
-    _, log_ratio, _ = objective(model, batch, 0, ADVANTAGES, UpdateSettings())
+    log_ratio = rlserve.score(model, batch, 0).log_prob - batch.log_probs[:, 0]
     for sign, moves in ((1, False), (-1, True)):
         optimizer.zero_grad()
-        loss, _, _ = objective(model, batch, 0, sign * log_ratio.detach().sign(), UpdateSettings(clip_range=1e-6))
+        loss, _ = objective(model, batch, 0, sign * log_ratio.detach().sign(), clip_range=1e-6)
         loss.sum().backward()
         assert any(each.grad.any() for each in model.parameters() if each.requires_grad) == moves
 
@@ -107,7 +121,8 @@ def test_the_kl_under_sde_is_that_of_the_two_gaussians_times_the_step(sd3, batch
     assert step(model, optimizer, batch, kl=1)["kl"] == 0
     now = rlserve.score(model, batch, 1)
     exact = kl_divergence(Normal(now.mean.double(), now.std.double()), Normal(base.mean.double(), base.std.double()))
-    loss, _, kl = objective(model, batch, 1, torch.zeros(4), UpdateSettings(kl=2))
+    loss, statistics = objective(model, batch, 1, torch.zeros(4), kl=2)
+    kl = statistics["kl"]
     torch.testing.assert_close(kl, (exact * -now.dt).flatten(1).mean(dim=1).float(), rtol=1e-4, atol=0)
     assert kl.min() > 0 and torch.equal(loss, 2 * kl) and loss.requires_grad
 
@@ -142,7 +157,7 @@ def test_the_kl_has_its_closed_form(sd3, sampler, tmp_path):
         if "lora_B" in name:
             parameter.data.normal_(generator=generator)
     change = (rlserve.score(model, batch, 1).prediction - base).square().flatten(1).mean(dim=1)
-    _, _, kl = objective(model, batch, 1, torch.zeros(2), UpdateSettings(kl=1))
+    kl = objective(model, batch, 1, torch.zeros(2), kl=1).statistics["kl"]
     assert kl.min() > 0
     torch.testing.assert_close(
         kl, change * kl_per_squared_prediction(sampler, batch.schedule, 1, 0.6), rtol=1e-3, atol=0
@@ -153,9 +168,9 @@ def test_a_checkpoint_brings_back_the_weights_and_the_optimiser(sd3, batch, tmp_
     first, second = fresh(sd3), fresh(sd3)
     for number in (1, 2, 3):
         step(*first, batch, clip_range=1)
-        checkpoints.save(tmp_path, number, *first, keep=2)
+        save(tmp_path, number, *first, keep=2)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["step-000002", "step-000003"]
-    checkpoints.load(checkpoints.saved(tmp_path)[3], *second)
+    checkpoints.load(checkpoints.saved(tmp_path)[3], *second, {})
     for pair in (first, second):
         step(*pair, batch, clip_range=1)
     assert all(map(torch.equal, first[0].parameters(), second[0].parameters()))
@@ -163,13 +178,13 @@ def test_a_checkpoint_brings_back_the_weights_and_the_optimiser(sd3, batch, tmp_
 
 def test_a_checkpoint_of_another_format_or_with_damage_is_refused(sd3, tmp_path):
     pair = fresh(sd3)
-    checkpoints.save(tmp_path, 1, *pair, keep=1)
+    save(tmp_path, 1, *pair, keep=1)
     path = checkpoints.saved(tmp_path)[1]
     weights = path / "adapter_model.safetensors"
     for damaged in (weights.read_bytes()[:-4] + b"\1\1\1\1", b"cut"):
         weights.write_bytes(damaged)
         with pytest.raises(StorageError, match="damaged"):
-            checkpoints.load(path, *pair)
-    (path / "checkpoint.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(ConfigError, match="format 2"):
-        checkpoints.load(path, *pair)
+            checkpoints.load(path, *pair, {})
+    (path / "checkpoint.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(ConfigError, match="format 3"):
+        checkpoints.load(path, *pair, {})

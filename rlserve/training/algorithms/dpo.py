@@ -28,9 +28,8 @@ class Dpo(ForwardAlgorithm):
 
     def examples(self, advantages: Tensor) -> Tensor:
         groups, n = advantages.shape
-        return (
-            torch.stack([advantages.argmax(dim=1), advantages.argmin(dim=1)], dim=1) + n * torch.arange(groups)[:, None]
-        )
+        best_and_worst = torch.stack([advantages.argmax(dim=1), advantages.argmin(dim=1)], dim=1)
+        return best_and_worst + n * torch.arange(groups)[:, None]
 
     def steps(self, batch: rlserve.Batch) -> Sequence[int]:
         return range(self.dpo.draws)

@@ -31,9 +31,8 @@ class RewardMix:
         self._local = {
             name: load_reward(each.spec, device) for name, each in entries.items() if each.spec and not each.served
         }
-        self._lock = (
-            threading.Lock()
-        )  # an evaluation may run beside sampling ahead, and a reward takes one call at a time
+        # An evaluation may run beside sampling ahead, and a reward takes one call at a time.
+        self._lock = threading.Lock()
 
     def check_service(self, client: rlserve.Client) -> None:
         if not self._served:
