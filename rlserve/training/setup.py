@@ -16,10 +16,11 @@ from peft import LoraConfig, PeftModel, get_peft_model
 import rlserve
 from rlserve.config import parse
 from rlserve.diffusion.defaults import with_defaults
+from rlserve.diffusion.families import family_class
 from rlserve.diffusion.models import inspect_model, load_denoiser
 from rlserve.diffusion.plan import by_group, make_plan
 from rlserve.diffusion.request import RolloutRequest
-from rlserve.diffusion.settings import ImageOptions, Profile
+from rlserve.diffusion.settings import ImageOptions, Profile, Sampling
 from rlserve.errors import ConfigError, InvalidRequestError, RLServeError, TooLargeError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter, write_peft
@@ -69,8 +70,6 @@ def _check_requests(config: TrainConfig, curriculum: Curriculum, profile: Profil
     algorithm = ALGORITHMS[config.algorithm]
     if algorithm.flow_only and profile.schedule != "flow":
         raise ConfigError(f"{config.algorithm} needs a flow model, which {config.model} isn't: use grpo", "algorithm")
-    if config.update.guidance_scale is not None and "guidance_scale" not in profile.defaults:
-        raise ConfigError(f"update.guidance_scale: {profile.family} has no guidance_scale", "update")
     limits = config.serve_config()
     profile = with_defaults(profile, limits)
 
@@ -78,14 +77,25 @@ def _check_requests(config: TrainConfig, curriculum: Curriculum, profile: Profil
         return parse(RolloutRequest, {key: value for key, value in options.items() if key != "metadata"})
 
     with _blaming("rollout", config):
-        sampler = make_plan(by_group(parsed(curriculum.rollout(0)))[0], profile, limits).sampling.sampler
-        if algorithm.samplers and sampler not in algorithm.samplers:
+        sampling = make_plan(by_group(parsed(curriculum.rollout(0)))[0], profile, limits).sampling
+        _check_guidance(config.update.guidance_scale, sampling)
+        if algorithm.samplers and sampling.sampler not in algorithm.samplers:
             raise InvalidRequestError(f"{config.algorithm} needs the sampler {' or '.join(algorithm.samplers)}")
     with _blaming("grid", config):
         make_plan(parsed(curriculum.grid()), profile, limits)
     if config.evaluation:
         with _blaming("evaluation", config):
             make_plan(by_group(parsed(curriculum.evaluation()))[0], profile, limits)
+
+
+def _check_guidance(trained: float | None, sampling: Sampling) -> None:
+    if trained is None:
+        return
+    if sampling.guidance_scale is None:
+        raise InvalidRequestError(f"{sampling.family} has no guidance_scale for update.guidance_scale to change")
+    unguided = family_class(sampling.family).unguided_scale
+    if unguided is not None and sampling.guidance_scale <= unguided < trained:
+        raise InvalidRequestError("it samples without guidance, so update.guidance_scale can't turn that on")
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from rlserve.config import parse
 from rlserve.training.config import TrainConfig
 
 SHIPPED = Path(__file__).parents[2] / "configs" / "train"
+SHAPES = Path(__file__).parents[2] / "examples" / "shapes"
 
 
 def settings(model, **changes):
@@ -30,7 +31,8 @@ def settings(model, **changes):
 
 def merged(values, changes):
     return values | {
-        key: values.get(key, {}) | value if isinstance(value, dict) else value for key, value in changes.items()
+        key: values[key] | value if isinstance(value, dict) and isinstance(values.get(key), dict) else value
+        for key, value in changes.items()
     }
 
 

@@ -4,13 +4,14 @@ import pytest
 
 import rlserve
 from rlserve.errors import ConfigError
-from rlserve.training.config import load_config
+from rlserve.training.config import TrainConfig, load_config
 from rlserve.training.grpo import train
 from rlserve.training.rollouts.curriculum import Curriculum
-from tests.training.jobs import SHIPPED, job
+from tests import toys
+from tests.training.jobs import SHAPES, SHIPPED, job
 
 
-@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted([*SHIPPED.glob("*.yaml"), *SHAPES.glob("*.yaml")]), ids=lambda path: path.stem)
 def test_a_shipped_config_parses_from_any_directory(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = load_config(path)
@@ -35,6 +36,27 @@ def test_a_shipped_config_parses_from_any_directory(path, tmp_path, monkeypatch)
         ({"rollout": {"window_schedule": {"kind": "sliding", "size": 3}}}, "doesn't fit"),
         ({"update": {"minibatches": 9}}, "only 8 samples"),
         ({"grid": {"steps": 5000}}, "grid: steps"),
+        ({"algorithm": "ppo"}, "algorithm: .*'nft'"),
+        ({"algorithm": "nft"}, "all one image"),
+        ({"algorithm": "nft", "rollout": {"window": [0]}}, "rollout.window: nft doesn't use"),
+        ({"algorithm": "nft", "update": {"clip_range": 1e-4}}, "update.clip_range: nft doesn't use"),
+        ({"algorithm": "dpo", "update": {"kl": 1}}, "update.kl: dpo doesn't use"),
+        ({"nft": {}}, "nft: grpo doesn't use"),
+        ({"update": {"guidance_scale": 1}}, "grpo doesn't use"),
+        ({"algorithm": "guard", "rollout": {"sampler": "cps"}}, "needs the sampler sde"),
+        ({"algorithm": "dpo", "rollout": {"same_noise": False}, "update": {"minibatches": 3}}, "only 2 pairs"),
+        ({"algorithm": "nft", "rollout": {"same_noise": False}, "update": {"noise_steps": [3]}}, "from 0 to 2"),
+        ({"algorithm": "nft", "rollout": {"same_noise": False}, "update": {"guidance_scale": 4}}, "without guidance"),
+        ({"algorithm": "awm", "rollout": {"same_noise": False}, "awm": {"ema_kl": 1}}, "needs an EMA"),
+        ({"algorithm": "awm", "rollout": {"same_noise": False, "staleness": 1}}, "can't sample ahead"),
+        ({"sleep": True, "rollout": {"staleness": 1}}, "can't sleep"),
+        ({"ema": {"name": "policy"}}, "must differ"),
+        ({"evaluation": {"every": 1}}, "evaluation.prompts: .* needs a file"),
+        ({"lora": {"start_from": "folder"}}, "start_from decides alpha"),
+        ({"reward": {"a": {"weight": 1}}}, "reward.a needs a spec"),
+        ({"reward": {"a": {"spec": "color:red", "weight": 0}}}, "every weight is 0"),
+        ({"reward": {"a": {"spec": "color:red", "wieght": 2}}}, "reward.a.wieght: unknown setting"),
+        ({"reward": {"a": {"spec": "color:red", "gpus": 1}}, "connect": "auto"}, "a service that the job starts"),
     ],
 )
 def test_a_bad_job_is_refused_before_a_service_starts(sd3, tmp_path, monkeypatch, changes, message):
@@ -42,6 +64,14 @@ def test_a_bad_job_is_refused_before_a_service_starts(sd3, tmp_path, monkeypatch
     with pytest.raises(ConfigError, match=message):
         train(job(sd3, **changes), tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_only_grpo_takes_a_model_that_is_no_flow_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(rlserve, "launch", lambda *_, **__: pytest.fail("a service was started"), raising=False)
+    model = toys.save("unet", tmp_path / "model")
+    for algorithm in ("guard", "nft", "awm", "dpo"):
+        with pytest.raises(ConfigError, match=f"{algorithm} needs a flow model"):
+            train(TrainConfig(model=str(model), reward="color:red", steps=1, algorithm=algorithm), tmp_path / "out")
 
 
 def test_every_prompt_comes_once_in_a_pass_and_no_seed_twice():

@@ -1,0 +1,120 @@
+"""Overrides, paths relative to a config, and the rows of prompt files."""
+
+import datetime
+import json
+import shutil
+
+import pytest
+import torch
+import yaml
+
+from rlserve.cli import main
+from rlserve.errors import ConfigError
+from rlserve.training import loop
+from rlserve.training.config import load_config
+from rlserve.training.rollouts.curriculum import Curriculum
+from rlserve.training.rollouts.service import should_sleep
+from rlserve.training.run.saved_settings import SavedSettings
+from tests.training.jobs import job
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    """A config in a folder beside the working directory."""
+    for folder in ("here", "project/model", "project/org/model"):
+        (tmp_path / folder).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "here")
+    values = {"model": "model", "reward": "mine.py:score", "steps": 1, "update": {"kl": 0.5}}
+    (path := tmp_path / "project" / "job.yaml").write_text(yaml.safe_dump(values))
+    return path
+
+
+@pytest.mark.parametrize("place", range(4))
+def test_overrides_may_stand_on_either_side_of_out(file, monkeypatch, place):
+    jobs = []
+    monkeypatch.setattr(loop, "train", lambda *args: jobs.append(args))
+    words = [str(file), "update.learning_rate=1e-3", "rollout.window=[0, 2]"]
+    assert main(["train", *words[:place], "--out", "there", *words[place:]]) == 0
+    [(config, out)] = jobs
+    assert (config.update.learning_rate, config.update.kl, config.rollout.window) == (1e-3, 0.5, (0, 2))
+    assert out.name == "there"
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("steps", "KEY=VALUE"),
+        ("update..kl=1", "KEY=VALUE"),
+        ("update.lr=1", "did you mean learning_rate"),
+        ("steps.every=1", "steps is one value"),
+        ("service.api_key=[hunter2", "isn't YAML"),
+    ],
+)
+def test_a_bad_override_is_refused(file, override, message):
+    with pytest.raises(ConfigError, match=message) as caught:
+        load_config(file, [override])
+    assert "hunter2" not in str(caught.value)
+
+
+def test_paths_are_relative_to_the_config(file):
+    config = load_config(file, ["prompts=a.txt", "evaluation.prompts=b.txt", "lora.start_from=start"])
+    paths = config.model, config.reward, config.prompts, config.evaluation.prompts, config.lora.start_from
+    names = "model", "mine.py:score", "a.txt", "b.txt", "start"
+    assert list(map(str, paths)) == [str(file.parent / name) for name in names]
+
+
+def test_a_model_in_the_working_directory_or_on_the_hub_comes_before_one_beside_the_config(file, tmp_path):
+    assert load_config(file, ["model=org/model"]).model == "org/model"
+    assert load_config(file, ["model=./org/model"]).model == str(file.parent / "org" / "model")
+    (tmp_path / "here" / "model").mkdir()
+    config = load_config(file, ["reward=classifier:model:cat"])
+    assert (config.model, config.reward) == ("model", "classifier:model:cat")
+
+
+def test_a_moved_project_has_the_same_saved_settings(file, tmp_path):
+    moved = shutil.copytree(file.parent, tmp_path / "moved") / file.name
+    first, second = (SavedSettings(each, Curriculum(each), None).values for each in map(load_config, (file, moved)))
+    assert first == second and first["reward"] == "mine.py:score"
+
+
+def test_a_reward_with_replicas_joins_the_services_own(file):
+    config = load_config(
+        file, ["reward={a: {spec: mine.py:score, replicas: 2}, b: {weight: 2}, c: ocr}", "service.rewards.b=color:red"]
+    )
+    served = config.serve_config().rewards
+    assert {name: (each.spec, each.replicas) for name, each in served.items()} == {
+        "a": (f"{file.parent}/mine.py:score", 2),
+        "b": ("color:red", 1),
+    }
+
+
+def test_parquets_values_become_json(tmp_path):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    row = {"prompt": "a fox", "day": datetime.date(2020, 1, 2), "raw": b"\xff", "sizes": [1.5, float("nan")]}
+    parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "rows.parquet")
+    metadata = Curriculum(job("model", prompts=tmp_path / "rows.parquet")).rollout(0)["metadata"]
+    assert metadata[0] == {"day": "2020-01-02", "raw": "_w==", "sizes": [1.5, None]}
+
+
+@pytest.mark.parametrize(("negative", "message"), [(None, r"Set rollout\.negative_prompt"), (3, "must be text")])
+def test_a_row_needs_a_negative_prompt_if_another_has_one(tmp_path, negative, message):
+    rows = [{"prompt": "a fox", "negative_prompt": "dull"}, {"prompt": "an owl", "negative_prompt": negative}]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    with pytest.raises(ConfigError, match=message):
+        Curriculum(job("model", prompts=tmp_path / "rows.json"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "sleeps"),
+    [
+        ({}, True),
+        ({"sleep": False}, False),
+        ({"service": {"gpus_per_replica": 0}}, False),
+        ({"service": {"address": "auto"}}, False),
+        ({"connect": "auto"}, False),
+        ({"connect": "auto", "sleep": True}, True),
+        ({"rollout": {"staleness": 1}}, False),
+    ],
+)
+def test_a_service_sleeps_by_default_if_it_shares_the_trainers_gpu(changes, sleeps):
+    assert should_sleep(job("model", **changes), torch.device("cuda")) == sleeps
