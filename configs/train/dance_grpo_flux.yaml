@@ -1,10 +1,13 @@
 # DanceGRPO on FLUX.1-dev, after finetune_flux_grpo_8gpus_lora.sh in github.com/XueZeyue/DanceGRPO. Never run on the
-# real model. It differs in: the reward and prompts (HPS v2 there; name yours as module:function), FLUX's own shift by
-# resolution (2.2 at this size) for a fixed 3, a deterministic last step, and minibatches that mix the groups.
+# real model. It differs in: the prompts, FLUX's own shift by resolution (2.2 at this size) for a fixed 3, a
+# deterministic last step, and minibatches that mix the groups.
+#
+# Its reward, HPS v2.1, isn't built in. Start a scoring server for it on another GPU (see docs/rewards.md), or give your
+# own function: reward=path/to/file.py:function.
 #
 # Weights take 32.0 GiB in the replica and 24.4 GiB in the trainer, side by side, of an 80 GB GPU.
 model: black-forest-labs/FLUX.1-dev
-reward: compressibility
+reward: "http://127.0.0.1:8080/score#reward=hpsv2"
 prompts: prompts.txt
 steps: 300
 seed: 42
@@ -12,7 +15,7 @@ dtype: bfloat16
 
 service:
   replicas: 1
-  max_batch_size: 4  # the replica keeps the memory of its largest batch while the trainer works
+  max_batch_size: 4
 
 lora:
   rank: 128

@@ -12,7 +12,7 @@ dtype: bfloat16
 
 service:
   replicas: 1
-  max_batch_size: 8  # the replica keeps the memory of its largest batch while the trainer works
+  max_batch_size: 8
 
 lora:
   rank: 4

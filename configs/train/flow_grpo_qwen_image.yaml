@@ -1,12 +1,13 @@
 # Flow-GRPO on Qwen-Image, after `pickscore_qwenimage` in github.com/yifan123/flow_grpo. Never run on the real model.
-# It differs in: the reward and prompts (PickScore's there; name yours as module:function), a whole model on each rank
-# instead of FSDP, one random window for each group, and a fixed length.
+# It differs in: the prompts (Pick-a-Pic's there), a whole model on each rank instead of FSDP, one random window for
+# each group, and a fixed length.
 #
 # Weights take 55.3 GiB in the replica and 44.4 GiB in the trainer, each of an 80 GB GPU of its own:
 #   CUDA_VISIBLE_DEVICES=0 rlserve serve Qwen/Qwen-Image
 #   CUDA_VISIBLE_DEVICES=1 rlserve train configs/train/flow_grpo_qwen_image.yaml
+# PickScore adds 3.7 GiB to the trainer.
 model: Qwen/Qwen-Image
-reward: compressibility
+reward: pickscore
 prompts: prompts.txt
 steps: 1000
 seed: 42

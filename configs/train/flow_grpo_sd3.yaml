@@ -1,11 +1,11 @@
 # Flow-GRPO on SD3.5-medium, after `pickscore_sd3` in github.com/yifan123/flow_grpo. Never run on the real model.
-# It differs in: the reward and prompts (PickScore's there; name yours as module:function), bfloat16 for float16,
-# no moving average of the weights, a deterministic last step, gradients through both branches of the guidance,
-# and a fixed length.
+# It differs in: the prompts (Pick-a-Pic's there), bfloat16 for float16, an EMA that moves once for each training step,
+# a deterministic last step, gradients through both branches of the guidance, and a fixed length.
 #
 # Weights take 15.2 GiB in the replica and 4.9 GiB in the trainer, side by side, of a 40 GB GPU.
+# PickScore adds 3.7 GiB to the trainer.
 model: stabilityai/stable-diffusion-3.5-medium
-reward: compressibility
+reward: pickscore
 prompts: prompts.txt
 steps: 1000
 seed: 42
@@ -13,7 +13,7 @@ dtype: bfloat16
 
 service:
   replicas: 1
-  max_batch_size: 8  # the replica keeps the memory of its largest batch while the trainer works
+  max_batch_size: 8
 
 lora:
   rank: 32
@@ -40,6 +40,9 @@ update:
   minibatches: 2
   micro_batch_size: 9
   gradient_checkpointing: true  # without it, these 9 samples with guidance keep about 40 GiB of activations
+
+ema:
+  decay: 0.9
 
 grid:
   steps: 40

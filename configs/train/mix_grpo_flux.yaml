@@ -1,11 +1,16 @@
 # MixGRPO on FLUX.1-dev, after finetune_flux_grpo_MixGRPO.sh in github.com/Tencent-Hunyuan/MixGRPO. Never run on the
 # real model. It differs in: an adapter (DanceGRPO's, with its learning rate) where that trains every weight at 1e-5,
-# one reward for a mix of several (name yours as module:function), the prompts, FLUX's own shift by resolution (2.2 at
-# this size) for a fixed 3, and minibatches that mix the groups.
+# the prompts, FLUX's own shift by resolution (2.2 at this size) for a fixed 3, and minibatches that mix the groups.
+#
+# Its rewards come from a scoring server on another GPU (see docs/rewards.md), since HPS v2.1 and ImageReward aren't
+# built in. Use the names that your server has for them.
 #
 # Weights take 32.0 GiB in the replica and 24.4 GiB in the trainer, side by side, of an 80 GB GPU.
 model: black-forest-labs/FLUX.1-dev
-reward: compressibility
+reward:
+  hps: "http://127.0.0.1:8080/score#reward=hpsv2"
+  image_reward: "http://127.0.0.1:8080/score#reward=imagereward"
+  pickscore: "http://127.0.0.1:8080/score#reward=pickscore"
 prompts: prompts.txt
 steps: 300
 seed: 714
@@ -13,7 +18,7 @@ dtype: bfloat16
 
 service:
   replicas: 1
-  max_batch_size: 4  # the replica keeps the memory of its largest batch while the trainer works
+  max_batch_size: 4
 
 lora:
   rank: 128
@@ -35,6 +40,7 @@ rollout:
 update:
   learning_rate: 3.0e-4
   clip_range: 1.0e-4
+  normalize_rewards: separately
   minibatches: 4
   micro_batch_size: 1
   gradient_checkpointing: true

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 CONFIGS = {
     "unet": ["demo", "compressibility"],
-    "sd3": ["flow_grpo_sd3"],
+    "sd3": ["flow_grpo_sd3", "nft_sd3"],
     "flux": ["dance_grpo_flux", "mix_grpo_flux"],
     "qwen": ["flow_grpo_qwen_image"],
     "sd15": ["ddpo_sd15"],
@@ -41,6 +41,13 @@ def test_a_shipped_config_runs_two_steps_on_a_toy(launch, kind, tmp_path):
             if kind == "flux":
                 smaller["rollout"]["max_sequence_length"] = 16
             changes = {"model": str(model), "connect": client.url, "name": path.stem, "steps": 2, **smaller}
+            # The papers' rewards need a large model or a server.
+            if isinstance(shipped["reward"], dict):
+                shipped["reward"] = dict(
+                    zip(shipped["reward"], ["color:red", "color:blue", "compressibility"], strict=True)
+                )
+            elif shipped["reward"] != "color:red":
+                shipped["reward"] = "compressibility"
             train(parse(TrainConfig, merged(shipped, changes)), tmp_path / path.stem)
             records = metrics(tmp_path / path.stem)
             assert [each["version"] for each in records] == [1, 2]
@@ -87,8 +94,12 @@ def test_a_rank_that_outlives_the_first_saves_the_last_finished_step(service, sd
     assert record["digest"] == service.policy(name).digest and len(metrics(tmp_path / "two")) == 3
 
 
-def test_two_ranks_learn_what_one_does(service, sd3, name, tmp_path):
-    options = {"connect": service.url, "name": name, "update": {"advantage_std": "batch"}}
+@pytest.mark.parametrize("algorithm", ["grpo", "nft"])
+def test_two_ranks_learn_what_one_does(service, sd3, name, tmp_path, algorithm):
+    options = {"connect": service.url, "name": name, "algorithm": algorithm, "update": {"advantage_std": "batch"}}
+    if algorithm == "nft":
+        evaluation = {"prompts": str(SHIPPED / "prompts.txt")}
+        options |= {"rollout": {"same_noise": False}, "ema": {}, "sleep": True, "evaluation": evaluation}
     train(job(sd3, **options), tmp_path / "one")
     codes, said = on_two_ranks(settings(sd3, **options), tmp_path)
     assert codes == [0, 0]
@@ -96,5 +107,5 @@ def test_two_ranks_learn_what_one_does(service, sd3, name, tmp_path):
     for one, two in zip(metrics(tmp_path / "one"), metrics(tmp_path / "two"), strict=True):
         assert two["reward"] == pytest.approx(one["reward"], abs=1e-4)
         assert two["grad_norm"] == pytest.approx(one["grad_norm"], rel=1e-2)
-        assert two["log_prob_gap"] <= 1e-5
+        assert algorithm == "nft" or two["log_prob_gap"] <= 1e-5
     torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), rtol=0, atol=1e-3)

@@ -1,0 +1,141 @@
+"""Trains the shapes model with each algorithm on one service, and reports the reward on held-out prompts.
+
+python -m benchmarks.shapes [ALGORITHM ...] --seeds 0 1 2 --shuffled
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from matplotlib.figure import Figure
+
+import rlserve
+from rlserve.files import replacing
+from rlserve.training import loop
+from rlserve.training.algorithms import ALGORITHMS
+from rlserve.training.config import TrainConfig, load_config
+from rlserve.training.rollouts.curriculum import Curriculum
+
+SHAPES = Path(__file__).parents[1] / "examples" / "shapes"
+
+
+class Curve(NamedTuple):
+    algorithm: str
+    shuffled: bool
+    seed: int
+    steps: list[int]
+    rewards: list[float]
+    seconds: float
+
+
+@contextlib.contextmanager
+def shuffled_advantages(seed: int = 0) -> Iterator[None]:
+    """The control: each group's advantages go to its samples at random, so they say nothing of the reward."""
+    compute = loop.compute_advantages
+    generator = torch.Generator().manual_seed(seed)
+
+    def shuffled(*args: Any) -> torch.Tensor:
+        return torch.stack([group[torch.randperm(len(group), generator=generator)] for group in compute(*args)])
+
+    with mock.patch.object(loop, "compute_advantages", shuffled):
+        yield
+
+
+def run_name(algorithm: str, seed: int, shuffled: bool = False) -> str:
+    return f"{algorithm}{'-shuffled' if shuffled else ''}-{seed}"
+
+
+def run_job(client: rlserve.Client, algorithm: str, seed: int, shuffled: bool, folder: Path) -> Curve:
+    """A job that has finished in `folder` is only read."""
+    name = run_name(algorithm, seed, shuffled)
+    overrides = [f"seed={seed}", f"name={name}", "service={}", f"connect={client.url}"]
+    with (
+        shuffled_advantages(seed) if shuffled else contextlib.nullcontext(),
+        (folder / f"{name}.log").open("a") as log,
+        contextlib.redirect_stdout(log),
+    ):
+        began = time.perf_counter()
+        loop.train(load_config(SHAPES / f"{algorithm}.yaml", overrides), folder / name)
+        seconds = time.perf_counter() - began
+    records = [json.loads(line) for line in (folder / name / "evaluation.jsonl").read_text().splitlines()]
+    steps, rewards = ([record[key] for record in records] for key in ("step", "reward"))
+    return Curve(algorithm, shuffled, seed, steps, rewards, seconds)
+
+
+def plot_curves(curves: list[Curve], path: Path) -> None:
+    algorithms = list(dict.fromkeys(curve.algorithm for curve in curves))
+    figure = Figure(figsize=(2.2 * len(algorithms) + 0.6, 2.6), dpi=100, layout="constrained")
+    panels = figure.subplots(1, len(algorithms), sharey=True, squeeze=False)[0]
+    for algorithm, axes in zip(algorithms, panels, strict=True):
+        for curve in curves:
+            if curve.algorithm == algorithm:
+                axes.plot(
+                    curve.steps, curve.rewards, "--" if curve.shuffled else "-", color="0.6" if curve.shuffled else "C0"
+                )
+        axes.set(title=algorithm, xlabel="step", ylim=(0, 1.02))
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel("held-out reward")
+    with replacing(path) as partial:
+        figure.savefig(partial, format="png")
+
+
+def draw_prompts(client: rlserve.Client, config: TrainConfig, adapter: Path, path: Path) -> None:
+    """Every fourth held-out prompt with its first six seeds, whatever they show."""
+    options = Curriculum(config).evaluation()
+    options |= {"prompts": options["prompts"][::4], "metadata": None, "n": 6}
+    columns = {"Before": None, "After": client.publish("shown", adapter)}
+    figure = Figure(figsize=(9, 0.58 * len(options["prompts"]) + 0.3), dpi=100, layout="constrained")
+    panels = figure.subplots(len(options["prompts"]), 2, squeeze=False)
+    for column, (title, lora) in enumerate(columns.items()):
+        panels[0, column].set_title(title)
+        for axes, group in zip(panels[:, column], client.rollout(lora=lora, **options).groups(), strict=True):
+            framed = torch.nn.functional.pad(group.images, (1, 1, 0, 0), value=255)
+            axes.imshow(torch.cat(list(framed), dim=2).permute(1, 2, 0), interpolation="nearest")
+            axes.set(xticks=[], yticks=[], frame_on=False)
+            if column == 0:
+                axes.set_ylabel(group.prompts[0], rotation=0, ha="right", va="center")
+    with replacing(path) as partial:
+        figure.savefig(partial, format="png")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("algorithms", nargs="*", metavar="ALGORITHM", help=f"by default {', '.join(ALGORITHMS)}")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--shuffled", action="store_true", help="also run each job with its advantages shuffled")
+    parser.add_argument("--out", type=Path, default=Path("runs/shapes"), help="finished runs in it aren't repeated")
+    args = parser.parse_args()
+    algorithms = args.algorithms or list(ALGORITHMS)
+    configs = [load_config(SHAPES / f"{algorithm}.yaml") for algorithm in algorithms]
+    args.out.mkdir(parents=True, exist_ok=True)
+
+    first = configs[0]
+    curves = []
+    with rlserve.launch(first.model, port=0, dtype=first.dtype, **first.service) as client:
+        print("| Algorithm | Advantages | Seed | Before | After | Gain | Seconds |\n|---|---|---|---|---|---|---|")
+        for shuffled in (False, True) if args.shuffled else (False,):
+            for algorithm in algorithms:
+                for seed in args.seeds:
+                    curves.append(curve := run_job(client, algorithm, seed, shuffled, args.out))
+                    before, after = curve.rewards[0], curve.rewards[-1]
+                    print(
+                        f"| {algorithm} | {'shuffled' if shuffled else 'true'} | {seed} | {before:.2f} | {after:.2f} "
+                        f"| {after - before:+.2f} | {curve.seconds:.0f} |",
+                        flush=True,
+                    )
+        adapter = args.out / run_name(algorithms[0], args.seeds[0]) / "adapter"
+        draw_prompts(client, first, adapter, args.out / "shapes_before_after.png")
+    plot_curves(curves, args.out / "shapes_curves.png")
+    print(f"Pictures in {args.out}: shapes_curves.png, shapes_before_after.png")
+
+
+if __name__ == "__main__":
+    main()
