@@ -15,7 +15,7 @@ from peft import PeftModel
 
 from rlserve.cli import main
 from rlserve.errors import ConfigError, StorageError, UnavailableError
-from rlserve.rewards.color import color
+from rlserve.rewards import color
 from rlserve.training.algorithms.grpo import Grpo
 from rlserve.training.config import TrainConfig
 from rlserve.training.loop import train

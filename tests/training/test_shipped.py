@@ -8,11 +8,13 @@ import sys
 import pytest
 import torch
 import yaml
+from transformers import CLIPConfig, CLIPModel
 
-from rlserve.config import parse
+from rlserve.config import GiB, parse
 from rlserve.training.config import TrainConfig, load_config
 from rlserve.training.grpo import train
 from tests import toys
+from tests.deployment.test_memory import stated
 from tests.service import free_port
 from tests.training.jobs import SHIPPED, job, merged, metrics, settings, weights
 
@@ -109,3 +111,16 @@ def test_two_ranks_learn_what_one_does(service, sd3, name, tmp_path, algorithm):
         assert two["grad_norm"] == pytest.approx(one["grad_norm"], rel=1e-2)
         assert algorithm == "nft" or two["log_prob_gap"] <= 1e-5
     torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("stem", ["flow_grpo_sd3", "nft_sd3", "flow_grpo_qwen_image"])
+def test_pickscore_fits_beside_the_weights_of_a_config(stem):
+    """PickScore is CLIP ViT-H/14, in float32."""
+    text = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
+    vision = text | {"hidden_size": 1280, "intermediate_size": 5120, "num_hidden_layers": 32, "patch_size": 14}
+    with torch.device("meta"):
+        size = 4 * CLIPModel(CLIPConfig(text_config=text, vision_config=vision, projection_dim=1024)).num_parameters()
+    path = SHIPPED / f"{stem}.yaml"
+    assert f"PickScore adds {size / GiB:.1f} GiB" in path.read_text()
+    (replica, trainer), gpu = stated(path)
+    assert (trainer + (0 if load_config(path).connect else replica)) * GiB + size < 0.8 * gpu
