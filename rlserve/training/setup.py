@@ -24,7 +24,7 @@ from rlserve.diffusion.settings import ImageOptions, Profile, Sampling
 from rlserve.errors import ConfigError, InvalidRequestError, RLServeError, TooLargeError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter, write_peft
-from rlserve.serving.publisher.versions import check_name
+from rlserve.protocol.versions import check_name
 from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.config import LoraSettings, TrainConfig
 from rlserve.training.ranks import Ranks
@@ -93,7 +93,7 @@ def _check_guidance(trained: float | None, sampling: Sampling) -> None:
         return
     if sampling.guidance_scale is None:
         raise InvalidRequestError(f"{sampling.family} has no guidance_scale for update.guidance_scale to change")
-    unguided = family_class(sampling.family).unguided_scale
+    unguided = family_class(sampling.family).guided_above
     if unguided is not None and sampling.guidance_scale <= unguided < trained:
         raise InvalidRequestError("it samples without guidance, so update.guidance_scale can't turn that on")
 

@@ -18,8 +18,7 @@ from safetensors.torch import load_file, save_file
 from rlserve.errors import ConfigError, StorageError, summary
 from rlserve.files import flush, replacing
 from rlserve.lora.adapter import Adapter
-from rlserve.lora.formats import read_adapter, write_peft
-from rlserve.lora.formats.peft_folder import WEIGHTS_NAME
+from rlserve.lora.formats import WEIGHTS_NAME, read_adapter, write_peft
 from rlserve.training.averages import MovingAverage
 
 PLAIN_FORMAT = 1

@@ -20,9 +20,7 @@ from rlserve.diffusion.models import inspect_model
 from rlserve.errors import ConfigError, RLServeError, StorageError
 from rlserve.files import flush, write_file
 from rlserve.lora.adapter import Adapter
-from rlserve.lora.formats import peft_files, read_adapter
-from rlserve.lora.formats.export import export_adapter
-from rlserve.lora.formats.peft_folder import CONFIG_NAME, WEIGHTS_NAME
+from rlserve.lora.formats import CONFIG_NAME, WEIGHTS_NAME, export_adapter, peft_files, read_adapter
 from rlserve.training.averages import MovingAverage
 from rlserve.training.config import TrainConfig
 from rlserve.training.ranks import Ranks
