@@ -3,7 +3,7 @@ model: ./model
 algorithm: awm
 reward: pictures.py:follows_prompt
 prompts: train.jsonl
-steps: 40
+steps: 60
 dtype: float32
 
 service:
@@ -30,5 +30,5 @@ update:
 
 evaluation:
   prompts: held_out.jsonl
-  every: 10
+  every: 15
   n: 16

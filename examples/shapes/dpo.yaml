@@ -3,7 +3,7 @@ model: ./model
 algorithm: dpo
 reward: pictures.py:follows_prompt
 prompts: train.jsonl
-steps: 40
+steps: 60
 dtype: float32
 
 service:
@@ -17,9 +17,9 @@ lora:
   targets: [to_q, to_k, to_v, to_out.0, add_k_proj, add_v_proj, norm1.linear]
 
 rollout:
-  groups: 8
-  n: 8
-  steps: 6
+  groups: 16
+  n: 4
+  steps: 4
   guidance_scale: 1
   max_sequence_length: 1
 
@@ -34,5 +34,5 @@ dpo:
 
 evaluation:
   prompts: held_out.jsonl
-  every: 10
+  every: 15
   n: 16
