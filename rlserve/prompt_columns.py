@@ -1,7 +1,5 @@
 """What a prompt file's other columns mean: a reward's metadata, and a row's own negative prompt."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Where an evaluation's images are scored: by one of the service's rewards, or by a spec on this machine."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Callable

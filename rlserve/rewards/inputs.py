@@ -1,7 +1,5 @@
 """A reward's inputs, in the forms that models and servers take."""
 
-from __future__ import annotations
-
 import base64
 import io
 from typing import Any

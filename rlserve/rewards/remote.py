@@ -1,7 +1,5 @@
 """JSON calls to a reward's server: each has a deadline, none follows a redirect, and no error shows a credential."""
 
-from __future__ import annotations
-
 import asyncio
 import base64
 from typing import Any, TypeVar

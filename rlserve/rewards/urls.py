@@ -1,7 +1,5 @@
 """URLs in specs: their options, and how to show them without their credentials."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, field
 from urllib.parse import SplitResult, unquote, urlsplit

@@ -16,7 +16,7 @@ from rlserve.serving.ingress.access import Keys
 from rlserve.serving.ingress.deployment import Ingress
 from rlserve.serving.launch.devices import placement, reward_placement
 from rlserve.serving.publisher.actor import Publisher
-from rlserve.serving.reward_replica import RewardReplica
+from rlserve.serving.rewards.replica import RewardReplica
 from rlserve.serving.worker import Worker
 
 # A Serve config has fields of its own for these, and the dashboard shows every argument.

@@ -35,7 +35,7 @@ from rlserve.protocol.versions import Version
 from rlserve.serving import rpc
 from rlserve.serving.launch.devices import claim_device, this_node, torch_threads
 from rlserve.serving.ray_internals import direct, keep_replica_private
-from rlserve.serving.reward_caller import GroupScorer, reward_callers
+from rlserve.serving.rewards.caller import GroupScorer, reward_callers
 from rlserve.serving.rpc import log
 from rlserve.waiting import all_of, retry, spawn, within
 

@@ -1,7 +1,5 @@
 """Copies of the adapter's weights that follow the trained ones: the EMA, and an algorithm's old adapter."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """The training loop: publish, sample and reward groups, update. It reaches the service only through the client."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from pathlib import Path

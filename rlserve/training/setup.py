@@ -1,7 +1,5 @@
 """All that comes before the first step: the checks, the model and the service."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import math

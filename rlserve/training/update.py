@@ -1,7 +1,5 @@
 """One pass over a rollout, for any algorithm."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 import torch

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlserve.errors import InvalidRequestError, ReplicaFailedError, RewardError, RewardValueError, UnavailableError
-from rlserve.serving.reward_batcher import RewardBatcher
-from rlserve.serving.reward_caller import RewardCaller
+from rlserve.serving.rewards.batcher import RewardBatcher
+from rlserve.serving.rewards.caller import RewardCaller
 
 
 def ask(batcher, values, side=2, prompt="a", alone=False):

@@ -1,7 +1,5 @@
 """verl-omni's `custom_reward_function` for a reward that the job's service serves."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

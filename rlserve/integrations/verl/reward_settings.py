@@ -1,7 +1,5 @@
 """Which served rewards a verl-omni job uses, and the settings under which they can't work."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any

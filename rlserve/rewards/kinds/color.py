@@ -1,7 +1,5 @@
 """`color:red`, `color:green` and `color:blue`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

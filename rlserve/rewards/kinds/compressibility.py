@@ -1,7 +1,5 @@
 """`compressibility`."""
 
-from __future__ import annotations
-
 import io
 from typing import Any
 

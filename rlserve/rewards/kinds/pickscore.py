@@ -1,7 +1,5 @@
 """`pickscore` and `pickscore:MODEL`: a CLIP model that was tuned on people's preferences."""
 
-from __future__ import annotations
-
 import torch
 
 from rlserve.rewards.kinds.clip import ClipScore

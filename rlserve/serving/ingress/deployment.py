@@ -20,7 +20,7 @@ from rlserve.serving.ingress.http.routes import build_routes
 from rlserve.serving.ingress.metrics import export_to_ray
 from rlserve.serving.launch.cluster import session
 from rlserve.serving.ray_internals import direct, http_address, keep_replica_private, route_prefixes
-from rlserve.serving.reward_caller import reward_callers
+from rlserve.serving.rewards.caller import reward_callers
 from rlserve.waiting import spawn
 
 

@@ -42,7 +42,7 @@ from rlserve.serving.ingress import paths
 from rlserve.serving.ingress.admission import Admission
 from rlserve.serving.ingress.attempts import Attempts
 from rlserve.serving.ingress.dispatch import Loads, split
-from rlserve.serving.reward_caller import RewardCaller
+from rlserve.serving.rewards.caller import RewardCaller
 from rlserve.waiting import all_of, countdown, removal, retry, retry_change, spawn, within
 
 T = TypeVar("T")

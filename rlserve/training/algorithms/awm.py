@@ -1,7 +1,5 @@
 """Advantage Weighted Matching: PPO's loss, with minus the flow-matching error in place of a log-prob."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """What the loop needs from an algorithm: its rollout options, its loss, and the weights to sample from."""
 
-from __future__ import annotations
-
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Online Diffusion-DPO: fit each group's best sample better than the reference does, and its worst one less well."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What DiffusionNFT, AWM and DPO share: they add fresh noise to a final latent, and need no recorded steps."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 

@@ -1,7 +1,5 @@
 """GRPO: make the recorded steps of the samples that beat their group more likely."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import ClassVar
 

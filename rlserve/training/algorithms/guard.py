@@ -1,7 +1,5 @@
 """GRPO-Guard: GRPO with a ratio that is centred on 1, and spread alike at every step, so that clipping works."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, ClassVar
 

@@ -3,8 +3,6 @@
 The old adapter does the sampling, and follows the trained one as a moving average.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor

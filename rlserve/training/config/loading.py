@@ -1,7 +1,5 @@
 """From a YAML file and `KEY=VALUE` overrides to a config that means the same in any working directory."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path

@@ -1,16 +1,12 @@
 """What each step samples. It depends on the seed and the step alone: not on the ranks, nor on a restart."""
 
-from __future__ import annotations
-
-import json
 import random
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic_core import to_jsonable_python
-
 from rlserve.diffusion.settings import RolloutOptions
 from rlserve.errors import ConfigError
+from rlserve.prompt_columns import as_json, negative_prompt_of
 from rlserve.prompts import read_rows
 from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.config import TrainConfig
@@ -96,10 +92,9 @@ def _read(path: Path | None, default_negative: str | None) -> list[PromptRow]:
     rows = []
     for record in [{"prompt": ""}] if path is None else read_rows(path):
         prompt = record.pop("prompt")
-        negative = record.get("negative_prompt")
-        if not isinstance(negative, str | None):
-            raise ConfigError(f"{path}: the negative_prompt of {prompt!r:.60} must be text", "prompts")
-        rows.append(PromptRow(prompt, negative or default_negative, _as_json(record)))
+        metadata = as_json(record)
+        negative = negative_prompt_of(f"{path}, {prompt!r:.60}", metadata)
+        rows.append(PromptRow(prompt, negative or default_negative, metadata))
     without = [row for row in rows if row.negative_prompt is None]
     if 0 < len(without) < len(rows):
         # For FLUX, Qwen-Image and SDXL, no negative prompt differs from an empty one, so "" can't be assumed.
@@ -109,9 +104,3 @@ def _read(path: Path | None, default_negative: str | None) -> list[PromptRow]:
             "prompts",
         )
     return rows
-
-
-def _as_json(record: dict[str, Any]) -> dict[str, Any]:
-    """Parquet's dates, decimals and bytes become text, and NaN and infinity become None."""
-    text = json.dumps(record, default=lambda value: to_jsonable_python(value, bytes_mode="base64", fallback=str))
-    return json.loads(text, parse_constant=lambda _: None)

@@ -1,7 +1,5 @@
 """The reward on held-out prompts."""
 
-from __future__ import annotations
-
 import time
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A job's rewards: scored in the trainer or by the service, weighted, and turned into advantages."""
 
-from __future__ import annotations
-
 import threading
 import time
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """What a job does to its service beside sampling: it publishes weights, and lets it sleep."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """A JSON Lines file with one record for each of some steps."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

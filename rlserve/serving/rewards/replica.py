@@ -20,7 +20,7 @@ from rlserve.rewards import Reward, load_reward
 from rlserve.serving import rpc
 from rlserve.serving.launch.devices import claim_reward_device, this_node, torch_threads
 from rlserve.serving.ray_internals import direct, keep_replica_private
-from rlserve.serving.reward_batcher import RewardBatcher
+from rlserve.serving.rewards.batcher import RewardBatcher
 from rlserve.waiting import Signal, retry, spawn, within
 
 _POLL_TIMEOUT = 120.0
