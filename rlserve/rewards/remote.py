@@ -10,7 +10,7 @@ from anyio.from_thread import start_blocking_portal
 from pydantic import BaseModel, ValidationError
 
 from rlserve.errors import RewardError, explain
-from rlserve.rewards.urls import Address
+from rlserve.rewards.urls import RewardUrl
 from rlserve.waiting import all_of
 
 Reply = TypeVar("Reply", bound=BaseModel)
@@ -19,8 +19,8 @@ _AT_ONCE = 16
 _NO_PROXY = {f"all://{host}": None for host in ("localhost", "127.0.0.1", "[::1]")}
 
 
-class Server:
-    def __init__(self, address: Address, key: str = "") -> None:
+class RewardServer:
+    def __init__(self, address: RewardUrl, key: str = "") -> None:
         url = address.url
         # The user and password go in a header, since httpx logs the URL.
         self._url = url._replace(netloc=url.netloc.rpartition("@")[2], fragment="")

@@ -10,7 +10,7 @@ _TIMEOUT = 120
 
 
 @dataclass(frozen=True)
-class Address:
+class RewardUrl:
     url: SplitResult = field(repr=False)
     options: dict[str, str]
     """From `#name=value&name=value`, the part of a URL that is never sent."""
@@ -29,18 +29,18 @@ def redact(spec: str) -> str:
     return start[0] + re.sub(r"\?[^#]*", "", rest.rpartition("@")[2], count=1)
 
 
-def parse_judge_url(text: str) -> Address:
+def parse_judge_url(text: str) -> RewardUrl:
     address = _parse(text, f"judge:{text}", ("model", "question", "timeout"))
     if "{prompt}" not in address.options.get("question", "{prompt}"):
         raise ConfigError("the judge reward's question must hold {prompt}, where the prompt goes", "reward")
     return address
 
 
-def parse_scorer_url(text: str) -> Address:
+def parse_scorer_url(text: str) -> RewardUrl:
     return _parse(text, text, ("reward", "metric", "timeout"))
 
 
-def _parse(text: str, spec: str, known: tuple[str, ...]) -> Address:
+def _parse(text: str, spec: str, known: tuple[str, ...]) -> RewardUrl:
     def refusal(advice: str) -> ConfigError:
         return ConfigError(f"{redact(spec)!r} is no reward: {advice}", "reward")
 
@@ -58,7 +58,7 @@ def _parse(text: str, spec: str, known: tuple[str, ...]) -> Address:
     timeout = options.get("timeout", str(_TIMEOUT))
     if not re.fullmatch(r"\d{1,6}(\.\d+)?", timeout) or not float(timeout):
         raise refusal("timeout must be a number of seconds above 0")
-    return Address(url, options, float(timeout))
+    return RewardUrl(url, options, float(timeout))
 
 
 def _has_stray_at(after_scheme: str) -> bool:

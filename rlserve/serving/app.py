@@ -76,6 +76,7 @@ def bind(config: ServeConfig, model_info: ModelInfo) -> serve.Application:
         graceful_shutdown_timeout_s=5,
         **common,
     ).bind(config, model_info, uuid.uuid4().hex)
+    checked_often: dict[str, Any] = common | {"health_check_period_s": 0.5}
     rewards = {
         name: serve.deployment(
             RewardReplica,
@@ -84,7 +85,7 @@ def bind(config: ServeConfig, model_info: ModelInfo) -> serve.Application:
             ray_actor_options=reward_placement(config, name),
             # A call that holds the GIL also holds up the health check, and Serve gives up after three of those.
             health_check_timeout_s=max(30, reward.timeout / 3),
-            **common | {"health_check_period_s": 0.5},
+            **checked_often,
         ).bind(config, name, os.getcwd(), publisher)
         for name, reward in config.rewards.items()
     }

@@ -176,7 +176,7 @@ def parity_batch(policy: rlserve.Policy, batch: rlserve.Batch, config: TrainConf
     if batch.log_probs.shape[1]:
         return batch[: config.update.micro_batch_size]
     options = config.rollout.model_dump(include=set(ImageOptions.model_fields))
-    recorded = {"sampler": "sde", "noise_level": 0.7, "window": [0], "images": False}
+    recorded: dict[str, Any] = {"sampler": "sde", "noise_level": 0.7, "window": [0], "images": False}
     return policy.rollout(batch.prompts[:1], negative_prompt=batch.negative_prompts[0], seed=0, **options, **recorded)
 
 

@@ -42,7 +42,8 @@ def _devices_of(worker_group: Any, timeout: float) -> list[str]:
 
 def _reward_settings(rollout: Any) -> Any:
     """verl hands a replica only the rollout's section, but that is still a node of the job's whole configuration."""
-    return (rollout._get_root().get("reward") if isinstance(rollout, DictConfig) else None) or {}
+    job: Any = rollout._get_root() if isinstance(rollout, DictConfig) else {}
+    return job.get("reward") or {}
 
 
 class VerlReplica(RolloutReplica):

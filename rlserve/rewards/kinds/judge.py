@@ -13,8 +13,8 @@ from torch import Tensor
 
 from rlserve.errors import ConfigError, RewardError
 from rlserve.rewards.inputs import Metadata, require_text, to_base64_png, to_pil
-from rlserve.rewards.remote import Server
-from rlserve.rewards.urls import Address, parse_judge_url
+from rlserve.rewards.remote import RewardServer
+from rlserve.rewards.urls import RewardUrl, parse_judge_url
 
 _KEY_VARIABLE = "RLSERVE_JUDGE_KEY"
 _SIZE = (512, 512)  # Flow-GRPO's
@@ -55,8 +55,8 @@ def load(argument: str, device: torch.device | str) -> Judge:
 
 
 class Judge:
-    def __init__(self, address: Address, key: str) -> None:
-        self.server = Server(address, key)
+    def __init__(self, address: RewardUrl, key: str) -> None:
+        self.server = RewardServer(address, key)
         self.root = (address.url.path.rstrip("/") or "/v1").removesuffix("/chat/completions")
         self.model = address.options.get("model")
         self.question = address.options.get("question", _QUESTION)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from rlserve.errors import InvalidRequestError, RewardError
 from rlserve.rewards.inputs import Metadata, require_text, to_base64_png, to_pil
-from rlserve.rewards.remote import Server
-from rlserve.rewards.urls import Address, parse_scorer_url
+from rlserve.rewards.remote import RewardServer
+from rlserve.rewards.urls import RewardUrl, parse_scorer_url
 
 T = TypeVar("T")
 
@@ -27,8 +27,8 @@ def load(argument: str, device: torch.device | str) -> JsonScorer:
 
 
 class JsonScorer:
-    def __init__(self, address: Address) -> None:
-        self.server = Server(address)
+    def __init__(self, address: RewardUrl) -> None:
+        self.server = RewardServer(address)
         self.path = address.url.path or "/score"
         self.options = address.options
 
