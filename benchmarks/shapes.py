@@ -110,7 +110,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("algorithms", nargs="*", metavar="ALGORITHM", help=f"by default {', '.join(ALGORITHMS)}")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
-    parser.add_argument("--shuffled", action="store_true", help="also run each job with its advantages shuffled")
+    parser.add_argument("--shuffled", action="store_true", help="also run the first seed with advantages shuffled")
     parser.add_argument("--out", type=Path, default=Path("runs/shapes"), help="finished runs in it aren't repeated")
     args = parser.parse_args()
     algorithms = args.algorithms or list(ALGORITHMS)
@@ -123,7 +123,7 @@ def main() -> None:
         print("| Algorithm | Advantages | Seed | Before | After | Gain | Seconds |\n|---|---|---|---|---|---|---|")
         for shuffled in (False, True) if args.shuffled else (False,):
             for algorithm in algorithms:
-                for seed in args.seeds:
+                for seed in args.seeds[:1] if shuffled else args.seeds:
                     curves.append(curve := run_job(client, algorithm, seed, shuffled, args.out))
                     before, after = curve.rewards[0], curve.rewards[-1]
                     print(

@@ -17,16 +17,17 @@ lora:
   targets: [to_q, to_k, to_v, to_out.0, add_k_proj, add_v_proj, norm1.linear]
 
 rollout:
-  groups: 8
-  n: 8
-  steps: 6
+  groups: 16
+  n: 4
+  steps: 4
   guidance_scale: 1
   max_sequence_length: 1
 
 update:
   learning_rate: 0.003
   micro_batch_size: 64
-  noise_steps: [0, 1, 2]
+  minibatches: 2
+  noise_steps: [0, 1]
 
 evaluation:
   prompts: held_out.jsonl
