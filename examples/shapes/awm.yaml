@@ -3,7 +3,7 @@ model: ./model
 algorithm: awm
 reward: pictures.py:follows_prompt
 prompts: train.jsonl
-steps: 60
+steps: 45
 dtype: float32
 
 service:
@@ -27,6 +27,9 @@ update:
   learning_rate: 0.003
   micro_batch_size: 64
   noise_steps: [0, 1, 2]
+
+awm:
+  weighting: huber
 
 evaluation:
   prompts: held_out.jsonl
