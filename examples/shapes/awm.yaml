@@ -3,7 +3,7 @@ model: ./model
 algorithm: awm
 reward: pictures.py:follows_prompt
 prompts: train.jsonl
-steps: 60
+steps: 50
 dtype: float32
 
 service:
@@ -17,18 +17,27 @@ lora:
   targets: [to_q, to_k, to_v, to_out.0, add_k_proj, add_v_proj, norm1.linear]
 
 rollout:
-  groups: 8
-  n: 8
-  steps: 6
+  groups: 16
+  n: 4
+  steps: 4
   guidance_scale: 1
   max_sequence_length: 1
 
 update:
-  learning_rate: 0.003
+  learning_rate: 0.002
   micro_batch_size: 64
-  noise_steps: [0, 1, 2]
+  minibatches: 2
+  clip_range: 1
+  noise_steps: [0, 1]
+
+awm:
+  weighting: ghuber
+  ema_kl: 1
+
+ema:
+  decay: 0.3
 
 evaluation:
   prompts: held_out.jsonl
-  every: 15
+  every: 10
   n: 16

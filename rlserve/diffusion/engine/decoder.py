@@ -17,7 +17,8 @@ from rlserve.diffusion.engine.rows import Row
 from rlserve.diffusion.families import Family
 
 _MAX_BACKLOG = 64  # batches that may wait on the device
-_PIXELS = {"cpu": 0, "cuda": 8 * 512 * 512}  # in one batch; a single image leaves most of a GPU idle
+# In one batch. A single image leaves most of a GPU idle; on a CPU, only small images gain.
+_PIXELS = {"cpu": 256 * 256, "cuda": 8 * 512 * 512}
 
 
 class Decoder:
