@@ -19,7 +19,7 @@ from rlserve.training.rollouts.lookahead import Lookahead
 from rlserve.training.rollouts.rewards import RewardedBatch, RewardMix, compute_advantages
 from rlserve.training.rollouts.service import WeightSync, asleep, scratch_name, should_sleep
 from rlserve.training.run.base_model import choose_revision
-from rlserve.training.run.folder import Run
+from rlserve.training.run.folder import Run, began_without_columns
 from rlserve.training.setup import build_model, check_agreement, check_job, open_service, parity_batch, read_start
 from rlserve.training.update import update
 
@@ -28,7 +28,7 @@ def train(config: TrainConfig, out: Path) -> None:
     """Runs the job, or resumes the one in `out`."""
     out = Path(out).expanduser()
     ranks = Ranks()
-    curriculum = Curriculum(config)
+    curriculum = Curriculum(config, row_negatives=not began_without_columns(out))
     rewards = RewardMix(config, ranks.device)
     # The run's folder keeps the revision as it was written. All that loads the model gets the commit.
     as_written = config
@@ -97,7 +97,7 @@ class TrainingLoop:
 
         began = time.perf_counter()
         grouped = scores.unflatten(0, (-1, config.rollout.n))
-        advantages = compute_advantages(grouped, everyone, self.rewards.weights, config.update)
+        advantages = compute_advantages(grouped, everyone, self.rewards.weights, self.algorithm.settings)
         with asleep(self.client, ranks, bool(config.connect)) if self.sleeps else contextlib.nullcontext():
             if probe is not None:
                 with self.algorithm.sampling_weights():

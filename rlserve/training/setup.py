@@ -51,7 +51,20 @@ def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int) -> None:
     for target in () if config.lora.start_from else config.lora.targets:  # PEFT passes over one that matches nothing
         if not any(name.endswith(f".{target}") for name in layers):
             raise ConfigError(f"lora.targets: no linear or convolution layer's name ends in {target!r}", "lora")
+    if not (profile.prompted and profile.negatives):
+        curriculum.drop_row_negatives()
     _check_requests(config, curriculum, profile)
+    if any(entry.served for entry in config.rewards.values()):
+        _check_metadata(curriculum)
+
+
+def _check_metadata(curriculum: Curriculum) -> None:
+    """A row that can't travel to the service would stop the job when it is drawn, and again at every resume."""
+    for row in (*curriculum.rows, *curriculum.held_out):
+        try:
+            parse(RolloutRequest, {"metadata": [row.metadata]})
+        except InvalidRequestError as error:
+            raise ConfigError(f"prompts: the other columns of {row.prompt!r:.60}: {error}", "prompts") from None
 
 
 def _check_sizes(config: TrainConfig, ranks: int) -> None:

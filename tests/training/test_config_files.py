@@ -96,11 +96,16 @@ def test_parquets_values_become_json(tmp_path):
     assert metadata[0] == {"day": "2020-01-02", "raw": "_w==", "sizes": [1.5, None]}
 
 
-@pytest.mark.parametrize(("negative", "message"), [(None, r"Set rollout\.negative_prompt"), (3, "must be text")])
-def test_a_row_needs_a_negative_prompt_if_another_has_one(tmp_path, negative, message):
-    rows = [{"prompt": "a fox", "negative_prompt": "dull"}, {"prompt": "an owl", "negative_prompt": negative}]
+def test_rows_without_a_negative_prompt_beside_rows_with_one(tmp_path, caplog):
+    rows = [{"prompt": "a fox", "negative_prompt": [{"role": "user", "content": "dull"}]}, {"prompt": "an owl"}]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
-    with pytest.raises(ConfigError, match=message):
+    curriculum = Curriculum(job("model", prompts=tmp_path / "rows.json"))
+    assert [row.negative_prompt for row in curriculum.rows] == ["dull", ""] and "1 rows have no" in caplog.text
+    curriculum.drop_row_negatives()
+    assert curriculum.rollout(0)["negative_prompt"] is None
+
+    (tmp_path / "rows.json").write_text(json.dumps([{"prompt": "an owl", "negative_prompt": 3}]))
+    with pytest.raises(ConfigError, match="must be text"):
         Curriculum(job("model", prompts=tmp_path / "rows.json"))
 
 

@@ -192,6 +192,34 @@ def test_weighted_rewards_get_their_rows_and_are_logged_apart(small, clients, tm
         train(small(steps=2, reward=reward, prompts=prompts, rollout=rollout), tmp_path / "out")
 
 
+def test_a_run_that_began_without_its_rows_negatives_goes_on_without_them(small, clients, tmp_path):
+    prompts = write_rows(tmp_path / "rows.jsonl", {"prompt": "a fox"})
+    train(small(steps=1, prompts=prompts), out := tmp_path / "out")
+    saved = json.loads((out / "run.json").read_text())
+    del saved["prompts.columns"]
+    (out / "run.json").write_text(json.dumps(saved))
+    write_rows(tmp_path / "rows.jsonl", {"prompt": "a fox", "negative_prompt": "dull"})
+    train(small(steps=2, prompts=prompts), out)
+    assert {asked["negative_prompt"] for _, asked in clients[-1].requests} == {None}
+
+
+def test_metadata_too_large_for_a_served_reward_is_refused_before_the_first_step(small, tmp_path):
+    prompts = write_rows(tmp_path / "rows.jsonl", {"prompt": "a fox"}, {"prompt": "an owl", "photo": "x" * 70_000})
+    with pytest.raises(ConfigError, match=r"the other columns of 'an owl'.*limit"):
+        train(small(prompts=prompts, reward={"taste": {"weight": 1}}), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_dpo_pairs_the_best_and_the_worst_however_large_the_weights(small, tmp_path, monkeypatch):
+    seen = []
+    update = loop.update
+    monkeypatch.setattr(loop, "update", lambda *args: seen.append(args[3]) or update(*args))
+    reward = {"red": {"spec": "color:red", "weight": 1000}}
+    options = {"update": {"normalize_rewards": "separately"}, "rollout": {"same_noise": False}}
+    train(small(steps=1, algorithm="dpo", reward=reward, **options), tmp_path)
+    assert all(len(set(group.tolist())) == len(group) for group in seen[0])
+
+
 def test_a_job_starts_from_an_existing_adapter(sd3, small, clients, tmp_path):
     toys.add_lora(load_denoiser(str(sd3), torch.float32)).save_pretrained(start := tmp_path / "start")
     values = small(steps=1).model_dump(exclude_unset=True) | {"lora": {"start_from": start}}

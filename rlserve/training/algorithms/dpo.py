@@ -1,5 +1,6 @@
 """Online Diffusion-DPO: fit each group's best sample better than the reference does, and its worst one less well."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ class Dpo(ForwardAlgorithm):
         super().__init__(config, model)
         assert config.dpo is not None
         self.dpo = config.dpo
+        # Clipped advantages could tie, and hide which sample is the best.
+        self.settings = config.update.model_copy(update={"max_advantage": math.inf})
         if self.dpo.reference_every:
             self.averages["old"] = MovingAverage(model)
 

@@ -1,16 +1,18 @@
 """What each step samples. It depends on the seed and the step alone: not on the ranks, nor on a restart."""
 
+import logging
 import random
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlserve.diffusion.settings import RolloutOptions
-from rlserve.errors import ConfigError
 from rlserve.prompt_columns import as_json, negative_prompt_of
 from rlserve.prompts import read_rows
 from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.config import TrainConfig
 from rlserve.training.windows import random_window, sliding_window
+
+log = logging.getLogger("rlserve")
 
 
 class PromptRow(NamedTuple):
@@ -22,13 +24,22 @@ class PromptRow(NamedTuple):
 class Curriculum:
     """Its methods give arguments for `rollout` or `stream`."""
 
-    def __init__(self, config: TrainConfig) -> None:
+    def __init__(self, config: TrainConfig, row_negatives: bool = True) -> None:
+        """Without `row_negatives`, the files' negative_prompt column is only metadata."""
         self._config = config
         negative = config.rollout.negative_prompt
-        self.rows = _read(config.prompts, negative)
-        self.held_out = _read(config.evaluation.prompts, negative) if config.evaluation else []
+        self.rows = _read(config.prompts, negative, row_negatives)
+        self.held_out = _read(config.evaluation.prompts, negative, row_negatives) if config.evaluation else []
         self._epoch = -1
         self._order = self.rows
+
+    def drop_row_negatives(self) -> None:
+        """For a model that takes no negative prompt. One in the config is kept, to be refused."""
+        negative = self._config.rollout.negative_prompt
+        for rows in (self.rows, self.held_out):
+            if any(row.negative_prompt != negative for row in rows):
+                log.warning("%s takes no negative prompt, so the rows' are ignored", self._config.model)
+                rows[:] = [row._replace(negative_prompt=negative) for row in rows]
 
     def rollout(self, step: int, rank: int = 0, ranks: int = 1) -> dict[str, Any]:
         """One rank's share of a training step. Steps count from 0."""
@@ -87,20 +98,21 @@ def _arguments(rows: list[PromptRow]) -> dict[str, Any]:
     }
 
 
-def _read(path: Path | None, default_negative: str | None) -> list[PromptRow]:
-    """Either every row has a negative prompt, or none has."""
+def _read(path: Path | None, default_negative: str | None, row_negatives: bool) -> list[PromptRow]:
+    """Either every row gets a negative prompt, or none does."""
     rows = []
     for record in [{"prompt": ""}] if path is None else read_rows(path):
         prompt = record.pop("prompt")
         metadata = as_json(record)
-        negative = negative_prompt_of(f"{path}, {prompt!r:.60}", metadata)
+        negative = negative_prompt_of(f"{path}, {prompt!r:.60}", metadata) if row_negatives else None
         rows.append(PromptRow(prompt, negative or default_negative, metadata))
     without = [row for row in rows if row.negative_prompt is None]
     if 0 < len(without) < len(rows):
-        # For FLUX, Qwen-Image and SDXL, no negative prompt differs from an empty one, so "" can't be assumed.
-        raise ConfigError(
-            f"{path}: some rows have a negative_prompt, and {without[0].prompt!r:.60} has none. "
-            'Set rollout.negative_prompt for such rows; it may be ""',
-            "prompts",
+        # For FLUX, Qwen-Image and SDXL, no negative prompt differs from an empty one, so the user should know.
+        log.warning(
+            '%s: %d rows have no negative_prompt while others do, and get "". Set rollout.negative_prompt to choose',
+            path,
+            len(without),
         )
+        rows = [row._replace(negative_prompt=row.negative_prompt or "") for row in rows]
     return rows

@@ -39,6 +39,12 @@ ADAPTER, EMA, CHECKPOINTS, BEST = "adapter", "ema", "checkpoints", "best"
 EXPORT = "pytorch_lora_weights.safetensors"  # the name that `load_lora_weights` looks for in a folder
 
 
+def began_without_columns(out: Path) -> bool:
+    """Whether `out` holds a run that has trained without its rows' other columns, and must go on that way."""
+    trained = (out / METRICS).exists() or (out / CHECKPOINTS).exists()
+    return trained and _holds_json(out / SETTINGS) and COLUMNS not in json.loads((out / SETTINGS).read_text())
+
+
 class Run:
     def __init__(
         self, config: TrainConfig, curriculum: Curriculum, out: Path, ranks: Ranks, start: Adapter | None = None
@@ -108,7 +114,7 @@ class Run:
                 "Unless its sampler is sde, update.kl weighs more from here on."
             )
         if COLUMNS not in before and self._rows_have_negatives:
-            self.say("This run began under an rlserve that ignored the rows' negative_prompt. It is used from here on.")
+            self.say("This run began under an rlserve that ignored the rows' negative_prompt. It still does.")
 
     def restore(
         self, model: Any, optimizer: torch.optim.Optimizer, averages: Mapping[str, MovingAverage], revision: str | None
