@@ -3,7 +3,7 @@ model: ./model
 algorithm: grpo
 reward: pictures.py:follows_prompt
 prompts: train.jsonl
-steps: 60
+steps: 70
 dtype: float32
 
 service:
@@ -19,16 +19,19 @@ lora:
 rollout:
   groups: 8
   n: 8
-  steps: 6
+  steps: 5
   guidance_scale: 1
   max_sequence_length: 1
-  window: [0, 1, 2]
 
 update:
   learning_rate: 0.003
+  weight_decay: 1.5  # without it, the adapter grows until the pictures fall apart
   micro_batch_size: 64
+
+ema:
+  decay: 0.8
 
 evaluation:
   prompts: held_out.jsonl
-  every: 15
+  every: 10
   n: 16
