@@ -88,11 +88,11 @@ def plot_curves(curves: list[Curve], path: Path) -> None:
 
 
 def draw_prompts(client: rlserve.Client, config: TrainConfig, adapter: Path, path: Path) -> None:
-    """Every fourth held-out prompt with its first six seeds, whatever they show."""
+    """Every third held-out prompt with its first six seeds, whatever they show."""
     options = Curriculum(config).evaluation()
-    options |= {"prompts": options["prompts"][::4], "metadata": None, "n": 6}
+    options |= {"prompts": options["prompts"][::3], "metadata": None, "n": 6}
     columns = {"Before": None, "After": client.publish("shown", adapter)}
-    figure = Figure(figsize=(9, 0.58 * len(options["prompts"]) + 0.3), dpi=100, layout="constrained")
+    figure = Figure(figsize=(9.6, 0.58 * len(options["prompts"]) + 0.3), dpi=100, layout="constrained")
     panels = figure.subplots(len(options["prompts"]), 2, squeeze=False)
     for column, (title, lora) in enumerate(columns.items()):
         panels[0, column].set_title(title)

@@ -206,7 +206,7 @@ def test_a_run_that_began_without_its_rows_negatives_goes_on_without_them(small,
 def test_metadata_too_large_for_a_served_reward_is_refused_before_the_first_step(small, tmp_path):
     prompts = write_rows(tmp_path / "rows.jsonl", {"prompt": "a fox"}, {"prompt": "an owl", "photo": "x" * 70_000})
     with pytest.raises(ConfigError, match=r"the other columns of 'an owl'.*limit"):
-        train(small(prompts=prompts, reward={"taste": {"weight": 1}}), tmp_path / "out")
+        train(small(prompts=prompts, reward={"taste": {"spec": "color:red", "replicas": 1}}), tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
