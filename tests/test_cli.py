@@ -84,6 +84,7 @@ def is_loopback(address):
     return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
 
 
+@pytest.mark.slow
 @pytest.mark.own_ray
 def test_serve_is_private_and_quiet_and_ctrl_c_leaves_nothing(sd3, tmp_path, capsys):
     (tmp_path / "sitecustomize.py").write_text(WATCH)

@@ -51,6 +51,7 @@ def test_a_replica_whose_gpu_has_no_cuda_fails_to_start(logical_gpus, sd3):
         rlserve.launch(sd3, port=0, threads=1)
 
 
+@pytest.mark.not_in_ci
 def test_so_does_one_on_a_shared_gpu_and_its_lock_is_not_left_in_the_temporary_folder(logical_gpus, sd3):
     context = ray.get_runtime_context()
     with pytest.raises(ConfigError, match=r"holds GPU 63, but CUDA doesn't work"):

@@ -68,6 +68,7 @@ def test_another_checkpoint_of_the_same_shapes_never_serves_unasked(launch, refe
 
 @pytest.mark.slow
 @pytest.mark.own_ray
+@pytest.mark.not_in_ci
 def test_a_slow_download_shows_and_a_restarted_replica_keeps_its_revision(sd3, tmp_path):
     """The download alone takes longer than startup_timeout."""
     port, log = free_port(), tmp_path / "log"

@@ -17,6 +17,7 @@ from tests.chaos import Chaos
 from tests.service import QUICK, Reference, Traffic, difference, eventually, inside_worker, kill, whole
 
 
+@pytest.mark.slow
 def test_every_kind_of_process_dies_under_load_and_in_a_publish(service, over_http, references, name):
     held = service.publish(f"{name}-held", references[0].model)
     with held.hold(), Traffic([service, over_http] * 2, name, references) as traffic, ThreadPoolExecutor(1) as pool:
@@ -51,6 +52,7 @@ def small(launch, sd3, settings):
         yield client
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("cluster")
 class TestASmallService:
     def test_the_start_up_adapter_is_like_any_other(self, small, references):

@@ -90,8 +90,8 @@ def test_any_images_are_scored_in_order_though_they_exceed_one_body(client):
     [
         ("raise", "out of ink"),
         ("nan", "NaN"),
-        pytest.param("hang", "didn't return within 8 s", marks=pytest.mark.slow),
-        pytest.param("die", "lost the Reward-steered replica", marks=pytest.mark.slow),
+        pytest.param("hang", "didn't return within 8 s", marks=[pytest.mark.slow, pytest.mark.not_in_ci]),
+        pytest.param("die", "lost the Reward-steered replica", marks=[pytest.mark.slow, pytest.mark.not_in_ci]),
     ],
 )
 def test_a_reward_that_always_fails_fails_the_request_by_name(served, tmp_path, do, cause):
@@ -163,6 +163,7 @@ def test_a_rewards_gpus_are_counted(launch, sd3):
 
 
 @pytest.mark.slow
+@pytest.mark.not_in_ci
 def test_a_replica_that_starts_during_a_sleep_loads_on_waking(served):
     served.sleep()
     try:

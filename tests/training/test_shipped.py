@@ -17,6 +17,7 @@ from tests import toys
 from tests.deployment.test_memory import stated
 from tests.service import free_port
 from tests.training.jobs import SHIPPED, job, merged, metrics, settings, weights
+from tests.training.local_service import serving_locally
 
 pytestmark = pytest.mark.slow
 
@@ -34,15 +35,15 @@ def test_no_config_is_left_out():
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
-def test_a_shipped_config_runs_two_steps_on_a_toy(launch, kind, tmp_path):
+def test_a_shipped_config_runs_two_steps_on_a_toy(kind, tmp_path, monkeypatch):
     model, configs = toys.save(kind, tmp_path / "model"), [SHIPPED / f"{stem}.yaml" for stem in CONFIGS[kind]]
-    with launch(model, dtype=load_config(configs[0]).dtype) as client:
+    with serving_locally(model, monkeypatch, dtype=load_config(configs[0]).dtype):
         for path in configs:
             shipped = load_config(path).model_dump(exclude_unset=True, exclude={"service"})
             smaller = {"rollout": {"groups": 1, "n": 4, "height": 16, "width": 16}, "grid": {"images": 1, "steps": 2}}
             if kind == "flux":
                 smaller["rollout"]["max_sequence_length"] = 16
-            changes = {"model": str(model), "connect": client.url, "name": path.stem, "steps": 2, **smaller}
+            changes = {"model": str(model), "connect": "auto", "name": path.stem, "steps": 2, **smaller}
             # The papers' rewards need a large model or a server.
             if isinstance(shipped["reward"], dict):
                 shipped["reward"] = dict(
