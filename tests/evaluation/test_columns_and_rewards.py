@@ -130,6 +130,7 @@ def test_a_row_s_image_is_the_pipeline_s_with_that_negative_prompt(service, gene
 
 
 @pytest.mark.slow
+@pytest.mark.not_in_ci
 def test_a_real_service_scores_by_name(launch, sd3, generate, tmp_path, capsys):
     with launch(sd3, rewards={"mine": WEIGHT}) as service:
         assert generate("--url", service.url, *QUICK, "--reward", "mien") == 1

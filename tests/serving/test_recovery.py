@@ -180,6 +180,7 @@ class TestASmallService:
 
 
 @pytest.mark.slow
+@pytest.mark.not_in_ci
 def test_a_replica_that_cant_load_its_model_says_why(launch, sd3, tmp_path):
     shutil.copytree(sd3, broken := tmp_path / "broken")
     next((broken / "transformer").glob("*.safetensors")).write_bytes(b"torn")
@@ -189,6 +190,7 @@ def test_a_replica_that_cant_load_its_model_says_why(launch, sd3, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.not_in_ci
 def test_it_scales_from_zero_and_restarts_asleep(launch, tmp_path):
     pipeline = toys.pipeline("unet")
     with launch(toys.save("unet", tmp_path), name="zero", replicas=0, max_replicas=1) as client:

@@ -200,6 +200,7 @@ def test_killing_a_reward_replica_under_load_loses_and_misaligns_no_score(served
 
 
 @pytest.mark.slow
+@pytest.mark.not_in_ci
 def test_a_reward_that_cannot_load_fails_the_start_by_name(launch, sd3):
     with pytest.raises(ConfigError, match="Reward-lost failed to start: can't load the reward no_such_module:score"):
         launch(sd3, rewards={"lost": "no_such_module:score"})

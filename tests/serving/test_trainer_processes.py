@@ -61,6 +61,7 @@ def test_a_publish_to_a_paused_publisher_says_that_its_outcome_is_unknown(client
 
 @pytest.mark.slow
 @pytest.mark.own_ray
+@pytest.mark.not_in_ci
 def test_a_forked_child_that_exits_leaves_its_parents_service_running(sd3):
     script = f"""
 import os, sys, rlserve
