@@ -30,6 +30,7 @@ sys.addaudithook(watch)
 """
 
 
+@pytest.mark.own_ray  # in a process that has a cluster, `serve` would join it, and meet other errors first
 @pytest.mark.parametrize(
     ("words", "message"),
     [
