@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from rlserve.diffusion.batch import Batch
     from rlserve.training.parity import check_parity
     from rlserve.training.score import predict, score
+    from rlserve.training.tree_advantages import tree_advantages
     from rlserve.training.windows import random_window, sliding_window
 
 _HOMES = {
@@ -27,6 +28,7 @@ _HOMES = {
     "diffusion.batch": ("Batch",),
     "training.parity": ("check_parity",),
     "training.score": ("predict", "score"),
+    "training.tree_advantages": ("tree_advantages",),
     "training.windows": ("random_window", "sliding_window"),
 }
 
@@ -45,6 +47,7 @@ __all__ = [
     "random_window",
     "score",
     "sliding_window",
+    "tree_advantages",
 ]
 
 

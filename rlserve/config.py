@@ -99,6 +99,8 @@ class ServeConfig(Strict):
     """Compile the denoiser's repeated blocks, with adapters in fixed slots. In bf16 it widens the log-prob gap."""
     max_lora_rank: int = Field(default=64, ge=1)
     """The slots' rank under compile."""
+    offload: tuple[Literal["text_encoders", "idle_denoiser", "blocks"], ...] = ()
+    """What stays in host memory until it is used."""
     max_batch_size: int | None = Field(default=None, ge=1)
     """Samples per forward pass. By default chosen for the device and the image size."""
 
@@ -144,6 +146,10 @@ class ServeConfig(Strict):
     """Samples in one request."""
     max_pixels: int = Field(default=4096 * 4096, ge=1)
     """Pixels in one image."""
+    max_video_pixels: int = Field(default=1 << 28, ge=1)
+    """Pixels in all the frames of one video."""
+    max_input_images: int = Field(default=8, ge=0)
+    """Input images for one prompt. Each counts against max_pixels."""
     max_steps: int = Field(default=1000, ge=1)
     """Denoising steps in one request."""
     max_prompt_length: int = Field(default=32768, ge=1)

@@ -1,5 +1,6 @@
 """Tests share one private Ray cluster and one service, since each takes many seconds to start."""
 
+import importlib.util
 import itertools
 import os
 
@@ -11,6 +12,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 _numbers = itertools.count()
+_EXTRAS = ("torchvision", "torchao", "bitsandbytes")
 
 
 def pytest_configure(config):
@@ -22,6 +24,8 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a GPU, and `-m cuda`")
+    if item.get_closest_marker("extras") and not all(map(importlib.util.find_spec, _EXTRAS)):
+        pytest.skip("runs in scripts/test-extras")
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -35,5 +35,5 @@ class Local:
         return self.submit(RolloutRequest, prompts, **options).result(600)
 
     def images(self, prompts, **options):
-        """uint8 [N, 3, H, W]"""
-        return self.submit(ImageRequest, prompts, **options).result(120).images
+        """uint8 [N, 3, H, W], or [N, T, 3, H, W] from a video model."""
+        return self.submit(ImageRequest, prompts, **options).result(120).pixels

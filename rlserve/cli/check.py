@@ -44,7 +44,7 @@ def _memory_lines(
 ) -> list[str]:
     import torch
 
-    from rlserve.diffusion.memory import lora_values, weigh
+    from rlserve.diffusion.loading.memory import lora_values, weigh
     from rlserve.training.config import LoraSettings
 
     weights = weigh(model, getattr(torch, dtype), revision)

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlserve.config import DEFAULT_ADAPTER
 from rlserve.diffusion.batch import Batch
-from rlserve.diffusion.plan import by_group
+from rlserve.diffusion.groups import by_group, group_images, group_seeds, group_size, starts_together
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import RLServeError
 from rlserve.protocol.messages import Lora
@@ -72,19 +72,23 @@ def _adapter(batch: Batch, lora: Lora | None) -> Iterator[Comparison]:
 def _settings(batch: Batch, request: ImageRequest) -> Iterator[Comparison]:
     rollout = isinstance(request, RolloutRequest)
     yield "being a rollout", rollout, batch.settings.sampler is not None
-    yield "having images", getattr(request, "images", True), batch.images is not None
+    yield "having images", getattr(request, "images", True), batch.pixels is not None
     for field in fields(batch.settings):
         if (asked := getattr(request, field.name, None)) is not None:
+            if field.name == "same_noise" and isinstance(request, RolloutRequest):
+                asked = starts_together(request)
             yield field.name, asked, getattr(batch.settings, field.name)
 
 
 def _samples(batch: Batch, request: ImageRequest) -> Iterator[Comparison]:
     prompts = request.prompts or [""]
     negatives: list[Any] = request.negative_prompt or [None]
-    size = len(request.seeds) // len(prompts) if request.seeds else request.n or 1
+    size = group_size(request)
     yield "number of samples", len(prompts) * size, len(batch)
     yield "list of prompts", prompts, batch.prompts
     yield "list of negative prompts", negatives * (len(prompts) // len(negatives)), batch.negative_prompts
+    digests = [[image.key for image in images] for images in group_images(request)]
+    yield "list of input images", digests, batch.input_digests
     yield "prompt_index", [i // size for i in range(len(batch))], batch.prompt_index.tolist()
     if not isinstance(request, RolloutRequest):
         first = request.seed or 0
@@ -95,7 +99,7 @@ def _samples(batch: Batch, request: ImageRequest) -> Iterator[Comparison]:
     yield "list of rewards", sorted(set(request.rewards or ())), sorted(batch.rewards)
     groups = by_group(request)
     yield "list of seeds", [seed for group in groups for seed in group.seeds or ()], batch.seeds.tolist()
-    noise_seeds = [seed for group in groups for seed in group.noise_seeds or ()]
+    noise_seeds = [seed for pairs in group_seeds(request) for _, seed in pairs]
     yield "list of noise seeds", noise_seeds, batch.noise_seeds.tolist()
     if request.window is not None:
         windows = [sorted(group.window or ()) for group in groups for _ in range(size)]

@@ -127,7 +127,7 @@ class HttpTransport:
 
     async def reward(self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float) -> list[float]:
         from rlserve.client.checks import check_scores
-        from rlserve.protocol.reward_inputs import encode
+        from rlserve.diffusion.pictures import encode
 
         files = await asyncio.to_thread(lambda: [encode(image) for image in images])
         body = request.model_dump(exclude_none=True) | {"images": files, "timeout": timeout}

@@ -19,7 +19,7 @@ from rlserve.client.loop import blocking, can_wait, submit, wait_for
 from rlserve.client.retrying import RetryingTransport, transport_to
 from rlserve.config import parse
 from rlserve.diffusion.batch import Batch
-from rlserve.diffusion.plan import by_group, repeat_numbers
+from rlserve.diffusion.groups import by_group, repeat_numbers
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import RLServeError
 from rlserve.protocol.messages import Address, Lora

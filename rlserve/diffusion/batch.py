@@ -12,14 +12,17 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from rlserve.diffusion.families.base import Conditioning
+from rlserve.diffusion import trees
+from rlserve.diffusion.families.base import FROM_IMAGES, Conditioning
 from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Prompt, Settings
 from rlserve.errors import InvalidRequestError
 
 PER_SAMPLE = (
     "images",
-    "states",
+    "videos",
+    "state_index",
+    "leaves",
     "final_latents",
     "log_probs",
     "step_indices",
@@ -30,15 +33,17 @@ PER_SAMPLE = (
     "means",
 )
 NAMED_PER_SAMPLE = ("rewards", "extras")  # dicts of such tensors
-PER_PROMPT = ("prompts", "negative_prompts", "conditioning", "group_ids", "metadata")
+PER_PROMPT = ("prompts", "negative_prompts", "conditioning", "group_ids", "metadata", "input_digests")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Batch:
     """N samples of P prompts, with W recorded steps each, all from one version of one adapter."""
 
-    images: Tensor | None  # uint8 [N, 3, H, W]; None if they were left out
-    states: Tensor  # fp32 [N, S, ...]: the latents before and after the recorded steps, each once
+    images: Tensor | None  # uint8 [N, 3, H, W]; None if they were left out, or are videos
+    # fp32 [N, S, ...]: the latents before and after the recorded steps, each once. The samples of a tree have latents
+    # in common, so there it is [M, ...], and `state_index` finds each sample's.
+    states: Tensor
     final_latents: Tensor  # fp32 [N, ...]
     log_probs: Tensor  # fp32 [N, W]
     step_indices: Tensor  # [N, W]
@@ -62,12 +67,30 @@ class Batch:
     means: Tensor | None = None  # fp32 [N, W, ...]: the mean of each recorded step, if asked for
     rewards: dict[str, Tensor] = field(default_factory=dict)  # fp32 [N] from each served reward
     extras: dict[str, Tensor] = field(default_factory=dict)  # the caller's own [N, ...], from `with_extras`
+    videos: Tensor | None = None  # uint8 [N, T, 3, H, W]
+    input_digests: list[list[str]] = field(default_factory=list)  # for each prompt, a hash of each input image
+    leaves: Tensor | None = None  # [N]: in a tree, each sample's place among its prompt's
+    state_index: Tensor | None = None  # [N, S]: in a tree, into `states`
 
     def __post_init__(self) -> None:
         if not self.metadata:
             object.__setattr__(self, "metadata", [{} for _ in self.prompts])
+        if not self.input_digests:
+            object.__setattr__(self, "input_digests", [[] for _ in self.prompts])
         if self.positions is None:
             object.__setattr__(self, "positions", self.prompt_index.clone())
+
+    @property
+    def pixels(self) -> Tensor | None:
+        """`images` or `videos`, whichever the model makes."""
+        return self.images if self.videos is None else self.videos
+
+    @property
+    def nodes(self) -> Tensor | None:
+        """[N, W] for trees: equal where samples of one request took a recorded step together. No part renumbers it."""
+        if self.settings.branches is None:
+            return None
+        return torch.stack(trees.edge_numbers(self.settings.branches, self.positions, self.leaves), dim=1)
 
     @property
     def latents(self) -> Tensor:
@@ -92,8 +115,13 @@ class Batch:
 
     def transition(self, j: int) -> tuple[Tensor, Tensor]:
         """`latents[:, j]` and `next_latents[:, j]`, without touching the other steps."""
-        rows, slots = torch.arange(len(self), device=self.states.device), self._slots()[:, j]
-        return self.states[rows, slots], self.states[rows, slots + 1]
+        slots = self._slots()[:, [j]]
+        return self._states_in(slots)[:, 0], self._states_in(slots + 1)[:, 0]
+
+    def _states_in(self, slots: Tensor) -> Tensor:
+        if self.state_index is not None:
+            return self.states[self.state_index.gather(1, slots)]
+        return self.states[torch.arange(len(self), device=self.states.device)[:, None], slots]
 
     def _slots(self) -> Tensor:
         # A step's input is the previous recorded step's output, unless there is a gap between them.
@@ -102,9 +130,9 @@ class Batch:
 
     def _states_at(self, offset: int) -> Tensor:
         width = self.step_indices.shape[1]
-        if self.states.shape[1] <= width + 1:
+        if self.state_index is None and self.states.shape[1] <= width + 1:
             return self.states[:, offset : offset + width]
-        return self.states[torch.arange(len(self), device=self.states.device)[:, None], self._slots() + offset]
+        return self._states_in(self._slots() + offset)
 
     def __len__(self) -> int:
         return len(self.seeds)
@@ -121,6 +149,11 @@ class Batch:
         elif index.step is not None and operator.index(index.step) < 0:
             rows = list(range(len(self))[index])
         changes = self._map_samples(lambda tensor: tensor[rows])
+        if self.state_index is None:
+            changes["states"] = self.states[rows]
+        else:
+            kept, changes["state_index"] = changes["state_index"].unique(return_inverse=True)
+            changes["states"] = self.states[kept]
         used, changes["prompt_index"] = changes["prompt_index"].unique(return_inverse=True)
         changes |= {name: [getattr(self, name)[p] for p in used.tolist()] for name in PER_PROMPT}
         return replace(self, **changes)
@@ -173,8 +206,7 @@ class Batch:
             indices.append(part.prompt_index.new_tensor(places)[part.prompt_index])
         changes: dict[str, Any] = {"prompt_index": torch.cat(indices)}
         changes |= {name: [getattr(part, name)[p] for _, part, p in groups.values()] for name in PER_PROMPT}
-        longest = max(part.states.shape[1] for part in parts)  # windows with gaps keep more latents
-        changes["states"] = torch.cat([_padded(part.states, longest) for part in parts])
+        changes |= _joined_states(parts)
         for name in PER_SAMPLE:
             if name not in changes and getattr(first, name) is not None:
                 changes[name] = torch.cat([getattr(part, name) for part in parts])
@@ -189,15 +221,15 @@ class Batch:
         del identity["threads"]
         return identity | {
             "window length": self.step_indices.shape[1],
-            "images setting": self.images is not None,
+            "images setting": self.pixels is not None,
             "means setting": self.means is not None,
             "list of rewards": sorted(self.rewards),
             "list of extras": {key: list(value.shape[1:]) for key, value in self.extras.items()},
-            "conditioning": sorted(self.conditioning[0]) if self.conditioning else None,
+            "conditioning": sorted(key for key in next(iter(self.conditioning), {}) if FROM_IMAGES not in key),
         }
 
     def to(self, device: torch.device | str) -> Batch:
-        moved = self._map_samples(lambda tensor: tensor.to(device))
+        moved = self._map_samples(lambda tensor: tensor.to(device)) | {"states": self.states.to(device)}
         return replace(self.map_conditioning(lambda tensor: tensor.to(device)), **moved)
 
     def map_conditioning(self, change: Callable[[Tensor], Tensor]) -> Batch:
@@ -207,15 +239,21 @@ class Batch:
         conditioning = [{name: changed[id(tensor)] for name, tensor in each.items()} for each in self.conditioning]
         return replace(self, conditioning=conditioning)
 
-    def pil(self) -> list[Image.Image]:
-        """The images. Each one's `info` says which seed, adapter, version and digest made it."""
-        if self.images is None:
+    def pil(self) -> list[Any]:
+        """The images, or a list of frames for each video. Their `info` has the seed, adapter, version and digest."""
+        if self.pixels is None:
             raise InvalidRequestError("this batch was sampled with images=False", "images")
-        pictures = [Image.fromarray(pixels) for pixels in self.images.permute(0, 2, 3, 1).cpu().contiguous().numpy()]
-        for picture, seed in zip(pictures, self.seeds.tolist(), strict=True):
-            picture.info.update(seed=seed, lora=self.name, version=self.version, digest=self.digest)
-            picture.info.update(base_checksum=self.base_checksum)
-        return pictures
+        stamp = {"lora": self.name, "version": self.version, "digest": self.digest, "base_checksum": self.base_checksum}
+
+        def picture(pixels: Any, seed: int) -> Image.Image:
+            made = Image.fromarray(pixels)
+            made.info.update(seed=seed, **stamp)
+            return made
+
+        samples = zip(self.pixels.movedim(-3, -1).cpu().contiguous().numpy(), self.seeds.tolist(), strict=True)
+        if self.videos is None:
+            return [picture(image, seed) for image, seed in samples]
+        return [[picture(frame, seed) for frame in video] for video, seed in samples]
 
     def save(self, path: str | Path) -> None:
         """Writes one safetensors file."""
@@ -235,7 +273,21 @@ def _some(index: Any) -> bool:
     return not isinstance(index, Sequence) or len(index) > 0
 
 
-def _padded(states: Tensor, length: int) -> Tensor:
-    if (missing := length - states.shape[1]) == 0:
-        return states
-    return torch.cat([states, states.new_zeros(len(states), missing, *states.shape[2:])], dim=1)
+def _joined_states(parts: Sequence[Batch]) -> dict[str, Tensor]:
+    indices = []
+    stored = 0
+    for part in parts:
+        if part.state_index is not None:
+            indices.append(part.state_index + stored)
+            stored += len(part.states)
+    if indices:
+        return {"states": torch.cat([part.states for part in parts]), "state_index": _joined_rows(indices)}
+    return {"states": _joined_rows([part.states for part in parts])}
+
+
+def _joined_rows(tensors: Sequence[Tensor]) -> Tensor:
+    """Joins [N, S, ...] tensors, padded to the largest S: a window with gaps keeps more latents."""
+    joined = tensors[0].new_zeros(sum(map(len, tensors)), max(each.shape[1] for each in tensors), *tensors[0].shape[2:])
+    for rows, each in zip(joined.split([len(each) for each in tensors]), tensors, strict=True):
+        rows[:, : each.shape[1]] = each
+    return joined

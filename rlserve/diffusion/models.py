@@ -18,8 +18,8 @@ from torch import nn
 
 from rlserve.diffusion.families import Family, family_class, registry
 from rlserve.diffusion.families.generic import WholePipeline
-from rlserve.diffusion.identity import ModelIdentity, weights_digest
-from rlserve.diffusion.model_files import ModelFiles
+from rlserve.diffusion.loading.identity import ModelIdentity, weights_digest
+from rlserve.diffusion.loading.model_files import ModelFiles
 from rlserve.diffusion.settings import Profile
 from rlserve.errors import ConfigError, RLServeError, summary
 from rlserve.lora.table import LayerTable

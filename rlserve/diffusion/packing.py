@@ -18,24 +18,27 @@ from rlserve.errors import InvalidRequestError
 from rlserve.files import replacing
 from rlserve.lora.adapter import borrow
 
-# Format 2 adds metadata, means, rewards and extras. A batch without them is written as format 1, which a client from
-# before them can read.
-FORMAT = 2
+# Format 2 adds metadata, means, rewards and extras; format 3 adds trees, videos and input images. A batch is written
+# in the oldest format that holds it, which older clients can read.
+FORMAT = 3
 _KEY = "rlserve.batch"
-_OPTIONAL = ("images", "positions", "means")
+_TENSORS = ("states", *PER_SAMPLE)
+_OPTIONAL = ("images", "positions", "means", "videos", "leaves", "state_index")
 _PLAIN = ("prompts", "negative_prompts", "group_ids", "name", "version", "digest", "step")
 
 
 def _flatten(batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    tensors = {name: value for name in PER_SAMPLE if (value := getattr(batch, name)) is not None}
+    tensors = {name: value for name in _TENSORS if (value := getattr(batch, name)) is not None}
     tensors |= {f"{name}.{key}": value for name in NAMED_PER_SAMPLE for key, value in getattr(batch, name).items()}
     needs_2 = any(batch.metadata) or batch.means is not None or batch.rewards or batch.extras
+    needs_3 = any(batch.input_digests) or batch.settings.frames or batch.settings.branches
     keys: dict[int, str] = {}
     for each in batch.conditioning:
         for tensor in each.values():
             tensors[keys.setdefault(id(tensor), f"conditioning.{len(keys)}")] = tensor
     header = {
-        "format": 2 if needs_2 else 1,
+        "format": 3 if needs_3 else 2 if needs_2 else 1,
+        "input_digests": batch.input_digests,
         "metadata": batch.metadata,
         "settings": asdict(batch.settings),
         "schedule": asdict(batch.schedule),
@@ -47,14 +50,13 @@ def _flatten(batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def _rebuild(header: dict[str, Any], tensors: dict[str, Tensor]) -> Batch:
-    per_sample: dict[str, Any] = {
-        name: tensors.get(name) if name in _OPTIONAL else tensors[name] for name in PER_SAMPLE
-    }
+    per_sample: dict[str, Any] = {name: tensors.get(name) if name in _OPTIONAL else tensors[name] for name in _TENSORS}
     for name in NAMED_PER_SAMPLE:
         named = {key: tensor for key, tensor in tensors.items() if key.startswith(f"{name}.")}
         per_sample[name] = {key.removeprefix(f"{name}."): tensor for key, tensor in named.items()}
     return Batch(
         metadata=header.get("metadata", []),
+        input_digests=header.get("input_digests", []),
         settings=Settings(**_known(Settings, header["settings"])),
         schedule=Schedule(**_known(Schedule, header["schedule"])),
         conditioning=[{name: tensors[key] for name, key in each.items()} for each in header["conditioning"]],

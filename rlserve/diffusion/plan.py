@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-import json
+import itertools
 import math
-import secrets
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rlserve.config import ServeConfig
-from rlserve.diffusion.request import MAX_SEED, ImageRequest, RolloutRequest
+from rlserve.diffusion import groups, trees
+from rlserve.diffusion.attachments import Attachment, InputImage
+from rlserve.diffusion.families import family_class
+from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.samplers import SAMPLERS
 from rlserve.diffusion.settings import (
     ImageOptions,
@@ -44,6 +48,14 @@ class Sample(NamedTuple):
     group: Group
     seed: int
     noise_seed: int
+    latent: Attachment | None = None  # its initial latent, if the request gave one
+    leaf: int = 0  # its place in its group
+    edge_seeds: tuple[int, ...] = ()  # in a tree: for each recorded step, the seed that gives its noise
+
+    @property
+    def start(self) -> int | str:
+        """Equal for samples that start from the same latent."""
+        return self.noise_seed if self.latent is None else self.latent.key
 
 
 @dataclass(frozen=True)
@@ -52,7 +64,7 @@ class Plan:
     sizes: Sizes
     samples: list[Sample]  # grouped by prompt
     images: bool
-    sample_bytes: int  # of the reply
+    sample_bytes: int  # of the reply, and of the arrays in the request
     positions: list[int]  # for each sample, its prompt's place in the request
     means: bool = False
     rewards: tuple[str, ...] = ()
@@ -73,46 +85,34 @@ class Plan:
 
 
 def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig) -> Plan:
-    sampling = _sampling(request, profile, limits)
-    if request.prompts is None and profile.prompted:
-        raise InvalidRequestError("this model needs a prompt", "prompts")
-    prompts = request.prompts or [""]
-    if request.negative_prompt is not None and not (profile.prompted and profile.negatives):
-        raise InvalidRequestError(f"{profile.family} takes no negative prompt", "negative_prompt")
-    negatives = _per_prompt(
-        [Inputs(each) for each in request.negative_prompt or ()] or [None], prompts, "negative_prompt"
-    )
-    check_prompt_lengths([*prompts, *(request.negative_prompt or ())], limits)
-
-    if (count := len(prompts) * _group_size(request)) > limits.max_samples:
+    inputs = _inputs(request, profile, limits)
+    prompts = [each.prompt for each in inputs]
+    sampling = _sampling(request, inputs, profile, limits)
+    if (count := len(prompts) * groups.group_size(request)) > limits.max_samples:
         raise TooLargeError(f"{count} samples in one request; max_samples is {limits.max_samples}", "n")
     windows: list[tuple[int, ...]] = [()] * len(prompts)
     metadata: list[dict[str, Any]] = [{} for _ in prompts]
     images, means, rewards = True, False, tuple[str, ...]()
     if isinstance(request, RolloutRequest):
         images, means, rewards = request.images, request.means, check_rewards(request.rewards or (), limits)
-        metadata = _metadata(request, prompts)
-        sampling = _with_sampler(sampling, request, profile)
-        windows = _windows(request, sampling, prompts)
+        metadata = groups.group_metadata(request, prompts)
+        sampling = _with_sampler(_with_sigmas(sampling, request, profile, limits), request, profile)
+        windows = groups.group_windows(request, sampling, prompts)
 
     samples: list[Sample] = []
     repeats: Counter[str] = Counter()
-    groups = zip(prompts, negatives, windows, metadata, _group_seeds(request), strict=True)
-    for prompt, negative, window, row, seeds in groups:
-        inputs = Inputs(prompt, negative)
-        content = fingerprint(inputs.key, window, row, seeds)
+    seeds, latents = groups.group_seeds(request), groups.group_latents(request)
+    for given, window, row, pairs, starts in zip(inputs, windows, metadata, seeds, latents, strict=True):
+        content = fingerprint(given.key, window, row, pairs, *(each.key for each in starts))
         repeats[content] += 1
-        group = Group(f"{content}-{repeats[content]}", inputs, window, row)
-        samples += [Sample(group, *pair) for pair in seeds]
+        group = Group(f"{content}-{repeats[content]}", given, window, row)
+        for leaf, (seed, noise_seed) in enumerate(pairs):
+            edge_seeds = tuple(pairs[first][0] for first in trees.first_leaves(sampling.branches or (), leaf))
+            samples.append(Sample(group, seed, noise_seed, starts[leaf] if starts else None, leaf, edge_seeds))
 
-    latents = (sampling.sampler is not None) + max(len(sample.group.kept_steps) for sample in samples)
-    latents += means * len(windows[0])
-    sizes = profile.sizes(sampling)
-    conditioning = profile.prompt_bytes * len(prompts) / count if sampling.sampler else 0
-    pixel_bytes = math.prod(sizes.output) if images or rewards else 0  # those for a reward wait in the object store
-    sample_bytes = pixel_bytes + 4 * latents * sizes.latent_values + int(conditioning)
     positions = [position for position in range(len(prompts)) for _ in range(count // len(prompts))]
-    plan = Plan(sampling, sizes, samples, images, sample_bytes, positions, means, rewards)
+    plan = Plan(sampling, profile.sizes(sampling), samples, images, 0, positions, means, rewards)
+    plan = replace(plan, sample_bytes=_sample_bytes(plan, profile))
     if plan.nbytes > limits.max_trajectory_bytes:
         raise TooLargeError(
             f"the reply would hold {plan.nbytes:,} bytes; max_trajectory_bytes is {limits.max_trajectory_bytes:,}. "
@@ -121,60 +121,145 @@ def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig) -> P
     return plan
 
 
-def by_group(request: RolloutRequest) -> list[RolloutRequest]:
-    """One request for each prompt, which together give the very same samples."""
+def _sample_bytes(plan: Plan, profile: Profile) -> int:
+    distinct = list({sample.group.id: sample.group for sample in plan.samples}.values())
+    longest = max(distinct, key=lambda group: len(group.kept_steps))
+    latents: float = len(longest.kept_steps)
+    if branches := plan.sampling.branches:
+        leaves = range(math.prod(branches))
+        latents = len({key for leaf in leaves for key in trees.state_keys(branches, longest.window, leaf)}) / len(
+            leaves
+        )
+    latents += plan.means * len(longest.window)
+    input_images = [image for group in distinct for image in group.inputs.images]
+    attached = {each for each in (*input_images, *(sample.latent for sample in plan.samples)) if each is not None}
+    shared = sum(each.array.nbytes for each in attached)
+    if plan.sampling.sampler is not None:
+        latents += 1  # the final one
+        shared += profile.prompt_bytes * len(distinct) + 4 * plan.sizes.latent_values * len(input_images)
+    pixels = math.prod(plan.sizes.output) if plan.decodes else 0  # those for a reward wait in the object store
+    return pixels + math.ceil(4 * latents * plan.sizes.latent_values) + shared // len(plan)
+
+
+def _inputs(request: ImageRequest, profile: Profile, limits: ServeConfig) -> list[Inputs]:
+    if request.prompts is None and profile.prompted:
+        raise InvalidRequestError("this model needs a prompt", "prompts")
     prompts = request.prompts or [""]
-    negatives = _per_prompt(request.negative_prompt or [None], prompts, "negative_prompt")
-    windows = _per_prompt(_given_windows(request), prompts, "window")
-    groups = zip(prompts, negatives, windows, _metadata(request, prompts), _group_seeds(request), strict=True)
-    return [
-        request.model_copy(
-            update={
-                "prompts": request.prompts and [prompt],
-                "negative_prompt": request.negative_prompt and [negative],
-                "window": window,
-                "metadata": request.metadata and [row],
-                "seed": None,
-                "seeds": [seed for seed, _ in pairs],
-                "noise_seeds": [noise_seed for _, noise_seed in pairs],
-            }
+    if request.negative_prompt is not None and not (profile.prompted and profile.negatives):
+        raise InvalidRequestError(f"{profile.family} takes no negative prompt", "negative_prompt")
+    negatives = groups.per_prompt(
+        [Inputs(each) for each in request.negative_prompt or ()] or [None], prompts, "negative_prompt"
+    )
+    check_prompt_lengths([*prompts, *(request.negative_prompt or ())], limits)
+    for images in request.input_images or [[]]:
+        _check_input_images(images, profile, limits)
+    rows = zip(prompts, negatives, groups.group_images(request), strict=True)
+    return [Inputs(prompt, negative, tuple(images)) for prompt, negative, images in rows]
+
+
+def _check_input_images(images: Sequence[InputImage], profile: Profile, limits: ServeConfig) -> None:
+    count, problem = len(images), None
+    if count < profile.min_input_images:
+        problem = f"needs {profile.min_input_images} in input_images for each prompt, and one has {count}"
+    elif count > profile.max_input_images:
+        problem = f"takes {profile.max_input_images or 'no'} input_images for a prompt, and one has {count}"
+    if problem:
+        raise InvalidRequestError(f"{profile.family} {problem}", "input_images")
+    if count > limits.max_input_images:
+        raise TooLargeError(
+            f"a prompt has {count} images; max_input_images is {limits.max_input_images}", "input_images"
         )
-        for prompt, negative, window, row, pairs in groups
-    ]
+    if (pixels := max((math.prod(image.size) for image in images), default=0)) > limits.max_pixels:
+        raise TooLargeError(f"{pixels} pixels in an input image; max_pixels is {limits.max_pixels}", "input_images")
 
 
-def repeat_numbers(requests: Sequence[RolloutRequest]) -> list[int]:
-    """For each of `by_group`'s requests, how many so far ask for the same samples. A group's id ends with this."""
-    repeats: Counter[str] = Counter()
-    numbers = []
-    for each in requests:
-        content = fingerprint(
-            each.prompts, each.negative_prompt, sorted(each.window or []), each.metadata, each.seeds, each.noise_seeds
-        )
-        repeats[content] += 1
-        numbers.append(repeats[content])
-    return numbers
-
-
-def _sampling(request: ImageRequest, profile: Profile, limits: ServeConfig) -> Sampling:
+def _sampling(request: ImageRequest, inputs: Sequence[Inputs], profile: Profile, limits: ServeConfig) -> Sampling:
     given = request.model_dump(include=set(ImageOptions.model_fields), exclude_none=True)
     for name in given:
         if name not in profile.defaults:
             raise InvalidRequestError(f"{profile.family} has no {name}; it takes {', '.join(profile.defaults)}", name)
     sampling = Sampling(profile.family, **{**profile.defaults, **given})
-    if (pixels := profile.sizes(sampling).pixels) > limits.max_pixels:
-        raise TooLargeError(f"{pixels} pixels in one image; max_pixels is {limits.max_pixels}", "height")
-    for name in ("height", "width"):
-        side, multiple = getattr(sampling, name), profile.size_multiple
-        if side % multiple or side > (profile.max_side or side):
-            most = f" up to {profile.max_side}" if profile.max_side else ""
-            raise InvalidRequestError(f"{name} is {side}; this model takes multiples of {multiple}{most}", name)
-    most_steps = min(limits.max_steps, profile.max_steps or limits.max_steps)
+    if any(each.images for each in inputs):
+        sampling = _sized_by_images(sampling, given, inputs, profile)
+    _check_size(sampling, profile, limits)
     longest = profile.max_sequence_length or limits.max_prompt_length
-    for name, limit in (("steps", most_steps), ("max_sequence_length", longest)):
+    for name, limit in (("steps", _most_steps(profile, limits)), ("max_sequence_length", longest)):
         if given.get(name, 0) > limit:
             raise InvalidRequestError(f"{name} is {given[name]}; it must be between 1 and {limit}", name)
     return sampling
+
+
+def _most_steps(profile: Profile, limits: ServeConfig) -> int:
+    return min(limits.max_steps, profile.max_steps or limits.max_steps)
+
+
+def _sized_by_images(sampling: Sampling, given: dict[str, Any], inputs: Sequence[Inputs], profile: Profile) -> Sampling:
+    """A side that the request leaves out follows the input images, where the pipeline's does."""
+    family = family_class(profile.family)
+    sizes = set()
+    for shapes in {tuple(image.size for image in each.images) for each in inputs}:
+        height, width = family.size_for(shapes, sampling, profile) if shapes else (sampling.height, sampling.width)
+        sizes.add((given.get("height", height), given.get("width", width)))
+    if len(sizes) > 1:
+        found = ", ".join(f"{width}x{height}" for height, width in sorted(sizes)[:4])
+        raise InvalidRequestError(
+            f"these input images would give outputs of different sizes ({found}), and a request has one size: "
+            "give height and width, or send them in separate requests",
+            "height",
+        )
+    [(height, width)] = sizes
+    return replace(sampling, height=height, width=width)
+
+
+def _check_size(sampling: Sampling, profile: Profile, limits: ServeConfig) -> None:
+    """Refuses a size that the pipeline would round."""
+    if (pixels := sampling.height * sampling.width) > limits.max_pixels:
+        raise TooLargeError(f"{pixels} pixels in one image; max_pixels is {limits.max_pixels}", "height")
+    for name in ("height", "width"):
+        side, multiple = getattr(sampling, name), profile.size_multiple
+        if not side or side % multiple or side > (profile.max_side or side):
+            most = f" up to {profile.max_side}" if profile.max_side else ""
+            nearest = _nearest(side, multiple, multiple, profile.max_side)
+            raise InvalidRequestError(
+                f"{name} is {side}; this model takes multiples of {multiple}{most}, {nearest}", name
+            )
+    if (frames := sampling.frames) is None:
+        return
+    if frames * pixels > limits.max_video_pixels:
+        raise TooLargeError(
+            f"{frames * pixels} pixels in one video; max_video_pixels is {limits.max_video_pixels}", "frames"
+        )
+    if (frames - 1) % (multiple := profile.frame_multiple):
+        nearest = _nearest(frames, 1, multiple)
+        raise InvalidRequestError(
+            f"frames is {frames}; this model takes one more than a multiple of {multiple}, {nearest}", "frames"
+        )
+
+
+def _nearest(value: int, least: int, stride: int, most: int | None = None) -> str:
+    below = value - (value - least) % stride
+    valid = {min(max(each, least), most or max(each, least)) for each in (below, below + stride)}
+    return f"such as {' or '.join(map(str, sorted(valid)))}"
+
+
+def _with_sigmas(sampling: Sampling, request: RolloutRequest, profile: Profile, limits: ServeConfig) -> Sampling:
+    """`sigmas` set the number of steps. They may end with 0, as `batch.sigmas` does."""
+    if request.sigmas is None:
+        return sampling
+    if profile.schedule != "flow":
+        raise InvalidRequestError(f"sigmas are for rollouts of flow models, and this is {profile.family}", "sigmas")
+    if request.flow_shift is not None:
+        raise InvalidRequestError("sigmas are the schedule outright, so flow_shift would do nothing", "flow_shift")
+    sigmas = request.sigmas[:-1] if request.sigmas[-1] == 0 else request.sigmas
+    most = _most_steps(profile, limits)
+    if not 1 <= len(sigmas) <= most:
+        raise InvalidRequestError(f"sigmas make {len(sigmas)} steps; there must be between 1 and {most}", "sigmas")
+    if request.steps not in (None, len(sigmas)):
+        raise InvalidRequestError(f"steps is {request.steps}, but sigmas make {len(sigmas)} steps", "sigmas")
+    rounded = np.clip([*sigmas, 0], -1, 2).astype(np.float32)  # as the sampler gets them
+    if rounded[0] > 1 or any(before <= after for before, after in itertools.pairwise(rounded)):
+        raise InvalidRequestError("sigmas must fall at every step, from at most 1 towards 0", "sigmas")
+    return replace(sampling, steps=len(sigmas))
 
 
 def _with_sampler(sampling: Sampling, request: RolloutRequest, profile: Profile) -> Sampling:
@@ -197,7 +282,8 @@ def _with_sampler(sampling: Sampling, request: RolloutRequest, profile: Profile)
     if level > sampler.max_noise_level:
         raise InvalidRequestError(f"{name} takes a noise_level from 0 to {sampler.max_noise_level:g}", "noise_level")
     given = request.model_dump(include=set(RolloutOptions.model_fields), exclude_none=True)
-    return replace(sampling, **given | {"sampler": name, "noise_level": level})
+    given |= {"sampler": name, "noise_level": level, "same_noise": groups.starts_together(request)}
+    return replace(sampling, **given)
 
 
 def check_prompt_lengths(prompts: Sequence[Prompt], limits: ServeConfig) -> None:
@@ -216,87 +302,3 @@ def check_rewards(names: Sequence[str], config: ServeConfig) -> tuple[str, ...]:
             known = ", ".join(config.rewards) or "none; start it with --reward NAME=SPEC"
             raise NotFoundError(f"this service has no reward named {name!r:.100}. It has {known}", "rewards")
     return tuple(dict.fromkeys(names))
-
-
-def _metadata(request: RolloutRequest, prompts: Sequence[Prompt]) -> list[dict[str, Any]]:
-    if request.metadata is None:
-        return [{} for _ in prompts]
-    if len(request.metadata) != len(prompts):
-        raise InvalidRequestError(
-            f"metadata has {len(request.metadata)} entries for {len(prompts)} prompts", "metadata"
-        )
-    return request.metadata
-
-
-def _per_prompt(values: Sequence[Any], prompts: Sequence[Any], name: str) -> list[Any]:
-    if len(values) not in (1, len(prompts)):
-        raise InvalidRequestError(f"{name} has {len(values)} entries; give 1, or {len(prompts)}: one a prompt", name)
-    return list(values) * (len(prompts) // len(values))
-
-
-def _given_windows(request: RolloutRequest) -> list[Any]:
-    """The request's window as a list of one, or of one for each prompt."""
-    return request.window if request.window and isinstance(request.window[0], list) else [request.window]
-
-
-def _windows(request: RolloutRequest, sampling: Sampling, prompts: Sequence[Prompt]) -> list[tuple[int, ...]]:
-    given = _given_windows(request)
-    _per_prompt(given, prompts, "window")  # the count and the lengths come first, since sorting is what takes time
-    if any(len(each or ()) > sampling.steps for each in given):
-        raise InvalidRequestError(f"a window must name distinct steps from 0 to {sampling.steps - 1}", "window")
-    windows = [tuple(range(sampling.steps - 1) if each is None else sorted(each)) for each in given]
-    for window in windows:
-        if len(set(window)) < len(window) or any(not 0 <= step < sampling.steps for step in window):
-            raise InvalidRequestError(
-                f"window {list(window)} must name distinct steps from 0 to {sampling.steps - 1}", "window"
-            )
-        if len(window) != len(windows[0]):
-            raise InvalidRequestError("every prompt's window must have the same number of steps", "window")
-    if windows[0] and sampling.noise_level == 0:
-        raise InvalidRequestError("noise_level 0 leaves no variance to record: raise it, or pass window=[]", "window")
-    return _per_prompt(windows, prompts, "window")
-
-
-def _group_size(request: ImageRequest) -> int:
-    count = len(request.prompts or [""])
-    if request.seeds is None:
-        return request.n or 1
-    if request.seed is not None:
-        raise InvalidRequestError("give seed or seeds, not both", "seeds")
-    n = request.n or max(len(request.seeds) // count, 1)
-    if len(request.seeds) != count * n:
-        raise InvalidRequestError(f"{len(request.seeds)} seeds for {count} prompts × n={n} samples", "seeds")
-    return n
-
-
-def _group_seeds(request: ImageRequest) -> list[list[tuple[int, int]]]:
-    """For each prompt, its samples' (seed, noise seed)."""
-    prompts, n = request.prompts or [""], _group_size(request)
-    count = len(prompts) * n
-    seed = secrets.randbits(31) if request.seed is None else request.seed
-    rollout = request if isinstance(request, RolloutRequest) else None
-    if request.seeds is not None:
-        seeds = request.seeds
-    elif rollout:
-        # 32 bits, because a CPU generator ignores the rest.
-        encoded = (json.dumps(prompt, sort_keys=True).encode() for prompt in prompts)
-        seeds = [int(fingerprint(seed, p, at, i)[:8], 16) for at, p in enumerate(encoded) for i in range(n)]
-    elif seed + count - 1 > MAX_SEED:
-        raise InvalidRequestError(f"seed + {count - 1} overflows; seeds end at {MAX_SEED}", "seed")
-    else:
-        seeds = list(range(seed, seed + count))
-
-    noise = seeds
-    if rollout and rollout.noise_seeds is not None:
-        noise = rollout.noise_seeds
-        if len(noise) != count:
-            noise = [each for each in _per_prompt(noise, prompts, "noise_seeds") for _ in range(n)]
-        if rollout.same_noise and any(noise[i] != noise[i - i % n] for i in range(count)):
-            raise InvalidRequestError("same_noise conflicts with noise_seeds that differ in a group", "noise_seeds")
-    elif rollout and rollout.same_noise:
-        noise = [seeds[i - i % n] for i in range(count)]
-    for name, values in (("seeds", seeds), ("noise_seeds", noise)):
-        if len({value % 2**32 for value in values}) < len(set(values)):
-            raise InvalidRequestError(f"two {name} differ only above bit 32, which torch's generator ignores", name)
-    pairs = list(zip(seeds, noise, strict=True))
-    return [pairs[start : start + n] for start in range(0, count, n)]

@@ -16,6 +16,7 @@ from pydantic import (
 from pydantic_core import PydanticKnownError
 
 from rlserve.config import MAX_LENGTH
+from rlserve.diffusion.attachments import InputImages, Latents
 from rlserve.diffusion.settings import ImageOptions, RolloutOptions
 
 # These bounds hold for any service, and keep validation cheap. `make_plan` applies a service's own, lower limits.
@@ -119,6 +120,8 @@ class ImageRequest(ImageOptions):
     """One prompt or several, as text or token ids. For an unconditional model they only label the groups."""
     negative_prompt: Prompts | None = None
     """One for all prompts, or one for each."""
+    input_images: InputImages | None = None
+    """For each prompt, the images to edit or to start a video from. One list serves all prompts."""
     n: Count | None = None
     """Samples for each prompt."""
     seed: Seed | None = None
@@ -132,6 +135,8 @@ class RolloutRequest(ImageRequest, RolloutOptions):
     """The steps that are stochastic and recorded, or such a list for each prompt. By default all but the last."""
     noise_seeds: Seeds | None = None
     """The seed of each sample's initial latent outright, or one for each prompt."""
+    latents: Latents | None = None
+    """The initial latents outright: one for each sample, one for each prompt, or one for all."""
     images: bool = True
     """False leaves them out of the reply, and skips decoding unless a reward needs them."""
     means: bool = False

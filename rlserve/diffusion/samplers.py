@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -44,6 +44,12 @@ class Schedule:
     def of(cls, scheduler: Any, kind: str, steps: int) -> Schedule:
         """From the model's own scheduler, with its timesteps set."""
         return _flow_schedule(scheduler) if kind == "flow" else _ddim_schedule(scheduler, steps)
+
+    @classmethod
+    def of_sigmas(cls, sigmas: Sequence[float], scale: int) -> Schedule:
+        """From each step's noise level, in fp32 like a scheduler's. `scale` is the timestep of pure noise."""
+        rounded = torch.tensor(sigmas, dtype=torch.float32)
+        return cls((rounded * scale).tolist(), [*rounded.tolist(), 0.0])
 
 
 def _flow_schedule(scheduler: Any) -> Schedule:

@@ -7,16 +7,26 @@ import math
 from collections.abc import Collection, Hashable
 from dataclasses import MISSING, dataclass, field, fields
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, get_args, get_type_hints
 
 import pydantic
 import xxhash
 
-from rlserve.config import Strict
+from rlserve.config import MAX_LENGTH, Strict
+
+if TYPE_CHECKING:
+    from rlserve.diffusion.attachments import InputImage
 
 # Text; token ids; or token ids for each text encoder, such as {"clip": [...], "t5": [...]}.
 Prompt = str | list[int] | dict[str, list[int]]
 _COUNT: dict[str, Any] = {"ge": 1, "le": 2**63 - 1}
+_FOR_EACH_STEP: dict[str, Any] = {
+    "rows_may_differ": True,
+    "rollouts_only": True,
+    "min_length": 1,
+    "max_length": MAX_LENGTH,
+    "fail_fast": True,
+}
 
 
 def option(
@@ -55,6 +65,16 @@ class Sampling:
     flow_shift: float | None = option(
         "Moves the steps towards high noise.", None, rows_may_differ=True, ge=0.01, le=100
     )
+    frames: int | None = option("The frames of a video.", None, **_COUNT)
+    guidance_scale_2: float | None = option(
+        "The guidance of a second denoiser, which takes the low-noise steps. By default guidance_scale.",
+        None,
+        ge=0,
+        le=1000,
+    )
+    input_size: Literal["auto", "keep"] | None = option(
+        "auto resizes input images as the pipeline would; keep leaves them at their size.", None
+    )
     # None for a plain image, which the model's own scheduler steps.
     sampler: str | None = option(
         "sde, cps, dance_sde or ddim.", None, rows_may_differ=True, rollouts_only=True, strict=True, max_length=4096
@@ -63,6 +83,17 @@ class Sampling:
     same_noise: bool = option(
         "Start a prompt's samples from one latent.", False, rows_may_differ=True, rollouts_only=True
     )
+    branches: tuple[int, ...] | None = option(
+        "Makes a tree: at each recorded step, every node has this many children.", None, **_FOR_EACH_STEP
+    )
+    sigmas: tuple[float, ...] | None = option(
+        "A flow model's noise level at each step, outright: no shift is applied.", None, **_FOR_EACH_STEP
+    )
+
+    def __post_init__(self) -> None:
+        for each in fields(self):  # JSON gives lists, which can't be hashed
+            if isinstance(value := getattr(self, each.name), list):
+                object.__setattr__(self, each.name, tuple(value))
 
     def batch_key(self) -> Hashable:
         """Samples may share a forward pass only if this is equal."""
@@ -88,9 +119,18 @@ def options(*, rollouts: bool = False, without: Collection[str] = ()) -> Any:
     declared: dict[str, Any] = {}
     for each in fields(Sampling):
         if "request" in each.metadata and each.name not in without and (rollouts or not each.metadata["rollouts_only"]):
-            kind, default = (bool, each.default) if types[each.name] is bool else (types[each.name] | None, None)
-            declared[each.name] = kind, pydantic.Field(default, **each.metadata["request"])
+            declared[each.name] = _request_field(types[each.name], each.default, **each.metadata["request"])
     return pydantic.create_model("Options", __base__=Strict, **declared)
+
+
+def _request_field(kind: Any, default: Any, description: str, **bounds: Any) -> tuple[Any, Any]:
+    if kind is bool:
+        return bool, pydantic.Field(default, description=description)
+    if bounds.get("fail_fast"):  # a sequence, which a caller may hold as a tensor or an array
+        as_list = pydantic.BeforeValidator(lambda value: value.tolist() if hasattr(value, "tolist") else value)
+        sequence = Annotated[get_args(kind)[0], pydantic.Field(**bounds), as_list]
+        return sequence | None, pydantic.Field(None, description=description)
+    return kind | None, pydantic.Field(None, description=description, **bounds)
 
 
 ImageOptions = options()
@@ -109,10 +149,11 @@ class Inputs:
 
     prompt: Prompt
     negative: Inputs | None = None  # what guidance steers away from; prompts may share one, and so its key
+    images: tuple[InputImage, ...] = ()
 
     @cached_property
     def key(self) -> str:
-        return fingerprint(self.prompt, self.negative and self.negative.key)
+        return fingerprint(self.prompt, self.negative and self.negative.key, *(image.key for image in self.images))
 
     @property
     def negative_prompt(self) -> Prompt | None:
@@ -120,13 +161,13 @@ class Inputs:
 
     def batch_key(self) -> Hashable:
         """Equal where the conditioning has the same tensors, which rows of one forward pass need."""
-        return self.negative is None
+        return self.negative is None, tuple(image.size for image in self.images)
 
 
 class Sizes(NamedTuple):
     """How large one sample is."""
 
-    output: tuple[int, ...]  # the shape of its uint8 pixels, [3, H, W]
+    output: tuple[int, ...]  # the shape of its uint8 pixels: [3, H, W], or [T, 3, H, W] for a video
     latent_values: int
 
     @property
@@ -140,8 +181,8 @@ class Profile:
 
     family: str  # the key in the registry of families: the diffusers pipeline's class name
     schedule: Literal["flow", "ddim"] | None  # which samplers suit it; None means plain images only
-    # The pipeline's own default for each field of `Settings` that a request may set: always height, width and
-    # steps, and whichever of guidance_scale, true_cfg_scale, max_sequence_length and flow_shift it honours.
+    # The pipeline's own default for each field of `Sampling` that a request may set: always height, width and
+    # steps, and whichever others it honours. With `frames` it makes videos.
     defaults: dict[str, Any]
     prompted: bool = True  # False for an unconditional model, whose prompts only label the groups
     negatives: bool = True  # whether it takes a negative prompt
@@ -149,11 +190,17 @@ class Profile:
     max_side: int | None = None  # where position embeddings end
     max_steps: int | None = None
     max_sequence_length: int | None = None
-    values_per_pixel: float = 0.25  # a latent's values for each pixel of the image
+    values_per_pixel: float = 0.25  # a latent's values for each pixel of the image, or of one latent frame
     prompt_bytes: int = 0  # roughly the most that one prompt's conditioning adds to a rollout
     constants: dict[str, Any] = field(default_factory=dict)  # JSON facts that `predict` needs
     rollout_defaults: dict[str, Any] = field(default_factory=dict)  # sampler and noise_level, if the service sets them
+    frame_multiple: int = 1  # a video has one frame more than a multiple of this, and a latent frame for each
+    min_input_images: int = 0  # for each prompt
+    max_input_images: int = 0
 
     def sizes(self, sampling: Sampling) -> Sizes:
         latent_values = math.ceil(sampling.height * sampling.width * self.values_per_pixel)
-        return Sizes((3, sampling.height, sampling.width), latent_values)
+        if sampling.frames is None:
+            return Sizes((3, sampling.height, sampling.width), latent_values)
+        latent_frames = (sampling.frames - 1) // self.frame_multiple + 1
+        return Sizes((sampling.frames, 3, sampling.height, sampling.width), latent_frames * latent_values)

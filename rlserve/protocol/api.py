@@ -5,7 +5,7 @@ An argument or result that is a `list[Any]` holds references to Ray's object sto
 
 from typing import Any, Protocol
 
-from rlserve.diffusion.identity import ModelIdentity
+from rlserve.diffusion.loading.identity import ModelIdentity
 from rlserve.diffusion.plan import Plan
 from rlserve.diffusion.request import ImageRequest
 from rlserve.protocol.messages import Admitted, DesiredState, Lora, ModeChange, Weights, WorkerReport

@@ -14,8 +14,8 @@ from ray import serve
 from rlserve.config import ServeConfig
 from rlserve.diffusion import packing
 from rlserve.diffusion.engine import Engine, load_engine
-from rlserve.diffusion.identity import ModelIdentity
-from rlserve.diffusion.model_files import downloaded_bytes
+from rlserve.diffusion.loading.identity import ModelIdentity
+from rlserve.diffusion.loading.model_files import downloaded_bytes
 from rlserve.diffusion.plan import Plan
 from rlserve.errors import (
     CacheFullError,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rlserve.diffusion.batch import Batch
-from rlserve.diffusion.identity import base_checksum
+from rlserve.diffusion.loading.identity import base_checksum
 from rlserve.errors import AdapterError, InvalidRequestError
 from rlserve.lora.formats import read_adapter
 from rlserve.training.score import score

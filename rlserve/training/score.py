@@ -1,7 +1,8 @@
 """A rollout's log-probs, recomputed on the trainer's own model with gradients."""
 
 import contextlib
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from rlserve.config import parse
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.families import family_class
-from rlserve.diffusion.families.base import autocast
+from rlserve.diffusion.families.base import FROM_IMAGES, ONLY_DENOISER, Conditioning, autocast
 from rlserve.diffusion.samplers import SAMPLERS
 from rlserve.diffusion.settings import ImageOptions
 from rlserve.errors import InvalidRequestError
@@ -33,6 +34,7 @@ def predict(
 
     `t` is one timestep or N of them, on the scale of `batch.timesteps`. This only calls `model(...)`.
     `guidance_scale` takes the place of the batch's, for example to train without guidance on guided samples.
+    Where a pipeline has two denoisers, `model` is {"transformer": ..., "transformer_2": ...}.
     """
     if guidance_scale is not None:
         batch = _with_guidance(batch, guidance_scale)
@@ -41,18 +43,46 @@ def predict(
         raise InvalidRequestError(f"{len(latents)} latents and {len(times)} timesteps for {len(batch)} samples")
     times, settings = times.expand(len(batch)), batch.settings
     per_prompt = batch.map_conditioning(lambda tensor: tensor.to(latents.device)).conditioning
-    conditioning = [per_prompt[p] for p in batch.prompt_index.tolist()]
-    family, size = family_class(settings.family), 1 if settings.deterministic else len(batch)
-    aligned = aligned_weights(model) if settings.deterministic else contextlib.nullcontext()
-    with _threads(batch), aligned, autocast(latents.device, settings):
-        parts = [
-            # A clone is aligned in memory as the replica's latent was, which some CPU kernels' rounding depends on.
-            family.predict(
-                model, latents[i : i + size].clone(), times[i : i + size], conditioning[i : i + size], settings
-            )
-            for i in range(0, len(batch), size)
-        ]
-    return torch.cat(parts).float()
+    prompt_of = batch.prompt_index.tolist()
+    family = family_class(settings.family)
+
+    # The rows of one forward pass have one denoiser, and input images of the same sizes.
+    passes: dict[tuple[str, Hashable], list[int]] = defaultdict(list)
+    for row, timestep in enumerate(times.tolist()):
+        shapes = row if settings.deterministic else _image_shapes(per_prompt[prompt_of[row]])
+        passes[family.denoiser_at(timestep, settings), shapes].append(row)
+
+    denoisers = {name: _denoiser(model, name) for name, _ in passes}
+    prefilled: dict[tuple[str, int], Conditioning] = {}
+    parts = []
+    with _threads(batch), autocast(latents.device, settings), contextlib.ExitStack() as stack:
+        if settings.deterministic:
+            for denoiser in denoisers.values():
+                stack.enter_context(aligned_weights(denoiser))
+        for (name, _), rows in passes.items():
+            for p in dict.fromkeys(prompt_of[row] for row in rows):
+                if (name, p) not in prefilled:
+                    prefilled[name, p] = family.prefill(denoisers[name], per_prompt[p], settings)
+            conditioning = [prefilled[name, prompt_of[row]] for row in rows]
+            # Indexing copies, which aligns the latents in memory as the replica's were. CPU kernels round by that.
+            parts.append(family.predict(denoisers[name], latents[rows], times[rows], conditioning, settings))
+    order = torch.tensor([row for rows in passes.values() for row in rows]).argsort()
+    return torch.cat(parts)[order].float()
+
+
+def _image_shapes(conditioning: Conditioning) -> Hashable:
+    return tuple((key, value.shape) for key, value in sorted(conditioning.items()) if key.startswith(FROM_IMAGES))
+
+
+def _denoiser(model: Any, name: str) -> Any:
+    if name == ONLY_DENOISER:
+        return model
+    if isinstance(model, Mapping | torch.nn.ModuleDict) and name in model:
+        return model[name]
+    raise InvalidRequestError(
+        f"this step was taken by the pipeline's {name}, one of two denoisers: pass {{{name!r}: model}}, or both",
+        "model",
+    )
 
 
 def score(model: Any, batch: Batch, j: int, *, guidance_scale: float | None = None) -> Scored:
@@ -62,7 +92,13 @@ def score(model: Any, batch: Batch, j: int, *, guidance_scale: float | None = No
         raise InvalidRequestError(f"j is {j}, but the batch has {len(batch)} samples with {width} recorded steps", "j")
     sampler, device = SAMPLERS[settings.sampler], _device(model, batch)
     latents, following = (each.to(device) for each in batch.transition(j))
-    prediction = predict(model, batch, latents, batch.timesteps[:, j], guidance_scale=guidance_scale)
+    if batch.leaves is None:
+        prediction = predict(model, batch, latents, batch.timesteps[:, j], guidance_scale=guidance_scale)
+    else:  # the children of a tree's node share its forward pass, as they did in the rollout
+        chosen, parent_of = _parents(batch, j % width)
+        parents = batch[chosen]
+        prediction = predict(model, parents, latents[chosen], parents.timesteps[:, j], guidance_scale=guidance_scale)
+        prediction = prediction[parent_of]
     with _threads(batch):
         gaussians = [
             sampler.step(latents[i : i + 1], prediction[i : i + 1], batch.schedule, step, settings.noise_level)
@@ -73,6 +109,16 @@ def score(model: Any, batch: Batch, j: int, *, guidance_scale: float | None = No
     shape = (-1,) + (1,) * (latents.ndim - 1)
     std, dt = latents.new_tensor(stds).view(shape), latents.new_tensor(dts).view(shape)
     return Scored(log_prob, torch.cat(means), std, dt, prediction)
+
+
+def _parents(batch: Batch, j: int) -> tuple[list[int], list[int]]:
+    """One sample for each latent that the j-th recorded step starts from, and each sample's place among those."""
+    assert batch.nodes is not None
+    came_by = batch.nodes[:, j - 1] if j else batch.prompt_index
+    keys = list(zip(batch.prompt_index.tolist(), came_by.tolist(), strict=True))
+    samples = {key: sample for sample, key in enumerate(keys)}
+    places = {key: place for place, key in enumerate(samples)}
+    return list(samples.values()), [places[key] for key in keys]
 
 
 def _with_guidance(batch: Batch, scale: float) -> Batch:
@@ -97,6 +143,8 @@ def _with_guidance(batch: Batch, scale: float) -> Batch:
 
 def _device(model: Any, batch: Batch) -> torch.device:
     """The batch's device. A batch still on the CPU follows the model."""
+    if isinstance(model, Mapping):
+        model = next(iter(model.values()), None)
     if batch.states.device.type == "cpu" and isinstance(model, torch.nn.Module):
         return next(model.parameters(), batch.states).device
     return batch.states.device

@@ -15,8 +15,9 @@ import rlserve
 from rlserve.config import parse
 from rlserve.diffusion.defaults import with_defaults
 from rlserve.diffusion.families import family_class
+from rlserve.diffusion.groups import by_group
 from rlserve.diffusion.models import inspect_model, load_denoiser
-from rlserve.diffusion.plan import by_group, make_plan
+from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.diffusion.settings import ImageOptions, Profile, Sampling
 from rlserve.errors import ConfigError, InvalidRequestError, RLServeError, TooLargeError

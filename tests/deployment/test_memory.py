@@ -10,7 +10,7 @@ import torch
 
 from rlserve.cli import main
 from rlserve.config import GiB, MiB
-from rlserve.diffusion.memory import lora_values, weigh
+from rlserve.diffusion.loading.memory import lora_values, weigh
 from rlserve.diffusion.models import inspect_model, load_family
 from rlserve.training.config import load_config
 from rlserve.training.setup import build_model

@@ -7,8 +7,8 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from rlserve.diffusion.identity import base_checksum
-from rlserve.diffusion.model_files import downloaded_bytes
+from rlserve.diffusion.loading.identity import base_checksum
+from rlserve.diffusion.loading.model_files import downloaded_bytes
 from rlserve.diffusion.models import identify_model, inspect_model, load_denoiser, load_family, resolve_revision
 from rlserve.errors import ConfigError
 from tests import toys

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlserve.config import ServeConfig, parse
-from rlserve.diffusion.plan import by_group, make_plan
+from rlserve.diffusion.groups import by_group
+from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.settings import Inputs, Profile
 from rlserve.errors import InvalidRequestError, TooLargeError

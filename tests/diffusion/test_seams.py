@@ -54,8 +54,9 @@ def test_every_declared_setting_reaches_every_way_in(capsys):
     flags = capsys.readouterr().out
     for name in ImageOptions.model_fields.keys() - {"height", "width"}:  # those are one size
         assert f"--{name.replace('_', '-')} " in flags
-        body = ImageBody(prompt="a", **{"num_inference_steps" if name == "steps" else name: 7})
-        assert getattr(body.request(), name) == 7
+        value = "keep" if name == "input_size" else 7
+        body = ImageBody(prompt="a", **{"num_inference_steps" if name == "steps" else name: value})
+        assert getattr(body.request(), name) == value
 
 
 def test_each_step_runs_on_the_denoiser_that_the_family_names(sd3):

@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 import rlserve
-from rlserve.diffusion.identity import ModelIdentity
+from rlserve.diffusion.loading.identity import ModelIdentity
 from rlserve.errors import ConfigError
 from rlserve.serving.publisher.model_record import ModelRecord, accept_model
 from tests import toys

@@ -14,8 +14,9 @@ from PIL import Image
 import rlserve
 from rlserve.cli import main
 from rlserve.client.loop import wait_for
+from rlserve.diffusion.pictures import decode, encode
 from rlserve.errors import InvalidRequestError, NotFoundError, TooLargeError
-from rlserve.protocol.reward_inputs import RewardRequest, as_arrays, decode, encode, split_for_bodies
+from rlserve.protocol.reward_inputs import RewardRequest, as_arrays, split_for_bodies
 from rlserve.serving.ingress.http import rewards
 from tests.serving.in_process import in_process
 

@@ -18,7 +18,7 @@ from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.defaults import with_defaults
 from rlserve.diffusion.engine.jobs import Job, OnGroup
 from rlserve.diffusion.engine.scheduler import Scheduler
-from rlserve.diffusion.identity import base_checksum
+from rlserve.diffusion.loading.identity import base_checksum
 from rlserve.diffusion.plan import Plan
 from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings

@@ -84,7 +84,8 @@ class Decoder:
                     if image is None and row.job.plan.decodes:
                         image = self._decode_alone(row)
                     self._on_sample()
-                    row.job.store(row.index, image, row.latent.value, row.states, row.log_probs, row.means)
+                    last = row.latent
+                    row.job.store(row.index, image, last.value, last.states, last.log_probs, last.means)
 
     def _decode_together(self, rows: list[Row]) -> Sequence[Tensor | None]:
         """[] if the batch fails. The caller then decodes row by row, which needs less memory and finds the bad row."""
@@ -103,6 +104,8 @@ class Decoder:
             return self._decode([row])[0]
 
     def _decode(self, rows: list[Row]) -> Tensor:
-        images = self._family.decode(torch.cat([row.latent.value for row in rows]), rows[0].job.settings)
+        settings = rows[0].job.settings
+        latents = [self._family.complete(row.latent.value, row.conditioning, settings) for row in rows]
+        images = self._family.decode(torch.cat(latents), settings)
         self._limit.succeeded(len(rows) * rows[0].job.plan.sizes.pixels)
         return images

@@ -2,20 +2,30 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, InvalidStateError
 
 import torch
 from torch import Tensor
 
+from rlserve.diffusion import trees
 from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.engine.latents import Meetings
 from rlserve.diffusion.families.base import Conditioning
-from rlserve.diffusion.plan import Plan
+from rlserve.diffusion.plan import Plan, Sample
 from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
 from rlserve.lora.runtime.activation import Stack
 
-OnGroup = Callable[[list[int], Tensor], None]  # given some of the plan's indices, and their uint8 images
+OnGroup = Callable[[list[int], Tensor], None]  # given some of the plan's indices, and their uint8 images or videos
+
+
+def root_key(sample: Sample) -> Hashable:
+    return sample.group.id, sample.start
+
+
+def edge_key(sample: Sample, depth: int) -> Hashable:
+    return sample.group.id, depth, sample.edge_seeds[depth]
 
 
 class Job:
@@ -39,8 +49,11 @@ class Job:
         self.future: Future[Batch] = Future()  # stays pending until the end, so that it can be cancelled
         self.groups = {sample.group.id: sample.group for sample in plan.samples}
         self.conditioning: dict[str, Conditioning] = {}  # by group
+        edges = [edge_key(sample, depth) for sample in plan.samples for depth in range(len(sample.edge_seeds))]
+        self.meetings = Meetings([*map(root_key, plan.samples), *edges])
         self._base_checksum = base_checksum
         self._kept = max(len(group.kept_steps) for group in self.groups.values())
+        self._state_index = _state_index(plan, self._kept)
         self._outputs: dict[str, Tensor] = {}
         self._left = len(plan)
         self._on_group = on_group
@@ -64,7 +77,11 @@ class Job:
         self._outputs["final_latents"][index] = final[0]
         if log_probs:
             self._outputs["log_probs"][index] = torch.stack(tuple(log_probs))
-            self._outputs["states"][index, : len(states)] = torch.cat(tuple(states))
+            kept = torch.cat(tuple(states))
+            if self._state_index is None:
+                self._outputs["states"][index, : len(kept)] = kept
+            else:
+                self._outputs["states"][self._state_index[index, : len(kept)]] = kept.cpu()
         if means:
             self._outputs["means"][index] = torch.cat(tuple(means))
         if image is not None and self.plan.images:
@@ -78,8 +95,9 @@ class Job:
 
     def _allocate(self, latent: torch.Size, recorded: int, image: Tensor | None) -> dict[str, Tensor]:
         count = len(self.plan)
+        states = (count, self._kept) if self._state_index is None else (int(self._state_index.max()) + 1,)
         outputs = {
-            "states": torch.zeros(count, self._kept, *latent),
+            "states": torch.zeros(*states, *latent),
             "final_latents": torch.empty(count, *latent),
             "log_probs": torch.empty(count, recorded),
         }
@@ -107,8 +125,13 @@ class Job:
         samples = self.plan.samples
         place = {key: position for position, key in enumerate(self.groups)}
         rollout = self.settings.sampler is not None
+        video = self.settings.frames is not None
         return Batch(
-            images=self._outputs.get("images"),
+            images=None if video else self._outputs.get("images"),
+            videos=self._outputs.get("images") if video else None,
+            state_index=self._state_index,
+            leaves=torch.tensor([sample.leaf for sample in samples]) if self.settings.branches else None,
+            input_digests=[[image.key for image in group.inputs.images] for group in self.groups.values()],
             states=self._outputs["states"],
             final_latents=self._outputs["final_latents"],
             log_probs=self._outputs["log_probs"],
@@ -128,3 +151,16 @@ class Job:
             digest=self.stack[-1].adapter.digest if self.stack else None,
             base_checksum=self._base_checksum,
         ).to("cpu")
+
+
+def _state_index(plan: Plan, kept: int) -> Tensor | None:
+    """Where each sample of a tree has its latents in the reply, which holds each one once."""
+    if plan.sampling.branches is None:
+        return None
+    places: dict[tuple[str, int, int], int] = {}
+    index = []
+    for sample in plan.samples:
+        keys = trees.state_keys(plan.sampling.branches, sample.group.window, sample.leaf)
+        row = [places.setdefault((sample.group.id, *key), len(places)) for key in keys]
+        index.append(row + [0] * (kept - len(row)))
+    return torch.tensor(index)

@@ -6,7 +6,9 @@ from collections.abc import Hashable
 
 from cachetools import LRUCache
 
-from rlserve.diffusion.engine.rows import RolloutRow, SharedLatent
+from rlserve.diffusion.engine.jobs import root_key
+from rlserve.diffusion.engine.latents import SharedLatent
+from rlserve.diffusion.engine.rows import RolloutRow
 from rlserve.diffusion.families.base import Conditioning
 
 _LATENT_BYTES = 64 << 20
@@ -17,6 +19,10 @@ def prompt_cache(max_bytes: int) -> LRUCache[Hashable, Conditioning]:
     return LRUCache(
         max_bytes, lambda each: _ENTRY_BYTES + sum(tensor.untyped_storage().nbytes() for tensor in each.values())
     )
+
+
+class Prefilled(Conditioning):
+    """A dict that can be referred to weakly, so that it lives as long as rows use it."""
 
 
 class SharedLatents:
@@ -31,8 +37,8 @@ class SharedLatents:
 
     def join(self, row: RolloutRow) -> None:
         job, sample = row.job, row.sample
-        key = job.settings, job.stack_key, sample.group.inputs.key, sample.noise_seed, sample.group.window[:1]
-        row.latent = self._live.setdefault(key, row.latent)
-        if job.settings.same_noise or sample.noise_seed != sample.seed:
+        key = job.settings, job.stack_key, sample.group.inputs.key, sample.start, sample.group.window[:1]
+        row.latent = job.meetings.take(root_key(sample), lambda: self._live.setdefault(key, row.latent))
+        if job.settings.same_noise or sample.start != sample.seed:
             with contextlib.suppress(ValueError):  # larger than the whole cache
                 self.cache[key] = row.latent

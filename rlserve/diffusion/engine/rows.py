@@ -2,37 +2,23 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlserve.diffusion.engine.jobs import Job
-from rlserve.diffusion.families.base import Family, upload
+from rlserve.diffusion.engine.jobs import Job, edge_key
+from rlserve.diffusion.engine.latents import SharedLatent
+from rlserve.diffusion.families.base import Conditioning, Family, upload
 from rlserve.diffusion.samplers import SAMPLERS
 from rlserve.errors import SampleError
 
 
-@dataclass(eq=False)
-class SharedLatent:
-    """A latent and how far it has come. Rows that share one share its forward passes."""
-
-    value: Tensor  # [1, ...]
-    step: int = 0
-    # Set where the rows part: the prediction at the first stochastic step, from which each row draws its own.
-    prediction: Tensor | None = None
-    # A sum for each step, finite if that step was. Read at the end, so that no step waits for the device.
-    sums: list[Tensor] = field(default_factory=list)
-
-    def move(self, latent: Tensor, prediction: Tensor) -> None:
-        self.value = latent
-        self.step += 1
-        self.sums.append(prediction.sum(dtype=torch.float32) + latent.sum(dtype=torch.float32))
-
-
 class Row(ABC):
-    latent: SharedLatent  # once started
+    # Once started:
+    latent: SharedLatent
+    conditioning: Conditioning  # as `Family.predict` gets it
 
     def __init__(self, job: Job, index: int) -> None:
         self.job = job
@@ -40,9 +26,6 @@ class Row(ABC):
         self.sample = job.plan.samples[index]
         self.batch_key = job.batch_key, self.sample.group.inputs.batch_key()  # equal for the rows of a forward pass
         self.started = False
-        self.states: list[Tensor] = []
-        self.log_probs: list[Tensor] = []
-        self.means: list[Tensor] = []
 
     @abstractmethod
     def start(self, family: Family, device: torch.device) -> None:
@@ -51,6 +34,10 @@ class Row(ABC):
     @property
     def timestep(self) -> float:
         return self.job.schedule.timesteps[self.latent.step]
+
+    @property
+    def records_next_step(self) -> bool:
+        return self.latent.step in self.sample.group.window
 
     def model_input(self) -> Tensor:
         return self.latent.value
@@ -71,7 +58,7 @@ class Row(ABC):
             raise SampleError(
                 f"the sample with seed {self.sample.seed} turned NaN or infinite at step {finite.index(False)}"
             )
-        if self.log_probs and not torch.stack(self.log_probs).isfinite().all():
+        if self.latent.log_probs and not torch.stack(self.latent.log_probs).isfinite().all():
             raise SampleError(f"the sample with seed {self.sample.seed} has a log-prob that is NaN or infinite")
 
 
@@ -111,40 +98,62 @@ class RolloutRow(Row):
         assert job.settings.sampler is not None
         self.sampler = SAMPLERS[job.settings.sampler]
         self.window = self.sample.group.window
+        self._generator = torch.Generator()
+        self._drawn: tuple[int, int] | None = None  # the generator's seed, and its draws since
 
     def start(self, family: Family, device: torch.device) -> None:
-        # The sample's generator always spends its first draw on an initial latent, even if it starts from a shared
-        # one: so a seed means the same step noise either way, and never repeats another sample's initial latent.
-        self.generator = torch.Generator().manual_seed(self.sample.seed)
-        latent = family.noise(self.job.settings, self.generator, torch.float32)
-        if self.sample.noise_seed != self.sample.seed:
-            shared = torch.Generator().manual_seed(self.sample.noise_seed)
-            latent = family.noise(self.job.settings, shared, torch.float32)
+        self._noise = partial(family.noise, self.job.settings, self._generator, torch.float32)
+        if self.sample.latent is not None:
+            latent = torch.tensor(self.sample.latent.array)[None]
+        else:
+            self._generator.manual_seed(self.sample.noise_seed)
+            latent = self._noise()
+            self._drawn = self.sample.noise_seed, 0
         self.latent = SharedLatent(upload(latent, device))
 
     def advance(self, prediction: Tensor) -> None:
-        if self.window and self.latent.step == self.window[0]:
+        if self.records_next_step:
             self.latent.prediction = prediction.to(torch.float32, copy=True)
             self.catch_up()
         else:
-            self._step(prediction.float())
+            latent = self.latent
+            gaussian = self.sampler.step(latent.value, prediction.float(), self.job.schedule, latent.step, 0.0)
+            latent.move(gaussian.mean, prediction)
 
     def catch_up(self) -> None:
-        if (prediction := self.latent.prediction) is not None:
-            self.latent = SharedLatent(self.latent.value, self.latent.step, sums=list(self.latent.sums))
-            self._step(prediction)
+        while self.latent.prediction is not None:
+            depth = len(self.latent.log_probs)
+            if self.sample.edge_seeds:
+                self.latent = self.job.meetings.take(edge_key(self.sample, depth), self._draw_child)
+            else:
+                self.latent = self._draw_child()
 
-    def _step(self, prediction: Tensor) -> None:
-        latent, step = self.latent.value, self.latent.step
-        recorded = step in self.window
-        level = self.job.settings.noise_level if recorded else 0.0
-        gaussian = self.sampler.step(latent, prediction, self.job.schedule, step, level)
-        following = gaussian.mean
-        if recorded:
-            noise = upload(torch.randn(latent.shape, generator=self.generator), latent.device)
-            following = gaussian.mean + gaussian.std * noise
-            self.states += [following] if step - 1 in self.window else [latent, following]
-            self.log_probs.append(self.sampler.log_prob(following, gaussian))
-            if self.job.plan.means:
-                self.means.append(gaussian.mean)
-        self.latent.move(following, prediction)
+    def _draw_child(self) -> SharedLatent:
+        parent = self.latent
+        assert parent.prediction is not None
+        level = self.job.settings.noise_level
+        gaussian = self.sampler.step(parent.value, parent.prediction, self.job.schedule, parent.step, level)
+        following = gaussian.mean + gaussian.std * upload(self._step_noise(len(parent.log_probs)), parent.value.device)
+        child = parent.child()
+        child.states += (following,) if parent.step - 1 in self.window else (parent.value, following)
+        child.log_probs += (self.sampler.log_prob(following, gaussian),)
+        if self.job.plan.means:
+            child.means += (gaussian.mean,)
+        child.move(following, parent.prediction)
+        return child
+
+    def _step_noise(self, depth: int) -> Tensor:
+        """The noise of a recorded step is its seed's next draw, after an initial latent and those of earlier steps.
+
+        A seed spends that first draw even if its sample starts elsewhere. So it means the same step noise either
+        way, and never repeats another sample's initial latent.
+        """
+        seed = self.sample.edge_seeds[depth] if self.sample.edge_seeds else self.sample.seed
+        draw = partial(torch.randn, self.latent.value.shape, generator=self._generator)
+        if self._drawn != (seed, depth):
+            self._generator.manual_seed(seed)
+            self._noise()
+            for _ in range(depth):
+                draw()
+        self._drawn = seed, depth + 1
+        return draw()

@@ -1,16 +1,18 @@
 """All that the engine asks of the model itself: schedules, a sample's start, and forward passes."""
 
 import contextlib
+import weakref
 from collections import Counter
+from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
 
 import torch
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion.engine.jobs import Job
-from rlserve.diffusion.engine.reuse import SharedLatents, prompt_cache
+from rlserve.diffusion.engine.reuse import Prefilled, SharedLatents, prompt_cache
 from rlserve.diffusion.engine.rows import RolloutRow, Row
-from rlserve.diffusion.families.base import Conditioning, Family, autocast, upload
+from rlserve.diffusion.families.base import FROM_IMAGES, Conditioning, Family, autocast, upload
 from rlserve.diffusion.samplers import SAMPLERS, Schedule
 from rlserve.diffusion.settings import Inputs, Profile, Prompt, Settings
 from rlserve.errors import ConfigError, InvalidRequestError, RLServeError, SampleError
@@ -26,14 +28,17 @@ class ModelRunner:
         self._counts = counts
         self._prompts = prompt_cache(config.prompt_cache_bytes)
         self._latents = SharedLatents()
+        self._prefilled: weakref.WeakValueDictionary[Hashable, Prefilled] = weakref.WeakValueDictionary()
+        self.latent_shape = lru_cache(maxsize=64)(self._latent_shape)
         self.schedule = lru_cache(maxsize=64)(self._make_schedule)
 
     def start(self, row: Row) -> None:
         """Encodes the row's inputs and draws its first latent, unless other rows have done either."""
         job, group = row.job, row.sample.group
         if group.id not in job.conditioning:
-            prompts = group.inputs.prompt, group.inputs.negative_prompt
-            job.conditioning[group.id] = self._family.condition(*prompts, job.settings, partial(self._encode, job))
+            job.conditioning[group.id] = self._condition(job, group.inputs)
+        key = group.inputs.key, job.settings, job.stack_key
+        row.conditioning = self._prefilled.get(key) or self._prefilled.setdefault(key, self._prefill(row))
         row.start(self._family, self._manager.device)
         if isinstance(row, RolloutRow):
             self._latents.join(row)
@@ -57,7 +62,7 @@ class ModelRunner:
         denoiser = self._family.denoisers[self.denoiser_name(rows[0])]
         latents = torch.cat([row.model_input() for row in rows])
         timesteps = upload(torch.tensor([row.timestep for row in rows]), device)
-        conditioning = [row.job.conditioning[row.sample.group.id] for row in rows]
+        conditioning = [row.conditioning for row in rows]
         self._manager.activate_stacks([row.job.stack for row in rows])
         with autocast(device, settings):
             predictions = self._family.predict(denoiser, latents, timesteps, conditioning, settings)
@@ -68,25 +73,55 @@ class ModelRunner:
         self._prompts.clear()
         self._latents.cache.clear()
 
+    def _condition(self, job: Job, inputs: Inputs) -> Conditioning:
+        prompts, encode = (inputs.prompt, inputs.negative_prompt), partial(self._encode, job)
+        if not inputs.images:
+            return self._family.condition(*prompts, job.settings, encode)
+
+        def with_images() -> Conditioning:
+            images = [image.pil() for image in inputs.images]
+            return self._family.condition_on_images(*prompts, images, job.settings, encode)
+
+        return self._cached(job, (inputs.key, job.batch_key), with_images)
+
     def _encode(self, job: Job, prompt: Prompt) -> Conditioning:
         length = job.settings.max_sequence_length
-        key = Inputs(prompt).key, length, job.stack_key if job.adapts_text else None
+        return self._cached(job, (Inputs(prompt).key, length), partial(self._family.encode, prompt, length))
+
+    def _cached(self, job: Job, inputs: Hashable, encode: Callable[[], Conditioning]) -> Conditioning:
+        key = inputs, job.stack_key if job.adapts_text else None
         if (encoded := self._prompts.get(key)) is not None:
             self._counts["prompt_cache_hits"] += 1
             return encoded
         self._counts["prompt_cache_misses"] += 1
         self._manager.activate_stacks([job.stack])
-        encoded = self._family.encode(prompt, length)
+        encoded = encode()
         if broken := [name for name, tensor in encoded.items() if not tensor.isfinite().all()]:
+            encoder = "an image encoder" if broken[0].startswith(FROM_IMAGES) else "the text encoder"
             raise SampleError(
-                f"the text encoder gave NaN or infinite {broken[0]}; if it overflows in float16, serve the model "
+                f"{encoder} gave NaN or infinite {broken[0]}; if it overflows in float16, serve the model "
                 "with dtype bfloat16 or float32"
             )
         with contextlib.suppress(ValueError):  # larger than the whole cache
             self._prompts[key] = encoded
         return encoded
 
+    def _prefill(self, row: Row) -> Prefilled:
+        job = row.job
+        conditioning = job.conditioning[row.sample.group.id]
+        if type(self._family).prefill is Family.prefill:  # no work, so no adapter needs to be activated
+            return Prefilled(conditioning)
+        self._manager.activate_stacks([job.stack])
+        with autocast(self._manager.device, job.settings):
+            return Prefilled(self._family.prefill(self._family.denoiser, conditioning, job.settings))
+
+    def _latent_shape(self, settings: Settings) -> tuple[int, ...]:
+        return tuple(self._family.noise(settings, torch.Generator(), torch.float32).shape[1:])
+
     def _make_schedule(self, settings: Settings) -> Schedule:
+        if settings.sigmas is not None:
+            scale = self._family.pipeline.scheduler.config.num_train_timesteps
+            return Schedule.of_sigmas(settings.sigmas[: settings.steps], scale)
         try:
             scheduler = self._family.scheduler(settings)
         except RLServeError:

@@ -14,6 +14,7 @@ from rlserve.diffusion.families import Family
 from rlserve.diffusion.plan import Plan
 from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
+from rlserve.errors import InvalidRequestError
 
 
 class StepEngine(ThreadedEngine):
@@ -87,6 +88,11 @@ class StepEngine(ThreadedEngine):
     def _schedule(self, plan: Plan, settings: Settings) -> Schedule:
         schedule = self._runner.schedule(settings)
         check_windows(settings, schedule, {sample.group.window for sample in plan.samples})
+        for given in {sample.latent.array.shape for sample in plan.samples if sample.latent is not None}:
+            if given != (shape := self._runner.latent_shape(settings)):
+                raise InvalidRequestError(
+                    f"each of latents has the shape {list(given)}; at this size the model's is {list(shape)}", "latents"
+                )
         return schedule
 
     def sleep(self) -> None:

@@ -6,12 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
-from rlserve.diffusion.settings import Profile, Prompt, Settings
+from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 
 # One prompt's tensors, without a batch dimension or padding that its pipeline wouldn't give it alone.
 Conditioning = dict[str, Tensor]
+# The start of the keys of what comes from input images. In one call of `predict`, all rows have the same shapes there.
+FROM_IMAGES = "image_"
+ONLY_DENOISER = "denoiser"
 
 
 def as_negative(conditioning: Conditioning) -> Conditioning:
@@ -40,11 +44,12 @@ class Family(ABC):
     @property
     def denoisers(self) -> dict[str, Any]:
         """Every network that denoises, by the names that `denoiser_at` gives."""
-        return {"denoiser": self.denoiser}
+        return {ONLY_DENOISER: self.denoiser}
 
-    def denoiser_at(self, timestep: float, settings: Settings) -> str:
-        """Which denoiser the engine passes to `predict` at this timestep."""
-        return "denoiser"
+    @staticmethod
+    def denoiser_at(timestep: float, settings: Settings) -> str:
+        """Which denoiser `predict` gets at this timestep. Where there are several, its name in the pipeline."""
+        return ONLY_DENOISER
 
     @abstractmethod
     def profile(self) -> Profile:
@@ -62,6 +67,38 @@ class Family(ABC):
         if self.guided_above is not None and (settings.guidance_scale or 0) > self.guided_above:
             conditioning |= as_negative(encode("" if negative is None else negative))
         return conditioning
+
+    def condition_on_images(
+        self,
+        prompt: Prompt,
+        negative: Prompt | None,
+        images: Sequence[Image],
+        settings: Settings,
+        encode: Callable[[Prompt], Conditioning],
+    ) -> Conditioning:
+        """`condition` for a prompt with input images, which are RGB. The engine caches the whole result."""
+        raise NotImplementedError(f"{type(self).__name__}'s profile takes input images, but it can't encode them")
+
+    @staticmethod
+    def size_for(images: Sequence[tuple[int, int]], sampling: Sampling, profile: Profile) -> tuple[int, int]:
+        """The output's default height and width, given those of a prompt's input images.
+
+        It runs without the model, before any work, so it is also where images of an impossible size are refused.
+        """
+        return sampling.height, sampling.width
+
+    @staticmethod
+    def prefill(model: Any, conditioning: Conditioning, settings: Settings) -> Conditioning:
+        """One prompt's conditioning as `predict` gets it, with the denoiser's work that no latent or step changes.
+
+        The engine runs it once for a group, with its adapter active. The trainer runs it too, with gradients.
+        """
+        return conditioning
+
+    @staticmethod
+    def complete(latent: Tensor, conditioning: Conditioning, settings: Settings) -> Tensor:
+        """One finished latent [1, ...] as `decode` gets it: with the parts that were given, and so never sampled."""
+        return latent
 
     @abstractmethod
     def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
@@ -87,7 +124,7 @@ class Family(ABC):
 
     @abstractmethod
     def decode(self, latents: Tensor, settings: Settings) -> Tensor:
-        """uint8 [B, 3, H, W]. Runs on a thread of its own, beside `encode` and `predict`."""
+        """uint8 [B, 3, H, W], or [B, T, 3, H, W] for videos. Runs on a thread of its own, beside `predict`."""
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

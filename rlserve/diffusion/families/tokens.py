@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from transformers import BatchEncoding
 
 from rlserve.diffusion.settings import Prompt
 from rlserve.errors import InvalidRequestError
@@ -22,6 +21,8 @@ class GivenIds:
         return getattr(self.tokenizer, name)
 
     def __call__(self, text: Any, padding: Any = False, max_length: int | None = None, **_: Any) -> Any:
+        from transformers import BatchEncoding  # here, since the ingress imports families and needs no tokenizer
+
         ids = self.ids
         if max_length is not None and len(ids) > max_length:
             # CLIP and T5 cut a text before they add its end token.

@@ -21,11 +21,16 @@ _PATIENCE = 0.1
 
 
 def split(plan: Plan, replicas: int) -> list[Plan]:
-    """Equal runs of samples, a multiple of `replicas` of them. So groups stay whole wherever they divide evenly."""
+    """Equal runs of samples, a multiple of `replicas` of them. So groups stay whole wherever they divide evenly.
+
+    A tree is never split: replicas may round the steps that its samples share differently.
+    """
     replicas = max(replicas, 1)
     largest = max(1, min(_SHARE_SAMPLES, _SHARE_BYTES // max(plan.sample_bytes, 1)))
-    count = min(len(plan), replicas * math.ceil(len(plan) / (largest * replicas)))
-    bounds = [len(plan) * i // count for i in range(count + 1)]
+    unit = math.prod(plan.sampling.branches or ())
+    units = len(plan) // unit
+    count = min(units, replicas * math.ceil(len(plan) / (largest * replicas)))
+    bounds = [unit * (units * i // count) for i in range(count + 1)]
     return [plan[start:end] for start, end in itertools.pairwise(bounds)]
 
 

@@ -12,7 +12,7 @@ import ray
 from ray import serve
 
 from rlserve.config import ServeConfig
-from rlserve.diffusion.model_files import PROGRESS_SECONDS, log_download
+from rlserve.diffusion.loading.model_files import PROGRESS_SECONDS, log_download
 from rlserve.errors import ConfigError, DeadlineError
 from rlserve.lora.formats import read_adapter
 from rlserve.protocol.api import PublisherApi

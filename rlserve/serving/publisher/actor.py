@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from rlserve.config import ServeConfig
-from rlserve.diffusion.identity import ModelIdentity
+from rlserve.diffusion.loading.identity import ModelIdentity
 from rlserve.diffusion.plan import check_rewards
 from rlserve.errors import CacheFullError, ConfigError
 from rlserve.protocol.api import PublisherApi

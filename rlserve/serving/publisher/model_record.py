@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rlserve.diffusion.identity import ModelIdentity
+from rlserve.diffusion.loading.identity import ModelIdentity
 from rlserve.errors import ConfigError
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import rlserve
-from rlserve.diffusion.identity import base_checksum
+from rlserve.diffusion.loading.identity import base_checksum
 from rlserve.diffusion.models import resolve_revision
 from rlserve.errors import ConfigError, StorageError
 from rlserve.files import write_file

@@ -7,9 +7,10 @@ from fastapi import APIRouter, Path
 from pydantic import ConfigDict, Field
 
 from rlserve.config import MAX_LENGTH
+from rlserve.diffusion.pictures import count_pixels, decode
 from rlserve.diffusion.request import MAX_TEXT
 from rlserve.protocol import replies
-from rlserve.protocol.reward_inputs import ImageStack, RewardRequest, count_pixels, decode, stacks
+from rlserve.protocol.reward_inputs import ImageStack, RewardRequest, stacks
 from rlserve.serving import rpc
 from rlserve.serving.ingress.gateway import Gateway
 from rlserve.serving.ingress.http.checked_route import CheckedRoute

@@ -1,0 +1,1 @@
+"""A checkpoint's files, its identity, and the memory that it takes."""
