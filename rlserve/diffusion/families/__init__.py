@@ -12,11 +12,19 @@ GROUP = "rlserve.families"
 BUILT_IN = {
     "DDIMPipeline": "unconditional:Unconditional",
     "DDPMPipeline": "unconditional:Unconditional",
+    "Flux2KleinPipeline": "flux2:Flux2Klein",
+    "Flux2Pipeline": "flux2:Flux2",
+    "FluxKontextPipeline": "flux_kontext:FluxKontext",
     "FluxPipeline": "flux:Flux",
+    "QwenImage21Pipeline": "qwen_image_21:QwenImage21",
+    "QwenImageEditPipeline": "qwen_edit:QwenEdit",
+    "QwenImageEditPlusPipeline": "qwen_edit:QwenEditPlus",
     "QwenImagePipeline": "qwen_image:QwenImage",
     "StableDiffusion3Pipeline": "sd3:SD3",
     "StableDiffusionPipeline": "sd:SD",
     "StableDiffusionXLPipeline": "sdxl:SDXL",
+    "WanImageToVideoPipeline": "wan_from_image:WanFromImage",
+    "WanPipeline": "wan:Wan",
     "ZImagePipeline": "z_image:ZImage",
 }
 

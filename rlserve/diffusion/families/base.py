@@ -30,6 +30,8 @@ class Family(ABC):
     guided_above: ClassVar[float | None] = 1.0
     # Only for a pipeline class that diffusers doesn't export.
     pipeline_class: ClassVar[Any] = None
+    # Packages that it needs beyond rlserve's own, each with the extra that installs it. A replica checks at start-up.
+    needs: ClassVar[Mapping[str, str]] = {}
     # What the pipeline passes to `scheduler.step` beside the generator, if that scheduler takes it.
     step_options: ClassVar[Mapping[str, Any]] = {}
 
