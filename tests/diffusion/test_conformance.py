@@ -3,17 +3,17 @@
 `pytest -s` prints the largest differences, which docs/models.md quotes.
 """
 
-import copy
+import contextlib
 import itertools
 from collections import defaultdict
 
 import diffusers
 import pytest
 import torch
-from peft import get_peft_model_state_dict, set_peft_model_state_dict
+from peft import get_peft_model_state_dict
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rlserve.diffusion.models import load_denoiser
+from rlserve.diffusion import models as loading
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.settings import ImageOptions, RolloutOptions
 from rlserve.errors import InvalidRequestError
@@ -21,22 +21,30 @@ from rlserve.lora.formats import read_adapter
 from rlserve.training.score import score
 from tests import toys
 from tests.diffusion.zoo import (
+    CASES,
     DDIM,
     DEVICES,
     FAMILIES,
+    MORE_FAMILIES,
     PROMPTED,
     PROMPTS,
     SAMPLERS,
     STEPS,
     Zoo,
-    denoiser,
+    adapt,
+    adapt_denoisers,
     levels,
     load,
     options,
+    other,
+    parts,
     reference,
+    trained,
 )
 from tests.local import Local
+from tests.toys.case import Case, picture
 
+EVERY_FAMILY = [*FAMILIES, *MORE_FAMILIES]
 EARLY_AND_LATE = {"steps": 4, "window": [[0], [2]], "images": False}  # a window for each prompt
 
 
@@ -77,7 +85,7 @@ def gap(model, batch, size=None):
 
 def train(model, local, kind):
     """Three optimiser steps on fresh rollouts."""
-    optimiser = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=1e-2)
+    optimiser = torch.optim.Adam(trained(model), lr=1e-2)
     for step in range(3):
         batch = local.rollout(PROMPTS, lora=model, seed=step, window=[0], images=False, **options(kind, False, steps=2))
         # In torch 2.11, cuDNN's attention gives NaN gradients on the toy FLUX in bf16.
@@ -89,27 +97,27 @@ def train(model, local, kind):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", [*FAMILIES, "chroma"])
+@pytest.mark.parametrize("kind", [*EVERY_FAMILY, "chroma"])
 def test_images_are_the_pipelines(zoo, note, kind, device):
     local, pipe = zoo.engine(kind, device), load(zoo.folder(kind), device=device)
-    cases = [options(kind, width=24), options(kind, guided=False)]
-    base = [reference(pipe, PROMPTS, 5, **case) for case in cases]
-    model = toys.add_lora(denoiser(pipe))
-    adapted = [reference(pipe, PROMPTS, 5, **case) for case in cases]
+    cases = [options(kind, width=other(kind, "width")), options(kind, guided=False)]
+    base = [reference(pipe, PROMPTS, 5, kind=kind, **case) for case in cases]
+    model = adapt(pipe)
+    adapted = [reference(pipe, PROMPTS, 5, kind=kind, **case) for case in cases]
     assert levels(base[0], adapted[0]) > 4
     if kind != "unet":
-        assert levels(adapted[1][:1], reference(pipe, PROMPTS[:1], 5, **options(kind))) > 4
-        assert levels(adapted[0][:1], reference(pipe, ["a dog"], 5, **cases[0])) > 4
+        assert levels(adapted[1][:1], reference(pipe, PROMPTS[:1], 5, kind=kind, **options(kind))) > 4
+        assert levels(adapted[0][:1], reference(pipe, ["a dog"], 5, kind=kind, **cases[0])) > 4
     for lora, expected in ((None, base), (model, adapted)):
         for case, images in zip(cases, expected, strict=True):
             assert note(levels(local.images(PROMPTS, lora=lora, seed=5, **case), images), kind, device, "image") <= 1
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", EVERY_FAMILY)
 def test_bf16_images_round_where_the_pipeline_does(zoo, note, kind, device):
     pipe = load(zoo.folder(kind), torch.bfloat16, device)
-    model, case = toys.add_lora(denoiser(pipe)), options(kind, height=24)
+    model, case = adapt(pipe), options(kind, height=other(kind, "height"))
     images = zoo.engine(kind, device, dtype="bfloat16", deterministic=True).images(PROMPTS, lora=model, seed=5, **case)
     if kind == "unet":  # this pipeline can't turn bf16 into an image by itself
         pipe.unet.register_to_config(sample_size=(24, 16))
@@ -117,75 +125,81 @@ def test_bf16_images_round_where_the_pipeline_does(zoo, note, kind, device):
         pixels = torch.cat([pipe(1, generator, STEPS, "pt").images for generator in generators])
         expected = (pixels.float().cpu() * 255).round()
     else:
-        expected = reference(pipe, PROMPTS, 5, **case)
+        expected = reference(pipe, PROMPTS, 5, kind=kind, **case)
     assert note(levels(images, expected), kind, device, "bf16 image") <= 1
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", EVERY_FAMILY)
 def test_a_batch_of_mixed_adapters_and_prompts(zoo, kind):
     local, case = zoo.engine(kind), options(kind)
     pipes = [toys.pipeline(kind) for _ in range(3)]
     loras = [
         None,
-        toys.add_lora(denoiser(pipes[1]), seed=1),
-        toys.add_lora(denoiser(pipes[2]), seed=2, rank=2, alpha=1, targets="all-linear"),
+        adapt(pipes[1], seed=1),
+        adapt(pipes[2], seed=2, rank=2, alpha=1, targets="all-linear"),
     ]
     before = local.engine.counts["forward_passes"]
     with local.together():
         futures = [local.submit(ImageRequest, PROMPTS, lora, seed=3, **case) for lora in loras]
     for future, pipe in zip(futures, pipes, strict=True):
-        assert levels(future.result(60).images, reference(pipe, PROMPTS, 3, **case)) <= 1
+        assert levels(future.result(60).pixels, reference(pipe, PROMPTS, 3, kind=kind, **case)) <= 1
     steps = STEPS + (kind == "sd15")  # PNDM runs its second step twice
     assert local.engine.counts["forward_passes"] - before == steps * (1 if local.engine.family.mixes_adapters else 3)
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", EVERY_FAMILY)
 def test_a_rollout_without_noise_is_the_pipelines_image(zoo, kind):
     """The trainer and the service share `predict` and the schedule, so this is what ties both to diffusers."""
-    pipe, case = toys.pipeline(kind), options(kind, width=24)
+    pipe, case = toys.pipeline(kind), options(kind, width=other(kind, "width"))
     if kind in DDIM:
         pipe.scheduler = diffusers.DDIMScheduler.from_config(pipe.scheduler.config, clip_sample=kind == "unet")
-    model = toys.add_lora(denoiser(pipe))
-    expected = reference(pipe, PROMPTS, 8, **case)
+    elif "flow_shift" in pipe.scheduler.config:  # UniPC, which rollouts replace
+        pipe.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=pipe.scheduler.config.flow_shift)
+    model = adapt(pipe)
+    expected = reference(pipe, PROMPTS, 8, kind=kind, **case)
     for sampler in SAMPLERS[kind]:
         batch = zoo.engine(kind).rollout(PROMPTS, lora=model, seeds=[8, 9], sampler=sampler, window=[], **case)
-        assert levels(batch.images, expected) <= 1
+        assert levels(batch.pixels, expected) <= 1
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", EVERY_FAMILY)
 def test_log_probs_agree_at_any_batch_size(zoo, note, kind, device):
     local = zoo.engine(kind, device)
-    model = toys.add_lora(denoiser(toys.pipeline(kind)).to(device))
+    model = adapt(toys.pipeline(kind), device)
     for sampler, guided in itertools.product(SAMPLERS[kind], (True, False)):
         case = options(kind, guided, sampler=sampler, **EARLY_AND_LATE)
         batch = local.rollout(PROMPTS, lora=model, n=4, seed=1, **case)
         for size in (1, 8):
             assert note(gap(model, batch, size), kind, device, sampler) <= 1e-5
-    with model.disable_adapter(), torch.no_grad():
+    with contextlib.ExitStack() as disabled, torch.no_grad():
+        for part in parts(model):
+            disabled.enter_context(part.disable_adapter())
         assert (score(model, batch, 0).log_prob.cpu() - batch.log_probs[:, 0]).abs().max() > 1e-4
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", EVERY_FAMILY)
 def test_deterministic_log_probs_are_exact_after_training(zoo, kind, dtype, device):
     local = zoo.engine(kind, device, dtype=dtype, deterministic=True)
-    model = toys.add_lora(load_denoiser(str(zoo.folder(kind)), getattr(torch, dtype)).to(device), alpha=6)
-    untrained = copy.deepcopy(get_peft_model_state_dict(model))
+    load_model = loading.load_denoiser if len(local.engine.family.denoisers) == 1 else loading.load_denoisers
+    model = adapt_denoisers(load_model(str(zoo.folder(kind)), getattr(torch, dtype)), device, alpha=6)
+    untrained = [p.detach().clone() for p in trained(model)]
     train(model, local, kind)
-    assert {p.dtype for p in model.parameters() if p.requires_grad} == {torch.float32}
+    assert {p.dtype for p in trained(model)} == {torch.float32}
     for sampler, guided in [*((sampler, True) for sampler in SAMPLERS[kind]), (None, False)]:
         batch = local.rollout(PROMPTS, lora=model, seed=7, **options(kind, guided, sampler=sampler, **EARLY_AND_LATE))
         assert gap(model, batch) == 0
-    set_peft_model_state_dict(model, untrained)
+    for parameter, before in zip(trained(model), untrained, strict=True):
+        parameter.data.copy_(before)
     assert gap(model, batch) > 0
 
 
 @pytest.mark.parametrize(("kind", "part"), [("unet", "unet"), ("qwen", "transformer")])
 def test_exact_wherever_the_trainers_weights_lie(zoo, kind, part):
     """diffusers leaves weights at their odd addresses in the file, where the CPU rounds differently."""
-    aligned = load_denoiser(str(zoo.folder(kind)), torch.float32)
+    aligned = loading.load_denoiser(str(zoo.folder(kind)), torch.float32)
     mapped = type(aligned).from_pretrained(zoo.folder(kind) / part)
     mapped.enable_gradient_checkpointing()
     models = [toys.add_lora(each) for each in (aligned, mapped)]
@@ -197,39 +211,61 @@ def test_exact_wherever_the_trainers_weights_lie(zoo, kind, part):
 
 
 @pytest.mark.parametrize(
-    ("kind", "autocast"), [*((kind, None) for kind in FAMILIES), ("sd3", "bfloat16"), ("sdxl", "bfloat16")]
+    ("kind", "autocast"),
+    [
+        *((kind, None) for kind in FAMILIES),
+        *(pytest.param(*each.values, None, marks=each.marks) for each in MORE_FAMILIES),
+        ("sd3", "bfloat16"),
+        ("sdxl", "bfloat16"),
+    ],
 )
 def test_exact_with_an_adapter_on_every_linear_layer(zoo, kind, autocast):
     local = zoo.engine(kind, deterministic=True, **({"autocast": autocast} if autocast else {}))
-    model = toys.add_lora(denoiser(toys.pipeline(kind)), alpha=3, targets="all-linear")
+    model = adapt(toys.pipeline(kind), alpha=3, targets="all-linear")
     assert gap(model, local.rollout(PROMPTS, lora=model, seed=7, window=[0, 1], images=False, **options(kind))) == 0
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", EVERY_FAMILY)
 def test_every_setting_changes_the_output_and_is_echoed(zoo, kind):
     local = zoo.engine(kind)
     case = options(kind, n=2, seed=0, window=[1], noise_level=0.5, images=False)
-    others = {"height": 24, "width": 24, "steps": 5, "max_sequence_length": 8, "noise_level": 0.6}
-    others |= {"sampler": "cps", "same_noise": True}
     before = local.rollout(PROMPTS, **case).final_latents
     for name in RolloutOptions.model_fields:
-        value = others.get(name, 2.25)
+        if (value := other(kind, name)) is None:
+            continue
         lacks = name in ImageOptions.model_fields and name not in local.engine.profile.defaults
-        if lacks or (name == "sampler" and local.engine.profile.schedule != "flow"):
+        if lacks or (name in ("sampler", "sigmas") and local.engine.profile.schedule != "flow"):
             with pytest.raises(InvalidRequestError, match=name):
                 local.rollout(PROMPTS, **case | {name: value})
             continue
         batch = local.rollout(PROMPTS, **case | {name: value})
         assert getattr(batch.settings, name) == value
         assert batch.final_latents.shape != before.shape or (batch.final_latents - before).abs().max() > 1e-3, name
-    if kind != "unet":
+    if kind != "unet" and local.engine.profile.negatives:
         assert (local.rollout(PROMPTS, **case | {"negative_prompt": "red"}).final_latents - before).abs().max() > 1e-3
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", [each for each in MORE_FAMILIES if "input_images" in CASES[each.id].options])
+def test_one_batch_holds_one_prompt_on_two_images(zoo, kind):
+    local, pipe, case = zoo.engine(kind), toys.pipeline(kind), options(kind)
+    [first] = case.pop("input_images")
+    both = [first, [picture(99, image.height, image.width) for image in first]]
+    before = local.engine.counts["forward_passes"]
+    made = local.images([PROMPTS[0]] * 2, input_images=both, seeds=[6, 6], **case)
+    assert local.engine.counts["forward_passes"] - before == STEPS
+    for one, images in zip(made, both, strict=True):
+        assert levels(one, reference(pipe, PROMPTS[:1], 6, kind=kind, input_images=[images], **case)[0]) <= 1
+    assert levels(*made) > 4
+    model = adapt(pipe)
+    same_seeds = {"seeds": [6, 7, 6, 7], "same_noise": True, "window": [1], "images": False}
+    batch = local.rollout([PROMPTS[0]] * 2, input_images=both, lora=model, **same_seeds, **case)
+    assert gap(model, batch) <= 1e-5 and not torch.equal(batch.latents[0], batch.latents[2])
+
+
+@pytest.mark.parametrize("kind", EVERY_FAMILY)
 def test_a_seed_means_one_sample(zoo, kind):
     local, exact = zoo.engine(kind), zoo.engine(kind, deterministic=True)
-    case = options(kind, images=False, lora=toys.add_lora(denoiser(toys.pipeline(kind))))
+    case = options(kind, images=False, lora=adapt(toys.pipeline(kind)))
     eight = local.rollout(PROMPTS[0], n=8, seed=11, **case)
     assert torch.pdist(eight.final_latents.flatten(1)).min() > 1
 
@@ -247,14 +283,23 @@ def test_a_seed_means_one_sample(zoo, kind):
     assert torch.equal(again.final_latents, alone.final_latents) and torch.equal(again.log_probs, alone.log_probs)
 
 
-@pytest.mark.parametrize("kind", PROMPTED)
+@pytest.mark.parametrize("kind", [*PROMPTED, *MORE_FAMILIES])
 def test_token_ids_make_the_texts_image(zoo, kind):
-    pipe, case = toys.pipeline(kind), options(kind, negative_prompt="blurred")
+    pipe, case, local = toys.pipeline(kind), options(kind), zoo.engine(kind)
+    if kind in CASES and CASES[kind].token_ids is None:
+        with pytest.raises(InvalidRequestError, match="token ids"):
+            local.images([[1, 2, 3]], **case)
+        return
     prompts = [*PROMPTS, "far too long, " * 8]
     ids = [token_ids(kind, pipe, prompt) for prompt in prompts]
-    local = zoo.engine(kind)
-    images = local.images(ids, seed=2, **case | {"negative_prompt": token_ids(kind, pipe, "blurred")})
-    assert levels(images, reference(pipe, prompts, 2, **case)) <= 1
+    negative = {}
+    if local.engine.profile.negatives:
+        case["negative_prompt"] = "blurred"
+        negative["negative_prompt"] = token_ids(kind, pipe, "blurred")
+    images = local.images(ids, seed=2, **case | negative)
+    assert levels(images, reference(pipe, prompts, 2, kind=kind, **case)) <= 1
+    if "input_images" in case:  # the text may be encoded with them
+        return
     for prompt, given in zip(prompts, ids, strict=True):
         expected = local.engine.family.encode(prompt, 48)
         torch.testing.assert_close(local.engine.family.encode(given, 48), expected, atol=0, rtol=0)
@@ -262,6 +307,8 @@ def test_token_ids_make_the_texts_image(zoo, kind):
 
 def token_ids(kind, pipe, text):
     """As verl-omni sends them: unpadded, with special tokens and the chat template."""
+    if kind in CASES:
+        return CASES[kind].token_ids(pipe, text)
     if kind == "qwen":
         text = pipe.prompt_template_encode.format(text)
     elif kind == "zimage":
@@ -271,18 +318,18 @@ def token_ids(kind, pipe, text):
     return {"clip": ids, "t5": getattr(pipe, t5)(text).input_ids} if t5 else ids
 
 
-@pytest.mark.parametrize("kind", PROMPTED)
+@pytest.mark.parametrize("kind", [*PROMPTED, *MORE_FAMILIES])
 def test_a_text_encoder_adapter_changes_under_a_warm_cache(zoo, kind):
     local, case = zoo.engine(kind), options(kind)
     seen = [local.images(PROMPTS[:1], seed=4, **case)]
     for seed in (1, 2):
         pipe = toys.pipeline(kind)
-        layers = r"(?!.*visual).*\.(q_proj|v_proj)"
+        layers = CASES.get(kind, Case).text_layers
         wrapped = toys.add_lora(pipe.text_encoder, targets=layers, seed=seed, alpha=64)
         state = get_peft_model_state_dict(wrapped)
         state = {key.replace("base_model.model.", "text_encoder."): value for key, value in state.items()}
         adapter = read_adapter(state, config={"r": 4, "lora_alpha": 64}, table=local.engine.manager.table)
         seen.append(local.images(PROMPTS[:1], lora=adapter, seed=4, **case))
-        assert levels(seen[-1], reference(pipe, PROMPTS[:1], 4, **case)) <= 1
+        assert levels(seen[-1], reference(pipe, PROMPTS[:1], 4, kind=kind, **case)) <= 1
         assert levels(seen[-1], seen[-2]) > 4
     assert levels(local.images(PROMPTS[:1], seed=4, **case), seen[0]) == 0

@@ -7,6 +7,7 @@ import torch
 
 from tests import toys
 from tests.local import Local
+from tests.toys.case import call_pipeline
 
 FLOW, DDIM = ["sd3", "flux", "qwen", "zimage"], ["unet", "sd15", "sdxl"]
 FAMILIES = FLOW + DDIM
@@ -15,12 +16,28 @@ SAMPLERS = {kind: ["sde", "cps", "dance_sde"] if kind in FLOW else ["ddim"] for 
 PROMPTS = ["a cat", "two ships, far from land, under a purple sky"]
 STEPS = 3
 
+# Video and editing. They are all flow models.
+CASES = toys.cases()
+SAMPLERS |= {kind: ["sde", "cps", "dance_sde"] for kind in CASES}
+
+
+def _marked(kind):
+    case = CASES[kind]
+    marks = [pytest.mark.slow, *[pytest.mark.extras] * case.extras, *[pytest.mark.not_in_ci] * (not case.in_ci)]
+    return pytest.param(kind, marks=marks, id=kind)
+
+
+MORE_FAMILIES = [_marked(kind) for kind in CASES]
+
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 def options(kind, guided=True, **changes):
     """A small request, with guidance on or off in the way that this family takes it."""
     chosen = {"steps": STEPS, "height": 16, "width": 16}
+    if case := CASES.get(kind):
+        chosen |= {"max_sequence_length": 48} | case.options | (case.guided if guided else case.unguided)
+        return {name: value for name, value in chosen.items() if value is not None} | changes
     if kind in (*FLOW, "chroma"):
         chosen["max_sequence_length"] = 48
     if kind in ("flux", "qwen"):
@@ -28,6 +45,14 @@ def options(kind, guided=True, **changes):
     elif kind != "unet":
         chosen["guidance_scale"] = 3.0 if guided else 0.0
     return chosen | changes
+
+
+def other(kind, name):
+    """A valid value of a setting that `options` doesn't use."""
+    usual = {"height": 24, "width": 24, "steps": 5, "max_sequence_length": 8, "frames": 9, "input_size": "keep"}
+    usual |= {"noise_level": 0.6, "sampler": "cps", "same_noise": True}
+    usual |= {"branches": (2,), "sigmas": (0.9, 0.5, 0.2)}
+    return (usual | (CASES[kind].others if kind in CASES else {})).get(name, 2.25)
 
 
 def load(folder, dtype=torch.float32, device="cpu"):
@@ -40,8 +65,30 @@ def denoiser(pipe):
     return getattr(pipe, "transformer", None) or pipe.unet
 
 
-def reference(pipe, prompts, seed, steps, **chosen):
-    """uint8 [N, 3, H, W], from one call of the pipeline for each prompt."""
+def adapt(pipe, device=None, **settings):
+    """Puts an adapter on the pipeline's denoiser. Gives what a trainer holds: the model, or a dict of two."""
+    if pipe.config.get("boundary_ratio") is None:
+        return adapt_denoisers(denoiser(pipe), device, **settings)
+    both = {name: getattr(pipe, name) for name in ("transformer", "transformer_2")}
+    return adapt_denoisers({name: model for name, model in both.items() if model is not None}, device, **settings)
+
+
+def adapt_denoisers(model, device=None, seed=0, **settings):
+    if isinstance(model, dict):
+        return {name: adapt_denoisers(model[name], device, seed + 10 * i, **settings) for i, name in enumerate(model)}
+    return toys.add_lora(model.to(device) if device else model, seed=seed, **settings)
+
+
+def parts(model):
+    return list(model.values()) if isinstance(model, dict) else [model]
+
+
+def trained(model):
+    return [p for part in parts(model) for p in part.parameters() if p.requires_grad]
+
+
+def reference(pipe, prompts, seed, steps, kind=None, **chosen):
+    """uint8 [N, 3, H, W] or [N, T, 3, H, W], from one call of the pipeline for each prompt."""
     images = []
     for i, prompt in enumerate(prompts):
         arguments = chosen | {"prompt": prompt}
@@ -49,8 +96,9 @@ def reference(pipe, prompts, seed, steps, **chosen):
             pipe.unet.register_to_config(sample_size=(chosen["height"], chosen["width"]))
             arguments = {}
         generator = torch.Generator().manual_seed(seed + i)
-        images.append(np.array(pipe(num_inference_steps=steps, generator=generator, **arguments).images[0]))
-    return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
+        call = CASES[kind].call if kind in CASES else call_pipeline
+        images.append(np.array(call(pipe, num_inference_steps=steps, generator=generator, **arguments)))
+    return torch.from_numpy(np.stack(images)).movedim(-1, -3)
 
 
 def levels(first, second):

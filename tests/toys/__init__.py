@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +21,18 @@ PAD, BOS, EOS = 256, 257, 258
 VOCABULARY = 259
 
 
+@cache
+def cases() -> dict[str, Any]:
+    """The kinds that this package's modules add, beside `BUILDERS`. See case.py."""
+    modules = [importlib.import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__)]
+    return {kind: case for module in modules for kind, case in getattr(module, "CASES", {}).items()}
+
+
 def pipeline(kind: str, **denoiser_config: Any) -> Any:
     """The same weights on every call. The global random state is left alone."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        pipe = BUILDERS[kind](denoiser_config)
+        pipe = (BUILDERS.get(kind) or cases()[kind].build)(denoiser_config)
     for component in pipe.components.values():
         if isinstance(component, torch.nn.Module):
             component.eval()
