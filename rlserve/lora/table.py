@@ -47,6 +47,13 @@ def adaptable_layers(model: Any) -> dict[str, nn.Module]:
     }
 
 
+def weight_shape(layer: nn.Module) -> tuple[int, ...]:
+    """The shape that an adapter's update must have. A quantised layer's weight is packed into another one."""
+    if isinstance(layer, nn.Linear):
+        return layer.out_features, layer.in_features
+    return tuple(layer.weight.shape)  # type: ignore[arg-type]
+
+
 def _denoiser_attribute(model: Any) -> str | None:
     return next((name for name in DENOISERS if isinstance(getattr(model, name, None), nn.Module)), None)
 
@@ -79,8 +86,8 @@ class LayerTable:
 
     @classmethod
     def of(cls, model: Any) -> LayerTable:
-        shapes = {name: layer.weight.shape for name, layer in adaptable_layers(model).items()}
-        return cls(shapes, type(model).__name__, _denoiser_attribute(model))  # type: ignore[arg-type]
+        shapes = {name: weight_shape(layer) for name, layer in adaptable_layers(model).items()}
+        return cls(shapes, type(model).__name__, _denoiser_attribute(model))
 
     def to_json(self) -> dict[str, Any]:
         layers = {name: list(shape) for name, shape in self.layers.items()}
