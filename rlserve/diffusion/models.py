@@ -20,11 +20,12 @@ from rlserve.diffusion.families import Family, family_class, registry
 from rlserve.diffusion.families.generic import WholePipeline
 from rlserve.diffusion.loading.identity import ModelIdentity, weights_digest
 from rlserve.diffusion.loading.model_files import ModelFiles
+from rlserve.diffusion.loading.packages import require
 from rlserve.diffusion.settings import Profile
 from rlserve.errors import ConfigError, RLServeError, summary
 from rlserve.lora.table import LayerTable
 
-_TEXT_WIDTHS = ("joint_attention_dim", "cross_attention_dim", "cap_feat_dim")
+_TEXT_WIDTHS = ("joint_attention_dim", "cross_attention_dim", "cap_feat_dim", "text_dim", "context_in_dim")
 _CLIP_TOKENS = 77
 
 
@@ -41,16 +42,23 @@ def inspect_model(model: str, revision: str | None = None) -> tuple[Profile, Lay
         pipeline = checkpoint.meta_pipeline()
         family = checkpoint.family(pipeline)
         profile = family.profile()
-        widths = (family.denoiser.config.get(key) for key in _TEXT_WIDTHS)
+        widths = (getattr(pipeline, checkpoint.denoiser).config.get(key) for key in _TEXT_WIDTHS)
         width = next((each for each in widths if isinstance(each, int)), 0)
         tokens = _CLIP_TOKENS + (profile.defaults.get("max_sequence_length") or 0)
         return replace(profile, prompt_bytes=4 * tokens * width), LayerTable.of(pipeline)
+
+
+def check_packages(model: str, revision: str | None = None) -> None:
+    """Refuses a model that this environment lacks a package to sample from. No weights are read or downloaded."""
+    with loading_quietly(model):
+        Checkpoint(model, revision).check_packages()
 
 
 def identify_model(model: str, revision: str | None = None, variant: str | None = None) -> ModelIdentity:
     """Downloads all that `load_family` will read, and takes its digests."""
     with loading_quietly(model):
         checkpoint = Checkpoint(model, revision, variant)
+        checkpoint.check_packages()
         weights = {name: checkpoint.weights(name)[1] for name in checkpoint.networks}
         others = [checkpoint.folder / "model_index.json", *checkpoint.config_files, *checkpoint.find_other_parts()]
         configs = xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in others))
@@ -63,16 +71,33 @@ def load_family(
 ) -> Family | WholePipeline:
     with loading_quietly(model):
         checkpoint = Checkpoint(model, revision, variant)
+        checkpoint.check_packages()
         pipeline = checkpoint.pipeline(dtype, device)
         pipeline.set_progress_bar_config(disable=True)
         return checkpoint.family(pipeline)
 
 
-def load_denoiser(model: str, dtype: torch.dtype, revision: str | None = None, variant: str | None = None) -> nn.Module:
-    """The transformer or UNet as a replica holds it: frozen and in eval mode, but on the CPU."""
+def load_denoiser(
+    model: str, dtype: torch.dtype, revision: str | None = None, variant: str | None = None, *, name: str | None = None
+) -> nn.Module:
+    """The transformer or UNet as a replica holds it: frozen and in eval mode, but on the CPU.
+
+    `name` chooses among several, as the pipeline names them. The default is the first.
+    """
     with loading_quietly(model):
         checkpoint = Checkpoint(model, revision, variant)
-        return checkpoint.network(checkpoint.denoiser, dtype, "cpu")
+        if name not in (None, *checkpoint.denoisers):
+            raise ConfigError(f"{model!r} has no denoiser {name!r}, only {' and '.join(checkpoint.denoisers)}.")
+        return checkpoint.network(name or checkpoint.denoiser, dtype, "cpu")
+
+
+def load_denoisers(
+    model: str, dtype: torch.dtype, revision: str | None = None, variant: str | None = None
+) -> dict[str, nn.Module]:
+    """`load_denoiser` for each that the model has, by the pipeline's name for it."""
+    with loading_quietly(model):
+        checkpoint = Checkpoint(model, revision, variant)
+        return {name: checkpoint.network(name, dtype, "cpu") for name in checkpoint.denoisers}
 
 
 class Checkpoint:
@@ -90,7 +115,9 @@ class Checkpoint:
             for name, entry in self.index.items()
             if name in self.parameters and _is_part(entry) and None not in entry
         }
-        self.denoiser = "transformer" if "transformer" in self.parts else "unet"
+        present = [name for name in ("transformer", "transformer_2") if name in self.parts]
+        self.denoisers = present or ["unet"]
+        self.denoiser = self.denoisers[0]
         if self.denoiser not in self.parts:
             raise ConfigError(f"The model {model!r} has neither a transformer nor a UNet.", "model")
         # Only the parts that the pipeline uses: a repository may hold others, such as a second VAE.
@@ -100,8 +127,16 @@ class Checkpoint:
         self.flat = set(self.parts) == {"unet", "scheduler"} and not (self.folder / "unet").is_dir()
         configured = [name for name in self.parts if (self.folder / self._subfolder(name) / "config.json").is_file()]
         self.networks = [name for name in configured if issubclass(self.part_class(name), nn.Module)]
-        if self.denoiser not in self.networks:
-            raise ConfigError(f"The model {model!r} has no {self.denoiser}/config.json.", "model")
+        for name in self.denoisers:
+            if name not in self.networks:
+                raise ConfigError(f"The model {model!r} has no {name}/config.json.", "model")
+
+    def check_packages(self) -> None:
+        require(getattr(self.family, "needs", {}), self.pipeline_class.__name__)
+
+    def dtype_of(self, name: str, dtype: torch.dtype) -> torch.dtype:
+        """What a network is loaded in, when the model's dtype is `dtype`."""
+        return torch.float32 if name in getattr(self.family, "float32_parts", ()) else dtype
 
     def meta_pipeline(self) -> Any:
         """The pipeline with its networks on the meta device, and without tokenizers."""
@@ -110,6 +145,8 @@ class Checkpoint:
         }
         parts |= {name: value for name, value in self.index.items() if name in self.parameters and not _is_part(value)}
         parts |= {name: self._scheduler(name) for name in self.parts if "scheduler" in name}
+        if "processor" in self.parts:
+            parts["processor"] = _NoProcessor()
         with torch.device("meta"):
             for name in self.networks:
                 cls, folder = self.part_class(name), self.folder / self._subfolder(name)
@@ -131,7 +168,7 @@ class Checkpoint:
         network, report = self.part_class(name).from_pretrained(
             self.folder / self._subfolder(name),
             variant=self.weights(name)[0],
-            dtype=dtype,
+            dtype=self.dtype_of(name, dtype),
             use_safetensors=True,
             output_loading_info=True,
         )
@@ -145,7 +182,7 @@ class Checkpoint:
 
     def weights(self, name: str) -> tuple[str | None, list[Path]]:
         variant, files = self.files.weights(self._subfolder(name))
-        if name == self.denoiser and self.files.variant not in (None, variant):
+        if name in self.denoisers and self.files.variant not in (None, variant):
             raise ConfigError(f"The {name} of {self.model!r} has no variant {self.files.variant!r}.", "variant")
         return variant, files
 
@@ -162,6 +199,23 @@ class Checkpoint:
     def part_class(self, name: str) -> Any:
         library, class_name = self.parts[name]
         return getattr(getattr(diffusers.pipelines, library, None) or importlib.import_module(library), class_name)
+
+
+class _NoProcessor:
+    """Takes a processor's place in a meta pipeline.
+
+    Qwen-Image 2.1's constructor tokenizes its system prompt, and the real processor can't load without torchvision.
+    """
+
+    @property
+    def tokenizer(self) -> "_NoProcessor":
+        return self
+
+    def encode(self, text: str) -> list[int]:
+        return [0]
+
+    def apply_chat_template(self, messages: Any, **options: Any) -> list[list[int]]:
+        return [[]]
 
 
 def _is_part(entry: Any) -> bool:

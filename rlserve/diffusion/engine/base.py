@@ -18,6 +18,7 @@ from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.defaults import with_defaults
 from rlserve.diffusion.engine.jobs import Job, OnGroup
 from rlserve.diffusion.engine.scheduler import Scheduler
+from rlserve.diffusion.families import Family
 from rlserve.diffusion.loading.identity import base_checksum
 from rlserve.diffusion.plan import Plan
 from rlserve.diffusion.samplers import Schedule
@@ -41,7 +42,8 @@ class ThreadedEngine(ABC):
 
         self._compute = config.model_dump(include={"lora_dtype", "autocast", "deterministic"})
         self._compute |= {"dtype": dtype, "threads": torch.get_num_threads(), "constants": self.profile.constants}
-        self._base_checksum = base_checksum(family.denoiser, dtype)
+        denoisers = family.denoisers if isinstance(family, Family) else family.denoiser
+        self._base_checksum = base_checksum(denoisers, dtype)
         self._scheduler = Scheduler(config, device)
         self._changed = threading.Condition()
         self._arrived: list[Job] = []  # submitted, and not yet in the scheduler

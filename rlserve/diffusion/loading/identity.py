@@ -1,8 +1,10 @@
 """Telling models apart, though their names and shapes are the same."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import xxhash
@@ -40,19 +42,35 @@ def weights_digest(networks: Mapping[str, Iterable[Path]]) -> str:
     return xxhash.xxh3_128_hexdigest(repr(sorted(tensors)).encode())
 
 
-def base_checksum(denoiser: nn.Module, dtype: str) -> str:
-    """`COUNT:SUM`: how many base weights a live denoiser has, and the sum of their bits once cast to `dtype`.
+def base_checksum(denoiser: nn.Module | Mapping[str, nn.Module], dtype: str) -> str:
+    """`COUNT:SUM`: how many base weights the live denoisers have, and the sum of their bits once cast to `dtype`.
 
+    Layers that Wan keeps in float32 count in float32, so a copy that was cast whole has another sum.
     A sum needs no copy off the device, and is the same whatever wraps or renames the layers. Two checksums can be
     compared if their counts are equal. Every rank of an FSDP2 model must call this.
     """
-    count = total = 0
-    for name, parameter in denoiser.named_parameters():
+    model = nn.ModuleDict(denoiser) if isinstance(denoiser, Mapping) else denoiser
+    float32_layers = _float32_layers(model)
+    count = 0
+    sums: Counter[bool] = Counter()  # by whether they are the second denoiser's
+    for name, parameter in model.named_parameters():
         if "lora_" not in name:
+            path = name.split(".")
             values = parameter.detach()
             if hasattr(values, "full_tensor"):
                 values = values.full_tensor()
-            values = values.to(getattr(torch, dtype))
+            values = values.to(getattr(torch, dtype) if float32_layers.isdisjoint(path) else torch.float32)
             count += values.numel()
-            total += int(values.view(_INTEGERS[values.itemsize]).sum(dtype=torch.int64))
+            sums["transformer_2" in path] += int(values.view(_INTEGERS[values.itemsize]).sum(dtype=torch.int64))
+    # The second of two counts twice, or swapping them would go unnoticed.
+    total = sum(place * sums[key] for place, key in enumerate(sorted(sums), start=1))
     return f"{count}:{total:x}"
+
+
+def _float32_layers(model: nn.Module) -> set[str]:
+    """The names that diffusers never casts when it loads Wan, whatever wraps it.
+
+    A few pipelines without a family have such layers too, but saved evaluations hold their sums with every layer cast.
+    """
+    classes: set[Any] = {cls for module in model.modules() for cls in type(module).__mro__}
+    return {name for cls in classes if cls.__name__ == "WanTransformer3DModel" for name in cls._keep_in_fp32_modules}

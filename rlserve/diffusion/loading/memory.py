@@ -43,8 +43,8 @@ def weigh(model: str, dtype: torch.dtype, revision: str | None = None) -> Weight
             cls = checkpoint.part_class("safety_checker")
             with torch.device("meta"):
                 networks["safety_checker"] = cls(cls.config_class.from_pretrained(checkpoint.folder / "safety_checker"))
-        for network in networks.values():
-            _cast_as_loaded(network, dtype)
+        for name, network in networks.items():
+            _cast_as_loaded(network, checkpoint.dtype_of(name, dtype))
         checkpoint.family(pipeline)  # a family may cast a component again, as SDXL's does with a float16 VAE
     # Tied weights count once, since `parameters` gives them once.
     sizes = {name: sum(t.nbytes for t in (*each.parameters(), *each.buffers())) for name, each in networks.items()}
