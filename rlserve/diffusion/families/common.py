@@ -147,6 +147,14 @@ def vae_decode(vae: Any, latents: Tensor) -> Tensor:
     return vae.decode(latents, return_dict=False)[0]
 
 
+def unnormalised(vae: Any, latents: Tensor) -> Tensor:
+    """[B, C, F, H, W] as a VAE with a mean and a deviation for each channel decodes them."""
+    latents = latents.to(vae.device, vae.dtype)
+    mean = latents.new_tensor(vae.config.latents_mean).view(-1, 1, 1, 1)
+    inverse_std = 1.0 / latents.new_tensor(vae.config.latents_std).view(-1, 1, 1, 1)  # rounds as in the pipelines
+    return latents / inverse_std + mean
+
+
 def finite(pixels: Tensor) -> Tensor:
     """Refuses NaN and infinity. Cast to uint8 they would be a black image, which a reward may even favour."""
     if not torch.stack(pixels.aminmax()).isfinite().all():
