@@ -32,6 +32,8 @@ class Family(ABC):
     pipeline_class: ClassVar[Any] = None
     # Packages that it needs beyond rlserve's own, each with the extra that installs it. A replica checks at start-up.
     needs: ClassVar[Mapping[str, str]] = {}
+    # Networks that are loaded in float32 whatever the model's dtype, by the pipeline's names for them.
+    float32_parts: ClassVar[tuple[str, ...]] = ()
     # What the pipeline passes to `scheduler.step` beside the generator, if that scheduler takes it.
     step_options: ClassVar[Mapping[str, Any]] = {}
 
