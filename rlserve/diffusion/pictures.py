@@ -4,13 +4,14 @@ import base64
 import contextlib
 import io
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
-from rlserve.errors import InvalidRequestError, TooLargeError
+from rlserve.errors import InvalidRequestError, TooLargeError, summary
 
 
 def as_array(image: Any, index: int) -> np.ndarray:
@@ -35,14 +36,41 @@ def described(value: Any) -> str:
     return f"{value.dtype} {list(value.shape)}" if isinstance(value, torch.Tensor) else f"a {type(value).__name__}"
 
 
+def open_photo(path: str | Path) -> Image.Image:
+    """What a local file shows, as an RGB image that no longer needs the file."""
+    try:
+        with Image.open(path) as picture:
+            return Image.fromarray(_as_shown(picture).transpose(1, 2, 0))
+    except Image.DecompressionBombError:
+        raise TooLargeError(f"{path} has too many pixels to open") from None
+    except Image.UnidentifiedImageError:
+        raise InvalidRequestError(f"{path} isn't an image that Pillow reads, such as PNG, JPEG or WebP") from None
+    except Exception as error:  # Pillow raises many classes for a damaged file
+        reason = getattr(error, "strerror", None) or summary(error)
+        raise InvalidRequestError(f"can't read the image {path}: {reason}") from None
+
+
 def _as_shown(picture: Image.Image) -> np.ndarray:
-    """Upright and in RGB, on white where it is transparent."""
+    """Upright and in sRGB, on white where it is transparent."""
+    if picture.mode == "F":
+        raise ValueError("its pixels are floats, which have no fixed range")
     picture = ImageOps.exif_transpose(picture)
+    profile = picture.info.get("icc_profile")
     if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip instead of scaling
         picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
+    alpha = None
     if picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return np.asarray(picture.convert("RGB")).transpose(2, 0, 1)
+        picture = picture.convert("LA" if picture.mode in ("L", "LA") else "RGBA")
+        alpha = picture.getchannel("A")
+    colours = picture.convert({"L": "L", "LA": "L", "CMYK": "CMYK"}.get(picture.mode, "RGB"))
+    if profile:
+        with contextlib.suppress(ImageCms.PyCMSError):  # viewers too ignore a profile that is damaged or doesn't fit
+            srgb = ImageCms.createProfile("sRGB")
+            colours = ImageCms.profileToProfile(colours, io.BytesIO(profile), srgb, outputMode="RGB") or colours
+    colours = colours.convert("RGB")
+    if alpha is not None:
+        colours = Image.composite(colours, Image.new("RGB", colours.size, "white"), alpha)
+    return np.asarray(colours).transpose(2, 0, 1)
 
 
 def encode(image: np.ndarray) -> str:

@@ -1,0 +1,45 @@
+"""MP4 files, as a decoder reads them back."""
+
+import io
+import sys
+
+import av
+import numpy as np
+import pytest
+import torch
+
+from rlserve.errors import ConfigError, InvalidRequestError
+from rlserve.videos import require_encoder, to_mp4
+
+COLOURS = [(255, 0, 0), (0, 200, 0), (30, 60, 220), (0, 0, 0), (255, 255, 255)]
+
+
+def plain(height, width):
+    return torch.tensor(COLOURS, dtype=torch.uint8)[:, :, None, None].expand(-1, -1, height, width)
+
+
+@pytest.mark.parametrize(("height", "width", "fps"), [(32, 48, 16), (15, 17, 29.97)])
+def test_a_video_keeps_its_frames_pace_and_colours(height, width, fps):
+    with av.open(io.BytesIO(to_mp4(plain(height, width), fps))) as file:
+        [stream] = file.streams
+        frames = list(file.decode(stream))
+        assert (stream.codec_context.name, stream.pix_fmt, stream.profile) == ("h264", "yuv420p", "High")
+        assert (stream.colorspace, stream.color_primaries, stream.color_range) == (1, 1, 1)  # BT.709, 16 to 235
+    assert [frame.time for frame in frames] == pytest.approx([i / fps for i in range(len(COLOURS))])
+    for frame, (red, green, blue) in zip(frames, COLOURS, strict=True):
+        assert (frame.height, frame.width) == (height + height % 2, width + width % 2)
+        luma = 0.2126 * red + 0.7152 * green + 0.0722 * blue  # BT.709's formulas, which a player inverts
+        expected = [16 + 219 * luma / 255, 128 + 224 * (blue - luma) / 473.2, 128 + 224 * (red - luma) / 401.6]
+        assert np.abs(np.array([bytes(plane)[0] for plane in frame.planes]) - expected).max() <= 2
+
+
+@pytest.mark.parametrize(("video", "fps"), [(plain(2, 2).float(), 8), (plain(2, 2)[0], 8), (plain(2, 2), 0)])
+def test_what_is_no_video_is_refused(video, fps):
+    with pytest.raises(InvalidRequestError, match=r"uint8 \[T, 3, H, W\]|fps is 0"):
+        to_mp4(video, fps)
+
+
+def test_a_missing_encoder_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(ConfigError, match=r"rlserve\[video\]"):
+        require_encoder()
