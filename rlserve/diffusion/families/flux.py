@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlserve.diffusion.families import common
+from rlserve.diffusion.families import common, image_tokens
 from rlserve.diffusion.families.base import Conditioning, Family, as_negative
 from rlserve.diffusion.families.tokens import with_prompt
 from rlserve.diffusion.settings import Profile, Prompt, Settings
@@ -60,8 +60,8 @@ class Flux(Family):
     ) -> Tensor:
         x = common.as_input(latents, settings)  # packed: [B, tokens, channels]
         t = timesteps.to(x) / 1000  # rounded to the model's dtype before the division, as in the pipeline
-        axes = (torch.arange(size, device=x.device) for size in (1, *common.patch_grid(settings)))
-        image_ids = torch.cartesian_prod(*axes).to(x)
+        tokens, grids = image_tokens.append(x, conditioning, settings)
+        image_ids = torch.cat([_position_ids(index, grid, x) for index, grid in enumerate(grids)])
         guidance = None
         if settings.guidance_scale is not None:
             guidance = x.new_full([len(x)], settings.guidance_scale, dtype=torch.float32)
@@ -69,7 +69,7 @@ class Flux(Family):
         def forward(rows: Sequence[Conditioning]) -> Tensor:
             embeds = common.stack(rows, "prompt_embeds", x)
             return model(
-                hidden_states=x,
+                hidden_states=tokens,
                 timestep=t,
                 guidance=guidance,
                 encoder_hidden_states=embeds,
@@ -77,7 +77,7 @@ class Flux(Family):
                 txt_ids=x.new_zeros(embeds.shape[1], 3),
                 img_ids=image_ids,
                 return_dict=False,
-            )[0]
+            )[0][:, : x.shape[1]]
 
         return common.true_guided(forward, conditioning, settings)[0]
 
@@ -85,3 +85,9 @@ class Flux(Family):
         pipe = self.pipeline
         latents = pipe._unpack_latents(latents, settings.height, settings.width, pipe.vae_scale_factor)
         return common.to_uint8(common.vae_decode(pipe.vae, latents))
+
+
+def _position_ids(index: int, grid: tuple[int, int], like: Tensor) -> Tensor:
+    """[tokens, 3]: the image's number, which is 0 for the output, and each token's row and column."""
+    rows, columns = (torch.arange(size, device=like.device) for size in grid)
+    return torch.cartesian_prod(rows.new_full([1], index), rows, columns).to(like)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rlserve.diffusion.families import common
+from rlserve.diffusion.families import common, image_tokens
 from rlserve.diffusion.families.base import Conditioning
 from rlserve.diffusion.families.flux import Flux
 from rlserve.diffusion.families.tokens import with_prompt
@@ -47,6 +47,7 @@ class QwenImage(Flux):
     ) -> Tensor:
         x = common.as_input(latents, settings)  # packed: [B, tokens, channels]
         t = timesteps.to(x) / 1000  # rounded to the model's dtype before the division, as in the pipeline
+        tokens, grids = image_tokens.append(x, conditioning, settings)
 
         def forward(rows: Sequence[Conditioning]) -> Tensor:
             embeds = [row["prompt_embeds"] for row in rows]
@@ -54,13 +55,13 @@ class QwenImage(Flux):
             if len({len(one) for one in embeds}) > 1:
                 mask = pad_sequence([row["prompt_embeds_mask"] for row in rows], batch_first=True).to(x.device)
             return model(
-                hidden_states=x,
+                hidden_states=tokens,
                 timestep=t,
                 encoder_hidden_states=pad_sequence(embeds, batch_first=True).to(x),
                 encoder_hidden_states_mask=mask,
-                img_shapes=[[(1, *common.patch_grid(settings))]] * len(x),
+                img_shapes=[[(1, *grid) for grid in grids]] * len(x),
                 return_dict=False,
-            )[0]
+            )[0][:, : x.shape[1]]
 
         guided, plain = common.true_guided(forward, conditioning, settings)
         if guided is plain:
