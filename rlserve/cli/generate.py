@@ -1,7 +1,8 @@
-"""Make images with the base model and with adapters, and a page that sets them side by side."""
+"""Make images or videos with the base model and with adapters, and a page that sets them side by side."""
 
 import argparse
 import contextlib
+import logging
 import re
 import sys
 import time
@@ -25,6 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--prompts", metavar="FILE", help="text with one prompt a line, JSON, CSV, TSV or Parquet")
     parser.add_argument(
         "--lora", action="append", default=[], metavar="NAME[@VERSION]", help="an adapter; repeat it to compare several"
+    )
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="an input image, for rows without their own"
     )
     parser.add_argument("--no-base", action="store_true", help="leave the base model out")
     parser.add_argument(
@@ -77,7 +81,8 @@ def run(args: argparse.Namespace) -> None:
     rows = read_rows(args.prompts) if args.prompts else [{"prompt": args.prompt or ""}]
     prompts = [row.pop("prompt") for row in rows]
     metadata = [as_json(row) for row in rows]
-    negatives = [negative_prompt_of(f"{args.prompts}, prompt {i}", row) for i, row in enumerate(metadata, 1)]
+    places = [f"{args.prompts}, prompt {i}" for i in range(1, len(rows) + 1)]
+    negatives = [negative_prompt_of(where, row) for where, row in zip(places, metadata, strict=True)]
     names = [*_SAMPLING, "negative_prompt"]
     sampling = args.size | {name: value for name in names if (value := getattr(args, name)) is not None}
 
@@ -85,8 +90,16 @@ def run(args: argparse.Namespace) -> None:
     from rlserve.evaluation.page import mean_reward
     from rlserve.evaluation.run import evaluate
     from rlserve.evaluation.scoring import is_served
+    from rlserve.videos import require_encoder
 
     with options.connect(args) as client, _progress() as progress:
+        if any(negatives) and not client.profile["negatives"]:
+            logging.getLogger("rlserve").warning("this model takes no negative prompt, so that column is only metadata")
+            negatives = []
+        kind = "video" if "frames" in client.profile["defaults"] else "image"
+        if kind == "video":
+            require_encoder()
+        images = _input_images(args, client.profile, places, metadata)
         task = Task(
             client.model,
             prompts,
@@ -99,13 +112,39 @@ def run(args: argparse.Namespace) -> None:
             negative_prompts=negatives if any(negatives) else None,
             metadata=metadata if args.reward and any(metadata) else None,
             reward_is_served=bool(args.reward) and is_served(client, args.reward, prompts[0], metadata[0]),
+            input_images=images if any(images) else None,
         )
         results = evaluate(client, Folder(args.out, task), args.batch_size, progress)
     for column, records in results.items():
         mean = mean_reward(records.values())
-        count = f"{len(records)} image{'s' * (len(records) != 1)}"
+        count = f"{len(records)} {kind}{'s' * (len(records) != 1)}"
         print(f"{column.label}: {count}" + ("" if mean is None else f", mean reward {mean:.4g}"))
     print(f"open {args.out / 'index.html'}")
+
+
+def _input_images(
+    args: argparse.Namespace, profile: dict[str, Any], places: list[str], rows: list[dict[str, Any]]
+) -> list[list[Path]]:
+    """Each prompt's own, or else those of --image. A wrong number is refused here, where its row can be named."""
+    from rlserve.prompt_columns import input_images_of
+
+    least, most = profile.get("min_input_images", 0), profile.get("max_input_images", 0)
+    if not most:
+        if args.image:
+            raise ConfigError(f"{profile['family']} takes no input image", "image")
+        return []
+    given = input_images_of("the command", {"image": args.image}, Path())
+    images = []
+    for where, row in zip(places, rows, strict=True):
+        images.append(input_images_of(where, row, Path(args.prompts or ".").parent) or given)
+        if not least <= len(images[-1]) <= most:
+            count = f"{least} to {most}" if least < most else str(least)
+            raise ConfigError(
+                f"{where if args.prompts else 'the prompt'} has {len(images[-1])} input images, and "
+                f"{profile['family']} takes {count}: give them with --image, or in a column named image",
+                "image",
+            )
+    return images
 
 
 @contextlib.contextmanager

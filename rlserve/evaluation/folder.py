@@ -1,4 +1,7 @@
-"""An evaluation's folder. Each PNG holds its own record and is written atomically, so a resume reads only those."""
+"""An evaluation's folder. Each PNG holds its own record and is written atomically, so a resume reads only those.
+
+A video is an MP4 beside the PNG of its first frame.
+"""
 
 import hashlib
 import io
@@ -8,14 +11,20 @@ from dataclasses import MISSING, asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from PIL import Image, PngImagePlugin
 
+from rlserve.diffusion.pictures import open_photo
 from rlserve.errors import ConfigError, StorageError
 from rlserve.files import write_file
 from rlserve.rewards import redact
+from rlserve.videos import to_mp4
 
 Record = dict[str, Any]
+Output = Image.Image | list[Image.Image]  # an image, or a video's frames
 FORMAT = 1
+_THUMBNAIL = (400, 400)
 _RUN = "run.json"
 _CHUNK, _BASE_CHUNK = "rlserve", "rlserve-base"  # a PNG's record, and the checksum of the model that made it
 
@@ -48,6 +57,7 @@ class Task:
     negative_prompts: list[str | None] | None = None  # each prompt's own, which goes before the one in `options`
     metadata: list[dict[str, Any]] | None = None  # each prompt's, for the reward
     reward_is_served: bool = False
+    input_images: list[list[Path]] | None = None  # each prompt's
 
     def prompt_of(self, index: int) -> str:
         return self.prompts[index // self.n]
@@ -59,18 +69,38 @@ class Task:
     def metadata_of(self, index: int) -> dict[str, Any]:
         return self.metadata[index // self.n] if self.metadata else {}
 
+    def input_images_of(self, index: int) -> list[Path]:
+        return self.input_images[index // self.n] if self.input_images else []
+
+    def input_files(self, row: int) -> list[str]:
+        """Where the folder keeps small copies of a prompt's input images."""
+        return [f"inputs/{row:05d}-{i}.jpg" for i in range(len(self.input_images_of(row * self.n)))]
+
     def stored(self) -> dict[str, Any]:
-        """As run.json has it: no credentials, and only a digest of the metadata, which may hold whole pictures."""
+        """As run.json has it: no credentials, and only digests of the input images and of the metadata."""
         digest = self.metadata and hashlib.sha256(json.dumps(self.metadata, sort_keys=True).encode()).hexdigest()
         return asdict(replace(self, metadata=None)) | {
             "reward": self.reward and redact(self.reward),
             "metadata": digest,
+            "input_images": self.input_images and [[_file_digest(path) for path in row] for row in self.input_images],
         }
 
     @property
     def indices(self) -> range:
         """Of one column's images. Image i has the seed `seed + i` in every column."""
         return range(len(self.prompts) * self.n)
+
+
+def as_tensor(pictures: list[Any]) -> torch.Tensor:
+    """uint8 [N, 3, H, W] from images or frames, and [N, T, 3, H, W] from a list of videos."""
+    return torch.from_numpy(np.array(pictures)).movedim(-1, -3)
+
+
+def _file_digest(path: Path) -> str:
+    try:
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    except OSError as error:
+        raise ConfigError(f"can't read {path}: {error.strerror}") from None
 
 
 class Folder:
@@ -121,6 +151,15 @@ class Folder:
         run = {"format": FORMAT, "task": self.task.stored(), "columns": [asdict(each) for each in columns]}
         self.write(_RUN, json.dumps(run, indent=2).encode(), durable=True)
 
+    def copy_inputs(self) -> None:
+        """For the page. It also finds a damaged photo before anything is sampled."""
+        for row, paths in enumerate(self.task.input_images or ()):
+            for path, name in zip(paths, self.task.input_files(row), strict=True):
+                photo = open_photo(path)
+                photo.thumbnail(_THUMBNAIL)
+                photo.save(data := io.BytesIO(), "JPEG", quality=90)
+                self.write(name, data.getvalue())
+
     def file(self, column: Column, index: int) -> str:
         return f"{column.label}/{index // self.task.n:05d}-{index % self.task.n}.png"
 
@@ -133,12 +172,15 @@ class Folder:
                     record = json.loads(image.info[_CHUNK])
                     self._base_checksum = image.info.get(_BASE_CHUNK, self._base_checksum)
                     image.verify()
+                if "video" in record and (self.path / record["video"]).stat().st_size != record["video_bytes"]:
+                    continue
             except (OSError, SyntaxError, KeyError, ValueError):  # Pillow calls a bad checksum a SyntaxError
                 continue
             records[index] = record
         return records
 
-    def save(self, column: Column, index: int, image: Image.Image, reward: float | None) -> Record:
+    def save(self, column: Column, index: int, output: Output, reward: float | None) -> Record:
+        image = output[0] if isinstance(output, list) else output
         base = image.info.get("base_checksum") or self._base_checksum
         if self._base_checksum not in (None, base):
             raise ConfigError(
@@ -153,6 +195,12 @@ class Folder:
         }
         if self.task.negative_prompts:
             record["negative_prompt"] = self.task.negative_prompt_of(index)
+        if self.task.input_images:
+            record["input_images"] = list(map(str, self.task.input_images_of(index)))
+        if isinstance(output, list):
+            video = to_mp4(as_tensor(output))
+            record |= {"video": record["file"].removesuffix(".png") + ".mp4", "video_bytes": len(video)}
+            self.write(record["video"], video)
         chunks = PngImagePlugin.PngInfo()
         chunks.add_text(_CHUNK, json.dumps(record))
         if base is not None:

@@ -7,7 +7,7 @@ from statistics import fmean
 from rlserve.evaluation.folder import Column, Record, Task
 from rlserve.rewards import redact
 
-_POLICY = "default-src 'none'; img-src 'self' file:; style-src 'unsafe-inline'"
+_POLICY = "default-src 'none'; img-src 'self' file:; media-src 'self' file:; style-src 'unsafe-inline'"
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.4 system-ui, sans-serif }
 body { margin: 1.5rem }
@@ -17,7 +17,8 @@ th, td { padding: .6rem; text-align: left; vertical-align: top; border-bottom: 1
 thead th { position: sticky; top: 0; background: Canvas }
 tbody th { font-weight: normal; width: 16rem; min-width: 9rem; white-space: pre-wrap; overflow-wrap: anywhere }
 figure { display: inline-block; margin: 0 .4rem .4rem 0 }
-img { display: block; width: 200px; border-radius: 4px }
+img, video { display: block; width: 200px; border-radius: 4px }
+th img { width: 140px; margin-top: .4rem }
 small, figcaption, p { font-size: .85rem; font-weight: normal; opacity: .75 }
 small { display: block }
 """
@@ -32,7 +33,11 @@ def render(task: Task, results: Mapping[Column, Mapping[int, Record]]) -> str:
     done, total = sum(map(len, results.values())), len(results) * len(task.indices)
     reward = task.reward and redact(task.reward)
     settings = {**task.options, "served reward" if task.reward_is_served else "reward": reward}
-    facts = [f"{done} of {total} images", *(f"{key} {value}" for key, value in settings.items() if value is not None)]
+    videos = any("video" in record for records in results.values() for record in records.values())
+    facts = [
+        f"{done} of {total} {'videos' if videos else 'images'}",
+        *(f"{key} {value}" for key, value in settings.items() if value is not None),
+    ]
     heads = "".join(_head(column, records) for column, records in results.items())
     rows = []
     for row, prompt in enumerate(task.prompts):
@@ -40,6 +45,7 @@ def render(task: Task, results: Mapping[Column, Mapping[int, Record]]) -> str:
         cells = ("".join(_figure(records.get(i)) for i in indices) for records in results.values())
         negative = task.negative_prompts and task.negative_prompts[row]
         label = escape(prompt) + (f"<small>negative: {escape(negative)}</small>" if negative else "")
+        label += "".join(f'<img src="{file}" alt="input image" loading="lazy">' for file in task.input_files(row))
         rows.append(f'<tr><th scope="row" dir="auto">{label}</th><td>{"</td><td>".join(cells)}</td></tr>\n')
     return f"""<!doctype html>
 <html lang="en">
@@ -72,4 +78,6 @@ def _figure(record: Record | None) -> str:
     reward = record["reward"]
     caption = escape(f"seed {record['seed']}" + ("" if reward is None else f" · reward {reward:.4g}"))
     picture = f'<a href="{file}"><img src="{file}" alt="{escape(record["prompt"])}" loading="lazy"></a>'
+    if "video" in record:
+        picture = f'<video src="{escape(record["video"])}" poster="{file}" controls loop muted preload="none"></video>'
     return f"<figure>{picture}<figcaption>{caption}</figcaption></figure>"

@@ -1,15 +1,15 @@
 """Makes the images that an evaluation's folder still lacks, each column from one held version."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Callable
 
-from PIL import Image
-
 from rlserve.client.client import Client
 from rlserve.client.policy import Policy
+from rlserve.diffusion.pictures import open_photo
 from rlserve.errors import ConfigError, ConflictError, GoneError, NotFoundError
-from rlserve.evaluation.folder import Column, Folder, Record, Task
+from rlserve.evaluation.folder import Column, Folder, Output, Record, Task
 from rlserve.evaluation.page import render
 from rlserve.evaluation.scoring import load_score
 
@@ -27,6 +27,7 @@ def evaluate(client: Client, folder: Folder, batch_size: int, progress: Callable
             chosen = [Column(policy.name, policy.version, policy.digest) for policy in held]
             columns = list(dict.fromkeys([Column()] * task.base + chosen))
             folder.begin(columns)
+            folder.copy_inputs()
         results = {column: folder.load(column) for column in columns}
         unfinished = [column for column in columns if len(results[column]) < len(task.indices)]
         policies = {column: _hold_again(client, column, holds) for column in unfinished}
@@ -55,18 +56,25 @@ def evaluate(client: Client, folder: Folder, batch_size: int, progress: Callable
 
 
 def _requests(task: Task, indices: list[int]) -> list[list[int]]:
-    """A request has a negative prompt for every image or for none. For FLUX and Qwen-Image, "" isn't none."""
+    """A request has a negative prompt for every image or for none. For FLUX and Qwen-Image, "" isn't none.
+
+    It also has one size, which may follow the input images. So each prompt with images goes alone.
+    """
+    if task.input_images:
+        return [list(row) for _, row in itertools.groupby(indices, lambda index: index // task.n)]
     without = [i for i in indices if task.negative_prompt_of(i) is None]
     with_one = [i for i in indices if task.negative_prompt_of(i) is not None]
     return [each for each in (without, with_one) if each]
 
 
-def _generate(client: Client, task: Task, policy: Policy | None, indices: list[int]) -> list[Image.Image]:
+def _generate(client: Client, task: Task, policy: Policy | None, indices: list[int]) -> list[Output]:
     prompts = [task.prompt_of(i) for i in indices]
     negatives = [task.negative_prompt_of(i) for i in indices]
     options = task.options | {"seeds": [task.seed + i for i in indices]}
     if task.negative_prompts and None not in negatives:
         options["negative_prompt"] = negatives
+    if paths := task.input_images_of(indices[0]):
+        options["input_images"] = [[open_photo(path) for path in paths]]
     return client.generate(prompts if any(prompts) else None, lora=policy, **options)
 
 

@@ -5,17 +5,15 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-import torch
 from PIL import Image
 
 from rlserve.client.client import Client
 from rlserve.errors import ConfigError, NotFoundError, RewardError
-from rlserve.evaluation.folder import Task
+from rlserve.evaluation.folder import Output, Task, as_tensor
 from rlserve.protocol.versions import NAME
 from rlserve.rewards import check_spec, load_reward
 
-Score = Callable[[list[Image.Image], list[str], list[dict[str, Any]]], list[Any]]
+Score = Callable[[list[Output], list[str], list[dict[str, Any]]], list[Any]]
 _ALWAYS_LOCAL = "compressibility"  # commands that name it must not change their meaning with the service
 
 
@@ -45,8 +43,4 @@ def load_score(client: Client, task: Task) -> Score:
     if task.reward_is_served:
         return lambda images, prompts, metadata: client.reward(name, images, prompts, metadata).tolist()
     reward = load_reward(name)
-    return lambda images, prompts, metadata: reward(_pixels(images), prompts, metadata).tolist()
-
-
-def _pixels(images: list[Image.Image]) -> torch.Tensor:
-    return torch.from_numpy(np.stack([np.asarray(image) for image in images])).permute(0, 3, 1, 2)
+    return lambda images, prompts, metadata: reward(as_tensor(images), prompts, metadata).tolist()

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 Scorer = Callable[["Tensor", list[Any], list[dict[str, Any]]], Any]
 """From images, prompts and metadata to N numbers. One that holds networks also has `to(device)`."""
+_FRAMES = 8  # of a video, which a built-in reward looks at
 
 
 class Reward:
@@ -27,12 +28,16 @@ class Reward:
     def __call__(
         self, images: Tensor, prompts: Sequence[Any], metadata: Sequence[Mapping[str, Any]] | None = None
     ) -> Tensor:
-        """uint8 images [N, 3, H, W], with N prompts and N dicts, to finite values [N] on the CPU.
+        """uint8 images [N, 3, H, W] or videos [N, T, 3, H, W], with N prompts and N dicts, to N finite values.
 
         Raises `RewardError` if the reward fails, and `InvalidRequestError` for input that no retry can mend.
         """
         import torch
 
+        if self._built_in and isinstance(images, torch.Tensor) and images.ndim == 5 and images.shape[1] > 0:
+            count = images.shape[1]
+            frames = torch.linspace(0, count - 1, min(count, _FRAMES)).round().int().tolist()
+            return torch.stack([self(images[:, frame], prompts, metadata) for frame in frames]).mean(dim=0)
         try:
             self._check_inputs(images, prompts, metadata)
             rows = [dict(row) for row in ([{}] * len(images) if metadata is None else metadata)]
@@ -60,10 +65,10 @@ class Reward:
 
         if not isinstance(images, torch.Tensor):
             raise InvalidRequestError(f"images must be a uint8 tensor, not a {type(images).__name__}", "images")
-        # A user's code may take other shapes, such as videos.
+        # A user's code may take any tensor.
         if self._built_in and (images.dtype != torch.uint8 or images.ndim != 4 or images.shape[1] != 3):
             given = f"{images.dtype} {list(images.shape)}"
-            raise InvalidRequestError(f"images must be uint8 [N, 3, H, W], not {given}", "images")
+            raise InvalidRequestError(f"images must be uint8 [N, 3, H, W] or [N, T, 3, H, W], not {given}", "images")
         if isinstance(prompts, str) or len(prompts) != len(images):
             raise InvalidRequestError(f"prompts must be a list with one for each of {len(images)} images", "prompts")
         if metadata is None:

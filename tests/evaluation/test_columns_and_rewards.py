@@ -27,6 +27,7 @@ class RecordingClient:
     model = "a/model"
 
     def __init__(self):
+        self.profile = {"negatives": True, "defaults": {}}
         self.negatives = {}  # by seed
         self.rewards = ["ocr", "mine", "compressibility"]
 

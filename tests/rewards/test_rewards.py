@@ -94,3 +94,11 @@ def test_a_bad_name_is_refused(own_module, spec):
 def test_a_bad_result_is_refused(own_module, name, message):
     with pytest.raises(ConfigError, match=message):
         load_reward(f"own_rewards:{name}")(plain((0, 0, 0), (1, 1, 1)), ["a", "b"])
+
+
+def test_a_built_in_reward_averages_eight_frames_of_a_video():
+    videos = torch.zeros(2, 15, 3, 4, 4, dtype=torch.uint8)
+    videos[0, ::2, 0] = 255  # red in the frames that are looked at
+    videos[1, -1, 0] = 255
+    assert load_reward("color:red")(videos, ["a", "b"]).tolist() == [1, 1 / 8]
+    assert load_reward("color:red")(videos[:, -2:], ["a", "b"]).tolist() == [0.5, 0.5]

@@ -34,7 +34,7 @@ class RewardCaller:
         self._last_attempt = asyncio.Lock()
 
     async def score(self, images: Any, prompts: list[Any], metadata: list[dict[str, Any]]) -> list[float]:
-        """`images` is a reference to a uint8 array [N, 3, H, W]."""
+        """`images` is a reference to a uint8 array [N, 3, H, W], or [N, T, 3, H, W] of videos."""
         scoring = asyncio.ensure_future(self._with_retries(images, prompts, metadata))
         began = time.monotonic()
         try:

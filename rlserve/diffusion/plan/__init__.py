@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from rlserve.config import ServeConfig
 from rlserve.diffusion import groups, trees
 from rlserve.diffusion.attachments import Attachment, InputImage
-from rlserve.diffusion.families import family_class
+from rlserve.diffusion.plan.sampling import fill_sampling, with_sampler, with_sigmas
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
-from rlserve.diffusion.samplers import SAMPLERS
 from rlserve.diffusion.settings import (
-    ImageOptions,
     Inputs,
     Profile,
     Prompt,
-    RolloutOptions,
     Sampling,
     Sizes,
     fingerprint,
@@ -87,7 +81,7 @@ class Plan:
 def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig) -> Plan:
     inputs = _inputs(request, profile, limits)
     prompts = [each.prompt for each in inputs]
-    sampling = _sampling(request, inputs, profile, limits)
+    sampling = fill_sampling(request, inputs, profile, limits)
     if (count := len(prompts) * groups.group_size(request)) > limits.max_samples:
         raise TooLargeError(f"{count} samples in one request; max_samples is {limits.max_samples}", "n")
     windows: list[tuple[int, ...]] = [()] * len(prompts)
@@ -96,7 +90,7 @@ def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig) -> P
     if isinstance(request, RolloutRequest):
         images, means, rewards = request.images, request.means, check_rewards(request.rewards or (), limits)
         metadata = groups.group_metadata(request, prompts)
-        sampling = _with_sampler(_with_sigmas(sampling, request, profile, limits), request, profile)
+        sampling = with_sampler(with_sigmas(sampling, request, profile, limits), request, profile)
         windows = groups.group_windows(request, sampling, prompts)
 
     samples: list[Sample] = []
@@ -171,119 +165,6 @@ def _check_input_images(images: Sequence[InputImage], profile: Profile, limits: 
         )
     if (pixels := max((math.prod(image.size) for image in images), default=0)) > limits.max_pixels:
         raise TooLargeError(f"{pixels} pixels in an input image; max_pixels is {limits.max_pixels}", "input_images")
-
-
-def _sampling(request: ImageRequest, inputs: Sequence[Inputs], profile: Profile, limits: ServeConfig) -> Sampling:
-    given = request.model_dump(include=set(ImageOptions.model_fields), exclude_none=True)
-    for name in given:
-        if name not in profile.defaults:
-            raise InvalidRequestError(f"{profile.family} has no {name}; it takes {', '.join(profile.defaults)}", name)
-    sampling = Sampling(profile.family, **{**profile.defaults, **given})
-    if any(each.images for each in inputs):
-        sampling = _sized_by_images(sampling, given, inputs, profile)
-    _check_size(sampling, profile, limits)
-    longest = profile.max_sequence_length or limits.max_prompt_length
-    for name, limit in (("steps", _most_steps(profile, limits)), ("max_sequence_length", longest)):
-        if given.get(name, 0) > limit:
-            raise InvalidRequestError(f"{name} is {given[name]}; it must be between 1 and {limit}", name)
-    return sampling
-
-
-def _most_steps(profile: Profile, limits: ServeConfig) -> int:
-    return min(limits.max_steps, profile.max_steps or limits.max_steps)
-
-
-def _sized_by_images(sampling: Sampling, given: dict[str, Any], inputs: Sequence[Inputs], profile: Profile) -> Sampling:
-    """A side that the request leaves out follows the input images, where the pipeline's does."""
-    family = family_class(profile.family)
-    sizes = set()
-    for shapes in {tuple(image.size for image in each.images) for each in inputs}:
-        height, width = family.size_for(shapes, sampling, profile) if shapes else (sampling.height, sampling.width)
-        sizes.add((given.get("height", height), given.get("width", width)))
-    if len(sizes) > 1:
-        found = ", ".join(f"{width}x{height}" for height, width in sorted(sizes)[:4])
-        raise InvalidRequestError(
-            f"these input images would give outputs of different sizes ({found}), and a request has one size: "
-            "give height and width, or send them in separate requests",
-            "height",
-        )
-    [(height, width)] = sizes
-    return replace(sampling, height=height, width=width)
-
-
-def _check_size(sampling: Sampling, profile: Profile, limits: ServeConfig) -> None:
-    """Refuses a size that the pipeline would round."""
-    if (pixels := sampling.height * sampling.width) > limits.max_pixels:
-        raise TooLargeError(f"{pixels} pixels in one image; max_pixels is {limits.max_pixels}", "height")
-    for name in ("height", "width"):
-        side, multiple = getattr(sampling, name), profile.size_multiple
-        if not side or side % multiple or side > (profile.max_side or side):
-            most = f" up to {profile.max_side}" if profile.max_side else ""
-            nearest = _nearest(side, multiple, multiple, profile.max_side)
-            raise InvalidRequestError(
-                f"{name} is {side}; this model takes multiples of {multiple}{most}, {nearest}", name
-            )
-    if (frames := sampling.frames) is None:
-        return
-    if frames * pixels > limits.max_video_pixels:
-        raise TooLargeError(
-            f"{frames * pixels} pixels in one video; max_video_pixels is {limits.max_video_pixels}", "frames"
-        )
-    if (frames - 1) % (multiple := profile.frame_multiple):
-        nearest = _nearest(frames, 1, multiple)
-        raise InvalidRequestError(
-            f"frames is {frames}; this model takes one more than a multiple of {multiple}, {nearest}", "frames"
-        )
-
-
-def _nearest(value: int, least: int, stride: int, most: int | None = None) -> str:
-    below = value - (value - least) % stride
-    valid = {min(max(each, least), most or max(each, least)) for each in (below, below + stride)}
-    return f"such as {' or '.join(map(str, sorted(valid)))}"
-
-
-def _with_sigmas(sampling: Sampling, request: RolloutRequest, profile: Profile, limits: ServeConfig) -> Sampling:
-    """`sigmas` set the number of steps. They may end with 0, as `batch.sigmas` does."""
-    if request.sigmas is None:
-        return sampling
-    if profile.schedule != "flow":
-        raise InvalidRequestError(f"sigmas are for rollouts of flow models, and this is {profile.family}", "sigmas")
-    if request.flow_shift is not None:
-        raise InvalidRequestError("sigmas are the schedule outright, so flow_shift would do nothing", "flow_shift")
-    sigmas = request.sigmas[:-1] if request.sigmas[-1] == 0 else request.sigmas
-    most = _most_steps(profile, limits)
-    if not 1 <= len(sigmas) <= most:
-        raise InvalidRequestError(f"sigmas make {len(sigmas)} steps; there must be between 1 and {most}", "sigmas")
-    if request.steps not in (None, len(sigmas)):
-        raise InvalidRequestError(f"steps is {request.steps}, but sigmas make {len(sigmas)} steps", "sigmas")
-    rounded = np.clip([*sigmas, 0], -1, 2).astype(np.float32)  # as the sampler gets them
-    if rounded[0] > 1 or any(before <= after for before, after in itertools.pairwise(rounded)):
-        raise InvalidRequestError("sigmas must fall at every step, from at most 1 towards 0", "sigmas")
-    return replace(sampling, steps=len(sigmas))
-
-
-def _with_sampler(sampling: Sampling, request: RolloutRequest, profile: Profile) -> Sampling:
-    if profile.schedule is None:
-        raise InvalidRequestError(
-            f"this {profile.family} serves plain images only: a rollout needs a family for it, and a scheduler that "
-            "its samplers can follow (FlowMatchEulerDiscreteScheduler for a flow model, DDIMScheduler for the others)"
-        )
-    suitable = [name for name, sampler in SAMPLERS.items() if sampler.suits == profile.schedule]
-    usual = profile.rollout_defaults.get("sampler", suitable[0])
-    name = usual if request.sampler is None else request.sampler
-    if name not in suitable:
-        raise InvalidRequestError(f"sampler {name!r} doesn't suit this model; use {', '.join(suitable)}", "sampler")
-    sampler = SAMPLERS[name]
-    level = request.noise_level
-    if level is None:  # the service's default goes with its default sampler: each has a scale of its own
-        level = (
-            profile.rollout_defaults.get("noise_level", sampler.noise_level) if name == usual else sampler.noise_level
-        )
-    if level > sampler.max_noise_level:
-        raise InvalidRequestError(f"{name} takes a noise_level from 0 to {sampler.max_noise_level:g}", "noise_level")
-    given = request.model_dump(include=set(RolloutOptions.model_fields), exclude_none=True)
-    given |= {"sampler": name, "noise_level": level, "same_noise": groups.starts_together(request)}
-    return replace(sampling, **given)
 
 
 def check_prompt_lengths(prompts: Sequence[Prompt], limits: ServeConfig) -> None:
