@@ -51,9 +51,10 @@ def check_reward_specs(config: ServeConfig) -> ServeConfig:
 
 def read_model(config: ServeConfig) -> tuple[ServeConfig, ModelInfo]:
     """The settings with `revision` as a commit, so that a later replica loads the same one; and what the model is."""
-    from rlserve.diffusion.models import inspect_model, resolve_revision
+    from rlserve.diffusion.models import check_packages, inspect_model, resolve_revision
 
     revision = resolve_revision(config.model, config.revision)
+    check_packages(config.model, revision)
     profile, table = inspect_model(config.model, revision)
     return config.model_copy(update={"revision": revision}), ModelInfo(with_defaults(profile, config), table)
 
