@@ -90,7 +90,7 @@ def run(args: argparse.Namespace) -> None:
     from rlserve.evaluation.page import mean_reward
     from rlserve.evaluation.run import evaluate
     from rlserve.evaluation.scoring import is_served
-    from rlserve.videos import require_encoder
+    from rlserve.videos import FPS, require_encoder
 
     with options.connect(args) as client, _progress() as progress:
         if any(negatives) and not client.profile["negatives"]:
@@ -114,7 +114,9 @@ def run(args: argparse.Namespace) -> None:
             reward_is_served=bool(args.reward) and is_served(client, args.reward, prompts[0], metadata[0]),
             input_images=images if any(images) else None,
         )
-        results = evaluate(client, Folder(args.out, task), args.batch_size, progress)
+        results = evaluate(
+            client, Folder(args.out, task, client.profile["constants"].get("fps", FPS)), args.batch_size, progress
+        )
     for column, records in results.items():
         mean = mean_reward(records.values())
         count = f"{len(records)} {kind}{'s' * (len(records) != 1)}"

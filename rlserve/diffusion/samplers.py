@@ -46,10 +46,11 @@ class Schedule:
         return _flow_schedule(scheduler) if kind == "flow" else _ddim_schedule(scheduler, steps)
 
     @classmethod
-    def of_sigmas(cls, sigmas: Sequence[float], scale: int) -> Schedule:
+    def of_sigmas(cls, sigmas: Sequence[float], scale: int, integers: bool = False) -> Schedule:
         """From each step's noise level, in fp32 like a scheduler's. `scale` is the timestep of pure noise."""
         rounded = torch.tensor(sigmas, dtype=torch.float32)
-        return cls((rounded * scale).tolist(), [*rounded.tolist(), 0.0])
+        timesteps = rounded * scale
+        return cls((timesteps.floor() if integers else timesteps).tolist(), [*rounded.tolist(), 0.0])
 
 
 def _flow_schedule(scheduler: Any) -> Schedule:

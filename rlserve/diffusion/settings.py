@@ -89,6 +89,12 @@ class Sampling:
     sigmas: tuple[float, ...] | None = option(
         "A flow model's noise level at each step, outright: no shift is applied.", None, **_FOR_EACH_STEP
     )
+    integer_timesteps: bool = option(
+        "With sigmas: round down the timesteps that the denoiser gets, for a trainer that does.",
+        False,
+        rows_may_differ=True,
+        rollouts_only=True,
+    )
 
     def __post_init__(self) -> None:
         for each in fields(self):  # JSON gives lists, which can't be hashed

@@ -19,7 +19,7 @@ from rlserve.diffusion.pictures import open_photo
 from rlserve.errors import ConfigError, StorageError
 from rlserve.files import write_file
 from rlserve.rewards import redact
-from rlserve.videos import to_mp4
+from rlserve.videos import FPS, to_mp4
 
 Record = dict[str, Any]
 Output = Image.Image | list[Image.Image]  # an image, or a video's frames
@@ -104,9 +104,10 @@ def _file_digest(path: Path) -> str:
 
 
 class Folder:
-    def __init__(self, path: Path, task: Task) -> None:
+    def __init__(self, path: Path, task: Task, fps: float = FPS) -> None:
         self.path = path
         self.task = task
+        self.fps = fps
         self._base_checksum: str | None = None  # of the model that made the images so far
 
     def earlier_columns(self) -> list[Column] | None:
@@ -198,7 +199,7 @@ class Folder:
         if self.task.input_images:
             record["input_images"] = list(map(str, self.task.input_images_of(index)))
         if isinstance(output, list):
-            video = to_mp4(as_tensor(output))
+            video = to_mp4(as_tensor(output), self.fps)
             record |= {"video": record["file"].removesuffix(".png") + ".mp4", "video_bytes": len(video)}
             self.write(record["video"], video)
         chunks = PngImagePlugin.PngInfo()

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from rlserve.diffusion.families import family_class, registry
 from tests import toys
 from tests.local import Local
 from tests.toys.case import call_pipeline
@@ -51,12 +52,16 @@ def other(kind, name):
     """A valid value of a setting that `options` doesn't use."""
     usual = {"height": 24, "width": 24, "steps": 5, "max_sequence_length": 8, "frames": 9, "input_size": "keep"}
     usual |= {"noise_level": 0.6, "sampler": "cps", "same_noise": True}
-    usual |= {"branches": (2,), "sigmas": (0.9, 0.5, 0.2)}
+    usual |= {"branches": (2,), "sigmas": (0.9, 0.5, 0.2), "integer_timesteps": None}  # the last needs sigmas
     return (usual | (CASES[kind].others if kind in CASES else {})).get(name, 2.25)
 
 
 def load(folder, dtype=torch.float32, device="cpu"):
-    pipe = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=dtype).to(device)
+    name = diffusers.DiffusionPipeline.load_config(folder)["_class_name"]
+    dtypes = {"default": dtype} | dict.fromkeys(
+        family_class(name).float32_parts if name in registry() else (), torch.float32
+    )
+    pipe = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=dtypes).to(device)
     pipe.set_progress_bar_config(disable=True)
     return pipe
 

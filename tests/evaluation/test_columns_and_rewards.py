@@ -27,7 +27,7 @@ class RecordingClient:
     model = "a/model"
 
     def __init__(self):
-        self.profile = {"negatives": True, "defaults": {}}
+        self.profile = {"negatives": True, "defaults": {}, "constants": {}}
         self.negatives = {}  # by seed
         self.rewards = ["ocr", "mine", "compressibility"]
 

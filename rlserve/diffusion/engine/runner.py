@@ -121,7 +121,7 @@ class ModelRunner:
     def _make_schedule(self, settings: Settings) -> Schedule:
         if settings.sigmas is not None:
             scale = self._family.pipeline.scheduler.config.num_train_timesteps
-            return Schedule.of_sigmas(settings.sigmas[: settings.steps], scale)
+            return Schedule.of_sigmas(settings.sigmas[: settings.steps], scale, settings.integer_timesteps)
         try:
             scheduler = self._family.scheduler(settings)
         except RLServeError:

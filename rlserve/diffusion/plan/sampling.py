@@ -88,6 +88,8 @@ def _nearest(value: int, least: int, stride: int, most: int | None = None) -> st
 def with_sigmas(sampling: Sampling, request: RolloutRequest, profile: Profile, limits: ServeConfig) -> Sampling:
     """`sigmas` set the number of steps. They may end with 0, as `batch.sigmas` does."""
     if request.sigmas is None:
+        if request.integer_timesteps:
+            raise InvalidRequestError("integer_timesteps goes with sigmas, and none were given", "integer_timesteps")
         return sampling
     if profile.schedule != "flow":
         raise InvalidRequestError(f"sigmas are for rollouts of flow models, and this is {profile.family}", "sigmas")
