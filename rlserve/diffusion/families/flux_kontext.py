@@ -50,13 +50,12 @@ class FluxKontext(Flux):
         height, width = pipe.image_processor.get_default_height_width(image)
         if settings.input_size == "auto":
             height, width = _trained_size(width / height)
-        pixels = pipe.image_processor.preprocess(image, height, width).to(pipe._execution_device, pipe.vae.dtype)
+        pixels = pipe.image_processor.preprocess(image, height, width).to(pipe.vae.device, pipe.vae.dtype)
         latents = pipe._encode_vae_image(pixels, generator=None)
         return self.condition(prompt, negative, settings, encode) | image_tokens.as_conditioning(latents)
 
     def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
-        shape = 1, self.denoiser.config.in_channels // 4, settings.height, settings.width
-        return self.pipeline.prepare_latents(None, *shape, dtype, torch.device("cpu"), generator)[0]
+        return image_tokens.output_noise(self.pipeline, settings, generator, dtype)
 
     def scheduler(self, settings: Settings) -> Any:
         sigmas = np.linspace(1.0, 1 / settings.steps, settings.steps)

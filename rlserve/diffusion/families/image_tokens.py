@@ -4,6 +4,7 @@ They join the sample only inside `predict`, so they are never stepped and are no
 """
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,6 +32,12 @@ def append(x: Tensor, rows: Sequence[Conditioning], settings: Settings) -> tuple
         tokens.append(patches.flatten(2).transpose(1, 2))
         grids.append((patches.shape[2], patches.shape[3]))
     return torch.cat(tokens, dim=1) if len(tokens) > 1 else x, grids
+
+
+def output_noise(pipe: Any, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
+    """The initial latent, from a pipeline whose `prepare_latents` takes the input images first."""
+    shape = 1, pipe.transformer.config.in_channels // 4, settings.height, settings.width
+    return pipe.prepare_latents(None, *shape, dtype, torch.device("cpu"), generator)[0]
 
 
 def check_kept(height: int, width: int, multiple: int) -> None:

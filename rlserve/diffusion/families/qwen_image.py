@@ -24,6 +24,10 @@ class QwenImage(Flux):
         return replace(super().profile(), max_sequence_length=self.pipeline.tokenizer_max_length)
 
     def encode(self, prompt: Prompt, max_sequence_length: int | None) -> Conditioning:
+        pipe, text = self._with_prompt(prompt)
+        return embeddings_of(pipe.encode_prompt(text, max_sequence_length=max_sequence_length)[0][0])
+
+    def _with_prompt(self, prompt: Prompt) -> tuple[Any, str]:
         pipe, text = with_prompt(self.pipeline, prompt, tokenizer="text")
         dropped = pipe.prompt_template_encode_start_idx
         if not isinstance(prompt, str) and len(pipe.tokenizer.ids) <= dropped:
@@ -31,8 +35,7 @@ class QwenImage(Flux):
                 f"Token ids for Qwen-Image must include its chat template, whose first {dropped} tokens are dropped.",
                 "prompts",
             )
-        embeds = pipe.encode_prompt(text, max_sequence_length=max_sequence_length)[0][0]
-        return {"prompt_embeds": embeds, "prompt_embeds_mask": embeds.new_ones(len(embeds), dtype=torch.long)}
+        return pipe, text
 
     def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
         return common.prepare_latents(self.pipeline, self.denoiser.config.in_channels // 4, settings, generator, dtype)
@@ -75,3 +78,7 @@ class QwenImage(Flux):
         mean = latents.new_tensor(vae.config.latents_mean).view(-1, 1, 1, 1)
         inverse_std = 1.0 / latents.new_tensor(vae.config.latents_std).view(-1, 1, 1, 1)
         return common.to_uint8(vae.decode(latents / inverse_std + mean, return_dict=False)[0][:, :, 0])
+
+
+def embeddings_of(embeds: Tensor) -> Conditioning:
+    return {"prompt_embeds": embeds, "prompt_embeds_mask": embeds.new_ones(len(embeds), dtype=torch.long)}
