@@ -32,13 +32,9 @@ IMAGE_IS_OPTIONAL = {
     "DreamLiteMobilePipeline",
     "DreamLitePipeline",
     "Flux2KleinKVPipeline",
-    "Flux2KleinPipeline",
-    "Flux2Pipeline",
-    "FluxKontextPipeline",
     "GlmImagePipeline",
     "JoyImageEditPipeline",
     "JoyImageEditPlusPipeline",
-    "QwenImage21Pipeline",
     "ZImageOmniPipeline",
 }
 OTHER_OUTPUTS = {"StableDiffusionLDM3DPipeline"}  # they return no `images`
@@ -86,8 +82,6 @@ class WholePipeline:
         if not isinstance(prompt, str) or not isinstance(negative, str | None):
             raise InvalidRequestError(f"{name} takes prompts as text: token ids need a family.", "prompts")
         options = {key: getattr(settings, key) for key in OPTIONAL} | {"negative_prompt": negative}
-        if "max_area" in inspect.signature(self.pipeline.__call__).parameters:
-            options["max_area"] = settings.height * settings.width  # Kontext scales any size to this area
         try:
             output = self.pipeline(
                 prompt=prompt,

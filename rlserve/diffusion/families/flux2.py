@@ -1,0 +1,167 @@
+"""FLUX.2 and FLUX.2 Klein, from text alone or with reference images, whose tokens follow those of the output."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from rlserve.diffusion.families import common, image_tokens
+from rlserve.diffusion.families.base import Conditioning, Family
+from rlserve.diffusion.families.tokens import with_prompt
+from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
+from rlserve.errors import InvalidRequestError
+
+# The pipeline's rules for a reference image.
+MAX_AREA = 1024 * 1024
+MIN_SIDE = 64
+MAX_ASPECT_RATIO = 8
+
+
+class Flux2(Family):
+    """`guidance_scale` is an input of the model."""
+
+    guided_above: ClassVar[float | None] = None
+    needs: ClassVar = {"torchvision": "edit"}  # its tokenizer is a PixtralProcessor
+
+    def profile(self) -> Profile:
+        pipe = self.pipeline
+        patch = pipe.vae_scale_factor * 2
+        return Profile(
+            family=type(pipe).__name__,
+            schedule=common.flow_schedule(pipe.scheduler),
+            defaults=common.sides(pipe.default_sample_size, pipe.vae_scale_factor)
+            | common.call_defaults(pipe, "guidance_scale", "max_sequence_length")
+            | common.shift_default(pipe.scheduler)
+            | {"input_size": "auto"},
+            negatives=False,
+            size_multiple=patch,
+            values_per_pixel=self.denoiser.config.in_channels / patch**2,
+            constants={"patch": patch, "embedded_guidance": self.guided_above is None},
+            max_input_images=10,
+        )
+
+    def encode(self, prompt: Prompt, max_sequence_length: int | None) -> Conditioning:
+        if not isinstance(prompt, str):
+            raise InvalidRequestError("FLUX.2 takes prompts as text, not token ids.", "prompts")
+        return {"prompt_embeds": self.pipeline.encode_prompt(prompt, max_sequence_length=max_sequence_length)[0][0]}
+
+    def condition_on_images(
+        self,
+        prompt: Prompt,
+        negative: Prompt | None,
+        images: Sequence[Image],
+        settings: Settings,
+        encode: Callable[[Prompt], Conditioning],
+    ) -> Conditioning:
+        latents = (self._encode_image(image, settings) for image in images)
+        return self.condition(prompt, negative, settings, encode) | image_tokens.as_conditioning(latents)
+
+    def _encode_image(self, image: Image, settings: Settings) -> Tensor:
+        pipe = self.pipeline
+        height, width = _reference_size(image.height, image.width, settings, settings.constants["patch"])
+        if settings.input_size == "auto":
+            image = pipe.image_processor._resize_if_exceeds_area(image, MAX_AREA)
+        pixels = pipe.image_processor.preprocess(image, height=height, width=width, resize_mode="crop")
+        patches = pipe._encode_vae_image(pixels.to(pipe.vae.device, pipe.vae.dtype), generator=None)
+        return pipe._unpatchify_latents(patches)[0]
+
+    @staticmethod
+    def size_for(images: Sequence[tuple[int, int]], sampling: Sampling, profile: Profile) -> tuple[int, int]:
+        sizes = [_reference_size(*image, sampling, profile.size_multiple) for image in images]  # it checks each
+        return sizes[0]
+
+    def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
+        channels = self.denoiser.config.in_channels // 4
+        return common.prepare_latents(self.pipeline, channels, settings, generator, dtype)[0].contiguous()
+
+    def scheduler(self, settings: Settings) -> Any:
+        from diffusers.pipelines.flux2.pipeline_flux2 import compute_empirical_mu  # the ingress has no diffusers
+
+        scheduler = common.flow_scheduler(self.pipeline.scheduler, settings)
+        mu = compute_empirical_mu(math.prod(common.patch_grid(settings)), settings.steps)
+        if scheduler.config.get("use_flow_sigmas"):
+            scheduler.set_timesteps(settings.steps, mu=mu)
+        else:
+            scheduler.set_timesteps(sigmas=np.linspace(1.0, 1 / settings.steps, settings.steps), mu=mu)
+        return common.from_first_step(scheduler)
+
+    @staticmethod
+    def predict(
+        model: Any, latents: Tensor, timesteps: Tensor, conditioning: Sequence[Conditioning], settings: Settings
+    ) -> Tensor:
+        assert settings.guidance_scale is not None
+        x = common.as_input(latents, settings)  # packed: [B, tokens, channels]
+        t = timesteps.to(x) / 1000  # rounded to the model's dtype before the division, as in the pipeline
+        tokens, grids = image_tokens.append(x, conditioning, settings)
+        image_ids = torch.cat([_position_ids(10 * index, (*grid, 1), x.device) for index, grid in enumerate(grids)])
+        guidance = None
+        if settings.constants["embedded_guidance"]:
+            guidance = x.new_full([len(x)], settings.guidance_scale, dtype=torch.float32)
+
+        def forward(rows: Sequence[Conditioning]) -> Tensor:
+            embeds = common.stack(rows, "prompt_embeds", x)
+            return model(
+                hidden_states=tokens,
+                timestep=t,
+                guidance=guidance,
+                encoder_hidden_states=embeds,
+                txt_ids=_position_ids(0, (1, 1, embeds.shape[1]), x.device),
+                img_ids=image_ids,
+                return_dict=False,
+            )[0][:, : x.shape[1]]
+
+        positive = forward(conditioning)
+        if "negative_prompt_embeds" not in conditioning[0]:
+            return positive
+        negative = forward(common.negatives(conditioning))
+        return negative + settings.guidance_scale * (positive - negative)
+
+    def decode(self, latents: Tensor, settings: Settings) -> Tensor:
+        pipe, vae = self.pipeline, self.pipeline.vae
+        patches = latents.to(vae.device, vae.dtype).transpose(1, 2).unflatten(2, common.patch_grid(settings))
+        mean = vae.bn.running_mean.view(-1, 1, 1).to(patches)
+        std = (vae.bn.running_var.view(-1, 1, 1) + vae.config.batch_norm_eps).sqrt().to(patches)
+        return common.to_uint8(vae.decode(pipe._unpatchify_latents(patches * std + mean), return_dict=False)[0])
+
+
+class Flux2Klein(Flux2):
+    """`guidance_scale` is real guidance, against the empty prompt. A distilled checkpoint ignores it."""
+
+    guided_above = 1.0
+    needs: ClassVar = {}
+
+    def encode(self, prompt: Prompt, max_sequence_length: int | None) -> Conditioning:
+        pipe, text = with_prompt(self.pipeline, prompt, tokenizer="text")
+        return {"prompt_embeds": pipe.encode_prompt(text, max_sequence_length=max_sequence_length)[0][0]}
+
+    def condition(
+        self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Callable[[Prompt], Conditioning]
+    ) -> Conditioning:
+        if self.pipeline.config.is_distilled:
+            return dict(encode(prompt))
+        return super().condition(prompt, negative, settings, encode)
+
+
+def _reference_size(height: int, width: int, sampling: Sampling, patch: int) -> tuple[int, int]:
+    """The size at which the model sees an input image: shrunk to MAX_AREA, then cropped to whole tokens."""
+    if min(height, width) < MIN_SIDE or max(height, width) > MAX_ASPECT_RATIO * min(height, width):
+        raise InvalidRequestError(
+            f"an input image is {width}x{height}; FLUX.2 takes sides of at least {MIN_SIDE}, "
+            f"and one at most {MAX_ASPECT_RATIO} times the other",
+            "input_images",
+        )
+    if sampling.input_size == "keep":
+        image_tokens.check_kept(height, width, patch)
+        return height, width
+    scale = min(1.0, math.sqrt(MAX_AREA / (height * width)))
+    return int(height * scale) // patch * patch, int(width * scale) // patch * patch
+
+
+def _position_ids(time: int, sizes: tuple[int, int, int], device: torch.device) -> Tensor:
+    """[tokens, 4]: the time that tells images apart, then each token's row, column and place in the text."""
+    axes = [torch.arange(size, device=device) for size in sizes]
+    return torch.cartesian_prod(axes[0].new_full([1], time), *axes)

@@ -1,0 +1,149 @@
+"""Qwen-Image 2.1, from text alone or with input images. Its VAE is RGBA, and qwen_prefix.py calls its transformer."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from rlserve.diffusion.families import common, image_tokens, qwen_prefix
+from rlserve.diffusion.families.base import Conditioning, as_negative
+from rlserve.diffusion.families.flux import Flux
+from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
+from rlserve.errors import InvalidRequestError
+
+RESOLUTION = 1024  # an input image is resized to the area of this square
+SIZE_MULTIPLE = 32
+MAX_ASPECT_RATIO = 200  # of the text encoder's image processor
+POSITIONS = 8192  # in the transformer's rotary table. Past them it silently reads those of negative positions
+
+
+class QwenImage21(Flux):
+    mixes_adapters = False  # each prompt has a call of its own, and the modulation has one more row than the batch
+    needs: ClassVar = {"torchvision": "edit"}
+
+    def profile(self) -> Profile:
+        pipe, config = self.pipeline, self.denoiser.config
+        sigmas = pipe.config.get("sample_sigmas")
+        return Profile(
+            family=type(pipe).__name__,
+            schedule=common.flow_schedule(pipe.scheduler),
+            defaults=common.sides(RESOLUTION)
+            | common.call_defaults(pipe, "true_cfg_scale")
+            | ({"steps": len(sigmas)} if sigmas else {})
+            | common.shift_default(pipe.scheduler)
+            | {"input_size": "auto"},
+            size_multiple=SIZE_MULTIPLE,
+            max_side=2048 * pipe.vae_scale_factor,
+            values_per_pixel=config.in_channels / pipe.vae_scale_factor**2,
+            constants={
+                "patch": pipe.vae_scale_factor,
+                "channels": config.in_channels,
+                "cache": config.causal_condition,
+            },
+            max_input_images=10,
+        )
+
+    def encode(self, prompt: Prompt, max_sequence_length: int | None) -> Conditioning:
+        return self._encode(prompt, [])
+
+    def _encode(self, prompt: Prompt, images: list[Image]) -> Conditioning:
+        if not isinstance(prompt, str):
+            raise InvalidRequestError("Qwen-Image 2.1 takes prompts as text, not token ids.", "prompts")
+        pipe = copy.copy(self.pipeline)
+        for token in (pipe.processor.image_token, pipe.processor.video_token):
+            if token in prompt:
+                raise InvalidRequestError(f"a prompt can't hold {token}, which stands for an input's pixels", "prompts")
+        # The processor would enlarge a small image, whose slots then wouldn't match its latents.
+        vars(pipe)["processor"] = partial(pipe.processor, do_resize=False)
+        embeds, _, slots = pipe.encode_prompt(prompt, image=images or None)
+        positions = int((~slots).sum()) + sum(max(image.size) // pipe.vae_scale_factor for image in images)
+        if positions >= POSITIONS:
+            message = f"a prompt takes {positions} positions; Qwen-Image 2.1 has room for {POSITIONS - 1}"
+            raise InvalidRequestError(message, "prompts")
+        return {"prompt_embeds": embeds[0], "vision_slots": slots[0]}
+
+    def condition_on_images(
+        self,
+        prompt: Prompt,
+        negative: Prompt | None,
+        images: Sequence[Image],
+        settings: Settings,
+        encode: Callable[[Prompt], Conditioning],
+    ) -> Conditioning:
+        pipe, vae = self.pipeline, self.pipeline.vae
+        resized = [
+            pipe.image_processor.resize(image.convert("RGBA"), *_input_size(image.height, image.width, settings))
+            for image in images
+        ]
+        conditioning = self.condition(prompt, negative, settings, partial(self._encode, images=resized))
+        for index, image in enumerate(resized):
+            pixels = pipe.image_processor.preprocess(image).unsqueeze(2).to(vae.device, vae.dtype)
+            conditioning[f"{qwen_prefix.IMAGE_KEY}{index}"] = pipe._encode_vae_image(pixels, None)[0, :, 0]
+        return conditioning
+
+    @staticmethod
+    def size_for(images: Sequence[tuple[int, int]], sampling: Sampling, profile: Profile) -> tuple[int, int]:
+        sizes = [_input_size(*image, sampling) for image in images]  # it checks each
+        return sizes[-1]
+
+    @staticmethod
+    def prefill(model: Any, conditioning: Conditioning, settings: Settings) -> Conditioning:
+        if not settings.constants["cache"]:
+            return conditioning
+        prefixes = {"prefix": qwen_prefix.compute(model, conditioning, settings)}
+        if "negative_prompt_embeds" in conditioning:
+            [negative] = common.negatives([conditioning])
+            prefixes |= as_negative({"prefix": qwen_prefix.compute(model, negative, settings)})
+        return conditioning | prefixes
+
+    def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
+        shape = 1, settings.constants["channels"], settings.height, settings.width
+        return self.pipeline.prepare_latents(None, *shape, dtype, torch.device("cpu"), generator)[0].contiguous()
+
+    def scheduler(self, settings: Settings) -> Any:
+        sigmas = self.pipeline.config.get("sample_sigmas") or np.linspace(1.0, 1 / settings.steps, settings.steps)
+        if len(sigmas) != settings.steps:  # the pipeline would ignore `steps`
+            raise InvalidRequestError(
+                f"steps is {settings.steps}, but this checkpoint's sample_sigmas make {len(sigmas)} steps; "
+                "a rollout may give sigmas of its own",
+                "steps",
+            )
+        return common.shifted_by_size(self.pipeline.scheduler, settings, sigmas=sigmas)
+
+    @staticmethod
+    def predict(
+        model: Any, latents: Tensor, timesteps: Tensor, conditioning: Sequence[Conditioning], settings: Settings
+    ) -> Tensor:
+        x = common.as_input(latents, settings)  # [B, tokens, channels]
+        t = timesteps.to(x) / 1000  # rounded to the model's dtype before the division, as in the pipeline
+        forward = partial(qwen_prefix.forward, model, x, t, settings=settings)
+        return common.true_guided(forward, conditioning, settings)[0]
+
+    def decode(self, latents: Tensor, settings: Settings) -> Tensor:
+        """What the RGBA image shows on white."""
+        pipe, vae = self.pipeline, self.pipeline.vae
+        latents = pipe._unpack_latents(latents, settings.height, settings.width, pipe.vae_scale_factor)
+        latents = latents.to(vae.device, vae.dtype)  # a video of one frame: [B, C, 1, H, W]
+        mean = latents.new_tensor(vae.config.latents_mean).view(-1, 1, 1, 1)
+        std = latents.new_tensor(vae.config.latents_std).view(-1, 1, 1, 1)
+        rgba = common.to_uint8(vae.decode(latents * std + mean, return_dict=False)[0][:, :, 0]).float()
+        return (255 - (255 - rgba[:, :3]) * rgba[:, 3:] / 255).round().to(torch.uint8)
+
+
+def _input_size(height: int, width: int, sampling: Sampling) -> tuple[int, int]:
+    """The size at which both the text encoder and the VAE see an input image."""
+    if max(height, width) > MAX_ASPECT_RATIO * min(height, width):
+        message = f"an input image is {width}x{height}; one side may be at most {MAX_ASPECT_RATIO} times the other"
+        raise InvalidRequestError(message, "input_images")
+    if sampling.input_size == "keep":
+        image_tokens.check_kept(height, width, SIZE_MULTIPLE)
+        return height, width
+    ratio = width / height
+    wide = math.sqrt(RESOLUTION**2 * ratio)
+    return round(wide / ratio / SIZE_MULTIPLE) * SIZE_MULTIPLE, round(wide / SIZE_MULTIPLE) * SIZE_MULTIPLE
