@@ -1,7 +1,10 @@
 """verl's settings and calls, as verl-omni spells them."""
 
-from rlserve.integrations.verl.job import QWEN_IMAGE, SD3, read_job
+from rlserve.diffusion.settings import Profile
+from rlserve.integrations.verl.job import FLUX, QWEN_EDIT, QWEN_IMAGE, SD3, WAN, read_job
+from rlserve.integrations.verl.pipelines import pipeline_for
 
+ARCHITECTURES = {"sd3": SD3, "qwen": QWEN_IMAGE, "qwen-edit-plus": QWEN_EDIT, "flux": FLUX}
 # All that verl-omni's agent loop sends in training.
 PARAMS = {
     "height": 32,
@@ -30,13 +33,18 @@ PARAMS = {
 
 
 def model_config(path="a/model", kind="sd3", **changes):
-    architecture = SD3 if kind == "sd3" else QWEN_IMAGE
+    architecture = WAN if kind.startswith("wan") else ARCHITECTURES[kind]
     return {"path": str(path), "architecture": architecture, "algorithm": "flow_grpo", "lora_rank": 4, **changes}
 
 
-def job(kind="sd3", algorithm="flow_grpo", **options):
+def job(kind="sd3", algorithm="flow_grpo", path="a/model", **options):
     rollout = {"dtype": "float32", "engine_kwargs": {"rlserve": options}}
-    return read_job(rollout, model_config(kind=kind, algorithm=algorithm))
+    return read_job(rollout, model_config(path, kind, algorithm=algorithm))
+
+
+def without_a_model(settings):
+    """The job's pipeline, for tests that sample nothing."""
+    return pipeline_for(settings, Profile(settings.architecture, "flow", {}, size_multiple=16))
 
 
 def tokens(pipeline, prompt, negative=None):
@@ -45,9 +53,11 @@ def tokens(pipeline, prompt, negative=None):
     for prefix, text in (("", prompt), ("negative_", negative)):
         if text is None:
             continue
-        if hasattr(pipeline, "tokenizer_3"):
-            ids = {"clip": pipeline.tokenizer(text).input_ids, "t5": pipeline.tokenizer_3(text).input_ids}
+        if hasattr(pipeline, "tokenizer_2"):
+            t5 = getattr(pipeline, "tokenizer_3", pipeline.tokenizer_2)
+            ids = {"clip": pipeline.tokenizer(text).input_ids, "t5": t5(text).input_ids}
             found |= {f"{prefix}prompt_ids": ids["clip"], f"{prefix}extra_prompt_ids": ids}
         else:
-            found[f"{prefix}prompt_ids"] = pipeline.tokenizer(pipeline.prompt_template_encode.format(text)).input_ids
+            template = getattr(pipeline, "prompt_template_encode", "{}")
+            found[f"{prefix}prompt_ids"] = pipeline.tokenizer(template.format(text)).input_ids
     return found

@@ -1,6 +1,7 @@
 """Runs verl-omni's own trainers on the shipped configs, scaled down to the toys, and watches them from inside."""
 
 import contextlib
+import io
 from pathlib import Path
 from unittest import mock
 
@@ -19,9 +20,15 @@ from ray.util.placement_group import PlacementGroup
 from rlserve.integrations.verl.server import server_name
 from tests import toys
 from tests.service import eventually
+from tests.toys.case import picture
 
 CONFIGS = Path(__file__).parents[2] / "configs/verl"
 IMAGE = {"prompt": "a fox", "seed": 5, "size": "32x32", "num_inference_steps": 3, "lora": {"name": "policy"}}
+TEXT_AND_IMAGES = (
+    "{% for part in messages[-1].content %}"
+    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}"
+    "{% endfor %}"
+)
 SMALL = """
 actor_rollout_ref:
   model: {lora_rank: 4, lora_alpha: 8, enable_gradient_checkpointing: false}
@@ -48,27 +55,36 @@ trainer: {device: cpu, logger: [console], n_gpus_per_node: 1, total_training_ste
 """
 
 
-def save_qwen(folder):
+def save_qwen(folder, kind="qwen"):
     """verl-omni takes for granted that Qwen-Image's VAE shrinks by 8, and that the tokenizer has a chat template."""
-    pipeline = toys.pipeline("qwen")
+    pipeline = toys.pipeline(kind)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         shape = {"dim_mult": [1] * 4, "temperal_downsample": [False] * 3}
         pipeline.vae = diffusers.AutoencoderKLQwenImage.from_config(pipeline.vae.config, **shape)
-    pipeline.tokenizer.chat_template = pipeline.prompt_template_encode.format("{{ messages[-1].content }}")
+    message = "{{ messages[-1].content }}" if kind == "qwen" else TEXT_AND_IMAGES
+    pipeline.tokenizer.chat_template = pipeline.prompt_template_encode.format(message)
+    if kind != "qwen":
+        pipeline.processor.chat_template = pipeline.tokenizer.chat_template
     pipeline.save_pretrained(folder)
     return folder
 
 
-def compose(name, model, folder, *overrides):
+def data_row(index, with_image):
     def chat(text):
-        return [{"role": "user", "content": text}]
+        return [{"role": "user", "content": f"Picture 1: <image>{text}" if with_image else text}]
 
-    row = {"data_source": "toy", "negative_prompt": chat("blur"), "reward_model": {"ground_truth": ""}}
+    prompt = "a fox" + "!" * index
+    row = {"prompt": chat(prompt), "negative_prompt": chat("blur"), "extra_info": {"raw_prompt": prompt}}
+    if with_image:
+        picture(index, 64, 64).save(file := io.BytesIO(), "PNG")
+        row["images"] = [{"bytes": file.getvalue()}]
+    return row | {"data_source": "toy", "reward_model": {"ground_truth": ""}}
+
+
+def compose(name, model, folder, *overrides, with_images=False):
     data = str(folder / "prompts.parquet")
-    prompts = ["a fox" + "!" * i for i in range(12)]
-    rows = [{"prompt": chat(each), "extra_info": {"raw_prompt": each}, **row} for each in prompts]
-    pandas.DataFrame(rows).to_parquet(data)
+    pandas.DataFrame([data_row(index, with_images) for index in range(12)]).to_parquet(data)
     search = create_config_search_path(str(Path(verl_omni.__file__).parent / "trainer/config"))
     search.prepend("command-line", f"file://{CONFIGS}")  # as --config-dir does
     config = ConfigLoaderImpl(search).load_configuration(name, [], RunMode.RUN)
@@ -81,11 +97,11 @@ def compose(name, model, folder, *overrides):
     return config
 
 
-def train(config, stale_after=None):
+def train(config, stale_after=None, ask_http=True):
     """Gives each step's metrics, and what HTTP answered after each sync. It leaves out the sync at `stale_after`."""
     driver = ray.remote(num_cpus=0)(Driver).remote()
     try:
-        return ray.get(driver.run.remote(config, stale_after))
+        return ray.get(driver.run.remote(config, stale_after, ask_http))
     finally:
         ray.kill(driver)
         for group in ray.util.placement_group_table():  # they belong to the Ray job, which is the test's
@@ -94,7 +110,7 @@ def train(config, stale_after=None):
 
 
 class Driver:
-    def run(self, config, stale_after):
+    def run(self, config, stale_after, ask_http):
         from verl.checkpoint_engine import CheckpointEngineManager
         from verl.utils.ray_utils import auto_await
         from verl.utils.tracking import Tracking
@@ -109,6 +125,8 @@ class Driver:
             if global_steps == stale_after:
                 return await manager.wake_up_replicas()
             await update(manager, global_steps)
+            if not ask_http:
+                return None
             url = "http://" + manager.replicas[0].server_address.partition("#")[0]
             async with httpx.AsyncClient(base_url=url, timeout=120, trust_env=False) as http:
                 image = (await http.post("/v1/images/generations", json=IMAGE)).json()

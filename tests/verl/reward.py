@@ -4,6 +4,12 @@ def redness(solution_image, **_):
     return (means[..., 0] - means[..., 1:].mean(dim=-1)).tolist()
 
 
+def video_redness(images, prompts):
+    """For the service. It fails on anything but the 9 frames that verl-omni makes when asked for 8."""
+    assert images.shape[1:3] == (9, 3)
+    return [sum(frames) / len(frames) for frames in redness(images)]
+
+
 def prompt_length(images, prompts, metadata):
     """For the service."""
     assert all(row["data_source"] == "toy" for row in metadata)

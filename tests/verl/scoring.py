@@ -11,7 +11,7 @@ def serve_reward(monkeypatch):
     class Client:
         async def reward_async(self, name, images, prompts, metadata=None, timeout=None):
             calls.append((name, images, prompts, metadata))
-            return images.float().mean(dim=(1, 2, 3))
+            return images.float().flatten(1).mean(dim=1)
 
     monkeypatch.setattr(Server, "_client", Client())
     server = Server(job())

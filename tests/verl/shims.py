@@ -103,8 +103,11 @@ def restore_chat_template(module):
     from verl.experimental.agent_loop.agent_loop import AgentLoopBase
     from verl.utils.tokenizer.chat_template import apply_chat_template
 
-    async def tokenize(loop, messages, **_):
-        return list(apply_chat_template(loop.tokenizer, messages))
+    async def tokenize(loop, messages, images=None, **_):
+        if loop.processor is None:
+            return list(apply_chat_template(loop.tokenizer, messages))
+        text = apply_chat_template(loop.processor, messages, tokenize=False)
+        return list(loop.processor(text=[text], images=images).input_ids[0])
 
     module.apply_chat_template, AgentLoopBase.apply_chat_template = apply_chat_template, tokenize
 

@@ -6,6 +6,7 @@ import pytest
 from ray import serve
 
 import rlserve
+from tests import toys
 
 if importlib.util.find_spec("verl_omni") is None:
     pytest.skip("verl-omni isn't installed", allow_module_level=True)
@@ -95,3 +96,34 @@ def test_diffusion_nft_on_qwen_image(qwen, tmp_path):
     metrics, answers = omni.train(omni.compose("qwen_image_nft", qwen, tmp_path))
     assert all(metrics[step]["actor/grad_norm"] > 0 for step in (1, 2, 3))
     check_http(answers, [0, 1, 2, 3])
+
+
+def check_four_steps(config):
+    """Three steps agree with the trainer, and the fourth, whose sync is left out, doesn't."""
+    config.trainer.total_training_steps = 4
+    metrics, _ = omni.train(config, stale_after=3, ask_http=False)
+    gap = gaps(metrics)
+    assert max(gap[1], gap[2], gap[3]) <= TOLERANCE
+    assert gap[4] > 10 * TOLERANCE
+
+
+def test_dance_grpo_on_wan_with_a_served_reward(tmp_path):
+    settings = (
+        f"{ROLLOUT}.pipeline={{height: 72, width: 64, num_inference_steps: 10}}",  # 72 is rounded down
+        f"{ROLLOUT}.engine_kwargs.rlserve.serve.rewards.red=tests.verl.reward:video_redness",
+        "reward.custom_reward_function={path: 'pkg://rlserve.integrations.verl.reward', name: compute_score}",
+        "reward.custom_reward_function.reward_kwargs.reward=red",
+    )
+    check_four_steps(omni.compose("wan_dance_grpo", toys.save("wan-5b", tmp_path / "model"), tmp_path, *settings))
+
+
+def test_flow_grpo_on_qwen_image_edit(tmp_path):
+    pytest.importorskip("qwen_vl_utils")  # verl reads the images with it, and it needs torchvision
+    model = omni.save_qwen(tmp_path / "model", "qwen-edit-plus")
+    settings = (  # few samples and steps, since every input image is 4,096 tokens
+        f"{ROLLOUT}={{n: 2, prompt_length: 192, pipeline: {{num_inference_steps: 3, max_sequence_length: 128}}}}",
+        f"{ROLLOUT}.algo={{sde_window_size: 1, sde_window_range: [0, 2]}}",
+        "data.max_prompt_length=192",
+        "trainer={val_before_train: false, test_freq: -1}",
+    )
+    check_four_steps(omni.compose("qwen_image_edit_flow_grpo", model, tmp_path, *settings, with_images=True))

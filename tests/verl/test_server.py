@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from rlserve.integrations.verl.server import Server
-from tests.verl.jobs import PARAMS, job
+from tests.verl.jobs import PARAMS, job, without_a_model
 
 PROMPT = {"prompt_ids": [1], "extra_prompt_ids": {"clip": [1], "t5": [1]}}
 
@@ -24,6 +24,7 @@ def test_an_abort_stops_every_sample_with_that_id_and_no_other(shared, monkeypat
     async def scenario():
         monkeypatch.setattr(Server, "_client", client := BusyClient())
         server = Server(job())
+        server._pipeline = without_a_model(job())
         await server.synced(1, 0)
         ids = [{"request_id": f"own-{i}", shared: group} for i, group in enumerate(["a", "a", "b"])]
         *group, other = [asyncio.create_task(server.generate(sampling_params=PARAMS, **each, **PROMPT)) for each in ids]

@@ -9,11 +9,10 @@ import torch
 import rlserve
 from rlserve.errors import AdapterError, ConfigError, InvalidRequestError
 from rlserve.integrations.verl.job import read_job
-from rlserve.integrations.verl.replies import reply
-from rlserve.integrations.verl.sampling import read_params, rollout_arguments
+from rlserve.integrations.verl.pipelines import pipeline_for
 from tests import toys
 from tests.local import Local
-from tests.verl.jobs import PARAMS, job, model_config, tokens
+from tests.verl.jobs import PARAMS, job, model_config, tokens, without_a_model
 
 IDS = {"prompt_ids": [1], "extra_prompt_ids": {"clip": [1], "t5": [1]}}
 GUIDANCE = {"sd3": "guidance_scale", "qwen": "true_cfg_scale"}
@@ -25,10 +24,11 @@ class Toy:
         self.local, self.model = Local(toys.save(kind, folder)), toys.add_lora(self.pipeline.transformer)
 
     def generate(self, algorithm="flow_grpo", negative="blur", **changes):
-        params = read_params(PARAMS | changes)
-        arguments = rollout_arguments(job(self.kind, algorithm), params, **tokens(self.pipeline, "a fox", negative))
+        omni = pipeline_for(job(self.kind, algorithm), self.local.engine.profile)
+        params = omni.read_params(PARAMS | changes)
+        arguments = omni.arguments(params, **tokens(self.pipeline, "a fox", negative))
         self.batch = self.local.rollout(**arguments, lora=self.model)
-        return pickle.loads(pickle.dumps(reply(self.batch, params, algorithm)))
+        return pickle.loads(pickle.dumps(omni.reply(self.batch, params)))
 
 
 @pytest.fixture(scope="module", params=["sd3", "qwen"])
@@ -39,7 +39,8 @@ def toy(request, tmp_path_factory):
 
 
 def arguments(settings=None, inputs=IDS, **changes):
-    return rollout_arguments(settings or job(), read_params(PARAMS | changes), **inputs)
+    omni = without_a_model(settings or job())
+    return omni.arguments(omni.read_params(PARAMS | changes), **inputs)
 
 
 @pytest.mark.parametrize("sde_type", ["sde", "cps", "dance_sde"])
@@ -127,6 +128,11 @@ def test_default_windows():
     assert arguments(noise_level=0.0, logprobs=False, num_inference_steps=1)["window"] == []
 
 
+def test_a_size_is_rounded_down_where_verl_omni_does_so():
+    assert arguments(job("qwen"), {"prompt_ids": [1]}, height=47)["height"] == 32
+    assert arguments(height=47)["height"] == 47  # for the service to refuse
+
+
 def test_same_noise_is_for_a_group_in_training():
     shared = functools.partial(arguments, job(same_noise=True))
     assert shared(seed=1)["noise_seeds"] == shared(seed=2)["noise_seeds"] != shared(global_steps=2)["noise_seeds"]
@@ -163,7 +169,7 @@ def test_unset_parameters_and_inputs_pass():
     inputs = IDS | {"audio_data": None, "mm_processor_kwargs": {}}
     assert arguments(inputs=inputs, **unset, reference_guidance_scale=4.5) == arguments()
     assert arguments(output_type=None, requested_outputs=[]) == arguments()
-    assert read_params(PARAMS | {"sde_window_seed": None}).sde_window_seed is None
+    assert without_a_model(job()).read_params(PARAMS | {"sde_window_seed": None}).sde_window_seed is None
 
 
 def test_inputs_that_cant_be_used():
@@ -184,7 +190,15 @@ def test_inputs_that_cant_be_used():
     [
         ({}, {"lora": {"merge": True}}, AdapterError, "lora.merge=False"),
         ({}, {"lora_rank": 0}, AdapterError, "lora_rank"),
-        ({}, {"architecture": "WanPipeline"}, ConfigError, "WanPipeline"),
+        ({}, {"architecture": "LTX2Pipeline"}, ConfigError, "LTX2Pipeline"),
+        ({}, {"kind": "wan", "algorithm": "dance_grpo", "lora_rank": 0}, AdapterError, "lora_rank"),
+        ({}, {"kind": "flux"}, ConfigError, "algorithm=dance_grpo"),
+        (
+            {},
+            {"kind": "wan", "algorithm": "dance_grpo", "transformer_subfolder": "transformer_2"},
+            ConfigError,
+            "wrong",
+        ),
         ({"quantization": "fp8"}, {}, ConfigError, "quantization"),
         ({"engine_kwargs": {"rlserve": {"atach": "a"}}}, {}, ConfigError, "atach: unknown"),
         ({"engine_kwargs": {"rlserve": {"serve": {"prot": 1}}}}, {}, ConfigError, "prot: unknown"),

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, model_validator
@@ -12,7 +13,13 @@ from rlserve.config import ServeConfig, Strict, parse
 from rlserve.errors import AdapterError, ConfigError
 
 OPTIONS = "actor_rollout_ref.rollout.engine_kwargs.rlserve"
-SD3, QWEN_IMAGE = "StableDiffusion3Pipeline", "QwenImagePipeline"
+SD3 = "StableDiffusion3Pipeline"
+QWEN_IMAGE = "QwenImagePipeline"
+QWEN_EDIT = "QwenImageEditPlusPipeline"
+WAN = "WanPipeline"
+FLUX = "FluxPipeline"
+_ARCHITECTURES = SD3, QWEN_IMAGE, QWEN_EDIT, WAN, FLUX
+_DANCE_ONLY = WAN, FLUX  # verl-omni has one pipeline for each of these, with a schedule of its own
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _FROM_VERL = {"model", "replicas", "max_replicas", "devices", "address"}
 
@@ -26,8 +33,8 @@ class Options(Strict):
     """The name that the trainer publishes under."""
     window_per: Literal["group", "sample"] = "group"
     """Whether the samples of a prompt share their random window. Under MixGRPO all of a step's samples do."""
-    same_noise: bool = False
-    """Start the samples of a prompt from one initial latent, unless the noise level is 0."""
+    same_noise: bool | None = None
+    """Start the samples of a prompt from one initial latent, unless the noise level is 0. Unset: as verl-omni does."""
     timeout: float = Field(default=1800, gt=0)
     """Seconds that a sample or its reward may take, with its time in the queue."""
     sync_timeout: float = Field(default=300, gt=0)
@@ -51,6 +58,7 @@ class VerlJob:
     own_gpus: int  # 0 unless verl is told to give rollout GPUs of its own
     sleeps: bool
     rewards: tuple[str, ...] = ()  # the service's rewards that the job scores with
+    scheduler_config: str = "{}"  # the checkpoint's, as JSON, where the trainer's schedule is built on it
 
     @property
     def shares_gpus(self) -> bool:
@@ -72,14 +80,23 @@ def read_job(rollout: Any, model: Any) -> VerlJob:
         raise weights_refused("merged weights")
     if not (model.get("lora_rank") or lora.get("rank") or model.get("lora_adapter_path")):
         raise weights_refused("a fully trained model")
-    if (architecture := model.get("architecture")) not in (SD3, QWEN_IMAGE):
-        raise ConfigError(f"rlserve's verl plug-in runs {SD3} and {QWEN_IMAGE}, not {architecture}")
+    if (architecture := model.get("architecture")) not in _ARCHITECTURES:
+        raise ConfigError(f"rlserve's verl plug-in runs {', '.join(_ARCHITECTURES)}, not {architecture}")
+    algorithm = model.get("algorithm")
+    if architecture in _DANCE_ONLY and algorithm != "dance_grpo":
+        raise ConfigError(f"for {architecture}, set actor_rollout_ref.model.algorithm=dance_grpo, not {algorithm}")
+    if architecture == WAN and (trained := model.get("transformer_subfolder", "transformer")) != "transformer":
+        raise ConfigError(
+            f"verl-omni exports {trained}'s adapter under transformer's names, so it would be applied to the wrong "
+            "denoiser: set actor_rollout_ref.model.transformer_subfolder=transformer"
+        )
     if rollout.get("quantization"):
         raise ConfigError("rlserve doesn't quantize: set actor_rollout_ref.rollout.quantization=null")
 
     dtype = _DTYPES.get(rollout.get("dtype"), rollout.get("dtype"))
+    folder = model.get("local_path") or model.get("path")
     serve = {
-        "model": model.get("local_path") or model.get("path"),
+        "model": folder,
         "dtype": dtype,
         "lora_dtype": dtype,  # FSDP's mixed precision casts the adapter too, though it exports the fp32 master weights
         "port": 0,
@@ -89,7 +106,10 @@ def read_job(rollout: Any, model: Any) -> VerlJob:
     parse(ServeConfig, serve, f"{OPTIONS}.serve")
     own_gpus = (rollout.get("nnodes") or 0) * (rollout.get("n_gpus_per_node") or 0)
     sleeps = rollout.get("free_cache_engine", True)
-    return VerlJob(options, architecture, model.get("algorithm"), serve, own_gpus, sleeps)
+    job = VerlJob(options, architecture, algorithm, serve, own_gpus, sleeps)
+    if architecture in _DANCE_ONLY:
+        return replace(job, scheduler_config=Path(folder, "scheduler/scheduler_config.json").read_text())
+    return job
 
 
 def _plain(value: Any) -> Any:

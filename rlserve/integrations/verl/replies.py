@@ -43,7 +43,7 @@ def reply(batch: Batch, params: Params, algorithm: str) -> VerlOutput:
     # Clones, since a view is pickled with all of the buffer that it came in.
     fields = {name: tensor[0].clone() for name, tensor in tensors.items()}
     return VerlOutput(
-        (batch.final_latents if batch.images is None else batch.images)[0].clone(),
+        _responses(batch)[0].clone(),
         batch.log_probs[0].clone() if params.logprobs else None,
         extra_fields={**fields, "global_steps": batch.step},
     )
@@ -63,7 +63,7 @@ def to_dataproto(batch: Batch, rewards: Tensor | Sequence[float] | None = None) 
 
     tensors = _conditioning(batch) | _trajectory(batch)
     tensors |= {
-        "responses": batch.final_latents if batch.images is None else batch.images,
+        "responses": _responses(batch),
         "latents_clean": batch.final_latents,
         "rollout_log_probs": batch.log_probs,
         "response_mask": torch.ones_like(batch.step_indices),
@@ -84,6 +84,10 @@ def to_dataproto(batch: Batch, rewards: Tensor | Sequence[float] | None = None) 
     columns = {name: np.fromiter((values[p] for p in rows), dtype=object) for name, values in per_prompt.items()}
     meta = {"adapter": batch.name, "version": batch.version, "digest": batch.digest, "global_steps": batch.step}
     return DataProto.from_dict(tensors, columns, meta)
+
+
+def _responses(batch: Batch) -> Tensor:
+    return batch.final_latents if batch.pixels is None else batch.pixels
 
 
 def _trajectory(batch: Batch) -> dict[str, Tensor]:

@@ -19,7 +19,10 @@ async def compute_score(
     extra_info: Mapping[str, Any] | None = None,
     **_: Any,
 ) -> float:
-    """Scores one uint8 image [3, H, W]. `reward` comes from the job's settings, and the rest from verl-omni."""
+    """Scores one uint8 image [3, H, W] or video [T, 3, H, W].
+
+    `reward` comes from the job's settings, and the rest from verl-omni.
+    """
     # verl-omni adds the rollout's latents and embeddings to the row's own `extra_info`.
     row = {key: value for key, value in (extra_info or {}).items() if not isinstance(value, Tensor)}
     metadata = as_json(row | {"ground_truth": ground_truth, "data_source": data_source})

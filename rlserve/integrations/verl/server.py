@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import logging
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -12,11 +13,12 @@ import ray
 from torch import Tensor
 
 import rlserve
+from rlserve.diffusion.settings import Profile
 from rlserve.errors import DeadlineError, InvalidRequestError, UnavailableError
 from rlserve.integrations.verl import replies
 from rlserve.integrations.verl.job import VerlJob, weights_refused
+from rlserve.integrations.verl.pipelines import OmniPipeline, pipeline_for
 from rlserve.integrations.verl.reward_settings import require_served
-from rlserve.integrations.verl.sampling import read_params, rollout_arguments
 from rlserve.waiting import Signal, spawn
 
 log = logging.getLogger("rlserve")
@@ -100,6 +102,10 @@ class Server:
         assert self._starting is not None
         return self._starting.result()
 
+    @functools.cached_property
+    def _pipeline(self) -> OmniPipeline:
+        return pipeline_for(self._job, Profile(**self._client._transport.info["profile"]))
+
     async def wait_forever(self) -> None:
         """Never returns, so waiting for its result ends only when the process that called it dies."""
         await asyncio.Event().wait()
@@ -136,9 +142,9 @@ class Server:
         session_id: str | None = None,
         **inputs: Any,
     ) -> replies.VerlOutput:
-        params = read_params(sampling_params)
+        params = self._pipeline.read_params(sampling_params)
         timeout = self._job.options.timeout
-        arguments = rollout_arguments(self._job, params, prompt_ids, **inputs)
+        arguments = self._pipeline.arguments(params, prompt_ids=prompt_ids, **inputs)
         if self._paused and not await self._changed.until(lambda: self._rejecting or not self._paused, timeout):
             raise DeadlineError(f"waited {timeout:g} s for resume_generation after an abort")
         if self._paused:
@@ -158,11 +164,11 @@ class Server:
             del self._running[sampling]
         if sampling.cancelled():
             return replies.aborted(params, self._step)
-        return replies.reply(sampling.result(), params, self._job.algorithm)
+        return self._pipeline.reply(sampling.result(), params)
 
-    async def score(self, reward: str, image: Tensor, prompt: str, metadata: dict[str, Any]) -> float:
+    async def score(self, reward: str, pixels: Tensor, prompt: str, metadata: dict[str, Any]) -> float:
         timeout = self._job.options.timeout
-        return (await self._client.reward_async(reward, image[None], [prompt], [metadata], timeout=timeout)).item()
+        return (await self._client.reward_async(reward, pixels[None], [prompt], [metadata], timeout=timeout)).item()
 
     async def abort_request(self, request_id: str, reset_prefix_cache: bool = True) -> dict[str, Any]:
         """Stops every sample that has this id."""
