@@ -11,6 +11,7 @@ from rlserve.errors import ConfigError, InvalidRequestError
 if TYPE_CHECKING:
     from torch import Tensor
 
+FPS = 16  # for a model whose profile has no constant named fps
 MAX_FPS = 240
 _X264 = {
     "crf": "18",  # nearly lossless to the eye
@@ -32,7 +33,7 @@ def require_encoder() -> None:
         raise ConfigError("writing MP4 needs libx264, which this build of av lacks: install av's own wheel")
 
 
-def to_mp4(video: Tensor, fps: float) -> bytes:
+def to_mp4(video: Tensor, fps: float = FPS) -> bytes:
     """From uint8 [T, 3, H, W]. 4:2:0 needs even sides, so an odd one gets its last row or column twice."""
     require_encoder()
     import av

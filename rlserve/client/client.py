@@ -47,6 +47,7 @@ class Client:
         self._address = Address(transport.info["url"], transport.info["name"], transport.info["session"])
         self.url: str = transport.info["url"]
         self.model: str = transport.info["model"]
+        self.profile: dict[str, Any] = transport.info.get("profile", {})  # the model's family, defaults and limits
         self.dashboard_url = dashboard and f"http://{dashboard}"
 
     @property
