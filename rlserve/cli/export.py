@@ -13,21 +13,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", required=True, help="a Hugging Face id or a diffusers folder")
     parser.add_argument("--revision", help="its branch, tag or commit")
     parser.add_argument("--format", choices=("diffusers", "comfyui"), default="diffusers", help="default: %(default)s")
+    parser.add_argument(
+        "--denoiser", choices=("transformer", "transformer_2"), help="whose layers to write, of an adapter on both"
+    )
     parser.add_argument("--partial", action="store_true", help="accept tensors that don't cover target_modules")
 
 
 def run(args: argparse.Namespace) -> None:
     from rlserve.diffusion.models import inspect_model
     from rlserve.lora.formats import export_adapter, read_adapter
+    from rlserve.lora.formats.denoisers import denoisers_of
 
     out = args.out.expanduser()
     _protect_source(args.source, out)
     _, table = inspect_model(args.model, args.revision)
     adapter = read_adapter(args.source, table=table, partial=args.partial)
-    export_adapter(adapter, table, out, args.format)
+    export_adapter(adapter, table, out, args.format, denoiser=args.denoiser)
     for note in adapter.notes:
         print(f"note: {note}", file=sys.stderr)
-    print(f"wrote {out} for {args.format}: {len(adapter.manifest)} layers (digest {adapter.digest})")
+    held = denoisers_of(adapter.manifest)
+    part = f"{args.denoiser}'s part of " if len(held) > 1 else ""
+    print(f"wrote {out} for {args.format}: {part}{len(adapter.manifest)} layers (digest {adapter.digest})")
+    if args.denoiser == "transformer_2" or held == ["transformer_2"]:
+        how = "with load_into_transformer_2=True" if args.format == "diffusers" else "into the low-noise model"
+        print(f"It is for transformer_2: load it {how}.")
 
 
 def _protect_source(source: str, out: Path) -> None:

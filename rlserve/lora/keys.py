@@ -3,6 +3,11 @@
 import re
 from typing import NamedTuple
 
+# Wan 2.2's denoiser for the low-noise steps. Its layers' names keep this prefix, as a text encoder's do.
+SECOND_DENOISER = "transformer_2"
+SECOND_PREFIX = f"{SECOND_DENOISER}."
+DENOISER_PREFIXES = ("", SECOND_PREFIX)
+
 # What torch.compile, FSDP and activation checkpointing put anywhere into a path.
 WRAPPER = re.compile("_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module")
 _WRAPPERS = re.compile(rf"(?<![^.])(?:{WRAPPER.pattern})(?:\.|$)")
@@ -37,11 +42,16 @@ class Key(NamedTuple):
 
 def canonical_name(path: str) -> str:
     """A module path without wrappers and prefixes. Text encoders keep theirs: `text_encoder_2.encoder.layers.0.…`."""
-    return _TEXT_ENCODER.sub(r"\1", _PREFIXES.sub("", _WRAPPERS.sub("", path).rstrip(".")))
+    name = _PREFIXES.sub("", _WRAPPERS.sub("", path).rstrip("."))
+    if name.startswith(SECOND_PREFIX):
+        return SECOND_PREFIX + _PREFIXES.sub("", name.removeprefix(SECOND_PREFIX))
+    return _TEXT_ENCODER.sub(r"\1", name)
 
 
 def component(name: str) -> str:
-    """The prefix of the module that a canonical name belongs to: "" for the denoiser."""
+    """The prefix of the module that a canonical name belongs to: "" for the denoiser, or the first of two."""
+    if name.startswith(SECOND_PREFIX):
+        return SECOND_PREFIX
     match = _TEXT_ENCODER.match(name)
     return match[1] if match else ""
 

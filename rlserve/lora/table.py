@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,23 +14,23 @@ from torch import nn
 
 from rlserve.errors import AdapterError, ConfigError
 from rlserve.lora.adapter import Adapter, LayerSpec, listing
-from rlserve.lora.keys import canonical_name
+from rlserve.lora.keys import SECOND_DENOISER, SECOND_PREFIX, canonical_name, component
 
-DENOISERS = ("transformer", "unet")
+DENOISERS = ("transformer", "unet", SECOND_DENOISER)
 TEXT_ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3", "text_encoder_4")
 
 
 def adaptable_roots(model: Any) -> dict[str, nn.Module]:
-    """The modules that take adapters, by the prefix of their layers' names: "" for the denoiser.
+    """The modules that take adapters, by the prefix of their layers' names: "" for the denoiser, or the first of two.
 
     A layer's name is `canonical_name(prefix + path)`, which is not always `prefix + path`.
     """
     attribute = _denoiser_attribute(model)
-    roots = {"": getattr(model, attribute)} if attribute else {}
-    for name in TEXT_ENCODERS:
-        encoder = getattr(model, name, None)
-        if isinstance(encoder, nn.Module) and not any(encoder is root for root in roots.values()):
-            roots[f"{name}."] = encoder
+    roots = {component(f"{attribute}."): getattr(model, attribute)} if attribute else {}
+    for name in (SECOND_DENOISER, *TEXT_ENCODERS):
+        part = getattr(model, name, None)
+        if isinstance(part, nn.Module) and not any(part is root for root in roots.values()):
+            roots[f"{name}."] = part
     if roots:
         return roots
     if isinstance(model, nn.Module):
@@ -96,6 +96,18 @@ class LayerTable:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> LayerTable:
         return cls(data["layers"], data.get("pipeline"), data.get("denoiser"))
+
+    @cached_property
+    def has_second_denoiser(self) -> bool:
+        """If so, an adapter's source must say which denoiser it is for."""
+        return self.denoiser is not None and any(name.startswith(SECOND_PREFIX) for name in self.layers)
+
+    def for_denoiser(self, name: str) -> LayerTable:
+        """The table for a source that is known to be for this denoiser: its layers bind without their prefix too."""
+        own = {
+            path.removeprefix(f"{name}."): shape for path, shape in self.layers.items() if component(path) == f"{name}."
+        }
+        return replace(self, layers={**self.layers, **own}, denoiser=None)
 
     @cached_property
     def _hash(self) -> int:

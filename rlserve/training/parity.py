@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,12 +47,17 @@ class Parity:
         return "\n".join(lines + [f"Likely cause ({cause}): {advice}" for cause, advice in self.causes.items()])
 
 
-def check_parity(model: nn.Module, batch: Batch, *, tolerance: float = 1e-5, batch_size: int | None = None) -> Parity:
+def check_parity(
+    model: nn.Module | Mapping[str, nn.Module], batch: Batch, *, tolerance: float = 1e-5, batch_size: int | None = None
+) -> Parity:
     """Scores every recorded step, `batch_size` samples at a time, and changes nothing.
 
     Call it before the optimiser steps, inside whatever context the trainer computes in, on every rank of a sharded
     model. Other adapter weights than the batch's always fail: one stale step can hide inside any tolerance.
+    Where a pipeline has two denoisers, `model` is the dict that `score` and `publish` take.
     """
+    if isinstance(model, Mapping):
+        model = nn.ModuleDict(model)
     if not len(batch) or not batch.step_indices.shape[1]:
         raise InvalidRequestError("the batch has no recorded step to check: sample it with a window", "batch")
     size = len(batch) if batch_size is None else batch_size
@@ -90,6 +95,7 @@ class _Seen:
 
     dtypes: set[str] = field(default_factory=set)
     lora_dtypes: set[str] = field(default_factory=set)
+    float32_layer_dtypes: set[str] = field(default_factory=set)  # of layers that diffusers keeps in float32
     autocasts: set[str | None] = field(default_factory=set)
 
 
@@ -97,10 +103,12 @@ class _Seen:
 def _watching(model: nn.Module) -> Iterator[_Seen]:
     seen = _Seen()
     layers = {layer: name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
+    kept = _kept_in_float32(model)
 
     def note(layer: Any, _: Any) -> None:
         device = layer.weight.device.type
-        (seen.lora_dtypes if ".lora_" in layers[layer] else seen.dtypes).add(_named(layer.weight.dtype))
+        base_dtypes = seen.dtypes if kept.isdisjoint(layers[layer].split(".")) else seen.float32_layer_dtypes
+        (seen.lora_dtypes if ".lora_" in layers[layer] else base_dtypes).add(_named(layer.weight.dtype))
         seen.autocasts.add(_named(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None)
 
     with contextlib.ExitStack() as hooks:
@@ -109,15 +117,29 @@ def _watching(model: nn.Module) -> Iterator[_Seen]:
         yield seen
 
 
+def _kept_in_float32(model: nn.Module) -> set[str]:
+    """The names of the layers that `from_pretrained` doesn't cast."""
+    return {name for module in model.modules() for name in getattr(type(module), "_keep_in_fp32_modules", None) or ()}
+
+
 def _named(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 def _precision(model: nn.Module, batch: Batch, seen: _Seen) -> dict[str, str]:
     settings, causes = batch.settings, {}
-    dtypes = seen.dtypes or {_named(each.dtype) for name, each in model.named_parameters() if ".lora_" not in name}
+    kept = _kept_in_float32(model)
+    base = (
+        each for name, each in model.named_parameters() if ".lora_" not in name and kept.isdisjoint(name.split("."))
+    )
+    dtypes = seen.dtypes or {_named(each.dtype) for each in base}
     if dtypes and settings.dtype not in dtypes:
         causes["dtype"] = f"the model is {min(dtypes)} and the service's dtype is {settings.dtype}. Make them equal."
+    elif cast := seen.float32_layer_dtypes - {"float32"}:
+        causes["dtype"] = (
+            f"the whole model is {min(cast)}, and the service keeps {', '.join(sorted(kept))} in float32. "
+            "Load it with from_pretrained(dtype=...), and don't cast it afterwards."
+        )
     elif settings.lora_dtype and (others := seen.lora_dtypes - {settings.lora_dtype}):
         causes["dtype"] = (
             f"the adapter is {min(others)} and the service's lora_dtype is {settings.lora_dtype}. Leave that unset."

@@ -19,7 +19,7 @@ from rlserve.errors import ConfigError
 
 class Wan(Family):
     needs: ClassVar[Mapping[str, str]] = {"ftfy": "video"}  # it cleans prompts, so their tokens depend on it
-    float32_parts: ClassVar[tuple[str, ...]] = ("vae",)
+    float32_parts: ClassVar[tuple[str, ...]] = ("vae",)  # as diffusers advises
 
     @property
     def denoiser(self) -> Any:
@@ -52,7 +52,12 @@ class Wan(Family):
             size_multiple=math.lcm(patch, 16),  # the pipeline asks for 16, whatever its VAE
             max_side=self.denoiser.config.rope_max_seq_len * patch,
             values_per_pixel=pipe.vae.config.z_dim / pipe.vae_scale_factor_spatial**2,
-            constants={"boundary": boundary, "token_timesteps": pipe.config.expand_timesteps},
+            constants={
+                "boundary": boundary,
+                "boundary_ratio": pipe.config.boundary_ratio,
+                "token_timesteps": pipe.config.expand_timesteps,
+                "fps": 24 if pipe.config.expand_timesteps else 16,  # as the models were trained
+            },
             frame_multiple=pipe.vae_scale_factor_temporal,
         )
 

@@ -7,6 +7,7 @@ is refused here.
 import json
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,10 @@ import torch
 from rlserve.errors import AdapterError, ConfigError
 from rlserve.files import write_file
 from rlserve.lora.adapter import Adapter, LayerSpec, listing
+from rlserve.lora.formats import denoisers
+from rlserve.lora.formats.foreign import wan_names
 from rlserve.lora.formats.peft_folder import WEIGHTS_NAME, alpha_of, lora_config
-from rlserve.lora.keys import component
+from rlserve.lora.keys import DENOISER_PREFIXES, SECOND_DENOISER, SECOND_PREFIX, component
 from rlserve.lora.table import LayerTable
 
 Tensors = dict[str, torch.Tensor]
@@ -29,7 +32,7 @@ _ENCODER_SUFFIXES = ("lora_linear_layer.down.weight", "lora_linear_layer.up.weig
 _CLIP_L = "text_encoders.clip_l.transformer."
 _CLIP_G = "text_encoders.clip_g.transformer."
 _T5 = "text_encoders.t5xxl.transformer."
-# For each pipeline and component, the prefix under which ComfyUI looks for diffusers' layer names.
+# For each pipeline and component, the prefix under which ComfyUI looks for diffusers' layer names (Wan's own).
 _COMFYUI_PREFIXES = {
     "StableDiffusionPipeline": {"": "lora_unet_", "text_encoder.": "lora_te_"},
     "StableDiffusionXLPipeline": {"": "lora_unet_", "text_encoder.": "lora_te1_", "text_encoder_2.": "lora_te2_"},
@@ -40,7 +43,12 @@ _COMFYUI_PREFIXES = {
         "text_encoder_3.": _T5,
     },
     "FluxPipeline": {"": "transformer.", "text_encoder.": _CLIP_L, "text_encoder_2.": _T5},
+    "FluxKontextPipeline": {"": "transformer.", "text_encoder.": _CLIP_L, "text_encoder_2.": _T5},
     "QwenImagePipeline": {"": "diffusion_model."},
+    "QwenImageEditPipeline": {"": "diffusion_model."},
+    "QwenImageEditPlusPipeline": {"": "diffusion_model."},
+    "WanPipeline": {"": "diffusion_model."},
+    "WanImageToVideoPipeline": {"": "diffusion_model."},
     "ZImagePipeline": {"": "diffusion_model."},
 }
 # The layers of a UNet that ComfyUI has a name for. Variants have more, such as LCM's `time_embedding.cond_proj`.
@@ -57,10 +65,16 @@ _COMFYUI_UNET_LAYER = re.compile(
 
 
 def export_adapter(
-    adapter: Adapter, table: LayerTable, path: str | os.PathLike[str], format: str = "diffusers"
+    adapter: Adapter,
+    table: LayerTable,
+    path: str | os.PathLike[str],
+    format: str = "diffusers",
+    *,
+    denoiser: str | None = None,
 ) -> None:
     """Write a safetensors file for "diffusers" or "comfyui", atomically. `table` is that of the whole pipeline.
 
+    Both tools load a file into one denoiser. For an adapter on two, `denoiser` says whose layers to write.
     Raises AdapterError, and writes nothing, if that tool wouldn't apply all of the adapter as it was trained.
     """
     if format not in _FORMATS:
@@ -74,7 +88,12 @@ def export_adapter(
         )
     table.check(adapter)
     adapter.check_finite()
-    tensors, metadata = _FORMATS[format](adapter, table)
+    layers = _of_one_denoiser(adapter.manifest, denoiser)
+    is_second = denoisers.denoisers_of(layers) == [SECOND_DENOISER]
+    layers = [layer._replace(name=layer.name.removeprefix(SECOND_PREFIX)) for layer in layers]
+    tensors, metadata = _FORMATS[format](adapter, layers, table)
+    if table.has_second_denoiser:  # the keys are the same for both
+        metadata[denoisers.METADATA_KEY] = denoisers.SECOND if is_second else denoisers.FIRST
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         write_file(target, safetensors.torch.save(tensors, {"format": "pt"} | metadata), durable=True)
@@ -82,7 +101,21 @@ def export_adapter(
         raise ConfigError(f"can't write {target}: {error.strerror}", "path") from None
 
 
-def _for_diffusers(adapter: Adapter, table: LayerTable) -> tuple[Tensors, dict[str, str]]:
+def _of_one_denoiser(layers: Sequence[LayerSpec], wanted: str | None) -> list[LayerSpec]:
+    held = denoisers.denoisers_of(layers)
+    if wanted is None and len(held) > 1:
+        raise AdapterError(
+            "the adapter is on transformer and transformer_2, and a file is loaded into one of them: export it twice, "
+            "with --denoiser transformer and --denoiser transformer_2",
+            "denoiser",
+        )
+    if wanted not in (None, *held):
+        raise AdapterError(f"the adapter has no layers in {wanted}", "denoiser")
+    left_out = set() if wanted is None else set(DENOISER_PREFIXES) - {component(f"{wanted}.")}
+    return [layer for layer in layers if component(layer.name) not in left_out]
+
+
+def _for_diffusers(adapter: Adapter, chosen: list[LayerSpec], table: LayerTable) -> tuple[Tensors, dict[str, str]]:
     """Keys under each component's attribute, and each component's LoraConfig in the metadata."""
     import diffusers
 
@@ -92,10 +125,12 @@ def _for_diffusers(adapter: Adapter, table: LayerTable) -> tuple[Tensors, dict[s
             f"diffusers has no load_lora_weights for {table.pipeline}. "
             f"Open the PEFT folder instead: PeftModel.from_pretrained(pipe.{table.denoiser}, folder)"
         )
+    if wan_names.MARK in table.layers:
+        _check_wan_image_layers([layer.name for layer in chosen])
     tensors: Tensors = {}
     config: dict[str, Any] = {}
-    for prefix, layers in _by_component(adapter).items():
-        attribute = prefix.removesuffix(".") or table.denoiser
+    for prefix, layers in _by_component(chosen).items():
+        attribute = prefix.removesuffix(".") or str(table.denoiser).replace(SECOND_DENOISER, "transformer")
         if attribute not in loaded:
             raise AdapterError(
                 f"{table.pipeline}.load_lora_weights loads only {', '.join(loaded)}, so it would leave out the "
@@ -111,19 +146,34 @@ def _for_diffusers(adapter: Adapter, table: LayerTable) -> tuple[Tensors, dict[s
     return tensors, {"lora_adapter_metadata": json.dumps(config)}
 
 
-def _for_comfyui(adapter: Adapter, table: LayerTable) -> tuple[Tensors, dict[str, str]]:
+def _check_wan_image_layers(names: list[str]) -> None:
+    """diffusers takes a file without both kinds of image layer for text-to-video, and zeroes those beside to_k."""
+    kinds = {name.rpartition(".")[2] for name in names} & {"add_k_proj", "add_v_proj"}
+    if len(kinds) == 1:
+        kind = kinds.pop()
+        if zeroed := [name for name in names if name.endswith(kind) and name.replace(kind, "to_k") in names]:
+            raise AdapterError(
+                f"load_lora_weights would zero {listing(zeroed, 3)}: it needs add_k_proj and add_v_proj together"
+            )
+
+
+def _for_comfyui(adapter: Adapter, chosen: list[LayerSpec], table: LayerTable) -> tuple[Tensors, dict[str, str]]:
     """Keys that ComfyUI maps to its own layers. It reads no metadata, so each layer has an `alpha` tensor."""
     prefixes = _COMFYUI_PREFIXES.get(str(table.pipeline))
     if prefixes is None:
         raise AdapterError(f"ComfyUI's keys are known for {', '.join(_COMFYUI_PREFIXES)}, but not for {table.pipeline}")
-    if dora := [layer.name for layer in adapter.manifest if layer.magnitude is not None]:
+    if dora := [layer.name for layer in chosen if layer.magnitude is not None]:
         raise AdapterError(f"ComfyUI doesn't read PEFT's DoRA magnitudes (use_dora), which are on {listing(dora, 3)}")
-    if unknown := [layer.name for layer in adapter.manifest if not _has_comfyui_key(layer.name, prefixes)]:
+    if unknown := [layer.name for layer in chosen if not _has_comfyui_key(layer.name, prefixes)]:
         raise AdapterError(f"no key is known under which ComfyUI would load {listing(unknown, 3)}")
     tensors: Tensors = {}
-    for prefix, layers in _by_component(adapter).items():
+    is_wan = str(table.pipeline).startswith("Wan")
+    for prefix, layers in _by_component(chosen).items():
         for path, layer in layers.items():
-            key = prefixes[prefix] + _saved_path(prefix, path)
+            name = wan_names.original(path) if is_wan else _saved_path(prefix, path)
+            if name is None:
+                raise AdapterError(f"no key is known under which ComfyUI would load {layer.name}")
+            key = prefixes[prefix] + name
             if key.startswith("lora_"):  # kohya's spelling
                 key = key.replace(".", "_")
             tensors[f"{key}.lora_down.weight"] = adapter.tensor(layer.a)
@@ -140,10 +190,10 @@ def _has_comfyui_key(name: str, prefixes: dict[str, str]) -> bool:
     return bool(_COMFYUI_UNET_LAYER.fullmatch(name)) if prefix == "lora_unet_" else prefix is not None
 
 
-def _by_component(adapter: Adapter) -> dict[str, dict[str, LayerSpec]]:
+def _by_component(layers: list[LayerSpec]) -> dict[str, dict[str, LayerSpec]]:
     """The layers by their component's prefix, then by their path in that component."""
     found: dict[str, dict[str, LayerSpec]] = {}
-    for layer in adapter.manifest:
+    for layer in layers:
         prefix = component(layer.name)
         found.setdefault(prefix, {})[layer.name.removeprefix(prefix)] = layer
     return found

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -9,13 +10,15 @@ import torch
 
 from rlserve.errors import AdapterError
 from rlserve.lora.adapter import DTYPES, Adapter, LayerSpec, TensorSpec, listing, single_precision
+from rlserve.lora.formats import denoisers
 from rlserve.lora.formats.foreign.names import is_kohya, translate
 from rlserve.lora.formats.grouping import SourceBranch, SourceTensor, find_branches
 from rlserve.lora.formats.options import Config, LoraOptions
-from rlserve.lora.keys import canonical_name, component
+from rlserve.lora.keys import SECOND_DENOISER, SECOND_PREFIX, canonical_name, component
 from rlserve.lora.table import LayerTable
 
 ComponentOptions = Mapping[str | None, LoraOptions]  # a `Config` as a dict
+_FROM_PEFT = re.compile(r"(transformer_2\.)?base_model\.")
 
 
 class SourceInfo(NamedTuple):
@@ -29,6 +32,7 @@ class SourceInfo(NamedTuple):
     adapter_name: str | None = None
     other_names: tuple[str, ...] = ()  # of adapters that the config or the folders name
     zeros: tuple[str, ...] = ()  # keys to leave out, since their tensors change nothing
+    denoiser: str | None = None  # "first" or "second", if the source says so apart from its keys
     lokr: bool = False  # whether the branches were rewritten from LoKr's factors
     notes: tuple[str, ...] = ()
 
@@ -61,6 +65,11 @@ def plan_adapter(info: SourceInfo, table: LayerTable | None) -> BufferPlan:
     if zeros:
         notes.append(f"left out tensors that change nothing, being all zeros: {listing(info.zeros, 3)}")
     kind = _format(info, branches)
+    if table is not None and table.has_second_denoiser:
+        if info.denoiser is None:
+            notes += denoisers.check_named({branch.name: branch.a.key for branch in branches}, info.origin)
+        elif info.denoiser == denoisers.SECOND:
+            table = table.for_denoiser(SECOND_DENOISER)
     if _may_translate(info, branches, table):
         branches = translate(branches, table, notes)
     branches.sort(key=lambda branch: branch.name)
@@ -72,6 +81,10 @@ def plan_adapter(info: SourceInfo, table: LayerTable | None) -> BufferPlan:
     if bad := [name for name, scale in scales.items() if not math.isfinite(single_precision(scale))]:
         raise AdapterError(f"the scale is NaN or infinite on {listing(bad)}")
     uncovered = _uncovered(branches, config, table) if table is not None else ()
+    if info.denoiser == denoisers.SECOND:
+        branches = [branch._replace(name=denoisers.in_second(branch.name)) for branch in branches]
+        scales = {denoisers.in_second(name): scale for name, scale in scales.items()}
+        uncovered = tuple(map(denoisers.in_second, uncovered))
     return BufferPlan(*_lay_out(branches, scales), uncovered, tuple(dict.fromkeys(notes)), kind)
 
 
@@ -97,7 +110,7 @@ def _format(info: SourceInfo, branches: list[SourceBranch]) -> str:
         return "lokr"
     if any(is_kohya(branch.name) for branch in branches):
         return "kohya"
-    from_diffusers = key.startswith(("transformer.", "unet.", "text_encoder"))
+    from_diffusers = key.startswith(("transformer.", SECOND_PREFIX, "unet.", "text_encoder"))
     if key.startswith("base_model.") or (None in dict(info.config) and not from_diffusers):
         return "peft"
     if "diffusion_model." in key or "lora_down" in key:
@@ -112,7 +125,7 @@ def _alpha_is_optional(info: SourceInfo, branches: list[SourceBranch]) -> bool:
     keys = [branch.a.key for branch in branches]
     # fal's FLUX files have PEFT's prefix before the original names, and never had a config.
     from_fal = any(".double_blocks." in key or ".single_blocks." in key for key in keys)
-    if any(key.startswith("base_model.") for key in keys) and not from_fal:
+    if any(_FROM_PEFT.match(key) for key in keys) and not from_fal:
         return False
     bare = any(branch.a.key.startswith(f"{branch.name}.lora_A") and not component(branch.name) for branch in branches)
     return not (bare and info.origin == "upload")
@@ -164,7 +177,7 @@ def _peft_path(key: str) -> str:
     path = key.rpartition(".lora_")[0]
     if path.startswith("base_model.model."):
         return path.removeprefix("base_model.model.")
-    return path.removeprefix("transformer.").removeprefix("unet.")
+    return path.removeprefix("transformer.").removeprefix(SECOND_PREFIX).removeprefix("unet.")
 
 
 def _check_dora(branches: list[SourceBranch], config: ComponentOptions) -> None:

@@ -40,7 +40,7 @@ _WITHOUT_EFFECT = {
 }
 # What trainers call PEFT's options in configs of their own.
 _SYNONYMS = {"lora_rank": "r", "rank": "r", "network_dim": "r", "alpha": "lora_alpha", "network_alpha": "lora_alpha"}
-_COMPONENT_KEY = re.compile(r"(transformer|unet|text_encoder(?:_\d)?)\.(.+)")
+_COMPONENT_KEY = re.compile(r"(transformer(?:_2)?|unet|text_encoder(?:_\d)?)\.(.+)")
 
 
 def _item(value: Any) -> Any:

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from rlserve.lora.adapter import Adapter, LayerSpec, single_precision
+from rlserve.lora.formats.denoisers import FIRST, METADATA_KEY
 from rlserve.lora.formats.tensor_file import DTYPE_CODES
-from rlserve.lora.keys import component
+from rlserve.lora.keys import SECOND_PREFIX, component
 
 WEIGHTS_NAME = "adapter_model.safetensors"
 CONFIG_NAME = "adapter_config.json"
@@ -40,7 +41,7 @@ def peft_files(adapter: Adapter) -> tuple[bytes, bytes]:
 
 @functools.lru_cache(maxsize=8)
 def _header_and_config(manifest: tuple[LayerSpec, ...]) -> tuple[bytes, bytes]:
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", METADATA_KEY: FIRST}}
     for layer in manifest:
         for suffix, spec in zip(_SUFFIXES, layer.tensors, strict=False):
             header[f"base_model.model.{layer.name}.{suffix}"] = {
@@ -54,7 +55,11 @@ def _header_and_config(manifest: tuple[LayerSpec, ...]) -> tuple[bytes, bytes]:
 
 
 def _config(manifest: tuple[LayerSpec, ...]) -> dict[str, Any]:
-    config = lora_config({layer.name: layer for layer in manifest})
+    layers = {layer.name: layer for layer in manifest}
+    second = {name: layer for name, layer in layers.items() if component(name) == SECOND_PREFIX}
+    config = lora_config({name: layer for name, layer in layers.items() if name not in second} or layers)
+    if second:  # options of its own, since the first denoiser's patterns would match its layers too
+        config |= {SECOND_PREFIX + option: value for option, value in lora_config(second).items()}
     dora = {component(layer.name): layer.magnitude is not None for layer in manifest}
     config["use_dora"] = dora.get("", config["use_dora"])
     return config | {f"{prefix}use_dora": own for prefix, own in dora.items() if own != config["use_dora"]}

@@ -10,6 +10,7 @@ import torch
 
 from rlserve.errors import AdapterError, TooLargeError
 from rlserve.lora.adapter import Adapter, listing
+from rlserve.lora.formats import denoisers
 from rlserve.lora.formats.buffers import copy_to_buffer, host_buffer
 from rlserve.lora.formats.foreign.lokr import as_lora, is_lokr
 from rlserve.lora.formats.foreign.stated_alpha import config_in_metadata
@@ -41,15 +42,28 @@ def read_adapter(
 ) -> Adapter:
     """An adapter from a path, a model or pipeline, or a state dict with its `config`. The tensors are copied.
 
+    For a pipeline with two denoisers, it may also be {"transformer": ..., "transformer_2": ...} of any of those.
     With a `table`, every layer must bind, and unless `partial` the tensors must cover the config's target_modules.
     `adapter_name` chooses among PEFT's adapters, in a model, a folder, the keys or the config, and must be there.
     Every rank of a sharded model must call this; `timeout` bounds the wait for the others. The digest and
     `check_finite` are left to the caller, who can do them off the trainer's thread.
     """
+    if denoisers.is_by_denoiser(source) and all(isinstance(part, torch.nn.Module) for part in source.values()):
+        source = torch.nn.ModuleDict(source)
     if config is not None and not isinstance(source, str | os.PathLike | Mapping):
         raise AdapterError(f"config is for a state dict or a file; a {type(source).__name__} has its own", "config")
     if isinstance(source, str | os.PathLike):
         adapter, uncovered = read_path(source, config, table, adapter_name, max_bytes)
+    elif denoisers.is_by_denoiser(source):
+        configs = config if denoisers.is_by_denoiser(config) else dict.fromkeys(source, config)
+        same: dict[str, Any] = {"partial": partial, "adapter_name": adapter_name, "max_bytes": max_bytes}
+        parts = {
+            name: read_adapter(
+                part, config=configs.get(name), table=table and table.for_denoiser(name), timeout=timeout, **same
+            )
+            for name, part in source.items()
+        }
+        adapter, uncovered = _combined(parts, max_bytes), ()
     elif isinstance(source, Mapping):
         info = _source_info("state dict", config, adapter_name)
         adapter, uncovered = _read_tensors(gather(source, timeout), info, table, max_bytes)
@@ -118,6 +132,14 @@ def _source_info(
     return SourceInfo(origin, read_config(config, adapter_name), adapter_name=adapter_name, other_names=names)
 
 
+def _combined(parts: Mapping[str, Adapter], max_bytes: int) -> Adapter:
+    tensors, scales = denoisers.combine(parts)
+    whole, _ = _read_tensors(tensors, SourceInfo("model", (), scales=tuple(scales.items())), None, max_bytes)
+    notes = dict.fromkeys(note for part in parts.values() for note in part.notes)
+    formats = dict.fromkeys(part.format for part in parts.values())
+    return Adapter(whole.buffer, whole.manifest, notes=notes, format=" and ".join(formats))
+
+
 def _read_model(
     model: Any, adapter_name: str | None, table: LayerTable | None, max_bytes: int, timeout: float
 ) -> tuple[Adapter, tuple[str, ...]]:
@@ -126,7 +148,8 @@ def _read_model(
     # Check after gathering: a rank that raised before it would leave the other ranks waiting.
     for base in live.bases:
         base.check()
-    info = SourceInfo("model", live.config, scales=live.scales)
+    denoiser = None if isinstance(model, torch.nn.Module) else denoisers.FIRST  # a pipeline knows which is which
+    info = SourceInfo("model", live.config, scales=live.scales, denoiser=denoiser)
     adapter, uncovered = _read_tensors(tensors, info, table, max_bytes)
     if uncovered:
         # load_lora_weights adapts only a file's layers, though the target_modules that it derives may select more.
@@ -154,7 +177,11 @@ def _read_file(
             "file's: move the two into a folder of their own, or pass config",
             "config",
         )
-    info = _source_info("file" if location else "upload", config, adapter_name, location)._replace(notes=notes)
+    denoiser = file.metadata.get(denoisers.METADATA_KEY)
+    if denoiser not in (None, denoisers.FIRST, denoisers.SECOND):
+        raise AdapterError(f"the file's {denoisers.METADATA_KEY} must be first or second, not {denoiser!r:.50}")
+    info = _source_info("file" if location else "upload", config, adapter_name, location)
+    info = info._replace(notes=notes, denoiser=denoiser)
     if is_lokr(file.tensors):
         return _read_tensors({key: file.tensor(key) for key in file.tensors}, info, table, max_bytes)
     entries = tuple((key, stored.dtype, stored.shape) for key, stored in file.tensors.items())

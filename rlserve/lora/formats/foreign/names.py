@@ -1,9 +1,9 @@
 """Layer names of kohya and ComfyUI files, translated into the model's.
 
 Most only need looking up in the model's table. Those of an original architecture (SDXL's `input_blocks`, FLUX's
-`double_blocks`, Z-Image's fused `qkv`) go through diffusers' converters, and SD3's through our own. diffusers'
-converters fold alpha into the weights and skip unknown keys, so they never get the real weights. Each gets one dummy
-layer whose B holds its own row numbers, and its output tells us which rows go to which layer.
+`double_blocks`, Z-Image's fused `qkv`) go through diffusers' converters, and SD3's and Wan's through our own.
+diffusers' converters fold alpha into the weights and skip unknown keys, so they never get the real weights. Each gets
+one dummy layer whose B holds its own row numbers, and its output tells us which rows go to which layer.
 """
 
 import itertools
@@ -13,9 +13,9 @@ from types import SimpleNamespace
 import torch
 
 from rlserve.errors import AdapterError
-from rlserve.lora.formats.foreign import mmdit_names
+from rlserve.lora.formats.foreign import mmdit_names, wan_names
 from rlserve.lora.formats.grouping import SourceBranch, merge_ranges
-from rlserve.lora.keys import canonical_name, component, parse_key
+from rlserve.lora.keys import DENOISER_PREFIXES, canonical_name, component, parse_key
 from rlserve.lora.table import LayerTable
 
 # The components that a prefix can mean. T5 is the third encoder of SD3 and the second of FLUX.
@@ -45,7 +45,7 @@ def translate(branches: list[SourceBranch], table: LayerTable | None, notes: lis
         return branches
     if len(branches) > 2 * len(table.layers):
         return branches
-    names = {_flat(name): name for name in table.layers}
+    names = {_flat(name): name for name in table.layers} | _original_wan_names(table)
     found: dict[str, SourceBranch] = {}
     foreign = []
     for branch in branches:
@@ -71,6 +71,17 @@ def _add(found: dict[str, SourceBranch], branch: SourceBranch) -> None:
 
 def _flat(name: str) -> str:
     return name.replace(".", "_")
+
+
+def _original_wan_names(table: LayerTable) -> dict[str, str]:
+    """Wan's layers were only renamed, so they can be looked up like the model's own."""
+    names = {}
+    for name in table.layers:
+        prefix = component(name)
+        is_wan = prefix in DENOISER_PREFIXES and prefix + wan_names.MARK in table.layers
+        if is_wan and (original := wan_names.original(name.removeprefix(prefix))):
+            names[_flat(prefix + original)] = name
+    return names
 
 
 def _look_up(name: str, names: dict[str, str]) -> str | None:

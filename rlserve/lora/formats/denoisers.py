@@ -1,0 +1,74 @@
+"""Adapters for a pipeline with two denoisers. Their layers have the same names and shapes, so a source must say which
+one it is for: on the other, it would bind all the same.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from rlserve.errors import AdapterError
+from rlserve.lora.adapter import Adapter, LayerSpec, listing
+from rlserve.lora.keys import SECOND_DENOISER, SECOND_PREFIX, component
+
+NAMES = ("transformer", SECOND_DENOISER)
+# The key in the metadata of rlserve's files that says whose the layers without a prefix are.
+METADATA_KEY = "rlserve_denoiser"
+FIRST, SECOND = "first", "second"
+
+_BY_NAME = '{"transformer": ..., "transformer_2": ...}'
+_SUFFIXES = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector")
+
+
+def is_by_denoiser(source: Any) -> bool:
+    """Whether it is {"transformer": ..., "transformer_2": ...} or a part of that, rather than a state dict."""
+    if not isinstance(source, Mapping) or not any(name in source for name in NAMES):
+        return False
+    if others := [str(key) for key in source if key not in NAMES]:
+        raise AdapterError(f"adapters by denoiser are {_BY_NAME}, without {listing(others)}")
+    return True
+
+
+def check_named(layers: Mapping[str, str], origin: str) -> tuple[str, ...]:
+    """Refuses a source whose keys name no denoiser, and gives notes. `layers` has a key for each canonical name."""
+    keys = [key for name, key in layers.items() if not component(name)]
+    if not keys or any(component(name) == SECOND_PREFIX for name in layers):
+        return ()
+    if not all(NAMES[0] in key.split(".") for key in keys):
+        raise AdapterError(
+            f"the pipeline has two denoisers, and this {origin} doesn't say which one it is for: pass it in a dict, "
+            f"{_BY_NAME}, with either key or both; or begin its keys with `transformer.` or `{SECOND_PREFIX}`"
+        )
+    if origin in ("model", "state dict"):
+        return ()
+    return (
+        f"bound to transformer, as its keys say. diffusers saves an adapter for {SECOND_DENOISER} under the same keys: "
+        f'pass such a file as {{"{SECOND_DENOISER}": path}}',
+    )
+
+
+def in_second(name: str) -> str:
+    """A canonical name, moved from the first denoiser to the second."""
+    return name if component(name) else SECOND_PREFIX + name
+
+
+def denoisers_of(layers: Iterable[LayerSpec]) -> list[str]:
+    found = {component(layer.name) for layer in layers}
+    return [name for name in NAMES if component(f"{name}.") in found]
+
+
+def combine(parts: Mapping[str, Adapter]) -> tuple[dict[str, torch.Tensor], dict[str, float]]:
+    """The tensors by key, and the scales by layer, of adapters that are each for the denoiser of that name."""
+    tensors: dict[str, torch.Tensor] = {}
+    scales: dict[str, float] = {}
+    for denoiser, part in parts.items():
+        held = denoisers_of(part.manifest)
+        if SECOND_DENOISER in held and held != [denoiser]:
+            raise AdapterError(f"the adapter given for {denoiser} says that it is for {' and '.join(held)}")
+        for layer in part.manifest:
+            name = in_second(layer.name) if denoiser == SECOND_DENOISER else layer.name
+            if name in scales:
+                raise AdapterError(f"the adapters of both denoisers adapt {name}")
+            scales[name] = layer.scale
+            tensors |= {f"{name}.{end}": part.tensor(spec) for end, spec in zip(_SUFFIXES, layer.tensors, strict=False)}
+    return tensors, scales
