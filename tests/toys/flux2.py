@@ -32,12 +32,16 @@ def _flux2_parts(config):
         norm_num_groups=2,
         mid_block_add_attention=False,
     )
-    vae.quant_conv.weight.data *= 4  # or a reference image hardly shows
     vae.bn.running_mean.normal_(std=0.3)
     vae.bn.running_var.uniform_(0.1, 0.6)
+    vae.quant_conv.weight.data *= 4
+    transformer = toys._sharpen(diffusers.Flux2Transformer2DModel(**config))
+    for name, parameter in transformer.named_parameters():
+        if name.endswith(("norm_k.weight", "to_v.weight")):
+            parameter.data *= 3  # or the many tokens of a reference image average out
     return {
         "vae": vae,
-        "transformer": toys._sharpen(diffusers.Flux2Transformer2DModel(**config)),
+        "transformer": transformer,
         "scheduler": diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True),
     }
 
@@ -86,6 +90,7 @@ def qwen21_transformer(**overrides):
     }
     transformer = toys._sharpen(diffusers.QwenImage21Transformer2DModel(**config | overrides))
     transformer.modulation[1].weight.data *= 8  # or its gates are nearly shut
+    transformer.txt_in.out_layer.weight.data *= 2
     return transformer
 
 
@@ -105,7 +110,7 @@ def _qwen21(overrides):
         vision_end_token_id=end,
     )
     processor = transformers.Qwen3VLProcessor(
-        transformers.Qwen2VLImageProcessor(patch_size=16),
+        transformers.Qwen2VLImageProcessor(patch_size=16, size={"shortest_edge": 64**2, "longest_edge": 4096**2}),
         tokenizer,
         transformers.Qwen3VLVideoProcessor(),
         chat_template="<|im_start|>system\n{{ messages[0].content[0].text }}<|im_end|>\n\n",
@@ -119,6 +124,7 @@ def _qwen21(overrides):
         latents_mean=torch.linspace(-0.3, 0.3, 8).tolist(),
         latents_std=torch.linspace(0.5, 1.2, 8).tolist(),
     )
+    vae.decoder.conv_out.weight.data[:3] *= 2  # the colours, which its alpha of about a half fades
     return diffusers.QwenImage21Pipeline(
         vae=vae,
         text_encoder=transformers.Qwen3VLForConditionalGeneration(encoder),
