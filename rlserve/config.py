@@ -9,7 +9,16 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import yaml
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from rlserve.errors import ConfigError, InvalidRequestError, TooLargeError, explain
 
@@ -96,9 +105,11 @@ class ServeConfig(Strict):
     deterministic: bool = False
     """One sample per forward pass, so that results agree bit for bit."""
     compile: bool = False
-    """Compile the denoiser's repeated blocks, with adapters in fixed slots. In bf16 it widens the log-prob gap."""
+    """Compile the denoiser's repeated blocks. Recorded steps keep the bits of the uncompiled model."""
     max_lora_rank: int = Field(default=64, ge=1)
-    """The slots' rank under compile."""
+    """The largest rank of an adapter under compile."""
+    cuda_graphs: bool = True
+    """With compile or deterministic on a GPU, replay small forward passes from CUDA graphs."""
     offload: tuple[Literal["text_encoders", "idle_denoiser", "blocks"], ...] = ()
     """What stays in host memory until it is used."""
     max_batch_size: int | None = Field(default=None, ge=1)
@@ -176,6 +187,11 @@ class ServeConfig(Strict):
     lease_seconds: float = Field(default=60, ge=1)
     """How long a version outlives a holder that died."""
 
+    @field_validator("offload", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, str) else value
+
     @model_validator(mode="after")
     def _consistent(self) -> ServeConfig:
         if self.max_replicas is None and self.replicas == 0:
@@ -184,8 +200,8 @@ class ServeConfig(Strict):
             raise ValueError(f"max_replicas ({self.max_replicas}) is below replicas ({self.replicas})")
         if self.lora_path is None and (self.lora_backend == "distill" or self.lora_scale != 1):
             raise ValueError("lora_scale and lora_backend apply to lora_path, which isn't set")
-        if self.deterministic and self.compile:
-            raise ValueError("compiled kernels round differently from a trainer's: choose deterministic or compile")
+        if self.compile and "blocks" in self.offload:
+            raise ValueError("compiled blocks can't be moved on and off the device: choose compile or offload blocks")
         if self.devices and (len(self.devices) != self.replicas or self.max_replicas or self.gpus_per_replica):
             raise ValueError("devices takes one entry for each replica, and neither max_replicas nor gpus_per_replica")
         return self

@@ -38,7 +38,7 @@ sys.addaudithook(watch)
         ("serve {tmp}/missing --port 0", "missing"),
         ("serve {sd3} --replicas many", "replicas: Input should be a valid integer"),
         ("serve {sd3} --dtype int4", "'float32', 'bfloat16' or 'float16'"),
-        ("serve {sd3} --deterministic --compile", "choose deterministic or compile"),
+        ("serve {sd3} --offload blocks --compile", "choose compile or offload blocks"),
         ("serve --config {tmp}/typo.yaml", "replicsa: unknown setting"),
         ("serve --config {tmp}/twice.yaml", "line 2: model is set twice"),
         ("serve {sd3} --port {busy}", "Address already in use"),

@@ -72,6 +72,7 @@ def render(status: Status) -> str:
         f"{publishes['unchanged']} unchanged, {publishes['refused']} refused",
         "",
         *_table(("REPLICA", "ID", "STATE", "DEVICE", "SAMPLES", "LAG", "HOLDS"), replicas, "no replica is live"),
+        *(f"replica {each['rank']}: {reason}" for each in status["replicas"] for reason in each.get("fallbacks", ())),
         "",
         *_table(("ADAPTER", "VERSION", "STEP", "DIGEST", "SIZE", "AGE", "NOTES"), adapters, "nothing is published"),
     ]

@@ -30,8 +30,8 @@ class DiffusionLoRAManager(LoRARuntime):
     """Loads, caches and applies LoRA adapters on a pipeline or a bare denoiser.
 
     `device` and `dtype` are the model's. Branches compute in `lora_dtype`, by default the adapter's own.
-    `max_device_bytes` bounds the adapters kept on the device, and `slot_rank` is the largest rank that `compile` makes
-    room for. With `exact`, it uses PEFT's own products, so that the results agree bit for bit in any dtype.
+    `max_device_bytes` bounds the adapters kept on the device, and `slot_rank` is the largest rank that a compiled
+    model takes. With `exact`, it uses PEFT's own products, so that the results agree bit for bit in any dtype.
 
     The methods that take ids are for one thread.
     """

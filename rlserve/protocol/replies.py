@@ -125,6 +125,7 @@ class ReplicaDetails(_Described):
     dtype: NotRequired[Annotated[str, Field(examples=["bfloat16"])]]
     counts: NotRequired[Annotated[dict[str, int | float], Field(examples=[{"samples": 64, "forward_passes": 80}])]]
     adapter_bytes: NotRequired[int]
+    fallbacks: NotRequired[Annotated[list[str], Field(description="Why it runs without compiled code or CUDA graphs.")]]
     error: NotRequired[str | None]
 
 
@@ -201,3 +202,4 @@ class ServiceInfo(_Described):
     request_timeout: float
     max_adapter_bytes: int
     max_body_bytes: int
+    max_pixels: int

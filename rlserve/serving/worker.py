@@ -14,6 +14,7 @@ from ray import serve
 from rlserve.config import ServeConfig
 from rlserve.diffusion import packing
 from rlserve.diffusion.engine import Engine, load_engine
+from rlserve.diffusion.engine.compiled.toolchain import check_compiler, keep_cache_in
 from rlserve.diffusion.loading.identity import ModelIdentity
 from rlserve.diffusion.loading.model_files import downloaded_bytes
 from rlserve.diffusion.plan import Plan
@@ -66,6 +67,9 @@ class Worker:
         self._store_room = _STORE_SHARE * self._node["Resources"].get("object_store_memory", 0)
 
         self._claim = await asyncio.to_thread(claim_device, config)
+        if config.compile:  # before the model's download
+            check_compiler(torch.device(self._claim.device).type)
+            await asyncio.to_thread(keep_cache_in, config.state_dir)
         desired = await self._poll()
         assert desired is not None
         self._cursor = desired.cursor
@@ -244,6 +248,7 @@ class Worker:
             "dtype": engine.dtype,
             "counts": {**engine.counts, **self._counts},
             "adapter_bytes": engine.adapters.nbytes,
+            "fallbacks": list(getattr(engine, "fallbacks", ())),
             "error": engine.failure,
         }
         state: ReplicaState = "failed" if engine.failure else "ready" if self._awake.is_set() else "asleep"

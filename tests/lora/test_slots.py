@@ -9,7 +9,6 @@ from torch._dynamo.utils import counters
 
 from rlserve.errors import AdapterError, ConfigError, InvalidRequestError
 from rlserve.lora import DiffusionLoRAManager
-from rlserve.lora.runtime.slots import Slot
 from tests import toys
 from tests.lora.applied import assert_close, denoiser, run, trained
 
@@ -58,7 +57,7 @@ def test_fused_projections_have_room_for_every_part():
     assert_close(run(model), run(reference))
 
 
-def test_slots_take_the_adapters_dtype():
+def test_branches_take_the_adapters_dtype():
     model = denoiser(dtype=torch.bfloat16)
     adapter, reference = trained(model)
     compiled(model)[0].activate([(adapter, 1.0)])
@@ -77,14 +76,16 @@ def test_a_refused_or_failed_swap_keeps_the_old_adapter(monkeypatch):
     with pytest.raises(InvalidRequestError):
         manager.activate([(new, 1.0), None])
 
-    load, calls = Slot.load, iter(range(1000))
+    manager.fix_addresses()
+    copy, calls = torch._foreach_copy_, iter(range(1000))
 
-    def failing(slot, branches):
-        if next(calls) == 8:
+    def failing(targets, sources):
+        if next(calls) == 0:
+            copy(targets[:8], sources[:8])
             raise MemoryError
-        load(slot, branches)
+        copy(targets, sources)
 
-    monkeypatch.setattr(Slot, "load", failing)
+    monkeypatch.setattr(torch, "_foreach_copy_", failing)
     with pytest.raises(MemoryError):
         manager.activate([(new, 1.0)])
     assert_close(run(model), run(reference))

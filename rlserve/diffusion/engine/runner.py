@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 import torch
 
 from rlserve.config import ServeConfig
+from rlserve.diffusion.engine.compiled.passes import Passes
 from rlserve.diffusion.engine.jobs import Job
 from rlserve.diffusion.engine.reuse import Prefilled, SharedLatents, prompt_cache
 from rlserve.diffusion.engine.rows import RolloutRow, Row
@@ -21,16 +22,18 @@ from rlserve.lora import DiffusionLoRAManager
 
 class ModelRunner:
     def __init__(
-        self, family: Family, manager: DiffusionLoRAManager, config: ServeConfig, counts: Counter[str]
+        self, family: Family, manager: DiffusionLoRAManager, passes: Passes, config: ServeConfig, counts: Counter[str]
     ) -> None:
         self._family = family
         self._manager = manager
+        self._passes = passes
+        self._config = config
         self._counts = counts
         self._prompts = prompt_cache(config.prompt_cache_bytes)
         self._latents = SharedLatents()
         self._prefilled: weakref.WeakValueDictionary[Hashable, Prefilled] = weakref.WeakValueDictionary()
         self.latent_shape = lru_cache(maxsize=64)(self._latent_shape)
-        self.schedule = lru_cache(maxsize=64)(self._make_schedule)
+        self.schedule = lru_cache(maxsize=64)(self._checked_schedule)
 
     def start(self, row: Row) -> None:
         """Encodes the row's inputs and draws its first latent, unless other rows have done either."""
@@ -48,6 +51,13 @@ class ModelRunner:
         """Which of the family's denoisers takes a started row's next step."""
         return self._family.denoiser_at(row.timestep, row.job.settings)
 
+    def is_exact(self, row: Row) -> bool:
+        """Whether a started row's next step must give the trainer's bits. Only recorded steps are scored again.
+
+        It depends on the row alone, so that a sample doesn't depend on what shares its batch.
+        """
+        return not self._config.compile or self._config.deterministic or row.records_next_step
+
     def can_mix(self, row: Row, batch: list[Row]) -> bool:
         """Whether the row's adapters can run in one pass with those of the batch."""
         if not batch or any(other.job.stack_key == row.job.stack_key for other in batch):
@@ -59,13 +69,15 @@ class ModelRunner:
         """One forward pass, for rows that the scheduler has put together."""
         settings = rows[0].job.settings
         device = self._manager.device
-        denoiser = self._family.denoisers[self.denoiser_name(rows[0])]
+        name = self.denoiser_name(rows[0])
         latents = torch.cat([row.model_input() for row in rows])
         timesteps = upload(torch.tensor([row.timestep for row in rows]), device)
         conditioning = [row.conditioning for row in rows]
         self._manager.activate_stacks([row.job.stack for row in rows])
+        denoiser = self._family.denoisers[name]
+        model = self._passes.model(name, denoiser, rows[0].job.stack, self.is_exact(rows[0]), latents.numel())
         with autocast(device, settings):
-            predictions = self._family.predict(denoiser, latents, timesteps, conditioning, settings)
+            predictions = self._family.predict(model, latents, timesteps, conditioning, settings)
         self._counts.update(forward_passes=1, forward_rows=len(rows))
         return predictions
 
@@ -117,6 +129,17 @@ class ModelRunner:
 
     def _latent_shape(self, settings: Settings) -> tuple[int, ...]:
         return tuple(self._family.noise(settings, torch.Generator(), torch.float32).shape[1:])
+
+    def _checked_schedule(self, settings: Settings) -> Schedule:
+        schedule = self._make_schedule(settings)
+        for timestep in schedule.timesteps:
+            if (name := self._family.denoiser_at(timestep, settings)) not in self._family.denoisers:
+                raise InvalidRequestError(
+                    f"timestep {timestep:g} belongs to {name}, which this model lacks; give `sigmas` that stay on the "
+                    "other side of its boundary",
+                    "steps",
+                )
+        return schedule
 
     def _make_schedule(self, settings: Settings) -> Schedule:
         if settings.sigmas is not None:

@@ -58,13 +58,20 @@ class Scheduler:
         candidates = self.next_rows()
         size = self.limit(candidates[0]).cap(self._batch_size(candidates[0].job))
         batch: dict[int, Row] = {}
-        denoiser = None
+        passed_over: set[int] = set()
+        wanted = None
         for row in candidates:
+            # What a row needs shows only once it has started, and then it holds memory. So few are started in vain.
+            if not row.started and len(passed_over) >= size:
+                continue
             if row.job.future.done() or not runner.can_mix(row, list(batch.values())) or not prepare(row):
                 continue
-            denoiser = denoiser or runner.denoiser_name(row)
-            if runner.denoiser_name(row) == denoiser:
+            needs = runner.denoiser_name(row), runner.is_exact(row)
+            wanted = wanted or needs
+            if needs == wanted:
                 batch.setdefault(id(row.latent), row)
+            else:
+                passed_over.add(id(row.latent))
             if len(batch) == size:
                 break
         return sorted(batch.values(), key=lambda row: row.job.stack_key)  # each adapter runs on one slice

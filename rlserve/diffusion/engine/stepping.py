@@ -1,11 +1,13 @@
 """The denoising loop for a model with a family. Requests join and leave between its steps."""
 
 import contextlib
+import time
 
 import torch
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion.engine.base import ThreadedEngine
+from rlserve.diffusion.engine.compiled.passes import Passes
 from rlserve.diffusion.engine.decoder import Decoder
 from rlserve.diffusion.engine.rows import Row
 from rlserve.diffusion.engine.runner import ModelRunner, check_scheduler
@@ -21,9 +23,18 @@ class StepEngine(ThreadedEngine):
     def __init__(self, family: Family, config: ServeConfig, device: torch.device, dtype: str) -> None:
         super().__init__(family, config, device, dtype)
         check_scheduler(family, self.profile)
-        self._runner = ModelRunner(family, self.manager, config, self.counts)
         self._decoder = Decoder(family, device, self._guard, self._count_sample)
+        # A decode that runs short of memory waits for the whole device, which is an error during a graph's capture.
+        self._passes = Passes(self.manager, config, self.counts, may_capture=lambda: not self._decoder.busy)
+        self._runner = ModelRunner(family, self.manager, self._passes, config, self.counts)
         self._finished: list[Row] = []  # in this step
+
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        return self._passes.fallbacks.reasons
+
+    def stalled_for(self) -> float:
+        return min(super().stalled_for(), max(0.0, time.monotonic() - self._passes.excused_until))
 
     def _step(self) -> None:
         """Picks a batch, predicts and advances it by one step, and hands finished rows to the decoder's thread."""
@@ -98,6 +109,7 @@ class StepEngine(ThreadedEngine):
     def sleep(self) -> None:
         self._decoder.drain()  # it may still be working for requests that were cancelled
         self._runner.clear_caches()
+        self._passes.free_graphs()
         super().sleep()
 
     def _run(self) -> None:

@@ -12,11 +12,12 @@ import torch
 
 from rlserve.errors import ConfigError, DeviceFullError, InvalidRequestError
 from rlserve.lora.adapter import Adapter
+from rlserve.lora.runtime.blocks import CompiledBlocks
 from rlserve.lora.runtime.branch import Segment, fuse
 from rlserve.lora.runtime.cache import AdapterCache
 from rlserve.lora.runtime.checks import check_adapter
 from rlserve.lora.runtime.sites import ModelLayout, Site
-from rlserve.lora.runtime.slots import Slots
+from rlserve.lora.runtime.slots import Slot, Slots
 from rlserve.lora.runtime.staging import ComputeOptions, StagedAdapter, staged_bytes
 from rlserve.lora.table import LayerTable
 
@@ -55,7 +56,11 @@ class LoRARuntime:
         self.slot_rank = slot_rank
         self.cache = AdapterCache(max_cached_adapters, self.check, self._on_drop)
         concatenate = not exact and (self.dtype == torch.float32 or self.device.type == "cuda")
-        self._compute = ComputeOptions(lora_dtype, exact, concatenate)
+        # Compiled code hands each layer a new view of its input, so that layers can't tell that they share one.
+        self._compute = ComputeOptions(lora_dtype, exact, concatenate, share=slot_rank is None)
+        self.peft_products = False  # while set, passes run as with `exact`
+        self.blocks: CompiledBlocks | None = None  # once compiled
+        self.slots: tuple[Slot, ...] = ()  # after `fix_addresses`: where the active adapters lie
 
         self._lock = threading.RLock()
         self._staged: OrderedDict[str, StagedAdapter] = OrderedDict()  # least recently used first
@@ -148,14 +153,20 @@ class LoRARuntime:
             self._clear()
 
     def compile(self, **options: Any) -> None:
-        """Compile the denoiser's repeated blocks, with slots of `slot_rank`. `options` go to `torch.compile`."""
+        """Compile the denoiser's repeated blocks, for ranks up to `slot_rank`. `options` go to `torch.compile`."""
         if self.slot_rank is None:
             raise ConfigError("compiling needs the largest rank to make room for: set max_lora_rank", "max_lora_rank")
         with self._lock:
-            if self._slots is None:
+            if self.blocks is None:
                 self._refresh_layout()
-                self._slots = Slots(self._layout, self.slot_rank, options)
+                self.blocks = CompiledBlocks(self._layout, self._update, options)
                 self._reapply()
+
+    def fix_addresses(self) -> None:
+        """From now on, activating an adapter copies it over the last one of its layout and scale. See `slots`."""
+        with self._lock:
+            self._slots = Slots(lambda each: StagedAdapter(each, self._layout, self._compute, self.device, True))
+            self._reapply()
 
     def fuse(self, adapter: Adapter, scale: float = 1.0) -> None:
         """Merge an adapter into the base weights, for good."""
@@ -181,12 +192,15 @@ class LoRARuntime:
             start += count
 
         self._rows = None  # from here on, a failure has to be rolled back
-        sites = {site for segment in segments for site in segment.branches}
         if self._slots is not None:
-            dtype = self._compute.dtype or self.dtype
-            self._slots.load(segments[0].branches if segments else {}, dtype, self.device)
-            sites -= self._slots.slots.keys()
-        self._set_hooks(sites)
+            used = [each for stack, _ in runs for each in stack if not _is_neutral(*each)]
+            self.slots = tuple(
+                self._slots.load(place, adapter, scale, self._staged[adapter.digest])
+                for place, (adapter, scale) in enumerate(used)
+            )
+            segments = [each._replace(branches=slot.branches) for each, slot in zip(segments, self.slots, strict=True)]
+        sites = {site for segment in segments for site in segment.branches}
+        self._set_hooks(sites if self.blocks is None else sites - self.blocks.sites)  # those have a hook for good
         self._segments = tuple(segments)
         self._rows = rows
         self._offloaded = False
@@ -241,13 +255,14 @@ class LoRARuntime:
 
     def _update(self, site: Site, x: torch.Tensor, y: torch.Tensor) -> None:
         for segment in self._segments:
-            segment.update(site, x, y)
+            segment.update(site, x, y, self.peft_products)
 
     def _clear(self) -> None:
         self._rows = None
         self._segments = ()
         self._set_hooks(set())
         self._staged.clear()
+        self.slots = ()
         if self._slots is not None:
             self._slots.free()
 
@@ -260,7 +275,7 @@ class LoRARuntime:
     def _refresh_layout(self) -> None:
         if not self._layout.outdated():
             return
-        if self._slots is not None:
+        if self.blocks is not None:
             raise ConfigError("projections were fused or unfused on a compiled model: do that before `compile`")
         self._layout = ModelLayout(self.pipeline)
         self._reapply()

@@ -74,11 +74,11 @@ class Branch:
         self._scales_exactly = abs(math.frexp(self.scale)[0]) == 0.5
         self._gains: dict[torch.dtype | None, Tensor] = {}
 
-    def add(self, x: Tensor, y: Tensor, rows: slice = ALL) -> None:
-        """Update `y[rows]`, the site's output for `x[rows]`, in place."""
+    def add(self, x: Tensor, y: Tensor, rows: slice = ALL, exact: bool = False) -> None:
+        """Update `y[rows]`, the site's output for `x[rows]`, in place. `exact` asks for PEFT's products this once."""
         # Another order of summation is harmless in fp32, but would now and then flip a rounding to bf16.
-        addmm = self._may_addmm and y.dtype == torch.float32
-        large = self._tiled and x[rows].numel() >= _MANY_ROWS * x.shape[-1] and not y.requires_grad
+        addmm = not exact and self._may_addmm and y.dtype == torch.float32
+        large = not exact and self._tiled and x[rows].numel() >= _MANY_ROWS * x.shape[-1] and not y.requires_grad
         # With that many rows, cuBLAS has summed half-precision products in one order at every shape tried.
         down = self._down(x, rows, addmm or (large and (_autocast_dtype(x) or self.a.dtype) in _HALF))
         if rows is not ALL:
@@ -109,16 +109,25 @@ class Branch:
         # PEFT computes it on every call, so its value depends on autocast.
         mode = _autocast_dtype(self.a)
         if mode not in self._gains:
-            assert self.magnitude is not None
-            weight = self.site.weight()[self.columns or ALL]
-            if self.site.is_conv:
-                update = torch.mm(self.b.flatten(1), self.a.flatten(1)).view(weight.shape)
-                norm = (weight + self.scale * update).norm(p=2, dim=tuple(range(1, weight.dim())))
-            else:
-                update = linear(self.a.t().contiguous(), self.b).t().to(self.a.dtype)
-                norm = torch.linalg.norm(weight.to(self.a.dtype) + self.scale * update, dim=1).to(self.a.dtype)
-            self._gains[mode] = self.magnitude / self.site.whole_norm(norm)
+            self._gains[mode] = self._compute_gain()
         return self._gains[mode]
+
+    def refresh_gains(self) -> None:
+        """For when the weights were overwritten. The gains keep their addresses too."""
+        for mode, gain in self._gains.items():
+            with torch.inference_mode(), torch.autocast(gain.device.type, mode, mode is not None, cache_enabled=False):
+                gain.copy_(self._compute_gain())
+
+    def _compute_gain(self) -> Tensor:
+        assert self.magnitude is not None
+        weight = self.site.weight()[self.columns or ALL]
+        if self.site.is_conv:
+            update = torch.mm(self.b.flatten(1), self.a.flatten(1)).view(weight.shape)
+            norm = (weight + self.scale * update).norm(p=2, dim=tuple(range(1, weight.dim())))
+        else:
+            update = linear(self.a.t().contiguous(), self.b).t().to(self.a.dtype)
+            norm = torch.linalg.norm(weight.to(self.a.dtype) + self.scale * update, dim=1).to(self.a.dtype)
+        return self.magnitude / self.site.whole_norm(norm)
 
     def _down(self, x: Tensor, rows: slice, may_reshape: bool) -> Tensor:
         """`may_reshape` allows a product of another shape than PEFT's."""
@@ -145,19 +154,19 @@ class Segment(NamedTuple):
     stop: int
     samples: int
 
-    def update(self, site: Site, x: Tensor, y: Tensor) -> None:
+    def update(self, site: Site, x: Tensor, y: Tensor, exact: bool) -> None:
         branches = self.branches.get(site)
         if branches is None:
             return
         if self.samples == 1:
             for branch in branches:
-                branch.add(x, y)
+                branch.add(x, y, ALL, exact)
             return
         if len(x) % self.samples:
             raise InvalidRequestError(f"adapters are set for {self.samples} samples, but a layer got {len(x)} rows")
         for tile in range(0, len(x), self.samples):  # under guidance: the negative rows, then the positive ones
             for branch in branches:
-                branch.add(x, y, slice(tile + self.start, tile + self.stop))
+                branch.add(x, y, slice(tile + self.start, tile + self.stop), exact)
 
 
 @torch.inference_mode()

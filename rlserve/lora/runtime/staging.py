@@ -18,11 +18,12 @@ _SCALES_KEPT = 8
 
 
 class ComputeOptions(NamedTuple):
-    """`dtype` None keeps the adapter's own. `concatenate` joins the A's of layers that share an input."""
+    """`dtype` None keeps the adapter's own. Layers with one input `share` its cast, and `concatenate` their A's."""
 
     dtype: torch.dtype | None
     exact: bool
     concatenate: bool
+    share: bool = True
 
 
 class StagedTensor(NamedTuple):
@@ -41,9 +42,16 @@ class StagedTensor(NamedTuple):
 
 
 class StagedAdapter:
-    """Views of the adapter's own buffer on a CPU; elsewhere, of one allocation that a single copy fills."""
+    """Views of the adapter's own buffer on a CPU. Elsewhere, or if `writable`, of a copy in one allocation."""
 
-    def __init__(self, adapter: Adapter, layout: ModelLayout, compute: ComputeOptions, device: torch.device) -> None:
+    def __init__(
+        self,
+        adapter: Adapter,
+        layout: ModelLayout,
+        compute: ComputeOptions,
+        device: torch.device,
+        writable: bool = False,
+    ) -> None:
         self.device = device
         self._layout = layout
         self._exact = compute.exact
@@ -54,19 +62,23 @@ class StagedAdapter:
         blocks = [block for group in groups for block in _blocks(group, compute)]
         self.nbytes = sum(block.padded_bytes for block in blocks)
         with torch.inference_mode(False):
-            if device.type == "cpu":
+            if device.type == "cpu" and not writable:
                 tensors: Iterator[Tensor] = (_on_host(adapter, block) for block in blocks)
             else:
                 tensors = views(self._copy_to_device(pack(adapter, blocks, pin=device.type == "cuda")), blocks)
             self.weights = dict(pair for group in groups for pair in _weights(group, tensors, compute))
 
-    def branches(self, scale: float) -> dict[Site, list[Branch]]:
-        """The branches at a request's scale. Call it on the thread that runs them."""
+    def wait(self) -> None:
+        """Makes the tensors safe to use on this thread's stream."""
         if self._device_copy is not None:
             buffer, copied = self._device_copy
             stream = torch.cuda.current_stream(self.device)
             stream.wait_event(copied)  # the stream waits, the host doesn't
             buffer.record_stream(stream)  # or the side stream could reuse the memory under a running kernel
+
+    def branches(self, scale: float) -> dict[Site, list[Branch]]:
+        """The branches at a request's scale. Call it on the thread that runs them."""
+        self.wait()
         if scale not in self._branches:
             branches: dict[Site, list[Branch]] = {}
             for name, weights in self.weights.items():
@@ -147,7 +159,7 @@ def _groups(manifest: tuple[LayerSpec, ...], layout: ModelLayout, compute: Compu
     """The adapter's layers, with those that read one input in one dtype together."""
     groups: dict[Hashable, list[LayerSpec]] = {}
     for layer in manifest:
-        source = layout.layers[layer.name].source
+        source = layout.layers[layer.name].source if compute.share else None
         groups.setdefault(layer.name if source is None else (source, _dtype(layer, compute)), []).append(layer)
     return list(groups.values())
 

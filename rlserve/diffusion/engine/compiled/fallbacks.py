@@ -1,0 +1,27 @@
+"""Why a replica runs slower code than its settings ask for."""
+
+import logging
+
+import torch
+
+_KEPT = 8
+_log = logging.getLogger("ray.serve")  # the dashboard shows its lines for each replica
+
+
+class Fallbacks:
+    def __init__(self) -> None:
+        self.reasons: tuple[str, ...] = ()  # replaced whole, so that any thread may read it
+
+    def add(self, reason: str) -> None:
+        if reason not in self.reasons:
+            _log.warning(reason)
+            self.reasons = (*self.reasons, reason)[-_KEPT:]
+
+
+def summary(error: BaseException) -> str:
+    """One line, where a compiler's message has hundreds."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
+def is_device_error(error: BaseException) -> bool:
+    return isinstance(error, torch.AcceleratorError) or "CUDA error" in str(error)
