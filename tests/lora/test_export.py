@@ -14,6 +14,7 @@ from rlserve.errors import AdapterError, ConfigError
 from rlserve.lora.formats import export_adapter, read_adapter, write_peft
 from rlserve.lora.table import LayerTable, adaptable_layers
 from tests import toys
+from tests.diffusion.zoo import MORE_FAMILIES
 from tests.lora.reading import pipeline_updates
 
 pytestmark = pytest.mark.filterwarnings("ignore:The following .*_pattern keys")  # one set of patterns serves all models
@@ -126,6 +127,14 @@ def test_diffusers_gives_the_trained_image(kind, options, tmp_path):
 def test_diffusers_adapts_just_the_trained_layers(kind, targets, options, tmp_path):
     pipe = trained(kind, DIFFUSERS_ENCODERS[kind], targets, **options)
     assert_loads_as_trained(kind, pipe, exported(pipe, tmp_path))
+
+
+@pytest.mark.parametrize("kind", MORE_FAMILIES)
+def test_diffusers_loads_the_trained_updates_of_video_and_editing_models(kind, tmp_path):
+    pipe, loaded = trained(kind, pipe=toys.pipeline(kind), **PATTERNS), toys.pipeline(kind)
+    loaded.load_lora_weights(exported(pipe, tmp_path))
+    assert pipeline_updates(pipe)
+    torch.testing.assert_close(pipeline_updates(loaded), pipeline_updates(pipe))
 
 
 # By pipeline, keys in the forms that `model_lora_keys_unet` and `model_lora_keys_clip` of ComfyUI's lora.py look up.

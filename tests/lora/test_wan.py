@@ -6,12 +6,15 @@ import functools
 import pytest
 import torch
 from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 
 from rlserve.cli import main
 from rlserve.errors import AdapterError
 from rlserve.lora.formats import export_adapter, peft_files, read_adapter, read_upload, write_peft
+from rlserve.lora.keys import parse_key
 from rlserve.lora.table import LayerTable
 from tests import toys
 from tests.lora.reading import assert_updates, peft_updates, table
@@ -63,6 +66,18 @@ def test_every_way_to_name_the_denoisers_gives_one_adapter(names, tmp_path):
         assert read_adapter(source, config=config, table=table(A14B)).digest == adapter.digest
     assert read_adapter(tmp_path / "ours").digest == adapter.digest
     assert read_upload(*peft_files(adapter), table=table(A14B)).digest == adapter.digest
+
+
+_WRAPPING = st.lists(st.sampled_from(["module.", "base_model.model.", "_orig_mod.", "_fsdp_wrapped_module."])).map(
+    "".join
+)
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(_WRAPPING, st.sampled_from(BOTH), _WRAPPING)
+def test_no_wrapper_moves_a_layer_to_the_other_denoiser(outside, name, inside):
+    layer = parse_key(f"{outside}{name}.{inside}blocks.0.attn1.to_q.lora_A.weight").layer
+    assert layer == {FIRST: "blocks.0.attn1.to_q", SECOND: "transformer_2.blocks.0.attn1.to_q"}[name]
 
 
 @pytest.mark.filterwarnings("ignore:Unexpected keyword arguments")
