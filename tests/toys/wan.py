@@ -15,7 +15,10 @@ def _vae(**config):
     statistics = {"latents_mean": [0.1, -0.2, 0.3, 0.0], "latents_std": [1.5, 2.0, 0.8, 1.1]}
     vae = diffusers.AutoencoderKLWan(base_dim=4, z_dim=4, dim_mult=[1] * 4, num_res_blocks=1, **statistics, **config)
     vae.decoder.conv_out.weight.data *= 2  # or its frames are nearly grey
-    vae.quant_conv.weight.data *= 24  # or an input image hardly shows
+    vae.quant_conv.weight.data *= 8  # or an input image hardly shows
+    for name, parameter in vae.named_parameters():
+        if name.endswith("bias"):
+            parameter.data *= 0.2  # in so narrow a network they drown its input
     return vae
 
 
