@@ -75,9 +75,12 @@ def _image_shapes(conditioning: Conditioning) -> Hashable:
 
 
 def _denoiser(model: Any, name: str) -> Any:
+    named = isinstance(model, Mapping | torch.nn.ModuleDict)
     if name == ONLY_DENOISER:
-        return model
-    if isinstance(model, Mapping | torch.nn.ModuleDict) and name in model:
+        if named and len(model) != 1:
+            raise InvalidRequestError(f"this batch's pipeline has one denoiser, and model holds {len(model)}", "model")
+        return next(iter(model.values())) if named else model
+    if named and name in model:
         return model[name]
     raise InvalidRequestError(
         f"this step was taken by the pipeline's {name}, one of two denoisers: pass {{{name!r}: model}}, or both",
