@@ -1,6 +1,7 @@
 """Peak memory: for a rollout against the bytes of its reply, and over many versions against its caches."""
 
 import threading
+from functools import partial
 
 import psutil
 
@@ -45,6 +46,22 @@ def churn(folder, versions=100):
     print(f"  {versions} versions of {size / 1e6:.1f} MB: peak +{peak / 1e6:.1f} MB, caches {caches / 1e6:.1f} MB")
 
 
+def videos(folder):
+    """Ten times the samples, then ten times the steps. Only the first should take more memory."""
+    options = {"height": 64, "width": 64, "frames": 17, "window": [1, 2], "guidance_scale": 1.0, "images": False}
+    options |= {"max_sequence_length": 16}
+    with Local(toys.save("wan", folder / "wan"), max_batch_size=4) as local:
+        for _ in range(2):  # so that one batch's working memory is there already
+            local.rollout("warm", n=8, steps=4, **options)
+        kept = []
+        for count, steps in ((128, 4), (1280, 4), (128, 40)):
+            prompts = [f"{count} {steps} {i}" for i in range(count // 8)]
+            batch, peak = peak_during(partial(local.rollout, prompts, n=8, steps=steps, **options))
+            kept.append(batch)
+            reply = batch.states.nbytes + batch.final_latents.nbytes
+            print(f"  {count} videos of {steps} steps: peak +{peak / 1e6:.1f} MB, latents {reply / 1e6:.1f} MB")
+
+
 def run(folder, args):
     with Local(toys.save("sd3", folder, in_channels=16, out_channels=16)) as local:
         for _ in range(2):  # so that one batch's working memory is there already
@@ -58,3 +75,4 @@ def run(folder, args):
             reply = text + sum(each.nbytes for each in (batch.states, batch.final_latents, batch.images))
             print(f"  {count} samples: peak +{peak / 1e6:.1f} MB, reply {reply / 1e6:.1f} MB, text {text / 1e6:.2f} MB")
     churn(folder)
+    videos(folder)

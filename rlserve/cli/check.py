@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING, get_args
 
-from rlserve.config import Dtype, GiB, MiB
+from rlserve.config import Dtype, GiB, MiB, ServeConfig
 
 if TYPE_CHECKING:
     from rlserve.lora.report import AdapterReport
@@ -22,6 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="bfloat16",
         help="the model's dtype in the estimate (default: bfloat16, as on a GPU)",
     )
+    offload = get_args(ServeConfig.model_fields["offload"].annotation)[0]
+    parser.add_argument(
+        "--offload", nargs="+", action="extend", choices=get_args(offload), help="as in `rlserve serve`"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -33,21 +37,20 @@ def run(args: argparse.Namespace) -> int:
     if found is not None and not found.ok:
         print("\n".join(found.lines()))
         return 1
-    print("\n".join(_memory_lines(args.model, args.revision, args.dtype, table, found)))
+    print("\n".join(_memory_lines(args, table, found)))
     if found is not None:
         print("", *found.lines(), sep="\n")
     return 0
 
 
-def _memory_lines(
-    model: str, revision: str | None, dtype: str, table: LayerTable, adapter: AdapterReport | None
-) -> list[str]:
+def _memory_lines(args: argparse.Namespace, table: LayerTable, adapter: AdapterReport | None) -> list[str]:
     import torch
 
     from rlserve.diffusion.loading.memory import lora_values, weigh
     from rlserve.training.config import LoraSettings
 
-    weights = weigh(model, getattr(torch, dtype), revision)
+    dtype = args.dtype
+    weights = weigh(args.model, getattr(torch, dtype), args.revision, args.offload or ())
     columns = {"replica": weights.replica(adapter.nbytes if adapter else 0)}
     if dtype == "float16":
         note = "`rlserve train` has no float16."
@@ -59,8 +62,15 @@ def _memory_lines(
         itemsize = min(getattr(torch, name).itemsize for name in adapter.dtypes)
         columns["trainer"] = weights.trainer(adapter.nbytes // itemsize)
         note = "The trainer is one rank of `rlserve train`, with an adapter of this size in float32."
+    notes = [note]
+    if args.offload:
+        whole = _size(sum(weights.components.values()))
+        notes.append(f"The replica's column is what offload leaves on the device. Allow {whole} of host memory.")
+    for name, known in weights.quantised.items():
+        how = "so its size is approximate" if known else "in a format of unknown size, so it is counted unquantised"
+        notes.append(f"The {name} is quantised, {how}.")
     left_out = "Activations aren't counted, nor are caches and CUDA's own memory: leave room for them."
-    return [*_table(f"weights in {dtype}", columns), note, left_out]
+    return [*_table(f"weights in {dtype}", columns), *notes, left_out]
 
 
 def _table(title: str, columns: dict[str, dict[str, int]]) -> list[str]:

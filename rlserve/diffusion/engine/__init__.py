@@ -40,12 +40,10 @@ def load_engine(config: ServeConfig, device: str, asleep: bool = False) -> Engin
     from rlserve.diffusion.engine.stepping import StepEngine
     from rlserve.diffusion.engine.whole_pipeline import PipelineEngine
     from rlserve.diffusion.families import Family
-    from rlserve.diffusion.models import load_family
+    from rlserve.diffusion.models import load_for_replica
 
     dtype = config.dtype or ("bfloat16" if torch.device(device).type == "cuda" else "float32")
-    family = load_family(
-        config.model, getattr(torch, dtype), "cpu" if asleep else device, config.revision, config.variant
-    )
+    family = load_for_replica(config, getattr(torch, dtype), torch.device(device), asleep)
     if isinstance(family, Family):
         return StepEngine(family, config, torch.device(device), dtype).start()
     return PipelineEngine(family, config, torch.device(device), dtype).start()

@@ -20,6 +20,7 @@ from rlserve.diffusion.engine.jobs import Job, OnGroup
 from rlserve.diffusion.engine.scheduler import Scheduler
 from rlserve.diffusion.families import Family
 from rlserve.diffusion.loading.identity import base_checksum
+from rlserve.diffusion.loading.offload import place
 from rlserve.diffusion.plan import Plan
 from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
@@ -40,6 +41,7 @@ class ThreadedEngine(ABC):
         self.counts: Counter[str] = Counter()
         self.failure: str | None = None
 
+        self._offload = config.offload
         self._compute = config.model_dump(include={"lora_dtype", "autocast", "deterministic"})
         self._compute |= {"dtype": dtype, "threads": torch.get_num_threads(), "constants": self.profile.constants}
         denoisers = family.denoisers if isinstance(family, Family) else family.denoiser
@@ -100,12 +102,12 @@ class ThreadedEngine(ABC):
     def sleep(self) -> None:
         """Frees the accelerator. The caller has let the engine go idle, and submits nothing until `wake`."""
         self.manager.offload()
-        self.family.pipeline.to("cpu", silence_dtype_warnings=True)
+        place(self.family.pipeline, (), torch.device("cpu"))
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
     def wake(self) -> None:
-        self.family.pipeline.to(self.device, silence_dtype_warnings=True)
+        place(self.family.pipeline, self._offload, self.device)
 
     def close(self, reason: str = "the engine has stopped") -> None:
         with self._changed:

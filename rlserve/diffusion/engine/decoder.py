@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
@@ -16,7 +17,9 @@ from rlserve.diffusion.engine.jobs import Job
 from rlserve.diffusion.engine.rows import Row
 from rlserve.diffusion.families import Family
 
-_MAX_BACKLOG = 64  # batches that may wait on the device
+# What may wait on the device to be decoded: so many batches, with so many bytes of recorded latents.
+_MAX_BACKLOG = 64
+_MAX_BACKLOG_BYTES = 512 << 20
 # In one batch. A single image leaves most of a GPU idle; on a CPU, only small images gain.
 _PIXELS = {"cpu": 256 * 256, "cuda": 8 * 512 * 512}
 
@@ -38,7 +41,7 @@ class Decoder:
         self._limit = BatchLimit()  # in pixels
         self._last: Future[None] | None = None
         self._thread = ThreadPoolExecutor(1, "rlserve-decode")
-        self._backlog = threading.Semaphore(_MAX_BACKLOG)
+        self._backlog: deque[tuple[Future[None], int]] = deque()  # each batch with its bytes, oldest first
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream | None:
@@ -52,8 +55,19 @@ class Decoder:
             size = 1 if settings.deterministic else max(1, fit)
             for start in range(0, len(alike), size):
                 ready = None if self._stream is None else torch.cuda.current_stream(self._device).record_event()
-                self._backlog.acquire()
-                self._last = self._thread.submit(self._run, alike[start : start + size], ready)
+                batch = alike[start : start + size]
+                nbytes = sum(row.latent.value.nbytes * (1 + len(row.latent.states + row.latent.means)) for row in batch)
+                self._wait_for_room(nbytes)
+                self._last = self._thread.submit(self._run, batch, ready)
+                self._backlog.append((self._last, nbytes))
+
+    def _wait_for_room(self, nbytes: int) -> None:
+        """A batch that is larger than the whole backlog waits until that is empty."""
+        waiting = self._backlog
+        while waiting and (
+            len(waiting) >= _MAX_BACKLOG or nbytes + sum(size for _, size in waiting) > _MAX_BACKLOG_BYTES
+        ):
+            waiting.popleft()[0].result()
 
     @property
     def busy(self) -> bool:
@@ -69,7 +83,6 @@ class Decoder:
     def _run(self, rows: list[Row], ready: Any) -> None:
         # Only the device can fail here, outside `_store`, and that ends every job.
         with self._guard(rows[0].job), torch.no_grad(), contextlib.ExitStack() as stack:
-            stack.callback(self._backlog.release)
             if self._stream is not None:
                 self._stream.wait_event(ready)
                 stack.enter_context(torch.cuda.stream(self._stream))

@@ -11,7 +11,9 @@ import xxhash
 from safetensors import safe_open
 from torch import nn
 
-_INTEGERS = {2: torch.int16, 4: torch.int32}  # by the bytes in a float
+from rlserve.diffusion.loading.quantised import stored_tensors, weight_count
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by the bytes in a value
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ def base_checksum(denoiser: nn.Module | Mapping[str, nn.Module], dtype: str) -> 
     """`COUNT:SUM`: how many base weights the live denoisers have, and the sum of their bits once cast to `dtype`.
 
     Layers that Wan keeps in float32 count in float32, so a copy that was cast whole has another sum.
+    A quantised weight counts as its packed values and scales.
     A sum needs no copy off the device, and is the same whatever wraps or renames the layers. Two checksums can be
     compared if their counts are equal. Every rank of an FSDP2 model must call this.
     """
@@ -56,15 +59,19 @@ def base_checksum(denoiser: nn.Module | Mapping[str, nn.Module], dtype: str) -> 
     for name, parameter in model.named_parameters():
         if "lora_" not in name:
             path = name.split(".")
-            values = parameter.detach()
-            if hasattr(values, "full_tensor"):
-                values = values.full_tensor()
-            values = values.to(getattr(torch, dtype) if float32_layers.isdisjoint(path) else torch.float32)
-            count += values.numel()
-            sums["transformer_2" in path] += int(values.view(_INTEGERS[values.itemsize]).sum(dtype=torch.int64))
+            weight = parameter.detach().full_tensor() if hasattr(parameter, "full_tensor") else parameter
+            cast = getattr(torch, dtype) if float32_layers.isdisjoint(path) else torch.float32
+            count += weight_count(weight)
+            sums["transformer_2" in path] += sum(_sum_of_bits(tensor.data, cast) for tensor in stored_tensors(weight))
     # The second of two counts twice, or swapping them would go unnoticed.
     total = sum(place * sums[key] for place, key in enumerate(sorted(sums), start=1))
     return f"{count}:{total:x}"
+
+
+def _sum_of_bits(values: torch.Tensor, dtype: torch.dtype) -> int:
+    if values.is_floating_point():
+        values = values.to(dtype)
+    return int(values.view(_INTEGERS[values.itemsize]).sum(dtype=torch.int64))
 
 
 def _float32_layers(model: nn.Module) -> set[str]:

@@ -1,7 +1,7 @@
 """How many bytes a model's weights take once loaded, from its configs alone. Activations aren't counted."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,34 +9,39 @@ import diffusers
 import torch
 from torch import nn
 
-from rlserve.diffusion.models import Checkpoint, loading_quietly
+from rlserve.diffusion.loading.checkpoint import Checkpoint
+from rlserve.diffusion.loading.offload import check_offload, offloaded_blocks, swaps_denoisers
+from rlserve.diffusion.models import loading_quietly
 from rlserve.lora.table import TEXT_ENCODERS, LayerTable
 
 
 @dataclass(frozen=True)
 class WeightBytes:
     components: dict[str, int]  # bytes, by the pipeline's name for each
-    denoiser: str
+    denoisers: list[str]
+    on_device: dict[str, int]  # the most of each that is there under `offload`
+    quantised: dict[str, bool]  # those that are, and whether their format is known; if not, they count in full
 
     def replica(self, adapter_bytes: int = 0) -> dict[str, int]:
-        """With one version of an adapter."""
-        return self.components | ({"adapter": adapter_bytes} if adapter_bytes else {})
+        """On the device, with one version of an adapter."""
+        return self.on_device | ({"adapter": adapter_bytes} if adapter_bytes else {})
 
     def trainer(self, adapter_values: int) -> dict[str, int]:
-        """One rank of `rlserve train`: the denoiser, a float32 adapter, its gradients and AdamW's two moments."""
+        """One rank of `rlserve train`: the denoisers, a float32 adapter, its gradients and AdamW's two moments."""
         adapter = adapter_values * torch.float32.itemsize
         return {
-            self.denoiser: self.components[self.denoiser],
+            **{name: self.components[name] for name in self.denoisers},
             "adapter": adapter,
             "gradients": adapter,
             "optimiser state": 2 * adapter,
         }
 
 
-def weigh(model: str, dtype: torch.dtype, revision: str | None = None) -> WeightBytes:
+def weigh(model: str, dtype: torch.dtype, revision: str | None = None, offload: Collection[str] = ()) -> WeightBytes:
     """No weights are read or downloaded."""
     with loading_quietly(model):
         checkpoint = Checkpoint(model, revision)
+        check_offload(checkpoint, offload)
         pipeline = checkpoint.meta_pipeline()
         networks = {name: getattr(pipeline, name) for name in checkpoint.networks}
         if "safety_checker" in networks:  # a replica loads it, but the meta pipeline has none
@@ -46,13 +51,28 @@ def weigh(model: str, dtype: torch.dtype, revision: str | None = None) -> Weight
         for name, network in networks.items():
             _cast_as_loaded(network, checkpoint.dtype_of(name, dtype))
         checkpoint.family(pipeline)  # a family may cast a component again, as SDXL's does with a float16 VAE
+    packed = {name: each.layer_bytes(networks[name]) for name, each in checkpoint.quantisation.items()}
+    sizes = {}
+    on_device = {}
+    for name, network in networks.items():
+        layers = packed.get(name) or {}
+        sizes[name] = _bytes(network, layers)
+        blocks = [_bytes(block, layers) for block in offloaded_blocks(name, network, offload)]
+        on_device[name] = sizes[name] - sum(blocks) + max(blocks, default=0)
+    if swaps_denoisers(offload):
+        on_device[min(reversed(checkpoint.denoisers), key=sizes.__getitem__)] = 0
+    return WeightBytes(sizes, checkpoint.denoisers, on_device, {name: packed[name] is not None for name in packed})
+
+
+def _bytes(module: nn.Module, packed: dict[nn.Linear, int]) -> int:
     # Tied weights count once, since `parameters` gives them once.
-    sizes = {name: sum(t.nbytes for t in (*each.parameters(), *each.buffers())) for name, each in networks.items()}
-    return WeightBytes(sizes, checkpoint.denoiser)
+    plain = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+    quantised = [layer for layer in module.modules() if isinstance(layer, nn.Linear) and layer in packed]
+    return plain + sum(packed[layer] - layer.weight.nbytes for layer in quantised)
 
 
 def lora_values(table: LayerTable, rank: int, targets: Sequence[str]) -> int:
-    """The values in A and B of a new adapter on the denoiser's layers whose names end in `targets`."""
+    """The values in A and B of a new adapter on the denoisers' layers whose names end in `targets`."""
     endings = tuple(f".{target}" for target in targets)
     shapes = [
         shape

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import conv1d, conv2d, conv3d, linear
 
 from rlserve.errors import AdapterError
-from rlserve.lora.table import LayerTable, adaptable_layers, adaptable_roots
+from rlserve.lora.table import LayerTable, adaptable_layers, adaptable_roots, weight_shape
 
 Update = Callable[[Tensor, Tensor], None]  # given a layer's input and output, changes the output in place
 
@@ -45,6 +45,8 @@ class Site:
         self.module = module
         self.batched = batched  # whether dim 0 of its input counts samples
         self.is_conv = isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d)
+        # On bitsandbytes' layers, PEFT rounds an update to the output's dtype before it adds it.
+        self.rounds_update = type(module).__module__.startswith("bitsandbytes.")
 
     def attach(self, update: Update) -> Callable[[], None]:
         """Run `update` on every call, until the returned function is called."""
@@ -68,7 +70,7 @@ class Site:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the weight that this process holds."""
-        return tuple(self.module.weight.shape)
+        return weight_shape(self.module)
 
     @property
     def bias(self) -> Tensor | None:
@@ -76,13 +78,34 @@ class Site:
         return self.module.bias
 
     def weight(self) -> Tensor:
+        """The base weight itself, which may be changed in place."""
         weight = self.module.weight
+        if quantiser := self._quantiser:
+            raise AdapterError(
+                f"an adapter can't be fused into weights that are quantised with {quantiser}: "
+                "apply it unfused, with lora_backend peft"
+            )
         if not weight.is_floating_point() or weight.itemsize < 2 or weight.is_meta or weight.shape != self.shape:
             raise AdapterError(
                 f"DoRA and fusing need plain base weights, but this {type(self.module).__name__} holds "
                 f"{weight.dtype} {list(weight.shape)} on {weight.device}"
             )
         return weight.detach()
+
+    def dequantised_weight(self) -> Tensor:
+        """The values that the layer multiplies by, for reading only."""
+        if not self._quantiser:
+            return self.weight()
+        if self._quantiser == "torchao":
+            return self.module.weight.dequantize().detach()
+        from peft.utils.integrations import dequantize_bnb_weight  # here, since peft takes seconds to import
+
+        return dequantize_bnb_weight(self.module.weight, getattr(self.module, "state", None)).detach()
+
+    @property
+    def _quantiser(self) -> str | None:
+        package = type(self.module.weight).__module__.partition(".")[0]
+        return package if package in ("bitsandbytes", "torchao") else None
 
     def whole_norm(self, norm: Tensor) -> Tensor:
         """The norms of the weight's rows, given those of the part that this process holds."""

@@ -1,0 +1,168 @@
+"""A diffusers model's parts: their classes and configs, and the networks once loaded."""
+
+import importlib
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+from torch import nn
+
+from rlserve.diffusion.families import family_class, registry
+from rlserve.diffusion.families.generic import WholePipeline
+from rlserve.diffusion.loading.model_files import ModelFiles
+from rlserve.diffusion.loading.packages import require
+from rlserve.diffusion.loading.quantised import QUANTISERS, Quantisation, move, stored_tensors
+from rlserve.errors import ConfigError
+
+DENOISERS = ("transformer", "transformer_2", "unet")
+
+
+class Checkpoint:
+    """The parts that a model_index.json lists. Use it inside `models.loading_quietly`."""
+
+    def __init__(self, model: str, revision: str | None = None, variant: str | None = None) -> None:
+        self.model = model
+        self.files = ModelFiles(model, revision, variant)
+        self.folder = self.files.folder
+        self.index = json.loads((self.folder / "model_index.json").read_text())
+        self.family, self.pipeline_class = _classes(self.index["_class_name"])
+        self.parameters = dict(inspect.signature(self.pipeline_class).parameters)
+        self.parts = {
+            name: entry
+            for name, entry in self.index.items()
+            if name in self.parameters and _is_part(entry) and None not in entry
+        }
+        present = [name for name in ("transformer", "transformer_2") if name in self.parts]
+        self.denoisers = present or ["unet"]
+        self.denoiser = self.denoisers[0]
+        if self.denoiser not in self.parts:
+            raise ConfigError(f"The model {model!r} has neither a transformer nor a UNet.", "model")
+        # Only the parts that the pipeline uses: a repository may hold others, such as a second VAE.
+        patterns = [f"{name}/*config.json" for name in self.parts]
+        self.config_files = self.files.find(["config.json", "scheduler_config.json", *patterns])
+        # The first DDPM checkpoints have no subfolders, and `DiffusionPipeline.from_pretrained` fails on them.
+        self.flat = set(self.parts) == {"unet", "scheduler"} and not (self.folder / "unet").is_dir()
+        configured = [name for name in self.parts if (self.folder / self._subfolder(name) / "config.json").is_file()]
+        self.networks = [name for name in configured if issubclass(self.part_class(name), nn.Module)]
+        for name in self.denoisers:
+            if name not in self.networks:
+                raise ConfigError(f"The model {model!r} has no {name}/config.json.", "model")
+        configs = {name: self.folder / self._subfolder(name) / "config.json" for name in self.networks}
+        self.quantisation = {name: found for name, file in configs.items() if (found := Quantisation.read(file))}
+
+    def check_packages(self) -> None:
+        """Refuses to go on if the family or a quantised network needs a package that is missing."""
+        needs = dict(getattr(self.family, "needs", {})) | self._quantisers(self.networks)
+        require(needs, f"The model {self.model!r} ({self.pipeline_class.__name__})")
+
+    def _quantisers(self, names: list[str]) -> dict[str, str]:
+        methods = {self.quantisation[name].method for name in names if name in self.quantisation}
+        return {method: method for method in QUANTISERS if method in methods}
+
+    def dtype_of(self, name: str, dtype: torch.dtype) -> torch.dtype:
+        """What a network is loaded in, when the model's dtype is `dtype`."""
+        return torch.float32 if name in getattr(self.family, "float32_parts", ()) else dtype
+
+    def meta_pipeline(self) -> Any:
+        """The pipeline with its networks on the meta device, and without tokenizers."""
+        parts: dict[str, Any] = {
+            name: None for name, parameter in self.parameters.items() if parameter.default is parameter.empty
+        }
+        parts |= {name: value for name, value in self.index.items() if name in self.parameters and not _is_part(value)}
+        parts |= {name: self._scheduler(name) for name in self.parts if "scheduler" in name}
+        if "processor" in self.parts:
+            parts["processor"] = _NoProcessor()
+        with torch.device("meta"):
+            for name in self.networks:
+                cls, folder = self.part_class(name), self.folder / self._subfolder(name)
+                if issubclass(cls, diffusers.ModelMixin):
+                    parts[name] = cls.from_config(cls.load_config(folder))
+                elif name != "safety_checker":  # it isn't accepted without its image processor
+                    parts[name] = cls(cls.config_class.from_pretrained(folder))
+        return self.pipeline_class(**parts)
+
+    def pipeline(self, dtype: torch.dtype, device: torch.device | str) -> Any:
+        self.find_other_parts()
+        networks = {name: self.network(name, dtype, device) for name in self.networks}
+        if self.flat:
+            return self.pipeline_class(scheduler=self._scheduler("scheduler"), **networks)
+        absent = {name: None for name in self.parameters if self.index.get(name) == [None, None]}
+        return self.pipeline_class.from_pretrained(self.folder, use_safetensors=True, **networks, **absent)
+
+    def network(self, name: str, dtype: torch.dtype, device: torch.device | str) -> nn.Module:
+        require(self._quantisers([name]), f"The {name} of {self.model!r}")
+        network, report = self.part_class(name).from_pretrained(
+            self.folder / self._subfolder(name),
+            variant=self.weights(name)[0],
+            dtype=self.dtype_of(name, dtype),
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+        if missing := sorted(report["missing_keys"]):  # the libraries only warn, and leave those weights random
+            raise ConfigError(f"The {name} of {self.model!r} lacks {len(missing)} weights: {missing[:3]}.", "model")
+        # Copy the weights out of their memory-mapped file. There they would change if it were overwritten, and are
+        # unaligned, which makes CPU kernels round differently.
+        quantised = name in self.quantisation
+        for weight in (*network.parameters(), *network.buffers()):
+            for tensor in stored_tensors(weight):
+                tensor.data = tensor.data.to(tensor.device if quantised else device, copy=True)
+        if quantised:  # only its library knows all that has to move
+            move(network, device)
+        return network.eval().requires_grad_(False)
+
+    def weights(self, name: str) -> tuple[str | None, list[Path]]:
+        variant, files = self.files.weights(self._subfolder(name))
+        if name in self.denoisers and self.files.variant not in (None, variant):
+            raise ConfigError(f"The {name} of {self.model!r} has no variant {self.files.variant!r}.", "variant")
+        return variant, files
+
+    def find_other_parts(self) -> list[Path]:
+        """The files of tokenizers, schedulers and image processors."""
+        return self.files.find([f"{name}/[!.]*" for name in self.parts if name not in self.networks])
+
+    def _scheduler(self, name: str) -> Any:
+        return self.part_class(name).from_pretrained(self.folder / self._subfolder(name))
+
+    def _subfolder(self, name: str) -> str:
+        return "" if self.flat else name
+
+    def part_class(self, name: str) -> Any:
+        library, class_name = self.parts[name]
+        return getattr(getattr(diffusers.pipelines, library, None) or importlib.import_module(library), class_name)
+
+
+class _NoProcessor:
+    """Takes a processor's place in a meta pipeline.
+
+    Qwen-Image 2.1's constructor tokenizes its system prompt, and the real processor can't load without torchvision.
+    """
+
+    @property
+    def tokenizer(self) -> "_NoProcessor":
+        return self
+
+    def encode(self, text: str) -> list[int]:
+        return [0]
+
+    def apply_chat_template(self, messages: Any, **options: Any) -> list[list[int]]:
+        return [[]]
+
+
+def _is_part(entry: Any) -> bool:
+    """Whether an entry of model_index.json is [library, class], and not an option of the pipeline."""
+    return isinstance(entry, list) and len(entry) == 2 and all(isinstance(item, str | None) for item in entry)
+
+
+def _classes(key: Any) -> tuple[Any, Any]:
+    """The family, and the pipeline class."""
+    key = str(key)  # a pipeline that brings its own code has a list here
+    family = family_class(key) if key in registry() else None
+    pipeline_class = (family and family.pipeline_class) or getattr(diffusers, key, None)
+    if pipeline_class is None:
+        raise ConfigError(f"diffusers {diffusers.__version__} has no pipeline {key}.", "model")
+    if family is None and not WholePipeline.suits(pipeline_class):
+        raise ConfigError(f"{key} is not supported: it has no family, and is not a text-to-image pipeline.", "model")
+    return family or WholePipeline, pipeline_class

@@ -1,0 +1,130 @@
+"""Where a pipeline's weights lie: on the device, or in host memory until a hook fetches them for a forward pass.
+
+The hooks only copy weights, on the caller's thread and stream, so results are the same with and without them.
+The VAE is never offloaded, so the decoder's thread meets no hook.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from diffusers.hooks import HookRegistry, ModelHook, apply_group_offloading
+from torch import nn
+
+from rlserve.diffusion.loading.checkpoint import DENOISERS, Checkpoint
+from rlserve.diffusion.loading.quantised import move
+from rlserve.errors import ConfigError
+
+_ENCODERS = ("text_encoder", "image_encoder")  # how their names start
+_HOST = torch.device("cpu")
+
+
+def check_offload(checkpoint: Checkpoint, offload: Collection[str], compiled: bool = False) -> None:
+    """Refuses what would save no memory on this model, and what can't work."""
+    encoders = [name for name in checkpoint.networks if name.startswith(_ENCODERS)]
+    if "text_encoders" in offload and not encoders:
+        raise ConfigError(f"offload text_encoders needs a text encoder, and {checkpoint.model!r} has none.", "offload")
+    if "idle_denoiser" in offload and len(checkpoint.denoisers) == 1:
+        raise ConfigError(
+            f"offload idle_denoiser needs two denoisers, and {checkpoint.model!r} has one. Did you mean blocks?",
+            "offload",
+        )
+    if compiled and (moving := sorted(set(offload) - {"text_encoders"})):
+        raise ConfigError(
+            f"compile needs the denoiser's weights to stay in place, and offload {moving[0]} moves them: drop either.",
+            "offload",
+        )
+    for name, quantisation in checkpoint.quantisation.items():
+        # diffusers' hook would move such a layer's weights, and leave its scales behind.
+        if quantisation.method == "bitsandbytes" and _in_blocks(name, offload):
+            raise ConfigError(
+                f"The {name} of {checkpoint.model!r} is quantised with bitsandbytes, whose layers can't be offloaded. "
+                f"Drop {'blocks' if name in DENOISERS else 'text_encoders'} from offload, or quantise with torchao.",
+                "offload",
+            )
+
+
+def install_hooks(pipeline: Any, offload: Collection[str], device: torch.device) -> None:
+    """For a pipeline that is still in host memory. `place` then moves what isn't offloaded."""
+    networks = _networks(pipeline)
+    for name, network in networks.items():
+        if blocks := offloaded_blocks(name, network, offload):
+            # Given the network itself, diffusers would offload all of it, and would find only the lists at its top.
+            holder = nn.ModuleDict({"blocks": nn.ModuleList(blocks)})
+            apply_group_offloading(holder, device, _HOST, offload_type="block_level", num_blocks_per_group=1)
+    if swaps_denoisers(offload):
+        first, second = networks["transformer"], networks["transformer_2"]
+        for denoiser, other in ((first, second), (second, first)):
+            HookRegistry.check_if_exists_or_initialize(denoiser).register_hook(_Swap(other, device), "idle_denoiser")
+
+
+def place(pipeline: Any, offload: Collection[str], device: torch.device) -> None:
+    """Moves what isn't offloaded to the device, and the rest to host memory. No dtype changes."""
+    networks = _networks(pipeline)
+    if swaps_denoisers(offload):
+        move(networks.pop("transformer_2"), _HOST)
+    for name, network in networks.items():
+        _move_around(network, set(offloaded_blocks(name, network, offload)), device)
+
+
+def swaps_denoisers(offload: Collection[str]) -> bool:
+    """With `blocks`, an idle denoiser has left the device already."""
+    return "idle_denoiser" in offload and "blocks" not in offload
+
+
+def offloaded_blocks(name: str, network: nn.Module, offload: Collection[str]) -> list[nn.Module]:
+    """The parts of a network that are on the device only while they run.
+
+    Embeddings and other single layers stay there, since models look at their weights to learn where they run.
+    """
+    if not _in_blocks(name, offload):
+        return []
+    if blocks := list(_blocks(network)):
+        return blocks
+    raise ConfigError(f"The {name}, a {type(network).__name__}, has no blocks to offload.", "offload")
+
+
+class _Swap(ModelHook):
+    """Before a denoiser runs, it takes the other's place on the device.
+
+    It remembers nothing, so a pass that ran out of memory halfway through a move can simply be tried again.
+    """
+
+    def __init__(self, other: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self._other = other
+        self._device = device
+
+    def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        move(self._other, _HOST)
+        move(module, self._device)
+        return args, kwargs
+
+
+def _networks(pipeline: Any) -> dict[str, nn.Module]:
+    return {name: part for name, part in vars(pipeline).items() if isinstance(part, nn.Module)}
+
+
+def _in_blocks(name: str, offload: Collection[str]) -> bool:
+    return ("text_encoders" in offload and name.startswith(_ENCODERS)) or ("blocks" in offload and name in DENOISERS)
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost lists, if they hold layers of their own."""
+    for child in module.children():
+        if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+            if next(child.children(), None) is not None:
+                yield child
+        else:
+            yield from _blocks(child)
+
+
+def _move_around(module: nn.Module, blocks: set[nn.Module], device: torch.device) -> None:
+    if module in blocks:
+        move(module, _HOST)  # a pass that failed may have left it on the device
+    elif blocks.isdisjoint(module.modules()):
+        move(module, device)
+    else:
+        module._apply(lambda tensor: tensor.to(device), recurse=False)  # its own tensors; `to` has no such option
+        for child in module.children():
+            _move_around(child, blocks, device)
