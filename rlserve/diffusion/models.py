@@ -81,7 +81,7 @@ def load_for_replica(
     if not config.offload:
         return load_family(config.model, dtype, "cpu" if asleep else device, config.revision, config.variant)
     with loading_quietly(config.model):
-        check_offload(Checkpoint(config.model, config.revision), config.offload, config.compile)
+        check_offload(Checkpoint(config.model, config.revision), config.offload)
     family = load_family(config.model, dtype, "cpu", config.revision, config.variant)
     install_hooks(family.pipeline, config.offload, device)
     if not asleep:

@@ -168,10 +168,15 @@ def test_loading_sends_to_the_device_only_what_the_estimate_says(zoo, kind, offl
     [
         ("unet", {"offload": ["text_encoders"]}, "needs a text encoder"),
         ("unet", {"offload": ["idle_denoiser"]}, "needs two denoisers.*blocks"),
-        ("unet", {"offload": ["blocks"], "compile": True}, "compile needs .* offload blocks"),
+        pytest.param(
+            "chroma",
+            {"deterministic": True, "compile": True},
+            "without a family, compiled kernels",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
-def test_an_offload_that_saves_nothing_or_cannot_work_is_refused(zoo, kind, settings, message):
+def test_settings_that_do_not_suit_the_model_are_refused(zoo, kind, settings, message):
     with pytest.raises(ConfigError, match=message):
         Local(zoo.folder(kind), **settings)
 

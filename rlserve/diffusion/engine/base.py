@@ -95,6 +95,10 @@ class ThreadedEngine(ABC):
         with self._changed:
             return not (self._jobs or self._arrived)
 
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        return ()
+
     def stalled_for(self) -> float:
         """Seconds since a step last finished, while there was work to do."""
         return 0.0 if self.idle else time.monotonic() - self._last_progress

@@ -1,14 +1,25 @@
 """The engine for a pipeline without a family: plain images, one at a time, through the pipeline's own loop."""
 
 from concurrent.futures import CancelledError
+from typing import Any
 
 import torch
 
+from rlserve.config import ServeConfig
 from rlserve.diffusion.engine.base import ThreadedEngine
 from rlserve.diffusion.families.base import autocast
+from rlserve.errors import ConfigError
 
 
 class PipelineEngine(ThreadedEngine):
+    def __init__(self, family: Any, config: ServeConfig, device: torch.device, dtype: str) -> None:
+        if config.deterministic and config.compile:
+            raise ConfigError(
+                "for a model without a family, compiled kernels round differently: choose deterministic or compile",
+                "compile",
+            )
+        super().__init__(family, config, device, dtype)
+
     def _step(self) -> None:
         row = self._scheduler.next_rows()[0]
         self._scheduler.remove(row)

@@ -19,7 +19,7 @@ _ENCODERS = ("text_encoder", "image_encoder")  # how their names start
 _HOST = torch.device("cpu")
 
 
-def check_offload(checkpoint: Checkpoint, offload: Collection[str], compiled: bool = False) -> None:
+def check_offload(checkpoint: Checkpoint, offload: Collection[str]) -> None:
     """Refuses what would save no memory on this model, and what can't work."""
     encoders = [name for name in checkpoint.networks if name.startswith(_ENCODERS)]
     if "text_encoders" in offload and not encoders:
@@ -27,11 +27,6 @@ def check_offload(checkpoint: Checkpoint, offload: Collection[str], compiled: bo
     if "idle_denoiser" in offload and len(checkpoint.denoisers) == 1:
         raise ConfigError(
             f"offload idle_denoiser needs two denoisers, and {checkpoint.model!r} has one. Did you mean blocks?",
-            "offload",
-        )
-    if compiled and (moving := sorted(set(offload) - {"text_encoders"})):
-        raise ConfigError(
-            f"compile needs the denoiser's weights to stay in place, and offload {moving[0]} moves them: drop either.",
             "offload",
         )
     for name, quantisation in checkpoint.quantisation.items():
