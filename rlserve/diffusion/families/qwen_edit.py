@@ -32,8 +32,14 @@ class QwenEdit(QwenImage):
         profile = super().profile()
         # The pipelines never cut a prompt, and an image alone may take more tokens than their default length.
         defaults = profile.defaults | {"input_size": "auto", "max_sequence_length": None}
+        tokens = self.text_encoder_area // 28**2 + 512  # one image's, and a long prompt's
         return replace(
-            profile, defaults=defaults, max_sequence_length=None, min_input_images=1, max_input_images=self.most_images
+            profile,
+            defaults=defaults,
+            max_sequence_length=None,
+            prompt_bytes=4 * tokens * self.denoiser.config.joint_attention_dim,
+            min_input_images=1,
+            max_input_images=self.most_images,
         )
 
     @classmethod
