@@ -18,6 +18,7 @@ from rlserve.serving.launch.devices import placement, reward_placement
 from rlserve.serving.publisher.actor import Publisher
 from rlserve.serving.rewards.replica import RewardReplica
 from rlserve.serving.worker import Worker
+from rlserve.videos import require_encoder
 
 # A Serve config has fields of its own for these, and the dashboard shows every argument.
 _NOT_ARGUMENTS = {
@@ -56,6 +57,8 @@ def read_model(config: ServeConfig) -> tuple[ServeConfig, ModelInfo]:
     revision = resolve_revision(config.model, config.revision)
     check_packages(config.model, revision)
     profile, table = inspect_model(config.model, revision)
+    if "frames" in profile.defaults:
+        require_encoder()  # for POST /v1/videos/sync
     return config.model_copy(update={"revision": revision}), ModelInfo(with_defaults(profile, config), table)
 
 
