@@ -11,13 +11,13 @@ from torch.nn import functional
 from rlserve.diffusion.engine.compiled import inductor
 from rlserve.diffusion.engine.compiled.passes import EXACT, FAST
 from rlserve.diffusion.engine.compiled.toolchain import check_compiler, keep_cache_in
-from rlserve.diffusion.models import load_denoiser
+from rlserve.diffusion.models import load_denoiser, load_denoisers
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import ConfigError, SampleError
 from rlserve.lora.runtime import blocks
 from rlserve.training.score import score
 from tests import toys
-from tests.diffusion.zoo import DEVICES, PROMPTED, options
+from tests.diffusion.zoo import DEVICES, MORE_FAMILIES, PROMPTED, adapt_denoisers, options
 from tests.local import Local
 
 CASE = options("sd3", window=[1], images=False, seed=0)
@@ -93,11 +93,12 @@ def test_sd3_is_exact_across_swaps_and_sleep_without_compiling_again(sd3, device
 @pytest.mark.slow
 @pytest.mark.not_in_ci
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", PROMPTED)
+@pytest.mark.parametrize("kind", [*PROMPTED, *MORE_FAMILIES])
 def test_every_family_is_exact_without_a_fallback(kind, device, tmp_path):
-    model = trainer(toys.save(kind, tmp_path), device)
+    held = load_denoisers(str(toys.save(kind, tmp_path)), torch.bfloat16)
+    model = adapt_denoisers(held if "transformer_2" in held else next(iter(held.values())), device, alpha=7)
     with Local(tmp_path, device, dtype="bfloat16", compile=True, max_batch_size=2) as local:
-        batch = local.rollout("a", lora=model, n=2, means=True, images=False, **options(kind, window=[0, 1, 2]))
+        batch = local.rollout("a", lora=model, n=2, means=True, images=False, **options(kind, window=[0, 2]))
         assert local.engine.fallbacks == () and local.engine.counts["compile_proofs"] > 0
     assert_no_gap(model, batch)
 
@@ -114,6 +115,7 @@ def test_other_settings_and_batch_sizes_are_exact_too(one_block, device, setting
     with Local(one_block, device, **settings) as local:
         for n in (2, 3, 4):
             assert_no_gap(model, local.rollout("a", lora=model, n=n, means=True, **CASE | {"window": [0, 1, 2]}))
+            assert counters["stats"]["unique_graphs"] == 1
         assert local.engine.fallbacks == ()
 
 
@@ -133,9 +135,10 @@ def test_reaching_the_limit_of_recompilations_is_reported(one_block, monkeypatch
     monkeypatch.setattr(blocks, "GRAPHS_PER_BLOCK", 1)
     model = trainer(one_block)
     with Local(one_block, dtype="bfloat16", compile=True) as local:
-        for n in (1, 2):
-            assert_no_gap(model, local.rollout("a", lora=model, n=n, means=True, **CASE | {"window": [0, 1, 2]}))
-            assert len(local.engine.fallbacks) == n - 1
+        for fallbacks, height in enumerate((16, 24)):
+            case = CASE | {"window": [0, 1, 2], "height": height}
+            assert_no_gap(model, local.rollout("a", lora=model, means=True, **case))
+            assert len(local.engine.fallbacks) == fallbacks
         assert "RecompileLimit" in local.engine.fallbacks[0]
 
 

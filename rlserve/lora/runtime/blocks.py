@@ -79,6 +79,7 @@ class CompiledBlocks:
         everywhere = (placement.site for layer in layout.layers.values() for placement in layer.placements)
         self.sites = {site for site in everywhere if site.module in inside}
         self.variant: str | None = _DEFAULT  # None is eager
+        self.batch_varies = False  # if so, the first compilation is for any batch size, which saves a second one
         self._eager = [block.forward for block in blocks]
         self._compiled: dict[str, list[Callable[..., Any]]] = {}
         self.add_variant(_DEFAULT, options)
@@ -102,6 +103,11 @@ class CompiledBlocks:
     def _forward(self, index: int, /, *args: Any, **kwargs: Any) -> Any:
         if self.variant is None:
             return self._eager[index](*args, **kwargs)
+        if self.batch_varies:
+            tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each.ndim > 1]
+            for tensor in tensors:
+                if len(tensor) == len(tensors[0]):
+                    torch._dynamo.maybe_mark_dynamic(tensor, 0)
         with torch._dynamo.config.patch(recompile_limit=GRAPHS_PER_BLOCK):
             return self._compiled[self.variant][index](*args, **kwargs)
 

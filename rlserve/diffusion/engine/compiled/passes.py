@@ -50,6 +50,7 @@ class Passes:
             manager.blocks.add_variant(EXACT, {"backend": exact_backend})
             manager.blocks.add_variant(FAST, {})
             manager.blocks.variant = None
+            manager.blocks.batch_varies = not config.deterministic
             manager.peft_products = True
 
     def model(self, name: str, denoiser: Any, stack: Stack, exact: bool, latent_values: int) -> Callable[..., Any]:
