@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 LOCAL = ["branch", "memory", "engine"]
-SERVED = ["sync", "rollout", "rewards", "http", "overload", "bodies"]
+SERVED = ["sync", "rollout", "compiled", "rewards", "http", "overload", "bodies"]
 
 
 def main():
@@ -14,6 +14,8 @@ def main():
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(LOCAL + SERVED)}")
     parser.add_argument("--rounds", type=int, default=5, help="quick measurements take a multiple of this")
     parser.add_argument("--omni-python", metavar="PATH", help="a Python that has vLLM-Omni, if this one doesn't")
+    parser.add_argument("--model", help="for engine: a checkpoint, in place of random weights")
+    parser.add_argument("--toy", action="store_true", help="for engine: a tiny model, only to see that it runs")
     args = parser.parse_args()
     if unknown := set(args.names) - {*LOCAL, *SERVED}:
         parser.error(f"no benchmark is named {unknown.pop()}")
@@ -21,7 +23,9 @@ def main():
     import torch
 
     gpu = torch.cuda.is_available()
-    names = args.names or (["branch", "engine"] if gpu else ["branch", "memory", *SERVED])
+    names = args.names or (
+        ["branch", "engine"] if gpu else ["branch", "memory", *(each for each in SERVED if each != "compiled")]
+    )
     print(f"torch {torch.__version__} on {torch.cuda.get_device_name() if gpu else f'{os.cpu_count()} CPU cores'}")
     with ExitStack() as stack:
         folder, cluster = Path(stack.enter_context(tempfile.TemporaryDirectory())), False

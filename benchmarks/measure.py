@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from functools import cache
 
 import torch
 
@@ -34,6 +35,21 @@ def compare(seconds, above, below, target=""):
     times = " / ".join(f"{1000 * statistics.median(seconds[name]):.1f}" for name in (above, below))
     line = f"  {above} / {below}: {middle:.3f} ({low:.3f} to {high:.3f}; {times} ms)"
     print(line + (f", target {target}" if target else ""), flush=True)
+
+
+@cache
+def peak_flops(device, dtype):
+    """The best of ten large matrix products, which is below the maker's figure and within a program's reach."""
+    side = 8192 if device.type == "cuda" else 2048
+    matrix = torch.randn(side, side, device=device, dtype=dtype)
+    return 2 * side**3 / min(timed(lambda: matrix @ matrix) for _ in range(10))
+
+
+def print_share(seconds, flops, device, dtype):
+    """`flops` has the work that each contender really does in a round."""
+    peak = peak_flops(device, dtype)
+    shares = (f"{name} {count / statistics.median(seconds[name]) / peak:.0%}" for name, count in flops.items())
+    print(f"  share of the peak of {peak / 1e12:.3g} TFLOP/s:", ", ".join(shares), flush=True)
 
 
 def agree(what, difference, bound):

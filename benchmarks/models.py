@@ -40,10 +40,11 @@ def medium(device):
     return pipe.to(device, torch.bfloat16)
 
 
-def with_lora(transformer, rank=32, fp32=False):
+def with_lora(transformer, rank=32, fp32=False, targets=None):
     """On the joint attention, as Flow-GRPO has it. In the model's own dtype, unless `fp32`, which is PEFT's default."""
     torch.manual_seed(0)
-    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=[f"attn.{name}" for name in ATTENTION])
+    targets = targets or [f"attn.{name}" for name in ATTENTION]
+    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets)
     model = get_peft_model(transformer, config, autocast_adapter_dtype=fp32)
     for name, parameter in model.named_parameters():
         if "lora_B" in name:

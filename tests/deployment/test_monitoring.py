@@ -13,7 +13,7 @@ from rlserve.protocol import replies
 from rlserve.protocol.messages import WorkerReport
 from rlserve.serving.ingress.metrics import MAX_NAMES, SERIES, exposition
 from rlserve.serving.publisher.replica_tracker import ReplicaTracker
-from tests.service import QUICK, Reference, eventually, free_port
+from tests.service import QUICK, Reference, eventually, free_port, inside_worker
 
 
 def points(text):
@@ -80,6 +80,18 @@ def test_status_shows_replicas_versions_and_throughput(service, name, capsys):
     assert main(["status", "--url", service.url, "--json"]) == 0
     status = json.loads(capsys.readouterr().out)
     assert TypeAdapter(replies.Status).validate_python(status) == status
+
+
+def test_a_replicas_fallback_shows_in_the_status_and_a_metric(service, name, capsys):
+    assert scrape(service)("replica_fallbacks") == 0
+    inside_worker("rlserve", lambda engine: engine._passes.fallbacks.add("it runs eagerly"))
+    try:
+        service.publish(name, Reference(seed=1).model)  # which the replicas answer with a report
+        eventually(lambda: scrape(service)("replica_fallbacks") == 1)
+        assert main(["status", "--url", service.url]) == 0
+        assert capsys.readouterr().out.count(": it runs eagerly\n") == 1
+    finally:
+        inside_worker("rlserve", lambda engine: setattr(engine._passes.fallbacks, "reasons", ()))
 
 
 def test_status_says_when_nothing_answers_and_watch_goes_on(monkeypatch, capsys):
