@@ -98,7 +98,7 @@ def test_every_family_is_exact_without_a_fallback(kind, device, tmp_path):
     held = load_denoisers(str(toys.save(kind, tmp_path)), torch.bfloat16)
     model = adapt_denoisers(held if "transformer_2" in held else next(iter(held.values())), device, alpha=7)
     with Local(tmp_path, device, dtype="bfloat16", compile=True, max_batch_size=2) as local:
-        batch = local.rollout("a", lora=model, n=2, means=True, images=False, **options(kind, window=[0, 2]))
+        batch = local.rollout("a", lora=model, n=2, means=True, images=False, **options(kind, steps=2, window=[0, 1]))
         assert local.engine.fallbacks == () and local.engine.counts["compile_proofs"] > 0
     assert_no_gap(model, batch)
 

@@ -71,6 +71,7 @@ class Branch:
         on_gpu = not exact and self.a.is_cuda and self.a.dtype != torch.float64 and not self.site.is_conv
         # At ranks that don't fill its tiles, cuBLAS sums in another order. Layers with one input must decide alike.
         self._tiled = on_gpu and all(rank % 16 == 0 for rank in (self._shared.ranks if self._shared else [len(self.a)]))
+        self._tiled &= not self.site.rounds_update  # the kernel rounds once, after the sum
         self._scales_exactly = abs(math.frexp(self.scale)[0]) == 0.5
         self._gains: dict[torch.dtype | None, Tensor] = {}
 
@@ -99,6 +100,8 @@ class Branch:
             bias = self.site.bias
             base = y if bias is None else y - self.site.per_channel(bias[self.columns or ALL])
             y.add_((gain - 1) * base + gain * delta * self.scale)
+        elif self.site.rounds_update:
+            y.add_(delta.mul_(self.scale).to(y.dtype))
         elif self._scales_exactly and delta.dtype != torch.float16:  # fp16 can overflow or underflow even so
             y.add_(delta, alpha=self.scale)
         else:
@@ -120,7 +123,7 @@ class Branch:
 
     def _compute_gain(self) -> Tensor:
         assert self.magnitude is not None
-        weight = self.site.weight()[self.columns or ALL]
+        weight = self.site.dequantised_weight()[self.columns or ALL].to(self.a.device)  # it may be offloaded
         if self.site.is_conv:
             update = torch.mm(self.b.flatten(1), self.a.flatten(1)).view(weight.shape)
             norm = (weight + self.scale * update).norm(p=2, dim=tuple(range(1, weight.dim())))

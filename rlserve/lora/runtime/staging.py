@@ -84,7 +84,7 @@ class StagedAdapter:
             for name, weights in self.weights.items():
                 for placement in self._layout.layers[name].placements:
                     if weights.magnitude is not None:
-                        placement.site.weight()  # refuses now what would otherwise fail in the middle of a pass
+                        placement.site.dequantised_weight()  # refuses now what would otherwise fail mid-pass
                     branches.setdefault(placement.site, []).append(Branch(placement, weights, scale, self._exact))
             if len(self._branches) >= _SCALES_KEPT:
                 del self._branches[next(iter(self._branches))]
