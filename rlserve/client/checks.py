@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
+import numpy as np
+
 from rlserve.config import DEFAULT_ADAPTER
 from rlserve.diffusion.batch import Batch
-from rlserve.diffusion.groups import by_group, group_images, group_seeds, group_size, starts_together
+from rlserve.diffusion.groups import by_group, group_images, group_latents, group_seeds, group_size, starts_together
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import RLServeError
 from rlserve.protocol.messages import Lora
@@ -104,3 +106,19 @@ def _samples(batch: Batch, request: ImageRequest) -> Iterator[Comparison]:
     if request.window is not None:
         windows = [sorted(group.window or ()) for group in groups for _ in range(size)]
         yield "window", windows, batch.step_indices.tolist()
+    if request.branches is not None:
+        yield "list of leaves", [i % size for i in range(len(batch))], _listed(batch.leaves)
+    if request.latents is not None and batch.step_indices.numel():
+        yield "list of samples that start from another latent", [], _from_other_latents(batch, request)
+
+
+def _listed(tensor: Any) -> Any:
+    return None if tensor is None else tensor.tolist()
+
+
+def _from_other_latents(batch: Batch, request: RolloutRequest) -> list[int]:
+    """A batch only holds a sample's initial latent if step 0 was recorded."""
+    given = [latent.array for latents in group_latents(request) for latent in latents]
+    first = batch.states[:, 0] if batch.state_index is None else batch.states[batch.state_index[:, 0]]
+    steps = batch.step_indices[:, 0].tolist()
+    return [i for i, step in enumerate(steps) if step == 0 and not np.array_equal(given[i], first[i].numpy())]

@@ -11,8 +11,8 @@ from concurrent.futures import Future
 from typing import Any, Literal, overload
 
 import torch
-from PIL import Image
 
+from rlserve.client.arguments import read_request, read_reward_images
 from rlserve.client.checks import check_record
 from rlserve.client.loop import blocking, wait_for
 from rlserve.client.policy import Policy
@@ -28,7 +28,7 @@ from rlserve.lora.request import adapter_of
 from rlserve.lora.table import LayerTable
 from rlserve.protocol.messages import Address, Lora
 from rlserve.protocol.replies import AdapterStatus, Status
-from rlserve.protocol.reward_inputs import RewardRequest, as_arrays
+from rlserve.protocol.reward_inputs import RewardRequest
 from rlserve.protocol.versions import PublishOptions, Sender, check_name
 from rlserve.waiting import UNKNOWN_OUTCOME, countdown, removal
 
@@ -142,16 +142,21 @@ class Client:
         `lora` is a name, whose newest version is taken, a `Policy`, a `LoRARequest`, or None for the base model;
         `version`, `min_version` and `scale` go with it. Further options: `n`, `seed`, `seeds`, `noise_seeds`,
         `steps`, `height`, `width`, `guidance_scale`, `true_cfg_scale`, `negative_prompt`, `max_sequence_length`,
-        `flow_shift`, `sampler`, `noise_level`, `window`, `same_noise`, `images`, `means`, `metadata`, `rewards`
-        and `timeout`.
+        `flow_shift`, `frames`, `guidance_scale_2`, `input_images`, `input_size`, `sampler`, `noise_level`, `window`,
+        `same_noise`, `branches`, `sigmas`, `latents`, `images`, `means`, `metadata`, `rewards` and `timeout`.
+
+        `input_images` has a list of PIL images or uint8 tensors [3, H, W] for each prompt, or one list for all.
         """
         return await self._sample(RolloutRequest, prompts, **options)
 
     rollout = blocking(rollout_async)
 
-    async def generate_async(self, prompts: Any = None, **options: Any) -> list[Image.Image]:
-        """Plain images, as the diffusers pipeline makes them. Each one's `info` has its seed, version and digest."""
-        return (await self._sample(ImageRequest, prompts, **options)).pil()
+    async def generate_async(self, prompts: Any = None, **options: Any) -> list[Any]:
+        """Plain samples, as the diffusers pipeline makes them: a PIL image for each, or a list of a video's frames.
+
+        Each image's `info` has its seed, version and digest.
+        """
+        return await asyncio.to_thread((await self._sample(ImageRequest, prompts, **options)).pil)
 
     generate = blocking(generate_async)
 
@@ -167,7 +172,7 @@ class Client:
         timeout: float | None = None,
         **options: Any,
     ) -> Batch:
-        request = parse(kind, {"prompts": prompts, **options})
+        request = await read_request(kind, prompts, options, self._transport.info)
         beside = {"version": version, "min_version": min_version, "scale": scale}
         if hasattr(lora, "lora_int_id"):  # read each time, so that new bytes under an old id are noticed
             Lora.refined(lora.lora_name, **beside)  # refuses bad arguments before anything is published
@@ -185,11 +190,12 @@ class Client:
         """fp32 [N] from one of the service's rewards, with a prompt and optionally a dict of metadata for each image.
 
         `images` is a uint8 tensor [N, 3, H, W], or a list of PIL images or uint8 tensors [3, H, W] of any sizes.
+        Videos are uint8 [N, T, 3, H, W], or a list with a list of frames or a tensor [T, 3, H, W] for each.
         """
         if not (isinstance(name, str) and re.fullmatch(REWARD_NAME, name)):
             raise NotFoundError("give the name of one of the service's rewards, not a spec", "rewards")
         request = parse(RewardRequest, {"prompts": prompts, "metadata": metadata})
-        arrays = await asyncio.to_thread(as_arrays, images)
+        arrays = await read_reward_images(images, self._transport.info)
         request.check_count(len(arrays))
         return torch.tensor(await self._transport.reward(name, arrays, request, timeout), dtype=torch.float32)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import httpx
@@ -38,6 +40,12 @@ _PROXY_ERRORS: dict[int, type[RLServeError]] = {
     429: BusyError,
     **dict.fromkeys((408, 500, 502, 503, 504, *range(520, 525)), UnavailableError),
 }
+_JSON = {"Content-Type": "application/json"}
+
+
+async def _encoded(fields: Callable[[], dict[str, Any]]) -> bytes:
+    """Off the event loop, since images become PNG files here."""
+    return await asyncio.to_thread(lambda: json.dumps(fields(), ensure_ascii=False, separators=(",", ":")).encode())
 
 
 class HttpTransport:
@@ -121,17 +129,22 @@ class HttpTransport:
         from rlserve.diffusion import packing
 
         path = "/v1/rollouts" if isinstance(request, RolloutRequest) else "/v1/images/batches"
-        body = request.model_dump(exclude_none=True) | {"lora": lora and lora.model_dump(), "timeout": timeout}
-        reply = await self._send("POST", path, json=body, headers={RETRY_HEADER: key})
+        beside = {"lora": lora and lora.model_dump(), "timeout": timeout}
+        # Without defaults, so that an older service only meets a field that it lacks if the caller has used it.
+        body = await _encoded(lambda: request.model_dump(exclude_defaults=True) | beside)
+        reply = await self._send("POST", path, content=body, headers=_JSON | {RETRY_HEADER: key})
         return await asyncio.to_thread(packing.from_bytes, reply.content)
 
     async def reward(self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float) -> list[float]:
         from rlserve.client.checks import check_scores
         from rlserve.diffusion.pictures import encode
 
-        files = await asyncio.to_thread(lambda: [encode(image) for image in images])
-        body = request.model_dump(exclude_none=True) | {"images": files, "timeout": timeout}
-        return check_scores(await self._json("POST", f"/v1/rewards/{name}", json=body), name, len(images))
+        def fields() -> dict[str, Any]:
+            files = [encode(image) if image.ndim == 3 else [encode(frame) for frame in image] for image in images]
+            return request.model_dump(exclude_none=True) | {"images": files, "timeout": timeout}
+
+        reply = await self._json("POST", f"/v1/rewards/{name}", content=await _encoded(fields), headers=_JSON)
+        return check_scores(reply, name, len(images))
 
     async def adapter(self, name: str, version: int | None) -> AdapterStatus:
         return await self._json("GET", f"/v1/adapters/{name}", params={} if version is None else {"version": version})

@@ -61,7 +61,8 @@ class RayTransport:
         return await asyncio.to_thread(packing.unpack, await all_of(rpc.get(piece) for piece in pieces))
 
     async def reward(self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float) -> list[float]:
-        stored = [each._replace(data=await rpc.put(each.data)) for each in stacks(images)]
+        stacked = await asyncio.to_thread(lambda: list(stacks(images)))
+        stored = [each._replace(data=await rpc.put(each.data)) for each in stacked]
         return await self._ingress.reward(name, stored, request, timeout)
 
     async def release(self, key: str, name: str) -> None:

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from PIL import Image
 
+from rlserve.client.arguments import read_request
 from rlserve.client.loop import blocking, can_wait, submit, wait_for
 from rlserve.client.retrying import RetryingTransport, transport_to
 from rlserve.config import parse
@@ -53,17 +53,19 @@ class Policy:
         self, prompts: Any = None, *, scale: float | None = None, timeout: float | None = None, **options: Any
     ) -> Batch:
         """Samples with latents and log-probs. `options` are those of `Client.rollout`."""
-        request = parse(RolloutRequest, {"prompts": prompts, **options})
-        return await (await self._connected()).sample(request, self._lora(scale), timeout)
+        transport = await self._connected()
+        request = await read_request(RolloutRequest, prompts, options, transport.info)
+        return await transport.sample(request, self._lora(scale), timeout)
 
     rollout = blocking(rollout_async)
 
     async def generate_async(
         self, prompts: Any = None, *, scale: float | None = None, timeout: float | None = None, **options: Any
-    ) -> list[Image.Image]:
-        """Plain images, as the diffusers pipeline makes them. Image i uses `seed + i`."""
-        request = parse(ImageRequest, {"prompts": prompts, **options})
-        return (await (await self._connected()).sample(request, self._lora(scale), timeout)).pil()
+    ) -> list[Any]:
+        """Plain samples, as `Client.generate` gives them. Sample i uses `seed + i`."""
+        transport = await self._connected()
+        request = await read_request(ImageRequest, prompts, options, transport.info)
+        return await asyncio.to_thread((await transport.sample(request, self._lora(scale), timeout)).pil)
 
     generate = blocking(generate_async)
 
@@ -74,9 +76,9 @@ class Policy:
 
         The rest keep denoising while the caller works on one. `timeout` is for each group.
         """
-        requests = by_group(parse(RolloutRequest, {"prompts": prompts, **options}))
-        repeats = repeat_numbers(requests)
         transport = await self._connected()
+        requests = by_group(await read_request(RolloutRequest, prompts, options, transport.info))
+        repeats = repeat_numbers(requests)
         lora = self._lora(scale)
 
         async def sample(position: int) -> Batch:

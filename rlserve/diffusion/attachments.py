@@ -2,14 +2,19 @@
 
 import base64
 import math
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 import xxhash
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
+from rlserve.errors import InvalidRequestError
+
 _MAX_AXES = 8
+_MAX_SIZE = 2**31 - 1
+_MAX_LATENTS = 1 << 16  # each becomes an object, which takes far more memory than a tiny one's JSON
 
 
 class Attachment:
@@ -17,12 +22,9 @@ class Attachment:
 
     def __init__(self, array: np.ndarray) -> None:
         self.array = np.array(array, order="C")  # a copy, since the caller may change its own before a retry
-
-    @cached_property
-    def key(self) -> str:
         digest = xxhash.xxh3_128(repr(self.array.shape).encode())
         digest.update(self.array.data)
-        return digest.hexdigest()
+        self.key = digest.hexdigest()
 
 
 class InputImage(Attachment):
@@ -38,25 +40,61 @@ class InputImage(Attachment):
 
         return Image.fromarray(self.array.transpose(1, 2, 0))
 
+    @cached_property
+    def png(self) -> str:
+        """In base64. Kept for a retry, and for the other groups of a stream."""
+        from rlserve.diffusion.pictures import encode
 
-def _read_images(value: Any) -> list[list[InputImage]]:
-    from rlserve.diffusion import pictures
+        return encode(self.array)
 
+
+A = TypeVar("A", bound=Attachment)
+
+
+def shared(attachments: Iterable[A]) -> list[A]:
+    """Equal ones become one object, which is held, pickled and counted once."""
+    by_key: dict[str, A] = {}
+    return [by_key.setdefault(each.key, each) for each in attachments]
+
+
+def one_list_a_prompt(value: Any) -> Any:
     if not (isinstance(value, list | tuple) and value and all(isinstance(each, list | tuple) for each in value)):
-        raise ValueError("must hold a list of images for each prompt, such as [[image]]")
-
-    def read(image: Any, index: int) -> InputImage:
-        if isinstance(image, InputImage):
-            return image
-        return InputImage(pictures.decode(image, index) if isinstance(image, str) else pictures.as_array(image, index))
-
-    return [[read(image, index) for index, image in enumerate(images)] for images in value]
+        raise InvalidRequestError("must hold a list of images for each prompt, such as [[image]]")
+    return value
 
 
-def _write_images(value: list[list[InputImage]]) -> list[list[str]]:
+def image_name(index: int, prompt: int, prompts: int) -> str:
+    return f"image {index} of prompt {prompt}" if prompts > 1 else f"image {index}"
+
+
+def read_images(value: Any, max_pixels: int | None = None) -> list[list[InputImage]]:
+    """A Python caller's images. One that several prompts have is converted once."""
     from rlserve.diffusion import pictures
 
-    return [[pictures.encode(image.array) for image in images] for images in value]
+    firsts: dict[int, tuple[Any, str]] = {}
+    for prompt, images in enumerate(one_list_a_prompt(value)):
+        for index, image in enumerate(images):
+            firsts.setdefault(id(image), (image, image_name(index, prompt, len(value))))
+
+    def convert(image: Any, name: str) -> InputImage:
+        with pictures.naming(name, "input_images"):
+            return image if isinstance(image, InputImage) else InputImage(pictures.as_array(image, max_pixels=max_pixels))
+
+    converted = dict(zip(firsts, shared(convert(*first) for first in firsts.values()), strict=True))
+    return [[converted[id(image)] for image in images] for images in value]
+
+
+def _write_images(value: list[list[InputImage]]) -> list[list[str | int]]:
+    """A file is sent once. Later its number among the files stands for it."""
+    numbers: dict[str, int] = {}
+
+    def entry(image: InputImage) -> str | int:
+        if image.key in numbers:
+            return numbers[image.key]
+        numbers[image.key] = len(numbers)
+        return image.png
+
+    return [[entry(image) for image in images] for images in value]
 
 
 def _read_latents(value: Any) -> list[Attachment]:
@@ -68,22 +106,30 @@ def _read_latents(value: Any) -> list[Attachment]:
         array = value.detach().float().cpu().numpy()
     else:
         raise ValueError('must be a float tensor; over HTTP, {"shape": [...], "data": its fp32 bytes in base64}')
-    if array.ndim < 2 or array.size == 0:
-        raise ValueError(f"has the shape {list(array.shape)}; its first axis counts latents, and none may be empty")
+    if array.ndim < 2 or array.size == 0 or len(array) > _MAX_LATENTS:
+        raise ValueError(
+            f"has the shape {list(array.shape)}; its first axis counts up to {_MAX_LATENTS:,} latents, "
+            "and none may be empty"
+        )
     if not np.isfinite(array).all():
         raise ValueError("holds NaN or infinity")
-    return [Attachment(each) for each in array]
+    return shared(map(Attachment, array))
 
 
 def _from_json(shape: Any, data: Any) -> np.ndarray:
-    if not (isinstance(shape, list) and len(shape) <= _MAX_AXES and all(type(n) is int and n > 0 for n in shape)):
-        raise ValueError(f"shape must be a list of up to {_MAX_AXES} positive integers")
-    if not isinstance(data, str):
-        raise ValueError("data must be base64")
-    raw = base64.b64decode(data, validate=True)
+    if not (isinstance(shape, list) and len(shape) <= _MAX_AXES and all(map(_is_length, shape))):
+        raise ValueError(f"shape must be a list of up to {_MAX_AXES} positive integers of 32 bits")
+    try:
+        raw = base64.b64decode(data, validate=True)
+    except (TypeError, ValueError):
+        raise ValueError("data must be base64") from None
     if len(raw) != 4 * math.prod(shape):
         raise ValueError(f"data has {len(raw):,} bytes, which isn't 4 for each value of the shape {shape}")
     return np.frombuffer(raw, "<f4").reshape(shape)
+
+
+def _is_length(value: Any) -> bool:
+    return type(value) is int and 0 < value <= _MAX_SIZE
 
 
 def _write_latents(value: list[Attachment]) -> dict[str, Any]:
@@ -91,21 +137,17 @@ def _write_latents(value: list[Attachment]) -> dict[str, Any]:
     return {"shape": list(array.shape), "data": base64.b64encode(array.data).decode()}
 
 
+# The HTTP routes declare `input_images` anew, since they must check a file's size before they decode it.
 InputImages = Annotated[
-    list[list[InputImage]],
-    PlainValidator(_read_images),
-    PlainSerializer(_write_images),
-    WithJsonSchema({"type": "array", "items": {"type": "array", "items": {"type": "string"}}}),
+    list[list[InputImage]], PlainValidator(lambda value: read_images(value)), PlainSerializer(_write_images)
 ]
+_LATENTS_IN_JSON = {
+    "shape": {"type": "array", "items": {"type": "integer", "minimum": 1, "maximum": _MAX_SIZE}, "maxItems": _MAX_AXES},
+    "data": {"type": "string", "maxLength": _MAX_SIZE, "description": "Little-endian fp32, row by row, in base64."},
+}
 Latents = Annotated[
     list[Attachment],
     PlainValidator(_read_latents),
     PlainSerializer(_write_latents),
-    WithJsonSchema(
-        {
-            "type": "object",
-            "properties": {"shape": {"type": "array", "items": {"type": "integer"}}, "data": {"type": "string"}},
-            "required": ["shape", "data"],
-        }
-    ),
+    WithJsonSchema({"type": "object", "properties": _LATENTS_IN_JSON, "required": list(_LATENTS_IN_JSON)}),
 ]

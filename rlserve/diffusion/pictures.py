@@ -1,8 +1,13 @@
-"""Images as callers have them, to uint8 arrays [3, H, W] of what they show, and back to files."""
+"""Images as callers have them, to uint8 arrays [3, H, W] of what they show, and back to files.
+
+An error from here says what is wrong with an image. The caller says which image that is, with `naming`.
+"""
 
 import base64
 import contextlib
 import io
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,16 +18,40 @@ from PIL import Image, ImageCms, ImageOps
 
 from rlserve.errors import InvalidRequestError, TooLargeError, summary
 
+File = bytes | str  # a PNG, JPEG or WebP file: its bytes, those in base64, or a data: URL
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_END_OF_JPEG = b"\xff\xd9"
 
-def as_array(image: Any, index: int) -> np.ndarray:
+
+@contextlib.contextmanager
+def naming(subject: str, param: str) -> Iterator[None]:
+    """Puts a subject, such as "image 3", before the message of a refusal."""
+    try:
+        yield
+    except (InvalidRequestError, TooLargeError) as error:
+        raise type(error)(f"{subject} {error.message}", param) from None
+
+
+def check_pixels(pixels: int, max_pixels: int | None) -> None:
+    if max_pixels is not None and pixels > max_pixels:
+        raise TooLargeError(f"has {pixels:,} pixels; max_pixels is {max_pixels:,}")
+
+
+def as_array(image: Any, *, max_pixels: int | None = None) -> np.ndarray:
     """From a PIL image or a uint8 tensor [3, H, W]."""
     if isinstance(image, Image.Image) and image.mode != "F" and min(image.size):
-        with _reading(index):
+        check_pixels(image.width * image.height, max_pixels)  # `Image.open` has only read the header
+        with _reading("can't be read"):
             return _as_shown(image)
     if _is_image_tensor(image):
+        check_pixels(image[0].numel(), max_pixels)
         return image.cpu().numpy()
-    expected = "a PIL image of integers or a uint8 tensor [3, H, W]"
-    raise InvalidRequestError(f"image {index} must be {expected}, not {described(image)}", "images")
+    if isinstance(image, str | bytes | os.PathLike):
+        raise InvalidRequestError(
+            f"is {described(image)}, and rlserve reads no path and fetches no URL: "
+            "give PIL.Image.open(file), or a uint8 tensor [3, H, W]"
+        )
+    raise InvalidRequestError(f"must be a PIL image of integers or a uint8 tensor [3, H, W], not {described(image)}")
 
 
 def _is_image_tensor(value: Any) -> bool:
@@ -78,28 +107,46 @@ def encode(image: np.ndarray) -> str:
     return base64.b64encode(file.getvalue()).decode()
 
 
-def count_pixels(text: str, index: int) -> int:
-    """From the file's header alone."""
-    with _reading(index), _open(text) as picture:
+def count_pixels(file: File) -> int:
+    """Without decoding any. It also refuses a file that is cut short."""
+    stream = io.BytesIO(data := _bytes_of(file))
+    with _reading("isn't a whole PNG, JPEG or WebP file"), _open(stream) as picture:
+        if picture.format == "JPEG" and data.find(_END_OF_JPEG, stream.tell()) < 0:
+            raise EOFError("it is truncated")
+        picture.verify()  # follows a PNG's chunks to the last. Opening a WebP has done the same
         return picture.width * picture.height
 
 
-def decode(text: str, index: int) -> np.ndarray:
-    with _reading(index), _open(text) as picture:
+def decode(file: File) -> np.ndarray:
+    stream = io.BytesIO(_bytes_of(file))
+    with _reading("isn't a whole PNG, JPEG or WebP file"), _open(stream) as picture:
         return _as_shown(picture)
 
 
-def _open(text: str) -> Image.Image:
-    data = base64.b64decode(text.replace("\n", "").replace("\r", ""), validate=True)
-    return Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP"))
+def _bytes_of(file: File) -> bytes:
+    if isinstance(file, bytes):
+        return file
+    text = file[prefix.end() :] if (prefix := _DATA_URL.match(file)) else file
+    try:
+        return base64.b64decode(text.replace("\n", "").replace("\r", ""), validate=True)
+    except ValueError:
+        raise InvalidRequestError(
+            "isn't a whole PNG, JPEG or WebP file in base64 or as a data: URL. "
+            "The service fetches no URL and reads no path"
+        ) from None
+
+
+def _open(stream: io.BytesIO) -> Image.Image:
+    return Image.open(stream, formats=("PNG", "JPEG", "WEBP"))
 
 
 @contextlib.contextmanager
-def _reading(index: int) -> Iterator[None]:
+def _reading(problem: str) -> Iterator[None]:
     try:
         yield
     except Image.DecompressionBombError:
-        raise TooLargeError(f"image {index} has too many pixels to open; see max_pixels", "images") from None
+        raise TooLargeError("has too many pixels to open; see max_pixels") from None
+    except Image.UnidentifiedImageError:
+        raise InvalidRequestError(problem) from None
     except Exception as error:  # Pillow raises many classes for a damaged file
-        expected = "a whole PNG, JPEG or WebP file (over HTTP, in plain base64)"
-        raise InvalidRequestError(f"image {index} isn't {expected}: {type(error).__name__}", "images") from None
+        raise InvalidRequestError(f"{problem} ({summary(error)})") from None

@@ -1,19 +1,25 @@
-"""The inputs of `client.reward` and `POST /v1/rewards/{name}`. An image is a uint8 array [3, H, W] from here on."""
+"""The inputs of `client.reward` and `POST /v1/rewards/{name}`.
+
+From here on an image is a uint8 array [3, H, W], and a video one of [T, 3, H, W]. "Images" may be either.
+"""
 
 import json
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from rlserve.config import Strict
-from rlserve.diffusion.pictures import as_array, described
+from rlserve.config import MiB, Strict
+from rlserve.diffusion.pictures import as_array, described, naming
 from rlserve.diffusion.request import Metadata, Prompts
 from rlserve.errors import InvalidRequestError
 
+T = TypeVar("T")
 _STACK_IMAGES = 32  # so that several replicas can share one request
+_STACK_BYTES = 256 * MiB
 _BODY_OVERHEAD = 256  # bytes of a body's own keys and timeout, and of one PNG's headers
 
 
@@ -33,29 +39,66 @@ class RewardRequest(Strict):
         return [self.prompts[i] for i in indices], [self.metadata[i] if self.metadata else {} for i in indices]
 
 
+class ImageSize(NamedTuple):
+    pixels: int  # in an image, or in one frame
+    frames: int | None = None
+
+    @property
+    def all_pixels(self) -> int:
+        return self.pixels * (self.frames or 1)
+
+
 class ImageStack(NamedTuple):
     """Some of a request's images, all of one size."""
 
     indices: list[int]
-    pixels: int  # in each
-    data: Any  # a uint8 array [N, 3, H, W], or a reference to one
+    size: ImageSize
+    data: Any  # a uint8 array [N, 3, H, W] or [N, T, 3, H, W], or a reference to one
 
 
 def stacks(images: Sequence[np.ndarray]) -> Iterator[ImageStack]:
     by_shape = defaultdict(list)
     for index, image in enumerate(images):
         by_shape[image.shape].append(index)
-    for (_, height, width), indices in by_shape.items():
-        for start in range(0, len(indices), _STACK_IMAGES):
-            some = indices[start : start + _STACK_IMAGES]
-            yield ImageStack(some, height * width, np.stack([images[index] for index in some]))
+    for (*frames, _, height, width), indices in by_shape.items():
+        size = ImageSize(height * width, *frames)
+        count = max(1, min(_STACK_IMAGES, _STACK_BYTES // (3 * size.all_pixels)))
+        for start in range(0, len(indices), count):
+            some = indices[start : start + count]
+            yield ImageStack(some, size, np.stack([images[index] for index in some]))
 
 
-def as_arrays(images: Any) -> list[np.ndarray]:
-    """From a uint8 tensor [N, 3, H, W], or a list of PIL images or uint8 tensors [3, H, W]."""
-    if not (isinstance(images, list | tuple) or (isinstance(images, torch.Tensor) and images.ndim == 4)):
-        raise InvalidRequestError(f"images must be uint8 [N, 3, H, W] or a list, not {described(images)}", "images")
-    return [as_array(image, index) for index, image in enumerate(images)]
+def as_arrays(images: Any, max_pixels: int | None = None) -> list[np.ndarray]:
+    """From a uint8 tensor [N, 3, H, W] or [N, T, 3, H, W], or a list. A video in it is a list or tensor of frames."""
+    if not (isinstance(images, list | tuple) or (isinstance(images, torch.Tensor) and images.ndim in (4, 5))):
+        expected = "uint8 [N, 3, H, W] or [N, T, 3, H, W], or a list"
+        raise InvalidRequestError(f"images must be {expected}, not {described(images)}", "images")
+    return [read_one(image, index, lambda frame: as_array(frame, max_pixels=max_pixels)) for index, image in enumerate(images)]
+
+
+def is_video(image: Any) -> bool:
+    return isinstance(image, list | tuple) or (isinstance(image, torch.Tensor) and image.ndim == 4)
+
+
+def map_frames(image: Any, index: int, read: Callable[[Any], T]) -> list[T]:
+    """`read` of an image, or of each frame of a video. An error says which it was."""
+    if not is_video(image):
+        with naming(f"image {index}", "images"):
+            return [read(image)]
+    if len(image) == 0:
+        raise InvalidRequestError(f"video {index} has no frames", "images")
+    results = []
+    for number, frame in enumerate(image):
+        with naming(f"frame {number} of video {index}", "images"):
+            results.append(read(frame))
+    return results
+
+
+def read_one(image: Any, index: int, read: Callable[[Any], np.ndarray]) -> np.ndarray:
+    frames = map_frames(image, index, read)
+    if len({frame.shape for frame in frames}) > 1:
+        raise InvalidRequestError(f"the frames of video {index} differ in size", "images")
+    return np.stack(frames) if is_video(image) else frames[0]
 
 
 def split_for_bodies(images: Sequence[np.ndarray], request: RewardRequest, max_bytes: int) -> list[range]:
@@ -64,8 +107,9 @@ def split_for_bodies(images: Sequence[np.ndarray], request: RewardRequest, max_b
     start = 0
     size = _BODY_OVERHEAD
     for index, image in enumerate(images):
-        png = 1.15 * (image.nbytes + image.shape[1]) + _BODY_OVERHEAD  # fast deflate takes up to 9 bits for a byte
-        cost = int(png * 4 / 3) + len(json.dumps(request.rows([index])))
+        *frames, _, height, width = image.shape
+        png = 1.15 * height * (3 * width + 1) + _BODY_OVERHEAD  # fast deflate takes up to 9 bits for a byte
+        cost = math.prod(frames) * int(png * 4 / 3) + len(json.dumps(request.rows([index])))
         if index > start and size + cost > max_bytes:
             runs.append(range(start, index))
             start = index

@@ -61,11 +61,11 @@ PHOTOS = {
 def read(request, tmp_path):
     def read(data):
         if request.param == "base64":
-            return pictures.decode(base64.b64encode(data).decode(), 0)
+            return pictures.decode(base64.b64encode(data).decode())
         if request.param == "PIL image":
-            return pictures.as_array(Image.open(io.BytesIO(data)), 0)
+            return pictures.as_array(Image.open(io.BytesIO(data)))
         (tmp_path / "photo").write_bytes(data)
-        return pictures.as_array(pictures.open_photo(tmp_path / "photo"), 0)  # nothing is applied twice
+        return pictures.as_array(pictures.open_photo(tmp_path / "photo"))  # nothing is applied twice
 
     return read
 

@@ -28,11 +28,7 @@ class Admission:
     @contextlib.contextmanager
     def admit(self, plan: Plan) -> Iterator[None]:
         samples = len(plan)
-        try:
-            self.require_room(samples, plan.nbytes)
-        except (TooLargeError, QueueFullError):
-            self.totals["refused"] += samples
-            raise
+        self.require_room_to_sample(samples, plan.nbytes)
         with self.counting(samples=samples, bytes=plan.nbytes):
             began = time.monotonic()
             length = self.queued["samples"]
@@ -43,6 +39,14 @@ class Admission:
                 self._note_answer(samples, began, max(length, self.queued["samples"]))
             finally:
                 self.totals[outcome] += samples
+
+    def require_room_to_sample(self, samples: int, nbytes: int) -> None:
+        """`require_room`, with a refusal counted in `totals`."""
+        try:
+            self.require_room(samples, nbytes)
+        except (TooLargeError, QueueFullError):
+            self.totals["refused"] += samples
+            raise
 
     def require_room(self, samples: int, nbytes: int) -> None:
         for unit, cost in {"samples": samples, "bytes": nbytes}.items():

@@ -66,6 +66,7 @@ class Ingress:
             request_timeout=config.request_timeout,
             max_adapter_bytes=config.max_adapter_bytes,
             max_body_bytes=config.max_body_bytes,
+            max_pixels=config.max_pixels,
         )
         spawn(export_to_ray(self._gateway.status))
 

@@ -35,7 +35,7 @@ from rlserve.lora.formats.locations import file_signature
 from rlserve.protocol.api import PublisherApi, WorkerApi
 from rlserve.protocol.messages import Admitted, Lora, ModelInfo, PackedAdapter, Weights
 from rlserve.protocol.replies import AdapterStatus, IngressStatus, Status
-from rlserve.protocol.reward_inputs import ImageStack, RewardRequest
+from rlserve.protocol.reward_inputs import ImageSize, ImageStack, RewardRequest
 from rlserve.protocol.versions import PublishOptions, Sender, Version, check_name
 from rlserve.serving import rpc
 from rlserve.serving.ingress import paths
@@ -116,9 +116,9 @@ class Gateway:
 
     async def reward(self, name: str, images: list[ImageStack], request: RewardRequest, timeout: float) -> list[float]:
         """Scores images that are in the object store already."""
-        pixels = [stack.pixels for stack in images for _ in stack.indices]
-        self.check_reward(name, request, len(pixels))
-        return await self.score(name, request, pixels, lambda: asyncio.sleep(0, images), timeout)
+        sizes = [stack.size for stack in images for _ in stack.indices]
+        self.check_reward(name, request, len(sizes))
+        return await self.score(name, request, sizes, lambda: asyncio.sleep(0, images), timeout)
 
     def check_reward(self, name: str, request: RewardRequest, images: int) -> None:
         """What can be refused without looking at an image."""
@@ -132,13 +132,16 @@ class Gateway:
         self,
         name: str,
         request: RewardRequest,
-        pixels: list[int],
+        sizes: list[ImageSize],
         load: Callable[[], Awaitable[list[ImageStack]]],
         timeout: float | None,
     ) -> list[float]:
-        """`pixels` is the size of each image. `load` gives the images, and is called only once they are admitted."""
-        if max(pixels) > (limit := self.config.max_pixels):
-            raise TooLargeError(f"{max(pixels)} pixels in one image; max_pixels is {limit}", "images")
+        """`sizes` has one for each image. `load` gives the images, and is called only once they are admitted."""
+        for size in sizes:
+            if size.pixels > (limit := self.config.max_pixels):
+                raise TooLargeError(f"{size.pixels} pixels in one image; max_pixels is {limit}", "images")
+            if size.frames and size.all_pixels > (limit := self.config.max_video_pixels):
+                raise TooLargeError(f"{size.all_pixels} pixels in one video; max_video_pixels is {limit}", "images")
 
         async def run() -> list[float]:
             await self._admit(uuid.uuid4().hex, None)  # refuses unless the service is awake
@@ -148,12 +151,12 @@ class Gateway:
             scores: dict[int, float] = {}
             for stack, values in zip(images, results, strict=True):
                 scores.update(zip(stack.indices, values, strict=True))
-            return [scores[index] for index in range(len(pixels))]
+            return [scores[index] for index in range(len(sizes))]
 
-        nbytes = 3 * sum(pixels)
-        self.admission.require_room(len(pixels), nbytes)
-        with self.admission.counting(samples=len(pixels), bytes=nbytes), self._attempts.running(None) as attempt:
-            what = f"{len(pixels)} scores from the reward {name}"
+        nbytes = 3 * sum(size.all_pixels for size in sizes)
+        self.admission.require_room(len(sizes), nbytes)
+        with self.admission.counting(samples=len(sizes), bytes=nbytes), self._attempts.running(None) as attempt:
+            what = f"{len(sizes)} scores from the reward {name}"
             return await within(timeout or self.config.request_timeout, what, run())
 
     def _weights(self, lora: Lora | None, version: Version | None) -> Weights:

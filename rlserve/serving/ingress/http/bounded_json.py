@@ -10,7 +10,7 @@ import json
 import json.decoder
 import json.scanner
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from rlserve.config import ServeConfig
@@ -21,17 +21,19 @@ _MAX_DEPTH = 8  # prompts need four levels, and metadata such as GenEval's six
 _MAX_KEYS = 256
 _MAX_DIGITS = 4000  # converting an integer takes time in the square of its length
 _VALUES_PER_SAMPLE = 48  # 16 for a prompt and a negative one as ids by encoder and a window, and 32 for metadata
+_MAX_FILES = 1 << 18  # so many frames can only be tiny ones
 _CHARACTERS_PER_NUMBER = 64  # on average, with any indentation
 _NUMBERS = re.compile(r'[^\[\]{}"]*')
+_KEY_BEFORE = re.compile(r'"(\w+)"\s*:\s*$')
 
 _Scanned = tuple[Any, int]  # a value, and where it ends
 _Scan = Callable[[str, int], _Scanned]
 
 
-def read_object(body: bytes, limits: ServeConfig, holds_files: bool = False) -> dict[str, Any]:
-    """With `holds_files`, a string may be as long as the body."""
+def read_object(body: bytes, limits: ServeConfig, long_fields: Collection[str] = ()) -> dict[str, Any]:
+    """`long_fields` are the keys that hold files. There a string may be as long as the body, and lists are long."""
     try:
-        value = json.loads(body, cls=_BoundedDecoder, limits=limits, holds_files=holds_files)
+        value = json.loads(body, cls=_BoundedDecoder, limits=limits, long_fields=long_fields)
     except json.JSONDecodeError as error:
         raise InvalidRequestError(f"the body isn't JSON: {error.msg}, at character {error.pos}") from None
     except UnicodeDecodeError as error:
@@ -42,16 +44,18 @@ def read_object(body: bytes, limits: ServeConfig, holds_files: bool = False) -> 
 
 
 class _BoundedDecoder(json.JSONDecoder):
-    def __init__(self, limits: ServeConfig, holds_files: bool) -> None:
+    def __init__(self, limits: ServeConfig, long_fields: Collection[str]) -> None:
         super().__init__(parse_int=_integer, object_pairs_hook=_without_repeats)
         self._limits = limits
         self._values_left = _VALUES_PER_SAMPLE * limits.max_samples + 4 * _MAX_KEYS
         self._longest_list = max(limits.max_samples, limits.max_prompt_length, limits.max_steps)
+        self._long_fields = long_fields
+        self._in_long_field = False
+        self._files_left = max(_MAX_FILES, limits.max_samples * (1 + limits.max_input_images))
         self._depth = 0
         self.parse_array = self._array
         self.parse_object = self._object
-        if not holds_files:
-            self.parse_string = self._string
+        self.parse_string = self._string
         self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
 
     def _array(self, position: tuple[str, int], scan: _Scan) -> _Scanned:
@@ -68,6 +72,8 @@ class _BoundedDecoder(json.JSONDecoder):
             except ValueError:
                 raise InvalidRequestError(f"a number has over {_MAX_DIGITS} digits") from None
         most = self._longest_list if only_numbers else max(self._limits.max_samples, self._limits.max_steps)
+        if self._in_long_field:
+            most = max(most, self._files_left)
         entry = self._counted(scan, lambda count: self._check_length(count, most))
         return json.decoder.JSONArray(position, entry)  # type: ignore[attr-defined]
 
@@ -77,7 +83,7 @@ class _BoundedDecoder(json.JSONDecoder):
 
     def _string(self, text: str, start: int, strict: bool) -> _Scanned:
         value, end = json.decoder.scanstring(text, start, strict)  # type: ignore[attr-defined]
-        if len(value) > max(self._limits.max_prompt_length, MAX_TEXT):
+        if not self._in_long_field and len(value) > max(self._limits.max_prompt_length, MAX_TEXT):
             raise TooLargeError(
                 f"a string is {len(value):,} long; max_prompt_length is {self._limits.max_prompt_length:,}"
             )
@@ -96,8 +102,14 @@ class _BoundedDecoder(json.JSONDecoder):
 
         def entry(text: str, start: int) -> _Scanned:
             check_count(next(counts))
-            self._values_left -= 1
-            if self._values_left < 0:
+            if self._depth == 0:  # `json` doesn't say whose value it is about to read
+                key = _KEY_BEFORE.search(text[max(start - 64, 0) : start])
+                self._in_long_field = key is not None and key[1] in self._long_fields
+            if self._in_long_field:
+                self._files_left -= 1
+            else:
+                self._values_left -= 1
+            if min(self._values_left, self._files_left) < 0:
                 raise TooLargeError(
                     f"the body has more entries than any request needs; max_samples is {self._limits.max_samples:,}"
                 )

@@ -4,25 +4,28 @@ import asyncio
 import re
 from collections.abc import Callable, Collection, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, get_type_hints
 
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
+from starlette.datastructures import Headers
 
-from rlserve.config import ServeConfig, Strict, parse
+from rlserve.config import Strict, parse
 from rlserve.errors import InvalidRequestError, RLServeError, unknown_name
+from rlserve.serving.ingress.http import forms
 from rlserve.serving.ingress.http.bounded_json import read_object
 from rlserve.serving.ingress.http.guard import authorize, error_response
 
 _JSON = re.compile(r"application/([^;]*\+)?json\s*(;|$)", re.IGNORECASE)
-_SMALL = 16 << 10  # bytes of JSON that are parsed on the event loop
-_MAX_PARTS = 16  # files in a form, and other fields. Each may take 1 MiB of memory
+_SMALL = 16 << 10  # bytes of a body that are parsed on the event loop
+_MAX_PARTS = 16  # files in an adapter's form, and other fields. Each may take 1 MiB of memory
 # One thread, since a body takes about ten times its size while it is parsed.
 _parsing = ThreadPoolExecutor(1, "rlserve-json")
 
 
 class CheckedRoute(APIRoute):
-    """An endpoint's JSON body is its argument named `body`."""
+    """An endpoint's body is its argument named `body`. It comes as JSON, or also as a form if its model is one."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
@@ -36,12 +39,12 @@ class CheckedRoute(APIRoute):
             if self.path.startswith("/v1/"):  # Azure's flavour of the OpenAI client always sends api-version
                 _check_names(request.query_params.multi_items(), [*in_query, "api-version"], "query parameter")
             if kind is not None:
-                body = await _read_json(request, kind)
+                body = await _read_body(request, kind)
                 if isinstance(body, RLServeError):
                     return error_response(body, request.scope)
                 return await handle(_Validated(request, body))
             if in_form:
-                if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+                if forms.content_type(request) != forms.MULTIPART:
                     raise InvalidRequestError("send the files as multipart/form-data")
                 async with request.form(max_files=_MAX_PARTS, max_fields=_MAX_PARTS) as form:
                     _check_names(form.multi_items(), in_form, "field")
@@ -60,19 +63,26 @@ def _check_names(given: list[tuple[str, Any]], known: Collection[str], what: str
             raise InvalidRequestError(f"{name} is given twice, with different values", name)
 
 
-async def _read_json(request: Request, kind: type[Strict]) -> Strict | RLServeError:
-    if not _JSON.match(request.headers.get("content-type", "")):
-        raise InvalidRequestError("send a JSON object, with `Content-Type: application/json`")
-    data = b"".join([chunk async for chunk in request.stream()])
+async def _read_body(request: Request, kind: type[Strict]) -> Strict | RLServeError:
     limits = request.app.state.config
-    if len(data) <= _SMALL:
-        return _parse(data, kind, limits)
-    return await asyncio.get_running_loop().run_in_executor(_parsing, _parse, data, kind, limits)
+    if _JSON.match(request.headers.get("content-type", "")):
+        data = b"".join([chunk async for chunk in request.stream()])
+        size = len(data)
+        read = partial(read_object, data, limits, getattr(kind, "long_fields", ()))
+    elif issubclass(kind, forms.FormBody):
+        parts = await forms.read_parts(request, limits)
+        size = sum(len(value) for _, value in parts)
+        read = partial(forms.as_object, parts, kind, limits)
+    else:
+        raise InvalidRequestError("send a JSON object, with `Content-Type: application/json`")
+    if size <= _SMALL:
+        return _parse(kind, read)
+    return await asyncio.get_running_loop().run_in_executor(_parsing, _parse, kind, read)
 
 
-def _parse(data: bytes, kind: type[Strict], limits: ServeConfig) -> Strict | RLServeError:
+def _parse(kind: type[Strict], read: Callable[[], dict[str, Any]]) -> Strict | RLServeError:
     try:
-        return parse(kind, read_object(data, limits, getattr(kind, "holds_files", False)))
+        return parse(kind, read())
     except RLServeError as error:
         # A copy without the traceback, whose frames would keep all that was parsed until the next garbage collection.
         return type(error)(error.message, error.param)
@@ -84,6 +94,13 @@ class _Validated(Request):
     def __init__(self, request: Request, body: Strict) -> None:
         super().__init__(request.scope, request.receive)
         self._model = body
+
+    @property
+    def headers(self) -> Headers:
+        """FastAPI only asks for `json` if the body was JSON."""
+        headers = super().headers.mutablecopy()
+        headers["content-type"] = "application/json"
+        return headers
 
     async def body(self) -> bytes:
         return b"{}"

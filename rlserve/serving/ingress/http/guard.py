@@ -75,7 +75,8 @@ class _LimitedBody:
         limit = getattr(self._config, setting)
         extra = MiB + limit // 16 if self.upload else 0  # an upload's header and config count for little
         if size > limit + extra:
-            raise TooLargeError(f"the body is too large; {setting} is {limit:,}")
+            advice = "" if self.upload else ". Send fewer or smaller prompts, images or latents at once, or raise it"
+            raise TooLargeError(f"the body is too large; {setting} is {limit:,}{advice}")
 
     async def __call__(self) -> Message:
         if not self.needed:

@@ -6,80 +6,118 @@ import io
 import time
 import uuid
 import zipfile
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Path, Request
+from fastapi import APIRouter, Body, Path, Request
 from fastapi.responses import JSONResponse, Response
 from PIL import Image
 
 from rlserve.diffusion import packing
 from rlserve.diffusion.batch import Batch
-from rlserve.diffusion.request import MAX_TEXT
+from rlserve.diffusion.request import MAX_TEXT, ImageRequest
 from rlserve.errors import InvalidRequestError, NotFoundError, RLServeError
 from rlserve.protocol import replies
 from rlserve.protocol.messages import Lora
 from rlserve.serving.ingress.gateway import Gateway
 from rlserve.serving.ingress.http import guard
 from rlserve.serving.ingress.http.checked_route import CheckedRoute
-from rlserve.serving.ingress.http.image_body import ImageBody
+from rlserve.serving.ingress.http.forms import MULTIPART
+from rlserve.serving.ingress.http.image_body import EditBody, ImageBody, PromptBody
+from rlserve.serving.ingress.http.input_images import sample_from_files
 
 _FILES: dict[str, Any] = {kind: {} for kind in ("image/png", "image/jpeg", "image/webp", "application/zip")}
-_THEIR_NAMES = {"prompts": "prompt", "steps": "num_inference_steps", "width": "size", "height": "size"}
+_REPLIES: dict[int | str, Any] = {200: {"model": replies.Images, "content": _FILES}}
+THEIR_NAMES = {"prompts": "prompt", "steps": "num_inference_steps", "width": "size", "height": "size"}
 
 
 def image_routes(gateway: Gateway) -> APIRouter:
     routes = APIRouter(route_class=CheckedRoute)
-    base = gateway.config.model
-
-    async def models() -> dict[str, replies.Model]:
-        rows = [replies.Model(id=base, object="model", created=0, owned_by="rlserve", parent=None)]
-        for each in (await gateway.status())["adapters"]:
-            rows.append(rows[0] | {"id": each["name"], "created": int(each["published_at"]), "parent": base})
-        return {row["id"]: row for row in rows}
 
     @routes.get("/v1/models", dependencies=guard.ANY_KEY)
     async def list_models() -> replies.Models:
         """The base model and every adapter."""
-        return {"object": "list", "data": list((await models()).values())}
+        return {"object": "list", "data": list((await _models(gateway)).values())}
 
     @routes.get("/v1/models/{model:path}", dependencies=guard.ANY_KEY)
     async def get_model(model: Annotated[str, Path(max_length=MAX_TEXT)]) -> replies.Model:
         """The base model or an adapter. The last part of the base model's id will do, unless an adapter has it."""
-        known = await models()
-        if model not in known and model != PurePath(base).name:
-            raise NotFoundError(f"{model!r:.150} is neither the base model, {base}, nor an adapter", "model")
-        return known.get(model, known[base])
+        return await _model(gateway, model)
 
-    async def chosen(body: ImageBody) -> Lora | None:
-        if body.model is None or body.model == base:
-            return body.lora
-        # Any other name alone is an adapter's. Not asking the publisher about it keeps a refusal cheap.
-        ambiguous = body.model == PurePath(base).name or (body.lora and (body.lora.name or body.lora.local_path))
-        if ambiguous and (await get_model(body.model))["parent"] is None:
-            return body.lora
-        if body.lora is not None and body.lora.name not in (None, body.model):
-            raise InvalidRequestError(f"model names the adapter {body.model!r} and lora {body.lora.name!r}", "model")
-        return (body.lora or Lora()).model_copy(update={"name": body.model})
+    async def images(body: ImageBody, http: Request, field: str) -> Response:
+        profile = gateway.model_info.profile
+        if "frames" in profile.defaults:
+            raise InvalidRequestError(f"{profile.family} makes videos: use POST /v1/videos/sync", "model")
+        if profile.min_input_images and not body.files():
+            raise InvalidRequestError(f"{profile.family} edits an image: use POST /v1/images/edits", "model")
+        batch = await sample(gateway, body, body.request(), http, THEIR_NAMES | {"input_images": field})
+        return await asyncio.to_thread(_reply, batch, body)
 
-    @routes.post(
-        "/v1/images/generations",
-        dependencies=guard.ANY_KEY,
-        responses={200: {"model": replies.Images, "content": _FILES}},
-    )
+    @routes.post("/v1/images/generations", dependencies=guard.ANY_KEY, responses=_REPLIES)
     async def generate(body: ImageBody, http: Request) -> Response:
         """Images as the diffusers pipeline makes them, with the adapter version that made them."""
-        lora = guard.permitted(await chosen(body), http)
-        try:
-            pieces = await gateway.sample(body.request(), lora, uuid.uuid4().hex, fetch=True)
-        except RLServeError as error:
-            if isinstance(error, NotFoundError | InvalidRequestError) and body.model and body.model != base:
-                await get_model(body.model)  # says so, if the model is what is unknown
-            error.param = _THEIR_NAMES.get(error.param or "", error.param)
-            raise
-        return await asyncio.to_thread(lambda: _reply(packing.unpack(pieces), body))
+        return await images(body, http, "input_images")
+
+    @routes.post("/v1/images/edits", dependencies=guard.ANY_KEY, responses=_REPLIES)
+    async def edit(body: Annotated[EditBody, Body(media_type=MULTIPART)], http: Request) -> Response:
+        """The same from one or several input images, for a model that edits."""
+        if not body.files():
+            raise InvalidRequestError("image: give the file to edit", "image")
+        return await images(body, http, "image" if body.image else "url" if body.url else "images")
 
     return routes
+
+
+async def _models(gateway: Gateway) -> dict[str, replies.Model]:
+    base = gateway.config.model
+    rows = [replies.Model(id=base, object="model", created=0, owned_by="rlserve", parent=None)]
+    for each in (await gateway.status())["adapters"]:
+        rows.append(rows[0] | {"id": each["name"], "created": int(each["published_at"]), "parent": base})
+    return {row["id"]: row for row in rows}
+
+
+async def _model(gateway: Gateway, model: str) -> replies.Model:
+    base = gateway.config.model
+    known = await _models(gateway)
+    if model not in known and model != PurePath(base).name:
+        raise NotFoundError(f"{model!r:.150} is neither the base model, {base}, nor an adapter", "model")
+    return known.get(model, known[base])
+
+
+async def _chosen(gateway: Gateway, body: PromptBody) -> Lora | None:
+    base = gateway.config.model
+    if body.model is None or body.model == base:
+        return body.lora
+    # Any other name alone is an adapter's. Not asking the publisher about it keeps a refusal cheap.
+    ambiguous = body.model == PurePath(base).name or (body.lora and (body.lora.name or body.lora.local_path))
+    if ambiguous and (await _model(gateway, body.model))["parent"] is None:
+        return body.lora
+    if body.lora is not None and body.lora.name not in (None, body.model):
+        raise InvalidRequestError(f"model names the adapter {body.model!r} and lora {body.lora.name!r}", "model")
+    return (body.lora or Lora()).model_copy(update={"name": body.model})
+
+
+async def sample(
+    gateway: Gateway, body: PromptBody, request: ImageRequest, http: Request, names: Mapping[str, str]
+) -> Batch:
+    """`names` gives the body's name for each of the request's fields, `input_images` among them."""
+    lora = guard.permitted(await _chosen(gateway, body), http)
+    files = [body.files()] if body.files() else None
+    try:
+        pieces = await sample_from_files(gateway, request, files, names["input_images"], lora, uuid.uuid4().hex)
+    except RLServeError as error:
+        if isinstance(error, NotFoundError | InvalidRequestError) and body.model and body.model != gateway.config.model:
+            await _model(gateway, body.model)  # says so, if the model is what is unknown
+        error.param = names.get(error.param or "", error.param)
+        raise
+    return await asyncio.to_thread(packing.unpack, pieces)
+
+
+def stamp_headers(batch: Batch) -> dict[str, str]:
+    """For a reply that is a file: the first sample's seed, and the adapter's version unless it is the base model."""
+    about = {"Seed": int(batch.seeds[0]), "Lora": batch.name, "Version": batch.version, "Digest": batch.digest}
+    return {f"X-Rlserve-{key}": str(value) for key, value in about.items() if value is not None}
 
 
 def _reply(batch: Batch, body: ImageBody) -> Response:
@@ -90,9 +128,7 @@ def _reply(batch: Batch, body: ImageBody) -> Response:
     if batch.name and batch.version and batch.digest:
         stamp = {"name": batch.name, "version": batch.version, "digest": batch.digest}
     if body.response_format == "file":
-        about = {"Lora": batch.name, "Version": batch.version, "Digest": batch.digest} if stamp else {}
-        headers = {f"X-Rlserve-{key}": str(value) for key, value in {"Seed": seeds[0], **about}.items()}
-        return _download(files, kind, body.output_format or kind, headers)
+        return _download(files, kind, body.output_format or kind, stamp_headers(batch))
     pairs = zip(files, seeds, strict=True)
     pictures = [replies.Picture(b64_json=base64.b64encode(data).decode(), seed=seed) for data, seed in pairs]
     size = f"{batch.settings.width}x{batch.settings.height}"

@@ -1,9 +1,9 @@
-"""The routes for trainers and operators. Those that follow OpenAI are in `images`."""
+"""The routes for trainers and operators. Those that follow OpenAI are in `images` and `videos`."""
 
 import asyncio
 import uuid
 from collections.abc import Awaitable
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from fastapi import APIRouter, Depends, FastAPI, Form, Header, Path, Query, Request, UploadFile
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
@@ -27,8 +27,10 @@ from rlserve.serving.ingress.http import guard
 from rlserve.serving.ingress.http.checked_route import CheckedRoute
 from rlserve.serving.ingress.http.guard import ANY_KEY, NO_KEY
 from rlserve.serving.ingress.http.images import image_routes
+from rlserve.serving.ingress.http.input_images import FilesByPrompt, sample_from_files
 from rlserve.serving.ingress.http.readers import CountUnread
 from rlserve.serving.ingress.http.rewards import reward_routes
+from rlserve.serving.ingress.http.videos import video_routes
 
 Name = Annotated[str, Path(description="The adapter's name.", max_length=MAX_TEXT, examples=["policy"])]
 Key = Annotated[str, Path(pattern="^[0-9a-f]{32}$", description="Random, and the holder's own.", examples=["0f" * 16])]
@@ -39,6 +41,10 @@ _SAFETENSORS: dict[int | str, Any] = {200: {"content": {"application/octet-strea
 
 
 class SampleFields(Strict):
+    long_fields: ClassVar[tuple[str, ...]] = ("input_images", "latents")
+
+    input_images: FilesByPrompt | None = None
+    """For each prompt, a list of PNG, JPEG or WebP files in base64. A number repeats the file of that place, from 0."""
     lora: Lora | None = Lora()
     """A name or an object; null for the base model. If absent, the start-up adapter where there is one."""
     version: Int64 | None = None
@@ -48,13 +54,13 @@ class SampleFields(Strict):
     """Seconds. By default the service's request_timeout."""
 
 
-class RolloutBody(RolloutRequest, SampleFields):
+class RolloutBody(SampleFields, RolloutRequest):  # type: ignore[misc]
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"prompts": ["a red fox"], "n": 8, "seed": 0, "steps": 10, "window": [0, 1]}]}
     )
 
 
-class ImageBatchBody(ImageRequest, SampleFields):
+class ImageBatchBody(SampleFields, ImageRequest):  # type: ignore[misc]
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompts": ["a red fox", "a blue jay"], "seed": 0}]})
 
 
@@ -83,6 +89,7 @@ def build_routes(gateway: Gateway, keys: Keys, info: replies.ServiceInfo) -> Fas
     guard.install(app, keys, gateway.config)
     keyed = [Depends(HTTPBearer(auto_error=False))] if keys.full else []  # only for the OpenAPI page
     app.include_router(image_routes(gateway), tags=["sampling"], dependencies=keyed)
+    app.include_router(video_routes(gateway), tags=["sampling"], dependencies=keyed)
     app.include_router(_sampling_routes(gateway), tags=["sampling"], dependencies=keyed)
     app.include_router(reward_routes(gateway), tags=["rewards"], dependencies=keyed)
     app.include_router(_adapter_routes(gateway), tags=["adapters"], dependencies=keyed)
@@ -109,7 +116,8 @@ def _sampling_routes(gateway: Gateway) -> APIRouter:
     async def sample(body: RolloutBody | ImageBatchBody, key: str | None, http: Request) -> Response:
         lora = Lora.refined(body.lora, version=body.version, min_version=body.min_version, scale=body.scale)
         lora = guard.permitted(lora, http)
-        pieces = await gateway.sample(body, lora, key or uuid.uuid4().hex, body.timeout, fetch=True)
+        key = key or uuid.uuid4().hex
+        pieces = await sample_from_files(gateway, body, body.input_images, "input_images", lora, key, body.timeout)
         data = await asyncio.to_thread(lambda: packing.to_bytes(packing.unpack(pieces)))
         return Response(data, media_type="application/octet-stream")
 
@@ -120,7 +128,7 @@ def _sampling_routes(gateway: Gateway) -> APIRouter:
 
     @routes.post("/v1/images/batches", dependencies=ANY_KEY, response_class=Response, responses=_SAFETENSORS)
     async def image_batch(body: ImageBatchBody, http: Request, key: RetryKey = None) -> Response:
-        """Plain images for many prompts, as uint8 tensors in the same format as a rollout."""
+        """Plain images or videos for many prompts, as uint8 tensors in the same format as a rollout."""
         return await sample(body, key, http)
 
     return routes
