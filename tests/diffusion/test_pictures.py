@@ -6,7 +6,7 @@ import struct
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageFile
 
 from rlserve.diffusion import pictures
 from rlserve.errors import InvalidRequestError, TooLargeError
@@ -86,8 +86,18 @@ def test_a_photo_is_turned_upright(read, kind):
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])
 def test_a_truncated_photo_is_refused(read, kind):
-    with pytest.raises(InvalidRequestError, match="image"):
+    with pytest.raises(InvalidRequestError, match="truncated"):
         read(saved(Image.fromarray(NOISE.transpose(1, 2, 0)), kind)[:-200])
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_a_file_is_measured_and_found_truncated_without_decoding(kind, monkeypatch):
+    data = saved(Image.fromarray(NOISE.transpose(1, 2, 0)), kind, exif=turned(6))
+    monkeypatch.setattr(ImageFile.ImageFile, "load", None)
+    assert pictures.count_pixels(data) == pictures.count_pixels(data + bytes(9)) == 24 * 40
+    for length in range(0, len(data) - 12, 37):
+        with pytest.raises(InvalidRequestError, match="isn't a whole"):
+            pictures.count_pixels(data[:length])
 
 
 def test_a_file_that_is_no_photo_is_named(tmp_path):

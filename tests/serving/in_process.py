@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import uuid
+from dataclasses import replace
 from types import SimpleNamespace
 
 import httpx
@@ -14,7 +15,9 @@ from rlserve.client.loop import wait_for
 from rlserve.client.over_http import HttpTransport
 from rlserve.client.retrying import RetryingTransport
 from rlserve.config import ServeConfig
+from rlserve.diffusion import packing
 from rlserve.lora.formats import read_adapter
+from rlserve.lora.runtime.activation import Scaled
 from rlserve.lora.table import LayerTable
 from rlserve.protocol.api import IngressApi, PublisherApi
 from rlserve.protocol.messages import ModelInfo
@@ -53,8 +56,11 @@ class Handle:
 
 
 class Service:
-    def __init__(self, config):
+    def __init__(self, config, engine):
         self.config = config
+        self.engine = engine
+        self.model_info = ModelInfo(engine.profile, engine.manager.table) if engine else ModelInfo(PROFILE, TABLE)
+        self.adapters = {}  # by digest: those that the engine may be asked for
         self.handle = Handle()
         self.session = uuid.uuid4().hex
         self.work = lambda plan, version: asyncio.sleep(0)  # what a worker does before it answers with its version
@@ -63,17 +69,29 @@ class Service:
         async def run(plan, weights, prefer):
             version = weights[-1][0] if weights else None
             await self.work(plan, version)
-            return [version]
+            return [await self.sample(plan, weights) if self.engine else version]
 
         await self.restart_publisher()
         workers = SimpleNamespace(run=run)
-        self.gateway = Gateway(self.config, ModelInfo(PROFILE, TABLE), rpc.stub(PublisherApi, self.handle), workers)
+        self.gateway = Gateway(self.config, self.model_info, rpc.stub(PublisherApi, self.handle), workers)
+
+    async def sample(self, plan, weights):
+        stack = tuple(Scaled(self.adapters[version.digest], scale) for version, scale in weights)
+        batch = await asyncio.wrap_future(self.engine.submit(plan, stack))
+        for version, _ in weights:
+            batch = replace(batch, name=version.name, version=version.version)
+        return packing.pack(batch)
+
+    def publish(self, name, model):
+        adapter = read_adapter(model, table=self.model_info.table)
+        self.adapters[adapter.digest] = adapter
+        return self.connect().publish(name, adapter)
 
     async def restart_publisher(self):
         if self.handle.target:
             self.publisher._store.close()
         self.publisher = self.handle.target = object.__new__(publisher.Publisher)
-        await self.publisher.__init__(self.config, ModelInfo(PROFILE, TABLE), self.session)
+        await self.publisher.__init__(self.config, self.model_info, self.session)
         self.publisher._tracker._started -= 60  # there is no worker to wait for
 
     def connect(self, http=False):
@@ -85,7 +103,8 @@ class Service:
             ingress = Handle()
             ingress.target = self.gateway
             transport = over_ray.RayTransport(rpc.stub(IngressApi, ingress), rpc.stub(PublisherApi, self.handle))
-        info = {"url": "http://toy", "name": "toy", "model": "toy", "session": self.session, "table": TABLE.to_json()}
+        info = {"url": "http://toy", "name": "toy", "model": "toy", "session": self.session}
+        info["table"] = self.model_info.table.to_json()
         return Client(RetryingTransport(transport, info | self.config.model_dump(exclude=set(info)), None))
 
     @contextlib.contextmanager
@@ -101,7 +120,9 @@ class Service:
 
 
 @contextlib.contextmanager
-def in_process(folder, monkeypatch, **settings):
+def in_process(folder, monkeypatch, engine=None, **settings):
+    """With an `engine`, the workers give its samples."""
+
     async def tasks():
         return asyncio.all_tasks() - {asyncio.current_task()}
 
@@ -113,7 +134,7 @@ def in_process(folder, monkeypatch, **settings):
     monkeypatch.setattr(publisher, "session", lambda: "session")
     monkeypatch.setattr(rpc, "_require_ray", lambda: None)
     monkeypatch.setattr(rpc, "put", lambda value: asyncio.sleep(0, value))
-    service = Service(ServeConfig(model="toy", state_dir=folder / "state", lora_dirs=[folder], **settings))
+    service = Service(ServeConfig(model="toy", state_dir=folder / "state", lora_dirs=[folder], **settings), engine)
     before = wait_for(tasks())
     wait_for(service.start())
     try:

@@ -8,6 +8,7 @@ import inspect
 import httpx
 import numpy as np
 import pytest
+import torch
 from peft import get_peft_model_state_dict
 
 import rlserve
@@ -21,6 +22,7 @@ from rlserve.protocol.versions import PublishOptions
 from rlserve.serving.ingress.http.image_body import ExtraParams, ImageBody
 from rlserve.serving.ingress.http.routes import ImageBatchBody, LoadBody, RolloutBody, UnloadBody
 from tests.service import decoded
+from tests.toys.case import picture
 
 CHANGES, REFUSED = "changes", "refused"
 TINY = {"prompts": "a", "n": 2, "seed": 0, "steps": 2, "max_sequence_length": 16}
@@ -38,6 +40,14 @@ SAMPLING = {
     "true_cfg_scale": (3, REFUSED),  # SD3 has none
     "max_sequence_length": (2, CHANGES),
     "flow_shift": (100, CHANGES),  # two steps barely feel a small one
+    # test_edits.py and test_video_route.py have models that take these four.
+    "input_images": ([[picture(0)]], REFUSED),
+    "input_size": ("keep", REFUSED),
+    "frames": (5, REFUSED),
+    "guidance_scale_2": (3, REFUSED),
+    "branches": ([2], CHANGES),
+    "sigmas": ([0.9, 0.5], CHANGES),
+    "latents": (torch.linspace(-2, 2, 4 * 16 * 16).view(1, 4, 16, 16), CHANGES),
     "sampler": ("cps", CHANGES),
     "noise_level": (0.2, CHANGES),
     "window": ([], CHANGES),

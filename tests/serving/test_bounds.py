@@ -1,6 +1,7 @@
 """Whatever is sent over HTTP costs time and memory in proportion. The routes run here without Ray."""
 
 import asyncio
+import base64
 import gc
 import json
 import re
@@ -18,7 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import TypeAdapter, ValidationError
 
-from benchmarks.hostile import BODIES
+from benchmarks.hostile import BODIES, filled
 from rlserve.config import MiB, ServeConfig, parse
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import RolloutRequest
@@ -36,14 +37,14 @@ LIMITS = ServeConfig(model="toy")
 class Planner:
     """A gateway that plans a request and then has no room for it, so a 429 means that the request was valid."""
 
-    def __init__(self, **settings):
+    def __init__(self, profile=PROFILE, **settings):
         self.config = ServeConfig(model="toy", **settings)
         self.admission = Admission(self.config)
-        self.model_info = SimpleNamespace(table=None)
+        self.model_info = SimpleNamespace(table=None, profile=profile)
         self.app = routes.build_routes(self, Keys(None, None), {})
 
     async def sample(self, request, *_, **__):
-        self.plan = make_plan(request, PROFILE, self.config)
+        self.plan = make_plan(request, self.model_info.profile, self.config)
         raise BusyError("planned")
 
     async def status(self, timeout):
@@ -256,6 +257,8 @@ def test_the_bounded_reader_agrees_with_json_on_whole_and_damaged_text(value, in
 
 
 WEIGHTS = {"weights": b"x"}
+MANY_LATENTS = {"shape": [70_000, 1], "data": base64.b64encode(bytes(280_000)).decode()}
+FORM = {"content-type": "application/x-www-form-urlencoded"}
 
 
 @pytest.mark.parametrize(
@@ -280,6 +283,27 @@ WEIGHTS = {"weights": b"x"}
         ("/v1/rollouts", {"json": {}, "headers": {"x-request-id": "a" * 70_000}}, 413, "headers"),
         ("/v1/rollouts?seed=1", {"json": {"prompts": "a"}}, 400, "seed: unknown query parameter"),
         ("/v1/rollouts?api-version=1", {"json": {"prompts": "a"}}, 429, "planned"),
+        ("/v1/rollouts", {"json": {"prompts": "a" * 40_000, "input_images": [["a"]]}}, 413, "a string is 40,000"),
+        ("/v1/rollouts", {"json": {"prompts": "a", "metadata": {"latents": "a" * 40_000}}}, 413, "a string is"),
+        ("/v1/rollouts", {"json": {"prompts": "a", "input_images": [[0] * 30_000]}}, 400, "30000 images"),
+        ("/v1/rollouts", {"json": {"prompts": "a", "latents": MANY_LATENTS}}, 400, "up to 65,536 latents"),
+        ("/v1/rollouts", {"json": {"latents": {"shape": [10**3000, 1], "data": ""}}}, 400, "latents: shape"),
+        ("/v1/rollouts", {"json": {"latents": {"shape": [1, 1], "data": None}}}, 400, "latents: data"),
+        ("/v1/rollouts", {"json": {"latents": {"shape": [1, 2], "data": "AAAAAA=="}}}, 400, "4 bytes"),
+        ("/v1/rollouts", {"json": {"latents": {"shape": [1, 1], "data": "AADAfw=="}}}, 400, "NaN"),
+        ("/v1/rollouts", {"json": {"prompts": "a", "branches": [2**62] * 4}}, 400, "branches"),
+        ("/v1/rollouts", {"json": {"prompts": "a", "branches": [9] * 4}}, 413, "max_samples"),
+        ("/v1/rollouts", {"json": {"prompts": "a", "sigmas": [0.5] * 2000}}, 400, "between 1 and 1000"),
+        ("/v1/images/edits", {"files": [("image", b"x")] * 65}, 400, "Too many files"),
+        ("/v1/images/edits", {"files": {"image": b"x"}, "data": {"prompt": ["a", "b"]}}, 400, "prompt is given twice"),
+        ("/v1/images/edits", {"files": {"prompt": b"a"}}, 400, "prompt: Input should be a valid string"),
+        ("/v1/images/edits", {"data": {"lora": '{"name"'}}, 400, "lora isn't JSON"),
+        ("/v1/images/edits", {"data": {"lora": "a", "lora[scale]": 1}}, 400, "lora is given twice"),
+        ("/v1/images/edits", {"content": "x"}, 400, "multipart/form-data"),
+        ("/v1/images/edits", {"content": "x", "headers": {"content-type": "multipart/form-data"}}, 400, "boundary"),
+        ("/v1/videos/sync", {"content": "prompt=%ff", "headers": FORM}, 400, "UTF-8"),
+        ("/v1/videos/sync", {"content": "a=b&" * 100, "headers": FORM}, 400, "at most 64 fields"),
+        ("/v1/videos/sync", {"data": {"prompt": "%" * 100_000}}, 413, "send multipart/form-data"),
         ("/v1/sleep?timout=1", {}, 400, "did you mean timeout?"),
         ("/v1/adapters/a?if_version=0", {"files": WEIGHTS}, 400, "unknown query parameter"),
         ("/v1/adapters/a", {"files": WEIGHTS, "data": {"if_verison": 0}}, 400, "did you mean if_version?"),
@@ -296,6 +320,17 @@ def test_a_refusal_is_short_and_names_the_cause(planner, path, options, status, 
     assert len(reply.content) < 5000
 
 
+def test_too_many_entries_in_input_images_are_refused_while_they_are_read(planner):
+    reply = planner.post(content=filled(MiB, b'{"input_images":[[', b'"",', b'""]]}'), headers=JSON)
+    assert reply.status_code == 413 and "more entries than any request needs" in reply.text
+
+
+@pytest.mark.parametrize("path", ["/v1/images/edits", "/v1/videos/sync"])
+def test_a_form_has_the_limit_of_a_body_and_not_that_of_an_adapter(path):
+    reply = Planner(max_body_bytes=1000).post(path, files={"image": bytes(1000)})
+    assert reply.status_code == 413 and "max_body_bytes is 1,000. Send fewer or smaller" in reply.text
+
+
 def test_a_chunked_body_is_read_no_further_than_the_limit():
     sent = []
 
@@ -309,7 +344,12 @@ def test_a_chunked_body_is_read_no_further_than_the_limit():
 
 
 @pytest.mark.parametrize(
-    ("path", "kind"), [("/v1/rollouts", "application/json"), ("/v1/adapters/a", "multipart/form-data; boundary=b")]
+    ("path", "kind"),
+    [
+        ("/v1/rollouts", "application/json"),
+        ("/v1/adapters/a", "multipart/form-data; boundary=b"),
+        ("/v1/images/edits", "multipart/form-data; boundary=b"),
+    ],
 )
 def test_a_body_that_is_never_finished_ends_at_a_deadline(path, kind):
     async def stalled():

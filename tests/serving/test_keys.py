@@ -40,6 +40,8 @@ def send():
     [
         ("GET", "/health", [200, 200, 200]),
         ("POST", "/v1/rollouts", [401, 400, 400]),
+        ("POST", "/v1/images/edits", [401, 400, 400]),
+        ("POST", "/v1/videos/sync", [401, 400, 400]),
         ("POST", "/v1/load_lora_adapter", [401, 403, 400]),
         ("GET", "/new", [401, 403, 200]),
         ("GET", "/docs", [401, 403, 200]),
@@ -59,6 +61,7 @@ def test_a_route_needs_the_full_key_unless_it_says_otherwise(send, method, path,
         ("limited", "/v1/adapters/policy", 2, 403),
         ("full", "/v1/rollouts", 10**6, 413),
         ("full", "/v1/adapters/policy", 10**15, 413),
+        ("limited", "/v1/images/edits", 10**6, 413),
         (None, "/new", 2, 401),
     ],
 )

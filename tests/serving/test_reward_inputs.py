@@ -14,7 +14,7 @@ from PIL import Image
 import rlserve
 from rlserve.cli import main
 from rlserve.client.loop import wait_for
-from rlserve.diffusion.pictures import decode, encode
+from rlserve.diffusion.pictures import encode
 from rlserve.errors import InvalidRequestError, NotFoundError, TooLargeError
 from rlserve.protocol.reward_inputs import RewardRequest, as_arrays, split_for_bodies
 from rlserve.serving.ingress.http import rewards
@@ -30,27 +30,8 @@ def noise(height, width):
     return np.random.default_rng(0).integers(256, size=(3, height, width), dtype=np.uint8)
 
 
-def test_an_image_means_what_it_shows():
-    palette = Image.new("P", (1, 1), 1)
-    palette.putpalette([0, 0, 0, 10, 20, 30])
-    for text, colour in [
-        (file(Image.new("L", (1, 1), 9)), [9, 9, 9]),
-        (file(Image.fromarray(np.full((1, 1), 0x4040, np.uint16))), [64, 64, 64]),
-        (file(palette), [10, 20, 30]),
-        (file(palette, transparency=1), [255, 255, 255]),
-        (file(Image.new("RGBA", (1, 1), (255, 0, 0, 51)), "WEBP", lossless=True), [255, 204, 204]),
-    ]:
-        assert decode(text, 0).flatten().tolist() == colour
-    exif = Image.Exif()
-    exif[0x0112] = 6  # turn it clockwise to view it
-    text = file(Image.fromarray(noise(2, 5).transpose(1, 2, 0)), exif=exif)
-    [given_as_pil] = as_arrays([Image.open(io.BytesIO(base64.b64decode(text)))])
-    for upright in (decode(text, 0), given_as_pil):
-        assert np.array_equal(upright, np.rot90(noise(2, 5), -1, axes=(1, 2)))
-
-
 @pytest.mark.parametrize(
-    "images", [torch.zeros(1, 3, 2, 2), torch.zeros(1, 2, 2, 3, dtype=torch.uint8), "a.png", [None]]
+    "images", [torch.zeros(1, 3, 2, 2), torch.zeros(1, 2, 2, 3, dtype=torch.uint8), "a.png", [None], [[[]]]]
 )
 def test_other_images_are_refused(images):
     with pytest.raises(InvalidRequestError, match="uint8"):
@@ -58,15 +39,19 @@ def test_other_images_are_refused(images):
 
 
 @settings(max_examples=20)
-@given(st.lists(st.tuples(st.integers(1, 70), st.integers(1, 70)), min_size=1, max_size=12), st.integers(1, 50_000))
+@given(
+    st.lists(st.tuples(st.integers(0, 3), st.integers(1, 70), st.integers(1, 70)), min_size=1, max_size=12),
+    st.integers(1, 50_000),
+)
 def test_split_bodies_fit_the_limit(sizes, limit):
-    images = [noise(*size) for size in sizes]
+    images = [np.stack([noise(*size)] * frames) if frames else noise(*size) for frames, *size in sizes]
+    files = [encode(image) if image.ndim == 3 else list(map(encode, image)) for image in images]
     request = RewardRequest(prompts=["é" * 100] * len(images))
     runs = split_for_bodies(images, request, limit)
     assert [index for run in runs for index in run] == list(range(len(images)))
     for run in runs:
         prompts, metadata = request.rows(run)
-        body = {"images": [encode(images[i]) for i in run], "prompts": prompts, "metadata": metadata, "timeout": 1e9}
+        body = {"images": [files[i] for i in run], "prompts": prompts, "metadata": metadata, "timeout": 1e9}
         assert len(run) == 1 or len(json.dumps(body)) <= limit
 
 
@@ -115,6 +100,45 @@ def test_a_request_is_refused_before_an_image_is_decoded(post, monkeypatch, side
     monkeypatch.delattr(rewards, "decode")
     with pytest.raises(error, match=message):
         post([file(Image.new("1", (side, side)))] * count, **fields)
+
+
+class Brightness:
+    async def score(self, images, prompts, metadata):
+        """It tells the order of a video's frames, and a video of one frame from an image."""
+        weights = np.arange(2, 2 + images.shape[1])[:, None, None, None] if images.ndim == 5 else 1
+        return (images * weights).reshape(len(images), -1).sum(1).tolist()
+
+
+@pytest.mark.parametrize("http", [False, True])
+def test_videos_are_scored_whole(tmp_path, monkeypatch, http):
+    videos = torch.randint(256, (2, 3, 3, 4, 6), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    expected = (videos.sum((2, 3, 4)) * torch.tensor([2, 3, 4])).sum(1).tolist()
+    frames = [Image.fromarray(frame.permute(1, 2, 0).numpy()) for frame in videos[1]]
+    with in_process(tmp_path, monkeypatch, rewards={"red": "color:red"}, max_video_pixels=3 * 4 * 6) as service:
+        service.gateway._rewards = {"red": Brightness()}
+        client = service.connect(http)
+        assert client.reward("red", videos, ["a", "b"]).tolist() == expected
+        first = videos[1, 0].sum().item()
+        mixed = [frames, frames[0], videos[0], frames[:1]]
+        assert client.reward("red", mixed, ["a"] * 4).tolist() == [expected[1], first, expected[0], 2 * first]
+        for video, error, message in [
+            (frames * 2, TooLargeError, "144 pixels in one video; max_video_pixels is 72"),
+            ([], InvalidRequestError, "video 0 has no frames"),
+            ([frames[0], frames[1].resize((2, 2))], InvalidRequestError, "frames of video 0 differ in size"),
+            ([frames[0], "b.png"], InvalidRequestError, "frame 1 of video 0 is a str"),
+        ]:
+            with pytest.raises(error, match=message):
+                client.reward("red", [video], "a")
+
+
+def test_frames_count_against_the_queue_before_they_are_decoded(post, monkeypatch):
+    frame = file(Image.new("1", (100, 100)))
+    assert post([[frame] * 6])["rewards"] == [100]
+    with pytest.raises(InvalidRequestError, match="differ in size"):
+        post([[frame, file(Image.new("1", (1, 1)))]])
+    monkeypatch.delattr(rewards, "decode")
+    with pytest.raises(TooLargeError, match="max_queued_bytes"):
+        post([[frame] * 7])
 
 
 def test_flags_add_to_the_files_rewards(tmp_path, monkeypatch):

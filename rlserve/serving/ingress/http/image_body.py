@@ -11,7 +11,7 @@ from rlserve.diffusion.settings import options
 from rlserve.errors import InvalidRequestError
 from rlserve.protocol.messages import Lora
 from rlserve.serving.ingress.http.forms import FormBody
-from rlserve.serving.ingress.http.input_images import Base64File, UploadedFile
+from rlserve.serving.ingress.http.input_images import Base64File, UploadedFiles
 
 _EXAMPLE: Any = {"prompt": "a red fox", "seed": 0, "num_inference_steps": 8, "lora": {"name": "policy"}}
 _Options: Any = options(without=("height", "width", "steps"))  # those are size and num_inference_steps here
@@ -138,7 +138,7 @@ class EditBody(ImageBody, FormBody):
     object_fields: ClassVar[tuple[str, ...]] = ("lora", "extra_params")
     long_fields: ClassVar[tuple[str, ...]] = ("image", "url", "images", "mask")
 
-    image: Annotated[list[UploadedFile], _LIST] | None = None
+    image: UploadedFiles | None = None
     """PNG, JPEG or WebP files. Also spelt image[]."""
     url: Annotated[list[Base64File], _LIST] | None = None
     """Further images as data: URLs. The service fetches no other URL."""

@@ -28,7 +28,8 @@ def _file(value: Any) -> File:
 
 
 Base64File = Annotated[str, Field(strict=True, max_length=_MAX_FILE)]
-UploadedFile = Annotated[File, PlainValidator(_file), WithJsonSchema({"type": "string", "format": "binary"})]
+_Uploaded = Annotated[File, PlainValidator(_file), WithJsonSchema({"type": "string", "format": "binary"})]
+UploadedFiles = Annotated[list[_Uploaded], Field(max_length=MAX_LENGTH, fail_fast=True)]
 # `sample_from_files` checks the entries, once it knows that they are few.
 FilesByPrompt = Annotated[
     list[list[Any]],

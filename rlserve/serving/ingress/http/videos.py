@@ -20,18 +20,19 @@ from rlserve.serving.ingress.http.forms import MULTIPART, FormBody
 from rlserve.serving.ingress.http.guard import ANY_KEY
 from rlserve.serving.ingress.http.image_body import ImageReference, Off, PromptBody
 from rlserve.serving.ingress.http.images import THEIR_NAMES, sample, stamp_headers
-from rlserve.serving.ingress.http.input_images import UploadedFile
+from rlserve.serving.ingress.http.input_images import UploadedFiles
 from rlserve.videos import FPS, MAX_FPS, require_encoder, to_mp4
 
 _MP4: dict[int | str, Any] = {200: {"content": {"video/mp4": {}}, "description": "The video"}}
 
 
 class VideoBody(PromptBody, FormBody):
+    list_fields: ClassVar[tuple[str, ...]] = ("input_reference",)
     object_fields: ClassVar[tuple[str, ...]] = ("lora", "extra_params", "image_reference")
     long_fields: ClassVar[tuple[str, ...]] = ("input_reference", "image_reference", "image_url")
 
-    input_reference: UploadedFile | None = None
-    """A PNG, JPEG or WebP file: the first frame, for a model that starts from an image."""
+    input_reference: UploadedFiles | None = None
+    """A PNG, JPEG or WebP file: the first frame, for a model that starts from an image. A second is the last."""
     image_reference: ImageReference | None = None
     """The same as a data: URL."""
     width: Count | None = None
@@ -50,7 +51,7 @@ class VideoBody(PromptBody, FormBody):
 
     def files(self) -> list[File]:
         if self.image_reference is None:
-            return [] if self.input_reference is None else [self.input_reference]
+            return self.input_reference or []
         if self.input_reference is not None:
             raise InvalidRequestError("give input_reference or image_reference, not both", "image_reference")
         return [self.image_reference.image_url]
