@@ -74,6 +74,7 @@ def test_every_way_that_openai_sends_an_image_and_a_lora_gives_one_result(toy):
         )
 
 
+@pytest.mark.slow
 def test_openai_sends_several_images_in_their_order(tmp_path):
     with toy_service("klein_images", tmp_path) as toy:
         photos = [picture(0, 64, 64), picture(1, 64, 96)]

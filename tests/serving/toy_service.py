@@ -19,7 +19,8 @@ class ToyService:
         self.service = service
         self.case = toys.cases()[kind]
         self.pipeline = toys.pipeline(kind)
-        self.policy = service.publish("tuned", toys.add_lora(self.pipeline.transformer, alpha=40))
+        model = toys.add_lora(self.pipeline.transformer, alpha=40)
+        self.policy = service.publish("tuned", {"transformer": model} if "a14b" in kind else model)
         self.clients = {"ray": service.connect(), "http": service.connect(http=True)}
         self.http = self.clients["http"]._inner._http
 

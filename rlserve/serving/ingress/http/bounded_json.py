@@ -72,9 +72,7 @@ class _BoundedDecoder(json.JSONDecoder):
             except ValueError:
                 raise InvalidRequestError(f"a number has over {_MAX_DIGITS} digits") from None
         most = self._longest_list if only_numbers else max(self._limits.max_samples, self._limits.max_steps)
-        if self._in_long_field:
-            most = max(most, self._files_left)
-        entry = self._counted(scan, lambda count: self._check_length(count, most))
+        entry = self._counted(scan, lambda count: None if self._in_long_field else self._check_length(count, most))
         return json.decoder.JSONArray(position, entry)  # type: ignore[attr-defined]
 
     def _object(self, position: tuple[str, int], strict: bool, scan: _Scan, *hooks: Any) -> _Scanned:

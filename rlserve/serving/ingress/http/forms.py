@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl
 
 from fastapi import Request
 
-from rlserve.config import MiB, ServeConfig, Strict
+from rlserve.config import MiB, ServeConfig
 from rlserve.errors import InvalidRequestError, TooLargeError
 from rlserve.serving.ingress.http.bounded_json import read_object
 
@@ -20,8 +20,8 @@ _MAY_BE_EMPTY = ("prompt", "negative_prompt")  # browsers send the other fields 
 Parts = list[tuple[str, str | bytes]]  # bytes for a file
 
 
-class FormBody(Strict):
-    """A body that may come as a form."""
+class FormBody:
+    """Marks a model whose body may come as a form."""
 
     list_fields: ClassVar[tuple[str, ...]] = ()  # these may be repeated
     object_fields: ClassVar[tuple[str, ...]] = ()  # these may hold a JSON object, or null
