@@ -1,6 +1,6 @@
 """What is particular to FLUX.1 Kontext and Qwen-Image-Edit: how they size images, and prompts that hold them."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import diffusers
 import pytest
@@ -187,3 +187,10 @@ def test_an_encode_and_a_decode_may_interrupt_each_other(plus):
         with network.mid_block.register_forward_hook(lambda *_, made=made, inner=inner: made.append(inner())):
             made.append(outer())
         torch.testing.assert_close(made, expected, atol=0, rtol=0)
+
+
+def test_a_services_default_size_goes_before_the_images():
+    request = parse(ImageRequest, {"prompts": "a", "input_images": [[picture(0, 16, 64)]]})
+    profile = replace(PROFILE, defaults=PROFILE.defaults | {"height": 64})
+    sampling = make_plan(request, profile, ServeConfig(model="toy", defaults={"height": 64})).sampling
+    assert (sampling.height, sampling.width) == (64, calculate_dimensions(1024 * 1024, 4)[0])

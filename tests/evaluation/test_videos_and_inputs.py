@@ -54,7 +54,9 @@ def test_videos_are_scored_saved_and_made_again_if_damaged(serve, tmp_path):
     engine, out = serve("wan"), tmp_path / "out"
     words = ["generate", "a fox", "-n", "2", "--frames", "5", "--reward", "color:red", "--out", str(out), *SMALL]
     assert main(words) == 0
-    expected = reference(toys.pipeline("wan"), ["a fox"] * 2, 0, kind="wan", **options("wan", frames=5))
+    expected = reference(
+        toys.pipeline("wan"), ["a fox"] * 2, 0, kind="wan", **options("wan", frames=5, height=16, width=16)
+    )
     for record, video in zip(records(out), expected, strict=True):
         assert levels(torch.from_numpy(np.array(Image.open(out / record["file"]))).movedim(-1, 0), video[0]) <= 1
         red, green, blue = video.float().mean(dim=(0, 2, 3)) / 255

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,8 @@ def fill_sampling(request: ImageRequest, inputs: Sequence[Inputs], profile: Prof
             raise InvalidRequestError(f"{profile.family} has no {name}; it takes {', '.join(profile.defaults)}", name)
     sampling = Sampling(profile.family, **{**profile.defaults, **given})
     if any(each.images for each in inputs):
-        sampling = _sized_by_images(sampling, given, inputs, profile)
+        fixed = {side: getattr(sampling, side) for side in ("height", "width") if side in given | limits.defaults}
+        sampling = _sized_by_images(sampling, fixed, inputs, profile)
     _check_size(sampling, profile, limits)
     longest = profile.max_sequence_length or limits.max_prompt_length
     for name, limit in (("steps", _most_steps(profile, limits)), ("max_sequence_length", longest)):
@@ -36,13 +36,13 @@ def _most_steps(profile: Profile, limits: ServeConfig) -> int:
     return min(limits.max_steps, profile.max_steps or limits.max_steps)
 
 
-def _sized_by_images(sampling: Sampling, given: dict[str, Any], inputs: Sequence[Inputs], profile: Profile) -> Sampling:
-    """A side that the request leaves out follows the input images, where the pipeline's does."""
+def _sized_by_images(sampling: Sampling, fixed: dict[str, int], inputs: Sequence[Inputs], profile: Profile) -> Sampling:
+    """A side that neither the request nor the service has `fixed` may follow the input images."""
     family = family_class(profile.family)
     sizes = set()
     for shapes in {tuple(image.size for image in each.images) for each in inputs}:
         height, width = family.size_for(shapes, sampling, profile) if shapes else (sampling.height, sampling.width)
-        sizes.add((given.get("height", height), given.get("width", width)))
+        sizes.add((fixed.get("height", height), fixed.get("width", width)))
     if len(sizes) > 1:
         found = ", ".join(f"{width}x{height}" for height, width in sorted(sizes)[:4])
         raise InvalidRequestError(
