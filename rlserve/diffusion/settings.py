@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Collection, Hashable
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, get_args, get_type_hints
 
@@ -64,6 +64,15 @@ class Sampling:
     flow_shift: float | None = option(
         "Moves the steps towards high noise.", None, rows_may_differ=True, ge=0.01, le=100
     )
+    # None for a plain image, which the model's own scheduler steps.
+    sampler: str | None = option(
+        "sde, cps, dance_sde or ddim.", None, rows_may_differ=True, rollouts_only=True, strict=True, max_length=4096
+    )
+    noise_level: float = option("The noise of a recorded step.", 0.0, rows_may_differ=True, rollouts_only=True, ge=0)
+    same_noise: bool = option(
+        "Start a prompt's samples from one latent.", False, rows_may_differ=True, rollouts_only=True
+    )
+    _: KW_ONLY  # add settings below, so that the positional arguments of `Settings` keep their places
     frames: int | None = option("The frames of a video.", None, **_COUNT)
     guidance_scale_2: float | None = option(
         "The guidance of a second denoiser, which takes the low-noise steps. By default guidance_scale.",
@@ -73,14 +82,6 @@ class Sampling:
     )
     input_size: Literal["auto", "keep"] | None = option(
         "auto resizes input images as the pipeline would; keep leaves them at their size.", None
-    )
-    # None for a plain image, which the model's own scheduler steps.
-    sampler: str | None = option(
-        "sde, cps, dance_sde or ddim.", None, rows_may_differ=True, rollouts_only=True, strict=True, max_length=4096
-    )
-    noise_level: float = option("The noise of a recorded step.", 0.0, rows_may_differ=True, rollouts_only=True, ge=0)
-    same_noise: bool = option(
-        "Start a prompt's samples from one latent.", False, rows_may_differ=True, rollouts_only=True
     )
     branches: tuple[int, ...] | None = option(
         "Makes a tree: at each recorded step, every node has this many children.", None, **_FOR_EACH_STEP
