@@ -1,15 +1,18 @@
 """Trains the shapes model with each algorithm on one service, and reports the reward on held-out prompts.
 
 python -m benchmarks.shapes [ALGORITHM ...] --seeds 0 1 2 --shuffled
+python -m benchmarks.shapes --race --seeds 0 1 2
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import io
 import json
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -23,8 +26,13 @@ from rlserve.training import loop
 from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.config import TrainConfig, load_config
 from rlserve.training.rollouts.curriculum import Curriculum
+from rlserve.training.rollouts.evaluation import evaluate
+from tests.local import Local
+from tests.training.local_service import LocalClient
 
 SHAPES = Path(__file__).parents[1] / "examples" / "shapes"
+RACE_REWARD = 0.65  # held out: three quarters of the way from the untrained model to where grpo.yaml ends
+RACE_EVALUATE_EVERY = 5
 
 
 class Curve(NamedTuple):
@@ -70,6 +78,63 @@ def run_job(client: rlserve.Client, algorithm: str, seed: int, shuffled: bool, f
     return Curve(algorithm, shuffled, seed, steps, rewards, seconds)
 
 
+class Progress(NamedTuple):
+    reward: float  # held out
+    seconds: float  # of CPU time in training steps
+    steps: float
+
+
+class _FinishedError(Exception):
+    pass
+
+
+def train_timed(engine: Local, config: Path, overrides: Sequence[str], limit: float, race: bool) -> list[Progress]:
+    """Trains for `limit` CPU seconds and then evaluates. A race evaluates on the way too, and ends at RACE_REWARD.
+
+    The engine is in this process, so its work counts. Loading and evaluations don't.
+    """
+    points: list[Progress] = []
+
+    class TimedLoop(loop.TrainingLoop):
+        seconds = 0.0
+        began = 0.0
+
+        def step(self, step: int) -> dict[str, Any]:
+            self.began = time.process_time()
+            metrics = super().step(step)
+            self.seconds += time.process_time() - self.began
+            return metrics
+
+        def _evaluate(self, step: int) -> None:
+            self.seconds += time.process_time() - self.began
+            if self.seconds > limit or (race and step % RACE_EVALUATE_EVERY == 0):
+                metrics, _ = evaluate(self.weights.evaluated(step), self.curriculum.evaluation(), self.rewards, 1)
+                points.append(Progress(metrics["reward"], self.seconds, step))
+                if metrics["reward"] >= RACE_REWARD or self.seconds > limit:
+                    raise _FinishedError
+            self.began = time.process_time()
+
+    endless = ["steps=100000", "checkpoint.every=100000", "evaluation.every=1"]
+    with (
+        mock.patch.object(loop, "TrainingLoop", TimedLoop),
+        mock.patch.object(loop, "open_service", lambda *_: contextlib.nullcontext(LocalClient(engine))),
+        tempfile.TemporaryDirectory() as out,
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.suppress(_FinishedError),
+    ):
+        loop.train(load_config(config, [*overrides, *endless]), Path(out))
+    return points
+
+
+def at_race_reward(points: Sequence[Progress]) -> Progress:
+    """On the line between the last two evaluations; or the last one, if the time ran out."""
+    before, last = points[-2:]
+    if last.reward < RACE_REWARD:
+        return last
+    share = (RACE_REWARD - before.reward) / (last.reward - before.reward)
+    return Progress(*(first + share * (second - first) for first, second in zip(before, last, strict=True)))
+
+
 def plot_curves(curves: list[Curve], path: Path) -> None:
     algorithms = list(dict.fromkeys(curve.algorithm for curve in curves))
     figure = Figure(figsize=(2.2 * len(algorithms) + 0.6, 2.6), dpi=100, layout="constrained")
@@ -89,7 +154,7 @@ def plot_curves(curves: list[Curve], path: Path) -> None:
 
 def draw_prompts(client: rlserve.Client, config: TrainConfig, adapter: Path, path: Path) -> None:
     """Every third held-out prompt with its first six seeds, whatever they show."""
-    options = Curriculum(config).evaluation()
+    options = next(Curriculum(config).evaluation())
     options |= {"prompts": options["prompts"][::3], "metadata": None, "n": 6}
     columns = {"Before": None, "After": client.publish("shown", adapter)}
     figure = Figure(figsize=(9.6, 0.58 * len(options["prompts"]) + 0.3), dpi=100, layout="constrained")

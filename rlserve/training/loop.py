@@ -20,7 +20,16 @@ from rlserve.training.rollouts.rewards import RewardedBatch, RewardMix, compute_
 from rlserve.training.rollouts.service import WeightSync, asleep, scratch_name, should_sleep
 from rlserve.training.run.base_model import choose_revision
 from rlserve.training.run.folder import Run, began_without_columns
-from rlserve.training.setup import build_model, check_agreement, check_job, open_service, parity_batch, read_start
+from rlserve.training.setup import (
+    build_model,
+    check_agreement,
+    check_denoisers_train,
+    check_job,
+    open_service,
+    parity_batch,
+    read_start,
+)
+from rlserve.training.setup.model import Denoisers
 from rlserve.training.update import update
 
 
@@ -78,6 +87,8 @@ class TrainingLoop:
         self.sleeps = should_sleep(config, ranks.device)
         if self.sleeps:
             ranks.on_first(client.wake)  # a killed attempt may have left a running service asleep
+        if config.rollout.ending_steps or isinstance(algorithm.model, Denoisers):
+            curriculum.use_schedule(ranks.on_first(self._learn_schedule))
 
     def step(self, step: int) -> dict[str, Any]:
         """Gives the step's metrics. `step` counts the updates before this one."""
@@ -91,13 +102,16 @@ class TrainingLoop:
 
         began = time.perf_counter()
         batch, scores, reward_seconds = self.lookahead.take(policy, step)
-        probe = parity_batch(policy, batch, config) if step == self.run.start else None
+        probe = None
+        if step == self.run.start:
+            probe = parity_batch(policy, batch, self.curriculum, config.update.micro_batch_size)
         everyone = ranks.gather(scores)
         waited = time.perf_counter() - began
 
         began = time.perf_counter()
         grouped = scores.unflatten(0, (-1, config.rollout.n))
-        advantages = compute_advantages(grouped, everyone, self.rewards.weights, self.algorithm.settings)
+        trees = batch if config.rollout.branches else None
+        advantages = compute_advantages(grouped, everyone, self.rewards.weights, self.algorithm.settings, trees)
         with asleep(self.client, ranks, bool(config.connect)) if self.sleeps else contextlib.nullcontext():
             if probe is not None:
                 with self.algorithm.sampling_weights():
@@ -127,7 +141,16 @@ class TrainingLoop:
         request = self.rewards.request(grid, images=True)
         before, after = (self.rewards.score(self.client.rollout(lora=lora, **request), grid) for lora in (first, final))
         reward_before, reward_after = (self.rewards.metrics(each.scores)["reward"] for each in (before, after))
-        self.run.finish(before.batch, after.batch, reward_before, reward_after)
+        inputs = [[image.pil() for image in images] for images in grid.get("input_images", ())]
+        self.run.finish(before.batch, after.batch, reward_before, reward_after, inputs)
+
+    def _learn_schedule(self) -> list[float]:
+        """The rollouts' sigmas, from the service, since its own defaults for size and shift may change them."""
+        sample = self.client.rollout(lora=None, **self.curriculum.single_sample())
+        if isinstance(self.algorithm.model, Denoisers):
+            check_denoisers_train(self.algorithm.model, sample, self.config)
+        assert sample.schedule.sigmas is not None
+        return sample.schedule.sigmas[:-1]
 
     def _sample(self, policy: rlserve.Policy, step: int) -> RewardedBatch:
         return self.rewards.sample(policy, self.curriculum.rollout(step, self.ranks.index, self.ranks.count))

@@ -52,7 +52,11 @@ class Ranks:
         """An adapter's gradients are small, so one reduction for each optimiser step does instead of DDP."""
         if self.count == 1:
             return
-        flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters])
-        mean = reduce(flat, "sum") / self.count
-        for parameter, gradient in zip(parameters, mean.split([p.numel() for p in parameters]), strict=True):
-            parameter.grad = gradient.view_as(parameter)
+        gradients = [(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters]
+        used = gradients[0].new_tensor([p.grad is not None for p in parameters])
+        *means, used = (reduce(torch.cat([*gradients, used]), "sum") / self.count).split(
+            [*map(len, gradients), len(used)]
+        )
+        for parameter, mean, anywhere in zip(parameters, means, used.tolist(), strict=True):
+            # AdamW passes over a denoiser that no rank has used, as in a single process. On zeros it would take a step.
+            parameter.grad = mean.view_as(parameter) if anywhere else None

@@ -16,25 +16,34 @@ def tree_advantages(batch: Batch, rewards: Any, *, epsilon: float = 1e-4) -> Ten
     this step's noise changed, over the spread of those differences at this step of this tree. An only child has
     nothing to be compared with, and keeps its parent's advantage. So `branches=[n, 1, 1]` gives GRPO's advantages.
     """
+    gains = edge_gains(batch, rewards)
+    spreads = [_mean_by(column.square(), batch.prompt_index).sqrt() for column in gains.T]
+    return (gains / (torch.stack(spreads, dim=1) + epsilon)).float()
+
+
+def edge_gains(batch: Batch, rewards: Any) -> Tensor:
+    """double [N, W]: each edge's value less its parent's, or for an only child, its parent's gain."""
     if (nodes := batch.nodes) is None:
         raise InvalidRequestError("this batch is no tree: sample it with branches=", "batch")
-    rewards = torch.as_tensor(rewards).detach().to(nodes.device, torch.float64)
+    rewards = torch.as_tensor(rewards, dtype=torch.float64).detach().to(nodes.device)
     if rewards.shape != (len(batch),) or not rewards.isfinite().all():
         given = list(rewards.shape) if rewards.shape != (len(batch),) else "NaN or infinity"
         raise InvalidRequestError(f"rewards must be {len(batch)} finite numbers, not {given}", "rewards")
     assert batch.settings.branches is not None
     tree = batch.prompt_index
+    # The mean of equal rewards is off by a rounding error. Their differences from the lowest are exactly 0.
+    lowest = rewards.new_zeros(len(batch.prompts)).scatter_reduce(0, tree, rewards, "amin", include_self=False)
+    rewards = rewards - lowest[tree]
     parents_value = _mean_by(rewards, tree)
-    advantage = torch.zeros_like(rewards)
+    gain = torch.zeros_like(rewards)
     columns = []
     for edges, children in zip(nodes.T, batch.settings.branches, strict=True):
         if children > 1:
             value = _mean_by(rewards, tree, edges)
             gain = value - parents_value
-            advantage = gain / (_mean_by(gain.square(), tree).sqrt() + epsilon)
             parents_value = value
-        columns.append(advantage)
-    return torch.stack(columns, dim=1).float()
+        columns.append(gain)
+    return torch.stack(columns, dim=1)
 
 
 def _mean_by(values: Tensor, *keys: Tensor) -> Tensor:

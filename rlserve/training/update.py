@@ -7,35 +7,33 @@ from torch import Tensor
 
 import rlserve
 from rlserve.training.algorithms.base import Algorithm
+from rlserve.training.micro_batches import minibatches
 from rlserve.training.ranks import Ranks
 
 
 def update(
     algorithm: Algorithm, optimizer: torch.optim.Optimizer, batch: rlserve.Batch, advantages: Tensor, ranks: Ranks
 ) -> dict[str, float]:
-    """Takes an optimiser step for each minibatch, and gives the metrics. `advantages` are [groups, n]."""
-    settings = algorithm.settings
-    generator = torch.Generator().manual_seed(int(batch.seeds[0]))
-    examples = algorithm.examples(advantages)
-    micro_batch_size = max(settings.micro_batch_size // examples.shape[1], 1)
-    steps = algorithm.steps(batch)
-    trained = max(int(len(steps) * settings.step_fraction), 1)
+    """Takes an optimiser step for each minibatch, and gives the metrics.
+
+    `advantages` are [groups, n], or [groups, n, W] for trees.
+    """
     statistics: dict[str, list[Tensor]] = defaultdict(list)
     norms: list[Tensor] = []
 
-    for minibatch in examples[torch.randperm(len(examples), generator=generator)].tensor_split(settings.minibatches):
-        for micro_batch in minibatch.split(micro_batch_size):
-            rows = micro_batch.flatten()
-            part = batch[rows].to(ranks.device)
-            part_advantages = advantages.flatten()[rows].to(ranks.device)
-            for index in torch.randperm(len(steps), generator=generator)[:trained].tolist():
-                loss = algorithm.loss(part, steps[index], part_advantages)
-                (loss.values.sum() / (len(minibatch) * trained)).backward()
+    for minibatch in minibatches(algorithm, batch, advantages):
+        for micro_batch in minibatch:
+            part = batch[micro_batch.rows].to(ranks.device)
+            for j in micro_batch.steps:
+                loss = algorithm.loss(part, j, micro_batch.advantages.to(ranks.device))
+                if loss.values.requires_grad:  # not at a step that a denoiser without an adapter took
+                    (loss.values.sum() * micro_batch.repeats / micro_batch.terms).backward()
                 for name, values in {"loss": loss.values, **loss.statistics}.items():
                     # After the first optimiser step, a gap would measure that step and not the service.
                     if name != "log_prob_gap" or not norms:
-                        statistics[name].append(values.detach())
-        norms.append(_optimizer_step(optimizer, settings.max_grad_norm, ranks))
+                        # One for each term, so that every rank has equally many to gather.
+                        statistics[name].append(values.detach().repeat(micro_batch.repeats))
+        norms.append(_optimizer_step(optimizer, algorithm.settings.max_grad_norm, ranks))
 
     gathered = {name: ranks.gather(torch.cat(values)) for name, values in statistics.items()}
     metrics = {name: float(each.max() if name == "log_prob_gap" else each.mean()) for name, each in gathered.items()}
@@ -52,4 +50,4 @@ def _optimizer_step(optimizer: torch.optim.Optimizer, max_grad_norm: float, rank
         raise rlserve.RLServeError(f"the gradient turned NaN or infinite: {advice}")
     optimizer.step()
     optimizer.zero_grad()
-    return norm
+    return norm.cpu()

@@ -40,8 +40,8 @@ def _sd3(depth, **config):
     }
 
 
-def _flux():
-    return "FluxPipeline", {
+def _flux(pipeline="FluxPipeline"):
+    return pipeline, {
         "transformer": diffusers.FluxTransformer2DModel(guidance_embeds=True),
         "text_encoder": _clip(768, 12, projected=False),
         "text_encoder_2": _t5_xxl(),
@@ -58,6 +58,15 @@ def _qwen_image():
         "transformer": diffusers.QwenImageTransformer2DModel(),
         "text_encoder": transformers.Qwen2_5_VLForConditionalGeneration(config),
         "vae": diffusers.AutoencoderKLQwenImage(),
+    }
+
+
+def _wan():
+    text = {"vocab_size": 256384, "d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
+    return "WanPipeline", {
+        "transformer": diffusers.WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=30),
+        "text_encoder": transformers.UMT5EncoderModel(transformers.UMT5Config(**text)),
+        "vae": diffusers.AutoencoderKLWan(),
     }
 
 
@@ -78,6 +87,8 @@ BUILDERS = {
     ),
     "stabilityai/stable-diffusion-3.5-large": lambda: _sd3(38, pos_embed_max_size=192),
     "black-forest-labs/FLUX.1-dev": _flux,
+    "black-forest-labs/FLUX.1-Kontext-dev": lambda: _flux("FluxKontextPipeline"),
+    "Wan-AI/Wan2.1-T2V-1.3B-Diffusers": _wan,
     "Qwen/Qwen-Image": _qwen_image,
     "stable-diffusion-v1-5/stable-diffusion-v1-5": _sd15,
 }

@@ -35,6 +35,18 @@ def test_a_shipped_config_parses_from_any_directory(path, tmp_path, monkeypatch)
         ({"rollout": {"window": [3]}}, "from 0 to 2"),
         ({"rollout": {"window_schedule": {"kind": "sliding", "size": 3}}}, "doesn't fit"),
         ({"update": {"minibatches": 9}}, "only 8 samples"),
+        ({"rollout": {"branches": [2, 3]}}, "n is 4, but branches make 6"),
+        ({"rollout": {"branches": [1, 4]}}, "the first must be at least 2"),
+        ({"rollout": {"branches": [4]}}, "1 entries, but the window has 2"),
+        ({"rollout": {"branches": [2, 2]}, "update": {"minibatches": 3}}, "only 2 trees"),
+        ({"algorithm": "nft", "rollout": {"branches": [2, 2]}}, "rollout.branches: nft doesn't use"),
+        ({"algorithm": "dpo", "rollout": {"window": [0], "ending_steps": 1}}, "dpo doesn't use"),
+        ({"rollout": {"ending_steps": 1}}, "shortens nothing: the window leaves 1 of the 3"),
+        ({"rollout": {"ending_steps": 1, "window_schedule": {"kind": "random", "size": 1}}}, "window_schedule.stop"),
+        ({"rollout": {"sigmas": [1, 0.5]}}, "steps is 3, but sigmas make 2"),
+        ({"rollout": {"sigmas": [1, 0.2, 0.5]}}, "must fall"),
+        ({"rollout": {"frames": 5}}, "has no frames"),
+        ({"lora": {"denoisers": ["transformer_2"]}}, "only one denoiser"),
         ({"grid": {"steps": 5000}}, "grid: steps"),
         ({"algorithm": "ppo"}, "algorithm: .*'nft'"),
         ({"algorithm": "nft"}, "all one image"),
@@ -72,6 +84,9 @@ def test_only_grpo_takes_a_model_that_is_no_flow_model(tmp_path, monkeypatch):
     for algorithm in ("guard", "nft", "awm", "dpo"):
         with pytest.raises(ConfigError, match=f"{algorithm} needs a flow model"):
             train(TrainConfig(model=str(model), reward="color:red", steps=1, algorithm=algorithm), tmp_path / "out")
+    short = {"window": [0], "ending_steps": 2}
+    with pytest.raises(ConfigError, match="ending_steps needs a flow model"):
+        train(TrainConfig(model=str(model), reward="color:red", steps=1, rollout=short), tmp_path / "out")
 
 
 def test_every_prompt_comes_once_in_a_pass_and_no_seed_twice():

@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
 import yaml
+from PIL import Image
 from transformers import CLIPConfig, CLIPModel
 
 from rlserve.config import GiB, parse
@@ -27,11 +29,19 @@ CONFIGS = {
     "flux": ["dance_grpo_flux", "mix_grpo_flux"],
     "qwen": ["flow_grpo_qwen_image"],
     "sd15": ["ddpo_sd15"],
+    "wan": ["flow_grpo_wan"],
+    "kontext": ["flow_grpo_kontext"],
 }
 
 
 def test_no_config_is_left_out():
     assert {path.stem for path in SHIPPED.glob("*.yaml")} == {stem for each in CONFIGS.values() for stem in each}
+
+
+def with_small_images(prompts, folder):
+    for path in shutil.copytree(prompts.parent, folder).glob("*.png"):
+        Image.open(path).resize((16, 16)).save(path)
+    return folder / prompts.name
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
@@ -41,8 +51,12 @@ def test_a_shipped_config_runs_two_steps_on_a_toy(kind, tmp_path, monkeypatch):
         for path in configs:
             shipped = load_config(path).model_dump(exclude_unset=True, exclude={"service"})
             smaller = {"rollout": {"groups": 1, "n": 4, "height": 16, "width": 16}, "grid": {"images": 1, "steps": 2}}
-            if kind == "flux":
+            if kind in ("flux", "wan", "kontext"):
                 smaller["rollout"]["max_sequence_length"] = 16
+            if kind == "wan":
+                smaller["rollout"] |= {"groups": 2, "n": 8, "frames": 5}
+            if kind == "kontext":
+                smaller["prompts"] = with_small_images(shipped["prompts"], tmp_path / "edits")
             changes = {"model": str(model), "connect": "auto", "name": path.stem, "steps": 2, **smaller}
             # The papers' rewards need a large model or a server.
             if isinstance(shipped["reward"], dict):
@@ -114,7 +128,22 @@ def test_two_ranks_learn_what_one_does(service, sd3, name, tmp_path, algorithm):
     torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("stem", ["flow_grpo_sd3", "nft_sd3", "flow_grpo_qwen_image"])
+@pytest.mark.not_in_ci
+def test_two_ranks_learn_from_trees_of_videos_what_one_does(launch, tmp_path):
+    """The window moves from one denoiser to the other, so each is idle in one step."""
+    model = toys.save("wan-a14b", tmp_path / "model")
+    sliding = {"kind": "sliding", "size": 2, "every": 1, "stride": 2}
+    rollout = {"steps": 5, "window_schedule": sliding, "branches": [2, 2], "ending_steps": 1, "flow_shift": 2.0}
+    with launch(model, dtype="float32") as client:
+        options = {"connect": client.url, "rollout": rollout | {"height": 16, "width": 16, "frames": 5}}
+        train(job(model, **options), tmp_path / "one")
+        assert on_two_ranks(settings(model, **options), tmp_path)[0] == [0, 0]
+    for one, two in zip(metrics(tmp_path / "one"), metrics(tmp_path / "two"), strict=True):
+        assert two["grad_norm"] == pytest.approx(one["grad_norm"], rel=1e-2) and two["log_prob_gap"] <= 1e-5
+    torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("stem", ["flow_grpo_sd3", "nft_sd3", "flow_grpo_qwen_image", "flow_grpo_wan"])
 def test_pickscore_fits_beside_the_weights_of_a_config(stem):
     """PickScore is CLIP ViT-H/14, in float32."""
     text = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -27,6 +28,9 @@ from rlserve.training.config.sections import (
 _USED_BY = {
     "rollout.window": ("grpo", "guard"),
     "rollout.window_schedule": ("grpo", "guard"),
+    "rollout.branches": ("grpo", "guard"),
+    "rollout.ending_steps": ("grpo", "guard"),
+    "rollout.integer_timesteps": ("grpo", "guard"),
     "rollout.sampler": ("grpo", "guard"),
     "rollout.noise_level": ("grpo", "guard"),
     "update.clip_range": ("grpo", "guard", "awm"),
@@ -161,6 +165,16 @@ class TrainConfig(Strict):
         """`reward` in its longest form."""
         entries = {"reward": self.reward} if isinstance(self.reward, str) else self.reward
         return {name: WeightedReward(spec=each) if isinstance(each, str) else each for name, each in entries.items()}
+
+    @property
+    def trained_steps(self) -> Sequence[int]:
+        """The denoising steps at whose noise levels the job may train, at one time or another."""
+        rollout = self.rollout
+        if self.algorithm not in _USED_BY["rollout.window"]:
+            return self.update.noise_steps or range(rollout.steps)
+        if rollout.window_schedule:
+            return rollout.window_schedule.within(rollout.steps)
+        return rollout.window or range(rollout.steps - 1)
 
     @property
     def ema_name(self) -> str:

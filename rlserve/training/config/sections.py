@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,7 +11,7 @@ from pydantic import Field, model_validator
 
 from rlserve.config import Strict
 from rlserve.diffusion.settings import ImageOptions, RolloutOptions
-from rlserve.training.windows import sliding_window
+from rlserve.training.windows import random_window, sliding_window
 
 
 class LoraSettings(Strict):
@@ -19,6 +21,8 @@ class LoraSettings(Strict):
     """The endings of the adapted layers' names."""
     init: Literal["gaussian", "kaiming"] = "gaussian"
     """How A starts. B starts at zero."""
+    denoisers: Annotated[tuple[Literal["transformer", "transformer_2"], ...], Field(min_length=1)] | None = None
+    """Where a model has two, those that get an adapter. By default both."""
     start_from: Path | None = None
     """An adapter to go on training, in any format that can be published. It brings its own ranks and layers."""
 
@@ -74,18 +78,26 @@ class RolloutSettings(RolloutOptions):
     groups: int = Field(default=8, ge=1)
     """Prompts in a training step, over all ranks."""
     n: int = Field(default=8, ge=2)
-    """Samples for each prompt."""
+    """Samples for each prompt. With `branches`, their product."""
     steps: int = Field(default=10, ge=2)
-    """Denoising steps."""
+    """Denoising steps. With `sigmas`, their number."""
     window: Annotated[tuple[int, ...], Field(min_length=1)] | None = None
     """The steps that are stochastic and trained on. By default all but the last."""
     window_schedule: WindowSchedule | None = None
+    ending_steps: int | None = Field(default=None, ge=1)
+    """Fewer and longer steps in place of those after the window. Evaluation and the grid take all steps."""
     staleness: int = Field(default=0, ge=0, le=16)
     """How many steps ahead sampling runs, beside the update."""
     negative_prompt: str | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> RolloutSettings:
+        if self.sigmas is not None:
+            self._derive("steps", len(self.sigmas) - (self.sigmas[-1] == 0), "sigmas")
+        if self.branches is not None:
+            if self.branches[0] < 2 or min(self.branches) < 1:
+                raise ValueError("branches: the first must be at least 2, to compare with, and the others at least 1")
+            self._derive("n", math.prod(self.branches), "branches")
         if (schedule := self.window_schedule) is not None:
             if self.window is not None:
                 raise ValueError("give window or window_schedule, not both")
@@ -94,7 +106,43 @@ class RolloutSettings(RolloutOptions):
             if schedule.kind == "random" and {"every", "stride"} & schedule.model_fields_set:
                 raise ValueError("window_schedule: every and stride are for a sliding window")
             sliding_window(0, size=schedule.size, within=schedule.within(self.steps))
+        if self.ending_steps is not None:
+            self._check_ending(self.ending_steps)
         return self
+
+    def _derive(self, name: str, value: int, source: str) -> None:
+        if name in self.model_fields_set and getattr(self, name) != value:
+            raise ValueError(f"{name} is {getattr(self, name)}, but {source} make {value}: leave {name} out")
+        if value < 2:
+            raise ValueError(f"{source} must make at least 2 {name}")
+        object.__setattr__(self, name, value)
+
+    def _check_ending(self, ending_steps: int) -> None:
+        if ending_steps >= (remaining := self.steps - self.window_end(0)):
+            schedule = self.window_schedule
+            earlier = "window_schedule.stop" if schedule and schedule.kind == "random" else "the window"
+            raise ValueError(
+                f"ending_steps is {ending_steps}, which shortens nothing: the window leaves {max(remaining, 0)} of "
+                f"the {self.steps} steps. Lower it, or move {earlier} to earlier steps"
+            )
+
+    def window_at(self, step: int, group_seeds: Sequence[int]) -> Any:
+        """A training step's `window=`."""
+        if (schedule := self.window_schedule) is None:
+            return self.window
+        within = schedule.within(self.steps)
+        if schedule.kind == "random":
+            return [random_window(seed, size=schedule.size, within=within) for seed in group_seeds]
+        return sliding_window(step, size=schedule.size, within=within, every=schedule.every, stride=schedule.stride)
+
+    def window_end(self, step: int) -> int:
+        """The first denoising step past a training step's window.
+
+        With random windows, past any that could be drawn: the groups of a batch have one schedule.
+        """
+        if self.window_schedule and self.window_schedule.kind == "random":
+            return self.window_schedule.within(self.steps).stop
+        return max(self.window_at(step, ()) or range(self.steps - 1)) + 1
 
     def image_options(self) -> dict[str, Any]:
         """The arguments that training and the grid have in common."""

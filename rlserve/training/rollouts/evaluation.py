@@ -1,28 +1,31 @@
 """The reward on held-out prompts."""
 
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from PIL import Image
 
 import rlserve
 from rlserve.training.rollouts.rewards import RewardMix
+from rlserve.training.run.pictures import Sample
 
 
 def evaluate(
-    policy: rlserve.Policy, options: dict[str, Any], rewards: RewardMix, shown: int
-) -> tuple[dict[str, Any], list[Image.Image]]:
-    """The metrics, and `shown` images: the first of each of the first prompts, or more of each if there are few."""
+    policy: rlserve.Policy, requests: Iterable[dict[str, Any]], rewards: RewardMix, shown: int
+) -> tuple[dict[str, Any], list[Sample]]:
+    """The metrics, and `shown` samples: the first of each of the first prompts, or more of each if there are few."""
     began = time.perf_counter()
-    per_prompt = max(shown // len(options["prompts"]), 1)
-    scores = {}
+    scores: dict[int, torch.Tensor] = {}
     pictures = {}
-    for group in policy.stream(**rewards.request(options, images=True)):
-        position = int(group.positions[0])
-        scores[position] = rewards.score(group, options).scores
-        if position < shown:
-            pictures[position] = group[:per_prompt].pil()
+    for options in requests:
+        earlier = len(scores)
+        per_prompt = max(shown // len(options["prompts"]), 1)
+        for group in policy.stream(**rewards.request(options, images=True)):
+            position = earlier + int(group.positions[0])
+            scores[position] = rewards.score(group, options).scores
+            if position < shown:
+                pictures[position] = group[:per_prompt].pil()
     metrics = {
         **rewards.metrics(torch.cat([scores[position] for position in sorted(scores)])),
         "adapter": policy.name,

@@ -2,6 +2,8 @@
 
 import threading
 import time
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +13,7 @@ import rlserve
 from rlserve.errors import ConfigError
 from rlserve.rewards import load_reward
 from rlserve.training.config import TrainConfig, UpdateSettings
+from rlserve.training.tree_advantages import edge_gains, tree_advantages
 
 
 class RewardedBatch(NamedTuple):
@@ -54,14 +57,16 @@ class RewardMix:
         with self._lock:
             began = time.perf_counter()
             for name, reward in self._local.items():
-                assert batch.images is not None
-                scores[name] = reward(batch.images.clone(), prompts, metadata)  # a reward may change its input
+                assert batch.pixels is not None
+                scores[name] = reward(batch.pixels.clone(), prompts, metadata)  # a reward may change its input
             seconds = time.perf_counter() - began
         return RewardedBatch(batch, torch.stack([scores[name].double() for name in self._names], dim=1), seconds)
 
     def sample(self, policy: rlserve.Policy, options: dict[str, Any]) -> RewardedBatch:
-        """Scores each group while the rest denoise."""
-        groups = [self.score(group, options) for group in policy.stream(**self.request(options, images=False))]
+        """Scores each group while the rest denoise. Its pixels are then dropped, since videos would fill the memory."""
+        groups = []
+        for group in policy.stream(**self.request(options, images=False)):
+            groups.append(self.score(group, options)._replace(batch=replace(group, images=None, videos=None)))
         groups.sort(key=lambda group: int(group.batch.seeds[0]))  # they finish in any order
         batches, scores, seconds = zip(*groups, strict=True)
         return RewardedBatch(rlserve.Batch.concat(batches), torch.cat(scores), sum(seconds))
@@ -78,12 +83,18 @@ class RewardMix:
         return metrics
 
 
-def compute_advantages(scores: Tensor, everyone: Tensor, weights: Tensor, settings: UpdateSettings) -> Tensor:
-    """Scores [groups, n, rewards] to advantages [groups, n]. `everyone` holds the scores of all ranks."""
+def compute_advantages(
+    scores: Tensor, everyone: Tensor, weights: Tensor, settings: UpdateSettings, trees: rlserve.Batch | None = None
+) -> Tensor:
+    """Scores [groups, n, rewards] to advantages [groups, n]. `everyone` holds the scores of all ranks.
+
+    If the groups are the trees of a batch, each recorded step has its own: [groups, n, W].
+    """
+    normalized = _normalized if trees is None else partial(_normalized_in_trees, trees)
     if settings.normalize_rewards == "together":
-        advantages = _normalized((scores * weights).sum(dim=-1), (everyone * weights).sum(dim=-1), settings)
+        advantages = normalized((scores * weights).sum(dim=-1), (everyone * weights).sum(dim=-1), settings)
     else:
-        each = [_normalized(scores[..., k], everyone[..., k], settings) for k in range(len(weights))]
+        each = [normalized(scores[..., k], everyone[..., k], settings) for k in range(len(weights))]
         advantages = (torch.stack(each, dim=-1) * weights).sum(dim=-1)
     return advantages.clamp(-settings.max_advantage, settings.max_advantage).float()
 
@@ -94,3 +105,11 @@ def _normalized(rewards: Tensor, everyone: Tensor, settings: UpdateSettings) -> 
     offsets = rewards.double() - rewards[:, :1].double()
     std = offsets.std(dim=1, keepdim=True) if settings.advantage_std == "group" else everyone.double().std()
     return (offsets - offsets.mean(dim=1, keepdim=True)) / (std + 1e-4)
+
+
+def _normalized_in_trees(trees: rlserve.Batch, rewards: Tensor, everyone: Tensor, settings: UpdateSettings) -> Tensor:
+    if settings.advantage_std == "group":
+        advantages = tree_advantages(trees, rewards.flatten())
+    else:
+        advantages = edge_gains(trees, rewards.flatten()) / (everyone.double().std() + 1e-4)
+    return advantages.unflatten(0, rewards.shape)

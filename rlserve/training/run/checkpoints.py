@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import set_peft_model_state_dict
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
@@ -19,6 +18,7 @@ from rlserve.errors import ConfigError, StorageError, summary
 from rlserve.files import flush, replacing
 from rlserve.lora.adapter import Adapter
 from rlserve.lora.formats import WEIGHTS_NAME, read_adapter, write_peft
+from rlserve.lora.keys import parse_key
 from rlserve.training.averages import MovingAverage
 
 PLAIN_FORMAT = 1
@@ -120,7 +120,16 @@ def load(path: Path, model: Any, optimizer: torch.optim.Optimizer, averages: Map
         raise StorageError(f"{path} is damaged ({reason}). Remove it to resume from the one before") from None
 
 
+@torch.no_grad()
+def set_adapter_weights(model: Any, tensors: Mapping[str, torch.Tensor]) -> None:
+    """From the tensors of an adapter's file. PEFT's own loader knows of only one denoiser."""
+    stored = {(key.layer, key.role): tensor for name, tensor in tensors.items() if (key := parse_key(name))}
+    for name, parameter in model.named_parameters():
+        if key := parse_key(name):
+            parameter.copy_(stored[key.layer, key.role].view_as(parameter))
+
+
 def _load_weights(folder: Path, model: Any, digest: str) -> None:
-    set_peft_model_state_dict(model, load_file(folder / WEIGHTS_NAME))
+    set_adapter_weights(model, load_file(folder / WEIGHTS_NAME))
     if read_adapter(model).digest != digest:
         raise ValueError("its weights don't match their digest")

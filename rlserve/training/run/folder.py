@@ -20,12 +20,13 @@ from rlserve.diffusion.models import inspect_model
 from rlserve.errors import ConfigError, RLServeError, StorageError
 from rlserve.files import flush, write_file
 from rlserve.lora.adapter import Adapter
-from rlserve.lora.formats import CONFIG_NAME, WEIGHTS_NAME, export_adapter, peft_files, read_adapter
+from rlserve.lora.formats import export_adapter, read_adapter
 from rlserve.training.averages import MovingAverage
 from rlserve.training.config import TrainConfig
 from rlserve.training.ranks import Ranks
 from rlserve.training.rollouts.curriculum import Curriculum
 from rlserve.training.run import checkpoints, pictures
+from rlserve.training.run.adapters import EXPORT, exports, write_adapter
 from rlserve.training.run.base_model import record_base
 from rlserve.training.run.logs import StepLog
 from rlserve.training.run.saved_settings import COLUMNS, SavedSettings
@@ -36,7 +37,6 @@ log = logging.getLogger("rlserve")
 SETTINGS, METRICS, EVALUATIONS, RESULT = "run.json", "metrics.jsonl", "evaluation.jsonl", "result.json"
 PLOT, GRID, SAMPLES = "reward.png", "before_after.png", "evaluation"
 ADAPTER, EMA, CHECKPOINTS, BEST = "adapter", "ema", "checkpoints", "best"
-EXPORT = "pytorch_lora_weights.safetensors"  # the name that `load_lora_weights` looks for in a folder
 
 
 def began_without_columns(out: Path) -> bool:
@@ -221,7 +221,7 @@ class Run:
     def has_evaluation(self, step: int) -> bool:
         return any(record["step"] == step for record in self._evaluations.records)
 
-    def record_evaluation(self, record: dict[str, Any], images: Sequence[Image.Image]) -> None:
+    def record_evaluation(self, record: dict[str, Any], images: Sequence[pictures.Sample]) -> None:
         """The first rank calls this, while the model holds the weights of the record's step."""
         step, reward = record["step"], record["reward"]
         self.say(f"Held-out reward after {step} steps: {reward:.3f}")
@@ -236,37 +236,48 @@ class Run:
         self._trackers.log("evaluation", record)
         self._trackers.log_image("evaluation/samples", sheet, step)
 
-    def finish(self, before: rlserve.Batch, after: rlserve.Batch, first: float, last: float) -> None:
-        """`first` and `last` are the mean rewards of the two batches."""
+    def finish(
+        self,
+        before: rlserve.Batch,
+        after: rlserve.Batch,
+        first: float,
+        last: float,
+        inputs: Sequence[Sequence[Image.Image]] = (),
+    ) -> None:
+        """`first` and `last` are the mean rewards of the two batches, and `inputs` each sample's input images."""
         out, steps = self._out, self._config.steps
         adapter = read_adapter(self._model)
         result = {"steps": steps, "digest": adapter.digest, "reward_before": first, "reward_after": last}
         written = [GRID, PLOT, METRICS, f"{ADAPTER}/"]
         with self._writing():
-            _write_adapter(adapter, out / ADAPTER)
-            self._export(adapter)
-            written += [EXPORT] if (out / EXPORT).exists() else []
+            write_adapter(adapter, out / ADAPTER)
+            written += self._export(adapter)
             if self._config.ema:
-                _write_adapter(checkpoints.read_averages(self._model, self._averages)["ema"], out / EMA)
+                write_adapter(checkpoints.read_averages(self._model, self._averages)["ema"], out / EMA)
                 written.append(f"{EMA}/")
             if self._config.evaluation and (best := checkpoints.best(out / BEST)):
                 result["best"] = f"{BEST}/{best[1].name}"
                 written += [EVALUATIONS, f"{result['best']}/"]
             self._plot()
             rows = {f"Before: reward {first:.3f}": before.pil(), f"After {steps} steps: reward {last:.3f}": after.pil()}
-            pictures.draw_grid(rows, out / GRID)
+            pictures.draw_grid(rows, out / GRID, inputs)
             write_file(out / RESULT, (json.dumps(result, indent=2) + "\n").encode(), durable=True)
-        self.say(f"Reward on {len(before)} images from fixed seeds: {first:.3f} before, {last:.3f} after")
+        kind = "images" if before.videos is None else "videos"
+        self.say(f"Reward on {len(before)} {kind} from fixed seeds: {first:.3f} before, {last:.3f} after")
         self.say(f"Results in {out}: {', '.join(written)}")
 
-    def _export(self, adapter: Adapter) -> None:
-        """The PEFT folder holds the same weights, so the run succeeds without this file."""
-        try:
-            _, table = inspect_model(self._config.model, self._revision)
-            export_adapter(adapter, table, self._out / EXPORT)
-        except RLServeError as error:
-            (self._out / EXPORT).unlink(missing_ok=True)  # it would be that of an earlier, shorter run
-            self.say(f"No {EXPORT} was written: {error}")
+    def _export(self, adapter: Adapter) -> list[str]:
+        """Gives the files written. The PEFT folder holds the same weights, so the run succeeds without them."""
+        written = []
+        for name, denoiser in exports(adapter).items():
+            try:
+                _, table = inspect_model(self._config.model, self._revision)
+                export_adapter(adapter, table, self._out / name, denoiser=denoiser)
+                written.append(name)
+            except RLServeError as error:
+                (self._out / name).unlink(missing_ok=True)  # it would be that of an earlier, shorter run
+                self.say(f"No {name} was written: {error}")
+        return written
 
     def say(self, line: str) -> None:
         if self._ranks.first:
@@ -287,11 +298,3 @@ def _holds_json(path: Path) -> bool:
     except (OSError, ValueError):
         return False
     return True
-
-
-def _write_adapter(adapter: Adapter, folder: Path) -> None:
-    """File by file, which spares what the user has added to the folder. A run's config file never changes."""
-    weights, config = peft_files(adapter)
-    folder.mkdir(exist_ok=True)
-    write_file(folder / CONFIG_NAME, config, durable=True)  # first: weights without it would lack their alpha
-    write_file(folder / WEIGHTS_NAME, weights, durable=True)

@@ -6,12 +6,15 @@ from typing import Any
 
 from matplotlib.figure import Figure  # without pyplot there is no window and no global state
 from matplotlib.ticker import MaxNLocator
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from rlserve.files import replacing
 
 _CAPTION, _GAP = 26, 4
 _SMALLEST, _LARGEST = 96, 384
+_FRAMES = 4  # shown of a video
+
+Sample = Image.Image | list[Image.Image]  # an image, or a video's frames
 
 
 def plot_rewards(
@@ -33,19 +36,38 @@ def plot_rewards(
         figure.savefig(partial, format="png")
 
 
-def draw_grid(rows: Mapping[str, Sequence[Image.Image]], path: Path) -> Image.Image:
-    """One captioned row of images for each entry."""
-    first = next(iter(rows.values()))
-    scale = max(_SMALLEST // max(first[0].size), 1) * min(_LARGEST / max(first[0].size), 1)
-    width, height = (max(round(side * scale), 1) for side in first[0].size)
+def draw_grid(
+    rows: Mapping[str, Sequence[Sample]], path: Path, inputs: Sequence[Sequence[Image.Image]] = ()
+) -> Image.Image:
+    """One captioned row of samples for each entry. A video is a column of some of its frames, with the first on top.
+
+    `inputs` has each sample's input images, which go above them.
+    """
+    columns = {caption: [_shown_frames(sample) for sample in samples] for caption, samples in rows.items()}
+    first = next(iter(columns.values()))
+    size = first[0][0].size
+    scale = max(_SMALLEST // max(size), 1) * min(_LARGEST / max(size), 1)
+    width, height = (max(round(side * scale), 1) for side in size)
     resampling = Image.Resampling.NEAREST if scale >= 1 else Image.Resampling.LANCZOS
-    size = max(len(first) * (width + _GAP) + _GAP, 320), len(rows) * (_CAPTION + height) + _GAP
-    sheet = Image.new("RGB", size, "white")
-    for row, (caption, images) in enumerate(rows.items()):
-        top = row * (_CAPTION + height)
+    if inputs:
+        fitted = [[ImageOps.pad(image, (width, height), color="white") for image in each] for each in inputs]
+        columns = {"Input": fitted} | columns
+    heights = [_CAPTION + max(map(len, row)) * height for row in columns.values()]
+    sheet = Image.new("RGB", (max(len(first) * (width + _GAP) + _GAP, 320), sum(heights) + _GAP), "white")
+    for index, (caption, row) in enumerate(columns.items()):
+        top = sum(heights[:index])
         ImageDraw.Draw(sheet).text((_GAP, top + 5), caption, fill="black", font=ImageFont.load_default(15))
-        for column, image in enumerate(images):
-            sheet.paste(image.resize((width, height), resampling), (_GAP + column * (width + _GAP), top + _CAPTION))
+        for column, images in enumerate(row):
+            for place, image in enumerate(images):
+                corner = _GAP + column * (width + _GAP), top + _CAPTION + place * height
+                sheet.paste(image.resize((width, height), resampling), corner)
     with replacing(path) as partial:
         sheet.save(partial, "PNG", optimize=True)
     return sheet
+
+
+def _shown_frames(sample: Sample) -> list[Image.Image]:
+    if isinstance(sample, Image.Image):
+        return [sample]
+    places = dict.fromkeys(round(i * (len(sample) - 1) / (_FRAMES - 1)) for i in range(_FRAMES))
+    return [sample[place] for place in places]

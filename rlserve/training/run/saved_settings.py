@@ -35,14 +35,17 @@ class SavedSettings:
         values["prompts"] = config.prompts and fingerprint([row.prompt for row in curriculum.rows])
         values[COLUMNS] = fingerprint([row.metadata for row in curriculum.rows])
         values["lora"]["start_from"] = None if start is None else start.digest
+        if any(row.images for row in curriculum.rows):
+            values["prompts.input_images"] = fingerprint([row.digests for row in curriculum.rows])
         if config.evaluation:
-            values["evaluation"]["prompts"] = fingerprint(curriculum.held_out)
+            held_out = [[row.prompt, row.negative_prompt, row.metadata, *row.digests] for row in curriculum.held_out]
+            values["evaluation"]["prompts"] = fingerprint(held_out)
         self.values = dict(flattened(values))
 
         given = config.model_dump(mode="json", exclude=_FREE, exclude_defaults=True)
         self._not_default = {key for key, _ in flattened(given)}
         # A section that is off by default, such as `ema`, is a change even if all of its settings are defaults.
-        sections = ("reward.", "ema.", "evaluation.")
+        sections = ("reward.", "ema.", "evaluation.", "prompts.input_images")
         self._not_default |= {key for key in self.values if key.startswith(sections)}
 
     def write(self, path: Path) -> None:

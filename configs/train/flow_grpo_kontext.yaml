@@ -1,0 +1,45 @@
+# Flow-GRPO on FLUX.1 Kontext, which edits each row's image as its prompt says. Never run on the real model. It follows
+# no published recipe: the settings are an untuned starting point.
+#
+# Its reward comes from a scoring server on another GPU (see docs/rewards.md), which finds the input image's path in
+# each row's metadata. Use the name that your server has for it.
+#
+# Weights take 31.7 GiB in the replica and 23.3 GiB in the trainer, side by side, of an 80 GB GPU.
+model: black-forest-labs/FLUX.1-Kontext-dev
+reward: "http://127.0.0.1:8080/score#reward=edit"
+prompts: edits/prompts.jsonl
+steps: 300
+seed: 42
+dtype: bfloat16
+
+service:
+  replicas: 1
+  max_batch_size: 4
+
+lora:
+  rank: 64
+  alpha: 128
+  targets: [to_q, to_k, to_v, to_out.0]
+
+rollout:
+  groups: 16
+  n: 12
+  steps: 10
+  height: 512
+  width: 512
+  input_size: keep  # auto takes images of any size, and scales each to a million pixels
+  guidance_scale: 2.5
+  sampler: sde
+  noise_level: 0.9
+  same_noise: true
+  window_schedule: {kind: random, size: 2, stop: 5}
+
+update:
+  learning_rate: 3.0e-4
+  clip_range: 1.0e-4
+  minibatches: 2
+  micro_batch_size: 2
+  gradient_checkpointing: true
+
+grid:
+  steps: 28

@@ -1,0 +1,151 @@
+"""What is refused from a job's config, its files and the model's configs alone."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlserve.config import ServeConfig, parse
+from rlserve.diffusion.attachments import InputImage
+from rlserve.diffusion.defaults import with_defaults
+from rlserve.diffusion.families import family_class
+from rlserve.diffusion.groups import by_group
+from rlserve.diffusion.models import inspect_model
+from rlserve.diffusion.plan import make_plan
+from rlserve.diffusion.request import ImageRequest, RolloutRequest
+from rlserve.diffusion.settings import Profile, Sampling
+from rlserve.errors import ConfigError, InvalidRequestError, TooLargeError
+from rlserve.lora.keys import component
+from rlserve.lora.table import LayerTable
+from rlserve.protocol.versions import check_name
+from rlserve.training.algorithms import ALGORITHMS
+from rlserve.training.config import TrainConfig
+from rlserve.training.rollouts.curriculum import Curriculum
+from rlserve.training.rollouts.prompt_rows import PromptRow
+from rlserve.training.rollouts.service import scratch_name
+from rlserve.training.run.trackers import check_trackers
+from rlserve.training.setup.model import layer_prefix, names_its_denoisers
+
+
+def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int) -> None:
+    """Refuses now what would otherwise fail after minutes of loading, or only at the end."""
+    _check_sizes(config, ranks)
+    check_trackers(config.trackers)
+    check_name(config.name)
+    if config.ema:
+        check_name(config.ema_name)
+    if config.evaluation or config.lora.start_from:
+        check_name(scratch_name(config))
+    profile, table = inspect_model(config.model, config.revision)
+    if profile.prompted and config.prompts is None:
+        raise ConfigError(f"prompts: {config.model} needs a file of prompts", "prompts")
+    if profile.prompted and config.evaluation and config.evaluation.prompts is None:
+        raise ConfigError(f"evaluation.prompts: {config.model} needs a file of prompts", "evaluation")
+    _check_lora(config, profile, table)
+    if not (profile.prompted and profile.negatives):
+        curriculum.drop_row_negatives()
+    if profile.max_input_images:
+        curriculum.find_input_images()
+    _check_requests(config, curriculum, profile)
+    if any(entry.served for entry in config.rewards.values()):
+        _check_metadata(curriculum)
+
+
+def _check_lora(config: TrainConfig, profile: Profile, table: LayerTable) -> None:
+    if config.lora.denoisers and not names_its_denoisers(profile):
+        raise ConfigError(f"lora.denoisers: {config.model} has only one denoiser, so leave this out", "lora")
+    for denoiser in config.lora.denoisers or ():
+        if layer_prefix(denoiser) not in map(component, table.layers):
+            raise ConfigError(f"lora.denoisers: {config.model} has no {denoiser}", "lora")
+    layers = [f".{name}" for name in table.layers if not name.startswith("text_encoder")]
+    for target in () if config.lora.start_from else config.lora.targets:  # PEFT passes over one that matches nothing
+        if not any(name.endswith(f".{target}") for name in layers):
+            raise ConfigError(f"lora.targets: no linear or convolution layer's name ends in {target!r}", "lora")
+
+
+def _check_metadata(curriculum: Curriculum) -> None:
+    """A row that can't travel to the service would stop the job when it is drawn, and again at every resume."""
+    for row in (*curriculum.rows, *curriculum.held_out):
+        try:
+            parse(RolloutRequest, {"metadata": [row.metadata]})
+        except InvalidRequestError as error:
+            raise ConfigError(f"prompts: the other columns of {row.prompt!r:.60}: {error}", "prompts") from None
+
+
+def _check_sizes(config: TrainConfig, ranks: int) -> None:
+    rollout, minibatches = config.rollout, config.update.minibatches
+    if rollout.groups % ranks:
+        raise ConfigError(f"rollout.groups is {rollout.groups}, which {ranks} ranks can't share equally", "rollout")
+    groups = rollout.groups // ranks
+    count, unit = (groups, "pairs") if ALGORITHMS[config.algorithm].pairs else (groups * rollout.n, "samples")
+    if rollout.branches:  # a tree's samples share steps, so a minibatch takes all of them
+        count, unit = groups, "trees"
+    if count < minibatches:
+        raise ConfigError(f"update.minibatches is {minibatches}, but a rank has only {count} {unit}", "update")
+
+
+def _check_requests(config: TrainConfig, curriculum: Curriculum, profile: Profile) -> None:
+    algorithm = ALGORITHMS[config.algorithm]
+    if algorithm.flow_only and profile.schedule != "flow":
+        raise ConfigError(f"{config.algorithm} needs a flow model, which {config.model} isn't: use grpo", "algorithm")
+    if config.rollout.ending_steps and profile.schedule != "flow":
+        raise ConfigError(f"rollout.ending_steps needs a flow model, which {config.model} isn't", "rollout")
+    limits = config.serve_config()
+    profile = with_defaults(profile, limits)
+
+    def parsed(options: dict[str, Any]) -> RolloutRequest:
+        return parse(RolloutRequest, {key: value for key, value in options.items() if key != "metadata"})
+
+    if profile.max_input_images:
+        _check_input_images("prompts", curriculum.rows, config, profile, limits)
+        _check_input_images("evaluation.prompts", curriculum.held_out, config, profile, limits)
+    with _blaming("rollout", config):
+        sampling = make_plan(by_group(parsed(curriculum.rollout(0)))[0], profile, limits).sampling
+        _check_guidance(config.update.guidance_scale, sampling)
+        if algorithm.samplers and sampling.sampler not in algorithm.samplers:
+            raise InvalidRequestError(f"{config.algorithm} needs the sampler {' or '.join(algorithm.samplers)}")
+    with _blaming("grid", config):
+        make_plan(parsed(curriculum.grid()), profile, limits)
+    if config.evaluation:
+        with _blaming("evaluation", config):
+            make_plan(by_group(parsed(next(curriculum.evaluation())))[0], profile, limits)
+
+
+def _check_input_images(
+    setting: str, rows: Sequence[PromptRow], config: TrainConfig, profile: Profile, limits: ServeConfig
+) -> None:
+    """Every row's images must suit the model, and give one size of output, since a batch has one."""
+    outputs: dict[str, str] = {}
+    for sizes, row in {tuple(image.size for image in row.images): row for row in rows}.items():
+        blank = [InputImage(np.zeros((3, *size), np.uint8)) for size in sizes]
+        options = config.rollout.image_options() | {"prompts": row.prompt, "input_images": [blank]}
+        with _blaming(setting, config, f"the row {row.prompt!r:.60}: "):
+            sampling = make_plan(parse(ImageRequest, options), profile, limits).sampling
+            outputs[f"{sampling.width}x{sampling.height}"] = row.prompt
+    if len(outputs) > 1:
+        examples = ", ".join(f"{size} for {prompt!r:.60}" for size, prompt in list(outputs.items())[:2])
+        raise ConfigError(
+            f"{setting}: the rows' images give outputs of {len(outputs)} sizes ({examples}), and a job has one: "
+            "set rollout.height and rollout.width",
+            "rollout",
+        )
+
+
+def _check_guidance(trained: float | None, sampling: Sampling) -> None:
+    if trained is None:
+        return
+    if sampling.guidance_scale is None:
+        raise InvalidRequestError(f"{sampling.family} has no guidance_scale for update.guidance_scale to change")
+    unguided = family_class(sampling.family).guided_above
+    if unguided is not None and sampling.guidance_scale <= unguided < trained:
+        raise InvalidRequestError("it samples without guidance, so update.guidance_scale can't turn that on")
+
+
+@contextlib.contextmanager
+def _blaming(section: str, config: TrainConfig, where: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (InvalidRequestError, TooLargeError) as error:
+        if not (config.connect and isinstance(error, TooLargeError)):  # a running service has limits of its own
+            raise ConfigError(f"{section}: {where}{error}", section) from None

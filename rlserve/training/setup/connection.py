@@ -1,0 +1,65 @@
+"""A job's service, and the checks that need its samples."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import rlserve
+from rlserve.diffusion.families import family_class
+from rlserve.errors import ConfigError
+from rlserve.training.config import TrainConfig
+from rlserve.training.ranks import Ranks
+from rlserve.training.rollouts.curriculum import Curriculum
+from rlserve.training.setup.model import Denoisers, dtype_of
+
+log = logging.getLogger("rlserve")
+
+
+@contextlib.contextmanager
+def open_service(config: TrainConfig, ranks: Ranks) -> Iterator[rlserve.Client]:
+    """Every rank gets a client. A service of the job's own is the first rank's, and the others reach it by HTTP."""
+    with contextlib.ExitStack() as stack:
+        own = None
+
+        def launch() -> str:
+            nonlocal own
+            settings: dict[str, Any] = {"port": 0, "dtype": dtype_of(config)}
+            settings |= {"revision": config.revision, "variant": config.variant, **config.service_settings()}
+            own = stack.enter_context(rlserve.launch(config.model, **settings))
+            return own.url
+
+        address, key = config.connect or ranks.on_first(launch), config.service.get("api_key")
+        yield own or stack.enter_context(rlserve.connect(address, name=config.application, api_key=key))
+
+
+def parity_batch(policy: rlserve.Policy, batch: rlserve.Batch, curriculum: Curriculum, size: int) -> rlserve.Batch:
+    """A few samples with log-probs. If the algorithm's rollouts record none, one more is drawn."""
+    if batch.log_probs.shape[1]:
+        return batch[:size]
+    recorded: dict[str, Any] = {"sampler": "sde", "noise_level": 0.7, "window": [0]}
+    return policy.rollout(**curriculum.single_sample() | recorded)
+
+
+def check_agreement(model: Any, batch: rlserve.Batch) -> None:
+    """On a job's first samples. A gap of rounding is the user's to judge; other weights or dtypes are an error."""
+    report = rlserve.check_parity(model, batch)
+    if report.cause in ("adapter", "base_weights") or not math.isfinite(report.gap):
+        raise ConfigError(" ".join(["the service doesn't suit this job:", *report.causes.values()]))
+    if not report:
+        log.warning("%s", report)
+
+
+def check_denoisers_train(model: Denoisers, sample: rlserve.Batch, config: TrainConfig) -> None:
+    """An adapter learns only at the steps that its denoiser takes. `sample` has the rollouts' full schedule."""
+    family = family_class(sample.settings.family)
+    taken_by = [family.denoiser_at(timestep, sample.settings) for timestep in sample.schedule.timesteps]
+    reached = {taken_by[step] for step in config.trained_steps}
+    for name in model.adapted:
+        if name not in reached:
+            steps = [step for step, each in enumerate(taken_by) if each == name]
+            problem = f"{name} takes the steps {steps} and the job trains at {list(config.trained_steps)}"
+            if reached.isdisjoint(model.adapted):
+                raise ConfigError(f"{problem}, so nothing would be learnt: change those, or lora.denoisers", "lora")
+            log.warning("%s, so its adapter stays as it is", problem)

@@ -1,0 +1,109 @@
+"""The model that a job trains: the denoiser, or two of them, with a PEFT adapter."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import safetensors.torch
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from torch import nn
+
+from rlserve.diffusion.families import family_class
+from rlserve.diffusion.families.base import ONLY_DENOISER
+from rlserve.diffusion.models import inspect_model, load_denoisers
+from rlserve.diffusion.settings import Profile, Settings
+from rlserve.errors import ConfigError, RLServeError
+from rlserve.lora import Adapter
+from rlserve.lora.formats import peft_files, read_adapter
+from rlserve.lora.formats.peft_folder import lora_config
+from rlserve.lora.keys import canonical_name, component
+from rlserve.training.config import LoraSettings, TrainConfig
+from rlserve.training.run.checkpoints import set_adapter_weights
+
+log = logging.getLogger("rlserve")
+
+
+class Denoisers(nn.ModuleDict):
+    """A pipeline's denoisers by name, where each takes some of the steps. Any of them may have an adapter."""
+
+    @property
+    def adapted(self) -> list[str]:
+        return [name for name, denoiser in self.items() if isinstance(denoiser, PeftModel)]
+
+    @contextlib.contextmanager
+    def disable_adapter(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for name in self.adapted:
+                denoiser: Any = self[name]
+                stack.enter_context(denoiser.disable_adapter())
+            yield
+
+
+def names_its_denoisers(profile: Profile) -> bool:
+    settings = Settings(profile.family, constants=profile.constants, **profile.defaults)
+    return family_class(profile.family).denoiser_at(0.0, settings) != ONLY_DENOISER
+
+
+def dtype_of(config: TrainConfig) -> str:
+    return config.dtype or ("bfloat16" if torch.cuda.is_available() else "float32")
+
+
+def read_start(config: TrainConfig) -> Adapter | None:
+    """The adapter in `lora.start_from`."""
+    if config.lora.start_from is None:
+        return None
+    try:
+        adapter = read_adapter(config.lora.start_from, table=inspect_model(config.model, config.revision)[1])
+        adapter.check_finite()
+    except RLServeError as error:
+        raise ConfigError(f"lora.start_from: {error}", "lora") from None
+    if any(layer.name.startswith("text_encoder") for layer in adapter.manifest):
+        raise ConfigError("lora.start_from: it adapts a text encoder, and only the denoiser can be trained", "lora")
+    for note in adapter.notes:
+        log.warning("lora.start_from: %s", note)
+    return adapter
+
+
+def build_model(
+    config: TrainConfig, device: torch.device, start: Adapter | None = None
+) -> tuple[Any, torch.optim.Optimizer]:
+    """The denoiser with a PEFT adapter, or `Denoisers`, the same on every rank; and the adapter's optimiser."""
+    update = config.update
+    denoisers: dict[str, Any] = load_denoisers(
+        config.model, getattr(torch, dtype_of(config)), config.revision, config.variant
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(config.seed)
+        for name, denoiser in denoisers.items():
+            if update.gradient_checkpointing:
+                denoiser.enable_gradient_checkpointing()
+            if options := _new_adapter(name, config.lora) if start is None else _adapter_like(name, start):
+                denoisers[name] = get_peft_model(denoiser, options)
+    profile, _ = inspect_model(config.model, config.revision)
+    model = Denoisers(denoisers) if names_its_denoisers(profile) else next(iter(denoisers.values()))
+    if start is not None:
+        set_adapter_weights(model, safetensors.torch.load(peft_files(start)[0]))
+    model = model.to(device).eval()  # with dropout, it would compute other log-probs than the service
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return model, torch.optim.AdamW(trained, lr=update.learning_rate, weight_decay=update.weight_decay)
+
+
+def _new_adapter(denoiser: str, lora: LoraSettings) -> LoraConfig | None:
+    if lora.denoisers is not None and denoiser not in lora.denoisers:
+        return None
+    init = "gaussian" if lora.init == "gaussian" else True
+    return LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.targets), init_lora_weights=init)
+
+
+def _adapter_like(denoiser: str, adapter: Adapter) -> LoraConfig | None:
+    """The ranks and scales of the adapter's layers on this denoiser, if it has any there."""
+    prefix = layer_prefix(denoiser)
+    layers = {layer.name.removeprefix(prefix): layer for layer in adapter.manifest if component(layer.name) == prefix}
+    return LoraConfig(**lora_config(layers) | {"inference_mode": False}) if layers else None
+
+
+def layer_prefix(denoiser: str) -> str:
+    """What the names of this denoiser's layers start with in an adapter."""
+    return component(canonical_name(f"{denoiser}.layer"))
