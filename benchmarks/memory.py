@@ -47,19 +47,26 @@ def churn(folder, versions=100):
 
 
 def videos(folder):
-    """Ten times the samples, then ten times the steps. Only the first should take more memory."""
-    options = {"height": 64, "width": 64, "frames": 17, "window": [1, 2], "guidance_scale": 1.0, "images": False}
-    options |= {"max_sequence_length": 16}
+    """Ten times the samples should take ten times the memory, and ten times the unrecorded steps none more."""
+    options = {"height": 64, "width": 64, "frames": 17, "window": [1, 2], "guidance_scale": 1.0}
     with Local(toys.save("wan", folder / "wan"), max_batch_size=4) as local:
+        rollout = partial(local.rollout, n=8, max_sequence_length=16, **options)
         for _ in range(2):  # so that one batch's working memory is there already
-            local.rollout("warm", n=8, steps=4, **options)
+            rollout("warm", steps=4)
         kept = []
-        for count, steps in ((128, 4), (1280, 4), (128, 40)):
+        for count, steps, decode in (
+            (128, 4, False),
+            (1280, 4, False),
+            (128, 40, False),
+            (16, 4, True),
+            (160, 4, True),
+        ):
             prompts = [f"{count} {steps} {i}" for i in range(count // 8)]
-            batch, peak = peak_during(partial(local.rollout, prompts, n=8, steps=steps, **options))
+            batch, peak = peak_during(partial(rollout, prompts, steps=steps, images=decode))
             kept.append(batch)
-            reply = batch.states.nbytes + batch.final_latents.nbytes
-            print(f"  {count} videos of {steps} steps: peak +{peak / 1e6:.1f} MB, latents {reply / 1e6:.1f} MB")
+            reply = batch.states.nbytes + batch.final_latents.nbytes + (batch.videos.nbytes if decode else 0)
+            what = f"{count} {'videos' if decode else 'undecoded videos'} of {steps} steps"
+            print(f"  {what}: peak +{peak / 1e6:.1f} MB, reply {reply / 1e6:.1f} MB")
 
 
 def run(folder, args):
