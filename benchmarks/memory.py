@@ -51,22 +51,17 @@ def videos(folder):
     options = {"height": 64, "width": 64, "frames": 17, "window": [1, 2], "guidance_scale": 1.0}
     with Local(toys.save("wan", folder / "wan"), max_batch_size=4) as local:
         rollout = partial(local.rollout, n=8, max_sequence_length=16, **options)
-        for _ in range(2):  # so that one batch's working memory is there already
-            rollout("warm", steps=4)
         kept = []
-        for count, steps, decode in (
-            (128, 4, False),
-            (1280, 4, False),
-            (128, 40, False),
-            (16, 4, True),
-            (160, 4, True),
-        ):
-            prompts = [f"{count} {steps} {i}" for i in range(count // 8)]
-            batch, peak = peak_during(partial(rollout, prompts, steps=steps, images=decode))
-            kept.append(batch)
-            reply = batch.states.nbytes + batch.final_latents.nbytes + (batch.videos.nbytes if decode else 0)
-            what = f"{count} {'videos' if decode else 'undecoded videos'} of {steps} steps"
-            print(f"  {what}: peak +{peak / 1e6:.1f} MB, reply {reply / 1e6:.1f} MB")
+        # Decoding comes last: it leaves free memory in the heap, which would hide the latents.
+        for decode, sizes in ((False, [(128, 4), (1280, 4), (128, 40)]), (True, [(16, 4), (160, 4)])):
+            rollout(["warm", "up"], steps=4, images=decode)  # so that one batch's working memory is there already
+            for count, steps in sizes:
+                prompts = [f"{count} {steps} {i}" for i in range(count // 8)]
+                batch, peak = peak_during(partial(rollout, prompts, steps=steps, images=decode))
+                kept.append(batch)
+                reply = batch.states.nbytes + batch.final_latents.nbytes + (batch.videos.nbytes if decode else 0)
+                what = f"{count} {'videos' if decode else 'undecoded videos'} of {steps} steps"
+                print(f"  {what}: peak +{peak / 1e6:.1f} MB, reply {reply / 1e6:.1f} MB")
 
 
 def run(folder, args):

@@ -42,7 +42,7 @@ def inspect_model(model: str, revision: str | None = None) -> tuple[Profile, Lay
         widths = (getattr(pipeline, checkpoint.denoiser).config.get(key) for key in _TEXT_WIDTHS)
         width = next((each for each in widths if isinstance(each, int)), 0)
         tokens = _CLIP_TOKENS + (profile.defaults.get("max_sequence_length") or 0)
-        return replace(profile, prompt_bytes=4 * tokens * width), LayerTable.of(pipeline)
+        return replace(profile, prompt_bytes=profile.prompt_bytes or 4 * tokens * width), LayerTable.of(pipeline)
 
 
 def check_packages(model: str, revision: str | None = None) -> None:
