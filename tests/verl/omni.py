@@ -66,6 +66,7 @@ def save_qwen(folder, kind="qwen"):
     pipeline.tokenizer.chat_template = pipeline.prompt_template_encode.format(message)
     if kind != "qwen":
         pipeline.processor.chat_template = pipeline.tokenizer.chat_template
+        pipeline.vae.quant_conv.weight.data *= 20  # or the input image hardly shows
     pipeline.save_pretrained(folder)
     return folder
 

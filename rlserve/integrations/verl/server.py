@@ -104,7 +104,7 @@ class Server:
 
     @functools.cached_property
     def _pipeline(self) -> OmniPipeline:
-        return pipeline_for(self._job, Profile(**self._client._transport.info["profile"]))
+        return pipeline_for(self._job, Profile(**self._client.profile))
 
     async def wait_forever(self) -> None:
         """Never returns, so waiting for its result ends only when the process that called it dies."""
