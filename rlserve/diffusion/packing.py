@@ -18,7 +18,7 @@ from rlserve.errors import InvalidRequestError
 from rlserve.files import replacing
 from rlserve.lora.adapter import borrow
 
-# Format 2 adds metadata, means, rewards and extras; format 3 adds trees, videos and input images. A batch is written
+# Format 2 adds metadata, means, rewards and extras; format 3 adds trees, sigmas, videos and input images. A batch is written
 # in the oldest format that holds it, which older clients can read.
 FORMAT = 3
 _KEY = "rlserve.batch"
@@ -31,7 +31,10 @@ def _flatten(batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
     tensors = {name: value for name in _TENSORS if (value := getattr(batch, name)) is not None}
     tensors |= {f"{name}.{key}": value for name in NAMED_PER_SAMPLE for key, value in getattr(batch, name).items()}
     needs_2 = any(batch.metadata) or batch.means is not None or batch.rewards or batch.extras
-    needs_3 = any(batch.input_digests) or batch.settings.frames or batch.settings.branches
+    # Format 1's reader refuses a setting that it doesn't know. So later ones, all keyword-only, are written if in use.
+    later = {each.name: each.default for each in fields(Settings) if each.kw_only}
+    settings = {name: value for name, value in asdict(batch.settings).items() if (name, value) not in later.items()}
+    needs_3 = any(batch.input_digests) or settings.keys() & later.keys()
     keys: dict[int, str] = {}
     for each in batch.conditioning:
         for tensor in each.values():
@@ -40,7 +43,7 @@ def _flatten(batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "format": 3 if needs_3 else 2 if needs_2 else 1,
         "input_digests": batch.input_digests,
         "metadata": batch.metadata,
-        "settings": asdict(batch.settings),
+        "settings": settings,
         "schedule": asdict(batch.schedule),
         "conditioning": [{name: keys[id(tensor)] for name, tensor in each.items()} for each in batch.conditioning],
         "base_checksum": batch.base_checksum,

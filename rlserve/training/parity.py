@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -206,10 +206,11 @@ def _dropout(model: nn.Module) -> dict[str, str]:
 def _rounding(model: nn.Module, batch: Batch, size: int, log_probs: Tensor, gap: float) -> dict[str, str]:
     """The batch shape is to blame if another one moves the model's own log-probs about as far."""
     if not batch.settings.deterministic:
-        if min(size, len(batch)) > 1:
+        if min(size, len(batch)) > 1 and batch.leaves is None:
             reshaped = _log_probs(model, batch, 1)
-        else:
-            reshaped = _log_probs(model, batch[torch.arange(len(batch)).repeat_interleave(2)], 2)[::2]
+        else:  # without `leaves`, `score` gives each of a tree's samples a row of its own
+            twice = replace(batch, leaves=None)[torch.arange(len(batch)).repeat_interleave(2)]
+            reshaped = _log_probs(model, twice, 2 * min(size, len(batch)))[::2]
         if (moved := float((reshaped - log_probs).abs().max())) >= gap / 10:
             return {
                 "batch_shape": f"another batch size alone moves these log-probs by {moved:.1e}. "

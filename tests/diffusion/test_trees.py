@@ -1,5 +1,6 @@
 """Trees, and schedules and latents given outright, against flat rollouts and the diffusers pipeline."""
 
+import json
 import math
 from functools import partial
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors import safe_open
 
 import rlserve
 from rlserve.diffusion import packing, trees
@@ -19,6 +21,7 @@ from rlserve.serving.ingress.dispatch import split
 from tests import toys
 from tests.diffusion.zoo import levels
 from tests.local import Local
+from tests.release.reference import STORED
 
 SMALL = {"height": 16, "width": 16, "max_sequence_length": 8, "guidance_scale": 1.0, "images": False}
 TREE = {"steps": 10, "window": [1, 3, 5, 7], "branches": [2, 2, 2, 2], "seed": 3, **SMALL}
@@ -192,3 +195,12 @@ def test_refused_before_any_work(local, options, message):
     with pytest.raises(InvalidRequestError, match=message):
         local.submit(RolloutRequest, "a", steps=3, **SMALL, **options)
     assert local.engine.counts["forward_passes"] == before
+
+
+def test_only_a_batch_that_needs_it_has_the_later_format(local, tree):
+    with safe_open(STORED / "batch.safetensors", "pt") as file:
+        released = json.loads(file.metadata()["rlserve.batch"])
+    plain = packing.pack(local.rollout("a", steps=2, **SMALL)).header
+    assert plain["format"] == 1 and plain["settings"].keys() == released["settings"].keys()
+    for batch in (tree, local.rollout("a", sigmas=[1, 0.5], **SMALL)):
+        assert packing.pack(batch).header["format"] == 3

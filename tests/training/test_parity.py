@@ -75,9 +75,11 @@ def test_dropout(sd3, batch):
     assert list(rlserve.check_parity(trainer(sd3, lora_dropout=0.5).train(), batch).causes) == ["dropout"]
 
 
+@pytest.mark.parametrize("branches", [None, [2, 2]])
 @pytest.mark.parametrize("batch_size", [1, 3])
-def test_the_batch_shape(sd3, batch, batch_size):
+def test_the_batch_shape(sd3, engine, batch_size, branches):
     model = trainer(sd3)
+    batch = engine.rollout("a fox", lora=model, branches=branches, **OPTIONS)
     # A GPU picks kernels by shape. This stands in for that, since whether a CPU's rounding changes depends on the CPU.
     model.base_model.model.proj_out.register_forward_hook(lambda _, __, out: out * (1 + 0.01 * (len(out) - 8)))
     assert rlserve.check_parity(model, batch, batch_size=batch_size).cause == "batch_shape"
