@@ -125,9 +125,10 @@ def _parents(batch: Batch, j: int) -> tuple[list[int], list[int]]:
 
 
 def _with_guidance(batch: Batch, scale: float) -> Batch:
-    """The batch as if it had been sampled at another `guidance_scale`."""
+    """The batch as if it had been sampled at another `guidance_scale`, on all its denoisers."""
     settings, conditioning = batch.settings, batch.conditioning
-    if parse(ImageOptions, {"guidance_scale": scale}).guidance_scale == settings.guidance_scale:
+    parse(ImageOptions, {"guidance_scale": scale})
+    if scale == settings.guidance_scale and settings.guidance_scale_2 is None:
         return batch
     if settings.guidance_scale is None or any("timestep_cond" in each for each in conditioning):
         raise InvalidRequestError(f"this {settings.family} has no guidance_scale to change", "guidance_scale")
@@ -141,7 +142,9 @@ def _with_guidance(batch: Batch, scale: float) -> Batch:
             f"the batch was sampled without guidance, so it lacks the negative prompt for a scale of {scale:g}",
             "guidance_scale",
         )
-    return replace(batch, settings=replace(settings, guidance_scale=scale), conditioning=conditioning)
+    return replace(
+        batch, settings=replace(settings, guidance_scale=scale, guidance_scale_2=None), conditioning=conditioning
+    )
 
 
 def _device(model: Any, batch: Batch) -> torch.device:

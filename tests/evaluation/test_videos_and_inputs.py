@@ -59,7 +59,7 @@ def test_videos_are_scored_saved_and_made_again_if_damaged(serve, tmp_path):
     )
     for record, video in zip(records(out), expected, strict=True):
         assert levels(torch.from_numpy(np.array(Image.open(out / record["file"]))).movedim(-1, 0), video[0]) <= 1
-        red, green, blue = video.float().mean(dim=(0, 2, 3)) / 255
+        red, green, blue = (video.float().mean(dim=(0, 2, 3)) / 255).tolist()
         assert record["reward"] == pytest.approx(red - (green + blue) / 2, abs=1e-3)
         with av.open(out / record["video"]) as file:
             assert len(list(file.decode(video=0))) == 5

@@ -1,8 +1,9 @@
-"""Input images as FLUX.1 Kontext and Qwen-Image-Edit read them: more tokens, after those of the output.
+"""Input images as the edit models read them: more tokens, beside those of the output.
 
 They join the sample only inside `predict`, so they are never stepped and are no part of a log-prob.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -23,12 +24,16 @@ def as_conditioning(latents: Iterable[Tensor]) -> Conditioning:
     return {f"{_KEY}{index}": each for index, each in enumerate(latents)}
 
 
+def latents_in(conditioning: Conditioning) -> list[Tensor]:
+    return [conditioning[f"{_KEY}{index}"] for index in range(sum(key.startswith(_KEY) for key in conditioning))]
+
+
 def append(x: Tensor, rows: Sequence[Conditioning], settings: Settings) -> tuple[Tensor, list[tuple[int, int]]]:
     """The packed latents `x` followed by the input images' tokens, and the token grid of each, the output's first."""
     tokens = [x]
     grids = [common.patch_grid(settings)]
-    for index in range(sum(key.startswith(_KEY) for key in rows[0])):
-        patches = pixel_unshuffle(common.stack(rows, f"{_KEY}{index}", x), 2)
+    for images in zip(*map(latents_in, rows), strict=True):
+        patches = pixel_unshuffle(torch.stack(images).to(x), 2)
         tokens.append(patches.flatten(2).transpose(1, 2))
         grids.append((patches.shape[2], patches.shape[3]))
     return torch.cat(tokens, dim=1) if len(tokens) > 1 else x, grids
@@ -38,6 +43,13 @@ def output_noise(pipe: Any, settings: Settings, generator: torch.Generator, dtyp
     """The initial latent, from a pipeline whose `prepare_latents` takes the input images first."""
     shape = 1, pipe.transformer.config.in_channels // 4, settings.height, settings.width
     return pipe.prepare_latents(None, *shape, dtype, torch.device("cpu"), generator)[0]
+
+
+def with_area(height: int, width: int, area: int) -> tuple[int, int]:
+    """The height and width of about this area in the same shape, in multiples of 32, as Qwen's pipelines round."""
+    ratio = width / height
+    new_width = math.sqrt(area * ratio)
+    return round(new_width / ratio / 32) * 32, round(new_width / 32) * 32
 
 
 def check_kept(height: int, width: int, multiple: int) -> None:

@@ -1,7 +1,6 @@
 """Qwen-Image-Edit and Edit-Plus. An input image goes through the VAE, and through the text encoder with the prompt."""
 
 import itertools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -114,11 +113,7 @@ class QwenEditPlus(QwenEdit):
 
 def _resized(height: int, width: int, area: int, sampling: Sampling) -> tuple[int, int]:
     """An input image's height and width: with "auto", those of about this area, in multiples of 32."""
-    if sampling.input_size == "keep":
-        return height, width
-    ratio = width / height
-    new_width = math.sqrt(area * ratio)
-    return round(new_width / ratio / 32) * 32, round(new_width / 32) * 32
+    return (height, width) if sampling.input_size == "keep" else image_tokens.with_area(height, width, area)
 
 
 def _token_counts(processor: Any, images: Sequence[Image]) -> list[int]:

@@ -74,10 +74,8 @@ class QwenImage(Flux):
     def decode(self, latents: Tensor, settings: Settings) -> Tensor:
         pipe, vae = self.pipeline, self.pipeline.vae
         latents = pipe._unpack_latents(latents, settings.height, settings.width, pipe.vae_scale_factor)
-        latents = latents.to(vae.device, vae.dtype)  # a video of one frame: [B, C, 1, H, W]
-        mean = latents.new_tensor(vae.config.latents_mean).view(-1, 1, 1, 1)
-        inverse_std = 1.0 / latents.new_tensor(vae.config.latents_std).view(-1, 1, 1, 1)
-        return common.to_uint8(vae.decode(latents / inverse_std + mean, return_dict=False)[0][:, :, 0])
+        video = vae.decode(common.unnormalised(vae, latents), return_dict=False)[0]  # of one frame: [B, 3, 1, H, W]
+        return common.to_uint8(video[:, :, 0])
 
 
 def embeddings_of(embeds: Tensor) -> Conditioning:

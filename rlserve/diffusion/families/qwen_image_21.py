@@ -1,7 +1,6 @@
 """Qwen-Image 2.1, from text alone or with input images. Its VAE is RGBA, and qwen_prefix.py calls its transformer."""
 
 import copy
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar
@@ -82,10 +81,10 @@ class QwenImage21(Flux):
             for image in images
         ]
         conditioning = self.condition(prompt, negative, settings, partial(self._encode, images=resized))
-        for index, image in enumerate(resized):
-            pixels = pipe.image_processor.preprocess(image).unsqueeze(2).to(vae.device, vae.dtype)
-            conditioning[f"{qwen_prefix.IMAGE_KEY}{index}"] = pipe._encode_vae_image(pixels, None)[0, :, 0]
-        return conditioning
+        videos = (pipe.image_processor.preprocess(image).unsqueeze(2).to(vae.device, vae.dtype) for image in resized)
+        return conditioning | image_tokens.as_conditioning(
+            pipe._encode_vae_image(each, None)[0, :, 0] for each in videos
+        )
 
     @staticmethod
     def size_for(images: Sequence[tuple[int, int]], sampling: Sampling, profile: Profile) -> tuple[int, int]:
@@ -144,6 +143,4 @@ def _input_size(height: int, width: int, sampling: Sampling) -> tuple[int, int]:
     if sampling.input_size == "keep":
         image_tokens.check_kept(height, width, SIZE_MULTIPLE)
         return height, width
-    ratio = width / height
-    wide = math.sqrt(RESOLUTION**2 * ratio)
-    return round(wide / ratio / SIZE_MULTIPLE) * SIZE_MULTIPLE, round(wide / SIZE_MULTIPLE) * SIZE_MULTIPLE
+    return image_tokens.with_area(height, width, RESOLUTION**2)

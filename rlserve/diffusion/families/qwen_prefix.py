@@ -11,13 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlserve.diffusion.families import common
-from rlserve.diffusion.families.base import FROM_IMAGES, Conditioning
+from rlserve.diffusion.families import common, image_tokens
+from rlserve.diffusion.families.base import Conditioning
 from rlserve.diffusion.settings import Settings
 from rlserve.errors import ConfigError
 
 TOKENS_PER_SLOT = 4  # an image position of the text encoder stands for 2x2 latent tokens
-IMAGE_KEY = f"{FROM_IMAGES}latents_"
 
 
 class _LayerCache:
@@ -92,7 +91,7 @@ def _filled(prefix: Tensor, batch_size: int) -> _PrefixCache:
 def _call(model: Any, x: Tensor, t: Tensor, row: Conditioning, grid: tuple[int, int], **cache: Any) -> Tensor:
     """The model's output for the latents `x`, which all have the conditioning `row`."""
     size, tokens, _ = x.shape
-    images = [row[f"{IMAGE_KEY}{index}"].to(x) for index in range(sum(key.startswith(IMAGE_KEY) for key in row))]
+    images = [each.to(x) for each in image_tokens.latents_in(row)]
     slots = row["vision_slots"].to(x.device)
     return model(
         hidden_states=torch.cat([*(image.flatten(1).T.expand(size, -1, -1) for image in images), x], dim=1),
