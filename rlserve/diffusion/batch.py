@@ -229,8 +229,8 @@ class Batch:
         }
 
     def to(self, device: torch.device | str) -> Batch:
-        moved = self._map_samples(lambda tensor: tensor.to(device)) | {"states": self.states.to(device)}
-        return replace(self.map_conditioning(lambda tensor: tensor.to(device)), **moved)
+        moved = self._map_samples(lambda tensor: tensor.to(device))
+        return replace(self.map_conditioning(lambda tensor: tensor.to(device)), states=self.states.to(device), **moved)
 
     def map_conditioning(self, change: Callable[[Tensor], Tensor]) -> Batch:
         """A tensor that several prompts share, such as the negative prompt's, stays shared."""

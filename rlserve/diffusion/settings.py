@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # Text; token ids; or token ids for each text encoder, such as {"clip": [...], "t5": [...]}.
 Prompt = str | list[int] | dict[str, list[int]]
 _COUNT: dict[str, Any] = {"ge": 1, "le": 2**63 - 1}
+_Int64 = Annotated[int, pydantic.Field(ge=-(2**63), le=2**63 - 1)]
 _FOR_EACH_STEP: dict[str, Any] = {
     "rows_may_differ": True,
     "rollouts_only": True,
@@ -134,10 +135,9 @@ def _request_field(kind: Any, default: Any, description: str, **bounds: Any) -> 
         return bool, pydantic.Field(default, description=description)
     if bounds.get("fail_fast"):  # a sequence, which a caller may hold as a tensor or an array
         as_list = pydantic.BeforeValidator(lambda value: value.tolist() if hasattr(value, "tolist") else value)
-        entry, _ = get_args(get_args(kind)[0])
-        entry = Annotated[int, pydantic.Field(ge=-(2**63), le=2**63 - 1)] if entry is int else entry
+        entries: Any = tuple[_Int64, ...] if kind == tuple[int, ...] | None else get_args(kind)[0]
         # The least length comes last, or pydantic would also call a tuple with a wrong first entry too short.
-        sequence = Annotated[tuple[entry, ...], pydantic.Field(**bounds), as_list, pydantic.Field(min_length=1)]
+        sequence: Any = Annotated[entries, pydantic.Field(**bounds), as_list, pydantic.Field(min_length=1)]
         return sequence | None, pydantic.Field(None, description=description)
     return kind | None, pydantic.Field(None, description=description, **bounds)
 

@@ -79,10 +79,11 @@ class Task:
     def stored(self) -> dict[str, Any]:
         """As run.json has it: no credentials, and only digests of the input images and of the metadata."""
         digest = self.metadata and hashlib.sha256(json.dumps(self.metadata, sort_keys=True).encode()).hexdigest()
+        images = [[_file_digest(path) for path in row] for row in self.input_images or ()]
         return asdict(replace(self, metadata=None)) | {
             "reward": self.reward and redact(self.reward),
             "metadata": digest,
-            "input_images": self.input_images and [[_file_digest(path) for path in row] for row in self.input_images],
+            "input_images": images or None,
         }
 
     @property
