@@ -56,6 +56,7 @@ def base_checksum(denoiser: nn.Module | Mapping[str, nn.Module], dtype: str) -> 
     float32_layers = _float32_layers(model)
     count = 0
     sums: Counter[bool] = Counter()  # by whether they are the second denoiser's
+    parameter: Any  # FSDP2 and the quantisers have tensor classes of their own
     for name, parameter in model.named_parameters():
         if "lora_" not in name:
             path = name.split(".")
