@@ -248,7 +248,7 @@ class Worker:
             "dtype": engine.dtype,
             "counts": {**engine.counts, **self._counts},
             "adapter_bytes": engine.adapters.nbytes,
-            "fallbacks": list(getattr(engine, "fallbacks", ())),
+            "fallbacks": list(engine.fallbacks),
             "error": engine.failure,
         }
         state: ReplicaState = "failed" if engine.failure else "ready" if self._awake.is_set() else "asleep"

@@ -211,7 +211,7 @@ def test_deterministic_takes_the_exact_path_at_every_step(one_block):
 def test_a_failed_compilation_falls_back_but_a_failed_request_does_not(one_block):
     def failing(_):
         def forward(**_):
-            raise RuntimeError("Python.h: no such file\nand much more")
+            raise RuntimeError("Python.h:\nno such file")
 
         return forward
 

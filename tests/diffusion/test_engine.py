@@ -123,6 +123,22 @@ def test_the_batch_backs_off_when_memory_runs_out(local):
         local.images("a", **QUICK)
 
 
+def test_a_row_that_has_no_memory_to_start_waits_for_others_to_finish(local):
+    condition, refused = local.engine.family.condition, []
+
+    def limited(prompt, *rest):
+        if prompt == "huge" or local.engine._scheduler.count_started() >= 2:
+            refused.append(prompt)
+            raise torch.OutOfMemoryError
+        return condition(prompt, *rest)
+
+    local.engine.family.condition = limited
+    images = local.submit(ImageRequest, ["a", "b", "c", "d"], seed=0, **QUICK).result(60).pil()
+    assert refused == ["c"] and difference(images[3], Reference().image("d", 3)) <= 1
+    with pytest.raises(TooLargeError, match="out of memory"):
+        local.images("huge", **QUICK)
+
+
 def test_the_batch_grows_back_after_memory_was_short_once(local):
     def short_once(prediction, number):
         if number == 1:

@@ -76,6 +76,9 @@ class Scheduler:
                 break
         return sorted(batch.values(), key=lambda row: row.job.stack_key)  # each adapter runs on one slice
 
+    def count_started(self) -> int:
+        return sum(row.started for queue in self._queues.values() for row in queue)
+
     def limit(self, row: Row) -> BatchLimit:
         """What memory allows for rows of this one's batch key."""
         return self._limits.setdefault(row.batch_key, BatchLimit())

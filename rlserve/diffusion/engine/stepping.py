@@ -2,6 +2,9 @@
 
 import contextlib
 import time
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 import torch
 
@@ -18,6 +21,8 @@ from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
 from rlserve.errors import InvalidRequestError
 
+Result = TypeVar("Result")
+
 
 class StepEngine(ThreadedEngine):
     def __init__(self, family: Family, config: ServeConfig, device: torch.device, dtype: str) -> None:
@@ -28,6 +33,7 @@ class StepEngine(ThreadedEngine):
         self._passes = Passes(self.manager, config, self.counts, may_capture=lambda: not self._decoder.busy)
         self._runner = ModelRunner(family, self.manager, self._passes, config, self.counts)
         self._finished: list[Row] = []  # in this step
+        self._too_many_started = 0  # after a start ran out of memory: no row starts until fewer than these have
 
     @property
     def fallbacks(self) -> tuple[str, ...]:
@@ -38,6 +44,8 @@ class StepEngine(ThreadedEngine):
 
     def _step(self) -> None:
         """Picks a batch, predicts and advances it by one step, and hands finished rows to the decoder's thread."""
+        if self._too_many_started and self._scheduler.count_started() < self._too_many_started:
+            self._too_many_started = 0
         rows = self._scheduler.next_batch(self._runner, self._prepare)
         if len(rows) <= 1 or not self._denoise_together(rows):
             for row in rows:  # one by one, so that an error fails only the request that caused it
@@ -47,16 +55,29 @@ class StepEngine(ThreadedEngine):
         self._finished = []
 
     def _prepare(self, row: Row) -> bool:
-        """Brings a row up to its next forward pass. False if it has finished or failed instead."""
+        """Brings a row up to its next forward pass. False if it has finished, failed, or must wait."""
         with self._guard(row.job):
-            if not row.started:
-                self._runner.start(row)
-                self._note_progress()
+            if not row.started and not self._start(row):
+                return False
             row.catch_up()
             if not row.done:
                 return True
             self._finish(row)
         return False
+
+    def _start(self, row: Row) -> bool:
+        """False if the row must wait for the memory that others hold. A start may encode a whole video."""
+        if self._too_many_started:
+            return False
+        try:
+            self._despite_decode(partial(self._runner.start, row))
+        except torch.OutOfMemoryError:
+            self._too_many_started = self._scheduler.count_started() + len(self._finished)
+            if not self._too_many_started:
+                raise
+            return False
+        self._note_progress()
+        return True
 
     def _denoise_together(self, rows: list[Row]) -> bool:
         """False if the rows must be tried one by one."""
@@ -73,12 +94,15 @@ class StepEngine(ThreadedEngine):
         return True
 
     def _predict(self, rows: list[Row]) -> torch.Tensor:
+        return self._despite_decode(partial(self._forward, rows))
+
+    def _despite_decode(self, work: Callable[[], Result]) -> Result:
         """On OOM during a decode, waits for the decode and retries before the batch is shrunk."""
         if self._decoder.busy:
             with contextlib.suppress(torch.OutOfMemoryError):
-                return self._forward(rows)
+                return work()
             self._decoder.drain()
-        return self._forward(rows)
+        return work()
 
     def _forward(self, rows: list[Row]) -> torch.Tensor:
         with self._decoder.denoising:

@@ -18,10 +18,5 @@ class Fallbacks:
             self.reasons = (*self.reasons, reason)[-_KEPT:]
 
 
-def summary(error: BaseException) -> str:
-    """One line, where a compiler's message has hundreds."""
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
-
-
 def is_device_error(error: BaseException) -> bool:
     return isinstance(error, torch.AcceleratorError) or "CUDA error" in str(error)

@@ -10,8 +10,9 @@ import torch
 from cachetools import LRUCache
 
 from rlserve.diffusion.engine.compiled.capture import Arguments, CapturedCall, Recorder, Run
-from rlserve.diffusion.engine.compiled.fallbacks import Fallbacks, is_device_error, summary
+from rlserve.diffusion.engine.compiled.fallbacks import Fallbacks, is_device_error
 from rlserve.diffusion.engine.compiled.values import is_finite, same_bits
+from rlserve.errors import summary
 from rlserve.lora import DiffusionLoRAManager
 
 _KEPT = 32

@@ -13,10 +13,11 @@ from cachetools import LRUCache
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion.engine.compiled.capture import Arguments, CudaRecorder, Recorder
-from rlserve.diffusion.engine.compiled.fallbacks import Fallbacks, is_device_error, summary
+from rlserve.diffusion.engine.compiled.fallbacks import Fallbacks, is_device_error
 from rlserve.diffusion.engine.compiled.graphs import Graphs
 from rlserve.diffusion.engine.compiled.toolchain import check_compiler
 from rlserve.diffusion.engine.compiled.values import is_finite, same_bits, shape_of
+from rlserve.errors import summary
 from rlserve.lora import Adapter, DiffusionLoRAManager
 from rlserve.lora.runtime.activation import Stack
 
