@@ -1,6 +1,8 @@
 """MP4 files, as a decoder reads them back."""
 
+import base64
 import io
+import shutil
 import sys
 
 import av
@@ -31,6 +33,30 @@ def test_a_video_keeps_its_frames_pace_and_colours(height, width, fps):
         luma = 0.2126 * red + 0.7152 * green + 0.0722 * blue  # BT.709's formulas, which a player inverts
         expected = [16 + 219 * luma / 255, 128 + 224 * (blue - luma) / 473.2, 128 + 224 * (red - luma) / 401.6]
         assert np.abs(np.array([bytes(plane)[0] for plane in frame.planes]) - expected).max() <= 2
+
+
+_FIRST_PIXEL = """async (url) => {
+    const video = Object.assign(document.createElement("video"), {src: url, muted: true});
+    await video.play();
+    const canvas = document.createElement("canvas").getContext("2d");
+    canvas.drawImage(video, 0, 0);
+    return [...canvas.getImageData(0, 0, 1, 1).data.slice(0, 3)];
+}"""
+
+
+@pytest.mark.slow
+def test_a_browser_plays_it_in_its_colours():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs Chromium")
+    with sync_playwright() as playwright:
+        offline = ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-gpu", "--disable-quic"]
+        page = playwright.chromium.launch(executable_path=chromium, args=offline).new_page()
+        for frame, colour in zip(plain(64, 64)[:3], COLOURS, strict=False):
+            url = f"data:video/mp4;base64,{base64.b64encode(to_mp4(frame.expand(16, -1, -1, -1))).decode()}"
+            # Without a GPU, Chromium itself is up to 9 off in a strong blue. A wrong matrix puts green 30 off.
+            assert page.evaluate(_FIRST_PIXEL, url) == pytest.approx(colour, abs=10)
 
 
 @pytest.mark.parametrize(("video", "fps"), [(plain(2, 2).float(), 8), (plain(2, 2)[0], 8), (plain(2, 2), 0)])
