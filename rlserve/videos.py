@@ -38,6 +38,7 @@ def to_mp4(video: Tensor, fps: float = FPS) -> bytes:
     require_encoder()
     import av
     import numpy as np
+    from av.video.reformatter import VideoReformatter
 
     frames = video.cpu().numpy()
     if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[1] != 3 or frames.size == 0:
@@ -46,6 +47,8 @@ def to_mp4(video: Tensor, fps: float = FPS) -> bytes:
         raise InvalidRequestError(f"fps is {fps}; it must be between 1 and {MAX_FPS}", "fps")
     height, width = frames.shape[2:]
     padding = (0, height % 2), (0, width % 2), (0, 0)
+    # `frame.reformat` would keep one for this thread, with threads of its own. A child forked later hangs on those.
+    reformatter = VideoReformatter()
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), _X264)
@@ -55,7 +58,7 @@ def to_mp4(video: Tensor, fps: float = FPS) -> bytes:
         for pixels in frames:
             rows = np.ascontiguousarray(np.pad(pixels.transpose(1, 2, 0), padding, "edge"))
             frame = av.VideoFrame.from_ndarray(rows, "rgb24")
-            frame = frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
+            frame = reformatter.reformat(frame, format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return file.getvalue()

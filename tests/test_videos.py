@@ -2,8 +2,10 @@
 
 import base64
 import io
+import multiprocessing
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
@@ -33,6 +35,16 @@ def test_a_video_keeps_its_frames_pace_and_colours(height, width, fps):
         luma = 0.2126 * red + 0.7152 * green + 0.0722 * blue  # BT.709's formulas, which a player inverts
         expected = [16 + 219 * luma / 255, 128 + 224 * (blue - luma) / 473.2, 128 + 224 * (red - luma) / 401.6]
         assert np.abs(np.array([bytes(plane)[0] for plane in frame.planes]) - expected).max() <= 2
+
+
+def test_a_process_can_fork_after_another_thread_has_written_a_video():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(to_mp4, plain(64, 64)).result()
+        child = multiprocessing.get_context("fork").Process(target=int, daemon=True)
+        child.start()
+        child.join(30)
+        child.kill()
+        assert child.exitcode == 0
 
 
 _FIRST_PIXEL = """async (url) => {

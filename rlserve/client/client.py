@@ -143,7 +143,8 @@ class Client:
         `version`, `min_version` and `scale` go with it. Further options: `n`, `seed`, `seeds`, `noise_seeds`,
         `steps`, `height`, `width`, `guidance_scale`, `true_cfg_scale`, `negative_prompt`, `max_sequence_length`,
         `flow_shift`, `frames`, `guidance_scale_2`, `input_images`, `input_size`, `sampler`, `noise_level`, `window`,
-        `same_noise`, `branches`, `sigmas`, `latents`, `images`, `means`, `metadata`, `rewards` and `timeout`.
+        `same_noise`, `branches`, `sigmas`, `integer_timesteps`, `latents`, `images`, `means`, `metadata`, `rewards`
+        and `timeout`.
 
         `input_images` has a list of PIL images or uint8 tensors [3, H, W] for each prompt, or one list for all.
         """

@@ -74,19 +74,22 @@ class Policy:
     ) -> AsyncGenerator[Batch, None]:
         """The samples that `rollout` would give, one prompt's group at a time, as they finish.
 
-        The rest keep denoising while the caller works on one. `timeout` is for each group.
+        The rest keep denoising while the caller works on one. `timeout` is for each group, and includes its wait
+        behind the others. Without it, a group gets the usual timeout once more for each that may be ahead of it.
         """
         transport = await self._connected()
         requests = by_group(await read_request(RolloutRequest, prompts, options, transport.info))
         repeats = repeat_numbers(requests)
         lora = self._lora(scale)
+        width = max(2, _STREAM_SAMPLES // len(requests[0].seeds or [0]))
 
         async def sample(position: int) -> Batch:
-            group = await transport.sample(requests[position], lora, timeout)
+            ahead = min(position, width - 1)
+            seconds = min(transport.seconds(None) * (1 + ahead), 1e9) if timeout is None else timeout
+            group = await transport.sample(requests[position], lora, seconds)
             return _placed(group, position, repeats[position])
 
         waiting = list(reversed(range(len(requests))))
-        width = max(2, _STREAM_SAMPLES // len(requests[0].seeds or [0]))
         running: list[asyncio.Future[Batch]] = []
         async with self.hold(timeout=timeout):
             try:

@@ -47,6 +47,7 @@ SAMPLING = {
     "guidance_scale_2": (3, REFUSED),
     "branches": ([2], CHANGES),
     "sigmas": ([0.9, 0.5], CHANGES),
+    "integer_timesteps": (True, REFUSED),  # without sigmas
     "latents": (torch.linspace(-2, 2, 4 * 16 * 16).view(1, 4, 16, 16), CHANGES),
     "sampler": ("cps", CHANGES),
     "noise_level": (0.2, CHANGES),

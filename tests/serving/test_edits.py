@@ -178,6 +178,20 @@ def test_a_tree_from_given_latents_and_sigmas_is_the_same_on_every_path(toy):
         assert torch.allclose(batch.final_latents, batches[0].final_latents, atol=1e-4)
 
 
+@pytest.mark.parametrize(("timeout", "expected"), [(None, [1800, 3600, 5400]), (50, [50, 50, 50])])
+def test_a_streams_default_deadline_allows_for_the_groups_ahead(toy, monkeypatch, timeout, expected):
+    client = toy.service.connect()
+    sample, given = client._inner.sample, {}
+
+    def noted(request, lora, key, seconds):
+        given[request.prompts[0]] = seconds
+        return sample(request, lora, key, seconds)
+
+    monkeypatch.setattr(client._inner, "sample", noted)
+    list(client.policy("tuned").stream(["a", "b", "c"], timeout=timeout, **OURS))
+    assert [given[prompt] for prompt in "abc"] == expected
+
+
 @pytest.mark.parametrize("field", ["input_images", "latents"])
 def test_the_reply_to_a_request_with_other_arrays_is_refused(toy, monkeypatch, field):
     client = toy.service.connect()

@@ -106,6 +106,7 @@ def test_seconds_go_from_the_first_frame_to_the_last(toy):
         ({"num_frames": "", "seconds": 1, "fps": 30}, "seconds", "such as 29 or 33"),
         ({"seconds": 1}, "seconds", "seconds makes frames 17, but num_frames makes it 5"),
         ({"size": "16x16"}, "width", "width makes width 32, but size makes it 16"),
+        ({"size": "0x16"}, "size", "greater than or equal to 1"),
         ({"width": 24}, "width", "such as 16 or 32"),
         ({"boundary_ratio": 0.9}, "boundary_ratio", "fixed boundary_ratio of 0.8"),
         ({"photos": []}, "input_reference", "starts from an image"),

@@ -16,6 +16,7 @@ from rlserve.serving.ingress.http.input_images import Base64File, UploadedFiles
 _EXAMPLE: Any = {"prompt": "a red fox", "seed": 0, "num_inference_steps": 8, "lora": {"name": "policy"}}
 _Options: Any = options(without=("height", "width", "steps"))  # those are size and num_inference_steps here
 _SAME_NAME = {"n", "negative_prompt", *_Options.model_fields}
+THEIR_NAMES = {"prompts": "prompt", "steps": "num_inference_steps", "width": "size", "height": "size"}
 _LIST = Field(max_length=MAX_LENGTH, fail_fast=True)
 
 
@@ -105,7 +106,11 @@ class PromptBody(_Options):
         if self.seed is not None:
             # Torch's CPU generator reads the low 32 bits, so this is the image that a negative seed gives there.
             values["seed"] = self.seed % 2**32 if self.seed < 0 else self.seed
-        return parse(ImageRequest, {"prompts": [self.prompt], "steps": self.num_inference_steps, **values})
+        try:
+            return parse(ImageRequest, {"prompts": [self.prompt], "steps": self.num_inference_steps, **values})
+        except InvalidRequestError as error:
+            error.param = THEIR_NAMES.get(error.param or "", error.param)
+            raise
 
 
 class ImageBody(PromptBody):

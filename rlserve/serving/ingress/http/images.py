@@ -24,12 +24,11 @@ from rlserve.serving.ingress.gateway import Gateway
 from rlserve.serving.ingress.http import guard
 from rlserve.serving.ingress.http.checked_route import CheckedRoute
 from rlserve.serving.ingress.http.forms import MULTIPART
-from rlserve.serving.ingress.http.image_body import EditBody, ImageBody, PromptBody
+from rlserve.serving.ingress.http.image_body import THEIR_NAMES, EditBody, ImageBody, PromptBody
 from rlserve.serving.ingress.http.input_images import sample_from_files
 
 _FILES: dict[str, Any] = {kind: {} for kind in ("image/png", "image/jpeg", "image/webp", "application/zip")}
 _REPLIES: dict[int | str, Any] = {200: {"model": replies.Images, "content": _FILES}}
-THEIR_NAMES = {"prompts": "prompt", "steps": "num_inference_steps", "width": "size", "height": "size"}
 
 
 def image_routes(gateway: Gateway) -> APIRouter:

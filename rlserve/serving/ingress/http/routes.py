@@ -54,13 +54,13 @@ class SampleFields(Strict):
     """Seconds. By default the service's request_timeout."""
 
 
-class RolloutBody(SampleFields, RolloutRequest):  # type: ignore[misc]
+class RolloutBody(SampleFields, RolloutRequest):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"prompts": ["a red fox"], "n": 8, "seed": 0, "steps": 10, "window": [0, 1]}]}
     )
 
 
-class ImageBatchBody(SampleFields, ImageRequest):  # type: ignore[misc]
+class ImageBatchBody(SampleFields, ImageRequest):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompts": ["a red fox", "a blue jay"], "seed": 0}]})
 
 

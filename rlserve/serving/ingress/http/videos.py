@@ -18,8 +18,8 @@ from rlserve.serving.ingress.gateway import Gateway
 from rlserve.serving.ingress.http.checked_route import CheckedRoute
 from rlserve.serving.ingress.http.forms import MULTIPART, FormBody
 from rlserve.serving.ingress.http.guard import ANY_KEY
-from rlserve.serving.ingress.http.image_body import ImageReference, Off, PromptBody
-from rlserve.serving.ingress.http.images import THEIR_NAMES, sample, stamp_headers
+from rlserve.serving.ingress.http.image_body import THEIR_NAMES, ImageReference, Off, PromptBody
+from rlserve.serving.ingress.http.images import sample, stamp_headers
 from rlserve.serving.ingress.http.input_images import UploadedFiles
 from rlserve.videos import FPS, MAX_FPS, require_encoder, to_mp4
 
