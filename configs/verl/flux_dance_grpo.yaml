@@ -1,6 +1,7 @@
 # DanceGRPO on FLUX.1-dev. It needs a verl-omni that has pipelines/flux_dance_grpo.
 #
-# For eight 80 GB GPUs and 512 GiB of host memory, where the replicas sleep while the trainer works.
+# For eight 80 GB GPUs and 512 GiB of host memory. A GPU holds a replica's 31.4 GiB of weights while it samples.
+# While the trainer works, the replicas sleep in 251 GiB of host memory.
 defaults: [sd3_flow_grpo, _self_]
 
 actor_rollout_ref:

@@ -1,6 +1,7 @@
 # DanceGRPO on Wan 2.2's 5B model, from text. The data set has a negative_prompt, and the reward gets videos.
 #
-# For eight 80 GB GPUs and 384 GiB of host memory, where the replicas sleep while the trainer works.
+# For eight 80 GB GPUs and 384 GiB of host memory. A GPU holds a replica's 22.5 GiB of weights while it samples.
+# While the trainer works, the replicas sleep in 180 GiB of host memory.
 defaults: [sd3_flow_grpo, _self_]
 
 actor_rollout_ref:

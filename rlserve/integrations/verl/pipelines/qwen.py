@@ -30,7 +30,8 @@ class OmniQwenEdit(OmniQwenImage):
             raise InvalidRequestError(
                 f"image_data has {count} images; verl-omni trains Qwen-Image-Edit on one for each prompt", "image_data"
             )
-        image = InputImage(pictures.as_array(call.image_data[0]))
+        with pictures.naming("the input image", "image_data"):
+            image = InputImage(pictures.as_array(call.image_data[0]))
         height, width = image.size
         # The trainer stacks the images' tokens, and gives all the rows of a pass one grid of positions.
         if _resized(width / height) != _resized(params.width / params.height):
