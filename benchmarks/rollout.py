@@ -23,7 +23,7 @@ OPTIONS = {"steps": STEPS, "guidance_scale": GUIDANCE, "noise_level": NOISE, "ma
 class Case(NamedTuple):
     title: str
     shared: bool
-    window: list[int]
+    window: tuple[int, ...]
 
     @property
     def rows(self):
@@ -32,9 +32,9 @@ class Case(NamedTuple):
         return 2 * (common + N * (STEPS - common))
 
 
-SHARED = Case("shared noise, window on steps 2 and 3", True, [2, 3])
-SEPARATE = Case("separate noise, window on steps 2 and 3", False, [2, 3])
-RECORDED = Case("separate noise, every step recorded", False, list(range(STEPS)))
+SHARED = Case("shared noise, window on steps 2 and 3", True, (2, 3))
+SEPARATE = Case("separate noise, window on steps 2 and 3", False, (2, 3))
+RECORDED = Case("separate noise, every step recorded", False, tuple(range(STEPS)))
 
 
 def latent_side(pipe):

@@ -17,7 +17,7 @@ from rlserve.errors import ConfigError, SampleError
 from rlserve.lora.runtime import blocks
 from rlserve.training.score import score
 from tests import toys
-from tests.diffusion.zoo import DEVICES, MORE_FAMILIES, PROMPTED, adapt_denoisers, options
+from tests.diffusion.zoo import DDIM, DEVICES, MORE_FAMILIES, PROMPTED, adapt_denoisers, options
 from tests.local import Local
 
 CASE = options("sd3", window=[1], images=False, seed=0)
@@ -97,8 +97,9 @@ def test_sd3_is_exact_across_swaps_and_sleep_without_compiling_again(sd3, device
 def test_every_family_is_exact_without_a_fallback(kind, device, tmp_path):
     held = load_denoisers(str(toys.save(kind, tmp_path)), torch.bfloat16)
     model = adapt_denoisers(held if "transformer_2" in held else next(iter(held.values())), device, alpha=7)
+    window = [0] if kind in DDIM else [0, 1]  # DDIM's last step has no noise
     with Local(tmp_path, device, dtype="bfloat16", compile=True, max_batch_size=2) as local:
-        batch = local.rollout("a", lora=model, n=2, means=True, images=False, **options(kind, steps=2, window=[0, 1]))
+        batch = local.rollout("a", lora=model, n=2, means=True, images=False, **options(kind, steps=2, window=window))
         assert local.engine.fallbacks == () and local.engine.counts["compile_proofs"] > 0
     assert_no_gap(model, batch)
 
