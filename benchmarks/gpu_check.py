@@ -26,7 +26,7 @@ TESTS = {
     "Exact log-probs": ["tests/diffusion/test_conformance.py", "-k", "after_training and bfloat16"],
 }
 WITH_RAY = {"The service": ["tests/serving/test_cuda.py"]}
-ON_A_CPU = {"CUDA graphs, with a stand-in": ["tests/diffusion/test_graphs.py", "-k", "survives"]}
+ON_A_CPU = {"CUDA graphs, with a stand-in": ["tests/diffusion/test_graphs.py", "-k", "survives and lora"]}
 
 
 class Result(NamedTuple):

@@ -70,7 +70,7 @@ def replays(local, model, **changes):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("lora", [{}, {"use_dora": True}], ids=["lora", "dora"])
+@pytest.mark.parametrize("lora", [{}, pytest.param({"use_dora": True}, marks=pytest.mark.slow)], ids=["lora", "dora"])
 def test_a_graph_survives_swaps_and_comes_back_after_sleep(sd3, recorder, device, lora):
     first, second, third = (trainer(sd3, device, seed=seed, **lora) for seed in range(3))
     with Local(sd3, device, dtype="bfloat16", deterministic=True) as local:
@@ -85,6 +85,7 @@ def test_a_graph_survives_swaps_and_comes_back_after_sleep(sd3, recorder, device
         assert local.engine.fallbacks == ()
 
 
+@pytest.mark.slow
 def test_an_adapter_whose_slot_was_dropped_is_captured_again(sd3, recorder):
     model = trainer(sd3)
     with Local(sd3, dtype="bfloat16", deterministic=True) as local:

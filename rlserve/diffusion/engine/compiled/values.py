@@ -9,7 +9,7 @@ from torch import Tensor
 PLAIN = (bool, int, float, str, torch.dtype, torch.device, type(None))
 
 
-def shape_of(value: Any) -> Hashable:
+def shape_of(value: Any) -> tuple[Any, ...]:
     """All of a value but what its tensors hold. Equal for arguments that make a model run the same kernels."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.device
