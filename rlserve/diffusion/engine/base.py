@@ -16,6 +16,7 @@ import torch
 from rlserve.config import ServeConfig
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.defaults import with_defaults
+from rlserve.diffusion.engine.compiled.fallbacks import is_device_error
 from rlserve.diffusion.engine.jobs import Job, OnGroup
 from rlserve.diffusion.engine.scheduler import Scheduler
 from rlserve.diffusion.families import Family
@@ -167,7 +168,7 @@ class ThreadedEngine(ABC):
             size = f"{job.settings.width}x{job.settings.height}"
             job.fail(TooLargeError(f"the device ran out of memory on a single {size} sample"))
         except Exception as error:
-            if isinstance(error, torch.AcceleratorError) or "CUDA error" in str(error):
+            if is_device_error(error):
                 self.close(f"the device failed: {error}")
             failure = SampleError(f"the model failed on this request: {type(error).__name__}: {error}")
             failure.__cause__ = error
