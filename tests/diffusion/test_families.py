@@ -73,7 +73,7 @@ def test_overwriting_the_folder_leaves_a_loaded_model_alone(tmp_path):
         ("{", "can't be loaded"),
         ('{"_class_name": "NoSuchPipeline"}', "has no pipeline NoSuchPipeline"),
         ('{"_class_name": ["own_code", "OwnPipeline"]}', "has no pipeline"),
-        ('{"_class_name": "WanPipeline"}', "not a text-to-image pipeline"),
+        ('{"_class_name": "LTXPipeline"}', "not a text-to-image pipeline"),
         ('{"_class_name": "StableDiffusionImg2ImgPipeline"}', "not a text-to-image pipeline"),
         *(
             (f'{{"_class_name": "{name}Pipeline"}}', "not a text-to-image pipeline")
