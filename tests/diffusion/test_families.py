@@ -77,7 +77,7 @@ def test_overwriting_the_folder_leaves_a_loaded_model_alone(tmp_path):
         ('{"_class_name": "StableDiffusionImg2ImgPipeline"}', "not a text-to-image pipeline"),
         *(
             (f'{{"_class_name": "{name}Pipeline"}}', "not a text-to-image pipeline")
-            for name in ("QwenImageEdit", "QwenImageEditPlus", "StableDiffusionAdapter", "Kandinsky", "SanaVideo")
+            for name in ("QwenImageEditInpaint", "LTXImageToVideo", "StableDiffusionAdapter", "Kandinsky", "SanaVideo")
         ),
         ('{"_class_name": "DDPMPipeline"}', "neither a transformer nor a UNet"),
     ],
