@@ -1,15 +1,19 @@
 """Trains the shapes model with each algorithm on one service, and reports the reward on held-out prompts.
 
 python -m benchmarks.shapes [ALGORITHM ...] --seeds 0 1 2 --shuffled
-python -m benchmarks.shapes --race --seeds 0 1 2
+python -m benchmarks.shapes grpo one_step short_ending --race --seeds 0 1 2
+python -m benchmarks.shapes --tune --seeds 11
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import csv
 import io
+import itertools
 import json
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -33,6 +37,8 @@ from tests.training.local_service import LocalClient
 SHAPES = Path(__file__).parents[1] / "examples" / "shapes"
 RACE_REWARD = 0.65  # held out: three quarters of the way from the untrained model to where grpo.yaml ends
 RACE_EVALUATE_EVERY = 5
+RACE_SECONDS = 60
+TRIAL_SECONDS = 8
 
 
 class Curve(NamedTuple):
@@ -135,6 +141,38 @@ def at_race_reward(points: Sequence[Progress]) -> Progress:
     return Progress(*(first + share * (second - first) for first, second in zip(before, last, strict=True)))
 
 
+@contextlib.contextmanager
+def warm_engine() -> Iterator[Local]:
+    """On one thread, after a short job that pays for imports and first calls."""
+    torch.set_num_threads(1)
+    config = load_config(SHAPES / "grpo.yaml")
+    with Local(config.model, dtype=config.dtype, max_batch_size=config.service["max_batch_size"]) as engine:
+        train_timed(engine, SHAPES / "grpo.yaml", ["rollout.groups=1", "evaluation.n=1"], 0.1, race=False)
+        yield engine
+
+
+def run_race(names: Sequence[str], seeds: Sequence[int]) -> None:
+    """The configs take turns, so that a change in the machine's load falls on all of them."""
+    print("| Config | Seed | Held-out reward | CPU seconds | Steps |\n|---|---|---|---|---|")
+    with warm_engine() as engine:
+        for seed, name in itertools.product(seeds, names):
+            points = train_timed(engine, SHAPES / f"{name}.yaml", [f"seed={seed}"], RACE_SECONDS, race=True)
+            reward, seconds, steps = at_race_reward(points)
+            print(f"| {name} | {seed} | {reward:.2f} | {seconds:.1f} | {steps:.0f} |", flush=True)
+
+
+def run_trials(seeds: Sequence[int]) -> None:
+    """Prints trials.csv anew: each trial's held-out reward after TRIAL_SECONDS."""
+    header, *trials = csv.reader((SHAPES / "trials.csv").read_text().splitlines())
+    table = csv.writer(sys.stdout, lineterminator="\n")
+    table.writerow([header[0], *(f"seed {seed}" for seed in seeds)])
+    with warm_engine() as engine:
+        for overrides, *_ in trials:
+            jobs = ([f"seed={seed}", *overrides.split()] for seed in seeds)
+            ends = [train_timed(engine, SHAPES / "grpo.yaml", job, TRIAL_SECONDS, race=False)[-1] for job in jobs]
+            table.writerow([overrides, *(f"{end.reward:.3f}" for end in ends)])
+
+
 def plot_curves(curves: list[Curve], path: Path) -> None:
     algorithms = list(dict.fromkeys(curve.algorithm for curve in curves))
     figure = Figure(figsize=(2.2 * len(algorithms) + 0.6, 2.6), dpi=100, layout="constrained")
@@ -173,12 +211,26 @@ def draw_prompts(client: rlserve.Client, config: TrainConfig, adapter: Path, pat
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("algorithms", nargs="*", metavar="ALGORITHM", help=f"by default {', '.join(ALGORITHMS)}")
+    parser.add_argument(
+        "algorithms", nargs="*", metavar="ALGORITHM", help=f"or a config's name; by default {', '.join(ALGORITHMS)}"
+    )
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--shuffled", action="store_true", help="also run the first seed with advantages shuffled")
     parser.add_argument("--out", type=Path, default=Path("runs/shapes"), help="finished runs in it aren't repeated")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--race", action="store_true", help=f"time each config to a held-out reward of {RACE_REWARD}")
+    instead.add_argument("--tune", action="store_true", help="run the trials that the race's configs were chosen from")
     args = parser.parse_args()
     algorithms = args.algorithms or list(ALGORITHMS)
+    if args.race:
+        run_race(algorithms, args.seeds)
+    elif args.tune:
+        run_trials(args.seeds)
+    else:
+        run_on_service(algorithms, args)
+
+
+def run_on_service(algorithms: Sequence[str], args: argparse.Namespace) -> None:
     configs = [load_config(SHAPES / f"{algorithm}.yaml") for algorithm in algorithms]
     args.out.mkdir(parents=True, exist_ok=True)
 

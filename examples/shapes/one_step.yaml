@@ -1,0 +1,39 @@
+# The best of the plain GRPO jobs in trials.csv: a group starts from one latent, and only the first step is trained.
+model: ./model
+algorithm: grpo
+reward: pictures.py:follows_prompt
+prompts: train.jsonl
+steps: 70
+dtype: float32
+
+service:
+  gpus_per_replica: 0
+  max_batch_size: 64
+  dashboard: false
+
+lora:
+  rank: 8
+  alpha: 16
+  targets: [to_q, to_k, to_v, to_out.0, add_k_proj, add_v_proj, norm1.linear]
+
+rollout:
+  groups: 8
+  n: 8
+  steps: 5
+  window: [0]
+  same_noise: true
+  guidance_scale: 1
+  max_sequence_length: 1
+
+update:
+  learning_rate: 0.006
+  weight_decay: 1.5  # without it, the adapter grows until the pictures fall apart
+  micro_batch_size: 64
+
+ema:
+  decay: 0.8
+
+evaluation:
+  prompts: held_out.jsonl
+  every: 10
+  n: 16
