@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from rlserve.diffusion.families.base import FROM_IMAGES
 from rlserve.errors import InvalidRequestError
 
 if TYPE_CHECKING:
@@ -95,12 +96,21 @@ def _trajectory(batch: Batch) -> dict[str, Tensor]:
         return {}
     if (batch.step_indices.diff(dim=1) > 1).any():  # verl-omni's one chain of latents can't hold a gap
         return {"latents": batch.latents, "next_latents": batch.next_latents, "all_timesteps": batch.timesteps}
-    return {"all_latents": batch.states[:, : width + 1], "all_timesteps": batch.timesteps}
+    index = batch.state_index  # of a tree, whose samples share their latents
+    chain = batch.states[:, : width + 1] if index is None else batch.states[index[:, : width + 1]]
+    return {"all_latents": chain, "all_timesteps": batch.timesteps}
 
 
 def _conditioning(batch: Batch) -> dict[str, Tensor]:
     """A row for each sample, padded to the longest prompt, with a mask for each sequence of embeddings."""
     rows = [dict(each) for each in batch.conditioning]
+    images = [{name: each.shape for name, each in row.items() if name.startswith(FROM_IMAGES)} for row in rows]
+    if any(shapes != images[0] for shapes in images):
+        raise InvalidRequestError(
+            "the prompts' input images differ in number or size, and a DataProto has one shape for each field: "
+            "convert each of batch.groups()",
+            "batch",
+        )
     for row in rows:
         for name in row.keys() & {"prompt_embeds", "negative_prompt_embeds"}:
             row.setdefault(f"{name}_mask", row[name].new_ones(len(row[name]), dtype=torch.long))
