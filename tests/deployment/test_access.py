@@ -60,6 +60,8 @@ def test_every_route_but_health_needs_the_key(call, routes):
 def test_the_second_key_may_only_generate(call, routes, lora_dir):
     assert {(method, path) for method, path in routes if call(LIMITED, method, filled(path)).status_code != 403} == {
         ("POST", "/v1/images/generations"),
+        ("POST", "/v1/images/edits"),
+        ("POST", "/v1/videos/sync"),
         ("POST", "/v1/images/batches"),
         ("POST", "/v1/rollouts"),
         ("POST", "/v1/rewards/{name}"),
