@@ -73,7 +73,10 @@ def as_arrays(images: Any, max_pixels: int | None = None) -> list[np.ndarray]:
     if not (isinstance(images, list | tuple) or (isinstance(images, torch.Tensor) and images.ndim in (4, 5))):
         expected = "uint8 [N, 3, H, W] or [N, T, 3, H, W], or a list"
         raise InvalidRequestError(f"images must be {expected}, not {described(images)}", "images")
-    return [read_one(image, index, lambda frame: as_array(frame, max_pixels=max_pixels)) for index, image in enumerate(images)]
+    return [
+        read_one(image, index, lambda frame: as_array(frame, max_pixels=max_pixels))
+        for index, image in enumerate(images)
+    ]
 
 
 def is_video(image: Any) -> bool:
