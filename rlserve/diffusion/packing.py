@@ -18,8 +18,8 @@ from rlserve.errors import InvalidRequestError
 from rlserve.files import replacing
 from rlserve.lora.adapter import borrow
 
-# Format 2 adds metadata, means, rewards and extras; format 3 adds trees, sigmas, videos and input images. A batch is written
-# in the oldest format that holds it, which older clients can read.
+# Format 2 adds metadata, means, rewards and extras; format 3 adds trees, sigmas, videos and input images.
+# A batch is written in the oldest format that holds it, which older clients can read.
 FORMAT = 3
 _KEY = "rlserve.batch"
 _TENSORS = ("states", *PER_SAMPLE)
