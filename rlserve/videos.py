@@ -38,7 +38,7 @@ def to_mp4(video: Tensor, fps: float = FPS) -> bytes:
     require_encoder()
     import av
     import numpy as np
-    from av.video.reformatter import VideoReformatter
+    from av.video.reformatter import Colorspace, VideoReformatter
 
     frames = video.cpu().numpy()
     if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[1] != 3 or frames.size == 0:
@@ -58,7 +58,9 @@ def to_mp4(video: Tensor, fps: float = FPS) -> bytes:
         for pixels in frames:
             rows = np.ascontiguousarray(np.pad(pixels.transpose(1, 2, 0), padding, "edge"))
             frame = av.VideoFrame.from_ndarray(rows, "rgb24")
-            frame = reformatter.reformat(frame, format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
+            frame = reformatter.reformat(
+                frame, format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range="MPEG"
+            )
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return file.getvalue()

@@ -49,7 +49,10 @@ def test_a_process_can_fork_after_another_thread_has_written_a_video():
 
 _FIRST_PIXEL = """async (url) => {
     const video = Object.assign(document.createElement("video"), {src: url, muted: true});
+    // `play` may resolve before there is a frame to draw. The last frame stays.
+    const ended = new Promise((resolve) => video.addEventListener("ended", resolve));
     await video.play();
+    await ended;
     const canvas = document.createElement("canvas").getContext("2d");
     canvas.drawImage(video, 0, 0);
     return [...canvas.getImageData(0, 0, 1, 1).data.slice(0, 3)];

@@ -27,7 +27,7 @@ from rlserve.errors import BusyError, InvalidRequestError, TooLargeError
 from rlserve.protocol.credentials import RETRY_HEADER
 from rlserve.serving.ingress.access import Keys
 from rlserve.serving.ingress.admission import Admission
-from rlserve.serving.ingress.http import routes
+from rlserve.serving.ingress.http import checked_route, routes
 from tests.diffusion.test_plan import PROFILE, plan
 
 JSON = {"content-type": "application/json"}
@@ -140,6 +140,7 @@ def refuse_under_a_cap(planner, body, cap):
     tracemalloc.start()
     try:
         reply = planner.post(content=body, headers=JSON)
+        checked_route._parsing.submit(int).result()  # until it runs again, that thread holds its last result
         left, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
