@@ -12,7 +12,7 @@ from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.groups import by_group, group_images, group_latents, group_seeds, group_size, starts_together
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import RLServeError
-from rlserve.protocol.messages import Lora
+from rlserve.protocol.messages import LoraStack
 from rlserve.protocol.replies import AdapterStatus, Scores
 
 Comparison = tuple[str, Any, Any]  # what is compared, the value asked for, and the value in the reply
@@ -37,9 +37,9 @@ def check_scores(reply: Scores, name: str, images: int) -> list[float]:
     return reply["rewards"]
 
 
-def check_batch(batch: Batch, request: ImageRequest, lora: Lora | None) -> Batch:
+def check_batch(batch: Batch, request: ImageRequest, stack: LoraStack) -> Batch:
     """`request` is one that `seeded` gave."""
-    for comparisons in (_adapter(batch, lora), _settings(batch, request), _samples(batch, request)):
+    for comparisons in (_adapters(batch, stack), _settings(batch, request), _samples(batch, request)):
         for comparison in comparisons:
             _require_equal(*comparison)
     return batch
@@ -53,22 +53,26 @@ def _require_equal(what: str, asked: Any, got: Any) -> None:
         )
 
 
-def _adapter(batch: Batch, lora: Lora | None) -> Iterator[Comparison]:
-    if lora is None or (batch.name is None and not lora.model_dump(exclude_none=True)):
+def _adapters(batch: Batch, stack: LoraStack) -> Iterator[Comparison]:
+    optional = len(stack) == 1 and not stack[0].model_dump(exclude_none=True)  # the start-up adapter, if there is one
+    if not stack or (optional and batch.name is None):
         yield "adapter", (None, None, None), (batch.name, batch.version, batch.digest)
         return
-    if lora.name is None and lora.local_path is not None:  # the service names it after the path
-        yield "having an adapter", True, batch.name is not None
-    else:
-        yield "adapter", lora.name or DEFAULT_ADAPTER, batch.name
-    if lora.version is not None:
-        yield "version", lora.version, batch.version
-    if lora.min_version is not None:
-        yield "least version", lora.min_version, min(batch.version or 0, lora.min_version)
-    if lora.digest is not None:
-        yield "digest", lora.digest, batch.digest
-    if lora.scale is not None or batch.name != DEFAULT_ADAPTER:  # whose usual scale is a setting of the service
-        yield "scale", 1.0 if lora.scale is None else lora.scale, batch.settings.lora_scale
+    yield "having an adapter", True, batch.digest is not None
+    yield "number of adapters", len(stack), len(batch.adapters)
+    for member, stamp in zip(stack, batch.adapters, strict=True):
+        if member.name is None and member.local_path is not None:  # the service names it after the path
+            yield "having an adapter", True, stamp.name is not None
+        else:
+            yield "adapter", member.name or DEFAULT_ADAPTER, stamp.name
+        if member.version is not None:
+            yield "version", member.version, stamp.version
+        if member.min_version is not None:
+            yield "least version", member.min_version, min(stamp.version or 0, member.min_version)
+        if member.digest is not None:
+            yield "digest", member.digest, stamp.digest
+        if member.scale is not None or stamp.name != DEFAULT_ADAPTER:  # whose usual scale is a setting of the service
+            yield "scale", 1.0 if member.scale is None else member.scale, stamp.scale
 
 
 def _settings(batch: Batch, request: ImageRequest) -> Iterator[Comparison]:

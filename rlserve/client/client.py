@@ -26,7 +26,7 @@ from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.request import adapter_of
 from rlserve.lora.table import LayerTable
-from rlserve.protocol.messages import Address, Lora
+from rlserve.protocol.messages import Address, Lora, read_stack
 from rlserve.protocol.replies import AdapterStatus, Status
 from rlserve.protocol.reward_inputs import RewardRequest
 from rlserve.protocol.versions import PublishOptions, Sender, check_name
@@ -140,7 +140,8 @@ class Client:
         """Samples with latents and log-probs.
 
         `lora` is a name, whose newest version is taken, a `Policy`, a `LoRARequest`, or None for the base model;
-        `version`, `min_version` and `scale` go with it. Further options: `n`, `seed`, `seeds`, `noise_seeds`,
+        `version`, `min_version` and `scale` go with it. A list of those, or of `{name, version, scale}`, is a stack.
+        Further options: `n`, `seed`, `seeds`, `noise_seeds`,
         `steps`, `height`, `width`, `guidance_scale`, `true_cfg_scale`, `negative_prompt`, `max_sequence_length`,
         `flow_shift`, `frames`, `guidance_scale_2`, `input_images`, `input_size`, `sampler`, `noise_level`, `window`,
         `same_noise`, `branches`, `sigmas`, `integer_timesteps`, `latents`, `images`, `means`, `metadata`, `rewards`
@@ -175,15 +176,17 @@ class Client:
     ) -> Batch:
         request = await read_request(kind, prompts, options, self._transport.info)
         beside = {"version": version, "min_version": min_version, "scale": scale}
-        if hasattr(lora, "lora_int_id"):  # read each time, so that new bytes under an old id are noticed
-            Lora.refined(lora.lora_name, **beside)  # refuses bad arguments before anything is published
+        members = list(lora) if isinstance(lora, list | tuple) else [lora]
+        members = [each._lora() if isinstance(each, Policy) else each for each in members]
+        if any(hasattr(each, "lora_int_id") for each in members):
+            # Refuse bad arguments before anything is published.
+            read_stack([getattr(each, "lora_name", each) for each in members], **beside)
             left = countdown(self._transport.seconds(timeout))
-            lora = await self._add(lora, left)
+            for place, each in enumerate(members):
+                if hasattr(each, "lora_int_id"):  # read each time, so that new bytes under an old id are noticed
+                    members[place] = (await self._add(each, left))._lora()
             timeout = left()
-        if isinstance(lora, Policy):
-            lora = lora._lora()
-        chosen = Lora.refined(lora, **beside)
-        return await self._transport.sample(request, chosen, timeout)
+        return await self._transport.sample(request, read_stack(members, **beside), timeout)
 
     async def reward_async(
         self, name: str, images: Any, prompts: Any, metadata: Any = None, timeout: float | None = None

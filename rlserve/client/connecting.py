@@ -19,12 +19,18 @@ _launcher = PerProcess(lambda: ThreadPoolExecutor(1, "rlserve-launch"))
 
 
 def connect(
-    address: str | None = None, *, name: str = "rlserve", api_key: str | None = None, timeout: float | None = None
+    address: str | None = None,
+    *,
+    name: str = "rlserve",
+    api_key: str | None = None,
+    timeout: float | None = None,
+    caller: str | None = None,
 ) -> Client:
     """A client for a running service.
 
     With a URL it speaks HTTP. Otherwise it uses the object store of the Ray cluster that this process is on, or
-    joins the one at `address` ("auto" by default). `timeout` is the default for all its calls.
+    joins the one at `address` ("auto" by default). `timeout` is the default for all its calls. Processes that
+    give the same `caller` share one fair part of the service.
     """
     with contextlib.ExitStack() as stack:
         transport: Transport
@@ -37,7 +43,7 @@ def connect(
             refuse_inherited_ray()
             stack.enter_context(cluster.joined(address or "auto"))
             transport = find_service(name, api_key)
-        return Client(wait_for(open_transport(transport, timeout)), only_in_this_process(stack.pop_all()))
+        return Client(wait_for(open_transport(transport, timeout, caller)), only_in_this_process(stack.pop_all()))
 
 
 def launch(

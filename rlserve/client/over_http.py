@@ -20,7 +20,7 @@ from rlserve.errors import (
     TooLargeError,
     UnavailableError,
 )
-from rlserve.protocol.credentials import RETRY_HEADER, credentials, is_loopback
+from rlserve.protocol.credentials import CALLER_HEADER, RETRY_HEADER, credentials, is_loopback
 from rlserve.protocol.replies import AdapterStatus, ServiceInfo, Status
 from rlserve.protocol.versions import SENDER_HEADER, PublishOptions, Sender
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
     from rlserve.diffusion.batch import Batch
     from rlserve.lora import Adapter
-    from rlserve.protocol.messages import Lora
+    from rlserve.protocol.messages import Lora, LoraStack
     from rlserve.protocol.reward_inputs import RewardRequest
 
 # What a status means when it comes from a proxy. Only a busy or an unavailable service is worth another attempt.
@@ -121,18 +121,19 @@ class HttpTransport:
 
         weights, config = await asyncio.to_thread(peft_files, adapter)
         files = {"weights": ("adapter_model.safetensors", weights), "config": ("adapter_config.json", config)}
-        form = options.model_dump(exclude_none=True)
+        form = options.model_dump(exclude_defaults=True)
         headers = {SENDER_HEADER: sender.model_dump_json()}
         return await self._json("POST", f"/v1/adapters/{name}", files=files, data=form, headers=headers)
 
-    async def sample(self, request: ImageRequest, lora: Lora | None, key: str, timeout: float) -> Batch:
+    async def sample(self, request: ImageRequest, stack: LoraStack, key: str, timeout: float, caller: str) -> Batch:
         from rlserve.diffusion import packing
 
         path = "/v1/rollouts" if isinstance(request, RolloutRequest) else "/v1/images/batches"
-        beside = {"lora": lora and lora.model_dump(), "timeout": timeout}
+        members = [member.model_dump() for member in stack]
+        beside = {"lora": members if len(members) > 1 else next(iter(members), None), "timeout": timeout}
         # Without defaults, so that an older service only meets a field that it lacks if the caller has used it.
         body = await _encoded(lambda: request.model_dump(exclude_defaults=True) | beside)
-        reply = await self._send("POST", path, content=body, headers=_JSON | {RETRY_HEADER: key})
+        reply = await self._send("POST", path, content=body, headers=_JSON | {RETRY_HEADER: key, CALLER_HEADER: caller})
         return await asyncio.to_thread(packing.from_bytes, reply.content)
 
     async def reward(self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float) -> list[float]:

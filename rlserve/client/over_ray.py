@@ -9,13 +9,12 @@ from ray import serve
 from ray.serve.exceptions import RayServeException
 
 from rlserve.client.over_http import HttpTransport
-from rlserve.diffusion import packing
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest
 from rlserve.errors import UnavailableError
 from rlserve.lora import Adapter
 from rlserve.protocol.api import IngressApi, PublisherApi
-from rlserve.protocol.messages import Lora, PackedAdapter
+from rlserve.protocol.messages import LoraStack, PackedAdapter
 from rlserve.protocol.replies import AdapterStatus
 from rlserve.protocol.reward_inputs import RewardRequest, stacks
 from rlserve.protocol.versions import PublishOptions, Sender
@@ -56,9 +55,10 @@ class RayTransport:
         packed = [await rpc.put(PackedAdapter.of(adapter))]
         return await self._publisher.publish(name, packed, options, sender)
 
-    async def sample(self, request: ImageRequest, lora: Lora | None, key: str, timeout: float) -> Batch:
-        pieces = await self._ingress.sample(request, lora, key, timeout)
-        return await asyncio.to_thread(packing.unpack, await all_of(rpc.get(piece) for piece in pieces))
+    async def sample(self, request: ImageRequest, stack: LoraStack, key: str, timeout: float, caller: str) -> Batch:
+        reply = await self._ingress.sample(request, stack, key, timeout, caller)
+        pieces = await all_of(rpc.get(piece) for piece in reply.pieces)
+        return await asyncio.to_thread(reply._replace(pieces=pieces).batch)
 
     async def reward(self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float) -> list[float]:
         stacked = await asyncio.to_thread(lambda: list(stacks(images)))

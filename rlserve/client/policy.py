@@ -55,7 +55,7 @@ class Policy:
         """Samples with latents and log-probs. `options` are those of `Client.rollout`."""
         transport = await self._connected()
         request = await read_request(RolloutRequest, prompts, options, transport.info)
-        return await transport.sample(request, self._lora(scale), timeout)
+        return await transport.sample(request, (self._lora(scale),), timeout)
 
     rollout = blocking(rollout_async)
 
@@ -65,7 +65,7 @@ class Policy:
         """Plain samples, as `Client.generate` gives them. Sample i uses `seed + i`."""
         transport = await self._connected()
         request = await read_request(ImageRequest, prompts, options, transport.info)
-        return await asyncio.to_thread((await transport.sample(request, self._lora(scale), timeout)).pil)
+        return await asyncio.to_thread((await transport.sample(request, (self._lora(scale),), timeout)).pil)
 
     generate = blocking(generate_async)
 
@@ -86,7 +86,7 @@ class Policy:
         async def sample(position: int) -> Batch:
             ahead = min(position, width - 1)
             seconds = min(transport.seconds(None) * (1 + ahead), 1e9) if timeout is None else timeout
-            group = await transport.sample(requests[position], lora, seconds)
+            group = await transport.sample(requests[position], (lora,), seconds)
             return _placed(group, position, repeats[position])
 
         waiting = list(reversed(range(len(requests))))

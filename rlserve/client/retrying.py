@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+import time
 import uuid
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -19,7 +21,8 @@ from rlserve.config import DEFAULT_ADAPTER
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest
 from rlserve.errors import InvalidRequestError, RLServeError
-from rlserve.protocol.messages import Address, Lora
+from rlserve.protocol.credentials import caller_name
+from rlserve.protocol.messages import Address, LoraStack
 from rlserve.protocol.replies import ServiceInfo
 from rlserve.protocol.reward_inputs import RewardRequest, split_for_bodies
 from rlserve.waiting import all_of, countdown, retry, retry_change, within
@@ -32,7 +35,9 @@ _GRACE = 1.0  # lets the service's own deadline end first, since it knows better
 
 
 class RetryingTransport:
-    def __init__(self, transport: Transport, info: ServiceInfo, timeout: float | None) -> None:
+    def __init__(
+        self, transport: Transport, info: ServiceInfo, timeout: float | None, caller: str | None = None
+    ) -> None:
         owner = os.getpid()
         self._inner = PerProcess(lambda: transport if os.getpid() == owner else transport.for_child(info["url"]))
         self._publishes = PerProcess(lambda: Publishes(f"{info['session']}/{info['name']}"))
@@ -40,6 +45,7 @@ class RetryingTransport:
         self.info = info
         self._timeout = info["request_timeout"]
         self._timeout = self.seconds(timeout)
+        self.caller = caller_name(caller)
         self.closed = False
 
     @property
@@ -78,19 +84,23 @@ class RetryingTransport:
         await on_loop(within(seconds, f"this client's publish of {name}", self.publishes.wait_for_name(name)))
         return left()
 
-    async def sample(self, request: ImageRequest, lora: Lora | None, timeout: float | None) -> Batch:
+    async def sample(self, request: ImageRequest, stack: LoraStack, timeout: float | None) -> Batch:
         key = uuid.uuid4().hex
         request = seeded(request)
         seconds = self.seconds(timeout)
-        if lora is not None and lora.version is None:
-            by_default = lora.name is None and lora.local_path is None
-            seconds = await self.after_publishes(DEFAULT_ADAPTER if by_default else lora.name, seconds)
+        for member in stack:
+            if member.version is None:
+                by_default = member.name is None and member.local_path is None
+                seconds = await self.after_publishes(DEFAULT_ADAPTER if by_default else member.name, seconds)
 
         async def attempt() -> Batch:
-            return await self.inner.sample(request, lora, key, seconds)
+            return await self.inner.sample(request, stack, key, seconds, self.caller)
 
+        began = time.monotonic()
         batch = await self.call("the service to sample", attempt, seconds, min(_GRACE, seconds))
-        return check_batch(batch, request, lora)
+        # All that the service didn't account for: the way there and back, and any attempts before this one.
+        travel = max(0.0, time.monotonic() - began - sum(batch.timings.values()))
+        return check_batch(replace(batch, timings=batch.timings | {"travel": travel}), request, stack)
 
     async def reward(
         self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float | None
@@ -116,10 +126,10 @@ class RetryingTransport:
 _transports: PerProcess[LRUCache[tuple[Address, str | None], RetryingTransport]] = PerProcess(lambda: LRUCache(16))
 
 
-async def open_transport(transport: Transport, timeout: float | None) -> RetryingTransport:
+async def open_transport(transport: Transport, timeout: float | None, caller: str | None = None) -> RetryingTransport:
     """One attempt: a wrong address should fail at once."""
     return RetryingTransport(
-        transport, await within(timeout or _CONNECT_TIMEOUT, "the service", transport.info()), timeout
+        transport, await within(timeout or _CONNECT_TIMEOUT, "the service", transport.info()), timeout, caller
     )
 
 

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
@@ -36,9 +36,20 @@ NAMED_PER_SAMPLE = ("rewards", "extras")  # dicts of such tensors
 PER_PROMPT = ("prompts", "negative_prompts", "conditioning", "group_ids", "metadata", "input_digests")
 
 
+class AdapterStamp(NamedTuple):
+    """One version that made a batch, as the replica stamped it."""
+
+    name: str | None
+    version: int | None
+    digest: str
+    scale: float
+    step: int | None = None
+    full: bool = False
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Batch:
-    """N samples of P prompts, with W recorded steps each, all from one version of one adapter."""
+    """N samples of P prompts, with W recorded steps each, all from the same versions."""
 
     images: Tensor | None  # uint8 [N, 3, H, W]; None if they were left out, or are videos
     # fp32 [N, S, ...]: the latents before and after the recorded steps, each once. The samples of a tree have latents
@@ -56,7 +67,7 @@ class Batch:
     group_ids: list[str]
     settings: Settings
     schedule: Schedule
-    name: str | None = None  # the adapter, as the replica stamped it; all None for the base model
+    name: str | None = None  # the last of `adapters`; all None for the base model
     version: int | None = None
     digest: str | None = None
     step: int | None = None
@@ -71,12 +82,19 @@ class Batch:
     input_digests: list[list[str]] = field(default_factory=list)  # for each prompt, a hash of each input image
     leaves: Tensor | None = None  # [N]: in a tree, each sample's place among its prompt's
     state_index: Tensor | None = None  # [N, S]: in a tree, into `states`
+    adapters: tuple[AdapterStamp, ...] = ()  # every member of the stack, in order
+    # Seconds in each phase of the request that it came from; see `diffusion/timings.py`. Parts keep the whole's.
+    timings: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not self.metadata:
             object.__setattr__(self, "metadata", [{} for _ in self.prompts])
         if not self.input_digests:
             object.__setattr__(self, "input_digests", [[] for _ in self.prompts])
+        if len(self.adapters) <= 1 and self.digest is not None:
+            full = any(each.full for each in self.adapters)
+            only = AdapterStamp(self.name, self.version, self.digest, self.settings.lora_scale, self.step, full)
+            object.__setattr__(self, "adapters", (only,))
         if self.positions is None:
             object.__setattr__(self, "positions", self.prompt_index.clone())
 
@@ -138,7 +156,7 @@ class Batch:
         return len(self.seeds)
 
     def __repr__(self) -> str:
-        source = "the base model" if self.name is None else f"{self.name} v{self.version}"
+        source = " + ".join(f"{each.name} v{each.version}" for each in self.adapters if each.name) or "the base model"
         return f"Batch({len(self)} samples, {len(self.prompts)} prompts, {self.log_probs.shape[1]} steps, {source})"
 
     def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Batch:
@@ -220,6 +238,7 @@ class Batch:
         identity = {name: getattr(self, name) for name in ("name", "version", "digest")} | vars(self.settings)
         del identity["threads"]
         return identity | {
+            "stack": [(each.name, each.version, each.digest, each.scale) for each in self.adapters[:-1]],
             "window length": self.step_indices.shape[1],
             "images setting": self.pixels is not None,
             "means setting": self.means is not None,

@@ -21,6 +21,7 @@ from rlserve.diffusion.loading.offload import check_offload, install_hooks, plac
 from rlserve.diffusion.settings import Profile
 from rlserve.errors import ConfigError, RLServeError, summary
 from rlserve.lora.table import LayerTable
+from rlserve.lora.whole.table import QUANTISED
 
 _TEXT_WIDTHS = ("joint_attention_dim", "cross_attention_dim", "cap_feat_dim", "text_dim", "context_in_dim")
 _CLIP_TOKENS = 77
@@ -42,7 +43,18 @@ def inspect_model(model: str, revision: str | None = None) -> tuple[Profile, Lay
         widths = (getattr(pipeline, checkpoint.denoiser).config.get(key) for key in _TEXT_WIDTHS)
         width = next((each for each in widths if isinstance(each, int)), 0)
         tokens = _CLIP_TOKENS + (profile.defaults.get("max_sequence_length") or 0)
-        return replace(profile, prompt_bytes=profile.prompt_bytes or 4 * tokens * width), LayerTable.of(pipeline)
+        table = LayerTable.of(pipeline)
+        if checkpoint.quantisation.keys() & set(checkpoint.denoisers):
+            table = replace(table, tensors=replace(table.tensors, refusal=QUANTISED))
+        return replace(profile, prompt_bytes=profile.prompt_bytes or 4 * tokens * width), table
+
+
+def denoiser_files(model: str, revision: str | None = None) -> list[tuple[str, str, bytes]]:
+    """Each denoiser's name, its subfolder, and its config.json."""
+    with loading_quietly(model):
+        checkpoint = Checkpoint(model, revision)
+        subfolders = {name: "" if checkpoint.flat else name for name in checkpoint.denoisers}
+        return [(name, at, (checkpoint.folder / at / "config.json").read_bytes()) for name, at in subfolders.items()]
 
 
 def check_packages(model: str, revision: str | None = None) -> None:

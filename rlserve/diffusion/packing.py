@@ -11,16 +11,17 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from rlserve.diffusion.batch import NAMED_PER_SAMPLE, PER_SAMPLE, Batch
+from rlserve.diffusion.batch import NAMED_PER_SAMPLE, PER_SAMPLE, AdapterStamp, Batch
 from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
 from rlserve.errors import InvalidRequestError
 from rlserve.files import replacing
 from rlserve.lora.adapter import borrow
 
-# Format 2 adds metadata, means, rewards and extras; format 3 adds trees, sigmas, videos and input images.
+# Format 2 adds metadata, means, rewards and extras; format 3 adds trees, sigmas, videos and input images;
+# format 4 adds stacks and full weights.
 # A batch is written in the oldest format that holds it, which older clients can read.
-FORMAT = 3
+FORMAT = 4
 _KEY = "rlserve.batch"
 _TENSORS = ("states", *PER_SAMPLE)
 _OPTIONAL = ("images", "positions", "means", "videos", "leaves", "state_index")
@@ -35,13 +36,16 @@ def _flatten(batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
     later = {each.name: each.default for each in fields(Settings) if each.kw_only}
     settings = {name: value for name, value in asdict(batch.settings).items() if (name, value) not in later.items()}
     needs_3 = any(batch.input_digests) or settings.keys() & later.keys()
+    needs_4 = len(batch.adapters) > 1 or any(each.full for each in batch.adapters)
     keys: dict[int, str] = {}
     for each in batch.conditioning:
         for tensor in each.values():
             tensors[keys.setdefault(id(tensor), f"conditioning.{len(keys)}")] = tensor
     header = {
-        "format": 3 if needs_3 else 2 if needs_2 else 1,
+        "format": 4 if needs_4 else 3 if needs_3 else 2 if needs_2 else 1,
         "input_digests": batch.input_digests,
+        "adapters": [each._asdict() for each in batch.adapters],
+        "timings": batch.timings,
         "metadata": batch.metadata,
         "settings": settings,
         "schedule": asdict(batch.schedule),
@@ -58,6 +62,8 @@ def _rebuild(header: dict[str, Any], tensors: dict[str, Tensor]) -> Batch:
         named = {key: tensor for key, tensor in tensors.items() if key.startswith(f"{name}.")}
         per_sample[name] = {key.removeprefix(f"{name}."): tensor for key, tensor in named.items()}
     return Batch(
+        adapters=tuple(AdapterStamp(**each) for each in header.get("adapters", ())),
+        timings=header.get("timings", {}),
         metadata=header.get("metadata", []),
         input_digests=header.get("input_digests", []),
         settings=Settings(**_known(Settings, header["settings"])),

@@ -13,20 +13,8 @@ import torch
 import xxhash
 
 from rlserve.errors import AdapterError
-
-DTYPES = {"float64": torch.float64, "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-
-
-class TensorSpec(NamedTuple):
-    """One tensor of the buffer. `offset` is in bytes."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+from rlserve.lora.tensors import DTYPES, TensorSpec, is_finite, listing
+from rlserve.lora.whole.buckets import WholeTensors
 
 
 class LayerSpec(NamedTuple):
@@ -57,12 +45,15 @@ class Adapter:
 
     The buffer is a safetensors data section: no gaps, the widest dtype first, and within a dtype the manifest's order.
     So equal adapters have equal bytes, and every tensor is aligned.
+
+    `whole` has the base tensors that it replaces. Full weights are an adapter with only those, and no layers.
     """
 
     buffer: torch.Tensor
     manifest: tuple[LayerSpec, ...]
     notes: tuple[str, ...]  # what the reader had to assume, for the user to see
     format: str  # what it was read from
+    whole: WholeTensors | None
     _digest: str | None  # computed on first use
 
     def __init__(
@@ -73,35 +64,53 @@ class Adapter:
         *,
         notes: Iterable[str] = (),
         format: str = "buffer",
+        whole: WholeTensors | None = None,
     ) -> None:
+        vars(self).update(whole=whole)
         vars(self).update(buffer=buffer, manifest=tuple(manifest), notes=tuple(notes), format=format, _digest=digest)
+
+    @classmethod
+    def of_full_weights(cls, whole: WholeTensors) -> "Adapter":
+        return cls(torch.empty(0, dtype=torch.uint8), (), format="full weights", whole=whole)
 
     @property
     def nbytes(self) -> int:
+        """Of the branches."""
         return self.buffer.numel()
+
+    @property
+    def total_bytes(self) -> int:
+        return self.nbytes + (self.whole.nbytes if self.whole else 0)
+
+    @property
+    def is_full(self) -> bool:
+        return self.whole is not None and self.whole.full
 
     @property
     def digest(self) -> str:
         if self._digest is None:
             state = xxhash.xxh3_128(_manifest_bytes(self.manifest))
             state.update(self.buffer.numpy().data)
+            if self.whole is not None:
+                state.update(self.whole.digest.encode())
             vars(self)["_digest"] = state.hexdigest()
         return cast(str, self._digest)
 
     def tensor(self, spec: TensorSpec, buffer: torch.Tensor | None = None) -> torch.Tensor:
         """A view of one tensor, in this adapter's buffer or in a copy of it on some device."""
-        source = self.buffer if buffer is None else buffer
-        return source[spec.offset : spec.offset + spec.nbytes].view(DTYPES[spec.dtype]).view(spec.shape)
+        return spec.view(self.buffer if buffer is None else buffer)
 
     def check_finite(self) -> None:
         """Refuse NaN and infinity, naming the layers that hold them."""
+        for bucket in self.whole.buckets() if self.whole else ():
+            bucket.check_finite()
         regions = (self.tensor(region) for region in self._regions())
-        if all(math.isfinite(layer.scale) for layer in self.manifest) and all(map(_finite, regions)):
+        if all(math.isfinite(layer.scale) for layer in self.manifest) and all(map(is_finite, regions)):
             return
         bad = [
             layer.name
             for layer in self.manifest
-            if not (math.isfinite(layer.scale) and all(_finite(self.tensor(spec)) for spec in layer.tensors))
+            if not (math.isfinite(layer.scale) and all(is_finite(self.tensor(spec)) for spec in layer.tensors))
         ]
         raise AdapterError(f"the adapter holds NaN or infinite values in {listing(bad)}")
 
@@ -129,18 +138,6 @@ def _manifest_bytes(manifest: tuple[LayerSpec, ...]) -> bytes:
 def single_precision(scale: float) -> float:
     """The scale as torch multiplies by it. Two ways to reach one scale differ only in the bits that this drops."""
     return ctypes.c_float(scale).value + 0.0  # adding zero turns -0.0 into 0.0
-
-
-def listing(items: Iterable[str], limit: int = 5, separator: str = ", ") -> str:
-    """The first few of many, for a message."""
-    found = list(items)
-    more = f" and {len(found) - limit} more" if len(found) > limit else ""
-    return separator.join(item[:300] for item in found[:limit]) + more
-
-
-def _finite(tensor: torch.Tensor) -> bool:
-    # NaN propagates through aminmax, which is some fifty times faster than isfinite().all().
-    return all(math.isfinite(bound) for bound in torch.aminmax(tensor))
 
 
 def borrow(array: np.ndarray) -> torch.Tensor:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from rlserve.errors import AdapterError, TooLargeError
-from rlserve.lora.adapter import listing
 from rlserve.lora.formats import read_path
 from rlserve.lora.table import LayerTable
+from rlserve.lora.tensors import listing
 
 
 @dataclass(frozen=True)

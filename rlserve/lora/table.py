@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,8 +13,10 @@ import xxhash
 from torch import nn
 
 from rlserve.errors import AdapterError, ConfigError
-from rlserve.lora.adapter import Adapter, LayerSpec, listing
-from rlserve.lora.keys import SECOND_DENOISER, SECOND_PREFIX, canonical_name, component
+from rlserve.lora.adapter import Adapter, LayerSpec
+from rlserve.lora.keys import DENOISER_PREFIXES, SECOND_DENOISER, SECOND_PREFIX, canonical_name, component
+from rlserve.lora.tensors import listing
+from rlserve.lora.whole.table import TensorTable
 
 DENOISERS = ("transformer", "unet", SECOND_DENOISER)
 TEXT_ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3", "text_encoder_4")
@@ -36,6 +38,11 @@ def adaptable_roots(model: Any) -> dict[str, nn.Module]:
     if isinstance(model, nn.Module):
         return {"": model}
     raise ConfigError(f"{type(model).__name__} is no torch module, and has no transformer, unet or text encoder")
+
+
+def denoiser_roots(model: Any) -> dict[str, nn.Module]:
+    """`adaptable_roots` without the text encoders."""
+    return {prefix: root for prefix, root in adaptable_roots(model).items() if prefix in DENOISER_PREFIXES}
 
 
 def adaptable_layers(model: Any) -> dict[str, nn.Module]:
@@ -80,6 +87,7 @@ class LayerTable:
     layers: Mapping[str, tuple[int, ...]]
     pipeline: str | None = None
     denoiser: str | None = None
+    tensors: TensorTable = field(default=TensorTable({}), compare=False, repr=False)  # those that can be replaced whole
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layers", {name: tuple(shape) for name, shape in self.layers.items()})
@@ -87,15 +95,22 @@ class LayerTable:
     @classmethod
     def of(cls, model: Any) -> LayerTable:
         shapes = {name: weight_shape(layer) for name, layer in adaptable_layers(model).items()}
-        return cls(shapes, type(model).__name__, _denoiser_attribute(model))
+        return cls(shapes, type(model).__name__, _denoiser_attribute(model), TensorTable.of(denoiser_roots(model)))
 
     def to_json(self) -> dict[str, Any]:
         layers = {name: list(shape) for name, shape in self.layers.items()}
-        return {"layers": layers, "pipeline": self.pipeline, "denoiser": self.denoiser}
+        return {
+            "layers": layers,
+            "pipeline": self.pipeline,
+            "denoiser": self.denoiser,
+            "tensors": self.tensors.to_json(),
+        }
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> LayerTable:
-        return cls(data["layers"], data.get("pipeline"), data.get("denoiser"))
+        older = TensorTable({}, refusal="this service is too old to take whole tensors: upgrade it")
+        tensors = TensorTable.from_json(data["tensors"]) if "tensors" in data else older
+        return cls(data["layers"], data.get("pipeline"), data.get("denoiser"), tensors)
 
     @cached_property
     def has_second_denoiser(self) -> bool:
@@ -125,6 +140,8 @@ class LayerTable:
                 + listing(map(self.explain, bad[:5]), separator="; ")
                 + more
             )
+        if adapter.whole is not None:
+            self.tensors.check(adapter.whole.shapes.items())
 
     def binds(self, layer: LayerSpec) -> bool:
         weight = self.layers.get(layer.name)

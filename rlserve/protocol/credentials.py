@@ -2,11 +2,16 @@
 
 import ipaddress
 import os
+import re
+import uuid
 
 from rlserve.config import KEY_VARIABLES
 from rlserve.errors import ConfigError
 
 RETRY_HEADER = "X-Rlserve-Retry-Key"  # the same on each attempt at one request, which so keeps its version
+CALLER_HEADER = "X-Rlserve-Caller"  # requests with one value share one fair part of the service
+CALLER_NAME = r"[A-Za-z0-9._-]{1,128}"
+_PROCESS = uuid.uuid4().hex[:8]  # process ids repeat between hosts
 
 
 def credentials(api_key: str | None) -> dict[str, str]:
@@ -15,6 +20,16 @@ def credentials(api_key: str | None) -> dict[str, str]:
     if key and not (key.isascii() and key.isprintable()):  # httpx would quote it in its error
         raise ConfigError("the API key must be printable ASCII", "api_key")
     return {"Authorization": f"Bearer {key.strip()}"} if key else {}
+
+
+def caller_name(given: str | None = None) -> str:
+    """Whose fair part a client's requests take: that of `given` or $RLSERVE_CALLER, or else this process's own."""
+    name = given or os.environ.get("RLSERVE_CALLER") or f"process-{_PROCESS}-{os.getpid()}"
+    if not (isinstance(name, str) and re.fullmatch(CALLER_NAME, name)):
+        raise ConfigError(
+            f"{name!r:.150} can't name a caller: use up to 128 letters, digits, '.', '_' and '-'", "caller"
+        )
+    return name
 
 
 def is_loopback(host: str) -> bool:

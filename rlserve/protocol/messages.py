@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import pickle
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, Field, PlainValidator, TypeAdapter, model_validator
 
 from rlserve.config import Strict, parse
+from rlserve.diffusion import packing
+from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import Text
 from rlserve.diffusion.settings import Profile
 from rlserve.errors import InvalidRequestError
 from rlserve.lora.adapter import Adapter, borrow
 from rlserve.lora.table import LayerTable
+from rlserve.lora.whole.buckets import WholeTensors
 from rlserve.protocol.replies import Mode, ReplicaDetails, ReplicaState
 from rlserve.protocol.versions import INT64, Version
 
@@ -45,7 +49,7 @@ class Lora(Strict):
 
     @classmethod
     def refined(cls, lora: Any, **beside: Any) -> Lora | None:
-        """`lora` in any of its forms, with the arguments that may stand beside it."""
+        """One `lora` in any of its forms, with the arguments that may stand beside it."""
         given = {name: value for name, value in beside.items() if value is not None}
         if lora is None:
             if given:
@@ -53,7 +57,7 @@ class Lora(Strict):
             return None
         if not isinstance(lora, Lora | str | dict):
             raise InvalidRequestError(
-                f"lora is a {type(lora).__name__}; give a name, a Policy or a LoRARequest", "lora"
+                f"lora is a {type(lora).__name__}; give a name, a Policy, a LoRARequest or a list of them", "lora"
             )
         if not isinstance(lora, Lora):
             lora = parse(cls, {"name": lora} if isinstance(lora, str) else lora)
@@ -61,6 +65,49 @@ class Lora(Strict):
         if clash := [name for name in given if own.get(name, given[name]) != given[name]]:
             raise InvalidRequestError(f"{clash[0]} is given twice: {own[clash[0]]} and {given[clash[0]]}", clash[0])
         return parse(cls, own | given)
+
+
+MAX_STACK = 8
+_MEMBERS = TypeAdapter(Annotated[list[Lora], Field(max_length=MAX_STACK)])
+
+
+def _one_or_several(value: Any) -> Lora | list[Lora] | None:
+    if isinstance(value, list):
+        return _MEMBERS.validate_python(value)
+    return None if value is None else Lora.model_validate(value)
+
+
+# A body's `lora`. A plain union would report each mistake once for each of its forms.
+LoraField = Annotated[
+    Lora | list[Lora] | None,
+    PlainValidator(
+        _one_or_several, json_schema_input_type=Lora | Annotated[list[Lora], Field(max_length=MAX_STACK)] | None
+    ),
+]
+LoraStack = tuple[Lora, ...]  # what a request asks for, in order; () is the base model
+
+
+def read_stack(lora: Any, **beside: Any) -> LoraStack:
+    """A request's `lora`, which may be a list, with the arguments that may stand beside a single one."""
+    if not isinstance(lora, list | tuple):
+        single = Lora.refined(lora, **beside)
+        return () if single is None else (single,)
+    if len(lora) <= 1:
+        return read_stack(lora[0] if lora else None, **beside)
+    if given := [name for name, value in beside.items() if value is not None]:
+        raise InvalidRequestError(
+            f'{given[0]} is ambiguous beside a list: give it with its member, as {{"name": ..., "{given[0]}": ...}}',
+            given[0],
+        )
+    if len(lora) > MAX_STACK:
+        raise InvalidRequestError(f"lora lists {len(lora)} adapters; a stack has at most {MAX_STACK}", "lora")
+    stack = []
+    for place, each in enumerate(lora):
+        member = Lora.refined(each)
+        if member is None or (member.name is None and member.local_path is None):
+            raise InvalidRequestError(f"lora[{place}] needs a name or a local_path", "lora")
+        stack.append(member)
+    return tuple(stack)
 
 
 class Address(NamedTuple):
@@ -71,12 +118,19 @@ class Address(NamedTuple):
     session: str
 
 
+class DenoiserFiles(NamedTuple):
+    name: str  # in the pipeline
+    subfolder: str  # in the checkpoint
+    config: bytes
+
+
 @dataclass(frozen=True)
 class ModelInfo:
     """What the model is, read once from its configs so that only the workers need diffusers."""
 
     profile: Profile
     table: LayerTable
+    denoisers: tuple[DenoiserFiles, ...] = ()
 
 
 # A trainer's manifest is the same at every step.
@@ -89,17 +143,43 @@ class PackedAdapter(NamedTuple):
 
     manifest: bytes
     data: np.ndarray
+    whole: WholeTensors | None = None  # without their buffers: each bucket is an object of its own
 
     @classmethod
     def of(cls, adapter: Adapter) -> PackedAdapter:
-        return cls(_dumps(adapter.manifest), adapter.buffer.numpy())
+        return cls(_dumps(adapter.manifest), adapter.buffer.numpy(), adapter.whole and adapter.whole.without_buffers())
 
-    def open(self, digest: str | None = None) -> Adapter:
+    def open(self, digest: str | None = None, buckets: Mapping[str, np.ndarray] | None = None) -> Adapter:
         """A view: it keeps the object in the store while it lives."""
-        return Adapter(borrow(self.data), _loads(self.manifest), digest)
+        buffers = {key: borrow(data) for key, data in (buckets or {}).items()}
+        whole = self.whole and replace(self.whole, buffers=buffers)
+        return Adapter(borrow(self.data), _loads(self.manifest), digest, whole=whole)
 
 
 Weights = tuple[tuple[Version, float], ...]  # the versions that a request runs, each with its scale; () is the base
+
+
+class ShareSummary(NamedTuple):
+    """What the ingress learns of a finished share."""
+
+    replica: str
+    seconds: dict[str, float]  # by phase
+    rewards: dict[str, list[float]]  # for each sample
+    previews: tuple[Any, ...] = ()
+
+
+class ShareReply(NamedTuple):
+    piece: Any  # a `Packed`, or a reference to it
+    summary: ShareSummary
+
+
+class SampleReply(NamedTuple):
+    pieces: list[Any]  # the batch in order, each as `ShareReply.piece`
+    timings: dict[str, float]
+
+    def batch(self) -> Batch:
+        """Once the pieces are no references."""
+        return replace(packing.unpack(self.pieces), timings=self.timings)
 
 
 class Admitted(NamedTuple):

@@ -77,7 +77,13 @@ class AdapterStatus(Stamp):
     """The versions that the name keeps."""
     pinned: bool
     path: str
-    """Its PEFT folder, on the publisher's host."""
+    """Its folder on the publisher's host, which PEFT opens, or for full weights diffusers. Empty unless `durable`."""
+    full: bool
+    """Whether it is full weights."""
+    whole_tensors: int
+    """How many of the base model's tensors it replaces."""
+    durable: bool
+    """Whether it survives a restart of the publisher."""
     error: str | None
     """Why its files can't be used, if they are damaged."""
     notes: NotRequired[list[str]]
@@ -127,6 +133,10 @@ class ReplicaDetails(_Described):
     adapter_bytes: NotRequired[int]
     fallbacks: NotRequired[Annotated[list[str], Field(description="Why it runs without compiled code or CUDA graphs.")]]
     error: NotRequired[str | None]
+    busy_share: NotRequired[Annotated[float, Field(description="Of the last ten seconds, from 0 to 1.")]]
+    device_bytes: NotRequired[Annotated[int | None, Field(description="In use on its GPU; null on a CPU.")]]
+    device_total_bytes: NotRequired[int | None]
+    weights: NotRequired[Annotated[str | None, Field(description="The digest of the full weights on its device.")]]
 
 
 class ReplicaStatus(ReplicaDetails):
@@ -183,6 +193,8 @@ class Status(IngressStatus, InMode):
     rewards: list[RewardStatus]
     leases: int
     """Requests and holds that keep a version alive."""
+    bucket_bytes: int
+    """What full weights and other whole tensors take of a host's object store."""
     publishes: Annotated[dict[str, int], Field(examples=[{"published": 3, "unchanged": 0, "refused": 0}])]
     sync_seconds: Annotated[dict[str, float], Field(examples=[{"validate": 0.03, "store": 0.05, "confirm": 0.06}])]
     """Summed over all publishes."""

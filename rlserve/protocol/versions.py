@@ -34,6 +34,8 @@ class PublishOptions(Strict):
     """Publish only if this is the newest version; 0 if there must be none."""
     int_id: int | None = Field(default=None, ge=1, le=INT64)
     """vLLM's number for the adapter."""
+    durable: bool = True
+    """False keeps full weights in memory only: they are gone once the publisher restarts."""
 
 
 class Sender(Strict):
@@ -74,6 +76,9 @@ class Version:
     replaced: int = 0  # the version that was newest before it
     unchanged: bool = False
     published_at: float = 0.0
+    whole_tensors: int = 0  # how many of the base model's it replaces
+    full: bool = False
+    durable: bool = True  # whether the state folder has its weights
 
     def require(self, *, min_version: int | None = None, digest: str | None = None, int_id: int | None = None) -> None:
         """Refuses a request whose conditions this version doesn't meet."""

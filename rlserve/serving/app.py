@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from dataclasses import replace
 from typing import Any
 
 from ray import serve
@@ -9,12 +10,12 @@ from ray import serve
 from rlserve.config import KEY_VARIABLES, ServeConfig, parse
 from rlserve.diffusion.defaults import with_defaults
 from rlserve.errors import ConfigError
-from rlserve.protocol.messages import ModelInfo
+from rlserve.protocol.messages import DenoiserFiles, ModelInfo
 from rlserve.rewards import absolute_spec, check_spec
 from rlserve.serving import rpc
 from rlserve.serving.ingress.access import Keys
 from rlserve.serving.ingress.deployment import Ingress
-from rlserve.serving.launch.devices import placement, reward_placement
+from rlserve.serving.launch.devices import placement, replica_dtype, reward_placement
 from rlserve.serving.publisher.actor import Publisher
 from rlserve.serving.rewards.replica import RewardReplica
 from rlserve.serving.worker import Worker
@@ -52,19 +53,22 @@ def check_reward_specs(config: ServeConfig) -> ServeConfig:
 
 def read_model(config: ServeConfig) -> tuple[ServeConfig, ModelInfo]:
     """The settings with `revision` as a commit, so that a later replica loads the same one; and what the model is."""
-    from rlserve.diffusion.models import check_packages, inspect_model, resolve_revision
+    from rlserve.diffusion.models import check_packages, denoiser_files, inspect_model, resolve_revision
 
     revision = resolve_revision(config.model, config.revision)
     check_packages(config.model, revision)
     profile, table = inspect_model(config.model, revision)
     if "frames" in profile.defaults:
         require_encoder()  # for POST /v1/videos/sync
-    return config.model_copy(update={"revision": revision}), ModelInfo(with_defaults(profile, config), table)
+    denoisers = tuple(DenoiserFiles(*each) for each in denoiser_files(config.model, revision))
+    return config.model_copy(update={"revision": revision}), ModelInfo(with_defaults(profile, config), table, denoisers)
 
 
 def bind(config: ServeConfig, model_info: ModelInfo) -> serve.Application:
     keys = Keys.of(config)
     config = config.model_copy(update=dict.fromkeys(KEY_VARIABLES))
+    table = model_info.table
+    model_info = replace(model_info, table=replace(table, tensors=table.tensors.cast(replica_dtype(config))))
     common: dict[str, Any] = {
         "max_ongoing_requests": rpc.MAX_ONGOING,
         "request_router_config": {"request_router_class": "rlserve.serving.router.PreferenceRouter"},

@@ -31,12 +31,15 @@ def implements(api: type[T]) -> Callable[[type[T]], type[T]]:
     """
 
     def decorate(deployment: type[T]) -> type[T]:
-        for name in vars(api):
-            if not name.startswith("_"):
-                setattr(deployment, name, _returning_errors(getattr(deployment, name)))
+        for name in _calls(api):
+            setattr(deployment, name, _returning_errors(getattr(deployment, name)))
         return deployment
 
     return decorate
+
+
+def _calls(api: type) -> list[str]:
+    return [name for name in dir(api) if not name.startswith("_")]
 
 
 def _returning_errors(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
@@ -52,7 +55,7 @@ def _returning_errors(method: Callable[..., Awaitable[Any]]) -> Callable[..., Aw
 
 def stub(api: type[T], handle: Any) -> T:
     """The deployment behind a Serve handle, as an object with the methods of `api`."""
-    methods = {name: functools.partial(_call, handle, name) for name in vars(api) if not name.startswith("_")}
+    methods = {name: functools.partial(_call, handle, name) for name in _calls(api)}
     return cast(T, SimpleNamespace(**methods))
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import httpx
+import numpy as np
 import torch
 
 from rlserve.client import over_ray
@@ -16,16 +17,19 @@ from rlserve.client.over_http import HttpTransport
 from rlserve.client.retrying import RetryingTransport
 from rlserve.config import ServeConfig
 from rlserve.diffusion import packing
+from rlserve.diffusion.models import denoiser_files
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.runtime.activation import Scaled
 from rlserve.lora.table import LayerTable
 from rlserve.protocol.api import IngressApi, PublisherApi
-from rlserve.protocol.messages import ModelInfo
+from rlserve.protocol.messages import DenoiserFiles, ModelInfo, ShareReply, ShareSummary
 from rlserve.serving import rpc
+from rlserve.serving.held_versions import stamped
 from rlserve.serving.ingress.access import Keys
 from rlserve.serving.ingress.gateway import Gateway
 from rlserve.serving.ingress.http.routes import build_routes
 from rlserve.serving.publisher import actor as publisher
+from rlserve.serving.publisher import resident
 from tests.diffusion.test_plan import PROFILE
 
 TABLE = LayerTable({"x": (64, 64)})
@@ -60,7 +64,10 @@ class Service:
         self.config = config
         self.engine = engine
         self.model_info = ModelInfo(engine.profile, engine.manager.table) if engine else ModelInfo(PROFILE, TABLE)
-        self.adapters = {}  # by digest: those that the engine may be asked for
+        if config.model != "toy":
+            denoisers = tuple(DenoiserFiles(*each) for each in denoiser_files(config.model))
+            self.model_info = replace(self.model_info, denoisers=denoisers)
+        self.store_bytes = 1 << 30
         self.handle = Handle()
         self.session = uuid.uuid4().hex
         self.work = lambda plan, version: asyncio.sleep(0)  # what a worker does before it answers with its version
@@ -69,23 +76,25 @@ class Service:
         async def run(plan, weights, prefer):
             version = weights[-1][0] if weights else None
             await self.work(plan, version)
-            return [await self.sample(plan, weights) if self.engine else version]
+            piece = await self.sample(plan, weights) if self.engine else version
+            return ShareReply(piece, ShareSummary("toy", {}, {}))
 
         await self.restart_publisher()
         workers = SimpleNamespace(run=run)
         self.gateway = Gateway(self.config, self.model_info, rpc.stub(PublisherApi, self.handle), workers)
 
     async def sample(self, plan, weights):
-        stack = tuple(Scaled(self.adapters[version.digest], scale) for version, scale in weights)
+        stack = tuple([Scaled(await self.fetch(version), scale) for version, scale in weights])
         batch = await asyncio.wrap_future(self.engine.submit(plan, stack))
-        for version, _ in weights:
-            batch = replace(batch, name=version.name, version=version.version)
-        return packing.pack(batch)
+        return packing.pack(stamped(batch, weights))
 
-    def publish(self, name, model):
-        adapter = read_adapter(model, table=self.model_info.table)
-        self.adapters[adapter.digest] = adapter
-        return self.connect().publish(name, adapter)
+    async def fetch(self, version):
+        calls = rpc.stub(PublisherApi, self.handle)
+        [packed] = await calls.fetch(version, None)
+        return packed.open(version.digest, await calls.fetch_buckets(version, []) if version.whole_tensors else None)
+
+    def publish(self, name, model, **options):
+        return self.connect().publish(name, model, **options)
 
     async def restart_publisher(self):
         if self.handle.target:
@@ -121,7 +130,7 @@ class Service:
 
 @contextlib.contextmanager
 def in_process(folder, monkeypatch, engine=None, **settings):
-    """With an `engine`, the workers give its samples."""
+    """With an `engine`, the workers give its samples. Full weights also need its folder as `model`."""
 
     async def tasks():
         return asyncio.all_tasks() - {asyncio.current_task()}
@@ -132,9 +141,14 @@ def in_process(folder, monkeypatch, engine=None, **settings):
 
     monkeypatch.setattr(publisher, "keep_replica_private", lambda: None)
     monkeypatch.setattr(publisher, "session", lambda: "session")
+    monkeypatch.setattr(resident, "smallest_store", lambda nodes: service.store_bytes)
     monkeypatch.setattr(rpc, "_require_ray", lambda: None)
-    monkeypatch.setattr(rpc, "put", lambda value: asyncio.sleep(0, value))
-    service = Service(ServeConfig(model="toy", state_dir=folder / "state", lora_dirs=[folder], **settings), engine)
+    monkeypatch.setattr(
+        rpc, "put", lambda value: asyncio.sleep(0, value.copy() if isinstance(value, np.ndarray) else value)
+    )
+    service = Service(
+        ServeConfig(**{"model": "toy"} | settings, state_dir=folder / "state", lora_dirs=[folder]), engine
+    )
     before = wait_for(tasks())
     wait_for(service.start())
     try:

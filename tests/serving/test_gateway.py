@@ -13,7 +13,7 @@ from rlserve.config import ServeConfig
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import NotFoundError, SampleError, UnavailableError
 from rlserve.lora.formats.locations import file_signature
-from rlserve.protocol.messages import Admitted, Lora, ModelInfo
+from rlserve.protocol.messages import Admitted, Lora, ModelInfo, ShareReply, ShareSummary
 from rlserve.protocol.versions import Version
 from rlserve.serving.ingress.dispatch import split
 from rlserve.serving.ingress.gateway import _SETTLE, Gateway
@@ -38,12 +38,18 @@ def through_gateway(run, requests):
         admissions.append(Version("policy", "digest", 1, 1, version=len(admissions) + 1))
         return Admitted(admissions[-1], ["left", "right"])
 
+    async def answer(*args, **options):
+        [piece] = await run(*args, **options)
+        return ShareReply(piece, ShareSummary("toy", {}, {}))
+
     async def main():
         publisher = SimpleNamespace(admit=admit, renew=lambda *_: asyncio.sleep(0))
-        workers = SimpleNamespace(run=run)
+        workers = SimpleNamespace(run=answer)
         gateway = Gateway(ServeConfig(model="toy"), ModelInfo(PROFILE, None), publisher, workers)
-        calls = (gateway.sample(RolloutRequest(**each), Lora(name="policy"), str(i)) for i, each in enumerate(requests))
-        return await asyncio.gather(*calls, return_exceptions=True)
+        calls = (
+            gateway.sample(RolloutRequest(**each), (Lora(name="policy"),), str(i)) for i, each in enumerate(requests)
+        )
+        return [getattr(each, "pieces", each) for each in await asyncio.gather(*calls, return_exceptions=True)]
 
     return asyncio.run(main())
 

@@ -57,7 +57,7 @@ def send(planner, *requests):
         transport._http.event_hooks["request"].append(note)
         for each in requests:
             with pytest.raises(BusyError, match="planned"):
-                await transport.sample(each, None, "0" * 32, 60)
+                await transport.sample(each, (), "0" * 32, 60, "test")
 
     asyncio.run(main())
     return bodies

@@ -31,7 +31,9 @@ def sample(service, key=None, **lora):
     """Gives the version that the worker was sent."""
 
     async def ask():
-        [version] = await service.gateway.sample(RolloutRequest(prompts="a"), Lora(**lora), key or uuid.uuid4().hex)
+        [version], _ = await service.gateway.sample(
+            RolloutRequest(prompts="a"), (Lora(**lora),), key or uuid.uuid4().hex
+        )
         return version
 
     return submit(ask())

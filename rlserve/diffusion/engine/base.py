@@ -25,6 +25,7 @@ from rlserve.diffusion.loading.offload import place
 from rlserve.diffusion.plan import Plan
 from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
+from rlserve.diffusion.timings import Usage
 from rlserve.errors import RLServeError, SampleError, TooLargeError, UnavailableError
 from rlserve.lora import Adapter, DiffusionLoRAManager
 from rlserve.lora.formats import read_adapter
@@ -99,6 +100,9 @@ class ThreadedEngine(ABC):
     @property
     def fallbacks(self) -> tuple[str, ...]:
         return ()
+
+    def usage(self) -> Usage:
+        return Usage(busy_share=float(not self.idle), device_bytes=None, device_total_bytes=None, weights=None)
 
     def stalled_for(self) -> float:
         """Seconds since a step last finished, while there was work to do."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlserve.diffusion import trees
-from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.batch import AdapterStamp, Batch
 from rlserve.diffusion.engine.latents import Meetings
 from rlserve.diffusion.families.base import Conditioning
 from rlserve.diffusion.plan import Plan, Sample
@@ -149,6 +149,9 @@ class Job:
             settings=self.settings,
             schedule=self.schedule,
             digest=self.stack[-1].adapter.digest if self.stack else None,
+            adapters=tuple(
+                AdapterStamp(None, None, each.digest, scale, full=each.is_full) for each, scale in self.stack
+            ),
             base_checksum=self._base_checksum,
         ).to("cpu")
 

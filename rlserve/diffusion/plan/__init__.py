@@ -62,6 +62,7 @@ class Plan:
     positions: list[int]  # for each sample, its prompt's place in the request
     means: bool = False
     rewards: tuple[str, ...] = ()
+    caller: str = ""  # who sent it; callers get equal parts of the service
 
     @property
     def decodes(self) -> bool:

@@ -16,12 +16,13 @@ import torch
 
 from rlserve.errors import AdapterError, ConfigError
 from rlserve.files import write_file
-from rlserve.lora.adapter import Adapter, LayerSpec, listing
+from rlserve.lora.adapter import Adapter, LayerSpec
 from rlserve.lora.formats import denoisers
 from rlserve.lora.formats.foreign import wan_names
 from rlserve.lora.formats.peft_folder import WEIGHTS_NAME, alpha_of, lora_config
 from rlserve.lora.keys import DENOISER_PREFIXES, SECOND_DENOISER, SECOND_PREFIX, component
 from rlserve.lora.table import LayerTable
+from rlserve.lora.tensors import listing
 
 Tensors = dict[str, torch.Tensor]
 

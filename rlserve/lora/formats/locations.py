@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlserve.errors import AdapterError
-from rlserve.lora.adapter import listing
 from rlserve.lora.formats.peft_folder import CONFIG_NAME, WEIGHTS_NAME
+from rlserve.lora.tensors import listing
 
 _DIFFUSERS_NAME = "pytorch_lora_weights.safetensors"
 _CONFIG_NAMES = (CONFIG_NAME, "lora_config.json")  # PEFT's, then DanceGRPO's and FastVideo's

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, StrictStr, TypeAdapter, ValidationError
 
 from rlserve.errors import AdapterError, TooLargeError
-from rlserve.lora.adapter import listing
 from rlserve.lora.formats.patterns import Patterns
 from rlserve.lora.keys import component
+from rlserve.lora.tensors import listing
 
 MAX_CONFIG_BYTES = 8 << 20
 

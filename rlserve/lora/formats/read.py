@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rlserve.errors import AdapterError, TooLargeError
-from rlserve.lora.adapter import Adapter, listing
+from rlserve.lora.adapter import Adapter
 from rlserve.lora.formats import denoisers
 from rlserve.lora.formats.buffers import copy_to_buffer, host_buffer
 from rlserve.lora.formats.foreign.lokr import as_lora, is_lokr
@@ -23,6 +23,7 @@ from rlserve.lora.formats.options import MAX_CONFIG_BYTES, adapters_in, read_con
 from rlserve.lora.formats.peft_folder import CONFIG_NAME
 from rlserve.lora.formats.tensor_file import TensorFile
 from rlserve.lora.table import DENOISERS, TEXT_ENCODERS, LayerTable, adaptable_layers
+from rlserve.lora.tensors import listing
 
 MAX_BYTES = 8 << 30
 _DTYPE_NAMES = {

@@ -24,6 +24,7 @@ class AdapterCache:
         if size < 1:
             raise ConfigError(f"the adapter cache must hold at least one adapter, not {size}", "max_cpu_loras")
         self.size = size
+        self.on_release: Callable[[], object] = lambda: None  # called when an adapter has lost its last user
         self._check = check
         self._on_drop = on_drop
         self._lock = threading.Lock()
@@ -63,6 +64,14 @@ class AdapterCache:
                 if digest in self._discarded:
                     self._discarded.remove(digest)
                     del self._adapters[digest]
+        if digest not in self._users:
+            self.on_release()
+
+    def has_room(self, digests: set[str]) -> bool:
+        """Whether these adapters could all be put now."""
+        with self._lock:
+            fixed = self._users.keys() | (self._pinned & self._adapters.keys())
+            return len(fixed | digests) <= self.size
 
     def set_pinned(self, digests: Iterable[str]) -> None:
         """Replace the pinned set. It may name adapters that are yet to come."""

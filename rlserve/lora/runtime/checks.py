@@ -3,9 +3,10 @@
 import torch
 
 from rlserve.errors import AdapterError, TooLargeError
-from rlserve.lora.adapter import Adapter, TensorSpec, listing
+from rlserve.lora.adapter import Adapter
 from rlserve.lora.runtime.staging import staged_bytes
 from rlserve.lora.table import LayerTable
+from rlserve.lora.tensors import TensorSpec, listing
 
 
 def check_adapter(
@@ -17,7 +18,8 @@ def check_adapter(
 ) -> None:
     """Refuses an adapter that could never be activated under these settings."""
     table.check(adapter)
-    if slot_rank is not None and (widest := max(adapter.manifest, key=lambda layer: layer.rank)).rank > slot_rank:
+    widest = max(adapter.manifest, key=lambda layer: layer.rank, default=None)
+    if slot_rank is not None and widest is not None and widest.rank > slot_rank:
         raise AdapterError(
             f"{widest.name} has rank {widest.rank}, but the compiled model has room for {slot_rank}: "
             "raise max_lora_rank",

@@ -144,7 +144,7 @@ class ModelLayout:
 
         plain = LayerTable.of(model)
         shapes = {name: layer.shape for name, layer in self.layers.items()}
-        self.table = LayerTable(shapes, plain.pipeline, plain.denoiser)
+        self.table = LayerTable(shapes, plain.pipeline, plain.denoiser, plain.tensors)
         self.unbatched = {
             name
             for name, layer in self.layers.items()

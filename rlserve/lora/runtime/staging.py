@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlserve.lora.adapter import DTYPES, Adapter, LayerSpec, TensorSpec
+from rlserve.lora.adapter import Adapter, LayerSpec
 from rlserve.lora.runtime.branch import Branch, LayerWeights, SharedInput
 from rlserve.lora.runtime.sites import ModelLayout, Site
+from rlserve.lora.tensors import DTYPES, TensorSpec
 
 # BLAS libraries choose kernels by alignment, so these match what a trainer's freshly allocated tensors have.
 HOST_ALIGNMENT, DEVICE_ALIGNMENT = 64, 256

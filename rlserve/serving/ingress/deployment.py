@@ -10,7 +10,7 @@ from ray import serve
 from rlserve.config import ServeConfig
 from rlserve.diffusion.request import ImageRequest
 from rlserve.protocol.api import IngressApi, PublisherApi, WorkerApi
-from rlserve.protocol.messages import Lora, ModelInfo
+from rlserve.protocol.messages import LoraStack, ModelInfo, SampleReply
 from rlserve.protocol.replies import ServiceInfo, Status
 from rlserve.protocol.reward_inputs import ImageStack, RewardRequest
 from rlserve.serving import rpc
@@ -76,8 +76,10 @@ class Ingress:
     async def info(self) -> ServiceInfo:
         return self._info
 
-    async def sample(self, request: ImageRequest, lora: Lora | None, key: str, timeout: float) -> list[Any]:
-        return await self._gateway.sample(request, lora, key, timeout)
+    async def sample(
+        self, request: ImageRequest, stack: LoraStack, key: str, timeout: float, caller: str
+    ) -> SampleReply:
+        return await self._gateway.sample(request, stack, key, timeout, caller)
 
     async def reward(self, name: str, images: list[ImageStack], request: RewardRequest, timeout: float) -> list[float]:
         return await self._gateway.reward(name, images, request, timeout)

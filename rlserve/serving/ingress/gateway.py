@@ -6,8 +6,9 @@ import re
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Hashable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
@@ -16,6 +17,7 @@ from rlserve.diffusion.packing import Packed
 from rlserve.diffusion.plan import Plan, check_prompt_lengths, check_rewards, make_plan
 from rlserve.diffusion.request import ImageRequest
 from rlserve.diffusion.settings import fingerprint
+from rlserve.diffusion.timings import request_timings
 from rlserve.errors import (
     BusyError,
     ConflictError,
@@ -33,16 +35,28 @@ from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.formats.locations import file_signature
 from rlserve.protocol.api import PublisherApi, WorkerApi
-from rlserve.protocol.messages import Admitted, Lora, ModelInfo, PackedAdapter, Weights
+from rlserve.protocol.messages import (
+    Admitted,
+    Lora,
+    LoraStack,
+    ModelInfo,
+    PackedAdapter,
+    SampleReply,
+    ShareReply,
+    ShareSummary,
+    Weights,
+)
 from rlserve.protocol.replies import AdapterStatus, IngressStatus, Status
 from rlserve.protocol.reward_inputs import ImageSize, ImageStack, RewardRequest
 from rlserve.protocol.versions import PublishOptions, Sender, Version, check_name
 from rlserve.serving import rpc
 from rlserve.serving.ingress import paths
 from rlserve.serving.ingress.admission import Admission
-from rlserve.serving.ingress.attempts import Attempts
+from rlserve.serving.ingress.attempts import Attempt, Attempts
 from rlserve.serving.ingress.dispatch import Loads, split
+from rlserve.serving.ingress.stacks import check_stack
 from rlserve.serving.rewards.caller import RewardCaller
+from rlserve.serving.uploads import uploaded
 from rlserve.waiting import all_of, countdown, removal, retry, retry_change, spawn, within
 
 T = TypeVar("T")
@@ -50,6 +64,13 @@ _MAX_DEATHS = 3  # replicas that may die under one share before the request is b
 _LINGER = 3.0  # a reference dies with its worker, so the lease stays until its caller has read it or retried
 _SETTLE = 2.0  # seconds for which a file must be unchanged before its signature is trusted
 CONTROL_TIMEOUT = 120.0  # for calls that wait only for the publisher, which restarts in seconds
+
+
+class Answered(NamedTuple):
+    plan: Plan
+    weights: Weights
+    summaries: list[ShareSummary]  # in the plan's order
+    timings: dict[str, float]
 
 
 class Gateway:
@@ -64,6 +85,7 @@ class Gateway:
         self.config = config
         self.model_info = model_info
         self.admission = Admission(config)
+        self.listeners: list[Callable[[Answered], None]] = []  # each hears of every answered request
         self._publisher = publisher
         self._workers = workers
         self._rewards = rewards or {}
@@ -82,37 +104,51 @@ class Gateway:
         return await retry_change(lambda: call(self._publisher), timeout, "the publisher")
 
     async def sample(
-        self, request: ImageRequest, lora: Lora | None, key: str, timeout: float | None = None, fetch: bool = False
-    ) -> list[Any]:
+        self,
+        request: ImageRequest,
+        stack: LoraStack,
+        key: str,
+        timeout: float | None = None,
+        caller: str = "",
+        fetch: bool = False,
+    ) -> SampleReply:
         """The batch's packed pieces in order: as references where they are large, unless `fetch`.
 
-        `lora` None is the base model, and one without a name is the start-up adapter. A retry repeats its `key`.
+        An empty `stack` is the base model, and a member without a name is the start-up adapter.
+        A retry repeats its `key`.
         """
-        plan = make_plan(request, self.model_info.profile, self.config)
+        began = time.monotonic()
+        plan = replace(make_plan(request, self.model_info.profile, self.config), caller=caller)
         timeout = timeout or self.config.request_timeout
-        # Callers choose their keys. One that is used again for another adapter or version must not find this lease.
-        lease = key if lora is None else f"{key}/{fingerprint(lora.model_dump())}"
         waiting_for = "the publisher"
 
-        async def run() -> list[Any]:
+        async def run() -> tuple[Weights, list[ShareReply]]:
             nonlocal waiting_for
-            await self._attempts.after_release(attempt, CONTROL_TIMEOUT)
-            version, replicas = await self._admit(lease, lora)
-            self._attempts.admitted(attempt, version)
+            weights, replicas = await self._resolve(stack, attempts)
             shares = split(plan, len(replicas))
-            weights = self._weights(lora, version)
             waiting_for = f"{len(plan)} samples"
             if plan.rewards:
                 waiting_for += f" and their scores from the reward {' and '.join(plan.rewards)}"
             if not replicas:
                 waiting_for += ", with no replica ready when they arrived"
-            return await all_of(self._share(each, weights, replicas, len(shares) == 1, fetch) for each in shares)
+            return weights, await all_of(
+                self._share(each, weights, replicas, len(shares) == 1, fetch) for each in shares
+            )
 
-        with self.admission.admit(plan), self._attempts.running(None if lora is None else lease) as attempt:
-            pieces = await within(timeout, lambda: waiting_for, run())
+        with self.admission.admit(plan), contextlib.ExitStack() as running:
+            # Callers choose their keys. One that is used again for another adapter or version must not find this lease.
+            leases = [f"{key}/{fingerprint(member.model_dump())}" for member in stack]
+            attempts = [running.enter_context(self._attempts.running(lease)) for lease in leases or (None,)]
+            weights, replies = await within(timeout, lambda: waiting_for, run())
+            pieces = [reply.piece for reply in replies]
             if not all(isinstance(piece, Packed) for piece in pieces):
-                attempt.linger = _LINGER
-            return pieces
+                for attempt in attempts:
+                    attempt.linger = _LINGER
+        summaries = [reply.summary for reply in replies]
+        timings = request_timings(((each.replica, each.seconds) for each in summaries), time.monotonic() - began)
+        for listener in self.listeners:
+            listener(Answered(plan, weights, summaries, timings))
+        return SampleReply(pieces, timings)
 
     async def reward(self, name: str, images: list[ImageStack], request: RewardRequest, timeout: float) -> list[float]:
         """Scores images that are in the object store already."""
@@ -159,11 +195,25 @@ class Gateway:
             what = f"{len(sizes)} scores from the reward {name}"
             return await within(timeout or self.config.request_timeout, what, run())
 
-    def _weights(self, lora: Lora | None, version: Version | None) -> Weights:
-        if lora is None or version is None:
-            return ()
-        default = self.config.lora_scale if version.name == DEFAULT_ADAPTER and self.has_default else 1.0
-        return ((version, default if lora.scale is None else lora.scale),)
+    async def _resolve(self, stack: LoraStack, attempts: list[Attempt]) -> tuple[Weights, list[str]]:
+        """Resolves and leases each member, once. Also gives the replicas that are ready."""
+
+        async def resolve(member: Lora | None, attempt: Attempt) -> Admitted:
+            await self._attempts.after_release(attempt, CONTROL_TIMEOUT)
+            admitted = await self._admit(attempt.lease or uuid.uuid4().hex, member)
+            self._attempts.admitted(attempt, admitted.version)
+            return admitted
+
+        admitted = await all_of(map(resolve, stack or [None], attempts))
+        members = zip(stack, (each.version for each in admitted), strict=False)
+        weights = tuple((version, self._scale(member, version)) for member, version in members if version is not None)
+        check_stack(weights, self.config)
+        return weights, admitted[-1].replicas
+
+    def _scale(self, member: Lora, version: Version) -> float:
+        is_default = version.name == DEFAULT_ADAPTER and self.has_default and not version.full
+        usual = self.config.lora_scale if is_default else 1.0
+        return usual if member.scale is None else member.scale
 
     @property
     def has_default(self) -> bool:
@@ -195,7 +245,12 @@ class Gateway:
         adapter = await self.read(path)
         digest = await asyncio.to_thread(lambda: adapter.digest)
         packed = [await rpc.put(PackedAdapter.of(adapter))]
-        admitted = await self.change(lambda publisher: publisher.admit_path(key, lora, packed, str(path)), timeout)
+
+        async def publish_and_admit(publisher: PublisherApi) -> Admitted:
+            async with uploaded(publisher, adapter):
+                return await publisher.admit_path(key, lora, packed, str(path))
+
+        admitted = await self.change(publish_and_admit, timeout)
         # A retry keeps its first attempt's version, which may not be what the path holds.
         if (
             seen
@@ -214,10 +269,14 @@ class Gateway:
         self, name: str, adapter: Adapter, options: PublishOptions, sender: Sender | None = None
     ) -> AdapterStatus:
         packed = [await rpc.put(PackedAdapter.of(adapter))]
-        timeout = self.config.request_timeout
-        return await self.change(lambda publisher: publisher.publish(name, packed, options, sender), timeout)
 
-    async def _share(self, plan: Plan, weights: Weights, replicas: list[str], whole: bool, fetch: bool) -> Any:
+        async def attempt(publisher: PublisherApi) -> AdapterStatus:
+            async with uploaded(publisher, adapter):
+                return await publisher.publish(name, packed, options, sender)
+
+        return await self.change(attempt, self.config.request_timeout)
+
+    async def _share(self, plan: Plan, weights: Weights, replicas: list[str], whole: bool, fetch: bool) -> ShareReply:
         """Serve doesn't retry a request that a replica accepted, so this does: same version, same seeds."""
         deaths = 0
         while True:
@@ -225,8 +284,8 @@ class Gateway:
             alone = self._last_attempt if deaths == _MAX_DEATHS - 1 else contextlib.nullcontext()
             async with alone, self._loads.place(plan, replicas, whole) as replica:
                 try:
-                    [piece] = await self._workers.run(plan, weights, prefer=replica)
-                    return await rpc.get(piece) if fetch else piece
+                    reply = await self._workers.run(plan, weights, prefer=replica)
+                    return reply._replace(piece=await rpc.get(reply.piece)) if fetch else reply
                 except BusyError:
                     await asyncio.sleep(0.25)
                 except UnavailableError as error:

@@ -42,6 +42,13 @@ def placement(config: ServeConfig) -> dict[str, Any]:
     return {"ray_actor_options": options, "max_replicas_per_node": max(nodes.values())}
 
 
+def replica_dtype(config: ServeConfig) -> str:
+    """What the workers will load the model in."""
+    on_gpus = any(not device.endswith("/cpu") for device in config.devices)
+    on_gpus = on_gpus or placement(config)["ray_actor_options"]["num_gpus"] > 0
+    return config.dtype or ("bfloat16" if on_gpus else "float32")
+
+
 def reward_placement(config: ServeConfig, name: str) -> dict[str, Any]:
     """What each replica of a reward asks Ray for."""
     return {"num_cpus": config.cpus_per_replica, "num_gpus": config.rewards[name].gpus, "resources": {}}

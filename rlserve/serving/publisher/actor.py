@@ -1,6 +1,8 @@
 """The publisher deployment: it gives each request its version, and tells the workers what to hold."""
 
 import asyncio
+import math
+import uuid
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +10,7 @@ from rlserve.config import ServeConfig
 from rlserve.diffusion.loading.identity import ModelIdentity
 from rlserve.diffusion.plan import check_rewards
 from rlserve.errors import CacheFullError, ConfigError
+from rlserve.lora.whole.buckets import BucketSpec
 from rlserve.protocol.api import PublisherApi
 from rlserve.protocol.messages import Admitted, DesiredState, Lora, ModeChange, ModelInfo, WorkerReport
 from rlserve.protocol.replies import AdapterStatus, IngressStatus, Mode, ReplicaStatus, Status
@@ -15,9 +18,12 @@ from rlserve.protocol.versions import PublishOptions, Sender, Version
 from rlserve.serving import rpc
 from rlserve.serving.launch.cluster import session, state_folder
 from rlserve.serving.publisher.adapter_refs import AdapterRefs
+from rlserve.serving.publisher.downloads import Downloads
+from rlserve.serving.publisher.full_folder import FullFolders
 from rlserve.serving.publisher.model_record import ModelRecord, accept_model
 from rlserve.serving.publisher.modes import Modes
 from rlserve.serving.publisher.replica_tracker import ReplicaTracker
+from rlserve.serving.publisher.resident import Resident
 from rlserve.serving.publisher.status import adapter_status, replica_status, reward_status
 from rlserve.serving.publisher.store import Store
 from rlserve.serving.publisher.versions import AdapterIndex, Versions
@@ -34,10 +40,12 @@ class Publisher:
         """`deployment` is new for each start of the application, and stays when only this actor restarts."""
         keep_replica_private()
         self._config = config
-        self._store = await asyncio.to_thread(Store, state_folder(config), _LOCK_WAIT)
+        self._store = await asyncio.to_thread(Store, state_folder(config), _LOCK_WAIT, FullFolders(config, model_info))
         self._versions = Versions(self._store.recover(), config.lease_seconds)
-        self._refs = AdapterRefs(self._store, model_info.table, config)
         self._tracker = ReplicaTracker()
+        self._resident = Resident(self._store, self._versions, self._tracker, config.lease_seconds)
+        self._refs = AdapterRefs(self._store, model_info.table, config, self._resident)
+        self._downloads = Downloads(self._store, self._resident)
         # Trackers of their own, so that a publish neither wakes the rewards' replicas nor waits for them.
         self._reward_trackers = {name: ReplicaTracker() for name in config.rewards}
         self._all_trackers = [self._tracker, *self._reward_trackers.values()]
@@ -64,6 +72,42 @@ class Publisher:
     ) -> AdapterStatus:
         version, notes = await self._writer.publish(name, packed[0], options, sender=sender)
         return self._record(version) | {"notes": notes} if notes else self._record(version)
+
+    async def republish(self, name: str, source: Lora, options: PublishOptions, sender: Sender | None) -> AdapterStatus:
+        """Publishes a kept or held version again, under any name: a rollback, or a copy."""
+        lease = f"republish/{uuid.uuid4().hex}"
+        self._versions.lease(lease, kept := self._resolve(source), seconds=math.inf)
+        try:
+            version, _ = await self._writer.republish(name, kept, options, sender)
+            return self._record(version)
+        finally:
+            self._versions.release(lease)
+
+    async def begin_upload(self, upload: str, nbytes: int) -> None:
+        """Refuses at once if `nbytes`, the least that the weights will have, could never fit."""
+        await self._resident.begin_upload(upload, nbytes)
+
+    async def renew_upload(self, upload: str) -> None:
+        """An upload is dropped after `lease_seconds` without any call."""
+        await self._resident.renew_upload(upload)
+
+    async def claim_bucket(self, upload: str, digest: str, nbytes: int) -> bool:
+        """Keeps this bucket for the upload, and gives whether the caller must send it."""
+        return await self._resident.claim_bucket(upload, digest, nbytes)
+
+    async def add_bucket(self, upload: str, spec: BucketSpec, data: list[Any]) -> None:
+        """`data` refers to a uint8 array. Its sender vouches for the digest, and that the values are finite."""
+        await self._resident.add_bucket(upload, spec, data)
+
+    async def end_upload(self, upload: str) -> None:
+        """After its `publish`, or in place of it. Buckets that no version has taken are freed."""
+        await self._resident.end_upload(upload)
+
+    async def version_files(self, name: str, version: int) -> dict[str, int]:
+        return await self._downloads.files(self._resolve(Lora(name=name, version=version)))
+
+    async def read_version_file(self, name: str, version: int, path: str, offset: int) -> bytes:
+        return await self._downloads.read(self._resolve(Lora(name=name, version=version)), path, offset)
 
     async def admit_path(self, lease: str, lora: Lora, packed: list[Any], source: str) -> Admitted:
         """Publishes the adapter that a request names by path and admits the request, or does neither."""
@@ -135,16 +179,28 @@ class Publisher:
         self._writer.log.counts["fetches"] += 1
         return [await self._refs.reference(self._versions.find(version.name, version.version), lost)]
 
+    async def fetch_buckets(self, version: Version, lost: list[str]) -> dict[str, Any]:
+        """References to its buckets, by digest. `lost` names those whose owner has died."""
+        version = self._versions.find(version.name, version.version) if version not in self._writer.staged else version
+        with self._refs.noting_damage(version):
+            return await self._resident.references(version, lost)
+
     async def poll(self, report: WorkerReport, actor: str) -> DesiredState | None:
         if not await self._tracker.poll(report, actor):
             return None
         newest = self._versions.newest()
         pinned = [version for version in newest if self._versions.entries[version.name].pinned]
-        wanted = list(dict.fromkeys([*pinned, *self._writer.staged, *newest]))[: self._config.max_cpu_loras]
+        # Whole tensors that have left the object store stay out of it until a request names them.
+        wanted = list(filter(self._resident.has, dict.fromkeys([*pinned, *self._writer.staged, *newest])))
+        del wanted[self._config.max_cpu_loras :]
         return DesiredState(
             self._tracker.cursor,
             self._modes.current,
-            live={version.digest for version in (*self._versions.held(), *self._writer.staged)},
+            live={
+                version.digest
+                for version in (*self._versions.held(), *self._writer.staged)
+                if self._resident.has(version)
+            },
             pinned={version.name: version.digest for version in pinned},
             wanted=[(each, self._refs.cached(each)) for each in wanted if each.digest not in report.digests],
         )
@@ -198,6 +254,7 @@ class Publisher:
                 for name, reward in self._config.rewards.items()
             ],
             "leases": sum(not key.startswith("restart/") for key in self._versions.leases),
+            "bucket_bytes": self._resident.pool.nbytes,
             "publishes": dict(self._writer.log.counts),
             "sync_seconds": dict(self._writer.log.seconds),
         }

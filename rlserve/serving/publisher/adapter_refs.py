@@ -1,39 +1,46 @@
 """The publisher's adapters as bytes: which are fit to serve, and a reference to each in the object store."""
 
 import asyncio
-from collections.abc import Iterable
+import collections
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from cachetools import LRUCache
 
 from rlserve.config import ServeConfig
-from rlserve.errors import RLServeError, StorageError, TooLargeError
+from rlserve.errors import GoneError, RLServeError, StorageError, TooLargeError
 from rlserve.lora import Adapter
-from rlserve.lora.adapter import DTYPES
 from rlserve.lora.runtime.checks import check_adapter
 from rlserve.lora.table import LayerTable
+from rlserve.lora.tensors import DTYPES
 from rlserve.protocol.messages import PackedAdapter
 from rlserve.protocol.versions import Version
 from rlserve.serving import rpc
+from rlserve.serving.publisher.resident import Resident
 from rlserve.serving.publisher.store import Store
 
 
 class AdapterRefs:
     """Workers read the object that the trainer put. If the trainer dies, so does that, and the disk's copy is put."""
 
-    def __init__(self, store: Store, table: LayerTable, config: ServeConfig) -> None:
+    def __init__(self, store: Store, table: LayerTable, config: ServeConfig, resident: Resident) -> None:
         self._store = store
+        self.resident = resident
         self._table = table
         self._config = config
         self._refs: LRUCache[str, Any] = LRUCache(config.max_cpu_loras)
-        self._damaged: dict[tuple[str, int], str] = {}
+        self._damaged: dict[tuple[str, int], RLServeError] = {}
         self._loading = asyncio.Lock()
 
     def validate(self, adapter: Adapter) -> None:
         """Refuses all that a worker would refuse later."""
         config = self._config
-        if adapter.nbytes > (limit := config.max_adapter_bytes):
-            raise TooLargeError(f"the adapter has {adapter.nbytes:,} bytes; max_adapter_bytes is {limit:,}")
+        if adapter.is_full:  # whoever packed its buckets has looked for NaN, while each tensor was in the CPU's cache
+            self._table.check(adapter)
+            return
+        if adapter.total_bytes > (limit := config.max_adapter_bytes):
+            raise TooLargeError(f"the adapter has {adapter.total_bytes:,} bytes; max_adapter_bytes is {limit:,}")
         lora_dtype = DTYPES[config.lora_dtype] if config.lora_dtype else None
         slot_rank = config.max_lora_rank if config.compile else None
         check_adapter(adapter, self._table, lora_dtype, slot_rank, config.max_device_lora_bytes)
@@ -43,22 +50,35 @@ class AdapterRefs:
         for version in versions:
             try:
                 self.validate(self._store.read(version))
+                if version.full:
+                    collections.deque(self._store.read_buckets(version), maxlen=0)
             except RLServeError as error:
                 self._mark(version, error)
 
     def _mark(self, version: Version, error: RLServeError) -> None:
         message = error.message
-        if not isinstance(error, StorageError):
+        if not isinstance(error, StorageError | GoneError):
             message = f"the stored version {version.version} of {version.name} doesn't fit this service: {message}"
-        self._damaged[version.name, version.version] = message
+        self._damaged[version.name, version.version] = (GoneError if isinstance(error, GoneError) else StorageError)(
+            message
+        )
         rpc.log.error(message)
 
     def damage(self, version: Version) -> str | None:
-        return self._damaged.get((version.name, version.version))
+        error = self._damaged.get((version.name, version.version))
+        return None if error is None else error.message
 
     def require(self, version: Version) -> None:
-        if damage := self.damage(version):
-            raise StorageError(f"{damage}. Publish it again")
+        if error := self._damaged.get((version.name, version.version)):
+            raise type(error)(f"{error.message}. Publish it again")
+
+    @contextlib.contextmanager
+    def noting_damage(self, version: Version) -> Iterator[None]:
+        try:
+            yield
+        except StorageError as error:
+            self._mark(version, error)
+            raise
 
     def keep(self, version: Version, ref: Any) -> None:
         self._refs[version.digest] = ref
@@ -69,12 +89,12 @@ class AdapterRefs:
     async def reference(self, version: Version, lost: str | None) -> Any:
         async with self._loading:  # all workers ask at once, and one read serves them
             ref = self.cached(version)
-            if ref is None or ref.hex() == lost:
-                try:
-                    adapter = await asyncio.to_thread(self._store.read, version)
-                except StorageError as error:
-                    self._mark(version, error)
-                    raise
+            if ref is None or (lost and ref.hex() == lost):
+                if version.full and (whole := self.resident.whole(version)):
+                    adapter = Adapter.of_full_weights(whole)
+                else:
+                    with self.noting_damage(version):
+                        adapter = await asyncio.to_thread(self._store.read, version)
                 self.keep(version, ref := await rpc.put(PackedAdapter.of(adapter)))
             return ref
 

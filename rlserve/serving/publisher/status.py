@@ -51,7 +51,10 @@ def adapter_status(version: Version, versions: Versions, folder: Path, damage: s
         "int_id": version.int_id or xxhash.xxh32_intdigest(version.name.encode()) // 2 + 1,
         "versions": [each.version for each in entry.kept],
         "pinned": entry.pinned,
-        "path": str(folder),
+        "path": str(folder) if version.durable else "",
+        "full": version.full,
+        "whole_tensors": version.whole_tensors,
+        "durable": version.durable,
         "error": damage,
     }
 

@@ -13,15 +13,17 @@ import filelock
 from pydantic import TypeAdapter
 
 from rlserve import files
-from rlserve.errors import ConfigError, RLServeError, StorageError
+from rlserve.errors import ConfigError, GoneError, RLServeError, StorageError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import WEIGHTS_NAME, read_adapter, write_peft
+from rlserve.lora.whole.buckets import Bucket, WholeTensors
 from rlserve.protocol.replies import Mode
 from rlserve.protocol.versions import INT64, Version
+from rlserve.serving.publisher.full_folder import FullFolders
 from rlserve.serving.publisher.model_record import ModelRecord
 from rlserve.serving.publisher.versions import AdapterIndex
 
-FORMAT = 2
+FORMAT = 3
 _MODEL = TypeAdapter(ModelRecord)
 _ENTRY = TypeAdapter(AdapterIndex)
 _INDEX = "index.json"
@@ -31,10 +33,12 @@ _REMOVED_INDEX = "removed.json"  # the index under this name says that the adapt
 class Store:
     """Weights are written first, and become part of the state when the name's index is renamed into place."""
 
-    def __init__(self, root: Path, wait: float = 0) -> None:
+    def __init__(self, root: Path, wait: float = 0, full_folders: FullFolders | None = None) -> None:
         self.root = root
+        self._full_folders = full_folders
         self.changing = asyncio.Lock()  # whoever changes the folder holds it
         self._spare = root / "adapters" / ".spare"
+        self._staged = root / "adapters" / ".full.partial"
         self._lock = filelock.FileLock(root / "lock", thread_local=False)
         try:
             root.mkdir(parents=True, exist_ok=True)
@@ -60,7 +64,7 @@ class Store:
             service = dict(json.loads(marker.read_bytes()))
         if service.get("format") not in range(1, FORMAT + 1):
             raise ConfigError(f"{self.root} has format {service.get('format')}; this rlserve reads up to {FORMAT}")
-        return service | {"format": FORMAT}  # format 1 only lacks the model, which the first replica brings
+        return service | {"format": FORMAT}  # older formats only lack things; the first replica brings the model
 
     def close(self) -> None:
         self._lock.release()
@@ -101,7 +105,23 @@ class Store:
                 raise ValueError(f"it belongs to the adapter {entry.name!r}")
         if index.name == _REMOVED_INDEX:
             entry = entry.removed()
-        return replace(entry, retired=tuple(each for each in entry.retired if self.folder(each).exists()))
+        return replace(
+            entry, retired=tuple(each for each in entry.retired if self.folder(each).exists() or not each.durable)
+        )
+
+    @property
+    def full_folders(self) -> FullFolders:
+        assert self._full_folders is not None
+        return self._full_folders
+
+    def stage(self, whole: WholeTensors) -> None:
+        """Writes full weights ahead of their `commit`, which then only renames them. One version at a time."""
+        self.unstage()
+        with _writing(self._staged.parent):
+            self.full_folders.write(whole, self._staged)
+
+    def unstage(self) -> None:
+        files.remove(self._staged)
 
     def commit(self, entry: AdapterIndex, adapter: Adapter | None = None) -> None:
         """Stores a name's entry, and `adapter` as its newest version. A failure changes nothing."""
@@ -116,6 +136,13 @@ class Store:
 
     def _write_weights(self, version: Version, adapter: Adapter) -> None:
         folder = self.folder(version)
+        if adapter.whole is not None and adapter.whole.full:
+            with _writing(folder):
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                if version.durable:
+                    self._staged.rename(folder)
+                    self.full_folders.note_written(adapter.whole, folder)
+            return
         with _writing(folder), files.replacing(folder) as partial:
             partial.mkdir(parents=True)
             with contextlib.suppress(OSError):  # there is none yet
@@ -164,7 +191,7 @@ class Store:
 
     def flush(self, version: Version) -> None:
         folder = self.folder(version)
-        _flush(*folder.glob("*"), folder)
+        _flush(*folder.rglob("*"), folder)
 
     def make_spare(self, nbytes: int) -> None:
         """A file for the next weights. Finding its blocks and its pages in the cache takes longer than the write."""
@@ -177,15 +204,31 @@ class Store:
                 pass
 
     def read(self, version: Version) -> Adapter:
-        folder = self.folder(version)
+        """Full weights come without their buffers, which `read_buckets` gives."""
+        with self._checking(version) as folder:
+            if version.full:
+                adapter = Adapter.of_full_weights(self.full_folders.describe(folder))
+            else:
+                adapter = read_adapter(folder, max_bytes=INT64)
+            if adapter.digest != version.digest:
+                raise StorageError(f"its digest is {adapter.digest}, not {version.digest}")
+            return adapter
+
+    def read_buckets(self, version: Version) -> Iterator[Bucket]:
+        whole = self.read(version).whole
+        assert whole is not None
+        with self._checking(version) as folder:
+            yield from self.full_folders.buckets(folder) if version.full else whole.buckets()
+
+    @contextlib.contextmanager
+    def _checking(self, version: Version) -> Iterator[Path]:
+        label = f"version {version.version} of {version.name}"
+        if not version.durable:
+            raise GoneError(f"{label} is gone: it had durable=False, and the publisher has restarted since", "version")
         try:
-            adapter = read_adapter(folder, max_bytes=INT64)
-            if adapter.digest == version.digest:
-                return adapter
-            problem = f"its digest is {adapter.digest}, not {version.digest}"
+            yield self.folder(version)
         except RLServeError as error:
-            problem = error.message
-        raise StorageError(f"version {version.version} of {version.name} is damaged in {folder}: {problem}")
+            raise StorageError(f"{label} is damaged in {self.folder(version)}: {error.message}") from None
 
     def delete(self, *versions: Version) -> None:
         for version in versions:

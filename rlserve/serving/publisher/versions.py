@@ -150,8 +150,8 @@ class Versions:
             f"version {number} of {name} was replaced or removed; publish with keep=K or use policy.hold()", "version"
         )
 
-    def lease(self, key: str, version: Version, *, hold: bool = False) -> None:
-        self.leases[key] = Lease(version, self._clock() + self._ttl, hold)
+    def lease(self, key: str, version: Version, *, hold: bool = False, seconds: float | None = None) -> None:
+        self.leases[key] = Lease(version, self._clock() + (seconds or self._ttl), hold)
 
     def release(self, key: str) -> None:
         self.leases.pop(key, None)

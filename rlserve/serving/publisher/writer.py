@@ -1,15 +1,16 @@
 """Every change to the stored adapters: a publish from top to bottom, and the work on the disk that follows it."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
 from rlserve.config import DEFAULT_ADAPTER, ServeConfig
-from rlserve.errors import ConflictError, RLServeError, TooLargeError
+from rlserve.errors import ConflictError, InvalidRequestError, RLServeError, TooLargeError, UnavailableError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.table import LayerTable
@@ -22,6 +23,7 @@ from rlserve.serving.publisher.replica_tracker import ReplicaTracker
 from rlserve.serving.publisher.status import PublishLog, late_note
 from rlserve.serving.publisher.store import Store
 from rlserve.serving.publisher.versions import AdapterIndex, Versions
+from rlserve.serving.uploads import uploaded
 from rlserve.waiting import spawn, within
 
 T = TypeVar("T")
@@ -45,6 +47,21 @@ class _Outcome(NamedTuple):
     notes: list[str]
 
 
+def _draft(name: str, adapter: Adapter, options: PublishOptions, source: str | None) -> Version:
+    return Version(
+        name,
+        adapter.digest,
+        len(adapter.manifest),
+        adapter.total_bytes,
+        options.step,
+        options.int_id,
+        source,
+        whole_tensors=len(adapter.whole.shapes) if adapter.whole else 0,
+        full=adapter.is_full,
+        durable=options.durable,
+    )
+
+
 class Writer:
     def __init__(
         self,
@@ -64,6 +81,7 @@ class Writer:
         self._tracker = tracker
         self._modes = modes
         self._tending = asyncio.Lock()  # for the work on the disk that no publish waits for
+        self._staging = asyncio.Lock()
         self._unflushed: list[Version] = []
         self._serials: LRUCache[tuple[str, str], int] = LRUCache(4096)  # each sender's latest publish, by name
 
@@ -74,18 +92,24 @@ class Writer:
         options: PublishOptions,
         sender: Sender | None = None,
         request: PathRequest | None = None,
+        going_back: bool = False,
     ) -> tuple[Version, list[str]]:
-        """Gives the version, and notes for the sender."""
+        """Gives the version, and notes for the sender. With `going_back`, it can't be a late rank's."""
         began = time.perf_counter()
         try:
             check_name(name)
             adapter = (await within(self._config.request_timeout, "the adapter's bytes", rpc.get(ref))).open()
-            checks = asyncio.to_thread(self._refs.validate, adapter), asyncio.to_thread(lambda: adapter.digest)
-            _, digest = await asyncio.gather(*checks)
-            source = request.source if request else None
-            draft = Version(name, digest, len(adapter.manifest), adapter.nbytes, options.step, options.int_id, source)
-            validated = time.perf_counter()
-            made = await self._exclusively(lambda: self._make_newest(draft, adapter, ref, options, sender, request))
+            if not (options.durable or adapter.is_full):
+                raise InvalidRequestError("durable=False is for full weights; an adapter is always stored", "durable")
+            with self._with_buckets(adapter) as adapter:
+                checks = asyncio.to_thread(self._refs.validate, adapter), asyncio.to_thread(lambda: adapter.digest)
+                await asyncio.gather(*checks)
+                draft = _draft(name, adapter, options, request.source if request else None)
+                validated = time.perf_counter()
+                async with self._staged_on_disk(adapter, options):
+                    made = await self._exclusively(
+                        lambda: self._make_newest(draft, adapter, ref, options, sender, request, going_back)
+                    )
         except RLServeError as error:
             self.log.refused(name, error.message)
             raise
@@ -103,6 +127,56 @@ class Writer:
                 self.log.published(made.version, phases | {"confirm": time.perf_counter() - stored})
         return made.version, made.notes
 
+    async def republish(
+        self, name: str, source: Version, options: PublishOptions, sender: Sender | None
+    ) -> tuple[Version, list[str]]:
+        """Makes a version that the service still has the newest of `name`. The caller holds a lease on it."""
+        resident = self._refs.resident
+        with resident.using(source.digest):
+            if source.whole_tensors:
+                with self._refs.noting_damage(source):
+                    await resident.load(source)
+            ref = await self._refs.reference(source, None)
+            try:
+                await rpc.get(ref)
+            except UnavailableError:  # it has died with its trainer
+                ref = await self._refs.reference(source, ref.hex())
+            return await self.publish(name, ref, options, sender, going_back=True)
+
+    @contextlib.contextmanager
+    def _with_buckets(self, adapter: Adapter) -> Iterator[Adapter]:
+        """The adapter with the buffers of its whole tensors, which were uploaded ahead of it."""
+        if adapter.whole is None:
+            yield adapter
+            return
+        resident = self._refs.resident
+        filled = Adapter(adapter.buffer, adapter.manifest, whole=resident.pool.filled(adapter.whole))
+        with resident.using(filled.digest, adapter.whole):
+            yield filled
+
+    @contextlib.asynccontextmanager
+    async def _staged_on_disk(self, adapter: Adapter, options: PublishOptions) -> AsyncIterator[None]:
+        """Full weights take long to write, so that comes before their turn, and holds up no other change."""
+        if adapter.whole is None or not (adapter.is_full and options.durable):
+            yield
+            return
+        await self._staging.acquire()
+        writing = spawn(asyncio.to_thread(self._store.stage, adapter.whole))
+        try:
+            await asyncio.shield(writing)
+            yield
+        finally:
+            await asyncio.shield(spawn(self._unstage(writing)))
+
+    async def _unstage(self, writing: asyncio.Task[None]) -> None:
+        """A caller that gives up stops neither the write nor the commit, so this waits for both."""
+        try:
+            await asyncio.gather(writing, return_exceptions=True)
+            async with self._store.changing:
+                await asyncio.to_thread(self._store.unstage)
+        finally:
+            self._staging.release()
+
     async def _exclusively(self, change: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Runs one change to the state folder. A caller that gives up stops it until it begins, and not after."""
         await self._store.changing.acquire()
@@ -118,6 +192,7 @@ class Writer:
         options: PublishOptions,
         sender: Sender | None,
         request: PathRequest | None,
+        going_back: bool,
     ) -> _Outcome:
         draft = replace(draft, published_at=time.time())
         if sender is not None:
@@ -125,7 +200,7 @@ class Writer:
                 raise ConflictError(f"this client has since made a later publish of {draft.name}")
             self._serials[sender.id, draft.name] = sender.serial
         before = self._versions.entries.get(draft.name) or AdapterIndex(draft.name)
-        if earlier := self._versions.late_repeat(draft, options.if_version, sender):
+        if not going_back and (earlier := self._versions.late_repeat(draft, options.if_version, sender)):
             return _Outcome(earlier, False, self._tracker.cursor, [late_note(earlier, before.kept[-1])])
 
         entry = self._propose(before, draft, options)
@@ -144,7 +219,7 @@ class Writer:
             await self._commit(entry, adapter if new else None)
         finally:
             self.staged = []
-        if new:
+        if new and version.durable:
             self._unflushed.append(version)
         if new and entry.pinned:
             cursor = self._tracker.announce()  # the pin moves to the new version
@@ -161,7 +236,8 @@ class Writer:
                 raise ConflictError(f"{draft.name} was published, and a local_path may not replace it", "lora")
             return replace(before, kept=(*before.kept[:-1], replace(newest, int_id=draft.int_id or newest.int_id)))
         damaged = newest is not None and self._refs.damage(newest) is not None
-        return self._versions.publishing(draft, options.keep, options.if_version, anew=damaged)
+        newly_durable = newest is not None and draft.durable and not newest.durable
+        return self._versions.publishing(draft, options.keep, options.if_version, anew=damaged or newly_durable)
 
     async def _commit(self, entry: AdapterIndex, adapter: Adapter | None = None) -> None:
         """Write everything, then announce it."""
@@ -176,7 +252,8 @@ class Writer:
             adapter = read_adapter(config.lora_path, table=table, max_bytes=config.max_adapter_bytes)
             held = self._versions.entries.get(DEFAULT_ADAPTER)
             if adapter.digest != self._store.service.get("static") or not (held and held.kept):
-                await self.publish(DEFAULT_ADAPTER, await rpc.put(PackedAdapter.of(adapter)), PublishOptions())
+                async with uploaded(self._refs.resident, adapter):
+                    await self.publish(DEFAULT_ADAPTER, await rpc.put(PackedAdapter.of(adapter)), PublishOptions())
                 self._store.write_service(static=adapter.digest)
 
     async def change(self, propose: Callable[[], AdapterIndex]) -> None:
@@ -202,6 +279,7 @@ class Writer:
             freed = self._versions.sweep()
             if self._refs.forget_others(self._versions.held()) or freed:
                 self._tracker.announce()
+            self._refs.resident.sweep()
         if freed:  # one call, which ends even if the caller of `remove` gives up
             await asyncio.shield(spawn(asyncio.to_thread(self._store.delete, *freed)))
 
@@ -216,6 +294,7 @@ class Writer:
             await asyncio.sleep(0.25)
             async with self._tending:
                 if self._unflushed:
-                    nbytes = self._unflushed[-1].nbytes  # a trainer's next version has the size of its last
+                    last = self._unflushed[-1]  # a trainer's next version has the size of its last
                     await self._flush()
-                    await asyncio.to_thread(self._store.make_spare, nbytes)
+                    if not last.full:
+                        await asyncio.to_thread(self._store.make_spare, last.nbytes)

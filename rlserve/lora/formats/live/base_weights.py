@@ -17,8 +17,8 @@ import torch
 from torch import nn
 
 from rlserve.errors import AdapterError
-from rlserve.lora.adapter import listing
 from rlserve.lora.keys import canonical_name
+from rlserve.lora.tensors import listing
 
 _SAMPLED = 64  # about as many values of each weight; an optimiser's step moves nearly all of them
 # A cast or another sharding changes the values that we see, so each dtype and shape has samples of its own.

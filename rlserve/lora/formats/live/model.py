@@ -6,13 +6,13 @@ import torch
 from torch import nn
 
 from rlserve.errors import AdapterError
-from rlserve.lora.adapter import listing
 from rlserve.lora.formats.foreign.lokr import PARTS
 from rlserve.lora.formats.live.base_weights import BaseWeights
 from rlserve.lora.formats.live.sharded import Shard, flat_shards
 from rlserve.lora.formats.options import Config, read_options
 from rlserve.lora.keys import canonical_name, component
 from rlserve.lora.table import DENOISERS, TEXT_ENCODERS, adaptable_roots
+from rlserve.lora.tensors import listing
 
 
 class LiveAdapter(NamedTuple):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import time
 from typing import Any
 
@@ -26,7 +27,8 @@ from rlserve.errors import (
     TooLargeError,
     explain,
 )
-from rlserve.protocol.messages import Lora
+from rlserve.protocol.credentials import CALLER_HEADER, CALLER_NAME
+from rlserve.protocol.messages import LoraStack
 from rlserve.serving.ingress.access import Keys
 from rlserve.serving.rpc import log
 
@@ -144,10 +146,18 @@ NO_KEY = [Depends(no_key)]
 ANY_KEY = [Depends(any_key)]
 
 
-def permitted(lora: Lora | None, http: Request) -> Lora | None:
-    if lora and lora.local_path is not None and not http.scope["may_manage"]:
+def caller_of(http: Request) -> str:
+    """Whose fair part a request takes: the one that its header names, or else that of its address."""
+    given = http.headers.get(CALLER_HEADER)
+    if given is not None and not re.fullmatch(CALLER_NAME, given):
+        raise InvalidRequestError(f"{CALLER_HEADER} takes up to 128 letters, digits, '.', '_' and '-'")
+    return given or (http.client.host if http.client else "")
+
+
+def permitted(stack: LoraStack, http: Request) -> LoraStack:
+    if any(member.local_path is not None for member in stack) and not http.scope["may_manage"]:
         raise ForbiddenError("this key may only generate, and a local_path publishes", "lora")
-    return lora
+    return stack
 
 
 def install(app: FastAPI, keys: Keys, config: ServeConfig) -> None:

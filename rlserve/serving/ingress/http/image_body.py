@@ -9,7 +9,7 @@ from rlserve.diffusion.pictures import File
 from rlserve.diffusion.request import MAX_SEED, Count, ImageRequest, PromptText, Text
 from rlserve.diffusion.settings import options
 from rlserve.errors import InvalidRequestError
-from rlserve.protocol.messages import Lora
+from rlserve.protocol.messages import Lora, LoraField
 from rlserve.serving.ingress.http.forms import FormBody
 from rlserve.serving.ingress.http.input_images import Base64File, UploadedFiles
 
@@ -48,8 +48,8 @@ class PromptBody(_Options):
     """An unconditional model ignores it."""
     model: Text | None = None
     """The base model's id, or an adapter's name."""
-    lora: Lora | None = Lora()
-    """null is the base model. If absent, the start-up adapter where there is one."""
+    lora: LoraField = Lora()
+    """A list is a stack, and null the base model. If absent, the start-up adapter where there is one."""
     size: Text | None = None
     """WIDTHxHEIGHT, or auto for what the pipeline would choose."""
     seed: int | None = Field(default=None, ge=-MAX_SEED - 1, le=MAX_SEED)

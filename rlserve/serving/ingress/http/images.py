@@ -14,12 +14,11 @@ from fastapi import APIRouter, Body, Path, Request
 from fastapi.responses import JSONResponse, Response
 from PIL import Image
 
-from rlserve.diffusion import packing
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import MAX_TEXT, ImageRequest
 from rlserve.errors import InvalidRequestError, NotFoundError, RLServeError
 from rlserve.protocol import replies
-from rlserve.protocol.messages import Lora
+from rlserve.protocol.messages import Lora, LoraStack, read_stack
 from rlserve.serving.ingress.gateway import Gateway
 from rlserve.serving.ingress.http import guard
 from rlserve.serving.ingress.http.checked_route import CheckedRoute
@@ -84,33 +83,35 @@ async def _model(gateway: Gateway, model: str) -> replies.Model:
     return known.get(model, known[base])
 
 
-async def _chosen(gateway: Gateway, body: PromptBody) -> Lora | None:
+async def _chosen(gateway: Gateway, body: PromptBody) -> LoraStack:
     base = gateway.config.model
+    stack = read_stack(body.lora)
     if body.model is None or body.model == base:
-        return body.lora
+        return stack
+    last = stack[-1] if stack else Lora()
     # Any other name alone is an adapter's. Not asking the publisher about it keeps a refusal cheap.
-    ambiguous = body.model == PurePath(base).name or (body.lora and (body.lora.name or body.lora.local_path))
+    ambiguous = body.model == PurePath(base).name or last.name or last.local_path
     if ambiguous and (await _model(gateway, body.model))["parent"] is None:
-        return body.lora
-    if body.lora is not None and body.lora.name not in (None, body.model):
-        raise InvalidRequestError(f"model names the adapter {body.model!r} and lora {body.lora.name!r}", "model")
-    return (body.lora or Lora()).model_copy(update={"name": body.model})
+        return stack
+    if last.name not in (None, body.model):
+        raise InvalidRequestError(f"model names the adapter {body.model!r} and lora {last.name!r}", "model")
+    return (*stack[:-1], last.model_copy(update={"name": body.model}))
 
 
 async def sample(
     gateway: Gateway, body: PromptBody, request: ImageRequest, http: Request, names: Mapping[str, str]
 ) -> Batch:
     """`names` gives the body's name for each of the request's fields, `input_images` among them."""
-    lora = guard.permitted(await _chosen(gateway, body), http)
+    stack = await _chosen(gateway, body)
     files = [body.files()] if body.files() else None
     try:
-        pieces = await sample_from_files(gateway, request, files, names["input_images"], lora, uuid.uuid4().hex)
+        reply = await sample_from_files(gateway, request, files, names["input_images"], stack, http, uuid.uuid4().hex)
     except RLServeError as error:
         if isinstance(error, NotFoundError | InvalidRequestError) and body.model and body.model != gateway.config.model:
             await _model(gateway, body.model)  # says so, if the model is what is unknown
         error.param = names.get(error.param or "", error.param)
         raise
-    return await asyncio.to_thread(packing.unpack, pieces)
+    return await asyncio.to_thread(reply.batch)
 
 
 def stamp_headers(batch: Batch) -> dict[str, str]:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import Annotated, Any
 
+from fastapi import Request
 from pydantic import Field, PlainValidator, WithJsonSchema
 
 from rlserve.config import MAX_LENGTH
@@ -12,8 +13,9 @@ from rlserve.diffusion.attachments import InputImage, image_name, one_list_a_pro
 from rlserve.diffusion.pictures import File, check_pixels, count_pixels, decode, naming
 from rlserve.diffusion.request import ImageRequest
 from rlserve.errors import InvalidRequestError, TooLargeError
-from rlserve.protocol.messages import Lora
+from rlserve.protocol.messages import LoraStack, SampleReply
 from rlserve.serving.ingress.gateway import Gateway
+from rlserve.serving.ingress.http import guard
 from rlserve.waiting import countdown, within
 
 _MAX_FILE = 2**31
@@ -43,18 +45,21 @@ async def sample_from_files(
     request: ImageRequest,
     files: Sequence[Sequence[Any]] | None,
     field: str,
-    lora: Lora | None,
+    stack: LoraStack,
+    http: Request,
     key: str,
     timeout: float | None = None,
-) -> list[Any]:
+) -> SampleReply:
     """`Gateway.sample`, with `files` as the input images. `field` is the caller's name for them."""
+    stack = guard.permitted(stack, http)
+    caller = guard.caller_of(http)
     if files is not None:
         seconds = timeout or gateway.config.request_timeout
         left = countdown(seconds)
         images = await within(seconds, f"{field} to be decoded", _decoded(gateway, request, files, field))
         request = request.model_copy(update={"input_images": images})
         timeout = left()
-    return await gateway.sample(request, lora, key, timeout, fetch=True)
+    return await gateway.sample(request, stack, key, timeout, caller, fetch=True)
 
 
 async def _decoded(

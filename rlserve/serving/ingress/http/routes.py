@@ -18,7 +18,7 @@ from rlserve.lora import Adapter
 from rlserve.lora.formats import MAX_CONFIG_BYTES, read_upload
 from rlserve.protocol import replies
 from rlserve.protocol.credentials import RETRY_HEADER
-from rlserve.protocol.messages import Lora
+from rlserve.protocol.messages import Lora, LoraField, read_stack
 from rlserve.protocol.versions import SENDER_HEADER, PublishOptions, Sender, check_name
 from rlserve.serving.ingress import metrics, paths
 from rlserve.serving.ingress.access import Keys
@@ -45,8 +45,8 @@ class SampleFields(Strict):
 
     input_images: FilesByPrompt | None = None
     """For each prompt, a list of PNG, JPEG or WebP files in base64. A number repeats the file of that place, from 0."""
-    lora: Lora | None = Lora()
-    """A name or an object; null for the base model. If absent, the start-up adapter where there is one."""
+    lora: LoraField = Lora()
+    """A name, an object, or a list of those to stack; null for the base model. By default any start-up adapter."""
     version: Int64 | None = None
     min_version: Int64 | None = None
     scale: float | None = None
@@ -114,11 +114,12 @@ def _sampling_routes(gateway: Gateway) -> APIRouter:
     routes = APIRouter(route_class=CheckedRoute)
 
     async def sample(body: RolloutBody | ImageBatchBody, key: str | None, http: Request) -> Response:
-        lora = Lora.refined(body.lora, version=body.version, min_version=body.min_version, scale=body.scale)
-        lora = guard.permitted(lora, http)
+        stack = read_stack(body.lora, version=body.version, min_version=body.min_version, scale=body.scale)
         key = key or uuid.uuid4().hex
-        pieces = await sample_from_files(gateway, body, body.input_images, "input_images", lora, key, body.timeout)
-        data = await asyncio.to_thread(lambda: packing.to_bytes(packing.unpack(pieces)))
+        reply = await sample_from_files(
+            gateway, body, body.input_images, "input_images", stack, http, key, body.timeout
+        )
+        data = await asyncio.to_thread(lambda: packing.to_bytes(reply.batch()))
         return Response(data, media_type="application/octet-stream")
 
     @routes.post("/v1/rollouts", dependencies=ANY_KEY, response_class=Response, responses=_SAFETENSORS)

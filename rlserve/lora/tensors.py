@@ -1,0 +1,40 @@
+"""Tensors that lie in a flat buffer of bytes."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+DTYPES = {"float64": torch.float64, "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class TensorSpec(NamedTuple):
+    """One tensor of the buffer. `offset` is in bytes."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+    def view(self, buffer: torch.Tensor) -> torch.Tensor:
+        return buffer[self.offset : self.offset + self.nbytes].view(DTYPES[self.dtype]).view(self.shape)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    # NaN propagates through aminmax, which is some fifty times faster than isfinite().all().
+    return not tensor.numel() or all(math.isfinite(bound) for bound in torch.aminmax(tensor))
+
+
+def listing(items: Iterable[str], limit: int = 5, separator: str = ", ") -> str:
+    """The first few of many, for a message."""
+    found = list(items)
+    more = f" and {len(found) - limit} more" if len(found) > limit else ""
+    return separator.join(item[:300] for item in found[:limit]) + more

@@ -1,0 +1,137 @@
+"""Copying named tensors into buckets."""
+
+import fnmatch
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+import torch
+
+from rlserve.errors import AdapterError
+from rlserve.lora.formats.buffers import host_buffer
+from rlserve.lora.keys import SECOND_PREFIX, canonical_name, component
+from rlserve.lora.tensors import DTYPES, TensorSpec, dtype_name, is_finite, listing
+from rlserve.lora.whole.buckets import Bucket, Layout, WholeTensors, lay_out, layout_bytes
+from rlserve.lora.whole.table import TensorTable
+
+BUCKET_BYTES = 64 << 20  # a larger tensor has a bucket to itself
+Frozen = bool | Collection[str]  # which tensors may be missing: any, or those with these names, prefixes or wildcards
+
+
+def bucket_layouts(tensors: Iterable[tuple[str, str, tuple[int, ...]]]) -> list[Layout]:
+    """Cuts (name, dtype, shape) into runs. It depends on no value, so that a bucket that didn't change is known."""
+    runs: list[list[tuple[str, str, tuple[int, ...]]]] = []
+    used = 0
+    for name, dtype, shape in tensors:
+        size = math.prod(shape) * DTYPES[dtype].itemsize
+        # Each denoiser has files of its own.
+        if not runs or used + size > BUCKET_BYTES or component(name) != component(runs[-1][0][0]):
+            runs.append([])
+            used = 0
+        runs[-1].append((name, dtype, shape))
+        used += size
+    return [lay_out(run) for run in runs]
+
+
+def pack_trained(tensors: Mapping[str, torch.Tensor]) -> WholeTensors:
+    """What an adapter carries beside its branches, by canonical name. It keeps the trainer's dtypes."""
+    for name, tensor in tensors.items():
+        _require_values(name, tensor)
+    layouts = bucket_layouts(
+        (name, dtype_name(each.dtype), tuple(each.shape)) for name, each in sorted(tensors.items())
+    )
+    return WholeTensors.of(_copied(layout, tensors) for layout in layouts)
+
+
+def pack_full(
+    pairs: Iterable[tuple[str, torch.Tensor]], table: TensorTable, frozen: Frozen = False
+) -> Iterator[Bucket]:
+    """Checked buckets in the service's dtypes, each as soon as its last tensor has come.
+
+    A tensor has been copied before the next is asked for, so the stream may reuse its memory. Any order gives the
+    same buckets; the model's own keeps one at a time in memory.
+    """
+    table.check(())
+    optional = _frozen_names(table, frozen)
+    layouts = bucket_layouts((name, each.dtype, each.shape) for name, each in table.tensors.items())
+    places = {name: (index, spec) for index, layout in enumerate(layouts) for name, spec in layout}
+    buffers: dict[int, torch.Tensor] = {}
+    left = [len(layout) for layout in layouts]
+    seen: set[str] = set()
+    for key, tensor in pairs:
+        if (name := canonical_name(key)) in table.integers:
+            continue
+        _require_values(name, tensor)
+        table.check([(name, tuple(tensor.shape))])
+        if name in seen:
+            raise AdapterError(f"the weights hold {name} twice")
+        seen.add(name)
+        index, spec = places[name]
+        if index not in buffers:
+            buffers[index] = _buffer(layouts[index])
+        _copy_checked(name, tensor, spec, buffers[index])
+        left[index] -= 1
+        if not left[index]:
+            yield Bucket.of(layouts[index], buffers.pop(index))
+
+    _require_complete(table, seen, optional)
+    for index in list(buffers):  # those with frozen tensors
+        buffer = buffers.pop(index)
+        given = {name: spec.view(buffer) for name, spec in layouts[index] if name in seen}
+        yield _copied(lay_out((name, spec.dtype, spec.shape) for name, spec in layouts[index] if name in seen), given)
+
+
+def _buffer(layout: Layout) -> torch.Tensor:
+    # Buffers of one size can be reused, and new memory costs more than the copy into it.
+    size = layout_bytes(layout)
+    return host_buffer(max(size, BUCKET_BYTES) if size > BUCKET_BYTES // 4 else size)[:size]
+
+
+def _copied(layout: Layout, tensors: Mapping[str, torch.Tensor]) -> Bucket:
+    buffer = host_buffer(layout_bytes(layout))
+    for name, spec in layout:
+        spec.view(buffer).copy_(tensors[name].detach())
+    return Bucket.of(layout, buffer)
+
+
+def _copy_checked(name: str, tensor: torch.Tensor, spec: TensorSpec, buffer: torch.Tensor) -> None:
+    if not is_finite(spec.view(buffer).copy_(tensor.detach())):
+        if is_finite(tensor.detach()):
+            raise AdapterError(f"{name} would overflow in the service's {spec.dtype}: serve bfloat16 or float32")
+        raise AdapterError(f"the weights hold NaN or infinite values in {name}")
+
+
+def _require_values(name: str, tensor: object) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise AdapterError(f"{name:.300} is a {type(tensor).__name__}, not a tensor")
+    if tensor.is_meta or tensor.layout != torch.strided:
+        raise AdapterError(f"{name:.300} is {'on the meta device' if tensor.is_meta else 'sparse'}: it can't be copied")
+    if tensor.dtype not in DTYPES.values():
+        raise AdapterError(f"{name:.300} is {dtype_name(tensor.dtype)}; weights are one of {', '.join(DTYPES)}")
+
+
+def _frozen_names(table: TensorTable, frozen: Frozen) -> set[str]:
+    if isinstance(frozen, bool):
+        return set(table.tensors) if frozen else set()
+    names: set[str] = set()
+    for given in [frozen] if isinstance(frozen, str) else frozen:
+        if not isinstance(given, str):
+            raise AdapterError(f"frozen is True, or names, prefixes and wildcards; not {given!r:.100}", "frozen")
+        pattern = canonical_name(f"{given.rstrip('.')}.*").removesuffix("*").rstrip(".")
+        if pattern:
+            found = {*fnmatch.filter(table.tensors, pattern), *fnmatch.filter(table.tensors, f"{pattern}.*")}
+        else:  # "transformer", whose tensors have no prefix
+            found = {name for name in table.tensors if not name.startswith(SECOND_PREFIX)}
+        if not found:
+            raise AdapterError(f"frozen names {given!r:.100}, which matches no tensor of the denoiser", "frozen")
+        names |= found
+    return names
+
+
+def _require_complete(table: TensorTable, seen: set[str], optional: set[str]) -> None:
+    if not seen:
+        raise AdapterError("the weights hold no tensor")
+    if missing := [name for name in table.tensors if name not in seen and name not in optional]:
+        raise AdapterError(
+            f"{len(missing)} of the denoiser's {len(table.tensors)} tensors are missing: {listing(missing)}. "
+            "If they keep the checkpoint's values, name them in frozen=[...], or pass frozen=True"
+        )

@@ -1,0 +1,33 @@
+"""Sending the whole tensors of an adapter that the service itself has read from a file."""
+
+import contextlib
+import uuid
+from collections.abc import AsyncIterator
+
+from rlserve.errors import RLServeError
+from rlserve.lora import Adapter
+from rlserve.protocol.api import UploadApi
+from rlserve.serving import rpc
+from rlserve.waiting import spawn
+
+
+@contextlib.asynccontextmanager
+async def uploaded(publisher: UploadApi, adapter: Adapter) -> AsyncIterator[None]:
+    """The publisher has the adapter's buckets while this lasts, for the `publish` that names them."""
+    if adapter.whole is None or not adapter.whole.buffers:  # without buffers, its sender has uploaded them
+        yield
+        return
+    upload = uuid.uuid4().hex
+    try:
+        await publisher.begin_upload(upload, adapter.whole.nbytes)
+        for spec, buffer in adapter.whole.buckets():
+            if await publisher.claim_bucket(upload, spec.digest, spec.nbytes):
+                await publisher.add_bucket(upload, spec, [await rpc.put(buffer.numpy())])
+        yield
+    finally:
+        spawn(_end(publisher, upload))
+
+
+async def _end(publisher: UploadApi, upload: str) -> None:
+    with contextlib.suppress(RLServeError):  # then it expires
+        await publisher.end_upload(upload)
