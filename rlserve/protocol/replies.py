@@ -63,6 +63,13 @@ class Models(_Described):
     data: list[Model]
 
 
+class PastPublish(_Described):
+    version: int
+    step: int | None
+    unchanged: bool
+    published_at: float
+
+
 class AdapterStatus(Stamp):
     step: int | None
     """The trainer's label."""
@@ -88,6 +95,8 @@ class AdapterStatus(Stamp):
     """Why its files can't be used, if they are damaged."""
     notes: NotRequired[list[str]]
     """In the reply to a publish: what was assumed while reading it."""
+    history: NotRequired[list[PastPublish]]
+    """In the status: the name's last 64 publishes, oldest first."""
 
 
 class Adapters(_Described):
