@@ -91,6 +91,8 @@ class ServeConfig(Strict):
     """A running Ray cluster, or "auto". Without it rlserve starts its own."""
     dashboard: bool = True
     """Whether rlserve's own Ray has a dashboard."""
+    page_samples: int = Field(default=24, ge=0)
+    """The newest samples that the live page keeps; 0 turns that off."""
     state_dir: AbsolutePath | None = None
     """Keeps adapters across restarts. Without it they live in a temporary folder."""
     allow_other_model: bool = False
