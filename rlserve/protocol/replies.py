@@ -180,6 +180,17 @@ class Scores(_Described):
     """One for each image, in order."""
 
 
+class PhaseTimes(_Described):
+    count: int
+    """Requests that were timed."""
+    seconds: float
+    """Their sum."""
+    recent_mean: float | None
+    """Of the last 100."""
+    buckets: Annotated[dict[str, int], Field(examples=[{"0.5": 3, "1": 40}])]
+    """How many took at most so many seconds."""
+
+
 class IngressStatus(_Described):
     """The part of the status that only the ingress knows."""
 
@@ -187,6 +198,8 @@ class IngressStatus(_Described):
     queued: Annotated[dict[str, int], Field(examples=[{"samples": 16, "bytes": 12582912}])]
     samples: Annotated[dict[str, int], Field(examples=[{"answered": 640, "failed": 0, "refused": 0}])]
     samples_per_second: Annotated[float, Field(description="Over the last minute.")]
+    timings: NotRequired[dict[str, PhaseTimes]]
+    """By phase, and as `total` the time in the service, which is all but `travel`."""
 
 
 class Status(IngressStatus, InMode):
