@@ -191,6 +191,14 @@ class PhaseTimes(_Described):
     """How many took at most so many seconds."""
 
 
+class CallerStatus(_Described):
+    name: Annotated[str, Field(examples=["trainer"])]
+    samples: int
+    """Admitted and not yet answered."""
+    waiting: int
+    """Of those, the ones that no replica has yet."""
+
+
 class IngressStatus(_Described):
     """The part of the status that only the ingress knows."""
 
@@ -200,6 +208,8 @@ class IngressStatus(_Described):
     samples_per_second: Annotated[float, Field(description="Over the last minute.")]
     timings: NotRequired[dict[str, PhaseTimes]]
     """By phase, and as `total` the time in the service, which is all but `travel`."""
+    callers: NotRequired[list[CallerStatus]]
+    """Those that have work in the service."""
 
 
 class Status(IngressStatus, InMode):
