@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
+import os
 import re
-from collections.abc import Callable
+from collections.abc import AsyncIterable, Callable
 from concurrent.futures import Future
 from typing import Any, Literal, overload
 
@@ -18,21 +18,19 @@ from rlserve.client.loop import blocking, wait_for
 from rlserve.client.policy import Policy
 from rlserve.client.retrying import RetryingTransport
 from rlserve.client.transport import Transport
+from rlserve.client.weights.publishing import Publication
+from rlserve.client.weights.steps import AsyncItems, run_async, run_blocking
 from rlserve.config import REWARD_NAME, parse
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import NotFoundError, RLServeError
-from rlserve.lora import Adapter
-from rlserve.lora.formats import read_adapter
 from rlserve.lora.request import adapter_of
 from rlserve.lora.table import LayerTable
-from rlserve.protocol.messages import Address, Lora, read_stack
-from rlserve.protocol.replies import AdapterStatus, Status
+from rlserve.protocol.messages import Lora, read_stack
+from rlserve.protocol.replies import Status
 from rlserve.protocol.reward_inputs import RewardRequest
-from rlserve.protocol.versions import PublishOptions, Sender, check_name
-from rlserve.waiting import UNKNOWN_OUTCOME, countdown, removal
-
-log = logging.getLogger("rlserve")
+from rlserve.protocol.versions import check_name
+from rlserve.waiting import countdown, removal, within
 
 
 class Client:
@@ -44,7 +42,6 @@ class Client:
         self._transport = transport
         self._stop = stop
         self._table = LayerTable.from_json(transport.info["table"])
-        self._address = Address(transport.info["url"], transport.info["name"], transport.info["session"])
         self.url: str = transport.info["url"]
         self.model: str = transport.info["model"]
         self.profile: dict[str, Any] = transport.info.get("profile", {})  # the model's family, defaults and limits
@@ -61,70 +58,38 @@ class Client:
     def publish(self, name: str, source: Any, *, wait: bool = True, **options: Any) -> Policy | Future[Policy]:
         """Makes `source` the newest version of `name`, or fails and changes nothing.
 
-        If the service stops answering after it may have got the adapter, the error says that the outcome is unknown.
+        If the service stops answering after it may have got the weights, the error says that the outcome is unknown.
 
-        `source` is a PEFT model, a diffusers model with an adapter, a path, or a state dict with `config=`. Its
-        tensors have been copied when this returns. With `wait=False` that is all, and the policy comes as a future.
-        Further options: `step`, `keep`, `if_version`, `partial`, `adapter_name` and `timeout`.
+        `source` is a PEFT model, a diffusers model with an adapter, a path, or a state dict with `config=`. With
+        `full=True` it is all of a denoiser's weights: a model, a state dict, a stream of (name, tensor), or a path.
+        A `Policy` publishes that version again. The tensors have been copied when this returns. With `wait=False`
+        that is all, and the policy comes as a future.
+        Further options: `step`, `keep`, `if_version` and `timeout`; for an adapter `partial` and `adapter_name`; for
+        full weights `frozen` and `durable`.
         """
         left = countdown(self._transport.seconds(options.pop("timeout", None)))
+        publication = Publication(self._transport, self._table, name, source, left, **options)
         self._transport.publishes.wait_for_room(name, left())
-        future = self._begin_publish(name, source, left, **options)
+        future = run_blocking(publication.begin(wait))
         if wait:
             return future.result()
         self._transport.publishes.follow(name, future)
         return future
 
     async def publish_async(self, name: str, source: Any, *, timeout: float | None = None, **options: Any) -> Policy:
+        """Full weights may also be an async stream. Other tasks run between their buckets, and mustn't change them."""
         left = countdown(self._transport.seconds(timeout))
-        return await asyncio.wrap_future(self._begin_publish(name, source, left, **options))
-
-    def _begin_publish(
-        self,
-        name: str,
-        source: Any,
-        left: Callable[[], float],
-        /,
-        *,
-        config: Any = None,
-        partial: bool = False,
-        adapter_name: str | None = None,
-        **options: Any,
-    ) -> Future[Policy]:
-        """Copies on the caller's thread, where a sharded model's collectives and CUDA streams belong."""
-        check_name(name)
-        settings = parse(PublishOptions, options)
-        limits: dict[str, Any] = {"max_bytes": self._transport.info["max_adapter_bytes"], "timeout": left()}
-        adapter = read_adapter(
-            source, config=config, table=self._table, partial=partial, adapter_name=adapter_name, **limits
-        )
-        return self._transport.publishes.begin(
-            name, settings.step, left, lambda sender: self._send(name, adapter, settings, sender, left())
-        )
-
-    async def _send(
-        self, name: str, adapter: Adapter, options: PublishOptions, sender: Callable[[], Sender], timeout: float
-    ) -> Policy:
-        async def attempt() -> AdapterStatus:
-            digest = asyncio.get_running_loop().run_in_executor(None, lambda: adapter.digest)  # while it is sent
-            record = await self._inner.publish(name, adapter, options, sender())
-            try:
-                return check_record(record, name=name, step=options.step, digest=await digest)
-            except RLServeError as error:
-                raise RLServeError(f"{error.message} {UNKNOWN_OUTCOME}") from None
-
-        record = await self._transport.change(f"{name} to be published", attempt, timeout)
-        for note in dict.fromkeys([*adapter.notes, *record.get("notes", ())]):
-            log.warning("%s: %s", name, note)
-        if record["unchanged"]:
-            log.warning(
-                "%s v%d has the same weights as the version before: is the trainer learning?", name, record["version"]
-            )
-        return self._policy(record)
-
-    def _policy(self, record: AdapterStatus) -> Policy:
-        stamp = record["name"], record["version"], record["digest"]
-        return Policy(*stamp, record["step"], record["unchanged"], self._address, self._transport)
+        stream = AsyncItems(source) if options.get("full") and isinstance(source, AsyncIterable) else None
+        publication = Publication(self._transport, self._table, name, stream or source, left, **options)
+        try:
+            # Files and async streams don't need this thread, as a model does for its collectives and CUDA streams.
+            on_thread = bool(stream or (options.get("full") and isinstance(source, str | os.PathLike)))
+            steps = run_async(publication.begin(wait=True), on_thread)
+            future = await (within(left(), f"the tensors of {name}", steps) if stream else steps)
+        finally:
+            if stream:
+                stream.stop()
+        return await asyncio.wrap_future(future)
 
     async def policy_async(self, name: str, *, version: int | None = None, timeout: float | None = None) -> Policy:
         """The newest version of a name, or an earlier one that is kept or held."""
@@ -132,7 +97,8 @@ class Client:
         record = await self._transport.call(
             f"the version of {name}", lambda: self._inner.adapter(name, version), seconds
         )
-        return self._policy(check_record(record, name=name, **({} if version is None else {"version": version})))
+        check_record(record, name=name, **({} if version is None else {"version": version}))
+        return Policy._of(record, self._transport)
 
     policy = blocking(policy_async)
 

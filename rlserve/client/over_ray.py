@@ -13,6 +13,7 @@ from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest
 from rlserve.errors import UnavailableError
 from rlserve.lora import Adapter
+from rlserve.lora.whole.buckets import Bucket
 from rlserve.protocol.api import IngressApi, PublisherApi
 from rlserve.protocol.messages import LoraStack, PackedAdapter
 from rlserve.protocol.replies import AdapterStatus
@@ -46,6 +47,13 @@ class RayTransport:
         self.remove = publisher.remove
         self.pin = publisher.pin
         self.hold = publisher.hold
+        self.republish = publisher.republish
+        self.begin_upload = publisher.begin_upload
+        self.renew_upload = publisher.renew_upload
+        self.claim_bucket = publisher.claim_bucket
+        self.end_upload = publisher.end_upload
+        self.version_files = publisher.version_files
+        self.read_version_file = publisher.read_version_file
 
     def for_child(self, url: str) -> HttpTransport:
         """Ray doesn't survive a fork."""
@@ -54,6 +62,9 @@ class RayTransport:
     async def publish(self, name: str, adapter: Adapter, options: PublishOptions, sender: Sender) -> AdapterStatus:
         packed = [await rpc.put(PackedAdapter.of(adapter))]
         return await self._publisher.publish(name, packed, options, sender)
+
+    async def add_bucket(self, upload: str, bucket: Bucket) -> None:
+        await self._publisher.add_bucket(upload, bucket.spec, [await rpc.put(bucket.buffer.numpy())])
 
     async def sample(self, request: ImageRequest, stack: LoraStack, key: str, timeout: float, caller: str) -> Batch:
         reply = await self._ingress.sample(request, stack, key, timeout, caller)

@@ -23,6 +23,7 @@ from rlserve.diffusion.groups import by_group, repeat_numbers
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import RLServeError
 from rlserve.protocol.messages import Address, Lora
+from rlserve.protocol.replies import AdapterStatus
 
 log = logging.getLogger("rlserve")
 _STREAM_SAMPLES = 256  # being sampled, or finished and not yet taken
@@ -39,6 +40,12 @@ class Policy:
     unchanged: bool
     _address: Address = field(repr=False, compare=False)
     _transport: RetryingTransport | None = field(default=None, repr=False, compare=False)
+
+    @classmethod
+    def _of(cls, record: AdapterStatus, transport: RetryingTransport) -> Policy:
+        stamp = record["name"], record["version"], record["digest"]
+        address = Address(transport.info["url"], transport.info["name"], transport.info["session"])
+        return cls(*stamp, record["step"], record["unchanged"], address, transport)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_transport": None}

@@ -10,6 +10,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from concurrent.futures import wait as wait_all
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 from rlserve.client.forking import PerProcess
 from rlserve.client.loop import submit
@@ -39,6 +40,7 @@ class Publishes:
         self._steps: dict[str, int] = {}  # the last one that this client published, by name
         self._unconfirmed: dict[Future[Any], str] = {}  # the publishes under way in order, and their names
         self._unawaited: set[Future[Any]] = set()  # those of them with wait=False
+        self._latest: WeakValueDictionary[str, Future[Any]] = WeakValueDictionary()  # by name
         self._ordering = threading.Lock()
 
     def _under_way(self, name: str | None) -> list[Future[Any]]:
@@ -83,8 +85,12 @@ class Publishes:
         with self._ordering:
             future = submit(in_order(self._under_way(name), next(self._serials)))
             self._unconfirmed[future] = name
+            self._latest[name] = future
         future.add_done_callback(self._unconfirmed.pop)
         return future
+
+    def is_latest(self, name: str, publish: Future[Any]) -> bool:
+        return self._latest.get(name) is publish
 
     def follow(self, name: str, publish: Future[Any]) -> None:
         """Notes a publish whose caller didn't wait, and may never look at its future."""

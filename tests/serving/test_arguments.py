@@ -12,6 +12,7 @@ import torch
 from peft import get_peft_model_state_dict
 
 import rlserve
+from rlserve.client.weights.publishing import Publication
 from rlserve.diffusion import packing
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import RLServeError
@@ -222,9 +223,13 @@ def test_every_argument_of_publish(client, references, folders, name, kind):
         "if_version": (99, REFUSED),
         "adapter_name": ("absent", REFUSED),
         "timeout": (-1, REFUSED),
+        # test_full_weights.py has sources that take these three.
+        "full": ("yes", REFUSED),
+        "frozen": (True, REFUSED),
+        "durable": (False, REFUSED),
         "config": (model.peft_config["default"].to_dict() | {"lora_alpha": 1}, CHANGES if takes_config else REFUSED),
     }
-    methods = (rlserve.Client.publish_async, rlserve.Client._begin_publish)
+    methods = (rlserve.Client.publish_async, Publication.__init__)
     parameters = [each for method in methods for each in inspect.signature(method).parameters.values()]
     named = [each.name for each in parameters if each.kind == each.KEYWORD_ONLY]
     assert {*named, *PublishOptions.model_fields} - BY_DESIGN.keys() == cases.keys()

@@ -203,7 +203,7 @@ def test_the_reply_to_a_request_with_other_arrays_is_refused(toy, monkeypatch, f
         return stale
 
     monkeypatch.setattr(client._inner, "sample", cached)
-    assert client.rollout("a", **options) is stale
+    assert client.rollout("a", **options).final_latents is stale.final_latents
     other = {"input_images": [PHOTOS[1:]], "latents": -options["latents"]}[field]
     with pytest.raises(RLServeError, match=r"doesn't answer this request.*(input images|another latent)"):
         client.rollout("a", **options | {field: other})

@@ -1,0 +1,1 @@
+"""Weights on their way to the service and back: publishing, rollback and download."""

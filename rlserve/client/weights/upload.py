@@ -1,0 +1,82 @@
+"""Whole tensors go ahead of their publish, a bucket at a time."""
+
+import asyncio
+import contextlib
+import uuid
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
+from typing import TypeVar
+
+from rlserve.client.loop import submit
+from rlserve.client.retrying import RetryingTransport
+from rlserve.client.weights.steps import Steps
+from rlserve.errors import DeadlineError, RLServeError
+from rlserve.lora.whole.buckets import Bucket, BucketSpec
+from rlserve.waiting import within
+
+T = TypeVar("T")
+_IN_FLIGHT = 2  # buckets that are being sent while the next is filled
+_END_WAIT = 2.0  # seconds; an upload that nobody ends expires
+
+
+class Upload:
+    """The client's loop does the sending, so `send` can run on any thread. Whoever makes one must `end` it."""
+
+    def __init__(self, transport: RetryingTransport, least_bytes: int, left: Callable[[], float]) -> None:
+        self.specs: list[BucketSpec] = []
+        self._id = uuid.uuid4().hex
+        self._transport = transport
+        self._left = left
+        self._sending: deque[Future[None]] = deque()
+        self._ending: Future[None] | None = None
+        self._begun = submit(self._call(lambda: transport.inner.begin_upload(self._id, least_bytes)))
+        self._renewing = submit(self._renew())
+
+    def send(self, buckets: Iterator[Bucket]) -> Steps[None]:
+        """Takes the buckets one by one. After each it gives a future, which must be done before it is resumed."""
+        for bucket in buckets:
+            self.specs.append(bucket.spec)
+            self._sending.append(submit(self._send(bucket)))
+            del bucket  # so that its memory can be filled again as soon as it has been sent
+            yield self._sending[0] if len(self._sending) > _IN_FLIGHT else self._begun
+            if self._ending:
+                raise DeadlineError("the publish ran out of time, or was cancelled, while its weights were being sent")
+            self._begun.result()
+            while self._sending and self._sending[0].done():
+                self._sending.popleft().result()
+
+    async def sent(self) -> None:
+        """Waits for the last buckets."""
+        for future in list(self._sending):
+            await asyncio.wrap_future(future)
+
+    def end(self) -> Future[None]:
+        """Lets the service free the buckets that no version has taken. Calling it again does nothing more."""
+        self._ending = self._ending or submit(self._end())
+        return self._ending
+
+    async def ended(self) -> None:
+        await asyncio.shield(asyncio.wrap_future(self.end()))
+
+    async def _end(self) -> None:
+        for future in (self._begun, self._renewing, *self._sending):
+            future.cancel()
+        with contextlib.suppress(RLServeError):
+            await within(_END_WAIT, "the upload to end", self._transport.inner.end_upload(self._id))
+
+    async def _call(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        return await self._transport.call("the service to take the weights", attempt, self._left())
+
+    async def _send(self, bucket: Bucket) -> None:
+        service, spec = self._transport.inner, bucket.spec
+        await asyncio.wrap_future(self._begun)
+        if await self._call(lambda: service.claim_bucket(self._id, spec.digest, spec.nbytes)):
+            await self._call(lambda: service.add_bucket(self._id, bucket))
+
+    async def _renew(self) -> None:
+        """A stream may be silent for longer than the service keeps a silent upload."""
+        while not self._transport.closed:
+            await asyncio.sleep(self._transport.info["lease_seconds"] / 4)
+            with contextlib.suppress(RLServeError):  # the next bucket, or the publish, hears of it too
+                await self._call(lambda: self._transport.inner.renew_upload(self._id))
