@@ -211,6 +211,8 @@ def test_it_scales_from_zero_and_restarts_asleep(launch, tmp_path):
 @pytest.mark.slow
 def test_a_short_round_of_chaos(service):
     found = Chaos(service, "rlserve", seed=1).run(publishes=100, images=300, kills=2)
-    assert found["publishes"] == 130
+    assert found["publishes"] >= 141
+    assert found["publishes of full weights"] >= 8
+    assert found["replies from stacks"]
     assert sum(count for key, count in found.items() if key.endswith("kills")) == 2
     assert found["spilled bytes"] == 0

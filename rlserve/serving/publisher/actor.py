@@ -24,7 +24,7 @@ from rlserve.serving.publisher.model_record import ModelRecord, accept_model
 from rlserve.serving.publisher.modes import Modes
 from rlserve.serving.publisher.replica_tracker import ReplicaTracker
 from rlserve.serving.publisher.resident import Resident
-from rlserve.serving.publisher.status import adapter_status, replica_status, reward_status
+from rlserve.serving.publisher.status import adapter_status, history, replica_status, reward_status
 from rlserve.serving.publisher.store import Store
 from rlserve.serving.publisher.versions import AdapterIndex, Versions
 from rlserve.serving.publisher.writer import PathRequest, Writer
@@ -32,6 +32,7 @@ from rlserve.serving.ray_internals import keep_replica_private
 from rlserve.waiting import spawn
 
 _LOCK_WAIT = 30.0  # for this deployment's previous replica to exit
+_HISTORIES = 16  # names whose history the status has: those published last
 
 
 @rpc.implements(PublisherApi)
@@ -239,6 +240,9 @@ class Publisher:
 
     async def status(self, ingress: IngressStatus) -> Status:
         await self._tracker.settled()
+        adapters = [self._record(version) for version in self._versions.newest()]
+        for record in adapters[:_HISTORIES]:
+            record["history"] = history(self._versions.entries[record["name"]])
         return {
             **ingress,
             "model": self._config.model,
@@ -247,7 +251,7 @@ class Publisher:
             "revision": self._config.revision,
             "variant": self._model.identity.variant if self._model else self._config.variant,
             "model_error": self._model_error,
-            "adapters": [self._record(version) for version in self._versions.newest()],
+            "adapters": adapters,
             "replicas": replica_status(self._tracker, self._versions),
             "rewards": [
                 reward_status(name, reward.spec, self._reward_trackers[name])

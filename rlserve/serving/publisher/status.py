@@ -7,11 +7,11 @@ from pathlib import Path
 import xxhash
 
 from rlserve.protocol.messages import WorkerReport
-from rlserve.protocol.replies import AdapterStatus, ReplicaStatus, RewardStatus, Stamp
+from rlserve.protocol.replies import AdapterStatus, PastPublish, ReplicaStatus, RewardStatus, Stamp
 from rlserve.protocol.versions import Version
 from rlserve.rewards import redact
 from rlserve.serving.publisher.replica_tracker import ReplicaTracker
-from rlserve.serving.publisher.versions import Versions
+from rlserve.serving.publisher.versions import AdapterIndex, Versions
 from rlserve.serving.rpc import log
 
 
@@ -57,6 +57,13 @@ def adapter_status(version: Version, versions: Versions, folder: Path, damage: s
         "durable": version.durable,
         "error": damage,
     }
+
+
+def history(entry: AdapterIndex) -> list[PastPublish]:
+    return [
+        {"version": version, "step": step, "unchanged": unchanged, "published_at": published_at}
+        for version, step, unchanged, published_at in entry.log
+    ]
 
 
 def late_note(earlier: Version, newest: Version) -> str:

@@ -153,7 +153,7 @@ class Store:
         """The commit. It is flushed before any reply, so that not even a power cut lets a number be used twice."""
         folder = self.root / "adapters" / entry.name
         try:
-            self._replace(folder / _INDEX, asdict(entry))
+            self._replace(folder / _INDEX, _ENTRY.dump_python(entry))
         except StorageError:
             if entry.kept:
                 raise

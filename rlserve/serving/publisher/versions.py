@@ -21,6 +21,15 @@ class PastVersion(NamedTuple):
     digest: str
 
 
+class Publication(NamedTuple):
+    """A line of a name's log, which the status shows."""
+
+    version: int
+    step: int | None
+    unchanged: bool
+    published_at: float
+
+
 @dataclass(frozen=True)
 class AdapterIndex:
     """All that is stored about a name. It outlives a removal, so that no number is used twice."""
@@ -32,6 +41,7 @@ class AdapterIndex:
     keep: int = 1
     pinned: bool = False
     history: tuple[PastVersion, ...] = ()  # the last replaced versions that had a step, oldest first
+    log: tuple[Publication, ...] = ()  # the last publishes, oldest first
 
     def removed(self) -> AdapterIndex:
         return AdapterIndex(self.name, self.last, retired=self.retired + self.kept)
@@ -113,6 +123,8 @@ class Versions:
                 entry = replace(entry, history=history[-_HISTORY:])
             entry = replace(entry, last=entry.last + 1)
             made = replace(draft, version=entry.last, replaced=current, unchanged=same and not repeat)
+            line = Publication(made.version, made.step, made.unchanged, made.published_at)
+            entry = replace(entry, log=(*entry.log, line)[-_HISTORY:])
             kept = (*entry.kept, replace(made, int_id=draft.int_id or (newest.int_id if newest else None)))
         keep = keep or entry.keep
         return replace(entry, kept=kept[-keep:], retired=entry.retired + kept[:-keep], keep=keep)

@@ -1,0 +1,217 @@
+"""What the publisher keeps of full weights, on the disk and in the object store, and what survives what."""
+
+import os
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from diffusers import SD3Transformer2DModel
+
+from rlserve import errors
+from rlserve.client.loop import wait_for
+from rlserve.lora.whole import packing
+from rlserve.serving import rpc
+from tests import toys
+from tests.local import Local
+from tests.service import QUICK, Reference, difference, eventually
+from tests.serving.full_disk import full_disk
+from tests.serving.in_process import in_process
+
+
+@pytest.fixture(scope="module")
+def engine(sd3):
+    with Local(sd3) as local:
+        yield local.engine
+
+
+@pytest.fixture
+def toy(sd3, engine, tmp_path, monkeypatch):
+    monkeypatch.setattr(packing, "BUCKET_BYTES", 64 << 10)
+    with in_process(tmp_path, monkeypatch, engine, model=str(sd3), lease_seconds=1) as service:
+        yield service
+
+
+@pytest.fixture(scope="module")
+def trained():
+    """Three pipelines, whose denoisers differ in every tensor."""
+    references = [Reference() for _ in range(3)]
+    for seed, reference in enumerate(references):
+        generator = torch.Generator().manual_seed(seed)
+        for tensor in reference.pipeline.transformer.state_dict().values():
+            tensor += 0.05 * torch.randn(tensor.shape, generator=generator)
+        reference.weights = reference.pipeline.transformer.state_dict()
+        reference.nbytes = sum(tensor.nbytes for tensor in reference.weights.values())
+    return references
+
+
+def serves(client, lora, reference):
+    return difference(client.generate("a", lora=lora, seed=1, **QUICK)[0], reference.image("a", 1)) <= 1
+
+
+def folder_of(client, name):
+    return Path(next(each["path"] for each in client.status()["adapters"] if each["name"] == name))
+
+
+def leftovers(toy):
+    return sorted(path.name for path in (toy.config.state_dir / "adapters").glob("**/*") if "partial" in path.name)
+
+
+def test_diffusers_opens_a_stored_version_with_its_frozen_tensors(toy, trained):
+    client = toy.connect()
+    given = {key: value for key, value in trained[0].weights.items() if not key.startswith("transformer_blocks.0.")}
+    client.publish("policy", given, full=True, frozen=["transformer_blocks.0"])
+    opened, report = SD3Transformer2DModel.from_pretrained(
+        folder_of(client, "policy"), subfolder="transformer", output_loading_info=True
+    )
+    assert not any(report.values())
+    torch.testing.assert_close(
+        opened.state_dict(), toys.pipeline("sd3").transformer.state_dict() | given, rtol=0, atol=0
+    )
+
+
+def test_two_denoisers_have_a_subfolder_each(tmp_path, monkeypatch):
+    pipeline = toys.pipeline(kind := "wan-a14b")
+    with torch.no_grad():
+        pipeline.transformer_2.proj_out.weight += 1
+    model = toys.save(kind, tmp_path / "model")
+    with Local(model) as local, in_process(tmp_path, monkeypatch, local.engine, model=str(model)) as toy:
+        client = toy.connect()
+        client.publish("policy", {"transformer_2": pipeline.transformer_2}, full=True, frozen=["transformer"])
+        for name in ("transformer", "transformer_2"):
+            expected = getattr(pipeline, name)
+            opened = type(expected).from_pretrained(folder_of(client, "policy"), subfolder=name)
+            torch.testing.assert_close(opened.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+def test_a_bucket_that_did_not_change_is_neither_sent_nor_written_again(toy, trained, monkeypatch):
+    client = toy.connect()
+    client.publish("policy", trained[0].weights, full=True, keep=2)
+    before = {path.stat().st_ino for path in folder_of(client, "policy").glob("*/*.safetensors")}
+    sent, put = [], rpc.put
+    monkeypatch.setattr(rpc, "put", lambda value: sent.append(getattr(value, "nbytes", 0)) or put(value))
+    client.publish("policy", trained[0].weights | {"proj_out.bias": trained[1].weights["proj_out.bias"]}, full=True)
+    after = {path.stat().st_ino for path in folder_of(client, "policy").glob("*/*.safetensors")}
+    assert len(after) > 3
+    assert len(after - before) == 1
+    [nbytes] = filter(None, sent)
+    assert client.status()["bucket_bytes"] == trained[0].nbytes + nbytes
+
+
+def test_after_a_restart_a_durable_version_is_served_and_another_is_gone(toy, trained):
+    client = toy.connect()
+    client.publish("kept", trained[0].weights, full=True)
+    client.publish("quick", trained[0].weights, full=True, keep=2)
+    client.publish("quick", trained[1].weights, full=True, durable=False, step=2)
+    assert serves(client, "quick", trained[1])
+    assert not (toy.config.state_dir / "adapters/quick/v2").exists()
+
+    wait_for(toy.restart_publisher())
+    assert serves(client, "kept", trained[0])
+    with pytest.raises(errors.GoneError, match=r"version 2 of quick is gone.*durable=False"):
+        client.generate("a", lora="quick", **QUICK)
+    assert serves(client, {"name": "quick", "version": 1}, trained[0])
+    assert client.publish("quick", trained[1].weights, full=True, durable=False, step=2).version == 3
+    assert serves(client, "quick", trained[1])
+
+
+def test_the_same_weights_can_be_made_durable_afterwards(toy, trained):
+    client = toy.connect()
+    quick = client.publish("policy", trained[0].weights, full=True, durable=False)
+    assert client.publish("policy", quick).digest == quick.digest
+    wait_for(toy.restart_publisher())
+    assert serves(client, "policy", trained[0])
+
+
+def test_an_altered_shard_is_reported_and_a_new_publish_mends_it(toy, trained):
+    client = toy.connect()
+    client.publish("policy", trained[0].weights, full=True)
+    shard = min(folder_of(client, "policy").glob("*/*.safetensors"))
+    with shard.open("r+b") as file:
+        file.seek(-3, os.SEEK_END)
+        file.write(b"bad")
+    wait_for(toy.restart_publisher())
+    with pytest.raises(errors.StorageError, match=f"damaged.*{shard.name}"):
+        client.generate("a", lora="policy", **QUICK)
+    client.publish("policy", trained[0].weights, full=True)
+    wait_for(toy.restart_publisher())
+    assert serves(client, "policy", trained[0])
+
+
+def test_a_full_disk_leaves_the_old_version_and_nothing_else(toy, trained):
+    client = toy.connect()
+    client.publish("policy", trained[0].weights, full=True)
+    with full_disk(room=20_000), pytest.raises(errors.StorageError, match="Nothing has changed"):
+        client.publish("policy", trained[1].weights, full=True)
+    eventually(lambda: client.status()["bucket_bytes"] == trained[0].nbytes, 10)
+    assert leftovers(toy) == []
+    assert serves(client, "policy", trained[0])
+    assert client.publish("policy", trained[1].weights, full=True).version == 2
+
+
+def test_the_upload_of_a_trainer_that_died_expires(toy, trained):
+    async def half_an_upload():
+        await toy.publisher.begin_upload("upload", 0)
+        spec, buffer = next(packing.pack_full(trained[0].weights.items(), toy.model_info.table.tensors))
+        assert await toy.publisher.claim_bucket("upload", spec.digest, spec.nbytes) is True
+        await toy.publisher.add_bucket("upload", spec, [buffer.numpy()])
+
+    wait_for(half_an_upload())
+    client = toy.connect()
+    assert client.status()["bucket_bytes"] > 0
+    eventually(lambda: client.status()["bucket_bytes"] == 0, 10)
+    assert isinstance(wait_for(toy.publisher.renew_upload("upload")), errors.GoneError)
+
+
+def test_a_model_too_large_for_the_object_store_is_refused_before_it_is_read(toy, trained):
+    def unread():
+        pytest.fail("the stream was read")
+        yield
+
+    toy.store_bytes = trained[0].nbytes
+    with pytest.raises(errors.TooLargeError, match="object store has room for.*--object-store-memory"):
+        toy.connect().publish("policy", unread(), full=True)
+
+
+def test_versions_that_do_not_all_fit_take_turns_from_the_disk(toy, trained):
+    toy.store_bytes = 2 * trained[0].nbytes  # of which buckets get less than two versions' worth
+    client = toy.connect()
+    policies = [client.publish("policy", each.weights, full=True, keep=3) for each in trained]
+    for policy, reference in zip(policies, trained, strict=True):
+        assert serves(client, policy, reference)
+        assert client.status()["bucket_bytes"] < toy.store_bytes
+
+
+def test_a_version_that_is_only_in_memory_is_never_pushed_out(toy, trained):
+    toy.store_bytes = 2 * trained[0].nbytes
+    client = toy.connect()
+    client.publish("policy", trained[0].weights, full=True, durable=False)
+    with pytest.raises(errors.TooLargeError, match="beside policy v1"):
+        client.publish("policy", trained[1].weights, full=True, durable=False)
+    eventually(lambda: client.status()["bucket_bytes"] == trained[0].nbytes, 10)
+    assert serves(client, "policy", trained[0])
+
+
+def test_a_held_version_stays_and_then_all_of_it_is_freed(toy, trained):
+    client = toy.connect()
+    with client.publish("policy", trained[0].weights, full=True).hold() as held:
+        first = folder_of(client, "policy")
+        client.publish("policy", trained[1].weights, full=True)
+        time.sleep(0.3)  # a sweep
+        assert serves(client, held, trained[0])
+    eventually(lambda: client.status()["bucket_bytes"] == trained[1].nbytes and not first.exists(), 10)
+    with pytest.raises(errors.GoneError):
+        held.generate("a", **QUICK)
+
+
+def test_the_history_of_a_name_marks_unchanged_versions_and_survives_a_restart(toy, trained):
+    client = toy.connect()
+    for step, index in enumerate([0, 0, 1]):
+        client.publish("policy", trained[index].weights, full=True, step=step)
+    wait_for(toy.restart_publisher())
+    [record] = client.status()["adapters"]
+    assert [(each["version"], each["step"], each["unchanged"]) for each in record["history"]] == [
+        (1, 0, False),
+        (2, 1, True),
+        (3, 2, False),
+    ]
