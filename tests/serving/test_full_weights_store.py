@@ -169,7 +169,7 @@ def test_a_model_too_large_for_the_object_store_is_refused_before_it_is_read(toy
         yield
 
     toy.store_bytes = trained[0].nbytes
-    with pytest.raises(errors.TooLargeError, match="object store has room for.*--object-store-memory"):
+    with pytest.raises(errors.TooLargeError, match=r"object store has room for.*--object-store-memory"):
         toy.connect().publish("policy", unread(), full=True)
 
 

@@ -65,6 +65,7 @@ class Publisher:
                 self._store.write_mode("awake")
                 self._modes.current = "awake"
             self._store.write_service(session=session(), lora_path=str(config.lora_path))
+        spawn(self._refs.verify_shards(self._versions.held()))
         spawn(self._housekeeping())
         spawn(self._writer.tend_disk())
 

@@ -1,7 +1,6 @@
 """The publisher's adapters as bytes: which are fit to serve, and a reference to each in the object store."""
 
 import asyncio
-import collections
 import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -50,10 +49,20 @@ class AdapterRefs:
         for version in versions:
             try:
                 self.validate(self._store.read(version))
-                if version.full:
-                    collections.deque(self._store.read_buckets(version), maxlen=0)
             except RLServeError as error:
                 self._mark(version, error)
+
+    async def verify_shards(self, versions: Iterable[Version]) -> None:
+        """Full weights take too long to read for a start to wait. A request that comes first checks them itself."""
+        for version in versions:
+            if version.full and self.damage(version) is None:
+                buckets = self._store.read_buckets(version)
+                try:
+                    while await asyncio.to_thread(next, buckets, None):
+                        pass
+                except StorageError as error:
+                    if self._store.folder(version).exists():  # or it was freed meanwhile
+                        self._mark(version, error)
 
     def _mark(self, version: Version, error: RLServeError) -> None:
         message = error.message

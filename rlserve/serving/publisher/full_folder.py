@@ -13,6 +13,7 @@ import torch
 import xxhash
 from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion.loading.model_files import ModelFiles
@@ -26,6 +27,7 @@ from rlserve.protocol.messages import DenoiserFiles, ModelInfo
 MANIFEST = "buckets.json"
 _MANIFEST = TypeAdapter(dict[str, BucketSpec])  # by the path of its shard
 _STEM = "diffusion_pytorch_model"
+_INTEGERS = f"{_STEM}-integers.safetensors"  # few models have any
 
 
 class FolderFile(NamedTuple):
@@ -71,8 +73,11 @@ class FullFolders:
                 else:
                     key = xxhash.xxh3_128_hexdigest(repr(shard).encode())
                     files[f"{denoiser.name}/{file}"] = _shard(
-                        shard, key, functools.partial(self._base, denoiser, shard)
+                        shard, key, functools.partial(self._frozen_shard, denoiser, shard)
                     )
+            if integers := [name for name in self._table.integers if component(name) == prefix]:
+                files[f"{denoiser.name}/{_INTEGERS}"] = _small(save(self._from_checkpoint(denoiser, integers)))
+                weight_map |= {name.removeprefix(prefix): _INTEGERS for name in integers}
             size = sum(layout_bytes(_layout(shard)) for shard in own)
             index = json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=1).encode()
             files[f"{denoiser.name}/{_STEM}.safetensors.index.json"] = _small(index)
@@ -117,23 +122,28 @@ class FullFolders:
             self._sound[spec.digest] = folder / path
             yield bucket
 
-    def _base(self, denoiser: DenoiserFiles, layout: Layout) -> np.ndarray:
-        config = self._config
+    def _frozen_shard(self, denoiser: DenoiserFiles, layout: Layout) -> np.ndarray:
         buffer = torch.empty(layout_bytes(layout), dtype=torch.uint8)
-        wanted = {name.removeprefix(SECOND_PREFIX): spec for name, spec in layout}
+        tensors = self._from_checkpoint(denoiser, [name for name, _ in layout])
+        for name, spec in layout:
+            spec.view(buffer).copy_(tensors[name.removeprefix(SECOND_PREFIX)])
+        return buffer.numpy()
+
+    def _from_checkpoint(self, denoiser: DenoiserFiles, names: list[str]) -> dict[str, torch.Tensor]:
+        config = self._config
+        wanted = {name.removeprefix(SECOND_PREFIX) for name in names}
+        tensors = {}
         try:
             for path in ModelFiles(config.model, config.revision, config.variant).weights(denoiser.subfolder)[1]:
                 with safe_open(path, "pt") as file:
-                    for key in wanted.keys() & set(file.keys()):
-                        wanted.pop(key).view(buffer).copy_(file.get_tensor(key))
-        except (SafetensorError, RuntimeError) as error:
+                    tensors |= {key: file.get_tensor(key) for key in wanted.intersection(file.keys())}
+        except SafetensorError as error:
             raise StorageError(f"can't read the frozen tensors from {config.model}: {error}") from None
-        if wanted:
+        if missing := wanted - tensors.keys():
             raise StorageError(
-                f"{next(iter(wanted))} is frozen, but the files of {config.model} have it under another name: "
-                "publish it too"
+                f"{min(missing)} is frozen, but the files of {config.model} have it under another name: publish it too"
             )
-        return buffer.numpy()
+        return tensors
 
 
 def _layout(shard: BucketSpec | Layout) -> Layout:

@@ -92,7 +92,8 @@ class Resident:
     async def references(self, version: Version, lost: Collection[str]) -> dict[str, Any]:
         with self.using(version.digest):
             await self.load(version)
-            async with self._loading:  # all workers lose the same buckets, and one put serves them
+            # All workers lose the same buckets, and one put serves them.
+            async with self._loading if lost else contextlib.nullcontext():
                 return await self.pool.references(self._wholes[version.digest], lost)
 
     async def load(self, version: Version) -> WholeTensors:
