@@ -30,6 +30,13 @@ groups:
         annotations:
           summary: "The newest {{ $labels.adapter }} has the weights of the version before: its trainer isn't learning"
 
+      - alert: RlserveAdapterUnusable
+        expr: rlserve_adapter_unusable == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The newest {{ $labels.adapter }} is gone or damaged: its requests fail until it is published again"
+
       # An adapter that was loaded once and left alone isn't stalled.
       - alert: RlserveAdapterStalled
         expr: time() - rlserve_adapter_published_timestamp_seconds > 1800 and changes(rlserve_adapter_version[3h]) > 1

@@ -1,4 +1,4 @@
-"""Show a running service's replicas, adapters, rewards and throughput."""
+"""Show a running service's replicas, adapters, rewards and callers, and where its time goes."""
 
 from __future__ import annotations
 
@@ -10,14 +10,17 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from rlserve.cli import options
+from rlserve.diffusion.timings import PHASES
 from rlserve.errors import DeadlineError, UnavailableError
 
 if TYPE_CHECKING:
-    from rlserve.protocol.replies import AdapterStatus, ReplicaStatus, RewardStatus, Status
+    from rlserve.protocol.replies import AdapterStatus, CallerStatus, PhaseTimes, ReplicaStatus, RewardStatus, Status
 
 _PERIOD = 2.0
 _CLEAR = "\x1b[H\x1b[J"
 _SHOWN = 4  # adapters listed for one replica
+_SHOWN_CALLERS = 10
+_REPLICA_HEADS = ("REPLICA", "ID", "STATE", "DEVICE", "BUSY", "MEMORY", "SAMPLES", "LAG", "HOLDS")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,6 +61,7 @@ def _fetch(args: argparse.Namespace) -> Status:
 
 
 def render(status: Status) -> str:
+    """An older service's reply lacks some fields."""
     samples, publishes = status["samples"], status["publishes"]
     sync = sum(status["sync_seconds"].values()) / max(publishes["published"], 1)
     replicas = [_replica(each) for each in sorted(status["replicas"], key=lambda each: each["rank"] or 0)]
@@ -68,10 +72,12 @@ def render(status: Status) -> str:
         *([f"a replica was refused: {status['model_error']}"] if status.get("model_error") else []),
         f"samples    {status['samples_per_second']:.1f}/s over the last minute, {status['queued']['samples']} queued; "
         f"{samples['answered']} answered, {samples['failed']} failed, {samples['refused']} refused",
+        *_time_by_phase(status.get("timings", {})),
         f"publishes  {publishes['published']} at {1000 * sync:.0f} ms each; "
         f"{publishes['unchanged']} unchanged, {publishes['refused']} refused",
+        *([f"weights    {_size(held)} in the object store"] if (held := status.get("bucket_bytes")) else []),
         "",
-        *_table(("REPLICA", "ID", "STATE", "DEVICE", "SAMPLES", "LAG", "HOLDS"), replicas, "no replica is live"),
+        *_table(_REPLICA_HEADS, replicas, "no replica is live"),
         *(f"replica {each['rank']}: {reason}" for each in status["replicas"] for reason in each.get("fallbacks", ())),
         "",
         *_table(("ADAPTER", "VERSION", "STEP", "DIGEST", "SIZE", "AGE", "NOTES"), adapters, "nothing is published"),
@@ -79,16 +85,41 @@ def render(status: Status) -> str:
     if rewards := [row for each in status.get("rewards", ()) for row in _reward(each)]:
         heads = ("REWARD", "REPLICA", "STATE", "DEVICE", "IMAGES", "CALLS", "FAILURES", "SECONDS", "SPEC")
         lines += ["", *_table(heads, rewards, "")]
+    if callers := status.get("callers"):
+        lines += ["", *_callers(callers)]
     return "\n".join(lines)
 
 
+def _time_by_phase(timings: dict[str, PhaseTimes]) -> list[str]:
+    means = {phase: mean for phase in PHASES if phase in timings and (mean := timings[phase]["recent_mean"])}
+    if not means:
+        return []
+    total = sum(means.values())
+    parts = ", ".join(f"{phase} {_duration(mean)} ({mean / total:.0%})" for phase, mean in means.items())
+    return [f"requests   {_duration(total)} each, lately: {parts}"]
+
+
+def _callers(callers: list[CallerStatus]) -> list[str]:
+    rows = [(each["name"], each["samples"], each["waiting"]) for each in sorted(callers, key=lambda it: -it["samples"])]
+    more = len(rows) - _SHOWN_CALLERS
+    return _table(("CALLER", "QUEUED", "WAITING"), rows[:_SHOWN_CALLERS], "") + [f"and {more} more"] * (more > 0)
+
+
 def _replica(replica: ReplicaStatus) -> Sequence[Any]:
-    held = [f"{each['name']}@{each['version']}" for each in replica["adapters"]]
+    on_device = replica.get("weights")
+    held = [
+        f"{each['name']}@{each['version']}" + " (on device)" * (each["digest"] == on_device)
+        for each in sorted(replica["adapters"], key=lambda each: each["digest"] != on_device)
+    ]
     holds = replica.get("error") or " ".join(held[:_SHOWN]) + (f" and {len(held) - _SHOWN} more" * (len(held) > _SHOWN))
     if downloaded := replica.get("downloaded_bytes"):
         holds = f"{downloaded / 1e6:,.0f} MB of the model"
     samples = replica.get("counts", {}).get("samples", 0)
-    return replica["rank"], replica["id"], replica["state"], replica.get("device"), samples, replica["lag"], holds
+    busy = f"{replica['busy_share']:.0%}" if "busy_share" in replica else None
+    used, limit = replica.get("device_bytes"), replica.get("device_total_bytes")
+    memory = f"{used / 1e9:.1f}/{limit / 1e9:.1f} GB" if used is not None and limit else None
+    device = replica.get("device")
+    return replica["rank"], replica["id"], replica["state"], device, busy, memory, samples, replica["lag"], holds
 
 
 def _reward(reward: RewardStatus) -> list[Sequence[Any]]:
@@ -102,10 +133,26 @@ def _reward(reward: RewardStatus) -> list[Sequence[Any]]:
 
 
 def _adapter(adapter: AdapterStatus) -> Sequence[Any]:
-    notes = filter(None, ["unchanged" * adapter["unchanged"], "pinned" * adapter["pinned"], adapter["error"]])
-    size = _rounded(adapter["nbytes"], {"GB": 1e9, "MB": 1e6, "kB": 1e3})
+    whole = adapter.get("whole_tensors", 0)
+    notes = [
+        "full weights" if adapter.get("full") else f"replaces {whole} tensor{'s' * (whole > 1)}" * (whole > 0),
+        "not durable" * (not adapter.get("durable", True)),
+        "unchanged" * adapter["unchanged"],
+        "pinned" * adapter["pinned"],
+        adapter["error"],
+    ]
+    size = _size(adapter["nbytes"])
     age = _rounded(max(time.time() - adapter["published_at"], 0), {"d": 86400, "h": 3600, "min": 60, "s": 1})
-    return adapter["name"], adapter["version"], adapter["step"], adapter["digest"][:12], size, age, ", ".join(notes)
+    noted = ", ".join(filter(None, notes))
+    return adapter["name"], adapter["version"], adapter["step"], adapter["digest"][:12], size, age, noted
+
+
+def _size(nbytes: int) -> str:
+    return _rounded(nbytes, {"GB": 1e9, "MB": 1e6, "kB": 1e3})
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{1000 * seconds:.0f} ms"
 
 
 def _rounded(value: float, units: dict[str, float]) -> str:

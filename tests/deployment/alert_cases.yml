@@ -15,6 +15,8 @@ tests:
       - {series: 'rlserve_replicas_wanted{application="b"}', values: 2x60}
       - {series: 'rlserve_adapter_unchanged{adapter="frozen"}', values: 1x60}
       - {series: 'rlserve_adapter_unchanged{adapter="learning"}', values: 0x60}
+      - {series: 'rlserve_adapter_unusable{adapter="gone"}', values: 1x60}
+      - {series: 'rlserve_adapter_unusable{adapter="learning"}', values: 0x60}
       - {series: 'rlserve_adapter_version{adapter="learning"}', values: 1+1x60}
       - {series: 'rlserve_adapter_published_timestamp_seconds{adapter="learning"}', values: 0+60x60}
       - {series: 'rlserve_adapter_version{adapter="stopped"}', values: 1+1x5 6x55}
@@ -33,6 +35,7 @@ tests:
           - {labels: '{alertname="RlserveReplicaLagging", rank="1"}', value: 1}
           - {labels: '{alertname="RlserveReplicasMissing", application="a"}', value: 1}
           - {labels: '{alertname="RlserveAdapterUnchanged", adapter="frozen"}', value: 1}
+          - {labels: '{alertname="RlserveAdapterUnusable", adapter="gone"}', value: 1}
           - {labels: '{alertname="RlserveAdapterStalled", adapter="stopped"}', value: 1}
           - {labels: '{alertname="RlservePublishesRefused", application="a"}', value: 1}
           - {labels: '{alertname="RlserveSamplesFailing", outcome="failed"}', value: 1}
