@@ -13,7 +13,7 @@ from ray.serve.schema import ServeDeploySchema
 from rlserve.config import ServeConfig, parse, read_yaml
 from rlserve.errors import ConfigError
 from rlserve.serving.app import build
-from rlserve.serving.ingress.metrics import SERIES
+from rlserve.serving.ingress.metrics import HISTOGRAMS, SERIES
 
 ROOT = Path(__file__).parents[2]
 
@@ -77,7 +77,7 @@ def test_every_container_keeps_its_models_on_a_volume():
 
 def test_the_manual_lists_every_series():
     listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/monitoring.md").read_text(encoding="utf-8")))
-    assert {series.name for series in SERIES} <= listed
+    assert {series.name for series in (*SERIES, *HISTOGRAMS)} <= listed
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus")

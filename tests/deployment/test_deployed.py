@@ -19,7 +19,8 @@ from ray import serve
 import rlserve
 from rlserve.cli import main
 from rlserve.config import KEY_VARIABLES, TOKEN_PATH, read_yaml
-from rlserve.serving.ingress.metrics import SERIES
+from rlserve.diffusion.timings import PHASES
+from rlserve.serving.ingress.metrics import RAY_SERIES
 from rlserve.serving.launch.cluster import private
 from tests.service import QUICK, Reference, decoded, difference, eventually, free_port
 
@@ -137,6 +138,12 @@ def test_prometheus_finds_a_series_for_every_query(deployed, tmp_path):
     with prometheus(deployed.url, tmp_path) as query:
         eventually(lambda: query("count_over_time(rlserve_asleep[1m]) > 1"))
         assert [each for each in (*panels, *conditions) if not query(each)] == []
+        # A quantile or a mean of no requests is NaN, which Grafana doesn't draw.
+        for _ in range(2):  # the second reports the travel of the first
+            deployed.generate("a fox", **QUICK)
+        timed = [each for each in panels if re.search("(phase|request)_seconds", each)]
+        eventually(lambda: all(float(found["value"][1]) >= 0 for each in timed for found in query(each)), 30)
+        assert {found["metric"]["phase"] for found in query(timed[0])} == set(PHASES)
         assert query(variable[1])[0]["metric"][variable[2]] == "rlserve"
         assert query('ALERTS{alertstate="firing"}') == []
 
@@ -164,15 +171,22 @@ def test_the_comparison_page_renders_and_prompts_stay_text(deployed, page, tmp_p
 
 def test_ray_exports_every_series(deployed):
     url = f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}/metrics"
-    wanted = {series.name for series in SERIES if "reward" not in series.labels}  # this service has no reward
+    wanted = {series.name for series in RAY_SERIES if "reward" not in series.labels}  # this service has no reward
+
+    def text():
+        reply = httpx.get(url, headers={"Authorization": f"Bearer {token()}"}, timeout=60, trust_env=False)
+        return reply.raise_for_status().text
 
     def exported():
-        reply = httpx.get(url, headers={"Authorization": f"Bearer {token()}"}, timeout=60, trust_env=False)
-        return set(re.findall(r"^ray_rlserve_(\w+){", reply.raise_for_status().text, re.MULTILINE))
+        return set(re.findall(r"^ray_rlserve_(\w+){", text(), re.MULTILINE))
+
+    def timed_requests():
+        return float(re.search(r'^ray_rlserve_request_seconds_bucket{.*le="\+Inf".*} (\S+)', text(), re.MULTILINE)[1])
 
     with contextlib.suppress(AssertionError):  # the comparison below says what is missing
         eventually(lambda: exported() == wanted, 45)
     assert exported() == wanted
+    eventually(lambda: timed_requests() == deployed.status()["timings"]["total"]["count"] > 0, 45)
 
 
 def test_schemathesis_finds_no_500_and_no_reply_outside_the_schema(deployed, tmp_path):

@@ -4,14 +4,16 @@ import time
 from types import SimpleNamespace
 
 import httpx
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import TypeAdapter
 
 from rlserve import cli
 from rlserve.cli import main
+from rlserve.diffusion.timings import WORK
 from rlserve.protocol import replies
 from rlserve.protocol.messages import WorkerReport
-from rlserve.serving.ingress.metrics import MAX_NAMES, SERIES, exposition
+from rlserve.serving.ingress.metrics import MAX_NAMES, RAY_SERIES, exposition
 from rlserve.serving.publisher.replica_tracker import ReplicaTracker
 from tests.service import QUICK, Reference, eventually, free_port, inside_worker
 
@@ -34,7 +36,7 @@ def test_metrics_count_what_happened(service, name):
     service.publish(name, model, step=1)
     policy = service.publish(name, model, step=2)
     httpx.post(f"{service.url}/v1/adapters/{name}", files={"weights": b"junk"}, timeout=60, trust_env=False)
-    policy.generate("a fox", n=3, **QUICK)
+    batch = policy.rollout("a fox", n=3, **QUICK)
     after = scrape(service)
 
     def rise(name, **labels):
@@ -42,6 +44,9 @@ def test_metrics_count_what_happened(service, name):
 
     assert [rise(f"publishes_{kind}total") for kind in ("", "unchanged_", "refused_")] == [2, 1, 1]
     assert rise("samples_total", outcome="answered") == 3 and after("samples_per_second") > 0
+    assert rise("request_seconds_count") == 1 and batch.timings["denoise"] > 0
+    for phase in ("queue", *WORK):
+        assert rise("phase_seconds_sum", phase=phase) == pytest.approx(batch.timings[phase], abs=1e-9)
     assert rise("published_bytes_total") > 0 and rise("sync_seconds_total", phase="store") > 0
     assert (after("adapter_version", adapter=name), after("adapter_unchanged", adapter=name)) == (2, 1)
     assert after("replicas", state="ready") == after("replicas_wanted") == 2
@@ -51,10 +56,11 @@ def test_metrics_count_what_happened(service, name):
 
 def test_labels_stay_bounded_and_the_newest_names_are_kept(service):
     status = service.status()
-    status["adapters"] = [{"name": f"a{i}", "version": 1, "unchanged": False, "published_at": i} for i in range(500)]
+    alike = {"version": 1, "unchanged": False, "error": None}
+    status["adapters"] = [{"name": f"a{i}", "published_at": i, **alike} for i in range(500)]
     status["rewards"] = [{"name": "red", "replicas": status["replicas"]}]
     found = points(exposition(status).decode())
-    assert {each.name for each in found} == {f"rlserve_{series.name}" for series in SERIES}
+    assert {each.name for each in found} == {f"rlserve_{series.name}" for series in RAY_SERIES}
     names = {each.labels["adapter"] for each in found if "adapter" in each.labels}
     assert len(names) == MAX_NAMES and "a499" in names
     assert {each.labels["rank"] for each in found if "rank" in each.labels} == {"0", "1"}

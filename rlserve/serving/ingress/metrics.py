@@ -11,7 +11,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from ray.serve.metrics import Gauge
 
-from rlserve.diffusion.timings import PHASES
 from rlserve.errors import RLServeError
 from rlserve.protocol.replies import AdapterStatus, PhaseTimes, ReplicaState, ReplicaStatus, Status
 from rlserve.serving.ingress.request_times import TOTAL
@@ -102,6 +101,14 @@ def _unusable(status: Status) -> dict[str, float]:
     return {each["name"]: each["error"] is not None for each in _recent(status)}
 
 
+def _phases(status: Status) -> dict[tuple[str, ...], PhaseTimes]:
+    return {(phase,): times for phase, times in status.get("timings", {}).items() if phase != TOTAL}
+
+
+def _total(status: Status) -> dict[tuple[str, ...], PhaseTimes]:
+    return {(): status["timings"][TOTAL]} if "timings" in status else {}
+
+
 def _states(status: Status) -> dict[str, float]:
     return {state: sum(each["state"] == state for each in status["replicas"]) for state in get_args(ReplicaState)}
 
@@ -187,13 +194,8 @@ SERIES = (
     _by_reward("reward_seconds_total", "Time in calls of the reward", "seconds"),
 )
 HISTOGRAMS = (
-    Histogram(
-        "phase_seconds",
-        "An answered request's time in each phase",
-        ("phase",),
-        lambda status: {(phase,): status["timings"][phase] for phase in PHASES},
-    ),
-    Histogram("request_seconds", "Its time in the service", (), lambda status: {(): status["timings"][TOTAL]}),
+    Histogram("phase_seconds", "An answered request's time in each phase", ("phase",), _phases),
+    Histogram("request_seconds", "Its time in the service", (), _total),
 )
 RAY_SERIES = (*SERIES, *(part for histogram in HISTOGRAMS for part in histogram.parts()))
 

@@ -1,0 +1,103 @@
+"""From a request to the metrics and `rlserve status`, without Ray."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+from prometheus_client import CollectorRegistry, Histogram
+
+from rlserve.cli.status import render
+from rlserve.client.loop import wait_for
+from rlserve.protocol.credentials import caller_name
+from rlserve.serving.ingress.metrics import HISTOGRAMS, MAX_CALLERS, OTHER_CALLERS, exposition
+from rlserve.serving.ingress.request_times import BOUNDS, RequestTimes
+from tests.deployment.test_monitoring import points
+from tests.serving.in_process import adapter, in_process
+
+REPLICA = {"id": "abc", "rank": 0, "state": "ready", "device": "cuda", "lag": 0, "adapters": []}
+
+
+@pytest.fixture
+def status(tmp_path, monkeypatch):
+    with in_process(tmp_path, monkeypatch) as service:
+        service.publish("policy", adapter(1))
+        yield wait_for(service.gateway.status())
+
+
+def series(status, name, label):
+    return {it.labels[label]: it.value for it in points(exposition(status).decode()) if it.name == f"rlserve_{name}"}
+
+
+def test_histograms_are_what_prometheus_own_client_makes(status):
+    registry, times = CollectorRegistry(), RequestTimes()
+    theirs = Histogram("theirs", "", buckets=BOUNDS, registry=registry)
+    for seconds in (0, 0.001, 0.3, 0.3, 1, 7, 1e5):
+        theirs.observe(seconds)
+        times.answered({"queue": seconds / 2, "denoise": seconds / 2})
+    status["timings"] = times.status()
+    expected = {float(it.labels["le"]): it.value for it in theirs.collect()[0].samples if "le" in it.labels}
+    assert {float(le): count for le, count in series(status, "request_seconds_bucket", "le").items()} == expected
+    assert series(status, "phase_seconds_sum", "phase")["queue"] == registry.get_sample_value("theirs_sum") / 2
+    for_ray = {
+        (f"rlserve_{part.name}", frozenset(zip(part.labels, labels, strict=True))): value
+        for histogram in HISTOGRAMS
+        for part in histogram.parts()
+        for labels, value in part.read(status).items()
+    }
+    assert for_ray == {
+        (it.name, frozenset(it.labels.items() - {("application", status["name"])})): it.value
+        for it in points(exposition(status).decode())
+        if re.match("rlserve_(phase|request)_seconds", it.name)
+    }
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus")
+def test_promtool_accepts_the_metrics(status):
+    status["replicas"] = [REPLICA]
+    done = subprocess.run(["promtool", "check", "metrics"], input=exposition(status), capture_output=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+
+
+def test_only_the_busiest_named_callers_have_series_and_no_sample_is_lost(status):
+    unnamed = [caller_name(), "10.0.0.7", "::1", ""]
+    status["callers"] = [{"name": name, "samples": 1000, "waiting": 1} for name in unnamed]
+    status["callers"] += [{"name": f"job{i}", "samples": i, "waiting": 1} for i in range(100)]
+    queued = series(status, "caller_queued_samples", "caller")
+    assert set(queued) == {OTHER_CALLERS, *(f"job{i}" for i in range(100 - MAX_CALLERS, 100))}
+    assert (queued["job99"], sum(queued.values())) == (99, 4000 + sum(range(100)))
+    assert sum(series(status, "caller_waiting_samples", "caller").values()) == 104
+    assert render(status).endswith("\nand 94 more")
+
+
+def test_status_and_metrics_show_time_memory_weights_and_callers(status):
+    times = RequestTimes()
+    for denoise in [60] + [1.5] * 100:
+        times.answered({"queue": 0.4, "encode": 0, "denoise": denoise})
+    times.travelled([0.1])
+    [policy] = status["adapters"]
+    policy |= {"full": True, "durable": False, "error": "version 1 of policy is gone"}
+    usage = {"busy_share": 0.93, "device_bytes": 41.5e9, "device_total_bytes": 80e9, "weights": policy["digest"]}
+    status["replicas"] = [REPLICA | usage | {"adapters": [{"name": "style", "version": 2, "digest": "0"}, policy]}]
+    status |= {
+        "timings": times.status(),
+        "bucket_bytes": 4e10,
+        "callers": [{"name": "eval", "samples": 8, "waiting": 2}],
+    }
+    lines = [" ".join(line.split()) for line in render(status).splitlines()]
+    assert "requests 2.0 s each, lately: queue 400 ms (20%), denoise 1.5 s (75%), travel 100 ms (5%)" in lines
+    assert "0 abc ready cuda 93% 41.5/80.0 GB 0 0 policy@1 (on device) style@2" in lines
+    assert "weights 40 GB in the object store" in lines and lines[-1] == "eval 8 2"
+    assert any(line.endswith("full weights, not durable, version 1 of policy is gone") for line in lines)
+    gauges = {"replica_busy_share": 0.93, "replica_device_bytes": 41.5e9, "replica_device_limit_bytes": 80e9}
+    assert {name: series(status, name, "rank")["0"] for name in gauges} == gauges
+    assert series(status, "adapter_unusable", "adapter") == {"policy": 1}
+
+
+def test_status_reads_an_older_services_reply(status):
+    status = {key: value for key, value in status.items() if key not in ("timings", "callers", "bucket_bytes")}
+    for key in ("full", "durable", "whole_tensors"):
+        del status["adapters"][0][key]
+    text = render(status | {"replicas": [REPLICA]})
+    assert "0 abc ready cuda - - 0 0" in " ".join(text.split())
+    assert "policy" in text and not re.search("durable|full|requests|CALLER", text)
