@@ -80,6 +80,13 @@ def pack_full(
         yield _copied(lay_out((name, spec.dtype, spec.shape) for name, spec in layouts[index] if name in seen), given)
 
 
+def least_bytes(table: TensorTable, frozen: Frozen) -> int:
+    """Of the tensors that full weights must have."""
+    optional = _frozen_names(table, frozen)
+    required = (each for name, each in table.tensors.items() if name not in optional)
+    return sum(math.prod(each.shape) * DTYPES[each.dtype].itemsize for each in required)
+
+
 def _buffer(layout: Layout) -> torch.Tensor:
     # Buffers of one size can be reused, and new memory costs more than the copy into it.
     size = layout_bytes(layout)
