@@ -8,7 +8,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 if importlib.util.find_spec("verl") is None:
-    collect_ignore = ["test_plugin.py", "test_workers.py", "test_omni.py"]
+    collect_ignore = ["test_plugin.py", "test_sync.py", "test_workers.py", "test_omni.py"]
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,11 @@
 """verl's settings and calls, as verl-omni spells them."""
 
+import torch
+
 from rlserve.diffusion.settings import Profile
 from rlserve.integrations.verl.job import FLUX, QWEN_EDIT, QWEN_IMAGE, SD3, WAN, read_job
 from rlserve.integrations.verl.pipelines import pipeline_for
+from tests import toys
 
 ARCHITECTURES = {"sd3": SD3, "qwen": QWEN_IMAGE, "qwen-edit-plus": QWEN_EDIT, "flux": FLUX}
 # All that verl-omni's agent loop sends in training.
@@ -45,6 +48,14 @@ def job(kind="sd3", algorithm="flow_grpo", path="a/model", **options):
 def without_a_model(settings):
     """The job's pipeline, for tests that sample nothing."""
     return pipeline_for(settings, Profile(settings.architecture, "flow", {}, size_multiple=16))
+
+
+def trained(seed, kind="sd3"):
+    """The toy's denoiser, with every parameter moved."""
+    model, generator = toys.pipeline(kind).transformer, torch.Generator().manual_seed(seed)
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator)
+    return model
 
 
 def tokens(pipeline, prompt, negative=None):

@@ -17,6 +17,9 @@ omni = importlib.import_module("tests.verl.omni")
 pytestmark = [pytest.mark.own_ray, pytest.mark.usefixtures("gpu_cluster"), pytest.mark.timeout(1200)]
 ROLLOUT = "actor_rollout_ref.rollout"
 TOLERANCE = 1e-5
+FULL = "actor_rollout_ref.model.lora_rank=0", "actor_rollout_ref.actor.optim.lr=0.003"
+MERGE = ("actor_rollout_ref.model.lora={merge: true}",)
+NO_VALIDATION = "trainer={val_before_train: false, test_freq: -1}"
 
 
 def gaps(metrics):
@@ -74,8 +77,10 @@ def test_a_served_reward_on_shared_gpus(sd3, tmp_path):
     assert all(len("a fox") <= metrics[step]["critic/rewards/mean"] <= len("a fox") + 11 for step in (1, 2, 3))
 
 
-def test_separate_async_through_the_checkpoint_engine(sd3, tmp_path):
+@pytest.mark.parametrize("weights", [(), FULL, MERGE], ids=["lora", "full", "merge"])
+def test_separate_async_through_the_checkpoint_engine(sd3, tmp_path, weights):
     settings = (
+        *weights,
         f"{ROLLOUT}.n_gpus_per_node=1",
         f"{ROLLOUT}.engine_kwargs.rlserve.serve.gpus_per_replica=0",  # Ray's GPUs aren't real here
         "trainer.v1.separate_async={sync_compatible: true, num_warmup_batches: 0}",  # so that it stays on policy
@@ -117,6 +122,21 @@ def test_dance_grpo_on_wan_with_a_served_reward(tmp_path):
     check_four_steps(omni.compose("wan_dance_grpo", toys.save("wan-5b", tmp_path / "model"), tmp_path, *settings))
 
 
+def test_full_weights_on_two_shared_gpus(sd3, tmp_path):
+    check_four_steps(omni.compose("sd3_flow_grpo", sd3, tmp_path, *FULL, NO_VALIDATION, "trainer.n_gpus_per_node=2"))
+
+
+def test_full_weights_of_wan(tmp_path):
+    size = f"{ROLLOUT}.pipeline={{height: 64, width: 64, num_inference_steps: 10}}"
+    reward = "reward.custom_reward_function.name=video_redness"
+    model = toys.save("wan-5b", tmp_path / "model")
+    check_four_steps(omni.compose("wan_dance_grpo_full", model, tmp_path, *FULL, NO_VALIDATION, size, reward))
+
+
+def test_lora_merge_on_shared_gpus(sd3, tmp_path):
+    check_four_steps(omni.compose("sd3_flow_grpo", sd3, tmp_path, *MERGE, NO_VALIDATION))
+
+
 def test_flow_grpo_on_qwen_image_edit(tmp_path):
     pytest.importorskip("qwen_vl_utils")  # verl reads the images with it, and it needs torchvision
     model = omni.save_qwen(tmp_path / "model", "qwen-edit-plus")
@@ -124,6 +144,6 @@ def test_flow_grpo_on_qwen_image_edit(tmp_path):
         f"{ROLLOUT}={{n: 2, prompt_length: 192, pipeline: {{num_inference_steps: 3, max_sequence_length: 128}}}}",
         f"{ROLLOUT}.algo={{sde_window_size: 1, sde_window_range: [0, 2]}}",
         "data.max_prompt_length=192",
-        "trainer={val_before_train: false, test_freq: -1}",
+        NO_VALIDATION,
     )
     check_four_steps(omni.compose("qwen_image_edit_flow_grpo", model, tmp_path, *settings, with_images=True))

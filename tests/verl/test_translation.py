@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rlserve
-from rlserve.errors import AdapterError, ConfigError, InvalidRequestError
+from rlserve.errors import ConfigError, InvalidRequestError
 from rlserve.integrations.verl.job import read_job
 from rlserve.integrations.verl.pipelines import pipeline_for
 from tests import toys
@@ -188,10 +188,7 @@ def test_inputs_that_cant_be_used():
 @pytest.mark.parametrize(
     ("rollout", "model", "kind", "words"),
     [
-        ({}, {"lora": {"merge": True}}, AdapterError, "lora.merge=False"),
-        ({}, {"lora_rank": 0}, AdapterError, "lora_rank"),
         ({}, {"architecture": "LTX2Pipeline"}, ConfigError, "LTX2Pipeline"),
-        ({}, {"kind": "wan", "algorithm": "dance_grpo", "lora_rank": 0}, AdapterError, "lora_rank"),
         ({}, {"kind": "flux"}, ConfigError, "algorithm=dance_grpo"),
         (
             {},

@@ -4,6 +4,7 @@ One service serves the whole module, since each takes long to start: the last te
 """
 
 import asyncio
+import copy
 
 import httpx
 import pytest
@@ -18,8 +19,8 @@ from rlserve import errors
 from rlserve.integrations.verl import to_dataproto
 from rlserve.integrations.verl.server import server_name
 from tests import toys
-from tests.service import Reference, decoded, difference, eventually
-from tests.verl.jobs import PARAMS, model_config, tokens
+from tests.service import QUICK, Reference, decoded, difference, eventually
+from tests.verl.jobs import PARAMS, model_config, tokens, trained
 from tests.verl.reward import redness
 
 pytestmark = pytest.mark.own_ray
@@ -70,6 +71,22 @@ class Job:
         if path == "engine":  # as verl-omni's manager does
             ray.get(self.server.collective_rpc.remote("set_pending_lora_peft_config", kwargs={"peft_config": config}))
         self.manager.update_weights(step)
+
+    def sync_whole(self, model, step, dies_after=None):
+        self.ranks.shard(model, dies_after)
+        ray.get(self.server.collective_rpc.remote("set_pending_lora_peft_config", kwargs={"peft_config": None}))
+        self.manager.update_weights(step)
+
+    def check_whole(self, model, step):
+        """The log-probs are the trainer's, closer than its weights in bf16 would give."""
+        with rlserve.connect(self.url) as client:
+            batch = client.rollout("a fox", lora="policy", n=2, seed=0, **QUICK)
+        assert self.generate().extra_fields["global_steps"] == step
+
+        def gap(denoiser):
+            return (rlserve.score(denoiser, batch, 0).log_prob - batch.log_probs[:, 0]).abs().max()
+
+        assert gap(model) <= 1e-5 < gap(copy.deepcopy(model).bfloat16().float())
 
     def generate(self, **changes):
         return asyncio.run(self.client.generate("id", sampling_params=PARAMS | changes, **PROMPT))
@@ -134,12 +151,52 @@ def test_a_bad_export_is_refused_and_changes_nothing(job, path):
     job.sync((good := Reference(seed=3)).model, 3, path)
     for change, words in [
         (without_a_layer, r"1\.attn\.to_q.*model\.target_modules"),
-        (lambda _: {"proj_out.weight": torch.ones(4)}, "lora.merge=False"),
+        (lambda _: {"proj_out.weight": torch.ones(4)}, "proj_out.weight with an adapter"),
         (lambda _: {}, "peft<0.21"),
     ]:
         with pytest.raises(errors.AdapterError, match=words):
             job.sync(Reference(seed=4).model, 4, path, change)
     job.check(good, 3)
+
+
+def test_an_adapters_saved_modules_are_carried_or_missed(job):
+    reference = Reference(seed=3, modules_to_save=["proj_out"])
+    reference.pipeline.transformer.proj_out.modules_to_save["default"].weight.data *= 2
+    job.sync(reference.model, 4)
+    job.check(reference, 4)
+    with pytest.raises(errors.AdapterError, match="proj_out"):  # as verl-omni exports a layer outside the blocks
+        job.sync(reference.model, 5, change=lambda tensors: {k: v for k, v in tensors.items() if "lora_" in k})
+    job.check(reference, 4)
+
+
+def with_adapter(seed):
+    return toys.add_lora(toys.pipeline("sd3").transformer, seed=seed).base_model.model
+
+
+def test_full_and_merged_weights_on_shared_gpus(job):
+    first = job.get("/v1/adapters/policy").get("version", 0)
+    for step, model in enumerate([trained(0), with_adapter(1)], 1):
+        job.manager.sleep_replicas()
+        job.sync_whole(model, step)
+        newest = job.get("/v1/adapters/policy")
+        assert (newest["version"], newest["full"], newest["durable"]) == (first + step, True, True)
+        job.check_whole(model, step)
+
+
+def test_a_failed_transfer_changes_nothing_and_leaves_no_rank_waiting(job):
+    job.sync_whole(good := trained(1), 3)
+    diverged, incomplete = trained(2), trained(2)
+    next(diverged.parameters()).data.fill_(torch.nan)  # rank 0 fails with all the collectives still to come
+    del incomplete.proj_out
+    with pytest.raises(errors.AdapterError, match="NaN"):
+        job.sync_whole(diverged, 4)
+    with pytest.raises(errors.AdapterError, match=r"proj_out.*whole denoiser"):
+        job.sync_whole(incomplete, 4)
+    with pytest.raises(RuntimeError, match="export broke"):
+        job.sync_whole(trained(2), 4, dies_after=20)
+    job.check_whole(good, 3)
+    job.sync_whole(better := trained(3), 4)
+    job.check_whole(better, 4)
 
 
 def test_abort(job):
@@ -238,7 +295,7 @@ def attached(job, sd3):
     eventually(lambda: server_name() not in ray.util.list_named_actors())
     with pytest.raises(errors.UnavailableError, match="server has died"):
         job.sync(Reference(seed=9).model, 9)
-    return Job(job.ranks, sd3, separate=True, attach=job.url, timeout=8)
+    return Job(job.ranks, sd3, separate=True, attach=job.url, timeout=8, durable=False)
 
 
 def test_a_job_on_separate_gpus_syncs_through_the_checkpoint_engine(attached):
@@ -248,6 +305,13 @@ def test_a_job_on_separate_gpus_syncs_through_the_checkpoint_engine(attached):
         attached.manager.sleep_replicas()  # the service isn't this job's to put to sleep
         attached.check(reference, step)
         assert attached.get("/v1/adapters/policy")["version"] == first + step + 1
+
+
+def test_full_and_merged_weights_on_separate_gpus(attached):
+    for step, model in enumerate([trained(4), with_adapter(5)]):
+        attached.sync_whole(model, step)
+        attached.check_whole(model, step)
+        assert not attached.get("/v1/adapters/policy")["durable"]
 
 
 def test_another_job_on_the_same_name_and_then_a_dead_service(attached):

@@ -1,6 +1,6 @@
 """The checkpoint-engine back end, which verl requires when rollout has GPUs of its own.
 
-The service carries an adapter to its replicas itself, so the trainer only publishes, and there is no group to build.
+The service carries the weights to its replicas itself, so the trainer only publishes, and there is no group to build.
 """
 
 from typing import Any
@@ -32,9 +32,9 @@ class PublishingEngine(CheckpointEngine):
     async def send_weights(self, weights: Any, global_steps: int | None = None) -> None:
         from rlserve.integrations.verl import sync  # every verl job loads this module, and few need the client
 
-        tensors = await sync.collect(weights, keep=self.is_master)
-        if self.is_master:
-            await sync.publish(tensors, *await sync.ask_server("pending_sync"))
+        async with sync.drained(weights) as stream:
+            if self.is_master:
+                await sync.publish(stream, *await sync.ask_server("pending_sync"))
 
     def receive_weights(self, global_steps: int | None = None) -> Any:
         raise ConfigError(f"the {NAME} checkpoint engine feeds only actor_rollout_ref.rollout.name={NAME}")

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 
 from rlserve.config import ServeConfig, Strict, parse
-from rlserve.errors import AdapterError, ConfigError
+from rlserve.errors import ConfigError
 
 OPTIONS = "actor_rollout_ref.rollout.engine_kwargs.rlserve"
 SD3 = "StableDiffusion3Pipeline"
@@ -31,6 +31,8 @@ class Options(Strict):
     """Settings of `rlserve serve`, for the service that the job starts."""
     adapter: str = "policy"
     """The name that the trainer publishes under."""
+    durable: bool = True
+    """Whether full and merged weights are written to the state folder. Adapters always are."""
     window_per: Literal["group", "sample"] = "group"
     """Whether the samples of a prompt share their random window. Under MixGRPO all of a step's samples do."""
     same_noise: bool | None = None
@@ -65,21 +67,9 @@ class VerlJob:
         return not (self.options.attach or self.own_gpus)
 
 
-def weights_refused(found: str) -> AdapterError:
-    return AdapterError(
-        f"rlserve takes a LoRA adapter, not {found}: set actor_rollout_ref.model.lora_rank above 0 "
-        "and actor_rollout_ref.model.lora.merge=False"
-    )
-
-
 def read_job(rollout: Any, model: Any) -> VerlJob:
     """From `actor_rollout_ref.rollout` and `actor_rollout_ref.model`, the latter as verl's dataclass."""
     options = parse(Options, _plain((rollout.get("engine_kwargs") or {}).get("rlserve") or {}), OPTIONS)
-    lora = model.get("lora") or {}
-    if lora.get("merge"):
-        raise weights_refused("merged weights")
-    if not (model.get("lora_rank") or lora.get("rank") or model.get("lora_adapter_path")):
-        raise weights_refused("a fully trained model")
     if (architecture := model.get("architecture")) not in _ARCHITECTURES:
         raise ConfigError(f"rlserve's verl plug-in runs {', '.join(_ARCHITECTURES)}, not {architecture}")
     algorithm = model.get("algorithm")
@@ -87,7 +77,7 @@ def read_job(rollout: Any, model: Any) -> VerlJob:
         raise ConfigError(f"for {architecture}, set actor_rollout_ref.model.algorithm=dance_grpo, not {algorithm}")
     if architecture == WAN and (trained := model.get("transformer_subfolder", "transformer")) != "transformer":
         raise ConfigError(
-            f"verl-omni exports {trained}'s adapter under transformer's names, so it would be applied to the wrong "
+            f"verl-omni exports {trained}'s weights under transformer's names, so they would be applied to the wrong "
             "denoiser: set actor_rollout_ref.model.transformer_subfolder=transformer"
         )
     if rollout.get("quantization"):

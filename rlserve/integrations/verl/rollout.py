@@ -1,4 +1,4 @@
-"""The rollout object in each trainer rank. Every rank is handed the whole adapter, and rank 0 publishes it."""
+"""The rollout object in each trainer rank. Every rank is handed all the weights, and rank 0 publishes them."""
 
 import asyncio
 import os
@@ -18,7 +18,8 @@ from verl.workers.rollout.base import BaseRollout
 
 from rlserve.errors import DeadlineError, InvalidRequestError
 from rlserve.integrations.verl import sync
-from rlserve.integrations.verl.job import read_job, weights_refused
+from rlserve.integrations.verl.export import skip_unsupported_merge
+from rlserve.integrations.verl.job import read_job
 from rlserve.integrations.verl.plugin import check_version
 
 
@@ -29,6 +30,7 @@ class Rollout(BaseRollout):
         check_version()
         super().__init__(*args, **kwargs)
         self._timeout = read_job(self.config, self.model_config).options.sync_timeout
+        skip_unsupported_merge(self.model_config)
         self.rollout_rank = int(os.environ.get("RANK", 0))
         self.is_leader_rank = self.rollout_rank == 0
         self.zmq_handle = f"ipc://{tempfile.gettempdir()}/rlserve-{uuid.uuid4().hex[:12]}.sock"
@@ -51,13 +53,13 @@ class Rollout(BaseRollout):
         base_sync_done: bool = True,
         global_steps: int | None = None,
     ) -> None:
-        if peft_config is None or wire_format != "named_tensors":
-            raise weights_refused("full or merged weights")
-        if not base_sync_done:  # the replicas have read the base weights from the model's folder
+        if wire_format != "named_tensors":
+            raise InvalidRequestError(f"rlserve takes verl's weights as named_tensors, not {wire_format}")
+        if peft_config is not None and not base_sync_done:  # an adapter's base, which the replicas have read themselves
             return
-        tensors = await sync.collect(weights, keep=self.is_leader_rank)
-        if self.is_leader_rank:
-            await sync.publish(tensors, peft_config, global_steps)
+        async with sync.drained(weights) as stream:
+            if self.is_leader_rank:
+                await sync.publish(stream, peft_config, global_steps)
 
     def _ensure_server_handle(self) -> bool:
         """After a sync, verl-omni asks for a server to tell the step to. There is none: the publish carries it."""

@@ -6,6 +6,8 @@ import asyncio
 import contextlib
 import functools
 import logging
+import os
+import uuid
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -16,7 +18,7 @@ import rlserve
 from rlserve.diffusion.settings import Profile
 from rlserve.errors import DeadlineError, InvalidRequestError, UnavailableError
 from rlserve.integrations.verl import replies
-from rlserve.integrations.verl.job import VerlJob, weights_refused
+from rlserve.integrations.verl.job import VerlJob
 from rlserve.integrations.verl.pipelines import OmniPipeline, pipeline_for
 from rlserve.integrations.verl.reward_settings import require_served
 from rlserve.waiting import Signal, spawn
@@ -47,6 +49,8 @@ class PublishTarget(NamedTuple):
     adapter: str
     version: int | None  # the job's last one
     timeout: float
+    caller: str
+    durable: bool
 
 
 class _Ids(NamedTuple):
@@ -56,16 +60,18 @@ class _Ids(NamedTuple):
     session: str | None  # the agent loop's own id, where verl has replaced that in `request`
 
 
-def connect(service: str, timeout: float) -> rlserve.Client:
+def connect(service: str, timeout: float, caller: str) -> rlserve.Client:
     if "://" in service:
-        return rlserve.connect(service, timeout=timeout)
-    return rlserve.connect(name=service, timeout=timeout)
+        return rlserve.connect(service, timeout=timeout, caller=caller)
+    return rlserve.connect(name=service, timeout=timeout, caller=caller)
 
 
 class Server:
     def __init__(self, job: VerlJob) -> None:
         self._job = job
         self._timeout = job.options.sync_timeout
+        # Ray's job ids repeat from one cluster to the next, and several clusters may attach to one service.
+        self._caller = os.environ.get("RLSERVE_CALLER") or f"verl-{uuid.uuid4().hex[:8]}"
         self._starting: asyncio.Task[rlserve.Client] | None = None
         self._version: int | None = None
         self._step: int | None = None
@@ -86,7 +92,7 @@ class Server:
     async def _open(self, devices: list[str]) -> rlserve.Client:
         job = self._job
         if job.options.attach:
-            client = await asyncio.to_thread(connect, job.options.attach, self._timeout)
+            client = await asyncio.to_thread(connect, job.options.attach, self._timeout, self._caller)
             status = await client.status_async()
             require_served(job.rewards, [each["name"] for each in status.get("rewards", [])], client.url)
             served = {each["dtype"] for each in status["replicas"] if "dtype" in each}
@@ -94,6 +100,7 @@ class Server:
                 ours = f"{job.serve['model']} in {job.serve['dtype']}"
                 log.warning("the job trains %s; %s serves %s in %s", ours, client.url, client.model, ", ".join(served))
             return client
+        os.environ["RLSERVE_CALLER"] = self._caller  # `launch` has no such argument, and this process is the job's
         placement: dict[str, Any] = {"replicas": job.own_gpus or len(devices), "devices": devices}
         return await rlserve.launch_async(**{"name": server_name(), **job.serve, **placement})
 
@@ -129,7 +136,7 @@ class Server:
     async def target(self) -> PublishTarget:
         options = self._job.options
         service = options.attach or self._job.serve.get("name", server_name())
-        return PublishTarget(service, options.adapter, self._version, self._timeout)
+        return PublishTarget(service, options.adapter, self._version, self._timeout, self._caller, options.durable)
 
     async def synced(self, version: int, step: int | None) -> None:
         self._version, self._step = version, step
@@ -149,8 +156,8 @@ class Server:
             raise DeadlineError(f"waited {timeout:g} s for resume_generation after an abort")
         if self._paused:
             return replies.aborted(params, self._step)
-        if self._version is None:  # the name may hold an earlier job's adapter
-            raise UnavailableError("the trainer hasn't synced its adapter yet")
+        if self._version is None:  # the name may hold an earlier job's weights
+            raise UnavailableError("the trainer hasn't synced its weights yet")
         sampling = spawn(
             self._client.rollout_async(
                 **arguments, lora=self._job.options.adapter, min_version=self._version, timeout=timeout
@@ -228,8 +235,6 @@ class Server:
         self._changed.notify()
 
     async def pending_sync(self) -> tuple[Any, int | None]:
-        if self._peft_config is None:
-            raise weights_refused("weights for which no peft_config was sent")
         if not await self._changed.until(lambda: bool(self._sync_step), self._timeout):
             raise DeadlineError(f"waited {self._timeout:g} s for verl to name the step of this sync")
         return self._peft_config, self._sync_step[0]
