@@ -112,25 +112,22 @@ def check_four_steps(config):
     assert gap[4] > 10 * TOLERANCE
 
 
-def test_dance_grpo_on_wan_with_a_served_reward(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "weights"), [("wan_dance_grpo", ()), ("wan_dance_grpo_full", FULL)], ids=["lora", "full"]
+)
+def test_dance_grpo_on_wan_with_a_served_reward(tmp_path, name, weights):
     settings = (
+        *weights,
         f"{ROLLOUT}.pipeline={{height: 72, width: 64, num_inference_steps: 10}}",  # 72 is rounded down
         f"{ROLLOUT}.engine_kwargs.rlserve.serve.rewards.red=tests.verl.reward:video_redness",
         "reward.custom_reward_function={path: 'pkg://rlserve.integrations.verl.reward', name: compute_score}",
         "reward.custom_reward_function.reward_kwargs.reward=red",
     )
-    check_four_steps(omni.compose("wan_dance_grpo", toys.save("wan-5b", tmp_path / "model"), tmp_path, *settings))
+    check_four_steps(omni.compose(name, toys.save("wan-5b", tmp_path / "model"), tmp_path, *settings))
 
 
 def test_full_weights_on_two_shared_gpus(sd3, tmp_path):
     check_four_steps(omni.compose("sd3_flow_grpo", sd3, tmp_path, *FULL, NO_VALIDATION, "trainer.n_gpus_per_node=2"))
-
-
-def test_full_weights_of_wan(tmp_path):
-    size = f"{ROLLOUT}.pipeline={{height: 64, width: 64, num_inference_steps: 10}}"
-    reward = "reward.custom_reward_function.name=video_redness"
-    model = toys.save("wan-5b", tmp_path / "model")
-    check_four_steps(omni.compose("wan_dance_grpo_full", model, tmp_path, *FULL, NO_VALIDATION, size, reward))
 
 
 def test_lora_merge_on_shared_gpus(sd3, tmp_path):
