@@ -42,6 +42,7 @@ def run(args: argparse.Namespace) -> None:
         given["rewards"] = _with_rewards(read_yaml(args.config).get("rewards") if args.config else None, args.reward)
     with rlserve.launch(config=args.config, **given) as client:
         print(f"rlserve is serving {client.model} at {client.url}", flush=True)
+        print(f"Live page: {client.url}/", flush=True)
         if client.dashboard_url:
             print(f"Ray dashboard: {client.dashboard_url} (its token is in {token_place()})", flush=True)
         try:
