@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import diffusers
 import torch
@@ -20,6 +21,7 @@ from rlserve.diffusion.loading.model_files import ModelFiles
 from rlserve.diffusion.loading.offload import check_offload, install_hooks, place
 from rlserve.diffusion.settings import Profile
 from rlserve.errors import ConfigError, RLServeError, summary
+from rlserve.lora.keys import component
 from rlserve.lora.table import LayerTable
 from rlserve.lora.whole.table import QUANTISED
 
@@ -55,6 +57,13 @@ def denoiser_files(model: str, revision: str | None = None) -> list[tuple[str, s
         checkpoint = Checkpoint(model, revision)
         subfolders = {name: "" if checkpoint.flat else name for name in checkpoint.denoisers}
         return [(name, at, (checkpoint.folder / at / "config.json").read_bytes()) for name, at in subfolders.items()]
+
+
+def denoiser_weight_files(model: str, revision: str | None, variant: str | None) -> dict[str, list[Path]]:
+    """The safetensors files of each denoiser, by the prefix of its tensors' canonical names."""
+    with loading_quietly(model):
+        checkpoint = Checkpoint(model, revision, variant)
+        return {component(f"{name}."): checkpoint.weights(name)[1] for name in checkpoint.denoisers}
 
 
 def check_packages(model: str, revision: str | None = None) -> None:

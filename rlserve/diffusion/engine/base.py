@@ -16,12 +16,14 @@ import torch
 from rlserve.config import ServeConfig
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.defaults import with_defaults
+from rlserve.diffusion.engine.clocks import BusyClock, WorkClock
 from rlserve.diffusion.engine.compiled.fallbacks import is_device_error
 from rlserve.diffusion.engine.jobs import Job, OnGroup
 from rlserve.diffusion.engine.scheduler import Scheduler
 from rlserve.diffusion.families import Family
 from rlserve.diffusion.loading.identity import base_checksum
 from rlserve.diffusion.loading.offload import place
+from rlserve.diffusion.models import denoiser_weight_files
 from rlserve.diffusion.plan import Plan
 from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
@@ -30,6 +32,8 @@ from rlserve.errors import RLServeError, SampleError, TooLargeError, Unavailable
 from rlserve.lora import Adapter, DiffusionLoRAManager
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.runtime.activation import Stack
+from rlserve.lora.runtime.originals import OriginalLostError, Originals
+from rlserve.lora.runtime.replacing import whole_parts
 
 
 class ThreadedEngine(ABC):
@@ -51,7 +55,12 @@ class ThreadedEngine(ABC):
         self._scheduler = Scheduler(config, device)
         self._changed = threading.Condition()
         self._arrived: list[Job] = []  # submitted, and not yet in the scheduler
-        self._jobs: list[Job] = []
+        self._jobs: dict[Future[Batch], Job] = {}  # those too
+        self._ended: list[Future[Batch]] = []
+        self._clock = WorkClock(device)
+        self._busy = BusyClock()
+        self._full_digest: str | None = None  # of the full weights that the denoiser holds
+        self.manager.replacer.on_progress = self._note_progress
         self._last_progress = time.monotonic()
 
     @abstractmethod
@@ -82,9 +91,11 @@ class ThreadedEngine(ABC):
             job.release_adapters = acquired.pop_all().close
             if self.idle:
                 self._note_progress()
+            job.close_timings = self._close_timings
             self._arrived.append(job)
+            self._jobs[job.future] = job
+            job.future.add_done_callback(self._on_end)
             self._changed.notify()
-        job.future.add_done_callback(self._notify)
         return job.future
 
     def preload(self, adapter: Adapter) -> None:
@@ -95,14 +106,20 @@ class ThreadedEngine(ABC):
     @property
     def idle(self) -> bool:
         with self._changed:
-            return not (self._jobs or self._arrived)
+            return not self._jobs
 
     @property
     def fallbacks(self) -> tuple[str, ...]:
         return ()
 
     def usage(self) -> Usage:
-        return Usage(busy_share=float(not self.idle), device_bytes=None, device_total_bytes=None, weights=None)
+        with self._changed:
+            share = self._busy.share(time.monotonic())
+        used = total = None
+        if self.device.type == "cuda":
+            used = torch.cuda.memory_reserved(self.device)
+            total = torch.cuda.get_device_properties(self.device).total_memory
+        return Usage(busy_share=share, device_bytes=used, device_total_bytes=total, weights=self._full_digest)
 
     def stalled_for(self) -> float:
         """Seconds since a step last finished, while there was work to do."""
@@ -121,7 +138,7 @@ class ThreadedEngine(ABC):
     def close(self, reason: str = "the engine has stopped") -> None:
         with self._changed:
             self.failure = self.failure or reason
-            for job in (*self._jobs, *self._arrived):
+            for job in self._jobs.values():
                 job.fail(UnavailableError(self.failure))
             self._changed.notify()
 
@@ -138,21 +155,57 @@ class ThreadedEngine(ABC):
         """Takes in new jobs and drops those that ended, until there is a row to run. False once closed."""
         with self._changed:
             while True:
-                for job in self._arrived:
-                    self._scheduler.add(job)
-                self._jobs += self._arrived
-                self._arrived.clear()
-                for job in [job for job in self._jobs if job.future.done()]:
-                    self._scheduler.drop(job)
-                    self._jobs.remove(job)
-                    job.release_adapters()
+                self._update_jobs()
                 if self.failure or self._scheduler:
                     return not self.failure
                 self._changed.wait()
 
-    def _notify(self, _: object) -> None:
+    def _update_jobs(self) -> None:
+        for job in self._arrived:
+            if not job.future.done():
+                self._scheduler.add(job)
+        self._arrived.clear()
+        while self._ended:
+            job = self._jobs.pop(self._ended.pop())
+            self._scheduler.drop(job)
+            job.release()
+        self._add_seconds("busy_seconds", self._busy.note(bool(self._jobs), time.monotonic()))
+
+    def _on_end(self, future: Future[Batch]) -> None:
         with self._changed:
+            self._ended.append(future)
             self._changed.notify()
+
+    def _load_weights(self, job: Job) -> None:
+        """Gives the denoiser the job's whole tensors, or the base model's. Call it between passes."""
+        if job.weights_key == self.manager.replacer.loaded:
+            return
+        if self.failure:
+            raise UnavailableError(self.failure)
+        try:
+            # Ahead of the clock: it is slow only once, and would make the first slice far too long.
+            self.manager.replacer.keep_originals(whole_parts(adapter for adapter, _ in job.stack))
+            began = time.monotonic()
+            self._full_digest = None
+            self.manager.replace_tensors(job.stack)
+        except OriginalLostError as error:
+            # A new replica would find the same files, and the next change makes this one whole.
+            raise RLServeError(str(error)) from None
+        except Exception as error:
+            self.close(f"the replica failed to change its weights: {error!r}")
+            raise UnavailableError(str(self.failure)) from error
+        seconds = time.monotonic() - began
+        self._full_digest = next((adapter.digest for adapter, _ in job.stack if adapter.is_full), None)
+        self._scheduler.weights_changed(job.weights_key, seconds)
+        self.counts["weight_changes"] += 1
+        self._add_seconds("weight_change_seconds", seconds)
+
+    def _close_timings(self, job: Job) -> None:
+        """Decoding counts from the job's last step: until then it ran beside denoising, and held nothing up."""
+        self._clock.charge("decode", [job], job.denoised_at, self._clock.now(done=True))
+
+    def _add_seconds(self, name: str, seconds: float) -> None:
+        self.counts[name] += seconds  # type: ignore[assignment]  # a Counter takes floats too
 
     def _note_progress(self) -> None:
         self._last_progress = time.monotonic()
@@ -189,6 +242,7 @@ def _manager(family: Any, config: ServeConfig, device: torch.device) -> Diffusio
         slot_rank=config.max_lora_rank if config.compile else None,
         exact=config.deterministic,
     )
+    manager.replacer.originals = Originals(denoiser_weight_files(config.model, config.revision, config.variant))
     if config.lora_backend == "distill":
         adapter = read_adapter(config.lora_path, table=manager.table, max_bytes=config.max_adapter_bytes)
         adapter.check_finite()

@@ -4,6 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, InvalidStateError
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from rlserve.diffusion.plan import Plan, Sample
 from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
 from rlserve.lora.runtime.activation import Stack
+from rlserve.lora.runtime.replacing import check_parts, weights_key, whole_parts
 
 OnGroup = Callable[[list[int], Tensor], None]  # given some of the plan's indices, and their uint8 images or videos
 
@@ -44,6 +46,13 @@ class Job:
         self.batch_key = plan.sampling.batch_key()
         self.stack = stack
         self.stack_key = tuple((adapter.digest, scale) for adapter, scale in stack)
+        parts = whole_parts(adapter for adapter, _ in stack)
+        check_parts(parts)
+        self.weights_key = weights_key(parts)
+        self._stamps = tuple(AdapterStamp(None, None, each.digest, scale, full=each.is_full) for each, scale in stack)
+        self.timings = {"encode": 0.0, "denoise": 0.0, "decode": 0.0}
+        self.denoised_at: Any = None  # on the engine's clock: when its latest row to finish did
+        self.close_timings: Callable[[Job], None] = lambda job: None
         self.adapts_text = any(x.name.startswith("text_encoder") for adapter, _ in stack for x in adapter.manifest)
         self.release_adapters: Callable[[], None] = lambda: None  # lets the cache evict them again
         self.future: Future[Batch] = Future()  # stays pending until the end, so that it can be cancelled
@@ -90,6 +99,7 @@ class Job:
             self._collect(index, image.cpu(), self._on_group)
         self._left -= 1
         if self._left == 0:
+            self.close_timings(self)  # the copies above have waited for the device
             with contextlib.suppress(InvalidStateError):  # cancelled meanwhile
                 self.future.set_result(self._batch())
 
@@ -116,6 +126,11 @@ class Job:
             del self._group_images[group.id]
             indices = sorted(images)
             on_group(indices, torch.stack([images[each] for each in indices]))
+
+    def release(self) -> None:
+        """Once it has ended. An error's traceback may keep the job, which then mustn't pin its versions' memory."""
+        self.stack = ()
+        self.release_adapters()
 
     def fail(self, error: BaseException) -> None:
         with contextlib.suppress(InvalidStateError):
@@ -148,10 +163,9 @@ class Job:
             group_ids=list(self.groups),
             settings=self.settings,
             schedule=self.schedule,
-            digest=self.stack[-1].adapter.digest if self.stack else None,
-            adapters=tuple(
-                AdapterStamp(None, None, each.digest, scale, full=each.is_full) for each, scale in self.stack
-            ),
+            digest=self._stamps[-1].digest if self._stamps else None,
+            adapters=self._stamps,
+            timings=dict(self.timings),
             base_checksum=self._base_checksum,
         ).to("cpu")
 

@@ -59,11 +59,11 @@ class ModelRunner:
         return not self._config.compile or self._config.deterministic or row.records_next_step
 
     def can_mix(self, row: Row, batch: list[Row]) -> bool:
-        """Whether the row's adapters can run in one pass with those of the batch."""
+        """Whether the row's adapters can run in one pass with those of the batch, which has the same weights."""
         if not batch or any(other.job.stack_key == row.job.stack_key for other in batch):
             return True
         adapters = [adapter for each in (row, *batch) for adapter, _ in each.job.stack]
-        return self._family.mixes_adapters and self._manager.mixes and self._manager.can_share(adapters)
+        return self._family.mixes_adapters and self._manager.mixes and self._manager.can_mix_branches(adapters)
 
     def predict(self, rows: list[Row]) -> torch.Tensor:
         """One forward pass, for rows that the scheduler has put together."""

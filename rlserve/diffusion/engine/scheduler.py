@@ -1,6 +1,8 @@
 """The engine's queue: which rows run next, and how many at once."""
 
-from collections.abc import Callable, Hashable
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Iterator
 
 import torch
 from cachetools import LRUCache
@@ -10,74 +12,114 @@ from rlserve.diffusion.engine.batch_limit import BatchLimit
 from rlserve.diffusion.engine.jobs import Job
 from rlserve.diffusion.engine.rows import ImageRow, RolloutRow, Row
 from rlserve.diffusion.engine.runner import ModelRunner
+from rlserve.diffusion.engine.turns import CallerQueue, Lane, LaneKey, Turn
+from rlserve.lora.runtime.replacing import WeightsKey
 
 # Latent values in one forward pass, guidance included. A CPU slows down once the activations leave its cache;
 # a GPU wants all that fits, and running out of memory finds that limit.
 _VALUES = {"cpu": 1 << 16, "cuda": 1 << 22}
 _MOST_ROWS = {"cpu": 16, "cuda": 64}
+# Weights that have work stay for a slice: ten times as long as a change takes, within these seconds.
+_SLICE_FACTOR = 10
+_SHORTEST_SLICE, _LONGEST_SLICE = 0.25, 60.0
 
 
 class Scheduler:
-    """One queue for each batch key and kind of row. The queues take turns, so images never wait behind a rollout."""
+    """Rows wait by caller, and `Turn` orders them. While a slice lasts, only rows of the loaded weights run."""
 
-    def __init__(self, config: ServeConfig, device: torch.device) -> None:
+    def __init__(self, config: ServeConfig, device: torch.device, clock: Callable[[], float] = time.monotonic) -> None:
         self._config = config
         self._device = device.type
-        self._queues: dict[tuple[Hashable, type], dict[Row, None]] = {}  # queues and rows: next to run first
+        self._clock = clock
+        self._callers: OrderedDict[str, CallerQueue] = OrderedDict()
+        self._lanes_of: dict[Job, set[LaneKey]] = {}
+        self._removed: list[Row] | None = None  # while the lanes are being read
         self._limits: LRUCache[Hashable, BatchLimit] = LRUCache(1024)
+        self._loaded: WeightsKey = ()
+        self._slice_ends = 0.0
+        self._change_seconds: deque[float] = deque(maxlen=2)  # there and back, since the base may be slower to load
 
     def __bool__(self) -> bool:
-        return bool(self._queues)
+        return bool(self._callers)
 
     def add(self, job: Job) -> None:
+        if job.plan.caller not in self._callers:
+            served = min((caller.served for caller in self._callers.values()), default=0.0)
+            self._callers[job.plan.caller] = CallerQueue(served)
+        lanes = self._callers[job.plan.caller].lanes
         kind = ImageRow if job.settings.sampler is None else RolloutRow
         for index in range(len(job.plan)):
             row = kind(job, index)
-            self._queues.setdefault((row.batch_key, kind), {})[row] = None
+            if (key := _lane_key(row)) not in lanes:
+                lanes[key] = Lane()
+            lanes[key].add(row)
+            self._lanes_of.setdefault(job, set()).add(key)
 
     def remove(self, row: Row) -> None:
-        key = row.batch_key, type(row)
-        del self._queues[key][row]
-        if not self._queues[key]:
-            del self._queues[key]
+        if self._removed is not None:
+            self._removed.append(row)
+            return
+        key = _lane_key(row)
+        rows = self._callers[row.job.plan.caller].lanes[key].jobs[row.job]
+        del rows[row]
+        if not rows:
+            self._leave(row.job, key)
 
     def drop(self, job: Job) -> None:
-        if job.future.cancelled() or job.future.exception():
-            for row in [row for queue in self._queues.values() for row in queue if row.job is job]:
-                self.remove(row)
+        for key in list(self._lanes_of.get(job, ())):
+            self._leave(job, key)
 
-    def next_rows(self) -> list[Row]:
-        """The rows of the queue whose turn it is, then those of the other kind that could fill its batch."""
-        turn = next(iter(self._queues))
-        self._queues[turn] = self._queues.pop(turn)
-        others = [queue for key, queue in self._queues.items() if key[0] == turn[0] and key != turn]
-        return [row for queue in (self._queues[turn], *others) for row in queue]
+    def weights_changed(self, weights: WeightsKey, seconds: float) -> None:
+        self._loaded = weights
+        self._change_seconds.append(seconds)
+        length = _SLICE_FACTOR * sum(self._change_seconds) / len(self._change_seconds)
+        self._slice_ends = self._clock() + min(max(length, _SHORTEST_SLICE), _LONGEST_SLICE)
+
+    def next_row(self) -> Row:
+        """For an engine that makes one whole sample at a time."""
+        turn = self._turn()
+        row = next(turn.rows(1))
+        turn.take()
+        turn.end()
+        return row
 
     def next_batch(self, runner: ModelRunner, prepare: Callable[[Row], bool]) -> list[Row]:
-        """The oldest rows that can share a forward pass. Of rows that share a latent, only one is run."""
-        candidates = self.next_rows()
-        size = self.limit(candidates[0]).cap(self._batch_size(candidates[0].job))
-        batch: dict[int, Row] = {}
-        passed_over: set[int] = set()
-        wanted = None
-        for row in candidates:
-            # What a row needs shows only once it has started, and then it holds memory. So few are started in vain.
-            if not row.started and len(passed_over) >= size:
-                continue
-            if row.job.future.done() or not runner.can_mix(row, list(batch.values())) or not prepare(row):
-                continue
-            needs = runner.denoiser_name(row), runner.is_exact(row)
-            wanted = wanted or needs
-            if needs == wanted:
-                batch.setdefault(id(row.latent), row)
-            else:
-                passed_over.add(id(row.latent))
-            if len(batch) == size:
-                break
-        return sorted(batch.values(), key=lambda row: row.job.stack_key)  # each adapter runs on one slice
+        """The next rows that can share a forward pass. Of rows that share a latent, only one is run."""
+        turn = self._turn()
+        size = self.limit(turn.example).cap(self._batch_size(turn.example.job))
+        self._removed = removed = []  # `prepare` may finish a row
+        try:
+            batch = _fill(turn, size, runner, prepare)
+            turn.end()
+        finally:
+            self._removed = None
+        for row in removed:
+            self.remove(row)
+        if not batch and not removed:  # they may be waiting for memory that rows of other weights hold
+            self._slice_ends = 0.0
+        return sorted(batch, key=lambda row: row.job.stack_key)  # each adapter runs on one slice
 
     def count_started(self) -> int:
-        return sum(row.started for queue in self._queues.values() for row in queue)
+        return sum(row.started for row in self._rows()) - len(self._removed or ())
+
+    def _rows(self) -> Iterator[Row]:
+        lanes = (lane for caller in self._callers.values() for lane in caller.lanes.values())
+        return (row for lane in lanes for rows in lane.jobs.values() for row in rows)
+
+    def _turn(self) -> Turn:
+        stays = self._clock() < self._slice_ends and any(x.next_lane(self._loaded) for x in self._callers.values())
+        return Turn(self._callers, self._loaded if stays else None)
+
+    def _leave(self, job: Job, key: LaneKey) -> None:
+        lanes = self._callers[job.plan.caller].lanes
+        lanes[key].drop(job)
+        self._lanes_of[job].remove(key)
+        if not self._lanes_of[job]:
+            del self._lanes_of[job]
+        if not lanes[key].jobs:
+            del lanes[key]
+        if not lanes:
+            del self._callers[job.plan.caller]
 
     def limit(self, row: Row) -> BatchLimit:
         """What memory allows for rows of this one's batch key."""
@@ -91,3 +133,33 @@ class Scheduler:
         passes = 2 if max(job.settings.guidance_scale or 0, job.settings.true_cfg_scale or 0) > 1 else 1
         fit = _VALUES[self._device] // (passes * job.plan.sizes.latent_values)
         return max(1, min(_MOST_ROWS[self._device], fit))
+
+
+def _lane_key(row: Row) -> LaneKey:
+    return LaneKey(row.job.weights_key, row.batch_key, type(row))
+
+
+def _fill(turn: Turn, size: int, runner: ModelRunner, prepare: Callable[[Row], bool]) -> list[Row]:
+    batch: dict[int, Row] = {}
+    passed_over: set[int] = set()
+    refused: set[Job] = set()
+    wanted = None
+    for row in turn.rows(size):
+        # What a row needs shows only once it has started, and then it holds memory. So few are started in vain.
+        if row.job in refused or (not row.started and len(passed_over) >= size):
+            continue
+        if row.job.future.done() or not runner.can_mix(row, list(batch.values())):
+            refused.add(row.job)
+            continue
+        if not prepare(row):
+            continue
+        needs = runner.denoiser_name(row), runner.is_exact(row)
+        wanted = wanted or needs
+        if needs != wanted:
+            passed_over.add(id(row.latent))
+        elif id(row.latent) not in batch:
+            batch[id(row.latent)] = row
+            turn.take()
+            if len(batch) == size:
+                break
+    return list(batch.values())

@@ -49,8 +49,12 @@ class StepEngine(ThreadedEngine):
         rows = self._scheduler.next_batch(self._runner, self._prepare)
         if len(rows) <= 1 or not self._denoise_together(rows):
             for row in rows:  # one by one, so that an error fails only the request that caused it
-                with self._guard(row.job):
+                with self._guard(row.job), self._clock.measure("denoise", row.job):
                     self._advance(row, self._predict([row]))
+        if self._finished:
+            now = self._clock.now()
+            for row in self._finished:
+                row.job.denoised_at = now
         self._decoder.submit(self._finished)
         self._finished = []
 
@@ -61,6 +65,7 @@ class StepEngine(ThreadedEngine):
                 return False
             row.catch_up()
             if not row.done:
+                self._load_weights(row.job)  # all rows of a turn have the same
                 return True
             self._finish(row)
         return False
@@ -69,8 +74,10 @@ class StepEngine(ThreadedEngine):
         """False if the row must wait for the memory that others hold. A start may encode a whole video."""
         if self._too_many_started:
             return False
+        self._load_weights(row.job)
         try:
-            self._despite_decode(partial(self._runner.start, row))
+            with self._clock.measure("encode", row.job):
+                self._despite_decode(partial(self._runner.start, row))
         except torch.OutOfMemoryError:
             self._too_many_started = self._scheduler.count_started() + len(self._finished)
             if not self._too_many_started:
@@ -81,6 +88,7 @@ class StepEngine(ThreadedEngine):
 
     def _denoise_together(self, rows: list[Row]) -> bool:
         """False if the rows must be tried one by one."""
+        start = self._clock.now()
         try:
             predictions = self._predict(rows)
         except torch.OutOfMemoryError:
@@ -91,6 +99,7 @@ class StepEngine(ThreadedEngine):
         for row, prediction in zip(rows, predictions.split(1), strict=True):
             with self._guard(row.job):
                 self._advance(row, prediction)
+        self._clock.charge("denoise", [row.job for row in rows], start, self._clock.now())
         return True
 
     def _predict(self, rows: list[Row]) -> torch.Tensor:

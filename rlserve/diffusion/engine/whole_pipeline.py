@@ -21,19 +21,37 @@ class PipelineEngine(ThreadedEngine):
         super().__init__(family, config, device, dtype)
 
     def _step(self) -> None:
-        row = self._scheduler.next_rows()[0]
+        row = self._scheduler.next_row()
         self._scheduler.remove(row)
         job = row.job
+        denoiser, clock = self.family.denoiser, self._clock
+        passes: list[Any] = []  # when the first began, and when the latest ended
 
         def before_each_pass(*_: object) -> None:
             self._note_progress()
             if job.future.done():
                 raise CancelledError
+            if not passes:
+                passes.append(clock.now())
 
-        with self._guard(job), self.family.denoiser.register_forward_pre_hook(before_each_pass):
+        def after_each_pass(*_: object) -> None:
+            passes[1:] = [clock.now()]
+
+        with (
+            self._guard(job),
+            denoiser.register_forward_pre_hook(before_each_pass),
+            denoiser.register_forward_hook(after_each_pass),
+        ):
+            self._load_weights(job)
             self.manager.activate_stacks([job.stack])
             generator = torch.Generator().manual_seed(row.sample.seed)
+            start = clock.now()
             with autocast(self.device, job.settings):
                 image = self.family.generate(row.sample.group.inputs, job.settings, generator)
+            first, last = passes or (start, clock.now())
+            clock.charge("encode", [job], start, first)
+            clock.charge("denoise", [job], first, last)
+            job.denoised_at = clock.now()
+            clock.charge("decode", [job], last, job.denoised_at)
             self._count_sample()
             job.store(row.index, image, torch.empty(1, 0))

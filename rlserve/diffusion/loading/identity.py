@@ -58,7 +58,7 @@ def base_checksum(denoiser: nn.Module | Mapping[str, nn.Module], dtype: str) -> 
     sums: Counter[bool] = Counter()  # by whether they are the second denoiser's
     parameter: Any  # FSDP2 and the quantisers have tensor classes of their own
     for name, parameter in model.named_parameters():
-        if "lora_" not in name:
+        if "lora_" not in name and ".modules_to_save." not in name:  # PEFT keeps the base's as `original_module`
             path = name.split(".")
             weight = parameter.detach().full_tensor() if hasattr(parameter, "full_tensor") else parameter
             cast = getattr(torch, dtype) if float32_layers.isdisjoint(path) else torch.float32

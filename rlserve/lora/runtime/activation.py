@@ -16,10 +16,11 @@ from rlserve.lora.runtime.blocks import CompiledBlocks
 from rlserve.lora.runtime.branch import Segment, fuse
 from rlserve.lora.runtime.cache import AdapterCache
 from rlserve.lora.runtime.checks import check_adapter
+from rlserve.lora.runtime.replacing import TensorReplacer, check_parts, weights_key, whole_parts
 from rlserve.lora.runtime.sites import ModelLayout, Site
 from rlserve.lora.runtime.slots import Slot, Slots
 from rlserve.lora.runtime.staging import ComputeOptions, StagedAdapter, staged_bytes
-from rlserve.lora.table import LayerTable
+from rlserve.lora.table import LayerTable, denoiser_roots
 
 
 class Scaled(NamedTuple):
@@ -34,7 +35,8 @@ class LoRARuntime:
     """One thread activates adapters and runs the model. Any thread may use `cache`, `check` and `prepare`.
 
     Branches run in forward hooks, which only the layers of an active adapter have. So the model's module names,
-    state dict and weights stay as they are, and the base model runs at its own speed.
+    state dict and weights stay as they are, and the base model runs at its own speed. Only an adapter's whole tensors
+    are copied into the model, for as long as it is active.
     """
 
     def __init__(
@@ -58,6 +60,7 @@ class LoRARuntime:
         concatenate = not exact and (self.dtype == torch.float32 or self.device.type == "cuda")
         # Compiled code hands each layer a new view of its input, so that layers can't tell that they share one.
         self._compute = ComputeOptions(lora_dtype, exact, concatenate, share=slot_rank is None)
+        self.replacer = TensorReplacer(denoiser_roots(pipeline))
         self.peft_products = False  # while set, passes run as with `exact`
         self.blocks: CompiledBlocks | None = None  # once compiled
         self.slots: tuple[Slot, ...] = ()  # after `fix_addresses`: where the active adapters lie
@@ -100,6 +103,13 @@ class LoRARuntime:
         distinct = {adapter.digest: adapter for adapter in adapters}.values()
         if len(distinct) <= 1:
             return True
+        if len({adapter.whole and adapter.whole.digest for adapter in distinct}) > 1:
+            return False
+        return self.can_mix_branches(distinct)
+
+    def can_mix_branches(self, adapters: Collection[Adapter]) -> bool:
+        """`can_share` for the members of stacks that are known to replace the same whole tensors."""
+        distinct = {adapter.digest: adapter for adapter in adapters}.values()
         return self.slot_rank is None and all(map(self._batched, distinct)) and self._fit(distinct)
 
     def activate(self, rows: Sequence[tuple[Adapter, float] | None]) -> None:
@@ -118,12 +128,26 @@ class LoRARuntime:
             previous = self._rows
             if wanted == previous:
                 return
-            try:
-                self._apply(wanted)
-            except BaseException:
-                if previous is not None and self._rows is None:
-                    self._apply(previous)
-                raise
+            self._check_batch(wanted)
+        try:
+            self._change_to(wanted)
+        except BaseException:
+            if previous is not None and self._rows is None:
+                self._change_to(previous)
+            raise
+
+    def replace_tensors(self, stack: Stack) -> None:
+        """The part of `activate_stacks` that changes the model's weights. If it fails, they may be a mixture."""
+        parts = whole_parts(adapter for adapter, _ in stack)
+        if weights_key(parts) == self.replacer.loaded:
+            return
+        self._rows = None
+        self.replacer.load(parts)  # slow, so without the lock, which other threads need to drop an adapter
+        with self._lock:  # DoRA's gains came from the old weights
+            for staged in self._staged.values():
+                staged.forget_gains()
+            if self._slots is not None:
+                self._slots.outdate_gains()
 
     def prepare(self, adapter: Adapter) -> None:
         """Stage a cached adapter ahead of its first use, if the model is on its device and there is room."""
@@ -133,7 +157,7 @@ class LoRARuntime:
 
         def should_stage() -> bool:
             on_device = not self._offloaded and layout is self._layout and layout.parameter.device.type == device.type
-            needed = digest in self.cache and digest not in self._staged
+            needed = bool(adapter.manifest) and digest in self.cache and digest not in self._staged
             return on_device and needed and self._fit([adapter], self.device_bytes)
 
         with self._lock:
@@ -174,14 +198,20 @@ class LoRARuntime:
         with self._lock:
             self._refresh_layout()
             self.table.check(adapter)
+            rows = self._rows
+            self.replacer.write_for_good(whole_parts([adapter]))
             fuse(adapter, self._layout, scale)
+            self._rows = rows
             self._reapply()  # DoRA's gains came from the old weights
+
+    def _change_to(self, rows: list[Stack]) -> None:
+        self.replace_tensors(rows[0])
+        with self._lock:
+            self._apply(rows)
 
     def _apply(self, rows: list[Stack]) -> None:
         runs = [(row, len(list(run))) for row, run in itertools.groupby(rows)]
         adapters = {adapter.digest: adapter for stack, _ in runs for adapter, _ in stack}
-        self._check_batch([row for row, _ in runs], adapters)
-
         segments = []
         start = 0
         for stack, count in runs:
@@ -207,13 +237,17 @@ class LoRARuntime:
         for digest in self._staged.keys() - adapters.keys() - set(self.cache.digests()):
             del self._staged[digest]
 
-    def _check_batch(self, rows: list[Stack], adapters: dict[str, Adapter]) -> None:
+    def _check_batch(self, rows: list[Stack]) -> None:
+        rows = [row for row, _ in itertools.groupby(rows)]
+        adapters = {adapter.digest: adapter for adapter, _ in itertools.chain(*rows)}
         for _, scale in itertools.chain(*rows):
             _check_scale(scale)
-        if self.slot_rank is not None and max(map(len, rows)) > 1:
-            raise InvalidRequestError("a compiled model has room for one adapter at a time")
+        parts = [whole_parts(adapter for adapter, _ in row) for row in rows]
+        check_parts(parts[0])
+        if len(set(map(weights_key, parts))) > 1:
+            raise InvalidRequestError("the samples of a batch must all have the same whole tensors")
         for digest, adapter in adapters.items():
-            if digest not in self._staged:
+            if digest not in self._staged and digest not in self.cache:
                 self.check(adapter)
         if len(rows) > 1 and (self.slot_rank is not None or not all(map(self._batched, adapters.values()))):
             raise InvalidRequestError("on this model, the samples of a batch must all have one adapter and scale")
@@ -270,7 +304,7 @@ class LoRARuntime:
         rows = self._rows
         self._clear()
         if rows is not None and self._layout.parameter.device.type == self.device.type:
-            self._apply(rows)
+            self._change_to(rows)
 
     def _refresh_layout(self) -> None:
         if not self._layout.outdated():
@@ -297,4 +331,4 @@ def _check_scale(scale: float) -> None:
 
 def _is_neutral(adapter: Adapter, scale: float) -> bool:
     # As in PEFT, a scale of zero leaves DoRA's magnitudes in force.
-    return scale == 0 and all(layer.magnitude is None for layer in adapter.manifest)
+    return not adapter.manifest or (scale == 0 and all(layer.magnitude is None for layer in adapter.manifest))

@@ -115,6 +115,9 @@ class Branch:
             self._gains[mode] = self._compute_gain()
         return self._gains[mode]
 
+    def forget_gains(self) -> None:
+        self._gains.clear()
+
     def refresh_gains(self) -> None:
         """For when the weights were overwritten. The gains keep their addresses too."""
         for mode, gain in self._gains.items():

@@ -6,7 +6,7 @@ from rlserve.errors import AdapterError, TooLargeError
 from rlserve.lora.adapter import Adapter
 from rlserve.lora.runtime.staging import staged_bytes
 from rlserve.lora.table import LayerTable
-from rlserve.lora.tensors import TensorSpec, listing
+from rlserve.lora.tensors import listing
 
 
 def check_adapter(
@@ -32,13 +32,19 @@ def check_adapter(
         )
     if lora_dtype == torch.float16:
         _check_float16_range(adapter)
+    if adapter.whole is not None and not adapter.is_full:  # full weights come in the model's dtypes
+        narrowed = (pair for pair in adapter.whole.tensors() if table.tensors.tensors[pair[0]].dtype == "float16")
+        if names := [name for name, tensor in narrowed if _overflows_float16(tensor)]:
+            raise AdapterError(f"{listing(names)} would overflow in the model's float16: serve bfloat16 or float32")
 
 
 def _check_float16_range(adapter: Adapter) -> None:
-    largest = torch.finfo(torch.float16).max
-
-    def overflows(spec: TensorSpec) -> bool:
-        return spec.dtype != "float16" and any(abs(float(end)) > largest for end in adapter.tensor(spec).aminmax())
-
-    if names := [layer.name for layer in adapter.manifest if any(map(overflows, layer.tensors))]:
+    layers = (layer for layer in adapter.manifest if any(_overflows_float16(adapter.tensor(x)) for x in layer.tensors))
+    if names := [layer.name for layer in layers]:
         raise AdapterError(f"{listing(names)} would overflow in the lora_dtype float16: use bfloat16 or float32")
+
+
+def _overflows_float16(tensor: torch.Tensor) -> bool:
+    if tensor.dtype == torch.float16 or not tensor.numel():
+        return False
+    return any(abs(float(end)) > torch.finfo(torch.float16).max for end in tensor.aminmax())

@@ -22,6 +22,7 @@ FUSED = {
     "to_qkv": ("to_q", "to_k", "to_v"),
     "to_kv": ("to_k", "to_v"),
     "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
+    "to_added_kv": ("add_k_proj", "add_v_proj"),
 }
 # Siblings that are expected to read one input. It is checked on each call, so a wrong row only costs time.
 _SIBLINGS = (

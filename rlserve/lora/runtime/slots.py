@@ -20,6 +20,9 @@ class Slot:
         self._tensors = _tensors(storage)
         self._digest: str | None = digest
 
+    def outdate(self) -> None:
+        self._digest = None
+
     def load(self, staged: StagedAdapter, digest: str) -> None:
         if digest == self._digest:
             return
@@ -47,6 +50,11 @@ class Slots:
             slot = self._slots[key] = Slot(self._allocate(adapter), adapter.digest, scale)
         slot.load(staged, adapter.digest)
         return slot
+
+    def outdate_gains(self) -> None:
+        """For when the model's weights were overwritten. Each slot works its gains out again when it is next used."""
+        for slot in self._slots.values():
+            slot.outdate()
 
     def free(self) -> None:
         self._slots.clear()

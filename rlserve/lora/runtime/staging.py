@@ -92,6 +92,13 @@ class StagedAdapter:
             self._branches[scale] = branches
         return self._branches[scale]
 
+    def forget_gains(self) -> None:
+        """For when the model's weights were overwritten."""
+        for by_site in self._branches.values():
+            for branches in by_site.values():
+                for branch in branches:
+                    branch.forget_gains()
+
     def _copy_to_device(self, host: Tensor) -> Tensor:
         if self.device.type != "cuda":
             return host.to(self.device)

@@ -1,0 +1,50 @@
+"""Versions with whole tensors, each beside the diffusers pipeline that has the same weights."""
+
+from dataclasses import replace
+
+import torch
+
+from rlserve.config import parse
+from rlserve.diffusion.plan import make_plan
+from rlserve.lora import Adapter
+from rlserve.lora.formats import read_adapter
+from rlserve.lora.runtime.activation import Scaled
+from rlserve.lora.table import LayerTable
+from rlserve.lora.whole.buckets import WholeTensors
+from rlserve.lora.whole.packing import pack_full, pack_trained
+
+
+def tune(model, seed, only=""):
+    """Moves the weights whose names start with `only`."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if name.startswith(only):
+                weight += 0.03 * torch.randn(weight.shape, generator=generator).to(weight)
+    return model
+
+
+def full(model, only="", table=None):
+    pairs = [pair for pair in model.state_dict().items() if pair[0].startswith(only)]
+    buckets = pack_full(pairs, (table or LayerTable.of(model)).tensors, frozen=bool(only))
+    return Adapter.of_full_weights(WholeTensors.of(buckets, full=True))
+
+
+def with_whole(lora, tensors):
+    adapter = read_adapter(lora)
+    return Adapter(adapter.buffer, adapter.manifest, whole=pack_trained(tensors))
+
+
+def copy_of(model):
+    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+def holds(model, state):
+    return all(torch.equal(tensor, state[name]) for name, tensor in model.state_dict().items())
+
+
+def submit(local, kind, prompts, stack=(), caller="", **options):
+    """A member of `stack` is an Adapter, or one with its scale."""
+    plan = make_plan(parse(kind, {"prompts": prompts, **options}), local.engine.profile, local.config)
+    members = tuple(Scaled(*each) if isinstance(each, tuple) else Scaled(each, 1.0) for each in stack)
+    return local.engine.submit(replace(plan, caller=caller), members)
