@@ -6,7 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 LOCAL = ["branch", "memory", "engine"]
-SERVED = ["sync", "rollout", "compiled", "rewards", "http", "overload", "bodies"]
+SERVED = ["sync", "rollout", "compiled", "rewards", "http", "overload", "bodies", "full_sync"]
+ON_REQUEST = ["compiled", "full_sync"]  # each takes minutes
 
 
 def main():
@@ -15,7 +16,12 @@ def main():
     parser.add_argument("--rounds", type=int, default=5, help="quick measurements take a multiple of this")
     parser.add_argument("--omni-python", metavar="PATH", help="a Python that has vLLM-Omni, if this one doesn't")
     parser.add_argument("--model", help="for engine: a checkpoint, in place of random weights")
-    parser.add_argument("--toy", action="store_true", help="for engine: a tiny model, only to see that it runs")
+    parser.add_argument(
+        "--toy", action="store_true", help="for engine and full_sync: tiny sizes, only to see that it runs"
+    )
+    parser.add_argument(
+        "--verl-python", metavar="PATH", help="for full_sync: a Python that has verl; by default .venv-verl's"
+    )
     args = parser.parse_args()
     if unknown := set(args.names) - {*LOCAL, *SERVED}:
         parser.error(f"no benchmark is named {unknown.pop()}")
@@ -24,7 +30,7 @@ def main():
 
     gpu = torch.cuda.is_available()
     names = args.names or (
-        ["branch", "engine"] if gpu else ["branch", "memory", *(each for each in SERVED if each != "compiled")]
+        ["branch", "engine"] if gpu else ["branch", "memory", *(each for each in SERVED if each not in ON_REQUEST)]
     )
     print(f"torch {torch.__version__} on {torch.cuda.get_device_name() if gpu else f'{os.cpu_count()} CPU cores'}")
     with ExitStack() as stack:

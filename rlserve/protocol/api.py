@@ -3,6 +3,7 @@
 An argument or result that is a `list[Any]` holds references to Ray's object store, which Ray leaves unresolved there.
 """
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from rlserve.diffusion.loading.identity import ModelIdentity
@@ -28,7 +29,13 @@ from rlserve.protocol.versions import PublishOptions, Sender, Version
 class IngressApi(Protocol):
     async def info(self) -> ServiceInfo: ...
     async def sample(
-        self, request: ImageRequest, stack: LoraStack, key: str, timeout: float, caller: str
+        self,
+        request: ImageRequest,
+        stack: LoraStack,
+        key: str,
+        timeout: float,
+        caller: str,
+        travels: Sequence[float] = (),
     ) -> SampleReply: ...
     async def reward(
         self, name: str, images: list[ImageStack], request: RewardRequest, timeout: float

@@ -5,6 +5,7 @@ tests/deployment/test_ray_internals.py checks that each still has its effect.
 """
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -32,6 +33,16 @@ def http_address() -> tuple[str, int] | None:
 def route_prefixes() -> dict[str, str]:
     """By application."""
     return {name: each["route_prefix"] for name, each in serve_client().get_serve_details()["applications"].items()}
+
+
+def dashboard_url() -> str | None:
+    """Where the cluster's dashboard is, if it has one. Ray's variable for one behind a proxy wins."""
+    if not ray.is_initialized():
+        return None
+    address = os.environ.get(ray_constants.RAY_OVERRIDE_DASHBOARD_URL) or services.get_webui_url_from_internal_kv()
+    if not address:
+        return None
+    return address if "://" in address else f"http://{address}"
 
 
 def forget_serve() -> None:

@@ -32,7 +32,7 @@ from rlserve.serving.launch.devices import claim_device, this_node, torch_thread
 from rlserve.serving.ray_internals import direct, keep_replica_private
 from rlserve.serving.rewards.caller import GroupScorer, reward_callers
 from rlserve.serving.rpc import log
-from rlserve.serving.summaries import summarise
+from rlserve.serving.summaries import ScoredFrames, summarise
 from rlserve.waiting import all_of, retry, spawn, within
 
 _INLINE_BYTES = 64 << 10  # a reply this small is quicker in the message than through the object store
@@ -104,7 +104,8 @@ class Worker:
         if self.engine.failure:
             raise ReplicaFailedError(self.engine.failure)
         scorer = GroupScorer(plan, self._rewards)
-        future = await self._versions.submit(plan, weights, scorer.on_group if plan.rewards else None)
+        scored = ScoredFrames(scorer.on_group, self._config)
+        future = await self._versions.submit(plan, weights, scored.on_group if plan.rewards else None)
 
         async def sampled() -> tuple[Batch, float]:
             return await asyncio.wrap_future(future), time.monotonic()
@@ -119,7 +120,9 @@ class Worker:
         batch = replace(stamped(batch, weights), rewards=rewards, timings=timings)
         packed = packing.pack(batch)
         small = sum(raw.size for _, _, raw in packed.buffers.values()) < _INLINE_BYTES
-        return ShareReply(packed if small else await rpc.put(packed), summarise(batch, self._id, self._config))
+        return ShareReply(
+            packed if small else await rpc.put(packed), summarise(batch, self._id, self._config, scored.frames)
+        )
 
     async def _poll(self) -> DesiredState | None:
         return await retry(lambda: self._publisher.poll(self._report(), self._actor), _POLL_TIMEOUT, "the publisher")

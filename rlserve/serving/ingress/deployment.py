@@ -1,5 +1,6 @@
 """The ingress deployment: a shell that offers one gateway both over HTTP and to Ray clients."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -77,9 +78,15 @@ class Ingress:
         return self._info
 
     async def sample(
-        self, request: ImageRequest, stack: LoraStack, key: str, timeout: float, caller: str
+        self,
+        request: ImageRequest,
+        stack: LoraStack,
+        key: str,
+        timeout: float,
+        caller: str,
+        travels: Sequence[float] = (),
     ) -> SampleReply:
-        return await self._gateway.sample(request, stack, key, timeout, caller)
+        return await self._gateway.sample(request, stack, key, timeout, caller, travels)
 
     async def reward(self, name: str, images: list[ImageStack], request: RewardRequest, timeout: float) -> list[float]:
         return await self._gateway.reward(name, images, request, timeout)

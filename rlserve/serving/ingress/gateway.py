@@ -5,7 +5,7 @@ import contextlib
 import re
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -17,7 +17,7 @@ from rlserve.diffusion.packing import Packed
 from rlserve.diffusion.plan import Plan, check_prompt_lengths, check_rewards, make_plan
 from rlserve.diffusion.request import ImageRequest
 from rlserve.diffusion.settings import fingerprint
-from rlserve.diffusion.timings import request_timings
+from rlserve.diffusion.timings import TimedShare, request_phases
 from rlserve.errors import (
     BusyError,
     ConflictError,
@@ -54,6 +54,7 @@ from rlserve.serving.ingress import paths
 from rlserve.serving.ingress.admission import Admission
 from rlserve.serving.ingress.attempts import Attempt, Attempts
 from rlserve.serving.ingress.dispatch import Loads, split
+from rlserve.serving.ingress.request_times import RequestTimes
 from rlserve.serving.ingress.stacks import check_stack
 from rlserve.serving.rewards.caller import RewardCaller
 from rlserve.serving.uploads import uploaded
@@ -85,7 +86,9 @@ class Gateway:
         self.config = config
         self.model_info = model_info
         self.admission = Admission(config)
-        self.listeners: list[Callable[[Answered], None]] = []  # each hears of every answered request
+        self.times = RequestTimes()
+        # Each hears of every answered request.
+        self.listeners: list[Callable[[Answered], None]] = [lambda answered: self.times.answered(answered.timings)]
         self._publisher = publisher
         self._workers = workers
         self._rewards = rewards or {}
@@ -110,13 +113,15 @@ class Gateway:
         key: str,
         timeout: float | None = None,
         caller: str = "",
+        travels: Sequence[float] = (),
         fetch: bool = False,
     ) -> SampleReply:
         """The batch's packed pieces in order: as references where they are large, unless `fetch`.
 
         An empty `stack` is the base model, and a member without a name is the start-up adapter.
-        A retry repeats its `key`.
+        A retry repeats its `key`. `travels` are the seconds that this client's earlier replies took to reach it.
         """
+        self.times.travelled(travels)
         began = time.monotonic()
         plan = replace(make_plan(request, self.model_info.profile, self.config), caller=caller)
         timeout = timeout or self.config.request_timeout
@@ -145,7 +150,8 @@ class Gateway:
                 for attempt in attempts:
                     attempt.linger = _LINGER
         summaries = [reply.summary for reply in replies]
-        timings = request_timings(((each.replica, each.seconds) for each in summaries), time.monotonic() - began)
+        now = time.monotonic()
+        timings = request_phases([TimedShare(each.replica, each.seconds, now) for each in summaries], began, now)
         for listener in self.listeners:
             listener(Answered(plan, weights, summaries, timings))
         return SampleReply(pieces, timings)
@@ -334,5 +340,6 @@ class Gateway:
             queued=dict(self.admission.queued),
             samples=dict(self.admission.totals),
             samples_per_second=self.admission.samples_per_second(),
+            timings=self.times.status(),
         )
         return await self.ask(lambda publisher: publisher.status(own), timeout)
