@@ -17,7 +17,7 @@ NAMES = ("transformer", SECOND_DENOISER)
 METADATA_KEY = "rlserve_denoiser"
 FIRST, SECOND = "first", "second"
 
-_BY_NAME = '{"transformer": ..., "transformer_2": ...}'
+BY_NAME = '{"transformer": ..., "transformer_2": ...}'
 _SUFFIXES = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector")
 
 
@@ -26,7 +26,7 @@ def is_by_denoiser(source: Any) -> bool:
     if not isinstance(source, Mapping) or not any(name in source for name in NAMES):
         return False
     if others := [str(key) for key in source if key not in NAMES]:
-        raise AdapterError(f"adapters by denoiser are {_BY_NAME}, without {listing(others)}")
+        raise AdapterError(f"adapters by denoiser are {BY_NAME}, without {listing(others)}")
     return True
 
 
@@ -38,7 +38,7 @@ def check_named(layers: Mapping[str, str], origin: str) -> tuple[str, ...]:
     if not all(NAMES[0] in key.split(".") for key in keys):
         raise AdapterError(
             f"the pipeline has two denoisers, and this {origin} doesn't say which one it is for: pass it in a dict, "
-            f"{_BY_NAME}, with either key or both; or begin its keys with `transformer.` or `{SECOND_PREFIX}`"
+            f"{BY_NAME}, with either key or both; or begin its keys with `transformer.` or `{SECOND_PREFIX}`"
         )
     if origin in ("model", "state dict"):
         return ()

@@ -11,7 +11,7 @@ from rlserve.lora.tensors import listing
 
 _DIFFUSERS_NAME = "pytorch_lora_weights.safetensors"
 _CONFIG_NAMES = (CONFIG_NAME, "lora_config.json")  # PEFT's, then DanceGRPO's and FastVideo's
-_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
 class AdapterLocation(NamedTuple):
@@ -64,7 +64,7 @@ def _locate(given: Path, adapter_name: str | None) -> AdapterLocation:
         raise AdapterError(f"there is no adapter file or folder at {given}; adapters are never downloaded")
     else:
         weights = _weights_in(given.parent) if given.name in _CONFIG_NAMES else given
-    if weights.suffix.lower() in _PICKLES:
+    if weights.suffix.lower() in PICKLES:
         raise AdapterError(f"{weights} is a pickle, which is never loaded: save it as safetensors")
     folder = weights.parent
     config = _first_file(folder, _CONFIG_NAMES)
@@ -96,7 +96,7 @@ def _weights_in(folder: Path) -> Path:
         return found[0]
     if found:
         raise AdapterError(f"{folder} holds {listing(file.name for file in found)}: give the path of one")
-    if pickles := _files(folder, *_PICKLES):
+    if pickles := _files(folder, *PICKLES):
         return pickles[0]  # to be refused by name
     if names := _subfolders(folder):
         raise AdapterError(f"{folder} holds the adapters {listing(names)}: give a subfolder's path, or adapter_name")

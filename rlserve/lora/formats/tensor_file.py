@@ -4,6 +4,7 @@ The safetensors library maps the file: its tensors change when the file is overw
 truncated. Plain reads have neither fault, and need no memory beyond the buffer.
 """
 
+import copy
 import io
 import json
 import math
@@ -59,6 +60,12 @@ class TensorFile:
         if self._data_start + end != size:
             fault = "truncated" if self._data_start + end > size else "damaged"
             raise AdapterError(f"{label} is {fault}: it has {size} bytes, and its header says {self._data_start + end}")
+
+    def reopened(self, file: IO[bytes]) -> "TensorFile":
+        """Reads through another handle of the same, unchanged file."""
+        same = copy.copy(self)
+        same._file = file
+        return same
 
     def tensor(self, key: str) -> torch.Tensor:
         stored = self.tensors[key]

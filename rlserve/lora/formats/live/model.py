@@ -8,7 +8,7 @@ from torch import nn
 from rlserve.errors import AdapterError
 from rlserve.lora.formats.foreign.lokr import PARTS
 from rlserve.lora.formats.live.base_weights import BaseWeights
-from rlserve.lora.formats.live.sharded import Shard, flat_shards
+from rlserve.lora.formats.live.sharded import Shard, flat_shards, is_fsdp2
 from rlserve.lora.formats.options import Config, read_options
 from rlserve.lora.keys import canonical_name, component
 from rlserve.lora.table import DENOISERS, TEXT_ENCODERS, adaptable_roots
@@ -56,7 +56,7 @@ class _ModelScan:
         self.layers: list[tuple[str, nn.Module]] = []
         self.configs: dict[str, dict[str, Any]] = {}
         self.bases: list[BaseWeights] = []
-        self.shards: dict[int, Shard] = {}  # of FSDP's flat parameters, by module id
+        self.shards: dict[tuple[int, str], Shard] = {}  # the weights in FSDP's flat parameters
         self._seen: set[int] = set()
         self._distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
 
@@ -103,15 +103,15 @@ class _ModelScan:
         for inner in holder._modules.values():
             if inner is not None:
                 return self.weight(inner)
-        if shard := self.shards.get(id(holder)):
+        if shard := self.shards.get((id(holder), "weight")):
             return shard
         weight = holder._parameters.get("weight")
         return holder.weight if weight is None else weight  # type: ignore[return-value]
 
     def _handle_fsdp(self, module: Any) -> None:
         if "_fsdp_wrapped_module" in module._modules:
-            self.shards.update(flat_shards(module))
-        elif type(module).__name__.startswith("FSDP") and hasattr(module, "reshard"):
+            self.shards.update(flat_shards(module, only="weight"))
+        elif is_fsdp2(module):
             # After a forward pass, FSDP2 may leave gathered copies in place of the parameters: in the compute dtype,
             # and stale once the optimiser has stepped. Dropping them takes no communication.
             module.reshard()

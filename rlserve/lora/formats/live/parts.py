@@ -1,0 +1,112 @@
+"""The denoisers and text encoders in a trainer's model, with their tensors under the names of the plain model's."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from rlserve.lora.formats.live.sharded import Shard, flat_shards, is_fsdp2
+from rlserve.lora.keys import WRAPPER, component
+from rlserve.lora.table import DENOISERS, TEXT_ENCODERS, adaptable_roots
+
+NO_ADAPTER = "."  # torch allows no dot in a module's name, so no adapter has this one
+
+
+@dataclass
+class ModelPart:
+    """One denoiser or text encoder. Names are relative to `root`, which is the module inside all its wrappers."""
+
+    root: nn.Module
+    is_named: bool  # whether a pipeline or a container says which part it is
+    tensors: dict[str, torch.Tensor | Shard] = field(default_factory=dict)  # parameters and saved buffers
+    buffers: set[str] = field(default_factory=set)
+    saved: set[str] = field(default_factory=set)  # tensors that are the adapter's `modules_to_save`
+    layers: dict[str, Any] = field(default_factory=dict)  # PEFT's, by path with a final dot
+
+
+def find_parts(model: Any, adapter_name: str | None = None, as_held: bool = False) -> dict[str, ModelPart]:
+    """By the prefix of their canonical names. `modules_to_save` are this adapter's, or else the active one's.
+
+    The tensors of a sharded model are its shards. `as_held` takes the gathered copies where FSDP holds some now.
+    """
+    walk = _PartsWalk(adapter_name, as_held)
+    if isinstance(model, nn.Module):
+        inner = walk.unwrap(model)
+        # A trainer's own module may hold the denoiser beside a VAE, a critic or a reward model.
+        if inner._modules.keys().isdisjoint(DENOISERS):
+            return {"": walk.part(inner, is_named=False)}
+        roots: dict[str, nn.Module] = {}
+        for name in DENOISERS + TEXT_ENCODERS:
+            if (child := inner._modules.get(name)) is not None and child not in roots.values():
+                roots.setdefault(component(f"{name}."), child)
+    else:
+        roots = adaptable_roots(model)
+    return {prefix: walk.part(walk.unwrap(root), is_named=True) for prefix, root in roots.items()}
+
+
+class _PartsWalk:
+    def __init__(self, adapter_name: str | None, as_held: bool) -> None:
+        self._adapter_name = adapter_name
+        self._as_held = as_held
+        self._shards: dict[int, dict[str, Shard]] = {}  # by module id
+        self._seen: set[int] = set()
+
+    def unwrap(self, module: nn.Module) -> nn.Module:
+        """Passes through DDP, FSDP, `torch.compile`, and PEFT's two models."""
+        self._handle_fsdp(module)
+        if len(module._modules) == 1:
+            ((name, child),) = module._modules.items()
+            is_peft = name in ("base_model", "model") and "active_adapter" in vars(module)
+            if child is not None and (is_peft or name == "module" or WRAPPER.fullmatch(name)):
+                return self.unwrap(child)
+        return module
+
+    def part(self, root: nn.Module, is_named: bool) -> ModelPart:
+        part = ModelPart(root, is_named)
+        self._seen.clear()
+        self._visit(root, "", part, saved=False)
+        return part
+
+    def _visit(self, module: nn.Module | None, path: str, part: ModelPart, saved: bool) -> None:
+        if module is None or id(module) in self._seen:
+            return
+        self._seen.add(id(module))
+        self._handle_fsdp(module)
+        children = module._modules
+        if "base_layer" in children:
+            part.layers[path] = module
+            self._visit(children["base_layer"], path, part, saved)
+        elif "modules_to_save" in children:
+            copy = self._saved_copy(module)
+            self._visit(children["original_module"] if copy is None else copy, path, part, saved or copy is not None)
+        else:
+            if module._parameters or module._buffers or id(module) in self._shards:
+                self._add(module, path, part, saved)
+            for name, child in children.items():
+                is_wrapper = name[0] == "_" and WRAPPER.fullmatch(name)
+                self._visit(child, path if is_wrapper else f"{path}{name}.", part, saved)
+
+    def _add(self, module: nn.Module, path: str, part: ModelPart, saved: bool) -> None:
+        own: dict[str, Any] = {**module._parameters, **self._shards.get(id(module), {}), **module._buffers}
+        for name, tensor in own.items():
+            if tensor is None or name == "_flat_param" or name in module._non_persistent_buffers_set:
+                continue
+            part.tensors[path + name] = tensor
+            if name in module._buffers:
+                part.buffers.add(path + name)
+            if saved:
+                part.saved.add(path + name)
+
+    def _saved_copy(self, wrapper: Any) -> nn.Module | None:
+        copies = wrapper._modules["modules_to_save"]._modules
+        names = wrapper.active_adapters if self._adapter_name is None else [self._adapter_name]
+        return next((copies[name] for name in names if name in copies), None)
+
+    def _handle_fsdp(self, module: Any) -> None:
+        if "_fsdp_wrapped_module" in module._modules:
+            if not (self._as_held and module.training_state.name == "SUMMON_FULL_PARAMS"):
+                for (holder, name), shard in flat_shards(module).items():
+                    self._shards.setdefault(holder, {})[name] = shard
+        elif not self._as_held and is_fsdp2(module):
+            module.reshard()  # copies that a forward pass left may be stale, and are in the compute dtype
