@@ -19,7 +19,7 @@ from rlserve.diffusion.defaults import with_defaults
 from rlserve.diffusion.engine.clocks import BusyClock, WorkClock
 from rlserve.diffusion.engine.compiled.fallbacks import is_device_error
 from rlserve.diffusion.engine.jobs import Job, OnGroup
-from rlserve.diffusion.engine.scheduler import Scheduler
+from rlserve.diffusion.engine.scheduling.scheduler import Scheduler
 from rlserve.diffusion.families import Family
 from rlserve.diffusion.loading.identity import base_checksum
 from rlserve.diffusion.loading.offload import place
@@ -97,6 +97,9 @@ class ThreadedEngine(ABC):
             job.future.add_done_callback(self._on_end)
             self._changed.notify()
         return job.future
+
+    def batch_size(self, plan: Plan) -> int:
+        return 1
 
     def preload(self, adapter: Adapter) -> None:
         """Copies a cached adapter to the accelerator ahead of its first request, if there is room."""

@@ -3,8 +3,8 @@
 import contextlib
 import threading
 import time
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ _WINDOW = 10.0
 
 class _Span(NamedTuple):
     phase: str
-    timings: list[dict[str, float]]
+    shares: list[tuple[dict[str, float], float]]  # each job's timings, and its part of the rows
     start: Any
     end: Any
 
@@ -39,10 +39,11 @@ class WorkClock:
             event.synchronize()  # so that it can be read at once
         return event
 
-    def charge(self, phase: str, jobs: Iterable[Job], start: Any, end: Any) -> None:
-        """Work that jobs share counts in full for each. Any thread may call it."""
+    def charge(self, phase: str, jobs: Sequence[Job], start: Any, end: Any) -> None:
+        """`jobs` has each job once for each of its rows. Any thread may call it."""
+        shares = [(job.timings, rows / len(jobs)) for job, rows in Counter(jobs).items()]
         with self._lock:
-            self._pending.append(_Span(phase, [job.timings for job in set(jobs)], start, end))
+            self._pending.append(_Span(phase, shares, start, end))
             self._pending = [span for span in self._pending if not self._settle(span)]
 
     @contextlib.contextmanager
@@ -56,8 +57,10 @@ class WorkClock:
         if self._on_gpu and not (span.start.query() and span.end.query()):
             return False
         seconds = span.start.elapsed_time(span.end) / 1000 if self._on_gpu else span.end - span.start
-        for timings in span.timings:
-            timings[span.phase] += max(0.0, seconds)
+        for timings, part in span.shares:
+            timings[span.phase] += seconds
+            if span.phase != "decode":  # that includes waiting for the decoder
+                timings["own"] += seconds * part
         return True
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlserve.diffusion.engine.batch_limit import BatchLimit
 from rlserve.diffusion.engine.jobs import Job
 from rlserve.diffusion.engine.rows import Row
+from rlserve.diffusion.engine.scheduling.batch_limit import BatchLimit
 from rlserve.diffusion.families import Family
 
 # What may wait on the device to be decoded: so many batches, with so many bytes of recorded latents.

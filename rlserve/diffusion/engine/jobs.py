@@ -50,7 +50,8 @@ class Job:
         check_parts(parts)
         self.weights_key = weights_key(parts)
         self._stamps = tuple(AdapterStamp(None, None, each.digest, scale, full=each.is_full) for each, scale in stack)
-        self.timings = {"encode": 0.0, "denoise": 0.0, "decode": 0.0}
+        # A pass that is shared counts in full. "own" is only this job's part of the encoding and denoising.
+        self.timings = {"encode": 0.0, "denoise": 0.0, "decode": 0.0, "own": 0.0}
         self.denoised_at: Any = None  # on the engine's clock: when its latest row to finish did
         self.close_timings: Callable[[Job], None] = lambda job: None
         self.adapts_text = any(x.name.startswith("text_encoder") for adapter, _ in stack for x in adapter.manifest)

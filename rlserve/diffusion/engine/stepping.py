@@ -39,6 +39,9 @@ class StepEngine(ThreadedEngine):
     def fallbacks(self) -> tuple[str, ...]:
         return self._passes.fallbacks.reasons
 
+    def batch_size(self, plan: Plan) -> int:
+        return self._scheduler.batch_size(plan)
+
     def stalled_for(self) -> float:
         return min(super().stalled_for(), max(0.0, time.monotonic() - self._passes.excused_until))
 

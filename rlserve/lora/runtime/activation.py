@@ -1,7 +1,6 @@
 """Puts adapters on a model by digest: which are on the device, and which rows of a batch run which."""
 
 import itertools
-import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
@@ -13,10 +12,10 @@ import torch
 from rlserve.errors import ConfigError, DeviceFullError, InvalidRequestError
 from rlserve.lora.adapter import Adapter
 from rlserve.lora.runtime.blocks import CompiledBlocks
-from rlserve.lora.runtime.branch import Segment, fuse
+from rlserve.lora.runtime.branch import Segment, fuse, joined
 from rlserve.lora.runtime.cache import AdapterCache
-from rlserve.lora.runtime.checks import check_adapter
-from rlserve.lora.runtime.replacing import TensorReplacer, check_parts, weights_key, whole_parts
+from rlserve.lora.runtime.checks import check_adapter, check_scale, check_stacks
+from rlserve.lora.runtime.replacing import TensorReplacer, weights_key, whole_parts
 from rlserve.lora.runtime.sites import ModelLayout, Site
 from rlserve.lora.runtime.slots import Slot, Slots
 from rlserve.lora.runtime.staging import ComputeOptions, StagedAdapter, staged_bytes
@@ -194,15 +193,15 @@ class LoRARuntime:
 
     def fuse(self, adapter: Adapter, scale: float = 1.0) -> None:
         """Merge an adapter into the base weights, for good."""
-        _check_scale(scale)
+        check_scale(scale)
         with self._lock:
             self._refresh_layout()
             self.table.check(adapter)
-            rows = self._rows
-            self.replacer.write_for_good(whole_parts([adapter]))
-            fuse(adapter, self._layout, scale)
-            self._rows = rows
-            self._reapply()  # DoRA's gains came from the old weights
+            try:
+                self.replacer.write_for_good(whole_parts([adapter]))
+                fuse(adapter, self._layout, scale)
+            finally:
+                self._reapply()  # DoRA's gains came from the old weights
 
     def _change_to(self, rows: list[Stack]) -> None:
         self.replace_tensors(rows[0])
@@ -212,23 +211,25 @@ class LoRARuntime:
     def _apply(self, rows: list[Stack]) -> None:
         runs = [(row, len(list(run))) for row, run in itertools.groupby(rows)]
         adapters = {adapter.digest: adapter for stack, _ in runs for adapter, _ in stack}
-        segments = []
-        start = 0
-        for stack, count in runs:
-            for adapter, scale in stack:
-                if not _is_neutral(adapter, scale):
-                    branches = self._stage(adapter, keep=adapters).branches(scale)
-                    segments.append(Segment(adapter.digest, branches, start, start + count, len(rows)))
-            start += count
+        stacks = [[each for each in stack if not _is_neutral(*each)] for stack, _ in runs]
+        used = [each for stack in stacks for each in stack]
+        branches = [self._stage(adapter, keep=adapters).branches(scale) for adapter, scale in used]
 
         self._rows = None  # from here on, a failure has to be rolled back
         if self._slots is not None:
-            used = [each for stack, _ in runs for each in stack if not _is_neutral(*each)]
             self.slots = tuple(
                 self._slots.load(place, adapter, scale, self._staged[adapter.digest])
                 for place, (adapter, scale) in enumerate(used)
             )
-            segments = [each._replace(branches=slot.branches) for each, slot in zip(segments, self.slots, strict=True)]
+            branches = [slot.branches for slot in self.slots]
+        segments = []
+        start = 0
+        members = iter(branches)
+        for stack, (_, count) in zip(stacks, runs, strict=True):
+            if digests := tuple(adapter.digest for adapter, _ in stack):
+                own = joined([next(members) for _ in stack])
+                segments.append(Segment(digests, own, start, start + count, len(rows)))
+            start += count
         sites = {site for segment in segments for site in segment.branches}
         self._set_hooks(sites if self.blocks is None else sites - self.blocks.sites)  # those have a hook for good
         self._segments = tuple(segments)
@@ -240,12 +241,7 @@ class LoRARuntime:
     def _check_batch(self, rows: list[Stack]) -> None:
         rows = [row for row, _ in itertools.groupby(rows)]
         adapters = {adapter.digest: adapter for adapter, _ in itertools.chain(*rows)}
-        for _, scale in itertools.chain(*rows):
-            _check_scale(scale)
-        parts = [whole_parts(adapter for adapter, _ in row) for row in rows]
-        check_parts(parts[0])
-        if len(set(map(weights_key, parts))) > 1:
-            raise InvalidRequestError("the samples of a batch must all have the same whole tensors")
+        check_stacks(rows)
         for digest, adapter in adapters.items():
             if digest not in self._staged and digest not in self.cache:
                 self.check(adapter)
@@ -274,7 +270,7 @@ class LoRARuntime:
         if any(adapter.digest == digest for stack in self._rows or () for adapter, _ in stack):
             self._rows = None
         # A pass may be running for the batch's other samples, so their segments and the hooks stay.
-        self._segments = tuple(segment for segment in self._segments if segment.digest != digest)
+        self._segments = tuple(segment for segment in self._segments if digest not in segment.digests)
 
     def _on_drop(self, digest: str) -> None:
         with self._lock:
@@ -322,11 +318,6 @@ class LoRARuntime:
         """Whether the adapters fit into the device's budget together, when `used` bytes of it are taken."""
         sizes = (staged_bytes(adapter.manifest, self._compute.dtype) for adapter in adapters)
         return self.max_device_bytes is None or used + sum(sizes) <= self.max_device_bytes
-
-
-def _check_scale(scale: float) -> None:
-    if not math.isfinite(scale):
-        raise InvalidRequestError(f"an adapter's scale must be finite, not {scale}", "scale")
 
 
 def _is_neutral(adapter: Adapter, scale: float) -> bool:

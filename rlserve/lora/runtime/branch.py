@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -96,16 +96,24 @@ class Branch:
                 return
         delta = self.site.up(down, self.b).view(y.shape)
         if self.magnitude is not None:
-            gain = self.site.per_channel(self.gain())
-            bias = self.site.bias
-            base = y if bias is None else y - self.site.per_channel(bias[self.columns or ALL])
-            y.add_((gain - 1) * base + gain * delta * self.scale)
+            y.add_(self._dora_term(y, delta))
         elif self.site.rounds_update:
             y.add_(delta.mul_(self.scale).to(y.dtype))
         elif self._scales_exactly and delta.dtype != torch.float16:  # fp16 can overflow or underflow even so
             y.add_(delta, alpha=self.scale)
         else:
             y.add_(delta.mul_(self.scale))
+
+    def term(self, x: Tensor, y: Tensor, rows: slice) -> Tensor:
+        """What PEFT adds to `y`, which is the output so far for `x[rows]` and this branch's columns."""
+        delta = self.site.up(self._down(x, rows, False), self.b).view(y.shape)
+        return delta.mul_(self.scale) if self.magnitude is None else self._dora_term(y, delta)
+
+    def _dora_term(self, y: Tensor, delta: Tensor) -> Tensor:
+        gain = self.site.per_channel(self.gain())
+        bias = self.site.bias
+        base = y if bias is None else y - self.site.per_channel(bias[self.columns or ALL])
+        return (gain - 1) * base + gain * delta * self.scale
 
     def gain(self) -> Tensor:
         """DoRA's magnitude over the norm of the updated weight, per output channel."""
@@ -151,11 +159,14 @@ class Branch:
         return linear(_flat(x, rows).to(dtype), a)
 
 
-class Segment(NamedTuple):
-    """Samples `start` to `stop` of a batch of `samples`, and the branches that they run."""
+Branches = dict[Site, list[Branch]]
 
-    digest: str
-    branches: dict[Site, list[Branch]]
+
+class Segment(NamedTuple):
+    """Samples `start` to `stop` of a batch of `samples`, and the branches that they run, in the stack's order."""
+
+    digests: tuple[str, ...]
+    branches: Branches
     start: int
     stop: int
     samples: int
@@ -165,14 +176,40 @@ class Segment(NamedTuple):
         if branches is None:
             return
         if self.samples == 1:
-            for branch in branches:
-                branch.add(x, y, ALL, exact)
-            return
-        if len(x) % self.samples:
+            tiles = [ALL]
+        elif len(x) % self.samples:
             raise InvalidRequestError(f"adapters are set for {self.samples} samples, but a layer got {len(x)} rows")
-        for tile in range(0, len(x), self.samples):  # under guidance: the negative rows, then the positive ones
-            for branch in branches:
-                branch.add(x, y, slice(tile + self.start, tile + self.stop), exact)
+        else:  # under guidance: the negative rows, then the positive ones
+            tiles = [slice(tile + self.start, tile + self.stop) for tile in range(0, len(x), self.samples)]
+        for rows in tiles:
+            if len(self.digests) > 1 and len(branches) > 1 and y.dtype in _HALF and not site.rounds_update:
+                _add_rounding_once(branches, x, y, rows)
+            else:
+                for branch in branches:
+                    branch.add(x, y, rows, exact)
+
+
+def joined(members: Sequence[Branches]) -> Branches:
+    if len(members) == 1:
+        return members[0]
+    together: Branches = {}
+    for member in members:
+        for site, branches in member.items():
+            together.setdefault(site, []).extend(branches)
+    return together
+
+
+def _add_rounding_once(branches: list[Branch], x: Tensor, y: Tensor, rows: slice) -> None:
+    """PEFT sums several adapters in their own dtype, and only then rounds to the layer's."""
+    left = branches
+    while left:
+        columns = left[0].columns
+        total = output = y[rows][..., columns or ALL]
+        for branch in left:
+            if branch.columns == columns:
+                total = total + branch.term(x, total, rows)
+        output.copy_(total)
+        left = [branch for branch in left if branch.columns != columns]
 
 
 @torch.inference_mode()

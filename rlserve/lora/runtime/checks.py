@@ -1,9 +1,13 @@
 """Whether a model can run an adapter. The publisher and the workers both ask here, so they can't disagree."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 
-from rlserve.errors import AdapterError, TooLargeError
+from rlserve.errors import AdapterError, InvalidRequestError, TooLargeError
 from rlserve.lora.adapter import Adapter
+from rlserve.lora.runtime.replacing import check_parts, weights_key, whole_parts
 from rlserve.lora.runtime.staging import staged_bytes
 from rlserve.lora.table import LayerTable
 from rlserve.lora.tensors import listing
@@ -36,6 +40,22 @@ def check_adapter(
         narrowed = (pair for pair in adapter.whole.tensors() if table.tensors.tensors[pair[0]].dtype == "float16")
         if names := [name for name, tensor in narrowed if _overflows_float16(tensor)]:
             raise AdapterError(f"{listing(names)} would overflow in the model's float16: serve bfloat16 or float32")
+
+
+def check_stacks(rows: Sequence[Sequence[tuple[Adapter, float]]]) -> None:
+    """Refuses stacks that no model could run in one batch."""
+    for row in rows:
+        for _, scale in row:
+            check_scale(scale)
+    parts = [whole_parts(adapter for adapter, _ in row) for row in rows]
+    check_parts(parts[0])
+    if len(set(map(weights_key, parts))) > 1:
+        raise InvalidRequestError("the samples of a batch must all have the same whole tensors")
+
+
+def check_scale(scale: float) -> None:
+    if not math.isfinite(scale):
+        raise InvalidRequestError(f"an adapter's scale must be finite, not {scale}", "scale")
 
 
 def _check_float16_range(adapter: Adapter) -> None:

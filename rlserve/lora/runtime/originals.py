@@ -74,6 +74,11 @@ class Originals:
             )
         return value
 
+    def restored(self, name: str) -> None:
+        """A model that has no files is its owner's, who may change it between adapters."""
+        if not self._files:
+            del self._kept[name]
+
     def forget(self) -> None:
         """For when the base itself has changed."""
         self._kept.clear()

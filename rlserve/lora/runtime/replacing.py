@@ -69,6 +69,7 @@ class TensorReplacer:
         for name in [name for name in self._sources if name not in wanted]:
             self._write(name, self.originals.get(name, tensors[name]), tensors)
             del self._sources[name]
+            self.originals.restored(name)
         for name, (bucket, spec) in wanted.items():
             if self._sources.get(name) != bucket.spec.digest:
                 self._write(name, spec.view(bucket.buffer), tensors)

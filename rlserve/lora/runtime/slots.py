@@ -9,7 +9,7 @@ from torch import Tensor
 from rlserve.lora.adapter import Adapter
 from rlserve.lora.runtime.staging import StagedAdapter
 
-_KEPT = 4
+_KEPT = 4  # at least; a larger stack makes room for itself
 
 
 class Slot:
@@ -45,6 +45,9 @@ class Slots:
 
     def load(self, place: int, adapter: Adapter, scale: float, staged: StagedAdapter) -> Slot:
         """`place` tells apart the adapters that are active together."""
+        if place >= self._slots.maxsize:
+            kept, self._slots = self._slots, LRUCache(place + 1)
+            self._slots.update(kept)
         key = place, adapter.manifest, scale, staged.device
         if (slot := self._slots.get(key)) is None:
             slot = self._slots[key] = Slot(self._allocate(adapter), adapter.digest, scale)

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
@@ -32,7 +33,7 @@ class Lane:
     def __init__(self) -> None:
         self.jobs: OrderedDict[Job, OrderedDict[Row, None]] = OrderedDict()
         self._by_size: dict[int, OrderedDict[Job, None]] = {}
-        self._small_first = False
+        self.small_first = True  # it alternates, or one order would get every pass of a single row
 
     def add(self, row: Row) -> None:
         self.jobs.setdefault(row.job, OrderedDict())[row] = None
@@ -48,9 +49,8 @@ class Lane:
         """The lane mustn't change while this is read."""
         oldest = (row for rows in self.jobs.values() for row in rows)
         smallest = (row for size in sorted(self._by_size) for job in self._by_size[size] for row in self.jobs[job])
-        self._small_first = not self._small_first  # or one order would get every pass of a single row
         seen: set[Row] = set()
-        for order in itertools.cycle((smallest, oldest) if self._small_first else (oldest, smallest)):
+        for order in itertools.cycle((smallest, oldest) if self.small_first else (oldest, smallest)):
             if (row := next((row for row in order if row not in seen), None)) is None:
                 return
             seen.add(row)
@@ -68,25 +68,33 @@ class CallerQueue:
 
 
 class Turn:
-    """The order of the rows for one pass. The caller that was served least decides which kind of pass it is.
+    """The order of the rows for one pass. Callers lead in turn, and the leader's first row decides the kind of pass.
 
-    Callers whose next lane suits that pass share its places equally. Any that are left go free to other rows that suit.
+    Callers whose next lane suits it share the other places, the least served first. Any that are left go free to other
+    rows that suit.
     """
 
     def __init__(self, callers: OrderedDict[str, CallerQueue], weights: WeightsKey | None) -> None:
         lanes = {name: key for name, caller in callers.items() if (key := caller.next_lane(weights))}
         self._callers = callers
-        self._leader = min(lanes, key=lambda name: callers[name].served)
-        self._key = lanes[self._leader]
+        self._leader, self._key = next(iter(lanes.items()))
         self._lanes = {name: key for name, key in lanes.items() if key.shares_passes_with(self._key)}
         self._taken: Counter[str] = Counter()
+        self._offered: Counter[str] = Counter()
         self._offered_by: str | None = None
+        self._first_ran = {self._leader}  # a leader whose rows can't run has had its turn too
         self.example = next(iter(next(iter(callers[self._leader].lanes[self._key].jobs.values()))))
 
     def rows(self, size: int) -> Iterator[Row]:
         """For a pass of `size` places. Call `take` for a row that gets one, before asking for the next."""
+
+        def rank(name: str) -> float:
+            if name == self._leader and not self._taken:
+                return -math.inf
+            return self._callers[name].served + self._taken[name] / size
+
         heap = [
-            (self._callers[name].served, place, name, self._callers[name].lanes[key].rows())
+            (rank(name), place, name, self._callers[name].lanes[key].rows())
             for place, (name, key) in enumerate(self._lanes.items())
         ]
         heapq.heapify(heap)
@@ -94,8 +102,9 @@ class Turn:
             _, place, name, rows = heapq.heappop(heap)
             if (row := next(rows, None)) is not None:
                 self._offered_by = name
+                self._offered[name] += 1
                 yield row
-                heapq.heappush(heap, (self._callers[name].served + self._taken[name] / size, place, name, rows))
+                heapq.heappush(heap, (rank(name), place, name, rows))
         self._offered_by = None
         for name, caller in self._callers.items():
             for key, lane in caller.lanes.items():
@@ -103,17 +112,21 @@ class Turn:
                     yield from lane.rows()
 
     def take(self) -> None:
-        if self._offered_by is not None:
-            self._taken[self._offered_by] += 1
+        if (name := self._offered_by) is not None:
+            self._taken[name] += 1
+            if self._offered[name] == 1:
+                self._first_ran.add(name)
 
     def end(self) -> None:
-        """A leader with no row that could run has had its turn too."""
-        self._taken[self._leader] = self._taken[self._leader] or 1
+        self._callers.move_to_end(self._leader)
+        # A first row that couldn't join, as with another adapter under `compile`, stays first until its caller leads.
+        for name in self._first_ran:
+            lanes, key = self._callers[name].lanes, self._lanes[name]
+            lanes[key].small_first = not lanes[key].small_first
+            lanes.move_to_end(key)
         total = self._taken.total()
         for name, count in self._taken.items():
             self._callers[name].served += count / total
-            self._callers[name].lanes.move_to_end(self._lanes[name])
-            self._callers.move_to_end(name)  # of callers that were served equally, the one that waited longest leads
         least = max(caller.served for caller in self._callers.values()) - _MOST_CREDIT
         for caller in self._callers.values():
             caller.served = max(caller.served, least)

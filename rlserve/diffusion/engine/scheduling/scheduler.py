@@ -1,4 +1,4 @@
-"""The engine's queue: which rows run next, and how many at once."""
+"""The engine's queue: it fills each forward pass, and decides when the weights change."""
 
 import time
 from collections import OrderedDict, deque
@@ -8,11 +8,12 @@ import torch
 from cachetools import LRUCache
 
 from rlserve.config import ServeConfig
-from rlserve.diffusion.engine.batch_limit import BatchLimit
 from rlserve.diffusion.engine.jobs import Job
 from rlserve.diffusion.engine.rows import ImageRow, RolloutRow, Row
 from rlserve.diffusion.engine.runner import ModelRunner
-from rlserve.diffusion.engine.turns import CallerQueue, Lane, LaneKey, Turn
+from rlserve.diffusion.engine.scheduling.batch_limit import BatchLimit
+from rlserve.diffusion.engine.scheduling.turns import CallerQueue, Lane, LaneKey, Turn
+from rlserve.diffusion.plan import Plan
 from rlserve.lora.runtime.replacing import WeightsKey
 
 # Latent values in one forward pass, guidance included. A CPU slows down once the activations leave its cache;
@@ -86,7 +87,7 @@ class Scheduler:
     def next_batch(self, runner: ModelRunner, prepare: Callable[[Row], bool]) -> list[Row]:
         """The next rows that can share a forward pass. Of rows that share a latent, only one is run."""
         turn = self._turn()
-        size = self.limit(turn.example).cap(self._batch_size(turn.example.job))
+        size = self.limit(turn.example).cap(self.batch_size(turn.example.job.plan))
         self._removed = removed = []  # `prepare` may finish a row
         try:
             batch = _fill(turn, size, runner, prepare)
@@ -125,13 +126,13 @@ class Scheduler:
         """What memory allows for rows of this one's batch key."""
         return self._limits.setdefault(row.batch_key, BatchLimit())
 
-    def _batch_size(self, job: Job) -> int:
+    def batch_size(self, plan: Plan) -> int:
         if self._config.deterministic:
             return 1
         if self._config.max_batch_size:
             return self._config.max_batch_size
-        passes = 2 if max(job.settings.guidance_scale or 0, job.settings.true_cfg_scale or 0) > 1 else 1
-        fit = _VALUES[self._device] // (passes * job.plan.sizes.latent_values)
+        passes = 2 if max(plan.sampling.guidance_scale or 0, plan.sampling.true_cfg_scale or 0) > 1 else 1
+        fit = _VALUES[self._device] // (passes * plan.sizes.latent_values)
         return max(1, min(_MOST_ROWS[self._device], fit))
 
 
