@@ -163,14 +163,11 @@ def test_the_upload_of_a_trainer_that_died_expires(toy, trained):
     assert isinstance(wait_for(toy.publisher.renew_upload("upload")), errors.GoneError)
 
 
-def test_a_model_too_large_for_the_object_store_is_refused_before_it_is_read(toy, trained):
-    def unread():
-        pytest.fail("the stream was read")
-        yield
-
+def test_a_model_too_large_for_the_object_store_is_refused_before_any_of_it_is_sent(toy, trained, monkeypatch):
+    monkeypatch.setattr(rpc, "put", lambda value: pytest.fail("a bucket was sent"))
     toy.store_bytes = trained[0].nbytes
     with pytest.raises(errors.TooLargeError, match=r"object store has room for.*--object-store-memory"):
-        toy.connect().publish("policy", unread(), full=True)
+        toy.connect().publish("policy", trained[0].weights, full=True)
 
 
 def test_versions_that_do_not_all_fit_take_turns_from_the_disk(toy, trained):
