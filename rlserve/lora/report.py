@@ -27,6 +27,7 @@ class AdapterReport:
     bound: tuple[str, ...] = ()
     unbound: dict[str, str] = field(default_factory=dict)  # why not, with the nearest names
     uncovered: tuple[str, ...] = ()  # in target_modules, but without tensors
+    whole: tuple[str, ...] = ()  # the base tensors that it replaces
     errors: tuple[str, ...] = ()
 
     @property
@@ -38,7 +39,6 @@ class AdapterReport:
         """For a terminal, with at most `limit` layers of each kind."""
         rows = [("adapter", self.path)]
         if self.digest is not None:
-            kinds = Counter(".".join("*" if part.isdecimal() else part for part in n.split(".")) for n in self.bound)
             missing = (f"{name} is in target_modules, but has no tensors" for name in self.uncovered)
             rows += [
                 ("format", f"{self.format}, DoRA" if self.dora else str(self.format)),
@@ -47,7 +47,8 @@ class AdapterReport:
                 ("ranks", _counted(self.ranks)),
                 ("scales", _counted(self.scales)),
                 ("layers", f"{len(self.bound)} of {len(self.bound) + len(self.unbound)} bind"),
-                *_rows("binds", (f"{kind} ({count})" for kind, count in kinds.items()), limit),
+                *_rows("binds", _kinds(self.bound), limit),
+                *_rows("replaces", _kinds(self.whole), limit),
                 *_rows("unbound", self.unbound.values(), limit),
                 *_rows("missing", missing, limit),
             ]
@@ -67,12 +68,18 @@ def report(path: str | os.PathLike[str], table: LayerTable) -> AdapterReport:
         adapter.check_finite()
     except AdapterError as error:
         errors = (error.message,)
+    whole = adapter.whole.shapes if adapter.whole else {}
+    try:
+        if whole:
+            table.tensors.check(whole.items())
+    except AdapterError as error:
+        errors += (error.message,)
     layers = adapter.manifest
     return AdapterReport(
         str(path),
         adapter.format,
         adapter.digest,
-        adapter.nbytes,
+        adapter.total_bytes,
         ranks=dict(Counter(layer.rank for layer in layers).most_common()),
         scales=dict(Counter(layer.scale for layer in layers).most_common()),
         dtypes=dict(Counter(layer.a.dtype for layer in layers).most_common()),
@@ -81,8 +88,14 @@ def report(path: str | os.PathLike[str], table: LayerTable) -> AdapterReport:
         bound=tuple(layer.name for layer in layers if table.binds(layer)),
         unbound={layer.name: table.explain(layer) for layer in layers if not table.binds(layer)},
         uncovered=uncovered,
+        whole=tuple(sorted(whole)),
         errors=errors,
     )
+
+
+def _kinds(names: Iterable[str]) -> list[str]:
+    kinds = Counter(".".join("*" if part.isdecimal() else part for part in name.split(".")) for name in names)
+    return [f"{kind} ({count})" for kind, count in kinds.items()]
 
 
 def _counted(counts: Mapping[int, int] | Mapping[float, int]) -> str:

@@ -65,7 +65,18 @@ FAULTS = {
     "a stray magnitude": (lambda s: s | {f"{LAYER}.lora_magnitude_vector": torch.ones(32)}, "lora_magnitude_vector"),
     "kohya's DoRA": (lambda s: s | {f"{LAYER}.dora_scale": torch.ones(32)}, "dora_scale"),
     "LoKr": (lambda s: {f"{LAYER}.lokr_w1": s[A]}, "LoKr"),
-    "base weights": (lambda s: s | {f"{LAYER}.base_layer.weight": torch.ones(32, 32)}, "base weights"),
+    "a base tensor misspelt": (lambda s: s | {"proj_out.wieght": torch.ones(16, 32)}, "nearest: proj_out.weight"),
+    "a base tensor too narrow": (lambda s: s | {f"{LAYER}.base_layer.bias": torch.ones(31)}, rf"{LAYER}.bias is \[31"),
+    "a base tensor with NaN": (lambda s: s | {f"{LAYER}.bias": torch.ones(32) * math.nan}, f"NaN.*{LAYER}.bias"),
+    "a base tensor of integers": (lambda s: s | {f"{LAYER}.bias": torch.ones(32).long()}, "int64"),
+    "a base tensor twice": (
+        lambda s: s | {f"{LAYER}.bias": torch.ones(32), f"{LAYER}.base_layer.bias": torch.ones(32)},
+        "two spellings",
+    ),
+    "a text encoder's tensor": (
+        lambda s: s | {"text_encoder.text_projection.weight": torch.ones(2)},
+        "text encoder's: text_encoder.text_projection.weight",
+    ),
 }
 
 
@@ -88,9 +99,9 @@ def test_partial_is_accepted_when_it_is_meant(state):
         *[("init_lora_weights", init) for init in ("pissa", "pissa_niter_4", "olora", "corda", "loftq", "lora_ga")],
         *[("lora_alpha", alpha) for alpha in (math.nan, math.inf, "8", None)],
         *[("target_modules", targets) for targets in ("(", 3, r"(.|..|.?)*(.|..|.?)*\1\2!", "((a{999}){999}){999}")],
-        ("modules_to_save", ["proj_out"]),
+        *[("modules_to_save", modules) for modules in (["proj_out"], "proj_out", [1])],
         ("lora_bias", True),
-        ("bias", "all"),
+        *[("bias", bias) for bias in ("all", "lora_only", "some", True)],
         ("peft_type", "LOHA"),
         ("target_parameters", ["weight"]),
         ("use_dora", True),
@@ -105,7 +116,7 @@ def test_bad_options_are_refused_by_name(state, option, value):
         upload(save(state), CONFIG | {option: value})
 
 
-@pytest.mark.parametrize("options", [{"init_lora_weights": "pissa"}, {"modules_to_save": ["proj_out"]}])
+@pytest.mark.parametrize("options", [{"init_lora_weights": "pissa"}, {"lora_bias": True}])
 def test_a_live_model_is_refused_for_the_same_options(options):
     with pytest.raises(AdapterError, match=next(iter(options))):
         read_adapter(toys.add_lora(denoiser(), **options))
@@ -131,7 +142,8 @@ def test_bad_sources(state, tmp_path):
         ("someone/some-lora", "never downloaded"),
         ("", "empty"),
         ("a\0b", "no adapter"),
-        (denoiser(), "has no LoRA adapter"),
+        (denoiser(), "has no LoRA adapter.*full=True"),
+        (denoiser().state_dict(), "no LoRA tensors.*full=True"),
         (None, "not NoneType"),
         ({A: [1.0]}, "not a tensor"),
         ({A: state[A].to("meta")}, "meta device"),
@@ -174,7 +186,7 @@ JSON = st.recursive(
     max_leaves=4,
 )
 OPTIONS = [*CONFIG, "rank_pattern", "alpha_pattern", "exclude_modules", "layers_to_transform", "layers_pattern"]
-OPTIONS += ["use_dora", "bias", "peft_type", "init_lora_weights", "unet.r"]
+OPTIONS += ["use_dora", "bias", "peft_type", "init_lora_weights", "unet.r", "modules_to_save"]
 
 
 @quick

@@ -1,4 +1,4 @@
-"""A model whose base weights are trained too is refused by name, and one that was merely never frozen is not."""
+"""An adapter carries the base tensors that are trained beside it, but none of a model that was merely never frozen."""
 
 from __future__ import annotations
 
@@ -25,12 +25,24 @@ def adapter_parameters(model):
     return [weight for name, weight in model.named_parameters() if "lora_" in name]
 
 
+def carried(model, **keywords):
+    whole = read_adapter(model, **keywords).whole
+    return dict(whole.tensors()) if whole else {}
+
+
+def assert_carried(model, *names):
+    expected = {name.replace(".base_layer", ""): model.base_model.model.get_parameter(name).data for name in names}
+    torch.testing.assert_close(carried(model), expected, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("name", ["proj_out.weight", "transformer_blocks.0.attn.to_q.base_layer.bias"])
-def test_an_unfrozen_weight_is_refused_on_the_first_read(name):
+def test_an_unfrozen_weight_is_carried_from_the_first_read_on(name):
     model = toys.add_lora(denoiser())
     model.base_model.model.get_parameter(name).requires_grad_(True).data.add_(0.01)
-    with pytest.raises(AdapterError, match=f"frozen: {name.replace('.base_layer', '')}\\. .*target_modules"):
-        read_adapter(model)
+    assert_carried(model, name)
+    assert_carried(model.requires_grad_(False), name)
+    assert_carried(copy.deepcopy(model), name)
+    assert read_adapter({"transformer": model.base_model.model}).digest == read_adapter(model).digest
 
 
 @pytest.mark.parametrize("inject", [False, True])
@@ -43,6 +55,7 @@ def test_a_model_that_was_never_frozen_publishes_at_every_step(inject):
         step(model, optimizer)  # which leaves gradients on the base weights
         model.load_state_dict(copy.deepcopy(model.state_dict()))
         digests.add(read_adapter(model).digest)
+        assert not carried(model)
     digests.add(read_adapter(model.to(torch.bfloat16)).digest)
     assert len(digests) == 4
 
@@ -50,18 +63,38 @@ def test_a_model_that_was_never_frozen_publishes_at_every_step(inject):
 def test_an_optimiser_over_every_weight_is_refused_on_the_first_read():
     model = toys.add_lora(denoiser()).requires_grad_(True)
     step(model, optimizer := torch.optim.AdamW(model.parameters()))
-    with pytest.raises(AdapterError, match=r"optimiser: pos_embed\.proj\.weight"):
+    with pytest.raises(AdapterError, match=r"pos_embed\.proj\.weight.*full=True"):
         read_adapter(model)
-    assert optimizer.state
+    del optimizer
+    with pytest.raises(AdapterError, match="full=True"):
+        read_adapter(model.requires_grad_(False))
 
 
-def test_a_change_between_reads_is_refused_from_then_on():
+def test_an_optimiser_over_a_few_weights_of_a_model_that_was_never_frozen():
     model = toys.add_lora(denoiser()).requires_grad_(True)
-    read_adapter(model)
+    step(model, optimizer := torch.optim.AdamW([*adapter_parameters(model), model.proj_out.weight]))
+    assert_carried(model, "proj_out.weight")
+    del optimizer
+    assert_carried(model, "proj_out.weight")
+
+
+def test_a_trained_weight_with_a_merged_adapter_would_get_it_twice():
+    model = toys.add_lora(denoiser())
+    model.transformer_blocks[0].attn.to_q.base_layer.weight.requires_grad_(True)
+    model.merge_adapter()
+    with pytest.raises(AdapterError, match=r"0\.attn\.to_q\.weight is trained and has an adapter merged"):
+        read_adapter(model)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_change_between_reads_is_carried_from_then_on(freeze):
+    model = toys.add_lora(denoiser()).requires_grad_(True)
+    assert_carried(model)
+    before = model.proj_out.weight.data.clone()
     model.proj_out.weight.data.add_(1e-4)
-    for _ in range(2):
-        with pytest.raises(AdapterError, match=r"first read: proj_out\.weight\. "):
-            read_adapter(model)
+    assert_carried(model.requires_grad_(not freeze), "proj_out.weight")
+    model.proj_out.weight.data.copy_(before)
+    assert_carried(model, "proj_out.weight")
 
 
 def test_only_the_weights_that_the_service_runs_count():

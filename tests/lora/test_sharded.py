@@ -111,7 +111,7 @@ def rank_main(rank, store, kind):
             unfrozen(inputs)
         assert read_adapter(unfrozen).digest == before.digest, name
         step(unfrozen, inputs)
-        with pytest.raises(AdapterError, match="base weights have changed"):
+        with pytest.raises(AdapterError, match=r"most of the base weights.*full=True"):
             read_adapter(unfrozen)
     if kind == "cpu":
         spare = dist.new_group()

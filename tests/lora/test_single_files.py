@@ -216,11 +216,11 @@ def test_what_comfyui_extracts_loads_if_only_zeros_are_left_out(tmp_path):
             read_adapter(path, table=table("flux"))
 
 
-def test_norms_that_a_file_replaced_in_a_pipeline_are_refused():
+def test_norms_that_a_file_replaced_in_a_pipeline_are_carried():
     state = tensors(own("flux", "transformer.", "to_q"), **PEFT_PARTS, alpha=False)
     state["transformer.transformer_blocks.0.attn.norm_q.weight"] = torch.full((16,), 2.0)
     pipe = toys.pipeline("flux")
     pipe.load_lora_weights(state)
-    for source in (state, pipe):
-        with pytest.raises(AdapterError, match=r"attn\.norm_q\.weight"):
-            read_adapter(source, table=table("flux"))
+    for source, config in (state, {"lora_alpha": 1}), (pipe, None):
+        ((name, tensor),) = read_adapter(source, config=config, table=table("flux")).whole.tensors()
+        assert name == "transformer_blocks.0.attn.norm_q.weight" and tensor.eq(2).all()

@@ -3,6 +3,7 @@ one it is for: on the other, it would bind all the same.
 """
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from rlserve.errors import AdapterError
 from rlserve.lora.adapter import Adapter, LayerSpec
 from rlserve.lora.keys import SECOND_DENOISER, SECOND_PREFIX, component
+from rlserve.lora.table import LayerTable
 from rlserve.lora.tensors import listing
 
 NAMES = ("transformer", SECOND_DENOISER)
@@ -53,6 +55,14 @@ def in_second(name: str) -> str:
     return name if component(name) else SECOND_PREFIX + name
 
 
+def table_for(table: LayerTable, denoiser: str) -> LayerTable:
+    """For a source that is known to be for this denoiser: its layers and tensors bind without their prefix too."""
+    prefix = f"{denoiser}."
+    tensors = table.tensors.tensors
+    own = {name.removeprefix(prefix): each for name, each in tensors.items() if component(name) == prefix}
+    return replace(table.for_denoiser(denoiser), tensors=replace(table.tensors, tensors={**tensors, **own}))
+
+
 def denoisers_of(layers: Iterable[LayerSpec]) -> list[str]:
     found = {component(layer.name) for layer in layers}
     return [name for name in NAMES if component(f"{name}.") in found]
@@ -73,3 +83,15 @@ def combine(parts: Mapping[str, Adapter]) -> tuple[dict[str, torch.Tensor], dict
             scales[name] = layer.scale
             tensors |= {f"{name}.{end}": part.tensor(spec) for end, spec in zip(_SUFFIXES, layer.tensors, strict=False)}
     return tensors, scales
+
+
+def combine_whole(parts: Mapping[str, Adapter]) -> dict[str, torch.Tensor]:
+    """Their whole tensors, by canonical name."""
+    tensors = {}
+    for denoiser, part in parts.items():
+        for own, tensor in part.whole.tensors() if part.whole else ():
+            name = in_second(own) if denoiser == SECOND_DENOISER else own
+            if name in tensors:
+                raise AdapterError(f"the adapters of both denoisers replace {name}")
+            tensors[name] = tensor
+    return tensors

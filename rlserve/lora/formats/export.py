@@ -23,6 +23,7 @@ from rlserve.lora.formats.peft_folder import WEIGHTS_NAME, alpha_of, lora_config
 from rlserve.lora.keys import DENOISER_PREFIXES, SECOND_DENOISER, SECOND_PREFIX, component
 from rlserve.lora.table import LayerTable
 from rlserve.lora.tensors import listing
+from rlserve.lora.whole.source_keys import COMFYUI_SUFFIX
 
 Tensors = dict[str, torch.Tensor]
 
@@ -87,12 +88,17 @@ def export_adapter(
         raise ConfigError(
             f"can't export to {target}: name a file that ends in .safetensors, other than PEFT's {WEIGHTS_NAME}", "path"
         )
+    if adapter.is_full:
+        raise AdapterError("full weights can't be exported as a LoRA file: download them as a diffusers folder")
     table.check(adapter)
     adapter.check_finite()
     layers = _of_one_denoiser(adapter.manifest, denoiser)
     is_second = denoisers.denoisers_of(layers) == [SECOND_DENOISER]
+    whole = _whole_of(adapter, layers)
     layers = [layer._replace(name=layer.name.removeprefix(SECOND_PREFIX)) for layer in layers]
     tensors, metadata = _FORMATS[format](adapter, layers, table)
+    if whole:
+        tensors |= _WHOLE_FORMATS[format](whole, layers, table)
     if table.has_second_denoiser:  # the keys are the same for both
         metadata[denoisers.METADATA_KEY] = denoisers.SECOND if is_second else denoisers.FIRST
     try:
@@ -114,6 +120,37 @@ def _of_one_denoiser(layers: Sequence[LayerSpec], wanted: str | None) -> list[La
         raise AdapterError(f"the adapter has no layers in {wanted}", "denoiser")
     left_out = set() if wanted is None else set(DENOISER_PREFIXES) - {component(f"{wanted}.")}
     return [layer for layer in layers if component(layer.name) not in left_out]
+
+
+def _whole_of(adapter: Adapter, chosen: list[LayerSpec]) -> Tensors:
+    """The whole tensors, but for those that go with the other denoiser's layers into a file of their own."""
+    exported = {component(layer.name) for layer in chosen}
+    elsewhere = {component(layer.name) for layer in adapter.manifest} - exported
+    tensors = adapter.whole.tensors() if adapter.whole else ()
+    return {name: tensor for name, tensor in tensors if component(name) not in elsewhere}
+
+
+def _whole_for_diffusers(whole: Tensors, layers: list[LayerSpec], table: LayerTable) -> Tensors:
+    """`load_lora_weights` takes only branches, except that FLUX.1's also takes the norms of a Control LoRA."""
+    import diffusers
+
+    norms = set(getattr(getattr(diffusers, str(table.pipeline)), "_control_lora_supported_norm_keys", ()))
+    if others := [name for name in whole if norms.isdisjoint(name.split("."))]:
+        raise AdapterError(
+            f"{table.pipeline}.load_lora_weights can't replace base tensors, and the adapter replaces "
+            f"{listing(others, 3)}. Open the PEFT folder instead: "
+            f"PeftModel.from_pretrained(pipe.{table.denoiser}, folder)"
+        )
+    return {f"{table.denoiser}.{name}": tensor for name, tensor in whole.items()}
+
+
+def _whole_for_comfyui(whole: Tensors, layers: list[LayerSpec], table: LayerTable) -> Tensors:
+    """ComfyUI sets a tensor as it is, so it must hold it as diffusers does. Most models it fuses or reorders."""
+    if not str(table.pipeline).startswith("QwenImage"):
+        raise AdapterError(f"no key is known under which ComfyUI would replace the base tensors {listing(whole, 3)}")
+    if both := [layer.name for layer in layers if f"{layer.name}.weight" in whole]:
+        raise AdapterError(f"ComfyUI would drop the branch of a layer whose weight is replaced too: {listing(both, 3)}")
+    return {f"diffusion_model.{name.removesuffix('.weight')}{COMFYUI_SUFFIX}": each for name, each in whole.items()}
 
 
 def _for_diffusers(adapter: Adapter, chosen: list[LayerSpec], table: LayerTable) -> tuple[Tensors, dict[str, str]]:
@@ -184,6 +221,7 @@ def _for_comfyui(adapter: Adapter, chosen: list[LayerSpec], table: LayerTable) -
 
 
 _FORMATS = {"diffusers": _for_diffusers, "comfyui": _for_comfyui}
+_WHOLE_FORMATS = {"diffusers": _whole_for_diffusers, "comfyui": _whole_for_comfyui}
 
 
 def _has_comfyui_key(name: str, prefixes: dict[str, str]) -> bool:

@@ -19,11 +19,10 @@ _NO_LAYER = re.compile(
 _FOREIGN_TENSORS = {
     "dora_scale": "dora_scale is not supported: only DoRA in PEFT's format is",
     "hada_": "LoHa is not supported",
-    "_norm.scale": "a FLUX Control LoRA replaces the base model's norms, which is not supported",
+    "_norm.scale": "the norms of a FLUX Control LoRA are supported only under diffusers' names",
     "lora_mid": "lora_mid (a Tucker decomposition) is not supported",
     "lora_embedding_": "adapters on embedding layers are not supported",
-    "modules_to_save": "modules_to_save is not supported",
-    ".base_layer.": "base weights are no part of an adapter: pass the model, or get_peft_model_state_dict(model)",
+    ".token_adapter.": "trainable_token_indices is not supported",
     ".diff": "full-weight differences (diff, diff_b) are not supported unless they are all zeros",
 }
 _SHARDS = (
@@ -116,7 +115,8 @@ def _parse(entries: Iterable[SourceTensor]) -> list[tuple[SourceTensor, Key]]:
         raise AdapterError(f"lora_bias is not supported ({listing(biases, 3)})")
     if not known:
         held = f"only {listing(unknown, 3)}" if unknown else "none at all"
-        raise AdapterError(f"found no LoRA tensors, such as <layer>.lora_A.weight: there are {held}")
+        hint = ". To publish all of a denoiser's weights, pass full=True" if unknown else ""
+        raise AdapterError(f"found no LoRA tensors, such as <layer>.lora_A.weight: there are {held}{hint}")
     if unknown:
         raise AdapterError(f"some tensors are no part of a LoRA branch: {listing(unknown)}")
     return known

@@ -92,6 +92,9 @@ def _weights_in(folder: Path) -> Path:
     if usual := _first_file(folder, (WEIGHTS_NAME, _DIFFUSERS_NAME)):
         return usual
     found = _files(folder, ".safetensors")
+    has_model = any(folder.glob("diffusion_pytorch_model*")) or any(folder.glob("*/diffusion_pytorch_model*"))
+    if has_model and all(file.name.startswith("diffusion_pytorch_model") for file in found) and len(found) != 1:
+        raise AdapterError(f"{folder} holds a model, and no adapter. To publish all of its weights, pass full=True")
     if len(found) == 1:
         return found[0]
     if found:

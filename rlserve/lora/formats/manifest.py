@@ -17,6 +17,7 @@ from rlserve.lora.formats.options import Config, LoraOptions
 from rlserve.lora.keys import SECOND_DENOISER, SECOND_PREFIX, canonical_name, component
 from rlserve.lora.table import LayerTable
 from rlserve.lora.tensors import DTYPES, TensorSpec, listing
+from rlserve.lora.whole.buckets import WholeTensors
 
 ComponentOptions = Mapping[str | None, LoraOptions]  # a `Config` as a dict
 _FROM_PEFT = re.compile(r"(transformer_2\.)?base_model\.")
@@ -48,8 +49,8 @@ class BufferPlan(NamedTuple):
     notes: tuple[str, ...]
     format: str
 
-    def adapter(self, buffer: torch.Tensor) -> Adapter:
-        return Adapter(buffer, self.manifest, notes=self.notes, format=self.format)
+    def adapter(self, buffer: torch.Tensor, whole: WholeTensors | None) -> Adapter:
+        return Adapter(buffer, self.manifest, notes=self.notes, format=self.format, whole=whole)
 
 
 # A trainer publishes the same keys and shapes at every step, so it plans once.

@@ -10,13 +10,12 @@ from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, StrictSt
 
 from rlserve.errors import AdapterError, TooLargeError
 from rlserve.lora.formats.patterns import Patterns
-from rlserve.lora.keys import component
+from rlserve.lora.keys import canonical_name, component
 from rlserve.lora.tensors import listing
 
 MAX_CONFIG_BYTES = 8 << 20
 
 _REFUSED = {
-    "modules_to_save": "it replaces whole modules of the base model",
     "lora_bias": "the low-rank branch has no bias",
     "trainable_token_indices": "it changes the base model's embeddings",
     "target_parameters": "it adapts parameters rather than layers",
@@ -29,7 +28,7 @@ _REFUSED = {
     "monteclora_config": "it samples its weights",
 }
 _KEEPS_BASE_WEIGHTS = {"true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora"}
-_CHECKED = {"peft_type", "bias", "init_lora_weights"}  # by `_refuse_unsupported`
+_CHECKED = {"peft_type", "init_lora_weights"}  # by `_refuse_unsupported`
 _WITHOUT_EFFECT = {
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("lora_dropout", "fan_in_fan_out", "megatron_config", "megatron_core", "qalora_group_size", "runtime_config"),
@@ -85,6 +84,12 @@ class LoraOptions(BaseModel, frozen=True):
         frozenset(), description="whole numbers from 0 up"
     )
     layers_pattern: _Names = None
+    modules_to_save: Annotated[frozenset[StrictStr], BeforeValidator(lambda value: value or ())] = Field(
+        frozenset(), description="a list of names"
+    )
+    bias: Annotated[
+        Literal["none", "all", "lora_only"], BeforeValidator(lambda value: "none" if value is None else value)
+    ] = Field("none", description="none, all or lora_only")
     lokr: bool  # from peft_type
     notes: tuple[str, ...]  # for the user, about options that are ignored
 
@@ -99,7 +104,7 @@ class LoraOptions(BaseModel, frozen=True):
 
     def selects(self, name: str, linear: bool, path: str = "") -> bool:
         """Whether PEFT puts a branch on this layer."""
-        if self._excluded.first(name, path) is not None:
+        if self._excluded.first(name, path) is not None or self.saves(f"{name}.weight"):
             return False
         targets, blocks = self.target_modules, self.layers_to_transform
         if isinstance(targets, str) and targets.lower() == "all-linear":
@@ -107,6 +112,14 @@ class LoraOptions(BaseModel, frozen=True):
         if self._targets.first(name, path) is None:
             return False
         return isinstance(targets, str) or not blocks or name in (targets or ()) or self._block_of(name) in blocks
+
+    def saves(self, tensor: str) -> bool:
+        """Whether the tensor of this canonical name is inside one of `modules_to_save`."""
+        return any(module in f".{tensor}" for module in self._saved)
+
+    @cached_property
+    def _saved(self) -> tuple[str, ...]:
+        return tuple(f".{canonical_name(module)}." for module in self.modules_to_save)
 
     def _block_of(self, name: str) -> int | None:
         parts = name.removeprefix(component(name)).split(".")
@@ -232,8 +245,6 @@ def _refuse_unsupported(fields: Mapping[str, Any]) -> None:
     for option, reason in _REFUSED.items():
         if fields.get(option):
             raise AdapterError(f"{option} is not supported: {reason}")
-    if fields.get("bias") not in (None, "none"):
-        raise AdapterError(f"bias={fields['bias']!r:.50} is not supported: it trains the base model's biases")
     if str(init := fields.get("init_lora_weights")).lower() not in _KEEPS_BASE_WEIGHTS:
         raise AdapterError(
             f"init_lora_weights={init!r:.50} is not supported: such an adapter needs changed base weights. "

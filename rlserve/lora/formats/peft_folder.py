@@ -9,10 +9,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rlserve.errors import AdapterError
 from rlserve.lora.adapter import Adapter, LayerSpec, single_precision
 from rlserve.lora.formats.denoisers import FIRST, METADATA_KEY
 from rlserve.lora.formats.tensor_file import DTYPE_CODES
 from rlserve.lora.keys import SECOND_PREFIX, component
+from rlserve.lora.whole.buckets import Layout, lay_out
+from rlserve.lora.whole.source_keys import exact_entry
 
 WEIGHTS_NAME = "adapter_model.safetensors"
 CONFIG_NAME = "adapter_config.json"
@@ -24,34 +27,69 @@ def write_peft(adapter: Adapter, folder: str | os.PathLike[str], over_spare: boo
 
     `over_spare` writes into the weights file that is there, which keeps its blocks and its pages in the cache.
     """
-    header, config = _header_and_config(adapter.manifest)
+    pieces, config = _contents(adapter)
     Path(folder).mkdir(parents=True, exist_ok=True)
     with Path(folder, WEIGHTS_NAME).open("r+b" if over_spare else "wb") as file:
-        file.write(header)
-        file.write(adapter.buffer.numpy().data)
+        file.writelines(pieces)
         file.truncate()
     Path(folder, CONFIG_NAME).write_bytes(config)
 
 
 def peft_files(adapter: Adapter) -> tuple[bytes, bytes]:
     """The contents of the weights file and of the config file."""
-    header, config = _header_and_config(adapter.manifest)
-    return b"".join((header, adapter.buffer.numpy().data)), config
+    pieces, config = _contents(adapter)
+    return b"".join(pieces), config
+
+
+def _contents(adapter: Adapter) -> tuple[list[bytes | memoryview], bytes]:
+    """The weights file in pieces, and the config file."""
+    if adapter.is_full:
+        raise AdapterError("full weights are no adapter, and can't be written as a PEFT folder")
+    if adapter.whole is None:
+        header, config = _header_and_config(adapter.manifest)
+        return [header, adapter.buffer.numpy().data], config
+    # PEFT loads whatever else the file holds into the model, if the keys are those of the wrapped model.
+    adapted = {layer.name for layer in adapter.manifest}
+    sources = {key: (spec, adapter.buffer) for key, spec in _branch_specs(adapter.manifest)}
+    for bucket in adapter.whole.buckets():
+        for name, spec in bucket.spec.layout:
+            layer, _, own = name.rpartition(".")
+            sources[f"{layer}.base_layer.{own}" if layer in adapted else name] = spec, bucket.buffer
+    layout = lay_out((key, spec.dtype, spec.shape) for key, (spec, _) in sources.items())
+    ordered = (sources[key] for key, _ in layout)
+    pieces = [buffer[spec.offset : spec.offset + spec.nbytes].numpy().data for spec, buffer in ordered]
+    options = _config(adapter.manifest) | {"modules_to_save": [exact_entry(sorted(adapter.whole.shapes))]}
+    return [_header(layout), *pieces], _as_json(options)
 
 
 @functools.lru_cache(maxsize=8)
 def _header_and_config(manifest: tuple[LayerSpec, ...]) -> tuple[bytes, bytes]:
+    return _header(_branch_specs(manifest)), _as_json(_config(manifest))
+
+
+def _branch_specs(manifest: tuple[LayerSpec, ...]) -> Layout:
+    return tuple(
+        (f"{layer.name}.{suffix}", spec)
+        for layer in manifest
+        for suffix, spec in zip(_SUFFIXES, layer.tensors, strict=False)
+    )
+
+
+def _header(layout: Layout) -> bytes:
     header: dict[str, Any] = {"__metadata__": {"format": "pt", METADATA_KEY: FIRST}}
-    for layer in manifest:
-        for suffix, spec in zip(_SUFFIXES, layer.tensors, strict=False):
-            header[f"base_model.model.{layer.name}.{suffix}"] = {
-                "dtype": DTYPE_CODES[spec.dtype],
-                "shape": spec.shape,
-                "data_offsets": (spec.offset, spec.offset + spec.nbytes),
-            }
+    for key, spec in layout:
+        header[f"base_model.model.{key}"] = {
+            "dtype": DTYPE_CODES[spec.dtype],
+            "shape": spec.shape,
+            "data_offsets": (spec.offset, spec.offset + spec.nbytes),
+        }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text, json.dumps(_config(manifest), indent=2).encode() + b"\n"
+    return len(text).to_bytes(8, "little") + text
+
+
+def _as_json(config: dict[str, Any]) -> bytes:
+    return json.dumps(config, indent=2).encode() + b"\n"
 
 
 def _config(manifest: tuple[LayerSpec, ...]) -> dict[str, Any]:

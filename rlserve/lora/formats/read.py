@@ -1,8 +1,9 @@
 """Reading an adapter from wherever it is. Each reader describes its source, plans the buffer, then copies once."""
 
 import io
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 import numpy as np
@@ -15,16 +16,21 @@ from rlserve.lora.formats.buffers import copy_to_buffer, host_buffer
 from rlserve.lora.formats.foreign.lokr import as_lora, is_lokr
 from rlserve.lora.formats.foreign.stated_alpha import config_in_metadata
 from rlserve.lora.formats.grouping import DEFAULT_NAME, all_zero_keys
+from rlserve.lora.formats.live.base_weights import trained_tensors
 from rlserve.lora.formats.live.model import find_adapter
 from rlserve.lora.formats.live.sharded import gather
 from rlserve.lora.formats.locations import AdapterLocation, locate
-from rlserve.lora.formats.manifest import SourceInfo, plan_adapter
+from rlserve.lora.formats.manifest import BufferPlan, SourceInfo, plan_adapter
 from rlserve.lora.formats.options import MAX_CONFIG_BYTES, adapters_in, read_config
 from rlserve.lora.formats.peft_folder import CONFIG_NAME
 from rlserve.lora.formats.tensor_file import TensorFile
 from rlserve.lora.table import DENOISERS, TEXT_ENCODERS, LayerTable, adaptable_layers
 from rlserve.lora.tensors import listing
+from rlserve.lora.whole import packing
+from rlserve.lora.whole.buckets import WholeTensors
+from rlserve.lora.whole.source_keys import WholeKeys, check_whole, find_whole_keys
 
+Tensors = Mapping[str, torch.Tensor]
 MAX_BYTES = 8 << 30
 _DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if type(dtype) is torch.dtype
@@ -60,7 +66,11 @@ def read_adapter(
         same: dict[str, Any] = {"partial": partial, "adapter_name": adapter_name, "max_bytes": max_bytes}
         parts = {
             name: read_adapter(
-                part, config=configs.get(name), table=table and table.for_denoiser(name), timeout=timeout, **same
+                part,
+                config=configs.get(name),
+                table=table and denoisers.table_for(table, name),
+                timeout=timeout,
+                **same,
             )
             for name, part in source.items()
         }
@@ -71,7 +81,7 @@ def read_adapter(
     elif isinstance(source, Adapter):
         if adapter_name not in (None, DEFAULT_NAME):
             raise AdapterError(f"an Adapter is one adapter, and has no {adapter_name!r} to choose", "adapter_name")
-        _check_size(source.nbytes, max_bytes)
+        _check_size(source.total_bytes, max_bytes)
         adapter, uncovered = source, ()
     elif isinstance(source, torch.nn.Module) or any(hasattr(source, name) for name in DENOISERS + TEXT_ENCODERS):
         adapter, uncovered = _read_model(source, adapter_name, table, max_bytes, timeout)
@@ -135,10 +145,11 @@ def _source_info(
 
 def _combined(parts: Mapping[str, Adapter], max_bytes: int) -> Adapter:
     tensors, scales = denoisers.combine(parts)
-    whole, _ = _read_tensors(tensors, SourceInfo("model", (), scales=tuple(scales.items())), None, max_bytes)
+    info = SourceInfo("model", (), scales=tuple(scales.items()))
+    both, _ = _read_tensors(tensors, info, None, max_bytes, denoisers.combine_whole(parts))
     notes = dict.fromkeys(note for part in parts.values() for note in part.notes)
     formats = dict.fromkeys(part.format for part in parts.values())
-    return Adapter(whole.buffer, whole.manifest, notes=notes, format=" and ".join(formats))
+    return Adapter(both.buffer, both.manifest, notes=notes, format=" and ".join(formats), whole=both.whole)
 
 
 def _read_model(
@@ -146,12 +157,14 @@ def _read_model(
 ) -> tuple[Adapter, tuple[str, ...]]:
     live = find_adapter(model, adapter_name)
     tensors = gather(live.tensors, timeout)
-    # Check after gathering: a rank that raised before it would leave the other ranks waiting.
-    for base in live.bases:
-        base.check()
+    trained = {}
+    if live.may_train_base:
+        trained = trained_tensors(model, live.name, timeout)
+        _check_size(_bytes_of(trained), max_bytes)
+        trained = gather(trained, timeout)
     denoiser = None if isinstance(model, torch.nn.Module) else denoisers.FIRST  # a pipeline knows which is which
     info = SourceInfo("model", live.config, scales=live.scales, denoiser=denoiser)
-    adapter, uncovered = _read_tensors(tensors, info, table, max_bytes)
+    adapter, uncovered = _read_tensors(tensors, info, table, max_bytes, trained)
     if uncovered:
         # load_lora_weights adapts only a file's layers, though the target_modules that it derives may select more.
         present = adaptable_layers(model)
@@ -171,8 +184,8 @@ def _read_file(
     notes: tuple[str, ...] = ()
     if config is None:
         config, notes = config_in_metadata(file.metadata, file.tensors)
-    alphas = tuple((key, _alpha(key, file.tensor(key))) for key in file.tensors if key.endswith(".alpha"))
-    if config is None and not alphas and location and location.ambiguous_config:
+    has_alphas = any(key.endswith(".alpha") for key in file.tensors)
+    if config is None and not has_alphas and location and location.ambiguous_config:
         raise AdapterError(
             f"{location.weights} holds no alpha, and {location.ambiguous_config.name} may be its config or another "
             "file's: move the two into a folder of their own, or pass config",
@@ -185,23 +198,35 @@ def _read_file(
     info = info._replace(notes=notes, denoiser=denoiser)
     if is_lokr(file.tensors):
         return _read_tensors({key: file.tensor(key) for key in file.tensors}, info, table, max_bytes)
-    entries = tuple((key, stored.dtype, stored.shape) for key, stored in file.tensors.items())
-    zeros = all_zero_keys(file.tensors, file.tensor)
+    whole = find_whole_keys(tuple(file.tensors), info.config, adapter_name)
+    branches = {key: stored for key, stored in file.tensors.items() if key not in whole.taken}
+    entries = tuple((key, stored.dtype, stored.shape) for key, stored in branches.items())
+    alphas = tuple((key, _alpha(key, file.tensor(key))) for key in branches if key.endswith(".alpha"))
+    zeros = all_zero_keys(branches, file.tensor)
     plan = plan_adapter(info._replace(entries=entries, alphas=alphas, zeros=zeros), table)
-    _check_size(plan.nbytes, max_bytes)
+    packed = _pack(_load_whole(whole, file.tensor, info), plan, info, table, max_bytes)
     # A trainer uploads one size at every step; a file is read once, and its memory shouldn't be kept.
     buffer = torch.from_numpy(np.empty(plan.nbytes, np.uint8)) if location else host_buffer(plan.nbytes)
     file.read(plan, buffer)
-    return plan.adapter(buffer), plan.uncovered
+    return plan.adapter(buffer, packed), plan.uncovered
 
 
 def _read_tensors(
-    source: Mapping[str, Any], info: SourceInfo, table: LayerTable | None, max_bytes: int
+    source: Mapping[str, Any],
+    info: SourceInfo,
+    table: LayerTable | None,
+    max_bytes: int,
+    trained: Tensors | None = None,
 ) -> tuple[Adapter, tuple[str, ...]]:
+    """`trained` are the whole tensors, if they aren't to be found among the source's."""
+    if trained is None:
+        if bad := [key for key in source if not isinstance(key, str)]:
+            raise AdapterError(f"a state dict's keys are strings, not {bad[0]!r:.100}")
+        whole = find_whole_keys(tuple(source), info.config, info.adapter_name)
+        trained = _load_whole(whole, source.__getitem__, info)
+        source = {key: value for key, value in source.items() if key not in whole.taken}
     tensors, alphas = {}, {}
     for key, value in source.items():
-        if not isinstance(key, str):
-            raise AdapterError(f"a state dict's keys are strings, not {key!r:.100}")
         if key.endswith(".alpha"):
             alphas[key] = _alpha(key, value)
         elif not isinstance(value, torch.Tensor):
@@ -217,8 +242,34 @@ def _read_tensors(
     zeros = () if info.origin == "model" else all_zero_keys(tensors, tensors.__getitem__)
     info = info._replace(entries=tuple(entries), alphas=tuple(alphas.items()), zeros=zeros, lokr=lokr)
     plan = plan_adapter(info, table)
-    _check_size(plan.nbytes, max_bytes)
-    return plan.adapter(copy_to_buffer(tensors, plan)), plan.uncovered
+    packed = _pack(trained, plan, info, table, max_bytes)
+    return plan.adapter(copy_to_buffer(tensors, plan), packed), plan.uncovered
+
+
+def _load_whole(keys: WholeKeys, load: Callable[[str], Any], info: SourceInfo) -> Tensors:
+    tensors = {}
+    for name, key in keys.by_name.items():
+        if not isinstance(tensor := load(key), torch.Tensor):
+            raise AdapterError(f"{key:.300} is a {type(tensor).__name__}, not a tensor")
+        # A saved module's counters and masks, which nobody trains.
+        if tensor.dtype not in (torch.int64, torch.bool) or name.endswith((".weight", ".bias")):
+            tensors[denoisers.in_second(name) if info.denoiser == denoisers.SECOND else name] = tensor
+    return tensors
+
+
+def _pack(
+    trained: Tensors, plan: BufferPlan, info: SourceInfo, table: LayerTable | None, max_bytes: int
+) -> WholeTensors | None:
+    """Checks the size of the whole adapter too."""
+    if info.origin != "model":
+        shapes = {name: tuple(tensor.shape) for name, tensor in trained.items()}
+        check_whole(shapes, plan.manifest, info.config, table and table.tensors)
+    _check_size(plan.nbytes + _bytes_of(trained), max_bytes)
+    return packing.pack_trained(trained) if trained else None
+
+
+def _bytes_of(tensors: Mapping[str, Any]) -> int:
+    return sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors.values())
 
 
 def _alpha(key: str, value: Any) -> float:

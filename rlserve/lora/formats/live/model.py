@@ -7,8 +7,8 @@ from torch import nn
 
 from rlserve.errors import AdapterError
 from rlserve.lora.formats.foreign.lokr import PARTS
-from rlserve.lora.formats.live.base_weights import BaseWeights
-from rlserve.lora.formats.live.sharded import Shard, flat_shards, is_fsdp2
+from rlserve.lora.formats.live.base_weights import REPLACED_NORMS, TRAINED
+from rlserve.lora.formats.live.sharded import Shard, flat_shards, is_fsdp2, trainable_in_flat
 from rlserve.lora.formats.options import Config, read_options
 from rlserve.lora.keys import canonical_name, component
 from rlserve.lora.table import DENOISERS, TEXT_ENCODERS, adaptable_roots
@@ -19,14 +19,15 @@ class LiveAdapter(NamedTuple):
     tensors: dict[str, torch.Tensor | Shard]
     scales: tuple[tuple[str, float], ...]
     config: Config
-    bases: list[BaseWeights]
+    name: str
+    may_train_base: bool  # if not, nothing more needs looking for
 
 
 def find_adapter(model: Any, adapter_name: str | None) -> LiveAdapter:
     """The named adapter, or else the active one, with the scales that the model's own forward pass uses."""
     scan = _ModelScan()
     for prefix, root in ({"": model} if isinstance(model, nn.Module) else adaptable_roots(model)).items():
-        scan.visit(root, prefix, scan.new_base(root))
+        scan.visit(root, prefix, served=True)
     name = _choose_adapter(scan, adapter_name, type(model).__name__)
     config = tuple((prefix, read_options(configs[name])) for prefix, configs in scan.configs.items() if name in configs)
     tensors: dict[str, torch.Tensor | Shard] = {}
@@ -46,7 +47,7 @@ def find_adapter(model: Any, adapter_name: str | None) -> LiveAdapter:
         tensors[path + "lora_B.weight"] = scan.weight(children["lora_B"]._modules[name])
         if name in (magnitudes := children.get("lora_magnitude_vector", ())):
             tensors[path + "lora_magnitude_vector"] = scan.weight(magnitudes[name])
-    return LiveAdapter(tensors, tuple(scales), config, scan.bases)
+    return LiveAdapter(tensors, tuple(scales), config, name, scan.may_train_base)
 
 
 class _ModelScan:
@@ -55,46 +56,49 @@ class _ModelScan:
     def __init__(self) -> None:
         self.layers: list[tuple[str, nn.Module]] = []
         self.configs: dict[str, dict[str, Any]] = {}
-        self.bases: list[BaseWeights] = []
+        self.may_train_base = False
         self.shards: dict[tuple[int, str], Shard] = {}  # the weights in FSDP's flat parameters
         self._seen: set[int] = set()
         self._distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
 
-    def new_base(self, root: nn.Module) -> BaseWeights:
-        self.bases.append(BaseWeights(root))
-        return self.bases[-1]
-
-    def visit(self, module: nn.Module, path: str, base: BaseWeights | None) -> None:
-        """`base` collects the parameters. It is None for modules that the service doesn't run."""
+    def visit(self, module: nn.Module, path: str, served: bool) -> None:
+        """`served` is false for modules that the service doesn't run."""
         self._seen.add(id(module))
         children = module._modules
         if self._distributed:
             self._handle_fsdp(module)
         if "base_layer" in children:
             self.layers.append((path, module))
-            if base is not None and not vars(module).get("merged_adapters"):
-                base.add(children["base_layer"], path)  # type: ignore[arg-type]
+            base: Any = children["base_layer"]
+            if served:
+                self._look_at_weights(base)
+                self.may_train_base |= bool(base._modules)  # wrapped by itself, and left to the thorough search
             return
-        if configs := vars(module).get("peft_config"):
+        attributes = vars(module)
+        if configs := attributes.get("peft_config"):
             self.configs.setdefault(component(canonical_name(path) + "."), configs)
-        if norms := vars(module).get("_transformer_norm_layers"):
-            raise AdapterError(f"load_lora_weights replaced base weights, which no adapter carries: {listing(norms)}")
+            self.may_train_base |= any(map(_trains_base, configs.values()))
+        if TRAINED in attributes or REPLACED_NORMS in attributes or "modules_to_save" in children:
+            self.may_train_base = True
         # A trainer's own module may hold the denoiser beside a VAE, a critic or a reward model.
         is_container = not children.keys().isdisjoint(DENOISERS) and not canonical_name(path)
-        if base is not None and module._parameters and not is_container:
-            base.add(module, path)
+        if served and module._parameters and not is_container:
+            self._look_at_weights(module)
         # A denoiser that is reachable under two names goes by its usual one.
         for name in children if path else sorted(children, key=lambda name: name not in DENOISERS):
             child = children[name]
             if child is None or name == "modules_to_save" or id(child) in self._seen:
                 continue
-            own = base
-            if is_container:
-                own = self.new_base(child) if name in DENOISERS + TEXT_ENCODERS else None
+            own = name in DENOISERS + TEXT_ENCODERS if is_container else served
             if child._modules:
                 self.visit(child, f"{path}{name}.", own)
-            elif own is not None and child._parameters:
-                own.add(child, f"{path}{name}.")
+            elif own and child._parameters:
+                self._look_at_weights(child)
+
+    def _look_at_weights(self, module: nn.Module) -> None:
+        for name, weight in module._parameters.items():
+            if weight is not None and weight.requires_grad and name != "_flat_param":
+                self.may_train_base = True
 
     def weight(self, holder: nn.Module) -> torch.Tensor | Shard:
         """The weight of a factor, which FSDP may have wrapped by itself."""
@@ -111,17 +115,25 @@ class _ModelScan:
     def _handle_fsdp(self, module: Any) -> None:
         if "_fsdp_wrapped_module" in module._modules:
             self.shards.update(flat_shards(module, only="weight"))
+            self.may_train_base |= any("lora_" not in path for path in trainable_in_flat(module))
         elif is_fsdp2(module):
             # After a forward pass, FSDP2 may leave gathered copies in place of the parameters: in the compute dtype,
             # and stale once the optimiser has stepped. Dropping them takes no communication.
             module.reshard()
 
 
+def _trains_base(config: Any) -> bool:
+    return bool(getattr(config, "modules_to_save", None)) or getattr(config, "bias", "none") != "none"
+
+
 def _choose_adapter(scan: _ModelScan, wanted: str | None, model: str) -> str:
     known = {name for configs in scan.configs.values() for name in configs}
     known = known or {name for _, layer in scan.layers for name in vars(layer).get("scaling", ())}
     if not known:
-        raise AdapterError(f"the {model} has no LoRA adapter: add one with get_peft_model or add_adapter")
+        raise AdapterError(
+            f"the {model} has no LoRA adapter: add one with get_peft_model or add_adapter. "
+            "To publish all of its weights, pass full=True"
+        )
     if wanted is not None:
         if wanted not in known:
             raise AdapterError(f"the model has no adapter {wanted!r}, only {listing(sorted(known))}", "adapter_name")

@@ -19,6 +19,7 @@ class ModelPart:
 
     root: nn.Module
     is_named: bool  # whether a pipeline or a container says which part it is
+    configs: dict[str, Any]  # PEFT's, by the adapter's name
     tensors: dict[str, torch.Tensor | Shard] = field(default_factory=dict)  # parameters and saved buffers
     buffers: set[str] = field(default_factory=set)
     saved: set[str] = field(default_factory=set)  # tensors that are the adapter's `modules_to_save`
@@ -31,18 +32,20 @@ def find_parts(model: Any, adapter_name: str | None = None, as_held: bool = Fals
     The tensors of a sharded model are its shards. `as_held` takes the gathered copies where FSDP holds some now.
     """
     walk = _PartsWalk(adapter_name, as_held)
+    shared = {}
     if isinstance(model, nn.Module):
         inner = walk.unwrap(model)
         # A trainer's own module may hold the denoiser beside a VAE, a critic or a reward model.
         if inner._modules.keys().isdisjoint(DENOISERS):
-            return {"": walk.part(inner, is_named=False)}
+            return {"": walk.part(inner, False, {})}
+        shared = vars(inner).get("peft_config", {})
         roots: dict[str, nn.Module] = {}
         for name in DENOISERS + TEXT_ENCODERS:
             if (child := inner._modules.get(name)) is not None and child not in roots.values():
                 roots.setdefault(component(f"{name}."), child)
     else:
         roots = adaptable_roots(model)
-    return {prefix: walk.part(walk.unwrap(root), is_named=True) for prefix, root in roots.items()}
+    return {prefix: walk.part(walk.unwrap(root), True, shared) for prefix, root in roots.items()}
 
 
 class _PartsWalk:
@@ -62,8 +65,8 @@ class _PartsWalk:
                 return self.unwrap(child)
         return module
 
-    def part(self, root: nn.Module, is_named: bool) -> ModelPart:
-        part = ModelPart(root, is_named)
+    def part(self, root: nn.Module, is_named: bool, shared_configs: dict[str, Any]) -> ModelPart:
+        part = ModelPart(root, is_named, vars(root).get("peft_config", shared_configs))
         self._seen.clear()
         self._visit(root, "", part, saved=False)
         return part
