@@ -110,10 +110,10 @@ def test_the_public_names():
         *("sliding_window", "tree_advantages", "random_window", "RLServeError", "errors"),
     }
     assert set(rlserve.lora.__all__) == {"Adapter", "DiffusionLoRAManager", "LoRARequest"}
-    assert public(rlserve.Policy) == {"rollout", "generate", "stream", "hold"}
+    assert public(rlserve.Policy) == {"rollout", "generate", "stream", "hold", "full"}
     assert public(rlserve.Client) == {
         *("publish", "policy", "rollout", "generate", "reward", "remove", "pin", "status", "sleep", "wake", "close"),
-        *("add_lora", "remove_lora", "pin_lora", "list_loras"),
+        *("download", "stream", "add_lora", "remove_lora", "pin_lora", "list_loras"),
     }
 
 

@@ -1,33 +1,92 @@
-"""Write an adapter as one file that diffusers or ComfyUI loads, without Ray or the model's weights."""
+"""Write an adapter as one file that diffusers or ComfyUI loads, or a service's full weights as a diffusers folder."""
+
+from __future__ import annotations
 
 import argparse
 import sys
+import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from rlserve.cli import options
 from rlserve.errors import ConfigError
+from rlserve.protocol.versions import read_label
+
+if TYPE_CHECKING:
+    from rlserve.client.client import Client
+    from rlserve.client.policy import Policy
+    from rlserve.lora.table import LayerTable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a PEFT folder or a .safetensors file")
-    parser.add_argument("out", metavar="OUT", type=Path, help="the .safetensors file to write")
-    parser.add_argument("--model", required=True, help="a Hugging Face id or a diffusers folder")
+    parser.add_argument(
+        "source", metavar="SOURCE", help="a PEFT folder, a .safetensors file, or NAME[@VERSION] in a running service"
+    )
+    parser.add_argument(
+        "out", metavar="OUT", type=Path, help="the .safetensors file to write; for full weights a folder"
+    )
+    parser.add_argument("--model", help="a Hugging Face id or a diffusers folder; a service knows its own")
     parser.add_argument("--revision", help="its branch, tag or commit")
     parser.add_argument("--format", choices=("diffusers", "comfyui"), default="diffusers", help="default: %(default)s")
     parser.add_argument(
         "--denoiser", choices=("transformer", "transformer_2"), help="whose layers to write, of an adapter on both"
     )
     parser.add_argument("--partial", action="store_true", help="accept tensors that don't cover target_modules")
+    options.add_service(parser, timeout=True)
+    parser.set_defaults(url=None)  # a given one says that SOURCE is in a service
 
 
 def run(args: argparse.Namespace) -> None:
+    out = args.out.expanduser()
+    if not _is_in_service(args):
+        _protect_source(args.source, out)
+        _export(args, args.source, _inspect(args), out)
+        return
+    name, version = read_label(args.source, "SOURCE")
+    with options.connect(args) as client, (policy := client.policy(name, version=version)).hold():
+        if policy.full:
+            _export_full(args, client, policy, out)
+            return
+        with tempfile.TemporaryDirectory(prefix="rlserve-export-") as folder:
+            client.download(name, folder, version=policy.version)
+            _export(args, folder, _inspect(args) if args.model else client._table, out)
+
+
+def _is_in_service(args: argparse.Namespace) -> bool:
+    if args.url is not None:
+        return True
+    if not Path(args.source).expanduser().exists():
+        if options.names_a_version(args.source) or (args.model is None and "/" not in args.source):
+            return True
+    if args.model is None:
+        raise ConfigError(f"to export the file or folder {args.source}, give --model; for a service's adapter, --url")
+    return False
+
+
+def _inspect(args: argparse.Namespace) -> LayerTable:
     from rlserve.diffusion.models import inspect_model
+
+    return inspect_model(args.model, args.revision)[1]
+
+
+def _export_full(args: argparse.Namespace, client: Client, policy: Policy, out: Path) -> None:
+    label = f"{policy.name}@{policy.version}"
+    if args.format != "diffusers" or args.denoiser or out.suffix == ".safetensors":
+        raise ConfigError(
+            f"{label} is full weights, which are written as a diffusers folder: name a new folder as OUT, "
+            "without --format comfyui or --denoiser"
+        )
+    client.download(policy.name, out, version=policy.version)
+    print(f"wrote {out}: the full weights of {label} (digest {policy.digest})")
+    for config in sorted(out.glob("*/config.json")):
+        print(f'Load them with diffusers.AutoModel.from_pretrained({str(out)!r}, subfolder="{config.parent.name}").')
+
+
+def _export(args: argparse.Namespace, source: str, table: LayerTable, out: Path) -> None:
     from rlserve.lora.formats import export_adapter, read_adapter
     from rlserve.lora.formats.denoisers import denoisers_of
 
-    out = args.out.expanduser()
-    _protect_source(args.source, out)
-    _, table = inspect_model(args.model, args.revision)
-    adapter = read_adapter(args.source, table=table, partial=args.partial)
+    adapter = read_adapter(source, table=table, partial=args.partial)
     export_adapter(adapter, table, out, args.format, denoiser=args.denoiser)
     for note in adapter.notes:
         print(f"note: {note}", file=sys.stderr)

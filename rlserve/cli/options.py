@@ -4,22 +4,36 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 
 import rlserve
 from rlserve.errors import ConfigError
+from rlserve.protocol.versions import NAME
+
+_LOCAL = "http://127.0.0.1:8000"
 
 
-def add_service(parser: argparse.ArgumentParser) -> None:
-    default = os.environ.get("RLSERVE_URL") or "http://127.0.0.1:8000"
-    parser.add_argument("--url", default=default, help="the service (default: $RLSERVE_URL or http://127.0.0.1:8000)")
+def _default_url() -> str:
+    return os.environ.get("RLSERVE_URL") or _LOCAL
+
+
+def add_service(parser: argparse.ArgumentParser, timeout: bool = False) -> None:
+    parser.add_argument("--url", default=_default_url(), help=f"the service (default: $RLSERVE_URL or {_LOCAL})")
     parser.add_argument("--api-key", metavar="KEY", help="default: $RLSERVE_API_KEY")
+    if timeout:
+        parser.add_argument("--timeout", type=float, metavar="SECONDS", help="default: the service's request_timeout")
+
+
+def names_a_version(text: str) -> bool:
+    return re.fullmatch(rf"{NAME}@[0-9]+", text) is not None
 
 
 def service_url(args: argparse.Namespace) -> str:
-    if not args.url.startswith(("http://", "https://")):
-        raise ConfigError(f"--url must start with http:// or https://, not {args.url!r}")
-    return args.url
+    url = _default_url() if args.url is None else args.url
+    if not url.startswith(("http://", "https://")):
+        raise ConfigError(f"--url must start with http:// or https://, not {url!r}")
+    return url
 
 
 def connect(args: argparse.Namespace) -> rlserve.Client:
-    return rlserve.connect(service_url(args), api_key=args.api_key)
+    return rlserve.connect(service_url(args), api_key=args.api_key, timeout=getattr(args, "timeout", None))

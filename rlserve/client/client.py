@@ -6,27 +6,29 @@ import asyncio
 import contextlib
 import os
 import re
-from collections.abc import AsyncIterable, Callable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterator
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, Literal, overload
 
 import torch
 
-from rlserve.client.arguments import read_request, read_reward_images
-from rlserve.client.checks import check_record
 from rlserve.client.loop import blocking, wait_for
-from rlserve.client.policy import Policy
+from rlserve.client.policy import Policy, find_version, hold_version
 from rlserve.client.retrying import RetryingTransport
+from rlserve.client.sampling.arguments import read_request, read_reward_images
+from rlserve.client.sampling.streams import blocking_stream, stream_groups
 from rlserve.client.transport import Transport
+from rlserve.client.weights.download import download
 from rlserve.client.weights.publishing import Publication
 from rlserve.client.weights.steps import AsyncItems, run_async, run_blocking
 from rlserve.config import REWARD_NAME, parse
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
-from rlserve.errors import NotFoundError, RLServeError
+from rlserve.errors import InvalidRequestError, NotFoundError, RLServeError
 from rlserve.lora.request import adapter_of
 from rlserve.lora.table import LayerTable
-from rlserve.protocol.messages import Lora, read_stack
+from rlserve.protocol.messages import Lora, LoraStack, read_stack
 from rlserve.protocol.replies import Status
 from rlserve.protocol.reward_inputs import RewardRequest
 from rlserve.protocol.versions import check_name
@@ -93,14 +95,21 @@ class Client:
 
     async def policy_async(self, name: str, *, version: int | None = None, timeout: float | None = None) -> Policy:
         """The newest version of a name, or an earlier one that is kept or held."""
-        seconds = await self._transport.after_publishes(check_name(name), timeout)
-        record = await self._transport.call(
-            f"the version of {name}", lambda: self._inner.adapter(name, version), seconds
-        )
-        check_record(record, name=name, **({} if version is None else {"version": version}))
-        return Policy._of(record, self._transport)
+        return await find_version(self._transport, name, version, timeout)
 
     policy = blocking(policy_async)
+
+    async def download_async(
+        self, name: str, folder: str | os.PathLike[str], *, version: int | None = None, timeout: float | None = None
+    ) -> Policy:
+        """Copies a version, by default the newest, to a new or empty folder. Gives the version that it took.
+
+        PEFT opens an adapter's folder. Full weights have a subfolder for each denoiser, which diffusers opens.
+        """
+        left = countdown(self._transport.seconds(timeout))
+        return await download(self._transport, self._table, name, Path(folder).expanduser(), version, left)
+
+    download = blocking(download_async)
 
     async def rollout_async(self, prompts: Any = None, **options: Any) -> Batch:
         """Samples with latents and log-probs.
@@ -122,11 +131,34 @@ class Client:
     async def generate_async(self, prompts: Any = None, **options: Any) -> list[Any]:
         """Plain samples, as the diffusers pipeline makes them: a PIL image for each, or a list of a video's frames.
 
-        Each image's `info` has its seed, version and digest.
+        Each image's `info` has its seed, version and digest, and under `adapters` those of each member of a stack.
         """
         return await asyncio.to_thread((await self._sample(ImageRequest, prompts, **options)).pil)
 
     generate = blocking(generate_async)
+
+    async def stream_async(
+        self, prompts: Any = None, *, lora: Any, timeout: float | None = None, **options: Any
+    ) -> AsyncGenerator[Batch, None]:
+        """`Policy.stream` for any `lora` of `rollout`, such as a stack. All groups come from the same versions."""
+        beside = {key: options.pop(key, None) for key in ("version", "min_version", "scale")}
+        request = await read_request(RolloutRequest, prompts, options, self._transport.info)
+        left = countdown(self._transport.seconds(timeout))
+        async with contextlib.AsyncExitStack() as holds:
+            stack = []
+            for member in await self._stack(lora, beside, left):
+                if member.name is None or member.local_path is not None:
+                    raise InvalidRequestError("a stream's adapters need names, and no path: publish them first", "lora")
+                held = await hold_version(self._transport, member.name, member.version, holds, left)
+                exact = {"version": held.version, "digest": member.digest or held.digest}
+                stack.append(member.model_copy(update=exact))
+            async with contextlib.aclosing(stream_groups(self._transport, request, tuple(stack), timeout)) as groups:
+                async for group in groups:
+                    yield group
+
+    def stream(self, prompts: Any = None, *, lora: Any, **options: Any) -> Iterator[Batch]:
+        """The blocking twin of `stream_async`."""
+        return blocking_stream(self.stream_async(prompts, lora=lora, **options))
 
     async def _sample(
         self,
@@ -141,18 +173,20 @@ class Client:
         **options: Any,
     ) -> Batch:
         request = await read_request(kind, prompts, options, self._transport.info)
-        beside = {"version": version, "min_version": min_version, "scale": scale}
-        members = list(lora) if isinstance(lora, list | tuple) else [lora]
-        members = [each._lora() if isinstance(each, Policy) else each for each in members]
-        if any(hasattr(each, "lora_int_id") for each in members):
+        left = countdown(self._transport.seconds(timeout))
+        stack = await self._stack(lora, {"version": version, "min_version": min_version, "scale": scale}, left)
+        return await self._transport.sample(request, stack, left() if _has_requests(lora) else timeout)
+
+    async def _stack(self, lora: Any, beside: dict[str, Any], left: Callable[[], float]) -> LoraStack:
+        """Publishes the members that are a `LoRARequest`."""
+        members = [each._lora() if isinstance(each, Policy) else each for each in _listed(lora)]
+        if _has_requests(lora):
             # Refuse bad arguments before anything is published.
             read_stack([getattr(each, "lora_name", each) for each in members], **beside)
-            left = countdown(self._transport.seconds(timeout))
             for place, each in enumerate(members):
-                if hasattr(each, "lora_int_id"):  # read each time, so that new bytes under an old id are noticed
+                if _has_requests(each):  # read each time, so that new bytes under an old id are noticed
                     members[place] = (await self._add(each, left))._lora()
-            timeout = left()
-        return await self._transport.sample(request, read_stack(members, **beside), timeout)
+        return read_stack(members, **beside)
 
     async def reward_async(
         self, name: str, images: Any, prompts: Any, metadata: Any = None, timeout: float | None = None
@@ -278,3 +312,11 @@ class Client:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close_async()
+
+
+def _listed(lora: Any) -> list[Any]:
+    return list(lora) if isinstance(lora, list | tuple) else [lora]
+
+
+def _has_requests(lora: Any) -> bool:
+    return any(hasattr(each, "lora_int_id") for each in _listed(lora))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any
 
 import httpx
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
     from rlserve.diffusion.batch import Batch
     from rlserve.lora import Adapter
+    from rlserve.lora.whole.buckets import Bucket
     from rlserve.protocol.messages import Lora, LoraStack
     from rlserve.protocol.reward_inputs import RewardRequest
 
@@ -41,6 +42,7 @@ _PROXY_ERRORS: dict[int, type[RLServeError]] = {
     **dict.fromkeys((408, 500, 502, 503, 504, *range(520, 525)), UnavailableError),
 }
 _JSON = {"Content-Type": "application/json"}
+_CHUNK = 1 << 20  # bytes of a bucket that are copied at once
 
 
 async def _encoded(fields: Callable[[], dict[str, Any]]) -> bytes:
@@ -117,13 +119,56 @@ class HttpTransport:
         return await self._json("GET", "/v1/status")
 
     async def publish(self, name: str, adapter: Adapter, options: PublishOptions, sender: Sender) -> AdapterStatus:
+        from rlserve.lora import Adapter
         from rlserve.lora.formats import peft_files
+        from rlserve.protocol.buckets import describe_buckets
 
-        weights, config = await asyncio.to_thread(peft_files, adapter)
-        files = {"weights": ("adapter_model.safetensors", weights), "config": ("adapter_config.json", config)}
-        form = options.model_dump(exclude_defaults=True)
+        path, form, files = f"/v1/adapters/{name}", options.model_dump(exclude_defaults=True), {}
+        if adapter.manifest or adapter.whole is None:
+            weights, config = await asyncio.to_thread(peft_files, Adapter(adapter.buffer, adapter.manifest))
+            files = {"weights": ("adapter_model.safetensors", weights), "config": ("adapter_config.json", config)}
+        if adapter.whole is not None:  # which have been uploaded
+            path, form = f"{path}/buckets", {"options": json.dumps(form), "full": adapter.is_full}
+            files["buckets"] = ("buckets.json", describe_buckets(adapter.whole.specs))
+        return await self._json("POST", path, files=files, data=form, headers={SENDER_HEADER: sender.model_dump_json()})
+
+    async def republish(self, name: str, source: Lora, options: PublishOptions, sender: Sender) -> AdapterStatus:
+        body = {"source": f"{source.name}@{source.version}", "digest": source.digest, **options.model_dump()}
         headers = {SENDER_HEADER: sender.model_dump_json()}
-        return await self._json("POST", f"/v1/adapters/{name}", files=files, data=form, headers=headers)
+        return await self._json("POST", f"/v1/adapters/{name}/republish", json=body, headers=headers)
+
+    async def begin_upload(self, upload: str, nbytes: int) -> None:
+        await self._json("PUT", f"/v1/uploads/{upload}", params={"nbytes": nbytes})
+
+    async def renew_upload(self, upload: str) -> None:
+        await self._json("POST", f"/v1/uploads/{upload}/renew")
+
+    async def claim_bucket(self, upload: str, digest: str, nbytes: int) -> bool:
+        reply = await self._json("POST", f"/v1/uploads/{upload}/claims/{digest}", params={"nbytes": nbytes})
+        return reply.get("needed", True)
+
+    async def add_bucket(self, upload: str, bucket: Bucket) -> None:
+        from rlserve.protocol.buckets import bucket_head
+
+        head, data = bucket_head(bucket.spec), bucket.buffer.numpy().data
+
+        async def body() -> AsyncIterator[bytes]:
+            yield head
+            for start in range(0, len(data), _CHUNK):
+                yield bytes(data[start : start + _CHUNK])
+
+        headers = {"Content-Type": "application/octet-stream", "Content-Length": str(len(head) + len(data))}
+        await self._json("POST", f"/v1/uploads/{upload}/buckets", content=body(), headers=headers)
+
+    async def end_upload(self, upload: str) -> None:
+        await self._json("DELETE", f"/v1/uploads/{upload}")
+
+    async def version_files(self, name: str, version: int) -> dict[str, int]:
+        return await self._json("GET", f"/v1/adapters/{name}/files", params={"version": version})
+
+    async def read_version_file(self, name: str, version: int, path: str, offset: int) -> bytes:
+        params = {"version": version, "path": path, "offset": offset}
+        return (await self._send("GET", f"/v1/adapters/{name}/file", params=params)).content
 
     async def sample(self, request: ImageRequest, stack: LoraStack, key: str, timeout: float, caller: str) -> Batch:
         from rlserve.diffusion import packing

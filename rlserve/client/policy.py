@@ -7,26 +7,26 @@ import contextlib
 import logging
 import os
 import uuid
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
-from rlserve.client.arguments import read_request
-from rlserve.client.loop import blocking, can_wait, submit, wait_for
+from rlserve.client.checks import check_record
+from rlserve.client.loop import blocking, submit, wait_for
 from rlserve.client.retrying import RetryingTransport, transport_to
+from rlserve.client.sampling.arguments import read_request
+from rlserve.client.sampling.streams import blocking_stream, stream_groups
 from rlserve.config import parse
 from rlserve.diffusion.batch import Batch
-from rlserve.diffusion.groups import by_group, repeat_numbers
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
-from rlserve.errors import RLServeError
+from rlserve.errors import GoneError, RLServeError
 from rlserve.protocol.messages import Address, Lora
 from rlserve.protocol.replies import AdapterStatus
+from rlserve.protocol.versions import check_name
 
 log = logging.getLogger("rlserve")
-_STREAM_SAMPLES = 256  # being sampled, or finished and not yet taken
+_HOLD_RETRIES = 5  # a trainer may replace the newest version between our look-up and our hold
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,13 @@ class Policy:
     unchanged: bool
     _address: Address = field(repr=False, compare=False)
     _transport: RetryingTransport | None = field(default=None, repr=False, compare=False)
+    full: bool = field(default=False, repr=False, compare=False)  # whether it is full weights
 
     @classmethod
     def _of(cls, record: AdapterStatus, transport: RetryingTransport) -> Policy:
         stamp = record["name"], record["version"], record["digest"]
         address = Address(transport.info["url"], transport.info["name"], transport.info["session"])
-        return cls(*stamp, record["step"], record["unchanged"], address, transport)
+        return cls(*stamp, record["step"], record["unchanged"], address, transport, record.get("full", False))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_transport": None}
@@ -85,59 +86,45 @@ class Policy:
         behind the others. Without it, a group gets the usual timeout once more for each that may be ahead of it.
         """
         transport = await self._connected()
-        requests = by_group(await read_request(RolloutRequest, prompts, options, transport.info))
-        repeats = repeat_numbers(requests)
-        lora = self._lora(scale)
-        width = max(2, _STREAM_SAMPLES // len(requests[0].seeds or [0]))
-
-        async def sample(position: int) -> Batch:
-            ahead = min(position, width - 1)
-            seconds = min(transport.seconds(None) * (1 + ahead), 1e9) if timeout is None else timeout
-            group = await transport.sample(requests[position], (lora,), seconds)
-            return _placed(group, position, repeats[position])
-
-        waiting = list(reversed(range(len(requests))))
-        running: list[asyncio.Future[Batch]] = []
-        async with self.hold(timeout=timeout):
-            try:
-                while waiting or running:
-                    while waiting and len(running) < width:
-                        running.append(asyncio.wrap_future(submit(sample(waiting.pop()))))
-                    await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-                    running.remove(finished := next(each for each in running if each.done()))
-                    yield finished.result()
-            finally:
-                for each in running:
-                    if not each.cancel():
-                        each.exception()  # one failure has been raised; asyncio needn't report the others
+        request = await read_request(RolloutRequest, prompts, options, transport.info)
+        groups = stream_groups(transport, request, (self._lora(scale),), timeout)
+        async with self.hold(timeout=timeout), contextlib.aclosing(groups):
+            async for group in groups:
+                yield group
 
     def stream(self, prompts: Any = None, **options: Any) -> Iterator[Batch]:
         """The blocking twin of `stream_async`."""
-        groups = self.stream_async(prompts, **options)
-
-        async def following() -> Batch | None:
-            return await anext(groups, None)
-
-        async def stop() -> None:
-            with contextlib.suppress(RuntimeError):  # interrupted inside the generator, which that has ended
-                await groups.aclose()
-
-        try:
-            while (batch := wait_for(following())) is not None:
-                yield batch
-        finally:
-            if can_wait():  # otherwise this is the garbage collector, and the loop closes `groups` by itself
-                wait_for(stop())
+        return blocking_stream(self.stream_async(prompts, **options))
 
     def hold(self, *, timeout: float | None = None) -> Hold:
         """`with` or `async with` this, the version stays available while newer ones are published."""
         return Hold(self, timeout)
 
 
-def _placed(group: Batch, position: int, repeat: int) -> Batch:
-    """A group as the whole request would give it. The service saw it alone, as the first prompt of a request."""
-    content = group.group_ids[0].rpartition("-")[0]
-    return replace(group, positions=torch.full_like(group.positions, position), group_ids=[f"{content}-{repeat}"])
+async def hold_version(
+    transport: RetryingTransport,
+    name: str,
+    version: int | None,
+    holds: contextlib.AsyncExitStack,
+    left: Callable[[], float],
+) -> Policy:
+    """One version, by default the newest, which stays available until `holds` closes."""
+
+    async def attempt() -> Policy:
+        policy = await find_version(transport, name, version, left())
+        return await holds.enter_async_context(policy.hold(timeout=left()))
+
+    for _ in range(_HOLD_RETRIES if version is None else 0):
+        with contextlib.suppress(GoneError):
+            return await attempt()
+    return await attempt()
+
+
+async def find_version(transport: RetryingTransport, name: str, version: int | None, timeout: float | None) -> Policy:
+    seconds = await transport.after_publishes(check_name(name), timeout)
+    record = await transport.call(f"the version of {name}", lambda: transport.inner.adapter(name, version), seconds)
+    check_record(record, name=name, **({} if version is None else {"version": version}))
+    return Policy._of(record, transport)
 
 
 class Hold:

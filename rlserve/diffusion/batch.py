@@ -225,6 +225,8 @@ class Batch:
         changes: dict[str, Any] = {"prompt_index": torch.cat(indices)}
         changes |= {name: [getattr(part, name)[p] for _, part, p in groups.values()] for name in PER_PROMPT}
         changes |= _joined_states(parts)
+        # Requests may have run side by side, so their sum would be nobody's wait. Keep the slowest one's.
+        changes["timings"] = max((part.timings for part in parts), key=lambda timings: sum(timings.values()))
         for name in PER_SAMPLE:
             if name not in changes and getattr(first, name) is not None:
                 changes[name] = torch.cat([getattr(part, name) for part in parts])
@@ -238,7 +240,7 @@ class Batch:
         identity = {name: getattr(self, name) for name in ("name", "version", "digest")} | vars(self.settings)
         del identity["threads"]
         return identity | {
-            "stack": [(each.name, each.version, each.digest, each.scale) for each in self.adapters[:-1]],
+            "stack": [(each.name, each.version, each.digest, each.scale) for each in self.adapters],
             "window length": self.step_indices.shape[1],
             "images setting": self.pixels is not None,
             "means setting": self.means is not None,
@@ -259,14 +261,14 @@ class Batch:
         return replace(self, conditioning=conditioning)
 
     def pil(self) -> list[Any]:
-        """The images, or a list of frames for each video. Their `info` has the seed, adapter, version and digest."""
+        """The images, or a list of frames for each video. Their `info` has the seed and the batch's stamps."""
         if self.pixels is None:
             raise InvalidRequestError("this batch was sampled with images=False", "images")
         stamp = {"lora": self.name, "version": self.version, "digest": self.digest, "base_checksum": self.base_checksum}
 
         def picture(pixels: Any, seed: int) -> Image.Image:
             made = Image.fromarray(pixels)
-            made.info.update(seed=seed, **stamp)
+            made.info.update(seed=seed, adapters=[each._asdict() for each in self.adapters], **stamp)
             return made
 
         samples = zip(self.pixels.movedim(-3, -1).cpu().contiguous().numpy(), self.seeds.tolist(), strict=True)

@@ -90,3 +90,10 @@ class Version:
             raise GoneError(f"version {self.version} of {self.name} has another digest than {digest:.64}", "digest")
         if int_id and self.int_id and int_id != self.int_id:
             raise ConflictError(f"{self.name} has the int_id {self.int_id}, not {int_id}", "int_id")
+
+
+def read_label(label: str, param: str) -> tuple[str, int | None]:
+    """NAME or NAME@VERSION."""
+    if not (found := re.fullmatch(rf"({NAME})(?:@([0-9]{{1,18}}))?", label)):
+        raise InvalidRequestError(f"{param} takes NAME or NAME@VERSION, not {label!r:.150}", param)
+    return found[1], None if found[2] is None else int(found[2])

@@ -24,6 +24,7 @@ from rlserve.config import MiB, ServeConfig, parse
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import BusyError, InvalidRequestError, TooLargeError
+from rlserve.lora.table import LayerTable
 from rlserve.protocol.credentials import RETRY_HEADER
 from rlserve.serving.ingress.access import Keys
 from rlserve.serving.ingress.admission import Admission
@@ -40,7 +41,7 @@ class Planner:
     def __init__(self, profile=PROFILE, **settings):
         self.config = ServeConfig(model="toy", **settings)
         self.admission = Admission(self.config)
-        self.model_info = SimpleNamespace(table=None, profile=profile)
+        self.model_info = SimpleNamespace(table=LayerTable({}), profile=profile)
         self.app = routes.build_routes(self, Keys(None, None), {})
 
     async def sample(self, request, *_, **__):

@@ -17,8 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageFile
 
-from rlserve.client.arguments import read_request
 from rlserve.client.over_http import HttpTransport
+from rlserve.client.sampling.arguments import read_request
 from rlserve.diffusion import pictures
 from rlserve.diffusion.groups import by_group
 from rlserve.diffusion.request import RolloutRequest

@@ -5,9 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import math
-import os
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -22,11 +20,10 @@ from rlserve.config import parse
 from rlserve.errors import DeadlineError, GoneError, InvalidRequestError, NotFoundError, RLServeError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
-from rlserve.lora.formats.full import named_tensors
+from rlserve.lora.formats.full import can_read_again, named_tensors
 from rlserve.lora.table import LayerTable
-from rlserve.lora.tensors import DTYPES
 from rlserve.lora.whole.buckets import WholeTensors
-from rlserve.lora.whole.packing import Frozen, pack_full
+from rlserve.lora.whole.packing import Frozen, least_bytes, pack_full
 from rlserve.protocol.replies import AdapterStatus
 from rlserve.protocol.versions import PublishOptions, Sender, check_name
 from rlserve.waiting import UNKNOWN_OUTCOME, within
@@ -88,9 +85,10 @@ class Publication:
             limits: dict[str, Any] = {"max_bytes": self._transport.info["max_adapter_bytes"], "timeout": self._left()}
             adapter = read_adapter(self._source, table=self._table, **self._reading, **limits)
             return self._in_order(lambda sender: self._send_adapter(adapter, sender))
-        for attempts_left in reversed(range(_ATTEMPTS if wait and _can_read_again(self._source) else 1)):
+        self._table.tensors.check(())
+        for attempts_left in reversed(range(_ATTEMPTS if wait and can_read_again(self._source) else 1)):
             gathered: Future[None] = Future()
-            upload = Upload(self._transport, self._least_bytes(), self._left)
+            upload = Upload(self._transport, least_bytes(self._table.tensors, self._frozen), self._left)
             future = self._reserve_turn(upload, gathered)
             try:
                 yield from self._gather(upload)
@@ -113,10 +111,6 @@ class Publication:
 
     def _in_order(self, send: Callable[[NewSender], Coroutine[Any, Any, Policy]]) -> Future[Policy]:
         return self._transport.publishes.begin(self._name, self._options.step, self._left, send)
-
-    def _least_bytes(self) -> int:
-        tensors = () if self._frozen else self._table.tensors.tensors.values()
-        return sum(math.prod(each.shape) * DTYPES[each.dtype].itemsize for each in tensors)
 
     def _reserve_turn(self, upload: Upload, gathered: Future[None]) -> Future[Policy]:
         """The order of publishes is that of the calls, however long each takes to gather. Buckets wait for no turn."""
@@ -224,14 +218,3 @@ def _read_frozen(frozen: Any) -> Frozen:
             f"frozen is True, or a list of names, prefixes and wildcards; not {frozen!r:.100}", "frozen"
         )
     return [frozen] if isinstance(frozen, str) else list(frozen)
-
-
-def _can_read_again(source: Any) -> bool:
-    """A stream can't be. Nor can what may be sharded: the other ranks wouldn't gather it again."""
-    if isinstance(source, str | os.PathLike):
-        return True
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if distributed and torch.distributed.get_world_size() > 1:
-        return False
-    parts = source.values() if isinstance(source, dict) else [source]
-    return all(isinstance(each, Collection | torch.Tensor) or not isinstance(each, Iterable) for each in parts)

@@ -32,15 +32,18 @@ _Scan = Callable[[str, int], _Scanned]
 
 def read_object(body: bytes, limits: ServeConfig, long_fields: Collection[str] = ()) -> dict[str, Any]:
     """`long_fields` are the keys that hold files. There a string may be as long as the body, and lists are long."""
+    if not isinstance(value := read_value(body, limits, long_fields), dict):
+        raise InvalidRequestError("the body must be a JSON object")
+    return value
+
+
+def read_value(body: bytes, limits: ServeConfig, long_fields: Collection[str] = ()) -> Any:
     try:
-        value = json.loads(body, cls=_BoundedDecoder, limits=limits, long_fields=long_fields)
+        return json.loads(body, cls=_BoundedDecoder, limits=limits, long_fields=long_fields)
     except json.JSONDecodeError as error:
         raise InvalidRequestError(f"the body isn't JSON: {error.msg}, at character {error.pos}") from None
     except UnicodeDecodeError as error:
         raise InvalidRequestError(f"the body isn't JSON: byte {error.start} isn't UTF-8") from None
-    if not isinstance(value, dict):
-        raise InvalidRequestError("the body must be a JSON object")
-    return value
 
 
 class _BoundedDecoder(json.JSONDecoder):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, get_type_hints
+from typing import Any, ClassVar, get_type_hints
 
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
@@ -15,17 +15,19 @@ from rlserve.config import Strict, parse
 from rlserve.errors import InvalidRequestError, RLServeError, unknown_name
 from rlserve.serving.ingress.http import forms
 from rlserve.serving.ingress.http.bounded_json import read_object
-from rlserve.serving.ingress.http.guard import authorize, error_response
+from rlserve.serving.ingress.http.guard import BodyLimit, authorize, error_response
 
 _JSON = re.compile(r"application/([^;]*\+)?json\s*(;|$)", re.IGNORECASE)
 _SMALL = 16 << 10  # bytes of a body that are parsed on the event loop
-_MAX_PARTS = 16  # files in an adapter's form, and other fields. Each may take 1 MiB of memory
+MAX_FILES, MAX_FIELDS = 256, 16  # in a form with weights. Each may take 1 MiB of memory
 # One thread, since a body takes about ten times its size while it is parsed.
 _parsing = ThreadPoolExecutor(1, "rlserve-json")
 
 
 class CheckedRoute(APIRoute):
     """An endpoint's body is its argument named `body`. It comes as JSON, or also as a form if its model is one."""
+
+    body_limit: ClassVar[BodyLimit | None] = None  # in place of max_body_bytes, for a body that has no model
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
@@ -34,7 +36,8 @@ class CheckedRoute(APIRoute):
         in_form = [each.alias for each in self.dependant.body_params]
 
         async def checked(request: Request) -> Response:
-            request.scope["limited_body"].upload = kind is None and bool(in_form)
+            if kind is None and self.body_limit:
+                request.scope["limited_body"].limit = self.body_limit
             await authorize(request)  # before anything else is checked or read
             if self.path.startswith("/v1/"):  # Azure's flavour of the OpenAI client always sends api-version
                 _check_names(request.query_params.multi_items(), [*in_query, "api-version"], "query parameter")
@@ -46,20 +49,29 @@ class CheckedRoute(APIRoute):
             if in_form:
                 if forms.content_type(request) != forms.MULTIPART:
                     raise InvalidRequestError("send the files as multipart/form-data")
-                async with request.form(max_files=_MAX_PARTS, max_fields=_MAX_PARTS) as form:
-                    _check_names(form.multi_items(), in_form, "field")
+                async with request.form(max_files=MAX_FILES, max_fields=MAX_FIELDS) as form:
+                    _check_names(form.multi_items(), in_form, "field", repeatable=("weights", "frozen"))
                     return await handle(request)
             return await handle(request)
 
         return checked
 
 
-def _check_names(given: list[tuple[str, Any]], known: Collection[str], what: str) -> None:
+def limited_route(limit: BodyLimit) -> type[CheckedRoute]:
+    class LimitedRoute(CheckedRoute):
+        body_limit = limit
+
+    return LimitedRoute
+
+
+def _check_names(
+    given: list[tuple[str, Any]], known: Collection[str], what: str, repeatable: Collection[str] = ()
+) -> None:
     seen: dict[str, Any] = {}
     for name, value in given:
         if name not in known:
             raise InvalidRequestError(f"{name[:100]}: {unknown_name(name, known, what)}", name[:100])
-        if seen.setdefault(name, value) != value:
+        if seen.setdefault(name, value) != value and name not in repeatable:
             raise InvalidRequestError(f"{name} is given twice, with different values", name)
 
 

@@ -8,7 +8,7 @@ from fastapi import Request
 
 from rlserve.config import MiB, ServeConfig
 from rlserve.errors import InvalidRequestError, TooLargeError
-from rlserve.serving.ingress.http.bounded_json import read_object
+from rlserve.serving.ingress.http.bounded_json import read_value
 
 MULTIPART = "multipart/form-data"
 _URL_ENCODED = "application/x-www-form-urlencoded"  # what `requests` and `httpx` send when there is no file
@@ -24,7 +24,7 @@ class FormBody:
     """Marks a model whose body may come as a form."""
 
     list_fields: ClassVar[tuple[str, ...]] = ()  # these may be repeated
-    object_fields: ClassVar[tuple[str, ...]] = ()  # these may hold a JSON object, or null
+    object_fields: ClassVar[tuple[str, ...]] = ()  # these may hold JSON: an object, a list or null
     long_fields: ClassVar[tuple[str, ...]] = ()  # see `read_object`
 
 
@@ -54,7 +54,14 @@ def as_object(parts: Parts, kind: type[FormBody], limits: ServeConfig) -> dict[s
         if not given and isinstance(given, str) and spelt not in _MAY_BE_EMPTY:
             continue
         name, key = match.groups() if (match := _NAME.fullmatch(spelt)) else (spelt, "")
-        if name in kind.list_fields and not key:
+        if spelt.startswith("lora[") and "][" in spelt:
+            # OpenAI's client groups such fields by key, so nobody can tell which member has which scale.
+            raise InvalidRequestError('in a form, send a list of objects as JSON: lora=[{"name": ...}, ...]', "lora")
+        if spelt == "lora[]" and name in kind.object_fields:
+            if not isinstance(values.setdefault(name, []), list):
+                raise InvalidRequestError(f"{name} is given twice, with different values", name)
+            values[name].append(_object(given, name, kind, limits) if isinstance(given, str) else given)
+        elif name in kind.list_fields and not key:
             values.setdefault(name, []).append(given)
         elif name in kind.object_fields and key:
             if not isinstance(values.setdefault(name, {}), dict):
@@ -69,10 +76,10 @@ def as_object(parts: Parts, kind: type[FormBody], limits: ServeConfig) -> dict[s
 
 def _object(text: str, name: str, kind: type[FormBody], limits: ServeConfig) -> Any:
     """Other text stays as it is: it may be an adapter's name."""
-    if not text.lstrip().startswith("{"):
+    if not text.lstrip().startswith(("{", "[")):
         return None if text == "null" else text
     try:
-        return read_object(text.encode(), limits, kind.long_fields)
+        return read_value(text.encode(), limits, kind.long_fields)
     except (InvalidRequestError, TooLargeError) as error:
         raise type(error)(error.message.replace("the body", name), name) from None
 

@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rlserve.config import MiB, ServeConfig
+from rlserve.config import ServeConfig
 from rlserve.errors import (
     AuthenticationError,
     BusyError,
@@ -60,6 +60,11 @@ class _UnfinishedBodyError(DeadlineError):
     """The rest may never come, so the connection can't carry another request."""
 
 
+class BodyLimit(NamedTuple):
+    nbytes: int
+    reason: str
+
+
 class _LimitedBody:
     """An ASGI `receive` that raises once the body is too large or too slow."""
 
@@ -69,16 +74,14 @@ class _LimitedBody:
         self._config = config
         self._began = time.monotonic()
         self._received = 0
-        self.upload = False  # whether it holds an adapter, which has its own limit
+        advice = "Send fewer or smaller prompts, images or latents at once, or raise it"
+        # A route that takes weights sets its own.
+        self.limit = BodyLimit(config.max_body_bytes, f"max_body_bytes is {config.max_body_bytes:,}. {advice}")
         self.needed = True  # until it has ended, or the reply has begun
 
     def check_size(self, size: int) -> None:
-        setting = "max_adapter_bytes" if self.upload else "max_body_bytes"
-        limit = getattr(self._config, setting)
-        extra = MiB + limit // 16 if self.upload else 0  # an upload's header and config count for little
-        if size > limit + extra:
-            advice = "" if self.upload else ". Send fewer or smaller prompts, images or latents at once, or raise it"
-            raise TooLargeError(f"the body is too large; {setting} is {limit:,}{advice}")
+        if size > self.limit.nbytes:
+            raise TooLargeError(f"the body is too large; {self.limit.reason}")
 
     async def __call__(self) -> Message:
         if not self.needed:

@@ -72,6 +72,8 @@ class PromptBody(_Options):
     @classmethod
     def _one_spelling(cls, lora: Any) -> Any:
         """vLLM-Omni takes several spellings of a field at once. Here they must agree."""
+        if isinstance(lora, list):
+            return [cls._one_spelling(each) if isinstance(each, dict) else each for each in lora]
         if not isinstance(lora, dict):
             return lora
         given = {key: value for key, value in lora.items() if value is not None}

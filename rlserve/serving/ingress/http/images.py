@@ -3,12 +3,13 @@
 import asyncio
 import base64
 import io
+import json
 import time
 import uuid
 import zipfile
 from collections.abc import Mapping
 from pathlib import PurePath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from fastapi import APIRouter, Body, Path, Request
 from fastapi.responses import JSONResponse, Response
@@ -26,8 +27,21 @@ from rlserve.serving.ingress.http.forms import MULTIPART
 from rlserve.serving.ingress.http.image_body import THEIR_NAMES, EditBody, ImageBody, PromptBody
 from rlserve.serving.ingress.http.input_images import sample_from_files
 
+
+class StackMember(replies.Stamp):
+    scale: float
+    step: int | None
+    full: bool
+    """Whether it is full weights."""
+
+
+class StampedImages(replies.Images):
+    adapters: list[StackMember]
+    """Every member of the stack, in order; `lora` is the last."""
+
+
 _FILES: dict[str, Any] = {kind: {} for kind in ("image/png", "image/jpeg", "image/webp", "application/zip")}
-_REPLIES: dict[int | str, Any] = {200: {"model": replies.Images, "content": _FILES}}
+_REPLIES: dict[int | str, Any] = {200: {"model": StampedImages, "content": _FILES}}
 
 
 def image_routes(gateway: Gateway) -> APIRouter:
@@ -86,7 +100,7 @@ async def _model(gateway: Gateway, model: str) -> replies.Model:
 async def _chosen(gateway: Gateway, body: PromptBody) -> LoraStack:
     base = gateway.config.model
     stack = read_stack(body.lora)
-    if body.model is None or body.model == base:
+    if body.model is None or body.model == base or any(member.name == body.model for member in stack):
         return stack
     last = stack[-1] if stack else Lora()
     # Any other name alone is an adapter's. Not asking the publisher about it keeps a refusal cheap.
@@ -115,9 +129,15 @@ async def sample(
 
 
 def stamp_headers(batch: Batch) -> dict[str, str]:
-    """For a reply that is a file: the first sample's seed, and the adapter's version unless it is the base model."""
+    """For a reply that is a file: the first sample's seed, and the versions unless it is the base model."""
     about = {"Seed": int(batch.seeds[0]), "Lora": batch.name, "Version": batch.version, "Digest": batch.digest}
+    if batch.adapters:
+        about["Adapters"] = json.dumps(_members(batch), separators=(",", ":"))
     return {f"X-Rlserve-{key}": str(value) for key, value in about.items() if value is not None}
+
+
+def _members(batch: Batch) -> list[StackMember]:
+    return [cast(StackMember, each._asdict()) for each in batch.adapters]
 
 
 def _reply(batch: Batch, body: ImageBody) -> Response:
@@ -133,7 +153,7 @@ def _reply(batch: Batch, body: ImageBody) -> Response:
     pictures = [replies.Picture(b64_json=base64.b64encode(data).decode(), seed=seed) for data, seed in pairs]
     size = f"{batch.settings.width}x{batch.settings.height}"
     reply = replies.Images(created=int(time.time()), data=pictures, output_format=kind, size=size, lora=stamp)
-    return JSONResponse(reply)
+    return JSONResponse(reply | {"adapters": _members(batch)})
 
 
 def _download(files: list[bytes], kind: str, suffix: str, headers: dict[str, str]) -> Response:

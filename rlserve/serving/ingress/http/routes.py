@@ -1,25 +1,22 @@
-"""The routes for trainers and operators. Those that follow OpenAI are in `images` and `videos`."""
+"""The routes for trainers and operators. OpenAI's are in `images` and `videos`, and publishing in `weights`."""
 
 import asyncio
 import uuid
-from collections.abc import Awaitable
 from typing import Annotated, Any, ClassVar
 
-from fastapi import APIRouter, Depends, FastAPI, Form, Header, Path, Query, Request, UploadFile
+from fastapi import APIRouter, Depends, FastAPI, Header, Query, Request
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from fastapi.security import HTTPBearer
 from pydantic import ConfigDict, Field
 
 from rlserve.config import Strict, parse
 from rlserve.diffusion import packing
-from rlserve.diffusion.request import MAX_TEXT, ImageRequest, Int64, RolloutRequest, Text
+from rlserve.diffusion.request import ImageRequest, Int64, RolloutRequest, Text
 from rlserve.errors import ConflictError, InvalidRequestError, RLServeError
-from rlserve.lora import Adapter
-from rlserve.lora.formats import MAX_CONFIG_BYTES, read_upload
 from rlserve.protocol import replies
 from rlserve.protocol.credentials import RETRY_HEADER
 from rlserve.protocol.messages import Lora, LoraField, read_stack
-from rlserve.protocol.versions import SENDER_HEADER, PublishOptions, Sender, check_name
+from rlserve.protocol.versions import PublishOptions, check_name
 from rlserve.serving.ingress import metrics, paths
 from rlserve.serving.ingress.access import Keys
 from rlserve.serving.ingress.gateway import Gateway
@@ -31,9 +28,10 @@ from rlserve.serving.ingress.http.input_images import FilesByPrompt, sample_from
 from rlserve.serving.ingress.http.readers import CountUnread
 from rlserve.serving.ingress.http.rewards import reward_routes
 from rlserve.serving.ingress.http.videos import video_routes
+from rlserve.serving.ingress.http.weights.buckets import bucket_routes, commit_routes
+from rlserve.serving.ingress.http.weights.common import Key, Name, reporting_refusal
+from rlserve.serving.ingress.http.weights.files import file_routes
 
-Name = Annotated[str, Path(description="The adapter's name.", max_length=MAX_TEXT, examples=["policy"])]
-Key = Annotated[str, Path(pattern="^[0-9a-f]{32}$", description="Random, and the holder's own.", examples=["0f" * 16])]
 RetryKey = Annotated[str | None, Header(alias=RETRY_HEADER, pattern="^[0-9a-f]{32}$", include_in_schema=False)]
 Timeout = Annotated[float | None, Query(gt=0, le=1e9, description="Seconds. By default the service's request_timeout.")]
 _HEALTH: dict[int | str, Any] = {200: {"model": replies.Health}, 503: {"model": replies.Health}}
@@ -79,7 +77,7 @@ class UnloadBody(Strict):
 def build_routes(gateway: Gateway, keys: Keys, info: replies.ServiceInfo) -> FastAPI:
     app = FastAPI(
         title="rlserve",
-        summary="Rollouts and images from the newest version of a LoRA adapter.",
+        summary="Rollouts and images from the newest version of an adapter, or of full weights.",
         responses={key: {"model": replies.ErrorReply, "description": "An error"} for key in ("4XX", "5XX")},
         redirect_slashes=False,
         redoc_url=None,
@@ -92,7 +90,8 @@ def build_routes(gateway: Gateway, keys: Keys, info: replies.ServiceInfo) -> Fas
     app.include_router(video_routes(gateway), tags=["sampling"], dependencies=keyed)
     app.include_router(_sampling_routes(gateway), tags=["sampling"], dependencies=keyed)
     app.include_router(reward_routes(gateway), tags=["rewards"], dependencies=keyed)
-    app.include_router(_adapter_routes(gateway), tags=["adapters"], dependencies=keyed)
+    for routes in (file_routes, bucket_routes, commit_routes, _adapter_routes):
+        app.include_router(routes(gateway), tags=["adapters"], dependencies=keyed)
     app.include_router(_service_routes(gateway, info), tags=["service"], dependencies=keyed)
 
     @app.get("/health", tags=["service"], dependencies=NO_KEY, responses=_HEALTH)
@@ -137,38 +136,6 @@ def _sampling_routes(gateway: Gateway) -> APIRouter:
 
 def _adapter_routes(gateway: Gateway) -> APIRouter:
     routes = APIRouter(route_class=CheckedRoute)
-
-    async def read(name: str, reading: Awaitable[Adapter]) -> Adapter:
-        try:
-            return await reading
-        except RLServeError as error:
-            reason = error.message
-            await gateway.ask(lambda publisher: publisher.refused(name, reason))
-            raise
-
-    @routes.post("/v1/adapters/{name}")
-    async def publish(
-        name: Name,
-        weights: UploadFile,
-        config: UploadFile | None = None,
-        step: Annotated[Int64 | None, Form(description="The trainer's label.")] = None,
-        keep: Annotated[Int64 | None, Form(description="How many versions the name holds from now on.")] = None,
-        if_version: Annotated[Int64 | None, Form(description="Only if this is the newest; 0 for none.")] = None,
-        int_id: Annotated[Int64 | None, Form(description="vLLM's number for the adapter.")] = None,
-        partial: Annotated[bool, Form(description="Accept tensors that don't cover target_modules.")] = False,
-        sender: Annotated[str | None, Header(alias=SENDER_HEADER, max_length=512, include_in_schema=False)] = None,
-    ) -> replies.AdapterStatus:
-        """Publishes safetensors `weights`, with their `adapter_config.json` as `config`, as the newest version."""
-        check_name(name)
-        options = parse(PublishOptions, {"step": step, "keep": keep, "if_version": if_version, "int_id": int_id})
-        text = None if config is None else await config.read(MAX_CONFIG_BYTES + 1)
-        limit = gateway.config.max_adapter_bytes
-        reading = asyncio.to_thread(
-            read_upload, weights.file, text, table=gateway.model_info.table, partial=partial, max_bytes=limit
-        )
-        adapter = await read(name, reading)
-        record = await gateway.publish(name, adapter, options, Sender.from_header(sender))
-        return record | {"notes": [*adapter.notes, *record.get("notes", ())]}
 
     @routes.get("/v1/adapters")
     async def list_adapters() -> replies.Adapters:
@@ -215,7 +182,9 @@ def _adapter_routes(gateway: Gateway) -> APIRouter:
     async def load_lora_adapter(body: LoadBody) -> replies.AdapterStatus:
         """vLLM's route: publishes the adapter at a path under one of the service's `lora_dirs`."""
         name = check_name(body.lora_name)
-        adapter = await read(name, gateway.read(paths.allowed(body.lora_path, gateway.config.lora_dirs)))
+        path = paths.allowed(body.lora_path, gateway.config.lora_dirs)
+        async with reporting_refusal(gateway, name):
+            adapter = await gateway.read(path)
         try:
             return await gateway.publish(name, adapter, PublishOptions(if_version=None if body.load_inplace else 0))
         except ConflictError:

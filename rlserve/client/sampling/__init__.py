@@ -1,0 +1,1 @@
+"""Sampling that takes several requests."""

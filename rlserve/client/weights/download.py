@@ -1,0 +1,140 @@
+"""Copying a version's folder from the service: all of it, checked against its digest, or nothing."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from pydantic import TypeAdapter
+from safetensors import SafetensorError, safe_open
+
+from rlserve.client.policy import Policy, hold_version
+from rlserve.client.retrying import RetryingTransport
+from rlserve.errors import AdapterError, DeadlineError, InvalidRequestError, RLServeError, StorageError, summary
+from rlserve.files import flush
+from rlserve.lora import Adapter
+from rlserve.lora.formats import read_adapter
+from rlserve.lora.keys import SECOND_PREFIX
+from rlserve.lora.table import LayerTable
+from rlserve.lora.whole.buckets import Bucket, BucketSpec, WholeTensors
+
+FULL_MANIFEST = "buckets.json"  # only the folder of full weights has it
+_MANIFEST = TypeAdapter(dict[str, BucketSpec])
+_PATH = re.compile(r"(\w[\w.-]{0,199}/)?\w[\w.-]{0,199}", re.ASCII)  # relative, and no part is ".." or hidden
+_STAGING = ".rlserve-download-"
+
+
+async def download(
+    transport: RetryingTransport,
+    table: LayerTable,
+    name: str,
+    folder: Path,
+    version: int | None,
+    left: Callable[[], float],
+) -> Policy:
+    try:
+        _require_free(folder)
+        async with contextlib.AsyncExitStack() as holds:
+            policy = await hold_version(transport, name, version, holds, left)
+            files = await transport.call(
+                f"the files of {name}", lambda: transport.inner.version_files(name, policy.version), left()
+            )
+            _check_listing(files)
+            with _staged(folder) as staging:
+                for path, size in files.items():
+                    await _copy(transport, policy, path, size, staging / path, left)
+                await asyncio.to_thread(_verify, staging, files, policy, table)
+                await asyncio.to_thread(flush, *(staging / path for path in files))
+    except OSError as error:
+        raise StorageError(f"can't write {folder}: {error.strerror}") from None
+    return policy
+
+
+def _require_free(folder: Path) -> None:
+    if folder.is_dir() and all(each.name.startswith(_STAGING) for each in folder.iterdir()):
+        return
+    if folder.exists() or folder.is_symlink():
+        raise InvalidRequestError(f"{folder} is there already: download to a new folder, or an empty one", "folder")
+
+
+@contextlib.contextmanager
+def _staged(folder: Path) -> Iterator[Path]:
+    """A hidden folder, whose contents become those of `folder` if the block ends well.
+
+    An existing `folder` is filled and not replaced, since it may be a mount point or the working directory.
+    """
+    exists = folder.is_dir()
+    home = folder if exists else folder.parent
+    home.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=_STAGING, dir=home) as private:
+        (staging := Path(private, "version")).mkdir()  # with the user's usual permissions
+        yield staging
+        _require_free(folder)
+        if not exists:
+            staging.rename(folder)
+            return
+        for each in list(staging.iterdir()):
+            each.rename(folder / each.name)
+
+
+def _check_listing(files: dict[str, int]) -> None:
+    for path, size in files.items():
+        if not (_PATH.fullmatch(path) and type(size) is int and size >= 0):
+            raise RLServeError(f"the service lists a file that no version has: {path!r:.200}. Nothing was written")
+
+
+async def _copy(
+    transport: RetryingTransport, policy: Policy, path: str, size: int, target: Path, left: Callable[[], float]
+) -> None:
+    read = functools.partial(transport.inner.read_version_file, policy.name, policy.version, path)
+    target.parent.mkdir(exist_ok=True)
+    with target.open("xb") as file:
+        while (offset := file.tell()) < size:
+            try:
+                piece = await transport.call(path, functools.partial(read, offset), left())
+            except DeadlineError:
+                raise DeadlineError(f"the download of {policy.name} ran out of time in {path}") from None
+            if not 0 < len(piece) <= size - offset:
+                raise StorageError(f"{path} doesn't have the {size:,} bytes that the service listed for it")
+            await asyncio.to_thread(file.write, piece)
+
+
+def _verify(folder: Path, files: dict[str, int], policy: Policy, table: LayerTable) -> None:
+    problem = "they have another digest"
+    try:
+        found = _full_weights(folder, files) if FULL_MANIFEST in files else read_adapter(folder, table=table)
+        if found.digest == policy.digest:
+            return
+    except AdapterError as error:
+        problem = error.message
+    except (SafetensorError, KeyError, ValueError, RuntimeError, IndexError) as error:
+        problem = summary(error)
+    raise StorageError(
+        f"the files of {policy.name} v{policy.version} arrived damaged ({problem}), and were discarded. If it happens "
+        "again, the service's state folder is damaged"
+    )
+
+
+def _full_weights(folder: Path, files: dict[str, int]) -> Adapter:
+    """Reads a shard at a time. No digest covers the configs and the frozen tensors, so those need only be whole."""
+    manifest = _MANIFEST.validate_json((folder / FULL_MANIFEST).read_bytes())
+    specs = []
+    for path in files:
+        if not path.endswith(".safetensors"):
+            needed = json.loads((folder / path).read_bytes()).get("weight_map", {}).values()
+            if missing := {f"{Path(path).parent}/{shard}" for shard in needed} - files.keys():
+                raise AdapterError(f"{min(missing)} is missing")
+            continue
+        with safe_open(folder / path, "pt") as shard:
+            if path in manifest:
+                layout = manifest[path].layout
+                tensors = [shard.get_tensor(name.removeprefix(SECOND_PREFIX)) for name, _ in layout]
+                specs.append(
+                    Bucket.of(layout, torch.cat([each.reshape(-1).view(torch.uint8) for each in tensors])).spec
+                )
+    return Adapter.of_full_weights(WholeTensors(tuple(specs), full=True))

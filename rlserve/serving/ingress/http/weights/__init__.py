@@ -1,0 +1,1 @@
+"""The routes that take weights, and those that give them back."""
