@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -55,9 +56,9 @@ def run(args: argparse.Namespace) -> None:
 def _is_in_service(args: argparse.Namespace) -> bool:
     if args.url is not None:
         return True
-    if not Path(args.source).expanduser().exists():
-        if options.names_a_version(args.source) or (args.model is None and "/" not in args.source):
-            return True
+    may_be_a_name = options.names_a_version(args.source) or (args.model is None and "/" not in args.source)
+    if may_be_a_name and not os.path.exists(args.source):
+        return True
     if args.model is None:
         raise ConfigError(f"to export the file or folder {args.source}, give --model; for a service's adapter, --url")
     return False

@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import httpx
 
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
+from rlserve.diffusion.timings import travel_headers
 from rlserve.errors import (
     AuthenticationError,
     BusyError,
@@ -170,7 +171,15 @@ class HttpTransport:
         params = {"version": version, "path": path, "offset": offset}
         return (await self._send("GET", f"/v1/adapters/{name}/file", params=params)).content
 
-    async def sample(self, request: ImageRequest, stack: LoraStack, key: str, timeout: float, caller: str) -> Batch:
+    async def sample(
+        self,
+        request: ImageRequest,
+        stack: LoraStack,
+        key: str,
+        timeout: float,
+        caller: str,
+        travels: Sequence[float] = (),
+    ) -> Batch:
         from rlserve.diffusion import packing
 
         path = "/v1/rollouts" if isinstance(request, RolloutRequest) else "/v1/images/batches"
@@ -178,7 +187,8 @@ class HttpTransport:
         beside = {"lora": members if len(members) > 1 else next(iter(members), None), "timeout": timeout}
         # Without defaults, so that an older service only meets a field that it lacks if the caller has used it.
         body = await _encoded(lambda: request.model_dump(exclude_defaults=True) | beside)
-        reply = await self._send("POST", path, content=body, headers=_JSON | {RETRY_HEADER: key, CALLER_HEADER: caller})
+        headers = _JSON | {RETRY_HEADER: key, CALLER_HEADER: caller} | travel_headers(travels)
+        reply = await self._send("POST", path, content=body, headers=headers)
         return await asyncio.to_thread(packing.from_bytes, reply.content)
 
     async def reward(self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float) -> list[float]:

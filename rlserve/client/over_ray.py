@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Sequence
 
 import numpy as np
 from ray import serve
@@ -66,8 +67,16 @@ class RayTransport:
     async def add_bucket(self, upload: str, bucket: Bucket) -> None:
         await self._publisher.add_bucket(upload, bucket.spec, [await rpc.put(bucket.buffer.numpy())])
 
-    async def sample(self, request: ImageRequest, stack: LoraStack, key: str, timeout: float, caller: str) -> Batch:
-        reply = await self._ingress.sample(request, stack, key, timeout, caller)
+    async def sample(
+        self,
+        request: ImageRequest,
+        stack: LoraStack,
+        key: str,
+        timeout: float,
+        caller: str,
+        travels: Sequence[float] = (),
+    ) -> Batch:
+        reply = await self._ingress.sample(request, stack, key, timeout, caller, travels)
         pieces = await all_of(rpc.get(piece) for piece in reply.pieces)
         return await asyncio.to_thread(reply._replace(pieces=pieces).batch)
 

@@ -20,6 +20,7 @@ from rlserve.client.transport import Transport
 from rlserve.config import DEFAULT_ADAPTER
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest
+from rlserve.diffusion.timings import UnreportedTravels
 from rlserve.errors import InvalidRequestError, RLServeError
 from rlserve.protocol.credentials import caller_name
 from rlserve.protocol.messages import Address, LoraStack
@@ -46,6 +47,7 @@ class RetryingTransport:
         self._timeout = info["request_timeout"]
         self._timeout = self.seconds(timeout)
         self.caller = caller_name(caller)
+        self._travels = UnreportedTravels()
         self.closed = False
 
     @property
@@ -94,12 +96,14 @@ class RetryingTransport:
                 seconds = await self.after_publishes(DEFAULT_ADAPTER if by_default else member.name, seconds)
 
         async def attempt() -> Batch:
-            return await self.inner.sample(request, stack, key, seconds, self.caller)
+            return await self.inner.sample(request, stack, key, seconds, self.caller, self._travels.take())
 
         began = time.monotonic()
         batch = await self.call("the service to sample", attempt, seconds, min(_GRACE, seconds))
         # All that the service didn't account for: the way there and back, and any attempts before this one.
         travel = max(0.0, time.monotonic() - began - sum(batch.timings.values()))
+        if batch.timings:  # an older service gives none
+            self._travels.add(travel)
         return check_batch(replace(batch, timings=batch.timings | {"travel": travel}), request, stack)
 
     async def reward(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -31,7 +32,15 @@ class Transport(Protocol):
     async def end_upload(self, upload: str) -> None: ...
     async def version_files(self, name: str, version: int) -> dict[str, int]: ...
     async def read_version_file(self, name: str, version: int, path: str, offset: int) -> bytes: ...
-    async def sample(self, request: ImageRequest, stack: LoraStack, key: str, timeout: float, caller: str) -> Batch: ...
+    async def sample(
+        self,
+        request: ImageRequest,
+        stack: LoraStack,
+        key: str,
+        timeout: float,
+        caller: str,
+        travels: Sequence[float] = (),
+    ) -> Batch: ...
     async def reward(
         self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float
     ) -> list[float]: ...

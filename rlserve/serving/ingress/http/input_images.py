@@ -12,6 +12,7 @@ from rlserve.diffusion import groups
 from rlserve.diffusion.attachments import InputImage, image_name, one_list_a_prompt, shared
 from rlserve.diffusion.pictures import File, check_pixels, count_pixels, decode, naming
 from rlserve.diffusion.request import ImageRequest
+from rlserve.diffusion.timings import read_travels
 from rlserve.errors import InvalidRequestError, TooLargeError
 from rlserve.protocol.messages import LoraStack, SampleReply
 from rlserve.serving.ingress.gateway import Gateway
@@ -53,13 +54,14 @@ async def sample_from_files(
     """`Gateway.sample`, with `files` as the input images. `field` is the caller's name for them."""
     stack = guard.permitted(stack, http)
     caller = guard.caller_of(http)
+    travels = read_travels(http.headers)
     if files is not None:
         seconds = timeout or gateway.config.request_timeout
         left = countdown(seconds)
         images = await within(seconds, f"{field} to be decoded", _decoded(gateway, request, files, field))
         request = request.model_copy(update={"input_images": images})
         timeout = left()
-    return await gateway.sample(request, stack, key, timeout, caller, fetch=True)
+    return await gateway.sample(request, stack, key, timeout, caller, travels, fetch=True)
 
 
 async def _decoded(

@@ -1,4 +1,4 @@
-"""The routes by which rlserve's own client sends whole tensors. The publisher trusts a bucket, so it is checked here."""
+"""How rlserve's own client sends whole tensors. The publisher trusts a bucket, so it is checked here."""
 
 import asyncio
 from collections import Counter
