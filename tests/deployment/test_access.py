@@ -39,7 +39,7 @@ def call(guarded):
 def routes(call):
     paths = call(FULL, "GET", "/openapi.json").json()["paths"]
     listed = [(method.upper(), path) for path, methods in paths.items() for method in methods]
-    return [*listed, ("GET", "/docs"), ("GET", "/openapi.json")]
+    return [*listed, *(("GET", path) for path in ("/docs", "/openapi.json", "/", "/live/page.js", "/live/state"))]
 
 
 def filled(path):
@@ -51,10 +51,12 @@ def logs():
     return "".join(each.read_text(errors="replace") for each in folder.rglob("*") if each.is_file())
 
 
-def test_every_route_but_health_needs_the_key(call, routes):
+def test_every_route_but_health_and_the_pages_files_needs_the_key(call, routes):
     for key in (None, FULL[:-1]):
         statuses = {path: call(key, method, filled(path)).status_code for method, path in routes}
-        assert {path: status for path, status in statuses.items() if status != 401} == {"/health": 200}
+        assert {path: status for path, status in statuses.items() if status != 401} == dict.fromkeys(
+            ("/health", "/", "/live/page.js"), 200
+        )
 
 
 def test_the_second_key_may_only_generate(call, routes, lora_dir):
@@ -72,6 +74,8 @@ def test_the_second_key_may_only_generate(call, routes, lora_dir):
         ("PUT", "/v1/adapters/{name}/holds/{key}"),
         ("DELETE", "/v1/adapters/{name}/holds/{key}"),
         ("GET", "/health"),
+        ("GET", "/"),
+        ("GET", "/live/page.js"),
     }
     by_path = {"lora": {"name": "policy", "path": str(lora_dir)}}
     assert call(LIMITED, "POST", "/v1/images/generations", json=IMAGE | by_path).status_code == 403

@@ -1,6 +1,7 @@
 """Fixtures for a toy SD3 that takes full weights in many small buckets. It runs without Ray."""
 
 import copy
+from dataclasses import asdict
 
 import pytest
 
@@ -53,9 +54,15 @@ def settings():
 @pytest.fixture
 def served(engine, sd3, settings, tmp_path_factory, monkeypatch):
     """The commands reach it too."""
+
+    def connect(*_, **__):
+        client = service.connect(http=True)
+        client.profile = asdict(engine.profile)
+        return client
+
     monkeypatch.setattr(packing, "BUCKET_BYTES", BUCKET_BYTES)
+    monkeypatch.setattr(rlserve, "connect", connect, raising=False)
     with in_process(tmp_path_factory.mktemp("service"), monkeypatch, engine, model=str(sd3), **settings) as service:
-        monkeypatch.setattr(rlserve, "connect", lambda *_, **__: service.connect(http=True), raising=False)
         yield service
 
 

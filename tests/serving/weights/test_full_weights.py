@@ -11,7 +11,7 @@ import torch
 from rlserve.client.weights import publishing
 from rlserve.errors import AdapterError, DeadlineError, GoneError, InvalidRequestError, TooLargeError, UnavailableError
 from tests import toys
-from tests.diffusion.weights import with_whole
+from tests.diffusion.weights import tune, with_whole
 from tests.service import QUICK, Reference, difference, eventually
 from tests.serving.weights.conftest import holds_only
 
@@ -215,3 +215,17 @@ def test_an_adapters_whole_tensors_arrive_even_through_a_restart(either, served,
     policy = either.publish("a", adapter)
     assert policy.digest == adapter.digest and len(calls) > len(adapter.whole.specs)
     assert difference(policy.generate("a", seed=1, **QUICK)[0], reference.image("a", 1)) <= 1
+
+
+def test_through_ray_serve_and_back(client, tuned, name, tmp_path):
+    policy = client.publish(name, tuned[0].model, full=True)
+    assert tuned[0].is_served(client, policy)
+    client.download(name, tmp_path / "full")
+    assert client.publish(name, tmp_path / "full", full=True) == policy
+
+    trained = Reference(1, modules_to_save=["proj_out"])
+    tune(trained.model, 3, only="base_model.model.proj_out.modules_to_save")
+    policy = client.publish(name, trained.model)
+    assert difference(policy.generate("a", seed=1, **QUICK)[0], trained.image("a", 1)) <= 1
+    assert client.download(name, tmp_path / "adapter") == policy
+    client.remove(name)

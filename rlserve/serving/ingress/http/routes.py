@@ -31,6 +31,7 @@ from rlserve.serving.ingress.http.videos import video_routes
 from rlserve.serving.ingress.http.weights.buckets import bucket_routes, commit_routes
 from rlserve.serving.ingress.http.weights.common import Key, Name, reporting_refusal
 from rlserve.serving.ingress.http.weights.files import file_routes
+from rlserve.serving.ingress.live.routes import add_page
 
 RetryKey = Annotated[str | None, Header(alias=RETRY_HEADER, pattern="^[0-9a-f]{32}$", include_in_schema=False)]
 Timeout = Annotated[float | None, Query(gt=0, le=1e9, description="Seconds. By default the service's request_timeout.")]
@@ -93,6 +94,7 @@ def build_routes(gateway: Gateway, keys: Keys, info: replies.ServiceInfo) -> Fas
     for routes in (file_routes, bucket_routes, commit_routes, _adapter_routes):
         app.include_router(routes(gateway), tags=["adapters"], dependencies=keyed)
     app.include_router(_service_routes(gateway, info), tags=["service"], dependencies=keyed)
+    add_page(app, gateway)
 
     @app.get("/health", tags=["service"], dependencies=NO_KEY, responses=_HEALTH)
     async def health() -> Response:
