@@ -157,7 +157,7 @@ def _read_model(
 ) -> tuple[Adapter, tuple[str, ...]]:
     live = find_adapter(model, adapter_name)
     tensors = gather(live.tensors, timeout)
-    trained = {}
+    trained: Mapping[str, Any] = {}
     if live.may_train_base:
         trained = trained_tensors(model, live.name, timeout)
         _check_size(_bytes_of(trained), max_bytes)
@@ -263,7 +263,7 @@ def _pack(
     """Checks the size of the whole adapter too."""
     if info.origin != "model":
         shapes = {name: tuple(tensor.shape) for name, tensor in trained.items()}
-        check_whole(shapes, plan.manifest, info.config, table and table.tensors)
+        check_whole(shapes, plan.manifest, info.config, None if table is None else table.tensors)
     _check_size(plan.nbytes + _bytes_of(trained), max_bytes)
     return packing.pack_trained(trained) if trained else None
 

@@ -61,7 +61,7 @@ def tensors_at(location: DenoiserLocation, opened: list[WeightsFile]) -> list[tu
     pairs = [pair for file in files for pair in file.tensors()]
     if lost := location.listed.difference(key for key, _ in pairs):
         raise AdapterError(
-            f"{location.index} lists tensors that its shards don't hold: {listing(sorted(map(str, lost)))}"
+            f"{location.index_file} lists tensors that its shards don't hold: {listing(sorted(map(str, lost)))}"
         )
     return pairs
 

@@ -23,7 +23,7 @@ _USUAL = ("diffusion_pytorch_model", "model")
 class DenoiserLocation(NamedTuple):
     denoiser: str | None  # the attribute that its folder is named after
     files: list[Path]
-    index: Path | None = None
+    index_file: Path | None = None
     listed: frozenset[str] = frozenset()  # the keys that the index promises
 
 

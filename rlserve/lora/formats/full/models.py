@@ -10,12 +10,13 @@ from rlserve.lora.tensors import listing
 
 def model_tensors(model: Any, ignore_adapters: bool = False) -> dict[str, Any]:
     """Tensors or shards, under keys that begin with their denoiser's name if the model says which it is."""
-    parts = find_parts(model, NO_ADAPTER if ignore_adapters else None, as_held=True)
+    adapter_name = NO_ADAPTER if ignore_adapters else None
+    # What was written to gathered copies, as by merging an adapter, isn't in the shards yet.
+    parts = find_parts(model, adapter_name, summoned=True, reshard=False)
     if not ignore_adapters:
         _require_merged(parts)
-    # An adapter that was merged into FSDP's gathered copies isn't in the shards.
     if not any(layer.merged_adapters for part in parts.values() for layer in part.layers.values()):
-        parts = find_parts(model, NO_ADAPTER if ignore_adapters else None)
+        parts = find_parts(model, adapter_name, summoned=True)
     return {
         (prefix or ("transformer." if part.is_named else "")) + name: tensor
         for prefix, part in parts.items()

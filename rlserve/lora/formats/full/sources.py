@@ -70,7 +70,7 @@ def uploaded_tensors(
 
 def weight_files(path: str | os.PathLike[str], table: LayerTable | None = None) -> list[Path]:
     """All that reading full weights from `path` opens."""
-    return [file for found in locate_weights(path) for file in (found.index, *found.files) if file is not None]
+    return [file for found in locate_weights(path) for file in (found.index_file, *found.files) if file is not None]
 
 
 def can_read_again(source: Any) -> bool:

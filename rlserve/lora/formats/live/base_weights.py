@@ -38,7 +38,7 @@ _first_samples: weakref.WeakKeyDictionary[nn.Module, _Samples] = weakref.WeakKey
 
 def trained_tensors(model: Any, adapter_name: str, timeout: float) -> dict[str, torch.Tensor | Shard]:
     """By canonical name. Every rank of a sharded model must call this, and each gets the same answer or error."""
-    found = {}
+    found: dict[str, torch.Tensor | Shard] = {}
     for prefix, part in find_parts(model, adapter_name).items():
         declared = _declared(part)
         trained = _trained(part, declared, timeout)

@@ -26,12 +26,15 @@ class ModelPart:
     layers: dict[str, Any] = field(default_factory=dict)  # PEFT's, by path with a final dot
 
 
-def find_parts(model: Any, adapter_name: str | None = None, as_held: bool = False) -> dict[str, ModelPart]:
+def find_parts(
+    model: Any, adapter_name: str | None, summoned: bool = False, reshard: bool = True
+) -> dict[str, ModelPart]:
     """By the prefix of their canonical names. `modules_to_save` are this adapter's, or else the active one's.
 
-    The tensors of a sharded model are its shards. `as_held` takes the gathered copies where FSDP holds some now.
+    The tensors of a sharded model are its shards. `summoned` takes the gathered copies instead inside FSDP's
+    `summon_full_params`, and `reshard=False` takes those that FSDP2 holds now.
     """
-    walk = _PartsWalk(adapter_name, as_held)
+    walk = _PartsWalk(adapter_name, summoned, reshard)
     shared = {}
     if isinstance(model, nn.Module):
         inner = walk.unwrap(model)
@@ -49,9 +52,10 @@ def find_parts(model: Any, adapter_name: str | None = None, as_held: bool = Fals
 
 
 class _PartsWalk:
-    def __init__(self, adapter_name: str | None, as_held: bool) -> None:
+    def __init__(self, adapter_name: str | None, summoned: bool, reshard: bool) -> None:
         self._adapter_name = adapter_name
-        self._as_held = as_held
+        self._summoned = summoned
+        self._reshard = reshard
         self._shards: dict[int, dict[str, Shard]] = {}  # by module id
         self._seen: set[int] = set()
 
@@ -108,8 +112,8 @@ class _PartsWalk:
 
     def _handle_fsdp(self, module: Any) -> None:
         if "_fsdp_wrapped_module" in module._modules:
-            if not (self._as_held and module.training_state.name == "SUMMON_FULL_PARAMS"):
+            if not (self._summoned and module.training_state.name == "SUMMON_FULL_PARAMS"):
                 for (holder, name), shard in flat_shards(module).items():
                     self._shards.setdefault(holder, {})[name] = shard
-        elif not self._as_held and is_fsdp2(module):
+        elif self._reshard and is_fsdp2(module):
             module.reshard()  # copies that a forward pass left may be stale, and are in the compute dtype
