@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import get_peft_model_state_dict, set_peft_model_state_dict
 from torch._dynamo.utils import counters
 
 from rlserve.diffusion.models import load_denoiser
@@ -27,8 +27,7 @@ def stacked(model, members=MEMBERS):
     alone = [toys.add_lora(copy.deepcopy(model), **lora) for lora, _ in members]
     for name, each, (_, scale) in zip(names, alone, members, strict=True):
         stack.append((read_adapter(each), scale))
-        own = each.peft_config["default"]
-        config = LoraConfig(r=own.r, lora_alpha=own.lora_alpha, target_modules=toys.ATTENTION, use_dora=own.use_dora)
+        config = copy.deepcopy(each.peft_config["default"])
         if name == names[0]:
             model = type(each)(model, config, name)
         else:

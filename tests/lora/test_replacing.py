@@ -9,6 +9,7 @@ from rlserve.errors import AdapterError, InvalidRequestError
 from rlserve.lora import DiffusionLoRAManager, LoRARequest
 from rlserve.lora.whole import packing
 from tests import toys
+from tests.diffusion.test_stacks import MEMBERS, stacked
 from tests.diffusion.weights import copy_of, full, holds, tune, with_whole
 from tests.lora.applied import assert_close, denoiser, run, trained
 
@@ -97,3 +98,14 @@ def test_whole_tensors_that_overflow_the_model_are_refused():
     DiffusionLoRAManager(denoiser(dtype=torch.bfloat16)).check(adapter)
     with pytest.raises(AdapterError, match=r"proj_out\.bias would overflow in the model's float16"):
         DiffusionLoRAManager(denoiser(dtype=torch.float16)).check(adapter)
+
+
+@pytest.mark.parametrize(("kind", "fused"), [("unet", False), ("sd3", True)])
+def test_a_stack_rounds_as_peft_does_on_convolutions_and_fused_projections(kind, fused):
+    model = denoiser(kind, torch.bfloat16)
+    targets = {"targets": ["conv1", "to_q", "to_v"]}
+    stack, reference = stacked(copy.deepcopy(model), [(lora | targets, scale) for lora, scale in MEMBERS])
+    if fused:
+        model.fuse_qkv_projections()
+    DiffusionLoRAManager(model, exact=True).activate_stacks([tuple(stack)])
+    assert torch.equal(run(model), run(reference))

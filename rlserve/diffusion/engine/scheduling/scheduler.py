@@ -88,7 +88,8 @@ class Scheduler:
         """The next rows that can share a forward pass. Of rows that share a latent, only one is run."""
         turn = self._turn()
         size = self.limit(turn.example).cap(self.batch_size(turn.example.job.plan))
-        self._removed = removed = []  # `prepare` may finish a row
+        removed: list[Row] = []
+        self._removed = removed  # `prepare` may finish a row
         try:
             batch = _fill(turn, size, runner, prepare)
             turn.end()
