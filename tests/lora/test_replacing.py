@@ -7,6 +7,7 @@ import torch
 
 from rlserve.errors import AdapterError, InvalidRequestError
 from rlserve.lora import DiffusionLoRAManager, LoRARequest
+from rlserve.lora.formats import read_adapter
 from rlserve.lora.whole import packing
 from tests import toys
 from tests.diffusion.test_stacks import MEMBERS, stacked
@@ -17,9 +18,8 @@ from tests.lora.applied import assert_close, denoiser, run, trained
 def with_head(model, seed=0):
     """An adapter with `modules_to_save`, and PEFT's model."""
     reference = toys.add_lora(copy.deepcopy(model), alpha=7, seed=seed, modules_to_save=["proj_out"])
-    head = tune(reference.base_model.model.proj_out.modules_to_save["default"], seed)
-    tensors = {f"proj_out.{name}": each for name, each in head.state_dict().items()}
-    return with_whole(trained(model, seed=seed)[1], tensors), reference
+    tune(reference.base_model.model.proj_out.modules_to_save["default"], seed)
+    return read_adapter(reference), reference
 
 
 def test_modules_to_save_equal_pefts_and_the_base_comes_back():
@@ -109,3 +109,14 @@ def test_a_stack_rounds_as_peft_does_on_convolutions_and_fused_projections(kind,
         model.fuse_qkv_projections()
     DiffusionLoRAManager(model, exact=True).activate_stacks([tuple(stack)])
     assert torch.equal(run(model), run(reference))
+
+
+def test_dora_takes_its_norms_from_the_weights_under_it():
+    model, tuned = denoiser(), tune(denoiser(), 1)
+    adapter, reference = trained(tuned, use_dora=True)
+    manager = DiffusionLoRAManager(model)
+    manager.cache.put(adapter)
+    manager.activate([(adapter, 1.0)])
+    run(model)
+    manager.activate_stacks([((full(tuned), 1.0), (adapter, 1.0))])
+    assert_close(run(model), run(reference))
