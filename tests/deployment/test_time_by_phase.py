@@ -9,10 +9,13 @@ from prometheus_client import CollectorRegistry, Histogram
 
 from rlserve.cli.status import render
 from rlserve.client.loop import wait_for
+from rlserve.diffusion.timings import PHASES
 from rlserve.protocol.credentials import caller_name
 from rlserve.serving.ingress.metrics import HISTOGRAMS, MAX_CALLERS, OTHER_CALLERS, exposition
 from rlserve.serving.ingress.request_times import BOUNDS, RequestTimes
 from tests.deployment.test_monitoring import points
+from tests.local import Local
+from tests.service import QUICK
 from tests.serving.in_process import adapter, in_process
 
 REPLICA = {"id": "abc", "rank": 0, "state": "ready", "device": "cuda", "lag": 0, "adapters": []}
@@ -25,8 +28,26 @@ def status(tmp_path, monkeypatch):
         yield wait_for(service.gateway.status())
 
 
+@pytest.fixture
+def toy(sd3, tmp_path, monkeypatch):
+    with Local(sd3) as local, in_process(tmp_path, monkeypatch, local.engine) as service:
+        yield service
+
+
 def series(status, name, label):
     return {it.labels[label]: it.value for it in points(exposition(status).decode()) if it.name == f"rlserve_{name}"}
+
+
+@pytest.mark.parametrize("http", [False, True])
+def test_a_batchs_phases_reach_the_metrics_and_its_travel_follows_with_the_next_request(toy, http):
+    def sums():
+        return series(wait_for(toy.gateway.status()), "phase_seconds_sum", "phase")
+
+    client, before = toy.connect(http), sums()
+    first, second = (client.rollout("a fox", n=2, **QUICK).timings for _ in range(2))
+    assert tuple(first) == PHASES and min(first.values()) >= 0 and min(first["denoise"], first["travel"]) > 0
+    expected = {phase: first[phase] + second[phase] for phase in PHASES} | {"travel": first["travel"]}
+    assert {phase: total - before[phase] for phase, total in sums().items()} == pytest.approx(expected, abs=1e-6)
 
 
 def test_histograms_are_what_prometheus_own_client_makes(status):
