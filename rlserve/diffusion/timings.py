@@ -91,15 +91,3 @@ def read_travels(headers: Mapping[str, str]) -> list[float]:
             f"{TRAVEL_HEADER} takes up to {_TRAVELS_AT_ONCE} whole numbers of microseconds, with commas between them"
         )
     return [int(each) / 1e6 for each in numbers]
-
-
-def request_timings(shares: Iterable[tuple[str, Mapping[str, float]]], seconds: float) -> dict[str, float]:
-    """Divides a request's `seconds` in the service, given each share's replica and its work there.
-
-    Replicas work side by side, so the work is that of the one that worked longest. The rest of the time was queueing.
-    """
-    by_replica: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for replica, work in shares:
-        by_replica[replica].update(work)
-    longest = max(by_replica.values(), key=Counter.total, default=Counter[str]())
-    return {"queue": max(0.0, seconds - longest.total()), **{phase: float(longest[phase]) for phase in WORK}}
