@@ -45,7 +45,7 @@ def test_a_batchs_phases_reach_the_metrics_and_its_travel_follows_with_the_next_
 
     client, before = toy.connect(http), sums()
     first, second = (client.rollout("a fox", n=2, **QUICK).timings for _ in range(2))
-    assert tuple(first) == PHASES and min(first.values()) >= 0 and min(first["denoise"], first["travel"]) > 0
+    assert tuple(first) == PHASES and min(first.values()) >= 0 and min(first["queue"], first["travel"]) > 0
     expected = {phase: first[phase] + second[phase] for phase in PHASES} | {"travel": first["travel"]}
     assert {phase: total - before[phase] for phase, total in sums().items()} == pytest.approx(expected, abs=1e-6)
 
