@@ -112,7 +112,7 @@ def _source(weights: Weights) -> str:
 
 
 def _curve_of(weights: Weights) -> tuple[str, int]:
-    """A name and a version; 0 for the base model. A stack counts for its latest member, which is the one in training."""
+    """A name and a version; 0 for the base model. A stack counts for its latest member, as the one in training."""
     if not weights:
         return "base model", 0
     (latest, scale), *others = sorted(weights, key=lambda member: member[0].published_at, reverse=True)

@@ -85,7 +85,8 @@ function showState(next) {
 function showIdentity({ name = "rlserve", model = "", dashboard = null }) {
   document.title = name === "rlserve" ? name : `${name} · rlserve`;
   show(byId("name"), new Text(name));
-  show(byId("model"), new Text(model));
+  show(byId("model"), new Text(model.replace(/^\/.+(?=(\/[^/]+){3}$)/, "…"))); // the end of a long path says most
+  byId("model").title = model;
   const link = byId("dashboard");
   link.hidden = !/^https?:\/\//.test(dashboard);
   link.href = link.hidden ? "" : dashboard;

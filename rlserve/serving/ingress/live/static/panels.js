@@ -26,8 +26,8 @@ export function replicas({ status }) {
   if (!status) return empty(UNKNOWN);
   const row = (replica, holds) => [
     html("code", {}, replica.id),
-    [badge(replica.state, TONES[replica.state]), replica.error && html("p", { class: "error" }, replica.error)],
-    holds,
+    badge(replica.state, TONES[replica.state]),
+    replica.error ? html("p", { class: "error" }, replica.error) : holds,
     replica.busy_share == null ? muted("–") : [html("meter", { value: replica.busy_share, "aria-label": "Busy" }), ` ${Math.round(100 * replica.busy_share)}%`],
     replica.device_bytes == null ? muted(replica.device ?? "–") : memory(replica),
   ];

@@ -1,0 +1,44 @@
+"""The in-process service behind a real HTTP server on loopback, and made-up news for its listeners."""
+
+import contextlib
+import socket
+
+import uvicorn
+
+from rlserve.client.loop import submit
+from rlserve.protocol.messages import ShareSummary
+from rlserve.protocol.versions import Version
+from rlserve.serving.ingress.access import Keys
+from rlserve.serving.ingress.gateway import Answered
+from rlserve.serving.ingress.http.routes import build_routes
+from tests.service import eventually
+
+
+@contextlib.contextmanager
+def served(service, prefix="", port=0):
+    """Gives the address. As under Serve, the prefix is both in the path and the root_path."""
+    routes = build_routes(service.gateway, Keys.of(service.config), {})
+
+    async def app(scope, receive, send):
+        await routes(scope | {"root_path": prefix}, receive, send)
+
+    server = uvicorn.Server(uvicorn.Config(app, lifespan="on", log_config=None, timeout_graceful_shutdown=5))
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        running = submit(server.serve([listener]))
+        try:
+            eventually(lambda: server.started)
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}{prefix}"
+        finally:
+            server.should_exit = True
+            running.result(30)
+
+
+def member(name, version, scale=1.0, published_at=0.0):
+    return Version(name, "0" * 32, 1, 1, version=version, published_at=published_at), scale
+
+
+def answered(*weights, previews=(), **rewards):
+    """A request of four samples. Each reward has a list of scores for each share."""
+    summaries = [ShareSummary("a", {}, {name: scores}) for name, shares in rewards.items() for scores in shares]
+    summaries.append(ShareSummary("b", {}, {}, tuple(previews)))
+    return Answered(plan=range(4), weights=weights, summaries=summaries, timings={"queue": 0.25, "denoise": 0.5})
