@@ -58,7 +58,7 @@ def pack_full(
     left = [len(layout) for layout in layouts]
     seen: set[str] = set()
     for key, tensor in pairs:
-        if (name := canonical_name(key)) in table.integers:
+        if table.passes_over(name := canonical_name(key)):
             continue
         _require_values(name, tensor)
         table.check([(name, tuple(tensor.shape))])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -44,6 +45,7 @@ class TensorTable:
     tensors: Mapping[str, BaseTensor]
     integers: tuple[str, ...] = ()  # saved tensors that nobody trains; they always keep the checkpoint's values
     refusal: str | None = None  # why this model's tensors can't be replaced
+    obsolete: tuple[str, ...] = ()  # patterns of the keys that diffusers passes over in older checkpoints
 
     @classmethod
     def of(cls, denoisers: Mapping[str, nn.Module]) -> TensorTable:
@@ -57,7 +59,18 @@ class TensorTable:
                 else:
                     integers.append(name)
         quantised = any(getattr(denoiser, "is_quantized", False) for denoiser in denoisers.values())
-        return cls(tensors, tuple(integers), QUANTISED if quantised else None)
+        obsolete = [
+            key
+            for each in denoisers.values()
+            for key in getattr(each, "_keys_to_ignore_on_load_unexpected", None) or ()
+        ]
+        return cls(tensors, tuple(integers), QUANTISED if quantised else None, tuple(obsolete))
+
+    def passes_over(self, name: str) -> bool:
+        """Whether full weights may hold this tensor, though it replaces nothing."""
+        return name not in self.tensors and (
+            name in self.integers or any(re.search(each, name) for each in self.obsolete)
+        )
 
     def cast(self, dtype: str) -> TensorTable:
         """The table of the model once diffusers has loaded it in `dtype`."""
@@ -68,14 +81,19 @@ class TensorTable:
 
     def to_json(self) -> dict[str, Any]:
         tensors = {name: [dtype, list(shape), kept] for name, (dtype, shape, kept) in self.tensors.items()}
-        return {"tensors": tensors, "integers": list(self.integers), "refusal": self.refusal}
+        return {
+            "tensors": tensors,
+            "integers": list(self.integers),
+            "refusal": self.refusal,
+            "obsolete": list(self.obsolete),
+        }
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> TensorTable:
         tensors = {
             name: BaseTensor(dtype, tuple(shape), kept) for name, (dtype, shape, kept) in data["tensors"].items()
         }
-        return cls(tensors, tuple(data["integers"]), data["refusal"])
+        return cls(tensors, tuple(data["integers"]), data["refusal"], tuple(data["obsolete"]))
 
     def check(self, shapes: Iterable[tuple[str, tuple[int, ...]]]) -> None:
         """Refuses any of these names and shapes that isn't the model's."""

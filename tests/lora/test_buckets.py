@@ -1,0 +1,62 @@
+"""Packing named tensors into buckets."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rlserve.errors import AdapterError
+from rlserve.lora.whole import packing
+from rlserve.lora.whole.buckets import WholeTensors
+from rlserve.lora.whole.table import TensorTable
+from tests import toys
+
+
+def packed(pairs, table, frozen=False):
+    with mock.patch.object(packing, "BUCKET_BYTES", 256):
+        return WholeTensors.of(packing.pack_full(pairs, table, frozen), full=True)
+
+
+@settings(max_examples=30)
+@given(st.lists(st.integers(1, 12), min_size=2, max_size=6), st.integers(0, 1000))
+def test_any_order_gives_the_same_buckets_with_the_values_that_torch_casts(widths, seed):
+    model = torch.nn.Sequential(*(torch.nn.Linear(width, 5) for width in widths))
+    table = TensorTable.of({"": model}).cast("bfloat16")
+    choice = random.Random(seed)
+    pairs = choice.sample(list(model.state_dict().items()), choice.randint(1, 2 * len(widths)))
+    whole = packed(pairs, table, frozen=True)
+    assert whole.digest == packed(sorted(pairs, key=lambda pair: pair[0]), table, frozen=True).digest
+    expected = {name: tensor.bfloat16() for name, tensor in pairs}
+    torch.testing.assert_close(dict(whole.tensors()), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("change", "frozen", "message"),
+    [
+        ({"0.bias": None}, False, "1 of the denoiser's 4 tensors are missing: 0.bias"),
+        ({"0.bias": None}, ["1", "*.weight"], "missing: 0.bias"),
+        ({}, ["2"], "frozen names '2', which matches no tensor"),
+        ({"0.bias": torch.zeros(3)}, False, r"0.bias is \[3\], but the model's is \[2\]"),
+        ({"0.biass": torch.zeros(2)}, False, r"0.biass is no tensor of the denoiser \(nearest: 0.bias\)"),
+        ({"module.0.bias": torch.zeros(2)}, False, "0.bias twice"),
+        ({"1.bias": torch.tensor([0, torch.nan])}, False, "NaN or infinite values in 1.bias"),
+        ({"1.bias": torch.tensor([0, 1e6])}, False, "1.bias would overflow in the service's float16"),
+        ({"1.bias": torch.zeros(2, dtype=torch.int8)}, False, "1.bias is int8"),
+    ],
+)
+def test_a_bad_tensor_is_named(change, frozen, message):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    pairs = [(name, tensor) for name, tensor in (model.state_dict() | change).items() if tensor is not None]
+    with pytest.raises(AdapterError, match=message):
+        packed(pairs, TensorTable.of({"": model}).cast("float16"), frozen)
+
+
+def test_a_key_that_diffusers_passes_over_is_passed_over():
+    model = toys.pipeline("wan-a14b").transformer
+    table = TensorTable.from_json(TensorTable.of({"": model}).to_json())
+    weights = model.state_dict()
+    older = weights | {"blocks.0.attn2.norm_added_q.weight": torch.ones(4)}
+    assert packed(older.items(), table).digest == packed(weights.items(), table).digest
