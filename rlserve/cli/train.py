@@ -1,4 +1,4 @@
-"""Train a LoRA adapter with GRPO, GRPO-Guard, DiffusionNFT, AWM or online DPO."""
+"""Train a LoRA adapter or full weights with GRPO, GRPO-Guard, DiffusionNFT, AWM or online DPO."""
 
 import argparse
 from pathlib import Path

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import rlserve
+from rlserve.diffusion.timings import PHASES
 from rlserve.lora import Adapter
 from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.algorithms.base import Algorithm
@@ -25,6 +26,7 @@ from rlserve.training.setup import (
     check_agreement,
     check_denoisers_train,
     check_job,
+    check_memory,
     open_service,
     parity_batch,
     read_start,
@@ -43,12 +45,15 @@ def train(config: TrainConfig, out: Path) -> None:
     as_written = config
     config = config.model_copy(update={"revision": ranks.on_first(lambda: choose_revision(as_written, out))})
     check_job(config, curriculum, ranks.count)
+    memory = check_memory(config, ranks.device) if config.full else None
     start = read_start(config)
 
     with Run(as_written, curriculum, out, ranks, start) as run:
         if run.finished:
             return
         run.say(f"Loading {config.model}")
+        if memory:
+            run.say(memory)
         model, optimizer = build_model(config, ranks.device, start)
         algorithm = ALGORITHMS[config.algorithm](config, model)
         run.restore(model, optimizer, algorithm.averages, config.revision)
@@ -106,6 +111,7 @@ class TrainingLoop:
         if step == self.run.start:
             probe = parity_batch(policy, batch, self.curriculum, config.update.micro_batch_size)
         everyone = ranks.gather(scores)
+        phase_seconds = self._phase_seconds(batch)
         waited = time.perf_counter() - began
 
         began = time.perf_counter()
@@ -127,6 +133,7 @@ class TrainingLoop:
             "publish_seconds": publish_seconds,
             # When sampling ahead, the rewards were computed on another thread, mostly before this step began to wait.
             "rollout_seconds": waited if config.rollout.staleness else waited - reward_seconds,
+            "phase_seconds": phase_seconds,
             "reward_seconds": reward_seconds,
             "update_seconds": time.perf_counter() - began,
         }
@@ -143,6 +150,12 @@ class TrainingLoop:
         reward_before, reward_after = (self.rewards.metrics(each.scores)["reward"] for each in (before, after))
         inputs = [[image.pil() for image in images] for images in grid.get("input_images", ())]
         self.run.finish(before.batch, after.batch, reward_before, reward_after, inputs)
+
+    def _phase_seconds(self, batch: rlserve.Batch) -> dict[str, float]:
+        """Where a group's time in the service went, as the mean over all ranks' groups."""
+        own = torch.tensor([[batch.timings.get(phase, 0.0) for phase in PHASES]])
+        means = self.ranks.gather(own).mean(dim=0).tolist()
+        return {phase: seconds for phase, seconds in zip(PHASES, means, strict=True) if phase in batch.timings}
 
     def _learn_schedule(self) -> list[float]:
         """The rollouts' sigmas, from the service, since its own defaults for size and shift may change them."""

@@ -1,7 +1,7 @@
 """Data parallelism through accelerate. With one process, all of this does nothing."""
 
 import atexit
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from rlserve.errors import RLServeError
 
 T = TypeVar("T")
 _PATIENCE = timedelta(hours=1)  # the others wait while the first rank starts the service
+_VALUES_IN_A_REDUCTION = 1 << 25
 
 
 class Ranks:
@@ -49,14 +50,24 @@ class Ranks:
         self.gather(torch.zeros(1))
 
     def average_gradients(self, parameters: Sequence[Tensor]) -> None:
-        """An adapter's gradients are small, so one reduction for each optimiser step does instead of DDP."""
+        """Once for each optimiser step, instead of DDP. A few large reductions, with little memory beside them."""
         if self.count == 1:
             return
-        gradients = [(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters]
-        used = gradients[0].new_tensor([p.grad is not None for p in parameters])
-        *means, used = (reduce(torch.cat([*gradients, used]), "sum") / self.count).split(
-            [*map(len, gradients), len(used)]
-        )
-        for parameter, mean, anywhere in zip(parameters, means, used.tolist(), strict=True):
-            # AdamW passes over a denoiser that no rank has used, as in a single process. On zeros it would take a step.
-            parameter.grad = mean.view_as(parameter) if anywhere else None
+        used = reduce(torch.tensor([each.grad is not None for each in parameters], device=self.device).float(), "sum")
+        # AdamW passes over a denoiser that no rank has used, as in a single process. On zeros it would take a step.
+        for some in _runs([each for each, anywhere in zip(parameters, used.tolist(), strict=True) if anywhere]):
+            gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in some]
+            means = reduce(torch.cat([each.flatten() for each in gradients]), "sum") / self.count
+            for parameter, mean in zip(some, means.split([each.numel() for each in some]), strict=True):
+                parameter.grad = mean.view_as(parameter)
+
+
+def _runs(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    run: list[Tensor] = []
+    values = 0
+    for tensor in tensors:
+        run.append(tensor)
+        values += tensor.numel()
+        if values >= _VALUES_IN_A_REDUCTION or tensor is tensors[-1]:
+            yield run
+            run, values = [], 0

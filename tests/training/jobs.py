@@ -26,6 +26,8 @@ def settings(model, **changes):
         "update": {"learning_rate": 0.01},
         "grid": {"images": 2},
     }
+    if changes.get("full"):
+        values |= {"lora": {}, "update": {"learning_rate": 0.001}}
     return merged(values, changes)
 
 
@@ -45,5 +47,7 @@ def metrics(out, name="metrics.jsonl"):
 
 
 def weights(out):
-    tensors = load_file(out / "adapter" / "adapter_model.safetensors")
+    """The trained adapter or full weights, as one tensor."""
+    files = [*out.glob("adapter/adapter_model.safetensors"), *out.glob("weights/*/*.safetensors")]
+    tensors = {(file, key): tensor for file in files for key, tensor in load_file(file).items()}
     return torch.cat([tensors[key].flatten() for key in sorted(tensors)])

@@ -4,9 +4,19 @@ import contextlib
 import dataclasses
 
 from rlserve.errors import AsleepError
+from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
+from rlserve.lora.formats.full import named_tensors
+from rlserve.lora.whole.buckets import WholeTensors
+from rlserve.lora.whole.packing import pack_full
 from rlserve.training import loop
 from tests.local import Local
+
+
+def read_full(engine, source, frozen=False):
+    table = engine.engine.manager.table
+    buckets = pack_full(named_tensors(source, table, 60), table.tensors, frozen)
+    return Adapter.of_full_weights(WholeTensors.of(buckets, full=True))
 
 
 @dataclasses.dataclass
@@ -16,6 +26,7 @@ class LocalPolicy:
     name: str
     version: int
     step: int
+    durable: bool = True
 
     @property
     def digest(self):
@@ -38,9 +49,10 @@ class LocalClient:
         self.requests = []  # each one's policy and options
         self.asleep = False
 
-    def publish(self, name, source, step=None, **_):
+    def publish(self, name, source, step=None, full=False, frozen=False, durable=True, **_):
         version = sum(each.name == name for each in self.published) + 1
-        self.published.append(LocalPolicy(self, read_adapter(source), name, version, step))
+        adapter = read_full(self.engine, source, frozen) if full else read_adapter(source)
+        self.published.append(LocalPolicy(self, adapter, name, version, step, durable))
         return self.published[-1]
 
     def rollout(self, prompts, lora, **options):

@@ -111,9 +111,11 @@ def test_a_rank_that_outlives_the_first_saves_the_last_finished_step(service, sd
     assert record["digest"] == service.policy(name).digest and len(metrics(tmp_path / "two")) == 3
 
 
-@pytest.mark.parametrize("algorithm", ["grpo", "nft"])
-def test_two_ranks_learn_what_one_does(service, sd3, name, tmp_path, algorithm):
+@pytest.mark.parametrize(("algorithm", "full"), [("grpo", False), ("nft", False), ("grpo", True)])
+def test_two_ranks_learn_what_one_does(service, sd3, name, tmp_path, algorithm, full):
     options = {"connect": service.url, "name": name, "algorithm": algorithm, "update": {"advantage_std": "batch"}}
+    if full:
+        options |= {"full": True, "durable": False, "update": {"advantage_std": "batch", "kl": 0.1}}
     if algorithm == "nft":
         evaluation = {"prompts": str(SHIPPED / "prompts.txt")}
         options |= {"rollout": {"same_noise": False}, "ema": {}, "sleep": True, "evaluation": evaluation}

@@ -185,6 +185,6 @@ def test_a_checkpoint_of_another_format_or_with_damage_is_refused(sd3, tmp_path)
         weights.write_bytes(damaged)
         with pytest.raises(StorageError, match="damaged"):
             checkpoints.load(path, *pair, {})
-    (path / "checkpoint.json").write_text(json.dumps({"format": 3}))
-    with pytest.raises(ConfigError, match="format 3"):
+    (path / "checkpoint.json").write_text(json.dumps({"format": 4}))
+    with pytest.raises(ConfigError, match="format 4"):
         checkpoints.load(path, *pair, {})

@@ -7,7 +7,6 @@ from torch import Tensor
 import rlserve
 from rlserve.training.algorithms.base import Loss, clipped_loss, sample_mean, with_penalty
 from rlserve.training.algorithms.forward import ForwardAlgorithm, Noised
-from rlserve.training.averages import MovingAverage
 from rlserve.training.config import TrainConfig
 
 _POWER = 0.25  # of the generalised Huber loss
@@ -19,9 +18,11 @@ class Awm(ForwardAlgorithm):
         super().__init__(config, model)
         assert config.awm is not None
         self.awm = config.awm
-        # The weights that sampled. With one optimiser step for each rollout they are the trained ones.
-        if config.update.minibatches > 1:
-            self.averages["old"] = MovingAverage(model)
+
+    @classmethod
+    def keeps_old(cls, config: TrainConfig) -> bool:
+        """The weights that sampled. With one optimiser step for each rollout they are the trained ones."""
+        return config.update.minibatches > 1
 
     def loss(self, batch: rlserve.Batch, j: int, advantages: Tensor) -> Loss:
         noised = self.noised(batch, j)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import rlserve
-from rlserve.training.averages import MovingAverage
+from rlserve.training.averages import MovingAverage, WeightCopy
 from rlserve.training.config import TrainConfig
 
 
@@ -27,10 +27,28 @@ class Algorithm(ABC):
     def __init__(self, config: TrainConfig, model: Any) -> None:
         self.settings = config.update
         self.model = model
-        self.averages: dict[str, MovingAverage] = {}  # checkpoints hold these, by name
+        self.averages = {name: MovingAverage(model) for name in self.average_names(config)}  # checkpoints hold these
         self._ema = config.ema
-        if config.ema:
-            self.averages["ema"] = MovingAverage(model)
+        # No checkpoint has been loaded yet, so these are the base model's weights.
+        self._reference = WeightCopy(model) if config.full and self.needs_reference(config) else None
+
+    @classmethod
+    def average_names(cls, config: TrainConfig) -> list[str]:
+        return ["ema"] * bool(config.ema) + ["old"] * cls.keeps_old(config)
+
+    @classmethod
+    def keeps_old(cls, config: TrainConfig) -> bool:
+        """Whether it needs `averages["old"]`."""
+        return False
+
+    @classmethod
+    def needs_reference(cls, config: TrainConfig) -> bool:
+        """Whether it calls `reference`."""
+        return config.update.kl > 0
+
+    def reference(self) -> contextlib.AbstractContextManager[None]:
+        """Inside it, the model is the base model."""
+        return self._reference.applied() if self._reference else self.model.disable_adapter()
 
     @property
     def sampling_average(self) -> MovingAverage | None:

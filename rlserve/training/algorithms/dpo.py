@@ -11,7 +11,6 @@ from torch.nn import functional
 import rlserve
 from rlserve.training.algorithms.base import Loss
 from rlserve.training.algorithms.forward import ForwardAlgorithm, Noised, add_noise, generator_for
-from rlserve.training.averages import MovingAverage
 from rlserve.training.config import TrainConfig
 
 
@@ -24,8 +23,14 @@ class Dpo(ForwardAlgorithm):
         self.dpo = config.dpo
         # Clipped advantages could tie, and hide which sample is the best.
         self.settings = config.update.model_copy(update={"max_advantage": math.inf})
-        if self.dpo.reference_every:
-            self.averages["old"] = MovingAverage(model)
+
+    @classmethod
+    def keeps_old(cls, config: TrainConfig) -> bool:
+        return bool(config.dpo and config.dpo.reference_every)
+
+    @classmethod
+    def needs_reference(cls, config: TrainConfig) -> bool:
+        return not cls.keeps_old(config)
 
     def examples(self, advantages: Tensor) -> Tensor:
         groups, n = advantages.shape

@@ -54,8 +54,8 @@ class ForwardAlgorithm(Algorithm):
         return rlserve.predict(self.model, batch, noised.latents, timesteps, guidance_scale=guidance)
 
     def predict_frozen(self, average: MovingAverage | None, batch: rlserve.Batch, noised: Noised) -> Tensor:
-        """Without gradients, by an average of the adapter, or by the base model for None."""
-        with torch.no_grad(), average.applied() if average else self.model.disable_adapter():
+        """Without gradients, by an average of the trained weights, or by the base model for None."""
+        with torch.no_grad(), average.applied() if average else self.reference():
             return self.predict(batch, noised)
 
     def with_kl(self, loss: Loss, prediction: Tensor, batch: rlserve.Batch, noised: Noised) -> Loss:

@@ -19,7 +19,7 @@ class Grpo(Algorithm):
 
     def loss(self, batch: rlserve.Batch, j: int, advantages: Tensor) -> Loss:
         if self.settings.kl:
-            with torch.no_grad(), self.model.disable_adapter():
+            with torch.no_grad(), self.reference():
                 reference = rlserve.score(self.model, batch, j)
         scored = rlserve.score(self.model, batch, j)
         loss = self.policy_loss(batch, j, scored, advantages)

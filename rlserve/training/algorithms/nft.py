@@ -19,7 +19,10 @@ class Nft(ForwardAlgorithm):
         super().__init__(config, model)
         assert config.nft is not None
         self.nft = config.nft
-        self.averages["old"] = MovingAverage(model)
+
+    @classmethod
+    def keeps_old(cls, config: TrainConfig) -> bool:
+        return True
 
     @property
     def sampling_average(self) -> MovingAverage:

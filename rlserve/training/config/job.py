@@ -13,6 +13,7 @@ from rlserve.errors import ConfigError
 from rlserve.training.config.sections import (
     AwmSettings,
     CheckpointSettings,
+    DenoiserNames,
     DpoSettings,
     EmaSettings,
     EvaluationSettings,
@@ -57,6 +58,11 @@ _Rewards = Annotated[
     _Spec | Annotated[dict[str, _Entry], Field(min_length=1), Tag("[mapping]")],
     Discriminator(_form),
 ]
+_Full = Annotated[
+    Annotated[bool, Tag("[flag]")] | Annotated[DenoiserNames, Tag("[list]")],
+    Discriminator(lambda value: "[list]" if isinstance(value, list | tuple) else "[flag]"),
+]
+_FULL_LEARNING_RATE = 1e-5
 
 
 class TrainConfig(Strict):
@@ -77,9 +83,13 @@ class TrainConfig(Strict):
     """A prompt file, relative to the config file. An unconditional model needs none."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     dtype: Literal["float32", "bfloat16"] | None = None
-    """The base model's, here and in the service. By default bfloat16 on a GPU. The adapter is always float32."""
+    """The base model's, here and in the service. By default bfloat16 on a GPU. Updates are made in float32."""
     name: str = "policy"
-    """The adapter's name on the service."""
+    """The policy's name on the service."""
+    full: _Full = False
+    """Train the denoiser's own weights instead of an adapter. Where a model has two, a list chooses among them."""
+    durable: bool = True
+    """False spares the service writing each step's full weights to its disk. The result is always written."""
     service: dict[str, Any] = Field(default_factory=dict)
     """Settings of `rlserve serve`, for the service that the job starts."""
     connect: str | None = Field(default=None, min_length=1)
@@ -108,12 +118,26 @@ class TrainConfig(Strict):
         name = values.get("algorithm") if isinstance(values, dict) else None
         return values | {name: {}} if name in ("nft", "awm", "dpo") and values.get(name) is None else values
 
+    @model_validator(mode="before")
+    @classmethod
+    def _slow_down_full_weights(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("full") and isinstance(update := values.get("update", {}), dict):
+            return values | {"update": {"learning_rate": _FULL_LEARNING_RATE} | update}
+        return values
+
     @model_validator(mode="after")
     def _consistent(self) -> TrainConfig:
+        self._check_weights()
         self._check_algorithm()
         self._check_rewards()
         self._check_service()
         return self
+
+    def _check_weights(self) -> None:
+        if self.full and self.lora.model_fields_set:
+            raise ValueError(f"lora.{min(self.lora.model_fields_set)}: full weights have no adapter, so leave lora out")
+        if not self.full and not self.durable:
+            raise ValueError("durable: this setting is for full weights; an adapter is always written")
 
     def _check_algorithm(self) -> None:
         for setting, users in _USED_BY.items():
@@ -165,6 +189,11 @@ class TrainConfig(Strict):
         """`reward` in its longest form."""
         entries = {"reward": self.reward} if isinstance(self.reward, str) else self.reward
         return {name: WeightedReward(spec=each) if isinstance(each, str) else each for name, each in entries.items()}
+
+    @property
+    def denoisers(self) -> tuple[str, ...] | None:
+        """Those that the job trains, if it has chosen among two."""
+        return self.full if isinstance(self.full, tuple) else self.lora.denoisers
 
     @property
     def trained_steps(self) -> Sequence[int]:

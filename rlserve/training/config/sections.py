@@ -13,15 +13,19 @@ from rlserve.config import Strict
 from rlserve.diffusion.settings import ImageOptions, RolloutOptions
 from rlserve.training.windows import random_window, sliding_window
 
+DenoiserNames = Annotated[tuple[Literal["transformer", "transformer_2"], ...], Field(min_length=1)]
+
 
 class LoraSettings(Strict):
     rank: int = Field(default=32, ge=1)
     alpha: float = Field(default=64, gt=0)
     targets: Annotated[tuple[str, ...], Field(min_length=1)] = ("to_q", "to_k", "to_v", "to_out.0")
     """The endings of the adapted layers' names."""
+    modules_to_save: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """The endings of the names of modules that are trained whole, beside the branches."""
     init: Literal["gaussian", "kaiming"] = "gaussian"
     """How A starts. B starts at zero."""
-    denoisers: Annotated[tuple[Literal["transformer", "transformer_2"], ...], Field(min_length=1)] | None = None
+    denoisers: DenoiserNames | None = None
     """Where a model has two, those that get an adapter. By default both."""
     start_from: Path | None = None
     """An adapter to go on training, in any format that can be published. It brings its own ranks and layers."""
@@ -151,6 +155,7 @@ class RolloutSettings(RolloutOptions):
 
 class UpdateSettings(Strict):
     learning_rate: float = Field(default=3e-4, gt=0)
+    """For full weights, the default is 1e-5."""
     weight_decay: float = Field(default=1e-4, ge=0)
     max_grad_norm: float = Field(default=1.0, gt=0)
     clip_range: float = Field(default=1e-4, gt=0)

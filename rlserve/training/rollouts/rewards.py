@@ -4,6 +4,7 @@ import threading
 import time
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -69,7 +70,9 @@ class RewardMix:
             groups.append(self.score(group, options)._replace(batch=replace(group, images=None, videos=None)))
         groups.sort(key=lambda group: int(group.batch.seeds[0]))  # they finish in any order
         batches, scores, seconds = zip(*groups, strict=True)
-        return RewardedBatch(rlserve.Batch.concat(batches), torch.cat(scores), sum(seconds))
+        # Each group is a request of its own, and they run side by side.
+        timings = {phase: fmean(each.timings.get(phase, 0.0) for each in batches) for phase in batches[0].timings}
+        return RewardedBatch(replace(rlserve.Batch.concat(batches), timings=timings), torch.cat(scores), sum(seconds))
 
     def metrics(self, scores: Tensor) -> dict[str, Any]:
         """Of the weighted sum, and of each reward by itself."""

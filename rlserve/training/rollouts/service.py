@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -29,7 +30,8 @@ class WeightSync:
         """Every rank calls this."""
 
         def publish() -> rlserve.Policy:
-            self._publish_ema(step)
+            if not self._config.full:  # a second copy of full weights is sent only to be evaluated
+                self._publish_ema(step)
             with self._algorithm.sampling_weights():
                 # `keep` spares the versions that rollouts ahead will ask for.
                 policy = self._publish(self._config.name, step, keep=self._config.rollout.staleness + 1)
@@ -41,27 +43,43 @@ class WeightSync:
 
     def publish_result(self, step: int) -> rlserve.Policy:
         """Leaves the trained weights under the job's name, whichever weights sampled."""
-        self._publish_ema(step)
-        self._trained = self._client.publish(self._config.name, self._algorithm.model, step=step, keep=1)
+        self._publish_ema(step, result=True)
+        self._trained = self._client.publish(self._config.name, **self._source(), step=step, keep=1)
         return self._trained
 
     def evaluated(self, step: int) -> rlserve.Policy:
         """The EMA if there is one, and otherwise the trained weights."""
         if self._config.ema:
+            ema = self._published.get(self._config.ema_name)
+            if ema is None or ema.step != step:
+                self._publish_ema(step)
             return self._published[self._config.ema_name]
         return self._trained or self._publish(scratch_name(self._config), step, keep=1)
 
-    def _publish_ema(self, step: int) -> None:
+    def _publish_ema(self, step: int, result: bool = False) -> None:
         if self._config.ema:
             with self._algorithm.averages["ema"].applied():
-                self._publish(self._config.ema_name, step, keep=1)
+                self._publish(self._config.ema_name, step, keep=1, result=result)
 
-    def _publish(self, name: str, step: int, keep: int) -> rlserve.Policy:
+    def _publish(self, name: str, step: int, keep: int, result: bool = False) -> rlserve.Policy:
         previous = self._published.get(name)
         expected = previous.version if previous else None  # so that another job on this name is noticed
-        policy = self._client.publish(name, self._algorithm.model, step=step, keep=keep, if_version=expected)
-        self._published[name] = policy
-        return policy
+        options = self._source() | ({} if self._config.durable or result else {"durable": False})
+        self._published[name] = self._client.publish(name, **options, step=step, keep=keep, if_version=expected)
+        return self._published[name]
+
+    def _source(self) -> dict[str, Any]:
+        """A denoiser that isn't trained isn't sent."""
+        model, chosen = self._algorithm.model, self._config.denoisers
+        if not self._config.full:
+            return {"source": model}
+        if frozen := [name for name in model if name not in chosen] if chosen else None:
+            return {
+                "source": {name: model[name] for name in model if name not in frozen},
+                "full": True,
+                "frozen": frozen,
+            }
+        return {"source": model, "full": True}
 
 
 def should_sleep(config: TrainConfig, device: torch.device) -> bool:

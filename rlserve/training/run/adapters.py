@@ -1,14 +1,55 @@
-"""A finished run's adapter, as a PEFT folder and as files for diffusers."""
+"""A run's adapter on disk: its checkpoints, and at the end a PEFT folder and files for diffusers."""
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import torch
+
+from rlserve.errors import RLServeError
 from rlserve.files import write_file
 from rlserve.lora.adapter import Adapter
-from rlserve.lora.formats import CONFIG_NAME, WEIGHTS_NAME, peft_files
+from rlserve.lora.formats import CONFIG_NAME, WEIGHTS_NAME, export_adapter, peft_files, read_adapter
 from rlserve.lora.formats.denoisers import denoisers_of
 from rlserve.lora.keys import SECOND_DENOISER
+from rlserve.lora.table import LayerTable
+from rlserve.training.averages import MovingAverage
+from rlserve.training.run import checkpoints
 
+ADAPTER = "adapter"
 EXPORT = "pytorch_lora_weights.safetensors"  # the name that `load_lora_weights` looks for in a folder
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    model: Any
+    optimizer: torch.optim.Optimizer
+    averages: Mapping[str, MovingAverage]
+    table: Callable[[], LayerTable]
+
+    def snapshot(self, step: int) -> checkpoints.Snapshot:
+        return checkpoints.Snapshot.of(step, self.model, self.optimizer, self.averages)
+
+    def load(self, path: Path) -> None:
+        checkpoints.load(path, self.model, self.optimizer, self.averages)
+
+    def write_result(self, out: Path, say: Callable[[str], None]) -> list[str]:
+        """Gives what was written. The PEFT folder holds all the weights, so the run succeeds without the exports."""
+        adapter = read_adapter(self.model)
+        write_adapter(adapter, out / ADAPTER)
+        written = [f"{ADAPTER}/"]
+        for name, denoiser in exports(adapter).items():
+            try:
+                export_adapter(adapter, self.table(), out / name, denoiser=denoiser)
+                written.append(name)
+            except RLServeError as error:
+                (out / name).unlink(missing_ok=True)  # it would be that of an earlier, shorter run
+                say(f"No {name} was written: {error}")
+        return written
+
+    def write_ema(self, folder: Path) -> None:
+        write_adapter(checkpoints.read_averages(self.model, self.averages)["ema"], folder)
 
 
 def exports(adapter: Adapter) -> dict[str, str | None]:

@@ -1,11 +1,15 @@
-"""A checkpoint is a PEFT folder with the optimiser's state beside it. It appears by one rename, or not at all."""
+"""A checkpoint is the trained weights with the optimiser's state beside them. It appears by one rename, or not at all.
+
+This file has what all have in common, and an adapter's, which is a PEFT folder. `full_weights.py` has the other kind.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,10 +24,12 @@ from rlserve.lora.adapter import Adapter
 from rlserve.lora.formats import WEIGHTS_NAME, read_adapter, write_peft
 from rlserve.lora.keys import parse_key
 from rlserve.training.averages import MovingAverage
+from rlserve.training.masters import masters, round_masters
 
 PLAIN_FORMAT = 1
 FORMAT_WITH_AVERAGES = 2  # a reader of format 1 would go on without them
-RECORD, OPTIMIZER = "checkpoint.json", "optimizer.safetensors"
+FORMAT_WITH_WHOLE_TENSORS = 3  # full weights, or an adapter with modules_to_save
+RECORD, OPTIMIZER, MODULES = "checkpoint.json", "optimizer.safetensors", "modules_to_save.safetensors"
 
 
 def saved(folder: Path) -> dict[int, Path]:
@@ -34,44 +40,76 @@ def saved(folder: Path) -> dict[int, Path]:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A checkpoint in host memory. It is a copy, so later optimiser steps don't change it."""
+    """An adapter's checkpoint in host memory. It is a copy, so later optimiser steps don't change it."""
 
     step: int
     adapter: Adapter
     optimizer_state: dict[str, torch.Tensor]
     averages: dict[str, Adapter]
+    modules: dict[str, torch.Tensor]
 
     @classmethod
     def of(
         cls, step: int, model: Any, optimizer: torch.optim.Optimizer, averages: Mapping[str, MovingAverage]
     ) -> Snapshot:
-        names = {parameter: name for name, parameter in model.named_parameters()}
-        state = {
-            f"{names[parameter]}/{key}": value.to("cpu", copy=True)
-            for parameter, values in optimizer.state.items()
-            for key, value in values.items()
-        }
-        return cls(step, read_adapter(model), state, read_averages(model, averages))
+        state, modules = (
+            {key: value.detach().to("cpu", copy=True) for key, value in tensors.items()}
+            for tensors in (optimizer_state(model, optimizer), _modules_to_save(model, averages))
+        )
+        return cls(step, read_adapter(model), state, read_averages(model, averages), modules)
+
+    def holds(self) -> bool:
+        return True
 
     def save(self, folder: Path, keep: int, **notes: Any) -> None:
-        """Adds the checkpoint to `folder`, and then removes all but it and the newest others, `keep` in all."""
-        folder.mkdir(parents=True, exist_ok=True)
-        for leftover in folder.glob(".*partial"):  # of a process that was killed
-            shutil.rmtree(leftover, ignore_errors=True)
-        others = list(saved(folder).values())
-        record: dict[str, Any] = {"format": PLAIN_FORMAT, "step": self.step, "digest": self.adapter.digest, **notes}
+        add(folder, self.step, keep, lambda partial: self._write(partial) | notes)
+
+    def _write(self, folder: Path) -> dict[str, Any]:
+        record: dict[str, Any] = {"format": PLAIN_FORMAT, "digest": self.adapter.digest}
+        write_peft(self.adapter, folder)
+        save_file(self.optimizer_state, folder / OPTIMIZER)
         if self.averages:
             record["format"] = FORMAT_WITH_AVERAGES
             record["averages"] = {name: adapter.digest for name, adapter in self.averages.items()}
-        with replacing(folder / f"step-{self.step:06d}", durable=True) as partial:
-            write_peft(self.adapter, partial)
-            for name, adapter in self.averages.items():
-                write_peft(adapter, partial / name)
-                flush(*(partial / name).iterdir())
-            save_file(self.optimizer_state, partial / OPTIMIZER)
-            (partial / RECORD).write_text(json.dumps(record) + "\n")
-        for old in others[::-1][keep - 1 :]:
-            remove(old)
+        for name, adapter in self.averages.items():
+            write_peft(adapter, folder / name)
+            flush(*(folder / name).iterdir())
+        if self.modules:
+            record["format"] = FORMAT_WITH_WHOLE_TENSORS
+            save_file(self.modules, folder / MODULES)
+        return record
+
+
+def add(folder: Path, step: int, keep: int, write: Callable[[Path], dict[str, Any]]) -> None:
+    """Adds a checkpoint to `folder`, and then removes all but it and the newest others, `keep` in all.
+
+    `write` makes the checkpoint's folder, and gives its record.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    for leftover in folder.glob(".*partial"):  # of a process that was killed
+        shutil.rmtree(leftover, ignore_errors=True)
+    others = list(saved(folder).values())
+    with replacing(folder / f"step-{step:06d}", durable=True) as partial:
+        record = write(partial) | {"step": step}
+        (partial / RECORD).write_text(json.dumps(record) + "\n")
+    for old in others[::-1][keep - 1 :]:
+        remove(old)
+
+
+def optimizer_state(model: Any, optimizer: torch.optim.Optimizer) -> dict[str, torch.Tensor]:
+    names = {master: name for name, master in masters(model).items()}
+    return {f"{names[each]}/{key}": value for each, values in optimizer.state.items() for key, value in values.items()}
+
+
+def _modules_to_save(model: Any, averages: Mapping[str, MovingAverage]) -> dict[str, torch.Tensor]:
+    """Their float32 values. The adapter's own file has them in the model's dtype, which may have rounded them."""
+    copies = {"trained": masters(model)} | {name: average.values for name, average in averages.items()}
+    return {
+        f"{name}/{copy}": value
+        for copy, values in copies.items()
+        for name, value in values.items()
+        if ".modules_to_save." in name
+    }
 
 
 def remove(path: Path) -> None:
@@ -97,27 +135,42 @@ def best(folder: Path) -> tuple[float, Path] | None:
     return max(found, default=None)
 
 
-def load(path: Path, model: Any, optimizer: torch.optim.Optimizer, averages: Mapping[str, MovingAverage]) -> None:
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[dict[str, Any]]:
+    """Gives the checkpoint's record. What goes wrong inside is put down to damage."""
     try:
         record = json.loads((path / RECORD).read_text())
-        if record["format"] not in (PLAIN_FORMAT, FORMAT_WITH_AVERAGES):
-            raise ConfigError(f"{path} has checkpoint format {record['format']}; this rlserve reads formats 1 and 2")
-        _load_weights(path, model, record["digest"])
-        for name, average in averages.items():
-            with average.applied():  # so that loading writes into the average
-                _load_weights(path / name, model, record["averages"][name])
-        trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
-        places = {name: index for index, name in enumerate(trained)}
-        state: dict[int, dict[str, torch.Tensor]] = {}
-        for key, value in load_file(path / OPTIMIZER).items():
-            name, _, part = key.partition("/")
-            state.setdefault(places[name], {})[part] = value.clone()  # as loaded, it maps the file
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+        if record["format"] not in (PLAIN_FORMAT, FORMAT_WITH_AVERAGES, FORMAT_WITH_WHOLE_TENSORS):
+            raise ConfigError(f"{path} has checkpoint format {record['format']}; this rlserve reads formats 1 to 3")
+        yield record
     except ConfigError:
         raise
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         reason = " ".join(str(error).split())[:200]
         raise StorageError(f"{path} is damaged ({reason}). Remove it to resume from the one before") from None
+
+
+def load(path: Path, model: Any, optimizer: torch.optim.Optimizer, averages: Mapping[str, MovingAverage]) -> None:
+    with reading(path) as record:
+        if modules := _modules_to_save(model, averages):
+            stored = load_file(path / MODULES)
+            for key, value in modules.items():
+                value.detach().copy_(stored[key])
+            round_masters(model)
+        _load_weights(path, model, record["digest"])
+        for name, average in averages.items():
+            with average.applied():  # so that loading writes into the average
+                _load_weights(path / name, model, record["averages"][name])
+        load_optimizer(path, model, optimizer)
+
+
+def load_optimizer(path: Path, model: Any, optimizer: torch.optim.Optimizer) -> None:
+    places = {name: index for index, name in enumerate(masters(model))}
+    state: dict[int, dict[str, torch.Tensor]] = {}
+    for key, value in load_file(path / OPTIMIZER).items():
+        name, _, part = key.partition("/")
+        state.setdefault(places[name], {})[part] = value.clone()  # as loaded, it maps the file
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
 
 @torch.no_grad()

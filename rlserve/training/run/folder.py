@@ -17,17 +17,18 @@ from safetensors import SafetensorError
 import rlserve
 from rlserve.config import token_place
 from rlserve.diffusion.models import inspect_model
-from rlserve.errors import ConfigError, RLServeError, StorageError
+from rlserve.errors import ConfigError, StorageError
 from rlserve.files import flush, write_file
 from rlserve.lora.adapter import Adapter
-from rlserve.lora.formats import export_adapter, read_adapter
+from rlserve.lora.table import LayerTable
 from rlserve.training.averages import MovingAverage
 from rlserve.training.config import TrainConfig
 from rlserve.training.ranks import Ranks
 from rlserve.training.rollouts.curriculum import Curriculum
 from rlserve.training.run import checkpoints, pictures
-from rlserve.training.run.adapters import EXPORT, exports, write_adapter
+from rlserve.training.run.adapters import ADAPTER, EXPORT, AdapterFiles
 from rlserve.training.run.base_model import record_base
+from rlserve.training.run.full_weights import WEIGHTS, FullWeightsFiles, LiveSnapshot
 from rlserve.training.run.logs import StepLog
 from rlserve.training.run.saved_settings import COLUMNS, SavedSettings
 from rlserve.training.run.trackers import Trackers
@@ -36,7 +37,7 @@ log = logging.getLogger("rlserve")
 
 SETTINGS, METRICS, EVALUATIONS, RESULT = "run.json", "metrics.jsonl", "evaluation.jsonl", "result.json"
 PLOT, GRID, SAMPLES = "reward.png", "before_after.png", "evaluation"
-ADAPTER, EMA, CHECKPOINTS, BEST = "adapter", "ema", "checkpoints", "best"
+EMA, CHECKPOINTS, BEST = "ema", "checkpoints", "best"
 
 
 def began_without_columns(out: Path) -> bool:
@@ -58,7 +59,7 @@ class Run:
         self._metrics = StepLog(self._out / METRICS)
         self._evaluations = StepLog(self._out / EVALUATIONS)
         self._trackers = Trackers()
-        self._last_finished: checkpoints.Snapshot | None = None
+        self._last_finished: checkpoints.Snapshot | LiveSnapshot | None = None
         self.start = 0
         self.finished = False
 
@@ -86,6 +87,7 @@ class Run:
             if not (out / SETTINGS).exists():  # an attempt that failed in its first step leaves no more than these
                 outputs += (EVALUATIONS, SAMPLES, BEST) if self._config.evaluation else ()
                 outputs += (EMA,) if self._config.ema else ()
+                outputs += (WEIGHTS,) if self._config.full else ()
             if held := [name for name in outputs if (out / name).exists()]:
                 self._check_same_run(held[0])
             else:
@@ -120,10 +122,15 @@ class Run:
         self, model: Any, optimizer: torch.optim.Optimizer, averages: Mapping[str, MovingAverage], revision: str | None
     ) -> None:
         """Loads the newest checkpoint into these, and remembers them for the checkpoints to come."""
-        self._model = model
-        self._optimizer = optimizer
-        self._averages = averages
-        self._revision = revision
+
+        def table() -> LayerTable:
+            return inspect_model(self._config.model, revision)[1]
+
+        self._files: AdapterFiles | FullWeightsFiles
+        if self._config.full:
+            self._files = FullWeightsFiles(model, optimizer, averages, str(table().denoiser))
+        else:
+            self._files = AdapterFiles(model, optimizer, averages, table)
 
         def record() -> None:
             with self._writing():
@@ -134,12 +141,13 @@ class Run:
             path = checkpoints.saved(self._out / CHECKPOINTS).get(self.start)
             if path is None:
                 raise ConfigError(f"rank {self._ranks.index} can't see {self._out}: all ranks must share it", "out")
-            checkpoints.load(path, model, optimizer, averages)
+            self._files.load(path)
             self.say(f"Resuming from {path}")
 
     def begin(self, client: rlserve.Client) -> None:
         """Nothing of an earlier attempt is touched until this one is sure to run."""
         self.say(f"Service    {client.url}")
+        self.say(f"Live page  {client.url.rstrip('/')}/")
         if client.dashboard_url:
             self.say(f"Dashboard  {client.dashboard_url} (its token is in {token_place()})")
         if self._ranks.first:
@@ -181,17 +189,15 @@ class Run:
         folder = self._out / CHECKPOINTS
         with self._writing(), filelock.FileLock(self._out / ".checkpoints.lock"):  # ranks may fail together
             if snapshot.step > max(checkpoints.saved(folder), default=0):
+                if not snapshot.holds():
+                    raise StorageError("the optimiser had already changed the full weights")
                 flush(self._out / METRICS)  # a checkpoint's steps don't run again, so their lines must last
                 snapshot.save(folder, self._config.checkpoint.keep)
-
-    def _snapshot(self, step: int) -> checkpoints.Snapshot:
-        return checkpoints.Snapshot.of(step, self._model, self._optimizer, self._averages)
 
     def record(self, metrics: dict[str, Any]) -> None:
         """Every rank calls this when a step has finished."""
         step, config = metrics["step"], self._config
-        # A failure in the next update would find the model part of the way through it, so a copy is kept.
-        snapshot = self._snapshot(step)
+        snapshot = self._files.snapshot(step)  # for a failure in the next step
         self._ranks.on_first(lambda: self._report(metrics))
         self._last_finished = snapshot
         if self._ranks.first:
@@ -204,11 +210,12 @@ class Run:
     def _report(self, metrics: dict[str, Any]) -> None:
         step, config = metrics["step"], self._config
         gap = f"log-prob gap {metrics['log_prob_gap']:.1e}  " if "log_prob_gap" in metrics else ""
+        phases = ", ".join(f"{phase} {seconds:.2f}" for phase, seconds in metrics.get("phase_seconds", {}).items())
         self.say(
             f"step {step:{len(str(config.steps))}}/{config.steps}  reward {metrics['reward']:7.3f}  "
             f"version {metrics['version']:<3} {gap}publish {metrics['publish_seconds']:.2f} s  "
             f"rollout {metrics['rollout_seconds']:.1f} s  scoring {metrics['reward_seconds']:.1f} s  "
-            f"update {metrics['update_seconds']:.1f} s"
+            f"update {metrics['update_seconds']:.1f} s" + (f"  (a group: {phases} s)" if phases else "")
         )
         with self._writing():
             self._metrics.append(metrics)
@@ -228,7 +235,7 @@ class Run:
         with self._writing():
             best = checkpoints.best(self._out / BEST)
             if (best is None or reward > best[0]) and step not in checkpoints.saved(self._out / BEST):
-                self._snapshot(step).save(self._out / BEST, keep=1, reward=reward)
+                self._files.snapshot(step).save(self._out / BEST, keep=1, reward=reward)
             (self._out / SAMPLES).mkdir(exist_ok=True)
             caption = f"After {step} steps: held-out reward {reward:.3f}"
             sheet = pictures.draw_grid({caption: images}, self._out / SAMPLES / f"step-{step:06d}.png")
@@ -246,14 +253,12 @@ class Run:
     ) -> None:
         """`first` and `last` are the mean rewards of the two batches, and `inputs` each sample's input images."""
         out, steps = self._out, self._config.steps
-        adapter = read_adapter(self._model)
-        result = {"steps": steps, "digest": adapter.digest, "reward_before": first, "reward_after": last}
-        written = [GRID, PLOT, METRICS, f"{ADAPTER}/"]
+        result = {"steps": steps, "digest": after.digest, "reward_before": first, "reward_after": last}
+        written = [GRID, PLOT, METRICS]
         with self._writing():
-            write_adapter(adapter, out / ADAPTER)
-            written += self._export(adapter)
+            written += self._files.write_result(out, self.say)
             if self._config.ema:
-                write_adapter(checkpoints.read_averages(self._model, self._averages)["ema"], out / EMA)
+                self._files.write_ema(out / EMA)
                 written.append(f"{EMA}/")
             if self._config.evaluation and (best := checkpoints.best(out / BEST)):
                 result["best"] = f"{BEST}/{best[1].name}"
@@ -265,19 +270,6 @@ class Run:
         kind = "images" if before.videos is None else "videos"
         self.say(f"Reward on {len(before)} {kind} from fixed seeds: {first:.3f} before, {last:.3f} after")
         self.say(f"Results in {out}: {', '.join(written)}")
-
-    def _export(self, adapter: Adapter) -> list[str]:
-        """Gives the files written. The PEFT folder holds the same weights, so the run succeeds without them."""
-        written = []
-        for name, denoiser in exports(adapter).items():
-            try:
-                _, table = inspect_model(self._config.model, self._revision)
-                export_adapter(adapter, table, self._out / name, denoiser=denoiser)
-                written.append(name)
-            except RLServeError as error:
-                (self._out / name).unlink(missing_ok=True)  # it would be that of an earlier, shorter run
-                self.say(f"No {name} was written: {error}")
-        return written
 
     def say(self, line: str) -> None:
         if self._ranks.first:

@@ -19,7 +19,7 @@ COLUMNS = "prompts.columns"
 # A run may go on under other values of these, since they don't change what it learns.
 _FREE: dict[str, Any] = {
     **dict.fromkeys(("steps", "name", "service", "connect", "application", "grid", "checkpoint"), True),
-    **dict.fromkeys(("sleep", "trackers"), True),
+    **dict.fromkeys(("sleep", "trackers", "durable"), True),
     "update": {"micro_batch_size", "gradient_checkpointing"},
     "ema": {"name"},
     "evaluation": {"every"},  # with other prompts, its rewards couldn't be compared to find the best

@@ -2,6 +2,7 @@
 
 from rlserve.training.setup.checks import check_job
 from rlserve.training.setup.connection import check_agreement, check_denoisers_train, open_service, parity_batch
+from rlserve.training.setup.memory import check_memory
 from rlserve.training.setup.model import build_model, read_start
 
 __all__ = [
@@ -9,6 +10,7 @@ __all__ = [
     "check_agreement",
     "check_denoisers_train",
     "check_job",
+    "check_memory",
     "open_service",
     "parity_batch",
     "read_start",

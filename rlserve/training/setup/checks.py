@@ -42,7 +42,7 @@ def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int) -> None:
         raise ConfigError(f"prompts: {config.model} needs a file of prompts", "prompts")
     if profile.prompted and config.evaluation and config.evaluation.prompts is None:
         raise ConfigError(f"evaluation.prompts: {config.model} needs a file of prompts", "evaluation")
-    _check_lora(config, profile, table)
+    _check_trained(config, profile, table)
     if not (profile.prompted and profile.negatives):
         curriculum.drop_row_negatives()
     if profile.max_input_images:
@@ -52,12 +52,27 @@ def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int) -> None:
         _check_metadata(curriculum)
 
 
-def _check_lora(config: TrainConfig, profile: Profile, table: LayerTable) -> None:
-    if config.lora.denoisers and not names_its_denoisers(profile):
-        raise ConfigError(f"lora.denoisers: {config.model} has only one denoiser, so leave this out", "lora")
-    for denoiser in config.lora.denoisers or ():
+def _check_trained(config: TrainConfig, profile: Profile, table: LayerTable) -> None:
+    section, setting, advice = (
+        ("full", "full", "write true") if config.full else ("lora", "lora.denoisers", "leave this out")
+    )
+    if config.denoisers and not names_its_denoisers(profile):
+        raise ConfigError(f"{setting}: {config.model} has only one denoiser, so {advice}", section)
+    for denoiser in config.denoisers or ():
         if layer_prefix(denoiser) not in map(component, table.layers):
-            raise ConfigError(f"lora.denoisers: {config.model} has no {denoiser}", "lora")
+            raise ConfigError(f"{setting}: {config.model} has no {denoiser}", section)
+    if (config.full or config.lora.modules_to_save) and table.tensors.refusal:
+        raise ConfigError(f"{section}: {config.model} is quantised, so none of its own weights can be trained", section)
+    if not config.full:
+        _check_lora(config, table)
+
+
+def _check_lora(config: TrainConfig, table: LayerTable) -> None:
+    for module in config.lora.modules_to_save:
+        if not any(f".{module}." in f".{name}" for name in table.tensors.tensors):
+            raise ConfigError(
+                f"lora.modules_to_save: no module with weights has a name that ends in {module!r}", "lora"
+            )
     layers = [f".{name}" for name in table.layers if not name.startswith("text_encoder")]
     for target in () if config.lora.start_from else config.lora.targets:  # PEFT passes over one that matches nothing
         if not any(name.endswith(f".{target}") for name in layers):

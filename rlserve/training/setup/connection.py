@@ -9,6 +9,7 @@ from typing import Any
 import rlserve
 from rlserve.diffusion.families import family_class
 from rlserve.errors import ConfigError
+from rlserve.protocol.credentials import caller_name
 from rlserve.training.config import TrainConfig
 from rlserve.training.ranks import Ranks
 from rlserve.training.rollouts.curriculum import Curriculum
@@ -31,7 +32,8 @@ def open_service(config: TrainConfig, ranks: Ranks) -> Iterator[rlserve.Client]:
             return own.url
 
         address, key = config.connect or ranks.on_first(launch), config.service.get("api_key")
-        yield own or stack.enter_context(rlserve.connect(address, name=config.application, api_key=key))
+        caller = ranks.on_first(caller_name)  # all ranks share one fair part of the service
+        yield own or stack.enter_context(rlserve.connect(address, name=config.application, api_key=key, caller=caller))
 
 
 def parity_batch(policy: rlserve.Policy, batch: rlserve.Batch, curriculum: Curriculum, size: int) -> rlserve.Batch:
@@ -45,21 +47,22 @@ def parity_batch(policy: rlserve.Policy, batch: rlserve.Batch, curriculum: Curri
 def check_agreement(model: Any, batch: rlserve.Batch) -> None:
     """On a job's first samples. A gap of rounding is the user's to judge; other weights or dtypes are an error."""
     report = rlserve.check_parity(model, batch)
-    if report.cause in ("adapter", "base_weights") or not math.isfinite(report.gap):
+    if report.cause in ("adapter", "full_weights", "base_weights") or not math.isfinite(report.gap):
         raise ConfigError(" ".join(["the service doesn't suit this job:", *report.causes.values()]))
     if not report:
         log.warning("%s", report)
 
 
 def check_denoisers_train(model: Denoisers, sample: rlserve.Batch, config: TrainConfig) -> None:
-    """An adapter learns only at the steps that its denoiser takes. `sample` has the rollouts' full schedule."""
+    """A denoiser learns only at the steps that it takes. `sample` has the rollouts' full schedule."""
     family = family_class(sample.settings.family)
     taken_by = [family.denoiser_at(timestep, sample.settings) for timestep in sample.schedule.timesteps]
     reached = {taken_by[step] for step in config.trained_steps}
-    for name in model.adapted:
+    for name in model.trained:
         if name not in reached:
             steps = [step for step, each in enumerate(taken_by) if each == name]
             problem = f"{name} takes the steps {steps} and the job trains at {list(config.trained_steps)}"
-            if reached.isdisjoint(model.adapted):
-                raise ConfigError(f"{problem}, so nothing would be learnt: change those, or lora.denoisers", "lora")
-            log.warning("%s, so its adapter stays as it is", problem)
+            if reached.isdisjoint(model.trained):
+                section, setting = ("full", "full") if config.full else ("lora", "lora.denoisers")
+                raise ConfigError(f"{problem}, so nothing would be learnt: change those, or {setting}", section)
+            log.warning("%s, so it stays as it is", problem)

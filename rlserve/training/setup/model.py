@@ -1,4 +1,4 @@
-"""The model that a job trains: the denoiser, or two of them, with a PEFT adapter."""
+"""The model that a job trains: the denoiser, or two of them, whole or with a PEFT adapter."""
 
 import contextlib
 import logging
@@ -20,24 +20,25 @@ from rlserve.lora.formats import peft_files, read_adapter
 from rlserve.lora.formats.peft_folder import lora_config
 from rlserve.lora.keys import canonical_name, component
 from rlserve.training.config import LoraSettings, TrainConfig
+from rlserve.training.masters import add_masters, masters, round_masters
 from rlserve.training.run.checkpoints import set_adapter_weights
 
 log = logging.getLogger("rlserve")
 
 
 class Denoisers(nn.ModuleDict):
-    """A pipeline's denoisers by name, where each takes some of the steps. Any of them may have an adapter."""
+    """A pipeline's denoisers by name, where each takes some of the steps. Any of them may be trained."""
 
     @property
-    def adapted(self) -> list[str]:
-        return [name for name, denoiser in self.items() if isinstance(denoiser, PeftModel)]
+    def trained(self) -> list[str]:
+        return [name for name, denoiser in self.items() if masters(denoiser)]
 
     @contextlib.contextmanager
     def disable_adapter(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for name in self.adapted:
-                denoiser: Any = self[name]
-                stack.enter_context(denoiser.disable_adapter())
+            for denoiser in self.values():
+                if isinstance(denoiser, PeftModel):
+                    stack.enter_context(denoiser.disable_adapter())
             yield
 
 
@@ -61,6 +62,8 @@ def read_start(config: TrainConfig) -> Adapter | None:
         raise ConfigError(f"lora.start_from: {error}", "lora") from None
     if any(layer.name.startswith("text_encoder") for layer in adapter.manifest):
         raise ConfigError("lora.start_from: it adapts a text encoder, and only the denoiser can be trained", "lora")
+    if adapter.whole is not None:
+        raise ConfigError("lora.start_from: it replaces whole tensors, and a job can start only from branches", "lora")
     for note in adapter.notes:
         log.warning("lora.start_from: %s", note)
     return adapter
@@ -69,7 +72,7 @@ def read_start(config: TrainConfig) -> Adapter | None:
 def build_model(
     config: TrainConfig, device: torch.device, start: Adapter | None = None
 ) -> tuple[Any, torch.optim.Optimizer]:
-    """The denoiser with a PEFT adapter, or `Denoisers`, the same on every rank; and the adapter's optimiser."""
+    """The denoiser or `Denoisers`, the same on every rank; and the optimiser of what is trained in it."""
     update = config.update
     denoisers: dict[str, Any] = load_denoisers(
         config.model, getattr(torch, dtype_of(config)), config.revision, config.variant
@@ -79,22 +82,44 @@ def build_model(
         for name, denoiser in denoisers.items():
             if update.gradient_checkpointing:
                 denoiser.enable_gradient_checkpointing()
-            if options := _new_adapter(name, config.lora) if start is None else _adapter_like(name, start):
+            if config.full:
+                if name in (config.denoisers or denoisers):
+                    _unfreeze(denoiser)
+            elif options := _new_adapter(name, config.lora) if start is None else _adapter_like(name, start):
                 denoisers[name] = get_peft_model(denoiser, options)
     profile, _ = inspect_model(config.model, config.revision)
     model = Denoisers(denoisers) if names_its_denoisers(profile) else next(iter(denoisers.values()))
     if start is not None:
         set_adapter_weights(model, safetensors.torch.load(peft_files(start)[0]))
     model = model.to(device).eval()  # with dropout, it would compute other log-probs than the service
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return model, torch.optim.AdamW(trained, lr=update.learning_rate, weight_decay=update.weight_decay)
+    add_masters(model)
+    optimizer = torch.optim.AdamW(
+        masters(model).values(),
+        lr=update.learning_rate,
+        weight_decay=update.weight_decay,
+        foreach=False if config.full else None,  # which would need room for one more copy of the weights
+    )
+    optimizer.register_step_post_hook(lambda *_: round_masters(model))
+    return model, optimizer
+
+
+def _unfreeze(denoiser: nn.Module) -> None:
+    for parameter in denoiser.parameters():
+        parameter.data = parameter.data.clone()  # as loaded, it may map the checkpoint's file
+        parameter.requires_grad_()
 
 
 def _new_adapter(denoiser: str, lora: LoraSettings) -> LoraConfig | None:
     if lora.denoisers is not None and denoiser not in lora.denoisers:
         return None
     init = "gaussian" if lora.init == "gaussian" else True
-    return LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.targets), init_lora_weights=init)
+    return LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules=list(lora.targets),
+        modules_to_save=list(lora.modules_to_save) or None,
+        init_lora_weights=init,
+    )
 
 
 def _adapter_like(denoiser: str, adapter: Adapter) -> LoraConfig | None:

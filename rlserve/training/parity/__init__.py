@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.loading.identity import base_checksum
-from rlserve.errors import AdapterError, InvalidRequestError
-from rlserve.lora.formats import read_adapter
+from rlserve.errors import InvalidRequestError
+from rlserve.training.parity.adapters import AdapterMatch
+from rlserve.training.parity.full_weights import other_full_weights
 from rlserve.training.score import score
 
 
@@ -22,7 +23,8 @@ class Parity:
 
     gaps: dict[int, float]  # the largest difference at each denoising step; infinite if the model couldn't run
     tolerance: float
-    causes: dict[str, str]  # dtype, autocast, adapter, base_weights, dropout, batch_shape or model, with advice
+    # dtype, autocast, adapter, full_weights, base_weights, dropout, batch_shape or model, with advice
+    causes: dict[str, str]
 
     @property
     def gap(self) -> float:
@@ -53,7 +55,7 @@ def check_parity(
     """Scores every recorded step, `batch_size` samples at a time, and changes nothing.
 
     Call it before the optimiser steps, inside whatever context the trainer computes in, on every rank of a sharded
-    model. Other adapter weights than the batch's always fail: one stale step can hide inside any tolerance.
+    model. Other adapters or full weights than the batch's always fail: one stale step can hide inside any tolerance.
     Where a pipeline has two denoisers, `model` is the dict that `score` and `publish` take.
     """
     if isinstance(model, Mapping):
@@ -72,13 +74,21 @@ def check_parity(
     steps = batch.step_indices.cpu()
     gaps = {step: float(distance[steps == step].max()) for step in steps.unique().tolist()}
 
-    causes, gap = _other_adapter(model, batch), max(gaps.values())
-    other_base = _other_base(model, batch)  # on every rank, whatever its own gap, since it may be a collective
+    # On every rank, whatever its own gap, since these may be collectives.
+    gap, adapters = max(gaps.values()), AdapterMatch(model, batch)
+    full = next((each for each in batch.adapters if each.full), None)
+    causes = _adapter_cause(adapters.other_weights())
+    other_base: dict[str, str] = {}
+    if not adapters.changes_base_weights():  # if it does, the model no longer has the weights beneath it
+        other_base = other_full_weights(model, batch, full, gap <= tolerance) if full else _other_base(model, batch)
     if gap > tolerance:
         # Another dtype, or a merged adapter, changes the base weights too, and is the better explanation.
-        first = _precision(model, batch, seen) | _adapter_use(model, batch)
-        causes = (first or other_base) | causes | _dropout(model)
+        first = _precision(model, batch, seen) | _adapter_cause(adapters.other_use())
+        causes = (first or other_base) | _adapter_cause(adapters.other_use() + adapters.other_weights())
+        causes |= _dropout(model)
         causes = causes or _rounding(model, batch, size, log_probs, gap)
+    elif full:
+        causes = other_base | causes
     return Parity(gaps, tolerance, causes)
 
 
@@ -153,20 +163,8 @@ def _precision(model: nn.Module, batch: Batch, seen: _Seen) -> dict[str, str]:
     return causes
 
 
-def _other_adapter(model: nn.Module, batch: Batch) -> dict[str, str]:
-    if batch.digest is None:
-        return {}
-    source = f"the batch is from {batch.name or 'the adapter'}{f' v{batch.version}' if batch.version else ''}"
-    try:
-        digest = read_adapter(model).digest
-    except AdapterError as error:
-        return {"adapter": f"{source}, but {error}."}
-    if digest == batch.digest:
-        return {}
-    return {
-        "adapter": f"{source} (digest {batch.digest[:8]}), and the model holds other weights ({digest[:8]}). "
-        "Did the optimiser step after the publish, or was a cast or partial copy published?"
-    }
+def _adapter_cause(problems: list[str]) -> dict[str, str]:
+    return {"adapter": " Also, ".join(problems)} if problems else {}
 
 
 def _other_base(model: nn.Module, batch: Batch) -> dict[str, str]:
@@ -180,21 +178,6 @@ def _other_base(model: nn.Module, batch: Batch) -> dict[str, str]:
         "base_weights": "the model's base weights differ from the replica's. Load the service's model, revision and "
         "variant, which its status shows, and leave the base weights frozen."
     }
-
-
-def _adapter_use(model: nn.Module, batch: Batch) -> dict[str, str]:
-    layers: list[Any] = [layer for layer in model.modules() if hasattr(layer, "lora_B")]
-    enabled = [layer for layer in layers if not layer.disable_adapters]
-    if batch.digest is None:
-        if any(weight.any() for layer in enabled for weight in layer.lora_B.parameters()):
-            return {"adapter": "the batch is from the base model, and the model has an adapter enabled."}
-    elif len(enabled) < len(layers):
-        return {"adapter": "the model's adapter is disabled."}
-    elif any(layer.merged for layer in layers):
-        return {"adapter": "the model's adapter is merged into its weights, which rounds it. Unmerge it."}
-    elif batch.settings.lora_scale != 1:
-        return {"adapter": f"the batch was sampled with scale={batch.settings.lora_scale:g}."}
-    return {}
 
 
 def _dropout(model: nn.Module) -> dict[str, str]:
