@@ -134,6 +134,7 @@ class Publication:
             for pair in pairs:
                 if self._left() <= 0.001:
                     raise DeadlineError(f"waited until the deadline for the tensors of {self._name}; nothing changed")
+                upload.check()  # a bucket may take many tensors to fill
                 yield pair
 
         # Closing the stream ends a sharded model's collectives, so that one rank's failure leaves no other waiting.

@@ -40,11 +40,16 @@ class Upload:
             self._sending.append(submit(self._send(bucket)))
             del bucket  # so that its memory can be filled again as soon as it has been sent
             yield self._sending[0] if len(self._sending) > _IN_FLIGHT else self._begun
-            if self._ending:
-                raise DeadlineError("the publish ran out of time, or was cancelled, while its weights were being sent")
+            self.check()
+
+    def check(self) -> None:
+        """Raises if the upload has failed so far."""
+        if self._ending:
+            raise DeadlineError("the publish ran out of time, or was cancelled, while its weights were being sent")
+        if self._begun.done():
             self._begun.result()
-            while self._sending and self._sending[0].done():
-                self._sending.popleft().result()
+        while self._sending and self._sending[0].done():
+            self._sending.popleft().result()
 
     async def sent(self) -> None:
         """Waits for the last buckets."""
