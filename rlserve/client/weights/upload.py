@@ -30,7 +30,8 @@ class Upload:
         self._left = left
         self._sending: deque[Future[None]] = deque()
         self._ending: Future[None] | None = None
-        self._begun = submit(self._call(lambda: transport.inner.begin_upload(self._id, least_bytes)))
+        self._failure: Exception | None = None
+        self._begun = submit(self._begin(least_bytes))
         self._renewing = submit(self._renew())
 
     def send(self, buckets: Iterator[Bucket]) -> Steps[None]:
@@ -46,15 +47,17 @@ class Upload:
         """Raises if the upload has failed so far."""
         if self._ending:
             raise DeadlineError("the publish ran out of time, or was cancelled, while its weights were being sent")
-        if self._begun.done():
-            self._begun.result()
+        if self._failure:
+            raise self._failure
         while self._sending and self._sending[0].done():
-            self._sending.popleft().result()
+            self._sending.popleft()
 
     async def sent(self) -> None:
         """Waits for the last buckets."""
         for future in list(self._sending):
             await asyncio.wrap_future(future)
+            if self._failure:
+                raise self._failure
 
     def end(self) -> Future[None]:
         """Lets the service free the buckets that no version has taken. Calling it again does nothing more."""
@@ -65,6 +68,9 @@ class Upload:
         await asyncio.shield(asyncio.wrap_future(self.end()))
 
     async def _end(self) -> None:
+        # A call that is on its way might otherwise arrive after the end.
+        if running := [future for future in (self._begun, *self._sending) if not future.done()]:
+            await asyncio.wait([asyncio.wrap_future(each) for each in running], timeout=_END_WAIT)
         for future in (self._begun, self._renewing, *self._sending):
             future.cancel()
         with contextlib.suppress(RLServeError):
@@ -73,11 +79,26 @@ class Upload:
     async def _call(self, attempt: Callable[[], Awaitable[T]]) -> T:
         return await self._transport.call("the service to take the weights", attempt, self._left())
 
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        """Several buckets may fail at once. The caller hears of the first."""
+        try:
+            yield
+        except Exception as error:
+            self._failure = self._failure or error
+
+    async def _begin(self, least_bytes: int) -> None:
+        with self._noting_failure():
+            await self._call(lambda: self._transport.inner.begin_upload(self._id, least_bytes))
+
     async def _send(self, bucket: Bucket) -> None:
         service, spec = self._transport.inner, bucket.spec
         await asyncio.wrap_future(self._begun)
-        if await self._call(lambda: service.claim_bucket(self._id, spec.digest, spec.nbytes)):
-            await self._call(lambda: service.add_bucket(self._id, bucket))
+        if self._failure or self._ending:
+            return
+        with self._noting_failure():
+            if await self._call(lambda: service.claim_bucket(self._id, spec.digest, spec.nbytes)):
+                await self._call(lambda: service.add_bucket(self._id, bucket))
 
     async def _renew(self) -> None:
         """A stream may be silent for longer than the service keeps a silent upload."""

@@ -1,6 +1,8 @@
 """Fixtures for a toy SD3 that takes full weights in many small buckets. It runs without Ray."""
 
 import copy
+import functools
+import inspect
 from dataclasses import asdict
 
 import pytest
@@ -14,6 +16,8 @@ from tests.service import QUICK, Reference, difference, eventually
 from tests.serving.in_process import in_process
 
 BUCKET_BYTES = 48 << 10
+# For each new application, pydantic would parse the replies' source file again, dozens of times.
+_source_lines = functools.cache(inspect.getsourcelines)
 
 
 class Tuned(Reference):
@@ -60,6 +64,7 @@ def served(engine, sd3, settings, tmp_path_factory, monkeypatch):
         client.profile = asdict(engine.profile)
         return client
 
+    monkeypatch.setattr(inspect, "getsourcelines", _source_lines)
     monkeypatch.setattr(packing, "BUCKET_BYTES", BUCKET_BYTES)
     monkeypatch.setattr(rlserve, "connect", connect, raising=False)
     with in_process(tmp_path_factory.mktemp("service"), monkeypatch, engine, model=str(sd3), **settings) as service:

@@ -141,6 +141,7 @@ def test_few_buckets_are_in_memory_however_slowly_they_leave(served, tuned, monk
 
 
 @pytest.mark.parametrize("settings", [{"lease_seconds": 1}])
+@pytest.mark.slow
 def test_a_stream_may_pause_for_longer_than_a_lease_but_not_past_its_deadline(served, tuned):
     client = served.connect(http=True)
     assert client.publish("a", halfway(tuned[0].state, lambda: time.sleep(1.4)), full=True).version == 1
@@ -170,13 +171,21 @@ def test_a_slow_publish_isnt_overtaken_by_a_later_one(served, tuned, references)
     assert [(each.version, each.full) for each in asyncio.run(both(served.connect()))] == [(1, True), (2, False)]
 
 
+async def restart(served):
+    """Other buckets are on their way, and must wait until the new publisher is ready."""
+    served.handle.running.clear()
+    await asyncio.sleep(0.01)
+    await served.restart_publisher()
+    served.handle.running.set()
+
+
 def restart_at_third_bucket(client, served, monkeypatch):
     add, calls = client._inner.add_bucket, []
 
     async def restarting(*arguments):
         calls.append(arguments)
         if len(calls) == 3:
-            await served.restart_publisher()
+            await restart(served)
         await add(*arguments)
 
     monkeypatch.setattr(client._inner, "add_bucket", restarting)
@@ -197,7 +206,7 @@ def test_a_stream_whose_publish_worked_survives_the_loss_of_the_reply(either, se
 
     async def lost(*arguments):
         await publish(*arguments)
-        await served.restart_publisher()
+        await restart(served)
         raise UnavailableError("lost the reply")
 
     monkeypatch.setattr(either._inner, "publish", lost)

@@ -123,6 +123,7 @@ def test_a_download_leaves_a_users_files_alone(served, references, tmp_path):
     assert list(tmp_path.iterdir()) == [mine] and mine.read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_the_commands_publish_roll_back_compare_and_export_full_weights(served, tuned, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     tuned[0].model.save_pretrained("one")
@@ -147,6 +148,7 @@ def test_the_commands_publish_roll_back_compare_and_export_full_weights(served, 
     assert "--model" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_adapter_exported_from_the_service_loads_in_diffusers(served, references, tmp_path):
     served.publish("a", references[0].model)
     assert main(["export", "a", str(tmp_path / "a.safetensors"), "--url", "http://127.0.0.1"]) == 0

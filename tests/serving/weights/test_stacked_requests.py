@@ -83,6 +83,7 @@ def test_a_wrong_stack_is_refused_with_its_place(call, stamps):
             assert reply.status_code in (400, 404) and message in reply.json()["error"]["message"], reply.text
 
 
+@pytest.mark.slow
 def test_a_form_takes_a_stack_as_json_or_as_names(tmp_path):
     with toy_service("kontext", tmp_path) as toy:
         toy.service.publish("copy", toy.policy)
