@@ -55,9 +55,10 @@ class Upload:
     async def sent(self) -> None:
         """Waits for the last buckets."""
         for future in list(self._sending):
-            await asyncio.wrap_future(future)
-            if self._failure:
-                raise self._failure
+            if not self._failure:
+                await asyncio.wrap_future(future)
+        if self._failure:
+            raise self._failure
 
     def end(self) -> Future[None]:
         """Lets the service free the buckets that no version has taken. Calling it again does nothing more."""
