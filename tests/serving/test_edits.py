@@ -183,9 +183,9 @@ def test_a_streams_default_deadline_allows_for_the_groups_ahead(toy, monkeypatch
     client = toy.service.connect()
     sample, given = client._inner.sample, {}
 
-    def noted(request, lora, key, seconds):
+    def noted(request, lora, key, seconds, *more):
         given[request.prompts[0]] = seconds
-        return sample(request, lora, key, seconds)
+        return sample(request, lora, key, seconds, *more)
 
     monkeypatch.setattr(client._inner, "sample", noted)
     list(client.policy("tuned").stream(["a", "b", "c"], timeout=timeout, **OURS))
