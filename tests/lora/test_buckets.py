@@ -1,6 +1,7 @@
 """Packing named tensors into buckets."""
 
 import random
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -9,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlserve.errors import AdapterError
+from rlserve.lora.formats.full import named_tensors
+from rlserve.lora.table import LayerTable
 from rlserve.lora.whole import packing
 from rlserve.lora.whole.buckets import WholeTensors
 from rlserve.lora.whole.table import TensorTable
@@ -59,4 +62,5 @@ def test_a_key_that_diffusers_passes_over_is_passed_over():
     table = TensorTable.from_json(TensorTable.of({"": model}).to_json())
     weights = model.state_dict()
     older = weights | {"blocks.0.attn2.norm_added_q.weight": torch.ones(4)}
-    assert packed(older.items(), table).digest == packed(weights.items(), table).digest
+    pairs = named_tensors(older, replace(LayerTable.of(model), tensors=table), 10)
+    assert packed(pairs, table).digest == packed(weights.items(), table).digest

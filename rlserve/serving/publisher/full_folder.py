@@ -132,7 +132,7 @@ class FullFolders:
     def _from_checkpoint(self, denoiser: DenoiserFiles, names: list[str]) -> dict[str, torch.Tensor]:
         config = self._config
         wanted = {name.removeprefix(SECOND_PREFIX) for name in names}
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         try:
             for path in ModelFiles(config.model, config.revision, config.variant).weights(denoiser.subfolder)[1]:
                 with safe_open(path, "pt") as file:

@@ -133,8 +133,7 @@ def _checked_in_order(entries: list[Entry], table: LayerTable) -> list[Entry]:
     naming = Naming(table)
     named = [(naming.name(key), (key, tensor)) for key, tensor in entries]
     naming.check_named()
-    integers = set(table.tensors.integers)
-    named = [(name, entry) for name, entry in named if name not in integers]
+    named = [(name, entry) for name, entry in named if not table.tensors.passes_over(name)]
     if twice := [name for name, count in Counter(name for name, _ in named).items() if count > 1]:
         raise AdapterError(f"the weights hold {listing(twice)} twice")
     for name, (_, tensor) in named:
