@@ -48,6 +48,7 @@ def _memory_lines(args: argparse.Namespace, table: LayerTable, adapter: AdapterR
 
     from rlserve.diffusion.loading.memory import lora_values, weigh
     from rlserve.training.config import LoraSettings
+    from rlserve.training.setup.memory import full_weights_bytes
 
     dtype = args.dtype
     weights = weigh(args.model, getattr(torch, dtype), args.revision, args.offload or ())
@@ -63,6 +64,10 @@ def _memory_lines(args: argparse.Namespace, table: LayerTable, adapter: AdapterR
         columns["trainer"] = weights.trainer(adapter.nbytes // itemsize)
         note = "The trainer is one rank of `rlserve train`, with an adapter of this size in float32."
     notes = [note]
+    if dtype != "float16" and adapter is None and not table.tensors.refusal:
+        full = full_weights_bytes(args.model, getattr(torch, dtype), args.revision, reference=True)
+        reference = full.pop("reference")
+        notes.append(f"With `full: true` it holds {_size(sum(full.values()))}, and {_size(reference)} more for a KL.")
     if args.offload:
         whole = _size(sum(weights.components.values()))
         notes.append(f"The replica's column is what offload leaves on the device. Allow {whole} of host memory.")

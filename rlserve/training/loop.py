@@ -18,7 +18,7 @@ from rlserve.training.rollouts.curriculum import Curriculum
 from rlserve.training.rollouts.evaluation import evaluate
 from rlserve.training.rollouts.lookahead import Lookahead
 from rlserve.training.rollouts.rewards import RewardedBatch, RewardMix, compute_advantages
-from rlserve.training.rollouts.service import WeightSync, asleep, scratch_name, should_sleep
+from rlserve.training.rollouts.service import JobPolicy, WeightSync, asleep, scratch_name, should_sleep
 from rlserve.training.run.base_model import choose_revision
 from rlserve.training.run.folder import Run, began_without_columns
 from rlserve.training.setup import (
@@ -61,6 +61,8 @@ def train(config: TrainConfig, out: Path) -> None:
             rewards.check_service(client)
             run.begin(client)
             loop = TrainingLoop(config, client, algorithm, optimizer, curriculum, rewards, run, ranks)
+            if start is not None and config.lora.under:
+                loop.weights.publish_under(start)
             for step in range(run.start, config.steps):
                 run.record(loop.step(step))
             if ranks.first:
@@ -99,7 +101,7 @@ class TrainingLoop:
         """Gives the step's metrics. `step` counts the updates before this one."""
         config, ranks = self.config, self.ranks
         began = time.perf_counter()
-        policy = self.weights.publish_for_rollouts(step)
+        policy = self.weights.stacked(self.weights.publish_for_rollouts(step))
         publish_seconds = time.perf_counter() - began
 
         if config.evaluation and step % config.evaluation.every == 0:
@@ -143,10 +145,13 @@ class TrainingLoop:
         final = self.weights.publish_result(self.config.steps)
         if self.config.evaluation:
             self._evaluate(self.config.steps)
-        first = None if start is None else self.client.publish(scratch_name(self.config), start, keep=1)
+        first = self.weights.under
+        if start is not None and self.config.lora.start_from:
+            first = self.client.publish(scratch_name(self.config), start, keep=1)
         grid = self.curriculum.grid()
         request = self.rewards.request(grid, images=True)
-        before, after = (self.rewards.score(self.client.rollout(lora=lora, **request), grid) for lora in (first, final))
+        before = self.rewards.score(self.client.rollout(lora=first, **request), grid)
+        after = self.rewards.score(self.weights.stacked(final).rollout(**request), grid)
         reward_before, reward_after = (self.rewards.metrics(each.scores)["reward"] for each in (before, after))
         inputs = [[image.pil() for image in images] for images in grid.get("input_images", ())]
         self.run.finish(before.batch, after.batch, reward_before, reward_after, inputs)
@@ -165,11 +170,11 @@ class TrainingLoop:
         assert sample.schedule.sigmas is not None
         return sample.schedule.sigmas[:-1]
 
-    def _sample(self, policy: rlserve.Policy, step: int) -> RewardedBatch:
+    def _sample(self, policy: JobPolicy, step: int) -> RewardedBatch:
         return self.rewards.sample(policy, self.curriculum.rollout(step, self.ranks.index, self.ranks.count))
 
     def _evaluate(self, step: int) -> None:
         if not self.run.has_evaluation(step):
-            policy = self.weights.evaluated(step)
+            policy = self.weights.stacked(self.weights.evaluated(step))
             metrics, pictures = evaluate(policy, self.curriculum.evaluation(), self.rewards, self.config.grid.images)
             self.run.record_evaluation({"step": step, **metrics}, pictures)

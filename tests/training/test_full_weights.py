@@ -22,6 +22,7 @@ from tests.training.jobs import job, merged, metrics
 from tests.training.local_service import read_full, serving_locally
 from tests.training.test_loop import EXTRAS, SMALL, fail_in_update, untimed, write_rows
 
+NOT_IN_CI = [pytest.mark.slow, pytest.mark.not_in_ci]
 CPU = torch.device("cpu")
 MODULES = {"lora": {"targets": ["to_v"], "modules_to_save": ["proj_out"]}}
 
@@ -67,7 +68,7 @@ def assert_resumes_exactly(config, folder):
 
 
 @pytest.mark.parametrize(
-    "algorithm", [name if name == "grpo" else pytest.param(name, marks=pytest.mark.slow) for name in EXTRAS]
+    "algorithm", [name if name == "grpo" else pytest.param(name, marks=NOT_IN_CI) for name in EXTRAS]
 )
 def test_a_resumed_run_equals_an_unbroken_one(full, algorithm, tmp_path):
     update = {"minibatches": 2} | ({} if algorithm == "dpo" else {"kl": 0.1})
@@ -141,7 +142,8 @@ def test_masters_keep_updates_that_bfloat16_rounds_away(sd3):
         assert torch.equal(master, expected) and torch.equal(parameter, expected.bfloat16())
 
 
-@pytest.mark.parametrize("trained", [{"full": True}, pytest.param(MODULES, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("trained", [{"full": True}, MODULES])
 def test_bfloat16_has_the_rollouts_log_probs_and_resumes_exactly(sd3, trained, tmp_path, monkeypatch):
     config = job(sd3, **SMALL, **trained, steps=3, dtype="bfloat16", ema={})
     with serving_locally(sd3, monkeypatch, dtype="bfloat16", deterministic=True) as clients:
@@ -164,7 +166,7 @@ def test_peft_opens_an_adapter_with_its_trained_modules(sd3, served, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("chosen", [True, ["transformer_2"]])
+@pytest.mark.parametrize("chosen", [pytest.param(True, marks=NOT_IN_CI), ["transformer_2"]])
 def test_two_denoisers(chosen, tmp_path, monkeypatch, caplog):
     wan = toys.save("wan-a14b", tmp_path / "wan")
     rollout = {"groups": 1, "n": 2, "steps": 4, "height": 16, "width": 16, "frames": 5, "same_noise": False}

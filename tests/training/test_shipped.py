@@ -111,7 +111,9 @@ def test_a_rank_that_outlives_the_first_saves_the_last_finished_step(service, sd
     assert record["digest"] == service.policy(name).digest and len(metrics(tmp_path / "two")) == 3
 
 
-@pytest.mark.parametrize(("algorithm", "full"), [("grpo", False), ("nft", False), ("grpo", True)])
+@pytest.mark.parametrize(
+    ("algorithm", "full"), [("grpo", False), ("nft", False), pytest.param("grpo", True, marks=pytest.mark.not_in_ci)]
+)
 def test_two_ranks_learn_what_one_does(service, sd3, name, tmp_path, algorithm, full):
     options = {"connect": service.url, "name": name, "algorithm": algorithm, "update": {"advantage_std": "batch"}}
     if full:

@@ -144,6 +144,25 @@ def test_an_adapter_on_full_weights(sd3, client, modules_to_save):
     assert "over v" in problem(nudge(trainer(1), "lora_B", 0.1), batch)
 
 
+def test_a_frozen_adapter_on_weights_that_are_being_trained(sd3, client):
+    model = toys.add_lora(denoiser(sd3))
+    over = client.publish("frozen", model)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("lora_" not in name)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+
+    def step():
+        sum(each.sum() for each in model.parameters()).backward()
+        optimizer.step()
+
+    step()
+    base = {key.replace(".base_layer", ""): each for key, each in model.state_dict().items() if "lora_" not in key}
+    batch = client.rollout("a fox", lora=[client.publish("trained", base, full=True), over], **OPTIONS)
+    assert rlserve.check_parity(model, batch)
+    step()
+    assert "trained v1" in problem(model, batch, "full_weights")
+
+
 @pytest.mark.parametrize(
     ("config", "part"), [({"modules_to_save": ["proj_out"]}, "modules_to_save"), ({"bias": "all"}, ".bias")]
 )

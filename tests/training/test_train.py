@@ -1,6 +1,7 @@
 """Whole jobs on the shared service."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from peft import PeftModel
 from PIL import Image
 
 from rlserve.diffusion.models import load_denoiser
+from rlserve.diffusion.timings import PHASES
 from rlserve.errors import ConfigError, ConflictError
 from rlserve.lora.formats import read_adapter
 from rlserve.rewards.kinds.color import color
@@ -15,6 +17,7 @@ from rlserve.training.grpo import train
 from rlserve.training.ranks import Ranks
 from rlserve.training.rollouts.curriculum import Curriculum
 from rlserve.training.run.folder import Run
+from rlserve.training.setup import open_service
 from tests import toys
 from tests.training.jobs import job, metrics, weights
 
@@ -43,7 +46,25 @@ def test_a_small_sd3_learns_a_reward(service, sd3, name, tmp_path, capsys):
     for picture in ("reward.png", "before_after.png"):
         with Image.open(tmp_path / picture) as image:
             image.verify()
-    assert service.url in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert f"Live page  {service.url}/" in said and "(a group: queue" in said
+    assert all(each["phase_seconds"].keys() == set(PHASES) and each["phase_seconds"]["denoise"] > 0 for each in records)
+
+
+@pytest.mark.slow
+def test_a_job_trains_on_top_of_a_frozen_adapter_and_resumes(service, sd3, name, tmp_path, caplog):
+    toys.add_lora(load_denoiser(str(sd3), torch.float32)).save_pretrained(under := tmp_path / "under")
+    options = {"connect": service.url, "name": name, "lora": {"under": str(under)}, "update": {"kl": 0.1}, "ema": {}}
+    for steps in (1, 2):
+        train(job(sd3, steps=steps, **options), out := tmp_path / "out")
+    first, second = metrics(out)
+    assert max(first["log_prob_gap"], second["log_prob_gap"]) <= 1e-5 and "differ" not in caplog.text
+    assert first["kl"] == 0 < second["kl"]  # the reference has the frozen adapter too
+    assert service.policy(f"{name}-under").digest == read_adapter(under).digest
+    assert service.policy(name).digest == read_adapter(out / "adapter").digest
+    toys.add_lora(load_denoiser(str(sd3), torch.float32), seed=1).save_pretrained(under)
+    with pytest.raises(ConfigError, match=r"lora\.under was"):
+        train(job(sd3, steps=3, **options), out)
 
 
 def test_an_interrupted_job_resumes_to_the_same_weights(service, sd3, name, tmp_path, capsys):
@@ -77,6 +98,16 @@ def test_an_interrupted_job_resumes_to_the_same_weights(service, sd3, name, tmp_
     assert before == {path: path.read_bytes() for path in parts.rglob("*.*")}
     train(job(sd3, steps=5, **options), parts)
     assert [each["step"] for each in metrics(parts)] == [1, 2, 3, 4, 5]
+
+
+def test_a_later_rank_is_the_same_caller_as_the_first(service, sd3, monkeypatch):
+    def on_first(work):
+        with monkeypatch.context() as first_rank:
+            first_rank.setenv("RLSERVE_CALLER", "the-first-rank")
+            return work()
+
+    with open_service(job(sd3, connect=service.url), SimpleNamespace(on_first=on_first)) as client:
+        assert client._transport.caller == "the-first-rank"
 
 
 def test_sampling_ahead_stays_within_the_bound(service, sd3, name, tmp_path):

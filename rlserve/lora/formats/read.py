@@ -90,6 +90,13 @@ def read_adapter(
     return _checked(adapter, uncovered, table, partial)
 
 
+def read_branches(model: Any, adapter_name: str | None = None, timeout: float = 300.0) -> Adapter:
+    """A model's adapter without any whole tensors, whatever is trained beside it."""
+    live = find_adapter(model, adapter_name)
+    info = SourceInfo("model", live.config, scales=live.scales)
+    return _read_tensors(gather(live.tensors, timeout), info, None, MAX_BYTES)[0]
+
+
 def read_upload(
     weights: bytes | IO[bytes],
     config: bytes | None,

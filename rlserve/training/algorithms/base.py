@@ -29,8 +29,9 @@ class Algorithm(ABC):
         self.model = model
         self.averages = {name: MovingAverage(model) for name in self.average_names(config)}  # checkpoints hold these
         self._ema = config.ema
-        # No checkpoint has been loaded yet, so these are the base model's weights.
-        self._reference = WeightCopy(model) if config.full and self.needs_reference(config) else None
+        # No checkpoint has been loaded yet, so this copies the base model's weights, or an adapter without any effect.
+        copied = (config.full or config.lora.under) and self.needs_reference(config)
+        self._reference = WeightCopy(model) if copied else None
 
     @classmethod
     def average_names(cls, config: TrainConfig) -> list[str]:
@@ -47,7 +48,7 @@ class Algorithm(ABC):
         return config.update.kl > 0
 
     def reference(self) -> contextlib.AbstractContextManager[None]:
-        """Inside it, the model is the base model."""
+        """Inside it, the model is the base model, with any frozen adapter."""
         return self._reference.applied() if self._reference else self.model.disable_adapter()
 
     @property

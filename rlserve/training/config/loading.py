@@ -41,7 +41,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> TrainConfig:
         return anchor_reward(rewards)
 
     values = _changed(values, ["model"], lambda value: anchor(_model, value))
-    for keys in (["prompts"], ["evaluation", "prompts"], ["lora", "start_from"]):
+    for keys in (["prompts"], ["evaluation", "prompts"], ["lora", "start_from"], ["lora", "under"]):
         values = _changed(values, keys, lambda value: anchor(_file, value))
     for keys in (["reward"], ["service", "rewards"]):
         values = _changed(values, keys, anchor_rewards)

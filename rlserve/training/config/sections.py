@@ -13,6 +13,7 @@ from rlserve.config import Strict
 from rlserve.diffusion.settings import ImageOptions, RolloutOptions
 from rlserve.training.windows import random_window, sliding_window
 
+POLICY = "default"  # PEFT's name for the adapter that a job trains
 DenoiserNames = Annotated[tuple[Literal["transformer", "transformer_2"], ...], Field(min_length=1)]
 
 
@@ -29,11 +30,17 @@ class LoraSettings(Strict):
     """Where a model has two, those that get an adapter. By default both."""
     start_from: Path | None = None
     """An adapter to go on training, in any format that can be published. It brings its own ranks and layers."""
+    under: Path | None = None
+    """A frozen adapter to train on top of, such as a distillation. The KL is then to the model with it."""
 
     @model_validator(mode="after")
     def _consistent(self) -> LoraSettings:
+        if self.start_from is not None and self.under is not None:
+            raise ValueError("give under or start_from, not both")
         if self.start_from is not None and (others := sorted(self.model_fields_set - {"start_from"})):
             raise ValueError(f"the adapter in start_from decides {others[0]}, so leave that out")
+        if self.under is not None and self.modules_to_save:
+            raise ValueError("give under or modules_to_save, not both")
         return self
 
 

@@ -9,6 +9,7 @@ from rlserve.diffusion.batch import AdapterStamp, Batch
 from rlserve.errors import AdapterError
 from rlserve.lora.adapter import Adapter
 from rlserve.lora.formats import read_adapter
+from rlserve.lora.formats.read import read_branches
 from rlserve.lora.keys import canonical_name
 
 
@@ -98,11 +99,15 @@ class AdapterMatch:
 
     def _read(self) -> None:
         known = sorted({name for layer in self._layers for name in layer.scaling})
-        if len(known) <= 1:
-            self._adapters[next(iter(known), "default")] = read_adapter(self._model)
-            return
-        for name in dict.fromkeys([*self._active(), *known]):
-            self._adapters[name] = read_adapter(self._model, adapter_name=name)
+        names: list[str | None] = list(dict.fromkeys([*self._active(), *known]))
+        for name in names or [None]:  # without any, the reader says what is lacking
+            try:
+                self._adapters[str(name)] = read_adapter(self._model, adapter_name=name)
+            except AdapterError:
+                if not any(each.full for each in self._stack):
+                    raise
+                # A base that is trained throughout is the full member, and no part of the adapter.
+                self._adapters[str(name)] = read_branches(self._model, name)
 
     def _find(self, member: AdapterStamp) -> tuple[str, float] | None:
         """A digest covers the scales, so the model's own scale is taken out before they are compared."""

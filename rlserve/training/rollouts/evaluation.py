@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-import rlserve
 from rlserve.training.rollouts.rewards import RewardMix
+from rlserve.training.rollouts.service import JobPolicy
 from rlserve.training.run.pictures import Sample
 
 
 def evaluate(
-    policy: rlserve.Policy, requests: Iterable[dict[str, Any]], rewards: RewardMix, shown: int
+    policy: JobPolicy, requests: Iterable[dict[str, Any]], rewards: RewardMix, shown: int
 ) -> tuple[dict[str, Any], list[Sample]]:
     """The metrics, and `shown` samples: the first of each of the first prompts, or more of each if there are few."""
     began = time.perf_counter()

@@ -14,6 +14,7 @@ import rlserve
 from rlserve.errors import ConfigError
 from rlserve.rewards import load_reward
 from rlserve.training.config import TrainConfig, UpdateSettings
+from rlserve.training.rollouts.service import JobPolicy
 from rlserve.training.tree_advantages import edge_gains, tree_advantages
 
 
@@ -63,7 +64,7 @@ class RewardMix:
             seconds = time.perf_counter() - began
         return RewardedBatch(batch, torch.stack([scores[name].double() for name in self._names], dim=1), seconds)
 
-    def sample(self, policy: rlserve.Policy, options: dict[str, Any]) -> RewardedBatch:
+    def sample(self, policy: JobPolicy, options: dict[str, Any]) -> RewardedBatch:
         """Scores each group while the rest denoise. Its pixels are then dropped, since videos would fill the memory."""
         groups = []
         for group in policy.stream(**self.request(options, images=False)):

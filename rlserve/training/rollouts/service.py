@@ -2,19 +2,39 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
 import rlserve
+from rlserve.lora import Adapter
 from rlserve.training.algorithms.base import Algorithm
 from rlserve.training.config import TrainConfig
+from rlserve.training.config.sections import POLICY
 from rlserve.training.ranks import Ranks
 
 
 def scratch_name(config: TrainConfig) -> str:
     """For weights that are only evaluated, and would otherwise not be on the service."""
     return f"{config.name}-evaluated"
+
+
+def under_name(config: TrainConfig) -> str:
+    return f"{config.name}-under"
+
+
+class Stacked:
+    """A policy on top of a frozen adapter, with as much of `Policy` as a job uses."""
+
+    def __init__(self, client: rlserve.Client, under: rlserve.Policy, policy: rlserve.Policy) -> None:
+        self.name = policy.name
+        self.digest = policy.digest
+        self.rollout = partial(client.rollout, lora=[under, policy])
+        self.stream = partial(client.stream, lora=[under, policy])
+
+
+JobPolicy = rlserve.Policy | Stacked
 
 
 class WeightSync:
@@ -25,6 +45,16 @@ class WeightSync:
         self._ranks = ranks
         self._published: dict[str, rlserve.Policy] = {}  # the newest of each name, on the first rank
         self._trained: rlserve.Policy | None = None  # the trained weights, if they are on the service
+        self.under: rlserve.Policy | None = None
+
+    def publish_under(self, adapter: Adapter) -> None:
+        """Every rank calls this, before any other."""
+        name = under_name(self._config)
+        self._ranks.on_first(lambda: self._client.publish(name, adapter, keep=1))
+        self.under = self._client.policy(name)
+
+    def stacked(self, policy: rlserve.Policy) -> JobPolicy:
+        return policy if self.under is None else Stacked(self._client, self.under, policy)
 
     def publish_for_rollouts(self, step: int) -> rlserve.Policy:
         """Every rank calls this."""
@@ -64,7 +94,7 @@ class WeightSync:
     def _publish(self, name: str, step: int, keep: int, result: bool = False) -> rlserve.Policy:
         previous = self._published.get(name)
         expected = previous.version if previous else None  # so that another job on this name is noticed
-        options = self._source() | ({} if self._config.durable or result else {"durable": False})
+        options: dict[str, Any] = self._source() | ({} if self._config.durable or result else {"durable": False})
         self._published[name] = self._client.publish(name, **options, step=step, keep=keep, if_version=expected)
         return self._published[name]
 
@@ -72,7 +102,7 @@ class WeightSync:
         """A denoiser that isn't trained isn't sent."""
         model, chosen = self._algorithm.model, self._config.denoisers
         if not self._config.full:
-            return {"source": model}
+            return {"source": model, "adapter_name": POLICY}
         if frozen := [name for name in model if name not in chosen] if chosen else None:
             return {
                 "source": {name: model[name] for name in model if name not in frozen},

@@ -15,6 +15,7 @@ from rlserve.lora.formats.denoisers import denoisers_of
 from rlserve.lora.keys import SECOND_DENOISER
 from rlserve.lora.table import LayerTable
 from rlserve.training.averages import MovingAverage
+from rlserve.training.config.sections import POLICY
 from rlserve.training.run import checkpoints
 
 ADAPTER = "adapter"
@@ -36,7 +37,7 @@ class AdapterFiles:
 
     def write_result(self, out: Path, say: Callable[[str], None]) -> list[str]:
         """Gives what was written. The PEFT folder holds all the weights, so the run succeeds without the exports."""
-        adapter = read_adapter(self.model)
+        adapter = read_adapter(self.model, adapter_name=POLICY)
         write_adapter(adapter, out / ADAPTER)
         written = [f"{ADAPTER}/"]
         for name, denoiser in exports(adapter).items():

@@ -24,6 +24,7 @@ from rlserve.lora.adapter import Adapter
 from rlserve.lora.formats import WEIGHTS_NAME, read_adapter, write_peft
 from rlserve.lora.keys import parse_key
 from rlserve.training.averages import MovingAverage
+from rlserve.training.config.sections import POLICY
 from rlserve.training.masters import masters, round_masters
 
 PLAIN_FORMAT = 1
@@ -56,7 +57,7 @@ class Snapshot:
             {key: value.detach().to("cpu", copy=True) for key, value in tensors.items()}
             for tensors in (optimizer_state(model, optimizer), _modules_to_save(model, averages))
         )
-        return cls(step, read_adapter(model), state, read_averages(model, averages), modules)
+        return cls(step, read_adapter(model, adapter_name=POLICY), state, read_averages(model, averages), modules)
 
     def holds(self) -> bool:
         return True
@@ -120,7 +121,7 @@ def read_averages(model: Any, averages: Mapping[str, MovingAverage]) -> dict[str
     adapters = {}
     for name, average in averages.items():
         with average.applied():
-            adapters[name] = read_adapter(model)
+            adapters[name] = read_adapter(model, adapter_name=POLICY)
     return adapters
 
 
@@ -174,15 +175,15 @@ def load_optimizer(path: Path, model: Any, optimizer: torch.optim.Optimizer) -> 
 
 
 @torch.no_grad()
-def set_adapter_weights(model: Any, tensors: Mapping[str, torch.Tensor]) -> None:
+def set_adapter_weights(model: Any, tensors: Mapping[str, torch.Tensor], adapter_name: str = POLICY) -> None:
     """From the tensors of an adapter's file. PEFT's own loader knows of only one denoiser."""
     stored = {(key.layer, key.role): tensor for name, tensor in tensors.items() if (key := parse_key(name))}
     for name, parameter in model.named_parameters():
-        if key := parse_key(name):
+        if (key := parse_key(name)) and key.adapter == adapter_name:
             parameter.copy_(stored[key.layer, key.role].view_as(parameter))
 
 
 def _load_weights(folder: Path, model: Any, digest: str) -> None:
     set_adapter_weights(model, load_file(folder / WEIGHTS_NAME))
-    if read_adapter(model).digest != digest:
+    if read_adapter(model, adapter_name=POLICY).digest != digest:
         raise ValueError("its weights don't match their digest")

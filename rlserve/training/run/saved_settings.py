@@ -34,7 +34,8 @@ class SavedSettings:
         # Files count by their content, so they may move.
         values["prompts"] = config.prompts and fingerprint([row.prompt for row in curriculum.rows])
         values[COLUMNS] = fingerprint([row.metadata for row in curriculum.rows])
-        values["lora"]["start_from"] = None if start is None else start.digest
+        for setting in ("start_from", "under"):
+            values["lora"][setting] = start.digest if start is not None and values["lora"][setting] else None
         if any(row.images for row in curriculum.rows):
             values["prompts.input_images"] = fingerprint([row.digests for row in curriculum.rows])
         if config.evaluation:

@@ -23,7 +23,7 @@ from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.config import TrainConfig
 from rlserve.training.rollouts.curriculum import Curriculum
 from rlserve.training.rollouts.prompt_rows import PromptRow
-from rlserve.training.rollouts.service import scratch_name
+from rlserve.training.rollouts.service import scratch_name, under_name
 from rlserve.training.run.trackers import check_trackers
 from rlserve.training.setup.model import layer_prefix, names_its_denoisers
 
@@ -37,6 +37,8 @@ def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int) -> None:
         check_name(config.ema_name)
     if config.evaluation or config.lora.start_from:
         check_name(scratch_name(config))
+    if config.lora.under:
+        check_name(under_name(config))
     profile, table = inspect_model(config.model, config.revision)
     if profile.prompted and config.prompts is None:
         raise ConfigError(f"prompts: {config.model} needs a file of prompts", "prompts")

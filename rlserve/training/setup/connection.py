@@ -13,6 +13,7 @@ from rlserve.protocol.credentials import caller_name
 from rlserve.training.config import TrainConfig
 from rlserve.training.ranks import Ranks
 from rlserve.training.rollouts.curriculum import Curriculum
+from rlserve.training.rollouts.service import JobPolicy
 from rlserve.training.setup.model import Denoisers, dtype_of
 
 log = logging.getLogger("rlserve")
@@ -36,7 +37,7 @@ def open_service(config: TrainConfig, ranks: Ranks) -> Iterator[rlserve.Client]:
         yield own or stack.enter_context(rlserve.connect(address, name=config.application, api_key=key, caller=caller))
 
 
-def parity_batch(policy: rlserve.Policy, batch: rlserve.Batch, curriculum: Curriculum, size: int) -> rlserve.Batch:
+def parity_batch(policy: JobPolicy, batch: rlserve.Batch, curriculum: Curriculum, size: int) -> rlserve.Batch:
     """A few samples with log-probs. If the algorithm's rollouts record none, one more is drawn."""
     if batch.log_probs.shape[1]:
         return batch[:size]

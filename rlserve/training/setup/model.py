@@ -20,10 +20,12 @@ from rlserve.lora.formats import peft_files, read_adapter
 from rlserve.lora.formats.peft_folder import lora_config
 from rlserve.lora.keys import canonical_name, component
 from rlserve.training.config import LoraSettings, TrainConfig
+from rlserve.training.config.sections import POLICY
 from rlserve.training.masters import add_masters, masters, round_masters
 from rlserve.training.run.checkpoints import set_adapter_weights
 
 log = logging.getLogger("rlserve")
+_UNDER = "under"  # PEFT's name for the adapter in `lora.under`
 
 
 class Denoisers(nn.ModuleDict):
@@ -52,20 +54,21 @@ def dtype_of(config: TrainConfig) -> str:
 
 
 def read_start(config: TrainConfig) -> Adapter | None:
-    """The adapter in `lora.start_from`."""
-    if config.lora.start_from is None:
+    """The adapter in `lora.start_from` or in `lora.under`. A job has at most one."""
+    if (path := config.lora.start_from or config.lora.under) is None:
         return None
+    setting = "lora.under" if config.lora.under else "lora.start_from"
     try:
-        adapter = read_adapter(config.lora.start_from, table=inspect_model(config.model, config.revision)[1])
+        adapter = read_adapter(path, table=inspect_model(config.model, config.revision)[1])
         adapter.check_finite()
     except RLServeError as error:
-        raise ConfigError(f"lora.start_from: {error}", "lora") from None
+        raise ConfigError(f"{setting}: {error}", "lora") from None
     if any(layer.name.startswith("text_encoder") for layer in adapter.manifest):
-        raise ConfigError("lora.start_from: it adapts a text encoder, and only the denoiser can be trained", "lora")
+        raise ConfigError(f"{setting}: it adapts a text encoder, and only the denoiser can be trained", "lora")
     if adapter.whole is not None:
-        raise ConfigError("lora.start_from: it replaces whole tensors, and a job can start only from branches", "lora")
+        raise ConfigError(f"{setting}: it replaces whole tensors, and a job can start only from branches", "lora")
     for note in adapter.notes:
-        log.warning("lora.start_from: %s", note)
+        log.warning("%s: %s", setting, note)
     return adapter
 
 
@@ -74,6 +77,7 @@ def build_model(
 ) -> tuple[Any, torch.optim.Optimizer]:
     """The denoiser or `Denoisers`, the same on every rank; and the optimiser of what is trained in it."""
     update = config.update
+    start, under = (None, start) if config.lora.under else (start, None)
     denoisers: dict[str, Any] = load_denoisers(
         config.model, getattr(torch, dtype_of(config)), config.revision, config.variant
     )
@@ -86,11 +90,15 @@ def build_model(
                 if name in (config.denoisers or denoisers):
                     _unfreeze(denoiser)
             elif options := _new_adapter(name, config.lora) if start is None else _adapter_like(name, start):
-                denoisers[name] = get_peft_model(denoiser, options)
+                denoisers[name] = get_peft_model(denoiser, options, POLICY)
+            if under is not None and (options := _adapter_like(name, under)):
+                denoisers[name] = _with_frozen_adapter(denoisers[name], options)
     profile, _ = inspect_model(config.model, config.revision)
     model = Denoisers(denoisers) if names_its_denoisers(profile) else next(iter(denoisers.values()))
     if start is not None:
         set_adapter_weights(model, safetensors.torch.load(peft_files(start)[0]))
+    if under is not None:
+        set_adapter_weights(model, safetensors.torch.load(peft_files(under)[0]), _UNDER)
     model = model.to(device).eval()  # with dropout, it would compute other log-probs than the service
     add_masters(model)
     optimizer = torch.optim.AdamW(
@@ -107,6 +115,18 @@ def _unfreeze(denoiser: nn.Module) -> None:
     for parameter in denoiser.parameters():
         parameter.data = parameter.data.clone()  # as loaded, it may map the checkpoint's file
         parameter.requires_grad_()
+
+
+def _with_frozen_adapter(denoiser: Any, options: LoraConfig) -> Any:
+    if isinstance(denoiser, PeftModel):
+        denoiser.add_adapter(_UNDER, options)
+        denoiser.base_model.set_adapter([_UNDER, POLICY])  # the order of the service's stack, which decides rounding
+    else:
+        denoiser = get_peft_model(denoiser, options, _UNDER)
+    for name, parameter in denoiser.named_parameters():
+        if _UNDER in name.split("."):
+            parameter.requires_grad_(False)
+    return denoiser
 
 
 def _new_adapter(denoiser: str, lora: LoraSettings) -> LoraConfig | None:
