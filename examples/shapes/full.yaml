@@ -5,7 +5,7 @@ full: true
 durable: false  # the service keeps each step's weights in memory only
 reward: pictures.py:follows_prompt
 prompts: train.jsonl
-steps: 40
+steps: 50
 dtype: float32
 
 service:
@@ -21,8 +21,8 @@ rollout:
   max_sequence_length: 1
 
 update:
-  learning_rate: 0.0003
-  kl: 0.01
+  learning_rate: 0.0007
+  kl: 0.05
   micro_batch_size: 64
 
 ema:
