@@ -79,6 +79,10 @@ class ServeConfig(Strict):
     """Worker replicas. With max_replicas, the fewest."""
     max_replicas: int | None = Field(default=None, ge=1)
     """Autoscale up to this many workers."""
+    upscale_delay: float = Field(default=15, ge=0)
+    """Seconds for which more workers must be wanted before they start."""
+    downscale_delay: float = Field(default=600, ge=0)
+    """Seconds for which fewer workers must be wanted before they stop."""
     host: str = "127.0.0.1"
     """Where HTTP listens. Beyond loopback it needs api_key or allow_unauthenticated."""
     port: int = Field(default=8000, ge=0, le=65535)

@@ -16,6 +16,7 @@ from rlserve.protocol.messages import (
     Lora,
     LoraStack,
     ModeChange,
+    ProbeReply,
     SampleReply,
     ShareReply,
     Weights,
@@ -46,7 +47,8 @@ class IngressApi(Protocol):
 
 
 class WorkerApi(Protocol):
-    async def run(self, plan: Plan, weights: Weights, *, prefer: str | None) -> ShareReply: ...
+    async def run(self, plan: Plan, weights: Weights, *, prefer: str | None, demand: int) -> ShareReply: ...
+    async def probe(self, *, prefer: str | None) -> ProbeReply: ...
 
 
 class RewardApi(Protocol):

@@ -171,6 +171,12 @@ class ShareSummary(NamedTuple):
 class ShareReply(NamedTuple):
     piece: Any  # a `Packed`, or a reference to it
     summary: ShareSummary
+    batch_size: int = 0  # the most of such samples that the replica puts in one forward pass
+
+
+class ProbeReply(NamedTuple):
+    replica: str
+    computing: bool  # whether its engine has work
 
 
 class SampleReply(NamedTuple):

@@ -12,7 +12,7 @@ from rlserve.diffusion.defaults import with_defaults
 from rlserve.errors import ConfigError
 from rlserve.protocol.messages import DenoiserFiles, ModelInfo
 from rlserve.rewards import absolute_spec, check_spec
-from rlserve.serving import rpc
+from rlserve.serving import autoscaling, rpc
 from rlserve.serving.ingress.access import Keys
 from rlserve.serving.ingress.deployment import Ingress
 from rlserve.serving.launch.devices import placement, replica_dtype, reward_placement
@@ -21,6 +21,8 @@ from rlserve.serving.rewards.replica import RewardReplica
 from rlserve.serving.worker import Worker
 from rlserve.videos import require_encoder
 
+# For a replica that is scaled down to finish its shares. One that hangs keeps its GPU this long too.
+_DRAIN_SECONDS = 120
 # A Serve config has fields of its own for these, and the dashboard shows every argument.
 _NOT_ARGUMENTS = {
     "host": "http_options.host",
@@ -121,7 +123,10 @@ def _scaling(config: ServeConfig) -> dict[str, Any]:
         "autoscaling_config": {
             "min_replicas": config.replicas,
             "max_replicas": config.max_replicas,
-            "target_ongoing_requests": 2,
-            "upscale_delay_s": 10,
-        }
+            "policy": {"policy_function": "rlserve.serving.autoscaling:follow_demand"},
+            "look_back_period_s": autoscaling.LOOK_BACK,
+            "upscale_delay_s": config.upscale_delay,
+            "downscale_delay_s": config.downscale_delay,
+        },
+        "graceful_shutdown_timeout_s": _DRAIN_SECONDS,
     }

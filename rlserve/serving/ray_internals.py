@@ -62,6 +62,12 @@ def direct(handle: Any) -> Any:
     return handle
 
 
+def routable_replicas(handle: Any) -> list[str]:
+    """The replicas that this handle's router knows now. Serve's controller pushes each change to it."""
+    router = handle._init_router()._asyncio_router._request_router
+    return [] if router is None else [each.unique_id for each in list(router.curr_replicas)]
+
+
 def replica_actor(name: str) -> Any:
     """The Ray actor behind a replica. Raises ValueError if there is none by that name."""
     return ray.get_actor(name, SERVE_NAMESPACE)

@@ -24,9 +24,10 @@ from rlserve.errors import (
     RLServeError,
 )
 from rlserve.protocol.api import PublisherApi, WorkerApi
-from rlserve.protocol.messages import Cursor, DesiredState, ShareReply, Weights, WorkerReport
+from rlserve.protocol.messages import Cursor, DesiredState, ProbeReply, ShareReply, Weights, WorkerReport
 from rlserve.protocol.replies import ReplicaDetails, ReplicaState
 from rlserve.serving import rpc
+from rlserve.serving.autoscaling import DemandGauge
 from rlserve.serving.held_versions import HeldVersions, stamped
 from rlserve.serving.launch.devices import claim_device, this_node, torch_threads
 from rlserve.serving.ray_internals import direct, keep_replica_private
@@ -52,6 +53,7 @@ class Worker:
         self._engine: Engine | None = None
         self._cursor: Cursor | None = None
         self._awake = asyncio.Event()
+        self._demand = DemandGauge()
 
         self._claim = await asyncio.to_thread(claim_device, config)
         if config.compile:  # before the model's download
@@ -98,8 +100,21 @@ class Worker:
         assert self._engine is not None
         return self._engine
 
-    async def run(self, plan: Plan, weights: Weights, *, prefer: str | None) -> ShareReply:
-        """Samples with exactly these versions. `prefer` is for `PreferenceRouter`."""
+    async def run(self, plan: Plan, weights: Weights, *, prefer: str | None, demand: int) -> ShareReply:
+        """Samples with exactly these versions. `prefer` is for `PreferenceRouter`, and `demand` for the autoscaler."""
+        with self._demand.during_share(demand):
+            return await self._sample(plan, weights)
+
+    async def probe(self, *, prefer: str | None) -> ProbeReply:
+        if self.engine.failure:
+            raise ReplicaFailedError(self.engine.failure)
+        return ProbeReply(self._id, not self.engine.idle)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        """Serve calls this by name."""
+        return self._demand.read()
+
+    async def _sample(self, plan: Plan, weights: Weights) -> ShareReply:
         await self._awake.wait()
         if self.engine.failure:
             raise ReplicaFailedError(self.engine.failure)

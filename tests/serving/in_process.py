@@ -22,7 +22,7 @@ from rlserve.lora.formats import read_adapter
 from rlserve.lora.runtime.activation import Scaled
 from rlserve.lora.table import LayerTable
 from rlserve.protocol.api import IngressApi, PublisherApi
-from rlserve.protocol.messages import DenoiserFiles, ModelInfo, ShareReply, ShareSummary
+from rlserve.protocol.messages import DenoiserFiles, ModelInfo, ProbeReply, ShareReply, ShareSummary
 from rlserve.serving import rpc
 from rlserve.serving.held_versions import stamped
 from rlserve.serving.ingress.access import Keys
@@ -73,15 +73,15 @@ class Service:
         self.work = lambda plan, version: asyncio.sleep(0)  # what a worker does before it answers with its version
 
     async def start(self):
-        async def run(plan, weights, prefer):
+        async def run(plan, weights, prefer, demand):
             version = weights[-1][0] if weights else None
             await self.work(plan, version)
             piece = await self.sample(plan, weights) if self.engine else version
             return ShareReply(piece, ShareSummary("toy", {}, {}))
 
         await self.restart_publisher()
-        workers = SimpleNamespace(run=run)
-        self.gateway = Gateway(self.config, self.model_info, rpc.stub(PublisherApi, self.handle), workers)
+        workers = SimpleNamespace(run=run, probe=lambda prefer: asyncio.sleep(0, ProbeReply("toy", True)))
+        self.gateway = Gateway(self.config, self.model_info, rpc.stub(PublisherApi, self.handle), workers, lambda: ["toy"])
 
     async def sample(self, plan, weights):
         stack = tuple([Scaled(await self.fetch(version), scale) for version, scale in weights])

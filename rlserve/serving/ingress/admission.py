@@ -11,6 +11,7 @@ from cachetools import TTLCache
 from rlserve.config import ServeConfig
 from rlserve.diffusion.plan import Plan
 from rlserve.errors import QueueFullError, TooLargeError
+from rlserve.serving.ingress.waitlist import Waitlist
 
 _WINDOW = 60  # seconds over which throughput is averaged
 _LONGEST_WAIT = 30  # OpenAI's client ignores a Retry-After of over a minute
@@ -20,16 +21,18 @@ class Admission:
     def __init__(self, config: ServeConfig) -> None:
         self._limits = {"samples": config.max_queued_samples, "bytes": config.max_queued_bytes}
         self.queued = {"samples": 0, "bytes": 0}
+        self.callers: dict[str, Counter[str]] = {}  # the same, for each caller that has a request admitted
         self.totals: Counter[str] = Counter(answered=0, failed=0, refused=0)  # in samples
         self._answered: TTLCache[int, int] = TTLCache(_WINDOW + 1, _WINDOW)  # samples, by the second
         self._pace = 0.0  # seconds that a sample has lately added to the queue
         self._booked = 0.0  # the latest time that a Retry-After has named
+        self._waitlist = Waitlist()
 
     @contextlib.contextmanager
     def admit(self, plan: Plan) -> Iterator[None]:
         samples = len(plan)
-        self.require_room_to_sample(samples, plan.nbytes)
-        with self.counting(samples=samples, bytes=plan.nbytes):
+        self.require_room_to_sample(samples, plan.nbytes, plan.caller)
+        with self.admitted(samples, plan.nbytes, plan.caller):
             began = time.monotonic()
             length = self.queued["samples"]
             outcome = "failed"
@@ -40,22 +43,67 @@ class Admission:
             finally:
                 self.totals[outcome] += samples
 
-    def require_room_to_sample(self, samples: int, nbytes: int) -> None:
+    def require_room_to_sample(self, samples: int, nbytes: int, caller: str = "") -> None:
         """`require_room`, with a refusal counted in `totals`."""
         try:
-            self.require_room(samples, nbytes)
+            self.require_room(samples, nbytes, caller)
         except (TooLargeError, QueueFullError):
             self.totals["refused"] += samples
             raise
 
-    def require_room(self, samples: int, nbytes: int) -> None:
-        for unit, cost in {"samples": samples, "bytes": nbytes}.items():
-            if self.queued[unit] + cost > (limit := self._limits[unit]):
-                if cost > limit:
-                    raise TooLargeError(f"the request has {cost:,} {unit}; max_queued_{unit} is {limit:,}")
-                error = QueueFullError(f"{self.queued[unit]:,} {unit} are queued; max_queued_{unit} is {limit:,}")
-                error.retry_after = self._next_turn(samples)
-                raise error
+    def require_room(self, samples: int, nbytes: int, caller: str = "") -> None:
+        cost = {"samples": samples, "bytes": nbytes}
+        for unit, limit in self._limits.items():
+            if cost[unit] > limit:
+                raise TooLargeError(f"the request has {cost[unit]:,} {unit}; max_queued_{unit} is {limit:,}")
+        now = time.monotonic()
+        request = caller, samples
+        short = [each for each in self._waitlist.short_callers(now) if each != caller]
+        excess = self._excess(caller, cost, short)
+        lack = self._lack(cost, self._waitlist.kept_from(request, now))
+        if not (reason := lack or (excess if short else None)):
+            return
+        error = QueueFullError(reason)
+        may_reserve = not (short and excess)
+        error.retry_after = 1 if may_reserve and self._waitlist.reserve(request, cost, now) else self._next_turn(samples)
+        self._waitlist.refused(request, error.retry_after, now)
+        if not excess:
+            self._waitlist.left_short(caller, error.retry_after, now)
+        raise error
+
+    def _lack(self, cost: dict[str, int], kept: dict[str, int]) -> str | None:
+        """Why there is no room, if there isn't."""
+        for unit, limit in self._limits.items():
+            if self.queued[unit] + kept.get(unit, 0) + cost[unit] > limit:
+                also = f", and {kept[unit]:,} are kept for a request that has waited longer" if kept else ""
+                return f"{self.queued[unit]:,} {unit} are queued{also}; max_queued_{unit} is {limit:,}"
+        return None
+
+    def _excess(self, caller: str, cost: dict[str, int], short: list[str]) -> str | None:
+        """Says so if this would take a caller past its equal part. Its first request never does."""
+        if own := self.callers.get(caller):
+            parts = len(self.callers) + any(each not in self.callers for each in short)
+            for unit, limit in self._limits.items():
+                if own[unit] + cost[unit] > limit / parts:
+                    return (
+                        f"this caller has {own[unit]:,} {unit} queued while others wait for room; "
+                        f"{parts} callers share max_queued_{unit}, which is {limit:,}"
+                    )
+        return None
+
+    @contextlib.contextmanager
+    def admitted(self, samples: int, nbytes: int, caller: str = "") -> Iterator[None]:
+        """Counts a request for which `require_room` has passed."""
+        self._waitlist.admitted((caller, samples))
+        own = self.callers.setdefault(caller, Counter())
+        own.update(samples=samples, bytes=nbytes, requests=1)
+        try:
+            with self.counting(samples=samples, bytes=nbytes):
+                yield
+        finally:
+            own.subtract(samples=samples, bytes=nbytes, requests=1)
+            if not own["requests"]:
+                del self.callers[caller]
 
     @contextlib.contextmanager
     def counting(self, **cost: int) -> Iterator[None]:

@@ -20,7 +20,7 @@ from rlserve.serving.ingress.gateway import Gateway
 from rlserve.serving.ingress.http.routes import build_routes
 from rlserve.serving.ingress.metrics import export_to_ray
 from rlserve.serving.launch.cluster import session
-from rlserve.serving.ray_internals import direct, http_address, keep_replica_private, route_prefixes
+from rlserve.serving.ray_internals import direct, http_address, keep_replica_private, routable_replicas, route_prefixes
 from rlserve.serving.rewards.caller import reward_callers
 from rlserve.waiting import spawn
 
@@ -54,6 +54,7 @@ class Ingress:
             model_info,
             rpc.stub(PublisherApi, direct(publisher)),
             rpc.stub(WorkerApi, workers),
+            lambda: routable_replicas(workers),
             reward_callers(config, rewards),
         )
         self._info = ServiceInfo(

@@ -1,11 +1,11 @@
-"""The way in for samples: resolve the version, split, dispatch, retry. HTTP and Ray clients both use it."""
+"""The way in for samples: admit, resolve the version, dispatch. HTTP and Ray clients both use it."""
 
 import asyncio
 import contextlib
 import re
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -46,14 +46,14 @@ from rlserve.protocol.messages import (
     ShareSummary,
     Weights,
 )
-from rlserve.protocol.replies import AdapterStatus, IngressStatus, Status
+from rlserve.protocol.replies import AdapterStatus, CallerStatus, IngressStatus, Status
 from rlserve.protocol.reward_inputs import ImageSize, ImageStack, RewardRequest
 from rlserve.protocol.versions import PublishOptions, Sender, Version, check_name
 from rlserve.serving import rpc
 from rlserve.serving.ingress import paths
 from rlserve.serving.ingress.admission import Admission
 from rlserve.serving.ingress.attempts import Attempt, Attempts
-from rlserve.serving.ingress.dispatch import Loads, split
+from rlserve.serving.ingress.dispatch import Dispatcher, TimedReply
 from rlserve.serving.ingress.request_times import RequestTimes
 from rlserve.serving.ingress.stacks import check_stack
 from rlserve.serving.rewards.caller import RewardCaller
@@ -61,7 +61,6 @@ from rlserve.serving.uploads import uploaded
 from rlserve.waiting import all_of, countdown, removal, retry, retry_change, spawn, within
 
 T = TypeVar("T")
-_MAX_DEATHS = 3  # replicas that may die under one share before the request is blamed
 _LINGER = 3.0  # a reference dies with its worker, so the lease stays until its caller has read it or retried
 _SETTLE = 2.0  # seconds for which a file must be unchanged before its signature is trusted
 CONTROL_TIMEOUT = 120.0  # for calls that wait only for the publisher, which restarts in seconds
@@ -81,8 +80,10 @@ class Gateway:
         model_info: ModelInfo,
         publisher: PublisherApi,
         workers: WorkerApi,
+        routable: Callable[[], Collection[str]],
         rewards: Mapping[str, RewardCaller] | None = None,
     ) -> None:
+        """`routable` gives the ids of the workers that a call can reach now."""
         self.config = config
         self.model_info = model_info
         self.admission = Admission(config)
@@ -90,10 +91,8 @@ class Gateway:
         # Each hears of every answered request.
         self.listeners: list[Callable[[Answered], None]] = [lambda answered: self.times.answered(answered.timings)]
         self._publisher = publisher
-        self._workers = workers
+        self._dispatcher = Dispatcher(workers, routable)
         self._rewards = rewards or {}
-        self._loads = Loads()
-        self._last_attempt = asyncio.Lock()
         self._attempts = Attempts()
         self._by_path: LRUCache[Hashable, Version] = LRUCache(256)
         spawn(self._keep_leases())
@@ -122,36 +121,36 @@ class Gateway:
         A retry repeats its `key`. `travels` are the seconds that this client's earlier replies took to reach it.
         """
         self.times.travelled(travels)
-        began = time.monotonic()
+        clock = asyncio.get_running_loop().time  # the dispatcher's
+        began = clock()
         plan = replace(make_plan(request, self.model_info.profile, self.config), caller=caller)
         timeout = timeout or self.config.request_timeout
-        waiting_for = "the publisher"
+        resolved = False
 
-        async def run() -> tuple[Weights, list[ShareReply]]:
-            nonlocal waiting_for
-            weights, replicas = await self._resolve(stack, attempts)
-            shares = split(plan, len(replicas))
-            waiting_for = f"{len(plan)} samples"
-            if plan.rewards:
-                waiting_for += f" and their scores from the reward {' and '.join(plan.rewards)}"
-            if not replicas:
-                waiting_for += ", with no replica ready when they arrived"
-            return weights, await all_of(
-                self._share(each, weights, replicas, len(shares) == 1, fetch) for each in shares
-            )
+        def waiting_for() -> str:
+            if not resolved:
+                return "the publisher"
+            scores = f" and their scores from the reward {' and '.join(plan.rewards)}" if plan.rewards else ""
+            return f"{len(plan)} samples{scores}{'' if self._dispatcher.has_replicas else ', with no replica ready'}"
+
+        async def run() -> tuple[Weights, list[TimedReply]]:
+            nonlocal resolved
+            weights = await self._resolve(stack, attempts)
+            resolved = True
+            return weights, await self._dispatcher.run(plan, weights, fetch)
 
         with self.admission.admit(plan), contextlib.ExitStack() as running:
             # Callers choose their keys. One that is used again for another adapter or version must not find this lease.
             leases = [f"{key}/{fingerprint(member.model_dump())}" for member in stack]
             attempts = [running.enter_context(self._attempts.running(lease)) for lease in leases or (None,)]
-            weights, replies = await within(timeout, lambda: waiting_for, run())
-            pieces = [reply.piece for reply in replies]
+            weights, replies = await within(timeout, waiting_for, run())
+            pieces = [reply.piece for reply, _ in replies]
             if not all(isinstance(piece, Packed) for piece in pieces):
                 for attempt in attempts:
                     attempt.linger = _LINGER
-        summaries = [reply.summary for reply in replies]
-        now = time.monotonic()
-        timings = request_phases([TimedShare(each.replica, each.seconds, now) for each in summaries], began, now)
+        summaries = [reply.summary for reply, _ in replies]
+        timed = [TimedShare(reply.summary.replica, reply.summary.seconds, at) for reply, at in replies]
+        timings = request_phases(timed, began, clock())
         for listener in self.listeners:
             listener(Answered(plan, weights, summaries, timings))
         return SampleReply(pieces, timings)
@@ -197,12 +196,12 @@ class Gateway:
 
         nbytes = 3 * sum(size.all_pixels for size in sizes)
         self.admission.require_room(len(sizes), nbytes)
-        with self.admission.counting(samples=len(sizes), bytes=nbytes), self._attempts.running(None) as attempt:
+        with self.admission.admitted(len(sizes), nbytes), self._attempts.running(None) as attempt:
             what = f"{len(sizes)} scores from the reward {name}"
             return await within(timeout or self.config.request_timeout, what, run())
 
-    async def _resolve(self, stack: LoraStack, attempts: list[Attempt]) -> tuple[Weights, list[str]]:
-        """Resolves and leases each member, once. Also gives the replicas that are ready."""
+    async def _resolve(self, stack: LoraStack, attempts: list[Attempt]) -> Weights:
+        """Resolves and leases each member, once."""
 
         async def resolve(member: Lora | None, attempt: Attempt) -> Admitted:
             await self._attempts.after_release(attempt, CONTROL_TIMEOUT)
@@ -214,7 +213,7 @@ class Gateway:
         members = zip(stack, (each.version for each in admitted), strict=False)
         weights = tuple((version, self._scale(member, version)) for member, version in members if version is not None)
         check_stack(weights, self.config)
-        return weights, admitted[-1].replicas
+        return weights
 
     def _scale(self, member: Lora, version: Version) -> float:
         is_default = version.name == DEFAULT_ADAPTER and self.has_default and not version.full
@@ -282,24 +281,6 @@ class Gateway:
 
         return await self.change(attempt, self.config.request_timeout)
 
-    async def _share(self, plan: Plan, weights: Weights, replicas: list[str], whole: bool, fetch: bool) -> ShareReply:
-        """Serve doesn't retry a request that a replica accepted, so this does: same version, same seeds."""
-        deaths = 0
-        while True:
-            # Last attempts run one at a time, so that no share is blamed for a crash that another one caused.
-            alone = self._last_attempt if deaths == _MAX_DEATHS - 1 else contextlib.nullcontext()
-            async with alone, self._loads.place(plan, replicas, whole) as replica:
-                try:
-                    reply = await self._workers.run(plan, weights, prefer=replica)
-                    return reply._replace(piece=await rpc.get(reply.piece)) if fetch else reply
-                except BusyError:
-                    await asyncio.sleep(0.25)
-                except UnavailableError as error:
-                    if (deaths := deaths + 1) == _MAX_DEATHS:
-                        raise SampleError(f"{deaths} replicas failed while running this request: {error}") from None
-                    rpc.log.warning(f"retrying {len(plan)} samples: {error}")
-            replicas = [each for each in replicas if each != replica]
-
     async def _keep_leases(self) -> None:
         """Renews and releases in bulk, off the requests' path."""
         renewed = 0.0
@@ -335,11 +316,16 @@ class Gateway:
         await self.change(lambda publisher: publisher.set_mode("awake", timeout), timeout + 1)
 
     async def status(self, timeout: float = CONTROL_TIMEOUT) -> Status:
+        waiting = self._dispatcher.waiting()
         own = IngressStatus(
             name=self.config.name,
             queued=dict(self.admission.queued),
             samples=dict(self.admission.totals),
             samples_per_second=self.admission.samples_per_second(),
             timings=self.times.status(),
+            callers=[
+                CallerStatus(name=name, samples=queued["samples"], waiting=waiting[name])
+                for name, queued in self.admission.callers.items()
+            ],
         )
         return await self.ask(lambda publisher: publisher.status(own), timeout)

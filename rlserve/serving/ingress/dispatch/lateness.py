@@ -1,0 +1,46 @@
+"""When a replica is so late that another should run its shares too. Seeds make both answers the same."""
+
+from collections.abc import Iterable, Iterator
+
+from rlserve.serving.ingress.dispatch.replicas import ReplicaLoad
+from rlserve.serving.ingress.dispatch.shares import Share
+
+_MARGIN = 0.5  # seconds: less than this is noise, and not worth a second run
+_PROBE_EVERY = 1.0
+
+
+def needs_probe(replica: ReplicaLoad, now: float) -> bool:
+    """A replica that is late may have stopped, or be slow, or only be waiting for a reward. A probe tells which."""
+    waited = now - replica.progress_at
+    if waited < _MARGIN or now - replica.probed_at < max(_PROBE_EVERY, min(waited / 4, 10)):
+        return False
+    return waited > replica.expected_seconds() + _MARGIN
+
+
+def is_stuck(replica: ReplicaLoad, now: float) -> bool:
+    """So late that its shares go ahead of the waiting work. A replica that has left can't be probed."""
+    if not replica.computing and replica.left_at is None:
+        return False
+    expected = replica.expected_seconds()
+    return expected > 0 and now - replica.progress_at > 4 * expected + 10 * _MARGIN
+
+
+def takeovers(busy: Iterable[ReplicaLoad], idle: list[ReplicaLoad], now: float) -> Iterator[tuple[Share, ReplicaLoad]]:
+    """Shares that an idle replica would finish much sooner. For when nothing else waits."""
+    for replica in busy:
+        if not idle:
+            return
+        if not (expected := replica.expected_seconds()):
+            continue
+        left = replica.progress_at + expected - now
+        if replica.computing:
+            left = abs(left)  # the later it is, the longer it is likely to take yet
+        if left < _MARGIN or not (alone := [run.share for run in replica.runs if len(run.share.runs) == 1]):
+            continue
+        share = alone[-1]
+        workload = share.request.workload
+        other = max(idle, key=lambda each: workload.speed(each.id))
+        seconds = len(share.plan) / workload.speed(other.id) + workload.reward_seconds
+        if left > 2 * seconds + _MARGIN and other.full_weights == share.request.full_weights:
+            idle.remove(other)
+            yield share, other

@@ -1,0 +1,101 @@
+"""How fast each replica makes a kind of sample, and so how much of it a replica should be given."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable
+
+from rlserve.diffusion.plan import Plan
+from rlserve.protocol.messages import ShareReply
+
+MOST_SAMPLES = 64  # in one share, which is what a replica's death costs
+_SHARE_SECONDS = 0.5  # long enough that a share's call costs little beside it
+_SECONDS_PER_REPLICA = 0.01  # with many replicas shares are longer, so the ingress makes about 100 calls a second
+_CALL_SECONDS = 0.05
+_MOST_SHARES = 16  # on one replica, however slow the rewards are
+_FIRST_BATCH, _FIRST_VALUES = 16, 1 << 22  # a guess at the engine's batch, until a replica has told it
+_NOISE = 0.2  # a speed this near the mean counts as the mean, so equal replicas get equal shares
+_MEMORY = 60.0  # seconds for which a speed counts. A replica that was too slow to be used then gets another try
+
+
+def workload_key(plan: Plan) -> Hashable:
+    return plan.sizes, plan.sampling.steps, _passes(plan), plan.sampling.branches, plan.decodes, plan.rewards
+
+
+def _passes(plan: Plan) -> int:
+    return 2 if max(plan.sampling.guidance_scale or 0, plan.sampling.true_cfg_scale or 0) > 1 else 1
+
+
+class Workload:
+    """Samples that cost about the same. Speeds are in samples a second."""
+
+    def __init__(self, plan: Plan) -> None:
+        values = _passes(plan) * max(plan.sizes.latent_values, 1)
+        self.work = values * plan.sampling.steps  # of one sample: what fairness counts
+        self.waiting = 0  # samples
+        self.running: Counter[str] = Counter()  # samples, by replica
+        self.reward_seconds = 0.0  # that a share waits for its scores, while its replica is free for others
+        self._batch = max(1, min(_FIRST_BATCH, _FIRST_VALUES // values))
+        self._speeds: dict[str, float] = {}
+        self._measured_at: dict[str, float] = {}
+        self._mean = 0.0
+
+    def speed(self, replica: str) -> float:
+        """0 until some replica has been measured."""
+        return self._mean * self.relative_speed(replica)
+
+    def relative_speed(self, replica: str) -> float:
+        ratio = self._speeds[replica] / self._mean if replica in self._speeds else 1.0
+        return 1.0 if abs(ratio - 1) < _NOISE else ratio
+
+    def share_size(self, replica: str, replicas: int) -> int:
+        """Whole batches, and at least one."""
+        seconds = max(_SHARE_SECONDS, _SECONDS_PER_REPLICA * replicas)
+        return min(self._batch * max(1, round(self.speed(replica) * seconds / self._batch)), MOST_SAMPLES)
+
+    def window(self, replica: str, replicas: int) -> float:
+        """The samples that keep a replica busy: a share that runs, the next, and those that travel or are scored."""
+        size = self.share_size(replica, replicas)
+        away = self.speed(replica) * (_CALL_SECONDS + self.reward_seconds)
+        return min(size * (2 + math.floor(away / size + 0.5)), size * _MOST_SHARES)
+
+    def portion(self, replica: str, replicas: int) -> float:
+        """The samples that a replica should still get, so that all replicas finish together."""
+        total = self.waiting + self.running.total()
+        return total * self.relative_speed(replica) / replicas - self.running[replica]
+
+    def would_finish_last(self, replica: str, replicas: int, samples: int) -> bool:
+        """Whether this replica is so slow that these samples had better wait for another."""
+        if (speed := self.relative_speed(replica)) >= 1:
+            return False
+        others = (self.waiting + self.running.total()) / replicas + samples
+        return (self.running[replica] + samples) / speed > others
+
+    def answered(self, reply: ShareReply, samples: int, company: int, now: float) -> None:
+        """`company` is the samples of this workload that the replica had meanwhile, these included."""
+        summary = reply.summary
+        self._batch = reply.batch_size or self._batch
+        self.reward_seconds += (summary.seconds.get("reward", 0.0) - self.reward_seconds) / 4
+        # A forward pass counts in full for each share that has a row in it.
+        if seconds := sum(summary.seconds.get(phase, 0.0) for phase in ("encode", "denoise", "decode")):
+            made = max(samples, min(company, self._batch))
+            self.measured(summary.replica, made / seconds, now, samples / max(samples, self._batch))
+
+    def measured(self, replica: str, speed: float, now: float, weight: float = 1.0) -> None:
+        before = self._speeds.get(replica, speed)
+        self._speeds[replica] = before * (speed / before) ** (weight / 2)
+        self._measured_at[replica] = now
+        self._average()
+
+    def forget(self, replica: str) -> None:
+        if self._speeds.pop(replica, None):
+            del self._measured_at[replica]
+            self._average()
+
+    def forget_old(self, now: float) -> None:
+        for replica in [each for each, at in self._measured_at.items() if now - at > _MEMORY]:
+            if not self.running[replica]:
+                self.forget(replica)
+
+    def _average(self) -> None:
+        if self._speeds:
+            self._mean = sum(self._speeds.values()) / len(self._speeds)
