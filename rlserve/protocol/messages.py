@@ -172,6 +172,7 @@ class ShareReply(NamedTuple):
     piece: Any  # a `Packed`, or a reference to it
     summary: ShareSummary
     batch_size: int = 0  # the most of such samples that the replica puts in one forward pass
+    own_seconds: float = 0.0  # its part of the replica's time, where it shared forward passes with others
 
 
 class ProbeReply(NamedTuple):

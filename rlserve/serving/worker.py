@@ -132,11 +132,13 @@ class Worker:
         finally:
             future.cancel()
         timings = batch.timings | {"reward": time.monotonic() - finished if plan.rewards else 0.0}
+        own_seconds = timings.pop("own", 0.0)
         batch = replace(stamped(batch, weights), rewards=rewards, timings=timings)
         packed = packing.pack(batch)
         small = sum(raw.size for _, _, raw in packed.buffers.values()) < _INLINE_BYTES
+        summary = summarise(batch, self._id, self._config, scored.frames)
         return ShareReply(
-            packed if small else await rpc.put(packed), summarise(batch, self._id, self._config, scored.frames)
+            packed if small else await rpc.put(packed), summary, self.engine.batch_size(plan), own_seconds
         )
 
     async def _poll(self) -> DesiredState | None:

@@ -30,6 +30,7 @@ from rlserve.serving.ingress.gateway import Gateway
 from rlserve.serving.ingress.http.routes import build_routes
 from rlserve.serving.publisher import actor as publisher
 from rlserve.serving.publisher import resident
+from rlserve.serving.summaries import summarise
 from tests.diffusion.test_plan import PROFILE
 
 TABLE = LayerTable({"x": (64, 64)})
@@ -76,12 +77,16 @@ class Service:
         async def run(plan, weights, prefer, demand):
             version = weights[-1][0] if weights else None
             await self.work(plan, version)
-            piece = await self.sample(plan, weights) if self.engine else version
-            return ShareReply(piece, ShareSummary("toy", {}, {}))
+            if not self.engine:
+                return ShareReply(version, ShareSummary("toy", {}, {}))
+            piece = await self.sample(plan, weights)
+            return ShareReply(piece, summarise(packing.unpack([piece]), "toy", self.config))
 
         await self.restart_publisher()
         workers = SimpleNamespace(run=run, probe=lambda prefer: asyncio.sleep(0, ProbeReply("toy", True)))
-        self.gateway = Gateway(self.config, self.model_info, rpc.stub(PublisherApi, self.handle), workers, lambda: ["toy"])
+        self.gateway = Gateway(
+            self.config, self.model_info, rpc.stub(PublisherApi, self.handle), workers, lambda: ["toy"]
+        )
 
     async def sample(self, plan, weights):
         stack = tuple([Scaled(await self.fetch(version), scale) for version, scale in weights])

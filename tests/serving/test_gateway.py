@@ -1,4 +1,4 @@
-"""Splitting, placing and retrying, with stand-ins for the deployments."""
+"""Placing and retrying, with stand-ins for the deployments."""
 
 import asyncio
 from collections import Counter
@@ -6,28 +6,16 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import NotFoundError, SampleError, UnavailableError
 from rlserve.lora.formats.locations import file_signature
-from rlserve.protocol.messages import Admitted, Lora, ModelInfo, ShareReply, ShareSummary
+from rlserve.protocol.messages import Admitted, Lora, ModelInfo, ProbeReply, ShareReply, ShareSummary
 from rlserve.protocol.versions import Version
-from rlserve.serving.ingress.dispatch import split
 from rlserve.serving.ingress.gateway import _SETTLE, Gateway
 from rlserve.waiting import removal, retry
-from tests.diffusion.test_plan import PROFILE, plan
-
-
-@given(st.integers(1, 5), st.integers(1, 70), st.integers(0, 5))
-def test_shares_are_even_in_order_and_reach_every_replica(prompts, n, replicas):
-    whole = plan(list("abcde"[:prompts]), n=n, seed=0)
-    shares = split(whole, replicas)
-    assert [sample for share in shares for sample in share.samples] == whole.samples
-    assert len(shares) >= min(replicas, len(whole))
-    assert max(map(len, shares)) <= min(64, min(map(len, shares)) + 1)
+from tests.diffusion.test_plan import PROFILE
 
 
 def through_gateway(run, requests):
@@ -40,12 +28,14 @@ def through_gateway(run, requests):
 
     async def answer(*args, **options):
         [piece] = await run(*args, **options)
-        return ShareReply(piece, ShareSummary("toy", {}, {}))
+        return ShareReply(piece, ShareSummary(options["prefer"], {}, {}))
 
     async def main():
         publisher = SimpleNamespace(admit=admit, renew=lambda *_: asyncio.sleep(0))
-        workers = SimpleNamespace(run=answer)
-        gateway = Gateway(ServeConfig(model="toy"), ModelInfo(PROFILE, None), publisher, workers)
+        workers = SimpleNamespace(run=answer, probe=lambda prefer: asyncio.sleep(0, ProbeReply(prefer, False)))
+        gateway = Gateway(
+            ServeConfig(model="toy"), ModelInfo(PROFILE, None), publisher, workers, lambda: ["left", "right"]
+        )
         calls = (
             gateway.sample(RolloutRequest(**each), (Lora(name="policy"),), str(i)) for i, each in enumerate(requests)
         )
@@ -58,7 +48,7 @@ def through_gateway(run, requests):
 def test_one_sample_requests_stay_with_their_group_and_keep_both_replicas_busy(prompts):
     placed = Counter()
 
-    async def run(share, version, prefer):
+    async def run(share, version, prefer, demand):
         placed[share.samples[0].group.inputs.prompt, prefer] += 1
         await asyncio.sleep(0.5)
         return [None]
@@ -72,7 +62,7 @@ def test_one_sample_requests_stay_with_their_group_and_keep_both_replicas_busy(p
 def test_a_share_is_retried_with_its_version_and_seeds_and_a_killer_is_failed():
     attempts = []
 
-    async def run(share, version, prefer):
+    async def run(share, version, prefer, demand):
         attempts.append((prompt := share.samples[0].group.inputs.prompt, share.samples, version))
         if prompt == "killer" or sum(each[0] == prompt for each in attempts) < 3:
             raise UnavailableError("lost the Worker replica")

@@ -61,11 +61,11 @@ class Admission:
         short = [each for each in self._waitlist.short_callers(now) if each != caller]
         excess = self._excess(caller, cost, short)
         lack = self._lack(cost, self._waitlist.kept_from(request, now))
-        if not (reason := lack or (excess if short else None)):
+        must_yield = short and not self._waitlist.has_room_kept(request, now)
+        if not (reason := lack or (excess if must_yield else None)):
             return
         error = QueueFullError(reason)
-        may_reserve = not (short and excess)
-        error.retry_after = 1 if may_reserve and self._waitlist.reserve(request, cost, now) else self._next_turn(samples)
+        error.retry_after = 1 if self._waitlist.reserve(request, cost, now) else self._next_turn(samples)
         self._waitlist.refused(request, error.retry_after, now)
         if not excess:
             self._waitlist.left_short(caller, error.retry_after, now)

@@ -19,17 +19,14 @@ from rlserve.diffusion.request import ImageRequest
 from rlserve.diffusion.settings import fingerprint
 from rlserve.diffusion.timings import TimedShare, request_phases
 from rlserve.errors import (
-    BusyError,
     ConflictError,
     DeadlineError,
     GoneError,
     InvalidRequestError,
     NotFoundError,
     RLServeError,
-    SampleError,
     StorageError,
     TooLargeError,
-    UnavailableError,
 )
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
@@ -42,7 +39,6 @@ from rlserve.protocol.messages import (
     ModelInfo,
     PackedAdapter,
     SampleReply,
-    ShareReply,
     ShareSummary,
     Weights,
 )

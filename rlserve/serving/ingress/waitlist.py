@@ -38,12 +38,17 @@ class Waitlist:
         kept = self._kept(now)
         return {} if kept is None or kept.request == request else kept.cost
 
+    def has_room_kept(self, request: Hashable, now: float) -> bool:
+        return (kept := self._kept(now)) is not None and kept.request == request
+
     def reserve(self, request: Hashable, cost: dict[str, int], now: float) -> bool:
         """For a request that found no room. Gives whether it is kept for it now, so that it should be back soon."""
         earlier, kept = self._refused.get(request), self._kept(now)
         if earlier is None or earlier.expires < now or now - earlier.since < _RETURN:
             return False
-        if kept is not None and (now - kept.renewed < _RETURN if kept.request == request else kept.since <= earlier.since):
+        if kept is not None and (
+            now - kept.renewed < _RETURN if kept.request == request else kept.since <= earlier.since
+        ):
             return False
         self._reservation = _Reservation(request, cost, earlier.since, now)
         return True

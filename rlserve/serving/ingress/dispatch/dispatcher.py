@@ -133,7 +133,7 @@ class Dispatcher:
     def _answered(self, run: ShareRun, reply: ShareReply, now: float) -> None:
         share, replica, workload = run.share, run.replica, run.share.request.workload
         if replica.left_at is None:
-            workload.answered(reply, len(share.plan), max(run.company, workload.running[replica.id]), now)
+            workload.answered(reply, len(share.plan), now)
         replica.progressed(now)
         self._release(run)
         for other in share.runs:
@@ -169,7 +169,9 @@ class Dispatcher:
         drained = replica.left_at is not None and self._loop.time() - replica.left_at > _DRAINING
         if isinstance(error, UnavailableError) and (replica.silent or not drained):
             if self._retries.died(run):
-                self._end(share.request, SampleError(f"{share.deaths} replicas failed while running this request: {error}"))
+                self._end(
+                    share.request, SampleError(f"{share.deaths} replicas failed while running this request: {error}")
+                )
                 return self._pool.rest(replica)
             rpc.log.warning(f"retrying {len(share.plan)} samples: {error}")
         self._release(run)

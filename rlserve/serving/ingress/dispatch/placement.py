@@ -72,4 +72,6 @@ class Placer:
                 return Postponed(request.arrived + _PATIENCE)
         self._homes[group] = best.id
         most = MOST_SAMPLES if rollout else request.workload.share_size(best.id, len(able))
-        return Placed(best, max(1, min(len(line.requests), most, math.ceil(request.workload.portion(best.id, len(able))))))
+        return Placed(
+            best, max(1, min(len(line.requests), most, math.ceil(request.workload.portion(best.id, len(able)))))
+        )

@@ -16,7 +16,6 @@ class ShareRun:
     replica: ReplicaLoad
     fill: float  # its part of the replica's window
     task: asyncio.Task[None] = field(init=False)
-    company: int = 0  # samples of its workload that the replica had just after it was sent
 
     @property
     def seconds(self) -> float:
@@ -49,9 +48,7 @@ class ReplicaLoad:
         self.fill += run.fill
         self.samples += len(run.share.plan)
         self.full_weights = run.share.request.full_weights
-        running = run.share.request.workload.running
-        running[self.id] += len(run.share.plan)
-        run.company = running[self.id]
+        run.share.request.workload.running[self.id] += len(run.share.plan)
         run.share.runs.append(run)
 
     def end(self, run: ShareRun) -> None:

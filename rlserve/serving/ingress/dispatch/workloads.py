@@ -70,15 +70,11 @@ class Workload:
         others = (self.waiting + self.running.total()) / replicas + samples
         return (self.running[replica] + samples) / speed > others
 
-    def answered(self, reply: ShareReply, samples: int, company: int, now: float) -> None:
-        """`company` is the samples of this workload that the replica had meanwhile, these included."""
-        summary = reply.summary
+    def answered(self, reply: ShareReply, samples: int, now: float) -> None:
         self._batch = reply.batch_size or self._batch
-        self.reward_seconds += (summary.seconds.get("reward", 0.0) - self.reward_seconds) / 4
-        # A forward pass counts in full for each share that has a row in it.
-        if seconds := sum(summary.seconds.get(phase, 0.0) for phase in ("encode", "denoise", "decode")):
-            made = max(samples, min(company, self._batch))
-            self.measured(summary.replica, made / seconds, now, samples / max(samples, self._batch))
+        self.reward_seconds += (reply.summary.seconds.get("reward", 0.0) - self.reward_seconds) / 4
+        if reply.own_seconds > 0:
+            self.measured(reply.summary.replica, samples / reply.own_seconds, now, min(1, samples / self._batch))
 
     def measured(self, replica: str, speed: float, now: float, weight: float = 1.0) -> None:
         before = self._speeds.get(replica, speed)

@@ -1,0 +1,47 @@
+"""The service grows under a trainer's loop and shrinks when idle, through Serve's own autoscaler."""
+
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from rlserve.serving.autoscaling import DemandGauge, follow_demand
+from tests import toys
+from tests.service import eventually, replicas
+
+
+def wanted(*readings, requests=0):
+    series = {"demand": {"replica": [SimpleNamespace(value=each["demand"]) for each in readings]}} if readings else {}
+    bounds = {"capacity_adjusted_min_replicas": 0, "capacity_adjusted_max_replicas": 8}
+    return follow_demand(SimpleNamespace(raw_metrics=series, total_num_requests=requests, **bounds))[0]
+
+
+def test_one_rollout_at_a_time_keeps_eight_replicas_and_idleness_none():
+    gauge = DemandGauge()
+    with gauge.during_share(64):
+        assert wanted(gauge.read()) == wanted(gauge.read()) == 8
+    assert wanted(gauge.read(), gauge.read()) == 8
+    assert wanted(gauge.read()) == 0
+    with gauge.during_share(3):  # wholly between two readings
+        pass
+    assert wanted(gauge.read()) == 3
+    assert wanted(requests=1) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.not_in_ci
+def test_it_grows_to_its_limit_under_the_readmes_loop_and_shrinks_when_idle(launch, tmp_path):
+    model = toys.add_lora(toys.pipeline("unet").unet)
+    settings = {"name": "elastic", "replicas": 1, "max_replicas": 2, "upscale_delay": 1, "downscale_delay": 2}
+    with launch(toys.save("unet", tmp_path), **settings) as client:
+
+        def step():
+            policy = client.publish("policy", model)
+            assert len(policy.rollout(n=8, steps=10, window=range(2), same_noise=True)) == 8
+            time.sleep(0.5)  # the trainer's update
+            return sum(bool(each.get("counts", {}).get("samples")) for each in client.status()["replicas"])
+
+        eventually(lambda: step() == 2, 240)
+        eventually(lambda: len(client.status()["replicas"]) == len(replicas("elastic", "Worker")) == 1, 120)
+        assert step() <= 1
+        assert client.status()["samples"]["failed"] == 0
