@@ -170,8 +170,9 @@ async def stand_ins(count, seconds):
         before = reading()
         await asyncio.sleep(seconds)
         busy, wall, cpu, sent = (now - then for now, then in zip(reading(), before, strict=True))
+    target = ", target ≥ 95%" if count == 256 else ""
     print(
-        f"  {count} stand-ins: {busy / wall / count:.1%} busy{', target ≥ 95%' * (count == 256)}; {sent / wall:.0f} shares "
+        f"  {count} stand-ins: {busy / wall / count:.1%} busy{target}; {sent / wall:.0f} shares "
         f"a second, at {1000 * cpu / max(sent, 1):.2f} ms of CPU each, the stand-ins' own included"
     )
 

@@ -121,7 +121,7 @@ class Dispatcher:
         try:
             reply = await self._workers.run(share.plan, request.weights, prefer=run.replica.id, demand=self._demand)
             answered_at = self._loop.time()
-            if request.fetch:
+            if request.fetch or run.replica.left_at is not None:  # a reference would die with a replica that drains
                 reply = reply._replace(piece=await rpc.get(reply.piece))
         except (BusyError, UnavailableError) as error:
             self._failed(run, error)
