@@ -101,7 +101,9 @@ def _copied(layout: Layout, tensors: Mapping[str, torch.Tensor]) -> Bucket:
 
 
 def _copy_checked(name: str, tensor: torch.Tensor, spec: TensorSpec, buffer: torch.Tensor) -> None:
-    if not is_finite(spec.view(buffer).copy_(tensor.detach())):
+    # A copy off a GPU would cast on the host, and move float32 master weights at their full size.
+    source = tensor.detach().to(DTYPES[spec.dtype]) if tensor.is_cuda else tensor.detach()
+    if not is_finite(spec.view(buffer).copy_(source)):
         if is_finite(tensor.detach()):
             raise AdapterError(f"{name} would overflow in the service's {spec.dtype}: serve bfloat16 or float32")
         raise AdapterError(f"the weights hold NaN or infinite values in {name}")
