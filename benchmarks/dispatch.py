@@ -155,11 +155,10 @@ async def replacement(client, groups):
 
 
 async def stand_ins(count, seconds):
-    """Replicas that take a second for a batch of 8, and two callers that keep 64 samples queued for each."""
+    """Replicas that take a second for a batch of 8, and two callers that keep 128 samples queued for each."""
     workers = StandIns(*[8] * count, batch=8)
     plans = [work(256, 8, caller) for caller in "xy"]
-    for plan in plans:
-        await workers.sample(plan[:8])
+    await workers.sample(plans[0][:8])  # so that their speed is known
 
     def reading():
         busy = sum(each.busy_until_now() for each in workers.replicas.values())
@@ -173,7 +172,7 @@ async def stand_ins(count, seconds):
     target = ", target ≥ 95%" if count == 256 else ""
     print(
         f"  {count} stand-ins: {busy / wall / count:.1%} busy{target}; {sent / wall:.0f} shares "
-        f"a second, at {1000 * cpu / max(sent, 1):.2f} ms of CPU each, the stand-ins' own included"
+        f"a second, at {1000 * cpu / max(sent, 1):.2f} ms of CPU each and {cpu / wall:.0%} of a core in all"
     )
 
 
@@ -190,7 +189,7 @@ async def serve_call(calls):
 
 def run(folder, args):
     toys.save("sd3", folder)
-    large, step, seconds = (32, 16, 3) if args.toy else (250, 64, 20)
+    large, step, seconds = (32, 16, 3) if args.toy else (250, 64, 24)
     with (
         rlserve.launch(folder, replicas=2, port=0, gpus_per_replica=0) as client,
         rlserve.connect(caller="first") as first,

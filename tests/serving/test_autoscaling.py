@@ -1,13 +1,18 @@
-"""The service grows under a trainer's loop and shrinks when idle, through Serve's own autoscaler."""
+"""Replicas come, stop and go on real Serve, whose autoscaler follows the queued work."""
 
+import os
+import signal
 import time
 from types import SimpleNamespace
 
 import pytest
+import torch
+from ray import serve
 
+from rlserve.serving import ray_internals, rpc
 from rlserve.serving.autoscaling import DemandGauge, follow_demand
 from tests import toys
-from tests.service import eventually, replicas
+from tests.service import QUICK, eventually, replicas
 
 
 def wanted(*readings, requests=0):
@@ -26,6 +31,34 @@ def test_one_rollout_at_a_time_keeps_eight_replicas_and_idleness_none():
         pass
     assert wanted(gauge.read()) == 3
     assert wanted(requests=1) == 1
+
+
+def test_a_handle_knows_the_replicas_that_serve_routes_to(service):
+    handle = serve.get_deployment_handle(rpc.WORKER, "rlserve")
+    running = {each["replica_id"] for each in replicas("rlserve", rpc.WORKER)}
+    eventually(lambda: set(ray_internals.routable_replicas(handle)) == running)
+    for replica in running:
+        assert handle.probe.remote(prefer=replica).result(timeout_s=60).replica == replica
+
+
+@pytest.mark.slow
+def test_a_stopped_replica_holds_up_no_rollout_and_works_again_afterwards(service):
+    def rollout():
+        return service.rollout(["a", "b"], n=4, seed=0, timeout=25, **QUICK)
+
+    def made():
+        return next(each["counts"].get("samples", 0) for each in service.status()["replicas"] if each["pid"] == pid)
+
+    expected, pid = rollout(), replicas("rlserve", rpc.WORKER)[0]["pid"]
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        batch = rollout()
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    torch.testing.assert_close(batch.log_probs, expected.log_probs)
+    assert "own" not in batch.timings
+    before = made()
+    eventually(lambda: rollout() and made() > before + 8)
 
 
 @pytest.mark.slow

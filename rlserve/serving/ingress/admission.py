@@ -96,12 +96,12 @@ class Admission:
         """Counts a request for which `require_room` has passed."""
         self._waitlist.admitted((caller, samples))
         own = self.callers.setdefault(caller, Counter())
-        own.update(samples=samples, bytes=nbytes, requests=1)
+        own.update(cost := {"samples": samples, "bytes": nbytes, "requests": 1})
         try:
             with self.counting(samples=samples, bytes=nbytes):
                 yield
         finally:
-            own.subtract(samples=samples, bytes=nbytes, requests=1)
+            own.subtract(cost)
             if not own["requests"]:
                 del self.callers[caller]
 

@@ -2,15 +2,12 @@
 
 import asyncio
 import contextlib
-import re
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
-
-from cachetools import LRUCache
 
 from rlserve.config import DEFAULT_ADAPTER, ServeConfig
 from rlserve.diffusion.packing import Packed
@@ -19,18 +16,13 @@ from rlserve.diffusion.request import ImageRequest
 from rlserve.diffusion.settings import fingerprint
 from rlserve.diffusion.timings import TimedShare, request_phases
 from rlserve.errors import (
-    ConflictError,
     DeadlineError,
-    GoneError,
     InvalidRequestError,
-    NotFoundError,
     RLServeError,
-    StorageError,
     TooLargeError,
 )
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
-from rlserve.lora.formats.locations import file_signature
 from rlserve.protocol.api import PublisherApi, WorkerApi
 from rlserve.protocol.messages import (
     Admitted,
@@ -44,12 +36,12 @@ from rlserve.protocol.messages import (
 )
 from rlserve.protocol.replies import AdapterStatus, CallerStatus, IngressStatus, Status
 from rlserve.protocol.reward_inputs import ImageSize, ImageStack, RewardRequest
-from rlserve.protocol.versions import PublishOptions, Sender, Version, check_name
+from rlserve.protocol.versions import PublishOptions, Sender, Version
 from rlserve.serving import rpc
-from rlserve.serving.ingress import paths
 from rlserve.serving.ingress.admission import Admission
 from rlserve.serving.ingress.attempts import Attempt, Attempts
 from rlserve.serving.ingress.dispatch import Dispatcher, TimedReply
+from rlserve.serving.ingress.paths import PathAdapters
 from rlserve.serving.ingress.request_times import RequestTimes
 from rlserve.serving.ingress.stacks import check_stack
 from rlserve.serving.rewards.caller import RewardCaller
@@ -58,7 +50,6 @@ from rlserve.waiting import all_of, countdown, removal, retry, retry_change, spa
 
 T = TypeVar("T")
 _LINGER = 3.0  # a reference dies with its worker, so the lease stays until its caller has read it or retried
-_SETTLE = 2.0  # seconds for which a file must be unchanged before its signature is trusted
 CONTROL_TIMEOUT = 120.0  # for calls that wait only for the publisher, which restarts in seconds
 
 
@@ -90,7 +81,7 @@ class Gateway:
         self._dispatcher = Dispatcher(workers, routable)
         self._rewards = rewards or {}
         self._attempts = Attempts()
-        self._by_path: LRUCache[Hashable, Version] = LRUCache(256)
+        self._by_path = PathAdapters(self)
         spawn(self._keep_leases())
 
     async def ask(self, call: Callable[[PublisherApi], Awaitable[T]], timeout: float = CONTROL_TIMEOUT) -> T:
@@ -172,6 +163,7 @@ class Gateway:
         sizes: list[ImageSize],
         load: Callable[[], Awaitable[list[ImageStack]]],
         timeout: float | None,
+        caller: str = "",
     ) -> list[float]:
         """`sizes` has one for each image. `load` gives the images, and is called only once they are admitted."""
         for size in sizes:
@@ -191,8 +183,8 @@ class Gateway:
             return [scores[index] for index in range(len(sizes))]
 
         nbytes = 3 * sum(size.all_pixels for size in sizes)
-        self.admission.require_room(len(sizes), nbytes)
-        with self.admission.admitted(len(sizes), nbytes), self._attempts.running(None) as attempt:
+        self.admission.require_room(len(sizes), nbytes, caller)
+        with self.admission.admitted(len(sizes), nbytes, caller), self._attempts.running(None) as attempt:
             what = f"{len(sizes)} scores from the reward {name}"
             return await within(timeout or self.config.request_timeout, what, run())
 
@@ -223,44 +215,12 @@ class Gateway:
     async def _admit(self, key: str, lora: Lora | None) -> Admitted:
         optional = lora is not None and not lora.model_dump(exclude_none=True)  # then the base model will do
         if lora is not None and lora.local_path is not None:
-            return await self._admit_path(key, lora, lora.local_path)
+            return await self._by_path.admit(key, lora, lora.local_path)
         if lora is not None and lora.name is None:
             if not optional and (lora.int_id or not self.has_default):
                 raise InvalidRequestError("say which adapter: lora needs a name or a local_path", "lora")
             lora = lora.model_copy(update={"name": DEFAULT_ADAPTER}) if self.has_default else None
         return await self.ask(lambda publisher: publisher.admit(key, lora, optional), self.config.request_timeout)
-
-    async def _admit_path(self, key: str, lora: Lora, given: str) -> Admitted:
-        if lora.version is not None:
-            raise InvalidRequestError("give a version or a local_path, not both", "lora")
-        path = paths.allowed(given, self.config.lora_dirs)
-        name = lora.name or re.sub(r"[^A-Za-z0-9._-]", "-", path.name).lstrip("._-")[:128]
-        lora = lora.model_copy(update={"name": check_name(name)})
-        timeout = self.config.request_timeout
-
-        seen = (name, lora.int_id, signature) if (signature := file_signature(path, _SETTLE)) else None
-        if (known := self._by_path.get(seen)) and lora.digest in (None, known.digest):
-            exact = lora.model_copy(update={"version": known.version, "digest": known.digest})
-            with contextlib.suppress(ConflictError, GoneError, NotFoundError, StorageError):
-                return await self.ask(lambda publisher: publisher.admit(key, exact))
-        adapter = await self.read(path)
-        digest = await asyncio.to_thread(lambda: adapter.digest)
-        packed = [await rpc.put(PackedAdapter.of(adapter))]
-
-        async def publish_and_admit(publisher: PublisherApi) -> Admitted:
-            async with uploaded(publisher, adapter):
-                return await publisher.admit_path(key, lora, packed, str(path))
-
-        admitted = await self.change(publish_and_admit, timeout)
-        # A retry keeps its first attempt's version, which may not be what the path holds.
-        if (
-            seen
-            and admitted.version
-            and admitted.version.digest == digest
-            and file_signature(path, _SETTLE) == signature
-        ):
-            self._by_path[seen] = admitted.version
-        return admitted
 
     async def read(self, path: Path) -> Adapter:
         limit = self.config.max_adapter_bytes
