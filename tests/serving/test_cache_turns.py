@@ -37,6 +37,8 @@ def test_a_ninth_adapter_waits_only_for_the_shares_ahead_of_it(tmp_path, monkeyp
             await asyncio.sleep(0.01)
         before = len(finished)
         await asyncio.gather(sample(8), busy)
+        while not local.engine.idle:  # it tells this loop of each adapter that it lets go
+            await asyncio.sleep(0.01)
         return finished.index(8) - before
 
     with Local(toys.save("unet", tmp_path), max_cpu_loras=8) as local:
