@@ -5,15 +5,21 @@ import pytest
 import torch
 from peft import PeftModel
 from PIL import Image
+from safetensors.torch import save
 
 from rlserve.cli import main
+from rlserve.client.loop import wait_for
 from rlserve.errors import GoneError, InvalidRequestError, RLServeError, StorageError, UnavailableError
 from rlserve.serving.publisher import downloads
+from tests import toys
+from tests.diffusion.weights import tune
+from tests.local import Local
 from tests.service import QUICK, Reference, difference
+from tests.serving.in_process import in_process
 
 
-def opens_as(folder, state):
-    loaded = diffusers.AutoModel.from_pretrained(str(folder), subfolder="transformer").state_dict()
+def opens_as(folder, state, subfolder="transformer"):
+    loaded = diffusers.AutoModel.from_pretrained(str(folder), subfolder=subfolder).state_dict()
     return loaded.keys() == state.keys() and all(torch.equal(loaded[name], state[name]) for name in state)
 
 
@@ -155,3 +161,17 @@ def test_an_adapter_exported_from_the_service_loads_in_diffusers(served, referen
     base = Reference()
     base.pipeline.load_lora_weights(tmp_path / "a.safetensors")
     assert difference(base.image("a", 1), references[0].image("a", 1)) <= 1
+
+
+@pytest.mark.slow
+def test_two_denoisers_go_up_as_files_and_come_back_as_subfolders(tmp_path, monkeypatch):
+    folder = toys.save("wan-a14b", tmp_path / "model")
+    pipeline = toys.pipeline("wan-a14b")
+    states = {name: tune(getattr(pipeline, name), 1).state_dict() for name in ("transformer", "transformer_2")}
+    with Local(folder) as local, in_process(tmp_path, monkeypatch, local.engine, model=str(folder)) as service:
+        client = service.connect(http=True)
+        files = [("weights", (f"{name}/shard.safetensors", save(state))) for name, state in states.items()]
+        record = wait_for(client._inner._http.post("/v1/adapters/a", files=files, data={"full": "true"})).json()
+        assert client.publish("b", pipeline, full=True).digest == record["digest"]
+        client.download("b", tmp_path / "out")
+    assert all(opens_as(tmp_path / "out", state, name) for name, state in states.items())
