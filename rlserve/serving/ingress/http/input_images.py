@@ -58,14 +58,14 @@ async def sample_from_files(
     if files is not None:
         seconds = timeout or gateway.config.request_timeout
         left = countdown(seconds)
-        images = await within(seconds, f"{field} to be decoded", _decoded(gateway, request, files, field))
+        images = await within(seconds, f"{field} to be decoded", _decoded(gateway, request, files, field, caller))
         request = request.model_copy(update={"input_images": images})
         timeout = left()
     return await gateway.sample(request, stack, key, timeout, caller, travels, fetch=True)
 
 
 async def _decoded(
-    gateway: Gateway, request: ImageRequest, files: Sequence[Sequence[Any]], field: str
+    gateway: Gateway, request: ImageRequest, files: Sequence[Sequence[Any]], field: str, caller: str
 ) -> list[list[InputImage]]:
     limits = gateway.config
     prompts = request.prompts or [""]
@@ -78,7 +78,7 @@ async def _decoded(
     nbytes = 3 * await asyncio.to_thread(_pixels, names, field, limits.max_pixels)
     if nbytes > (limit := limits.max_trajectory_bytes):
         raise TooLargeError(f"{field}: the images take {nbytes:,} bytes; max_trajectory_bytes is {limit:,}", field)
-    gateway.admission.require_room_to_sample(samples, nbytes)
+    gateway.admission.require_room_to_sample(samples, nbytes, caller)
     images = []
     with gateway.admission.counting(bytes=nbytes):
         for file, name in names.items():  # one at a time, so that a deadline or a caller who leaves stops it

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Annotated, ClassVar
 
-from fastapi import APIRouter, Path
+from fastapi import APIRouter, Path, Request
 from pydantic import ConfigDict, Discriminator, Field, Tag
 
 from rlserve.config import MAX_LENGTH
@@ -14,7 +14,7 @@ from rlserve.protocol.reward_inputs import ImageSize, ImageStack, RewardRequest,
 from rlserve.serving import rpc
 from rlserve.serving.ingress.gateway import Gateway
 from rlserve.serving.ingress.http.checked_route import CheckedRoute
-from rlserve.serving.ingress.http.guard import ANY_KEY
+from rlserve.serving.ingress.http.guard import ANY_KEY, caller_of
 from rlserve.serving.ingress.http.input_images import Base64File
 
 Name = Annotated[str, Path(description="One of the service's rewards.", max_length=MAX_TEXT, examples=["pickscore"])]
@@ -39,7 +39,7 @@ def reward_routes(gateway: Gateway) -> APIRouter:
     routes = APIRouter(route_class=CheckedRoute)
 
     @routes.post("/v1/rewards/{name}", dependencies=ANY_KEY)
-    async def reward(name: Name, body: RewardBody) -> replies.Scores:
+    async def reward(name: Name, body: RewardBody, http: Request) -> replies.Scores:
         """One score for each image or video, from one of the service's rewards."""
 
         async def load() -> list[ImageStack]:
@@ -49,7 +49,7 @@ def reward_routes(gateway: Gateway) -> APIRouter:
 
         gateway.check_reward(name, body, len(body.images))
         sizes = await asyncio.to_thread(lambda: [_size(each, index) for index, each in enumerate(body.images)])
-        return {"name": name, "rewards": await gateway.score(name, body, sizes, load, body.timeout)}
+        return {"name": name, "rewards": await gateway.score(name, body, sizes, load, body.timeout, caller_of(http))}
 
     return routes
 
