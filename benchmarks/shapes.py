@@ -190,11 +190,12 @@ def plot_curves(curves: list[Curve], path: Path) -> None:
         figure.savefig(partial, format="png")
 
 
-def draw_prompts(client: rlserve.Client, config: TrainConfig, adapter: Path, path: Path) -> None:
+def draw_prompts(client: rlserve.Client, config: TrainConfig, run: Path, path: Path) -> None:
     """Every third held-out prompt with its first six seeds, whatever they show."""
     options = next(Curriculum(config).evaluation())
     options |= {"prompts": options["prompts"][::3], "metadata": None, "n": 6}
-    columns = {"Before": None, "After": client.publish("shown", adapter)}
+    trained = client.publish("shown", run / ("weights" if config.full else "adapter"), full=bool(config.full))
+    columns = {"Before": None, "After": trained}
     figure = Figure(figsize=(9.6, 0.58 * len(options["prompts"]) + 0.3), dpi=100, layout="constrained")
     panels = figure.subplots(len(options["prompts"]), 2, squeeze=False)
     for column, (title, lora) in enumerate(columns.items()):
@@ -248,8 +249,8 @@ def run_on_service(algorithms: Sequence[str], args: argparse.Namespace) -> None:
                         f"| {after - before:+.2f} | {curve.seconds:.0f} |",
                         flush=True,
                     )
-        adapter = args.out / run_name(algorithms[0], args.seeds[0]) / "adapter"
-        draw_prompts(client, first, adapter, args.out / "shapes_before_after.png")
+        run = args.out / run_name(algorithms[0], args.seeds[0])
+        draw_prompts(client, first, run, args.out / "shapes_before_after.png")
     plot_curves(curves, args.out / "shapes_curves.png")
     print(f"Pictures in {args.out}: shapes_curves.png, shapes_before_after.png")
 

@@ -1,6 +1,7 @@
 """Whole jobs on the shared service."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -62,6 +63,7 @@ def test_a_job_trains_on_top_of_a_frozen_adapter_and_resumes(service, sd3, name,
     assert first["kl"] == 0 < second["kl"]  # the reference has the frozen adapter too
     assert service.policy(f"{name}-under").digest == read_adapter(under).digest
     assert service.policy(name).digest == read_adapter(out / "adapter").digest
+    shutil.rmtree(under)
     toys.add_lora(load_denoiser(str(sd3), torch.float32), seed=1).save_pretrained(under)
     with pytest.raises(ConfigError, match=r"lora\.under was"):
         train(job(sd3, steps=3, **options), out)
