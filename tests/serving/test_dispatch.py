@@ -75,6 +75,28 @@ async def test_a_group_that_shares_steps_is_split_only_so_that_no_replica_idles(
 
 
 @simulated
+async def test_groups_of_several_batches_stay_whole_and_let_a_small_request_in():
+    workers = StandIns(1, 1, batch=1)
+    await workers.sample(work(2, 8))
+    await workers.sample(work(2, 8))
+    assert [len(plan) for _, _, plan, _ in workers.sent] == [8] * 4
+    start(workers.sample(work(20, 8, same_noise=True)))
+    await asyncio.sleep(0.5)
+    assert await workers.sample(work()) <= 2.1
+
+
+@simulated
+async def test_an_idle_service_stops_probing_a_replica_that_has_left():
+    workers = StandIns(30, 30)
+    workers.replicas["0"].awake.clear()
+    await workers.sample(work(1, 8))
+    await asyncio.sleep(1)
+    workers.kill("0")
+    await asyncio.sleep(10)
+    assert asyncio.all_tasks() - {workers.replicas["0"]._engine} == {asyncio.current_task()}
+
+
+@simulated
 async def test_one_sample_requests_of_many_groups_stay_with_their_groups():
     workers = StandIns(20, 20, 20)
     await one_by_one(workers, 64, 8)

@@ -109,7 +109,7 @@ class Dispatcher:
                 return self._dispatch_soon()
 
     def _send(self, share: Share, replica: ReplicaLoad) -> None:
-        run = ShareRun(share, replica, len(share.plan) / share.request.workload.window(replica.id, len(self._pool)))
+        run = ShareRun(share, replica, share.request.workload.fill(replica.id, len(self._pool), len(share.plan)))
         replica.start(run, self._loop.time())
         self._pool.used(replica)
         self._running[share.plan.caller] += 1
@@ -139,7 +139,7 @@ class Dispatcher:
         for other in share.runs:
             late = other.replica
             if late.computing and not late.silent and late.left_at is None and now > late.progress_at:
-                workload.measured(late.id, min(workload.speed(late.id), late.samples / (now - late.progress_at)), now)
+                workload.no_faster_than(late.id, late.samples / (now - late.progress_at), now)
         share.reply, share.answered_at = reply, now
         if not self._pool.can_be_read(reply.summary.replica):
             self._pool.refresh(now)  # Serve may have sent the share to a replica that has only just come

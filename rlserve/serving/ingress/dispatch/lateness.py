@@ -21,8 +21,11 @@ def is_stuck(replica: ReplicaLoad, now: float) -> bool:
     """So late that its shares go ahead of the waiting work. A replica that has left can't be probed."""
     if not replica.computing and replica.left_at is None:
         return False
-    expected = replica.expected_seconds()
-    return expected > 0 and now - replica.progress_at > 4 * expected + 10 * _MARGIN
+    if not (expected := replica.expected_seconds()):
+        return False
+    # Being known as slow earns it no more time than the others would get.
+    expected *= min(1, max(run.share.request.workload.relative_speed(replica.id) for run in replica.runs))
+    return now - replica.progress_at > 4 * expected + 10 * _MARGIN
 
 
 def takeovers(busy: Iterable[ReplicaLoad], idle: list[ReplicaLoad], now: float) -> Iterator[tuple[Share, ReplicaLoad]]:

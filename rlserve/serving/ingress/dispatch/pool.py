@@ -84,6 +84,9 @@ class ReplicaPool:
                 await self._probe_once(replica)
             while replica.resting and replica.left_at is None:
                 await asyncio.sleep(_PAUSE)
+                self.refresh(asyncio.get_running_loop().time())  # nobody else does while the service is idle
+                if replica.left_at is not None:
+                    break
                 was_silent = replica.silent
                 if await self._probe_once(replica) and (was_silent or not replica.computing):
                     replica.resting = replica.silent = False

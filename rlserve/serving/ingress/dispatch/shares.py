@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rlserve.serving.ingress.dispatch.replicas import ShareRun
 
 _MOST_BYTES = 256 << 20
+_SMALL_GROUP = 16  # it stays whole even if it shares no steps, so that its prompt is encoded once
 _STRETCH = 1.25  # how far past its portion a replica goes to finish a group
 
 
@@ -81,7 +82,7 @@ def cut(plan: Plan, start: int, usual: int, portion: float) -> int:
     if first > start:
         return first - start
     shared = samples[end].start == samples[end - 1].start
-    reach = start + int(min(most, _STRETCH * (portion if shared else min(portion, usual))))
+    reach = start + int(min(most, _STRETCH * (portion if shared else min(portion, max(usual, _SMALL_GROUP)))))
     for i in range(end + 1, reach + 1):
         if i == len(plan) or samples[i].group.id != group:
             return i - start

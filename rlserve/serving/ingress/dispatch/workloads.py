@@ -1,6 +1,5 @@
 """How fast each replica makes a kind of sample, and so how much of it a replica should be given."""
 
-import math
 from collections import Counter
 from collections.abc import Hashable
 
@@ -52,11 +51,14 @@ class Workload:
         seconds = max(_SHARE_SECONDS, _SECONDS_PER_REPLICA * replicas)
         return min(self._batch * max(1, round(self.speed(replica) * seconds / self._batch)), MOST_SAMPLES)
 
-    def window(self, replica: str, replicas: int) -> float:
-        """The samples that keep a replica busy: a share that runs, the next, and those that travel or are scored."""
+    def fill(self, replica: str, replicas: int, samples: int) -> float:
+        """A share's part of what keeps a replica busy: one that runs, the next, and those that travel or are scored.
+
+        A long share counts as a usual one, so that the next is there when it ends, and a new request can get in.
+        """
         size = self.share_size(replica, replicas)
         away = self.speed(replica) * (_CALL_SECONDS + self.reward_seconds)
-        return min(size * (2 + math.floor(away / size + 0.5)), size * _MOST_SHARES)
+        return min(samples / size, 1) / min(2 + round(away / size), _MOST_SHARES)
 
     def portion(self, replica: str, replicas: int) -> float:
         """The samples that a replica should still get, so that all replicas finish together."""
@@ -74,13 +76,20 @@ class Workload:
         self._batch = reply.batch_size or self._batch
         self.reward_seconds += (reply.summary.seconds.get("reward", 0.0) - self.reward_seconds) / 4
         if reply.own_seconds > 0:
-            self.measured(reply.summary.replica, samples / reply.own_seconds, now, min(1, samples / self._batch))
+            self._measured(reply.summary.replica, samples / reply.own_seconds, now, min(1, samples / self._batch))
 
-    def measured(self, replica: str, speed: float, now: float, weight: float = 1.0) -> None:
+    def _measured(self, replica: str, speed: float, now: float, weight: float) -> None:
         before = self._speeds.get(replica, speed)
         self._speeds[replica] = before * (speed / before) ** (weight / 2)
         self._measured_at[replica] = now
         self._average()
+
+    def no_faster_than(self, replica: str, speed: float, now: float) -> None:
+        """For a replica that another has overtaken, and that so gives no answer to measure."""
+        if speed < self.speed(replica):
+            self._speeds[replica] = speed
+            self._measured_at[replica] = now
+            self._average()
 
     def forget(self, replica: str) -> None:
         if self._speeds.pop(replica, None):
