@@ -29,11 +29,20 @@ def test_any_order_gives_the_same_buckets_with_the_values_that_torch_casts(width
     model = torch.nn.Sequential(*(torch.nn.Linear(width, 5) for width in widths))
     table = TensorTable.of({"": model}).cast("bfloat16")
     choice = random.Random(seed)
-    pairs = choice.sample(list(model.state_dict().items()), choice.randint(1, 2 * len(widths)))
+    shuffled = choice.sample(list(model.state_dict().items()), 2 * len(widths))
+    assert packed(shuffled, table).digest == packed(model.state_dict().items(), table).digest
+    pairs = shuffled[: choice.randint(1, len(shuffled))]
     whole = packed(pairs, table, frozen=True)
-    assert whole.digest == packed(sorted(pairs, key=lambda pair: pair[0]), table, frozen=True).digest
     expected = {name: tensor.bfloat16() for name, tensor in pairs}
     torch.testing.assert_close(dict(whole.tensors()), expected, rtol=0, atol=0)
+
+
+def test_buckets_with_frozen_tensors_do_not_wait_for_the_streams_end(monkeypatch):
+    monkeypatch.setattr(packing, "BUCKET_BYTES", 256)
+    model = torch.nn.Sequential(*(torch.nn.Linear(7, 7) for _ in range(10)))
+    stream = iter([pair for pair in model.state_dict().items() if pair[0].endswith("weight")])
+    next(packing.pack_full(stream, TensorTable.of({"": model}), ["*.bias"]))
+    assert len(list(stream)) == 8
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """What the publisher keeps of full weights, on the disk and in the object store, and what survives what."""
 
 import os
+import shutil
 import time
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from rlserve import errors
 from rlserve.client.loop import wait_for
 from rlserve.lora.whole import packing
 from rlserve.serving import rpc
+from rlserve.serving.publisher import resident
 from tests import toys
 from tests.local import Local
 from tests.service import QUICK, Reference, difference, eventually
@@ -179,7 +181,8 @@ def test_versions_that_do_not_all_fit_take_turns_from_the_disk(toy, trained):
         assert client.status()["bucket_bytes"] < toy.store_bytes
 
 
-def test_a_version_that_is_only_in_memory_is_never_pushed_out(toy, trained):
+def test_a_version_that_is_only_in_memory_is_never_pushed_out(toy, trained, monkeypatch):
+    monkeypatch.setattr(resident, "_ROOM_WAIT", 0.3)
     toy.store_bytes = 2 * trained[0].nbytes
     client = toy.connect()
     client.publish("policy", trained[0].weights, full=True, durable=False)
@@ -212,3 +215,50 @@ def test_the_history_of_a_name_marks_unchanged_versions_and_survives_a_restart(t
         (2, 1, True),
         (3, 2, False),
     ]
+
+
+def opened(client, name):
+    return SD3Transformer2DModel.from_pretrained(folder_of(client, name), subfolder="transformer").state_dict()
+
+
+def test_no_version_is_linked_to_the_folder_of_a_publish_that_failed(toy, trained, monkeypatch):
+    def fail(entry):
+        raise errors.StorageError("no room for the index")
+
+    client = toy.connect()
+    with monkeypatch.context() as patch, pytest.raises(errors.StorageError):
+        patch.setattr(toy.publisher._store, "_write_entry", fail)
+        client.publish("policy", trained[0].weights, full=True)
+    client.publish("policy", trained[1].weights, full=True, keep=2)
+    client.publish("policy", trained[0].weights, full=True)
+    torch.testing.assert_close(opened(client, "policy"), trained[0].weights, rtol=0, atol=0)
+
+
+def test_frozen_tensors_never_come_from_a_checkpoint_that_was_replaced(sd3, engine, trained, tmp_path, monkeypatch):
+    model = shutil.copytree(sd3, tmp_path / "model")
+    with in_process(tmp_path, monkeypatch, engine, model=str(model)) as toy:
+        trained[1].pipeline.transformer.save_pretrained(model / "transformer")
+        wait_for(toy.restart_publisher())
+        with pytest.raises(errors.StorageError, match="has changed since the service started"):
+            toy.connect().publish(
+                "policy", {"proj_out.bias": trained[0].weights["proj_out.bias"]}, full=True, frozen=True
+            )
+
+
+def test_a_publish_waits_for_the_room_of_a_version_that_is_being_freed(toy, trained):
+    toy.store_bytes = 2.55 * trained[0].nbytes
+    client = toy.connect()
+    assert [client.publish("policy", each.weights, full=True, durable=False).version for each in trained] == [1, 2, 3]
+
+
+def test_ranks_that_publish_or_roll_back_together_write_one_version(toy, trained, monkeypatch):
+    ranks = [toy.connect() for _ in range(3)]
+    written, stage = [], toy.publisher._store.stage
+    monkeypatch.setattr(toy.publisher._store, "stage", lambda whole: written.append(whole.digest) or stage(whole))
+    [first] = {rank.publish("policy", trained[0].weights, full=True, step=1, keep=2) for rank in ranks}
+    with pytest.raises(errors.ConflictError):
+        ranks[0].publish("policy", trained[1].weights, full=True, if_version=7)
+    assert len(written) == 1
+    ranks[0].publish("policy", trained[1].weights, full=True, step=2)
+    [back] = {rank.publish("policy", first, step=3) for rank in ranks}
+    assert (back.version, back.digest) == (3, first.digest)

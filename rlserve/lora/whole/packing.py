@@ -47,16 +47,17 @@ def pack_full(
 ) -> Iterator[Bucket]:
     """Checked buckets in the service's dtypes, each as soon as its last tensor has come.
 
-    A tensor has been copied before the next is asked for, so the stream may reuse its memory. Any order gives the
-    same buckets; the model's own keeps one at a time in memory.
+    A tensor has been copied before the next is asked for, so the stream may reuse its memory. The model's own order
+    keeps one bucket at a time in memory. Unless tensors are missing, any order gives the same buckets.
     """
     table.check(())
     optional = _frozen_names(table, frozen)
     layouts = bucket_layouts((name, each.dtype, each.shape) for name, each in table.tensors.items())
-    places = {name: (index, spec) for index, layout in enumerate(layouts) for name, spec in layout}
-    buffers: dict[int, torch.Tensor] = {}
-    left = [len(layout) for layout in layouts]
+    places = {name: index for index, layout in enumerate(layouts) for name, _ in layout}
+    filling: dict[int, _OpenBucket] = {}
     seen: set[str] = set()
+    latest = 0
+    in_order = True
     for key, tensor in pairs:
         if table.passes_over(name := canonical_name(key)):
             continue
@@ -65,19 +66,40 @@ def pack_full(
         if name in seen:
             raise AdapterError(f"the weights hold {name} twice")
         seen.add(name)
-        index, spec = places[name]
-        if index not in buffers:
-            buffers[index] = _buffer(layouts[index])
-        _copy_checked(name, tensor, spec, buffers[index])
-        left[index] -= 1
-        if not left[index]:
-            yield Bucket.of(layouts[index], buffers.pop(index))
+        index = places[name]
+        in_order = in_order and index >= latest
+        if in_order and index > latest and latest in filling and filling[latest].missing <= optional:
+            yield filling.pop(latest).close()  # its frozen tensors would have come by now
+        latest = index
+        if index not in filling:
+            filling[index] = _OpenBucket(layouts[index])
+        filling[index].add(name, tensor)
+        if not filling[index].missing:
+            yield filling.pop(index).close()
 
     _require_complete(table, seen, optional)
-    for index in list(buffers):  # those with frozen tensors
-        buffer = buffers.pop(index)
-        given = {name: spec.view(buffer) for name, spec in layouts[index] if name in seen}
-        yield _copied(lay_out((name, spec.dtype, spec.shape) for name, spec in layouts[index] if name in seen), given)
+    while filling:
+        yield filling.popitem()[1].close()
+
+
+class _OpenBucket:
+    def __init__(self, layout: Layout) -> None:
+        self.missing = {name for name, _ in layout}
+        self._specs = dict(layout)
+        # Buffers of one size can be reused, and new memory costs more than the copy into it.
+        size = layout_bytes(layout)
+        self._buffer = host_buffer(max(size, BUCKET_BYTES) if size > BUCKET_BYTES // 4 else size)[:size]
+
+    def add(self, name: str, tensor: torch.Tensor) -> None:
+        _copy_checked(name, tensor, self._specs[name], self._buffer)
+        self.missing.remove(name)
+
+    def close(self) -> Bucket:
+        if not self.missing:
+            return Bucket.of(tuple(self._specs.items()), self._buffer)
+        given = {name: spec for name, spec in self._specs.items() if name not in self.missing}
+        layout = lay_out((name, spec.dtype, spec.shape) for name, spec in given.items())
+        return _copied(layout, {name: spec.view(self._buffer) for name, spec in given.items()})
 
 
 def least_bytes(table: TensorTable, frozen: Frozen) -> int:
@@ -85,12 +107,6 @@ def least_bytes(table: TensorTable, frozen: Frozen) -> int:
     optional = _frozen_names(table, frozen)
     required = (each for name, each in table.tensors.items() if name not in optional)
     return sum(math.prod(each.shape) * DTYPES[each.dtype].itemsize for each in required)
-
-
-def _buffer(layout: Layout) -> torch.Tensor:
-    # Buffers of one size can be reused, and new memory costs more than the copy into it.
-    size = layout_bytes(layout)
-    return host_buffer(max(size, BUCKET_BYTES) if size > BUCKET_BYTES // 4 else size)[:size]
 
 
 def _copied(layout: Layout, tensors: Mapping[str, torch.Tensor]) -> Bucket:

@@ -9,7 +9,7 @@ from typing import Any
 from rlserve.config import ServeConfig
 from rlserve.diffusion.loading.identity import ModelIdentity
 from rlserve.diffusion.plan import check_rewards
-from rlserve.errors import CacheFullError, ConfigError
+from rlserve.errors import CacheFullError, ConfigError, GoneError
 from rlserve.lora.whole.buckets import BucketSpec
 from rlserve.protocol.api import PublisherApi
 from rlserve.protocol.messages import Admitted, DesiredState, Lora, ModeChange, ModelInfo, WorkerReport
@@ -57,6 +57,10 @@ class Publisher:
         self._model_error: str | None = None  # why the last replica to start was refused
         await asyncio.to_thread(self._refs.verify, self._versions.held())
         starting = self._store.service.get("session") != session()  # the whole service, not just this actor
+        folders = self._store.full_folders
+        folders.checkpoint_at_start = (
+            folders.checkpoint_signature() if starting else self._store.service.get("checkpoint")
+        )
         if not starting:
             self._versions.grant_grace()
         if starting or self._store.service.get("lora_path") != str(config.lora_path):
@@ -64,7 +68,9 @@ class Publisher:
             if starting:
                 self._store.write_mode("awake")
                 self._modes.current = "awake"
-            self._store.write_service(session=session(), lora_path=str(config.lora_path))
+            self._store.write_service(
+                session=session(), lora_path=str(config.lora_path), checkpoint=folders.checkpoint_at_start
+            )
         spawn(self._refs.verify_shards(self._versions.held()))
         spawn(self._housekeeping())
         spawn(self._writer.tend_disk())
@@ -77,8 +83,20 @@ class Publisher:
 
     async def republish(self, name: str, source: Lora, options: PublishOptions, sender: Sender | None) -> AdapterStatus:
         """Publishes a kept or held version again, under any name: a rollback, or a copy."""
+        try:
+            kept = self._resolve(source)
+        except GoneError:
+            # Another rank, or an earlier attempt, has made this very rollback, and that has retired its source.
+            entry = self._versions.entries.get(name)
+            if (
+                not entry
+                or not entry.kept
+                or (entry.kept[-1].digest, entry.kept[-1].step) != (source.digest, options.step)
+            ):
+                raise
+            kept = self._resolve(Lora(name=name))
         lease = f"republish/{uuid.uuid4().hex}"
-        self._versions.lease(lease, kept := self._resolve(source), seconds=math.inf)
+        self._versions.lease(lease, kept, seconds=math.inf)
         try:
             version, _ = await self._writer.republish(name, kept, options, sender)
             return self._record(version)

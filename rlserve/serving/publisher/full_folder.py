@@ -17,7 +17,7 @@ from safetensors.torch import save
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion.loading.model_files import ModelFiles
-from rlserve.errors import StorageError
+from rlserve.errors import AdapterError, StorageError
 from rlserve.lora.formats.tensor_file import DTYPE_CODES
 from rlserve.lora.keys import SECOND_PREFIX, component
 from rlserve.lora.whole.buckets import Bucket, BucketSpec, Layout, WholeTensors, layout_bytes
@@ -50,6 +50,8 @@ class FullFolders:
         self._denoisers = model_info.denoisers
         # Only shards that this process has written or checked are linked to, so that a new publish mends damage.
         self._sound: dict[str, Path] = {}
+        self._frozen_shard = functools.lru_cache(1)(self._read_frozen_shard)  # a download reads one in pieces
+        self.checkpoint_at_start: str | None = None  # `checkpoint_signature` when the service started
 
     def files(self, whole: WholeTensors) -> dict[str, FolderFile]:
         """What the folder holds, by path. Frozen tensors come from the checkpoint, when their file is read."""
@@ -58,6 +60,12 @@ class FullFolders:
         frozen = bucket_layouts(
             (name, each.dtype, each.shape) for name, each in self._table.tensors.items() if name not in whole.shapes
         )
+        if frozen and self._config.lora_backend == "distill":
+            raise AdapterError(
+                "with lora_backend distill, frozen tensors differ from the checkpoint's, so they can't be stored: "
+                "publish them too",
+                "frozen",
+            )
         shards: list[BucketSpec | Layout] = [*whole.specs, *frozen]
         for denoiser in self._denoisers:
             prefix = component(f"{denoiser.name}.")
@@ -122,7 +130,17 @@ class FullFolders:
             self._sound[spec.digest] = folder / path
             yield bucket
 
-    def _frozen_shard(self, denoiser: DenoiserFiles, layout: Layout) -> np.ndarray:
+    def checkpoint_signature(self) -> str | None:
+        """It changes when a folder's weights are replaced. A Hub model's commit never is."""
+        model = Path(self._config.model)
+        if not model.is_dir():
+            return None
+        paths = sorted(path for each in self._denoisers for path in (model / each.subfolder).glob("*.safetensors"))
+        return xxhash.xxh3_128_hexdigest(
+            repr([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]).encode()
+        )
+
+    def _read_frozen_shard(self, denoiser: DenoiserFiles, layout: Layout) -> np.ndarray:
         buffer = torch.empty(layout_bytes(layout), dtype=torch.uint8)
         tensors = self._from_checkpoint(denoiser, [name for name, _ in layout])
         for name, spec in layout:
@@ -131,6 +149,11 @@ class FullFolders:
 
     def _from_checkpoint(self, denoiser: DenoiserFiles, names: list[str]) -> dict[str, torch.Tensor]:
         config = self._config
+        if self.checkpoint_signature() != self.checkpoint_at_start:
+            raise StorageError(
+                f"{config.model} has changed since the service started, so it can't give the frozen tensors: "
+                "publish those too, or restart the service"
+            )
         wanted = {name.removeprefix(SECOND_PREFIX) for name in names}
         tensors: dict[str, torch.Tensor] = {}
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 import uuid
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -20,6 +21,7 @@ from rlserve.serving.publisher.store import Store
 from rlserve.serving.publisher.versions import Versions
 
 _STORE_SHARE = 0.8  # of a node's object store; the rest is for adapters and replies
+_ROOM_WAIT = 5.0  # seconds; a replaced version is freed only a moment after its last request
 
 
 def smallest_store(nodes: Collection[str]) -> float:
@@ -85,8 +87,12 @@ class Resident:
 
     async def claim_bucket(self, upload: str, digest: str, nbytes: int) -> bool:
         self.pool.renew(upload)
-        if not self.pool.knows(digest) and not self._make_room(nbytes):
-            raise TooLargeError(self._no_room())
+        deadline = time.monotonic() + _ROOM_WAIT
+        while not self.pool.knows(digest) and not self._make_room(nbytes):
+            if time.monotonic() > deadline:
+                raise TooLargeError(self._no_room())
+            await asyncio.sleep(0.1)
+            self.pool.renew(upload)
         return await self.pool.claim(upload, digest, nbytes)
 
     async def references(self, version: Version, lost: Collection[str]) -> dict[str, Any]:

@@ -133,6 +133,9 @@ class Store:
             if adapter is not None:
                 self.delete(entry.kept[-1])
             raise
+        # Only now: the number of a publish that failed, and so its folder, is used again.
+        if adapter is not None and adapter.whole is not None and adapter.is_full and entry.kept[-1].durable:
+            self.full_folders.note_written(adapter.whole, self.folder(entry.kept[-1]))
 
     def _write_weights(self, version: Version, adapter: Adapter) -> None:
         folder = self.folder(version)
@@ -140,8 +143,9 @@ class Store:
             with _writing(folder):
                 folder.parent.mkdir(parents=True, exist_ok=True)
                 if version.durable:
+                    if not self._staged.exists():  # it looked like a repeat, until another publish came between
+                        self.stage(adapter.whole)
                     self._staged.rename(folder)
-                    self.full_folders.note_written(adapter.whole, folder)
             return
         with _writing(folder), files.replacing(folder) as partial:
             partial.mkdir(parents=True)

@@ -106,7 +106,7 @@ class Writer:
                 await asyncio.gather(*checks)
                 draft = _draft(name, adapter, options, request.source if request else None)
                 validated = time.perf_counter()
-                async with self._staged_on_disk(adapter, options):
+                async with self._staged_on_disk(adapter, draft, options):
                     made = await self._exclusively(
                         lambda: self._make_newest(draft, adapter, ref, options, sender, request, going_back)
                     )
@@ -155,13 +155,20 @@ class Writer:
             yield filled
 
     @contextlib.asynccontextmanager
-    async def _staged_on_disk(self, adapter: Adapter, options: PublishOptions) -> AsyncIterator[None]:
+    async def _staged_on_disk(self, adapter: Adapter, draft: Version, options: PublishOptions) -> AsyncIterator[None]:
         """Full weights take long to write, so that comes before their turn, and holds up no other change."""
         if adapter.whole is None or not (adapter.is_full and options.durable):
             yield
             return
+        whole = adapter.whole
+
+        async def write() -> None:
+            before = self._versions.entries.get(draft.name) or AdapterIndex(draft.name)
+            if self._propose(before, draft, options).last > before.last:  # or a rank repeats another's publish
+                await asyncio.to_thread(self._store.stage, whole)
+
         await self._staging.acquire()
-        writing = spawn(asyncio.to_thread(self._store.stage, adapter.whole))
+        writing = spawn(write())
         try:
             await asyncio.shield(writing)
             yield
