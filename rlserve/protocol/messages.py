@@ -190,8 +190,7 @@ class SampleReply(NamedTuple):
 
 
 class Admitted(NamedTuple):
-    version: Version | None
-    replicas: list[str]
+    version: Version | None  # None for the base model
 
 
 class Cursor(NamedTuple):

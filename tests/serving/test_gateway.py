@@ -25,7 +25,7 @@ def through_gateway(run, requests):
 
     async def admit(*_):
         admissions.append(Version("policy", "digest", 1, 1, version=len(admissions) + 1))
-        return Admitted(admissions[-1], ["left", "right"])
+        return Admitted(admissions[-1])
 
     async def answer(*args, **options):
         [piece] = await run(*args, **options)

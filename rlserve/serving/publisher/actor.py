@@ -172,7 +172,7 @@ class Publisher:
                 version = self._resolve(lora)
         if version is not None:
             self._versions.lease(lease, version)
-        return Admitted(version, [report.id for report in self._tracker.reachable() if report.state == "ready"])
+        return Admitted(version)
 
     def _resolve(self, lora: Lora) -> Version:
         version = self._versions.resolve(lora.name or "", lora.version, lora.min_version)

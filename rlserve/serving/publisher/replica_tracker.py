@@ -38,7 +38,7 @@ class ReplicaTracker:
         return [worker.report for worker in self._workers.values()]
 
     def reachable(self) -> list[WorkerReport]:
-        """Without those that don't even answer Ray: no request goes to them, and no publish waits for them."""
+        """Without those that don't even answer Ray: no publish waits for them."""
         now = time.monotonic()
         return [worker.report for worker in self._workers.values() if not (worker.probing and now > worker.due + 1)]
 
