@@ -106,29 +106,22 @@ def slow_replica(client, groups):
     def seconds(groups):
         return timed(lambda: asyncio.run(rollout(client, groups)))
 
-    def sample_seconds(*paces):
-        """That each replica, at these paces, takes for a sample by its own clock; and that the rollout takes."""
-        for index, each in enumerate(paces):
-            inside_worker("rlserve", pace(each), index)
-        before = counts()
-        took = seconds(groups)
-        after = counts()
-        speeds = [
-            (after[i]["samples"] - before[i]["samples"]) / (after[i]["busy_seconds"] - before[i]["busy_seconds"])
-            for i in (0, 1)
-        ]
-        return speeds, took
-
     def counts():
         return [inside_worker("rlserve", lambda engine: engine.counts.copy(), index) for index in (0, 1)]
 
     row = 2 * seconds(4) / 32 / OPTIONS["steps"]  # one replica's seconds for a step of a sample
-    speeds, took = sample_seconds(row, 3 * row)
-    ideal = 8 * groups / sum(speeds)
-    print(
-        f"  with one replica at {speeds[1] / speeds[0]:.2f} of the other's speed / the ideal: "
-        f"{took / ideal:.3f} ({took:.1f} / {ideal:.1f} s), target ≤ 1.15"
-    )
+    for index, each in enumerate((row, 3 * row)):
+        inside_worker("rlserve", pace(each), index)
+    for when in ("just slowed to", "known to be at"):
+        before = counts()
+        took = seconds(groups)
+        done = [now - then for now, then in zip(counts(), before, strict=True)]
+        speeds = [each["samples"] / each["busy_seconds"] for each in done]
+        ideal = 8 * groups / sum(speeds)
+        print(
+            f"  {8 * groups} samples with one replica {when} {speeds[1] / speeds[0]:.2f} of the speed / the ideal: "
+            f"{took / ideal:.3f} ({took:.1f} / {ideal:.1f} s), target ≤ 1.15"
+        )
 
 
 async def replacement(client, groups):
@@ -189,7 +182,7 @@ async def serve_call(calls):
 
 def run(folder, args):
     toys.save("sd3", folder)
-    large, step, seconds = (32, 16, 3) if args.toy else (250, 64, 24)
+    large, step, seconds = (32, 16, 10) if args.toy else (250, 64, 24)
     with (
         rlserve.launch(folder, replicas=2, port=0, gpus_per_replica=0) as client,
         rlserve.connect(caller="first") as first,
@@ -199,7 +192,7 @@ def run(folder, args):
         asyncio.run(serve_call(50 if args.toy else 500))
         asyncio.run(small_beside_large(first, second, large))
         shares(first, second, step)
-        slow_replica(client, step // 2)
+        slow_replica(client, step)
         asyncio.run(replacement(client, large))
     for count in (256, 1000):
         asyncio.run(stand_ins(count, seconds))

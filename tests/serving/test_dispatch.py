@@ -151,6 +151,15 @@ async def test_a_replica_at_a_third_of_the_speed_takes_a_quarter(speeds, groups)
         assert await workers.sample(work(groups, 8)) <= 1.15 * groups * 8 / 40
 
 
+@pytest.mark.parametrize("batch", [4, 16])
+@simulated
+async def test_a_replica_that_slows_down_is_soon_given_less(batch):
+    workers = StandIns(30, 30, batch=batch)
+    await workers.sample(work(16, 8))
+    workers.replicas["0"].speed = 10
+    assert await workers.sample(work(64, 8)) <= 1.15 * 512 / 40
+
+
 @pytest.mark.parametrize("trouble", ["stopped", "crawling"])
 @pytest.mark.parametrize("beside", [False, True])
 @simulated
