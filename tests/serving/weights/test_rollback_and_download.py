@@ -28,8 +28,9 @@ def test_a_rollback_is_a_new_version_with_the_old_weights(either, tuned, referen
     either.publish("a", tuned[1].model, full=True, step=2)
     back = either.publish("a", old, step=1)
     assert (back.version, back.digest, back.step) == (3, old.digest, 1) and tuned[0].is_served(either, "a")
+    assert either.publish("a", old, step=1) == back
     with pytest.raises(GoneError):
-        either.publish("a", old, step=1)
+        either.publish("a", old, step=4)
     with pytest.raises(InvalidRequestError, match="leave out partial"):
         either.publish("a", back, partial=True)
     copy = either.publish("copy", either.publish("lora", references[0].model))
@@ -43,6 +44,7 @@ def test_a_rollback_that_pushed_its_source_out_survives_the_loss_of_its_reply(se
     republish = client._inner.republish
 
     async def lost(*arguments):
+        monkeypatch.setattr(client._inner, "republish", republish)
         await republish(*arguments)
         raise UnavailableError("lost the reply")
 
