@@ -137,9 +137,14 @@ class Chaos:
                     done["stages"] += 1
                     self.report(f"{i + 1} of {stages}: {self.memory[-1] / 1e6:.0f} MB, {dict(self.counts)}")
 
+        def stop_asking():
+            if self.counts["images"] / images > (done["stages"] + 2) / stages:
+                time.sleep(1)  # the images are ahead, and the publishes need the cores
+            return self.stopped
+
         with ThreadPoolExecutor(CALLERS + 3) as pool:
             ask = self.callers.keep_asking
-            callers = [pool.submit(ask, f"{self.seed}-{i}", lambda: self.stopped) for i in range(CALLERS)]
+            callers = [pool.submit(ask, f"{self.seed}-{i}", stop_asking) for i in range(CALLERS)]
             drivers = [pool.submit(publisher), pool.submit(killer)]
             try:
                 while not all(each.done() for each in drivers):
