@@ -8,15 +8,26 @@ import importlib.util
 import subprocess
 import sys
 import time
+import uuid
 from pathlib import Path
 
 import psutil
 import torch
+from ray import serve
 
 import rlserve
 from benchmarks.measure import agree, compare, in_turns, timed
+from rlserve.client.loop import wait_for
+from rlserve.config import ServeConfig
+from rlserve.diffusion.models import inspect_model
+from rlserve.diffusion.plan import make_plan
+from rlserve.diffusion.request import RolloutRequest
+from rlserve.protocol.api import PublisherApi, WorkerApi
+from rlserve.protocol.messages import Lora
+from rlserve.serving import rpc
+from rlserve.waiting import all_of
 from tests import toys
-from tests.service import QUICK, difference, inside_worker, replicas, store_stats
+from tests.service import QUICK, difference, replicas, store_stats
 
 ROOT = Path(__file__).parents[1]
 LARGE = {"num_layers": 14, "num_attention_heads": 16, "attention_head_dim": 64}
@@ -38,6 +49,8 @@ class Trainer:
         settings = {"name": self.name, "route_prefix": f"/{self.name}", "port": 0, "state_dir": folder / "state"}
         settings |= {"replicas": 2, "gpus_per_replica": 0, "cpus_per_replica": 0, "dtype": "bfloat16"}
         self.client = stack.enter_context(rlserve.launch(folder, max_batch_size=1, **settings))
+        request = RolloutRequest(prompts=["a"], seed=0, window=[], images=False, **LEAST)
+        self.plan = make_plan(request, inspect_model(str(folder))[0], ServeConfig(model=str(folder)))
         print(f" {len(self.tensors)} tensors, {self.nbytes / 1e6:.1f} MB")
 
     def publish(self, changed, **options):
@@ -46,27 +59,29 @@ class Trainer:
         return timed(lambda: self.client.publish("policy", self.pipe.transformer, full=True, timeout=600, **options))
 
     def sample(self):
-        """The seconds for a sample on each replica, or None if one replica made both."""
+        """The seconds for a sample on each replica. The dispatcher would give so little work to just one."""
+        publisher = rpc.stub(PublisherApi, serve.get_deployment_handle(rpc.PUBLISHER, self.name))
+        workers = rpc.stub(WorkerApi, serve.get_deployment_handle(rpc.WORKER, self.name))
+        ids = [each["id"] for each in self.client.status()["replicas"]]
 
-        def counts():
-            return [inside_worker(self.name, lambda engine: engine.counts["samples"], index) for index in range(2)]
+        async def on_both():
+            lease = uuid.uuid4().hex
+            [version] = await publisher.admit(lease, Lora(name="policy"))
+            began = time.perf_counter()
+            replies = await all_of(workers.run(self.plan, ((version, 1.0),), prefer=each, demand=2) for each in ids)
+            seconds = time.perf_counter() - began
+            await publisher.renew({}, [lease])
+            if len({reply.summary.replica for reply in replies}) != 2:
+                raise SystemExit("one replica made both samples, so the other's change of weights can't be timed")
+            return seconds
 
-        before = counts()
-        seconds = timed(lambda: self.client.rollout(["a", "b"], lora="policy", window=[], images=False, **LEAST))
-        return seconds if all(now > then for now, then in zip(counts(), before, strict=True)) else None
+        return wait_for(on_both())
 
     def in_memory(self, _):
-        for _ in range(5):
-            publish, first, second = self.publish(self.tensors, durable=False), self.sample(), self.sample()
-            if first and second:
-                one_bucket = self.publish(self.tensors[-1:], durable=False)
-                self.sample()  # so that no replica is still changing its weights in the next contender's turn
-                return {
-                    "publish": publish,
-                    "until both have sampled": publish + first - second,
-                    "one bucket": one_bucket,
-                }
-        raise SystemExit("one replica keeps making both samples, so the other's change of weights can't be timed")
+        publish, first, second = self.publish(self.tensors, durable=False), self.sample(), self.sample()
+        one_bucket = self.publish(self.tensors[-1:], durable=False)
+        self.sample()  # so that no replica is still changing its weights in the next contender's turn
+        return {"publish": publish, "until both have sampled": publish + first - second, "one bucket": one_bucket}
 
     def on_disk(self, _):
         seconds = {"with the disk": self.publish(self.tensors)}
