@@ -29,7 +29,7 @@ from rlserve.serving.ingress.access import Keys
 from rlserve.serving.ingress.gateway import Gateway
 from rlserve.serving.ingress.http.routes import build_routes
 from rlserve.serving.publisher import actor as publisher
-from rlserve.serving.publisher import resident
+from rlserve.serving.publisher.whole import resident
 from rlserve.serving.summaries import summarise
 from tests.diffusion.test_plan import PROFILE
 

@@ -13,7 +13,7 @@ from rlserve import errors
 from rlserve.client.loop import wait_for
 from rlserve.lora.whole import packing
 from rlserve.serving import rpc
-from rlserve.serving.publisher import resident
+from rlserve.serving.publisher.whole import resident
 from tests import toys
 from tests.local import Local
 from tests.service import QUICK, Reference, difference, eventually

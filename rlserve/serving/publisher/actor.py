@@ -19,14 +19,14 @@ from rlserve.serving import rpc
 from rlserve.serving.launch.cluster import session, state_folder
 from rlserve.serving.publisher.adapter_refs import AdapterRefs
 from rlserve.serving.publisher.downloads import Downloads
-from rlserve.serving.publisher.full_folder import FullFolders
 from rlserve.serving.publisher.model_record import ModelRecord, accept_model
 from rlserve.serving.publisher.modes import Modes
 from rlserve.serving.publisher.replica_tracker import ReplicaTracker
-from rlserve.serving.publisher.resident import Resident
 from rlserve.serving.publisher.status import adapter_status, history, replica_status, reward_status
 from rlserve.serving.publisher.store import Store
 from rlserve.serving.publisher.versions import AdapterIndex, Versions
+from rlserve.serving.publisher.whole.full_folder import FullFolders
+from rlserve.serving.publisher.whole.resident import Resident
 from rlserve.serving.publisher.writer import PathRequest, Writer
 from rlserve.serving.ray_internals import keep_replica_private
 from rlserve.waiting import spawn

@@ -16,8 +16,8 @@ from rlserve.lora.tensors import DTYPES
 from rlserve.protocol.messages import PackedAdapter
 from rlserve.protocol.versions import Version
 from rlserve.serving import rpc
-from rlserve.serving.publisher.resident import Resident
 from rlserve.serving.publisher.store import Store
+from rlserve.serving.publisher.whole.resident import Resident
 
 
 class AdapterRefs:

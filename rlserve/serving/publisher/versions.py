@@ -21,7 +21,7 @@ class PastVersion(NamedTuple):
     digest: str
 
 
-class Publication(NamedTuple):
+class LogLine(NamedTuple):
     """A line of a name's log, which the status shows."""
 
     version: int
@@ -41,7 +41,7 @@ class AdapterIndex:
     keep: int = 1
     pinned: bool = False
     history: tuple[PastVersion, ...] = ()  # the last replaced versions that had a step, oldest first
-    log: tuple[Publication, ...] = ()  # the last publishes, oldest first
+    log: tuple[LogLine, ...] = ()  # the last publishes, oldest first
 
     def removed(self) -> AdapterIndex:
         return AdapterIndex(self.name, self.last, retired=self.retired + self.kept)
@@ -123,7 +123,7 @@ class Versions:
                 entry = replace(entry, history=history[-_HISTORY:])
             entry = replace(entry, last=entry.last + 1)
             made = replace(draft, version=entry.last, replaced=current, unchanged=same and not repeat)
-            line = Publication(made.version, made.step, made.unchanged, made.published_at)
+            line = LogLine(made.version, made.step, made.unchanged, made.published_at)
             entry = replace(entry, log=(*entry.log, line)[-_HISTORY:])
             kept = (*entry.kept, replace(made, int_id=draft.int_id or (newest.int_id if newest else None)))
         keep = keep or entry.keep

@@ -15,10 +15,10 @@ from rlserve.lora.whole.buckets import BucketSpec, WholeTensors
 from rlserve.protocol.versions import Version
 from rlserve.serving import rpc
 from rlserve.serving.launch.devices import this_node
-from rlserve.serving.publisher.bucket_pool import MORE_ROOM, BucketPool
 from rlserve.serving.publisher.replica_tracker import ReplicaTracker
 from rlserve.serving.publisher.store import Store
 from rlserve.serving.publisher.versions import Versions
+from rlserve.serving.publisher.whole.bucket_pool import MORE_ROOM, BucketPool
 
 _STORE_SHARE = 0.8  # of a node's object store; the rest is for adapters and replies
 _ROOM_WAIT = 5.0  # seconds; a replaced version is freed only a moment after its last request
