@@ -13,6 +13,7 @@ from rlserve.errors import ConfigError
 from rlserve.serving.ingress.access import Keys, check_exposure
 from tests.service import Reference, eventually
 
+pytestmark = pytest.mark.slow
 FULL, LIMITED = "full-key-4f9a1c", "generate-key-77b2e0"
 IMAGE = {"prompt": "a fox", "num_inference_steps": 2, "max_sequence_length": 16}
 

@@ -122,7 +122,9 @@ def rank_main(rank, store, kind):
     os._exit(0)  # the abandoned collective would hold up an orderly end
 
 
-@pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(
+    "kind", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.cuda)]
+)
 def test_every_rank_reads_the_whole_adapter(kind, tmp_path):
     if kind == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")

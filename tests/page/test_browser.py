@@ -17,6 +17,7 @@ from tests.serving.in_process import in_process
 from tests.serving.toy_service import toy_service
 from tests.toys.case import picture
 
+pytestmark = pytest.mark.slow
 MARKUP = '<img src=x onerror="document.title = 1"><script>document.title = 2</script> & café'
 _AS_PNG = """async (image) => {
     await image.decode();
@@ -125,7 +126,6 @@ def test_it_asks_for_the_key_and_outlives_a_restart(page, tmp_path, monkeypatch)
     assert not any("full-key" in each for each in asked)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "result"), [("klein_images", "img"), ("wan-i2v-a14b", "video")])
 def test_the_form_edits_and_makes_videos(page, kind, result, tmp_path, unpaced):
     with toy_service(kind, tmp_path) as toy, served(toy.service) as url:

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from rlserve import errors
+from rlserve.client import publishes
 from rlserve.client.loop import submit, wait_for
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.lora import DiffusionLoRAManager
@@ -24,6 +25,8 @@ from tests.serving.in_process import adapter, in_process
 def local(tmp_path, monkeypatch):
     monkeypatch.setattr(gateway, "_LINGER", 0)
     with in_process(tmp_path, monkeypatch) as service:
+        # Ranks connect long before they publish. Here it would be milliseconds, which one pause outlasts.
+        publishes._pasts.get()[f"{service.session}/toy"] = publishes._Past(time.monotonic() - 60, {})
         yield service
 
 
@@ -87,8 +90,6 @@ def by_a_job_that_is_run_again(service, trainer, monkeypatch):
 
 
 def by_a_new_process(service, trainer, monkeypatch):
-    from rlserve.client import publishes
-
     monkeypatch.setattr(publishes, "_pasts", publishes.PerProcess(dict))
     client = service.connect()
     with pytest.raises(errors.ConflictError):  # a failed first try doesn't make it a rank of the old job

@@ -17,6 +17,7 @@ from rlserve.protocol import replies
 from tests.service import QUICK, Reference, eventually, kill
 from tests.serving.steered_reward import expected
 
+pytestmark = pytest.mark.slow
 APP = "rewarded"
 PROMPTS = ["a", "bb", "a"]
 ROWS = [{"offset": 10}, {}, {"offset": 20}]
@@ -162,7 +163,6 @@ def test_a_rewards_gpus_are_counted(launch, sd3):
         launch(sd3, rewards={"red": {"spec": "color:red", "gpus": 1, "replicas": 2}})
 
 
-@pytest.mark.slow
 @pytest.mark.not_in_ci
 def test_a_replica_that_starts_during_a_sleep_loads_on_waking(served):
     served.sleep()
@@ -174,7 +174,6 @@ def test_a_replica_that_starts_during_a_sleep_loads_on_waking(served):
     assert served.reward("steered", NOISE[:1], ["a"], [{"moves": 1}]).item() == 1
 
 
-@pytest.mark.slow
 def test_killing_a_reward_replica_under_load_loses_and_misaligns_no_score(served):
     stop, batches = threading.Event(), []
 
@@ -199,7 +198,6 @@ def test_killing_a_reward_replica_under_load_loses_and_misaligns_no_score(served
         check(batch)
 
 
-@pytest.mark.slow
 @pytest.mark.not_in_ci
 def test_a_reward_that_cannot_load_fails_the_start_by_name(launch, sd3):
     with pytest.raises(ConfigError, match="Reward-lost failed to start: can't load the reward no_such_module:score"):

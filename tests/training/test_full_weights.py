@@ -22,6 +22,7 @@ from tests.training.jobs import job, merged, metrics
 from tests.training.local_service import read_full, serving_locally
 from tests.training.test_loop import EXTRAS, SMALL, fail_in_update, untimed, write_rows
 
+pytestmark = pytest.mark.slow
 NOT_IN_CI = [pytest.mark.slow, pytest.mark.not_in_ci]
 CPU = torch.device("cpu")
 MODULES = {"lora": {"targets": ["to_v"], "modules_to_save": ["proj_out"]}}
@@ -142,7 +143,6 @@ def test_masters_keep_updates_that_bfloat16_rounds_away(sd3):
         assert torch.equal(master, expected) and torch.equal(parameter, expected.bfloat16())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("trained", [{"full": True}, MODULES])
 def test_bfloat16_has_the_rollouts_log_probs_and_resumes_exactly(sd3, trained, tmp_path, monkeypatch):
     config = job(sd3, **SMALL, **trained, steps=3, dtype="bfloat16", ema={})
@@ -165,7 +165,6 @@ def test_peft_opens_an_adapter_with_its_trained_modules(sd3, served, tmp_path):
         train(type(job(sd3))(**values), tmp_path / "next")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("chosen", [pytest.param(True, marks=NOT_IN_CI), ["transformer_2"]])
 def test_two_denoisers(chosen, tmp_path, monkeypatch, caplog):
     wan = toys.save("wan-a14b", tmp_path / "wan")

@@ -70,7 +70,9 @@ def fail_in_update(patch, number):
     patch.setattr(loop, "update", failing)
 
 
-@pytest.mark.parametrize("algorithm", EXTRAS)
+@pytest.mark.parametrize(
+    "algorithm", [name if name == "grpo" else pytest.param(name, marks=pytest.mark.slow) for name in EXTRAS]
+)
 def test_a_resumed_run_equals_an_unbroken_one(small, algorithm, tmp_path):
     evaluation = {"prompts": write_rows(tmp_path / "held.jsonl", {"prompt": "a fox"}), "every": 3}
     common = {"steps": 4, "ema": {"decay": 0.5}, "evaluation": evaluation, "update": {"minibatches": 2}}
