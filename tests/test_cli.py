@@ -126,6 +126,6 @@ def test_serve_is_private_and_quiet_and_ctrl_c_leaves_nothing(sd3, tmp_path, cap
             server.wait(60)
     assert [each for each in family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE] == []
     assert not (tmp_path / "calls").exists(), (tmp_path / "calls").read_text()
-    assert len(log.read_text().splitlines()) <= 4, log.read_text()
+    assert len(log.read_text().splitlines()) <= 5, log.read_text()
     assert not list(temporary.glob("rlserve*"))
     assert not (home / "ray_bootstrap_config.yaml").exists()

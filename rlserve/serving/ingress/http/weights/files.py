@@ -35,6 +35,7 @@ _FROZEN = "Full weights: tensors that may be missing, as names, prefixes or wild
 _DURABLE = "Full weights: false keeps them in memory only."
 _DENOISER = "Full weights, for a model with two denoisers: whose these are."
 Number = Annotated[int, Query(ge=1, le=INT64, description="Hold it while you read its files.")]
+FilePath = Annotated[str, Query(max_length=256, description="As the list of files has it.")]
 
 
 class RepublishBody(PublishOptions, FormBody):
@@ -108,7 +109,9 @@ def file_routes(gateway: Gateway) -> APIRouter:
         return await gateway.ask(lambda publisher: publisher.version_files(name, version))
 
     @routes.get("/v1/adapters/{name}/file", response_class=Response, responses=_PIECE)
-    async def read_file(name: Name, version: Number, path: Text, offset: Annotated[int, Query(ge=0, lt=2**60)]) -> Any:
+    async def read_file(
+        name: Name, version: Number, path: FilePath, offset: Annotated[int, Query(ge=0, lt=2**60)]
+    ) -> Any:
         """Up to 16 MiB of one file, from `offset` on. Past its end the reply is empty."""
         piece = await gateway.ask(lambda publisher: publisher.read_version_file(name, version, path, offset))
         return Response(piece, media_type="application/octet-stream")
