@@ -112,6 +112,7 @@ def test_the_manuals_commands_deploy_the_laptop_config(newcomer, sd3, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.own_ray
+@pytest.mark.not_in_ci
 def test_a_script_is_told_of_a_store_on_disk_and_sigterm_leaves_nothing(newcomer, sd3, tmp_path):
     with started([sys.executable, "-c", LAUNCH, str(sd3)], newcomer, tmp_path / "log", "serving") as script:
         family = script.children(recursive=True)

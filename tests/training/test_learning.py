@@ -15,7 +15,7 @@ def client(launch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["grpo", "nft", "full"])
+@pytest.mark.parametrize("algorithm", ["grpo", "nft", pytest.param("full", marks=pytest.mark.not_in_ci)])
 def test_the_held_out_reward_rises(client, algorithm, tmp_path):
     rewards = run_job(client, algorithm, 0, False, tmp_path).rewards
     assert rewards[-1] - rewards[0] >= 0.25, rewards

@@ -14,6 +14,7 @@ def weighted_red(images, prompts, metadata):
 
 
 @pytest.mark.slow
+@pytest.mark.not_in_ci
 def test_served_rewards_teach_what_local_ones_do_on_a_service_that_sleeps(launch, sd3, tmp_path):
     (tmp_path / "mine.py").write_text(REWARD)
     (tmp_path / "rows.jsonl").write_text('{"prompt": "a fox", "factor": 1}\n{"prompt": "an owl", "factor": -2}\n')

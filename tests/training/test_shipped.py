@@ -111,11 +111,18 @@ def test_a_rank_that_outlives_the_first_saves_the_last_finished_step(service, sd
     assert record["digest"] == service.policy(name).digest and len(metrics(tmp_path / "two")) == 3
 
 
+@pytest.fixture(scope="module")
+def exact_service(launch, sd3):
+    """Otherwise a sample's rounding depends on its batch, and Adam makes a whole step of a gradient near zero."""
+    with launch(sd3, deterministic=True) as client:
+        yield client
+
+
 @pytest.mark.parametrize(
     ("algorithm", "full"), [("grpo", False), ("nft", False), pytest.param("grpo", True, marks=pytest.mark.not_in_ci)]
 )
-def test_two_ranks_learn_what_one_does(service, sd3, name, tmp_path, algorithm, full):
-    options = {"connect": service.url, "name": name, "algorithm": algorithm, "update": {"advantage_std": "batch"}}
+def test_two_ranks_learn_what_one_does(exact_service, sd3, name, tmp_path, algorithm, full):
+    options = {"connect": exact_service.url, "name": name, "algorithm": algorithm, "update": {"advantage_std": "batch"}}
     if full:
         options |= {"full": True, "durable": False, "update": {"advantage_std": "batch", "kl": 0.1}}
     if algorithm == "nft":
