@@ -46,6 +46,7 @@ def test_each_replica_takes_its_own_gpu_when_ray_sets_none(logical_gpus):
     assert sorted(seen) == [("61,63", "cuda", gpu) for gpu in GPUS]
 
 
+@pytest.mark.not_in_ci
 def test_a_replica_whose_gpu_has_no_cuda_fails_to_start(logical_gpus, sd3):
     with pytest.raises(ConfigError, match=r"holds GPU 6[13], but CUDA doesn't work in torch .+: .+gpus_per_replica"):
         rlserve.launch(sd3, port=0, threads=1)

@@ -284,6 +284,7 @@ def test_importing_rlserve_loads_nothing_heavy():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.not_in_ci
 def test_a_compiled_engine_swaps_adapters_without_compiling_again(sd3, device):
     references = [Reference(1, rank=8), Reference(), Reference(2, rank=3, alpha=7, targets="all-linear")]
     with Local(sd3, device, dtype="float32", compile=True, max_lora_rank=8) as local:

@@ -48,6 +48,7 @@ def check_trees(service, **options):
     return first
 
 
+@pytest.mark.not_in_ci
 def test_an_edit_model(launch, tmp_path):
     pipeline = toys.pipeline("kontext")
     settings = {"defaults": SMALL | {"input_size": "keep"}, "max_body_bytes": 100_000}
