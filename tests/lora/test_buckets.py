@@ -14,6 +14,7 @@ from rlserve.lora.formats.full import named_tensors
 from rlserve.lora.table import LayerTable
 from rlserve.lora.whole import packing
 from rlserve.lora.whole.buckets import WholeTensors
+from rlserve.lora.whole.copying import copy_checked
 from rlserve.lora.whole.table import TensorTable
 from tests import toys
 
@@ -73,3 +74,21 @@ def test_a_key_that_diffusers_passes_over_is_passed_over():
     older = weights | {"blocks.0.attn2.norm_added_q.weight": torch.ones(4)}
     pairs = named_tensors(older, replace(LayerTable.of(model), tensors=table), 10)
     assert packed(pairs, table).digest == packed(weights.items(), table).digest
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+def test_a_copy_is_refused_exactly_when_torch_finds_a_value_that_is_not_finite(dtype):
+    """Every pattern of the top ten bits, which hold the sign and most of the exponent, over zeros and over ones."""
+    top = torch.arange(-512, 512).repeat_interleave(2) << (8 * dtype.itemsize - 10)
+    rest = torch.tensor([0, (1 << 8 * dtype.itemsize - 10) - 1]).repeat(1024)
+    values = (top | rest).to(getattr(torch, f"int{8 * dtype.itemsize}")).view(dtype)
+    edges = torch.tensor([torch.finfo(dtype).max, torch.finfo(dtype).min, torch.inf, -torch.inf], dtype=dtype)
+    for value in torch.cat([values, edges]):
+        for source in (value, torch.stack([-torch.ones_like(value), value, torch.ones_like(value)])):
+            target = torch.empty_like(source)
+            if value.isfinite():
+                copy_checked("w", source, target)
+                assert torch.equal(target, source)
+            else:
+                with pytest.raises(AdapterError, match="NaN or infinite values in w"):
+                    copy_checked("w", source, target)

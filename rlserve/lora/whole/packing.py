@@ -9,8 +9,9 @@ import torch
 from rlserve.errors import AdapterError
 from rlserve.lora.formats.buffers import host_buffer
 from rlserve.lora.keys import SECOND_PREFIX, canonical_name, component
-from rlserve.lora.tensors import DTYPES, TensorSpec, dtype_name, is_finite, listing
+from rlserve.lora.tensors import DTYPES, dtype_name, listing
 from rlserve.lora.whole.buckets import Bucket, Layout, WholeTensors, lay_out, layout_bytes
+from rlserve.lora.whole.copying import copy_checked
 from rlserve.lora.whole.table import TensorTable
 
 BUCKET_BYTES = 64 << 20  # a larger tensor has a bucket to itself
@@ -91,7 +92,7 @@ class _OpenBucket:
         self._buffer = host_buffer(max(size, BUCKET_BYTES) if size > BUCKET_BYTES // 4 else size)[:size]
 
     def add(self, name: str, tensor: torch.Tensor) -> None:
-        _copy_checked(name, tensor, self._specs[name], self._buffer)
+        copy_checked(name, tensor, self._specs[name].view(self._buffer))
         self.missing.remove(name)
 
     def close(self) -> Bucket:
@@ -114,15 +115,6 @@ def _copied(layout: Layout, tensors: Mapping[str, torch.Tensor]) -> Bucket:
     for name, spec in layout:
         spec.view(buffer).copy_(tensors[name].detach())
     return Bucket.of(layout, buffer)
-
-
-def _copy_checked(name: str, tensor: torch.Tensor, spec: TensorSpec, buffer: torch.Tensor) -> None:
-    # A copy off a GPU would cast on the host, and move float32 master weights at their full size.
-    source = tensor.detach().to(DTYPES[spec.dtype]) if tensor.is_cuda else tensor.detach()
-    if not is_finite(spec.view(buffer).copy_(source)):
-        if is_finite(tensor.detach()):
-            raise AdapterError(f"{name} would overflow in the service's {spec.dtype}: serve bfloat16 or float32")
-        raise AdapterError(f"the weights hold NaN or infinite values in {name}")
 
 
 def _require_values(name: str, tensor: object) -> None:
