@@ -64,9 +64,12 @@ class Dispatcher:
         self._dispatch_soon()
         try:
             await request.done
+            return [TimedReply(share.reply, share.answered_at) for share in request.shares if share.reply is not None]
         finally:
             self._end(request)
-        return [TimedReply(share.reply, share.answered_at) for share in request.shares if share.reply is not None]
+            # Shares refer to their request, and that cycle would keep the replies in the object store.
+            request.shares.clear()
+            request.unanswered.clear()
 
     def waiting(self) -> Counter[str]:
         """By caller, the samples that no replica has."""
@@ -233,12 +236,10 @@ class Dispatcher:
         self._pool.refresh(now)
         busy = self._pool.busy()
         for replica in busy:
-            if replica.resting:
-                continue
-            if lateness.is_stuck(replica, now):
+            if replica.silent or lateness.is_stuck(replica, now):
                 self._pool.rest(replica)
-                self._run_elsewhere(replica)
-            elif lateness.needs_probe(replica, now):
+                self._run_elsewhere(replica)  # at each tick, since the replica that took a share over may fail too
+            elif not replica.resting and lateness.needs_probe(replica, now):
                 self._pool.probe(replica)
         if not self._backlog and not self._retries:
             idle = [replica for replica in self._pool.usable() if not replica.runs]

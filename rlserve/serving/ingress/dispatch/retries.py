@@ -9,7 +9,7 @@ from rlserve.serving.ingress.dispatch.shares import Share
 
 MAX_DEATHS = 3  # replicas that may die under one share before its request is blamed
 _FEW = 4  # so many requests can take turns at an empty replica without holding up much
-_FULL = 1.5  # shares that run again may overfill a replica, since their requests have waited already
+_FULL = 2  # shares that run again may overfill a replica as far as a new caller's may, or those could starve them
 
 
 class Retries:
