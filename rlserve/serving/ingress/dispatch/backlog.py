@@ -35,6 +35,7 @@ class Backlog:
         self._turns: dict[str, FairQueue[Line]] = {}  # by caller
         self._lines: dict[Hashable, Line] = {}
         self._aside: dict[Line, None] = {}
+        self._passed_over: list[str] = []  # callers
 
     def __bool__(self) -> bool:
         return bool(self._lines)
@@ -77,7 +78,16 @@ class Backlog:
         self._leave(line)
         self._aside[line] = None
 
+    def pass_over(self, caller: str) -> None:
+        """Lets the other callers pass, until `bring_back`."""
+        self._callers.discard(caller)
+        self._passed_over.append(caller)
+
     def bring_back(self) -> None:
+        for caller in self._passed_over:
+            if caller in self._turns:
+                self._callers.add(caller)
+        self._passed_over.clear()
         for line in self._aside:
             self._enter(line)
         self._aside.clear()

@@ -96,10 +96,17 @@ class Dispatcher:
             self._send(share, replica)
         self._backlog.bring_back()
         placements = 0
+        behind: set[tuple[str, ...]] = set()  # rewards. Only work that doesn't need them passes a line that does
         while (line := self._backlog.next_line()) is not None:
             # A new request, and more so a new caller, needn't wait for room: the engine lets it in between steps.
             limit = 1 + 0.5 * (line.first.taken == 0) + 0.5 * (line.caller not in self._running)
-            placed = self._placer.place(line, replicas, limit, self._loop.time())
+            rewards = line.first.plan.rewards
+            able = [] if rewards in behind else [each for each in replicas if not each.is_held_by(rewards, limit)]
+            if replicas and not able:
+                behind.add(rewards)
+                self._backlog.pass_over(line.caller)
+                continue
+            placed = self._placer.place(line, able, limit, self._loop.time())
             if placed is None:
                 return  # nothing passes it, or small requests could starve it
             if isinstance(placed, Postponed):
@@ -236,6 +243,8 @@ class Dispatcher:
         self._pool.refresh(now)
         busy = self._pool.busy()
         for replica in busy:
+            for run in lateness.newly_scoring(replica, len(self._pool), now):
+                replica.note_scoring(run)
             if replica.silent or lateness.is_stuck(replica, now):
                 self._pool.rest(replica)
                 self._run_elsewhere(replica)  # at each tick, since the replica that took a share over may fail too

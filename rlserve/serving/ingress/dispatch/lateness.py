@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from rlserve.serving.ingress.dispatch.replicas import ReplicaLoad
+from rlserve.serving.ingress.dispatch.replicas import ReplicaLoad, ShareRun
 from rlserve.serving.ingress.dispatch.shares import Share
 
 _MARGIN = 0.5  # seconds: less than this is noise, and not worth a second run
@@ -26,6 +26,16 @@ def is_stuck(replica: ReplicaLoad, now: float) -> bool:
     # Being known as slow earns it no more time than the others would get.
     expected *= min(1, max(run.share.request.workload.relative_speed(replica.id) for run in replica.runs))
     return now - replica.progress_at > 4 * expected + 10 * _MARGIN
+
+
+def newly_scoring(replica: ReplicaLoad, replicas: int, now: float) -> Iterator[ShareRun]:
+    """Runs with rewards that the engine should have finished well before now."""
+    for run in replica.runs:
+        if run.share.plan.rewards and not run.scoring and not replica.computing:
+            workload = run.share.request.workload
+            shares = max(1, workload.share_size(replica.id, replicas) / len(run.share.plan))
+            if now - run.started_at > 4 * run.seconds * shares + _MARGIN:
+                yield run
 
 
 def takeovers(busy: Iterable[ReplicaLoad], idle: list[ReplicaLoad], now: float) -> Iterator[tuple[Share, ReplicaLoad]]:

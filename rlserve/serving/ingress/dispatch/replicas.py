@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import Counter
 from dataclasses import dataclass, field
 
 from rlserve.serving.ingress.dispatch.shares import Share
@@ -16,6 +17,8 @@ class ShareRun:
     replica: ReplicaLoad
     fill: float  # its part of the replica's window
     task: asyncio.Task[None] = field(init=False)
+    started_at: float = 0.0
+    scoring: bool = False  # it is taken to be waiting for its rewards, with the engine free for others
 
     @property
     def seconds(self) -> float:
@@ -28,7 +31,8 @@ class ShareRun:
 class ReplicaLoad:
     id: str
     runs: dict[ShareRun, None] = field(default_factory=dict)  # oldest first
-    fill: float = 0.0  # 1 when it has just enough to stay busy
+    fill: float = 0.0  # 1 when it has just enough to stay busy. Runs that are scoring don't count
+    scoring: Counter[tuple[str, ...]] = field(default_factory=Counter)  # those runs, by their rewards
     samples: int = 0
     full_weights: str | None = None  # those of the last share that it was sent
     progress_at: float = 0.0  # its last answer, or when it last stopped being idle
@@ -45,6 +49,7 @@ class ReplicaLoad:
         if not self.runs:
             self.progressed(now)
         self.runs[run] = None
+        run.started_at = now
         self.fill += run.fill
         self.samples += len(run.share.plan)
         self.full_weights = run.share.request.full_weights
@@ -53,13 +58,26 @@ class ReplicaLoad:
 
     def end(self, run: ShareRun) -> None:
         del self.runs[run]
-        self.fill = round(self.fill - run.fill, 9) if self.runs else 0.0
+        if run.scoring:
+            self.scoring -= Counter([run.share.plan.rewards])
+        self.fill = round(self.fill - run.fill * (not run.scoring), 9) if self.runs else 0.0
         self.samples -= len(run.share.plan)
         running = run.share.request.workload.running
         running[self.id] -= len(run.share.plan)
         if not running[self.id]:
             del running[self.id]
         run.share.runs.remove(run)
+
+    def note_scoring(self, run: ShareRun) -> None:
+        run.scoring = True
+        self.scoring[run.share.plan.rewards] += 1
+        self.fill = round(self.fill - run.fill, 9)
+
+    def is_held_by(self, rewards: tuple[str, ...], limit: float) -> bool:
+        """Whether these rewards are behind, and it has all the work for them that it should."""
+        if rewards not in self.scoring:
+            return False
+        return round(sum(run.fill for run in self.runs if run.share.plan.rewards == rewards), 9) >= limit
 
     def progressed(self, now: float) -> None:
         self.progress_at = now

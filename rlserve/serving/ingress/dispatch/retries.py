@@ -62,7 +62,7 @@ class Retries:
             replicas.remove(replica)
         suspects = [share for share in self._suspects if not share.runs]
         for share in suspects[: min(max(most - len(self._trials), 0), len(replicas))]:
-            replicas.remove(replica := min(replicas, key=lambda each: each.fill))
+            replicas.remove(replica := min(replicas, key=lambda each: (bool(each.scoring), each.fill)))
             if not replica.runs:
                 del self._suspects[share]
                 self._trials[replica] = share
