@@ -191,7 +191,9 @@ class HttpTransport:
         reply = await self._send("POST", path, content=body, headers=headers)
         return await asyncio.to_thread(packing.from_bytes, reply.content)
 
-    async def reward(self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float) -> list[float]:
+    async def reward(
+        self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float, caller: str
+    ) -> list[float]:
         from rlserve.client.checks import check_scores
         from rlserve.diffusion.pictures import encode
 
@@ -199,7 +201,8 @@ class HttpTransport:
             files = [encode(image) if image.ndim == 3 else [encode(frame) for frame in image] for image in images]
             return request.model_dump(exclude_none=True) | {"images": files, "timeout": timeout}
 
-        reply = await self._json("POST", f"/v1/rewards/{name}", content=await _encoded(fields), headers=_JSON)
+        headers = _JSON | {CALLER_HEADER: caller}
+        reply = await self._json("POST", f"/v1/rewards/{name}", content=await _encoded(fields), headers=headers)
         return check_scores(reply, name, len(images))
 
     async def adapter(self, name: str, version: int | None) -> AdapterStatus:

@@ -80,10 +80,12 @@ class RayTransport:
         pieces = await all_of(rpc.get(piece) for piece in reply.pieces)
         return await asyncio.to_thread(reply._replace(pieces=pieces).batch)
 
-    async def reward(self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float) -> list[float]:
+    async def reward(
+        self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float, caller: str
+    ) -> list[float]:
         stacked = await asyncio.to_thread(lambda: list(stacks(images)))
         stored = [each._replace(data=await rpc.put(each.data)) for each in stacked]
-        return await self._ingress.reward(name, stored, request, timeout)
+        return await self._ingress.reward(name, stored, request, timeout, caller)
 
     async def release(self, key: str, name: str) -> None:
         await self._publisher.release(key)

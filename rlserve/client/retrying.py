@@ -119,7 +119,10 @@ class RetryingTransport:
             some = images[run.start : run.stop]
             async with in_flight:
                 return await self.call(
-                    f"the reward {name}", lambda: self.inner.reward(name, some, part, left()), left(), _GRACE
+                    f"the reward {name}",
+                    lambda: self.inner.reward(name, some, part, left(), self.caller),
+                    left(),
+                    _GRACE,
                 )
 
         runs = split_for_bodies(images, request, self.info.get("max_body_bytes", 0))  # an older service doesn't say

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -56,7 +57,7 @@ def test_split_bodies_fit_the_limit(sizes, limit):
 
 
 class Widths:
-    async def score(self, images, prompts, metadata):
+    async def score(self, images, prompts, metadata, caller):
         return [images.shape[-1] + len(prompt) for prompt in prompts]
 
 
@@ -102,8 +103,23 @@ def test_a_request_is_refused_before_an_image_is_decoded(post, monkeypatch, side
         post([file(Image.new("1", (side, side)))] * count, **fields)
 
 
+@pytest.mark.parametrize("http", [False, True])
+def test_images_are_admitted_and_scored_as_their_callers(tmp_path, monkeypatch, http):
+    seen = []
+
+    async def score(images, prompts, metadata, caller):
+        seen.append((caller, list(service.gateway.admission.callers)))
+        return [0.0]
+
+    monkeypatch.setenv("RLSERVE_CALLER", "judge")
+    with in_process(tmp_path, monkeypatch, rewards={"red": "color:red"}) as service:
+        service.gateway._rewards = {"red": SimpleNamespace(score=score)}
+        service.connect(http).reward("red", [Image.new("RGB", (4, 4))], ["a"])
+    assert seen == [("judge", ["judge"])]
+
+
 class Brightness:
-    async def score(self, images, prompts, metadata):
+    async def score(self, images, prompts, metadata, caller):
         """It tells the order of a video's frames, and a video of one frame from an image."""
         weights = np.arange(2, 2 + images.shape[1])[:, None, None, None] if images.ndim == 5 else 1
         return (images * weights).reshape(len(images), -1).sum(1).tolist()

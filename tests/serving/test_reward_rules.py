@@ -2,21 +2,26 @@
 
 import asyncio
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlserve.errors import InvalidRequestError, ReplicaFailedError, RewardError, RewardValueError, UnavailableError
+from rlserve.serving import rpc
 from rlserve.serving.rewards.batcher import RewardBatcher
-from rlserve.serving.rewards.caller import RewardCaller
+from rlserve.serving.rewards.caller import GroupScorer, RewardCaller
+from tests.serving.stand_ins import work
 
 
-def ask(batcher, values, side=2, prompt="a", alone=False):
+def ask(batcher, values, side=2, prompt="a", alone=False, caller=""):
     images = np.stack([np.full((3, side, side), value, np.uint8) for value in values])
-    return asyncio.ensure_future(batcher.score(images, [prompt] * len(values), [{"v": [v]} for v in values], alone))
+    metadata = [{"v": [v]} for v in values]
+    return asyncio.ensure_future(batcher.score(images, [prompt] * len(values), metadata, alone, caller))
 
 
 class Recorder:
@@ -47,7 +52,8 @@ def test_every_caller_gets_its_own_scores_from_calls_within_the_batch_size(calle
         batcher = RewardBatcher(reward := Recorder(), 4, 60)
         wanted = [list(range(10 * i, 10 * i + count)) for i, (count, _, _) in enumerate(callers)]
         asked = [
-            ask(batcher, values, side, alone=alone) for values, (_, side, alone) in zip(wanted, callers, strict=True)
+            ask(batcher, values, side, alone=alone, caller=str(len(values) % 3))
+            for values, (_, side, alone) in zip(wanted, callers, strict=True)
         ]
         assert await asyncio.gather(*asked) == wanted
         for call in reward.calls:
@@ -56,6 +62,32 @@ def test_every_caller_gets_its_own_scores_from_calls_within_the_batch_size(calle
         assert (batcher.counts["images"], batcher.counts["calls"]) == (sum(map(len, wanted)), len(reward.calls))
 
     asyncio.run(main())
+
+
+def test_callers_lead_calls_in_turn_and_share_their_places():
+    async def calls(*asks):
+        batcher = RewardBatcher(reward := Recorder(), 4, 60)
+        await asyncio.gather(*(ask(batcher, values, caller=caller) for caller, values in asks))
+        assert not batcher._turns
+        return reward.calls
+
+    whole = asyncio.run(calls(("x", [1] * 16), ("y", [2] * 8)))
+    assert [call[0] for call in whole] == [1, 2, 1, 2, 1, 1]
+    joined = asyncio.run(calls(*[("x", [1, 1])] * 4, *[("y", [2])] * 4))
+    assert [sorted(call) for call in joined] == [[1, 1, 2, 2], [1, 1, 2, 2], [1, 1, 1, 1]]
+
+
+def test_a_rollouts_images_reach_the_reward_as_its_callers(monkeypatch):
+    monkeypatch.setattr(rpc, "put", lambda value: asyncio.sleep(0, value))
+
+    async def main():
+        replicas = SimpleNamespace(score=lambda *_, alone, caller: asyncio.sleep(0, [caller == "trainer"]))
+        plan = replace(work(caller="trainer"), rewards=("taste",))
+        scorer = GroupScorer(plan, {"taste": RewardCaller("taste", replicas, patience=600)})
+        scorer.on_group([0], torch.zeros(1, 3, 2, 2))
+        return await scorer.scores()
+
+    assert asyncio.run(main())["taste"].tolist() == [1]
 
 
 @pytest.mark.parametrize("prompt", ["raise", "exit", "huge"])
@@ -99,7 +131,7 @@ def through_caller(outcomes):
     """Gives the result or the error, and whether each attempt asked to run alone."""
     attempts = []
 
-    async def score(images, prompts, metadata, alone):
+    async def score(images, prompts, metadata, alone, caller):
         attempts.append(alone)
         if isinstance(outcome := outcomes[len(attempts) - 1], Exception):
             raise outcome
@@ -134,7 +166,7 @@ def test_waiting_goes_on_while_a_replica_works_and_ends_once_none_does():
             if len(pings) > 10:
                 raise ReplicaFailedError("hung")
 
-        replicas = SimpleNamespace(score=lambda *_, alone: asyncio.Event().wait(), ping=ping)
+        replicas = SimpleNamespace(score=lambda *_, alone, caller: asyncio.Event().wait(), ping=ping)
         with pytest.raises(RewardError, match="taste has had no working replica"):
             await RewardCaller("taste", replicas, patience=0.2).score(None, ["a"], [{}])
         assert len(pings) > 10

@@ -89,8 +89,10 @@ class Ingress:
     ) -> SampleReply:
         return await self._gateway.sample(request, stack, key, timeout, caller, travels)
 
-    async def reward(self, name: str, images: list[ImageStack], request: RewardRequest, timeout: float) -> list[float]:
-        return await self._gateway.reward(name, images, request, timeout)
+    async def reward(
+        self, name: str, images: list[ImageStack], request: RewardRequest, timeout: float, caller: str = ""
+    ) -> list[float]:
+        return await self._gateway.reward(name, images, request, timeout, caller)
 
     async def sleep(self, timeout: float) -> None:
         await self._gateway.sleep(timeout)

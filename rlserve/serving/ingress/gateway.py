@@ -142,11 +142,13 @@ class Gateway:
             listener(Answered(plan, weights, summaries, timings))
         return SampleReply(pieces, timings)
 
-    async def reward(self, name: str, images: list[ImageStack], request: RewardRequest, timeout: float) -> list[float]:
+    async def reward(
+        self, name: str, images: list[ImageStack], request: RewardRequest, timeout: float, caller: str = ""
+    ) -> list[float]:
         """Scores images that are in the object store already."""
         sizes = [stack.size for stack in images for _ in stack.indices]
         self.check_reward(name, request, len(sizes))
-        return await self.score(name, request, sizes, lambda: asyncio.sleep(0, images), timeout)
+        return await self.score(name, request, sizes, lambda: asyncio.sleep(0, images), timeout, caller)
 
     def check_reward(self, name: str, request: RewardRequest, images: int) -> None:
         """What can be refused without looking at an image."""
@@ -176,7 +178,8 @@ class Gateway:
             await self._admit(uuid.uuid4().hex, None)  # refuses unless the service is awake
             self._attempts.admitted(attempt, None)
             images = await load()
-            results = await all_of(self._rewards[name].score(each.data, *request.rows(each.indices)) for each in images)
+            reward = self._rewards[name]
+            results = await all_of(reward.score(each.data, *request.rows(each.indices), caller) for each in images)
             scores: dict[int, float] = {}
             for stack, values in zip(images, results, strict=True):
                 scores.update(zip(stack.indices, values, strict=True))

@@ -5,6 +5,7 @@ import copy
 import queue
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ class _Part:
     prompts: list[Any]
     metadata: list[dict[str, Any]]
     alone: bool
+    caller: str
     scores: asyncio.Future[list[float]]
 
 
@@ -40,6 +42,7 @@ class RewardBatcher:
         self._batch_size = batch_size
         self._timeout = timeout
         self._waiting: list[_Part] = []
+        self._turns: list[str] = []  # the callers that wait, the next to lead a call first
         self._caller: asyncio.Task[None] | None = None
         self._thread_free = asyncio.Lock()
         self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
@@ -47,7 +50,12 @@ class RewardBatcher:
         threading.Thread(target=self._work, name="rlserve-reward", daemon=True).start()
 
     async def score(
-        self, images: np.ndarray, prompts: list[Any], metadata: list[dict[str, Any]], alone: bool = False
+        self,
+        images: np.ndarray,
+        prompts: list[Any],
+        metadata: list[dict[str, Any]],
+        alone: bool = False,
+        caller: str = "",
     ) -> list[float]:
         """`alone` keeps other callers' images out of these calls. Cancelling drops the images that still wait."""
         if self.failure:
@@ -56,7 +64,7 @@ class RewardBatcher:
         for start in range(0, len(images), self._batch_size):
             rows = slice(start, start + self._batch_size)
             scores = asyncio.get_running_loop().create_future()
-            parts.append(_Part(images[rows], prompts[rows], metadata[rows], alone, scores))
+            parts.append(_Part(images[rows], prompts[rows], metadata[rows], alone, caller, scores))
         self._waiting += parts
         if self._caller is None or self._caller.done():
             self._caller = spawn(self._call_until_empty())
@@ -97,8 +105,8 @@ class RewardBatcher:
             await self._call(parts)
 
     def _take(self) -> list[_Part]:
-        """The oldest part, with the later ones of its shape that fit."""
-        waiting = [part for part in self._waiting if not part.scores.done()]
+        """The part whose turn it is, with the later ones of its shape that fit."""
+        waiting = self._in_turn([part for part in self._waiting if not part.scores.done()])
         taken: list[_Part] = []
         room = self._batch_size
         self._waiting = []
@@ -111,6 +119,19 @@ class RewardBatcher:
             else:
                 self._waiting.append(part)
         return taken
+
+    def _in_turn(self, parts: list[_Part]) -> list[_Part]:
+        """Callers lead calls in turn, and share a call's places equally. Each one's parts stay in their order."""
+        callers = dict.fromkeys(part.caller for part in parts)
+        turns = dict.fromkeys([*(each for each in self._turns if each in callers), *callers])
+        place = {caller: index for index, caller in enumerate(turns)}
+        self._turns = [*turns][1:] + [*turns][:1]
+        ahead: Counter[str] = Counter()  # images
+        rank = {}
+        for part in parts:
+            rank[part] = ahead[part.caller], place[part.caller]
+            ahead[part.caller] += len(part.images)
+        return sorted(parts, key=rank.__getitem__)
 
     async def _call(self, parts: list[_Part]) -> None:
         began = time.monotonic()

@@ -33,9 +33,11 @@ class RewardCaller:
         self._answered_at = 0.0
         self._last_attempt = asyncio.Lock()
 
-    async def score(self, images: Any, prompts: list[Any], metadata: list[dict[str, Any]]) -> list[float]:
+    async def score(
+        self, images: Any, prompts: list[Any], metadata: list[dict[str, Any]], caller: str = ""
+    ) -> list[float]:
         """`images` is a reference to a uint8 array [N, 3, H, W], or [N, T, 3, H, W] of videos."""
-        scoring = asyncio.ensure_future(self._with_retries(images, prompts, metadata))
+        scoring = asyncio.ensure_future(self._with_retries(images, prompts, metadata, caller))
         began = time.monotonic()
         try:
             while not (await asyncio.wait([scoring], timeout=self._patience / 4))[0]:
@@ -48,7 +50,9 @@ class RewardCaller:
         finally:
             scoring.cancel()
 
-    async def _with_retries(self, images: Any, prompts: list[Any], metadata: list[dict[str, Any]]) -> list[float]:
+    async def _with_retries(
+        self, images: Any, prompts: list[Any], metadata: list[dict[str, Any]], caller: str
+    ) -> list[float]:
         failures = 0
         while True:
             await asyncio.sleep(self._pause * failures)
@@ -56,7 +60,7 @@ class RewardCaller:
             turn = self._last_attempt if failures == ATTEMPTS - 1 else contextlib.nullcontext()
             async with turn:
                 try:
-                    values = await self._replicas.score([images], prompts, metadata, alone=failures > 0)
+                    values = await self._replicas.score([images], prompts, metadata, alone=failures > 0, caller=caller)
                     self._answered_at = time.monotonic()
                     return values
                 except BusyError:  # the replica had failed before it began on these images
@@ -106,6 +110,8 @@ class GroupScorer:
         group = self._plan.samples[indices[0]].group
         prompts = [group.inputs.prompt] * len(indices)
         metadata = [group.metadata] * len(indices)
-        results = await all_of(self._callers[name].score(stored, prompts, metadata) for name in scores)
+        results = await all_of(
+            self._callers[name].score(stored, prompts, metadata, self._plan.caller) for name in scores
+        )
         for name, values in zip(scores, results, strict=True):
             scores[name][indices] = torch.tensor(values, dtype=torch.float32)

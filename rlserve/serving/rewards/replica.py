@@ -52,14 +52,14 @@ class RewardReplica:
         self._follower = spawn(self._follow())
 
     async def score(
-        self, images: list[Any], prompts: list[Any], metadata: list[dict[str, Any]], *, alone: bool
+        self, images: list[Any], prompts: list[Any], metadata: list[dict[str, Any]], *, alone: bool, caller: str
     ) -> list[float]:
         """One attempt. `alone` keeps other callers' images out of the reward's calls."""
         pixels = await rpc.get(images[0])
         # After a wake, requests are admitted before every replica is back on its device.
         if not await self._changed.until(lambda: self._state != "asleep", _POLL_TIMEOUT):
             raise ReplicaFailedError("the replica hasn't woken")
-        return await self._batcher.score(pixels, prompts, metadata, alone)
+        return await self._batcher.score(pixels, prompts, metadata, alone, caller)
 
     async def ping(self) -> None:
         """Raises unless this replica can score."""
