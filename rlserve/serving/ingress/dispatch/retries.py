@@ -9,7 +9,7 @@ from rlserve.serving.ingress.dispatch.shares import Share
 
 MAX_DEATHS = 3  # replicas that may die under one share before its request is blamed
 _FEW = 4  # so many requests can take turns at an empty replica without holding up much
-_FULL = 1.5  # shares that run again may overfill a replica, since their requests have waited already
+_FULL = 2  # shares that run again may overfill a replica as far as a new caller's may, or those could starve them
 
 
 class Retries:
@@ -62,7 +62,7 @@ class Retries:
             replicas.remove(replica)
         suspects = [share for share in self._suspects if not share.runs]
         for share in suspects[: min(max(most - len(self._trials), 0), len(replicas))]:
-            replicas.remove(replica := min(replicas, key=lambda each: each.fill))
+            replicas.remove(replica := min(replicas, key=lambda each: (bool(each.scoring), each.fill)))
             if not replica.runs:
                 del self._suspects[share]
                 self._trials[replica] = share
