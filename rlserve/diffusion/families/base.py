@@ -13,6 +13,7 @@ from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 
 # One prompt's tensors, without a batch dimension or padding that its pipeline wouldn't give it alone.
 Conditioning = dict[str, Tensor]
+Encode = Callable[[Prompt], Conditioning]  # `Family.encode` behind the engine's cache
 # The start of the keys of what comes from input images. In one call of `predict`, all rows have the same shapes there.
 FROM_IMAGES = "image_"
 ONLY_DENOISER = "denoiser"
@@ -63,22 +64,15 @@ class Family(ABC):
     def encode(self, prompt: Prompt, max_sequence_length: int | None) -> Conditioning:
         """One prompt through the text encoders. The engine caches the result by these two arguments."""
 
-    def condition(
-        self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Callable[[Prompt], Conditioning]
-    ) -> Conditioning:
-        """All that `predict` needs for one prompt. `encode` is `self.encode` behind the cache."""
+    def condition(self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Encode) -> Conditioning:
+        """All that `predict` needs for one prompt."""
         conditioning = dict(encode(prompt))
         if self.guided_above is not None and (settings.guidance_scale or 0) > self.guided_above:
             conditioning |= as_negative(encode("" if negative is None else negative))
         return conditioning
 
     def condition_on_images(
-        self,
-        prompt: Prompt,
-        negative: Prompt | None,
-        images: Sequence[Image],
-        settings: Settings,
-        encode: Callable[[Prompt], Conditioning],
+        self, prompt: Prompt, negative: Prompt | None, images: Sequence[Image], settings: Settings, encode: Encode
     ) -> Conditioning:
         """`condition` for a prompt with input images, which are RGB. The engine caches the whole result."""
         raise NotImplementedError(f"{type(self).__name__}'s profile takes input images, but it can't encode them")

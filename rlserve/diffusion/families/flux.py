@@ -1,6 +1,6 @@
 """FLUX.1. `guidance_scale` is an input of the distilled model; real guidance is `true_cfg_scale`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlserve.diffusion.families import common, image_tokens
-from rlserve.diffusion.families.base import Conditioning, Family, as_negative
+from rlserve.diffusion.families.base import Conditioning, Encode, Family, as_negative
 from rlserve.diffusion.families.tokens import with_prompt
 from rlserve.diffusion.settings import Profile, Prompt, Settings
 
@@ -37,9 +37,7 @@ class Flux(Family):
         embeds, pooled, _ = pipe.encode_prompt(text, max_sequence_length=max_sequence_length)
         return {"prompt_embeds": embeds[0], "pooled_prompt_embeds": pooled[0]}
 
-    def condition(
-        self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Callable[[Prompt], Conditioning]
-    ) -> Conditioning:
+    def condition(self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Encode) -> Conditioning:
         if negative is None or (settings.true_cfg_scale or 0) <= 1:
             return dict(encode(prompt))
         return encode(prompt) | as_negative(encode(negative))

@@ -1,7 +1,7 @@
 """FLUX.2 and FLUX.2 Klein, from text alone or with reference images, whose tokens follow those of the output."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,7 +10,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from rlserve.diffusion.families import common, image_tokens
-from rlserve.diffusion.families.base import Conditioning, Family
+from rlserve.diffusion.families.base import Conditioning, Encode, Family
 from rlserve.diffusion.families.tokens import with_prompt
 from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 from rlserve.errors import InvalidRequestError
@@ -50,12 +50,7 @@ class Flux2(Family):
         return {"prompt_embeds": self.pipeline.encode_prompt(prompt, max_sequence_length=max_sequence_length)[0][0]}
 
     def condition_on_images(
-        self,
-        prompt: Prompt,
-        negative: Prompt | None,
-        images: Sequence[Image],
-        settings: Settings,
-        encode: Callable[[Prompt], Conditioning],
+        self, prompt: Prompt, negative: Prompt | None, images: Sequence[Image], settings: Settings, encode: Encode
     ) -> Conditioning:
         latents = (self._encode_image(image, settings) for image in images)
         return self.condition(prompt, negative, settings, encode) | image_tokens.as_conditioning(latents)
@@ -138,9 +133,7 @@ class Flux2Klein(Flux2):
         pipe, text = with_prompt(self.pipeline, prompt, tokenizer="text")
         return {"prompt_embeds": pipe.encode_prompt(text, max_sequence_length=max_sequence_length)[0][0]}
 
-    def condition(
-        self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Callable[[Prompt], Conditioning]
-    ) -> Conditioning:
+    def condition(self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Encode) -> Conditioning:
         if self.pipeline.config.is_distilled:
             return dict(encode(prompt))
         return super().condition(prompt, negative, settings, encode)

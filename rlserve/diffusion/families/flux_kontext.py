@@ -3,7 +3,7 @@
 Its pipeline scales the output to `max_area` even when given a size. Here the size asked for is the size made.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from rlserve.diffusion.families import common, image_tokens
-from rlserve.diffusion.families.base import Conditioning
+from rlserve.diffusion.families.base import Conditioning, Encode
 from rlserve.diffusion.families.flux import Flux
 from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 from rlserve.errors import InvalidRequestError
@@ -39,12 +39,7 @@ class FluxKontext(Flux):
         return sampling.height, sampling.width
 
     def condition_on_images(
-        self,
-        prompt: Prompt,
-        negative: Prompt | None,
-        images: Sequence[Image],
-        settings: Settings,
-        encode: Callable[[Prompt], Conditioning],
+        self, prompt: Prompt, negative: Prompt | None, images: Sequence[Image], settings: Settings, encode: Encode
     ) -> Conditioning:
         pipe, [image] = self.pipeline, images
         height, width = pipe.image_processor.get_default_height_width(image)

@@ -10,7 +10,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from rlserve.diffusion.families import image_tokens
-from rlserve.diffusion.families.base import Conditioning
+from rlserve.diffusion.families.base import Conditioning, Encode
 from rlserve.diffusion.families.qwen_image import QwenImage, embeddings_of
 from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 from rlserve.errors import InvalidRequestError
@@ -57,12 +57,7 @@ class QwenEdit(QwenImage):
         return _resized(*images[-1], cls.vae_area, sampling)
 
     def condition_on_images(
-        self,
-        prompt: Prompt,
-        negative: Prompt | None,
-        images: Sequence[Image],
-        settings: Settings,
-        encode: Callable[[Prompt], Conditioning],
+        self, prompt: Prompt, negative: Prompt | None, images: Sequence[Image], settings: Settings, encode: Encode
     ) -> Conditioning:
         latents = [self._latents(image, settings) for image in images]
         sides = [side // 2 for each in latents for side in each.shape[1:]]  # in tokens

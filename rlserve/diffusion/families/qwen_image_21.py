@@ -1,7 +1,7 @@
 """Qwen-Image 2.1, from text alone or with input images. Its VAE is RGBA, and qwen_prefix.py calls its transformer."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -11,7 +11,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from rlserve.diffusion.families import common, image_tokens, qwen_prefix
-from rlserve.diffusion.families.base import Conditioning, as_negative
+from rlserve.diffusion.families.base import Conditioning, Encode, as_negative
 from rlserve.diffusion.families.flux import Flux
 from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 from rlserve.errors import InvalidRequestError
@@ -68,12 +68,7 @@ class QwenImage21(Flux):
         return {"prompt_embeds": embeds[0], "vision_slots": slots[0]}
 
     def condition_on_images(
-        self,
-        prompt: Prompt,
-        negative: Prompt | None,
-        images: Sequence[Image],
-        settings: Settings,
-        encode: Callable[[Prompt], Conditioning],
+        self, prompt: Prompt, negative: Prompt | None, images: Sequence[Image], settings: Settings, encode: Encode
     ) -> Conditioning:
         pipe, vae = self.pipeline, self.pipeline.vae
         resized = [

@@ -1,7 +1,7 @@
 """Stable Diffusion 1.5 and 2, with epsilon or v prediction."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rlserve.diffusion.families import common
-from rlserve.diffusion.families.base import Conditioning, Family
+from rlserve.diffusion.families.base import Conditioning, Encode, Family
 from rlserve.diffusion.families.tokens import with_prompt
 from rlserve.diffusion.settings import Profile, Prompt, Settings
 
@@ -35,9 +35,7 @@ class SD(Family):
         pipe, text = with_prompt(self.pipeline, prompt, tokenizer="clip")
         return {"prompt_embeds": pipe.encode_prompt(text, pipe.text_encoder.device, 1, False)[0][0]}
 
-    def condition(
-        self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Callable[[Prompt], Conditioning]
-    ) -> Conditioning:
+    def condition(self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Encode) -> Conditioning:
         width = self.denoiser.config.time_cond_proj_dim
         if width is None:
             return super().condition(prompt, negative, settings, encode)

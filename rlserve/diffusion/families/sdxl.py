@@ -1,13 +1,13 @@
 """Stable Diffusion XL: Stable Diffusion with a second text encoder, and the image's size as an input."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlserve.diffusion.families import common
-from rlserve.diffusion.families.base import Conditioning, as_negative, upload
+from rlserve.diffusion.families.base import Conditioning, Encode, as_negative, upload
 from rlserve.diffusion.families.sd import SD, call_unet
 from rlserve.diffusion.families.tokens import with_prompt
 from rlserve.diffusion.settings import Prompt, Settings
@@ -24,9 +24,7 @@ class SDXL(SD):
         embeds, _, pooled, _ = pipe.encode_prompt(text, do_classifier_free_guidance=False)
         return {"prompt_embeds": embeds[0], "pooled_prompt_embeds": pooled[0]}
 
-    def condition(
-        self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Callable[[Prompt], Conditioning]
-    ) -> Conditioning:
+    def condition(self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Encode) -> Conditioning:
         conditioning = super().condition(prompt, negative, settings, encode)
         # No negative prompt means zeros, which "" doesn't encode to.
         zeros = negative is None and self.pipeline.config.force_zeros_for_empty_prompt

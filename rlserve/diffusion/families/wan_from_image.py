@@ -5,7 +5,7 @@ image in the place of the first latent frame. That frame is never sampled, so it
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from rlserve.diffusion.families import common
-from rlserve.diffusion.families.base import Conditioning
+from rlserve.diffusion.families.base import Conditioning, Encode
 from rlserve.diffusion.families.wan import Wan, guided
 from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 from rlserve.errors import InvalidRequestError
@@ -56,12 +56,7 @@ class WanFromImage(Wan):
         return images[0] if sampling.input_size == "keep" else (sampling.height, sampling.width)
 
     def condition_on_images(
-        self,
-        prompt: Prompt,
-        negative: Prompt | None,
-        images: Sequence[Image],
-        settings: Settings,
-        encode: Callable[[Prompt], Conditioning],
+        self, prompt: Prompt, negative: Prompt | None, images: Sequence[Image], settings: Settings, encode: Encode
     ) -> Conditioning:
         size = {"height": settings.height, "width": settings.width}
         for image in images:
