@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Generator, Tensor
 
@@ -82,6 +83,10 @@ def resolution_shift(scheduler: Any, tokens: int, max_shift: float = 1.15) -> fl
     low, high = config.get("base_shift", 0.5), config.get("max_shift", max_shift)
     slope = (high - low) / (many - few)
     return tokens * slope + (low - slope * few)
+
+
+def even_sigmas(settings: Settings) -> np.ndarray:
+    return np.linspace(1.0, 1 / settings.steps, settings.steps)
 
 
 def shifted_by_size(scheduler: Any, settings: Settings, **timesteps: Any) -> Any:

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rlserve.diffusion.families import common, image_tokens
 from rlserve.diffusion.families.base import Conditioning, Encode, Family, as_negative
+from rlserve.diffusion.families.image_tokens import position_ids
 from rlserve.diffusion.families.tokens import with_prompt
 from rlserve.diffusion.settings import Profile, Prompt, Settings
 
@@ -49,8 +49,7 @@ class Flux(Family):
     def scheduler(self, settings: Settings) -> Any:
         if self.pipeline.scheduler.config.get("use_flow_sigmas"):
             return common.shifted_by_size(self.pipeline.scheduler, settings, num_inference_steps=settings.steps)
-        sigmas = np.linspace(1.0, 1 / settings.steps, settings.steps)
-        return common.shifted_by_size(self.pipeline.scheduler, settings, sigmas=sigmas)
+        return common.shifted_by_size(self.pipeline.scheduler, settings, sigmas=common.even_sigmas(settings))
 
     @staticmethod
     def predict(
@@ -59,7 +58,7 @@ class Flux(Family):
         x = common.as_input(latents, settings)  # packed: [B, tokens, channels]
         t = timesteps.to(x) / 1000  # rounded to the model's dtype before the division, as in the pipeline
         tokens, grids = image_tokens.append(x, conditioning, settings)
-        image_ids = torch.cat([_position_ids(index, grid, x) for index, grid in enumerate(grids)])
+        image_ids = torch.cat([position_ids(index, grid, x.device) for index, grid in enumerate(grids)]).to(x)
         guidance = None
         if settings.guidance_scale is not None:
             guidance = x.new_full([len(x)], settings.guidance_scale, dtype=torch.float32)
@@ -83,9 +82,3 @@ class Flux(Family):
         pipe = self.pipeline
         latents = pipe._unpack_latents(latents, settings.height, settings.width, pipe.vae_scale_factor)
         return common.to_uint8(common.vae_decode(pipe.vae, latents))
-
-
-def _position_ids(index: int, grid: tuple[int, int], like: Tensor) -> Tensor:
-    """[tokens, 3]: the image's number, which is 0 for the output, and each token's row and column."""
-    rows, columns = (torch.arange(size, device=like.device) for size in grid)
-    return torch.cartesian_prod(rows.new_full([1], index), rows, columns).to(like)

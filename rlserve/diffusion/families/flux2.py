@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
 
 from rlserve.diffusion.families import common, image_tokens
 from rlserve.diffusion.families.base import Conditioning, Encode, Family
+from rlserve.diffusion.families.image_tokens import position_ids
 from rlserve.diffusion.families.tokens import with_prompt
 from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 from rlserve.errors import InvalidRequestError
@@ -81,7 +81,7 @@ class Flux2(Family):
         if scheduler.config.get("use_flow_sigmas"):
             scheduler.set_timesteps(settings.steps, mu=mu)
         else:
-            scheduler.set_timesteps(sigmas=np.linspace(1.0, 1 / settings.steps, settings.steps), mu=mu)
+            scheduler.set_timesteps(sigmas=common.even_sigmas(settings), mu=mu)
         return common.from_first_step(scheduler)
 
     @staticmethod
@@ -92,7 +92,8 @@ class Flux2(Family):
         x = common.as_input(latents, settings)  # packed: [B, tokens, channels]
         t = timesteps.to(x) / 1000  # rounded to the model's dtype before the division, as in the pipeline
         tokens, grids = image_tokens.append(x, conditioning, settings)
-        image_ids = torch.cat([_position_ids(10 * index, (*grid, 1), x.device) for index, grid in enumerate(grids)])
+        # The axes are a time, the row, the column and the place in the text.
+        image_ids = torch.cat([position_ids(10 * index, (*grid, 1), x.device) for index, grid in enumerate(grids)])
         guidance = None
         if settings.constants["embedded_guidance"]:
             guidance = x.new_full([len(x)], settings.guidance_scale, dtype=torch.float32)
@@ -104,7 +105,7 @@ class Flux2(Family):
                 timestep=t,
                 guidance=guidance,
                 encoder_hidden_states=embeds,
-                txt_ids=_position_ids(0, (1, 1, embeds.shape[1]), x.device),
+                txt_ids=position_ids(0, (1, 1, embeds.shape[1]), x.device),
                 img_ids=image_ids,
                 return_dict=False,
             )[0][:, : x.shape[1]]
@@ -152,9 +153,3 @@ def _reference_size(height: int, width: int, sampling: Sampling, patch: int) -> 
         return height, width
     scale = min(1.0, math.sqrt(MAX_AREA / (height * width)))
     return int(height * scale) // patch * patch, int(width * scale) // patch * patch
-
-
-def _position_ids(time: int, sizes: tuple[int, int, int], device: torch.device) -> Tensor:
-    """[tokens, 4]: the time that tells images apart, then each token's row, column and place in the text."""
-    axes = [torch.arange(size, device=device) for size in sizes]
-    return torch.cartesian_prod(axes[0].new_full([1], time), *axes)

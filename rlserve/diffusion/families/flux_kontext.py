@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
@@ -53,8 +52,7 @@ class FluxKontext(Flux):
         return image_tokens.output_noise(self.pipeline, settings, generator, dtype)
 
     def scheduler(self, settings: Settings) -> Any:
-        sigmas = np.linspace(1.0, 1 / settings.steps, settings.steps)
-        return common.shifted_by_size(self.pipeline.scheduler, settings, sigmas=sigmas)
+        return common.shifted_by_size(self.pipeline.scheduler, settings, sigmas=common.even_sigmas(settings))
 
 
 def _trained_size(ratio: float) -> tuple[int, int]:

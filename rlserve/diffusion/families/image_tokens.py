@@ -39,6 +39,12 @@ def append(x: Tensor, rows: Sequence[Conditioning], settings: Settings) -> tuple
     return torch.cat(tokens, dim=1) if len(tokens) > 1 else x, grids
 
 
+def position_ids(first: int, sizes: Sequence[int], device: torch.device) -> Tensor:
+    """[tokens, 1 + len(sizes)]: `first`, which tells images apart, and then each token's place along each axis."""
+    axes = [torch.arange(size, device=device) for size in sizes]
+    return torch.cartesian_prod(axes[0].new_full([1], first), *axes)
+
+
 def output_noise(pipe: Any, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
     """The initial latent, from a pipeline whose `prepare_latents` takes the input images first."""
     shape = 1, pipe.transformer.config.in_channels // 4, settings.height, settings.width

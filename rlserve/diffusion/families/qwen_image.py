@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -41,8 +40,7 @@ class QwenImage(Flux):
         return common.prepare_latents(self.pipeline, self.denoiser.config.in_channels // 4, settings, generator, dtype)
 
     def scheduler(self, settings: Settings) -> Any:
-        sigmas = np.linspace(1.0, 1 / settings.steps, settings.steps)
-        return common.shifted_by_size(self.pipeline.scheduler, settings, sigmas=sigmas)
+        return common.shifted_by_size(self.pipeline.scheduler, settings, sigmas=common.even_sigmas(settings))
 
     @staticmethod
     def predict(

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
@@ -101,7 +100,7 @@ class QwenImage21(Flux):
         return self.pipeline.prepare_latents(None, *shape, dtype, torch.device("cpu"), generator)[0].contiguous()
 
     def scheduler(self, settings: Settings) -> Any:
-        sigmas = self.pipeline.config.get("sample_sigmas") or np.linspace(1.0, 1 / settings.steps, settings.steps)
+        sigmas = self.pipeline.config.get("sample_sigmas") or common.even_sigmas(settings)
         if len(sigmas) != settings.steps:  # the pipeline would ignore `steps`
             raise InvalidRequestError(
                 f"steps is {settings.steps}, but this checkpoint's sample_sigmas make {len(sigmas)} steps; "

@@ -7,6 +7,7 @@ import torch
 from pydantic import Field
 
 from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.families.common import patch_grid
 from rlserve.errors import InvalidRequestError
 from rlserve.integrations.verl.pipelines import dance
 from rlserve.integrations.verl.pipelines.base import Call, OmniPipeline, needs_extra_tokenizers, prompts
@@ -50,8 +51,7 @@ class OmniFlux(OmniPipeline):
     def reply(self, batch: Batch, params: FluxParams) -> VerlOutput:
         output = super().reply(batch, params)
         fields = output.extra_fields
-        side = batch.settings.constants["patch"]
-        grid = 1, batch.settings.height // side, batch.settings.width // side
+        grid = 1, *patch_grid(batch.settings)
         fields["image_ids"] = torch.cartesian_prod(*map(torch.arange, grid)).to(fields["prompt_embeds"])
         fields["text_ids"] = fields["prompt_embeds"].new_zeros(len(fields["prompt_embeds"]), 3)
         if recorded := batch.step_indices.shape[1]:

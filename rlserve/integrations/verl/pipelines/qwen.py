@@ -8,6 +8,7 @@ from torch.nn.functional import pixel_unshuffle
 from rlserve.diffusion import pictures
 from rlserve.diffusion.attachments import InputImage
 from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.families.common import patch_grid
 from rlserve.errors import InvalidRequestError
 from rlserve.integrations.verl.pipelines.base import Call, OmniPipeline, guidance, prompts_for_one_encoder
 from rlserve.integrations.verl.replies import VerlOutput
@@ -45,10 +46,8 @@ class OmniQwenEdit(OmniQwenImage):
     def reply(self, batch: Batch, params: Params) -> VerlOutput:
         output = super().reply(batch, params)
         patches = pixel_unshuffle(output.extra_fields.pop("image_latents_0"), 2)  # [channels, rows, columns]
-        side = batch.settings.constants["patch"]
-        output_grid = 1, batch.settings.height // side, batch.settings.width // side
         output.extra_fields["condition_image_latents"] = patches.flatten(1).T.contiguous()
-        output.extra_fields["img_shapes"] = [output_grid, (1, *patches.shape[1:])]
+        output.extra_fields["img_shapes"] = [(1, *patch_grid(batch.settings)), (1, *patches.shape[1:])]
         return output
 
 
