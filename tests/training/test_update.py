@@ -44,7 +44,7 @@ def group_advantages(rewards, everyone, settings):
 
 
 def save(folder, number, model, optimizer, keep):
-    checkpoints.Snapshot.of(number, model, optimizer, {}).save(folder, keep)
+    checkpoints.adapter_snapshot(number, model, optimizer, {}).save(folder, keep)
 
 
 @pytest.fixture(scope="module")

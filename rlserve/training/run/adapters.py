@@ -30,7 +30,7 @@ class AdapterFiles:
     table: Callable[[], LayerTable]
 
     def snapshot(self, step: int) -> checkpoints.Snapshot:
-        return checkpoints.Snapshot.of(step, self.model, self.optimizer, self.averages)
+        return checkpoints.adapter_snapshot(step, self.model, self.optimizer, self.averages)
 
     def load(self, path: Path) -> None:
         checkpoints.load(path, self.model, self.optimizer, self.averages)

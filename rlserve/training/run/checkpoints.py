@@ -3,8 +3,6 @@
 This file has what all have in common, and an adapter's, which is a PEFT folder. `full_weights.py` has the other kind.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import re
@@ -41,60 +39,52 @@ def saved(folder: Path) -> dict[int, Path]:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """An adapter's checkpoint in host memory. It is a copy, so later optimiser steps don't change it."""
+    """A step that can be saved later, for as long as it `holds`."""
 
     step: int
-    adapter: Adapter
-    optimizer_state: dict[str, torch.Tensor]
-    averages: dict[str, Adapter]
-    modules: dict[str, torch.Tensor]
-
-    @classmethod
-    def of(
-        cls, step: int, model: Any, optimizer: torch.optim.Optimizer, averages: Mapping[str, MovingAverage]
-    ) -> Snapshot:
-        state, modules = (
-            {key: value.detach().to("cpu", copy=True) for key, value in tensors.items()}
-            for tensors in (optimizer_state(model, optimizer), _modules_to_save(model, averages))
-        )
-        return cls(step, read_adapter(model, adapter_name=POLICY), state, read_averages(model, averages), modules)
-
-    def holds(self) -> bool:
-        return True
+    write: Callable[[Path], dict[str, Any]]  # makes the checkpoint's folder, and gives its record
+    holds: Callable[[], bool]
 
     def save(self, folder: Path, keep: int, **notes: Any) -> None:
-        add(folder, self.step, keep, lambda partial: self._write(partial) | notes)
+        """Adds a checkpoint to `folder`, and then removes all but it and the newest others, `keep` in all."""
+        folder.mkdir(parents=True, exist_ok=True)
+        for leftover in folder.glob(".*partial"):  # of a process that was killed
+            shutil.rmtree(leftover, ignore_errors=True)
+        others = list(saved(folder).values())
+        with replacing(folder / f"step-{self.step:06d}", durable=True) as partial:
+            record = self.write(partial) | notes | {"step": self.step}
+            (partial / RECORD).write_text(json.dumps(record) + "\n")
+        for old in others[::-1][keep - 1 :]:
+            remove(old)
 
-    def _write(self, folder: Path) -> dict[str, Any]:
-        record: dict[str, Any] = {"format": PLAIN_FORMAT, "digest": self.adapter.digest}
-        write_peft(self.adapter, folder)
-        save_file(self.optimizer_state, folder / OPTIMIZER)
-        if self.averages:
+
+def adapter_snapshot(
+    step: int, model: Any, optimizer: torch.optim.Optimizer, averages: Mapping[str, MovingAverage]
+) -> Snapshot:
+    """It is a copy in host memory, so later optimiser steps don't change it."""
+    state, modules = (
+        {key: value.detach().to("cpu", copy=True) for key, value in tensors.items()}
+        for tensors in (optimizer_state(model, optimizer), _modules_to_save(model, averages))
+    )
+    trained = read_adapter(model, adapter_name=POLICY)
+    averaged = read_averages(model, averages)
+
+    def write(folder: Path) -> dict[str, Any]:
+        record: dict[str, Any] = {"format": PLAIN_FORMAT, "digest": trained.digest}
+        write_peft(trained, folder)
+        save_file(state, folder / OPTIMIZER)
+        if averaged:
             record["format"] = FORMAT_WITH_AVERAGES
-            record["averages"] = {name: adapter.digest for name, adapter in self.averages.items()}
-        for name, adapter in self.averages.items():
+            record["averages"] = {name: adapter.digest for name, adapter in averaged.items()}
+        for name, adapter in averaged.items():
             write_peft(adapter, folder / name)
             flush(*(folder / name).iterdir())
-        if self.modules:
+        if modules:
             record["format"] = FORMAT_WITH_WHOLE_TENSORS
-            save_file(self.modules, folder / MODULES)
+            save_file(modules, folder / MODULES)
         return record
 
-
-def add(folder: Path, step: int, keep: int, write: Callable[[Path], dict[str, Any]]) -> None:
-    """Adds a checkpoint to `folder`, and then removes all but it and the newest others, `keep` in all.
-
-    `write` makes the checkpoint's folder, and gives its record.
-    """
-    folder.mkdir(parents=True, exist_ok=True)
-    for leftover in folder.glob(".*partial"):  # of a process that was killed
-        shutil.rmtree(leftover, ignore_errors=True)
-    others = list(saved(folder).values())
-    with replacing(folder / f"step-{step:06d}", durable=True) as partial:
-        record = write(partial) | {"step": step}
-        (partial / RECORD).write_text(json.dumps(record) + "\n")
-    for old in others[::-1][keep - 1 :]:
-        remove(old)
+    return Snapshot(step, write, holds=lambda: True)
 
 
 def optimizer_state(model: Any, optimizer: torch.optim.Optimizer) -> dict[str, torch.Tensor]:

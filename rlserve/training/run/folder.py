@@ -28,7 +28,7 @@ from rlserve.training.rollouts.curriculum import Curriculum
 from rlserve.training.run import checkpoints, pictures
 from rlserve.training.run.adapters import ADAPTER, EXPORT, AdapterFiles
 from rlserve.training.run.base_model import record_base
-from rlserve.training.run.full_weights import WEIGHTS, FullWeightsFiles, LiveSnapshot
+from rlserve.training.run.full_weights import WEIGHTS, FullWeightsFiles
 from rlserve.training.run.logs import StepLog
 from rlserve.training.run.saved_settings import COLUMNS, SavedSettings
 from rlserve.training.run.trackers import Trackers
@@ -59,7 +59,7 @@ class Run:
         self._metrics = StepLog(self._out / METRICS)
         self._evaluations = StepLog(self._out / EVALUATIONS)
         self._trackers = Trackers()
-        self._last_finished: checkpoints.Snapshot | LiveSnapshot | None = None
+        self._last_finished: checkpoints.Snapshot | None = None
         self.start = 0
         self.finished = False
 

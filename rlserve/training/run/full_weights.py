@@ -1,9 +1,6 @@
 """A run's full weights on disk: a subfolder for each trained denoiser, in float32, which diffusers opens."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +38,10 @@ class FullWeightsFiles:
     def _count_step(self, *_: Any) -> None:
         self._optimizer_steps += 1
 
-    def snapshot(self, step: int) -> LiveSnapshot:
+    def snapshot(self, step: int) -> checkpoints.Snapshot:
+        """Full weights are too large to copy at every step, so it reads the model, and holds until that changes."""
         steps = self._optimizer_steps
-        return LiveSnapshot(step, self._write_checkpoint, lambda: self._optimizer_steps == steps)
+        return checkpoints.Snapshot(step, self._write_checkpoint, lambda: self._optimizer_steps == steps)
 
     def _write_checkpoint(self, folder: Path) -> dict[str, Any]:
         for name, values in self._copies().items():
@@ -92,15 +90,3 @@ class FullWeightsFiles:
     def _checksum(self, folder: Path) -> str:
         parts = [Path(name, denoiser) for name in self._copies() for denoiser in self._denoisers]
         return weights_digest({part.as_posix(): (folder / part).glob("*.safetensors") for part in parts})
-
-
-@dataclass(frozen=True)
-class LiveSnapshot:
-    """Full weights are too large to copy at every step, so this reads the model, and holds until that changes."""
-
-    step: int
-    write: Callable[[Path], dict[str, Any]]
-    holds: Callable[[], bool]
-
-    def save(self, folder: Path, keep: int, **notes: Any) -> None:
-        checkpoints.add(folder, self.step, keep, lambda partial: self.write(partial) | notes)
