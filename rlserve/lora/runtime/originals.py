@@ -1,8 +1,7 @@
 """The base model's values of the tensors that a version has replaced."""
 
 import contextlib
-import json
-import os
+import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -13,11 +12,12 @@ import torch
 import xxhash
 from torch import Tensor
 
+from rlserve.errors import AdapterError, TooLargeError
+from rlserve.lora.formats.tensor_file import TensorFile
 from rlserve.lora.keys import canonical_name
+from rlserve.lora.tensors import DTYPES
 
 WeightFiles = Mapping[str, Sequence[Path]]  # each denoiser's safetensors files, by the prefix of its tensors' names
-_DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-_HEADER_BYTES = 100_000_000  # the most that safetensors allows
 
 
 class OriginalLostError(Exception):
@@ -26,20 +26,8 @@ class OriginalLostError(Exception):
 
 class _InFile(NamedTuple):
     path: Path
-    descriptor: int
-    offset: int
-    dtype: torch.dtype
-
-    def read(self, like: Tensor) -> Tensor:
-        """Not through a memory map, which would kill the process if the file had been cut short."""
-        stored = torch.empty(like.numel() * self.dtype.itemsize, dtype=torch.uint8, device="cpu")
-        done = 0
-        while done < len(stored):
-            count = os.preadv(self.descriptor, [stored.numpy()[done:].data], self.offset + done)
-            if not count:
-                raise OSError("the file is too short")
-            done += count
-        return stored.view(self.dtype).view(like.shape).to(like.dtype)
+    file: TensorFile  # no memory map, which would kill the process if the file had been cut short
+    key: str
 
 
 class Originals:
@@ -84,9 +72,12 @@ class Originals:
         self._kept.clear()
 
     def _read(self, name: str, like: Tensor, digest: bytes) -> Tensor | None:
+        _, file, key = self._places[name]
+        if file.tensors[key].shape != like.shape:
+            return None
         try:
-            value = self._places[name].read(like)
-        except OSError:
+            value = file.tensor(key).to(like.dtype)
+        except (OSError, AdapterError):
             return None
         return value if _digest(value) == digest else None
 
@@ -96,14 +87,13 @@ class Originals:
         for prefix, paths in self._files.items():
             for path in paths:
                 # It may be anything by now. Then its tensors are copied.
-                with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-                    descriptor = os.open(path, os.O_RDONLY)
-                    weakref.finalize(self, os.close, descriptor)
-                    size = min(int.from_bytes(os.pread(descriptor, 8, 0), "little"), _HEADER_BYTES)
-                    for key, entry in json.loads(os.pread(descriptor, size, 8)).items():
-                        if dtype := _DTYPES.get(entry.get("dtype")):
-                            offset = 8 + size + entry["data_offsets"][0]
-                            places[canonical_name(prefix + key)] = _InFile(path, descriptor, offset, dtype)
+                with contextlib.suppress(OSError, AdapterError, TooLargeError):
+                    handle = path.open("rb", buffering=0)
+                    weakref.finalize(self, handle.close)
+                    file = TensorFile(handle, str(path), sys.maxsize)
+                    for key, entry in file.tensors.items():
+                        if entry.dtype in DTYPES:
+                            places[canonical_name(prefix + key)] = _InFile(path, file, key)
         return places
 
 
