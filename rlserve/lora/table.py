@@ -118,11 +118,15 @@ class LayerTable:
         return self.denoiser is not None and any(name.startswith(SECOND_PREFIX) for name in self.layers)
 
     def for_denoiser(self, name: str) -> LayerTable:
-        """The table for a source that is known to be for this denoiser: its layers bind without their prefix too."""
-        own = {
-            path.removeprefix(f"{name}."): shape for path, shape in self.layers.items() if component(path) == f"{name}."
-        }
-        return replace(self, layers={**self.layers, **own}, denoiser=None)
+        """For a source that is known to be for this denoiser: its layers and tensors bind without their prefix too."""
+        prefix = f"{name}."
+
+        def with_short_names(named: Mapping[str, Any]) -> dict[str, Any]:
+            own = {path.removeprefix(prefix): each for path, each in named.items() if component(path) == prefix}
+            return {**named, **own}
+
+        tensors = replace(self.tensors, tensors=with_short_names(self.tensors.tensors))
+        return replace(self, layers=with_short_names(self.layers), denoiser=None, tensors=tensors)
 
     @cached_property
     def _hash(self) -> int:

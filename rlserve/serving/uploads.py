@@ -25,9 +25,9 @@ async def uploaded(publisher: UploadApi, adapter: Adapter) -> AsyncIterator[None
                 await publisher.add_bucket(upload, spec, [await rpc.put(buffer.numpy())])
         yield
     finally:
-        spawn(_end(publisher, upload))
+        spawn(end_upload(publisher, upload))
 
 
-async def _end(publisher: UploadApi, upload: str) -> None:
+async def end_upload(publisher: UploadApi, upload: str) -> None:
     with contextlib.suppress(RLServeError):  # then it expires
         await publisher.end_upload(upload)

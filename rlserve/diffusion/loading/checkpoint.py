@@ -17,8 +17,6 @@ from rlserve.diffusion.loading.packages import require
 from rlserve.diffusion.loading.quantised import QUANTISERS, Quantisation, move, stored_tensors
 from rlserve.errors import ConfigError
 
-DENOISERS = ("transformer", "transformer_2", "unet")
-
 
 class Checkpoint:
     """The parts that a model_index.json lists. Use it inside `models.loading_quietly`."""

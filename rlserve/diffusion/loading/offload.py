@@ -11,9 +11,10 @@ import torch
 from diffusers.hooks import HookRegistry, ModelHook, apply_group_offloading
 from torch import nn
 
-from rlserve.diffusion.loading.checkpoint import DENOISERS, Checkpoint
+from rlserve.diffusion.loading.checkpoint import Checkpoint
 from rlserve.diffusion.loading.quantised import move
 from rlserve.errors import ConfigError
+from rlserve.lora.table import DENOISERS
 
 _ENCODERS = ("text_encoder", "image_encoder")  # how their names start
 _HOST = torch.device("cpu")

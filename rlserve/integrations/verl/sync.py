@@ -15,6 +15,7 @@ from rlserve.errors import AdapterError, ConflictError
 from rlserve.integrations.verl.export import unrounded
 from rlserve.integrations.verl.job import OPTIONS
 from rlserve.integrations.verl.server import PublishTarget, ask_server, connect
+from rlserve.lora.formats.live.model import trains_base
 from rlserve.lora.keys import SECOND_PREFIX
 
 Stream = AsyncIterator[tuple[str, Tensor]]
@@ -73,7 +74,7 @@ async def _publish_adapter(
 ) -> rlserve.Policy:
     tensors = {}
     async for name, tensor in stream:
-        if "lora_" not in name and not _trains_base_tensors(peft_config):  # at once, before a whole model is copied
+        if "lora_" not in name and not trains_base(peft_config):  # at once, before a whole model is copied
             raise AdapterError(f"verl sent {name} with an adapter whose config trains only its low-rank layers")
         tensors[name] = tensor.detach().to("cpu", copy=True)  # the source may reuse its buffer
     if not tensors:
@@ -88,11 +89,6 @@ async def _publish_adapter(
             "transformer blocks: list layers inside the blocks in actor_rollout_ref.model.target_modules"
         )
         raise _advised(error, _PARTIAL_ADVICE, advice) from None
-
-
-def _trains_base_tensors(peft_config: Any) -> bool:
-    config = peft_config if isinstance(peft_config, dict) else vars(peft_config)
-    return bool(config.get("modules_to_save")) or config.get("bias", "none") != "none"
 
 
 def _advised(error: AdapterError, clients_advice: str, advice: str) -> AdapterError:

@@ -3,7 +3,6 @@ one it is for: on the other, it would bind all the same.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ import torch
 from rlserve.errors import AdapterError
 from rlserve.lora.adapter import Adapter, LayerSpec
 from rlserve.lora.keys import SECOND_DENOISER, SECOND_PREFIX, component
-from rlserve.lora.table import LayerTable
 from rlserve.lora.tensors import listing
 
 NAMES = ("transformer", SECOND_DENOISER)
@@ -53,14 +51,6 @@ def check_named(layers: Mapping[str, str], origin: str) -> tuple[str, ...]:
 def in_second(name: str) -> str:
     """A canonical name, moved from the first denoiser to the second."""
     return name if component(name) else SECOND_PREFIX + name
-
-
-def table_for(table: LayerTable, denoiser: str) -> LayerTable:
-    """For a source that is known to be for this denoiser: its layers and tensors bind without their prefix too."""
-    prefix = f"{denoiser}."
-    tensors = table.tensors.tensors
-    own = {name.removeprefix(prefix): each for name, each in tensors.items() if component(name) == prefix}
-    return replace(table.for_denoiser(denoiser), tensors=replace(table.tensors, tensors={**tensors, **own}))
 
 
 def denoisers_of(layers: Iterable[LayerSpec]) -> list[str]:

@@ -68,7 +68,7 @@ def read_adapter(
             name: read_adapter(
                 part,
                 config=configs.get(name),
-                table=table and denoisers.table_for(table, name),
+                table=table and table.for_denoiser(name),
                 timeout=timeout,
                 **same,
             )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.loading.identity import base_checksum
 from rlserve.errors import InvalidRequestError
+from rlserve.lora.tensors import dtype_name
 from rlserve.training.parity.adapters import AdapterMatch
 from rlserve.training.parity.full_weights import other_full_weights
 from rlserve.training.score import score
@@ -118,8 +119,8 @@ def _watching(model: nn.Module) -> Iterator[_Seen]:
     def note(layer: Any, _: Any) -> None:
         device = layer.weight.device.type
         base_dtypes = seen.dtypes if kept.isdisjoint(layers[layer].split(".")) else seen.float32_layer_dtypes
-        (seen.lora_dtypes if ".lora_" in layers[layer] else base_dtypes).add(_named(layer.weight.dtype))
-        seen.autocasts.add(_named(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None)
+        (seen.lora_dtypes if ".lora_" in layers[layer] else base_dtypes).add(dtype_name(layer.weight.dtype))
+        seen.autocasts.add(dtype_name(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None)
 
     with contextlib.ExitStack() as hooks:
         for layer in layers:
@@ -132,17 +133,13 @@ def _kept_in_float32(model: nn.Module) -> set[str]:
     return {name for module in model.modules() for name in getattr(type(module), "_keep_in_fp32_modules", None) or ()}
 
 
-def _named(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def _precision(model: nn.Module, batch: Batch, seen: _Seen) -> dict[str, str]:
     settings, causes = batch.settings, {}
     kept = _kept_in_float32(model)
     base = (
         each for name, each in model.named_parameters() if ".lora_" not in name and kept.isdisjoint(name.split("."))
     )
-    dtypes = seen.dtypes or {_named(each.dtype) for each in base}
+    dtypes = seen.dtypes or {dtype_name(each.dtype) for each in base}
     if dtypes and settings.dtype not in dtypes:
         causes["dtype"] = f"the model is {min(dtypes)} and the service's dtype is {settings.dtype}. Make them equal."
     elif cast := seen.float32_layer_dtypes - {"float32"}:

@@ -25,7 +25,7 @@ from rlserve.training.rollouts.curriculum import Curriculum
 from rlserve.training.rollouts.prompt_rows import PromptRow
 from rlserve.training.rollouts.service import scratch_name, under_name
 from rlserve.training.run.trackers import check_trackers
-from rlserve.training.setup.model import layer_prefix, names_its_denoisers
+from rlserve.training.setup.model import names_its_denoisers
 
 
 def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int) -> None:
@@ -61,7 +61,7 @@ def _check_trained(config: TrainConfig, profile: Profile, table: LayerTable) -> 
     if config.denoisers and not names_its_denoisers(profile):
         raise ConfigError(f"{setting}: {config.model} has only one denoiser, so {advice}", section)
     for denoiser in config.denoisers or ():
-        if layer_prefix(denoiser) not in map(component, table.layers):
+        if component(f"{denoiser}.") not in map(component, table.layers):
             raise ConfigError(f"{setting}: {config.model} has no {denoiser}", section)
     if (config.full or config.lora.modules_to_save) and table.tensors.refusal:
         raise ConfigError(f"{section}: {config.model} is quantised, so none of its own weights can be trained", section)

@@ -18,7 +18,7 @@ from rlserve.errors import ConfigError, RLServeError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import peft_files, read_adapter
 from rlserve.lora.formats.peft_folder import lora_config
-from rlserve.lora.keys import canonical_name, component
+from rlserve.lora.keys import component
 from rlserve.training.config import LoraSettings, TrainConfig
 from rlserve.training.config.sections import POLICY
 from rlserve.training.masters import add_masters, masters, round_masters
@@ -144,11 +144,6 @@ def _new_adapter(denoiser: str, lora: LoraSettings) -> LoraConfig | None:
 
 def _adapter_like(denoiser: str, adapter: Adapter) -> LoraConfig | None:
     """The ranks and scales of the adapter's layers on this denoiser, if it has any there."""
-    prefix = layer_prefix(denoiser)
+    prefix = component(f"{denoiser}.")
     layers = {layer.name.removeprefix(prefix): layer for layer in adapter.manifest if component(layer.name) == prefix}
     return LoraConfig(**lora_config(layers) | {"inference_mode": False}) if layers else None
-
-
-def layer_prefix(denoiser: str) -> str:
-    """What the names of this denoiser's layers start with in an adapter."""
-    return component(canonical_name(f"{denoiser}.layer"))

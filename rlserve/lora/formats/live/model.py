@@ -77,7 +77,7 @@ class _ModelScan:
         attributes = vars(module)
         if configs := attributes.get("peft_config"):
             self.configs.setdefault(component(canonical_name(path) + "."), configs)
-            self.may_train_base |= any(map(_trains_base, configs.values()))
+            self.may_train_base |= any(map(trains_base, configs.values()))
         if TRAINED in attributes or REPLACED_NORMS in attributes or "modules_to_save" in children:
             self.may_train_base = True
         # A trainer's own module may hold the denoiser beside a VAE, a critic or a reward model.
@@ -122,8 +122,10 @@ class _ModelScan:
             module.reshard()
 
 
-def _trains_base(config: Any) -> bool:
-    return bool(getattr(config, "modules_to_save", None)) or getattr(config, "bias", "none") != "none"
+def trains_base(config: Any) -> bool:
+    """Whether a LoraConfig, or its fields as a dict, trains whole tensors beside the branches."""
+    fields = config if isinstance(config, dict) else vars(config)
+    return bool(fields.get("modules_to_save")) or fields.get("bias", "none") != "none"
 
 
 def _choose_adapter(scan: _ModelScan, wanted: str | None, model: str) -> str:

@@ -1,7 +1,6 @@
 """Publishing from safetensors files, publishing a kept version again, and reading a version's files."""
 
 import asyncio
-import contextlib
 import uuid
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -12,7 +11,7 @@ from pydantic import ConfigDict
 
 from rlserve.config import MiB, parse
 from rlserve.diffusion.request import Int64, Text
-from rlserve.errors import AdapterError, InvalidRequestError, RLServeError
+from rlserve.errors import AdapterError, InvalidRequestError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import MAX_CONFIG_BYTES, read_upload
 from rlserve.lora.formats.full import uploaded_tensors
@@ -28,6 +27,7 @@ from rlserve.serving.ingress.http.checked_route import MAX_FIELDS, MAX_FILES, li
 from rlserve.serving.ingress.http.forms import FormBody
 from rlserve.serving.ingress.http.guard import BodyLimit
 from rlserve.serving.ingress.http.weights.common import Name, SenderHeader, reporting_refusal, value_counts
+from rlserve.serving.uploads import end_upload
 from rlserve.waiting import spawn
 
 _PIECE: dict[int | str, Any] = {200: {"content": {"application/octet-stream": {}}, "description": "The piece"}}
@@ -164,10 +164,6 @@ async def _publish_full(
             packed = PackedAdapter.of(Adapter.of_full_weights(WholeTensors(tuple(specs), full=True)))
             return await publisher.publish(name, [await rpc.put(packed)], options, sender)
         finally:
-            spawn(end(publisher, upload))
-
-    async def end(publisher: PublisherApi, upload: str) -> None:
-        with contextlib.suppress(RLServeError):  # then it expires
-            await publisher.end_upload(upload)
+            spawn(end_upload(publisher, upload))
 
     return await gateway.change(attempt, gateway.config.request_timeout)
