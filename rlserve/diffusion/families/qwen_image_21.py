@@ -1,17 +1,16 @@
 """Qwen-Image 2.1, from text alone or with input images. Its VAE is RGBA, and qwen_prefix.py calls its transformer."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
 
 from rlserve.diffusion.families import common, image_tokens, qwen_prefix
-from rlserve.diffusion.families.base import Conditioning, as_negative
+from rlserve.diffusion.families.base import Conditioning, Encode, as_negative
 from rlserve.diffusion.families.flux import Flux
 from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 from rlserve.errors import InvalidRequestError
@@ -68,12 +67,7 @@ class QwenImage21(Flux):
         return {"prompt_embeds": embeds[0], "vision_slots": slots[0]}
 
     def condition_on_images(
-        self,
-        prompt: Prompt,
-        negative: Prompt | None,
-        images: Sequence[Image],
-        settings: Settings,
-        encode: Callable[[Prompt], Conditioning],
+        self, prompt: Prompt, negative: Prompt | None, images: Sequence[Image], settings: Settings, encode: Encode
     ) -> Conditioning:
         pipe, vae = self.pipeline, self.pipeline.vae
         resized = [
@@ -106,7 +100,7 @@ class QwenImage21(Flux):
         return self.pipeline.prepare_latents(None, *shape, dtype, torch.device("cpu"), generator)[0].contiguous()
 
     def scheduler(self, settings: Settings) -> Any:
-        sigmas = self.pipeline.config.get("sample_sigmas") or np.linspace(1.0, 1 / settings.steps, settings.steps)
+        sigmas = self.pipeline.config.get("sample_sigmas") or common.even_sigmas(settings)
         if len(sigmas) != settings.steps:  # the pipeline would ignore `steps`
             raise InvalidRequestError(
                 f"steps is {settings.steps}, but this checkpoint's sample_sigmas make {len(sigmas)} steps; "
