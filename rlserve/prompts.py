@@ -22,8 +22,12 @@ _PRINTED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 Row = dict[str, Any]
 
 
-def read_rows(path: str | Path) -> list[Row]:
+def read_prompts(path: str | Path) -> list[str]:
     """The file's prompts in order, without the space around them. Blank lines are skipped."""
+    return [row["prompt"] for row in read_rows(path)]
+
+
+def read_rows(path: str | Path) -> list[Row]:
     is_parquet = Path(path).suffix.lower() in (".parquet", ".pq")
     if not (rows := list(_from_parquet(path) if is_parquet else _from_text(path))):
         raise ConfigError(f"{path} holds no prompts")

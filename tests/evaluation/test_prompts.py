@@ -2,7 +2,7 @@ import pytest
 
 from rlserve.config import ServeConfig, parse, read_yaml
 from rlserve.errors import ConfigError
-from rlserve.prompts import read_rows
+from rlserve.prompts import read_prompts
 
 PROMPTS = ["a red fox", 'café, "OPEN"; at night']
 FILES = {
@@ -19,10 +19,6 @@ FILES = {
 SAVED = pytest.mark.parametrize(
     ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
 )
-
-
-def read_prompts(path):
-    return [row["prompt"] for row in read_rows(path)]
 
 
 @SAVED
