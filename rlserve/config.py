@@ -98,9 +98,9 @@ class ServeConfig(Strict):
     page_samples: int = Field(default=24, ge=0)
     """The newest samples that the live page keeps; 0 turns that off."""
     state_dir: AbsolutePath | None = None
-    """Keeps adapters across restarts. Without it they live in a temporary folder."""
+    """Keeps published versions across restarts. Without it they live in a temporary folder."""
     allow_other_model: bool = False
-    """Open a state folder whose adapters were published for other base weights."""
+    """Open a state folder whose versions were published for other base weights."""
 
     dtype: Dtype | None = None
     """The model's dtype. By default bfloat16 on a GPU and float32 on a CPU."""
@@ -153,7 +153,7 @@ class ServeConfig(Strict):
     """Ray resources that keep the publisher beside its state folder. By default, the head node."""
 
     api_key: SecretStr | None = Field(default=None, min_length=1)
-    """Guards every route but /health. By default $RLSERVE_API_KEY."""
+    """Guards every route but /health and the live page's static files. By default $RLSERVE_API_KEY."""
     generate_key: SecretStr | None = Field(default=None, min_length=1)
     """A second key, which may only generate. By default $RLSERVE_GENERATE_KEY."""
     allow_unauthenticated: bool = False

@@ -27,6 +27,11 @@ def adapter_files(path: str | os.PathLike[str], adapter_name: str | None = None)
     return location.weights, location.config
 
 
+def stat_signature(stat: os.stat_result) -> tuple[int, ...]:
+    """Without the ctime, which also changes when the state folder links a new version to the same file."""
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+
+
 def file_signature(path: str | os.PathLike[str], min_age: float = 0.0) -> tuple[object, ...] | None:
     """A value that changes whenever one of the adapter's files does. None if a file has just disappeared.
 
@@ -39,7 +44,7 @@ def file_signature(path: str | os.PathLike[str], min_age: float = 0.0) -> tuple[
         return None
     if min_age and any(time.time() - stat.st_ctime < min_age for stat in stats.values()):
         return None
-    return tuple((name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items())
+    return tuple((name, *stat_signature(stat), stat.st_ctime_ns) for name, stat in stats.items())
 
 
 def locate(path: str | os.PathLike[str], adapter_name: str | None) -> AdapterLocation:

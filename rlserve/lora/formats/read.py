@@ -19,7 +19,7 @@ from rlserve.lora.formats.grouping import DEFAULT_NAME, all_zero_keys
 from rlserve.lora.formats.live.base_weights import trained_tensors
 from rlserve.lora.formats.live.model import find_adapter
 from rlserve.lora.formats.live.sharded import gather
-from rlserve.lora.formats.locations import AdapterLocation, locate
+from rlserve.lora.formats.locations import AdapterLocation, locate, stat_signature
 from rlserve.lora.formats.manifest import BufferPlan, SourceInfo, plan_adapter
 from rlserve.lora.formats.options import MAX_CONFIG_BYTES, adapters_in, read_config
 from rlserve.lora.formats.peft_folder import CONFIG_NAME
@@ -134,7 +134,7 @@ def read_path(
             after = os.fstat(file.fileno())
     except OSError as error:
         raise AdapterError(f"can't read {error.filename or weights}: {error.strerror}") from None
-    if (before.st_mtime_ns, before.st_size) != (after.st_mtime_ns, after.st_size):
+    if stat_signature(before) != stat_signature(after):
         raise AdapterError(f"{weights} changed while it was being read")
     return found
 

@@ -12,6 +12,7 @@ import torch
 
 from rlserve.errors import AdapterError
 from rlserve.lora.formats.full.folders import DenoiserLocation, reading
+from rlserve.lora.formats.locations import stat_signature
 from rlserve.lora.formats.tensor_file import TensorFile
 from rlserve.lora.tensors import listing
 
@@ -27,7 +28,7 @@ class WeightsFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         with reading(path):
-            self._signature = _signature(path.stat())
+            self._signature = stat_signature(path.stat())
         if not path.is_file():
             raise AdapterError(f"{path} is not a file")
         with self._open() as file:
@@ -50,7 +51,7 @@ class WeightsFile:
             try:
                 yield file
             finally:  # a change also explains any other error
-                if _signature(os.fstat(file.fileno())) != self._signature:
+                if stat_signature(os.fstat(file.fileno())) != self._signature:
                     raise AdapterError(f"{self._path} changed while the weights were being read")
 
 
@@ -73,8 +74,3 @@ def tensors_in_upload(name: str, file: IO[bytes]) -> list[tuple[str, UnreadTenso
 
 def _unread(header: TensorFile, read: Callable[[str], torch.Tensor]) -> list[tuple[str, UnreadTensor]]:
     return [(key, UnreadTensor(entry.shape, functools.partial(read, key))) for key, entry in header.tensors.items()]
-
-
-def _signature(stat: os.stat_result) -> tuple[int, ...]:
-    # Not the ctime: it changes when the state folder links a new version to the same shard.
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns
