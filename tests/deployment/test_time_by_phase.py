@@ -1,17 +1,20 @@
 """From a request to the metrics and `rlserve status`, without Ray."""
 
+import json
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from prometheus_client import CollectorRegistry, Histogram
 
 from rlserve.cli.status import render
 from rlserve.client.loop import wait_for
+from rlserve.config import read_yaml
 from rlserve.diffusion.timings import PHASES
 from rlserve.protocol.credentials import caller_name
-from rlserve.serving.ingress.metrics import HISTOGRAMS, MAX_CALLERS, OTHER_CALLERS, exposition
+from rlserve.serving.ingress.metrics import HISTOGRAMS, MAX_CALLERS, OTHER_CALLERS, RAY_SERIES, exposition
 from rlserve.serving.ingress.request_times import BOUNDS, RequestTimes
 from tests.deployment.test_monitoring import points
 from tests.local import Local
@@ -122,3 +125,17 @@ def test_status_reads_an_older_services_reply(status):
     text = render(status | {"replicas": [REPLICA]})
     assert "0 abc ready cuda - - 0 0" in " ".join(text.split())
     assert "policy" in text and not re.search("durable|full|requests|CALLER", text)
+
+
+def test_grafana_and_the_alerts_name_only_series_and_labels_that_exist():
+    folder = Path(__file__).parents[2] / "configs/monitoring"
+    labels = {f"rlserve_{each.name}": {"application", *each.labels} for each in RAY_SERIES}
+    panels = json.loads((folder / "grafana.json").read_text())["panels"]
+    queries = [(each["expr"], each.get("legendFormat", "")) for panel in panels for each in panel["targets"]]
+    rules = read_yaml(folder / "alerts.yml")["groups"][0]["rules"]
+    queries += [(each["expr"], each["annotations"]["summary"]) for each in rules if "rlserve_" in each["expr"]]
+    for query, text in queries:
+        known = set().union(*(labels[name] for name in re.findall(r"rlserve_\w+", query)))
+        used = re.findall(r'(\w+)(?:=~?|!=)"', query) + re.findall(r"(?:{{|\$labels\.)(\w+)", text)
+        used += [name for names in re.findall(r"(?:by|without) \((.*?)\)", query) for name in names.split(", ")]
+        assert known and set(used) <= known, query

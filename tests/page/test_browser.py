@@ -130,7 +130,7 @@ def test_it_asks_for_the_key_and_outlives_a_restart(page, tmp_path, monkeypatch)
 def test_the_form_edits_and_makes_videos(page, kind, result, tmp_path, unpaced):
     with toy_service(kind, tmp_path) as toy, served(toy.service) as url:
         page.goto(url)
-        page.get_by_label("Prompt", exact=True).fill("a fox")
+        page.get_by_label("Prompt", exact=True).fill(prompt := 'a "fox"\n--in a café')
         page.get_by_label("Input images").set_input_files(
             {"name": "a.png", "mimeType": "image/png", "buffer": saved(picture(0, 64, 64))}
         )
@@ -141,4 +141,5 @@ def test_the_form_edits_and_makes_videos(page, kind, result, tmp_path, unpaced):
         expect(page.locator(".side b")).to_have_text(["base model", "tuned@1"])
         width = "videoWidth" if result == "video" else "naturalWidth"
         expect(page.locator(f"#right-result {result}")).to_have_js_property(width, 32)
-        expect(page.locator("#samples .prompt")).to_have_text(["a fox", "a fox"])
+        expect(page.locator("#samples .prompt")).to_have_count(2)
+        assert page.locator("#samples .prompt").all_text_contents() == [prompt, prompt]

@@ -2,6 +2,7 @@
 
 import { byId, empty, html, show } from "./dom.js";
 import { seconds } from "./format.js";
+import { inOrder } from "./panels.js";
 import { call } from "./service.js";
 
 const SETTINGS = {
@@ -34,11 +35,12 @@ export function showForm(state) {
 function showChoices(side, adapters) {
   const select = byId(side);
   const choices = new Map([["", "base model"]]);
-  for (const { name, versions } of adapters) {
+  for (const { name, versions } of inOrder(adapters)) {
     choices.set(name, `${name}, newest`);
     for (const version of [...versions].reverse()) choices.set(`${name}@${version}`, `${name}@${version}`);
   }
-  const value = chosen.has(side) || side === "left" ? select.value : (adapters[0]?.name ?? "");
+  const stays = chosen.has(side) || side === "left" || (select.value && choices.has(select.value));
+  const value = stays ? select.value : (adapters[0]?.name ?? "");
   if (!choices.has(value)) choices.set(value, `${value} (gone)`); // never another version in its place
   show(select, [...choices].map(([key, text]) => html("option", { value: key, "data-key": key }, text)));
   if (select.value !== value) select.value = value;
@@ -85,10 +87,19 @@ function request(choice) {
   if (!video && !files.length) {
     return ["v1/images/generations", { body: JSON.stringify(fields), headers: { "Content-Type": "application/json" } }];
   }
-  const body = new FormData();
-  for (const [key, value] of Object.entries(fields)) body.append(key, key === "lora" ? JSON.stringify(value) : value);
-  for (const file of files) body.append(video ? "input_reference" : "image", file);
-  return [video ? "v1/videos/sync" : "v1/images/edits", { body }];
+  const parts = Object.entries(fields).map(([key, value]) => [key, key === "lora" ? JSON.stringify(value) : value]);
+  for (const file of files) parts.push([video ? "input_reference" : "image", file]);
+  return [video ? "v1/videos/sync" : "v1/images/edits", multipart(parts)];
+}
+
+// FormData would turn a prompt's line breaks into CR LF, which many tokenizers read as another prompt.
+function multipart(parts) {
+  const boundary = crypto.getRandomValues(new Uint32Array(4)).join("-");
+  const pieces = parts.flatMap(([name, value]) => {
+    const file = value instanceof File ? '; filename="input"' : "";
+    return [`--${boundary}\r\nContent-Disposition: form-data; name="${name}"${file}\r\n\r\n`, value, "\r\n"];
+  });
+  return { body: new Blob([...pieces, `--${boundary}--\r\n`]), headers: { "Content-Type": `multipart/form-data; boundary=${boundary}` } };
 }
 
 async function generate(side, comparison) {

@@ -1,7 +1,10 @@
 // Numbers as people read them.
 
-export const number = (value, digits = 3) =>
-  value.toLocaleString("en", Math.abs(value) >= 10 ** digits ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits });
+export function number(value, digits = 3) {
+  const size = Math.abs(value);
+  if (size >= 1e12 || (size > 0 && size < 1e-5)) return value.toLocaleString("en", { notation: "scientific", maximumSignificantDigits: digits });
+  return value.toLocaleString("en", size >= 10 ** digits ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits });
+}
 
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 

@@ -41,20 +41,25 @@ export function replicas({ status }) {
 
 const memory = (replica) => bytes(replica.device_bytes) + (replica.device_total_bytes ? ` of ${bytes(replica.device_total_bytes)}` : "");
 
-function held({ adapters, weights, lag }) {
+function held({ state, adapters, weights, lag }) {
+  if (state === "starting") return muted("nothing yet");
   const stamps = adapters.map(({ name, version, digest }) =>
     html("span", { class: "stamp" }, `${name}@${version}`, digest === weights && " (on device)"),
   );
   return html("div", { class: "stamps" }, stamps.length ? stamps : muted("base model"), lag > 0 && badge(`${lag} behind`, "warn"));
 }
 
+// The names published last, which have a history, and then the rest. Each by name, so that a publish moves none.
+export const inOrder = (adapters) => [...adapters].sort((a, b) => !a.history - !b.history || a.name.localeCompare(b.name, "en"));
+
 export function names({ status, now }) {
   if (!status) return empty(UNKNOWN);
   if (!status.adapters.length) {
     return empty("Nothing is published, so requests get the base model. Try ", html("code", {}, "rlserve publish NAME PATH"), ".");
   }
-  return status.adapters.map((adapter) => {
-    const history = adapter.history ?? [adapter];
+  return inOrder(status.adapters).map((adapter) => {
+    const recorded = adapter.history?.length > 0; // an older state folder has an empty one
+    const history = recorded ? adapter.history : [adapter];
     const unchanged = history.filter((each) => each.unchanged).length;
     const step = (each) => (each.step == null ? "" : `step ${each.step}`);
     const marks = history.map((each) =>
@@ -78,7 +83,8 @@ export function names({ status, now }) {
       each.unchanged ? badge("unchanged", "warn") : "new",
       adapter.versions.includes(each.version) ? "yes" : muted("no"),
     ]);
-    return html("details", { "data-key": adapter.name }, summary, table(["Version", "Step", "Published", "Weights", "Kept"], rows));
+    const note = !recorded && empty("Only the newest version is listed until this name is published again.");
+    return html("details", { "data-key": adapter.name }, summary, table(["Version", "Step", "Published", "Weights", "Kept"], rows), note);
   });
 }
 

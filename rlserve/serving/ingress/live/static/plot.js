@@ -5,6 +5,8 @@ import { number } from "./format.js";
 
 const HEIGHT = 150;
 const MARGIN = { top: 8, right: 8, bottom: 22, left: 46 };
+const DIGITS = 5; // of a value on the axis
+const CHARACTER = 7; // pixels that one of them takes, at most
 
 // Round values that cover low to high in about `steps` steps.
 export function ticks(low, high, steps, smallest = 0) {
@@ -13,17 +15,26 @@ export function ticks(low, high, steps, smallest = 0) {
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = [1, 2, 5, 10].map((each) => each * power).find((each) => each >= rough * (1 - 1e-9));
   const first = Math.floor(low / step);
-  return Array.from({ length: Math.ceil(high / step) - first + 1 }, (_, i) => (first + i) * step);
+  return Array.from({ length: Math.max(Math.ceil(high / step) - first, 1) + 1 }, (_, i) => (first + i) * step);
 }
 
 // The places that the cursor can take, in order.
 export const stops = (plot) =>
   [...new Set(plot.series.flatMap((each) => (each.level ? [] : each.points.map(([x]) => x))))].sort((a, b) => a - b);
 
+// The values on a plot's axis, never closer than their labels can tell apart, and the margin that those need.
+function levelsOf(plot) {
+  const values = plot.barWidth ? stops(plot).map((x) => stackAt(plot, x)) : plot.series.flatMap((each) => each.points.map(([, y]) => y));
+  const [low, high] = [plot.tight ? Math.min(...values) : 0, Math.max(...values)];
+  const levels = ticks(low, high, 4, Math.max(-low, high) / 10 ** (DIGITS - 1));
+  return { levels, left: Math.max(MARGIN.left, ...levels.map((y) => 8 + CHARACTER * number(y, DIGITS).length)) };
+}
+
 // The place nearest to a pointer, which is `offset` pixels from the left of a plot `width` wide.
 export function nearest(plot, offset, width) {
   const [from, to] = plot.domain;
-  const x = from + ((offset - MARGIN.left) / (width - MARGIN.left - MARGIN.right)) * (to - from);
+  const { left } = levelsOf(plot);
+  const x = from + ((offset - left) / (width - left - MARGIN.right)) * (to - from);
   return stops(plot).reduce((best, each) => (best === null || Math.abs(each - x) < Math.abs(best - x) ? each : best), null);
 }
 
@@ -37,9 +48,8 @@ export function draw(plot, width, cursor) {
 
   const places = stops(plot);
   const at = places.includes(cursor) ? cursor : places.at(-1);
-  const values = plot.barWidth ? places.map((x) => stackAt(plot, x)) : plot.series.flatMap((each) => each.points.map(([, y]) => y));
-  const levels = ticks(plot.tight ? Math.min(...values) : 0, Math.max(...values), 4);
-  const toX = scale(plot.domain, [MARGIN.left, width - MARGIN.right]);
+  const { levels, left } = levelsOf(plot);
+  const toX = scale(plot.domain, [left, width - MARGIN.right]);
   const toY = scale([levels[0], levels.at(-1)], [HEIGHT - MARGIN.bottom, MARGIN.top]);
   const cursorX = toX(at - (plot.barWidth ?? 0) / 2);
   const picture = svg(
@@ -62,7 +72,7 @@ function axes(plot, levels, toX, toY) {
   return [
     levels.map((y) => [
       svg("line", { class: "rule", x1: left, x2: right, y1: toY(y), y2: toY(y) }),
-      svg("text", { x: left - 6, y: toY(y) + 4, "text-anchor": "end" }, number(y, 5)),
+      svg("text", { x: left - 6, y: toY(y) + 4, "text-anchor": "end" }, number(y, DIGITS)),
     ]),
     plot.ticks.map(([x, text]) => svg("text", { x: toX(x), y: HEIGHT - 5, "text-anchor": anchor(x) }, text)),
   ];
