@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.loading.identity import base_checksum
 from rlserve.errors import InvalidRequestError
+from rlserve.lora.formats.live.parts import find_parts
+from rlserve.lora.formats.live.sharded import on_any_rank
 from rlserve.lora.tensors import dtype_name
 from rlserve.training.parity.adapters import AdapterMatch
-from rlserve.training.parity.full_weights import other_full_weights
+from rlserve.training.parity.full_weights import RANKS_TIMEOUT, other_full_weights
 from rlserve.training.score import score
 
 
@@ -75,22 +77,29 @@ def check_parity(
     steps = batch.step_indices.cpu()
     gaps = {step: float(distance[steps == step].max()) for step in steps.unique().tolist()}
 
-    # On every rank, whatever its own gap, since these may be collectives.
+    # Looking for causes gathers weights and runs the model. So ranks do it together, whatever their own gaps.
     gap, adapters = max(gaps.values()), AdapterMatch(model, batch)
+    too_wide = _on_any_rank(model, gap > tolerance)
     full = next((each for each in batch.adapters if each.full), None)
-    causes = _adapter_cause(adapters.other_weights())
     other_base: dict[str, str] = {}
     if not adapters.changes_base_weights():  # if it does, the model no longer has the weights beneath it
-        other_base = other_full_weights(model, batch, full, gap <= tolerance) if full else _other_base(model, batch)
-    if gap > tolerance:
+        other_base = other_full_weights(model, batch, full, not too_wide) if full else _other_base(model, batch)
+    causes = (other_base if full else {}) | _adapter_cause(adapters.other_weights())
+    if too_wide:
         # Another dtype, or a merged adapter, changes the base weights too, and is the better explanation.
-        first = _precision(model, batch, seen) | _adapter_cause(adapters.other_use())
-        causes = (first or other_base) | _adapter_cause(adapters.other_use() + adapters.other_weights())
-        causes |= _dropout(model)
-        causes = causes or _rounding(model, batch, size, log_probs, gap)
-    elif full:
-        causes = other_base | causes
+        other_use = adapters.other_use()
+        first = _precision(model, batch, seen) | _adapter_cause(other_use)
+        found = (first or other_base) | _adapter_cause(other_use + adapters.other_weights()) | _dropout(model)
+        rounding = _rounding(model, batch, size, log_probs, gap) if _on_any_rank(model, not found) else {}
+        if gap > tolerance:
+            causes = found or rounding
     return Parity(gaps, tolerance, causes)
+
+
+def _on_any_rank(model: nn.Module, flag: bool) -> bool:
+    """Whether it holds on any of the ranks that the model is sharded over."""
+    tensors = (tensor for part in find_parts(model, None).values() for tensor in part.tensors.values())
+    return on_any_rank([flag], tensors, RANKS_TIMEOUT)[0]
 
 
 @torch.no_grad()

@@ -64,7 +64,7 @@ class AdapterMatch:
         return problems[::-1]
 
     def other_use(self) -> list[str]:
-        """How the model applies its adapters otherwise than the service did."""
+        """How the model applies its adapters otherwise than the service did. Every rank must call it."""
         active = self._active()
         if not self._members:
             source = label(self._stack[0]) if self._stack else "the base model"
@@ -130,7 +130,12 @@ class AdapterMatch:
         return list(dict.fromkeys(name for each in enabled for name in each.active_adapters if name in each.scaling))
 
     def _has_effect(self, name: str) -> bool:
-        return any(layer.scaling[name] and layer.lora_B[name].weight.any() for layer in self._layers_of(name))
+        """Looks at a gathered copy: a sharded layer's own weight is a part of the whole, or has no memory at all."""
+        try:
+            adapter = self._adapters.get(name) or read_branches(self._model, name)
+        except AdapterError:
+            return True
+        return any(layer.scale and adapter.tensor(layer.b).any() for layer in adapter.manifest)
 
     def _scale(self, name: str) -> float:
         """What `set_adapters` or `set_scale` has multiplied it by."""

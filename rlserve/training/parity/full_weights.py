@@ -13,6 +13,8 @@ from rlserve.diffusion.families.base import ONLY_DENOISER
 from rlserve.errors import AdapterError
 from rlserve.lora.adapter import Adapter
 from rlserve.lora.formats.full import named_tensors
+from rlserve.lora.formats.live.parts import NO_ADAPTER, find_parts
+from rlserve.lora.formats.live.sharded import parameter_of
 from rlserve.lora.keys import DENOISER_PREFIXES, canonical_name, component
 from rlserve.lora.table import LayerTable, denoiser_roots
 from rlserve.lora.whole.buckets import WholeTensors
@@ -20,7 +22,7 @@ from rlserve.lora.whole.packing import pack_full
 from rlserve.lora.whole.table import TensorTable
 from rlserve.training.parity.adapters import label
 
-_TIMEOUT = 300.0  # for the other ranks' shards
+RANKS_TIMEOUT = 300.0  # for the other ranks' shards
 
 
 def other_full_weights(model: nn.Module, batch: Batch, member: AdapterStamp, within_tolerance: bool) -> dict[str, str]:
@@ -36,10 +38,10 @@ def other_full_weights(model: nn.Module, batch: Batch, member: AdapterStamp, wit
         plain = {prefix: _diffusers_class(each).from_config(each.config) for prefix, each in denoisers.items()}
     table = TensorTable.of(plain).cast(batch.settings.dtype)
     trained = {
-        canonical_name(prefix + name.replace(".base_layer.", "."))
-        for prefix, each in denoisers.items()
-        for name, parameter in each.named_parameters()
-        if parameter.requires_grad
+        canonical_name(prefix + name)
+        for prefix, part in find_parts(model, NO_ADAPTER).items()
+        for name, tensor in part.tensors.items()
+        if parameter_of(tensor).requires_grad
     } & table.tensors.keys()
     source = f"the batch is from {label(member)} (digest {member.digest[:8]})"
     try:
@@ -68,7 +70,7 @@ def _likely_sent(table: TensorTable, trained: set[str]) -> Iterator[frozenset[st
 def _digest(model: nn.Module, table: TensorTable, sent: frozenset[str]) -> str:
     """The one that publishing those tensors would give."""
     with contextlib.closing(
-        named_tensors(model, LayerTable({}, tensors=table), _TIMEOUT, ignore_adapters=True)
+        named_tensors(model, LayerTable({}, tensors=table), RANKS_TIMEOUT, ignore_adapters=True)
     ) as pairs:
         buckets = pack_full((pair for pair in pairs if canonical_name(pair[0]) in sent), table, frozen=True)
         return Adapter.of_full_weights(WholeTensors(tuple(bucket.spec for bucket in buckets), full=True)).digest

@@ -22,7 +22,7 @@ from torch import nn
 
 from rlserve.errors import AdapterError
 from rlserve.lora.formats.live.parts import ModelPart, find_parts
-from rlserve.lora.formats.live.sharded import Shard, on_any_rank
+from rlserve.lora.formats.live.sharded import Shard, on_any_rank, parameter_of
 from rlserve.lora.keys import canonical_name
 from rlserve.lora.tensors import listing
 from rlserve.lora.whole.source_keys import exact_names, refuse_text_encoders
@@ -69,7 +69,7 @@ def _declared(part: ModelPart) -> set[str]:
 def _trained(part: ModelPart, declared: set[str], timeout: float) -> set[str]:
     known = set(vars(part.root).get(TRAINED, ()))
     weights = {name: each for name, each in part.tensors.items() if name not in declared and name not in part.buffers}
-    unfrozen = {name for name, each in weights.items() if _parameter(each).requires_grad}
+    unfrozen = {name for name, each in weights.items() if parameter_of(each).requires_grad}
     # What was watched stays so: it may have been trained since the last read, and frozen just now.
     watched = {name for name, _, _ in _first_samples.get(part.root, ())}
     if 2 * len(unfrozen) <= len(weights):
@@ -119,10 +119,6 @@ def _merged_weights(part: ModelPart) -> set[str]:
     return {f"{path}weight" for path, layer in part.layers.items() if layer.merged_adapters}
 
 
-def _parameter(tensor: torch.Tensor | Shard) -> torch.Tensor:
-    return tensor.parameter if isinstance(tensor, Shard) else tensor
-
-
 def _in_optimizers(weights: Mapping[str, Any]) -> set[str]:
     """No tensor refers to its optimiser, so this searches the process."""
     stepped = {
@@ -134,7 +130,7 @@ def _in_optimizers(weights: Mapping[str, Any]) -> set[str]:
         for weight in group["params"]
         if weight.grad is not None or optimizer.state.get(weight)
     }
-    return {name for name, weight in weights.items() if id(_parameter(weight)) in stepped}
+    return {name for name, weight in weights.items() if id(parameter_of(weight)) in stepped}
 
 
 def _sample(weights: Mapping[str, Any]) -> _Samples:

@@ -28,6 +28,11 @@ class Shard(NamedTuple):
         return self.local.dtype
 
 
+def parameter_of(tensor: torch.Tensor | Shard) -> torch.Tensor:
+    """What says whether the tensor is trained."""
+    return tensor.parameter if isinstance(tensor, Shard) else tensor
+
+
 def flat_shards(wrapper: Any, only: str | None = None) -> dict[tuple[int, str], Shard]:
     """The parameters inside an FSDP wrapper's flat one, by their module's id and their name, which `only` selects.
 
