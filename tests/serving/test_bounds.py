@@ -168,9 +168,14 @@ def test_too_much_structure_at_the_body_limit_is_refused_before_it_is_built(plan
     refuse_under_a_cap(planner, BODIES[name](LIMITS.max_body_bytes), 3 * LIMITS.max_body_bytes)
 
 
+IN_CI = ("lists of lists", "lists of floats", "many keys")  # it sends all of them at the smaller size
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere RLIMIT_DATA leaves mapped memory out")
-@pytest.mark.parametrize("name", BODIES)
+@pytest.mark.parametrize(
+    "name", [name if name in IN_CI else pytest.param(name, marks=pytest.mark.not_in_ci) for name in BODIES]
+)
 def test_a_hostile_body_at_the_limit_is_refused_under_a_cap_on_memory(planner, name):
     body = BODIES[name](LIMITS.max_body_bytes)
     before = resource.getrlimit(resource.RLIMIT_DATA)

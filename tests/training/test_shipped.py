@@ -119,7 +119,12 @@ def exact_service(launch, sd3):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "full"), [("grpo", False), ("nft", False), pytest.param("grpo", True, marks=pytest.mark.not_in_ci)]
+    ("algorithm", "full"),
+    [
+        ("grpo", False),
+        pytest.param("nft", False, marks=pytest.mark.not_in_ci),
+        pytest.param("grpo", True, marks=pytest.mark.not_in_ci),
+    ],
 )
 def test_two_ranks_learn_what_one_does(exact_service, sd3, name, tmp_path, algorithm, full):
     options = {"connect": exact_service.url, "name": name, "algorithm": algorithm, "update": {"advantage_std": "batch"}}
