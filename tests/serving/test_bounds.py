@@ -168,7 +168,7 @@ def test_too_much_structure_at_the_body_limit_is_refused_before_it_is_built(plan
     refuse_under_a_cap(planner, BODIES[name](LIMITS.max_body_bytes), 3 * LIMITS.max_body_bytes)
 
 
-IN_CI = ("lists of lists", "lists of floats", "many keys")  # it sends all of them at the smaller size
+IN_CI = ("lists of lists", "lists of floats", "many keys")  # at 1 MB, CI sends every body
 
 
 @pytest.mark.slow

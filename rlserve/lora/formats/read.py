@@ -18,7 +18,7 @@ from rlserve.lora.formats.foreign.stated_alpha import config_in_metadata
 from rlserve.lora.formats.grouping import DEFAULT_NAME, all_zero_keys
 from rlserve.lora.formats.live.base_weights import trained_tensors
 from rlserve.lora.formats.live.model import find_adapter
-from rlserve.lora.formats.live.sharded import gather
+from rlserve.lora.formats.live.sharded import RANKS_TIMEOUT, gather
 from rlserve.lora.formats.locations import AdapterLocation, locate, stat_signature
 from rlserve.lora.formats.manifest import BufferPlan, SourceInfo, plan_adapter
 from rlserve.lora.formats.options import MAX_CONFIG_BYTES, adapters_in, read_config
@@ -45,7 +45,7 @@ def read_adapter(
     partial: bool = False,
     adapter_name: str | None = None,
     max_bytes: int = MAX_BYTES,
-    timeout: float = 300.0,
+    timeout: float = RANKS_TIMEOUT,
 ) -> Adapter:
     """An adapter from a path, a model or pipeline, or a state dict with its `config`. The tensors are copied.
 
@@ -90,7 +90,7 @@ def read_adapter(
     return _checked(adapter, uncovered, table, partial)
 
 
-def read_branches(model: Any, adapter_name: str | None = None, timeout: float = 300.0) -> Adapter:
+def read_branches(model: Any, adapter_name: str | None = None, timeout: float = RANKS_TIMEOUT) -> Adapter:
     """A model's adapter without any whole tensors, whatever is trained beside it."""
     live = find_adapter(model, adapter_name)
     info = SourceInfo("model", live.config, scales=live.scales)

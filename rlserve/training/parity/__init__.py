@@ -13,10 +13,10 @@ from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.loading.identity import base_checksum
 from rlserve.errors import InvalidRequestError
 from rlserve.lora.formats.live.parts import find_parts
-from rlserve.lora.formats.live.sharded import on_any_rank
+from rlserve.lora.formats.live.sharded import RANKS_TIMEOUT, on_any_rank
 from rlserve.lora.tensors import dtype_name
 from rlserve.training.parity.adapters import AdapterMatch
-from rlserve.training.parity.full_weights import RANKS_TIMEOUT, other_full_weights
+from rlserve.training.parity.full_weights import other_full_weights
 from rlserve.training.score import score
 
 

@@ -14,15 +14,13 @@ from rlserve.errors import AdapterError
 from rlserve.lora.adapter import Adapter
 from rlserve.lora.formats.full import named_tensors
 from rlserve.lora.formats.live.parts import NO_ADAPTER, find_parts
-from rlserve.lora.formats.live.sharded import parameter_of
+from rlserve.lora.formats.live.sharded import RANKS_TIMEOUT, parameter_of
 from rlserve.lora.keys import DENOISER_PREFIXES, canonical_name, component
 from rlserve.lora.table import LayerTable, denoiser_roots
 from rlserve.lora.whole.buckets import WholeTensors
 from rlserve.lora.whole.packing import pack_full
 from rlserve.lora.whole.table import TensorTable
 from rlserve.training.parity.adapters import label
-
-RANKS_TIMEOUT = 300.0  # for the other ranks' shards
 
 
 def other_full_weights(model: nn.Module, batch: Batch, member: AdapterStamp, within_tolerance: bool) -> dict[str, str]:

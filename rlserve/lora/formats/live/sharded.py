@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from rlserve.errors import AdapterError, DeadlineError
 
+RANKS_TIMEOUT = 300.0  # seconds to wait for the other ranks, where the caller gives none
 _Key = TypeVar("_Key", str, int)
 
 
