@@ -33,7 +33,7 @@ PER_SAMPLE = (
     "means",
 )
 NAMED_PER_SAMPLE = ("rewards", "extras")  # dicts of such tensors
-PER_PROMPT = ("prompts", "negative_prompts", "conditioning", "group_ids", "metadata", "input_digests")
+PER_PROMPT = ("prompts", "negative_prompts", "conditioning", "group_ids", "metadata", "input_digests", "truncated")
 
 
 class AdapterStamp(NamedTuple):
@@ -85,12 +85,19 @@ class Batch:
     adapters: tuple[AdapterStamp, ...] = ()  # every member of the stack, in order
     # Seconds in each phase of the request that it came from; see `diffusion/timings.py`. Parts keep the whole's.
     timings: dict[str, float] = field(default_factory=dict)
+    # For each prompt, whether it was cut at the text encoder's limit. All False in a file that was saved without it.
+    truncated: list[bool] = field(default_factory=list)
+    # From a float32 replica: what `base_checksum` would be in each half-precision dtype.
+    rounded_checksums: dict[str, str] = field(default_factory=dict)
+    kernels: dict[str, str] = field(default_factory=dict)  # the replica's device, and its libraries' versions
 
     def __post_init__(self) -> None:
         if not self.metadata:
             object.__setattr__(self, "metadata", [{} for _ in self.prompts])
         if not self.input_digests:
             object.__setattr__(self, "input_digests", [[] for _ in self.prompts])
+        if not self.truncated:
+            object.__setattr__(self, "truncated", [False for _ in self.prompts])
         if len(self.adapters) <= 1 and self.digest is not None:
             full = any(each.full for each in self.adapters)
             only = AdapterStamp(self.name, self.version, self.digest, self.settings.lora_scale, self.step, full)
@@ -227,6 +234,7 @@ class Batch:
         changes |= _joined_states(parts)
         # Requests may have run side by side, so their sum would be nobody's wait. Keep the slowest one's.
         changes["timings"] = max((part.timings for part in parts), key=lambda timings: sum(timings.values()))
+        changes["kernels"] = _joined_kernels(parts)
         for name in PER_SAMPLE:
             if name not in changes and getattr(first, name) is not None:
                 changes[name] = torch.cat([getattr(part, name) for part in parts])
@@ -292,6 +300,15 @@ class Batch:
 def _some(index: Any) -> bool:
     """Whether an index selects anything: torch would read an empty list as floats."""
     return not isinstance(index, Sequence) or len(index) > 0
+
+
+def _joined_kernels(parts: Sequence[Batch]) -> dict[str, str]:
+    """Where the replicas differ, an entry lists all their values."""
+    values: dict[str, set[str]] = {}
+    for part in parts:
+        for name, value in part.kernels.items():
+            values.setdefault(name, set()).update(value.split(" or "))
+    return {name: " or ".join(sorted(each)) for name, each in values.items()}
 
 
 def _joined_states(parts: Sequence[Batch]) -> dict[str, Tensor]:

@@ -26,6 +26,8 @@ _KEY = "rlserve.batch"
 _TENSORS = ("states", *PER_SAMPLE)
 _OPTIONAL = ("images", "positions", "means", "videos", "leaves", "state_index")
 _PLAIN = ("prompts", "negative_prompts", "group_ids", "name", "version", "digest", "step")
+# Older files lack these, and older readers pass over them.
+_ADDED = ("input_digests", "timings", "metadata", "base_checksum", "truncated", "rounded_checksums", "kernels")
 
 
 def _flatten(batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -43,15 +45,11 @@ def _flatten(batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
             tensors[keys.setdefault(id(tensor), f"conditioning.{len(keys)}")] = tensor
     header = {
         "format": 4 if needs_4 else 3 if needs_3 else 2 if needs_2 else 1,
-        "input_digests": batch.input_digests,
         "adapters": [each._asdict() for each in batch.adapters],
-        "timings": batch.timings,
-        "metadata": batch.metadata,
         "settings": settings,
         "schedule": asdict(batch.schedule),
         "conditioning": [{name: keys[id(tensor)] for name, tensor in each.items()} for each in batch.conditioning],
-        "base_checksum": batch.base_checksum,
-        **{name: getattr(batch, name) for name in _PLAIN},
+        **{name: getattr(batch, name) for name in (*_PLAIN, *_ADDED)},
     }
     return header, {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
 
@@ -63,15 +61,12 @@ def _rebuild(header: dict[str, Any], tensors: dict[str, Tensor]) -> Batch:
         per_sample[name] = {key.removeprefix(f"{name}."): tensor for key, tensor in named.items()}
     return Batch(
         adapters=tuple(AdapterStamp(**each) for each in header.get("adapters", ())),
-        timings=header.get("timings", {}),
-        metadata=header.get("metadata", []),
-        input_digests=header.get("input_digests", []),
         settings=Settings(**_known(Settings, header["settings"])),
         schedule=Schedule(**_known(Schedule, header["schedule"])),
         conditioning=[{name: tensors[key] for name, key in each.items()} for each in header["conditioning"]],
-        base_checksum=header.get("base_checksum"),
         **per_sample,
         **{name: header[name] for name in _PLAIN},
+        **{name: header[name] for name in _ADDED if name in header},
     )
 
 

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import safetensors.torch
@@ -65,6 +66,21 @@ def test_indexing_keeps_everything_aligned(batch, rows, part, mask):
 def test_split_and_concat_undo_each_other(batch, size):
     assert_rows(Batch.concat(batch.split(size)), batch, slice(None))
     assert_rows(packing.unpack([packing.pack(each) for each in batch.split(size)]), batch, slice(None))
+
+
+def test_which_prompts_were_truncated_survives_indexing_joining_and_saving(batch):
+    cut = replace(batch, truncated=[False, True, False])
+    assert cut[2:].truncated == [True, False]
+    assert Batch.concat(cut.split(3)).truncated == packing.from_bytes(packing.to_bytes(cut)).truncated == cut.truncated
+    header, buffers = packing.pack(cut)
+    del header["truncated"]  # as in an older file
+    assert packing.unpack([packing.Packed(header, buffers)]).truncated == [False] * 3
+
+
+def test_a_joined_batch_names_the_kernels_of_all_its_replicas(batch):
+    old, new = (replace(batch, kernels={"torch": each, "triton": "3.7"}) for each in ("2.12.0", "2.13.0"))
+    joined = Batch.concat([Batch.concat([new, old]), new])
+    assert packing.from_bytes(packing.to_bytes(joined)).kernels == {"torch": "2.12.0 or 2.13.0", "triton": "3.7"}
 
 
 def test_equal_prompts_stay_separate_groups(batch):
