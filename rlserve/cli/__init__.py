@@ -1,6 +1,7 @@
 """The `rlserve` command. Each subcommand is a module that imports nothing heavy until it runs."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import os
 import signal
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from rlserve.errors import RLServeError
 
 _COMMANDS = ("serve", "train", "publish", "status", "generate", "check", "export")
+_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)  # a terminal that closes sends the last
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,14 +34,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     for library in ("TRANSFORMERS", "DIFFUSERS", "HF_HUB"):
         os.environ.setdefault(f"{library}_VERBOSITY", "error")
 
-    handlers = {each: signal.signal(each, _interrupt) for each in (signal.SIGINT, signal.SIGTERM)}
+    # Under nohup, SIGHUP is ignored, and stays so.
+    caught = [each for each in _STOPPING if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
+    handlers = {each: signal.signal(each, _interrupt) for each in caught}
     try:
         return int(args.run(args) or 0)
     except RLServeError as error:
         print(f"rlserve: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("rlserve: interrupted", file=sys.stderr)
+        with contextlib.suppress(OSError):  # the terminal may be gone
+            print("rlserve: interrupted", file=sys.stderr)
         return 130
     finally:
         for each, handler in handlers.items():
@@ -55,6 +60,6 @@ class _PrintVersion(argparse.Action):
 
 
 def _interrupt(number: int, frame: object) -> None:
-    for each in (signal.SIGINT, signal.SIGTERM):
+    for each in _STOPPING:
         signal.signal(each, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
     raise KeyboardInterrupt

@@ -146,6 +146,27 @@ class ReplicaDetails(_Described):
     device_bytes: NotRequired[Annotated[int | None, Field(description="In use on its GPU; null on a CPU.")]]
     device_total_bytes: NotRequired[int | None]
     weights: NotRequired[Annotated[str | None, Field(description="The digest of the full weights on its device.")]]
+    silent_seconds: NotRequired[Annotated[float, Field(description="Since its last report, if the next is late.")]]
+    call_seconds: NotRequired[Annotated[float, Field(description="How long a reward's running call has taken, or 0.")]]
+    failures_in_a_row: NotRequired[Annotated[int, Field(description="A reward's failed calls since it last scored.")]]
+    last_failure: NotRequired[Annotated[str | None, Field(description="Why a reward's last failed call failed.")]]
+
+
+class Incident(_Described):
+    at: float
+    """In seconds since 1970."""
+    reason: str
+
+
+class ReplicaHealth(_Described):
+    """Of the workers, or of one reward's replicas."""
+
+    min_replicas: int
+    replicas_lost: NotRequired[int]
+    """Those that died, stopped answering or were replaced after a failure, since the publisher started."""
+    last_loss: NotRequired[Incident | None]
+    start_error: NotRequired[str | None]
+    """Why new replicas fail to start, for as long as they do."""
 
 
 class ReplicaStatus(ReplicaDetails):
@@ -166,7 +187,7 @@ class RewardReplicaStatus(ReplicaDetails):
     state: ReplicaState
 
 
-class RewardStatus(_Described):
+class RewardStatus(ReplicaHealth):
     name: Annotated[str, Field(examples=["pickscore"])]
     spec: str
     """Without a URL's user, password and query."""
@@ -210,16 +231,20 @@ class IngressStatus(_Described):
     """By phase, and as `total` the time in the service, which is all but `travel`."""
     callers: NotRequired[list[CallerStatus]]
     """Those that have work in the service."""
+    queue_limits: NotRequired[Annotated[dict[str, int], Field(examples=[{"samples": 4096, "bytes": 1073741824}])]]
+    last_incidents: NotRequired[dict[str, Incident]]
+    """The last request that `failed`, and the last that was `refused`."""
 
 
-class Status(IngressStatus, InMode):
+class Status(IngressStatus, InMode, ReplicaHealth):
     model: str
     revision: str | None
     """The commit of a Hub model."""
     variant: str | None
     model_error: str | None
     """Why the last replica to start was refused, if it had another model."""
-    min_replicas: int
+    notices: NotRequired[list[str]]
+    """What an operator should know now, in sentences: lost replicas, failed starts, failing rewards and refusals."""
     replicas: list[ReplicaStatus]
     adapters: list[AdapterStatus]
     rewards: list[RewardStatus]

@@ -7,7 +7,7 @@ from pathlib import Path
 import xxhash
 
 from rlserve.protocol.messages import WorkerReport
-from rlserve.protocol.replies import AdapterStatus, PastPublish, ReplicaStatus, RewardStatus, Stamp
+from rlserve.protocol.replies import AdapterStatus, PastPublish, ReplicaHealth, ReplicaStatus, RewardStatus, Stamp
 from rlserve.protocol.versions import Version
 from rlserve.rewards import redact
 from rlserve.serving.publisher.replica_tracker import ReplicaTracker
@@ -87,8 +87,13 @@ def replica_status(tracker: ReplicaTracker, versions: Versions) -> list[ReplicaS
     return [one(report) for report in tracker.reports()]
 
 
-def reward_status(name: str, spec: str, tracker: ReplicaTracker) -> RewardStatus:
+def replica_health(tracker: ReplicaTracker, wanted: int) -> ReplicaHealth:
+    return {"min_replicas": wanted}
+
+
+def reward_status(name: str, spec: str, tracker: ReplicaTracker, wanted: int = 1) -> RewardStatus:
     return {
+        **replica_health(tracker, wanted),
         "name": name,
         "spec": redact(spec),
         "replicas": [{"id": report.id, "state": report.state, **report.details} for report in tracker.reports()],
