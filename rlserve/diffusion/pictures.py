@@ -32,9 +32,9 @@ def naming(subject: str, param: str) -> Iterator[None]:
         raise type(error)(f"{subject} {error.message}", param) from None
 
 
-def check_pixels(pixels: int, max_pixels: int | None) -> None:
+def check_pixels(pixels: int, max_pixels: int | None, setting: str = "max_pixels") -> None:
     if max_pixels is not None and pixels > max_pixels:
-        raise TooLargeError(f"has {pixels:,} pixels; max_pixels is {max_pixels:,}")
+        raise TooLargeError(f"has {pixels:,} pixels; {setting} is {max_pixels:,}")
 
 
 def as_array(image: Any, *, max_pixels: int | None = None) -> np.ndarray:

@@ -145,6 +145,8 @@ class RolloutRequest(ImageRequest, RolloutOptions):
     """A JSON object for each prompt. It goes to the rewards, and comes back in the batch."""
     rewards: RewardNames | None = None
     """Names of the service's rewards, which score every sample."""
+    allow_unscored: bool = False
+    """An image that a reward declines to score gets NaN. Otherwise it fails the request."""
 
     @field_validator("noise_level")
     @classmethod

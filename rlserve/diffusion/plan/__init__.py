@@ -63,6 +63,7 @@ class Plan:
     means: bool = False
     rewards: tuple[str, ...] = ()
     caller: str = ""  # who sent it; callers get equal parts of the service
+    allow_unscored: bool = False
 
     @property
     def decodes(self) -> bool:
@@ -107,7 +108,8 @@ def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig) -> P
 
     positions = [position for position in range(len(prompts)) for _ in range(count // len(prompts))]
     plan = Plan(sampling, profile.sizes(sampling), samples, images, 0, positions, means, rewards)
-    plan = replace(plan, sample_bytes=_sample_bytes(plan, profile))
+    allow_unscored = isinstance(request, RolloutRequest) and request.allow_unscored
+    plan = replace(plan, sample_bytes=_sample_bytes(plan, profile), allow_unscored=allow_unscored)
     if plan.nbytes > limits.max_trajectory_bytes:
         raise TooLargeError(
             f"the reply would hold {plan.nbytes:,} bytes; max_trajectory_bytes is {limits.max_trajectory_bytes:,}. "
