@@ -16,12 +16,14 @@ from rlserve.errors import AdapterError
 from rlserve.lora.tensors import DTYPES, TensorSpec, is_finite, listing
 from rlserve.lora.whole.buckets import WholeTensors
 
+PEFT_SUFFIXES = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector", "lora_B.bias")
+
 
 class LayerSpec(NamedTuple):
     """The update of one layer: `scale * b @ a`, in PEFT's shapes.
 
     For a weight [out, in, *kernel], `a` is [rank, in, *kernel] and `b` [out, rank, 1, …]. DoRA's `magnitude` is [out]
-    on a linear layer and [1, out, 1, …] on a convolution.
+    on a linear layer and [1, out, 1, …] on a convolution. B's `bias` is [out], and is scaled too. No layer has both.
     """
 
     name: str
@@ -29,6 +31,7 @@ class LayerSpec(NamedTuple):
     a: TensorSpec
     b: TensorSpec
     magnitude: TensorSpec | None = None
+    bias: TensorSpec | None = None
 
     @property
     def rank(self) -> int:
@@ -36,7 +39,12 @@ class LayerSpec(NamedTuple):
 
     @property
     def tensors(self) -> tuple[TensorSpec, ...]:
-        return (self.a, self.b) if self.magnitude is None else (self.a, self.b, self.magnitude)
+        return tuple(filter(None, (self.a, self.b, self.magnitude, self.bias)))
+
+    def named(self, suffixes: tuple[str, ...] = PEFT_SUFFIXES) -> dict[str, TensorSpec]:
+        """Its tensors by the ending of their keys."""
+        specs = (self.a, self.b, self.magnitude, self.bias)
+        return {suffix: spec for suffix, spec in zip(suffixes, specs, strict=True) if spec}
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -130,6 +138,7 @@ class Adapter:
 def _manifest_bytes(manifest: tuple[LayerSpec, ...]) -> bytes:
     layers = [
         (layer.name, single_precision(layer.scale), [(spec.dtype, *spec.shape) for spec in layer.tensors])
+        + (("bias",) if layer.bias else ())  # which has the shape of a magnitude
         for layer in manifest
     ]
     return repr(layers).encode()
