@@ -208,6 +208,7 @@ class Worker:
     async def __del__(self) -> None:
         if self._engine is not None:
             self._follower.cancel()
+            failure = self._engine.failure
             self._engine.close()
             with contextlib.suppress(RLServeError):
-                await within(1, "the publisher", self._publisher.leave(self._id))
+                await within(1, "the publisher", self._publisher.leave(self._id, failure))

@@ -10,7 +10,8 @@ from cachetools import TTLCache
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion.plan import Plan
-from rlserve.errors import QueueFullError, TooLargeError
+from rlserve.errors import AsleepError, QueueFullError, RLServeError, TooLargeError
+from rlserve.protocol.replies import Incident
 from rlserve.serving.ingress.waitlist import Waitlist
 
 _WINDOW = 60  # seconds over which throughput is averaged
@@ -23,6 +24,7 @@ class Admission:
         self.queued = {"samples": 0, "bytes": 0}
         self.callers: dict[str, Counter[str]] = {}  # the same, for each caller that has a request admitted
         self.totals: Counter[str] = Counter(answered=0, failed=0, refused=0)  # in samples
+        self.last_incidents: dict[str, Incident] = {}  # the last request that failed, and that was refused
         self._answered: TTLCache[int, int] = TTLCache(_WINDOW + 1, _WINDOW)  # samples, by the second
         self._pace = 0.0  # seconds that a sample has lately added to the queue
         self._booked = 0.0  # the latest time that a Retry-After has named
@@ -40,6 +42,10 @@ class Admission:
                 yield
                 outcome = "answered"
                 self._note_answer(samples, began, max(length, self.queued["samples"]))
+            except RLServeError as error:
+                outcome = "refused" if isinstance(error, AsleepError) else "failed"
+                self.last_incidents[outcome] = {"at": time.time(), "reason": error.message}
+                raise
             finally:
                 self.totals[outcome] += samples
 
@@ -47,8 +53,9 @@ class Admission:
         """`require_room`, with a refusal counted in `totals`."""
         try:
             self.require_room(samples, nbytes, caller)
-        except (TooLargeError, QueueFullError):
+        except (TooLargeError, QueueFullError) as error:
             self.totals["refused"] += samples
+            self.last_incidents["refused"] = {"at": time.time(), "reason": error.message}
             raise
 
     def require_room(self, samples: int, nbytes: int, caller: str = "") -> None:

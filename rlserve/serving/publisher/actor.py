@@ -22,7 +22,7 @@ from rlserve.serving.publisher.downloads import Downloads
 from rlserve.serving.publisher.model_record import ModelRecord, accept_model
 from rlserve.serving.publisher.modes import Modes
 from rlserve.serving.publisher.replica_tracker import ReplicaTracker
-from rlserve.serving.publisher.status import adapter_status, history, replica_status, reward_status
+from rlserve.serving.publisher.status import adapter_status, history, replica_health, replica_status, reward_status
 from rlserve.serving.publisher.store import Store
 from rlserve.serving.publisher.versions import AdapterIndex, Versions
 from rlserve.serving.publisher.whole.full_folder import FullFolders
@@ -244,9 +244,9 @@ class Publisher:
             self._model = record
             self._model_error = None
 
-    async def leave(self, replica: str) -> None:
+    async def leave(self, replica: str, failure: str | None = None) -> None:
         for tracker in self._all_trackers:
-            tracker.forget(replica)
+            tracker.forget(replica, failure and f"failed: {failure}")
 
     async def set_mode(self, mode: Mode, timeout: float) -> None:
         await self._modes.set(mode, timeout)
@@ -265,15 +265,19 @@ class Publisher:
         return {
             **ingress,
             "model": self._config.model,
-            "min_replicas": self._config.replicas,
+            **replica_health(self._tracker, self._config.replicas),
             "mode": self._modes.current,
             "revision": self._config.revision,
             "variant": self._model.identity.variant if self._model else self._config.variant,
+            "weights_digest": self._model.identity.weights if self._model else None,
+            "fused_adapter": self._config.lora_backend == "distill",  # it changes the weights that the files hold
+            "lora_dtype": self._config.lora_dtype,
+            "autocast": self._config.autocast,
             "model_error": self._model_error,
             "adapters": adapters,
             "replicas": replica_status(self._tracker, self._versions),
             "rewards": [
-                reward_status(name, reward.spec, self._reward_trackers[name])
+                reward_status(name, reward.spec, self._reward_trackers[name], reward.replicas)
                 for name, reward in self._config.rewards.items()
             ],
             "leases": sum(not key.startswith("restart/") for key in self._versions.leases),

@@ -20,8 +20,10 @@ class Modes:
 
     def require_awake(self, admitted_before: bool) -> None:
         """While the service drains, only the retry of an admitted request gets in."""
-        if self.current == "asleep" or (self.current == "draining" and not admitted_before):
+        if self.current == "asleep":
             raise AsleepError("the service is asleep; call wake first")
+        if self.current == "draining" and not admitted_before:
+            raise AsleepError("the service is finishing its work and will then be asleep; call wake first")
 
     async def set(self, mode: Mode, timeout: float) -> None:
         """Returns once every replica is asleep, or awake."""

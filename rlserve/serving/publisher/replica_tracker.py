@@ -6,11 +6,12 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import ray
 
 from rlserve.protocol.messages import Cursor, WorkerReport
+from rlserve.protocol.replies import Incident
 from rlserve.serving import ray_internals
 from rlserve.waiting import Signal, spawn
 
@@ -23,11 +24,14 @@ class _TrackedWorker:
     actor: str  # its name
     due: float  # when its next poll should have arrived
     probing: bool = False
+    heard_at: float = field(default_factory=time.monotonic)
 
 
 class ReplicaTracker:
     def __init__(self) -> None:
         self.cursor = Cursor(uuid.uuid4().hex, 0)
+        self.lost = 0
+        self.last_loss: Incident | None = None
         self._workers: dict[str, _TrackedWorker] = {}
         self._publishes: deque[int] = deque(maxlen=1024)  # the changes that were new versions
         self._started = time.monotonic()
@@ -39,8 +43,7 @@ class ReplicaTracker:
 
     def reachable(self) -> list[WorkerReport]:
         """Without those that don't even answer Ray: no publish waits for them."""
-        now = time.monotonic()
-        return [worker.report for worker in self._workers.values() if not (worker.probing and now > worker.due + 1)]
+        return [report for report in self.reports() if not self.silent_for(report.id)]
 
     def announce(self, publish: bool = False) -> Cursor:
         """Ends every long poll."""
@@ -57,8 +60,18 @@ class ReplicaTracker:
         self._reports.notify()
         return await self._announced.until(lambda: self.cursor != report.cursor, heartbeat)
 
-    def forget(self, replica: str) -> None:
-        self._workers.pop(replica, None)
+    def silent_for(self, replica: str) -> float:
+        """The seconds since its last report, if it doesn't even answer Ray; otherwise 0."""
+        worker, now = self._workers[replica], time.monotonic()
+        return now - worker.heard_at if worker.probing and now > worker.due + 1 else 0.0
+
+    def forget(self, replica: str, loss: str | None = None) -> None:
+        """`loss` says what became of it, unless it was stopped on purpose. A failed start is no loss."""
+        worker = self._workers.pop(replica, None)
+        if worker and loss and worker.report.state != "starting":
+            self.lost += 1
+            error = worker.report.details.get("error")
+            self.last_loss = {"at": time.time(), "reason": f"{replica} {f'failed: {error}' if error else loss}"}
         self._reports.notify()
 
     def behind(self, cursor: Cursor) -> list[WorkerReport]:
@@ -89,7 +102,7 @@ class ReplicaTracker:
         self._reports.notify()  # `reachable` changes with time
         for worker in list(self._workers.values()):
             if now > worker.due + _SILENCE:
-                self.forget(worker.report.id)
+                self.forget(worker.report.id, f"didn't answer for {_SILENCE:g} s")
             elif now > worker.due + 0.2 and not worker.probing:
                 spawn(self._probe(worker))
 
@@ -101,5 +114,5 @@ class ReplicaTracker:
                 await ray_internals.ping(actor)
                 worker.due = time.monotonic()  # alive, and busy with its weights
             except (ValueError, ray.exceptions.ActorDiedError):
-                self.forget(worker.report.id)
+                self.forget(worker.report.id, "died")
         worker.probing = False
