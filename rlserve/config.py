@@ -165,15 +165,17 @@ class ServeConfig(Strict):
     """Pixels in one image."""
     max_video_pixels: int = Field(default=1 << 28, ge=1)
     """Pixels in all the frames of one video."""
+    max_input_pixels: int = Field(default=1 << 26, ge=1)
+    """Pixels in one input image, before it is resized for the model."""
     max_input_images: int = Field(default=8, ge=0)
-    """Input images for one prompt. Each counts against max_pixels."""
+    """Input images for one prompt."""
     max_steps: int = Field(default=1000, ge=1)
     """Denoising steps in one request."""
     max_prompt_length: int = Field(default=32768, ge=1)
     """Characters or token ids in one prompt."""
     max_trajectory_bytes: int = Field(default=4 * GiB, ge=1)
     """Bytes of latents and images in one reply."""
-    max_body_bytes: int = Field(default=64 * MiB, ge=1)
+    max_body_bytes: int = Field(default=128 * MiB, ge=1)
     """Bytes in a JSON body."""
     max_adapter_bytes: int = Field(default=8 * GiB, ge=1)
     """Bytes in one adapter."""
@@ -181,7 +183,7 @@ class ServeConfig(Strict):
     """Names that hold a version."""
     max_queued_samples: int = Field(default=8192, ge=1)
     """Samples admitted and not yet answered. Past it comes a 429."""
-    max_queued_bytes: int = Field(default=8 * GiB, ge=1)
+    max_queued_bytes: int = Field(default=4 * GiB, ge=1)
     """Reply bytes admitted and not yet answered. Past it comes a 429."""
 
     startup_timeout: float = Field(default=1800, gt=0)

@@ -31,7 +31,13 @@ from tests.toys.case import picture
 
 EDITS = replace(PROFILE, family="StableDiffusion3Pipeline", max_input_images=3)
 PHOTOS = [picture(seed, 8 + seed, 8) for seed in range(3)]
-LIMITS = {"max_pixels": 100 * 100, "max_input_images": 2, "max_trajectory_bytes": 80_000, "max_queued_bytes": 100_000}
+LIMITS = {
+    "max_pixels": 100 * 100,
+    "max_input_pixels": 100 * 100,
+    "max_input_images": 2,
+    "max_trajectory_bytes": 80_000,
+    "max_queued_bytes": 100_000,
+}
 
 
 @pytest.fixture(scope="module")
@@ -140,7 +146,7 @@ def test_the_client_refuses_an_oversized_file_that_is_only_opened(monkeypatch):
 @pytest.mark.parametrize(
     ("files", "status", "message"),
     [
-        ([[file(1)], [0, file(101)]], 413, "image 1 of prompt 1 has 10,201 pixels; max_pixels is 10,000"),
+        ([[file(1)], [0, file(101)]], 413, "image 1 of prompt 1 has 10,201 pixels; max_input_pixels is 10,000"),
         ([[file(1)] * 3], 413, "3 images; max_input_images is 2"),
         ([[file(1)] * 4], 400, "4 images, and StableDiffusion3Pipeline takes at most 3"),
         ([[file(100, 1), file(100, 2)], [file(100, 3)]], 413, "90,000 bytes; max_trajectory_bytes is 80,000"),

@@ -69,6 +69,7 @@ class Ingress:
             max_adapter_bytes=config.max_adapter_bytes,
             max_body_bytes=config.max_body_bytes,
             max_pixels=config.max_pixels,
+            max_input_pixels=config.max_input_pixels,
         )
         spawn(export_to_ray(self._gateway.status))
 

@@ -75,7 +75,7 @@ async def _decoded(
     _check_counts(gateway, files, field)
 
     resolved, names = await asyncio.to_thread(_resolve, files, field)
-    nbytes = 3 * await asyncio.to_thread(_pixels, names, field, limits.max_pixels)
+    nbytes = 3 * await asyncio.to_thread(_pixels, names, field, limits.max_input_pixels)
     if nbytes > (limit := limits.max_trajectory_bytes):
         raise TooLargeError(f"{field}: the images take {nbytes:,} bytes; max_trajectory_bytes is {limit:,}", field)
     gateway.admission.require_room_to_sample(samples, nbytes, caller)
@@ -118,11 +118,11 @@ def _resolve(files: Sequence[Sequence[Any]], field: str) -> tuple[list[list[File
     return resolved, names
 
 
-def _pixels(names: dict[File, str], field: str, max_pixels: int) -> int:
+def _pixels(names: dict[File, str], field: str, limit: int) -> int:
     total = 0
     for file, name in names.items():
         with naming(name, field):
-            check_pixels(pixels := count_pixels(file), max_pixels)
+            check_pixels(pixels := count_pixels(file), limit, "max_input_pixels")
         total += pixels
     return total
 
