@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from rlserve.errors import RLServeError
 
@@ -14,7 +15,7 @@ _COMMANDS = ("serve", "train", "publish", "status", "generate", "check", "export
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)  # a terminal that closes sends the last
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "rlserve", description="The rollout service for reinforcement learning on diffusion models."
     )
@@ -23,8 +24,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in _COMMANDS:
         module = importlib.import_module(f"rlserve.cli.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        command.register("action", None, _StoreOnce)
+        command.register("action", "store", _StoreOnce)
+        command.register("action", argparse.BooleanOptionalAction, _SwitchOnce)  # type: ignore[arg-type]
         module.add_arguments(command)
         command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
     args, unknown = parser.parse_known_args(argv)
     if hasattr(args, "overrides"):  # argparse leaves over the positional arguments that follow a flag
         args.overrides += [each for each in unknown if not each.startswith("-")]
@@ -49,6 +58,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         for each, handler in handlers.items():
             signal.signal(each, handler)
+
+
+class _StoreOnce(argparse.Action):
+    """For a flag that takes one value. argparse would keep the last of two, and silently drop the first."""
+
+    def __call__(self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: Any, flag: Any = None) -> None:
+        if flag and vars(args).setdefault("_given", {}).setdefault(self.dest, value) != value:
+            raise argparse.ArgumentError(self, "it is given twice with different values, and takes only one")
+        setattr(args, self.dest, value)
+
+
+class _SwitchOnce(_StoreOnce, argparse.BooleanOptionalAction):
+    def __call__(self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: Any, flag: Any = None) -> None:
+        super().__call__(parser, args, flag == self.option_strings[0], flag)
 
 
 class _PrintVersion(argparse.Action):

@@ -148,8 +148,7 @@ class ReplicaDetails(_Described):
     weights: NotRequired[Annotated[str | None, Field(description="The digest of the full weights on its device.")]]
     silent_seconds: NotRequired[Annotated[float, Field(description="Since its last report, if the next is late.")]]
     call_seconds: NotRequired[Annotated[float, Field(description="How long a reward's running call has taken, or 0.")]]
-    failures_in_a_row: NotRequired[Annotated[int, Field(description="A reward's failed calls since it last scored.")]]
-    last_failure: NotRequired[Annotated[str | None, Field(description="Why a reward's last failed call failed.")]]
+    last_error: NotRequired[Annotated[str | None, Field(description="Why a reward's latest call failed, if it did.")]]
 
 
 class Incident(_Described):
@@ -192,7 +191,7 @@ class RewardStatus(ReplicaHealth):
     spec: str
     """Without a URL's user, password and query."""
     replicas: list[RewardReplicaStatus]
-    """Their `counts` are `images`, `calls`, `failures` and `seconds`."""
+    """Their `counts` are `images`, `calls`, `failures`, `unscored` and `seconds`."""
 
 
 class Scores(_Described):
@@ -241,6 +240,12 @@ class Status(IngressStatus, InMode, ReplicaHealth):
     revision: str | None
     """The commit of a Hub model."""
     variant: str | None
+    weights_digest: NotRequired[str | None]
+    """Of the tensors in the model's files. None until the first replica has read them."""
+    fused_adapter: NotRequired[bool]
+    """Whether `lora_backend: distill` has merged an adapter into those weights."""
+    lora_dtype: NotRequired[str | None]
+    autocast: NotRequired[str | None]
     model_error: str | None
     """Why the last replica to start was refused, if it had another model."""
     notices: NotRequired[list[str]]
@@ -272,3 +277,4 @@ class ServiceInfo(_Described):
     max_adapter_bytes: int
     max_body_bytes: int
     max_pixels: int
+    max_input_pixels: int

@@ -35,6 +35,14 @@ def route_prefixes() -> dict[str, str]:
     return {name: each["route_prefix"] for name, each in serve_client().get_serve_details()["applications"].items()}
 
 
+def deployment_messages(application: str) -> dict[str, str]:
+    """What Serve says about each deployment. The public `serve.status()` would fetch every replica's details too."""
+    with contextlib.suppress(ray.exceptions.RayError):  # its controller is restarting
+        if ray.is_initialized() and (client := serve_client()):
+            return {each.name: each.message for each in client.get_serve_status(application).deployment_statuses}
+    return {}
+
+
 def dashboard_url() -> str | None:
     """Where the cluster's dashboard is, if it has one. Ray's variable for one behind a proxy wins."""
     if not ray.is_initialized():

@@ -14,8 +14,12 @@ MARKUP = '<script>alert(1)</script> & "a jay"'
 
 @pytest.fixture
 def generate(service, tmp_path):
-    common = ["--url", service.url, "--out", str(tmp_path / "out"), "--steps", "3", "--max-sequence-length", "16"]
-    return lambda *words: main(["generate", *common, *map(str, words)])
+    def run(*words):
+        out = [] if "--out" in words else ["--out", tmp_path / "out"]
+        common = ["--url", service.url, *out, "--steps", "3", "--max-sequence-length", "16"]
+        return main(["generate", *map(str, [*common, *words])])
+
+    return run
 
 
 def records(out):

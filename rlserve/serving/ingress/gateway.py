@@ -41,6 +41,7 @@ from rlserve.serving import rpc
 from rlserve.serving.ingress.admission import Admission
 from rlserve.serving.ingress.attempts import Attempt, Attempts
 from rlserve.serving.ingress.dispatch import Dispatcher, TimedReply
+from rlserve.serving.ingress.notices import StartErrors, notices
 from rlserve.serving.ingress.paths import PathAdapters
 from rlserve.serving.ingress.request_times import RequestTimes
 from rlserve.serving.ingress.stacks import check_stack
@@ -81,6 +82,7 @@ class Gateway:
         self._dispatcher = Dispatcher(workers, routable)
         self._rewards = rewards or {}
         self._attempts = Attempts()
+        self._start_errors = StartErrors(config.name)
         self._by_path = PathAdapters(self)
         spawn(self._keep_leases())
 
@@ -279,6 +281,7 @@ class Gateway:
         own = IngressStatus(
             name=self.config.name,
             queued=dict(self.admission.queued),
+            queue_limits={"samples": self.config.max_queued_samples, "bytes": self.config.max_queued_bytes},
             samples=dict(self.admission.totals),
             samples_per_second=self.admission.samples_per_second(),
             timings=self.times.status(),
@@ -287,4 +290,6 @@ class Gateway:
                 for name, queued in self.admission.callers.items()
             ],
         )
-        return await self.ask(lambda publisher: publisher.status(own), timeout)
+        status = await self.ask(lambda publisher: publisher.status(own), timeout)
+        self._start_errors.add_to(status)
+        return status | {"notices": notices(status, time.time())}
