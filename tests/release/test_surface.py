@@ -1,4 +1,4 @@
-"""The names, arguments, settings and flags of release 0.1.0 are still there and still accepted. Additions pass."""
+"""The names, arguments, settings and flags that the releases' docs show are still accepted. Additions pass."""
 
 import contextlib
 import inspect
@@ -41,9 +41,12 @@ def assert_takes(function, parameters, where):
             assert signature.parameters[name].default == json.loads(default), (where, name)
 
 
-@pytest.mark.parametrize("path", released("names"))
-def test_a_name_is_there_and_takes_its_arguments(path):
-    found, parameters = pkgutil.resolve_name(path), released("names")[path]
+NAMES = [*released("names").items(), *json.loads((Path(__file__).parent / "second/names.json").read_text()).items()]
+
+
+@pytest.mark.parametrize(("path", "parameters"), NAMES, ids=[path for path, _ in NAMES])
+def test_a_name_is_there_and_takes_its_arguments(path, parameters):
+    found = pkgutil.resolve_name(path)
     if parameters is not None:
         assert_takes(found, parameters, path)
     if path.endswith("_async") and "stream" not in path:
@@ -51,7 +54,7 @@ def test_a_name_is_there_and_takes_its_arguments(path):
 
 
 def test_a_star_import_gives_the_top_level_names():
-    names = {path.partition(":")[2] for path in released("names") if re.fullmatch(r"rlserve:\w+", path)}
+    names = {path.partition(":")[2] for path, _ in NAMES if re.fullmatch(r"rlserve:\w+", path)}
     assert names - {"lora"} <= set(rlserve.__all__)
 
 
