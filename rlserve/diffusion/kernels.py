@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+from collections.abc import Hashable, Mapping
 
 import torch
 
@@ -25,6 +26,15 @@ def avoid_cudnn_attention() -> None:
     cuda = torch.backends.cuda
     if cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.math_sdp_enabled():
         cuda.enable_cudnn_sdp(False)  # unless the caller has forbidden every other kernel
+
+
+def conditioning_shapes(conditioning: Mapping[str, torch.Tensor], prefix: str = "") -> Hashable:
+    """Equal for samples that can share a forward pass without padding, judging by the keys that start with `prefix`.
+
+    Padding is masked, but attention then sums in another order, or takes another kernel. In bf16 a sample's log-prob
+    would depend on the longest prompt beside it, by more than a usual clip range.
+    """
+    return tuple((key, value.shape) for key, value in sorted(conditioning.items()) if key.startswith(prefix))
 
 
 def describe_kernels(device: torch.device) -> dict[str, str]:

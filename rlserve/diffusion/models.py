@@ -1,10 +1,11 @@
 """From a Hugging Face id or a diffusers folder to a model: its configs alone, all of it, or just its denoiser."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import diffusers
 import torch
@@ -82,6 +83,28 @@ def identify_model(model: str, revision: str | None = None, variant: str | None 
         configs = xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in others))
         variant, _ = checkpoint.weights(checkpoint.denoiser)
         return ModelIdentity(model, checkpoint.files.revision, variant, weights_digest(weights), configs)
+
+
+def check_same_weights(
+    status: Mapping[str, Any], model: str, revision: str | None = None, variant: str | None = None
+) -> None:
+    """Refuses a service, given its status, whose networks have other weights than `model`. Names don't matter."""
+    if status.get("fused_adapter"):
+        raise ConfigError(
+            f"the service has merged an adapter into its weights, which {model} lacks: start it without lora_backend",
+            "model",
+        )
+    if not (theirs := status.get("weights_digest")):
+        raise ConfigError(
+            "the service doesn't say which weights it has: wait until a replica has started, or upgrade its rlserve",
+            "model",
+        )
+    if (ours := identify_model(model, revision, variant).weights) != theirs:
+        raise ConfigError(
+            f"the service runs {status['model']} (weights {theirs[:8]}), and the trainer's {model} has other weights "
+            f"({ours[:8]}): give both the same model, revision and variant",
+            "model",
+        )
 
 
 def load_family(

@@ -22,7 +22,7 @@ from rlserve.lora.adapter import borrow
 # format 4 adds stacks and full weights.
 # A batch is written in the oldest format that holds it, which older clients can read.
 FORMAT = 4
-_KEY = "rlserve.batch"
+METADATA_KEY = "rlserve.batch"
 _TENSORS = ("states", *PER_SAMPLE)
 _OPTIONAL = ("images", "positions", "means", "videos", "leaves", "state_index")
 _PLAIN = ("prompts", "negative_prompts", "group_ids", "name", "version", "digest", "step")
@@ -78,7 +78,7 @@ def _for_safetensors(batch: Batch) -> tuple[dict[str, Tensor], dict[str, str]]:
     # safetensors refuses tensors that overlap, as views of one embedding may, or an extra that is also a reward.
     batch = batch.with_extras(**{name: tensor.clone() for name, tensor in batch.extras.items()})
     header, tensors = _flatten(batch.map_conditioning(torch.clone))
-    return tensors, {_KEY: json.dumps(header)}
+    return tensors, {METADATA_KEY: json.dumps(header)}
 
 
 def to_bytes(batch: Batch) -> bytes:
@@ -88,7 +88,7 @@ def to_bytes(batch: Batch) -> bytes:
 def from_bytes(data: bytes, source: str = "the reply") -> Batch:
     try:
         tensors = safetensors.torch.load(data)
-        header = json.loads(json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"][_KEY])
+        header = json.loads(json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"][METADATA_KEY])
         if header["format"] in range(1, FORMAT + 1):
             return _rebuild(header, tensors)
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
