@@ -13,6 +13,7 @@ from rlserve.config import parse
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.families import family_class
 from rlserve.diffusion.families.base import FROM_IMAGES, ONLY_DENOISER, Conditioning, autocast
+from rlserve.diffusion.kernels import avoid_cudnn_attention, conditioning_shapes
 from rlserve.diffusion.samplers import SAMPLERS
 from rlserve.diffusion.settings import ImageOptions
 from rlserve.errors import InvalidRequestError
@@ -45,11 +46,14 @@ def predict(
     per_prompt = batch.map_conditioning(lambda tensor: tensor.to(latents.device)).conditioning
     prompt_of = batch.prompt_index.tolist()
     family = family_class(settings.family)
+    avoid_cudnn_attention()
 
-    # The rows of one forward pass have one denoiser, and input images of the same sizes.
+    # The rows of one forward pass have one denoiser, input images of the same sizes, and prompts of the same lengths.
+    # Where every rank must make equally many calls, prompts are padded instead.
+    compared = FROM_IMAGES if _calls_involve_other_ranks(model) else ""
     passes: dict[tuple[str, Hashable], list[int]] = defaultdict(list)
     for row, timestep in enumerate(times.tolist()):
-        shapes = row if settings.deterministic else _image_shapes(per_prompt[prompt_of[row]])
+        shapes = row if settings.deterministic else conditioning_shapes(per_prompt[prompt_of[row]], compared)
         passes[family.denoiser_at(timestep, settings), shapes].append(row)
 
     denoisers = {name: _denoiser(model, name) for name, _ in passes}
@@ -70,8 +74,17 @@ def predict(
     return torch.cat(parts)[order].float()
 
 
-def _image_shapes(conditioning: Conditioning) -> Hashable:
-    return tuple((key, value.shape) for key, value in sorted(conditioning.items()) if key.startswith(FROM_IMAGES))
+def _calls_involve_other_ranks(model: Any) -> bool:
+    """FSDP and DeepSpeed gather weights in each call, and DDP broadcasts buffers. A function may hide any of them."""
+    if not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1:
+        return False
+    if isinstance(model, Mapping):
+        return any(map(_calls_involve_other_ranks, model.values()))
+    if not isinstance(model, torch.nn.Module):
+        return True
+    classes = {cls for module in model.modules() for cls in type(module).__mro__}
+    sharded = any(cls.__module__.startswith(("torch.distributed.fsdp", "deepspeed")) for cls in classes)
+    return sharded or (torch.nn.parallel.DistributedDataParallel in classes and bool(list(model.buffers())))
 
 
 def _denoiser(model: Any, name: str) -> Any:

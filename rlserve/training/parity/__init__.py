@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.kernels import describe_kernels
 from rlserve.diffusion.loading.identity import base_checksum
 from rlserve.errors import InvalidRequestError
 from rlserve.lora.formats.live.parts import find_parts
@@ -19,6 +20,11 @@ from rlserve.training.parity.adapters import AdapterMatch
 from rlserve.training.parity.full_weights import other_full_weights
 from rlserve.training.score import score
 
+_UNEXPLAINED = (
+    "adapter, dtype and autocast match, and the batch size doesn't explain it. Check that both load the same base "
+    "weights, and use the same attention kernel and compilation."
+)
+
 
 @dataclass(frozen=True)
 class Parity:
@@ -26,7 +32,7 @@ class Parity:
 
     gaps: dict[int, float]  # the largest difference at each denoising step; infinite if the model couldn't run
     tolerance: float
-    # dtype, autocast, adapter, full_weights, base_weights, dropout, batch_shape or model, with advice
+    # base_weights, full_weights, dtype, autocast, adapter, dropout, batch_shape, kernels or model, with advice
     causes: dict[str, str]
 
     @property
@@ -83,16 +89,18 @@ def check_parity(
     full = next((each for each in batch.adapters if each.full), None)
     other_base: dict[str, str] = {}
     if not adapters.changes_base_weights():  # if it does, the model no longer has the weights beneath it
-        other_base = other_full_weights(model, batch, full, not too_wide) if full else _other_base(model, batch)
+        if not full:
+            other_base = _other_base(model, batch)
+        elif _comparable_dtype(model, batch) == batch.settings.dtype:  # in any other, the digest is bound to differ
+            other_base = other_full_weights(model, batch, full, not too_wide)
     causes = (other_base if full else {}) | _adapter_cause(adapters.other_weights())
     if too_wide:
-        # Another dtype, or a merged adapter, changes the base weights too, and is the better explanation.
-        other_use = adapters.other_use()
-        first = _precision(model, batch, seen) | _adapter_cause(other_use)
-        found = (first or other_base) | _adapter_cause(other_use + adapters.other_weights()) | _dropout(model)
+        found = {} if adapters.is_merged() else other_base  # merging changes the base weights too
+        found |= _precision(model, batch, seen) | _adapter_cause(adapters.other_use() + adapters.other_weights())
+        found |= _dropout(model)
         rounding = _rounding(model, batch, size, log_probs, gap) if _on_any_rank(model, not found) else {}
         if gap > tolerance:
-            causes = found or rounding
+            causes = found or (rounding | _other_kernels(model, batch)) or {"model": _UNEXPLAINED}
     return Parity(gaps, tolerance, causes)
 
 
@@ -142,13 +150,32 @@ def _kept_in_float32(model: nn.Module) -> set[str]:
     return {name for module in model.modules() for name in getattr(type(module), "_keep_in_fp32_modules", None) or ()}
 
 
+def _stored_dtypes(model: nn.Module, float32_layers: bool = False) -> set[str]:
+    """Of the base weights that `from_pretrained` casts, or of those that it keeps in float32."""
+    kept = _kept_in_float32(model)
+    return {
+        dtype_name(each.dtype)
+        for name, each in model.named_parameters()
+        if ".lora_" not in name and kept.isdisjoint(name.split(".")) != float32_layers
+    }
+
+
+def _comparable_dtype(model: nn.Module, batch: Batch) -> str | None:
+    """The dtype in which to compare the two sides' weights: the service's, unless the model's were rounded to another.
+
+    None if the model was cast whole, since no replica rounds the layers that diffusers keeps in float32.
+    """
+    halves = {"bfloat16", "float16"}
+    if _stored_dtypes(model, float32_layers=True) & halves:
+        return None
+    rounded = _stored_dtypes(model) & halves
+    return min(rounded) if rounded and batch.settings.dtype not in rounded else batch.settings.dtype
+
+
 def _precision(model: nn.Module, batch: Batch, seen: _Seen) -> dict[str, str]:
     settings, causes = batch.settings, {}
     kept = _kept_in_float32(model)
-    base = (
-        each for name, each in model.named_parameters() if ".lora_" not in name and kept.isdisjoint(name.split("."))
-    )
-    dtypes = seen.dtypes or {dtype_name(each.dtype) for each in base}
+    dtypes = seen.dtypes or _stored_dtypes(model)
     if dtypes and settings.dtype not in dtypes:
         causes["dtype"] = f"the model is {min(dtypes)} and the service's dtype is {settings.dtype}. Make them equal."
     elif cast := seen.float32_layer_dtypes - {"float32"}:
@@ -174,10 +201,12 @@ def _adapter_cause(problems: list[str]) -> dict[str, str]:
 
 
 def _other_base(model: nn.Module, batch: Batch) -> dict[str, str]:
-    if batch.base_checksum is None:
+    dtype = _comparable_dtype(model, batch)
+    checksums = {**batch.rounded_checksums, batch.settings.dtype: batch.base_checksum}
+    if dtype is None or not (theirs := checksums.get(dtype)):  # as between bfloat16 and float16
         return {}
-    our_count, our_sum = base_checksum(model, batch.settings.dtype).split(":")
-    their_count, their_sum = batch.base_checksum.split(":")
+    our_count, our_sum = base_checksum(model, dtype).split(":")
+    their_count, their_sum = theirs.split(":")
     if our_count != their_count or our_sum == their_sum:  # another count can be mere sharding or quantising
         return {}
     return {
@@ -205,7 +234,16 @@ def _rounding(model: nn.Module, batch: Batch, size: int, log_probs: Tensor, gap:
                 "batch_shape": f"another batch size alone moves these log-probs by {moved:.1e}. "
                 "Start the service with `deterministic`, or keep the clip range well above the gap."
             }
-    return {
-        "model": "adapter, dtype and autocast match, and the batch size doesn't explain it. Check that both load the "
-        "same base weights, and use the same kind of device, attention kernel and compilation."
-    }
+    return {}
+
+
+def _other_kernels(model: nn.Module, batch: Batch) -> dict[str, str]:
+    ours = describe_kernels(next(model.parameters(), batch.states).device)
+    differences = [
+        f"{name} is {ours[name]} in the trainer and {theirs} in the service"
+        for name, theirs in batch.kernels.items()
+        if ours.get(name, theirs) != theirs
+    ]
+    if not differences:
+        return {}
+    return {"kernels": f"{', and '.join(differences)}. Other kernels round differently: make the two sides equal."}

@@ -72,7 +72,7 @@ class AdapterMatch:
             return [f"the batch is from {source}, and the model has an adapter enabled."] * enabled
         if any(layer.disable_adapters for layer in self._layers):
             return ["the model's adapter is disabled."]
-        if any(layer.merged for layer in self._layers):
+        if self.is_merged():
             return ["the model's adapter is merged into its weights, which rounds it. Unmerge it."]
         problems = []
         for place, (name, scale) in self._found.items():
@@ -88,6 +88,9 @@ class AdapterMatch:
             extra = [name for name in active if name not in self._matched() and self._has_effect(name)]
             problems += [f"the model's adapter {name!r} is active, and the batch is without it." for name in extra]
         return problems
+
+    def is_merged(self) -> bool:
+        return any(layer.merged for layer in self._layers)
 
     def changes_base_weights(self) -> bool:
         """Whether the model's adapters train biases or base tensors in place. `modules_to_save` trains copies."""
