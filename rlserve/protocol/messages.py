@@ -191,6 +191,7 @@ class SampleReply(NamedTuple):
 
 class Admitted(NamedTuple):
     version: Version | None  # None for the base model
+    ready: bool = True  # False if the request must `take_turn` before it is dispatched
 
 
 class Cursor(NamedTuple):

@@ -182,7 +182,7 @@ def test_versions_that_do_not_all_fit_take_turns_from_the_disk(toy, trained):
 
 
 def test_a_version_that_is_only_in_memory_is_never_pushed_out(toy, trained, monkeypatch):
-    monkeypatch.setattr(resident, "_ROOM_WAIT", 0.3)
+    monkeypatch.setattr(resident, "ROOM_WAIT", 0.3)
     toy.store_bytes = 2 * trained[0].nbytes
     client = toy.connect()
     client.publish("policy", trained[0].weights, full=True, durable=False)

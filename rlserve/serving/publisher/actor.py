@@ -27,6 +27,7 @@ from rlserve.serving.publisher.store import Store
 from rlserve.serving.publisher.versions import AdapterIndex, Versions
 from rlserve.serving.publisher.whole.full_folder import FullFolders
 from rlserve.serving.publisher.whole.resident import Resident
+from rlserve.serving.publisher.whole.turns import Turns
 from rlserve.serving.publisher.writer import PathRequest, Writer
 from rlserve.serving.ray_internals import keep_replica_private
 from rlserve.waiting import spawn
@@ -46,6 +47,7 @@ class Publisher:
         self._tracker = ReplicaTracker()
         self._resident = Resident(self._store, self._versions, self._tracker, config.lease_seconds)
         self._refs = AdapterRefs(self._store, model_info.table, config, self._resident)
+        self._turns = Turns(self._refs, self._versions)
         self._downloads = Downloads(self._store, self._resident)
         # Trackers of their own, so that a publish neither wakes the rewards' replicas nor waits for them.
         self._reward_trackers = {name: ReplicaTracker() for name in config.rewards}
@@ -172,7 +174,13 @@ class Publisher:
                 version = self._resolve(lora)
         if version is not None:
             self._versions.lease(lease, version)
-        return Admitted(version)
+        return Admitted(version, self._turns.is_ready(version))
+
+    async def take_turn(self, leases: dict[str, Version]) -> bool:
+        """Waits for an admitted request's whole tensors to be in the object store. After False, call it again."""
+        for lease, version in leases.items():  # a publisher that has restarted doesn't know them yet
+            self._versions.lease(lease, self._versions.find(version.name, version.version))
+        return await self._turns.take(leases)
 
     def _resolve(self, lora: Lora) -> Version:
         version = self._versions.resolve(lora.name or "", lora.version, lora.min_version)

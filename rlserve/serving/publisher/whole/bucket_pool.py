@@ -50,6 +50,10 @@ class BucketPool:
             sizes |= upload.sizes
         return sum(sizes.values())
 
+    @property
+    def has_uploads(self) -> bool:
+        return bool(self._uploads)
+
     def require_fit(self, nbytes: int) -> None:
         if nbytes > (room := self.room()):
             raise TooLargeError(

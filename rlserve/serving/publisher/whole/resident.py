@@ -21,7 +21,7 @@ from rlserve.serving.publisher.versions import Versions
 from rlserve.serving.publisher.whole.bucket_pool import MORE_ROOM, BucketPool
 
 _STORE_SHARE = 0.8  # of a node's object store; the rest is for adapters and replies
-_ROOM_WAIT = 5.0  # seconds; a replaced version is freed only a moment after its last request
+ROOM_WAIT = 5.0  # seconds; a replaced version is freed only a moment after its last request
 
 
 def smallest_store(nodes: Collection[str]) -> float:
@@ -41,6 +41,7 @@ class Resident:
 
     def __init__(self, store: Store, versions: Versions, tracker: ReplicaTracker, ttl: float) -> None:
         self.pool = BucketPool(self._room, ttl)
+        self.waiting: set[str] = set()  # the leases of requests that wait for their turn, and so need no room yet
         self._store = store
         self._versions = versions
         self._tracker = tracker
@@ -87,31 +88,37 @@ class Resident:
 
     async def claim_bucket(self, upload: str, digest: str, nbytes: int) -> bool:
         self.pool.renew(upload)
-        deadline = time.monotonic() + _ROOM_WAIT
-        while not self.pool.knows(digest) and not self._make_room(nbytes):
+        deadline = time.monotonic() + ROOM_WAIT
+        while not self.make_room({digest: nbytes}):
             if time.monotonic() > deadline:
-                raise TooLargeError(self._no_room())
+                raise TooLargeError(self.no_room())
             await asyncio.sleep(0.1)
             self.pool.renew(upload)
         return await self.pool.claim(upload, digest, nbytes)
 
     async def references(self, version: Version, lost: Collection[str]) -> dict[str, Any]:
+        """For a share that is on a replica already, and so must not wait for other requests to end."""
         with self.using(version.digest):
-            await self.load(version)
+            await self.load(version, urgent=True)
             # All workers lose the same buckets, and one put serves them.
             async with self._loading if lost else contextlib.nullcontext():
                 return await self.pool.references(self._wholes[version.digest], lost)
 
-    async def load(self, version: Version) -> WholeTensors:
+    async def bucket_sizes(self, version: Version) -> dict[str, int]:
+        whole = self.whole(version) or (await asyncio.to_thread(self._store.read, version)).whole
+        assert whole is not None
+        return {spec.digest: spec.nbytes for spec in whole.specs}
+
+    async def load(self, version: Version, urgent: bool = False) -> WholeTensors:
         """Its tensors. Call it while `using` the version."""
         if version.digest not in self._wholes:
             async with self._loading:
                 if version.digest not in self._wholes:
-                    await self._read(version)
+                    await self._read(version, urgent)
         self._wholes[version.digest] = self._wholes.pop(version.digest)
         return self.pool.filled(self._wholes[version.digest])
 
-    async def _read(self, version: Version) -> None:
+    async def _read(self, version: Version, urgent: bool) -> None:
         upload = uuid.uuid4().hex
         self.pool.begin(upload, version.nbytes)
         try:
@@ -119,20 +126,24 @@ class Resident:
             specs = []
             while bucket := await asyncio.to_thread(next, buckets, None):
                 specs.append(spec := bucket.spec)
-                if not self.pool.knows(spec.digest) and not self._make_room(spec.nbytes):
-                    raise ObjectStoreFullError(self._no_room())  # the worker asks again
+                if not self.make_room({spec.digest: spec.nbytes}, urgent):
+                    raise ObjectStoreFullError(self.no_room())  # the caller asks again
                 if await self.pool.claim(upload, spec.digest, spec.nbytes):
                     await self.pool.add(upload, spec, await rpc.put(bucket.buffer.numpy()))
             self._wholes[version.digest] = WholeTensors(tuple(specs), version.full)
         finally:
             self.pool.end(upload)
 
-    def _make_room(self, nbytes: int) -> bool:
-        """Lets go of versions that the disk has and that no request is running, the least recently used first."""
-        needed = {lease.version.digest for lease in self._versions.leases.values() if not lease.hold}
-        needed |= {version.digest for version in self._versions.held() if not version.durable}
-        spare = [digest for digest in self._wholes if digest not in needed and digest not in self._in_use]
-        while self.pool.nbytes + nbytes > self._room():
+    def make_room(self, buckets: dict[str, int], urgent: bool = False) -> bool:
+        """Lets go of versions that the disk has, the least recently used first, until buckets of these sizes fit.
+
+        Versions that requests are running go last, and only if it is `urgent`.
+        """
+        running = self._running()
+        spare = sorted((each for each in self._evictable() if urgent or each not in running), key=running.__contains__)
+        while (missing := sum(size for digest, size in buckets.items() if not self.pool.knows(digest))) and (
+            self.pool.nbytes + missing > self._room()
+        ):
             if not spare:
                 return False
             del self._wholes[spare.pop(0)]
@@ -140,7 +151,19 @@ class Resident:
             self._tracker.announce()
         return True
 
-    def _no_room(self) -> str:
+    def room_may_come(self) -> bool:
+        """Whether a request or an upload that will end takes any of the store."""
+        return self.pool.has_uploads or not self._running().isdisjoint(self._evictable())
+
+    def _running(self) -> set[str]:
+        leases = self._versions.leases.items()
+        return {lease.version.digest for key, lease in leases if not lease.hold and key not in self.waiting}
+
+    def _evictable(self) -> list[str]:
+        only_here = {version.digest for version in self._versions.held() if not version.durable}
+        return [digest for digest in self._wholes if digest not in only_here and digest not in self._in_use]
+
+    def no_room(self) -> str:
         held = [f"{each.name} v{each.version}" for each in self._versions.held() if each.digest in self._wholes]
         others = f" beside {', '.join(held)}, which are in use or only in memory" if held else ""
         return f"these weights don't fit into the object store's {self._room():,} bytes{others}. {MORE_ROOM}"
