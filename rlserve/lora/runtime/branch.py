@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from rlserve.errors import InvalidRequestError
+from rlserve.errors import AdapterError, InvalidRequestError
 from rlserve.lora.adapter import Adapter
 from rlserve.lora.runtime.sites import ALL, ModelLayout, Placement, Site
 
@@ -53,6 +53,7 @@ class LayerWeights(NamedTuple):
     scale: float
     shared: SharedInput | None = None
     offset: int = 0  # of `a` among the ranks of those layers
+    bias: Tensor | None = None  # B's
 
 
 class Branch:
@@ -64,6 +65,9 @@ class Branch:
         self.a = weights.a if placement.inputs is None else weights.a[:, placement.inputs]
         self.b = weights.b if placement.rows is None else weights.b[placement.rows]
         self.magnitude = None if weights.magnitude is None else weights.magnitude.flatten()[placement.rows or ALL]
+        # Where ranks hold parts of the input and sum their outputs, only the first adds the bias.
+        adds_bias = placement.inputs is None or not placement.inputs.start
+        self.bias = weights.bias[placement.rows or ALL] if weights.bias is not None and adds_bias else None
         self.scale = weights.scale * request_scale
         self._shared = weights.shared
         self._offset = weights.offset
@@ -87,14 +91,14 @@ class Branch:
         if self.columns is not None:
             y = y[..., self.columns]
 
-        if self.magnitude is None and (y.is_contiguous() or self.columns is not None):
+        if self.magnitude is None and self.bias is None and (y.is_contiguous() or self.columns is not None):
             if addmm:
                 y.view(-1, y.shape[-1]).addmm_(down, self.b.t(), alpha=self.scale)
                 return
             if large and y.get_device() == torch.cuda.current_device() and (add_up := _kernel()):
                 add_up(y.view(-1, y.shape[-1]), down, self.b, self.scale)
                 return
-        delta = self.site.up(down, self.b).view(y.shape)
+        delta = self.site.up(down, self.b, self.bias).view(y.shape)
         if self.magnitude is not None:
             y.add_(self._dora_term(y, delta))
         elif self.site.rounds_update:
@@ -106,7 +110,7 @@ class Branch:
 
     def term(self, x: Tensor, y: Tensor, rows: slice) -> Tensor:
         """What PEFT adds to `y`, which is the output so far for `x[rows]` and this branch's columns."""
-        delta = self.site.up(self._down(x, rows, False), self.b).view(y.shape)
+        delta = self.site.up(self._down(x, rows, False), self.b, self.bias).view(y.shape)
         return delta.mul_(self.scale) if self.magnitude is None else self._dora_term(y, delta)
 
     def _dora_term(self, y: Tensor, delta: Tensor) -> Tensor:
@@ -222,8 +226,11 @@ def fuse(adapter: Adapter, layout: ModelLayout, scale: float) -> None:
     bases = [
         placement.site.weight()[placement.columns or ALL] for _, placement in pairs
     ]  # may raise, so it comes first
+    if lacking := [layer.name for layer, placement in pairs if layer.bias and placement.site.module.bias is None]:
+        raise AdapterError(f"{lacking[0]} has no bias to fuse the adapter's into: apply it with lora_backend peft")
     for (layer, placement), base in zip(pairs, bases, strict=True):
-        a, b, *magnitude = (adapter.tensor(spec).to(base.device, torch.float32) for spec in layer.tensors)
+        a, b, *rest = (adapter.tensor(spec).to(base.device, torch.float32) for spec in layer.tensors)
+        magnitude = rest if layer.magnitude else []
         branch = Branch(
             placement, LayerWeights(a, b, magnitude[0] if magnitude else None, layer.scale), scale, exact=True
         )
@@ -231,6 +238,9 @@ def fuse(adapter: Adapter, layout: ModelLayout, scale: float) -> None:
         if magnitude:
             merged *= branch.gain()[:, None]
         base.copy_(merged.view(base.shape))
+        if layer.bias:
+            bias = placement.site.module.bias.detach()[placement.columns or ALL]
+            bias.copy_(bias.float() + branch.scale * rest[0][placement.rows or ALL])
 
 
 @cache

@@ -61,8 +61,8 @@ class Site:
         # A convolution's own method knows its stride, dilation and padding mode.
         return self.module._conv_forward(x, a, None) if self.is_conv else linear(x, a)
 
-    def up(self, x: Tensor, b: Tensor) -> Tensor:
-        return _CONVOLUTIONS[b.dim()](x, b) if self.is_conv else linear(x, b)
+    def up(self, x: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+        return _CONVOLUTIONS[b.dim()](x, b, bias) if self.is_conv else linear(x, b, bias)
 
     def per_channel(self, vector: Tensor) -> Tensor:
         """[out], shaped to broadcast over an output."""

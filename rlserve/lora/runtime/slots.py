@@ -64,6 +64,5 @@ class Slots:
 
 
 def _tensors(staged: StagedAdapter) -> list[Tensor]:
-    return [
-        each for layer in staged.weights.values() for each in (layer.a, layer.b, layer.magnitude) if each is not None
-    ]
+    tensors = (each for layer in staged.weights.values() for each in (layer.a, layer.b, layer.magnitude, layer.bias))
+    return [each for each in tensors if each is not None]

@@ -173,7 +173,7 @@ def _groups(manifest: tuple[LayerSpec, ...], layout: ModelLayout, compute: Compu
 
 
 def _blocks(group: list[LayerSpec], compute: ComputeOptions) -> Iterator[StagedTensor]:
-    """A group's A's, then each layer's B and magnitude. `_weights` reads them back in this order."""
+    """A group's A's, then each layer's B and magnitude or bias. `_weights` reads them back in this order."""
     dtype = _dtype(group[0], compute)
     if compute.concatenate:
         yield StagedTensor(tuple(layer.a for layer in group), dtype)
@@ -183,6 +183,8 @@ def _blocks(group: list[LayerSpec], compute: ComputeOptions) -> Iterator[StagedT
         yield StagedTensor((layer.b,), dtype)
         if layer.magnitude is not None:
             yield StagedTensor((layer.magnitude,), compute.dtype or DTYPES[layer.magnitude.dtype])
+        if layer.bias is not None:
+            yield StagedTensor((layer.bias,), dtype)
 
 
 def _weights(
@@ -195,4 +197,5 @@ def _weights(
     for layer, a, offset in zip(group, downs, shared.offsets, strict=True):
         b = next(tensors)
         magnitude = next(tensors) if layer.magnitude else None
-        yield layer.name, LayerWeights(a, b, magnitude, layer.scale, shared if len(group) > 1 else None, offset)
+        bias = next(tensors) if layer.bias else None
+        yield layer.name, LayerWeights(a, b, magnitude, layer.scale, shared if len(group) > 1 else None, offset, bias)
