@@ -36,7 +36,7 @@ class Simulation:
     def add(self, n, caller="", weights=(), adapter="", steps=3, height=32):
         request = parse(ImageRequest, {"prompts": "a", "n": n, "height": height, "seed": 0})
         plan = replace(make_plan(request, self.profile, self.config), caller=caller)
-        job = Job(plan, Settings(**vars(plan.sampling)), (), Schedule([0.0] * steps), "0:0")
+        job = Job(plan, Settings(**vars(plan.sampling)), (), Schedule([0.0] * steps), {})
         job.weights_key, job.stack_key = weights, adapter
         self.scheduler.add(job)
         return job

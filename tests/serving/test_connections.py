@@ -37,7 +37,7 @@ def answer(kind, body, stamp):
     scale = (lora or {}).get("scale")
     plan = make_plan(kind(**body), PROFILE, ServeConfig(model="toy"))
     settings = Settings(**vars(plan.sampling), lora_scale=1.0 if scale is None else scale)
-    job = Job(plan, settings, (), Schedule([0.0] * settings.steps), "0:0")
+    job = Job(plan, settings, (), Schedule([0.0] * settings.steps), {})
     job.conditioning = {key: {} for key in job.groups}
     image = torch.zeros(3, 2, 2, dtype=torch.uint8) if plan.images else None
     for index, sample in enumerate(plan.samples):

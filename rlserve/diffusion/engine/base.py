@@ -21,6 +21,7 @@ from rlserve.diffusion.engine.compiled.fallbacks import is_device_error
 from rlserve.diffusion.engine.jobs import Job, OnGroup
 from rlserve.diffusion.engine.scheduling.scheduler import Scheduler
 from rlserve.diffusion.families import Family
+from rlserve.diffusion.kernels import avoid_cudnn_attention, describe_kernels
 from rlserve.diffusion.loading.identity import base_checksum
 from rlserve.diffusion.loading.offload import place
 from rlserve.diffusion.models import denoiser_weight_files
@@ -51,7 +52,13 @@ class ThreadedEngine(ABC):
         self._compute = config.model_dump(include={"lora_dtype", "autocast", "deterministic"})
         self._compute |= {"dtype": dtype, "threads": torch.get_num_threads(), "constants": self.profile.constants}
         denoisers = family.denoisers if isinstance(family, Family) else family.denoiser
-        self._base_checksum = base_checksum(denoisers, dtype)
+        halves = ("bfloat16", "float16") if dtype == "float32" else ()
+        self._stamp = {  # the fields of a batch by which `check_parity` knows this replica
+            "base_checksum": base_checksum(denoisers, dtype),
+            "rounded_checksums": {each: base_checksum(denoisers, each) for each in halves},
+            "kernels": describe_kernels(device),
+        }
+        avoid_cudnn_attention()
         self._scheduler = Scheduler(config, device)
         self._changed = threading.Condition()
         self._arrived: list[Job] = []  # submitted, and not yet in the scheduler
@@ -81,7 +88,7 @@ class ThreadedEngine(ABC):
         `on_group` gets each group's images as they finish, on the decoder's thread.
         """
         settings = Settings(**vars(plan.sampling), lora_scale=stack[-1].scale if stack else 1.0, **self._compute)
-        job = Job(plan, settings, stack, self._schedule(plan, settings), self._base_checksum, on_group)
+        job = Job(plan, settings, stack, self._schedule(plan, settings), self._stamp, on_group)
         with self._changed, contextlib.ExitStack() as acquired:
             if self.failure:
                 raise UnavailableError(self.failure)

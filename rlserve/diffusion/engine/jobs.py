@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
@@ -37,7 +37,7 @@ class Job:
         settings: Settings,
         stack: Stack,
         schedule: Schedule,
-        base_checksum: str,
+        replica_stamp: Mapping[str, Any],
         on_group: OnGroup | None = None,
     ) -> None:
         self.plan = plan
@@ -61,7 +61,7 @@ class Job:
         self.conditioning: dict[str, Conditioning] = {}  # by group
         edges = [edge_key(sample, depth) for sample in plan.samples for depth in range(len(sample.edge_seeds))]
         self.meetings = Meetings([*map(root_key, plan.samples), *edges])
-        self._base_checksum = base_checksum
+        self._replica_stamp = replica_stamp
         self._kept = max(len(group.kept_steps) for group in self.groups.values())
         self._state_index = _state_index(plan, self._kept)
         self._outputs: dict[str, Tensor] = {}
@@ -167,7 +167,7 @@ class Job:
             digest=self._stamps[-1].digest if self._stamps else None,
             adapters=self._stamps,
             timings=dict(self.timings),
-            base_checksum=self._base_checksum,
+            **self._replica_stamp,
         ).to("cpu")
 
 
