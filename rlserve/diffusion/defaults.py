@@ -25,7 +25,7 @@ def with_defaults(profile: Profile, config: ServeConfig) -> Profile:
     else:
         trial = ImageRequest(prompts=[""], **values)
     try:
-        make_plan(trial, replace(profile, min_input_images=0), config)
+        make_plan(trial, replace(profile, min_input_images=0, mixes_inputs=True), config)
     except (InvalidRequestError, TooLargeError) as error:
         raise ConfigError(f"defaults: {error}", "defaults") from None
     sampling = {name: values.pop(name) for name in _OF_ROLLOUTS if name in values}

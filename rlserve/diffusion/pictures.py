@@ -37,14 +37,14 @@ def check_pixels(pixels: int, max_pixels: int | None, setting: str = "max_pixels
         raise TooLargeError(f"has {pixels:,} pixels; {setting} is {max_pixels:,}")
 
 
-def as_array(image: Any, *, max_pixels: int | None = None) -> np.ndarray:
-    """From a PIL image or a uint8 tensor [3, H, W]."""
+def as_array(image: Any, *, max_pixels: int | None = None, setting: str = "max_pixels") -> np.ndarray:
+    """From a PIL image or a uint8 tensor [3, H, W]. `setting` is what an error calls `max_pixels`."""
     if isinstance(image, Image.Image) and image.mode != "F" and min(image.size):
-        check_pixels(image.width * image.height, max_pixels)  # `Image.open` has only read the header
+        check_pixels(image.width * image.height, max_pixels, setting)  # `Image.open` has only read the header
         with _reading("can't be read"):
             return _as_shown(image)
     if _is_image_tensor(image):
-        check_pixels(image[0].numel(), max_pixels)
+        check_pixels(image[0].numel(), max_pixels, setting)
         return image.cpu().numpy()
     if isinstance(image, str | bytes | os.PathLike):
         raise InvalidRequestError(
@@ -145,7 +145,7 @@ def _reading(problem: str) -> Iterator[None]:
     try:
         yield
     except Image.DecompressionBombError:
-        raise TooLargeError("has too many pixels to open; see max_pixels") from None
+        raise TooLargeError("has too many pixels to open; shrink it") from None
     except Image.UnidentifiedImageError:
         raise InvalidRequestError(problem) from None
     except Exception as error:  # Pillow raises many classes for a damaged file

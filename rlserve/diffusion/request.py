@@ -147,6 +147,8 @@ class RolloutRequest(ImageRequest, RolloutOptions):
     """Names of the service's rewards, which score every sample."""
     allow_unscored: bool = False
     """An image that a reward declines to score gets NaN. Otherwise it fails the request."""
+    held_out: bool = False
+    """These samples evaluate the policy and don't train it. The live page plots their rewards separately."""
 
     @field_validator("noise_level")
     @classmethod

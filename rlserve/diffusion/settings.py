@@ -58,9 +58,7 @@ class Sampling:
     width: int = option("In pixels.", **_COUNT)
     steps: int = option("Denoising steps.", rows_may_differ=True, **_COUNT)
     guidance_scale: float | None = option("The strength of guidance.", None, ge=0, le=1000)
-    true_cfg_scale: float | None = option(
-        "The same for FLUX.1 and Qwen-Image, given a negative prompt.", None, ge=0, le=1000
-    )
+    true_cfg_scale: float | None = option("The same for FLUX.1 and Qwen-Image.", None, ge=0, le=1000)
     max_sequence_length: int | None = option("The tokens that a prompt is cut or padded to.", None, **_COUNT)
     flow_shift: float | None = option(
         "Moves the steps towards high noise.", None, rows_may_differ=True, ge=0.01, le=100
@@ -95,6 +93,9 @@ class Sampling:
         False,
         rows_may_differ=True,
         rollouts_only=True,
+    )
+    vae_use_tiling: bool | None = option(
+        "Run Wan's VAE in tiles, which takes less memory and changes the pixels.", None
     )
 
     def __post_init__(self) -> None:
@@ -206,6 +207,10 @@ class Profile:
     frame_multiple: int = 1  # a video has one frame more than a multiple of this, and a latent frame for each
     min_input_images: int = 0  # for each prompt
     max_input_images: int = 0
+    # False if an input image changes the latent's shape. Then all prompts of a request have images, or none has, and
+    # `input_size` is None without them.
+    mixes_inputs: bool = True
+    ignores_guidance: bool = False  # a distilled checkpoint, whose pipeline takes a `guidance_scale` and drops it
 
     def sizes(self, sampling: Sampling) -> Sizes:
         latent_values = math.ceil(sampling.height * sampling.width * self.values_per_pixel)

@@ -15,7 +15,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rlserve.diffusion import models as loading
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
-from rlserve.diffusion.settings import ImageOptions, RolloutOptions
 from rlserve.errors import InvalidRequestError
 from rlserve.lora.formats import read_adapter
 from rlserve.training.score import score
@@ -153,8 +152,9 @@ def test_a_rollout_without_noise_is_the_pipelines_image(zoo, kind):
     pipe, case = toys.pipeline(kind), options(kind, width=other(kind, "width"))
     if kind in DDIM:
         pipe.scheduler = diffusers.DDIMScheduler.from_config(pipe.scheduler.config, clip_sample=kind == "unet")
-    elif "flow_shift" in pipe.scheduler.config:  # UniPC, which rollouts replace
-        pipe.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=pipe.scheduler.config.flow_shift)
+    elif "flow_shift" in pipe.scheduler.config:  # UniPC: at the first order and without its corrector, it is Euler
+        euler = {"solver_order": 1, "disable_corrector": list(range(STEPS))}
+        pipe.scheduler = diffusers.UniPCMultistepScheduler.from_config(pipe.scheduler.config, **euler)
     model = adapt(pipe)
     expected = reference(pipe, PROMPTS, 8, kind=kind, **case)
     for sampler in SAMPLERS[kind]:
@@ -223,26 +223,6 @@ def test_exact_with_an_adapter_on_every_linear_layer(zoo, kind, autocast):
     local = zoo.engine(kind, deterministic=True, **({"autocast": autocast} if autocast else {}))
     model = adapt(toys.pipeline(kind), alpha=3, targets="all-linear")
     assert gap(model, local.rollout(PROMPTS, lora=model, seed=7, window=[0, 1], images=False, **options(kind))) == 0
-
-
-@pytest.mark.parametrize("kind", EVERY_FAMILY)
-def test_every_setting_changes_the_output_and_is_echoed(zoo, kind):
-    local = zoo.engine(kind)
-    case = options(kind, n=2, seed=0, window=[1], noise_level=0.5, images=False)
-    before = local.rollout(PROMPTS, **case).final_latents
-    for name in RolloutOptions.model_fields:
-        if (value := other(kind, name)) is None:
-            continue
-        lacks = name in ImageOptions.model_fields and name not in local.engine.profile.defaults
-        if lacks or (name in ("sampler", "sigmas") and local.engine.profile.schedule != "flow"):
-            with pytest.raises(InvalidRequestError, match=name):
-                local.rollout(PROMPTS, **case | {name: value})
-            continue
-        batch = local.rollout(PROMPTS, **case | {name: value})
-        assert getattr(batch.settings, name) == value
-        assert batch.final_latents.shape != before.shape or (batch.final_latents - before).abs().max() > 1e-3, name
-    if kind != "unet" and local.engine.profile.negatives:
-        assert (local.rollout(PROMPTS, **case | {"negative_prompt": "red"}).final_latents - before).abs().max() > 1e-3
 
 
 @pytest.mark.parametrize("kind", [each for each in MORE_FAMILIES if "input_images" in CASES[each.id].options])

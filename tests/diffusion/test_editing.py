@@ -108,6 +108,7 @@ def test_a_saved_tree_of_edits_is_scored_as_it_was_sampled(local, tmp_path):
         ({"input_images": [[picture(0, 3, 64)]], "input_size": "auto"}, {}, InvalidRequestError, "at least 4"),
         ({"input_images": [[picture(0)]]}, {"max_input_images": 0}, TooLargeError, "max_input_images is 0"),
         ({"input_images": [[picture(0, 32, 32)]]}, {"max_pixels": 1000}, TooLargeError, "in an input image"),
+        ({"input_images": [[picture(0)]], "input_size": "auto"}, {"max_input_pixels": 255}, TooLargeError, "is 255"),
     ],
 )
 def test_bad_input_images_are_refused_before_any_work(local, changes, limits, error, message):

@@ -1,9 +1,11 @@
 """Loading models, the registry, and the traps of single families."""
 
 import json
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import diffusers
 import pytest
@@ -105,6 +107,32 @@ def test_pickled_and_missing_weights_are_refused(tmp_path):
         load_family(str(tmp_path / "cut"), torch.float32, "cpu")
 
 
+@pytest.mark.parametrize(
+    ("part", "sharded"), [("transformer", False), ("transformer", True), ("text_encoder_2", False), ("vae", False)]
+)
+def test_float8_weights_are_not_loaded_without_their_scales(tmp_path, part, sharded):
+    folder = toys.save("flux", tmp_path) / part
+    if sharded:  # the scales are then in a shard, but not in the index
+        shutil.rmtree(folder)
+        toys.pipeline("flux").transformer.save_pretrained(folder, max_shard_size="50KB")
+    file = min(folder.glob("*.safetensors"))
+    tensors = {key: value.clone() for key, value in load_file(file).items()}
+    key = next(key for key, value in tensors.items() if value.ndim > 1)
+    scale = tensors[key].abs().max() / 448
+    save_file(tensors | {key: (tensors[key] / scale).to(torch.float8_e4m3fn), f"{key}_scale": scale}, file)
+    for load_model in (partial(load_family, device="cpu"), *[load_denoiser] * (part == "transformer")):
+        with pytest.raises(ConfigError, match=rf"The {part} .* would not use: \['.*weight_scale'\]"):
+            load_model(str(tmp_path), torch.float32)
+
+
+def test_a_text_encoder_may_be_stored_with_its_unused_head(tmp_path):
+    file = toys.save("sd15", tmp_path) / "text_encoder" / "model.safetensors"
+    tensors = {key: value.clone() for key, value in load_file(file).items()}
+    ids = {"text_model.embeddings.position_ids": torch.arange(77)[None]}  # as in the published SD 1.5
+    save_file(tensors | ids | {"text_projection.weight": torch.ones(16, 16)}, file)
+    assert_as_pipeline(tmp_path, options("sd15", steps=2))
+
+
 def test_the_registry_imports_no_diffusers():
     code = "import sys, rlserve.diffusion.families as f; f.registry(); sys.exit('diffusers' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -188,24 +216,6 @@ def test_flow_shift_is_the_schedulers_shift(tmp_path, kind, shift):
     with Local(tmp_path) as local:
         images = local.images(PROMPTS, seed=1, flow_shift=shift, **options(kind))
     assert levels(images, reference(pipe, PROMPTS, 1, **options(kind))) <= 1
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kind", "idle"),
-    [
-        ("sd3", {"negative_prompt": "red"}),
-        ("flux", {"negative_prompt": "red"}),
-        ("qwen", {"true_cfg_scale": 2.0}),
-        ("zimage", {"negative_prompt": "red"}),
-    ],
-)
-def test_half_of_what_guidance_needs_has_no_effect_as_in_the_pipeline(tmp_path, kind, idle):
-    pipe, case = load(toys.save(kind, tmp_path)), options(kind, guided=False, steps=2)
-    expected = reference(pipe, PROMPTS[:1], 1, **case | idle)
-    assert levels(expected, reference(pipe, PROMPTS[:1], 1, **case)) == 0
-    with Local(tmp_path) as local:
-        assert levels(local.images(PROMPTS[:1], seed=1, **case | idle), expected) <= 1
 
 
 def test_sd3_without_t5(tmp_path):

@@ -121,11 +121,14 @@ def test_bad_requests(local, changes, message):
 
 
 @pytest.mark.slow
-def test_a_distilled_klein_ignores_guidance_as_its_pipeline_does(tmp_path, pipe):
+def test_a_distilled_klein_refuses_the_guidance_that_its_pipeline_ignores(tmp_path, pipe):
     index = toys.save("klein", tmp_path) / "model_index.json"
     index.write_text(json.dumps(json.loads(index.read_text()) | {"is_distilled": True}))
     with Local(tmp_path) as local:
-        images = local.images(PROMPTS[:1], seed=1, **options("klein"))
+        images = local.images(PROMPTS[:1], seed=1, **options("klein", guidance_scale=None))
+        assert local.rollout(PROMPTS[:1], **options("klein", guidance_scale=None)).settings.guidance_scale == 1
+        with pytest.raises(InvalidRequestError, match="distilled"):
+            local.images(PROMPTS[:1], **options("klein"))
     assert levels(images, reference(load(tmp_path), PROMPTS[:1], 1, **options("klein"))) <= 1
     assert levels(images, reference(pipe, PROMPTS[:1], 1, **options("klein"))) > 4
 

@@ -112,7 +112,6 @@ def test_a_model_that_was_cast_whole_is_told_from_one_with_its_float32_layers(zo
 def test_the_given_frame_is_no_part_of_the_latent_or_its_log_prob(zoo):
     pipe, case, seen = toys.pipeline(FIVE_B), options(FIVE_B, guided=False, frames=9), []
     batch = zoo.engine(FIVE_B).rollout(PROMPTS[:1], seeds=[4], window=[0], images=False, **case)
-    pipe.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
     with pipe.transformer.register_forward_hook(lambda _, __, given, out: seen.append((given, out)), with_kwargs=True):
         reference(pipe, PROMPTS[:1], 4, kind=FIVE_B, **case)
     given, [expected] = seen[0]
@@ -122,6 +121,19 @@ def test_the_given_frame_is_no_part_of_the_latent_or_its_log_prob(zoo):
     scored = score(pipe.transformer, batch, 0)
     by_torch = torch.distributions.Normal(scored.mean, scored.std).log_prob(following).mean()
     torch.testing.assert_close(batch.log_probs[0, 0], by_torch)
+
+
+def test_the_published_5b_checkpoint_takes_an_image_though_it_names_the_text_pipeline(zoo):
+    local, from_text = zoo.engine("wan-5b"), toys.pipeline("wan-5b")
+    model = adapt(from_text)
+    from_image = diffusers.WanImageToVideoPipeline(**from_text.components, expand_timesteps=True)
+    for pipe, kind in ((from_image, FIVE_B), (from_text, "wan-5b")):
+        case = options(kind, guided=False, steps=2)
+        videos = local.images(PROMPTS[:1], lora=model, seed=1, **case)
+        assert levels(videos, reference(pipe, PROMPTS[:1], 1, kind=kind, **case)) <= 1
+        assert check_parity(model, local.rollout(PROMPTS[:1], lora=model, seed=1, images=False, **case))
+    with pytest.raises(InvalidRequestError, match="separate requests"):
+        local.rollout(PROMPTS, input_images=[[picture(0)], []], **case)
 
 
 @slow
@@ -146,6 +158,8 @@ def test_a_kept_image_sets_the_size(zoo):
         (A14B, {"frames": 8}, "5 or 9"),
         (A14B, {"height": 40}, "32 or 48"),
         (A14B, {"input_images": [[picture(0)]]}, "takes no input_images"),
+        (A14B, {"guidance_scale": 1.0, "guidance_scale_2": 3.0}, "guidance_scale_2 would do nothing"),
+        ("wan-5b", {"input_size": "keep"}, "none were given"),
         (FIVE_B, {"width": 48}, "32 or 64"),
         (FIVE_B, {"frames": 1}, "5 or more"),
         (FIVE_B, {"guidance_scale_2": 2.0}, "no guidance_scale_2"),
@@ -163,10 +177,11 @@ def test_what_the_pipeline_would_change_or_ignore_is_refused(zoo, kind, changes,
 
 @slow
 @pytest.mark.parametrize("kind", ["wan-i2v", FIVE_B])
-def test_large_frames_are_tiled_as_by_the_pipeline(zoo, kind):
+def test_large_frames_are_tiled_only_when_asked(zoo, kind):
     pipe, case = toys.pipeline(kind), options(kind, guided=False, height=32, width=320, steps=1)
-    videos = zoo.engine(kind).images(PROMPTS[:1], seed=0, **case)
     whole = reference(pipe, PROMPTS[:1], 0, kind=kind, **case)
+    assert levels(zoo.engine(kind).images(PROMPTS[:1], seed=0, **case), whole) <= 1
+    videos = zoo.engine(kind).images(PROMPTS[:1], seed=0, vae_use_tiling=True, **case)
     pipe.vae.enable_tiling()
     assert levels(videos, reference(pipe, PROMPTS[:1], 0, kind=kind, **case)) <= 1 < levels(videos, whole)
 

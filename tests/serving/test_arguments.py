@@ -41,11 +41,12 @@ SAMPLING = {
     "true_cfg_scale": (3, REFUSED),  # SD3 has none
     "max_sequence_length": (2, CHANGES),
     "flow_shift": (100, CHANGES),  # two steps barely feel a small one
-    # test_edits.py and test_video_route.py have models that take these four.
+    # test_edits.py and test_video_route.py have models that take these five.
     "input_images": ([[picture(0)]], REFUSED),
     "input_size": ("keep", REFUSED),
     "frames": (5, REFUSED),
     "guidance_scale_2": (3, REFUSED),
+    "vae_use_tiling": (True, REFUSED),
     "branches": ([2], CHANGES),
     "sigmas": ([0.9, 0.5], CHANGES),
     "integer_timesteps": (True, REFUSED),  # without sigmas
@@ -73,11 +74,12 @@ IMAGE_BODY = {
     "generator_device": ("cuda", REFUSED),
     "quality": ("hd", REFUSED),
     "background": ("transparent", REFUSED),
-    "vae_use_tiling": (True, REFUSED),
     "stream": (True, REFUSED),
     "partial_images": (1, REFUSED),
 }
 BY_DESIGN = {
+    "allow_unscored": "it only lifts a failure, which needs a reward that declines an image",
+    "held_out": "it only chooses a curve on the live page",
     "user": "labels the caller for OpenAI",
     "safety_identifier": "labels the caller for OpenAI",
     "moderation": "there is no filter to relax",
@@ -164,7 +166,7 @@ def test_every_sampling_argument(client, ways, way, kind, method):
     usual = sample(TINY)
     assert same(sample(TINY), usual)
     found, expected = {}, {}
-    for field in RolloutRequest.model_fields:
+    for field in RolloutRequest.model_fields.keys() - BY_DESIGN.keys():
         options = with_option(field, SAMPLING[field][0])
         found[field] = outcome(field, usual, lambda options=options: sample(options))
         expected[field] = SAMPLING[field][1] if field in kind.model_fields else REFUSED

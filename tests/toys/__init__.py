@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib
 import pkgutil
+import shutil
+import tempfile
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -41,8 +44,16 @@ def pipeline(kind: str, **denoiser_config: Any) -> Any:
 
 
 def save(kind: str, folder: str | Path, **denoiser_config: Any) -> Path:
-    pipeline(kind, **denoiser_config).save_pretrained(folder)
-    return Path(folder)
+    """Each toy is built once in a process. The folder gets a copy, which a test may change."""
+    original = Path(_originals().name, hashlib.sha256(repr((kind, denoiser_config)).encode()).hexdigest())
+    if not (original / "model_index.json").exists():  # it is written last
+        pipeline(kind, **denoiser_config).save_pretrained(original)
+    return Path(shutil.copytree(original, folder, dirs_exist_ok=True))
+
+
+@cache
+def _originals() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="rlserve-toys-")  # removed at exit
 
 
 def add_lora(

@@ -23,7 +23,7 @@ BUILT_IN = {
     "StableDiffusion3Pipeline": "sd3:SD3",
     "StableDiffusionPipeline": "sd:SD",
     "StableDiffusionXLPipeline": "sdxl:SDXL",
-    "WanImageToVideoPipeline": "wan_from_image:WanFromImage",
+    "WanImageToVideoPipeline": "wan:Wan",
     "WanPipeline": "wan:Wan",
     "ZImagePipeline": "z_image:ZImage",
 }

@@ -9,6 +9,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
+from rlserve.diffusion.families.tokens import exceeds
 from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 
 # One prompt's tensors, without a batch dimension or padding that its pipeline wouldn't give it alone.
@@ -63,6 +64,10 @@ class Family(ABC):
     @abstractmethod
     def encode(self, prompt: Prompt, max_sequence_length: int | None) -> Conditioning:
         """One prompt through the text encoders. The engine caches the result by these two arguments."""
+
+    def truncates(self, prompt: Prompt, sampling: Sampling, images: Sequence[tuple[int, int]] = ()) -> bool:
+        """Whether the end of a prompt is cut off, beside input images of these sizes. It reads only tokenizers."""
+        return exceeds(self.pipeline, prompt, sampling.max_sequence_length)
 
     def condition(self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Encode) -> Conditioning:
         """All that `predict` needs for one prompt."""

@@ -137,7 +137,7 @@ def guided(
 def true_guided(
     forward: Callable[[Sequence[Conditioning]], Tensor], rows: Sequence[Conditioning], settings: Settings
 ) -> tuple[Tensor, Tensor]:
-    """The guided and the unguided prediction. It takes two passes, and only with a negative prompt."""
+    """The guided and the unguided prediction. Guidance takes a second pass, on the negative prompt."""
     positive = forward(rows)
     if "negative_prompt_embeds" not in rows[0]:
         return positive, positive

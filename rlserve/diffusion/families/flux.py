@@ -38,9 +38,9 @@ class Flux(Family):
         return {"prompt_embeds": embeds[0], "pooled_prompt_embeds": pooled[0]}
 
     def condition(self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Encode) -> Conditioning:
-        if negative is None or (settings.true_cfg_scale or 0) <= 1:
+        if (settings.true_cfg_scale or 0) <= 1:
             return dict(encode(prompt))
-        return encode(prompt) | as_negative(encode(negative))
+        return encode(prompt) | as_negative(encode("" if negative is None else negative))
 
     def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
         channels = self.denoiser.config.in_channels // 4

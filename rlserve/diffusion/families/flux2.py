@@ -11,7 +11,7 @@ from torch import Tensor
 from rlserve.diffusion.families import common, image_tokens
 from rlserve.diffusion.families.base import Conditioning, Encode, Family
 from rlserve.diffusion.families.image_tokens import position_ids
-from rlserve.diffusion.families.tokens import with_prompt
+from rlserve.diffusion.families.tokens import in_chat, with_prompt
 from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 from rlserve.errors import InvalidRequestError
 
@@ -30,24 +30,36 @@ class Flux2(Family):
     def profile(self) -> Profile:
         pipe = self.pipeline
         patch = pipe.vae_scale_factor * 2
+        embedded = self.guided_above is None
+        unguided = not self.denoiser.config.guidance_embeds if embedded else pipe.config.is_distilled
         return Profile(
             family=type(pipe).__name__,
             schedule=common.flow_schedule(pipe.scheduler),
             defaults=common.sides(pipe.default_sample_size, pipe.vae_scale_factor)
             | common.call_defaults(pipe, "guidance_scale", "max_sequence_length")
             | common.shift_default(pipe.scheduler)
+            | ({"guidance_scale": 1.0} if unguided else {})
             | {"input_size": "auto"},
             negatives=False,
             size_multiple=patch,
             values_per_pixel=self.denoiser.config.in_channels / patch**2,
-            constants={"patch": patch, "embedded_guidance": self.guided_above is None},
+            constants={"patch": patch, "embedded_guidance": embedded},
             max_input_images=10,
+            ignores_guidance=unguided,
         )
 
     def encode(self, prompt: Prompt, max_sequence_length: int | None) -> Conditioning:
         if not isinstance(prompt, str):
             raise InvalidRequestError("FLUX.2 takes prompts as text, not token ids.", "prompts")
         return {"prompt_embeds": self.pipeline.encode_prompt(prompt, max_sequence_length=max_sequence_length)[0][0]}
+
+    def truncates(self, prompt: Prompt, sampling: Sampling, images: Sequence[tuple[int, int]] = ()) -> bool:
+        from diffusers.pipelines.flux2.pipeline_flux2 import format_input  # the ingress has no diffusers
+
+        assert isinstance(prompt, str) and sampling.max_sequence_length is not None
+        messages = format_input([prompt], self.pipeline.system_message)
+        [ids] = self.pipeline.tokenizer.apply_chat_template(messages, tokenize=True, return_dict=True)["input_ids"]
+        return len(ids) > sampling.max_sequence_length
 
     def condition_on_images(
         self, prompt: Prompt, negative: Prompt | None, images: Sequence[Image], settings: Settings, encode: Encode
@@ -125,7 +137,7 @@ class Flux2(Family):
 
 
 class Flux2Klein(Flux2):
-    """`guidance_scale` is real guidance, against the empty prompt. A distilled checkpoint ignores it."""
+    """`guidance_scale` is real guidance, against the empty prompt. A distilled checkpoint takes none."""
 
     guided_above = 1.0
     needs: ClassVar = {}
@@ -134,10 +146,8 @@ class Flux2Klein(Flux2):
         pipe, text = with_prompt(self.pipeline, prompt, tokenizer="text")
         return {"prompt_embeds": pipe.encode_prompt(text, max_sequence_length=max_sequence_length)[0][0]}
 
-    def condition(self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Encode) -> Conditioning:
-        if self.pipeline.config.is_distilled:
-            return dict(encode(prompt))
-        return super().condition(prompt, negative, settings, encode)
+    def truncates(self, prompt: Prompt, sampling: Sampling, images: Sequence[tuple[int, int]] = ()) -> bool:
+        return Family.truncates(self, in_chat(self.pipeline.tokenizer, prompt, thinking=False), sampling)
 
 
 def _reference_size(height: int, width: int, sampling: Sampling, patch: int) -> tuple[int, int]:

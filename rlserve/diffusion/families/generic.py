@@ -58,6 +58,7 @@ class WholePipeline:
         return required <= NEEDED <= names and not names & OTHER_TASKS and pipeline_class.__name__ not in OTHER_OUTPUTS
 
     denoiser: Any = Family.denoiser
+    truncates: Any = Family.truncates
 
     def profile(self) -> Profile:
         pipe = self.pipeline
@@ -81,6 +82,8 @@ class WholePipeline:
         prompt, negative = inputs.prompt, inputs.negative_prompt
         if not isinstance(prompt, str) or not isinstance(negative, str | None):
             raise InvalidRequestError(f"{name} takes prompts as text: token ids need a family.", "prompts")
+        if negative is None and (settings.true_cfg_scale or 0) > 1:
+            negative = ""  # or the pipeline would not guide
         options = {key: getattr(settings, key) for key in OPTIONAL} | {"negative_prompt": negative}
         try:
             output = self.pipeline(

@@ -1,7 +1,7 @@
 """Qwen-Image-Edit and Edit-Plus. An input image goes through the VAE, and through the text encoder with the prompt."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from rlserve.diffusion.families import image_tokens
 from rlserve.diffusion.families.base import Conditioning, Encode
 from rlserve.diffusion.families.qwen_image import QwenImage, embeddings_of
+from rlserve.diffusion.families.tokens import exceeds
 from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 from rlserve.errors import InvalidRequestError
 
@@ -26,6 +27,7 @@ class QwenEdit(QwenImage):
     # The areas that "auto" resizes an input image to.
     vae_area: ClassVar[int] = 1024 * 1024
     text_encoder_area: ClassVar[int] = 1024 * 1024
+    image_label: ClassVar[str] = ""  # what the pipeline puts before the prompt for each image, beyond its template
 
     def profile(self) -> Profile:
         profile = super().profile()
@@ -65,6 +67,15 @@ class QwenEdit(QwenImage):
         conditioning = self.condition(prompt, negative, settings, lambda text: self._read(text, images, settings, room))
         return conditioning | image_tokens.as_conditioning(latents)
 
+    def truncates(self, prompt: Prompt, sampling: Sampling, images: Sequence[tuple[int, int]] = ()) -> bool:
+        if (limit := sampling.max_sequence_length) is None:
+            return False
+        if isinstance(prompt, str):  # the template has one placeholder for all the tokens of an image
+            sizes = [_resized(*image, self.text_encoder_area, sampling) for image in images]
+            limit -= sum(_token_counts(self.pipeline.processor, sizes)) - len(images)
+            prompt = "".join(self.image_label.format(i + 1) for i in range(len(images))) + prompt
+        return limit <= 0 or exceeds(self.pipeline, prompt, limit)
+
     def _latents(self, image: Image, settings: Settings) -> Tensor:
         """[C, H, W]. It is safe beside a decode: the VAE's cache of earlier frames is never read for a single one."""
         pipe = self.pipeline
@@ -84,7 +95,9 @@ class QwenEdit(QwenImage):
             sizes = [_resized(image.height, image.width, self.text_encoder_area, settings) for image in images]
             images = [pipe.image_processor.resize(image, *size) for image, size in zip(images, sizes, strict=True)]
         length = settings.max_sequence_length
-        if length is not None and length <= (taken := sum(_token_counts(processor, images))):
+        if length is not None and length <= (
+            taken := sum(_token_counts(processor, (each.size[::-1] for each in images)))
+        ):
             raise InvalidRequestError(
                 f"max_sequence_length is {length}, but the input images take the first {taken} tokens, so the whole "
                 "prompt would be cut off; raise it, or leave it out",
@@ -104,6 +117,7 @@ class QwenEdit(QwenImage):
 class QwenEditPlus(QwenEdit):
     most_images = 16  # the pipeline sets no limit; about 20 would use up the prompt's positions
     text_encoder_area = 384 * 384
+    image_label = "Picture {}: <|vision_start|><|image_pad|><|vision_end|>"
 
 
 def _resized(height: int, width: int, area: int, sampling: Sampling) -> tuple[int, int]:
@@ -111,16 +125,16 @@ def _resized(height: int, width: int, area: int, sampling: Sampling) -> tuple[in
     return (height, width) if sampling.input_size == "keep" else image_tokens.with_area(height, width, area)
 
 
-def _token_counts(processor: Any, images: Sequence[Image]) -> list[int]:
-    """How many of the prompt's tokens each image takes."""
-    patches = [processor.image_processor.get_number_of_image_patches(each.height, each.width, {}) for each in images]
+def _token_counts(processor: Any, sizes: Iterable[tuple[int, int]]) -> list[int]:
+    """How many of the prompt's tokens an image of each height and width takes."""
+    patches = [processor.image_processor.get_number_of_image_patches(*size, {}) for size in sizes]
     return [count // processor.image_processor.merge_size**2 for count in patches]
 
 
 def _given_ids(processor: Any, ids: list[int], images: Sequence[Image]) -> Callable[..., Any]:
     """A processor that answers any text with `ids`, which hold a placeholder for each token of each image."""
     runs = [len(list(run)) for token, run in itertools.groupby(ids) if token == processor.image_token_id]
-    if runs != (needed := _token_counts(processor, images)):
+    if runs != (needed := _token_counts(processor, (each.size[::-1] for each in images))):
         raise InvalidRequestError(
             f"the token ids have runs of {runs} image placeholders ({processor.image_token}), but the input images "
             f"take {needed}; make the ids with the model's processor, from the images as they are sent",

@@ -66,6 +66,9 @@ class QwenImage21(Flux):
             raise InvalidRequestError(message, "prompts")
         return {"prompt_embeds": embeds[0], "vision_slots": slots[0]}
 
+    def truncates(self, prompt: Prompt, sampling: Sampling, images: Sequence[tuple[int, int]] = ()) -> bool:
+        return False  # one that is too long is refused
+
     def condition_on_images(
         self, prompt: Prompt, negative: Prompt | None, images: Sequence[Image], settings: Settings, encode: Encode
     ) -> Conditioning:

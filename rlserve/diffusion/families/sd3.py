@@ -8,8 +8,8 @@ from torch import Tensor
 
 from rlserve.diffusion.families import common
 from rlserve.diffusion.families.base import Conditioning, Family
-from rlserve.diffusion.families.tokens import with_prompt
-from rlserve.diffusion.settings import Profile, Prompt, Settings
+from rlserve.diffusion.families.tokens import exceeds, with_prompt
+from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 
 
 class SD3(Family):
@@ -36,6 +36,10 @@ class SD3(Family):
             text, None, None, do_classifier_free_guidance=False, max_sequence_length=max_sequence_length
         )
         return {"prompt_embeds": embeds[0], "pooled_prompt_embeds": pooled[0]}
+
+    def truncates(self, prompt: Prompt, sampling: Sampling, images: Sequence[tuple[int, int]] = ()) -> bool:
+        has_t5 = self.pipeline.tokenizer_3 is not None
+        return exceeds(self.pipeline, prompt, sampling.max_sequence_length if has_t5 else None)
 
     def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
         return common.prepare_latents(self.pipeline, self.denoiser.config.in_channels, settings, generator, dtype)

@@ -1,4 +1,7 @@
-"""Prompts given as token ids. They go through the pipeline's own `encode_prompt`, so they can't drift from text."""
+"""Counting a prompt's tokens, and prompts given as token ids.
+
+Ids go through the pipeline's own `encode_prompt`, so they can't drift from text.
+"""
 
 import copy
 from collections.abc import Mapping
@@ -8,6 +11,34 @@ import torch
 
 from rlserve.diffusion.settings import Prompt
 from rlserve.errors import InvalidRequestError
+
+
+def exceeds(pipeline: Any, prompt: Prompt, limit: int | None) -> bool:
+    """Whether a prompt has more tokens than `limit`, or without one, than its tokenizer's own.
+
+    Of several tokenizers the last counts, which is the one that reads the most: T5's, where there is also CLIP's.
+    """
+    present = (getattr(pipeline, f"tokenizer{suffix}", None) for suffix in ("_4", "_3", "_2", ""))
+    tokenizer = next((each for each in present if hasattr(each, "model_max_length")), None)
+    if tokenizer is None:
+        return False
+    if isinstance(prompt, str):
+        # Qwen-Image's pipelines wrap the text in a template, and drop the template's start before they cut.
+        template = getattr(pipeline, "prompt_template_encode", None)
+        text = template.format(prompt) if isinstance(template, str) else prompt
+        prompt = tokenizer(text, verbose=False).input_ids
+    elif isinstance(prompt, dict):
+        prompt = prompt["t5"] if limit and "t5" in prompt else max((prompt[k] for k in prompt if k != "t5"), key=len)
+    count = len(prompt) - getattr(pipeline, "prompt_template_encode_start_idx", 0)
+    return bool(count > (limit or tokenizer.model_max_length))
+
+
+def in_chat(tokenizer: Any, prompt: Prompt, thinking: bool) -> Prompt:
+    """A text inside the tokenizer's chat template. Token ids already include it."""
+    if not isinstance(prompt, str):
+        return prompt
+    messages = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, enable_thinking=thinking)
 
 
 class GivenIds:

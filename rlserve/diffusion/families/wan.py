@@ -1,4 +1,11 @@
-"""Wan 2.1 and 2.2 from text. A14B has a denoiser for each side of a boundary, and 5B a timestep for each token."""
+"""Wan 2.1 and 2.2, from text or from a first frame, and with some models a last one.
+
+A14B has a denoiser for each side of a boundary, and 5B a timestep for each token.
+
+Most models get input images as further channels of every frame, and 2.1 also as CLIP's tokens. The 5B model gets its
+image in the place of the first latent frame. That frame is never sampled, so it is no part of a sample's latent.
+`settings.input_size` is None for a video from text alone.
+"""
 
 import copy
 import inspect
@@ -8,18 +15,21 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from rlserve.diffusion.families import common
-from rlserve.diffusion.families.base import ONLY_DENOISER, Conditioning, Family
+from rlserve.diffusion.families.base import ONLY_DENOISER, Conditioning, Encode, Family
 from rlserve.diffusion.families.tokens import with_prompt
-from rlserve.diffusion.settings import Profile, Prompt, Settings
-from rlserve.errors import ConfigError
+from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
+from rlserve.errors import ConfigError, InvalidRequestError
+
+TEXT_BESIDE_CLIP = 512  # the transformer takes this many tokens from the end as the text, and the rest as the image
 
 
 class Wan(Family):
     needs: ClassVar[Mapping[str, str]] = {"ftfy": "video"}  # it cleans prompts, so their tokens depend on it
-    float32_parts: ClassVar[tuple[str, ...]] = ("vae",)  # as diffusers advises
+    float32_parts: ClassVar[tuple[str, ...]] = ("vae", "image_encoder")  # as diffusers advises
 
     @property
     def denoiser(self) -> Any:
@@ -43,7 +53,11 @@ class Wan(Family):
         defaults = common.call_defaults(pipe, "height", "width", "num_frames", "guidance_scale", "max_sequence_length")
         defaults["frames"] = defaults.pop("num_frames")
         multistep = _is_multistep(scheduler)
-        defaults |= {"flow_shift": float(scheduler.config.flow_shift)} if multistep else common.shift_default(scheduler)
+        defaults |= _flow_shift(scheduler) if multistep else common.shift_default(scheduler)
+        defaults |= {"vae_use_tiling": False}
+        least, most = self._image_counts()
+        if most:
+            defaults["input_size"] = "auto"
         patch = pipe.vae_scale_factor_spatial * math.lcm(*self.denoiser.config.patch_size[1:])
         return Profile(
             family=type(pipe).__name__,
@@ -57,9 +71,25 @@ class Wan(Family):
                 "boundary_ratio": pipe.config.boundary_ratio,
                 "token_timesteps": pipe.config.expand_timesteps,
                 "fps": 24 if pipe.config.expand_timesteps else 16,  # as the models were trained
+                "clip": self.denoiser.config.image_dim is not None,
             },
             frame_multiple=pipe.vae_scale_factor_temporal,
+            min_input_images=least,
+            max_input_images=most,
+            mixes_inputs=least > 0 or most == 0,
         )
+
+    def _image_counts(self) -> tuple[int, int]:
+        """The least and the most input images. 5B's checkpoint names WanPipeline, though it was trained on both."""
+        config, needs_one = self.denoiser.config, hasattr(self.pipeline, "encode_image")
+        if self.pipeline.config.expand_timesteps:
+            return int(needs_one), 1
+        if not needs_one:
+            return 0, 0
+        if config.image_dim is None:
+            return 1, 2
+        # A model for first and last frames has position embeddings for the tokens of exactly two.
+        return (1, 1) if config.pos_embed_seq_len is None else (2, 2)
 
     def _boundary(self) -> float | None:
         """The lowest timestep that `transformer` takes."""
@@ -69,7 +99,7 @@ class Wan(Family):
                 raise ConfigError("This model has a transformer_2 but no boundary_ratio, so it would not run.", "model")
             return None
         boundary = float(np.float32(ratio * pipe.scheduler.config.num_train_timesteps))  # compared in fp32
-        # A ratio of 1 means transformer_2 alone. A rollout starts at that very timestep, and UniPC just below it.
+        # A ratio of 1 means transformer_2 alone. UniPC starts just below that timestep, but given sigmas may not.
         return boundary + 1 if ratio == 1 and pipe.transformer is None else boundary
 
     def encode(self, prompt: Prompt, max_sequence_length: int | None) -> Conditioning:
@@ -77,42 +107,120 @@ class Wan(Family):
         embeds, _ = pipe.encode_prompt(text, do_classifier_free_guidance=False, max_sequence_length=max_sequence_length)
         return {"prompt_embeds": embeds[0]}
 
+    def truncates(self, prompt: Prompt, sampling: Sampling, images: Sequence[tuple[int, int]] = ()) -> bool:
+        from diffusers.pipelines.wan.pipeline_wan import prompt_clean  # here, since the ingress imports families
+
+        return super().truncates(prompt_clean(prompt) if isinstance(prompt, str) else prompt, sampling)
+
+    @staticmethod
+    def size_for(images: Sequence[tuple[int, int]], sampling: Sampling, profile: Profile) -> tuple[int, int]:
+        if sampling.frames == 1 and (len(images) == 2 or profile.constants["token_timesteps"]):
+            raise InvalidRequestError(
+                f"frames is 1, which leaves nothing to make beside the input; use {1 + profile.frame_multiple} or more",
+                "frames",
+            )
+        if profile.constants["clip"] and sampling.max_sequence_length != TEXT_BESIDE_CLIP:
+            raise InvalidRequestError(
+                f"max_sequence_length is {sampling.max_sequence_length}; this model tells text from image tokens by "
+                f"their number, so it must be {TEXT_BESIDE_CLIP}",
+                "max_sequence_length",
+            )
+        return images[0] if sampling.input_size == "keep" else (sampling.height, sampling.width)
+
+    def condition_on_images(
+        self, prompt: Prompt, negative: Prompt | None, images: Sequence[Image], settings: Settings, encode: Encode
+    ) -> Conditioning:
+        from diffusers import WanImageToVideoPipeline  # here, since the ingress imports families
+
+        size = {"height": settings.height, "width": settings.width}
+        for image in images:
+            if settings.input_size == "keep" and image.size != (settings.width, settings.height):
+                raise InvalidRequestError(
+                    f"an input image is {image.width}x{image.height}, but it is a frame of a {settings.width}x"
+                    f"{settings.height} video; give images of that size, or input_size='auto' to resize them",
+                    "input_size",
+                )
+        pipe = copy.copy(self.pipeline)
+        vars(pipe)["vae"] = self._vae(settings)  # setattr would rewrite the pipeline's config
+        first, *last = (pipe.video_processor.preprocess(image, **size) for image in images)
+        _, latents, *_ = WanImageToVideoPipeline.prepare_latents(
+            pipe,
+            first,
+            batch_size=1,
+            num_frames=settings.frames,
+            dtype=torch.float32,
+            device=pipe.vae.device,
+            latents=torch.empty(0),  # so that it draws no noise
+            last_image=last[0] if last else None,
+            **size,
+        )
+        conditioning = self.condition(prompt, negative, settings, encode) | {"image_latents": latents[0]}
+        if settings.constants["clip"]:
+            conditioning["image_embeds"] = pipe.encode_image(list(images), pipe.vae.device)  # [images, tokens, width]
+        return conditioning
+
     def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
         assert settings.frames is not None
         pipe, scale = self.pipeline, self.pipeline.vae_scale_factor_spatial
         frames = (settings.frames - 1) // pipe.vae_scale_factor_temporal + 1
         shape = 1, pipe.vae.config.z_dim, frames, settings.height // scale, settings.width // scale
-        return torch.randn(shape, generator=generator, dtype=torch.float32)  # whatever the model's dtype
+        noise = torch.randn(shape, generator=generator, dtype=torch.float32)  # whatever the model's dtype
+        return noise[:, :, 1:].contiguous() if _first_frame_is_given(settings) else noise
 
     def scheduler(self, settings: Settings) -> Any:
-        from diffusers import FlowMatchEulerDiscreteScheduler  # here, since the ingress imports families
-
         own = self.pipeline.scheduler
         if not _is_multistep(own):
             scheduler = common.flow_scheduler(own, settings)
-        elif settings.sampler is None:
-            scheduler = type(own).from_config(own.config, flow_shift=settings.flow_shift)
-        else:  # a step with a log-prob can depend on no earlier prediction
-            scheduler = FlowMatchEulerDiscreteScheduler(own.config.num_train_timesteps, shift=settings.flow_shift)
+        else:
+            scheduler = type(own).from_config(own.config, flow_shift=settings.flow_shift or own.config.flow_shift)
         scheduler.set_timesteps(settings.steps)
+        if settings.sampler is not None and scheduler.sigmas[-1] == scheduler.sigmas[-2]:
+            scheduler.sigmas[-1] = 0  # some solvers stand still in their last step, which a sampler can't
         return common.unscaled(common.from_first_step(scheduler), settings)
 
     @staticmethod
     def predict(
         model: Any, latents: Tensor, timesteps: Tensor, conditioning: Sequence[Conditioning], settings: Settings
     ) -> Tensor:
-        return guided(model, common.as_input(latents, settings), timesteps, conditioning, settings)
+        x = common.as_input(latents, settings)
+        if settings.input_size is None:
+            return guided(model, x, timesteps, conditioning, settings)
+        given = common.stack(conditioning, "image_latents", x)
+        inputs: dict[str, Any] = {}
+        if settings.constants["clip"]:
+            inputs["encoder_hidden_states_image"] = common.stack(conditioning, "image_embeds", x).flatten(0, 1)
+        if not settings.constants["token_timesteps"]:
+            return guided(model, torch.cat([x, given], dim=1), timesteps, conditioning, settings, **inputs)
+        x = torch.cat([given, x], dim=2)
+        return guided(model, x, timesteps, conditioning, settings, clean_frames=1, **inputs)[:, :, 1:].contiguous()
+
+    @staticmethod
+    def complete(latent: Tensor, conditioning: Conditioning, settings: Settings) -> Tensor:
+        if not _first_frame_is_given(settings):
+            return latent
+        return torch.cat([conditioning["image_latents"][None].to(latent.device), latent], dim=2)
 
     def decode(self, latents: Tensor, settings: Settings) -> Tensor:
-        vae = self.tiled_vae()
+        vae = self._vae(settings)
         pixels = vae.decode(common.unnormalised(vae, latents), return_dict=False)[0]
         return common.to_uint8(pixels).transpose(1, 2).contiguous()
 
-    def tiled_vae(self) -> Any:
+    def _vae(self, settings: Settings) -> Any:
         """The VAE for one call. It keeps past frames on the module, so threads may share only its weights."""
         vae = copy.copy(self.pipeline.vae)
-        vae.enable_tiling()
+        if settings.vae_use_tiling:
+            vae.enable_tiling()
         return vae
+
+
+def _first_frame_is_given(settings: Settings) -> bool:
+    return settings.input_size is not None and settings.constants["token_timesteps"]
+
+
+def _flow_shift(solver: Any) -> dict[str, float]:
+    """A multistep solver ignores its `flow_shift` under any other spacing of its sigmas."""
+    spaced = any(solver.config.get(f"use_{name}_sigmas") for name in ("karras", "exponential", "beta"))
+    return {} if spaced else {"flow_shift": float(solver.config.flow_shift)}
 
 
 def _is_multistep(scheduler: Any) -> bool:

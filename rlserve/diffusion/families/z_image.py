@@ -8,8 +8,8 @@ from torch import Tensor
 
 from rlserve.diffusion.families import common
 from rlserve.diffusion.families.base import Conditioning, Family
-from rlserve.diffusion.families.tokens import with_prompt
-from rlserve.diffusion.settings import Profile, Prompt, Settings
+from rlserve.diffusion.families.tokens import in_chat, with_prompt
+from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 
 TEXT_MULTIPLE = 32  # the transformer pads a prompt to this
 
@@ -40,6 +40,9 @@ class ZImage(Family):
         pipe, text = with_prompt(self.pipeline, prompt, tokenizer="text")
         embeds, _ = pipe.encode_prompt(text, do_classifier_free_guidance=False, max_sequence_length=max_sequence_length)
         return {"prompt_embeds": embeds[0]}
+
+    def truncates(self, prompt: Prompt, sampling: Sampling, images: Sequence[tuple[int, int]] = ()) -> bool:
+        return super().truncates(in_chat(self.pipeline.tokenizer, prompt, thinking=True), sampling)
 
     def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
         dtype = torch.float32  # whatever the model's dtype

@@ -3,11 +3,13 @@
 import importlib
 import inspect
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
+from safetensors import safe_open
 from torch import nn
 
 from rlserve.diffusion.families import family_class, registry
@@ -16,6 +18,9 @@ from rlserve.diffusion.loading.model_files import ModelFiles
 from rlserve.diffusion.loading.packages import require
 from rlserve.diffusion.loading.quantised import QUANTISERS, Quantisation, move, stored_tensors
 from rlserve.errors import ConfigError
+
+# Encoders are often saved with the head that followed them in training. No pipeline's result depends on it.
+_OUTPUT_HEAD = re.compile(r"(lm_head|text_projection|visual_projection)\.(weight|bias)$|logit_scale$")
 
 
 class Checkpoint:
@@ -64,13 +69,20 @@ class Checkpoint:
         """What a network is loaded in, when the model's dtype is `dtype`."""
         return torch.float32 if name in getattr(self.family, "float32_parts", ()) else dtype
 
-    def meta_pipeline(self) -> Any:
-        """The pipeline with its networks on the meta device, and without tokenizers."""
+    def without_weights(self) -> Any:
+        """The family with its tokenizers, which is enough for `profile` and `truncates`."""
+        self.check_packages()
+        self.find_other_parts()
+        names = [name for name in self.parts if name.startswith(("tokenizer", "processor"))]
+        return self.family(self.meta_pipeline(**{name: self._small_part(name) for name in names}))
+
+    def meta_pipeline(self, **tokenizers: Any) -> Any:
+        """The pipeline with its networks on the meta device, and with no tokenizers but those given."""
         parts: dict[str, Any] = {
             name: None for name, parameter in self.parameters.items() if parameter.default is parameter.empty
         }
         parts |= {name: value for name, value in self.index.items() if name in self.parameters and not _is_part(value)}
-        parts |= {name: self._scheduler(name) for name in self.parts if "scheduler" in name}
+        parts |= {name: self._small_part(name) for name in self.parts if "scheduler" in name}
         if "processor" in self.parts:
             parts["processor"] = _NoProcessor()
         with torch.device("meta"):
@@ -80,27 +92,36 @@ class Checkpoint:
                     parts[name] = cls.from_config(cls.load_config(folder))
                 elif name != "safety_checker":  # it isn't accepted without its image processor
                     parts[name] = cls(cls.config_class.from_pretrained(folder))
-        return self.pipeline_class(**parts)
+        return self.pipeline_class(**parts | tokenizers)
 
     def pipeline(self, dtype: torch.dtype, device: torch.device | str) -> Any:
         self.find_other_parts()
         networks = {name: self.network(name, dtype, device) for name in self.networks}
         if self.flat:
-            return self.pipeline_class(scheduler=self._scheduler("scheduler"), **networks)
+            return self.pipeline_class(scheduler=self._small_part("scheduler"), **networks)
         absent = {name: None for name in self.parameters if self.index.get(name) == [None, None]}
         return self.pipeline_class.from_pretrained(self.folder, use_safetensors=True, **networks, **absent)
 
     def network(self, name: str, dtype: torch.dtype, device: torch.device | str) -> nn.Module:
         require(self._quantisers([name]), f"The {name} of {self.model!r}")
+        variant, files = self.weights(name)
         network, report = self.part_class(name).from_pretrained(
             self.folder / self._subfolder(name),
-            variant=self.weights(name)[0],
+            variant=variant,
             dtype=self.dtype_of(name, dtype),
             use_safetensors=True,
             output_loading_info=True,
         )
         if missing := sorted(report["missing_keys"]):  # the libraries only warn, and leave those weights random
             raise ConfigError(f"The {name} of {self.model!r} lacks {len(missing)} weights: {missing[:3]}.", "model")
+        unused = {*report["unexpected_keys"], *_left_out_of_index(files)}  # they only warn of these too, if at all
+        if unused := {key for key in unused if name in self.denoisers or not _OUTPUT_HEAD.match(key)}:
+            raise ConfigError(
+                f"The {name} of {self.model!r} stores {len(unused)} tensors that {type(network).__name__} would not "
+                f"use: {sorted(unused)[:3]}. If they are scales of quantised weights or an adapter, merge them into "
+                "the weights; otherwise remove them, or correct its config.json.",
+                "model",
+            )
         # Copy the weights out of their memory-mapped file. There they would change if it were overwritten, and are
         # unaligned, which makes CPU kernels round differently.
         quantised = name in self.quantisation
@@ -121,7 +142,7 @@ class Checkpoint:
         """The files of tokenizers, schedulers and image processors."""
         return self.files.find([f"{name}/[!.]*" for name in self.parts if name not in self.networks])
 
-    def _scheduler(self, name: str) -> Any:
+    def _small_part(self, name: str) -> Any:
         return self.part_class(name).from_pretrained(self.folder / self._subfolder(name))
 
     def _subfolder(self, name: str) -> str:
@@ -147,6 +168,19 @@ class _NoProcessor:
 
     def apply_chat_template(self, messages: Any, **options: Any) -> list[list[int]]:
         return [[]]
+
+
+def _left_out_of_index(files: list[Path]) -> set[str]:
+    """The tensors in a sharded network's files that its index doesn't list, and that diffusers never reports."""
+    indexes = files[0].parent.glob("*.safetensors*.index*.json")
+    listed = [json.loads(index.read_text())["weight_map"] for index in indexes]
+    left_out: set[str] = set()
+    for path in files:
+        for names in listed:
+            if path.name in names.values():
+                with safe_open(path, "pt") as file:
+                    left_out |= set(file.keys()) - names.keys()
+    return left_out
 
 
 def _is_part(entry: Any) -> bool:

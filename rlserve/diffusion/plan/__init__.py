@@ -166,8 +166,6 @@ def _check_input_images(images: Sequence[InputImage], profile: Profile, limits: 
         raise TooLargeError(
             f"a prompt has {count} images; max_input_images is {limits.max_input_images}", "input_images"
         )
-    if (pixels := max((math.prod(image.size) for image in images), default=0)) > limits.max_pixels:
-        raise TooLargeError(f"{pixels} pixels in an input image; max_pixels is {limits.max_pixels}", "input_images")
 
 
 def check_prompt_lengths(prompts: Sequence[Prompt], limits: ServeConfig) -> None:

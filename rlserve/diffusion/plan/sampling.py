@@ -1,7 +1,8 @@
 """A request's sampling settings, with the model's defaults filled in and its limits checked."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,12 +18,17 @@ from rlserve.errors import InvalidRequestError, TooLargeError
 
 def fill_sampling(request: ImageRequest, inputs: Sequence[Inputs], profile: Profile, limits: ServeConfig) -> Sampling:
     given = request.model_dump(include=set(ImageOptions.model_fields), exclude_none=True)
-    for name in given:
-        if name not in profile.defaults:
+    for name, value in given.items():
+        if name not in profile.defaults and value is not False:  # a flag that is off asks nothing of a model
             raise InvalidRequestError(f"{profile.family} has no {name}; it takes {', '.join(profile.defaults)}", name)
     sampling = Sampling(profile.family, **{**profile.defaults, **given})
+    chosen = {*given, *(name for name, value in limits.defaults.items() if value is not None)}
+    sampling = _with_guidance(sampling, chosen, inputs, profile)
+    if not profile.mixes_inputs and not all(each.images for each in inputs):
+        sampling = _from_text_alone(sampling, given, inputs)
     if any(each.images for each in inputs):
-        fixed = {side: getattr(sampling, side) for side in ("height", "width") if side in given | limits.defaults}
+        _check_input_pixels(sampling, inputs, limits)
+        fixed = {side: getattr(sampling, side) for side in ("height", "width") if side in chosen}
         sampling = _sized_by_images(sampling, fixed, inputs, profile)
     _check_size(sampling, profile, limits)
     longest = profile.max_sequence_length or limits.max_prompt_length
@@ -32,8 +38,54 @@ def fill_sampling(request: ImageRequest, inputs: Sequence[Inputs], profile: Prof
     return sampling
 
 
+def _with_guidance(sampling: Sampling, chosen: Collection[str], inputs: Sequence[Inputs], profile: Profile) -> Sampling:
+    """Refuses guidance that the model would drop. `chosen` names the settings that the request or the service gave."""
+    scale = sampling.guidance_scale or 0
+    if profile.ignores_guidance and scale > 1:
+        raise InvalidRequestError(
+            f"guidance_scale is {scale:g}, but this checkpoint is distilled and takes no guidance; leave it out",
+            "guidance_scale",
+        )
+    if scale <= 1 < (sampling.guidance_scale_2 or 0):
+        raise InvalidRequestError(
+            f"guidance_scale_2 would do nothing, since guidance_scale is {scale:g}, which turns guidance off for both "
+            "denoisers; raise guidance_scale above 1",
+            "guidance_scale_2",
+        )
+    if sampling.true_cfg_scale is None or "true_cfg_scale" in chosen:
+        return sampling
+    if sampling.true_cfg_scale <= 1 and any(each.negative_prompt for each in inputs):
+        raise InvalidRequestError(
+            f"negative_prompt would do nothing, since {profile.family} guides only with a true_cfg_scale above 1; "
+            "give one, or true_cfg_scale=1 to leave the negative prompt unused",
+            "negative_prompt",
+        )
+    # A pipeline's own default applies only beside a negative prompt. All prompts have one, or none has.
+    return sampling if inputs[0].negative else replace(sampling, true_cfg_scale=1.0)
+
+
+def _from_text_alone(sampling: Sampling, given: Collection[str], inputs: Sequence[Inputs]) -> Sampling:
+    if any(each.images for each in inputs):
+        raise InvalidRequestError(
+            "some prompts have input_images and others don't, which gives this model latents of two shapes; "
+            "send them in separate requests",
+            "input_images",
+        )
+    if "input_size" in given:
+        raise InvalidRequestError("input_size is for input_images, and none were given", "input_size")
+    return replace(sampling, input_size=None)
+
+
 def _most_steps(profile: Profile, limits: ServeConfig) -> int:
     return min(limits.max_steps, profile.max_steps or limits.max_steps)
+
+
+def _check_input_pixels(sampling: Sampling, inputs: Sequence[Inputs], limits: ServeConfig) -> None:
+    """A photo may be larger than any image that the model works on, unless it keeps its size."""
+    pixels = max(math.prod(image.size) for each in inputs for image in each.images)
+    for name in ("max_input_pixels", "max_pixels") if sampling.input_size == "keep" else ("max_input_pixels",):
+        if pixels > (limit := getattr(limits, name)):
+            raise TooLargeError(f"{pixels} pixels in an input image; {name} is {limit}", "input_images")
 
 
 def _sized_by_images(sampling: Sampling, fixed: dict[str, int], inputs: Sequence[Inputs], profile: Profile) -> Sampling:
@@ -104,7 +156,7 @@ def with_sigmas(sampling: Sampling, request: RolloutRequest, profile: Profile, l
     rounded = np.clip([*sigmas, 0], -1, 2).astype(np.float32)  # as the sampler gets them
     if rounded[0] > 1 or any(before <= after for before, after in itertools.pairwise(rounded)):
         raise InvalidRequestError("sigmas must fall at every step, from at most 1 towards 0", "sigmas")
-    return replace(sampling, steps=len(sigmas))
+    return replace(sampling, steps=len(sigmas), flow_shift=None)
 
 
 def with_sampler(sampling: Sampling, request: RolloutRequest, profile: Profile) -> Sampling:
