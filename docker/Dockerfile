@@ -6,17 +6,21 @@
 FROM python:3.11-slim-bookworm
 
 # torch.compile needs a compiler when it runs, and KubeRay's probes call wget.
+# The OpenCV that OCR uses links against libGL and GLib.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends g++ wget \
+    && apt-get install -y --no-install-recommends g++ wget libgl1 libglib2.0-0 \
     && rm -rf /var/lib/apt/lists/*
 
+# torchvision only imports beside the torch build that it was made for, so both come from one index.
 ARG TORCH_VERSION=2.13.0
 ARG TORCH_INDEX_URL=""
-RUN pip install --no-cache-dir ${TORCH_INDEX_URL:+"--index-url=$TORCH_INDEX_URL"} "torch==$TORCH_VERSION"
+RUN pip install --no-cache-dir ${TORCH_INDEX_URL:+"--index-url=$TORCH_INDEX_URL"} "torch==$TORCH_VERSION" torchvision
 
-COPY pyproject.toml README.md /src/
+# The libraries have the versions that the tests run against. torch's is the one installed above.
+COPY pyproject.toml README.md constraints.txt /src/
 COPY rlserve /src/rlserve
-RUN pip install --no-cache-dir /src \
+RUN sed --in-place "s/^torch==.*/torch==$TORCH_VERSION/" /src/constraints.txt \
+    && pip install --no-cache-dir --constraint /src/constraints.txt "/src[bitsandbytes,edit,ocr,parquet,torchao,video]" \
     && rm -rf /src \
     && useradd --create-home --uid 1000 rlserve \
     && install -d -o rlserve -g rlserve /state /home/rlserve/.cache

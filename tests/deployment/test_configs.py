@@ -44,6 +44,24 @@ def test_compose_mounts_files_that_exist_and_publishes_on_loopback():
         assert all((ROOT / "docker" / source).is_file() for source in sources)
 
 
+def test_the_image_installs_every_extra_that_serving_needs_under_the_constraints():
+    """The other extras are for a trainer's environment, or for development."""
+    table = (ROOT / "pyproject.toml").read_text().partition("[project.optional-dependencies]")[2].partition("\n[")[0]
+    needed = set(re.findall(r"^(\w+) = ", table, re.MULTILINE)) - {
+        "verl",
+        "vllm",
+        "tensorboard",
+        "wandb",
+        "test",
+        "lint",
+    }
+    dockerfile = (ROOT / "docker/Dockerfile").read_text()
+    [extras] = re.findall(r'--constraint /src/constraints.txt "/src\[(.+)\]"', dockerfile)
+    assert set(extras.split(",")) == needed >= {"edit", "ocr", "video"}
+    copied = {name for line in re.findall(r"^COPY (.+) \S+$", dockerfile, re.MULTILINE) for name in line.split()}
+    assert {f"!{name}" for name in copied} <= set((ROOT / "docker/Dockerfile.dockerignore").read_text().split())
+
+
 def test_every_shm_size_keeps_rays_object_store_in_memory():
     """Ray shrinks its store to fit /dev/shm, but never below this threshold."""
     files = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("docker/*.yaml"), ROOT / "docker/Dockerfile"]
