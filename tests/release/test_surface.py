@@ -107,12 +107,19 @@ def assert_holds(now, then, where):
         assert now == then, where
 
 
+# Changed on purpose, with the upgrade step in the changelog.
+NEW_DEFAULTS = {"serve": {"max_queued_bytes": 4 << 30, "max_body_bytes": 128 << 20}, "train": {}}
+
+
 @pytest.mark.parametrize(("command", "fields"), [("serve", ("replicas", "state_dir")), ("train", ("reward", "lora"))])
 def test_settings_keep_their_defaults_and_are_accepted(command, fields, tmp_path):
     (tmp_path / "empty.yaml").touch()
     assert main([command, *["--config"] * (command == "serve"), str(tmp_path / "empty.yaml")]) == 1  # loads the class
     kind, then = settings_class("model", *fields), released("settings")[command]
-    assert_holds(kind.model_validate(then["required"]).model_dump(mode="json"), then["defaults"], command)
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+    assert all(f"`{name}`" in changelog for name in NEW_DEFAULTS[command])
+    defaults = then["defaults"] | NEW_DEFAULTS[command]
+    assert_holds(kind.model_validate(then["required"]).model_dump(mode="json"), defaults, command)
     for values in (then["defaults"], *then["examples"]):
         assert_holds(kind.model_validate(values).model_dump(mode="json"), values, command)
 
