@@ -10,10 +10,12 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import ray
@@ -23,11 +25,12 @@ from rlserve.config import TOKEN_PATH, ServeConfig
 from rlserve.errors import ConfigError
 from rlserve.files import write_file
 from rlserve.serving import ray_internals
+from rlserve.serving.launch import janitor
 
+T = TypeVar("T")
 log = logging.getLogger("rlserve")
 
 _SCRATCH = "_RLSERVE_SCRATCH"  # tells the replicas of a private cluster which temporary folder is removed with it
-_REMOVE_AT_END_OF_INPUT = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",
@@ -77,17 +80,49 @@ def joined(address: str) -> Iterator[str | None]:
 def private(dashboard: bool, **options: Any) -> Iterator[str | None]:
     """Starts a cluster for this process alone. Gives its dashboard's address."""
     started: set[psutil.Process] = set()
-    with isolated():
+    with isolated() as folder, _lasting_thread() as run:
         before = set(psutil.Process().children())
         try:
             try:
-                address = _init("local", include_dashboard=dashboard, dashboard_host="127.0.0.1", **options)
+                address = run(
+                    partial(_init, "local", include_dashboard=dashboard, dashboard_host="127.0.0.1", **options)
+                )
             finally:
                 started = set(psutil.Process().children()) - before
+            write_file(folder / janitor.PROCESSES, " ".join(str(each.pid) for each in started).encode())
             _warn_if_store_is_on_disk()
             yield address
         finally:
             _stop(started)
+
+
+@contextlib.contextmanager
+def _lasting_thread() -> Iterator[Callable[[Callable[[], T]], T]]:
+    """Gives a way to call a function on a thread that lasts as long as the block.
+
+    Linux kills Ray's processes when the thread that started them ends, and Ray then ends this process too.
+    """
+    ended = threading.Event()
+
+    def run(function: Callable[[], T]) -> T:
+        if threading.current_thread() is threading.main_thread():
+            return function()
+        result: Future[T] = Future()
+
+        def call_and_stay() -> None:
+            try:
+                result.set_result(function())
+            except BaseException as error:
+                result.set_exception(error)
+            ended.wait()
+
+        threading.Thread(target=call_and_stay, name="rlserve-ray", daemon=True).start()
+        return result.result()
+
+    try:
+        yield run
+    finally:
+        ended.set()
 
 
 def _init(address: str, **options: Any) -> str | None:
@@ -117,22 +152,16 @@ def _warn_if_store_is_on_disk() -> None:
 
 def _stop(started: set[psutil.Process]) -> None:
     """`ray.shutdown` returns before the workers and agents have noticed that it has."""
-    family = set(started)
-    for process in started:
-        with contextlib.suppress(psutil.Error):
-            family.update(process.children(recursive=True))
+    family = janitor.with_descendants(started)
     try:
         ray.shutdown()
     finally:
-        for process in family:
-            with contextlib.suppress(psutil.Error):
-                process.kill()  # psutil checks that the id still belongs to the same process
-        psutil.wait_procs(list(family), timeout=2)
+        janitor.end(family)
 
 
 @contextlib.contextmanager
-def isolated() -> Iterator[None]:
-    """Any Ray node started inside this listens on loopback and calls no outside host.
+def isolated() -> Iterator[Path]:
+    """Any Ray node started inside this listens on loopback and calls no outside host. Gives a temporary folder.
 
     Even with usage statistics off, the dashboard process asks three cloud metadata addresses where it is, unless
     its home folder has a cluster file. So that one process gets a home of its own; the user's is left alone.
@@ -144,7 +173,7 @@ def isolated() -> Iterator[None]:
         ray_internals.around_dashboard_start(lambda: _other_home(folder)),
     ):
         write_file(Path(folder, "ray_bootstrap_config.yaml"), b"{}")
-        yield
+        yield Path(folder)
 
 
 def _other_home(home: str) -> contextlib.AbstractContextManager[None]:
@@ -158,14 +187,14 @@ def _other_home(home: str) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _temporary_folder() -> Iterator[str]:
-    """Removed even if this process is killed: a child waits for its input to close, as it does when we die."""
+    """Removed even if this process is killed: a child watches for that."""
     with tempfile.TemporaryDirectory(prefix="rlserve-") as folder:
-        command = [sys.executable, "-I", "-S", "-c", _REMOVE_AT_END_OF_INPUT, folder]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as remover:
+        command = [sys.executable, janitor.__file__, str(os.getpid()), folder]
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True) as watcher:
             try:
                 yield folder
             finally:
-                remover.kill()  # a fork of this process may hold its input open
+                watcher.kill()
 
 
 @contextlib.contextmanager
