@@ -284,7 +284,7 @@ class Client:
     list_loras = blocking(list_loras_async)
 
     def close(self) -> None:
-        """Lets publishes under way end. If this process launched the service with this client, stops it."""
+        """Lets publishes under way end, and fails other calls. If this client launched the service, stops it."""
         if self._transport.closed:
             return
         try:
@@ -292,7 +292,7 @@ class Client:
         finally:
             self._transport.closed = True
             with contextlib.suppress(RLServeError):
-                wait_for(self._inner.close())
+                wait_for(self._transport.close())
             if self._stop is not None:
                 self._stop()
 
@@ -310,8 +310,8 @@ class Client:
     async def __aenter__(self) -> Client:
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close_async()
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await asyncio.to_thread(self.__exit__, kind)
 
 
 def _listed(lora: Any) -> list[Any]:

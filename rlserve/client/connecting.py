@@ -4,18 +4,17 @@ import asyncio
 import atexit
 import contextlib
 import os
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from typing import Any
 
 from rlserve.client.client import Client
-from rlserve.client.forking import PerProcess, only_in_this_process, refuse_inherited_ray
+from rlserve.client.forking import only_in_this_process, ray_session, refuse_inherited_ray
 from rlserve.client.loop import wait_for
 from rlserve.client.over_http import HttpTransport
-from rlserve.client.retrying import open_transport
+from rlserve.client.retrying import close_ray_transports, open_transport
 from rlserve.client.transport import Transport
 from rlserve.config import ServeConfig, parse, read_yaml
-
-_launcher = PerProcess(lambda: ThreadPoolExecutor(1, "rlserve-launch"))
+from rlserve.errors import RLServeError
 
 
 def connect(
@@ -40,8 +39,7 @@ def connect(
             from rlserve.client.over_ray import find_service
             from rlserve.serving.launch import cluster
 
-            refuse_inherited_ray()
-            stack.enter_context(cluster.joined(address or "auto"))
+            stack.enter_context(_on_ray(cluster.joined(address or "auto")))
             transport = find_service(name, api_key)
         return Client(wait_for(open_transport(transport, timeout, caller)), only_in_this_process(stack.pop_all()))
 
@@ -58,10 +56,9 @@ def launch(
     from rlserve.client.over_ray import find_service
     from rlserve.serving.launch.launcher import running
 
-    refuse_inherited_ray()
     api_key = parsed.api_key.get_secret_value() if parsed.api_key else None
     with contextlib.ExitStack() as stack:
-        dashboard = stack.enter_context(running(parsed))
+        dashboard = stack.enter_context(_on_ray(running(parsed)))
         transport = wait_for(open_transport(find_service(parsed.name, api_key), None))
         stop = only_in_this_process(stack.pop_all())
     atexit.register(stop)
@@ -73,5 +70,18 @@ async def connect_async(address: str | None = None, **options: Any) -> Client:
 
 
 async def launch_async(model: str | os.PathLike[str] | None = None, **settings: Any) -> Client:
-    # Ray's processes die with the thread that started them, so this one must outlive the call.
-    return await asyncio.get_running_loop().run_in_executor(_launcher.get(), lambda: launch(model, **settings))
+    return await asyncio.to_thread(launch, model, **settings)
+
+
+@contextlib.contextmanager
+def _on_ray(cluster: contextlib.AbstractContextManager[str | None]) -> Iterator[str | None]:
+    """Enters `cluster`. If leaving it takes this process off Ray, every other client that uses Ray is closed first."""
+    refuse_inherited_ray()
+    leaves_ray = ray_session() is None
+    with cluster as dashboard:
+        try:
+            yield dashboard
+        finally:
+            if leaves_ray:
+                with contextlib.suppress(RLServeError):
+                    wait_for(close_ray_transports())

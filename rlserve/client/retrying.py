@@ -4,9 +4,10 @@ import asyncio
 import os
 import time
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 from cachetools import LRUCache
@@ -26,7 +27,7 @@ from rlserve.protocol.credentials import caller_name
 from rlserve.protocol.messages import Address, LoraStack
 from rlserve.protocol.replies import ServiceInfo
 from rlserve.protocol.reward_inputs import RewardRequest, split_for_bodies
-from rlserve.waiting import all_of, countdown, retry, retry_change, within
+from rlserve.waiting import UNKNOWN_OUTCOME, all_of, countdown, retry, retry_change, within
 
 T = TypeVar("T")
 _CONNECT_TIMEOUT = 60.0
@@ -48,7 +49,10 @@ class RetryingTransport:
         self._timeout = self.seconds(timeout)
         self.caller = caller_name(caller)
         self._travels = UnreportedTravels()
+        self._calls: PerProcess[set[asyncio.Task[Any]]] = PerProcess(set)  # those under way, on the clients' loop
         self.closed = False
+        if not isinstance(transport, HttpTransport):
+            _over_ray.get().add(self)
 
     @property
     def inner(self) -> Transport:
@@ -65,17 +69,38 @@ class RetryingTransport:
         return float(timeout or self._timeout)
 
     async def call(self, what: str, attempt: Callable[[], Awaitable[T]], timeout: float | None, grace: float = 0) -> T:
-        self._require_open()
-        return await on_loop(retry(attempt, self.seconds(timeout) + grace, what, _OUTAGE))
+        return await on_loop(self._until_closed(retry(attempt, self.seconds(timeout) + grace, what, _OUTAGE), what))
 
     async def change(self, what: str, attempt: Callable[[], Awaitable[T]], timeout: float, grace: float = 0) -> T:
         """A call that changes the service. It raises only if nothing changed, or else says that this is unknown."""
-        self._require_open()
-        return await on_loop(retry_change(attempt, timeout + grace, what, _OUTAGE))
+        work = retry_change(attempt, timeout + grace, what, _OUTAGE)
+        return await on_loop(self._until_closed(work, f"{what}. {UNKNOWN_OUTCOME}"))
 
-    def _require_open(self) -> None:
+    async def _until_closed(self, work: Coroutine[Any, Any, T], what: str) -> T:
         if self.closed:
+            work.close()
             raise RLServeError("this client is closed")
+        calls, task = self._calls.get(), asyncio.create_task(work)
+        calls.add(task)
+        try:
+            return await task
+        except asyncio.CancelledError:
+            if task in calls:  # the caller cancelled it, and not `close`
+                raise
+            raise RLServeError(f"this client was closed while it waited for {what}") from None
+        finally:
+            calls.discard(task)
+
+    async def close(self) -> None:
+        """Ends the calls under way with an error. The service has been told to stop them when this returns."""
+        self.closed = True
+        calls = self._calls.get()
+        tasks = list(calls)
+        calls.clear()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self.inner.close()
 
     async def after_publishes(self, name: str | None, timeout: float | None) -> float:
         """Waits for this client's own publishes of a name, and gives the seconds that are left of `timeout`."""
@@ -129,8 +154,14 @@ class RetryingTransport:
         return [value for values in await all_of(map(score, runs)) for value in values]
 
 
+_over_ray: PerProcess[WeakSet[RetryingTransport]] = PerProcess(WeakSet)
 # For policies that were unpickled here.
 _transports: PerProcess[LRUCache[tuple[Address, str | None], RetryingTransport]] = PerProcess(lambda: LRUCache(16))
+
+
+async def close_ray_transports() -> None:
+    """Before this process leaves its Ray cluster, which all its clients and unpickled policies share."""
+    await all_of(each.close() for each in list(_over_ray.get()) if not each.closed)
 
 
 async def open_transport(transport: Transport, timeout: float | None, caller: str | None = None) -> RetryingTransport:
@@ -144,7 +175,7 @@ async def transport_to(address: Address) -> RetryingTransport:
     """Through the object store if this process is on the service's cluster, and otherwise over HTTP."""
     transports = _transports.get()
     key = address, ray_session()
-    if key not in transports:
+    if key not in transports or transports[key].closed:
         transport: Transport
         if ray_session() == address.session:
             from rlserve.client.over_ray import find_service

@@ -68,7 +68,7 @@ async def _call(handle: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         response = contextvars.Context().run(getattr(handle, method).remote, *args, **kwargs)
         result = await response
     except asyncio.CancelledError:
-        if response is not None:
+        if response is not None and ray.is_initialized():  # or else cancelling would start a cluster
             response.cancel()
         raise
     except (ray.exceptions.RayError, RayServeException) as error:

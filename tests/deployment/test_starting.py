@@ -14,6 +14,7 @@ import psutil
 import pytest
 import yaml
 
+import rlserve
 from rlserve.config import KEY_VARIABLES, read_yaml
 from tests.service import Reference, decoded, difference, eventually, free_port
 
@@ -29,6 +30,35 @@ ray._private.utils.get_shared_memory_bytes = lambda: 64 << 20  # Docker's defaul
 client = rlserve.launch(sys.argv[1], port=0, threads=1, dashboard=False)
 print("serving", flush=True)
 time.sleep(600)
+"""
+ON_A_THREAD = """
+import asyncio, sys, threading, time, ray, rlserve
+launched = []
+settings = dict(port=int(sys.argv[2]), state_dir=sys.argv[3], threads=1, dashboard=False)
+thread = threading.Thread(target=lambda: launched.append(rlserve.launch(sys.argv[1], **settings)))
+thread.start()
+thread.join()
+time.sleep(3)  # Ray looks for its processes every second
+[client] = launched
+assert len(client.generate("a", lora="policy", steps=2, max_sequence_length=16)) == 1
+
+def never(*args, **options):
+    print("Ray was started again", flush=True)
+    raise SystemExit(1)
+
+async def leave_under_calls():
+    clients = [client, await rlserve.connect_async(), await rlserve.connect_async(client.url)]
+    ray.init = never
+    async with client:
+        calls = [asyncio.create_task(each.generate_async("a", n=64, steps=200, timeout=500)) for each in clients]
+        while (await client.status_async())["queued"]["samples"] < 3 * 64:
+            await asyncio.sleep(0.1)
+        await clients[2].close_async()
+    for call in await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 30):
+        print(type(call).__name__, call, flush=True)
+    assert not ray.is_initialized()
+
+asyncio.run(leave_under_calls())
 """
 ISOLATE = """
 import time
@@ -125,6 +155,30 @@ def test_a_script_is_told_of_a_store_on_disk_and_sigterm_leaves_nothing(newcomer
     said = [line for line in lines if "Generated new authentication token" not in line]  # Ray's, once in a new home
     assert len(said) == 2, said
     assert ("--shm-size" in said[0]) == (sys.platform == "linux")
+
+
+@pytest.mark.slow
+@pytest.mark.own_ray
+def test_a_killed_service_restarts_at_once_from_a_thread_and_closes_under_calls(newcomer, sd3, tmp_path):
+    """Three cases share two starts of Ray."""
+    port, state = str(free_port()), str(tmp_path / "state")
+    command = ["rlserve", "serve", str(sd3), "--port", port, "--state-dir", state, "--threads", "1", "--no-dashboard"]
+    with started([sys.executable, "-m", *command], newcomer, tmp_path / "log", "serving") as first:
+        with rlserve.connect(f"http://127.0.0.1:{port}") as client:
+            client.publish("policy", Reference(1).model)
+        family = first.children(recursive=True)
+        first.kill()
+        first.wait(60)
+    try:
+        again = [sys.executable, "-c", ON_A_THREAD, str(sd3), port, state]
+        done = subprocess.run(again, env=newcomer, capture_output=True, text=True, timeout=400)
+        assert alive(family) == []
+    finally:
+        for each in alive(family):
+            each.kill()
+    assert done.returncode == 0, done.stdout + done.stderr
+    said = [line for line in done.stdout.splitlines() if "Error" in line or "Ray was" in line]
+    assert said == ["RLServeError this client was closed while it waited for the service to sample"] * 3
 
 
 def test_a_killed_script_leaves_no_temporary_folder(newcomer, tmp_path):
