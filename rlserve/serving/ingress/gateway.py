@@ -118,7 +118,7 @@ class Gateway:
 
         def waiting_for() -> str:
             if not resolved:
-                return "the publisher"
+                return "the publisher, or room for the weights in the object store"
             scores = f" and their scores from the reward {' and '.join(plan.rewards)}" if plan.rewards else ""
             return f"{len(plan)} samples{scores}{'' if self._dispatcher.has_replicas else ', with no replica ready'}"
 
@@ -206,6 +206,11 @@ class Gateway:
         members = zip(stack, (each.version for each in admitted), strict=False)
         weights = tuple((version, self._scale(member, version)) for member, version in members if version is not None)
         check_stack(weights, self.config)
+        if not all(each.ready for each in admitted):
+            pairs = zip(attempts, admitted, strict=True)
+            turn = {attempt.lease: each.version for attempt, each in pairs if attempt.lease and each.version}
+            while not await self.ask(lambda publisher: publisher.take_turn(turn), self.config.request_timeout):
+                pass
         return weights
 
     def _scale(self, member: Lora, version: Version) -> float:
@@ -283,6 +288,7 @@ class Gateway:
             queued=dict(self.admission.queued),
             queue_limits={"samples": self.config.max_queued_samples, "bytes": self.config.max_queued_bytes},
             samples=dict(self.admission.totals),
+            last_incidents=dict(self.admission.last_incidents),
             samples_per_second=self.admission.samples_per_second(),
             timings=self.times.status(),
             callers=[

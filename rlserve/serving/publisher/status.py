@@ -7,7 +7,15 @@ from pathlib import Path
 import xxhash
 
 from rlserve.protocol.messages import WorkerReport
-from rlserve.protocol.replies import AdapterStatus, PastPublish, ReplicaHealth, ReplicaStatus, RewardStatus, Stamp
+from rlserve.protocol.replies import (
+    AdapterStatus,
+    PastPublish,
+    ReplicaDetails,
+    ReplicaHealth,
+    ReplicaStatus,
+    RewardStatus,
+    Stamp,
+)
 from rlserve.protocol.versions import Version
 from rlserve.rewards import redact
 from rlserve.serving.publisher.replica_tracker import ReplicaTracker
@@ -73,6 +81,11 @@ def late_note(earlier: Version, newest: Version) -> str:
     )
 
 
+def _details(report: WorkerReport, tracker: ReplicaTracker) -> ReplicaDetails:
+    seconds = tracker.silent_for(report.id)
+    return report.details | {"silent_seconds": seconds} if seconds else report.details
+
+
 def replica_status(tracker: ReplicaTracker, versions: Versions) -> list[ReplicaStatus]:
     def one(report: WorkerReport) -> ReplicaStatus:
         cached = [_stamp(version) for version in versions.held() if version.digest in report.digests]
@@ -81,20 +94,20 @@ def replica_status(tracker: ReplicaTracker, versions: Versions) -> list[ReplicaS
             "state": report.state,
             "adapters": cached,
             "lag": tracker.lag(report),
-            **report.details,
+            **_details(report, tracker),
         }
 
     return [one(report) for report in tracker.reports()]
 
 
 def replica_health(tracker: ReplicaTracker, wanted: int) -> ReplicaHealth:
-    return {"min_replicas": wanted}
+    return {"min_replicas": wanted, "replicas_lost": tracker.lost, "last_loss": tracker.last_loss}
 
 
-def reward_status(name: str, spec: str, tracker: ReplicaTracker, wanted: int = 1) -> RewardStatus:
+def reward_status(name: str, spec: str, tracker: ReplicaTracker, wanted: int) -> RewardStatus:
     return {
         **replica_health(tracker, wanted),
         "name": name,
         "spec": redact(spec),
-        "replicas": [{"id": report.id, "state": report.state, **report.details} for report in tracker.reports()],
+        "replicas": [{"id": each.id, "state": each.state, **_details(each, tracker)} for each in tracker.reports()],
     }
