@@ -14,7 +14,15 @@ from rlserve.diffusion.timings import PHASES
 from rlserve.errors import DeadlineError, UnavailableError
 
 if TYPE_CHECKING:
-    from rlserve.protocol.replies import AdapterStatus, CallerStatus, PhaseTimes, ReplicaStatus, RewardStatus, Status
+    from rlserve.protocol.replies import (
+        AdapterStatus,
+        CallerStatus,
+        PhaseTimes,
+        ReplicaStatus,
+        RewardReplicaStatus,
+        RewardStatus,
+        Status,
+    )
 
 _PERIOD = 2.0
 _CLEAR = "\x1b[H\x1b[J"
@@ -67,9 +75,13 @@ def render(status: Status) -> str:
     replicas = [_replica(each) for each in sorted(status["replicas"], key=lambda each: each["rank"] or 0)]
     adapters = [_adapter(each) for each in status["adapters"]]
     revision = f" at {status['revision']}" if status.get("revision") else ""
+    refused = [f"A replica was refused: {status['model_error']}"] if status.get("model_error") else []
+    ready = sum(_state(each) == "ready" for each in status["replicas"])
+    wanted = max(status.get("min_replicas", 0), len(replicas))
     lines = [
         f"{status['name']} is {status['mode']}, serving {status['model']}{revision}",
-        *([f"a replica was refused: {status['model_error']}"] if status.get("model_error") else []),
+        *(_printable(each) for each in status.get("notices", refused)),
+        f"replicas   {ready} of {wanted} ready; {status.get('replicas_lost', 0)} lost",
         f"samples    {status['samples_per_second']:.1f}/s over the last minute, {status['queued']['samples']} queued; "
         f"{samples['answered']} answered, {samples['failed']} failed, {samples['refused']} refused",
         *_time_by_phase(status.get("timings", {})),
@@ -99,6 +111,17 @@ def _time_by_phase(timings: dict[str, PhaseTimes]) -> list[str]:
     return [f"requests   {_duration(total)} each, lately: {parts}"]
 
 
+def _printable(text: str) -> str:
+    """An error may quote a user's text, which must not steer the terminal."""
+    return "".join(each if each.isprintable() else " " for each in text)
+
+
+def _state(replica: ReplicaStatus | RewardReplicaStatus) -> str:
+    if replica.get("silent_seconds"):
+        return "not answering"
+    return "failing" if replica["state"] == "ready" and replica.get("last_error") else replica["state"]
+
+
 def _callers(callers: list[CallerStatus]) -> list[str]:
     rows = [(each["name"], each["samples"], each["waiting"]) for each in sorted(callers, key=lambda it: -it["samples"])]
     more = len(rows) - _SHOWN_CALLERS
@@ -119,16 +142,14 @@ def _replica(replica: ReplicaStatus) -> Sequence[Any]:
     used, limit = replica.get("device_bytes"), replica.get("device_total_bytes")
     memory = f"{used / 1e9:.1f}/{limit / 1e9:.1f} GB" if used is not None and limit else None
     device = replica.get("device")
-    return replica["rank"], replica["id"], replica["state"], device, busy, memory, samples, replica["lag"], holds
+    return replica["rank"], replica["id"], _state(replica), device, busy, memory, samples, replica["lag"], holds
 
 
 def _reward(reward: RewardStatus) -> list[Sequence[Any]]:
     rows: list[Sequence[Any]] = []
     for each in sorted(reward["replicas"], key=lambda each: each["rank"] or 0):
         counts = [round(each["counts"][key]) for key in ("images", "calls", "failures", "seconds")]
-        rows.append(
-            (reward["name"], each["rank"], each["state"], each["device"], *counts, each["error"] or reward["spec"])
-        )
+        rows.append((reward["name"], each["rank"], _state(each), each["device"], *counts, reward["spec"]))
     return rows or [(reward["name"], None, "no replica", *[None] * 5, reward["spec"])]
 
 

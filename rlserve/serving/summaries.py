@@ -17,7 +17,6 @@ from rlserve.protocol.messages import ShareSummary
 
 SIDE = 192  # pixels of a preview's longer side, at most
 MAX_PROMPT = 2000  # characters
-SHOWN_SETTINGS = ("steps", "width", "height", "frames", "guidance_scale", "true_cfg_scale", "max_sequence_length")
 _PER_SHARE = 4
 _PER_SECOND = 2
 _MAX_IDS = 48
@@ -30,10 +29,10 @@ class Preview(NamedTuple):
     file: bytes
     media_type: str
     prompt: str
-    exact_prompt: bool  # False if it was cut short, or was token ids
+    group: str  # its id
     seed: int
+    noise_seed: int
     rewards: dict[str, float]
-    settings: dict[str, float]
 
 
 class _Pace:
@@ -96,16 +95,15 @@ def _preview(batch: Batch, place: int, frame: np.ndarray) -> Preview:
         image = image.reduce(2)
     kind = "png" if max(image.size) <= _LOSSLESS_SIDE else "jpeg"
     image.save(file := io.BytesIO(), kind, quality=85, compress_level=1)
-    prompt = batch.prompts[int(batch.prompt_index[place])]
-    text = _as_text(prompt)
+    row = int(batch.prompt_index[place])
     return Preview(
         file=file.getvalue(),
         media_type=f"image/{kind}",
-        prompt=text,
-        exact_prompt=text == prompt,
+        prompt=_as_text(batch.prompts[row]),
+        group=batch.group_ids[row],
         seed=int(batch.seeds[place]),
+        noise_seed=int(batch.noise_seeds[place]),
         rewards={name: float(values[place]) for name, values in batch.rewards.items()},
-        settings={name: value for name in SHOWN_SETTINGS if (value := getattr(batch.settings, name)) is not None},
     )
 
 

@@ -6,11 +6,15 @@ import socket
 import uvicorn
 
 from rlserve.client.loop import submit
+from rlserve.config import ServeConfig
+from rlserve.diffusion.plan import make_plan
+from rlserve.diffusion.request import ImageRequest
 from rlserve.protocol.messages import ShareSummary
 from rlserve.protocol.versions import Version
 from rlserve.serving.ingress.access import Keys
 from rlserve.serving.ingress.gateway import Answered
 from rlserve.serving.ingress.http.routes import build_routes
+from tests.diffusion.test_plan import PROFILE
 from tests.service import eventually
 
 
@@ -39,6 +43,9 @@ def member(name, version, scale=1.0, published_at=0.0):
 
 def answered(*weights, previews=(), **rewards):
     """A request of four samples. Each reward has a list of scores for each share."""
+    request = ImageRequest(prompts="a", seeds=[2**63 - 1, 1, 2, 3])
+    plan = make_plan(request, PROFILE, ServeConfig(model="toy"))
+    previews = [each._replace(group=plan.samples[0].group.id) for each in previews]
     summaries = [ShareSummary("a", {}, {name: scores}) for name, shares in rewards.items() for scores in shares]
     summaries.append(ShareSummary("b", {}, {}, tuple(previews)))
-    return Answered(plan=range(4), weights=weights, summaries=summaries, timings={"queue": 0.25, "denoise": 0.5})
+    return Answered(request, plan, weights, summaries, timings={"queue": 0.25, "denoise": 0.5})

@@ -23,7 +23,7 @@ from tests.page.served import answered, member
 from tests.service import QUICK
 
 CONFIG = ServeConfig(model="toy")
-PREVIEW = Preview(b"", "image/png", "a", True, 2**63 - 1, {"red": math.nan}, {})
+PREVIEW = Preview(b"", "image/png", "a", "", 2**63 - 1, 2**63 - 1, {"red": math.nan})
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def test_a_preview_is_its_sample_with_its_prompt_seed_and_score(batch, unpaced):
     for place, preview in zip((0, 2, 4, 6), previews, strict=True):
         assert np.array_equal(pixels(preview), batch.pil()[place])
         assert (preview.seed, preview.rewards) == (batch.seeds[place], {"red": place})
-        assert preview.settings.items() >= QUICK.items()
+        assert (preview.group, preview.noise_seed) == (batch.group_ids[place // 2], batch.noise_seeds[place])
 
 
 def test_a_large_video_gives_its_middle_frame_small(batch, unpaced):
@@ -59,7 +59,6 @@ def test_ids_and_long_prompts_become_bounded_text(batch, unpaced):
     previews = summarise(replace(batch, prompts=prompts), "replica", CONFIG).previews
     assert [each.prompt for each in previews[:2]] == ["token ids 5 6", "clip token ids 1; t5 token ids 2 3"]
     assert all(len(each.prompt) <= MAX_PROMPT and each.prompt.endswith("…") for each in previews[2:])
-    assert not any(each.exact_prompt for each in previews)
 
 
 @pytest.mark.parametrize(("page_samples", "shown"), [(24, "abcd"), (1, "a"), (0, "")])

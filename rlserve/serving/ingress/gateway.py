@@ -55,6 +55,7 @@ CONTROL_TIMEOUT = 120.0  # for calls that wait only for the publisher, which res
 
 
 class Answered(NamedTuple):
+    request: ImageRequest
     plan: Plan
     weights: Weights
     summaries: list[ShareSummary]  # in the plan's order
@@ -141,7 +142,7 @@ class Gateway:
         timed = [TimedShare(reply.summary.replica, reply.summary.seconds, at) for reply, at in replies]
         timings = request_phases(timed, began, clock())
         for listener in self.listeners:
-            listener(Answered(plan, weights, summaries, timings))
+            listener(Answered(request, plan, weights, summaries, timings))
         return SampleReply(pieces, timings)
 
     async def reward(

@@ -132,6 +132,10 @@ def _reward_states(status: Status) -> Points:
     }
 
 
+def _lost_by_reward(status: Status) -> dict[str, float]:
+    return {reward["name"]: reward.get("replicas_lost", 0) for reward in status["rewards"]}
+
+
 def _held(status: Status) -> Points:
     names = [each["name"] for each in _recent(status)]
     return {
@@ -147,6 +151,7 @@ SERIES = (
     _one("asleep", "1 between sleep and wake", lambda s: s["mode"] != "awake"),
     _by("state", "replicas", "Workers in each state", _states),
     _one("replicas_wanted", "The fewest workers that the settings ask for", lambda s: s["min_replicas"]),
+    _one("replicas_lost_total", "Workers that died or failed", lambda s: s.get("replicas_lost", 0)),
     _one("queued_samples", "Samples admitted and not yet answered", lambda s: s["queued"]["samples"]),
     _one("queued_bytes", "The size of their replies", lambda s: s["queued"]["bytes"]),
     _by_caller("caller_queued_samples", "A caller's samples, admitted and not yet answered", "samples"),
@@ -188,9 +193,11 @@ SERIES = (
     _counted("adapter_cache_hits_total", "Times that an adapter was already on the replica", "adapter_hits"),
     _counted("adapter_loads_total", "Adapters fetched, ahead of a request or for one", "adapter_loads"),
     Series("reward_replicas", "A reward's replicas in each state", ("reward", "state"), _reward_states),
+    _by("reward", "reward_replicas_lost_total", "Its replicas that died or failed", _lost_by_reward),
     _by_reward("reward_images_total", "Images scored", "images"),
     _by_reward("reward_calls_total", "Calls of the reward; divide the images for the batch size", "calls"),
     _by_reward("reward_failures_total", "Calls that raised, hung or gave no valid scores", "failures"),
+    _by_reward("reward_unscored_total", "Images that it declined to score", "unscored"),
     _by_reward("reward_seconds_total", "Time in calls of the reward", "seconds"),
 )
 HISTOGRAMS = (

@@ -8,14 +8,20 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from cachetools import LRUCache
+
+from rlserve.diffusion.attachments import InputImage
+from rlserve.diffusion.request import RolloutRequest
 from rlserve.protocol.messages import Weights
 from rlserve.serving.ingress.gateway import Answered
 from rlserve.serving.ingress.live.timeline import Timeline
+from rlserve.serving.ingress.live.trying import recipe
 from rlserve.serving.summaries import Preview
 
 SPANS = {"5m": 300, "1h": 3600, "24h": 86400}
 MAX_CURVES = 24
 MAX_VERSIONS = 500  # of one curve
+MAX_INPUT_BYTES = 128 << 20  # of the shown samples' input images
 
 
 class _Shown(NamedTuple):
@@ -23,6 +29,7 @@ class _Shown(NamedTuple):
     time: float
     source: str
     preview: Preview
+    recipe: dict[str, Any] | None
 
 
 class LiveRecord:
@@ -35,6 +42,7 @@ class LiveRecord:
         self._curves: dict[tuple[str, str], dict[int, tuple[float, int]]] = {}
         self._samples: deque[_Shown] = deque(maxlen=samples)
         self._count = 0
+        self.input_images: LRUCache[str, InputImage] = LRUCache(MAX_INPUT_BYTES, lambda image: image.array.nbytes)
 
     def _now(self) -> float:
         return self._clock() - self._began
@@ -43,22 +51,33 @@ class LiveRecord:
         now = self._now()
         for timeline in self._timelines.values():
             timeline.answered(now, len(answered.plan), answered.timings)
-        for reward in {name for summary in answered.summaries for name in summary.rewards}:
+        held_out = isinstance(answered.request, RolloutRequest) and answered.request.held_out
+        name, version = _curve_of(answered.weights)
+        for reward in {each for summary in answered.summaries for each in summary.rewards}:
             scores = [score for summary in answered.summaries for score in summary.rewards.get(reward, ())]
-            self._add_scores(reward, answered.weights, list(filter(math.isfinite, scores)))
+            self._add_scores(reward, name + ", held out" * held_out, version, list(filter(math.isfinite, scores)))
         for summary in answered.summaries:
             for preview in summary.previews:
-                self._count += 1
-                self._samples.append(_Shown(self._count, now, _source(answered.weights), preview))
+                self._add_sample(answered, preview)
+
+    def _add_sample(self, answered: Answered, preview: Preview) -> None:
+        again, images = recipe(answered, preview)
+        self._count += 1
+        self._samples.append(_Shown(self._count, self._now(), _source(answered.weights), preview, again))
+        for image in images:
+            if image.key not in self.input_images and image.array.nbytes <= MAX_INPUT_BYTES:
+                self.input_images[image.key] = InputImage(image.array)  # a copy: a view would pin its whole request
+        shown = {key for each in self._samples if each.recipe for key in each.recipe["input_images"]}
+        for key in self.input_images.keys() - shown:
+            del self.input_images[key]
 
     def read_queue(self, samples: int) -> None:
         for timeline in self._timelines.values():
             timeline.read_queue(self._now(), samples)
 
-    def _add_scores(self, reward: str, weights: Weights, scores: list[float]) -> None:
+    def _add_scores(self, reward: str, name: str, version: int, scores: list[float]) -> None:
         if not scores:
             return
-        name, version = _curve_of(weights)
         curve = self._curves.pop((reward, name), {})
         self._curves[reward, name] = curve
         total, count = curve.get(version, (0.0, 0))
@@ -96,10 +115,9 @@ def _sample(shown: _Shown) -> dict[str, Any]:
         "source": shown.source,
         "url": f"data:{preview.media_type};base64,{base64.b64encode(preview.file).decode()}",
         "prompt": preview.prompt,
-        "exact_prompt": preview.exact_prompt,
         "seed": str(preview.seed),  # JavaScript would round a large number
         "rewards": {name: score for name, score in preview.rewards.items() if math.isfinite(score)},
-        "settings": preview.settings,
+        "recipe": shown.recipe,
     }
 
 

@@ -1,6 +1,7 @@
-"""The page's files, which hold no data and need no key, and the one route that it polls, which needs the full key."""
+"""The page's files, which hold no data and need no key, and the routes that it reads, which need the full key."""
 
 import asyncio
+import base64
 import contextlib
 import json
 import time
@@ -11,13 +12,15 @@ from urllib.parse import quote
 
 from fastapi import APIRouter, FastAPI, Query, Request, Response
 
-from rlserve.errors import RLServeError
+from rlserve.diffusion.pictures import encode
+from rlserve.errors import GoneError, RLServeError
 from rlserve.serving import ray_internals
 from rlserve.serving.ingress.gateway import Gateway
 from rlserve.serving.ingress.http.checked_route import CheckedRoute
 from rlserve.serving.ingress.http.guard import NO_KEY
 from rlserve.serving.ingress.live.record import LiveRecord
-from rlserve.serving.summaries import SHOWN_SETTINGS
+from rlserve.serving.ingress.live.trying import form_settings, trying_routes
+from rlserve.serving.ingress.notices import LONG_CALL
 from rlserve.waiting import spawn
 
 _FILES = Path(__file__).with_name("static")
@@ -77,7 +80,14 @@ def add_page(app: FastAPI, gateway: Gateway) -> None:
         reply |= record.view(span, after if known == record.id else 0) | {"now": time.time()}
         return Response(json.dumps(reply), headers=_HEADERS, media_type="application/json")
 
+    @routes.get("/live/input")
+    async def input_image(key: Annotated[str, Query(max_length=32)]) -> Response:
+        if (image := record.input_images.get(key)) is None:
+            raise GoneError("the service no longer keeps this sample's input images; choose them yourself")
+        return Response(base64.b64decode(await asyncio.to_thread(encode, image.array)), 200, _HEADERS, "image/png")
+
     app.include_router(routes)
+    app.include_router(trying_routes(gateway))
     app.add_api_route("", _add_slash, methods=["GET", "HEAD"], dependencies=NO_KEY, include_in_schema=False)
 
 
@@ -101,12 +111,15 @@ def _about(gateway: Gateway) -> dict[str, Any]:
     profile = gateway.model_info.profile
     return {
         "name": config.name,
+        "long_call": LONG_CALL,
         "model": config.model,
         "dashboard": ray_internals.dashboard_url(),
         "page_samples": config.page_samples,
         "request_timeout": config.request_timeout,
         "rewards": list(config.rewards),
-        "defaults": {name: profile.defaults[name] for name in SHOWN_SETTINGS if name in profile.defaults},
+        "settings": form_settings(profile),
+        "video": "frames" in profile.defaults,
+        "negatives": profile.prompted and profile.negatives,
         "min_input_images": profile.min_input_images,
         "max_input_images": profile.max_input_images,
     }

@@ -2,6 +2,7 @@
 
 import { byId, show } from "./dom.js";
 import { ago, count, number, seconds } from "./format.js";
+import { rewardTrouble } from "./panels.js";
 import { draw, nearest, stops, ticks } from "./plot.js";
 
 const PHASES = ["queue", "encode", "denoise", "decode", "reward"];
@@ -73,20 +74,21 @@ function timePlots({ timeline, span }) {
   ];
 }
 
-function rewardPlots({ curves, about }) {
+function rewardPlots({ curves, about, status }) {
   if (!curves.length) {
-    const why = about.rewards.length ? `No rollout has asked for ${about.rewards.join(" or ")} yet.` : "This service serves no reward.";
-    const empty = `${why} Rewards that a trainer computes itself never reach the service, so only served ones show here.`;
+    const troubles = (status?.rewards ?? []).map((reward) => rewardTrouble(reward, about)).filter(Boolean);
+    const why = about.rewards.length ? `No rollout has been scored by ${about.rewards.join(" or ")} yet.` : "This service serves no reward.";
+    const empty = `${why} ${troubles.join(" ") || "Rewards that a trainer computes itself never reach the service, so only served ones show here."}`;
     return [{ key: "rewards", title: "Reward", unit: "by version", series: [], empty }];
   }
-  const names = [...new Set(curves.filter((curve) => curve.points[0][0]).map((curve) => curve.name))];
+  const names = [...new Set(curves.map((curve) => curve.name))].filter((name) => name !== "base model");
   return [...new Set(curves.map((curve) => curve.reward))].map((reward) => {
     const series = curves
       .filter((curve) => curve.reward === reward)
       .map(({ name, points }) => ({
         name,
         level: points[0][0] === 0, // the base model has no versions
-        colour: points[0][0] === 0 ? "grey" : names.indexOf(name) % 6,
+        colour: name === "base model" ? "grey" : names.indexOf(name) % 6,
         points: points.map(([version, mean, scores]) => [version, mean, `(${version ? `v${version}, ` : ""}${count(scores, "sample")})`]),
       }));
     const versions = stops({ series });
@@ -108,7 +110,7 @@ function rewardPlots({ curves, about }) {
 
 function moveCursor(event, place) {
   const picture = event.target.closest("svg");
-  const plot = picture && plots.find((each) => each.key === picture.parentElement.dataset.key);
+  const plot = picture && plots.find((each) => each.key === picture.parentElement?.dataset.key);
   const next = plot ? { key: plot.key, x: place(plot, picture.getBoundingClientRect()) } : { key: null, x: null };
   if (next.key !== cursor.key || next.x !== cursor.x) {
     cursor = next;
@@ -117,7 +119,10 @@ function moveCursor(event, place) {
 }
 
 container.addEventListener("pointermove", (event) => moveCursor(event, (plot, box) => nearest(plot, event.clientX - box.left, box.width)));
-for (const name of ["pointerleave", "focusout"]) container.addEventListener(name, (event) => moveCursor(event, () => null));
+// Removing a plot that has the focus fires `focusout` in the middle of `redraw`, which must finish first.
+for (const name of ["pointerleave", "focusout"]) {
+  container.addEventListener(name, (event) => queueMicrotask(() => moveCursor(event, () => null)));
+}
 container.addEventListener("keydown", (event) => {
   const step = { ArrowLeft: -1, ArrowRight: 1, Home: -Infinity, End: Infinity }[event.key];
   if (!step || event.altKey) return;

@@ -15,6 +15,7 @@ let samples = []; // newest first
 let heardAt = null;
 let restartedAt = -Infinity;
 let paused = false;
+let failure = null; // of the last poll
 let timer = null;
 let polls = 0; // a reply counts only if no later poll has begun
 
@@ -37,7 +38,8 @@ async function poll() {
   if (reply.status === 401) return askForKey(hasKey() ? "The service doesn't accept that key." : "");
   if (reply.status === 403) return askForKey("That key may only generate. This page needs the full key.");
   if (!paused && !document.hidden) timer = setTimeout(poll, 1000 * PERIOD);
-  if (reply instanceof Error) showDisconnected(reply);
+  failure = reply instanceof Error ? reply : null;
+  if (failure) showNotices();
   else showState(reply);
 }
 
@@ -51,9 +53,18 @@ function showConnection(text, tone, ...notices) {
   byId("pause").hidden = !state;
 }
 
-function showDisconnected(error) {
-  const stale = state ? ` What you see is from ${heardAt.toLocaleTimeString()}.` : "";
-  showConnection("Disconnected", "bad", `Disconnected. ${error.message}${stale} The page ${paused ? "is paused" : "keeps trying"}.`);
+function showNotices() {
+  if (failure) {
+    const stale = state ? ` What you see is from ${heardAt.toLocaleTimeString()}.` : "";
+    return showConnection("Disconnected", "bad", `Disconnected. ${failure.message}${stale} The page ${paused ? "is paused" : "keeps trying"}.`);
+  }
+  showConnection(
+    paused ? "Paused" : "Live",
+    paused ? "" : "good",
+    Date.now() - restartedAt < 1000 * RESTART_NOTICE && "The service has restarted, so the plots and samples begin again.",
+    state.status_error && `The publisher doesn't answer: ${state.status_error}`,
+    ...(state.status?.notices ?? []),
+  );
 }
 
 function showState(next) {
@@ -63,23 +74,16 @@ function showState(next) {
     restartedAt = Date.now();
   }
   state = next;
-  const { about, status } = state;
+  const { about } = state;
   samples = [...state.samples.reverse(), ...samples].slice(0, about.page_samples);
 
   byId("key-form").hidden = true;
   byId("content").hidden = false;
   showIdentity(about);
-  showConnection(
-    paused ? "Paused" : "Live",
-    paused ? "" : "good",
-    Date.now() - restartedAt < 1000 * RESTART_NOTICE && "The service has restarted, so the plots and samples begin again.",
-    state.status_error && `The publisher doesn't answer: ${state.status_error}`,
-    status?.model_error && `A replica was refused: ${status.model_error}`,
-    status?.mode === "asleep" && "The service is asleep. It takes publishes, and refuses to sample until it is woken.",
-  );
+  showNotices();
   for (const name of ["figures", "replicas", "names", "samples"]) show(byId(name), panels[name](state, samples));
   showActivity(state);
-  showForm(state);
+  showForm(state, samples);
 }
 
 function showIdentity({ name = "rlserve", model = "", dashboard = null }) {
@@ -124,7 +128,7 @@ byId("pause").addEventListener("click", () => {
   byId("pause").textContent = paused ? "Resume" : "Pause";
   if (!paused) return poll();
   stopPolling();
-  showConnection("Paused", "");
+  showNotices();
 });
 byId("samples").addEventListener("click", (event) => {
   const sample = samples.find((each) => String(each.number) === event.target.dataset.sample);

@@ -8,35 +8,76 @@ const badge = (text, tone = "") => html("span", { class: `badge ${tone}` }, text
 const muted = (...text) => html("span", { class: "muted" }, text);
 const UNKNOWN = "Unknown until the publisher answers.";
 
-export function figures({ status, uptime }) {
-  if (!status) return [];
-  const ready = status.replicas.filter((replica) => replica.state === "ready").length;
-  const { answered, failed, refused } = status.samples;
-  const { published, unchanged } = status.publishes;
-  return [
-    ["Replicas ready", `${ready} of ${status.replicas.length}`, `${status.mode}, up for ${duration(uptime)}`],
-    ["Samples a second", number(status.samples_per_second), "over the last minute"],
-    ["Samples queued", number(status.queued.samples), "waiting or running"],
-    ["Samples answered", number(answered), `${number(failed)} failed, ${number(refused)} refused`],
-    ["Publishes", number(published), `${number(unchanged)} unchanged, ${number(status.publishes.refused)} refused`],
-  ].map(([name, value, note]) => html("div", { class: "card" }, html("dt", {}, name), html("dd", {}, html("b", {}, value), muted(note))));
+// A replica's own report can't say that it has fallen silent, and a reward that raises or hangs still says "ready".
+function stateOf(replica, about) {
+  if (replica.silent_seconds) return ["not answering", "bad"];
+  if (replica.state === "ready" && replica.last_error) return ["failing", "bad"];
+  if (replica.state === "ready" && replica.call_seconds > about.long_call) return [`in one call for ${duration(replica.call_seconds)}`, "warn"];
+  return [replica.state, TONES[replica.state]];
 }
 
-export function replicas({ status }) {
+const isUp = (replica) => replica.state === "ready" || replica.state === "asleep";
+// Of the workers, or of one reward. A replica that is starting or has failed stands for one that is wanted anyway.
+const wanted = ({ min_replicas, replicas }) => Math.max(min_replicas, replicas.filter(isUp).length, Math.min(replicas.length, 1));
+const ready = ({ replicas }) => replicas.filter((each) => each.state === "ready" && !each.silent_seconds && !each.last_error).length;
+const sum = (values, read) => values.reduce((total, each) => total + read(each), 0);
+
+export function rewardTrouble(reward, about) {
+  if (!reward.replicas.some(isUp)) return `The reward ${reward.name} has no working replica.`;
+  const [state] = reward.replicas.filter(isUp).map((each) => stateOf(each, about)).find(([, tone]) => tone === "bad" || tone === "warn") ?? [];
+  return state && `The reward ${reward.name} is ${state}.`;
+}
+
+export function figures({ status, uptime }) {
+  if (!status) return [];
+  const { answered, failed, refused } = status.samples;
+  const { published, unchanged } = status.publishes;
+  const { rewards } = status;
+  const lost = status.replicas_lost ? `${number(status.replicas_lost)} lost, ` : "";
+  const failures = sum(rewards.flatMap((reward) => reward.replicas), (replica) => replica.counts?.failures ?? 0);
+  return [
+    ["Replicas ready", `${ready(status)} of ${wanted(status)}`, `${lost}${status.mode}, up for ${duration(uptime)}`],
+    rewards.length && [
+      "Reward replicas ready",
+      `${sum(rewards, ready)} of ${sum(rewards, wanted)}`,
+      `${number(sum(rewards, (reward) => reward.replicas_lost))} lost, ${count(failures, "failed call")}`,
+    ],
+    ["Samples a second", number(status.samples_per_second), "over the last minute"],
+    ["Samples queued", number(status.queued.samples), `waiting or running, of at most ${number(status.queue_limits.samples)}`],
+    ["Samples answered", number(answered), `${number(failed)} failed, ${number(refused)} refused`],
+    ["Publishes", number(published), `${number(unchanged)} unchanged, ${number(status.publishes.refused)} refused`],
+  ]
+    .filter(Boolean)
+    .map(([name, value, note]) => html("div", { class: "card" }, html("dt", {}, name), html("dd", {}, html("b", {}, value), muted(note))));
+}
+
+export function replicas({ status, about }) {
   if (!status) return empty(UNKNOWN);
-  const row = (replica, holds) => [
+  const error = (text) => text && html("p", { class: "error" }, text);
+  const row = (replica, ...holds) => [
     html("code", {}, replica.id),
-    badge(replica.state, TONES[replica.state]),
-    replica.error ? html("p", { class: "error" }, replica.error) : holds,
+    badge(...stateOf(replica, about)),
+    [holds, error(replica.error ?? replica.last_error)],
     replica.busy_share == null ? muted("–") : [html("meter", { value: replica.busy_share, "aria-label": "Busy" }), ` ${Math.round(100 * replica.busy_share)}%`],
     replica.device_bytes == null ? muted(replica.device ?? "–") : memory(replica),
   ];
+  // A row for the replicas that are wanted and not there.
+  const missing = (group, what) => {
+    const absent = group.min_replicas - group.replicas.length;
+    const why = group.start_error ? `Can't start: ${group.start_error}` : group.last_loss && `Lost: ${group.last_loss.reason}`;
+    return absent > 0 ? [[muted("–"), badge(`${absent} missing`, why ? "bad" : "warn"), [muted(what), error(why)], muted("–"), muted("–")]] : [];
+  };
+  const scoring = (reward, { counts }) => muted(`the reward ${reward.name}`, counts?.failures > 0 && `, ${count(counts.failures, "failed call")}`);
   const rows = [
-    ...status.replicas.map((replica) => row(replica, held(replica))),
-    ...status.rewards.flatMap((reward) => reward.replicas.map((replica) => row(replica, muted(`the reward ${reward.name}`)))),
+    ...status.replicas.map((replica) => row(replica, !replica.error && held(replica))),
+    ...missing(status, "the model"),
+    ...status.rewards.flatMap((reward) => [
+      ...reward.replicas.map((replica) => row(replica, scoring(reward, replica))),
+      ...missing(reward, `the reward ${reward.name}`),
+    ]),
   ];
-  const none = status.min_replicas ? "No replica is up yet." : "No replica is up. The next request starts one.";
-  return [rows.length > 0 && table(["Replica", "State", "Holds", "Busy", "Device"], rows), !status.replicas.length && empty(none)];
+  const idle = !status.replicas.length && !status.min_replicas;
+  return [rows.length > 0 && table(["Replica", "State", "Holds", "Busy", "Device"], rows), idle && empty("No replica is up. The next request starts one.")];
 }
 
 const memory = (replica) => bytes(replica.device_bytes) + (replica.device_total_bytes ? ` of ${bytes(replica.device_total_bytes)}` : "");
@@ -97,7 +138,7 @@ export function samples({ about, uptime, record }, newestFirst) {
     return html(
       "figure",
       { class: "card", "data-key": `${record} ${sample.number}` },
-      html("img", { src: sample.url, alt: sample.settings.frames ? "The middle frame of a video" : "A sample", class: tiny && "tiny" }),
+      html("img", { src: sample.url, alt: about.video ? "The middle frame of a video" : "A sample", class: tiny && "tiny" }),
       html(
         "figcaption",
         {},
@@ -106,8 +147,8 @@ export function samples({ about, uptime, record }, newestFirst) {
         html(
           "p",
           { class: "facts last" },
-          html("span", { title: `seed ${sample.seed}` }, sample.settings.frames && "video, ", ago(uptime - sample.time)),
-          sample.exact_prompt && html("button", { type: "button", class: "link", "data-sample": sample.number }, "Try"),
+          html("span", { title: `seed ${sample.seed}` }, about.video && "video, ", ago(uptime - sample.time)),
+          sample.recipe && html("button", { type: "button", class: "link", "data-sample": sample.number }, "Try"),
         ),
       ),
     );
