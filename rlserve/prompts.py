@@ -16,6 +16,9 @@ _NAMED = "named prompt, caption or text"
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20  # that may stand above a table's header
 _QUOTED_TSV_CELL = re.compile(r'(?<![^\t\n]) *"([^"]*(?:""[^"]*)*)" *(?![^\t\n])')
+# verl's chats mark the place of each of a row's images. The pipelines that want "Picture 1: " write it themselves.
+_IMAGE_TAG = r"(?:Picture \d+: ?)?<image>"
+_OUTER_IMAGE_TAGS = re.compile(rf"\A(?:\s*{_IMAGE_TAG})+|(?:{_IMAGE_TAG}\s*)+\Z")
 _PRINTED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 # One prompt, as text under "prompt", with its record's other fields as the file has them.
@@ -42,7 +45,8 @@ def _from_parquet(path: str | Path) -> Iterator[Row]:
     try:
         # pyarrow would take a string such as s3://… for an address, and a prompt file is always local.
         with pyarrow.OSFile(str(path)) as file:
-            records = pyarrow.parquet.ParquetFile(file).read().to_pylist()
+            batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256)  # rows may hold pictures
+            records = [record for batch in batches for record in batch.to_pylist()]
     except (OSError, ValueError, pyarrow.ArrowException) as error:
         raise ConfigError(f"can't read {path} as Parquet: {error}") from None
     for number, record in enumerate(records, 1):
@@ -63,6 +67,11 @@ def _from_text(path: str | Path) -> Iterator[Row]:
     if suffix in (".csv", ".tsv") or _header(first, "\t"):  # Excel names its tab-separated files .txt
         return _from_table(path, lines)
     return ({"prompt": line.strip()} for line in lines if line.strip())
+
+
+def column_name(header: object) -> str:
+    """One spelling for `Negative Prompt`, `NEGATIVE_PROMPT`, `negative-prompt` and `negativePrompt`."""
+    return "_".join(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z][a-z])", "_", str(header)).lower()))
 
 
 def _column(names: Iterable[str]) -> int | None:
@@ -111,7 +120,13 @@ def _from_record(where: str, record: Any) -> Iterator[Row]:
         for item, each in enumerate(value, 1):
             yield from (others | row for row in _from_record(f"{where}, item {item}", each))
         return
-    prompt = user_text(where, value) if is_chat(value) else value
+    prompt = value
+    if is_chat(value):
+        prompt = user_text(where, value)
+        tags = sum(str(message["content"]).count("<image>") for message in value if message["role"] == "user")
+        images = others.get("images") or others.get("image") or []
+        if tags and tags != (count := len(images) if isinstance(images, list) else 1):
+            raise ConfigError(f"{where}: the user message has {tags} <image> tags, and the column images has {count}")
     if not isinstance(prompt, str) or not prompt.strip():
         raise ConfigError(f"{where}: a prompt must be text, and not empty; got {json.dumps(prompt, default=repr)[:60]}")
     if _PRINTED_MESSAGES.match(prompt):
@@ -134,10 +149,13 @@ def user_text(where: str, messages: list[dict[str, Any]]) -> Any:
     if not isinstance(content, list):
         content = [{"text": content}]
     texts = [part.get("text") if isinstance(part, dict) else part for part in content]
-    # verl marks the place of a row's media with these tags.
-    if not all(isinstance(text, str) and not re.search("<(image|video|audio)>", text) for text in texts):
-        raise ConfigError(f"{where}: the user message must be text alone; got {json.dumps(texts, default=repr)[:60]}")
-    return "".join(map(str, texts))
+    text = _OUTER_IMAGE_TAGS.sub("", "".join(map(str, texts)))
+    if not all(isinstance(each, str) for each in texts) or re.search("<(image|video|audio)>", text):
+        raise ConfigError(
+            f"{where}: the user message must be text alone, with any <image> tags at its start or end; "
+            f"got {json.dumps(texts, default=repr)[:60]}"
+        )
+    return text
 
 
 def _header(line: str, delimiter: str) -> list[str] | None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rlserve.diffusion.attachments import InputImage
 from rlserve.diffusion.pictures import as_array, open_photo
 from rlserve.errors import ConfigError, RLServeError
-from rlserve.prompt_columns import as_json, input_images_of, negative_prompt_of
+from rlserve.prompt_columns import as_json, input_images_of, negative_prompt_of, refuse_pictures
 from rlserve.prompts import read_rows
 
 log = logging.getLogger("rlserve")
@@ -78,9 +78,14 @@ def read_prompt_rows(path: Path | None, default_negative: str | None, row_negati
     return rows
 
 
-def with_input_images(rows: Sequence[PromptRow], file: Path) -> list[PromptRow]:
+def refuse_input_images(rows: Sequence[PromptRow], file: Path, model: str) -> None:
+    for row in rows:
+        refuse_pictures(f"{file}, {row.prompt!r:.60}", row.metadata, file.parent, model)
+
+
+def with_input_images(rows: Sequence[PromptRow], file: Path, strict: bool = True) -> list[PromptRow]:
     """Each image is decoded once here. A damaged one, found later, would stop the job again at every resume."""
-    paths = [input_images_of(f"{file}, {row.prompt!r:.60}", row.metadata, file.parent) for row in rows]
+    paths = [input_images_of(f"{file}, {row.prompt!r:.60}", row.metadata, file.parent, strict) for row in rows]
     distinct = dict.fromkeys(path for each in paths for path in each)
     with ThreadPoolExecutor(_READERS) as readers:
         images = dict(zip(distinct, readers.map(ImageFile.of, distinct), strict=True))
