@@ -59,14 +59,14 @@ _SHARED = ("clip", "pickscore", "ocr", "judge")  # `clip:score` is the function 
 def load_reward(spec: str, device: torch.device | str = "cpu") -> Reward:
     """`device` is where the reward's networks run, if it has any."""
     check_spec(spec)
-    kind, argument = _parse(spec, Path())
+    kind, argument = parse_spec(spec, Path())
     scorer = importlib.import_module(f"rlserve.rewards.kinds.{kind}").load(argument, device)
     return Reward(redact(spec), scorer, built_in=kind != "custom")
 
 
 def check_spec(spec: str) -> None:
     """Refuses a malformed spec or a missing extra. It loads nothing, runs no user's code and calls no server."""
-    kind, _ = _parse(spec, Path())
+    kind, _ = parse_spec(spec, Path())
     if missing := [library for library in _KINDS[kind].libraries if importlib.util.find_spec(library) is None]:
         raise ConfigError(f"the reward {spec} needs {', '.join(missing)}: install the extra rlserve[{kind}]", "reward")
 
@@ -74,7 +74,7 @@ def check_spec(spec: str) -> None:
 def absolute_spec(spec: str, folder: str | Path) -> str:
     """Anchors a spec's file or model folder at `folder`, so that it means the same in any working directory."""
     folder = Path(folder).absolute()
-    kind, argument = _parse(spec, folder)
+    kind, argument = parse_spec(spec, folder)
     if kind == "custom":
         source, _, name = argument.rpartition(":")
         return f"{folder / os.path.expanduser(source)}:{name}" if is_file_path(source) else spec
@@ -92,7 +92,7 @@ def is_file_path(source: str) -> bool:
     return "/" in source or not any(os.path.isfile(os.path.join(root, as_module)) for root in ("", *sys.path))
 
 
-def _parse(spec: str, folder: Path) -> tuple[str, str]:
+def parse_spec(spec: str, folder: Path) -> tuple[str, str]:
     """The kind and its argument. A relative model folder is looked for in `folder`."""
     prefix, colon, argument = spec.partition(":")
     takes_model = prefix in _KINDS and _KINDS[prefix].takes_model

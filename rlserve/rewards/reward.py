@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlserve.errors import InvalidRequestError, RewardError, RewardValueError
 
@@ -13,8 +14,20 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Scorer = Callable[["Tensor", list[Any], list[dict[str, Any]]], Any]
-"""From images, prompts and metadata to N numbers. One that holds networks also has `to(device)`."""
+"""From images, prompts and metadata to N numbers. One that holds networks also has `to(device)`.
+
+In a list, None or an `Unscored` stands for an image that it declines to score.
+"""
 _FRAMES = 8  # of a video, which a built-in reward looks at
+
+
+class Unscored(NamedTuple):
+    reason: str
+
+
+class Scores(NamedTuple):
+    values: Tensor  # [N], which is NaN exactly for the unscored images
+    unscored: dict[int, str]  # the reasons, by index
 
 
 class Reward:
@@ -26,18 +39,35 @@ class Reward:
         self._built_in = built_in
 
     def __call__(
-        self, images: Tensor, prompts: Sequence[Any], metadata: Sequence[Mapping[str, Any]] | None = None
+        self,
+        images: Tensor,
+        prompts: Sequence[Any],
+        metadata: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        allow_unscored: bool = False,
     ) -> Tensor:
         """uint8 images [N, 3, H, W] or videos [N, T, 3, H, W], with N prompts and N dicts, to N finite values.
 
         Raises `RewardError` if the reward fails, and `InvalidRequestError` for input that no retry can mend.
+        With `allow_unscored`, an image that the reward declines gets NaN, and the reason is logged.
         """
+        values, unscored = self.scores(images, prompts, metadata)
+        for index, reason in unscored.items():
+            message = f"the reward {self.name} gave no score for image {index} ({prompts[index]!r:.60}): {reason}"
+            if not allow_unscored:
+                raise RewardError(message)
+            logging.getLogger("rlserve").warning(message)
+        return values
+
+    def scores(self, images: Tensor, prompts: Sequence[Any], metadata: Sequence[Mapping[str, Any]] | None) -> Scores:
+        """As a call, with the reason for each image that is declined. A video is declined if any frame is."""
         import torch
 
         if self._built_in and isinstance(images, torch.Tensor) and images.ndim == 5 and images.shape[1] > 0:
             count = images.shape[1]
             frames = torch.linspace(0, count - 1, min(count, _FRAMES)).round().int().tolist()
-            return torch.stack([self(images[:, frame], prompts, metadata) for frame in frames]).mean(dim=0)
+            values, reasons = zip(*(self.scores(images[:, frame], prompts, metadata) for frame in frames), strict=True)
+            return Scores(torch.stack(values).mean(dim=0), {i: each[i] for each in reasons for i in each})
         try:
             self._check_inputs(images, prompts, metadata)
             rows = [dict(row) for row in ([{}] * len(images) if metadata is None else metadata)]
@@ -52,7 +82,14 @@ class Reward:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             cause = f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
             raise RewardError(f"the reward {self.name} failed: {cause}") from error
-        return self._values(result, len(images))
+        unscored = {}
+        if isinstance(result, list | tuple):
+            result = [Unscored("it returned None") if each is None else each for each in result]
+            unscored = {index: each.reason for index, each in enumerate(result) if isinstance(each, Unscored)}
+            result = [0.0 if index in unscored else each for index, each in enumerate(result)]
+        numbers = self._values(result, len(images))
+        numbers[list(unscored)] = torch.nan
+        return Scores(numbers, unscored)
 
     def to(self, device: torch.device | str) -> Reward:
         """Moves the reward's networks, if it has any."""

@@ -7,6 +7,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from rlserve.errors import ConfigError
 
 _TIMEOUT = 120
+_VARIABLE = "[A-Z_][A-Z0-9_]*"
 
 
 @dataclass(frozen=True)
@@ -23,21 +24,22 @@ def redact(spec: str) -> str:
     start = re.match(r"(judge:)?https?://|(judge|https?):|(?=.*://|[^/@]*:[^/@]*@)", spec)
     if start is None:
         return spec
-    rest = spec[start.end() :]
+    # A key may be pasted where the name of its variable belongs.
+    rest = re.sub(rf"([#&]\w*key\w*=)(?!{_VARIABLE}(&|$))[^&@]+", r"\1...", spec[start.end() :])
     if _has_stray_at(rest):
         return f"{start[0]}..."
     return start[0] + re.sub(r"\?[^#]*", "", rest.rpartition("@")[2], count=1)
 
 
 def parse_judge_url(text: str) -> RewardUrl:
-    address = _parse(text, f"judge:{text}", ("model", "question", "timeout"))
+    address = _parse(text, f"judge:{text}", ("model", "question", "timeout", "key_env"))
     if "{prompt}" not in address.options.get("question", "{prompt}"):
         raise ConfigError("the judge reward's question must hold {prompt}, where the prompt goes", "reward")
     return address
 
 
 def parse_scorer_url(text: str) -> RewardUrl:
-    return _parse(text, text, ("reward", "metric", "timeout"))
+    return _parse(text, text, ("reward", "metric", "timeout", "key_env"))
 
 
 def _parse(text: str, spec: str, known: tuple[str, ...]) -> RewardUrl:
@@ -55,6 +57,10 @@ def _parse(text: str, spec: str, known: tuple[str, ...]) -> RewardUrl:
     options = {name: unquote(value) for name, _, value in pairs}
     if len(options) < len(pairs) or not all(name in known and value for name, value in options.items()):
         raise refusal(f"after # come NAME=VALUE options joined by &, each once, from {', '.join(known)}")
+    if "key_env" in options and not re.fullmatch(_VARIABLE, options["key_env"]):
+        raise refusal("key_env is the name of an environment variable, in capitals, and not the key itself")
+    if "key_env" in options and (url.username or url.password):
+        raise refusal("give either a user and password or key_env")
     timeout = options.get("timeout", str(_TIMEOUT))
     if not re.fullmatch(r"\d{1,6}(\.\d+)?", timeout) or not float(timeout):
         raise refusal("timeout must be a number of seconds above 0")

@@ -30,6 +30,11 @@ def test_rendered_text_is_read_without_a_network(monkeypatch):
     assert load_reward("ocr")(images, prompts, [{}, {"text": "FRESH BREAD"}, {}]).tolist() == [1, 0.9, 0]
 
 
+def test_an_edit_is_scored_against_verls_ground_truth():
+    images, row = torch.stack([sign("SHUT"), sign("OPEN")]), {"reward_model": {"ground_truth": "SHUT"}}
+    assert load_reward("ocr")(images, ['replace "OPEN" with "SHUT"'] * 2, [row] * 2).tolist() == [1, 0]
+
+
 @pytest.mark.parametrize(
     ("found", "target", "expected"),
     [
@@ -55,20 +60,30 @@ def test_only_the_whole_target_scores_one(found, target):
 @pytest.mark.parametrize(
     ("metadata", "expected"),
     [
-        ({}, "a"),
+        ({"reward_model": {"style": "rule", "ground_truth": "SHUT"}}, "SHUT"),
+        ({"reward_model.ground_truth": "SHUT"}, "SHUT"),
+        ({"Ground Truth": "z"}, "z"),
         ({"text": "x", "target": "y"}, "x"),
         ({"text": "", "target": 2024}, "2024"),
         ({"ground_truth": "z"}, "z"),
     ],
 )
-def test_the_metadata_comes_before_the_first_quotation(metadata, expected):
+def test_the_metadata_comes_before_any_quotation(metadata, expected):
     assert target_text('signs with "a" and "b"', metadata) == expected
+
+
+@pytest.mark.parametrize("prompt", ['it says "OPEN"', "it says “OPEN”", '"OPEN" above "OPEN"'])
+def test_one_quotation_is_the_target_even_if_the_ground_truth_repeats_the_prompt(prompt):
+    assert target_text(prompt, {}) == target_text(prompt, {"reward_model": {"ground_truth": prompt}}) == "OPEN"
 
 
 @pytest.mark.parametrize(
     ("prompt", "metadata"),
     [
         ("a sign", {}),
+        ('replace "OPEN" with "SHUT"', {}),
+        ('a 12" sign that says "OPEN"', {}),
+        ('replace "A" with "B"', {"reward_model": {"ground_truth": 'replace "A" with "B"'}}),
         ('a 12" ruler', {}),
         ('a " " sign', {}),
         ((1, 2), {}),

@@ -32,7 +32,10 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         self.server.requests.append((self.path, self.headers.get("Authorization"), body))
         reply = self.server.answer(self.path, body)
-        self.send_response(self.server.status)
+        status, headers, reply = reply if isinstance(reply, tuple) else (self.server.status, {}, reply)
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
         self.send_header("Location", "/elsewhere")
         self.end_headers()
         with contextlib.suppress(ConnectionError):
@@ -46,9 +49,20 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture
-def server(monkeypatch):
+@pytest.fixture(autouse=True)
+def fresh_process(monkeypatch):
     monkeypatch.delenv("RLSERVE_JUDGE_KEY", raising=False)
+    monkeypatch.setattr("rlserve.rewards.remote._PAUSES", (0.01, 0.01), raising=False)
+
+
+@pytest.fixture
+def server():
+    with serving() as server:
+        yield server
+
+
+@contextlib.contextmanager
+def serving():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.host = f"127.0.0.1:{server.server_port}"
         server.url = f"http://{server.host}"
@@ -85,12 +99,12 @@ def scoring(path, body):
 
 @pytest.mark.parametrize("path", ["", "/v1/", "/v1/chat/completions"])
 def test_a_judge_gives_each_images_score_over_five(server, path, monkeypatch):
-    monkeypatch.setenv("RLSERVE_JUDGE_KEY", "key\n")
+    monkeypatch.setenv("RLSERVE_JUDGE_KEY", f"key{path}\n")
     server.answer = judging
     assert load_reward(f"judge:{server.url}{path}")(IMAGES, PROMPTS).tolist() == [0.2, 0.4, 1]
     paths, keys, bodies = zip(*server.requests, strict=True)
     assert paths == ("/v1/models", *["/v1/chat/completions"] * 3)
-    assert set(keys) == {"Bearer key"}
+    assert set(keys) == {f"Bearer key{path}"}
     assert {(body["model"], body["temperature"]) for body in bodies[1:]} == {("rater", 0)}
     captions = {body["messages"][0]["content"][1]["text"].splitlines()[-1] for body in bodies[1:]}
     assert captions == {f"Text Caption: [{prompt}]" for prompt in PROMPTS}
@@ -131,6 +145,12 @@ def test_a_judge_with_several_models_must_be_told_which(server):
     [
         *((f"Final Score:{text}", 3.5) for text in (" 3.5", "3.5.", "** 3.5", "\n3.5/5", " 3.50 out of 5")),
         *((f"Final Score: {text}", None) for text in ("", "high", "0", "-3", "5.5", "10", "4/10", "4 out of 10")),
+        *((f"Final Score: {text}", None) for text in ("1e-1", "3,5", "3-4", "3 or 4", "4%", "4 1/2", "2 .5", "4.5.1")),
+        *((f"Final Score: {text}", None) for text in ("4 (out of 10)", "4 (out of ten)", "3 and a half", "4/5.5")),
+        *((f"Final Score: {text}", 4) for text in ("4 (good)", "4. It has 2 cats.", "4/5.0\nWhy: 3", "4</answer>")),
+        ("Final Score: 5, says the caption. Final Score: N/A", None),
+        ("<think>Final Score: 5\n</think>I can't rate this.", None),
+        ("<think>Final Score: 5\n</think>Final Score: 2", 2),
         ("The caption says 'Final Score: 5'. Final Score: 2", 2),
         ("4", None),
     ],
@@ -175,10 +195,10 @@ GOOD = {"a": {"b": 1}}
 @pytest.mark.parametrize(
     ("reply", "message"),
     [
-        ({"results": [GOOD] * 3, "errors": [{}, {"a": "out of memory"}, {}]}, "image 1.*out of memory"),
+        ({"results": [GOOD] * 3, "errors": [{}]}, "1 errors for 3 images"),
         ({"results": [GOOD, {}, GOOD]}, r"rewards \[\]"),
         ({"results": [GOOD] * 2}, "2 results for 3 images"),
-        *(({"results": [GOOD, GOOD, {"a": {"b": value}}]}, "results.2.a.b") for value in (None, "1", True)),
+        *(({"results": [GOOD, GOOD, {"a": {"b": value}}]}, "must be a number") for value in ("1", True)),
         ({"results": [GOOD, GOOD, {"a": {"b": float("nan")}}]}, "NaN"),
         (pickle.dumps({"results": [GOOD] * 3}), "not the JSON expected"),
     ],

@@ -42,7 +42,8 @@ class Recorder:
             raise RewardError("no")
         if "exit" in prompts:
             raise SystemExit(1)
-        return values * 1e300 if "huge" in prompts else values
+        declined = {index: "blurred" for index, prompt in enumerate(prompts) if prompt == "decline"}
+        return values * 1e300 if "huge" in prompts else values, declined
 
 
 @settings(max_examples=25)
@@ -81,9 +82,9 @@ def test_a_rollouts_images_reach_the_reward_as_its_callers(monkeypatch):
     monkeypatch.setattr(rpc, "put", lambda value: asyncio.sleep(0, value))
 
     async def main():
-        replicas = SimpleNamespace(score=lambda *_, alone, caller: asyncio.sleep(0, [caller == "trainer"]))
+        replicas = SimpleNamespace(score=lambda *_, alone, caller, prefer: asyncio.sleep(0, [caller == "trainer"]))
         plan = replace(work(caller="trainer"), rewards=("taste",))
-        scorer = GroupScorer(plan, {"taste": RewardCaller("taste", replicas, patience=600)})
+        scorer = GroupScorer(plan, {"taste": RewardCaller("taste", replicas, list, 300, patience=600)})
         scorer.on_group([0], torch.zeros(1, 3, 2, 2))
         return await scorer.scores()
 
@@ -127,19 +128,19 @@ def test_cancelled_images_are_not_scored():
     asyncio.run(main())
 
 
-def through_caller(outcomes):
+def through_caller(outcomes, **options):
     """Gives the result or the error, and whether each attempt asked to run alone."""
     attempts = []
 
-    async def score(images, prompts, metadata, alone, caller):
+    async def score(images, prompts, metadata, alone, caller, prefer):
         attempts.append(alone)
         if isinstance(outcome := outcomes[len(attempts) - 1], Exception):
             raise outcome
         return outcome
 
     async def main():
-        caller = RewardCaller("taste", SimpleNamespace(score=score), patience=600, pause=0)
-        return await asyncio.gather(caller.score(None, ["a"], [{}]), return_exceptions=True)
+        caller = RewardCaller("taste", SimpleNamespace(score=score), list, 300, patience=600, pause=0)
+        return await asyncio.gather(caller.score(None, ["a"], [{}], **options), return_exceptions=True)
 
     return *asyncio.run(main()), attempts
 
@@ -161,14 +162,14 @@ def test_waiting_goes_on_while_a_replica_works_and_ends_once_none_does():
     async def main():
         pings = []
 
-        async def ping():
+        async def ping(prefer):
             pings.append(None)
             if len(pings) > 10:
                 raise ReplicaFailedError("hung")
 
-        replicas = SimpleNamespace(score=lambda *_, alone, caller: asyncio.Event().wait(), ping=ping)
+        replicas = SimpleNamespace(score=lambda *_, **__: asyncio.Event().wait(), ping=ping)
         with pytest.raises(RewardError, match="taste has had no working replica"):
-            await RewardCaller("taste", replicas, patience=0.2).score(None, ["a"], [{}])
+            await RewardCaller("taste", replicas, list, 0.1, patience=0.2).score(None, ["a"], [{}])
         assert len(pings) > 10
 
     asyncio.run(main())

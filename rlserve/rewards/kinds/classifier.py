@@ -14,6 +14,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from rlserve.diffusion.models import loading_quietly
 from rlserve.errors import ConfigError
 from rlserve.rewards.inputs import Metadata, to_pil
+from rlserve.rewards.pretrained import load_network
 
 
 def load(argument: str, device: torch.device | str) -> Classifier:
@@ -27,11 +28,7 @@ class Classifier:
     def __init__(self, model: str, label: str, device: torch.device | str) -> None:
         with loading_quietly(model):
             self.processor = AutoImageProcessor.from_pretrained(model)
-            network, report = AutoModelForImageClassification.from_pretrained(
-                model, use_safetensors=True, output_loading_info=True
-            )
-        if missing := sorted(report["missing_keys"]):  # a bare backbone would get a random head
-            raise ConfigError(f"{model} is no trained image classifier: it lacks {missing[:3]}", "reward")
+        network = load_network(AutoModelForImageClassification, model, "trained image classifier")
         self.network = network.to(device).eval()
         self.index = _label_index(label, network.config.id2label, model)
 

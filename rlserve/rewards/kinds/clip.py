@@ -14,6 +14,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from rlserve.diffusion.models import loading_quietly
 from rlserve.errors import ConfigError
 from rlserve.rewards.inputs import Metadata, require_text, to_pil
+from rlserve.rewards.pretrained import load_network
 
 
 def load(argument: str, device: torch.device | str) -> ClipScore:
@@ -24,12 +25,7 @@ class ClipScore:
     """CLIP's logit for an image and its own prompt, over Flow-GRPO's `divisor`, which brings a good match near 1."""
 
     def __init__(self, model: str, processor: str, divisor: float, device: torch.device | str) -> None:
-        with loading_quietly(model):
-            network, report = CLIPModel.from_pretrained(
-                model, dtype=torch.float32, use_safetensors=True, output_loading_info=True
-            )
-        if missing := sorted(report["missing_keys"]):  # transformers fills these with random numbers
-            raise ConfigError(f"{model} is no whole CLIP model: it lacks {missing[:3]}", "reward")
+        network = load_network(CLIPModel, model, "whole CLIP model", dtype=torch.float32)
         with loading_quietly(processor):
             self.processor = AutoImageProcessor.from_pretrained(processor)
             self.tokenizer = AutoTokenizer.from_pretrained(processor)

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import os
 import re
 from typing import Any
 
+import httpx
 import torch
 from PIL import Image
 from pydantic import BaseModel, Field
 from torch import Tensor
 
-from rlserve.errors import ConfigError, RewardError
+from rlserve.errors import RewardError
 from rlserve.rewards.inputs import Metadata, require_text, to_base64_png, to_pil
 from rlserve.rewards.remote import RewardServer
-from rlserve.rewards.urls import RewardUrl, parse_judge_url
+from rlserve.rewards.reward import Unscored
+from rlserve.rewards.urls import parse_judge_url
 
-_KEY_VARIABLE = "RLSERVE_JUDGE_KEY"
 _SIZE = (512, 512)  # Flow-GRPO's
 _QUESTION = (
     "This image was generated from the caption below. Judge it on two things: whether it shows the caption's objects, "
@@ -24,7 +24,13 @@ _QUESTION = (
     "End your answer with 'Final Score:' and one number from 1 (worst) to 5 (best).\n"
     "Text Caption: [{prompt}]"
 )
-_SCORE = re.compile(r"Final Score[*\s]*:[*\s]*(-?\d+(?:\.\d+)?)[*\s]*(?:(?:/|out of)\s*(\d+))?")
+_LABEL = re.compile(r"(?:Final [Ss]core|FINAL SCORE)[*\s]*:")
+_SCORE = re.compile(
+    r"(\d+(?:\.\d+)?)"
+    r"(?: ?\(?(?:/|out of) ?5(?:\.0)?\)?)?(?: stars| points)?"
+    r"""(?:[.!'"`)\]]*|</\w+>|[.!] [A-Z].*|(?: \(| [-—] )(?!.*\b(?:out of|or|half|scale)\b)[A-Za-z]\D*)"""  # a remark
+)
+_FILTERED = re.compile("content.?(policy|filter|management)|moderation|safety system|data.?inspection", re.IGNORECASE)
 
 
 class _Model(BaseModel):
@@ -36,11 +42,13 @@ class _Models(BaseModel):
 
 
 class _Message(BaseModel):
-    content: str
+    content: str | None = None
+    refusal: str | None = None
 
 
 class _Choice(BaseModel):
-    message: _Message
+    message: _Message = _Message()
+    finish_reason: str | None = None
 
 
 class _Completion(BaseModel):
@@ -48,34 +56,42 @@ class _Completion(BaseModel):
 
 
 def load(argument: str, device: torch.device | str) -> Judge:
-    key = os.environ.get(_KEY_VARIABLE, "").strip()
-    if not (key.isascii() and key.isprintable()):  # httpx would quote it in its own error
-        raise ConfigError(f"{_KEY_VARIABLE} must be one line of ASCII", "reward")
-    return Judge(parse_judge_url(argument), key)
+    return Judge(argument)
 
 
 class Judge:
-    def __init__(self, address: RewardUrl, key: str) -> None:
-        self.server = RewardServer(address, key)
+    def __init__(self, url: str) -> None:
+        address = parse_judge_url(url)
+        self.server = RewardServer(address, f"judge:{url}")
+        self.sampling = {"temperature": 0}
         self.root = (address.url.path.rstrip("/") or "/v1").removesuffix("/chat/completions")
         self.model = address.options.get("model")
         self.question = address.options.get("question", _QUESTION)
 
-    def __call__(self, images: Tensor, prompts: list[Any], metadata: Metadata) -> list[float]:
+    def __call__(self, images: Tensor, prompts: list[Any], metadata: Metadata) -> list[float | Unscored]:
         require_text(prompts)
         self.model = self.model or self._only_model()
         bodies = [self._request(picture, prompt) for picture, prompt in zip(to_pil(images), prompts, strict=True)]
-        scores = []
-        for index, reply in enumerate(self.server.call("POST", f"{self.root}/chat/completions", bodies, _Completion)):
-            answer = reply.choices[0].message.content
-            if (score := final_score(answer)) is None:
-                quoted = self.server.quote(answer)
-                raise RewardError(f"the answer for image {index} has no 'Final Score:' from 1 to 5: {quoted!r}")
-            scores.append(score / 5)
-        return scores
+        responses = self.server.send("POST", f"{self.root}/chat/completions", bodies)
+        if self.sampling and any(each.status_code == 400 and "temperature" in each.text.lower() for each in responses):
+            self.sampling = {}  # reasoning models accept only their own temperature
+            return self(images, prompts, metadata)
+        return [self._score(response) for response in responses]
+
+    def _score(self, response: httpx.Response) -> float | Unscored:
+        if response.status_code == 400 and _FILTERED.search(response.text):
+            return Unscored(f"the judge refused it: {self.server.quote(response.text)}")
+        choice = self.server.read(response, _Completion).choices[0]
+        if choice.finish_reason in ("length", "content_filter"):
+            return Unscored(f"the answer was cut short, with finish_reason {choice.finish_reason}")
+        if (score := final_score(choice.message.content or "")) is None:
+            answer = self.server.quote(choice.message.content or choice.message.refusal or "")
+            return Unscored(f"the answer's content has no 'Final Score:' from 1 to 5: {answer!r}")
+        return score / 5
 
     def _only_model(self) -> str:
-        [reply] = self.server.call("GET", f"{self.root}/models", [None], _Models)
+        [response] = self.server.send("GET", f"{self.root}/models", [None])
+        reply = self.server.read(response, _Models)
         names = [model.id for model in reply.data]
         if len(names) != 1:
             listed = self.server.quote(", ".join(names))
@@ -88,12 +104,15 @@ class Judge:
             {"type": "image_url", "image_url": {"url": image}},
             {"type": "text", "text": self.question.replace("{prompt}", prompt)},
         ]
-        return {"model": self.model, "messages": [{"role": "user", "content": content}], "temperature": 0}
+        return {"model": self.model, "messages": [{"role": "user", "content": content}], **self.sampling}
 
 
 def final_score(answer: str) -> float | None:
-    """The last score in the answer, if it is on the scale of 1 to 5. An earlier one may be quoted from the prompt."""
-    if not (found := _SCORE.findall(answer)):
-        return None
-    score, out_of = found[-1]
-    return float(score) if 1 <= float(score) <= 5 and out_of in ("", "5") else None
+    """The answer's last score, if all of it is understood and it is from 1 to 5.
+
+    An earlier one may be quoted from the prompt, and one in a model's reasoning is only a draft.
+    """
+    *before, last = _LABEL.split(answer.rpartition("</think>")[2].partition("<think>")[0])
+    line = last.replace("*", "").strip().partition("\n")[0]
+    found = _SCORE.fullmatch(" ".join(line.split())) if before else None
+    return float(found[1]) if found and 1 <= float(found[1]) <= 5 else None

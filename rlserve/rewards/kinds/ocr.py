@@ -10,10 +10,8 @@ import torch
 from rapidfuzz.distance import Levenshtein
 from torch import Tensor
 
-from rlserve.errors import InvalidRequestError
 from rlserve.rewards.inputs import Metadata, to_pil
-
-_TARGET_KEYS = ("text", "target", "ground_truth")
+from rlserve.rewards.rows import target_text
 
 
 def load(argument: str, device: torch.device | str) -> Ocr:
@@ -45,23 +43,6 @@ class Ocr:
         return [
             spelling_score("".join(read.txts or ()), target) for read, target in zip(readings, targets, strict=True)
         ]
-
-
-def target_text(prompt: Any, metadata: dict[str, Any]) -> str:
-    """From the metadata, or else the prompt's first part in double quotes."""
-    for key in _TARGET_KEYS:
-        if (value := metadata.get(key)) in (None, ""):  # an empty cell of a prompt file
-            continue
-        if type(value) not in (str, int) or not str(value).strip():
-            raise InvalidRequestError(f"the metadata's {key!r} must be text, not {value!r:.100}", "metadata")
-        return str(value)
-    advice = f"give the text to look for in the metadata, as one of {', '.join(_TARGET_KEYS)}"
-    if not isinstance(prompt, str):
-        raise InvalidRequestError(f"the prompt is token ids, not text: {advice}", "metadata")
-    parts = prompt.split('"')
-    if len(parts) < 3 or not parts[1].strip():
-        raise InvalidRequestError(f"the prompt {prompt[:100]!r} has nothing in double quotes: {advice}", "metadata")
-    return parts[1]
 
 
 def spelling_score(found: str, target: str) -> float:

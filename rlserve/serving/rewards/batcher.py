@@ -16,10 +16,12 @@ import torch
 from torch import Tensor
 
 from rlserve.errors import ReplicaFailedError, RewardError, RewardValueError, RLServeError
+from rlserve.rewards.reward import Scores
 from rlserve.waiting import all_of, spawn
 
 T = TypeVar("T")
-RewardFunction = Callable[[Tensor, list[Any], list[dict[str, Any]]], Tensor]
+RewardFunction = Callable[[Tensor, list[Any], list[dict[str, Any]]], Scores]
+Outcome = float | str  # an image's score, or why the reward declined it
 
 
 @dataclass(eq=False)
@@ -31,13 +33,15 @@ class _Part:
     metadata: list[dict[str, Any]]
     alone: bool
     caller: str
-    scores: asyncio.Future[list[float]]
+    scores: asyncio.Future[list[Outcome]]
 
 
 class RewardBatcher:
     def __init__(self, reward: RewardFunction, batch_size: int, timeout: float) -> None:
-        self.counts: dict[str, int | float] = {"images": 0, "calls": 0, "failures": 0, "seconds": 0.0}
+        self.counts: dict[str, int | float] = {"images": 0, "calls": 0, "failures": 0, "unscored": 0, "seconds": 0.0}
         self.failure: str | None = None  # set once it can't score again
+        self.last_error: str | None = None  # of the latest call, if it failed
+        self._call_began: float | None = None
         self._reward = reward
         self._batch_size = batch_size
         self._timeout = timeout
@@ -49,6 +53,11 @@ class RewardBatcher:
         # Not an executor, whose threads Python joins at exit: a call that hangs would keep the process alive.
         threading.Thread(target=self._work, name="rlserve-reward", daemon=True).start()
 
+    @property
+    def call_seconds(self) -> float:
+        """How long the call in progress has run."""
+        return 0.0 if self._call_began is None else time.monotonic() - self._call_began
+
     async def score(
         self,
         images: np.ndarray,
@@ -56,7 +65,7 @@ class RewardBatcher:
         metadata: list[dict[str, Any]],
         alone: bool = False,
         caller: str = "",
-    ) -> list[float]:
+    ) -> list[Outcome]:
         """`alone` keeps other callers' images out of these calls. Cancelling drops the images that still wait."""
         if self.failure:
             raise ReplicaFailedError(self.failure)
@@ -134,11 +143,12 @@ class RewardBatcher:
         return sorted(parts, key=rank.__getitem__)
 
     async def _call(self, parts: list[_Part]) -> None:
-        began = time.monotonic()
+        self._call_began = time.monotonic()
         try:
             scores = await self.on_thread(lambda: self._scores(parts), self._timeout)
         except RLServeError as error:
             self.counts["failures"] += 1
+            self.last_error = error.message
             if len(parts) == 1 or self.failure:
                 _refuse(parts, error)
             else:  # one caller's images must not fail another's
@@ -146,22 +156,27 @@ class RewardBatcher:
                     part.alone = True
                 self._waiting[:0] = parts
         else:
-            self.counts["images"] += sum(map(len, scores))
+            unscored = sum(isinstance(value, str) for values in scores for value in values)
+            self.counts["images"] += sum(map(len, scores)) - unscored
+            self.counts["unscored"] += unscored
+            self.last_error = None
             for part, values in zip(parts, scores, strict=True):
                 if not part.scores.done():
                     part.scores.set_result(values)
         self.counts["calls"] += 1
-        self.counts["seconds"] += time.monotonic() - began
+        self.counts["seconds"] += self.call_seconds
+        self._call_began = None
 
-    def _scores(self, parts: list[_Part]) -> list[list[float]]:
+    def _scores(self, parts: list[_Part]) -> list[list[Outcome]]:
         # Copies: the reward may write to its inputs, and they may be needed again.
         images = torch.from_numpy(np.concatenate([part.images for part in parts]))
         prompts = [copy.deepcopy(prompt) for part in parts for prompt in part.prompts]
         metadata = [copy.deepcopy(row) for part in parts for row in part.metadata]
-        values = self._reward(images, prompts, metadata).float()
-        if not values.isfinite().all():
+        values, unscored = self._reward(images, prompts, metadata)
+        if values.float().isinf().any():
             raise RewardValueError("it gave a number too large for fp32", "reward")
-        return [each.tolist() for each in values.split([len(part.images) for part in parts])]
+        outcomes = (unscored.get(index, value) for index, value in enumerate(values.float().tolist()))
+        return [[next(outcomes) for _ in part.prompts] for part in parts]
 
 
 def _refuse(parts: list[_Part], error: RLServeError) -> None:

@@ -2,8 +2,12 @@
 
 import asyncio
 import contextlib
+import math
+import random
 import time
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,55 +18,84 @@ from rlserve.diffusion.plan import Plan
 from rlserve.errors import BusyError, InvalidRequestError, RewardError, RewardValueError, RLServeError
 from rlserve.protocol.api import RewardApi
 from rlserve.serving import rpc
-from rlserve.serving.ray_internals import direct
-from rlserve.waiting import all_of, within
+from rlserve.serving.ray_internals import direct, routable_replicas
+from rlserve.waiting import all_of, spawn
 
 ATTEMPTS = 3
 RESTART_SECONDS = 120.0  # that a reward gets, beyond its timeout, to have a working replica again
+_Call = Callable[[str | None, bool], Awaitable[list[float]]]  # one attempt on this replica, alone or not
 
 
 class RewardCaller:
     """One for each reward in a process."""
 
-    def __init__(self, name: str, replicas: RewardApi, patience: float, pause: float = 0.5) -> None:
-        """`patience` is the seconds for which no replica may answer, and `pause` those before a second attempt."""
+    def __init__(
+        self,
+        name: str,
+        replicas: RewardApi,
+        routable: Callable[[], list[str]],
+        timeout: float,
+        patience: float,
+        pause: float = 0.5,
+    ) -> None:
+        """`timeout` is the seconds for which one replica may be silent, and `patience` those for which all may be.
+
+        `pause` is the seconds before a second attempt.
+        """
         self._name = name
         self._replicas = replicas
+        self._routable = routable
+        self._timeout = timeout
         self._patience = patience
         self._pause = pause
         self._answered_at = 0.0
         self._last_attempt = asyncio.Lock()
+        self._in_flight: Counter[str | None] = Counter()  # calls, by replica
+        self._pinged_at: dict[str | None, float] = {}  # by replica, the ping that it hasn't answered yet
 
     async def score(
-        self, images: Any, prompts: list[Any], metadata: list[dict[str, Any]], caller: str = ""
+        self,
+        images: Any,
+        prompts: list[Any],
+        metadata: list[dict[str, Any]],
+        caller: str = "",
+        allow_unscored: bool = False,
     ) -> list[float]:
         """`images` is a reference to a uint8 array [N, 3, H, W], or [N, T, 3, H, W] of videos."""
-        scoring = asyncio.ensure_future(self._with_retries(images, prompts, metadata, caller))
+
+        async def call(replica: str | None, alone: bool) -> list[float]:
+            values = await self._replicas.score([images], prompts, metadata, alone=alone, caller=caller, prefer=replica)
+            self._answered_at = time.monotonic()
+            for prompt, value in zip(prompts, values, strict=True):
+                if isinstance(value, str):
+                    reason = f"no score for an image of {prompt!r:.60}: {value}"
+                    if not allow_unscored:
+                        raise RewardError(reason)
+                    rpc.log.warning(f"the reward {self._name} gave {reason}")
+            return [math.nan if isinstance(value, str) else value for value in values]
+
+        scoring = asyncio.ensure_future(self._with_retries(call))
         began = time.monotonic()
         try:
             while not (await asyncio.wait([scoring], timeout=self._patience / 4))[0]:
-                with contextlib.suppress(RLServeError):  # a long queue is no failure, so ask if anybody works on it
-                    await within(min(self._patience / 4, 10), self._name, self._replicas.ping())
-                    self._answered_at = time.monotonic()
-                if not scoring.done() and time.monotonic() - max(began, self._answered_at) > self._patience:
+                # A long queue is no failure: a replica that works on it answers pings.
+                if time.monotonic() - max(began, self._answered_at) > self._patience:
                     raise RewardError(f"the reward {self._name} has had no working replica for {self._patience:g} s")
             return scoring.result()
         finally:
             scoring.cancel()
 
-    async def _with_retries(
-        self, images: Any, prompts: list[Any], metadata: list[dict[str, Any]], caller: str
-    ) -> list[float]:
+    async def _with_retries(self, call: _Call) -> list[float]:
+        replica = None
         failures = 0
         while True:
             await asyncio.sleep(self._pause * failures)
             # A crash fails all that wait on the replica. Last attempts take turns, so that it spares the innocent.
             turn = self._last_attempt if failures == ATTEMPTS - 1 else contextlib.nullcontext()
             async with turn:
+                replica = self._choose(tried=replica)
                 try:
-                    values = await self._replicas.score([images], prompts, metadata, alone=failures > 0, caller=caller)
-                    self._answered_at = time.monotonic()
-                    return values
+                    return await self._watched(call(replica, failures > 0), replica)
                 except BusyError:  # the replica had failed before it began on these images
                     await asyncio.sleep(self._pause)
                 except RLServeError as error:
@@ -72,14 +105,55 @@ class RewardCaller:
                     if failures == ATTEMPTS:
                         kind = RewardValueError if isinstance(error, RewardValueError) else RewardError
                         raise kind(f"the reward {self._name} failed {ATTEMPTS} times. The last time: {error}") from None
-                    rpc.log.warning(f"retrying the reward {self._name} on {len(prompts)} images: {error}")
+                    rpc.log.warning(f"retrying the reward {self._name}: {error}")
+
+    def _choose(self, tried: str | None) -> str | None:
+        """The least busy replica that answers, and if possible not the one just tried. None leaves it to Serve."""
+        return min(
+            self._routable(),
+            key=lambda each: (self._is_silent(each), each == tried, self._in_flight[each], random.random()),
+            default=None,
+        )
+
+    async def _watched(self, call: Awaitable[list[float]], replica: str | None) -> list[float]:
+        """A frozen process can't enforce its own timeout, and Serve needs three failed health checks to replace it.
+
+        So the caller pings the replica, and leaves it if it is silent for longer than any call may take.
+        """
+        scoring = asyncio.ensure_future(call)
+        self._in_flight[replica] += 1
+        try:
+            while not (await asyncio.wait([scoring], timeout=min(self._timeout / 10, 5)))[0]:
+                if replica not in self._pinged_at:
+                    self._pinged_at[replica] = time.monotonic()
+                    spawn(self._ping(replica))
+                elif self._is_silent(replica) and not all(map(self._is_silent, self._routable())):
+                    raise RewardError(f"its replica didn't answer for {self._timeout:g} s")
+            return scoring.result()
+        finally:
+            scoring.cancel()
+            self._in_flight -= Counter([replica])
+
+    async def _ping(self, replica: str | None) -> None:
+        """It has no deadline: it ends when the replica thaws or dies."""
+        try:
+            with contextlib.suppress(RLServeError):
+                await self._replicas.ping(prefer=replica)
+                self._answered_at = time.monotonic()
+        finally:
+            del self._pinged_at[replica]
+
+    def _is_silent(self, replica: str | None) -> bool:
+        return time.monotonic() - self._pinged_at.get(replica, math.inf) > self._timeout
 
 
 def reward_callers(config: ServeConfig, handles: Mapping[str, Any]) -> dict[str, RewardCaller]:
-    return {
-        name: RewardCaller(name, rpc.stub(RewardApi, direct(handle)), config.rewards[name].timeout + RESTART_SECONDS)
-        for name, handle in handles.items()
-    }
+    callers = {}
+    for name, handle in handles.items():
+        replicas, timeout = rpc.stub(RewardApi, direct(handle)), config.rewards[name].timeout
+        routable = partial(routable_replicas, handle)
+        callers[name] = RewardCaller(name, replicas, routable, timeout, patience=timeout + RESTART_SECONDS)
+    return callers
 
 
 class GroupScorer:
@@ -111,7 +185,8 @@ class GroupScorer:
         prompts = [group.inputs.prompt] * len(indices)
         metadata = [group.metadata] * len(indices)
         results = await all_of(
-            self._callers[name].score(stored, prompts, metadata, self._plan.caller) for name in scores
+            self._callers[name].score(stored, prompts, metadata, self._plan.caller, self._plan.allow_unscored)
+            for name in scores
         )
         for name, values in zip(scores, results, strict=True):
             scores[name][indices] = torch.tensor(values, dtype=torch.float32)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import ray
@@ -16,11 +17,12 @@ from rlserve.errors import ConfigError, ReplicaFailedError, RLServeError
 from rlserve.protocol.api import PublisherApi, RewardApi
 from rlserve.protocol.messages import Cursor, WorkerReport
 from rlserve.protocol.replies import ReplicaDetails, ReplicaState
-from rlserve.rewards import Reward, load_reward
+from rlserve.rewards import Reward, check_keys, load_reward
+from rlserve.rewards.reward import Scores
 from rlserve.serving import rpc
 from rlserve.serving.launch.devices import claim_reward_device, this_node, torch_threads
 from rlserve.serving.ray_internals import direct, keep_replica_private
-from rlserve.serving.rewards.batcher import RewardBatcher
+from rlserve.serving.rewards.batcher import Outcome, RewardBatcher
 from rlserve.waiting import Signal, retry, spawn, within
 
 _POLL_TIMEOUT = 120.0
@@ -28,9 +30,16 @@ _POLL_TIMEOUT = 120.0
 
 @rpc.implements(RewardApi)
 class RewardReplica:
-    async def __init__(self, config: ServeConfig, name: str, folder: str, publisher: Any) -> None:  # type: ignore[misc]
-        """`folder` is where the service was launched, and so where a `module:function` may be."""
+    async def __init__(  # type: ignore[misc]
+        self, config: ServeConfig, name: str, folder: str, publisher: Any, variables: Mapping[str, str] | None = None
+    ) -> None:
+        """`folder` is where the service was launched, and so where a `module:function` may be.
+
+        `variables` are the launcher's keys for this reward, which a joined cluster's environment lacks.
+        """
         keep_replica_private()
+        os.environ.update(variables or {})
+        check_keys(reward.spec for reward in config.rewards.values())  # this node may have a key of its own
         self._config = config
         self._name = name
         self._publisher = rpc.stub(PublisherApi, direct(publisher))
@@ -52,23 +61,30 @@ class RewardReplica:
         self._follower = spawn(self._follow())
 
     async def score(
-        self, images: list[Any], prompts: list[Any], metadata: list[dict[str, Any]], *, alone: bool, caller: str
-    ) -> list[float]:
-        """One attempt. `alone` keeps other callers' images out of the reward's calls."""
+        self,
+        images: list[Any],
+        prompts: list[Any],
+        metadata: list[dict[str, Any]],
+        *,
+        alone: bool,
+        caller: str,
+        prefer: str | None,
+    ) -> list[Outcome]:
+        """One attempt. `alone` keeps other callers' images out of the reward's calls. `prefer` is for the router."""
         pixels = await rpc.get(images[0])
         # After a wake, requests are admitted before every replica is back on its device.
         if not await self._changed.until(lambda: self._state != "asleep", _POLL_TIMEOUT):
             raise ReplicaFailedError("the replica hasn't woken")
         return await self._batcher.score(pixels, prompts, metadata, alone, caller)
 
-    async def ping(self) -> None:
+    async def ping(self, *, prefer: str | None) -> None:
         """Raises unless this replica can score."""
         if self._batcher.failure:
             raise ReplicaFailedError(self._batcher.failure)
 
-    def _call(self, images: Tensor, prompts: list[Any], metadata: list[dict[str, Any]]) -> Tensor:
+    def _call(self, images: Tensor, prompts: list[Any], metadata: list[dict[str, Any]]) -> Scores:
         assert self._reward is not None
-        return self._reward(images, prompts, metadata)
+        return self._reward.scores(images, prompts, metadata)
 
     def _wake(self) -> None:
         """A replica that starts during a sleep loads only now, since a user's code may take the GPU as it loads."""
@@ -119,6 +135,8 @@ class RewardReplica:
             "device": self._device,
             "counts": dict(self._batcher.counts),
             "error": self._batcher.failure,
+            "last_error": self._batcher.last_error,
+            "call_seconds": self._batcher.call_seconds,
         }
         return WorkerReport(self._id, "failed" if self._batcher.failure else self._state, self._cursor, [], details)
 
