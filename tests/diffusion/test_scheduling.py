@@ -44,7 +44,7 @@ class Simulation:
     def can_mix(self, row, batch):
         return self.mixes or all(other.job.stack_key == row.job.stack_key for other in batch)
 
-    denoiser_name = is_exact = staticmethod(lambda row: None)
+    denoiser_name = is_exact = unpadded_shapes = staticmethod(lambda row: None)
 
     def prepare(self, row):
         if not row.started:

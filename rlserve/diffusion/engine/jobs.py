@@ -59,6 +59,7 @@ class Job:
         self.future: Future[Batch] = Future()  # stays pending until the end, so that it can be cancelled
         self.groups = {sample.group.id: sample.group for sample in plan.samples}
         self.conditioning: dict[str, Conditioning] = {}  # by group
+        self.truncated: dict[str, bool] = {}  # likewise: whether its prompt was cut short
         edges = [edge_key(sample, depth) for sample in plan.samples for depth in range(len(sample.edge_seeds))]
         self.meetings = Meetings([*map(root_key, plan.samples), *edges])
         self._replica_stamp = replica_stamp
@@ -159,6 +160,7 @@ class Job:
             prompts=[group.inputs.prompt for group in self.groups.values()],
             negative_prompts=[group.inputs.negative_prompt for group in self.groups.values()],
             conditioning=[self.conditioning[key] if rollout else {} for key in self.groups],
+            truncated=[self.truncated.get(key, False) for key in self.groups],
             metadata=[group.metadata for group in self.groups.values()],
             means=self._outputs.get("means"),
             group_ids=list(self.groups),

@@ -14,6 +14,7 @@ from rlserve.diffusion.engine.jobs import Job
 from rlserve.diffusion.engine.reuse import Prefilled, SharedLatents, prompt_cache
 from rlserve.diffusion.engine.rows import RolloutRow, Row
 from rlserve.diffusion.families.base import FROM_IMAGES, Conditioning, Family, autocast, upload
+from rlserve.diffusion.kernels import conditioning_shapes
 from rlserve.diffusion.samplers import SAMPLERS, Schedule
 from rlserve.diffusion.settings import Inputs, Profile, Prompt, Settings
 from rlserve.errors import ConfigError, InvalidRequestError, RLServeError, SampleError
@@ -40,6 +41,8 @@ class ModelRunner:
         job, group = row.job, row.sample.group
         if group.id not in job.conditioning:
             job.conditioning[group.id] = self._condition(job, group.inputs)
+            sizes = [image.size for image in group.inputs.images]
+            job.truncated[group.id] = self._family.truncates(group.inputs.prompt, job.settings, sizes)
         key = group.inputs.key, job.settings, job.stack_key
         row.conditioning = self._prefilled.get(key) or self._prefilled.setdefault(key, self._prefill(row))
         row.start(self._family, self._manager.device)
@@ -57,6 +60,10 @@ class ModelRunner:
         It depends on the row alone, so that a sample doesn't depend on what shares its batch.
         """
         return not self._config.compile or self._config.deterministic or row.records_next_step
+
+    def unpadded_shapes(self, row: Row) -> Hashable:
+        """Equal for started rows that may share a pass. A rollout's prompt is never padded to another's length."""
+        return conditioning_shapes(row.conditioning) if isinstance(row, RolloutRow) else None
 
     def can_mix(self, row: Row, batch: list[Row]) -> bool:
         """Whether the row's adapters can run in one pass with those of the batch, which has the same weights."""

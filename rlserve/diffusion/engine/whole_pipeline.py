@@ -48,6 +48,8 @@ class PipelineEngine(ThreadedEngine):
             start = clock.now()
             with autocast(self.device, job.settings):
                 image = self.family.generate(row.sample.group.inputs, job.settings, generator)
+            group = row.sample.group
+            job.truncated[group.id] = self.family.truncates(group.inputs.prompt, job.settings)
             first, last = passes or (start, clock.now())
             clock.charge("encode", [job], start, first)
             clock.charge("denoise", [job], first, last)

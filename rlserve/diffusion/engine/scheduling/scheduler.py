@@ -155,7 +155,7 @@ def _fill(turn: Turn, size: int, runner: ModelRunner, prepare: Callable[[Row], b
             continue
         if not prepare(row):
             continue
-        needs = runner.denoiser_name(row), runner.is_exact(row)
+        needs = runner.denoiser_name(row), runner.is_exact(row), runner.unpadded_shapes(row)
         wanted = wanted or needs
         if needs != wanted:
             passed_over.add(id(row.latent))
