@@ -158,6 +158,8 @@ class ServeConfig(Strict):
     """A second key, which may only generate. By default $RLSERVE_GENERATE_KEY."""
     allow_unauthenticated: bool = False
     """Listen beyond loopback without a key."""
+    allowed_hosts: tuple[Annotated[str, Field(pattern=r"^[A-Za-z0-9*_.-]{1,253}$")], ...] = ()
+    """Further host names by which the service is reached, such as a proxy's, without ports. * is a wildcard."""
 
     max_samples: int = Field(default=4096, ge=1)
     """Samples in one request."""
@@ -195,7 +197,7 @@ class ServeConfig(Strict):
     lease_seconds: float = Field(default=60, ge=1)
     """How long a version outlives a holder that died."""
 
-    @field_validator("offload", mode="before")
+    @field_validator("offload", "allowed_hosts", mode="before")
     @classmethod
     def _one_or_several(cls, value: Any) -> Any:
         return (value,) if isinstance(value, str) else value

@@ -1,15 +1,26 @@
-"""Who may call: API keys, of which the deployments only ever see hashes."""
+"""Who may call: holders of an API key, of which the deployments only ever see hashes, and no foreign web page."""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import hmac
+import ipaddress
 import os
+import re
+import socket
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from rlserve.config import KEY_VARIABLES, ServeConfig
-from rlserve.errors import AuthenticationError, ConfigError
+from rlserve.errors import AuthenticationError, ConfigError, ForbiddenError
 from rlserve.protocol.credentials import is_loopback
+
+# No public DNS server answers for these names, so no foreign page can be served under them.
+_OWN_NAMES = ("localhost", "*.localhost", "*.internal")
+_NETWORK_NAMES = ("*.local", "*.svc")  # as a name without a dot, they are only as trustworthy as the local network
+_AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]{1,5})?")
 
 
 def secret(config: ServeConfig, name: str) -> str | None:
@@ -52,3 +63,41 @@ def check_exposure(host: str, config: ServeConfig, keys: Keys) -> None:
             "set RLSERVE_API_KEY, or allow_unauthenticated if that is meant",
             "host",
         )
+
+
+def check_site(headers: Mapping[str, str], config: ServeConfig) -> None:
+    """Refuses what a foreign web page can make a browser send to a service that has no key.
+
+    Such a page can post a form, which then has its `Origin`. It can also point its own DNS name at this machine and
+    read the replies, and that name is then in `Host`. Any port will do there, since ports get forwarded.
+    """
+    host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
+    if not _is_own(_host_name(host), config):
+        raise ForbiddenError(f"this service doesn't answer to the name {host!r:.150}: add it to allowed_hosts")
+    # Only a browser can set Sec-Fetch-Site, and it stays true behind a proxy that replaces Host.
+    if origin is None or headers.get("sec-fetch-site") == "same-origin":
+        return
+    site = origin.lower().partition("://")[2]
+    if site != host and not _matches(_host_name(site), config.allowed_hosts):
+        raise ForbiddenError(
+            f"a page from {origin!r:.150} may not call this service. If it is a proxy, add its name to allowed_hosts"
+        )
+
+
+def _host_name(authority: str) -> str:
+    """Without the port; empty if it is malformed."""
+    found = _AUTHORITY.fullmatch(authority)
+    return found[1] or found[2] if found else ""
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return bool(name) and any(fnmatchcase(name, pattern.lower()) for pattern in patterns)
+
+
+def _is_own(name: str, config: ServeConfig) -> bool:
+    with contextlib.suppress(ValueError):
+        ipaddress.ip_address(name)
+        return True
+    if config.allow_unauthenticated and ((name and "." not in name) or _matches(name, _NETWORK_NAMES)):
+        return True
+    return _matches(name, (*_OWN_NAMES, socket.gethostname(), config.host, *config.allowed_hosts))

@@ -29,7 +29,7 @@ from rlserve.errors import (
 )
 from rlserve.protocol.credentials import CALLER_HEADER, CALLER_NAME
 from rlserve.protocol.messages import LoraStack
-from rlserve.serving.ingress.access import Keys
+from rlserve.serving.ingress.access import Keys, check_site
 from rlserve.serving.rpc import log
 
 _MAX_HEAD = 64 << 10  # bytes of URL and headers
@@ -137,7 +137,11 @@ async def any_key(request: Request) -> None:
 
 async def authorize(request: Request) -> None:
     """Every route's dependency. A route needs the full key, unless it depends on `any_key` or `no_key`."""
-    declared = [each.dependency for each in getattr(request.scope.get("route"), "dependencies", ())]
+    route, state = request.scope.get("route"), request.app.state
+    # A browser never adds a key by itself. A load balancer may ask for /health under any name.
+    if (state.keys.full is None or state.config.allowed_hosts) and getattr(route, "path", None) != "/health":
+        check_site(request.headers, state.config)
+    declared = [each.dependency for each in getattr(route, "dependencies", ())]
     if no_key not in declared:
         await any_key(request)
         if not (request.scope["may_manage"] or any_key in declared):
