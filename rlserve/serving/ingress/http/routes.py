@@ -10,7 +10,6 @@ from fastapi.security import HTTPBearer
 from pydantic import ConfigDict, Field
 
 from rlserve.config import Strict, parse
-from rlserve.diffusion import packing
 from rlserve.diffusion.request import ImageRequest, Int64, RolloutRequest, Text
 from rlserve.errors import ConflictError, InvalidRequestError, RLServeError
 from rlserve.protocol import replies
@@ -25,7 +24,7 @@ from rlserve.serving.ingress.http.checked_route import CheckedRoute
 from rlserve.serving.ingress.http.guard import ANY_KEY, NO_KEY
 from rlserve.serving.ingress.http.images import image_routes
 from rlserve.serving.ingress.http.input_images import FilesByPrompt, sample_from_files
-from rlserve.serving.ingress.http.readers import CountUnread
+from rlserve.serving.ingress.http.readers import BatchFile, CountUnread
 from rlserve.serving.ingress.http.rewards import reward_routes
 from rlserve.serving.ingress.http.videos import video_routes
 from rlserve.serving.ingress.http.weights.buckets import bucket_routes, commit_routes
@@ -120,8 +119,10 @@ def _sampling_routes(gateway: Gateway) -> APIRouter:
         reply = await sample_from_files(
             gateway, body, body.input_images, "input_images", stack, http, key, body.timeout
         )
-        data = await asyncio.to_thread(lambda: packing.to_bytes(reply.batch()))
-        return Response(data, media_type="application/octet-stream")
+        with gateway.admission.counting(
+            bytes=sum(raw.size for each in reply.pieces for *_, raw in each.buffers.values())
+        ):
+            return await asyncio.to_thread(lambda: BatchFile(reply.batch()))
 
     @routes.post("/v1/rollouts", dependencies=ANY_KEY, response_class=Response, responses=_SAFETENSORS)
     async def rollout(body: RolloutBody, http: Request, key: RetryKey = None) -> Response:

@@ -191,7 +191,12 @@ def _header(layout: Layout) -> bytes:
         }
         for name, spec in layout
     }
-    text = json.dumps({"__metadata__": {"format": "pt"}, **tensors}, separators=(",", ":")).encode()
+    return file_head({"__metadata__": {"format": "pt"}, **tensors})
+
+
+def file_head(header: dict[str, object]) -> bytes:
+    """What comes before the tensors in a safetensors file."""
+    text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
 
