@@ -6,6 +6,7 @@ Names are imported on first use, so that `import rlserve` costs nothing and load
 from __future__ import annotations
 
 import importlib
+import time
 from typing import TYPE_CHECKING, Any
 
 from rlserve import errors
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from rlserve.training.tree_advantages import tree_advantages
     from rlserve.training.windows import random_window, sliding_window
 
+_imported_at = time.monotonic()  # for `client.publishes._running_for`
 _HOMES = {
     "client.client": ("Client",),
     "client.connecting": ("connect", "connect_async", "launch", "launch_async"),

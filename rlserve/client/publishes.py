@@ -3,15 +3,20 @@
 import asyncio
 import itertools
 import logging
+import os
+import sys
 import threading
 import time
 import uuid
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from concurrent.futures import wait as wait_all
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+import psutil
+
+import rlserve
 from rlserve.client.forking import PerProcess
 from rlserve.client.loop import submit
 from rlserve.errors import DeadlineError
@@ -20,23 +25,15 @@ from rlserve.protocol.versions import Sender
 T = TypeVar("T")
 log = logging.getLogger("rlserve")
 _UNCONFIRMED = 4  # copies of adapters that may wait to be sent before `publish` waits too
-
-
-class _Past(NamedTuple):
-    """This process's past with one service. A job that reconnects, or is run again, continues from it."""
-
-    first_connected: float
-    steps: dict[str, int]  # the last ones that its closed clients published, by name
-
-
-_pasts: PerProcess[dict[str, _Past]] = PerProcess(dict)
+# By service and name, the last steps of this process's closed clients. A job that is run again continues from them.
+_past_steps: PerProcess[dict[str, dict[str, int]]] = PerProcess(dict)
 
 
 class Publishes:
     def __init__(self, service: str) -> None:
         self._id = uuid.uuid4().hex
         self._serials = itertools.count()
-        self._past = _pasts.get().setdefault(service, _Past(time.monotonic(), {}))
+        self._past_steps = _past_steps.get().setdefault(service, {})
         self._steps: dict[str, int] = {}  # the last one that this client published, by name
         self._unconfirmed: dict[Future[Any], str] = {}  # the publishes under way in order, and their names
         self._unawaited: set[Future[Any]] = set()  # those of them with wait=False
@@ -64,13 +61,12 @@ class Publishes:
             ended = asyncio.gather(*map(asyncio.wrap_future, earlier), return_exceptions=True)
             if earlier and (await asyncio.wait([ended], timeout=left()))[1]:
                 raise _never_sent(name)
-            previous = self._steps.get(name, self._past.steps.get(name))
+            previous = self._steps.get(name, self._past_steps.get(name))
             if step is not None:
                 self._steps[name] = step
 
             def sender() -> Sender:
-                running_for = time.monotonic() - self._past.first_connected
-                return Sender(id=self._id, serial=serial, previous_step=previous, running_for=running_for)
+                return Sender(id=self._id, serial=serial, previous_step=previous, running_for=_running_for())
 
             try:
                 return await send(sender)
@@ -120,7 +116,19 @@ class Publishes:
     def close(self) -> None:
         """Waits for the publishes under way, each of which has a deadline."""
         wait_all(list(self._unconfirmed))
-        self._past.steps.update(self._steps)
+        self._past_steps.update(self._steps)
+
+
+def _running_for() -> float:
+    """The age of this process's job. Ray starts its workers before they have one, so those count from the import."""
+    process = psutil.Process()
+    if sys.platform == "linux":  # where `create_time` alone is up to a second early
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - (process.create_time() - psutil.boot_time())
+    else:
+        age = time.time() - process.create_time()
+    if os.environ.get("RAY_RAYLET_PID") == str(process.ppid()):
+        age = min(age, time.monotonic() - rlserve._imported_at)
+    return max(age, 0.0)
 
 
 def _never_sent(name: str) -> DeadlineError:

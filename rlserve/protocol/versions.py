@@ -47,7 +47,7 @@ class Sender(Strict):
     previous_step: int | None = Field(ge=-INT64, le=INT64)
     """The step that it last published under this name."""
     running_for: float = Field(ge=0)
-    """Seconds since its process first connected to this service."""
+    """Seconds since its process started. The ranks of a job start together, however late each connects."""
 
     @classmethod
     def from_header(cls, text: str | None) -> Sender | None:
@@ -56,11 +56,11 @@ class Sender(Strict):
         except ValidationError:
             raise InvalidRequestError(f"{SENDER_HEADER} is for rlserve's own client: leave it out") from None
 
-    def means_to_go_back(self, step: int, newest_age: float) -> bool:
+    def means_to_go_back(self, step: int, started_after_newest: bool) -> bool:
         """A rollback goes below the sender's own last step, and a resumed job starts after the newest publish."""
         if self.previous_step is not None:
             return step < self.previous_step
-        return self.running_for < newest_age
+        return started_after_newest
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -42,7 +43,10 @@ _POLL_TIMEOUT = 120.0
 
 @rpc.implements(WorkerApi)
 class Worker:
-    async def __init__(self, config: ServeConfig, publisher: Any, rewards: dict[str, Any]) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, config: ServeConfig, publisher: Any, rewards: dict[str, Any], variables: Mapping[str, str] | None = None
+    ) -> None:
+        os.environ.update(variables or {})
         keep_replica_private()
         self._config = config
         self._publisher = rpc.stub(PublisherApi, direct(publisher))

@@ -2,6 +2,9 @@
 
 import asyncio
 import contextlib
+import os
+import subprocess
+import sys
 import time
 import uuid
 
@@ -25,8 +28,6 @@ from tests.serving.in_process import adapter, in_process
 def local(tmp_path, monkeypatch):
     monkeypatch.setattr(gateway, "_LINGER", 0)
     with in_process(tmp_path, monkeypatch) as service:
-        # Ranks connect long before they publish. Here it would be milliseconds, which one pause outlasts.
-        publishes._pasts.get()[f"{service.session}/toy"] = publishes._Past(time.monotonic() - 60, {})
         yield service
 
 
@@ -80,6 +81,41 @@ def test_a_rank_that_connects_for_each_publish_is_late_too(local):
         assert b.policy("policy") == six
 
 
+def first_client_of_a_process(service):
+    service.session = uuid.uuid4().hex  # under which this process has no past
+    return service.connect()
+
+
+def test_a_rank_that_connects_after_a_later_step_is_out_is_late_too(local):
+    zero, one = train(local.connect(), 0, 1)
+    time.sleep(0.2)  # longer than a message takes
+    late = first_client_of_a_process(local)
+    assert train(late, 0) == [zero]
+    assert late.policy("policy") == one
+    assert train(late, 1) == [one]
+
+
+@pytest.mark.parametrize("ray_worker", [False, True])
+def test_a_job_is_as_old_as_its_process_unless_ray_started_that_ahead(ray_worker):
+    script = """
+import time
+began = time.monotonic()
+time.sleep(0.2)
+importing = time.monotonic()
+from rlserve.client.publishes import _running_for
+print(began, importing, time.monotonic() - _running_for(), -_running_for() + time.monotonic())
+"""
+    variables = os.environ | {"RAY_RAYLET_PID": str(os.getpid() if ray_worker else 1)}
+    before = time.monotonic()
+    output = subprocess.check_output([sys.executable, "-c", script], env=variables)
+    began, importing, earliest, latest = map(float, output.split())
+    if ray_worker:
+        assert latest >= importing
+    else:
+        assert latest >= before - 0.02  # the system counts in hundredths of a second
+        assert earliest <= began
+
+
 def by_the_same_client(service, trainer, monkeypatch):
     return train(trainer, 5)[0]
 
@@ -90,8 +126,8 @@ def by_a_job_that_is_run_again(service, trainer, monkeypatch):
 
 
 def by_a_new_process(service, trainer, monkeypatch):
-    monkeypatch.setattr(publishes, "_pasts", publishes.PerProcess(dict))
-    client = service.connect()
+    monkeypatch.setattr(publishes, "_running_for", lambda: 0.0)
+    client = first_client_of_a_process(service)
     with pytest.raises(errors.ConflictError):  # a failed first try doesn't make it a rank of the old job
         client.publish("policy", adapter(5), step=5, if_version=9)
     return train(client, 5)[0]

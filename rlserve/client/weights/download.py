@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from rlserve.client.policy import Policy, hold_version
 from rlserve.client.retrying import RetryingTransport
 from rlserve.errors import AdapterError, DeadlineError, InvalidRequestError, RLServeError, StorageError, summary
-from rlserve.files import flush
+from rlserve.files import flush, flush_tree, make_folder
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.keys import SECOND_PREFIX
@@ -49,7 +49,7 @@ async def download(
                 for path, size in files.items():
                     await _copy(transport, policy, path, size, staging / path, left)
                 await asyncio.to_thread(_verify, staging, files, policy, table)
-                await asyncio.to_thread(flush, *(staging / path for path in files))
+                await asyncio.to_thread(flush_tree, staging)
     except OSError as error:
         raise StorageError(f"can't write {folder}: {error.strerror}") from None
     return policy
@@ -70,16 +70,17 @@ def _staged(folder: Path) -> Iterator[Path]:
     """
     exists = folder.is_dir()
     home = folder if exists else folder.parent
-    home.mkdir(parents=True, exist_ok=True)
+    make_folder(home)
     with tempfile.TemporaryDirectory(prefix=_STAGING, dir=home) as private:
         (staging := Path(private, "version")).mkdir()  # with the user's usual permissions
         yield staging
         _require_free(folder)
-        if not exists:
+        if exists:
+            for each in list(staging.iterdir()):
+                each.rename(folder / each.name)
+        else:
             staging.rename(folder)
-            return
-        for each in list(staging.iterdir()):
-            each.rename(folder / each.name)
+    flush(home)
 
 
 def _check_listing(files: dict[str, int]) -> None:

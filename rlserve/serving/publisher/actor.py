@@ -2,7 +2,10 @@
 
 import asyncio
 import math
+import os
+import time
 import uuid
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -38,11 +41,15 @@ _HISTORIES = 16  # names whose history the status has: those published last
 
 @rpc.implements(PublisherApi)
 class Publisher:
-    async def __init__(self, config: ServeConfig, model_info: ModelInfo, deployment: str) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, config: ServeConfig, model_info: ModelInfo, deployment: str, variables: Mapping[str, str] | None = None
+    ) -> None:
         """`deployment` is new for each start of the application, and stays when only this actor restarts."""
+        os.environ.update(variables or {})
         keep_replica_private()
         self._config = config
-        self._store = await asyncio.to_thread(Store, state_folder(config), _LOCK_WAIT, FullFolders(config, model_info))
+        folders = FullFolders(config, model_info)
+        self._store = await asyncio.to_thread(Store, state_folder(config), _LOCK_WAIT, folders, not config.state_dir)
         self._versions = Versions(self._store.recover(), config.lease_seconds)
         self._tracker = ReplicaTracker()
         self._resident = Resident(self._store, self._versions, self._tracker, config.lease_seconds)
@@ -59,23 +66,23 @@ class Publisher:
         self._model_error: str | None = None  # why the last replica to start was refused
         await asyncio.to_thread(self._refs.verify, self._versions.held())
         starting = self._store.service.get("session") != session()  # the whole service, not just this actor
-        folders = self._store.full_folders
         folders.checkpoint_at_start = (
             folders.checkpoint_signature() if starting else self._store.service.get("checkpoint")
         )
+        if self._store.service.get("deployment") != deployment:
+            self._store.write_service(deployment=deployment, started_at=time.time())
         if not starting:
             self._versions.grant_grace()
         if starting or self._store.service.get("lora_path") != str(config.lora_path):
             await self._writer.load_static(model_info.table)
             if starting:
-                self._store.write_mode("awake")
-                self._modes.current = "awake"
+                self._modes.enter("awake")
             self._store.write_service(
                 session=session(), lora_path=str(config.lora_path), checkpoint=folders.checkpoint_at_start
             )
         spawn(self._refs.verify_shards(self._versions.held()))
         spawn(self._housekeeping())
-        spawn(self._writer.tend_disk())
+        spawn(self._writer.keep_spare())
 
     async def publish(
         self, name: str, packed: list[Any], options: PublishOptions, sender: Sender | None

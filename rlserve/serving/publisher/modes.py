@@ -32,7 +32,7 @@ class Modes:
                 return
             if mode == "asleep" and self.current == "awake":
                 raise ConflictError("the service was woken while it was draining for this sleep")
-            self._enter(mode)
+            self.enter(mode)
         cursors = {tracker: tracker.announce() for tracker in self._trackers}
         if mode != "draining":  # during which replicas carry on as they are
             await all_of(self._followed(tracker, cursor, mode, timeout) for tracker, cursor in cursors.items())
@@ -53,11 +53,11 @@ class Modes:
         """Undoes the first half of a sleep that failed."""
         async with self._store.changing:
             if self.current == "draining":
-                self._enter("awake")
+                self.enter("awake")
                 for tracker in self._trackers:
                     tracker.announce()
 
-    def _enter(self, mode: Mode) -> None:
+    def enter(self, mode: Mode) -> None:
         self.current = mode
         try:
             self._store.write_mode(mode)

@@ -22,6 +22,7 @@ from rlserve.protocol.versions import INT64, Version
 from rlserve.serving.publisher.model_record import ModelRecord
 from rlserve.serving.publisher.versions import AdapterIndex
 from rlserve.serving.publisher.whole.full_folder import FullFolders
+from rlserve.serving.rpc import log
 
 FORMAT = 3
 _MODEL = TypeAdapter(ModelRecord)
@@ -33,22 +34,27 @@ _REMOVED_INDEX = "removed.json"  # the index under this name says that the adapt
 class Store:
     """Weights are written first, and become part of the state when the name's index is renamed into place."""
 
-    def __init__(self, root: Path, wait: float = 0, full_folders: FullFolders | None = None) -> None:
+    def __init__(
+        self, root: Path, wait: float = 0, full_folders: FullFolders | None = None, temporary: bool = False
+    ) -> None:
+        """The weights in a `temporary` folder needn't survive a power cut, so they aren't flushed."""
         self.root = root
+        self._temporary = temporary
+        self._service_unsaved = False
         self._full_folders = full_folders
         self.changing = asyncio.Lock()  # whoever changes the folder holds it
         self._spare = root / "adapters" / ".spare"
         self._staged = root / "adapters" / ".full.partial"
         self._lock = filelock.FileLock(root / "lock", thread_local=False)
         try:
-            root.mkdir(parents=True, exist_ok=True)
+            files.make_folder(root)
             self._lock.acquire(timeout=wait)
         except filelock.Timeout:
             raise ConfigError(f"another rlserve is using the state folder {root}", "state_dir") from None
         except OSError as error:
             raise ConfigError(f"can't use {root} as the state folder: {error.strerror}", "state_dir") from None
         try:
-            self.service = self._open()
+            self.service: dict[str, Any] = self._open()
         except BaseException:
             self.close()
             raise
@@ -57,9 +63,11 @@ class Store:
         marker = self.root / "rlserve.json"
         if not marker.exists():
             # Recovery deletes what it doesn't know, so it must never be pointed at somebody's own files.
-            if any((self.root / "adapters").glob("*")):
+            if any(each != self._staged for each in (self.root / "adapters").glob("*")):
                 raise ConfigError(f"{self.root} has an adapters folder but no rlserve.json", "state_dir")
-            self._replace(marker, {"format": FORMAT})
+            self.service = {"format": FORMAT}
+            self.write_service()
+            return self.service
         with _reading(marker):
             service = dict(json.loads(marker.read_bytes()))
         if service.get("format") not in range(1, FORMAT + 1):
@@ -118,15 +126,22 @@ class Store:
         """Writes full weights ahead of their `commit`, which then only renames them. One version at a time."""
         self.unstage()
         with _writing(self._staged.parent):
+            files.make_folder(self._staged.parent)
             self.full_folders.write(whole, self._staged)
+            if not self._temporary:
+                files.flush_tree(self._staged)
 
     def unstage(self) -> None:
         files.remove(self._staged)
 
     def commit(self, entry: AdapterIndex, adapter: Adapter | None = None) -> None:
-        """Stores a name's entry, and `adapter` as its newest version. A failure changes nothing."""
+        """Stores a name's entry, and `adapter` as its newest version. A failure changes nothing.
+
+        The weights are flushed before the index that names them and retires the older ones.
+        """
         try:
             if adapter is not None:
+                self.save_service()
                 self._write_weights(entry.kept[-1], adapter)
             self._write_entry(entry)
         except StorageError:
@@ -139,19 +154,19 @@ class Store:
 
     def _write_weights(self, version: Version, adapter: Adapter) -> None:
         folder = self.folder(version)
-        if adapter.whole is not None and adapter.whole.full:
-            with _writing(folder):
-                folder.parent.mkdir(parents=True, exist_ok=True)
-                if version.durable:
-                    if not self._staged.exists():  # it looked like a repeat, until another publish came between
-                        self.stage(adapter.whole)
-                    self._staged.rename(folder)
-            return
-        with _writing(folder), files.replacing(folder) as partial:
-            partial.mkdir(parents=True)
-            with contextlib.suppress(OSError):  # there is none yet
-                self._spare.rename(partial / WEIGHTS_NAME)
-            write_peft(adapter, partial, over_spare=(partial / WEIGHTS_NAME).is_file())
+        with _writing(folder):
+            files.make_folder(folder.parent)
+            if adapter.whole is None or not adapter.whole.full:
+                with files.replacing(folder, durable=not self._temporary) as partial:
+                    partial.mkdir()
+                    with contextlib.suppress(OSError):  # there is none yet
+                        self._spare.rename(partial / WEIGHTS_NAME)
+                    write_peft(adapter, partial, over_spare=(partial / WEIGHTS_NAME).is_file())
+            elif version.durable:
+                if not self._staged.exists():  # it looked like a repeat, until another publish came between
+                    self.stage(adapter.whole)
+                self._staged.rename(folder)
+                files.flush(folder.parent)
 
     def _write_entry(self, entry: AdapterIndex) -> None:
         """The commit. It is flushed before any reply, so that not even a power cut lets a number be used twice."""
@@ -164,11 +179,9 @@ class Store:
             # Removing is how a user makes room, so it must need none: a rename doesn't.
             with _writing(folder / _INDEX):
                 (folder / _INDEX).replace(folder / _REMOVED_INDEX)
-            _flush(folder)
+                files.flush(folder)
         else:
             files.remove(folder / _REMOVED_INDEX)
-        if entry.last == 1:
-            _flush(folder.parent, self.root)
 
     def read_mode(self) -> Mode:
         stored = [mode for mode in get_args(Mode) if (self.root / f"mode.{mode}").exists()]
@@ -190,12 +203,19 @@ class Store:
         self.write_service(model=asdict(record))
 
     def write_service(self, **changes: Any) -> None:
-        self._replace(self.root / "rlserve.json", self.service | changes)
+        """On a full disk the changes wait in memory, since the service must start for a user to remove anything."""
         self.service |= changes
+        self._service_unsaved = True
+        try:
+            self.save_service()
+        except StorageError as error:
+            log.warning(f"{error.message.partition('. Nothing')[0]}. No version can be published until there is room")
 
-    def flush(self, version: Version) -> None:
-        folder = self.folder(version)
-        _flush(*folder.rglob("*"), folder)
+    def save_service(self) -> None:
+        """Writes changes that are waiting. No version may be stored before the record of its model is."""
+        if self._service_unsaved:
+            self._replace(self.root / "rlserve.json", self.service)
+            self._service_unsaved = False
 
     def make_spare(self, nbytes: int) -> None:
         """A file for the next weights. Finding its blocks and its pages in the cache takes longer than the write."""
@@ -246,11 +266,6 @@ class Store:
             except OSError:
                 files.remove(self._spare)  # on a full disk, this gives back the room of a whole adapter
                 files.write_file(path, data, durable=True)
-
-
-def _flush(*paths: Path) -> None:
-    with contextlib.suppress(OSError):  # freed meanwhile
-        files.flush(*paths)
 
 
 @contextlib.contextmanager

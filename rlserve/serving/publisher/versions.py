@@ -84,10 +84,13 @@ class Versions:
             raise NotFoundError(f"no adapter is named {name!r}; published: {known}", "lora")
         return entry
 
-    def late_repeat(self, draft: Version, if_version: int | None, sender: Sender | None) -> Version | None:
+    def late_repeat(
+        self, draft: Version, if_version: int | None, sender: Sender | None, started_at: float
+    ) -> Version | None:
         """The earlier version that `draft` repeats, if it comes from a rank that a later step has overtaken.
 
         A resume or a rollback may bring the very same step and weights, so only the sender tells them apart.
+        `started_at` is when the service started, which no job on it is older than.
         """
         entry = self.entries.get(draft.name)
         if entry is None or not entry.kept or if_version is not None:
@@ -95,8 +98,10 @@ class Versions:
         newest = entry.kept[-1]
         if draft.step is None or newest.step is None or draft.step >= newest.step:
             return None
-        if sender is not None and sender.means_to_go_back(draft.step, draft.published_at - newest.published_at):
-            return None
+        if sender is not None:
+            job_started_at = max(draft.published_at - sender.running_for, started_at)
+            if sender.means_to_go_back(draft.step, job_started_at > newest.published_at):
+                return None
         earlier: list[Version | PastVersion] = [*entry.history, *entry.kept]
         for each in reversed(earlier):
             if (each.step, each.digest) == (draft.step, draft.digest):

@@ -10,7 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 from cachetools import LRUCache
 
 from rlserve.config import DEFAULT_ADAPTER, ServeConfig
-from rlserve.errors import ConflictError, InvalidRequestError, RLServeError, TooLargeError, UnavailableError
+from rlserve.errors import (
+    ConflictError,
+    InvalidRequestError,
+    RLServeError,
+    StorageError,
+    TooLargeError,
+    UnavailableError,
+)
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.table import LayerTable
@@ -82,7 +89,7 @@ class Writer:
         self._modes = modes
         self._tending = asyncio.Lock()  # for the work on the disk that no publish waits for
         self._staging = asyncio.Lock()
-        self._unflushed: list[Version] = []
+        self._spare_bytes = 0  # of the spare file to make: a trainer's next version has the size of its last
         self._serials: LRUCache[tuple[str, str], int] = LRUCache(4096)  # each sender's latest publish, by name
 
     async def publish(
@@ -207,7 +214,8 @@ class Writer:
                 raise ConflictError(f"this client has since made a later publish of {draft.name}")
             self._serials[sender.id, draft.name] = sender.serial
         before = self._versions.entries.get(draft.name) or AdapterIndex(draft.name)
-        if not going_back and (earlier := self._versions.late_repeat(draft, options.if_version, sender)):
+        started_at = self._store.service["started_at"]
+        if not going_back and (earlier := self._versions.late_repeat(draft, options.if_version, sender, started_at)):
             return _Outcome(earlier, False, self._tracker.cursor, [late_note(earlier, before.kept[-1])])
 
         entry = self._propose(before, draft, options)
@@ -226,8 +234,8 @@ class Writer:
             await self._commit(entry, adapter if new else None)
         finally:
             self.staged = []
-        if new and version.durable:
-            self._unflushed.append(version)
+        if new and not version.full:
+            self._spare_bytes = version.nbytes
         if new and entry.pinned:
             cursor = self._tracker.announce()  # the pin moves to the new version
         if request is not None:
@@ -259,8 +267,11 @@ class Writer:
             adapter = read_adapter(config.lora_path, table=table, max_bytes=config.max_adapter_bytes)
             held = self._versions.entries.get(DEFAULT_ADAPTER)
             if adapter.digest != self._store.service.get("static") or not (held and held.kept):
-                async with uploaded(self._refs.resident, adapter):
-                    await self.publish(DEFAULT_ADAPTER, await rpc.put(PackedAdapter.of(adapter)), PublishOptions())
+                try:
+                    async with uploaded(self._refs.resident, adapter):
+                        await self.publish(DEFAULT_ADAPTER, await rpc.put(PackedAdapter.of(adapter)), PublishOptions())
+                except StorageError as error:  # starting without it would give its requests other weights
+                    raise StorageError(f"{error.message}. Start without lora_path to remove stored versions") from None
                 self._store.write_service(static=adapter.digest)
 
     async def change(self, propose: Callable[[], AdapterIndex]) -> None:
@@ -270,12 +281,14 @@ class Writer:
 
         await self._exclusively(commit)
         await self.sweep()
+        async with self._store.changing:
+            with contextlib.suppress(StorageError):  # a removal may have made room for it
+                await asyncio.to_thread(self._store.save_service)
         cursor = self._tracker.cursor
         await self._tracker.until(lambda: not self._tracker.behind(cursor), _CONFIRM_WAIT)
 
     async def close(self) -> None:
         async with self._tending, self._store.changing:
-            await self._flush()
             if self._config.state_dir is None:
                 self._store.destroy()
             else:
@@ -290,18 +303,10 @@ class Writer:
         if freed:  # one call, which ends even if the caller of `remove` gives up
             await asyncio.shield(spawn(asyncio.to_thread(self._store.delete, *freed)))
 
-    async def _flush(self) -> None:
-        if self._config.state_dir is None:
-            self._unflushed.clear()  # a temporary folder needn't survive a power cut
-        while self._unflushed:
-            await asyncio.to_thread(self._store.flush, self._unflushed.pop())
-
-    async def tend_disk(self) -> None:
+    async def keep_spare(self) -> None:
         while True:
             await asyncio.sleep(0.25)
             async with self._tending:
-                if self._unflushed:
-                    last = self._unflushed[-1]  # a trainer's next version has the size of its last
-                    await self._flush()
-                    if not last.full:
-                        await asyncio.to_thread(self._store.make_spare, last.nbytes)
+                if nbytes := self._spare_bytes:
+                    self._spare_bytes = 0
+                    await asyncio.to_thread(self._store.make_spare, nbytes)
