@@ -17,6 +17,8 @@ from rlserve.lora.tensors import DTYPES, TensorSpec, is_finite, listing
 from rlserve.lora.whole.buckets import WholeTensors
 
 PEFT_SUFFIXES = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector", "lora_B.bias")
+# PEFT's options that give every layer a third tensor, and its field in `LayerSpec`.
+EXTRA_TENSORS = {"use_dora": "magnitude", "lora_bias": "bias"}
 
 
 class LayerSpec(NamedTuple):

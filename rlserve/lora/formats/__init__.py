@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 from rlserve.lora.formats.buffers import host_buffer
-from rlserve.lora.formats.export import export_adapter
+from rlserve.lora.formats.export import add_diffusers_files, export_adapter
 from rlserve.lora.formats.locations import adapter_files, file_signature
 from rlserve.lora.formats.options import MAX_CONFIG_BYTES
 from rlserve.lora.formats.peft_folder import CONFIG_NAME, WEIGHTS_NAME, peft_files, write_peft

@@ -18,7 +18,6 @@ METADATA_KEY = "rlserve_denoiser"
 FIRST, SECOND = "first", "second"
 
 BY_NAME = '{"transformer": ..., "transformer_2": ...}'
-_SUFFIXES = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector")
 
 
 def is_by_denoiser(source: Any) -> bool:
@@ -71,7 +70,7 @@ def combine(parts: Mapping[str, Adapter]) -> tuple[dict[str, torch.Tensor], dict
             if name in scales:
                 raise AdapterError(f"the adapters of both denoisers adapt {name}")
             scales[name] = layer.scale
-            tensors |= {f"{name}.{end}": part.tensor(spec) for end, spec in zip(_SUFFIXES, layer.tensors, strict=False)}
+            tensors |= {f"{name}.{end}": part.tensor(spec) for end, spec in layer.named().items()}
     return tensors, scales
 
 

@@ -19,6 +19,7 @@ from rlserve.files import write_file
 from rlserve.lora.adapter import Adapter, LayerSpec
 from rlserve.lora.formats import denoisers
 from rlserve.lora.formats.foreign import wan_names
+from rlserve.lora.formats.locations import DIFFUSERS_NAME
 from rlserve.lora.formats.peft_folder import WEIGHTS_NAME, alpha_of, lora_config
 from rlserve.lora.keys import DENOISER_PREFIXES, SECOND_DENOISER, SECOND_PREFIX, component
 from rlserve.lora.table import LayerTable
@@ -28,8 +29,10 @@ from rlserve.lora.whole.source_keys import COMFYUI_SUFFIX
 Tensors = dict[str, torch.Tensor]
 
 # The text-encoder loader only recognises a file by the old spelling, or by an attention layer in PEFT's.
-_DENOISER_SUFFIXES = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector.weight")
-_ENCODER_SUFFIXES = ("lora_linear_layer.down.weight", "lora_linear_layer.up.weight", "lora_magnitude_vector.weight")
+_DENOISER_SUFFIXES = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector.weight", "lora_B.bias")
+_ENCODER_SUFFIXES = ("lora_linear_layer.down.weight", "lora_linear_layer.up.weight", *_DENOISER_SUFFIXES[2:])
+# diffusers raises an error for a file with a key that lacks the word "lora".
+_PLACEHOLDER_KEY = "diffusers cannot load the adapter from this file, and the file's metadata says why"
 
 _CLIP_L = "text_encoders.clip_l.transformer."
 _CLIP_G = "text_encoders.clip_g.transformer."
@@ -88,6 +91,41 @@ def export_adapter(
         raise ConfigError(
             f"can't export to {target}: name a file that ends in .safetensors, other than PEFT's {WEIGHTS_NAME}", "path"
         )
+    data = _contents(adapter, table, format, denoiser)
+    try:
+        _write(target, data)
+    except OSError as error:
+        raise ConfigError(f"can't write {target}: {error.strerror}", "path") from None
+
+
+def add_diffusers_files(adapter: Adapter, table: LayerTable, folder: Path, placeholder: bool = True) -> dict[str, str]:
+    """Writes what `pipe.load_lora_weights(folder)` looks for, and the same in a subfolder for `transformer_2`.
+
+    Gives the reason for each file that diffusers can't have. If the folder's own is among them, a `placeholder` makes
+    diffusers raise an error: it would otherwise open PEFT's file, find no key that it knows, and load nothing.
+    """
+    files: dict[str, str | None] = {DIFFUSERS_NAME: None}
+    if SECOND_DENOISER in denoisers.denoisers_of(adapter.manifest):
+        files = {DIFFUSERS_NAME: "transformer", f"{SECOND_DENOISER}/{DIFFUSERS_NAME}": SECOND_DENOISER}
+    reasons = {}
+    for name, denoiser in files.items():
+        try:
+            _write(folder / name, _contents(adapter, table, "diffusers", denoiser))
+        except AdapterError as error:
+            reasons[name] = error.message
+            if placeholder and name == DIFFUSERS_NAME:
+                _write(folder / name, safetensors.torch.save({_PLACEHOLDER_KEY: torch.zeros(1)}, {"why": str(error)}))
+            else:
+                (folder / name).unlink(missing_ok=True)  # it would be an earlier adapter's
+    return reasons
+
+
+def _write(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_file(path, data, durable=True)
+
+
+def _contents(adapter: Adapter, table: LayerTable, format: str, denoiser: str | None) -> bytes:
     if adapter.is_full:
         raise AdapterError("full weights can't be exported as a LoRA file: download them as a diffusers folder")
     table.check(adapter)
@@ -101,11 +139,7 @@ def export_adapter(
         tensors |= _WHOLE_FORMATS[format](whole, layers, table)
     if table.has_second_denoiser:  # the keys are the same for both
         metadata[denoisers.METADATA_KEY] = denoisers.SECOND if is_second else denoisers.FIRST
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        write_file(target, safetensors.torch.save(tensors, {"format": "pt"} | metadata), durable=True)
-    except OSError as error:
-        raise ConfigError(f"can't write {target}: {error.strerror}", "path") from None
+    return safetensors.torch.save(tensors, {"format": "pt"} | metadata)
 
 
 def _of_one_denoiser(layers: Sequence[LayerSpec], wanted: str | None) -> list[LayerSpec]:
@@ -174,9 +208,11 @@ def _for_diffusers(adapter: Adapter, chosen: list[LayerSpec], table: LayerTable)
                 f"{table.pipeline}.load_lora_weights loads only {', '.join(loaded)}, so it would leave out the "
                 f"adapter's layers in {attribute}: {listing(layers, 3)}"
             )
+        if prefix and any(layer.bias for layer in layers.values()):
+            raise AdapterError(f"load_lora_weights doesn't load lora_bias on a text encoder, as in {attribute}")
         suffixes = _ENCODER_SUFFIXES if prefix else _DENOISER_SUFFIXES
         for path, layer in layers.items():
-            for suffix, spec in zip(suffixes, layer.tensors, strict=False):
+            for suffix, spec in layer.named(suffixes).items():
                 tensors[f"{attribute}.{_saved_path(prefix, path)}.{suffix}"] = adapter.tensor(spec)
         # diffusers drops `text_model` from the keys where the encoder has none, but not from the config.
         options = lora_config(layers, by_ending=bool(prefix))
@@ -202,6 +238,8 @@ def _for_comfyui(adapter: Adapter, chosen: list[LayerSpec], table: LayerTable) -
         raise AdapterError(f"ComfyUI's keys are known for {', '.join(_COMFYUI_PREFIXES)}, but not for {table.pipeline}")
     if dora := [layer.name for layer in chosen if layer.magnitude is not None]:
         raise AdapterError(f"ComfyUI doesn't read PEFT's DoRA magnitudes (use_dora), which are on {listing(dora, 3)}")
+    if biased := [layer.name for layer in chosen if layer.bias is not None]:
+        raise AdapterError(f"ComfyUI doesn't read PEFT's lora_bias, which is on {listing(biased, 3)}")
     if unknown := [layer.name for layer in chosen if not _has_comfyui_key(layer.name, prefixes)]:
         raise AdapterError(f"no key is known under which ComfyUI would load {listing(unknown, 3)}")
     tensors: Tensors = {}

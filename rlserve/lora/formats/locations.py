@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from rlserve.errors import AdapterError
 from rlserve.lora.formats.peft_folder import CONFIG_NAME, WEIGHTS_NAME
+from rlserve.lora.keys import SECOND_DENOISER
 from rlserve.lora.tensors import listing
 
-_DIFFUSERS_NAME = "pytorch_lora_weights.safetensors"
+DIFFUSERS_NAME = "pytorch_lora_weights.safetensors"  # what `load_lora_weights` looks for in a folder
 _CONFIG_NAMES = (CONFIG_NAME, "lora_config.json")  # PEFT's, then DanceGRPO's and FastVideo's
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
@@ -65,6 +66,11 @@ def _locate(given: Path, adapter_name: str | None) -> AdapterLocation:
         if adapter_name is not None and adapter_name in (names := _subfolders(given)):
             given = given / adapter_name
         weights = _weights_in(given)
+        if weights.name == DIFFUSERS_NAME and (given / SECOND_DENOISER / DIFFUSERS_NAME).is_file():
+            raise AdapterError(
+                f"{given} holds a file for each of two denoisers, and its own is only half of the adapter. "
+                "Give the PEFT folder with both, which is a run's adapter/; or the path of one file"
+            )
     elif not given.is_file():
         raise AdapterError(f"there is no adapter file or folder at {given}; adapters are never downloaded")
     else:
@@ -73,10 +79,10 @@ def _locate(given: Path, adapter_name: str | None) -> AdapterLocation:
         raise AdapterError(f"{weights} is a pickle, which is never loaded: save it as safetensors")
     folder = weights.parent
     config = _first_file(folder, _CONFIG_NAMES)
-    usual = _first_file(folder, (WEIGHTS_NAME, _DIFFUSERS_NAME))
+    usual = _first_file(folder, (WEIGHTS_NAME, DIFFUSERS_NAME))
     if config is None or weights == usual or _files(folder, ".safetensors") == [weights]:
         return AdapterLocation(weights, config, None, names)
-    ambiguous = usual is None or weights.name == _DIFFUSERS_NAME
+    ambiguous = usual is None or weights.name == DIFFUSERS_NAME
     return AdapterLocation(weights, None, config if ambiguous else None, names)
 
 
@@ -94,7 +100,7 @@ def _subfolders(folder: Path) -> tuple[str, ...]:
 
 
 def _weights_in(folder: Path) -> Path:
-    if usual := _first_file(folder, (WEIGHTS_NAME, _DIFFUSERS_NAME)):
+    if usual := _first_file(folder, (WEIGHTS_NAME, DIFFUSERS_NAME)):
         return usual
     found = _files(folder, ".safetensors")
     has_model = any(folder.glob("diffusion_pytorch_model*")) or any(folder.glob("*/diffusion_pytorch_model*"))

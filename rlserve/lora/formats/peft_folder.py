@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlserve.errors import AdapterError
-from rlserve.lora.adapter import Adapter, LayerSpec, single_precision
+from rlserve.lora.adapter import EXTRA_TENSORS, Adapter, LayerSpec, single_precision
 from rlserve.lora.formats.denoisers import FIRST, METADATA_KEY
 from rlserve.lora.formats.tensor_file import DTYPE_CODES
 from rlserve.lora.keys import SECOND_PREFIX, component
@@ -19,7 +19,6 @@ from rlserve.lora.whole.source_keys import exact_entry
 
 WEIGHTS_NAME = "adapter_model.safetensors"
 CONFIG_NAME = "adapter_config.json"
-_SUFFIXES = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector")
 
 
 def write_peft(adapter: Adapter, folder: str | os.PathLike[str], over_spare: bool = False) -> None:
@@ -68,11 +67,7 @@ def _header_and_config(manifest: tuple[LayerSpec, ...]) -> tuple[bytes, bytes]:
 
 
 def _branch_specs(manifest: tuple[LayerSpec, ...]) -> Layout:
-    return tuple(
-        (f"{layer.name}.{suffix}", spec)
-        for layer in manifest
-        for suffix, spec in zip(_SUFFIXES, layer.tensors, strict=False)
-    )
+    return tuple((f"{layer.name}.{suffix}", spec) for layer in manifest for suffix, spec in layer.named().items())
 
 
 def _header(layout: Layout) -> bytes:
@@ -98,9 +93,11 @@ def _config(manifest: tuple[LayerSpec, ...]) -> dict[str, Any]:
     config = lora_config({name: layer for name, layer in layers.items() if name not in second} or layers)
     if second:  # options of its own, since the first denoiser's patterns would match its layers too
         config |= {SECOND_PREFIX + option: value for option, value in lora_config(second).items()}
-    dora = {component(layer.name): layer.magnitude is not None for layer in manifest}
-    config["use_dora"] = dora.get("", config["use_dora"])
-    return config | {f"{prefix}use_dora": own for prefix, own in dora.items() if own != config["use_dora"]}
+    for option, role in EXTRA_TENSORS.items():
+        flags = {component(layer.name): getattr(layer, role) is not None for layer in manifest}
+        config[option] = flags.get("", config[option])
+        config |= {prefix + option: own for prefix, own in flags.items() if own != config[option]}
+    return config
 
 
 def lora_config(layers: Mapping[str, LayerSpec], by_ending: bool = False) -> dict[str, Any]:
@@ -120,7 +117,7 @@ def lora_config(layers: Mapping[str, LayerSpec], by_ending: bool = False) -> dic
         "rank_pattern": {anchor + path: own for path, (own, _) in sizes.items() if own != rank},
         "alpha_pattern": {anchor + path: own for path, (_, own) in sizes.items() if own != alpha},
         "use_rslora": False,
-        "use_dora": next(iter(layers.values())).magnitude is not None,
+        **{option: getattr(next(iter(layers.values())), role) is not None for option, role in EXTRA_TENSORS.items()},
         "bias": "none",
         "lora_dropout": 0.0,
         "inference_mode": True,
