@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rlserve.cli import options
-from rlserve.errors import ConfigError
+from rlserve.errors import AdapterError, ConfigError
 from rlserve.protocol.versions import read_label
 
 if TYPE_CHECKING:
@@ -30,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="its branch, tag or commit")
     parser.add_argument("--format", choices=("diffusers", "comfyui"), default="diffusers", help="default: %(default)s")
     parser.add_argument(
-        "--denoiser", choices=("transformer", "transformer_2"), help="whose layers to write, of an adapter on both"
+        "--denoiser",
+        choices=("transformer", "transformer_2"),
+        help="whose layers to write, of an adapter on both; or which one a file is for, if it doesn't say",
     )
     parser.add_argument("--partial", action="store_true", help="accept tensors that don't cover target_modules")
     options.add_service(parser, timeout=True)
@@ -87,7 +89,12 @@ def _export(args: argparse.Namespace, source: str, table: LayerTable, out: Path)
     from rlserve.lora.formats import export_adapter, read_adapter
     from rlserve.lora.formats.denoisers import denoisers_of
 
-    adapter = read_adapter(source, table=table, partial=args.partial)
+    try:
+        adapter = read_adapter(source, table=table, partial=args.partial)
+    except AdapterError as error:
+        if error.param != "denoiser" or args.denoiser is None:
+            raise
+        adapter = read_adapter({args.denoiser: source}, table=table, partial=args.partial)
     export_adapter(adapter, table, out, args.format, denoiser=args.denoiser)
     for note in adapter.notes:
         print(f"note: {note}", file=sys.stderr)

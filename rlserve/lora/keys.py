@@ -21,6 +21,7 @@ _KEY = re.compile(
         [._](?:(?P<a>lora_A|lora_down|lora\.down|lora_linear_layer\.down)|lora_B|lora_up|lora\.up|lora_linear_layer\.up)
             (?:\.(?P<adapter>[^.]+))?\.weight
       | \.(?P<magnitude>lora_magnitude_vector)(?:\.(?!weight$)(?P<owner>[^.]+))?(?:\.weight)?
+      | \.(?P<bias>lora_B)(?:\.(?P<bias_owner>[^.]+))?\.bias
       | \.(?P<alpha>alpha)
       | (?<=_lora[12])\.(?:(?P<xlabs_a>down)|up)\.weight
     )""",
@@ -33,7 +34,7 @@ _DOTTED = re.compile(r"\.to\.([qkv])$")
 
 
 class Key(NamedTuple):
-    """`role` is "a", "b", "magnitude" or "alpha". `adapter` is PEFT's adapter name, where the key has one."""
+    """`role` is "a", "b", "magnitude", "bias" or "alpha". `adapter` is PEFT's adapter name, where the key has one."""
 
     layer: str
     role: str
@@ -61,6 +62,8 @@ def parse_key(key: str) -> Key | None:
     match = _KEY.fullmatch(_WRAPPERS.sub("", key)) if len(key) <= 1000 else None
     if match is None:
         return None
-    role = "a" if match["xlabs_a"] else next((role for role in ("a", "magnitude", "alpha") if match[role]), "b")
+    roles = (role for role in ("a", "magnitude", "bias", "alpha") if match[role])
+    role = "a" if match["xlabs_a"] else next(roles, "b")
     layer = _PROCESSOR.sub(lambda old: ".to_out.0" if old[1] == "to_out" else f".{old[1]}", match["layer"])
-    return Key(canonical_name(_DOTTED.sub(r".to_\1", layer)), role, match["adapter"] or match["owner"])
+    adapter = match["adapter"] or match["owner"] or match["bias_owner"]
+    return Key(canonical_name(_DOTTED.sub(r".to_\1", layer)), role, adapter)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from rlserve.errors import AdapterError
+
 DTYPES = {"float64": torch.float64, "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -31,6 +33,12 @@ def dtype_name(dtype: torch.dtype) -> str:
 def is_finite(tensor: torch.Tensor) -> bool:
     # NaN propagates through aminmax, which is some fifty times faster than isfinite().all().
     return not tensor.numel() or all(math.isfinite(bound) for bound in torch.aminmax(tensor))
+
+
+def require_dense(name: str, tensor: torch.Tensor) -> None:
+    if tensor.is_meta or tensor.layout != torch.strided:
+        state = "on the meta device, as offloaded weights are" if tensor.is_meta else "sparse"
+        raise AdapterError(f"{name:.300} is {state}: it can't be copied")
 
 
 def listing(items: Iterable[str], limit: int = 5, separator: str = ", ") -> str:

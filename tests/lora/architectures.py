@@ -37,6 +37,8 @@ DENOISERS = {
     "flux": ("FluxTransformer2DModel", {"guidance_embeds": True}),
     "qwen": ("QwenImageTransformer2DModel", {}),
     "zimage": ("ZImageTransformer2DModel", {}),
+    "flux2": ("Flux2Transformer2DModel", {"num_layers": 3, "num_single_layers": 11}),
+    "wan": ("WanTransformer3DModel", {"num_layers": 11, "image_dim": 1280, "added_kv_proj_dim": 5120}),
 }
 
 
@@ -120,6 +122,30 @@ FLUX = FINAL_LAYER | {
     "linear_1": "in_layer",
     "linear_2": "out_layer",
 }
+FLUX2 = {
+    r"single_transformer_blocks\.(\d+)\.attn.to_qkv_mlp_proj": r"single_blocks.\1.linear1",
+    r"single_transformer_blocks\.(\d+)\.attn.to_out": r"single_blocks.\1.linear2",
+    r"ff\.linear": "img_mlp.linear",
+    "ff_context": "txt_mlp",
+    "linear_in": "0",
+    "linear_out": "2",
+    r"(stream_modulation\w*)\.linear": r"\1.lin",
+    "time_guidance_embed": "time_text_embed",
+} | FLUX
+WAN = {
+    "attn1": "self_attn",
+    "attn2": "cross_attn",
+    r"to_([qkvo])(ut\.0)?": r"\1",
+    r"add_(.)_proj": r"\1_img",
+    r"ffn.net.(\d)(.proj)?": r"ffn.\1",
+    r"condition_embedder.(text|time)_embedder": r"\1_embedding",
+    "linear_1": "0",
+    "linear_2": "2",
+    "condition_embedder.time_proj": "time_projection.1",
+    "condition_embedder.image_embedder.ff.net.0.proj": "img_emb.proj.1",
+    "condition_embedder.image_embedder.ff.net.2": "img_emb.proj.3",
+    "^proj_out": "head.head",
+}
 Z_IMAGE = {"to_[qkv]": "qkv", "to_out.0": "out"}
 
 
@@ -127,7 +153,8 @@ Z_IMAGE = {"to_[qkv]": "qkv", "to_out.0": "out"}
 def original_layers(kind):
     """Weight shapes by original name. Where several layers have one name, it is their fused projection."""
     layers = architecture(kind)[1].layers
-    rules = {"sd3": SD3, "flux": FLUX, "zimage": Z_IMAGE}.get(kind) or _unet_blocks(layers) | UNET
+    rules = {"sd3": SD3, "flux": FLUX, "flux2": FLUX2, "wan": WAN, "zimage": Z_IMAGE}.get(kind)
+    rules = rules or _unet_blocks(layers) | UNET
     shapes = {}
     for name, (rows, *columns) in layers.items():
         original = name

@@ -6,12 +6,17 @@ import copy
 import functools
 
 import torch
+from peft.tuners.lokr import LoKrLayer
 from peft.tuners.lora import LoraLayer
 
 from rlserve.lora.table import LayerTable
 from tests import toys
 
 _pipeline = functools.cache(toys.pipeline)
+
+
+def pipeline(kind="sd3"):
+    return copy.deepcopy(_pipeline(kind))
 
 
 def denoiser(kind="sd3"):
@@ -38,6 +43,14 @@ def peft_updates(model, prefix=""):
         ).flatten(1)
         for name, layer in model.named_modules()
         if isinstance(layer, LoraLayer)
+    }
+
+
+def lokr_updates(model):
+    return {
+        name.removeprefix("base_model.model."): layer.get_delta_weight(layer.active_adapters[0])
+        for name, layer in model.named_modules()
+        if isinstance(layer, LoKrLayer)
     }
 
 

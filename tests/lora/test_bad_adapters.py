@@ -61,7 +61,8 @@ FAULTS = {
     "NaN": (lambda s: s | {A: s[A] * math.nan}, f"NaN.*{LAYER}"),
     "infinity": (lambda s: s | {B: s[B].half().index_fill(0, torch.tensor(31), -math.inf)}, f"infinite.*{LAYER}"),
     "two alphas": (lambda s: s | {f"{LAYER}.alpha": torch.tensor(2)}, f"{LAYER} has alpha 2"),
-    "a bias": (lambda s: s | {B.replace("weight", "bias"): torch.ones(32)}, "lora_bias"),
+    "a bias too wide": (lambda s: s | {B.replace("weight", "bias"): torch.ones(33)}, r"bias has shape \[33"),
+    "a bias on one layer": (lambda s: s | {B.replace("weight", "bias"): torch.ones(32)}, "lora_bias"),
     "a stray magnitude": (lambda s: s | {f"{LAYER}.lora_magnitude_vector": torch.ones(32)}, "lora_magnitude_vector"),
     "kohya's DoRA": (lambda s: s | {f"{LAYER}.dora_scale": torch.ones(32)}, "dora_scale"),
     "LoKr": (lambda s: {f"{LAYER}.lokr_w1": s[A]}, "LoKr"),
@@ -116,10 +117,9 @@ def test_bad_options_are_refused_by_name(state, option, value):
         upload(save(state), CONFIG | {option: value})
 
 
-@pytest.mark.parametrize("options", [{"init_lora_weights": "pissa"}, {"lora_bias": True}])
-def test_a_live_model_is_refused_for_the_same_options(options):
-    with pytest.raises(AdapterError, match=next(iter(options))):
-        read_adapter(toys.add_lora(denoiser(), **options))
+def test_a_live_model_is_refused_for_the_same_options():
+    with pytest.raises(AdapterError, match="init_lora_weights"):
+        read_adapter(toys.add_lora(denoiser(), init_lora_weights="pissa"))
 
 
 def test_without_alpha_peft_weights_are_refused(state, tmp_path):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from rlserve.cli import main
 from rlserve.errors import AdapterError, ConfigError
+from rlserve.lora import formats
 from rlserve.lora.formats import export_adapter, read_adapter, write_peft
 from rlserve.lora.table import LayerTable, adaptable_layers
 from tests import toys
@@ -222,6 +223,7 @@ def test_tensors_keep_their_dtypes(format, tmp_path):
         ("unet", [], {}, "diffusers", r"no load_lora_weights for DDPMPipeline.*from_pretrained\(pipe.unet"),
         ("zimage", ["text_encoder"], {}, "comfyui", "ComfyUI would load text_encoder.layers.0"),
         ("sd3", [], {"use_dora": True}, "comfyui", "DoRA"),
+        ("sd3", [], {"lora_bias": True}, "comfyui", "lora_bias"),
         ("unet", [], {}, "comfyui", "not for DDPMPipeline"),
         pytest.param("chroma", [], {}, "comfyui", "not for ChromaPipeline", marks=pytest.mark.slow),
     ],
@@ -276,11 +278,13 @@ def test_the_command_turns_a_folder_of_ours_into_the_trained_image(sd3, tmp_path
     assert_loads_as_trained("sd3", pipe, out)
 
 
-def test_diffusers_takes_nothing_from_a_peft_folder_as_the_docs_warn(tmp_path):
-    write_peft(read_adapter(trained_sd3()), tmp_path)
-    loaded = fresh("sd3")
-    loaded.load_lora_weights(tmp_path, weight_name="adapter_model.safetensors")
-    assert pipeline_updates(loaded) == {}
+def test_diffusers_fails_on_a_folder_whose_adapter_it_would_load_in_part(tmp_path):
+    pipe = trained("sd3", ["text_encoder_3"], {"transformer": ["to_q"], "text_encoder_3": ["q"]})
+    write_peft(adapter := read_adapter(pipe), tmp_path)
+    [reason] = formats.add_diffusers_files(adapter, LayerTable.of(pipe), tmp_path).values()
+    assert "text_encoder_3" in reason and read_adapter(tmp_path).digest == adapter.digest
+    with pytest.raises(ValueError, match="Invalid LoRA checkpoint"):
+        fresh("sd3").load_lora_weights(tmp_path)
 
 
 @pytest.mark.parametrize(

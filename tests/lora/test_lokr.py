@@ -5,27 +5,18 @@ from __future__ import annotations
 import pytest
 import torch
 from peft import LoKrConfig, get_peft_model
-from peft.tuners.lokr import LoKrLayer
 from safetensors.torch import save_file
 
 from rlserve.errors import AdapterError, TooLargeError
 from rlserve.lora.formats import peft_files, read_adapter, read_upload
 from tests import toys
-from tests.lora.reading import assert_updates, denoiser, table
+from tests.lora.reading import assert_updates, denoiser, lokr_updates, table
 
 LAYER = "diffusion_model.layers.0.attention.to_q"
 SHAPES = {
     "whole": {"lokr_w1": (4, 4), "lokr_w2": (8, 8)},
     "decomposed": {"lokr_w1": (4, 4), "lokr_w2_a": (8, 2), "lokr_w2_b": (2, 8)},
 }
-
-
-def lokr_updates(model):
-    return {
-        name.removeprefix("base_model.model."): layer.get_delta_weight(layer.active_adapters[0])
-        for name, layer in model.named_modules()
-        if isinstance(layer, LoKrLayer)
-    }
 
 
 def factors(shapes):

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 
 import diffusers
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from peft import LoKrConfig, LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import save_file
 
 from rlserve.errors import AdapterError
 from rlserve.lora import DiffusionLoRAManager, LoRARequest
-from rlserve.lora.formats import adapter_files, read_adapter
+from rlserve.lora.formats import adapter_files, options, read_adapter
 from tests import toys
 from tests.lora.reading import assert_updates, denoiser, peft_updates, table
 
@@ -57,7 +58,8 @@ def test_alpha_in_a_file_beside_the_weights(model, folder, name, config):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"lora_params": {"lora_rank": 2, "scaling": 2}}, "no alpha"),
+        ({"lora_params": {"lora_rank": 2}}, "no alpha"),
+        ({"lora_params": {"lora_rank": 2, "scaling": 2}}, "doesn't know: scaling"),
         ({"lora_params": PARAMS | {"lora_rank": 4}}, "has rank 2"),
         ({"lora_params": PARAMS | {"alpha": 8}}, "alpha is 8, but its lora_alpha is 4"),
         ({"lora_params": [2, 4]}, "JSON object"),
@@ -91,14 +93,37 @@ def test_alpha_in_a_trainers_metadata(tmp_path):
         return tmp_path
 
     kohya = {"ss_network_dim": "2", "ss_network_alpha": "1.0"}
-    assert scales(saved(kohya)) == {0.5}
+    with pytest.raises(AdapterError, match=r'may or may not be in the weights.*"lora_alpha": 1'):
+        scales(saved(kohya))
+    assert read_adapter(saved(kohya), config={"lora_alpha": 1}, table=table()).manifest[0].scale == 0.5
     assert scales(saved(kohya, alpha=torch.tensor(6.0))) == {3}
     assert scales(saved(kohya | {"ss_network_alpha": "None"})) == {1}
     assert scales(saved({"lora_alpha": "8"}, "lora_A", "lora_B")) == {4}
     assert scales(converted := saved(kohya, "lora_A", "lora_B")) == {1}
     assert "ss_network_alpha 1" in read_adapter(converted, table=table()).notes[0]
-    with pytest.raises(AdapterError, match="no alpha"):
+    with pytest.raises(AdapterError, match="no alpha tensors"):
         scales(saved(kohya | {"ss_network_args": '{"conv_alpha": "2"}'}))
+
+
+def test_an_unknown_option_is_refused_if_it_is_set(model, folder, monkeypatch):
+    def with_option(value):
+        (folder / "adapter_config.json").write_text(json.dumps({"lora_alpha": 4, "use_future": value}))
+        return folder
+
+    assert scales(with_option(None)) == scales(with_option(False)) == {2}
+    with pytest.raises(AdapterError, match=r"doesn't know: use_future.*take them out"):
+        scales(with_option(True))
+    monkeypatch.setattr(model.peft_config["default"], "use_future", 16, raising=False)
+    with pytest.raises(AdapterError, match="doesn't know: use_future"):
+        read_adapter(model)
+    monkeypatch.setattr(LoraConfig, "use_future", 16, raising=False)  # the default in a newer PEFT
+    assert_updates(read_adapter(model), peft_updates(model))
+
+
+@pytest.mark.parametrize("kind", [LoraConfig, LoKrConfig])
+def test_every_option_of_peft_is_applied_refused_or_known_to_have_no_effect(kind):
+    known = {*options.LoraOptions.model_fields, *options._REFUSED, *options._CHECKED, *options._WITHOUT_EFFECT}
+    assert {field.name for field in dataclasses.fields(kind)} - known - options._SYNONYMS.keys() == set()
 
 
 def compiled(model):

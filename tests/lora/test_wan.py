@@ -8,11 +8,12 @@ import torch
 from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from peft import PeftModel, get_peft_model_state_dict
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 
 from rlserve.cli import main
 from rlserve.errors import AdapterError
+from rlserve.lora import DiffusionLoRAManager
 from rlserve.lora.formats import export_adapter, peft_files, read_adapter, read_upload, write_peft
 from rlserve.lora.keys import parse_key
 from rlserve.lora.table import LayerTable
@@ -103,15 +104,59 @@ def test_a_source_that_names_no_denoiser_or_the_other_is_refused(tmp_path):
         read_adapter(models, table=LayerTable.of(fresh().transformer))
 
 
-def test_diffusers_own_file_is_the_first_denoisers_with_a_note_unless_given_for_the_second(tmp_path):
+def saved_by_diffusers(folder):
+    """The low-noise denoiser's adapter, which diffusers saves under `transformer.`."""
     pipe, models = trained(SECOND)
     state = {k.removeprefix("base_model.model."): v for k, v in get_peft_model_state_dict(models[SECOND]).items()}
     config = models[SECOND].peft_config["default"].to_dict()
-    pipe.save_lora_weights(tmp_path, state, transformer_lora_adapter_metadata=config)
-    as_first, as_second = (read_adapter(source, table=table(A14B)) for source in (tmp_path, {SECOND: tmp_path}))
-    assert_updates(as_first, peft_updates(pipe.transformer_2))
-    assert_updates(as_second, updates_of(pipe))
-    assert "bound to transformer" in as_first.notes[0] and not as_second.notes
+    pipe.save_lora_weights(folder, state, transformer_lora_adapter_metadata=config)
+    return pipe, folder / "pytorch_lora_weights.safetensors", config
+
+
+def test_diffusers_own_file_is_refused_until_its_denoiser_is_named(tmp_path):
+    pipe, path, config = saved_by_diffusers(tmp_path)
+    for read in (
+        lambda: read_adapter(tmp_path, table=table(A14B)),
+        lambda: read_upload(path.read_bytes(), None, table=table(A14B)),
+        lambda: read_adapter(load_file(path), config=config, table=table(A14B)),
+    ):
+        with pytest.raises(AdapterError, match=r'doesn.t say which.*"transformer_2": \.\.\.'):
+            read()
+    assert_updates(read_adapter({FIRST: tmp_path}, table=table(A14B)), peft_updates(pipe.transformer_2))
+    assert_updates(read_adapter({SECOND: tmp_path}, table=table(A14B)), updates_of(pipe))
+
+
+@pytest.mark.filterwarnings("ignore:The following .*_pattern keys", "ignore:Already found a")
+def test_each_denoiser_may_have_its_own_name_for_the_adapter(tmp_path):
+    pipe, models = trained(*BOTH)
+    adapter, loaded = read_adapter(models), fresh()
+    for denoiser, name in [(FIRST, "high"), (SECOND, "low"), (SECOND, "other")]:
+        export_adapter(adapter, table(A14B), path := tmp_path / f"{name}.safetensors", denoiser=denoiser)
+        loaded.load_lora_weights(path, name, load_into_transformer_2=denoiser == SECOND)
+    loaded.set_adapters(["high", "low"], [1.0, 0.5])
+    expected = peft_updates(pipe.transformer)
+    expected |= {name: update / 2 for name, update in peft_updates(pipe.transformer_2, "transformer_2.").items()}
+    for source in (loaded, {FIRST: loaded.transformer, SECOND: loaded.transformer_2}):
+        assert_updates(read_adapter(source, table=table(A14B)), expected)
+    assert_updates(read_adapter(loaded, adapter_name="high", table=table(A14B)), peft_updates(pipe.transformer))
+    loaded.set_adapters(["high", "low", "other"])
+    with pytest.raises(AdapterError, match="3 of the adapters high, low, other are active"):
+        read_adapter(loaded)
+
+
+def test_each_denoisers_adapter_brings_its_own_saved_modules():
+    def read(*names):
+        pipe, models = fresh(), {}
+        for denoiser, name in zip(BOTH, names, strict=True):
+            config = LoraConfig(target_modules=["to_q"], modules_to_save=["proj_out"], init_lora_weights=False)
+            torch.manual_seed(0)
+            models[denoiser] = get_peft_model(getattr(pipe, denoiser), config, name)
+            getattr(pipe, denoiser).proj_out.modules_to_save[name].bias.data.fill_(len(denoiser))
+        return read_adapter(models, table=table(A14B))
+
+    adapter = read("high", "low")
+    assert dict(adapter.whole.tensors())["transformer_2.proj_out.bias"].eq(len(SECOND)).all()
+    assert adapter.digest == read("same", "same").digest
 
 
 @pytest.mark.filterwarnings("ignore:The following .*_pattern keys")
@@ -142,6 +187,11 @@ def test_the_commands_follow(tmp_path, capsys):
     assert main(["check", str(tmp_path / "out.safetensors"), *model]) == 0
     assert "transformer_2.blocks.*.attn2.to_v" in capsys.readouterr().out
     assert main(["check", str(tmp_path / "unnamed"), *model]) == 1 and "two denoisers" in capsys.readouterr().out
+    pipe, path, _ = saved_by_diffusers(tmp_path / "diffusers")
+    export[1] = str(path)
+    assert main(export) == 1 and "--denoiser transformer_2" in capsys.readouterr().err
+    assert main([*export, "--denoiser", SECOND]) == 0
+    assert_updates(read_adapter(tmp_path / "out.safetensors", table=table(A14B)), updates_of(pipe))
 
 
 IN_A_BLOCK = [f"{kind}_attn.{part}" for kind in ("self", "cross") for part in "qkvo"]
@@ -191,10 +241,70 @@ def test_an_original_file_binds_to_the_denoiser_that_it_is_given_for(tmp_path):
         read_adapter(path, table=table(A14B))
 
 
-def test_a_distilled_files_changed_biases_are_refused_by_name():
+def distilled_file(alpha):
+    """As lightx2v's: a `diff_b` beside each branch, and differences for norms, modulations and the output layer."""
+    outside = [name for name in OUTSIDE if name != "head.head"]
+    tensors = original_file("diffusion_model.{}".format, ("lora_down", "lora_up"), None, outside)
+    tensors = {key: tensor / 4 for key, tensor in tensors.items()}
+    generator = torch.Generator().manual_seed(1)
+    shapes = {key.replace("lora_up.weight", "diff_b"): up.shape[:1] for key, up in tensors.items() if "lora_up" in key}
+    others = {"head.head.diff": (16, 24), "head.head.diff_b": (16,), "patch_embedding.diff_b": (24,)}
+    others |= {"blocks.0.norm3.diff": (24,), "blocks.0.self_attn.norm_q.diff": (24,), "blocks.0.diff_m": (1, 6, 24)}
+    shapes |= {f"diffusion_model.{name}": shape for name, shape in others.items()}
+    tensors |= {key: torch.randn(shape, generator=generator) / 4 for key, shape in shapes.items()}
+    if alpha:
+        tensors |= {f"diffusion_model.blocks.0.{name}.alpha": torch.tensor(alpha) for name in IN_A_BLOCK}
+    return tensors
+
+
+@torch.no_grad()
+def predict(pipe):
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(1, 12, 1, 4, 4), (1, 512, 32), (1, 5, 8)]
+    latents, text, image = (torch.randn(shape, generator=generator) for shape in shapes)
+    return pipe.transformer(latents, torch.tensor([500]), text, image).sample
+
+
+@pytest.mark.parametrize("alpha", [None, 3.0])
+def test_a_distilled_file_computes_what_it_does_in_diffusers(alpha, tmp_path):
+    save_file(distilled_file(alpha), path := tmp_path / "lightx2v.safetensors")
+    theirs, ours, exported = (fresh(WITH_CLIP) for _ in range(3))
+    theirs.load_lora_weights(path, "fast")
+    adapter = read_adapter(path, table=table(WITH_CLIP))
+    assert any("left out, as diffusers does" in note for note in adapter.notes)
+    export_adapter(adapter, table(WITH_CLIP), out := tmp_path / "out.safetensors")
+    exported.load_lora_weights(out)
+    assert read_adapter(out, table=table(WITH_CLIP)).digest == adapter.digest
+    torch.testing.assert_close(predict(exported), predict(theirs))
+    manager = DiffusionLoRAManager(ours)
+    for scale, each in [(1.0, read_adapter(theirs, table=table(WITH_CLIP))), (1.0, adapter), (0.5, adapter)]:
+        theirs.set_adapters("fast", scale)
+        manager.activate([(each, scale)])
+        torch.testing.assert_close(predict(ours), predict(theirs))
+
+
+@pytest.mark.parametrize("key", ["blocks.0.ffn.0.diff", "text_embedding.0.diff_b"])
+def test_a_difference_that_no_branch_can_hold_is_refused_by_name(key):
     tensors = original_file("diffusion_model.{}".format, ("lora_down", "lora_up"), 3.0)
-    with pytest.raises(AdapterError, match=r"full-weight differences.*blocks\.0\.ffn\.0\.diff_b"):
-        read_adapter(tensors | {"diffusion_model.blocks.0.ffn.0.diff_b": torch.ones(32)}, table=table(WITH_CLIP))
+    with pytest.raises(AdapterError, match=f"full-weight differences diffusion_model.{key}"):
+        read_adapter(tensors | {f"diffusion_model.{key}": torch.ones(32)}, table=table(WITH_CLIP))
+
+
+def test_a_config_may_have_the_original_names_as_in_diffusion_pipes_folder(tmp_path):
+    tensors = original_file("diffusion_model.{}".format, ("lora_A", "lora_B"), None)
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    targets = ["q", "k", "v", "o", "k_img", "v_img", "ffn.0", "ffn.2"]
+    LoraConfig(r=2, lora_alpha=2, target_modules=targets).save_pretrained(tmp_path)
+    pipe = fresh(WITH_CLIP)
+    pipe.load_lora_weights(tmp_path)
+    expected = peft_updates(pipe.transformer)
+    assert_updates(read_adapter(tmp_path, table=table(WITH_CLIP)), expected)
+    config = LoraConfig(r=2, lora_alpha=2, target_modules=targets, alpha_pattern={"self_attn.q": 6})
+    expected["blocks.0.attn1.to_q"] *= 3
+    assert_updates(read_adapter(tensors, config=config, table=table(WITH_CLIP)), expected)
+    lacking = {key: tensor for key, tensor in tensors.items() if "cross_attn.o" not in key}
+    with pytest.raises(AdapterError, match=r"have no tensors: blocks\.0\.attn2\.to_out"):
+        read_adapter(lacking, config=config, table=table(WITH_CLIP))
 
 
 def test_image_layers_that_diffusers_would_zero_are_not_exported(tmp_path):

@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 
 from rlserve.errors import AdapterError, ConfigError
-from rlserve.files import write_file
+from rlserve.files import make_folder, write_file
 from rlserve.lora.adapter import Adapter, LayerSpec
 from rlserve.lora.formats import denoisers
 from rlserve.lora.formats.foreign import wan_names
@@ -121,7 +121,7 @@ def add_diffusers_files(adapter: Adapter, table: LayerTable, folder: Path, place
 
 
 def _write(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     write_file(path, data, durable=True)
 
 

@@ -23,7 +23,7 @@ _FOREIGN_TENSORS = {
     "lora_mid": "lora_mid (a Tucker decomposition) is not supported",
     "lora_embedding_": "adapters on embedding layers are not supported",
     ".token_adapter.": "trainable_token_indices is not supported",
-    ".diff": "full-weight differences (diff, diff_b) are not supported unless they are all zeros",
+    ".diff": "full-weight differences (diff, diff_b) are supported only if they are all zeros, or on Wan",
 }
 _SHARDS = (
     ". They look like one rank's shards. Under FSDP, publish the model itself on every rank. Under DeepSpeed ZeRO-3, "
@@ -46,11 +46,13 @@ class SourceBranch(NamedTuple):
     a: SourceTensor
     b: SourceTensor
     magnitude: SourceTensor | None
+    bias: SourceTensor | None
     alpha: float | None
 
     @property
-    def tensors(self) -> tuple[SourceTensor, ...]:
-        return (self.a, self.b) if self.magnitude is None else (self.a, self.b, self.magnitude)
+    def slots(self) -> tuple[SourceTensor | None, ...]:
+        """In the order of `LayerSpec`'s fields."""
+        return self.a, self.b, self.magnitude, self.bias
 
 
 def merge_ranges(ranges: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
@@ -99,7 +101,7 @@ def find_branches(
     branches = []
     for name, found in layers.items():
         alpha = alphas[found["alpha"].key] if "alpha" in found else None
-        branches.append(SourceBranch(name, found["a"], found["b"], found.get("magnitude"), alpha))
+        branches.append(SourceBranch(name, found["a"], found["b"], found.get("magnitude"), found.get("bias"), alpha))
         _check_tensors(branches[-1])
     return branches
 
@@ -111,8 +113,6 @@ def _parse(entries: Iterable[SourceTensor]) -> list[tuple[SourceTensor, Key]]:
     for mark, reason in _FOREIGN_TENSORS.items():
         if marked := [key for key in unknown if mark in key]:
             raise AdapterError(f"{reason} ({listing(marked, 3)})")
-    if biases := [key for key in unknown if "lora_" in key and key.endswith(".bias")]:
-        raise AdapterError(f"lora_bias is not supported ({listing(biases, 3)})")
     if not known:
         held = f"only {listing(unknown, 3)}" if unknown else "none at all"
         hint = ". To publish all of a denoiser's weights, pass full=True" if unknown else ""
@@ -137,7 +137,7 @@ def _select_adapter(
 
 
 def _check_tensors(branch: SourceBranch) -> None:
-    for entry in branch.tensors:
+    for entry in filter(None, branch.slots):
         if entry.dtype not in DTYPES:
             raise AdapterError(f"{entry.key} is {entry.dtype}; an adapter is one of {', '.join(DTYPES)}")
     a, b = branch.a.shape, branch.b.shape
@@ -150,3 +150,7 @@ def _check_tensors(branch: SourceBranch) -> None:
     expected = (1, b[0], *ones) if ones else (b[0],)
     if branch.magnitude is not None and branch.magnitude.shape != expected:
         raise AdapterError(f"{branch.magnitude.key} has shape {list(branch.magnitude.shape)}, not {list(expected)}")
+    if branch.bias is not None and branch.bias.shape != b[:1]:
+        raise AdapterError(f"{branch.bias.key} has shape {list(branch.bias.shape)}, not {list(b[:1])}")
+    if branch.bias is not None and branch.magnitude is not None:
+        raise AdapterError(f"{branch.name} has both a lora_bias and a lora_magnitude_vector, which PEFT can't combine")

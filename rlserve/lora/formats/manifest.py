@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 
 from rlserve.errors import AdapterError
-from rlserve.lora.adapter import Adapter, LayerSpec, single_precision
+from rlserve.lora.adapter import EXTRA_TENSORS, PEFT_SUFFIXES, Adapter, LayerSpec, single_precision
 from rlserve.lora.formats import denoisers
+from rlserve.lora.formats.foreign import wan_names
 from rlserve.lora.formats.foreign.names import is_kohya, translate
 from rlserve.lora.formats.grouping import SourceBranch, SourceTensor, find_branches
 from rlserve.lora.formats.options import Config, LoraOptions
@@ -69,20 +70,20 @@ def plan_adapter(info: SourceInfo, table: LayerTable | None) -> BufferPlan:
     kind = _format(info, branches)
     if table is not None and table.has_second_denoiser:
         if info.denoiser is None:
-            notes += denoisers.check_named({branch.name: branch.a.key for branch in branches}, info.origin)
+            denoisers.check_named({branch.name: branch.a.key for branch in branches}, info.origin)
         elif info.denoiser == denoisers.SECOND:
             table = table.for_denoiser(SECOND_DENOISER)
-    if _may_translate(info, branches, table):
+    if translated := _may_translate(info, branches, table):
         branches = translate(branches, table, notes)
     branches.sort(key=lambda branch: branch.name)
-    _check_dora(branches, config)
+    _check_extra_tensors(branches, config)
     if info.scales:
         scales = {canonical_name(path): scale for path, scale in info.scales}
     else:
         scales = _scales(branches, config, _alpha_is_optional(info, branches), notes)
     if bad := [name for name, scale in scales.items() if not math.isfinite(single_precision(scale))]:
         raise AdapterError(f"the scale is NaN or infinite on {listing(bad)}")
-    uncovered = _uncovered(branches, config, table) if table is not None else ()
+    uncovered = _uncovered(branches, config, table, translated) if table is not None else ()
     if info.denoiser == denoisers.SECOND:
         branches = [branch._replace(name=denoisers.in_second(branch.name)) for branch in branches]
         scales = {denoisers.in_second(name): scale for name, scale in scales.items()}
@@ -99,9 +100,7 @@ def _may_translate(info: SourceInfo, branches: list[SourceBranch], table: LayerT
         return False
     if not info.config or any(is_kohya(branch.name) for branch in branches):
         return True
-    # An alpha_pattern may be written for the file's own names, and would match nothing once they are translated.
-    foreign = table is not None and any(branch.name not in table.layers for branch in branches)
-    return foreign and not any(options.alpha_pattern for _, options in info.config)
+    return table is not None and any(branch.name not in table.layers for branch in branches)
 
 
 def _format(info: SourceInfo, branches: list[SourceBranch]) -> str:
@@ -182,19 +181,23 @@ def _peft_path(key: str) -> str:
     return path.removeprefix("transformer.").removeprefix(SECOND_PREFIX).removeprefix("unet.")
 
 
-def _check_dora(branches: list[SourceBranch], config: ComponentOptions) -> None:
-    with_dora = {component(branch.name) for branch in branches if branch.magnitude is not None}
-    for branch in branches:
-        options = _options(config, branch.name)
-        stated = options.use_dora if options else None
-        dora = component(branch.name) in with_dora if stated is None else stated
-        if dora and branch.magnitude is None:
-            raise AdapterError(f"{branch.name} has no lora_magnitude_vector, which use_dora needs on every layer")
-        if not dora and branch.magnitude is not None:
-            raise AdapterError(f"{branch.name} has a lora_magnitude_vector, but the config's use_dora is false")
+def _check_extra_tensors(branches: list[SourceBranch], config: ComponentOptions) -> None:
+    """As in PEFT, all of a component's layers have a magnitude, or none has. The same holds for a bias."""
+    for (option, role), suffix in zip(EXTRA_TENSORS.items(), PEFT_SUFFIXES[2:], strict=True):
+        having = {component(branch.name) for branch in branches if getattr(branch, role)}
+        for branch in branches:
+            stated = getattr(_options(config, branch.name), option, None)
+            expected = component(branch.name) in having if stated is None else stated
+            if expected and not getattr(branch, role):
+                raise AdapterError(f"{branch.name} has no {suffix}, which {option} needs on every layer")
+            if getattr(branch, role) and not expected:
+                raise AdapterError(f"{branch.name} has a {suffix}, but the config's {option} is false")
 
 
-def _uncovered(branches: list[SourceBranch], config: ComponentOptions, table: LayerTable) -> tuple[str, ...]:
+def _uncovered(
+    branches: list[SourceBranch], config: ComponentOptions, table: LayerTable, translated: bool
+) -> tuple[str, ...]:
+    original = translated and wan_names.MARK in table.layers  # then the config may have Wan's own names too
     names = {branch.name for branch in branches}
     # A config that names no component speaks only for those that the adapter touches.
     components = {component(name) for name in names} | config.keys()
@@ -204,20 +207,20 @@ def _uncovered(branches: list[SourceBranch], config: ComponentOptions, table: La
         if name not in names
         and component(name) in components
         and (options := _options(config, name)) is not None
-        and options.selects(name, linear=len(shape) == 2)
+        and options.selects(name, len(shape) == 2, (original and wan_names.original(name)) or "")
     )
 
 
 def _lay_out(
     branches: list[SourceBranch], scales: Mapping[str, float]
 ) -> tuple[tuple[LayerSpec, ...], tuple[SourceTensor, ...], int]:
-    specs: list[list[TensorSpec | None]] = [[None] * 3 for _ in branches]
+    specs: list[list[TensorSpec | None]] = [[None] * 4 for _ in branches]
     entries = []
     offset = 0
     for dtype in DTYPES:
         for layer, branch in zip(specs, branches, strict=True):
-            for slot, entry in enumerate(branch.tensors):
-                if entry.dtype == dtype:
+            for slot, entry in enumerate(branch.slots):
+                if entry is not None and entry.dtype == dtype:
                     layer[slot] = spec = TensorSpec(dtype, entry.shape, offset)
                     entries.append(entry)
                     offset += spec.nbytes

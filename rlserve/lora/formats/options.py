@@ -16,7 +16,6 @@ from rlserve.lora.tensors import listing
 MAX_CONFIG_BYTES = 8 << 20
 
 _REFUSED = {
-    "lora_bias": "the low-rank branch has no bias",
     "trainable_token_indices": "it changes the base model's embeddings",
     "target_parameters": "it adapts parameters rather than layers",
     "layer_replication": "it changes the base model's layers",
@@ -39,6 +38,7 @@ _WITHOUT_EFFECT = {
 }
 # What trainers call PEFT's options in configs of their own.
 _SYNONYMS = {"lora_rank": "r", "rank": "r", "network_dim": "r", "alpha": "lora_alpha", "network_alpha": "lora_alpha"}
+_DROPOUT_NOTE = "lora_dropout is not applied: log-probs agree with the trainer's only in eval mode"
 _COMPONENT_KEY = re.compile(r"(transformer(?:_2)?|unet|text_encoder(?:_\d)?)\.(.+)")
 
 
@@ -74,6 +74,7 @@ class LoraOptions(BaseModel, frozen=True):
     lora_alpha: _Number | None = Field(None, description="a finite number")
     use_rslora: _Flag = None
     use_dora: _Flag = None
+    lora_bias: _Flag = None
     rank_pattern: Annotated[tuple[tuple[str, int], ...], _pairs_of(_Whole)] = Field((), description="ranks by layer")
     alpha_pattern: Annotated[tuple[tuple[str, float], ...], _pairs_of(_Number)] = Field(
         (), description="finite numbers by layer"
@@ -91,7 +92,7 @@ class LoraOptions(BaseModel, frozen=True):
         Literal["none", "all", "lora_only"], BeforeValidator(lambda value: "none" if value is None else value)
     ] = Field("none", description="none, all or lora_only")
     lokr: bool  # from peft_type
-    notes: tuple[str, ...]  # for the user, about options that are ignored
+    notes: tuple[str, ...]  # for the user
 
     def rank_of(self, name: str, path: str = "") -> int | None:
         """`name` is canonical; `path`, here and below, is the layer as the source's keys spell it."""
@@ -209,7 +210,8 @@ def read_options(config: Any) -> LoraOptions:
         fields[option] = value
     _refuse_unsupported(fields)
     try:
-        return LoraOptions.model_validate(fields | {"lokr": _peft_type(fields) == "LOKR", "notes": _notes(fields)})
+        notes = (_DROPOUT_NOTE,) if fields.get("lora_dropout") else ()
+        return LoraOptions.model_validate(fields | {"lokr": _peft_type(fields) == "LOKR", "notes": notes})
     except ValidationError as error:
         problem = error.errors()[0]
     option, *inside = map(str, problem["loc"])
@@ -250,13 +252,19 @@ def _refuse_unsupported(fields: Mapping[str, Any]) -> None:
             f"init_lora_weights={init!r:.50} is not supported: such an adapter needs changed base weights. "
             "Convert it with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)"
         )
+    known = (LoraOptions.model_fields.keys() - {"lokr"}) | _CHECKED | _WITHOUT_EFFECT
+    if unknown := sorted(key for key in fields.keys() - known if _is_set(key, fields[key])):
+        raise AdapterError(
+            f"the config sets options that rlserve doesn't know: {listing(unknown)}. They may change what the adapter "
+            "computes. If they don't, take them out of the config",
+            "config",
+        )
 
 
-def _notes(fields: Mapping[str, Any]) -> tuple[str, ...]:
-    notes = []
-    known = (LoraOptions.model_fields.keys() - {"lokr", "notes"}) | _CHECKED | _WITHOUT_EFFECT
-    if unknown := sorted(key for key in fields.keys() - known if fields[key] and key[:1] != "_"):
-        notes.append(f"ignored options that rlserve doesn't know: {listing(unknown)}")
-    if fields.get("lora_dropout"):
-        notes.append("lora_dropout is not applied: log-probs agree with the trainer's only in eval mode")
-    return tuple(notes)
+def _is_set(option: str, value: Any) -> bool:
+    """PEFT saves every option, so one that has the installed PEFT's default wasn't set by anybody."""
+    if option.startswith("_") or not value:
+        return False
+    from peft import LoraConfig  # here, since it takes seconds to import
+
+    return bool(value != getattr(LoraConfig, option, None))

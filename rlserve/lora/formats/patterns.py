@@ -64,8 +64,13 @@ class Patterns:
         return patterns
 
     def first(self, name: str, path: str = "") -> int | None:
-        """The position of the first pattern that matches a canonical name, or the wrapped `path` that it came from."""
+        """The position of the first pattern that matches a canonical name, or the `path` that it came from.
+
+        That path may have wrappers, or be the layer's name in the model's original code.
+        """
         spellings = (*_spellings(name), path) if path and self._spells_wrappers else _spellings(name)
+        if path and (original := canonical_name(path)) != name:
+            spellings += (original,)
         return min((index for spelling in spellings for index in self._matches(spelling)), default=None)
 
     def _add_name(self, name: str, index: int, whole: bool) -> None:

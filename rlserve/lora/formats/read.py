@@ -15,6 +15,7 @@ from rlserve.lora.formats import denoisers
 from rlserve.lora.formats.buffers import copy_to_buffer, host_buffer
 from rlserve.lora.formats.foreign.lokr import as_lora, is_lokr
 from rlserve.lora.formats.foreign.stated_alpha import config_in_metadata
+from rlserve.lora.formats.foreign.wan_differences import as_branches, has_differences
 from rlserve.lora.formats.grouping import DEFAULT_NAME, all_zero_keys
 from rlserve.lora.formats.live.base_weights import trained_tensors
 from rlserve.lora.formats.live.model import find_adapter
@@ -25,7 +26,7 @@ from rlserve.lora.formats.options import MAX_CONFIG_BYTES, adapters_in, read_con
 from rlserve.lora.formats.peft_folder import CONFIG_NAME
 from rlserve.lora.formats.tensor_file import TensorFile
 from rlserve.lora.table import DENOISERS, TEXT_ENCODERS, LayerTable, adaptable_layers
-from rlserve.lora.tensors import listing
+from rlserve.lora.tensors import listing, require_dense
 from rlserve.lora.whole import packing
 from rlserve.lora.whole.buckets import WholeTensors
 from rlserve.lora.whole.source_keys import WholeKeys, check_whole, find_whole_keys
@@ -203,7 +204,7 @@ def _read_file(
         raise AdapterError(f"the file's {denoisers.METADATA_KEY} must be first or second, not {denoiser!r:.50}")
     info = _source_info("file" if location else "upload", config, adapter_name, location)
     info = info._replace(notes=notes, denoiser=denoiser)
-    if is_lokr(file.tensors):
+    if is_lokr(file.tensors) or has_differences(file.tensors, table):
         return _read_tensors({key: file.tensor(key) for key in file.tensors}, info, table, max_bytes)
     whole = find_whole_keys(tuple(file.tensors), info.config, adapter_name)
     branches = {key: stored for key, stored in file.tensors.items() if key not in whole.taken}
@@ -238,19 +239,26 @@ def _read_tensors(
             alphas[key] = _alpha(key, value)
         elif not isinstance(value, torch.Tensor):
             raise AdapterError(f"{key} is a {type(value).__name__}, not a tensor")
-        elif value.is_meta or value.layout != torch.strided:
-            raise AdapterError(f"{key} is {'on the meta device' if value.is_meta else 'sparse'}: it can't be copied")
         else:
+            require_dense(key, value)
             tensors[key] = value
     if lokr := is_lokr(tensors):
         tensors, alphas = as_lora(tensors, alphas, max_bytes)
+    unscaled_biases = False
+    if info.origin != "model" and has_differences(tensors, table):
+        tensors, alphas, unscaled_biases, notes = as_branches(tensors, alphas)
+        info = info._replace(notes=info.notes + notes)
     entries = [(key, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)) for key, tensor in tensors.items()]
     entries += [(key, "float64", ()) for key in alphas]
     zeros = () if info.origin == "model" else all_zero_keys(tensors, tensors.__getitem__)
     info = info._replace(entries=tuple(entries), alphas=tuple(alphas.items()), zeros=zeros, lokr=lokr)
     plan = plan_adapter(info, table)
     packed = _pack(trained, plan, info, table, max_bytes)
-    return plan.adapter(copy_to_buffer(tensors, plan), packed), plan.uncovered
+    buffer = copy_to_buffer(tensors, plan)
+    for layer in plan.manifest if unscaled_biases else ():
+        if layer.bias is not None:
+            layer.bias.view(buffer).div_(layer.scale)
+    return plan.adapter(buffer, packed), plan.uncovered
 
 
 def _load_whole(keys: WholeKeys, load: Callable[[str], Any], info: SourceInfo) -> Tensors:

@@ -9,7 +9,7 @@ import torch
 from rlserve.errors import AdapterError
 from rlserve.lora.formats.buffers import host_buffer
 from rlserve.lora.keys import SECOND_PREFIX, canonical_name, component
-from rlserve.lora.tensors import DTYPES, dtype_name, listing
+from rlserve.lora.tensors import DTYPES, dtype_name, listing, require_dense
 from rlserve.lora.whole.buckets import Bucket, Layout, WholeTensors, lay_out, layout_bytes
 from rlserve.lora.whole.copying import copy_checked
 from rlserve.lora.whole.table import TensorTable
@@ -120,8 +120,7 @@ def _copied(layout: Layout, tensors: Mapping[str, torch.Tensor]) -> Bucket:
 def _require_values(name: str, tensor: object) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise AdapterError(f"{name:.300} is a {type(tensor).__name__}, not a tensor")
-    if tensor.is_meta or tensor.layout != torch.strided:
-        raise AdapterError(f"{name:.300} is {'on the meta device' if tensor.is_meta else 'sparse'}: it can't be copied")
+    require_dense(name, tensor)
     if tensor.dtype not in DTYPES.values():
         raise AdapterError(f"{name:.300} is {dtype_name(tensor.dtype)}; weights are one of {', '.join(DTYPES)}")
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 COMFYUI_SUFFIX = ".set_weight"
 # Parts of other kinds of adapter, and misspelt parts of a branch. The reader of branches explains each.
-_OF_A_BRANCH = re.compile(r"lora|lokr_|hada_|dora_scale|token_adapter|(?:\.diff|\.diff_b|\.alpha|_norm\.scale)$")
+_OF_A_BRANCH = re.compile(r"lora|lokr_|hada_|dora_scale|token_adapter|(?:\.diff(?:_[bm])?|\.alpha|_norm\.scale)$")
 _SAVED_COPY = re.compile(r"(.+)\.modules_to_save\.(?:([^.]+)\.)?(.+)")
 _EXACT = re.compile(r"\^\(\?:(.+)\)\$")
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from rlserve.errors import AdapterError
-from rlserve.files import write_file
+from rlserve.files import make_folder, write_file
 from rlserve.lora.adapter import Adapter
 from rlserve.lora.formats import CONFIG_NAME, WEIGHTS_NAME, add_diffusers_files, peft_files, read_adapter
 from rlserve.lora.formats.locations import DIFFUSERS_NAME
@@ -73,7 +73,7 @@ class AdapterFiles:
     def _write(self, adapter: Adapter, folder: Path) -> None:
         """File by file, which spares what the user has added to the folder. A run's config file never changes."""
         weights, config = peft_files(adapter)
-        folder.mkdir(exist_ok=True)
+        make_folder(folder)
         write_file(folder / CONFIG_NAME, config, durable=True)  # first: weights without it would lack their alpha
         write_file(folder / WEIGHTS_NAME, weights, durable=True)
         add_diffusers_files(adapter, self._table, folder)

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from rlserve.diffusion.loading.identity import weights_digest
-from rlserve.files import flush, remove, replacing
+from rlserve.files import flush, flush_tree, make_folder, remove, replacing
 from rlserve.training.averages import MovingAverage
 from rlserve.training.masters import masters, round_masters
 from rlserve.training.run import checkpoints
@@ -77,14 +77,16 @@ class FullWeightsFiles:
 
     def _write(self, values: Mapping[str, Tensor], folder: Path) -> None:
         """Denoiser by denoiser, which spares what the user has added to the folder."""
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         for name, denoiser in self._denoisers.items():
             prefix = self._prefixes[name]
             state = {key: values.get(prefix + key, each).detach() for key, each in denoiser.state_dict().items()}
             with replacing(folder / name, durable=True) as partial:
                 denoiser.save_config(partial)
                 save_torch_state_dict(state, partial, filename_pattern="diffusion_pytorch_model{suffix}.safetensors")
-                remove(folder / name)  # the result of an earlier, shorter run
+                if (folder / name).exists():  # the result of an earlier, shorter run
+                    flush_tree(partial)  # or a power cut could lose both
+                    remove(folder / name)
         flush(folder)
 
     def _checksum(self, folder: Path) -> str:

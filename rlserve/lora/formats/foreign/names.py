@@ -1,7 +1,7 @@
 """Layer names of kohya and ComfyUI files, translated into the model's.
 
 Most only need looking up in the model's table. Those of an original architecture (SDXL's `input_blocks`, FLUX's
-`double_blocks`, Z-Image's fused `qkv`) go through diffusers' converters, and SD3's and Wan's through our own.
+`double_blocks`, Z-Image's fused `qkv`) go through diffusers' converters, and the others' through our own.
 diffusers' converters fold alpha into the weights and skip unknown keys, so they never get the real weights. Each gets
 one dummy layer whose B holds its own row numbers, and its output tells us which rows go to which layer.
 """
@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import torch
 
 from rlserve.errors import AdapterError
-from rlserve.lora.formats.foreign import mmdit_names, wan_names
+from rlserve.lora.formats.foreign import flux2_names, mmdit_names, wan_names
 from rlserve.lora.formats.grouping import SourceBranch, merge_ranges
 from rlserve.lora.keys import DENOISER_PREFIXES, canonical_name, component, parse_key
 from rlserve.lora.table import LayerTable
@@ -22,6 +22,7 @@ from rlserve.lora.table import LayerTable
 _PREFIXES = {
     "lora_unet_": ("",),
     "lora_transformer_": ("",),
+    "lycoris_": ("",),
     "lora_te_": ("text_encoder.",),
     "lora_te1_": ("text_encoder.",),
     "lora_te2_": ("text_encoder_2.",),
@@ -34,7 +35,7 @@ _OLD_ATTENTION = {"to_q": "q_proj", "to_k": "k_proj", "to_v": "v_proj", "to_out"
 
 
 def is_kohya(name: str) -> bool:
-    return name.startswith("lora_") and name.startswith(tuple(_PREFIXES))
+    return name.startswith(("lora_", "lycoris_")) and name.startswith(tuple(_PREFIXES))
 
 
 def translate(branches: list[SourceBranch], table: LayerTable | None, notes: list[str]) -> list[SourceBranch]:
@@ -127,7 +128,8 @@ def _convert(branch: SourceBranch, table: LayerTable, names: dict[str, str]) -> 
         taken += numbers
         ranges = merge_ranges((number, number + 1) for number in numbers)
         entry = branch.b._replace(shape=(len(numbers), *branch.b.shape[1:]), rows=ranges)
-        part = branch._replace(name=name or key.layer, b=entry)
+        bias = branch.bias and branch.bias._replace(shape=(len(numbers),), rows=ranges)
+        part = branch._replace(name=name or key.layer, b=entry, bias=bias)
         parts.append(_reshaped(part, table.layers[name]) if name else part)
     # The UNet's converter rewrites any name, even another model's, into one that neither side would recognise.
     in_model = any(part.name in table.layers for part in parts)
@@ -138,6 +140,8 @@ def _run_converter(name: str, a: torch.Tensor, b: torch.Tensor, table: LayerTabl
     flat_name = _flat(canonical_name(name).removeprefix("lora_unet_"))
     if "pos_embed.proj" in table.layers and "context_embedder" in table.layers:
         return mmdit_names.convert(flat_name, b, table.layers)
+    if flux2_names.MARK in table.layers:
+        return flux2_names.convert(flat_name, b)
     is_unet = "down_blocks.0.resnets.0.conv1" in table.layers
     is_flux = "x_embedder" in table.layers and "context_embedder" in table.layers
     if not (is_unet or is_flux or _is_z_image(table)):

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from rlserve.errors import AdapterError
+
 
 def config_in_metadata(metadata: Mapping[str, Any], keys: Collection[str]) -> tuple[Any, tuple[str, ...]]:
     """A config, or None, and notes for the user. A layer's own `.alpha` tensor takes precedence over the metadata."""
@@ -18,10 +20,14 @@ def config_in_metadata(metadata: Mapping[str, Any], keys: Collection[str]) -> tu
         return None, ()
     if not any(".lora_down." in key for key in keys):
         # Converters from kohya's layout multiply alpha into the weights, and copy the metadata as it is.
-        return None, (f"ss_network_alpha {alpha:g} is taken to be in the weights already, as after a conversion",)
-    if "alpha" in str(metadata.get("ss_network_args")):
-        return {}, ()  # conv_alpha and block_alphas vary it by layer; a config without alpha is refused
-    return {"r": rank, "lora_alpha": alpha}, (f"alpha {alpha:g} is the ss_network_alpha of the file's metadata",)
+        return None, (f"ss_network_alpha {alpha:g} is not applied again, as in diffusers and ComfyUI",)
+    # kohya always saves `.alpha` tensors, so another tool has removed them, with or without applying them.
+    raise AdapterError(
+        f"the file has no alpha tensors, and its metadata's ss_network_alpha {alpha:g} may or may not be in the "
+        f'weights already. Pass config, or put an adapter_config.json beside it: {{"lora_alpha": {alpha:g}}} applies '
+        "that alpha, and a lora_alpha equal to the rank gives scale 1, as diffusers does",
+        "config",
+    )
 
 
 def _number(text: Any) -> float | None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rlserve.errors import AdapterError
-from rlserve.lora.formats.live.parts import NO_ADAPTER, ModelPart, find_parts
+from rlserve.lora.formats.live.parts import NO_ADAPTER, ModelPart, find_parts, refuse_offloaded
 from rlserve.lora.keys import DENOISER_PREFIXES
 from rlserve.lora.tensors import listing
 
@@ -17,12 +17,14 @@ def model_tensors(model: Any, ignore_adapters: bool = False) -> dict[str, Any]:
         _require_merged(parts)
     if not any(layer.merged_adapters for part in parts.values() for layer in part.layers.values()):
         parts = find_parts(model, adapter_name, summoned=True)
-    return {
+    tensors = {
         (prefix or ("transformer." if part.is_named else "")) + name: tensor
         for prefix, part in parts.items()
         if prefix in DENOISER_PREFIXES
         for name, tensor in part.tensors.items()
     }
+    refuse_offloaded(model, tensors)
+    return tensors
 
 
 def _require_merged(parts: dict[str, ModelPart]) -> None:

@@ -21,7 +21,7 @@ import torch
 from torch import nn
 
 from rlserve.errors import AdapterError
-from rlserve.lora.formats.live.parts import ModelPart, find_parts
+from rlserve.lora.formats.live.parts import ModelPart, find_parts, refuse_offloaded
 from rlserve.lora.formats.live.sharded import Shard, on_any_rank, parameter_of
 from rlserve.lora.keys import canonical_name
 from rlserve.lora.tensors import listing
@@ -36,13 +36,15 @@ _Samples = dict[tuple[str, torch.dtype, tuple[int, ...]], bytes]
 _first_samples: weakref.WeakKeyDictionary[nn.Module, _Samples] = weakref.WeakKeyDictionary()
 
 
-def trained_tensors(model: Any, adapter_name: str, timeout: float) -> dict[str, torch.Tensor | Shard]:
+def trained_tensors(model: Any, adapter_name: str | None, timeout: float) -> dict[str, torch.Tensor | Shard]:
     """By canonical name. Every rank of a sharded model must call this, and each gets the same answer or error."""
     found: dict[str, torch.Tensor | Shard] = {}
     for prefix, part in find_parts(model, adapter_name).items():
         declared = _declared(part)
         trained = _trained(part, declared, timeout)
         names = [name for name in part.tensors if name in declared or name in trained]
+        if names:
+            refuse_offloaded(part.root, {prefix + name: part.tensors[name] for name in names})
         refuse_text_encoders(prefix + name for name in names)
         _refuse_most(part, prefix, [name for name in names if name not in declared])
         if merged := sorted(_merged_weights(part).intersection(names)):

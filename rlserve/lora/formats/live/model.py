@@ -8,6 +8,7 @@ from torch import nn
 from rlserve.errors import AdapterError
 from rlserve.lora.formats.foreign.lokr import PARTS
 from rlserve.lora.formats.live.base_weights import REPLACED_NORMS, TRAINED
+from rlserve.lora.formats.live.parts import refuse_offloaded
 from rlserve.lora.formats.live.sharded import Shard, flat_shards, is_fsdp2, trainable_in_flat
 from rlserve.lora.formats.options import Config, read_options
 from rlserve.lora.keys import canonical_name, component
@@ -19,22 +20,30 @@ class LiveAdapter(NamedTuple):
     tensors: dict[str, torch.Tensor | Shard]
     scales: tuple[tuple[str, float], ...]
     config: Config
-    name: str
+    name: str | None  # None where the components' active adapters have different names
     may_train_base: bool  # if not, nothing more needs looking for
 
 
 def find_adapter(model: Any, adapter_name: str | None) -> LiveAdapter:
-    """The named adapter, or else the active one, with the scales that the model's own forward pass uses."""
+    """The named adapter, or else the active one, with the scales that the model's own forward pass uses.
+
+    Each denoiser and text encoder may have its own name for the active one.
+    """
     scan = _ModelScan()
     for prefix, root in ({"": model} if isinstance(model, nn.Module) else adaptable_roots(model)).items():
         scan.visit(root, prefix, served=True)
-    name = _choose_adapter(scan, adapter_name, type(model).__name__)
-    config = tuple((prefix, read_options(configs[name])) for prefix, configs in scan.configs.items() if name in configs)
+    names = _choose_adapters(scan, adapter_name, type(model).__name__)
+    config = tuple(
+        (prefix, read_options(configs[name]))
+        for prefix, configs in scan.configs.items()
+        if (name := names.get(prefix, names.get(None))) in configs
+    )
     tensors: dict[str, torch.Tensor | Shard] = {}
     scales = []
     for path, layer in scan.layers:
         scaling = vars(layer).get("scaling", {})
-        if name not in scaling:
+        name = names[None] if None in names else names.get(component(canonical_name(path)))
+        if name is None or name not in scaling:
             continue
         children: Any = layer._modules
         scales.append((path, float(scaling[name])))
@@ -44,10 +53,13 @@ def find_adapter(model: Any, adapter_name: str | None) -> LiveAdapter:
         if "lora_A" not in children or name not in children["lora_A"]._modules:
             raise AdapterError(f"{canonical_name(path)}: only linear and convolution layers can carry an adapter")
         tensors[path + "lora_A.weight"] = scan.weight(children["lora_A"]._modules[name])
-        tensors[path + "lora_B.weight"] = scan.weight(children["lora_B"]._modules[name])
+        tensors[path + "lora_B.weight"] = scan.weight(up := children["lora_B"]._modules[name])
+        if vars(layer).get("lora_bias", {}).get(name):
+            tensors[path + "lora_B.bias"] = scan.weight(up, "bias")
         if name in (magnitudes := children.get("lora_magnitude_vector", ())):
             tensors[path + "lora_magnitude_vector"] = scan.weight(magnitudes[name])
-    return LiveAdapter(tensors, tuple(scales), config, name, scan.may_train_base)
+    refuse_offloaded(model, tensors)
+    return LiveAdapter(tensors, tuple(scales), config, names.get(None), scan.may_train_base)
 
 
 class _ModelScan:
@@ -100,21 +112,21 @@ class _ModelScan:
             if weight is not None and weight.requires_grad and name != "_flat_param":
                 self.may_train_base = True
 
-    def weight(self, holder: nn.Module) -> torch.Tensor | Shard:
-        """The weight of a factor, which FSDP may have wrapped by itself."""
+    def weight(self, holder: nn.Module, name: str = "weight") -> torch.Tensor | Shard:
+        """The weight or bias of a factor, which FSDP may have wrapped by itself."""
         if self._distributed:
             self._handle_fsdp(holder)
         for inner in holder._modules.values():
             if inner is not None:
-                return self.weight(inner)
-        if shard := self.shards.get((id(holder), "weight")):
+                return self.weight(inner, name)
+        if shard := self.shards.get((id(holder), name)):
             return shard
-        weight = holder._parameters.get("weight")
-        return holder.weight if weight is None else weight  # type: ignore[return-value]
+        weight = holder._parameters.get(name)
+        return getattr(holder, name) if weight is None else weight
 
     def _handle_fsdp(self, module: Any) -> None:
         if "_fsdp_wrapped_module" in module._modules:
-            self.shards.update(flat_shards(module, only="weight"))
+            self.shards.update(flat_shards(module, only=("weight", "bias")))
             self.may_train_base |= any("lora_" not in path for path in trainable_in_flat(module))
         elif is_fsdp2(module):
             # After a forward pass, FSDP2 may leave gathered copies in place of the parameters: in the compute dtype,
@@ -128,7 +140,8 @@ def trains_base(config: Any) -> bool:
     return bool(fields.get("modules_to_save")) or fields.get("bias", "none") != "none"
 
 
-def _choose_adapter(scan: _ModelScan, wanted: str | None, model: str) -> str:
+def _choose_adapters(scan: _ModelScan, wanted: str | None, model: str) -> dict[str | None, str]:
+    """The adapter's name by the prefix of each component, or under None if it is the same for all."""
     known = {name for configs in scan.configs.values() for name in configs}
     known = known or {name for _, layer in scan.layers for name in vars(layer).get("scaling", ())}
     if not known:
@@ -139,13 +152,19 @@ def _choose_adapter(scan: _ModelScan, wanted: str | None, model: str) -> str:
     if wanted is not None:
         if wanted not in known:
             raise AdapterError(f"the model has no adapter {wanted!r}, only {listing(sorted(known))}", "adapter_name")
-        return wanted
+        return {None: wanted}
     if len(known) == 1:
-        return known.pop()
-    active = {name for _, layer in scan.layers for name in layer.active_adapters} & known  # type: ignore[union-attr]
-    if len(active) != 1:
+        return {None: known.pop()}
+    pairs: set[tuple[str | None, str]] = {
+        (component(canonical_name(path)), name)
+        for path, layer in scan.layers
+        for name in layer.active_adapters  # type: ignore[union-attr]
+        if name in vars(layer).get("scaling", ())
+    }
+    active = {name for _, name in pairs}
+    if not pairs or len(dict(pairs)) < len(pairs):
         raise AdapterError(
             f"{len(active)} of the adapters {listing(sorted(known))} are active: choose one with adapter_name",
             "adapter_name",
         )
-    return active.pop()
+    return {None: active.pop()} if len(active) == 1 else dict(pairs)

@@ -1,14 +1,17 @@
 """The denoisers and text encoders in a trainer's model, with their tensors under the names of the plain model's."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
+from rlserve.errors import AdapterError
 from rlserve.lora.formats.live.sharded import Shard, flat_shards, is_fsdp2
 from rlserve.lora.keys import WRAPPER, component
 from rlserve.lora.table import DENOISERS, TEXT_ENCODERS, adaptable_roots
+from rlserve.lora.tensors import listing
 
 NO_ADAPTER = "."  # torch allows no dot in a module's name, so no adapter has this one
 
@@ -49,6 +52,29 @@ def find_parts(
     else:
         roots = adaptable_roots(model)
     return {prefix: walk.part(walk.unwrap(root), True, shared) for prefix, root in roots.items()}
+
+
+def refuse_offloaded(model: Any, tensors: Mapping[str, Any]) -> None:
+    """Refuses those of the model's tensors whose values an offload keeps elsewhere.
+
+    accelerate leaves them on the meta device. diffusers' offload to disk leaves uninitialised memory in their place,
+    which only its hooks can tell from weights.
+    """
+    on_disk: set[int] = set()
+    modules: list[Any] = [model] if isinstance(model, nn.Module) else list(adaptable_roots(model).values())
+    for module in filter(lambda each: each is not None, modules):  # `modules()` takes several times as long
+        modules += module._modules.values()
+        if registry := vars(module).get("_diffusers_hook"):
+            group = getattr(registry.get_hook("group_offloading"), "group", None)
+            if group is not None and group.offload_to_disk_path:
+                on_disk.update(map(id, group.tensor_to_key))
+    if away := [name for name, each in tensors.items() if id(each) in on_disk or getattr(each, "is_meta", False)]:
+        where = "offloaded to disk" if on_disk else "offloaded, or were never loaded: they are on the meta device"
+        raise AdapterError(
+            f"can't read {listing(away, 3)}: the values are {where}. Publish the files that they were loaded from; or "
+            "use an offload that keeps them in the model, which enable_model_cpu_offload does, and group offload "
+            "without offload_to_disk_path"
+        )
 
 
 class _PartsWalk:

@@ -34,7 +34,7 @@ def parameter_of(tensor: torch.Tensor | Shard) -> torch.Tensor:
     return tensor.parameter if isinstance(tensor, Shard) else tensor
 
 
-def flat_shards(wrapper: Any, only: str | None = None) -> dict[tuple[int, str], Shard]:
+def flat_shards(wrapper: Any, only: tuple[str, ...] = ()) -> dict[tuple[int, str], Shard]:
     """The parameters inside an FSDP wrapper's flat one, by their module's id and their name, which `only` selects.
 
     FSDP's public ways to them gather the whole flat parameter, however large it is.
@@ -49,7 +49,7 @@ def flat_shards(wrapper: Any, only: str | None = None) -> dict[tuple[int, str], 
     for info, shape, part, parameter in zip(
         flat._param_infos, flat._shapes, flat._shard_param_infos, _parameters(flat), strict=True
     ):
-        if only in (None, info.param_name):
+        if not only or info.param_name in only:
             offset, count = part.offset_in_shard or 0, part.numel_in_shard or 0
             start = part.intra_param_start_idx or 0
             shards[id(info.module), info.param_name] = Shard(
