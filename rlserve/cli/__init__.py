@@ -38,6 +38,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if hasattr(args, "overrides"):  # argparse leaves over the positional arguments that follow a flag
         args.overrides += [each for each in unknown if not each.startswith("-")]
         unknown = [each for each in unknown if each.startswith("-")]
+        first: dict[str, str] = {}
+        for override in args.overrides:
+            if first.setdefault(key := override.partition("=")[0], override) != override:
+                parser.error(f"{key} is given twice with different values")
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     for library in ("TRANSFORMERS", "DIFFUSERS", "HF_HUB"):

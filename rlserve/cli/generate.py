@@ -38,8 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="image i of every column uses SEED + i (default: 0)")
     parser.add_argument(
         "--reward",
+        action="append",
+        default=[],
         metavar="NAME|SPEC",
-        help="one of the service's rewards, or a spec such as color:red or module:function",
+        help="one of the service's rewards, or a spec such as color:red or module:function; repeat it for more",
     )
     parser.add_argument("--batch-size", type=_positive, default=16, metavar="N", help="images a request (default: 16)")
     sampling = parser.add_argument_group("sampling", "By default, the model's own settings.")
@@ -47,7 +49,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sampling.add_argument("--negative-prompt", metavar="PROMPT", help="for rows without a negative_prompt of their own")
     for name, field in _SAMPLING.items():
         flag, metavar = f"--{name.replace('_', '-')}", name.rpartition("_")[2].upper()
-        sampling.add_argument(flag, type=_parser(field.annotation), metavar=metavar, help=field.description)
+        if field.annotation == bool | None:
+            sampling.add_argument(flag, action=argparse.BooleanOptionalAction, help=field.description)
+        else:
+            sampling.add_argument(flag, type=_parser(field.annotation), metavar=metavar, help=field.description)
     options.add_service(parser)
 
 
@@ -87,7 +92,7 @@ def run(args: argparse.Namespace) -> None:
     sampling = args.size | {name: value for name in names if (value := getattr(args, name)) is not None}
 
     from rlserve.evaluation.folder import Folder, Task
-    from rlserve.evaluation.page import mean_reward
+    from rlserve.evaluation.page import means
     from rlserve.evaluation.run import evaluate
     from rlserve.evaluation.scoring import is_served
     from rlserve.videos import FPS, require_encoder
@@ -100,6 +105,7 @@ def run(args: argparse.Namespace) -> None:
         if kind == "video":
             require_encoder()
         images = _input_images(args, client.profile, places, metadata)
+        rewards = list(dict.fromkeys(args.reward))
         task = Task(
             client.model,
             prompts,
@@ -107,20 +113,20 @@ def run(args: argparse.Namespace) -> None:
             not args.no_base,
             args.n,
             args.seed,
-            args.reward,
+            rewards,
             sampling,
             negative_prompts=negatives if any(negatives) else None,
-            metadata=metadata if args.reward and any(metadata) else None,
-            reward_is_served=bool(args.reward) and is_served(client, args.reward, prompts[0], metadata[0]),
+            metadata=metadata if rewards and any(metadata) else None,
+            served=[each for each in rewards if is_served(client, each, prompts[0], metadata[0])],
             input_images=images if any(images) else None,
         )
         results = evaluate(
             client, Folder(args.out, task, client.profile["constants"].get("fps", FPS)), args.batch_size, progress
         )
-    for column, records in results.items():
-        mean = mean_reward(records.values())
-        count = f"{len(records)} {kind}{'s' * (len(records) != 1)}"
-        print(f"{column.label}: {count}" + ("" if mean is None else f", mean reward {mean:.4g}"))
+    count, by_column = means(task, results)
+    for column, found in by_column.items():
+        scores = [f"mean reward {mean:.4g}" + f" ({label})" * (len(found) > 1) for label, mean in found.items()]
+        print(", ".join([f"{column.label}: {count} {kind}{'s' * (count != 1)}", *scores]))
     print(f"open {args.out / 'index.html'}")
 
 

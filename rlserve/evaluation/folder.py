@@ -7,6 +7,7 @@ import hashlib
 import io
 import json
 import logging
+from collections.abc import Collection
 from dataclasses import MISSING, asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from PIL import Image, PngImagePlugin
 
 from rlserve.diffusion.pictures import open_photo
 from rlserve.errors import ConfigError, StorageError
-from rlserve.files import write_file
+from rlserve.files import make_folder, write_file
 from rlserve.rewards import redact
 from rlserve.videos import FPS, to_mp4
 
@@ -52,11 +53,11 @@ class Task:
     base: bool
     n: int
     seed: int
-    reward: str | None
+    rewards: list[str]  # each a name of the service's, or a spec
     options: dict[str, Any]
     negative_prompts: list[str | None] | None = None  # each prompt's own, which goes before the one in `options`
     metadata: list[dict[str, Any]] | None = None  # each prompt's, for the reward
-    reward_is_served: bool = False
+    served: Collection[str] = ()  # those of `rewards` that the service scores
     input_images: list[list[Path]] | None = None  # each prompt's
 
     def prompt_of(self, index: int) -> str:
@@ -76,12 +77,22 @@ class Task:
         """Where the folder keeps small copies of a prompt's input images."""
         return [f"inputs/{row:05d}-{i}.jpg" for i in range(len(self.input_images_of(row * self.n)))]
 
+    @property
+    def labels(self) -> dict[str, str]:
+        """By reward, its name in the records and on the page. Two URLs may be equal without their credentials."""
+        names = [redact(each) for each in self.rewards]
+        return {
+            each: name if names.count(name) == 1 else f"{name} ({place + 1})"
+            for place, (each, name) in enumerate(zip(self.rewards, names, strict=True))
+        }
+
     def stored(self) -> dict[str, Any]:
         """As run.json has it: no credentials, and only digests of the input images and of the metadata."""
         digest = self.metadata and hashlib.sha256(json.dumps(self.metadata, sort_keys=True).encode()).hexdigest()
         images = [[_file_digest(path) for path in row] for row in self.input_images or ()]
         return asdict(replace(self, metadata=None)) | {
-            "reward": self.reward and redact(self.reward),
+            "rewards": sorted(self.labels.values()),
+            "served": sorted(self.served),
             "metadata": digest,
             "input_images": images or None,
         }
@@ -109,6 +120,9 @@ class Folder:
         self.path = path
         self.task = task
         self.fps = fps
+        # Whether the run began when true_cfg_scale and a negative prompt each did nothing without the other.
+        self.guides_only_with_negatives = False
+        self._only_reward: str | None = None  # of a run.json that has `reward` and not `rewards`
         self._base_checksum: str | None = None  # of the model that made the images so far
 
     def earlier_columns(self) -> list[Column] | None:
@@ -132,10 +146,16 @@ class Folder:
             return None
         if "negative_prompts" not in earlier:
             self._ignore_other_columns()
-            earlier["reward"] = earlier.get("reward") and redact(earlier["reward"])
+        if "rewards" not in earlier:  # it has at most one, which its records don't name
+            self.guides_only_with_negatives = True
+            self._only_reward = (only := earlier.pop("reward", None)) and redact(only)
+            earlier["rewards"] = [self._only_reward] if only else []
+            earlier["served"] = earlier["rewards"] if earlier.pop("reward_is_served", False) else []
         # A field that the file lacks was added to rlserve since, and its default is what the run did.
         earlier = {each.name: each.default for each in fields(self.task) if each.default is not MISSING} | earlier
         before, now = ({**task, **task["options"], "options": None} for task in (earlier, self.task.stored()))
+        if kept := set(before["rewards"]):  # more rewards may join those
+            now |= {key: [each for each in now[key] if each in kept] for key in ("rewards", "served")}
         if changed := [key for key in now | before if now.get(key) != before.get(key)]:
             raise ConfigError(f"{self.path} holds a run that differs in {', '.join(changed)}; choose another --out")
         return columns
@@ -178,10 +198,23 @@ class Folder:
                     continue
             except (OSError, SyntaxError, KeyError, ValueError):  # Pillow calls a bad checksum a SyntaxError
                 continue
-            records[index] = record
+            only = {self._only_reward: record["reward"]} if self._only_reward else {}
+            records[index] = record | self._scores(record.get("rewards", only))
         return records
 
-    def save(self, column: Column, index: int, output: Output, reward: float | None) -> Record:
+    def _scores(self, scores: dict[str, float]) -> Record:
+        """`reward` is the first reward's score."""
+        scores = {label: scores[label] for label in self.task.labels.values() if label in scores}
+        return {"reward": next(iter(scores.values()), None), "rewards": scores}
+
+    def reopen(self, record: Record) -> Image.Image:
+        """An image as `save` takes it."""
+        with Image.open(self.path / record["file"]) as file:
+            image = file.convert("RGB")
+        image.info = dict(record)
+        return image
+
+    def save(self, column: Column, index: int, output: Output, scores: dict[str, float]) -> Record:
         image = output[0] if isinstance(output, list) else output
         base = image.info.get("base_checksum") or self._base_checksum
         if self._base_checksum not in (None, base):
@@ -193,7 +226,7 @@ class Folder:
             "file": self.file(column, index),
             "prompt": self.task.prompt_of(index),
             **{key: image.info[key] for key in ("seed", "lora", "version", "digest")},
-            "reward": reward,
+            **self._scores(scores),
         }
         if self.task.negative_prompts:
             record["negative_prompt"] = self.task.negative_prompt_of(index)
@@ -214,7 +247,7 @@ class Folder:
     def write(self, name: str, data: bytes, *, durable: bool = False) -> None:
         target = self.path / name
         try:
-            target.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(target.parent)
             write_file(target, data, durable=durable)
         except OSError as error:
             raise StorageError(f"can't write {target}: {error.strerror}") from None

@@ -11,14 +11,14 @@ from rlserve.diffusion.pictures import open_photo
 from rlserve.errors import ConfigError, ConflictError, GoneError, NotFoundError
 from rlserve.evaluation.folder import Column, Folder, Output, Record, Task
 from rlserve.evaluation.page import render
-from rlserve.evaluation.scoring import load_score
+from rlserve.evaluation.scoring import Score, load_scores
 
 Results = dict[Column, dict[int, Record]]
 _HOLD_RETRIES = 5  # a trainer may replace the newest version between our look-up and our hold
 
 
 def evaluate(client: Client, folder: Folder, batch_size: int, progress: Callable[[int, int], object]) -> Results:
-    score = load_score(client, folder.task)
+    scores = load_scores(client, folder.task)
     columns = folder.earlier_columns()
     task = folder.task
     with contextlib.ExitStack() as holds:
@@ -29,6 +29,8 @@ def evaluate(client: Client, folder: Folder, batch_size: int, progress: Callable
             folder.begin(columns)
             folder.copy_inputs()
         results = {column: folder.load(column) for column in columns}
+        for column, records in results.items():
+            _add_rewards(folder, column, records, scores)
         unfinished = [column for column in columns if len(results[column]) < len(task.indices)]
         policies = {column: _hold_again(client, column, holds) for column in unfinished}
 
@@ -42,17 +44,32 @@ def evaluate(client: Client, folder: Folder, batch_size: int, progress: Callable
                 for column, policy in policies.items():
                     missing = [i for i in task.indices[start : start + batch_size] if i not in results[column]]
                     for indices in _requests(task, missing):
-                        images = _generate(client, task, policy, indices)
-                        prompts = [task.prompt_of(i) for i in indices]
-                        rewards = score(images, prompts, [task.metadata_of(i) for i in indices])
-                        for i, image, reward in zip(indices, images, rewards, strict=True):
-                            results[column][i] = folder.save(column, i, image, reward)
+                        images = _generate(client, folder, policy, indices)
+                        for i, image, found in zip(indices, images, _score(task, scores, images, indices), strict=True):
+                            results[column][i] = folder.save(column, i, image, found)
                         report()
         finally:
             records = [each[i] for each in results.values() for i in sorted(each)]
             folder.write("results.jsonl", "".join(json.dumps(record) + "\n" for record in records).encode())
             folder.write("index.html", render(task, results).encode(errors="replace"))
     return results
+
+
+def _score(task: Task, scores: dict[str, Score], images: list[Output], indices: list[int]) -> list[dict[str, float]]:
+    prompts, metadata = [task.prompt_of(i) for i in indices], [task.metadata_of(i) for i in indices]
+    values = {label: score(images, prompts, metadata) for label, score in scores.items()}
+    return [{label: each[place] for label, each in values.items()} for place in range(len(images))]
+
+
+def _add_rewards(folder: Folder, column: Column, records: dict[int, Record], scores: dict[str, Score]) -> None:
+    """Scores saved images with the rewards that have joined since. A video is made again, since an MP4 is lossy."""
+    for index, record in list(records.items()):
+        lacking = {label: score for label, score in scores.items() if label not in record["rewards"]}
+        if lacking and "video" in record:
+            del records[index]
+        elif lacking:
+            [found] = _score(folder.task, lacking, [image := folder.reopen(record)], [index])
+            records[index] = folder.save(column, index, image, record["rewards"] | found)
 
 
 def _requests(task: Task, indices: list[int]) -> list[list[int]]:
@@ -67,12 +84,15 @@ def _requests(task: Task, indices: list[int]) -> list[list[int]]:
     return [each for each in (without, with_one) if each]
 
 
-def _generate(client: Client, task: Task, policy: Policy | None, indices: list[int]) -> list[Output]:
+def _generate(client: Client, folder: Folder, policy: Policy | None, indices: list[int]) -> list[Output]:
+    task = folder.task
     prompts = [task.prompt_of(i) for i in indices]
     negatives = [task.negative_prompt_of(i) for i in indices]
     options = task.options | {"seeds": [task.seed + i for i in indices]}
     if task.negative_prompts and None not in negatives:
         options["negative_prompt"] = negatives
+    if folder.guides_only_with_negatives and (usual := client.profile["defaults"].get("true_cfg_scale")) is not None:
+        options["true_cfg_scale"] = 1 if None in negatives else options.get("true_cfg_scale", usual)
     if paths := task.input_images_of(indices[0]):
         options["input_images"] = [[open_photo(path) for path in paths]]
     return client.generate(prompts if any(prompts) else None, lora=policy, **options)

@@ -37,10 +37,13 @@ def is_served(client: Client, reward: str, prompt: str, metadata: dict[str, Any]
     return True
 
 
-def load_score(client: Client, task: Task) -> Score:
-    if not (name := task.reward):
-        return lambda images, prompts, metadata: [None] * len(images)
-    if task.reward_is_served:
-        return lambda images, prompts, metadata: client.reward(name, images, prompts, metadata).tolist()
-    reward = load_reward(name)
-    return lambda images, prompts, metadata: reward(as_tensor(images), prompts, metadata).tolist()
+def load_scores(client: Client, task: Task) -> dict[str, Score]:
+    """By each reward's label."""
+
+    def load(name: str) -> Score:
+        if name in task.served:
+            return lambda images, prompts, metadata: client.reward(name, images, prompts, metadata).tolist()
+        reward = load_reward(name)
+        return lambda images, prompts, metadata: reward(as_tensor(images), prompts, metadata).tolist()
+
+    return {label: load(name) for name, label in task.labels.items()}

@@ -148,6 +148,7 @@ class ReplicaDetails(_Described):
     weights: NotRequired[Annotated[str | None, Field(description="The digest of the full weights on its device.")]]
     silent_seconds: NotRequired[Annotated[float, Field(description="Since its last report, if the next is late.")]]
     call_seconds: NotRequired[Annotated[float, Field(description="How long a reward's running call has taken, or 0.")]]
+    digest: NotRequired[Annotated[str | None, Field(description="Of a reward's code or model folder, as loaded.")]]
     last_error: NotRequired[Annotated[str | None, Field(description="Why a reward's latest call failed, if it did.")]]
 
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from rlserve.cli import main
 from rlserve.config import parse
@@ -28,7 +28,7 @@ class RecordingClient:
 
     def __init__(self):
         self.profile = {"negatives": True, "defaults": {}, "constants": {}}
-        self.negatives = {}  # by seed
+        self.negatives, self.true_cfg_scales = {}, {}  # by seed
         self.rewards = ["ocr", "mine", "compressibility"]
 
     def generate(self, prompts, lora, **options):
@@ -37,6 +37,7 @@ class RecordingClient:
         images = []
         for i, seed in enumerate(options["seeds"]):
             self.negatives[seed] = negatives[i] if isinstance(negatives, list) else negatives
+            self.true_cfg_scales[seed] = options.get("true_cfg_scale")
             images.append(image := Image.new("RGB", (8, 8)))
             image.info.update(seed=seed, lora=None, version=None, digest=None)
         return images
@@ -67,6 +68,53 @@ def generate(tmp_path):
 
 def column(tmp_path, key):
     return [json.loads(line).get(key) for line in (tmp_path / "out/results.jsonl").read_text().splitlines()]
+
+
+def with_one_reward(out):
+    """Rewrites a folder as rlserve stored it when `generate` took one reward."""
+    run = json.loads((out / "run.json").read_text())
+    if "rewards" not in (task := run["task"]):
+        return
+    task |= {"reward": next(iter(task.pop("rewards")), None), "reward_is_served": bool(task.pop("served"))}
+    (out / "run.json").write_text(json.dumps(run))
+    for path in out.glob("*/*.png"):
+        with Image.open(path) as image:
+            record, pixels = json.loads(image.info["rlserve"]), image.copy()
+        del record["rewards"]
+        (chunks := PngImagePlugin.PngInfo()).add_text("rlserve", json.dumps(record))
+        pixels.save(path, pnginfo=chunks)
+
+
+def test_every_reward_scores_every_image(client, generate, tmp_path, capsys):
+    assert generate("--reward", WEIGHT, "--reward", "mine") == 0
+    assert column(tmp_path, "reward") == [1, 2, 3]
+    assert column(tmp_path, "rewards") == [{WEIGHT: weight, "mine": 100 + weight} for weight in (1, 2, 3)]
+    assert f"base: 3 images, mean reward 2 ({WEIGHT}), mean reward 102 (mine)" in capsys.readouterr().out
+    assert generate("--reward", "mine", "--reward", WEIGHT) == 0
+    assert generate("--reward", "mine") == 1
+    assert "differs in rewards" in capsys.readouterr().err
+
+
+def test_a_folder_that_kept_only_the_last_reward_gets_the_others(client, generate, tmp_path):
+    assert generate("--reward", "mine") == 0
+    with_one_reward(tmp_path / "out")
+    (tmp_path / "out/base/00001-0.png").unlink()
+    client.negatives.clear()
+    assert generate("--reward", WEIGHT, "--reward", "mine") == 0
+    assert list(client.negatives) == [1]  # the other two weren't made again
+    assert column(tmp_path, "rewards") == [{WEIGHT: weight, "mine": 100 + weight} for weight in (1, 2, 3)]
+    assert column(tmp_path, "seed") == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("flags", "scales"), [([], [1, 1, 1]), (["--true-cfg-scale", "4"], [4, 1, 4])])
+def test_an_earlier_folder_is_finished_with_the_guidance_that_it_began_with(client, generate, tmp_path, flags, scales):
+    client.profile["defaults"] = {"true_cfg_scale": 1.0}
+    assert generate(*flags, "-n", "2") == 0
+    with_one_reward(tmp_path / "out")
+    for path in (tmp_path / "out").glob("base/*-1.png"):
+        path.unlink()
+    assert generate(*flags, "-n", "2") == 0
+    assert [client.true_cfg_scales[seed] for seed in (1, 3, 5)] == scales
 
 
 @pytest.mark.parametrize("default", [None, "", "dark"])
@@ -102,6 +150,7 @@ def test_a_run_does_not_resume_with_other_columns(client, generate, capsys, chan
 
 def test_a_run_begun_without_the_columns_is_finished_without_them(client, generate, tmp_path, caplog):
     assert generate("--reward", WEIGHT, rows=[row["prompt"] for row in ROWS]) == 0
+    with_one_reward(tmp_path / "out")
     run = json.loads((path := tmp_path / "out/run.json").read_text())
     first_fields = "model", "prompts", "loras", "base", "n", "seed", "reward", "options"
     path.write_text(json.dumps(run | {"task": {key: run["task"][key] for key in first_fields}}))
@@ -113,8 +162,13 @@ def test_a_run_begun_without_the_columns_is_finished_without_them(client, genera
     assert "finished without them" in caplog.text
 
 
+def test_two_urls_that_differ_only_in_their_queries_keep_their_scores_apart():
+    task = Task("a/model", ["a"], [], True, 1, 0, [f"http://127.0.0.1:1/score?key={key}" for key in "ab"], {})
+    assert list(task.labels.values()) == ["http://127.0.0.1:1/score (1)", "http://127.0.0.1:1/score (2)"]
+
+
 def test_a_spec_s_credentials_are_neither_stored_nor_shown(tmp_path):
-    task = Task("a/model", ["a"], [], True, 1, 0, "http://me:secret@127.0.0.1:1/score?key=secret", {})
+    task = Task("a/model", ["a"], [], True, 1, 0, ["http://me:secret@127.0.0.1:1/score?key=secret"], {})
     Folder(tmp_path, task).begin([Column()])
     for text in ((tmp_path / "run.json").read_text(), render(task, {Column(): {}})):
         assert "127.0.0.1:1/score" in text and "secret" not in text

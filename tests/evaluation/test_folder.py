@@ -9,7 +9,7 @@ from PIL import Image
 from rlserve.errors import ConfigError
 from rlserve.evaluation.folder import Column, Folder, Task
 
-TASK = ("a/model", ["a fox"], [], True, 2, 0, None, {"steps": 3})
+TASK = ("a/model", ["a fox"], [], True, 2, 0, [], {"steps": 3})
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def begun(tmp_path):
     folder, image = Folder(tmp_path, Task(*TASK)), Image.new("RGB", (4, 4))
     image.info.update(seed=0, lora=None, version=None, digest=None)
     folder.begin([Column()])
-    folder.save(Column(), 0, image, None)
+    folder.save(Column(), 0, image, {})
     return folder
 
 
@@ -49,11 +49,11 @@ def made_by(base_checksum):
 
 
 def test_a_run_does_not_resume_under_other_base_weights(tmp_path):
-    task = Task("lab/model", ["a fox", "a jay"], [], True, 1, 0, None, {})
-    Folder(tmp_path, task).save(Column(), 0, made_by("9:1"), None)
+    task = Task("lab/model", ["a fox", "a jay"], [], True, 1, 0, [], {})
+    Folder(tmp_path, task).save(Column(), 0, made_by("9:1"), {})
     resumed = Folder(tmp_path, task)
     resumed.load(Column())
     with pytest.raises(ConfigError, match="other base weights"):
-        resumed.save(Column(), 1, made_by("9:2"), None)
-    resumed.save(Column(), 1, made_by("9:1"), None)
+        resumed.save(Column(), 1, made_by("9:2"), {})
+    resumed.save(Column(), 1, made_by("9:1"), {})
     assert list(resumed.load(Column())) == [0, 1]

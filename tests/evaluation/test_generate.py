@@ -50,7 +50,7 @@ def test_a_prompt_file_gives_images_records_rewards_and_a_page(service, generate
 
 def test_a_run_keeps_its_version_while_the_trainer_publishes(service, tuned, name, tmp_path):
     policy, later = service.publish(name, tuned.model), Reference(seed=2)
-    task = Task(service.model, ["a fox", "a jay"], [name], False, 1, 0, None, QUICK)
+    task = Task(service.model, ["a fox", "a jay"], [name], False, 1, 0, [], QUICK)
     evaluate(service, Folder(tmp_path, task), 1, lambda done, _: service.publish(name, later.model, step=done))
     assert [each["digest"] for each in records(tmp_path)] == [policy.digest] * 2
 
@@ -62,7 +62,7 @@ def test_an_interrupted_run_resumes_with_its_own_version(service, generate, tune
 
     policy, out = service.publish(name, tuned.model, keep=2), tmp_path / "out"
     with pytest.raises(KeyboardInterrupt):
-        evaluate(service, Folder(out, Task(service.model, ["a fox"], [name], False, 3, 0, None, QUICK)), 1, interrupt)
+        evaluate(service, Folder(out, Task(service.model, ["a fox"], [name], False, 3, 0, [], QUICK)), 1, interrupt)
     whole, torn = (out / each["file"] for each in records(out))
     assert "not made yet" in (out / "index.html").read_text(encoding="utf-8")
     inode = whole.stat().st_ino

@@ -136,7 +136,7 @@ def test_the_form_edits_and_makes_videos(page, kind, result, tmp_path, unpaced):
         )
         settings = {"Steps": 2, "Width": 32, "Height": 16, "Text length": 16}
         for label, value in (settings | ({"Frames": 5} if result == "video" else {})).items():
-            page.get_by_label(label).fill(str(value))
+            page.get_by_label(label, exact=True).fill(str(value))
         page.get_by_role("button", name="Generate both").click()
         expect(page.locator(".side b")).to_have_text(["base model", "tuned@1"])
         width = "videoWidth" if result == "video" else "naturalWidth"

@@ -299,4 +299,4 @@ class Gateway:
         )
         status = await self.ask(lambda publisher: publisher.status(own), timeout)
         self._start_errors.add_to(status)
-        return status | {"notices": notices(status, time.time())}
+        return status | {"notices": notices(status, self.config, time.time())}

@@ -1,15 +1,16 @@
 """What is wrong with the service, in the sentences that the page and `rlserve status` both show."""
 
 import asyncio
+import math
 import re
 from collections.abc import Iterator, Sequence
 
+from rlserve.config import ServeConfig
 from rlserve.protocol.replies import Incident, ReplicaHealth, ReplicaStatus, RewardReplicaStatus, Status
 from rlserve.serving import ray_internals, rpc
 from rlserve.waiting import spawn
 
 RECENT = 300.0  # seconds for which a failure, a refusal or a loss is mentioned
-LONG_CALL = 10.0  # seconds after which a reward's running call is mentioned
 _MODES = {
     "asleep": "The service is asleep. It takes publishes, and refuses to sample until it is woken.",
     "draining": "The service is finishing its queued work before it sleeps, and refuses new requests.",
@@ -49,7 +50,12 @@ def last_error(traceback: str) -> str:
     return ": ".join(found[-1]).removeprefix("ConfigError: ") if found else traceback.strip()[-500:]
 
 
-def notices(status: Status, now: float) -> list[str]:
+def long_calls(config: ServeConfig) -> dict[str, float]:
+    """By reward, the seconds after which a call that is still running may have hung."""
+    return {name: min(reward.timeout / 4, 30) for name, reward in config.rewards.items()}
+
+
+def notices(status: Status, config: ServeConfig, now: float) -> list[str]:
     found = [_MODES[status["mode"]]] if status["mode"] in _MODES else []
     if status["model_error"] and not status.get("start_error"):
         found.append(f"A replica was refused: {status['model_error']}")
@@ -57,10 +63,12 @@ def notices(status: Status, now: float) -> list[str]:
     for reward in status["rewards"]:
         name = reward["name"]
         found += _about_replicas(reward, reward["replicas"], f"replica of the reward {name}", now)
+        seconds = max((each.get("call_seconds", 0) for each in reward["replicas"]), default=0)
+        if seconds > long_calls(config).get(name, math.inf):
+            limit = config.rewards[name].timeout
+            found.append(f"The reward {name} has been in one call for {seconds:.0f} s; its timeout is {limit:g} s.")
         if errors := [error for each in reward["replicas"] if (error := each.get("error") or each.get("last_error"))]:
-            found.append(f"The reward {name} is failing: {errors[0]}")
-        elif (seconds := max((each.get("call_seconds", 0) for each in reward["replicas"]), default=0)) > LONG_CALL:
-            found.append(f"The reward {name} has been in one call for {seconds:.0f} s.")
+            found.append(f"The reward {name} is failing: {errors[0][:1000]}")
     for outcome, incident in status.get("last_incidents", {}).items():
         if now - incident["at"] < RECENT:
             found.append(f"A request {'was ' * (outcome == 'refused')}{outcome} {_told(incident, now)}")

@@ -20,7 +20,7 @@ from rlserve.serving.ingress.http.checked_route import CheckedRoute
 from rlserve.serving.ingress.http.guard import NO_KEY
 from rlserve.serving.ingress.live.record import LiveRecord
 from rlserve.serving.ingress.live.trying import form_settings, trying_routes
-from rlserve.serving.ingress.notices import LONG_CALL
+from rlserve.serving.ingress.notices import long_calls
 from rlserve.waiting import spawn
 
 _FILES = Path(__file__).with_name("static")
@@ -111,7 +111,7 @@ def _about(gateway: Gateway) -> dict[str, Any]:
     profile = gateway.model_info.profile
     return {
         "name": config.name,
-        "long_call": LONG_CALL,
+        "long_calls": long_calls(config),
         "model": config.model,
         "dashboard": ray_internals.dashboard_url(),
         "page_samples": config.page_samples,

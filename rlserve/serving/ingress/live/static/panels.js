@@ -9,10 +9,10 @@ const muted = (...text) => html("span", { class: "muted" }, text);
 const UNKNOWN = "Unknown until the publisher answers.";
 
 // A replica's own report can't say that it has fallen silent, and a reward that raises or hangs still says "ready".
-function stateOf(replica, about) {
+function stateOf(replica, longCall) {
   if (replica.silent_seconds) return ["not answering", "bad"];
+  if (replica.state === "ready" && replica.call_seconds > longCall) return [`in one call for ${duration(replica.call_seconds)}`, "warn"];
   if (replica.state === "ready" && replica.last_error) return ["failing", "bad"];
-  if (replica.state === "ready" && replica.call_seconds > about.long_call) return [`in one call for ${duration(replica.call_seconds)}`, "warn"];
   return [replica.state, TONES[replica.state]];
 }
 
@@ -24,7 +24,7 @@ const sum = (values, read) => values.reduce((total, each) => total + read(each),
 
 export function rewardTrouble(reward, about) {
   if (!reward.replicas.some(isUp)) return `The reward ${reward.name} has no working replica.`;
-  const [state] = reward.replicas.filter(isUp).map((each) => stateOf(each, about)).find(([, tone]) => tone === "bad" || tone === "warn") ?? [];
+  const [state] = reward.replicas.filter(isUp).map((each) => stateOf(each, about.long_calls[reward.name])).find(([, tone]) => tone === "bad" || tone === "warn") ?? [];
   return state && `The reward ${reward.name} is ${state}.`;
 }
 
@@ -54,9 +54,9 @@ export function figures({ status, uptime }) {
 export function replicas({ status, about }) {
   if (!status) return empty(UNKNOWN);
   const error = (text) => text && html("p", { class: "error" }, text);
-  const row = (replica, ...holds) => [
+  const row = (replica, holds, longCall) => [
     html("code", {}, replica.id),
-    badge(...stateOf(replica, about)),
+    badge(...stateOf(replica, longCall)),
     [holds, error(replica.error ?? replica.last_error)],
     replica.busy_share == null ? muted("–") : [html("meter", { value: replica.busy_share, "aria-label": "Busy" }), ` ${Math.round(100 * replica.busy_share)}%`],
     replica.device_bytes == null ? muted(replica.device ?? "–") : memory(replica),
@@ -72,7 +72,7 @@ export function replicas({ status, about }) {
     ...status.replicas.map((replica) => row(replica, !replica.error && held(replica))),
     ...missing(status, "the model"),
     ...status.rewards.flatMap((reward) => [
-      ...reward.replicas.map((replica) => row(replica, scoring(reward, replica))),
+      ...reward.replicas.map((replica) => row(replica, scoring(reward, replica), about.long_calls[reward.name])),
       ...missing(reward, `the reward ${reward.name}`),
     ]),
   ];
