@@ -78,9 +78,9 @@ def read_images(value: Any, max_pixels: int | None = None) -> list[list[InputIma
 
     def convert(image: Any, name: str) -> InputImage:
         with pictures.naming(name, "input_images"):
-            return (
-                image if isinstance(image, InputImage) else InputImage(pictures.as_array(image, max_pixels=max_pixels))
-            )
+            if isinstance(image, InputImage):
+                return image
+            return InputImage(pictures.as_array(image, max_pixels=max_pixels, setting="max_input_pixels"))
 
     converted = dict(zip(firsts, shared(convert(*first) for first in firsts.values()), strict=True))
     return [[converted[id(image)] for image in images] for images in value]

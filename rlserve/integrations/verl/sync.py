@@ -79,9 +79,11 @@ async def _publish_adapter(
         tensors[name] = tensor.detach().to("cpu", copy=True)  # the source may reuse its buffer
     if not tensors:
         raise AdapterError("verl exported no LoRA tensors, as it does with peft 0.21 and later: install peft<0.21")
+    # Of two denoisers, verl-omni trains the first. Its keys alone wouldn't say so.
+    source: Any = {"transformer": tensors} if client._table.has_second_denoiser else tensors
     try:
         return await client.publish_async(
-            target.adapter, tensors, config=peft_config, step=step, if_version=target.version
+            target.adapter, source, config=peft_config, step=step, if_version=target.version
         )
     except AdapterError as error:
         advice = (
