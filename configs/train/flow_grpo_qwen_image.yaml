@@ -29,7 +29,7 @@ rollout:
   height: 512
   width: 512
   true_cfg_scale: 4.0
-  negative_prompt: " "  # without one there is no guidance
+  negative_prompt: " "
   sampler: sde
   noise_level: 1.2
   window_schedule: {kind: random, size: 2, stop: 5}

@@ -1,6 +1,7 @@
 """The training loop: publish, sample and reward groups, update. It reaches the service only through the client."""
 
 import contextlib
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -17,16 +18,18 @@ from rlserve.training.ranks import Ranks
 from rlserve.training.rollouts.curriculum import Curriculum
 from rlserve.training.rollouts.evaluation import evaluate
 from rlserve.training.rollouts.lookahead import Lookahead
-from rlserve.training.rollouts.rewards import RewardedBatch, RewardMix, compute_advantages
+from rlserve.training.rollouts.rewards import RewardedBatch, RewardMix, compute_advantages, weighted_sum
 from rlserve.training.rollouts.service import JobPolicy, WeightSync, asleep, scratch_name, should_sleep
 from rlserve.training.run.base_model import choose_revision
-from rlserve.training.run.folder import Run, began_without_columns
+from rlserve.training.run.folder import Run, settings_so_far
+from rlserve.training.run.resumed import read_curriculum, with_its_clip_range
 from rlserve.training.setup import (
     build_model,
     check_agreement,
     check_denoisers_train,
     check_job,
     check_memory,
+    describe_cut_prompts,
     open_service,
     parity_batch,
     read_start,
@@ -39,18 +42,23 @@ def train(config: TrainConfig, out: Path) -> None:
     """Runs the job, or resumes the one in `out`."""
     out = Path(out).expanduser()
     ranks = Ranks()
-    curriculum = Curriculum(config, row_negatives=not began_without_columns(out))
+    saved = settings_so_far(out)
+    config = with_its_clip_range(config, saved)
+    curriculum = read_curriculum(config, saved)
     rewards = RewardMix(config, ranks.device)
     # The run's folder keeps the revision as it was written. All that loads the model gets the commit.
     as_written = config
     config = config.model_copy(update={"revision": ranks.on_first(lambda: choose_revision(as_written, out))})
-    check_job(config, curriculum, ranks.count)
+    check_job(config, curriculum, ranks.count, saved)
+    rows = [*curriculum.rows, *curriculum.held_out]
+    rewards.check_local(rows)
     memory = check_memory(config, ranks.device) if config.full else None
     start = read_start(config)
 
     with Run(as_written, curriculum, out, ranks, start) as run:
         if run.finished:
             return
+        run.check_rewards(rewards.digests)
         run.say(f"Loading {config.model}")
         if memory:
             run.say(memory)
@@ -58,8 +66,8 @@ def train(config: TrainConfig, out: Path) -> None:
         algorithm = ALGORITHMS[config.algorithm](config, model)
         run.restore(model, optimizer, algorithm.averages, config.revision)
         with open_service(config, ranks) as client, run.saving_on_failure():
-            rewards.check_service(client)
-            run.begin(client)
+            rewards.check_service(client, rows)
+            run.begin(client, rewards.digests)
             loop = TrainingLoop(config, client, algorithm, optimizer, curriculum, rewards, run, ranks)
             if start is not None and config.lora.under:
                 loop.weights.publish_under(start)
@@ -112,7 +120,12 @@ class TrainingLoop:
         probe = None
         if step == self.run.start:
             probe = parity_batch(policy, batch, self.curriculum, config.update.micro_batch_size)
+            # The batch has the length that the service cuts at, which its own defaults may set.
+            for line in describe_cut_prompts(config, self.curriculum, batch.settings) if ranks.first else ():
+                self.run.say(line)
         everyone = ranks.gather(scores)
+        reward_metrics = self.rewards.metrics(everyone)
+        staleness = step - (batch.step or 0)
         phase_seconds = self._phase_seconds(batch)
         waited = time.perf_counter() - began
 
@@ -123,14 +136,16 @@ class TrainingLoop:
         with asleep(self.client, ranks, bool(config.connect)) if self.sleeps else contextlib.nullcontext():
             if probe is not None:
                 with self.algorithm.sampling_weights():
-                    check_agreement(self.algorithm.model, probe)
-            statistics = update(self.algorithm, self.optimizer, batch, advantages, ranks)
+                    check_agreement(self.algorithm.model, probe, self.algorithm.max_gap)
+            scored = ~weighted_sum(scores, self.rewards.weights).isnan()
+            max_gap = math.inf if staleness else self.algorithm.max_gap  # older weights give other log-probs
+            statistics = update(self.algorithm, self.optimizer, batch, advantages, ranks, scored, max_gap)
             self.algorithm.after_update(step + 1)
         return {
             "step": step + 1,
-            **self.rewards.metrics(everyone),
+            **reward_metrics,
             "version": batch.version,
-            "staleness": step - (batch.step or 0),
+            "staleness": staleness,
             **statistics,
             "publish_seconds": publish_seconds,
             # When sampling ahead, the rewards were computed on another thread, mostly before this step began to wait.
@@ -152,7 +167,8 @@ class TrainingLoop:
         request = self.rewards.request(grid, images=True)
         before = self.rewards.score(self.client.rollout(lora=first, **request), grid)
         after = self.rewards.score(self.weights.stacked(final).rollout(**request), grid)
-        reward_before, reward_after = (self.rewards.metrics(each.scores)["reward"] for each in (before, after))
+        totals = weighted_sum(torch.stack([before.scores, after.scores]), self.rewards.weights)
+        reward_before, reward_after = totals[:, ~totals.isnan().any(dim=0)].mean(dim=1).tolist()  # on the same seeds
         inputs = [[image.pil() for image in images] for images in grid.get("input_images", ())]
         self.run.finish(before.batch, after.batch, reward_before, reward_after, inputs)
 

@@ -1,5 +1,6 @@
 """One pass over a rollout, for any algorithm."""
 
+import math
 from collections import defaultdict
 
 import torch
@@ -12,32 +13,60 @@ from rlserve.training.ranks import Ranks
 
 
 def update(
-    algorithm: Algorithm, optimizer: torch.optim.Optimizer, batch: rlserve.Batch, advantages: Tensor, ranks: Ranks
+    algorithm: Algorithm,
+    optimizer: torch.optim.Optimizer,
+    batch: rlserve.Batch,
+    advantages: Tensor,
+    ranks: Ranks,
+    scored: Tensor | None = None,
+    max_gap: float = math.inf,
 ) -> dict[str, float]:
     """Takes an optimiser step for each minibatch, and gives the metrics.
 
-    `advantages` are [groups, n], or [groups, n, W] for trees.
+    `advantages` are [groups, n], or [groups, n, W] for trees. Only the samples that are `scored`, [N], have a loss.
+    A mean log-prob gap above `max_gap` is an error, raised before the weights change.
     """
+    if scored is None or algorithm.pairs:  # an unscored sample is neither the best nor the worst of its group
+        scored = torch.ones(len(batch), dtype=torch.bool)
+    scored_share = float(ranks.gather(scored.float()).mean())
+    counted: list[Tensor] = []
     statistics: dict[str, list[Tensor]] = defaultdict(list)
     norms: list[Tensor] = []
 
     for minibatch in minibatches(algorithm, batch, advantages):
         for micro_batch in minibatch:
             part = batch[micro_batch.rows].to(ranks.device)
+            # [repeats, rows]: in a tree, a row stands for itself and the samples after it that share its step.
+            stands_for = scored[micro_batch.rows + torch.arange(micro_batch.repeats)[:, None]]
+            stands_for = stands_for[:, :: 2 if algorithm.pairs else 1]
+            weights = (stands_for.sum(dim=0) / scored_share).to(ranks.device)
             for j in micro_batch.steps:
                 loss = algorithm.loss(part, j, micro_batch.advantages.to(ranks.device))
                 if loss.values.requires_grad:  # not at a step that a denoiser without an adapter took
-                    (loss.values.sum() * micro_batch.repeats / micro_batch.terms).backward()
+                    ((loss.values * weights).sum() / micro_batch.terms).backward()
+                counted.append(stands_for.flatten())
                 for name, values in {"loss": loss.values, **loss.statistics}.items():
                     # After the first optimiser step, a gap would measure that step and not the service.
                     if name != "log_prob_gap" or not norms:
                         # One for each term, so that every rank has equally many to gather.
                         statistics[name].append(values.detach().repeat(micro_batch.repeats))
+        if not norms and "log_prob_gap" in statistics:
+            _check_gap(float(ranks.gather(torch.cat(statistics["log_prob_gap"])).mean()), max_gap)
         norms.append(_optimizer_step(optimizer, algorithm.settings.max_grad_norm, ranks))
 
     gathered = {name: ranks.gather(torch.cat(values)) for name, values in statistics.items()}
-    metrics = {name: float(each.max() if name == "log_prob_gap" else each.mean()) for name, each in gathered.items()}
-    return metrics | {"grad_norm": float(torch.stack(norms).mean())}
+    kept = ranks.gather(torch.cat(counted).float()).bool()
+    metrics = {name: each.max() if name == "log_prob_gap" else each[kept].mean() for name, each in gathered.items()}
+    return {name: float(each) for name, each in (metrics | {"grad_norm": torch.stack(norms).mean()}).items()}
+
+
+def _check_gap(gap: float, max_gap: float) -> None:
+    if gap > max_gap:
+        raise rlserve.RLServeError(
+            f"the trainer's log-probs differ from the service's by {gap:.1e} on average, before any optimiser step. "
+            f"That is far above update.clip_range, and the job stops at {max_gap:.1e}. Run it again to have the cause "
+            "looked for, and check that the service's replicas have the same model and settings"
+        )
 
 
 def _optimizer_step(optimizer: torch.optim.Optimizer, max_grad_norm: float, ranks: Ranks) -> Tensor:
@@ -46,8 +75,7 @@ def _optimizer_step(optimizer: torch.optim.Optimizer, max_grad_norm: float, rank
     ranks.average_gradients(parameters)
     norm = torch.nn.utils.clip_grad_norm_(parameters, max_grad_norm)
     if not norm.isfinite():
-        advice = "lower update.learning_rate, or on a GPU try another attention kernel than cuDNN's"
-        raise rlserve.RLServeError(f"the gradient turned NaN or infinite: {advice}")
+        raise rlserve.RLServeError("the gradient turned NaN or infinite: lower update.learning_rate")
     optimizer.step()
     optimizer.zero_grad()
     return norm.cpu()

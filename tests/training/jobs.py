@@ -2,11 +2,12 @@
 
 import json
 from pathlib import Path
+from typing import get_args, get_origin
 
 import torch
 from safetensors.torch import load_file
 
-from rlserve.config import parse
+from rlserve.config import Strict, parse
 from rlserve.training.config import TrainConfig
 
 SHIPPED = Path(__file__).parents[2] / "configs" / "train"
@@ -31,6 +32,15 @@ def settings(model, **changes):
     return merged(values, changes)
 
 
+def leaves(kind, prefix=""):
+    """Every setting's dotted name and field, through all sections."""
+    for name, field in kind.model_fields.items():
+        choices = (field.annotation, *get_args(field.annotation))
+        section = next((each for each in choices if isinstance(each, type) and issubclass(each, Strict)), None)
+        is_section = section and get_origin(field.annotation) is not dict
+        yield from leaves(section, f"{prefix}{name}.") if is_section else [(prefix + name, field)]
+
+
 def merged(values, changes):
     return values | {
         key: values[key] | value if isinstance(value, dict) and isinstance(values.get(key), dict) else value
@@ -40,6 +50,11 @@ def merged(values, changes):
 
 def job(model, **changes):
     return parse(TrainConfig, settings(model, **changes))
+
+
+def write_rows(path, *rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
 
 
 def metrics(out, name="metrics.jsonl"):

@@ -64,6 +64,9 @@ class LocalClient:
             return batch
         return dataclasses.replace(batch, name=lora.name, version=lora.version, digest=lora.digest, step=lora.step)
 
+    def status(self):
+        return {"adapters": [{"name": each.name, "version": each.version} for each in self.published[::-1]]}
+
     def sleep(self):
         self.asleep = True
 

@@ -2,20 +2,23 @@
 
 import datetime
 import json
+import re
 import shutil
+from operator import attrgetter
 
 import pytest
 import torch
 import yaml
 
 from rlserve.cli import main
+from rlserve.config import ServeConfig
 from rlserve.errors import ConfigError
 from rlserve.training import loop
-from rlserve.training.config import load_config
+from rlserve.training.config import TrainConfig, load_config
 from rlserve.training.rollouts.curriculum import Curriculum
 from rlserve.training.rollouts.service import should_sleep
 from rlserve.training.run.saved_settings import SavedSettings
-from tests.training.jobs import job
+from tests.training.jobs import job, leaves
 
 
 @pytest.fixture
@@ -56,19 +59,49 @@ def test_a_bad_override_is_refused(file, override, message):
     assert "hunter2" not in str(caught.value)
 
 
-def test_paths_are_relative_to_the_config(file):
-    config = load_config(file, ["prompts=a.txt", "evaluation.prompts=b.txt", "lora.start_from=start"])
-    paths = config.model, config.reward, config.prompts, config.evaluation.prompts, config.lora.start_from
-    names = "model", "mine.py:score", "a.txt", "b.txt", "start"
-    assert list(map(str, paths)) == [str(file.parent / name) for name in names]
+def test_every_path_is_relative_to_the_config(file):
+    """A new setting whose type is a path joins this test by itself."""
+    fields = dict(leaves(TrainConfig)) | dict(leaves(ServeConfig, "service."))
+    paths = [name for name, field in fields.items() if re.search(r"\bPath\b", str(field.annotation))]
+    assert {"prompts", "lora.under", "service.state_dir", "service.lora_dirs"} <= set(paths)
+    for name in paths:
+        config = load_config(file, [f"{name}={['there'] if name.endswith('dirs') else 'there'}"])
+        found = attrgetter(name.removeprefix("service."))(config.serve_config() if "service." in name else config)
+        assert found in (file.parent / "there", (file.parent / "there",)), name
+    assert (config.model, config.reward) == (str(file.parent / "model"), f"{file.parent}/mine.py:score")
 
 
-def test_a_model_in_the_working_directory_or_on_the_hub_comes_before_one_beside_the_config(file, tmp_path):
-    assert load_config(file, ["model=org/model"]).model == "org/model"
-    assert load_config(file, ["model=./org/model"]).model == str(file.parent / "org" / "model")
-    (tmp_path / "here" / "model").mkdir()
-    config = load_config(file, ["reward=classifier:model:cat"])
-    assert (config.model, config.reward) == ("model", "classifier:model:cat")
+def test_a_model_beside_the_config_is_never_taken_for_a_hub_id(file):
+    for written in ("org/model", "./org/model"):
+        assert load_config(file, [f"model={written}"]).model == str(file.parent / "org" / "model")
+    assert load_config(file, ["model=org/other"]).model == "org/other"
+
+
+@pytest.mark.parametrize(
+    ("override", "name"),
+    [
+        ("model=./twice", "twice"),
+        ("reward=classifier:twice:cat", "twice"),
+        ("reward=twice:score", "twice.py"),
+        ("service.state_dir=twice", "twice"),
+        ("service.lora_path=twice", "twice"),
+    ],
+)
+def test_a_path_with_two_meanings_is_refused(file, tmp_path, monkeypatch, override, name):
+    (tmp_path / "here" / name).mkdir()
+    load_config(file, [override])
+    (file.parent / name).mkdir()
+    with pytest.raises(ConfigError, match=f"{file.parent / name}, beside the config, or {tmp_path / 'here' / name}"):
+        load_config(file, [override])
+    monkeypatch.chdir(file.parent)
+    load_config(file, [override])
+
+
+def test_a_run_knows_its_model_by_the_whole_path_too(file, tmp_path):
+    (tmp_path / "here" / "theirs").mkdir()
+    began, now = (load_config(file, [f"model={each}"]) for each in ("theirs", tmp_path / "here" / "theirs"))
+    saved = SavedSettings(began, Curriculum(began), None).values
+    assert saved["model"] == "theirs" and not SavedSettings(now, Curriculum(now), None).changes_from(saved, file)
 
 
 def test_a_moved_project_has_the_same_saved_settings(file, tmp_path):

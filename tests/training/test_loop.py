@@ -16,7 +16,7 @@ from rlserve.rewards.kinds.color import color
 from rlserve.training import loop
 from rlserve.training.loop import train
 from tests import toys
-from tests.training.jobs import SHIPPED, job, merged, metrics, weights
+from tests.training.jobs import SHIPPED, job, merged, metrics, weights, write_rows
 from tests.training.local_service import serving_locally
 
 SMALL = {"rollout": {"groups": 2, "n": 2, "steps": 2, "same_noise": False}, "grid": {"images": 1}}
@@ -38,11 +38,6 @@ def clients(sd3):
 @pytest.fixture
 def small(sd3):
     return lambda **changes: job(sd3, **merged(SMALL, changes))
-
-
-def write_rows(path, *rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return str(path)
 
 
 def tensors(folder):
@@ -198,7 +193,7 @@ def test_a_run_that_began_without_its_rows_negatives_goes_on_without_them(small,
     prompts = write_rows(tmp_path / "rows.jsonl", {"prompt": "a fox"})
     train(small(steps=1, prompts=prompts), out := tmp_path / "out")
     saved = json.loads((out / "run.json").read_text())
-    del saved["prompts.columns"]
+    del saved["prompts.columns"], saved["prompts.negative_prompts"]
     (out / "run.json").write_text(json.dumps(saved))
     write_rows(tmp_path / "rows.jsonl", {"prompt": "a fox", "negative_prompt": "dull"})
     train(small(steps=2, prompts=prompts), out)

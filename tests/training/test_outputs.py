@@ -1,7 +1,10 @@
 """A run's folder, and jobs that stop and run again. An engine in this process serves them, so weights are exact."""
 
+import contextlib
+import io
 import itertools
 import json
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -74,22 +77,42 @@ def saved_steps(out):
     ("where", "call", "failure"),
     [
         ("reward", 4, signal.SIGINT),
+        ("reward", 4, signal.SIGHUP),
         ("reward", 4, ZeroDivisionError()),
         ("service", 4, UnavailableError("no replica")),
         ("update", 8, signal.SIGTERM),  # the step's first minibatch has already changed the weights
     ],
 )
-def test_a_failure_in_step_4_leaves_step_3(sd3, config, unbroken, tmp_path, where, call, failure):
+def test_a_failure_in_step_4_leaves_step_3(sd3, config, unbroken, tmp_path, capsys, where, call, failure):
     places = {"reward": (color, "color"), "service": (LocalPolicy, "stream"), "update": (Grpo, "loss")}
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(settings(sd3, **JOB)))
     out = tmp_path / "out"
     with pytest.MonkeyPatch.context() as patch:
         fail(patch, *places[where], call, failure)
-        assert main(["train", str(tmp_path / "job.yaml"), "--out", str(out)]) != 0
+        handler = signal.signal(signal.SIGHUP, lambda *_: pytest.fail("SIGHUP would have ended the process"))
+        try:
+            assert main(["train", str(tmp_path / "job.yaml"), "--out", str(out)]) != 0
+        finally:
+            signal.signal(signal.SIGHUP, handler)
     assert saved_steps(out) == [3]
+    assert f"Step 3 is saved in {out / 'checkpoints' / 'step-000003'}" in capsys.readouterr().err
     train(config, out)
     assert torch.equal(weights(out), weights(unbroken))
     assert [each["reward"] for each in metrics(out)] == [each["reward"] for each in metrics(unbroken)]
+
+
+def test_a_job_under_nohup_outlives_its_terminal(sd3, tmp_path, monkeypatch):
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(settings(sd3, **JOB | {"steps": 1})))
+    fail(monkeypatch, color, "color", 1, signal.SIGHUP)
+    window, terminal = os.openpty()
+    os.close(window)
+    handler = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    with open(terminal, "wb", buffering=0) as closed, contextlib.redirect_stdout(io.TextIOWrapper(closed)):
+        try:
+            assert main(["train", str(tmp_path / "job.yaml"), "--out", str(tmp_path / "out")]) == 0
+        finally:
+            signal.signal(signal.SIGHUP, handler)
+    assert (tmp_path / "out" / "result.json").exists()
 
 
 def test_an_interrupt_during_the_last_save_does_not_lose_it(config, tmp_path, monkeypatch):

@@ -60,6 +60,11 @@ class Algorithm(ABC):
         average = self.sampling_average
         return average.applied() if average else contextlib.nullcontext()
 
+    @property
+    def max_gap(self) -> float:
+        """The log-prob gap between trainer and service that stops the job. This one is far above any rounding."""
+        return 1e-2
+
     def examples(self, advantages: Tensor) -> Tensor:
         """From advantages [groups, n], the batch's rows in each term of the loss: [examples, 1], or 2 for pairs."""
         return torch.arange(advantages.numel())[:, None]

@@ -49,7 +49,9 @@ class ForwardAlgorithm(Algorithm):
 
     def predict(self, batch: rlserve.Batch, noised: Noised) -> Tensor:
         assert batch.schedule.sigmas is not None
-        timesteps = noised.sigma.flatten() * (batch.schedule.timesteps[0] / batch.schedule.sigmas[0])
+        scale = batch.schedule.timesteps[0] / batch.schedule.sigmas[0]
+        # Wan's timesteps are rounded down, so its first is 999 on a scale of 1,000.
+        timesteps = noised.sigma.flatten() * (round(scale, -1) if scale > 100 else scale)
         guidance = self.settings.guidance_scale
         return rlserve.predict(self.model, batch, noised.latents, timesteps, guidance_scale=guidance)
 

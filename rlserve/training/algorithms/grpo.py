@@ -13,6 +13,12 @@ from rlserve.training.score import Scored
 
 class Grpo(Algorithm):
     flow_only: ClassVar[bool] = False
+    clip_ranges_in_max_gap: ClassVar[float] = 10
+
+    @property
+    def max_gap(self) -> float:
+        """Far above the clip range, and never within float32's rounding."""
+        return max(self.clip_ranges_in_max_gap * self.settings.clip_range, 1e-5)
 
     def steps(self, batch: rlserve.Batch) -> Sequence[int]:
         return range(batch.log_probs.shape[1])

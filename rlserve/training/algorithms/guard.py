@@ -14,6 +14,7 @@ from rlserve.training.score import Scored
 class GrpoGuard(Grpo):
     rollout_options: ClassVar[Mapping[str, Any]] = {"means": True}
     flow_only = True
+    clip_ranges_in_max_gap = 50  # its log-ratio is the gap times the step's noise, which is as low as 0.2
     samplers = ("sde", "dance_sde")  # the correction is for a Gaussian's log-density, which cps doesn't record
 
     def policy_loss(self, batch: rlserve.Batch, j: int, scored: Scored, advantages: Tensor) -> Loss:

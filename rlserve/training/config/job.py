@@ -63,6 +63,7 @@ _Full = Annotated[
     Discriminator(lambda value: "[list]" if isinstance(value, list | tuple) else "[flag]"),
 ]
 _FULL_LEARNING_RATE = 1e-5
+_CLIP_RANGES = {"guard": 2e-6, "awm": 1.0}  # from their recipes: their ratios are on other scales than GRPO's
 
 
 class TrainConfig(Strict):
@@ -77,6 +78,10 @@ class TrainConfig(Strict):
     algorithm: Literal["grpo", "guard", "nft", "awm", "dpo"] = "grpo"
     reward: _Rewards
     """A spec, or several rewards by name."""
+    max_unscored: float = Field(default=0.25, ge=0, lt=1)
+    """The share of a step's or an evaluation's samples that the rewards may fail to score. More stop the job."""
+    allow_changed_reward: bool = False
+    """Resume a run although the code or the model of a reward has changed."""
     steps: int = Field(ge=1)
     """Training steps: one publish, one rollout and one update each."""
     prompts: Path | None = None
@@ -131,7 +136,22 @@ class TrainConfig(Strict):
         self._check_algorithm()
         self._check_rewards()
         self._check_service()
+        if self.algorithm in _CLIP_RANGES and not self.sets_clip_range:
+            object.__setattr__(self, "update", self._update_with(_CLIP_RANGES[self.algorithm]))
         return self
+
+    @property
+    def sets_clip_range(self) -> bool:
+        return "clip_range" in self.update.model_fields_set
+
+    def _update_with(self, clip_range: float) -> UpdateSettings:
+        """It still counts as unset, so that a resumed run can keep the default that it began with."""
+        return UpdateSettings.model_construct(
+            self.update.model_fields_set, **dict(self.update) | {"clip_range": clip_range}
+        )
+
+    def with_clip_range(self, clip_range: float) -> TrainConfig:
+        return self.model_copy(update={"update": self._update_with(clip_range)})
 
     def _check_weights(self) -> None:
         if self.full and self.lora.model_fields_set:
@@ -189,6 +209,12 @@ class TrainConfig(Strict):
         """`reward` in its longest form."""
         entries = {"reward": self.reward} if isinstance(self.reward, str) else self.reward
         return {name: WeightedReward(spec=each) if isinstance(each, str) else each for name, each in entries.items()}
+
+    @property
+    def reward_specs(self) -> dict[str, str]:
+        """By name, wherever they are computed. Those of a running service aren't known here."""
+        served = {name: each.spec for name, each in self.serve_config().rewards.items()}
+        return {name: spec for name, each in self.rewards.items() if (spec := each.spec or served.get(name))}
 
     @property
     def denoisers(self) -> tuple[str, ...] | None:

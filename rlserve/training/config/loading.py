@@ -10,9 +10,8 @@ import yaml
 from rlserve.config import parse, read_yaml
 from rlserve.errors import ConfigError
 from rlserve.rewards import absolute_spec
+from rlserve.rewards.registry import is_file_path, parse_spec
 from rlserve.training.config.job import TrainConfig
-
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> TrainConfig:
@@ -24,6 +23,8 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> TrainConfig:
     written: dict[str, str] = {}
 
     def anchor(resolve: Callable[[str, Path], str], value: Any) -> Any:
+        if isinstance(value, list):
+            return [anchor(resolve, each) for each in value]
         if not isinstance(value, str) or not value:
             return value  # validation says what is wrong with it
         absolute = resolve(value, folder)
@@ -43,6 +44,8 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> TrainConfig:
     values = _changed(values, ["model"], lambda value: anchor(_model, value))
     for keys in (["prompts"], ["evaluation", "prompts"], ["lora", "start_from"], ["lora", "under"]):
         values = _changed(values, keys, lambda value: anchor(_file, value))
+    for setting in ("state_dir", "lora_path", "lora_dirs"):
+        values = _changed(values, ["service", setting], lambda value: anchor(_service_path, value))
     for keys in (["reward"], ["service", "rewards"]):
         values = _changed(values, keys, anchor_rewards)
     config = parse(TrainConfig, values, str(path))
@@ -84,11 +87,25 @@ def _file(path: str, folder: Path) -> str:
     return str(folder / Path(path).expanduser())
 
 
+def _find(path: str, folder: Path) -> Path | None:
+    """What `path` names beside the config, or else in the working directory. It must not name something in each."""
+    here = Path(path).expanduser()
+    found = [each.absolute() for each in (folder / here, here) if each.exists()]
+    if len(found) == 2 and not found[0].samefile(found[1]):
+        raise ConfigError(
+            f"{path} could be {found[0]}, beside the config, or {found[1]}, in the working directory: "
+            "write its whole path, or run the job from the config's folder"
+        )
+    return found[0] if found else None
+
+
 def _model(model: str, folder: Path) -> str:
-    """A folder in the working directory comes first, then a Hugging Face id, then a folder beside the config."""
-    if Path(model).expanduser().exists() or _HUB_ID.fullmatch(model) or not (folder / model).is_dir():
-        return model
-    return str(folder / model)
+    """Anything that is no folder is left as it is, since it may be a Hugging Face id."""
+    return str(_find(model, folder) or model)
+
+
+def _service_path(path: str, folder: Path) -> str:
+    return str(_find(path, folder) or _file(path, folder))
 
 
 def _spec(spec: str, folder: Path) -> str:
@@ -96,4 +113,6 @@ def _spec(spec: str, folder: Path) -> str:
     model, colon, label = argument.partition(":")
     if kind == "classifier" and model:
         return f"{kind}:{_model(model, folder)}{colon}{label}"
+    if parse_spec(spec, folder)[0] == "custom" and not is_file_path(kind):
+        _find(f"{kind.replace('.', '/')}.py", folder)  # Python would import the one in the working directory
     return absolute_spec(spec, folder)

@@ -166,6 +166,7 @@ class UpdateSettings(Strict):
     weight_decay: float = Field(default=1e-4, ge=0)
     max_grad_norm: float = Field(default=1.0, gt=0)
     clip_range: float = Field(default=1e-4, gt=0)
+    """For guard the default is 2e-6, and for awm 1."""
     max_advantage: float = Field(default=5.0, gt=0)
     advantage_std: Literal["group", "batch"] = "group"
     """Whose standard deviation scales the advantages: each group's, or that of the whole step's rewards."""

@@ -9,7 +9,7 @@ from rlserve.diffusion.settings import RolloutOptions
 from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.config import TrainConfig
 from rlserve.training.rollouts.endings import with_short_ending
-from rlserve.training.rollouts.prompt_rows import PromptRow, arguments, read_prompt_rows, with_input_images
+from rlserve.training.rollouts.prompt_rows import PromptRow, arguments, read_prompt_rows
 
 log = logging.getLogger("rlserve")
 _ROWS_WITH_IMAGES = 64  # in one request of an evaluation; as many as the largest grid shows
@@ -38,12 +38,9 @@ class Curriculum:
                 log.warning("%s takes no negative prompt, so the rows' are ignored", self._config.model)
                 rows[:] = [row._replace(negative_prompt=negative) for row in rows]
 
-    def find_input_images(self) -> None:
-        """For a model that takes images. For any other, a column of paths is only the rewards' metadata."""
-        evaluation = self._config.evaluation
-        for rows, file in ((self.rows, self._config.prompts), (self.held_out, evaluation and evaluation.prompts)):
-            if file:
-                rows[:] = with_input_images(rows, file)
+    def use_settings(self, settings: dict[str, Any]) -> None:
+        """In place of those of the config's `rollout`."""
+        self._config = self._config.model_copy(update={"rollout": self._config.rollout.model_copy(update=settings)})
 
     def use_schedule(self, sigmas: list[float]) -> None:
         """Each step's noise level in a full rollout. `rollout` shortens its endings once it has them."""
@@ -63,9 +60,9 @@ class Curriculum:
             **self._short_ending(step),
         }
 
-    def single_sample(self) -> dict[str, Any]:
+    def single_sample(self, row: PromptRow | None = None) -> dict[str, Any]:
         """One sample of the rollouts' size and full schedule, which isn't decoded."""
-        return self._without_noise(self.rows[:1], None) | {"images": False, "metadata": None}
+        return self._without_noise([row or self.rows[0]], None) | {"images": False, "metadata": None}
 
     def grid(self) -> dict[str, Any]:
         """The before and after images."""
@@ -78,7 +75,8 @@ class Curriculum:
         assert settings is not None
         size = _ROWS_WITH_IMAGES if any(row.images for row in self.held_out) else len(self.held_out)
         for start in range(0, len(self.held_out), size):
-            yield self._without_noise(self.held_out[start : start + size], settings.steps) | {"n": settings.n}
+            rows = self.held_out[start : start + size]
+            yield self._without_noise(rows, settings.steps) | {"n": settings.n, "held_out": True}
 
     def _without_noise(self, rows: list[PromptRow], steps: int | None) -> dict[str, Any]:
         """A rollout and not a plain image, since a model's own scheduler may need far more steps: DDPM's does."""

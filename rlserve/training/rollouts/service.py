@@ -93,10 +93,14 @@ class WeightSync:
 
     def _publish(self, name: str, step: int, keep: int, result: bool = False) -> rlserve.Policy:
         previous = self._published.get(name)
-        expected = previous.version if previous else None  # so that another job on this name is noticed
+        # So that another job on this name is noticed, and a resumed one isn't taken for a rank that is late.
+        expected = previous.version if previous else self._newest_version(name)
         options: dict[str, Any] = self._source() | ({} if self._config.durable or result else {"durable": False})
         self._published[name] = self._client.publish(name, **options, step=step, keep=keep, if_version=expected)
         return self._published[name]
+
+    def _newest_version(self, name: str) -> int:
+        return next((each["version"] for each in self._client.status()["adapters"] if each["name"] == name), 0)
 
     def _source(self) -> dict[str, Any]:
         """A denoiser that isn't trained isn't sent."""

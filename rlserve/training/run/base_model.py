@@ -16,7 +16,7 @@ RECORD = "model.json"
 
 def choose_revision(config: TrainConfig, out: Path) -> str | None:
     """The commit to train on: the one that the run in `out` began with, else a running service's, else the Hub's."""
-    record = _read(out)
+    record = read_record(out / RECORD)
     if record.get("asked") == [config.model, config.revision]:
         return resolve_revision(config.model, record["revision"])
     revision = resolve_revision(config.model, config.revision)
@@ -29,7 +29,7 @@ def choose_revision(config: TrainConfig, out: Path) -> str | None:
 def record_base(config: TrainConfig, revision: str | None, model: Any, out: Path, resuming: bool) -> None:
     """Notes the run's base weights, and refuses to resume on others, as when a folder has been overwritten."""
     checksum = base_checksum(model, "bfloat16")  # the same whether they were loaded in float32 or bfloat16
-    if resuming and _read(out).get("checksum", checksum) != checksum:
+    if resuming and read_record(out / RECORD).get("checksum", checksum) != checksum:
         raise ConfigError(
             f"the run in {out} began on other base weights than {config.model} holds now: restore those, "
             "or choose another --out",
@@ -39,10 +39,11 @@ def record_base(config: TrainConfig, revision: str | None, model: Any, out: Path
     write_file(out / RECORD, json.dumps(record, indent=2).encode(), durable=True)
 
 
-def _read(out: Path) -> dict[str, Any]:
+def read_record(path: Path) -> dict[str, Any]:
+    """Empty for a run that began without this file."""
     try:
-        return dict(json.loads((out / RECORD).read_bytes()))
+        return dict(json.loads(path.read_bytes()))
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, TypeError, ValueError) as error:
-        raise StorageError(f"{out / RECORD} is damaged ({error}). Remove it to go on without its check") from None
+        raise StorageError(f"{path} is damaged ({error}). Remove it to go on without its check") from None

@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from rlserve.errors import ConfigError, StorageError, summary
-from rlserve.files import flush, replacing
+from rlserve.files import make_folder, replacing
 from rlserve.lora.adapter import Adapter
 from rlserve.lora.formats import WEIGHTS_NAME, read_adapter, write_peft
 from rlserve.lora.keys import parse_key
@@ -47,7 +47,7 @@ class Snapshot:
 
     def save(self, folder: Path, keep: int, **notes: Any) -> None:
         """Adds a checkpoint to `folder`, and then removes all but it and the newest others, `keep` in all."""
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         for leftover in folder.glob(".*partial"):  # of a process that was killed
             shutil.rmtree(leftover, ignore_errors=True)
         others = list(saved(folder).values())
@@ -78,7 +78,6 @@ def adapter_snapshot(
             record["averages"] = {name: adapter.digest for name, adapter in averaged.items()}
         for name, adapter in averaged.items():
             write_peft(adapter, folder / name)
-            flush(*(folder / name).iterdir())
         if modules:
             record["format"] = FORMAT_WITH_WHOLE_TENSORS
             save_file(modules, folder / MODULES)

@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import math
+import shutil
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import filelock
 import torch
@@ -18,7 +21,7 @@ import rlserve
 from rlserve.config import token_place
 from rlserve.diffusion.models import inspect_model
 from rlserve.errors import ConfigError, StorageError
-from rlserve.files import flush, write_file
+from rlserve.files import flush, make_folder, write_file
 from rlserve.lora.adapter import Adapter
 from rlserve.lora.table import LayerTable
 from rlserve.training.averages import MovingAverage
@@ -30,6 +33,7 @@ from rlserve.training.run.adapters import ADAPTER, EXPORT, AdapterFiles
 from rlserve.training.run.base_model import record_base
 from rlserve.training.run.full_weights import WEIGHTS, FullWeightsFiles
 from rlserve.training.run.logs import StepLog
+from rlserve.training.run.reward_record import changed_rewards, record_rewards
 from rlserve.training.run.saved_settings import COLUMNS, SavedSettings
 from rlserve.training.run.trackers import Trackers
 
@@ -40,10 +44,11 @@ PLOT, GRID, SAMPLES = "reward.png", "before_after.png", "evaluation"
 EMA, CHECKPOINTS, BEST = "ema", "checkpoints", "best"
 
 
-def began_without_columns(out: Path) -> bool:
-    """Whether `out` holds a run that has trained without its rows' other columns, and must go on that way."""
+def settings_so_far(out: Path) -> dict[str, Any]:
+    """The `run.json` of a run in `out` that has trained. Otherwise it is empty."""
     trained = (out / METRICS).exists() or (out / CHECKPOINTS).exists()
-    return trained and _holds_json(out / SETTINGS) and COLUMNS not in json.loads((out / SETTINGS).read_text())
+    saved = json.loads((out / SETTINGS).read_text()) if trained and _holds_json(out / SETTINGS) else {}
+    return saved if isinstance(saved, dict) else {}
 
 
 class Run:
@@ -78,7 +83,7 @@ class Run:
     def _open(self) -> tuple[int, bool]:
         out, steps = self._out, self._config.steps
         with self._writing():
-            out.mkdir(parents=True, exist_ok=True)
+            make_folder(out)
             try:
                 self._lock.acquire()
             except filelock.Timeout:
@@ -144,16 +149,34 @@ class Run:
             self._files.load(path)
             self.say(f"Resuming from {path}")
 
-    def begin(self, client: rlserve.Client) -> None:
+    def check_rewards(self, digests: Mapping[str, str]) -> list[str]:
+        """Refuses a reward that has changed since the checkpoint, or gives its name if the user allows that."""
+        return changed_rewards(digests, self._out, self._config.allow_changed_reward) if self.start else []
+
+    def begin(self, client: rlserve.Client, reward_digests: Mapping[str, str]) -> None:
         """Nothing of an earlier attempt is touched until this one is sure to run."""
         self.say(f"Service    {client.url}")
         self.say(f"Live page  {client.url.rstrip('/')}/")
         if client.dashboard_url:
             self.say(f"Dashboard  {client.dashboard_url} (its token is in {token_place()})")
+        changed = self._ranks.on_first(lambda: self.check_rewards(reward_digests))
         if self._ranks.first:
             with self._writing():
                 self._rewind()
+                if changed:
+                    self.say(f"From step {self.start + 1} on, the run has a changed reward: {', '.join(changed)}")
+                    self._set_best_aside()
+                record_rewards(reward_digests, self._out, resuming=self.start > 0)
             self._trackers.start(self._config.trackers, self._out, self._settings.values, self.start and self.start + 1)
+
+    def _set_best_aside(self) -> None:
+        """Its held-out reward can't be compared with those of a changed reward."""
+        best, aside = self._out / BEST, self._out / f"{BEST}-until-step-{self.start:06d}"
+        if aside.exists():  # the reward has changed twice at this step, whose weights the checkpoint holds
+            shutil.rmtree(best, ignore_errors=True)
+        elif best.exists():
+            best.rename(aside)
+            self.say(f"The best checkpoint under the earlier reward is in {aside}")
 
     def _rewind(self) -> None:
         """Steps after the checkpoint will run again, so their lines are set aside."""
@@ -181,7 +204,15 @@ class Run:
                 self._save()
             except StorageError as error:  # the first error is the one to raise
                 log.error("the steps since the last checkpoint are lost: %s", error)
+            if self._ranks.first:
+                _print(self._what_is_saved(), sys.stderr)  # Ctrl-C also ends a `tee` that reads the standard output
             raise
+
+    def _what_is_saved(self) -> str:
+        found = checkpoints.saved(self._out / CHECKPOINTS)
+        if not found:
+            return "The run has no checkpoint yet, so the same command starts it again."
+        return f"Step {max(found)} is saved in {found[max(found)]}. Run the same command to resume from it."
 
     def _save(self) -> None:
         if (snapshot := self._last_finished) is None:
@@ -210,10 +241,11 @@ class Run:
     def _report(self, metrics: dict[str, Any]) -> None:
         step, config = metrics["step"], self._config
         gap = f"log-prob gap {metrics['log_prob_gap']:.1e}  " if "log_prob_gap" in metrics else ""
+        unscored = f"unscored {metrics['unscored']}  " if metrics.get("unscored") else ""
         phases = ", ".join(f"{phase} {seconds:.2f}" for phase, seconds in metrics.get("phase_seconds", {}).items())
         self.say(
             f"step {step:{len(str(config.steps))}}/{config.steps}  reward {metrics['reward']:7.3f}  "
-            f"version {metrics['version']:<3} {gap}publish {metrics['publish_seconds']:.2f} s  "
+            f"{unscored}version {metrics['version']:<3} {gap}publish {metrics['publish_seconds']:.2f} s  "
             f"rollout {metrics['rollout_seconds']:.1f} s  scoring {metrics['reward_seconds']:.1f} s  "
             f"update {metrics['update_seconds']:.1f} s" + (f"  (a group: {phases} s)" if phases else "")
         )
@@ -231,7 +263,8 @@ class Run:
     def record_evaluation(self, record: dict[str, Any], images: Sequence[pictures.Sample]) -> None:
         """The first rank calls this, while the model holds the weights of the record's step."""
         step, reward = record["step"], record["reward"]
-        self.say(f"Held-out reward after {step} steps: {reward:.3f}")
+        unscored = f", without {record['unscored']} unscored samples" if record.get("unscored") else ""
+        self.say(f"Held-out reward after {step} steps: {reward:.3f}{unscored}")
         with self._writing():
             best = checkpoints.best(self._out / BEST)
             if (best is None or reward > best[0]) and step not in checkpoints.saved(self._out / BEST):
@@ -251,9 +284,14 @@ class Run:
         last: float,
         inputs: Sequence[Sequence[Image.Image]] = (),
     ) -> None:
-        """`first` and `last` are the mean rewards of the two batches, and `inputs` each sample's input images."""
+        """`first` and `last` are the mean rewards of the two batches, and `inputs` each sample's input images.
+
+        The rewards are NaN if no sample was scored in both.
+        """
         out, steps = self._out, self._config.steps
-        result = {"steps": steps, "digest": after.digest, "reward_before": first, "reward_after": last}
+        result: dict[str, Any] = {"steps": steps, "digest": after.digest, "reward_before": None, "reward_after": None}
+        if not math.isnan(first):
+            result |= {"reward_before": first, "reward_after": last}
         written = [GRID, PLOT, METRICS]
         with self._writing():
             written += self._files.write_result(out, self.say)
@@ -273,7 +311,7 @@ class Run:
 
     def say(self, line: str) -> None:
         if self._ranks.first:
-            print(line, flush=True)
+            _print(line, sys.stdout)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -281,6 +319,11 @@ class Run:
             yield
         except (OSError, SafetensorError) as error:
             raise StorageError(f"can't write to {self._out}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _print(line: str, stream: TextIO) -> None:
+    with contextlib.suppress(OSError):  # a job that was told to outlive its terminal goes on without it
+        print(line, file=stream, flush=True)
 
 
 def _holds_json(path: Path) -> bool:

@@ -14,12 +14,12 @@ from rlserve.training.config import TrainConfig
 from rlserve.training.rollouts.curriculum import Curriculum
 
 FORMAT = 1
-COLUMNS = "prompts.columns"
+COLUMNS, NEGATIVES, INPUT_IMAGES = "prompts.columns", "prompts.negative_prompts", "prompts.input_images"
 
 # A run may go on under other values of these, since they don't change what it learns.
 _FREE: dict[str, Any] = {
     **dict.fromkeys(("steps", "name", "service", "connect", "application", "grid", "checkpoint"), True),
-    **dict.fromkeys(("sleep", "trackers", "durable"), True),
+    **dict.fromkeys(("sleep", "trackers", "durable", "max_unscored", "allow_changed_reward"), True),
     "update": {"micro_batch_size", "gradient_checkpointing"},
     "ema": {"name"},
     "evaluation": {"every"},  # with other prompts, its rewards couldn't be compared to find the best
@@ -34,19 +34,20 @@ class SavedSettings:
         # Files count by their content, so they may move.
         values["prompts"] = config.prompts and fingerprint([row.prompt for row in curriculum.rows])
         values[COLUMNS] = fingerprint([row.metadata for row in curriculum.rows])
+        values[NEGATIVES] = fingerprint([row.negative_prompt for row in curriculum.rows])
         for setting in ("start_from", "under"):
             values["lora"][setting] = start.digest if start is not None and values["lora"][setting] else None
         if any(row.images for row in curriculum.rows):
-            values["prompts.input_images"] = fingerprint([row.digests for row in curriculum.rows])
+            values[INPUT_IMAGES] = fingerprint([row.digests for row in curriculum.rows])
         if config.evaluation:
-            held_out = [[row.prompt, row.negative_prompt, row.metadata, *row.digests] for row in curriculum.held_out]
-            values["evaluation"]["prompts"] = fingerprint(held_out)
+            values["evaluation"]["prompts"] = held_out_fingerprint(curriculum)
         self.values = dict(flattened(values))
+        self._model = Path(config.model)
 
         given = config.model_dump(mode="json", exclude=_FREE, exclude_defaults=True)
         self._not_default = {key for key, _ in flattened(given)}
         # A section that is off by default, such as `ema`, is a change even if all of its settings are defaults.
-        sections = ("reward.", "ema.", "evaluation.", "prompts.input_images")
+        sections = ("reward.", "ema.", "evaluation.", INPUT_IMAGES)
         self._not_default |= {key for key in self.values if key.startswith(sections)}
 
     def write(self, path: Path) -> None:
@@ -58,22 +59,24 @@ class SavedSettings:
         before, now = dict(saved), self.values
         if (found := before.pop("format", 1)) != FORMAT:
             raise ConfigError(f"{path} has format {found}; this rlserve reads format {FORMAT}", "out")
+        if Path(str(before.get("model"))).expanduser().resolve() == self._model.resolve():
+            before["model"] = now["model"]  # the same folder, by another path
         changes = [f"{key} was {value}, now {now.get(key)}" for key, value in before.items() if value != now.get(key)]
         # A setting that the file lacks was added to rlserve since, and its default is what the run did.
         added = [key for key in now if key in self._not_default and key not in before]
         return changes + [f"{key} was unset, now {now[key]}" for key in added]
 
 
+def held_out_fingerprint(curriculum: Curriculum) -> str:
+    return fingerprint([[row.prompt, row.negative_prompt, row.metadata, *row.digests] for row in curriculum.held_out])
+
+
 def _rewards(config: TrainConfig) -> str | dict[str, Any]:
     """Each reward's spec and weight. Whether the trainer or its service computes it makes no difference."""
     if isinstance(config.reward, str):
         return redact(config.as_written(config.reward))
-    saved = {}
-    for name, entry in config.rewards.items():
-        served = config.service.get("rewards", {}).get(name)
-        spec = entry.spec or (served["spec"] if isinstance(served, dict) else served)
-        saved[name] = {"spec": spec and redact(config.as_written(spec)), "weight": entry.weight}
-    return saved
+    specs = {name: redact(config.as_written(spec)) for name, spec in config.reward_specs.items()}
+    return {name: {"spec": specs.get(name), "weight": entry.weight} for name, entry in config.rewards.items()}
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,8 @@
 """What is refused from a job's config, its files and the model's configs alone."""
 
 import contextlib
+import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,7 +13,8 @@ from rlserve.diffusion.attachments import InputImage
 from rlserve.diffusion.defaults import with_defaults
 from rlserve.diffusion.families import family_class
 from rlserve.diffusion.groups import by_group
-from rlserve.diffusion.models import inspect_model
+from rlserve.diffusion.loading.checkpoint import Checkpoint
+from rlserve.diffusion.models import inspect_model, loading_quietly
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.settings import Profile, Sampling
@@ -19,16 +22,21 @@ from rlserve.errors import ConfigError, InvalidRequestError, TooLargeError
 from rlserve.lora.keys import component
 from rlserve.lora.table import LayerTable
 from rlserve.protocol.versions import check_name
+from rlserve.rewards import check_keys, check_rows
 from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.config import TrainConfig
 from rlserve.training.rollouts.curriculum import Curriculum
-from rlserve.training.rollouts.prompt_rows import PromptRow
+from rlserve.training.rollouts.prompt_rows import PromptRow, refuse_input_images, with_input_images
 from rlserve.training.rollouts.service import scratch_name, under_name
+from rlserve.training.run.resumed import Saved, guidance_in_effect
+from rlserve.training.run.saved_settings import INPUT_IMAGES, held_out_fingerprint
 from rlserve.training.run.trackers import check_trackers
 from rlserve.training.setup.model import names_its_denoisers
 
+log = logging.getLogger("rlserve")
 
-def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int) -> None:
+
+def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int, saved: Saved) -> None:
     """Refuses now what would otherwise fail after minutes of loading, or only at the end."""
     _check_sizes(config, ranks)
     check_trackers(config.trackers)
@@ -47,11 +55,55 @@ def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int) -> None:
     _check_trained(config, profile, table)
     if not (profile.prompted and profile.negatives):
         curriculum.drop_row_negatives()
-    if profile.max_input_images:
-        curriculum.find_input_images()
+    curriculum.use_settings(guidance_in_effect(config, curriculum, profile, saved))
+    _find_input_images(config, curriculum, profile, saved)
     _check_requests(config, curriculum, profile)
     if any(entry.served for entry in config.rewards.values()):
         _check_metadata(curriculum)
+    rows = [*curriculum.rows, *curriculum.held_out]
+    check_keys(list(config.reward_specs.values()))
+    for spec in config.reward_specs.values():
+        check_rows(spec, [row.prompt for row in rows], [row.metadata for row in rows])
+
+
+def _find_input_images(config: TrainConfig, curriculum: Curriculum, profile: Profile, saved: Saved) -> None:
+    """A model that takes none refuses them. In a run that has trained without them, they stay the rewards' metadata."""
+    held_out_file = config.evaluation.prompts if config.evaluation else None
+    for rows, file, began_without in (
+        (curriculum.rows, config.prompts, saved and INPUT_IMAGES not in saved),
+        (curriculum.held_out, held_out_file, saved.get("evaluation.prompts") == held_out_fingerprint(curriculum)),
+    ):
+        if file is None:
+            continue
+        if profile.max_input_images and not began_without:
+            rows[:] = with_input_images(rows, file, strict=not saved)
+            continue
+        try:
+            refuse_input_images(rows, file, config.model)
+        except ConfigError:
+            if not began_without:
+                raise
+            log.warning("%s names pictures. This run began without them as input images, and goes on that way", file)
+
+
+def describe_cut_prompts(config: TrainConfig, curriculum: Curriculum, sampling: Sampling) -> list[str]:
+    """A line for each kind of prompt of which the model doesn't read all."""
+    try:
+        with loading_quietly(config.model):
+            family = Checkpoint(config.model, config.revision).without_weights()
+    except ConfigError as error:  # a trainer that only connects may lack the tokenizers' packages
+        return [f"The prompts that are too long for the model weren't counted: {error}"]
+    lines = []
+    for kind, rows in (("", curriculum.rows), ("held-out ", curriculum.held_out)):
+        for column in ("prompt", "negative_prompt"):
+            texts = Counter((getattr(row, column), tuple(image.size for image in row.images)) for row in rows)
+            if cut := [(text, sizes) for text, sizes in texts if text and family.truncates(text, sampling, sizes)]:
+                advice = ", or raise rollout.max_sequence_length" if sampling.max_sequence_length else ""
+                lines.append(
+                    f"{sum(texts[each] for each in cut)} of {len(rows)} {kind}{column.replace('_', ' ')}s are cut "
+                    f"short, such as {cut[0][0]!r:.60}. The model doesn't see their ends: shorten them{advice}"
+                )
+    return lines
 
 
 def _check_trained(config: TrainConfig, profile: Profile, table: LayerTable) -> None:
@@ -122,6 +174,13 @@ def _check_requests(config: TrainConfig, curriculum: Curriculum, profile: Profil
         _check_guidance(config.update.guidance_scale, sampling)
         if algorithm.samplers and sampling.sampler not in algorithm.samplers:
             raise InvalidRequestError(f"{config.algorithm} needs the sampler {' or '.join(algorithm.samplers)}")
+    for rows in filter(None, (curriculum.rows, curriculum.held_out)):  # the first step draws only some of them
+        for row in (
+            max(rows, key=lambda row: len(row.prompt)),
+            max(rows, key=lambda row: len(row.negative_prompt or "")),
+        ):
+            with _blaming("prompts", config, f"the row {row.prompt!r:.60}: "):
+                make_plan(parsed(curriculum.single_sample(row)), profile, limits)
     with _blaming("grid", config):
         make_plan(parsed(curriculum.grid()), profile, limits)
     if config.evaluation:
@@ -134,6 +193,13 @@ def _check_input_images(
 ) -> None:
     """Every row's images must suit the model, and give one size of output, since a batch has one."""
     outputs: dict[str, str] = {}
+    if not profile.mixes_inputs and len({bool(row.images) for row in rows}) > 1:
+        without = next(row.prompt for row in rows if not row.images)
+        raise ConfigError(
+            f"{setting}: the row {without!r:.60} has no input image while others do, and {config.model} can't "
+            "sample both in one batch: give every row one, or none",
+            setting.partition(".")[0],
+        )
     for sizes, row in {tuple(image.size for image in row.images): row for row in rows}.items():
         blank = [InputImage(np.zeros((3, *size), np.uint8)) for size in sizes]
         options = config.rollout.image_options() | {"prompts": row.prompt, "input_images": [blank]}

@@ -2,12 +2,12 @@
 
 import contextlib
 import logging
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import rlserve
 from rlserve.diffusion.families import family_class
+from rlserve.diffusion.models import check_same_weights
 from rlserve.errors import ConfigError
 from rlserve.protocol.credentials import caller_name
 from rlserve.training.config import TrainConfig
@@ -34,7 +34,20 @@ def open_service(config: TrainConfig, ranks: Ranks) -> Iterator[rlserve.Client]:
 
         address, key = config.connect or ranks.on_first(launch), config.service.get("api_key")
         caller = ranks.on_first(caller_name)  # all ranks share one fair part of the service
-        yield own or stack.enter_context(rlserve.connect(address, name=config.application, api_key=key, caller=caller))
+        client = own or stack.enter_context(
+            rlserve.connect(address, name=config.application, api_key=key, caller=caller)
+        )
+        if config.connect:
+            ranks.on_first(lambda: _check_weights(config, client.status()))
+        yield client
+
+
+def _check_weights(config: TrainConfig, status: Mapping[str, Any]) -> None:
+    """Log-probs only show another denoiser. This shows other text encoders or another VAE too."""
+    ours = {"model": config.model, "revision": config.revision, "variant": config.variant}
+    same_commit = config.revision is not None and all(status.get(key) == value for key, value in ours.items())
+    if status.get("weights_digest") and not same_commit:  # which spares downloading the text encoders
+        check_same_weights(status, config.model, config.revision, config.variant)
 
 
 def parity_batch(policy: JobPolicy, batch: rlserve.Batch, curriculum: Curriculum, size: int) -> rlserve.Batch:
@@ -45,11 +58,17 @@ def parity_batch(policy: JobPolicy, batch: rlserve.Batch, curriculum: Curriculum
     return policy.rollout(**curriculum.single_sample() | recorded)
 
 
-def check_agreement(model: Any, batch: rlserve.Batch) -> None:
-    """On a job's first samples. A gap of rounding is the user's to judge; other weights or dtypes are an error."""
+def check_agreement(model: Any, batch: rlserve.Batch, max_gap: float) -> None:
+    """On a job's first samples. Other weights are an error whatever else differs, and so is a gap above `max_gap`."""
     report = rlserve.check_parity(model, batch)
-    if report.cause in ("adapter", "full_weights", "base_weights") or not math.isfinite(report.gap):
-        raise ConfigError(" ".join(["the service doesn't suit this job:", *report.causes.values()]))
+    causes = " ".join(report.causes.values())
+    if report.causes.keys() & {"adapter", "full_weights", "base_weights"}:
+        raise ConfigError(f"the service doesn't suit this job: {causes}")
+    if report.gap > max_gap:
+        raise ConfigError(
+            f"the service doesn't suit this job: its log-probs differ from the trainer's by {report.gap:.1e}, "
+            f"and this algorithm and clip range allow {max_gap:.1e}. Likely cause: {causes}"
+        )
     if not report:
         log.warning("%s", report)
 
