@@ -15,7 +15,7 @@ _COMMANDS = ("serve", "train", "publish", "status", "generate", "check", "export
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)  # a terminal that closes sends the last
 
 
-def build_parser() -> argparse.ArgumentParser:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "rlserve", description="The rollout service for reinforcement learning on diffusion models."
     )
@@ -24,26 +24,27 @@ def build_parser() -> argparse.ArgumentParser:
     for name in _COMMANDS:
         module = importlib.import_module(f"rlserve.cli.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        command.register("action", None, _StoreOnce)
-        command.register("action", "store", _StoreOnce)
-        command.register("action", argparse.BooleanOptionalAction, _SwitchOnce)  # type: ignore[arg-type]
+        command.register("action", None, _Store)
+        command.register("action", "store", _Store)
+        command.register("action", argparse.BooleanOptionalAction, _Switch)  # type: ignore[arg-type]
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = build_parser()
+    parser = _parser()
     args, unknown = parser.parse_known_args(argv)
     if hasattr(args, "overrides"):  # argparse leaves over the positional arguments that follow a flag
         args.overrides += [each for each in unknown if not each.startswith("-")]
         unknown = [each for each in unknown if each.startswith("-")]
-        first: dict[str, str] = {}
-        for override in args.overrides:
-            if first.setdefault(key := override.partition("=")[0], override) != override:
-                parser.error(f"{key} is given twice with different values")
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    overrides = [each.partition("=")[::2] for each in getattr(args, "overrides", ())]
+    first: dict[str, Any] = {}
+    for name, value in (*getattr(args, "given", ()), *overrides):
+        if first.setdefault(name, value) != value:
+            parser.error(f"{name} is given twice with different values, and takes only one")
     for library in ("TRANSFORMERS", "DIFFUSERS", "HF_HUB"):
         os.environ.setdefault(f"{library}_VERBOSITY", "error")
 
@@ -64,16 +65,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             signal.signal(each, handler)
 
 
-class _StoreOnce(argparse.Action):
-    """For a flag that takes one value. argparse would keep the last of two, and silently drop the first."""
+class _Store(argparse.Action):
+    """Notes each use of a flag that takes one value, since argparse silently keeps only the last."""
 
     def __call__(self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: Any, flag: Any = None) -> None:
-        if flag and vars(args).setdefault("_given", {}).setdefault(self.dest, value) != value:
-            raise argparse.ArgumentError(self, "it is given twice with different values, and takes only one")
+        if flag:
+            vars(args).setdefault("given", []).append((self.option_strings[0], value))
         setattr(args, self.dest, value)
 
 
-class _SwitchOnce(_StoreOnce, argparse.BooleanOptionalAction):
+class _Switch(_Store, argparse.BooleanOptionalAction):
     def __call__(self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: Any, flag: Any = None) -> None:
         super().__call__(parser, args, flag == self.option_strings[0], flag)
 

@@ -95,6 +95,7 @@ def run(args: argparse.Namespace) -> None:
     from rlserve.evaluation.page import means
     from rlserve.evaluation.run import evaluate
     from rlserve.evaluation.scoring import is_served
+    from rlserve.rewards import check_keys, check_rows
     from rlserve.videos import FPS, require_encoder
 
     with options.connect(args) as client, _progress() as progress:
@@ -120,6 +121,9 @@ def run(args: argparse.Namespace) -> None:
             served=[each for each in rewards if is_served(client, each, prompts[0], metadata[0])],
             input_images=images if any(images) else None,
         )
+        check_keys(local := [each for each in rewards if each not in task.served])
+        for spec in local:
+            check_rows(spec, prompts, metadata)
         results = evaluate(
             client, Folder(args.out, task, client.profile["constants"].get("fps", FPS)), args.batch_size, progress
         )
@@ -134,17 +138,21 @@ def _input_images(
     args: argparse.Namespace, profile: dict[str, Any], places: list[str], rows: list[dict[str, Any]]
 ) -> list[list[Path]]:
     """Each prompt's own, or else those of --image. A wrong number is refused here, where its row can be named."""
-    from rlserve.prompt_columns import input_images_of
+    from rlserve.prompt_columns import input_images_of, refuse_pictures
 
     least, most = profile.get("min_input_images", 0), profile.get("max_input_images", 0)
+    folder = Path(args.prompts or ".").parent
+    strict = not any(args.out.glob("*/*.png"))  # a run that has begun is finished as it began
     if not most:
         if args.image:
             raise ConfigError(f"{profile['family']} takes no input image", "image")
+        for where, row in zip(places, rows, strict=True) if strict else ():
+            refuse_pictures(where, row, folder, profile["family"])
         return []
     given = input_images_of("the command", {"image": args.image}, Path())
     images = []
     for where, row in zip(places, rows, strict=True):
-        images.append(input_images_of(where, row, Path(args.prompts or ".").parent) or given)
+        images.append(input_images_of(where, row, folder, strict) or given)
         if not least <= len(images[-1]) <= most:
             count = f"{least} to {most}" if least < most else str(least)
             raise ConfigError(

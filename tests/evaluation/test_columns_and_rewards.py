@@ -27,7 +27,7 @@ class RecordingClient:
     model = "a/model"
 
     def __init__(self):
-        self.profile = {"negatives": True, "defaults": {}, "constants": {}}
+        self.profile = {"family": "toy", "negatives": True, "defaults": {}, "constants": {}}
         self.negatives, self.true_cfg_scales = {}, {}  # by seed
         self.rewards = ["ocr", "mine", "compressibility"]
 
@@ -138,6 +138,8 @@ def test_mistakes_are_found_before_any_image(client, generate, capsys):
     assert "the service has ocr, mine" in capsys.readouterr().err
     assert generate(rows=[{"prompt": "a", "negative_prompt": 3}]) == 1
     assert "prompt 1: negative_prompt must be text" in capsys.readouterr().err
+    assert generate("--reward", "color:red", rows=[{"prompt": "a", "image": "before.png"}]) == 1
+    assert "toy takes no input image" in capsys.readouterr().err
     assert not client.negatives
 
 

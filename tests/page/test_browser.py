@@ -1,21 +1,26 @@
 """The page in Chromium, on a toy model behind the real routes, gateway and publisher."""
 
+import asyncio
 import base64
 import io
+import threading
+import uuid
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from playwright.sync_api import expect
 
-from rlserve.client.loop import wait_for
-from tests.diffusion.test_pictures import saved
+from rlserve.cli.status import render
+from rlserve.client.loop import submit, wait_for
+from rlserve.config import ServeConfig
+from rlserve.diffusion.request import ImageRequest
+from rlserve.errors import AsleepError, QueueFullError
 from tests.local import Local
 from tests.page.served import answered, member, served
-from tests.service import QUICK, Reference, difference
+from tests.service import QUICK, Reference, difference, eventually
 from tests.serving.in_process import in_process
-from tests.serving.toy_service import toy_service
-from tests.toys.case import picture
 
 pytestmark = pytest.mark.slow
 MARKUP = '<img src=x onerror="document.title = 1"><script>document.title = 2</script> & café'
@@ -126,20 +131,125 @@ def test_it_asks_for_the_key_and_outlives_a_restart(page, tmp_path, monkeypatch)
     assert not any("full-key" in each for each in asked)
 
 
-@pytest.mark.parametrize(("kind", "result"), [("klein_images", "img"), ("wan-i2v-a14b", "video")])
-def test_the_form_edits_and_makes_videos(page, kind, result, tmp_path, unpaced):
-    with toy_service(kind, tmp_path) as toy, served(toy.service) as url:
+def test_a_plot_that_has_the_focus_may_go(page, tmp_path, monkeypatch):
+    """It goes when the service comes back with another key, and when it comes back with nothing to plot."""
+    with in_process(tmp_path, monkeypatch, api_key="first") as service:
+        with served(service) as url:
+            page.goto(url)
+            enter_key(page, "first")
+            focus_a_plot(page, service)
+        port = int(url.rpartition(":")[2])
+        with served(service, port=port):
+            refresh(page)
+            expect(page.locator("#plots")).to_contain_text("No request was answered")
+            focus_a_plot(page, service)
+        service.config = service.config.model_copy(update={"api_key": ServeConfig(model="a", api_key="second").api_key})
+        with served(service, port=port):
+            refresh(page)
+            enter_key(page, "second")
+            expect(page.locator("#connection")).to_have_text("Live")
+
+
+def focus_a_plot(page, service):
+    async def score():
+        for listener in service.gateway.listeners:
+            listener(answered(member("policy", 1), red=[[1]]))
+
+    wait_for(score())
+    refresh(page)
+    page.locator("[data-key='reward red'] svg").click()
+
+
+def test_pausing_keeps_every_warning(page, tmp_path, monkeypatch):
+    with in_process(tmp_path, monkeypatch) as service:
+        with served(service) as url:
+            wait_for(service.gateway.sleep())
+            page.goto(url)
+            page.get_by_role("button", name="Pause").click()
+            expect(page.locator("#connection")).to_have_text("Paused")
+            paused_while_asleep = page.locator("#notices").inner_text()
+        page.get_by_role("button", name="Resume").click()
+        expect(page.locator("#connection")).to_have_text("Disconnected")
+        page.get_by_role("button", name="Pause").click()
+    assert page.locator("#connection").inner_text() == "Disconnected"
+    assert "The page is paused" in page.locator("#notices").inner_text()
+    assert "asleep" in paused_while_asleep
+
+
+def test_refusals_are_counted_and_explained(page, tmp_path, monkeypatch):
+    def ask(n):
+        return submit(service.gateway.sample(ImageRequest(prompts="a", n=n), (), uuid.uuid4().hex))
+
+    def refused(n, error, *notices):
+        with pytest.raises(error):
+            ask(n).result(60)
+        refresh(page)
+        for notice in notices:
+            expect(page.locator("#notices")).to_contain_text(notice)
+            assert notice in render(wait_for(service.gateway.status()))
+
+    async def work(plan, version):
+        while not finish.is_set():
+            await asyncio.sleep(0.01)
+
+    finish = threading.Event()
+    with in_process(tmp_path, monkeypatch, max_queued_samples=4) as service, served(service) as url:
+        service.work = work
         page.goto(url)
-        page.get_by_label("Prompt", exact=True).fill(prompt := 'a "fox"\n--in a café')
-        page.get_by_label("Input images").set_input_files(
-            {"name": "a.png", "mimeType": "image/png", "buffer": saved(picture(0, 64, 64))}
-        )
-        settings = {"Steps": 2, "Width": 32, "Height": 16, "Text length": 16}
-        for label, value in (settings | ({"Frames": 5} if result == "video" else {})).items():
-            page.get_by_label(label, exact=True).fill(str(value))
-        page.get_by_role("button", name="Generate both").click()
-        expect(page.locator(".side b")).to_have_text(["base model", "tuned@1"])
-        width = "videoWidth" if result == "video" else "naturalWidth"
-        expect(page.locator(f"#right-result {result}")).to_have_js_property(width, 32)
-        expect(page.locator("#samples .prompt")).to_have_count(2)
-        assert page.locator("#samples .prompt").all_text_contents() == [prompt, prompt]
+        running = ask(3)
+        eventually(lambda: service.gateway.admission.queued["samples"])
+        refused(2, QueueFullError, "3 samples are queued; max_queued_samples is 4")
+        expect(page.locator("#figures")).to_contain_text("3waiting or running, of at most 4")
+        sleeping = submit(service.gateway.sleep())
+        eventually(lambda: wait_for(service.gateway.status())["mode"] == "draining")
+        refused(1, AsleepError, "finishing its queued work before it sleeps")
+        finish.set()
+        running.result(60), sleeping.result(60)
+        refused(3, AsleepError, "The service is asleep", "the service is asleep; call wake first")
+        expect(page.locator("#figures")).to_contain_text("0 failed, 6 refused")
+
+
+def tried(page, prompt):
+    """The picture that Try makes of the newest sample with this prompt, and its label."""
+    refresh(page)
+    page.locator("#samples figure", has_text=prompt).first.get_by_role("button", name="Try").click()
+    page.get_by_role("button", name="Generate both").click()
+    expect(page.locator(".side b")).to_have_count(2)
+    return page.locator("#right-result :is(img, video)"), page.locator("#right-result b").inner_text()
+
+
+def test_try_makes_the_same_picture(page, engine, tmp_path, monkeypatch, unpaced):
+    with in_process(tmp_path, monkeypatch, engine) as service, served(service) as url:
+        client, reference = service.connect(), Reference(1)
+        client.publish("policy", reference.model, keep=2)
+        client.publish("policy", Reference(2).model)
+        client.publish("style", Reference(3).model)
+        half = {"name": "policy", "version": 1, "scale": 0.5}
+        options = {"negative_prompt": "blur\r\nfog", "flow_shift": 6, "guidance_scale": 9, **QUICK}
+        client.generate("a fox", lora=half, seed=7, **options)
+        page.goto(url)
+        expect(page.locator("#samples figure")).to_have_count(1)
+        first_settings = {name: page.locator(f"#setting-{name}").input_value() for name in ("steps", "guidance_scale")}
+
+        image, label = tried(page, "a fox")
+        scheduler = reference.pipeline.scheduler
+        reference.pipeline.scheduler = type(scheduler).from_config(scheduler.config, shift=6)
+        expected = reference.image("a fox", 7, scale=0.5, negative_prompt="blur\r\nfog", guidance_scale=9)
+        assert difference(shown(image), expected) <= 1 and label == "policy@1 ×0.5"
+        assert first_settings == {"steps": "3", "guidance_scale": "9"}
+
+        rollouts = {
+            "a jay": {"n": 2, "same_noise": True, "sampler": "cps", "noise_level": 0.9, "window": [0, 1]},
+            "a cat": {"branches": [2, 2], "window": [0, 1]},
+            "a dog": {"sigmas": [1, 0.8, 0.3], "lora": None},
+        }
+        for prompt, rollout in rollouts.items():
+            batch = client.rollout(prompt, seed=1, **QUICK | {"lora": ["style", half]} | rollout)
+            image, label = tried(page, prompt)  # the newest is the group's last
+            assert difference(shown(image), batch.pil()[-1]) <= 1, prompt
+            assert label == ("base model" if "lora" in rollout else "style@1 + policy@1 ×0.5")
+
+        client.rollout("an elk", latents=torch.zeros(1, 4, 16, 16), **QUICK)
+        refresh(page)
+        expect(elk := page.locator("#samples figure", has_text="an elk")).to_have_count(1)
+        assert elk.get_by_role("button").count() == 0  # the form can't hold latents

@@ -70,13 +70,17 @@ def test_a_replica_shows_what_it_holds_and_uses(page, service, monkeypatch):
         {"id": "a", "state": "ready", "lag": 0, "adapters": held, **usage},
         {"id": "b", "state": "starting", "lag": 0, "adapters": []},
         {"id": "c", "state": "failed", "lag": 0, "adapters": [], "error": MARKUP},
+        {"id": "d", "state": "ready", "lag": 0, "adapters": [], "silent_seconds": 12},
     ]
     monkeypatch.setattr(actor, "replica_status", lambda tracker, versions: replicas)
     with served(service) as url:
         page.goto(url)
-        expect(page.locator("#replicas tbody tr")).to_have_count(3)
+        expect(page.locator("#replicas tbody tr")).to_have_count(4)
         holds = page.locator("#replicas td:nth-child(3)").all_text_contents()
-        assert holds == ["full@3 (on device)style@1", "nothing yet", MARKUP]
+        assert holds == ["full@3 (on device)style@1", "nothing yet", MARKUP, "base model"]
+        expect(page.locator("#replicas td:nth-child(2)")).to_have_text(["ready", "starting", "failed", "not answering"])
+        expect(page.locator("#notices")).to_have_text("A worker replica hasn't answered for 12 s.")
+        expect(page.locator("#figures b").first).to_have_text("1 of 2")
         expect(page.locator("#replicas tbody tr").first).to_contain_text("93%41 GB of 80 GB")
 
 
