@@ -119,7 +119,7 @@ class ServeConfig(Strict):
     offload: tuple[Literal["text_encoders", "idle_denoiser", "blocks"], ...] = ()
     """What stays in host memory until it is used."""
     max_batch_size: int | None = Field(default=None, ge=1)
-    """Samples per forward pass. By default chosen for the device and the image size."""
+    """The most samples in a forward pass. By default chosen for the device and the image size."""
 
     lora_dirs: tuple[AbsolutePath, ...] = ()
     """Folders from which a request may load an adapter by path."""
@@ -172,7 +172,7 @@ class ServeConfig(Strict):
     max_input_images: int = Field(default=8, ge=0)
     """Input images for one prompt."""
     max_steps: int = Field(default=1000, ge=1)
-    """Denoising steps in one request."""
+    """Denoising steps that a request may ask for."""
     max_prompt_length: int = Field(default=32768, ge=1)
     """Characters or token ids in one prompt."""
     max_trajectory_bytes: int = Field(default=4 * GiB, ge=1)
@@ -210,6 +210,16 @@ class ServeConfig(Strict):
             raise ValueError(f"max_replicas ({self.max_replicas}) is below replicas ({self.replicas})")
         if self.lora_path is None and (self.lora_backend == "distill" or self.lora_scale != 1):
             raise ValueError("lora_scale and lora_backend apply to lora_path, which isn't set")
+        changed = {name for name, field in type(self).model_fields.items() if getattr(self, name) != field.default}
+        if (delays := changed & {"upscale_delay", "downscale_delay"}) and self.max_replicas in (None, self.replicas):
+            raise ValueError(f"{min(delays)} applies to autoscaling: set max_replicas above replicas, or leave it out")
+        if "max_lora_rank" in changed and not self.compile:
+            raise ValueError("max_lora_rank applies only with compile; without it any rank is served, so leave it out")
+        if "max_trajectory_bytes" in changed and self.max_trajectory_bytes > self.max_queued_bytes:
+            raise ValueError(
+                f"max_trajectory_bytes is above max_queued_bytes ({self.max_queued_bytes:,}), which no reply can "
+                "exceed: raise that too"
+            )
         if self.compile and "blocks" in self.offload:
             raise ValueError("compiled blocks can't be moved on and off the device: choose compile or offload blocks")
         if self.devices and (len(self.devices) != self.replicas or self.max_replicas or self.gpus_per_replica):

@@ -1,5 +1,6 @@
 """What the publisher keeps of full weights, on the disk and in the object store, and what survives what."""
 
+import asyncio
 import os
 import shutil
 import time
@@ -10,10 +11,14 @@ import torch
 from diffusers import SD3Transformer2DModel
 
 from rlserve import errors
-from rlserve.client.loop import wait_for
+from rlserve.client.loop import submit, wait_for
+from rlserve.diffusion.request import ImageRequest
 from rlserve.lora.whole import packing
+from rlserve.protocol.messages import Lora
 from rlserve.serving import rpc
+from rlserve.serving.ingress import gateway
 from rlserve.serving.publisher.whole import resident
+from rlserve.waiting import retry
 from tests import toys
 from tests.local import Local
 from tests.service import QUICK, Reference, difference, eventually
@@ -179,6 +184,67 @@ def test_versions_that_do_not_all_fit_take_turns_from_the_disk(toy, trained):
     for policy, reference in zip(policies, trained, strict=True):
         assert serves(client, policy, reference)
         assert client.status()["bucket_bytes"] < toy.store_bytes
+
+
+@pytest.fixture
+def crowded(toy, trained, monkeypatch):
+    """Three versions in a store for two. Gives a function that asks for one; the worker only fetches its weights."""
+
+    async def fetch(plan, version):
+        if version is not None:
+            await retry(lambda: toy.fetch(version), 60, "the weights")  # as a worker does, with the share's place
+        await asyncio.sleep(0.002)
+
+    def ask(name, n):
+        stack = (Lora(name=name),) if name else ()
+        return submit(toy.gateway.sample(ImageRequest(prompts="a", n=n), stack, os.urandom(16).hex(), 30))
+
+    monkeypatch.setattr(gateway, "_LINGER", 0)
+    toy.store_bytes = 92 / 29 * trained[0].nbytes
+    for name, each in zip("abc", trained, strict=True):
+        toy.publish(name, each.weights, full=True)
+    toy.engine, toy.work = None, fetch
+    toy.reads, read = [], toy.publisher._store.read_buckets
+    monkeypatch.setattr(toy.publisher._store, "read_buckets", lambda each: toy.reads.append(each.name) or read(each))
+    return ask
+
+
+def test_versions_that_are_asked_for_at_once_take_turns_and_hold_up_nothing_else(toy, crowded):
+    asked = {name: crowded(name, 256) for name in ("a", "b", "c", None)}
+    for name, future in asked.items():
+        assert {version and version.name for version in future.result().pieces} == {name}
+    assert len(toy.reads) <= 2
+
+
+def test_busy_versions_do_not_keep_a_third_out(toy, crowded):
+    async def keep_asking(name):
+        while not (third and third[0].done()):
+            await asyncio.wrap_future(crowded(name, 8))
+
+    third = []
+    busy = [submit(keep_asking(name)) for name in "bcbc"]
+    eventually(lambda: toy.gateway.admission.totals["answered"] >= 32)
+    third.append(crowded("a", 1))
+    assert third[0].result().pieces[0].name == "a"
+    for each in busy:
+        each.result()
+
+
+def test_running_requests_end_when_a_restarted_publisher_finds_too_many_of_them(toy, crowded, monkeypatch):
+    monkeypatch.setattr(
+        toy.publisher._turns, "is_ready", lambda *_: True
+    )  # all three were dispatched before the restart
+    for future in [crowded(name, 32) for name in "abc"]:
+        future.result()
+
+
+def test_a_version_for_which_no_room_can_come_is_refused(toy, trained, crowded, monkeypatch):
+    monkeypatch.setattr("rlserve.serving.publisher.whole.turns.ROOM_WAIT", 0.1)
+    for name, each in zip("de", trained[1:], strict=True):
+        toy.publish(name, each.weights, full=True, durable=False)
+    with pytest.raises(errors.TooLargeError, match="only in memory"):
+        crowded("a", 1).result()
+    assert crowded("d", 1).result().pieces[0].name == "d"
 
 
 def test_a_version_that_is_only_in_memory_is_never_pushed_out(toy, trained, monkeypatch):

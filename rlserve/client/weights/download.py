@@ -18,7 +18,7 @@ from rlserve.client.retrying import RetryingTransport
 from rlserve.errors import AdapterError, DeadlineError, InvalidRequestError, RLServeError, StorageError, summary
 from rlserve.files import flush, flush_tree, make_folder
 from rlserve.lora import Adapter
-from rlserve.lora.formats import read_adapter
+from rlserve.lora.formats import add_diffusers_files, read_adapter
 from rlserve.lora.keys import SECOND_PREFIX
 from rlserve.lora.table import LayerTable
 from rlserve.lora.whole.buckets import Bucket, BucketSpec, WholeTensors
@@ -110,6 +110,8 @@ def _verify(folder: Path, files: dict[str, int], policy: Policy, table: LayerTab
     try:
         found = _full_weights(folder, files) if FULL_MANIFEST in files else read_adapter(folder, table=table)
         if found.digest == policy.digest:
+            if not found.is_full:
+                add_diffusers_files(found, table, folder)
             return
     except AdapterError as error:
         problem = error.message

@@ -74,6 +74,8 @@ def test_downloads_open_in_diffusers_and_peft(either, tuned, references, tmp_pat
     either.download("lora", tmp_path / "empty")
     PeftModel.from_pretrained(base.pipeline.transformer, tmp_path / "empty")
     assert difference(base.image("a", 1), references[0].image("a", 1)) <= 1
+    (loaded := Reference()).pipeline.load_lora_weights(tmp_path / "empty")
+    assert difference(loaded.image("a", 1), references[0].image("a", 1)) <= 1
     assert not list(tmp_path.rglob(".*")) and either.status()["leases"] == 0
 
 
