@@ -149,4 +149,4 @@ class RewardReplica:
         if self._follower is not None:
             self._follower.cancel()
         with contextlib.suppress(RLServeError):
-            await within(1, "the publisher", self._publisher.leave(self._id))
+            await within(1, "the publisher", self._publisher.leave(self._id, self._batcher.failure))
