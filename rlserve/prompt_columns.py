@@ -1,5 +1,6 @@
 """What a prompt file's other columns mean: a reward's metadata, and a row's own negative prompt and input images."""
 
+import ast
 import base64
 import contextlib
 import filecmp
@@ -41,6 +42,8 @@ def as_json(record: Mapping[str, Any]) -> dict[str, Any]:
 def negative_prompt_of(where: str, metadata: Mapping[str, Any]) -> str | None:
     """An empty value counts as none, since a table can't leave a cell out. verl's data sets hold a chat here."""
     columns = {column_name(name): value for name, value in metadata.items() if value not in _EMPTY}
+    if not isinstance(columns.get("negative", ""), str):  # a label or a count
+        del columns["negative"]
     value = next((columns[name] for name in _NEGATIVE_COLUMNS if name in columns), None)
     if value and is_chat(value):
         value = user_text(f"{where}, negative_prompt", value)
@@ -112,9 +115,10 @@ def _picture_columns(metadata: Mapping[str, Any], folder: Path) -> list[str]:
 
 
 def _entries(value: Any) -> list[Any]:
-    if isinstance(value, str) and re.match(r'\s*\[\s*["{]', value):  # a list in a table's cell
-        with contextlib.suppress(ValueError):
-            value = json.loads(value)
+    if isinstance(value, str) and re.match(r"""\s*\[\s*["'{]""", value):  # a list in a table's cell
+        for parse in (json.loads, ast.literal_eval):  # pandas writes it as Python does
+            with contextlib.suppress(ValueError, SyntaxError, TypeError):
+                return list(parse(value.strip()))
     return value if isinstance(value, list) else [value]
 
 

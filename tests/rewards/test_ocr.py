@@ -42,6 +42,7 @@ def test_an_edit_is_scored_against_verls_ground_truth():
         ("helloworld", "Hello World", 1),
         ("kitten", "sitting", 1 - 3 / 7),
         ("ope", "open", 0.75),
+        ("Caféouvert", "cafe\u0301\xa0ou\nvert", 1),
         ("", "open", 0),
         ("something else entirely", "open", 0),
     ],

@@ -9,16 +9,23 @@ import logging
 import pickle
 import socket
 import threading
+import time
 import traceback
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx
 import numpy as np
+import openai
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
+from rlserve import rewards
 from rlserve.errors import ConfigError, InvalidRequestError, RewardError
-from rlserve.rewards import load_reward
+from rlserve.rewards import load_reward, remote
 from rlserve.rewards.kinds.judge import final_score
 
 IMAGES = torch.tensor([1, 2, 5], dtype=torch.uint8)[:, None, None, None].expand(-1, 3, 4, 6)
@@ -50,7 +57,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture(autouse=True)
-def fresh_process(monkeypatch):
+def no_key_and_short_pauses(monkeypatch):
     monkeypatch.delenv("RLSERVE_JUDGE_KEY", raising=False)
     monkeypatch.setattr("rlserve.rewards.remote._PAUSES", (0.01, 0.01), raising=False)
 
@@ -169,6 +176,141 @@ def test_an_answer_without_a_score_is_an_error(server, reply, message):
         load_reward(f"judge:{server.url}#model=m")(IMAGES, PROMPTS)
 
 
+@given(st.text("0123456789.,e-+x/% ", min_size=1, max_size=6))
+def test_a_score_is_all_that_was_written_or_none(text):
+    if (score := final_score(f"Final Score: {text}")) is not None:
+        assert score == float(text.replace(" ", "").rstrip(".").removesuffix("/5.0").removesuffix("/5"))
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        completion("I can't help with that."),
+        {"choices": [{"message": {"content": None, "refusal": "I can't help with that."}}]},
+        {"choices": [{"message": {"content": "Final Score: 4"}, "finish_reason": "length"}]},
+        (400, {}, {"error": {"code": "content_policy_violation"}}),
+    ],
+)
+def test_an_image_that_a_judge_refuses_is_unscored_and_the_others_keep_their_scores(server, refusal, caplog):
+    server.answer = lambda path, body: refusal if "<image>" in str(body) else judging(path, body)
+    reward = load_reward(f"judge:{server.url}#model=m")
+    with pytest.raises(RewardError, match="image 1"):
+        reward(IMAGES, PROMPTS)
+    for images in (IMAGES, IMAGES[:, None].expand(-1, 2, -1, -1, -1)):
+        assert reward(images, PROMPTS, allow_unscored=True).nan_to_num(-1).tolist() == [0.2, -1, 1]
+    assert "no score for image 1" in caplog.text
+
+
+@pytest.mark.parametrize("status", [400, 404, 500])
+def test_a_judge_that_fails_is_an_error_even_where_unscored_images_are_allowed(server, status):
+    server.answer = lambda path, body: (status, {}, {"error": "this model takes no images"})
+    with pytest.raises(RewardError, match=f"status {status}.*takes no images"):
+        load_reward(f"judge:{server.url}#model=m")(IMAGES[:1], ["a"], allow_unscored=True)
+
+
+def test_a_reasoning_model_is_asked_at_its_own_temperature(server):
+    refusal = {"error": {"message": "Only the default value is supported.", "param": "temperature"}}
+    server.answer = lambda path, body: (400, {}, refusal) if "temperature" in body else judging(path, body)
+    reward = load_reward(f"judge:{server.url}#model=m")
+    assert reward(IMAGES, PROMPTS).tolist() == reward(IMAGES, PROMPTS).tolist() == [0.2, 0.4, 1]
+    assert ["temperature" in body for _, _, body in server.requests] == [True] * 3 + [False] * 6
+
+
+def test_the_shared_key_never_goes_to_a_second_judge(server, monkeypatch):
+    monkeypatch.setenv("RLSERVE_JUDGE_KEY", "the first judge's")
+    with serving() as other:
+        server.answer = other.answer = judging
+        first, second = (f"judge:{each.url}#model=m" for each in (server, other))
+        for spec in (first, f"{first}2"):
+            load_reward(spec)(IMAGES[:1], ["a"])
+        with pytest.raises(ConfigError, match=r"several judges.*key_env=NAME"):
+            load_reward(second)(IMAGES[:1], ["a"])
+        assert not other.requests
+    for specs in ([first, second], [f"{first}&key_env=RLSERVE_JUDGE_KEY", second]):
+        with pytest.raises(ConfigError, match="several judges"):
+            rewards.check_keys(["ocr", *specs])
+    rewards.check_keys([first, f"{second}&key_env=OTHER_KEY", other.url, f"judge:http://user:word@{other.host}"])
+
+
+def test_each_server_gets_the_key_that_its_spec_names(server, monkeypatch):
+    for variable in ("RLSERVE_JUDGE_KEY", "ONE", "TWO"):
+        monkeypatch.setenv(variable, variable.lower())
+    server.answer = lambda path, body: (scoring if path == "/score" else judging)(path, body)
+    specs = [f"judge:{server.url}#model=m&key_env=ONE", f"{server.url}#key_env=TWO", server.url]
+    for spec in specs:
+        load_reward(spec)(IMAGES[:1], ["a"])
+    assert [key for _, key, _ in server.requests] == ["Bearer one", "Bearer two", None]
+    assert list(map(rewards.key_variables, [*specs, "judge:score"])) == [["ONE"], ["TWO"], [], []]
+
+
+def test_a_missing_key_is_named_and_a_pasted_one_is_not_shown(server):
+    with pytest.raises(ConfigError, match="needs NO_SUCH_KEY, which isn't set"):
+        load_reward(f"judge:{server.url}#key_env=NO_SUCH_KEY")
+    server.answer = lambda path, body: (401, {}, {})
+    with pytest.raises(RewardError, match="RLSERVE_JUDGE_KEY isn't set"):
+        load_reward(f"judge:{server.url}")(IMAGES, PROMPTS)
+    for option in ("key_env", "api_key"):
+        with pytest.raises(ConfigError, match="is no reward") as caught:
+            load_reward(f"judge:{server.url}#{option}=sk-secret&model=m")
+        assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("kind", ["", "judge:"])
+def test_a_busy_server_is_asked_again_when_it_says(server, monkeypatch, kind):
+    pauses, sleep = [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
+    answer = judging if kind else scoring
+    server.answer = lambda *request: (429, {"Retry-After": 7}, {}) if len(server.requests) == 1 else answer(*request)
+    assert load_reward(kind + server.url)(IMAGES[2:], ["a"]).tolist() == [1 if kind else 5]
+    assert pauses == [7]
+
+
+def test_a_failing_server_gets_as_many_requests_as_from_the_openai_client(server):
+    soon = {"retry-after-ms": 1}
+    cases = [(status, soon) for status in (400, 401, 404, 408, 409, 413, 422, 429, 500, 503)]
+    cases += [
+        (503, {"Retry-After": 3600}),
+        (500, {"x-should-retry": "false"}),
+        (404, soon | {"x-should-retry": "true"}),
+    ]
+    with openai.OpenAI(base_url=server.url, api_key="none") as theirs:
+        for status, headers in cases:
+            server.answer = lambda path, body, reply=(status, headers, {}): reply
+            server.requests.clear()
+            with pytest.raises(openai.APIStatusError):
+                theirs.post("/score", cast_to=object, body={})
+            expected = len(server.requests)
+            with pytest.raises(RewardError, match=f"status {status}"):
+                load_reward(server.url)(IMAGES[:1], ["a"])
+            assert len(server.requests) == 2 * expected, (status, headers)
+
+
+def test_retry_after_may_be_a_date_or_nonsense(monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: 1e9)
+    for text, seconds in [(formatdate(1e9 + 30, usegmt=True), 30), ("soon", 0.5), ("-1", 0.5), ("nan", 0.5)]:
+        assert remote.retry_pause(httpx.Response(429, headers={"Retry-After": text}), 0.5) == seconds
+
+
+def test_only_the_chosen_metric_must_be_a_number(server):
+    result = {"a": {"alignment": 0.5, "style": None, "why": "it fits"}, "b": None}
+    server.answer = lambda path, body: {"results": [result], "errors": [{"b": "out of memory"}]}
+    assert load_reward(f"{server.url}#reward=a&metric=alignment")(IMAGES[:1], ["a"]).tolist() == [0.5]
+    with pytest.raises(RewardError, match="score is null"):
+        load_reward(f"{server.url}#reward=a&metric=style")(IMAGES[:1], ["a"])
+
+
+def test_an_image_that_fails_a_scorers_whole_batch_is_the_only_one_unscored(server):
+    def as_unirl(path, body):
+        count = len(body["requests"])
+        failed = {"results": [{}] * count, "errors": [{"a": "can't parse it"}] * count}
+        return failed if "<image>" in str(body) else scoring(path, body)
+
+    server.answer = as_unirl
+    with pytest.raises(RewardError, match=r"image 1.*can't parse it"):
+        load_reward(server.url)(IMAGES, PROMPTS)
+    assert load_reward(server.url)(IMAGES, PROMPTS, allow_unscored=True).nan_to_num(-1).tolist() == [1, -1, 5]
+
+
 def test_a_scorer_gets_exact_pixels_prompts_and_metadata(server):
     server.answer = scoring
     images = torch.arange(216, dtype=torch.uint8).reshape(3, 3, 4, 6)
@@ -229,8 +371,8 @@ def test_a_redirect_is_not_followed(server):
 def test_a_reply_that_never_ends_meets_the_deadline(server):
     server.answer = scoring
     server.trickles = True
-    with pytest.raises(RewardError, match=r"within 0\.3 s"):
-        load_reward(f"{server.url}#timeout=0.3")(IMAGES, PROMPTS)
+    with pytest.raises(RewardError, match=r"within 0\.1 s"):
+        load_reward(f"{server.url}#timeout=0.1")(IMAGES, PROMPTS)
 
 
 def test_a_server_that_is_down_is_an_error():

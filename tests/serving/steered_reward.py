@@ -39,6 +39,8 @@ class Steered:
             os.kill(os.getpid(), signal.SIGKILL)
         while row["do"] == "hang" and not log.with_suffix(".go").exists():
             time.sleep(0.02)
+        if row["do"] == "decline":
+            return [None if "do" in each else value for each, value in zip(metadata, values.tolist(), strict=True)]
         if row["do"] == "lack":
             return row["absent"]
         return values * float("nan") if row["do"] == "nan" else values

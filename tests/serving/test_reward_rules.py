@@ -1,6 +1,7 @@
 """How a reward's calls are joined and retried. None of it needs Ray."""
 
 import asyncio
+import math
 import threading
 from dataclasses import replace
 from types import SimpleNamespace
@@ -115,6 +116,18 @@ def test_a_hang_fails_its_own_images_and_sends_the_waiting_ones_elsewhere():
     asyncio.run(main())
 
 
+def test_a_declined_image_spares_its_call_and_is_counted_apart_from_failures():
+    async def main():
+        batcher = RewardBatcher(Recorder(), 4, 60)
+        await asyncio.gather(ask(batcher, [9], prompt="raise"), return_exceptions=True)
+        assert batcher.last_error == "no"
+        assert await asyncio.gather(ask(batcher, [1, 2]), ask(batcher, [3], prompt="decline")) == [[1, 2], ["blurred"]]
+        assert [batcher.counts[key] for key in ("images", "unscored", "failures", "calls")] == [2, 1, 1, 2]
+        assert (batcher.last_error, batcher.call_seconds) == (None, 0)
+
+    asyncio.run(main())
+
+
 def test_cancelled_images_are_not_scored():
     async def main():
         batcher = RewardBatcher(reward := Recorder(), 1, 60)
@@ -156,6 +169,44 @@ def test_a_failed_replica_costs_no_attempt_and_bad_input_gets_no_second():
     assert through_caller([*[ReplicaFailedError("hung")] * 5, [0.5]]) == ([0.5], [False] * 6)
     failure, attempts = through_caller([InvalidRequestError("no text", "metadata")])
     assert (type(failure), failure.param, attempts) == (InvalidRequestError, "metadata", [False])
+
+
+def test_a_declined_image_is_nan_only_for_a_caller_that_allows_it():
+    [score], attempts = through_caller([["blurred"]], allow_unscored=True)
+    assert math.isnan(score) and attempts == [False]
+    failure, _ = through_caller([["blurred"]] * 3)
+    assert isinstance(failure, RewardError) and "blurred" in str(failure)
+
+
+def test_a_frozen_replica_is_left_and_avoided_until_it_thaws_but_a_slow_one_is_not():
+    async def main():
+        asked, thawed = [], asyncio.Event()
+
+        async def ping(prefer):
+            if prefer == "frozen":
+                await thawed.wait()
+
+        async def score(*_, prefer, **__):
+            asked.append(prefer)
+            await ping(prefer)
+            await asyncio.sleep(0.1)  # longer than the timeout, as behind a queue
+            return [1.0]
+
+        replicas = SimpleNamespace(score=score, ping=ping)
+        caller = RewardCaller("taste", replicas, lambda: ["frozen", "slow"], 0.03, patience=60, pause=0)
+
+        async def two_at_once():
+            asked.clear()
+            assert await asyncio.gather(*(caller.score(None, ["a"], [{}]) for _ in range(2))) == [[1], [1]]
+            return sorted(asked)
+
+        assert await two_at_once() == ["frozen", "slow", "slow"]
+        assert await two_at_once() == ["slow", "slow"]
+        thawed.set()
+        await asyncio.sleep(0)
+        assert await two_at_once() == ["frozen", "slow"]
+
+    asyncio.run(main())
 
 
 def test_waiting_goes_on_while_a_replica_works_and_ends_once_none_does():

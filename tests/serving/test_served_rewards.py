@@ -1,5 +1,7 @@
 """Rewards as Serve deployments. The rules of batching and retrying are in test_reward_rules.py."""
 
+import os
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -106,6 +108,35 @@ def test_a_reward_that_always_fails_fails_the_request_by_name(served, tmp_path, 
 def test_a_reward_that_fails_once_is_retried(served, tmp_path, do):
     check(rollout(served, steer(tmp_path, do, 1)))
     assert (tmp_path / "log").read_text() == "xx"
+
+
+def test_a_declined_image_is_nan_only_in_a_rollout_that_allows_it(client, tmp_path):
+    rows = [steer(tmp_path, "decline", 99), {}]
+    with pytest.raises(RewardError, match=r"reward steered.*returned None"):
+        rollout(client, rows[0])
+    asked = {"n": 2, "metadata": rows, "rewards": ["steered"], "allow_unscored": True, **QUICK}
+    batch = client.rollout(["a", "b"], **asked)
+    assert batch.rewards["steered"].isnan().tolist() == [True, True, False, False]
+    check(batch[2:])
+    unscored = {
+        group.prompts[0]: group.rewards["steered"].isnan().all() for group in client.stream(["a", "b"], **asked)
+    }
+    assert unscored == {"a": True, "b": False}
+
+
+@pytest.mark.not_in_ci
+def test_a_frozen_replica_is_left_before_serve_replaces_it(launch, sd3):
+    rewards = {"red": {"spec": "color:red", "replicas": 2, "timeout": 5}}
+    with launch(sd3, name="frozen-reward", rewards=rewards, cpus_per_replica=0) as client:
+        wanted = client.reward("red", NOISE[:1], ["a"])
+        frozen = client.status()["rewards"][0]["replicas"][0]["pid"]
+        os.kill(frozen, signal.SIGSTOP)
+        try:
+            for _ in range(12):  # Serve's three health checks take 90 s, so it can't be what meets these deadlines
+                assert torch.equal(client.reward("red", NOISE[:1], ["a"], timeout=40), wanted)
+                assert client.rollout("a", rewards=["red"], timeout=40, **QUICK).rewards["red"].isfinite().all()
+        finally:
+            os.kill(frozen, signal.SIGCONT)
 
 
 def test_bad_input_is_not_retried(client, tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +48,8 @@ class Ocr:
 
 def spelling_score(found: str, target: str) -> float:
     """From 0 to 1, as in Flow-GRPO. Case and spaces don't count, nor does other text around a whole target."""
-    found = found.replace(" ", "").lower()
-    target = target.replace(" ", "").lower()
+    # A target may be typed with no-break spaces, line ends, or accents as characters of their own.
+    found, target = ("".join(unicodedata.normalize("NFKC", text).split()).lower() for text in (found, target))
     if target in found:
         return 1.0
     return max(0.0, 1 - Levenshtein.distance(found, target) / len(target))
