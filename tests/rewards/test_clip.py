@@ -1,14 +1,17 @@
 """CLIP score and PickScore, on transformers' own CLIP at toy size."""
 
 import shutil
+import socket
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from transformers.models.clip.image_processing_pil_clip import CLIPImageProcessorPil
 
 from rlserve.errors import ConfigError, InvalidRequestError
 from rlserve.rewards import load_reward
+from tests.hub import REPO
 
 IMAGES = torch.randint(256, (4, 3, 20, 28), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 PROMPTS = ["a cat", "two dogs " * 30, "", "a cat"]  # padded, truncated, empty and repeated
@@ -32,6 +35,18 @@ def toy(tmp_path_factory):
     for part in (model, processor, tokenizer):
         part.save_pretrained(folder)
     return folder, model, processor, tokenizer
+
+
+@pytest.fixture
+def hub(hub, monkeypatch):
+    """Fails the test if any other host is looked up."""
+    look_up = socket.getaddrinfo
+
+    def only_loopback(host, *arguments, **options):
+        return look_up(host, *arguments, **options) if host == "127.0.0.1" else pytest.fail(f"it looked up {host}")
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
+    return hub
 
 
 @pytest.fixture
@@ -77,6 +92,27 @@ def test_pickled_weights_are_refused(toy, copy):
     (copy / "model.safetensors").unlink()
     torch.save(toy[1].state_dict(), copy / "pytorch_model.bin")
     with pytest.raises(ConfigError, match="safetensors"):
+        load_reward(f"clip:{copy}")
+
+
+@pytest.mark.parametrize("spec", [f"clip:{REPO}", f"pickscore:{REPO}", f"classifier:{REPO}:0"])
+def test_no_public_service_is_asked_to_convert_a_hub_models_pickled_weights(toy, copy, hub, monkeypatch, spec):
+    conversions = []
+    monkeypatch.setenv("DISABLE_SAFETENSORS_CONVERSION", "0")
+    monkeypatch.setattr("transformers.modeling_utils.auto_conversion", lambda model, **_: conversions.append(model))
+    (copy / "model.safetensors").unlink()
+    torch.save(toy[1].state_dict(), copy / "pytorch_model.bin")
+    hub.push(copy)
+    with pytest.raises(ConfigError) as caught:
+        load_reward(spec)
+    assert not conversions and "pytorch_model.bin" not in hub.downloads
+    assert "has no safetensors weights" in str(caught.value)
+
+
+def test_scales_that_would_go_unused_are_refused(copy):
+    weights = {key: each.clone() for key, each in safetensors.torch.load_file(copy / "model.safetensors").items()}
+    safetensors.torch.save_file(weights | {"visual_projection.weight_scale": torch.ones(1)}, copy / "model.safetensors")
+    with pytest.raises(ConfigError, match=r"would ignore.*visual_projection\.weight_scale"):
         load_reward(f"clip:{copy}")
 
 
