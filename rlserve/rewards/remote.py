@@ -3,8 +3,10 @@
 import asyncio
 import base64
 import contextlib
+import logging
 import random
 import time
+from contextvars import ContextVar
 from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, unquote
@@ -25,6 +27,14 @@ _AT_ONCE = 16
 _PAUSES = (0.5, 1.0)  # seconds before each retry, unless the server says how long
 _LONGEST_PAUSE = 120
 _NO_PROXY = {f"all://{host}": None for host in ("localhost", "127.0.0.1", "[::1]")}
+_calling = ContextVar("calling a reward's server", default=False)
+
+
+def _hide_query(record: logging.LogRecord) -> bool:
+    """httpx logs each request's URL, and a reward's may have a key in its query."""
+    if _calling.get() and isinstance(record.args, tuple):
+        record.args = tuple(each.copy_with(query=None) if isinstance(each, httpx.URL) else each for each in record.args)
+    return True
 
 
 class RewardServer:
@@ -77,6 +87,8 @@ class RewardServer:
         return RewardError(message)
 
     async def _send_all(self, method: str, url: str, bodies: list[Any]) -> list[httpx.Response]:
+        logging.getLogger("httpx").addFilter(_hide_query)
+        _calling.set(True)
         turns = asyncio.Semaphore(_AT_ONCE)
 
         async def send(body: Any) -> httpx.Response:

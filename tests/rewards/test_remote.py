@@ -395,7 +395,7 @@ def test_credentials_are_sent_but_never_shown(server, caplog):
     assert server.requests[0][:2] == ("/rate?key=hidden", f"Basic {token}")
     shown = "".join(traceback.format_exception(caught.value))
     assert not any(secret in shown for secret in ("pass/word", "pass%2Fword", "hidden", token))
-    assert server.host in caplog.text and "user:" not in caplog.text
+    assert server.host in caplog.text and "user:" not in caplog.text and "hidden" not in caplog.text
 
 
 def test_a_key_that_is_no_header_is_refused_unseen(server, monkeypatch):

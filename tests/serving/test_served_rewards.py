@@ -181,6 +181,8 @@ def test_status_and_metrics_show_the_rewards(served, capsys):
     eventually(lambda: served.status()["rewards"][1]["replicas"][0]["counts"]["images"] >= 2)
     status = served.status()
     assert TypeAdapter(replies.Status).validate_python(status) == status
+    [steered], [red] = (reward["replicas"] for reward in status["rewards"])
+    assert steered["digest"] and red["digest"] is None
     assert main(["status", "--url", served.url]) == 0
     row = capsys.readouterr().out.splitlines()[-1].split()
     assert row[:4] + row[-1:] == ["red", "0", "ready", "cpu", "color:red"]

@@ -18,6 +18,7 @@ from rlserve.protocol.api import PublisherApi, RewardApi
 from rlserve.protocol.messages import Cursor, WorkerReport
 from rlserve.protocol.replies import ReplicaDetails, ReplicaState
 from rlserve.rewards import Reward, check_keys, load_reward
+from rlserve.rewards.identity import reward_digest
 from rlserve.rewards.reward import Scores
 from rlserve.serving import rpc
 from rlserve.serving.launch.devices import claim_reward_device, this_node, torch_threads
@@ -50,6 +51,7 @@ class RewardReplica:
         self._changed = Signal()
         self._cursor: Cursor | None = None
         self._reward: Reward | None = None
+        self._digest: str | None = None
         self._follower: asyncio.Task[None] | None = None
         self._batcher = RewardBatcher(self._call, config.rewards[name].batch_size, config.rewards[name].timeout)
         sys.path.append(folder)
@@ -90,7 +92,9 @@ class RewardReplica:
         """A replica that starts during a sleep loads only now, since a user's code may take the GPU as it loads."""
         if self._reward is None:
             torch.set_num_threads(torch_threads(self._config, self._node))
-            self._reward = load_reward(self._config.rewards[self._name].spec, self._device)
+            spec = self._config.rewards[self._name].spec
+            self._reward = load_reward(spec, self._device)
+            self._digest = reward_digest(spec)
         else:
             self._reward.to(self._device)
 
@@ -135,6 +139,7 @@ class RewardReplica:
             "device": self._device,
             "counts": dict(self._batcher.counts),
             "error": self._batcher.failure,
+            "digest": self._digest,
             "last_error": self._batcher.last_error,
             "call_seconds": self._batcher.call_seconds,
         }
