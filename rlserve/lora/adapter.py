@@ -64,6 +64,7 @@ class Adapter:
     notes: tuple[str, ...]  # what the reader had to assume, for the user to see
     format: str  # what it was read from
     whole: WholeTensors | None
+    unnamed: bool  # read without the model, from a source that doesn't say which of two denoisers it would be for
     _digest: str | None  # computed on first use
 
     def __init__(
@@ -75,8 +76,9 @@ class Adapter:
         notes: Iterable[str] = (),
         format: str = "buffer",
         whole: WholeTensors | None = None,
+        unnamed: bool = False,
     ) -> None:
-        vars(self).update(whole=whole)
+        vars(self).update(whole=whole, unnamed=unnamed)
         vars(self).update(buffer=buffer, manifest=tuple(manifest), notes=tuple(notes), format=format, _digest=digest)
 
     @classmethod

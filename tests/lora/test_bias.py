@@ -6,7 +6,11 @@ from peft import PeftModel, get_peft_model_state_dict
 
 from rlserve.lora import DiffusionLoRAManager
 from rlserve.lora.formats import read_adapter, write_peft
+from rlserve.training.config import TrainConfig
+from rlserve.training.setup import build_model, read_start
+from tests import toys
 from tests.lora.applied import assert_close, denoiser, run, trained
+from tests.training.jobs import settings
 
 BIASED = {"lora_bias": True, "targets": ["to_q", "to_v", "net.2", "pos_embed.proj"]}
 
@@ -41,3 +45,22 @@ def test_every_source_gives_one_adapter_and_peft_opens_our_folder(tmp_path):
     state = read_adapter(get_peft_model_state_dict(reference), config=reference.peft_config)
     assert {state.digest, *(read_adapter(each).digest for each in tmp_path.iterdir())} == {adapter.digest}
     assert_close(run(PeftModel.from_pretrained(denoiser(), tmp_path / "ours")), run(reference))
+
+
+@pytest.mark.slow
+def test_it_applies_in_compiled_blocks():
+    model = denoiser()
+    adapter, reference = trained(model, **BIASED)
+    manager = DiffusionLoRAManager(model, slot_rank=4)
+    manager.compile(backend="aot_eager")
+    manager.activate([(adapter, 1.0)])
+    assert_close(run(model), run(reference))
+
+
+@pytest.mark.parametrize("setting", ["under", "start_from"])
+def test_a_job_builds_on_an_adapter_with_a_bias(setting, sd3, tmp_path):
+    write_peft(trained(denoiser(), **BIASED)[0], tmp_path)
+    config = TrainConfig(**settings(sd3) | {"lora": {setting: str(tmp_path)}})
+    model, _ = build_model(config, torch.device("cpu"), read_start(config))
+    reference = PeftModel.from_pretrained(toys.pipeline("sd3").transformer, tmp_path)
+    assert_close(run(model), run(reference))

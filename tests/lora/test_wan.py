@@ -115,7 +115,11 @@ def saved_by_diffusers(folder):
 
 def test_diffusers_own_file_is_refused_until_its_denoiser_is_named(tmp_path):
     pipe, path, config = saved_by_diffusers(tmp_path)
+    write_peft(without_table := read_adapter(path), tmp_path / "converted")
     for read in (
+        lambda: read_adapter(without_table, table=table(A14B)),
+        lambda: export_adapter(without_table, table(A14B), tmp_path / "converted/out.safetensors"),
+        lambda: read_adapter(tmp_path / "converted", table=table(A14B)),
         lambda: read_adapter(tmp_path, table=table(A14B)),
         lambda: read_upload(path.read_bytes(), None, table=table(A14B)),
         lambda: read_adapter(load_file(path), config=config, table=table(A14B)),
@@ -123,7 +127,8 @@ def test_diffusers_own_file_is_refused_until_its_denoiser_is_named(tmp_path):
         with pytest.raises(AdapterError, match=r'doesn.t say which.*"transformer_2": \.\.\.'):
             read()
     assert_updates(read_adapter({FIRST: tmp_path}, table=table(A14B)), peft_updates(pipe.transformer_2))
-    assert_updates(read_adapter({SECOND: tmp_path}, table=table(A14B)), updates_of(pipe))
+    for source in (tmp_path, without_table):
+        assert_updates(read_adapter({SECOND: source}, table=table(A14B)), updates_of(pipe))
 
 
 @pytest.mark.filterwarnings("ignore:The following .*_pattern keys", "ignore:Already found a")

@@ -29,24 +29,29 @@ def is_by_denoiser(source: Any) -> bool:
     return True
 
 
-def check_named(layers: Mapping[str, str], origin: str) -> None:
-    """Refuses a source whose keys don't tell the denoisers apart. `layers` has a key for each canonical name."""
+def are_named(layers: Mapping[str, str], origin: str) -> bool:
+    """Whether a source's keys tell the denoisers apart. `layers` has a key for each canonical name."""
     keys = [key for name, key in layers.items() if not component(name)]
     if not keys or any(component(name) == SECOND_PREFIX for name in layers):
-        return
-    prefixed = all(NAMES[0] in key.split(".") for key in keys)
+        return True
     # Keys that were taken from a module with both denoisers still have PEFT's own prefix inside the attribute's.
-    if prefixed and (origin == "model" or (origin == "state dict" and all(".base_model." in key for key in keys))):
-        return
-    why = f" (diffusers saves an adapter for {SECOND_DENOISER} under `transformer.` too)" if prefixed else ""
-    how = f"pass it in a dict, {BY_NAME}, with either key or both"
+    from_a_module = origin == "model" or (origin == "state dict" and all(".base_model." in key for key in keys))
+    return from_a_module and all(NAMES[0] in key.split(".") for key in keys)
+
+
+def unnamed_error(origin: str) -> AdapterError:
+    message = (
+        f"the pipeline has two denoisers, and this {origin} doesn't say which one it is for: pass it in a dict, "
+        f"{BY_NAME}, with either key or both"
+    )
     if origin in ("file", "upload"):
-        how += (
+        message += (
             f"; or write a file that says it: rlserve export FILE OUT --model MODEL --denoiser {SECOND_DENOISER} "
             "(low noise), or --denoiser transformer (high noise)"
         )
-    problem = f"the pipeline has two denoisers, and this {origin} doesn't say which one it is for{why}"
-    raise AdapterError(f"{problem}: {how}", "denoiser")
+    if origin != "model":
+        message += ". Keys that begin with `transformer.` don't say it, since diffusers saves both under those"
+    return AdapterError(message, "denoiser")
 
 
 def in_second(name: str) -> str:

@@ -128,6 +128,8 @@ def _write(path: Path, data: bytes) -> None:
 def _contents(adapter: Adapter, table: LayerTable, format: str, denoiser: str | None) -> bytes:
     if adapter.is_full:
         raise AdapterError("full weights can't be exported as a LoRA file: download them as a diffusers folder")
+    if adapter.unnamed and table.has_second_denoiser:
+        raise denoisers.unnamed_error("Adapter")
     table.check(adapter)
     adapter.check_finite()
     layers = _of_one_denoiser(adapter.manifest, denoiser)

@@ -49,9 +49,10 @@ class BufferPlan(NamedTuple):
     uncovered: tuple[str, ...]
     notes: tuple[str, ...]
     format: str
+    unnamed: bool
 
     def adapter(self, buffer: torch.Tensor, whole: WholeTensors | None) -> Adapter:
-        return Adapter(buffer, self.manifest, notes=self.notes, format=self.format, whole=whole)
+        return Adapter(buffer, self.manifest, notes=self.notes, format=self.format, whole=whole, unnamed=self.unnamed)
 
 
 # A trainer publishes the same keys and shapes at every step, so it plans once.
@@ -68,10 +69,11 @@ def plan_adapter(info: SourceInfo, table: LayerTable | None) -> BufferPlan:
     if zeros:
         notes.append(f"left out tensors that change nothing, being all zeros: {listing(info.zeros, 3)}")
     kind = _format(info, branches)
+    named = bool(info.denoiser) or denoisers.are_named({each.name: each.a.key for each in branches}, info.origin)
     if table is not None and table.has_second_denoiser:
-        if info.denoiser is None:
-            denoisers.check_named({branch.name: branch.a.key for branch in branches}, info.origin)
-        elif info.denoiser == denoisers.SECOND:
+        if not named:
+            raise denoisers.unnamed_error(info.origin)
+        if info.denoiser == denoisers.SECOND:
             table = table.for_denoiser(SECOND_DENOISER)
     if translated := _may_translate(info, branches, table):
         branches = translate(branches, table, notes)
@@ -88,7 +90,8 @@ def plan_adapter(info: SourceInfo, table: LayerTable | None) -> BufferPlan:
         branches = [branch._replace(name=denoisers.in_second(branch.name)) for branch in branches]
         scales = {denoisers.in_second(name): scale for name, scale in scales.items()}
         uncovered = tuple(map(denoisers.in_second, uncovered))
-    return BufferPlan(*_lay_out(branches, scales), uncovered, tuple(dict.fromkeys(notes)), kind)
+    unnamed = not named and table is None and info.origin != "model"
+    return BufferPlan(*_lay_out(branches, scales), uncovered, tuple(dict.fromkeys(notes)), kind, unnamed)
 
 
 def _options(config: ComponentOptions, name: str) -> LoraOptions | None:

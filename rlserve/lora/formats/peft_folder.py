@@ -45,7 +45,7 @@ def _contents(adapter: Adapter) -> tuple[list[bytes | memoryview], bytes]:
     if adapter.is_full:
         raise AdapterError("full weights are no adapter, and can't be written as a PEFT folder")
     if adapter.whole is None:
-        header, config = _header_and_config(adapter.manifest)
+        header, config = _header_and_config(adapter.manifest, adapter.unnamed)
         return [header, adapter.buffer.numpy().data], config
     # PEFT loads whatever else the file holds into the model, if the keys are those of the wrapped model.
     adapted = {layer.name for layer in adapter.manifest}
@@ -58,20 +58,20 @@ def _contents(adapter: Adapter) -> tuple[list[bytes | memoryview], bytes]:
     ordered = (sources[key] for key, _ in layout)
     pieces = [buffer[spec.offset : spec.offset + spec.nbytes].numpy().data for spec, buffer in ordered]
     options = _config(adapter.manifest) | {"modules_to_save": [exact_entry(sorted(adapter.whole.shapes))]}
-    return [_header(layout), *pieces], _as_json(options)
+    return [_header(layout, adapter.unnamed), *pieces], _as_json(options)
 
 
 @functools.lru_cache(maxsize=8)
-def _header_and_config(manifest: tuple[LayerSpec, ...]) -> tuple[bytes, bytes]:
-    return _header(_branch_specs(manifest)), _as_json(_config(manifest))
+def _header_and_config(manifest: tuple[LayerSpec, ...], unnamed: bool) -> tuple[bytes, bytes]:
+    return _header(_branch_specs(manifest), unnamed), _as_json(_config(manifest))
 
 
 def _branch_specs(manifest: tuple[LayerSpec, ...]) -> Layout:
     return tuple((f"{layer.name}.{suffix}", spec) for layer in manifest for suffix, spec in layer.named().items())
 
 
-def _header(layout: Layout) -> bytes:
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", METADATA_KEY: FIRST}}
+def _header(layout: Layout, unnamed: bool) -> bytes:
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"} | ({} if unnamed else {METADATA_KEY: FIRST})}
     for key, spec in layout:
         header[f"base_model.model.{key}"] = {
             "dtype": DTYPE_CODES[spec.dtype],

@@ -82,6 +82,8 @@ def read_adapter(
     elif isinstance(source, Adapter):
         if adapter_name not in (None, DEFAULT_NAME):
             raise AdapterError(f"an Adapter is one adapter, and has no {adapter_name!r} to choose", "adapter_name")
+        if source.unnamed and table is not None and table.has_second_denoiser:
+            raise denoisers.unnamed_error("Adapter")
         _check_size(source.total_bytes, max_bytes)
         adapter, uncovered = source, ()
     elif isinstance(source, torch.nn.Module) or any(hasattr(source, name) for name in DENOISERS + TEXT_ENCODERS):
