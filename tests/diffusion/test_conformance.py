@@ -38,6 +38,7 @@ from tests.diffusion.zoo import (
     other,
     parts,
     reference,
+    token_ids,
     trained,
 )
 from tests.local import Local
@@ -283,19 +284,6 @@ def test_token_ids_make_the_texts_image(zoo, kind):
     for prompt, given in zip(prompts, ids, strict=True):
         expected = local.engine.family.encode(prompt, 48)
         torch.testing.assert_close(local.engine.family.encode(given, 48), expected, atol=0, rtol=0)
-
-
-def token_ids(kind, pipe, text):
-    """As verl-omni sends them: unpadded, with special tokens and the chat template."""
-    if kind in CASES:
-        return CASES[kind].token_ids(pipe, text)
-    if kind == "qwen":
-        text = pipe.prompt_template_encode.format(text)
-    elif kind == "zimage":
-        text = pipe.tokenizer.apply_chat_template([{"role": "user", "content": text}], tokenize=False)
-    ids = pipe.tokenizer(text).input_ids
-    t5 = {"sd3": "tokenizer_3", "flux": "tokenizer_2"}.get(kind)
-    return {"clip": ids, "t5": getattr(pipe, t5)(text).input_ids} if t5 else ids
 
 
 @pytest.mark.parametrize("kind", [*PROMPTED, *MORE_FAMILIES])

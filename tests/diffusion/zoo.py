@@ -106,6 +106,19 @@ def reference(pipe, prompts, seed, steps, kind=None, **chosen):
     return torch.from_numpy(np.stack(images)).movedim(-1, -3)
 
 
+def token_ids(kind, pipe, text):
+    """As verl-omni sends them: unpadded, with special tokens and the chat template."""
+    if kind in CASES:
+        return CASES[kind].token_ids(pipe, text)
+    if kind == "qwen":
+        text = pipe.prompt_template_encode.format(text)
+    elif kind == "zimage":
+        text = pipe.tokenizer.apply_chat_template([{"role": "user", "content": text}], tokenize=False)
+    ids = pipe.tokenizer(text).input_ids
+    t5 = {"sd3": "tokenizer_3", "flux": "tokenizer_2"}.get(kind)
+    return {"clip": ids, "t5": getattr(pipe, t5)(text).input_ids} if t5 else ids
+
+
 def levels(first, second):
     """The largest difference between images, in grey levels."""
     assert first.shape == second.shape

@@ -143,6 +143,10 @@ def _call_qwen21(pipe, **arguments):
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
 
 
+def _qwen21_ids(pipe, text):
+    return pipe.processor.tokenizer(pipe.prompt_template_t2i.format(text)).input_ids
+
+
 _FLUX2 = Case(_flux2, others={"input_size": None}, extras=True)  # test_flux2.py has input_size
 _KLEIN = Case(_klein, others={"input_size": None}, token_ids=_klein_ids)
 _REFERENCES = {"input_images": [[picture(0, 64, 75), picture(1, 70, 64)]]}
@@ -162,6 +166,6 @@ CASES = {
     "flux2_images": replace(_FLUX2, options=_REFERENCES),
     "klein": _KLEIN,
     "klein_images": replace(_KLEIN, options=_REFERENCES, in_ci=False),
-    "qwen21": replace(_QWEN21, in_ci=False),
+    "qwen21": replace(_QWEN21, token_ids=_qwen21_ids, in_ci=False),
     "qwen21_images": replace(_QWEN21, options=_QWEN21.options | _INPUTS),
 }
