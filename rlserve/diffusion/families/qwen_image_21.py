@@ -1,7 +1,7 @@
 """Qwen-Image 2.1, from text alone or with input images. Its VAE is RGBA, and qwen_prefix.py calls its transformer."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from rlserve.diffusion.families import common, image_tokens, qwen_prefix
 from rlserve.diffusion.families.base import Conditioning, Encode, as_negative
 from rlserve.diffusion.families.flux import Flux
+from rlserve.diffusion.families.tokens import check_ids
 from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 from rlserve.errors import InvalidRequestError
 
@@ -51,14 +52,16 @@ class QwenImage21(Flux):
         return self._encode(prompt, [])
 
     def _encode(self, prompt: Prompt, images: list[Image]) -> Conditioning:
-        if not isinstance(prompt, str):
-            raise InvalidRequestError("Qwen-Image 2.1 takes prompts as text, not token ids.", "prompts")
         pipe = copy.copy(self.pipeline)
-        for token in (pipe.processor.image_token, pipe.processor.video_token):
-            if token in prompt:
-                raise InvalidRequestError(f"a prompt can't hold {token}, which stands for an input's pixels", "prompts")
-        # The processor would enlarge a small image, whose slots then wouldn't match its latents.
-        vars(pipe)["processor"] = partial(pipe.processor, do_resize=False)
+        if isinstance(prompt, str):
+            for token in (pipe.processor.image_token, pipe.processor.video_token):
+                if token in prompt:
+                    message = f"a prompt can't hold {token}, which stands for an input's pixels"
+                    raise InvalidRequestError(message, "prompts")
+            # The processor would enlarge a small image, whose slots then wouldn't match its latents.
+            vars(pipe)["processor"] = partial(pipe.processor, do_resize=False)
+        else:
+            vars(pipe)["processor"], prompt = _given_ids(pipe, prompt, images), ""
         embeds, _, slots = pipe.encode_prompt(prompt, image=images or None)
         positions = int((~slots).sum()) + sum(max(image.size) // pipe.vae_scale_factor for image in images)
         if positions >= POSITIONS:
@@ -130,6 +133,24 @@ class QwenImage21(Flux):
         std = latents.new_tensor(vae.config.latents_std).view(-1, 1, 1, 1)
         rgba = common.to_uint8(vae.decode(latents * std + mean, return_dict=False)[0][:, :, 0]).float()
         return (255 - (255 - rgba[:, :3]) * rgba[:, 3:] / 255).round().to(torch.uint8)
+
+
+def _given_ids(pipe: Any, ids: Prompt, images: list[Image]) -> Callable[..., Any]:
+    """A processor that answers any text with these token ids."""
+    from transformers import BatchFeature  # here, since the ingress imports families
+
+    if images or not isinstance(ids, list):
+        raise InvalidRequestError("Qwen-Image 2.1 takes token ids as one list, and only without images.", "prompts")
+    check_ids(ids, "text", len(pipe.processor.tokenizer))
+    if len(ids) <= pipe._drop_idx or {pipe.processor.image_token_id, pipe.processor.video_token_id}.intersection(ids):
+        raise InvalidRequestError(
+            f"Token ids for Qwen-Image 2.1 must include its chat template, whose first {pipe._drop_idx} tokens are "
+            "dropped, and no image or video placeholder.",
+            "prompts",
+        )
+    row = torch.tensor([ids])
+    inputs = {"input_ids": row, "attention_mask": torch.ones_like(row), "mm_token_type_ids": torch.zeros_like(row)}
+    return lambda **_: BatchFeature(inputs)
 
 
 def _input_size(height: int, width: int, sampling: Sampling) -> tuple[int, int]:

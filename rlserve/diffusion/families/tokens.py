@@ -86,12 +86,12 @@ def with_prompt(pipeline: Any, prompt: Prompt, **encoders: str) -> tuple[Any, st
     for name, key in present.items():
         tokenizer = getattr(pipeline, name)
         ids = given[key] if key in given else given[key.removesuffix("_2")]
-        _check(ids, key, len(tokenizer))
+        check_ids(ids, key, len(tokenizer))
         vars(view)[name] = GivenIds(tokenizer, list(ids))  # setattr would rewrite the pipeline's config
     return view, ""
 
 
-def _check(ids: list[int], key: str, vocabulary: int) -> None:
+def check_ids(ids: list[int], key: str, vocabulary: int) -> None:
     if not ids:
         raise InvalidRequestError(f"The token ids for {key} are empty. For an empty prompt, send ''.", "prompts")
     for token in ids:
