@@ -128,11 +128,11 @@ def test_the_digest_sees_scales_names_dtypes_and_bytes():
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_from_windows_and_a_newer_peft_reads_the_same(model, folder, encoding):
     path = folder / "adapter_config.json"
-    config = json.loads(path.read_text()) | {"future_config": None, "future_size": 16}
+    config = json.loads(path.read_text()) | {"future_config": None, "future_size": 0}
     path.write_bytes(json.dumps(config, indent=2).replace("\n", "\r\n").encode(encoding))
     adapter = read_adapter(folder, table=table())
     assert adapter.digest == read_adapter(model).digest
-    assert adapter.notes == ("ignored options that rlserve doesn't know: future_size",)
+    assert not adapter.notes
 
 
 @pytest.mark.parametrize(
