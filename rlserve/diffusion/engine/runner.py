@@ -62,8 +62,8 @@ class ModelRunner:
         return not self._config.compile or self._config.deterministic or row.records_next_step
 
     def unpadded_shapes(self, row: Row) -> Hashable:
-        """Equal for started rows that may share a pass. A rollout's prompt is never padded to another's length."""
-        return conditioning_shapes(row.conditioning) if isinstance(row, RolloutRow) else None
+        """Equal for started rows that can share a pass without any prompt being padded to another's length."""
+        return conditioning_shapes(row.conditioning)
 
     def can_mix(self, row: Row, batch: list[Row]) -> bool:
         """Whether the row's adapters can run in one pass with those of the batch, which has the same weights."""

@@ -146,6 +146,8 @@ def _fill(turn: Turn, size: int, runner: ModelRunner, prepare: Callable[[Row], b
     passed_over: set[int] = set()
     refused: set[Job] = set()
     wanted = None
+    shapes: set[Hashable] = set()
+    has_rollout = False
     for row in turn.rows(size):
         # What a row needs shows only once it has started, and then it holds memory. So few are started in vain.
         if row.job in refused or (not row.started and len(passed_over) >= size):
@@ -155,12 +157,16 @@ def _fill(turn: Turn, size: int, runner: ModelRunner, prepare: Callable[[Row], b
             continue
         if not prepare(row):
             continue
-        needs = runner.denoiser_name(row), runner.is_exact(row), runner.unpadded_shapes(row)
+        needs = runner.denoiser_name(row), runner.is_exact(row)
         wanted = wanted or needs
-        if needs != wanted:
+        # Padding changes attention's order of summing, so only plain images may be padded.
+        shape, is_rollout = runner.unpadded_shapes(row), isinstance(row, RolloutRow)
+        if needs != wanted or ((is_rollout or has_rollout) and shapes - {shape}):
             passed_over.add(id(row.latent))
         elif id(row.latent) not in batch:
             batch[id(row.latent)] = row
+            shapes.add(shape)
+            has_rollout |= is_rollout
             turn.take()
             if len(batch) == size:
                 break
