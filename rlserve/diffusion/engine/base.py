@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
 import time
+import traceback
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
@@ -17,13 +19,15 @@ from rlserve.config import ServeConfig
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.defaults import with_defaults
 from rlserve.diffusion.engine.clocks import BusyClock, WorkClock
-from rlserve.diffusion.engine.compiled.fallbacks import is_device_error
+from rlserve.diffusion.engine.compiled.capture import free_cublas_workspaces
+from rlserve.diffusion.engine.failures import drop_tracebacks, is_device_error, is_out_of_memory, with_library_memory
 from rlserve.diffusion.engine.jobs import Job, OnGroup
 from rlserve.diffusion.engine.scheduling.scheduler import Scheduler
 from rlserve.diffusion.families import Family
 from rlserve.diffusion.kernels import avoid_cudnn_attention, describe_kernels
 from rlserve.diffusion.loading.identity import base_checksum
-from rlserve.diffusion.loading.offload import place
+from rlserve.diffusion.loading.offload import drop_frames, drop_tables, place
+from rlserve.diffusion.loading.quantised import couples_samples
 from rlserve.diffusion.models import denoiser_weight_files
 from rlserve.diffusion.plan import Plan
 from rlserve.diffusion.samplers import Schedule
@@ -35,6 +39,8 @@ from rlserve.lora.formats import read_adapter
 from rlserve.lora.runtime.activation import Stack
 from rlserve.lora.runtime.originals import OriginalLostError, Originals
 from rlserve.lora.runtime.replacing import whole_parts
+
+_log = logging.getLogger("ray.serve")
 
 
 class ThreadedEngine(ABC):
@@ -59,6 +65,8 @@ class ThreadedEngine(ABC):
             "kernels": describe_kernels(device),
         }
         avoid_cudnn_attention()
+        if config.max_batch_size is None and couples_samples(family.denoiser):
+            config = config.model_copy(update={"max_batch_size": 1})
         self._scheduler = Scheduler(config, device)
         self._changed = threading.Condition()
         self._arrived: list[Job] = []  # submitted, and not yet in the scheduler
@@ -111,7 +119,7 @@ class ThreadedEngine(ABC):
     def preload(self, adapter: Adapter) -> None:
         """Copies a cached adapter to the accelerator ahead of its first request, if there is room."""
         if self.device.type != "cpu":
-            self.manager.prepare(adapter)
+            with_library_memory(lambda: self.manager.prepare(adapter))
 
     @property
     def idle(self) -> bool:
@@ -140,6 +148,9 @@ class ThreadedEngine(ABC):
         self.manager.offload()
         place(self.family.pipeline, (), torch.device("cpu"))
         if self.device.type == "cuda":
+            drop_frames(self.family.pipeline)
+            drop_tables(self.family.pipeline)
+            free_cublas_workspaces()
             torch.cuda.empty_cache()
 
     def wake(self) -> None:
@@ -229,17 +240,25 @@ class ThreadedEngine(ABC):
         """An error fails only this job. A device error ends the engine, since CUDA doesn't recover."""
         try:
             yield
-        except RLServeError as error:
-            job.fail(error)
-        except torch.OutOfMemoryError:
-            size = f"{job.settings.width}x{job.settings.height}"
-            job.fail(TooLargeError(f"the device ran out of memory on a single {size} sample"))
         except Exception as error:
-            if is_device_error(error):
-                self.close(f"the device failed: {error}")
-            failure = SampleError(f"the model failed on this request: {type(error).__name__}: {error}")
-            failure.__cause__ = error
+            drop_frames(self.family.pipeline)
+            failure = self._failure(job, error)
+            drop_tracebacks(error)
             job.fail(failure)
+
+    def _failure(self, job: Job, error: Exception) -> RLServeError:
+        if isinstance(error, RLServeError):
+            return error
+        if is_out_of_memory(error):
+            size = f"{job.settings.width}x{job.settings.height}"
+            return TooLargeError(f"the device ran out of memory on a single {size} sample")
+        if not job.future.done():  # as text, since a log record would keep the frames
+            _log.warning("a request failed:\n%s", "".join(traceback.format_exception(error)))
+        if is_device_error(error):
+            self.close(f"the device failed: {error}")
+        failure = SampleError(f"the model failed on this request: {type(error).__name__}: {error}")
+        failure.__cause__ = error
+        return failure
 
 
 def _manager(family: Any, config: ServeConfig, device: torch.device) -> DiffusionLoRAManager:

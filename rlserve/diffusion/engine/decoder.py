@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlserve.diffusion.engine.failures import with_library_memory
 from rlserve.diffusion.engine.jobs import Job
 from rlserve.diffusion.engine.rows import Row
 from rlserve.diffusion.engine.scheduling.batch_limit import BatchLimit
@@ -88,6 +89,7 @@ class Decoder:
                 stack.enter_context(torch.cuda.stream(self._stream))
                 stack.callback(self._stream.synchronize)  # before the rows' memory goes back to the pool
             self._store([row for row in rows if not row.job.future.done()])
+        rows.clear()  # the executor holds on to this list until after `drain` has returned
 
     def _store(self, rows: list[Row]) -> None:
         for row, image in zip(rows, self._decode_together(rows) or [None] * len(rows), strict=True):
@@ -119,6 +121,6 @@ class Decoder:
     def _decode(self, rows: list[Row]) -> Tensor:
         settings = rows[0].job.settings
         latents = [self._family.complete(row.latent.value, row.conditioning, settings) for row in rows]
-        images = self._family.decode(torch.cat(latents), settings)
+        images = with_library_memory(lambda: self._family.decode(torch.cat(latents), settings))
         self._limit.succeeded(len(rows) * rows[0].job.plan.sizes.pixels)
         return images

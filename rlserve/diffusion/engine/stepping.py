@@ -12,6 +12,7 @@ from rlserve.config import ServeConfig
 from rlserve.diffusion.engine.base import ThreadedEngine
 from rlserve.diffusion.engine.compiled.passes import Passes
 from rlserve.diffusion.engine.decoder import Decoder
+from rlserve.diffusion.engine.failures import with_library_memory
 from rlserve.diffusion.engine.rows import Row
 from rlserve.diffusion.engine.runner import ModelRunner, check_scheduler
 from rlserve.diffusion.engine.stability import check_windows
@@ -112,9 +113,9 @@ class StepEngine(ThreadedEngine):
         """On OOM during a decode, waits for the decode and retries before the batch is shrunk."""
         if self._decoder.busy:
             with contextlib.suppress(torch.OutOfMemoryError):
-                return work()
+                return with_library_memory(work)
             self._decoder.drain()
-        return work()
+        return with_library_memory(work)
 
     def _forward(self, rows: list[Row]) -> torch.Tensor:
         with self._decoder.denoising:

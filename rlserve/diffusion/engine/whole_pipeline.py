@@ -1,5 +1,6 @@
 """The engine for a pipeline without a family: plain images, one at a time, through the pipeline's own loop."""
 
+import copy
 from concurrent.futures import CancelledError
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion.engine.base import ThreadedEngine
+from rlserve.diffusion.engine.failures import with_library_memory
 from rlserve.diffusion.families.base import autocast
 from rlserve.errors import ConfigError
 
@@ -19,11 +21,17 @@ class PipelineEngine(ThreadedEngine):
                 "compile",
             )
         super().__init__(family, config, device, dtype)
+        self._unused_scheduler = copy.deepcopy(family.pipeline.scheduler)
+
+    def sleep(self) -> None:
+        # The pipeline's loop leaves its timesteps on the device, and a multistep scheduler its last latents.
+        vars(self.family.pipeline).update(scheduler=copy.deepcopy(self._unused_scheduler), _current_timestep=None)
+        super().sleep()
 
     def _step(self) -> None:
         row = self._scheduler.next_row()
         self._scheduler.remove(row)
-        job = row.job
+        job, group = row.job, row.sample.group
         denoiser, clock = self.family.denoiser, self._clock
         passes: list[Any] = []  # when the first began, and when the latest ended
 
@@ -37,6 +45,9 @@ class PipelineEngine(ThreadedEngine):
         def after_each_pass(*_: object) -> None:
             passes[1:] = [clock.now()]
 
+        def generate() -> torch.Tensor:
+            return self.family.generate(group.inputs, job.settings, torch.Generator().manual_seed(row.sample.seed))
+
         with (
             self._guard(job),
             denoiser.register_forward_pre_hook(before_each_pass),
@@ -44,11 +55,9 @@ class PipelineEngine(ThreadedEngine):
         ):
             self._load_weights(job)
             self.manager.activate_stacks([job.stack])
-            generator = torch.Generator().manual_seed(row.sample.seed)
             start = clock.now()
             with autocast(self.device, job.settings):
-                image = self.family.generate(row.sample.group.inputs, job.settings, generator)
-            group = row.sample.group
+                image = with_library_memory(generate)
             job.truncated[group.id] = self.family.truncates(group.inputs.prompt, job.settings)
             first, last = passes or (start, clock.now())
             clock.charge("encode", [job], start, first)

@@ -4,6 +4,7 @@ The hooks only copy weights, on the caller's thread and stream, so results are t
 The VAE is never offloaded, so the decoder's thread meets no hook.
 """
 
+import inspect
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -61,6 +62,27 @@ def place(pipeline: Any, offload: Collection[str], device: torch.device) -> None
         move(networks.pop("transformer_2"), _HOST)
     for name, network in networks.items():
         _move_around(network, set(offloaded_blocks(name, network, offload)), device)
+
+
+def drop_frames(pipeline: Any) -> None:
+    """A video VAE, such as Qwen-Image's, keeps earlier frames' activations on the module if a call of it fails."""
+    if clear := getattr(getattr(pipeline, "vae", None), "clear_cache", None):
+        clear()
+
+
+def drop_tables(pipeline: Any) -> None:
+    """Frees the rotary tables that denoisers keep on the device outside their buffers. They fetch them again."""
+    for name, network in _networks(pipeline).items():
+        rope = getattr(network, "pos_embed", None) or getattr(network, "rope_embedder", None)
+        if name not in DENOISERS or rope is None:
+            continue
+        for key in ("freqs", "freqs_cis"):  # Qwen-Image 2.1's and Z-Image's
+            if isinstance(tables := getattr(rope, key, None), list):
+                setattr(rope, key, [table.to(_HOST) for table in tables])
+        for method in vars(type(rope)).values():  # Qwen-Image's, in an `lru_cache` that diffusers wraps
+            if hasattr(method, "__wrapped__") and inspect.isfunction(method):
+                for cache in inspect.getclosurevars(method).nonlocals.values():
+                    getattr(cache, "cache_clear", lambda: None)()
 
 
 def swaps_denoisers(offload: Collection[str]) -> bool:

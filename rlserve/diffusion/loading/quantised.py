@@ -64,6 +64,11 @@ def weight_count(weight: Any) -> int:
     return int((weight if state is None else state).shape.numel())
 
 
+def couples_samples(network: nn.Module) -> bool:
+    """bitsandbytes' 8-bit layers pick their outlier columns over the whole batch, so each sample changes the others."""
+    return any(type(layer).__name__ == "Linear8bitLt" for layer in network.modules())
+
+
 def move(module: nn.Module, device: torch.device | str) -> None:
     """`module.to(device)`, also where diffusers' override of it declines, and for what bitsandbytes keeps aside."""
     nn.Module.to(module, device)

@@ -1,7 +1,8 @@
 """One call of a denoiser as a CUDA graph, which the host launches at once instead of kernel by kernel."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -32,24 +33,66 @@ class CudaRecorder:
         self._device = device
         self._stream: torch.cuda.Stream | None = None
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self._failed: torch.cuda.CUDAGraph | None = None
 
     def record(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         self._stream = self._stream or torch.cuda.Stream(self._device)
-        graph = torch.cuda.CUDAGraph()
-        sibling = next(iter(self._graphs), None)  # a pool lasts only as long as a graph that uses it
-        pool = None if sibling is None else sibling.pool()
         torch.cuda.synchronize(self._device)
         try:
             # This context also restores the stream after a failed capture, which `torch.cuda.graph` doesn't.
             with torch.cuda.stream(self._stream):
-                work()  # the libraries set up their workspaces for each stream, which they can't during a capture
-                # By default, a capture fails when any other thread allocates, as one that loads an adapter does.
-                with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
-                    result = work()
+                with _refusing_waits():
+                    work()  # the libraries set themselves up for each stream, which they can't during a capture
+                torch.cuda.synchronize(self._device)
+                return self._capture(work)
         finally:
             torch.cuda.synchronize(self._device)
+
+    def _capture(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        graph = torch.cuda.CUDAGraph()
+        sibling = next(iter(self._graphs), None)  # a pool lasts only as long as a graph that uses it
+        pool = torch.cuda.graph_pool_handle() if sibling is None else sibling.pool()
+        # From torch 2.12 on, destroying a graph frees its stream's cuBLAS workspace, though other graphs still use it.
+        # Without one to start from, each capture allocates its own in the pool, which lasts as long as they all do.
+        free_cublas_workspaces()
+        try:
+            # By default, a capture fails when any other thread allocates, as one that loads an adapter does.
+            with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+                result = work()
+        except BaseException:
+            # After an invalid capture torch leaves the pool open, and `empty_cache` would never free anything again.
+            with contextlib.suppress(RuntimeError):  # torch has closed it
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+                torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
+                self._failed = graph  # torch's allocator of pinned memory still points to it
+            raise
+        finally:
+            free_cublas_workspaces()
         self._graphs.add(graph)
         return graph.replay, result
+
+
+def free_cublas_workspaces() -> None:
+    """torch keeps one for each thread and stream. No other thread may be running the model meanwhile."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+@contextlib.contextmanager
+def _refusing_waits() -> Iterator[None]:
+    """Finds the waits inside a library's own operations, such as bitsandbytes' 8-bit product, which `_Watcher` can't.
+
+    The mode holds for the whole process. A replica's other threads wait for the device only while they decode.
+    """
+    mode = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    except RuntimeError as error:
+        if "synchronizing CUDA operation" in str(error):
+            raise UncapturableError("the denoiser makes the host wait inside a library's operation") from None
+        raise
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
 
 
 class CapturedCall:

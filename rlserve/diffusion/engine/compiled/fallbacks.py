@@ -2,8 +2,6 @@
 
 import logging
 
-import torch
-
 _KEPT = 8
 _log = logging.getLogger("ray.serve")  # the dashboard shows its lines for each replica
 
@@ -16,7 +14,3 @@ class Fallbacks:
         if reason not in self.reasons:
             _log.warning(reason)
             self.reasons = (*self.reasons, reason)[-_KEPT:]
-
-
-def is_device_error(error: BaseException) -> bool:
-    return isinstance(error, torch.AcceleratorError) or "CUDA error" in str(error)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from cachetools import LRUCache
 
-from rlserve.diffusion.engine.compiled.capture import Arguments, CapturedCall, Recorder, Run
-from rlserve.diffusion.engine.compiled.fallbacks import Fallbacks, is_device_error
+from rlserve.diffusion.engine.compiled.capture import Arguments, CapturedCall, Recorder, Run, UncapturableError
+from rlserve.diffusion.engine.compiled.fallbacks import Fallbacks
 from rlserve.diffusion.engine.compiled.values import is_finite, same_bits
+from rlserve.diffusion.engine.failures import is_device_error, is_out_of_memory
 from rlserve.errors import summary
 from rlserve.lora import DiffusionLoRAManager
 
@@ -47,6 +47,7 @@ class Graphs:
         self._graphs: LRUCache[tuple[Hashable, tuple[weakref.ref[Any], ...]], _Graph] = LRUCache(_KEPT)
         self._seen: LRUCache[Hashable, bool] = LRUCache(4096)  # whether it may be captured
         self._differed = False
+        self._capture_failed = False
         manager.fix_addresses()
 
     def call(self, shape: Hashable, digests: tuple[str, ...], run: Run, eager: Run, arguments: Arguments) -> Any:
@@ -55,7 +56,7 @@ class Graphs:
             return self._instead(run, arguments)
         key = shape, tuple(map(weakref.ref, self._manager.slots))
         if (graph := self._graphs.get(key)) is None:
-            if not self._seen.get(shape, True):
+            if self._capture_failed or not self._seen.get(shape, True):
                 return self._instead(run, arguments)
             result = run(arguments)
             if shape not in self._seen:
@@ -93,7 +94,11 @@ class Graphs:
         except Exception as error:  # the same call has just worked, so it is the capture that failed
             if is_device_error(error) and "captur" not in str(error):
                 raise
-            reason = "memory ran out" if isinstance(error, torch.OutOfMemoryError) else summary(error)
+            reason = "memory ran out" if is_out_of_memory(error) else summary(error)
+            if not (is_out_of_memory(error) or isinstance(error, UncapturableError)):
+                self._capture_failed = True  # other shapes would fail alike, and torch doesn't fully recover
+                self._fallbacks.add(f"no more CUDA graphs are captured, since a capture failed with {reason}")
+                return None
         self._fallbacks.add(f"some passes run without a CUDA graph, since {reason}")
         self._seen[shape] = False
         return None

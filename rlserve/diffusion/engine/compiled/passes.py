@@ -13,10 +13,11 @@ from cachetools import LRUCache
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion.engine.compiled.capture import Arguments, CudaRecorder, Recorder
-from rlserve.diffusion.engine.compiled.fallbacks import Fallbacks, is_device_error
+from rlserve.diffusion.engine.compiled.fallbacks import Fallbacks
 from rlserve.diffusion.engine.compiled.graphs import Graphs
 from rlserve.diffusion.engine.compiled.toolchain import check_compiler
 from rlserve.diffusion.engine.compiled.values import is_finite, same_bits, shape_of
+from rlserve.diffusion.engine.failures import is_device_error, is_out_of_memory
 from rlserve.errors import summary
 from rlserve.lora import Adapter, DiffusionLoRAManager
 from rlserve.lora.runtime.activation import Stack
@@ -79,7 +80,7 @@ class Passes:
                 digests = tuple(adapter.digest for adapter, _ in stack)
                 return graphs.call((shape, usable), digests, run, eager, arguments)
             except Exception as error:
-                if not usable or isinstance(error, torch.OutOfMemoryError) or is_device_error(error):
+                if not usable or is_out_of_memory(error) or is_device_error(error):
                     raise
                 reason = summary(error)
             result = eager(arguments)  # raises if the fault is the request's
