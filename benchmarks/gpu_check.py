@@ -21,12 +21,13 @@ TESTS_SHARE = 0.35  # of the time limit
 # Each is a process of its own, and they run side by side.
 TESTS = {
     "The engine and the LoRA manager": ["tests/diffusion/test_cuda.py", "tests/lora/test_runtime.py"],
-    "CUDA graphs": ["tests/diffusion/test_graphs.py"],
+    "CUDA graphs": ["tests/diffusion/test_graphs.py", "tests/gpu/test_failures.py"],
+    "Every family": ["tests/gpu/test_families.py"],
     "Compiled blocks": ["tests/diffusion/test_compiled.py", "-k", "test_sd3_is_exact"],
     "Exact log-probs": ["tests/diffusion/test_conformance.py", "-k", "after_training and bfloat16"],
 }
 WITH_RAY = {"The service": ["tests/serving/test_cuda.py"]}
-ON_A_CPU = {"CUDA graphs, with a stand-in": ["tests/diffusion/test_graphs.py", "-k", "survives and lora"]}
+ON_A_CPU = {"CUDA graphs, simulated on the CPU": ["tests/diffusion/test_graphs.py", "-k", "survives and lora"]}
 
 
 class Result(NamedTuple):
@@ -118,7 +119,7 @@ def main(argv=None):
     ]
 
     def run_tests(title):
-        marks = "not cuda" if args.cpu else "cuda and not not_in_ci and not extras"
+        marks = "cuda and not not_in_ci and not extras"
         return run_part(title, ["-m", "pytest", "-q", "--tb=short", "-m", marks, *tests[title]], limit)
 
     limit = 60 * args.minutes * TESTS_SHARE

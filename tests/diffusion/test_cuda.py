@@ -39,6 +39,7 @@ def test_no_step_waits_for_the_device(kind, request_kind, tmp_path):
     assert waits == ({"torch_utils.py"} if (kind, request_kind) == ("unet", ImageRequest) else set())
 
 
+@pytest.mark.cuda(real="its model is too large for a CPU")
 def test_the_batch_shrinks_to_what_fits(tmp_path):
     size = {"num_attention_heads": 16, "attention_head_dim": 64}
     case = QUICK | {"height": 128, "width": 128, "seed": 0}

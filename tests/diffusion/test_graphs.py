@@ -11,10 +11,9 @@ from torch.utils._pytree import tree_leaves
 from rlserve.diffusion.engine.compiled import passes
 from rlserve.diffusion.engine.compiled.capture import CapturedCall, UncapturableError
 from rlserve.diffusion.engine.compiled.values import same_bits, shape_of
-from rlserve.diffusion.models import load_denoiser
-from tests import toys
 from tests.diffusion.test_compiled import assert_no_gap, trainer
-from tests.diffusion.zoo import DEVICES, FAMILIES, options
+from tests.diffusion.zoo import DEVICES, options
+from tests.gpu.device import device as simulated
 from tests.local import Local
 from tests.service import eventually
 
@@ -117,6 +116,7 @@ def test_a_model_that_waits_for_the_device_runs_without_a_graph(sd3, recorder, d
         assert replays(local, trainer(sd3, device)) == 0
         [reason] = local.engine.fallbacks
         assert "without a CUDA graph" in reason and "_local_scalar_dense" in reason and recorder.captures == 0
+    simulated.take_faults()  # the wait is this test's own
 
 
 def test_nothing_is_captured_during_a_decode_or_for_a_large_pass(sd3, recorder, monkeypatch):
@@ -166,17 +166,6 @@ def test_shapes_tell_apart_all_but_the_values_of_tensors():
     assert len(set(map(shape_of, different))) == len(different)
     assert shape_of({"a": [x, 1]}) == shape_of({"a": [x + 1, 1]})
     assert same_bits([x], (x.t(),)) and not same_bits(x, -x) and not same_bits(x, x.int())
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("kind", FAMILIES)
-def test_every_family_is_exact_with_a_graph_or_says_why_it_has_none(kind, tmp_path):
-    model = toys.add_lora(load_denoiser(str(toys.save(kind, tmp_path)), torch.bfloat16).cuda())
-    with Local(tmp_path, "cuda", deterministic=True) as local:
-        case = options(kind, steps=5, window=[0, 3], means=True)
-        assert_no_gap(model, local.rollout(["a", "b"], lora=model, n=2, **case))
-        assert local.engine.counts["graph_replays"] or "without a CUDA graph" in local.engine.fallbacks[0]
-        assert not any("differed" in reason for reason in local.engine.fallbacks)
 
 
 @pytest.mark.cuda

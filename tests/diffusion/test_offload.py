@@ -208,8 +208,9 @@ def test_on_cuda_offloaded_weights_stay_off_the_gpu(zoo, kind, offload):
 
     settings = {"dtype": "bfloat16", "deterministic": True}
     start = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
     with Local(zoo.folder(kind), "cuda", **settings) as plain:
-        whole, weights = torch.cuda.memory_allocated() - start, on_gpu(plain)
+        whole, weights = torch.cuda.max_memory_allocated() - start, on_gpu(plain)
         loras = adapters(plain, kind)
         expected = results(plain, kind, loras)
         sleep(plain)

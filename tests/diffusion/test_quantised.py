@@ -24,6 +24,7 @@ from tests.service import eventually
 
 EXTRAS = [pytest.mark.slow, pytest.mark.extras]
 FORMATS = [pytest.param(name, marks=EXTRAS) for name in ("nf4", "llm-int8", "torchao-int8")]
+ON_CUDA = pytest.mark.cuda(real="the quantisers choose their kernels by the real device")
 CASE = options("sd3", max_sequence_length=8)
 
 
@@ -79,7 +80,19 @@ def gap(model, batch):
     return (scored - batch.log_probs[:, 0]).abs().max()
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.slow
+@pytest.mark.extras
+def test_by_default_a_sample_of_an_8_bit_denoiser_does_not_depend_on_the_others(saved):
+    with Local(saved("llm-int8"), dtype="bfloat16") as local:
+        for layer in local.engine.family.denoiser.modules():
+            if type(layer).__name__ == "Linear8bitLt":
+                layer.state.threshold = 2.0  # a toy's activations stay below the usual 6
+        together = local.rollout("a", seeds=[0, 1, 2], n=3, window=[1], images=False, **CASE)
+        alone = local.rollout("a", seeds=[2], window=[1], images=False, **CASE)
+    assert torch.equal(together.final_latents[2:], alone.final_latents)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_CUDA)])
 @pytest.mark.parametrize("name", FORMATS)
 def test_adapters_give_what_diffusers_with_peft_gives(saved, sd3, name, device):
     folder = saved(name)

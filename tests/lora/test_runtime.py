@@ -232,7 +232,7 @@ def test_on_cuda_a_swap_matches_peft_and_never_synchronises(dora):
     assert torch.equal(run(model), run(reference))
 
 
-@pytest.mark.cuda
+@pytest.mark.cuda(real="it tests the Triton kernel against cuBLAS")
 @pytest.mark.parametrize("rank", [4, 16, 32, 48, 64, 100, 128])
 @pytest.mark.parametrize(
     ("base", "own", "autocast"),
