@@ -62,7 +62,11 @@ def refuse_offloaded(model: Any, tensors: Mapping[str, Any]) -> None:
     """
     on_disk: set[int] = set()
     modules: list[Any] = [model] if isinstance(model, nn.Module) else list(adaptable_roots(model).values())
-    for module in filter(lambda each: each is not None, modules):  # `modules()` takes several times as long
+    seen = {id(None)}
+    while modules:  # `modules()` takes several times as long
+        if id(module := modules.pop()) in seen:
+            continue
+        seen.add(id(module))
         modules += module._modules.values()
         if registry := vars(module).get("_diffusers_hook"):
             group = getattr(registry.get_hook("group_offloading"), "group", None)
