@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._C import DisableTorchFunction, TensorBase
 
 from rlserve.diffusion.engine import load_engine
+from rlserve.lora.runtime.activation import LoRARuntime
 from tests import local
 from tests.gpu import device as parts
 from tests.gpu.device import TOTAL_BYTES, block_of, callers, device, thread
@@ -58,7 +59,7 @@ def simulated():
         _patch_autocast(patch)
         _patch_threads(patch)
         patch.setattr(local, "load_engine", load)
-        patch.setattr(torch, "compile", lambda *_, **__: pytest.skip("the simulated GPU can't run compiled code"))
+        patch.setattr(LoRARuntime, "compile", lambda *_, **__: pytest.skip("the simulated GPU can't run compiled code"))
         patch.setattr(PartialState, "_shared_state", {})  # accelerate chooses a device once for each process
         patch.setattr(PartialState, "default_device", CUDA)
         try:
