@@ -1,5 +1,6 @@
 """Tests share one private Ray cluster and one service, since each takes many seconds to start."""
 
+import gc
 import importlib.util
 import itertools
 import os
@@ -11,6 +12,7 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", VLLM_NO_USAGE_STATS="1", GLOO_SO
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+pytest_plugins = ["tests.gpu.plugin"]
 _numbers = itertools.count()
 _EXTRAS = ("torchvision", "torchao", "bitsandbytes")
 
@@ -22,8 +24,6 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("needs a GPU, and `-m cuda`")
     if item.get_closest_marker("extras") and not all(map(importlib.util.find_spec, _EXTRAS)):
         pytest.skip("runs in scripts/test-extras")
 
@@ -41,6 +41,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.ray)
     yield
     items.sort(key=turn)
+
+
+def pytest_collection_finish():
+    """Each full garbage collection would otherwise walk all of torch, diffusers and Ray."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
