@@ -2,16 +2,18 @@
 
 import os
 import uuid
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+import huggingface_hub
 from ray import serve
 
 from rlserve.config import KEY_VARIABLES, ServeConfig, parse
 from rlserve.diffusion.defaults import with_defaults
 from rlserve.errors import ConfigError
 from rlserve.protocol.messages import DenoiserFiles, ModelInfo
-from rlserve.rewards import absolute_spec, check_spec
+from rlserve.rewards import absolute_spec, check_keys, check_spec, key_variables
 from rlserve.serving import autoscaling, rpc
 from rlserve.serving.ingress.access import Keys
 from rlserve.serving.ingress.deployment import Ingress
@@ -27,6 +29,8 @@ _DRAIN_SECONDS = 120
 _NOT_ARGUMENTS = {
     "host": "http_options.host",
     "port": "http_options.port",
+    "name": "the application's name",
+    "route_prefix": "the application's route_prefix",
     "address": "serve deploy --address",
     "dashboard": "ray start --include-dashboard",
     **{name: f"the variable {variable} where Ray starts" for name, variable in KEY_VARIABLES.items()},
@@ -50,6 +54,7 @@ def check_reward_specs(config: ServeConfig) -> ServeConfig:
         except ConfigError as error:
             raise ConfigError(f"rewards.{name}: {error}", "rewards") from None
         rewards[name] = reward.model_copy(update={"spec": spec})
+    check_keys(each.spec for each in rewards.values())
     return config.model_copy(update={"rewards": rewards})
 
 
@@ -82,30 +87,31 @@ def bind(config: ServeConfig, model_info: ModelInfo) -> serve.Application:
     publisher = serve.deployment(
         Publisher,
         name=rpc.PUBLISHER,
-        ray_actor_options={"num_cpus": 0, "resources": dict(config.publisher_resources)},
+        ray_actor_options=_on_our_hub({"num_cpus": 0, "resources": dict(config.publisher_resources)}),
         graceful_shutdown_timeout_s=5,
         **common,
-    ).bind(config, model_info, uuid.uuid4().hex)
+    ).bind(config, model_info, uuid.uuid4().hex, _secrets())
     checked_often: dict[str, Any] = common | {"health_check_period_s": 0.5}
     rewards = {
         name: serve.deployment(
             RewardReplica,
             name=rpc.reward_deployment(name),
             num_replicas=reward.replicas,
-            ray_actor_options=reward_placement(config, name),
+            ray_actor_options=_on_our_hub(reward_placement(config, name)),
             # A call that holds the GIL also holds up the health check, and Serve gives up after three of those.
             health_check_timeout_s=max(30, reward.timeout / 3),
             **checked_often,
-        ).bind(config, name, os.getcwd(), publisher)
+        ).bind(config, name, os.getcwd(), publisher, _secrets(key_variables(reward.spec)))
         for name, reward in config.rewards.items()
     }
+    placed = placement(config)
     workers = serve.deployment(
         Worker,
         name=rpc.WORKER,
         **_scaling(config),
-        **placement(config),
+        **placed | {"ray_actor_options": _on_our_hub(placed["ray_actor_options"])},
         **common,
-    ).bind(config, publisher, rewards)
+    ).bind(config, publisher, rewards, _secrets())
     # One replica, so that one count serves admission. Trajectories for Ray clients don't pass through it.
     ingress = serve.deployment(
         serve.ingress()(Ingress),
@@ -114,6 +120,21 @@ def bind(config: ServeConfig, model_info: ModelInfo) -> serve.Application:
         **common,
     )
     return ingress.bind(config, model_info, keys, publisher, workers, rewards)
+
+
+def _secrets(names: Iterable[str] = ()) -> dict[str, str]:
+    """The Hugging Face token and the named keys, since a replica on a joined cluster doesn't inherit our environment.
+
+    They travel as a constructor's argument, because Ray's dashboard shows a `runtime_env`.
+    """
+    values = {name: os.environ.get(name) for name in names} | {"HF_TOKEN": huggingface_hub.get_token()}
+    return {name: value for name, value in values.items() if value}
+
+
+def _on_our_hub(options: dict[str, Any]) -> dict[str, Any]:
+    """Actor options that send the token to the Hub that it is for. huggingface_hub reads that address on import."""
+    endpoint = os.environ.get("HF_ENDPOINT")
+    return options | {"runtime_env": {"env_vars": {"HF_ENDPOINT": endpoint}}} if endpoint else options
 
 
 def _scaling(config: ServeConfig) -> dict[str, Any]:

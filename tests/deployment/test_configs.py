@@ -31,7 +31,9 @@ def test_serve_configs_parse(file):
     parse(ServeConfig, application.args)
 
 
-@pytest.mark.parametrize(("name", "instead"), [("api_key", "RLSERVE_API_KEY"), ("host", "http_options.host")])
+@pytest.mark.parametrize(
+    ("name", "instead"), [("api_key", "RLSERVE_API_KEY"), ("name", "application's name"), ("host", "http_options.host")]
+)
 def test_what_doesnt_belong_in_a_serve_config_is_refused(name, instead):
     with pytest.raises(ConfigError, match=instead):
         build({"model": "org/model", name: "value"})

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import re
 import socket
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -19,6 +18,7 @@ from rlserve.protocol.api import PublisherApi
 from rlserve.serving import ray_internals, rpc
 from rlserve.serving.app import bind, check_reward_specs, read_model
 from rlserve.serving.ingress.access import Keys, check_exposure
+from rlserve.serving.ingress.notices import last_error
 from rlserve.serving.launch import cluster
 from rlserve.serving.launch.devices import placement, reward_placement
 from rlserve.serving.publisher.store import Store
@@ -107,10 +107,11 @@ def _start_serve(config: ServeConfig) -> bool:
         serve.start("HeadOnly", http, logging_config={"enable_access_log": False})
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         return True
-    if config.port != 0 and current != (config.host, config.port):
+    other_host = config.host != current[0] and (config.port != 0 or "host" in config.model_fields_set)
+    if other_host or config.port not in (0, current[1]):
         raise ConfigError(
             f"Serve on this cluster already listens on {current[0]}:{current[1]}, and would ignore "
-            f"{config.host}:{config.port}. Pass that host and port, or port 0",
+            f"{config.host}:{config.port}. Pass that host and port, or port 0 and no host",
             "port",
         )
     return False
@@ -135,7 +136,7 @@ def _wait_until_running(config: ServeConfig) -> None:
         if status.status == "DEPLOY_FAILED":
             failed = [(name, each.message) for name, each in parts.items() if each.status == "DEPLOY_FAILED"]
             name, message = failed[0] if failed else ("service", status.message)
-            raise ConfigError(f"the {name} failed to start: {_last_error(message)}")
+            raise ConfigError(f"the {name} failed to start: {last_error(message)}")
         if rpc.PUBLISHER in status.deployments.keys() - parts.keys() and download.moved():
             deadline = time.monotonic() + config.startup_timeout
         if time.monotonic() > deadline:
@@ -170,11 +171,6 @@ def _ask_publisher(application: str, method: Callable[[PublisherApi], Awaitable[
     """Blocks, and needs no event loop, so it also works while Python exits."""
     handle = serve.get_deployment_handle(rpc.PUBLISHER, application)
     return getattr(handle, method.__name__).remote().result(timeout_s=timeout)
-
-
-def _last_error(traceback: str) -> str:
-    found = re.findall(r"^(?:\w+\.)*(\w*(?:Error|Exception)): (.+)$", traceback, re.MULTILINE)
-    return ": ".join(found[-1]).removeprefix("ConfigError: ") if found else traceback.strip()[-500:]
 
 
 def _delete_application(name: str, own_cluster: bool) -> None:
