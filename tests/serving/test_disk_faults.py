@@ -15,9 +15,12 @@ from tests.serving.in_process import adapter, in_process
 from tests.serving.power_cut import watched_disk
 
 
-def test_a_power_cut_at_any_moment_keeps_what_was_acknowledged(tmp_path, monkeypatch):
+@pytest.mark.parametrize("new_folder", [False, True])
+def test_a_power_cut_at_any_moment_keeps_what_was_acknowledged(tmp_path, monkeypatch, new_folder):
     (root := tmp_path / "disk").mkdir()
     with watched_disk(root) as disk, in_process(root / "new", monkeypatch) as service:
+        if not new_folder:
+            files.flush(root, root / "new")
         client, replied_at = service.connect(), []
         for step in (1, 2):
             client.publish("policy", adapter(step), step=step)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from diffusers import SD3Transformer2DModel
 
-from rlserve import errors
+from rlserve import errors, files
 from rlserve.client.loop import submit, wait_for
 from rlserve.diffusion.request import ImageRequest
 from rlserve.lora.whole import packing
@@ -24,6 +24,7 @@ from tests.local import Local
 from tests.service import QUICK, Reference, difference, eventually
 from tests.serving.full_disk import full_disk
 from tests.serving.in_process import in_process
+from tests.serving.power_cut import watched_disk
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +121,17 @@ def test_after_a_restart_a_durable_version_is_served_and_another_is_gone(toy, tr
     assert serves(client, {"name": "quick", "version": 1}, trained[0])
     assert client.publish("quick", trained[1].weights, full=True, durable=False, step=2).version == 3
     assert serves(client, "quick", trained[1])
+
+
+def test_full_weights_survive_a_power_cut_just_after_the_reply(sd3, engine, trained, tmp_path, monkeypatch):
+    (root := tmp_path / "disk").mkdir()
+    with watched_disk(root) as disk, in_process(root, monkeypatch, engine, model=str(sd3)) as toy:
+        files.flush(root)
+        for each in trained[:2]:
+            toy.publish("policy", each.weights, full=True)
+        moment = disk.moments[-1]
+    with in_process(disk.restore(moment, tmp_path / "left"), monkeypatch, engine, model=str(sd3)) as toy:
+        assert serves(toy.connect(), "policy", trained[1])
 
 
 def test_the_same_weights_can_be_made_durable_afterwards(toy, trained):

@@ -56,6 +56,30 @@ def test_a_large_reply_leaves_in_chunks_and_counts_until_it_is_read(tmp_path):
     assert Batch.load(tmp_path / "reply").prompts == batch.prompts
 
 
+def test_chunks_do_not_pile_up_before_a_server_that_only_queues_them(monkeypatch):
+    """As Serve does: its `send` returns at once, and another task takes all that waits."""
+    from rlserve.serving.ingress.http import readers
+
+    monkeypatch.setattr(readers, "_CHUNK", 4096)
+    monkeypatch.setattr(readers, "_PATIENCE", 60)
+    waiting, piles = [], []
+
+    async def send(message):
+        waiting.append(message)
+
+    async def main():
+        reply = readers.BatchFile(Batch.load(TESTS / "release/stored/batch.safetensors"))
+        sending = asyncio.create_task(reply({}, None, send))
+        while not sending.done():
+            await asyncio.sleep(0.02)
+            piles.append(len(waiting))
+            waiting.clear()
+
+    asyncio.run(main())
+    assert sum(piles) > 10
+    assert max(piles) <= 5  # with the reply's headers, or its end
+
+
 def test_a_full_queue_of_replies_fits_the_shipped_head_node():
     *_, service = yaml.safe_load_all((TESTS.parent / "configs/kuberay/rayservice.yaml").read_text())
     [head] = service["spec"]["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]["containers"]

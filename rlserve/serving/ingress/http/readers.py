@@ -3,6 +3,9 @@
 import asyncio
 import contextlib
 import json
+import time
+import weakref
+from collections import deque
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -18,7 +21,8 @@ from rlserve.serving.publisher.whole.full_folder import file_head
 _LARGE = MiB  # a smaller reply goes into the socket's own buffers
 _GRACE = 30  # seconds that a reader gets, and one more for each MiB
 _CHUNK = 4 * MiB
-_PAUSE = 0.002  # seconds in which Serve takes a chunk. It has no back-pressure, and copies all that waits in one go
+_AHEAD = 4  # chunks that may wait for Serve to take them
+_PATIENCE = 0.25  # seconds; Serve keeps the last chunks that it took until the next one comes
 
 
 class BatchFile(Response):
@@ -45,15 +49,29 @@ class BatchFile(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         chunk = bytearray()
+        untaken: deque[weakref.ref[set[None]]] = deque(maxlen=_AHEAD)
         while self._parts:  # a tensor is freed once it is sent
             part = self._parts.pop(0)
             for start in range(0, len(part), _CHUNK):
                 chunk += part[start : start + _CHUNK]
                 if len(chunk) >= _CHUNK:
-                    await send({"type": "http.response.body", "body": bytes(chunk), "more_body": True})
+                    untaken.append(await _send_chunk(send, bytes(chunk)))
                     chunk.clear()
-                    await asyncio.sleep(_PAUSE)
+                    deadline = time.monotonic() + _PATIENCE
+                    await asyncio.sleep(0)
+                    while len(untaken) == _AHEAD and untaken[0]() is not None and time.monotonic() < deadline:
+                        await asyncio.sleep(0.002)
         await send({"type": "http.response.body", "body": bytes(chunk)})
+
+
+async def _send_chunk(send: Send, chunk: bytes) -> weakref.ref[set[None]]:
+    """Gives a reference that dies when the server lets go of the chunk.
+
+    Serve's `send` never waits, and Serve copies all that has piled up in one go, so the sender must hold back.
+    """
+    marker: set[None] = set()  # a set takes a weak reference, and pickles as plain data
+    await send({"type": "http.response.body", "body": chunk, "more_body": True, "rlserve.marker": marker})
+    return weakref.ref(marker)
 
 
 class CountUnread:
