@@ -248,7 +248,8 @@ def test_a_disconnect_stops_the_work_and_frees_its_lease(service, references, na
     url = httpx.URL(service.url)
     body = httpx.Request("POST", url, json={"prompts": "a", "lora": name, "window": [], **ENDLESS}).content
     with socket.create_connection((url.host, url.port)) as caller:
-        head = f"POST /v1/rollouts HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+        head = f"POST /v1/rollouts HTTP/1.1\r\nHost: {url.host}\r\n"
+        head += f"Content-Type: application/json\r\nContent-Length: {len(body)}"
         caller.sendall(head.encode() + b"\r\n\r\n" + body)
         eventually(lambda: service.status()["queued"]["samples"] == 64 and service.status()["leases"] == 1)
         assert len(service.generate("a", **QUICK)) == 1  # which doesn't wait behind it

@@ -119,9 +119,8 @@ def _sampling_routes(gateway: Gateway) -> APIRouter:
         reply = await sample_from_files(
             gateway, body, body.input_images, "input_images", stack, http, key, body.timeout
         )
-        with gateway.admission.counting(
-            bytes=sum(raw.size for each in reply.pieces for *_, raw in each.buffers.values())
-        ):
+        nbytes = sum(raw.size for piece in reply.pieces for *_, raw in piece.buffers.values())
+        with gateway.admission.counting(bytes=nbytes):  # until `CountUnread` takes over
             return await asyncio.to_thread(lambda: BatchFile(reply.batch()))
 
     @routes.post("/v1/rollouts", dependencies=ANY_KEY, response_class=Response, responses=_SAFETENSORS)
