@@ -46,6 +46,7 @@ def hub(hub, monkeypatch):
         return look_up(host, *arguments, **options) if host == "127.0.0.1" else pytest.fail(f"it looked up {host}")
 
     monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # it keeps the address that it was first made with
     return hub
 
 
@@ -107,6 +108,11 @@ def test_no_public_service_is_asked_to_convert_a_hub_models_pickled_weights(toy,
         load_reward(spec)
     assert not conversions and "pytorch_model.bin" not in hub.downloads
     assert "has no safetensors weights" in str(caught.value)
+
+
+def test_a_hub_model_scores_as_its_folder_does(toy, hub):
+    hub.push(toy[0])
+    assert torch.equal(load_reward(f"clip:{REPO}")(IMAGES, PROMPTS), load_reward(f"clip:{toy[0]}")(IMAGES, PROMPTS))
 
 
 def test_scales_that_would_go_unused_are_refused(copy):

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import threading
+import weakref
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -124,6 +125,20 @@ def test_a_declined_image_spares_its_call_and_is_counted_apart_from_failures():
         assert await asyncio.gather(ask(batcher, [1, 2]), ask(batcher, [3], prompt="decline")) == [[1, 2], ["blurred"]]
         assert [batcher.counts[key] for key in ("images", "unscored", "failures", "calls")] == [2, 1, 1, 2]
         assert (batcher.last_error, batcher.call_seconds) == (None, 0)
+
+    asyncio.run(main())
+
+
+def test_a_failed_calls_error_holds_none_of_its_tensors():
+    held = []
+
+    def reward(images, prompts, metadata):
+        held.append(weakref.ref(activations := images.float()))
+        raise RewardError(f"no room beside {len(activations)} images")
+
+    async def main():
+        [error] = await asyncio.gather(ask(RewardBatcher(reward, 4, 60), [1]), return_exceptions=True)
+        assert isinstance(error, RewardError) and held[0]() is None
 
     asyncio.run(main())
 

@@ -110,7 +110,7 @@ def test_a_reward_that_fails_once_is_retried(served, tmp_path, do):
     assert (tmp_path / "log").read_text() == "xx"
 
 
-def test_a_declined_image_is_nan_only_in_a_rollout_that_allows_it(client, tmp_path):
+def test_a_declined_image_is_nan_only_in_a_rollout_that_allows_it(client, tmp_path, name):
     rows = [steer(tmp_path, "decline", 99), {}]
     with pytest.raises(RewardError, match=r"reward steered.*returned None"):
         rollout(client, rows[0])
@@ -118,10 +118,8 @@ def test_a_declined_image_is_nan_only_in_a_rollout_that_allows_it(client, tmp_pa
     batch = client.rollout(["a", "b"], **asked)
     assert batch.rewards["steered"].isnan().tolist() == [True, True, False, False]
     check(batch[2:])
-    unscored = {
-        group.prompts[0]: group.rewards["steered"].isnan().all() for group in client.stream(["a", "b"], **asked)
-    }
-    assert unscored == {"a": True, "b": False}
+    groups = client.publish(name, Reference(1).model).stream(["a", "b"], **asked)
+    assert {group.prompts[0]: group.rewards["steered"].isnan().all() for group in groups} == {"a": True, "b": False}
 
 
 @pytest.mark.not_in_ci

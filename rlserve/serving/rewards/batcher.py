@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlserve.diffusion.engine.failures import drop_tracebacks
 from rlserve.errors import ReplicaFailedError, RewardError, RewardValueError, RLServeError
 from rlserve.rewards.reward import Scores
 from rlserve.waiting import all_of, spawn
@@ -104,6 +105,7 @@ class RewardBatcher:
             try:
                 result.set_result(work())
             except RLServeError as error:
+                drop_tracebacks(error)  # its frames hold the failed call's activations on the device
                 result.set_exception(error)
             except BaseException as error:  # the user's code may even call sys.exit
                 result.set_exception(RewardError(f"{type(error).__name__}: {error}"))

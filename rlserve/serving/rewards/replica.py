@@ -13,6 +13,7 @@ from ray import serve
 from torch import Tensor
 
 from rlserve.config import ServeConfig
+from rlserve.diffusion.engine.compiled.capture import free_cublas_workspaces
 from rlserve.errors import ConfigError, ReplicaFailedError, RLServeError
 from rlserve.protocol.api import PublisherApi, RewardApi
 from rlserve.protocol.messages import Cursor, WorkerReport
@@ -101,6 +102,8 @@ class RewardReplica:
     def _sleep(self) -> None:
         if self._reward is not None:
             self._reward.to("cpu")
+            if self._device.startswith("cuda"):
+                free_cublas_workspaces()
             torch.cuda.empty_cache()
 
     async def _follow(self) -> None:
