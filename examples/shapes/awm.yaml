@@ -27,7 +27,6 @@ update:
   learning_rate: 0.002
   micro_batch_size: 64
   minibatches: 2
-  clip_range: 1
   noise_steps: [0, 1]
 
 awm:

@@ -64,8 +64,8 @@ def _check_gap(gap: float, max_gap: float) -> None:
     if gap > max_gap:
         raise rlserve.RLServeError(
             f"the trainer's log-probs differ from the service's by {gap:.1e} on average, before any optimiser step. "
-            f"That is far above update.clip_range, and the job stops at {max_gap:.1e}. Run it again to have the cause "
-            "looked for, and check that the service's replicas have the same model and settings"
+            f"That is far above update.clip_range, and the job stops at {max_gap:.1e}. Check that all replicas have "
+            "the trainer's model, dtype and kind of device, or start the service with `deterministic`"
         )
 
 

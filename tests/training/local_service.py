@@ -3,10 +3,14 @@
 import contextlib
 import dataclasses
 
+from rlserve.config import parse
+from rlserve.diffusion.plan import make_plan
+from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import AsleepError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.formats.full import named_tensors
+from rlserve.lora.runtime.activation import Scaled
 from rlserve.lora.whole.buckets import WholeTensors
 from rlserve.lora.whole.packing import pack_full
 from rlserve.training import loop
@@ -36,7 +40,7 @@ class LocalPolicy:
         return self.client.rollout(prompts, lora=self, **options)
 
     def stream(self, prompts, **options):
-        return self.rollout(prompts, **options).groups()[::-1]  # a service's groups finish in any order
+        return self.client.stream(prompts, lora=self, **options)
 
 
 class LocalClient:
@@ -59,10 +63,21 @@ class LocalClient:
         if self.asleep:
             raise AsleepError("the service is asleep")
         self.requests.append((lora, {"prompts": prompts, **options}))
+        if isinstance(lora, list):
+            engine, request = self.engine.engine, parse(RolloutRequest, {"prompts": prompts, **options})
+            stack = tuple(Scaled(each.adapter, 1.0) for each in lora)
+            batch = engine.submit(make_plan(request, engine.profile, self.engine.config), stack).result(600)
+            return dataclasses.replace(batch, version=lora[-1].version, step=lora[-1].step)
         batch = self.engine.rollout(prompts, lora=lora and lora.adapter, **options)
         if lora is None:
             return batch
         return dataclasses.replace(batch, name=lora.name, version=lora.version, digest=lora.digest, step=lora.step)
+
+    def stream(self, prompts, lora, **options):
+        return self.rollout(prompts, lora, **options).groups()[::-1]  # a service's groups finish in any order
+
+    def policy(self, name):
+        return next(each for each in self.published[::-1] if each.name == name)
 
     def status(self):
         return {"adapters": [{"name": each.name, "version": each.version} for each in self.published[::-1]]}

@@ -13,12 +13,13 @@ from PIL import Image
 from transformers import CLIPConfig, CLIPModel
 
 from rlserve.config import GiB, parse
+from rlserve.rewards.identity import reward_digest
 from rlserve.training.config import TrainConfig, load_config
 from rlserve.training.grpo import train
 from tests import toys
 from tests.deployment.test_memory import stated
 from tests.service import free_port
-from tests.training.jobs import SHIPPED, job, merged, metrics, settings, weights
+from tests.training.jobs import SHIPPED, job, merged, metrics, settings, weights, write_rows
 from tests.training.local_service import serving_locally
 
 pytestmark = pytest.mark.slow
@@ -142,6 +143,29 @@ def test_two_ranks_learn_what_one_does(exact_service, sd3, name, tmp_path, algor
         assert two["grad_norm"] == pytest.approx(one["grad_norm"], rel=1e-2)
         assert algorithm == "nft" or two["log_prob_gap"] <= 1e-5
     torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), rtol=0, atol=1e-3)
+
+
+DECLINING_REWARD = """
+def red(images, prompts):
+    first = [prompts.index(prompt) == i and "fox" in prompt for i, prompt in enumerate(prompts)]
+    return [None if declined else float(image[0].float().mean()) for image, declined in zip(images, first)]
+"""
+
+
+@pytest.mark.not_in_ci
+def test_two_ranks_leave_out_what_a_served_reward_declines_as_one_does(launch, sd3, tmp_path):
+    """Only one of the ranks has an unscored sample."""
+    (tmp_path / "declining.py").write_text(DECLINING_REWARD)
+    spec = f"{tmp_path}/declining.py:red"
+    rows = write_rows(tmp_path / "rows.jsonl", {"prompt": "a fox"}, {"prompt": "an owl"})
+    with launch(sd3, deterministic=True, rewards={"red": spec}) as client:
+        options = {"connect": client.url, "prompts": rows, "update": {"advantage_std": "batch"}}
+        train(job(sd3, reward=spec, **options), tmp_path / "one")
+        assert on_two_ranks(settings(sd3, reward={"red": {"weight": 1}}, **options), tmp_path)[0] == [0, 0]
+    for one, two in zip(metrics(tmp_path / "one"), metrics(tmp_path / "two"), strict=True):
+        assert one["unscored"] == two["unscored"] == 1 and two["grad_norm"] == pytest.approx(one["grad_norm"], rel=1e-2)
+    torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), rtol=0, atol=1e-3)
+    assert json.loads((tmp_path / "two" / "rewards.json").read_text()) == {"red": reward_digest(spec)}
 
 
 @pytest.mark.not_in_ci
