@@ -87,11 +87,22 @@ def test_every_field_of_a_video(toy):
     usual = played(video(toy).content)
     assert (usual[0], usual[1].shape) == (16, (5, 16, 32, 3))
     found, expected = {}, {}
-    for field in VideoBody.model_fields.keys() - BY_DESIGN.keys():
+    for field in VideoBody.model_fields.keys() - BY_DESIGN.keys() - {"vae_use_tiling"}:
         value, expected[field] = cases[field]
         given = {field: value, **beside.get(field, {})}
         found[field] = outcome(field, usual, lambda given=given: played(video(toy, **given).content))
     assert found == expected
+    whole, tiled = (played(video(toy, width=320, vae_use_tiling=on).content)[1] for on in (False, True))
+    assert not np.array_equal(whole, tiled)  # only a frame over 256 pixels has several tiles
+
+
+@pytest.mark.slow
+def test_a_phones_photo_is_shrunk_to_the_videos_size(toy):
+    photo = PHOTOS[0].resize((6000, 4000))
+    frames = np.stack(toy.expected(3, input_images=[[photo]], **THEIRS))
+    expected = played(to_mp4(torch.tensor(frames).permute(0, 3, 1, 2)))[1].astype(int)
+    errors = [np.abs(played(video(toy, [each]).content)[1] - expected).mean() for each in (photo, PHOTOS[1])]
+    assert errors[0] < errors[1] / 2
 
 
 def test_seconds_go_from_the_first_frame_to_the_last(toy):
