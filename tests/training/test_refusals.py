@@ -187,6 +187,7 @@ def test_a_model_without_input_images_refuses_them_except_in_a_run_that_began_so
     assert len(metrics(tmp_path / "out")) == 2
 
 
+@pytest.mark.slow
 def test_a_header_in_capitals_is_read_except_in_a_run_that_began_without_it(small, clients, tmp_path):
     (rows := tmp_path / "rows.csv").write_text("prompt,NEGATIVE_PROMPT\na fox,dull\n")
     options = {"prompts": str(rows), "rollout": {"guidance_scale": 2}}

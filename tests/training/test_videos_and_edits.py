@@ -178,3 +178,16 @@ def test_a_bad_row_is_refused_before_a_service_starts(edit_job, clients, rows, t
         with pytest.raises(ConfigError, match=message):
             train(edit_job(**changes), tmp_path / "out")
     assert not clients and not (tmp_path / "out").exists()
+
+
+def test_wan_5b_trains_on_its_rows_images_and_refuses_a_file_that_lacks_some(rows, tmp_path, monkeypatch):
+    model = toys.save("wan-5b", tmp_path / "model")
+    rollout = VIDEO | {"steps": 2, "height": 64, "width": 64}
+    config = job(model, prompts=str(rows), rollout=rollout, steps=1, grid={"images": 1})
+    with serving_locally(model, monkeypatch) as clients:
+        train(config, tmp_path / "out")
+    assert all(options["input_images"] for _, options in clients[-1].requests)
+    assert metrics(tmp_path / "out")[0]["grad_norm"] > 0
+    rows.write_text(rows.read_text() + "a fox,\n")
+    with pytest.raises(ConfigError, match="'a fox' has no input image while others do"):
+        train(config, tmp_path / "mixed")
