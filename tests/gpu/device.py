@@ -62,19 +62,17 @@ device = Device()
 
 
 def callers():
-    """The frames of this thread, innermost first."""
+    """The frames of this thread, innermost first, without those of torch, the simulator and any dispatch mode."""
     frame = sys._getframe()
     while frame := frame.f_back:
-        yield frame
-
-
-def _outside():
-    return next(frame for frame in callers() if not frame.f_code.co_filename.startswith(_INSIDE))
+        code = frame.f_code
+        if not code.co_filename.startswith(_INSIDE) and code.co_name not in ("__torch_dispatch__", "<listcomp>"):
+            yield frame
 
 
 def caller():
-    frame = _outside()
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    frame = next(callers(), None)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "torch"
 
 
 def _advance(clock, to):
@@ -91,7 +89,7 @@ def wait_on_host(clock, debugged=True):
         thread.graph.invalid = True
         raise torch.AcceleratorError("CUDA error: operation not permitted when stream is capturing")
     if debugged and device.sync_debug_mode == 1:
-        frame = _outside()
+        frame = next(callers())
         message = "called a synchronizing CUDA operation"
         warnings.warn_explicit(message, UserWarning, frame.f_code.co_filename, frame.f_lineno)
     device.on_wait()

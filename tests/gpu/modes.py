@@ -205,7 +205,7 @@ class Kernels(TorchDispatchMode):
         outputs = _tensors([args[i] if i < len(args) else kwargs.get(name) for i, name in facts.written])
         written = [storage_of(each) for each in outputs]
         if facts.custom and on_device:  # a library's own operation, which may do anything inside
-            with self:
+            with torch._C._EnableTorchFunction(), Calls(), self:
                 return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
 
         to_device = _makes_on_device(func, inputs, bool(on_device), kwargs)

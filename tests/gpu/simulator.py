@@ -21,7 +21,8 @@ from tests.gpu.device import TOTAL_BYTES, block_of, callers, device, thread
 from tests.gpu.modes import CUDA, Calls, Kernels
 
 _UNIPC = "diffusers.schedulers.scheduling_unipc_multistep"
-# The only functions in which the engine's step may make the host wait, by module and name.
+_QWEN = "diffusers.models.transformers.transformer_qwenimage"
+# The functions in which the engine's step may make the host wait, by module and name.
 MAY_WAIT = {
     ("rlserve.diffusion.engine.runner", "start"): "once for each prompt",
     ("rlserve.diffusion.engine.base", "_load_weights"): "once for each change of full weights",
@@ -31,10 +32,15 @@ MAY_WAIT = {
     ("rlserve.diffusion.loading.offload", "pre_forward"): "`offload: idle_denoiser` moves weights",
     ("diffusers.hooks.group_offloading", "onload_"): "`offload: blocks` moves weights",
     ("diffusers.hooks.group_offloading", "offload_"): "`offload: blocks` moves weights",
+    ("rlserve.diffusion.families.qwen_prefix", "forward"): "Qwen-Image 2.1's denoiser waits in every pass",
+}
+# And the libraries' functions that wait themselves. What they call may not, since that includes the adapters' hooks.
+LIBRARY_WAITS = {
     ("diffusers.utils.torch_utils", "randn_tensor"): "a stochastic scheduler's noise, for a plain image",
     (_UNIPC, "multistep_uni_p_bh_update"): "UniPC's coefficients, for a plain video",
     (_UNIPC, "multistep_uni_c_bh_update"): "UniPC's coefficients, for a plain video",
-    ("diffusers.models.transformers.transformer_qwenimage", "_get_device_freqs"): "rotary tables, once after a wake",
+    (_QWEN, "forward"): "with `zero_cond_t`, an index that it builds on the host",
+    (_QWEN, "_get_device_freqs"): "rotary tables, once after a wake",
     ("diffusers.models.transformers.transformer_z_image", "__call__"): "rotary tables, once after a wake",
 }
 _STEP = "rlserve.diffusion.engine.stepping", "_step"
@@ -74,8 +80,8 @@ def simulated():
 
 
 def _refuse_waits_in_the_loop():
-    functions = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in callers()}
-    if _STEP in functions and functions.isdisjoint(MAY_WAIT):
+    functions = [(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in callers()]
+    if _STEP in functions and MAY_WAIT.keys().isdisjoint(functions) and functions[0] not in LIBRARY_WAITS:
         device.fault("a host sync in the denoising loop")
 
 

@@ -11,6 +11,7 @@ from tests.local import Local
 from tests.service import eventually
 
 pytestmark = pytest.mark.cuda
+WITHOUT_GRAPHS = ("qwen-edit-plus", "qwen21", "qwen21_images")  # their denoisers wait for the device
 
 
 def settle(local):
@@ -29,8 +30,8 @@ def test_a_family_is_exact_with_a_graph_and_makes_images_after_a_sleep(kind, tmp
     prompt, case = "" if kind == "unet" else "a cat", zoo.options(kind, seed=0)
     with Local(tmp_path, "cuda", deterministic=True) as local:
         assert_no_gap(model, local.rollout(prompt, lora=model, **case | {"steps": 5, "window": [0, 3], "means": True}))
-        if kind.startswith("qwen21"):  # its denoiser is given a key-value cache
-            assert all("without a CUDA graph" in reason for reason in local.engine.fallbacks)
+        if kind in WITHOUT_GRAPHS:
+            assert local.engine.fallbacks and all("without a CUDA graph" in each for each in local.engine.fallbacks)
         else:
             assert local.engine.counts["graph_replays"] and local.engine.fallbacks == ()
         case |= {"steps": 2}

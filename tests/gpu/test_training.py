@@ -45,7 +45,7 @@ def sleeps(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", [each if each == "grpo" else pytest.param(each, marks=pytest.mark.slow) for each in JOBS]
+    "name", ["grpo", *(pytest.param(each, marks=pytest.mark.slow) for each in JOBS if each != "grpo")]
 )
 def test_a_job_trains_and_resumes(small, name, sleeps, tmp_path, monkeypatch):
     trained = []
@@ -58,6 +58,7 @@ def test_a_job_trains_and_resumes(small, name, sleeps, tmp_path, monkeypatch):
     assert trained[1].isfinite().all() and not torch.equal(*trained)
 
 
+@pytest.mark.slow
 def test_the_shapes_example_takes_steps_with_graphs(sleeps, tmp_path, monkeypatch):
     config = load_config(SHAPES / "grpo.yaml")
     changes = {

@@ -9,9 +9,7 @@ import torch
 Result = TypeVar("Result")
 
 # How cuBLAS, cuDNN, Triton and CUDA itself report it. They allocate outside torch's allocator.
-_NO_MEMORY = re.compile(
-    r"_ALLOC(ATION)?_FAILED|(CUDA error|CUDA driver error|\[CUDA\]): out of memory|when calling `cublasCreate"
-)
+_NO_MEMORY = re.compile(r"_ALLOC(ATION)?_FAILED|(CUDA error|CUDA driver error|\[CUDA\]): out of memory")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -42,7 +40,7 @@ def with_library_memory(work: Callable[[], Result]) -> Result:
 
 
 def drop_tracebacks(error: BaseException) -> None:
-    """Those of an error and of its causes. Their frames hold the activations of the pass that failed."""
+    """Drops the tracebacks of an error and its causes, whose frames hold the activations of the pass that failed."""
     pending: list[BaseException | None] = [error]
     seen = set()
     while pending:

@@ -71,8 +71,11 @@ def drop_frames(pipeline: Any) -> None:
 
 
 def drop_tables(pipeline: Any) -> None:
-    """Frees the rotary tables that denoisers keep on the device outside their buffers. They fetch them again."""
+    """Frees the rotary tables that networks keep on the device outside their buffers. They fetch them again."""
     for name, network in _networks(pipeline).items():
+        encoder: Any = getattr(network, "model", None)
+        if hasattr(encoder, "rope_deltas"):  # of Qwen-VL's last prompt
+            encoder.rope_deltas = None
         rope = getattr(network, "pos_embed", None) or getattr(network, "rope_embedder", None)
         if name not in DENOISERS or rope is None:
             continue
