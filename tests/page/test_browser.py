@@ -199,7 +199,7 @@ def test_refusals_are_counted_and_explained(page, tmp_path, monkeypatch):
         running = ask(3)
         eventually(lambda: service.gateway.admission.queued["samples"])
         refused(2, QueueFullError, "3 samples are queued; max_queued_samples is 4")
-        expect(page.locator("#figures")).to_contain_text("3waiting or running, of at most 4")
+        expect(page.locator("#figures")).to_contain_text("3waiting or running, limit 4")
         sleeping = submit(service.gateway.sleep())
         eventually(lambda: wait_for(service.gateway.status())["mode"] == "draining")
         refused(1, AsleepError, "finishing its queued work before it sleeps")

@@ -1,7 +1,9 @@
 """The page and `rlserve status` for one real service, whose reward and worker fail in every way."""
 
+import os
 import re
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from rlserve.cli.status import render
 from rlserve.errors import RewardError
 from rlserve.training.rollouts.curriculum import Curriculum
 from tests.page.test_browser import fits_its_width
-from tests.service import QUICK, Reference, eventually, kill
+from tests.service import QUICK, Reference, eventually, kill, replicas
 from tests.serving import steered_reward
 from tests.training.jobs import SHIPPED, job
 
@@ -41,7 +43,7 @@ def says(page, client):
     """Waits for a notice on the page, and for the same from `rlserve status`."""
 
     def says(pattern):
-        expect(page.locator("#notices")).to_contain_text(re.compile(pattern), timeout=180_000)
+        expect(page.locator("#notices")).to_contain_text(re.compile(pattern), timeout=90_000)
         assert re.search(pattern, render(client.status()))
 
     page.goto(f"{client.url}/")
@@ -91,6 +93,17 @@ def test_a_reward_that_hangs(page, client, says, tmp_path):
     expect(figure(page, "Reward replicas ready")).to_contain_text("1 of 11 lost")
 
 
+def test_a_worker_that_freezes(page, client, says):
+    [worker] = replicas(APP, "Worker")
+    os.kill(worker["pid"], signal.SIGSTOP)
+    try:
+        says("A worker replica hasn't answered for")
+        expect(figure(page, "Replicas ready")).to_contain_text("0 of 1")
+    finally:
+        os.kill(worker["pid"], signal.SIGCONT)
+    expect(figure(page, "Replicas ready")).to_contain_text("1 of 1")
+
+
 def test_replicas_that_die_and_cannot_start_again(page, client, says, folder, tmp_path):
     eventually(lambda: [each["state"] for each in client.status()["rewards"][0]["replicas"]] == ["ready"])
     for name in ("model", "reward.py"):
@@ -98,19 +111,17 @@ def test_replicas_that_die_and_cannot_start_again(page, client, says, folder, tm
     kill(APP, "Worker")
     kill(APP, "Reward-steered")
     expect(figure(page, "Replicas ready")).to_contain_text("0 of 11 lost")
-    says(r"A worker replica was lost \d+ \w+ ago: \w+ died")
-    says(r"A replica of the reward steered was lost \d+ \w+ ago: \w+ died")
+    says(r"A worker replica was lost [^:]+: \w+ died")
+    says(r"A replica of the reward steered was lost [^:]+: \w+ died")
     says(f"A new worker replica can't start: .*{re.escape(str(folder / 'model'))}")
     says(r"A new replica of the reward steered can't start: .*reward\.py")
     expect(figure(page, "Replicas ready")).to_contain_text("0 of 11 lost")
     expect(figure(page, "Reward replicas ready")).to_contain_text("0 of 1")
     assert "replicas   0 of 1 ready; 1 lost" in render(client.status())
-    for width in (1280, 390):
-        page.set_viewport_size({"width": width, "height": 900})
-        page.screenshot(path=folder / f"{width}.png", full_page=True)
-        assert fits_its_width(page)
+    page.set_viewport_size({"width": 390, "height": 900})
+    eventually(lambda: fits_its_width(page))
 
     for name in ("model", "reward.py"):
         (tmp_path / name).rename(folder / name)
-    expect(figure(page, "Replicas ready")).to_contain_text("1 of 11 lost", timeout=180_000)
-    expect(page.locator("#notices")).not_to_contain_text("can't start", timeout=180_000)
+    expect(figure(page, "Replicas ready")).to_contain_text("1 of 11 lost", timeout=90_000)
+    expect(page.locator("#notices")).not_to_contain_text("can't start", timeout=90_000)

@@ -89,6 +89,7 @@ def _about_replicas(
 
 
 def _told(incident: Incident, now: float) -> str:
-    seconds = max(now - incident["at"], 0)
-    ago = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
-    return f"{ago} ago: {incident['reason'][:1000]}"
+    """In whole minutes, since a screen reader reads a notice out whenever it changes."""
+    minutes = int(now - incident["at"]) // 60
+    when = f"{minutes} min ago" if minutes > 0 else "in the last minute"
+    return f"{when}: {incident['reason'][:1000]}"

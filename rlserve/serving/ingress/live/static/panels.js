@@ -40,10 +40,10 @@ export function figures({ status, uptime }) {
     rewards.length && [
       "Reward replicas ready",
       `${sum(rewards, ready)} of ${sum(rewards, wanted)}`,
-      `${number(sum(rewards, (reward) => reward.replicas_lost))} lost, ${count(failures, "failed call")}`,
+      `${number(sum(rewards, (reward) => reward.replicas_lost))} lost${failures ? `, ${count(failures, "failed call")}` : ""}`,
     ],
     ["Samples a second", number(status.samples_per_second), "over the last minute"],
-    ["Samples queued", number(status.queued.samples), `waiting or running, of at most ${number(status.queue_limits.samples)}`],
+    ["Samples queued", number(status.queued.samples), `waiting or running, limit ${number(status.queue_limits.samples)}`],
     ["Samples answered", number(answered), `${number(failed)} failed, ${number(refused)} refused`],
     ["Publishes", number(published), `${number(unchanged)} unchanged, ${number(status.publishes.refused)} refused`],
   ]
