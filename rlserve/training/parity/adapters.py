@@ -1,5 +1,6 @@
 """Matching a model's PEFT adapters with those that made a batch. They are known by their digests, not their names."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -28,10 +29,11 @@ class AdapterMatch:
         self._layers: list[Any] = [layer for layer in model.modules() if hasattr(layer, "lora_B")]
         self._adapters: dict[str, Adapter] = {}  # by PEFT's names, the active ones first
         self._unreadable: str | None = None
+        self._other_names: set[str] = set()  # of the one adapter, where each denoiser has its own name for it
         # By a member's place: its adapter's name, and how many times its published strength that has in the model.
         self._found: dict[int, tuple[str, float]] = {}
         try:
-            if self._members:
+            if self._members and not self._read_as_one():
                 self._read()
         except AdapterError as error:
             self._unreadable = str(error)
@@ -100,6 +102,18 @@ class AdapterMatch:
         wholes = [self._adapters[name].whole for name in used]
         return any(not name.startswith(copies) for whole in wholes if whole for name in whole.shapes)
 
+    def _read_as_one(self) -> bool:
+        """Whether the active adapters, such as `high` and `low` on Wan's denoisers, were published as one."""
+        active = self._active()
+        if len(self._members) == 1 and len(active) > 1:
+            with contextlib.suppress(AdapterError):
+                self._adapters[active[0]] = read_adapter(self._model)
+                if self._find(self._members[0]):
+                    self._other_names = set(active[1:])
+                    return True
+            self._adapters.clear()
+        return False
+
     def _read(self) -> None:
         known = sorted({name for layer in self._layers for name in layer.scaling})
         names: list[str | None] = list(dict.fromkeys([*self._active(), *known]))
@@ -130,7 +144,8 @@ class AdapterMatch:
 
     def _active(self) -> list[str]:
         enabled = (layer for layer in self._layers if not layer.disable_adapters)
-        return list(dict.fromkeys(name for each in enabled for name in each.active_adapters if name in each.scaling))
+        names = dict.fromkeys(name for each in enabled for name in each.active_adapters if name in each.scaling)
+        return [name for name in names if name not in self._other_names]
 
     def _has_effect(self, name: str) -> bool:
         """Looks at a gathered copy: a sharded layer's own weight is a part of the whole, or has no memory at all."""
