@@ -8,6 +8,7 @@ from rlserve.integrations.verl.pipelines import pipeline_for
 from tests import toys
 
 ARCHITECTURES = {"sd3": SD3, "qwen": QWEN_IMAGE, "qwen-edit-plus": QWEN_EDIT, "flux": FLUX}
+ARCHITECTURES["qwen21"] = "QwenImage21Pipeline"
 # All that verl-omni's agent loop sends in training.
 PARAMS = {
     "height": 32,

@@ -41,7 +41,8 @@ class OmniJob:
             for name, tensor in get_peft_model_state_dict(self.model).items()
         }
         table = self.local.engine.manager.table
-        self.adapter = read_adapter(exported, config=self.model.peft_config["default"], table=table)
+        source = {"transformer": exported} if table.has_second_denoiser else exported
+        self.adapter = read_adapter(source, config=self.model.peft_config["default"], table=table)
 
     def arguments(self, inputs=None, **changes):
         inputs = inputs or tokens(self.pipeline, "a fox", "blur")
@@ -79,8 +80,13 @@ def dance_log_prob(x, velocity, following, timestep, shift):
 
 @torch.no_grad()
 def test_wan_is_sampled_at_the_integer_timesteps_that_its_trainer_uses(wan):
-    output = wan.generate(height=47, sde_window_range=[1, 3])
+    output = wan.generate(height=47, sde_window_range=[1, 3], frame_rate=16, requested_outputs=["video_latent"])
     fields = output.extra_fields
+    assert (fields["media_kind"], fields["fps"], fields["primary_artifact"]) == ("video", 16, "video_preview")
+    assert fields["media_artifact_specs"] == {
+        "video_preview": {"modality": "video", "representation": "decoded", "layout": "TCHW", "fps": 16},
+        "video_latent": {"modality": "video", "representation": "latent", "layout": "CTHW"},
+    }
     assert output.diffusion_output.shape == (9, 3, 32, 32) and output.diffusion_output.dtype == torch.uint8
     assert fields["prompt_embeds_mask"].tolist() == [1] * 16  # the trainer cuts what is masked, and Wan reads padding
 
@@ -135,6 +141,7 @@ def test_a_group_shares_its_first_noise(model, request):
         ("wan", {"inputs": {"prompt_ids": [1], "negative_prompt_ids": []}}, "negative_prompt"),
         ("wan", {"inputs": {"prompt_ids": [1], "image_data": [picture(0, 32, 32)]}}, "image_data"),
         ("flux", {"sde_window_size": 2}, "sde_window_size"),
+        ("flux", {"guidance_scale": None}, "sampled at 3.5 and .* score it at 1"),
         ("flux", {"true_cfg_scale": 4.0}, "true_cfg_scale"),
         ("flux", {"drop_last_transition": False}, "drop_last_transition"),
         ("flux", {"num_frames": 9}, "num_frames"),
@@ -183,7 +190,7 @@ def test_flux_gives_a_random_subset_of_its_steps_in_pairs(flux):
     last, sigma = flux.batch.next_latents[:, -1], flux.batch.sigmas[-2]
     assert torch.allclose(output.diffusion_output, last - sigma * velocity(last, sigma * 1000), atol=1e-4)
     assert not torch.equal(flux.generate(seed=8, **LATENT).extra_fields["all_timesteps"], fields["all_timesteps"])
-    assert flux.arguments(guidance_scale=None)["guidance_scale"] == 3.5
+    assert flux.arguments(guidance_scale=None, noise_level=0, logprobs=False)["guidance_scale"] == 3.5  # validation
 
 
 def test_qwen_edit_takes_one_image_of_the_outputs_aspect_ratio():
@@ -225,3 +232,38 @@ def test_qwen_edits_reply_has_the_images_tokens_and_grid(tmp_path, monkeypatch):
     gaussian = dance_sde(x, velocity, edit.batch.schedule, step, PARAMS["noise_level"])
     log_prob = torch.distributions.Normal(gaussian.mean, gaussian.std).log_prob(fields["all_latents"][1]).mean()
     assert abs(log_prob - output.log_probs[0]) <= 1e-5
+
+
+@pytest.mark.extras
+@torch.no_grad()
+def test_qwen_21_from_token_ids_under_flow_grpo_and_diffusion_nft(tmp_path):
+    made = OmniJob("qwen21", "flow_grpo", tmp_path, {"width": 64, "sde_type": "dance_sde", **LATENT})
+    pipe = made.pipeline
+    ids = {"prompt_ids": pipe.processor.tokenizer(pipe.prompt_template_t2i.format("a fox")).input_ids}
+    with made.local:
+        output, batch = made.generate(ids), made.batch
+        made.omni = pipeline_for(job("qwen21", "diffusion_nft", tmp_path), made.omni.profile)
+        clean = made.generate(ids, noise_level=0.0, logprobs=False).extra_fields
+    with pytest.raises(InvalidRequestError, match="image_data"):
+        made.arguments(ids | {"image_data": [picture(0, 64, 64)]})
+
+    fields = output.extra_fields
+    embeds, _, tags = pipe.encode_prompt("a fox")
+    assert torch.allclose(fields["prompt_embeds"], embeds[0], atol=1e-6) and "vision_slots" not in fields
+    x = fields["all_latents"][:1]
+    velocity = made.model(
+        hidden_states=x,
+        timestep=fields["all_timesteps"][:1] / 1000,
+        encoder_hidden_states=embeds,
+        img_shapes=[[(1, 2, 4)]],
+        img_mask=torch.cat([tags, tags.new_ones(1, 2)], dim=1),
+    )[0][:, -x.shape[1] :]
+    gaussian = dance_sde(x, velocity, batch.schedule, int(batch.step_indices[0, 0]), PARAMS["noise_level"])
+    log_prob = torch.distributions.Normal(gaussian.mean, gaussian.std).log_prob(fields["all_latents"][1]).mean()
+    assert abs(log_prob - output.log_probs[0]) <= 1e-5
+
+    size = {"height": 32, "width": 64, "num_inference_steps": 6}
+    expected = pipe(prompt="a fox", generator=torch.Generator().manual_seed(7), output_type="latent", **size).images
+    assert torch.allclose(clean["latents_clean"], expected[0], atol=1e-4)
+    assert torch.equal(clean["prompt_token_tags"], tags[0]) and clean["target_image_shape"].tolist() == [1, 2, 4]
+    assert clean["condition_image_rows"].shape == (0, 8) and clean["condition_image_shapes"].tolist() == [[0] * 3] * 4

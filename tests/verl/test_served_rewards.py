@@ -1,6 +1,7 @@
 """verl-omni's reward calls and reward settings, without a cluster."""
 
 import asyncio
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,6 @@ import torch
 from rlserve.errors import ConfigError, InvalidRequestError
 from rlserve.integrations.verl.reward import compute_score
 from rlserve.integrations.verl.reward_settings import with_rewards
-from rlserve.integrations.verl.server import Server
 from tests.verl.jobs import job
 from tests.verl.scoring import serve_reward
 
@@ -27,6 +27,7 @@ def test_a_sample_reaches_the_service_with_its_prompt_and_its_row(monkeypatch):
     calls = serve_reward(monkeypatch)
     image = torch.arange(72, dtype=torch.uint8).reshape(3, 4, 6)
     extra = {"raw_prompt": 'a sign "OPEN"', "index": np.int64(3), "box": np.arange(2), "all_latents": torch.ones(2)}
+    extra["media_artifacts"] = {"image_preview": object()}
     assert score(ground_truth="OPEN", extra_info=extra) == 35.5
     name, images, prompts, metadata = calls[0]
     assert name == "text" and torch.equal(images, image[None]) and prompts == ['a sign "OPEN"']
@@ -42,6 +43,8 @@ def test_scoring_while_the_service_sleeps_is_refused_at_start_up():
     colocated = CUSTOM | {"reward_model": {"enable": True}}
     with pytest.raises(ConfigError, match=r"asleep.*enable_resource_pool"):
         with_rewards(OWN, colocated)
+    with pytest.raises(ConfigError, match=r"reward\.models.*asleep"):
+        with_rewards(OWN, CUSTOM | {"models": {"pick": {}}, "reward_model": {"enable_resource_pool": True}})
     for awake in (ATTACHED, replace(OWN, sleeps=False), replace(OWN, own_gpus=1)):
         assert with_rewards(awake, colocated).rewards == ("text",)
     assert with_rewards(OWN, CUSTOM | {"reward_model": {"enable": True, "enable_resource_pool": True}}).rewards
@@ -54,6 +57,9 @@ def test_scoring_while_the_service_sleeps_is_refused_at_start_up():
         ({"custom_reward_function": {"path": PATH}}, r"set reward\.custom_reward_function\.reward_kwargs\.reward"),
         ({"reward_functions": {"a": {"path": PATH, "reward": "text"}}}, r"a\.required=True"),
         ({"reward_functions": {"a": {"path": PATH, "reward": "txet", "required": True}}}, "txet, and .* has text"),
+        ({"scorers": {"a": {"path": PATH, "kwargs": {"reward": "text"}}}}, r"scorers\.a\.required=True"),
+        ({"scorers": {"a": {"path": PATH, "required": True}}}, r"set reward\.scorers\.a\.kwargs\.reward"),
+        ({"scorers": {"a": {"path": PATH, "kwargs": {"reward": "txet"}, "required": True}}}, "txet, and .* has text"),
     ],
 )
 def test_mistakes_in_the_settings_are_named(settings, message):
@@ -61,13 +67,34 @@ def test_mistakes_in_the_settings_are_named(settings, message):
         with_rewards(OWN, settings)
 
 
-def test_an_attached_service_must_have_the_reward(monkeypatch):
-    class Client:
-        url = "lab"
+def data_set(folder, suffix, *rows):
+    """Each row is what the user's message says, the `ground_truth`, and the `raw_prompt`."""
+    records = [
+        {
+            "prompt": [{"role": "system", "content": "Describe."}, {"role": "user", "content": said}],
+            "reward_model": {"ground_truth": truth},
+            "extra_info": {"raw_prompt": raw},
+        }
+        for said, truth, raw in rows
+    ]
+    file = folder / f"data{suffix}"
+    if suffix == ".parquet":
+        pyarrow = pytest.importorskip("pyarrow")
+        pytest.importorskip("pyarrow.parquet").write_table(pyarrow.Table.from_pylist(records), file)
+    else:
+        file.write_text(json.dumps(records) if suffix == ".json" else "\n".join(map(json.dumps, records)))
+    return file
 
-        async def status_async(self):
-            return {"replicas": [], "rewards": [{"name": "pick"}]}
 
-    monkeypatch.setattr("rlserve.integrations.verl.server.connect", lambda *_: Client())
-    with pytest.raises(ConfigError, match="scores with text, and lab has pick"):
-        asyncio.run(Server(with_rewards(ATTACHED, CUSTOM))._open([]))
+@pytest.mark.parametrize("suffix", [".parquet", ".jsonl", ".json"])
+def test_a_reward_that_reads_the_prompt_is_not_given_an_ocr_target_in_its_place(tmp_path, suffix):
+    def start(spec, *rows):
+        data = {"train_files": "missing.parquet", "val_files": [str(data_set(tmp_path, suffix, *rows))]}
+        return with_rewards(replace(OWN, serve={"rewards": {"text": spec}}), CUSTOM, data)
+
+    fox, sign = ("a fox", "a fox", None), ("a sign that says OPEN", "OPEN", None)
+    for spec in "pickscore", {"spec": "clip:a/model"}, "ocr.py:score":
+        with pytest.raises(ConfigError, match=r"wrong prompt: row 2 .* 'OPEN'.*raw_prompt"):
+            start(spec, fox, sign)
+    assert start("ocr", fox, sign).rewards
+    assert start("pickscore", fox, ("Picture 1: <image>add a hat", "add a hat", None), (*sign[:2], sign[0])).rewards

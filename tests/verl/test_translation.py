@@ -79,6 +79,25 @@ def test_output_types(toy):
     assert "all_latents" in both.extra_fields  # the trainer needs them even when it recomputes every log-prob
 
 
+def test_a_reply_declares_its_media_and_names_them_for_a_verl_omni_that_knows_names(toy):
+    old = toy.generate().extra_fields
+    assert old["media_kind"] == "image" and "media_artifact_specs" not in old
+    latent = {"modality": "image", "representation": "latent", "layout": "CHW" if toy.kind == "sd3" else "LC"}
+    pixels = {"modality": "image", "representation": "decoded", "layout": "CHW", "fps": None}
+    for output_type, requested, primary, preview in [
+        ("image", None, "image_preview", "image_preview"),
+        ("latent", [], "image_latent", None),
+        ("latent", ["image_preview"], "image_latent", "image_preview"),
+    ]:
+        output = toy.generate(output_type=output_type, requested_outputs=requested)
+        fields = output.extra_fields
+        assert (fields["primary_artifact"], fields["preview_artifact"]) == (primary, preview)
+        assert fields["media_artifact_specs"] == {"image_latent": latent} | ({preview: pixels} if preview else {})
+        assert torch.equal(fields[f"media_artifact__{primary}"], output.diffusion_output)
+        assert torch.equal(fields["media_artifact__image_latent"], toy.batch.final_latents[0])
+        assert not preview or torch.equal(fields["media_artifact__image_preview"], toy.batch.images[0])
+
+
 def test_the_other_familys_guidance_is_refused(toy):
     [other] = set(GUIDANCE.values()) - {GUIDANCE[toy.kind]}
     with pytest.raises(InvalidRequestError, match=other):
@@ -196,6 +215,16 @@ def test_inputs_that_cant_be_used():
             ConfigError,
             "wrong",
         ),
+        ({}, {"kind": "qwen21", "algorithm": "diffusion_art"}, ConfigError, "flow_grpo or diffusion_nft"),
+        (
+            {"pipeline": {"guidance_scale": 3.5}},
+            {"kind": "flux", "algorithm": "dance_grpo", "pipeline": {"guidance_scale": 1.0}},
+            ConfigError,
+            "guidance_scale 3.5 and scored with 1.0",
+        ),
+        ({"ulysses_degree": 2}, {}, ConfigError, "ulysses_degree=1"),
+        ({"ring_degree": 2}, {}, ConfigError, "ring_degree=1"),
+        ({"checkpoint_engine": {"backend": "delta_sharded"}}, {}, ConfigError, "backend=rlserve"),
         ({"quantization": "fp8"}, {}, ConfigError, "quantization"),
         ({"engine_kwargs": {"rlserve": {"atach": "a"}}}, {}, ConfigError, "atach: unknown"),
         ({"engine_kwargs": {"rlserve": {"serve": {"prot": 1}}}}, {}, ConfigError, "prot: unknown"),

@@ -16,10 +16,12 @@ OPTIONS = "actor_rollout_ref.rollout.engine_kwargs.rlserve"
 SD3 = "StableDiffusion3Pipeline"
 QWEN_IMAGE = "QwenImagePipeline"
 QWEN_EDIT = "QwenImageEditPlusPipeline"
+QWEN_21 = "QwenImage21Pipeline"
 WAN = "WanPipeline"
 FLUX = "FluxPipeline"
-_ARCHITECTURES = SD3, QWEN_IMAGE, QWEN_EDIT, WAN, FLUX
+_ARCHITECTURES = SD3, QWEN_IMAGE, QWEN_EDIT, QWEN_21, WAN, FLUX
 _DANCE_ONLY = WAN, FLUX  # verl-omni has one pipeline for each of these, with a schedule of its own
+_ALGORITHMS = {WAN: ["dance_grpo"], FLUX: ["dance_grpo"], QWEN_21: ["flow_grpo", "diffusion_nft"]}  # where limited
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _FROM_VERL = {"model", "replicas", "max_replicas", "devices", "address"}
 
@@ -59,7 +61,9 @@ class VerlJob:
     serve: dict[str, Any]  # for `launch`, without the placement
     own_gpus: int  # 0 unless verl is told to give rollout GPUs of its own
     sleeps: bool
+    trains_adapter: bool
     rewards: tuple[str, ...] = ()  # the service's rewards that the job scores with
+    row_without_prompt: str | None = None  # a row of the data in which those rewards wouldn't find the prompt, and why
     scheduler_config: str = "{}"  # the checkpoint's, as JSON, where the trainer's schedule is built on it
 
     @property
@@ -73,15 +77,18 @@ def read_job(rollout: Any, model: Any) -> VerlJob:
     if (architecture := model.get("architecture")) not in _ARCHITECTURES:
         raise ConfigError(f"rlserve's verl plug-in runs {', '.join(_ARCHITECTURES)}, not {architecture}")
     algorithm = model.get("algorithm")
-    if architecture in _DANCE_ONLY and algorithm != "dance_grpo":
-        raise ConfigError(f"for {architecture}, set actor_rollout_ref.model.algorithm=dance_grpo, not {algorithm}")
+    if algorithm not in (allowed := _ALGORITHMS.get(architecture, [algorithm])):
+        raise ConfigError(
+            f"for {architecture}, set actor_rollout_ref.model.algorithm={' or '.join(allowed)}, not {algorithm}"
+        )
+    if architecture == FLUX:
+        _check_flux_guidance(rollout, model)
     if architecture == WAN and (trained := model.get("transformer_subfolder", "transformer")) != "transformer":
         raise ConfigError(
             f"verl-omni exports {trained}'s weights under transformer's names, so they would be applied to the wrong "
             "denoiser: set actor_rollout_ref.model.transformer_subfolder=transformer"
         )
-    if rollout.get("quantization"):
-        raise ConfigError("rlserve doesn't quantize: set actor_rollout_ref.rollout.quantization=null")
+    _check_engine_settings(rollout)
 
     dtype = _DTYPES.get(rollout.get("dtype"), rollout.get("dtype"))
     folder = model.get("local_path") or model.get("path")
@@ -96,10 +103,33 @@ def read_job(rollout: Any, model: Any) -> VerlJob:
     parse(ServeConfig, serve, f"{OPTIONS}.serve")
     own_gpus = (rollout.get("nnodes") or 0) * (rollout.get("n_gpus_per_node") or 0)
     sleeps = rollout.get("free_cache_engine", True)
-    job = VerlJob(options, architecture, algorithm, serve, own_gpus, sleeps)
+    trains_adapter = bool(model.get("lora_rank") or model.get("lora_adapter_path"))
+    job = VerlJob(options, architecture, algorithm, serve, own_gpus, sleeps, trains_adapter)
     if architecture in _DANCE_ONLY:
         return replace(job, scheduler_config=Path(folder, "scheduler/scheduler_config.json").read_text())
     return job
+
+
+def _check_flux_guidance(rollout: Any, model: Any) -> None:
+    sampled, trained = ((each.get("pipeline") or {}).get("guidance_scale") for each in (rollout, model))
+    if sampled != trained:
+        raise ConfigError(
+            f"FLUX.1 would be sampled with guidance_scale {sampled} and scored with {trained}: give "
+            "actor_rollout_ref.rollout.pipeline and actor_rollout_ref.model.pipeline the same value"
+        )
+
+
+def _check_engine_settings(rollout: Any) -> None:
+    if rollout.get("quantization"):
+        raise ConfigError("rlserve doesn't quantize: set actor_rollout_ref.rollout.quantization=null")
+    for name in ("ulysses_degree", "ring_degree"):
+        if (rollout.get(name) or 1) > 1:
+            raise ConfigError(f"each of rlserve's replicas has one GPU: set actor_rollout_ref.rollout.{name}=1")
+    if (rollout.get("checkpoint_engine") or {}).get("backend") == "delta_sharded":
+        raise ConfigError(
+            "rlserve takes whole tensors, and delta_sharded sends only their changes: set "
+            "actor_rollout_ref.rollout.checkpoint_engine.backend=rlserve, or naive on shared GPUs"
+        )
 
 
 def _plain(value: Any) -> Any:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from rlserve.integrations.verl.sampling import Params
 
 _FROM_CLEAN_LATENTS = ("diffusion_nft", "dpo")  # the algorithms that noise a finished sample themselves
+_LATENT_LAYOUTS = {2: "LC", 3: "CHW", 4: "CTHW"}  # by the number of axes; L counts tokens
 
 
 @dataclass
@@ -30,6 +31,10 @@ class VerlOutput:
     stop_reason: str = "completed"
     num_preempted: int | None = None
     extra_fields: dict[str, Any] = field(default_factory=dict)
+    # A newer class has these too. They hold objects of verl-omni's, so ours go in `extra_fields`, already flattened.
+    artifacts: dict[str, Any] = field(default_factory=dict)
+    primary_artifact: str | None = None
+    preview_artifact: str | None = None
 
 
 def reply(batch: Batch, params: Params, algorithm: str) -> VerlOutput:
@@ -43,11 +48,42 @@ def reply(batch: Batch, params: Params, algorithm: str) -> VerlOutput:
         tensors |= _trajectory(batch)
     # Clones, since a view is pickled with all of the buffer that it came in.
     fields = {name: tensor[0].clone() for name, tensor in tensors.items()}
-    return VerlOutput(
-        _responses(batch)[0].clone(),
-        batch.log_probs[0].clone() if params.logprobs else None,
-        extra_fields={**fields, "global_steps": batch.step},
-    )
+    kind = _media_kind(batch)
+    preview, latent = artifact_names(kind)
+    media = {latent: batch.final_latents[0].clone()}
+    if batch.pixels is not None:
+        media[preview] = batch.pixels[0].clone()
+    primary = latent if params.output_type == "latent" else preview
+    declared: dict[str, Any] = {"global_steps": batch.step, "media_kind": kind}
+    if fps := getattr(params, "frame_rate", None):
+        declared["fps"] = fps
+    if "requested_outputs" in params.model_fields_set:  # an older verl-omni would only keep a second copy of them
+        declared |= _artifacts(media, primary, fps)
+    log_probs = batch.log_probs[0].clone() if params.logprobs else None
+    return VerlOutput(media[primary], log_probs, extra_fields=fields | declared)
+
+
+def artifact_names(kind: str) -> tuple[str, str]:
+    """What verl-omni calls a sample's pixels and its final latent."""
+    return f"{kind}_preview", f"{kind}_latent"
+
+
+def _media_kind(batch: Batch) -> str:
+    return "image" if batch.settings.frames is None else "video"
+
+
+def _artifacts(media: dict[str, Tensor], primary: str, fps: float | None) -> dict[str, Any]:
+    """The tensors as verl-omni's named artifacts, each with what it is and the order of its axes."""
+    specs, preview = {}, None
+    for name, tensor in media.items():
+        kind, _, role = name.partition("_")
+        if role == "latent":
+            specs[name] = {"modality": kind, "representation": "latent", "layout": _LATENT_LAYOUTS[tensor.ndim]}
+        else:
+            layout, preview = "TCHW"[-tensor.ndim :], name
+            specs[name] = {"modality": kind, "representation": "decoded", "layout": layout, "fps": fps}
+    tensors = {f"media_artifact__{name}": tensor for name, tensor in media.items()}
+    return tensors | {"media_artifact_specs": specs, "primary_artifact": primary, "preview_artifact": preview}
 
 
 def aborted(params: Params, step: int | None) -> VerlOutput:
@@ -64,7 +100,7 @@ def to_dataproto(batch: Batch, rewards: Tensor | Sequence[float] | None = None) 
 
     tensors = _conditioning(batch) | _trajectory(batch)
     tensors |= {
-        "responses": _responses(batch),
+        "responses": batch.final_latents if batch.pixels is None else batch.pixels,
         "latents_clean": batch.final_latents,
         "rollout_log_probs": batch.log_probs,
         "response_mask": torch.ones_like(batch.step_indices),
@@ -82,13 +118,10 @@ def to_dataproto(batch: Batch, rewards: Tensor | Sequence[float] | None = None) 
         tensors |= {"rm_scores": scores[:, None].float(), "token_level_rewards": per_step}
     rows = batch.prompt_index.tolist()
     per_prompt: dict[str, Sequence[Any]] = {"uid": batch.group_ids, "prompt": batch.prompts}
+    per_prompt["media_kind"] = [_media_kind(batch)] * len(batch.prompts)
     columns = {name: np.fromiter((values[p] for p in rows), dtype=object) for name, values in per_prompt.items()}
     meta = {"adapter": batch.name, "version": batch.version, "digest": batch.digest, "global_steps": batch.step}
     return DataProto.from_dict(tensors, columns, meta)
-
-
-def _responses(batch: Batch) -> Tensor:
-    return batch.final_latents if batch.pixels is None else batch.pixels
 
 
 def _trajectory(batch: Batch) -> dict[str, Tensor]:

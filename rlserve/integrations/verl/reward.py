@@ -23,10 +23,11 @@ async def compute_score(
 
     `reward` comes from the job's settings, and the rest from verl-omni.
     """
-    # verl-omni adds the rollout's latents and embeddings to the row's own `extra_info`.
-    row = {key: value for key, value in (extra_info or {}).items() if not isinstance(value, Tensor)}
+    # verl-omni adds the rollout's latents, embeddings and named artifacts to the row's own `extra_info`.
+    given = (extra_info or {}).items()
+    row = {key: value for key, value in given if not isinstance(value, Tensor) and not key.startswith("media_artifact")}
     metadata = as_json(row | {"ground_truth": ground_truth, "data_source": data_source})
-    # verl-omni doesn't pass the prompt. Its data sets repeat it in one of these places.
+    # verl-omni doesn't pass the prompt. Its data sets repeat it in one of these places, as the job has checked.
     prompt = metadata.get("raw_prompt") or metadata["ground_truth"]
     if not prompt or not isinstance(prompt, str):
         raise InvalidRequestError(

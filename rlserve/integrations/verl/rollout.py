@@ -16,6 +16,7 @@ from torch import Tensor
 from verl.utils.device import get_device_id, get_torch_device
 from verl.workers.rollout.base import BaseRollout
 
+from rlserve.diffusion.kernels import avoid_cudnn_attention
 from rlserve.errors import DeadlineError, InvalidRequestError
 from rlserve.integrations.verl import sync
 from rlserve.integrations.verl.export import skip_unsupported_merge
@@ -31,6 +32,7 @@ class Rollout(BaseRollout):
         super().__init__(*args, **kwargs)
         self._timeout = read_job(self.config, self.model_config).options.sync_timeout
         skip_unsupported_merge(self.model_config)
+        avoid_cudnn_attention()  # this is the trainer's process, which needs the replicas' kernel
         self.rollout_rank = int(os.environ.get("RANK", 0))
         self.is_leader_rank = self.rollout_rank == 0
         self.zmq_handle = f"ipc://{tempfile.gettempdir()}/rlserve-{uuid.uuid4().hex[:12]}.sock"

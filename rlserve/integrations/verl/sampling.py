@@ -25,6 +25,7 @@ class Params(Strict):
     guidance_scale: float | None = None
     true_cfg_scale: float | None = None
     output_type: Literal["image", "latent", "both"] = "image"
+    requested_outputs: list[str] | None = None
     noise_level: float = Field(default=1.0, ge=0)
     sde_type: str = "sde"
     sde_window_size: int | None = Field(default=None, ge=1)
@@ -40,8 +41,9 @@ class Params(Strict):
 
 def read_params(values: Mapping[str, Any], kind: type[Params]) -> Params:
     """A parameter that is unset counts as left out, so verl-omni can add optional ones for other models."""
-    # The window's seed is the exception: None asks for unseeded windows, and its default is 0.
-    given = {name: value for name, value in values.items() if is_set(value) or name == "sde_window_seed"}
+    # For two of them None means something: unseeded windows, and a verl-omni that knows named outputs.
+    kept = "sde_window_seed", "requested_outputs"
+    given = {name: value for name, value in values.items() if is_set(value) or name in kept}
     for name, neutral in _UNUSED.items():
         if name not in kind.model_fields and given.pop(name, neutral) != neutral:
             raise InvalidRequestError(f"{name} is {values[name]!r}; for this model, leave it at {neutral!r}", name)

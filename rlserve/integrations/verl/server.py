@@ -7,8 +7,8 @@ import contextlib
 import functools
 import logging
 import os
+import time
 import uuid
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import ray
@@ -16,11 +16,11 @@ from torch import Tensor
 
 import rlserve
 from rlserve.diffusion.settings import Profile
-from rlserve.errors import DeadlineError, InvalidRequestError, UnavailableError
+from rlserve.errors import ConfigError, DeadlineError, InvalidRequestError, UnavailableError
 from rlserve.integrations.verl import replies
 from rlserve.integrations.verl.job import VerlJob
 from rlserve.integrations.verl.pipelines import OmniPipeline, pipeline_for
-from rlserve.integrations.verl.reward_settings import require_served
+from rlserve.integrations.verl.reward_settings import check_served
 from rlserve.waiting import Signal, spawn
 
 log = logging.getLogger("rlserve")
@@ -93,16 +93,38 @@ class Server:
         job = self._job
         if job.options.attach:
             client = await asyncio.to_thread(connect, job.options.attach, self._timeout, self._caller)
-            status = await client.status_async()
-            require_served(job.rewards, [each["name"] for each in status.get("rewards", [])], client.url)
-            served = {each["dtype"] for each in status["replicas"] if "dtype" in each}
-            if PurePath(client.model).name != PurePath(job.serve["model"]).name or served - {job.serve["dtype"]}:
-                ours = f"{job.serve['model']} in {job.serve['dtype']}"
-                log.warning("the job trains %s; %s serves %s in %s", ours, client.url, client.model, ", ".join(served))
+            try:
+                await self._check_attached(client)
+            except BaseException:
+                await client.close_async()
+                raise
             return client
         os.environ["RLSERVE_CALLER"] = self._caller  # `launch` has no such argument, and this process is the job's
         placement: dict[str, Any] = {"replicas": job.own_gpus or len(devices), "devices": devices}
         return await rlserve.launch_async(**{"name": server_name(), **job.serve, **placement})
+
+    async def _check_attached(self, client: rlserve.Client) -> None:
+        """Before the job publishes anything to a service that it didn't start."""
+        from rlserve.diffusion.models import check_same_weights  # here, since importing diffusers takes seconds
+
+        job, deadline = self._job, time.monotonic() + self._timeout
+        status = await client.status_async()
+        check_served(job, {each["name"]: each["spec"] for each in status.get("rewards", [])}, client.url)
+        while status.get("weights_digest", "") is None and time.monotonic() < deadline:  # its first replica is starting
+            await asyncio.sleep(1)
+            status = await client.status_async()
+        await asyncio.to_thread(check_same_weights, status, job.serve["model"])
+        for dtype in {each["dtype"] for each in status["replicas"] if "dtype" in each} or {job.serve["dtype"]}:
+            self._check_dtypes(dtype, status.get("lora_dtype"))
+
+    def _check_dtypes(self, dtype: str, lora_dtype: str | None) -> None:
+        ours = self._job.serve["dtype"]
+        # Without a `lora_dtype`, an adapter keeps the float32 in which verl exports it.
+        if dtype != ours or (self._job.trains_adapter and (lora_dtype or "float32") != ours):
+            raise ConfigError(
+                f"the job computes in {ours}, and the attached service has dtype {dtype} and lora_dtype "
+                f"{lora_dtype or 'unset'}: start it with --dtype {ours} --lora-dtype {ours}"
+            )
 
     @property
     def _client(self) -> rlserve.Client:
@@ -171,7 +193,10 @@ class Server:
             del self._running[sampling]
         if sampling.cancelled():
             return replies.aborted(params, self._step)
-        return self._pipeline.reply(sampling.result(), params)
+        batch = sampling.result()
+        if self._job.options.attach:  # no replica may have been up to ask at the start
+            self._check_dtypes(batch.settings.dtype, batch.settings.lora_dtype)
+        return self._pipeline.reply(batch, params)
 
     async def score(self, reward: str, pixels: Tensor, prompt: str, metadata: dict[str, Any]) -> float:
         timeout = self._job.options.timeout

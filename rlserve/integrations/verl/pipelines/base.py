@@ -8,7 +8,7 @@ from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.settings import Profile, fingerprint
 from rlserve.errors import InvalidRequestError
 from rlserve.integrations.verl import replies, sampling
-from rlserve.integrations.verl.job import VerlJob
+from rlserve.integrations.verl.job import WAN, VerlJob
 from rlserve.integrations.verl.sampling import Params
 
 
@@ -51,7 +51,7 @@ class OmniPipeline(ABC):
             "noise_level": params.noise_level,
             "window": list(sampling.draw_window(self.job, params, group)),
             "seeds": None if params.seed is None else [params.seed],
-            "images": params.output_type != "latent",
+            "images": self._wants_pixels(params),
         }
         if self._same_noise(params):
             arguments["noise_seeds"] = [int(group[:8], 16)]
@@ -63,6 +63,17 @@ class OmniPipeline(ABC):
 
     def reply(self, batch: Batch, params: Any) -> replies.VerlOutput:
         return replies.reply(batch, params, self.job.algorithm)
+
+    def _wants_pixels(self, params: Params) -> bool:
+        kind = "video" if self.job.architecture == WAN else "image"
+        preview, latent = replies.artifact_names(kind)
+        requested = params.requested_outputs or []
+        if unknown := set(requested) - {preview, latent}:
+            raise InvalidRequestError(
+                f"requested_outputs has {min(unknown)!r}, and this model gives {preview} and {latent}",
+                "requested_outputs",
+            )
+        return params.output_type != "latent" or preview in requested
 
     def _side(self, asked: int) -> int:
         multiple = self.profile.size_multiple

@@ -42,6 +42,12 @@ class OmniFlux(OmniPipeline):
             )
         scale = params.guidance_scale
         if scale is None and "guidance_scale" in self.profile.defaults:  # schnell has none
+            if params.noise_level:
+                raise InvalidRequestError(
+                    f"with guidance_scale unset, FLUX.1 would be sampled at {_DEFAULT_GUIDANCE} and verl-omni's "
+                    "trainer would score it at 1: set actor_rollout_ref.rollout.pipeline.guidance_scale",
+                    "guidance_scale",
+                )
             scale = _DEFAULT_GUIDANCE
         sigmas, _ = dance.schedule(
             self.job.scheduler_config, params.num_inference_steps, params.shift, shifts_again=False

@@ -1,8 +1,9 @@
-"""Qwen-Image and Qwen-Image-Edit-Plus."""
+"""Qwen-Image, Qwen-Image-Edit-Plus and Qwen-Image 2.1."""
 
 import math
 from typing import Any
 
+import torch
 from torch.nn.functional import pixel_unshuffle
 
 from rlserve.diffusion import pictures
@@ -19,6 +20,25 @@ class OmniQwenImage(OmniPipeline):
     def own_arguments(self, params: Params, call: Call) -> dict[str, Any]:
         prompts = prompts_for_one_encoder("Qwen-Image", call, "true_cfg_scale", params.true_cfg_scale)
         return prompts | guidance(params, "true_cfg_scale")
+
+
+class OmniQwen21(OmniQwenImage):
+    """From text alone."""
+
+    def own_arguments(self, params: Params, call: Call) -> dict[str, Any]:
+        return super().own_arguments(params, call) | {"max_sequence_length": None}  # this model never cuts a prompt
+
+    def reply(self, batch: Batch, params: Params) -> VerlOutput:
+        output = super().reply(batch, params)
+        fields = output.extra_fields
+        slots = {name: fields.pop(name) for name in list(fields) if name.endswith("vision_slots")}
+        if self.job.algorithm == "diffusion_nft":  # its trainer also edits, and so expects to hear of no input images
+            fields |= {name.replace("vision_slots", "prompt_token_tags"): tags for name, tags in slots.items()}
+            fields["target_image_shape"] = torch.tensor([1, *patch_grid(batch.settings)])
+            fields["condition_image_shapes"] = torch.zeros(4, 3, dtype=torch.long)  # it has room for four
+            fields["condition_image_rows"] = torch.empty(0, batch.final_latents.shape[-1])
+            fields["condition_image_row_count"] = torch.tensor([0])
+        return output
 
 
 class OmniQwenEdit(OmniQwenImage):

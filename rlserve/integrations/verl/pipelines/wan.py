@@ -15,6 +15,7 @@ from rlserve.integrations.verl.sampling import Params, eligible_steps
 
 class WanParams(Params):
     num_frames: int = Field(default=81, ge=1)
+    frame_rate: float = Field(default=24.0, gt=0)  # the reply only declares it
     guidance_scale: float = 5.0
     guidance_scale_2: float | None = None
     shift: float = Field(default=5.0, gt=0)
