@@ -282,3 +282,15 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
     if not isinstance(values, dict | None):
         raise ConfigError(f"{path} must hold settings as `name: value` lines")
     return values or {}
+
+
+def find_path(path: str, folder: Path) -> Path | None:
+    """What a config's `path` names in the config's `folder`, or else in the working directory. Both is an error."""
+    here = Path(path).expanduser()
+    found = [each.absolute() for each in (folder / here, here) if each.exists()]
+    if len(found) == 2 and not found[0].samefile(found[1]):
+        raise ConfigError(
+            f"{path} could be {found[0]}, beside the config, or {found[1]}, in the working directory: "
+            "write its whole path, or run the command from the config's folder"
+        )
+    return found[0] if found else None

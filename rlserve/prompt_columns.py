@@ -183,6 +183,6 @@ def _file(where: str, source: str, folder: Path) -> Path:
         hint = ". Download it first: no URL is fetched" if "://" in source else ""
         path = folder / os.path.expanduser(source.strip())
         raise ConfigError(f"{where} names {str(path)!r:.200}, which is no file{hint}", "prompts")
-    if found[0] != found[-1] and not filecmp.cmp(*found, shallow=False):
+    if found[0] != found[-1] and not filecmp.cmp(found[0], found[-1], shallow=False):
         raise ConfigError(f"{where} may mean {found[0]} or {found[1]}: rename one", "prompts")
     return found[0]

@@ -26,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         command.register("action", None, _Store)
         command.register("action", "store", _Store)
-        command.register("action", argparse.BooleanOptionalAction, _Switch)  # type: ignore[arg-type]
+        command.register("action", argparse.BooleanOptionalAction, _Switch)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser

@@ -8,7 +8,7 @@ import time
 from typing import Any, get_origin
 
 import rlserve
-from rlserve.config import KEY_VARIABLES, REWARD_NAME, ServeConfig, read_yaml, token_place
+from rlserve.config import KEY_VARIABLES, REWARD_NAME, ServeConfig, token_place
 from rlserve.errors import ConfigError
 
 _MOVED = "_RLSERVE_KEYS_FROM_FLAGS"  # lists the keys that `_hide_keys` moved, which still win over the config file
@@ -39,7 +39,10 @@ def run(args: argparse.Namespace) -> None:
     given = {name: value for name in ServeConfig.model_fields if (value := getattr(args, name, None)) is not None}
     given |= {name: os.environ[KEY_VARIABLES[name]] for name in os.environ.pop(_MOVED, "").split()}
     if args.reward:
-        given["rewards"] = _with_rewards(read_yaml(args.config).get("rewards") if args.config else None, args.reward)
+        from rlserve.client.connecting import read_settings
+
+        in_file = read_settings(args.config, overridden=given) if args.config else {}
+        given["rewards"] = _with_rewards(in_file.get("rewards"), args.reward)
     with rlserve.launch(config=args.config, **given) as client:
         print(f"rlserve is serving {client.model} at {client.url}", flush=True)
         print(f"Live page: {client.url}/", flush=True)

@@ -4,7 +4,8 @@ import asyncio
 import atexit
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from pathlib import Path
 from typing import Any
 
 from rlserve.client.client import Client
@@ -13,8 +14,9 @@ from rlserve.client.loop import wait_for
 from rlserve.client.over_http import HttpTransport
 from rlserve.client.retrying import close_ray_transports, open_transport
 from rlserve.client.transport import Transport
-from rlserve.config import ServeConfig, parse, read_yaml
+from rlserve.config import ServeConfig, find_path, parse, read_yaml
 from rlserve.errors import RLServeError
+from rlserve.rewards.registry import find_spec
 
 
 def connect(
@@ -51,8 +53,9 @@ def launch(
 
     It runs on this process's Ray cluster, the one at `address`, or else a private one. Closing the client stops it.
     """
-    values = (read_yaml(os.fspath(config)) if config else {}) | settings
-    parsed = parse(ServeConfig, values | ({"model": os.fspath(model)} if model else {}), os.fspath(config or ""))
+    given = settings | ({"model": os.fspath(model)} if model else {})
+    in_file = read_settings(config, overridden=given) if config else {}
+    parsed = parse(ServeConfig, in_file | given, os.fspath(config or ""))
     from rlserve.client.over_ray import find_service
     from rlserve.serving.launch.launcher import running
 
@@ -71,6 +74,31 @@ async def connect_async(address: str | None = None, **options: Any) -> Client:
 
 async def launch_async(model: str | os.PathLike[str] | None = None, **settings: Any) -> Client:
     return await asyncio.to_thread(launch, model, **settings)
+
+
+def read_settings(file: str | os.PathLike[str], overridden: Container[str] = ()) -> dict[str, Any]:
+    """The service's settings in a YAML file. A relative path may start beside the file, or in the working directory.
+
+    A value of the wrong type is left as it is, for validation to name.
+    """
+    values = {name: value for name, value in read_yaml(os.fspath(file)).items() if name not in overridden}
+    folder = Path(file).absolute().parent
+
+    def path(value: Any) -> Any:
+        if isinstance(value, list):
+            return [path(each) for each in value]
+        return str(find_path(value, folder) or value) if value and isinstance(value, str) else value
+
+    def reward(value: Any) -> Any:
+        if isinstance(value, dict) and "spec" in value:
+            return value | {"spec": reward(value["spec"])}
+        return find_spec(value, folder) if value and isinstance(value, str) else value
+
+    for name in values.keys() & {"model", "state_dir", "lora_path", "lora_dirs"}:
+        values[name] = path(values[name])
+    if isinstance(values.get("rewards"), dict):
+        values["rewards"] = {name: reward(value) for name, value in values["rewards"].items()}
+    return values
 
 
 @contextlib.contextmanager

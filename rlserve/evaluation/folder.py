@@ -211,7 +211,7 @@ class Folder:
         """An image as `save` takes it."""
         with Image.open(self.path / record["file"]) as file:
             image = file.convert("RGB")
-        image.info = dict(record)
+        image.info = dict(record.items())
         return image
 
     def save(self, column: Column, index: int, output: Output, scores: dict[str, float]) -> Record:

@@ -49,8 +49,8 @@ def evaluate(client: Client, folder: Folder, batch_size: int, progress: Callable
                             results[column][i] = folder.save(column, i, image, found)
                         report()
         finally:
-            records = [each[i] for each in results.values() for i in sorted(each)]
-            folder.write("results.jsonl", "".join(json.dumps(record) + "\n" for record in records).encode())
+            lines = [json.dumps(each[i]) + "\n" for each in results.values() for i in sorted(each)]
+            folder.write("results.jsonl", "".join(lines).encode())
             folder.write("index.html", render(task, results).encode(errors="replace"))
     return results
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rlserve.config import find_path
 from rlserve.errors import ConfigError
 from rlserve.rewards.reward import Reward
 from rlserve.rewards.urls import parse_judge_url, parse_scorer_url, redact
@@ -82,6 +83,17 @@ def absolute_spec(spec: str, folder: str | Path) -> str:
     if _KINDS[kind].takes_model and model and (local := folder / os.path.expanduser(model)).is_dir():
         return f"{kind}:{local}{colon}{label}"
     return spec
+
+
+def find_spec(spec: str, folder: Path) -> str:
+    """Anchors a spec of a service's config file at that file's `folder`, if its file or model folder is there."""
+    kind, argument = parse_spec(spec, folder)
+    if kind == "custom":
+        source = argument.rpartition(":")[0]
+        path = source if is_file_path(source) else ""
+    else:
+        path = argument.partition(":")[0] if _KINDS[kind].takes_model else ""
+    return absolute_spec(spec, folder) if path and find_path(path, folder) == folder / path else spec
 
 
 def is_file_path(source: str) -> bool:

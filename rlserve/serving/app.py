@@ -105,11 +105,12 @@ def bind(config: ServeConfig, model_info: ModelInfo) -> serve.Application:
         for name, reward in config.rewards.items()
     }
     placed = placement(config)
+    placed["ray_actor_options"] = _on_our_hub(placed["ray_actor_options"])
     workers = serve.deployment(
         Worker,
         name=rpc.WORKER,
         **_scaling(config),
-        **placed | {"ray_actor_options": _on_our_hub(placed["ray_actor_options"])},
+        **placed,
         **common,
     ).bind(config, publisher, rewards, _secrets())
     # One replica, so that one count serves admission. Trajectories for Ray clients don't pass through it.

@@ -10,6 +10,8 @@ import yaml
 from ray._private.ray_constants import REQUIRE_SHM_SIZE_THRESHOLD
 from ray.serve.schema import ServeDeploySchema
 
+import rlserve
+from rlserve.cli import main
 from rlserve.config import ServeConfig, parse, read_yaml
 from rlserve.errors import ConfigError
 from rlserve.serving.app import build
@@ -37,6 +39,35 @@ def test_serve_configs_parse(file):
 def test_what_doesnt_belong_in_a_serve_config_is_refused(name, instead):
     with pytest.raises(ConfigError, match=instead):
         build({"model": "org/model", name: "value"})
+
+
+def test_a_relative_path_in_a_config_file_may_start_beside_it(tmp_path, monkeypatch):
+    launched = []
+
+    def running(config):
+        launched.append(config)
+        raise ConfigError("launched")
+
+    monkeypatch.setattr("rlserve.serving.launch.launcher.running", running)
+    job, here = tmp_path / "job", tmp_path / "here"
+    for folder in (job / "model", job / "state", here / "loras"):
+        folder.mkdir(parents=True)
+    (job / "mine.py").write_text("def score(images, prompts, metadata): ...")
+    settings = {"model": "model", "state_dir": "state", "lora_dirs": ["loras"], "rewards": {"mine": "mine.py:score"}}
+    (job / "serve.yaml").write_text(yaml.safe_dump(settings))
+    monkeypatch.chdir(here)
+    assert main(["serve", "--config", "../job/serve.yaml", "--reward", "red=color:red"]) == 1
+    [config] = launched
+    assert (job / "model").samefile(config.model) and (job / "state").samefile(config.state_dir)
+    assert config.lora_dirs == (here / "loras",)
+    assert (job / "mine.py").samefile(config.rewards["mine"].spec.removesuffix(":score"))
+
+    (here / "state").mkdir()
+    with pytest.raises(ConfigError, match=r"state could be .*job/state, beside the config, or .*here/state"):
+        rlserve.launch(config=job / "serve.yaml")
+    with pytest.raises(ConfigError, match="launched"):
+        rlserve.launch(config=job / "serve.yaml", state_dir="state")
+    assert (here / "state").samefile(launched[1].state_dir)
 
 
 def test_compose_mounts_files_that_exist_and_publishes_on_loopback():

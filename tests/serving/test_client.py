@@ -155,6 +155,7 @@ def test_connecting_to_nothing_fails_at_once(service):
         ({"name": "rlserve"}, "is running"),
         ({"route_prefix": "/"}, "has the route_prefix"),
         ({"port": 1}, "already listens on"),
+        ({"host": "localhost"}, "already listens on"),
         ({"replicas": 100}, "100 replicas need 25 CPU"),
         ({"gpus_per_replica": 1, "replicas": 99, "cpus_per_replica": 0}, "need 99 GPU"),
     ],

@@ -16,7 +16,8 @@ import rlserve
 from rlserve.cli import main
 from rlserve.errors import AsleepError, ConfigError, DeadlineError, InvalidRequestError, NotFoundError, RewardError
 from rlserve.protocol import replies
-from tests.service import QUICK, Reference, eventually, kill
+from tests.rewards.test_remote import scoring, serving
+from tests.service import QUICK, Reference, eventually, inside_worker, kill
 from tests.serving.steered_reward import expected
 
 pytestmark = pytest.mark.slow
@@ -31,6 +32,7 @@ def served(launch, sd3):
     rewards = {"steered": {"spec": "steered_reward:Steered", "batch_size": 3, "timeout": 8}, "red": "color:red"}
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(Path(__file__).parent)
+        patch.setenv("HF_TOKEN", "hf_set_after_the_cluster_started")
         client = launch(sd3, name=APP, rewards=rewards, max_body_bytes=50_000, cpus_per_replica=0)
     with client:
         yield client
@@ -78,6 +80,10 @@ def test_served_scores_are_the_function_of_the_returned_images(client, name):
     torch.testing.assert_close(bare.rewards, batch.rewards, atol=0.05, rtol=0)
 
 
+def test_the_launchers_hub_token_reaches_replicas_on_a_cluster_that_it_joined(served):
+    assert inside_worker(APP, lambda _: os.environ.get("HF_TOKEN")) == "hf_set_after_the_cluster_started"
+
+
 def test_any_images_are_scored_in_order_though_they_exceed_one_body(client):
     prompts, rows = ["a" * i for i in range(5)], [{"offset": 7 * i} for i in range(5)]
     assert torch.equal(client.reward("steered", NOISE, prompts, rows), expected(NOISE, prompts, rows).float())
@@ -120,6 +126,17 @@ def test_a_declined_image_is_nan_only_in_a_rollout_that_allows_it(client, tmp_pa
     check(batch[2:])
     groups = client.publish(name, Reference(1).model).stream(["a", "b"], **asked)
     assert {group.prompts[0]: group.rewards["steered"].isnan().all() for group in groups} == {"a": True, "b": False}
+
+
+@pytest.mark.not_in_ci
+def test_a_scoring_servers_key_reaches_its_replica_on_a_joined_cluster(launch, sd3, monkeypatch):
+    monkeypatch.setenv("SCORER_KEY", "set after the cluster started")
+    with serving() as server:
+        server.answer = scoring
+        rewards = {"remote": f"{server.url}#key_env=SCORER_KEY"}
+        with launch(sd3, rewards=rewards, cpus_per_replica=0) as client:
+            assert client.reward("remote", NOISE[:1], ["a"]).tolist() == [255]
+    assert {key for _, key, _ in server.requests} == {"Bearer set after the cluster started"}
 
 
 @pytest.mark.not_in_ci

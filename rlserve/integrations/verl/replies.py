@@ -74,7 +74,8 @@ def _media_kind(batch: Batch) -> str:
 
 def _artifacts(media: dict[str, Tensor], primary: str, fps: float | None) -> dict[str, Any]:
     """The tensors as verl-omni's named artifacts, each with what it is and the order of its axes."""
-    specs, preview = {}, None
+    specs: dict[str, dict[str, Any]] = {}
+    preview = None
     for name, tensor in media.items():
         kind, _, role = name.partition("_")
         if role == "latent":

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from rlserve.config import parse, read_yaml
+from rlserve.config import find_path, parse, read_yaml
 from rlserve.errors import ConfigError
 from rlserve.rewards import absolute_spec
 from rlserve.rewards.registry import is_file_path, parse_spec
@@ -87,25 +87,13 @@ def _file(path: str, folder: Path) -> str:
     return str(folder / Path(path).expanduser())
 
 
-def _find(path: str, folder: Path) -> Path | None:
-    """What `path` names beside the config, or else in the working directory. It must not name something in each."""
-    here = Path(path).expanduser()
-    found = [each.absolute() for each in (folder / here, here) if each.exists()]
-    if len(found) == 2 and not found[0].samefile(found[1]):
-        raise ConfigError(
-            f"{path} could be {found[0]}, beside the config, or {found[1]}, in the working directory: "
-            "write its whole path, or run the job from the config's folder"
-        )
-    return found[0] if found else None
-
-
 def _model(model: str, folder: Path) -> str:
     """Anything that is no folder is left as it is, since it may be a Hugging Face id."""
-    return str(_find(model, folder) or model)
+    return str(find_path(model, folder) or model)
 
 
 def _service_path(path: str, folder: Path) -> str:
-    return str(_find(path, folder) or _file(path, folder))
+    return str(find_path(path, folder) or _file(path, folder))
 
 
 def _spec(spec: str, folder: Path) -> str:
@@ -114,5 +102,5 @@ def _spec(spec: str, folder: Path) -> str:
     if kind == "classifier" and model:
         return f"{kind}:{_model(model, folder)}{colon}{label}"
     if parse_spec(spec, folder)[0] == "custom" and not is_file_path(kind):
-        _find(f"{kind.replace('.', '/')}.py", folder)  # Python would import the one in the working directory
+        find_path(f"{kind.replace('.', '/')}.py", folder)  # Python would import the one in the working directory
     return absolute_spec(spec, folder)
