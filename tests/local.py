@@ -1,12 +1,12 @@
 """The engine without Ray, behind the client's arguments."""
 
 from rlserve.config import ServeConfig, parse
-from rlserve.diffusion.engine import load_engine
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
+from rlserve.engine import load_engine
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
-from rlserve.lora.runtime.activation import Scaled
+from rlserve.lora.runtime import Scaled
 
 
 class Local:

@@ -33,7 +33,7 @@ def installed(folder, source):
     (packages / "libraries.pth").write_text("\n".join(site.getsitepackages()))
     assert str(packages) in run(folder / "bin/python", "-c", "import rlserve; print(rlserve.__file__)", cwd=folder)
     assert (packages / "rlserve/py.typed").exists()
-    assert (packages / "rlserve/serving/ingress/live/static/index.html").exists()
+    assert (packages / "rlserve/serving/page/static/index.html").exists()
     return folder / "bin/rlserve", packages
 
 

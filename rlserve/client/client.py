@@ -26,7 +26,7 @@ from rlserve.config import REWARD_NAME, parse
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import InvalidRequestError, NotFoundError, RLServeError
-from rlserve.lora.request import adapter_of
+from rlserve.lora.manager import adapter_of
 from rlserve.lora.table import LayerTable
 from rlserve.protocol.messages import Lora, LoraStack, read_stack
 from rlserve.protocol.replies import Status

@@ -30,9 +30,9 @@ if TYPE_CHECKING:
 
     from rlserve.diffusion.batch import Batch
     from rlserve.lora import Adapter
-    from rlserve.lora.whole.buckets import Bucket
     from rlserve.protocol.messages import Lora, LoraStack
     from rlserve.protocol.reward_inputs import RewardRequest
+    from rlserve.weights.value import Bucket
 
 # What a status means when it comes from a proxy. Only a busy or an unavailable service is worth another attempt.
 _PROXY_ERRORS: dict[int, type[RLServeError]] = {

@@ -14,7 +14,6 @@ from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest
 from rlserve.errors import UnavailableError
 from rlserve.lora import Adapter
-from rlserve.lora.whole.buckets import Bucket
 from rlserve.protocol.api import IngressApi, PublisherApi
 from rlserve.protocol.messages import LoraStack, PackedAdapter
 from rlserve.protocol.replies import AdapterStatus
@@ -23,6 +22,7 @@ from rlserve.protocol.versions import PublishOptions, Sender
 from rlserve.serving import rpc
 from rlserve.serving.ray_internals import direct
 from rlserve.waiting import all_of
+from rlserve.weights.value import Bucket
 
 
 def find_service(name: str, api_key: str | None = None) -> RayTransport:

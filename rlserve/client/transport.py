@@ -10,11 +10,11 @@ import numpy as np
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest
 from rlserve.lora import Adapter
-from rlserve.lora.whole.buckets import Bucket
 from rlserve.protocol.messages import Lora, LoraStack
 from rlserve.protocol.replies import AdapterStatus, ServiceInfo, Status
 from rlserve.protocol.reward_inputs import RewardRequest
 from rlserve.protocol.versions import PublishOptions, Sender
+from rlserve.weights.value import Bucket
 
 
 class Transport(Protocol):

@@ -22,9 +22,9 @@ from rlserve.diffusion.loading.model_files import ModelFiles
 from rlserve.diffusion.loading.offload import check_offload, install_hooks, place
 from rlserve.diffusion.settings import Profile
 from rlserve.errors import ConfigError, RLServeError, summary
-from rlserve.lora.keys import component
 from rlserve.lora.table import LayerTable
-from rlserve.lora.whole.table import QUANTISED
+from rlserve.weights.keys import component
+from rlserve.weights.table import QUANTISED
 
 _TEXT_WIDTHS = ("joint_attention_dim", "cross_attention_dim", "cap_feat_dim", "text_dim", "context_in_dim")
 _CLIP_TOKENS = 77

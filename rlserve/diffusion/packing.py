@@ -16,7 +16,7 @@ from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
 from rlserve.errors import InvalidRequestError
 from rlserve.files import replacing
-from rlserve.lora.adapter import borrow
+from rlserve.weights.value import borrow
 
 # Format 2 adds metadata, means, rewards and extras; format 3 adds trees, sigmas, videos and input images;
 # format 4 adds stacks and full weights.

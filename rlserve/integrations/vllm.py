@@ -1,6 +1,6 @@
 """vLLM's parallel linear layers as places for an adapter. Nothing else in rlserve knows vLLM's internals.
 
-`rlserve.lora.runtime.sites` imports this file when a model holds one of vLLM's modules.
+`rlserve.lora.branch` imports this file when a model holds one of vLLM's modules.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,8 +17,8 @@ from vllm.model_executor.layers.linear import (
 )
 
 from rlserve.errors import ConfigError
-from rlserve.lora.keys import canonical_name
-from rlserve.lora.runtime.sites import LogicalLayer, Placement, Site, Update
+from rlserve.lora.branch import LogicalLayer, Placement, Site, Update
+from rlserve.weights.keys import canonical_name
 
 _QKV = {"q": 0, "k": 1, "v": 2}
 

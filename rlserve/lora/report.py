@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from rlserve.errors import AdapterError, TooLargeError
 from rlserve.lora.formats import read_path
 from rlserve.lora.table import LayerTable
-from rlserve.lora.tensors import listing
+from rlserve.weights.value import listing
 
 
 @dataclass(frozen=True)

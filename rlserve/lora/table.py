@@ -13,10 +13,9 @@ import xxhash
 from torch import nn
 
 from rlserve.errors import AdapterError, ConfigError
-from rlserve.lora.adapter import Adapter, LayerSpec
-from rlserve.lora.keys import DENOISER_PREFIXES, SECOND_DENOISER, SECOND_PREFIX, canonical_name, component
-from rlserve.lora.tensors import listing
-from rlserve.lora.whole.table import TensorTable
+from rlserve.weights.keys import DENOISER_PREFIXES, SECOND_DENOISER, SECOND_PREFIX, canonical_name, component
+from rlserve.weights.table import TensorTable
+from rlserve.weights.value import Adapter, LayerSpec, listing
 
 DENOISERS = ("transformer", "unet", SECOND_DENOISER)
 TEXT_ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3", "text_encoder_4")

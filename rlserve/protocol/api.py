@@ -9,7 +9,6 @@ from typing import Any, Protocol
 from rlserve.diffusion.loading.identity import ModelIdentity
 from rlserve.diffusion.plan import Plan
 from rlserve.diffusion.request import ImageRequest
-from rlserve.lora.whole.buckets import BucketSpec
 from rlserve.protocol.messages import (
     Admitted,
     DesiredState,
@@ -25,6 +24,7 @@ from rlserve.protocol.messages import (
 from rlserve.protocol.replies import AdapterStatus, IngressStatus, Mode, ReplicaStatus, ServiceInfo, Status
 from rlserve.protocol.reward_inputs import ImageStack, RewardRequest
 from rlserve.protocol.versions import PublishOptions, Sender, Version
+from rlserve.weights.value import BucketSpec
 
 
 class IngressApi(Protocol):

@@ -7,8 +7,7 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter, ValidationError
 
 from rlserve.errors import AdapterError, explain
-from rlserve.lora.tensors import DTYPES
-from rlserve.lora.whole.buckets import BucketSpec, lay_out
+from rlserve.weights.value import DTYPES, BucketSpec, lay_out
 
 DIGEST = "^[0-9a-f]{32}$"
 LENGTH_BYTES = 8  # at the start of a head: the length of the rest

@@ -17,11 +17,10 @@ from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import Text
 from rlserve.diffusion.settings import Profile
 from rlserve.errors import InvalidRequestError
-from rlserve.lora.adapter import Adapter, borrow
 from rlserve.lora.table import LayerTable
-from rlserve.lora.whole.buckets import WholeTensors
 from rlserve.protocol.replies import Mode, ReplicaDetails, ReplicaState
 from rlserve.protocol.versions import INT64, Version
+from rlserve.weights.value import Adapter, WholeTensors, borrow
 
 
 class Lora(Strict):

@@ -12,13 +12,13 @@ import torch
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion.batch import AdapterStamp, Batch
-from rlserve.diffusion.engine import Engine
-from rlserve.diffusion.engine.jobs import OnGroup
 from rlserve.diffusion.plan import Plan
+from rlserve.engine import Engine
+from rlserve.engine.jobs import OnGroup
 from rlserve.errors import CacheFullError, CacheInUseError, DeviceFullError, RLServeError, UnavailableError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import host_buffer
-from rlserve.lora.runtime.activation import Scaled, Stack
+from rlserve.lora.runtime import Scaled, Stack
 from rlserve.protocol.api import PublisherApi
 from rlserve.protocol.messages import DesiredState, Weights
 from rlserve.protocol.versions import Version

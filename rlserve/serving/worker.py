@@ -15,11 +15,11 @@ from ray import serve
 from rlserve.config import ServeConfig
 from rlserve.diffusion import packing
 from rlserve.diffusion.batch import Batch
-from rlserve.diffusion.engine import Engine, load_engine
-from rlserve.diffusion.engine.compiled.toolchain import check_compiler, keep_cache_in
 from rlserve.diffusion.loading.identity import ModelIdentity
 from rlserve.diffusion.loading.model_files import downloaded_bytes
 from rlserve.diffusion.plan import Plan
+from rlserve.engine import Engine, load_engine
+from rlserve.engine.compiled.toolchain import check_compiler, keep_cache_in
 from rlserve.errors import (
     ReplicaFailedError,
     RLServeError,
@@ -30,7 +30,7 @@ from rlserve.protocol.replies import ReplicaDetails, ReplicaState
 from rlserve.serving import rpc
 from rlserve.serving.autoscaling import DemandGauge
 from rlserve.serving.held_versions import HeldVersions, stamped
-from rlserve.serving.launch.devices import claim_device, this_node, torch_threads
+from rlserve.serving.launch.placement import claim_device, this_node, torch_threads
 from rlserve.serving.ray_internals import direct, keep_replica_private
 from rlserve.serving.rewards.caller import GroupScorer, reward_callers
 from rlserve.serving.rpc import log

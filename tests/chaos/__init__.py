@@ -15,7 +15,7 @@ from unittest import mock
 import psutil
 
 import rlserve
-from rlserve.lora.whole import packing
+from rlserve.weights import packing
 from tests.chaos.callers import DEADLINE, PROMPTS, SEEDS, Callers
 from tests.chaos.trainer import Trainer
 from tests.service import eventually, kill, replicas, store_stats, whole

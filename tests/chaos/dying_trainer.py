@@ -10,7 +10,7 @@ import sys
 from safetensors.torch import load_file
 
 import rlserve
-from rlserve.lora.whole import packing
+from rlserve.weights import packing
 
 
 def half_of(weights):

@@ -13,7 +13,7 @@ import ray
 from safetensors.torch import save_file
 
 from rlserve import errors
-from rlserve.lora.whole import packing
+from rlserve.weights import packing
 from tests.chaos.callers import DEADLINE
 from tests.chaos.expected import VARIANTS, full_weights, lora
 

@@ -12,10 +12,10 @@ from triton.compiler import ASTSource
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import mangle_type
 
-from rlserve.diffusion.engine.compiled import inductor
-from rlserve.diffusion.engine.compiled.values import same_bits
 from rlserve.diffusion.models import load_denoisers
-from rlserve.lora.runtime import kernel
+from rlserve.engine.compiled import inductor
+from rlserve.engine.compiled.values import same_bits
+from rlserve.lora import kernel
 from tests import toys
 from tests.cuda_code import without_gpu
 from tests.diffusion import zoo

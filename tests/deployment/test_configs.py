@@ -15,7 +15,7 @@ from rlserve.cli import main
 from rlserve.config import ServeConfig, parse, read_yaml
 from rlserve.errors import ConfigError
 from rlserve.serving.app import build
-from rlserve.serving.ingress.metrics import HISTOGRAMS, SERIES
+from rlserve.serving.metrics import HISTOGRAMS, SERIES
 
 ROOT = Path(__file__).parents[2]
 

@@ -20,8 +20,8 @@ import rlserve
 from rlserve.cli import main
 from rlserve.config import KEY_VARIABLES, TOKEN_PATH, read_yaml
 from rlserve.diffusion.timings import PHASES
-from rlserve.serving.ingress.metrics import RAY_SERIES
 from rlserve.serving.launch.cluster import private
+from rlserve.serving.metrics import RAY_SERIES
 from tests.service import QUICK, Reference, decoded, difference, eventually, free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.own_ray]

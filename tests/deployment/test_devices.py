@@ -13,7 +13,7 @@ from rlserve.config import ServeConfig
 from rlserve.errors import ConfigError
 from rlserve.serving import ray_internals
 from rlserve.serving.launch.cluster import private
-from rlserve.serving.launch.devices import claim_device
+from rlserve.serving.launch.placement import claim_device
 
 pytestmark = [pytest.mark.slow, pytest.mark.own_ray]
 GPUS = ["61", "63"]  # no machine has these, so CUDA fails on any

@@ -14,8 +14,8 @@ from rlserve.client.loop import wait_for
 from rlserve.config import read_yaml
 from rlserve.diffusion.timings import PHASES
 from rlserve.protocol.credentials import caller_name
-from rlserve.serving.ingress.metrics import HISTOGRAMS, MAX_CALLERS, OTHER_CALLERS, RAY_SERIES, exposition
-from rlserve.serving.ingress.request_times import BOUNDS, RequestTimes
+from rlserve.serving.metrics import HISTOGRAMS, MAX_CALLERS, OTHER_CALLERS, RAY_SERIES, exposition
+from rlserve.serving.request_times import BOUNDS, RequestTimes
 from tests.deployment.test_monitoring import points
 from tests.local import Local
 from tests.service import QUICK

@@ -8,13 +8,13 @@ import torch
 from torch._dynamo.utils import counters
 from torch.nn import functional
 
-from rlserve.diffusion.engine.compiled import inductor
-from rlserve.diffusion.engine.compiled.passes import EXACT, FAST
-from rlserve.diffusion.engine.compiled.toolchain import check_compiler, keep_cache_in
 from rlserve.diffusion.models import load_denoiser, load_denoisers
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
+from rlserve.engine.compiled import inductor
+from rlserve.engine.compiled.passes import EXACT, FAST
+from rlserve.engine.compiled.toolchain import check_compiler, keep_cache_in
 from rlserve.errors import ConfigError, SampleError
-from rlserve.lora.runtime import blocks
+from rlserve.lora import blocks
 from rlserve.training.score import score
 from tests import toys
 from tests.diffusion.zoo import DDIM, DEVICES, MORE_FAMILIES, PROMPTED, adapt_denoisers, options

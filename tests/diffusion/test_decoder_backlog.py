@@ -2,8 +2,8 @@
 
 import threading
 
-from rlserve.diffusion.engine import decoder
 from rlserve.diffusion.request import RolloutRequest
+from rlserve.engine import decoder
 from tests.local import Local
 from tests.service import QUICK, eventually
 

@@ -8,9 +8,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rlserve.diffusion.engine.compiled import passes
-from rlserve.diffusion.engine.compiled.capture import CapturedCall, UncapturableError
-from rlserve.diffusion.engine.compiled.values import same_bits, shape_of
+from rlserve.engine.compiled import passes
+from rlserve.engine.compiled.capture import CapturedCall, UncapturableError
+from rlserve.engine.compiled.values import same_bits, shape_of
 from tests.diffusion.test_compiled import assert_no_gap, trainer
 from tests.diffusion.zoo import DEVICES, options
 from tests.gpu.device import device as simulated

@@ -15,7 +15,7 @@ from rlserve.diffusion.loading.memory import weigh
 from rlserve.diffusion.loading.quantised import move, stored_tensors
 from rlserve.diffusion.models import check_packages, identify_model, inspect_model, load_denoiser
 from rlserve.errors import AdapterError, ConfigError
-from rlserve.lora.runtime.sites import Site
+from rlserve.lora.branch import Site
 from rlserve.training.score import score
 from tests import toys
 from tests.diffusion.zoo import PROMPTS, levels, load, options, reference

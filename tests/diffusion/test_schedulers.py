@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from rlserve.diffusion.engine.runner import check_scheduler
 from rlserve.diffusion.samplers import Schedule
+from rlserve.engine.runner import check_scheduler
 from rlserve.errors import ConfigError, InvalidRequestError
 from tests import toys
 from tests.diffusion.zoo import DDIM, FLOW, Zoo, levels, options

@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from rlserve.config import ServeConfig, parse
-from rlserve.diffusion.engine.clocks import BusyClock, WorkClock
-from rlserve.diffusion.engine.jobs import Job
-from rlserve.diffusion.engine.scheduling.scheduler import Scheduler
 from rlserve.diffusion.models import inspect_model
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
+from rlserve.engine.clocks import BusyClock, WorkClock
+from rlserve.engine.jobs import Job
+from rlserve.engine.scheduling.scheduler import Scheduler
 from tests.diffusion.test_engine import watch
 from tests.diffusion.weights import submit
 from tests.local import Local

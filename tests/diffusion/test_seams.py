@@ -7,14 +7,14 @@ import pytest
 from peft import LoraConfig
 
 from rlserve.cli import main
-from rlserve.diffusion.engine import base
 from rlserve.diffusion.families.sd3 import SD3
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.settings import ImageOptions, RolloutOptions, Sampling, Settings, option
+from rlserve.engine import base
 from rlserve.lora.formats import read_adapter
-from rlserve.lora.runtime.activation import Scaled
-from rlserve.serving.ingress.http.image_body import ImageBody
+from rlserve.lora.runtime import Scaled
+from rlserve.serving.http.image_body import ImageBody
 from rlserve.training.config import RolloutSettings
 from tests.diffusion.test_engine import watch
 from tests.local import Local

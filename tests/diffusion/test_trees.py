@@ -17,7 +17,7 @@ from rlserve.diffusion.groups import by_group
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import InvalidRequestError
-from rlserve.serving.ingress.dispatch.shares import cut
+from rlserve.serving.dispatch.shares import cut
 from tests import toys
 from tests.diffusion.zoo import levels
 from tests.local import Local

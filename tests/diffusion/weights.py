@@ -8,10 +8,10 @@ from rlserve.config import parse
 from rlserve.diffusion.plan import make_plan
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
-from rlserve.lora.runtime.activation import Scaled
+from rlserve.lora.runtime import Scaled
 from rlserve.lora.table import LayerTable
-from rlserve.lora.whole.buckets import WholeTensors
-from rlserve.lora.whole.packing import pack_full, pack_trained
+from rlserve.weights.packing import pack_full, pack_trained
+from rlserve.weights.value import WholeTensors
 
 
 def tune(model, seed, only=""):

@@ -13,8 +13,8 @@ from accelerate import PartialState
 from torch import Tensor
 from torch._C import DisableTorchFunction, TensorBase
 
-from rlserve.diffusion.engine import load_engine
-from rlserve.lora.runtime.activation import LoRARuntime
+from rlserve.engine import load_engine
+from rlserve.lora.runtime import LoRARuntime
 from tests import local
 from tests.gpu import device as parts
 from tests.gpu.device import TOTAL_BYTES, block_of, callers, device, thread
@@ -24,11 +24,11 @@ _UNIPC = "diffusers.schedulers.scheduling_unipc_multistep"
 _QWEN = "diffusers.models.transformers.transformer_qwenimage"
 # The functions in which the engine's step may make the host wait, by module and name.
 MAY_WAIT = {
-    ("rlserve.diffusion.engine.runner", "start"): "once for each prompt",
-    ("rlserve.diffusion.engine.base", "_load_weights"): "once for each change of full weights",
-    ("rlserve.diffusion.engine.compiled.values", "is_finite"): "the proof of a graph",
-    ("rlserve.diffusion.engine.compiled.values", "same_bits"): "the proof of a graph",
-    ("rlserve.diffusion.engine.compiled.capture", "record"): "a capture",
+    ("rlserve.engine.runner", "start"): "once for each prompt",
+    ("rlserve.engine.base", "_load_weights"): "once for each change of full weights",
+    ("rlserve.engine.compiled.values", "is_finite"): "the proof of a graph",
+    ("rlserve.engine.compiled.values", "same_bits"): "the proof of a graph",
+    ("rlserve.engine.compiled.capture", "record"): "a capture",
     ("rlserve.diffusion.loading.offload", "pre_forward"): "`offload: idle_denoiser` moves weights",
     ("diffusers.hooks.group_offloading", "onload_"): "`offload: blocks` moves weights",
     ("diffusers.hooks.group_offloading", "offload_"): "`offload: blocks` moves weights",
@@ -43,7 +43,7 @@ LIBRARY_WAITS = {
     (_QWEN, "_get_device_freqs"): "rotary tables, once after a wake",
     ("diffusers.models.transformers.transformer_z_image", "__call__"): "rotary tables, once after a wake",
 }
-_STEP = "rlserve.diffusion.engine.stepping", "_step"
+_STEP = "rlserve.engine.stepping", "_step"
 
 
 @contextlib.contextmanager

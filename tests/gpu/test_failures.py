@@ -5,8 +5,8 @@ import gc
 import pytest
 import torch
 
-from rlserve.diffusion.engine.compiled import graphs
-from rlserve.diffusion.engine.compiled.capture import CapturedCall, CudaRecorder, UncapturableError
+from rlserve.engine.compiled import graphs
+from rlserve.engine.compiled.capture import CapturedCall, CudaRecorder, UncapturableError
 from rlserve.errors import SampleError, TooLargeError, UnavailableError
 from tests import toys
 from tests.diffusion.test_compiled import assert_no_gap

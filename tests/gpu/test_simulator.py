@@ -7,9 +7,9 @@ import pytest
 import torch
 from accelerate import PartialState
 
-from rlserve.diffusion.engine import decoder, rows, runner
+from rlserve.engine import decoder, rows, runner
 from rlserve.errors import SampleError
-from rlserve.lora.runtime import staging
+from rlserve.lora import staging
 from tests.diffusion.zoo import options
 from tests.gpu.simulator import simulated
 from tests.gpu.test_families import settle, trainer

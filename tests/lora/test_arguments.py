@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model_state_dict
 
 from rlserve.errors import AdapterError, RLServeError
 from rlserve.lora.formats import adapter_files, read_adapter, read_upload
-from rlserve.lora.request import LoRARequest, adapter_of
+from rlserve.lora.manager import LoRARequest, adapter_of
 from rlserve.lora.table import LayerTable
 from tests import toys
 from tests.lora.reading import assert_updates, denoiser, peft_updates, table

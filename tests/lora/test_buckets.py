@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlserve.errors import AdapterError
-from rlserve.lora.formats.full import named_tensors
 from rlserve.lora.table import LayerTable
-from rlserve.lora.whole import packing
-from rlserve.lora.whole.buckets import WholeTensors
-from rlserve.lora.whole.copying import copy_checked
-from rlserve.lora.whole.table import TensorTable
+from rlserve.weights import packing
+from rlserve.weights.packing import copy_checked
+from rlserve.weights.sources import named_tensors
+from rlserve.weights.table import TensorTable
+from rlserve.weights.value import WholeTensors
 from tests import toys
 
 

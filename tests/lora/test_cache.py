@@ -10,7 +10,7 @@ import torch
 
 from rlserve.errors import BusyError, CacheFullError
 from rlserve.lora import Adapter
-from rlserve.lora.runtime.cache import AdapterCache
+from rlserve.lora.runtime import AdapterCache
 
 
 def adapter(digest: str) -> Adapter:

@@ -6,7 +6,7 @@ import torch
 
 from rlserve.errors import AdapterError
 from rlserve.lora.formats import read_adapter
-from rlserve.lora.formats.full import named_tensors
+from rlserve.weights.sources import named_tensors
 from tests import toys
 from tests.lora.reading import denoiser, predict, table
 

@@ -8,7 +8,7 @@ import torch
 from rlserve.errors import AdapterError, InvalidRequestError
 from rlserve.lora import DiffusionLoRAManager, LoRARequest
 from rlserve.lora.formats import read_adapter
-from rlserve.lora.whole import packing
+from rlserve.weights import packing
 from tests import toys
 from tests.diffusion.test_stacks import MEMBERS, stacked
 from tests.diffusion.weights import copy_of, full, holds, tune, with_whole

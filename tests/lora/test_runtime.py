@@ -12,11 +12,10 @@ import torch
 from torch import nn
 
 from rlserve.errors import AdapterError, BusyError, InvalidRequestError, TooLargeError
-from rlserve.lora import Adapter, DiffusionLoRAManager
+from rlserve.lora import Adapter, DiffusionLoRAManager, staging
+from rlserve.lora import branch as layers
+from rlserve.lora.branch import Site
 from rlserve.lora.formats import read_adapter
-from rlserve.lora.runtime import branch as layers
-from rlserve.lora.runtime import staging
-from rlserve.lora.runtime.sites import Site
 from tests import toys
 from tests.lora.applied import assert_close, denoiser, run, trained
 

@@ -15,8 +15,8 @@ from rlserve.cli import main
 from rlserve.errors import AdapterError
 from rlserve.lora import DiffusionLoRAManager
 from rlserve.lora.formats import export_adapter, peft_files, read_adapter, read_upload, write_peft
-from rlserve.lora.keys import parse_key
 from rlserve.lora.table import LayerTable
+from rlserve.weights.keys import parse_key
 from tests import toys
 from tests.lora.reading import assert_updates, peft_updates, table
 

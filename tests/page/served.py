@@ -11,9 +11,9 @@ from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest
 from rlserve.protocol.messages import ShareSummary
 from rlserve.protocol.versions import Version
-from rlserve.serving.ingress.access import Keys
-from rlserve.serving.ingress.gateway import Answered
-from rlserve.serving.ingress.http.routes import build_routes
+from rlserve.serving.access import Keys
+from rlserve.serving.gateway import Answered
+from rlserve.serving.http.routes import build_routes
 from tests.diffusion.test_plan import PROFILE
 from tests.service import eventually
 

@@ -5,7 +5,7 @@ import re
 import httpx
 import pytest
 
-from rlserve.serving.ingress.live import routes
+from rlserve.serving.page import routes
 from tests.page.served import served
 from tests.serving.in_process import in_process
 

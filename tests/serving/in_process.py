@@ -19,17 +19,17 @@ from rlserve.config import ServeConfig
 from rlserve.diffusion import packing
 from rlserve.diffusion.models import denoiser_files
 from rlserve.lora.formats import read_adapter
-from rlserve.lora.runtime.activation import Scaled
+from rlserve.lora.runtime import Scaled
 from rlserve.lora.table import LayerTable
 from rlserve.protocol.api import IngressApi, PublisherApi
 from rlserve.protocol.messages import DenoiserFiles, ModelInfo, ProbeReply, ShareReply, ShareSummary
 from rlserve.serving import rpc
+from rlserve.serving.access import Keys
+from rlserve.serving.gateway import Gateway
 from rlserve.serving.held_versions import stamped
-from rlserve.serving.ingress.access import Keys
-from rlserve.serving.ingress.gateway import Gateway
-from rlserve.serving.ingress.http.routes import build_routes
+from rlserve.serving.http.routes import build_routes
 from rlserve.serving.publisher import actor as publisher
-from rlserve.serving.publisher.whole import resident
+from rlserve.serving.publisher import resident
 from rlserve.serving.summaries import summarise
 from tests.diffusion.test_plan import PROFILE
 

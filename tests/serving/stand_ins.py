@@ -8,7 +8,7 @@ from functools import cache
 
 from rlserve.errors import UnavailableError
 from rlserve.protocol.messages import ProbeReply, ShareReply, ShareSummary
-from rlserve.serving.ingress.dispatch import Dispatcher
+from rlserve.serving.dispatch import Dispatcher
 from tests.diffusion.test_plan import plan
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from rlserve.config import ServeConfig
 from rlserve.errors import BusyError
-from rlserve.serving.ingress import admission
+from rlserve.serving import admission
 from tests.diffusion.test_plan import plan
 from tests.serving.stand_ins import work
 

@@ -20,8 +20,8 @@ from rlserve.lora import LoRARequest
 from rlserve.lora.formats import read_adapter
 from rlserve.protocol.messages import Lora
 from rlserve.protocol.versions import PublishOptions
-from rlserve.serving.ingress.http.image_body import ExtraParams, ImageBody
-from rlserve.serving.ingress.http.routes import ImageBatchBody, LoadBody, RolloutBody, UnloadBody
+from rlserve.serving.http.image_body import ExtraParams, ImageBody
+from rlserve.serving.http.routes import ImageBatchBody, LoadBody, RolloutBody, UnloadBody
 from tests.service import decoded
 from tests.toys.case import picture
 

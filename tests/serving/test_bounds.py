@@ -26,9 +26,9 @@ from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import BusyError, InvalidRequestError, TooLargeError
 from rlserve.lora.table import LayerTable
 from rlserve.protocol.credentials import RETRY_HEADER
-from rlserve.serving.ingress.access import Keys
-from rlserve.serving.ingress.admission import Admission
-from rlserve.serving.ingress.http import checked_route, routes
+from rlserve.serving.access import Keys
+from rlserve.serving.admission import Admission
+from rlserve.serving.http import checked_route, routes
 from tests.diffusion.test_plan import PROFILE, plan
 
 JSON = {"content-type": "application/json"}
@@ -188,7 +188,7 @@ def test_a_hostile_body_at_the_limit_is_refused_under_a_cap_on_memory(planner, n
 
 
 def test_health_answers_while_a_large_body_is_parsed(planner, monkeypatch):
-    from rlserve.serving.ingress.http import checked_route
+    from rlserve.serving.http import checked_route
 
     parsing, answered = threading.Event(), threading.Event()
     read_object = checked_route.read_object
@@ -250,7 +250,7 @@ _VALUES = st.recursive(
 @settings(max_examples=60)
 @given(_VALUES, st.sampled_from([None, 2, 80]), st.integers(0, 40), st.sampled_from(["", *'[]{},":-e ']))
 def test_the_bounded_reader_agrees_with_json_on_whole_and_damaged_text(value, indent, at, inserted):
-    from rlserve.serving.ingress.http.bounded_json import read_object
+    from rlserve.serving.http.bounded_json import read_object
 
     text = json.dumps({"key": value}, indent=indent, ensure_ascii=False)
     body = (text[:at] + inserted + text[at:]).encode()

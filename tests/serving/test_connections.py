@@ -17,11 +17,11 @@ import rlserve
 from rlserve import errors
 from rlserve.config import ServeConfig
 from rlserve.diffusion import packing
-from rlserve.diffusion.engine.jobs import Job
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
+from rlserve.engine.jobs import Job
 from tests.diffusion.test_plan import PROFILE
 from tests.serving.in_process import TABLE, adapter
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from rlserve.errors import SampleError
 from rlserve.protocol.versions import Version
-from rlserve.serving.ingress.dispatch.fair_queue import FairQueue
+from rlserve.serving.dispatch.fair_queue import FairQueue
 from tests.serving.stand_ins import StandIns, now, simulate, work
 
 

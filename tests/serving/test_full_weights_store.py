@@ -13,12 +13,11 @@ from diffusers import SD3Transformer2DModel
 from rlserve import errors, files
 from rlserve.client.loop import submit, wait_for
 from rlserve.diffusion.request import ImageRequest
-from rlserve.lora.whole import packing
 from rlserve.protocol.messages import Lora
-from rlserve.serving import rpc
-from rlserve.serving.ingress import gateway
-from rlserve.serving.publisher.whole import resident
+from rlserve.serving import gateway, rpc
+from rlserve.serving.publisher import resident
 from rlserve.waiting import retry
+from rlserve.weights import packing
 from tests import toys
 from tests.local import Local
 from tests.service import QUICK, Reference, difference, eventually
@@ -251,7 +250,7 @@ def test_running_requests_end_when_a_restarted_publisher_finds_too_many_of_them(
 
 
 def test_a_version_for_which_no_room_can_come_is_refused(toy, trained, crowded, monkeypatch):
-    monkeypatch.setattr("rlserve.serving.publisher.whole.turns.ROOM_WAIT", 0.1)
+    monkeypatch.setattr("rlserve.serving.publisher.resident.ROOM_WAIT", 0.1)
     for name, each in zip("de", trained[1:], strict=True):
         toy.publish(name, each.weights, full=True, durable=False)
     with pytest.raises(errors.TooLargeError, match="only in memory"):

@@ -13,8 +13,8 @@ from rlserve.errors import NotFoundError, SampleError, UnavailableError
 from rlserve.lora.formats.locations import file_signature
 from rlserve.protocol.messages import Admitted, Lora, ModelInfo, ProbeReply, ShareReply, ShareSummary
 from rlserve.protocol.versions import Version
-from rlserve.serving.ingress.gateway import Gateway
-from rlserve.serving.ingress.paths import _SETTLE
+from rlserve.serving.gateway import Gateway
+from rlserve.serving.paths import _SETTLE
 from rlserve.waiting import removal, retry
 from tests.diffusion.test_plan import PROFILE
 

@@ -23,7 +23,7 @@ from rlserve.diffusion import pictures
 from rlserve.diffusion.groups import by_group
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import BusyError, InvalidRequestError, TooLargeError
-from rlserve.serving.ingress.http import input_images
+from rlserve.serving.http import input_images
 from tests.diffusion.test_pictures import saved
 from tests.diffusion.test_plan import PROFILE
 from tests.serving.test_bounds import Planner

@@ -7,8 +7,8 @@ import sys
 import pytest
 from fastapi import APIRouter
 
-from rlserve.serving.ingress.access import Keys
-from rlserve.serving.ingress.http.routes import LoadBody, build_routes
+from rlserve.serving.access import Keys
+from rlserve.serving.http.routes import LoadBody, build_routes
 from tests.serving.test_bounds import JSON, Planner
 
 

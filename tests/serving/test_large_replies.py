@@ -58,7 +58,7 @@ def test_a_large_reply_leaves_in_chunks_and_counts_until_it_is_read(tmp_path):
 
 def test_chunks_do_not_pile_up_before_a_server_that_only_queues_them(monkeypatch):
     """As Serve does: its `send` returns at once, and another task takes all that waits."""
-    from rlserve.serving.ingress.http import readers
+    from rlserve.serving.http import readers
 
     monkeypatch.setattr(readers, "_CHUNK", 4096)
     monkeypatch.setattr(readers, "_PATIENCE", 60)

@@ -18,7 +18,7 @@ from rlserve.diffusion.request import RolloutRequest
 from rlserve.lora import DiffusionLoRAManager
 from rlserve.lora.formats import write_peft
 from rlserve.protocol.messages import Lora
-from rlserve.serving.ingress import gateway, paths
+from rlserve.serving import gateway, paths
 from tests.service import eventually
 from tests.serving.full_disk import full_disk
 from tests.serving.in_process import adapter, in_process

@@ -18,7 +18,7 @@ from rlserve.client.loop import wait_for
 from rlserve.diffusion.pictures import encode
 from rlserve.errors import InvalidRequestError, NotFoundError, TooLargeError
 from rlserve.protocol.reward_inputs import RewardRequest, as_arrays, split_for_bodies
-from rlserve.serving.ingress.http import rewards
+from rlserve.serving.http import rewards
 from tests.serving.in_process import in_process
 
 

@@ -21,11 +21,11 @@ from rlserve.diffusion.request import ImageRequest
 from rlserve.errors import AuthenticationError, ConfigError, RLServeError
 from rlserve.lora.formats import write_peft
 from rlserve.protocol.messages import Lora, ModelInfo
+from rlserve.serving.access import Keys, check_exposure
+from rlserve.serving.admission import Admission
 from rlserve.serving.app import bind
-from rlserve.serving.ingress.access import Keys, check_exposure
-from rlserve.serving.ingress.admission import Admission
-from rlserve.serving.ingress.paths import allowed
-from rlserve.serving.launch.devices import torch_threads
+from rlserve.serving.launch.placement import torch_threads
+from rlserve.serving.paths import allowed
 from tests.diffusion.test_plan import PROFILE, plan
 from tests.local import Local
 from tests.service import QUICK, Reference

@@ -9,11 +9,11 @@ from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import AsleepError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
-from rlserve.lora.formats.full import named_tensors
-from rlserve.lora.runtime.activation import Scaled
-from rlserve.lora.whole.buckets import WholeTensors
-from rlserve.lora.whole.packing import pack_full
+from rlserve.lora.runtime import Scaled
 from rlserve.training import loop
+from rlserve.weights.packing import pack_full
+from rlserve.weights.sources import named_tensors
+from rlserve.weights.value import WholeTensors
 from tests.local import Local
 
 

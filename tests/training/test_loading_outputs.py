@@ -10,9 +10,9 @@ from peft import PeftModel
 
 from rlserve.errors import AdapterError
 from rlserve.lora.formats import read_adapter
-from rlserve.lora.formats.full import named_tensors
 from rlserve.training.loop import train
 from rlserve.training.run import checkpoints
+from rlserve.weights.sources import named_tensors
 from tests import toys
 from tests.lora import reading
 from tests.lora.reading import assert_updates, peft_updates, pipeline, table

@@ -19,9 +19,9 @@ from rlserve.errors import AdapterError, DeadlineError, InvalidRequestError, RLS
 from rlserve.files import flush, flush_tree, make_folder
 from rlserve.lora import Adapter
 from rlserve.lora.formats import add_diffusers_files, read_adapter
-from rlserve.lora.keys import SECOND_PREFIX
 from rlserve.lora.table import LayerTable
-from rlserve.lora.whole.buckets import Bucket, BucketSpec, WholeTensors
+from rlserve.weights.keys import SECOND_PREFIX
+from rlserve.weights.value import Bucket, BucketSpec, WholeTensors
 
 FULL_MANIFEST = "buckets.json"  # only the folder of full weights has it
 _MANIFEST = TypeAdapter(dict[str, BucketSpec])

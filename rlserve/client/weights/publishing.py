@@ -20,13 +20,13 @@ from rlserve.config import parse
 from rlserve.errors import DeadlineError, GoneError, InvalidRequestError, NotFoundError, RLServeError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
-from rlserve.lora.formats.full import can_read_again, named_tensors
 from rlserve.lora.table import LayerTable
-from rlserve.lora.whole.buckets import WholeTensors
-from rlserve.lora.whole.packing import Frozen, least_bytes, pack_full
 from rlserve.protocol.replies import AdapterStatus
 from rlserve.protocol.versions import PublishOptions, Sender, check_name
 from rlserve.waiting import UNKNOWN_OUTCOME, within
+from rlserve.weights.packing import Frozen, least_bytes, pack_full
+from rlserve.weights.sources import can_read_again, named_tensors
+from rlserve.weights.value import WholeTensors
 
 log = logging.getLogger("rlserve")
 _ATTEMPTS = 3  # at sending whole tensors, which a publisher loses if it restarts before their publish

@@ -12,8 +12,8 @@ from rlserve.client.loop import submit
 from rlserve.client.retrying import RetryingTransport
 from rlserve.client.weights.steps import Steps
 from rlserve.errors import DeadlineError, RLServeError
-from rlserve.lora.whole.buckets import Bucket, BucketSpec
 from rlserve.waiting import within
+from rlserve.weights.value import Bucket, BucketSpec
 
 T = TypeVar("T")
 _IN_FLIGHT = 2  # buckets that are being sent while the next is filled

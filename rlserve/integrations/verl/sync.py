@@ -15,8 +15,8 @@ from rlserve.errors import AdapterError, ConflictError
 from rlserve.integrations.verl.export import unrounded
 from rlserve.integrations.verl.job import OPTIONS
 from rlserve.integrations.verl.server import PublishTarget, ask_server, connect
-from rlserve.lora.formats.live.model import trains_base
-from rlserve.lora.keys import SECOND_PREFIX
+from rlserve.lora.formats.live import trains_base
+from rlserve.weights.keys import SECOND_PREFIX
 
 Stream = AsyncIterator[tuple[str, Tensor]]
 

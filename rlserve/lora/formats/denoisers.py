@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from rlserve.errors import AdapterError
-from rlserve.lora.adapter import Adapter, LayerSpec
-from rlserve.lora.keys import SECOND_DENOISER, SECOND_PREFIX, component
-from rlserve.lora.tensors import listing
+from rlserve.weights.keys import SECOND_DENOISER, SECOND_PREFIX, component
+from rlserve.weights.value import Adapter, LayerSpec, listing
 
 NAMES = ("transformer", SECOND_DENOISER)
 # The key in the metadata of rlserve's files that says whose the layers without a prefix are.

@@ -16,15 +16,14 @@ import torch
 
 from rlserve.errors import AdapterError, ConfigError
 from rlserve.files import make_folder, write_file
-from rlserve.lora.adapter import Adapter, LayerSpec
 from rlserve.lora.formats import denoisers
 from rlserve.lora.formats.foreign import wan_names
 from rlserve.lora.formats.locations import DIFFUSERS_NAME
 from rlserve.lora.formats.peft_folder import WEIGHTS_NAME, alpha_of, lora_config
-from rlserve.lora.keys import DENOISER_PREFIXES, SECOND_DENOISER, SECOND_PREFIX, component
+from rlserve.lora.formats.whole_keys import COMFYUI_SUFFIX
 from rlserve.lora.table import LayerTable
-from rlserve.lora.tensors import listing
-from rlserve.lora.whole.source_keys import COMFYUI_SUFFIX
+from rlserve.weights.keys import DENOISER_PREFIXES, SECOND_DENOISER, SECOND_PREFIX, component
+from rlserve.weights.value import Adapter, LayerSpec, listing
 
 Tensors = dict[str, torch.Tensor]
 

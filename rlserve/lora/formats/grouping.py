@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 
 from rlserve.errors import AdapterError
-from rlserve.lora.keys import Key, parse_key
-from rlserve.lora.tensors import DTYPES, listing
+from rlserve.weights.keys import Key, parse_key
+from rlserve.weights.value import DTYPES, listing
 
 DEFAULT_NAME = "default"  # PEFT's name for an adapter that was given none
 # ComfyUI's extraction writes a tensor for every parameter, all zeros where the two models agree.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from rlserve.errors import AdapterError
 from rlserve.lora.formats.peft_folder import CONFIG_NAME, WEIGHTS_NAME
-from rlserve.lora.keys import SECOND_DENOISER
-from rlserve.lora.tensors import listing
+from rlserve.weights.keys import SECOND_DENOISER
+from rlserve.weights.value import listing
 
 DIFFUSERS_NAME = "pytorch_lora_weights.safetensors"  # what `load_lora_weights` looks for in a folder
 _CONFIG_NAMES = (CONFIG_NAME, "lora_config.json")  # PEFT's, then DanceGRPO's and FastVideo's

@@ -9,16 +9,24 @@ from typing import NamedTuple
 import torch
 
 from rlserve.errors import AdapterError
-from rlserve.lora.adapter import EXTRA_TENSORS, PEFT_SUFFIXES, Adapter, LayerSpec, single_precision
 from rlserve.lora.formats import denoisers
 from rlserve.lora.formats.foreign import wan_names
 from rlserve.lora.formats.foreign.names import is_kohya, translate
 from rlserve.lora.formats.grouping import SourceBranch, SourceTensor, find_branches
 from rlserve.lora.formats.options import Config, LoraOptions
-from rlserve.lora.keys import SECOND_DENOISER, SECOND_PREFIX, canonical_name, component
 from rlserve.lora.table import LayerTable
-from rlserve.lora.tensors import DTYPES, TensorSpec, listing
-from rlserve.lora.whole.buckets import WholeTensors
+from rlserve.weights.keys import SECOND_DENOISER, SECOND_PREFIX, canonical_name, component
+from rlserve.weights.value import (
+    DTYPES,
+    EXTRA_TENSORS,
+    PEFT_SUFFIXES,
+    Adapter,
+    LayerSpec,
+    TensorSpec,
+    WholeTensors,
+    listing,
+    single_precision,
+)
 
 ComponentOptions = Mapping[str | None, LoraOptions]  # a `Config` as a dict
 _FROM_PEFT = re.compile(r"(transformer_2\.)?base_model\.")

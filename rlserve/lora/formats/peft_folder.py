@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from rlserve.errors import AdapterError
-from rlserve.lora.adapter import EXTRA_TENSORS, Adapter, LayerSpec, single_precision
 from rlserve.lora.formats.denoisers import FIRST, METADATA_KEY
 from rlserve.lora.formats.tensor_file import DTYPE_CODES
-from rlserve.lora.keys import SECOND_PREFIX, component
-from rlserve.lora.whole.buckets import Layout, lay_out
-from rlserve.lora.whole.source_keys import exact_entry
+from rlserve.lora.formats.whole_keys import exact_entry
+from rlserve.weights.keys import SECOND_PREFIX, component
+from rlserve.weights.value import EXTRA_TENSORS, Adapter, LayerSpec, Layout, lay_out, single_precision
 
 WEIGHTS_NAME = "adapter_model.safetensors"
 CONFIG_NAME = "adapter_config.json"

@@ -10,26 +10,23 @@ import numpy as np
 import torch
 
 from rlserve.errors import AdapterError, TooLargeError
-from rlserve.lora.adapter import Adapter
 from rlserve.lora.formats import denoisers
 from rlserve.lora.formats.buffers import copy_to_buffer, host_buffer
 from rlserve.lora.formats.foreign.lokr import as_lora, is_lokr
 from rlserve.lora.formats.foreign.stated_alpha import config_in_metadata
 from rlserve.lora.formats.foreign.wan_differences import as_branches, has_differences
 from rlserve.lora.formats.grouping import DEFAULT_NAME, all_zero_keys
-from rlserve.lora.formats.live.base_weights import trained_tensors
-from rlserve.lora.formats.live.model import find_adapter
-from rlserve.lora.formats.live.sharded import RANKS_TIMEOUT, gather
+from rlserve.lora.formats.live import find_adapter, trained_tensors
 from rlserve.lora.formats.locations import AdapterLocation, locate, stat_signature
 from rlserve.lora.formats.manifest import BufferPlan, SourceInfo, plan_adapter
 from rlserve.lora.formats.options import MAX_CONFIG_BYTES, adapters_in, read_config
 from rlserve.lora.formats.peft_folder import CONFIG_NAME
 from rlserve.lora.formats.tensor_file import TensorFile
+from rlserve.lora.formats.whole_keys import WholeKeys, check_whole, find_whole_keys
 from rlserve.lora.table import DENOISERS, TEXT_ENCODERS, LayerTable, adaptable_layers
-from rlserve.lora.tensors import listing, require_dense
-from rlserve.lora.whole import packing
-from rlserve.lora.whole.buckets import WholeTensors
-from rlserve.lora.whole.source_keys import WholeKeys, check_whole, find_whole_keys
+from rlserve.weights import packing
+from rlserve.weights.models import RANKS_TIMEOUT, gather
+from rlserve.weights.value import Adapter, WholeTensors, listing, require_dense
 
 Tensors = Mapping[str, torch.Tensor]
 MAX_BYTES = 8 << 30

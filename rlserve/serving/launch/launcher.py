@@ -16,11 +16,11 @@ from rlserve.errors import ConfigError, DeadlineError
 from rlserve.lora.formats import read_adapter
 from rlserve.protocol.api import PublisherApi
 from rlserve.serving import ray_internals, rpc
+from rlserve.serving.access import Keys, check_exposure
 from rlserve.serving.app import bind, check_reward_specs, read_model
-from rlserve.serving.ingress.access import Keys, check_exposure
-from rlserve.serving.ingress.notices import last_error
 from rlserve.serving.launch import cluster
-from rlserve.serving.launch.devices import placement, reward_placement
+from rlserve.serving.launch.placement import placement, reward_placement
+from rlserve.serving.notices import last_error
 from rlserve.serving.publisher.store import Store
 
 T = TypeVar("T")

@@ -13,7 +13,6 @@ from rlserve.config import ServeConfig
 from rlserve.diffusion.loading.identity import ModelIdentity
 from rlserve.diffusion.plan import check_rewards
 from rlserve.errors import CacheFullError, ConfigError, GoneError
-from rlserve.lora.whole.buckets import BucketSpec
 from rlserve.protocol.api import PublisherApi
 from rlserve.protocol.messages import Admitted, DesiredState, Lora, ModeChange, ModelInfo, WorkerReport
 from rlserve.protocol.replies import AdapterStatus, IngressStatus, Mode, ReplicaStatus, Status
@@ -22,18 +21,18 @@ from rlserve.serving import rpc
 from rlserve.serving.launch.cluster import session, state_folder
 from rlserve.serving.publisher.adapter_refs import AdapterRefs
 from rlserve.serving.publisher.downloads import Downloads
+from rlserve.serving.publisher.full_folder import FullFolders
 from rlserve.serving.publisher.model_record import ModelRecord, accept_model
 from rlserve.serving.publisher.modes import Modes
 from rlserve.serving.publisher.replica_tracker import ReplicaTracker
+from rlserve.serving.publisher.resident import Resident, Turns
 from rlserve.serving.publisher.status import adapter_status, history, replica_health, replica_status, reward_status
 from rlserve.serving.publisher.store import Store
 from rlserve.serving.publisher.versions import AdapterIndex, Versions
-from rlserve.serving.publisher.whole.full_folder import FullFolders
-from rlserve.serving.publisher.whole.resident import Resident
-from rlserve.serving.publisher.whole.turns import Turns
 from rlserve.serving.publisher.writer import PathRequest, Writer
 from rlserve.serving.ray_internals import keep_replica_private
 from rlserve.waiting import spawn
+from rlserve.weights.value import BucketSpec
 
 _LOCK_WAIT = 30.0  # for this deployment's previous replica to exit
 _HISTORIES = 16  # names whose history the status has: those published last

@@ -10,14 +10,14 @@ from cachetools import LRUCache
 from rlserve.config import ServeConfig
 from rlserve.errors import GoneError, RLServeError, StorageError, TooLargeError
 from rlserve.lora import Adapter
-from rlserve.lora.runtime.checks import check_adapter
+from rlserve.lora.runtime import check_adapter
 from rlserve.lora.table import LayerTable
-from rlserve.lora.tensors import DTYPES
 from rlserve.protocol.messages import PackedAdapter
 from rlserve.protocol.versions import Version
 from rlserve.serving import rpc
+from rlserve.serving.publisher.resident import Resident
 from rlserve.serving.publisher.store import Store
-from rlserve.serving.publisher.whole.resident import Resident
+from rlserve.weights.value import DTYPES
 
 
 class AdapterRefs:

@@ -8,9 +8,9 @@ from cachetools import LRUCache
 
 from rlserve.errors import NotFoundError, StorageError
 from rlserve.protocol.versions import Version
+from rlserve.serving.publisher.full_folder import FolderFile
+from rlserve.serving.publisher.resident import Resident
 from rlserve.serving.publisher.store import Store
-from rlserve.serving.publisher.whole.full_folder import FolderFile
-from rlserve.serving.publisher.whole.resident import Resident
 
 _PIECE_BYTES = 16 << 20
 

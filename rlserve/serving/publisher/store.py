@@ -16,13 +16,13 @@ from rlserve import files
 from rlserve.errors import ConfigError, GoneError, RLServeError, StorageError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import WEIGHTS_NAME, read_adapter, write_peft
-from rlserve.lora.whole.buckets import Bucket, WholeTensors
 from rlserve.protocol.replies import Mode
 from rlserve.protocol.versions import INT64, Version
+from rlserve.serving.publisher.full_folder import FullFolders
 from rlserve.serving.publisher.model_record import ModelRecord
 from rlserve.serving.publisher.versions import AdapterIndex
-from rlserve.serving.publisher.whole.full_folder import FullFolders
 from rlserve.serving.rpc import log
+from rlserve.weights.value import Bucket, WholeTensors
 
 FORMAT = 3
 _MODEL = TypeAdapter(ModelRecord)

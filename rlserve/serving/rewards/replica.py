@@ -13,7 +13,7 @@ from ray import serve
 from torch import Tensor
 
 from rlserve.config import ServeConfig
-from rlserve.diffusion.engine.compiled.capture import free_cublas_workspaces
+from rlserve.engine.compiled.capture import free_cublas_workspaces
 from rlserve.errors import ConfigError, ReplicaFailedError, RLServeError
 from rlserve.protocol.api import PublisherApi, RewardApi
 from rlserve.protocol.messages import Cursor, WorkerReport
@@ -22,7 +22,7 @@ from rlserve.rewards import Reward, check_keys, load_reward
 from rlserve.rewards.identity import reward_digest
 from rlserve.rewards.reward import Scores
 from rlserve.serving import rpc
-from rlserve.serving.launch.devices import claim_reward_device, this_node, torch_threads
+from rlserve.serving.launch.placement import claim_reward_device, this_node, torch_threads
 from rlserve.serving.ray_internals import direct, keep_replica_private
 from rlserve.serving.rewards.batcher import Outcome, RewardBatcher
 from rlserve.waiting import Signal, retry, spawn, within

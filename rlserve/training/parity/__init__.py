@@ -13,12 +13,11 @@ from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.kernels import describe_kernels
 from rlserve.diffusion.loading.identity import base_checksum
 from rlserve.errors import InvalidRequestError
-from rlserve.lora.formats.live.parts import find_parts
-from rlserve.lora.formats.live.sharded import RANKS_TIMEOUT, on_any_rank
-from rlserve.lora.tensors import dtype_name
 from rlserve.training.parity.adapters import AdapterMatch
 from rlserve.training.parity.full_weights import other_full_weights
 from rlserve.training.score import score
+from rlserve.weights.models import RANKS_TIMEOUT, find_parts, on_any_rank
+from rlserve.weights.value import dtype_name
 
 _UNEXPLAINED = (
     "adapter, dtype and autocast match, and the batch size doesn't explain it. Check that both load the same base "

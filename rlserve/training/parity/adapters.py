@@ -8,10 +8,10 @@ from torch import nn
 
 from rlserve.diffusion.batch import AdapterStamp, Batch
 from rlserve.errors import AdapterError
-from rlserve.lora.adapter import Adapter
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.formats.read import read_branches
-from rlserve.lora.keys import canonical_name
+from rlserve.weights.keys import canonical_name
+from rlserve.weights.value import Adapter
 
 
 def label(member: AdapterStamp) -> str:

@@ -11,16 +11,14 @@ from rlserve.diffusion.batch import AdapterStamp, Batch
 from rlserve.diffusion.families import family_class
 from rlserve.diffusion.families.base import ONLY_DENOISER
 from rlserve.errors import AdapterError
-from rlserve.lora.adapter import Adapter
-from rlserve.lora.formats.full import named_tensors
-from rlserve.lora.formats.live.parts import NO_ADAPTER, find_parts
-from rlserve.lora.formats.live.sharded import RANKS_TIMEOUT, parameter_of
-from rlserve.lora.keys import DENOISER_PREFIXES, canonical_name, component
 from rlserve.lora.table import LayerTable, denoiser_roots
-from rlserve.lora.whole.buckets import WholeTensors
-from rlserve.lora.whole.packing import pack_full
-from rlserve.lora.whole.table import TensorTable
 from rlserve.training.parity.adapters import label
+from rlserve.weights.keys import DENOISER_PREFIXES, canonical_name, component
+from rlserve.weights.models import NO_ADAPTER, RANKS_TIMEOUT, find_parts, parameter_of
+from rlserve.weights.packing import pack_full
+from rlserve.weights.sources import named_tensors
+from rlserve.weights.table import TensorTable
+from rlserve.weights.value import Adapter, WholeTensors
 
 
 def other_full_weights(model: nn.Module, batch: Batch, member: AdapterStamp, within_tolerance: bool) -> dict[str, str]:

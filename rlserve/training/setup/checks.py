@@ -19,7 +19,6 @@ from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.settings import Profile, Sampling
 from rlserve.errors import ConfigError, InvalidRequestError, TooLargeError
-from rlserve.lora.keys import component
 from rlserve.lora.table import LayerTable
 from rlserve.protocol.versions import check_name
 from rlserve.rewards import check_keys, check_rows
@@ -32,6 +31,7 @@ from rlserve.training.run.resumed import Saved, guidance_in_effect
 from rlserve.training.run.saved_settings import INPUT_IMAGES, held_out_fingerprint
 from rlserve.training.run.trackers import check_trackers
 from rlserve.training.setup.model import names_its_denoisers
+from rlserve.weights.keys import component
 
 log = logging.getLogger("rlserve")
 

@@ -18,11 +18,11 @@ from rlserve.errors import ConfigError, RLServeError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import peft_files, read_adapter
 from rlserve.lora.formats.peft_folder import lora_config
-from rlserve.lora.keys import component
 from rlserve.training.config import LoraSettings, TrainConfig
 from rlserve.training.config.sections import POLICY
 from rlserve.training.masters import add_masters, masters, round_masters
 from rlserve.training.run.checkpoints import set_adapter_weights
+from rlserve.weights.keys import component
 
 log = logging.getLogger("rlserve")
 _UNDER = "under"  # PEFT's name for the adapter in `lora.under`

@@ -21,9 +21,9 @@ from torch.utils._pytree import tree_leaves
 
 from rlserve.errors import AdapterError, DeadlineError
 from rlserve.lora.formats import read_adapter
-from rlserve.lora.formats.full import can_read_again, named_tensors
 from rlserve.lora.table import LayerTable
-from rlserve.lora.whole import packing
+from rlserve.weights import packing
+from rlserve.weights.sources import can_read_again, named_tensors
 
 BUCKET = 32 << 10
 

@@ -14,8 +14,8 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from rlserve.errors import AdapterError
-from rlserve.lora.formats.full import can_read_again, named_tensors, uploaded_tensors, weight_files
-from rlserve.lora.whole.packing import pack_full
+from rlserve.weights.packing import pack_full
+from rlserve.weights.sources import can_read_again, named_tensors, uploaded_tensors, weight_files
 from tests import toys
 from tests.lora.applied import assert_close, run
 from tests.lora.reading import denoiser, table

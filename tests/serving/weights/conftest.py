@@ -9,7 +9,7 @@ import pytest
 
 import rlserve
 from rlserve.client.loop import wait_for
-from rlserve.lora.whole import packing
+from rlserve.weights import packing
 from tests.diffusion.weights import tune
 from tests.local import Local
 from tests.service import QUICK, Reference, difference, eventually

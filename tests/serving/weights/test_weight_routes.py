@@ -4,8 +4,8 @@ import pytest
 import torch
 from safetensors.torch import save
 
-from rlserve.lora.whole.buckets import Bucket, lay_out, layout_bytes
 from rlserve.protocol.buckets import bucket_head, describe_buckets
+from rlserve.weights.value import Bucket, lay_out, layout_bytes
 from tests.serving.weights.conftest import holds_only
 
 UPLOAD = f"/v1/uploads/{'0' * 32}"

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from rlserve.errors import AdapterError, TooLargeError
-from rlserve.lora.tensors import DTYPES, listing
+from rlserve.weights.value import DTYPES, listing
 
 PARTS = ("lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a", "lokr_w2_b", "lokr_t2")
 _SIDES = ("lokr_w1", "lokr_w2")

@@ -15,8 +15,8 @@ import torch
 from rlserve.errors import AdapterError
 from rlserve.lora.formats.foreign import flux2_names, mmdit_names, wan_names
 from rlserve.lora.formats.grouping import SourceBranch, merge_ranges
-from rlserve.lora.keys import DENOISER_PREFIXES, canonical_name, component, parse_key
 from rlserve.lora.table import LayerTable
+from rlserve.weights.keys import DENOISER_PREFIXES, canonical_name, component, parse_key
 
 # The components that a prefix can mean. T5 is the third encoder of SD3 and the second of FLUX.
 _PREFIXES = {

@@ -11,9 +11,9 @@ import torch
 
 from rlserve.errors import AdapterError
 from rlserve.lora.formats.foreign import wan_names
-from rlserve.lora.keys import parse_key
 from rlserve.lora.table import LayerTable
-from rlserve.lora.tensors import DTYPES, listing
+from rlserve.weights.keys import parse_key
+from rlserve.weights.value import DTYPES, listing
 
 _KEY = re.compile(r"(?P<layer>.+)\.(?P<kind>diff|diff_b|diff_m)")
 # Where a difference is refused, and not left out, if it can't be applied.

@@ -1,0 +1,53 @@
+"""What runs inside a replica. A worker knows only this interface."""
+
+from collections import Counter
+from concurrent.futures import Future
+from typing import Protocol
+
+import torch
+
+from rlserve.config import ServeConfig
+from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.plan import Plan
+from rlserve.diffusion.timings import Usage
+from rlserve.engine.jobs import OnGroup
+from rlserve.lora import Adapter
+from rlserve.lora.runtime import AdapterCache, Stack
+
+
+class Engine(Protocol):
+    """Makes samples for any number of requests at once. Any thread may call it."""
+
+    device: torch.device
+    dtype: str
+    adapters: AdapterCache
+    counts: Counter[str]  # of samples, forward passes and cache hits, for the metrics
+    failure: str | None  # set once it can't serve again
+
+    @property
+    def idle(self) -> bool: ...
+    @property
+    def fallbacks(self) -> tuple[str, ...]: ...  # why it runs slower code than its settings ask for
+    def submit(self, plan: Plan, stack: Stack = (), on_group: OnGroup | None = None) -> Future[Batch]: ...
+    def batch_size(self, plan: Plan) -> int: ...  # the most rows of it in one forward pass
+    def preload(self, adapter: Adapter) -> None: ...
+    def usage(self) -> Usage: ...
+    def stalled_for(self) -> float: ...
+    def sleep(self) -> None: ...
+    def wake(self) -> None: ...
+    def close(self, reason: str = ...) -> None: ...
+
+
+def load_engine(config: ServeConfig, device: str, asleep: bool = False) -> Engine:
+    """Loads `config.model`. If `asleep`, it stays off the accelerator until `wake`."""
+    # Imported here, once a worker has claimed its GPU, because importing diffusers may start CUDA.
+    from rlserve.diffusion.families import Family
+    from rlserve.diffusion.models import load_for_replica
+    from rlserve.engine.stepping import StepEngine
+    from rlserve.engine.whole_pipeline import PipelineEngine
+
+    dtype = config.dtype or ("bfloat16" if torch.device(device).type == "cuda" else "float32")
+    family = load_for_replica(config, getattr(torch, dtype), torch.device(device), asleep)
+    if isinstance(family, Family):
+        return StepEngine(family, config, torch.device(device), dtype).start()
+    return PipelineEngine(family, config, torch.device(device), dtype).start()

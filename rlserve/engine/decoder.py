@@ -1,0 +1,126 @@
+"""From finished latents to replies, on a thread and a CUDA stream of its own, so that denoising goes on meanwhile."""
+
+import contextlib
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlserve.diffusion.families import Family
+from rlserve.engine.failures import with_library_memory
+from rlserve.engine.jobs import Job
+from rlserve.engine.rows import Row
+from rlserve.engine.scheduling.batch_limit import BatchLimit
+
+# What may wait on the device to be decoded: so many batches, with so many bytes of recorded latents.
+_MAX_BACKLOG = 64
+_MAX_BACKLOG_BYTES = 512 << 20
+# In one batch. A single image leaves most of a GPU idle; on a CPU, only small images gain.
+_PIXELS = {"cpu": 256 * 256, "cuda": 8 * 512 * 512}
+
+
+class Decoder:
+    def __init__(
+        self,
+        family: Family,
+        device: torch.device,
+        guard: Callable[[Job], contextlib.AbstractContextManager[None]],
+        on_sample: Callable[[], None],
+    ) -> None:
+        self.denoising = threading.Lock()  # held for each forward pass, so that a decode can pause them after an OOM
+        self._family = family
+        self._device = device
+        self._guard = guard
+        self._on_sample = on_sample
+        self._pixels = _PIXELS[device.type]
+        self._limit = BatchLimit()  # in pixels
+        self._last: Future[None] | None = None
+        self._thread = ThreadPoolExecutor(1, "rlserve-decode")
+        self._backlog: deque[tuple[Future[None], int]] = deque()  # each batch with its bytes, oldest first
+
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream | None:
+        return torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+
+    def submit(self, rows: list[Row]) -> None:
+        """Call it on the thread that made the rows' latents. It waits while the backlog is full."""
+        for (settings, _), group in itertools.groupby(rows, lambda row: (row.job.settings, row.job.plan.decodes)):
+            alike = list(group)
+            fit = self._limit.cap(self._pixels) // alike[0].job.plan.sizes.pixels
+            size = 1 if settings.deterministic else max(1, fit)
+            for start in range(0, len(alike), size):
+                ready = None if self._stream is None else torch.cuda.current_stream(self._device).record_event()
+                batch = alike[start : start + size]
+                nbytes = sum(row.latent.value.nbytes * (1 + len(row.latent.states + row.latent.means)) for row in batch)
+                self._wait_for_room(nbytes)
+                self._last = self._thread.submit(self._run, batch, ready)
+                self._backlog.append((self._last, nbytes))
+
+    def _wait_for_room(self, nbytes: int) -> None:
+        """A batch that is larger than the whole backlog waits until that is empty."""
+        waiting = self._backlog
+        while waiting and (
+            len(waiting) >= _MAX_BACKLOG or nbytes + sum(size for _, size in waiting) > _MAX_BACKLOG_BYTES
+        ):
+            waiting.popleft()[0].result()
+
+    @property
+    def busy(self) -> bool:
+        return self._last is not None and not self._last.done()
+
+    def drain(self) -> None:
+        if self._last is not None:
+            self._last.result()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+
+    def _run(self, rows: list[Row], ready: Any) -> None:
+        # Only the device can fail here, outside `_store`, and that ends every job.
+        with self._guard(rows[0].job), torch.no_grad(), contextlib.ExitStack() as stack:
+            if self._stream is not None:
+                self._stream.wait_event(ready)
+                stack.enter_context(torch.cuda.stream(self._stream))
+                stack.callback(self._stream.synchronize)  # before the rows' memory goes back to the pool
+            self._store([row for row in rows if not row.job.future.done()])
+        rows.clear()  # the executor holds on to this list until after `drain` has returned
+
+    def _store(self, rows: list[Row]) -> None:
+        for row, image in zip(rows, self._decode_together(rows) or [None] * len(rows), strict=True):
+            with self._guard(row.job):
+                if not row.job.future.done():
+                    row.check_finite()
+                    if image is None and row.job.plan.decodes:
+                        image = self._decode_alone(row)
+                    self._on_sample()
+                    last = row.latent
+                    row.job.store(row.index, image, last.value, last.states, last.log_probs, last.means)
+
+    def _decode_together(self, rows: list[Row]) -> Sequence[Tensor | None]:
+        """[] if the batch fails. The caller then decodes row by row, which needs less memory and finds the bad row."""
+        if len(rows) > 1 and rows[0].job.plan.decodes:
+            try:
+                return list(self._decode(rows))
+            except Exception as error:
+                if isinstance(error, torch.OutOfMemoryError):
+                    self._limit.failed(len(rows) * rows[0].job.plan.sizes.pixels)
+        return []
+
+    def _decode_alone(self, row: Row) -> Tensor:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return self._decode([row])[0]
+        with self.denoising:
+            return self._decode([row])[0]
+
+    def _decode(self, rows: list[Row]) -> Tensor:
+        settings = rows[0].job.settings
+        latents = [self._family.complete(row.latent.value, row.conditioning, settings) for row in rows]
+        images = with_library_memory(lambda: self._family.decode(torch.cat(latents), settings))
+        self._limit.succeeded(len(rows) * rows[0].job.plan.sizes.pixels)
+        return images

@@ -1,0 +1,456 @@
+"""The low-rank branch. It rounds where PEFT does, so that a rollout's numbers are the trainer's."""
+
+import importlib
+import itertools
+import logging
+import math
+import re
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import conv1d, conv2d, conv3d, linear
+
+from rlserve.errors import AdapterError, InvalidRequestError
+from rlserve.lora.table import LayerTable, adaptable_layers, adaptable_roots, weight_shape
+from rlserve.weights.value import Adapter
+
+# MERGED: Where each layer of an adapter applies: on the module of that name, or on a slice of a packed one.
+Update = Callable[[Tensor, Tensor], None]  # given a layer's input and output, changes the output in place
+
+# Libraries with layers of their own. A row is imported only for a model that holds classes of that package.
+BACKENDS = {"vllm": "rlserve.integrations.vllm"}
+
+# What diffusers' `fuse_projections` adds beside the separate layers.
+FUSED = {
+    "to_qkv": ("to_q", "to_k", "to_v"),
+    "to_kv": ("to_k", "to_v"),
+    "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
+    "to_added_kv": ("add_k_proj", "add_v_proj"),
+}
+# Siblings that are expected to read one input. It is checked on each call, so a wrong row only costs time.
+_SIBLINGS = (
+    ("to_q", "to_k", "to_v"),
+    ("add_q_proj", "add_k_proj", "add_v_proj"),
+    ("q_proj", "k_proj", "v_proj"),
+    ("q", "k", "v"),
+    ("w1", "w3"),
+    ("wi_0", "wi_1"),
+)
+# Z-Image runs these on the tokens of all samples laid end to end.
+_UNBATCHED = re.compile(r"(all_x_embedder|cap_embedder|siglip_embedder)\b")
+_CONVOLUTIONS: dict[int, Callable[..., Tensor]] = {3: conv1d, 4: conv2d, 5: conv3d}
+ALL = slice(None)
+
+
+class Site:
+    """A module whose output can be updated. Other libraries' layers subclass it."""
+
+    def __init__(self, module: Any, batched: bool = True) -> None:
+        self.module = module
+        self.batched = batched  # whether dim 0 of its input counts samples
+        self.is_conv = isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d)
+        # On bitsandbytes' layers, PEFT rounds an update to the output's dtype before it adds it.
+        self.rounds_update = type(module).__module__.startswith("bitsandbytes.")
+
+    def attach(self, update: Update) -> Callable[[], None]:
+        """Run `update` on every call, until the returned function is called."""
+
+        def hook(_: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+            update(args[0], output)
+
+        return self.module.register_forward_hook(hook).remove
+
+    def down(self, x: Tensor, a: Tensor) -> Tensor:
+        # A convolution's own method knows its stride, dilation and padding mode.
+        return self.module._conv_forward(x, a, None) if self.is_conv else linear(x, a)
+
+    def up(self, x: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+        return _CONVOLUTIONS[b.dim()](x, b, bias) if self.is_conv else linear(x, b, bias)
+
+    def per_channel(self, vector: Tensor) -> Tensor:
+        """[out], shaped to broadcast over an output."""
+        return vector.view(-1, *(1 for _ in self.module.kernel_size)) if self.is_conv else vector
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the weight that this process holds."""
+        return weight_shape(self.module)
+
+    @property
+    def bias(self) -> Tensor | None:
+        """The bias that is in the output when `update` sees it."""
+        return self.module.bias
+
+    def weight(self) -> Tensor:
+        """The base weight itself, which may be changed in place."""
+        weight = self.module.weight
+        if quantiser := self._quantiser:
+            raise AdapterError(
+                f"an adapter can't be fused into weights that are quantised with {quantiser}: "
+                "apply it unfused, with lora_backend peft"
+            )
+        if not weight.is_floating_point() or weight.itemsize < 2 or weight.is_meta or weight.shape != self.shape:
+            raise AdapterError(
+                f"DoRA and fusing need plain base weights, but this {type(self.module).__name__} holds "
+                f"{weight.dtype} {list(weight.shape)} on {weight.device}"
+            )
+        return weight.detach()
+
+    def dequantised_weight(self) -> Tensor:
+        """The values that the layer multiplies by, for reading only."""
+        if not self._quantiser:
+            return self.weight()
+        if self._quantiser == "torchao":
+            return self.module.weight.dequantize().detach()
+        from peft.utils.integrations import dequantize_bnb_weight  # here, since peft takes seconds to import
+
+        return dequantize_bnb_weight(self.module.weight, getattr(self.module, "state", None)).detach()
+
+    @property
+    def _quantiser(self) -> str | None:
+        package = type(self.module.weight).__module__.partition(".")[0]
+        return package if package in ("bitsandbytes", "torchao") else None
+
+    def whole_norm(self, norm: Tensor) -> Tensor:
+        """The norms of the weight's rows, given those of the part that this process holds."""
+        return norm
+
+
+@dataclass(frozen=True)
+class Placement:
+    """`b[rows] @ a[:, inputs]` belongs to `columns` of the site's output."""
+
+    site: Site
+    columns: slice | None = None
+    rows: slice | None = None
+    inputs: slice | None = None
+
+
+@dataclass(frozen=True)
+class LogicalLayer:
+    """A layer as an adapter knows it: whole and unpacked. Layers with one `source` read the same input."""
+
+    shape: tuple[int, ...]
+    placements: tuple[Placement, ...]
+    source: Hashable | None = None
+
+
+class ModelLayout:
+    """A model's layers by canonical name."""
+
+    def __init__(self, model: Any) -> None:
+        self.roots = adaptable_roots(model)
+        modules = [module for root in self.roots.values() for module in root.modules()]
+        self.layers = _torch_layers(adaptable_layers(model), modules)
+        packages = {base.__module__.partition(".")[0] for kind in set(map(type, modules)) for base in kind.__mro__}
+        for package in packages & BACKENDS.keys():
+            self.layers.update(importlib.import_module(BACKENDS[package]).find_layers(self.roots))
+
+        plain = LayerTable.of(model)
+        shapes = {name: layer.shape for name, layer in self.layers.items()}
+        self.table = LayerTable(shapes, plain.pipeline, plain.denoiser, plain.tensors)
+        self.unbatched = {
+            name
+            for name, layer in self.layers.items()
+            if not all(placement.site.batched for placement in layer.placements)
+        }
+        self._attentions = [module._modules for module in modules if "to_k" in module._modules]
+        self._fused = self._fused_now()
+
+    @property
+    def parameter(self) -> Tensor:
+        """One of the model's parameters, which shows its current device and dtype."""
+        return next(next(iter(self.roots.values())).parameters())
+
+    def outdated(self) -> bool:
+        """Whether projections were fused or unfused since, so that an adapter would miss the layers that now run."""
+        return self._fused != self._fused_now()
+
+    def _fused_now(self) -> list[nn.Module | None]:
+        return [children.get("to_qkv", children.get("to_kv")) for children in self._attentions]
+
+
+def _torch_layers(modules: dict[str, nn.Module], everything: list[nn.Module]) -> dict[str, LogicalLayer]:
+    sites = {name: Site(module, batched=not _UNBATCHED.match(name)) for name, module in modules.items()}
+    placements = {name: [Placement(site)] for name, site in sites.items()}
+    for name, site in sites.items():
+        parent, dot, leaf = name.rpartition(".")
+        parts = [parent + dot + part for part in FUSED.get(leaf, ())]
+        # The separate layers stay, and the attention processor decides which ones run: so both get the branch.
+        if parts and all(part in sites for part in parts):
+            start = 0
+            for part in parts:
+                stop = start + sites[part].shape[0]
+                placements[part].append(Placement(site, slice(start, stop)))
+                start = stop
+
+    cross_queries = {getattr(one, "to_q", None) for one in everything if getattr(one, "is_cross_attention", False)}
+    return {
+        name: LogicalLayer(
+            site.shape, tuple(placements[name]), None if site.module in cross_queries else _source(name, site)
+        )
+        for name, site in sites.items()
+    }
+
+
+def _source(name: str, site: Site) -> Hashable | None:
+    parent, _, leaf = name.rpartition(".")
+    return next(((parent, row, site.shape[1]) for row in _SIBLINGS if leaf in row and not site.is_conv), None)
+
+
+_MANY_ROWS = 4096  # from here on, GPU time outweighs the cost of launching kernels
+_HALF = (torch.bfloat16, torch.float16)
+
+
+class SharedInput:
+    """What layers with one input compute only once: its cast and, given their `joined` A's, the down-projection."""
+
+    def __init__(self, ranks: list[int], joined: Tensor | None) -> None:
+        self.ranks = ranks
+        self.offsets = list(itertools.accumulate(ranks[:-1], initial=0))
+        self.joined = joined
+        self._cached: dict[int | None, tuple[weakref.ref[Tensor], Tensor, set[int]]] = {}
+
+    def take(self, offset: int, x: Tensor, rows: slice, dtype: torch.dtype, project: bool) -> Tensor:
+        # Each layer may use a cached result once. So it is freed within the pass, and never reused for a changed `x`.
+        cached = self._cached.pop(rows.start, None)
+        if cached is None or cached[0]() is not x or offset not in cached[2]:
+            value = _flat(x, rows).to(dtype)
+            if project and self.joined is not None:
+                value = linear(value, self.joined)
+            cached = weakref.ref(x), value, set(self.offsets)
+        _, value, waiting = cached
+        waiting.remove(offset)
+        if waiting:
+            self._cached[rows.start] = cached
+        return value
+
+
+class LayerWeights(NamedTuple):
+    """One layer of an adapter on the device. `shared` is set where other layers of it read the same input."""
+
+    a: Tensor
+    b: Tensor
+    magnitude: Tensor | None
+    scale: float
+    shared: SharedInput | None = None
+    offset: int = 0  # of `a` among the ranks of those layers
+    bias: Tensor | None = None  # B's
+
+
+class Branch:
+    """One layer's update at one request scale, for the part of it that `placement` holds."""
+
+    def __init__(self, placement: Placement, weights: LayerWeights, request_scale: float, exact: bool) -> None:
+        self.site = placement.site
+        self.columns = placement.columns
+        self.a = weights.a if placement.inputs is None else weights.a[:, placement.inputs]
+        self.b = weights.b if placement.rows is None else weights.b[placement.rows]
+        self.magnitude = None if weights.magnitude is None else weights.magnitude.flatten()[placement.rows or ALL]
+        # Where ranks hold parts of the input and sum their outputs, only the first adds the bias.
+        adds_bias = placement.inputs is None or not placement.inputs.start
+        self.bias = weights.bias[placement.rows or ALL] if weights.bias is not None and adds_bias else None
+        self.scale = weights.scale * request_scale
+        self._shared = weights.shared
+        self._offset = weights.offset
+        self._may_addmm = not exact and self.a.dtype == torch.float32 and not self.site.is_conv
+        on_gpu = not exact and self.a.is_cuda and self.a.dtype != torch.float64 and not self.site.is_conv
+        # At ranks that don't fill its tiles, cuBLAS sums in another order. Layers with one input must decide alike.
+        self._tiled = on_gpu and all(rank % 16 == 0 for rank in (self._shared.ranks if self._shared else [len(self.a)]))
+        self._tiled &= not self.site.rounds_update  # the kernel rounds once, after the sum
+        self._scales_exactly = abs(math.frexp(self.scale)[0]) == 0.5
+        self._gains: dict[torch.dtype | None, Tensor] = {}
+
+    def add(self, x: Tensor, y: Tensor, rows: slice = ALL, exact: bool = False) -> None:
+        """Update `y[rows]`, the site's output for `x[rows]`, in place. `exact` asks for PEFT's products this once."""
+        # Another order of summation is harmless in fp32, but would now and then flip a rounding to bf16.
+        addmm = not exact and self._may_addmm and y.dtype == torch.float32
+        large = not exact and self._tiled and x[rows].numel() >= _MANY_ROWS * x.shape[-1] and not y.requires_grad
+        # With that many rows, cuBLAS has summed half-precision products in one order at every shape tried.
+        down = self._down(x, rows, addmm or (large and (_autocast_dtype(x) or self.a.dtype) in _HALF))
+        if rows is not ALL:
+            y = y[rows]
+        if self.columns is not None:
+            y = y[..., self.columns]
+
+        if self.magnitude is None and self.bias is None and (y.is_contiguous() or self.columns is not None):
+            if addmm:
+                y.view(-1, y.shape[-1]).addmm_(down, self.b.t(), alpha=self.scale)
+                return
+            if large and y.get_device() == torch.cuda.current_device() and (add_up := _kernel()):
+                add_up(y.view(-1, y.shape[-1]), down, self.b, self.scale)
+                return
+        delta = self.site.up(down, self.b, self.bias).view(y.shape)
+        if self.magnitude is not None:
+            y.add_(self._dora_term(y, delta))
+        elif self.site.rounds_update:
+            y.add_(delta.mul_(self.scale).to(y.dtype))
+        elif self._scales_exactly and delta.dtype != torch.float16:  # fp16 can overflow or underflow even so
+            y.add_(delta, alpha=self.scale)
+        else:
+            y.add_(delta.mul_(self.scale))
+
+    def term(self, x: Tensor, y: Tensor, rows: slice) -> Tensor:
+        """What PEFT adds to `y`, which is the output so far for `x[rows]` and this branch's columns."""
+        delta = self.site.up(self._down(x, rows, False), self.b, self.bias).view(y.shape)
+        return delta.mul_(self.scale) if self.magnitude is None else self._dora_term(y, delta)
+
+    def _dora_term(self, y: Tensor, delta: Tensor) -> Tensor:
+        gain = self.site.per_channel(self.gain())
+        bias = self.site.bias
+        base = y if bias is None else y - self.site.per_channel(bias[self.columns or ALL])
+        return (gain - 1) * base + gain * delta * self.scale
+
+    def gain(self) -> Tensor:
+        """DoRA's magnitude over the norm of the updated weight, per output channel."""
+        # PEFT computes it on every call, so its value depends on autocast.
+        mode = _autocast_dtype(self.a)
+        if mode not in self._gains:
+            self._gains[mode] = self._compute_gain()
+        return self._gains[mode]
+
+    def forget_gains(self) -> None:
+        self._gains.clear()
+
+    def refresh_gains(self) -> None:
+        """For when the weights were overwritten. The gains keep their addresses too."""
+        for mode, gain in self._gains.items():
+            with torch.inference_mode(), torch.autocast(gain.device.type, mode, mode is not None, cache_enabled=False):
+                gain.copy_(self._compute_gain())
+
+    def _compute_gain(self) -> Tensor:
+        assert self.magnitude is not None
+        weight = self.site.dequantised_weight()[self.columns or ALL].to(self.a.device)  # it may be offloaded
+        if self.site.is_conv:
+            update = torch.mm(self.b.flatten(1), self.a.flatten(1)).view(weight.shape)
+            norm = (weight + self.scale * update).norm(p=2, dim=tuple(range(1, weight.dim())))
+        else:
+            update = linear(self.a.t().contiguous(), self.b).t().to(self.a.dtype)
+            norm = torch.linalg.norm(weight.to(self.a.dtype) + self.scale * update, dim=1).to(self.a.dtype)
+        return self.magnitude / self.site.whole_norm(norm)
+
+    def _down(self, x: Tensor, rows: slice, may_reshape: bool) -> Tensor:
+        """`may_reshape` allows a product of another shape than PEFT's."""
+        a, shared = self.a, self._shared
+        if self.site.is_conv:
+            return self.site.down(x[rows].to(a.dtype), a)
+        # Autocast would only undo a cast to fp32.
+        dtype = x.dtype if a.dtype == torch.float32 and x.dtype == _autocast_dtype(x) else a.dtype
+        if may_reshape and shared is not None and shared.joined is not None:
+            return shared.take(self._offset, x, rows, dtype, True)[:, self._offset : self._offset + a.shape[0]]
+        if may_reshape and x.dtype == dtype:
+            return linear(x[rows], a).view(-1, a.shape[0])  # saves the copy that flattens a strided input
+        if shared is not None and x.dtype != dtype:
+            return linear(shared.take(self._offset, x, rows, dtype, False), a)
+        return linear(_flat(x, rows).to(dtype), a)
+
+
+Branches = dict[Site, list[Branch]]
+
+
+class Segment(NamedTuple):
+    """Samples `start` to `stop` of a batch of `samples`, and the branches that they run, in the stack's order."""
+
+    digests: tuple[str, ...]
+    branches: Branches
+    start: int
+    stop: int
+    samples: int
+
+    def update(self, site: Site, x: Tensor, y: Tensor, exact: bool) -> None:
+        branches = self.branches.get(site)
+        if branches is None:
+            return
+        if self.samples == 1:
+            tiles = [ALL]
+        elif len(x) % self.samples:
+            raise InvalidRequestError(f"adapters are set for {self.samples} samples, but a layer got {len(x)} rows")
+        else:  # under guidance: the negative rows, then the positive ones
+            tiles = [slice(tile + self.start, tile + self.stop) for tile in range(0, len(x), self.samples)]
+        for rows in tiles:
+            if len(self.digests) > 1 and len(branches) > 1 and y.dtype in _HALF and not site.rounds_update:
+                _add_rounding_once(branches, x, y, rows)
+            else:
+                for branch in branches:
+                    branch.add(x, y, rows, exact)
+
+
+def joined(members: Sequence[Branches]) -> Branches:
+    if len(members) == 1:
+        return members[0]
+    together: Branches = {}
+    for member in members:
+        for site, branches in member.items():
+            together.setdefault(site, []).extend(branches)
+    return together
+
+
+def _add_rounding_once(branches: list[Branch], x: Tensor, y: Tensor, rows: slice) -> None:
+    """PEFT sums several adapters in their own dtype, and only then rounds to the layer's."""
+    left = branches
+    while left:
+        columns = left[0].columns
+        total = output = y[rows][..., columns or ALL]
+        for branch in left:
+            if branch.columns == columns:
+                total = total + branch.term(x, total, rows)
+        output.copy_(total)
+        left = [branch for branch in left if branch.columns != columns]
+
+
+@torch.inference_mode()
+def fuse(adapter: Adapter, layout: ModelLayout, scale: float) -> None:
+    """Merge an adapter into the base weights, in fp32 and rounding once.
+
+    This suits a distillation adapter's large update. bf16 weights would round most of an RL update away.
+    """
+    pairs = [(layer, placement) for layer in adapter.manifest for placement in layout.layers[layer.name].placements]
+    bases = [
+        placement.site.weight()[placement.columns or ALL] for _, placement in pairs
+    ]  # may raise, so it comes first
+    if lacking := [layer.name for layer, placement in pairs if layer.bias and placement.site.module.bias is None]:
+        raise AdapterError(f"{lacking[0]} has no bias to fuse the adapter's into: apply it with lora_backend peft")
+    for (layer, placement), base in zip(pairs, bases, strict=True):
+        a, b, *rest = (adapter.tensor(spec).to(base.device, torch.float32) for spec in layer.tensors)
+        magnitude = rest if layer.magnitude else []
+        branch = Branch(
+            placement, LayerWeights(a, b, magnitude[0] if magnitude else None, layer.scale), scale, exact=True
+        )
+        merged = torch.addmm(base.flatten(1).float(), branch.b.flatten(1), branch.a.flatten(1), alpha=branch.scale)
+        if magnitude:
+            merged *= branch.gain()[:, None]
+        base.copy_(merged.view(base.shape))
+        if layer.bias:
+            bias = placement.site.module.bias.detach()[placement.columns or ALL]
+            bias.copy_(bias.float() + branch.scale * rest[0][placement.rows or ALL])
+
+
+@cache
+def _kernel() -> Callable[[Tensor, Tensor, Tensor, float], None] | None:
+    """Triton may be missing, or lack the C compiler that it needs."""
+    try:
+        from rlserve.lora.kernel import add_up
+
+        y, down, b = torch.zeros(3, 32, 32, dtype=torch.bfloat16, device="cuda")
+        add_up(y, down, b, 1.0)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        logging.getLogger("rlserve").warning("adapters run a little slower, since Triton doesn't work: %r", error)
+        return None
+    return add_up
+
+
+def _flat(x: Tensor, rows: slice) -> Tensor:
+    # torch multiplies a strided input as one matrix only if the weight requires grad, as a trainer's does.
+    return (x if rows is ALL else x[rows]).reshape(-1, x.shape[-1])
+
+
+def _autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None

@@ -1,1 +1,0 @@
-"""Reading the adapter out of a trainer's model."""

@@ -1,1 +1,0 @@
-"""Running adapters on a model."""

@@ -1,0 +1,260 @@
+"""Adapters at fixed addresses, which a swap refills. A CUDA graph has those addresses recorded in it."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import torch
+from cachetools import LRUCache
+from torch import Tensor
+
+from rlserve.lora.branch import Branch, LayerWeights, ModelLayout, SharedInput, Site
+from rlserve.weights.value import DTYPES, Adapter, LayerSpec, TensorSpec
+
+# MERGED: An adapter's tensors on the device that computes with them.
+# BLAS libraries choose kernels by alignment, so these match what a trainer's freshly allocated tensors have.
+HOST_ALIGNMENT, DEVICE_ALIGNMENT = 64, 256
+_SCALES_KEPT = 8
+
+
+class ComputeOptions(NamedTuple):
+    """`dtype` None keeps the adapter's own. Layers with one input `share` its cast, and `concatenate` their A's."""
+
+    dtype: torch.dtype | None
+    exact: bool
+    concatenate: bool
+    share: bool = True
+
+
+class StagedTensor(NamedTuple):
+    """Tensors of the adapter, joined along dim 0."""
+
+    specs: tuple[TensorSpec, ...]
+    dtype: torch.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(spec.shape[0] for spec in self.specs), *self.specs[0].shape[1:])
+
+    @property
+    def padded_bytes(self) -> int:
+        return math.ceil(math.prod(self.shape) * self.dtype.itemsize / DEVICE_ALIGNMENT) * DEVICE_ALIGNMENT
+
+
+class StagedAdapter:
+    """Views of the adapter's own buffer on a CPU. Elsewhere, or if `writable`, of a copy in one allocation."""
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        layout: ModelLayout,
+        compute: ComputeOptions,
+        device: torch.device,
+        writable: bool = False,
+    ) -> None:
+        self.device = device
+        self._layout = layout
+        self._exact = compute.exact
+        self._device_copy: tuple[Tensor, torch.cuda.Event] | None = None
+        self._branches: dict[float, dict[Site, list[Branch]]] = {}
+
+        groups = _groups(adapter.manifest, layout, compute)
+        blocks = [block for group in groups for block in _blocks(group, compute)]
+        self.nbytes = sum(block.padded_bytes for block in blocks)
+        with torch.inference_mode(False):
+            if device.type == "cpu" and not writable:
+                tensors: Iterator[Tensor] = (_on_host(adapter, block) for block in blocks)
+            else:
+                tensors = views(self._copy_to_device(pack(adapter, blocks, pin=device.type == "cuda")), blocks)
+            self.weights = dict(pair for group in groups for pair in _weights(group, tensors, compute))
+
+    def wait(self) -> None:
+        """Makes the tensors safe to use on this thread's stream."""
+        if self._device_copy is not None:
+            buffer, copied = self._device_copy
+            stream = torch.cuda.current_stream(self.device)
+            stream.wait_event(copied)  # the stream waits, the host doesn't
+            buffer.record_stream(stream)  # or the side stream could reuse the memory under a running kernel
+
+    def branches(self, scale: float) -> dict[Site, list[Branch]]:
+        """The branches at a request's scale. Call it on the thread that runs them."""
+        self.wait()
+        if scale not in self._branches:
+            branches: dict[Site, list[Branch]] = {}
+            for name, weights in self.weights.items():
+                for placement in self._layout.layers[name].placements:
+                    if weights.magnitude is not None:
+                        placement.site.dequantised_weight()  # refuses now what would otherwise fail mid-pass
+                    branches.setdefault(placement.site, []).append(Branch(placement, weights, scale, self._exact))
+            if len(self._branches) >= _SCALES_KEPT:
+                del self._branches[next(iter(self._branches))]
+            self._branches[scale] = branches
+        return self._branches[scale]
+
+    def forget_gains(self) -> None:
+        """For when the model's weights were overwritten."""
+        for by_site in self._branches.values():
+            for branches in by_site.values():
+                for branch in branches:
+                    branch.forget_gains()
+
+    def _copy_to_device(self, host: Tensor) -> Tensor:
+        if self.device.type != "cuda":
+            return host.to(self.device)
+        stream = _side_stream(self.device)
+        with torch.cuda.stream(stream):
+            buffer = host.to(self.device, non_blocking=True)  # torch keeps pinned memory until the copy is done
+        self._device_copy = buffer, stream.record_event()
+        return buffer
+
+
+@lru_cache(64)  # a policy's versions share one manifest
+def staged_bytes(manifest: tuple[LayerSpec, ...], dtype: torch.dtype | None) -> int:
+    """The most that an adapter takes on a device, computing in `dtype` or else in its own.
+
+    It is the same for every model and device, so the publisher knows it too. Joining only ever saves some padding.
+    """
+    separate = ComputeOptions(dtype, exact=False, concatenate=False)
+    return sum(block.padded_bytes for layer in manifest for block in _blocks([layer], separate))
+
+
+def pack(adapter: Adapter, blocks: list[StagedTensor], pin: bool) -> Tensor:
+    """The blocks in one host buffer: cast, joined and aligned."""
+    host = torch.empty(sum(block.padded_bytes for block in blocks), dtype=torch.uint8, pin_memory=pin)
+    source, target = adapter.buffer.numpy(), host.numpy()
+    start = 0
+    for block in blocks:
+        end = start
+        for spec in block.specs:
+            begin, end = end, end + math.prod(spec.shape) * block.dtype.itemsize
+            if DTYPES[spec.dtype] == block.dtype:  # over hundreds of tensors, torch's calls cost more than the copies
+                target[begin:end] = source[spec.offset : spec.offset + end - begin]
+            else:
+                host[begin:end].view(block.dtype).copy_(adapter.tensor(spec).flatten())
+        start += block.padded_bytes
+    return host
+
+
+def views(buffer: Tensor, blocks: list[StagedTensor]) -> Iterator[Tensor]:
+    typed = {dtype: buffer.view(dtype) for dtype in {block.dtype for block in blocks}}
+    start = 0
+    for block in blocks:
+        shape = block.shape
+        strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+        yield typed[block.dtype].as_strided(shape, strides, start // block.dtype.itemsize)
+        start += block.padded_bytes
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _on_host(adapter: Adapter, block: StagedTensor) -> Tensor:
+    if len(block.specs) == 1:
+        view = adapter.tensor(block.specs[0])
+        if view.dtype == block.dtype and view.data_ptr() % HOST_ALIGNMENT == 0:
+            return view
+    return next(views(pack(adapter, [block], pin=False), [block]))
+
+
+def _dtype(layer: LayerSpec, compute: ComputeOptions) -> torch.dtype:
+    return compute.dtype or torch.promote_types(DTYPES[layer.a.dtype], DTYPES[layer.b.dtype])
+
+
+def _groups(manifest: tuple[LayerSpec, ...], layout: ModelLayout, compute: ComputeOptions) -> list[list[LayerSpec]]:
+    """The adapter's layers, with those that read one input in one dtype together."""
+    groups: dict[Hashable, list[LayerSpec]] = {}
+    for layer in manifest:
+        source = layout.layers[layer.name].source if compute.share else None
+        groups.setdefault(layer.name if source is None else (source, _dtype(layer, compute)), []).append(layer)
+    return list(groups.values())
+
+
+def _blocks(group: list[LayerSpec], compute: ComputeOptions) -> Iterator[StagedTensor]:
+    """A group's A's, then each layer's B and magnitude or bias. `_weights` reads them back in this order."""
+    dtype = _dtype(group[0], compute)
+    if compute.concatenate:
+        yield StagedTensor(tuple(layer.a for layer in group), dtype)
+    else:
+        yield from (StagedTensor((layer.a,), dtype) for layer in group)
+    for layer in group:
+        yield StagedTensor((layer.b,), dtype)
+        if layer.magnitude is not None:
+            yield StagedTensor((layer.magnitude,), compute.dtype or DTYPES[layer.magnitude.dtype])
+        if layer.bias is not None:
+            yield StagedTensor((layer.bias,), dtype)
+
+
+def _weights(
+    group: list[LayerSpec], tensors: Iterator[Tensor], compute: ComputeOptions
+) -> Iterator[tuple[str, LayerWeights]]:
+    ranks = [layer.rank for layer in group]
+    joined = next(tensors) if compute.concatenate and len(group) > 1 else None
+    downs = [next(tensors) for _ in group] if joined is None else joined.split(ranks)
+    shared = SharedInput(ranks, joined)
+    for layer, a, offset in zip(group, downs, shared.offsets, strict=True):
+        b = next(tensors)
+        magnitude = next(tensors) if layer.magnitude else None
+        bias = next(tensors) if layer.bias else None
+        yield layer.name, LayerWeights(a, b, magnitude, layer.scale, shared if len(group) > 1 else None, offset, bias)
+
+
+_KEPT = 4  # at least; a larger stack makes room for itself
+
+
+class Slot:
+    """Holds any one adapter of a layout, at one scale. A policy's versions all have one layout."""
+
+    def __init__(self, storage: StagedAdapter, digest: str, scale: float) -> None:
+        self.branches = storage.branches(scale)
+        self._tensors = _tensors(storage)
+        self._digest: str | None = digest
+
+    def outdate(self) -> None:
+        self._digest = None
+
+    def load(self, staged: StagedAdapter, digest: str) -> None:
+        if digest == self._digest:
+            return
+        self._digest = None  # until all of it is there
+        staged.wait()
+        with torch.inference_mode(False), torch.no_grad():
+            torch._foreach_copy_(self._tensors, _tensors(staged))
+        for branches in self.branches.values():
+            for branch in branches:
+                branch.refresh_gains()
+        self._digest = digest
+
+
+class Slots:
+    """A slot for each of the layouts and scales that were used last. `allocate` copies an adapter to new memory."""
+
+    def __init__(self, allocate: Callable[[Adapter], StagedAdapter]) -> None:
+        self._allocate = allocate
+        self._slots: LRUCache[Hashable, Slot] = LRUCache(_KEPT)
+
+    def load(self, place: int, adapter: Adapter, scale: float, staged: StagedAdapter) -> Slot:
+        """`place` tells apart the adapters that are active together."""
+        if place >= self._slots.maxsize:
+            kept, self._slots = self._slots, LRUCache(place + 1)
+            self._slots.update(kept)
+        key = place, adapter.manifest, scale, staged.device
+        if (slot := self._slots.get(key)) is None:
+            slot = self._slots[key] = Slot(self._allocate(adapter), adapter.digest, scale)
+        slot.load(staged, adapter.digest)
+        return slot
+
+    def outdate_gains(self) -> None:
+        """For when the model's weights were overwritten. Each slot works its gains out again when it is next used."""
+        for slot in self._slots.values():
+            slot.outdate()
+
+    def free(self) -> None:
+        self._slots.clear()
+
+
+def _tensors(staged: StagedAdapter) -> list[Tensor]:
+    tensors = (each for layer in staged.weights.values() for each in (layer.a, layer.b, layer.magnitude, layer.bias))
+    return [each for each in tensors if each is not None]

@@ -1,0 +1,216 @@
+"""The one count of work that the service has accepted and not yet answered."""
+
+import contextlib
+import math
+import time
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from cachetools import LRUCache, TTLCache
+
+from rlserve.config import ServeConfig
+from rlserve.diffusion.plan import Plan
+from rlserve.errors import AsleepError, QueueFullError, RLServeError, TooLargeError
+from rlserve.protocol.replies import Incident
+
+# MERGED: Fairness at a full queue: among the refused, who gets the room that comes free.
+_GRACE = 2.0  # seconds that a caller may be later than its Retry-After, and still count as waiting
+_RETURN = 0.9  # a refusal this long after the first is a caller that came back, and not one more of a burst
+
+
+class _Refused(NamedTuple):
+    since: float
+    expires: float
+
+
+class _Reservation(NamedTuple):
+    request: Hashable
+    cost: dict[str, int]
+    since: float
+    renewed: float
+
+
+class Waitlist:
+    """Room is kept for the request that has waited longest, or smaller ones would always take it first.
+
+    A request is known again by its caller and its number of samples.
+    """
+
+    def __init__(self) -> None:
+        self._refused: LRUCache[Hashable, _Refused] = LRUCache(4096)
+        self._reservation: _Reservation | None = None
+        self._short: dict[str, float] = {}  # until when each waits: two of the callers that lack their equal part
+
+    def kept_from(self, request: Hashable, now: float) -> dict[str, int]:
+        """The room that this request may not take."""
+        kept = self._kept(now)
+        return {} if kept is None or kept.request == request else kept.cost
+
+    def has_room_kept(self, request: Hashable, now: float) -> bool:
+        return (kept := self._kept(now)) is not None and kept.request == request
+
+    def reserve(self, request: Hashable, cost: dict[str, int], now: float) -> bool:
+        """For a request that found no room. Gives whether it is kept for it now, so that it should be back soon."""
+        earlier, kept = self._refused.get(request), self._kept(now)
+        if earlier is None or earlier.expires < now or now - earlier.since < _RETURN:
+            return False
+        if kept is not None and (
+            now - kept.renewed < _RETURN if kept.request == request else kept.since <= earlier.since
+        ):
+            return False
+        self._reservation = _Reservation(request, cost, earlier.since, now)
+        return True
+
+    def refused(self, request: Hashable, retry_after: float, now: float) -> None:
+        earlier = self._refused.get(request)
+        if earlier is None or earlier.expires < now:
+            earlier = _Refused(now, now)
+        self._refused[request] = _Refused(earlier.since, max(earlier.expires, now + retry_after + _GRACE))
+
+    def admitted(self, request: Hashable) -> None:
+        self._refused.pop(request, None)
+        if self._reservation is not None and self._reservation.request == request:
+            self._reservation = None
+
+    def left_short(self, caller: str, retry_after: float, now: float) -> None:
+        """For a caller that was refused although it had less than its equal part."""
+        self._short[caller] = max(self._short.get(caller, -math.inf), now + retry_after + _GRACE)
+        if len(self._short) > 2:
+            del self._short[min(self._short, key=self._short.__getitem__)]
+
+    def short_callers(self, now: float) -> list[str]:
+        return [caller for caller, until in self._short.items() if until > now]
+
+    def _kept(self, now: float) -> _Reservation | None:
+        if self._reservation is not None and now > self._reservation.renewed + 1 + _GRACE:
+            self._reservation = None
+        return self._reservation
+
+
+_WINDOW = 60  # seconds over which throughput is averaged
+_LONGEST_WAIT = 30  # OpenAI's client ignores a Retry-After of over a minute
+
+
+class Admission:
+    def __init__(self, config: ServeConfig) -> None:
+        self._limits = {"samples": config.max_queued_samples, "bytes": config.max_queued_bytes}
+        self.queued = {"samples": 0, "bytes": 0}
+        self.callers: dict[str, Counter[str]] = {}  # the same, for each caller that has a request admitted
+        self.totals: Counter[str] = Counter(answered=0, failed=0, refused=0)  # in samples
+        self.last_incidents: dict[str, Incident] = {}  # the last request that failed, and that was refused
+        self._answered: TTLCache[int, int] = TTLCache(_WINDOW + 1, _WINDOW)  # samples, by the second
+        self._pace = 0.0  # seconds that a sample has lately added to the queue
+        self._booked = 0.0  # the latest time that a Retry-After has named
+        self._waitlist = Waitlist()
+
+    @contextlib.contextmanager
+    def admit(self, plan: Plan) -> Iterator[None]:
+        samples = len(plan)
+        self.require_room_to_sample(samples, plan.nbytes, plan.caller)
+        with self.admitted(samples, plan.nbytes, plan.caller):
+            began = time.monotonic()
+            length = self.queued["samples"]
+            outcome = "failed"
+            try:
+                yield
+                outcome = "answered"
+                self._note_answer(samples, began, max(length, self.queued["samples"]))
+            except RLServeError as error:
+                outcome = "refused" if isinstance(error, AsleepError) else "failed"
+                self.last_incidents[outcome] = {"at": time.time(), "reason": error.message}
+                raise
+            finally:
+                self.totals[outcome] += samples
+
+    def require_room_to_sample(self, samples: int, nbytes: int, caller: str = "") -> None:
+        """`require_room`, with a refusal counted in `totals`."""
+        try:
+            self.require_room(samples, nbytes, caller)
+        except (TooLargeError, QueueFullError) as error:
+            self.totals["refused"] += samples
+            self.last_incidents["refused"] = {"at": time.time(), "reason": error.message}
+            raise
+
+    def require_room(self, samples: int, nbytes: int, caller: str = "") -> None:
+        cost = {"samples": samples, "bytes": nbytes}
+        for unit, limit in self._limits.items():
+            if cost[unit] > limit:
+                raise TooLargeError(f"the request has {cost[unit]:,} {unit}; max_queued_{unit} is {limit:,}")
+        now = time.monotonic()
+        request = caller, samples
+        short = [each for each in self._waitlist.short_callers(now) if each != caller]
+        excess = self._excess(caller, cost, short)
+        lack = self._lack(cost, self._waitlist.kept_from(request, now))
+        must_yield = short and not self._waitlist.has_room_kept(request, now)
+        if not (reason := lack or (excess if must_yield else None)):
+            return
+        error = QueueFullError(reason)
+        error.retry_after = 1 if self._waitlist.reserve(request, cost, now) else self._next_turn(samples)
+        self._waitlist.refused(request, error.retry_after, now)
+        if not excess:
+            self._waitlist.left_short(caller, error.retry_after, now)
+        raise error
+
+    def _lack(self, cost: dict[str, int], kept: dict[str, int]) -> str | None:
+        """Why there is no room, if there isn't."""
+        for unit, limit in self._limits.items():
+            if self.queued[unit] + kept.get(unit, 0) + cost[unit] > limit:
+                also = f", and {kept[unit]:,} are kept for a request that has waited longer" if kept else ""
+                return f"{self.queued[unit]:,} {unit} are queued{also}; max_queued_{unit} is {limit:,}"
+        return None
+
+    def _excess(self, caller: str, cost: dict[str, int], short: list[str]) -> str | None:
+        """Says so if this would take a caller past its equal part. Its first request never does."""
+        if own := self.callers.get(caller):
+            parts = len(self.callers) + any(each not in self.callers for each in short)
+            for unit, limit in self._limits.items():
+                if own[unit] + cost[unit] > limit / parts:
+                    return (
+                        f"this caller has {own[unit]:,} {unit} queued while others wait for room; "
+                        f"{parts} callers share max_queued_{unit}, which is {limit:,}"
+                    )
+        return None
+
+    @contextlib.contextmanager
+    def admitted(self, samples: int, nbytes: int, caller: str = "") -> Iterator[None]:
+        """Counts a request for which `require_room` has passed."""
+        self._waitlist.admitted((caller, samples))
+        own = self.callers.setdefault(caller, Counter())
+        own.update(cost := {"samples": samples, "bytes": nbytes, "requests": 1})
+        try:
+            with self.counting(samples=samples, bytes=nbytes):
+                yield
+        finally:
+            own.subtract(cost)
+            if not own["requests"]:
+                del self.callers[caller]
+
+    @contextlib.contextmanager
+    def counting(self, **cost: int) -> Iterator[None]:
+        """Counts these samples or bytes as queued, whether or not there is room."""
+        for unit in cost:
+            self.queued[unit] += cost[unit]
+        try:
+            yield
+        finally:
+            for unit in cost:
+                self.queued[unit] -= cost[unit]
+            if not any(self.queued.values()):
+                self._booked = 0.0  # the queue is empty: reset the Retry-After schedule
+
+    def _note_answer(self, samples: int, began: float, length: int) -> None:
+        now = time.monotonic()
+        self._answered[int(now)] = self._answered.get(int(now), 0) + samples
+        # Little's law, which idle hours don't distort. One cold start hardly moves the average.
+        self._pace += ((now - began) / length - self._pace) * samples / max(length, 16)
+
+    def _next_turn(self, samples: int) -> int:
+        """Callers come back no faster than they could be served, so refusing them takes little from the rest."""
+        now = time.monotonic()
+        wait = min(max(self._booked - now, 0) + samples * self._pace, _LONGEST_WAIT)
+        self._booked = now + wait
+        return max(1, math.ceil(wait))
+
+    def samples_per_second(self) -> float:
+        return sum(self._answered.get(second, 0) for second in list(self._answered)) / _WINDOW

@@ -1,0 +1,131 @@
+"""Input images that came as files. They are counted, measured and admitted first, and only then decoded."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from fastapi import Request
+from pydantic import Field, PlainValidator, WithJsonSchema
+
+from rlserve.config import MAX_LENGTH
+from rlserve.diffusion import groups
+from rlserve.diffusion.attachments import InputImage, image_name, one_list_a_prompt, shared
+from rlserve.diffusion.pictures import File, check_pixels, count_pixels, decode, naming
+from rlserve.diffusion.request import ImageRequest
+from rlserve.diffusion.timings import read_travels
+from rlserve.errors import InvalidRequestError, TooLargeError
+from rlserve.protocol.messages import LoraStack, SampleReply
+from rlserve.serving.gateway import Gateway
+from rlserve.serving.http import guard
+from rlserve.waiting import countdown, within
+
+_MAX_FILE = 2**31
+_FILE_OR_NUMBER = [{"type": "string", "maxLength": _MAX_FILE}, {"type": "integer", "minimum": 0, "maximum": MAX_LENGTH}]
+_FOR_ONE_PROMPT = {"type": "array", "maxItems": MAX_LENGTH, "items": {"anyOf": _FILE_OR_NUMBER}}
+
+
+def _file(value: Any) -> File:
+    if not isinstance(value, File):
+        raise ValueError("must be a file, or a data: URL")
+    return value
+
+
+Base64File = Annotated[str, Field(strict=True, max_length=_MAX_FILE)]
+_Uploaded = Annotated[File, PlainValidator(_file), WithJsonSchema({"type": "string", "format": "binary"})]
+UploadedFiles = Annotated[list[_Uploaded], Field(max_length=MAX_LENGTH, fail_fast=True)]
+# `sample_from_files` checks the entries, once it knows that they are few.
+FilesByPrompt = Annotated[
+    list[list[Any]],
+    PlainValidator(one_list_a_prompt),
+    WithJsonSchema({"type": "array", "maxItems": MAX_LENGTH, "items": _FOR_ONE_PROMPT}),
+]
+
+
+async def sample_from_files(
+    gateway: Gateway,
+    request: ImageRequest,
+    files: Sequence[Sequence[Any]] | None,
+    field: str,
+    stack: LoraStack,
+    http: Request,
+    key: str,
+    timeout: float | None = None,
+) -> SampleReply:
+    """`Gateway.sample`, with `files` as the input images. `field` is the caller's name for them."""
+    stack = guard.permitted(stack, http)
+    caller = guard.caller_of(http)
+    travels = read_travels(http.headers)
+    if files is not None:
+        seconds = timeout or gateway.config.request_timeout
+        left = countdown(seconds)
+        images = await within(seconds, f"{field} to be decoded", _decoded(gateway, request, files, field, caller))
+        request = request.model_copy(update={"input_images": images})
+        timeout = left()
+    return await gateway.sample(request, stack, key, timeout, caller, travels, fetch=True)
+
+
+async def _decoded(
+    gateway: Gateway, request: ImageRequest, files: Sequence[Sequence[Any]], field: str, caller: str
+) -> list[list[InputImage]]:
+    limits = gateway.config
+    prompts = request.prompts or [""]
+    groups.per_prompt(files, prompts, field)
+    if (samples := len(prompts) * groups.group_size(request)) > limits.max_samples:
+        raise TooLargeError(f"{samples} samples in one request; max_samples is {limits.max_samples}", "n")
+    _check_counts(gateway, files, field)
+
+    resolved, names = await asyncio.to_thread(_resolve, files, field)
+    nbytes = 3 * await asyncio.to_thread(_pixels, names, field, limits.max_input_pixels)
+    if nbytes > (limit := limits.max_trajectory_bytes):
+        raise TooLargeError(f"{field}: the images take {nbytes:,} bytes; max_trajectory_bytes is {limit:,}", field)
+    gateway.admission.require_room_to_sample(samples, nbytes, caller)
+    images = []
+    with gateway.admission.counting(bytes=nbytes):
+        for file, name in names.items():  # one at a time, so that a deadline or a caller who leaves stops it
+            with naming(name, field):
+                images.append(await asyncio.to_thread(_input_image, file))
+    by_file = dict(zip(names, shared(images), strict=True))
+    return [[by_file[file] for file in row] for row in resolved]
+
+
+def _check_counts(gateway: Gateway, files: Sequence[Sequence[Any]], field: str) -> None:
+    profile = gateway.model_info.profile
+    count = max(map(len, files))
+    if count > profile.max_input_images:
+        most = f"at most {profile.max_input_images}" if profile.max_input_images else "none"
+        raise InvalidRequestError(f"{field}: a prompt has {count} images, and {profile.family} takes {most}", field)
+    if count > (limit := gateway.config.max_input_images):
+        raise TooLargeError(f"{field}: a prompt has {count} images; max_input_images is {limit}", field)
+
+
+def _resolve(files: Sequence[Sequence[Any]], field: str) -> tuple[list[list[File]], dict[File, str]]:
+    """Each prompt's files, with a file in place of each number; and for each distinct file, its name in errors."""
+    sent: list[File] = []
+    names: dict[File, str] = {}
+    resolved: list[list[File]] = [[] for _ in files]
+    for prompt, row in enumerate(files):
+        for index, entry in enumerate(row):
+            name = f"{field}: {image_name(index, prompt, len(files))}"
+            if isinstance(entry, File):
+                sent.append(entry)
+                names.setdefault(entry, name)
+                resolved[prompt].append(entry)
+            elif type(entry) is int and 0 <= entry < len(sent):
+                resolved[prompt].append(sent[entry])
+            else:
+                expected = f"a file in base64, or the number, from 0, of one of the {len(sent)} files before it"
+                raise InvalidRequestError(f"{name} must be {expected}", field)
+    return resolved, names
+
+
+def _pixels(names: dict[File, str], field: str, limit: int) -> int:
+    total = 0
+    for file, name in names.items():
+        with naming(name, field):
+            check_pixels(pixels := count_pixels(file), limit, "max_input_pixels")
+        total += pixels
+    return total
+
+
+def _input_image(file: File) -> InputImage:
+    return InputImage(decode(file))

@@ -1,0 +1,347 @@
+"""The routes that take weights, and those that give them back."""
+
+import asyncio
+import contextlib
+import math
+import uuid
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from typing import Annotated, Any, Literal
+
+import torch
+from fastapi import APIRouter, File, Form, Header, Path, Query, Request, UploadFile
+from fastapi.responses import Response
+from pydantic import ConfigDict
+
+from rlserve.config import MiB, parse
+from rlserve.diffusion.request import MAX_TEXT, Int64, Text
+from rlserve.errors import AdapterError, InvalidRequestError, RLServeError, TooLargeError
+from rlserve.lora import Adapter
+from rlserve.lora.formats import MAX_CONFIG_BYTES, host_buffer, read_upload
+from rlserve.protocol import replies
+from rlserve.protocol.api import PublisherApi
+from rlserve.protocol.buckets import DIGEST, LENGTH_BYTES, read_buckets
+from rlserve.protocol.messages import Lora, PackedAdapter
+from rlserve.protocol.versions import INT64, SENDER_HEADER, PublishOptions, Sender, check_name, read_label
+from rlserve.serving import rpc
+from rlserve.serving.gateway import Gateway
+from rlserve.serving.http.bounded_json import read_object
+from rlserve.serving.http.checked_route import MAX_FIELDS, MAX_FILES, limited_route
+from rlserve.serving.http.forms import FormBody
+from rlserve.serving.http.guard import BodyLimit
+from rlserve.serving.uploads import end_upload
+from rlserve.waiting import spawn
+from rlserve.weights import packing
+from rlserve.weights.keys import component
+from rlserve.weights.packing import Frozen, least_bytes, pack_full
+from rlserve.weights.sources import uploaded_tensors
+from rlserve.weights.table import TensorTable
+from rlserve.weights.value import Bucket, BucketSpec, WholeTensors, listing
+
+# MERGED: What the routes for weights have in common.
+Name = Annotated[str, Path(description="The adapter's name.", max_length=MAX_TEXT, examples=["policy"])]
+Key = Annotated[str, Path(pattern="^[0-9a-f]{32}$", description="Random, and the holder's own.", examples=["0f" * 16])]
+SenderHeader = Annotated[str | None, Header(alias=SENDER_HEADER, max_length=512, include_in_schema=False)]
+
+
+@contextlib.asynccontextmanager
+async def reporting_refusal(gateway: Gateway, name: str) -> AsyncIterator[None]:
+    """The publisher counts and logs refused publishes, also those whose files never reached it."""
+    try:
+        yield
+    except RLServeError as error:
+        reason = error.message
+        await gateway.ask(lambda publisher: publisher.refused(name, reason))
+        raise
+
+
+def value_counts(table: TensorTable) -> list[int]:
+    return [math.prod(each.shape) for each in table.tensors.values()]
+
+
+# MERGED: Publishing from safetensors files, publishing a kept version again, and reading a version's files.
+_PIECE: dict[int | str, Any] = {200: {"content": {"application/octet-stream": {}}, "description": "The piece"}}
+_FROZEN = "Full weights: tensors that may be missing, as names, prefixes or wildcards with commas; true for any."
+_DURABLE = "Full weights: false keeps them in memory only."
+_DENOISER = "Full weights, for a model with two denoisers: whose these are."
+Number = Annotated[int, Query(ge=1, le=INT64, description="Hold it while you read its files.")]
+FilePath = Annotated[str, Query(max_length=256, description="As the list of files has it.")]
+
+
+class RepublishBody(PublishOptions, FormBody):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"source": "policy@3"}]})
+
+    source: Text
+    """NAME@VERSION, which must be kept or held; or NAME for its newest version."""
+    digest: Text | None = None
+    """Fail unless the source has this digest."""
+
+
+def file_routes(gateway: Gateway) -> APIRouter:
+    table = gateway.model_info.table
+    most = gateway.config.max_adapter_bytes
+    in_float32 = 4 * sum(value_counts(table.tensors))
+    largest = max(most, in_float32)
+    reason = f"max_adapter_bytes is {most:,}, and full weights have {in_float32:,} in float32"
+    # The files' headers and a config count for little.
+    routes = APIRouter(route_class=limited_route(BodyLimit(largest + largest // 16 + MiB, reason)))
+
+    @routes.post("/v1/adapters/{name}")
+    async def publish(
+        name: Name,
+        weights: Annotated[list[UploadFile], File(max_length=MAX_FILES, description="Full weights may have several.")],
+        config: UploadFile | None = None,
+        step: Annotated[Int64 | None, Form(description="The trainer's label.")] = None,
+        keep: Annotated[Int64 | None, Form(description="How many versions the name holds from now on.")] = None,
+        if_version: Annotated[Int64 | None, Form(description="Only if this is the newest; 0 for none.")] = None,
+        int_id: Annotated[Int64 | None, Form(description="vLLM's number for the adapter.")] = None,
+        partial: Annotated[bool, Form(description="Accept tensors that don't cover target_modules.")] = False,
+        full: Annotated[bool, Form(description="The files hold the denoiser's own tensors.")] = False,
+        frozen: Annotated[list[Text] | None, Form(max_length=MAX_FIELDS, description=_FROZEN)] = None,
+        durable: Annotated[bool, Form(description=_DURABLE)] = True,
+        denoiser: Annotated[Literal["transformer", "transformer_2"] | None, Form(description=_DENOISER)] = None,
+        sender: SenderHeader = None,
+    ) -> replies.AdapterStatus:
+        """Publishes safetensors `weights` as the newest version: an adapter with its `config`, or full weights."""
+        check_name(name)
+        given = {"step": step, "keep": keep, "if_version": if_version, "int_id": int_id, "durable": durable}
+        options = parse(PublishOptions, given)
+        if full:
+            _refuse("is for an adapter, not for full=true", config=config, partial=partial)
+            return await _publish_full(
+                gateway, name, weights, _read_frozen(frozen or []), denoiser, options, Sender.from_header(sender)
+            )
+        _refuse("is for full weights: send full=true too", frozen=_read_frozen(frozen or []), denoiser=denoiser)
+        if len(weights) > 1:
+            raise InvalidRequestError("weights is given twice: only with full=true may there be several", "weights")
+        text = None if config is None else await config.read(MAX_CONFIG_BYTES + 1)
+        async with reporting_refusal(gateway, name):
+            adapter = await asyncio.to_thread(
+                read_upload, weights[0].file, text, table=table, partial=partial, max_bytes=most
+            )
+        record = await gateway.publish(name, adapter, options, Sender.from_header(sender))
+        return record | {"notes": [*adapter.notes, *record.get("notes", ())]}
+
+    @routes.post("/v1/adapters/{name}/republish")
+    async def republish(name: Name, body: RepublishBody, sender: SenderHeader = None) -> replies.AdapterStatus:
+        """Publishes a version that the service still has as the newest of this name: a rollback, or a copy."""
+        check_name(name)
+        its_name, version = read_label(body.source, "source")
+        source = parse(Lora, {"name": its_name, "version": version, "digest": body.digest})
+        options = PublishOptions(**body.model_dump(include=set(PublishOptions.model_fields)))
+        by = Sender.from_header(sender)
+        timeout = gateway.config.request_timeout
+        return await gateway.change(lambda publisher: publisher.republish(name, source, options, by), timeout)
+
+    @routes.get("/v1/adapters/{name}/files")
+    async def list_files(name: Name, version: Number) -> dict[str, int]:
+        """The files of a version's folder: their sizes, by path."""
+        return await gateway.ask(lambda publisher: publisher.version_files(name, version))
+
+    @routes.get("/v1/adapters/{name}/file", response_class=Response, responses=_PIECE)
+    async def read_file(
+        name: Name, version: Number, path: FilePath, offset: Annotated[int, Query(ge=0, lt=2**60)]
+    ) -> Any:
+        """Up to 16 MiB of one file, from `offset` on. Past its end the reply is empty."""
+        piece = await gateway.ask(lambda publisher: publisher.read_version_file(name, version, path, offset))
+        return Response(piece, media_type="application/octet-stream")
+
+    return routes
+
+
+def _refuse(reason: str, **fields: object) -> None:
+    if given := [field for field, value in fields.items() if value]:
+        raise InvalidRequestError(f"{given[0]} {reason}", given[0])
+
+
+def _read_frozen(fields: list[str]) -> Frozen:
+    words = [word.strip() for field in fields for word in field.split(",") if word.strip()]
+    if len(words) == 1 and words[0].lower() in ("true", "false"):
+        return words[0].lower() == "true"
+    return words
+
+
+async def _publish_full(
+    gateway: Gateway,
+    name: str,
+    weights: list[UploadFile],
+    frozen: Frozen,
+    denoiser: str | None,
+    options: PublishOptions,
+    sender: Sender | None,
+) -> replies.AdapterStatus:
+    """The files are on the disk by now. They pass through memory a bucket at a time, and again after a restart."""
+    table = gateway.model_info.table
+
+    def buckets() -> Iterator[Bucket]:
+        for each in weights:
+            each.file.seek(0)
+        files = [(each.filename or "weights", each.file) for each in weights]
+        yield from pack_full(uploaded_tensors(files, table, denoiser), table.tensors, frozen)
+
+    async def attempt(publisher: PublisherApi) -> replies.AdapterStatus:
+        upload, specs, stream = uuid.uuid4().hex, [], buckets()
+        try:
+            await publisher.begin_upload(upload, least_bytes(table.tensors, frozen))
+            while bucket := await asyncio.to_thread(next, stream, None):
+                specs.append(spec := bucket.spec)
+                if await publisher.claim_bucket(upload, spec.digest, spec.nbytes):
+                    await publisher.add_bucket(upload, spec, [await rpc.put(bucket.buffer.numpy())])
+        except AdapterError as error:
+            await publisher.refused(name, error.message)
+            raise
+        else:
+            packed = PackedAdapter.of(Adapter.of_full_weights(WholeTensors(tuple(specs), full=True)))
+            return await publisher.publish(name, [await rpc.put(packed)], options, sender)
+        finally:
+            spawn(end_upload(publisher, upload))
+
+    return await gateway.change(attempt, gateway.config.request_timeout)
+
+
+# MERGED: How rlserve's own client sends whole tensors. The publisher trusts a bucket, so it is checked here.
+Digest = Annotated[str, Path(pattern=DIGEST)]
+Size = Annotated[int, Query(ge=0, le=INT64)]
+_WIDEST = 8  # bytes of a value
+
+
+def bucket_routes(gateway: Gateway) -> APIRouter:
+    table = gateway.model_info.table.tensors
+    largest = max(packing.BUCKET_BYTES, _WIDEST * max(value_counts(table), default=0))
+    limit = BodyLimit(largest + _longest_description(table), f"a bucket of this model has at most {largest:,} bytes")
+    routes = APIRouter(route_class=limited_route(limit), prefix="/v1/uploads/{key}", include_in_schema=False)
+
+    @routes.put("")
+    async def begin_upload(key: Key, nbytes: Size) -> dict[str, bool]:
+        await gateway.ask(lambda publisher: publisher.begin_upload(key, nbytes))
+        return {}
+
+    @routes.post("/renew")
+    async def renew_upload(key: Key) -> dict[str, bool]:
+        await gateway.ask(lambda publisher: publisher.renew_upload(key))
+        return {}
+
+    @routes.post("/claims/{digest}")
+    async def claim_bucket(key: Key, digest: Digest, nbytes: Size) -> dict[str, bool]:
+        if nbytes > largest:  # it would make the publisher let go of other versions
+            raise TooLargeError(limit.reason)
+        return {"needed": await gateway.ask(lambda publisher: publisher.claim_bucket(key, digest, nbytes))}
+
+    @routes.post("/buckets")
+    async def add_bucket(key: Key, http: Request) -> dict[str, bool]:
+        spec, buffer = await _read_bucket(_Body(http.stream()), table, largest)
+        data = [await rpc.put(buffer.numpy())]
+        await gateway.ask(lambda publisher: publisher.add_bucket(key, spec, data))
+        return {}
+
+    @routes.delete("")
+    async def end_upload(key: Key) -> dict[str, bool]:
+        await gateway.ask(lambda publisher: publisher.end_upload(key))
+        return {}
+
+    return routes
+
+
+def commit_routes(gateway: Gateway) -> APIRouter:
+    table = gateway.model_info.table
+    most = gateway.config.max_adapter_bytes
+    longest = _longest_description(table.tensors)
+    limit = BodyLimit(most + most // 16 + MiB + longest, f"max_adapter_bytes is {most:,}")
+    routes = APIRouter(route_class=limited_route(limit), include_in_schema=False)
+
+    @routes.post("/v1/adapters/{name}/buckets")
+    async def publish_buckets(
+        name: Name,
+        buckets: UploadFile,
+        options: Annotated[str, Form(max_length=512)],
+        full: Annotated[bool, Form()] = False,
+        weights: UploadFile | None = None,
+        config: UploadFile | None = None,
+        sender: SenderHeader = None,
+    ) -> replies.AdapterStatus:
+        """Publishes buckets that were uploaded ahead. `weights` and `config` are an adapter's branches."""
+        check_name(name)
+        settings = parse(PublishOptions, read_object(options.encode(), gateway.config))
+        async with reporting_refusal(gateway, name):
+            specs = await asyncio.to_thread(_read_specs, await buckets.read(longest), table.tensors, full)
+            whole = WholeTensors(tuple(specs), full)
+            if full and (weights or config):
+                raise AdapterError("full weights have no branches")
+            if weights is None:
+                adapter = Adapter(torch.empty(0, dtype=torch.uint8), (), whole=whole)
+            else:
+                text = None if config is None else await config.read(MAX_CONFIG_BYTES + 1)
+                own = await asyncio.to_thread(read_upload, weights.file, text, table=table, max_bytes=most)
+                if own.whole is not None:
+                    raise AdapterError("whole tensors belong in the buckets, not in weights")
+                adapter = Adapter(own.buffer, own.manifest, whole=whole)
+        return await gateway.publish(name, adapter, settings, Sender.from_header(sender))
+
+    return routes
+
+
+def _longest_description(table: TensorTable) -> int:
+    """That of the whole model, with a bucket for each tensor."""
+    return 4096 + sum(len(name) + 200 for name in table.tensors)
+
+
+def _read_specs(text: bytes, table: TensorTable, full: bool = False) -> list[BucketSpec]:
+    specs = read_buckets(text)
+    tensors = [pair for spec in specs for pair in spec.layout]
+    table.check((name, each.shape) for name, each in tensors)
+    if twice := [name for name, count in Counter(name for name, _ in tensors).items() if count > 1]:
+        raise AdapterError(f"the weights hold {listing(twice)} twice")
+    if any(len({component(name) for name, _ in spec.layout}) > 1 for spec in specs):
+        raise AdapterError("a bucket holds tensors of two denoisers")
+    if full and (other := [name for name, each in tensors if each.dtype != table.tensors[name].dtype]):
+        raise AdapterError(f"full weights have the service's dtypes, unlike {listing(other)}")
+    return specs
+
+
+class _Body:
+    """A request's body, read into buffers of known sizes."""
+
+    def __init__(self, chunks: AsyncIterator[bytes]) -> None:
+        self._chunks = chunks
+        self._rest = memoryview(b"")
+
+    async def has_more(self) -> bool:
+        while not self._rest:
+            if (chunk := await anext(self._chunks, None)) is None:
+                return False
+            self._rest = memoryview(chunk)
+        return True
+
+    async def fill(self, target: memoryview) -> None:
+        while target:
+            if not await self.has_more():
+                raise AdapterError("the body ends before its bucket does")
+            size = min(len(target), len(self._rest))
+            target[:size] = self._rest[:size]
+            target, self._rest = target[size:], self._rest[size:]
+
+    async def read(self, size: int) -> bytes:
+        await self.fill(memoryview(data := bytearray(size)))
+        return bytes(data)
+
+
+async def _read_bucket(body: _Body, table: TensorTable, largest: int) -> Bucket:
+    length = int.from_bytes(await body.read(LENGTH_BYTES), "little")
+    if length > _longest_description(table):
+        raise AdapterError("the body doesn't begin with the description of a bucket")
+    spec, *others = await asyncio.to_thread(_read_specs, await body.read(length), table)
+    if others or spec.nbytes > largest:
+        raise TooLargeError(f"a body holds one bucket, of at most {largest:,} bytes")
+    buffer = host_buffer(spec.nbytes)
+    await body.fill(buffer.numpy().data)
+    if await body.has_more():
+        raise AdapterError("the body goes on after its bucket")
+    return await asyncio.to_thread(_verified, spec, buffer)
+
+
+def _verified(spec: BucketSpec, buffer: torch.Tensor) -> Bucket:
+    bucket = Bucket.of(spec.layout, buffer)
+    if bucket.spec.digest != spec.digest:
+        raise AdapterError("a bucket doesn't have the digest that came with it: it was changed on the way")
+    bucket.check_finite()
+    return bucket

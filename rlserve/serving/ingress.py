@@ -1,0 +1,106 @@
+"""The way in for requests, over HTTP and from Ray clients."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import ray
+from fastapi import FastAPI
+from ray import serve
+
+from rlserve.config import ServeConfig
+from rlserve.diffusion.request import ImageRequest
+from rlserve.protocol.api import IngressApi, PublisherApi, WorkerApi
+from rlserve.protocol.messages import LoraStack, ModelInfo, SampleReply
+from rlserve.protocol.replies import ServiceInfo, Status
+from rlserve.protocol.reward_inputs import ImageStack, RewardRequest
+from rlserve.serving import rpc
+from rlserve.serving.access import Keys, check_exposure
+from rlserve.serving.gateway import Gateway
+from rlserve.serving.http.routes import build_routes
+from rlserve.serving.launch.cluster import session
+from rlserve.serving.metrics import export_to_ray
+from rlserve.serving.ray_internals import direct, http_address, keep_replica_private, routable_replicas, route_prefixes
+from rlserve.serving.rewards.caller import reward_callers
+from rlserve.waiting import spawn
+
+
+# MERGED: The ingress deployment: a shell that offers one gateway both over HTTP and to Ray clients.
+def url_of(host: str, port: int, route_prefix: str) -> str:
+    if host in ("0.0.0.0", "::"):
+        heads = (node for node in ray.nodes() if node["Alive"] and "node:__internal_head__" in node["Resources"])
+        host = next(heads)["NodeManagerAddress"]
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}{route_prefix.rstrip('/')}"
+
+
+@rpc.implements(IngressApi)
+class Ingress:
+    async def __init__(  # type: ignore[misc]
+        self,
+        config: ServeConfig,
+        model_info: ModelInfo,
+        keys: Keys,
+        publisher: Any,
+        workers: Any,
+        rewards: dict[str, Any],
+    ) -> None:
+        keep_replica_private()
+        host, port = http_address() or (config.host, config.port)
+        check_exposure(host, config, keys)
+        name = serve.get_replica_context().app_name  # a Serve config has its own fields for these two
+        config = config.model_copy(update={"name": name, "route_prefix": route_prefixes().get(name) or "/"})
+        self._keys = keys
+        self._gateway = Gateway(
+            config,
+            model_info,
+            rpc.stub(PublisherApi, direct(publisher)),
+            rpc.stub(WorkerApi, workers),
+            lambda: routable_replicas(workers),
+            reward_callers(config, rewards),
+        )
+        self._info = ServiceInfo(
+            name=config.name,
+            model=config.model,
+            url=url_of(host, port, config.route_prefix),
+            session=session(),
+            profile=asdict(model_info.profile),
+            table=model_info.table.to_json(),
+            lease_seconds=config.lease_seconds,
+            request_timeout=config.request_timeout,
+            max_adapter_bytes=config.max_adapter_bytes,
+            max_body_bytes=config.max_body_bytes,
+            max_pixels=config.max_pixels,
+            max_input_pixels=config.max_input_pixels,
+        )
+        spawn(export_to_ray(self._gateway.status))
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return build_routes(self._gateway, self._keys, self._info)
+
+    async def info(self) -> ServiceInfo:
+        return self._info
+
+    async def sample(
+        self,
+        request: ImageRequest,
+        stack: LoraStack,
+        key: str,
+        timeout: float,
+        caller: str,
+        travels: Sequence[float] = (),
+    ) -> SampleReply:
+        return await self._gateway.sample(request, stack, key, timeout, caller, travels)
+
+    async def reward(
+        self, name: str, images: list[ImageStack], request: RewardRequest, timeout: float, caller: str = ""
+    ) -> list[float]:
+        return await self._gateway.reward(name, images, request, timeout, caller)
+
+    async def sleep(self, timeout: float) -> None:
+        await self._gateway.sleep(timeout)
+
+    async def wake(self, timeout: float) -> None:
+        await self._gateway.wake(timeout)
+
+    async def status(self) -> Status:
+        return await self._gateway.status()

@@ -1,1 +1,0 @@
-"""The way in for requests, over HTTP and from Ray clients."""

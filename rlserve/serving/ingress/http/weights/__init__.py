@@ -1,1 +1,0 @@
-"""The routes that take weights, and those that give them back."""

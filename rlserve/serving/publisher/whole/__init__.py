@@ -1,1 +1,0 @@
-"""The publisher's side of whole tensors: their buckets in the object store, and full weights on the disk."""
