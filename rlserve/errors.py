@@ -229,6 +229,13 @@ def explain(problems: Iterable[Mapping[str, Any]], model: Any = None) -> tuple[s
     return "; ".join(dict.fromkeys(lines)), fields[0] if fields else None
 
 
+def listing(items: Iterable[str], limit: int = 5, separator: str = ", ") -> str:
+    """The first few of many, for a message."""
+    found = list(items)
+    more = f" and {len(found) - limit} more" if len(found) > limit else ""
+    return separator.join(item[:300] for item in found[:limit]) + more
+
+
 def summary(error: Exception) -> str:
     """A library's error on one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

@@ -4,9 +4,9 @@ from rlserve.config import ServeConfig, parse
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.engine import load_engine
-from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.runtime import Scaled
+from rlserve.weights.value import Weights
 
 
 class Local:
@@ -21,9 +21,9 @@ class Local:
         self.engine.close()
 
     def submit(self, kind, prompts, lora=None, scale=1.0, **options):
-        """`lora` is an Adapter, or anything that `publish` takes. Gives a future."""
+        """`lora` is a `Weights`, or anything that `publish` takes. Gives a future."""
         plan = make_plan(parse(kind, {"prompts": prompts, **options}), self.engine.profile, self.config)
-        if lora is not None and not isinstance(lora, Adapter):
+        if lora is not None and not isinstance(lora, Weights):
             lora = read_adapter(lora, table=self.engine.manager.table)
         return self.engine.submit(plan, () if lora is None else (Scaled(lora, scale),))
 

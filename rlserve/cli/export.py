@@ -86,8 +86,8 @@ def _export_full(args: argparse.Namespace, client: Client, policy: Policy, out: 
 
 
 def _export(args: argparse.Namespace, source: str, table: LayerTable, out: Path) -> None:
+    from rlserve.lora.adapter import denoisers_of
     from rlserve.lora.formats import export_adapter, read_adapter
-    from rlserve.lora.formats.denoisers import denoisers_of
 
     try:
         adapter = read_adapter(source, table=table, partial=args.partial)
@@ -98,9 +98,9 @@ def _export(args: argparse.Namespace, source: str, table: LayerTable, out: Path)
     export_adapter(adapter, table, out, args.format, denoiser=args.denoiser)
     for note in adapter.notes:
         print(f"note: {note}", file=sys.stderr)
-    held = denoisers_of(adapter.manifest)
+    held = denoisers_of(adapter.layers)
     part = f"{args.denoiser}'s part of " if len(held) > 1 else ""
-    print(f"wrote {out} for {args.format}: {part}{len(adapter.manifest)} layers (digest {adapter.digest})")
+    print(f"wrote {out} for {args.format}: {part}{len(adapter.layers)} layers (digest {adapter.digest})")
     if args.denoiser == "transformer_2" or held == ["transformer_2"]:
         how = "with load_into_transformer_2=True" if args.format == "diffusers" else "into the low-noise model"
         print(f"It is for transformer_2: load it {how}.")

@@ -29,10 +29,9 @@ if TYPE_CHECKING:
     import numpy as np
 
     from rlserve.diffusion.batch import Batch
-    from rlserve.lora import Adapter
     from rlserve.protocol.messages import Lora, LoraStack
     from rlserve.protocol.reward_inputs import RewardRequest
-    from rlserve.weights.value import Bucket
+    from rlserve.weights.value import Bucket, Weights
 
 # What a status means when it comes from a proxy. Only a busy or an unavailable service is worth another attempt.
 _PROXY_ERRORS: dict[int, type[RLServeError]] = {
@@ -119,18 +118,18 @@ class HttpTransport:
     async def status(self) -> Status:
         return await self._json("GET", "/v1/status")
 
-    async def publish(self, name: str, adapter: Adapter, options: PublishOptions, sender: Sender) -> AdapterStatus:
-        from rlserve.lora import Adapter
+    async def publish(self, name: str, weights: Weights, options: PublishOptions, sender: Sender) -> AdapterStatus:
         from rlserve.lora.formats import peft_files
         from rlserve.protocol.buckets import describe_buckets
+        from rlserve.weights.value import Weights
 
         path, form, files = f"/v1/adapters/{name}", options.model_dump(exclude_defaults=True), {}
-        if adapter.manifest or adapter.whole is None:
-            weights, config = await asyncio.to_thread(peft_files, Adapter(adapter.buffer, adapter.manifest))
-            files = {"weights": ("adapter_model.safetensors", weights), "config": ("adapter_config.json", config)}
-        if adapter.whole is not None:  # which have been uploaded
-            path, form = f"{path}/buckets", {"options": json.dumps(form), "full": adapter.is_full}
-            files["buckets"] = ("buckets.json", describe_buckets(adapter.whole.specs))
+        if weights.branches:
+            tensors, config = await asyncio.to_thread(peft_files, Weights(weights.branches))
+            files = {"weights": ("adapter_model.safetensors", tensors), "config": ("adapter_config.json", config)}
+        if weights.whole:  # their buckets have been uploaded
+            path, form = f"{path}/buckets", {"options": json.dumps(form), "full": weights.full}
+            files["buckets"] = ("buckets.json", describe_buckets(weights.whole.specs))
         return await self._json("POST", path, files=files, data=form, headers={SENDER_HEADER: sender.model_dump_json()})
 
     async def republish(self, name: str, source: Lora, options: PublishOptions, sender: Sender) -> AdapterStatus:

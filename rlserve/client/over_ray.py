@@ -13,16 +13,15 @@ from rlserve.client.over_http import HttpTransport
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest
 from rlserve.errors import UnavailableError
-from rlserve.lora import Adapter
 from rlserve.protocol.api import IngressApi, PublisherApi
-from rlserve.protocol.messages import LoraStack, PackedAdapter
+from rlserve.protocol.messages import LoraStack, PackedWeights
 from rlserve.protocol.replies import AdapterStatus
 from rlserve.protocol.reward_inputs import RewardRequest, stacks
 from rlserve.protocol.versions import PublishOptions, Sender
 from rlserve.serving import rpc
 from rlserve.serving.ray_internals import direct
 from rlserve.waiting import all_of
-from rlserve.weights.value import Bucket
+from rlserve.weights.value import Bucket, Weights
 
 
 def find_service(name: str, api_key: str | None = None) -> RayTransport:
@@ -60,8 +59,8 @@ class RayTransport:
         """Ray doesn't survive a fork."""
         return HttpTransport(url, self._api_key)
 
-    async def publish(self, name: str, adapter: Adapter, options: PublishOptions, sender: Sender) -> AdapterStatus:
-        packed = [await rpc.put(PackedAdapter.of(adapter))]
+    async def publish(self, name: str, weights: Weights, options: PublishOptions, sender: Sender) -> AdapterStatus:
+        packed = [await rpc.put(PackedWeights.of(weights))]
         return await self._publisher.publish(name, packed, options, sender)
 
     async def add_bucket(self, upload: str, bucket: Bucket) -> None:

@@ -24,7 +24,7 @@ from rlserve.diffusion.settings import Profile
 from rlserve.errors import ConfigError, RLServeError, summary
 from rlserve.lora.table import LayerTable
 from rlserve.weights.keys import component
-from rlserve.weights.table import QUANTISED
+from rlserve.weights.tensor_table import QUANTISED
 
 _TEXT_WIDTHS = ("joint_attention_dim", "cross_attention_dim", "cap_feat_dim", "text_dim", "context_in_dim")
 _CLIP_TOKENS = 77

@@ -11,8 +11,8 @@ from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.plan import Plan
 from rlserve.diffusion.timings import Usage
 from rlserve.engine.jobs import OnGroup
-from rlserve.lora import Adapter
-from rlserve.lora.runtime import AdapterCache, Stack
+from rlserve.lora.runtime import Stack, WeightsCache
+from rlserve.weights.value import Weights
 
 
 class Engine(Protocol):
@@ -20,7 +20,7 @@ class Engine(Protocol):
 
     device: torch.device
     dtype: str
-    adapters: AdapterCache
+    cache: WeightsCache
     counts: Counter[str]  # of samples, forward passes and cache hits, for the metrics
     failure: str | None  # set once it can't serve again
 
@@ -30,7 +30,7 @@ class Engine(Protocol):
     def fallbacks(self) -> tuple[str, ...]: ...  # why it runs slower code than its settings ask for
     def submit(self, plan: Plan, stack: Stack = (), on_group: OnGroup | None = None) -> Future[Batch]: ...
     def batch_size(self, plan: Plan) -> int: ...  # the most rows of it in one forward pass
-    def preload(self, adapter: Adapter) -> None: ...
+    def preload(self, weights: Weights) -> None: ...
     def usage(self) -> Usage: ...
     def stalled_for(self) -> float: ...
     def sleep(self) -> None: ...

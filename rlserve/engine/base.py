@@ -34,10 +34,11 @@ from rlserve.engine.failures import drop_tracebacks, is_device_error, is_out_of_
 from rlserve.engine.jobs import Job, OnGroup
 from rlserve.engine.scheduling.scheduler import Scheduler
 from rlserve.errors import RLServeError, SampleError, TooLargeError, UnavailableError
-from rlserve.lora import Adapter, DiffusionLoRAManager
+from rlserve.lora import DiffusionLoRAManager
 from rlserve.lora.formats import read_adapter
-from rlserve.lora.runtime import Stack
-from rlserve.weights.replacing import OriginalLostError, Originals, whole_parts
+from rlserve.lora.runtime import Stack, whole_parts
+from rlserve.weights.replacing import OriginalLostError, Originals
+from rlserve.weights.value import Weights
 
 _log = logging.getLogger("ray.serve")
 
@@ -49,7 +50,7 @@ class ThreadedEngine(ABC):
         self.dtype = dtype
         self.profile = with_defaults(family.profile(), config)
         self.manager = _manager(family, config, device)
-        self.adapters = self.manager.cache
+        self.cache = self.manager.cache
         self.counts: Counter[str] = Counter()
         self.failure: str | None = None
 
@@ -99,10 +100,10 @@ class ThreadedEngine(ABC):
         with self._changed, contextlib.ExitStack() as acquired:
             if self.failure:
                 raise UnavailableError(self.failure)
-            for adapter, _ in stack:
-                self.adapters.put(adapter, acquire=True)
-                acquired.callback(self.adapters.release, adapter.digest)
-            job.release_adapters = acquired.pop_all().close
+            for weights, _ in stack:
+                self.cache.put(weights, acquire=True)
+                acquired.callback(self.cache.release, weights.digest)
+            job.release_weights = acquired.pop_all().close
             if self.idle:
                 self._note_progress()
             job.close_timings = self._close_timings
@@ -115,10 +116,10 @@ class ThreadedEngine(ABC):
     def batch_size(self, plan: Plan) -> int:
         return 1
 
-    def preload(self, adapter: Adapter) -> None:
-        """Copies a cached adapter to the accelerator ahead of its first request, if there is room."""
+    def preload(self, weights: Weights) -> None:
+        """Copies the branches of cached weights to the accelerator ahead of their first request, if there is room."""
         if self.device.type != "cpu":
-            with_library_memory(lambda: self.manager.prepare(adapter))
+            with_library_memory(lambda: self.manager.prepare(weights))
 
     @property
     def idle(self) -> bool:
@@ -204,7 +205,7 @@ class ThreadedEngine(ABC):
             raise UnavailableError(self.failure)
         try:
             # Ahead of the clock: it is slow only once, and would make the first slice far too long.
-            self.manager.replacer.keep_originals(whole_parts(adapter for adapter, _ in job.stack))
+            self.manager.replacer.keep_originals(whole_parts(job.stack))
             began = time.monotonic()
             self._full_digest = None
             self.manager.replace_tensors(job.stack)
@@ -215,7 +216,7 @@ class ThreadedEngine(ABC):
             self.close(f"the replica failed to change its weights: {error!r}")
             raise UnavailableError(str(self.failure)) from error
         seconds = time.monotonic() - began
-        self._full_digest = next((adapter.digest for adapter, _ in job.stack if adapter.is_full), None)
+        self._full_digest = next((weights.digest for weights, _ in job.stack if weights.full), None)
         self._scheduler.weights_changed(job.weights_key, seconds)
         self.counts["weight_changes"] += 1
         self._add_seconds("weight_change_seconds", seconds)

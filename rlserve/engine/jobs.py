@@ -16,8 +16,7 @@ from rlserve.diffusion.plan import Plan, Sample
 from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
 from rlserve.engine.latents import Meetings
-from rlserve.lora.runtime import Stack
-from rlserve.weights.replacing import check_parts, weights_key, whole_parts
+from rlserve.lora.runtime import Stack, weights_key
 
 OnGroup = Callable[[list[int], Tensor], None]  # given some of the plan's indices, and their uint8 images or videos
 
@@ -45,17 +44,15 @@ class Job:
         self.schedule = schedule
         self.batch_key = plan.sampling.batch_key()
         self.stack = stack
-        self.stack_key = tuple((adapter.digest, scale) for adapter, scale in stack)
-        parts = whole_parts(adapter for adapter, _ in stack)
-        check_parts(parts)
-        self.weights_key = weights_key(parts)
-        self._stamps = tuple(AdapterStamp(None, None, each.digest, scale, full=each.is_full) for each, scale in stack)
+        self.stack_key = tuple((weights.digest, scale) for weights, scale in stack)
+        self.weights_key = weights_key(stack)
+        self._stamps = tuple(AdapterStamp(None, None, each.digest, scale, full=each.full) for each, scale in stack)
         # A pass that is shared counts in full. "own" is only this job's part of the encoding and denoising.
         self.timings = {"encode": 0.0, "denoise": 0.0, "decode": 0.0, "own": 0.0}
         self.denoised_at: Any = None  # on the engine's clock: when its latest row to finish did
         self.close_timings: Callable[[Job], None] = lambda job: None
-        self.adapts_text = any(x.name.startswith("text_encoder") for adapter, _ in stack for x in adapter.manifest)
-        self.release_adapters: Callable[[], None] = lambda: None  # lets the cache evict them again
+        self.adapts_text = any(weights.adapts_text for weights, _ in stack)
+        self.release_weights: Callable[[], None] = lambda: None  # lets the cache evict them again
         self.future: Future[Batch] = Future()  # stays pending until the end, so that it can be cancelled
         self.groups = {sample.group.id: sample.group for sample in plan.samples}
         self.conditioning: dict[str, Conditioning] = {}  # by group
@@ -132,7 +129,7 @@ class Job:
     def release(self) -> None:
         """Once it has ended. An error's traceback may keep the job, which then mustn't pin its versions' memory."""
         self.stack = ()
-        self.release_adapters()
+        self.release_weights()
 
     def fail(self, error: BaseException) -> None:
         with contextlib.suppress(InvalidStateError):

@@ -69,8 +69,8 @@ class ModelRunner:
         """Whether the row's adapters can run in one pass with those of the batch, which has the same weights."""
         if not batch or any(other.job.stack_key == row.job.stack_key for other in batch):
             return True
-        adapters = [adapter for each in (row, *batch) for adapter, _ in each.job.stack]
-        return self._family.mixes_adapters and self._manager.mixes and self._manager.can_mix_branches(adapters)
+        members = [weights for each in (row, *batch) for weights, _ in each.job.stack]
+        return self._family.mixes_adapters and self._manager.mixes and self._manager.can_mix(members)
 
     def predict(self, rows: list[Row]) -> torch.Tensor:
         """One forward pass, for rows that the scheduler has put together."""

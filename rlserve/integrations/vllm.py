@@ -62,7 +62,7 @@ class ParallelSite(Site):
         layer = self.module
         return None if layer.skip_bias_add or (self.splits_input and layer.tp_rank > 0) else layer.bias
 
-    def whole_norm(self, norm: Tensor) -> Tensor:
+    def global_norm(self, norm: Tensor) -> Tensor:
         if not self.splits_input:
             return norm
         return tensor_model_parallel_all_reduce(norm.float().square()).sqrt().to(norm.dtype)

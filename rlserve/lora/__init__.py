@@ -1,6 +1,6 @@
-"""What an adapter is, and how it sits on a model."""
+"""LoRA adapters: reading and writing them, and running them on a model."""
 
+from rlserve.lora.adapter import Adapter
 from rlserve.lora.manager import DiffusionLoRAManager, LoRARequest
-from rlserve.weights.value import Adapter
 
 __all__ = ["Adapter", "DiffusionLoRAManager", "LoRARequest"]

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from rlserve.errors import ConfigError
-from rlserve.lora.branch import ModelLayout, Site, Update
+from rlserve.lora.branch import ModelSites, Site, Update
 from rlserve.weights.keys import DENOISER_PREFIXES
 
-# One graph per variant, kind of block, and shape that torch can't generalise over: its own limit of 8 is soon reached.
+# Each variant, kind of block, and shape that torch can't generalise over takes a graph. torch's limit of 8 is too low.
 GRAPHS_PER_BLOCK = 64
 _DEFAULT = "default"
 _numbers = itertools.count()
@@ -71,12 +71,12 @@ class CompiledBlocks:
     """Runs the blocks in one of several variants, each with its own options for `torch.compile`, or eagerly."""
 
     def __init__(
-        self, layout: ModelLayout, update: Callable[[Site, Tensor, Tensor], None], options: Mapping[str, Any]
+        self, sites: ModelSites, update: Callable[[Site, Tensor, Tensor], None], options: Mapping[str, Any]
     ) -> None:
-        denoisers = [layout.roots[prefix] for prefix in DENOISER_PREFIXES if prefix in layout.roots]
+        denoisers = [sites.roots[prefix] for prefix in DENOISER_PREFIXES if prefix in sites.roots]
         blocks = [block for denoiser in denoisers for block in _repeated_blocks(denoiser)]
         inside = {module for block in blocks for module in block.modules()}
-        everywhere = (placement.site for layer in layout.layers.values() for placement in layer.placements)
+        everywhere = (placement.site for layer in sites.layers.values() for placement in layer.placements)
         self.sites = {site for site in everywhere if site.module in inside}
         self.variant: str | None = _DEFAULT  # None is eager
         self.batch_varies = False  # if so, the first compilation is for any batch size, which saves a second one

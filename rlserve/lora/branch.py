@@ -1,4 +1,8 @@
-"""The low-rank branch. It rounds where PEFT does, so that a rollout's numbers are the trainer's."""
+"""The low-rank branch: where on a model it applies, and its arithmetic.
+
+A layer of an adapter applies on the module of its name, or on a slice of a packed one. Its arithmetic rounds where
+PEFT's does, so that a rollout's numbers are the trainer's.
+"""
 
 import importlib
 import itertools
@@ -7,7 +11,7 @@ import math
 import re
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -16,23 +20,15 @@ from torch import Tensor, nn
 from torch.nn.functional import conv1d, conv2d, conv3d, linear
 
 from rlserve.errors import AdapterError, InvalidRequestError
-from rlserve.lora.table import LayerTable, adaptable_layers, adaptable_roots, weight_shape
-from rlserve.weights.value import Adapter
+from rlserve.lora.table import LayerTable, adaptable_layers, weight_shape
+from rlserve.weights.keys import FUSED
+from rlserve.weights.models import adaptable_roots
+from rlserve.weights.value import Weights
 
-# MERGED: Where each layer of an adapter applies: on the module of that name, or on a slice of a packed one.
 Update = Callable[[Tensor, Tensor], None]  # given a layer's input and output, changes the output in place
-
-# Libraries with layers of their own. A row is imported only for a model that holds classes of that package.
-BACKENDS = {"vllm": "rlserve.integrations.vllm"}
-
-# What diffusers' `fuse_projections` adds beside the separate layers.
-FUSED = {
-    "to_qkv": ("to_q", "to_k", "to_v"),
-    "to_kv": ("to_k", "to_v"),
-    "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
-    "to_added_kv": ("add_k_proj", "add_v_proj"),
-}
-# Siblings that are expected to read one input. It is checked on each call, so a wrong row only costs time.
+# Libraries with layers of their own, and our module for each. It is imported only if a model holds such layers.
+_BACKENDS = {"vllm": "rlserve.integrations.vllm"}
+# Siblings that are expected to read one input. That is checked on each call, so a wrong entry only costs time.
 _SIBLINGS = (
     ("to_q", "to_k", "to_v"),
     ("add_q_proj", "add_k_proj", "add_v_proj"),
@@ -44,6 +40,8 @@ _SIBLINGS = (
 # Z-Image runs these on the tokens of all samples laid end to end.
 _UNBATCHED = re.compile(r"(all_x_embedder|cap_embedder|siglip_embedder)\b")
 _CONVOLUTIONS: dict[int, Callable[..., Tensor]] = {3: conv1d, 4: conv2d, 5: conv3d}
+_MANY_ROWS = 4096  # from here on, GPU time outweighs the cost of launching kernels
+_HALF = (torch.bfloat16, torch.float16)
 ALL = slice(None)
 
 
@@ -58,7 +56,7 @@ class Site:
         self.rounds_update = type(module).__module__.startswith("bitsandbytes.")
 
     def attach(self, update: Update) -> Callable[[], None]:
-        """Run `update` on every call, until the returned function is called."""
+        """Runs `update` on every call, until the returned function is called."""
 
         def hook(_: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
             update(args[0], output)
@@ -78,7 +76,7 @@ class Site:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the weight that this process holds."""
+        """The shape of the part of the weight that this process holds."""
         return weight_shape(self.module)
 
     @property
@@ -116,7 +114,7 @@ class Site:
         package = type(self.module.weight).__module__.partition(".")[0]
         return package if package in ("bitsandbytes", "torchao") else None
 
-    def whole_norm(self, norm: Tensor) -> Tensor:
+    def global_norm(self, norm: Tensor) -> Tensor:
         """The norms of the weight's rows, given those of the part that this process holds."""
         return norm
 
@@ -133,27 +131,25 @@ class Placement:
 
 @dataclass(frozen=True)
 class LogicalLayer:
-    """A layer as an adapter knows it: whole and unpacked. Layers with one `source` read the same input."""
+    """A layer as an adapter knows it, neither packed nor sharded. Layers with one `source` read the same input."""
 
     shape: tuple[int, ...]
     placements: tuple[Placement, ...]
     source: Hashable | None = None
 
 
-class ModelLayout:
-    """A model's layers by canonical name."""
+class ModelSites:
+    """Where each of a model's layers is computed, by canonical name."""
 
     def __init__(self, model: Any) -> None:
         self.roots = adaptable_roots(model)
         modules = [module for root in self.roots.values() for module in root.modules()]
         self.layers = _torch_layers(adaptable_layers(model), modules)
         packages = {base.__module__.partition(".")[0] for kind in set(map(type, modules)) for base in kind.__mro__}
-        for package in packages & BACKENDS.keys():
-            self.layers.update(importlib.import_module(BACKENDS[package]).find_layers(self.roots))
+        for package in packages & _BACKENDS.keys():
+            self.layers.update(importlib.import_module(_BACKENDS[package]).find_layers(self.roots))
 
-        plain = LayerTable.of(model)
-        shapes = {name: layer.shape for name, layer in self.layers.items()}
-        self.table = LayerTable(shapes, plain.pipeline, plain.denoiser, plain.tensors)
+        self.table = replace(LayerTable.of(model), layers={name: layer.shape for name, layer in self.layers.items()})
         self.unbatched = {
             name
             for name, layer in self.layers.items()
@@ -203,12 +199,8 @@ def _source(name: str, site: Site) -> Hashable | None:
     return next(((parent, row, site.shape[1]) for row in _SIBLINGS if leaf in row and not site.is_conv), None)
 
 
-_MANY_ROWS = 4096  # from here on, GPU time outweighs the cost of launching kernels
-_HALF = (torch.bfloat16, torch.float16)
-
-
 class SharedInput:
-    """What layers with one input compute only once: its cast and, given their `joined` A's, the down-projection."""
+    """Lets layers with one input share its cast, and also its down-projection if their A's are `joined`."""
 
     def __init__(self, ranks: list[int], joined: Tensor | None) -> None:
         self.ranks = ranks
@@ -267,7 +259,7 @@ class Branch:
         self._gains: dict[torch.dtype | None, Tensor] = {}
 
     def add(self, x: Tensor, y: Tensor, rows: slice = ALL, exact: bool = False) -> None:
-        """Update `y[rows]`, the site's output for `x[rows]`, in place. `exact` asks for PEFT's products this once."""
+        """Updates `y[rows]`, the site's output for `x[rows]`, in place. `exact` asks for PEFT's products this once."""
         # Another order of summation is harmless in fp32, but would now and then flip a rounding to bf16.
         addmm = not exact and self._may_addmm and y.dtype == torch.float32
         large = not exact and self._tiled and x[rows].numel() >= _MANY_ROWS * x.shape[-1] and not y.requires_grad
@@ -318,7 +310,7 @@ class Branch:
         self._gains.clear()
 
     def refresh_gains(self) -> None:
-        """For when the weights were overwritten. The gains keep their addresses too."""
+        """Computes the gains again in place, after the adapter's or the model's weights were overwritten."""
         for mode, gain in self._gains.items():
             with torch.inference_mode(), torch.autocast(gain.device.type, mode, mode is not None, cache_enabled=False):
                 gain.copy_(self._compute_gain())
@@ -332,10 +324,10 @@ class Branch:
         else:
             update = linear(self.a.t().contiguous(), self.b).t().to(self.a.dtype)
             norm = torch.linalg.norm(weight.to(self.a.dtype) + self.scale * update, dim=1).to(self.a.dtype)
-        return self.magnitude / self.site.whole_norm(norm)
+        return self.magnitude / self.site.global_norm(norm)
 
     def _down(self, x: Tensor, rows: slice, may_reshape: bool) -> Tensor:
-        """`may_reshape` allows a product of another shape than PEFT's."""
+        """The down-projection. `may_reshape` allows a product of another shape than PEFT's."""
         a, shared = self.a, self._shared
         if self.site.is_conv:
             return self.site.down(x[rows].to(a.dtype), a)
@@ -350,14 +342,14 @@ class Branch:
         return linear(_flat(x, rows).to(dtype), a)
 
 
-Branches = dict[Site, list[Branch]]
+BySite = dict[Site, list[Branch]]
 
 
 class Segment(NamedTuple):
     """Samples `start` to `stop` of a batch of `samples`, and the branches that they run, in the stack's order."""
 
     digests: tuple[str, ...]
-    branches: Branches
+    branches: BySite
     start: int
     stop: int
     samples: int
@@ -380,10 +372,10 @@ class Segment(NamedTuple):
                     branch.add(x, y, rows, exact)
 
 
-def joined(members: Sequence[Branches]) -> Branches:
+def joined(members: Sequence[BySite]) -> BySite:
     if len(members) == 1:
         return members[0]
-    together: Branches = {}
+    together: BySite = {}
     for member in members:
         for site, branches in member.items():
             together.setdefault(site, []).extend(branches)
@@ -404,35 +396,31 @@ def _add_rounding_once(branches: list[Branch], x: Tensor, y: Tensor, rows: slice
 
 
 @torch.inference_mode()
-def fuse(adapter: Adapter, layout: ModelLayout, scale: float) -> None:
-    """Merge an adapter into the base weights, in fp32 and rounding once.
+def fuse(weights: Weights, sites: ModelSites, scale: float) -> None:
+    """Merges the branches into the base weights, in fp32 and rounding once.
 
     This suits a distillation adapter's large update. bf16 weights would round most of an RL update away.
     """
-    pairs = [(layer, placement) for layer in adapter.manifest for placement in layout.layers[layer.name].placements]
-    bases = [
-        placement.site.weight()[placement.columns or ALL] for _, placement in pairs
-    ]  # may raise, so it comes first
-    if lacking := [layer.name for layer, placement in pairs if layer.bias and placement.site.module.bias is None]:
+    places = [(*each, place) for each in weights.branch_tensors() for place in sites.layers[each[0].name].placements]
+    # Either check may raise, so both come before any weight is changed.
+    bases = [place.site.weight()[place.columns or ALL] for _, _, place in places]
+    if lacking := [layer.name for layer, _, place in places if layer.bias and place.site.module.bias is None]:
         raise AdapterError(f"{lacking[0]} has no bias to fuse the adapter's into: apply it with lora_backend peft")
-    for (layer, placement), base in zip(pairs, bases, strict=True):
-        a, b, *rest = (adapter.tensor(spec).to(base.device, torch.float32) for spec in layer.tensors)
-        magnitude = rest if layer.magnitude else []
-        branch = Branch(
-            placement, LayerWeights(a, b, magnitude[0] if magnitude else None, layer.scale), scale, exact=True
-        )
+    for (layer, tensors, place), base in zip(places, bases, strict=True):
+        a, b, *extra = (tensor.to(base.device, torch.float32) for tensor in tensors)
+        branch = Branch(place, LayerWeights(a, b, extra[0] if layer.magnitude else None, layer.scale), scale, True)
         merged = torch.addmm(base.flatten(1).float(), branch.b.flatten(1), branch.a.flatten(1), alpha=branch.scale)
-        if magnitude:
+        if layer.magnitude:
             merged *= branch.gain()[:, None]
         base.copy_(merged.view(base.shape))
         if layer.bias:
-            bias = placement.site.module.bias.detach()[placement.columns or ALL]
-            bias.copy_(bias.float() + branch.scale * rest[0][placement.rows or ALL])
+            bias = place.site.module.bias.detach()[place.columns or ALL]
+            bias.copy_(bias.float() + branch.scale * extra[0][place.rows or ALL])
 
 
 @cache
 def _kernel() -> Callable[[Tensor, Tensor, Tensor, float], None] | None:
-    """Triton may be missing, or lack the C compiler that it needs."""
+    """The Triton kernel, or None if Triton is missing or lacks the C compiler that it needs."""
     try:
         from rlserve.lora.kernel import add_up
 

@@ -10,16 +10,16 @@ import torch
 import xxhash
 
 from rlserve.errors import AdapterError, BusyError, InvalidRequestError
+from rlserve.lora.adapter import Adapter
 from rlserve.lora.formats import file_signature, read_adapter
 from rlserve.lora.runtime import LoRARuntime
 from rlserve.lora.table import LayerTable
-from rlserve.weights.value import Adapter
+from rlserve.weights.value import Weights
 
 
-# MERGED: vLLM's way to ask for an adapter.
 @dataclass(frozen=True)
 class LoRARequest:
-    """Has the fields of vLLM's class, and may carry the adapter itself in place of a path."""
+    """Asks for an adapter as vLLM's class of this name does. It may also carry the adapter in place of a path."""
 
     lora_name: str
     lora_int_id: int
@@ -53,7 +53,7 @@ class _Loaded(NamedTuple):
 
 class _Active(NamedTuple):
     id: int
-    adapter: Adapter
+    adapter: Weights
     scale: float
 
 
@@ -95,14 +95,14 @@ class DiffusionLoRAManager(LoRARuntime):
         return self.cache.size
 
     def set_active_adapter(self, lora_request: Any, lora_scale: float = 1.0) -> None:
-        """Apply an adapter, loading it if need be; None restores the base model. A failure changes nothing."""
+        """Applies an adapter, loading it if need be; None restores the base model. A failure changes nothing."""
         if lora_request is None:
             self._switch(None)
         else:
             self._commit(lora_request.lora_int_id, *self._resolve(lora_request), lora_scale)
 
     def add_adapter(self, lora_request: Any) -> bool:
-        """Load an adapter without activating it. False if its id already stood for these very weights.
+        """Loads an adapter without activating it. False if its id already stood for these very weights.
 
         New weights under the active id take effect at once.
         """
@@ -114,7 +114,7 @@ class DiffusionLoRAManager(LoRARuntime):
         return entry.digest != known
 
     def remove_adapter(self, adapter_id: int) -> bool:
-        """Drop an adapter, even a pinned or active one. False if there is none with that id."""
+        """Drops an adapter, even a pinned or active one. False if there is none with that id."""
         if adapter_id not in self.list_adapters():
             return False
         if self._active is not None and self._active.id == adapter_id:
@@ -124,7 +124,7 @@ class DiffusionLoRAManager(LoRARuntime):
         return True
 
     def pin_adapter(self, adapter_id: int) -> bool:
-        """Exempt an adapter from eviction. False if there is none with that id."""
+        """Exempts an adapter from eviction. False if there is none with that id."""
         if adapter_id not in self.list_adapters():
             return False
         self._put(self._by_digest()[self._entries[adapter_id].digest])
@@ -137,7 +137,7 @@ class DiffusionLoRAManager(LoRARuntime):
         self._entries = {key: entry for key, entry in self._entries.items() if entry.digest in held}
         return list(self._entries)
 
-    def _resolve(self, request: Any) -> tuple[Adapter, _Loaded]:
+    def _resolve(self, request: Any) -> tuple[Weights, _Loaded]:
         """What the request stands for now. Files are read again only if they changed, carried tensors always."""
         files = _signature_of(request)
         entry = self._entries.get(request.lora_int_id)
@@ -145,7 +145,7 @@ class DiffusionLoRAManager(LoRARuntime):
         if entry is not None and entry.digest in held and not getattr(request, "load_inplace", False):
             carried = getattr(request, "adapter", None)
             in_memory = carried is not None or getattr(request, "lora_tensors", None) is not None
-            # A path with nothing behind it only names the id: verl sends such requests once it has sent the tensors.
+            # If nothing exists at the path, the request means the adapter under its id. verl sends such requests.
             unchanged = files is None or (files == entry.files and getattr(request, "peft_config", None) is None)
             if (carried is not None and carried.digest == entry.digest) or (unchanged and not in_memory):
                 return held[entry.digest], entry
@@ -153,8 +153,8 @@ class DiffusionLoRAManager(LoRARuntime):
         self.check(adapter)
         return adapter, _Loaded(adapter.digest, files)
 
-    def _commit(self, adapter_id: int, adapter: Adapter, entry: _Loaded, scale: float | None) -> None:
-        """Register the adapter and, given a scale, activate it. Nothing leaves the cache before that has worked."""
+    def _commit(self, adapter_id: int, adapter: Weights, entry: _Loaded, scale: float | None) -> None:
+        """Registers the adapter, and activates it if given a scale. Nothing leaves the cache before that has worked."""
         previous = self._active
         old = self._entries.get(adapter_id)
         if scale is not None:
@@ -174,8 +174,8 @@ class DiffusionLoRAManager(LoRARuntime):
         self._entries[adapter_id] = entry
         self._sync_pins()
 
-    def _put(self, adapter: Adapter) -> None:
-        """Cache an adapter. The active one is evicted last, and even then stays on the model until the next switch."""
+    def _put(self, adapter: Weights) -> None:
+        """Caches an adapter. The active one is evicted last, and even then stays on the model until the next switch."""
         active = self._active
         if active is not None and self.cache.acquire(active.adapter.digest) is not None:
             try:
@@ -187,8 +187,8 @@ class DiffusionLoRAManager(LoRARuntime):
         if active is not None and active.adapter.digest not in self.cache:
             self._switch(active)
 
-    def _by_digest(self) -> dict[str, Adapter]:
-        adapters = self.cache.adapters() + ([] if self._active is None else [self._active.adapter])
+    def _by_digest(self) -> dict[str, Weights]:
+        adapters = self.cache.values() + ([] if self._active is None else [self._active.adapter])
         return {adapter.digest: adapter for adapter in adapters}
 
     def _switch(self, active: _Active | None) -> None:

@@ -1,4 +1,8 @@
-"""Adapters at fixed addresses, which a swap refills. A CUDA graph has those addresses recorded in it."""
+"""An adapter's branches on the device that computes with them.
+
+`StagedAdapter` casts, joins and copies their tensors. CUDA graphs record addresses, so for those a `Slot` keeps one
+such copy in place, and each swap refills it.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Iterator
@@ -9,13 +13,13 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
-from rlserve.lora.branch import Branch, LayerWeights, ModelLayout, SharedInput, Site
-from rlserve.weights.value import DTYPES, Adapter, LayerSpec, TensorSpec
+from rlserve.lora.branch import Branch, BySite, LayerWeights, ModelSites, SharedInput
+from rlserve.weights.value import DTYPES, Branches, LayerSpec, TensorSpec, Weights
 
-# MERGED: An adapter's tensors on the device that computes with them.
 # BLAS libraries choose kernels by alignment, so these match what a trainer's freshly allocated tensors have.
 HOST_ALIGNMENT, DEVICE_ALIGNMENT = 64, 256
 _SCALES_KEPT = 8
+_SLOTS_KEPT = 4  # a larger stack gets as many as it needs
 
 
 class ComputeOptions(NamedTuple):
@@ -43,30 +47,27 @@ class StagedTensor(NamedTuple):
 
 
 class StagedAdapter:
-    """Views of the adapter's own buffer on a CPU. Elsewhere, or if `writable`, of a copy in one allocation."""
+    """On a CPU it uses views of the adapter's own buffer. Elsewhere, or if `writable`, it makes one copy of all."""
 
     def __init__(
-        self,
-        adapter: Adapter,
-        layout: ModelLayout,
-        compute: ComputeOptions,
-        device: torch.device,
-        writable: bool = False,
+        self, weights: Weights, sites: ModelSites, compute: ComputeOptions, device: torch.device, writable: bool = False
     ) -> None:
+        branches = weights.branches
+        assert branches is not None
         self.device = device
-        self._layout = layout
+        self._sites = sites
         self._exact = compute.exact
         self._device_copy: tuple[Tensor, torch.cuda.Event] | None = None
-        self._branches: dict[float, dict[Site, list[Branch]]] = {}
+        self._branches: dict[float, BySite] = {}
 
-        groups = _groups(adapter.manifest, layout, compute)
+        groups = _groups(branches.layers, sites, compute)
         blocks = [block for group in groups for block in _blocks(group, compute)]
         self.nbytes = sum(block.padded_bytes for block in blocks)
         with torch.inference_mode(False):
             if device.type == "cpu" and not writable:
-                tensors: Iterator[Tensor] = (_on_host(adapter, block) for block in blocks)
+                tensors: Iterator[Tensor] = (_on_host(branches, block) for block in blocks)
             else:
-                tensors = views(self._copy_to_device(pack(adapter, blocks, pin=device.type == "cuda")), blocks)
+                tensors = _views(self._copy_to_device(_pack(branches, blocks, pin=device.type == "cuda")), blocks)
             self.weights = dict(pair for group in groups for pair in _weights(group, tensors, compute))
 
     def wait(self) -> None:
@@ -77,13 +78,13 @@ class StagedAdapter:
             stream.wait_event(copied)  # the stream waits, the host doesn't
             buffer.record_stream(stream)  # or the side stream could reuse the memory under a running kernel
 
-    def branches(self, scale: float) -> dict[Site, list[Branch]]:
+    def branches(self, scale: float) -> BySite:
         """The branches at a request's scale. Call it on the thread that runs them."""
         self.wait()
         if scale not in self._branches:
-            branches: dict[Site, list[Branch]] = {}
+            branches: BySite = {}
             for name, weights in self.weights.items():
-                for placement in self._layout.layers[name].placements:
+                for placement in self._sites.layers[name].placements:
                     if weights.magnitude is not None:
                         placement.site.dequantised_weight()  # refuses now what would otherwise fail mid-pass
                     branches.setdefault(placement.site, []).append(Branch(placement, weights, scale, self._exact))
@@ -93,7 +94,7 @@ class StagedAdapter:
         return self._branches[scale]
 
     def forget_gains(self) -> None:
-        """For when the model's weights were overwritten."""
+        """Call it after the model's weights were overwritten."""
         for by_site in self._branches.values():
             for branches in by_site.values():
                 for branch in branches:
@@ -109,20 +110,71 @@ class StagedAdapter:
         return buffer
 
 
-@lru_cache(64)  # a policy's versions share one manifest
-def staged_bytes(manifest: tuple[LayerSpec, ...], dtype: torch.dtype | None) -> int:
+@lru_cache(64)  # a policy's versions all have the same layers
+def staged_bytes(layers: tuple[LayerSpec, ...], dtype: torch.dtype | None) -> int:
     """The most that an adapter takes on a device, computing in `dtype` or else in its own.
 
     It is the same for every model and device, so the publisher knows it too. Joining only ever saves some padding.
     """
     separate = ComputeOptions(dtype, exact=False, concatenate=False)
-    return sum(block.padded_bytes for layer in manifest for block in _blocks([layer], separate))
+    return sum(block.padded_bytes for layer in layers for block in _blocks([layer], separate))
 
 
-def pack(adapter: Adapter, blocks: list[StagedTensor], pin: bool) -> Tensor:
+class Slot:
+    """Holds, at one scale, any one of the adapters with the same layers and shapes, such as a policy's versions."""
+
+    def __init__(self, storage: StagedAdapter, digest: str, scale: float) -> None:
+        self.branches = storage.branches(scale)
+        self._tensors = _tensors(storage)
+        self._digest: str | None = digest
+
+    def outdate(self) -> None:
+        self._digest = None
+
+    def load(self, staged: StagedAdapter, digest: str) -> None:
+        if digest == self._digest:
+            return
+        self._digest = None  # until all of it is there
+        staged.wait()
+        with torch.inference_mode(False), torch.no_grad():
+            torch._foreach_copy_(self._tensors, _tensors(staged))
+        for branches in self.branches.values():
+            for branch in branches:
+                branch.refresh_gains()
+        self._digest = digest
+
+
+class Slots:
+    """A slot for each of the shapes and scales that were used last. `allocate` copies an adapter to new memory."""
+
+    def __init__(self, allocate: Callable[[Weights], StagedAdapter]) -> None:
+        self._allocate = allocate
+        self._slots: LRUCache[Hashable, Slot] = LRUCache(_SLOTS_KEPT)
+
+    def load(self, place: int, weights: Weights, scale: float, staged: StagedAdapter) -> Slot:
+        """`place` tells apart the adapters that are active together."""
+        if place >= self._slots.maxsize:
+            kept, self._slots = self._slots, LRUCache(place + 1)
+            self._slots.update(kept)
+        key = place, weights.layers, scale, staged.device
+        if (slot := self._slots.get(key)) is None:
+            slot = self._slots[key] = Slot(self._allocate(weights), weights.digest, scale)
+        slot.load(staged, weights.digest)
+        return slot
+
+    def outdate_gains(self) -> None:
+        """Call it after the model's weights were overwritten. Each slot computes DoRA's gains again at its next use."""
+        for slot in self._slots.values():
+            slot.outdate()
+
+    def free(self) -> None:
+        self._slots.clear()
+
+
+def _pack(branches: Branches, blocks: list[StagedTensor], pin: bool) -> Tensor:
     """The blocks in one host buffer: cast, joined and aligned."""
     host = torch.empty(sum(block.padded_bytes for block in blocks), dtype=torch.uint8, pin_memory=pin)
-    source, target = adapter.buffer.numpy(), host.numpy()
+    source, target = branches.buffer.numpy(), host.numpy()
     start = 0
     for block in blocks:
         end = start
@@ -131,12 +183,12 @@ def pack(adapter: Adapter, blocks: list[StagedTensor], pin: bool) -> Tensor:
             if DTYPES[spec.dtype] == block.dtype:  # over hundreds of tensors, torch's calls cost more than the copies
                 target[begin:end] = source[spec.offset : spec.offset + end - begin]
             else:
-                host[begin:end].view(block.dtype).copy_(adapter.tensor(spec).flatten())
+                host[begin:end].view(block.dtype).copy_(branches.tensor(spec).flatten())
         start += block.padded_bytes
     return host
 
 
-def views(buffer: Tensor, blocks: list[StagedTensor]) -> Iterator[Tensor]:
+def _views(buffer: Tensor, blocks: list[StagedTensor]) -> Iterator[Tensor]:
     typed = {dtype: buffer.view(dtype) for dtype in {block.dtype for block in blocks}}
     start = 0
     for block in blocks:
@@ -151,23 +203,23 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _on_host(adapter: Adapter, block: StagedTensor) -> Tensor:
+def _on_host(branches: Branches, block: StagedTensor) -> Tensor:
     if len(block.specs) == 1:
-        view = adapter.tensor(block.specs[0])
+        view = branches.tensor(block.specs[0])
         if view.dtype == block.dtype and view.data_ptr() % HOST_ALIGNMENT == 0:
             return view
-    return next(views(pack(adapter, [block], pin=False), [block]))
+    return next(_views(_pack(branches, [block], pin=False), [block]))
 
 
 def _dtype(layer: LayerSpec, compute: ComputeOptions) -> torch.dtype:
     return compute.dtype or torch.promote_types(DTYPES[layer.a.dtype], DTYPES[layer.b.dtype])
 
 
-def _groups(manifest: tuple[LayerSpec, ...], layout: ModelLayout, compute: ComputeOptions) -> list[list[LayerSpec]]:
+def _groups(layers: tuple[LayerSpec, ...], sites: ModelSites, compute: ComputeOptions) -> list[list[LayerSpec]]:
     """The adapter's layers, with those that read one input in one dtype together."""
     groups: dict[Hashable, list[LayerSpec]] = {}
-    for layer in manifest:
-        source = layout.layers[layer.name].source if compute.share else None
+    for layer in layers:
+        source = sites.layers[layer.name].source if compute.share else None
         groups.setdefault(layer.name if source is None else (source, _dtype(layer, compute)), []).append(layer)
     return list(groups.values())
 
@@ -199,60 +251,6 @@ def _weights(
         magnitude = next(tensors) if layer.magnitude else None
         bias = next(tensors) if layer.bias else None
         yield layer.name, LayerWeights(a, b, magnitude, layer.scale, shared if len(group) > 1 else None, offset, bias)
-
-
-_KEPT = 4  # at least; a larger stack makes room for itself
-
-
-class Slot:
-    """Holds any one adapter of a layout, at one scale. A policy's versions all have one layout."""
-
-    def __init__(self, storage: StagedAdapter, digest: str, scale: float) -> None:
-        self.branches = storage.branches(scale)
-        self._tensors = _tensors(storage)
-        self._digest: str | None = digest
-
-    def outdate(self) -> None:
-        self._digest = None
-
-    def load(self, staged: StagedAdapter, digest: str) -> None:
-        if digest == self._digest:
-            return
-        self._digest = None  # until all of it is there
-        staged.wait()
-        with torch.inference_mode(False), torch.no_grad():
-            torch._foreach_copy_(self._tensors, _tensors(staged))
-        for branches in self.branches.values():
-            for branch in branches:
-                branch.refresh_gains()
-        self._digest = digest
-
-
-class Slots:
-    """A slot for each of the layouts and scales that were used last. `allocate` copies an adapter to new memory."""
-
-    def __init__(self, allocate: Callable[[Adapter], StagedAdapter]) -> None:
-        self._allocate = allocate
-        self._slots: LRUCache[Hashable, Slot] = LRUCache(_KEPT)
-
-    def load(self, place: int, adapter: Adapter, scale: float, staged: StagedAdapter) -> Slot:
-        """`place` tells apart the adapters that are active together."""
-        if place >= self._slots.maxsize:
-            kept, self._slots = self._slots, LRUCache(place + 1)
-            self._slots.update(kept)
-        key = place, adapter.manifest, scale, staged.device
-        if (slot := self._slots.get(key)) is None:
-            slot = self._slots[key] = Slot(self._allocate(adapter), adapter.digest, scale)
-        slot.load(staged, adapter.digest)
-        return slot
-
-    def outdate_gains(self) -> None:
-        """For when the model's weights were overwritten. Each slot works its gains out again when it is next used."""
-        for slot in self._slots.values():
-            slot.outdate()
-
-    def free(self) -> None:
-        self._slots.clear()
 
 
 def _tensors(staged: StagedAdapter) -> list[Tensor]:

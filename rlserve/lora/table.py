@@ -10,73 +10,14 @@ from functools import cached_property
 from typing import Any
 
 import xxhash
+from pydantic import TypeAdapter
 from torch import nn
 
-from rlserve.errors import AdapterError, ConfigError
-from rlserve.weights.keys import DENOISER_PREFIXES, SECOND_DENOISER, SECOND_PREFIX, canonical_name, component
-from rlserve.weights.table import TensorTable
-from rlserve.weights.value import Adapter, LayerSpec, listing
-
-DENOISERS = ("transformer", "unet", SECOND_DENOISER)
-TEXT_ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3", "text_encoder_4")
-
-
-def adaptable_roots(model: Any) -> dict[str, nn.Module]:
-    """The modules that take adapters, by the prefix of their layers' names: "" for the denoiser, or the first of two.
-
-    A layer's name is `canonical_name(prefix + path)`, which is not always `prefix + path`.
-    """
-    attribute = _denoiser_attribute(model)
-    roots = {component(f"{attribute}."): getattr(model, attribute)} if attribute else {}
-    for name in (SECOND_DENOISER, *TEXT_ENCODERS):
-        part = getattr(model, name, None)
-        if isinstance(part, nn.Module) and not any(part is root for root in roots.values()):
-            roots[f"{name}."] = part
-    if roots:
-        return roots
-    if isinstance(model, nn.Module):
-        return {"": model}
-    raise ConfigError(f"{type(model).__name__} is no torch module, and has no transformer, unet or text encoder")
-
-
-def denoiser_roots(model: Any) -> dict[str, nn.Module]:
-    """`adaptable_roots` without the text encoders."""
-    return {prefix: root for prefix, root in adaptable_roots(model).items() if prefix in DENOISER_PREFIXES}
-
-
-def adaptable_layers(model: Any) -> dict[str, nn.Module]:
-    """Every linear layer and ungrouped convolution of a pipeline or denoiser, by canonical name."""
-    return {
-        canonical_name(prefix + path): layer
-        for prefix, root in adaptable_roots(model).items()
-        for path, layer in _layers(root, "", set())
-    }
-
-
-def weight_shape(layer: nn.Module) -> tuple[int, ...]:
-    """The shape that an adapter's update must have. A quantised layer's weight is packed into another one."""
-    if isinstance(layer, nn.Linear):
-        return layer.out_features, layer.in_features
-    return tuple(layer.weight.shape)  # type: ignore[arg-type]
-
-
-def _denoiser_attribute(model: Any) -> str | None:
-    return next((name for name in DENOISERS if isinstance(getattr(model, name, None), nn.Module)), None)
-
-
-def _layers(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
-    seen.add(id(module))
-    base = module._modules.get("base_layer")
-    if base is not None:  # a wrapped layer, whose other children are the adapter's own
-        yield from _layers(base, path, seen)
-    elif isinstance(module, nn.Linear) or (
-        isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and module.groups == 1
-    ):
-        yield path, module
-    else:
-        for name, child in module.named_children():
-            if id(child) not in seen:
-                yield from _layers(child, f"{path}.{name}" if path else name, seen)
+from rlserve.errors import AdapterError, listing
+from rlserve.weights.keys import SECOND_PREFIX, canonical_name, component
+from rlserve.weights.models import adaptable_roots, denoiser_attribute, denoiser_roots
+from rlserve.weights.tensor_table import TensorTable
+from rlserve.weights.value import LayerSpec, Weights
 
 
 @dataclass(frozen=True)
@@ -94,30 +35,22 @@ class LayerTable:
     @classmethod
     def of(cls, model: Any) -> LayerTable:
         shapes = {name: weight_shape(layer) for name, layer in adaptable_layers(model).items()}
-        return cls(shapes, type(model).__name__, _denoiser_attribute(model), TensorTable.of(denoiser_roots(model)))
+        return cls(shapes, type(model).__name__, denoiser_attribute(model), TensorTable.of(denoiser_roots(model)))
 
     def to_json(self) -> dict[str, Any]:
-        layers = {name: list(shape) for name, shape in self.layers.items()}
-        return {
-            "layers": layers,
-            "pipeline": self.pipeline,
-            "denoiser": self.denoiser,
-            "tensors": self.tensors.to_json(),
-        }
+        return TypeAdapter(LayerTable).dump_python(self, mode="json")
 
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> LayerTable:
-        older = TensorTable({}, refusal="this service is too old to take whole tensors: upgrade it")
-        tensors = TensorTable.from_json(data["tensors"]) if "tensors" in data else older
-        return cls(data["layers"], data.get("pipeline"), data.get("denoiser"), tensors)
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> LayerTable:
+        return TypeAdapter(LayerTable).validate_python(data)
 
     @cached_property
     def has_second_denoiser(self) -> bool:
-        """If so, an adapter's source must say which denoiser it is for."""
+        """Whether an adapter's source must say which denoiser it is for."""
         return self.denoiser is not None and any(name.startswith(SECOND_PREFIX) for name in self.layers)
 
     def for_denoiser(self, name: str) -> LayerTable:
-        """For a source that is known to be for this denoiser: its layers and tensors bind without their prefix too."""
+        """The table for a source that is known to be for this denoiser, whose names then need no prefix."""
         prefix = f"{name}."
 
         def with_short_names(named: Mapping[str, Any]) -> dict[str, Any]:
@@ -134,17 +67,17 @@ class LayerTable:
     def __hash__(self) -> int:
         return self._hash
 
-    def check(self, adapter: Adapter) -> None:
-        """Refuse an adapter unless every layer of it binds."""
-        if bad := [layer for layer in adapter.manifest if not self.binds(layer)]:
+    def check(self, weights: Weights) -> None:
+        """Refuses weights unless each of their layers and whole tensors fits the model."""
+        if bad := [layer for layer in weights.layers if not self.binds(layer)]:
             more = f"; and {len(bad) - 5} more" if len(bad) > 5 else ""
             raise AdapterError(
-                f"{len(bad)} of the adapter's {len(adapter.manifest)} layers don't fit the model: "
+                f"{len(bad)} of the adapter's {len(weights.layers)} layers don't fit the model: "
                 + listing(map(self.explain, bad[:5]), separator="; ")
                 + more
             )
-        if adapter.whole is not None:
-            self.tensors.check(adapter.whole.shapes.items())
+        if weights.whole:
+            self.tensors.check(weights.whole.shapes.items())
 
     def binds(self, layer: LayerSpec) -> bool:
         weight = self.layers.get(layer.name)
@@ -168,3 +101,34 @@ class LayerTable:
     @cached_property
     def _words(self) -> dict[str, set[str]]:
         return {name: set(re.split(r"[._]", name)) for name in self.layers}
+
+
+def adaptable_layers(model: Any) -> dict[str, nn.Module]:
+    """Every linear layer and ungrouped convolution of a pipeline or denoiser, by canonical name."""
+    return {
+        canonical_name(prefix + path): layer
+        for prefix, root in adaptable_roots(model).items()
+        for path, layer in _layers(root, "", set())
+    }
+
+
+def weight_shape(layer: nn.Module) -> tuple[int, ...]:
+    """The shape that an adapter's update must have. A quantised layer's weight is packed into another one."""
+    if isinstance(layer, nn.Linear):
+        return layer.out_features, layer.in_features
+    return tuple(layer.weight.shape)  # type: ignore[arg-type]
+
+
+def _layers(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
+    seen.add(id(module))
+    base = module._modules.get("base_layer")
+    if base is not None:  # a wrapped layer, whose other children are the adapter's own
+        yield from _layers(base, path, seen)
+    elif isinstance(module, nn.Linear) or (
+        isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and module.groups == 1
+    ):
+        yield path, module
+    else:
+        for name, child in module.named_children():
+            if id(child) not in seen:
+                yield from _layers(child, f"{path}.{name}" if path else name, seen)

@@ -18,7 +18,7 @@ from rlserve.protocol.messages import (
     ProbeReply,
     SampleReply,
     ShareReply,
-    Weights,
+    VersionStack,
     WorkerReport,
 )
 from rlserve.protocol.replies import AdapterStatus, IngressStatus, Mode, ReplicaStatus, ServiceInfo, Status
@@ -47,7 +47,7 @@ class IngressApi(Protocol):
 
 
 class WorkerApi(Protocol):
-    async def run(self, plan: Plan, weights: Weights, *, prefer: str | None, demand: int) -> ShareReply: ...
+    async def run(self, plan: Plan, versions: VersionStack, *, prefer: str | None, demand: int) -> ShareReply: ...
     async def probe(self, *, prefer: str | None) -> ProbeReply: ...
 
 

@@ -30,7 +30,7 @@ def read_buckets(text: bytes) -> list[BucketSpec]:
         raise AdapterError(f"the description of the buckets can't be read: {explain(error.errors())[0]}") from None
     if unknown := {dtype for _, tensors in described for _, dtype, _ in tensors} - DTYPES.keys():
         raise AdapterError(f"weights are one of {', '.join(DTYPES)}, not {min(unknown)!r:.50}")
-    return [BucketSpec(digest, lay_out(tensors)) for digest, tensors in described]
+    return [BucketSpec(digest, lay_out(sorted(tensors))) for digest, tensors in described]
 
 
 def bucket_head(spec: BucketSpec) -> bytes:

@@ -20,7 +20,7 @@ from rlserve.errors import InvalidRequestError
 from rlserve.lora.table import LayerTable
 from rlserve.protocol.replies import Mode, ReplicaDetails, ReplicaState
 from rlserve.protocol.versions import INT64, Version
-from rlserve.weights.value import Adapter, WholeTensors, borrow
+from rlserve.weights.value import Branches, Weights, WholeTensors, borrow
 
 
 class Lora(Strict):
@@ -132,30 +132,30 @@ class ModelInfo:
     denoisers: tuple[DenoiserFiles, ...] = ()
 
 
-# A trainer's manifest is the same at every step.
+# A trainer's layers are the same at every step.
 _dumps = lru_cache(8)(pickle.dumps)
 _loads = lru_cache(8)(pickle.loads)
 
 
-class PackedAdapter(NamedTuple):
-    """An adapter in the object store. Ray reads a NumPy array there without a copy."""
+class PackedWeights(NamedTuple):
+    """Weights in the object store. Ray reads a NumPy array there without a copy."""
 
-    manifest: bytes
-    data: np.ndarray
-    whole: WholeTensors | None = None  # without their buffers: each bucket is an object of its own
+    branches: tuple[bytes, np.ndarray] | None  # their pickled layers, and their buffer
+    whole: WholeTensors | None  # without their buffers: each bucket is an object of its own
 
     @classmethod
-    def of(cls, adapter: Adapter) -> PackedAdapter:
-        return cls(_dumps(adapter.manifest), adapter.buffer.numpy(), adapter.whole and adapter.whole.without_buffers())
+    def of(cls, weights: Weights) -> PackedWeights:
+        branches = (_dumps(weights.layers), weights.branches.buffer.numpy()) if weights.branches else None
+        return cls(branches, weights.whole and weights.whole.without_buffers())
 
-    def open(self, digest: str | None = None, buckets: Mapping[str, np.ndarray] | None = None) -> Adapter:
+    def open(self, digest: str | None = None, buckets: Mapping[str, np.ndarray] | None = None) -> Weights:
         """A view: it keeps the object in the store while it lives."""
+        branches = Branches(_loads(self.branches[0]), borrow(self.branches[1])) if self.branches else None
         buffers = {key: borrow(data) for key, data in (buckets or {}).items()}
-        whole = self.whole and replace(self.whole, buffers=buffers)
-        return Adapter(borrow(self.data), _loads(self.manifest), digest, whole=whole)
+        return Weights(branches, self.whole and replace(self.whole, buffers=buffers)).with_digest(digest)
 
 
-Weights = tuple[tuple[Version, float], ...]  # the versions that a request runs, each with its scale; () is the base
+VersionStack = tuple[tuple[Version, float], ...]  # what a request runs, each with its scale; () is the base model
 
 
 class ShareSummary(NamedTuple):

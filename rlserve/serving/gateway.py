@@ -22,7 +22,6 @@ from rlserve.errors import (
     RLServeError,
     TooLargeError,
 )
-from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
 from rlserve.protocol.api import PublisherApi, WorkerApi
 from rlserve.protocol.messages import (
@@ -30,10 +29,10 @@ from rlserve.protocol.messages import (
     Lora,
     LoraStack,
     ModelInfo,
-    PackedAdapter,
+    PackedWeights,
     SampleReply,
     ShareSummary,
-    Weights,
+    VersionStack,
 )
 from rlserve.protocol.replies import AdapterStatus, CallerStatus, IngressStatus, Status
 from rlserve.protocol.reward_inputs import ImageSize, ImageStack, RewardRequest
@@ -47,9 +46,10 @@ from rlserve.serving.request_times import RequestTimes
 from rlserve.serving.rewards.caller import RewardCaller
 from rlserve.serving.uploads import uploaded
 from rlserve.waiting import Signal, all_of, countdown, removal, retry, retry_change, spawn, within
+from rlserve.weights.value import Weights
 
 
-# MERGED: The attempts at requests that the ingress is working on: what a sleep must wait for, and which leases must last.
+# MERGED: The attempts at requests under way in the ingress: what a sleep must wait for, and which leases must last.
 @dataclass(eq=False)
 class Attempt:
     """A retry may begin before the attempt that it repeats has ended. Both then share one lease."""
@@ -119,19 +119,19 @@ class Attempts:
 
 
 # MERGED: Which versions may run together.
-def check_stack(weights: Weights, config: ServeConfig) -> None:
+def check_stack(versions: VersionStack, config: ServeConfig) -> None:
     """Refuses a stack that no replica could run, or in which a member would have no effect."""
     seen = set()
-    for version, scale in weights:
+    for version, scale in versions:
         label = f"{version.name} v{version.version}"
         if version.full and scale != 1:
             raise InvalidRequestError(f"{label} is full weights, which have no scale", "scale")
         if label in seen:
             raise InvalidRequestError(f"lora names {label} twice; for more strength, give it a scale", "lora")
         seen.add(label)
-    if len(full := [version.name for version, _ in weights if version.full]) > 1:
+    if len(full := [version.name for version, _ in versions if version.full]) > 1:
         raise InvalidRequestError(f"{' and '.join(full)} are each full weights; a stack takes only one such", "lora")
-    if (count := len({version.digest for version, _ in weights})) > config.max_cpu_loras:
+    if (count := len({version.digest for version, _ in versions})) > config.max_cpu_loras:
         raise InvalidRequestError(f"the stack has {count} members; max_cpu_loras is {config.max_cpu_loras}", "lora")
 
 
@@ -143,7 +143,7 @@ CONTROL_TIMEOUT = 120.0  # for calls that wait only for the publisher, which res
 class Answered(NamedTuple):
     request: ImageRequest
     plan: Plan
-    weights: Weights
+    versions: VersionStack
     summaries: list[ShareSummary]  # in the plan's order
     timings: dict[str, float]
 
@@ -209,17 +209,17 @@ class Gateway:
             scores = f" and their scores from the reward {' and '.join(plan.rewards)}" if plan.rewards else ""
             return f"{len(plan)} samples{scores}{'' if self._dispatcher.has_replicas else ', with no replica ready'}"
 
-        async def run() -> tuple[Weights, list[TimedReply]]:
+        async def run() -> tuple[VersionStack, list[TimedReply]]:
             nonlocal resolved
-            weights = await self._resolve(stack, attempts)
+            versions = await self._resolve(stack, attempts)
             resolved = True
-            return weights, await self._dispatcher.run(plan, weights, fetch)
+            return versions, await self._dispatcher.run(plan, versions, fetch)
 
         with self.admission.admit(plan), contextlib.ExitStack() as running:
             # Callers choose their keys. One that is used again for another adapter or version must not find this lease.
             leases = [f"{key}/{fingerprint(member.model_dump())}" for member in stack]
             attempts = [running.enter_context(self._attempts.running(lease)) for lease in leases or (None,)]
-            weights, replies = await within(timeout, waiting_for, run())
+            versions, replies = await within(timeout, waiting_for, run())
             pieces = [reply.piece for reply, _ in replies]
             if not all(isinstance(piece, Packed) for piece in pieces):
                 for attempt in attempts:
@@ -228,7 +228,7 @@ class Gateway:
         timed = [TimedShare(reply.summary.replica, reply.summary.seconds, at) for reply, at in replies]
         timings = request_phases(timed, began, clock())
         for listener in self.listeners:
-            listener(Answered(request, plan, weights, summaries, timings))
+            listener(Answered(request, plan, versions, summaries, timings))
         return SampleReply(pieces, timings)
 
     async def reward(
@@ -280,7 +280,7 @@ class Gateway:
             what = f"{len(sizes)} scores from the reward {name}"
             return await within(timeout or self.config.request_timeout, what, run())
 
-    async def _resolve(self, stack: LoraStack, attempts: list[Attempt]) -> Weights:
+    async def _resolve(self, stack: LoraStack, attempts: list[Attempt]) -> VersionStack:
         """Resolves and leases each member, once."""
 
         async def resolve(member: Lora | None, attempt: Attempt) -> Admitted:
@@ -291,14 +291,14 @@ class Gateway:
 
         admitted = await all_of(map(resolve, stack or [None], attempts))
         members = zip(stack, (each.version for each in admitted), strict=False)
-        weights = tuple((version, self._scale(member, version)) for member, version in members if version is not None)
-        check_stack(weights, self.config)
+        versions = tuple((version, self._scale(member, version)) for member, version in members if version is not None)
+        check_stack(versions, self.config)
         if not all(each.ready for each in admitted):
             pairs = zip(attempts, admitted, strict=True)
             turn = {attempt.lease: each.version for attempt, each in pairs if attempt.lease and each.version}
             while not await self.ask(lambda publisher: publisher.take_turn(turn), self.config.request_timeout):
                 pass
-        return weights
+        return versions
 
     def _scale(self, member: Lora, version: Version) -> float:
         is_default = version.name == DEFAULT_ADAPTER and self.has_default and not version.full
@@ -319,17 +319,17 @@ class Gateway:
             lora = lora.model_copy(update={"name": DEFAULT_ADAPTER}) if self.has_default else None
         return await self.ask(lambda publisher: publisher.admit(key, lora, optional), self.config.request_timeout)
 
-    async def read(self, path: Path) -> Adapter:
+    async def read(self, path: Path) -> Weights:
         limit = self.config.max_adapter_bytes
         return await asyncio.to_thread(read_adapter, path, table=self.model_info.table, max_bytes=limit)
 
     async def publish(
-        self, name: str, adapter: Adapter, options: PublishOptions, sender: Sender | None = None
+        self, name: str, weights: Weights, options: PublishOptions, sender: Sender | None = None
     ) -> AdapterStatus:
-        packed = [await rpc.put(PackedAdapter.of(adapter))]
+        packed = [await rpc.put(PackedWeights.of(weights))]
 
         async def attempt(publisher: PublisherApi) -> AdapterStatus:
-            async with uploaded(publisher, adapter):
+            async with uploaded(publisher, weights):
                 return await publisher.publish(name, packed, options, sender)
 
         return await self.change(attempt, self.config.request_timeout)

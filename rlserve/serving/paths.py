@@ -16,7 +16,7 @@ from rlserve.errors import ConflictError, ForbiddenError, GoneError, InvalidRequ
 from rlserve.lora.formats import adapter_files
 from rlserve.lora.formats.locations import file_signature
 from rlserve.protocol.api import PublisherApi
-from rlserve.protocol.messages import Admitted, Lora, PackedAdapter
+from rlserve.protocol.messages import Admitted, Lora, PackedWeights
 from rlserve.protocol.versions import Version, check_name
 from rlserve.serving import rpc
 from rlserve.serving.uploads import uploaded
@@ -64,12 +64,12 @@ class PathAdapters:
             exact = lora.model_copy(update={"version": known.version, "digest": known.digest})
             with contextlib.suppress(ConflictError, GoneError, NotFoundError, StorageError):
                 return await self._gateway.ask(lambda publisher: publisher.admit(key, exact))
-        adapter = await self._gateway.read(path)
-        digest = await asyncio.to_thread(lambda: adapter.digest)
-        packed = [await rpc.put(PackedAdapter.of(adapter))]
+        weights = await self._gateway.read(path)
+        digest = await asyncio.to_thread(lambda: weights.digest)
+        packed = [await rpc.put(PackedWeights.of(weights))]
 
         async def publish_and_admit(publisher: PublisherApi) -> Admitted:
-            async with uploaded(publisher, adapter):
+            async with uploaded(publisher, weights):
                 return await publisher.admit_path(key, lora, packed, str(path))
 
         admitted = await self._gateway.change(publish_and_admit, timeout)

@@ -25,7 +25,7 @@ from rlserve.errors import (
     RLServeError,
 )
 from rlserve.protocol.api import PublisherApi, WorkerApi
-from rlserve.protocol.messages import Cursor, DesiredState, ProbeReply, ShareReply, Weights, WorkerReport
+from rlserve.protocol.messages import Cursor, DesiredState, ProbeReply, ShareReply, VersionStack, WorkerReport
 from rlserve.protocol.replies import ReplicaDetails, ReplicaState
 from rlserve.serving import rpc
 from rlserve.serving.autoscaling import DemandGauge
@@ -104,10 +104,10 @@ class Worker:
         assert self._engine is not None
         return self._engine
 
-    async def run(self, plan: Plan, weights: Weights, *, prefer: str | None, demand: int) -> ShareReply:
+    async def run(self, plan: Plan, versions: VersionStack, *, prefer: str | None, demand: int) -> ShareReply:
         """Samples with exactly these versions. `prefer` is for `PreferenceRouter`, and `demand` for the autoscaler."""
         with self._demand.during_share(demand):
-            return await self._sample(plan, weights)
+            return await self._sample(plan, versions)
 
     async def probe(self, *, prefer: str | None) -> ProbeReply:
         if self.engine.failure:
@@ -118,13 +118,13 @@ class Worker:
         """Serve calls this by name."""
         return self._demand.read()
 
-    async def _sample(self, plan: Plan, weights: Weights) -> ShareReply:
+    async def _sample(self, plan: Plan, versions: VersionStack) -> ShareReply:
         await self._awake.wait()
         if self.engine.failure:
             raise ReplicaFailedError(self.engine.failure)
         scorer = GroupScorer(plan, self._rewards)
         scored = ScoredFrames(scorer.on_group, self._config)
-        future = await self._versions.submit(plan, weights, scored.on_group if plan.rewards else None)
+        future = await self._versions.submit(plan, versions, scored.on_group if plan.rewards else None)
 
         async def sampled() -> tuple[Batch, float]:
             return await asyncio.wrap_future(future), time.monotonic()
@@ -137,7 +137,7 @@ class Worker:
             future.cancel()
         timings = batch.timings | {"reward": time.monotonic() - finished if plan.rewards else 0.0}
         own_seconds = timings.pop("own", 0.0)
-        batch = replace(stamped(batch, weights), rewards=rewards, timings=timings)
+        batch = replace(stamped(batch, versions), rewards=rewards, timings=timings)
         packed = packing.pack(batch)
         small = sum(raw.size for _, _, raw in packed.buffers.values()) < _INLINE_BYTES
         summary = summarise(batch, self._id, self._config, scored.frames)
@@ -194,13 +194,13 @@ class Worker:
             "device": engine.device.type,
             "dtype": engine.dtype,
             "counts": {**engine.counts, **self._versions.counts},
-            "adapter_bytes": engine.adapters.nbytes,
+            "adapter_bytes": engine.cache.branch_bytes,
             "fallbacks": list(engine.fallbacks),
             "error": engine.failure,
             **engine.usage(),
         }
         state: ReplicaState = "failed" if engine.failure else "ready" if self._awake.is_set() else "asleep"
-        return WorkerReport(self._id, state, self._cursor, engine.adapters.digests(), details)
+        return WorkerReport(self._id, state, self._cursor, engine.cache.digests(), details)
 
     async def check_health(self) -> None:
         """Serve's own check passes while the engine's thread is stuck."""

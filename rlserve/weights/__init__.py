@@ -1,1 +1,1 @@
-"""A version's weights as one value, and how they are read from a trainer and packed."""
+"""A version's weights as one value, and their way from a trainer's model or files into a denoiser."""

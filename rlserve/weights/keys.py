@@ -1,12 +1,29 @@
-"""The many spellings of a tensor's key, and the one name that they stand for."""
+"""The names of a pipeline's parts and tensors: their many spellings, and the canonical name that those stand for."""
 
 import re
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from rlserve.errors import AdapterError, listing
 
 # Wan 2.2's denoiser for the low-noise steps. Its layers' names keep this prefix, as a text encoder's do.
 SECOND_DENOISER = "transformer_2"
 SECOND_PREFIX = f"{SECOND_DENOISER}."
 DENOISER_PREFIXES = ("", SECOND_PREFIX)
+# The attributes of a pipeline that can hold trained weights.
+DENOISERS = ("transformer", "unet", SECOND_DENOISER)
+TEXT_ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3", "text_encoder_4")
+# The layers of two denoisers have the same names and shapes, so a source must say which one it is for.
+TWO_DENOISERS = ("transformer", SECOND_DENOISER)
+BY_DENOISER = '{"transformer": ..., "transformer_2": ...}'
+
+# The layers that diffusers' `fuse_projections` adds, each with the separate ones that it repeats.
+FUSED = {
+    "to_qkv": ("to_q", "to_k", "to_v"),
+    "to_kv": ("to_k", "to_v"),
+    "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
+    "to_added_kv": ("add_k_proj", "add_v_proj"),
+}
 
 # What torch.compile, FSDP and activation checkpointing put anywhere into a path.
 WRAPPER = re.compile("_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module")
@@ -31,6 +48,7 @@ _KEY = re.compile(
 _PROCESSOR = re.compile(r"\.processor\.(to_[qkv]|to_out)$")
 # Some Z-Image files spell a layer `to.q` in the keys of its weights, and `to_q` in that of its alpha.
 _DOTTED = re.compile(r"\.to\.([qkv])$")
+_EXACT = re.compile(r"\^\(\?:(.+)\)\$")
 
 
 class Key(NamedTuple):
@@ -58,7 +76,7 @@ def component(name: str) -> str:
 
 
 def parse_key(key: str) -> Key | None:
-    """What a tensor is, or None if it is no part of a LoRA branch."""
+    """Which tensor of which branch the key names, or None if it is no part of a LoRA branch."""
     match = _KEY.fullmatch(_WRAPPERS.sub("", key)) if len(key) <= 1000 else None
     if match is None:
         return None
@@ -67,3 +85,45 @@ def parse_key(key: str) -> Key | None:
     layer = _PROCESSOR.sub(lambda old: ".to_out.0" if old[1] == "to_out" else f".{old[1]}", match["layer"])
     adapter = match["adapter"] or match["owner"] or match["bias_owner"]
     return Key(canonical_name(_DOTTED.sub(r".to_\1", layer)), role, adapter)
+
+
+def is_lokr(keys: Iterable[str]) -> bool:
+    return any(".lokr_" in key for key in keys)
+
+
+def in_second(name: str) -> str:
+    """A canonical name, moved from the first denoiser to the second."""
+    return name if component(name) else SECOND_PREFIX + name
+
+
+def is_by_denoiser(source: Any) -> bool:
+    """Whether it is {"transformer": ..., "transformer_2": ...} or a part of that, rather than a state dict."""
+    if not isinstance(source, Mapping) or not any(name in source for name in TWO_DENOISERS):
+        return False
+    if others := [str(key) for key in source if key not in TWO_DENOISERS]:
+        raise AdapterError(f"adapters by denoiser are {BY_DENOISER}, without {listing(others)}")
+    return True
+
+
+def refuse_text_encoders(names: Iterable[str]) -> None:
+    if found := [canonical_name(name) for name in names if component(name) not in DENOISER_PREFIXES]:
+        raise AdapterError(
+            f"only a denoiser's tensors can be replaced whole, not a text encoder's: {listing(found)}. Keep them as "
+            "the checkpoint has them, and train such layers through target_modules"
+        )
+
+
+def exact_entry(names: Iterable[str]) -> str:
+    """An entry for `modules_to_save` that lists single tensors, for which PEFT has no option.
+
+    It matches no module, so PEFT wraps nothing for it, but keeps it in the model's config. That way neither a model
+    that has loaded the tensors nor a folder that has lost them can pass for a plain adapter. It is one entry because
+    PEFT compiles each anew for every module.
+    """
+    return f"^(?:{'|'.join(map(re.escape, names))})$"
+
+
+def exact_names(modules_to_save: Iterable[str]) -> set[str]:
+    """The tensors that an `exact_entry` among these lists."""
+    matches = filter(None, map(_EXACT.fullmatch, modules_to_save))
+    return {name.replace("\\", "") for match in matches for name in match[1].split("|")}

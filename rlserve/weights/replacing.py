@@ -1,7 +1,6 @@
 """Copies whole tensors over a denoiser's own, and back. Addresses stay, so compiled code and CUDA graphs stay valid."""
 
 import contextlib
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
@@ -12,130 +11,20 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from rlserve.errors import AdapterError, InvalidRequestError, TooLargeError
-from rlserve.lora.branch import FUSED
-from rlserve.lora.formats.tensor_file import TensorFile
-from rlserve.weights.keys import canonical_name
-from rlserve.weights.table import denoiser_tensors
-from rlserve.weights.value import DTYPES, Adapter, WholeTensors, listing
+from rlserve.errors import AdapterError, TooLargeError
+from rlserve.weights.keys import FUSED, canonical_name
+from rlserve.weights.tensor_file import TensorFile
+from rlserve.weights.tensor_table import denoiser_tensors
+from rlserve.weights.value import DTYPES, WholeTensors
 
-# MERGED: The base model's values of the tensors that a version has replaced.
 WeightFiles = Mapping[str, Sequence[Path]]  # each denoiser's safetensors files, by the prefix of its tensors' names
-
-
-class OriginalLostError(Exception):
-    """The checkpoint was overwritten. Nothing wrong has been copied, so weights that don't need it still work."""
-
-
-class _InFile(NamedTuple):
-    path: Path
-    file: TensorFile  # no memory map, which would kill the process if the file had been cut short
-    key: str
-
-
-class Originals:
-    """Where the checkpoint's files hold a tensor, only its digest is kept, so replicas share the page cache's copy.
-
-    The files stay open, so deleting one or renaming another over it does no harm. Any other tensor is copied.
-    """
-
-    def __init__(self, files: WeightFiles) -> None:
-        self._files = files
-        self._kept: dict[str, Tensor | bytes] = {}  # a copy, or a digest
-
-    @property
-    def copied_bytes(self) -> int:
-        return sum(kept.nbytes for kept in self._kept.values() if isinstance(kept, Tensor))
-
-    def keep(self, name: str, tensor: Tensor) -> None:
-        """Call it before the tensor is replaced. Only the first call for a name counts."""
-        if name not in self._kept:
-            value = tensor.detach().to("cpu")
-            digest = _digest(value) if name in self._places else None
-            in_file = digest is not None and self._read(name, value, digest) is not None
-            self._kept[name] = digest if digest and in_file else value.clone()
-
-    def get(self, name: str, like: Tensor) -> Tensor:
-        kept = self._kept[name]
-        value = kept if isinstance(kept, Tensor) else self._read(name, like, kept)
-        if value is None:
-            raise OriginalLostError(
-                f"this request needs the base model's {name}, and {self._places[name].path} was overwritten or can't "
-                "be read any more. Put the file's contents back, or restart the service"
-            )
-        return value
-
-    def restored(self, name: str) -> None:
-        """A model that has no files is its owner's, who may change it between adapters."""
-        if not self._files:
-            del self._kept[name]
-
-    def forget(self) -> None:
-        """For when the base itself has changed."""
-        self._kept.clear()
-
-    def _read(self, name: str, like: Tensor, digest: bytes) -> Tensor | None:
-        _, file, key = self._places[name]
-        if file.tensors[key].shape != like.shape:
-            return None
-        try:
-            value = file.tensor(key).to(like.dtype)
-        except (OSError, AdapterError):
-            return None
-        return value if _digest(value) == digest else None
-
-    @cached_property
-    def _places(self) -> dict[str, _InFile]:
-        places = {}
-        for prefix, paths in self._files.items():
-            for path in paths:
-                # It may be anything by now. Then its tensors are copied.
-                with contextlib.suppress(OSError, AdapterError, TooLargeError):
-                    handle = path.open("rb", buffering=0)
-                    weakref.finalize(self, handle.close)
-                    file = TensorFile(handle, str(path), sys.maxsize)
-                    for key, entry in file.tensors.items():
-                        if entry.dtype in DTYPES:
-                            places[canonical_name(prefix + key)] = _InFile(path, file, key)
-        return places
-
-
-def _digest(tensor: Tensor) -> bytes:
-    return xxhash.xxh3_128_digest(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
-
-
-WeightsKey = tuple[str, ...]  # equal for stacks that run on the same denoiser weights; () is the base model's
-
-
-def whole_parts(adapters: Iterable[Adapter]) -> list[WholeTensors]:
-    """What a stack replaces, with full weights first: an adapter's tensors go over those."""
-    parts = [adapter.whole for adapter in adapters if adapter.whole is not None]
-    return sorted(parts, key=lambda part: (not part.full, part.digest))
-
-
-def weights_key(parts: Sequence[WholeTensors]) -> WeightsKey:
-    return tuple(part.digest for part in parts)
-
-
-def check_parts(parts: Sequence[WholeTensors]) -> None:
-    """Refuses a stack in which one member would undo another."""
-    if sum(part.full for part in parts) > 1:
-        raise InvalidRequestError("a stack takes only one member that is full weights", "lora")
-    seen: set[str] = set()
-    for part in parts:
-        if not part.full:
-            if both := seen & part.shapes.keys():
-                raise InvalidRequestError(
-                    f"two adapters of the stack each replace {listing(sorted(both))}, so they can't run together",
-                    "lora",
-                )
-            seen |= part.shapes.keys()
+WeightsKey = tuple[str, ...]  # the digests of the whole tensors that a denoiser holds; () for the base model
 
 
 class TensorReplacer:
-    """It notes where each tensor's value came from as it goes, so any change can follow one that failed midway.
+    """Knows which bucket each replaced tensor came from, so a change is right even after one that failed midway.
 
-    It holds digests and no buffer, so a version that is dropped is freed though its values stay in the model.
+    It holds digests and no buffers, so a version that is dropped is freed though its values stay in the model.
     """
 
     def __init__(self, denoisers: Mapping[str, nn.Module]) -> None:
@@ -146,11 +35,12 @@ class TensorReplacer:
         self._sources: dict[str, str | None] = {}  # each replaced tensor's bucket; None if it is half written
 
     def keep_originals(self, parts: Sequence[WholeTensors]) -> None:
-        """`load` does this too. It is slow only the first time."""
+        """Saves the base values that these parts will replace, as `load` does. It is slow only the first time."""
         self._keep((name for part in parts for name in part.shapes), denoiser_tensors(self._denoisers))
 
     @torch.inference_mode()
     def load(self, parts: Sequence[WholeTensors]) -> None:
+        """Gives the denoiser these tensors, later parts over earlier ones, and the base's values everywhere else."""
         tensors = denoiser_tensors(self._denoisers)  # anew each time, since moving a module replaces its buffers
         wanted = {
             name: (bucket, spec) for part in parts for bucket in part.buckets() for name, spec in bucket.spec.layout
@@ -165,7 +55,7 @@ class TensorReplacer:
             if self._sources.get(name) != bucket.spec.digest:
                 self._write(name, spec.view(bucket.buffer), tensors)
                 self._sources[name] = bucket.spec.digest
-        self.loaded = weights_key(parts)
+        self.loaded = tuple(part.digest for part in parts)
 
     def write_for_good(self, parts: Sequence[WholeTensors]) -> None:
         """Makes the base, with these tensors, the new base. The caller may then change it further."""
@@ -195,3 +85,85 @@ def _fused_copies(name: str, tensors: Mapping[str, Tensor]) -> Iterable[Tensor]:
         if leaf in members and (joined := tensors.get(f"{parent}{dot}{fused}.{kind}")) is not None:
             start = sum(len(tensors[f"{parent}{dot}{each}.{kind}"]) for each in members[: members.index(leaf)])
             yield joined[start : start + len(tensors[name])]
+
+
+class OriginalLostError(Exception):
+    """The checkpoint was overwritten. Nothing wrong has been copied, so weights that don't need it still work."""
+
+
+class _InFile(NamedTuple):
+    path: Path
+    file: TensorFile
+    key: str
+
+
+class Originals:
+    """The base model's values of the tensors that have been replaced.
+
+    If the checkpoint's files hold a tensor, only its digest is kept, so that replicas share the page cache's copy. The
+    files stay open, so deleting one or renaming another over it does no harm. Any other tensor is copied.
+    """
+
+    def __init__(self, files: WeightFiles) -> None:
+        self._files = files
+        self._kept: dict[str, Tensor | bytes] = {}  # a copy, or a digest
+
+    @property
+    def copied_bytes(self) -> int:
+        return sum(kept.nbytes for kept in self._kept.values() if isinstance(kept, Tensor))
+
+    def keep(self, name: str, tensor: Tensor) -> None:
+        """Call it before the tensor is replaced. Only the first call for a name counts."""
+        if name not in self._kept:
+            value = tensor.detach().to("cpu")
+            digest = _digest(value) if name in self._places else None
+            in_file = digest is not None and self._read(name, value, digest) is not None
+            self._kept[name] = digest if digest and in_file else value.clone()
+
+    def get(self, name: str, like: Tensor) -> Tensor:
+        kept = self._kept[name]
+        value = kept if isinstance(kept, Tensor) else self._read(name, like, kept)
+        if value is None:
+            raise OriginalLostError(
+                f"this request needs the base model's {name}, and {self._places[name].path} was overwritten or can't "
+                "be read any more. Put the file's contents back, or restart the service"
+            )
+        return value
+
+    def restored(self, name: str) -> None:
+        """Forgets the copy if the model has no files. Such a model is the user's, who may change it meanwhile."""
+        if not self._files:
+            del self._kept[name]
+
+    def forget(self) -> None:
+        """For when the base itself has changed."""
+        self._kept.clear()
+
+    def _read(self, name: str, like: Tensor, digest: bytes) -> Tensor | None:
+        _, file, key = self._places[name]
+        if file.specs[key].shape != like.shape:
+            return None
+        try:
+            value = file.tensor(key).to(like.dtype)
+        except (OSError, AdapterError):
+            return None
+        return value if _digest(value) == digest else None
+
+    @cached_property
+    def _places(self) -> dict[str, _InFile]:
+        places = {}
+        for prefix, paths in self._files.items():
+            for path in paths:
+                # If the file is gone or damaged, its tensors are copied instead.
+                with contextlib.suppress(OSError, AdapterError, TooLargeError):
+                    handle = path.open("rb", buffering=0)
+                    weakref.finalize(self, handle.close)
+                    file = TensorFile(handle, str(path))
+                    for key, spec in file.specs.items():
+                        if spec.dtype in DTYPES:
+                            places[canonical_name(prefix + key)] = _InFile(path, file, key)
+        return places
+
+
+def _digest(tensor: Tensor) -> bytes:
+    return xxhash.xxh3_128_digest(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)

@@ -1,138 +1,58 @@
-"""Telling the kinds of source apart, and reading each in the model's order."""
+"""Full weights as a stream of named tensors, from wherever they are: a model, a dict, a stream, a folder or uploads."""
 
 import contextlib
+import functools
 import itertools
-import math
+import json
 import os
 import re
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
-from rlserve.errors import AdapterError
-from rlserve.lora.formats import denoisers
-from rlserve.lora.table import DENOISERS, LayerTable
+from rlserve.errors import AdapterError, listing
 from rlserve.weights import packing
-from rlserve.weights.files import (
-    UnreadTensor,
-    WeightsFile,
-    locate_weights,
-    require_all_shards,
-    tensors_at,
-    tensors_in_upload,
+from rlserve.weights.keys import (
+    BY_DENOISER,
+    DENOISERS,
+    SECOND_DENOISER,
+    SECOND_PREFIX,
+    TWO_DENOISERS,
+    canonical_name,
+    component,
+    in_second,
+    is_by_denoiser,
 )
-from rlserve.weights.keys import SECOND_DENOISER, SECOND_PREFIX, canonical_name, component
-from rlserve.weights.models import Shard, gather, is_sharded, model_tensors
-from rlserve.weights.value import listing
+from rlserve.weights.models import full_tensors
+from rlserve.weights.sharding import Shard, gather_stream, is_sharded
+from rlserve.weights.tensor_file import MAX_HEADER_BYTES, ReopenedFile, TensorFile, reading, refuse_pickle
+from rlserve.weights.tensor_table import TensorTable
 
-# MERGED: Full weights, from wherever they are, as a stream of named tensors.
-# ruff: noqa: F401
-
-
-# MERGED: From the keys of a source of full weights to canonical names.
 _OF_AN_ADAPTER = re.compile(r"(?:^|[._])(?:lora|lokr|hada)[._]|\.(?:base_layer|modules_to_save|original_module)\.")
-
-
-class SourceKey(NamedTuple):
-    key: str
-    denoiser: str | None  # the one that its source is known to be for
-
-
-Entry = tuple[SourceKey, Any]  # with a tensor, a shard of one, or one that is yet to be read
-
-
-def as_pair(item: Any) -> tuple[str, Any]:
-    if not (isinstance(item, tuple | list) and len(item) == 2):
-        raise AdapterError(f"a stream of weights gives (name, tensor) pairs, not a {type(item).__name__}")
-    if not isinstance(item[0], str):
-        raise AdapterError(f"the names of tensors are strings, not {item[0]!r:.100}")
-    return item[0], item[1]
-
-
-class Naming:
-    """Names the tensors of one source."""
-
-    def __init__(self, table: LayerTable) -> None:
-        self._table = table
-        self._has_unnamed = False
-        self._has_second = False
-
-    def name(self, source_key: SourceKey) -> str:
-        key, denoiser = source_key
-        name = canonical_name(key)
-        if component(name) == SECOND_PREFIX:
-            self._has_second = True
-            if denoiser not in (None, SECOND_DENOISER):
-                raise AdapterError(f"the weights given for {denoiser} hold {name:.300}")
-        elif denoiser == SECOND_DENOISER:
-            name = denoisers.in_second(name)
-        elif denoiser is None and denoisers.NAMES[0] not in key.split("."):
-            self._has_unnamed = True
-        if name not in self._table.tensors.tensors and _OF_AN_ADAPTER.search(name):
-            raise AdapterError(
-                f"{key:.300} belongs to an adapter, or to a model that has one, and keys can't say whether it is "
-                "merged. Pass the model itself once it is merged; or publish the adapter, without full=True",
-                "full",
-            )
-        return name
-
-    def check_named(self) -> None:
-        """Call it after the last key: those beside a `transformer_2.` key need no prefix."""
-        if self._has_unnamed and not self._has_second and self._table.has_second_denoiser:
-            raise AdapterError(
-                "the pipeline has two denoisers, and these weights don't say which one they are for: pass them in a "
-                f"dict, {denoisers.BY_NAME}, with either key or both; or begin their keys with `transformer.` or "
-                f"`{SECOND_PREFIX}`; or put their files in a folder of that name"
-            )
-
-
-# MERGED: Gathering a stream of sharded tensors a bucket at a time, in step with the other ranks.
-def gathered(entries: Iterable[Entry], timeout: float, drain: int) -> Generator[Entry, None, None]:
-    """The same entries with whole tensors. `timeout` bounds each wait for the other ranks.
-
-    A rank that stops early would leave the others waiting in a collective, ours or the stream's own. So closing this
-    in a distributed job still takes part in them, for up to `drain` more entries, and keeps nothing.
-    """
-    stream = iter(entries)
-    try:
-        while batch := _next_batch(stream):
-            yield from _whole(batch, timeout)
-    except GeneratorExit:
-        if dist.is_available() and dist.is_initialized():
-            rest = itertools.islice(stream, drain)
-            with contextlib.suppress(Exception):  # the caller is already raising the error that matters
-                while batch := _next_batch(rest):
-                    _whole(batch, timeout)
-        raise
-
-
-def _next_batch(stream: Iterator[Entry]) -> list[Entry]:
-    """About a bucket of sharded tensors. A plain one ends the batch: the stream may reuse its memory for the next."""
-    batch = []
-    size = 0
-    for name, tensor in stream:
-        batch.append((name, tensor))
-        if not is_sharded(tensor):
-            break
-        size += math.prod(tensor.shape) * tensor.dtype.itemsize
-        if size >= packing.BUCKET_BYTES:
-            break
-    return batch
-
-
-def _whole(batch: list[Entry], timeout: float) -> list[Entry]:
-    whole = gather({index: tensor for index, (_, tensor) in enumerate(batch)}, timeout)
-    return [(name, whole[index]) for index, (name, _) in enumerate(batch)]
-
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})")
+_INDEX = re.compile(r"\.safetensors(\.\w+)?\.index(\.\w+)?\.json$")
+_USUAL = ("diffusion_pytorch_model", "model")  # the stems of the files that diffusers and transformers save
 
 NamedTensors = Generator[tuple[str, torch.Tensor], None, None]
 
 
-def named_tensors(source: Any, table: LayerTable, timeout: float, ignore_adapters: bool = False) -> NamedTensors:
+class _SourceKey(NamedTuple):
+    key: str
+    denoiser: str | None  # the one that its source is known to be for
+
+
+class _UnreadTensor(NamedTuple):
+    shape: tuple[int, ...]
+    read: Callable[[], torch.Tensor]
+
+
+_Entry = tuple[_SourceKey, Any]  # with a tensor, a shard of one, or one that is yet to be read
+
+
+def named_tensors(source: Any, table: TensorTable, timeout: float, ignore_adapters: bool = False) -> NamedTensors:
     """The denoisers' tensors by canonical name, for `pack_full`. Each is valid until the next is asked for.
 
     The source is a model or pipeline, a state dict, an iterable of named tensors, a path, or
@@ -141,44 +61,38 @@ def named_tensors(source: Any, table: LayerTable, timeout: float, ignore_adapter
 
     Every rank of a sharded model must read this, and close it if it stops early. `timeout` bounds each wait for them.
     """
-    files: list[WeightsFile] = []
+    files: list[ReopenedFile] = []
     parts = [_entries(part, denoiser, table, files, ignore_adapters) for denoiser, part in _by_denoiser(source)]
     entries = itertools.chain(*(_checked_in_order(part, table) if isinstance(part, list) else part for part in parts))
-    naming = Naming(table)
+    naming = _Naming(table)
     # A stream that is much longer than the model may have no end.
-    longest = 4 * (len(table.tensors.tensors) + len(table.tensors.integers))
-    with contextlib.closing(gathered(entries, timeout, longest)) as whole:
-        for key, tensor in whole:
-            yield naming.name(key), tensor.read() if isinstance(tensor, UnreadTensor) else tensor
+    longest = 4 * (len(table.tensors) + len(table.integers))
+    with contextlib.closing(gather_stream(entries, packing.BUCKET_BYTES, timeout, longest)) as gathered:
+        for key, tensor in gathered:
+            yield naming.name(key), tensor.read() if isinstance(tensor, _UnreadTensor) else tensor
     naming.check_named()
-    for file in files:  # a checkpoint that was saved again meanwhile could have given shards of both
+    for file in files:  # if the checkpoint was saved again meanwhile, the shards could be from both saves
         file.check_unchanged()
 
 
 def uploaded_tensors(
-    files: Sequence[tuple[str, IO[bytes]]], table: LayerTable, denoiser: str | None = None
+    files: Sequence[tuple[str, IO[bytes]]], table: TensorTable, denoiser: str | None = None
 ) -> NamedTensors:
-    """As `named_tensors`, from seekable safetensors files with their names. Those that end in .json are passed over.
+    """As `named_tensors`, from seekable safetensors files with their names. Those that end in .json are ignored.
 
     `denoiser` says which one they are for, and so does a name such as `transformer_2/model.safetensors`.
     """
     if denoiser not in (None, *DENOISERS):
         raise AdapterError(f"denoiser is one of {', '.join(DENOISERS)}, not {denoiser!r:.100}", "denoiser")
-    require_all_shards(name for name, _ in files)
-    entries = [
-        (SourceKey(key, denoiser or _folder_says(PurePosixPath(name).parent.name, table)), tensor)
-        for name, file in files
-        if not name.endswith(".json")
-        for key, tensor in tensors_in_upload(name, file)
-    ]
-    naming = Naming(table)
+    _require_all_shards(name for name, _ in files)
+    entries = []
+    for name, file in files:
+        if not name.endswith(".json"):
+            own = denoiser or _folder_says(PurePosixPath(name).parent.name, table)
+            entries += _unread(TensorFile(file, f"the file {name!r:.200}"), own)
+    naming = _Naming(table)
     for key, tensor in _checked_in_order(entries, table):
         yield naming.name(key), tensor.read()
-
-
-def weight_files(path: str | os.PathLike[str], table: LayerTable | None = None) -> list[Path]:
-    """All that reading full weights from `path` opens."""
-    return [file for found in locate_weights(path) for file in (found.index_file, *found.files) if file is not None]
 
 
 def can_read_again(source: Any) -> bool:
@@ -187,9 +101,9 @@ def can_read_again(source: Any) -> bool:
         if isinstance(part, str | os.PathLike):
             continue
         if _is_model(part):
-            tensors = model_tensors(part, ignore_adapters=True).values()
+            tensors = full_tensors(part, ignore_adapters=True).values()
         elif isinstance(part, Mapping | list | tuple):
-            tensors = dict(map(as_pair, part.items() if isinstance(part, Mapping) else part)).values()
+            tensors = dict(map(_as_pair, part.items() if isinstance(part, Mapping) else part)).values()
         else:
             return False
         if any(map(is_sharded, tensors)):
@@ -198,8 +112,8 @@ def can_read_again(source: Any) -> bool:
 
 
 def _by_denoiser(source: Any) -> list[tuple[str | None, Any]]:
-    if denoisers.is_by_denoiser(source):
-        return [(name, source[name]) for name in denoisers.NAMES if name in source]
+    if is_by_denoiser(source):
+        return [(name, source[name]) for name in TWO_DENOISERS if name in source]
     return [(None, source)]
 
 
@@ -208,45 +122,194 @@ def _is_model(source: Any) -> bool:
 
 
 def _entries(
-    source: Any, denoiser: str | None, table: LayerTable, files: list[WeightsFile], ignore_adapters: bool
-) -> Iterable[Entry]:
-    """A list, unless the source is a lazy stream. Adds to `files`."""
+    source: Any, denoiser: str | None, table: TensorTable, files: list[ReopenedFile], ignore_adapters: bool
+) -> Iterable[_Entry]:
+    """The source's entries: a list, unless it is a lazy stream. The files that it opens are added to `files`."""
     if isinstance(source, str | os.PathLike):
         locations = locate_weights(source)
         if len(locations) > 1:
             locations = [each for each in locations if denoiser in (None, each.denoiser)]
         else:
             locations = [locations[0]._replace(denoiser=denoiser or _folder_says(locations[0].denoiser, table))]
-        return [
-            (SourceKey(key, each.denoiser), tensor) for each in locations for key, tensor in tensors_at(each, files)
-        ]
+        return [entry for location in locations for entry in _open_location(location, files)]
     if _is_model(source):
-        source = model_tensors(source, ignore_adapters)
+        source = full_tensors(source, ignore_adapters)
     if not isinstance(source, Iterable) or isinstance(source, bytes | torch.Tensor):
         raise AdapterError(
             "full weights are a model, a pipeline, a state dict, a stream of (name, tensor) or a path, "
             f"not {type(source).__name__}"
         )
-    pairs = map(as_pair, source.items() if isinstance(source, Mapping) else source)
-    entries = ((SourceKey(key, denoiser), tensor) for key, tensor in pairs)
+    pairs = map(_as_pair, source.items() if isinstance(source, Mapping) else source)
+    entries = ((_SourceKey(key, denoiser), tensor) for key, tensor in pairs)
     return list(entries) if isinstance(source, Mapping | list | tuple) else entries
 
 
-def _folder_says(folder: str | None, table: LayerTable) -> str | None:
+def _as_pair(item: Any) -> tuple[str, Any]:
+    if not (isinstance(item, tuple | list) and len(item) == 2):
+        raise AdapterError(f"a stream of weights gives (name, tensor) pairs, not a {type(item).__name__}")
+    if not isinstance(item[0], str):
+        raise AdapterError(f"the names of tensors are strings, not {item[0]!r:.100}")
+    return item[0], item[1]
+
+
+def _unread(file: TensorFile, denoiser: str | None) -> list[_Entry]:
+    return [
+        (_SourceKey(key, denoiser), _UnreadTensor(spec.shape, functools.partial(file.tensor, key)))
+        for key, spec in file.specs.items()
+    ]
+
+
+def _folder_says(folder: str | None, table: TensorTable) -> str | None:
     return folder if folder in DENOISERS and table.has_second_denoiser else None
 
 
-def _checked_in_order(entries: list[Entry], table: LayerTable) -> list[Entry]:
-    """Refuses what doesn't fit before anything is read or gathered. Every rank finds the same."""
-    naming = Naming(table)
+def _checked_in_order(entries: list[_Entry], table: TensorTable) -> list[_Entry]:
+    """The entries in the model's order. What doesn't fit is refused before anything is read, on every rank alike."""
+    naming = _Naming(table)
     named = [(naming.name(key), (key, tensor)) for key, tensor in entries]
     naming.check_named()
-    named = [(name, entry) for name, entry in named if not table.tensors.passes_over(name)]
+    named = [(name, entry) for name, entry in named if not table.ignores(name)]
     if twice := [name for name, count in Counter(name for name, _ in named).items() if count > 1]:
         raise AdapterError(f"the weights hold {listing(twice)} twice")
     for name, (_, tensor) in named:
-        if not isinstance(tensor, torch.Tensor | Shard | UnreadTensor):
+        if not isinstance(tensor, torch.Tensor | Shard | _UnreadTensor):
             raise AdapterError(f"{name:.300} is a {type(tensor).__name__}, not a tensor")
-    table.tensors.check((name, tuple(tensor.shape)) for name, (_, tensor) in named)
+    table.check((name, tuple(tensor.shape)) for name, (_, tensor) in named)
     by_name = dict(named)
-    return [by_name[name] for name in table.tensors.tensors if name in by_name]
+    return [by_name[name] for name in table.tensors if name in by_name]
+
+
+class _Naming:
+    """Gives the canonical names of one source's keys, and notes whether they say which denoiser they are for."""
+
+    def __init__(self, table: TensorTable) -> None:
+        self._table = table
+        self._has_unnamed = False
+        self._has_second = False
+
+    def name(self, source_key: _SourceKey) -> str:
+        key, denoiser = source_key
+        name = canonical_name(key)
+        if component(name) == SECOND_PREFIX:
+            self._has_second = True
+            if denoiser not in (None, SECOND_DENOISER):
+                raise AdapterError(f"the weights given for {denoiser} hold {name:.300}")
+        elif denoiser == SECOND_DENOISER:
+            name = in_second(name)
+        elif denoiser is None and "transformer" not in key.split("."):
+            self._has_unnamed = True
+        if name not in self._table.tensors and _OF_AN_ADAPTER.search(name):
+            raise AdapterError(
+                f"{key:.300} belongs to an adapter, or to a model that has one, and keys can't say whether it is "
+                "merged. Pass the model itself once it is merged; or publish the adapter, without full=True",
+                "full",
+            )
+        return name
+
+    def check_named(self) -> None:
+        """Call it after the last key, since keys need no prefix if any other begins with `transformer_2.`."""
+        if self._has_unnamed and not self._has_second and self._table.has_second_denoiser:
+            raise AdapterError(
+                "the pipeline has two denoisers, and these weights don't say which one they are for: pass them in a "
+                f"dict, {BY_DENOISER}, with either key or both; or begin their keys with `transformer.` or "
+                f"`{SECOND_PREFIX}`; or put their files in a folder of that name"
+            )
+
+
+class DenoiserLocation(NamedTuple):
+    denoiser: str | None  # the attribute that its folder is named after
+    files: list[Path]
+    index_file: Path | None = None
+    listed: frozenset[str] = frozenset()  # the keys that the index promises
+
+
+def locate_weights(path: str | os.PathLike[str]) -> list[DenoiserLocation]:
+    """Finds each denoiser's files, given a pipeline's folder, a denoiser's, a safetensors file or an index."""
+    if not os.fspath(path):
+        raise AdapterError("the path of the weights is empty")
+    with reading(path):
+        given = Path(os.path.abspath(os.path.expanduser(path)))
+        if given.is_file():
+            refuse_pickle(given)
+            return [_of_files([given])]
+        if not given.is_dir():
+            raise AdapterError(f"there is no file or folder at {given}; weights are never downloaded")
+        folders = [given / name for name in DENOISERS if (given / name).is_dir()]
+        if folders and (given / "model_index.json").exists():
+            return [_in_folder(folder) for folder in folders]
+        if folders and any(_label(file.name) in _USUAL for file in _weights_in(given)):
+            raise AdapterError(f"both {given} and its folder {folders[0].name} hold weights: give the path of one file")
+        return [_in_folder(folder) for folder in folders or [given]]
+
+
+def _open_location(location: DenoiserLocation, opened: list[ReopenedFile]) -> list[_Entry]:
+    files = [ReopenedFile(path) for path in location.files]
+    opened += files
+    if lost := location.listed.difference(key for file in files for key in file.specs):
+        raise AdapterError(
+            f"{location.index_file} lists tensors that its shards don't hold: {listing(sorted(map(str, lost)))}"
+        )
+    return [entry for file in files for entry in _unread(file, location.denoiser)]
+
+
+def _in_folder(folder: Path) -> DenoiserLocation:
+    if (folder / "adapter_config.json").exists():
+        raise AdapterError(f"{folder} holds an adapter, which full weights would leave out: publish it without full")
+    copies: dict[str, list[Path]] = {}
+    for file in _weights_in(folder):
+        copies.setdefault(_label(file.name), []).append(file)
+    if not copies:
+        for file in sorted(folder.iterdir()):
+            refuse_pickle(file)
+        raise AdapterError(f"{folder} holds no safetensors file, nor a folder named {' or '.join(DENOISERS)}")
+    label = next((name for name in _USUAL if name in copies), None)
+    if label is None and len(copies) > 1:
+        raise AdapterError(f"{folder} holds {listing(copies)}: give the path of one file, or of its shards' index")
+    return _of_files(copies[label or next(iter(copies))])
+
+
+def _of_files(files: list[Path]) -> DenoiserLocation:
+    folder = files[0].parent
+    denoiser = folder.name if folder.name in DENOISERS else None
+    # As in diffusers, an index wins over other files, which an earlier save may have left.
+    if index := next((file for file in files if _INDEX.search(file.name)), None):
+        shards = _read_index(index)
+        files = [folder / name for name in sorted(set(shards.values()))]
+        return DenoiserLocation(denoiser, files, index, frozenset(shards))
+    _require_all_shards(file.name for file in files)
+    return DenoiserLocation(denoiser, files)
+
+
+def _read_index(index: Path) -> dict[str, str]:
+    if not index.is_file():
+        raise AdapterError(f"{index} is not a file")
+    with index.open("rb") as file:
+        try:
+            shards = dict(json.loads(file.read(MAX_HEADER_BYTES))["weight_map"])
+        except (ValueError, TypeError, KeyError, RecursionError):
+            raise AdapterError(f"{index} is damaged: it is not JSON with a weight_map") from None
+    for name in shards.values():
+        if not isinstance(name, str) or Path(name).name != name or not name.endswith(".safetensors"):
+            raise AdapterError(f"{index} lists {name!r:.200}, which is no safetensors file in its own folder")
+    return shards
+
+
+def _require_all_shards(names: Iterable[str]) -> None:
+    """Refuses files of which one is missing, since its tensors could pass for frozen ones."""
+    found = set(names)
+    for name in sorted(found):
+        if match := _SHARD.search(name):
+            before, after = name[: match.start(1)], name[match.end(1) :]
+            for number in range(1, int(match[2]) + 1):
+                if (shard := f"{before}{number:05}{after}") not in found:
+                    raise AdapterError(f"{name:.300} is one of {int(match[2])} shards, and {shard:.300} is missing")
+
+
+def _weights_in(folder: Path) -> list[Path]:
+    files = (file for file in folder.iterdir() if file.suffix == ".safetensors" or _INDEX.search(file.name))
+    return sorted(file for file in files if not file.name.startswith("."))
+
+
+def _label(name: str) -> str:
+    """What the files of one copy of the weights have in common: a stem, and perhaps a variant."""
+    return _INDEX.sub(r"\1\2", _SHARD.sub("", name)).removesuffix(".safetensors")

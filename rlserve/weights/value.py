@@ -1,152 +1,147 @@
-"""What an adapter is: one flat buffer, a manifest that says where each tensor lies in it, and a digest."""
+"""A version's weights as one immutable value: low-rank branches, whole tensors, or both.
+
+The tensors lie in flat buffers of bytes: one for all branches, and one for each bucket of whole tensors. A buffer is
+laid out like the data of a safetensors file, so equal weights have equal bytes and are stored without another copy.
+Nobody writes to a buffer once it is filled, since it may be a view of shared memory.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Iterable, Iterator, Mapping
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from types import SimpleNamespace
-from typing import NamedTuple, cast
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 import xxhash
 
-from rlserve.errors import AdapterError
+from rlserve.errors import AdapterError, listing
 
-# MERGED: Tensors that lie in a flat buffer of bytes.
+T = TypeVar("T")
 DTYPES = {"float64": torch.float64, "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-
-
-class TensorSpec(NamedTuple):
-    """One tensor of the buffer. `offset` is in bytes."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
-
-    def view(self, buffer: torch.Tensor) -> torch.Tensor:
-        return buffer[self.offset : self.offset + self.nbytes].view(DTYPES[self.dtype]).view(self.shape)
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def is_finite(tensor: torch.Tensor) -> bool:
-    # NaN propagates through aminmax, which is some fifty times faster than isfinite().all().
-    return not tensor.numel() or all(math.isfinite(bound) for bound in torch.aminmax(tensor))
-
-
-def require_dense(name: str, tensor: torch.Tensor) -> None:
-    if tensor.is_meta or tensor.layout != torch.strided:
-        state = "on the meta device, as offloaded weights are" if tensor.is_meta else "sparse"
-        raise AdapterError(f"{name:.300} is {state}: it can't be copied")
-
-
-def listing(items: Iterable[str], limit: int = 5, separator: str = ", ") -> str:
-    """The first few of many, for a message."""
-    found = list(items)
-    more = f" and {len(found) - limit} more" if len(found) > limit else ""
-    return separator.join(item[:300] for item in found[:limit]) + more
-
-
-# MERGED: Whole tensors travel and are stored in buckets: flat buffers, each known by a digest of its contents.
-Layout = tuple[tuple[str, TensorSpec], ...]  # tensors by canonical name, in the order of their offsets
-
-
-def lay_out(tensors: Iterable[tuple[str, str, tuple[int, ...]]]) -> Layout:
-    """Places (name, dtype, shape) as a safetensors data section: no gaps, and the widest dtype first."""
-    layout = []
-    offset = 0
-    for name, dtype, shape in sorted(tensors, key=lambda each: (-DTYPES[each[1]].itemsize, each[0])):
-        spec = TensorSpec(dtype, tuple(shape), offset)
-        layout.append((name, spec))
-        offset += spec.nbytes
-    return tuple(layout)
-
-
-def layout_bytes(layout: Layout) -> int:
-    return sum(spec.nbytes for _, spec in layout)
-
-
-class BucketSpec(NamedTuple):
-    digest: str
-    layout: Layout
-
-    @property
-    def nbytes(self) -> int:
-        return layout_bytes(self.layout)
-
-
-class Bucket(NamedTuple):
-    """Nobody writes to `buffer`: it may be a view of shared memory."""
-
-    spec: BucketSpec
-    buffer: torch.Tensor
-
-    @classmethod
-    def of(cls, layout: Layout, buffer: torch.Tensor) -> Bucket:
-        state = xxhash.xxh3_128(repr([(name, spec.dtype, *spec.shape) for name, spec in layout]).encode())
-        state.update(buffer.numpy().data)
-        return cls(BucketSpec(state.hexdigest(), layout), buffer)
-
-    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return ((name, spec.view(self.buffer)) for name, spec in self.spec.layout)
-
-    def check_finite(self) -> None:
-        if bad := [name for name, tensor in self.tensors() if not is_finite(tensor)]:
-            raise AdapterError(f"the weights hold NaN or infinite values in {listing(bad)}")
-
-
-@dataclass(frozen=True, eq=False)
-class WholeTensors:
-    """The tensors that a version replaces. All others keep the checkpoint's values."""
-
-    specs: tuple[BucketSpec, ...]
-    full: bool = False  # full weights, as opposed to an adapter's `modules_to_save`, biases or trained base tensors
-    # By digest. A publisher of full weights doesn't keep what it has sent, so there this is empty.
-    buffers: Mapping[str, torch.Tensor] = field(default_factory=dict, repr=False)
-
-    @classmethod
-    def of(cls, buckets: Iterable[Bucket], full: bool = False) -> WholeTensors:
-        found = list(buckets)
-        return cls(tuple(each.spec for each in found), full, {each.spec.digest: each.buffer for each in found})
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "specs", tuple(sorted(self.specs, key=lambda spec: spec.layout[0][0])))
-
-    @cached_property
-    def digest(self) -> str:
-        return xxhash.xxh3_128_hexdigest(repr([self.full, *(spec.digest for spec in self.specs)]).encode())
-
-    @cached_property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tensor.shape for spec in self.specs for name, tensor in spec.layout}
-
-    @property
-    def nbytes(self) -> int:
-        return sum(spec.nbytes for spec in self.specs)
-
-    def buckets(self) -> Iterator[Bucket]:
-        return (Bucket(spec, self.buffers[spec.digest]) for spec in self.specs)
-
-    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return (pair for bucket in self.buckets() for pair in bucket.tensors())
-
-    def without_buffers(self) -> WholeTensors:
-        return WholeTensors(self.specs, self.full)
-
-
 PEFT_SUFFIXES = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector", "lora_B.bias")
 # PEFT's options that give every layer a third tensor, and its field in `LayerSpec`.
 EXTRA_TENSORS = {"use_dora": "magnitude", "lora_bias": "bias"}
+_ALIGNMENT = 64  # torch's own; a replica would copy every tensor of an unaligned buffer again
+_MAX_REUSED_BYTES = 512 << 20
+# Page faults on new memory cost more than the copy into it, so the buffers that were freed last are reused.
+_free_buffers: deque[np.ndarray] = deque(maxlen=2)
+
+
+class _cached_without_lock(Generic[T]):
+    """A `cached_property` for slow work. Before Python 3.12, all instances share that one's lock, even after a fork."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, owner: type) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """An adapter has branches, and whole tensors if it trains any of the base's. Full weights have only the latter."""
+
+    branches: Branches | None = None
+    whole: WholeTensors | None = None
+
+    @staticmethod
+    def of_full(specs: Iterable[BucketSpec]) -> Weights:
+        """Full weights whose buckets are held elsewhere."""
+        return Weights(whole=WholeTensors(tuple(specs), full=True))
+
+    def with_digest(self, digest: str | None) -> Weights:
+        """Saves hashing the buffers again, where the digest is already known."""
+        weights = Weights(self.branches, self.whole)
+        if digest is not None:
+            vars(weights)["digest"] = digest
+        return weights
+
+    @_cached_without_lock
+    def digest(self) -> str:
+        """Stored versions are known by it, so what it covers must never change."""
+        state = xxhash.xxh3_128(_describe(self.layers))
+        if self.branches:
+            state.update(self.branches.buffer.numpy().data)
+        if self.whole:
+            state.update(self.whole.digest.encode())
+        return state.hexdigest()
+
+    @cached_property
+    def full(self) -> bool:
+        return self.whole is not None and self.whole.full
+
+    @cached_property
+    def layers(self) -> tuple[LayerSpec, ...]:
+        return self.branches.layers if self.branches else ()
+
+    @cached_property
+    def whole_shapes(self) -> Mapping[str, tuple[int, ...]]:
+        return self.whole.shapes if self.whole else {}
+
+    @cached_property
+    def adapts_text(self) -> bool:
+        return any(layer.name.startswith("text_encoder") for layer in self.layers)
+
+    @cached_property
+    def branch_bytes(self) -> int:
+        return self.branches.buffer.numel() if self.branches else 0
+
+    @cached_property
+    def nbytes(self) -> int:
+        return self.branch_bytes + (self.whole.nbytes if self.whole else 0)
+
+    def branch_tensors(self) -> Iterator[tuple[LayerSpec, list[torch.Tensor]]]:
+        """Each layer with views of its A, its B, and its magnitude or bias if it has one."""
+        if branches := self.branches:
+            for layer in branches.layers:
+                yield layer, [branches.tensor(spec) for spec in layer.tensors]
+
+    def whole_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return self.whole.tensors() if self.whole else iter(())
+
+    def check_finite(self) -> None:
+        """Refuses NaN and infinity, naming the tensors or layers that hold them."""
+        for bucket in self.whole.buckets() if self.whole else ():
+            bucket.check_finite()
+        if self.branches and not self.branches.are_finite():
+            bad = (
+                layer.name
+                for layer, tensors in self.branch_tensors()
+                if not (math.isfinite(layer.scale) and all(map(is_finite, tensors)))
+            )
+            raise AdapterError(f"the adapter holds NaN or infinite values in {listing(bad)}")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Branches:
+    """The low-rank updates of an adapter's layers, in the order of their names, and the buffer with their tensors."""
+
+    layers: tuple[LayerSpec, ...]
+    buffer: torch.Tensor
+
+    def tensor(self, spec: TensorSpec) -> torch.Tensor:
+        return spec.view(self.buffer)
+
+    def are_finite(self) -> bool:
+        """The tensors of one dtype are adjacent, so they are checked in one call."""
+        specs = [spec for layer in self.layers for spec in layer.tensors]
+        for name, dtype in DTYPES.items():
+            own = [spec for spec in specs if spec.dtype == name]
+            if own and not is_finite(self.buffer[own[0].offset : own[-1].end].view(dtype)):
+                return False
+        return all(math.isfinite(layer.scale) for layer in self.layers)
+
+    def __repr__(self) -> str:
+        return f"Branches({len(self.layers)} layers, {self.buffer.numel()} bytes)"
 
 
 class LayerSpec(NamedTuple):
@@ -177,108 +172,139 @@ class LayerSpec(NamedTuple):
         return {suffix: spec for suffix, spec in zip(suffixes, specs, strict=True) if spec}
 
 
-@dataclass(frozen=True, init=False, repr=False, eq=False)
-class Adapter:
-    """An immutable LoRA adapter. Nobody writes to `buffer`: it may be a view of shared memory.
+@dataclass(frozen=True, eq=False)
+class WholeTensors:
+    """The tensors that a version replaces. All others keep the checkpoint's values."""
 
-    The buffer is a safetensors data section: no gaps, the widest dtype first, and within a dtype the manifest's order.
-    So equal adapters have equal bytes, and every tensor is aligned.
-
-    `whole` has the base tensors that it replaces. Full weights are an adapter with only those, and no layers.
-    """
-
-    buffer: torch.Tensor
-    manifest: tuple[LayerSpec, ...]
-    notes: tuple[str, ...]  # what the reader had to assume, for the user to see
-    format: str  # what it was read from
-    whole: WholeTensors | None
-    unnamed: bool  # read without the model, from a source that doesn't say which of two denoisers it would be for
-    _digest: str | None  # computed on first use
-
-    def __init__(
-        self,
-        buffer: torch.Tensor,
-        manifest: Iterable[LayerSpec],
-        digest: str | None = None,
-        *,
-        notes: Iterable[str] = (),
-        format: str = "buffer",
-        whole: WholeTensors | None = None,
-        unnamed: bool = False,
-    ) -> None:
-        vars(self).update(whole=whole, unnamed=unnamed)
-        vars(self).update(buffer=buffer, manifest=tuple(manifest), notes=tuple(notes), format=format, _digest=digest)
+    specs: tuple[BucketSpec, ...]
+    full: bool = False  # full weights, as opposed to an adapter's `modules_to_save`, biases or trained base tensors
+    # By digest. It is empty where the buckets are held elsewhere, as in a client that has uploaded them.
+    buffers: Mapping[str, torch.Tensor] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def of_full_weights(cls, whole: WholeTensors) -> "Adapter":
-        return cls(torch.empty(0, dtype=torch.uint8), (), format="full weights", whole=whole)
+    def of(cls, buckets: Iterable[Bucket], full: bool = False) -> WholeTensors:
+        found = list(buckets)
+        return cls(tuple(each.spec for each in found), full, {each.spec.digest: each.buffer for each in found})
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "specs", tuple(sorted(self.specs, key=lambda spec: spec.layout[0][0])))
+
+    @cached_property
+    def digest(self) -> str:
+        return xxhash.xxh3_128_hexdigest(repr([self.full, *(spec.digest for spec in self.specs)]).encode())
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.shape for spec in self.specs for name, tensor in spec.layout}
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(spec.nbytes for spec in self.specs)
+
+    def buckets(self) -> Iterator[Bucket]:
+        return (Bucket(spec, self.buffers[spec.digest]) for spec in self.specs)
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return (pair for bucket in self.buckets() for pair in bucket.tensors())
+
+    def without_buffers(self) -> WholeTensors:
+        return WholeTensors(self.specs, self.full)
+
+
+class BucketSpec(NamedTuple):
+    digest: str
+    layout: Layout
 
     @property
     def nbytes(self) -> int:
-        """Of the branches."""
-        return self.buffer.numel()
+        return layout_bytes(self.layout)
 
-    @property
-    def total_bytes(self) -> int:
-        return self.nbytes + (self.whole.nbytes if self.whole else 0)
 
-    @property
-    def is_full(self) -> bool:
-        return self.whole is not None and self.whole.full
+class Bucket(NamedTuple):
+    """A run of whole tensors in one buffer, known by a digest of its contents. They travel and are stored so."""
 
-    @property
-    def digest(self) -> str:
-        if self._digest is None:
-            state = xxhash.xxh3_128(_manifest_bytes(self.manifest))
-            state.update(self.buffer.numpy().data)
-            if self.whole is not None:
-                state.update(self.whole.digest.encode())
-            vars(self)["_digest"] = state.hexdigest()
-        return cast(str, self._digest)
+    spec: BucketSpec
+    buffer: torch.Tensor
 
-    def tensor(self, spec: TensorSpec, buffer: torch.Tensor | None = None) -> torch.Tensor:
-        """A view of one tensor, in this adapter's buffer or in a copy of it on some device."""
-        return spec.view(self.buffer if buffer is None else buffer)
+    @classmethod
+    def of(cls, layout: Layout, buffer: torch.Tensor) -> Bucket:
+        state = xxhash.xxh3_128(repr([(name, spec.dtype, *spec.shape) for name, spec in layout]).encode())
+        state.update(buffer.numpy().data)
+        return cls(BucketSpec(state.hexdigest(), layout), buffer)
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((name, spec.view(self.buffer)) for name, spec in self.spec.layout)
 
     def check_finite(self) -> None:
-        """Refuse NaN and infinity, naming the layers that hold them."""
-        for bucket in self.whole.buckets() if self.whole else ():
-            bucket.check_finite()
-        regions = (self.tensor(region) for region in self._regions())
-        if all(math.isfinite(layer.scale) for layer in self.manifest) and all(map(is_finite, regions)):
-            return
-        bad = [
-            layer.name
-            for layer in self.manifest
-            if not (math.isfinite(layer.scale) and all(is_finite(self.tensor(spec)) for spec in layer.tensors))
-        ]
-        raise AdapterError(f"the adapter holds NaN or infinite values in {listing(bad)}")
-
-    def _regions(self) -> Iterator[TensorSpec]:
-        """All tensors of one dtype, as one."""
-        specs = [spec for layer in self.manifest for spec in layer.tensors]
-        for dtype in DTYPES:
-            if own := [spec for spec in specs if spec.dtype == dtype]:
-                size = own[-1].offset + own[-1].nbytes - own[0].offset
-                yield TensorSpec(dtype, (size // DTYPES[dtype].itemsize,), own[0].offset)
-
-    def __repr__(self) -> str:
-        return f"Adapter({len(self.manifest)} layers, {self.nbytes} bytes, {self.format})"
+        if bad := [name for name, tensor in self.tensors() if not is_finite(tensor)]:
+            raise AdapterError(f"the weights hold NaN or infinite values in {listing(bad)}")
 
 
-@lru_cache(maxsize=8)
-def _manifest_bytes(manifest: tuple[LayerSpec, ...]) -> bytes:
-    layers = [
-        (layer.name, single_precision(layer.scale), [(spec.dtype, *spec.shape) for spec in layer.tensors])
-        + (("bias",) if layer.bias else ())  # which has the shape of a magnitude
-        for layer in manifest
-    ]
-    return repr(layers).encode()
+class TensorSpec(NamedTuple):
+    """Where one tensor lies in a buffer. `offset` and `end` are in bytes."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return tensor_bytes(self.dtype, self.shape)
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.nbytes
+
+    def view(self, buffer: torch.Tensor) -> torch.Tensor:
+        return buffer[self.offset : self.end].view(getattr(torch, self.dtype)).view(self.shape)
 
 
-def single_precision(scale: float) -> float:
-    """The scale as torch multiplies by it. Two ways to reach one scale differ only in the bits that this drops."""
-    return ctypes.c_float(scale).value + 0.0  # adding zero turns -0.0 into 0.0
+Layout = tuple[tuple[str, TensorSpec], ...]  # a buffer's tensors by name
+
+
+def lay_out(tensors: Iterable[tuple[T, str, tuple[int, ...]]]) -> tuple[tuple[T, TensorSpec], ...]:
+    """Places each (name, dtype, shape) in a buffer without gaps.
+
+    The widest dtypes come first, which aligns every tensor. Tensors of one width keep the order that they are given in.
+    """
+    layout = []
+    offset = 0
+    for name, dtype, shape in sorted(tensors, key=lambda each: -getattr(torch, each[1]).itemsize):
+        spec = TensorSpec(dtype, tuple(shape), offset)
+        layout.append((name, spec))
+        offset = spec.end
+    return tuple(layout)
+
+
+def layout_bytes(layout: Layout) -> int:
+    return sum(spec.nbytes for _, spec in layout)
+
+
+def tensor_bytes(dtype: str, shape: Iterable[int]) -> int:
+    return math.prod(shape) * getattr(torch, dtype).itemsize
+
+
+def host_buffer(nbytes: int) -> torch.Tensor:
+    """Uninitialised memory for a buffer of a size that will be needed again."""
+    memory = _reuse_or_allocate(nbytes + _ALIGNMENT)
+    start = -memory.ctypes.data % _ALIGNMENT
+    # The tensor's storage keeps this view alive, so the view dies only after every tensor and array made from it.
+    view = memory[start : start + nbytes]
+    if nbytes <= _MAX_REUSED_BYTES:
+        weakref.finalize(view, _free_buffers.append, memory).atexit = False
+    return torch.from_numpy(view)
+
+
+def _reuse_or_allocate(nbytes: int) -> np.ndarray:
+    for _ in range(len(_free_buffers)):
+        try:
+            memory = _free_buffers.popleft()
+        except IndexError:  # another thread took it
+            break
+        if memory.nbytes == nbytes:
+            return memory
+        _free_buffers.append(memory)
+    return np.empty(nbytes, np.uint8)
 
 
 def borrow(array: np.ndarray) -> torch.Tensor:
@@ -288,3 +314,37 @@ def borrow(array: np.ndarray) -> torch.Tensor:
         writable = array.__array_interface__ | {"data": (array.ctypes.data, False)}
         array = np.asarray(SimpleNamespace(__array_interface__=writable, owner=array))
     return torch.from_numpy(array)
+
+
+@cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    # NaN propagates through aminmax, which is some fifty times faster than isfinite().all().
+    return not tensor.numel() or all(math.isfinite(bound) for bound in torch.aminmax(tensor))
+
+
+def require_dense(name: str, tensor: object) -> None:
+    """Refuses anything but a tensor whose values can be copied."""
+    if not isinstance(tensor, torch.Tensor):
+        raise AdapterError(f"{name:.300} is a {type(tensor).__name__}, not a tensor")
+    if tensor.is_meta or tensor.layout != torch.strided:
+        state = "on the meta device, as offloaded weights are" if tensor.is_meta else "sparse"
+        raise AdapterError(f"{name:.300} is {state}: it can't be copied")
+
+
+def single_precision(scale: float) -> float:
+    """The scale as torch multiplies by it. Two ways to compute one scale differ only in the bits that this drops."""
+    return ctypes.c_float(scale).value + 0.0  # adding zero turns -0.0 into 0.0
+
+
+@lru_cache(maxsize=8)  # a policy's versions all have the same layers
+def _describe(layers: tuple[LayerSpec, ...]) -> bytes:
+    described = [
+        (layer.name, single_precision(layer.scale), [(spec.dtype, *spec.shape) for spec in layer.tensors])
+        + (("bias",) if layer.bias else ())  # by its shape alone, a bias could be a magnitude
+        for layer in layers
+    ]
+    return repr(described).encode()

@@ -115,7 +115,7 @@ def test_a_dropped_version_is_freed_though_its_values_stay_loaded(local):
     gc.disable()
     try:
         del version
-        local.engine.adapters.discard(digest)
+        local.engine.cache.discard(digest)
         eventually(lambda: not any(each() is not None for each in buffers), timeout=10)
     finally:
         gc.enable()

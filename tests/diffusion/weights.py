@@ -11,7 +11,7 @@ from rlserve.lora.formats import read_adapter
 from rlserve.lora.runtime import Scaled
 from rlserve.lora.table import LayerTable
 from rlserve.weights.packing import pack_full, pack_trained
-from rlserve.weights.value import WholeTensors
+from rlserve.weights.value import Weights, WholeTensors
 
 
 def tune(model, seed, only=""):
@@ -27,12 +27,11 @@ def tune(model, seed, only=""):
 def full(model, only="", table=None):
     pairs = [pair for pair in model.state_dict().items() if pair[0].startswith(only)]
     buckets = pack_full(pairs, (table or LayerTable.of(model)).tensors, frozen=bool(only))
-    return Adapter.of_full_weights(WholeTensors.of(buckets, full=True))
+    return Weights(whole=WholeTensors.of(buckets, full=True))
 
 
 def with_whole(lora, tensors):
-    adapter = read_adapter(lora)
-    return Adapter(adapter.buffer, adapter.manifest, whole=pack_trained(tensors))
+    return Adapter(read_adapter(lora).branches, pack_trained(tensors))
 
 
 def copy_of(model):
@@ -44,7 +43,7 @@ def holds(model, state):
 
 
 def submit(local, kind, prompts, stack=(), caller="", **options):
-    """A member of `stack` is an Adapter, or one with its scale."""
+    """A member of `stack` is a `Weights`, or one with its scale."""
     plan = make_plan(parse(kind, {"prompts": prompts, **options}), local.engine.profile, local.config)
     members = tuple(Scaled(*each) if isinstance(each, tuple) else Scaled(each, 1.0) for each in stack)
     return local.engine.submit(replace(plan, caller=caller), members)

@@ -31,8 +31,10 @@ def table(kind="sd3"):
 
 def updates(adapter):
     return {
-        layer.name: layer.scale * adapter.tensor(layer.b).flatten(1) @ adapter.tensor(layer.a).flatten(1)
-        for layer in adapter.manifest
+        layer.name: layer.scale
+        * adapter.branches.tensor(layer.b).flatten(1)
+        @ adapter.branches.tensor(layer.a).flatten(1)
+        for layer in adapter.layers
     }
 
 

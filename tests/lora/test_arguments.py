@@ -107,7 +107,7 @@ def test_a_folder_without_a_default_adapter_lists_its_names(folder, tmp_path):
 
 def test_the_config_of_a_request_counts_beside_any_source(folder):
     request = SimpleNamespace(lora_path=str(folder), peft_config={"lora_alpha": 1})
-    assert {layer.scale for layer in adapter_of(request).manifest} == {1 / 4}
+    assert {layer.scale for layer in adapter_of(request).layers} == {1 / 4}
     request.adapter = read_adapter(folder)
     with pytest.raises(AdapterError, match="has its own"):
         adapter_of(request)

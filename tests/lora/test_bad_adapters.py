@@ -91,7 +91,7 @@ def test_bad_tensors(state, fault):
 
 
 def test_partial_is_accepted_when_it_is_meant(state):
-    assert len(upload(save(without(state, A, B)), partial=True).manifest) == 7
+    assert len(upload(save(without(state, A, B)), partial=True).layers) == 7
 
 
 @pytest.mark.parametrize(

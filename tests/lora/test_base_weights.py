@@ -12,7 +12,7 @@ from rlserve.errors import AdapterError
 from rlserve.lora.formats import read_adapter
 from tests import toys
 from tests.lora.applied import inputs
-from tests.lora.reading import denoiser
+from tests.lora.reading import denoiser, table
 
 
 def step(model, optimizer):
@@ -108,6 +108,13 @@ def test_only_the_weights_that_the_service_runs_count():
     pipe.text_encoder.text_projection.weight.data.add_(1)
     with pytest.raises(AdapterError, match=r"text_encoder\.text_projection\.weight"):
         read_adapter(pipe)
+
+
+def test_an_adapter_on_a_module_that_the_service_doesnt_run_is_refused():
+    critic = toys.add_lora(torch.nn.Sequential(torch.nn.Linear(2, 1)), targets=["0"])
+    trainer = torch.nn.ModuleDict({"transformer": toys.add_lora(denoiser()), "critic": critic})
+    with pytest.raises(AdapterError, match=r"critic\..* is no linear"):
+        read_adapter(trainer, table=table())
 
 
 def test_another_adapter_is_no_base_weight():

@@ -1,7 +1,6 @@
 """Packing named tensors into buckets."""
 
 import random
-from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -14,7 +13,7 @@ from rlserve.lora.table import LayerTable
 from rlserve.weights import packing
 from rlserve.weights.packing import copy_checked
 from rlserve.weights.sources import named_tensors
-from rlserve.weights.table import TensorTable
+from rlserve.weights.tensor_table import TensorTable
 from rlserve.weights.value import WholeTensors
 from tests import toys
 
@@ -69,10 +68,10 @@ def test_a_bad_tensor_is_named(change, frozen, message):
 
 def test_a_key_that_diffusers_passes_over_is_passed_over():
     model = toys.pipeline("wan-a14b").transformer
-    table = TensorTable.from_json(TensorTable.of({"": model}).to_json())
+    table = LayerTable.from_json(LayerTable.of(model).to_json()).tensors
     weights = model.state_dict()
     older = weights | {"blocks.0.attn2.norm_added_q.weight": torch.ones(4)}
-    pairs = named_tensors(older, replace(LayerTable.of(model), tensors=table), 10)
+    pairs = named_tensors(older, table, 10)
     assert packed(pairs, table).digest == packed(weights.items(), table).digest
 
 

@@ -9,16 +9,16 @@ import pytest
 import torch
 
 from rlserve.errors import BusyError, CacheFullError
-from rlserve.lora import Adapter
-from rlserve.lora.runtime import AdapterCache
+from rlserve.lora.runtime import WeightsCache
+from rlserve.weights.value import Branches, Weights
 
 
-def adapter(digest: str) -> Adapter:
-    return Adapter(torch.zeros(8, dtype=torch.uint8), (), digest)
+def adapter(digest: str) -> Weights:
+    return Weights(Branches((), torch.zeros(8, dtype=torch.uint8))).with_digest(digest)
 
 
-def filled(size: int, digests: str, **options) -> AdapterCache:
-    cache = AdapterCache(size, **options)
+def filled(size: int, digests: str, **options) -> WeightsCache:
+    cache = WeightsCache(size, **options)
     for digest in digests:
         cache.put(adapter(digest))
     return cache
@@ -27,7 +27,7 @@ def filled(size: int, digests: str, **options) -> AdapterCache:
 def test_the_least_recently_used_goes():
     dropped = []
     cache = filled(2, "abac", on_drop=dropped.append)
-    assert (cache.digests(), dropped, cache.nbytes) == (["a", "c"], ["b"], 16)
+    assert (cache.digests(), dropped, cache.branch_bytes) == (["a", "c"], ["b"], 16)
     assert cache.acquire("b") is None
     assert cache.acquire("a").digest == "a"
     cache.release("a")
@@ -36,7 +36,7 @@ def test_the_least_recently_used_goes():
 
 
 def test_pins_and_users_hold_their_places():
-    cache = AdapterCache(2)
+    cache = WeightsCache(2)
     cache.set_pinned(["a"])
     cache.put(adapter("a"))
     cache.put(adapter("b"), acquire=True)
@@ -65,7 +65,7 @@ def test_discard_waits_for_the_last_user_and_a_put_cancels_it():
 
 
 def test_threads_never_lose_what_they_hold():
-    cache = AdapterCache(4)
+    cache = WeightsCache(4)
 
     def work(seed: int) -> None:
         draw = random.Random(seed)

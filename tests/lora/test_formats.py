@@ -16,10 +16,11 @@ from hypothesis import strategies as st
 from peft import LoraConfig, PeftModel, get_peft_model_state_dict
 from safetensors.torch import load, load_file, save_file
 
+from rlserve.cli.check import report
 from rlserve.errors import AdapterError
 from rlserve.lora.formats import peft_files, read_adapter, read_upload, write_peft
-from rlserve.lora.report import report
-from rlserve.lora.table import LayerTable, adaptable_roots
+from rlserve.lora.table import LayerTable
+from rlserve.weights.models import adaptable_roots
 from tests import toys
 from tests.lora.reading import assert_updates, denoiser, peft_updates, pipeline_updates, predict, table
 
@@ -125,6 +126,15 @@ def test_the_digest_sees_scales_names_dtypes_and_bytes():
     assert len({digest(), digest(name="k"), digest(alpha=5), digest(dtype=torch.bfloat16), digest(last=1.0)}) == 5
 
 
+def test_the_digest_of_mixed_dtypes_never_changes():
+    """Branches and buckets order tensors of one width differently, and stored versions depend on both orders."""
+    state = {}
+    for name, dtype in {"a": torch.float16, "b": torch.bfloat16, "c": torch.float32}.items():
+        for index, key in enumerate([f"{name}.lora_A.weight", f"{name}.lora_B.weight", f"{name}_whole.weight"]):
+            state[key] = torch.arange(index, index + 4).view(2, 2).to(dtype)
+    assert read_adapter(state, config={"lora_alpha": 2}).digest == "6efbbdfe7399837390c0ff5a366a1c9f"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_from_windows_and_a_newer_peft_reads_the_same(model, folder, encoding):
     path = folder / "adapter_config.json"
@@ -155,7 +165,7 @@ def test_a_written_folder_selects_no_layer_that_merely_ends_alike(tmp_path):
     model = toys.add_lora(denoiser("flux"), targets="proj_out")
     write_peft(read_adapter(model), tmp_path)
     assert list(peft_updates(PeftModel.from_pretrained(denoiser("flux"), tmp_path))) == ["proj_out"]
-    assert len(read_adapter(tmp_path, table=table("flux")).manifest) == 1
+    assert len(read_adapter(tmp_path, table=table("flux")).layers) == 1
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -174,7 +184,7 @@ def test_tensors_arrive_bit_for_bit_and_are_copies(device):
 
 def test_memory_is_reused_only_after_its_last_view_is_gone(model):
     state, config = get_peft_model_state_dict(model), model.peft_config["default"]
-    view = read_adapter(state, config=config).buffer[8:].numpy()
+    view = read_adapter(state, config=config).branches.buffer[8:].numpy()
     before = view.copy()
     for _ in range(4):
         read_adapter({key: tensor + 1 for key, tensor in state.items()}, config=config)
@@ -211,7 +221,7 @@ def test_text_model_spellings_agree():
         state = {f"text_encoder.{path}.lora_{part}.weight": torch.ones(16, 16) for part in "AB"}
         config = {"lora_alpha": 1, "alpha_pattern": {"text_model.encoder.layers.0.self_attn.q_proj": 8}}
         adapter = read_adapter(state, config=config, table=table())
-        assert adapter.manifest[0].scale == 0.5
+        assert adapter.layers[0].scale == 0.5
         return adapter.digest
 
     assert digest("text_model.encoder.layers.0.self_attn.q_proj") == digest("encoder.layers.0.self_attn.q_proj")
@@ -221,8 +231,8 @@ def test_one_of_several_adapters():
     model = toys.add_lora(denoiser())
     model.add_adapter("old", LoraConfig(r=2, lora_alpha=3, target_modules=["to_k"], init_lora_weights=False))
     old = read_adapter(model, adapter_name="old", table=table())
-    assert {layer.scale for layer in old.manifest} == {1.5}
-    assert {layer.scale for layer in read_adapter(model).manifest} == {2.0}
+    assert {layer.scale for layer in old.layers} == {1.5}
+    assert {layer.scale for layer in read_adapter(model).layers} == {2.0}
     state = {key: tensor for key, tensor in model.state_dict().items() if "lora_" in key}
     assert read_adapter(state, config=model.peft_config, adapter_name="old").digest == old.digest
     model.base_model.set_adapter(["default", "old"])
@@ -251,12 +261,13 @@ def test_a_table_needs_no_weights_and_crosses_json():
 
 def test_the_report_says_what_binds(model, folder):
     good = report(folder, table())
-    assert good.ok and good.digest == read_adapter(model).digest and good.ranks == {3: 6, 2: 2}
+    assert good.ok and good.adapter.digest == read_adapter(model).digest
+    assert "ranks    3 (6 layers), 2 (2 layers)" in good.lines()
     assert "layers   8 of 8 bind" in good.lines()
     weights = folder / "adapter_model.safetensors"
     save_file({key.replace("1.attn.to_q", "1.atn.to_q"): t.clone() for key, t in load_file(weights).items()}, weights)
     bad = report(folder, table())
-    assert not bad.ok and bad.uncovered == ("transformer_blocks.1.attn.to_q",)
+    assert not bad.ok and bad.adapter.uncovered == ("transformer_blocks.1.attn.to_q",)
     assert "nearest: transformer_blocks.1.attn.to_q" in bad.unbound["transformer_blocks.1.atn.to_q"]
     missing = report(folder / "none", table())
     assert not missing.ok and "no adapter file" in "".join(missing.lines())

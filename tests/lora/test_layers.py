@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rlserve.errors import InvalidRequestError
 from rlserve.lora import Adapter, DiffusionLoRAManager
 from rlserve.lora.formats import read_adapter
+from rlserve.weights.value import Branches
 from tests import toys
 from tests.lora.applied import assert_close, denoiser, inputs, run, trained
 
@@ -97,8 +98,8 @@ def test_any_targets_rank_alpha_and_scale(targets, rank, alpha, scale, dora):
 def test_exact_wherever_the_buffer_lies_in_memory():
     model = denoiser()
     adapter, reference = trained(model, targets="all-linear")
-    shifted = torch.empty(adapter.nbytes + 4, dtype=torch.uint8)[4:].copy_(adapter.buffer)
-    DiffusionLoRAManager(model, exact=True).activate([(Adapter(shifted, adapter.manifest), 1.0)])
+    shifted = torch.empty(adapter.nbytes + 4, dtype=torch.uint8)[4:].copy_(adapter.branches.buffer)
+    DiffusionLoRAManager(model, exact=True).activate([(Adapter(Branches(adapter.layers, shifted)), 1.0)])
     assert torch.equal(run(model, rows=1), run(reference, rows=1, grad=True))
 
 
@@ -118,7 +119,7 @@ def test_convolutions_keep_their_stride_dilation_and_padding():
     ]:
         model, x = nn.Sequential(layer), torch.randn(shape)
         adapter, _ = trained(model, targets=["0"])
-        a, b = (adapter.tensor(spec) for spec in adapter.manifest[0].tensors)
+        a, b = (adapter.branches.tensor(spec) for spec in adapter.layers[0].tensors)
         merged = copy.deepcopy(layer)
         merged.weight.data += 7 / 4 * (b.flatten(1) @ a.flatten(1)).view_as(layer.weight)
         DiffusionLoRAManager(model).activate([(adapter, 1.0)])
@@ -193,7 +194,7 @@ def test_layers_that_see_all_samples_tokens_at_once_are_not_mixed():
     assert manager.mixes
     manager.cache.put(everything)
     assert not manager.mixes
-    assert not manager.can_share([attention, everything])
+    assert not manager.can_mix([attention, everything])
     with pytest.raises(InvalidRequestError, match="one adapter and scale"):
         manager.activate([None, (everything, 1.0)])
 

@@ -263,7 +263,8 @@ def test_every_layer_gets_the_update_that_diffusers_gives_it(name, tmp_path):
     adapter = read_adapter(path, table=architecture(kind)[1])
     path.unlink()
     found = {
-        layer.name: applied(adapter.tensor(layer.a), adapter.tensor(layer.b), layer.scale) for layer in adapter.manifest
+        layer.name: applied(adapter.branches.tensor(layer.a), adapter.branches.tensor(layer.b), layer.scale)
+        for layer in adapter.layers
     }
     with reaching_its_converter(name):
         expected = by_checkpoint(kind, effects) if layout.by_checkpoint else by_loader(kind, state)

@@ -42,12 +42,12 @@ ELSEWHERE = {
 
 
 def full_weights(model):
-    return {name: tensor.clone() for name, tensor in named_tensors(model, table(), 60)}
+    return {name: tensor.clone() for name, tensor in named_tensors(model, table().tensors, 60)}
 
 
 def adapter(model):
     found = read_adapter(model, table=table())
-    return {"branches": found.buffer, **dict(found.whole.tensors() if found.whole else ())}
+    return {"branches": found.branches.buffer, **dict(found.whole_tensors())}
 
 
 @pytest.mark.parametrize("read", [adapter, full_weights])

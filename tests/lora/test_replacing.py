@@ -8,6 +8,7 @@ import torch
 from rlserve.errors import AdapterError, InvalidRequestError
 from rlserve.lora import DiffusionLoRAManager, LoRARequest
 from rlserve.lora.formats import read_adapter
+from rlserve.lora.runtime import weights_key
 from rlserve.weights import packing
 from tests import toys
 from tests.diffusion.test_stacks import MEMBERS, stacked
@@ -76,7 +77,7 @@ def test_a_swap_that_fails_midway_keeps_the_previous_weights():
 def test_samples_with_other_whole_tensors_never_share_a_batch():
     model = denoiser()
     manager, head, plain = DiffusionLoRAManager(model), with_head(model)[0], trained(model)[0]
-    assert not manager.can_share([head, plain])
+    assert weights_key([(head, 1.0)]) != weights_key([(plain, 1.0)])
     for other in (None, (plain, 1.0)):
         with pytest.raises(InvalidRequestError, match="same whole tensors"):
             manager.activate([(head, 1.0), other])

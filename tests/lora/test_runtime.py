@@ -16,6 +16,7 @@ from rlserve.lora import Adapter, DiffusionLoRAManager, staging
 from rlserve.lora import branch as layers
 from rlserve.lora.branch import Site
 from rlserve.lora.formats import read_adapter
+from rlserve.weights.value import Branches
 from tests import toys
 from tests.lora.applied import assert_close, denoiser, run, trained
 
@@ -106,8 +107,8 @@ def test_the_device_budget_evicts_and_restages():
         manager.activate([(adapter, 1.0)])
         assert 0 < manager.device_bytes <= budget
         assert_close(run(model), run(reference))
-    assert manager.can_share(adapters[:2] * 2)
-    assert not manager.can_share(adapters)
+    assert manager.can_mix(adapters[:2] * 2)
+    assert not manager.can_mix(adapters)
     with pytest.raises(BusyError):
         manager.activate([(adapter, 1.0) for adapter in adapters])
     with pytest.raises(TooLargeError):
@@ -117,9 +118,9 @@ def test_the_device_budget_evicts_and_restages():
 def test_discard_frees_even_the_last_active_adapter_and_spares_the_rest_of_its_batch():
     model = denoiser()
     (gone, _), (kept, kept_peft) = trained(model), trained(model, **OTHER)
-    memory = bytearray(gone.buffer.numpy())
+    memory = bytearray(gone.branches.buffer.numpy())
     array = torch.frombuffer(memory, dtype=torch.uint8).numpy()
-    gone = Adapter(torch.from_numpy(array), gone.manifest)
+    gone = Adapter(Branches(gone.layers, torch.from_numpy(array)))
     manager = DiffusionLoRAManager(model, max_cached_adapters=2, max_device_bytes=2**30)
     manager.cache.put(gone)
     manager.cache.put(kept)
@@ -199,14 +200,14 @@ def test_the_staging_buffer_holds_what_the_host_computes_with(lora_dtype):
     model = denoiser()
     adapter, _ = trained(model, rank=3, use_dora=True)
     layout, arithmetic = (
-        DiffusionLoRAManager(model)._layout,
+        DiffusionLoRAManager(model)._sites,
         staging.ComputeOptions(lora_dtype, exact=False, concatenate=True),
     )
-    groups = staging._groups(adapter.manifest, layout, arithmetic)
+    groups = staging._groups(adapter.layers, layout, arithmetic)
     blocks = [block for group in groups for block in staging._blocks(group, arithmetic)]
-    buffer = staging.pack(adapter, blocks, pin=False)
-    for block, view in zip(blocks, staging.views(buffer, blocks), strict=True):
-        assert torch.equal(view, torch.cat([adapter.tensor(spec) for spec in block.specs]).to(block.dtype))
+    buffer = staging._pack(adapter.branches, blocks, pin=False)
+    for block, view in zip(blocks, staging._views(buffer, blocks), strict=True):
+        assert torch.equal(view, torch.cat([adapter.branches.tensor(spec) for spec in block.specs]).to(block.dtype))
         assert (view.data_ptr() - buffer.data_ptr()) % staging.DEVICE_ALIGNMENT == 0
     elsewhere = staging.StagedAdapter(adapter, layout, arithmetic, torch.device("meta"))
     assert elsewhere.nbytes == len(buffer)

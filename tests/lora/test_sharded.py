@@ -100,8 +100,8 @@ def rank_main(rank, store, kind):
         assert sum(traffic.sizes) < 1.1 * before.nbytes, name
         step(model, inputs)
         if name != "FSDP2 in bf16":
-            found = read_adapter(model).buffer.view(torch.float32)
-            torch.testing.assert_close(found, after.buffer.view(torch.float32), msg=name)
+            found = read_adapter(model).branches.buffer.view(torch.float32)
+            torch.testing.assert_close(found, after.branches.buffer.view(torch.float32), msg=name)
     state = {key: tensor for key, tensor in model.state_dict().items() if "lora_" in key}
     assert read_adapter(state, config=plain.peft_config).digest == read_adapter(model).digest
     for name in ("DDP", "FSDP", "FSDP2"):

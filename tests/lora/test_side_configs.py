@@ -33,7 +33,7 @@ def folder(model, tmp_path):
 
 
 def scales(path):
-    return {layer.scale for layer in read_adapter(path, table=table()).manifest}
+    return {layer.scale for layer in read_adapter(path, table=table()).layers}
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_alpha_in_a_trainers_metadata(tmp_path):
     kohya = {"ss_network_dim": "2", "ss_network_alpha": "1.0"}
     with pytest.raises(AdapterError, match=r'may or may not be in the weights.*"lora_alpha": 1'):
         scales(saved(kohya))
-    assert read_adapter(saved(kohya), config={"lora_alpha": 1}, table=table()).manifest[0].scale == 0.5
+    assert read_adapter(saved(kohya), config={"lora_alpha": 1}, table=table()).layers[0].scale == 0.5
     assert scales(saved(kohya, alpha=torch.tensor(6.0))) == {3}
     assert scales(saved(kohya | {"ss_network_alpha": "None"})) == {1}
     assert scales(saved({"lora_alpha": "8"}, "lora_A", "lora_B")) == {4}
@@ -157,4 +157,4 @@ def test_a_saved_config_may_spell_wrappers(wrap, targets, pattern, tmp_path):
     if isinstance(targets, str):  # and with keys that were cleaned before saving
         state = {key.replace("_orig_mod.", ""): tensor for key, tensor in get_peft_model_state_dict(model).items()}
         cleaned = read_adapter(state, config={"lora_alpha": 4, "target_modules": targets}, table=table())
-        assert {layer.name for layer in cleaned.manifest} == expected.keys()
+        assert {layer.name for layer in cleaned.layers} == expected.keys()

@@ -172,7 +172,7 @@ def test_flux_at_its_real_width_splits_and_reorders_rows(tmp_path):
 def test_each_layer_of_a_converted_unet_keeps_its_own_alpha():
     # diffusers gives such attention layers the file's commonest alpha, so the format's own rule is the reference.
     state = tensors({f"{SGM_BLOCK}_attn1_to_{name}": (16, 16) for name in "kqv"})
-    assert [layer.scale for layer in read_adapter(state, table=table("sdxl")).manifest] == [1 / 2, 2 / 3, 3 / 4]
+    assert [layer.scale for layer in read_adapter(state, table=table("sdxl")).layers] == [1 / 2, 2 / 3, 3 / 4]
 
 
 def test_kohya_names_give_the_digest_of_peft_names():
@@ -185,7 +185,7 @@ def test_kohya_names_give_the_digest_of_peft_names():
 
 def test_a_linear_branch_fits_a_one_by_one_convolution():
     state = tensors({"lora_unet_mid_block_attentions_0_proj_in": (16, 16)})
-    assert read_adapter(state, table=table("sd15")).manifest[0].a.shape == (2, 16, 1, 1)
+    assert read_adapter(state, table=table("sd15")).layers[0].a.shape == (2, 16, 1, 1)
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def test_a_refused_or_failed_swap_keeps_the_old_adapter(monkeypatch):
     with pytest.raises(AdapterError, match="max_lora_rank"):
         manager.activate([(wide, 1.0)])
     assert not manager.mixes
-    assert not manager.can_share([old, new])
+    assert not manager.can_mix([old, new])
     with pytest.raises(InvalidRequestError):
         manager.activate([(new, 1.0), None])
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest
 from rlserve.lora.formats import read_adapter
-from rlserve.protocol.messages import PackedAdapter
+from rlserve.protocol.messages import PackedWeights
 from rlserve.protocol.versions import Version
 from rlserve.serving import held_versions
 from tests import toys
@@ -17,7 +17,7 @@ def test_a_ninth_adapter_waits_only_for_the_shares_ahead_of_it(tmp_path, monkeyp
     monkeypatch.setattr(held_versions, "_RECHECK", 600)  # so that polling can't be what lets it in
     adapters = [read_adapter(toys.add_lora(toys.pipeline("unet").unet, seed=seed)) for seed in range(9)]
     versions = [Version(str(i), each.digest, 1, each.nbytes) for i, each in enumerate(adapters)]
-    publisher = SimpleNamespace(fetch=lambda each, _: asyncio.sleep(0, [PackedAdapter.of(adapters[int(each.name)])]))
+    publisher = SimpleNamespace(fetch=lambda each, _: asyncio.sleep(0, [PackedWeights.of(adapters[int(each.name)])]))
     finished = []
 
     async def main(local):

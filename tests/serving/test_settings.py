@@ -104,7 +104,7 @@ def published(settings, world):
         versions._clock = lambda clock=versions._clock: clock() + 30
         versions.sweep()
         weights = []
-        service.gateway.listeners.append(lambda answered: weights.extend(scale for _, scale in answered.weights))
+        service.gateway.listeners.append(lambda answered: weights.extend(scale for _, scale in answered.versions))
         wait_for(service.gateway.sample(ImageRequest(prompts="a"), (Lora(),), "key"))
         return "hold/key" in versions.leases, weights
 

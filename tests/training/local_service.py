@@ -7,20 +7,19 @@ from rlserve.config import parse
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import AsleepError
-from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.runtime import Scaled
 from rlserve.training import loop
 from rlserve.weights.packing import pack_full
 from rlserve.weights.sources import named_tensors
-from rlserve.weights.value import WholeTensors
+from rlserve.weights.value import Weights, WholeTensors
 from tests.local import Local
 
 
 def read_full(engine, source, frozen=False):
-    table = engine.engine.manager.table
-    buckets = pack_full(named_tensors(source, table, 60), table.tensors, frozen)
-    return Adapter.of_full_weights(WholeTensors.of(buckets, full=True))
+    table = engine.engine.manager.table.tensors
+    buckets = pack_full(named_tensors(source, table, 60), table, frozen)
+    return Weights(whole=WholeTensors.of(buckets, full=True))
 
 
 @dataclasses.dataclass

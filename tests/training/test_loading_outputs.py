@@ -93,11 +93,11 @@ def test_all_full_weights_load_in_diffusers_and_rlserve(kind, run, tmp_path):
     run(kind, out := tmp_path / "out", full=True, nft={"decay_rate": 0.5})
     folders = outputs(out)
     assert folders.keys() == {"weights", "ema", *CHECKPOINTS}
-    base = dict(named_tensors(pipeline(kind), table(kind), 60))
+    base = dict(named_tensors(pipeline(kind), table(kind).tensors, 60))
     for folder in folders.values():
         loaded = {name: diffusers.AutoModel.from_pretrained(str(folder), subfolder=name) for name in DENOISERS[kind]}
-        theirs = dict(named_tensors(loaded, table(kind), 60))
-        torch.testing.assert_close(dict(named_tensors(folder, table(kind), 60)), theirs, atol=0, rtol=0)
+        theirs = dict(named_tensors(loaded, table(kind).tensors, 60))
+        torch.testing.assert_close(dict(named_tensors(folder, table(kind).tensors, 60)), theirs, atol=0, rtol=0)
         assert any(not torch.equal(theirs[name], base[name]) for name in base)
 
 

@@ -97,11 +97,11 @@ def test_a_resumed_run_equals_an_unbroken_one(small, algorithm, tmp_path):
 def test_the_ema_is_published_under_its_own_name_and_checked_on_resuming(small, clients, tmp_path):
     train(small(ema={"decay": 0.75}), tmp_path)
     trained, ema = (
-        [each.adapter.buffer.view(torch.float32) for each in clients[-1].published if each.name == name]
+        [each.adapter.branches.buffer.view(torch.float32) for each in clients[-1].published if each.name == name]
         for name in ("policy", "policy-ema")
     )
     torch.testing.assert_close(ema[2], 0.75 * (0.75 * trained[0] + 0.25 * trained[1]) + 0.25 * trained[2])
-    assert torch.equal(read_adapter(tmp_path / "ema").buffer.view(torch.float32), ema[2])
+    assert torch.equal(read_adapter(tmp_path / "ema").branches.buffer.view(torch.float32), ema[2])
     with pytest.raises(ConfigError, match=r"ema\.decay was 0\.75"):
         train(small(steps=3), tmp_path)
     checkpoint = tmp_path / "checkpoints" / "step-000002"

@@ -17,11 +17,10 @@ from rlserve.client.policy import Policy, hold_version
 from rlserve.client.retrying import RetryingTransport
 from rlserve.errors import AdapterError, DeadlineError, InvalidRequestError, RLServeError, StorageError, summary
 from rlserve.files import flush, flush_tree, make_folder
-from rlserve.lora import Adapter
 from rlserve.lora.formats import add_diffusers_files, read_adapter
 from rlserve.lora.table import LayerTable
 from rlserve.weights.keys import SECOND_PREFIX
-from rlserve.weights.value import Bucket, BucketSpec, WholeTensors
+from rlserve.weights.value import Bucket, BucketSpec, Weights
 
 FULL_MANIFEST = "buckets.json"  # only the folder of full weights has it
 _MANIFEST = TypeAdapter(dict[str, BucketSpec])
@@ -108,10 +107,11 @@ async def _copy(
 def _verify(folder: Path, files: dict[str, int], policy: Policy, table: LayerTable) -> None:
     problem = "they have another digest"
     try:
-        found = _full_weights(folder, files) if FULL_MANIFEST in files else read_adapter(folder, table=table)
-        if found.digest == policy.digest:
-            if not found.is_full:
-                add_diffusers_files(found, table, folder)
+        if FULL_MANIFEST in files:
+            if _full_weights(folder, files).digest == policy.digest:
+                return
+        elif (adapter := read_adapter(folder, table=table)).digest == policy.digest:
+            add_diffusers_files(adapter, table, folder)
             return
     except AdapterError as error:
         problem = error.message
@@ -123,7 +123,7 @@ def _verify(folder: Path, files: dict[str, int], policy: Policy, table: LayerTab
     )
 
 
-def _full_weights(folder: Path, files: dict[str, int]) -> Adapter:
+def _full_weights(folder: Path, files: dict[str, int]) -> Weights:
     """Reads a shard at a time. No digest covers the configs and the frozen tensors, so those need only be whole."""
     manifest = _MANIFEST.validate_json((folder / FULL_MANIFEST).read_bytes())
     specs = []
@@ -140,4 +140,4 @@ def _full_weights(folder: Path, files: dict[str, int]) -> Adapter:
                 specs.append(
                     Bucket.of(layout, torch.cat([each.reshape(-1).view(torch.uint8) for each in tensors])).spec
                 )
-    return Adapter.of_full_weights(WholeTensors(tuple(specs), full=True))
+    return Weights.of_full(specs)

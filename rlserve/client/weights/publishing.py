@@ -18,7 +18,6 @@ from rlserve.client.weights.steps import Steps, run_async
 from rlserve.client.weights.upload import Upload
 from rlserve.config import parse
 from rlserve.errors import DeadlineError, GoneError, InvalidRequestError, NotFoundError, RLServeError
-from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.table import LayerTable
 from rlserve.protocol.replies import AdapterStatus
@@ -26,7 +25,7 @@ from rlserve.protocol.versions import PublishOptions, Sender, check_name
 from rlserve.waiting import UNKNOWN_OUTCOME, within
 from rlserve.weights.packing import Frozen, least_bytes, pack_full
 from rlserve.weights.sources import can_read_again, named_tensors
-from rlserve.weights.value import WholeTensors
+from rlserve.weights.value import Weights
 
 log = logging.getLogger("rlserve")
 _ATTEMPTS = 3  # at sending whole tensors, which a publisher loses if it restarts before their publish
@@ -84,7 +83,7 @@ class Publication:
         if not self._full:
             limits: dict[str, Any] = {"max_bytes": self._transport.info["max_adapter_bytes"], "timeout": self._left()}
             adapter = read_adapter(self._source, table=self._table, **self._reading, **limits)
-            return self._in_order(lambda sender: self._send_adapter(adapter, sender))
+            return self._in_order(lambda sender: self._send(adapter, sender, adapter.notes))
         self._table.tensors.check(())
         for attempts_left in reversed(range(_ATTEMPTS if wait and can_read_again(self._source) else 1)):
             gathered: Future[None] = Future()
@@ -120,8 +119,7 @@ class Publication:
                 # Not `wrap_future(gathered)` alone, whose cancellation would reach the thread that gathers.
                 await within(self._left(), "the weights' last tensor", asyncio.shield(asyncio.wrap_future(gathered)))
                 await upload.sent()
-                adapter = Adapter.of_full_weights(WholeTensors(tuple(upload.specs), full=True))
-                return await self._commit_adapter(adapter, sender)
+                return await self._commit_weights(Weights.of_full(upload.specs), sender)
             finally:
                 await upload.ended()
 
@@ -138,31 +136,29 @@ class Publication:
                 yield pair
 
         # Closing the stream ends a sharded model's collectives, so that one rank's failure leaves no other waiting.
-        with contextlib.closing(named_tensors(self._source, self._table, self._left())) as pairs:
+        with contextlib.closing(named_tensors(self._source, self._table.tensors, self._left())) as pairs:
             yield from upload.send(pack_full(in_time(pairs), self._table.tensors, self._frozen))
 
-    async def _send_adapter(self, adapter: Adapter, sender: NewSender) -> Policy:
-        if adapter.whole is None:
-            return await self._commit_adapter(adapter, sender)
+    async def _send(self, weights: Weights, sender: NewSender, notes: tuple[str, ...]) -> Policy:
+        if weights.whole is None:
+            return await self._commit_weights(weights, sender, notes)
         attempts_left = _ATTEMPTS
         while True:
-            upload = Upload(self._transport, adapter.whole.nbytes, self._left)
+            upload = Upload(self._transport, weights.whole.nbytes, self._left)
             try:
-                await run_async(upload.send(adapter.whole.buckets()))
+                await run_async(upload.send(weights.whole.buckets()))
                 await upload.sent()
-                return await self._commit_adapter(adapter, sender)
+                return await self._commit_weights(weights, sender, notes)
             except GoneError:
                 if not (attempts_left := attempts_left - 1):
                     raise
             finally:
                 await upload.ended()
 
-    async def _commit_adapter(self, adapter: Adapter, sender: NewSender) -> Policy:
-        digest = asyncio.get_running_loop().run_in_executor(None, lambda: adapter.digest)  # while it is sent
+    async def _commit_weights(self, weights: Weights, sender: NewSender, notes: tuple[str, ...] = ()) -> Policy:
+        digest = asyncio.get_running_loop().run_in_executor(None, lambda: weights.digest)  # while it is sent
         service = self._transport.inner
-        return await self._commit(
-            lambda: service.publish(self._name, adapter, self._options, sender()), digest, adapter.notes
-        )
+        return await self._commit(lambda: service.publish(self._name, weights, self._options, sender()), digest, notes)
 
     async def _republish(self, sender: NewSender) -> Policy:
         service, source = self._transport.inner, self._source._lora()

@@ -12,7 +12,8 @@ from torch import nn
 from rlserve.diffusion.loading.checkpoint import Checkpoint
 from rlserve.diffusion.loading.offload import check_offload, offloaded_blocks, swaps_denoisers
 from rlserve.diffusion.models import loading_quietly
-from rlserve.lora.table import TEXT_ENCODERS, LayerTable
+from rlserve.lora.table import LayerTable
+from rlserve.weights.keys import TEXT_ENCODERS
 
 
 @dataclass(frozen=True)

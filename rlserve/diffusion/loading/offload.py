@@ -15,7 +15,7 @@ from torch import nn
 from rlserve.diffusion.loading.checkpoint import Checkpoint
 from rlserve.diffusion.loading.quantised import move
 from rlserve.errors import ConfigError
-from rlserve.lora.table import DENOISERS
+from rlserve.weights.keys import DENOISERS
 
 _ENCODERS = ("text_encoder", "image_encoder")  # how their names start
 _HOST = torch.device("cpu")

@@ -19,8 +19,9 @@ from rlserve.engine.compiled.toolchain import check_compiler
 from rlserve.engine.compiled.values import is_finite, same_bits, shape_of
 from rlserve.engine.failures import is_device_error, is_out_of_memory
 from rlserve.errors import summary
-from rlserve.lora import Adapter, DiffusionLoRAManager
+from rlserve.lora import DiffusionLoRAManager
 from rlserve.lora.runtime import Stack
+from rlserve.weights.value import Weights
 
 EXACT, FAST = "exact", "fast"
 # Up to this many latent values in a pass, a GPU finishes kernels about as fast as the host launches them. It is one
@@ -62,7 +63,7 @@ class Passes:
         if not compiled and graphs is None:
             return denoiser
         variant = EXACT if exact else FAST
-        adapters = tuple((self._layout(adapter), scale) for adapter, scale in stack)
+        adapters = tuple((self._layout(weights), scale) for weights, scale in stack)
         eager = partial(_call, denoiser)
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -77,7 +78,7 @@ class Passes:
                     return self._first(shape, denoiser, arguments)
                 if graphs is None:
                     return run(arguments)
-                digests = tuple(adapter.digest for adapter, _ in stack)
+                digests = tuple(weights.digest for weights, _ in stack)
                 return graphs.call((shape, usable), digests, run, eager, arguments)
             except Exception as error:
                 if not usable or is_out_of_memory(error) or is_device_error(error):
@@ -137,12 +138,12 @@ class Passes:
         finally:
             self.excused_until = time.monotonic()
 
-    def _layout(self, adapter: Adapter) -> Hashable:
-        """Its layers' shapes and scales, and which of them add nothing. A new LoRA's B is zero, and hides any fault."""
-        if adapter.digest not in self._layouts:
-            zero = tuple(_is_zero(adapter.tensor(x.a)) or _is_zero(adapter.tensor(x.b)) for x in adapter.manifest)
-            self._layouts[adapter.digest] = hash((adapter.manifest, zero))
-        return self._layouts[adapter.digest]
+    def _layout(self, weights: Weights) -> Hashable:
+        """The layers' shapes and scales, and which of them add nothing. A new LoRA's B is zero, and hides any fault."""
+        if weights.digest not in self._layouts:
+            zero = tuple(_is_zero(a) or _is_zero(b) for _, (a, b, *_) in weights.branch_tensors())
+            self._layouts[weights.digest] = hash((weights.layers, zero))
+        return self._layouts[weights.digest]
 
 
 def _call(denoiser: Any, arguments: Arguments) -> Any:

@@ -15,8 +15,6 @@ from rlserve.errors import AdapterError, ConflictError
 from rlserve.integrations.verl.export import unrounded
 from rlserve.integrations.verl.job import OPTIONS
 from rlserve.integrations.verl.server import PublishTarget, ask_server, connect
-from rlserve.lora.formats.live import trains_base
-from rlserve.weights.keys import SECOND_PREFIX
 
 Stream = AsyncIterator[tuple[str, Tensor]]
 
@@ -53,8 +51,9 @@ async def publish(stream: Stream, peft_config: Any, step: int | None) -> None:
 async def _publish_full(
     client: rlserve.Client, target: PublishTarget, stream: Stream, step: int | None
 ) -> rlserve.Policy:
-    two_denoisers = any(name.startswith(SECOND_PREFIX) for name in client._table.tensors.tensors)
-    frozen = ["transformer_2"] if two_denoisers else False  # verl-omni trains only the first
+    frozen = (
+        ["transformer_2"] if client._table.tensors.has_second_denoiser else False
+    )  # verl-omni trains only the first
     try:
         return await client.publish_async(
             target.adapter,
@@ -74,7 +73,7 @@ async def _publish_adapter(
 ) -> rlserve.Policy:
     tensors = {}
     async for name, tensor in stream:
-        if "lora_" not in name and not trains_base(peft_config):  # at once, before a whole model is copied
+        if "lora_" not in name and not _trains_base(peft_config):  # at once, before a whole model is copied
             raise AdapterError(f"verl sent {name} with an adapter whose config trains only its low-rank layers")
         tensors[name] = tensor.detach().to("cpu", copy=True)  # the source may reuse its buffer
     if not tensors:
@@ -91,6 +90,12 @@ async def _publish_adapter(
             "transformer blocks: list layers inside the blocks in actor_rollout_ref.model.target_modules"
         )
         raise _advised(error, _PARTIAL_ADVICE, advice) from None
+
+
+def _trains_base(config: Any) -> bool:
+    """Whether a LoraConfig, or its fields as a dict, trains whole tensors beside the branches."""
+    fields = config if isinstance(config, dict) else vars(config)
+    return bool(fields.get("modules_to_save")) or fields.get("bias", "none") != "none"
 
 
 def _advised(error: AdapterError, clients_advice: str, advice: str) -> AdapterError:

@@ -1,6 +1,6 @@
 """Writing an adapter as one file that diffusers or ComfyUI applies in full, and that reads back to the same digest.
 
-Both tools pass over keys that they don't know with a line in the log at most. So a layer that the tool wouldn't apply
+Both tools skip keys that they don't know with a line in the log at most. So a layer that the tool wouldn't apply
 is refused here.
 """
 
@@ -14,16 +14,16 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from rlserve.errors import AdapterError, ConfigError
+from rlserve.errors import AdapterError, ConfigError, listing
 from rlserve.files import make_folder, write_file
-from rlserve.lora.formats import denoisers
-from rlserve.lora.formats.foreign import wan_names
+from rlserve.lora.adapter import DENOISER_KEY, FIRST, SECOND, Adapter, denoisers_of, unnamed_error
+from rlserve.lora.formats.foreign import WAN_MARK, original_wan_name
+from rlserve.lora.formats.grouping import COMFYUI_SUFFIX
 from rlserve.lora.formats.locations import DIFFUSERS_NAME
 from rlserve.lora.formats.peft_folder import WEIGHTS_NAME, alpha_of, lora_config
-from rlserve.lora.formats.whole_keys import COMFYUI_SUFFIX
 from rlserve.lora.table import LayerTable
 from rlserve.weights.keys import DENOISER_PREFIXES, SECOND_DENOISER, SECOND_PREFIX, component
-from rlserve.weights.value import Adapter, LayerSpec, listing
+from rlserve.weights.value import LayerSpec
 
 Tensors = dict[str, torch.Tensor]
 
@@ -76,7 +76,7 @@ def export_adapter(
     *,
     denoiser: str | None = None,
 ) -> None:
-    """Write a safetensors file for "diffusers" or "comfyui", atomically. `table` is that of the whole pipeline.
+    """Writes a safetensors file for "diffusers" or "comfyui", atomically. `table` is that of the entire pipeline.
 
     Both tools load a file into one denoiser. For an adapter on two, `denoiser` says whose layers to write.
     Raises AdapterError, and writes nothing, if that tool wouldn't apply all of the adapter as it was trained.
@@ -104,7 +104,7 @@ def add_diffusers_files(adapter: Adapter, table: LayerTable, folder: Path, place
     diffusers raise an error: it would otherwise open PEFT's file, find no key that it knows, and load nothing.
     """
     files: dict[str, str | None] = {DIFFUSERS_NAME: None}
-    if SECOND_DENOISER in denoisers.denoisers_of(adapter.manifest):
+    if SECOND_DENOISER in denoisers_of(adapter.layers):
         files = {DIFFUSERS_NAME: "transformer", f"{SECOND_DENOISER}/{DIFFUSERS_NAME}": SECOND_DENOISER}
     reasons = {}
     for name, denoiser in files.items():
@@ -125,26 +125,24 @@ def _write(path: Path, data: bytes) -> None:
 
 
 def _contents(adapter: Adapter, table: LayerTable, format: str, denoiser: str | None) -> bytes:
-    if adapter.is_full:
-        raise AdapterError("full weights can't be exported as a LoRA file: download them as a diffusers folder")
     if adapter.unnamed and table.has_second_denoiser:
-        raise denoisers.unnamed_error("Adapter")
+        raise unnamed_error("Adapter")
     table.check(adapter)
     adapter.check_finite()
-    layers = _of_one_denoiser(adapter.manifest, denoiser)
-    is_second = denoisers.denoisers_of(layers) == [SECOND_DENOISER]
+    layers = _of_one_denoiser(adapter.layers, denoiser)
+    is_second = denoisers_of(layers) == [SECOND_DENOISER]
     whole = _whole_of(adapter, layers)
     layers = [layer._replace(name=layer.name.removeprefix(SECOND_PREFIX)) for layer in layers]
     tensors, metadata = _FORMATS[format](adapter, layers, table)
     if whole:
         tensors |= _WHOLE_FORMATS[format](whole, layers, table)
     if table.has_second_denoiser:  # the keys are the same for both
-        metadata[denoisers.METADATA_KEY] = denoisers.SECOND if is_second else denoisers.FIRST
+        metadata[DENOISER_KEY] = SECOND if is_second else FIRST
     return safetensors.torch.save(tensors, {"format": "pt"} | metadata)
 
 
 def _of_one_denoiser(layers: Sequence[LayerSpec], wanted: str | None) -> list[LayerSpec]:
-    held = denoisers.denoisers_of(layers)
+    held = denoisers_of(layers)
     if wanted is None and len(held) > 1:
         raise AdapterError(
             "the adapter is on transformer and transformer_2, and a file is loaded into one of them: export it twice, "
@@ -160,9 +158,8 @@ def _of_one_denoiser(layers: Sequence[LayerSpec], wanted: str | None) -> list[La
 def _whole_of(adapter: Adapter, chosen: list[LayerSpec]) -> Tensors:
     """The whole tensors, but for those that go with the other denoiser's layers into a file of their own."""
     exported = {component(layer.name) for layer in chosen}
-    elsewhere = {component(layer.name) for layer in adapter.manifest} - exported
-    tensors = adapter.whole.tensors() if adapter.whole else ()
-    return {name: tensor for name, tensor in tensors if component(name) not in elsewhere}
+    elsewhere = {component(layer.name) for layer in adapter.layers} - exported
+    return {name: tensor for name, tensor in adapter.whole_tensors() if component(name) not in elsewhere}
 
 
 def _whole_for_diffusers(whole: Tensors, layers: list[LayerSpec], table: LayerTable) -> Tensors:
@@ -198,7 +195,7 @@ def _for_diffusers(adapter: Adapter, chosen: list[LayerSpec], table: LayerTable)
             f"diffusers has no load_lora_weights for {table.pipeline}. "
             f"Open the PEFT folder instead: PeftModel.from_pretrained(pipe.{table.denoiser}, folder)"
         )
-    if wan_names.MARK in table.layers:
+    if WAN_MARK in table.layers:
         _check_wan_image_layers([layer.name for layer in chosen])
     tensors: Tensors = {}
     config: dict[str, Any] = {}
@@ -214,7 +211,7 @@ def _for_diffusers(adapter: Adapter, chosen: list[LayerSpec], table: LayerTable)
         suffixes = _ENCODER_SUFFIXES if prefix else _DENOISER_SUFFIXES
         for path, layer in layers.items():
             for suffix, spec in layer.named(suffixes).items():
-                tensors[f"{attribute}.{_saved_path(prefix, path)}.{suffix}"] = adapter.tensor(spec)
+                tensors[f"{attribute}.{_saved_path(prefix, path)}.{suffix}"] = adapter.branches.tensor(spec)
         # diffusers drops `text_model` from the keys where the encoder has none, but not from the config.
         options = lora_config(layers, by_ending=bool(prefix))
         config |= {f"{attribute}.{option}": value for option, value in options.items()}
@@ -247,14 +244,14 @@ def _for_comfyui(adapter: Adapter, chosen: list[LayerSpec], table: LayerTable) -
     is_wan = str(table.pipeline).startswith("Wan")
     for prefix, layers in _by_component(chosen).items():
         for path, layer in layers.items():
-            name = wan_names.original(path) if is_wan else _saved_path(prefix, path)
+            name = original_wan_name(path) if is_wan else _saved_path(prefix, path)
             if name is None:
                 raise AdapterError(f"no key is known under which ComfyUI would load {layer.name}")
             key = prefixes[prefix] + name
             if key.startswith("lora_"):  # kohya's spelling
                 key = key.replace(".", "_")
-            tensors[f"{key}.lora_down.weight"] = adapter.tensor(layer.a)
-            tensors[f"{key}.lora_up.weight"] = adapter.tensor(layer.b)
+            tensors[f"{key}.lora_down.weight"] = adapter.branches.tensor(layer.a)
+            tensors[f"{key}.lora_up.weight"] = adapter.branches.tensor(layer.b)
             tensors[f"{key}.alpha"] = torch.tensor(alpha_of(layer), dtype=torch.float64)  # fp32 would round a scale
     return tensors, {}
 

@@ -1,16 +1,32 @@
-"""Grouping a source's tensors into low-rank branches, from their keys and shapes alone."""
+"""Grouping a source's tensors, by their keys and shapes alone, into low-rank branches and whole tensors."""
 
+import functools
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
 
-from rlserve.errors import AdapterError
-from rlserve.weights.keys import Key, parse_key
-from rlserve.weights.value import DTYPES, listing
+from rlserve.errors import AdapterError, listing
+from rlserve.lora.formats.options import Config
+from rlserve.weights.keys import (
+    DENOISER_PREFIXES,
+    Key,
+    canonical_name,
+    component,
+    exact_names,
+    parse_key,
+    refuse_text_encoders,
+)
+from rlserve.weights.tensor_table import TensorTable
+from rlserve.weights.value import DTYPES, LayerSpec
 
 DEFAULT_NAME = "default"  # PEFT's name for an adapter that was given none
+COMFYUI_SUFFIX = ".set_weight"  # ends the key of a whole tensor in ComfyUI's files
+# Parts of other kinds of adapter, and misspelt parts of a branch. `find_branches` explains each.
+_OF_A_BRANCH = re.compile(r"lora|lokr_|hada_|dora_scale|token_adapter|(?:\.diff(?:_[bm])?|\.alpha|_norm\.scale)$")
+_SAVED_COPY = re.compile(r"(.+)\.modules_to_save\.(?:([^.]+)\.)?(.+)")
 # ComfyUI's extraction writes a tensor for every parameter, all zeros where the two models agree.
 _DIFFERENCES = (".diff", ".diff_b")
 _NO_LAYER = re.compile(
@@ -49,36 +65,20 @@ class SourceBranch(NamedTuple):
     bias: SourceTensor | None
     alpha: float | None
 
-    @property
-    def slots(self) -> tuple[SourceTensor | None, ...]:
-        """In the order of `LayerSpec`'s fields."""
-        return self.a, self.b, self.magnitude, self.bias
+    def tensors(self) -> dict[str, SourceTensor]:
+        """Those that it has, by their fields in `LayerSpec`."""
+        return {role: entry for role in ("a", "b", "magnitude", "bias") if (entry := getattr(self, role))}
 
 
-def merge_ranges(ranges: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
-    """The (start, stop) ranges in the same order, with each joined to the one before it if they touch."""
-    merged: list[tuple[int, int]] = []
-    for start, stop in ranges:
-        merged.append((merged.pop()[0] if merged and merged[-1][1] == start else start, stop))
-    return tuple(merged)
-
-
-def all_zero_keys(keys: Collection[str], load: Callable[[str], torch.Tensor]) -> tuple[str, ...]:
-    """The keys of tensors that we couldn't apply, and that change nothing because they are all zeros."""
-
-    def is_zero(key: str) -> bool:
-        return bool((load(key) == 0).all())
-
-    differences = [key for key in keys if key.endswith(_DIFFERENCES) and is_zero(key)]
-    layers = {key: match[0] for key in keys if not key.endswith(_DIFFERENCES) and (match := _NO_LAYER.match(key))}
-    empty = {layer for key, layer in layers.items() if key.endswith(".weight") and parse_key(key) and is_zero(key)}
-    return (*differences, *(key for key, layer in layers.items() if layer in empty))
+class WholeKeys(NamedTuple):
+    by_name: Mapping[str, str]  # the key of each canonical name
+    taken: frozenset[str]  # those keys, and the ones that they make needless
 
 
 def find_branches(
     entries: Iterable[SourceTensor], alphas: Mapping[str, float], adapter_name: str | None, other_names: Collection[str]
 ) -> list[SourceBranch]:
-    """Every tensor ends up in a whole branch, or the source is refused. `alphas` holds the values of `.alpha` keys.
+    """Every tensor ends up in a complete branch, or the source is refused. `alphas` holds the values of `.alpha` keys.
 
     `other_names` are the adapters that the source names outside its keys: in its config, or by its folders.
     """
@@ -88,7 +88,7 @@ def find_branches(
         if other is not entry:
             raise AdapterError(f"{other.key} and {entry.key} are two spellings of one tensor")
     if all("alpha" in found for found in layers.values()):
-        # No branch lacks its alpha, so one without a branch isn't misspelt: its layer was pruned.
+        # Every branch has its alpha, so an alpha without a branch isn't misspelt: its layer was pruned.
         layers = {name: found for name, found in layers.items() if len(found) > 1} or layers
     incomplete = [
         f"{listing(entry.key for entry in found.values())} has no lora_{role.upper()}"
@@ -137,7 +137,7 @@ def _select_adapter(
 
 
 def _check_tensors(branch: SourceBranch) -> None:
-    for entry in filter(None, branch.slots):
+    for entry in branch.tensors().values():
         if entry.dtype not in DTYPES:
             raise AdapterError(f"{entry.key} is {entry.dtype}; an adapter is one of {', '.join(DTYPES)}")
     a, b = branch.a.shape, branch.b.shape
@@ -154,3 +154,115 @@ def _check_tensors(branch: SourceBranch) -> None:
         raise AdapterError(f"{branch.bias.key} has shape {list(branch.bias.shape)}, not {list(b[:1])}")
     if branch.bias is not None and branch.magnitude is not None:
         raise AdapterError(f"{branch.name} has both a lora_bias and a lora_magnitude_vector, which PEFT can't combine")
+
+
+def all_zero_keys(keys: Collection[str], load: Callable[[str], torch.Tensor]) -> tuple[str, ...]:
+    """The keys of tensors that we couldn't apply, and that change nothing because they are all zeros."""
+
+    def is_zero(key: str) -> bool:
+        return bool((load(key) == 0).all())
+
+    differences = [key for key in keys if key.endswith(_DIFFERENCES) and is_zero(key)]
+    layers = {key: match[0] for key in keys if not key.endswith(_DIFFERENCES) and (match := _NO_LAYER.match(key))}
+    empty = {layer for key, layer in layers.items() if key.endswith(".weight") and parse_key(key) and is_zero(key)}
+    return (*differences, *(key for key, layer in layers.items() if layer in empty))
+
+
+# A trainer publishes the same keys at every step.
+@functools.lru_cache(maxsize=8)
+def find_whole_keys(keys: tuple[str, ...], config: Config, adapter_name: str | None) -> WholeKeys:
+    """The keys of the tensors that replace the base model's. A source without branches is no adapter, and has none."""
+    listed = exact_names(target for _, options in config for target in options.modules_to_save)
+    own = [key for key in keys if not _OF_A_BRANCH.search(key) or (listed and _plain_name(key) in listed)]
+    if not own or not any(parse_key(key) or ".lokr_" in key for key in keys):
+        return WholeKeys({}, frozenset())
+    adapters = {parsed.adapter for parsed in map(parse_key, keys) if parsed and parsed.adapter}
+    chosen = adapter_name or (min(adapters) if len(adapters) == 1 else DEFAULT_NAME)
+    found: dict[str, str] = {}
+    for key in own:
+        if ".modules_to_save." in key or ".original_module." in key:
+            continue
+        if (other := found.setdefault(_plain_name(key), key)) != key:
+            raise AdapterError(f"{other:.300} and {key:.300} are two spellings of one tensor")
+    # PEFT's wrapper holds the original and a copy for each adapter. With bias="all" it saves them beside the plain key.
+    for key in own:
+        if match := _SAVED_COPY.fullmatch(_plain_name(key)):
+            module, adapter, rest = match.groups()
+            if adapter in (None, chosen):
+                found.setdefault(f"{module}.{rest}", key)
+            elif adapter not in adapters and found.keys().isdisjoint(
+                (f"{module}.{rest}", f"{module}.{adapter}.{rest}")
+            ):
+                raise AdapterError(f"{key:.300} is a saved module of another adapter than {chosen!r:.100}")
+    for key in own:
+        if ".original_module." in key:
+            found.setdefault(_plain_name(key).replace(".original_module.", "."), key)
+    refuse_text_encoders(found)
+    return WholeKeys(found, frozenset(own))
+
+
+def _plain_name(key: str) -> str:
+    name = canonical_name(key).replace(".base_layer.", ".")
+    if name.endswith(COMFYUI_SUFFIX):  # it follows a layer's name, or the name of a tensor other than a weight
+        name = name.removesuffix(COMFYUI_SUFFIX)
+        return name if name.endswith(".bias") else f"{name}.weight"
+    return name
+
+
+def check_whole(
+    shapes: Mapping[str, tuple[int, ...]], layers: Collection[LayerSpec], config: Config, table: TensorTable | None
+) -> None:
+    """Refuses a source that lacks tensors which its config says were trained, or that holds all of the base model."""
+    if not shapes and not any(options.modules_to_save or options.bias != "none" for _, options in config):
+        return
+    known = table.tensors if table is not None and table.tensors else None
+    adapted = {layer.name for layer in layers}
+    by_component = dict(config)
+    declared: set[str] = set()
+    for prefix in sorted({component(name) for name in adapted}):
+        if (options := by_component.get(prefix) or by_component.get(None)) is None:
+            continue
+        if prefix not in DENOISER_PREFIXES:
+            if prefix in by_component and (options.modules_to_save or options.bias != "none"):
+                raise AdapterError(f"modules_to_save and bias are supported on a denoiser, but not on {prefix[:-1]}")
+            continue
+        names = [name for name in known or shapes if component(name) == prefix]
+        if options.modules_to_save:
+            saved = set(filter(options.saves, names))
+            declared |= _require("modules_to_save", saved | exact_names(options.modules_to_save), shapes, known)
+        if options.bias != "none":
+            biases = {name for name in names if name.rpartition(".")[2] == "bias"}
+            if options.bias == "lora_only":
+                biases &= {f"{name}.bias" for name in adapted}
+            declared |= _require(f"bias={options.bias!r}", biases, shapes, known)
+    others = shapes.keys() - declared
+    weights = {f"{name}.weight" for name in adapted if component(name) in DENOISER_PREFIXES}
+    if weights and weights <= others:
+        values = sum(math.prod(shapes[name]) for name in others)
+        prefixes = set(map(component, weights))
+        own = [each.shape for name, each in (known or {}).items() if component(name) in prefixes]
+        if 2 * values > sum(map(math.prod, own)):
+            raise AdapterError(
+                f"the base weights are here beside the adapter: {listing(sorted(others), 3)}. Pass the model, or "
+                "get_peft_model_state_dict(model). If they are all trained, merge the adapter and pass full=True"
+            )
+
+
+def _require(option: str, expected: set[str], held: Collection[str], known: object) -> set[str]:
+    """Gives `expected` if all of it is held. Where the model's tensors aren't `known`, at least one must be there."""
+    missing = sorted(expected.difference(held))
+    if missing or (known is None and not expected):
+        raise AdapterError(
+            f"the config's {option} says that base tensors were trained, but "
+            + (f"these are missing: {listing(missing)}" if missing else "there are none")
+            + ". Publish the model itself; or if they weren't trained, take the option out of the config"
+        )
+    return expected
+
+
+def merge_ranges(ranges: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+    """The (start, stop) ranges in the same order, with each joined to the one before it if they touch."""
+    merged: list[tuple[int, int]] = []
+    for start, stop in ranges:
+        merged.append((merged.pop()[0] if merged and merged[-1][1] == start else start, stop))
+    return tuple(merged)

@@ -5,14 +5,13 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from rlserve.errors import AdapterError
+from rlserve.errors import AdapterError, listing
 from rlserve.lora.formats.peft_folder import CONFIG_NAME, WEIGHTS_NAME
 from rlserve.weights.keys import SECOND_DENOISER
-from rlserve.weights.value import listing
+from rlserve.weights.tensor_file import PICKLES, reading, refuse_pickle, stat_signature
 
 DIFFUSERS_NAME = "pytorch_lora_weights.safetensors"  # what `load_lora_weights` looks for in a folder
 _CONFIG_NAMES = (CONFIG_NAME, "lora_config.json")  # PEFT's, then DanceGRPO's and FastVideo's
-PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
 class AdapterLocation(NamedTuple):
@@ -26,11 +25,6 @@ def adapter_files(path: str | os.PathLike[str], adapter_name: str | None = None)
     """The weights file, and the config file if it has one: all that reading `path` opens."""
     location = locate(path, adapter_name)
     return location.weights, location.config
-
-
-def stat_signature(stat: os.stat_result) -> tuple[int, ...]:
-    """Without the ctime, which also changes when the state folder links a new version to the same file."""
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
 def file_signature(path: str | os.PathLike[str], min_age: float = 0.0) -> tuple[object, ...] | None:
@@ -51,12 +45,8 @@ def file_signature(path: str | os.PathLike[str], min_age: float = 0.0) -> tuple[
 def locate(path: str | os.PathLike[str], adapter_name: str | None) -> AdapterLocation:
     if not os.fspath(path):
         raise AdapterError("the adapter's path is empty")
-    try:
+    with reading(path):
         return _locate(Path(os.path.expanduser(path)), adapter_name)
-    except AdapterError:
-        raise
-    except (OSError, ValueError) as error:
-        raise AdapterError(f"can't read {os.fspath(path)!r:.300}: {getattr(error, 'strerror', error)}") from None
 
 
 def _locate(given: Path, adapter_name: str | None) -> AdapterLocation:
@@ -75,8 +65,7 @@ def _locate(given: Path, adapter_name: str | None) -> AdapterLocation:
         raise AdapterError(f"there is no adapter file or folder at {given}; adapters are never downloaded")
     else:
         weights = _weights_in(given.parent) if given.name in _CONFIG_NAMES else given
-    if weights.suffix.lower() in PICKLES:
-        raise AdapterError(f"{weights} is a pickle, which is never loaded: save it as safetensors")
+    refuse_pickle(weights)
     folder = weights.parent
     config = _first_file(folder, _CONFIG_NAMES)
     usual = _first_file(folder, (WEIGHTS_NAME, DIFFUSERS_NAME))
@@ -110,8 +99,8 @@ def _weights_in(folder: Path) -> Path:
         return found[0]
     if found:
         raise AdapterError(f"{folder} holds {listing(file.name for file in found)}: give the path of one")
-    if pickles := _files(folder, *PICKLES):
-        return pickles[0]  # to be refused by name
+    for file in _files(folder, *PICKLES):
+        refuse_pickle(file)
     if names := _subfolders(folder):
         raise AdapterError(f"{folder} holds the adapters {listing(names)}: give a subfolder's path, or adapter_name")
     raise AdapterError(f"{folder} holds no {WEIGHTS_NAME}, nor any other safetensors file")

@@ -10,18 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from rlserve.errors import AdapterError
-from rlserve.lora.formats.denoisers import FIRST, METADATA_KEY
-from rlserve.lora.formats.tensor_file import DTYPE_CODES
-from rlserve.lora.formats.whole_keys import exact_entry
-from rlserve.weights.keys import SECOND_PREFIX, component
-from rlserve.weights.value import EXTRA_TENSORS, Adapter, LayerSpec, Layout, lay_out, single_precision
+from rlserve.lora.adapter import DENOISER_KEY, FIRST, Adapter
+from rlserve.weights.keys import SECOND_PREFIX, component, exact_entry
+from rlserve.weights.tensor_file import file_header
+from rlserve.weights.value import EXTRA_TENSORS, LayerSpec, Layout, Weights, lay_out, single_precision
 
 WEIGHTS_NAME = "adapter_model.safetensors"
 CONFIG_NAME = "adapter_config.json"
 
 
-def write_peft(adapter: Adapter, folder: str | os.PathLike[str], over_spare: bool = False) -> None:
-    """Write both files, creating the folder. Flushing them to disk is left to the caller.
+def write_peft(adapter: Weights, folder: str | os.PathLike[str], over_spare: bool = False) -> None:
+    """Writes both files, creating the folder. Flushing them to disk is left to the caller.
 
     `over_spare` writes into the weights file that is there, which keeps its blocks and its pages in the cache.
     """
@@ -33,77 +32,17 @@ def write_peft(adapter: Adapter, folder: str | os.PathLike[str], over_spare: boo
     Path(folder, CONFIG_NAME).write_bytes(config)
 
 
-def peft_files(adapter: Adapter) -> tuple[bytes, bytes]:
+def peft_files(adapter: Weights) -> tuple[bytes, bytes]:
     """The contents of the weights file and of the config file."""
     pieces, config = _contents(adapter)
     return b"".join(pieces), config
-
-
-def _contents(adapter: Adapter) -> tuple[list[bytes | memoryview], bytes]:
-    """The weights file in pieces, and the config file."""
-    if adapter.is_full:
-        raise AdapterError("full weights are no adapter, and can't be written as a PEFT folder")
-    if adapter.whole is None:
-        header, config = _header_and_config(adapter.manifest, adapter.unnamed)
-        return [header, adapter.buffer.numpy().data], config
-    # PEFT loads whatever else the file holds into the model, if the keys are those of the wrapped model.
-    adapted = {layer.name for layer in adapter.manifest}
-    sources = {key: (spec, adapter.buffer) for key, spec in _branch_specs(adapter.manifest)}
-    for bucket in adapter.whole.buckets():
-        for name, spec in bucket.spec.layout:
-            layer, _, own = name.rpartition(".")
-            sources[f"{layer}.base_layer.{own}" if layer in adapted else name] = spec, bucket.buffer
-    layout = lay_out((key, spec.dtype, spec.shape) for key, (spec, _) in sources.items())
-    ordered = (sources[key] for key, _ in layout)
-    pieces = [buffer[spec.offset : spec.offset + spec.nbytes].numpy().data for spec, buffer in ordered]
-    options = _config(adapter.manifest) | {"modules_to_save": [exact_entry(sorted(adapter.whole.shapes))]}
-    return [_header(layout, adapter.unnamed), *pieces], _as_json(options)
-
-
-@functools.lru_cache(maxsize=8)
-def _header_and_config(manifest: tuple[LayerSpec, ...], unnamed: bool) -> tuple[bytes, bytes]:
-    return _header(_branch_specs(manifest), unnamed), _as_json(_config(manifest))
-
-
-def _branch_specs(manifest: tuple[LayerSpec, ...]) -> Layout:
-    return tuple((f"{layer.name}.{suffix}", spec) for layer in manifest for suffix, spec in layer.named().items())
-
-
-def _header(layout: Layout, unnamed: bool) -> bytes:
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"} | ({} if unnamed else {METADATA_KEY: FIRST})}
-    for key, spec in layout:
-        header[f"base_model.model.{key}"] = {
-            "dtype": DTYPE_CODES[spec.dtype],
-            "shape": spec.shape,
-            "data_offsets": (spec.offset, spec.offset + spec.nbytes),
-        }
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
-
-
-def _as_json(config: dict[str, Any]) -> bytes:
-    return json.dumps(config, indent=2).encode() + b"\n"
-
-
-def _config(manifest: tuple[LayerSpec, ...]) -> dict[str, Any]:
-    layers = {layer.name: layer for layer in manifest}
-    second = {name: layer for name, layer in layers.items() if component(name) == SECOND_PREFIX}
-    config = lora_config({name: layer for name, layer in layers.items() if name not in second} or layers)
-    if second:  # options of its own, since the first denoiser's patterns would match its layers too
-        config |= {SECOND_PREFIX + option: value for option, value in lora_config(second).items()}
-    for option, role in EXTRA_TENSORS.items():
-        flags = {component(layer.name): getattr(layer, role) is not None for layer in manifest}
-        config[option] = flags.get("", config[option])
-        config |= {prefix + option: own for prefix, own in flags.items() if own != config[option]}
-    return config
 
 
 def lora_config(layers: Mapping[str, LayerSpec], by_ending: bool = False) -> dict[str, Any]:
     """The fields of a LoraConfig that gives each of these module paths its layer's rank and scale.
 
     PEFT matches plain names by their endings, so FLUX's `proj_out` would also select every block's. The config matches
-    whole paths instead, unless `by_ending` asks for that.
+    entire paths instead, unless `by_ending` asks for that.
     """
     sizes = {re.escape(path): (layer.rank, alpha_of(layer)) for path, layer in layers.items()}
     rank, alpha = Counter(sizes.values()).most_common(1)[0][0]
@@ -124,7 +63,59 @@ def lora_config(layers: Mapping[str, LayerSpec], by_ending: bool = False) -> dic
 
 
 def alpha_of(layer: LayerSpec) -> float:
-    """An alpha with alpha / rank == scale: whole if possible, and at worst equal in single precision."""
+    """An alpha with alpha / rank == scale: an integer if possible, and at worst equal in single precision."""
     product = layer.scale * layer.rank
     exact = (alpha for alpha in (round(product), product) if alpha / layer.rank == layer.scale)
     return next(exact, single_precision(layer.scale) * layer.rank)
+
+
+def _contents(adapter: Weights) -> tuple[list[bytes | memoryview], bytes]:
+    """The weights file in pieces, and the config file."""
+    if adapter.branches is None:
+        raise AdapterError("full weights are no adapter, and can't be written as a PEFT folder")
+    unnamed = isinstance(adapter, Adapter) and adapter.unnamed
+    if adapter.whole is None:
+        header, config = _header_and_config(adapter.layers, unnamed)
+        return [header, adapter.branches.buffer.numpy().data], config
+    # PEFT loads whatever else the file holds into the model, if the keys are those of the wrapped model.
+    adapted = {layer.name for layer in adapter.layers}
+    sources = {key: (spec, adapter.branches.buffer) for key, spec in _branch_specs(adapter.layers)}
+    for bucket in adapter.whole.buckets():
+        for name, spec in bucket.spec.layout:
+            layer, _, own = name.rpartition(".")
+            sources[f"{layer}.base_layer.{own}" if layer in adapted else name] = spec, bucket.buffer
+    layout = lay_out(sorted((key, spec.dtype, spec.shape) for key, (spec, _) in sources.items()))
+    ordered = (sources[key] for key, _ in layout)
+    pieces = [buffer[spec.offset : spec.end].numpy().data for spec, buffer in ordered]
+    options = _config(adapter.layers) | {"modules_to_save": [exact_entry(sorted(adapter.whole.shapes))]}
+    return [_header(layout, unnamed), *pieces], _as_json(options)
+
+
+@functools.lru_cache(maxsize=8)  # a policy's versions all have the same layers
+def _header_and_config(layers: tuple[LayerSpec, ...], unnamed: bool) -> tuple[bytes, bytes]:
+    return _header(_branch_specs(layers), unnamed), _as_json(_config(layers))
+
+
+def _branch_specs(layers: tuple[LayerSpec, ...]) -> Layout:
+    return tuple((f"{layer.name}.{suffix}", spec) for layer in layers for suffix, spec in layer.named().items())
+
+
+def _header(layout: Layout, unnamed: bool) -> bytes:
+    metadata = {"format": "pt"} | ({} if unnamed else {DENOISER_KEY: FIRST})
+    return file_header(((f"base_model.model.{key}", spec) for key, spec in layout), metadata)
+
+
+def _as_json(config: dict[str, Any]) -> bytes:
+    return json.dumps(config, indent=2).encode() + b"\n"
+
+
+def _config(layers: tuple[LayerSpec, ...]) -> dict[str, Any]:
+    second = {layer.name: layer for layer in layers if component(layer.name) == SECOND_PREFIX}
+    config = lora_config({layer.name: layer for layer in layers if layer.name not in second} or second)
+    if second:  # options of its own, since the first denoiser's patterns would match its layers too
+        config |= {SECOND_PREFIX + option: value for option, value in lora_config(second).items()}
+    for option, role in EXTRA_TENSORS.items():
+        flags = {component(layer.name): getattr(layer, role) is not None for layer in layers}
+        config[option] = flags.get("", config[option])
+        config |= {prefix + option: own for prefix, own in flags.items() if own != config[option]}
+    return config

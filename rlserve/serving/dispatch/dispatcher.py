@@ -11,7 +11,7 @@ from rlserve.diffusion.packing import Packed
 from rlserve.diffusion.plan import Plan
 from rlserve.errors import BusyError, SampleError, UnavailableError
 from rlserve.protocol.api import WorkerApi
-from rlserve.protocol.messages import ShareReply, Weights
+from rlserve.protocol.messages import ShareReply, VersionStack
 from rlserve.serving import rpc
 from rlserve.serving.dispatch import lateness
 from rlserve.serving.dispatch.backlog import Backlog
@@ -49,11 +49,11 @@ class Dispatcher:
         self._due: asyncio.Handle | None = None
         self._ticking: asyncio.TimerHandle | None = None
 
-    async def run(self, plan: Plan, weights: Weights, fetch: bool = False) -> list[TimedReply]:
+    async def run(self, plan: Plan, versions: VersionStack, fetch: bool = False) -> list[TimedReply]:
         """The replies to the plan's shares, in its order. With `fetch`, none of them holds a reference."""
         if (workload := self._workloads.get(key := workload_key(plan))) is None:
             workload = self._workloads[key] = Workload(plan)
-        request = QueuedRequest(plan, weights, fetch, workload, self._loop.time(), self._loop.create_future())
+        request = QueuedRequest(plan, versions, fetch, workload, self._loop.time(), self._loop.create_future())
         workload.forget_old(request.arrived)
         self._requests[request] = None
         self._demand += len(plan) // unit_size(plan)
@@ -129,7 +129,7 @@ class Dispatcher:
         """Serve doesn't retry a call that a replica accepted, so this does: same version, same seeds."""
         share, request = run.share, run.share.request
         try:
-            reply = await self._workers.run(share.plan, request.weights, prefer=run.replica.id, demand=self._demand)
+            reply = await self._workers.run(share.plan, request.versions, prefer=run.replica.id, demand=self._demand)
             answered_at = self._loop.time()
             if request.fetch or run.replica.left_at is not None:  # a reference would die with a replica that drains
                 reply = reply._replace(piece=await rpc.get(reply.piece))

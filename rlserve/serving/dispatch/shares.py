@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from rlserve.diffusion.plan import Plan
-from rlserve.protocol.messages import ShareReply, Weights
+from rlserve.protocol.messages import ShareReply, VersionStack
 from rlserve.serving.dispatch.workloads import MOST_SAMPLES, Workload
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _STRETCH = 1.25  # how far past its portion a replica goes to finish a group
 @dataclass(eq=False)
 class QueuedRequest:
     plan: Plan
-    weights: Weights
+    versions: VersionStack
     fetch: bool  # whether the ingress reads replies that are references
     workload: Workload
     arrived: float
@@ -37,7 +37,7 @@ class QueuedRequest:
 
     @property
     def full_weights(self) -> str | None:
-        return next((version.digest for version, _ in self.weights if version.full), None)
+        return next((version.digest for version, _ in self.versions if version.full), None)
 
     def take(self, samples: int) -> Share:
         share = Share(self, self.plan[self.taken : self.taken + samples])

@@ -14,9 +14,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rlserve.config import MiB
 from rlserve.diffusion import packing
 from rlserve.diffusion.batch import Batch
-from rlserve.lora.formats.tensor_file import DTYPE_CODES
 from rlserve.serving.admission import Admission
-from rlserve.serving.publisher.full_folder import file_head
+from rlserve.weights.tensor_file import file_header
+from rlserve.weights.value import dtype_name, lay_out, layout_bytes
 
 _LARGE = MiB  # a smaller reply goes into the socket's own buffers
 _GRACE = 30  # seconds that a reader gets, and one more for each MiB
@@ -35,16 +35,10 @@ class BatchFile(Response):
 
     def __init__(self, batch: Batch) -> None:
         about, buffers = packing.pack(batch)
-        header: dict[str, object] = {"__metadata__": {packing.METADATA_KEY: json.dumps(about)}}
-        self._parts: list[memoryview] = []
-        size = 0
-        for name in sorted(buffers, key=lambda name: -buffers[name][0].itemsize):  # which aligns each tensor
-            dtype, shape, raw = buffers[name]
-            code = DTYPE_CODES[str(dtype).removeprefix("torch.")]
-            header[name] = {"dtype": code, "shape": shape, "data_offsets": (size, size := size + raw.size)}
-            self._parts.append(raw.data)
-        self._parts.insert(0, memoryview(head := file_head(header)))
-        super().__init__(headers={"Content-Length": str(len(head) + size)})
+        layout = lay_out((name, dtype_name(dtype), shape) for name, (dtype, shape, _) in buffers.items())
+        head = file_header(layout, {packing.METADATA_KEY: json.dumps(about)})
+        self._parts = [memoryview(head), *(buffers[name][2].data for name, _ in layout)]
+        super().__init__(headers={"Content-Length": str(len(head) + layout_bytes(layout))})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})

@@ -15,13 +15,12 @@ from pydantic import ConfigDict
 
 from rlserve.config import MiB, parse
 from rlserve.diffusion.request import MAX_TEXT, Int64, Text
-from rlserve.errors import AdapterError, InvalidRequestError, RLServeError, TooLargeError
-from rlserve.lora import Adapter
-from rlserve.lora.formats import MAX_CONFIG_BYTES, host_buffer, read_upload
+from rlserve.errors import AdapterError, InvalidRequestError, RLServeError, TooLargeError, listing
+from rlserve.lora.formats import MAX_CONFIG_BYTES, read_upload
 from rlserve.protocol import replies
 from rlserve.protocol.api import PublisherApi
 from rlserve.protocol.buckets import DIGEST, LENGTH_BYTES, read_buckets
-from rlserve.protocol.messages import Lora, PackedAdapter
+from rlserve.protocol.messages import Lora, PackedWeights
 from rlserve.protocol.versions import INT64, SENDER_HEADER, PublishOptions, Sender, check_name, read_label
 from rlserve.serving import rpc
 from rlserve.serving.gateway import Gateway
@@ -35,8 +34,8 @@ from rlserve.weights import packing
 from rlserve.weights.keys import component
 from rlserve.weights.packing import Frozen, least_bytes, pack_full
 from rlserve.weights.sources import uploaded_tensors
-from rlserve.weights.table import TensorTable
-from rlserve.weights.value import Bucket, BucketSpec, WholeTensors, listing
+from rlserve.weights.tensor_table import TensorTable
+from rlserve.weights.value import Bucket, BucketSpec, Weights, WholeTensors, host_buffer
 
 # MERGED: What the routes for weights have in common.
 Name = Annotated[str, Path(description="The adapter's name.", max_length=MAX_TEXT, examples=["policy"])]
@@ -177,7 +176,7 @@ async def _publish_full(
         for each in weights:
             each.file.seek(0)
         files = [(each.filename or "weights", each.file) for each in weights]
-        yield from pack_full(uploaded_tensors(files, table, denoiser), table.tensors, frozen)
+        yield from pack_full(uploaded_tensors(files, table.tensors, denoiser), table.tensors, frozen)
 
     async def attempt(publisher: PublisherApi) -> replies.AdapterStatus:
         upload, specs, stream = uuid.uuid4().hex, [], buckets()
@@ -191,7 +190,7 @@ async def _publish_full(
             await publisher.refused(name, error.message)
             raise
         else:
-            packed = PackedAdapter.of(Adapter.of_full_weights(WholeTensors(tuple(specs), full=True)))
+            packed = PackedWeights.of(Weights.of_full(specs))
             return await publisher.publish(name, [await rpc.put(packed)], options, sender)
         finally:
             spawn(end_upload(publisher, upload))
@@ -264,18 +263,19 @@ def commit_routes(gateway: Gateway) -> APIRouter:
         settings = parse(PublishOptions, read_object(options.encode(), gateway.config))
         async with reporting_refusal(gateway, name):
             specs = await asyncio.to_thread(_read_specs, await buckets.read(longest), table.tensors, full)
-            whole = WholeTensors(tuple(specs), full)
             if full and (weights or config):
                 raise AdapterError("full weights have no branches")
-            if weights is None:
-                adapter = Adapter(torch.empty(0, dtype=torch.uint8), (), whole=whole)
-            else:
+            if not (full or weights):
+                raise AdapterError("an adapter needs its branches in weights; for full weights, send full=true")
+            branches = None
+            if weights:
                 text = None if config is None else await config.read(MAX_CONFIG_BYTES + 1)
                 own = await asyncio.to_thread(read_upload, weights.file, text, table=table, max_bytes=most)
                 if own.whole is not None:
                     raise AdapterError("whole tensors belong in the buckets, not in weights")
-                adapter = Adapter(own.buffer, own.manifest, whole=whole)
-        return await gateway.publish(name, adapter, settings, Sender.from_header(sender))
+                branches = own.branches
+        whole = WholeTensors(tuple(specs), full)
+        return await gateway.publish(name, Weights(branches, whole), settings, Sender.from_header(sender))
 
     return routes
 

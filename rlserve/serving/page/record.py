@@ -12,7 +12,7 @@ from cachetools import LRUCache
 
 from rlserve.diffusion.attachments import InputImage
 from rlserve.diffusion.request import RolloutRequest
-from rlserve.protocol.messages import Weights
+from rlserve.protocol.messages import VersionStack
 from rlserve.serving.gateway import Answered
 from rlserve.serving.page.timeline import Timeline
 from rlserve.serving.page.trying import recipe
@@ -52,7 +52,7 @@ class LiveRecord:
         for timeline in self._timelines.values():
             timeline.answered(now, len(answered.plan), answered.timings)
         held_out = isinstance(answered.request, RolloutRequest) and answered.request.held_out
-        name, version = _curve_of(answered.weights)
+        name, version = _curve_of(answered.versions)
         for reward in {each for summary in answered.summaries for each in summary.rewards}:
             scores = [score for summary in answered.summaries for score in summary.rewards.get(reward, ())]
             self._add_scores(reward, name + ", held out" * held_out, version, list(filter(math.isfinite, scores)))
@@ -63,7 +63,7 @@ class LiveRecord:
     def _add_sample(self, answered: Answered, preview: Preview) -> None:
         again, images = recipe(answered, preview)
         self._count += 1
-        self._samples.append(_Shown(self._count, self._now(), _source(answered.weights), preview, again))
+        self._samples.append(_Shown(self._count, self._now(), _source(answered.versions), preview, again))
         for image in images:
             if image.key not in self.input_images and image.array.nbytes <= MAX_INPUT_BYTES:
                 self.input_images[image.key] = InputImage(image.array)  # a copy: a view would pin its whole request
@@ -125,15 +125,15 @@ def _scaled(name: str, scale: float) -> str:
     return name if scale == 1 else f"{name} ×{scale:g}"
 
 
-def _source(weights: Weights) -> str:
-    return " + ".join(_scaled(f"{each.name}@{each.version}", scale) for each, scale in weights) or "base model"
+def _source(versions: VersionStack) -> str:
+    return " + ".join(_scaled(f"{each.name}@{each.version}", scale) for each, scale in versions) or "base model"
 
 
-def _curve_of(weights: Weights) -> tuple[str, int]:
+def _curve_of(versions: VersionStack) -> tuple[str, int]:
     """A name and a version; 0 for the base model. A stack counts for its latest member, as the one in training."""
-    if not weights:
+    if not versions:
         return "base model", 0
-    (latest, scale), *others = sorted(weights, key=lambda member: member[0].published_at, reverse=True)
+    (latest, scale), *others = sorted(versions, key=lambda member: member[0].published_at, reverse=True)
     name = _scaled(latest.name, scale)
     if others:
         name += f" with {' + '.join(sorted(_scaled(each.name, scale) for each, scale in others))}"

@@ -60,7 +60,7 @@ def recipe(answered: Answered, preview: Preview) -> tuple[dict[str, Any] | None,
         "settings": settings,
         "lora": [
             {"name": each.name, "version": each.version, "digest": each.digest, "scale": scale}
-            for each, scale in answered.weights
+            for each, scale in answered.versions
         ],
     }
     if isinstance(request, RolloutRequest):

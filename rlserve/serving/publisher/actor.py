@@ -53,7 +53,7 @@ class Publisher:
         self._tracker = ReplicaTracker()
         self._resident = Resident(self._store, self._versions, self._tracker, config.lease_seconds)
         self._refs = AdapterRefs(self._store, model_info.table, config, self._resident)
-        self._turns = Turns(self._refs, self._versions)
+        self._turns = Turns(self._resident, self._versions, self._refs.noting_damage)
         self._downloads = Downloads(self._store, self._resident)
         # Trackers of their own, so that a publish neither wakes the rewards' replicas nor waits for them.
         self._reward_trackers = {name: ReplicaTracker() for name in config.rewards}

@@ -9,15 +9,14 @@ from cachetools import LRUCache
 
 from rlserve.config import ServeConfig
 from rlserve.errors import GoneError, RLServeError, StorageError, TooLargeError
-from rlserve.lora import Adapter
-from rlserve.lora.runtime import check_adapter
+from rlserve.lora.runtime import check_weights
 from rlserve.lora.table import LayerTable
-from rlserve.protocol.messages import PackedAdapter
+from rlserve.protocol.messages import PackedWeights
 from rlserve.protocol.versions import Version
 from rlserve.serving import rpc
 from rlserve.serving.publisher.resident import Resident
 from rlserve.serving.publisher.store import Store
-from rlserve.weights.value import DTYPES
+from rlserve.weights.value import DTYPES, Weights
 
 
 class AdapterRefs:
@@ -32,18 +31,18 @@ class AdapterRefs:
         self._damaged: dict[tuple[str, int], RLServeError] = {}
         self._loading = asyncio.Lock()
 
-    def validate(self, adapter: Adapter) -> None:
+    def validate(self, weights: Weights) -> None:
         """Refuses all that a worker would refuse later."""
         config = self._config
-        if adapter.is_full:  # whoever packed its buckets has looked for NaN, while each tensor was in the CPU's cache
-            self._table.check(adapter)
+        if weights.full:  # whoever packed its buckets has looked for NaN, while each tensor was in the CPU's cache
+            self._table.check(weights)
             return
-        if adapter.total_bytes > (limit := config.max_adapter_bytes):
-            raise TooLargeError(f"the adapter has {adapter.total_bytes:,} bytes; max_adapter_bytes is {limit:,}")
+        if weights.nbytes > (limit := config.max_adapter_bytes):
+            raise TooLargeError(f"the adapter has {weights.nbytes:,} bytes; max_adapter_bytes is {limit:,}")
         lora_dtype = DTYPES[config.lora_dtype] if config.lora_dtype else None
         slot_rank = config.max_lora_rank if config.compile else None
-        check_adapter(adapter, self._table, lora_dtype, slot_rank, config.max_device_lora_bytes)
-        adapter.check_finite()
+        check_weights(weights, self._table, lora_dtype, slot_rank, config.max_device_lora_bytes)
+        weights.check_finite()
 
     def verify(self, versions: Iterable[Version]) -> None:
         for version in versions:
@@ -100,11 +99,11 @@ class AdapterRefs:
             ref = self.cached(version)
             if ref is None or (lost and ref.hex() == lost):
                 if version.full and (whole := self.resident.whole(version)):
-                    adapter = Adapter.of_full_weights(whole)
+                    weights = Weights(whole=whole)
                 else:
                     with self.noting_damage(version):
-                        adapter = await asyncio.to_thread(self._store.read, version)
-                self.keep(version, ref := await rpc.put(PackedAdapter.of(adapter)))
+                        weights = await asyncio.to_thread(self._store.read, version)
+                self.keep(version, ref := await rpc.put(PackedWeights.of(weights)))
             return ref
 
     def forget_others(self, held: list[Version]) -> bool:

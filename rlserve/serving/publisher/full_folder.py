@@ -18,10 +18,10 @@ from safetensors.torch import save
 from rlserve.config import ServeConfig
 from rlserve.diffusion.loading.model_files import ModelFiles
 from rlserve.errors import AdapterError, StorageError
-from rlserve.lora.formats.tensor_file import DTYPE_CODES
 from rlserve.protocol.messages import DenoiserFiles, ModelInfo
 from rlserve.weights.keys import SECOND_PREFIX, component
 from rlserve.weights.packing import bucket_layouts
+from rlserve.weights.tensor_file import file_header
 from rlserve.weights.value import Bucket, BucketSpec, Layout, WholeTensors, layout_bytes
 
 MANIFEST = "buckets.json"
@@ -183,22 +183,7 @@ def _shard(layout: Layout, key: str, body: Callable[[], np.ndarray]) -> FolderFi
 
 
 def _header(layout: Layout) -> bytes:
-    tensors = {
-        name.removeprefix(SECOND_PREFIX): {
-            "dtype": DTYPE_CODES[spec.dtype],
-            "shape": spec.shape,
-            "data_offsets": (spec.offset, spec.offset + spec.nbytes),
-        }
-        for name, spec in layout
-    }
-    return file_head({"__metadata__": {"format": "pt"}, **tensors})
-
-
-def file_head(header: dict[str, object]) -> bytes:
-    """What comes before the tensors in a safetensors file."""
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+    return file_header(((name.removeprefix(SECOND_PREFIX), spec) for name, spec in layout), {"format": "pt"})
 
 
 def _manifest(folder: Path) -> dict[str, BucketSpec]:

@@ -20,7 +20,6 @@ from rlserve.errors import AdapterError, GoneError, ObjectStoreFullError, TooLar
 from rlserve.protocol.versions import Version
 from rlserve.serving import rpc
 from rlserve.serving.launch.placement import this_node
-from rlserve.serving.publisher.adapter_refs import AdapterRefs
 from rlserve.serving.publisher.replica_tracker import ReplicaTracker
 from rlserve.serving.publisher.store import Store
 from rlserve.serving.publisher.versions import Versions
@@ -318,9 +317,14 @@ class _Waiter(NamedTuple):
 
 
 class Turns:
-    def __init__(self, refs: AdapterRefs, versions: Versions) -> None:
-        self._refs = refs
-        self._resident = refs.resident
+    def __init__(
+        self,
+        resident: Resident,
+        versions: Versions,
+        noting_damage: Callable[[Version], contextlib.AbstractContextManager[None]],
+    ) -> None:
+        self._resident = resident
+        self._noting_damage = noting_damage
         self._versions = versions
         self._waiters: dict[tuple[str, ...], _Waiter] = {}  # by their leases, oldest first
 
@@ -366,7 +370,7 @@ class Turns:
             for version in versions:
                 stack.enter_context(self._resident.using(version.digest))
             for version in versions:
-                with self._refs.noting_damage(version):
+                with self._noting_damage(version):
                     await self._load(leases, version)
 
     async def _load(self, leases: tuple[str, ...], version: Version) -> None:

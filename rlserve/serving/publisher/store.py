@@ -14,7 +14,6 @@ from pydantic import TypeAdapter
 
 from rlserve import files
 from rlserve.errors import ConfigError, GoneError, RLServeError, StorageError
-from rlserve.lora import Adapter
 from rlserve.lora.formats import WEIGHTS_NAME, read_adapter, write_peft
 from rlserve.protocol.replies import Mode
 from rlserve.protocol.versions import INT64, Version
@@ -22,7 +21,7 @@ from rlserve.serving.publisher.full_folder import FullFolders
 from rlserve.serving.publisher.model_record import ModelRecord
 from rlserve.serving.publisher.versions import AdapterIndex
 from rlserve.serving.rpc import log
-from rlserve.weights.value import Bucket, WholeTensors
+from rlserve.weights.value import Bucket, Weights, WholeTensors
 
 FORMAT = 3
 _MODEL = TypeAdapter(ModelRecord)
@@ -134,37 +133,37 @@ class Store:
     def unstage(self) -> None:
         files.remove(self._staged)
 
-    def commit(self, entry: AdapterIndex, adapter: Adapter | None = None) -> None:
-        """Stores a name's entry, and `adapter` as its newest version. A failure changes nothing.
+    def commit(self, entry: AdapterIndex, weights: Weights | None = None) -> None:
+        """Stores a name's entry, and `weights` as its newest version. A failure changes nothing.
 
         The weights are flushed before the index that names them and retires the older ones.
         """
         try:
-            if adapter is not None:
+            if weights is not None:
                 self.save_service()
-                self._write_weights(entry.kept[-1], adapter)
+                self._write_weights(entry.kept[-1], weights)
             self._write_entry(entry)
         except StorageError:
-            if adapter is not None:
+            if weights is not None:
                 self.delete(entry.kept[-1])
             raise
         # Only now: the number of a publish that failed, and so its folder, is used again.
-        if adapter is not None and adapter.whole is not None and adapter.is_full and entry.kept[-1].durable:
-            self.full_folders.note_written(adapter.whole, self.folder(entry.kept[-1]))
+        if weights and weights.whole and weights.full and entry.kept[-1].durable:
+            self.full_folders.note_written(weights.whole, self.folder(entry.kept[-1]))
 
-    def _write_weights(self, version: Version, adapter: Adapter) -> None:
+    def _write_weights(self, version: Version, weights: Weights) -> None:
         folder = self.folder(version)
         with _writing(folder):
             files.make_folder(folder.parent)
-            if adapter.whole is None or not adapter.whole.full:
+            if weights.whole is None or not weights.whole.full:
                 with files.replacing(folder, durable=not self._temporary) as partial:
                     partial.mkdir()
                     with contextlib.suppress(OSError):  # there is none yet
                         self._spare.rename(partial / WEIGHTS_NAME)
-                    write_peft(adapter, partial, over_spare=(partial / WEIGHTS_NAME).is_file())
+                    write_peft(weights, partial, over_spare=(partial / WEIGHTS_NAME).is_file())
             elif version.durable:
                 if not self._staged.exists():  # it looked like a repeat, until another publish came between
-                    self.stage(adapter.whole)
+                    self.stage(weights.whole)
                 self._staged.rename(folder)
                 files.flush(folder.parent)
 
@@ -227,16 +226,16 @@ class Store:
             while file.readinto(chunk):
                 pass
 
-    def read(self, version: Version) -> Adapter:
+    def read(self, version: Version) -> Weights:
         """Full weights come without their buffers, which `read_buckets` gives."""
         with self._checking(version) as folder:
             if version.full:
-                adapter = Adapter.of_full_weights(self.full_folders.describe(folder))
+                weights = Weights(whole=self.full_folders.describe(folder))
             else:
-                adapter = read_adapter(folder, max_bytes=INT64)
-            if adapter.digest != version.digest:
-                raise StorageError(f"its digest is {adapter.digest}, not {version.digest}")
-            return adapter
+                weights = read_adapter(folder, max_bytes=INT64)
+            if weights.digest != version.digest:
+                raise StorageError(f"its digest is {weights.digest}, not {version.digest}")
+            return weights
 
     def read_buckets(self, version: Version) -> Iterator[Bucket]:
         whole = self.read(version).whole

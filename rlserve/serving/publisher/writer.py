@@ -18,10 +18,9 @@ from rlserve.errors import (
     TooLargeError,
     UnavailableError,
 )
-from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.table import LayerTable
-from rlserve.protocol.messages import Cursor, Lora, PackedAdapter
+from rlserve.protocol.messages import Cursor, Lora, PackedWeights
 from rlserve.protocol.versions import PublishOptions, Sender, Version, check_name
 from rlserve.serving import rpc
 from rlserve.serving.publisher.adapter_refs import AdapterRefs
@@ -32,6 +31,7 @@ from rlserve.serving.publisher.store import Store
 from rlserve.serving.publisher.versions import AdapterIndex, Versions
 from rlserve.serving.uploads import uploaded
 from rlserve.waiting import spawn, within
+from rlserve.weights.value import Weights
 
 T = TypeVar("T")
 _CONFIRM_WAIT = 2.0  # and a second more for each 100 MB; a worker that misses the announcement fetches on demand
@@ -54,17 +54,17 @@ class _Outcome(NamedTuple):
     notes: list[str]
 
 
-def _draft(name: str, adapter: Adapter, options: PublishOptions, source: str | None) -> Version:
+def _draft(name: str, weights: Weights, options: PublishOptions, source: str | None) -> Version:
     return Version(
         name,
-        adapter.digest,
-        len(adapter.manifest),
-        adapter.total_bytes,
+        weights.digest,
+        len(weights.layers),
+        weights.nbytes,
         options.step,
         options.int_id,
         source,
-        whole_tensors=len(adapter.whole.shapes) if adapter.whole else 0,
-        full=adapter.is_full,
+        whole_tensors=len(weights.whole_shapes),
+        full=weights.full,
         durable=options.durable,
     )
 
@@ -105,17 +105,17 @@ class Writer:
         began = time.perf_counter()
         try:
             check_name(name)
-            adapter = (await within(self._config.request_timeout, "the adapter's bytes", rpc.get(ref))).open()
-            if not (options.durable or adapter.is_full):
+            weights = (await within(self._config.request_timeout, "the adapter's bytes", rpc.get(ref))).open()
+            if not (options.durable or weights.full):
                 raise InvalidRequestError("durable=False is for full weights; an adapter is always stored", "durable")
-            with self._with_buckets(adapter) as adapter:
-                checks = asyncio.to_thread(self._refs.validate, adapter), asyncio.to_thread(lambda: adapter.digest)
+            with self._with_buckets(weights) as weights:
+                checks = asyncio.to_thread(self._refs.validate, weights), asyncio.to_thread(lambda: weights.digest)
                 await asyncio.gather(*checks)
-                draft = _draft(name, adapter, options, request.source if request else None)
+                draft = _draft(name, weights, options, request.source if request else None)
                 validated = time.perf_counter()
-                async with self._staged_on_disk(adapter, draft, options):
+                async with self._staged_on_disk(weights, draft, options):
                     made = await self._exclusively(
-                        lambda: self._make_newest(draft, adapter, ref, options, sender, request, going_back)
+                        lambda: self._make_newest(draft, weights, ref, options, sender, request, going_back)
                     )
         except RLServeError as error:
             self.log.refused(name, error.message)
@@ -151,23 +151,23 @@ class Writer:
             return await self.publish(name, ref, options, sender, going_back=True)
 
     @contextlib.contextmanager
-    def _with_buckets(self, adapter: Adapter) -> Iterator[Adapter]:
-        """The adapter with the buffers of its whole tensors, which were uploaded ahead of it."""
-        if adapter.whole is None:
-            yield adapter
+    def _with_buckets(self, weights: Weights) -> Iterator[Weights]:
+        """The weights with the buffers of their whole tensors, which were uploaded ahead of them."""
+        if weights.whole is None:
+            yield weights
             return
         resident = self._refs.resident
-        filled = Adapter(adapter.buffer, adapter.manifest, whole=resident.pool.filled(adapter.whole))
-        with resident.using(filled.digest, adapter.whole):
+        filled = Weights(weights.branches, resident.pool.filled(weights.whole))
+        with resident.using(filled.digest, weights.whole):
             yield filled
 
     @contextlib.asynccontextmanager
-    async def _staged_on_disk(self, adapter: Adapter, draft: Version, options: PublishOptions) -> AsyncIterator[None]:
+    async def _staged_on_disk(self, weights: Weights, draft: Version, options: PublishOptions) -> AsyncIterator[None]:
         """Full weights take long to write, so that comes before their turn, and holds up no other change."""
-        if adapter.whole is None or not (adapter.is_full and options.durable):
+        if weights.whole is None or not (weights.full and options.durable):
             yield
             return
-        whole = adapter.whole
+        whole = weights.whole
 
         async def write() -> None:
             before = self._versions.entries.get(draft.name) or AdapterIndex(draft.name)
@@ -201,7 +201,7 @@ class Writer:
     async def _make_newest(
         self,
         draft: Version,
-        adapter: Adapter,
+        weights: Weights,
         ref: Any,
         options: PublishOptions,
         sender: Sender | None,
@@ -231,7 +231,7 @@ class Writer:
             self._tracker.announce(publish=True)
         cursor = self._tracker.cursor
         try:
-            await self._commit(entry, adapter if new else None)
+            await self._commit(entry, weights if new else None)
         finally:
             self.staged = []
         if new and not version.full:
@@ -254,25 +254,25 @@ class Writer:
         newly_durable = newest is not None and draft.durable and not newest.durable
         return self._versions.publishing(draft, options.keep, options.if_version, anew=damaged or newly_durable)
 
-    async def _commit(self, entry: AdapterIndex, adapter: Adapter | None = None) -> None:
+    async def _commit(self, entry: AdapterIndex, weights: Weights | None = None) -> None:
         """Write everything, then announce it."""
         if entry != self._versions.entries.get(entry.name):
-            await asyncio.to_thread(self._store.commit, entry, adapter)
+            await asyncio.to_thread(self._store.commit, entry, weights)
             self._versions.commit(entry)
 
     async def load_static(self, table: LayerTable) -> None:
         """A restart doesn't undo a publish that replaced the start-up adapter, unless its file has changed."""
         config = self._config
         if config.lora_path and config.lora_backend == "peft":
-            adapter = read_adapter(config.lora_path, table=table, max_bytes=config.max_adapter_bytes)
+            weights = read_adapter(config.lora_path, table=table, max_bytes=config.max_adapter_bytes)
             held = self._versions.entries.get(DEFAULT_ADAPTER)
-            if adapter.digest != self._store.service.get("static") or not (held and held.kept):
+            if weights.digest != self._store.service.get("static") or not (held and held.kept):
                 try:
-                    async with uploaded(self._refs.resident, adapter):
-                        await self.publish(DEFAULT_ADAPTER, await rpc.put(PackedAdapter.of(adapter)), PublishOptions())
+                    async with uploaded(self._refs.resident, weights):
+                        await self.publish(DEFAULT_ADAPTER, await rpc.put(PackedWeights.of(weights)), PublishOptions())
                 except StorageError as error:  # starting without it would give its requests other weights
                     raise StorageError(f"{error.message}. Start without lora_path to remove stored versions") from None
-                self._store.write_service(static=adapter.digest)
+                self._store.write_service(static=weights.digest)
 
     async def change(self, propose: Callable[[], AdapterIndex]) -> None:
         async def commit() -> None:

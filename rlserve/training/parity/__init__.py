@@ -16,7 +16,8 @@ from rlserve.errors import InvalidRequestError
 from rlserve.training.parity.adapters import AdapterMatch
 from rlserve.training.parity.full_weights import other_full_weights
 from rlserve.training.score import score
-from rlserve.weights.models import RANKS_TIMEOUT, find_parts, on_any_rank
+from rlserve.weights.models import ModelWalk
+from rlserve.weights.sharding import RANKS_TIMEOUT, on_any_rank
 from rlserve.weights.value import dtype_name
 
 _UNEXPLAINED = (
@@ -105,7 +106,7 @@ def check_parity(
 
 def _on_any_rank(model: nn.Module, flag: bool) -> bool:
     """Whether it holds on any of the ranks that the model is sharded over."""
-    tensors = (tensor for part in find_parts(model, None).values() for tensor in part.tensors.values())
+    tensors = (tensor for part in ModelWalk(model).parts.values() for tensor in part.tensors.values())
     return on_any_rank([flag], tensors, RANKS_TIMEOUT)[0]
 
 

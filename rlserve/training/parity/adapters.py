@@ -2,16 +2,18 @@
 
 import contextlib
 import math
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from rlserve.diffusion.batch import AdapterStamp, Batch
 from rlserve.errors import AdapterError
+from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
-from rlserve.lora.formats.read import read_branches
+from rlserve.lora.formats.read import read_model
 from rlserve.weights.keys import canonical_name
-from rlserve.weights.value import Adapter
+from rlserve.weights.value import Weights
 
 
 def label(member: AdapterStamp) -> str:
@@ -99,8 +101,7 @@ class AdapterMatch:
         wrappers = (path for path, module in self._model.named_modules() if "original_module" in module._modules)
         copies = tuple(f"{canonical_name(path)}." for path in wrappers)
         used = self._matched() if len(self._found) == len(self._members) else self._adapters
-        wholes = [self._adapters[name].whole for name in used]
-        return any(not name.startswith(copies) for whole in wholes if whole for name in whole.shapes)
+        return any(not tensor.startswith(copies) for name in used for tensor in self._adapters[name].whole_shapes)
 
     def _read_as_one(self) -> bool:
         """Whether the active adapters, such as `high` and `low` on Wan's denoisers, were published as one."""
@@ -124,7 +125,7 @@ class AdapterMatch:
                 if not any(each.full for each in self._stack):
                     raise
                 # A base that is trained throughout is the full member, and no part of the adapter.
-                self._adapters[str(name)] = read_branches(self._model, name)
+                self._adapters[str(name)] = read_model(self._model, name, only_branches=True)
 
     def _find(self, member: AdapterStamp) -> tuple[str, float] | None:
         """A digest covers the scales, so the model's own scale is taken out before they are compared."""
@@ -133,9 +134,9 @@ class AdapterMatch:
             # In a stack, trained base tensors may be another member's.
             for whole in dict.fromkeys([adapter.whole, None] if len(self._stack) > 1 else [adapter.whole]):
                 for scale in filter(None, dict.fromkeys([member.scale, 1.0, self._scale(name)])):
-                    layers = [layer._replace(scale=layer.scale / scale) for layer in adapter.manifest]
-                    if Adapter(adapter.buffer, layers, whole=whole).digest == member.digest:
-                        self._adapters[name] = Adapter(adapter.buffer, adapter.manifest, whole=whole)
+                    layers = tuple(layer._replace(scale=layer.scale / scale) for layer in adapter.layers)
+                    if Weights(replace(adapter.branches, layers=layers), whole).digest == member.digest:
+                        self._adapters[name] = replace(adapter, whole=whole)
                         return name, scale
         return None
 
@@ -150,10 +151,10 @@ class AdapterMatch:
     def _has_effect(self, name: str) -> bool:
         """Looks at a gathered copy: a sharded layer's own weight is a part of the whole, or has no memory at all."""
         try:
-            adapter = self._adapters.get(name) or read_branches(self._model, name)
+            adapter = self._adapters.get(name) or read_model(self._model, name, only_branches=True)
         except AdapterError:
             return True
-        return any(layer.scale and adapter.tensor(layer.b).any() for layer in adapter.manifest)
+        return any(layer.scale and adapter.branches.tensor(layer.b).any() for layer in adapter.layers)
 
     def _scale(self, name: str) -> float:
         """What `set_adapters` or `set_scale` has multiplied it by."""

@@ -11,14 +11,14 @@ from rlserve.diffusion.batch import AdapterStamp, Batch
 from rlserve.diffusion.families import family_class
 from rlserve.diffusion.families.base import ONLY_DENOISER
 from rlserve.errors import AdapterError
-from rlserve.lora.table import LayerTable, denoiser_roots
 from rlserve.training.parity.adapters import label
 from rlserve.weights.keys import DENOISER_PREFIXES, canonical_name, component
-from rlserve.weights.models import NO_ADAPTER, RANKS_TIMEOUT, find_parts, parameter_of
+from rlserve.weights.models import NO_ADAPTER, ModelWalk, denoiser_roots
 from rlserve.weights.packing import pack_full
+from rlserve.weights.sharding import RANKS_TIMEOUT
 from rlserve.weights.sources import named_tensors
-from rlserve.weights.table import TensorTable
-from rlserve.weights.value import Adapter, WholeTensors
+from rlserve.weights.tensor_table import TensorTable
+from rlserve.weights.value import Weights
 
 
 def other_full_weights(model: nn.Module, batch: Batch, member: AdapterStamp, within_tolerance: bool) -> dict[str, str]:
@@ -35,9 +35,9 @@ def other_full_weights(model: nn.Module, batch: Batch, member: AdapterStamp, wit
     table = TensorTable.of(plain).cast(batch.settings.dtype)
     trained = {
         canonical_name(prefix + name)
-        for prefix, part in find_parts(model, NO_ADAPTER).items()
+        for prefix, part in ModelWalk(model, NO_ADAPTER).parts.items()
         for name, tensor in part.tensors.items()
-        if parameter_of(tensor).requires_grad
+        if tensor.requires_grad
     } & table.tensors.keys()
     source = f"the batch is from {label(member)} (digest {member.digest[:8]})"
     try:
@@ -65,11 +65,9 @@ def _likely_sent(table: TensorTable, trained: set[str]) -> Iterator[frozenset[st
 
 def _digest(model: nn.Module, table: TensorTable, sent: frozenset[str]) -> str:
     """The one that publishing those tensors would give."""
-    with contextlib.closing(
-        named_tensors(model, LayerTable({}, tensors=table), RANKS_TIMEOUT, ignore_adapters=True)
-    ) as pairs:
+    with contextlib.closing(named_tensors(model, table, RANKS_TIMEOUT, ignore_adapters=True)) as pairs:
         buckets = pack_full((pair for pair in pairs if canonical_name(pair[0]) in sent), table, frozen=True)
-        return Adapter.of_full_weights(WholeTensors(tuple(bucket.spec for bucket in buckets), full=True)).digest
+        return Weights.of_full(bucket.spec for bucket in buckets).digest
 
 
 def _unwrapped(root: nn.Module) -> Any:

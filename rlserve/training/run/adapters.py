@@ -11,6 +11,7 @@ import torch
 
 from rlserve.errors import AdapterError
 from rlserve.files import make_folder, write_file
+from rlserve.lora import Adapter
 from rlserve.lora.formats import CONFIG_NAME, WEIGHTS_NAME, add_diffusers_files, peft_files, read_adapter
 from rlserve.lora.formats.locations import DIFFUSERS_NAME
 from rlserve.lora.table import LayerTable
@@ -18,7 +19,6 @@ from rlserve.training.averages import MovingAverage
 from rlserve.training.config.sections import POLICY
 from rlserve.training.run import checkpoints
 from rlserve.weights.keys import SECOND_DENOISER
-from rlserve.weights.value import Adapter
 
 ADAPTER = "adapter"
 EXPORT = DIFFUSERS_NAME

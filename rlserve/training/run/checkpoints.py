@@ -18,12 +18,12 @@ from safetensors.torch import load_file, save_file
 
 from rlserve.errors import ConfigError, StorageError, summary
 from rlserve.files import make_folder, replacing
+from rlserve.lora import Adapter
 from rlserve.lora.formats import WEIGHTS_NAME, read_adapter, write_peft
 from rlserve.training.averages import MovingAverage
 from rlserve.training.config.sections import POLICY
 from rlserve.training.masters import masters, round_masters
 from rlserve.weights.keys import parse_key
-from rlserve.weights.value import Adapter
 
 PLAIN_FORMAT = 1
 FORMAT_WITH_AVERAGES = 2  # a reader of format 1 would go on without them

@@ -22,6 +22,7 @@ from rlserve.config import token_place
 from rlserve.diffusion.models import inspect_model
 from rlserve.errors import ConfigError, StorageError
 from rlserve.files import flush, make_folder, write_file
+from rlserve.lora import Adapter
 from rlserve.lora.table import LayerTable
 from rlserve.training.averages import MovingAverage
 from rlserve.training.config import TrainConfig
@@ -35,7 +36,6 @@ from rlserve.training.run.logs import StepLog
 from rlserve.training.run.reward_record import changed_rewards, record_rewards
 from rlserve.training.run.saved_settings import COLUMNS, SavedSettings
 from rlserve.training.run.trackers import Trackers
-from rlserve.weights.value import Adapter
 
 log = logging.getLogger("rlserve")
 

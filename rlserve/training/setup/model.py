@@ -63,7 +63,7 @@ def read_start(config: TrainConfig) -> Adapter | None:
         adapter.check_finite()
     except RLServeError as error:
         raise ConfigError(f"{setting}: {error}", "lora") from None
-    if any(layer.name.startswith("text_encoder") for layer in adapter.manifest):
+    if adapter.adapts_text:
         raise ConfigError(f"{setting}: it adapts a text encoder, and only the denoiser can be trained", "lora")
     if adapter.whole is not None:
         raise ConfigError(f"{setting}: it replaces whole tensors, and a job can start only from branches", "lora")
@@ -145,5 +145,5 @@ def _new_adapter(denoiser: str, lora: LoraSettings) -> LoraConfig | None:
 def _adapter_like(denoiser: str, adapter: Adapter) -> LoraConfig | None:
     """The ranks and scales of the adapter's layers on this denoiser, if it has any there."""
     prefix = component(f"{denoiser}.")
-    layers = {layer.name.removeprefix(prefix): layer for layer in adapter.manifest if component(layer.name) == prefix}
+    layers = {layer.name.removeprefix(prefix): layer for layer in adapter.layers if component(layer.name) == prefix}
     return LoraConfig(**lora_config(layers) | {"inference_mode": False}) if layers else None

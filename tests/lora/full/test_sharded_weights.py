@@ -89,7 +89,7 @@ def step(model, inputs, weights=None):
 
 
 def assert_gives(source, table, plain, label, tolerance=0):
-    found = dict(named_tensors(source, table, 30))
+    found = dict(named_tensors(source, table.tensors, 30))
     found.pop("0.3.steps", None)
     expected = {name: plain.state_dict()[name] for name in table.tensors.tensors}
     assert list(found) == list(expected), label
@@ -107,7 +107,7 @@ def check_full_weights(plain, inputs, table):
             model(inputs)
         assert_gives(model, table, plain, name)
         with Meter() as meter:
-            for _ in named_tensors(model, table, 30):
+            for _ in named_tensors(model, table.tensors, 30):
                 pass
         if name != "DDP":
             assert BUCKET <= meter.peak <= 3 * BUCKET < size / 4, (name, meter.peak)
@@ -127,7 +127,7 @@ def check_merged_adapters(plain, inputs, table):
     merged = copy.deepcopy(adapted).merge_and_unload()
     model = wrappers(inputs.device)["FSDP with original parameters"](adapted)
     with pytest.raises(AdapterError, match="isn't merged"):
-        next(named_tensors(model, table, 30))
+        next(named_tensors(model, table.tensors, 30))
     with FullyShardedDataParallel.summon_full_params(model):
         adapted.merge_adapter()
         assert_gives(model, table, merged, "merged into gathered copies")
@@ -160,7 +160,7 @@ def check_failing_ranks(plain, inputs, table):
         ((key, t.full_tensor() if hasattr(t, "full_tensor") else t) for key, t in model.state_dict().items()),
     ):
         if dist.get_rank() == 1:  # as if its first send had raised
-            with contextlib.closing(named_tensors(source, table, 30)) as pairs:
+            with contextlib.closing(named_tensors(source, table.tensors, 30)) as pairs:
                 next(pairs)
         else:
             assert_gives(source, table, plain, "beside a rank that failed")
@@ -169,7 +169,7 @@ def check_failing_ranks(plain, inputs, table):
         spare = dist.new_group()
         if dist.get_rank() == 0:
             with pytest.raises(DeadlineError, match="every rank"):
-                next(named_tensors(model, table, 0.2))
+                next(named_tensors(model, table.tensors, 0.2))
         dist.barrier(spare)
 
 

@@ -15,14 +15,23 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 from rlserve.errors import AdapterError
 from rlserve.weights.packing import pack_full
-from rlserve.weights.sources import can_read_again, named_tensors, uploaded_tensors, weight_files
+from rlserve.weights.sources import can_read_again, locate_weights, named_tensors, uploaded_tensors
 from tests import toys
+from tests.lora import reading
 from tests.lora.applied import assert_close, run
-from tests.lora.reading import denoiser, table
+from tests.lora.reading import denoiser
 
 A14B = "wan-a14b"
 INDEX = "diffusion_pytorch_model.safetensors.index.json"
 built = functools.cache(toys.pipeline)
+
+
+def table(kind="sd3"):
+    return reading.table(kind).tensors
+
+
+def weight_files(path):
+    return [file for found in locate_weights(path) for file in (found.index_file, *found.files) if file is not None]
 
 
 def read(source, kind="sd3", **keywords):
@@ -208,7 +217,7 @@ def test_a_bad_index(sharded, index):
 @pytest.mark.parametrize("how", ["replaced", "truncated"])
 def test_a_shard_that_changes_meanwhile(sharded, which, how):
     def changing():
-        names = list(table().tensors.tensors)
+        names = list(table().tensors)
         for name, tensor in named_tensors(sharded, table(), 5):
             yield name, tensor
             if name == names[-1 - which]:
@@ -220,4 +229,4 @@ def test_a_shard_that_changes_meanwhile(sharded, which, how):
                     os.truncate(file, 100)
 
     with pytest.raises(AdapterError, match="changed while"):
-        list(pack_full(changing(), table().tensors))
+        list(pack_full(changing(), table()))

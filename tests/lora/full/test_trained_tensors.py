@@ -9,9 +9,9 @@ import torch
 from peft import LoKrConfig, LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file
 
+from rlserve.cli.check import report
 from rlserve.errors import AdapterError, TooLargeError
 from rlserve.lora.formats import export_adapter, peft_files, read_adapter, read_upload, write_peft
-from rlserve.lora.report import report
 from tests import toys
 from tests.lora.applied import run
 from tests.lora.reading import denoiser, table
@@ -143,8 +143,8 @@ def test_what_is_incomplete_or_too_much_is_refused():
             read_adapter(model.state_dict(), config=model.peft_config, table=known)
     adapter = read_adapter(model)
     for source, config in (model, None), (state, model.peft_config), (adapter, None):
-        with pytest.raises(TooLargeError, match=f"{adapter.total_bytes} bytes"):
-            read_adapter(source, config=config, max_bytes=adapter.total_bytes - 1)
+        with pytest.raises(TooLargeError, match=f"{adapter.nbytes} bytes"):
+            read_adapter(source, config=config, max_bytes=adapter.nbytes - 1)
     pipe = copy.deepcopy(built("sd3"))
     toys.add_lora(pipe.text_encoder, targets=["q_proj"], modules_to_save=["text_projection"])
     with pytest.raises(AdapterError, match=r"text encoder's: text_encoder\.text_projection\.weight"):
@@ -155,7 +155,7 @@ def test_the_report_names_them(tmp_path):
     (model := trained(modules_to_save=["proj_out"])).save_pretrained(tmp_path)
     found = report(tmp_path, table())
     assert found.ok and "replaces proj_out.weight (1)" in found.lines()
-    assert found.nbytes == sum(tensor.nbytes for tensor in get_peft_model_state_dict(model).values())
+    assert found.adapter.nbytes == sum(tensor.nbytes for tensor in get_peft_model_state_dict(model).values())
     trained(toys.pipeline("sd3", out_channels=8).transformer, modules_to_save=["proj_out"]).save_pretrained(tmp_path)
     assert "proj_out.bias is [32]" in report(tmp_path, table()).errors[0]
 

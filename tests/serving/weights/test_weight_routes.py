@@ -99,6 +99,9 @@ def test_buckets_that_make_no_version_together_are_refused(call):
     assert "proj_out.bias twice" in publish(bucket(), bucket(value=2))
     assert "can't be read" in publish()
     assert publish(bucket()).startswith("410")  # it was never sent
+    files = {"buckets": describe_buckets([bucket().spec])}
+    reply = call("POST", "/v1/adapters/a/buckets", files=files, data={"options": "{}"})
+    assert refusal(reply).startswith("400 an adapter needs its branches")
 
 
 @pytest.mark.parametrize("settings", [{"api_key": "full", "generate_key": "limited"}])

@@ -1,4 +1,7 @@
-"""From keys, shapes and a config to an adapter's manifest. It is all checked before any weights are copied."""
+"""From a source's keys, shapes and config to its layers, their scales, and their places in the buffer.
+
+Everything is checked here, before any value is copied.
+"""
 
 import functools
 import math
@@ -6,27 +9,14 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import torch
-
-from rlserve.errors import AdapterError
-from rlserve.lora.formats import denoisers
-from rlserve.lora.formats.foreign import wan_names
-from rlserve.lora.formats.foreign.names import is_kohya, translate
+from rlserve.errors import AdapterError, listing
+from rlserve.lora.adapter import SECOND, unnamed_error
+from rlserve.lora.formats.foreign import WAN_MARK, is_kohya, original_wan_name, translate
 from rlserve.lora.formats.grouping import SourceBranch, SourceTensor, find_branches
 from rlserve.lora.formats.options import Config, LoraOptions
 from rlserve.lora.table import LayerTable
-from rlserve.weights.keys import SECOND_DENOISER, SECOND_PREFIX, canonical_name, component
-from rlserve.weights.value import (
-    DTYPES,
-    EXTRA_TENSORS,
-    PEFT_SUFFIXES,
-    Adapter,
-    LayerSpec,
-    TensorSpec,
-    WholeTensors,
-    listing,
-    single_precision,
-)
+from rlserve.weights.keys import SECOND_DENOISER, SECOND_PREFIX, canonical_name, component, in_second
+from rlserve.weights.value import DTYPES, EXTRA_TENSORS, PEFT_SUFFIXES, LayerSpec, lay_out, single_precision
 
 ComponentOptions = Mapping[str | None, LoraOptions]  # a `Config` as a dict
 _FROM_PEFT = re.compile(r"(transformer_2\.)?base_model\.")
@@ -49,18 +39,15 @@ class SourceInfo(NamedTuple):
 
 
 class BufferPlan(NamedTuple):
-    """`entries` are in the buffer's order. `uncovered` are layers that the config targets and the tensors lack."""
+    """How to fill an adapter's buffer. The fields from `uncovered` on are `Adapter`'s."""
 
-    manifest: tuple[LayerSpec, ...]
-    entries: tuple[SourceTensor, ...]
+    layers: tuple[LayerSpec, ...]
+    entries: tuple[SourceTensor, ...]  # in the buffer's order
     nbytes: int
     uncovered: tuple[str, ...]
     notes: tuple[str, ...]
     format: str
     unnamed: bool
-
-    def adapter(self, buffer: torch.Tensor, whole: WholeTensors | None) -> Adapter:
-        return Adapter(buffer, self.manifest, notes=self.notes, format=self.format, whole=whole, unnamed=self.unnamed)
 
 
 # A trainer publishes the same keys and shapes at every step, so it plans once.
@@ -77,11 +64,11 @@ def plan_adapter(info: SourceInfo, table: LayerTable | None) -> BufferPlan:
     if zeros:
         notes.append(f"left out tensors that change nothing, being all zeros: {listing(info.zeros, 3)}")
     kind = _format(info, branches)
-    named = bool(info.denoiser) or denoisers.are_named({each.name: each.a.key for each in branches}, info.origin)
+    named = bool(info.denoiser) or _keys_name_a_denoiser(branches, info.origin)
     if table is not None and table.has_second_denoiser:
         if not named:
-            raise denoisers.unnamed_error(info.origin)
-        if info.denoiser == denoisers.SECOND:
+            raise unnamed_error(info.origin)
+        if info.denoiser == SECOND:
             table = table.for_denoiser(SECOND_DENOISER)
     if translated := _may_translate(info, branches, table):
         branches = translate(branches, table, notes)
@@ -94,16 +81,25 @@ def plan_adapter(info: SourceInfo, table: LayerTable | None) -> BufferPlan:
     if bad := [name for name, scale in scales.items() if not math.isfinite(single_precision(scale))]:
         raise AdapterError(f"the scale is NaN or infinite on {listing(bad)}")
     uncovered = _uncovered(branches, config, table, translated) if table is not None else ()
-    if info.denoiser == denoisers.SECOND:
-        branches = [branch._replace(name=denoisers.in_second(branch.name)) for branch in branches]
-        scales = {denoisers.in_second(name): scale for name, scale in scales.items()}
-        uncovered = tuple(map(denoisers.in_second, uncovered))
+    if info.denoiser == SECOND:
+        branches = [branch._replace(name=in_second(branch.name)) for branch in branches]
+        scales = {in_second(name): scale for name, scale in scales.items()}
+        uncovered = tuple(map(in_second, uncovered))
     unnamed = not named and table is None and info.origin != "model"
     return BufferPlan(*_lay_out(branches, scales), uncovered, tuple(dict.fromkeys(notes)), kind, unnamed)
 
 
 def _options(config: ComponentOptions, name: str) -> LoraOptions | None:
     return config.get(component(name)) or config.get(None)
+
+
+def _keys_name_a_denoiser(branches: list[SourceBranch], origin: str) -> bool:
+    keys = [branch.a.key for branch in branches if not component(branch.name)]
+    if not keys or any(component(branch.name) == SECOND_PREFIX for branch in branches):
+        return True
+    # Keys that were taken from a module with both denoisers still have PEFT's own prefix inside the attribute's.
+    from_a_module = origin == "model" or (origin == "state dict" and all(".base_model." in key for key in keys))
+    return from_a_module and all("transformer" in key.split(".") for key in keys)
 
 
 def _may_translate(info: SourceInfo, branches: list[SourceBranch], table: LayerTable | None) -> bool:
@@ -208,7 +204,7 @@ def _check_extra_tensors(branches: list[SourceBranch], config: ComponentOptions)
 def _uncovered(
     branches: list[SourceBranch], config: ComponentOptions, table: LayerTable, translated: bool
 ) -> tuple[str, ...]:
-    original = translated and wan_names.MARK in table.layers  # then the config may have Wan's own names too
+    original = translated and WAN_MARK in table.layers  # then the config may have Wan's own names too
     names = {branch.name for branch in branches}
     # A config that names no component speaks only for those that the adapter touches.
     components = {component(name) for name in names} | config.keys()
@@ -218,25 +214,21 @@ def _uncovered(
         if name not in names
         and component(name) in components
         and (options := _options(config, name)) is not None
-        and options.selects(name, len(shape) == 2, (original and wan_names.original(name)) or "")
+        and options.selects(name, len(shape) == 2, (original and original_wan_name(name)) or "")
     )
 
 
 def _lay_out(
     branches: list[SourceBranch], scales: Mapping[str, float]
 ) -> tuple[tuple[LayerSpec, ...], tuple[SourceTensor, ...], int]:
-    specs: list[list[TensorSpec | None]] = [[None] * 4 for _ in branches]
-    entries = []
-    offset = 0
-    for dtype in DTYPES:
-        for layer, branch in zip(specs, branches, strict=True):
-            for slot, entry in enumerate(branch.slots):
-                if entry is not None and entry.dtype == dtype:
-                    layer[slot] = spec = TensorSpec(dtype, entry.shape, offset)
-                    entries.append(entry)
-                    offset += spec.nbytes
-    manifest = tuple(
-        LayerSpec(branch.name, scales[branch.name], *layer)  # type: ignore[arg-type]
-        for branch, layer in zip(branches, specs, strict=True)
+    """The digest covers the buffer, so its order must stay: by dtype as in `DTYPES`, and then by layer."""
+    sources = {
+        (index, role): entry for index, branch in enumerate(branches) for role, entry in branch.tensors().items()
+    }
+    by_dtype = ((key, dtype, each.shape) for dtype in DTYPES for key, each in sources.items() if each.dtype == dtype)
+    specs = dict(lay_out(by_dtype))
+    layers = tuple(
+        LayerSpec(branch.name, scales[branch.name], **{role: specs[index, role] for role in branch.tensors()})
+        for index, branch in enumerate(branches)
     )
-    return manifest, tuple(entries), offset
+    return layers, tuple(sources[key] for key in specs), sum(spec.nbytes for spec in specs.values())

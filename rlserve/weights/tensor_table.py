@@ -6,14 +6,14 @@ import difflib
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from rlserve.errors import AdapterError
-from rlserve.weights.keys import canonical_name
-from rlserve.weights.value import dtype_name, listing
+from rlserve.errors import AdapterError, listing
+from rlserve.weights.keys import SECOND_PREFIX, canonical_name
+from rlserve.weights.value import dtype_name
 
 QUANTISED = "the service's denoiser is quantised, so its tensors can't be replaced: serve the plain checkpoint"
 
@@ -45,7 +45,7 @@ class TensorTable:
     tensors: Mapping[str, BaseTensor]
     integers: tuple[str, ...] = ()  # saved tensors that nobody trains; they always keep the checkpoint's values
     refusal: str | None = None  # why this model's tensors can't be replaced
-    obsolete: tuple[str, ...] = ()  # patterns of the keys that diffusers passes over in older checkpoints
+    obsolete: tuple[str, ...] = ()  # patterns of the keys that diffusers ignores in older checkpoints
 
     @classmethod
     def of(cls, denoisers: Mapping[str, nn.Module]) -> TensorTable:
@@ -66,7 +66,11 @@ class TensorTable:
         ]
         return cls(tensors, tuple(integers), QUANTISED if quantised else None, tuple(obsolete))
 
-    def passes_over(self, name: str) -> bool:
+    @property
+    def has_second_denoiser(self) -> bool:
+        return any(name.startswith(SECOND_PREFIX) for name in self.tensors)
+
+    def ignores(self, name: str) -> bool:
         """Whether full weights may hold this tensor, though it replaces nothing."""
         return name not in self.tensors and (
             name in self.integers or any(re.search(each, name) for each in self.obsolete)
@@ -78,22 +82,6 @@ class TensorTable:
             name: each._replace(dtype="float32" if each.keeps_float32 else dtype) for name, each in self.tensors.items()
         }
         return replace(self, tensors=tensors)
-
-    def to_json(self) -> dict[str, Any]:
-        tensors = {name: [dtype, list(shape), kept] for name, (dtype, shape, kept) in self.tensors.items()}
-        return {
-            "tensors": tensors,
-            "integers": list(self.integers),
-            "refusal": self.refusal,
-            "obsolete": list(self.obsolete),
-        }
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> TensorTable:
-        tensors = {
-            name: BaseTensor(dtype, tuple(shape), kept) for name, (dtype, shape, kept) in data["tensors"].items()
-        }
-        return cls(tensors, tuple(data["integers"]), data["refusal"], tuple(data["obsolete"]))
 
     def check(self, shapes: Iterable[tuple[str, tuple[int, ...]]]) -> None:
         """Refuses any of these names and shapes that isn't the model's."""

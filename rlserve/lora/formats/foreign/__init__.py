@@ -1,1 +1,0 @@
-"""The names and conventions of other trainers' single files."""
