@@ -6,6 +6,8 @@ from collections.abc import Hashable, Mapping
 
 import torch
 
+from rlserve import devices
+
 _LIBRARIES = (
     "torch",
     "diffusers",
@@ -39,8 +41,7 @@ def conditioning_shapes(conditioning: Mapping[str, torch.Tensor], prefix: str = 
 
 def describe_kernels(device: torch.device) -> dict[str, str]:
     """The device's model and the libraries' versions, as `Batch.kernels` holds them."""
-    model = torch.cuda.get_device_properties(device).name if device.type == "cuda" else device.type
-    return {"device": model} | {name: _version(name) for name in _LIBRARIES}
+    return {"device": devices.model_name(device)} | {name: _version(name) for name in _LIBRARIES}
 
 
 @functools.cache

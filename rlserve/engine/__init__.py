@@ -6,6 +6,7 @@ from typing import Protocol
 
 import torch
 
+from rlserve import devices
 from rlserve.config import ServeConfig
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.plan import Plan
@@ -46,7 +47,7 @@ def load_engine(config: ServeConfig, device: str, asleep: bool = False) -> Engin
     from rlserve.engine.stepping import StepEngine
     from rlserve.engine.whole_pipeline import PipelineEngine
 
-    dtype = config.dtype or ("bfloat16" if torch.device(device).type == "cuda" else "float32")
+    dtype = config.dtype or devices.default_dtype(devices.is_accelerator(torch.device(device)))
     family = load_for_replica(config, getattr(torch, dtype), torch.device(device), asleep)
     if isinstance(family, Family):
         return StepEngine(family, config, torch.device(device), dtype).start()

@@ -15,7 +15,9 @@ from typing import Any
 
 import torch
 
+from rlserve import devices
 from rlserve.config import ServeConfig
+from rlserve.devices import is_device_error, is_out_of_memory, with_library_memory
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.defaults import with_defaults
 from rlserve.diffusion.families import Family
@@ -29,10 +31,9 @@ from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
 from rlserve.diffusion.timings import Usage
 from rlserve.engine.clocks import BusyClock, WorkClock
-from rlserve.engine.compiled.capture import free_cublas_workspaces
-from rlserve.engine.failures import drop_tracebacks, is_device_error, is_out_of_memory, with_library_memory
+from rlserve.engine.failures import drop_tracebacks
 from rlserve.engine.jobs import Job, OnGroup
-from rlserve.engine.scheduling.scheduler import Scheduler
+from rlserve.engine.scheduler import Scheduler
 from rlserve.errors import RLServeError, SampleError, TooLargeError, UnavailableError
 from rlserve.lora import DiffusionLoRAManager
 from rlserve.lora.formats import read_adapter
@@ -119,7 +120,7 @@ class ThreadedEngine(ABC):
     def preload(self, weights: Weights) -> None:
         """Copies the branches of cached weights to the accelerator ahead of their first request, if there is room."""
         if self.device.type != "cpu":
-            with_library_memory(lambda: self.manager.prepare(weights))
+            with_library_memory(self.device, lambda: self.manager.prepare(weights))
 
     @property
     def idle(self) -> bool:
@@ -133,10 +134,7 @@ class ThreadedEngine(ABC):
     def usage(self) -> Usage:
         with self._changed:
             share = self._busy.share(time.monotonic())
-        used = total = None
-        if self.device.type == "cuda":
-            used = torch.cuda.memory_reserved(self.device)
-            total = torch.cuda.get_device_properties(self.device).total_memory
+        used, total = devices.reserved_bytes(self.device), devices.total_bytes(self.device)
         return Usage(busy_share=share, device_bytes=used, device_total_bytes=total, weights=self._full_digest)
 
     def stalled_for(self) -> float:
@@ -147,11 +145,10 @@ class ThreadedEngine(ABC):
         """Frees the accelerator. The caller has let the engine go idle, and submits nothing until `wake`."""
         self.manager.offload()
         place(self.family.pipeline, (), torch.device("cpu"))
-        if self.device.type == "cuda":
+        if devices.is_accelerator(self.device):
             drop_frames(self.family.pipeline)
             drop_tables(self.family.pipeline)
-            free_cublas_workspaces()
-            torch.cuda.empty_cache()
+            devices.release_memory(self.device)
 
     def wake(self) -> None:
         place(self.family.pipeline, self._offload, self.device)

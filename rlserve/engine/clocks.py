@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rlserve import devices
 from rlserve.engine.jobs import Job
 
 _WINDOW = 10.0
@@ -26,7 +27,7 @@ class WorkClock:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._on_gpu = device.type == "cuda"
+        self._on_gpu = devices.has_streams(device)
         self._lock = threading.Lock()
         self._pending: list[_Span] = []
 
@@ -34,7 +35,7 @@ class WorkClock:
         """The moment at which the work that this thread has issued is done. `done` says that it is already."""
         if not self._on_gpu:
             return time.perf_counter()
-        event = torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
+        event = devices.record_event(self._device, timed=True)
         if done:
             event.synchronize()  # so that it can be read at once
         return event

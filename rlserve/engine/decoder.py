@@ -12,17 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlserve import devices
+from rlserve.devices import with_library_memory
 from rlserve.diffusion.families import Family
-from rlserve.engine.failures import with_library_memory
 from rlserve.engine.jobs import Job
 from rlserve.engine.rows import Row
-from rlserve.engine.scheduling.batch_limit import BatchLimit
+from rlserve.engine.scheduler import BatchLimit
 
 # What may wait on the device to be decoded: so many batches, with so many bytes of recorded latents.
 _MAX_BACKLOG = 64
 _MAX_BACKLOG_BYTES = 512 << 20
 # In one batch. A single image leaves most of a GPU idle; on a CPU, only small images gain.
-_PIXELS = {"cpu": 256 * 256, "cuda": 8 * 512 * 512}
+_CPU_PIXELS, _GPU_PIXELS = 256 * 256, 8 * 512 * 512
 
 
 class Decoder:
@@ -38,15 +39,15 @@ class Decoder:
         self._device = device
         self._guard = guard
         self._on_sample = on_sample
-        self._pixels = _PIXELS[device.type]
+        self._pixels = _GPU_PIXELS if devices.is_accelerator(device) else _CPU_PIXELS
         self._limit = BatchLimit()  # in pixels
         self._last: Future[None] | None = None
         self._thread = ThreadPoolExecutor(1, "rlserve-decode")
         self._backlog: deque[tuple[Future[None], int]] = deque()  # each batch with its bytes, oldest first
 
     @cached_property
-    def _stream(self) -> torch.cuda.Stream | None:
-        return torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+    def _stream(self) -> devices.Stream | None:
+        return devices.new_stream(self._device) if devices.has_streams(self._device) else None
 
     def submit(self, rows: list[Row]) -> None:
         """Call it on the thread that made the rows' latents. It waits while the backlog is full."""
@@ -55,7 +56,7 @@ class Decoder:
             fit = self._limit.cap(self._pixels) // alike[0].job.plan.sizes.pixels
             size = 1 if settings.deterministic else max(1, fit)
             for start in range(0, len(alike), size):
-                ready = None if self._stream is None else torch.cuda.current_stream(self._device).record_event()
+                ready = None if self._stream is None else devices.record_event(self._device)
                 batch = alike[start : start + size]
                 nbytes = sum(row.latent.value.nbytes * (1 + len(row.latent.states + row.latent.means)) for row in batch)
                 self._wait_for_room(nbytes)
@@ -86,7 +87,7 @@ class Decoder:
         with self._guard(rows[0].job), torch.no_grad(), contextlib.ExitStack() as stack:
             if self._stream is not None:
                 self._stream.wait_event(ready)
-                stack.enter_context(torch.cuda.stream(self._stream))
+                stack.enter_context(devices.on_stream(self._device, self._stream))
                 stack.callback(self._stream.synchronize)  # before the rows' memory goes back to the pool
             self._store([row for row in rows if not row.job.future.done()])
         rows.clear()  # the executor holds on to this list until after `drain` has returned
@@ -121,6 +122,6 @@ class Decoder:
     def _decode(self, rows: list[Row]) -> Tensor:
         settings = rows[0].job.settings
         latents = [self._family.complete(row.latent.value, row.conditioning, settings) for row in rows]
-        images = with_library_memory(lambda: self._family.decode(torch.cat(latents), settings))
+        images = with_library_memory(self._device, lambda: self._family.decode(torch.cat(latents), settings))
         self._limit.succeeded(len(rows) * rows[0].job.plan.sizes.pixels)
         return images

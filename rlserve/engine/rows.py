@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlserve.diffusion.families.base import Conditioning, Family, upload
+from rlserve.devices import upload
+from rlserve.diffusion.families.base import Conditioning, Family
 from rlserve.diffusion.samplers import SAMPLERS
 from rlserve.engine.jobs import Job, edge_key
 from rlserve.engine.latents import SharedLatent

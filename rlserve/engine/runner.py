@@ -9,7 +9,8 @@ from functools import lru_cache, partial
 import torch
 
 from rlserve.config import ServeConfig
-from rlserve.diffusion.families.base import FROM_IMAGES, Conditioning, Family, autocast, upload
+from rlserve.devices import upload
+from rlserve.diffusion.families.base import FROM_IMAGES, Conditioning, Family, autocast
 from rlserve.diffusion.kernels import conditioning_shapes
 from rlserve.diffusion.samplers import SAMPLERS, Schedule
 from rlserve.diffusion.settings import Inputs, Profile, Prompt, Settings

@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 
 from rlserve.config import ServeConfig
+from rlserve.devices import with_library_memory
 from rlserve.diffusion.families import Family
 from rlserve.diffusion.plan import Plan
 from rlserve.diffusion.samplers import Schedule
@@ -16,7 +17,6 @@ from rlserve.diffusion.settings import Settings
 from rlserve.engine.base import ThreadedEngine
 from rlserve.engine.compiled.passes import Passes
 from rlserve.engine.decoder import Decoder
-from rlserve.engine.failures import with_library_memory
 from rlserve.engine.rows import Row
 from rlserve.engine.runner import ModelRunner, check_scheduler
 from rlserve.engine.stability import check_windows
@@ -113,9 +113,9 @@ class StepEngine(ThreadedEngine):
         """On OOM during a decode, waits for the decode and retries before the batch is shrunk."""
         if self._decoder.busy:
             with contextlib.suppress(torch.OutOfMemoryError):
-                return with_library_memory(work)
+                return with_library_memory(self.device, work)
             self._decoder.drain()
-        return with_library_memory(work)
+        return with_library_memory(self.device, work)
 
     def _forward(self, rows: list[Row]) -> torch.Tensor:
         with self._decoder.denoising:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from rlserve.config import ServeConfig
+from rlserve.devices import with_library_memory
 from rlserve.diffusion.families.base import autocast
 from rlserve.engine.base import ThreadedEngine
-from rlserve.engine.failures import with_library_memory
 from rlserve.errors import ConfigError
 
 
@@ -57,7 +57,7 @@ class PipelineEngine(ThreadedEngine):
             self.manager.activate_stacks([job.stack])
             start = clock.now()
             with autocast(self.device, job.settings):
-                image = with_library_memory(generate)
+                image = with_library_memory(self.device, generate)
             job.truncated[group.id] = self.family.truncates(group.inputs.prompt, job.settings)
             first, last = passes or (start, clock.now())
             clock.charge("encode", [job], start, first)

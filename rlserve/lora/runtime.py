@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rlserve import devices
 from rlserve.errors import (
     AdapterError,
     CacheFullError,
@@ -64,7 +65,7 @@ class LoRARuntime:
         self.max_device_bytes = max_device_bytes
         self.slot_rank = slot_rank
         self.cache = WeightsCache(max_cached_adapters, self.check, self._on_drop)
-        concatenate = not exact and (self.dtype == torch.float32 or self.device.type == "cuda")
+        concatenate = not exact and (self.dtype == torch.float32 or devices.is_cuda(self.device))
         # Compiled code hands each layer a new view of its input, so that layers can't tell that they share one.
         self._compute = ComputeOptions(lora_dtype, exact, concatenate, share=slot_rank is None)
         self.replacer = TensorReplacer(denoiser_roots(pipeline))

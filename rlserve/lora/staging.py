@@ -13,6 +13,7 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
+from rlserve import devices
 from rlserve.lora.branch import Branch, BySite, LayerWeights, ModelSites, SharedInput
 from rlserve.weights.value import DTYPES, Branches, LayerSpec, TensorSpec, Weights
 
@@ -57,7 +58,7 @@ class StagedAdapter:
         self.device = device
         self._sites = sites
         self._exact = compute.exact
-        self._device_copy: tuple[Tensor, torch.cuda.Event] | None = None
+        self._device_copy: tuple[Tensor, devices.Event] | None = None
         self._branches: dict[float, BySite] = {}
 
         groups = _groups(branches.layers, sites, compute)
@@ -67,14 +68,14 @@ class StagedAdapter:
             if device.type == "cpu" and not writable:
                 tensors: Iterator[Tensor] = (_on_host(branches, block) for block in blocks)
             else:
-                tensors = _views(self._copy_to_device(_pack(branches, blocks, pin=device.type == "cuda")), blocks)
+                tensors = _views(self._copy_to_device(_pack(branches, blocks, pin=devices.has_streams(device))), blocks)
             self.weights = dict(pair for group in groups for pair in _weights(group, tensors, compute))
 
     def wait(self) -> None:
         """Makes the tensors safe to use on this thread's stream."""
         if self._device_copy is not None:
             buffer, copied = self._device_copy
-            stream = torch.cuda.current_stream(self.device)
+            stream = devices.current_stream(self.device)
             stream.wait_event(copied)  # the stream waits, the host doesn't
             buffer.record_stream(stream)  # or the side stream could reuse the memory under a running kernel
 
@@ -101,10 +102,10 @@ class StagedAdapter:
                     branch.forget_gains()
 
     def _copy_to_device(self, host: Tensor) -> Tensor:
-        if self.device.type != "cuda":
+        if not devices.has_streams(self.device):
             return host.to(self.device)
         stream = _side_stream(self.device)
-        with torch.cuda.stream(stream):
+        with devices.on_stream(self.device, stream):
             buffer = host.to(self.device, non_blocking=True)  # torch keeps pinned memory until the copy is done
         self._device_copy = buffer, stream.record_event()
         return buffer
@@ -199,8 +200,8 @@ def _views(buffer: Tensor, blocks: list[StagedTensor]) -> Iterator[Tensor]:
 
 
 @cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _side_stream(device: torch.device) -> devices.Stream:
+    return devices.new_stream(device)
 
 
 def _on_host(branches: Branches, block: StagedTensor) -> Tensor:

@@ -10,6 +10,7 @@ from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather, reduce
 from torch import Tensor
 
+from rlserve import devices
 from rlserve.errors import RLServeError
 
 T = TypeVar("T")
@@ -19,7 +20,8 @@ _VALUES_IN_A_REDUCTION = 1 << 25
 
 class Ranks:
     def __init__(self) -> None:
-        state = PartialState(cpu=not torch.cuda.is_available(), timeout=_PATIENCE)
+        state = PartialState(cpu=not devices.has_gpu(), timeout=_PATIENCE)
+        devices.report_unused_accelerator()
         self.index: int = state.process_index
         self.count: int = state.num_processes
         self.device: torch.device = state.device

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 import numpy as np
 import torch
 
+from rlserve import devices
 from rlserve.errors import AdapterError, listing
 from rlserve.weights.keys import SECOND_PREFIX, canonical_name, component
 from rlserve.weights.tensor_table import TensorTable
@@ -172,7 +173,7 @@ def copy_checked(name: str, tensor: torch.Tensor, target: torch.Tensor) -> None:
     the cores that are sending the previous bucket.
     """
     source = tensor.detach()
-    if source.is_cuda:
+    if devices.is_accelerator(source.device):
         # A copy off a GPU would cast on the host, and move float32 master weights at their full size.
         target.copy_(source.to(target.dtype))
     elif type(source) is torch.Tensor and source.is_cpu and source.dtype == target.dtype and source.is_contiguous():

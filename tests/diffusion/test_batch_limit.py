@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlserve.engine.scheduling.batch_limit import BatchLimit
+from rlserve.engine.scheduler import BatchLimit
 
 
 def run(limit, wanted, fits, batches):

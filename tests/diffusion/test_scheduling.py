@@ -16,7 +16,7 @@ from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
 from rlserve.engine.clocks import BusyClock, WorkClock
 from rlserve.engine.jobs import Job
-from rlserve.engine.scheduling.scheduler import Scheduler
+from rlserve.engine.scheduler import Scheduler
 from tests.diffusion.test_engine import watch
 from tests.diffusion.weights import submit
 from tests.local import Local

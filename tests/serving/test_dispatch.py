@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlserve.errors import SampleError
+from rlserve.fair_queue import FairQueue
 from rlserve.protocol.versions import Version
-from rlserve.serving.dispatch.fair_queue import FairQueue
 from tests.serving.stand_ins import StandIns, now, simulate, work
 
 

@@ -130,11 +130,6 @@ class Family(ABC):
         """uint8 [B, 3, H, W], or [B, T, 3, H, W] for videos. Runs on a thread of its own, beside `predict`."""
 
 
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """To the device, without making the host wait for it."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
-
 def autocast(device: torch.device, settings: Settings) -> contextlib.AbstractContextManager[Any]:
     """The context that `predict` runs in, for the service and the trainer alike."""
     if settings.autocast is None:

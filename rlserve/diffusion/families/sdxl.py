@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlserve.devices import upload
 from rlserve.diffusion.families import common
-from rlserve.diffusion.families.base import Conditioning, Encode, as_negative, upload
+from rlserve.diffusion.families.base import Conditioning, Encode, as_negative
 from rlserve.diffusion.families.sd import SD, call_unet
 from rlserve.diffusion.families.tokens import with_prompt
 from rlserve.diffusion.settings import Prompt, Settings

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from rlserve import devices
 from rlserve.engine.compiled.values import PLAIN, tensors_in
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -54,7 +55,7 @@ class CudaRecorder:
         pool = torch.cuda.graph_pool_handle() if sibling is None else sibling.pool()
         # From torch 2.12 on, destroying a graph frees its stream's cuBLAS workspace, though other graphs still use it.
         # Without one to start from, each capture allocates its own in the pool, which lasts as long as they all do.
-        free_cublas_workspaces()
+        devices.free_cublas_workspaces()
         try:
             # By default, a capture fails when any other thread allocates, as one that loads an adapter does.
             with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
@@ -67,14 +68,9 @@ class CudaRecorder:
                 self._failed = graph  # torch's allocator of pinned memory still points to it
             raise
         finally:
-            free_cublas_workspaces()
+            devices.free_cublas_workspaces()
         self._graphs.add(graph)
         return graph.replay, result
-
-
-def free_cublas_workspaces() -> None:
-    """torch keeps one for each thread and stream. No other thread may be running the model meanwhile."""
-    torch._C._cuda_clearCublasWorkspaces()
 
 
 @contextlib.contextmanager

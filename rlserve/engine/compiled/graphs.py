@@ -8,10 +8,10 @@ from typing import Any
 
 from cachetools import LRUCache
 
+from rlserve.devices import is_device_error, is_out_of_memory
 from rlserve.engine.compiled.capture import Arguments, CapturedCall, Recorder, Run, UncapturableError
 from rlserve.engine.compiled.fallbacks import Fallbacks
 from rlserve.engine.compiled.values import is_finite, same_bits
-from rlserve.engine.failures import is_device_error, is_out_of_memory
 from rlserve.errors import summary
 from rlserve.lora import DiffusionLoRAManager
 

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from cachetools import LRUCache
 
+from rlserve import devices
 from rlserve.config import ServeConfig
+from rlserve.devices import is_device_error, is_out_of_memory
 from rlserve.engine.compiled.capture import Arguments, CudaRecorder, Recorder
 from rlserve.engine.compiled.fallbacks import Fallbacks
 from rlserve.engine.compiled.graphs import Graphs
 from rlserve.engine.compiled.toolchain import check_compiler
 from rlserve.engine.compiled.values import is_finite, same_bits, shape_of
-from rlserve.engine.failures import is_device_error, is_out_of_memory
 from rlserve.errors import summary
 from rlserve.lora import DiffusionLoRAManager
 from rlserve.lora.runtime import Stack
@@ -158,4 +159,4 @@ def _recorder(config: ServeConfig, device: torch.device) -> Recorder | None:
     """Only `compile` and `deterministic` give each pass one stack of adapters. A denoiser that moves has no address."""
     wanted = config.cuda_graphs and (config.compile or config.deterministic)
     moves = {"idle_denoiser", "blocks"} & set(config.offload)
-    return CudaRecorder(device) if wanted and not moves and device.type == "cuda" else None
+    return CudaRecorder(device) if wanted and not moves and devices.is_cuda(device) else None

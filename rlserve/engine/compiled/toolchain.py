@@ -12,7 +12,7 @@ from rlserve.errors import ConfigError
 
 def check_compiler(device_type: str) -> None:
     """Looks where torch and Triton will. Their own error would come at the first request, inside a long traceback."""
-    if device_type == "cuda":
+    if device_type != "cpu":
         if importlib.util.find_spec("triton") is None:
             raise ConfigError(
                 "compile needs Triton on a GPU: install torch's CUDA build, or turn compile off", "compile"

@@ -5,11 +5,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import ray
-import torch
 from omegaconf import DictConfig
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.replica import RolloutMode, RolloutReplica
 
+from rlserve import devices
 from rlserve.errors import ConfigError, DeadlineError
 from rlserve.integrations.verl.job import read_job
 from rlserve.integrations.verl.plugin import NAME
@@ -27,7 +27,7 @@ def _device_of(_worker: Any) -> str:
     held = {kind: ids for kind, ids in context.get_accelerator_ids().items() if ids}
     if other := held.keys() - {"GPU"}:
         raise ConfigError(f"rlserve can share GPUs, and this trainer runs on {', '.join(other)}")
-    return f"{context.get_node_id()}/{held['GPU'][0] if held and torch.cuda.is_available() else 'cpu'}"
+    return f"{context.get_node_id()}/{held['GPU'][0] if held and devices.has_gpu() else 'cpu'}"
 
 
 def _devices_of(worker_group: Any, timeout: float) -> list[str]:

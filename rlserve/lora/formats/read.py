@@ -11,6 +11,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+from rlserve import devices
 from rlserve.errors import AdapterError, TooLargeError, listing
 from rlserve.lora.adapter import DENOISER_KEY, FIRST, SECOND, Adapter, denoisers_of, unnamed_error
 from rlserve.lora.formats import foreign
@@ -292,13 +293,13 @@ def _copy_into_buffer(tensors: Tensors, plan: BufferPlan) -> torch.Tensor:
             pieces.append(tensor.flatten())
         else:
             pieces += [tensor[start:stop].flatten() for start, stop in entry.rows]
-    devices = {piece.device for piece in pieces}
-    device = devices.pop() if len(devices) == 1 else None
+    places = {piece.device for piece in pieces}
+    device = places.pop() if len(places) == 1 else None
     if device is None or device.type == "cpu":
         return _concatenate(pieces if device else [piece.cpu() for piece in pieces], host_buffer(plan.nbytes))
     # One transfer rather than hundreds. It is synchronous, so the trainer may go on to overwrite its tensors.
     staged = _concatenate(pieces, torch.empty(plan.nbytes, dtype=torch.uint8, device=device))
-    if device.type == "cuda":
+    if devices.has_streams(device):
         return torch.empty(plan.nbytes, dtype=torch.uint8, device="cpu", pin_memory=True).copy_(staged)
     return host_buffer(plan.nbytes).copy_(staged)
 

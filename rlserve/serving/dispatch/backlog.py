@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from rlserve.serving.dispatch.fair_queue import FairQueue
+from rlserve.fair_queue import FairQueue
 from rlserve.serving.dispatch.shares import QueuedRequest, Share
 
 

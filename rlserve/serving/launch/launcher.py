@@ -11,6 +11,7 @@ import ray
 from ray import serve
 
 from rlserve.config import ServeConfig
+from rlserve.devices import report_unused_accelerator
 from rlserve.diffusion.loading.model_files import PROGRESS_SECONDS, log_download
 from rlserve.errors import ConfigError, DeadlineError
 from rlserve.lora.formats import read_adapter
@@ -34,6 +35,8 @@ def running(config: ServeConfig) -> Iterator[str | None]:
     check_exposure(config.host, config, Keys.of(config))
     if own_cluster:
         _free_port(config)
+        if config.gpus_per_replica is None:
+            report_unused_accelerator()  # a replica says so too, but only in its own log
     if config.state_dir and (own_cluster or config.state_dir.exists()):  # on a cluster it may be another host's
         Store(config.state_dir).close()
     for folder in config.lora_dirs:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import filelock
 import ray
-import torch
 from ray import serve
 
 from rlserve.config import ServeConfig
+from rlserve.devices import claim_gpu, default_dtype, report_unused_accelerator
 from rlserve.errors import ConfigError
 
 _CLAIM_WAIT = 60.0  # for the replica that had the device to exit
@@ -46,7 +46,7 @@ def replica_dtype(config: ServeConfig) -> str:
     """What the workers will load the model in."""
     on_gpus = any(not device.endswith("/cpu") for device in config.devices)
     on_gpus = on_gpus or placement(config)["ray_actor_options"]["num_gpus"] > 0
-    return config.dtype or ("bfloat16" if on_gpus else "float32")
+    return config.dtype or default_dtype(on_gpus)
 
 
 def reward_placement(config: ServeConfig, name: str) -> dict[str, Any]:
@@ -63,44 +63,21 @@ def claim_device(config: ServeConfig) -> Claim:
     """Leaves this process with only its own GPU, or none. Call it before anything starts CUDA."""
     if config.devices:
         gpu, lock = _lock_device(config)
-        return Claim(_use(gpu, "name NODE/cpu in devices"), lock)
-    return Claim(_use(_assigned_gpu(), "set gpus_per_replica to 0"))
+        return Claim(claim_gpu(None if gpu == "cpu" else gpu, "name NODE/cpu in devices"), lock)
+    device = claim_gpu(_assigned_gpu(), "set gpus_per_replica to 0")
+    if device == "cpu" and config.gpus_per_replica is None:
+        report_unused_accelerator()
+    return Claim(device)
 
 
 def claim_reward_device(name: str) -> str:
     """`claim_device` for a reward's replica."""
-    return _use(_assigned_gpu(), f"set rewards.{name}.gpus to 0")
+    return claim_gpu(_assigned_gpu(), f"set rewards.{name}.gpus to 0")
 
 
-def _assigned_gpu() -> str:
+def _assigned_gpu() -> str | None:
     # Ray has already looked these up in any CUDA_VISIBLE_DEVICES that the node started with.
-    return min(ray.get_runtime_context().get_accelerator_ids().get("GPU", []), default="cpu")
-
-
-def _use(gpu: str, way_to_cpu: str) -> str:
-    # Ray doesn't set this under RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES, nor for a replica that asks for no GPU.
-    os.environ["CUDA_VISIBLE_DEVICES"] = "" if gpu == "cpu" else gpu
-    if gpu == "cpu":
-        return "cpu"
-    _start_cuda(gpu, way_to_cpu)
-    return "cuda"
-
-
-def _start_cuda(gpu: str, way_to_cpu: str) -> None:
-    """`torch.cuda.is_available` would hide the reason, such as a driver that is too old."""
-    try:
-        torch.cuda.init()
-    except (AssertionError, RuntimeError) as error:  # the first is from a build of torch without CUDA
-        reason = " ".join(str(error).split()).rstrip(".")
-        raise ConfigError(
-            f"this replica holds GPU {gpu}, but CUDA doesn't work in torch {torch.__version__}: {reason}. "
-            f"Install a driver and a torch that suit each other, or {way_to_cpu} to run on the CPU"
-        ) from None
-    if (count := torch.cuda.device_count()) > 1:
-        raise ConfigError(
-            f"this replica holds GPU {gpu}, but sees {count} and would use the first: "
-            "something started CUDA in Ray's worker before rlserve did, such as a worker_process_setup_hook"
-        )
+    return min(ray.get_runtime_context().get_accelerator_ids().get("GPU", []), default=None)
 
 
 def _lock_device(config: ServeConfig) -> tuple[str, Any]:

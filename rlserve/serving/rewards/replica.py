@@ -12,8 +12,8 @@ import torch
 from ray import serve
 from torch import Tensor
 
+from rlserve import devices
 from rlserve.config import ServeConfig
-from rlserve.engine.compiled.capture import free_cublas_workspaces
 from rlserve.errors import ConfigError, ReplicaFailedError, RLServeError
 from rlserve.protocol.api import PublisherApi, RewardApi
 from rlserve.protocol.messages import Cursor, WorkerReport
@@ -102,9 +102,7 @@ class RewardReplica:
     def _sleep(self) -> None:
         if self._reward is not None:
             self._reward.to("cpu")
-            if self._device.startswith("cuda"):
-                free_cublas_workspaces()
-            torch.cuda.empty_cache()
+            devices.release_memory(torch.device(self._device))
 
     async def _follow(self) -> None:
         while True:

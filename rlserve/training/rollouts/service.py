@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import rlserve
+from rlserve import devices
 from rlserve.lora import Adapter
 from rlserve.training.algorithms.base import Algorithm
 from rlserve.training.config import TrainConfig
@@ -122,7 +123,8 @@ def should_sleep(config: TrainConfig, device: torch.device) -> bool:
         return config.sleep
     service = config.serve_config()
     on_this_machine = config.connect is None and service.address is None
-    return device.type == "cuda" and on_this_machine and service.gpus_per_replica != 0 and not config.rollout.staleness
+    shares_gpus = devices.is_accelerator(device) and on_this_machine and service.gpus_per_replica != 0
+    return shares_gpus and not config.rollout.staleness
 
 
 @contextlib.contextmanager
@@ -133,10 +135,10 @@ def asleep(client: rlserve.Client, ranks: Ranks, outlives_job: bool) -> Iterator
         yield
     except BaseException:
         if outlives_job:  # any rank does this, since the first may be stuck waiting for the one that failed
-            torch.cuda.empty_cache()
+            devices.empty_cache(ranks.device)
             with contextlib.suppress(rlserve.RLServeError):  # the first error is the one to raise
                 client.wake(timeout=60)
         raise
-    torch.cuda.empty_cache()  # torch would otherwise keep the activations' memory from the replicas
+    devices.empty_cache(ranks.device)  # torch would otherwise keep the activations' memory from the replicas
     ranks.wait_for_all()
     ranks.on_first(client.wake)

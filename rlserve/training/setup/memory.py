@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 import torch
 
+from rlserve import devices
 from rlserve.config import GiB
 from rlserve.diffusion.loading.checkpoint import Checkpoint
 from rlserve.diffusion.loading.memory import weigh
@@ -48,7 +49,7 @@ def check_memory(config: TrainConfig, device: torch.device) -> str:
     sizes = full_weights_bytes(config.model, dtype, config.revision, config.denoisers, *copies)
     parts = ", ".join(f"{name} {size / GiB:.2f}" for name, size in sizes.items())
     estimate = f"each rank holds {sum(sizes.values()) / GiB:.2f} GiB before activations ({parts})"
-    if device.type == "cuda" and sum(sizes.values()) > (room := torch.cuda.get_device_properties(device).total_memory):
+    if (room := devices.total_bytes(device)) and sum(sizes.values()) > room:
         advice = "Train an adapter, or shard the weights with a trainer such as verl-omni"
         raise ConfigError(f"full: {estimate}, and its GPU has {room / GiB:.1f} GiB. {advice}", "full")
     return f"Full weights: {estimate}"

@@ -10,6 +10,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
 
+from rlserve import devices
 from rlserve.diffusion.families import family_class
 from rlserve.diffusion.families.base import ONLY_DENOISER
 from rlserve.diffusion.models import inspect_model, load_denoisers
@@ -50,7 +51,7 @@ def names_its_denoisers(profile: Profile) -> bool:
 
 
 def dtype_of(config: TrainConfig) -> str:
-    return config.dtype or ("bfloat16" if torch.cuda.is_available() else "float32")
+    return config.dtype or devices.default_dtype(devices.has_gpu())
 
 
 def read_start(config: TrainConfig) -> Adapter | None:

@@ -1,0 +1,175 @@
+"""All that depends on the kind of device. Only CUDA graphs and the Triton kernel are written for CUDA alone.
+
+torch has a module for each kind, such as `torch.cuda` or `torch.xpu`, and these functions go through it. So they work
+on any accelerator that torch knows. "Other accelerators" in docs/deployment.md says what else one would need.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from rlserve.errors import ConfigError
+
+T = TypeVar("T")
+Stream = Any  # each kind of device has a class of its own, as it has for events
+Event = Any
+HOST = torch.device("cpu")
+# How cuBLAS, cuDNN, Triton and CUDA itself report a lack of memory. They allocate outside torch's allocator.
+_NO_MEMORY = re.compile(r"_ALLOC(ATION)?_FAILED|(CUDA error|CUDA driver error|\[CUDA\]): out of memory")
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
+
+
+def is_cuda(device: torch.device) -> bool:
+    """Whether CUDA graphs and Triton can run on it. torch calls an AMD GPU under ROCm "cuda" too."""
+    return device.type == "cuda"
+
+
+def default_dtype(on_accelerator: bool) -> str:
+    return "bfloat16" if on_accelerator else "float32"
+
+
+def has_gpu() -> bool:
+    """Whether this process has a GPU that rlserve chooses by itself."""
+    return torch.cuda.is_available()
+
+
+@functools.cache
+def report_unused_accelerator() -> None:
+    """Call it where rlserve chooses the CPU by itself, so that a machine with another accelerator hears of it."""
+    found = torch.accelerator.current_accelerator()
+    if found is not None and not is_cuda(found) and torch.accelerator.is_available():
+        logging.getLogger("rlserve").warning(
+            "running on the CPU, though this machine has a device of type %s: rlserve only chooses CUDA devices",
+            found.type,
+        )
+
+
+def claim_gpu(gpu: str | None, way_to_cpu: str) -> str:
+    """Leaves this process with only that GPU, or with none, and gives its device. Call it before CUDA starts."""
+    # Ray doesn't set this under RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES, nor for a replica that asks for no GPU.
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpu or ""
+    if gpu is None:
+        return "cpu"
+    try:
+        torch.cuda.init()  # `is_available` would hide the reason, such as a driver that is too old
+    except (AssertionError, RuntimeError) as error:  # the first is from a build of torch without CUDA
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise ConfigError(
+            f"this replica holds GPU {gpu}, but CUDA doesn't work in torch {torch.__version__}: {reason}. "
+            f"Install a driver and a torch that suit each other, or {way_to_cpu} to run on the CPU"
+        ) from None
+    if (count := torch.cuda.device_count()) > 1:
+        raise ConfigError(
+            f"this replica holds GPU {gpu}, but sees {count} and would use the first: "
+            "something started CUDA in Ray's worker before rlserve did, such as a worker_process_setup_hook"
+        )
+    return "cuda"
+
+
+def model_name(device: torch.device) -> str:
+    """Such as "NVIDIA H100", or else the device's type."""
+    return _properties(device).name if _has(device, "get_device_properties") else device.type
+
+
+def total_bytes(device: torch.device) -> int | None:
+    """The device's memory, or None if it has none of its own."""
+    return _properties(device).total_memory if _has(device, "get_device_properties") else None
+
+
+def reserved_bytes(device: torch.device) -> int | None:
+    return _module(device).memory_reserved(device) if _has(device, "memory_reserved") else None
+
+
+def empty_cache(device: torch.device) -> None:
+    """Gives the memory that torch has cached back to the device, for other processes and libraries."""
+    if _has(device, "empty_cache"):
+        _module(device).empty_cache()
+
+
+def release_memory(device: torch.device) -> None:
+    """Frees all that no tensor uses, before a sleep. No thread may be running a model."""
+    if is_cuda(device):
+        free_cublas_workspaces()
+    empty_cache(device)
+
+
+def free_cublas_workspaces() -> None:
+    """torch keeps one for each thread and stream. No other thread may be running the model meanwhile."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def has_streams(device: torch.device) -> bool:
+    """Whether work runs on streams, behind the host. Such a device also has events and pinned host memory."""
+    return _has(device, "Stream")
+
+
+def new_stream(device: torch.device) -> Stream:
+    return _module(device).Stream(device)
+
+
+def current_stream(device: torch.device) -> Stream:
+    return _module(device).current_stream(device)
+
+
+def on_stream(device: torch.device, stream: Stream) -> contextlib.AbstractContextManager[Any]:
+    return _module(device).stream(stream)
+
+
+def record_event(device: torch.device, timed: bool = False) -> Event:
+    """Marks the end of the work that this thread has issued so far."""
+    return current_stream(device).record_event(_module(device).Event(enable_timing=timed))
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copies a tensor to the device, without making the host wait for it."""
+    return tensor.pin_memory().to(device, non_blocking=True) if has_streams(device) else tensor.to(device)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
+    )
+
+
+def is_device_error(error: BaseException) -> bool:
+    """Whether the device has failed, from which a process doesn't recover. It does recover from a lack of memory."""
+    return (isinstance(error, torch.AcceleratorError) or "CUDA error" in str(error)) and not is_out_of_memory(error)
+
+
+def with_library_memory(device: torch.device, work: Callable[[], T]) -> T:
+    """Runs `work`. Any lack of memory is raised as torch's own `OutOfMemoryError`.
+
+    torch empties its cache and tries again when it runs short itself. This does the same for the CUDA libraries.
+    """
+    for _ in range(2):
+        try:
+            return work()
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or not is_out_of_memory(error):
+                raise
+            message = str(error)
+        empty_cache(device)  # out here, where the error no longer holds the failed attempt's tensors
+    raise torch.OutOfMemoryError(message)
+
+
+def _module(device: torch.device) -> Any:
+    return torch.get_device_module(device.type)
+
+
+def _has(device: torch.device, function: str) -> bool:
+    return is_accelerator(device) and hasattr(_module(device), function)
+
+
+def _properties(device: torch.device) -> Any:
+    return _module(device).get_device_properties(device)

@@ -1,1 +1,0 @@
-"""Which rows run next, and how many at once."""
