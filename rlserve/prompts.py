@@ -16,6 +16,7 @@ _NAMED = "named prompt, caption or text"
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20  # that may stand above a table's header
 _QUOTED_TSV_CELL = re.compile(r'(?<![^\t\n]) *"([^"]*(?:""[^"]*)*)" *(?![^\t\n])')
+
 # verl's chats mark the place of each of a row's images. The pipelines that want "Picture 1: " write it themselves.
 _IMAGE_TAG = r"(?:Picture \d+: ?)?<image>"
 _OUTER_IMAGE_TAGS = re.compile(rf"\A(?:\s*{_IMAGE_TAG})+|(?:{_IMAGE_TAG}\s*)+\Z")
@@ -25,12 +26,8 @@ _PRINTED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 Row = dict[str, Any]
 
 
-def read_prompts(path: str | Path) -> list[str]:
-    """The file's prompts in order, without the space around them. Blank lines are skipped."""
-    return [row["prompt"] for row in read_rows(path)]
-
-
 def read_rows(path: str | Path) -> list[Row]:
+    """The file's rows in order, without the space around each prompt. Blank lines are skipped."""
     is_parquet = Path(path).suffix.lower() in (".parquet", ".pq")
     if not (rows := list(_from_parquet(path) if is_parquet else _from_text(path))):
         raise ConfigError(f"{path} holds no prompts")

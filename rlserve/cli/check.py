@@ -124,8 +124,8 @@ def _memory_lines(args: argparse.Namespace, table: LayerTable, adapter: Adapter 
     import torch
 
     from rlserve.diffusion.loading.memory import lora_values, weigh
-    from rlserve.training.config import LoraSettings
-    from rlserve.training.setup.memory import full_weights_bytes
+    from rlserve.training.model import full_weights_bytes
+    from rlserve.training.sections import LoraSettings
 
     dtype = args.dtype
     weights = weigh(args.model, getattr(torch, dtype), args.revision, args.offload or ())

@@ -93,8 +93,7 @@ def run(args: argparse.Namespace) -> None:
 
     from rlserve.evaluation.folder import Folder, Task
     from rlserve.evaluation.page import means
-    from rlserve.evaluation.run import evaluate
-    from rlserve.evaluation.scoring import is_served
+    from rlserve.evaluation.run import evaluate, is_served
     from rlserve.rewards import check_keys, check_rows
     from rlserve.videos import FPS, require_encoder
 
@@ -140,7 +139,7 @@ def _input_images(
     """Each prompt's own, or else those of --image. A wrong number is refused here, where its row can be named."""
     from rlserve.prompt_columns import input_images_of, refuse_pictures
 
-    least, most = profile.get("min_input_images", 0), profile.get("max_input_images", 0)
+    least, most = profile["min_input_images"], profile["max_input_images"]
     folder = Path(args.prompts or ".").parent
     strict = not any(args.out.glob("*/*.png"))  # a run that has begun is finished as it began
     if not most:

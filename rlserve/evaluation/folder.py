@@ -128,7 +128,7 @@ class Folder:
     def earlier_columns(self) -> list[Column] | None:
         """The versions that an interrupted run chose, if it got as far as an image.
 
-        A run that began without reading the prompt file's other columns ends so too: `task` loses them.
+        If that run began without reading the prompt file's other columns, they are dropped from `task`.
         """
         try:
             run = dict(json.loads((self.path / _RUN).read_bytes()))
@@ -174,7 +174,7 @@ class Folder:
         self.write(_RUN, json.dumps(run, indent=2).encode(), durable=True)
 
     def copy_inputs(self) -> None:
-        """For the page. It also finds a damaged photo before anything is sampled."""
+        """Saves thumbnails for the page. It also finds a damaged photo before anything is sampled."""
         for row, paths in enumerate(self.task.input_images or ()):
             for path, name in zip(paths, self.task.input_files(row), strict=True):
                 photo = open_photo(path)
@@ -186,7 +186,7 @@ class Folder:
         return f"{column.label}/{index // self.task.n:05d}-{index % self.task.n}.png"
 
     def load(self, column: Column) -> dict[int, Record]:
-        """The records of the images that are whole."""
+        """The records of the images that were written completely."""
         records = {}
         for index in self.task.indices:
             try:

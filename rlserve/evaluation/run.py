@@ -1,24 +1,33 @@
-"""Makes the images that an evaluation's folder still lacks, each column from one held version."""
+"""Makes and scores the images that an evaluation's folder still lacks, each column from one held version.
+
+A reward is either one of the service's, or a spec that is computed on this machine.
+"""
 
 import contextlib
 import itertools
 import json
+import re
 from collections.abc import Callable
+from typing import Any
+
+from PIL import Image
 
 from rlserve.client.client import Client
 from rlserve.client.policy import Policy
 from rlserve.diffusion.pictures import open_photo
-from rlserve.errors import ConfigError, ConflictError, GoneError, NotFoundError
-from rlserve.evaluation.folder import Column, Folder, Output, Record, Task
-from rlserve.evaluation.page import render
-from rlserve.evaluation.scoring import Score, load_scores
+from rlserve.errors import ConfigError, ConflictError, GoneError, NotFoundError, RewardError
+from rlserve.evaluation.folder import Column, Folder, Output, Record, Task, as_tensor
+from rlserve.evaluation.page import Results, render
+from rlserve.protocol.versions import NAME
+from rlserve.rewards import check_spec, load_reward
 
-Results = dict[Column, dict[int, Record]]
 _HOLD_RETRIES = 5  # a trainer may replace the newest version between our look-up and our hold
+Score = Callable[[list[Output], list[str], list[dict[str, Any]]], list[Any]]
+_ALWAYS_LOCAL = "compressibility"  # it is a valid name for a served reward too, but always means the built-in one
 
 
 def evaluate(client: Client, folder: Folder, batch_size: int, progress: Callable[[int, int], object]) -> Results:
-    scores = load_scores(client, folder.task)
+    scores = _load_scores(client, folder.task)
     columns = folder.earlier_columns()
     task = folder.task
     with contextlib.ExitStack() as holds:
@@ -55,6 +64,38 @@ def evaluate(client: Client, folder: Folder, batch_size: int, progress: Callable
     return results
 
 
+def is_served(client: Client, reward: str, prompt: str, metadata: dict[str, Any]) -> bool:
+    """Whether `reward` names one of the service's. If it doesn't, it must be a spec.
+
+    Listing the names needs the full key, so it scores a blank image. That also finds a row that the reward can't use.
+    """
+    if reward == _ALWAYS_LOCAL or not re.fullmatch(NAME, reward):
+        check_spec(reward)
+        return False
+    try:
+        with contextlib.suppress(RewardError):  # it may fail on a blank image and still score real ones
+            client.reward(reward, [Image.new("RGB", (256, 256), "gray")], [prompt], [metadata])
+    except NotFoundError as unknown:
+        try:
+            check_spec(reward)
+        except ConfigError as no_spec:
+            raise ConfigError(f"{unknown}. On this machine, {no_spec}", "reward") from None
+        return False
+    return True
+
+
+def _load_scores(client: Client, task: Task) -> dict[str, Score]:
+    """A scoring function for each reward, by its label."""
+
+    def load(name: str) -> Score:
+        if name in task.served:
+            return lambda images, prompts, metadata: client.reward(name, images, prompts, metadata).tolist()
+        reward = load_reward(name)
+        return lambda images, prompts, metadata: reward(as_tensor(images), prompts, metadata).tolist()
+
+    return {label: load(name) for name, label in task.labels.items()}
+
+
 def _score(task: Task, scores: dict[str, Score], images: list[Output], indices: list[int]) -> list[dict[str, float]]:
     prompts, metadata = [task.prompt_of(i) for i in indices], [task.metadata_of(i) for i in indices]
     values = {label: score(images, prompts, metadata) for label, score in scores.items()}
@@ -62,7 +103,7 @@ def _score(task: Task, scores: dict[str, Score], images: list[Output], indices: 
 
 
 def _add_rewards(folder: Folder, column: Column, records: dict[int, Record], scores: dict[str, Score]) -> None:
-    """Scores saved images with the rewards that have joined since. A video is made again, since an MP4 is lossy."""
+    """Scores saved images with rewards that were added later. A video is made again, since an MP4 is lossy."""
     for index, record in list(records.items()):
         lacking = {label: score for label, score in scores.items() if label not in record["rewards"]}
         if lacking and "video" in record:

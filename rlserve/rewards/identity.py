@@ -15,7 +15,7 @@ _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt")
 
 
 def reward_digest(spec: str) -> str | None:
-    """Of the reward's code or model folder, wherever they lie. None if it has neither. It runs no user's code."""
+    """A hash of the reward's code or model folder, but not of their paths, or None. It runs no user's code."""
     kind, argument = parse_spec(spec, Path())
     if kind == "custom":
         files = _code_files(argument.rpartition(":")[0])

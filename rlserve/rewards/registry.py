@@ -1,13 +1,13 @@
 """The kinds of reward, and which of them a spec names.
 
-A kind is a row of `_KINDS` and a module in `kinds`.
+A kind is a row of `_KINDS` and a function or class in the package `kinds`.
 """
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
 import os
+import pkgutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,8 +28,12 @@ CHANNELS = ("red", "green", "blue")
 @dataclass(frozen=True)
 class Kind:
     usage: str
+    loader: str
+    """`module:name` of a function or class in the package `kinds`."""
     accepts: Callable[[str], object]
     """Whether the argument, which is what follows `kind:`, is well formed. It may raise with a better message."""
+    reserved: bool = False
+    """If false, `NAME:score` means the function `score` of a user's module that has the kind's name."""
     takes_model: bool = False
     """The argument starts with a Hugging Face id or a folder."""
     libraries: tuple[str, ...] = ()
@@ -43,25 +47,34 @@ def _names_code(spec: str) -> bool:
 
 
 _KINDS = {
-    "color": Kind("color:red (or green, blue)", lambda argument: argument in CHANNELS),
-    "compressibility": Kind("compressibility", lambda argument: not argument),
-    "classifier": Kind("classifier:MODEL:LABEL", lambda argument: all(argument.partition(":")), takes_model=True),
-    "clip": Kind("clip:MODEL", bool, takes_model=True),
-    "pickscore": Kind("pickscore, pickscore:MODEL", lambda argument: True, takes_model=True),
-    "ocr": Kind("ocr", lambda argument: not argument, libraries=("rapidocr", "onnxruntime", "rapidfuzz")),
-    "judge": Kind("judge:URL", parse_judge_url),
-    "scorer": Kind("a URL", parse_scorer_url),
-    "custom": Kind("module:function or path/to/file.py:function", _names_code),
+    "color": Kind(
+        "color:red (or green, blue)", "pixels:load_color", lambda argument: argument in CHANNELS, reserved=True
+    ),
+    "compressibility": Kind(
+        "compressibility", "pixels:load_compressibility", lambda argument: not argument, reserved=True
+    ),
+    "classifier": Kind(
+        "classifier:MODEL:LABEL",
+        "networks:Classifier",
+        lambda argument: all(argument.partition(":")),
+        reserved=True,
+        takes_model=True,
+    ),
+    "clip": Kind("clip:MODEL", "networks:load_clip", bool, takes_model=True),
+    "pickscore": Kind("pickscore, pickscore:MODEL", "networks:load_pickscore", lambda argument: True, takes_model=True),
+    "ocr": Kind("ocr", "ocr:Ocr", lambda argument: not argument, libraries=("rapidocr", "onnxruntime", "rapidfuzz")),
+    "judge": Kind("judge:URL", "judge:Judge", parse_judge_url),
+    "scorer": Kind("a URL", "scorer:JsonScorer", parse_scorer_url),
+    "custom": Kind("module:function or path/to/file.py:function", "custom:load", _names_code),
 }
-_RESERVED = ("color", "compressibility", "classifier")  # never read as the name of a user's module
-_SHARED = ("clip", "pickscore", "ocr", "judge")  # `clip:score` is the function `score` of a user's module `clip`
+_UNNAMED = ("scorer", "custom")  # their specs don't start with the kind's name
 
 
 def load_reward(spec: str, device: torch.device | str = "cpu") -> Reward:
     """`device` is where the reward's networks run, if it has any."""
     check_spec(spec)
     kind, argument = parse_spec(spec, Path())
-    scorer = importlib.import_module(f"rlserve.rewards.kinds.{kind}").load(argument, device)
+    scorer = pkgutil.resolve_name(f"rlserve.rewards.kinds.{_KINDS[kind].loader}")(argument, device)
     return Reward(redact(spec), scorer, built_in=kind != "custom")
 
 
@@ -107,11 +120,11 @@ def is_file_path(source: str) -> bool:
 def parse_spec(spec: str, folder: Path) -> tuple[str, str]:
     """The kind and its argument. A relative model folder is looked for in `folder`."""
     prefix, colon, argument = spec.partition(":")
-    takes_model = prefix in _KINDS and _KINDS[prefix].takes_model
-    is_model_folder = takes_model and os.path.isfile(folder / argument / "config.json")
+    named = None if prefix in _UNNAMED else _KINDS.get(prefix)
+    is_model_folder = named and named.takes_model and os.path.isfile(folder / argument / "config.json")
     if prefix.lower() in ("http", "https") and argument.startswith("//"):
         kind, argument = "scorer", spec
-    elif prefix in _RESERVED or (prefix in _SHARED and (is_model_folder or not _names_code(spec))):
+    elif named and (named.reserved or is_model_folder or not _names_code(spec)):
         kind = prefix
     else:
         kind, argument = "custom", spec

@@ -16,8 +16,7 @@ from anyio.from_thread import start_blocking_portal
 from pydantic import BaseModel, ValidationError
 
 from rlserve.errors import RewardError, explain
-from rlserve.rewards.keys import key_variables, read_key
-from rlserve.rewards.urls import RewardUrl
+from rlserve.rewards.urls import RewardUrl, key_variables, read_key
 from rlserve.waiting import all_of
 
 Reply = TypeVar("Reply", bound=BaseModel)
@@ -73,7 +72,7 @@ class RewardServer:
             raise RewardError(f"the reply is not the JSON expected: {self.quote(problem)}") from None
 
     def quote(self, text: str) -> str:
-        """A server's words, fit for a message. Some servers repeat the credentials that they refuse."""
+        """Shortens a server's text for a message, and hides credentials, which some servers repeat when refusing."""
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return " ".join(text.split())[:300]

@@ -18,7 +18,7 @@ Scorer = Callable[["Tensor", list[Any], list[dict[str, Any]]], Any]
 
 In a list, None or an `Unscored` stands for an image that it declines to score.
 """
-_FRAMES = 8  # of a video, which a built-in reward looks at
+_FRAMES = 8  # how many frames of a video a built-in reward scores
 
 
 class Unscored(NamedTuple):
@@ -60,7 +60,7 @@ class Reward:
         return values
 
     def scores(self, images: Tensor, prompts: Sequence[Any], metadata: Sequence[Mapping[str, Any]] | None) -> Scores:
-        """As a call, with the reason for each image that is declined. A video is declined if any frame is."""
+        """Like a call, but also gives the reason for each declined image. A video is declined if any frame is."""
         import torch
 
         if self._built_in and isinstance(images, torch.Tensor) and images.ndim == 5 and images.shape[1] > 0:

@@ -1,6 +1,11 @@
-"""URLs in specs: their options, and how to show them without their credentials."""
+"""The URLs of judges and scoring servers in specs: their options, their API keys, and showing them without secrets.
 
+Each key is in an environment variable, and goes to one server only.
+"""
+
+import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from urllib.parse import SplitResult, unquote, urlsplit
 
@@ -8,6 +13,8 @@ from rlserve.errors import ConfigError
 
 _TIMEOUT = 120
 _VARIABLE = "[A-Z_][A-Z0-9_]*"
+JUDGE_KEY = "RLSERVE_JUDGE_KEY"
+_loaded: dict[str, set[str]] = {}  # by the value of JUDGE_KEY, the specs that this process has loaded
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,46 @@ def parse_scorer_url(text: str) -> RewardUrl:
     return _parse(text, text, ("reward", "metric", "timeout", "key_env"))
 
 
+def key_variables(spec: str) -> list[str]:
+    """The variable that holds this reward's key, if it takes one."""
+    if (address := _address(spec)) is None or address.url.username or address.url.password:
+        return []
+    if "key_env" in address.options:
+        return [address.options["key_env"]]
+    return [JUDGE_KEY] if spec.startswith("judge:") else []
+
+
+def check_keys(specs: Iterable[str]) -> None:
+    """Refuses to guess which of several judges owns RLSERVE_JUDGE_KEY."""
+    if not os.environ.get(JUDGE_KEY, "").strip():
+        return
+    judges = {spec: each for spec in specs if spec.startswith("judge:") and (each := _address(spec))}
+    takers = {spec: each for spec, each in judges.items() if key_variables(spec) == [JUDGE_KEY]}
+    servers = {(each.url.scheme, each.url.netloc.lower()) for each in takers.values()}
+    if len(servers) > 1 and not all("key_env" in each.options for each in takers.values()):
+        raise ConfigError(
+            f"{JUDGE_KEY} would go to several judges: {', '.join(sorted(map(redact, takers)))}. Unset it, put each "
+            "judge's key in a variable of its own, and name that in the spec: judge:URL#key_env=NAME",
+            "reward",
+        )
+
+
+def read_key(spec: str) -> str:
+    """The key to send, or "" for none."""
+    if not (variables := key_variables(spec)):
+        return ""
+    [variable] = variables
+    key = os.environ.get(variable, "").strip()
+    if not (key.isascii() and key.isprintable()):  # httpx would quote it in its own error
+        raise ConfigError(f"{variable} must be one line of ASCII", "reward")
+    if not key and (address := _address(spec)) and "key_env" in address.options:
+        raise ConfigError(f"the reward {redact(spec)} needs {variable}, which isn't set where it runs", "reward")
+    if key and variable == JUDGE_KEY:
+        check_keys(specs := {spec, *_loaded.get(key, ())})
+        _loaded[key] = specs
+    return key
+
+
 def _parse(text: str, spec: str, known: tuple[str, ...]) -> RewardUrl:
     def refusal(advice: str) -> ConfigError:
         return ConfigError(f"{redact(spec)!r} is no reward: {advice}", "reward")
@@ -70,3 +117,9 @@ def _parse(text: str, spec: str, known: tuple[str, ...]) -> RewardUrl:
 def _has_stray_at(after_scheme: str) -> bool:
     """An @ after /, ? or # may end a password that holds one of those, so the host can't be told from the secret."""
     return re.search(r"[/?#]", after_scheme.rpartition("@")[0]) is not None
+
+
+def _address(spec: str) -> RewardUrl | None:
+    if spec.lower().startswith(("judge:http://", "judge:https://")):
+        return parse_judge_url(spec.partition(":")[2])
+    return parse_scorer_url(spec) if spec.lower().startswith(("http://", "https://")) else None

@@ -1,1 +1,1 @@
-"""The trainer's side: scoring, and one training loop with a file for each algorithm."""
+"""The trainer's side: `score` and `check_parity` for any trainer, and `rlserve train`, which starts in `loop.py`."""

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,30 +12,23 @@ import torch
 import rlserve
 from rlserve.diffusion.timings import PHASES
 from rlserve.lora import Adapter
-from rlserve.training.algorithms import ALGORITHMS
+from rlserve.training.advantages import compute_advantages, weighted_sum
 from rlserve.training.algorithms.base import Algorithm
 from rlserve.training.config import TrainConfig
-from rlserve.training.ranks import Ranks
-from rlserve.training.rollouts.curriculum import Curriculum
-from rlserve.training.rollouts.evaluation import evaluate
-from rlserve.training.rollouts.lookahead import Lookahead
-from rlserve.training.rollouts.rewards import RewardedBatch, RewardMix, compute_advantages, weighted_sum
-from rlserve.training.rollouts.service import JobPolicy, WeightSync, asleep, scratch_name, should_sleep
-from rlserve.training.run.base_model import choose_revision
-from rlserve.training.run.folder import Run, settings_so_far
-from rlserve.training.run.resumed import read_curriculum, with_its_clip_range
-from rlserve.training.setup import (
-    build_model,
+from rlserve.training.curriculum import Curriculum
+from rlserve.training.model import Denoisers, build_model, check_memory, read_start
+from rlserve.training.preflight import (
     check_agreement,
     check_denoisers_train,
     check_job,
-    check_memory,
     describe_cut_prompts,
-    open_service,
     parity_batch,
-    read_start,
 )
-from rlserve.training.setup.model import Denoisers
+from rlserve.training.ranks import Ranks
+from rlserve.training.resuming import choose_revision, read_curriculum, with_its_clip_range
+from rlserve.training.rollouts import Lookahead, RewardedBatch, RewardMix, evaluate
+from rlserve.training.run import Run, settings_so_far
+from rlserve.training.service import JobPolicy, WeightSync, asleep, open_service, scratch_name, should_sleep
 from rlserve.training.update import update
 
 
@@ -46,12 +40,11 @@ def train(config: TrainConfig, out: Path) -> None:
     config = with_its_clip_range(config, saved)
     curriculum = read_curriculum(config, saved)
     rewards = RewardMix(config, ranks.device)
-    # The run's folder keeps the revision as it was written. All that loads the model gets the commit.
+    # The run's folder keeps the revision as it was written. Everything that loads the model gets the commit.
     as_written = config
     config = config.model_copy(update={"revision": ranks.on_first(lambda: choose_revision(as_written, out))})
     check_job(config, curriculum, ranks.count, saved)
-    rows = [*curriculum.rows, *curriculum.held_out]
-    rewards.check_local(rows)
+    rewards.check_local(curriculum.all_rows)
     memory = check_memory(config, ranks.device) if config.full else None
     start = read_start(config)
 
@@ -63,10 +56,10 @@ def train(config: TrainConfig, out: Path) -> None:
         if memory:
             run.say(memory)
         model, optimizer = build_model(config, ranks.device, start)
-        algorithm = ALGORITHMS[config.algorithm](config, model)
+        algorithm = config.algorithm_class(config, model)
         run.restore(model, optimizer, algorithm.averages, config.revision)
         with open_service(config, ranks) as client, run.saving_on_failure():
-            rewards.check_service(client, rows)
+            rewards.check_service(client, curriculum.all_rows)
             run.begin(client, rewards.digests)
             loop = TrainingLoop(config, client, algorithm, optimizer, curriculum, rewards, run, ranks)
             if start is not None and config.lora.under:
@@ -77,33 +70,26 @@ def train(config: TrainConfig, out: Path) -> None:
                 loop.finish(start)
 
 
+@dataclass
 class TrainingLoop:
-    def __init__(
-        self,
-        config: TrainConfig,
-        client: rlserve.Client,
-        algorithm: Algorithm,
-        optimizer: torch.optim.Optimizer,
-        curriculum: Curriculum,
-        rewards: RewardMix,
-        run: Run,
-        ranks: Ranks,
-    ) -> None:
-        self.config = config
-        self.client = client
-        self.algorithm = algorithm
-        self.optimizer = optimizer
-        self.curriculum = curriculum
-        self.rewards = rewards
-        self.run = run
-        self.ranks = ranks
+    config: TrainConfig
+    client: rlserve.Client
+    algorithm: Algorithm
+    optimizer: torch.optim.Optimizer
+    curriculum: Curriculum
+    rewards: RewardMix
+    run: Run
+    ranks: Ranks
+
+    def __post_init__(self) -> None:
+        config, client, algorithm, ranks = self.config, self.client, self.algorithm, self.ranks
         self.weights = WeightSync(client, algorithm, config, ranks)
         self.lookahead = Lookahead(self._sample, config.rollout.staleness, config.steps)
         self.sleeps = should_sleep(config, ranks.device)
         if self.sleeps:
             ranks.on_first(client.wake)  # a killed attempt may have left a running service asleep
         if config.rollout.ending_steps or isinstance(algorithm.model, Denoisers):
-            curriculum.use_schedule(ranks.on_first(self._learn_schedule))
+            self.curriculum.use_schedule(ranks.on_first(self._learn_schedule))
 
     def step(self, step: int) -> dict[str, Any]:
         """Gives the step's metrics. `step` counts the updates before this one."""
@@ -120,7 +106,7 @@ class TrainingLoop:
         probe = None
         if step == self.run.start:
             probe = parity_batch(policy, batch, self.curriculum, config.update.micro_batch_size)
-            # The batch has the length that the service cuts at, which its own defaults may set.
+            # The service's defaults may set the length at which prompts are cut, so it is read from the batch.
             for line in describe_cut_prompts(config, self.curriculum, batch.settings) if ranks.first else ():
                 self.run.say(line)
         everyone = ranks.gather(scores)

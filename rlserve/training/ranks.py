@@ -52,24 +52,24 @@ class Ranks:
         self.gather(torch.zeros(1))
 
     def average_gradients(self, parameters: Sequence[Tensor]) -> None:
-        """Once for each optimiser step, instead of DDP. A few large reductions, with little memory beside them."""
+        """Runs once for each optimiser step, instead of DDP. It reduces in bounded chunks, to need little memory."""
         if self.count == 1:
             return
         used = reduce(torch.tensor([each.grad is not None for each in parameters], device=self.device).float(), "sum")
-        # AdamW passes over a denoiser that no rank has used, as in a single process. On zeros it would take a step.
-        for some in _runs([each for each, anywhere in zip(parameters, used.tolist(), strict=True) if anywhere]):
+        # A parameter that no rank has used keeps no gradient, so AdamW skips it. With zeros it would take a step.
+        for some in _chunks([each for each, anywhere in zip(parameters, used.tolist(), strict=True) if anywhere]):
             gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in some]
             means = reduce(torch.cat([each.flatten() for each in gradients]), "sum") / self.count
             for parameter, mean in zip(some, means.split([each.numel() for each in some]), strict=True):
                 parameter.grad = mean.view_as(parameter)
 
 
-def _runs(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    run: list[Tensor] = []
+def _chunks(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    chunk: list[Tensor] = []
     values = 0
     for tensor in tensors:
-        run.append(tensor)
+        chunk.append(tensor)
         values += tensor.numel()
         if values >= _VALUES_IN_A_REDUCTION or tensor is tensors[-1]:
-            yield run
-            run, values = [], 0
+            yield chunk
+            chunk, values = [], 0

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter, functional
+from torch.overrides import TorchFunctionMode
 
 from rlserve.config import parse
 from rlserve.diffusion.batch import Batch
@@ -17,7 +19,9 @@ from rlserve.diffusion.kernels import avoid_cudnn_attention, conditioning_shapes
 from rlserve.diffusion.samplers import SAMPLERS
 from rlserve.diffusion.settings import ImageOptions
 from rlserve.errors import InvalidRequestError
-from rlserve.training.aligned import aligned_weights
+
+_ALIGNMENT = 64  # of torch's own CPU allocations
+_PRODUCTS = (functional.linear, functional.conv1d, functional.conv2d, functional.conv3d)
 
 
 class Scored(NamedTuple):
@@ -26,79 +30,6 @@ class Scored(NamedTuple):
     std: Tensor  # [N, 1, ...], so that it broadcasts against `mean`
     dt: Tensor  # [N, 1, ...]
     prediction: Tensor  # [N, ...]
-
-
-def predict(
-    model: Any, batch: Batch, latents: Tensor, t: Tensor | float, *, guidance_scale: float | None = None
-) -> Tensor:
-    """The model's guided prediction in fp32, for one latent [N, ...] for each sample of the batch.
-
-    `t` is one timestep or N of them, on the scale of `batch.timesteps`. This only calls `model(...)`.
-    `guidance_scale` takes the place of the batch's, for example to train without guidance on guided samples.
-    Where a pipeline has two denoisers, `model` is {"transformer": ..., "transformer_2": ...}.
-    """
-    if guidance_scale is not None:
-        batch = _with_guidance(batch, guidance_scale)
-    times = torch.as_tensor(t, device=latents.device).reshape(-1)
-    if len(latents) != len(batch) or len(times) not in (1, len(batch)):
-        raise InvalidRequestError(f"{len(latents)} latents and {len(times)} timesteps for {len(batch)} samples")
-    times, settings = times.expand(len(batch)), batch.settings
-    per_prompt = batch.map_conditioning(lambda tensor: tensor.to(latents.device)).conditioning
-    prompt_of = batch.prompt_index.tolist()
-    family = family_class(settings.family)
-    avoid_cudnn_attention()
-
-    # The rows of one forward pass have one denoiser, input images of the same sizes, and prompts of the same lengths.
-    # Where every rank must make equally many calls, prompts are padded instead.
-    compared = FROM_IMAGES if _calls_involve_other_ranks(model) else ""
-    passes: dict[tuple[str, Hashable], list[int]] = defaultdict(list)
-    for row, timestep in enumerate(times.tolist()):
-        shapes = row if settings.deterministic else conditioning_shapes(per_prompt[prompt_of[row]], compared)
-        passes[family.denoiser_at(timestep, settings), shapes].append(row)
-
-    denoisers = {name: _denoiser(model, name) for name, _ in passes}
-    prefilled: dict[tuple[str, int], Conditioning] = {}
-    parts = []
-    with _threads(batch), autocast(latents.device, settings), contextlib.ExitStack() as stack:
-        if settings.deterministic:
-            for denoiser in denoisers.values():
-                stack.enter_context(aligned_weights(denoiser))
-        for (name, _), rows in passes.items():
-            for p in dict.fromkeys(prompt_of[row] for row in rows):
-                if (name, p) not in prefilled:
-                    prefilled[name, p] = family.prefill(denoisers[name], per_prompt[p], settings)
-            conditioning = [prefilled[name, prompt_of[row]] for row in rows]
-            # Indexing copies, which aligns the latents in memory as the replica's were. CPU kernels round by that.
-            parts.append(family.predict(denoisers[name], latents[rows], times[rows], conditioning, settings))
-    order = torch.tensor([row for rows in passes.values() for row in rows]).argsort()
-    return torch.cat(parts)[order].float()
-
-
-def _calls_involve_other_ranks(model: Any) -> bool:
-    """FSDP and DeepSpeed gather weights in each call, and DDP broadcasts buffers. A function may hide any of them."""
-    if not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1:
-        return False
-    if isinstance(model, Mapping):
-        return any(map(_calls_involve_other_ranks, model.values()))
-    if not isinstance(model, torch.nn.Module):
-        return True
-    classes = {cls for module in model.modules() for cls in type(module).__mro__}
-    sharded = any(cls.__module__.startswith(("torch.distributed.fsdp", "deepspeed")) for cls in classes)
-    return sharded or (torch.nn.parallel.DistributedDataParallel in classes and bool(list(model.buffers())))
-
-
-def _denoiser(model: Any, name: str) -> Any:
-    named = isinstance(model, Mapping | torch.nn.ModuleDict)
-    if name == ONLY_DENOISER:
-        if named and len(model) != 1:
-            raise InvalidRequestError(f"this batch's pipeline has one denoiser, and model holds {len(model)}", "model")
-        return next(iter(model.values())) if named else model
-    if named and name in model:
-        return model[name]
-    raise InvalidRequestError(
-        f"this step was taken by the pipeline's {name}, one of two denoisers: pass {{{name!r}: model}}, or both",
-        "model",
-    )
 
 
 def score(model: Any, batch: Batch, j: int, *, guidance_scale: float | None = None) -> Scored:
@@ -125,6 +56,52 @@ def score(model: Any, batch: Batch, j: int, *, guidance_scale: float | None = No
     shape = (-1,) + (1,) * (latents.ndim - 1)
     std, dt = latents.new_tensor(stds).view(shape), latents.new_tensor(dts).view(shape)
     return Scored(log_prob, torch.cat(means), std, dt, prediction)
+
+
+def predict(
+    model: Any, batch: Batch, latents: Tensor, t: Tensor | float, *, guidance_scale: float | None = None
+) -> Tensor:
+    """The model's guided prediction in fp32, for one latent [N, ...] for each sample of the batch.
+
+    `t` is one timestep or N of them, on the scale of `batch.timesteps`. This only calls `model(...)`.
+    `guidance_scale` takes the place of the batch's, for example to train without guidance on guided samples.
+    Where a pipeline has two denoisers, `model` is {"transformer": ..., "transformer_2": ...}.
+    """
+    if guidance_scale is not None:
+        batch = _with_guidance(batch, guidance_scale)
+    times = torch.as_tensor(t, device=latents.device).reshape(-1)
+    if len(latents) != len(batch) or len(times) not in (1, len(batch)):
+        raise InvalidRequestError(f"{len(latents)} latents and {len(times)} timesteps for {len(batch)} samples")
+    times, settings = times.expand(len(batch)), batch.settings
+    per_prompt = batch.map_conditioning(lambda tensor: tensor.to(latents.device)).conditioning
+    prompt_of = batch.prompt_index.tolist()
+    family = family_class(settings.family)
+    avoid_cudnn_attention()
+
+    # The rows of one forward pass have one denoiser, input images of the same sizes, and prompts of the same lengths.
+    # If every rank must call the model equally often, prompts of different lengths share a pass and are padded.
+    compared = FROM_IMAGES if _calls_involve_other_ranks(model) else ""
+    passes: dict[tuple[str, Hashable], list[int]] = defaultdict(list)
+    for row, timestep in enumerate(times.tolist()):
+        shapes = row if settings.deterministic else conditioning_shapes(per_prompt[prompt_of[row]], compared)
+        passes[family.denoiser_at(timestep, settings), shapes].append(row)
+
+    denoisers = {name: _denoiser(model, name) for name, _ in passes}
+    prefilled: dict[tuple[str, int], Conditioning] = {}
+    parts = []
+    with _threads(batch), autocast(latents.device, settings), contextlib.ExitStack() as stack:
+        if settings.deterministic:
+            for denoiser in denoisers.values():
+                stack.enter_context(_aligned_weights(denoiser))
+        for (name, _), rows in passes.items():
+            for p in dict.fromkeys(prompt_of[row] for row in rows):
+                if (name, p) not in prefilled:
+                    prefilled[name, p] = family.prefill(denoisers[name], per_prompt[p], settings)
+            conditioning = [prefilled[name, prompt_of[row]] for row in rows]
+            # Indexing copies, which aligns the latents in memory as the replica's were. That affects CPU rounding.
+            parts.append(family.predict(denoisers[name], latents[rows], times[rows], conditioning, settings))
+    order = torch.tensor([row for rows in passes.values() for row in rows]).argsort()
+    return torch.cat(parts)[order].float()
 
 
 def _parents(batch: Batch, j: int) -> tuple[list[int], list[int]]:
@@ -160,6 +137,33 @@ def _with_guidance(batch: Batch, scale: float) -> Batch:
     )
 
 
+def _calls_involve_other_ranks(model: Any) -> bool:
+    """FSDP and DeepSpeed gather weights in each call, and DDP broadcasts buffers. A plain function may wrap any."""
+    if not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1:
+        return False
+    if isinstance(model, Mapping):
+        return any(map(_calls_involve_other_ranks, model.values()))
+    if not isinstance(model, torch.nn.Module):
+        return True
+    classes = {cls for module in model.modules() for cls in type(module).__mro__}
+    sharded = any(cls.__module__.startswith(("torch.distributed.fsdp", "deepspeed")) for cls in classes)
+    return sharded or (torch.nn.parallel.DistributedDataParallel in classes and bool(list(model.buffers())))
+
+
+def _denoiser(model: Any, name: str) -> Any:
+    named = isinstance(model, Mapping | torch.nn.ModuleDict)
+    if name == ONLY_DENOISER:
+        if named and len(model) != 1:
+            raise InvalidRequestError(f"this batch's pipeline has one denoiser, and model holds {len(model)}", "model")
+        return next(iter(model.values())) if named else model
+    if named and name in model:
+        return model[name]
+    raise InvalidRequestError(
+        f"this step was taken by the pipeline's {name}, one of two denoisers: pass {{{name!r}: model}}, or both",
+        "model",
+    )
+
+
 def _device(model: Any, batch: Batch) -> torch.device:
     """The batch's device. A batch still on the CPU follows the model."""
     if isinstance(model, Mapping):
@@ -181,3 +185,25 @@ def _threads(batch: Batch) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def _aligned_weights(model: Any) -> contextlib.AbstractContextManager[Any]:
+    """Inside this context, products read an aligned copy of each misaligned weight. The model isn't changed.
+
+    diffusers leaves CPU weights mapped from their file, at any address. There the CPU's matrix-vector product sums in
+    another order than on the aligned copy that a replica holds, and so rounds differently.
+    """
+    needed = isinstance(model, torch.nn.Module) and any(map(_misaligned, model.parameters()))
+    return _Aligning() if needed else contextlib.nullcontext()
+
+
+def _misaligned(value: Any) -> bool:
+    # A subclass, such as a sharded tensor, has no address of its own.
+    return type(value) in (Tensor, Parameter) and value.is_cpu and value.data_ptr() % _ALIGNMENT != 0
+
+
+class _Aligning(TorchFunctionMode):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _PRODUCTS:
+            args = [args[0], *(value.clone() if _misaligned(value) else value for value in args[1:])]
+        return func(*args, **(kwargs or {}))

@@ -1,14 +1,19 @@
-"""One pass over a rollout, for any algorithm."""
+"""One pass over a rollout, for any algorithm.
+
+The rollout is divided into minibatches, which get an optimiser step each, and those into micro-batches.
+"""
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import rlserve
+from rlserve.diffusion.trees import leaves_per_edge
 from rlserve.training.algorithms.base import Algorithm
-from rlserve.training.micro_batches import minibatches
 from rlserve.training.ranks import Ranks
 
 
@@ -42,13 +47,13 @@ def update(
             weights = (stands_for.sum(dim=0) / scored_share).to(ranks.device)
             for j in micro_batch.steps:
                 loss = algorithm.loss(part, j, micro_batch.advantages.to(ranks.device))
-                if loss.values.requires_grad:  # not at a step that a denoiser without an adapter took
+                if loss.values.requires_grad:  # it doesn't if an untrained denoiser took this step
                     ((loss.values * weights).sum() / micro_batch.terms).backward()
                 counted.append(stands_for.flatten())
                 for name, values in {"loss": loss.values, **loss.statistics}.items():
                     # After the first optimiser step, a gap would measure that step and not the service.
                     if name != "log_prob_gap" or not norms:
-                        # One for each term, so that every rank has equally many to gather.
+                        # One value for each term, so that every rank has equally many to gather.
                         statistics[name].append(values.detach().repeat(micro_batch.repeats))
         if not norms and "log_prob_gap" in statistics:
             _check_gap(float(ranks.gather(torch.cat(statistics["log_prob_gap"])).mean()), max_gap)
@@ -79,3 +84,59 @@ def _optimizer_step(optimizer: torch.optim.Optimizer, max_grad_norm: float, rank
     optimizer.step()
     optimizer.zero_grad()
     return norm.cpu()
+
+
+class MicroBatch(NamedTuple):
+    rows: Tensor  # indices into the rollout
+    advantages: Tensor  # one for each row
+    steps: list[int]  # the values of `j` to train these rows at, in a forward pass each
+    terms: int  # how many terms the minibatch's mean loss has: its examples times their trained steps
+    repeats: int = 1  # how many of those terms each loss here stands for
+
+
+def minibatches(algorithm: Algorithm, batch: rlserve.Batch, advantages: Tensor) -> Iterator[list[MicroBatch]]:
+    """`advantages` are [groups, n], or [groups, n, W] for trees. The draws depend on the batch's seeds alone."""
+    generator = torch.Generator().manual_seed(int(batch.seeds[0]))
+    divide = _of_examples if batch.settings.branches is None else _of_trees
+    return divide(algorithm, batch, advantages, generator)
+
+
+def _of_examples(
+    algorithm: Algorithm, batch: rlserve.Batch, advantages: Tensor, generator: torch.Generator
+) -> Iterator[list[MicroBatch]]:
+    settings = algorithm.settings
+    examples = algorithm.examples(advantages)
+    size = max(settings.micro_batch_size // examples.shape[1], 1)
+    for minibatch in examples[torch.randperm(len(examples), generator=generator)].tensor_split(settings.minibatches):
+        micro_batches = []
+        for some in minibatch.split(size):
+            rows = some.flatten()
+            steps = _draw_steps(algorithm.steps(batch), settings.step_fraction, generator)
+            micro_batches.append(MicroBatch(rows, advantages.flatten()[rows], steps, len(minibatch) * len(steps)))
+        yield micro_batches
+
+
+def _of_trees(
+    algorithm: Algorithm, batch: rlserve.Batch, advantages: Tensor, generator: torch.Generator
+) -> Iterator[list[MicroBatch]]:
+    """The samples below an edge have one loss at its step, so the first of them stands for all.
+
+    A node's children stay in one micro-batch, where `score` gives them a single row of the forward pass.
+    """
+    settings, branches = algorithm.settings, batch.settings.branches
+    assert branches is not None
+    trees = torch.arange(len(batch)).view(advantages.shape[:2])
+    for minibatch in trees[torch.randperm(len(trees), generator=generator)].tensor_split(settings.minibatches):
+        steps = _draw_steps(algorithm.steps(batch), settings.step_fraction, generator)
+        terms = minibatch.numel() * len(steps)
+        micro_batches = []
+        for j in steps:
+            below = leaves_per_edge(branches)[j]
+            for rows in minibatch.flatten()[::below].split(settings.micro_batch_size * branches[j]):
+                micro_batches.append(MicroBatch(rows, advantages.flatten(0, 1)[rows, j], [j], terms, below))
+        yield micro_batches
+
+
+def _draw_steps(steps: Sequence[int], fraction: float, generator: torch.Generator) -> list[int]:
+    order = torch.randperm(len(steps), generator=generator).tolist()
+    return [steps[index] for index in order[: max(int(len(steps) * fraction), 1)]]

@@ -28,6 +28,7 @@ class RecordingClient:
 
     def __init__(self):
         self.profile = {"family": "toy", "negatives": True, "defaults": {}, "constants": {}}
+        self.profile |= {"min_input_images": 0, "max_input_images": 0}
         self.negatives, self.true_cfg_scales = {}, {}  # by seed
         self.rewards = ["ocr", "mine", "compressibility"]
 

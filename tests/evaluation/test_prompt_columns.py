@@ -15,7 +15,7 @@ from PIL import Image
 from rlserve import prompt_columns
 from rlserve.errors import ConfigError
 from rlserve.prompt_columns import input_images_of, negative_prompt_of
-from rlserve.training.rollouts.prompt_rows import arguments, read_prompt_rows, with_input_images
+from rlserve.training.curriculum import arguments, read_prompt_rows, with_input_images
 
 MEDIA = [{"modality": "image", "role": "condition", "uri": "before.png"}]
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from rlserve import prompts as reader
 from rlserve.cli import main
 from rlserve.errors import ConfigError
-from rlserve.prompts import read_prompts
+from tests.evaluation.prompt_files import read_prompts
 
 PROMPTS = ["a red fox", '"OPEN" on a café door']
 SYSTEM = {"role": "system", "content": "Describe the image."}

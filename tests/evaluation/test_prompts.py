@@ -2,7 +2,7 @@ import pytest
 
 from rlserve.config import ServeConfig, parse, read_yaml
 from rlserve.errors import ConfigError
-from rlserve.prompts import read_prompts
+from tests.evaluation.prompt_files import read_prompts
 
 PROMPTS = ["a red fox", 'café, "OPEN"; at night']
 FILES = {

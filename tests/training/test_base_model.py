@@ -3,7 +3,7 @@
 import pytest
 
 from rlserve.errors import ConfigError
-from rlserve.training.run.base_model import choose_revision, record_base
+from rlserve.training.resuming import choose_revision, record_base
 from tests import toys
 from tests.hub import REPO
 from tests.training.jobs import job

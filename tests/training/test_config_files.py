@@ -15,9 +15,9 @@ from rlserve.config import ServeConfig
 from rlserve.errors import ConfigError
 from rlserve.training import loop
 from rlserve.training.config import TrainConfig, load_config
-from rlserve.training.rollouts.curriculum import Curriculum
-from rlserve.training.rollouts.service import should_sleep
-from rlserve.training.run.saved_settings import SavedSettings
+from rlserve.training.curriculum import Curriculum
+from rlserve.training.resuming import SavedSettings
+from rlserve.training.service import should_sleep
 from tests.training.jobs import job, leaves
 
 

@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rlserve.training.curriculum import with_short_ending
 from rlserve.training.loop import train
-from rlserve.training.rollouts.endings import with_short_ending
 from tests import toys
 from tests.training.jobs import job, metrics
 from tests.training.local_service import serving_locally

@@ -19,12 +19,11 @@ import rlserve
 from rlserve.config import parse
 from rlserve.diffusion.models import inspect_model, load_denoiser
 from rlserve.errors import ConfigError, RewardError
-from rlserve.rewards.kinds.color import color
+from rlserve.rewards.kinds.pixels import color
 from rlserve.training import loop
 from rlserve.training.algorithms import ALGORITHMS
-from rlserve.training.config import TrainConfig
-from rlserve.training.config.loading import _with_value
-from rlserve.training.setup import build_model
+from rlserve.training.config import TrainConfig, _with_value
+from rlserve.training.model import build_model
 from tests import toys
 from tests.local import Local
 from tests.training.jobs import leaves, metrics, weights, write_rows
@@ -260,9 +259,9 @@ def run(files, tmp_path_factory):
         patch.setattr(loop, "build_model", build_watched)
         # These take half of a small job's time, and no setting is about them.
         patch.setattr(loop, "describe_cut_prompts", lambda *_: [])
-        patch.setattr("rlserve.training.run.pictures.plot_rewards", lambda *_: None)
+        patch.setattr("rlserve.training.reports.plot_rewards", lambda *_: None)
         inspected = functools.cache(inspect_model)
-        for module in ("setup.checks", "setup.model", "run.folder"):
+        for module in ("preflight", "model", "run"):
             patch.setattr(f"rlserve.training.{module}.inspect_model", inspected)
         yield run
 

@@ -13,10 +13,9 @@ from rlserve.diffusion.models import load_denoiser
 from rlserve.errors import ConfigError, RewardError, StorageError
 from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.loop import train
-from rlserve.training.masters import masters
-from rlserve.training.rollouts.rewards import RewardMix
-from rlserve.training.setup import build_model, check_memory
-from rlserve.training.setup.memory import full_weights_bytes
+from rlserve.training.model import build_model, check_memory, full_weights_bytes
+from rlserve.training.rollouts import RewardMix
+from rlserve.training.weight_copies import masters
 from tests import toys
 from tests.training.jobs import job, merged, metrics
 from tests.training.local_service import read_full, serving_locally

@@ -10,8 +10,8 @@ from peft import PeftModel
 
 from rlserve.errors import AdapterError
 from rlserve.lora.formats import read_adapter
+from rlserve.training import checkpoints
 from rlserve.training.loop import train
-from rlserve.training.run import checkpoints
 from rlserve.weights.sources import named_tensors
 from tests import toys
 from tests.lora import reading

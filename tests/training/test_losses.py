@@ -6,16 +6,16 @@ import pytest
 import torch
 
 import rlserve
+from rlserve.training.advantages import compute_advantages
 from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.algorithms.awm import awm_loss
 from rlserve.training.algorithms.dpo import dpo_loss
 from rlserve.training.algorithms.forward import Noised
 from rlserve.training.algorithms.guard import guard_loss
 from rlserve.training.algorithms.nft import nft_loss
-from rlserve.training.config import UpdateSettings
-from rlserve.training.rollouts.rewards import compute_advantages
+from rlserve.training.model import build_model
 from rlserve.training.score import Scored
-from rlserve.training.setup import build_model
+from rlserve.training.sections import UpdateSettings
 from tests.local import Local
 from tests.training.jobs import job
 

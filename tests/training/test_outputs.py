@@ -18,14 +18,14 @@ from peft import PeftModel
 
 from rlserve.cli import main
 from rlserve.errors import ConfigError, StorageError, UnavailableError
-from rlserve.rewards.kinds import color
+from rlserve.rewards.kinds import pixels
+from rlserve.training import checkpoints
 from rlserve.training.algorithms.grpo import Grpo
 from rlserve.training.config import TrainConfig
+from rlserve.training.curriculum import Curriculum
 from rlserve.training.loop import train
 from rlserve.training.ranks import Ranks
-from rlserve.training.rollouts.curriculum import Curriculum
-from rlserve.training.run import checkpoints
-from rlserve.training.run.folder import Run
+from rlserve.training.run import Run
 from tests import toys
 from tests.training.jobs import job, metrics, settings, weights
 from tests.training.local_service import LocalPolicy, serving_locally
@@ -84,7 +84,7 @@ def saved_steps(out):
     ],
 )
 def test_a_failure_in_step_4_leaves_step_3(sd3, config, unbroken, tmp_path, capsys, where, call, failure):
-    places = {"reward": (color, "color"), "service": (LocalPolicy, "stream"), "update": (Grpo, "loss")}
+    places = {"reward": (pixels, "color"), "service": (LocalPolicy, "stream"), "update": (Grpo, "loss")}
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(settings(sd3, **JOB)))
     out = tmp_path / "out"
     with pytest.MonkeyPatch.context() as patch:
@@ -103,7 +103,7 @@ def test_a_failure_in_step_4_leaves_step_3(sd3, config, unbroken, tmp_path, caps
 
 def test_a_job_under_nohup_outlives_its_terminal(sd3, tmp_path, monkeypatch):
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(settings(sd3, **JOB | {"steps": 1})))
-    fail(monkeypatch, color, "color", 1, signal.SIGHUP)
+    fail(monkeypatch, pixels, "color", 1, signal.SIGHUP)
     window, terminal = os.openpty()
     os.close(window)
     handler = signal.signal(signal.SIGHUP, signal.SIG_IGN)

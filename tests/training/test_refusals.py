@@ -11,11 +11,11 @@ from safetensors.torch import load_file, save_file
 from rlserve.diffusion.models import identify_model
 from rlserve.errors import ConfigError, RLServeError
 from rlserve.rewards.identity import reward_digest
-from rlserve.training.config import UpdateSettings
+from rlserve.training import checkpoints
 from rlserve.training.loop import train
 from rlserve.training.ranks import Ranks
-from rlserve.training.run import checkpoints
-from rlserve.training.setup import open_service
+from rlserve.training.sections import UpdateSettings
+from rlserve.training.service import open_service
 from tests import toys
 from tests.training.jobs import job, merged, metrics, write_rows
 from tests.training.local_service import LocalClient, serving_locally
@@ -181,7 +181,7 @@ def test_a_model_without_input_images_refuses_them_except_in_a_run_that_began_so
             train(small(**changes), tmp_path / "out")
     options = {"prompts": rows, "evaluation": {"prompts": rows}}
     with monkeypatch.context() as released:
-        released.setattr("rlserve.training.setup.checks.refuse_input_images", lambda *_: None)
+        released.setattr("rlserve.training.preflight.refuse_input_images", lambda *_: None)
         train(small(**options), tmp_path / "out")
     train(small(**options, steps=2), tmp_path / "out")
     assert len(metrics(tmp_path / "out")) == 2

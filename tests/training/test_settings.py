@@ -4,11 +4,12 @@ import pytest
 
 import rlserve
 from rlserve.errors import ConfigError
+from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.config import TrainConfig, load_config
-from rlserve.training.grpo import train
-from rlserve.training.rollouts.curriculum import Curriculum
+from rlserve.training.curriculum import Curriculum
+from rlserve.training.loop import train
 from tests import toys
-from tests.training.jobs import SHAPES, SHIPPED, job
+from tests.training.jobs import SHAPES, SHIPPED, job, leaves
 
 
 @pytest.mark.parametrize("path", sorted([*SHIPPED.glob("*.yaml"), *SHAPES.glob("*.yaml")]), ids=lambda path: path.stem)
@@ -87,6 +88,17 @@ def test_only_grpo_takes_a_model_that_is_no_flow_model(tmp_path, monkeypatch):
     short = {"window": [0], "ending_steps": 2}
     with pytest.raises(ConfigError, match="ending_steps needs a flow model"):
         train(TrainConfig(model=str(model), reward="color:red", steps=1, rollout=short), tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_an_algorithm_declares_settings_that_exist_and_gets_its_section_and_defaults(name):
+    algorithm, config = ALGORITHMS[name], job("model", algorithm=name, rollout={"same_noise": False})
+    assert {*algorithm.reads} <= {
+        each for setting, _ in leaves(TrainConfig) for each in (setting, setting.rpartition(".")[0])
+    }
+    assert config.algorithm_section == (algorithm.section_class and algorithm.section_class())
+    for setting, default in algorithm.update_defaults.items():
+        assert getattr(config.update, setting) == default and setting not in config.update.model_fields_set
 
 
 def test_every_prompt_comes_once_in_a_pass_and_no_seed_twice():

@@ -15,7 +15,7 @@ from transformers import CLIPConfig, CLIPModel
 from rlserve.config import GiB, parse
 from rlserve.rewards.identity import reward_digest
 from rlserve.training.config import TrainConfig, load_config
-from rlserve.training.grpo import train
+from rlserve.training.loop import train
 from tests import toys
 from tests.deployment.test_memory import stated
 from tests.service import free_port
@@ -92,7 +92,7 @@ def on_two_ranks(values, folder):
 
 DYING_REWARD = """
 import itertools, os
-from rlserve.rewards.kinds.color import color
+from rlserve.rewards.kinds.pixels import color
 
 steps = itertools.count(1)
 

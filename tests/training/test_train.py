@@ -13,12 +13,12 @@ from rlserve.diffusion.models import load_denoiser
 from rlserve.diffusion.timings import PHASES
 from rlserve.errors import ConfigError, ConflictError
 from rlserve.lora.formats import read_adapter
-from rlserve.rewards.kinds.color import color
-from rlserve.training.grpo import train
+from rlserve.rewards.kinds.pixels import color
+from rlserve.training.curriculum import Curriculum
+from rlserve.training.loop import train
 from rlserve.training.ranks import Ranks
-from rlserve.training.rollouts.curriculum import Curriculum
-from rlserve.training.run.folder import Run
-from rlserve.training.setup import open_service
+from rlserve.training.run import Run
+from rlserve.training.service import open_service
 from tests import toys
 from tests.training.jobs import job, metrics, weights
 

@@ -8,14 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlserve
+from rlserve.training.advantages import compute_advantages
 from rlserve.training.algorithms import ALGORITHMS
-from rlserve.training.config import RolloutSettings, UpdateSettings
 from rlserve.training.loop import train
-from rlserve.training.micro_batches import minibatches
+from rlserve.training.model import build_model
 from rlserve.training.ranks import Ranks
-from rlserve.training.rollouts.rewards import compute_advantages
-from rlserve.training.setup import build_model
-from rlserve.training.update import update
+from rlserve.training.sections import RolloutSettings, UpdateSettings
+from rlserve.training.update import minibatches, update
 from tests.local import Local
 from tests.training.jobs import job, metrics
 from tests.training.local_service import serving_locally

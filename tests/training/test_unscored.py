@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlserve.errors import ConfigError, RewardError
+from rlserve.training.advantages import compute_advantages
 from rlserve.training.algorithms import ALGORITHMS
-from rlserve.training.config import UpdateSettings
 from rlserve.training.loop import train
+from rlserve.training.model import build_model
 from rlserve.training.ranks import Ranks
-from rlserve.training.rollouts.rewards import compute_advantages
-from rlserve.training.setup import build_model
+from rlserve.training.sections import UpdateSettings
 from rlserve.training.update import update
 from tests.local import Local
 from tests.training.jobs import job, metrics, write_rows

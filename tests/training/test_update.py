@@ -10,14 +10,15 @@ from hypothesis import strategies as st
 from torch.distributions import Normal, kl_divergence
 
 import rlserve
+from rlserve.diffusion.models import inspect_model
 from rlserve.errors import ConfigError, StorageError
 from rlserve.rewards import load_reward
+from rlserve.training import checkpoints
+from rlserve.training.advantages import compute_advantages
 from rlserve.training.algorithms.grpo import Grpo
-from rlserve.training.config import UpdateSettings
+from rlserve.training.model import build_model
 from rlserve.training.ranks import Ranks
-from rlserve.training.rollouts.rewards import compute_advantages
-from rlserve.training.run import checkpoints
-from rlserve.training.setup import build_model
+from rlserve.training.sections import UpdateSettings
 from rlserve.training.update import update
 from tests import toys
 from tests.local import Local
@@ -43,8 +44,8 @@ def group_advantages(rewards, everyone, settings):
     return compute_advantages(rewards[..., None], everyone[..., None], torch.ones(1).double(), settings).flatten()
 
 
-def save(folder, number, model, optimizer, keep):
-    checkpoints.adapter_snapshot(number, model, optimizer, {}).save(folder, keep)
+def files(sd3, model, optimizer):
+    return checkpoints.AdapterFiles(model, optimizer, {}, inspect_model(str(sd3))[1])
 
 
 @pytest.fixture(scope="module")
@@ -168,23 +169,23 @@ def test_a_checkpoint_brings_back_the_weights_and_the_optimiser(sd3, batch, tmp_
     first, second = fresh(sd3), fresh(sd3)
     for number in (1, 2, 3):
         step(*first, batch, clip_range=1)
-        save(tmp_path, number, *first, keep=2)
+        files(sd3, *first).snapshot(number).save(tmp_path, keep=2)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["step-000002", "step-000003"]
-    checkpoints.load(checkpoints.saved(tmp_path)[3], *second, {})
+    files(sd3, *second).load(checkpoints.saved(tmp_path)[3])
     for pair in (first, second):
         step(*pair, batch, clip_range=1)
     assert all(map(torch.equal, first[0].parameters(), second[0].parameters()))
 
 
 def test_a_checkpoint_of_another_format_or_with_damage_is_refused(sd3, tmp_path):
-    pair = fresh(sd3)
-    save(tmp_path, 1, *pair, keep=1)
+    run = files(sd3, *fresh(sd3))
+    run.snapshot(1).save(tmp_path, keep=1)
     path = checkpoints.saved(tmp_path)[1]
     weights = path / "adapter_model.safetensors"
     for damaged in (weights.read_bytes()[:-4] + b"\1\1\1\1", b"cut"):
         weights.write_bytes(damaged)
         with pytest.raises(StorageError, match="damaged"):
-            checkpoints.load(path, *pair, {})
+            run.load(path)
     (path / "checkpoint.json").write_text(json.dumps({"format": 4}))
     with pytest.raises(ConfigError, match="format 4"):
-        checkpoints.load(path, *pair, {})
+        run.load(path)

@@ -12,13 +12,13 @@ from rlserve.diffusion.attachments import InputImage
 from rlserve.diffusion.pictures import as_array
 from rlserve.errors import ConfigError
 from rlserve.lora.formats import read_adapter
+from rlserve.training import curriculum
 from rlserve.training.algorithms import ALGORITHMS
-from rlserve.training.config import LoraSettings
+from rlserve.training.checkpoints import EXPORT
 from rlserve.training.loop import train
-from rlserve.training.rollouts import curriculum, prompt_rows
-from rlserve.training.run.adapters import EXPORT
-from rlserve.training.run.pictures import draw_grid
-from rlserve.training.setup import build_model, read_start
+from rlserve.training.model import build_model, read_start
+from rlserve.training.reports import draw_grid
+from rlserve.training.sections import LoraSettings
 from tests import toys
 from tests.toys.case import picture
 from tests.training.jobs import job, merged, metrics, weights
@@ -152,7 +152,7 @@ def test_a_run_knows_its_images_by_their_pixels(edit_job, rows, tmp_path):
     moved = shutil.move(rows.parent, tmp_path / "moved") / "rows.csv"
     picture(0, 16, 16).save(moved.parent / "0.png", compress_level=0)
     train(edit_job(steps=2, prompts=str(moved)), tmp_path / "out")
-    known = prompt_rows.ImageFile.of(moved.parent / "0.png")
+    known = curriculum.ImageFile.of(moved.parent / "0.png")
     picture(2, 16, 16).save(known.path)
     with pytest.raises(ConfigError, match=r"other settings \(prompts.input_images was"):
         train(edit_job(steps=3, prompts=str(moved)), tmp_path / "out")

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from rlserve.errors import ConfigError, InvalidRequestError
+from rlserve.integrations.verl.job import with_rewards
 from rlserve.integrations.verl.reward import compute_score
-from rlserve.integrations.verl.reward_settings import with_rewards
 from tests.verl.jobs import job
 from tests.verl.scoring import serve_reward
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from rlserve.errors import UnavailableError
-from rlserve.integrations.verl import export, sync
+from rlserve.integrations.verl import sync
 from rlserve.integrations.verl.server import Server
 from tests import toys
 from tests.local import Local
@@ -75,13 +75,13 @@ def test_only_the_exports_own_cast_is_left_out():
         yield "exported", third.to(torch.bfloat16, non_blocking=True)
         yield "computed", third.to(torch.bfloat16)
 
-    seen = [(each.dtype, third.to(torch.bfloat16, non_blocking=True).dtype) for _, each in export.unrounded(weights())]
+    seen = [(each.dtype, third.to(torch.bfloat16, non_blocking=True).dtype) for _, each in sync._unrounded(weights())]
     assert seen == [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.bfloat16)]
 
 
 @pytest.mark.parametrize("merges", [False, True])
 def test_lora_merge_stays_on_where_the_engine_can_merge(merges, monkeypatch):
     engine = SimpleNamespace(**{"_merged_lora_per_tensor_param": None} if merges else {})
-    monkeypatch.setitem(sys.modules, export._ENGINE_MODULE, SimpleNamespace(DiffusersFSDPEngine=engine))
-    export.skip_unsupported_merge(config := {"lora": {"merge": True}})
+    monkeypatch.setitem(sys.modules, sync._ENGINE_MODULE, SimpleNamespace(DiffusersFSDPEngine=engine))
+    sync.skip_unsupported_merge(config := {"lora": {"merge": True}})
     assert config["lora"]["merge"] is merges

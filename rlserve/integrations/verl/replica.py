@@ -11,9 +11,8 @@ from verl.workers.rollout.replica import RolloutMode, RolloutReplica
 
 from rlserve import devices
 from rlserve.errors import ConfigError, DeadlineError
-from rlserve.integrations.verl.job import read_job
+from rlserve.integrations.verl.job import read_job, with_rewards
 from rlserve.integrations.verl.plugin import NAME
-from rlserve.integrations.verl.reward_settings import with_rewards
 from rlserve.integrations.verl.server import Server, server_name
 from rlserve.serving.ray_internals import run_in_actor
 

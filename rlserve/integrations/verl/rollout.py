@@ -19,9 +19,9 @@ from verl.workers.rollout.base import BaseRollout
 from rlserve.diffusion.kernels import avoid_cudnn_attention
 from rlserve.errors import DeadlineError, InvalidRequestError
 from rlserve.integrations.verl import sync
-from rlserve.integrations.verl.export import skip_unsupported_merge
 from rlserve.integrations.verl.job import read_job
 from rlserve.integrations.verl.plugin import check_version
+from rlserve.integrations.verl.sync import skip_unsupported_merge
 
 
 class Rollout(BaseRollout):

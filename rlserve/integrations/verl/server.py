@@ -18,9 +18,8 @@ import rlserve
 from rlserve.diffusion.settings import Profile
 from rlserve.errors import ConfigError, DeadlineError, InvalidRequestError, UnavailableError
 from rlserve.integrations.verl import replies
-from rlserve.integrations.verl.job import VerlJob
+from rlserve.integrations.verl.job import VerlJob, check_served
 from rlserve.integrations.verl.pipelines import OmniPipeline, pipeline_for
-from rlserve.integrations.verl.reward_settings import check_served
 from rlserve.waiting import Signal, spawn
 
 log = logging.getLogger("rlserve")
@@ -109,8 +108,8 @@ class Server:
 
         job, deadline = self._job, time.monotonic() + self._timeout
         status = await client.status_async()
-        check_served(job, {each["name"]: each["spec"] for each in status.get("rewards", [])}, client.url)
-        while status.get("weights_digest", "") is None and time.monotonic() < deadline:  # its first replica is starting
+        check_served(job, {each["name"]: each["spec"] for each in status["rewards"]}, client.url)
+        while status["weights_digest"] is None and time.monotonic() < deadline:  # its first replica is starting
             await asyncio.sleep(1)
             status = await client.status_async()
         await asyncio.to_thread(check_same_weights, status, job.serve["model"])

@@ -1,32 +1,38 @@
-"""How the trainer's ranks publish, whichever way verl handed them the tensors. Rank 0 sends; the others only gather."""
+"""How the trainer's ranks publish, whichever way verl handed them the tensors. Rank 0 sends; the others only gather.
+
+It also corrects two ways in which verl-omni's export differs from the model that it trains: rounding and merging.
+"""
 
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator
+import logging
+import sys
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from verl.utils.device import get_torch_device
 from verl.workers.rollout.utils import ensure_async_iterator
 
 import rlserve
 from rlserve.errors import AdapterError, ConflictError
-from rlserve.integrations.verl.export import unrounded
 from rlserve.integrations.verl.job import OPTIONS
 from rlserve.integrations.verl.server import PublishTarget, ask_server, connect
 
 Stream = AsyncIterator[tuple[str, Tensor]]
-
 _connect = functools.lru_cache(maxsize=1)(connect)
 _PARTIAL_ADVICE = " If the adapter is meant to be partial"
 _FROZEN_ADVICE = " If they keep the checkpoint's values"
+_ENGINE_MODULE = "verl_omni.workers.engine.fsdp.diffusers_impl"
 
 
 @contextlib.asynccontextmanager
 async def drained(weights: Any) -> AsyncIterator[Stream]:
     """verl's stream, which is run to its end whatever the block does: the other ranks wait in its collectives."""
-    stream = ensure_async_iterator(weights if hasattr(weights, "__aiter__") else unrounded(weights))
+    stream = ensure_async_iterator(weights if hasattr(weights, "__aiter__") else _unrounded(weights))
     try:
         yield stream
     finally:
@@ -48,12 +54,24 @@ async def publish(stream: Stream, peft_config: Any, step: int | None) -> None:
     await ask_server("synced", policy.version, step)
 
 
+def skip_unsupported_merge(model_config: Any) -> None:
+    """Turns `lora.merge` off in this rank, if its verl-omni takes the setting but can't merge a diffusion model.
+
+    It would send separate GPUs the base weights without the adapter, at every step. A rank reads the setting just
+    after it has made its rollout object, from the same config.
+    """
+    engine = getattr(sys.modules.get(_ENGINE_MODULE), "DiffusersFSDPEngine", None)
+    lora = model_config.get("lora") or {}
+    if lora.get("merge") and engine is not None and not hasattr(engine, "_merged_lora_per_tensor_param"):
+        lora["merge"] = False
+        logging.getLogger("rlserve").warning("this verl-omni ignores lora.merge, so its adapter is synced unmerged")
+
+
 async def _publish_full(
     client: rlserve.Client, target: PublishTarget, stream: Stream, step: int | None
 ) -> rlserve.Policy:
-    frozen = (
-        ["transformer_2"] if client._table.tensors.has_second_denoiser else False
-    )  # verl-omni trains only the first
+    # Of two denoisers, verl-omni trains only the first.
+    frozen = ["transformer_2"] if client._table.tensors.has_second_denoiser else False
     try:
         return await client.publish_async(
             target.adapter,
@@ -102,3 +120,29 @@ def _advised(error: AdapterError, clients_advice: str, advice: str) -> AdapterEr
     """The client's advice names arguments that a verl job can't pass."""
     cause, found, _ = str(error).partition(clients_advice)
     return AdapterError(f"{cause} {advice}") if found else error
+
+
+class _SkipExportCast(TorchFunctionMode):
+    """Leaves out exactly `tensor.to(torch.bfloat16, non_blocking=True)`, on this thread."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is Tensor.to and kwargs == {"non_blocking": True} and len(args) == 2 and args[1] is torch.bfloat16:
+            return args[0]
+        return func(*args, **(kwargs or {}))
+
+
+def _unrounded(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """verl's stream in the trainer's own dtypes.
+
+    It rounds each gathered tensor to bf16, and has no setting for that. But it is lazy, so the rounding happens
+    while the tensor is asked for here.
+    """
+    pairs = iter(weights)
+    while True:
+        with _SkipExportCast():
+            pair = next(pairs, None)
+        if pair is None:
+            return
+        yield pair

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from rlserve.errors import ConfigError, InvalidRequestError
-from rlserve.rewards.inputs import Metadata
+from rlserve.rewards.kinds import Metadata
 from rlserve.rewards.registry import is_file_path
 
 

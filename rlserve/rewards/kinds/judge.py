@@ -1,7 +1,5 @@
 """`judge:URL`: a vision-language model behind an OpenAI-style chat endpoint rates each image from 1 to 5."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 
@@ -12,7 +10,7 @@ from pydantic import BaseModel, Field
 from torch import Tensor
 
 from rlserve.errors import RewardError
-from rlserve.rewards.inputs import Metadata, require_text, to_base64_png, to_pil
+from rlserve.rewards.kinds import Metadata, require_text, to_base64_png, to_pil
 from rlserve.rewards.remote import RewardServer
 from rlserve.rewards.reward import Unscored
 from rlserve.rewards.urls import parse_judge_url
@@ -55,12 +53,8 @@ class _Completion(BaseModel):
     choices: list[_Choice] = Field(min_length=1)
 
 
-def load(argument: str, device: torch.device | str) -> Judge:
-    return Judge(argument)
-
-
 class Judge:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, device: torch.device | str) -> None:
         address = parse_judge_url(url)
         self.server = RewardServer(address, f"judge:{url}")
         self.sampling = {"temperature": 0}

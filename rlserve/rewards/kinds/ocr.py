@@ -1,7 +1,5 @@
 """`ocr`: how nearly the text in an image spells a target."""
 
-from __future__ import annotations
-
 import os
 import unicodedata
 from pathlib import Path
@@ -11,18 +9,14 @@ import torch
 from rapidfuzz.distance import Levenshtein
 from torch import Tensor
 
-from rlserve.rewards.inputs import Metadata, to_pil
+from rlserve.rewards.kinds import Metadata, to_pil
 from rlserve.rewards.rows import target_text
-
-
-def load(argument: str, device: torch.device | str) -> Ocr:
-    return Ocr()
 
 
 class Ocr:
     """Reads with RapidOCR, always on the CPU."""
 
-    def __init__(self) -> None:
+    def __init__(self, argument: str, device: torch.device | str) -> None:
         # ONNX Runtime reports its use to its maker, unless this is set before it is imported.
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import rapidocr
@@ -47,7 +41,7 @@ class Ocr:
 
 
 def spelling_score(found: str, target: str) -> float:
-    """From 0 to 1, as in Flow-GRPO. Case and spaces don't count, nor does other text around a whole target."""
+    """From 0 to 1, as in Flow-GRPO. Case and spaces don't count, nor does other text around the exact target."""
     # A target may be typed with no-break spaces, line ends, or accents as characters of their own.
     found, target = ("".join(unicodedata.normalize("NFKC", text).split()).lower() for text in (found, target))
     if target in found:

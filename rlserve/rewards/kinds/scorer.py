@@ -1,7 +1,5 @@
 """A plain URL: a server that scores a batch, in the JSON of UniRL's reward service."""
 
-from __future__ import annotations
-
 import json
 from typing import Any, TypeVar
 
@@ -10,7 +8,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from rlserve.errors import InvalidRequestError, RewardError
-from rlserve.rewards.inputs import Metadata, require_text, to_base64_png, to_pil
+from rlserve.rewards.kinds import Metadata, require_text, to_base64_png, to_pil
 from rlserve.rewards.remote import RewardServer
 from rlserve.rewards.reward import Unscored
 from rlserve.rewards.urls import parse_scorer_url
@@ -23,12 +21,8 @@ class _Scores(BaseModel):
     errors: list[dict[str, Any] | None] | None = None  # [image][reward]
 
 
-def load(argument: str, device: torch.device | str) -> JsonScorer:
-    return JsonScorer(argument)
-
-
 class JsonScorer:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, device: torch.device | str) -> None:
         address = parse_scorer_url(url)
         self.server = RewardServer(address, url)
         self.path = address.url.path or "/score"

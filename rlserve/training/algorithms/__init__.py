@@ -1,4 +1,4 @@
-"""An algorithm is a file here, a row below, and a name in the config."""
+"""The built-in algorithms. Each is one file here and one row below, whose key is its name in a config."""
 
 from rlserve.training.algorithms.awm import Awm
 from rlserve.training.algorithms.base import Algorithm

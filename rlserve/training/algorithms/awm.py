@@ -1,37 +1,59 @@
 """Advantage Weighted Matching: PPO's loss, with minus the flow-matching error in place of a log-prob."""
 
-from typing import Any
+from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from pydantic import Field
 from torch import Tensor
 
 import rlserve
-from rlserve.training.algorithms.base import Loss, clipped_loss, sample_mean, with_penalty
+from rlserve.config import Strict
+from rlserve.training.algorithms.base import WEIGHTED_LOSS_SETTINGS, Loss, clipped_loss, sample_mean, with_penalty
 from rlserve.training.algorithms.forward import ForwardAlgorithm, Noised
-from rlserve.training.config import TrainConfig
+
+if TYPE_CHECKING:
+    from rlserve.training.config import TrainConfig
 
 _POWER = 0.25  # of the generalised Huber loss
 _EPSILON = 1e-10  # keeps a root's gradient finite at 0
 
 
+class AwmSettings(Strict):
+    weighting: Literal["uniform", "t", "t2", "huber", "ghuber"] = "uniform"
+    """How the flow-matching error at noise level t becomes a log-prob."""
+    ema_kl: float = Field(default=0.0, ge=0)
+    """The weight of the squared distance to the EMA's prediction."""
+
+
 class Awm(ForwardAlgorithm):
-    def __init__(self, config: TrainConfig, model: Any) -> None:
-        super().__init__(config, model)
-        assert config.awm is not None
-        self.awm = config.awm
+    section_class = AwmSettings
+    section: AwmSettings
+    reads = ("update.clip_range", *WEIGHTED_LOSS_SETTINGS, "update.noise_steps", "update.guidance_scale")
+    update_defaults: ClassVar[Mapping[str, Any]] = {"clip_range": 1.0}  # its recipe's; the ratio has its own scale
+
+    @classmethod
+    def check(cls, config: TrainConfig) -> None:
+        super().check(config)
+        if config.algorithm_section.ema_kl and config.ema is None:
+            raise ValueError("awm.ema_kl needs an EMA: set ema.decay")
+        if config.rollout.staleness:
+            raise ValueError("rollout.staleness: awm's ratio needs the weights that sampled, so it can't sample ahead")
 
     @classmethod
     def keeps_old(cls, config: TrainConfig) -> bool:
-        """The weights that sampled. With one optimiser step for each rollout they are the trained ones."""
+        """The ratio needs the weights that sampled. With one minibatch, the trained weights still are those."""
         return config.update.minibatches > 1
 
     def loss(self, batch: rlserve.Batch, j: int, advantages: Tensor) -> Loss:
         noised = self.noised(batch, j)
         prediction = self.predict(batch, noised)
         old = self.predict_frozen(self.averages["old"], batch, noised) if "old" in self.averages else prediction
-        loss = awm_loss(prediction, old.detach(), noised, advantages, self.awm.weighting, self.settings.clip_range)
-        if self.awm.ema_kl:
+        loss = awm_loss(prediction, old.detach(), noised, advantages, self.section.weighting, self.settings.clip_range)
+        if self.section.ema_kl:
             distance = sample_mean((prediction - self.predict_frozen(self.averages["ema"], batch, noised)).square())
-            loss = with_penalty(loss, "ema_kl", self.awm.ema_kl, distance)
+            loss = with_penalty(loss, "ema_kl", self.section.ema_kl, distance)
         return self.with_kl(loss, prediction, batch, noised)
 
     def after_update(self, step: int) -> None:

@@ -1,37 +1,74 @@
-"""What the loop needs from an algorithm: its rollout options, its loss, and the weights to sample from."""
+"""What an algorithm declares: its settings, its rollout options, its loss, and the weights to sample from."""
+
+from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 import rlserve
-from rlserve.training.averages import MovingAverage, WeightCopy
-from rlserve.training.config import TrainConfig
+from rlserve.config import Strict
+from rlserve.training.weight_copies import MovingAverage, WeightCopy
+
+if TYPE_CHECKING:  # the config is built from the algorithms, so it imports them
+    from rlserve.training.config import TrainConfig
+
+
+# Two groups of shared settings, for `Algorithm.reads`.
+RECORDING_SETTINGS = (
+    "rollout.window",
+    "rollout.window_schedule",
+    "rollout.branches",
+    "rollout.ending_steps",
+    "rollout.integer_timesteps",
+    "rollout.sampler",
+    "rollout.noise_level",
+)
+WEIGHTED_LOSS_SETTINGS = ("update.kl", "update.max_advantage", "update.advantage_std", "update.step_fraction")
 
 
 class Loss(NamedTuple):
     values: Tensor  # one for each example
-    statistics: dict[str, Tensor]  # likewise, by their names in metrics.jsonl
+    statistics: dict[str, Tensor]  # one for each example too, by their names in metrics.jsonl
 
 
 class Algorithm(ABC):
-    rollout_options: ClassVar[Mapping[str, Any]] = {}
+    """The class attributes and class methods are read from a config alone, before any model is loaded."""
+
+    section_class: ClassVar[type[Strict] | None] = None  # its own settings, which a config has under its name
+    # The shared settings that it reads. One that any algorithm lists here is refused for those that omit it.
+    reads: ClassVar[tuple[str, ...]] = ()
+    update_defaults: ClassVar[Mapping[str, Any]] = {}  # in place of the usual defaults of the section `update`
+    rollout_options: ClassVar[Mapping[str, Any]] = {}  # added to the arguments of every training rollout
     flow_only: ClassVar[bool] = True
-    samplers: ClassVar[tuple[str, ...] | None] = None  # those that it works with; None means all
-    pairs: ClassVar[bool] = False  # whether an example is one pair for each group, instead of each sample
+    samplers: ClassVar[tuple[str, ...] | None] = None  # the samplers that it works with; None means all
+    pairs: ClassVar[bool] = False  # whether a term of the loss is one pair from a group, instead of one sample
 
     def __init__(self, config: TrainConfig, model: Any) -> None:
         self.settings = config.update
+        self.section = config.algorithm_section  # a subclass annotates it with its `section_class`
         self.model = model
         self.averages = {name: MovingAverage(model) for name in self.average_names(config)}  # checkpoints hold these
         self._ema = config.ema
-        # No checkpoint has been loaded yet, so this copies the base model's weights, or an adapter without any effect.
+        # No checkpoint has been loaded yet, so the trained weights are the base model's, or an adapter with B = 0.
         copied = (config.full or config.lora.under) and self.needs_reference(config)
         self._reference = WeightCopy(model) if copied else None
+
+    @classmethod  # noqa: B027 (few algorithms need it)
+    def check(cls, config: TrainConfig) -> None:
+        """Raises ValueError for a combination of settings that the algorithm can't train with."""
+
+    @classmethod
+    def trained_steps(cls, config: TrainConfig) -> Sequence[int]:
+        """All denoising steps that the job may train at. By default these are the steps that a window can hold."""
+        rollout = config.rollout
+        if rollout.window_schedule:
+            return rollout.window_schedule.within(rollout.steps)
+        return rollout.window or range(rollout.steps - 1)
 
     @classmethod
     def average_names(cls, config: TrainConfig) -> list[str]:
@@ -48,7 +85,7 @@ class Algorithm(ABC):
         return config.update.kl > 0
 
     def reference(self) -> contextlib.AbstractContextManager[None]:
-        """Inside it, the model is the base model, with any frozen adapter."""
+        """Inside this context the model computes as the base model does, together with any frozen adapter."""
         return self._reference.applied() if self._reference else self.model.disable_adapter()
 
     @property
@@ -62,11 +99,11 @@ class Algorithm(ABC):
 
     @property
     def max_gap(self) -> float:
-        """The log-prob gap between trainer and service that stops the job. This one is far above any rounding."""
+        """The log-prob gap between trainer and service that stops the job. The default is far above any rounding."""
         return 1e-2
 
     def examples(self, advantages: Tensor) -> Tensor:
-        """From advantages [groups, n], the batch's rows in each term of the loss: [examples, 1], or 2 for pairs."""
+        """An example is one term of the loss. From advantages [groups, n], gives its rows: [examples, 1 or 2]."""
         return torch.arange(advantages.numel())[:, None]
 
     @abstractmethod
@@ -75,7 +112,7 @@ class Algorithm(ABC):
 
     @abstractmethod
     def loss(self, batch: rlserve.Batch, j: int, advantages: Tensor) -> Loss:
-        """`batch` and `advantages` hold the rows of some examples, one example after the other."""
+        """`batch` and `advantages` hold the rows of several examples. The rows of one example are neighbours."""
 
     def after_update(self, step: int) -> None:
         """`step` counts the finished training steps, this one included."""

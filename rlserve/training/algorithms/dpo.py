@@ -1,32 +1,49 @@
 """Online Diffusion-DPO: fit each group's best sample better than the reference does, and its worst one less well."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
 import rlserve
+from rlserve.config import Strict
 from rlserve.training.algorithms.base import Loss
 from rlserve.training.algorithms.forward import ForwardAlgorithm, Noised, add_noise, generator_for
-from rlserve.training.config import TrainConfig
+
+if TYPE_CHECKING:
+    from rlserve.training.config import TrainConfig
+
+
+class DpoSettings(Strict):
+    beta: float = Field(default=100.0, gt=0)
+    draws: int = Field(default=1, ge=1)
+    """How many noise levels each pair is trained at."""
+    logit_mean: float = 0.0
+    """A noise level is sigmoid(x), with x normal of this mean and variance 1. Higher is noisier."""
+    reference_every: int | None = Field(default=None, ge=1)
+    """Training steps after which the reference becomes the trained adapter. By default it is the base model."""
 
 
 class Dpo(ForwardAlgorithm):
+    section_class = DpoSettings
+    section: DpoSettings
+    reads = ("update.guidance_scale",)
     pairs = True
 
     def __init__(self, config: TrainConfig, model: Any) -> None:
         super().__init__(config, model)
-        assert config.dpo is not None
-        self.dpo = config.dpo
         # Clipped advantages could tie, and hide which sample is the best.
         self.settings = config.update.model_copy(update={"max_advantage": math.inf})
 
     @classmethod
     def keeps_old(cls, config: TrainConfig) -> bool:
-        return bool(config.dpo and config.dpo.reference_every)
+        return bool(config.algorithm_section.reference_every)
 
     @classmethod
     def needs_reference(cls, config: TrainConfig) -> bool:
@@ -38,18 +55,18 @@ class Dpo(ForwardAlgorithm):
         return best_and_worst + n * torch.arange(groups)[:, None]
 
     def steps(self, batch: rlserve.Batch) -> Sequence[int]:
-        return range(self.dpo.draws)
+        return range(self.section.draws)
 
     def loss(self, batch: rlserve.Batch, j: int, advantages: Tensor) -> Loss:
         seeds = batch.seeds[::2].repeat_interleave(2).tolist()  # a pair shares its noise and its noise level
         logits = torch.stack([torch.randn((), generator=generator_for("level", seed, j)) for seed in seeds])
-        noised = add_noise(batch.final_latents, (logits + self.dpo.logit_mean).sigmoid(), seeds, j)
+        noised = add_noise(batch.final_latents, (logits + self.section.logit_mean).sigmoid(), seeds, j)
         reference = self.predict_frozen(self.averages.get("old"), batch, noised)
-        return dpo_loss(self.predict(batch, noised), reference, noised, advantages, self.dpo.beta)
+        return dpo_loss(self.predict(batch, noised), reference, noised, advantages, self.section.beta)
 
     def after_update(self, step: int) -> None:
         super().after_update(step)
-        if self.dpo.reference_every and step % self.dpo.reference_every == 0:
+        if self.section.reference_every and step % self.section.reference_every == 0:
             self.averages["old"].update(decay=0)
 
 

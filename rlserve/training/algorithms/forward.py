@@ -1,7 +1,9 @@
 """What DiffusionNFT, AWM and DPO share: they add fresh noise to a final latent, and need no recorded steps."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +11,10 @@ from torch import Tensor
 import rlserve
 from rlserve.diffusion.settings import fingerprint
 from rlserve.training.algorithms.base import Algorithm, Loss, sample_mean, with_penalty
-from rlserve.training.averages import MovingAverage
+from rlserve.training.weight_copies import MovingAverage
+
+if TYPE_CHECKING:
+    from rlserve.training.config import TrainConfig
 
 
 class Noised(NamedTuple):
@@ -39,6 +44,18 @@ def add_noise(clean: Tensor, sigmas: Tensor, seeds: Sequence[int], j: int) -> No
 class ForwardAlgorithm(Algorithm):
     rollout_options: ClassVar[Mapping[str, Any]] = {"window": []}
 
+    @classmethod
+    def check(cls, config: TrainConfig) -> None:
+        if config.rollout.same_noise:
+            raise ValueError(f"rollout.same_noise: {config.algorithm} adds no noise, so a group would be all one image")
+        steps = config.update.noise_steps or ()
+        if len(set(steps)) < len(steps) or max(steps, default=0) >= config.rollout.steps:
+            raise ValueError(f"update.noise_steps must name distinct steps from 0 to {config.rollout.steps - 1}")
+
+    @classmethod
+    def trained_steps(cls, config: TrainConfig) -> Sequence[int]:
+        return config.update.noise_steps or range(config.rollout.steps)
+
     def steps(self, batch: rlserve.Batch) -> Sequence[int]:
         return self.settings.noise_steps or range(batch.settings.steps)
 
@@ -56,7 +73,7 @@ class ForwardAlgorithm(Algorithm):
         return rlserve.predict(self.model, batch, noised.latents, timesteps, guidance_scale=guidance)
 
     def predict_frozen(self, average: MovingAverage | None, batch: rlserve.Batch, noised: Noised) -> Tensor:
-        """Without gradients, by an average of the trained weights, or by the base model for None."""
+        """Predicts without gradients, with the weights of `average`. None stands for the base model."""
         with torch.no_grad(), average.applied() if average else self.reference():
             return self.predict(batch, noised)
 

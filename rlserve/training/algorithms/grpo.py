@@ -7,17 +7,26 @@ import torch
 from torch import Tensor
 
 import rlserve
-from rlserve.training.algorithms.base import Algorithm, Loss, clipped_loss, sample_mean, with_penalty
+from rlserve.training.algorithms.base import (
+    RECORDING_SETTINGS,
+    WEIGHTED_LOSS_SETTINGS,
+    Algorithm,
+    Loss,
+    clipped_loss,
+    sample_mean,
+    with_penalty,
+)
 from rlserve.training.score import Scored
 
 
 class Grpo(Algorithm):
+    reads = (*RECORDING_SETTINGS, "update.clip_range", *WEIGHTED_LOSS_SETTINGS)
     flow_only: ClassVar[bool] = False
     clip_ranges_in_max_gap: ClassVar[float] = 10
 
     @property
     def max_gap(self) -> float:
-        """Far above the clip range, and never within float32's rounding."""
+        """A multiple of the clip range, but never so small that float32's rounding could reach it."""
         return max(self.clip_ranges_in_max_gap * self.settings.clip_range, 1e-5)
 
     def steps(self, batch: rlserve.Batch) -> Sequence[int]:

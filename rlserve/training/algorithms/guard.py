@@ -12,6 +12,7 @@ from rlserve.training.score import Scored
 
 
 class GrpoGuard(Grpo):
+    update_defaults: ClassVar[Mapping[str, Any]] = {"clip_range": 2e-6}  # its recipe's; the ratio has its own scale
     rollout_options: ClassVar[Mapping[str, Any]] = {"means": True}
     flow_only = True
     clip_ranges_in_max_gap = 50  # its log-ratio is the gap times the step's noise, which is as low as 0.2
@@ -24,7 +25,7 @@ class GrpoGuard(Grpo):
 
 def guard_loss(scored: Scored, old_log_prob: Tensor, old_mean: Tensor, advantages: Tensor, clip_range: float) -> Loss:
     std = scored.std.flatten()
-    # The log-ratio's expectation is minus this, so a plain ratio lies below 1 and is seldom clipped from above.
+    # The log-ratio's expectation is -bias, so a plain ratio lies below 1 and is seldom clipped from above.
     bias = sample_mean((scored.mean - old_mean).square()) / (2 * std**2)
     ratio = (std * (scored.log_prob - old_log_prob + bias)).exp()
     loss = clipped_loss(ratio, advantages, clip_range)

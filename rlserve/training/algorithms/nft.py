@@ -3,22 +3,37 @@
 The old adapter does the sampling, and follows the trained one as a moving average.
 """
 
-from typing import Any
+from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
+from pydantic import Field
 from torch import Tensor
 
 import rlserve
-from rlserve.training.algorithms.base import Loss, sample_mean
+from rlserve.config import Strict
+from rlserve.training.algorithms.base import WEIGHTED_LOSS_SETTINGS, Loss, sample_mean
 from rlserve.training.algorithms.forward import ForwardAlgorithm, Noised
-from rlserve.training.averages import MovingAverage
-from rlserve.training.config import TrainConfig
+from rlserve.training.weight_copies import MovingAverage
+
+if TYPE_CHECKING:
+    from rlserve.training.config import TrainConfig
+
+
+class NftSettings(Strict):
+    beta: float = Field(default=1.0, gt=0)
+    """How far the positive and negative predictions lie from the old one, in units of the trained one's distance."""
+    decay_rate: float = Field(default=0.001, ge=0)
+    """The old adapter's decay grows by this with each optimiser step."""
+    decay_delay: int = Field(default=0, ge=0)
+    """Optimiser steps before the decay starts to grow from 0."""
+    max_decay: float = Field(default=0.5, ge=0, lt=1)
 
 
 class Nft(ForwardAlgorithm):
-    def __init__(self, config: TrainConfig, model: Any) -> None:
-        super().__init__(config, model)
-        assert config.nft is not None
-        self.nft = config.nft
+    section_class = NftSettings
+    section: NftSettings
+    reads = (*WEIGHTED_LOSS_SETTINGS, "update.noise_steps", "update.guidance_scale")
 
     @classmethod
     def keeps_old(cls, config: TrainConfig) -> bool:
@@ -32,14 +47,14 @@ class Nft(ForwardAlgorithm):
         noised = self.noised(batch, j)
         old = self.predict_frozen(self.averages["old"], batch, noised)
         prediction = self.predict(batch, noised)
-        values = nft_loss(prediction, old, noised, advantages, self.nft.beta, self.settings.max_advantage)
+        values = nft_loss(prediction, old, noised, advantages, self.section.beta, self.settings.max_advantage)
         loss = Loss(values, {"old_distance": sample_mean((prediction - old).square())})
         return self.with_kl(loss, prediction, batch, noised)
 
     def after_update(self, step: int) -> None:
         super().after_update(step)
-        growing_for = max(step * self.settings.minibatches - self.nft.decay_delay, 0)
-        self.averages["old"].update(min(growing_for * self.nft.decay_rate, self.nft.max_decay))
+        growing_for = max(step * self.settings.minibatches - self.section.decay_delay, 0)
+        self.averages["old"].update(min(growing_for * self.section.decay_rate, self.section.max_decay))
 
 
 def nft_loss(

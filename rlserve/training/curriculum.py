@@ -1,0 +1,212 @@
+"""What each step samples: the rows of the job's prompt files, and the arguments that they give a rollout.
+
+A step's samples depend on the seed and the step alone, so neither the number of ranks nor a restart changes them.
+"""
+
+import logging
+import random
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rlserve.diffusion.attachments import InputImage
+from rlserve.diffusion.pictures import as_array, open_photo
+from rlserve.diffusion.settings import RolloutOptions
+from rlserve.errors import ConfigError, RLServeError
+from rlserve.prompt_columns import as_json, input_images_of, negative_prompt_of, refuse_pictures
+from rlserve.prompts import read_rows
+from rlserve.training.config import TrainConfig
+
+log = logging.getLogger("rlserve")
+_ROWS_WITH_IMAGES = 64  # in one request of an evaluation; as many as the largest grid shows
+_READERS = 8  # threads that check a file's images; each holds one image in memory
+
+
+class ImageFile(NamedTuple):
+    """An input image that stays on disk until a step needs it."""
+
+    path: Path
+    size: tuple[int, int]  # height and width
+    digest: str  # of its pixels
+
+    @classmethod
+    def of(cls, path: Path) -> "ImageFile":
+        image = _read_image(path)
+        return cls(path, image.size, image.key)
+
+    def load(self) -> InputImage:
+        image = _read_image(self.path)
+        if image.key != self.digest:
+            raise ConfigError(f"prompts: {self.path} has changed since the job began: restore it", "prompts")
+        return image
+
+
+class PromptRow(NamedTuple):
+    prompt: str
+    negative_prompt: str | None
+    metadata: dict[str, Any]  # the file's other columns, as JSON
+    images: tuple[ImageFile, ...] = ()
+
+    @property
+    def digests(self) -> list[str]:
+        return [image.digest for image in self.images]
+
+
+class Curriculum:
+    """Gives the arguments of `rollout` or `stream` for training steps, evaluations and the grid."""
+
+    def __init__(self, config: TrainConfig, row_negatives: bool = True) -> None:
+        """Without `row_negatives`, the files' negative_prompt column is only metadata."""
+        self._config = config
+        negative = config.rollout.negative_prompt
+        self.rows = read_prompt_rows(config.prompts, negative, row_negatives)
+        self.held_out = (
+            read_prompt_rows(config.evaluation.prompts, negative, row_negatives) if config.evaluation else []
+        )
+        self._epoch = -1
+        self._order = self.rows
+        self._sigmas: list[float] | None = None
+
+    @property
+    def all_rows(self) -> list[PromptRow]:
+        return [*self.rows, *self.held_out]
+
+    def drop_row_negatives(self) -> None:
+        """For a model that takes no negative prompt. The config's own stays, so that the checks refuse it."""
+        negative = self._config.rollout.negative_prompt
+        for rows in (self.rows, self.held_out):
+            if any(row.negative_prompt != negative for row in rows):
+                log.warning("%s takes no negative prompt, so the rows' are ignored", self._config.model)
+                rows[:] = [row._replace(negative_prompt=negative) for row in rows]
+
+    def use_settings(self, settings: dict[str, Any]) -> None:
+        """Overrides settings of the config's `rollout` section."""
+        self._config = self._config.model_copy(update={"rollout": self._config.rollout.model_copy(update=settings)})
+
+    def use_schedule(self, sigmas: list[float]) -> None:
+        """Takes the noise level of each step of a full rollout, which `rollout` needs for short endings."""
+        self._sigmas = [min(sigma, 1.0) for sigma in sigmas]  # shifting can round the first one up
+
+    def rollout(self, step: int, rank: int = 0, ranks: int = 1) -> dict[str, Any]:
+        """One rank's share of a training step. Steps count from 0."""
+        settings = self._config.rollout
+        groups = range(settings.groups)[rank::ranks]
+        seeds = random.Random(f"{self._config.seed} seeds {step}").sample(range(2**32), settings.groups * settings.n)
+        return {
+            **arguments([self._row(step * settings.groups + group) for group in groups]),
+            "seeds": [seeds[group * settings.n + i] for group in groups for i in range(settings.n)],
+            "window": settings.window_at(step, [seeds[group * settings.n] for group in groups]),
+            **settings.model_dump(include={"n", *RolloutOptions.model_fields}),
+            **self._config.algorithm_class.rollout_options,
+            **self._short_ending(step),
+        }
+
+    def single_sample(self, row: PromptRow | None = None) -> dict[str, Any]:
+        """One sample of the rollouts' size and full schedule, which isn't decoded."""
+        return self._without_noise([row or self.rows[0]], None) | {"images": False, "metadata": None}
+
+    def grid(self) -> dict[str, Any]:
+        """The samples of the before-and-after grid."""
+        grid = self._config.grid
+        return self._without_noise([self.rows[i % len(self.rows)] for i in range(grid.images)], grid.steps)
+
+    def evaluation(self) -> Iterator[dict[str, Any]]:
+        """The held-out samples, which have the same seeds every time. Input images are loaded a request at a time."""
+        settings = self._config.evaluation
+        assert settings is not None
+        size = _ROWS_WITH_IMAGES if any(row.images for row in self.held_out) else len(self.held_out)
+        for start in range(0, len(self.held_out), size):
+            rows = self.held_out[start : start + size]
+            yield self._without_noise(rows, settings.steps) | {"n": settings.n, "held_out": True}
+
+    def _without_noise(self, rows: list[PromptRow], steps: int | None) -> dict[str, Any]:
+        """Asks for a rollout without a window. A plain image may need far more steps, as DDPM's scheduler does."""
+        rollout = self._config.rollout
+        fixed = {"seed": self._config.seed, "steps": steps or rollout.steps, "sampler": rollout.sampler, "window": []}
+        if rollout.sigmas is not None and steps is None:
+            fixed |= rollout.model_dump(include={"sigmas", "integer_timesteps"})
+        return rollout.image_options() | arguments(rows) | fixed
+
+    def _row(self, position: int) -> PromptRow:
+        """Every prompt once, in a new order on each pass."""
+        epoch, index = divmod(position, len(self.rows))
+        if epoch != self._epoch:
+            self._order = random.Random(f"{self._config.seed} prompts {epoch}").sample(self.rows, len(self.rows))
+            self._epoch = epoch
+        return self._order[index]
+
+    def _short_ending(self, step: int) -> dict[str, Any]:
+        settings = self._config.rollout
+        if settings.ending_steps is None or self._sigmas is None:
+            return {}
+        sigmas = with_short_ending(self._sigmas, settings.window_end(step), settings.ending_steps)
+        return {"sigmas": sigmas, "steps": len(sigmas), "flow_shift": None}  # they are shifted already
+
+
+def with_short_ending(sigmas: Sequence[float], kept: int, ending_steps: int) -> list[float]:
+    """Shortens a schedule as MixGRPO-Flash does: only the reward sees the steps after the window, so they can be few.
+
+    `sigmas` has each step's noise level. The first `kept` steps stay, with the level that the last of them leads to.
+    At most `ending_steps` follow them, from evenly spread levels of the same schedule.
+    """
+    remaining = len(sigmas) - kept
+    count = min(ending_steps, remaining)
+    return [*sigmas[:kept], *(sigmas[kept + i * remaining // count] for i in range(count))]
+
+
+def arguments(rows: Sequence[PromptRow]) -> dict[str, Any]:
+    negatives = [row.negative_prompt for row in rows]
+    given: dict[str, Any] = {
+        "prompts": [row.prompt for row in rows],
+        "negative_prompt": None if None in negatives else negatives,
+        "metadata": [row.metadata for row in rows],
+    }
+    if any(row.images for row in rows):
+        given["input_images"] = [[image.load() for image in row.images] for row in rows]
+    return given
+
+
+def prompts_and_metadata(rows: Sequence[PromptRow]) -> tuple[list[str], list[dict[str, Any]]]:
+    return [row.prompt for row in rows], [row.metadata for row in rows]
+
+
+def read_prompt_rows(path: Path | None, default_negative: str | None, row_negatives: bool) -> list[PromptRow]:
+    """Either every row gets a negative prompt, or none does."""
+    rows = []
+    for record in [{"prompt": ""}] if path is None else read_rows(path):
+        prompt = record.pop("prompt")
+        metadata = as_json(record)
+        negative = negative_prompt_of(f"{path}, {prompt!r:.60}", metadata) if row_negatives else None
+        rows.append(PromptRow(prompt, negative or default_negative, metadata))
+    without = [row for row in rows if row.negative_prompt is None]
+    if 0 < len(without) < len(rows):
+        # For FLUX, Qwen-Image and SDXL, no negative prompt differs from an empty one, so the user should know.
+        log.warning(
+            '%s: %d rows have no negative_prompt while others do, and get "". Set rollout.negative_prompt to choose',
+            path,
+            len(without),
+        )
+        rows = [row._replace(negative_prompt=row.negative_prompt or "") for row in rows]
+    return rows
+
+
+def refuse_input_images(rows: Sequence[PromptRow], file: Path, model: str) -> None:
+    for row in rows:
+        refuse_pictures(f"{file}, {row.prompt!r:.60}", row.metadata, file.parent, model)
+
+
+def with_input_images(rows: Sequence[PromptRow], file: Path, strict: bool = True) -> list[PromptRow]:
+    """Decodes each image once. A damaged one that was found later would stop the job again at every resume."""
+    paths = [input_images_of(f"{file}, {row.prompt!r:.60}", row.metadata, file.parent, strict) for row in rows]
+    distinct = dict.fromkeys(path for each in paths for path in each)
+    with ThreadPoolExecutor(_READERS) as readers:
+        images = dict(zip(distinct, readers.map(ImageFile.of, distinct), strict=True))
+    return [row._replace(images=tuple(images[path] for path in each)) for row, each in zip(rows, paths, strict=True)]
+
+
+def _read_image(path: Path) -> InputImage:
+    try:
+        return InputImage(as_array(open_photo(path)))
+    except RLServeError as error:
+        raise ConfigError(f"prompts: {error}", "prompts") from None

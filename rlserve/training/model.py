@@ -1,0 +1,196 @@
+"""The model that a job trains: one or two denoisers, with full weights or a PEFT adapter, and the memory it needs."""
+
+import contextlib
+import logging
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import safetensors.torch
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from torch import nn
+
+from rlserve import devices
+from rlserve.config import GiB
+from rlserve.diffusion.families import family_class
+from rlserve.diffusion.families.base import ONLY_DENOISER
+from rlserve.diffusion.loading.checkpoint import Checkpoint
+from rlserve.diffusion.loading.memory import weigh
+from rlserve.diffusion.models import inspect_model, load_denoisers, loading_quietly
+from rlserve.diffusion.settings import Profile, Settings
+from rlserve.errors import ConfigError, RLServeError
+from rlserve.lora import Adapter
+from rlserve.lora.formats import peft_files, read_adapter
+from rlserve.lora.formats.peft_folder import lora_config
+from rlserve.training.checkpoints import set_adapter_weights
+from rlserve.training.config import TrainConfig
+from rlserve.training.sections import POLICY, LoraSettings
+from rlserve.training.weight_copies import add_masters, masters, round_masters
+from rlserve.weights.keys import component
+
+log = logging.getLogger("rlserve")
+_UNDER = "under"  # PEFT's name for the adapter in `lora.under`
+
+
+class Denoisers(nn.ModuleDict):
+    """A pipeline's denoisers by name, where each takes some of the steps. Any of them may be trained."""
+
+    @property
+    def trained(self) -> list[str]:
+        return [name for name, denoiser in self.items() if masters(denoiser)]
+
+    @contextlib.contextmanager
+    def disable_adapter(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for denoiser in self.values():
+                if isinstance(denoiser, PeftModel):
+                    stack.enter_context(denoiser.disable_adapter())
+            yield
+
+
+def build_model(
+    config: TrainConfig, device: torch.device, start: Adapter | None = None
+) -> tuple[Any, torch.optim.Optimizer]:
+    """Gives the denoiser or `Denoisers`, which is the same on every rank, and the optimiser of its trained part."""
+    update = config.update
+    start, under = (None, start) if config.lora.under else (start, None)
+    denoisers: dict[str, Any] = load_denoisers(
+        config.model, getattr(torch, dtype_of(config)), config.revision, config.variant
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(config.seed)
+        for name, denoiser in denoisers.items():
+            if update.gradient_checkpointing:
+                denoiser.enable_gradient_checkpointing()
+            if config.full:
+                if name in (config.denoisers or denoisers):
+                    _unfreeze(denoiser)
+            elif options := _new_adapter(name, config.lora) if start is None else _adapter_like(name, start):
+                denoisers[name] = get_peft_model(denoiser, options, POLICY)
+            if under is not None and (options := _adapter_like(name, under)):
+                denoisers[name] = _with_frozen_adapter(denoisers[name], options)
+    profile, _ = inspect_model(config.model, config.revision)
+    model = Denoisers(denoisers) if names_its_denoisers(profile) else next(iter(denoisers.values()))
+    if start is not None:
+        set_adapter_weights(model, safetensors.torch.load(peft_files(start)[0]))
+    if under is not None:
+        set_adapter_weights(model, safetensors.torch.load(peft_files(under)[0]), _UNDER)
+    model = model.to(device).eval()  # with dropout, it would compute other log-probs than the service
+    add_masters(model)
+    optimizer = torch.optim.AdamW(
+        masters(model).values(),
+        lr=update.learning_rate,
+        weight_decay=update.weight_decay,
+        foreach=False if config.full else None,  # foreach needs room for one more copy of the weights
+    )
+    optimizer.register_step_post_hook(lambda *_: round_masters(model))
+    return model, optimizer
+
+
+def read_start(config: TrainConfig) -> Adapter | None:
+    """The adapter in `lora.start_from` or in `lora.under`. A job has at most one."""
+    if (path := config.lora.start_from or config.lora.under) is None:
+        return None
+    setting = "lora.under" if config.lora.under else "lora.start_from"
+    try:
+        adapter = read_adapter(path, table=inspect_model(config.model, config.revision)[1])
+        adapter.check_finite()
+    except RLServeError as error:
+        raise ConfigError(f"{setting}: {error}", "lora") from None
+    if adapter.adapts_text:
+        raise ConfigError(f"{setting}: it adapts a text encoder, and only the denoiser can be trained", "lora")
+    if adapter.whole is not None:
+        raise ConfigError(f"{setting}: it replaces whole tensors, and a job can start only from branches", "lora")
+    for note in adapter.notes:
+        log.warning("%s: %s", setting, note)
+    return adapter
+
+
+def check_memory(config: TrainConfig, device: torch.device) -> str:
+    """Refuses full weights that can't fit the GPU, and otherwise gives the estimate in words."""
+    algorithm = config.algorithm_class
+    copies = algorithm.average_names(config), algorithm.needs_reference(config)
+    dtype = getattr(torch, dtype_of(config))
+    sizes = full_weights_bytes(config.model, dtype, config.revision, config.denoisers, *copies)
+    parts = ", ".join(f"{name} {size / GiB:.2f}" for name, size in sizes.items())
+    estimate = f"each rank holds {sum(sizes.values()) / GiB:.2f} GiB before activations ({parts})"
+    if (room := devices.total_bytes(device)) and sum(sizes.values()) > room:
+        advice = "Train an adapter, or shard the weights with a trainer such as verl-omni"
+        raise ConfigError(f"full: {estimate}, and its GPU has {room / GiB:.1f} GiB. {advice}", "full")
+    return f"Full weights: {estimate}"
+
+
+def full_weights_bytes(
+    model: str,
+    dtype: torch.dtype,
+    revision: str | None = None,
+    trained: Collection[str] | None = None,
+    averages: Collection[str] = (),
+    reference: bool = False,
+) -> dict[str, int]:
+    """The bytes that one rank holds to train full weights, by purpose. Activations aren't counted.
+
+    It reads only the model's configs. `trained` names the trained denoisers, by default all.
+    """
+    weights = weigh(model, dtype, revision)
+    with loading_quietly(model):
+        pipeline = Checkpoint(model, revision).meta_pipeline()
+    values = sum(each.numel() for name in trained or weights.denoisers for each in getattr(pipeline, name).parameters())
+    float32, narrow = values * torch.float32.itemsize, dtype != torch.float32
+    sizes = {
+        **{name: weights.components[name] for name in weights.denoisers},
+        "master weights": float32 * narrow,
+        "gradients": float32,
+        "optimiser state": 2 * float32,
+        "reference": values * dtype.itemsize * reference,
+        # While an average is applied, a copy of it in the model's dtype exists too.
+        "averages": float32 * len(averages) + values * dtype.itemsize * (narrow and bool(averages)),
+    }
+    return {name: size for name, size in sizes.items() if size}
+
+
+def names_its_denoisers(profile: Profile) -> bool:
+    settings = Settings(profile.family, constants=profile.constants, **profile.defaults)
+    return family_class(profile.family).denoiser_at(0.0, settings) != ONLY_DENOISER
+
+
+def dtype_of(config: TrainConfig) -> str:
+    return config.dtype or devices.default_dtype(devices.has_gpu())
+
+
+def _unfreeze(denoiser: nn.Module) -> None:
+    for parameter in denoiser.parameters():
+        parameter.data = parameter.data.clone()  # as loaded, it may map the checkpoint's file
+        parameter.requires_grad_()
+
+
+def _with_frozen_adapter(denoiser: Any, options: LoraConfig) -> Any:
+    if isinstance(denoiser, PeftModel):
+        denoiser.add_adapter(_UNDER, options)
+        denoiser.base_model.set_adapter([_UNDER, POLICY])  # the order of the service's stack, which decides rounding
+    else:
+        denoiser = get_peft_model(denoiser, options, _UNDER)
+    for name, parameter in denoiser.named_parameters():
+        if _UNDER in name.split("."):
+            parameter.requires_grad_(False)
+    return denoiser
+
+
+def _new_adapter(denoiser: str, lora: LoraSettings) -> LoraConfig | None:
+    if lora.denoisers is not None and denoiser not in lora.denoisers:
+        return None
+    init = "gaussian" if lora.init == "gaussian" else True
+    return LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules=list(lora.targets),
+        modules_to_save=list(lora.modules_to_save) or None,
+        init_lora_weights=init,
+    )
+
+
+def _adapter_like(denoiser: str, adapter: Adapter) -> LoraConfig | None:
+    """The ranks and scales of the adapter's layers on this denoiser, if it has any there."""
+    prefix = component(f"{denoiser}.")
+    layers = {layer.name.removeprefix(prefix): layer for layer in adapter.layers if component(layer.name) == prefix}
+    return LoraConfig(**lora_config(layers) | {"inference_mode": False}) if layers else None

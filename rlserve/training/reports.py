@@ -1,0 +1,169 @@
+"""How a run reports its progress: JSON Lines logs, TensorBoard and W&B, the reward plot and grids of samples."""
+
+import importlib.util
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from accelerate.tracking import TensorBoardTracker, WandBTracker
+from matplotlib.figure import Figure  # without pyplot there is no window and no global state
+from matplotlib.ticker import MaxNLocator
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from rlserve.errors import ConfigError, summary
+from rlserve.files import replacing, write_file
+from rlserve.training.resuming import flattened
+
+_CAPTION, _GAP = 26, 4  # in pixels: a caption's height in a grid, and the space between samples
+_SMALLEST, _LARGEST = 96, 384  # a grid scales each sample's longer side towards this range
+_FRAMES = 4  # how many frames of a video a grid shows
+Sample = Image.Image | list[Image.Image]  # an image, or a video's frames
+
+
+class StepLog:
+    """A JSON Lines file with at most one record for each step."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.discarded = path.with_suffix(".discarded.jsonl")
+        self.records: list[dict[str, Any]] = []
+
+    def rewind(self, last_step: int) -> int:
+        """Reads the records up to `last_step`. Later steps will run again: moves their lines away, and counts them."""
+        lines = self.path.read_text(errors="replace").splitlines() if self.path.exists() else []
+        kept: list[str] = []
+        later: list[str] = []
+        for line in lines:
+            try:
+                stays = (record := json.loads(line))["step"] <= last_step
+            except (ValueError, KeyError, TypeError):  # cut short by a crash
+                stays = False
+            (kept if stays else later).append(line + "\n")
+            if stays:
+                self.records.append(record)
+        if later:
+            earlier = self.discarded.read_bytes() if self.discarded.exists() else b""
+            write_file(self.discarded, earlier + "".join(later).encode())
+            write_file(self.path, "".join(kept).encode(), durable=True)
+        return len(later)
+
+    def append(self, record: dict[str, Any]) -> None:
+        self.records.append(record)
+        with self.path.open("a") as file:
+            file.write(json.dumps(record) + "\n")
+
+
+class Trackers:
+    """TensorBoard and Weights & Biases, through accelerate's trackers."""
+
+    def __init__(self) -> None:
+        self._started: list[Any] = []
+
+    def start(self, names: Sequence[str], out: Path, settings: Mapping[str, Any], first_step: int) -> None:
+        # TensorBoard takes only numbers and text as settings.
+        plain = {
+            key: each if isinstance(each, str | int | float) else json.dumps(each) for key, each in settings.items()
+        }
+        for name in dict.fromkeys(names):
+            tracker = _tensorboard(out, first_step) if name == "tensorboard" else _wandb(out)
+            try:
+                tracker.start()
+            except Exception as error:  # such as W&B without a login
+                raise ConfigError(f"trackers: {name} didn't start: {summary(error)}", "trackers") from error
+            self._started.append(tracker)
+            tracker.store_init_configuration(plain)
+
+    def log(self, section: str, record: Mapping[str, Any]) -> None:
+        numbers = {
+            f"{section}/{key}": value
+            for key, value in flattened(record)
+            if key != "step" and isinstance(value, int | float)
+        }
+        for tracker in self._started:
+            tracker.log(numbers, step=record["step"])
+
+    def log_image(self, name: str, image: Image.Image, step: int) -> None:
+        for tracker in self._started:
+            layout = {"dataformats": "NHWC"} if tracker.name == "tensorboard" else {}
+            tracker.log_images({name: np.array(image)[None]}, step=step, **layout)
+
+    def close(self) -> None:
+        while self._started:
+            self._started.pop().finish()
+
+
+def check_trackers(names: Sequence[str]) -> None:
+    for name in names:
+        if importlib.util.find_spec(name) is None:
+            raise ConfigError(f"trackers: {name} isn't installed: install the extra rlserve[{name}]", "trackers")
+
+
+def _tensorboard(out: Path, first_step: int) -> Any:
+    """`purge_step` hides what an earlier attempt logged for the steps that run again."""
+    return TensorBoardTracker("tensorboard", out, purge_step=first_step)
+
+
+def _wandb(out: Path) -> Any:
+    """W&B drops steps below a run's latest, so each attempt is a W&B run of its own, and all share one group."""
+    name = out.absolute().name
+    settings = {"x_disable_meta": True}  # or it uploads the command line, whose overrides may hold a key
+    return WandBTracker(os.environ.get("WANDB_PROJECT", "rlserve"), name=name, group=name, dir=out, settings=settings)
+
+
+def plot_rewards(
+    records: Sequence[Mapping[str, Any]], evaluations: Sequence[Mapping[str, Any]], title: str, path: Path
+) -> None:
+    steps, means, spreads = ([record[key] for record in records] for key in ("step", "reward", "reward_std"))
+    figure = Figure(figsize=(6, 3), dpi=100, layout="constrained")
+    axes = figure.subplots()
+    low, high = ([mean + sign * spread for mean, spread in zip(means, spreads, strict=True)] for sign in (-1, 1))
+    axes.fill_between(steps, low, high, alpha=0.2, linewidth=0, label="± standard deviation")
+    axes.plot(steps, means, marker="o" if len(steps) <= 50 else None, markersize=4, label="mean")
+    if evaluations:
+        axes.plot(*([record[key] for record in evaluations] for key in ("step", "reward")), "s-", label="held out")
+    axes.set(xlabel="step", ylabel="reward", title=title)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    with replacing(path) as partial:
+        figure.savefig(partial, format="png")
+
+
+def draw_grid(
+    rows: Mapping[str, Sequence[Sample]], path: Path, inputs: Sequence[Sequence[Image.Image]] = ()
+) -> Image.Image:
+    """One captioned row of samples for each entry. A video is a column of some of its frames, with the first on top.
+
+    `inputs` has each sample's input images, which go above them.
+    """
+    columns = {caption: [_shown_frames(sample) for sample in samples] for caption, samples in rows.items()}
+    first = next(iter(columns.values()))
+    size = first[0][0].size
+    scale = max(_SMALLEST // max(size), 1) * min(_LARGEST / max(size), 1)
+    width, height = (max(round(side * scale), 1) for side in size)
+    resampling = Image.Resampling.NEAREST if scale >= 1 else Image.Resampling.LANCZOS
+    if inputs:
+        fitted = [[ImageOps.pad(image, (width, height), color="white") for image in each] for each in inputs]
+        columns = {"Input": fitted} | columns
+    heights = [_CAPTION + max(map(len, row)) * height for row in columns.values()]
+    sheet = Image.new("RGB", (max(len(first) * (width + _GAP) + _GAP, 320), sum(heights) + _GAP), "white")
+    for index, (caption, row) in enumerate(columns.items()):
+        top = sum(heights[:index])
+        ImageDraw.Draw(sheet).text((_GAP, top + 5), caption, fill="black", font=ImageFont.load_default(15))
+        for column, images in enumerate(row):
+            for place, image in enumerate(images):
+                corner = _GAP + column * (width + _GAP), top + _CAPTION + place * height
+                sheet.paste(image.resize((width, height), resampling), corner)
+    with replacing(path) as partial:
+        sheet.save(partial, "PNG", optimize=True)
+    return sheet
+
+
+def _shown_frames(sample: Sample) -> list[Image.Image]:
+    if isinstance(sample, Image.Image):
+        return [sample]
+    places = dict.fromkeys(round(i * (len(sample) - 1) / (_FRAMES - 1)) for i in range(_FRAMES))
+    return [sample[place] for place in places]

@@ -1,0 +1,193 @@
+"""What keeps a resumed run the same run.
+
+`run.json` has the settings that decide what the run learns, `model.json` its base weights, and `rewards.json` its
+rewards' code and models. A resume that differs in any of them is refused. Where an earlier release read the same
+config or prompt file differently, a run that it began goes on as it began.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import rlserve
+from rlserve.diffusion.loading.identity import base_checksum
+from rlserve.diffusion.models import resolve_revision
+from rlserve.diffusion.settings import Profile, fingerprint
+from rlserve.errors import ConfigError, StorageError
+from rlserve.files import write_file
+from rlserve.lora import Adapter
+from rlserve.rewards import redact
+from rlserve.training.algorithms import ALGORITHMS
+from rlserve.training.config import TrainConfig
+from rlserve.training.curriculum import Curriculum
+from rlserve.training.sections import UpdateSettings
+
+_FORMAT = 1
+COLUMNS, _NEGATIVES, INPUT_IMAGES = "prompts.columns", "prompts.negative_prompts", "prompts.input_images"
+
+# A run may go on under other values of these, since they don't change what it learns.
+_FREE: dict[str, Any] = {
+    **dict.fromkeys(("steps", "name", "service", "connect", "application", "grid", "checkpoint"), True),
+    **dict.fromkeys(("sleep", "trackers", "durable", "max_unscored", "allow_changed_reward"), True),
+    "update": {"micro_batch_size", "gradient_checkpointing"},
+    "ema": {"name"},
+    "evaluation": {"every"},  # not its prompts: finding the best checkpoint needs comparable rewards
+}
+_MODEL_RECORD = "model.json"
+_REWARD_RECORD = "rewards.json"
+Saved = Mapping[str, Any]  # the `run.json` of a run that has trained; empty for a new run
+
+
+class SavedSettings:
+    """The contents of `run.json`, by dotted name."""
+
+    def __init__(self, config: TrainConfig, curriculum: Curriculum, start: Adapter | None) -> None:
+        values = config.model_dump(mode="json", exclude=_FREE)
+        values |= {name: values.pop(name) for name in ALGORITHMS if name in values}  # after the shared sections
+        values["model"] = config.as_written(config.model)
+        values["reward"] = _rewards(config)
+        # Files count by their content, so they may move.
+        values["prompts"] = config.prompts and fingerprint([row.prompt for row in curriculum.rows])
+        values[COLUMNS] = fingerprint([row.metadata for row in curriculum.rows])
+        values[_NEGATIVES] = fingerprint([row.negative_prompt for row in curriculum.rows])
+        for setting in ("start_from", "under"):
+            values["lora"][setting] = start.digest if start is not None and values["lora"][setting] else None
+        if any(row.images for row in curriculum.rows):
+            values[INPUT_IMAGES] = fingerprint([row.digests for row in curriculum.rows])
+        if config.evaluation:
+            values["evaluation"]["prompts"] = held_out_fingerprint(curriculum)
+        self.values = dict(flattened(values))
+        self._model = Path(config.model)
+
+        given = config.model_dump(mode="json", exclude=_FREE, exclude_defaults=True)
+        self._not_default = {key for key, _ in flattened(given)}
+        # A section that is off by default, such as `ema`, is a change even if all of its settings are defaults.
+        sections = ("reward.", "ema.", "evaluation.", INPUT_IMAGES)
+        self._not_default |= {key for key in self.values if key.startswith(sections)}
+
+    def write(self, path: Path) -> None:
+        text = json.dumps({"format": _FORMAT, **self.values}, indent=2) + "\n"
+        write_file(path, text.encode(), durable=True)
+
+    def changes_from(self, saved: Mapping[str, Any], path: Path) -> list[str]:
+        """How these settings differ from those read from `path`, in words."""
+        before, now = dict(saved), self.values
+        if (found := before.pop("format", 1)) != _FORMAT:
+            raise ConfigError(f"{path} has format {found}; this rlserve reads format {_FORMAT}", "out")
+        if Path(str(before.get("model"))).expanduser().resolve() == self._model.resolve():
+            before["model"] = now["model"]  # the same folder, by another path
+        changes = [f"{key} was {value}, now {now.get(key)}" for key, value in before.items() if value != now.get(key)]
+        # A setting that the file lacks was added to rlserve since, and its default is what the run did.
+        added = [key for key in now if key in self._not_default and key not in before]
+        return changes + [f"{key} was unset, now {now[key]}" for key in added]
+
+
+def held_out_fingerprint(curriculum: Curriculum) -> str:
+    return fingerprint([[row.prompt, row.negative_prompt, row.metadata, *row.digests] for row in curriculum.held_out])
+
+
+def _rewards(config: TrainConfig) -> str | dict[str, Any]:
+    """Each reward's spec and weight. Whether the trainer or its service computes it makes no difference."""
+    if isinstance(config.reward, str):
+        return redact(config.as_written(config.reward))
+    specs = {name: redact(config.as_written(spec)) for name, spec in config.reward_specs.items()}
+    return {name: {"spec": specs.get(name), "weight": entry.weight} for name, entry in config.rewards.items()}
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        yield from flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+
+
+def choose_revision(config: TrainConfig, out: Path) -> str | None:
+    """The commit to train on: the one that the run in `out` began with, else a running service's, else the Hub's."""
+    record = _read_record(out / _MODEL_RECORD)
+    if record.get("asked") == [config.model, config.revision]:
+        return resolve_revision(config.model, record["revision"])
+    revision = resolve_revision(config.model, config.revision)
+    if revision is not None and config.revision is None and config.connect:
+        with rlserve.connect(config.connect, name=config.application) as client:
+            return client.status()["revision"] if client.model == config.model else revision
+    return revision
+
+
+def record_base(config: TrainConfig, revision: str | None, model: Any, out: Path, resuming: bool) -> None:
+    """Notes the run's base weights, and refuses to resume on others, as when a folder has been overwritten."""
+    checksum = base_checksum(model, "bfloat16")  # the same whether they were loaded in float32 or bfloat16
+    if resuming and _read_record(out / _MODEL_RECORD).get("checksum", checksum) != checksum:
+        raise ConfigError(
+            f"the run in {out} began on other base weights than {config.model} holds now: restore those, "
+            "or choose another --out",
+            "model",
+        )
+    record = {"asked": [config.model, config.revision], "revision": revision, "checksum": checksum}
+    write_file(out / _MODEL_RECORD, json.dumps(record, indent=2).encode(), durable=True)
+
+
+def changed_rewards(digests: Mapping[str, str], out: Path, allowed: bool) -> list[str]:
+    """The names of the rewards whose digests differ from the run's. Unless that is `allowed`, any is an error."""
+    recorded = _read_record(out / _REWARD_RECORD)
+    changed = [name for name, digest in digests.items() if recorded.get(name, digest) != digest]
+    if changed and not allowed:
+        raise ConfigError(
+            f"the code or model of {', '.join(map(repr, changed))} has changed since the run in {out} began, so its "
+            "scores can't be compared with the earlier ones. Restore the reward, choose another --out, or add "
+            "allow_changed_reward=true to go on with the new one",
+            "reward",
+        )
+    return changed
+
+
+def record_rewards(digests: Mapping[str, str], out: Path, resuming: bool) -> None:
+    """A reward whose replicas are down has no digest for the moment, and keeps its earlier one."""
+    earlier = _read_record(out / _REWARD_RECORD) if resuming else {}
+    write_file(out / _REWARD_RECORD, json.dumps({**earlier, **digests}, indent=2).encode(), durable=True)
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    """Gives an empty record for a run that began without this file."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, TypeError, ValueError) as error:
+        raise StorageError(f"{path} is damaged ({error}). Remove it to go on without its check") from None
+
+
+def _is_earlier(saved: Saved) -> bool:
+    """Whether an earlier release began the run. Its `run.json` has no fingerprint of the negative prompts."""
+    return bool(saved) and _NEGATIVES not in saved
+
+
+def with_its_clip_range(config: TrainConfig, saved: Saved) -> TrainConfig:
+    """A run of guard or awm that began with GRPO's clip range as its default keeps it."""
+    shared = UpdateSettings().clip_range
+    began_with_it = _is_earlier(saved) and saved.get("update.clip_range") == shared
+    return config.with_update_defaults({"clip_range": shared}) if began_with_it else config
+
+
+def read_curriculum(config: TrainConfig, saved: Saved) -> Curriculum:
+    """A run that has trained without its rows' negative prompts goes on without them."""
+    if not _is_earlier(saved):
+        return Curriculum(config)
+    without = Curriculum(config, row_negatives=False)
+    used = COLUMNS in saved and any("negative_prompt" in row.metadata for row in without.all_rows)
+    return Curriculum(config) if used else without
+
+
+def guidance_in_effect(config: TrainConfig, curriculum: Curriculum, profile: Profile, saved: Saved) -> dict[str, Any]:
+    """Overrides for guidance settings that had no effect when the run began, and that a new run applies or refuses."""
+    if not _is_earlier(saved):
+        return {}
+    rollout, settings = config.rollout, dict[str, Any]()
+    if (default := profile.defaults.get("true_cfg_scale")) is not None:
+        if curriculum.rows[0].negative_prompt is None and rollout.true_cfg_scale:
+            settings["true_cfg_scale"] = 1.0
+        elif rollout.true_cfg_scale is None and default <= 1:
+            settings["true_cfg_scale"] = default
+    if profile.ignores_guidance:
+        settings["guidance_scale"] = None
+    if rollout.guidance_scale is not None and rollout.guidance_scale <= 1:
+        settings["guidance_scale_2"] = None
+    return settings

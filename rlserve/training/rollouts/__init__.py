@@ -1,1 +1,0 @@
-"""What the trainer samples, and how it is rewarded."""

@@ -1,0 +1,321 @@
+"""A run's folder and its lines of progress. Only the first rank prints and writes, but any rank saves on a failure."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import math
+import shutil
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+import filelock
+import torch
+from PIL import Image
+from safetensors import SafetensorError
+
+import rlserve
+from rlserve.config import token_place
+from rlserve.diffusion.models import inspect_model
+from rlserve.errors import ConfigError, StorageError
+from rlserve.files import flush, make_folder, write_file
+from rlserve.lora import Adapter
+from rlserve.training import checkpoints, reports
+from rlserve.training.checkpoints import ADAPTER, EXPORT, WEIGHTS, AdapterFiles, FullWeightsFiles
+from rlserve.training.config import TrainConfig
+from rlserve.training.curriculum import Curriculum
+from rlserve.training.ranks import Ranks
+from rlserve.training.resuming import COLUMNS, SavedSettings, changed_rewards, record_base, record_rewards
+from rlserve.training.weight_copies import MovingAverage
+
+log = logging.getLogger("rlserve")
+SETTINGS, METRICS, EVALUATIONS, RESULT = "run.json", "metrics.jsonl", "evaluation.jsonl", "result.json"
+PLOT, GRID, SAMPLES = "reward.png", "before_after.png", "evaluation"
+EMA, CHECKPOINTS, BEST = "ema", "checkpoints", "best"
+
+
+def settings_so_far(out: Path) -> dict[str, Any]:
+    """The `run.json` of a run in `out` that has trained. Otherwise it is empty."""
+    trained = (out / METRICS).exists() or (out / CHECKPOINTS).exists()
+    return (_read_json(out / SETTINGS) if trained else None) or {}
+
+
+class Run:
+    def __init__(
+        self, config: TrainConfig, curriculum: Curriculum, out: Path, ranks: Ranks, start: Adapter | None = None
+    ) -> None:
+        self._config = config
+        self._out = out
+        self._ranks = ranks
+        self._settings = SavedSettings(config, curriculum, start)
+        self._rows_have_negatives = any(row.metadata.get("negative_prompt") for row in curriculum.rows)
+        self._lock = filelock.FileLock(self._out / ".lock", blocking=False)
+        self._metrics = reports.StepLog(self._out / METRICS)
+        self._evaluations = reports.StepLog(self._out / EVALUATIONS)
+        self._trackers = reports.Trackers()
+        self._last_finished: checkpoints.Snapshot | None = None
+        self.start = 0
+        self.finished = False
+
+    def __enter__(self) -> Run:
+        try:
+            self.start, self.finished = self._ranks.on_first(self._open)
+        except BaseException:
+            self._lock.release()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+        self._trackers.close()
+
+    def _open(self) -> tuple[int, bool]:
+        out, steps = self._out, self._config.steps
+        with self._writing():
+            make_folder(out)
+            try:
+                self._lock.acquire()
+            except filelock.Timeout:
+                raise ConfigError(f"another run is writing to {out}: choose another --out", "out") from None
+            outputs: tuple[str, ...] = METRICS, CHECKPOINTS, ADAPTER, EXPORT, PLOT, GRID, RESULT
+            if not (out / SETTINGS).exists():  # an attempt that failed in its first step leaves no more than these
+                outputs += (EVALUATIONS, SAMPLES, BEST) if self._config.evaluation else ()
+                outputs += (EMA,) if self._config.ema else ()
+                outputs += (WEIGHTS,) if self._config.full else ()
+            if held := [name for name in outputs if (out / name).exists()]:
+                self._check_same_run(held[0])
+            else:
+                self._settings.write(out / SETTINGS)
+            start = max(checkpoints.saved(out / CHECKPOINTS), default=0)
+        if start > steps:
+            raise ConfigError(f"the run in {out} is at step {start}, past steps: {steps}. Choose another --out", "out")
+        has_result = _read_json(out / RESULT) is not None
+        if has_result and start == 0:
+            raise ConfigError(f"{out} holds a finished run without its checkpoints: choose another --out", "out")
+        if finished := start == steps and has_result:
+            self.say(f"The run in {out} has finished its {steps} steps. Raise `steps`, or choose another --out.")
+        return start, finished
+
+    def _check_same_run(self, held: str) -> None:
+        if (before := _read_json(self._out / SETTINGS)) is None:
+            raise ConfigError(f"{self._out} holds {held} but no {SETTINGS}: choose another --out", "out")
+        if changes := self._settings.changes_from(before, self._out / SETTINGS):
+            listed = "; ".join(changes[:4])
+            raise ConfigError(f"{self._out} holds a run with other settings ({listed}): choose another --out", "out")
+        if "format" not in before and self._config.update.kl and self._config.rollout.sampler != "sde":
+            self.say(
+                "This run began under an rlserve that multiplied the KL by the step's length for every sampler. "
+                "Unless its sampler is sde, update.kl weighs more from here on."
+            )
+        if COLUMNS not in before and self._rows_have_negatives:
+            self.say("This run began under an rlserve that ignored the rows' negative_prompt. It still does.")
+
+    def restore(
+        self, model: Any, optimizer: torch.optim.Optimizer, averages: Mapping[str, MovingAverage], revision: str | None
+    ) -> None:
+        """Loads the newest checkpoint into these, and remembers them for the checkpoints to come."""
+        table = inspect_model(self._config.model, revision)[1]  # read now, so that saving needs none of its files
+        self._files: AdapterFiles | FullWeightsFiles
+        if self._config.full:
+            self._files = FullWeightsFiles(model, optimizer, averages, str(table.denoiser))
+        else:
+            self._files = AdapterFiles(model, optimizer, averages, table)
+
+        def record() -> None:
+            with self._writing():
+                record_base(self._config, revision, model, self._out, resuming=self.start > 0)
+
+        self._ranks.on_first(record)
+        if self.start:
+            path = checkpoints.saved(self._out / CHECKPOINTS).get(self.start)
+            if path is None:
+                raise ConfigError(f"rank {self._ranks.index} can't see {self._out}: all ranks must share it", "out")
+            self._files.load(path)
+            self.say(f"Resuming from {path}")
+
+    def check_rewards(self, digests: Mapping[str, str]) -> list[str]:
+        """Refuses a reward that has changed since the checkpoint, or gives its name if the user allows that."""
+        return changed_rewards(digests, self._out, self._config.allow_changed_reward) if self.start else []
+
+    def begin(self, client: rlserve.Client, reward_digests: Mapping[str, str]) -> None:
+        """Call it once the job is sure to run. Until then, an earlier attempt's logs and results aren't touched."""
+        self.say(f"Service    {client.url}")
+        self.say(f"Live page  {client.url.rstrip('/')}/")
+        if client.dashboard_url:
+            self.say(f"Dashboard  {client.dashboard_url} (its token is in {token_place()})")
+        changed = self._ranks.on_first(lambda: self.check_rewards(reward_digests))
+        if self._ranks.first:
+            with self._writing():
+                self._rewind()
+                if changed:
+                    self.say(f"From step {self.start + 1} on, the run has a changed reward: {', '.join(changed)}")
+                    self._set_best_aside()
+                record_rewards(reward_digests, self._out, resuming=self.start > 0)
+            self._trackers.start(self._config.trackers, self._out, self._settings.values, self.start and self.start + 1)
+
+    def _set_best_aside(self) -> None:
+        """The best checkpoint's held-out reward can't be compared with those of a changed reward."""
+        best, aside = self._out / BEST, self._out / f"{BEST}-until-step-{self.start:06d}"
+        if aside.exists():  # the reward has changed twice at this step; the checkpoint still has those weights
+            shutil.rmtree(best, ignore_errors=True)
+        elif best.exists():
+            best.rename(aside)
+            self.say(f"The best checkpoint under the earlier reward is in {aside}")
+
+    def _rewind(self) -> None:
+        """Steps after the checkpoint will run again, so their lines are set aside."""
+        (self._out / RESULT).unlink(missing_ok=True)
+        if count := self._metrics.rewind(self.start):
+            self.say(f"No checkpoint holds the last {count} steps. They run again; see {self._metrics.discarded}")
+        if self._config.evaluation:
+            # Before its first step a run may change any setting, so an evaluation of step 0 may be of another job.
+            self._evaluations.rewind(self.start or -1)
+            if self.start == 0 and (untrained := checkpoints.saved(self._out / BEST).get(0)):
+                checkpoints.discard(untrained)
+
+    @contextlib.contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        """Whatever ends the block early, the last finished step is checkpointed before the error goes on.
+
+        Any rank does this, since all hold the same weights, and the first may be stuck waiting for the one that failed.
+        """
+        try:
+            yield
+        except BaseException:
+            try:
+                self._save()
+            except KeyboardInterrupt:  # a launcher signals every rank when one ends, perhaps during this save
+                self._save()
+            except StorageError as error:  # the first error is the one to raise
+                log.error("the steps since the last checkpoint are lost: %s", error)
+            if self._ranks.first:
+                _print(self._what_is_saved(), sys.stderr)  # Ctrl-C also ends a `tee` that reads the standard output
+            raise
+
+    def _what_is_saved(self) -> str:
+        found = checkpoints.saved(self._out / CHECKPOINTS)
+        if not found:
+            return "The run has no checkpoint yet, so the same command starts it again."
+        return f"Step {max(found)} is saved in {found[max(found)]}. Run the same command to resume from it."
+
+    def _save(self) -> None:
+        if (snapshot := self._last_finished) is None:
+            return
+        folder = self._out / CHECKPOINTS
+        with self._writing(), filelock.FileLock(self._out / ".checkpoints.lock"):  # ranks may fail together
+            if snapshot.step > max(checkpoints.saved(folder), default=0):
+                if not snapshot.is_current():
+                    raise StorageError("the optimiser had already changed the full weights")
+                flush(self._out / METRICS)  # a checkpoint's steps don't run again, so their lines must last
+                snapshot.save(folder, self._config.checkpoint.keep)
+
+    def record(self, metrics: dict[str, Any]) -> None:
+        """Every rank calls this when a step has finished."""
+        step, config = metrics["step"], self._config
+        snapshot = self._files.snapshot(step)  # for a failure in the next step
+        self._ranks.on_first(lambda: self._report(metrics))
+        self._last_finished = snapshot
+        if self._ranks.first:
+            self._trackers.log("train", metrics)
+            if step % config.checkpoint.every == 0 or step == config.steps:
+                self._save()
+                with self._writing():
+                    self._plot()
+
+    def _report(self, metrics: dict[str, Any]) -> None:
+        step, config = metrics["step"], self._config
+        gap = f"log-prob gap {metrics['log_prob_gap']:.1e}  " if "log_prob_gap" in metrics else ""
+        unscored = f"unscored {metrics['unscored']}  " if metrics.get("unscored") else ""
+        phases = ", ".join(f"{phase} {seconds:.2f}" for phase, seconds in metrics.get("phase_seconds", {}).items())
+        self.say(
+            f"step {step:{len(str(config.steps))}}/{config.steps}  reward {metrics['reward']:7.3f}  "
+            f"{unscored}version {metrics['version']:<3} {gap}publish {metrics['publish_seconds']:.2f} s  "
+            f"rollout {metrics['rollout_seconds']:.1f} s  scoring {metrics['reward_seconds']:.1f} s  "
+            f"update {metrics['update_seconds']:.1f} s" + (f"  (a group: {phases} s)" if phases else "")
+        )
+        with self._writing():
+            self._metrics.append(metrics)
+
+    def _plot(self) -> None:
+        reward = self._config.reward
+        title = self._settings.values["reward"] if isinstance(reward, str) else ", ".join(reward)
+        reports.plot_rewards(self._metrics.records, self._evaluations.records, title, self._out / PLOT)
+
+    def has_evaluation(self, step: int) -> bool:
+        return any(record["step"] == step for record in self._evaluations.records)
+
+    def record_evaluation(self, record: dict[str, Any], images: Sequence[reports.Sample]) -> None:
+        """The first rank calls this, while the model holds the weights of the record's step."""
+        step, reward = record["step"], record["reward"]
+        unscored = f", without {record['unscored']} unscored samples" if record.get("unscored") else ""
+        self.say(f"Held-out reward after {step} steps: {reward:.3f}{unscored}")
+        with self._writing():
+            best = checkpoints.best(self._out / BEST)
+            if (best is None or reward > best[0]) and step not in checkpoints.saved(self._out / BEST):
+                self._files.snapshot(step).save(self._out / BEST, keep=1, reward=reward)
+            (self._out / SAMPLES).mkdir(exist_ok=True)
+            caption = f"After {step} steps: held-out reward {reward:.3f}"
+            sheet = reports.draw_grid({caption: images}, self._out / SAMPLES / f"step-{step:06d}.png")
+            self._evaluations.append(record)  # last, since a step with a line isn't evaluated again
+        self._trackers.log("evaluation", record)
+        self._trackers.log_image("evaluation/samples", sheet, step)
+
+    def finish(
+        self,
+        before: rlserve.Batch,
+        after: rlserve.Batch,
+        first: float,
+        last: float,
+        inputs: Sequence[Sequence[Image.Image]] = (),
+    ) -> None:
+        """`first` and `last` are the mean rewards of the two batches, and `inputs` each sample's input images.
+
+        The rewards are NaN if no sample was scored in both.
+        """
+        out, steps = self._out, self._config.steps
+        result: dict[str, Any] = {"steps": steps, "digest": after.digest, "reward_before": None, "reward_after": None}
+        if not math.isnan(first):
+            result |= {"reward_before": first, "reward_after": last}
+        written = [GRID, PLOT, METRICS]
+        with self._writing():
+            written += self._files.write_result(out, self.say)
+            if self._config.ema:
+                self._files.write_ema(out / EMA)
+                written.append(f"{EMA}/")
+            if self._config.evaluation and (best := checkpoints.best(out / BEST)):
+                result["best"] = f"{BEST}/{best[1].name}"
+                written += [EVALUATIONS, f"{result['best']}/"]
+            self._plot()
+            rows = {f"Before: reward {first:.3f}": before.pil(), f"After {steps} steps: reward {last:.3f}": after.pil()}
+            reports.draw_grid(rows, out / GRID, inputs)
+            write_file(out / RESULT, (json.dumps(result, indent=2) + "\n").encode(), durable=True)
+        kind = "images" if before.videos is None else "videos"
+        self.say(f"Reward on {len(before)} {kind} from fixed seeds: {first:.3f} before, {last:.3f} after")
+        self.say(f"Results in {out}: {', '.join(written)}")
+
+    def say(self, line: str) -> None:
+        if self._ranks.first:
+            _print(line, sys.stdout)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            raise StorageError(f"can't write to {self._out}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _read_json(path: Path) -> dict[str, Any] | None:
+    """None for a file that is missing, or that a crash left empty or cut short."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def _print(line: str, stream: TextIO) -> None:
+    with contextlib.suppress(OSError):  # a job that was told to outlive its terminal goes on without it
+        print(line, file=stream, flush=True)

@@ -1,0 +1,215 @@
+"""The sections of a training config that all algorithms share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from rlserve.config import Strict
+from rlserve.diffusion.settings import ImageOptions, RolloutOptions
+from rlserve.training.windows import random_window, sliding_window
+
+POLICY = "default"  # PEFT's name for the adapter that a job trains
+DenoiserNames = Annotated[tuple[Literal["transformer", "transformer_2"], ...], Field(min_length=1)]
+
+
+class LoraSettings(Strict):
+    rank: int = Field(default=32, ge=1)
+    alpha: float = Field(default=64, gt=0)
+    targets: Annotated[tuple[str, ...], Field(min_length=1)] = ("to_q", "to_k", "to_v", "to_out.0")
+    """The endings of the adapted layers' names."""
+    modules_to_save: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """The endings of the names of modules that are trained whole, beside the branches."""
+    init: Literal["gaussian", "kaiming"] = "gaussian"
+    """How A starts. B starts at zero."""
+    denoisers: DenoiserNames | None = None
+    """Where a model has two, those that get an adapter. By default both."""
+    start_from: Path | None = None
+    """An adapter to go on training, in any format that can be published. It brings its own ranks and layers."""
+    under: Path | None = None
+    """A frozen adapter to train on top of, such as a distillation. The KL is then to the model with it."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> LoraSettings:
+        if self.start_from is not None and self.under is not None:
+            raise ValueError("give under or start_from, not both")
+        if self.start_from is not None and (others := sorted(self.model_fields_set - {"start_from"})):
+            raise ValueError(f"the adapter in start_from decides {others[0]}, so leave that out")
+        if self.under is not None and self.modules_to_save:
+            raise ValueError("give under or modules_to_save, not both")
+        return self
+
+
+class WeightedReward(Strict):
+    spec: str | None = Field(default=None, min_length=1)
+    """Without one, this is the service's reward of the same name."""
+    weight: float = 1.0
+    replicas: int | None = None
+    """With this or any setting below, the job's own service computes the reward. The service validates them."""
+    gpus: float | None = None
+    batch_size: int | None = None
+    timeout: float | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> WeightedReward:
+        if self.spec is None and self.deployment:
+            raise ValueError(f"{next(iter(self.deployment))} needs a spec beside it")
+        return self
+
+    @property
+    def deployment(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"spec", "weight"}, exclude_none=True)
+
+    @property
+    def served(self) -> bool:
+        return self.spec is None or bool(self.deployment)
+
+
+class WindowSchedule(Strict):
+    kind: Literal["sliding", "random"]
+    size: int = Field(ge=1)
+    start: int = Field(default=0, ge=0)
+    stop: int | None = Field(default=None, ge=1)
+    """Windows lie in range(start, stop). By default that leaves out only the last step."""
+    every: int = Field(default=25, ge=1)
+    """Training steps after which a sliding window moves."""
+    stride: int = Field(default=1, ge=1)
+
+    def within(self, steps: int) -> range:
+        return range(self.start, self.stop or steps - 1)
+
+
+class RolloutSettings(RolloutOptions):
+    """It also inherits every sampling setting, and passes those to `rollout` unchanged."""
+
+    groups: int = Field(default=8, ge=1)
+    """Prompts in a training step, over all ranks."""
+    n: int = Field(default=8, ge=2)
+    """Samples for each prompt. With `branches`, their product."""
+    steps: int = Field(default=10, ge=2)
+    """Denoising steps. With `sigmas`, their number."""
+    window: Annotated[tuple[int, ...], Field(min_length=1)] | None = None
+    """The steps that are stochastic and trained on. By default all but the last."""
+    window_schedule: WindowSchedule | None = None
+    ending_steps: int | None = Field(default=None, ge=1)
+    """Fewer and longer steps in place of those after the window. Evaluation and the grid take all steps."""
+    staleness: int = Field(default=0, ge=0, le=16)
+    """How many steps ahead sampling runs, beside the update."""
+    negative_prompt: str | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> RolloutSettings:
+        if self.sigmas is not None:
+            self._derive("steps", len(self.sigmas) - (self.sigmas[-1] == 0), "sigmas")
+        if self.branches is not None:
+            if self.branches[0] < 2 or min(self.branches) < 1:
+                raise ValueError("branches: the first must be at least 2, to compare with, and the others at least 1")
+            self._derive("n", math.prod(self.branches), "branches")
+        if (schedule := self.window_schedule) is not None:
+            if self.window is not None:
+                raise ValueError("give window or window_schedule, not both")
+            if (schedule.stop or 0) > self.steps:
+                raise ValueError(f"window_schedule.stop is {schedule.stop}, past the {self.steps} steps")
+            if schedule.kind == "random" and {"every", "stride"} & schedule.model_fields_set:
+                raise ValueError("window_schedule: every and stride are for a sliding window")
+            sliding_window(0, size=schedule.size, within=schedule.within(self.steps))
+        if self.ending_steps is not None:
+            self._check_ending(self.ending_steps)
+        return self
+
+    def _derive(self, name: str, value: int, source: str) -> None:
+        if name in self.model_fields_set and getattr(self, name) != value:
+            raise ValueError(f"{name} is {getattr(self, name)}, but {source} make {value}: leave {name} out")
+        if value < 2:
+            raise ValueError(f"{source} must make at least 2 {name}")
+        object.__setattr__(self, name, value)
+
+    def _check_ending(self, ending_steps: int) -> None:
+        if ending_steps >= (remaining := self.steps - self.window_end(0)):
+            schedule = self.window_schedule
+            earlier = "window_schedule.stop" if schedule and schedule.kind == "random" else "the window"
+            raise ValueError(
+                f"ending_steps is {ending_steps}, which shortens nothing: the window leaves {max(remaining, 0)} of "
+                f"the {self.steps} steps. Lower it, or move {earlier} to earlier steps"
+            )
+
+    def window_at(self, step: int, group_seeds: Sequence[int]) -> Any:
+        """The argument `window=` of a training step."""
+        if (schedule := self.window_schedule) is None:
+            return self.window
+        within = schedule.within(self.steps)
+        if schedule.kind == "random":
+            return [random_window(seed, size=schedule.size, within=within) for seed in group_seeds]
+        return sliding_window(step, size=schedule.size, within=within, every=schedule.every, stride=schedule.stride)
+
+    def window_end(self, step: int) -> int:
+        """The first denoising step after a training step's window.
+
+        With random windows it is the first after every possible window, since all groups of a batch have one schedule.
+        """
+        if self.window_schedule and self.window_schedule.kind == "random":
+            return self.window_schedule.within(self.steps).stop
+        return max(self.window_at(step, ()) or range(self.steps - 1)) + 1
+
+    def image_options(self) -> dict[str, Any]:
+        """The arguments that training and the grid have in common."""
+        return self.model_dump(include={*ImageOptions.model_fields, "negative_prompt"})
+
+
+class UpdateSettings(Strict):
+    learning_rate: float = Field(default=3e-4, gt=0)
+    """For full weights, the default is 1e-5."""
+    weight_decay: float = Field(default=1e-4, ge=0)
+    max_grad_norm: float = Field(default=1.0, gt=0)
+    clip_range: float = Field(default=1e-4, gt=0)
+    """For guard the default is 2e-6, and for awm 1."""
+    max_advantage: float = Field(default=5.0, gt=0)
+    advantage_std: Literal["group", "batch"] = "group"
+    """Whose standard deviation scales the advantages: each group's, or that of the whole step's rewards."""
+    normalize_rewards: Literal["together", "separately"] = "together"
+    """Whether advantages come from the rewards' weighted sum, or are the weighted sum of each one's advantages."""
+    kl: float = Field(default=0.0, ge=0)
+    """The weight of the KL to the base model, on Flow-GRPO's scale."""
+    minibatches: int = Field(default=1, ge=1)
+    """Optimiser steps for each rollout."""
+    micro_batch_size: int = Field(default=8, ge=1)
+    """Samples in a forward pass."""
+    step_fraction: float = Field(default=1.0, gt=0, le=1)
+    """The share of the window's steps, or of `noise_steps`, that is trained on, drawn anew for each micro-batch."""
+    noise_steps: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1)] | None = None
+    """For nft and awm: the denoising steps at whose noise levels they train. By default all."""
+    guidance_scale: float | None = Field(default=None, ge=0, le=1000)
+    """For nft, awm and dpo: the guidance of the trained prediction. By default the rollout's."""
+    gradient_checkpointing: bool = False
+
+
+class EmaSettings(Strict):
+    decay: float = Field(default=0.9, gt=0, lt=1)
+    """The share of the average that stays at each training step."""
+    name: str | None = None
+    """Its name on the service. By default the adapter's, with -ema."""
+
+
+class EvaluationSettings(Strict):
+    prompts: Path | None = None
+    """Held-out prompts, relative to the config file. An unconditional model needs none."""
+    every: int = Field(default=10, ge=1)
+    n: int = Field(default=1, ge=1)
+    """Samples for each prompt."""
+    steps: int | None = Field(default=None, ge=1)
+    """Denoising steps. By default the rollout's."""
+
+
+class GridSettings(Strict):
+    images: int = Field(default=8, ge=1, le=64)
+    steps: int | None = Field(default=None, ge=1)
+    """Denoising steps. By default the rollout's."""
+
+
+class CheckpointSettings(Strict):
+    every: int = Field(default=10, ge=1)
+    keep: int = Field(default=2, ge=1)

@@ -1,0 +1,180 @@
+"""What a job does with its service besides sampling: starting or joining it, publishing, and letting it sleep."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+import rlserve
+from rlserve import devices
+from rlserve.diffusion.models import check_same_weights
+from rlserve.lora import Adapter
+from rlserve.protocol.credentials import caller_name
+from rlserve.training.algorithms.base import Algorithm
+from rlserve.training.config import TrainConfig
+from rlserve.training.model import dtype_of
+from rlserve.training.ranks import Ranks
+from rlserve.training.sections import POLICY
+
+
+@contextlib.contextmanager
+def open_service(config: TrainConfig, ranks: Ranks) -> Iterator[rlserve.Client]:
+    """Every rank gets a client. A service of the job's own is the first rank's, and the others reach it by HTTP."""
+    with contextlib.ExitStack() as stack:
+        own = None
+
+        def launch() -> str:
+            nonlocal own
+            settings: dict[str, Any] = {"port": 0, "dtype": dtype_of(config)}
+            settings |= {"revision": config.revision, "variant": config.variant, **config.service_settings()}
+            own = stack.enter_context(rlserve.launch(config.model, **settings))
+            return own.url
+
+        address, key = config.connect or ranks.on_first(launch), config.service.get("api_key")
+        caller = ranks.on_first(caller_name)  # all ranks share one fair part of the service
+        client = own or stack.enter_context(
+            rlserve.connect(address, name=config.application, api_key=key, caller=caller)
+        )
+        if config.connect:
+            ranks.on_first(lambda: _check_weights(config, client.status()))
+        yield client
+
+
+def _check_weights(config: TrainConfig, status: Mapping[str, Any]) -> None:
+    """The parity check would find only another denoiser. This also finds other text encoders or another VAE."""
+    ours = {"model": config.model, "revision": config.revision, "variant": config.variant}
+    same_commit = config.revision is not None and all(status.get(key) == value for key, value in ours.items())
+    if status["weights_digest"] and not same_commit:  # the check would download the text encoders
+        check_same_weights(status, config.model, config.revision, config.variant)
+
+
+def scratch_name(config: TrainConfig) -> str:
+    """The name under which weights are published only to be evaluated."""
+    return f"{config.name}-evaluated"
+
+
+def under_name(config: TrainConfig) -> str:
+    return f"{config.name}-under"
+
+
+class Stacked:
+    """A policy on top of a frozen adapter, with as much of `Policy` as a job uses."""
+
+    def __init__(self, client: rlserve.Client, under: rlserve.Policy, policy: rlserve.Policy) -> None:
+        self.name = policy.name
+        self.digest = policy.digest
+        self.rollout = partial(client.rollout, lora=[under, policy])
+        self.stream = partial(client.stream, lora=[under, policy])
+
+
+JobPolicy = rlserve.Policy | Stacked
+
+
+class WeightSync:
+    """Publishes the job's weights: those to sample from, the EMA, a frozen adapter, and the result."""
+
+    def __init__(self, client: rlserve.Client, algorithm: Algorithm, config: TrainConfig, ranks: Ranks) -> None:
+        self._client = client
+        self._algorithm = algorithm
+        self._config = config
+        self._ranks = ranks
+        self._published: dict[str, rlserve.Policy] = {}  # the newest of each name, on the first rank
+        self._trained: rlserve.Policy | None = None  # the trained weights, if they are on the service
+        self.under: rlserve.Policy | None = None
+
+    def publish_under(self, adapter: Adapter) -> None:
+        """Every rank calls this, before any other method."""
+        name = under_name(self._config)
+        self._ranks.on_first(lambda: self._client.publish(name, adapter, keep=1))
+        self.under = self._client.policy(name)
+
+    def stacked(self, policy: rlserve.Policy) -> JobPolicy:
+        return policy if self.under is None else Stacked(self._client, self.under, policy)
+
+    def publish_for_rollouts(self, step: int) -> rlserve.Policy:
+        """Every rank calls this."""
+
+        def publish() -> rlserve.Policy:
+            if not self._config.full:  # an EMA of full weights is large, so it is sent only when it is evaluated
+                self._publish_ema(step)
+            with self._algorithm.sampling_weights():
+                # Rollouts that were started ahead still need their versions, so those are kept.
+                policy = self._publish(self._config.name, step, keep=self._config.rollout.staleness + 1)
+            self._trained = None if self._algorithm.sampling_average else policy
+            return policy
+
+        policy = self._ranks.on_first(publish)
+        return policy if self._ranks.first else self._client.policy(self._config.name)
+
+    def publish_result(self, step: int) -> rlserve.Policy:
+        """Leaves the trained weights under the job's name, whichever weights sampled."""
+        self._publish_ema(step, result=True)
+        self._trained = self._client.publish(self._config.name, **self._source(), step=step, keep=1)
+        return self._trained
+
+    def evaluated(self, step: int) -> rlserve.Policy:
+        """The EMA if there is one, and otherwise the trained weights."""
+        if self._config.ema:
+            ema = self._published.get(self._config.ema_name)
+            if ema is None or ema.step != step:
+                self._publish_ema(step)
+            return self._published[self._config.ema_name]
+        return self._trained or self._publish(scratch_name(self._config), step, keep=1)
+
+    def _publish_ema(self, step: int, result: bool = False) -> None:
+        if self._config.ema:
+            with self._algorithm.averages["ema"].applied():
+                self._publish(self._config.ema_name, step, keep=1, result=result)
+
+    def _publish(self, name: str, step: int, keep: int, result: bool = False) -> rlserve.Policy:
+        previous = self._published.get(name)
+        # `if_version` notices another job on this name, and keeps a resumed job from being taken for a late rank.
+        expected = previous.version if previous else self._newest_version(name)
+        options: dict[str, Any] = self._source() | ({} if self._config.durable or result else {"durable": False})
+        self._published[name] = self._client.publish(name, **options, step=step, keep=keep, if_version=expected)
+        return self._published[name]
+
+    def _newest_version(self, name: str) -> int:
+        return next((each["version"] for each in self._client.status()["adapters"] if each["name"] == name), 0)
+
+    def _source(self) -> dict[str, Any]:
+        """The arguments of `publish` that say what to send. A denoiser that isn't trained isn't sent."""
+        model, chosen = self._algorithm.model, self._config.denoisers
+        if not self._config.full:
+            return {"source": model, "adapter_name": POLICY}
+        if frozen := [name for name in model if name not in chosen] if chosen else None:
+            return {
+                "source": {name: model[name] for name in model if name not in frozen},
+                "full": True,
+                "frozen": frozen,
+            }
+        return {"source": model, "full": True}
+
+
+def should_sleep(config: TrainConfig, device: torch.device) -> bool:
+    """By default it does if the job starts it on this machine, since it then takes the same GPUs as the ranks."""
+    if config.sleep is not None:
+        return config.sleep
+    service = config.serve_config()
+    on_this_machine = config.connect is None and service.address is None
+    shares_gpus = devices.is_accelerator(device) and on_this_machine and service.gpus_per_replica != 0
+    return shares_gpus and not config.rollout.staleness
+
+
+@contextlib.contextmanager
+def asleep(client: rlserve.Client, ranks: Ranks, outlives_job: bool) -> Iterator[None]:
+    """The trainer has the GPUs inside this block. Every rank must have finished sampling."""
+    try:
+        ranks.on_first(client.sleep)
+        yield
+    except BaseException:
+        if outlives_job:  # any rank does this, since the first may be stuck waiting for the one that failed
+            devices.empty_cache(ranks.device)
+            with contextlib.suppress(rlserve.RLServeError):  # the first error is the one to raise
+                client.wake(timeout=60)
+        raise
+    devices.empty_cache(ranks.device)  # torch would otherwise keep the activations' memory from the replicas
+    ranks.wait_for_all()
+    ranks.on_first(client.wake)
