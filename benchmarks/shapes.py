@@ -29,8 +29,8 @@ from rlserve.files import replacing
 from rlserve.training import loop
 from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.config import TrainConfig, load_config
-from rlserve.training.rollouts.curriculum import Curriculum
-from rlserve.training.rollouts.evaluation import evaluate
+from rlserve.training.curriculum import Curriculum
+from rlserve.training.rollouts import evaluate
 from tests.local import Local
 from tests.training.local_service import LocalClient
 

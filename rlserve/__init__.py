@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from rlserve.client.connecting import connect, connect_async, launch, launch_async
     from rlserve.client.policy import Policy
     from rlserve.diffusion.batch import Batch
+    from rlserve.training.advantages import tree_advantages
     from rlserve.training.parity import check_parity
     from rlserve.training.score import predict, score
-    from rlserve.training.tree_advantages import tree_advantages
     from rlserve.training.windows import random_window, sliding_window
 
 _imported_at = time.monotonic()  # for `client.publishes._running_for`
@@ -30,7 +30,7 @@ _HOMES = {
     "diffusion.batch": ("Batch",),
     "training.parity": ("check_parity",),
     "training.score": ("predict", "score"),
-    "training.tree_advantages": ("tree_advantages",),
+    "training.advantages": ("tree_advantages",),
     "training.windows": ("random_window", "sliding_window"),
 }
 

@@ -13,7 +13,7 @@ from rlserve.config import GiB, MiB
 from rlserve.diffusion.loading.memory import lora_values, weigh
 from rlserve.diffusion.models import inspect_model, load_family
 from rlserve.training.config import load_config
-from rlserve.training.setup import build_model
+from rlserve.training.model import build_model
 from tests import toys
 from tests.deployment import architectures
 from tests.deployment.test_configs import serve_configs

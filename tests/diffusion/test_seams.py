@@ -15,7 +15,7 @@ from rlserve.engine import base
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.runtime import Scaled
 from rlserve.serving.http.image_body import ImageBody
-from rlserve.training.config import RolloutSettings
+from rlserve.training.sections import RolloutSettings
 from tests.diffusion.test_engine import watch
 from tests.local import Local
 from tests.service import QUICK, Reference, difference

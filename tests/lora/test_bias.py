@@ -7,7 +7,7 @@ from peft import PeftModel, get_peft_model_state_dict
 from rlserve.lora import DiffusionLoRAManager
 from rlserve.lora.formats import read_adapter, write_peft
 from rlserve.training.config import TrainConfig
-from rlserve.training.setup import build_model, read_start
+from rlserve.training.model import build_model, read_start
 from tests import toys
 from tests.lora.applied import assert_close, denoiser, run, trained
 from tests.training.jobs import settings

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 
 from rlserve.cli.status import render
 from rlserve.errors import RewardError
-from rlserve.training.rollouts.curriculum import Curriculum
+from rlserve.training.curriculum import Curriculum
 from tests.page.test_browser import fits_its_width
 from tests.service import QUICK, Reference, eventually, kill, replicas
 from tests.serving import steered_reward

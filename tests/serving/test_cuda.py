@@ -7,7 +7,7 @@ import ray
 import torch
 
 import rlserve
-from rlserve.training.grpo import train
+from rlserve.training.loop import train
 from tests.service import QUICK, Reference, Traffic, eventually, inside_worker, kill, whole
 from tests.training.jobs import job, metrics
 
