@@ -1,4 +1,4 @@
-"""The one count of work that the service has accepted and not yet answered."""
+"""Counts the work that the service has accepted and not yet answered, and refuses what would exceed the limits."""
 
 import contextlib
 import math
@@ -14,82 +14,10 @@ from rlserve.diffusion.plan import Plan
 from rlserve.errors import AsleepError, QueueFullError, RLServeError, TooLargeError
 from rlserve.protocol.replies import Incident
 
-# MERGED: Fairness at a full queue: among the refused, who gets the room that comes free.
-_GRACE = 2.0  # seconds that a caller may be later than its Retry-After, and still count as waiting
-_RETURN = 0.9  # a refusal this long after the first is a caller that came back, and not one more of a burst
-
-
-class _Refused(NamedTuple):
-    since: float
-    expires: float
-
-
-class _Reservation(NamedTuple):
-    request: Hashable
-    cost: dict[str, int]
-    since: float
-    renewed: float
-
-
-class Waitlist:
-    """Room is kept for the request that has waited longest, or smaller ones would always take it first.
-
-    A request is known again by its caller and its number of samples.
-    """
-
-    def __init__(self) -> None:
-        self._refused: LRUCache[Hashable, _Refused] = LRUCache(4096)
-        self._reservation: _Reservation | None = None
-        self._short: dict[str, float] = {}  # until when each waits: two of the callers that lack their equal part
-
-    def kept_from(self, request: Hashable, now: float) -> dict[str, int]:
-        """The room that this request may not take."""
-        kept = self._kept(now)
-        return {} if kept is None or kept.request == request else kept.cost
-
-    def has_room_kept(self, request: Hashable, now: float) -> bool:
-        return (kept := self._kept(now)) is not None and kept.request == request
-
-    def reserve(self, request: Hashable, cost: dict[str, int], now: float) -> bool:
-        """For a request that found no room. Gives whether it is kept for it now, so that it should be back soon."""
-        earlier, kept = self._refused.get(request), self._kept(now)
-        if earlier is None or earlier.expires < now or now - earlier.since < _RETURN:
-            return False
-        if kept is not None and (
-            now - kept.renewed < _RETURN if kept.request == request else kept.since <= earlier.since
-        ):
-            return False
-        self._reservation = _Reservation(request, cost, earlier.since, now)
-        return True
-
-    def refused(self, request: Hashable, retry_after: float, now: float) -> None:
-        earlier = self._refused.get(request)
-        if earlier is None or earlier.expires < now:
-            earlier = _Refused(now, now)
-        self._refused[request] = _Refused(earlier.since, max(earlier.expires, now + retry_after + _GRACE))
-
-    def admitted(self, request: Hashable) -> None:
-        self._refused.pop(request, None)
-        if self._reservation is not None and self._reservation.request == request:
-            self._reservation = None
-
-    def left_short(self, caller: str, retry_after: float, now: float) -> None:
-        """For a caller that was refused although it had less than its equal part."""
-        self._short[caller] = max(self._short.get(caller, -math.inf), now + retry_after + _GRACE)
-        if len(self._short) > 2:
-            del self._short[min(self._short, key=self._short.__getitem__)]
-
-    def short_callers(self, now: float) -> list[str]:
-        return [caller for caller, until in self._short.items() if until > now]
-
-    def _kept(self, now: float) -> _Reservation | None:
-        if self._reservation is not None and now > self._reservation.renewed + 1 + _GRACE:
-            self._reservation = None
-        return self._reservation
-
-
 _WINDOW = 60  # seconds over which throughput is averaged
-_LONGEST_WAIT = 30  # OpenAI's client ignores a Retry-After of over a minute
+_LONGEST_WAIT = 30  # seconds in a Retry-After. OpenAI's client ignores one of over a minute
+_GRACE = 2.0  # seconds that a caller may be later than its Retry-After, and still count as waiting
+_RETURN = 0.9  # a refusal this many seconds after the first is of a caller that came back, not of the same burst
 
 
 class Admission:
@@ -102,10 +30,11 @@ class Admission:
         self._answered: TTLCache[int, int] = TTLCache(_WINDOW + 1, _WINDOW)  # samples, by the second
         self._pace = 0.0  # seconds that a sample has lately added to the queue
         self._booked = 0.0  # the latest time that a Retry-After has named
-        self._waitlist = Waitlist()
+        self._waitlist = _Waitlist()
 
     @contextlib.contextmanager
     def admit(self, plan: Plan) -> Iterator[None]:
+        """Refuses the plan, or counts it as queued while the block runs and then records its outcome."""
         samples = len(plan)
         self.require_room_to_sample(samples, plan.nbytes, plan.caller)
         with self.admitted(samples, plan.nbytes, plan.caller):
@@ -133,6 +62,7 @@ class Admission:
             raise
 
     def require_room(self, samples: int, nbytes: int, caller: str = "") -> None:
+        """Refuses a request that doesn't fit, or that takes its caller past an equal part while others wait."""
         cost = {"samples": samples, "bytes": nbytes}
         for unit, limit in self._limits.items():
             if cost[unit] > limit:
@@ -161,7 +91,7 @@ class Admission:
         return None
 
     def _excess(self, caller: str, cost: dict[str, int], short: list[str]) -> str | None:
-        """Says so if this would take a caller past its equal part. Its first request never does."""
+        """The reason to refuse a request that would take its caller past an equal part. A first request never does."""
         if own := self.callers.get(caller):
             parts = len(self.callers) + any(each not in self.callers for each in short)
             for unit, limit in self._limits.items():
@@ -202,11 +132,12 @@ class Admission:
     def _note_answer(self, samples: int, began: float, length: int) -> None:
         now = time.monotonic()
         self._answered[int(now)] = self._answered.get(int(now), 0) + samples
-        # Little's law, which idle hours don't distort. One cold start hardly moves the average.
+        # By Little's law, pace = time in the queue / its length, which idle time doesn't distort. The moving average is
+        # slow enough that one cold start hardly changes it.
         self._pace += ((now - began) / length - self._pace) * samples / max(length, 16)
 
     def _next_turn(self, samples: int) -> int:
-        """Callers come back no faster than they could be served, so refusing them takes little from the rest."""
+        """Gives a Retry-After that spaces the refused callers out, so they return no faster than they can be served."""
         now = time.monotonic()
         wait = min(max(self._booked - now, 0) + samples * self._pace, _LONGEST_WAIT)
         self._booked = now + wait
@@ -214,3 +145,75 @@ class Admission:
 
     def samples_per_second(self) -> float:
         return sum(self._answered.get(second, 0) for second in list(self._answered)) / _WINDOW
+
+
+class _Refused(NamedTuple):
+    since: float
+    expires: float
+
+
+class _Reservation(NamedTuple):
+    request: Hashable
+    cost: dict[str, int]
+    since: float
+    renewed: float
+
+
+class _Waitlist:
+    """Decides which of the refused requests gets the room that comes free at a full queue.
+
+    Room is kept for the one that has waited longest, or smaller ones would always take it first. A refused request
+    isn't stored: when it comes back, it is recognised by its caller and its number of samples.
+    """
+
+    def __init__(self) -> None:
+        self._refused: LRUCache[Hashable, _Refused] = LRUCache(4096)
+        self._reservation: _Reservation | None = None
+        # Callers that lack their equal part, and until when each counts as waiting. Two are enough to tell any caller
+        # whether another one waits.
+        self._short: dict[str, float] = {}
+
+    def kept_from(self, request: Hashable, now: float) -> dict[str, int]:
+        """The room that this request may not take."""
+        kept = self._kept(now)
+        return {} if kept is None or kept.request == request else kept.cost
+
+    def has_room_kept(self, request: Hashable, now: float) -> bool:
+        return (kept := self._kept(now)) is not None and kept.request == request
+
+    def reserve(self, request: Hashable, cost: dict[str, int], now: float) -> bool:
+        """Keeps room for a refused request if it has waited longest. Gives whether it did."""
+        earlier, kept = self._refused.get(request), self._kept(now)
+        if earlier is None or earlier.expires < now or now - earlier.since < _RETURN:
+            return False
+        if kept is not None and (
+            now - kept.renewed < _RETURN if kept.request == request else kept.since <= earlier.since
+        ):
+            return False
+        self._reservation = _Reservation(request, cost, earlier.since, now)
+        return True
+
+    def refused(self, request: Hashable, retry_after: float, now: float) -> None:
+        earlier = self._refused.get(request)
+        if earlier is None or earlier.expires < now:
+            earlier = _Refused(now, now)
+        self._refused[request] = _Refused(earlier.since, max(earlier.expires, now + retry_after + _GRACE))
+
+    def admitted(self, request: Hashable) -> None:
+        self._refused.pop(request, None)
+        if self._reservation is not None and self._reservation.request == request:
+            self._reservation = None
+
+    def left_short(self, caller: str, retry_after: float, now: float) -> None:
+        """Notes a caller that was refused although it had less than its equal part."""
+        self._short[caller] = max(self._short.get(caller, -math.inf), now + retry_after + _GRACE)
+        if len(self._short) > 2:
+            del self._short[min(self._short, key=self._short.__getitem__)]
+
+    def short_callers(self, now: float) -> list[str]:
+        return [caller for caller, until in self._short.items() if until > now]
+
+    def _kept(self, now: float) -> _Reservation | None:
+        if self._reservation is not None and now > self._reservation.renewed + 1 + _GRACE:
+            self._reservation = None
+        return self._reservation

@@ -1,19 +1,17 @@
-"""The way in for requests, over HTTP and from Ray clients."""
+"""The ingress deployment. It sets up one gateway, and offers it both over HTTP and to Ray clients."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import ray
 from fastapi import FastAPI
 from ray import serve
 
 from rlserve.config import ServeConfig
-from rlserve.diffusion.request import ImageRequest
 from rlserve.protocol.api import IngressApi, PublisherApi, WorkerApi
-from rlserve.protocol.messages import LoraStack, ModelInfo, SampleReply
-from rlserve.protocol.replies import ServiceInfo, Status
-from rlserve.protocol.reward_inputs import ImageStack, RewardRequest
+from rlserve.protocol.messages import ModelInfo
+from rlserve.protocol.replies import ServiceInfo
 from rlserve.serving import rpc
 from rlserve.serving.access import Keys, check_exposure
 from rlserve.serving.gateway import Gateway
@@ -25,15 +23,6 @@ from rlserve.serving.rewards.caller import reward_callers
 from rlserve.waiting import spawn
 
 
-# MERGED: The ingress deployment: a shell that offers one gateway both over HTTP and to Ray clients.
-def url_of(host: str, port: int, route_prefix: str) -> str:
-    if host in ("0.0.0.0", "::"):
-        heads = (node for node in ray.nodes() if node["Alive"] and "node:__internal_head__" in node["Resources"])
-        host = next(heads)["NodeManagerAddress"]
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}{route_prefix.rstrip('/')}"
-
-
-@rpc.implements(IngressApi)
 class Ingress:
     async def __init__(  # type: ignore[misc]
         self,
@@ -55,13 +44,19 @@ class Ingress:
             model_info,
             rpc.stub(PublisherApi, direct(publisher)),
             rpc.stub(WorkerApi, workers),
-            lambda: routable_replicas(workers),
+            partial(routable_replicas, workers),
             reward_callers(config, rewards),
         )
+        # Ray clients call the gateway's own methods. They get errors as values, while the HTTP routes need them raised.
+        self.sample = rpc.returning_errors(self._gateway.sample)
+        self.reward = rpc.returning_errors(self._gateway.reward)
+        self.sleep = rpc.returning_errors(self._gateway.sleep)
+        self.wake = rpc.returning_errors(self._gateway.wake)
+        self.status = rpc.returning_errors(self._gateway.status)
         self._info = ServiceInfo(
             name=config.name,
             model=config.model,
-            url=url_of(host, port, config.route_prefix),
+            url=_url_of(host, port, config.route_prefix),
             session=session(),
             profile=asdict(model_info.profile),
             table=model_info.table.to_json(),
@@ -80,27 +75,13 @@ class Ingress:
     async def info(self) -> ServiceInfo:
         return self._info
 
-    async def sample(
-        self,
-        request: ImageRequest,
-        stack: LoraStack,
-        key: str,
-        timeout: float,
-        caller: str,
-        travels: Sequence[float] = (),
-    ) -> SampleReply:
-        return await self._gateway.sample(request, stack, key, timeout, caller, travels)
 
-    async def reward(
-        self, name: str, images: list[ImageStack], request: RewardRequest, timeout: float, caller: str = ""
-    ) -> list[float]:
-        return await self._gateway.reward(name, images, request, timeout, caller)
+def _url_of(host: str, port: int, route_prefix: str) -> str:
+    if host in ("0.0.0.0", "::"):
+        heads = (node for node in ray.nodes() if node["Alive"] and "node:__internal_head__" in node["Resources"])
+        host = next(heads)["NodeManagerAddress"]
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}{route_prefix.rstrip('/')}"
 
-    async def sleep(self, timeout: float) -> None:
-        await self._gateway.sleep(timeout)
 
-    async def wake(self, timeout: float) -> None:
-        await self._gateway.wake(timeout)
-
-    async def status(self) -> Status:
-        return await self._gateway.status()
+if TYPE_CHECKING:
+    _: type[IngressApi] = Ingress  # so that mypy checks it against the API

@@ -1,17 +1,15 @@
 """Adapters that a request names by path. They must lie under `lora_dirs`, and are published when they change."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from cachetools import LRUCache
 
+from rlserve.config import ServeConfig
 from rlserve.errors import ConflictError, ForbiddenError, GoneError, InvalidRequestError, NotFoundError, StorageError
 from rlserve.lora.formats import adapter_files
 from rlserve.lora.formats.locations import file_signature
@@ -20,15 +18,14 @@ from rlserve.protocol.messages import Admitted, Lora, PackedWeights
 from rlserve.protocol.versions import Version, check_name
 from rlserve.serving import rpc
 from rlserve.serving.uploads import uploaded
-
-if TYPE_CHECKING:
-    from rlserve.serving.gateway import Gateway
+from rlserve.waiting import retry, retry_change
+from rlserve.weights.value import Weights
 
 _SETTLE = 2.0  # seconds for which a file must be unchanged before its signature is trusted
 
 
 def allowed(path: str, roots: Sequence[Path]) -> Path:
-    """The path, once checked. Whether anything exists outside the roots is never revealed."""
+    """Finds the path under one of the roots. Its errors never reveal whether a file exists outside them."""
     real_roots = [Path(os.path.realpath(root)) for root in roots]
     if not real_roots or "\0" in path:
         raise ForbiddenError("this service loads no adapter by that path; see --lora-dirs", "local_path")
@@ -47,32 +44,37 @@ def allowed(path: str, roots: Sequence[Path]) -> Path:
 
 
 class PathAdapters:
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
+    def __init__(
+        self, config: ServeConfig, publisher: PublisherApi, read: Callable[[Path], Awaitable[Weights]]
+    ) -> None:
+        self._config = config
+        self._publisher = publisher
+        self._read = read
         self._known: LRUCache[Hashable, Version] = LRUCache(256)  # by the files' signature
 
     async def admit(self, key: str, lora: Lora, given: str) -> Admitted:
+        """Leases the version that the path holds, and first publishes it if its files have changed."""
         if lora.version is not None:
             raise InvalidRequestError("give a version or a local_path, not both", "lora")
-        path = allowed(given, self._gateway.config.lora_dirs)
+        path = allowed(given, self._config.lora_dirs)
         name = lora.name or re.sub(r"[^A-Za-z0-9._-]", "-", path.name).lstrip("._-")[:128]
         lora = lora.model_copy(update={"name": check_name(name)})
-        timeout = self._gateway.config.request_timeout
+        timeout = self._config.request_timeout
 
         seen = (name, lora.int_id, signature) if (signature := file_signature(path, _SETTLE)) else None
         if (known := self._known.get(seen)) and lora.digest in (None, known.digest):
             exact = lora.model_copy(update={"version": known.version, "digest": known.digest})
             with contextlib.suppress(ConflictError, GoneError, NotFoundError, StorageError):
-                return await self._gateway.ask(lambda publisher: publisher.admit(key, exact))
-        weights = await self._gateway.read(path)
+                return await retry(lambda: self._publisher.admit(key, exact), timeout, "the publisher")
+        weights = await self._read(path)
         digest = await asyncio.to_thread(lambda: weights.digest)
         packed = [await rpc.put(PackedWeights.of(weights))]
 
-        async def publish_and_admit(publisher: PublisherApi) -> Admitted:
-            async with uploaded(publisher, weights):
-                return await publisher.admit_path(key, lora, packed, str(path))
+        async def publish_and_admit() -> Admitted:
+            async with uploaded(self._publisher, weights):
+                return await self._publisher.admit_path(key, lora, packed, str(path))
 
-        admitted = await self._gateway.change(publish_and_admit, timeout)
+        admitted = await retry_change(publish_and_admit, timeout, "the publisher")
         # A retry keeps its first attempt's version, which may not be what the path holds.
         if (
             seen

@@ -8,7 +8,7 @@ from functools import cache
 
 from rlserve.errors import UnavailableError
 from rlserve.protocol.messages import ProbeReply, ShareReply, ShareSummary
-from rlserve.serving.dispatch import Dispatcher
+from rlserve.serving.dispatch.dispatcher import Dispatcher
 from tests.diffusion.test_plan import plan
 
 
@@ -33,7 +33,7 @@ def simulate(main):
             task.cancel()
         loop.run_until_complete(asyncio.wait([*tasks, loop.create_task(asyncio.sleep(0))]))
         loop.close()
-        assert not errors
+        assert not errors, errors
 
 
 def now():

@@ -18,7 +18,7 @@ from tests.serving.stand_ins import work
 def test_a_crowd_comes_back_no_faster_than_it_is_served_and_keeps_the_queue_full(monkeypatch, pace):
     """On a simulated clock: 80 callers with one sample each, room for 8, and a sample every `pace` seconds."""
     now, free = 0.0, 0.0
-    monkeypatch.setattr(admission, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(admission, "time", SimpleNamespace(monotonic=lambda: now, time=lambda: now))
     queue, one = admission.Admission(ServeConfig(model="toy", max_queued_samples=8)), plan("a")
     events, waits = [(caller / 80, caller, None) for caller in range(80)], []
     while now < 600:
@@ -43,7 +43,7 @@ def crowd(monkeypatch, senders, limit, seconds=120):
     Gives the times at which each was admitted, and the samples answered.
     """
     now, free = 0.0, 0.0
-    monkeypatch.setattr(admission, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(admission, "time", SimpleNamespace(monotonic=lambda: now, time=lambda: now))
     queue = admission.Admission(ServeConfig(model="toy", max_queued_samples=limit))
     events, admitted = [(index / 1000, index, None) for index in range(len(senders))], defaultdict(list)
     while now < seconds:

@@ -59,7 +59,7 @@ def test_every_sample_is_answered_once_in_order_and_nothing_stays(requests, spee
         dispatcher = workers.dispatcher
         assert all(len(plan) <= 64 for _, _, plan, _ in workers.sent)
         assert not (dispatcher.waiting() or dispatcher._running or dispatcher._demand or dispatcher._pool.busy())
-        assert not any(each.waiting or each.running for each in dispatcher._workloads.values())
+        assert not any(each.waiting or each.running for each in dispatcher._pool._workloads.values())
 
     simulate(main)
 
@@ -323,3 +323,19 @@ def test_a_fair_queue_stays_small_and_newcomers_do_not_starve_a_member():
         queue.discard(first)
     assert turns >= 100
     assert len(queue._heap) + len(queue._left) < 40
+
+
+def test_a_fair_queue_goes_in_a_circle_interleaves_by_work_and_limits_credit():
+    queue = FairQueue()
+    for member in "abc":
+        queue.add(member)
+    queue.end_turn("a")
+    assert list(queue) == ["b", "c", "a"]
+    order = ""
+    for member in queue.interleave({"a": iter("aaaa"), "b": iter("bbb")}):
+        queue.charge(member, {"a": 1, "b": 2}[member])
+        order += member
+    assert order == "baabaab"
+    queue.limit_credit(1)
+    queue.charge("c", 1.5)
+    assert list(queue) == ["a", "b", "c"]

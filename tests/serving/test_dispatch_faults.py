@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rlserve.errors import SampleError
 from tests.serving.stand_ins import StandIns, simulate, work
 from tests.serving.test_dispatch import for_ever, simulated, start
 
@@ -41,6 +42,25 @@ async def test_replies_are_freed_with_their_request_and_not_by_the_collector(can
         assert pieces and not any(piece() for piece in pieces)
     finally:
         gc.enable()
+
+
+@simulated
+async def test_a_failed_requests_error_keeps_none_of_its_replies():
+    workers, pieces = StandIns(30, 30), []
+    run = workers.run
+
+    async def failing_later(*args, **options):
+        reply = await run(*args, **options)
+        if len(pieces) == 3:
+            raise SampleError("no")
+        pieces.append(weakref.ref(piece := Piece()))
+        return reply._replace(piece=piece)
+
+    workers.run = failing_later
+    with pytest.raises(SampleError) as raised:
+        await workers.dispatcher.run(work(16, 8), ())
+    await asyncio.sleep(1)
+    assert raised.value.__traceback__ and not any(piece() for piece in pieces)
 
 
 @pytest.mark.parametrize("trouble", ["stopped", "crawling"])
@@ -154,7 +174,7 @@ def test_any_run_of_troubles_ends_with_every_answer_and_nothing_left(events):
         await asyncio.sleep(30)
         dispatcher = workers.dispatcher
         assert not (dispatcher.waiting() or dispatcher._running or dispatcher._demand or dispatcher._retries)
-        assert not any(each.waiting or each.running for each in dispatcher._workloads.values())
+        assert not any(each.waiting or each.running for each in dispatcher._pool._workloads.values())
         assert [(each.fill, each.samples, each.scoring) for each in dispatcher._pool.usable()] == [(0, 0, {})] * 3
 
     simulate(main)

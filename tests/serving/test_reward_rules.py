@@ -71,7 +71,7 @@ def test_callers_lead_calls_in_turn_and_share_their_places():
     async def calls(*asks):
         batcher = RewardBatcher(reward := Recorder(), 4, 60)
         await asyncio.gather(*(ask(batcher, values, caller=caller) for caller, values in asks))
-        assert not batcher._turns
+        assert not batcher._leaders
         return reward.calls
 
     whole = asyncio.run(calls(("x", [1] * 16), ("y", [2] * 8)))

@@ -1,5 +1,1 @@
-"""Admitted work waits here, and goes to the replicas in shares as they have room."""
-
-from rlserve.serving.dispatch.dispatcher import Dispatcher, TimedReply
-
-__all__ = ["Dispatcher", "TimedReply"]
+"""How admitted work reaches the replicas: the `dispatcher` decides, from what `replicas` knows of them."""

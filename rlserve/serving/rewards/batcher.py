@@ -5,8 +5,7 @@ import copy
 import queue
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from rlserve.engine.failures import drop_tracebacks
 from rlserve.errors import ReplicaFailedError, RewardError, RewardValueError, RLServeError
+from rlserve.fair_queue import FairQueue
 from rlserve.rewards.reward import Scores
 from rlserve.waiting import all_of, spawn
 
@@ -36,6 +36,9 @@ class _Part:
     caller: str
     scores: asyncio.Future[list[Outcome]]
 
+    def can_join(self, other: "_Part") -> bool:
+        return not (self.alone or other.alone) and self.images.shape[1:] == other.images.shape[1:]
+
 
 class RewardBatcher:
     def __init__(self, reward: RewardFunction, batch_size: int, timeout: float) -> None:
@@ -47,11 +50,11 @@ class RewardBatcher:
         self._batch_size = batch_size
         self._timeout = timeout
         self._waiting: list[_Part] = []
-        self._turns: list[str] = []  # the callers that wait, the next to lead a call first
-        self._caller: asyncio.Task[None] | None = None
+        self._leaders: FairQueue[str] = FairQueue()  # the callers that wait, in the order in which they lead
+        self._calling: asyncio.Task[None] | None = None
         self._thread_free = asyncio.Lock()
         self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
-        # Not an executor, whose threads Python joins at exit: a call that hangs would keep the process alive.
+        # Python joins an executor's threads at exit, so with one a call that hangs would keep the process alive.
         threading.Thread(target=self._work, name="rlserve-reward", daemon=True).start()
 
     @property
@@ -76,8 +79,8 @@ class RewardBatcher:
             scores = asyncio.get_running_loop().create_future()
             parts.append(_Part(images[rows], prompts[rows], metadata[rows], alone, caller, scores))
         self._waiting += parts
-        if self._caller is None or self._caller.done():
-            self._caller = spawn(self._call_until_empty())
+        if self._calling is None or self._calling.done():
+            self._calling = spawn(self._call_until_empty())
         return [value for values in await all_of(part.scores for part in parts) for value in values]
 
     async def on_thread(self, work: Callable[[], T], timeout: float) -> T:
@@ -116,33 +119,34 @@ class RewardBatcher:
             await self._call(parts)
 
     def _take(self) -> list[_Part]:
-        """The part whose turn it is, with the later ones of its shape that fit."""
-        waiting = self._in_turn([part for part in self._waiting if not part.scores.done()])
+        """The parts of the next call: the first in turn, and the later ones of its shape that fit."""
+        waiting = [part for part in self._waiting if not part.scores.done()]
         taken: list[_Part] = []
         room = self._batch_size
-        self._waiting = []
-        for part in waiting:
-            first = waiting[0]
-            joins = not (first.alone or part.alone) and part.images.shape[1:] == first.images.shape[1:]
-            if part is first or (joins and len(part.images) <= room):
+        for part in self._in_turn(waiting):
+            if not taken or (part.can_join(taken[0]) and len(part.images) <= room):
                 taken.append(part)
                 room -= len(part.images)
-            else:
-                self._waiting.append(part)
+        self._waiting = [part for part in waiting if part not in taken]
         return taken
 
-    def _in_turn(self, parts: list[_Part]) -> list[_Part]:
-        """Callers lead calls in turn, and share a call's places equally. Each one's parts stay in their order."""
-        callers = dict.fromkeys(part.caller for part in parts)
-        turns = dict.fromkeys([*(each for each in self._turns if each in callers), *callers])
-        place = {caller: index for index, caller in enumerate(turns)}
-        self._turns = [*turns][1:] + [*turns][:1]
-        ahead: Counter[str] = Counter()  # images
-        rank = {}
+    def _in_turn(self, parts: list[_Part]) -> Iterator[_Part]:
+        """Callers take turns to lead a call, and split its images equally. Each caller's parts stay in their order."""
+        by_caller: dict[str, list[_Part]] = {}
         for part in parts:
-            rank[part] = ahead[part.caller], place[part.caller]
-            ahead[part.caller] += len(part.images)
-        return sorted(parts, key=rank.__getitem__)
+            by_caller.setdefault(part.caller, []).append(part)
+            self._leaders.add(part.caller)
+        served: FairQueue[str] = FairQueue()
+        for caller in self._leaders:
+            if caller in by_caller:
+                served.add(caller)
+            else:
+                self._leaders.discard(caller)
+        if served:
+            self._leaders.end_turn(served.first())
+        for part in served.interleave({caller: iter(own) for caller, own in by_caller.items()}):
+            served.charge(part.caller, len(part.images))
+            yield part
 
     async def _call(self, parts: list[_Part]) -> None:
         self._call_began = time.monotonic()
@@ -170,7 +174,7 @@ class RewardBatcher:
         self._call_began = None
 
     def _scores(self, parts: list[_Part]) -> list[list[Outcome]]:
-        # Copies: the reward may write to its inputs, and they may be needed again.
+        # The reward gets copies, since it may write to its inputs, and a failed call's parts run again.
         images = torch.from_numpy(np.concatenate([part.images for part in parts]))
         prompts = [copy.deepcopy(prompt) for part in parts for prompt in part.prompts]
         metadata = [copy.deepcopy(row) for part in parts for row in part.metadata]

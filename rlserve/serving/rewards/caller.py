@@ -27,7 +27,7 @@ _Call = Callable[[str | None, bool], Awaitable[list[float]]]  # one attempt on t
 
 
 class RewardCaller:
-    """One for each reward in a process."""
+    """Calls one reward's replicas. A process has one of these for each reward."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class RewardCaller:
         self._answered_at = 0.0
         self._last_attempt = asyncio.Lock()
         self._in_flight: Counter[str | None] = Counter()  # calls, by replica
-        self._pinged_at: dict[str | None, float] = {}  # by replica, the ping that it hasn't answered yet
+        self._pinged_at: dict[str | None, float] = {}  # when each replica's unanswered ping was sent
 
     async def score(
         self,
@@ -90,7 +90,7 @@ class RewardCaller:
         failures = 0
         while True:
             await asyncio.sleep(self._pause * failures)
-            # A crash fails all that wait on the replica. Last attempts take turns, so that it spares the innocent.
+            # A crash fails every call on the replica. Last attempts run one at a time, so none fails for another's.
             turn = self._last_attempt if failures == ATTEMPTS - 1 else contextlib.nullcontext()
             async with turn:
                 replica = self._choose(tried=replica)
