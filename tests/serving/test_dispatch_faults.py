@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlserve.errors import SampleError
+from rlserve.errors import ReplicaFailedError, SampleError
 from tests.serving.stand_ins import StandIns, simulate, work
 from tests.serving.test_dispatch import for_ever, simulated, start
 
@@ -92,6 +92,24 @@ async def test_a_stream_of_new_callers_does_not_starve_a_share_that_must_run_aga
     await asyncio.sleep(0.1)
     workers.kill("0")
     assert await asyncio.wait_for(running, 60) <= 5
+
+
+@simulated
+async def test_a_slow_replica_takes_a_one_sample_request_while_the_fast_one_has_failed():
+    workers = StandIns(30, 5)
+    await workers.sample(work(16, 8))
+
+    def unless_fast(call):
+        async def checked(*args, prefer, **options):
+            if prefer == "0":
+                raise ReplicaFailedError("the engine has failed")
+            return await call(*args, prefer=prefer, **options)
+
+        return checked
+
+    workers.run, workers.probe = unless_fast(workers.run), unless_fast(workers.probe)
+    for _ in range(2):  # before the failure is known, and after
+        assert await asyncio.wait_for(workers.sample(work()), 10) <= 1
 
 
 def scored(plan):

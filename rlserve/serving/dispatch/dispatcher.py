@@ -421,9 +421,10 @@ class _Placer:
             best = _emptiest(able, first)
             if not workload.would_finish_last(best.id, len(replicas), _tree_size(first.plan)):
                 break
-            able = [each for each in able if each is not best]
-            if not any(workload.relative_speed(each.id) >= 1 for each in able):
+            others = [each for each in able if each is not best]
+            if not any(workload.relative_speed(each.id) >= 1 for each in others):
                 break  # there is no fast replica to wait for
+            able = others
         if first.group is None:
             usual, portion = workload.share_size(best.id, len(replicas)), workload.portion(best.id, len(replicas))
             # A replica that is past its portion was chosen for its weights or its room. Tiny shares would waste calls.
