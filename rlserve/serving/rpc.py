@@ -14,6 +14,7 @@ from ray.serve.exceptions import RayServeException
 from rlserve.errors import ObjectStoreFullError, RLServeError, UnavailableError
 
 T = TypeVar("T")
+Call = TypeVar("Call", bound=Callable[..., Awaitable[Any]])
 log = logging.getLogger("ray.serve")  # the logger whose lines the dashboard shows for each replica
 
 INGRESS, PUBLISHER, WORKER = "Ingress", "Publisher", "Worker"
@@ -32,7 +33,7 @@ def implements(api: type[T]) -> Callable[[type[T]], type[T]]:
 
     def decorate(deployment: type[T]) -> type[T]:
         for name in _calls(api):
-            setattr(deployment, name, _returning_errors(getattr(deployment, name)))
+            setattr(deployment, name, returning_errors(getattr(deployment, name)))
         return deployment
 
     return decorate
@@ -42,7 +43,7 @@ def _calls(api: type) -> list[str]:
     return [name for name in dir(api) if not name.startswith("_")]
 
 
-def _returning_errors(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+def returning_errors(method: Call) -> Call:
     @functools.wraps(method)
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -50,7 +51,7 @@ def _returning_errors(method: Callable[..., Awaitable[Any]]) -> Callable[..., Aw
         except RLServeError as error:
             return error
 
-    return wrapper
+    return cast(Call, wrapper)
 
 
 def stub(api: type[T], handle: Any) -> T:

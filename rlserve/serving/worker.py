@@ -122,15 +122,15 @@ class Worker:
         await self._awake.wait()
         if self.engine.failure:
             raise ReplicaFailedError(self.engine.failure)
-        scorer = GroupScorer(plan, self._rewards)
-        scored = ScoredFrames(scorer.on_group, self._config)
-        future = await self._versions.submit(plan, versions, scored.on_group if plan.rewards else None)
+        scorer = GroupScorer(plan, self._rewards) if plan.rewards else None
+        scored = ScoredFrames(scorer.on_group, self._config) if scorer else None
+        future = await self._versions.submit(plan, versions, scored.on_group if scored else None)
 
         async def sampled() -> tuple[Batch, float]:
             return await asyncio.wrap_future(future), time.monotonic()
 
         # Whichever of the two fails stops the other.
-        works: list[Any] = [sampled(), scorer.scores()]
+        works: list[Any] = [sampled(), scorer.scores() if scorer else asyncio.sleep(0, {})]
         try:
             (batch, finished), rewards = await all_of(works)
         finally:
@@ -140,7 +140,7 @@ class Worker:
         batch = replace(stamped(batch, versions), rewards=rewards, timings=timings)
         packed = packing.pack(batch)
         small = sum(raw.size for _, _, raw in packed.buffers.values()) < _INLINE_BYTES
-        summary = summarise(batch, self._id, self._config, scored.frames)
+        summary = summarise(batch, self._id, self._config, scored.frames if scored else None)
         return ShareReply(
             packed if small else await rpc.put(packed), summary, self.engine.batch_size(plan), own_seconds
         )

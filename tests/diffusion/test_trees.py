@@ -17,7 +17,7 @@ from rlserve.diffusion.groups import by_group
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import InvalidRequestError
-from rlserve.serving.dispatch.shares import cut
+from rlserve.serving.dispatch.dispatcher import cut
 from tests import toys
 from tests.diffusion.zoo import levels
 from tests.local import Local
@@ -112,7 +112,7 @@ def test_a_tree_is_the_same_however_it_is_spread(local, tree):
     assert_same(Batch.concat(local.engine.submit(plan[i : i + 11]).result(60) for i in (0, 11, 22)), tree)
     alone = make_plan(by_group(request)[1], local.engine.profile, local.config)
     assert_same(local.engine.submit(alone).result(60), tree[16:])
-    assert [cut(plan, start, usual=8, portion=11) for start in (0, 16)] == [16, 16]
+    assert [cut(plan[start:], usual=8, portion=11) for start in (0, 16)] == [16, 16]
 
 
 def test_an_advantage_holds_only_what_its_step_changed(tree):
