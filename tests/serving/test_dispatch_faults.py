@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rlserve.errors import ReplicaFailedError, SampleError
 from tests.serving.stand_ins import StandIns, simulate, work
 from tests.serving.test_dispatch import for_ever, simulated, start
 
@@ -43,6 +44,25 @@ async def test_replies_are_freed_with_their_request_and_not_by_the_collector(can
         gc.enable()
 
 
+@simulated
+async def test_a_failed_requests_error_keeps_none_of_its_replies():
+    workers, pieces = StandIns(30, 30), []
+    run = workers.run
+
+    async def failing_later(*args, **options):
+        reply = await run(*args, **options)
+        if len(pieces) == 3:
+            raise SampleError("no")
+        pieces.append(weakref.ref(piece := Piece()))
+        return reply._replace(piece=piece)
+
+    workers.run = failing_later
+    with pytest.raises(SampleError) as raised:
+        await workers.dispatcher.run(work(16, 8), ())
+    await asyncio.sleep(1)
+    assert raised.value.__traceback__ and not any(piece() for piece in pieces)
+
+
 @pytest.mark.parametrize("trouble", ["stopped", "crawling"])
 @simulated
 async def test_a_late_share_runs_a_third_time_if_its_second_replica_dies(trouble):
@@ -72,6 +92,24 @@ async def test_a_stream_of_new_callers_does_not_starve_a_share_that_must_run_aga
     await asyncio.sleep(0.1)
     workers.kill("0")
     assert await asyncio.wait_for(running, 60) <= 5
+
+
+@simulated
+async def test_a_slow_replica_takes_a_one_sample_request_while_the_fast_one_has_failed():
+    workers = StandIns(30, 5)
+    await workers.sample(work(16, 8))
+
+    def unless_fast(call):
+        async def checked(*args, prefer, **options):
+            if prefer == "0":
+                raise ReplicaFailedError("the engine has failed")
+            return await call(*args, prefer=prefer, **options)
+
+        return checked
+
+    workers.run, workers.probe = unless_fast(workers.run), unless_fast(workers.probe)
+    for _ in range(2):  # before the failure is known, and after
+        assert await asyncio.wait_for(workers.sample(work()), 10) <= 1
 
 
 def scored(plan):
@@ -154,7 +192,7 @@ def test_any_run_of_troubles_ends_with_every_answer_and_nothing_left(events):
         await asyncio.sleep(30)
         dispatcher = workers.dispatcher
         assert not (dispatcher.waiting() or dispatcher._running or dispatcher._demand or dispatcher._retries)
-        assert not any(each.waiting or each.running for each in dispatcher._workloads.values())
+        assert not any(each.waiting or each.running for each in dispatcher._pool._workloads.values())
         assert [(each.fill, each.samples, each.scoring) for each in dispatcher._pool.usable()] == [(0, 0, {})] * 3
 
     simulate(main)
