@@ -47,7 +47,7 @@ def to_mp4(video: Tensor, fps: float = FPS) -> bytes:
         raise InvalidRequestError(f"fps is {fps}; it must be between 1 and {MAX_FPS}", "fps")
     height, width = frames.shape[2:]
     padding = (0, height % 2), (0, width % 2), (0, 0)
-    # `frame.reformat` would keep one for this thread, with threads of its own. A child forked later hangs on those.
+    # `frame.reformat` would cache a reformatter and its threads, and a child process forked later would hang on them.
     reformatter = VideoReformatter()
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:

@@ -14,11 +14,11 @@ from rlserve.errors import InvalidRequestError
 
 _MAX_AXES = 8
 _MAX_SIZE = 2**31 - 1
-_MAX_LATENTS = 1 << 16  # each becomes an object, which takes far more memory than a tiny one's JSON
+_MAX_LATENTS = 1 << 16  # each latent becomes an object, which may take far more memory than its JSON
 
 
 class Attachment:
-    """An array that is told from others by a hash of its contents."""
+    """An array with a `key`, which is a hash of its contents."""
 
     def __init__(self, array: np.ndarray) -> None:
         self.array = np.array(array, order="C")  # a copy, since the caller may change its own before a retry
@@ -42,7 +42,7 @@ class InputImage(Attachment):
 
     @cached_property
     def png(self) -> str:
-        """In base64. Kept for a retry, and for the other groups of a stream."""
+        """The image as a PNG in base64. It is cached for retries, and for the other groups of a stream."""
         from rlserve.diffusion.pictures import encode
 
         return encode(self.array)
@@ -52,7 +52,7 @@ A = TypeVar("A", bound=Attachment)
 
 
 def shared(attachments: Iterable[A]) -> list[A]:
-    """Equal ones become one object, which is held, pickled and counted once."""
+    """Replaces equal attachments by one object, so that it is held, pickled and counted once."""
     by_key: dict[str, A] = {}
     return [by_key.setdefault(each.key, each) for each in attachments]
 
@@ -68,7 +68,7 @@ def image_name(index: int, prompt: int, prompts: int) -> str:
 
 
 def read_images(value: Any, max_pixels: int | None = None) -> list[list[InputImage]]:
-    """A Python caller's images. One that several prompts have is converted once."""
+    """Converts a Python caller's images. An image that several prompts share is converted once."""
     from rlserve.diffusion import pictures
 
     firsts: dict[int, tuple[Any, str]] = {}
@@ -87,7 +87,7 @@ def read_images(value: Any, max_pixels: int | None = None) -> list[list[InputIma
 
 
 def _write_images(value: list[list[InputImage]]) -> list[list[str | int]]:
-    """A file is sent once. Later its number among the files stands for it."""
+    """Each distinct image is sent once, as a file. A repeat is sent as that file's number, from 0."""
     numbers: dict[str, int] = {}
 
     def entry(image: InputImage) -> str | int:

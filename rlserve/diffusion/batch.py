@@ -1,24 +1,30 @@
-"""A batch of samples, with all that a trainer needs to score them."""
+"""A batch of samples with all that a trainer needs to score them, and its form as a safetensors file.
+
+The same file is saved to disk and sent over HTTP. For the object store, see `protocol/messages.py:pack`.
+"""
 
 from __future__ import annotations
 
+import json
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import safetensors.torch
 import torch
 from PIL import Image
 from torch import Tensor
 
-from rlserve.diffusion import trees
 from rlserve.diffusion.families.base import FROM_IMAGES, Conditioning
 from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Prompt, Settings
 from rlserve.errors import InvalidRequestError
+from rlserve.files import replacing
 
-PER_SAMPLE = (
+_PER_SAMPLE = (
     "images",
     "videos",
     "state_index",
@@ -32,8 +38,16 @@ PER_SAMPLE = (
     "positions",
     "means",
 )
-NAMED_PER_SAMPLE = ("rewards", "extras")  # dicts of such tensors
-PER_PROMPT = ("prompts", "negative_prompts", "conditioning", "group_ids", "metadata", "input_digests", "truncated")
+_NAMED_PER_SAMPLE = ("rewards", "extras")  # dicts of such tensors
+_PER_PROMPT = ("prompts", "negative_prompts", "conditioning", "group_ids", "metadata", "input_digests", "truncated")
+
+# Every format is read, and only this one is written. docs/python.md says what each of them added.
+FORMAT = 4
+METADATA_KEY = "rlserve.batch"
+_TENSORS = ("states", *_PER_SAMPLE)
+# The fields that go into the JSON header as they are. A file from an earlier release may lack the added ones.
+_PLAIN = ("prompts", "negative_prompts", "group_ids", "name", "version", "digest", "step")
+_ADDED = ("input_digests", "timings", "metadata", "base_checksum", "truncated", "rounded_checksums", "kernels")
 
 
 class AdapterStamp(NamedTuple):
@@ -60,7 +74,7 @@ class Batch:
     step_indices: Tensor  # [N, W]
     seeds: Tensor  # [N]
     noise_seeds: Tensor  # [N]
-    prompt_index: Tensor  # [N], into `prompts` and the other lists, so renumbered in every part of a batch
+    prompt_index: Tensor  # [N], into `prompts` and the other lists, so indexing renumbers it
     prompts: list[Prompt]
     negative_prompts: list[Prompt | None]
     conditioning: list[Conditioning]
@@ -71,7 +85,7 @@ class Batch:
     version: int | None = None
     digest: str | None = None
     step: int | None = None
-    # [N]: the place of each sample's prompt in the request, which no part renumbers. By default `prompt_index`.
+    # [N]: the place of each sample's prompt in the request, which indexing keeps. By default `prompt_index`.
     positions: Tensor = None  # type: ignore[assignment]
     base_checksum: str | None = None  # of the replica's denoiser; `check_parity` compares the trainer's
     metadata: list[dict[str, Any]] = field(default_factory=list)  # for each prompt
@@ -83,7 +97,7 @@ class Batch:
     leaves: Tensor | None = None  # [N]: in a tree, each sample's place among its prompt's
     state_index: Tensor | None = None  # [N, S]: in a tree, into `states`
     adapters: tuple[AdapterStamp, ...] = ()  # every member of the stack, in order
-    # Seconds in each phase of the request that it came from; see `diffusion/timings.py`. Parts keep the whole's.
+    # The seconds in each phase of the request that it came from. A part of a batch has that batch's timings.
     timings: dict[str, float] = field(default_factory=dict)
     # For each prompt, whether it was cut at the text encoder's limit. All False in a file that was saved without it.
     truncated: list[bool] = field(default_factory=list)
@@ -112,10 +126,10 @@ class Batch:
 
     @property
     def nodes(self) -> Tensor | None:
-        """[N, W] for trees: equal where samples of one request took a recorded step together. No part renumbers it."""
+        """[N, W] for trees: equal where samples of one request took a recorded step together. Indexing keeps it."""
         if self.settings.branches is None:
             return None
-        return torch.stack(trees.edge_numbers(self.settings.branches, self.positions, self.leaves), dim=1)
+        return torch.stack(edge_numbers(self.settings.branches, self.positions, self.leaves), dim=1)
 
     @property
     def latents(self) -> Tensor:
@@ -149,6 +163,7 @@ class Batch:
         return self.states[torch.arange(len(self), device=self.states.device)[:, None], slots]
 
     def _slots(self) -> Tensor:
+        """[N, W]: where each recorded step's input is among its sample's states."""
         # A step's input is the previous recorded step's output, unless there is a gap between them.
         strides = self.step_indices.diff(dim=1, prepend=self.step_indices[:, :1]).clamp(max=2)
         return strides.cumsum(dim=1)
@@ -170,7 +185,8 @@ class Batch:
         """The samples at an index, a slice, a list of indices or a mask, with only their own prompts."""
         rows: Any = index
         if not isinstance(index, slice):
-            rows = torch.arange(len(self))[torch.as_tensor(index).cpu() if _some(index) else []].reshape(-1)
+            empty = isinstance(index, Sequence) and len(index) == 0  # torch would read an empty list as floats
+            rows = torch.arange(len(self))[[] if empty else torch.as_tensor(index).cpu()].reshape(-1)
         elif index.step is not None and operator.index(index.step) < 0:
             rows = list(range(len(self))[index])
         changes = self._map_samples(lambda tensor: tensor[rows])
@@ -180,15 +196,15 @@ class Batch:
             kept, changes["state_index"] = changes["state_index"].unique(return_inverse=True)
             changes["states"] = self.states[kept]
         used, changes["prompt_index"] = changes["prompt_index"].unique(return_inverse=True)
-        changes |= {name: [getattr(self, name)[p] for p in used.tolist()] for name in PER_PROMPT}
+        changes |= {name: [getattr(self, name)[p] for p in used.tolist()] for name in _PER_PROMPT}
         return replace(self, **changes)
 
     def _map_samples(self, change: Callable[[Tensor], Tensor]) -> dict[str, Any]:
-        """The fields that have a row for each sample, changed."""
+        """Applies `change` to every field that has a row for each sample."""
         changed: dict[str, Any] = {
-            name: change(value) for name in PER_SAMPLE if (value := getattr(self, name)) is not None
+            name: change(value) for name in _PER_SAMPLE if (value := getattr(self, name)) is not None
         }
-        for name in NAMED_PER_SAMPLE:
+        for name in _NAMED_PER_SAMPLE:
             changed[name] = {key: change(value) for key, value in getattr(self, name).items()}
         return changed
 
@@ -230,15 +246,15 @@ class Batch:
             places = [groups.setdefault(key, (len(groups), part, p))[0] for p, key in enumerate(part.group_ids)]
             indices.append(part.prompt_index.new_tensor(places)[part.prompt_index])
         changes: dict[str, Any] = {"prompt_index": torch.cat(indices)}
-        changes |= {name: [getattr(part, name)[p] for _, part, p in groups.values()] for name in PER_PROMPT}
+        changes |= {name: [getattr(part, name)[p] for _, part, p in groups.values()] for name in _PER_PROMPT}
         changes |= _joined_states(parts)
-        # Requests may have run side by side, so their sum would be nobody's wait. Keep the slowest one's.
+        # The requests may have run side by side, so their timings don't add up. Keep those of the slowest.
         changes["timings"] = max((part.timings for part in parts), key=lambda timings: sum(timings.values()))
         changes["kernels"] = _joined_kernels(parts)
-        for name in PER_SAMPLE:
+        for name in _PER_SAMPLE:
             if name not in changes and getattr(first, name) is not None:
                 changes[name] = torch.cat([getattr(part, name) for part in parts])
-        for name in NAMED_PER_SAMPLE:
+        for name in _NAMED_PER_SAMPLE:
             changes[name] = {
                 key: torch.cat([getattr(part, name)[key] for part in parts]) for key in getattr(first, name)
             }
@@ -286,20 +302,26 @@ class Batch:
 
     def save(self, path: str | Path) -> None:
         """Writes one safetensors file."""
-        from rlserve.diffusion import packing
-
-        packing.save(self, Path(path))
+        tensors, metadata = _for_safetensors(self)
+        try:
+            with replacing(Path(path)) as partial:
+                safetensors.torch.save_file(tensors, partial, metadata)
+        except (OSError, safetensors.SafetensorError) as error:
+            raise InvalidRequestError(f"can't write {path}: {error}") from None
 
     @staticmethod
     def load(path: str | Path) -> Batch:
-        from rlserve.diffusion import packing
+        """Reads a file that `save` wrote, in this or any earlier release."""
+        try:
+            return from_bytes(Path(path).read_bytes(), str(path))  # not mapped, since the file may be overwritten later
+        except OSError as error:
+            raise InvalidRequestError(f"can't read {path}: {error.strerror}") from None
 
-        return packing.load(Path(path))
 
-
-def _some(index: Any) -> bool:
-    """Whether an index selects anything: torch would read an empty list as floats."""
-    return not isinstance(index, Sequence) or len(index) > 0
+def edge_numbers(branches: Sequence[int], tree: Any, leaf: Any) -> list[Any]:
+    """The edges on the way to a leaf, numbered through all trees and steps. `tree` and `leaf` may be tensors."""
+    edges = list(accumulate(branches, operator.mul))  # at each recorded step
+    return [tree * sum(edges) + sum(edges[:depth]) + leaf // (edges[-1] // count) for depth, count in enumerate(edges)]
 
 
 def _joined_kernels(parts: Sequence[Batch]) -> dict[str, str]:
@@ -329,3 +351,66 @@ def _joined_rows(tensors: Sequence[Tensor]) -> Tensor:
     for rows, each in zip(joined.split([len(each) for each in tensors]), tensors, strict=True):
         rows[:, : each.shape[1]] = each
     return joined
+
+
+def to_bytes(batch: Batch) -> bytes:
+    return safetensors.torch.save(*_for_safetensors(batch))
+
+
+def from_bytes(data: bytes, source: str = "the reply") -> Batch:
+    try:
+        tensors = safetensors.torch.load(data)
+        header = json.loads(json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"][METADATA_KEY])
+        if header["format"] in range(1, FORMAT + 1):
+            return unflatten(header, tensors)
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise InvalidRequestError(f"{source} isn't a whole rlserve batch ({error!r})") from None
+    raise InvalidRequestError(f"{source} is a batch of format {header['format']}; this rlserve reads up to {FORMAT}")
+
+
+def _for_safetensors(batch: Batch) -> tuple[dict[str, Tensor], dict[str, str]]:
+    # safetensors refuses tensors that overlap, as views of one embedding may, or an extra that is also a reward.
+    batch = batch.with_extras(**{name: tensor.clone() for name, tensor in batch.extras.items()})
+    header, tensors = flatten(batch.map_conditioning(torch.clone))
+    return tensors, {METADATA_KEY: json.dumps(header)}
+
+
+def flatten(batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The batch as a JSON header and named tensors. A tensor that several prompts share appears once."""
+    tensors = {name: value for name in _TENSORS if (value := getattr(batch, name)) is not None}
+    tensors |= {f"{name}.{key}": value for name in _NAMED_PER_SAMPLE for key, value in getattr(batch, name).items()}
+    keys: dict[int, str] = {}
+    for each in batch.conditioning:
+        for tensor in each.values():
+            tensors[keys.setdefault(id(tensor), f"conditioning.{len(keys)}")] = tensor
+    header = {
+        "format": FORMAT,
+        "adapters": [each._asdict() for each in batch.adapters],
+        "settings": asdict(batch.settings),
+        "schedule": asdict(batch.schedule),
+        "conditioning": [{name: keys[id(tensor)] for name, tensor in each.items()} for each in batch.conditioning],
+        **{name: getattr(batch, name) for name in (*_PLAIN, *_ADDED)},
+    }
+    return header, {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+
+
+def unflatten(header: dict[str, Any], tensors: dict[str, Tensor]) -> Batch:
+    """The reverse of `flatten`, for every format. It ignores keys that it doesn't know."""
+
+    def known(kind: Any, values: dict[str, Any]) -> Any:
+        return kind(**{each.name: values[each.name] for each in fields(kind) if each.name in values})
+
+    per_sample: dict[str, Any] = {name: tensors[name] for name in _TENSORS if name in tensors}
+    per_sample.setdefault("images", None)
+    for name in _NAMED_PER_SAMPLE:
+        named = {key: tensor for key, tensor in tensors.items() if key.startswith(f"{name}.")}
+        per_sample[name] = {key.removeprefix(f"{name}."): tensor for key, tensor in named.items()}
+    return Batch(
+        adapters=tuple(AdapterStamp(**each) for each in header.get("adapters", ())),
+        settings=known(Settings, header["settings"]),
+        schedule=known(Schedule, header["schedule"]),
+        conditioning=[{name: tensors[key] for name, key in each.items()} for each in header["conditioning"]],
+        **per_sample,
+        **{name: header[name] for name in _PLAIN},
+        **{name: header[name] for name in _ADDED if name in header},
+    )

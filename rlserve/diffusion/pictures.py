@@ -1,4 +1,4 @@
-"""Images as callers have them, to uint8 arrays [3, H, W] of what they show, and back to files.
+"""Converts PIL images, tensors and image files to uint8 arrays [3, H, W], and those arrays to PNG files.
 
 An error from here says what is wrong with an image. The caller says which image that is, with `naming`.
 """
@@ -66,7 +66,7 @@ def described(value: Any) -> str:
 
 
 def open_photo(path: str | Path) -> Image.Image:
-    """What a local file shows, as an RGB image that no longer needs the file."""
+    """Reads a local file into an RGB image, as a viewer would show it, and closes the file."""
     try:
         with Image.open(path) as picture:
             return Image.fromarray(_as_shown(picture).transpose(1, 2, 0))
@@ -80,7 +80,7 @@ def open_photo(path: str | Path) -> Image.Image:
 
 
 def _as_shown(picture: Image.Image) -> np.ndarray:
-    """Upright and in sRGB, on white where it is transparent."""
+    """The pixels as a viewer shows them: upright, in sRGB, and on white where they are transparent."""
     if picture.mode == "F":
         raise ValueError("its pixels are floats, which have no fixed range")
     picture = ImageOps.exif_transpose(picture)
@@ -108,7 +108,7 @@ def encode(image: np.ndarray) -> str:
 
 
 def count_pixels(file: File) -> int:
-    """Without decoding any. It also refuses a file that is cut short."""
+    """Counts them without decoding the file, and refuses a file that is cut short."""
     stream = io.BytesIO(data := _bytes_of(file))
     with _reading("isn't a whole PNG, JPEG or WebP file"), _open(stream) as picture:
         if picture.format == "JPEG" and data.find(_END_OF_JPEG, stream.tell()) < 0:

@@ -13,13 +13,13 @@ from ray.serve.metrics import Gauge
 
 from rlserve.errors import RLServeError
 from rlserve.protocol.replies import AdapterStatus, PhaseTimes, ReplicaState, ReplicaStatus, Status
-from rlserve.serving.request_times import TOTAL
+from rlserve.serving.page.record import TOTAL
 
 Points = dict[tuple[str, ...], float]  # by label values
 MAX_NAMES = 32  # adapters that have series of their own: those published last
 MAX_CALLERS = 16  # callers that have series of their own: those with the most work
 OTHER_CALLERS = "(other)"  # which can't be a caller's name
-# A caller that gave no name is known by its process or address, and each run would start new series.
+# A caller that gave no name is known by its process or address. It gets no series, or each run would start new ones.
 _UNNAMED = re.compile(r"process-[0-9a-f]+-[0-9]+|[0-9.]*|.*:.*")
 _PERIOD = 5.0
 
@@ -75,7 +75,7 @@ def _by_adapter(name: str, help: str, field: Literal["version", "unchanged", "pu
 
 
 def _by_rank(name: str, help: str, read: Callable[[ReplicaStatus], float]) -> Series:
-    # A replacement takes over its rank, where its id would start new series.
+    # Label by rank, which a replacement replica takes over. Each new id would start new series.
     return _by("rank", name, help, lambda status: {str(each["rank"]): read(each) for each in status["replicas"]})
 
 
@@ -89,7 +89,7 @@ def _memory(name: str, help: str, key: Literal["device_bytes", "device_total_byt
 
 def _by_caller(name: str, help: str, field: Literal["samples", "waiting"]) -> Series:
     def read(status: Status) -> dict[str, float]:
-        callers = status.get("callers", [])
+        callers = status["callers"]
         named = [each for each in callers if not _UNNAMED.fullmatch(each["name"])]
         shown = {each["name"]: each[field] for each in sorted(named, key=lambda each: -each["samples"])[:MAX_CALLERS]}
         return {**shown, OTHER_CALLERS: sum(each[field] for each in callers) - sum(shown.values())}
@@ -102,11 +102,7 @@ def _unusable(status: Status) -> dict[str, float]:
 
 
 def _phases(status: Status) -> dict[tuple[str, ...], PhaseTimes]:
-    return {(phase,): times for phase, times in status.get("timings", {}).items() if phase != TOTAL}
-
-
-def _total(status: Status) -> dict[tuple[str, ...], PhaseTimes]:
-    return {(): status["timings"][TOTAL]} if "timings" in status else {}
+    return {(phase,): times for phase, times in status["timings"].items() if phase != TOTAL}
 
 
 def _states(status: Status) -> dict[str, float]:
@@ -202,7 +198,7 @@ SERIES = (
 )
 HISTOGRAMS = (
     Histogram("phase_seconds", "An answered request's time in each phase", ("phase",), _phases),
-    Histogram("request_seconds", "Its time in the service", (), _total),
+    Histogram("request_seconds", "Its time in the service", (), lambda status: {(): status["timings"][TOTAL]}),
 )
 RAY_SERIES = (*SERIES, *(part for histogram in HISTOGRAMS for part in histogram.parts()))
 

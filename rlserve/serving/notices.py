@@ -26,7 +26,7 @@ class StartErrors:
         self._asking: asyncio.Task[None] | None = None
 
     def add_to(self, status: Status) -> None:
-        """From Serve's last answer, so that no status waits for its controller."""
+        """Uses Serve's last answer and asks again in the background, so that no status waits for Serve."""
         if self._asking is None or self._asking.done():
             self._asking = spawn(self._ask())
         status["start_error"] = start_error(self._messages.get(rpc.WORKER, ""))
@@ -89,7 +89,7 @@ def _about_replicas(
 
 
 def _told(incident: Incident, now: float) -> str:
-    """In whole minutes, since a screen reader reads a notice out whenever it changes."""
+    """The time is in full minutes, since a screen reader reads a notice out whenever it changes."""
     minutes = int(now - incident["at"]) // 60
     when = f"{minutes} min ago" if minutes > 0 else "in the last minute"
     return f"{when}: {incident['reason'][:1000]}"

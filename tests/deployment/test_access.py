@@ -10,7 +10,7 @@ from ray import serve
 from rlserve.cli import main
 from rlserve.config import ServeConfig
 from rlserve.errors import ConfigError
-from rlserve.serving.access import Keys, check_exposure
+from rlserve.serving.http.guard import Keys, check_exposure
 from tests.service import Reference, eventually
 
 pytestmark = pytest.mark.slow

@@ -10,9 +10,9 @@ from pydantic import TypeAdapter
 
 from rlserve import cli
 from rlserve.cli import main
-from rlserve.diffusion.timings import WORK
 from rlserve.protocol import replies
 from rlserve.protocol.messages import WorkerReport
+from rlserve.protocol.replies import WORK
 from rlserve.serving.metrics import MAX_NAMES, RAY_SERIES, exposition
 from rlserve.serving.publisher.replica_tracker import ReplicaTracker
 from tests.service import QUICK, Reference, eventually, free_port, inside_worker

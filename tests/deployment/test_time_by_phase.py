@@ -12,12 +12,13 @@ from prometheus_client import CollectorRegistry, Histogram
 from rlserve.cli.status import render
 from rlserve.client.loop import wait_for
 from rlserve.config import read_yaml
-from rlserve.diffusion.timings import PHASES
 from rlserve.protocol.credentials import caller_name
+from rlserve.protocol.replies import PHASES
 from rlserve.serving.metrics import HISTOGRAMS, MAX_CALLERS, OTHER_CALLERS, RAY_SERIES, exposition
-from rlserve.serving.request_times import BOUNDS, RequestTimes
+from rlserve.serving.page.record import BOUNDS, LiveRecord
 from tests.deployment.test_monitoring import points
 from tests.local import Local
+from tests.page.served import answered
 from tests.service import QUICK
 from tests.serving.in_process import adapter, in_process
 
@@ -54,12 +55,12 @@ def test_a_batchs_phases_reach_the_metrics_and_its_travel_follows_with_the_next_
 
 
 def test_histograms_are_what_prometheus_own_client_makes(status):
-    registry, times = CollectorRegistry(), RequestTimes()
+    registry, record = CollectorRegistry(), LiveRecord(0)
     theirs = Histogram("theirs", "", buckets=BOUNDS, registry=registry)
     for seconds in (0, 0.001, 0.3, 0.3, 1, 7, 1e5):
         theirs.observe(seconds)
-        times.answered({"queue": seconds / 2, "denoise": seconds / 2})
-    status["timings"] = times.status()
+        record.hear(answered()._replace(timings={"queue": seconds / 2, "denoise": seconds / 2}))
+    status["timings"] = record.phase_times()
     expected = {float(it.labels["le"]): it.value for it in theirs.collect()[0].samples if "le" in it.labels}
     assert {float(le): count for le, count in series(status, "request_seconds_bucket", "le").items()} == expected
     assert series(status, "phase_seconds_sum", "phase")["queue"] == registry.get_sample_value("theirs_sum") / 2
@@ -95,16 +96,16 @@ def test_only_the_busiest_named_callers_have_series_and_no_sample_is_lost(status
 
 
 def test_status_and_metrics_show_time_memory_weights_and_callers(status):
-    times = RequestTimes()
+    record = LiveRecord(0)
     for denoise in [60] + [1.5] * 100:
-        times.answered({"queue": 0.4, "encode": 0, "denoise": denoise})
-    times.travelled([0.1])
+        record.hear(answered()._replace(timings={"queue": 0.4, "encode": 0, "denoise": denoise}))
+    record.travelled([0.1])
     [policy] = status["adapters"]
     policy |= {"full": True, "durable": False, "error": "version 1 of policy is gone"}
     usage = {"busy_share": 0.93, "device_bytes": 41.5e9, "device_total_bytes": 80e9, "weights": policy["digest"]}
     status["replicas"] = [REPLICA | usage | {"adapters": [{"name": "style", "version": 2, "digest": "0"}, policy]}]
     status |= {
-        "timings": times.status(),
+        "timings": record.phase_times(),
         "bucket_bytes": 4e10,
         "callers": [{"name": "eval", "samples": 8, "waiting": 2}],
     }

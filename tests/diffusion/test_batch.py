@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 
 from rlserve import Batch
 from rlserve.config import parse
-from rlserve.diffusion import packing
+from rlserve.diffusion.batch import from_bytes, to_bytes
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import InvalidRequestError
+from rlserve.protocol.messages import Packed, pack, unpack
 from tests.local import Local
 from tests.service import QUICK
 
@@ -65,22 +66,22 @@ def test_indexing_keeps_everything_aligned(batch, rows, part, mask):
 @pytest.mark.parametrize("size", [1, 3, 4, 9])
 def test_split_and_concat_undo_each_other(batch, size):
     assert_rows(Batch.concat(batch.split(size)), batch, slice(None))
-    assert_rows(packing.unpack([packing.pack(each) for each in batch.split(size)]), batch, slice(None))
+    assert_rows(unpack([pack(each) for each in batch.split(size)]), batch, slice(None))
 
 
 def test_which_prompts_were_truncated_survives_indexing_joining_and_saving(batch):
     cut = replace(batch, truncated=[False, True, False])
     assert cut[2:].truncated == [True, False]
-    assert Batch.concat(cut.split(3)).truncated == packing.from_bytes(packing.to_bytes(cut)).truncated == cut.truncated
-    header, buffers = packing.pack(cut)
+    assert Batch.concat(cut.split(3)).truncated == from_bytes(to_bytes(cut)).truncated == cut.truncated
+    header, buffers = pack(cut)
     del header["truncated"]  # as in an older file
-    assert packing.unpack([packing.Packed(header, buffers)]).truncated == [False] * 3
+    assert unpack([Packed(header, buffers)]).truncated == [False] * 3
 
 
 def test_a_joined_batch_names_the_kernels_of_all_its_replicas(batch):
     old, new = (replace(batch, kernels={"torch": each, "triton": "3.7"}) for each in ("2.12.0", "2.13.0"))
     joined = Batch.concat([Batch.concat([new, old]), new])
-    assert packing.from_bytes(packing.to_bytes(joined)).kernels == {"torch": "2.12.0 or 2.13.0", "triton": "3.7"}
+    assert from_bytes(to_bytes(joined)).kernels == {"torch": "2.12.0 or 2.13.0", "triton": "3.7"}
 
 
 def test_equal_prompts_stay_separate_groups(batch):
@@ -92,14 +93,14 @@ def test_equal_prompts_stay_separate_groups(batch):
 
 def test_positions_name_the_requests_prompts_in_every_part(local, batch):
     assert [part.positions.tolist() for part in batch.split(2)] == [[0, 0], [1, 1], [2, 2]]
-    assert packing.from_bytes(packing.to_bytes(batch[3:])).positions.tolist() == [1, 2, 2]
+    assert from_bytes(to_bytes(batch[3:])).positions.tolist() == [1, 2, 2]
     plan = make_plan(parse(RolloutRequest, {"prompts": PROMPTS, **OPTIONS}), local.engine.profile, local.config)
     assert local.engine.submit(plan[3:5]).result(60).positions.tolist() == [1, 2]  # one replica's share
 
 
 def test_a_batch_built_without_positions_takes_its_prompt_index(batch):
     built = Batch(**{name: value for name, value in vars(batch[2:]).items() if name != "positions"})
-    assert packing.from_bytes(packing.to_bytes(built))[2:].positions.tolist() == [1, 1]
+    assert from_bytes(to_bytes(built))[2:].positions.tolist() == [1, 1]
 
 
 def test_batches_of_other_settings_dont_join(local, batch):
@@ -114,7 +115,7 @@ def test_a_saved_batch_opens_whole_and_a_damaged_one_says_so(batch, tmp_path):
         (data[:-5], "isn't a whole rlserve batch"),
         (b"", "isn't a whole rlserve batch"),
         (safetensors.torch.save({"x": torch.ones(1)}), "isn't a whole rlserve batch"),
-        (data.replace(b'format\\": 1', b'format\\": 9'), "format 9"),
+        (data.replace(b'format\\": 4', b'format\\": 9'), "format 9"),
     ]:
         path.write_bytes(damaged)
         with pytest.raises(InvalidRequestError, match=message):
@@ -122,10 +123,11 @@ def test_a_saved_batch_opens_whole_and_a_damaged_one_says_so(batch, tmp_path):
     assert_rows(loaded, batch, slice(None))
 
 
-def test_format_1_opens(tmp_path):
+@pytest.mark.parametrize("format", [1, 2, 3])
+def test_an_earlier_format_opens(tmp_path, format):
     """Spelled out, so that no change to the writer can hide a change to the reader."""
     header = {
-        "format": 1,
+        "format": format,
         "settings": {"family": "StableDiffusion3Pipeline", "height": 8, "width": 8, "steps": 2, "sampler": "sde"},
         "schedule": {"timesteps": [1000.0, 500.0], "sigmas": [1.0, 0.5, 0.0]},
         "conditioning": [{"prompt_embeds": "conditioning.0"}],
@@ -151,6 +153,6 @@ def test_format_1_opens(tmp_path):
 
 
 def test_an_empty_window_without_images_keeps_only_the_final_latents(local):
-    bare = packing.from_bytes(packing.to_bytes(local.rollout("a", n=2, window=[], images=False, **QUICK)))
+    bare = from_bytes(to_bytes(local.rollout("a", n=2, window=[], images=False, **QUICK)))
     assert (bare.images, bare.latents.shape[:2], bare.final_latents.shape) == (None, (2, 0), (2, 4, 16, 16))
-    assert len(packing.unpack([packing.pack(bare)])[1]) == 1
+    assert len(unpack([pack(bare)])[1]) == 1

@@ -14,7 +14,7 @@ from rlserve.diffusion.settings import ImageOptions, RolloutOptions, Sampling, S
 from rlserve.engine import base
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.runtime import Scaled
-from rlserve.serving.http.image_body import ImageBody
+from rlserve.serving.http.openai import ImageBody, VideoBody
 from rlserve.training.config import RolloutSettings
 from tests.diffusion.test_engine import watch
 from tests.local import Local
@@ -54,8 +54,9 @@ def test_every_declared_setting_reaches_every_way_in(capsys):
     flags = capsys.readouterr().out
     for name in ImageOptions.model_fields.keys() - {"height", "width"}:  # those are one size
         assert f"--{name.replace('_', '-')} " in flags
-        value = "keep" if name == "input_size" else 7
-        body = ImageBody(prompt="a", **{"num_inference_steps" if name == "steps" else name: value})
+        value = {"input_size": "keep", "vae_use_tiling": True}.get(name, 7)
+        kind = VideoBody if name == "vae_use_tiling" else ImageBody  # only a model of videos has it
+        body = kind(prompt="a", **{"num_inference_steps" if name == "steps" else name: value})
         assert getattr(body.request(), name) == value
 
 

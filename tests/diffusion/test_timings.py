@@ -2,16 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlserve.diffusion.timings import (
-    TRAVEL_HEADER,
-    WORK,
-    TimedShare,
-    UnreportedTravels,
-    read_travels,
-    request_phases,
-    travel_headers,
-)
+from rlserve.client.retrying import UnreportedTravels
 from rlserve.errors import InvalidRequestError
+from rlserve.protocol.credentials import TRAVEL_HEADER, read_travels, travel_headers
+from rlserve.protocol.replies import WORK
+from rlserve.serving.page.record import TimedShare, request_phases
 
 SECONDS = st.floats(0, 100)
 ANY_SHARE = st.builds(TimedShare, st.sampled_from("abc"), st.dictionaries(st.sampled_from(WORK), SECONDS), SECONDS)

@@ -1,6 +1,5 @@
 """Trees, and schedules and latents given outright, against flat rollouts and the diffusers pipeline."""
 
-import json
 import math
 from functools import partial
 
@@ -8,20 +7,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors import safe_open
 
 import rlserve
-from rlserve.diffusion import packing, trees
-from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.batch import Batch, edge_numbers
 from rlserve.diffusion.groups import by_group
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import InvalidRequestError
+from rlserve.protocol.messages import pack, unpack
 from rlserve.serving.dispatch.shares import cut
 from tests import toys
 from tests.diffusion.zoo import levels
 from tests.local import Local
-from tests.release.reference import STORED
 
 SMALL = {"height": 16, "width": 16, "max_sequence_length": 8, "guidance_scale": 1.0, "images": False}
 TREE = {"steps": 10, "window": [1, 3, 5, 7], "branches": [2, 2, 2, 2], "seed": 3, **SMALL}
@@ -65,7 +62,7 @@ def test_a_shared_latent_is_stored_once(tree, tmp_path):
     assert len(tree.states) == 2 * (1 + 2 + 2 + 4 + 4 + 8 + 8 + 16)
     assert len(tree[:2].states) == 7 + 2
     tree.save(tmp_path / "tree")
-    for again in (Batch.load(tmp_path / "tree"), packing.unpack([packing.pack(each) for each in tree.groups()])):
+    for again in (Batch.load(tmp_path / "tree"), unpack([pack(each) for each in tree.groups()])):
         assert_same(again, tree)
         assert torch.equal(again.nodes, tree.nodes) and again.settings == tree.settings
         assert len(again.states) == len(tree.states)
@@ -129,7 +126,7 @@ def test_an_advantage_holds_only_what_its_step_changed(tree):
 @given(BRANCHES)
 def test_edges_are_equal_where_the_paths_to_two_leaves_are(branches):
     paths = torch.cartesian_prod(*map(torch.arange, branches)).reshape(-1, len(branches))
-    nodes = torch.stack(trees.edge_numbers(branches, 0, torch.arange(len(paths))), dim=1)
+    nodes = torch.stack(edge_numbers(branches, 0, torch.arange(len(paths))), dim=1)
     assert torch.equal(nodes[:, None] == nodes, (paths[:, None] == paths).cumprod(dim=2).bool())
     assert nodes.unique().tolist() == list(range(nodes.max() + 1))
 
@@ -197,10 +194,7 @@ def test_refused_before_any_work(local, options, message):
     assert local.engine.counts["forward_passes"] == before
 
 
-def test_only_a_batch_that_needs_it_has_the_later_format(local, tree):
-    with safe_open(STORED / "batch.safetensors", "pt") as file:
-        released = json.loads(file.metadata()["rlserve.batch"])
-    plain = packing.pack(local.rollout("a", steps=2, **SMALL)).header
-    assert plain["format"] == 1 and plain["settings"].keys() == released["settings"].keys()
-    for batch in (tree, local.rollout("a", sigmas=[1, 0.5], **SMALL)):
-        assert packing.pack(batch).header["format"] == 3
+def test_every_batch_has_the_newest_format_and_all_its_settings(local, tree):
+    for batch in (local.rollout("a", steps=2, **SMALL), tree, local.rollout("a", sigmas=[1, 0.5], **SMALL)):
+        header = pack(batch).header
+        assert header["format"] == 4 and header["settings"] == vars(batch.settings)

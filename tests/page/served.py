@@ -1,4 +1,4 @@
-"""The in-process service behind a real HTTP server on loopback, and made-up news for its listeners."""
+"""The in-process service behind a real HTTP server on loopback, and made-up answers for its record."""
 
 import contextlib
 import socket
@@ -11,9 +11,9 @@ from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest
 from rlserve.protocol.messages import ShareSummary
 from rlserve.protocol.versions import Version
-from rlserve.serving.access import Keys
-from rlserve.serving.gateway import Answered
+from rlserve.serving.http.guard import Keys
 from rlserve.serving.http.routes import build_routes
+from rlserve.serving.page.record import Answered, LiveRecord
 from tests.diffusion.test_plan import PROFILE
 from tests.service import eventually
 
@@ -21,6 +21,7 @@ from tests.service import eventually
 @contextlib.contextmanager
 def served(service, prefix="", port=0):
     """Gives the address. As under Serve, the prefix is both in the path and the root_path."""
+    service.gateway.record = LiveRecord(service.config.page_samples)  # as in an ingress that has just started
     routes = build_routes(service.gateway, Keys.of(service.config), {})
 
     async def app(scope, receive, send):

@@ -59,9 +59,8 @@ def fits_its_width(page):
 
 def test_it_shows_versions_samples_and_rewards_and_compares_two_versions(page, engine, tmp_path, monkeypatch, unpaced):
     async def score():
-        for listener in service.gateway.listeners:
-            for version, value in ((1, 0.25), (2, 0.75)):
-                listener(answered(member("policy", version), **{MARKUP: [[value]]}))
+        for version, value in ((1, 0.25), (2, 0.75)):
+            service.gateway.record.hear(answered(member("policy", version), **{MARKUP: [[value]]}))
 
     asked = []
     page.on("request", lambda request: asked.append(request.url))
@@ -152,8 +151,7 @@ def test_a_plot_that_has_the_focus_may_go(page, tmp_path, monkeypatch):
 
 def focus_a_plot(page, service):
     async def score():
-        for listener in service.gateway.listeners:
-            listener(answered(member("policy", 1), red=[[1]]))
+        service.gateway.record.hear(answered(member("policy", 1), red=[[1]]))
 
     wait_for(score())
     refresh(page)

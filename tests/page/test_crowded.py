@@ -86,10 +86,9 @@ def test_a_replica_shows_what_it_holds_and_uses(page, service, monkeypatch):
 
 def test_an_axis_can_be_read_whatever_the_rewards_size(page, service):
     async def score():
-        for listener in service.gateway.listeners:
-            for version in (1, 2):
-                scores = {name: [[values[version - 1]]] for name, values in REWARDS.items()}
-                listener(answered(member("policy", version), **scores))
+        for version in (1, 2):
+            scores = {name: [[values[version - 1]]] for name, values in REWARDS.items()}
+            service.gateway.record.hear(answered(member("policy", version), **scores))
 
     with served(service) as url:
         wait_for(score())

@@ -15,8 +15,7 @@ from PIL import Image
 
 from rlserve.config import ServeConfig
 from rlserve.serving import summaries
-from rlserve.serving.page.record import MAX_CURVES, MAX_VERSIONS, LiveRecord
-from rlserve.serving.page.timeline import POINTS, Timeline
+from rlserve.serving.page.record import MAX_CURVES, MAX_VERSIONS, POINTS, LiveRecord, Timeline
 from rlserve.serving.summaries import MAX_PROMPT, SIDE, Preview, ScoredFrames, summarise
 from tests.local import Local
 from tests.page.served import answered, member

@@ -26,9 +26,9 @@ from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import BusyError, InvalidRequestError, TooLargeError
 from rlserve.lora.table import LayerTable
 from rlserve.protocol.credentials import RETRY_HEADER
-from rlserve.serving.access import Keys
 from rlserve.serving.admission import Admission
-from rlserve.serving.http import checked_route, routes
+from rlserve.serving.http import bodies, routes
+from rlserve.serving.http.guard import Keys
 from tests.diffusion.test_plan import PROFILE, plan
 
 JSON = {"content-type": "application/json"}
@@ -141,7 +141,7 @@ def refuse_under_a_cap(planner, body, cap):
     tracemalloc.start()
     try:
         reply = planner.post(content=body, headers=JSON)
-        checked_route._parsing.submit(int).result()  # until it runs again, that thread holds its last result
+        bodies._parsing.submit(int).result()  # until it runs again, that thread holds its last result
         left, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -188,10 +188,8 @@ def test_a_hostile_body_at_the_limit_is_refused_under_a_cap_on_memory(planner, n
 
 
 def test_health_answers_while_a_large_body_is_parsed(planner, monkeypatch):
-    from rlserve.serving.http import checked_route
-
     parsing, answered = threading.Event(), threading.Event()
-    read_object = checked_route.read_object
+    read_object = bodies.read_object
 
     def paused(*args):
         parsing.set()
@@ -206,7 +204,7 @@ def test_health_answers_while_a_large_body_is_parsed(planner, monkeypatch):
         answered.set()
         return health, await refusal
 
-    monkeypatch.setattr(checked_route, "read_object", paused)
+    monkeypatch.setattr(bodies, "read_object", paused)
     health, refusal = asyncio.run(main())
     assert (health.status_code, refusal.status_code) == (200, 413)
     assert "max_samples" in refusal.text
@@ -250,7 +248,7 @@ _VALUES = st.recursive(
 @settings(max_examples=60)
 @given(_VALUES, st.sampled_from([None, 2, 80]), st.integers(0, 40), st.sampled_from(["", *'[]{},":-e ']))
 def test_the_bounded_reader_agrees_with_json_on_whole_and_damaged_text(value, indent, at, inserted):
-    from rlserve.serving.http.bounded_json import read_object
+    from rlserve.serving.http.bodies import read_object
 
     text = json.dumps({"key": value}, indent=indent, ensure_ascii=False)
     body = (text[:at] + inserted + text[at:]).encode()

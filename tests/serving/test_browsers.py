@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from rlserve.lora.formats import peft_files
-from rlserve.serving.access import Keys
+from rlserve.serving.http.guard import Keys
 from tests.page.served import served
 from tests.serving.in_process import adapter, in_process
 from tests.serving.test_bounds import Planner

@@ -14,7 +14,7 @@ from PIL import Image
 from rlserve.client.loop import wait_for
 from rlserve.errors import InvalidRequestError, NotFoundError, RLServeError
 from rlserve.protocol.messages import ModelInfo
-from rlserve.serving.http.image_body import EditBody
+from rlserve.serving.http.openai import EditBody
 from tests.diffusion.test_pictures import saved, turned
 from tests.service import decoded, difference
 from tests.serving.test_arguments import BY_DESIGN, CHANGES, IMAGE_BODY, REFUSED, outcome, same

@@ -23,7 +23,7 @@ from rlserve.diffusion import pictures
 from rlserve.diffusion.groups import by_group
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import BusyError, InvalidRequestError, TooLargeError
-from rlserve.serving.http import input_images
+from rlserve.serving.http import sampling
 from tests.diffusion.test_pictures import saved
 from tests.diffusion.test_plan import PROFILE
 from tests.serving.test_bounds import Planner
@@ -99,7 +99,7 @@ def test_an_image_is_converted_encoded_and_decoded_once_and_never_on_an_event_lo
 
     watch(pictures, "as_array")
     watch(pictures, "encode")
-    watch(input_images, "decode")
+    watch(sampling, "decode")
     given = request(["a", "b"], input_images=[PHOTOS[:1], PHOTOS[:1]])
     send(planner, given, *by_group(given))
     assert calls == [("as_array", False), ("encode", False), *[("decode", False)] * 3]
@@ -139,8 +139,8 @@ def test_a_python_caller_is_told_which_image_is_wrong(value, message):
 def test_the_client_refuses_an_oversized_file_that_is_only_opened(monkeypatch):
     opened = Image.open(io.BytesIO(saved(PHOTOS[0])))
     monkeypatch.setattr(ImageFile.ImageFile, "load", None)
-    with pytest.raises(TooLargeError, match="input_images: image 0 has 64 pixels; max_pixels is 63"):
-        request(input_images=[[opened]], info={"max_pixels": 63})
+    with pytest.raises(TooLargeError, match="input_images: image 0 has 64 pixels; max_input_pixels is 63"):
+        request(input_images=[[opened]], info={"max_input_pixels": 63})
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_the_client_refuses_an_oversized_file_that_is_only_opened(monkeypatch):
     ],
 )
 def test_files_are_refused_before_any_is_decoded(planner, monkeypatch, files, status, message):
-    monkeypatch.delattr(input_images, "decode")
+    monkeypatch.delattr(sampling, "decode")
     reply = planner.post(json={"prompts": ["a", "b"], "input_images": files})
     error = reply.json()["error"]
     assert (reply.status_code, error["param"]) == (status, "input_images")
@@ -185,7 +185,7 @@ def test_images_count_as_queued_while_they_are_decoded_and_within_the_deadline(m
         release.set()
         return refused, late
 
-    monkeypatch.setattr(input_images, "_input_image", held)
+    monkeypatch.setattr(sampling, "_input_image", held)
     refused, late = asyncio.run(main())
     assert refused.status_code == 429 and "60,000 bytes are queued" in refused.text
     assert late.status_code == 504 and "input_images to be decoded" in late.text

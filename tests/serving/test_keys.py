@@ -7,7 +7,7 @@ import sys
 import pytest
 from fastapi import APIRouter
 
-from rlserve.serving.access import Keys
+from rlserve.serving.http.guard import Keys
 from rlserve.serving.http.routes import LoadBody, build_routes
 from tests.serving.test_bounds import JSON, Planner
 

@@ -11,9 +11,8 @@ import torch
 import yaml
 
 from rlserve.config import GiB, MiB, ServeConfig
-from rlserve.diffusion import packing
 from rlserve.diffusion.batch import Batch
-from rlserve.protocol.messages import SampleReply
+from rlserve.protocol.messages import SampleReply, pack, unpack
 from tests.serving.test_bounds import Planner
 
 TESTS = Path(__file__).parents[1]
@@ -24,7 +23,7 @@ def test_a_large_reply_leaves_in_chunks_and_counts_until_it_is_read(tmp_path):
     large = torch.randint(256, (len(batch), 48 * MiB // len(batch) + 1), dtype=torch.uint8)
     batch = batch.with_extras(large=large, narrow=torch.rand(len(batch), 3).bfloat16())
     planner = Planner()
-    planner.sample = lambda *_, **__: asyncio.sleep(0, SampleReply([packing.pack(batch)], {}))
+    planner.sample = lambda *_, **__: asyncio.sleep(0, SampleReply([pack(batch)], {}))
     asked = [{"type": "http.request", "body": json.dumps({"prompts": "a"}).encode()}]
     scope = {"type": "http", "method": "POST", "path": "/v1/rollouts", "query_string": b""}
     scope["headers"] = [(b"content-type", b"application/json")]
@@ -49,7 +48,7 @@ def test_a_large_reply_leaves_in_chunks_and_counts_until_it_is_read(tmp_path):
     assert counted == {sum(sizes)}
     assert planner.admission.queued["bytes"] == 0
 
-    replace(packing.unpack([packing.pack(batch)]), timings={}).save(tmp_path / "saved")
+    replace(unpack([pack(batch)]), timings={}).save(tmp_path / "saved")
     ours, theirs = (safetensors.torch.load_file(tmp_path / name) for name in ("reply", "saved"))
     assert ours.keys() == theirs.keys()
     assert all(ours[key].dtype == theirs[key].dtype and torch.equal(ours[key], theirs[key]) for key in ours)
@@ -58,17 +57,17 @@ def test_a_large_reply_leaves_in_chunks_and_counts_until_it_is_read(tmp_path):
 
 def test_chunks_do_not_pile_up_before_a_server_that_only_queues_them(monkeypatch):
     """As Serve does: its `send` returns at once, and another task takes all that waits."""
-    from rlserve.serving.http import readers
+    from rlserve.serving.http import routes
 
-    monkeypatch.setattr(readers, "_CHUNK", 4096)
-    monkeypatch.setattr(readers, "_PATIENCE", 60)
+    monkeypatch.setattr(routes, "_CHUNK", 4096)
+    monkeypatch.setattr(routes, "_PATIENCE", 60)
     waiting, piles = [], []
 
     async def send(message):
         waiting.append(message)
 
     async def main():
-        reply = readers.BatchFile(Batch.load(TESTS / "release/stored/batch.safetensors"))
+        reply = routes.BatchFile(Batch.load(TESTS / "release/stored/batch.safetensors"))
         sending = asyncio.create_task(reply({}, None, send))
         while not sending.done():
             await asyncio.sleep(0.02)

@@ -18,7 +18,7 @@ from rlserve.client.loop import wait_for
 from rlserve.diffusion.pictures import encode
 from rlserve.errors import InvalidRequestError, NotFoundError, TooLargeError
 from rlserve.protocol.reward_inputs import RewardRequest, as_arrays, split_for_bodies
-from rlserve.serving.http import rewards
+from rlserve.serving.http import routes
 from tests.serving.in_process import in_process
 
 
@@ -98,7 +98,7 @@ def test_the_route_takes_files_longer_than_any_prompt(post):
     ],
 )
 def test_a_request_is_refused_before_an_image_is_decoded(post, monkeypatch, side, count, fields, error, message):
-    monkeypatch.delattr(rewards, "decode")
+    monkeypatch.delattr(routes, "decode")
     with pytest.raises(error, match=message):
         post([file(Image.new("1", (side, side)))] * count, **fields)
 
@@ -152,7 +152,7 @@ def test_frames_count_against_the_queue_before_they_are_decoded(post, monkeypatc
     assert post([[frame] * 6])["rewards"] == [100]
     with pytest.raises(InvalidRequestError, match="differ in size"):
         post([[frame, file(Image.new("1", (1, 1)))]])
-    monkeypatch.delattr(rewards, "decode")
+    monkeypatch.delattr(routes, "decode")
     with pytest.raises(TooLargeError, match="max_queued_bytes"):
         post([[frame] * 7])
 

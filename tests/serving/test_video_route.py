@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rlserve.errors import ConfigError, InvalidRequestError
-from rlserve.serving.http.videos import VideoBody
+from rlserve.serving.http.openai import VideoBody
 from rlserve.videos import to_mp4
 from tests.diffusion.test_pictures import saved
 from tests.service import difference

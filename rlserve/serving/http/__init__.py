@@ -1,1 +1,1 @@
-"""The HTTP face of the gateway."""
+"""The HTTP routes, and the checks that a request passes before it reaches the gateway."""

@@ -1,24 +1,39 @@
-"""What every HTTP request passes through: the key, the limits on its size and time, and one shape for every error."""
+"""What every HTTP request passes through: who may call, the limits on its size and time, and one shape for errors.
+
+A caller needs an API key, of which the deployments only ever see hashes. A service that has no key refuses what a
+foreign web page could make a browser send.
+"""
+
+from __future__ import annotations
 
 import asyncio
+import contextlib
+import hashlib
+import hmac
+import ipaddress
 import json
+import os
 import re
+import socket
 import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from fastapi import Depends, FastAPI, Request
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import Response
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rlserve.config import ServeConfig
+from rlserve.config import KEY_VARIABLES, MiB, ServeConfig
 from rlserve.errors import (
     AuthenticationError,
     BusyError,
+    ConfigError,
     DeadlineError,
     ForbiddenError,
     InvalidRequestError,
@@ -27,15 +42,140 @@ from rlserve.errors import (
     TooLargeError,
     explain,
 )
-from rlserve.protocol.credentials import CALLER_HEADER, CALLER_NAME
+from rlserve.protocol.credentials import CALLER_HEADER, CALLER_NAME, is_loopback
 from rlserve.protocol.messages import LoraStack
-from rlserve.serving.access import Keys, check_site
+from rlserve.serving.admission import Admission
 from rlserve.serving.rpc import log
 
 _MAX_HEAD = 64 << 10  # bytes of URL and headers
 _MAX_MESSAGE = 4000  # characters of an error, which may quote the request
-_MAX_PAUSE = 60  # seconds in which no part of an unfinished body arrives
-_SLOWEST_UPLOAD = 100_000  # bytes a second at which a body may take longer than request_timeout
+_MAX_PAUSE = 60  # seconds that an unfinished body may go without a new part
+_SLOWEST_UPLOAD = 100_000  # bytes a second: a body that arrives this fast may take longer than request_timeout
+_LARGE_REPLY = MiB  # a smaller reply fits in the socket's own buffers
+_SECONDS_TO_READ = 30  # what a caller gets to read a large reply, plus one second for each MiB
+# No public DNS server answers for these names, so no foreign page can be served under them.
+_OWN_NAMES = ("localhost", "*.localhost", "*.internal")
+_NETWORK_NAMES = ("*.local", "*.svc")  # these, and names without a dot, are only as safe as the local network
+_AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]{1,5})?")
+
+
+@dataclass(frozen=True, repr=False)
+class Keys:
+    """The SHA-256 of the full key, and of the key that may only generate."""
+
+    full: bytes | None
+    generate: bytes | None
+
+    @classmethod
+    def of(cls, config: ServeConfig) -> Keys:
+        keys = {
+            name: given.get_secret_value() if (given := getattr(config, name)) else os.environ.get(variable) or None
+            for name, variable in KEY_VARIABLES.items()
+        }
+        for name, key in keys.items():
+            if key and not (key.isascii() and key.isprintable() and key == key.strip()):
+                raise ConfigError(f"{name} must be printable ASCII, with no space at either end", name)
+        if keys["generate_key"] and keys["api_key"] in (None, keys["generate_key"]):
+            raise ConfigError("generate_key needs an api_key, and a different one, to guard the rest", "generate_key")
+        return cls(*(hashlib.sha256(key.encode()).digest() if key else None for key in keys.values()))
+
+    def may_manage(self, authorization: bytes) -> bool:
+        """True for the full key, False for the one that may only generate. Anything else is refused."""
+        if self.full is None:
+            return True
+        scheme, _, token = authorization.partition(b" ")
+        given = hashlib.sha256(token.strip()).digest()
+        full = hmac.compare_digest(given, self.full)
+        generate = hmac.compare_digest(given, self.generate or b"")
+        if scheme.lower() != b"bearer" or not (full or generate):
+            raise AuthenticationError("the API key is missing or wrong: send `Authorization: Bearer KEY`")
+        return full
+
+
+def check_exposure(host: str, config: ServeConfig, keys: Keys) -> None:
+    if not (is_loopback(host) or keys.full or config.allow_unauthenticated):
+        raise ConfigError(
+            f"listening on {host} would let anyone who reaches it replace adapters: "
+            "set RLSERVE_API_KEY, or allow_unauthenticated if that is meant",
+            "host",
+        )
+
+
+def install(app: FastAPI, keys: Keys, config: ServeConfig, admission: Admission) -> None:
+    """Guards every route of the application. Call it before adding any."""
+    app.state.config = config
+    app.state.keys = keys
+    app.add_middleware(_CountUnread, admission=admission, timeout=config.request_timeout)
+    app.add_middleware(_Limits, config=config)
+    app.router.dependencies.append(Depends(authorize))
+    # FastAPI adds its own pages as plain routes, which take no dependency.
+    pages = [page for page in app.routes if isinstance(page, Route)]
+    app.routes.clear()
+    for page in pages:
+        app.add_api_route(page.path, page.endpoint, methods=["GET", "HEAD"], include_in_schema=False)
+
+    async def handle(request: Request, error: Any) -> Response:
+        if isinstance(error, RequestValidationError):
+            error = InvalidRequestError(*explain(each | {"loc": each["loc"][1:]} for each in error.errors()))
+        elif isinstance(error, ClientDisconnect):
+            error = InvalidRequestError("the connection closed before the body ended")
+        elif isinstance(error, HTTPException):
+            try:
+                await authorize(request)  # a stranger isn't told which routes exist
+            except RLServeError as refusal:
+                return error_response(refusal, request.scope)
+            kind = NotFoundError if error.status_code == 404 else InvalidRequestError
+            response = error_response(kind(str(error.detail)), request.scope, error.status_code)
+            response.headers.update(error.headers or {})
+            return response
+        elif not isinstance(error, RLServeError):
+            error = RLServeError(f"unexpected {type(error).__name__}: {error}")
+        return error_response(error, request.scope)
+
+    for kind in (RLServeError, RequestValidationError, ClientDisconnect, HTTPException, Exception):
+        app.add_exception_handler(kind, handle)
+
+
+async def _no_key(request: Request) -> None:
+    """A route's dependency: anybody may call it."""
+
+
+async def _any_key(request: Request) -> None:
+    """A route's dependency: the key that may only generate will do."""
+    authorization = request.headers.get("authorization", "").encode("latin-1")
+    request.scope["may_manage"] = request.app.state.keys.may_manage(authorization)
+
+
+NO_KEY = [Depends(_no_key)]
+ANY_KEY = [Depends(_any_key)]
+
+
+async def authorize(request: Request) -> None:
+    """Every route's dependency. A route needs the full key, unless it depends on `_any_key` or `_no_key`."""
+    route, state = request.scope.get("route"), request.app.state
+    # A key keeps foreign pages out, since no browser adds one. A load balancer may ask for /health under any name.
+    if (state.keys.full is None or state.config.allowed_hosts) and getattr(route, "path", None) != "/health":
+        _check_site(request.headers, state.config)
+    declared = [each.dependency for each in getattr(route, "dependencies", ())]
+    if _no_key not in declared:
+        await _any_key(request)
+        if not (request.scope["may_manage"] or _any_key in declared):
+            raise ForbiddenError("this key may only generate")
+    request.scope["limited_body"].check_size(int(request.headers.get("content-length", 0)))
+
+
+def caller_of(http: Request) -> str:
+    """The caller that a request counts for: the one that its header names, or else its address."""
+    given = http.headers.get(CALLER_HEADER)
+    if given is not None and not re.fullmatch(CALLER_NAME, given):
+        raise InvalidRequestError(f"{CALLER_HEADER} takes up to 128 letters, digits, '.', '_' and '-'")
+    return given or (http.client.host if http.client else "")
+
+
+def permitted(stack: LoraStack, http: Request) -> LoraStack:
+    if any(member.local_path is not None for member in stack) and not http.scope["may_manage"]:
+        raise ForbiddenError("this key may only generate, and a local_path publishes", "lora")
+    return stack
 
 
 def error_response(error: RLServeError, scope: Scope, status: int | None = None) -> Response:
@@ -48,7 +188,7 @@ def error_response(error: RLServeError, scope: Scope, status: int | None = None)
     if isinstance(error, _UnfinishedBodyError):
         headers["Connection"] = "close"
     reply = error.to_json()
-    if len(message := error.message) > _MAX_MESSAGE:  # the end often says what would be right
+    if len(message := error.message) > _MAX_MESSAGE:  # keep the end too, which often says what would be right
         message = reply["error"]["message"] = f"{message[: _MAX_MESSAGE // 2]} … {message[-_MAX_MESSAGE // 2 :]}"
     request_id = Headers(scope=scope).get("x-request-id", "")[:200] or None
     line = {"event": "error", "request_id": request_id, "status": status, "path": scope["path"][:500], "error": message}
@@ -56,8 +196,46 @@ def error_response(error: RLServeError, scope: Scope, status: int | None = None)
     return Response(json.dumps(reply), status, headers, "application/json")
 
 
+def _check_site(headers: Mapping[str, str], config: ServeConfig) -> None:
+    """Refuses what a foreign web page can make a browser send to a service that has no key.
+
+    Such a page can post a form, which then has its `Origin`. It can also point its own DNS name at this machine and
+    read the replies, and that name is then in `Host`. Any port will do there, since ports get forwarded.
+    """
+    host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
+    if not _is_own(_host_name(host), config):
+        raise ForbiddenError(f"this service doesn't answer to the name {host!r:.150}: add it to allowed_hosts")
+    # Only a browser can set Sec-Fetch-Site, and it stays true behind a proxy that replaces Host.
+    if origin is None or headers.get("sec-fetch-site") == "same-origin":
+        return
+    site = origin.lower().partition("://")[2]
+    if site != host and not _matches(_host_name(site), config.allowed_hosts):
+        raise ForbiddenError(
+            f"a page from {origin!r:.150} may not call this service. If it is a proxy, add its name to allowed_hosts"
+        )
+
+
+def _host_name(authority: str) -> str:
+    """The host without its port, or "" if it is malformed."""
+    found = _AUTHORITY.fullmatch(authority)
+    return found[1] or found[2] if found else ""
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return bool(name) and any(fnmatchcase(name, pattern.lower()) for pattern in patterns)
+
+
+def _is_own(name: str, config: ServeConfig) -> bool:
+    with contextlib.suppress(ValueError):
+        ipaddress.ip_address(name)
+        return True
+    if config.allow_unauthenticated and ((name and "." not in name) or _matches(name, _NETWORK_NAMES)):
+        return True
+    return _matches(name, (*_OWN_NAMES, socket.gethostname(), config.host, *config.allowed_hosts))
+
+
 class _UnfinishedBodyError(DeadlineError):
-    """The rest may never come, so the connection can't carry another request."""
+    """The rest of the body may never come, so the connection can't carry another request."""
 
 
 class BodyLimit(NamedTuple):
@@ -77,7 +255,7 @@ class _LimitedBody:
         advice = "Send fewer or smaller prompts, images or latents at once, or raise it"
         # A route that takes weights sets its own.
         self.limit = BodyLimit(config.max_body_bytes, f"max_body_bytes is {config.max_body_bytes:,}. {advice}")
-        self.needed = True  # until it has ended, or the reply has begun
+        self.needed = True  # False once the body has ended, or the reply has begun
 
     def check_size(self, size: int) -> None:
         if size > self.limit.nbytes:
@@ -125,77 +303,38 @@ class _Limits:
         await self._app(scope, body, reply)
 
 
-async def no_key(request: Request) -> None:
-    """A route's dependency: anybody may call it."""
+class _CountUnread:
+    """The middleware that counts a large reply as queued until it is read, since Serve buffers every reply."""
+
+    def __init__(self, app: ASGIApp, admission: Admission, timeout: float) -> None:
+        self._app = app
+        self._admission = admission
+        self._timeout = timeout
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        size = 0
+
+        async def counted(message: Message) -> None:
+            nonlocal size
+            if message["type"] == "http.response.start":
+                if (length := int(Headers(raw=message["headers"]).get("content-length", 0))) >= _LARGE_REPLY:
+                    size = length
+                    unread.enter_context(self._admission.counting(bytes=size))
+            elif size and message.get("body") and not message.get("more_body"):
+                await send({**message, "more_body": True})
+                message = {"type": "http.response.body"}  # the proxy passes this on once the body has left it
+            await send(message)
+
+        with contextlib.ExitStack() as unread:
+            await self._app(scope, receive, counted)
+            if size:
+                # After the deadline the reply stops counting, so that it can't keep other requests out. Serve keeps
+                # its own copy while the connection is open, and a replica has no way to close that.
+                seconds = min(_SECONDS_TO_READ + size / MiB, self._timeout)
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(_read_or_closed(receive), seconds)
 
 
-async def any_key(request: Request) -> None:
-    """A route's dependency: the key that may only generate will do."""
-    authorization = request.headers.get("authorization", "").encode("latin-1")
-    request.scope["may_manage"] = request.app.state.keys.may_manage(authorization)
-
-
-async def authorize(request: Request) -> None:
-    """Every route's dependency. A route needs the full key, unless it depends on `any_key` or `no_key`."""
-    route, state = request.scope.get("route"), request.app.state
-    # A browser never adds a key by itself. A load balancer may ask for /health under any name.
-    if (state.keys.full is None or state.config.allowed_hosts) and getattr(route, "path", None) != "/health":
-        check_site(request.headers, state.config)
-    declared = [each.dependency for each in getattr(route, "dependencies", ())]
-    if no_key not in declared:
-        await any_key(request)
-        if not (request.scope["may_manage"] or any_key in declared):
-            raise ForbiddenError("this key may only generate")
-    request.scope["limited_body"].check_size(int(request.headers.get("content-length", 0)))
-
-
-NO_KEY = [Depends(no_key)]
-ANY_KEY = [Depends(any_key)]
-
-
-def caller_of(http: Request) -> str:
-    """Whose fair part a request takes: the one that its header names, or else that of its address."""
-    given = http.headers.get(CALLER_HEADER)
-    if given is not None and not re.fullmatch(CALLER_NAME, given):
-        raise InvalidRequestError(f"{CALLER_HEADER} takes up to 128 letters, digits, '.', '_' and '-'")
-    return given or (http.client.host if http.client else "")
-
-
-def permitted(stack: LoraStack, http: Request) -> LoraStack:
-    if any(member.local_path is not None for member in stack) and not http.scope["may_manage"]:
-        raise ForbiddenError("this key may only generate, and a local_path publishes", "lora")
-    return stack
-
-
-def install(app: FastAPI, keys: Keys, config: ServeConfig) -> None:
-    """Call it before adding routes."""
-    app.state.config = config
-    app.state.keys = keys
-    app.add_middleware(_Limits, config=config)
-    app.router.dependencies.append(Depends(authorize))
-    # FastAPI adds its own pages as plain routes, which take no dependency.
-    pages = [page for page in app.routes if isinstance(page, Route)]
-    app.routes.clear()
-    for page in pages:
-        app.add_api_route(page.path, page.endpoint, methods=["GET", "HEAD"], include_in_schema=False)
-
-    async def handle(request: Request, error: Any) -> Response:
-        if isinstance(error, RequestValidationError):
-            error = InvalidRequestError(*explain(each | {"loc": each["loc"][1:]} for each in error.errors()))
-        elif isinstance(error, ClientDisconnect):
-            error = InvalidRequestError("the connection closed before the body ended")
-        elif isinstance(error, HTTPException):
-            try:
-                await authorize(request)  # a stranger isn't told which routes exist
-            except RLServeError as refusal:
-                return error_response(refusal, request.scope)
-            kind = NotFoundError if error.status_code == 404 else InvalidRequestError
-            response = error_response(kind(str(error.detail)), request.scope, error.status_code)
-            response.headers.update(error.headers or {})
-            return response
-        elif not isinstance(error, RLServeError):
-            error = RLServeError(f"unexpected {type(error).__name__}: {error}")
-        return error_response(error, request.scope)
-
-    for kind in (RLServeError, RequestValidationError, ClientDisconnect, HTTPException, Exception):
-        app.add_exception_handler(kind, handle)
+async def _read_or_closed(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":  # ASGI says this after a complete reply too
+        pass

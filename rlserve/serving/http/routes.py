@@ -1,63 +1,68 @@
-"""The routes for trainers and operators. OpenAI's are in `images` and `videos`, and publishing in `weights`."""
+"""The HTTP application, and rlserve's own routes: rollouts, rewards, adapters and the service's state.
+
+OpenAI's and vLLM-Omni's routes are in `openai`, and those that take weights are in `weights`.
+"""
 
 import asyncio
-import uuid
+import json
+import time
+import weakref
+from collections import deque
 from typing import Annotated, Any, ClassVar
 
-from fastapi import APIRouter, Depends, FastAPI, Header, Query, Request
+from fastapi import APIRouter, Depends, FastAPI, Header, Path, Query, Request
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from fastapi.security import HTTPBearer
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Discriminator, Field, Tag
+from starlette.types import Receive, Scope, Send
 
-from rlserve.config import Strict, parse
-from rlserve.diffusion.request import ImageRequest, Int64, RolloutRequest, Text
+from rlserve.config import MAX_LENGTH, MiB, Strict, parse
+from rlserve.diffusion.batch import METADATA_KEY, Batch
+from rlserve.diffusion.pictures import count_pixels, decode
+from rlserve.diffusion.request import MAX_TEXT, Int64, Text
 from rlserve.errors import ConflictError, InvalidRequestError, RLServeError
 from rlserve.protocol import replies
 from rlserve.protocol.credentials import RETRY_HEADER
-from rlserve.protocol.messages import Lora, LoraField, read_stack
+from rlserve.protocol.messages import Lora, pack
+from rlserve.protocol.reward_inputs import ImageSize, ImageStack, RewardRequest, is_video, map_frames, read_one, stacks
 from rlserve.protocol.versions import PublishOptions, check_name
-from rlserve.serving import metrics, paths
-from rlserve.serving.access import Keys
+from rlserve.serving import metrics, paths, rpc
 from rlserve.serving.gateway import Gateway
 from rlserve.serving.http import guard
-from rlserve.serving.http.checked_route import CheckedRoute
-from rlserve.serving.http.guard import ANY_KEY, NO_KEY
-from rlserve.serving.http.images import image_routes
-from rlserve.serving.http.input_images import FilesByPrompt, sample_from_files
-from rlserve.serving.http.readers import BatchFile, CountUnread
-from rlserve.serving.http.rewards import reward_routes
-from rlserve.serving.http.videos import video_routes
+from rlserve.serving.http.bodies import CheckedRoute
+from rlserve.serving.http.guard import ANY_KEY, NO_KEY, Keys, caller_of
+from rlserve.serving.http.openai import openai_routes
+from rlserve.serving.http.sampling import Base64File, ImageBatchBody, RolloutBody, sample_body
 from rlserve.serving.http.weights import Key, Name, bucket_routes, commit_routes, file_routes, reporting_refusal
 from rlserve.serving.page.routes import add_page
+from rlserve.weights.tensor_file import file_header
+from rlserve.weights.value import dtype_name, lay_out, layout_bytes
 
 RetryKey = Annotated[str | None, Header(alias=RETRY_HEADER, pattern="^[0-9a-f]{32}$", include_in_schema=False)]
 Timeout = Annotated[float | None, Query(gt=0, le=1e9, description="Seconds. By default the service's request_timeout.")]
+RewardName = Annotated[
+    str, Path(description="One of the service's rewards.", max_length=MAX_TEXT, examples=["pickscore"])
+]
+Frames = Annotated[list[Base64File], Field(min_length=1, max_length=MAX_LENGTH, fail_fast=True)]
+ImageOrVideo = Annotated[
+    Annotated[Base64File, Tag("[image]")] | Annotated[Frames, Tag("[video]")],
+    Discriminator(lambda value: "[video]" if isinstance(value, list) else "[image]"),
+]
 _HEALTH: dict[int | str, Any] = {200: {"model": replies.Health}, 503: {"model": replies.Health}}
 _SAFETENSORS: dict[int | str, Any] = {200: {"content": {"application/octet-stream": {}}, "description": "The batch"}}
+_CHUNK = 4 * MiB  # of a batch's file
+_AHEAD = 4  # chunks that may wait for Serve to take them
+_PATIENCE = 0.25  # seconds to wait for that. Serve holds on to the last chunks that it took until the next comes
 
 
-class SampleFields(Strict):
-    long_fields: ClassVar[tuple[str, ...]] = ("input_images", "latents")
+class RewardBody(RewardRequest):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"images": ["iVBORw0KGgo…"], "prompts": ["a red fox"]}]})
+    long_fields: ClassVar[tuple[str, ...]] = ("images", "metadata")
 
-    input_images: FilesByPrompt | None = None
-    """For each prompt, a list of PNG, JPEG or WebP files in base64. A number repeats the file of that place, from 0."""
-    lora: LoraField = Lora()
-    """A name, an object, or a list of those to stack; null for the base model. By default any start-up adapter."""
-    version: Int64 | None = None
-    min_version: Int64 | None = None
-    scale: float | None = None
+    images: list[ImageOrVideo] = Field(min_length=1, max_length=MAX_LENGTH, fail_fast=True)
+    """PNG, JPEG or WebP files in base64, or for a video a list of them. Their sizes may differ."""
     timeout: float | None = Field(default=None, gt=0, le=1e9)
     """Seconds. By default the service's request_timeout."""
-
-
-class RolloutBody(SampleFields, RolloutRequest):
-    model_config = ConfigDict(
-        json_schema_extra={"examples": [{"prompts": ["a red fox"], "n": 8, "seed": 0, "steps": 10, "window": [0, 1]}]}
-    )
-
-
-class ImageBatchBody(SampleFields, ImageRequest):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"prompts": ["a red fox", "a blue jay"], "seed": 0}]})
 
 
 class LoadBody(Strict):
@@ -81,13 +86,11 @@ def build_routes(gateway: Gateway, keys: Keys, info: replies.ServiceInfo) -> Fas
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.add_middleware(CountUnread, admission=gateway.admission, timeout=gateway.config.request_timeout)
-    guard.install(app, keys, gateway.config)
+    guard.install(app, keys, gateway.config, gateway.admission)
     keyed = [Depends(HTTPBearer(auto_error=False))] if keys.full else []  # only for the OpenAPI page
-    app.include_router(image_routes(gateway), tags=["sampling"], dependencies=keyed)
-    app.include_router(video_routes(gateway), tags=["sampling"], dependencies=keyed)
+    app.include_router(openai_routes(gateway), tags=["sampling"], dependencies=keyed)
     app.include_router(_sampling_routes(gateway), tags=["sampling"], dependencies=keyed)
-    app.include_router(reward_routes(gateway), tags=["rewards"], dependencies=keyed)
+    app.include_router(_reward_routes(gateway), tags=["rewards"], dependencies=keyed)
     for routes in (file_routes, bucket_routes, commit_routes, _adapter_routes):
         app.include_router(routes(gateway), tags=["adapters"], dependencies=keyed)
     app.include_router(_service_routes(gateway, info), tags=["service"], dependencies=keyed)
@@ -112,13 +115,9 @@ def _sampling_routes(gateway: Gateway) -> APIRouter:
     routes = APIRouter(route_class=CheckedRoute)
 
     async def sample(body: RolloutBody | ImageBatchBody, key: str | None, http: Request) -> Response:
-        stack = read_stack(body.lora, version=body.version, min_version=body.min_version, scale=body.scale)
-        key = key or uuid.uuid4().hex
-        reply = await sample_from_files(
-            gateway, body, body.input_images, "input_images", stack, http, key, body.timeout
-        )
+        reply = await sample_body(gateway, body, http, key)
         nbytes = sum(raw.size for piece in reply.pieces for *_, raw in piece.buffers.values())
-        with gateway.admission.counting(bytes=nbytes):  # until `CountUnread` takes over
+        with gateway.admission.counting(bytes=nbytes):  # until the guard counts the reply itself
             return await asyncio.to_thread(lambda: BatchFile(reply.batch()))
 
     @routes.post("/v1/rollouts", dependencies=ANY_KEY, response_class=Response, responses=_SAFETENSORS)
@@ -132,6 +131,30 @@ def _sampling_routes(gateway: Gateway) -> APIRouter:
         return await sample(body, key, http)
 
     return routes
+
+
+def _reward_routes(gateway: Gateway) -> APIRouter:
+    routes = APIRouter(route_class=CheckedRoute)
+
+    @routes.post("/v1/rewards/{name}", dependencies=ANY_KEY)
+    async def reward(name: RewardName, body: RewardBody, http: Request) -> replies.Scores:
+        """One score for each image or video, from one of the service's rewards."""
+
+        async def load() -> list[ImageStack]:
+            images = [await asyncio.to_thread(read_one, each, index, decode) for index, each in enumerate(body.images)]
+            stacked = await asyncio.to_thread(lambda: list(stacks(images)))
+            return [each._replace(data=await rpc.put(each.data)) for each in stacked]
+
+        gateway.check_reward(name, body, len(body.images))
+        sizes = await asyncio.to_thread(lambda: [_size(each, index) for index, each in enumerate(body.images)])
+        return {"name": name, "rewards": await gateway.score(name, body, sizes, load, body.timeout, caller_of(http))}
+
+    return routes
+
+
+def _size(image: str | list[str], index: int) -> ImageSize:
+    pixels = map_frames(image, index, count_pixels)
+    return ImageSize(max(pixels), len(pixels) if is_video(image) else None)
 
 
 def _adapter_routes(gateway: Gateway) -> APIRouter:
@@ -235,3 +258,46 @@ def _service_routes(gateway: Gateway, info: replies.ServiceInfo) -> APIRouter:
         return Response(metrics.exposition(await gateway.status(timeout=5)), media_type="text/plain; version=0.0.4")
 
     return routes
+
+
+class BatchFile(Response):
+    """A batch as a safetensors file, read from its tensors chunk by chunk.
+
+    The safetensors library would make two copies of the batch, and Serve three more.
+    """
+
+    media_type = "application/octet-stream"
+
+    def __init__(self, batch: Batch) -> None:
+        about, buffers = pack(batch)
+        layout = lay_out((name, dtype_name(dtype), shape) for name, (dtype, shape, _) in buffers.items())
+        head = file_header(layout, {METADATA_KEY: json.dumps(about)})
+        self._parts = [memoryview(head), *(buffers[name][2].data for name, _ in layout)]
+        super().__init__(headers={"Content-Length": str(len(head) + layout_bytes(layout))})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        chunk = bytearray()
+        untaken: deque[weakref.ref[set[None]]] = deque(maxlen=_AHEAD)
+        while self._parts:  # a tensor is freed once it is sent
+            part = self._parts.pop(0)
+            for start in range(0, len(part), _CHUNK):
+                chunk += part[start : start + _CHUNK]
+                if len(chunk) >= _CHUNK:
+                    untaken.append(await _send_chunk(send, bytes(chunk)))
+                    chunk.clear()
+                    deadline = time.monotonic() + _PATIENCE
+                    await asyncio.sleep(0)
+                    while len(untaken) == _AHEAD and untaken[0]() is not None and time.monotonic() < deadline:
+                        await asyncio.sleep(0.002)
+        await send({"type": "http.response.body", "body": bytes(chunk)})
+
+
+async def _send_chunk(send: Send, chunk: bytes) -> weakref.ref[set[None]]:
+    """Sends a chunk, and returns a weak reference that dies when Serve has taken it.
+
+    Serve's `send` never waits, and Serve copies all that has piled up in one go, so the sender must hold back.
+    """
+    marker: set[None] = set()  # a set takes a weak reference, and pickles as plain data
+    await send({"type": "http.response.body", "body": chunk, "more_body": True, "rlserve.marker": marker})
+    return weakref.ref(marker)

@@ -1,1 +1,1 @@
-"""The live page at /: what it remembers, its routes, and its files in `static/`."""
+"""The live page at /: the record of answered requests, the routes, and the files in `static/`."""

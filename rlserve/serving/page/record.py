@@ -1,46 +1,73 @@
-"""All that the page remembers of answered requests. It is bounded, and starts empty with each ingress."""
+"""All that the ingress remembers of answered requests, for the status, the metrics and the page.
 
+The gateway owns one `LiveRecord`, and tells it of each answered request. The record is bounded, and starts empty with
+each ingress. `request_phases` works out where a request's time went.
+"""
+
+import asyncio
 import base64
 import math
 import time
 import uuid
-from collections import deque
-from collections.abc import Callable
+from bisect import bisect_left
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
 from rlserve.diffusion.attachments import InputImage
-from rlserve.diffusion.request import RolloutRequest
-from rlserve.protocol.messages import VersionStack
-from rlserve.serving.gateway import Answered
-from rlserve.serving.page.timeline import Timeline
-from rlserve.serving.page.trying import recipe
-from rlserve.serving.summaries import Preview
+from rlserve.diffusion.plan import Plan
+from rlserve.diffusion.request import ImageRequest, RolloutRequest
+from rlserve.diffusion.settings import ImageOptions, RolloutOptions
+from rlserve.protocol.messages import ShareSummary, VersionStack
+from rlserve.protocol.replies import PHASES, WORK, PhaseTimes
+from rlserve.serving.admission import Admission
+from rlserve.serving.summaries import MAX_PROMPT, Preview
 
 SPANS = {"5m": 300, "1h": 3600, "24h": 86400}
 MAX_CURVES = 24
 MAX_VERSIONS = 500  # of one curve
 MAX_INPUT_BYTES = 128 << 20  # of the shown samples' input images
+POINTS = 60  # intervals in each span
+# The histograms' bounds in seconds, which reach from a toy model's image to a training step of videos.
+BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000, 2500)
+TOTAL = "total"  # a request's time in the service, which is every phase but travel
+_RECENT = 100  # requests in a phase's recent mean
+_SERVICE_PHASES = ("queue", *WORK)
+_PRECEDENCE = ("denoise", "encode", "decode", "reward")  # a moment in several phases counts for the first of these
+_QUEUE_PERIOD = 0.25  # seconds between readings of the queue
+_MAX_TREE = 256  # samples in a tree that has a recipe, since one of them can only be made again with all the others
 
 
-class _Shown(NamedTuple):
-    number: int
-    time: float
-    source: str
-    preview: Preview
-    recipe: dict[str, Any] | None
+class Answered(NamedTuple):
+    request: ImageRequest
+    plan: Plan
+    versions: VersionStack
+    summaries: list[ShareSummary]  # in the plan's order
+    timings: dict[str, float]
+
+
+class TimedShare(NamedTuple):
+    replica: str
+    seconds: Mapping[str, float]  # by phase
+    answered: float  # when its reply reached the ingress
 
 
 class LiveRecord:
+    """Time by phase, throughput, the queue's length, rewards by version, and the latest `samples` previews."""
+
     def __init__(self, samples: int, clock: Callable[[], float] = time.monotonic) -> None:
         self.id = uuid.uuid4().hex  # tells a page that the service has restarted
         self._clock = clock
         self._began = clock()
+        self._histograms = {phase: _Histogram() for phase in (*PHASES, TOTAL)}
         self._timelines = {name: Timeline(span) for name, span in SPANS.items()}
         # By reward and name, least recently scored first: for each version, the sum and the count of its scores.
         self._curves: dict[tuple[str, str], dict[int, tuple[float, int]]] = {}
-        self._samples: deque[_Shown] = deque(maxlen=samples)
+        self._samples: deque[dict[str, Any]] = deque(maxlen=samples)  # as the page gets them
         self._count = 0
         self.input_images: LRUCache[str, InputImage] = LRUCache(MAX_INPUT_BYTES, lambda image: image.array.nbytes)
 
@@ -48,6 +75,8 @@ class LiveRecord:
         return self._clock() - self._began
 
     def hear(self, answered: Answered) -> None:
+        for phase, seconds in {**answered.timings, TOTAL: sum(answered.timings.values())}.items():
+            self._histograms[phase].add(seconds)
         now = self._now()
         for timeline in self._timelines.values():
             timeline.answered(now, len(answered.plan), answered.timings)
@@ -60,20 +89,44 @@ class LiveRecord:
             for preview in summary.previews:
                 self._add_sample(answered, preview)
 
-    def _add_sample(self, answered: Answered, preview: Preview) -> None:
-        again, images = recipe(answered, preview)
-        self._count += 1
-        self._samples.append(_Shown(self._count, self._now(), _source(answered.versions), preview, again))
-        for image in images:
-            if image.key not in self.input_images and image.array.nbytes <= MAX_INPUT_BYTES:
-                self.input_images[image.key] = InputImage(image.array)  # a copy: a view would pin its whole request
-        shown = {key for each in self._samples if each.recipe for key in each.recipe["input_images"]}
-        for key in self.input_images.keys() - shown:
-            del self.input_images[key]
+    def travelled(self, travels: Iterable[float]) -> None:
+        """Adds the seconds that a client says its earlier replies took to reach it."""
+        for seconds in travels:
+            self._histograms["travel"].add(seconds)
+
+    async def watch_queue(self, admission: Admission) -> None:
+        while True:
+            self.read_queue(admission.queued["samples"])
+            await asyncio.sleep(_QUEUE_PERIOD)
 
     def read_queue(self, samples: int) -> None:
         for timeline in self._timelines.values():
             timeline.read_queue(self._now(), samples)
+
+    def phase_times(self) -> dict[str, PhaseTimes]:
+        return {phase: histogram.status() for phase, histogram in self._histograms.items()}
+
+    def _add_sample(self, answered: Answered, preview: Preview) -> None:
+        recipe, images = _recipe(answered, preview)
+        members = (_scaled(f"{each.name}@{each.version}", scale) for each, scale in answered.versions)
+        self._count += 1
+        sample = {
+            "number": self._count,
+            "time": self._now(),
+            "source": " + ".join(members) or "base model",
+            "url": f"data:{preview.media_type};base64,{base64.b64encode(preview.file).decode()}",
+            "prompt": preview.prompt,
+            "seed": str(preview.seed),  # JavaScript would round a large number
+            "rewards": {name: score for name, score in preview.rewards.items() if math.isfinite(score)},
+            "recipe": recipe,
+        }
+        self._samples.append(sample)
+        for image in images:
+            if image.key not in self.input_images and image.array.nbytes <= MAX_INPUT_BYTES:
+                self.input_images[image.key] = InputImage(image.array)  # a copy: a view would pin its whole request
+        shown = {key for each in self._samples if each["recipe"] for key in each["recipe"]["input_images"]}
+        for key in self.input_images.keys() - shown:
+            del self.input_images[key]
 
     def _add_scores(self, reward: str, name: str, version: int, scores: list[float]) -> None:
         if not scores:
@@ -88,7 +141,7 @@ class LiveRecord:
             del self._curves[next(iter(self._curves))]
 
     def view(self, span: str, after: int = 0) -> dict[str, Any]:
-        """As JSON. The page has the samples up to the number `after` already."""
+        """What the page shows, as JSON. It leaves out the samples up to number `after`, which the page has."""
         now = self._now()
         return {
             "record": self.id,
@@ -103,34 +156,51 @@ class LiveRecord:
                 }
                 for (reward, name), curve in sorted(self._curves.items())
             ],
-            "samples": [_sample(each) for each in self._samples if each.number > after],
+            "samples": [each for each in self._samples if each["number"] > after],
         }
 
 
-def _sample(shown: _Shown) -> dict[str, Any]:
-    preview = shown.preview
-    return {
-        "number": shown.number,
-        "time": shown.time,
-        "source": shown.source,
-        "url": f"data:{preview.media_type};base64,{base64.b64encode(preview.file).decode()}",
-        "prompt": preview.prompt,
-        "seed": str(preview.seed),  # JavaScript would round a large number
-        "rewards": {name: score for name, score in preview.rewards.items() if math.isfinite(score)},
-        "recipe": shown.recipe,
-    }
+def request_phases(shares: Iterable[TimedShare], began: float, ended: float) -> dict[str, float]:
+    """Divides a request's time in the service into phases. All times are on one clock.
+
+    Replicas work side by side, so the work is that of the one that worked longest. The rest of the time was queueing.
+    """
+    by_replica: defaultdict[str, list[TimedShare]] = defaultdict(list)
+    for share in shares:
+        by_replica[share.replica].append(share)
+    works = (_work(own, began, ended) for own in by_replica.values())
+    longest = max(works, key=lambda work: sum(work.values()), default=dict.fromkeys(WORK, 0.0))
+    return {"queue": max(0.0, ended - began - sum(longest.values())), **longest}
+
+
+def _work(shares: list[TimedShare], began: float, ended: float) -> dict[str, float]:
+    """One replica's seconds by phase. Its shares overlap: they are batched, and one decodes while the next denoises.
+
+    So each share's phases are laid end to end before its answer, and each moment is counted once.
+    """
+    edges: list[tuple[float, str, int]] = []
+    for share in shares:
+        end = min(share.answered, ended)
+        for phase in reversed(WORK):
+            start = max(began, end - share.seconds.get(phase, 0.0))
+            if start < end:
+                edges += (start, phase, 1), (end, phase, -1)
+                end = start
+    work = dict.fromkeys(WORK, 0.0)
+    running: Counter[str] = Counter()
+    for (moment, phase, change), (following, _, _) in pairwise(sorted(edges)):
+        running[phase] += change
+        if counted := next((each for each in _PRECEDENCE if running[each]), None):
+            work[counted] += following - moment
+    return work
 
 
 def _scaled(name: str, scale: float) -> str:
     return name if scale == 1 else f"{name} ×{scale:g}"
 
 
-def _source(versions: VersionStack) -> str:
-    return " + ".join(_scaled(f"{each.name}@{each.version}", scale) for each, scale in versions) or "base model"
-
-
 def _curve_of(versions: VersionStack) -> tuple[str, int]:
-    """A name and a version; 0 for the base model. A stack counts for its latest member, as the one in training."""
+    """The curve's name and the version. A stack counts for its latest member, which is likely the one in training."""
     if not versions:
         return "base model", 0
     (latest, scale), *others = sorted(versions, key=lambda member: member[0].published_at, reverse=True)
@@ -138,3 +208,124 @@ def _curve_of(versions: VersionStack) -> tuple[str, int]:
     if others:
         name += f" with {' + '.join(sorted(_scaled(each.name, scale) for each, scale in others))}"
     return name, latest.version
+
+
+def _recipe(answered: Answered, preview: Preview) -> tuple[dict[str, Any] | None, tuple[InputImage, ...]]:
+    """What the page's form needs to make this sample again, or None if it can't; and the sample's input images.
+
+    The recipe has only the settings that the request gave, since giving a default explicitly may change the result.
+    Seeds are text, since JavaScript would round a large number.
+    """
+    request, plan = answered.request, answered.plan
+    group = [each for each in plan.samples if each.group.id == preview.group]
+    sample = next(each for each in group if (each.seed, each.noise_seed) == (preview.seed, preview.noise_seed))
+    inputs, tree = sample.group.inputs, plan.sampling.branches
+    texts = inputs.prompt, "" if inputs.negative_prompt is None else inputs.negative_prompt
+    fits = all(isinstance(text, str) and len(text) <= MAX_PROMPT for text in texts)
+    if not fits or sample.latent is not None or (tree and len(group) > _MAX_TREE):
+        return None, ()
+    settings = request.model_dump(include=set(ImageOptions.model_fields), exclude_none=True)
+    found = {
+        "prompt": inputs.prompt,
+        "negative_prompt": inputs.negative_prompt if request.negative_prompt else None,
+        "input_images": [image.key for image in inputs.images],
+        "settings": settings,
+        "lora": [
+            {"name": each.name, "version": each.version, "digest": each.digest, "scale": scale}
+            for each, scale in answered.versions
+        ],
+    }
+    if isinstance(request, RolloutRequest):
+        own = RolloutOptions.model_fields.keys() - ImageOptions.model_fields.keys() - {"branches", "same_noise"}
+        found["rollout"] = request.model_dump(include=own, exclude_none=True) | {"window": sample.group.window}
+        found["noise"] = {"noise_seeds": [str(sample.noise_seed)]}
+        if tree:
+            found["noise"] |= {"branches": tree, "seeds": [str(each.seed) for each in group]}
+            found["place"] = sample.leaf
+    return found, inputs.images
+
+
+class _Histogram:
+    def __init__(self) -> None:
+        self._counts = [0] * (len(BOUNDS) + 1)
+        self._seconds = 0.0
+        self._recent: deque[float] = deque(maxlen=_RECENT)
+
+    def add(self, seconds: float) -> None:
+        self._counts[bisect_left(BOUNDS, seconds)] += 1
+        self._seconds += seconds
+        self._recent.append(seconds)
+
+    def status(self) -> PhaseTimes:
+        *within, count = accumulate(self._counts)
+        return {
+            "count": count,
+            "seconds": self._seconds,
+            "recent_mean": sum(self._recent) / len(self._recent) if self._recent else None,
+            "buckets": {f"{bound:g}": number for bound, number in zip(BOUNDS, within, strict=True)},
+        }
+
+
+@dataclass
+class _Interval:
+    samples: float = 0.0
+    requests: int = 0
+    seconds: Counter[str] = field(default_factory=Counter)  # by phase, summed over the requests
+    queued: int = 0  # summed over the readings
+    readings: int = 0
+
+
+class Timeline:
+    """Throughput, the queue and time by phase over the last `span` seconds. Times count from the record's start."""
+
+    def __init__(self, span: float) -> None:
+        self._width = span / POINTS
+        self._intervals: dict[int, _Interval] = {}
+
+    def answered(self, now: float, samples: int, timings: Mapping[str, float]) -> None:
+        """Spreads the samples evenly over the request's time, so that a long rollout doesn't plot as a spike."""
+        last = self._interval(now)
+        last.requests += 1
+        last.seconds.update(timings)
+        began = max(now - sum(timings.values()), 0.0)
+        if self._number(began) == self._number(now):
+            last.samples += samples
+            return
+        for number in range(max(self._number(began), self._window(now).start), self._number(now) + 1):
+            overlap = min(now, (number + 1) * self._width) - max(began, number * self._width)
+            self._intervals.setdefault(number, _Interval()).samples += samples * overlap / (now - began)
+
+    def read_queue(self, now: float, samples: int) -> None:
+        interval = self._interval(now)
+        interval.queued += samples
+        interval.readings += 1
+
+    def points(self, now: float) -> list[dict[str, Any]]:
+        """Oldest first. `ago` is the seconds since the interval ended."""
+        return [self._point(number, now) for number in self._window(now)]
+
+    def _point(self, number: int, now: float) -> dict[str, Any]:
+        interval = self._intervals.get(number) or _Interval()
+        end = min(now, (number + 1) * self._width)
+        elapsed = max(end - number * self._width, 1.0)  # an interval that has only just begun would give a wild rate
+        requests = interval.requests
+        return {
+            "ago": now - end,
+            "samples_per_second": interval.samples / elapsed,
+            "queued": interval.queued / interval.readings if interval.readings else None,
+            "requests": requests,
+            "seconds": {phase: interval.seconds[phase] / requests for phase in _SERVICE_PHASES} if requests else None,
+        }
+
+    def _number(self, time: float) -> int:
+        return int(time // self._width)
+
+    def _window(self, now: float) -> range:
+        return range(max(self._number(now) + 1 - POINTS, 0), self._number(now) + 1)
+
+    def _interval(self, now: float) -> _Interval:
+        if (number := self._number(now)) not in self._intervals:
+            window = self._window(now)
+            self._intervals = {key: each for key, each in self._intervals.items() if key in window}
+            self._intervals[number] = _Interval()
+        return self._intervals[number]

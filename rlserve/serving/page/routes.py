@@ -1,26 +1,33 @@
-"""The page's files, which hold no data and need no key, and the routes that it reads, which need the full key."""
+"""The page's routes: its files, which hold no data and need no key, and the rest, which need the full key.
+
+The page reads the service's status and the gateway's record. Its form samples, and gets a picture as the reply.
+"""
 
 import asyncio
 import base64
 import contextlib
+import io
 import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args, get_origin
 from urllib.parse import quote
 
 from fastapi import APIRouter, FastAPI, Query, Request, Response
 
+from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.pictures import encode
-from rlserve.errors import GoneError, RLServeError
+from rlserve.diffusion.settings import ImageOptions, Profile
+from rlserve.errors import GoneError, InvalidRequestError, RLServeError
 from rlserve.serving import ray_internals
 from rlserve.serving.gateway import Gateway
-from rlserve.serving.http.checked_route import CheckedRoute
+from rlserve.serving.http.bodies import CheckedRoute
 from rlserve.serving.http.guard import NO_KEY
+from rlserve.serving.http.openai import stamp_headers
+from rlserve.serving.http.sampling import ImageBatchBody, RolloutBody, sample_body
 from rlserve.serving.notices import long_calls
-from rlserve.serving.page.record import LiveRecord
-from rlserve.serving.page.trying import form_settings, trying_routes
+from rlserve.videos import FPS, to_mp4
 from rlserve.waiting import spawn
 
 _FILES = Path(__file__).with_name("static")
@@ -35,29 +42,19 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
 }
-_QUEUE_PERIOD = 0.25  # seconds between readings of the queue
 _STATUS_TIMEOUT = 3.0
 
 
 def add_page(app: FastAPI, gateway: Gateway) -> None:
-    """It records while the application runs, whether or not anybody looks."""
-    record = LiveRecord(gateway.config.page_samples)
     about = _about(gateway)
-
-    async def read_queue() -> None:
-        while True:
-            record.read_queue(gateway.admission.queued["samples"])
-            await asyncio.sleep(_QUEUE_PERIOD)
 
     @contextlib.asynccontextmanager
     async def recording(app: FastAPI) -> AsyncIterator[None]:
-        gateway.listeners.append(record.hear)
-        reading = spawn(read_queue())
+        watching = spawn(gateway.record.watch_queue(gateway.admission))
         try:
             yield
         finally:
-            reading.cancel()
-            gateway.listeners.remove(record.hear)
+            watching.cancel()
 
     routes = APIRouter(route_class=CheckedRoute, lifespan=recording, include_in_schema=False)
     for file in _FILES.iterdir():
@@ -71,28 +68,39 @@ def add_page(app: FastAPI, gateway: Gateway) -> None:
         known: Annotated[str, Query(max_length=32)] = "",
         after: int = 0,
     ) -> Response:
-        """The page has the samples up to the number `after` of the record `known`."""
+        """The page already has the samples up to number `after` of the record whose id is `known`."""
         reply: dict[str, Any] = {"about": about, "status": None, "status_error": None}
         try:
             reply["status"] = await gateway.status(timeout=_STATUS_TIMEOUT)
         except RLServeError as error:
             reply["status_error"] = error.message
-        reply |= record.view(span, after if known == record.id else 0) | {"now": time.time()}
+        reply |= gateway.record.view(span, after if known == gateway.record.id else 0) | {"now": time.time()}
         return Response(json.dumps(reply), headers=_HEADERS, media_type="application/json")
 
     @routes.get("/live/input")
     async def input_image(key: Annotated[str, Query(max_length=32)]) -> Response:
-        if (image := record.input_images.get(key)) is None:
+        if (image := gateway.record.input_images.get(key)) is None:
             raise GoneError("the service no longer keeps this sample's input images; choose them yourself")
         return Response(base64.b64decode(await asyncio.to_thread(encode, image.array)), 200, _HEADERS, "image/png")
 
+    async def picture(body: ImageBatchBody | RolloutBody, http: Request, place: int) -> Response:
+        reply = await sample_body(gateway, body, http)
+        return await asyncio.to_thread(lambda: _as_file(reply.batch(), place, gateway.model_info.profile))
+
+    @routes.post("/live/image")
+    async def try_image(body: ImageBatchBody, http: Request) -> Response:
+        return await picture(body, http, 0)
+
+    @routes.post("/live/rollout")
+    async def try_rollout(body: RolloutBody, http: Request, place: int = 0) -> Response:
+        return await picture(body, http, place)
+
     app.include_router(routes)
-    app.include_router(trying_routes(gateway))
     app.add_api_route("", _add_slash, methods=["GET", "HEAD"], dependencies=NO_KEY, include_in_schema=False)
 
 
 async def _add_slash(request: Request) -> Response:
-    """The bare `route_prefix`. The page's links are relative, and so is this, to work behind any reverse proxy."""
+    """Redirects the bare `route_prefix`, since the page's links are relative. So is the redirect, for any proxy."""
     return Response(status_code=307, headers={"Location": f"./{quote(request.scope['path'].rpartition('/')[2])}/"})
 
 
@@ -117,9 +125,33 @@ def _about(gateway: Gateway) -> dict[str, Any]:
         "page_samples": config.page_samples,
         "request_timeout": config.request_timeout,
         "rewards": list(config.rewards),
-        "settings": form_settings(profile),
+        "settings": _form_settings(profile),
         "video": "frames" in profile.defaults,
         "negatives": profile.prompted and profile.negatives,
         "min_input_images": profile.min_input_images,
         "max_input_images": profile.max_input_images,
     }
+
+
+def _form_settings(profile: Profile) -> list[dict[str, Any]]:
+    """Every setting of an image that the model takes, with its default, and its choices unless it is a number."""
+
+    def choices(annotation: Any) -> list[Any]:
+        kind = get_args(annotation)[0]
+        return [True, False] if kind is bool else list(get_args(kind)) if get_origin(kind) is Literal else []
+
+    return [
+        {"name": name, "usual": profile.defaults[name], "choices": choices(field.annotation)}
+        for name, field in ImageOptions.model_fields.items()
+        if name in profile.defaults
+    ]
+
+
+def _as_file(batch: Batch, place: int, profile: Profile) -> Response:
+    if not (0 <= place < len(batch) and batch.pixels is not None):
+        raise InvalidRequestError(f"the reply has no picture at place {place}", "place")
+    one = batch[place]
+    if one.videos is not None:
+        return Response(to_mp4(one.videos[0], profile.constants.get("fps", FPS)), 200, stamp_headers(one), "video/mp4")
+    one.pil()[0].save(file := io.BytesIO(), "png", compress_level=1)
+    return Response(file.getvalue(), 200, stamp_headers(one), "image/png")

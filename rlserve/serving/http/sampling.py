@@ -1,20 +1,25 @@
-"""Input images that came as files. They are counted, measured and admitted first, and only then decoded."""
+"""The way from every sampling route to the gateway.
+
+Input images come as files. They are counted, measured and admitted first, and only then decoded.
+"""
 
 import asyncio
+import uuid
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from fastapi import Request
-from pydantic import Field, PlainValidator, WithJsonSchema
+from pydantic import ConfigDict, Field, PlainValidator, WithJsonSchema
 
-from rlserve.config import MAX_LENGTH
-from rlserve.diffusion import groups
+from rlserve.config import MAX_LENGTH, Strict
 from rlserve.diffusion.attachments import InputImage, image_name, one_list_a_prompt, shared
+from rlserve.diffusion.groups import per_prompt
 from rlserve.diffusion.pictures import File, check_pixels, count_pixels, decode, naming
-from rlserve.diffusion.request import ImageRequest
-from rlserve.diffusion.timings import read_travels
+from rlserve.diffusion.plan import count_samples
+from rlserve.diffusion.request import ImageRequest, Int64, RolloutRequest
 from rlserve.errors import InvalidRequestError, TooLargeError
-from rlserve.protocol.messages import LoraStack, SampleReply
+from rlserve.protocol.credentials import read_travels
+from rlserve.protocol.messages import Lora, LoraField, LoraStack, SampleReply, read_stack
 from rlserve.serving.gateway import Gateway
 from rlserve.serving.http import guard
 from rlserve.waiting import countdown, within
@@ -34,11 +39,42 @@ Base64File = Annotated[str, Field(strict=True, max_length=_MAX_FILE)]
 _Uploaded = Annotated[File, PlainValidator(_file), WithJsonSchema({"type": "string", "format": "binary"})]
 UploadedFiles = Annotated[list[_Uploaded], Field(max_length=MAX_LENGTH, fail_fast=True)]
 # `sample_from_files` checks the entries, once it knows that they are few.
-FilesByPrompt = Annotated[
+_FilesByPrompt = Annotated[
     list[list[Any]],
     PlainValidator(one_list_a_prompt),
     WithJsonSchema({"type": "array", "maxItems": MAX_LENGTH, "items": _FOR_ONE_PROMPT}),
 ]
+
+
+class _SampleFields(Strict):
+    long_fields: ClassVar[tuple[str, ...]] = ("input_images", "latents")
+
+    input_images: _FilesByPrompt | None = None
+    """For each prompt, a list of PNG, JPEG or WebP files in base64. A number repeats the file of that place, from 0."""
+    lora: LoraField = Lora()
+    """A name, an object, or a list of those to stack; null for the base model. By default any start-up adapter."""
+    version: Int64 | None = None
+    min_version: Int64 | None = None
+    scale: float | None = None
+    timeout: float | None = Field(default=None, gt=0, le=1e9)
+    """Seconds. By default the service's request_timeout."""
+
+
+class RolloutBody(_SampleFields, RolloutRequest):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"prompts": ["a red fox"], "n": 8, "seed": 0, "steps": 10, "window": [0, 1]}]}
+    )
+
+
+class ImageBatchBody(_SampleFields, ImageRequest):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompts": ["a red fox", "a blue jay"], "seed": 0}]})
+
+
+async def sample_body(
+    gateway: Gateway, body: RolloutBody | ImageBatchBody, http: Request, key: str | None = None
+) -> SampleReply:
+    stack = read_stack(body.lora, version=body.version, min_version=body.min_version, scale=body.scale)
+    return await sample_from_files(gateway, body, body.input_images, "input_images", stack, http, key, body.timeout)
 
 
 async def sample_from_files(
@@ -48,10 +84,10 @@ async def sample_from_files(
     field: str,
     stack: LoraStack,
     http: Request,
-    key: str,
+    key: str | None = None,
     timeout: float | None = None,
 ) -> SampleReply:
-    """`Gateway.sample`, with `files` as the input images. `field` is the caller's name for them."""
+    """Calls `Gateway.sample` with `files` as the input images. `field` is the body's name for them."""
     stack = guard.permitted(stack, http)
     caller = guard.caller_of(http)
     travels = read_travels(http.headers)
@@ -61,17 +97,15 @@ async def sample_from_files(
         images = await within(seconds, f"{field} to be decoded", _decoded(gateway, request, files, field, caller))
         request = request.model_copy(update={"input_images": images})
         timeout = left()
-    return await gateway.sample(request, stack, key, timeout, caller, travels, fetch=True)
+    return await gateway.sample(request, stack, key or uuid.uuid4().hex, timeout, caller, travels, fetch=True)
 
 
 async def _decoded(
     gateway: Gateway, request: ImageRequest, files: Sequence[Sequence[Any]], field: str, caller: str
 ) -> list[list[InputImage]]:
     limits = gateway.config
-    prompts = request.prompts or [""]
-    groups.per_prompt(files, prompts, field)
-    if (samples := len(prompts) * groups.group_size(request)) > limits.max_samples:
-        raise TooLargeError(f"{samples} samples in one request; max_samples is {limits.max_samples}", "n")
+    per_prompt(files, request.prompts or [""], field)
+    samples = count_samples(request, limits)
     _check_counts(gateway, files, field)
 
     resolved, names = await asyncio.to_thread(_resolve, files, field)
@@ -99,7 +133,7 @@ def _check_counts(gateway: Gateway, files: Sequence[Sequence[Any]], field: str) 
 
 
 def _resolve(files: Sequence[Sequence[Any]], field: str) -> tuple[list[list[File]], dict[File, str]]:
-    """Each prompt's files, with a file in place of each number; and for each distinct file, its name in errors."""
+    """Replaces each number by the file that it repeats. Also gives what errors should call each distinct file."""
     sent: list[File] = []
     names: dict[File, str] = {}
     resolved: list[list[File]] = [[] for _ in files]
