@@ -7,8 +7,8 @@ import pytest
 from rlserve.config import ServeConfig, Strict, parse
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import InvalidRequestError
-from rlserve.serving.http.image_body import ImageBody
-from rlserve.serving.http.routes import RolloutBody
+from rlserve.serving.http.openai import ImageBody
+from rlserve.serving.http.sampling import RolloutBody
 from rlserve.training.config import TrainConfig
 
 INTERNALS = (

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from rlserve.cli import options
-from rlserve.diffusion.timings import PHASES
 from rlserve.errors import DeadlineError, UnavailableError
+from rlserve.protocol.replies import PHASES
 
 if TYPE_CHECKING:
     from rlserve.protocol.replies import (

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import httpx
 
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
-from rlserve.diffusion.timings import travel_headers
 from rlserve.errors import (
     AuthenticationError,
     BusyError,
@@ -21,7 +20,7 @@ from rlserve.errors import (
     TooLargeError,
     UnavailableError,
 )
-from rlserve.protocol.credentials import CALLER_HEADER, RETRY_HEADER, credentials, is_loopback
+from rlserve.protocol.credentials import CALLER_HEADER, RETRY_HEADER, credentials, is_loopback, travel_headers
 from rlserve.protocol.replies import AdapterStatus, ServiceInfo, Status
 from rlserve.protocol.versions import SENDER_HEADER, PublishOptions, Sender
 
@@ -179,7 +178,7 @@ class HttpTransport:
         caller: str,
         travels: Sequence[float] = (),
     ) -> Batch:
-        from rlserve.diffusion import packing
+        from rlserve.diffusion.batch import from_bytes
 
         path = "/v1/rollouts" if isinstance(request, RolloutRequest) else "/v1/images/batches"
         members = [member.model_dump() for member in stack]
@@ -188,7 +187,7 @@ class HttpTransport:
         body = await _encoded(lambda: request.model_dump(exclude_defaults=True) | beside)
         headers = _JSON | {RETRY_HEADER: key, CALLER_HEADER: caller} | travel_headers(travels)
         reply = await self._send("POST", path, content=body, headers=headers)
-        return await asyncio.to_thread(packing.from_bytes, reply.content)
+        return await asyncio.to_thread(from_bytes, reply.content)
 
     async def reward(
         self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float, caller: str

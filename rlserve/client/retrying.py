@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 import uuid
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -21,9 +22,8 @@ from rlserve.client.transport import Transport
 from rlserve.config import DEFAULT_ADAPTER
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest
-from rlserve.diffusion.timings import UnreportedTravels
 from rlserve.errors import InvalidRequestError, RLServeError
-from rlserve.protocol.credentials import caller_name
+from rlserve.protocol.credentials import MAX_TRAVELS, caller_name
 from rlserve.protocol.messages import Address, LoraStack
 from rlserve.protocol.replies import ServiceInfo
 from rlserve.protocol.reward_inputs import RewardRequest, split_for_bodies
@@ -185,3 +185,16 @@ async def transport_to(address: Address) -> RetryingTransport:
             transport = HttpTransport(address.url, None)
         transports[key] = await on_loop(open_transport(transport, None))
     return transports[key]
+
+
+class UnreportedTravels:
+    """Only a client knows how long a request travelled. It tells the service with its next requests."""
+
+    def __init__(self) -> None:
+        self._seconds: deque[float] = deque(maxlen=4096)
+
+    def add(self, seconds: float) -> None:
+        self._seconds.append(seconds)
+
+    def take(self) -> list[float]:
+        return [self._seconds.popleft() for _ in range(min(len(self._seconds), MAX_TRAVELS))]

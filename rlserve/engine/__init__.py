@@ -2,7 +2,7 @@
 
 from collections import Counter
 from concurrent.futures import Future
-from typing import Protocol
+from typing import Protocol, TypedDict
 
 import torch
 
@@ -10,10 +10,18 @@ from rlserve import devices
 from rlserve.config import ServeConfig
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.plan import Plan
-from rlserve.diffusion.timings import Usage
 from rlserve.engine.jobs import OnGroup
 from rlserve.lora.runtime import Stack, WeightsCache
 from rlserve.weights.value import Weights
+
+
+class Usage(TypedDict):
+    """How much of its device a replica uses."""
+
+    busy_share: float
+    device_bytes: int | None
+    device_total_bytes: int | None
+    weights: str | None
 
 
 class Engine(Protocol):

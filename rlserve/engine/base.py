@@ -29,7 +29,7 @@ from rlserve.diffusion.models import denoiser_weight_files
 from rlserve.diffusion.plan import Plan
 from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
-from rlserve.diffusion.timings import Usage
+from rlserve.engine import Usage
 from rlserve.engine.clocks import BusyClock, WorkClock
 from rlserve.engine.failures import drop_tracebacks
 from rlserve.engine.jobs import Job, OnGroup

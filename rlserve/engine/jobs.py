@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlserve.diffusion import trees
 from rlserve.diffusion.batch import AdapterStamp, Batch
 from rlserve.diffusion.families.base import Conditioning
-from rlserve.diffusion.plan import Plan, Sample
+from rlserve.diffusion.plan import Plan, Sample, state_keys
 from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
 from rlserve.engine.latents import Meetings
@@ -177,7 +176,7 @@ def _state_index(plan: Plan, kept: int) -> Tensor | None:
     places: dict[tuple[str, int, int], int] = {}
     index = []
     for sample in plan.samples:
-        keys = trees.state_keys(plan.sampling.branches, sample.group.window, sample.leaf)
+        keys = state_keys(plan.sampling.branches, sample.group.window, sample.leaf)
         row = [places.setdefault((sample.group.id, *key), len(places)) for key in keys]
         index.append(row + [0] * (kept - len(row)))
     return torch.tensor(index)

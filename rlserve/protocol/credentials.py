@@ -4,13 +4,17 @@ import ipaddress
 import os
 import re
 import uuid
+from collections.abc import Mapping, Sequence
 
 from rlserve.config import KEY_VARIABLES
-from rlserve.errors import ConfigError
+from rlserve.errors import ConfigError, InvalidRequestError
 
 RETRY_HEADER = "X-Rlserve-Retry-Key"  # the same on each attempt at one request, which so keeps its version
 CALLER_HEADER = "X-Rlserve-Caller"  # requests with one value share one fair part of the service
 CALLER_NAME = r"[A-Za-z0-9._-]{1,128}"
+# Only a client knows how long its replies took to travel. It reports that with its next requests, in microseconds.
+TRAVEL_HEADER = "X-Rlserve-Travel"
+MAX_TRAVELS = 64  # in one request
 _PROCESS = uuid.uuid4().hex[:8]  # process ids repeat between hosts
 
 
@@ -37,3 +41,18 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def travel_headers(travels: Sequence[float]) -> dict[str, str]:
+    return {TRAVEL_HEADER: ",".join(str(round(1e6 * seconds)) for seconds in travels)} if travels else {}
+
+
+def read_travels(headers: Mapping[str, str]) -> list[float]:
+    if (text := headers.get(TRAVEL_HEADER)) is None:
+        return []
+    numbers = text.split(",")
+    if len(numbers) > MAX_TRAVELS or not all(re.fullmatch("[0-9]{1,16}", each) for each in numbers):
+        raise InvalidRequestError(
+            f"{TRAVEL_HEADER} takes up to {MAX_TRAVELS} whole numbers of microseconds, with commas between them"
+        )
+    return [int(each) / 1e6 for each in numbers]

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+import torch
 from pydantic import AliasChoices, Field, PlainValidator, TypeAdapter, model_validator
 
 from rlserve.config import Strict, parse
-from rlserve.diffusion import packing
-from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.batch import Batch, flatten, unflatten
 from rlserve.diffusion.request import Text
 from rlserve.diffusion.settings import Profile
 from rlserve.errors import InvalidRequestError
 from rlserve.lora.table import LayerTable
 from rlserve.protocol.replies import Mode, ReplicaDetails, ReplicaState
 from rlserve.protocol.versions import INT64, Version
-from rlserve.weights.value import Branches, Weights, WholeTensors, borrow
+from rlserve.weights.value import Branches, Weights, WholeTensors
 
 
 class Lora(Strict):
@@ -158,6 +159,42 @@ class PackedWeights(NamedTuple):
 VersionStack = tuple[tuple[Version, float], ...]  # what a request runs, each with its scale; () is the base model
 
 
+class Packed(NamedTuple):
+    """A batch in the object store. Its tensors are NumPy arrays of bytes, which Ray reads without a copy."""
+
+    header: dict[str, Any]
+    buffers: dict[str, tuple[torch.dtype, tuple[int, ...], np.ndarray]]
+
+
+def pack(batch: Batch) -> Packed:
+    def raw(tensor: torch.Tensor) -> np.ndarray:
+        return tensor.reshape(-1).view(torch.uint8).numpy() if tensor.numel() else np.empty(0, np.uint8)
+
+    header, tensors = flatten(batch)
+    return Packed(header, {name: (each.dtype, tuple(each.shape), raw(each)) for name, each in tensors.items()})
+
+
+def unpack(pieces: Sequence[Packed]) -> Batch:
+    """The pieces as one batch, copied once into memory of its own."""
+    views = []
+    for header, buffers in pieces:
+        tensors = {
+            name: borrow(raw).view(dtype).reshape(shape) if raw.size else torch.empty(shape, dtype=dtype)
+            for name, (dtype, shape, raw) in buffers.items()
+        }
+        views.append(unflatten(header, tensors))
+    return Batch.concat(views).map_conditioning(torch.clone)
+
+
+def borrow(array: np.ndarray) -> torch.Tensor:
+    """A tensor over bytes that nobody will write to, such as the object store's."""
+    if not array.flags.writeable:
+        # torch warns about every read-only array, and no filter for that is safe across threads.
+        writable = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=writable, owner=array))
+    return torch.from_numpy(array)
+
+
 class ShareSummary(NamedTuple):
     """What the ingress learns of a finished share."""
 
@@ -185,7 +222,7 @@ class SampleReply(NamedTuple):
 
     def batch(self) -> Batch:
         """Once the pieces are no references."""
-        return replace(packing.unpack(self.pieces), timings=self.timings)
+        return replace(unpack(self.pieces), timings=self.timings)
 
 
 class Admitted(NamedTuple):

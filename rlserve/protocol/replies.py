@@ -7,6 +7,8 @@ from typing_extensions import NotRequired, TypedDict
 
 Mode = Literal["awake", "draining", "asleep"]
 ReplicaState = Literal["starting", "ready", "asleep", "failed"]
+WORK = ("encode", "denoise", "decode", "reward")  # the phases that a replica measures for each share, in order
+PHASES = ("queue", *WORK, "travel")  # they never overlap, so they add up to the time that a caller waited
 
 
 @with_config(ConfigDict(use_attribute_docstrings=True))

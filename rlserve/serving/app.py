@@ -15,7 +15,7 @@ from rlserve.errors import ConfigError
 from rlserve.protocol.messages import DenoiserFiles, ModelInfo
 from rlserve.rewards import absolute_spec, check_keys, check_spec, key_variables
 from rlserve.serving import autoscaling, rpc
-from rlserve.serving.access import Keys
+from rlserve.serving.http.guard import Keys
 from rlserve.serving.ingress import Ingress
 from rlserve.serving.launch.placement import placement, replica_dtype, reward_placement
 from rlserve.serving.publisher.actor import Publisher

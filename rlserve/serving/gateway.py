@@ -8,14 +8,12 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from rlserve.config import DEFAULT_ADAPTER, ServeConfig
-from rlserve.diffusion.packing import Packed
-from rlserve.diffusion.plan import Plan, check_prompt_lengths, check_rewards, make_plan
+from rlserve.diffusion.plan import check_prompt_lengths, check_rewards, make_plan
 from rlserve.diffusion.request import ImageRequest
 from rlserve.diffusion.settings import fingerprint
-from rlserve.diffusion.timings import TimedShare, request_phases
 from rlserve.errors import (
     DeadlineError,
     InvalidRequestError,
@@ -29,9 +27,9 @@ from rlserve.protocol.messages import (
     Lora,
     LoraStack,
     ModelInfo,
+    Packed,
     PackedWeights,
     SampleReply,
-    ShareSummary,
     VersionStack,
 )
 from rlserve.protocol.replies import AdapterStatus, CallerStatus, IngressStatus, Status
@@ -41,8 +39,8 @@ from rlserve.serving import rpc
 from rlserve.serving.admission import Admission
 from rlserve.serving.dispatch import Dispatcher, TimedReply
 from rlserve.serving.notices import StartErrors, notices
+from rlserve.serving.page.record import Answered, LiveRecord, TimedShare, request_phases
 from rlserve.serving.paths import PathAdapters
-from rlserve.serving.request_times import RequestTimes
 from rlserve.serving.rewards.caller import RewardCaller
 from rlserve.serving.uploads import uploaded
 from rlserve.waiting import Signal, all_of, countdown, removal, retry, retry_change, spawn, within
@@ -140,14 +138,6 @@ _LINGER = 3.0  # a reference dies with its worker, so the lease stays until its 
 CONTROL_TIMEOUT = 120.0  # for calls that wait only for the publisher, which restarts in seconds
 
 
-class Answered(NamedTuple):
-    request: ImageRequest
-    plan: Plan
-    versions: VersionStack
-    summaries: list[ShareSummary]  # in the plan's order
-    timings: dict[str, float]
-
-
 class Gateway:
     def __init__(
         self,
@@ -162,9 +152,7 @@ class Gateway:
         self.config = config
         self.model_info = model_info
         self.admission = Admission(config)
-        self.times = RequestTimes()
-        # Each hears of every answered request.
-        self.listeners: list[Callable[[Answered], None]] = [lambda answered: self.times.answered(answered.timings)]
+        self.record = LiveRecord(config.page_samples)
         self._publisher = publisher
         self._dispatcher = Dispatcher(workers, routable)
         self._rewards = rewards or {}
@@ -196,7 +184,7 @@ class Gateway:
         An empty `stack` is the base model, and a member without a name is the start-up adapter.
         A retry repeats its `key`. `travels` are the seconds that this client's earlier replies took to reach it.
         """
-        self.times.travelled(travels)
+        self.record.travelled(travels)
         clock = asyncio.get_running_loop().time  # the dispatcher's
         began = clock()
         plan = replace(make_plan(request, self.model_info.profile, self.config), caller=caller)
@@ -227,8 +215,7 @@ class Gateway:
         summaries = [reply.summary for reply, _ in replies]
         timed = [TimedShare(reply.summary.replica, reply.summary.seconds, at) for reply, at in replies]
         timings = request_phases(timed, began, clock())
-        for listener in self.listeners:
-            listener(Answered(request, plan, versions, summaries, timings))
+        self.record.hear(Answered(request, plan, versions, summaries, timings))
         return SampleReply(pieces, timings)
 
     async def reward(
@@ -377,7 +364,7 @@ class Gateway:
             samples=dict(self.admission.totals),
             last_incidents=dict(self.admission.last_incidents),
             samples_per_second=self.admission.samples_per_second(),
-            timings=self.times.status(),
+            timings=self.record.phase_times(),
             callers=[
                 CallerStatus(name=name, samples=queued["samples"], waiting=waiting[name])
                 for name, queued in self.admission.callers.items()

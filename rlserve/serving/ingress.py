@@ -15,8 +15,8 @@ from rlserve.protocol.messages import LoraStack, ModelInfo, SampleReply
 from rlserve.protocol.replies import ServiceInfo, Status
 from rlserve.protocol.reward_inputs import ImageStack, RewardRequest
 from rlserve.serving import rpc
-from rlserve.serving.access import Keys, check_exposure
 from rlserve.serving.gateway import Gateway
+from rlserve.serving.http.guard import Keys, check_exposure
 from rlserve.serving.http.routes import build_routes
 from rlserve.serving.launch.cluster import session
 from rlserve.serving.metrics import export_to_ray

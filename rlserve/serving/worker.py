@@ -13,7 +13,6 @@ import torch
 from ray import serve
 
 from rlserve.config import ServeConfig
-from rlserve.diffusion import packing
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.loading.identity import ModelIdentity
 from rlserve.diffusion.loading.model_files import downloaded_bytes
@@ -25,7 +24,7 @@ from rlserve.errors import (
     RLServeError,
 )
 from rlserve.protocol.api import PublisherApi, WorkerApi
-from rlserve.protocol.messages import Cursor, DesiredState, ProbeReply, ShareReply, VersionStack, WorkerReport
+from rlserve.protocol.messages import Cursor, DesiredState, ProbeReply, ShareReply, VersionStack, WorkerReport, pack
 from rlserve.protocol.replies import ReplicaDetails, ReplicaState
 from rlserve.serving import rpc
 from rlserve.serving.autoscaling import DemandGauge
@@ -138,7 +137,7 @@ class Worker:
         timings = batch.timings | {"reward": time.monotonic() - finished if plan.rewards else 0.0}
         own_seconds = timings.pop("own", 0.0)
         batch = replace(stamped(batch, versions), rewards=rewards, timings=timings)
-        packed = packing.pack(batch)
+        packed = pack(batch)
         small = sum(raw.size for _, _, raw in packed.buffers.values()) < _INLINE_BYTES
         summary = summarise(batch, self._id, self._config, scored.frames)
         return ShareReply(

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import rlserve
-from rlserve.diffusion.timings import PHASES
 from rlserve.lora import Adapter
+from rlserve.protocol.replies import PHASES
 from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.algorithms.base import Algorithm
 from rlserve.training.config import TrainConfig

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import rlserve
-from rlserve.diffusion.trees import leaves_per_edge
+from rlserve.diffusion.plan import leaves_per_edge
 from rlserve.training.algorithms.base import Algorithm
 
 

@@ -14,7 +14,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache
-from types import SimpleNamespace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -305,15 +304,6 @@ def _reuse_or_allocate(nbytes: int) -> np.ndarray:
             return memory
         _free_buffers.append(memory)
     return np.empty(nbytes, np.uint8)
-
-
-def borrow(array: np.ndarray) -> torch.Tensor:
-    """A tensor over bytes that nobody will write to, such as the object store's."""
-    if not array.flags.writeable:
-        # torch warns about every read-only array, and no filter for that is safe across threads.
-        writable = array.__array_interface__ | {"data": (array.ctypes.data, False)}
-        array = np.asarray(SimpleNamespace(__array_interface__=writable, owner=array))
-    return torch.from_numpy(array)
 
 
 @cache

@@ -19,7 +19,7 @@ from ray import serve
 import rlserve
 from rlserve.cli import main
 from rlserve.config import KEY_VARIABLES, TOKEN_PATH, read_yaml
-from rlserve.diffusion.timings import PHASES
+from rlserve.protocol.replies import PHASES
 from rlserve.serving.launch.cluster import private
 from rlserve.serving.metrics import RAY_SERIES
 from tests.service import QUICK, Reference, decoded, difference, eventually, free_port

@@ -16,17 +16,16 @@ from rlserve.client.loop import wait_for
 from rlserve.client.over_http import HttpTransport
 from rlserve.client.retrying import RetryingTransport
 from rlserve.config import ServeConfig
-from rlserve.diffusion import packing
 from rlserve.diffusion.models import denoiser_files
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.runtime import Scaled
 from rlserve.lora.table import LayerTable
 from rlserve.protocol.api import IngressApi, PublisherApi
-from rlserve.protocol.messages import DenoiserFiles, ModelInfo, ProbeReply, ShareReply, ShareSummary
+from rlserve.protocol.messages import DenoiserFiles, ModelInfo, ProbeReply, ShareReply, ShareSummary, pack, unpack
 from rlserve.serving import rpc
-from rlserve.serving.access import Keys
 from rlserve.serving.gateway import Gateway
 from rlserve.serving.held_versions import stamped
+from rlserve.serving.http.guard import Keys
 from rlserve.serving.http.routes import build_routes
 from rlserve.serving.publisher import actor as publisher
 from rlserve.serving.publisher import resident
@@ -80,7 +79,7 @@ class Service:
             if not self.engine:
                 return ShareReply(version, ShareSummary("toy", {}, {}))
             piece = await self.sample(plan, weights)
-            return ShareReply(piece, summarise(packing.unpack([piece]), "toy", self.config))
+            return ShareReply(piece, summarise(unpack([piece]), "toy", self.config))
 
         await self.restart_publisher()
         workers = SimpleNamespace(run=run, probe=lambda prefer: asyncio.sleep(0, ProbeReply("toy", True)))
@@ -91,7 +90,7 @@ class Service:
     async def sample(self, plan, weights):
         stack = tuple([Scaled(await self.fetch(version), scale) for version, scale in weights])
         batch = await asyncio.wrap_future(self.engine.submit(plan, stack))
-        return packing.pack(stamped(batch, weights))
+        return pack(stamped(batch, weights))
 
     async def fetch(self, version):
         calls = rpc.stub(PublisherApi, self.handle)

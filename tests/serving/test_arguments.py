@@ -13,15 +13,16 @@ from peft import get_peft_model_state_dict
 
 import rlserve
 from rlserve.client.weights.publishing import Publication
-from rlserve.diffusion import packing
+from rlserve.diffusion.batch import from_bytes
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import RLServeError
 from rlserve.lora import LoRARequest
 from rlserve.lora.formats import read_adapter
 from rlserve.protocol.messages import Lora
 from rlserve.protocol.versions import PublishOptions
-from rlserve.serving.http.image_body import ExtraParams, ImageBody
-from rlserve.serving.http.routes import ImageBatchBody, LoadBody, RolloutBody, UnloadBody
+from rlserve.serving.http.openai import ExtraParams, ImageBody
+from rlserve.serving.http.routes import LoadBody, UnloadBody
+from rlserve.serving.http.sampling import ImageBatchBody, RolloutBody
 from tests.service import decoded
 from tests.toys.case import picture
 
@@ -259,7 +260,7 @@ def test_every_field_that_a_batch_body_adds(post, ways, way, kind, path):
     assert kind.model_fields.keys() - RolloutRequest.model_fields.keys() == cases.keys()
 
     def sample(**fields):
-        return numbers(packing.from_bytes(post(path, json=TINY | {"lora": ways[way]} | fields).content))
+        return numbers(from_bytes(post(path, json=TINY | {"lora": ways[way]} | fields).content))
 
     usual = sample()
     with pytest.raises(rlserve.errors.DeadlineError):

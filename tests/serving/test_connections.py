@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import rlserve
 from rlserve import errors
 from rlserve.config import ServeConfig
-from rlserve.diffusion import packing
+from rlserve.diffusion.batch import to_bytes
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.samplers import Schedule
@@ -43,7 +43,7 @@ def answer(kind, body, stamp):
     for index, sample in enumerate(plan.samples):
         states = [torch.zeros(1, 1)] * len(sample.group.kept_steps)
         job.store(index, image, torch.zeros(1, 1), states, [torch.tensor(0.0)] * len(sample.group.window))
-    return packing.to_bytes(replace(job.future.result(), **(stamp if lora else {})))
+    return to_bytes(replace(job.future.result(), **(stamp if lora else {})))
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -21,9 +21,9 @@ from rlserve.diffusion.request import ImageRequest
 from rlserve.errors import AuthenticationError, ConfigError, RLServeError
 from rlserve.lora.formats import write_peft
 from rlserve.protocol.messages import Lora, ModelInfo
-from rlserve.serving.access import Keys, check_exposure
 from rlserve.serving.admission import Admission
 from rlserve.serving.app import bind
+from rlserve.serving.http.guard import Keys, check_exposure
 from rlserve.serving.launch.placement import torch_threads
 from rlserve.serving.paths import allowed
 from tests.diffusion.test_plan import PROFILE, plan
@@ -104,7 +104,7 @@ def published(settings, world):
         versions._clock = lambda clock=versions._clock: clock() + 30
         versions.sweep()
         weights = []
-        service.gateway.listeners.append(lambda answered: weights.extend(scale for _, scale in answered.versions))
+        service.gateway.record.hear = lambda answered: weights.extend(scale for _, scale in answered.versions)
         wait_for(service.gateway.sample(ImageRequest(prompts="a"), (Lora(),), "key"))
         return "hold/key" in versions.leases, weights
 

@@ -10,9 +10,9 @@ from peft import PeftModel
 from PIL import Image
 
 from rlserve.diffusion.models import load_denoiser
-from rlserve.diffusion.timings import PHASES
 from rlserve.errors import ConfigError, ConflictError
 from rlserve.lora.formats import read_adapter
+from rlserve.protocol.replies import PHASES
 from rlserve.rewards.kinds.color import color
 from rlserve.training.grpo import train
 from rlserve.training.ranks import Ranks

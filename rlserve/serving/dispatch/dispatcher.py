@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from rlserve.diffusion.packing import Packed
 from rlserve.diffusion.plan import Plan
 from rlserve.errors import BusyError, SampleError, UnavailableError
 from rlserve.protocol.api import WorkerApi
-from rlserve.protocol.messages import ShareReply, VersionStack
+from rlserve.protocol.messages import Packed, ShareReply, VersionStack
 from rlserve.serving import rpc
 from rlserve.serving.dispatch import lateness
 from rlserve.serving.dispatch.backlog import Backlog

@@ -24,9 +24,7 @@ from rlserve.protocol.messages import Lora, PackedWeights
 from rlserve.protocol.versions import INT64, SENDER_HEADER, PublishOptions, Sender, check_name, read_label
 from rlserve.serving import rpc
 from rlserve.serving.gateway import Gateway
-from rlserve.serving.http.bounded_json import read_object
-from rlserve.serving.http.checked_route import MAX_FIELDS, MAX_FILES, limited_route
-from rlserve.serving.http.forms import FormBody
+from rlserve.serving.http.bodies import MAX_FIELDS, MAX_FILES, FormBody, limited_route, read_object
 from rlserve.serving.http.guard import BodyLimit
 from rlserve.serving.uploads import end_upload
 from rlserve.waiting import spawn

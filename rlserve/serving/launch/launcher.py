@@ -17,8 +17,8 @@ from rlserve.errors import ConfigError, DeadlineError
 from rlserve.lora.formats import read_adapter
 from rlserve.protocol.api import PublisherApi
 from rlserve.serving import ray_internals, rpc
-from rlserve.serving.access import Keys, check_exposure
 from rlserve.serving.app import bind, check_reward_specs, read_model
+from rlserve.serving.http.guard import Keys, check_exposure
 from rlserve.serving.launch import cluster
 from rlserve.serving.launch.placement import placement, reward_placement
 from rlserve.serving.notices import last_error

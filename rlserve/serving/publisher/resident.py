@@ -17,6 +17,7 @@ import numpy as np
 import ray
 
 from rlserve.errors import AdapterError, GoneError, ObjectStoreFullError, TooLargeError, UnavailableError
+from rlserve.protocol.messages import borrow
 from rlserve.protocol.versions import Version
 from rlserve.serving import rpc
 from rlserve.serving.launch.placement import this_node
@@ -24,7 +25,7 @@ from rlserve.serving.publisher.replica_tracker import ReplicaTracker
 from rlserve.serving.publisher.store import Store
 from rlserve.serving.publisher.versions import Versions
 from rlserve.waiting import Signal, spawn
-from rlserve.weights.value import BucketSpec, WholeTensors, borrow
+from rlserve.weights.value import BucketSpec, WholeTensors
 
 # MERGED: The buckets that the service keeps in the object store: those of uploads under way, and of versions in use.
 _SENDER_PATIENCE = 10.0  # seconds that a rank waits for another which is sending the same bucket

@@ -121,13 +121,13 @@ def test_a_stream_keeps_the_versions_that_it_began_with(either, stamps, referenc
         next(either.stream("a", lora="style", min_version=3, **QUICK))
 
 
-def test_a_batch_keeps_its_stamps_and_only_a_stack_or_full_weights_need_format_4(served, stamps, tmp_path):
+def test_a_batch_keeps_its_stamps_and_is_saved_in_format_4(served, stamps, tmp_path):
     client = served.connect(http=True)
-    for lora, format in [(STACK, 4), ("full", 4), ("style", 1), (None, 1)]:
+    for lora in (STACK, "full", "style", None):
         batch = client.rollout(["a", "b"], lora=lora, seed=0, **QUICK)
         batch.save(tmp_path / "batch")
         with safe_open(tmp_path / "batch", "pt") as file:
-            assert json.loads(file.metadata()["rlserve.batch"])["format"] == format
+            assert json.loads(file.metadata()["rlserve.batch"])["format"] == 4
         again = Batch.concat(Batch.load(tmp_path / "batch")[[1, 0]].to("cpu").groups())
         assert (again.adapters, again.timings) == (batch.adapters, batch.timings)
 
