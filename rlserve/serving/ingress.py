@@ -13,8 +13,8 @@ from rlserve.protocol.api import IngressApi, PublisherApi, WorkerApi
 from rlserve.protocol.messages import ModelInfo
 from rlserve.protocol.replies import ServiceInfo
 from rlserve.serving import rpc
-from rlserve.serving.access import Keys, check_exposure
 from rlserve.serving.gateway import Gateway
+from rlserve.serving.http.guard import Keys, check_exposure
 from rlserve.serving.http.routes import build_routes
 from rlserve.serving.launch.cluster import session
 from rlserve.serving.metrics import export_to_ray

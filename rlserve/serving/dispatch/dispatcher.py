@@ -17,12 +17,11 @@ from weakref import WeakKeyDictionary
 
 from cachetools import LRUCache
 
-from rlserve.diffusion.packing import Packed
 from rlserve.diffusion.plan import Plan
 from rlserve.errors import BusyError, SampleError, UnavailableError
 from rlserve.fair_queue import FairQueue
 from rlserve.protocol.api import WorkerApi
-from rlserve.protocol.messages import ShareReply, VersionStack
+from rlserve.protocol.messages import Packed, ShareReply, VersionStack
 from rlserve.serving import rpc
 from rlserve.serving.dispatch.replicas import MARGIN, MOST_SAMPLES, Replica, ReplicaPool, Workload, add_count
 from rlserve.waiting import spawn
