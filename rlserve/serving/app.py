@@ -23,9 +23,9 @@ from rlserve.serving.rewards.replica import RewardReplica
 from rlserve.serving.worker import Worker
 from rlserve.videos import require_encoder
 
-# For a replica that is scaled down to finish its shares. One that hangs keeps its GPU this long too.
+# A replica that is scaled down gets this long to finish its shares. One that hangs keeps its GPU this long too.
 _DRAIN_SECONDS = 120
-# A Serve config has fields of its own for these, and the dashboard shows every argument.
+# A Serve config has fields of its own for these settings. Keys are refused because the dashboard shows arguments.
 _NOT_ARGUMENTS = {
     "host": "http_options.host",
     "port": "http_options.port",
@@ -59,7 +59,7 @@ def check_reward_specs(config: ServeConfig) -> ServeConfig:
 
 
 def read_model(config: ServeConfig) -> tuple[ServeConfig, ModelInfo]:
-    """The settings with `revision` as a commit, so that a later replica loads the same one; and what the model is."""
+    """Describes the model, and resolves `revision` to a commit, so that a later replica loads the same one."""
     from rlserve.diffusion.models import check_packages, denoiser_files, inspect_model, resolve_revision
 
     revision = resolve_revision(config.model, config.revision)
@@ -78,7 +78,7 @@ def bind(config: ServeConfig, model_info: ModelInfo) -> serve.Application:
     model_info = replace(model_info, table=replace(table, tensors=table.tensors.cast(replica_dtype(config))))
     common: dict[str, Any] = {
         "max_ongoing_requests": rpc.MAX_ONGOING,
-        "request_router_config": {"request_router_class": "rlserve.serving.router.PreferenceRouter"},
+        "request_router_config": {"request_router_class": "rlserve.serving.rpc.PreferenceRouter"},
         "max_constructor_retry_count": 2,
         "graceful_shutdown_wait_loop_s": 0.2,
         "health_check_period_s": min(2, config.stall_timeout / 2),
@@ -113,7 +113,7 @@ def bind(config: ServeConfig, model_info: ModelInfo) -> serve.Application:
         **placed,
         **common,
     ).bind(config, publisher, rewards, _secrets())
-    # One replica, so that one count serves admission. Trajectories for Ray clients don't pass through it.
+    # It has one replica, so that admission needs only one count. Trajectories for Ray clients don't pass through it.
     ingress = serve.deployment(
         serve.ingress()(Ingress),
         name=rpc.INGRESS,

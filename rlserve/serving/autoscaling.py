@@ -1,4 +1,4 @@
-"""Autoscaling that follows the queued work. Serve pickles this whole module for its controller.
+"""Autoscaling that follows the queued work. Serve's controller may import this module, so it must stay light.
 
 The queue is in the ingress, but Serve takes a deployment's metrics only from its own replicas. So each share tells its
 worker the demand, the workers report that as a custom metric, and the policy reads it.
@@ -31,7 +31,7 @@ class DemandGauge:
             self._shares -= 1
 
     def read(self) -> dict[str, float]:
-        """The highest since the last reading, which may fall between two of a trainer's rollouts."""
+        """Gives the peak since the last reading, because a reading may fall between two of a trainer's rollouts."""
         peak, self._peak = self._peak, self._latest if self._shares else 0
         return {METRIC: peak}
 

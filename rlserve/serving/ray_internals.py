@@ -31,7 +31,7 @@ def http_address() -> tuple[str, int] | None:
 
 
 def route_prefixes() -> dict[str, str]:
-    """By application."""
+    """Each application's route prefix, by its name."""
     return {name: each["route_prefix"] for name, each in serve_client().get_serve_details()["applications"].items()}
 
 
@@ -44,7 +44,7 @@ def deployment_messages(application: str) -> dict[str, str]:
 
 
 def dashboard_url() -> str | None:
-    """Where the cluster's dashboard is, if it has one. Ray's variable for one behind a proxy wins."""
+    """Where the cluster's dashboard is, if it has one. Ray's variable for a proxied address overrides that."""
     if not ray.is_initialized():
         return None
     address = os.environ.get(ray_constants.RAY_OVERRIDE_DASHBOARD_URL) or services.get_webui_url_from_internal_kv()
@@ -61,7 +61,7 @@ def forget_serve() -> None:
 
 
 def direct(handle: Any) -> Any:
-    """The handle of a deployment that many processes call, with plain calls.
+    """Makes a handle send plain actor calls. Use it for a deployment that many processes call.
 
     Serve streams an acceptance before each reply, and Ray blocks the whole actor until the caller has acknowledged
     a stream. So one caller behind a cut link would freeze the replica for everybody.

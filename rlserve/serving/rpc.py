@@ -1,15 +1,20 @@
-"""Calls between deployments. Our errors travel as values, so they arrive as themselves and log no traceback."""
+"""Calls between deployments: typed stubs, the replica that a call goes to, and the objects that calls carry.
+
+Our errors travel as return values, so they arrive as themselves and log no traceback.
+"""
 
 import asyncio
 import contextvars
 import functools
 import logging
+import random
 from collections.abc import Awaitable, Callable
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import ray.exceptions
 from ray.serve.exceptions import RayServeException
+from ray.serve.request_router import RequestRouter
 
 from rlserve.errors import ObjectStoreFullError, RLServeError, UnavailableError
 
@@ -17,7 +22,7 @@ T = TypeVar("T")
 log = logging.getLogger("ray.serve")  # the logger whose lines the dashboard shows for each replica
 
 INGRESS, PUBLISHER, WORKER = "Ingress", "Publisher", "Worker"
-MAX_ONGOING = 1_000_000  # admission is ours, and long polls must never queue behind each other
+MAX_ONGOING = 1_000_000  # the ingress limits the work itself, and long polls must never queue behind each other
 
 
 def reward_deployment(name: str) -> str:
@@ -79,6 +84,31 @@ async def _call(handle: Any, method: str, *args: Any, **kwargs: Any) -> Any:
     if isinstance(result, RLServeError):
         raise result
     return result
+
+
+class PreferenceRouter(RequestRouter):
+    """Sends a call to the replica that its argument `prefer` names, so that Serve honours the caller's choice.
+
+    Serve pickles this class by value, and would copy any function of this module that it used.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # On a `direct` handle, Serve would ask for the queue's length before every call. Our queues are never full.
+        kwargs["use_replica_queue_len_cache"] = True
+        super().__init__(*args, **kwargs)
+
+    async def choose_replicas(self, candidate_replicas: list[Any], pending_request: Any = None) -> list[list[Any]]:
+        others = random.sample(candidate_replicas, min(2, len(candidate_replicas)))
+        if pending_request is None:
+            return [others]
+        first_try = not pending_request.routing_context.should_backoff
+        pending_request.routing_context.should_backoff = True  # otherwise Serve would ask again without a pause
+        prefer = pending_request.kwargs.get("prefer")
+        preferred = [replica for replica in candidate_replicas if replica.replica_id.unique_id == prefer]
+        if preferred and first_try:
+            # Otherwise Serve may ask for the queue's length, and skip a busy replica that takes 0.1 s to answer.
+            self.replica_queue_len_cache.update(preferred[0].replica_id, 0)
+        return [preferred, others]
 
 
 async def get(value: Any) -> Any:

@@ -1,44 +1,79 @@
-"""A worker replica: an engine, and a long poll that keeps its adapters current."""
+"""A worker replica. It runs shares on its engine, and keeps a long poll open that tells it which versions to hold.
+
+A share's samples may go straight to the client, so its reply also has a summary, with previews, for the ingress.
+"""
 
 import asyncio
 import contextlib
+import io
+import math
 import os
 import time
+import weakref
 from collections.abc import Mapping
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import ray
 import torch
+from PIL import Image
 from ray import serve
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion import packing
-from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.batch import AdapterStamp, Batch
 from rlserve.diffusion.loading.identity import ModelIdentity
 from rlserve.diffusion.loading.model_files import downloaded_bytes
 from rlserve.diffusion.plan import Plan
+from rlserve.diffusion.settings import Prompt
 from rlserve.engine import Engine, load_engine
 from rlserve.engine.compiled.toolchain import check_compiler, keep_cache_in
+from rlserve.engine.jobs import OnGroup
 from rlserve.errors import (
+    CacheFullError,
+    CacheInUseError,
+    DeviceFullError,
     ReplicaFailedError,
     RLServeError,
+    UnavailableError,
 )
+from rlserve.lora.runtime import Scaled, Stack
 from rlserve.protocol.api import PublisherApi, WorkerApi
-from rlserve.protocol.messages import Cursor, DesiredState, ProbeReply, ShareReply, VersionStack, WorkerReport
+from rlserve.protocol.messages import (
+    MAX_PREVIEW_PROMPT,
+    Cursor,
+    DesiredState,
+    Preview,
+    ProbeReply,
+    ShareReply,
+    ShareSummary,
+    VersionStack,
+    WorkerReport,
+)
 from rlserve.protocol.replies import ReplicaDetails, ReplicaState
+from rlserve.protocol.versions import Version
 from rlserve.serving import rpc
 from rlserve.serving.autoscaling import DemandGauge
-from rlserve.serving.held_versions import HeldVersions, stamped
 from rlserve.serving.launch.placement import claim_device, this_node, torch_threads
 from rlserve.serving.ray_internals import direct, keep_replica_private
 from rlserve.serving.rewards.caller import GroupScorer, reward_callers
-from rlserve.serving.rpc import log
-from rlserve.serving.summaries import ScoredFrames, summarise
-from rlserve.waiting import all_of, retry, spawn, within
+from rlserve.waiting import Signal, all_of, retry, spawn, within
+from rlserve.weights.value import Branches, Weights, host_buffer
 
 _INLINE_BYTES = 64 << 10  # a reply this small is quicker in the message than through the object store
 _POLL_TIMEOUT = 120.0
+_AHEAD_TIMEOUT = 120.0  # for loading a version that no request has asked for yet
+_GET_TIMEOUT = 60.0  # for reading from the object store, with a second more for each 10 MB
+_RECHECK = 1.0  # seconds between looks at a full cache, since nothing signals the end of a pin
+_STORE_SHARE = 1 / 32  # a replica reads branches in place until they pin this much of its node's object store
+
+PREVIEW_SIDE = 192  # the most pixels of a preview's longer side
+_PREVIEWS_PER_SHARE = 4
+_PREVIEWS_PER_SECOND = 2  # on average, however fast the worker samples
+_PREVIEW_IDS = 48  # the most token ids that a preview shows of its prompt
+_LOSSLESS_SIDE = 64  # JPEG would smear so small a picture
 
 
 @rpc.implements(WorkerApi)
@@ -58,9 +93,10 @@ class Worker:
         self._cursor: Cursor | None = None
         self._awake = asyncio.Event()
         self._demand = DemandGauge()
+        self._summariser = Summariser(self._id, config)
 
         self._claim = await asyncio.to_thread(claim_device, config)
-        if config.compile:  # before the model's download
+        if config.compile:  # a missing compiler should fail before the model's long download
             check_compiler(torch.device(self._claim.device).type)
             await asyncio.to_thread(keep_cache_in, config.state_dir)
         desired = await self._poll()
@@ -106,7 +142,7 @@ class Worker:
 
     async def run(self, plan: Plan, versions: VersionStack, *, prefer: str | None, demand: int) -> ShareReply:
         """Samples with exactly these versions. `prefer` is for `PreferenceRouter`, and `demand` for the autoscaler."""
-        with self._demand.during_share(demand):
+        with self._demand.during_share(demand) if self._config.max_replicas else contextlib.nullcontext():
             return await self._sample(plan, versions)
 
     async def probe(self, *, prefer: str | None) -> ProbeReply:
@@ -115,16 +151,32 @@ class Worker:
         return ProbeReply(self._id, not self.engine.idle)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        """Serve calls this by name."""
+        """Serve calls this by name, if the deployment autoscales."""
         return self._demand.read()
 
     async def _sample(self, plan: Plan, versions: VersionStack) -> ShareReply:
         await self._awake.wait()
         if self.engine.failure:
             raise ReplicaFailedError(self.engine.failure)
+        frames: dict[int, np.ndarray] = {}
+        if plan.rewards:
+            batch = await self._sample_and_score(plan, versions, frames)
+        else:
+            batch = await asyncio.wrap_future(await self._versions.submit(plan, versions, None))
+        timings = batch.timings | {"reward": batch.timings.get("reward", 0.0)}
+        own_seconds = timings.pop("own", 0.0)
+        batch = replace(stamped(batch, versions), timings=timings)
+        packed = packing.pack(batch)
+        small = sum(raw.size for _, _, raw in packed.buffers.values()) < _INLINE_BYTES
+        summary = self._summariser.summarise(batch, frames)
+        return ShareReply(
+            packed if small else await rpc.put(packed), summary, self.engine.batch_size(plan), own_seconds
+        )
+
+    async def _sample_and_score(self, plan: Plan, versions: VersionStack, frames: dict[int, np.ndarray]) -> Batch:
+        """Scores each group as the engine finishes it."""
         scorer = GroupScorer(plan, self._rewards)
-        scored = ScoredFrames(scorer.on_group, self._config)
-        future = await self._versions.submit(plan, versions, scored.on_group if plan.rewards else None)
+        future = await self._versions.submit(plan, versions, self._summariser.keeping_frames(scorer.on_group, frames))
 
         async def sampled() -> tuple[Batch, float]:
             return await asyncio.wrap_future(future), time.monotonic()
@@ -135,15 +187,7 @@ class Worker:
             (batch, finished), rewards = await all_of(works)
         finally:
             future.cancel()
-        timings = batch.timings | {"reward": time.monotonic() - finished if plan.rewards else 0.0}
-        own_seconds = timings.pop("own", 0.0)
-        batch = replace(stamped(batch, versions), rewards=rewards, timings=timings)
-        packed = packing.pack(batch)
-        small = sum(raw.size for _, _, raw in packed.buffers.values()) < _INLINE_BYTES
-        summary = summarise(batch, self._id, self._config, scored.frames)
-        return ShareReply(
-            packed if small else await rpc.put(packed), summary, self.engine.batch_size(plan), own_seconds
-        )
+        return replace(batch, rewards=rewards, timings=batch.timings | {"reward": time.monotonic() - finished})
 
     async def _poll(self) -> DesiredState | None:
         return await retry(lambda: self._publisher.poll(self._report(), self._actor), _POLL_TIMEOUT, "the publisher")
@@ -156,10 +200,10 @@ class Worker:
                         await self._apply(desired)
                     self._cursor = desired.cursor
             except RLServeError as error:
-                log.warning(f"following the publisher: {error}")
+                rpc.log.warning(f"following the publisher: {error}")
                 await asyncio.sleep(1)
-            except Exception as error:  # such as no memory to wake in
-                log.exception("following the publisher")
+            except Exception as error:  # for example, the device has no memory for waking
+                rpc.log.exception("following the publisher")
                 self.engine.close(f"the replica failed: {error!r}")
                 await asyncio.sleep(1)
 
@@ -175,7 +219,7 @@ class Worker:
             self._awake.set()
         elif not awake and self._awake.is_set():
             self._awake.clear()
-            while not (self.engine.idle or self.engine.failure):  # bounded by the health check
+            while not (self.engine.idle or self.engine.failure):  # the health check fails a stuck engine
                 await asyncio.sleep(0.01)
             await asyncio.to_thread(self.engine.sleep)
 
@@ -216,3 +260,215 @@ class Worker:
             self._engine.close()
             with contextlib.suppress(RLServeError):
                 await within(1, "the publisher", self._publisher.leave(self._id, failure))
+
+
+def stamped(batch: Batch, versions: VersionStack) -> Batch:
+    """The engine knows what it ran by digest. This adds the names and numbers."""
+    if not versions:
+        return batch
+    adapters = tuple(
+        AdapterStamp(version.name, version.version, ran.digest, ran.scale, version.step, ran.full)
+        for (version, _), ran in zip(versions, batch.adapters, strict=True)
+    )
+    last = adapters[-1]
+    return replace(batch, adapters=adapters, name=last.name, version=last.version, step=last.step)
+
+
+class HeldVersions:
+    """Brings versions into the engine's cache: ahead of requests, or when a share names one that is missing."""
+
+    def __init__(
+        self, config: ServeConfig, engine: Engine, publisher: PublisherApi, awake: asyncio.Event, store_bytes: float
+    ) -> None:
+        """`store_bytes` is the size of this node's object store."""
+        self.counts = {"adapter_loads": 0, "adapter_hits": 0}
+        self._config = config
+        self._engine = engine
+        self._publisher = publisher
+        self._awake = awake
+        self._offered: set[str] = set()  # the digests that have been loaded ahead
+        self._pins: dict[str, str] = {}  # each pinned name's digest
+        self._loading: dict[str, asyncio.Task[Weights]] = {}
+        self._borrowed: weakref.WeakSet[Weights] = weakref.WeakSet()  # those read in place
+        self._store_room = _STORE_SHARE * store_bytes
+        self._turn = asyncio.Lock()
+        self._released = Signal()
+        loop = asyncio.get_running_loop()
+        engine.cache.on_release = lambda: loop.call_soon_threadsafe(self._released.notify)
+
+    async def submit(self, plan: Plan, versions: VersionStack, on_group: OnGroup | None) -> Future[Batch]:
+        """Starts a share with exactly these versions, fetching them if need be."""
+        stack = tuple([Scaled(await self._weights(version), scale) for version, scale in versions])
+        digests = {weights.digest for weights, _ in stack}
+        # Shares take the cache in turn. Otherwise the adapters that fill it could stay busy, and keep another out.
+        async with self._turn if stack else contextlib.nullcontext():
+            while True:
+                try:
+                    return self._submit(plan, versions, stack, on_group)
+                except CacheInUseError:
+                    await self._released.until(lambda: self._engine.cache.has_room(digests), _RECHECK)
+
+    def _submit(self, plan: Plan, versions: VersionStack, stack: Stack, on_group: OnGroup | None) -> Future[Batch]:
+        while True:
+            try:
+                return self._engine.submit(plan, stack, on_group)
+            except CacheFullError:
+                pins = self._pins | {each.name: each.digest for each, _ in versions if each.name in self._pins}
+                if pins == self._pins:
+                    raise
+                # Another version of a pinned name takes that name's place, so a publish never fails a request.
+                self._pin(pins)
+
+    def drop_others(self, desired: DesiredState) -> None:
+        cache = self._engine.cache
+        self._pin(desired.pinned)
+        for digest in set(cache.digests()) - desired.live:
+            cache.discard(digest)
+        self._offered &= desired.live
+
+    async def load_ahead(self, desired: DesiredState) -> None:
+        for version, ref in reversed(desired.wanted):
+            # Each version is loaded ahead only once: one that was evicted comes back when a request names it.
+            if version.digest not in self._offered or version.name in desired.pinned:
+                self._offered.add(version.digest)
+                try:
+                    await within(_AHEAD_TIMEOUT, "an adapter", self._weights(version, ref))
+                except RLServeError as error:
+                    rpc.log.warning(f"didn't load version {version.version} of {version.name} ahead: {error}")
+
+    def _pin(self, pins: dict[str, str]) -> None:
+        self._pins = pins
+        self._engine.cache.set_pinned(pins.values())
+
+    async def _weights(self, version: Version, ref: Any = None) -> Weights:
+        cache = self._engine.cache
+        if (weights := cache.acquire(version.digest)) is not None:
+            cache.release(version.digest)
+            self.counts["adapter_hits"] += 1
+            return weights
+        if version.digest not in self._loading:  # one fetch, however many requests wait for it
+            self._loading[version.digest] = spawn(self._fetch(version, ref))
+        return await asyncio.shield(self._loading[version.digest])
+
+    async def _fetch(self, version: Version, ref: Any) -> Weights:
+        lost = None
+
+        async def attempt() -> Weights:
+            nonlocal ref, lost
+            if ref is None:
+                [ref] = await self._publisher.fetch(version, lost)
+            try:
+                packed = await asyncio.wait_for(rpc.get(ref), _GET_TIMEOUT + version.nbytes / 1e7)
+            except (UnavailableError, asyncio.TimeoutError):
+                lost = ref.hex()
+                ref = None
+                raise UnavailableError("the adapter's owner is gone") from None
+            shared = packed.open(version.digest, await self._buckets(version) if version.whole_tensors else None)
+            if fits := sum(each.branch_bytes for each in (shared, *self._borrowed)) <= self._store_room:
+                self._borrowed.add(shared)
+            return await asyncio.to_thread(self._install, shared, copy=not fits)
+
+        try:
+            return await retry(attempt, self._config.request_timeout, f"version {version.version} of {version.name}")
+        finally:
+            del self._loading[version.digest]
+
+    async def _buckets(self, version: Version) -> dict[str, np.ndarray]:
+        """Views of this node's object store, so that all of its replicas share one copy."""
+        timeout = _GET_TIMEOUT + version.nbytes / 1e7
+        lost: list[str] = []
+        for _ in range(2):
+            refs = await self._publisher.fetch_buckets(version, lost)
+            found = await asyncio.gather(
+                *(asyncio.wait_for(rpc.get(ref), timeout) for ref in refs.values()), return_exceptions=True
+            )
+            lost = [
+                ref.hex() for ref, data in zip(refs.values(), found, strict=True) if isinstance(data, BaseException)
+            ]
+            if not lost:
+                return dict(zip(refs, found, strict=True))  # type: ignore[arg-type]
+        raise UnavailableError("the buckets' owner is gone")
+
+    def _install(self, weights: Weights, copy: bool) -> Weights:
+        if copy and weights.branches:
+            buffer = host_buffer(weights.branch_bytes).copy_(weights.branches.buffer)
+            weights = Weights(Branches(weights.layers, buffer), weights.whole).with_digest(weights.digest)
+        self.counts["adapter_loads"] += 1
+        # There may be no room yet. Later, `submit` deals with a full cache, and the engine with a full device.
+        with contextlib.suppress(CacheInUseError, DeviceFullError, CacheFullError, torch.OutOfMemoryError):
+            self._engine.cache.put(weights)
+            if self._awake.is_set():
+                self._engine.preload(weights)
+        return weights
+
+
+class Summariser:
+    """Makes each share's summary, with previews of a few samples for the live page."""
+
+    def __init__(self, replica: str, config: ServeConfig) -> None:
+        self._replica = replica
+        self._most = min(_PREVIEWS_PER_SHARE, config.page_samples)
+        self._next_previews_at = 0.0
+
+    def summarise(self, batch: Batch, kept: Mapping[int, np.ndarray] | None = None) -> ShareSummary:
+        """`kept` are the frames from `keeping_frames`, which serve if the batch has no images."""
+        rewards = {name: values.tolist() for name, values in batch.rewards.items()}
+        if not (self._most and self._previews_due()):
+            return ShareSummary(self._replica, batch.timings, rewards)
+        frames = dict(kept or {})  # a copy, since the decoder's thread may still add to them
+        if (pixels := batch.pixels) is not None:
+            count = min(self._most, len(batch))
+            places = [i * len(batch) // count for i in range(count)]  # spread out, so as to show several prompts
+            frames = {place: _small_frame(pixels[place]) for place in places}
+        self._next_previews_at = time.monotonic() + len(frames) / _PREVIEWS_PER_SECOND
+        previews = tuple(_preview(batch, place, frame) for place, frame in frames.items())
+        return ShareSummary(self._replica, batch.timings, rewards, previews)
+
+    def keeping_frames(self, on_group: OnGroup, kept: dict[int, np.ndarray]) -> OnGroup:
+        """Wraps `on_group`, so that small frames of a few samples go into `kept`, by their place in the share."""
+
+        def pass_on_and_keep(indices: list[int], images: torch.Tensor) -> None:
+            on_group(indices, images)
+            if len(kept) < self._most and self._previews_due():
+                kept[indices[0]] = _small_frame(images[0])
+
+        return pass_on_and_keep
+
+    def _previews_due(self) -> bool:
+        return time.monotonic() >= self._next_previews_at
+
+
+def _small_frame(pixels: torch.Tensor) -> np.ndarray:
+    """[3, H, W] of an image or of a video's middle frame, subsampled to at most twice `PREVIEW_SIDE`."""
+    frame = pixels[len(pixels) // 2] if pixels.ndim == 4 else pixels
+    stride = math.ceil(max(frame.shape[1:]) / (2 * PREVIEW_SIDE))
+    return frame[:, ::stride, ::stride].cpu().numpy().copy()
+
+
+def _preview(batch: Batch, place: int, frame: np.ndarray) -> Preview:
+    image = Image.merge("RGB", [Image.fromarray(channel) for channel in frame])
+    if max(image.size) > PREVIEW_SIDE:
+        image = image.reduce(2)
+    kind = "png" if max(image.size) <= _LOSSLESS_SIDE else "jpeg"
+    image.save(file := io.BytesIO(), kind, quality=85, compress_level=1)
+    row = int(batch.prompt_index[place])
+    return Preview(
+        file=file.getvalue(),
+        media_type=f"image/{kind}",
+        prompt=_as_text(batch.prompts[row]),
+        group=batch.group_ids[row],
+        seed=int(batch.seeds[place]),
+        noise_seed=int(batch.noise_seeds[place]),
+        rewards={name: float(values[place]) for name, values in batch.rewards.items()},
+    )
+
+
+def _as_text(prompt: Prompt) -> str:
+    """Token ids aren't decoded, because only the engine's thread may use the tokenizers."""
+    if isinstance(prompt, dict):
+        text = "; ".join(f"{encoder} {_as_text(ids)}" for encoder, ids in prompt.items())
+    elif isinstance(prompt, str):
+        text = prompt
+    else:
+        text = f"token ids {' '.join(map(str, prompt[:_PREVIEW_IDS]))}{' …' if len(prompt) > _PREVIEW_IDS else ''}"
+    return text if len(text) <= MAX_PREVIEW_PROMPT else f"{text[: MAX_PREVIEW_PROMPT - 1]}…"

@@ -26,11 +26,10 @@ from rlserve.protocol.messages import DenoiserFiles, ModelInfo, ProbeReply, Shar
 from rlserve.serving import rpc
 from rlserve.serving.access import Keys
 from rlserve.serving.gateway import Gateway
-from rlserve.serving.held_versions import stamped
 from rlserve.serving.http.routes import build_routes
 from rlserve.serving.publisher import actor as publisher
 from rlserve.serving.publisher import resident
-from rlserve.serving.summaries import summarise
+from rlserve.serving.worker import Summariser, stamped
 from tests.diffusion.test_plan import PROFILE
 
 TABLE = LayerTable({"x": (64, 64)})
@@ -74,13 +73,15 @@ class Service:
         self.work = lambda plan, version: asyncio.sleep(0)  # what a worker does before it answers with its version
 
     async def start(self):
+        summariser = Summariser("toy", self.config)
+
         async def run(plan, weights, prefer, demand):
             version = weights[-1][0] if weights else None
             await self.work(plan, version)
             if not self.engine:
                 return ShareReply(version, ShareSummary("toy", {}, {}))
             piece = await self.sample(plan, weights)
-            return ShareReply(piece, summarise(packing.unpack([piece]), "toy", self.config))
+            return ShareReply(piece, summariser.summarise(packing.unpack([piece])))
 
         await self.restart_publisher()
         workers = SimpleNamespace(run=run, probe=lambda prefer: asyncio.sleep(0, ProbeReply("toy", True)))
@@ -106,7 +107,7 @@ class Service:
             self.publisher._store.close()
         self.publisher = self.handle.target = object.__new__(publisher.Publisher)
         await self.publisher.__init__(self.config, self.model_info, self.session)
-        self.publisher._tracker._started -= 60  # there is no worker to wait for
+        self.publisher._workers._started -= 60  # there is no worker to wait for
 
     def connect(self, http=False):
         if http:

@@ -8,20 +8,20 @@ from rlserve.diffusion.request import ImageRequest
 from rlserve.lora.formats import read_adapter
 from rlserve.protocol.messages import PackedWeights
 from rlserve.protocol.versions import Version
-from rlserve.serving import held_versions
+from rlserve.serving import worker
 from tests import toys
 from tests.local import Local
 
 
 def test_a_ninth_adapter_waits_only_for_the_shares_ahead_of_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(held_versions, "_RECHECK", 600)  # so that polling can't be what lets it in
+    monkeypatch.setattr(worker, "_RECHECK", 600)  # so that polling can't be what lets it in
     adapters = [read_adapter(toys.add_lora(toys.pipeline("unet").unet, seed=seed)) for seed in range(9)]
     versions = [Version(str(i), each.digest, 1, each.nbytes) for i, each in enumerate(adapters)]
     publisher = SimpleNamespace(fetch=lambda each, _: asyncio.sleep(0, [PackedWeights.of(adapters[int(each.name)])]))
     finished = []
 
     async def main(local):
-        held = held_versions.HeldVersions(local.config, local.engine, publisher, asyncio.Event(), 1 << 30)
+        held = worker.HeldVersions(local.config, local.engine, publisher, asyncio.Event(), 1 << 30)
         plan = make_plan(ImageRequest(steps=2), local.engine.profile, local.config)
 
         async def sample(index):

@@ -216,7 +216,9 @@ def crowded(toy, trained, monkeypatch):
         toy.publish(name, each.weights, full=True)
     toy.engine, toy.work = None, fetch
     toy.reads, read = [], toy.publisher._store.read_buckets
-    monkeypatch.setattr(toy.publisher._store, "read_buckets", lambda each: toy.reads.append(each.name) or read(each))
+    monkeypatch.setattr(
+        toy.publisher._store, "read_buckets", lambda each, weights: toy.reads.append(each.name) or read(each, weights)
+    )
     return ask
 
 
@@ -243,14 +245,14 @@ def test_busy_versions_do_not_keep_a_third_out(toy, crowded):
 
 def test_running_requests_end_when_a_restarted_publisher_finds_too_many_of_them(toy, crowded, monkeypatch):
     monkeypatch.setattr(
-        toy.publisher._turns, "is_ready", lambda *_: True
+        toy.publisher._resident, "must_wait", lambda version: False
     )  # all three were dispatched before the restart
     for future in [crowded(name, 32) for name in "abc"]:
         future.result()
 
 
 def test_a_version_for_which_no_room_can_come_is_refused(toy, trained, crowded, monkeypatch):
-    monkeypatch.setattr("rlserve.serving.publisher.resident.ROOM_WAIT", 0.1)
+    monkeypatch.setattr("rlserve.serving.publisher.resident._ROOM_WAIT", 0.1)
     for name, each in zip("de", trained[1:], strict=True):
         toy.publish(name, each.weights, full=True, durable=False)
     with pytest.raises(errors.TooLargeError, match="only in memory"):
@@ -259,7 +261,7 @@ def test_a_version_for_which_no_room_can_come_is_refused(toy, trained, crowded, 
 
 
 def test_a_version_that_is_only_in_memory_is_never_pushed_out(toy, trained, monkeypatch):
-    monkeypatch.setattr(resident, "ROOM_WAIT", 0.3)
+    monkeypatch.setattr(resident, "_ROOM_WAIT", 0.3)
     toy.store_bytes = 2 * trained[0].nbytes
     client = toy.connect()
     client.publish("policy", trained[0].weights, full=True, durable=False)
@@ -331,7 +333,7 @@ def test_a_publish_waits_for_the_room_of_a_version_that_is_being_freed(toy, trai
 def test_ranks_that_publish_or_roll_back_together_write_one_version(toy, trained, monkeypatch):
     ranks = [toy.connect() for _ in range(3)]
     written, stage = [], toy.publisher._store.stage
-    monkeypatch.setattr(toy.publisher._store, "stage", lambda whole: written.append(whole.digest) or stage(whole))
+    monkeypatch.setattr(toy.publisher._store, "stage", lambda each: written.append(each.digest) or stage(each))
     [first] = {rank.publish("policy", trained[0].weights, full=True, step=1, keep=2) for rank in ranks}
     with pytest.raises(errors.ConflictError):
         ranks[0].publish("policy", trained[1].weights, full=True, if_version=7)

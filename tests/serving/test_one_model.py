@@ -12,7 +12,7 @@ import pytest
 import rlserve
 from rlserve.diffusion.loading.identity import ModelIdentity
 from rlserve.errors import ConfigError
-from rlserve.serving.publisher.model_record import ModelRecord, accept_model
+from rlserve.serving.publisher.store import ModelRecord, accept_model
 from tests import toys
 from tests.hub import REPO, Hub
 from tests.service import QUICK, Reference, difference, eventually, free_port, kill

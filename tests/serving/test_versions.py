@@ -219,11 +219,21 @@ def test_a_torn_or_altered_file_is_found(state, damage):
         state[1].read(version)
 
 
+def test_damage_is_remembered_only_while_its_version_is_stored(state):
+    versions = state[0]
+    first = publish(*state, "a", ADAPTERS[0])
+    assert versions.mark_damaged(first, StorageError("torn"))
+    assert publish(*state, "a", ADAPTERS[0]).version == 2
+    assert versions.sweep() == [first]
+    assert not versions.mark_damaged(first, StorageError("deleted while it was read"))
+    assert versions.damage(first) is None
+
+
 @pytest.mark.parametrize("size", [1, 1 << 20])
 def test_a_spare_file_of_any_size_becomes_the_next_version(state, size):
     store = state[1]
     publish(*state, "a", ADAPTERS[0])
-    store.make_spare(size)
+    store.peft.make_spare(size)
     assert [entry.name for entry in store.recover()] == ["a"]
     inode = (spare := store.root / "adapters/.spare").stat().st_ino
     version = publish(*state, "a", ADAPTERS[1])

@@ -40,12 +40,12 @@ _PRIVATE = {
 
 
 def session() -> str:
-    """Differs between any two clusters, and between two lives of one."""
+    """A name for the running cluster, which changes when the cluster is started again."""
     return str(ray.get_runtime_context().get_session_name())
 
 
 def state_folder(config: ServeConfig) -> Path:
-    """By default the same for every replica and redeployment of this application, while the cluster lives."""
+    """`state_dir`, or else a temporary folder that this application keeps for as long as the cluster lives."""
     parent = Path(os.environ.get(_SCRATCH) or tempfile.gettempdir())
     return config.state_dir or parent / f"rlserve-{serve.get_replica_context().app_name}-{session()}"
 
@@ -151,7 +151,7 @@ def _warn_if_store_is_on_disk() -> None:
 
 
 def _stop(started: set[psutil.Process]) -> None:
-    """`ray.shutdown` returns before the workers and agents have noticed that it has."""
+    """Kills the processes too, because `ray.shutdown` returns before Ray's workers and agents have exited."""
     family = janitor.with_descendants(started)
     try:
         ray.shutdown()
@@ -177,7 +177,7 @@ def isolated() -> Iterator[Path]:
 
 
 def _other_home(home: str) -> contextlib.AbstractContextManager[None]:
-    """For a child process, which still finds the user's packages and Ray's token."""
+    """Gives child processes another home folder, from which they still find the user's packages and Ray's token."""
     values = {"HOME": home, "PYTHONUSERBASE": site.getuserbase()}
     token = os.environ.get("RAY_AUTH_TOKEN_PATH") or str(TOKEN_PATH.expanduser())
     if os.path.exists(token):
@@ -187,7 +187,7 @@ def _other_home(home: str) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _temporary_folder() -> Iterator[str]:
-    """Removed even if this process is killed: a child watches for that."""
+    """The folder is removed even if this process is killed: the janitor watches for that."""
     with tempfile.TemporaryDirectory(prefix="rlserve-") as folder:
         command = [sys.executable, janitor.__file__, str(os.getpid()), folder]
         with subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True) as watcher:

@@ -25,12 +25,12 @@ from rlserve.serving.notices import last_error
 from rlserve.serving.publisher.store import Store
 
 T = TypeVar("T")
-_RESOURCE_WAIT = 5.0  # what a deleted application held comes back in a moment
+_RESOURCE_WAIT = 5.0  # seconds, since Ray takes a moment to free a deleted application's resources
 
 
 @contextlib.contextmanager
 def running(config: ServeConfig) -> Iterator[str | None]:
-    """Gives the address of Ray's dashboard, if there is one."""
+    """The service runs while the block does. Gives the address of Ray's dashboard, if there is one."""
     own_cluster = not ray.is_initialized() and config.address is None
     check_exposure(config.host, config, Keys.of(config))
     if own_cluster:

@@ -83,7 +83,7 @@ def _assigned_gpu() -> str | None:
 def _lock_device(config: ServeConfig) -> tuple[str, Any]:
     """Takes one of this node's `devices` with a file lock, which the system releases if this process dies."""
     node = this_node()
-    folder = Path(node["RayletSocketName"]).parent  # Ray's own for this node, so nothing is left outside it
+    folder = Path(node["RayletSocketName"]).parent  # Ray's folder for this node, so no file is left elsewhere
     application = serve.get_replica_context().app_name
     deadline = time.monotonic() + _CLAIM_WAIT
     while time.monotonic() < deadline:

@@ -1,41 +1,39 @@
-"""The publisher deployment: it gives each request its version, and tells the workers what to hold."""
+"""The publisher deployment: it gives each request its version, and tells the workers what to hold.
+
+It is a thin shell. `versions` has the rules, `writer` makes the changes, `store` is the disk, `resident` is the object
+store, and `replicas` follows the replicas.
+"""
 
 import asyncio
-import math
 import os
 import time
-import uuid
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
+
+import xxhash
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion.loading.identity import ModelIdentity
 from rlserve.diffusion.plan import check_rewards
-from rlserve.errors import CacheFullError, ConfigError, GoneError
+from rlserve.errors import ConfigError, NotFoundError
 from rlserve.protocol.api import PublisherApi
 from rlserve.protocol.messages import Admitted, DesiredState, Lora, ModeChange, ModelInfo, WorkerReport
 from rlserve.protocol.replies import AdapterStatus, IngressStatus, Mode, ReplicaStatus, Status
 from rlserve.protocol.versions import PublishOptions, Sender, Version
 from rlserve.serving import rpc
 from rlserve.serving.launch.cluster import session, state_folder
-from rlserve.serving.publisher.adapter_refs import AdapterRefs
-from rlserve.serving.publisher.downloads import Downloads
-from rlserve.serving.publisher.full_folder import FullFolders
-from rlserve.serving.publisher.model_record import ModelRecord, accept_model
-from rlserve.serving.publisher.modes import Modes
-from rlserve.serving.publisher.replica_tracker import ReplicaTracker
-from rlserve.serving.publisher.resident import Resident, Turns
-from rlserve.serving.publisher.status import adapter_status, history, replica_health, replica_status, reward_status
-from rlserve.serving.publisher.store import Store
-from rlserve.serving.publisher.versions import AdapterIndex, Versions
-from rlserve.serving.publisher.writer import PathRequest, Writer
+from rlserve.serving.publisher.replicas import AllReplicas
+from rlserve.serving.publisher.resident import Resident
+from rlserve.serving.publisher.store import DiffusersFolders, FolderFile, Store, StoredFile
+from rlserve.serving.publisher.versions import Versions
+from rlserve.serving.publisher.writer import PathRequest, Publish, Writer
 from rlserve.serving.ray_internals import keep_replica_private
 from rlserve.waiting import spawn
 from rlserve.weights.value import BucketSpec
 
-_LOCK_WAIT = 30.0  # for this deployment's previous replica to exit
-_HISTORIES = 16  # names whose history the status has: those published last
+_LOCK_WAIT = 30.0  # seconds for this deployment's previous replica to exit
+_HISTORIES = 16  # the status has the history of this many names: those that were published last
+_PIECE_BYTES = 16 << 20  # of a download
 
 
 @rpc.implements(PublisherApi)
@@ -47,77 +45,62 @@ class Publisher:
         os.environ.update(variables or {})
         keep_replica_private()
         self._config = config
-        folders = FullFolders(config, model_info)
-        self._store = await asyncio.to_thread(Store, state_folder(config), _LOCK_WAIT, folders, not config.state_dir)
+        diffusers = DiffusersFolders(config, model_info)
+        self._store = await asyncio.to_thread(Store, state_folder(config), _LOCK_WAIT, diffusers, not config.state_dir)
         self._versions = Versions(self._store.recover(), config.lease_seconds)
-        self._tracker = ReplicaTracker()
-        self._resident = Resident(self._store, self._versions, self._tracker, config.lease_seconds)
-        self._refs = AdapterRefs(self._store, model_info.table, config, self._resident)
-        self._turns = Turns(self._resident, self._versions, self._refs.noting_damage)
-        self._downloads = Downloads(self._store, self._resident)
-        # Trackers of their own, so that a publish neither wakes the rewards' replicas nor waits for them.
-        self._reward_trackers = {name: ReplicaTracker() for name in config.rewards}
-        self._all_trackers = [self._tracker, *self._reward_trackers.values()]
-        self._modes = Modes(self._store, self._all_trackers)
-        self._writer = Writer(config, self._store, self._versions, self._refs, self._tracker, self._modes)
-        self._deployment = deployment
-        self._model = self._store.read_model()
+        self._replicas = AllReplicas(config, self._store)
+        self._workers = self._replicas.workers
+        self._resident = Resident(config, self._store, self._versions, self._workers)
+        self._writer = Writer(config, model_info.table, self._store, self._versions, self._resident, self._replicas)
         self._model_error: str | None = None  # why the last replica to start was refused
-        await asyncio.to_thread(self._refs.verify, self._versions.held())
-        starting = self._store.service.get("session") != session()  # the whole service, not just this actor
-        folders.checkpoint_at_start = (
-            folders.checkpoint_signature() if starting else self._store.service.get("checkpoint")
-        )
-        if self._store.service.get("deployment") != deployment:
-            self._store.write_service(deployment=deployment, started_at=time.time())
-        if not starting:
-            self._versions.grant_grace()
-        if starting or self._store.service.get("lora_path") != str(config.lora_path):
-            await self._writer.load_static(model_info.table)
-            if starting:
-                self._modes.enter("awake")
-            self._store.write_service(
-                session=session(), lora_path=str(config.lora_path), checkpoint=folders.checkpoint_at_start
-            )
-        spawn(self._refs.verify_shards(self._versions.held()))
+        self._fetches = 0
+        await self._start(deployment)
+        spawn(self._resident.verify_buckets())
         spawn(self._housekeeping())
         spawn(self._writer.keep_spare())
+
+    async def _start(self, deployment: str) -> None:
+        """Tells a start of the service from a restart of this actor alone, by what the state folder last recorded."""
+        store, lora_path = self._store, str(self._config.lora_path)
+        await asyncio.to_thread(self._writer.verify_stored)
+        new_service = store.service.get("session") != session()
+        checkpoint = store.diffusers.checkpoint_signature() if new_service else store.service.get("checkpoint")
+        store.diffusers.expect_checkpoint(checkpoint)
+        if store.service.get("deployment") != deployment:
+            store.write_service(deployment=deployment, started_at=time.time())
+        if not new_service:
+            self._versions.grant_grace()
+        if new_service or store.service.get("lora_path") != lora_path:
+            await self._writer.publish_lora_path()
+            if new_service:
+                self._replicas.enter_mode("awake")
+            store.write_service(session=session(), lora_path=lora_path, checkpoint=checkpoint)
+
+    async def _housekeeping(self) -> None:
+        while True:
+            await asyncio.sleep(0.25)
+            self._replicas.check()
+            await self._writer.sweep()
+
+    # Calls from clients.
 
     async def publish(
         self, name: str, packed: list[Any], options: PublishOptions, sender: Sender | None
     ) -> AdapterStatus:
-        version, notes = await self._writer.publish(name, packed[0], options, sender=sender)
-        return self._record(version) | {"notes": notes} if notes else self._record(version)
+        version, notes = await self._writer.publish(Publish(name, packed[0], options, sender))
+        return self._describe(version) | {"notes": notes} if notes else self._describe(version)
 
     async def republish(self, name: str, source: Lora, options: PublishOptions, sender: Sender | None) -> AdapterStatus:
         """Publishes a kept or held version again, under any name: a rollback, or a copy."""
-        try:
-            kept = self._resolve(source)
-        except GoneError:
-            # Another rank, or an earlier attempt, has made this very rollback, and that has retired its source.
-            entry = self._versions.entries.get(name)
-            if (
-                not entry
-                or not entry.kept
-                or (entry.kept[-1].digest, entry.kept[-1].step) != (source.digest, options.step)
-            ):
-                raise
-            kept = self._resolve(Lora(name=name))
-        lease = f"republish/{uuid.uuid4().hex}"
-        self._versions.lease(lease, kept, seconds=math.inf)
-        try:
-            version, _ = await self._writer.republish(name, kept, options, sender)
-            return self._record(version)
-        finally:
-            self._versions.release(lease)
+        return self._describe(await self._writer.republish(name, source, options, sender))
 
     async def begin_upload(self, upload: str, nbytes: int) -> None:
         """Refuses at once if `nbytes`, the least that the weights will have, could never fit."""
-        await self._resident.begin_upload(upload, nbytes)
+        self._resident.begin_upload(upload, nbytes)
 
     async def renew_upload(self, upload: str) -> None:
         """An upload is dropped after `lease_seconds` without any call."""
-        await self._resident.renew_upload(upload)
+        self._resident.pool.renew(upload)
 
     async def claim_bucket(self, upload: str, digest: str, nbytes: int) -> bool:
         """Keeps this bucket for the upload, and gives whether the caller must send it."""
@@ -125,194 +108,191 @@ class Publisher:
 
     async def add_bucket(self, upload: str, spec: BucketSpec, data: list[Any]) -> None:
         """`data` refers to a uint8 array. Its sender vouches for the digest, and that the values are finite."""
-        await self._resident.add_bucket(upload, spec, data)
+        await self._resident.pool.add(upload, spec, data[0])
 
     async def end_upload(self, upload: str) -> None:
-        """After its `publish`, or in place of it. Buckets that no version has taken are freed."""
-        await self._resident.end_upload(upload)
+        """Comes after the upload's `publish`, or in place of it. Buckets that no version has taken are freed."""
+        self._resident.pool.end(upload)
+
+    async def adapter(self, name: str, version: int | None) -> AdapterStatus:
+        return self._describe(self._versions.resolve(name, version))
 
     async def version_files(self, name: str, version: int) -> dict[str, int]:
-        return await self._downloads.files(self._resolve(Lora(name=name, version=version)))
+        """The sizes of the files in a version's folder, by path, for a caller that can't read the state folder."""
+        return {path: file.nbytes for path, file in (await self._files(name, version)).items()}
 
     async def read_version_file(self, name: str, version: int, path: str, offset: int) -> bytes:
-        return await self._downloads.read(self._resolve(Lora(name=name, version=version)), path, offset)
+        """The next piece from `offset` on. It is empty at the file's end."""
+        if (file := (await self._files(name, version)).get(path)) is None:
+            raise NotFoundError(f"version {version} of {name} has no file {path!r:.200}", "path")
+        return await asyncio.to_thread(file.read, offset, _PIECE_BYTES)
 
-    async def admit_path(self, lease: str, lora: Lora, packed: list[Any], source: str) -> Admitted:
-        """Publishes the adapter that a request names by path and admits the request, or does neither."""
-        assert lora.name is not None
-        self._modes.require_awake(lease in self._versions.leases)
-        if lease not in self._versions.leases:  # a retry keeps its version, whatever the path holds by now
-            options = PublishOptions(int_id=lora.int_id)
-            request = PathRequest(lease, lora, source)
-            version, _ = await self._writer.publish(lora.name, packed[0], options, request=request)
-            lora = lora.model_copy(update={"version": version.version})
-        return self._admit(lease, lora)
-
-    async def refused(self, name: str, reason: str) -> None:
-        """The ingress reports here too, for files that it couldn't read."""
-        self._writer.log.refused(name, reason)
+    async def _files(self, name: str, number: int) -> Mapping[str, StoredFile | FolderFile]:
+        version = self._versions.requested(Lora(name=name, version=number))
+        if version.durable:
+            return await asyncio.to_thread(self._store.list_files, self._store.folder(version))
+        return await asyncio.to_thread(self._store.diffusers.files, await self._resident.load(version))
 
     async def remove(self, name: str) -> None:
         await self._writer.change(lambda: self._versions.removing(name))
 
     async def pin(self, name: str, pinned: bool) -> None:
-        def propose() -> AdapterIndex:
-            entry = self._versions.entry(name)
-            others = [each.name for each in self._versions.entries.values() if each.pinned and each.name != name]
-            if pinned and len(others) >= self._config.max_cpu_loras:
-                raise CacheFullError(f"{', '.join(others)} are pinned and fill max_cpu_loras={len(others)}")
-            return replace(entry, pinned=pinned)
+        await self._writer.change(lambda: self._versions.pinning(name, pinned, self._config.max_cpu_loras))
 
-        await self._writer.change(propose)
+    async def hold(self, lease: str, lora: Lora) -> None:
+        self._versions.lease(f"hold/{lease}", self._versions.requested(lora), hold=True)
+
+    async def release(self, lease: str) -> None:
+        self._versions.release(f"hold/{lease}")
+
+    # Calls from the ingress.
 
     async def admit(self, lease: str, lora: Lora | None, optional: bool = False) -> Admitted:
-        """Resolves a request to a version, once. A retry finds its own lease, and so the same version."""
+        """Resolves a request to a version, once. With `optional`, a name that has none gives the base model."""
         return self._admit(lease, lora, optional)
 
+    async def admit_path(self, lease: str, lora: Lora, packed: list[Any], source: str) -> Admitted:
+        """Publishes the adapter that a request names by path and admits the request, or does neither."""
+        assert lora.name is not None
+        self._versions.require_awake(self._replicas.mode, lease)
+        if lease not in self._versions.leases:  # a retry keeps its version, whatever the path holds by now
+            options, request = PublishOptions(int_id=lora.int_id), PathRequest(lease, lora, source)
+            version, _ = await self._writer.publish(Publish(lora.name, packed[0], options, request=request))
+            lora = lora.model_copy(update={"version": version.version})
+        return self._admit(lease, lora)
+
     def _admit(self, lease: str, lora: Lora | None, optional: bool = False) -> Admitted:
-        self._modes.require_awake(lease in self._versions.leases)
-        version = None
-        if lora is not None and lora.name is not None:
-            entry = self._versions.entries.get(lora.name)
-            if (earlier := self._versions.leases.get(lease)) and earlier.version.name == lora.name:
-                version = earlier.version
-            elif not optional or (entry and entry.kept):
-                version = self._resolve(lora)
-        if version is not None:
-            self._versions.lease(lease, version)
-        return Admitted(version, self._turns.is_ready(version))
+        self._versions.require_awake(self._replicas.mode, lease)
+        version = self._versions.admit(lease, lora, optional)
+        if version is not None and version.whole_tensors:
+            return Admitted(version, ready=not self._resident.must_wait(version))
+        return Admitted(version)
 
     async def take_turn(self, leases: dict[str, Version]) -> bool:
         """Waits for an admitted request's whole tensors to be in the object store. After False, call it again."""
         for lease, version in leases.items():  # a publisher that has restarted doesn't know them yet
             self._versions.lease(lease, self._versions.find(version.name, version.version))
-        return await self._turns.take(leases)
-
-    def _resolve(self, lora: Lora) -> Version:
-        version = self._versions.resolve(lora.name or "", lora.version, lora.min_version)
-        version.require(digest=lora.digest, int_id=lora.int_id)
-        self._refs.require(version)
-        return version
-
-    async def hold(self, lease: str, lora: Lora) -> None:
-        self._versions.lease(f"hold/{lease}", self._resolve(lora), hold=True)
-
-    async def release(self, lease: str) -> None:
-        self._versions.release(f"hold/{lease}")
+        return await self._resident.take_turn(leases)
 
     async def renew(self, running: dict[str, Version], ended: list[str]) -> None:
-        for lease in ended:
-            self._versions.release(lease)
-        held = {(version.name, version.version) for version in self._versions.held()}
-        for lease, version in running.items():
-            if (version.name, version.version) in held:
-                self._versions.lease(lease, version)
+        self._versions.renew(running, ended)
 
-    async def fetch(self, version: Version, lost: str | None) -> list[Any]:
-        """A reference to the version's bytes. `lost` names one whose owner has died."""
-        self._writer.log.counts["fetches"] += 1
-        return [await self._refs.reference(self._versions.find(version.name, version.version), lost)]
+    async def refused(self, name: str, reason: str) -> None:
+        """Counts a publish whose files the ingress couldn't read."""
+        self._writer.note_refused(name, reason)
 
-    async def fetch_buckets(self, version: Version, lost: list[str]) -> dict[str, Any]:
-        """References to its buckets, by digest. `lost` names those whose owner has died."""
-        version = self._versions.find(version.name, version.version) if version not in self._writer.staged else version
-        with self._refs.noting_damage(version):
-            return await self._resident.references(version, lost)
+    async def set_mode(self, mode: Mode, timeout: float) -> None:
+        await self._replicas.set_mode(mode, timeout)
 
-    async def poll(self, report: WorkerReport, actor: str) -> DesiredState | None:
-        if not await self._tracker.poll(report, actor):
-            return None
-        newest = self._versions.newest()
-        pinned = [version for version in newest if self._versions.entries[version.name].pinned]
-        # Whole tensors that have left the object store stay out of it until a request names them.
-        wanted = list(filter(self._resident.has, dict.fromkeys([*pinned, *self._writer.staged, *newest])))
-        del wanted[self._config.max_cpu_loras :]
-        return DesiredState(
-            self._tracker.cursor,
-            self._modes.current,
-            live={
-                version.digest
-                for version in (*self._versions.held(), *self._writer.staged)
-                if self._resident.has(version)
-            },
-            pinned={version.name: version.digest for version in pinned},
-            wanted=[(each, self._refs.cached(each)) for each in wanted if each.digest not in report.digests],
-        )
+    async def stop_draining(self) -> None:
+        await self._replicas.stop_draining()
 
-    async def poll_mode(self, reward: str, report: WorkerReport, actor: str) -> ModeChange | None:
-        check_rewards([reward], self._config)  # a replica may outlive a redeployment without its reward
-        tracker = self._reward_trackers[reward]
-        return ModeChange(tracker.cursor, self._modes.current) if await tracker.poll(report, actor) else None
+    async def status(self, ingress: IngressStatus) -> Status:
+        await self._workers.settled()
+        config, model = self._config, self._store.model
+        adapters = [self._describe(version) for version in self._versions.newest()]
+        for adapter in adapters[:_HISTORIES]:
+            adapter["history"] = [
+                {"version": version, "step": step, "unchanged": unchanged, "published_at": published_at}
+                for version, step, unchanged, published_at in self._versions.entries[adapter["name"]].log
+            ]
+        return {
+            **ingress,
+            "model": config.model,
+            **self._workers.health(config.replicas),
+            "mode": self._replicas.mode,
+            "revision": config.revision,
+            "variant": model.identity.variant if model else config.variant,
+            "weights_digest": model.identity.weights if model else None,
+            "fused_adapter": config.lora_backend == "distill",  # it changes the weights that the files hold
+            "lora_dtype": config.lora_dtype,
+            "autocast": config.autocast,
+            "model_error": self._model_error,
+            "adapters": adapters,
+            "replicas": self._replicas.worker_status(self._versions.held()),
+            "rewards": self._replicas.reward_status(),
+            "leases": sum(not key.startswith("restart/") for key in self._versions.leases),
+            "bucket_bytes": self._resident.pool.nbytes,
+            "publishes": {**self._writer.counts, "fetches": self._fetches},
+            "sync_seconds": dict(self._writer.seconds),
+        }
+
+    def _describe(self, version: Version) -> AdapterStatus:
+        entry, damage = self._versions.entries[version.name], self._versions.damage(version)
+        return {
+            "name": version.name,
+            "version": version.version,
+            "digest": version.digest,
+            "step": version.step,
+            "unchanged": version.unchanged,
+            "layers": version.layers,
+            "nbytes": version.nbytes,
+            "published_at": version.published_at,
+            "int_id": version.int_id or xxhash.xxh32_intdigest(version.name.encode()) // 2 + 1,
+            "versions": [each.version for each in entry.kept],
+            "pinned": entry.pinned,
+            "path": str(self._store.folder(version)) if version.durable else "",
+            "full": version.full,
+            "whole_tensors": version.whole_tensors,
+            "durable": version.durable,
+            "error": damage.message if damage else None,
+        }
+
+    # Calls from the workers and the rewards' replicas.
 
     async def offer_model(self, identity: ModelIdentity) -> None:
-        """A starting replica says what it is about to load. It must not serve if this raises."""
+        """A starting worker says which model it is about to load. It must not serve if this raises."""
         async with self._store.changing:
             may_change = self._config.allow_other_model or not self._versions.held()
             try:
-                record = accept_model(self._model, ModelRecord(identity, self._deployment), may_change)
+                await asyncio.to_thread(self._store.record_model, identity, may_change)
             except ConfigError as error:
                 self._model_error = error.message
                 raise
-            if record != self._model:
-                await asyncio.to_thread(self._store.write_model, record)
-            self._model = record
             self._model_error = None
 
+    async def poll(self, report: WorkerReport, actor: str) -> DesiredState | None:
+        """A worker's long poll. It gives what the worker should hold, or None if that hasn't changed for a while."""
+        if not await self._workers.poll(report, actor):
+            return None
+        newest, uncommitted = self._versions.newest(), self._writer.uncommitted
+        pinned = [version for version in newest if self._versions.entries[version.name].pinned]
+        # Whole tensors that have left the object store stay out of it until a request names them.
+        live = filter(self._resident.has_buckets, [*self._versions.held(), *uncommitted])
+        wanted = list(filter(self._resident.has_buckets, dict.fromkeys([*pinned, *uncommitted, *newest])))
+        missing = [version for version in wanted[: self._config.max_cpu_loras] if version.digest not in report.digests]
+        return DesiredState(
+            self._workers.cursor,
+            self._replicas.mode,
+            live={version.digest for version in live},
+            pinned={version.name: version.digest for version in pinned},
+            wanted=[(version, self._resident.known_reference(version)) for version in missing],
+        )
+
+    async def fetch(self, version: Version, lost: str | None) -> list[Any]:
+        """A reference to the version's `PackedWeights`. `lost` names a reference whose owner has died."""
+        self._fetches += 1
+        return [await self._resident.reference(self._versions.find(version.name, version.version), lost)]
+
+    async def fetch_buckets(self, version: Version, lost: list[str]) -> dict[str, Any]:
+        """References to the version's buckets, by digest. `lost` names references whose owner has died."""
+        if version not in self._writer.uncommitted:
+            version = self._versions.find(version.name, version.version)
+        return await self._resident.bucket_references(version, lost)
+
+    async def poll_mode(self, reward: str, report: WorkerReport, actor: str) -> ModeChange | None:
+        check_rewards([reward], self._config)  # a replica may outlive a redeployment without its reward
+        tracker = self._replicas.rewards[reward]
+        return ModeChange(tracker.cursor, self._replicas.mode) if await tracker.poll(report, actor) else None
+
     async def leave(self, replica: str, failure: str | None = None) -> None:
-        for tracker in self._all_trackers:
-            tracker.forget(replica, failure and f"failed: {failure}")
+        self._replicas.forget(replica, failure)
 
-    async def set_mode(self, mode: Mode, timeout: float) -> None:
-        await self._modes.set(mode, timeout)
-
-    async def stop_draining(self) -> None:
-        await self._modes.stop_draining()
-
-    async def adapter(self, name: str, version: int | None) -> AdapterStatus:
-        return self._record(self._versions.resolve(name, version))
-
-    async def status(self, ingress: IngressStatus) -> Status:
-        await self._tracker.settled()
-        adapters = [self._record(version) for version in self._versions.newest()]
-        for record in adapters[:_HISTORIES]:
-            record["history"] = history(self._versions.entries[record["name"]])
-        return {
-            **ingress,
-            "model": self._config.model,
-            **replica_health(self._tracker, self._config.replicas),
-            "mode": self._modes.current,
-            "revision": self._config.revision,
-            "variant": self._model.identity.variant if self._model else self._config.variant,
-            "weights_digest": self._model.identity.weights if self._model else None,
-            "fused_adapter": self._config.lora_backend == "distill",  # it changes the weights that the files hold
-            "lora_dtype": self._config.lora_dtype,
-            "autocast": self._config.autocast,
-            "model_error": self._model_error,
-            "adapters": adapters,
-            "replicas": replica_status(self._tracker, self._versions),
-            "rewards": [
-                reward_status(name, reward.spec, self._reward_trackers[name], reward.replicas)
-                for name, reward in self._config.rewards.items()
-            ],
-            "leases": sum(not key.startswith("restart/") for key in self._versions.leases),
-            "bucket_bytes": self._resident.pool.nbytes,
-            "publishes": dict(self._writer.log.counts),
-            "sync_seconds": dict(self._writer.log.seconds),
-        }
+    # Calls from the launcher.
 
     async def replicas(self) -> list[ReplicaStatus]:
-        return replica_status(self._tracker, self._versions)
-
-    def _record(self, version: Version) -> AdapterStatus:
-        return adapter_status(version, self._versions, self._store.folder(version), self._refs.damage(version))
+        return self._replicas.worker_status(self._versions.held())
 
     async def close(self) -> None:
         """The service is stopping on purpose."""
         await self._writer.close()
-
-    async def _housekeeping(self) -> None:
-        while True:
-            await asyncio.sleep(0.25)
-            for tracker in self._all_trackers:
-                tracker.check()
-            await self._writer.sweep()

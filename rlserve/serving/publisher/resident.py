@@ -1,7 +1,11 @@
-"""Requests take turns at the object store when their whole tensors don't all fit into it.
+"""Which versions' bytes are in Ray's object store, from where the workers read them.
 
-They wait here, before they are dispatched. A share that waited on a replica would keep out the very shares that must
-finish to make room for it.
+A version there is one `PackedWeights` object, with its branches and the list of its buckets, and one object for each
+bucket. Workers read the very objects that the trainer put. An object dies with the process that put it, and the
+publisher then puts it again.
+
+Buckets are known by digest, whoever sent them. So versions share the buckets that didn't change, and several senders
+can each bring a part of one version.
 """
 
 import asyncio
@@ -9,35 +13,316 @@ import contextlib
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import ray
+from cachetools import LRUCache
 
-from rlserve.errors import AdapterError, GoneError, ObjectStoreFullError, TooLargeError, UnavailableError
+from rlserve.config import ServeConfig
+from rlserve.errors import AdapterError, GoneError, ObjectStoreFullError, StorageError, TooLargeError, UnavailableError
+from rlserve.protocol.messages import PackedWeights
 from rlserve.protocol.versions import Version
 from rlserve.serving import rpc
 from rlserve.serving.launch.placement import this_node
-from rlserve.serving.publisher.replica_tracker import ReplicaTracker
+from rlserve.serving.publisher.replicas import ReplicaTracker
 from rlserve.serving.publisher.store import Store
 from rlserve.serving.publisher.versions import Versions
 from rlserve.waiting import Signal, spawn
-from rlserve.weights.value import BucketSpec, WholeTensors, borrow
+from rlserve.weights.value import Bucket, BucketSpec, Weights, WholeTensors, borrow
 
-# MERGED: The buckets that the service keeps in the object store: those of uploads under way, and of versions in use.
-_SENDER_PATIENCE = 10.0  # seconds that a rank waits for another which is sending the same bucket
-MORE_ROOM = (
+_BUCKET_SHARE = 0.8  # of a node's object store; the rest is for branches and replies
+_ROOM_WAIT = 5.0  # seconds to wait for room, since a replaced version is freed only a moment after its last request
+_TURN_POLL = 10.0  # seconds after which the ingress is told to ask for its turn again
+_SENDER_WAIT = 10.0  # seconds that a rank waits for another which is sending the same bucket
+_MORE_ROOM = (
     "Give Ray a larger store on every node (`ray start --object-store-memory`, or for rlserve's own Ray "
     "RAY_DEFAULT_OBJECT_STORE_MEMORY_PROPORTION), with a /dev/shm to match"
 )
 
 
+class _Waiter(NamedTuple):
+    versions: list[Version]  # those of its stack that have whole tensors
+    outcome: asyncio.Future[Exception | None]
+
+
+class Resident:
+    """Ray can't spill a bucket that is in use, so this keeps them within the store. The rest stay on the disk."""
+
+    def __init__(self, config: ServeConfig, store: Store, versions: Versions, workers: ReplicaTracker) -> None:
+        self.pool = BucketPool(config.lease_seconds)
+        self._store = store
+        self._versions = versions
+        self._workers = workers
+        # These three are by the version's digest.
+        self._packed: LRUCache[str, Any] = LRUCache(config.max_cpu_loras)  # references to `PackedWeights`
+        self._wholes: dict[str, WholeTensors] = {}  # whose buckets are all in the pool, least recently used first
+        self._in_use: Counter[str] = Counter()  # by a publish, a fetch or a download
+        self._waiters: dict[tuple[str, ...], _Waiter] = {}  # requests by their leases, oldest first
+        self._store_bytes: dict[frozenset[str], float] = {}  # by the set of the workers' nodes
+        # All workers ask for the same version at once, and one read or put serves them.
+        self._loading_packed = asyncio.Lock()
+        self._loading_buckets = asyncio.Lock()
+
+    # For a publish.
+
+    def begin_upload(self, upload: str, nbytes: int) -> None:
+        if nbytes > (room := self._room()):
+            raise TooLargeError(
+                f"the weights have {nbytes:,} bytes; the object store has room for {room:,}. {_MORE_ROOM}"
+            )
+        self.pool.begin(upload)
+
+    async def claim_bucket(self, upload: str, digest: str, nbytes: int) -> bool:
+        self.pool.renew(upload)
+        deadline = time.monotonic() + _ROOM_WAIT
+        while not self._make_room({digest: nbytes}):
+            if time.monotonic() > deadline:
+                raise TooLargeError(self._no_room())
+            await asyncio.sleep(0.1)
+            self.pool.renew(upload)
+        return await self.pool.claim(upload, digest, nbytes)
+
+    @contextlib.contextmanager
+    def receiving(self, weights: Weights) -> Iterator[Weights]:
+        """Gives the weights with the buffers of the buckets that were uploaded for them, and keeps those meanwhile."""
+        if weights.whole is None:
+            yield weights
+            return
+        filled = Weights(weights.branches, self.pool.filled(weights.whole))
+        self._wholes[filled.digest] = weights.whole.without_buffers()
+        with self._using(filled.digest):
+            yield filled
+
+    def keep_reference(self, version: Version, ref: Any) -> None:
+        self._packed[version.digest] = ref
+
+    @contextlib.asynccontextmanager
+    async def lending(self, version: Version) -> AsyncIterator[Any]:
+        """Gives a reference with which a stored version can be published again."""
+        with self._using(version.digest):
+            if version.whole_tensors:
+                await self.load(version)
+            ref = await self.reference(version, None)
+            try:
+                await rpc.get(ref)
+            except UnavailableError:  # it has died with its trainer
+                ref = await self.reference(version, ref.hex())
+            yield ref
+
+    @contextlib.asynccontextmanager
+    async def putting(self, weights: Weights) -> AsyncIterator[Any]:
+        """Gives a reference with which weights that this process has read can be published."""
+        with self._using(weights.digest):
+            if weights.whole:
+                await self._put_buckets(weights, weights.whole.buckets())
+            yield await rpc.put(PackedWeights.of(weights))
+
+    # For the workers.
+
+    def has_buckets(self, version: Version) -> bool:
+        """Whether all of the version's buckets are here, which is true of a version that has none."""
+        return not version.whole_tensors or version.digest in self._wholes
+
+    def known_reference(self, version: Version) -> Any:
+        return self._packed.get(version.digest)
+
+    async def reference(self, version: Version, lost: str | None) -> Any:
+        """A reference to the version's `PackedWeights`. They are put again if there is none, or if it is `lost`."""
+        async with self._loading_packed:
+            ref = self.known_reference(version)
+            if ref is None or (lost and ref.hex() == lost):
+                # Without branches, the list of buckets is all that the object holds.
+                whole = None if version.layers else self._wholes.get(version.digest)
+                weights = Weights(whole=whole) if whole else await self._read(version)
+                ref = self._packed[version.digest] = await rpc.put(PackedWeights.of(weights))
+            return ref
+
+    async def bucket_references(self, version: Version, lost: Collection[str]) -> dict[str, Any]:
+        """The share that needs these is on a replica already, and so must not wait for other requests to end."""
+        with self._using(version.digest):
+            whole = await self.load(version, urgent=True)
+            async with self._loading_buckets if lost else contextlib.nullcontext():
+                return await self.pool.references(whole, lost)
+
+    # For requests whose whole tensors don't all fit. They take turns here, before they are dispatched: a share that
+    # waited on a replica would keep out the very shares that must finish to make room for it.
+
+    def must_wait(self, version: Version) -> bool:
+        """While any request waits, so do new ones for versions that could be evicted, or else no room would come."""
+        return version.durable and (bool(self._waiters) or not self.has_buckets(version))
+
+    async def take_turn(self, leases: dict[str, Version]) -> bool:
+        """Gives whether the request may be dispatched. It keeps its place for as long as its leases last."""
+        if (waiter := self._waiters.get(key := tuple(leases))) is None:
+            if not self._waiters:
+                spawn(self._serve_waiters())
+            wanted = [each for each in leases.values() if each.whole_tensors]
+            waiter = self._waiters[key] = _Waiter(wanted, asyncio.get_running_loop().create_future())
+        done, _ = await asyncio.wait([waiter.outcome], timeout=_TURN_POLL)
+        if done and (error := waiter.outcome.result()):
+            raise error
+        return bool(done)
+
+    async def _serve_waiters(self) -> None:
+        while self._waiters:
+            leases, first = next(iter(self._waiters.items()))
+            try:
+                with self._using(*(version.digest for version in first.versions)):
+                    for version in first.versions:
+                        await self._load_when_there_is_room(version, leases)
+            except Exception as error:
+                self._waiters.pop(leases).outcome.set_result(error)
+                continue
+            # All requests whose buckets are here go with the first, so that one read from the disk serves many.
+            for leases, waiter in list(self._waiters.items()):
+                if waiter is first or all(map(self.has_buckets, waiter.versions)):
+                    self._waiters.pop(leases).outcome.set_result(None)
+
+    async def _load_when_there_is_room(self, version: Version, leases: tuple[str, ...]) -> None:
+        whole = self._wholes.get(version.digest) or (await self._read(version)).whole
+        assert whole is not None
+        sizes = {spec.digest: spec.nbytes for spec in whole.specs}
+        deadline = time.monotonic() + _ROOM_WAIT
+        while any(lease in self._versions.leases for lease in leases):
+            with contextlib.suppress(ObjectStoreFullError):  # an upload has taken the room meanwhile
+                if self._make_room(sizes):
+                    await self.load(version)
+                    return
+            if self.pool.has_uploads or not self._running().isdisjoint(self._evictable()):
+                deadline = time.monotonic() + _ROOM_WAIT  # room will come when that upload or request ends
+            elif time.monotonic() > deadline:
+                raise TooLargeError(self._no_room())
+            await asyncio.sleep(0.05)
+        raise UnavailableError(f"the request's lease ended while it waited for room for {version.name}")
+
+    # From the disk.
+
+    async def load(self, version: Version, urgent: bool = False) -> WholeTensors:
+        """The version's whole tensors with their buffers. Their buckets are read from the disk unless they are here."""
+        with self._using(version.digest):
+            if not self.has_buckets(version):
+                async with self._loading_buckets:
+                    if not self.has_buckets(version):
+                        weights = await self._read(version)
+                        with self._noting_damage(version):
+                            await self._put_buckets(weights, self._store.read_buckets(version, weights), urgent)
+            self._wholes[version.digest] = self._wholes.pop(version.digest)  # makes it the most recently used
+            return self.pool.filled(self._wholes[version.digest])
+
+    async def verify_buckets(self) -> None:
+        """Reads every stored bucket once. That takes too long for a start to wait, and `load` checks them too."""
+        for version in self._versions.held():
+            if version.whole_tensors and not self._versions.damage(version):
+                with contextlib.suppress(StorageError, GoneError):
+                    buckets = self._store.read_buckets(version, await self._read(version))
+                    with self._noting_damage(version):
+                        while await asyncio.to_thread(next, buckets, None):
+                            pass
+
+    async def _put_buckets(self, weights: Weights, buckets: Iterator[Bucket], urgent: bool = False) -> None:
+        """The publisher's own upload. It takes one bucket at a time, so that the process never holds them all."""
+        assert weights.whole is not None
+        upload = uuid.uuid4().hex
+        self.begin_upload(upload, weights.whole.nbytes)
+        try:
+            while bucket := await asyncio.to_thread(next, buckets, None):
+                spec = bucket.spec
+                if not self._make_room({spec.digest: spec.nbytes}, urgent):
+                    raise ObjectStoreFullError(self._no_room())  # the caller asks again
+                if await self.pool.claim(upload, spec.digest, spec.nbytes):
+                    await self.pool.add(upload, spec, await rpc.put(bucket.buffer.numpy()))
+            self._wholes[weights.digest] = weights.whole.without_buffers()
+        finally:
+            self.pool.end(upload)
+
+    async def _read(self, version: Version) -> Weights:
+        with self._noting_damage(version):
+            return await asyncio.to_thread(self._store.read, version)
+
+    @contextlib.contextmanager
+    def _noting_damage(self, version: Version) -> Iterator[None]:
+        try:
+            yield
+        except StorageError as error:
+            if self._versions.mark_damaged(version, error):
+                rpc.log.error(error.message)
+            raise
+
+    # Making room.
+
+    def sweep(self) -> None:
+        """Frees what no version and no upload needs."""
+        needed = {version.digest for version in self._versions.held()} | self._in_use.keys()
+        if unused := (self._packed.keys() | self._wholes.keys()) - needed:
+            self._workers.announce()  # they may have loaded a version whose commit failed
+        for digest in unused:
+            self._packed.pop(digest, None)
+            self._wholes.pop(digest, None)
+        self.pool.keep_only(self._wholes.values())
+
+    @contextlib.contextmanager
+    def _using(self, *digests: str) -> Iterator[None]:
+        """These versions are neither evicted nor swept meanwhile."""
+        self._in_use.update(digests)
+        try:
+            yield
+        finally:
+            self._in_use -= Counter(digests)
+
+    def _make_room(self, sizes: dict[str, int], urgent: bool = False) -> bool:
+        """Evicts versions, the least recently used first, until buckets with these digests and sizes fit.
+
+        Versions that requests are running go last, and only if it is `urgent`.
+        """
+        running = self._running()
+        spare = sorted((each for each in self._evictable() if urgent or each not in running), key=running.__contains__)
+        while (missing := sum(size for digest, size in sizes.items() if not self.pool.knows(digest))) and (
+            self.pool.nbytes + missing > self._room()
+        ):
+            if not spare:
+                return False
+            del self._wholes[spare.pop(0)]
+            self.pool.keep_only(self._wholes.values())
+            self._workers.announce()
+        return True
+
+    def _running(self) -> set[str]:
+        """The digests that dispatched requests need. A hold, or a request that waits for its turn, needs no room."""
+        waiting = {key for leases in self._waiters for key in leases}
+        leases = self._versions.leases.items()
+        return {lease.version.digest for key, lease in leases if not lease.hold and key not in waiting}
+
+    def _evictable(self) -> list[str]:
+        only_here = {version.digest for version in self._versions.held() if not version.durable}
+        return [digest for digest in self._wholes if digest not in only_here and digest not in self._in_use]
+
+    def _room(self) -> int:
+        """The bytes that buckets may take. Each node that has a worker keeps a copy of them."""
+        nodes = frozenset(report.details["node"] for report in self._workers.reports())
+        if nodes not in self._store_bytes:
+            self._store_bytes = {nodes: smallest_store(nodes)}
+        return int(_BUCKET_SHARE * self._store_bytes[nodes])
+
+    def _no_room(self) -> str:
+        held = [f"{each.name} v{each.version}" for each in self._versions.held() if each.digest in self._wholes]
+        others = f" beside {', '.join(held)}, which are in use or only in memory" if held else ""
+        return f"these weights don't fit into the object store's {self._room():,} bytes{others}. {_MORE_ROOM}"
+
+
+def smallest_store(nodes: Collection[str]) -> float:
+    """The bytes in the smallest object store among these nodes and this one."""
+    wanted = {*nodes, this_node()["NodeID"]}
+    alive = [each for each in ray.nodes() if each["NodeID"] in wanted and each["Alive"]]
+    return float(min(each["Resources"]["object_store_memory"] for each in alive))
+
+
 class _Pooled(NamedTuple):
     spec: BucketSpec
     ref: Any
-    data: np.ndarray  # a view, which outlives the process that put the object
+    data: np.ndarray  # a view, which stays valid after the process that put the object has died
 
 
 @dataclass
@@ -48,9 +333,10 @@ class _Upload:
 
 
 class BucketPool:
-    def __init__(self, room: Callable[[], int], ttl: float) -> None:
-        """`room` gives the bytes that buckets may take on a host. An upload that is silent for `ttl` is dropped."""
-        self.room = room
+    """The buckets in the object store, and the uploads that bring more."""
+
+    def __init__(self, ttl: float) -> None:
+        """An upload that makes no call for `ttl` seconds is dropped."""
         self._ttl = ttl
         self._buckets: dict[str, _Pooled] = {}
         self._uploads: dict[str, _Upload] = {}
@@ -58,7 +344,7 @@ class BucketPool:
 
     @property
     def nbytes(self) -> int:
-        """Of the buckets that are here, or on their way."""
+        """The size of the buckets that are here or on their way."""
         sizes = {digest: each.data.nbytes for digest, each in self._buckets.items()}
         for upload in self._uploads.values():
             sizes |= upload.sizes
@@ -68,14 +354,7 @@ class BucketPool:
     def has_uploads(self) -> bool:
         return bool(self._uploads)
 
-    def require_fit(self, nbytes: int) -> None:
-        if nbytes > (room := self.room()):
-            raise TooLargeError(
-                f"the weights have {nbytes:,} bytes; the object store has room for {room:,}. {MORE_ROOM}"
-            )
-
-    def begin(self, upload: str, nbytes: int) -> None:
-        self.require_fit(nbytes)
+    def begin(self, upload: str) -> None:
         self._uploads.setdefault(upload, _Upload(0)).expires = time.monotonic() + self._ttl
 
     def renew(self, upload: str) -> _Upload:
@@ -99,7 +378,7 @@ class BucketPool:
             others = (each for each in self._uploads.values() if each is not own)
             return digest in self._buckets or not any(digest in each.sending for each in others)
 
-        await self._changed.until(settled, min(_SENDER_PATIENCE, self._ttl / 2))
+        await self._changed.until(settled, min(_SENDER_WAIT, self._ttl / 2))
         if needed := digest not in self._buckets:
             own.sending.add(digest)
         return needed
@@ -118,7 +397,7 @@ class BucketPool:
         self._changed.notify()
 
     def filled(self, whole: WholeTensors) -> WholeTensors:
-        """`whole` with its buffers."""
+        """Gives `whole` with its buffers."""
         if missing := [spec for spec in whole.specs if spec.digest not in self._buckets]:
             raise GoneError(
                 f"{len(missing)} of the weights' {len(whole.specs)} buckets aren't in the service, whose publisher may "
@@ -129,7 +408,7 @@ class BucketPool:
         return replace(whole, buffers={spec.digest: borrow(self._buckets[spec.digest].data) for spec in whole.specs})
 
     async def references(self, whole: WholeTensors, lost: Collection[str]) -> dict[str, Any]:
-        """By digest. Those among the `lost` died with their trainer, and are put again."""
+        """Each bucket's reference, by digest. Those in `lost` died with their trainer, and are put again."""
         references = {}
         for spec in whole.specs:
             pooled = self._buckets[spec.digest]
@@ -147,243 +426,3 @@ class BucketPool:
         needed.update(*(upload.sizes for upload in self._uploads.values()))
         for digest in self._buckets.keys() - needed:
             del self._buckets[digest]
-
-
-# MERGED: Which versions have their whole tensors in the object store. The others are read from the disk when asked for.
-_STORE_SHARE = 0.8  # of a node's object store; the rest is for adapters and replies
-ROOM_WAIT = 5.0  # seconds; a replaced version is freed only a moment after its last request
-
-
-def smallest_store(nodes: Collection[str]) -> float:
-    """The bytes in the smallest object store among these nodes and this one."""
-    wanted = {*nodes, this_node()["NodeID"]}
-    return float(
-        min(
-            each["Resources"]["object_store_memory"]
-            for each in ray.nodes()
-            if each["NodeID"] in wanted and each["Alive"]
-        )
-    )
-
-
-class Resident:
-    """A bucket in use is pinned, so Ray can't spill it. This keeps the pinned ones within the store."""
-
-    def __init__(self, store: Store, versions: Versions, tracker: ReplicaTracker, ttl: float) -> None:
-        self.pool = BucketPool(self._room, ttl)
-        self.waiting: set[str] = set()  # the leases of requests that wait for their turn, and so need no room yet
-        self._store = store
-        self._versions = versions
-        self._tracker = tracker
-        self._wholes: dict[str, WholeTensors] = {}  # by the version's digest, without buffers; least recent first
-        self._in_use: Counter[str] = Counter()  # by a publish, a fetch or a download
-        self._store_sizes: dict[frozenset[str], float] = {}
-        self._loading = asyncio.Lock()
-
-    def _room(self) -> int:
-        nodes = frozenset(report.details["node"] for report in self._tracker.reports())
-        if nodes not in self._store_sizes:
-            self._store_sizes = {nodes: smallest_store(nodes)}
-        return int(_STORE_SHARE * self._store_sizes[nodes])
-
-    def has(self, version: Version) -> bool:
-        """Whether workers can have all of it without the disk."""
-        return not version.whole_tensors or version.digest in self._wholes
-
-    def whole(self, version: Version) -> WholeTensors | None:
-        return self._wholes.get(version.digest)
-
-    @contextlib.contextmanager
-    def using(self, digest: str, whole: WholeTensors | None = None) -> Iterator[None]:
-        """Keeps a version's buckets meanwhile. `whole` brings in a new one, whose buckets are in the pool."""
-        if whole is not None:
-            self._wholes[digest] = whole.without_buffers()
-        self._in_use[digest] += 1
-        try:
-            yield
-        finally:
-            self._in_use -= Counter([digest])
-
-    async def begin_upload(self, upload: str, nbytes: int) -> None:
-        self.pool.begin(upload, nbytes)
-
-    async def renew_upload(self, upload: str) -> None:
-        self.pool.renew(upload)
-
-    async def add_bucket(self, upload: str, spec: BucketSpec, data: list[Any]) -> None:
-        await self.pool.add(upload, spec, data[0])
-
-    async def end_upload(self, upload: str) -> None:
-        self.pool.end(upload)
-
-    async def claim_bucket(self, upload: str, digest: str, nbytes: int) -> bool:
-        self.pool.renew(upload)
-        deadline = time.monotonic() + ROOM_WAIT
-        while not self.make_room({digest: nbytes}):
-            if time.monotonic() > deadline:
-                raise TooLargeError(self.no_room())
-            await asyncio.sleep(0.1)
-            self.pool.renew(upload)
-        return await self.pool.claim(upload, digest, nbytes)
-
-    async def references(self, version: Version, lost: Collection[str]) -> dict[str, Any]:
-        """For a share that is on a replica already, and so must not wait for other requests to end."""
-        with self.using(version.digest):
-            await self.load(version, urgent=True)
-            # All workers lose the same buckets, and one put serves them.
-            async with self._loading if lost else contextlib.nullcontext():
-                return await self.pool.references(self._wholes[version.digest], lost)
-
-    async def bucket_sizes(self, version: Version) -> dict[str, int]:
-        whole = self.whole(version) or (await asyncio.to_thread(self._store.read, version)).whole
-        assert whole is not None
-        return {spec.digest: spec.nbytes for spec in whole.specs}
-
-    async def load(self, version: Version, urgent: bool = False) -> WholeTensors:
-        """Its tensors. Call it while `using` the version."""
-        if version.digest not in self._wholes:
-            async with self._loading:
-                if version.digest not in self._wholes:
-                    await self._read(version, urgent)
-        self._wholes[version.digest] = self._wholes.pop(version.digest)
-        return self.pool.filled(self._wholes[version.digest])
-
-    async def _read(self, version: Version, urgent: bool) -> None:
-        upload = uuid.uuid4().hex
-        self.pool.begin(upload, version.nbytes)
-        try:
-            buckets = self._store.read_buckets(version)
-            specs = []
-            while bucket := await asyncio.to_thread(next, buckets, None):
-                specs.append(spec := bucket.spec)
-                if not self.make_room({spec.digest: spec.nbytes}, urgent):
-                    raise ObjectStoreFullError(self.no_room())  # the caller asks again
-                if await self.pool.claim(upload, spec.digest, spec.nbytes):
-                    await self.pool.add(upload, spec, await rpc.put(bucket.buffer.numpy()))
-            self._wholes[version.digest] = WholeTensors(tuple(specs), version.full)
-        finally:
-            self.pool.end(upload)
-
-    def make_room(self, buckets: dict[str, int], urgent: bool = False) -> bool:
-        """Lets go of versions that the disk has, the least recently used first, until buckets of these sizes fit.
-
-        Versions that requests are running go last, and only if it is `urgent`.
-        """
-        running = self._running()
-        spare = sorted((each for each in self._evictable() if urgent or each not in running), key=running.__contains__)
-        while (missing := sum(size for digest, size in buckets.items() if not self.pool.knows(digest))) and (
-            self.pool.nbytes + missing > self._room()
-        ):
-            if not spare:
-                return False
-            del self._wholes[spare.pop(0)]
-            self.pool.keep_only(self._wholes.values())
-            self._tracker.announce()
-        return True
-
-    def room_may_come(self) -> bool:
-        """Whether a request or an upload that will end takes any of the store."""
-        return self.pool.has_uploads or not self._running().isdisjoint(self._evictable())
-
-    def _running(self) -> set[str]:
-        leases = self._versions.leases.items()
-        return {lease.version.digest for key, lease in leases if not lease.hold and key not in self.waiting}
-
-    def _evictable(self) -> list[str]:
-        only_here = {version.digest for version in self._versions.held() if not version.durable}
-        return [digest for digest in self._wholes if digest not in only_here and digest not in self._in_use]
-
-    def no_room(self) -> str:
-        held = [f"{each.name} v{each.version}" for each in self._versions.held() if each.digest in self._wholes]
-        others = f" beside {', '.join(held)}, which are in use or only in memory" if held else ""
-        return f"these weights don't fit into the object store's {self._room():,} bytes{others}. {MORE_ROOM}"
-
-    def sweep(self) -> None:
-        """Frees what no version and no upload needs."""
-        live = {version.digest for version in self._versions.held()} | self._in_use.keys()
-        if unused := self._wholes.keys() - live:
-            self._tracker.announce()
-        for digest in unused:
-            del self._wholes[digest]
-        self.pool.keep_only(self._wholes.values())
-
-
-_POLL = 10.0  # seconds after which the ingress is told to ask again
-
-
-class _Waiter(NamedTuple):
-    versions: list[Version]  # those with whole tensors
-    outcome: asyncio.Future[Exception | None]
-
-
-class Turns:
-    def __init__(
-        self,
-        resident: Resident,
-        versions: Versions,
-        noting_damage: Callable[[Version], contextlib.AbstractContextManager[None]],
-    ) -> None:
-        self._resident = resident
-        self._noting_damage = noting_damage
-        self._versions = versions
-        self._waiters: dict[tuple[str, ...], _Waiter] = {}  # by their leases, oldest first
-
-    def is_ready(self, version: Version | None) -> bool:
-        """Whether a request needs no turn. While any waits, those for versions that could make room queue behind it."""
-        if version is None or not (version.whole_tensors and version.durable):
-            return True
-        return self._resident.has(version) and not self._waiters
-
-    async def take(self, leases: dict[str, Version]) -> bool:
-        """Gives whether the request may be dispatched. It keeps its place for as long as its leases last."""
-        if (waiter := self._waiters.get(key := tuple(leases))) is None:
-            if not self._waiters:
-                spawn(self._serve())
-            wanted = [each for each in leases.values() if each.whole_tensors]
-            waiter = self._waiters[key] = _Waiter(wanted, asyncio.get_running_loop().create_future())
-            self._resident.waiting.update(key)
-        done, _ = await asyncio.wait([waiter.outcome], timeout=_POLL)
-        if done and (error := waiter.outcome.result()):
-            raise error
-        return bool(done)
-
-    async def _serve(self) -> None:
-        while self._waiters:
-            key, first = next(iter(self._waiters.items()))
-            try:
-                await self._bring_in(key, first.versions)
-            except Exception as error:
-                self._let_go(key, error)
-                continue
-            self._let_go(key)
-            # All whose weights are in the store go with it, so that one read from the disk serves many requests.
-            for key, waiter in list(self._waiters.items()):
-                if all(map(self._resident.has, waiter.versions)):
-                    self._let_go(key)
-
-    def _let_go(self, key: tuple[str, ...], error: Exception | None = None) -> None:
-        self._resident.waiting.difference_update(key)
-        self._waiters.pop(key).outcome.set_result(error)
-
-    async def _bring_in(self, leases: tuple[str, ...], versions: list[Version]) -> None:
-        with contextlib.ExitStack() as stack:
-            for version in versions:
-                stack.enter_context(self._resident.using(version.digest))
-            for version in versions:
-                with self._noting_damage(version):
-                    await self._load(leases, version)
-
-    async def _load(self, leases: tuple[str, ...], version: Version) -> None:
-        sizes = await self._resident.bucket_sizes(version)
-        deadline = time.monotonic() + ROOM_WAIT
-        while any(lease in self._versions.leases for lease in leases):
-            with contextlib.suppress(ObjectStoreFullError):  # an upload has taken the room meanwhile
-                if self._resident.make_room(sizes):
-                    await self._resident.load(version)
-                    return
-            if self._resident.room_may_come():
-                deadline = time.monotonic() + ROOM_WAIT
-            elif time.monotonic() > deadline:
-                raise TooLargeError(self._resident.no_room())
-            await asyncio.sleep(0.05)
-        raise UnavailableError(f"the request's lease ended while it waited for room for {version.name}")

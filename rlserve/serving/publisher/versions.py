@@ -7,10 +7,20 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from rlserve.errors import ConflictError, GoneError, NotFoundError
+from rlserve.errors import (
+    AsleepError,
+    CacheFullError,
+    ConflictError,
+    GoneError,
+    NotFoundError,
+    RLServeError,
+    TooLargeError,
+)
+from rlserve.protocol.messages import Lora
+from rlserve.protocol.replies import Mode
 from rlserve.protocol.versions import Sender, Version, check_name
 
-_HISTORY = 64  # publishes by which a rank may be late and still be recognised
+_HISTORY = 64  # a rank may be this many publishes late and still be recognised
 
 
 class PastVersion(NamedTuple):
@@ -43,8 +53,12 @@ class AdapterIndex:
     history: tuple[PastVersion, ...] = ()  # the last replaced versions that had a step, oldest first
     log: tuple[LogLine, ...] = ()  # the last publishes, oldest first
 
+    @property
+    def held(self) -> tuple[Version, ...]:
+        return self.retired + self.kept
+
     def removed(self) -> AdapterIndex:
-        return AdapterIndex(self.name, self.last, retired=self.retired + self.kept)
+        return AdapterIndex(self.name, self.last, retired=self.held)
 
 
 class Lease(NamedTuple):
@@ -61,6 +75,7 @@ class Versions:
     ) -> None:
         self.entries = {entry.name: entry for entry in entries}
         self.leases: dict[str, Lease] = {}
+        self._damaged: dict[tuple[str, int], RLServeError] = {}  # by name and number
         self._ttl = ttl
         self._clock = clock
 
@@ -74,8 +89,13 @@ class Versions:
         found = (entry.kept[-1] for entry in self.entries.values() if entry.kept)
         return sorted(found, key=lambda version: -version.published_at)
 
+    def newest_of(self, name: str) -> Version | None:
+        entry = self.entries.get(name)
+        return entry.kept[-1] if entry and entry.kept else None
+
     def held(self) -> list[Version]:
-        return [version for entry in self.entries.values() for version in (*entry.retired, *entry.kept)]
+        """Every version whose weights the service still has."""
+        return [version for entry in self.entries.values() for version in entry.held]
 
     def entry(self, name: str) -> AdapterIndex:
         entry = self.entries.get(check_name(name))
@@ -83,6 +103,11 @@ class Versions:
             known = ", ".join(version.name for version in self.newest()[:10]) or "none"
             raise NotFoundError(f"no adapter is named {name!r}; published: {known}", "lora")
         return entry
+
+    def _entry_or_empty(self, name: str) -> AdapterIndex:
+        return self.entries.get(name) or AdapterIndex(name)
+
+    # What a change makes.
 
     def late_repeat(
         self, draft: Version, if_version: int | None, sender: Sender | None, started_at: float
@@ -108,19 +133,26 @@ class Versions:
                 return each if isinstance(each, Version) else replace(draft, version=each.version)
         return None
 
-    def publishing(
-        self, draft: Version, keep: int | None, if_version: int | None, *, anew: bool = False
-    ) -> AdapterIndex:
-        """The name's entry once `draft` is published. `anew` makes a version even of a repeated publish."""
-        entry = self.entries.get(check_name(draft.name)) or AdapterIndex(draft.name)
-        newest = entry.kept[-1] if entry.kept else None
+    def require_room(self, name: str, max_adapters: int) -> None:
+        if self.newest_of(name) is None and len(self.newest()) >= max_adapters:
+            raise TooLargeError(f"max_adapters is {max_adapters}: remove an adapter first", "name")
+
+    def publishing(self, draft: Version, keep: int | None, if_version: int | None) -> AdapterIndex:
+        """The name's entry once `draft` is published."""
+        entry = self._entry_or_empty(check_name(draft.name))
+        newest = self.newest_of(draft.name)
+        if newest and draft.source and not newest.source:
+            if newest.digest != draft.digest:
+                raise ConflictError(f"{draft.name} was published, and a local_path may not replace it", "lora")
+            return replace(entry, kept=(*entry.kept[:-1], replace(newest, int_id=draft.int_id or newest.int_id)))
         current = newest.version if newest else 0
         same = newest is not None and newest.digest == draft.digest
         repeat = newest is not None and same and newest.step == draft.step
         # The retry of a conditional publish finds its own version in the way.
         if if_version not in (None, current) and not (newest and repeat and if_version == newest.replaced):
             raise ConflictError(f"{draft.name} is at version {current}, not {if_version}", "if_version")
-        if newest and repeat and not anew:
+        # A repeat makes no new version, unless the disk lacks a sound copy of the weights that it should have.
+        if newest and repeat and not self.damage(newest) and (newest.durable or not draft.durable):
             kept = (*entry.kept[:-1], replace(newest, int_id=draft.int_id or newest.int_id, source=draft.source))
         else:
             if newest and newest.step is not None:
@@ -137,11 +169,52 @@ class Versions:
     def removing(self, name: str) -> AdapterIndex:
         return self.entry(name).removed()
 
+    def pinning(self, name: str, pinned: bool, max_cpu_loras: int) -> AdapterIndex:
+        entry = self.entry(name)
+        others = [each.name for each in self.entries.values() if each.pinned and each.name != name]
+        if pinned and len(others) >= max_cpu_loras:
+            raise CacheFullError(f"{', '.join(others)} are pinned and fill max_cpu_loras={len(others)}")
+        return replace(entry, pinned=pinned)
+
+    def is_new(self, entry: AdapterIndex) -> bool:
+        """Whether a proposed entry adds a version."""
+        return entry.last > self._entry_or_empty(entry.name).last
+
     def commit(self, entry: AdapterIndex) -> None:
         self.entries[entry.name] = entry
 
+    # What a request gets.
+
+    def require_awake(self, mode: Mode, lease: str) -> None:
+        """While the service drains, only the retry of an admitted request gets in."""
+        if mode == "asleep":
+            raise AsleepError("the service is asleep; call wake first")
+        if mode == "draining" and lease not in self.leases:
+            raise AsleepError("the service is finishing its work and will then be asleep; call wake first")
+
+    def admit(self, lease: str, lora: Lora | None, optional: bool) -> Version | None:
+        """Leases a request's version, unless it runs the base model. A retry finds its lease, and so that version."""
+        if lora is None or lora.name is None:
+            return None
+        if (earlier := self.leases.get(lease)) and earlier.version.name == lora.name:
+            version = earlier.version
+        elif optional and self.newest_of(lora.name) is None:
+            return None
+        else:
+            version = self.requested(lora)
+        self.lease(lease, version)
+        return version
+
+    def requested(self, lora: Lora) -> Version:
+        """The version that `lora` names, if it meets the request's conditions and can be served."""
+        version = self.resolve(lora.name or "", lora.version, lora.min_version)
+        version.require(digest=lora.digest, int_id=lora.int_id)
+        if error := self.damage(version):
+            raise type(error)(f"{error.message}. Publish it again")
+        return version
+
     def resolve(self, name: str, version: int | None = None, min_version: int | None = None) -> Version:
-        """The version that a new request gets. Never an older one than it asked for."""
+        """The newest version, or the one with this number. It never falls back to an older one."""
         entry = self.entries.get(check_name(name))
         if version is None or entry is None:
             found = self.entry(name).kept[-1]
@@ -155,11 +228,10 @@ class Versions:
 
     def find(self, name: str, version: int) -> Version:
         """A version that is still stored, if only for the sake of a lease."""
-        entry = self.entries.get(name) or AdapterIndex(name)
-        return self._among([*entry.kept, *entry.retired], name, version)
+        return self._among(self._entry_or_empty(name).held, name, version)
 
     @staticmethod
-    def _among(versions: list[Version], name: str, number: int) -> Version:
+    def _among(versions: Iterable[Version], name: str, number: int) -> Version:
         for version in versions:
             if version.version == number:
                 return version
@@ -167,11 +239,34 @@ class Versions:
             f"version {number} of {name} was replaced or removed; publish with keep=K or use policy.hold()", "version"
         )
 
+    def damage(self, version: Version) -> RLServeError | None:
+        """Why a stored version can't be served, if it can't."""
+        return self._damaged.get((version.name, version.version))
+
+    def mark_damaged(self, version: Version, error: RLServeError) -> bool:
+        """Gives False if the version was freed while it was read, which explains the error."""
+        if held := self._holds(version):
+            # A copy, since the error's traceback would keep the weights that were being read.
+            self._damaged[version.name, version.version] = type(error)(error.message)
+        return held
+
+    def _holds(self, version: Version) -> bool:
+        return any(each.version == version.version for each in self._entry_or_empty(version.name).held)
+
+    # When a version is freed.
+
     def lease(self, key: str, version: Version, *, hold: bool = False, seconds: float | None = None) -> None:
         self.leases[key] = Lease(version, self._clock() + (seconds or self._ttl), hold)
 
     def release(self, key: str) -> None:
         self.leases.pop(key, None)
+
+    def renew(self, running: dict[str, Version], ended: list[str]) -> None:
+        for key in ended:
+            self.release(key)
+        for key, version in running.items():
+            if self._holds(version):
+                self.lease(key, version)
 
     def sweep(self) -> list[Version]:
         """Forgets expired leases, and gives the retired versions that nobody needs any more."""
@@ -183,4 +278,6 @@ class Versions:
             needed = tuple(version for version in entry.retired if (version.name, version.version) in leased)
             freed += [version for version in entry.retired if version not in needed]
             self.commit(replace(entry, retired=needed))
+        for version in freed:
+            self._damaged.pop((version.name, version.version), None)
         return freed

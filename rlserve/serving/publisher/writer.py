@@ -1,40 +1,35 @@
-"""Every change to the stored adapters: a publish from top to bottom, and the work on the disk that follows it."""
+"""Every change to the stored versions: a publish from top to bottom, other changes, and the clean-up after them."""
 
 import asyncio
 import contextlib
+import json
+import math
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+import uuid
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
 from rlserve.config import DEFAULT_ADAPTER, ServeConfig
-from rlserve.errors import (
-    ConflictError,
-    InvalidRequestError,
-    RLServeError,
-    StorageError,
-    TooLargeError,
-    UnavailableError,
-)
+from rlserve.errors import ConflictError, GoneError, InvalidRequestError, RLServeError, StorageError, TooLargeError
 from rlserve.lora.formats import read_adapter
+from rlserve.lora.runtime import check_weights
 from rlserve.lora.table import LayerTable
-from rlserve.protocol.messages import Cursor, Lora, PackedWeights
+from rlserve.protocol.messages import Cursor, Lora
 from rlserve.protocol.versions import PublishOptions, Sender, Version, check_name
 from rlserve.serving import rpc
-from rlserve.serving.publisher.adapter_refs import AdapterRefs
-from rlserve.serving.publisher.modes import Modes
-from rlserve.serving.publisher.replica_tracker import ReplicaTracker
-from rlserve.serving.publisher.status import PublishLog, late_note
+from rlserve.serving.publisher.replicas import AllReplicas
+from rlserve.serving.publisher.resident import Resident
 from rlserve.serving.publisher.store import Store
 from rlserve.serving.publisher.versions import AdapterIndex, Versions
-from rlserve.serving.uploads import uploaded
 from rlserve.waiting import spawn, within
-from rlserve.weights.value import Weights
+from rlserve.weights.value import DTYPES, Weights
 
 T = TypeVar("T")
-_CONFIRM_WAIT = 2.0  # and a second more for each 100 MB; a worker that misses the announcement fetches on demand
+_CONFIRM_WAIT = 2.0  # seconds, and one more for each 100 MB. A worker that is later fetches the version on demand
 
 
 class PathRequest(NamedTuple):
@@ -45,268 +40,282 @@ class PathRequest(NamedTuple):
     source: str
 
 
-class _Outcome(NamedTuple):
-    """What a publish came to."""
+class Publish(NamedTuple):
+    """What a publish asks for."""
 
+    name: str
+    ref: Any  # to its `PackedWeights`. The buckets that those name have been uploaded already
+    options: PublishOptions
+    sender: Sender | None = None
+    request: PathRequest | None = None
+    going_back: bool = False  # it repeats an earlier version on purpose, and so is never taken for a late rank's
+
+
+class _Outcome(NamedTuple):
     version: Version
     new: bool
-    cursor: Cursor  # the change that workers should confirm
+    cursor: Cursor  # the change that the workers should confirm
     notes: list[str]
-
-
-def _draft(name: str, weights: Weights, options: PublishOptions, source: str | None) -> Version:
-    return Version(
-        name,
-        weights.digest,
-        len(weights.layers),
-        weights.nbytes,
-        options.step,
-        options.int_id,
-        source,
-        whole_tensors=len(weights.whole_shapes),
-        full=weights.full,
-        durable=options.durable,
-    )
 
 
 class Writer:
     def __init__(
         self,
         config: ServeConfig,
+        table: LayerTable,
         store: Store,
         versions: Versions,
-        refs: AdapterRefs,
-        tracker: ReplicaTracker,
-        modes: Modes,
+        resident: Resident,
+        replicas: AllReplicas,
     ) -> None:
-        self.log = PublishLog()
-        self.staged: list[Version] = []  # being broadcast, and not yet committed
+        self.counts = Counter(published=0, unchanged=0, refused=0, bytes=0)
+        self.seconds = {"validate": 0.0, "store": 0.0, "confirm": 0.0}
+        self.uncommitted: list[Version] = []  # the version that workers are loading while the disk is written
         self._config = config
+        self._table = table
         self._store = store
         self._versions = versions
-        self._refs = refs
-        self._tracker = tracker
-        self._modes = modes
-        self._tending = asyncio.Lock()  # for the work on the disk that no publish waits for
+        self._resident = resident
+        self._replicas = replicas
+        self._workers = replicas.workers
         self._staging = asyncio.Lock()
-        self._spare_bytes = 0  # of the spare file to make: a trainer's next version has the size of its last
+        self._making_spare = asyncio.Lock()
         self._serials: LRUCache[tuple[str, str], int] = LRUCache(4096)  # each sender's latest publish, by name
 
-    async def publish(
-        self,
-        name: str,
-        ref: Any,
-        options: PublishOptions,
-        sender: Sender | None = None,
-        request: PathRequest | None = None,
-        going_back: bool = False,
-    ) -> tuple[Version, list[str]]:
-        """Gives the version, and notes for the sender. With `going_back`, it can't be a late rank's."""
+    async def publish(self, publish: Publish) -> tuple[Version, list[str]]:
+        """Checks the weights, commits them, and waits briefly for the workers. Gives the version, and any notes."""
         began = time.perf_counter()
         try:
-            check_name(name)
-            weights = (await within(self._config.request_timeout, "the adapter's bytes", rpc.get(ref))).open()
-            if not (options.durable or weights.full):
-                raise InvalidRequestError("durable=False is for full weights; an adapter is always stored", "durable")
-            with self._with_buckets(weights) as weights:
-                checks = asyncio.to_thread(self._refs.validate, weights), asyncio.to_thread(lambda: weights.digest)
-                await asyncio.gather(*checks)
-                draft = _draft(name, weights, options, request.source if request else None)
+            check_name(publish.name)
+            packed = await within(self._config.request_timeout, "the adapter's bytes", rpc.get(publish.ref))
+            with self._resident.receiving(packed.open()) as weights:
+                draft = await self._draft(publish, weights)
                 validated = time.perf_counter()
-                async with self._staged_on_disk(weights, draft, options):
-                    made = await self._exclusively(
-                        lambda: self._make_newest(draft, weights, ref, options, sender, request, going_back)
-                    )
+                async with self._staged(draft, weights, publish.options):
+                    outcome = await self._exclusively(lambda: self._make_newest(publish, draft, weights))
         except RLServeError as error:
-            self.log.refused(name, error.message)
+            self.note_refused(publish.name, error.message)
             raise
         stored = time.perf_counter()
-
-        def confirmed() -> bool:
-            reachable = {report.id for report in self._tracker.reachable() if report.state != "starting"}
-            return not any(report.id in reachable for report in self._tracker.behind(made.cursor))
-
         try:
-            await self._tracker.until(confirmed, _CONFIRM_WAIT + draft.nbytes / 1e8)
+            await self._workers.wait_for_reachable(outcome.cursor, _CONFIRM_WAIT + draft.nbytes / 1e8)
         finally:
-            if made.new:
+            if outcome.new:
                 phases = {"validate": validated - began, "store": stored - validated}
-                self.log.published(made.version, phases | {"confirm": time.perf_counter() - stored})
-        return made.version, made.notes
+                self._note_published(outcome.version, phases | {"confirm": time.perf_counter() - stored})
+        return outcome.version, outcome.notes
 
-    async def republish(
-        self, name: str, source: Version, options: PublishOptions, sender: Sender | None
-    ) -> tuple[Version, list[str]]:
-        """Makes a version that the service still has the newest of `name`. The caller holds a lease on it."""
-        resident = self._refs.resident
-        with resident.using(source.digest):
-            if source.whole_tensors:
-                with self._refs.noting_damage(source):
-                    await resident.load(source)
-            ref = await self._refs.reference(source, None)
-            try:
-                await rpc.get(ref)
-            except UnavailableError:  # it has died with its trainer
-                ref = await self._refs.reference(source, ref.hex())
-            return await self.publish(name, ref, options, sender, going_back=True)
+    async def _draft(self, publish: Publish, weights: Weights) -> Version:
+        """Checks and hashes the weights, and gives a version that has no number yet."""
+        options = publish.options
+        if not (options.durable or weights.full):
+            raise InvalidRequestError("durable=False is for full weights; an adapter is always stored", "durable")
+        await asyncio.gather(asyncio.to_thread(self._check, weights), asyncio.to_thread(lambda: weights.digest))
+        return Version(
+            publish.name,
+            weights.digest,
+            len(weights.layers),
+            weights.nbytes,
+            options.step,
+            options.int_id,
+            source=publish.request.source if publish.request else None,
+            whole_tensors=len(weights.whole_shapes),
+            full=weights.full,
+            durable=options.durable,
+        )
 
-    @contextlib.contextmanager
-    def _with_buckets(self, weights: Weights) -> Iterator[Weights]:
-        """The weights with the buffers of their whole tensors, which were uploaded ahead of them."""
-        if weights.whole is None:
-            yield weights
+    def _check(self, weights: Weights) -> None:
+        """Refuses all that a worker would refuse later."""
+        config = self._config
+        if weights.full:  # their sender has looked for NaN, while each tensor was in the CPU's cache
+            self._table.check(weights)
             return
-        resident = self._refs.resident
-        filled = Weights(weights.branches, resident.pool.filled(weights.whole))
-        with resident.using(filled.digest, weights.whole):
-            yield filled
+        if weights.nbytes > (limit := config.max_adapter_bytes):
+            raise TooLargeError(f"the adapter has {weights.nbytes:,} bytes; max_adapter_bytes is {limit:,}")
+        lora_dtype = DTYPES[config.lora_dtype] if config.lora_dtype else None
+        slot_rank = config.max_lora_rank if config.compile else None
+        check_weights(weights, self._table, lora_dtype, slot_rank, config.max_device_lora_bytes)
+        weights.check_finite()
 
     @contextlib.asynccontextmanager
-    async def _staged_on_disk(self, weights: Weights, draft: Version, options: PublishOptions) -> AsyncIterator[None]:
-        """Full weights take long to write, so that comes before their turn, and holds up no other change."""
-        if weights.whole is None or not (weights.full and options.durable):
+    async def _staged(self, draft: Version, weights: Weights, options: PublishOptions) -> AsyncIterator[None]:
+        """Writes weights that take long before the publish locks the state folder, so that no other change waits."""
+        if not self._store.needs_staging(draft):
             yield
             return
-        whole = weights.whole
 
-        async def write() -> None:
-            before = self._versions.entries.get(draft.name) or AdapterIndex(draft.name)
-            if self._propose(before, draft, options).last > before.last:  # or a rank repeats another's publish
-                await asyncio.to_thread(self._store.stage, whole)
+        async def stage() -> None:
+            # A rank that repeats another's publish makes no new version, and so writes nothing.
+            if self._versions.is_new(self._propose(draft, options)):
+                await asyncio.to_thread(self._store.stage, weights)
+
+        async def unstage() -> None:
+            # A caller that gives up stops neither the write nor the commit, so this waits for both.
+            try:
+                await asyncio.gather(staging, return_exceptions=True)
+                async with self._store.changing:
+                    await asyncio.to_thread(self._store.unstage)
+            finally:
+                self._staging.release()
 
         await self._staging.acquire()
-        writing = spawn(write())
+        staging = spawn(stage())
         try:
-            await asyncio.shield(writing)
+            await asyncio.shield(staging)
             yield
         finally:
-            await asyncio.shield(spawn(self._unstage(writing)))
-
-    async def _unstage(self, writing: asyncio.Task[None]) -> None:
-        """A caller that gives up stops neither the write nor the commit, so this waits for both."""
-        try:
-            await asyncio.gather(writing, return_exceptions=True)
-            async with self._store.changing:
-                await asyncio.to_thread(self._store.unstage)
-        finally:
-            self._staging.release()
+            await asyncio.shield(spawn(unstage()))
 
     async def _exclusively(self, change: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Runs one change to the state folder. A caller that gives up stops it until it begins, and not after."""
+        """Runs one change to the state folder. Once it has begun, it finishes even if the caller gives up."""
         await self._store.changing.acquire()
         task = spawn(change())
         task.add_done_callback(lambda _: self._store.changing.release())
         return await asyncio.shield(task)
 
-    async def _make_newest(
-        self,
-        draft: Version,
-        weights: Weights,
-        ref: Any,
-        options: PublishOptions,
-        sender: Sender | None,
-        request: PathRequest | None,
-        going_back: bool,
-    ) -> _Outcome:
+    async def _make_newest(self, publish: Publish, draft: Version, weights: Weights) -> _Outcome:
+        """Numbers the draft, announces it to the workers, and commits it."""
+        options, sender, request = publish.options, publish.sender, publish.request
         draft = replace(draft, published_at=time.time())
         if sender is not None:
             if sender.serial < self._serials.get((sender.id, draft.name), 0):
                 raise ConflictError(f"this client has since made a later publish of {draft.name}")
             self._serials[sender.id, draft.name] = sender.serial
-        before = self._versions.entries.get(draft.name) or AdapterIndex(draft.name)
-        started_at = self._store.service["started_at"]
-        if not going_back and (earlier := self._versions.late_repeat(draft, options.if_version, sender, started_at)):
-            return _Outcome(earlier, False, self._tracker.cursor, [late_note(earlier, before.kept[-1])])
+        earlier = self._versions.late_repeat(draft, options.if_version, sender, self._store.service["started_at"])
+        if earlier and not publish.going_back:
+            note = _late_rank_note(earlier, self._versions.resolve(draft.name))
+            return _Outcome(earlier, False, self._workers.cursor, [note])
 
-        entry = self._propose(before, draft, options)
-        version = entry.kept[-1]
-        new = entry.last > before.last
-        if request is not None:
-            self._modes.require_awake(request.lease in self._versions.leases)
+        entry = self._propose(draft, options)
+        version, new = entry.kept[-1], self._versions.is_new(entry)
+        if request is not None:  # a request that will be refused must publish nothing
+            self._versions.require_awake(self._replicas.mode, request.lease)
             version.require(min_version=request.lora.min_version, digest=request.lora.digest, int_id=draft.int_id)
         if new:
-            # Workers cache by digest, so they can fetch while the disk is written: no request names it yet.
-            self._refs.keep(version, ref)
-            self.staged = [version]
-            self._tracker.announce(publish=True)
-        cursor = self._tracker.cursor
+            # Workers cache by digest, so they can fetch while the disk is written: no request names the version yet.
+            self._resident.keep_reference(version, publish.ref)
+            self.uncommitted = [version]
+            self._workers.announce(publish=True)
+        cursor = self._workers.cursor
         try:
             await self._commit(entry, weights if new else None)
         finally:
-            self.staged = []
-        if new and not version.full:
-            self._spare_bytes = version.nbytes
+            self.uncommitted = []
         if new and entry.pinned:
-            cursor = self._tracker.announce()  # the pin moves to the new version
+            cursor = self._workers.announce()  # the pin moves to the new version
         if request is not None:
             self._versions.lease(request.lease, version)
         return _Outcome(version, new, cursor, [])
 
-    def _propose(self, before: AdapterIndex, draft: Version, options: PublishOptions) -> AdapterIndex:
-        newest = before.kept[-1] if before.kept else None
-        if newest is None and len(self._versions.newest()) >= self._config.max_adapters:
-            raise TooLargeError(f"max_adapters is {self._config.max_adapters}: remove an adapter first", "name")
-        if newest and draft.source and not newest.source:
-            if newest.digest != draft.digest:
-                raise ConflictError(f"{draft.name} was published, and a local_path may not replace it", "lora")
-            return replace(before, kept=(*before.kept[:-1], replace(newest, int_id=draft.int_id or newest.int_id)))
-        damaged = newest is not None and self._refs.damage(newest) is not None
-        newly_durable = newest is not None and draft.durable and not newest.durable
-        return self._versions.publishing(draft, options.keep, options.if_version, anew=damaged or newly_durable)
+    def _propose(self, draft: Version, options: PublishOptions) -> AdapterIndex:
+        self._versions.require_room(draft.name, self._config.max_adapters)
+        return self._versions.publishing(draft, options.keep, options.if_version)
 
     async def _commit(self, entry: AdapterIndex, weights: Weights | None = None) -> None:
-        """Write everything, then announce it."""
+        """Requests see a change only once it is on the disk."""
         if entry != self._versions.entries.get(entry.name):
             await asyncio.to_thread(self._store.commit, entry, weights)
             self._versions.commit(entry)
 
-    async def load_static(self, table: LayerTable) -> None:
-        """A restart doesn't undo a publish that replaced the start-up adapter, unless its file has changed."""
-        config = self._config
-        if config.lora_path and config.lora_backend == "peft":
-            weights = read_adapter(config.lora_path, table=table, max_bytes=config.max_adapter_bytes)
-            held = self._versions.entries.get(DEFAULT_ADAPTER)
-            if weights.digest != self._store.service.get("static") or not (held and held.kept):
-                try:
-                    async with uploaded(self._refs.resident, weights):
-                        await self.publish(DEFAULT_ADAPTER, await rpc.put(PackedWeights.of(weights)), PublishOptions())
-                except StorageError as error:  # starting without it would give its requests other weights
-                    raise StorageError(f"{error.message}. Start without lora_path to remove stored versions") from None
-                self._store.write_service(static=weights.digest)
+    def _note_published(self, version: Version, phases: dict[str, float]) -> None:
+        self.counts.update(published=1, unchanged=int(version.unchanged), bytes=version.nbytes)
+        for phase, seconds in phases.items():
+            self.seconds[phase] += seconds
+        fields = {key: getattr(version, key) for key in ("name", "version", "digest", "step", "unchanged", "nbytes")}
+        line = {"event": "publish", **fields, **{f"{key}_ms": round(1000 * s, 1) for key, s in phases.items()}}
+        (rpc.log.warning if version.unchanged else rpc.log.info)(json.dumps(line))
+
+    def note_refused(self, name: str, reason: str) -> None:
+        self.counts["refused"] += 1
+        rpc.log.warning(json.dumps({"event": "publish_refused", "name": name, "error": reason}))
+
+    # Other changes.
+
+    async def republish(self, name: str, source: Lora, options: PublishOptions, sender: Sender | None) -> Version:
+        """Makes a version that the service still has the newest of `name`."""
+        try:
+            kept = self._versions.requested(source)
+        except GoneError:
+            # Another rank, or an earlier attempt, may have made this very rollback, which then retired its source.
+            newest = self._versions.newest_of(name)
+            if newest is None or (newest.digest, newest.step) != (source.digest, options.step):
+                raise
+            kept = self._versions.requested(Lora(name=name))
+        lease = f"republish/{uuid.uuid4().hex}"
+        self._versions.lease(lease, kept, seconds=math.inf)
+        try:
+            async with self._resident.lending(kept) as ref:
+                version, _ = await self.publish(Publish(name, ref, options, sender, going_back=True))
+            return version
+        finally:
+            self._versions.release(lease)
 
     async def change(self, propose: Callable[[], AdapterIndex]) -> None:
+        """Commits a change that brings no weights, such as a removal or a pin."""
+
         async def commit() -> None:
             await self._commit(propose())
-            self._tracker.announce()
+            self._workers.announce()
 
         await self._exclusively(commit)
         await self.sweep()
         async with self._store.changing:
-            with contextlib.suppress(StorageError):  # a removal may have made room for it
+            with contextlib.suppress(StorageError):  # a removal may have made room for the service's record
                 await asyncio.to_thread(self._store.save_service)
-        cursor = self._tracker.cursor
-        await self._tracker.until(lambda: not self._tracker.behind(cursor), _CONFIRM_WAIT)
+        await self._workers.wait_for_all(self._workers.cursor, _CONFIRM_WAIT)
 
-    async def close(self) -> None:
-        async with self._tending, self._store.changing:
-            if self._config.state_dir is None:
-                self._store.destroy()
-            else:
-                self._store.write_service(session=None)
+    # Starting, cleaning up and stopping.
+
+    def verify_stored(self) -> None:
+        """Marks the stored versions that are damaged, or that this service's settings would refuse."""
+        for version in self._versions.held():
+            try:
+                self._check(self._store.read(version))
+            except RLServeError as error:
+                if not isinstance(error, StorageError | GoneError):
+                    label = f"the stored version {version.version} of {version.name}"
+                    error = StorageError(f"{label} doesn't fit this service: {error.message}")
+                self._versions.mark_damaged(version, error)
+                rpc.log.error(error.message)
+
+    async def publish_lora_path(self) -> None:
+        """A restart doesn't undo a publish that replaced the start-up adapter, unless its file has changed."""
+        config = self._config
+        if not config.lora_path or config.lora_backend != "peft":
+            return
+        weights = read_adapter(config.lora_path, table=self._table, max_bytes=config.max_adapter_bytes)
+        if weights.digest != self._store.service.get("static") or not self._versions.newest_of(DEFAULT_ADAPTER):
+            try:
+                async with self._resident.putting(weights) as ref:
+                    await self.publish(Publish(DEFAULT_ADAPTER, ref, PublishOptions()))
+            except StorageError as error:  # starting without it would give its requests other weights
+                raise StorageError(f"{error.message}. Start without lora_path to remove stored versions") from None
+            self._store.write_service(static=weights.digest)
 
     async def sweep(self) -> None:
+        """Frees the retired versions whose last lease has ended: in the workers, the object store and on the disk."""
         async with self._store.changing:  # a commit under way has copied the list of retired versions
-            freed = self._versions.sweep()
-            if self._refs.forget_others(self._versions.held()) or freed:
-                self._tracker.announce()
-            self._refs.resident.sweep()
-        if freed:  # one call, which ends even if the caller of `remove` gives up
+            if freed := self._versions.sweep():
+                self._workers.announce()
+            self._resident.sweep()
+        if freed:  # the deletion finishes even if the caller of `remove` gives up
             await asyncio.shield(spawn(asyncio.to_thread(self._store.delete, *freed)))
 
     async def keep_spare(self) -> None:
+        """Prepares the file for the next adapter between publishes, so that none waits for that."""
         while True:
             await asyncio.sleep(0.25)
-            async with self._tending:
-                if nbytes := self._spare_bytes:
-                    self._spare_bytes = 0
-                    await asyncio.to_thread(self._store.make_spare, nbytes)
+            async with self._making_spare:
+                if nbytes := self._store.peft.spare_wanted:
+                    await asyncio.to_thread(self._store.peft.make_spare, nbytes)
+
+    async def close(self) -> None:
+        async with self._making_spare, self._store.changing:
+            self._store.end_service()
+
+
+def _late_rank_note(earlier: Version, newest: Version) -> str:
+    return (
+        f"step {earlier.step} was version {earlier.version} already, so this counts as a late rank and step "
+        f"{newest.step} stays the newest. To go back on purpose, publish with if_version={newest.version}"
+    )

@@ -10,7 +10,7 @@ from safetensors.torch import save
 from rlserve.cli import main
 from rlserve.client.loop import wait_for
 from rlserve.errors import GoneError, InvalidRequestError, RLServeError, StorageError, UnavailableError
-from rlserve.serving.publisher import downloads
+from rlserve.serving.publisher import actor
 from tests import toys
 from tests.diffusion.weights import tune
 from tests.local import Local
@@ -90,7 +90,7 @@ def test_a_download_keeps_its_version_while_it_is_replaced(served, tuned, tmp_pa
         await served.publisher._writer.sweep()
         return await read(*arguments)
 
-    monkeypatch.setattr(downloads, "_PIECE_BYTES", 20_000)
+    monkeypatch.setattr(actor, "_PIECE_BYTES", 20_000)
     monkeypatch.setattr(client._inner, "read_version_file", replaced)
     assert client.download("a", tmp_path / "out").version == 1 and opens_as(tmp_path / "out", tuned[0].state)
 
