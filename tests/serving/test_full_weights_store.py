@@ -13,6 +13,7 @@ from diffusers import SD3Transformer2DModel
 from rlserve import errors, files
 from rlserve.client.loop import submit, wait_for
 from rlserve.diffusion.request import ImageRequest
+from rlserve.lora.formats import read_adapter, write_peft
 from rlserve.protocol.messages import Lora
 from rlserve.serving import gateway, rpc
 from rlserve.serving.publisher import resident
@@ -120,6 +121,17 @@ def test_after_a_restart_a_durable_version_is_served_and_another_is_gone(toy, tr
     assert serves(client, {"name": "quick", "version": 1}, trained[0])
     assert client.publish("quick", trained[1].weights, full=True, durable=False, step=2).version == 3
     assert serves(client, "quick", trained[1])
+
+
+def test_a_start_up_adapter_keeps_its_whole_tensors_through_a_restart(sd3, engine, tmp_path, monkeypatch):
+    style = Reference(1, modules_to_save=["proj_out"])
+    with torch.no_grad():
+        style.model.get_parameter("base_model.model.proj_out.modules_to_save.default.weight").neg_()
+    write_peft(read_adapter(style.model), tmp_path / "style")
+    with in_process(tmp_path, monkeypatch, engine, model=str(sd3), lora_path=tmp_path / "style") as toy:
+        assert toy.connect().status()["bucket_bytes"] > 0
+        wait_for(toy.restart_publisher())
+        assert serves(toy.connect(), "default", style)
 
 
 def test_full_weights_survive_a_power_cut_just_after_the_reply(sd3, engine, trained, tmp_path, monkeypatch):
