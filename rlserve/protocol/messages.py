@@ -158,13 +158,28 @@ class PackedWeights(NamedTuple):
 VersionStack = tuple[tuple[Version, float], ...]  # what a request runs, each with its scale; () is the base model
 
 
+MAX_PREVIEW_PROMPT = 2000  # characters
+
+
+class Preview(NamedTuple):
+    """One sample as the live page shows it."""
+
+    file: bytes
+    media_type: str
+    prompt: str
+    group: str  # its id
+    seed: int
+    noise_seed: int
+    rewards: dict[str, float]
+
+
 class ShareSummary(NamedTuple):
     """What the ingress learns of a finished share."""
 
     replica: str
     seconds: dict[str, float]  # by phase
     rewards: dict[str, list[float]]  # for each sample
-    previews: tuple[Any, ...] = ()
+    previews: tuple[Preview, ...] = ()
 
 
 class ShareReply(NamedTuple):

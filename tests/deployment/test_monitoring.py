@@ -14,7 +14,7 @@ from rlserve.diffusion.timings import WORK
 from rlserve.protocol import replies
 from rlserve.protocol.messages import WorkerReport
 from rlserve.serving.metrics import MAX_NAMES, RAY_SERIES, exposition
-from rlserve.serving.publisher.replica_tracker import ReplicaTracker
+from rlserve.serving.publisher.replicas import ReplicaTracker
 from tests.service import QUICK, Reference, eventually, free_port, inside_worker
 
 

@@ -3,7 +3,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from rlserve.serving import summaries
+from rlserve.serving.worker import Summariser
 
 OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-gpu", "--disable-quic"]
 
@@ -39,4 +39,4 @@ def page(browser):
 @pytest.fixture
 def unpaced(monkeypatch):
     """Every share gets its previews."""
-    monkeypatch.setattr(summaries._Pace, "due", lambda self: True)
+    monkeypatch.setattr(Summariser, "_previews_due", lambda self: True)

@@ -14,10 +14,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from rlserve.config import ServeConfig
-from rlserve.serving import summaries
+from rlserve.protocol.messages import MAX_PREVIEW_PROMPT, Preview
+from rlserve.serving import worker
 from rlserve.serving.page.record import MAX_CURVES, MAX_VERSIONS, LiveRecord
 from rlserve.serving.page.timeline import POINTS, Timeline
-from rlserve.serving.summaries import MAX_PROMPT, SIDE, Preview, ScoredFrames, summarise
+from rlserve.serving.worker import PREVIEW_SIDE, Summariser
 from tests.local import Local
 from tests.page.served import answered, member
 from tests.service import QUICK
@@ -37,7 +38,7 @@ def pixels(preview):
 
 
 def test_a_preview_is_its_sample_with_its_prompt_seed_and_score(batch, unpaced):
-    previews = summarise(batch, "replica", CONFIG).previews
+    previews = Summariser("replica", CONFIG).summarise(batch).previews
     assert [each.prompt for each in previews] == list("abcd")
     for place, preview in zip((0, 2, 4, 6), previews, strict=True):
         assert np.array_equal(pixels(preview), batch.pil()[place])
@@ -48,38 +49,38 @@ def test_a_preview_is_its_sample_with_its_prompt_seed_and_score(batch, unpaced):
 def test_a_large_video_gives_its_middle_frame_small(batch, unpaced):
     videos = torch.zeros(1, 3, 3, 480, 832, dtype=torch.uint8)
     videos[:, 1, 0] = 200
-    [preview] = summarise(replace(batch[0], images=None, videos=videos), "replica", CONFIG).previews
+    [preview] = Summariser("replica", CONFIG).summarise(replace(batch[0], images=None, videos=videos)).previews
     height, width, _ = pixels(preview).shape
-    assert SIDE / 2 <= width <= SIDE and width / height == pytest.approx(832 / 480, abs=0.02)
+    assert PREVIEW_SIDE / 2 <= width <= PREVIEW_SIDE and width / height == pytest.approx(832 / 480, abs=0.02)
     assert pixels(preview).mean((0, 1)) == pytest.approx([200, 0, 0], abs=3)
 
 
 def test_ids_and_long_prompts_become_bounded_text(batch, unpaced):
     prompts = [[5, 6], {"clip": [1], "t5": [2, 3]}, "x" * 10**5, list(range(10**4))]
-    previews = summarise(replace(batch, prompts=prompts), "replica", CONFIG).previews
+    previews = Summariser("replica", CONFIG).summarise(replace(batch, prompts=prompts)).previews
     assert [each.prompt for each in previews[:2]] == ["token ids 5 6", "clip token ids 1; t5 token ids 2 3"]
-    assert all(len(each.prompt) <= MAX_PROMPT and each.prompt.endswith("…") for each in previews[2:])
+    assert all(len(each.prompt) <= MAX_PREVIEW_PROMPT and each.prompt.endswith("…") for each in previews[2:])
 
 
 @pytest.mark.parametrize(("page_samples", "shown"), [(24, "abcd"), (1, "a"), (0, "")])
 def test_a_batch_without_images_shows_those_that_were_scored(batch, unpaced, page_samples, shown):
-    config, passed_on = ServeConfig(model="toy", page_samples=page_samples), []
-    scored = ScoredFrames(lambda indices, images: passed_on.extend(indices), config)
+    summariser, passed_on, frames = Summariser("replica", ServeConfig(model="toy", page_samples=page_samples)), [], {}
+    on_group = summariser.keeping_frames(lambda indices, images: passed_on.extend(indices), frames)
     for first in (0, 2, 4, 6):
-        scored.on_group([first, first + 1], batch.images[first : first + 2])
-    summary = summarise(replace(batch, images=None), "replica", config, scored.frames)
+        on_group([first, first + 1], batch.images[first : first + 2])
+    summary = summariser.summarise(replace(batch, images=None), frames)
     assert passed_on == summary.rewards["red"] == list(range(8))
     assert [each.prompt for each in summary.previews] == list(shown)
     assert all(np.array_equal(pixels(each), batch.pil()[2 * i]) for i, each in enumerate(summary.previews))
-    assert len(summarise(batch, "replica", config).previews) == len(shown)
+    assert len(summariser.summarise(batch).previews) == len(shown)
 
 
 def test_a_fast_worker_makes_two_previews_a_second(batch, monkeypatch):
-    monkeypatch.setattr(summaries, "_pace", summaries._Pace())
+    summariser = Summariser("replica", CONFIG)
     made = 0
     for tick in range(1000):
-        monkeypatch.setattr(summaries, "time", SimpleNamespace(monotonic=lambda now=tick / 100: now))
-        made += len(summarise(batch, "replica", CONFIG).previews)
+        monkeypatch.setattr(worker, "time", SimpleNamespace(monotonic=lambda now=tick / 100: now))
+        made += len(summariser.summarise(batch).previews)
     assert made == 20
 
 

@@ -12,11 +12,10 @@ from cachetools import LRUCache
 
 from rlserve.diffusion.attachments import InputImage
 from rlserve.diffusion.request import RolloutRequest
-from rlserve.protocol.messages import VersionStack
+from rlserve.protocol.messages import Preview, VersionStack
 from rlserve.serving.gateway import Answered
 from rlserve.serving.page.timeline import Timeline
 from rlserve.serving.page.trying import recipe
-from rlserve.serving.summaries import Preview
 
 SPANS = {"5m": 300, "1h": 3600, "24h": 86400}
 MAX_CURVES = 24

@@ -13,12 +13,11 @@ from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.settings import ImageOptions, Profile, RolloutOptions
 from rlserve.errors import InvalidRequestError
-from rlserve.protocol.messages import LoraField, read_stack
+from rlserve.protocol.messages import MAX_PREVIEW_PROMPT, LoraField, Preview, read_stack
 from rlserve.serving.gateway import Answered, Gateway
 from rlserve.serving.http.checked_route import CheckedRoute
 from rlserve.serving.http.images import stamp_headers
 from rlserve.serving.http.input_images import FilesByPrompt, sample_from_files
-from rlserve.serving.summaries import MAX_PROMPT, Preview
 from rlserve.videos import FPS, to_mp4
 
 _MAX_TREE = 256  # samples. A tree's sample can only be made again with all the others
@@ -49,7 +48,7 @@ def recipe(answered: Answered, preview: Preview) -> tuple[dict[str, Any] | None,
     sample = next(each for each in group if (each.seed, each.noise_seed) == (preview.seed, preview.noise_seed))
     inputs, tree = sample.group.inputs, plan.sampling.branches
     texts = inputs.prompt, "" if inputs.negative_prompt is None else inputs.negative_prompt
-    fits = all(isinstance(text, str) and len(text) <= MAX_PROMPT for text in texts)
+    fits = all(isinstance(text, str) and len(text) <= MAX_PREVIEW_PROMPT for text in texts)
     if not fits or sample.latent is not None or (tree and len(group) > _MAX_TREE):
         return None, ()
     settings = request.model_dump(include=set(ImageOptions.model_fields), exclude_none=True)
