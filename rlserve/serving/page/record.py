@@ -22,10 +22,9 @@ from rlserve.diffusion.attachments import InputImage
 from rlserve.diffusion.plan import Plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.settings import ImageOptions, RolloutOptions
-from rlserve.protocol.messages import ShareSummary, VersionStack
+from rlserve.protocol.messages import MAX_PREVIEW_PROMPT, Preview, ShareSummary, VersionStack
 from rlserve.protocol.replies import PHASES, WORK, PhaseTimes
 from rlserve.serving.admission import Admission
-from rlserve.serving.summaries import MAX_PROMPT, Preview
 
 SPANS = {"5m": 300, "1h": 3600, "24h": 86400}
 MAX_CURVES = 24
@@ -221,7 +220,7 @@ def _recipe(answered: Answered, preview: Preview) -> tuple[dict[str, Any] | None
     sample = next(each for each in group if (each.seed, each.noise_seed) == (preview.seed, preview.noise_seed))
     inputs, tree = sample.group.inputs, plan.sampling.branches
     texts = inputs.prompt, "" if inputs.negative_prompt is None else inputs.negative_prompt
-    fits = all(isinstance(text, str) and len(text) <= MAX_PROMPT for text in texts)
+    fits = all(isinstance(text, str) and len(text) <= MAX_PREVIEW_PROMPT for text in texts)
     if not fits or sample.latent is not None or (tree and len(group) > _MAX_TREE):
         return None, ()
     settings = request.model_dump(include=set(ImageOptions.model_fields), exclude_none=True)
