@@ -89,7 +89,7 @@ def pace(seconds):
     """For `inside_worker`: each row of a forward pass takes this long, so replicas don't compete for the cores."""
 
     def change(engine):
-        predict = vars(engine.family).setdefault("unpaced", engine.family.predict)
+        predict = vars(engine.executor.family).setdefault("unpaced", engine.executor.family.predict)
 
         def paced(model, latents, *args, **kwargs):
             end = time.perf_counter() + seconds * len(latents)
@@ -97,7 +97,7 @@ def pace(seconds):
             time.sleep(max(0, end - time.perf_counter()))
             return result
 
-        engine.family.predict = paced
+        engine.executor.family.predict = paced
 
     return change
 

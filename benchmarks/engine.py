@@ -139,4 +139,4 @@ def run(folder, args):
             if name == "compile":
                 tree_against_flat(local, args.rounds, lora=adapter, **options(pipe))
             if name == "rlserve":
-                print_swap(local.engine.manager, bare, model, args.rounds)
+                print_swap(local.manager, bare, model, args.rounds)

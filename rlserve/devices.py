@@ -136,6 +136,17 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if has_streams(device) else tensor.to(device)
 
 
+def avoid_cudnn_attention() -> None:
+    """Turns cuDNN's attention off in this process. torch picks it on an H200, where it gave NaN gradients in bf16.
+
+    A context manager won't do: gradient checkpointing repeats the forward pass during the backward one, outside any
+    context of ours, and must meet the same kernel there.
+    """
+    cuda = torch.backends.cuda
+    if cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.math_sdp_enabled():
+        cuda.enable_cudnn_sdp(False)  # unless the caller has forbidden every other kernel
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
@@ -161,6 +172,17 @@ def with_library_memory(device: torch.device, work: Callable[[], T]) -> T:
             message = str(error)
         empty_cache(device)  # out here, where the error no longer holds the failed attempt's tensors
     raise torch.OutOfMemoryError(message)
+
+
+def drop_tracebacks(error: BaseException) -> None:
+    """Drops the tracebacks of an error and its causes, whose frames hold the activations of the pass that failed."""
+    pending: list[BaseException | None] = [error]
+    seen = set()
+    while pending:
+        if (each := pending.pop()) is not None and id(each) not in seen:
+            seen.add(id(each))
+            each.__traceback__ = None
+            pending += [each.__cause__, each.__context__]
 
 
 def _module(device: torch.device) -> Any:

@@ -13,6 +13,7 @@ class Local:
     def __init__(self, model, device="cpu", **settings):
         self.config = ServeConfig(model=str(model), **settings)
         self.engine = load_engine(self.config, device)
+        self.family, self.manager = self.engine.executor.family, self.engine.executor.manager
 
     def __enter__(self):
         return self
@@ -24,7 +25,7 @@ class Local:
         """`lora` is a `Weights`, or anything that `publish` takes. Gives a future."""
         plan = make_plan(parse(kind, {"prompts": prompts, **options}), self.engine.profile, self.config)
         if lora is not None and not isinstance(lora, Weights):
-            lora = read_adapter(lora, table=self.engine.manager.table)
+            lora = read_adapter(lora, table=self.manager.table)
         return self.engine.submit(plan, () if lora is None else (Scaled(lora, scale),))
 
     def together(self):

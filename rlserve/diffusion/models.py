@@ -15,7 +15,7 @@ from torch import nn
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion.families import Family
-from rlserve.diffusion.families.generic import WholePipeline
+from rlserve.diffusion.families.generic import GenericPipeline
 from rlserve.diffusion.loading.checkpoint import Checkpoint
 from rlserve.diffusion.loading.identity import ModelIdentity, weights_digest
 from rlserve.diffusion.loading.model_files import ModelFiles
@@ -38,8 +38,7 @@ def resolve_revision(model: str, revision: str | None) -> str | None:
 
 def inspect_model(model: str, revision: str | None = None) -> tuple[Profile, LayerTable]:
     """What the model can take and where adapters can bind. No weights are read or downloaded."""
-    with loading_quietly(model):
-        checkpoint = Checkpoint(model, revision)
+    with _opened(model, revision) as checkpoint:
         pipeline = checkpoint.meta_pipeline()
         family = checkpoint.family(pipeline)
         profile = family.profile()
@@ -54,29 +53,26 @@ def inspect_model(model: str, revision: str | None = None) -> tuple[Profile, Lay
 
 def denoiser_files(model: str, revision: str | None = None) -> list[tuple[str, str, bytes]]:
     """Each denoiser's name, its subfolder, and its config.json."""
-    with loading_quietly(model):
-        checkpoint = Checkpoint(model, revision)
+    with _opened(model, revision) as checkpoint:
         subfolders = {name: "" if checkpoint.flat else name for name in checkpoint.denoisers}
         return [(name, at, (checkpoint.folder / at / "config.json").read_bytes()) for name, at in subfolders.items()]
 
 
 def denoiser_weight_files(model: str, revision: str | None, variant: str | None) -> dict[str, list[Path]]:
     """The safetensors files of each denoiser, by the prefix of its tensors' canonical names."""
-    with loading_quietly(model):
-        checkpoint = Checkpoint(model, revision, variant)
+    with _opened(model, revision, variant) as checkpoint:
         return {component(f"{name}."): checkpoint.weights(name)[1] for name in checkpoint.denoisers}
 
 
 def check_packages(model: str, revision: str | None = None) -> None:
     """Refuses a model that this environment lacks a package to sample from. No weights are read or downloaded."""
-    with loading_quietly(model):
-        Checkpoint(model, revision).check_packages()
+    with _opened(model, revision) as checkpoint:
+        checkpoint.check_packages()
 
 
 def identify_model(model: str, revision: str | None = None, variant: str | None = None) -> ModelIdentity:
     """Downloads all that `load_family` will read, and takes its digests."""
-    with loading_quietly(model):
-        checkpoint = Checkpoint(model, revision, variant)
+    with _opened(model, revision, variant) as checkpoint:
         checkpoint.check_packages()
         weights = {name: checkpoint.weights(name)[1] for name in checkpoint.networks}
         others = [checkpoint.folder / "model_index.json", *checkpoint.config_files, *checkpoint.find_other_parts()]
@@ -96,7 +92,7 @@ def check_same_weights(
         )
     if not (theirs := status.get("weights_digest")):
         raise ConfigError(
-            "the service doesn't say which weights it has: wait until a replica has started, or upgrade its rlserve",
+            "the service doesn't say which weights it has: wait until a replica has started",
             "model",
         )
     if (ours := identify_model(model, revision, variant).weights) != theirs:
@@ -109,9 +105,8 @@ def check_same_weights(
 
 def load_family(
     model: str, dtype: torch.dtype, device: torch.device | str, revision: str | None = None, variant: str | None = None
-) -> Family | WholePipeline:
-    with loading_quietly(model):
-        checkpoint = Checkpoint(model, revision, variant)
+) -> Family | GenericPipeline:
+    with _opened(model, revision, variant) as checkpoint:
         checkpoint.check_packages()
         pipeline = checkpoint.pipeline(dtype, device)
         pipeline.set_progress_bar_config(disable=True)
@@ -120,12 +115,12 @@ def load_family(
 
 def load_for_replica(
     config: ServeConfig, dtype: torch.dtype, device: torch.device, asleep: bool
-) -> Family | WholePipeline:
+) -> Family | GenericPipeline:
     """`load_family` with the setting `offload`. If `asleep`, all weights are left in host memory."""
     if not config.offload:
         return load_family(config.model, dtype, "cpu" if asleep else device, config.revision, config.variant)
-    with loading_quietly(config.model):
-        check_offload(Checkpoint(config.model, config.revision), config.offload)
+    with _opened(config.model, config.revision) as checkpoint:
+        check_offload(checkpoint, config.offload)
     family = load_family(config.model, dtype, "cpu", config.revision, config.variant)
     install_hooks(family.pipeline, config.offload, device)
     if not asleep:
@@ -140,8 +135,7 @@ def load_denoiser(
 
     `name` chooses among several, as the pipeline names them. The default is the first.
     """
-    with loading_quietly(model):
-        checkpoint = Checkpoint(model, revision, variant)
+    with _opened(model, revision, variant) as checkpoint:
         if name not in (None, *checkpoint.denoisers):
             raise ConfigError(f"{model!r} has no denoiser {name!r}, only {' and '.join(checkpoint.denoisers)}.")
         return checkpoint.network(name or checkpoint.denoiser, dtype, "cpu")
@@ -150,9 +144,8 @@ def load_denoiser(
 def load_denoisers(
     model: str, dtype: torch.dtype, revision: str | None = None, variant: str | None = None
 ) -> dict[str, nn.Module]:
-    """`load_denoiser` for each that the model has, by the pipeline's name for it."""
-    with loading_quietly(model):
-        checkpoint = Checkpoint(model, revision, variant)
+    """All of the model's denoisers as `load_denoiser` gives them, by the pipeline's names for them."""
+    with _opened(model, revision, variant) as checkpoint:
         return {name: checkpoint.network(name, dtype, "cpu") for name in checkpoint.denoisers}
 
 
@@ -174,3 +167,9 @@ def loading_quietly(model: str) -> Iterator[None]:
             raise
         except Exception as error:
             raise ConfigError(f"The model {model!r} can't be loaded: {summary(error)}", "model") from error
+
+
+@contextmanager
+def _opened(model: str, revision: str | None, variant: str | None = None) -> Iterator[Checkpoint]:
+    with loading_quietly(model):
+        yield Checkpoint(model, revision, variant)

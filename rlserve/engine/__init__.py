@@ -1,4 +1,8 @@
-"""What runs inside a replica. A worker knows only this interface."""
+"""What runs inside a replica. A worker knows only the interface `Engine`.
+
+`loop` has the thread that runs `jobs`. It asks the `scheduler` which rows come next, has the `executor` run them on the
+device, and hands finished ones to the `decoder`.
+"""
 
 from collections import Counter
 from concurrent.futures import Future
@@ -24,11 +28,10 @@ class Engine(Protocol):
     cache: WeightsCache
     counts: Counter[str]  # of samples, forward passes and cache hits, for the metrics
     failure: str | None  # set once it can't serve again
+    fallbacks: tuple[str, ...]  # why it runs slower code than its settings ask for
 
     @property
     def idle(self) -> bool: ...
-    @property
-    def fallbacks(self) -> tuple[str, ...]: ...  # why it runs slower code than its settings ask for
     def submit(self, plan: Plan, stack: Stack = (), on_group: OnGroup | None = None) -> Future[Batch]: ...
     def batch_size(self, plan: Plan) -> int: ...  # the most rows of it in one forward pass
     def preload(self, weights: Weights) -> None: ...
@@ -44,11 +47,13 @@ def load_engine(config: ServeConfig, device: str, asleep: bool = False) -> Engin
     # Imported here, once a worker has claimed its GPU, because importing diffusers may start CUDA.
     from rlserve.diffusion.families import Family
     from rlserve.diffusion.models import load_for_replica
-    from rlserve.engine.stepping import StepEngine
-    from rlserve.engine.whole_pipeline import PipelineEngine
+    from rlserve.engine.executor import FamilyExecutor
+    from rlserve.engine.loop import StepEngine
+    from rlserve.engine.no_family import PipelineEngine, PipelineExecutor
 
-    dtype = config.dtype or devices.default_dtype(devices.is_accelerator(torch.device(device)))
-    family = load_for_replica(config, getattr(torch, dtype), torch.device(device), asleep)
+    place = torch.device(device)
+    dtype = config.dtype or devices.default_dtype(devices.is_accelerator(place))
+    family = load_for_replica(config, getattr(torch, dtype), place, asleep)
     if isinstance(family, Family):
-        return StepEngine(family, config, torch.device(device), dtype).start()
-    return PipelineEngine(family, config, torch.device(device), dtype).start()
+        return StepEngine(FamilyExecutor(family, config, place, dtype), config).start()
+    return PipelineEngine(PipelineExecutor(family, config, place, dtype), config).start()

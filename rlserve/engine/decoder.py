@@ -1,4 +1,4 @@
-"""From finished latents to replies, on a thread and a CUDA stream of its own, so that denoising goes on meanwhile."""
+"""From finished latents to replies, on a thread and a stream of its own, so that denoising goes on meanwhile."""
 
 import contextlib
 import itertools
@@ -13,33 +13,30 @@ import torch
 from torch import Tensor
 
 from rlserve import devices
-from rlserve.devices import with_library_memory
-from rlserve.diffusion.families import Family
-from rlserve.engine.jobs import Job
-from rlserve.engine.rows import Row
+from rlserve.engine.executor import StepExecutor
+from rlserve.engine.jobs import Job, Row
 from rlserve.engine.scheduler import BatchLimit
 
-# What may wait on the device to be decoded: so many batches, with so many bytes of recorded latents.
+# The most batches that may wait on the device to be decoded, and the most bytes of recorded latents in them.
 _MAX_BACKLOG = 64
 _MAX_BACKLOG_BYTES = 512 << 20
-# In one batch. A single image leaves most of a GPU idle; on a CPU, only small images gain.
+# The pixels in one batch. A single image leaves most of a GPU idle; on a CPU, only small images gain.
 _CPU_PIXELS, _GPU_PIXELS = 256 * 256, 8 * 512 * 512
 
 
 class Decoder:
     def __init__(
         self,
-        family: Family,
-        device: torch.device,
+        executor: StepExecutor,
         guard: Callable[[Job], contextlib.AbstractContextManager[None]],
         on_sample: Callable[[], None],
     ) -> None:
-        self.denoising = threading.Lock()  # held for each forward pass, so that a decode can pause them after an OOM
-        self._family = family
-        self._device = device
+        self.denoising = threading.Lock()  # held for each forward pass, so that a decode short of memory can pause them
+        self._executor = executor
+        self._device = executor.device
         self._guard = guard
         self._on_sample = on_sample
-        self._pixels = _GPU_PIXELS if devices.is_accelerator(device) else _CPU_PIXELS
+        self._pixels = _GPU_PIXELS if devices.is_accelerator(self._device) else _CPU_PIXELS
         self._limit = BatchLimit()  # in pixels
         self._last: Future[None] | None = None
         self._thread = ThreadPoolExecutor(1, "rlserve-decode")
@@ -50,7 +47,7 @@ class Decoder:
         return devices.new_stream(self._device) if devices.has_streams(self._device) else None
 
     def submit(self, rows: list[Row]) -> None:
-        """Call it on the thread that made the rows' latents. It waits while the backlog is full."""
+        """Queues finished rows, and waits while the backlog is full. Call it on the thread that made their latents."""
         for (settings, _), group in itertools.groupby(rows, lambda row: (row.job.settings, row.job.plan.decodes)):
             alike = list(group)
             fit = self._limit.cap(self._pixels) // alike[0].job.plan.sizes.pixels
@@ -63,14 +60,6 @@ class Decoder:
                 self._last = self._thread.submit(self._run, batch, ready)
                 self._backlog.append((self._last, nbytes))
 
-    def _wait_for_room(self, nbytes: int) -> None:
-        """A batch that is larger than the whole backlog waits until that is empty."""
-        waiting = self._backlog
-        while waiting and (
-            len(waiting) >= _MAX_BACKLOG or nbytes + sum(size for _, size in waiting) > _MAX_BACKLOG_BYTES
-        ):
-            waiting.popleft()[0].result()
-
     @property
     def busy(self) -> bool:
         return self._last is not None and not self._last.done()
@@ -82,6 +71,14 @@ class Decoder:
     def close(self) -> None:
         self._thread.shutdown(wait=False)
 
+    def _wait_for_room(self, nbytes: int) -> None:
+        """A batch that is larger than the backlog's limit waits until the backlog is empty."""
+        waiting = self._backlog
+        while waiting and (
+            len(waiting) >= _MAX_BACKLOG or nbytes + sum(size for _, size in waiting) > _MAX_BACKLOG_BYTES
+        ):
+            waiting.popleft()[0].result()
+
     def _run(self, rows: list[Row], ready: Any) -> None:
         # Only the device can fail here, outside `_store`, and that ends every job.
         with self._guard(rows[0].job), torch.no_grad(), contextlib.ExitStack() as stack:
@@ -90,7 +87,7 @@ class Decoder:
                 stack.enter_context(devices.on_stream(self._device, self._stream))
                 stack.callback(self._stream.synchronize)  # before the rows' memory goes back to the pool
             self._store([row for row in rows if not row.job.future.done()])
-        rows.clear()  # the executor holds on to this list until after `drain` has returned
+        rows.clear()  # the thread pool holds on to this list until after `drain` has returned
 
     def _store(self, rows: list[Row]) -> None:
         for row, image in zip(rows, self._decode_together(rows) or [None] * len(rows), strict=True):
@@ -104,7 +101,7 @@ class Decoder:
                     row.job.store(row.index, image, last.value, last.states, last.log_probs, last.means)
 
     def _decode_together(self, rows: list[Row]) -> Sequence[Tensor | None]:
-        """[] if the batch fails. The caller then decodes row by row, which needs less memory and finds the bad row."""
+        """Returns [] on failure. The caller then decodes row by row, which needs less memory and finds the bad row."""
         if len(rows) > 1 and rows[0].job.plan.decodes:
             try:
                 return list(self._decode(rows))
@@ -120,8 +117,6 @@ class Decoder:
             return self._decode([row])[0]
 
     def _decode(self, rows: list[Row]) -> Tensor:
-        settings = rows[0].job.settings
-        latents = [self._family.complete(row.latent.value, row.conditioning, settings) for row in rows]
-        images = with_library_memory(self._device, lambda: self._family.decode(torch.cat(latents), settings))
+        images = self._executor.decode(rows)
         self._limit.succeeded(len(rows) * rows[0].job.plan.sizes.pixels)
         return images

@@ -1,32 +1,35 @@
-"""The engine's bookkeeping for one request: where finished samples go, and how the request ends."""
+"""The state of a request inside the engine.
+
+A `Job` collects the finished samples and ends the request. Each of its samples is a `Row`, which knows what to show
+the model and what to do with the prediction. Rows that hold the same `SharedLatent` share its forward passes.
+"""
+
+from __future__ import annotations
 
 import contextlib
+import inspect
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rlserve.devices import upload
 from rlserve.diffusion import trees
 from rlserve.diffusion.batch import AdapterStamp, Batch
-from rlserve.diffusion.families.base import Conditioning
+from rlserve.diffusion.families.base import Conditioning, Family
 from rlserve.diffusion.plan import Plan, Sample
-from rlserve.diffusion.samplers import Schedule
+from rlserve.diffusion.samplers import SAMPLERS, Schedule
 from rlserve.diffusion.settings import Settings
-from rlserve.engine.latents import Meetings
+from rlserve.errors import SampleError
 from rlserve.lora.runtime import Stack, weights_key
 
 OnGroup = Callable[[list[int], Tensor], None]  # given some of the plan's indices, and their uint8 images or videos
-
-
-def root_key(sample: Sample) -> Hashable:
-    return sample.group.id, sample.start
-
-
-def edge_key(sample: Sample, depth: int) -> Hashable:
-    return sample.group.id, depth, sample.edge_seeds[depth]
 
 
 class Job:
@@ -47,18 +50,18 @@ class Job:
         self.stack_key = tuple((weights.digest, scale) for weights, scale in stack)
         self.weights_key = weights_key(stack)
         self._stamps = tuple(AdapterStamp(None, None, each.digest, scale, full=each.full) for each, scale in stack)
-        # A pass that is shared counts in full. "own" is only this job's part of the encoding and denoising.
+        # In each phase, a pass shared with other jobs counts in full. "own" is this job's part of the first two.
         self.timings = {"encode": 0.0, "denoise": 0.0, "decode": 0.0, "own": 0.0}
-        self.denoised_at: Any = None  # on the engine's clock: when its latest row to finish did
+        self.denoised_at: Any = None  # when a row of it last finished, on the engine's clock
         self.close_timings: Callable[[Job], None] = lambda job: None
         self.adapts_text = any(weights.adapts_text for weights, _ in stack)
         self.release_weights: Callable[[], None] = lambda: None  # lets the cache evict them again
         self.future: Future[Batch] = Future()  # stays pending until the end, so that it can be cancelled
         self.groups = {sample.group.id: sample.group for sample in plan.samples}
         self.conditioning: dict[str, Conditioning] = {}  # by group
-        self.truncated: dict[str, bool] = {}  # likewise: whether its prompt was cut short
-        edges = [edge_key(sample, depth) for sample in plan.samples for depth in range(len(sample.edge_seeds))]
-        self.meetings = Meetings([*map(root_key, plan.samples), *edges])
+        edges = [_edge_key(sample, depth) for sample in plan.samples for depth in range(len(sample.edge_seeds))]
+        self.meetings = _Meetings([*map(_root_key, plan.samples), *edges])
+        self._truncated: dict[str, bool] = {}  # by group
         self._replica_stamp = replica_stamp
         self._kept = max(len(group.kept_steps) for group in self.groups.values())
         self._state_index = _state_index(plan, self._kept)
@@ -67,6 +70,11 @@ class Job:
         self._on_group = on_group
         self._group_sizes = Counter(sample.group.id for sample in plan.samples)
         self._group_images: dict[str, dict[int, Tensor]] = {}
+
+    def note_inputs(self, group_id: str, conditioning: Conditioning, truncated: bool) -> None:
+        """Keeps a group's encoded inputs, and whether its prompt was cut short, for its rows and for the reply."""
+        self.conditioning[group_id] = conditioning
+        self._truncated[group_id] = truncated
 
     def store(
         self,
@@ -127,7 +135,7 @@ class Job:
             on_group(indices, torch.stack([images[each] for each in indices]))
 
     def release(self) -> None:
-        """Once it has ended. An error's traceback may keep the job, which then mustn't pin its versions' memory."""
+        """Lets go of the weights once the job has ended, since an error's traceback may keep the job itself alive."""
         self.stack = ()
         self.release_weights()
 
@@ -157,7 +165,7 @@ class Job:
             prompts=[group.inputs.prompt for group in self.groups.values()],
             negative_prompts=[group.inputs.negative_prompt for group in self.groups.values()],
             conditioning=[self.conditioning[key] if rollout else {} for key in self.groups],
-            truncated=[self.truncated.get(key, False) for key in self.groups],
+            truncated=[self._truncated.get(key, False) for key in self.groups],
             metadata=[group.metadata for group in self.groups.values()],
             means=self._outputs.get("means"),
             group_ids=list(self.groups),
@@ -168,6 +176,209 @@ class Job:
             timings=dict(self.timings),
             **self._replica_stamp,
         ).to("cpu")
+
+
+class Row(ABC):
+    # These two are set by `start`.
+    latent: SharedLatent
+    conditioning: Conditioning  # as `Family.predict` gets it
+
+    def __init__(self, job: Job, index: int) -> None:
+        self.job = job
+        self.index = index
+        self.sample = job.plan.samples[index]
+        self.batch_key = job.batch_key, self.sample.group.inputs.batch_key()  # equal for the rows of a forward pass
+        self.started = False
+
+    def start(self, family: Family, device: torch.device, conditioning: Conditioning) -> None:
+        """Draws the initial latent. It is called as late as possible, since only a started row holds memory."""
+        self.latent = SharedLatent(self._first_latent(family, device))
+        self.conditioning = conditioning
+        self.started = True
+
+    @abstractmethod
+    def _first_latent(self, family: Family, device: torch.device) -> Tensor: ...
+
+    @property
+    def timestep(self) -> float:
+        return self.job.schedule.timesteps[self.latent.step]
+
+    @property
+    def records_next_step(self) -> bool:
+        return self.latent.step in self.sample.group.window
+
+    def model_input(self) -> Tensor:
+        return self.latent.value
+
+    @abstractmethod
+    def advance(self, prediction: Tensor) -> None: ...
+
+    def catch_up(self) -> None:  # noqa: B027
+        """Takes any step whose forward pass another row has already paid for."""
+
+    @property
+    def done(self) -> bool:
+        return self.latent.step == len(self.job.schedule.timesteps)
+
+    def check_finite(self) -> None:
+        finite = torch.stack(self.latent.sums).isfinite().tolist()
+        if not all(finite):
+            raise SampleError(
+                f"the sample with seed {self.sample.seed} turned NaN or infinite at step {finite.index(False)}"
+            )
+        if self.latent.log_probs and not torch.stack(self.latent.log_probs).isfinite().all():
+            raise SampleError(f"the sample with seed {self.sample.seed} has a log-prob that is NaN or infinite")
+
+
+class ImageRow(Row):
+    """Steps with its own copy of the model's scheduler, as the pipeline would for this one prompt and seed."""
+
+    def _first_latent(self, family: Family, device: torch.device) -> Tensor:
+        settings, generator = self.job.settings, torch.Generator().manual_seed(self.sample.seed)
+        self.scheduler = family.scheduler(settings)
+        if type(self.scheduler).__name__.startswith("FlowMatch"):
+            # A pipeline has these on the device, where they are rounded to the prediction's dtype before a product.
+            self.scheduler.sigmas = upload(self.scheduler.sigmas, device)
+        if getattr(self.scheduler, "noise_sampler_seed", 0) is None:
+            self.scheduler.noise_sampler_seed = self.sample.seed  # DPMSolverSDE takes no generator
+        options: dict[str, Any] = {"generator": generator, **family.step_options}
+        taken = inspect.signature(self.scheduler.step).parameters
+        self.extra = {name: value for name, value in options.items() if name in taken}
+        latent = upload(family.noise(settings, generator, getattr(torch, settings.dtype)), device)
+        return latent * getattr(self.scheduler, "init_noise_sigma", 1)
+
+    def model_input(self) -> Tensor:
+        if hasattr(self.scheduler, "scale_model_input"):
+            return self.scheduler.scale_model_input(self.latent.value, self.scheduler.timesteps[self.latent.step])
+        return self.latent.value
+
+    def advance(self, prediction: Tensor) -> None:
+        timestep = self.scheduler.timesteps[self.latent.step]
+        latent = self.scheduler.step(prediction, timestep, self.latent.value, return_dict=False, **self.extra)[0]
+        self.latent.move(latent, prediction)
+
+
+class RolloutRow(Row):
+    """Steps with one of our samplers, in fp32, and records the steps of its window."""
+
+    def __init__(self, job: Job, index: int) -> None:
+        super().__init__(job, index)
+        assert job.settings.sampler is not None
+        self.sampler = SAMPLERS[job.settings.sampler]
+        self.window = self.sample.group.window
+        self._generator = torch.Generator()
+        self._drawn: tuple[int, int] | None = None  # the generator's seed, and its draws since
+
+    def _first_latent(self, family: Family, device: torch.device) -> Tensor:
+        self._noise = partial(family.noise, self.job.settings, self._generator, torch.float32)
+        if self.sample.latent is not None:
+            latent = torch.tensor(self.sample.latent.array)[None]
+        else:
+            self._generator.manual_seed(self.sample.noise_seed)
+            latent = self._noise()
+            self._drawn = self.sample.noise_seed, 0
+        return upload(latent, device)
+
+    def share_latent(self, find: Callable[[SharedLatent], SharedLatent]) -> None:
+        """Takes the latent of an earlier row of its job with the same start, or else what `find` gives for its own."""
+        self.latent = self.job.meetings.take(_root_key(self.sample), partial(find, self.latent))
+
+    def advance(self, prediction: Tensor) -> None:
+        if self.records_next_step:
+            self.latent.prediction = prediction.to(torch.float32, copy=True)
+            self.catch_up()
+        else:
+            latent = self.latent
+            gaussian = self.sampler.step(latent.value, prediction.float(), self.job.schedule, latent.step, 0.0)
+            latent.move(gaussian.mean, prediction)
+
+    def catch_up(self) -> None:
+        while self.latent.prediction is not None:
+            depth = len(self.latent.log_probs)
+            if self.sample.edge_seeds:
+                self.latent = self.job.meetings.take(_edge_key(self.sample, depth), self._draw_child)
+            else:
+                self.latent = self._draw_child()
+
+    def _draw_child(self) -> SharedLatent:
+        parent = self.latent
+        assert parent.prediction is not None
+        level = self.job.settings.noise_level
+        gaussian = self.sampler.step(parent.value, parent.prediction, self.job.schedule, parent.step, level)
+        following = gaussian.mean + gaussian.std * upload(self._step_noise(len(parent.log_probs)), parent.value.device)
+        child = parent.child()
+        child.states += (following,) if parent.step - 1 in self.window else (parent.value, following)
+        child.log_probs += (self.sampler.log_prob(following, gaussian),)
+        if self.job.plan.means:
+            child.means += (gaussian.mean,)
+        child.move(following, parent.prediction)
+        return child
+
+    def _step_noise(self, depth: int) -> Tensor:
+        """The noise of a recorded step is its seed's next draw, after an initial latent and those of earlier steps.
+
+        A seed spends that first draw even if its sample starts elsewhere. So it means the same step noise either
+        way, and never repeats another sample's initial latent.
+        """
+        seed = self.sample.edge_seeds[depth] if self.sample.edge_seeds else self.sample.seed
+        draw = partial(torch.randn, self.latent.value.shape, generator=self._generator)
+        if self._drawn != (seed, depth):
+            self._generator.manual_seed(seed)
+            self._noise()
+            for _ in range(depth):
+                draw()
+        self._drawn = seed, depth + 1
+        return draw()
+
+
+@dataclass(eq=False)
+class SharedLatent:
+    """A latent, how far it has come, and what was recorded on the way."""
+
+    value: Tensor  # [1, ...]
+    step: int = 0
+    # The prediction at a recorded step, where the rows part. Each of them draws its child from it.
+    prediction: Tensor | None = None
+    # A sum for each step, finite if that step was. They are read at the end, so that no step waits for the device.
+    sums: list[Tensor] = field(default_factory=list)
+    states: tuple[Tensor, ...] = ()
+    log_probs: tuple[Tensor, ...] = ()
+    means: tuple[Tensor, ...] = ()
+
+    def move(self, latent: Tensor, prediction: Tensor) -> None:
+        self.value = latent
+        self.step += 1
+        self.sums.append(prediction.sum(dtype=torch.float32) + latent.sum(dtype=torch.float32))
+
+    def child(self) -> SharedLatent:
+        return replace(self, prediction=None, sums=list(self.sums))
+
+
+class _Meetings:
+    """Keeps a latent that several of a job's rows pass through, until the last of them has it.
+
+    Rows move at their own pace, so the first may have finished before the last starts.
+    """
+
+    def __init__(self, keys: Iterable[Hashable]) -> None:
+        """`keys` names each latent once for every row that will ask for it."""
+        self._expected = Counter(keys)
+        self._latents: dict[Hashable, SharedLatent] = {}
+
+    def take(self, key: Hashable, make: Callable[[], SharedLatent]) -> SharedLatent:
+        latent = self._latents.pop(key, None) or make()
+        self._expected[key] -= 1
+        if self._expected[key] > 0:
+            self._latents[key] = latent
+        return latent
+
+
+def _root_key(sample: Sample) -> Hashable:
+    return sample.group.id, sample.start
+
+
+def _edge_key(sample: Sample, depth: int) -> Hashable:
+    return sample.group.id, depth, sample.edge_seeds[depth]
 
 
 def _state_index(plan: Plan, kept: int) -> Tensor | None:

@@ -14,7 +14,7 @@ from triton.runtime.jit import mangle_type
 
 from rlserve.diffusion.models import load_denoisers
 from rlserve.engine.compiled import inductor
-from rlserve.engine.compiled.values import same_bits
+from rlserve.engine.compiled.graphs import same_bits
 from rlserve.lora import kernel
 from tests import toys
 from tests.cuda_code import without_gpu

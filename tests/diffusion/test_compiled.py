@@ -10,9 +10,7 @@ from torch.nn import functional
 
 from rlserve.diffusion.models import load_denoiser, load_denoisers
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
-from rlserve.engine.compiled import inductor
-from rlserve.engine.compiled.passes import EXACT, FAST
-from rlserve.engine.compiled.toolchain import check_compiler, keep_cache_in
+from rlserve.engine.compiled import EXACT, FAST, check_compiler, inductor, keep_cache_in
 from rlserve.errors import ConfigError, SampleError
 from rlserve.lora import blocks
 from rlserve.training.score import score
@@ -50,7 +48,7 @@ def assert_no_gap(model, batch):
 def compiled(folder, exact, fast=None, **settings):
     """An engine whose variants are these functions of a block's forward, which saves the time to compile."""
     local = Local(folder, **{"dtype": "bfloat16", "compile": True, "max_batch_size": 8} | settings)
-    held = local.engine.manager.blocks
+    held = local.manager.blocks
     for name, change in ((EXACT, exact), (FAST, fast or unchanged)):
         held._compiled[name] = [change(forward) for forward in held._eager]
     return local
@@ -168,7 +166,7 @@ def test_a_proof_without_an_adapter_or_with_a_zero_one_vouches_for_no_other(one_
         if "lora_B" in name:
             parameter.data.zero_()
     with compiled(one_block, wrong_with_an_adapter) as local:
-        manager = local.engine.manager
+        manager = local.manager
         for lora in (None, fresh, fresh):
             local.rollout("a", lora=lora, **CASE)
         assert local.engine.fallbacks == () and local.engine.counts["compile_proofs"] == 2
@@ -217,7 +215,7 @@ def test_a_failed_compilation_falls_back_but_a_failed_request_does_not(one_block
         return forward
 
     with compiled(one_block, unchanged) as local:
-        with local.engine.family.denoiser.norm_out.register_forward_hook(lambda *_: 1 / 0), pytest.raises(SampleError):
+        with local.family.denoiser.norm_out.register_forward_hook(lambda *_: 1 / 0), pytest.raises(SampleError):
             local.rollout("a", **CASE)
         assert local.engine.fallbacks == ()
     with compiled(one_block, unchanged, fast=failing) as local:

@@ -144,7 +144,7 @@ def test_a_batch_of_mixed_adapters_and_prompts(zoo, kind):
     for future, pipe in zip(futures, pipes, strict=True):
         assert levels(future.result(60).pixels, reference(pipe, PROMPTS, 3, kind=kind, **case)) <= 1
     steps = STEPS + (kind == "sd15")  # PNDM runs its second step twice
-    assert local.engine.counts["forward_passes"] - before == steps * (1 if local.engine.family.mixes_adapters else 3)
+    assert local.engine.counts["forward_passes"] - before == steps * (1 if local.family.mixes_adapters else 3)
 
 
 @pytest.mark.parametrize("kind", EVERY_FAMILY)
@@ -184,7 +184,7 @@ def test_log_probs_agree_at_any_batch_size(zoo, note, kind, device):
 @pytest.mark.parametrize("kind", EVERY_FAMILY)
 def test_deterministic_log_probs_are_exact_after_training(zoo, kind, dtype, device):
     local = zoo.engine(kind, device, dtype=dtype, deterministic=True)
-    load_model = loading.load_denoiser if len(local.engine.family.denoisers) == 1 else loading.load_denoisers
+    load_model = loading.load_denoiser if len(local.family.denoisers) == 1 else loading.load_denoisers
     model = adapt_denoisers(load_model(str(zoo.folder(kind)), getattr(torch, dtype)), device, alpha=6)
     untrained = [p.detach().clone() for p in trained(model)]
     train(model, local, kind)
@@ -282,8 +282,8 @@ def test_token_ids_make_the_texts_image(zoo, kind):
     if "input_images" in case:  # the text may be encoded with them
         return
     for prompt, given in zip(prompts, ids, strict=True):
-        expected = local.engine.family.encode(prompt, 48)
-        torch.testing.assert_close(local.engine.family.encode(given, 48), expected, atol=0, rtol=0)
+        expected = local.family.encode(prompt, 48)
+        torch.testing.assert_close(local.family.encode(given, 48), expected, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("kind", [*PROMPTED, *MORE_FAMILIES])
@@ -296,7 +296,7 @@ def test_a_text_encoder_adapter_changes_under_a_warm_cache(zoo, kind):
         wrapped = toys.add_lora(pipe.text_encoder, targets=layers, seed=seed, alpha=64)
         state = get_peft_model_state_dict(wrapped)
         state = {key.replace("base_model.model.", "text_encoder."): value for key, value in state.items()}
-        adapter = read_adapter(state, config={"r": 4, "lora_alpha": 64}, table=local.engine.manager.table)
+        adapter = read_adapter(state, config={"r": 4, "lora_alpha": 64}, table=local.manager.table)
         seen.append(local.images(PROMPTS[:1], lora=adapter, seed=4, **case))
         assert levels(seen[-1], reference(pipe, PROMPTS[:1], 4, kind=kind, **case)) <= 1
         assert levels(seen[-1], seen[-2]) > 4

@@ -24,13 +24,13 @@ def test_no_step_waits_for_the_device(kind, request_kind, tmp_path):
     loras = [toys.add_lora(denoiser(toys.pipeline(kind)), seed=seed) for seed in (1, 2)]
     with Local(toys.save(kind, tmp_path), "cuda") as local, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        predict, modes = local.engine.family.predict, iter(["default", "default", "warn", "warn", "warn"])
+        predict, modes = local.family.predict, iter(["default", "default", "warn", "warn", "warn"])
 
         def watched(*args):  # from after the prompts are encoded until before the first sample is decoded
             torch.cuda.set_sync_debug_mode(next(modes, "default"))
             return predict(*args)
 
-        local.engine.family.predict = watched
+        local.family.predict = watched
         with local.together():
             futures = [local.submit(request_kind, "a", lora, n=2, **options(kind, steps=8)) for lora in loras]
         assert [len(future.result(120)) for future in futures] == [2, 2]
@@ -72,7 +72,7 @@ def test_sleep_frees_the_gpu_and_wake_restores_it(sd3):
         eventually(lambda: local.engine.idle)
         awake = torch.cuda.memory_allocated()
         local.engine.sleep()
-        weights = sum(each.nbytes for each in local.engine.family.denoiser.parameters())
+        weights = sum(each.nbytes for each in local.family.denoiser.parameters())
         assert torch.cuda.memory_allocated() <= awake - weights
         local.engine.wake()
         assert torch.equal(local.rollout("a", lora=model, n=2, seed=0, **QUICK).log_probs, before.log_probs)

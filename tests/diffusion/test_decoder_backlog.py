@@ -14,15 +14,15 @@ def test_denoising_waits_once_the_backlog_holds_its_bytes(sd3, monkeypatch):
         first = local.rollout("a", **options)
         monkeypatch.setattr(decoder, "_MAX_BACKLOG_BYTES", 2 * (first.states.nbytes + first.final_latents.nbytes))
         engine, release, ahead = local.engine, threading.Event(), []
-        decode, predict = engine.family.decode, engine.family.predict
+        decode, predict = engine.executor.family.decode, engine.executor.family.predict
         engine.counts.clear()
 
         def watched(*args):
             ahead.append(engine.counts["forward_rows"] // QUICK["steps"] - engine.counts["samples"])
             return predict(*args)
 
-        engine.family.predict = watched
-        engine.family.decode = lambda *args: release.wait(60) and decode(*args)
+        engine.executor.family.predict = watched
+        engine.executor.family.decode = lambda *args: release.wait(60) and decode(*args)
         future = local.submit(RolloutRequest, "a", n=6, **options)
         eventually(lambda: len(ahead) >= 3 * QUICK["steps"])
         threading.Timer(0.3, release.set).start()

@@ -172,7 +172,7 @@ def test_a_prompt_that_doesnt_fit_its_images_is_refused(plus):
 @with_torchvision
 def test_an_encode_and_a_decode_may_interrupt_each_other(plus):
     """They run on two threads, and each resets the cache of frames that this VAE keeps on its module."""
-    family, vae = plus.engine.family, plus.engine.family.pipeline.vae
+    family, vae = plus.family, plus.family.pipeline.vae
     chosen = Settings(PROFILE.family, 16, 16, 3, input_size="keep", constants=plus.engine.profile.constants)
     latent = family.noise(chosen, torch.Generator().manual_seed(0), torch.float32)
 

@@ -24,13 +24,13 @@ def local(sd3):
 
 def watch(local, change=lambda prediction, number: prediction):
     """Records each forward pass's number of rows, and lets `change` replace its prediction."""
-    sizes, predict = [], local.engine.family.predict
+    sizes, predict = [], local.family.predict
 
     def watched(model, latents, *rest):
         sizes.append(len(latents))
         return change(predict(model, latents, *rest), len(sizes))
 
-    local.engine.family.predict = watched
+    local.family.predict = watched
     return sizes
 
 
@@ -88,8 +88,8 @@ def test_an_image_doesnt_wait_behind_a_rollout_and_a_cancelled_one_stops(local):
     image.result(60)
     eventually(lambda: local.engine.idle)
     assert len(sizes) < 500  # of 5,000
-    local.engine.manager.cache.discard(*local.engine.manager.cache.digests())
-    assert local.engine.manager.cache.digests() == []  # so it is no longer in use
+    local.manager.cache.discard(*local.manager.cache.digests())
+    assert local.manager.cache.digests() == []  # so it is no longer in use
 
 
 def test_a_sample_that_turns_nan_names_the_step_and_spares_its_neighbours(local):
@@ -124,7 +124,7 @@ def test_the_batch_backs_off_when_memory_runs_out(local):
 
 
 def test_a_row_that_has_no_memory_to_start_waits_for_others_to_finish(local):
-    condition, refused = local.engine.family.condition, []
+    condition, refused = local.family.condition, []
 
     def limited(prompt, *rest):
         if prompt == "huge" or local.engine._scheduler.count_started() >= 2:
@@ -132,7 +132,7 @@ def test_a_row_that_has_no_memory_to_start_waits_for_others_to_finish(local):
             raise torch.OutOfMemoryError
         return condition(prompt, *rest)
 
-    local.engine.family.condition = limited
+    local.family.condition = limited
     images = local.submit(ImageRequest, ["a", "b", "c", "d"], seed=0, **QUICK).result(60).pil()
     assert refused == ["c"] and difference(images[3], Reference().image("d", 3)) <= 1
     with pytest.raises(TooLargeError, match="out of memory"):
@@ -153,7 +153,7 @@ def test_the_batch_grows_back_after_memory_was_short_once(local):
 
 def test_decoding_grows_back_after_memory_was_short_once(local):
     local.engine._decoder._pixels = 4 * 32 * 32
-    sizes, decode = [], local.engine.family.decode
+    sizes, decode = [], local.family.decode
 
     def short_once(latents, settings):
         sizes.append(len(latents))
@@ -161,7 +161,7 @@ def test_decoding_grows_back_after_memory_was_short_once(local):
             raise torch.OutOfMemoryError
         return decode(latents, settings)
 
-    local.engine.family.decode = short_once
+    local.family.decode = short_once
     for _ in range(8):
         local.images("a", n=4, **QUICK | {"steps": 1})
     assert sizes[:7] == [4, 1, 1, 1, 1, 2, 2] and sizes[-1] == 4
@@ -183,8 +183,8 @@ def test_a_failed_device_ends_the_engine_and_other_errors_only_the_request(local
 
 
 def test_decoding_doesnt_stall_denoising(local):
-    sizes, decode, release = watch(local), local.engine.family.decode, threading.Event()
-    local.engine.family.decode = lambda *args: release.wait(60) and decode(*args)
+    sizes, decode, release = watch(local), local.family.decode, threading.Event()
+    local.family.decode = lambda *args: release.wait(60) and decode(*args)
     future = local.submit(ImageRequest, "a", n=12, **QUICK)
     eventually(lambda: sum(sizes) == 36)
     release.set()
@@ -194,7 +194,7 @@ def test_decoding_doesnt_stall_denoising(local):
 @pytest.mark.parametrize("fits", [3, 1])
 def test_samples_that_end_together_are_decoded_together_if_they_fit(local, fits):
     local.engine._decoder._pixels = 3 * 32 * 32
-    sizes, decode = [], local.engine.family.decode
+    sizes, decode = [], local.family.decode
 
     def limited(latents, settings):
         sizes.append(len(latents))
@@ -202,7 +202,7 @@ def test_samples_that_end_together_are_decoded_together_if_they_fit(local, fits)
             raise torch.OutOfMemoryError
         return decode(latents, settings)
 
-    local.engine.family.decode = limited
+    local.family.decode = limited
     with local.together():
         futures = [local.submit(ImageRequest, "a", seed=seed, **QUICK) for seed in range(4)]
     for seed, future in enumerate(futures):
@@ -214,7 +214,7 @@ def test_samples_that_end_together_are_decoded_together_if_they_fit(local, fits)
 def test_denoising_and_decoding_take_turns_if_memory_holds_only_one(local, first):
     """`first` has the memory until the other has once failed to get it."""
     memory, taken, refused = threading.Lock(), threading.Event(), threading.Event()
-    family, calls = local.engine.family, {"decode": 0, "predict": 0}
+    family, calls = local.family, {"decode": 0, "predict": 0}
 
     def limited(name, work):
         def run(*args):
@@ -241,7 +241,7 @@ def test_denoising_and_decoding_take_turns_if_memory_holds_only_one(local, first
 
 
 def test_sleep_waits_for_the_decode_of_a_cancelled_request(local):
-    decode, began, release, order = local.engine.family.decode, threading.Event(), threading.Event(), []
+    decode, began, release, order = local.family.decode, threading.Event(), threading.Event(), []
 
     def held(*args):
         began.set()
@@ -249,7 +249,7 @@ def test_sleep_waits_for_the_decode_of_a_cancelled_request(local):
         order.append("decoded")
         return decode(*args)
 
-    local.engine.family.decode = held
+    local.family.decode = held
     future = local.submit(ImageRequest, "a", **QUICK)
     assert began.wait(60) and future.cancel()
     eventually(lambda: local.engine.idle)

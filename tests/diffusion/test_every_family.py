@@ -85,7 +85,7 @@ def plan_of(local, prompts, **case):
 
 def rollouts_schedule(local, **case):
     sampling = plan_of(local, PROMPTS[:1], **case).sampling
-    return local.engine._runner.schedule(Settings(**vars(sampling), constants=local.engine.profile.constants))
+    return local.engine.executor._schedule(Settings(**vars(sampling), constants=local.engine.profile.constants))
 
 
 @pytest.mark.parametrize(("name", "published"), [*checkpoints()])
@@ -239,7 +239,7 @@ def test_a_batch_says_which_prompts_were_cut(zoo, kind):
     case |= {"max_sequence_length": 48} if edits else {}
     prompts = ["a", *("far too long, " * 40 + end for end in ("a cat", "two ships"))]
     batch = local.submit(ImageRequest, prompts, seeds=[0] * 3, **case).result(120)
-    pipe = local.engine.family.pipeline
+    pipe = local.family.pipeline
     if edits:  # their pipelines never cut
         made = batch.pixels[1:]
     else:

@@ -272,7 +272,7 @@ def test_the_safety_checker_blanks_plain_images_but_no_rollout(tmp_path, thresho
     )
     pipe.save_pretrained(tmp_path)
     with Local(tmp_path) as local:
-        assert inspect_model(str(tmp_path))[1] == local.engine.manager.table
+        assert inspect_model(str(tmp_path))[1] == local.manager.table
         images = local.images(PROMPTS, seed=1, **options("sd15"))
         assert local.rollout(PROMPTS, **options("sd15")).images.any()
     assert bool(images.any()) == (threshold > 0)

@@ -65,7 +65,7 @@ def test_two_full_versions_the_base_and_a_lora_at_once_are_each_right(sd3, versi
 
 
 def test_after_200_changes_the_base_is_as_before_and_was_never_copied_or_moved(local, versions):
-    model, replacer = local.engine.family.denoiser, local.engine.manager.replacer
+    model, replacer = local.family.denoiser, local.manager.replacer
     before, addresses = copy_of(model), [weight.data_ptr() for weight in model.parameters()]
     stacks = [[versions[0][1]], [], [tuned(3, "proj_out")[1]], [versions[1][1]], []]
     for stack in stacks * 40:
@@ -122,7 +122,7 @@ def test_a_dropped_version_is_freed_though_its_values_stay_loaded(local):
 
 
 def test_a_failure_midway_ends_the_engine(local, versions):
-    replacer = local.engine.manager.replacer
+    replacer = local.manager.replacer
     write, written = replacer._write, []
 
     def failing(name, *rest):
@@ -147,7 +147,7 @@ def test_a_changed_checkpoint_never_gives_wrong_weights(sd3, tmp_path, versions,
     stored = file.read_bytes()
     (reference, version), _ = versions
     with Local(tmp_path / "model") as local:
-        model = local.engine.family.denoiser
+        model = local.family.denoiser
         before = copy_of(model)
 
         def run(*stack):
@@ -173,7 +173,7 @@ def test_a_changed_checkpoint_never_gives_wrong_weights(sd3, tmp_path, versions,
 def test_only_the_tensors_that_a_distilled_adapter_changed_are_copied(sd3, tmp_path, versions):
     Reference(1, targets=["proj_out"]).model.save_pretrained(tmp_path)
     with Local(sd3, lora_path=tmp_path, lora_backend="distill", dtype="bfloat16") as local:
-        model, manager = local.engine.family.denoiser, local.engine.manager
+        model, manager = local.family.denoiser, local.manager
         before = copy_of(model)
         image(local, full(versions[0][0].pipeline.transformer, table=manager.table))
         assert not holds(model, before)

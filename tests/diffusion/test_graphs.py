@@ -8,9 +8,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rlserve.engine.compiled import passes
-from rlserve.engine.compiled.capture import CapturedCall, UncapturableError
-from rlserve.engine.compiled.values import same_bits, shape_of
+from rlserve.engine import compiled
+from rlserve.engine.compiled.graphs import CapturedCall, UncapturableError, same_bits, shape_of
 from tests.diffusion.test_compiled import assert_no_gap, trainer
 from tests.diffusion.zoo import DEVICES, options
 from tests.gpu.device import device as simulated
@@ -55,8 +54,8 @@ class TapeRecorder:
 @pytest.fixture
 def recorder(monkeypatch):
     """Engines on a CPU use it, and those on a GPU their own."""
-    tape, usual = TapeRecorder(), passes._recorder
-    monkeypatch.setattr(passes, "_recorder", lambda config, device: usual(config, device) if device != CPU else tape)
+    tape, usual = TapeRecorder(), compiled._recorder
+    monkeypatch.setattr(compiled, "_recorder", lambda config, device: usual(config, device) if device != CPU else tape)
     return tape
 
 
@@ -93,7 +92,7 @@ def test_an_adapter_whose_slot_was_dropped_is_captured_again(sd3, recorder):
             local.rollout("a", lora=model, scale=scale, **CASE | {"steps": 2, "window": []})
         gc.collect()
         assert replays(local, trainer(sd3, seed=1)) == 3
-        assert len(local.engine._passes._graphs._graphs) == 4
+        assert len(local.engine.executor._passes._graphs._graphs) == 4
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -101,9 +100,7 @@ def test_a_graph_that_differs_is_never_used(sd3, recorder, device):
     """Python code that changes between passes is what a graph misses."""
     model, calls = trainer(sd3, device), []
     with Local(sd3, device, dtype="bfloat16", deterministic=True) as local:
-        with local.engine.family.denoiser.proj_out.register_forward_hook(
-            lambda *x: calls.append(0) or x[2] + len(calls)
-        ):
+        with local.family.denoiser.proj_out.register_forward_hook(lambda *x: calls.append(0) or x[2] + len(calls)):
             local.rollout("a", lora=model, **CASE)
         assert local.engine.counts["graph_replays"] == 0 and replays(local, model) == 0
         assert "a replay differed" in local.engine.fallbacks[0] and local.engine.counts["graph_fallbacks"] == 7
@@ -112,7 +109,7 @@ def test_a_graph_that_differs_is_never_used(sd3, recorder, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_model_that_waits_for_the_device_runs_without_a_graph(sd3, recorder, device):
     with Local(sd3, device, dtype="bfloat16", deterministic=True) as local:
-        local.engine.family.denoiser.proj_out.register_forward_hook(lambda *x: [x[2].sum().item()].clear())
+        local.family.denoiser.proj_out.register_forward_hook(lambda *x: [x[2].sum().item()].clear())
         assert replays(local, trainer(sd3, device)) == 0
         [reason] = local.engine.fallbacks
         assert "without a CUDA graph" in reason and "_local_scalar_dense" in reason and recorder.captures == 0
@@ -125,7 +122,7 @@ def test_nothing_is_captured_during_a_decode_or_for_a_large_pass(sd3, recorder, 
             patch.setattr(type(local.engine._decoder), "busy", True)
             local.rollout("a", **CASE)
         with monkeypatch.context() as patch:
-            patch.setattr(passes, "_GRAPH_VALUES", 1)
+            patch.setattr(compiled, "_GRAPH_VALUES", 1)
             local.rollout("b", **CASE)
         assert recorder.captures == 0
         eventually(lambda: not local.engine._decoder.busy)

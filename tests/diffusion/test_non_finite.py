@@ -34,7 +34,7 @@ def test_a_float16_vae_that_overflows(kind, tmp_path):
 
 def test_a_watermark_doesnt_hide_nan(tmp_path):
     with Local(toys.save("sdxl", tmp_path)) as local:
-        pipe = local.engine.family.pipeline
+        pipe = local.family.pipeline
         pipe.watermark = SimpleNamespace(apply_watermark=lambda pixels: pixels.to(torch.uint8).float())
         pipe.vae.decoder.conv_out.bias.data[0] = torch.nan
         with pytest.raises(SampleError, match="NaN"):
@@ -52,7 +52,7 @@ def test_one_bad_pixel_fails_its_own_request_alone(sd3, value):
             if len(calls) <= 2:  # both together, and then the first by itself
                 pixels[0, 1, 2, 3] = value
 
-        local.engine.family.pipeline.vae.decoder.register_forward_hook(spoil)
+        local.family.pipeline.vae.decoder.register_forward_hook(spoil)
         with local.together():
             bad, good = (local.submit(ImageRequest, "a", seed=seed, **options("sd3")) for seed in (1, 2))
         with pytest.raises(SampleError, match="NaN or infinite pixels"):
@@ -62,7 +62,7 @@ def test_one_bad_pixel_fails_its_own_request_alone(sd3, value):
 
 def test_a_text_encoder_that_gives_nan_is_named(sd3):
     with Local(sd3) as local:
-        local.engine.family.pipeline.text_encoder.text_projection.weight.data[0] = torch.nan
+        local.family.pipeline.text_encoder.text_projection.weight.data[0] = torch.nan
         with pytest.raises(SampleError, match="text encoder gave NaN or infinite pooled_prompt_embeds"):
             local.images("a", **options("sd3"))
 

@@ -60,7 +60,7 @@ def networks(pipeline):
 
 def adapters(local, kind):
     """DoRA, which reads the base weights, on every linear layer of the denoisers; and one on the text encoder."""
-    table, pipe = local.engine.manager.table, toys.pipeline(kind)
+    table, pipe = local.manager.table, toys.pipeline(kind)
     found = [read_adapter(adapt(pipe, alpha=3, targets="all-linear", use_dora=True), table=table)]
     if kind != "unet":
         layers = ["q", "v"] if kind == "chroma" else CASES.get(kind, Case).text_layers
@@ -101,7 +101,7 @@ def test_blocks_are_used_only_while_fetched_and_give_the_same_bits(zoo, kind, mo
     expected = results(plain, kind, loras)
     offload = ("blocks",) if kind == "unet" else BOTH
     with Local(zoo.folder(kind), deterministic=True, offload=offload) as local:
-        parts = networks(local.engine.family.pipeline)
+        parts = networks(local.family.pipeline)
         blocks = {name: offloading.offloaded_blocks(name, part, offload) for name, part in parts.items()}
         assert not blocks.pop("vae", None)
         away = Away()
@@ -126,12 +126,12 @@ def test_two_denoisers_take_turns_and_survive_a_move_that_fails(zoo, monkeypatch
                 raise faults.pop()
             (away.leave if device is host else away.fetch)(module)
 
-        monkeypatch.setattr(offloading, "_HOST", host)
+        monkeypatch.setattr(offloading, "HOST", host)
         monkeypatch.setattr(offloading, "move", move)
         with pytest.raises(SampleError, match="the copy failed"):
             results(local, TWO, loras)
         assert_same(results(local, TWO, loras), expected)
-        pipeline = local.engine.family.pipeline
+        pipeline = local.family.pipeline
         assert set(away.fetched) == {pipeline.transformer, pipeline.transformer_2}
         assert set(away.kept) == set(pipeline.transformer.parameters())  # the last step was the other's
 
@@ -184,7 +184,7 @@ def test_settings_that_do_not_suit_the_model_are_refused(zoo, kind, settings, me
 @pytest.mark.parametrize("offload", [(), pytest.param(("text_encoders", "idle_denoiser"), marks=pytest.mark.slow)])
 def test_sleep_and_wake_keep_float32_layers(zoo, offload):
     with Local(zoo.folder(TWO), dtype="bfloat16", offload=offload) as local:
-        parts = networks(local.engine.family.pipeline)
+        parts = networks(local.family.pipeline)
         before = {name: {key: each.clone() for key, each in part.state_dict().items()} for name, part in parts.items()}
         sleep(local)
         local.engine.wake()
@@ -204,7 +204,7 @@ def test_on_cuda_offloaded_weights_stay_off_the_gpu(zoo, kind, offload):
         return sum(each.nbytes for part in parts(local) for each in part.parameters() if each.is_cuda)
 
     def parts(local):
-        return networks(local.engine.family.pipeline).values()
+        return networks(local.family.pipeline).values()
 
     settings = {"dtype": "bfloat16", "deterministic": True}
     start = torch.cuda.memory_allocated()

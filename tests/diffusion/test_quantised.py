@@ -9,7 +9,6 @@ import torch
 import transformers
 
 from rlserve.cli import main
-from rlserve.diffusion.loading import packages
 from rlserve.diffusion.loading.identity import base_checksum
 from rlserve.diffusion.loading.memory import weigh
 from rlserve.diffusion.loading.quantised import move, stored_tensors
@@ -84,7 +83,7 @@ def gap(model, batch):
 @pytest.mark.extras
 def test_by_default_a_sample_of_an_8_bit_denoiser_does_not_depend_on_the_others(saved):
     with Local(saved("llm-int8"), dtype="bfloat16") as local:
-        for layer in local.engine.family.denoiser.modules():
+        for layer in local.family.denoiser.modules():
             if type(layer).__name__ == "Linear8bitLt":
                 layer.state.threshold = 2.0  # a toy's activations stay below the usual 6
         together = local.rollout("a", seeds=[0, 1, 2], n=3, window=[1], images=False, **CASE)
@@ -97,7 +96,7 @@ def test_by_default_a_sample_of_an_8_bit_denoiser_does_not_depend_on_the_others(
 def test_adapters_give_what_diffusers_with_peft_gives(saved, sd3, name, device):
     folder = saved(name)
     with Local(folder, device, dtype="bfloat16", deterministic=True) as local:
-        assert local.engine.manager.table == inspect_model(str(folder))[1] == inspect_model(str(sd3))[1]
+        assert local.manager.table == inspect_model(str(folder))[1] == inspect_model(str(sd3))[1]
         plain = local.images(PROMPTS[:1], seed=0, **CASE)
         # On a CPU, PEFT's DoRA loses an 8-bit layer's scales, so there is nothing to compare with.
         for dora in (False,) if (name, device) == ("llm-int8", "cpu") else (False, True):
@@ -182,7 +181,7 @@ NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True}
 
 
 def test_missing_quantisers_are_named_at_once_but_check_needs_none(sd3, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(packages, "find_spec", lambda _: None)
+    monkeypatch.setattr("rlserve.diffusion.loading.checkpoint.find_spec", lambda _: None)
     model = declared(sd3, tmp_path, transformer=NF4, text_encoder_3={"quant_method": "torchao"})
     for start in (check_packages, identify_model, Local):
         with pytest.raises(ConfigError, match=r"needs bitsandbytes and torchao.*'rlserve\[bitsandbytes,torchao\]'"):

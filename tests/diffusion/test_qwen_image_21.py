@@ -34,7 +34,7 @@ def test_a_group_is_prefilled_once_and_its_rows_share_each_call(local):
     def note(_, __, arguments):
         calls.append((arguments["kv_cache_mode"], len(arguments["hidden_states"])))
 
-    with local.engine.family.denoiser.register_forward_pre_hook(note, with_kwargs=True):
+    with local.family.denoiser.register_forward_pre_hook(note, with_kwargs=True):
         local.rollout(PROMPTS[0], n=4, seed=0, images=False, **options(KIND))
     assert calls == [("extract", 1)] * 2 + [("cached", 4)] * 2 * STEPS  # the prompt, and the negative one
 

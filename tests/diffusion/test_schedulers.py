@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rlserve.diffusion.samplers import Schedule
-from rlserve.engine.runner import check_scheduler
+from rlserve.engine.executor import check_scheduler
 from rlserve.errors import ConfigError, InvalidRequestError
 from tests import toys
 from tests.diffusion.zoo import DDIM, FLOW, Zoo, levels, options
@@ -96,9 +96,9 @@ def swap(tmp_path_factory):
             pipe.scheduler = getattr(diffusers, f"{name}Scheduler").from_config(config | changes)
         except ImportError:
             pytest.skip("this scheduler needs scipy or torchsde")
-        local.engine.family.pipeline.scheduler = copy.deepcopy(pipe.scheduler)
-        local.engine.profile = local.engine.family.profile()
-        local.engine._runner.schedule.cache_clear()
+        local.family.pipeline.scheduler = copy.deepcopy(pipe.scheduler)
+        local.engine.profile = local.family.profile()
+        local.engine.executor._schedule.cache_clear()
         return local, pipe
 
     yield swap
@@ -124,7 +124,7 @@ def test_images_are_the_pipelines_and_rollouts_keep_its_timesteps(swap, kind, na
     except (TypeError, ValueError, AssertionError):
         if kind in FLOW:  # the pipeline can't set this scheduler's timesteps
             with pytest.raises(ConfigError, match=f"can't run with this model's {name}"):
-                check_scheduler(local.engine.family, local.engine.profile)
+                check_scheduler(local.family, local.engine.profile)
             return
         assert kind == "unet"  # its pipeline passes a generator, whether or not the scheduler takes one
         expected = None
@@ -139,12 +139,12 @@ def test_images_are_the_pipelines_and_rollouts_keep_its_timesteps(swap, kind, na
         with pytest.raises(InvalidRequestError, match=refusal):
             local.rollout("a cat", **case)
         return
-    seen, predict = [], local.engine.family.predict
-    local.engine.family.predict = lambda model, x, t, *rest: seen.append(t.item()) or predict(model, x, t, *rest)
+    seen, predict = [], local.family.predict
+    local.family.predict = lambda model, x, t, *rest: seen.append(t.item()) or predict(model, x, t, *rest)
     try:
         batch = local.rollout("a cat", **case)
     finally:
-        del local.engine.family.predict
+        del local.family.predict
     own = pipe.scheduler.timesteps.tolist()
     assert seen[:-1] == batch.timesteps[0].tolist()
     if len(own) == STEPS:

@@ -4,14 +4,16 @@ import copy
 from dataclasses import dataclass, replace
 
 import pytest
+import torch
 from peft import LoraConfig
 
 from rlserve.cli import main
+from rlserve.diffusion.families import common
 from rlserve.diffusion.families.sd3 import SD3
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.settings import ImageOptions, RolloutOptions, Sampling, Settings, option
-from rlserve.engine import base
+from rlserve.engine import executor
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.runtime import Scaled
 from rlserve.serving.http.image_body import ImageBody
@@ -35,7 +37,7 @@ def test_a_new_setting_splits_batches_unless_it_is_marked(sd3, monkeypatch, mark
     class NewSettings(NewSampling, Settings):
         pass
 
-    monkeypatch.setattr(base, "Settings", NewSettings)
+    monkeypatch.setattr(executor, "Settings", NewSettings)
     with Local(sd3) as local:
         sizes, plan = watch(local), plan_of(local)
         with local.together():
@@ -54,7 +56,7 @@ def test_every_declared_setting_reaches_every_way_in(capsys):
     flags = capsys.readouterr().out
     for name in ImageOptions.model_fields.keys() - {"height", "width"}:  # those are one size
         assert f"--{name.replace('_', '-')} " in flags
-        value = "keep" if name == "input_size" else 7
+        value = {"input_size": "keep", "vae_use_tiling": False}.get(name, 7)  # only a video's VAE runs in tiles
         body = ImageBody(prompt="a", **{"num_inference_steps" if name == "steps" else name: value})
         assert getattr(body.request(), name) == value
 
@@ -73,12 +75,26 @@ def test_each_step_runs_on_the_denoiser_that_the_family_names(sd3):
             return "early" if timestep > 800 else "late"
 
     with Local(sd3) as local:
-        local.engine.family.__class__ = TwoDenoisers
+        local.family.__class__ = TwoDenoisers
         with local.together():  # at their second step, these are on opposite sides
             futures = {steps: local.engine.submit(plan_of(local, steps=steps)) for steps in (3, 8)}
         for steps, future in futures.items():
             assert difference(future.result(60).pil()[0], reference.image("a", 1, steps)) <= 1
             assert difference(future.result().pil()[0], Reference().image("a", 1, steps)) > 10
+
+
+def test_a_family_with_its_own_predict_gets_the_default_guidance():
+    calls, latents, timesteps = [], torch.ones(1, 1), torch.ones(1)
+    settings = Settings("Own", height=8, width=8, steps=1, guidance_scale=3.0)
+
+    def forward(x, t, rows):
+        calls.append([row["prompt_embeds"].item() for row in rows])
+        return x * t[:, None] * common.stack(rows, "prompt_embeds", x)
+
+    plain = {"prompt_embeds": torch.tensor([5.0])}
+    guided = plain | {"negative_prompt_embeds": torch.tensor([2.0])}
+    assert [common.guided(forward, latents, timesteps, [row], settings).item() for row in (plain, guided)] == [5, 11]
+    assert calls == [[5], [2, 5]]
 
 
 def test_a_stack_gives_what_peft_does_with_both_adapters_active(sd3):

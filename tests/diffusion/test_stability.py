@@ -14,9 +14,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rlserve.diffusion.families import family_class
-from rlserve.diffusion.samplers import SAMPLERS, Schedule
+from rlserve.diffusion.samplers import MAX_LATENT_STD, SAMPLERS, Schedule, check_windows
 from rlserve.diffusion.settings import Settings
-from rlserve.engine.stability import MAX_LATENT_STD, check_windows
 from rlserve.errors import InvalidRequestError
 from tests import toys
 from tests.diffusion.zoo import FLOW, options

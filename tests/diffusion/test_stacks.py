@@ -99,11 +99,11 @@ def test_full_weights_on_other_kinds_of_model(kind, offload, device, tmp_path):
     names = [name for name in ("unet", "transformer", "transformer_2") if name in tuned.components]
     both = torch.nn.ModuleDict({name: tune(getattr(tuned, name), seed) for seed, name in enumerate(names)})
     with Local(folder, device, dtype="float32", offload=offload) as local:
-        version = full(both, table=local.engine.manager.table)
+        version = full(both, table=local.manager.table)
         with local.together():
             futures = [submit(local, ImageRequest, "a", stack, seed=5, **chosen) for stack in ([version], [])]
         batches = [future.result(120) for future in futures]
-        assert local.engine.manager.replacer.originals.copied_bytes == 0
+        assert local.manager.replacer.originals.copied_bytes == 0
     for pipe, batch in zip((tuned, base), batches, strict=True):
         assert zoo.levels(batch.pixels, zoo.reference(pipe, ["a"], 5, kind=kind, **chosen)) <= 1
         assert min(batch.timings.values()) > 0

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from rlserve.diffusion.loading import packages
 from rlserve.diffusion.loading.identity import base_checksum
 from rlserve.diffusion.loading.memory import weigh
 from rlserve.diffusion.models import check_packages, inspect_model, load_denoiser, load_denoisers
@@ -39,7 +38,7 @@ def test_the_estimate_counts_both_and_the_float32_vae(wan):
 
 
 def test_a_familys_missing_package_stops_only_a_replica(wan, monkeypatch):
-    monkeypatch.setattr(packages, "find_spec", lambda _: None)
+    monkeypatch.setattr("rlserve.diffusion.loading.checkpoint.find_spec", lambda _: None)
     with pytest.raises(ConfigError, match=r"WanPipeline\) needs ftfy.*pip install 'rlserve\[video\]'"):
         check_packages(wan)
     assert inspect_model(wan)[0].prompt_bytes >= 512 * 32 * 4

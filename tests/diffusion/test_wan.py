@@ -98,7 +98,7 @@ def test_a_model_that_was_cast_whole_is_told_from_one_with_its_float32_layers(zo
     local = zoo.engine(A14B, dtype="bfloat16", deterministic=True)
     local.engine.sleep()
     local.engine.wake()
-    for denoiser in local.engine.family.denoisers.values():
+    for denoiser in local.family.denoisers.values():
         assert denoiser.dtype == torch.bfloat16
         assert denoiser.condition_embedder.time_embedder.linear_1.weight.dtype == torch.float32
     model = adapt_denoisers(load_denoisers(str(zoo.folder(A14B)), torch.bfloat16))
@@ -190,7 +190,7 @@ def test_large_frames_are_tiled_only_when_asked(zoo, kind):
 def test_an_image_can_be_encoded_in_the_middle_of_a_decode(zoo):
     local, case = zoo.engine(FIVE_B), options(FIVE_B, guided=False, frames=9)
     expected = local.images(PROMPTS[:1], seed=0, **case)
-    vae, between_frames, encoded = local.engine.family.pipeline.vae, threading.Event(), threading.Event()
+    vae, between_frames, encoded = local.family.pipeline.vae, threading.Event(), threading.Event()
 
     def pause(*_):
         between_frames.set()
@@ -200,6 +200,6 @@ def test_an_image_can_be_encoded_in_the_middle_of_a_decode(zoo):
         first = thread.submit(local.images, PROMPTS[:1], seed=0, **case)
         assert between_frames.wait(60)
         # The denoiser's first call comes after all of the encoding.
-        with local.engine.family.denoiser.register_forward_pre_hook(lambda *_: encoded.set()):
+        with local.family.denoiser.register_forward_pre_hook(lambda *_: encoded.set()):
             second = local.submit(RolloutRequest, PROMPTS[:1], **case | {"input_images": [[picture(7)]]})
             assert torch.equal(first.result(60), expected) and len(second.result(60)) == 1

@@ -24,15 +24,15 @@ _UNIPC = "diffusers.schedulers.scheduling_unipc_multistep"
 _QWEN = "diffusers.models.transformers.transformer_qwenimage"
 # The functions in which the engine's step may make the host wait, by module and name.
 MAY_WAIT = {
-    ("rlserve.engine.runner", "start"): "once for each prompt",
-    ("rlserve.engine.base", "_load_weights"): "once for each change of full weights",
-    ("rlserve.engine.compiled.values", "is_finite"): "the proof of a graph",
-    ("rlserve.engine.compiled.values", "same_bits"): "the proof of a graph",
-    ("rlserve.engine.compiled.capture", "record"): "a capture",
+    ("rlserve.engine.executor", "start"): "once for each prompt",
+    ("rlserve.engine.executor", "load_weights"): "once for each change of full weights",
+    ("rlserve.engine.compiled.graphs", "is_finite"): "the proof of a graph",
+    ("rlserve.engine.compiled.graphs", "same_bits"): "the proof of a graph",
+    ("rlserve.engine.compiled.graphs", "record"): "a capture",
     ("rlserve.diffusion.loading.offload", "pre_forward"): "`offload: idle_denoiser` moves weights",
     ("diffusers.hooks.group_offloading", "onload_"): "`offload: blocks` moves weights",
     ("diffusers.hooks.group_offloading", "offload_"): "`offload: blocks` moves weights",
-    ("rlserve.diffusion.families.qwen_prefix", "forward"): "Qwen-Image 2.1's denoiser waits in every pass",
+    ("rlserve.diffusion.families.qwen_image_21", "_forward"): "Qwen-Image 2.1's denoiser waits in every pass",
 }
 # And the libraries' functions that wait themselves. What they call may not, since that includes the adapters' hooks.
 LIBRARY_WAITS = {
@@ -43,7 +43,7 @@ LIBRARY_WAITS = {
     (_QWEN, "_get_device_freqs"): "rotary tables, once after a wake",
     ("diffusers.models.transformers.transformer_z_image", "__call__"): "rotary tables, once after a wake",
 }
-_STEP = "rlserve.engine.stepping", "_step"
+_STEP = "rlserve.engine.loop", "_step"
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rlserve.engine.compiled import graphs
-from rlserve.engine.compiled.capture import CapturedCall, CudaRecorder, UncapturableError
+from rlserve.engine.compiled.graphs import CapturedCall, CudaRecorder, UncapturableError
 from rlserve.errors import SampleError, TooLargeError, UnavailableError
 from tests import toys
 from tests.diffusion.test_compiled import assert_no_gap
@@ -41,7 +41,7 @@ def test_a_graph_outlives_one_whose_adapter_slot_was_dropped(small):
     with Local(small, "cuda", deterministic=True) as local:
         first = {scale: replays(local, lora=model, scale=scale)[1] for scale in (0.6, 0.7, 0.8, 1.0, 0.9)}
         count, again = replays(local, lora=model, scale=1.0)
-        assert len(local.engine._passes._graphs._graphs) == 4 and count == 4
+        assert len(local.engine.executor._passes._graphs._graphs) == 4 and count == 4
         assert torch.equal(again.means, first[1.0].means)
         assert_no_gap(model, again)
 
@@ -64,7 +64,7 @@ def outliers(x: torch.Tensor) -> torch.Tensor:
 def test_a_pass_that_waits_inside_a_librarys_operation_is_never_captured(gpu, small):
     model = trainer(small)
     with Local(small, "cuda", deterministic=True) as local:
-        local.engine.family.denoiser.proj_out.register_forward_hook(lambda *call: outliers(call[2]))
+        local.family.denoiser.proj_out.register_forward_hook(lambda *call: outliers(call[2]))
         for width in (16, 24):
             count, batch = replays(local, lora=model, width=width)
             assert_no_gap(model, batch)
@@ -95,7 +95,7 @@ def test_after_a_capture_fails_no_other_is_tried_and_its_pool_is_freed(gpu, smal
     with Local(small, "cuda", deterministic=True) as local:
         assert replays(local, lora=model)[0] == 1
         # No check beforehand sees a library that waits through CUDA's own interface.
-        layer = local.engine.family.denoiser.proj_out
+        layer = local.family.denoiser.proj_out
         with layer.register_forward_hook(lambda *_: torch.cuda.synchronize()):
             for width in (24, 32):
                 assert_no_gap(model, replays(local, lora=model, width=width)[1])
@@ -108,7 +108,7 @@ def test_after_a_capture_fails_no_other_is_tried_and_its_pool_is_freed(gpu, smal
 
 
 def last_layer(local, part):
-    family = local.engine.family
+    family = local.family
     return family.denoiser.proj_out if part == "denoiser" else family.pipeline.vae.decoder.conv_out
 
 

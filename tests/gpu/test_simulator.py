@@ -7,7 +7,7 @@ import pytest
 import torch
 from accelerate import PartialState
 
-from rlserve.engine import decoder, rows, runner
+from rlserve.engine import decoder, executor, jobs
 from rlserve.errors import SampleError
 from rlserve.lora import staging
 from tests.diffusion.zoo import options
@@ -118,7 +118,7 @@ def test_a_graph_repeats_kernels_on_memory_that_it_does_not_own(gpu):
 
 
 def _keeps_noise_on_the_host(patch):
-    patch.setattr(rows, "upload", lambda tensor, device: tensor)
+    patch.setattr(jobs, "upload", lambda tensor, device: tensor)
 
 
 def _decodes_without_waiting(patch):
@@ -131,11 +131,11 @@ def _uses_an_adapter_without_waiting(patch):
 
 
 def _uploads_timesteps_from_pageable_memory(patch):
-    patch.setattr(runner, "upload", torch.Tensor.to)
+    patch.setattr(executor, "upload", torch.Tensor.to)
 
 
 def _keeps_prompts_during_sleep(patch):
-    patch.setattr(runner.ModelRunner, "clear_caches", lambda self: None)
+    patch.setattr(executor.FamilyExecutor, "_clear_caches", lambda self: None)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ BUILT_IN = {
     "DDPMPipeline": "unconditional:Unconditional",
     "Flux2KleinPipeline": "flux2:Flux2Klein",
     "Flux2Pipeline": "flux2:Flux2",
-    "FluxKontextPipeline": "flux_kontext:FluxKontext",
+    "FluxKontextPipeline": "flux:FluxKontext",
     "FluxPipeline": "flux:Flux",
     "QwenImage21Pipeline": "qwen_image_21:QwenImage21",
     "QwenImageEditPipeline": "qwen_edit:QwenEdit",
@@ -22,7 +22,7 @@ BUILT_IN = {
     "QwenImagePipeline": "qwen_image:QwenImage",
     "StableDiffusion3Pipeline": "sd3:SD3",
     "StableDiffusionPipeline": "sd:SD",
-    "StableDiffusionXLPipeline": "sdxl:SDXL",
+    "StableDiffusionXLPipeline": "sd:SDXL",
     "WanImageToVideoPipeline": "wan:Wan",
     "WanPipeline": "wan:Wan",
     "ZImagePipeline": "z_image:ZImage",
@@ -31,7 +31,7 @@ BUILT_IN = {
 
 @cache
 def registry() -> dict[str, EntryPoint]:
-    """By the pipeline's class name. Another package's entry replaces a built-in one."""
+    """The families, by the pipeline's class name. Another package's entry replaces a built-in one."""
     built_in = {key: EntryPoint(key, f"{__name__}.{target}", GROUP) for key, target in BUILT_IN.items()}
     return built_in | {entry.name: entry for entry in entry_points(group=GROUP)}
 

@@ -2,8 +2,8 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, ClassVar, Literal
 
 import torch
 from PIL.Image import Image
@@ -14,14 +14,12 @@ from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 
 # One prompt's tensors, without a batch dimension or padding that its pipeline wouldn't give it alone.
 Conditioning = dict[str, Tensor]
+Rows = Sequence[Conditioning]  # one for each row of a forward pass, all with the same keys
+Forward = Callable[[Rows], Tensor]  # one call of the denoiser, on latents that are fixed already
 Encode = Callable[[Prompt], Conditioning]  # `Family.encode` behind the engine's cache
 # The start of the keys of what comes from input images. In one call of `predict`, all rows have the same shapes there.
 FROM_IMAGES = "image_"
 ONLY_DENOISER = "denoiser"
-
-
-def as_negative(conditioning: Conditioning) -> Conditioning:
-    return {f"negative_{key}": value for key, value in conditioning.items()}
 
 
 class Family(ABC):
@@ -30,7 +28,9 @@ class Family(ABC):
     mixes_adapters: ClassVar[bool] = True
     # The `guidance_scale` past which `condition` adds the negative prompt. None if that scale is an input of the model.
     guided_above: ClassVar[float | None] = 1.0
-    # Only for a pipeline class that diffusers doesn't export.
+    # How guidance runs the denoiser: once on a doubled batch, with one of the two halves first, or once for each half.
+    guidance_layout: ClassVar[Literal["negative_first", "positive_first", "two_passes"]] = "negative_first"
+    # The pipeline's class, if diffusers doesn't export it.
     pipeline_class: ClassVar[Any] = None
     # Packages that it needs beyond rlserve's own, each with the extra that installs it. A replica checks at start-up.
     needs: ClassVar[Mapping[str, str]] = {}
@@ -70,7 +70,7 @@ class Family(ABC):
         return exceeds(self.pipeline, prompt, sampling.max_sequence_length)
 
     def condition(self, prompt: Prompt, negative: Prompt | None, settings: Settings, encode: Encode) -> Conditioning:
-        """All that `predict` needs for one prompt."""
+        """All that `predict` needs for one prompt. Guidance is on if the result has `negative_prompt_embeds`."""
         conditioning = dict(encode(prompt))
         if self.guided_above is not None and (settings.guidance_scale or 0) > self.guided_above:
             conditioning |= as_negative(encode("" if negative is None else negative))
@@ -114,20 +114,65 @@ class Family(ABC):
     def scheduler(self, settings: Settings) -> Any:
         """A new copy of the model's own scheduler, with its timesteps set on the CPU as the pipeline sets them."""
 
-    @staticmethod
-    @abstractmethod
-    def predict(
-        model: Any, latents: Tensor, timesteps: Tensor, conditioning: Sequence[Conditioning], settings: Settings
-    ) -> Tensor:
+    @classmethod
+    def predict(cls, model: Any, latents: Tensor, timesteps: Tensor, conditioning: Rows, settings: Settings) -> Tensor:
         """The guided prediction that the pipeline hands its scheduler, for [B, ...] latents and [B] timesteps.
 
-        The trainer calls this too, with gradients, so it does nothing with `model` but call it. The latents may
-        be fp32 when the model is `settings.dtype`. There is one conditioning for each row, all with the same keys.
+        The engine and the trainer both call this, and the latents may be fp32 when the model is `settings.dtype`.
+        A family gives `make_forward`, or overrides this if its guidance is of another kind.
         """
+        x, t = latents.to(getattr(torch, settings.dtype)), timesteps.to(latents.device)
+        if "negative_prompt_embeds" not in conditioning[0]:
+            return cls.make_forward(model, x, t, conditioning, settings)(conditioning)
+
+        def doubled(rows: Rows) -> Sequence[Tensor]:
+            return cls.make_forward(model, torch.cat([x, x]), t.repeat(2), rows, settings)(rows).chunk(2)
+
+        if cls.guidance_layout == "negative_first":
+            negative, positive = doubled([*negatives(conditioning), *conditioning])
+        elif cls.guidance_layout == "positive_first":
+            positive, negative = doubled([*conditioning, *negatives(conditioning)])
+        else:
+            forward = cls.make_forward(model, x, t, conditioning, settings)
+            positive, negative = forward(conditioning), forward(negatives(conditioning))
+        return cls.combine(positive, negative, t, settings)
+
+    @staticmethod
+    def make_forward(model: Any, x: Tensor, timesteps: Tensor, conditioning: Rows, settings: Settings) -> Forward:
+        """A function that runs the denoiser on the latents `x`, given the rows' prompts or their negative ones.
+
+        What both passes of guidance share is computed once, outside that function. The trainer runs it too, with
+        gradients, so it does nothing with `model` but call it.
+        """
+        raise NotImplementedError("a family needs either make_forward or predict")
+
+    @staticmethod
+    def combine(positive: Tensor, negative: Tensor, timesteps: Tensor, settings: Settings) -> Tensor:
+        """The guided prediction, from those for the prompt and for the negative prompt."""
+        assert settings.guidance_scale is not None
+        return negative + settings.guidance_scale * (positive - negative)
 
     @abstractmethod
     def decode(self, latents: Tensor, settings: Settings) -> Tensor:
         """uint8 [B, 3, H, W], or [B, T, 3, H, W] for videos. Runs on a thread of its own, beside `predict`."""
+
+
+def as_negative(conditioning: Conditioning) -> Conditioning:
+    return {f"negative_{key}": value for key, value in conditioning.items()}
+
+
+def negatives(rows: Rows) -> list[Conditioning]:
+    """Each row with its negative tensors in place of the positive ones, where it has them."""
+    return [{key: row.get(f"negative_{key}", value) for key, value in row.items()} for row in rows]
+
+
+def conditioning_shapes(conditioning: Conditioning, prefix: str = "") -> Hashable:
+    """Equal for samples that can share a forward pass without padding, judging by the keys that start with `prefix`.
+
+    Padding is masked, but attention then sums in another order, or takes another kernel. In bf16 a sample's log-prob
+    would depend on the longest prompt beside it, by more than a usual clip range.
+    """
+    return tuple((key, value.shape) for key, value in sorted(conditioning.items()) if key.startswith(prefix))
 
 
 def autocast(device: torch.device, settings: Settings) -> contextlib.AbstractContextManager[Any]:

@@ -4,13 +4,14 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from rlserve.diffusion.families.base import Conditioning
+from rlserve.diffusion.families.base import Family, Forward, Rows
 from rlserve.diffusion.settings import Settings
 from rlserve.errors import InvalidRequestError, SampleError
 
@@ -43,7 +44,7 @@ def max_steps(scheduler: Any) -> int:
 
 
 def shift_default(scheduler: Any) -> dict[str, float]:
-    """A scheduler that shifts by resolution ignores its `shift`."""
+    """The default `flow_shift`. There is none for a scheduler that shifts by resolution, which ignores its `shift`."""
     has_shift = "shift" in inspect.signature(type(scheduler)).parameters
     fixed = has_shift and not scheduler.config.get("use_dynamic_shifting")
     return {"flow_shift": float(scheduler.config.shift)} if fixed else {}
@@ -60,7 +61,7 @@ def flow_scheduler(scheduler: Any, settings: Settings) -> Any:
 
 
 def from_first_step(scheduler: Any) -> Any:
-    """As some pipelines do. Left to itself, a scheduler whose first two timesteps are equal starts at the second."""
+    """Sets the first step, as some pipelines do. Otherwise, of two equal first timesteps, the second would be it."""
     if hasattr(scheduler, "set_begin_index"):
         scheduler.set_begin_index(0)
     return scheduler
@@ -109,41 +110,25 @@ def as_input(tensor: Tensor, settings: Settings) -> Tensor:
     return tensor.to(getattr(torch, settings.dtype))
 
 
-def stack(rows: Sequence[Conditioning], key: str, like: Tensor) -> Tensor:
+def stack(rows: Rows, key: str, like: Tensor) -> Tensor:
     return torch.stack([row[key] for row in rows]).to(like)
 
 
-def negatives(rows: Sequence[Conditioning]) -> list[Conditioning]:
-    """Each row with its negative tensors in place of the positive ones, where it has them."""
-    return [{key: row.get(f"negative_{key}", value) for key, value in row.items()} for row in rows]
-
-
 def guided(
-    forward: Callable[[Tensor, Tensor, Sequence[Conditioning]], Tensor],
+    forward: Callable[[Tensor, Tensor, Rows], Tensor],
     latents: Tensor,
     timesteps: Tensor,
-    rows: Sequence[Conditioning],
+    rows: Rows,
     settings: Settings,
 ) -> Tensor:
-    """Classifier-free guidance in one pass over [negative; positive]."""
-    latents, timesteps = as_input(latents, settings), timesteps.to(latents.device)
-    if "negative_prompt_embeds" not in rows[0]:
-        return forward(latents, timesteps, rows)
-    assert settings.guidance_scale is not None
-    negative, positive = forward(torch.cat([latents] * 2), timesteps.repeat(2), [*negatives(rows), *rows]).chunk(2)
-    return negative + settings.guidance_scale * (positive - negative)
+    """The default guidance, for a family that overrides `predict`. `forward` takes latents, timesteps and rows."""
+    return _CallsForward.predict(forward, latents, timesteps, rows, settings)
 
 
-def true_guided(
-    forward: Callable[[Sequence[Conditioning]], Tensor], rows: Sequence[Conditioning], settings: Settings
-) -> tuple[Tensor, Tensor]:
-    """The guided and the unguided prediction. Guidance takes a second pass, on the negative prompt."""
-    positive = forward(rows)
-    if "negative_prompt_embeds" not in rows[0]:
-        return positive, positive
-    assert settings.true_cfg_scale is not None
-    negative = forward(negatives(rows))
-    return negative + settings.true_cfg_scale * (positive - negative), positive
+class _CallsForward(Family):
+    @staticmethod
+    def make_forward(model: Any, x: Tensor, timesteps: Tensor, conditioning: Rows, settings: Settings) -> Forward:
+        return partial(model, x, timesteps)
 
 
 def vae_decode(vae: Any, latents: Tensor) -> Tensor:
@@ -153,7 +138,7 @@ def vae_decode(vae: Any, latents: Tensor) -> Tensor:
 
 
 def unnormalised(vae: Any, latents: Tensor) -> Tensor:
-    """[B, C, F, H, W] as a VAE with a mean and a deviation for each channel decodes them."""
+    """Undoes the normalisation of latents [B, C, F, H, W], for a VAE with a mean and a deviation for each channel."""
     latents = latents.to(vae.device, vae.dtype)
     mean = latents.new_tensor(vae.config.latents_mean).view(-1, 1, 1, 1)
     inverse_std = 1.0 / latents.new_tensor(vae.config.latents_std).view(-1, 1, 1, 1)  # rounds as in the pipelines
@@ -171,5 +156,5 @@ def finite(pixels: Tensor) -> Tensor:
 
 
 def to_uint8(pixels: Tensor) -> Tensor:
-    """From -1 to 1, rounding where the pipelines round. Raises SampleError for NaN or infinity."""
+    """Converts pixels from -1 to 1, rounding where the pipelines round. Raises SampleError for NaN or infinity."""
     return ((finite(pixels) * 0.5 + 0.5).clamp(0, 1).float() * 255).round().to(torch.uint8)

@@ -1,20 +1,24 @@
-"""FLUX.1. `guidance_scale` is an input of the distilled model; real guidance is `true_cfg_scale`."""
+"""FLUX.1 and Kontext. `guidance_scale` is an input of the distilled model; real guidance is `true_cfg_scale`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from rlserve.diffusion.families import common, image_tokens
-from rlserve.diffusion.families.base import Conditioning, Encode, Family, as_negative
+from rlserve.diffusion.families.base import Conditioning, Encode, Family, Forward, Rows, as_negative
 from rlserve.diffusion.families.image_tokens import position_ids
 from rlserve.diffusion.families.tokens import with_prompt
-from rlserve.diffusion.settings import Profile, Prompt, Settings
+from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
+from rlserve.errors import InvalidRequestError
 
 
 class Flux(Family):
     guided_above = None
+    guidance_layout = "two_passes"
 
     def profile(self) -> Profile:
         pipe, config = self.pipeline, self.denoiser.config
@@ -52,18 +56,15 @@ class Flux(Family):
         return common.shifted_by_size(self.pipeline.scheduler, settings, sigmas=common.even_sigmas(settings))
 
     @staticmethod
-    def predict(
-        model: Any, latents: Tensor, timesteps: Tensor, conditioning: Sequence[Conditioning], settings: Settings
-    ) -> Tensor:
-        x = common.as_input(latents, settings)  # packed: [B, tokens, channels]
+    def make_forward(model: Any, x: Tensor, timesteps: Tensor, conditioning: Rows, settings: Settings) -> Forward:
         t = timesteps.to(x) / 1000  # rounded to the model's dtype before the division, as in the pipeline
-        tokens, grids = image_tokens.append(x, conditioning, settings)
+        tokens, grids = image_tokens.append(x, conditioning, settings)  # packed as [B, tokens, channels]
         image_ids = torch.cat([position_ids(index, grid, x.device) for index, grid in enumerate(grids)]).to(x)
         guidance = None
         if settings.guidance_scale is not None:
             guidance = x.new_full([len(x)], settings.guidance_scale, dtype=torch.float32)
 
-        def forward(rows: Sequence[Conditioning]) -> Tensor:
+        def forward(rows: Rows) -> Tensor:
             embeds = common.stack(rows, "prompt_embeds", x)
             return model(
                 hidden_states=tokens,
@@ -76,9 +77,65 @@ class Flux(Family):
                 return_dict=False,
             )[0][:, : x.shape[1]]
 
-        return common.true_guided(forward, conditioning, settings)[0]
+        return forward
+
+    @staticmethod
+    def combine(positive: Tensor, negative: Tensor, timesteps: Tensor, settings: Settings) -> Tensor:
+        assert settings.true_cfg_scale is not None
+        return negative + settings.true_cfg_scale * (positive - negative)
 
     def decode(self, latents: Tensor, settings: Settings) -> Tensor:
         pipe = self.pipeline
         latents = pipe._unpack_latents(latents, settings.height, settings.width, pipe.vae_scale_factor)
         return common.to_uint8(common.vae_decode(pipe.vae, latents))
+
+
+class FluxKontext(Flux):
+    """FLUX.1 with one input image, or with none.
+
+    Its pipeline scales the output to `max_area` even when given a size. Here the size asked for is the size made.
+    """
+
+    def profile(self) -> Profile:
+        profile = super().profile()
+        # The pipeline's default output is a square of its `max_area`, whatever the input image.
+        defaults = profile.defaults | {"height": 1024, "width": 1024, "input_size": "auto"}
+        return replace(profile, defaults=defaults, max_input_images=1)
+
+    @staticmethod
+    def size_for(images: Sequence[tuple[int, int]], sampling: Sampling, profile: Profile) -> tuple[int, int]:
+        [(height, width)] = images
+        if sampling.input_size == "keep":
+            image_tokens.check_kept(height, width, profile.size_multiple)
+        elif min(height, width) < profile.size_multiple:  # the pipeline rounds down before it takes the aspect ratio
+            raise InvalidRequestError(
+                f"an input image is {width}x{height}; its sides must be at least {profile.size_multiple}",
+                "input_images",
+            )
+        return sampling.height, sampling.width
+
+    def condition_on_images(
+        self, prompt: Prompt, negative: Prompt | None, images: Sequence[Image], settings: Settings, encode: Encode
+    ) -> Conditioning:
+        pipe, [image] = self.pipeline, images
+        height, width = pipe.image_processor.get_default_height_width(image)
+        if settings.input_size == "auto":
+            height, width = _trained_size(width / height)
+        pixels = pipe.image_processor.preprocess(image, height, width).to(pipe.vae.device, pipe.vae.dtype)
+        latents = pipe._encode_vae_image(pixels, generator=None)
+        return self.condition(prompt, negative, settings, encode) | image_tokens.as_conditioning(latents)
+
+    def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
+        return image_tokens.output_noise(self.pipeline, settings, generator, dtype)
+
+    def scheduler(self, settings: Settings) -> Any:
+        return common.shifted_by_size(self.pipeline.scheduler, settings, sigmas=common.even_sigmas(settings))
+
+
+def _trained_size(ratio: float) -> tuple[int, int]:
+    """The height and width that the model was trained on whose width / height is nearest to `ratio`."""
+    from diffusers.pipelines.flux import pipeline_flux_kontext  # here, since the ingress imports this module
+
+    sizes = pipeline_flux_kontext.PREFERRED_KONTEXT_RESOLUTIONS
+    _, width, height = min((abs(ratio - width / height), width, height) for width, height in sizes)
+    return height, width

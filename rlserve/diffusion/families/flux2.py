@@ -9,7 +9,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from rlserve.diffusion.families import common, image_tokens
-from rlserve.diffusion.families.base import Conditioning, Encode, Family
+from rlserve.diffusion.families.base import Conditioning, Encode, Family, Forward, Rows
 from rlserve.diffusion.families.image_tokens import position_ids
 from rlserve.diffusion.families.tokens import in_chat, with_prompt
 from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
@@ -25,6 +25,7 @@ class Flux2(Family):
     """`guidance_scale` is an input of the model."""
 
     guided_above: ClassVar[float | None] = None
+    guidance_layout = "two_passes"
     needs: ClassVar = {"torchvision": "edit"}  # its tokenizer is a PixtralProcessor
 
     def profile(self) -> Profile:
@@ -97,20 +98,17 @@ class Flux2(Family):
         return common.from_first_step(scheduler)
 
     @staticmethod
-    def predict(
-        model: Any, latents: Tensor, timesteps: Tensor, conditioning: Sequence[Conditioning], settings: Settings
-    ) -> Tensor:
-        assert settings.guidance_scale is not None
-        x = common.as_input(latents, settings)  # packed: [B, tokens, channels]
+    def make_forward(model: Any, x: Tensor, timesteps: Tensor, conditioning: Rows, settings: Settings) -> Forward:
         t = timesteps.to(x) / 1000  # rounded to the model's dtype before the division, as in the pipeline
-        tokens, grids = image_tokens.append(x, conditioning, settings)
+        tokens, grids = image_tokens.append(x, conditioning, settings)  # packed as [B, tokens, channels]
         # The axes are a time, the row, the column and the place in the text.
         image_ids = torch.cat([position_ids(10 * index, (*grid, 1), x.device) for index, grid in enumerate(grids)])
         guidance = None
         if settings.constants["embedded_guidance"]:
+            assert settings.guidance_scale is not None
             guidance = x.new_full([len(x)], settings.guidance_scale, dtype=torch.float32)
 
-        def forward(rows: Sequence[Conditioning]) -> Tensor:
+        def forward(rows: Rows) -> Tensor:
             embeds = common.stack(rows, "prompt_embeds", x)
             return model(
                 hidden_states=tokens,
@@ -122,11 +120,7 @@ class Flux2(Family):
                 return_dict=False,
             )[0][:, : x.shape[1]]
 
-        positive = forward(conditioning)
-        if "negative_prompt_embeds" not in conditioning[0]:
-            return positive
-        negative = forward(common.negatives(conditioning))
-        return negative + settings.guidance_scale * (positive - negative)
+        return forward
 
     def decode(self, latents: Tensor, settings: Settings) -> Tensor:
         pipe, vae = self.pipeline, self.pipeline.vae
@@ -151,7 +145,7 @@ class Flux2Klein(Flux2):
 
 
 def _reference_size(height: int, width: int, sampling: Sampling, patch: int) -> tuple[int, int]:
-    """The size at which the model sees an input image: shrunk to MAX_AREA, then cropped to whole tokens."""
+    """The size at which the model sees an input image: shrunk to MAX_AREA, then cropped to a multiple of `patch`."""
     if min(height, width) < MIN_SIDE or max(height, width) > MAX_ASPECT_RATIO * min(height, width):
         raise InvalidRequestError(
             f"an input image is {width}x{height}; FLUX.2 takes sides of at least {MIN_SIDE}, "

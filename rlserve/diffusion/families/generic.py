@@ -41,7 +41,9 @@ OTHER_OUTPUTS = {"StableDiffusionLDM3DPipeline"}  # they return no `images`
 OPTIONAL = ("guidance_scale", "true_cfg_scale", "max_sequence_length")
 
 
-class WholePipeline:
+class GenericPipeline:
+    """Takes a family's place. It has a profile and makes images, but can't take single steps."""
+
     def __init__(self, pipeline: Any) -> None:
         self.pipeline = pipeline
 
@@ -77,7 +79,7 @@ class WholePipeline:
         )
 
     def generate(self, inputs: Inputs, settings: Settings, generator: torch.Generator) -> Tensor:
-        """uint8 [3, H, W]."""
+        """One image, as uint8 [3, H, W]."""
         name = type(self.pipeline).__name__
         prompt, negative = inputs.prompt, inputs.negative_prompt
         if not isinstance(prompt, str) or not isinstance(negative, str | None):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pixel_unshuffle
 
 from rlserve.diffusion.families import common
-from rlserve.diffusion.families.base import FROM_IMAGES, Conditioning
+from rlserve.diffusion.families.base import FROM_IMAGES, Conditioning, Rows
 from rlserve.diffusion.settings import Settings
 from rlserve.errors import InvalidRequestError
 
@@ -20,7 +20,7 @@ _KEY = f"{FROM_IMAGES}latents_"
 
 
 def as_conditioning(latents: Iterable[Tensor]) -> Conditioning:
-    """From each image's latents [C, H, W]. They stay unpacked, since their shape is what tells the token grid."""
+    """Names each image's latents [C, H, W]. They stay unpacked, since their shape is what tells the token grid."""
     return {f"{_KEY}{index}": each for index, each in enumerate(latents)}
 
 
@@ -28,7 +28,7 @@ def latents_in(conditioning: Conditioning) -> list[Tensor]:
     return [conditioning[f"{_KEY}{index}"] for index in range(sum(key.startswith(_KEY) for key in conditioning))]
 
 
-def append(x: Tensor, rows: Sequence[Conditioning], settings: Settings) -> tuple[Tensor, list[tuple[int, int]]]:
+def append(x: Tensor, rows: Rows, settings: Settings) -> tuple[Tensor, list[tuple[int, int]]]:
     """The packed latents `x` followed by the input images' tokens, and the token grid of each, the output's first."""
     tokens = [x]
     grids = [common.patch_grid(settings)]
@@ -59,7 +59,7 @@ def with_area(height: int, width: int, area: int) -> tuple[int, int]:
 
 
 def check_kept(height: int, width: int, multiple: int) -> None:
-    """Refuses an input image that isn't a whole number of tokens, and so can't keep its size."""
+    """Refuses an input image whose sides aren't multiples of a token's, and which so can't keep its size."""
     if height % multiple or width % multiple:
         nearest = "x".join(str(max(1, round(side / multiple)) * multiple) for side in (width, height))
         raise InvalidRequestError(

@@ -1,6 +1,5 @@
 """Qwen-Image. It has FLUX.1's packed latents and `true_cfg_scale`, with prompts of any length and a video VAE."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from rlserve.diffusion.families import common, image_tokens
-from rlserve.diffusion.families.base import Conditioning
+from rlserve.diffusion.families.base import Conditioning, Forward, Rows
 from rlserve.diffusion.families.flux import Flux
 from rlserve.diffusion.families.tokens import with_prompt
 from rlserve.diffusion.settings import Profile, Prompt, Settings
@@ -43,14 +42,11 @@ class QwenImage(Flux):
         return common.shifted_by_size(self.pipeline.scheduler, settings, sigmas=common.even_sigmas(settings))
 
     @staticmethod
-    def predict(
-        model: Any, latents: Tensor, timesteps: Tensor, conditioning: Sequence[Conditioning], settings: Settings
-    ) -> Tensor:
-        x = common.as_input(latents, settings)  # packed: [B, tokens, channels]
+    def make_forward(model: Any, x: Tensor, timesteps: Tensor, conditioning: Rows, settings: Settings) -> Forward:
         t = timesteps.to(x) / 1000  # rounded to the model's dtype before the division, as in the pipeline
-        tokens, grids = image_tokens.append(x, conditioning, settings)
+        tokens, grids = image_tokens.append(x, conditioning, settings)  # packed as [B, tokens, channels]
 
-        def forward(rows: Sequence[Conditioning]) -> Tensor:
+        def forward(rows: Rows) -> Tensor:
             embeds = [row["prompt_embeds"] for row in rows]
             mask = None  # as for one prompt in the pipeline: even a mask of ones changes the attention kernel
             if len({len(one) for one in embeds}) > 1:
@@ -64,10 +60,13 @@ class QwenImage(Flux):
                 return_dict=False,
             )[0][:, : x.shape[1]]
 
-        guided, plain = common.true_guided(forward, conditioning, settings)
-        if guided is plain:
-            return plain
-        return guided * (plain.norm(dim=-1, keepdim=True) / guided.norm(dim=-1, keepdim=True))
+        return forward
+
+    @staticmethod
+    def combine(positive: Tensor, negative: Tensor, timesteps: Tensor, settings: Settings) -> Tensor:
+        """Each token of the guided prediction is scaled back to the norm that it has without guidance."""
+        guided = Flux.combine(positive, negative, timesteps, settings)
+        return guided * (positive.norm(dim=-1, keepdim=True) / guided.norm(dim=-1, keepdim=True))
 
     def decode(self, latents: Tensor, settings: Settings) -> Tensor:
         pipe, vae = self.pipeline, self.pipeline.vae

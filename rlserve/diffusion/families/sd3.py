@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlserve.diffusion.families import common
-from rlserve.diffusion.families.base import Conditioning, Family
+from rlserve.diffusion.families.base import Conditioning, Family, Forward, Rows
 from rlserve.diffusion.families.tokens import exceeds, with_prompt
 from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 
@@ -54,19 +54,14 @@ class SD3(Family):
         return common.unscaled(scheduler, settings)
 
     @staticmethod
-    def predict(
-        model: Any, latents: Tensor, timesteps: Tensor, conditioning: Sequence[Conditioning], settings: Settings
-    ) -> Tensor:
-        def forward(x: Tensor, t: Tensor, rows: Sequence[Conditioning]) -> Tensor:
-            return model(
-                hidden_states=x,
-                timestep=t,
-                encoder_hidden_states=common.stack(rows, "prompt_embeds", x),
-                pooled_projections=common.stack(rows, "pooled_prompt_embeds", x),
-                return_dict=False,
-            )[0]
-
-        return common.guided(forward, latents, timesteps, conditioning, settings)
+    def make_forward(model: Any, x: Tensor, timesteps: Tensor, conditioning: Rows, settings: Settings) -> Forward:
+        return lambda rows: model(
+            hidden_states=x,
+            timestep=timesteps,
+            encoder_hidden_states=common.stack(rows, "prompt_embeds", x),
+            pooled_projections=common.stack(rows, "pooled_prompt_embeds", x),
+            return_dict=False,
+        )[0]
 
     def decode(self, latents: Tensor, settings: Settings) -> Tensor:
         return common.to_uint8(common.vae_decode(self.pipeline.vae, latents))

@@ -1,14 +1,13 @@
 """A UNet on pixels, with no prompt and no VAE: DDPM and DDIM checkpoints."""
 
 import copy
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlserve.diffusion.families import common
-from rlserve.diffusion.families.base import Conditioning, Family
+from rlserve.diffusion.families.base import Conditioning, Family, Forward, Rows
 from rlserve.diffusion.settings import Profile, Prompt, Settings
 from rlserve.errors import ConfigError
 
@@ -43,10 +42,8 @@ class Unconditional(Family):
         return common.unscaled(scheduler, settings)
 
     @staticmethod
-    def predict(
-        model: Any, latents: Tensor, timesteps: Tensor, conditioning: Sequence[Conditioning], settings: Settings
-    ) -> Tensor:
-        return model(common.as_input(latents, settings), timesteps.to(latents.device), return_dict=False)[0]
+    def make_forward(model: Any, x: Tensor, timesteps: Tensor, conditioning: Rows, settings: Settings) -> Forward:
+        return lambda rows: model(x, timesteps, return_dict=False)[0]
 
     def decode(self, latents: Tensor, settings: Settings) -> Tensor:
         return common.to_uint8(latents.expand(-1, 3, -1, -1))

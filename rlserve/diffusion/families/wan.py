@@ -19,7 +19,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from rlserve.diffusion.families import common
-from rlserve.diffusion.families.base import ONLY_DENOISER, Conditioning, Encode, Family
+from rlserve.diffusion.families.base import ONLY_DENOISER, Conditioning, Encode, Family, Forward, Rows
 from rlserve.diffusion.families.tokens import with_prompt
 from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 from rlserve.errors import ConfigError, InvalidRequestError
@@ -29,6 +29,7 @@ TEXT_BESIDE_CLIP = 512  # the transformer takes this many tokens from the end as
 
 class Wan(Family):
     needs: ClassVar[Mapping[str, str]] = {"ftfy": "video"}  # it cleans prompts, so their tokens depend on it
+    guidance_layout = "two_passes"
     float32_parts: ClassVar[tuple[str, ...]] = ("vae", "image_encoder")  # as diffusers advises
 
     @property
@@ -179,20 +180,34 @@ class Wan(Family):
         return common.unscaled(common.from_first_step(scheduler), settings)
 
     @staticmethod
-    def predict(
-        model: Any, latents: Tensor, timesteps: Tensor, conditioning: Sequence[Conditioning], settings: Settings
-    ) -> Tensor:
-        x = common.as_input(latents, settings)
-        if settings.input_size is None:
-            return guided(model, x, timesteps, conditioning, settings)
-        given = common.stack(conditioning, "image_latents", x)
-        inputs: dict[str, Any] = {}
-        if settings.constants["clip"]:
-            inputs["encoder_hidden_states_image"] = common.stack(conditioning, "image_embeds", x).flatten(0, 1)
-        if not settings.constants["token_timesteps"]:
-            return guided(model, torch.cat([x, given], dim=1), timesteps, conditioning, settings, **inputs)
-        x = torch.cat([given, x], dim=2)
-        return guided(model, x, timesteps, conditioning, settings, clean_frames=1, **inputs)[:, :, 1:].contiguous()
+    def make_forward(model: Any, x: Tensor, timesteps: Tensor, conditioning: Rows, settings: Settings) -> Forward:
+        inputs: dict[str, Any] = {"timestep": timesteps.float(), "return_dict": False}
+        given_frames = int(_first_frame_is_given(settings))
+        if settings.input_size is not None:
+            given = common.stack(conditioning, "image_latents", x)
+            x = torch.cat([given, x], dim=2) if given_frames else torch.cat([x, given], dim=1)  # x is [B, C, F, H, W]
+            if settings.constants["clip"]:
+                inputs["encoder_hidden_states_image"] = common.stack(conditioning, "image_embeds", x).flatten(0, 1)
+        if settings.constants["token_timesteps"]:
+            noisy = torch.ones_like(x[:1, 0, :, ::2, ::2], dtype=torch.float32)
+            noisy[:, :given_frames] = 0
+            inputs["timestep"] = inputs["timestep"][:, None] * noisy.flatten(1)
+
+        def forward(rows: Rows) -> Tensor:
+            output = model(hidden_states=x, encoder_hidden_states=common.stack(rows, "prompt_embeds", x), **inputs)[0]
+            return output[:, :, 1:].contiguous() if given_frames else output
+
+        return forward
+
+    @staticmethod
+    def combine(positive: Tensor, negative: Tensor, timesteps: Tensor, settings: Settings) -> Tensor:
+        """Each row is guided at the scale of the denoiser that its timestep belongs to."""
+        assert settings.guidance_scale is not None
+        timesteps = timesteps.float()
+        scale = torch.full_like(timesteps, settings.guidance_scale)
+        if settings.guidance_scale_2 is not None:
+            scale = scale.masked_fill(timesteps < settings.constants["boundary"], settings.guidance_scale_2)
+        return negative + (scale.view(-1, 1, 1, 1, 1) * (positive - negative)).to(negative.dtype)
 
     @staticmethod
     def complete(latent: Tensor, conditioning: Conditioning, settings: Settings) -> Tensor:
@@ -226,34 +241,3 @@ def _flow_shift(solver: Any) -> dict[str, float]:
 def _is_multistep(scheduler: Any) -> bool:
     """Whether it is UniPC, or another such solver, set up for a flow model."""
     return "flow_shift" in inspect.signature(type(scheduler)).parameters and scheduler.config.use_flow_sigmas
-
-
-def guided(
-    model: Any,
-    x: Tensor,  # [B, C, F, H, W]
-    timesteps: Tensor,
-    rows: Sequence[Conditioning],
-    settings: Settings,
-    clean_frames: int = 0,
-    **inputs: Tensor,
-) -> Tensor:
-    """Classifier-free guidance in two passes. With a timestep for each token, that of the `clean_frames` is 0."""
-    t = timesteps = timesteps.to(x.device, torch.float32)
-    if settings.constants["token_timesteps"]:
-        noisy = torch.ones_like(x[:1, 0, :, ::2, ::2], dtype=torch.float32)
-        noisy[:, :clean_frames] = 0
-        t = timesteps[:, None] * noisy.flatten(1)
-
-    def forward(key: str) -> Tensor:
-        text = common.stack(rows, key, x)
-        return model(hidden_states=x, timestep=t, encoder_hidden_states=text, return_dict=False, **inputs)[0]
-
-    positive = forward("prompt_embeds")
-    if "negative_prompt_embeds" not in rows[0]:
-        return positive
-    negative = forward("negative_prompt_embeds")
-    assert settings.guidance_scale is not None
-    scale = torch.full_like(timesteps, settings.guidance_scale)
-    if settings.guidance_scale_2 is not None:
-        scale = scale.masked_fill(timesteps < settings.constants["boundary"], settings.guidance_scale_2)
-    return negative + (scale.view(-1, 1, 1, 1, 1) * (positive - negative)).to(negative.dtype)

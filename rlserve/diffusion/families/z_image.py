@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlserve.diffusion.families import common
-from rlserve.diffusion.families.base import Conditioning, Family
+from rlserve.diffusion.families.base import Conditioning, Family, Forward, Rows
 from rlserve.diffusion.families.tokens import in_chat, with_prompt
 from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 
@@ -17,6 +17,7 @@ TEXT_MULTIPLE = 32  # the transformer pads a prompt to this
 class ZImage(Family):
     mixes_adapters = False  # its embedders see the tokens of all samples in one flat list
     guided_above = 0.0
+    guidance_layout = "positive_first"
 
     def profile(self) -> Profile:
         pipe, config = self.pipeline, self.denoiser.config
@@ -53,21 +54,19 @@ class ZImage(Family):
         return common.shifted_by_size(self.pipeline.scheduler, settings, sigmas=sigmas)
 
     @staticmethod
-    def predict(
-        model: Any, latents: Tensor, timesteps: Tensor, conditioning: Sequence[Conditioning], settings: Settings
-    ) -> Tensor:
-        x = common.as_input(latents, settings).unsqueeze(2)
-        t = (1000 - timesteps.to(x.device)) / 1000
-        guided = "negative_prompt_embeds" in conditioning[0]
-        if guided:
-            x, t, conditioning = torch.cat([x, x]), t.repeat(2), [*conditioning, *common.negatives(conditioning)]
-        outputs = model(list(x), t, [row["prompt_embeds"].to(x) for row in conditioning], return_dict=False)[0]
-        prediction = torch.stack(outputs).squeeze(2).float()
-        if guided:
-            assert settings.guidance_scale is not None
-            positive, negative = prediction.chunk(2)
-            prediction = positive + settings.guidance_scale * (positive - negative)
-        return -prediction
+    def make_forward(model: Any, x: Tensor, timesteps: Tensor, conditioning: Rows, settings: Settings) -> Forward:
+        videos, t = list(x.unsqueeze(2)), (1000 - timesteps) / 1000  # it takes a list of [C, frames, H, W]
+
+        def forward(rows: Rows) -> Tensor:
+            outputs = model(videos, t, [row["prompt_embeds"].to(x) for row in rows], return_dict=False)[0]
+            return -torch.stack(outputs).squeeze(2).float()
+
+        return forward
+
+    @staticmethod
+    def combine(positive: Tensor, negative: Tensor, timesteps: Tensor, settings: Settings) -> Tensor:
+        assert settings.guidance_scale is not None
+        return positive + settings.guidance_scale * (positive - negative)
 
     def decode(self, latents: Tensor, settings: Settings) -> Tensor:
         return common.to_uint8(common.vae_decode(self.pipeline.vae, latents))

@@ -4,6 +4,8 @@ import importlib
 import inspect
 import json
 import re
+from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,8 @@ from safetensors import safe_open
 from torch import nn
 
 from rlserve.diffusion.families import family_class, registry
-from rlserve.diffusion.families.generic import WholePipeline
+from rlserve.diffusion.families.generic import GenericPipeline
 from rlserve.diffusion.loading.model_files import ModelFiles
-from rlserve.diffusion.loading.packages import require
 from rlserve.diffusion.loading.quantised import QUANTISERS, Quantisation, move, stored_tensors
 from rlserve.errors import ConfigError
 
@@ -59,7 +60,7 @@ class Checkpoint:
     def check_packages(self) -> None:
         """Refuses to go on if the family or a quantised network needs a package that is missing."""
         needs = dict(getattr(self.family, "needs", {})) | self._quantisers(self.networks)
-        require(needs, f"The model {self.model!r} ({self.pipeline_class.__name__})")
+        _require(needs, f"The model {self.model!r} ({self.pipeline_class.__name__})")
 
     def _quantisers(self, names: list[str]) -> dict[str, str]:
         methods = {self.quantisation[name].method for name in names if name in self.quantisation}
@@ -103,7 +104,7 @@ class Checkpoint:
         return self.pipeline_class.from_pretrained(self.folder, use_safetensors=True, **networks, **absent)
 
     def network(self, name: str, dtype: torch.dtype, device: torch.device | str) -> nn.Module:
-        require(self._quantisers([name]), f"The {name} of {self.model!r}")
+        _require(self._quantisers([name]), f"The {name} of {self.model!r}")
         variant, files = self.weights(name)
         network, report = self.part_class(name).from_pretrained(
             self.folder / self._subfolder(name),
@@ -114,7 +115,7 @@ class Checkpoint:
         )
         if missing := sorted(report["missing_keys"]):  # the libraries only warn, and leave those weights random
             raise ConfigError(f"The {name} of {self.model!r} lacks {len(missing)} weights: {missing[:3]}.", "model")
-        unused = {*report["unexpected_keys"], *_left_out_of_index(files)}  # they only warn of these too, if at all
+        unused = {*report["unexpected_keys"], *_left_out_of_index(files)}  # the libraries at most warn of these
         if unused := {key for key in unused if name in self.denoisers or not _OUTPUT_HEAD.match(key)}:
             raise ConfigError(
                 f"The {name} of {self.model!r} stores {len(unused)} tensors that {type(network).__name__} would not "
@@ -189,12 +190,23 @@ def _is_part(entry: Any) -> bool:
 
 
 def _classes(key: Any) -> tuple[Any, Any]:
-    """The family, and the pipeline class."""
+    """The family class and the pipeline class for the `_class_name` of a model_index.json."""
     key = str(key)  # a pipeline that brings its own code has a list here
     family = family_class(key) if key in registry() else None
     pipeline_class = (family and family.pipeline_class) or getattr(diffusers, key, None)
     if pipeline_class is None:
         raise ConfigError(f"diffusers {diffusers.__version__} has no pipeline {key}.", "model")
-    if family is None and not WholePipeline.suits(pipeline_class):
+    if family is None and not GenericPipeline.suits(pipeline_class):
         raise ConfigError(f"{key} is not supported: it has no family, and is not a text-to-image pipeline.", "model")
-    return family or WholePipeline, pipeline_class
+    return family or GenericPipeline, pipeline_class
+
+
+def _require(needs: Mapping[str, str], user: str) -> None:
+    """Refuses with one message for all missing packages. `needs` has the extra that installs each package."""
+    missing = {package: extra for package, extra in needs.items() if find_spec(package) is None}
+    if missing:
+        extras = ",".join(sorted(set(missing.values())))
+        raise ConfigError(
+            f"{user} needs {' and '.join(missing)}, which this environment lacks: pip install 'rlserve[{extras}]'",
+            "model",
+        )

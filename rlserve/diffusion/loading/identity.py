@@ -1,5 +1,10 @@
-"""Telling models apart, though their names and shapes are the same."""
+"""What a replica and its trainer must have in common: the same weights, and kernels that round alike.
 
+Names and shapes can't tell two models apart, so weights are compared by digests and checksums.
+"""
+
+import functools
+import importlib.metadata
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,9 +16,19 @@ import xxhash
 from safetensors import safe_open
 from torch import nn
 
+from rlserve import devices
 from rlserve.diffusion.loading.quantised import stored_tensors, weight_count
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by the bytes in a value
+_LIBRARIES = (
+    "torch",
+    "diffusers",
+    "triton",
+    "nvidia-cutlass-dsl",  # torch 2.13 takes RMSNorm from it, if it and the next one are installed
+    "apache-tvm-ffi",
+    "bitsandbytes",
+    "torchao",
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +62,7 @@ def weights_digest(networks: Mapping[str, Iterable[Path]]) -> str:
 def base_checksum(denoiser: nn.Module | Mapping[str, nn.Module], dtype: str) -> str:
     """`COUNT:SUM`: how many base weights the live denoisers have, and the sum of their bits once cast to `dtype`.
 
-    Layers that Wan keeps in float32 count in float32, so a copy that was cast whole has another sum.
+    Layers that Wan keeps in float32 count in float32, so a copy with every layer cast has another sum.
     A quantised weight counts as its packed values and scales.
     A sum needs no copy off the device, and is the same whatever wraps or renames the layers. Two checksums can be
     compared if their counts are equal. Every rank of an FSDP2 model must call this.
@@ -69,6 +84,11 @@ def base_checksum(denoiser: nn.Module | Mapping[str, nn.Module], dtype: str) -> 
     return f"{count}:{total:x}"
 
 
+def describe_kernels(device: torch.device) -> dict[str, str]:
+    """The device's model and the libraries' versions, as `Batch.kernels` holds them."""
+    return {"device": devices.model_name(device)} | {name: _version(name) for name in _LIBRARIES}
+
+
 def _sum_of_bits(values: torch.Tensor, dtype: torch.dtype) -> int:
     if values.is_floating_point():
         values = values.to(dtype)
@@ -82,3 +102,13 @@ def _float32_layers(model: nn.Module) -> set[str]:
     """
     classes: set[Any] = {cls for module in model.modules() for cls in type(module).__mro__}
     return {name for cls in classes if cls.__name__ == "WanTransformer3DModel" for name in cls._keep_in_fp32_modules}
+
+
+@functools.cache
+def _version(library: str) -> str:
+    if library == "torch":
+        return str(torch.__version__)  # which also names its CUDA build
+    try:
+        return importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"

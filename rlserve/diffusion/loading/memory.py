@@ -20,11 +20,11 @@ from rlserve.weights.keys import TEXT_ENCODERS
 class WeightBytes:
     components: dict[str, int]  # bytes, by the pipeline's name for each
     denoisers: list[str]
-    on_device: dict[str, int]  # the most of each that is there under `offload`
-    quantised: dict[str, bool]  # those that are, and whether their format is known; if not, they count in full
+    on_device: dict[str, int]  # the most bytes of each that are on the device at once, under `offload`
+    quantised: dict[str, bool]  # for each quantised one, whether its format is known; if not, it counts in full
 
     def replica(self, adapter_bytes: int = 0) -> dict[str, int]:
-        """On the device, with one version of an adapter."""
+        """What a replica holds on its device, with one version of an adapter."""
         return self.on_device | ({"adapter": adapter_bytes} if adapter_bytes else {})
 
     def trainer(self, adapter_values: int) -> dict[str, int]:
@@ -91,7 +91,7 @@ def _cast_as_loaded(network: nn.Module, dtype: torch.dtype) -> None:
 
 
 def _stays_float32(network: Any, name: str, dtype: torch.dtype) -> bool:
-    """A model's class names such layers. diffusers never casts them; transformers casts most, except to float16."""
+    """A model's class lists the layers to keep in float32. transformers keeps most of them only under float16."""
     if isinstance(network, diffusers.ModelMixin):
         return any(part in name.split(".") for part in network._keep_in_fp32_modules or ())
     parts = list(network._keep_in_fp32_modules_strict or ())

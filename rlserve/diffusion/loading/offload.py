@@ -12,13 +12,13 @@ import torch
 from diffusers.hooks import HookRegistry, ModelHook, apply_group_offloading
 from torch import nn
 
+from rlserve.devices import HOST
 from rlserve.diffusion.loading.checkpoint import Checkpoint
 from rlserve.diffusion.loading.quantised import move
 from rlserve.errors import ConfigError
 from rlserve.weights.keys import DENOISERS
 
 _ENCODERS = ("text_encoder", "image_encoder")  # how their names start
-_HOST = torch.device("cpu")
 
 
 def check_offload(checkpoint: Checkpoint, offload: Collection[str]) -> None:
@@ -48,7 +48,7 @@ def install_hooks(pipeline: Any, offload: Collection[str], device: torch.device)
         if blocks := offloaded_blocks(name, network, offload):
             # Given the network itself, diffusers would offload all of it, and would find only the lists at its top.
             holder = nn.ModuleDict({"blocks": nn.ModuleList(blocks)})
-            apply_group_offloading(holder, device, _HOST, offload_type="block_level", num_blocks_per_group=1)
+            apply_group_offloading(holder, device, HOST, offload_type="block_level", num_blocks_per_group=1)
     if swaps_denoisers(offload):
         first, second = networks["transformer"], networks["transformer_2"]
         for denoiser, other in ((first, second), (second, first)):
@@ -59,13 +59,13 @@ def place(pipeline: Any, offload: Collection[str], device: torch.device) -> None
     """Moves what isn't offloaded to the device, and the rest to host memory. No dtype changes."""
     networks = _networks(pipeline)
     if swaps_denoisers(offload):
-        move(networks.pop("transformer_2"), _HOST)
+        move(networks.pop("transformer_2"), HOST)
     for name, network in networks.items():
         _move_around(network, set(offloaded_blocks(name, network, offload)), device)
 
 
 def drop_frames(pipeline: Any) -> None:
-    """A video VAE, such as Qwen-Image's, keeps earlier frames' activations on the module if a call of it fails."""
+    """Frees the earlier frames' activations that a video VAE, such as Qwen-Image's, keeps after a failed call."""
     if clear := getattr(getattr(pipeline, "vae", None), "clear_cache", None):
         clear()
 
@@ -81,7 +81,7 @@ def drop_tables(pipeline: Any) -> None:
             continue
         for key in ("freqs", "freqs_cis"):  # Qwen-Image 2.1's and Z-Image's
             if isinstance(tables := getattr(rope, key, None), list):
-                setattr(rope, key, [table.to(_HOST) for table in tables])
+                setattr(rope, key, [table.to(HOST) for table in tables])
         for method in vars(type(rope)).values():  # Qwen-Image's, in an `lru_cache` that diffusers wraps
             if hasattr(method, "__wrapped__") and inspect.isfunction(method):
                 for cache in inspect.getclosurevars(method).nonlocals.values():
@@ -89,7 +89,7 @@ def drop_tables(pipeline: Any) -> None:
 
 
 def swaps_denoisers(offload: Collection[str]) -> bool:
-    """With `blocks`, an idle denoiser has left the device already."""
+    """Whether two denoisers take turns on the device. With `blocks` they needn't, since an idle one has left it."""
     return "idle_denoiser" in offload and "blocks" not in offload
 
 
@@ -117,7 +117,7 @@ class _Swap(ModelHook):
         self._device = device
 
     def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        move(self._other, _HOST)
+        move(self._other, HOST)
         move(module, self._device)
         return args, kwargs
 
@@ -131,7 +131,7 @@ def _in_blocks(name: str, offload: Collection[str]) -> bool:
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost lists, if they hold layers of their own."""
+    """The members of a module's outermost `ModuleList`s, if they hold layers of their own."""
     for child in module.children():
         if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
             if next(child.children(), None) is not None:
@@ -142,7 +142,7 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 def _move_around(module: nn.Module, blocks: set[nn.Module], device: torch.device) -> None:
     if module in blocks:
-        move(module, _HOST)  # a pass that failed may have left it on the device
+        move(module, HOST)  # a pass that failed may have left it on the device
     elif blocks.isdisjoint(module.modules()):
         move(module, device)
     else:

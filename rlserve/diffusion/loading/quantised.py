@@ -21,7 +21,7 @@ class Quantisation:
     @classmethod
     def read(cls, config_file: Path) -> "Quantisation | None":
         config = json.loads(config_file.read_text()).get("quantization_config")
-        return cls(config.get("quant_method", "bitsandbytes"), config) if config else None  # the oldest name none
+        return cls(config.get("quant_method", "bitsandbytes"), config) if config else None  # old ones name no method
 
     def layer_bytes(self, network: Any) -> dict[nn.Linear, int] | None:
         """About how much each quantised layer's weight takes, with its scales. None for an unknown format."""

@@ -1,0 +1,369 @@
+"""The engine's thread: it takes jobs in, denoises their rows step by step, and decides what an error fails.
+
+The scheduler says which rows run next, and the executor runs them. `StepEngine._step` is the denoising loop.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import time
+import traceback
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from rlserve import devices
+from rlserve.config import ServeConfig
+from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.plan import Plan
+from rlserve.engine.decoder import Decoder
+from rlserve.engine.executor import Executor, StepExecutor
+from rlserve.engine.jobs import Job, OnGroup, Row
+from rlserve.engine.scheduler import Scheduler
+from rlserve.errors import RLServeError, SampleError, TooLargeError, UnavailableError
+from rlserve.lora.runtime import Stack
+from rlserve.weights.replacing import OriginalLostError
+
+Result = TypeVar("Result")
+_KEPT_FALLBACKS = 8
+_log = logging.getLogger("ray.serve")  # the dashboard shows its lines for each replica
+
+
+class ThreadedEngine(ABC):
+    """An `Engine`, but for the `_step` that its thread repeats."""
+
+    def __init__(self, executor: Executor, config: ServeConfig) -> None:
+        self.executor = executor
+        self.failure: str | None = None
+        self.fallbacks: tuple[str, ...] = ()  # replaced and never changed, so that any thread may read it
+        executor.on_fallback = self._note_fallback
+        # These parts of `Engine` need neither the thread nor its jobs, so they are the executor's own.
+        self.device, self.dtype, self.profile = executor.device, executor.dtype, executor.profile
+        self.cache, self.counts = executor.cache, executor.counts
+        self.preload, self.usage, self.wake = executor.preload, executor.usage, executor.wake
+
+        self._scheduler = Scheduler(config.model_copy(update={"max_batch_size": executor.max_batch_size}), self.device)
+        self._changed = threading.Condition()
+        self._jobs: dict[Future[Batch], Job] = {}
+        self._arrived: list[Job] = []  # those of the jobs that aren't in the scheduler yet
+        self._ended: list[Future[Batch]] = []
+        self._clock = WorkClock(self.device)
+        self._last_progress = time.monotonic()
+
+    def start(self) -> ThreadedEngine:
+        threading.Thread(target=self._run, name="rlserve-engine", daemon=True).start()
+        return self
+
+    def submit(self, plan: Plan, stack: Stack = (), on_group: OnGroup | None = None) -> Future[Batch]:
+        """Starts a request. Cancelling the future stops it at the next step.
+
+        `on_group` gets each group's images as they finish, on the decoder's thread.
+        """
+        job = self.executor.new_job(plan, stack, on_group)
+        with self._changed, contextlib.ExitStack() as acquired:
+            if self.failure:
+                raise UnavailableError(self.failure)
+            for weights, _ in stack:
+                self.cache.put(weights, acquire=True)
+                acquired.callback(self.cache.release, weights.digest)
+            job.release_weights = acquired.pop_all().close
+            if self.idle:
+                self._note_progress()
+            job.close_timings = self._close_timings
+            self._arrived.append(job)
+            self._jobs[job.future] = job
+            job.future.add_done_callback(self._on_end)
+            self._changed.notify()
+        return job.future
+
+    def batch_size(self, plan: Plan) -> int:
+        return 1
+
+    @property
+    def idle(self) -> bool:
+        with self._changed:
+            return not self._jobs
+
+    def stalled_for(self) -> float:
+        """The seconds since the last progress, while there was work to do."""
+        latest = max(self._last_progress, self.executor.progressed_at)
+        return 0.0 if self.idle else max(0.0, time.monotonic() - latest)
+
+    def sleep(self) -> None:
+        """Frees the accelerator. The caller has let the engine go idle, and submits nothing until `wake`."""
+        self.executor.sleep()
+
+    def close(self, reason: str = "the engine has stopped") -> None:
+        with self._changed:
+            self.failure = self.failure or reason
+            for job in self._jobs.values():
+                job.fail(UnavailableError(self.failure))
+            self._changed.notify()
+
+    def _run(self) -> None:
+        try:
+            with torch.no_grad():
+                while self._wait_for_rows():
+                    self._step()
+        except BaseException as error:
+            self.close(f"the engine failed: {error!r}")
+            raise
+
+    @abstractmethod
+    def _step(self) -> None:
+        """Does the next piece of work on the scheduler's rows."""
+
+    def _wait_for_rows(self) -> bool:
+        """Takes in new jobs and drops those that ended, until there is a row to run. Returns False once closed."""
+        with self._changed:
+            while True:
+                self._update_jobs()
+                if self.failure or self._scheduler:
+                    return not self.failure
+                self._changed.wait()
+
+    def _update_jobs(self) -> None:
+        for job in self._arrived:
+            if not job.future.done():
+                self._scheduler.add(job)
+        self._arrived.clear()
+        while self._ended:
+            job = self._jobs.pop(self._ended.pop())
+            self._scheduler.drop(job)
+            job.release()
+        self.executor.note_busy(bool(self._jobs))
+
+    def _on_end(self, future: Future[Batch]) -> None:
+        with self._changed:
+            self._ended.append(future)
+            self._changed.notify()
+
+    def _load_weights(self, job: Job) -> None:
+        """Swaps in the job's whole tensors, or the base model's, if the denoiser has others. Call it between passes."""
+        if self.executor.holds_weights(job):
+            return
+        if self.failure:
+            raise UnavailableError(self.failure)
+        try:
+            seconds = self.executor.load_weights(job)
+        except OriginalLostError as error:
+            # Only the job fails. A new replica would find the same files, and the next swap repairs this one's weights.
+            raise RLServeError(str(error)) from None
+        except Exception as error:
+            self.close(f"the replica failed to change its weights: {error!r}")
+            raise UnavailableError(str(self.failure)) from error
+        self._scheduler.weights_changed(job.weights_key, seconds)
+        self.counts["weight_changes"] += 1
+        self.counts["weight_change_seconds"] += seconds  # type: ignore[assignment]  # a Counter takes floats too
+
+    @contextlib.contextmanager
+    def _guard(self, job: Job) -> Iterator[None]:
+        """An error fails only this job. A device error ends the engine, since a process doesn't recover from one."""
+        try:
+            yield
+        except Exception as error:
+            self.executor.clean_up()
+            failure = self._failure(job, error)
+            devices.drop_tracebacks(error)
+            job.fail(failure)
+
+    def _failure(self, job: Job, error: Exception) -> RLServeError:
+        if isinstance(error, RLServeError):
+            return error
+        if devices.is_out_of_memory(error):
+            size = f"{job.settings.width}x{job.settings.height}"
+            return TooLargeError(f"the device ran out of memory on a single {size} sample")
+        if not job.future.done():  # logged as text, since a record with the error would keep its frames alive
+            _log.warning("a request failed:\n%s", "".join(traceback.format_exception(error)))
+        if devices.is_device_error(error):
+            self.close(f"the device failed: {error}")
+        failure = SampleError(f"the model failed on this request: {type(error).__name__}: {error}")
+        failure.__cause__ = error
+        return failure
+
+    def _note_fallback(self, reason: str) -> None:
+        if reason not in self.fallbacks:
+            _log.warning(reason)
+            self.fallbacks = (*self.fallbacks, reason)[-_KEPT_FALLBACKS:]
+
+    def _note_progress(self) -> None:
+        self._last_progress = time.monotonic()
+
+    def _count_sample(self) -> None:
+        self.counts["samples"] += 1
+        self._note_progress()
+
+    def _close_timings(self, job: Job) -> None:
+        """Decoding counts from the job's last step: until then it ran beside denoising, and held nothing up."""
+        self._clock.charge("decode", [job], job.denoised_at, self._clock.now(done=True))
+
+
+class StepEngine(ThreadedEngine):
+    """The engine for a model with a family. Requests join and leave between its steps."""
+
+    executor: StepExecutor
+
+    def __init__(self, executor: StepExecutor, config: ServeConfig) -> None:
+        super().__init__(executor, config)
+        self._decoder = Decoder(executor, self._guard, self._count_sample)
+        self._finished: list[Row] = []  # in this step
+        self._too_many_started = 0  # once a start has run out of memory, no row starts until fewer than these are going
+
+    def batch_size(self, plan: Plan) -> int:
+        return self._scheduler.batch_size(plan)
+
+    def sleep(self) -> None:
+        self._decoder.drain()  # it may still be working for requests that were cancelled
+        super().sleep()
+
+    def _run(self) -> None:
+        with contextlib.closing(self._decoder):
+            super()._run()
+
+    def _step(self) -> None:
+        """Picks a batch, predicts and advances it by one step, and hands finished rows to the decoder's thread."""
+        if self._too_many_started and self._scheduler.count_started() < self._too_many_started:
+            self._too_many_started = 0
+        rows = self._scheduler.next_batch(self.executor, self._prepare)
+        if len(rows) <= 1 or not self._denoise_together(rows):
+            for row in rows:  # one by one, so that an error fails only the request that caused it
+                with self._guard(row.job), self._clock.measure("denoise", row.job):
+                    self._advance(row, self._predict([row]))
+        if self._finished:
+            now = self._clock.now()
+            for row in self._finished:
+                row.job.denoised_at = now
+        self._decoder.submit(self._finished)
+        self._finished = []
+
+    def _prepare(self, row: Row) -> bool:
+        """Brings a row up to its next forward pass. Returns False if it has finished, has failed, or must wait."""
+        with self._guard(row.job):
+            if not row.started and not self._start(row):
+                return False
+            row.catch_up()
+            if not row.done:
+                self._load_weights(row.job)  # all rows of a batch have the same whole tensors
+                return True
+            self._finish(row)
+        return False
+
+    def _start(self, row: Row) -> bool:
+        """Returns False if the row must wait for the memory that others hold. A start may encode an entire video."""
+        if self._too_many_started:
+            return False
+        self._load_weights(row.job)
+        try:
+            with self._clock.measure("encode", row.job):
+                self._despite_decode(partial(self.executor.start, row))
+        except torch.OutOfMemoryError:
+            self._too_many_started = self._scheduler.count_started() + len(self._finished)
+            if not self._too_many_started:
+                raise
+            return False
+        self._note_progress()
+        return True
+
+    def _denoise_together(self, rows: list[Row]) -> bool:
+        """Returns False if the rows must be tried one by one."""
+        start = self._clock.now()
+        try:
+            predictions = self._predict(rows)
+        except torch.OutOfMemoryError:
+            self._scheduler.limit(rows[0]).failed(len(rows))  # the rows stay queued, for smaller batches
+            return True
+        except Exception:
+            return False
+        for row, prediction in zip(rows, predictions.split(1), strict=True):
+            with self._guard(row.job):
+                self._advance(row, prediction)
+        self._clock.charge("denoise", [row.job for row in rows], start, self._clock.now())
+        return True
+
+    def _predict(self, rows: list[Row]) -> torch.Tensor:
+        def forward() -> torch.Tensor:
+            with self._decoder.denoising:
+                # A decode that runs short of memory waits for the device, which is an error during a graph's capture.
+                return self.executor.predict(rows, may_capture=lambda: not self._decoder.busy)
+
+        predictions = self._despite_decode(forward)
+        self._scheduler.limit(rows[0]).succeeded(len(rows))
+        self._note_progress()
+        return predictions
+
+    def _despite_decode(self, work: Callable[[], Result]) -> Result:
+        """If `work` runs out of memory beside a decode, waits for the decode to end and tries once more."""
+        if self._decoder.busy:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return work()
+            self._decoder.drain()
+        return work()
+
+    def _advance(self, row: Row, prediction: torch.Tensor) -> None:
+        row.advance(prediction)
+        if row.done:
+            self._finish(row)
+
+    def _finish(self, row: Row) -> None:
+        self._scheduler.remove(row)
+        self._finished.append(row)
+
+
+class _Span(NamedTuple):
+    phase: str
+    parts: list[tuple[dict[str, float], float]]  # each job's timings, and its fraction of the rows
+    start: Any
+    end: Any
+
+
+class WorkClock:
+    """Adds the device's time to jobs' timings.
+
+    The host runs ahead of an accelerator. There a moment is an event, which is read only once it has happened.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._has_events = devices.has_streams(device)
+        self._lock = threading.Lock()
+        self._pending: list[_Span] = []
+
+    def now(self, done: bool = False) -> Any:
+        """The moment at which the work that this thread has issued ends. `done` says that it has ended already."""
+        if not self._has_events:
+            return time.perf_counter()
+        event = devices.record_event(self._device, timed=True)
+        if done:
+            event.synchronize()  # so that it can be read at once
+        return event
+
+    def charge(self, phase: str, jobs: Sequence[Job], start: Any, end: Any) -> None:
+        """`jobs` has each job once for each of its rows. Any thread may call it."""
+        parts = [(job.timings, rows / len(jobs)) for job, rows in Counter(jobs).items()]
+        with self._lock:
+            self._pending.append(_Span(phase, parts, start, end))
+            self._pending = [span for span in self._pending if not self._settle(span)]
+
+    @contextlib.contextmanager
+    def measure(self, phase: str, job: Job) -> Iterator[None]:
+        start = self.now()
+        yield
+        self.charge(phase, [job], start, self.now())
+
+    def _settle(self, span: _Span) -> bool:
+        """Returns False if the work hasn't ended yet."""
+        if self._has_events and not (span.start.query() and span.end.query()):
+            return False
+        seconds = span.start.elapsed_time(span.end) / 1000 if self._has_events else span.end - span.start
+        for timings, part in span.parts:
+            timings[span.phase] += seconds
+            if span.phase != "decode":  # that phase includes waiting for the decoder
+                timings["own"] += seconds * part
+        return True
