@@ -14,9 +14,8 @@ from cachetools import LRUCache
 from rlserve import devices
 from rlserve.config import ServeConfig
 from rlserve.diffusion.plan import Plan
-from rlserve.engine.jobs import Job
-from rlserve.engine.rows import ImageRow, RolloutRow, Row
-from rlserve.engine.runner import ModelRunner
+from rlserve.engine.executor import StepExecutor
+from rlserve.engine.jobs import ImageRow, Job, RolloutRow, Row
 from rlserve.weights.replacing import WeightsKey
 
 # MERGED: Which rows run next, and how many at once.
@@ -250,7 +249,7 @@ class Scheduler:
         turn.end()
         return row
 
-    def next_batch(self, runner: ModelRunner, prepare: Callable[[Row], bool]) -> list[Row]:
+    def next_batch(self, runner: StepExecutor, prepare: Callable[[Row], bool]) -> list[Row]:
         """The next rows that can share a forward pass. Of rows that share a latent, only one is run."""
         turn = self._turn()
         size = self.limit(turn.example).cap(self.batch_size(turn.example.job.plan))
@@ -307,7 +306,7 @@ def _lane_key(row: Row) -> LaneKey:
     return LaneKey(row.job.weights_key, row.batch_key, type(row))
 
 
-def _fill(turn: Turn, size: int, runner: ModelRunner, prepare: Callable[[Row], bool]) -> list[Row]:
+def _fill(turn: Turn, size: int, runner: StepExecutor, prepare: Callable[[Row], bool]) -> list[Row]:
     batch: dict[int, Row] = {}
     passed_over: set[int] = set()
     refused: set[Job] = set()

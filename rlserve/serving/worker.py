@@ -19,7 +19,7 @@ from rlserve.diffusion.loading.identity import ModelIdentity
 from rlserve.diffusion.loading.model_files import downloaded_bytes
 from rlserve.diffusion.plan import Plan
 from rlserve.engine import Engine, load_engine
-from rlserve.engine.compiled.toolchain import check_compiler, keep_cache_in
+from rlserve.engine.compiled import check_compiler, keep_cache_in
 from rlserve.errors import (
     ReplicaFailedError,
     RLServeError,

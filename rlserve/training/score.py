@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from rlserve.config import parse
+from rlserve.devices import avoid_cudnn_attention
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.families import family_class
-from rlserve.diffusion.families.base import FROM_IMAGES, ONLY_DENOISER, Conditioning, autocast
-from rlserve.diffusion.kernels import avoid_cudnn_attention, conditioning_shapes
+from rlserve.diffusion.families.base import FROM_IMAGES, ONLY_DENOISER, Conditioning, autocast, conditioning_shapes
 from rlserve.diffusion.samplers import SAMPLERS
 from rlserve.diffusion.settings import ImageOptions
 from rlserve.errors import InvalidRequestError

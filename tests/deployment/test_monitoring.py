@@ -90,14 +90,14 @@ def test_status_shows_replicas_versions_and_throughput(service, name, capsys):
 
 def test_a_replicas_fallback_shows_in_the_status_and_a_metric(service, name, capsys):
     assert scrape(service)("replica_fallbacks") == 0
-    inside_worker("rlserve", lambda engine: engine._passes.fallbacks.add("it runs eagerly"))
+    inside_worker("rlserve", lambda engine: engine.executor.on_fallback("it runs eagerly"))
     try:
         service.publish(name, Reference(seed=1).model)  # which the replicas answer with a report
         eventually(lambda: scrape(service)("replica_fallbacks") == 1)
         assert main(["status", "--url", service.url]) == 0
         assert capsys.readouterr().out.count(": it runs eagerly\n") == 1
     finally:
-        inside_worker("rlserve", lambda engine: setattr(engine._passes.fallbacks, "reasons", ()))
+        inside_worker("rlserve", lambda engine: setattr(engine, "fallbacks", ()))
 
 
 def test_status_says_when_nothing_answers_and_watch_goes_on(monkeypatch, capsys):

@@ -51,7 +51,7 @@ def test_images_of_different_sizes_and_none_in_one_request(local):
 
 def test_an_image_is_encoded_once_for_a_group_and_for_later_requests(local):
     encoded = []
-    with local.engine.family.pipeline.vae.encoder.register_forward_hook(lambda *_: encoded.append(1)):
+    with local.engine.executor.family.pipeline.vae.encoder.register_forward_hook(lambda *_: encoded.append(1)):
         local.rollout(PROMPTS[0], input_images=[[picture(10)]], n=4, seed=0, **ROLLOUT)
         for seed in (1, 2):
             local.rollout(PROMPTS[0], input_images=[[picture(10)]], seed=seed, **ROLLOUT | {"steps": 4})

@@ -14,8 +14,9 @@ from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
-from rlserve.engine.clocks import BusyClock, WorkClock
+from rlserve.engine.executor import BusyClock
 from rlserve.engine.jobs import Job
+from rlserve.engine.loop import WorkClock
 from rlserve.engine.scheduler import Scheduler
 from tests.diffusion.test_engine import watch
 from tests.diffusion.weights import submit

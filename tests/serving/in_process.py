@@ -64,7 +64,9 @@ class Service:
     def __init__(self, config, engine):
         self.config = config
         self.engine = engine
-        self.model_info = ModelInfo(engine.profile, engine.manager.table) if engine else ModelInfo(PROFILE, TABLE)
+        self.model_info = (
+            ModelInfo(engine.profile, engine.executor.manager.table) if engine else ModelInfo(PROFILE, TABLE)
+        )
         if config.model != "toy":
             denoisers = tuple(DenoiserFiles(*each) for each in denoiser_files(config.model))
             self.model_info = replace(self.model_info, denoisers=denoisers)

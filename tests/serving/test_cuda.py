@@ -43,7 +43,9 @@ def test_publishes_from_a_gpu_pass_traffic_and_a_dying_replica(shared, name):
 
 def test_sleep_gives_the_memory_back(shared, name):
     def allocated():
-        return inside_worker("shared", lambda engine: (engine.family.denoiser.device.type, engine.manager.device_bytes))
+        return inside_worker(
+            "shared", lambda engine: (engine.executor.family.denoiser.device.type, engine.executor.manager.device_bytes)
+        )
 
     shared.publish(name, on_gpu(0).model).generate("a", n=2, **QUICK)
     shared.sleep()

@@ -119,11 +119,11 @@ class TestASmallService:
 
     def test_a_slow_engine_stays_and_a_stuck_one_is_replaced(self, small, tmp_path):
         def slow(engine):
-            predict = engine.family.predict
-            engine.family.predict = lambda *args: (time.sleep(0.5), predict(*args))[1]
+            predict = engine.executor.family.predict
+            engine.executor.family.predict = lambda *args: (time.sleep(0.5), predict(*args))[1]
 
         def stuck(engine):
-            engine.family.predict = lambda *args: threading.Event().wait()
+            engine.executor.family.predict = lambda *args: threading.Event().wait()
 
         # A trainer that has exited takes its object with it, so the next replica needs the publisher's copy.
         reference = Reference(6, rank=256, alpha=300)

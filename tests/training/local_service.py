@@ -17,7 +17,7 @@ from tests.local import Local
 
 
 def read_full(engine, source, frozen=False):
-    table = engine.engine.manager.table.tensors
+    table = engine.engine.executor.manager.table.tensors
     buckets = pack_full(named_tensors(source, table, 60), table, frozen)
     return Weights(whole=WholeTensors.of(buckets, full=True))
 

@@ -144,7 +144,7 @@ def test_neither_side_may_pick_cudnns_attention_even_in_a_checkpointed_backward_
     allowed = []
     torch.backends.cuda.enable_cudnn_sdp(True)
     with Local(sd3) as replica:
-        watch(replica.engine.family.denoiser)
+        watch(replica.engine.executor.family.denoiser)
         batch = replica.rollout("a fox", **OPTIONS)
     assert allowed and not any(allowed)
 

@@ -40,7 +40,7 @@ class OmniJob:
             name.replace("base_model.model", "transformer"): tensor
             for name, tensor in get_peft_model_state_dict(self.model).items()
         }
-        table = self.local.engine.manager.table
+        table = self.local.engine.executor.manager.table
         source = {"transformer": exported} if table.has_second_denoiser else exported
         self.adapter = read_adapter(source, config=self.model.peft_config["default"], table=table)
 

@@ -107,7 +107,7 @@ def test_the_other_familys_guidance_is_refused(toy):
 def test_calls_of_one_sample_share_a_batch_and_an_encoding(toy):
     from rlserve.diffusion.request import RolloutRequest
 
-    inputs, family = tokens(toy.pipeline, "a new prompt"), toy.local.engine.family
+    inputs, family = tokens(toy.pipeline, "a new prompt"), toy.local.engine.executor.family
     encoded, rows = [], []
     hooks = [
         family.pipeline.text_encoder.register_forward_hook(lambda *_: encoded.append(1)),

@@ -16,7 +16,7 @@ from torch import Tensor
 from verl.utils.device import get_device_id, get_torch_device
 from verl.workers.rollout.base import BaseRollout
 
-from rlserve.diffusion.kernels import avoid_cudnn_attention
+from rlserve.devices import avoid_cudnn_attention
 from rlserve.errors import DeadlineError, InvalidRequestError
 from rlserve.integrations.verl import sync
 from rlserve.integrations.verl.export import skip_unsupported_merge

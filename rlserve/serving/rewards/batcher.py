@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlserve.engine.failures import drop_tracebacks
+from rlserve.devices import drop_tracebacks
 from rlserve.errors import ReplicaFailedError, RewardError, RewardValueError, RLServeError
 from rlserve.rewards.reward import Scores
 from rlserve.waiting import all_of, spawn

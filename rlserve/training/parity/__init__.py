@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rlserve.diffusion.batch import Batch
-from rlserve.diffusion.kernels import describe_kernels
-from rlserve.diffusion.loading.identity import base_checksum
+from rlserve.diffusion.loading.identity import base_checksum, describe_kernels
 from rlserve.errors import InvalidRequestError
 from rlserve.training.parity.adapters import AdapterMatch
 from rlserve.training.parity.full_weights import other_full_weights
