@@ -19,9 +19,8 @@ from cachetools import LRUCache
 from rlserve import devices
 from rlserve.config import ServeConfig
 from rlserve.diffusion.plan import Plan
-from rlserve.engine.jobs import Job
-from rlserve.engine.rows import ImageRow, RolloutRow, Row
-from rlserve.engine.runner import ModelRunner
+from rlserve.engine.executor import StepExecutor
+from rlserve.engine.jobs import ImageRow, Job, RolloutRow, Row
 from rlserve.fair_queue import FairQueue
 from rlserve.weights.replacing import WeightsKey
 
@@ -70,7 +69,7 @@ class Scheduler:
             self._lanes[key].add(row)
             self._lanes_of.setdefault(job, set()).add(key)
 
-    def next_batch(self, runner: ModelRunner, prepare: Callable[[Row], bool]) -> list[Row]:
+    def next_batch(self, executor: StepExecutor, prepare: Callable[[Row], bool]) -> list[Row]:
         """The next rows that can share a forward pass. Of rows that share a latent, only one is run."""
         lanes = self._next_lanes()
         example = self._lanes[lanes[0]].oldest
@@ -78,7 +77,7 @@ class Scheduler:
         removed: list[Row] = []
         self._removed = removed  # `prepare` may finish a row
         try:
-            batch = self._fill(lanes, size, lambda rows: _runnable_together(rows, size, runner, prepare))
+            batch = self._fill(lanes, size, lambda rows: _runnable_together(rows, size, executor, prepare))
         finally:
             self._removed = None
         for row in removed:
@@ -182,7 +181,7 @@ class Scheduler:
 
 
 def _runnable_together(
-    rows: Iterator[Row], size: int, runner: ModelRunner, prepare: Callable[[Row], bool]
+    rows: Iterator[Row], size: int, executor: StepExecutor, prepare: Callable[[Row], bool]
 ) -> Iterator[Row]:
     """Those of the rows that are ready, and can share a forward pass with the ones before them."""
     batch: dict[int, Row] = {}  # by the identity of the latent
@@ -195,15 +194,15 @@ def _runnable_together(
         # A row's needs show only once it has started, and then it holds memory. So only a few may start in vain.
         if row.job in refused or (not row.started and len(passed_over) >= size):
             continue
-        if row.job.future.done() or not runner.can_mix(row, list(batch.values())):
+        if row.job.future.done() or not executor.can_mix(row, list(batch.values())):
             refused.add(row.job)
             continue
         if not prepare(row):
             continue
-        needs = runner.denoiser_name(row), runner.is_exact(row)
+        needs = executor.denoiser_name(row), executor.is_exact(row)
         wanted = wanted or needs
         # Padding changes attention's order of summing, so only plain images may be padded.
-        shape, is_rollout = runner.unpadded_shapes(row), isinstance(row, RolloutRow)
+        shape, is_rollout = executor.unpadded_shapes(row), isinstance(row, RolloutRow)
         if needs != wanted or ((is_rollout or has_rollout) and shapes - {shape}):
             passed_over.add(id(row.latent))
         elif id(row.latent) not in batch:

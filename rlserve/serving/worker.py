@@ -28,7 +28,7 @@ from rlserve.diffusion.loading.model_files import downloaded_bytes
 from rlserve.diffusion.plan import Plan
 from rlserve.diffusion.settings import Prompt
 from rlserve.engine import Engine, load_engine
-from rlserve.engine.compiled.toolchain import check_compiler, keep_cache_in
+from rlserve.engine.compiled import check_compiler, keep_cache_in
 from rlserve.engine.jobs import OnGroup
 from rlserve.errors import (
     CacheFullError,

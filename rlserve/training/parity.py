@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from rlserve.diffusion.batch import AdapterStamp, Batch
 from rlserve.diffusion.families import family_class
 from rlserve.diffusion.families.base import ONLY_DENOISER
-from rlserve.diffusion.kernels import describe_kernels
-from rlserve.diffusion.loading.identity import base_checksum
+from rlserve.diffusion.loading.identity import base_checksum, describe_kernels
 from rlserve.errors import AdapterError, InvalidRequestError
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
