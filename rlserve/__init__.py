@@ -13,20 +13,19 @@ from rlserve import errors
 from rlserve.errors import RLServeError
 
 if TYPE_CHECKING:
-    from rlserve.client.client import Client
+    from rlserve import lora as lora
+    from rlserve.client.client import Client, Policy
     from rlserve.client.connecting import connect, connect_async, launch, launch_async
-    from rlserve.client.policy import Policy
     from rlserve.diffusion.batch import Batch
     from rlserve.training.parity import check_parity
     from rlserve.training.score import predict, score
     from rlserve.training.tree_advantages import tree_advantages
     from rlserve.training.windows import random_window, sliding_window
 
-_imported_at = time.monotonic()  # for `client.publishes._running_for`
+_imported_at = time.monotonic()  # for `client.publishing._running_for`
 _HOMES = {
-    "client.client": ("Client",),
+    "client.client": ("Client", "Policy"),
     "client.connecting": ("connect", "connect_async", "launch", "launch_async"),
-    "client.policy": ("Policy",),
     "diffusion.batch": ("Batch",),
     "training.parity": ("check_parity",),
     "training.score": ("predict", "score"),
@@ -53,13 +52,15 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"rlserve.{module}"), name)
-    if name == "lora":
-        return importlib.import_module("rlserve.lora")
-    raise AttributeError(f"module 'rlserve' has no attribute {name!r}")
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"rlserve.{module}"), name)
+        if name == "lora":
+            return importlib.import_module("rlserve.lora")
+        raise AttributeError(f"module 'rlserve' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

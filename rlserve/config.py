@@ -30,7 +30,7 @@ KEY_VARIABLES = {"api_key": "RLSERVE_API_KEY", "generate_key": "RLSERVE_GENERATE
 TOKEN_PATH = Path("~/.ray/auth_token")
 
 Dtype = Literal["float32", "bfloat16", "float16"]
-# Replicas have a working directory of their own.
+# Paths are made absolute, since replicas have a working directory of their own.
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 
@@ -52,7 +52,7 @@ class ServedReward(Strict):
     spec: str = Field(min_length=1)
     replicas: int = Field(default=1, ge=1)
     gpus: float = Field(default=0, ge=0, le=1)
-    """For each replica."""
+    """GPUs for each replica."""
     batch_size: int = Field(default=32, ge=1)
     """The most images in one call of the reward."""
     timeout: float = Field(default=300, gt=0)
@@ -285,7 +285,7 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
 
 
 def find_path(path: str, folder: Path) -> Path | None:
-    """What a config's `path` names in the config's `folder`, or else in the working directory. Both is an error."""
+    """Finds a config's `path` beside the config or in the working directory. Finding two different ones is an error."""
     here = Path(path).expanduser()
     found = [each.absolute() for each in (folder / here, here) if each.exists()]
     if len(found) == 2 and not found[0].samefile(found[1]):

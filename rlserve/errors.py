@@ -8,31 +8,46 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar, get_args
 
+_UNKNOWN_OUTCOME = "The outcome is unknown: the change may have been made, or may still be. Repeating the call is safe"
+
 
 class RLServeError(Exception):
-    """The root. `param` names the argument at fault, where there is one."""
+    """The root. `param` names the argument at fault, where there is one.
+
+    `outcome_unknown` is True if the call would have changed the service, and may have done so despite the error.
+    """
 
     status: ClassVar[int] = 500
     code: ClassVar[str] = "internal_error"
     _by_code: ClassVar[dict[str, type[RLServeError]]] = {}
 
-    def __init__(self, message: str, param: str | None = None) -> None:
+    def __init__(self, message: str, param: str | None = None, *, outcome_unknown: bool = False) -> None:
         super().__init__(message)
         self.message = message
         self.param = param
+        self.outcome_unknown = outcome_unknown
 
     def __init_subclass__(cls) -> None:
         RLServeError._by_code.setdefault(cls.code, cls)
 
+    def with_unknown_outcome(self) -> RLServeError:
+        """The same error, for a change that may have been made."""
+        if self.outcome_unknown:
+            return self
+        sentence = self.message if self.message.endswith("?") else f"{self.message}."
+        return type(self)(f"{sentence} {_UNKNOWN_OUTCOME}", self.param, outcome_unknown=True)
+
     def to_json(self) -> dict[str, Any]:
         """The error in OpenAI's shape."""
         kind = "invalid_request_error" if self.status < 500 else "server_error"
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        return {"error": {**error, "outcome_unknown": True} if self.outcome_unknown else error}
 
     @staticmethod
     def from_json(body: Mapping[str, Any]) -> RLServeError:
         error = body["error"]
-        return RLServeError._by_code.get(error["code"], RLServeError)(error["message"], error["param"])
+        kind = RLServeError._by_code.get(error["code"], RLServeError)
+        return kind(error["message"], error["param"], outcome_unknown=error.get("outcome_unknown", False))
 
 
 class InvalidRequestError(RLServeError, ValueError):

@@ -8,12 +8,11 @@ from typing import Any, TypeVar
 from rlserve.errors import BusyError, DeadlineError, NotFoundError, RLServeError, UnavailableError
 
 T = TypeVar("T")
-UNKNOWN_OUTCOME = "The outcome is unknown: the change may have been made, or may still be. Repeating the call is safe"
 _running: set[asyncio.Task[Any]] = set()
 
 
 def countdown(seconds: float) -> Callable[[], float]:
-    """For a call of several stages with one deadline: gives the seconds that are left, which stay above zero."""
+    """One deadline for a call of several stages. The function gives the seconds that are left, at least 0.001."""
     deadline = time.monotonic() + seconds
     return lambda: max(round(deadline - time.monotonic(), 3), 0.001)
 
@@ -53,7 +52,7 @@ async def retry(attempt: Callable[[], Awaitable[T]], timeout: float, what: str, 
 async def retry_change(
     attempt: Callable[[], Awaitable[T]], timeout: float, what: str, outage: float = float("inf")
 ) -> T:
-    """`retry` for a call that changes the service. If an attempt got no answer, the error says so."""
+    """`retry` for a call that changes the service. If an attempt got no answer, the error has `outcome_unknown`."""
     unanswered = 0
 
     async def counted() -> T:
@@ -69,13 +68,13 @@ async def retry_change(
     try:
         return await retry(counted, timeout, what, outage)
     except RLServeError as error:
-        if unanswered and UNKNOWN_OUTCOME not in error.message:
-            raise type(error)(f"{error.message}. {UNKNOWN_OUTCOME}", error.param) from None
+        if unanswered:
+            raise error.with_unknown_outcome() from None
         raise
 
 
 def removal(attempt: Callable[[], Awaitable[object]]) -> Callable[[], Awaitable[None]]:
-    """For `retry`: after a lost reply, finding nothing left to remove is success."""
+    """Makes a removal safe to retry: after a lost reply, finding nothing left to remove counts as success."""
     lost = False
 
     async def once() -> None:
@@ -103,7 +102,7 @@ async def all_of(works: Iterable[Awaitable[T]]) -> list[T]:
 
 
 def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """A background task. The event loop alone would let it be collected before it ends."""
+    """Starts a background task and keeps a reference to it, which the event loop doesn't."""
     task = asyncio.create_task(work)
     _running.add(task)
     task.add_done_callback(_running.discard)

@@ -3,26 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import asyncio
 import json
 import sys
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rlserve.cli import options
 from rlserve.diffusion.timings import PHASES
 from rlserve.errors import DeadlineError, UnavailableError
-
-if TYPE_CHECKING:
-    from rlserve.protocol.replies import (
-        AdapterStatus,
-        CallerStatus,
-        PhaseTimes,
-        ReplicaStatus,
-        RewardReplicaStatus,
-        RewardStatus,
-        Status,
-    )
+from rlserve.protocol import replies
+from rlserve.waiting import within
 
 _PERIOD = 2.0
 _CLEAR = "\x1b[H\x1b[J"
@@ -40,13 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     show = json.dumps if args.json else render
     if not args.watch:
-        print(show(_fetch(args)))
+        print(show(asyncio.run(_fetch(args))))
         return
     clear = _CLEAR if sys.stdout.isatty() and not args.json else ""
     try:
         while True:
             try:
-                text = show(_fetch(args))
+                text = show(asyncio.run(_fetch(args)))
             except (UnavailableError, DeadlineError) as error:  # a restart is worth watching
                 text = json.dumps(error.to_json()) if args.json else str(error)
             print(clear + text, end="\n" if args.json else "\n\n", flush=True)
@@ -55,54 +47,51 @@ def run(args: argparse.Namespace) -> None:
         pass
 
 
-def _fetch(args: argparse.Namespace) -> Status:
-    """Without a `Client`, which takes seconds to import torch."""
-    from rlserve.client.loop import wait_for
+async def _fetch(args: argparse.Namespace) -> replies.Status:
+    """Uses no `Client`, which would take seconds to import torch."""
     from rlserve.client.over_http import HttpTransport
-    from rlserve.waiting import within
 
-    transport = HttpTransport(options.service_url(args), args.api_key)
+    transport, what = HttpTransport(options.service_url(args), args.api_key), f"rlserve at {args.url}"
     try:
-        return wait_for(within(30, f"rlserve at {args.url}", transport.probe("/v1/status", "replicas")))
+        replies.check_protocol(await within(30, what, transport.info()))
+        return await within(30, what, transport.status())
     finally:
-        wait_for(transport.close())
+        await transport.close()
 
 
-def render(status: Status) -> str:
-    """An older service's reply lacks some fields."""
+def render(status: replies.Status) -> str:
     samples, publishes = status["samples"], status["publishes"]
     sync = sum(status["sync_seconds"].values()) / max(publishes["published"], 1)
     replicas = [_replica(each) for each in sorted(status["replicas"], key=lambda each: each["rank"] or 0)]
     adapters = [_adapter(each) for each in status["adapters"]]
-    revision = f" at {status['revision']}" if status.get("revision") else ""
-    refused = [f"A replica was refused: {status['model_error']}"] if status.get("model_error") else []
+    revision = f" at {status['revision']}" if status["revision"] else ""
     ready = sum(_state(each) == "ready" for each in status["replicas"])
-    wanted = max(status.get("min_replicas", 0), len(replicas))
+    wanted = max(status["min_replicas"], len(replicas))
     lines = [
         f"{status['name']} is {status['mode']}, serving {status['model']}{revision}",
-        *(_printable(each) for each in status.get("notices", refused)),
-        f"replicas   {ready} of {wanted} ready; {status.get('replicas_lost', 0)} lost",
+        *(_printable(each) for each in status["notices"]),
+        f"replicas   {ready} of {wanted} ready; {status['replicas_lost']} lost",
         f"samples    {status['samples_per_second']:.1f}/s over the last minute, {status['queued']['samples']} queued; "
         f"{samples['answered']} answered, {samples['failed']} failed, {samples['refused']} refused",
-        *_time_by_phase(status.get("timings", {})),
+        *_time_by_phase(status["timings"]),
         f"publishes  {publishes['published']} at {1000 * sync:.0f} ms each; "
         f"{publishes['unchanged']} unchanged, {publishes['refused']} refused",
-        *([f"weights    {_size(held)} in the object store"] if (held := status.get("bucket_bytes")) else []),
+        *([f"weights    {_size(held)} in the object store"] if (held := status["bucket_bytes"]) else []),
         "",
         *_table(_REPLICA_HEADS, replicas, "no replica is live"),
         *(f"replica {each['rank']}: {reason}" for each in status["replicas"] for reason in each.get("fallbacks", ())),
         "",
         *_table(("ADAPTER", "VERSION", "STEP", "DIGEST", "SIZE", "AGE", "NOTES"), adapters, "nothing is published"),
     ]
-    if rewards := [row for each in status.get("rewards", ()) for row in _reward(each)]:
+    if rewards := [row for each in status["rewards"] for row in _reward(each)]:
         heads = ("REWARD", "REPLICA", "STATE", "DEVICE", "IMAGES", "CALLS", "FAILURES", "SECONDS", "SPEC")
         lines += ["", *_table(heads, rewards, "")]
-    if callers := status.get("callers"):
+    if callers := status["callers"]:
         lines += ["", *_callers(callers)]
     return "\n".join(lines)
 
 
-def _time_by_phase(timings: dict[str, PhaseTimes]) -> list[str]:
+def _time_by_phase(timings: dict[str, replies.PhaseTimes]) -> list[str]:
     means = {phase: mean for phase in PHASES if phase in timings and (mean := timings[phase]["recent_mean"])}
     if not means:
         return []
@@ -116,19 +105,19 @@ def _printable(text: str) -> str:
     return "".join(each if each.isprintable() else " " for each in text)
 
 
-def _state(replica: ReplicaStatus | RewardReplicaStatus) -> str:
+def _state(replica: replies.ReplicaStatus | replies.RewardReplicaStatus) -> str:
     if replica.get("silent_seconds"):
         return "not answering"
     return "failing" if replica["state"] == "ready" and replica.get("last_error") else replica["state"]
 
 
-def _callers(callers: list[CallerStatus]) -> list[str]:
+def _callers(callers: list[replies.CallerStatus]) -> list[str]:
     rows = [(each["name"], each["samples"], each["waiting"]) for each in sorted(callers, key=lambda it: -it["samples"])]
     more = len(rows) - _SHOWN_CALLERS
     return _table(("CALLER", "QUEUED", "WAITING"), rows[:_SHOWN_CALLERS], "") + [f"and {more} more"] * (more > 0)
 
 
-def _replica(replica: ReplicaStatus) -> Sequence[Any]:
+def _replica(replica: replies.ReplicaStatus) -> Sequence[Any]:
     on_device = replica.get("weights")
     held = [
         f"{each['name']}@{each['version']}" + " (on device)" * (each["digest"] == on_device)
@@ -145,7 +134,7 @@ def _replica(replica: ReplicaStatus) -> Sequence[Any]:
     return replica["rank"], replica["id"], _state(replica), device, busy, memory, samples, replica["lag"], holds
 
 
-def _reward(reward: RewardStatus) -> list[Sequence[Any]]:
+def _reward(reward: replies.RewardStatus) -> list[Sequence[Any]]:
     rows: list[Sequence[Any]] = []
     for each in sorted(reward["replicas"], key=lambda each: each["rank"] or 0):
         counts = [round(each["counts"][key]) for key in ("images", "calls", "failures", "seconds")]
@@ -153,11 +142,11 @@ def _reward(reward: RewardStatus) -> list[Sequence[Any]]:
     return rows or [(reward["name"], None, "no replica", *[None] * 5, reward["spec"])]
 
 
-def _adapter(adapter: AdapterStatus) -> Sequence[Any]:
-    whole = adapter.get("whole_tensors", 0)
+def _adapter(adapter: replies.AdapterStatus) -> Sequence[Any]:
+    whole = adapter["whole_tensors"]
     notes = [
-        "full weights" if adapter.get("full") else f"replaces {whole} tensor{'s' * (whole > 1)}" * (whole > 0),
-        "not durable" * (not adapter.get("durable", True)),
+        "full weights" if adapter["full"] else f"replaces {whole} tensor{'s' * (whole > 1)}" * (whole > 0),
+        "not durable" * (not adapter["durable"]),
         "unchanged" * adapter["unchanged"],
         "pinned" * adapter["pinned"],
         adapter["error"],

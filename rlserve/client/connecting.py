@@ -3,20 +3,24 @@
 import asyncio
 import atexit
 import contextlib
+import functools
 import os
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Coroutine, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec
+
+from typing_extensions import Unpack
 
 from rlserve.client.client import Client
+from rlserve.client.connection import Transport, close_ray_connections, open_connection, wait_for
 from rlserve.client.forking import only_in_this_process, ray_session, refuse_inherited_ray
-from rlserve.client.loop import wait_for
+from rlserve.client.keywords import LaunchKeywords, listed
 from rlserve.client.over_http import HttpTransport
-from rlserve.client.retrying import close_ray_transports, open_transport
-from rlserve.client.transport import Transport
 from rlserve.config import ServeConfig, find_path, parse, read_yaml
 from rlserve.errors import RLServeError
 from rlserve.rewards.registry import find_spec
+
+P = ParamSpec("P")
 
 
 def connect(
@@ -29,9 +33,14 @@ def connect(
 ) -> Client:
     """A client for a running service.
 
-    With a URL it speaks HTTP. Otherwise it uses the object store of the Ray cluster that this process is on, or
-    joins the one at `address` ("auto" by default). `timeout` is the default for all its calls. Processes that
-    give the same `caller` share one fair part of the service.
+    With a URL as `address`, it speaks HTTP. Otherwise it uses the object store of the Ray cluster that this process is
+    on, or joins the one at `address` ("auto" by default).
+
+    Options:
+        name: On a Ray cluster, the Serve application's name.
+        api_key: The service's key. By default $RLSERVE_API_KEY.
+        timeout: The default for all of the client's calls, in seconds. By default the service's request_timeout.
+        caller: Processes that give the same caller share one fair part of the service. By default $RLSERVE_CALLER.
     """
     with contextlib.ExitStack() as stack:
         transport: Transport
@@ -43,17 +52,22 @@ def connect(
 
             stack.enter_context(_on_ray(cluster.joined(address or "auto")))
             transport = find_service(name, api_key)
-        return Client(wait_for(open_transport(transport, timeout, caller)), only_in_this_process(stack.pop_all()))
+        return Client(wait_for(open_connection(transport, timeout, caller)), only_in_this_process(stack.pop_all()))
 
 
+@listed(LaunchKeywords)
 def launch(
-    model: str | os.PathLike[str] | None = None, *, config: str | os.PathLike[str] | None = None, **settings: Any
+    model: str | os.PathLike[str] | None = None,
+    *,
+    config: str | os.PathLike[str] | None = None,
+    **settings: Unpack[LaunchKeywords],
 ) -> Client:
-    """Starts a service, with the settings of `rlserve serve` as keywords or in the YAML file `config`.
+    """Starts a service for `model`, a Hugging Face id or a diffusers folder.
 
+    Its settings are those of `rlserve serve`, given as keywords or in the YAML file `config`.
     It runs on this process's Ray cluster, the one at `address`, or else a private one. Closing the client stops it.
     """
-    given = settings | ({"model": os.fspath(model)} if model else {})
+    given = {**settings} | ({"model": os.fspath(model)} if model else {})
     in_file = read_settings(config, overridden=given) if config else {}
     parsed = parse(ServeConfig, in_file | given, os.fspath(config or ""))
     from rlserve.client.over_ray import find_service
@@ -62,18 +76,23 @@ def launch(
     api_key = parsed.api_key.get_secret_value() if parsed.api_key else None
     with contextlib.ExitStack() as stack:
         dashboard = stack.enter_context(_on_ray(running(parsed)))
-        transport = wait_for(open_transport(find_service(parsed.name, api_key), None))
+        connection = wait_for(open_connection(find_service(parsed.name, api_key), None))
         stop = only_in_this_process(stack.pop_all())
     atexit.register(stop)
-    return Client(transport, stop, dashboard)
+    return Client(connection, stop, dashboard)
 
 
-async def connect_async(address: str | None = None, **options: Any) -> Client:
-    return await asyncio.to_thread(connect, address, **options)
+def _async_twin(function: Callable[P, Client]) -> Callable[P, Coroutine[Any, Any, Client]]:
+    @functools.wraps(function)
+    async def twin(*args: P.args, **kwargs: P.kwargs) -> Client:
+        return await asyncio.to_thread(function, *args, **kwargs)
+
+    twin.__name__ = twin.__qualname__ = f"{function.__name__}_async"
+    return twin
 
 
-async def launch_async(model: str | os.PathLike[str] | None = None, **settings: Any) -> Client:
-    return await asyncio.to_thread(launch, model, **settings)
+connect_async = _async_twin(connect)
+launch_async = _async_twin(launch)
 
 
 def read_settings(file: str | os.PathLike[str], overridden: Container[str] = ()) -> dict[str, Any]:
@@ -112,4 +131,4 @@ def _on_ray(cluster: contextlib.AbstractContextManager[str | None]) -> Iterator[
         finally:
             if leaves_ray:
                 with contextlib.suppress(RLServeError):
-                    wait_for(close_ray_transports())
+                    wait_for(close_ray_connections())

@@ -1,4 +1,7 @@
-"""A forked child inherits its parent's sockets, locks and exit handlers, but none of its threads. It may use none."""
+"""Keeps a forked child from using its parent's Ray connection, and from stopping its parent's service.
+
+A child inherits its parent's sockets, locks and exit handlers, but none of the threads that they need.
+"""
 
 import atexit
 import contextlib
@@ -7,26 +10,11 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 from rlserve.errors import ConfigError
 
-T = TypeVar("T")
 _ray_inherited = False
 _cleanups: weakref.WeakSet[contextlib.ExitStack] = weakref.WeakSet()
-
-
-class PerProcess(Generic[T]):
-    """A value that each process makes for itself. The parent's stays referenced, since freeing it could close it."""
-
-    def __init__(self, make: Callable[[], T]) -> None:
-        self._make = make
-        self._values: dict[int, T] = {}
-
-    def get(self) -> T:
-        if (pid := os.getpid()) not in self._values:
-            self._values.setdefault(pid, self._make())
-        return self._values[pid]
 
 
 def only_in_this_process(cleanup: contextlib.ExitStack) -> Callable[[], None]:

@@ -1,4 +1,4 @@
-"""A connection over HTTP. It needs no Ray, and torch only to publish or sample, so `rlserve status` starts at once."""
+"""The transport over HTTP. It needs no Ray, and torch only to publish or sample, so `rlserve status` starts at once."""
 
 from __future__ import annotations
 
@@ -22,14 +22,13 @@ from rlserve.errors import (
     UnavailableError,
 )
 from rlserve.protocol.credentials import CALLER_HEADER, RETRY_HEADER, credentials, is_loopback
-from rlserve.protocol.replies import AdapterStatus, ServiceInfo, Status
-from rlserve.protocol.versions import SENDER_HEADER, PublishOptions, Sender
+from rlserve.protocol.messages import SENDER_HEADER, Lora, LoraStack, PublishOptions, Sender
+from rlserve.protocol.replies import AdapterStatus, Scores, ServiceInfo, Status
 
 if TYPE_CHECKING:
     import numpy as np
 
     from rlserve.diffusion.batch import Batch
-    from rlserve.protocol.messages import Lora, LoraStack
     from rlserve.protocol.reward_inputs import RewardRequest
     from rlserve.weights.value import Bucket, Weights
 
@@ -101,26 +100,23 @@ class HttpTransport:
         except (TypeError, ValueError):
             raise RLServeError(f"what answers at {self._url} isn't rlserve") from None
 
-    async def probe(self, path: str, key: str) -> Any:
-        """A first call, whose reply should have `key`. If something else answers, there is no service here."""
+    async def info(self) -> ServiceInfo:
+        """This is the first call. If something else answers it, there is no service here."""
         try:
-            if key not in (reply := await self._json("GET", path)):
+            if "table" not in (reply := await self._json("GET", "/v1/service")):
                 raise RLServeError(f"what answers at {self._url} isn't rlserve")
-            return reply
+            return reply | {"url": self._url}
         except RLServeError as error:
             if type(error) is RLServeError:
                 raise UnavailableError(error.message) from None
             raise
-
-    async def info(self) -> ServiceInfo:
-        return await self.probe("/v1/service", "table") | {"url": self._url}
 
     async def status(self) -> Status:
         return await self._json("GET", "/v1/status")
 
     async def publish(self, name: str, weights: Weights, options: PublishOptions, sender: Sender) -> AdapterStatus:
         from rlserve.lora.formats import peft_files
-        from rlserve.protocol.buckets import describe_buckets
+        from rlserve.protocol.uploads import describe_buckets
         from rlserve.weights.value import Weights
 
         path, form, files = f"/v1/adapters/{name}", options.model_dump(exclude_defaults=True), {}
@@ -145,10 +141,10 @@ class HttpTransport:
 
     async def claim_bucket(self, upload: str, digest: str, nbytes: int) -> bool:
         reply = await self._json("POST", f"/v1/uploads/{upload}/claims/{digest}", params={"nbytes": nbytes})
-        return reply.get("needed", True)
+        return reply["needed"]
 
     async def add_bucket(self, upload: str, bucket: Bucket) -> None:
-        from rlserve.protocol.buckets import bucket_head
+        from rlserve.protocol.uploads import bucket_head
 
         head, data = bucket_head(bucket.spec), bucket.buffer.numpy().data
 
@@ -171,20 +167,13 @@ class HttpTransport:
         return (await self._send("GET", f"/v1/adapters/{name}/file", params=params)).content
 
     async def sample(
-        self,
-        request: ImageRequest,
-        stack: LoraStack,
-        key: str,
-        timeout: float,
-        caller: str,
-        travels: Sequence[float] = (),
+        self, request: ImageRequest, stack: LoraStack, key: str, timeout: float, caller: str, travels: Sequence[float]
     ) -> Batch:
         from rlserve.diffusion import packing
 
         path = "/v1/rollouts" if isinstance(request, RolloutRequest) else "/v1/images/batches"
         members = [member.model_dump() for member in stack]
         beside = {"lora": members if len(members) > 1 else next(iter(members), None), "timeout": timeout}
-        # Without defaults, so that an older service only meets a field that it lacks if the caller has used it.
         body = await _encoded(lambda: request.model_dump(exclude_defaults=True) | beside)
         headers = _JSON | {RETRY_HEADER: key, CALLER_HEADER: caller} | travel_headers(travels)
         reply = await self._send("POST", path, content=body, headers=headers)
@@ -192,8 +181,7 @@ class HttpTransport:
 
     async def reward(
         self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float, caller: str
-    ) -> list[float]:
-        from rlserve.client.checks import check_scores
+    ) -> Scores:
         from rlserve.diffusion.pictures import encode
 
         def fields() -> dict[str, Any]:
@@ -201,8 +189,7 @@ class HttpTransport:
             return request.model_dump(exclude_none=True) | {"images": files, "timeout": timeout}
 
         headers = _JSON | {CALLER_HEADER: caller}
-        reply = await self._json("POST", f"/v1/rewards/{name}", content=await _encoded(fields), headers=headers)
-        return check_scores(reply, name, len(images))
+        return await self._json("POST", f"/v1/rewards/{name}", content=await _encoded(fields), headers=headers)
 
     async def adapter(self, name: str, version: int | None) -> AdapterStatus:
         return await self._json("GET", f"/v1/adapters/{name}", params={} if version is None else {"version": version})

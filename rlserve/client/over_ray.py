@@ -1,8 +1,9 @@
-"""A connection through Serve handles. Adapters and trajectories go through the object store."""
+"""The transport over Serve handles. Adapters and trajectories go through the object store."""
 
 from __future__ import annotations
 
 import asyncio
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,14 +15,14 @@ from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest
 from rlserve.errors import UnavailableError
 from rlserve.protocol.api import IngressApi, PublisherApi
-from rlserve.protocol.messages import LoraStack, PackedWeights
-from rlserve.protocol.replies import AdapterStatus
+from rlserve.protocol.messages import LoraStack, PackedWeights, PublishOptions, Sender
+from rlserve.protocol.replies import AdapterStatus, Scores
 from rlserve.protocol.reward_inputs import RewardRequest, stacks
-from rlserve.protocol.versions import PublishOptions, Sender
 from rlserve.serving import rpc
 from rlserve.serving.ray_internals import direct
+from rlserve.serving.uploads import put_bucket
 from rlserve.waiting import all_of
-from rlserve.weights.value import Bucket, Weights
+from rlserve.weights.value import Weights
 
 
 def find_service(name: str, api_key: str | None = None) -> RayTransport:
@@ -38,7 +39,7 @@ class RayTransport:
         self._api_key = api_key
         self._ingress = ingress
         self._publisher = publisher
-        # These calls are the deployments' own.
+        # These calls go to the deployments as they are.
         self.info = ingress.info
         self.status = ingress.status
         self.sleep = ingress.sleep
@@ -52,6 +53,7 @@ class RayTransport:
         self.renew_upload = publisher.renew_upload
         self.claim_bucket = publisher.claim_bucket
         self.end_upload = publisher.end_upload
+        self.add_bucket = functools.partial(put_bucket, publisher)
         self.version_files = publisher.version_files
         self.read_version_file = publisher.read_version_file
 
@@ -63,17 +65,8 @@ class RayTransport:
         packed = [await rpc.put(PackedWeights.of(weights))]
         return await self._publisher.publish(name, packed, options, sender)
 
-    async def add_bucket(self, upload: str, bucket: Bucket) -> None:
-        await self._publisher.add_bucket(upload, bucket.spec, [await rpc.put(bucket.buffer.numpy())])
-
     async def sample(
-        self,
-        request: ImageRequest,
-        stack: LoraStack,
-        key: str,
-        timeout: float,
-        caller: str,
-        travels: Sequence[float] = (),
+        self, request: ImageRequest, stack: LoraStack, key: str, timeout: float, caller: str, travels: Sequence[float]
     ) -> Batch:
         reply = await self._ingress.sample(request, stack, key, timeout, caller, travels)
         pieces = await all_of(rpc.get(piece) for piece in reply.pieces)
@@ -81,10 +74,10 @@ class RayTransport:
 
     async def reward(
         self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float, caller: str
-    ) -> list[float]:
+    ) -> Scores:
         stacked = await asyncio.to_thread(lambda: list(stacks(images)))
         stored = [each._replace(data=await rpc.put(each.data)) for each in stacked]
-        return await self._ingress.reward(name, stored, request, timeout, caller)
+        return Scores(name=name, rewards=await self._ingress.reward(name, stored, request, timeout, caller))
 
     async def release(self, key: str, name: str) -> None:
         await self._publisher.release(key)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Collection, Hashable
-from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, get_args, get_type_hints
 
@@ -50,15 +50,18 @@ def option(
 class Sampling:
     """A request's sampling settings, with every default filled in. None means that the model has no such setting.
 
-    This is their one declaration. Requests, HTTP bodies, flags and the training config get theirs from `options`.
+    This is their one declaration. Requests, HTTP bodies, flags and the training config get theirs from `options`,
+    and the client's typed keywords from `scripts/write_keywords.py`.
     """
 
     family: str
-    height: int = option("In pixels.", **_COUNT)
-    width: int = option("In pixels.", **_COUNT)
+    height: int = option("The height in pixels.", **_COUNT)
+    width: int = option("The width in pixels.", **_COUNT)
     steps: int = option("Denoising steps.", rows_may_differ=True, **_COUNT)
     guidance_scale: float | None = option("The strength of guidance.", None, ge=0, le=1000)
-    true_cfg_scale: float | None = option("The same for FLUX.1 and Qwen-Image.", None, ge=0, le=1000)
+    true_cfg_scale: float | None = option(
+        "The strength of classifier-free guidance for FLUX.1 and Qwen-Image.", None, ge=0, le=1000
+    )
     max_sequence_length: int | None = option("The tokens that a prompt is cut or padded to.", None, **_COUNT)
     flow_shift: float | None = option(
         "Moves the steps towards high noise.", None, rows_may_differ=True, ge=0.01, le=100
@@ -71,7 +74,6 @@ class Sampling:
     same_noise: bool = option(
         "Start a prompt's samples from one latent.", False, rows_may_differ=True, rollouts_only=True
     )
-    _: KW_ONLY  # add settings below, so that the positional arguments of `Settings` keep their places
     frames: int | None = option("The frames of a video.", None, **_COUNT)
     guidance_scale_2: float | None = option(
         "The guidance of a second denoiser, which takes the low-noise steps. By default guidance_scale.",
@@ -86,7 +88,7 @@ class Sampling:
         "Makes a tree: at each recorded step, every node has this many children.", None, **_FOR_EACH_STEP
     )
     sigmas: tuple[float, ...] | None = option(
-        "A flow model's noise level at each step, outright: no shift is applied.", None, **_FOR_EACH_STEP
+        "A flow model's noise level at each step, used as given: no shift is applied.", None, **_FOR_EACH_STEP
     )
     integer_timesteps: bool = option(
         "With sigmas: round down the timesteps that the denoiser gets, for a trainer that does.",

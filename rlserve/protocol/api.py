@@ -16,14 +16,17 @@ from rlserve.protocol.messages import (
     LoraStack,
     ModeChange,
     ProbeReply,
+    PublishOptions,
     SampleReply,
+    Sender,
     ShareReply,
+    Version,
     VersionStack,
     WorkerReport,
 )
 from rlserve.protocol.replies import AdapterStatus, IngressStatus, Mode, ReplicaStatus, ServiceInfo, Status
 from rlserve.protocol.reward_inputs import ImageStack, RewardRequest
-from rlserve.protocol.versions import PublishOptions, Sender, Version
+from rlserve.protocol.uploads import UploadCalls
 from rlserve.weights.value import BucketSpec
 
 
@@ -65,14 +68,8 @@ class RewardApi(Protocol):
     async def ping(self, *, prefer: str | None) -> None: ...
 
 
-class UploadApi(Protocol):
-    """Whole tensors go ahead of their `publish`, bucket by bucket. `upload` is random, and new for each publish."""
-
-    async def begin_upload(self, upload: str, nbytes: int) -> None: ...
-    async def renew_upload(self, upload: str) -> None: ...
-    async def claim_bucket(self, upload: str, digest: str, nbytes: int) -> bool: ...
+class UploadApi(UploadCalls, Protocol):
     async def add_bucket(self, upload: str, spec: BucketSpec, data: list[Any]) -> None: ...
-    async def end_upload(self, upload: str) -> None: ...
 
 
 class PublisherApi(UploadApi, Protocol):

@@ -8,7 +8,7 @@ import uuid
 from rlserve.config import KEY_VARIABLES
 from rlserve.errors import ConfigError
 
-RETRY_HEADER = "X-Rlserve-Retry-Key"  # the same on each attempt at one request, which so keeps its version
+RETRY_HEADER = "X-Rlserve-Retry-Key"  # equal on all attempts at one request, so that they use one version
 CALLER_HEADER = "X-Rlserve-Caller"  # requests with one value share one fair part of the service
 CALLER_NAME = r"[A-Za-z0-9._-]{1,128}"
 _PROCESS = uuid.uuid4().hex[:8]  # process ids repeat between hosts
@@ -23,7 +23,7 @@ def credentials(api_key: str | None) -> dict[str, str]:
 
 
 def caller_name(given: str | None = None) -> str:
-    """Whose fair part a client's requests take: that of `given` or $RLSERVE_CALLER, or else this process's own."""
+    """The caller that a client's requests count for: `given`, or $RLSERVE_CALLER, or else this process."""
     name = given or os.environ.get("RLSERVE_CALLER") or f"process-{_PROCESS}-{os.getpid()}"
     if not (isinstance(name, str) and re.fullmatch(CALLER_NAME, name)):
         raise ConfigError(

@@ -1,26 +1,119 @@
-"""What the client, the ingress, the publisher and the workers say to each other."""
+"""What the client, the ingress, the publisher and the workers say to each other.
+
+The commands import this before they know whether they need torch, so only the methods that open tensors import it.
+"""
 
 from __future__ import annotations
 
 import pickle
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import numpy as np
-from pydantic import AliasChoices, Field, PlainValidator, TypeAdapter, model_validator
+from pydantic import AliasChoices, Field, PlainValidator, TypeAdapter, ValidationError, model_validator
 
 from rlserve.config import Strict, parse
-from rlserve.diffusion import packing
-from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import Text
 from rlserve.diffusion.settings import Profile
-from rlserve.errors import InvalidRequestError
-from rlserve.lora.table import LayerTable
+from rlserve.errors import ConflictError, GoneError, InvalidRequestError
 from rlserve.protocol.replies import Mode, ReplicaDetails, ReplicaState
-from rlserve.protocol.versions import INT64, Version
-from rlserve.weights.value import Branches, Weights, WholeTensors, borrow
+
+if TYPE_CHECKING:
+    from rlserve.diffusion.batch import Batch
+    from rlserve.lora.table import LayerTable
+    from rlserve.weights.value import Weights, WholeTensors
+
+NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"  # safe in a path, a URL, a log line and a metric label
+INT64 = 2**63 - 1
+SENDER_HEADER = "X-Rlserve-Sender"  # carries a `Sender` as JSON
+MAX_STACK = 8
+
+
+def check_name(name: str) -> str:
+    if not (isinstance(name, str) and re.fullmatch(NAME, name)):
+        raise InvalidRequestError(
+            f"{name!r:.150} can't name an adapter: use up to 128 letters, digits, '.', '_' and '-', "
+            "starting with a letter or digit",
+            "name",
+        )
+    return name
+
+
+def read_label(label: str, param: str) -> tuple[str, int | None]:
+    """NAME or NAME@VERSION."""
+    if not (found := re.fullmatch(rf"({NAME})(?:@([0-9]{{1,18}}))?", label)):
+        raise InvalidRequestError(f"{param} takes NAME or NAME@VERSION, not {label!r:.150}", param)
+    return found[1], None if found[2] is None else int(found[2])
+
+
+class PublishOptions(Strict):
+    step: int | None = Field(default=None, ge=-INT64, le=INT64)
+    """The trainer's label. It may go backwards, but a rank that is merely late doesn't replace a later step."""
+    keep: int | None = Field(default=None, ge=1, le=1024)
+    """How many versions the name holds from now on. At first, 1."""
+    if_version: int | None = Field(default=None, ge=0, le=INT64)
+    """Publish only if this is the newest version; 0 if there must be none."""
+    int_id: int | None = Field(default=None, ge=1, le=INT64)
+    """vLLM's number for the adapter."""
+    durable: bool = True
+    """False keeps full weights in memory only: they are gone once the publisher restarts."""
+
+
+class Sender(Strict):
+    """What rlserve's client says about itself with each publish."""
+
+    id: str = Field(max_length=64)
+    serial: int = Field(ge=0, le=INT64)
+    """Counts this client's publishes, so that one that it gave up on can't overtake a later one."""
+    previous_step: int | None = Field(ge=-INT64, le=INT64)
+    """The step that it last published under this name."""
+    running_for: float = Field(ge=0)
+    """Seconds since its process started. The ranks of a job start together, however late each connects."""
+
+    @classmethod
+    def from_header(cls, text: str | None) -> Sender | None:
+        try:
+            return None if text is None else cls.model_validate_json(text)
+        except ValidationError:
+            raise InvalidRequestError(f"{SENDER_HEADER} is for rlserve's own client: leave it out") from None
+
+    def means_to_go_back(self, step: int, started_after_newest: bool) -> bool:
+        """A rollback goes below the sender's own last step, and a resumed job starts after the newest publish."""
+        if self.previous_step is not None:
+            return step < self.previous_step
+        return started_after_newest
+
+
+@dataclass(frozen=True)
+class Version:
+    name: str
+    digest: str
+    layers: int
+    nbytes: int
+    step: int | None = None
+    int_id: int | None = None
+    source: str | None = None  # the path, if a request's `local_path` loaded it
+    version: int = 0
+    replaced: int = 0  # the version that was newest before it
+    unchanged: bool = False
+    published_at: float = 0.0
+    whole_tensors: int = 0  # how many of the base model's it replaces
+    full: bool = False
+    durable: bool = True  # whether the state folder has its weights
+
+    def require(self, *, min_version: int | None = None, digest: str | None = None, int_id: int | None = None) -> None:
+        """Refuses a request whose conditions this version doesn't meet."""
+        if self.version < (min_version or 0):
+            raise ConflictError(
+                f"{self.name} is at version {self.version}, below min_version {min_version}", "min_version"
+            )
+        if digest not in (None, self.digest):
+            raise GoneError(f"version {self.version} of {self.name} has another digest than {digest:.64}", "digest")
+        if int_id and self.int_id and int_id != self.int_id:
+            raise ConflictError(f"{self.name} has the int_id {self.int_id}, not {int_id}", "int_id")
 
 
 class Lora(Strict):
@@ -28,7 +121,7 @@ class Lora(Strict):
 
     name: Text | None = Field(default=None, validation_alias=AliasChoices("name", "lora_name", "adapter"))
     version: int | None = Field(default=None, ge=1, le=INT64)
-    """Exactly this version. By default the newest."""
+    """Exactly this version of the adapter. By default the newest."""
     min_version: int | None = Field(default=None, ge=0, le=INT64)
     """Fail rather than sample from a version older than this."""
     digest: Text | None = None
@@ -66,7 +159,6 @@ class Lora(Strict):
         return parse(cls, own | given)
 
 
-MAX_STACK = 8
 _MEMBERS = TypeAdapter(Annotated[list[Lora], Field(max_length=MAX_STACK)])
 
 
@@ -132,7 +224,7 @@ class ModelInfo:
     denoisers: tuple[DenoiserFiles, ...] = ()
 
 
-# A trainer's layers are the same at every step.
+# A trainer's layers are the same at every step, so their pickles are cached.
 _dumps = lru_cache(8)(pickle.dumps)
 _loads = lru_cache(8)(pickle.loads)
 
@@ -149,7 +241,9 @@ class PackedWeights(NamedTuple):
         return cls(branches, weights.whole and weights.whole.without_buffers())
 
     def open(self, digest: str | None = None, buckets: Mapping[str, np.ndarray] | None = None) -> Weights:
-        """A view: it keeps the object in the store while it lives."""
+        """A view, which keeps the object in the store while it lives."""
+        from rlserve.weights.value import Branches, Weights, borrow
+
         branches = Branches(_loads(self.branches[0]), borrow(self.branches[1])) if self.branches else None
         buffers = {key: borrow(data) for key, data in (buckets or {}).items()}
         return Weights(branches, self.whole and replace(self.whole, buffers=buffers)).with_digest(digest)
@@ -184,7 +278,9 @@ class SampleReply(NamedTuple):
     timings: dict[str, float]
 
     def batch(self) -> Batch:
-        """Once the pieces are no references."""
+        """Call it after the references among the pieces have been fetched."""
+        from rlserve.diffusion import packing
+
         return replace(packing.unpack(self.pieces), timings=self.timings)
 
 
@@ -211,11 +307,11 @@ class WorkerReport(NamedTuple):
 
 
 class DesiredState(NamedTuple):
-    """All that a worker should hold. It is whole each time, so a missed one costs nothing."""
+    """All that a worker should hold. Each one is complete, so a worker that misses one loses nothing."""
 
     cursor: Cursor
     mode: Mode
-    live: set[str]  # digests; any other can be freed
+    live: set[str]  # the digests still in use; a worker may free any other
     pinned: dict[str, str]  # each pinned name's newest digest
     wanted: list[tuple[Version, Any]]  # the newest versions, each with its reference if the publisher has one
 

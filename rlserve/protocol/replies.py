@@ -5,6 +5,9 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, with_config
 from typing_extensions import NotRequired, TypedDict
 
+from rlserve.errors import ConfigError
+
+PROTOCOL = 1  # raise it with any change that a client and a service must both have
 Mode = Literal["awake", "draining", "asleep"]
 ReplicaState = Literal["starting", "ready", "asleep", "failed"]
 
@@ -20,6 +23,8 @@ class ErrorDetail(_Described):
     param: Annotated[str | None, Field(examples=["min_version"])]
     """The field at fault, where there is one."""
     code: Annotated[str, Field(examples=["version_conflict"])]
+    outcome_unknown: NotRequired[Literal[True]]
+    """The change that was asked for may have been made. Repeating the call is safe."""
 
 
 class ErrorReply(_Described):
@@ -227,12 +232,12 @@ class IngressStatus(_Described):
     queued: Annotated[dict[str, int], Field(examples=[{"samples": 16, "bytes": 12582912}])]
     samples: Annotated[dict[str, int], Field(examples=[{"answered": 640, "failed": 0, "refused": 0}])]
     samples_per_second: Annotated[float, Field(description="Over the last minute.")]
-    timings: NotRequired[dict[str, PhaseTimes]]
+    timings: dict[str, PhaseTimes]
     """By phase, and as `total` the time in the service, which is all but `travel`."""
-    callers: NotRequired[list[CallerStatus]]
+    callers: list[CallerStatus]
     """Those that have work in the service."""
-    queue_limits: NotRequired[Annotated[dict[str, int], Field(examples=[{"samples": 4096, "bytes": 1073741824}])]]
-    last_incidents: NotRequired[dict[str, Incident]]
+    queue_limits: Annotated[dict[str, int], Field(examples=[{"samples": 4096, "bytes": 1073741824}])]
+    last_incidents: dict[str, Incident]
     """The last request that `failed`, and the last that was `refused`."""
 
 
@@ -264,6 +269,8 @@ class Status(IngressStatus, InMode, ReplicaHealth):
 
 
 class ServiceInfo(_Described):
+    protocol: int
+    """rlserve's own client connects only if it has the same number."""
     name: Annotated[str, Field(examples=["rlserve"])]
     model: str
     url: str
@@ -279,3 +286,13 @@ class ServiceInfo(_Described):
     max_body_bytes: int
     max_pixels: int
     max_input_pixels: int
+
+
+def check_protocol(info: ServiceInfo) -> ServiceInfo:
+    if (theirs := info.get("protocol", 0)) != PROTOCOL:  # the first releases have no number
+        older = "service" if theirs < PROTOCOL else "client"
+        raise ConfigError(
+            f"the service at {info['url']} speaks protocol {theirs}, and this client protocol {PROTOCOL}: "
+            f"upgrade rlserve for the {older}, so that both run the same release"
+        )
+    return info

@@ -1,33 +1,33 @@
-"""Sending the whole tensors of an adapter that the service itself has read from a file."""
+"""Uploading buckets through Ray's object store, as the service does with the weights that it reads from files."""
 
 import contextlib
-import uuid
-from collections.abc import AsyncIterator
+import functools
+from collections.abc import AsyncIterator, Iterator
 
-from rlserve.errors import RLServeError
 from rlserve.protocol.api import UploadApi
+from rlserve.protocol.uploads import Upload
 from rlserve.serving import rpc
 from rlserve.waiting import spawn
-from rlserve.weights.value import Weights
+from rlserve.weights.value import Bucket, BucketSpec, Weights
+
+
+def uploaded(publisher: UploadApi, weights: Weights) -> contextlib.AbstractAsyncContextManager[object]:
+    """The publisher has the weights' buckets during the block, for the `publish` that names them."""
+    if weights.whole is None or not weights.whole.buffers:  # without buffers, their sender has uploaded them
+        return contextlib.nullcontext()
+    return uploaded_buckets(publisher, weights.whole.buckets(), weights.whole.nbytes)
 
 
 @contextlib.asynccontextmanager
-async def uploaded(publisher: UploadApi, weights: Weights) -> AsyncIterator[None]:
-    """The publisher has the weights' buckets while this lasts, for the `publish` that names them."""
-    if weights.whole is None or not weights.whole.buffers:  # without buffers, their sender has uploaded them
-        yield
-        return
-    upload = uuid.uuid4().hex
+async def uploaded_buckets(
+    publisher: UploadApi, buckets: Iterator[Bucket], least_bytes: int
+) -> AsyncIterator[list[BucketSpec]]:
+    upload = Upload(publisher, functools.partial(put_bucket, publisher), least_bytes)
     try:
-        await publisher.begin_upload(upload, weights.whole.nbytes)
-        for spec, buffer in weights.whole.buckets():
-            if await publisher.claim_bucket(upload, spec.digest, spec.nbytes):
-                await publisher.add_bucket(upload, spec, [await rpc.put(buffer.numpy())])
-        yield
+        yield await upload.send_all(buckets)
     finally:
-        spawn(end_upload(publisher, upload))
+        spawn(upload.end())
 
 
-async def end_upload(publisher: UploadApi, upload: str) -> None:
-    with contextlib.suppress(RLServeError):  # then it expires
-        await publisher.end_upload(upload)
+async def put_bucket(publisher: UploadApi, upload: str, bucket: Bucket) -> None:
+    await publisher.add_bucket(upload, bucket.spec, [await rpc.put(bucket.buffer.numpy())])

@@ -3,8 +3,6 @@
 The tests loop over the models' own fields, so a new field fails them until it has a case here.
 """
 
-import inspect
-
 import httpx
 import numpy as np
 import pytest
@@ -12,14 +10,13 @@ import torch
 from peft import get_peft_model_state_dict
 
 import rlserve
-from rlserve.client.weights.publishing import Publication
+from rlserve.client.keywords import PublishKeywords
 from rlserve.diffusion import packing
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import RLServeError
 from rlserve.lora import LoRARequest
 from rlserve.lora.formats import read_adapter
 from rlserve.protocol.messages import Lora
-from rlserve.protocol.versions import PublishOptions
 from rlserve.serving.http.image_body import ExtraParams, ImageBody
 from rlserve.serving.http.routes import ImageBatchBody, LoadBody, RolloutBody, UnloadBody
 from tests.service import decoded
@@ -231,10 +228,7 @@ def test_every_argument_of_publish(client, references, folders, name, kind):
         "durable": (False, REFUSED),
         "config": (model.peft_config["default"].to_dict() | {"lora_alpha": 1}, CHANGES if takes_config else REFUSED),
     }
-    methods = (rlserve.Client.publish_async, Publication.__init__)
-    parameters = [each for method in methods for each in inspect.signature(method).parameters.values()]
-    named = [each.name for each in parameters if each.kind == each.KEYWORD_ONLY]
-    assert {*named, *PublishOptions.model_fields} - BY_DESIGN.keys() == cases.keys()
+    assert PublishKeywords.__annotations__.keys() - BY_DESIGN.keys() == cases.keys()
 
     def publish(**options):
         client.publish(name, source, **needed | options)

@@ -38,7 +38,7 @@ def test_a_change_that_closing_interrupts_says_that_its_outcome_is_unknown(tmp_p
     async def leave_under_a_call(client):
         async with client:
             call = asyncio.create_task(client.remove_async("policy"))
-            await asyncio.to_thread(eventually, client._transport._calls.get)
+            await asyncio.to_thread(eventually, client._connection._calls.get)
         await asyncio.wait_for(call, 20)
 
     message = r"closed while it waited for policy to be removed\. The outcome is unknown"

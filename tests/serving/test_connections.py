@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import pickle
 import subprocess
 import sys
 import threading
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 
 import rlserve
 from rlserve import errors
+from rlserve.cli import main
 from rlserve.config import ServeConfig
 from rlserve.diffusion import packing
 from rlserve.diffusion.plan import make_plan
@@ -22,12 +24,13 @@ from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
 from rlserve.engine.jobs import Job
+from rlserve.protocol.replies import PROTOCOL
 from tests.diffusion.test_plan import PROFILE
 from tests.serving.in_process import TABLE, adapter
 
-RECORD = {"name": "policy", "version": 3, "digest": adapter(1).digest, "step": 5, "unchanged": False}
+RECORD = {"name": "policy", "version": 3, "digest": adapter(1).digest, "step": 5, "unchanged": False, "full": False}
 INFO = {"name": "toy", "model": "toy", "session": "", "table": TABLE.to_json()}
-INFO |= {"request_timeout": 20, "max_adapter_bytes": 1 << 20}
+INFO |= {"request_timeout": 20, "max_adapter_bytes": 1 << 20, "profile": {}, "protocol": PROTOCOL}
 
 
 def answer(kind, body, stamp):
@@ -217,3 +220,25 @@ def test_a_proxys_own_error_is_raised_at_once(server, status, error):
 def test_a_proxy_that_cant_reach_the_service_is_tried_again(server):
     server.proxy_says = [(502, b"<html>Bad Gateway</html>"), (404, b"Path not found. Ping http://.../-/routes")]
     assert server.client.policy("policy").version == 3
+
+
+@pytest.mark.parametrize(("protocol", "older"), [(None, "service"), (PROTOCOL + 1, "client")])
+def test_a_service_of_another_release_is_refused_on_connecting(server, monkeypatch, capsys, protocol, older):
+    monkeypatch.delitem(INFO, "protocol")
+    if protocol:
+        monkeypatch.setitem(INFO, "protocol", protocol)
+    with pytest.raises(errors.ConfigError, match=f"speaks protocol {protocol or 0}.*upgrade rlserve for the {older}"):
+        rlserve.connect(server.url)
+    assert main(["status", "--url", server.url]) == 1
+    assert f"upgrade rlserve for the {older}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("unknown", [False, True])
+def test_whether_an_outcome_is_unknown_survives_http_and_pickling(server, unknown):
+    sent = errors.DeadlineError("late", "timeout")
+    sent = sent.with_unknown_outcome() if unknown else sent
+    server.proxy_says = [(504, json.dumps(sent.to_json()).encode())]
+    with pytest.raises(errors.DeadlineError) as caught:
+        server.client.remove("policy")
+    for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+        assert (error.outcome_unknown, error.message, error.param) == (unknown, sent.message, "timeout")

@@ -1,9 +1,13 @@
-"""The routes that take weights, and those that give them back."""
+"""The routes that take weights, and those that give them back.
+
+Anyone may publish safetensors files, through `file_routes`. rlserve's own client uploads whole tensors bucket by
+bucket, through `bucket_routes`, and then publishes them through `commit_routes`. The publisher trusts a bucket, so each
+is checked here.
+"""
 
 import asyncio
 import contextlib
 import math
-import uuid
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from typing import Annotated, Any, Literal
@@ -19,17 +23,24 @@ from rlserve.errors import AdapterError, InvalidRequestError, RLServeError, TooL
 from rlserve.lora.formats import MAX_CONFIG_BYTES, read_upload
 from rlserve.protocol import replies
 from rlserve.protocol.api import PublisherApi
-from rlserve.protocol.buckets import DIGEST, LENGTH_BYTES, read_buckets
-from rlserve.protocol.messages import Lora, PackedWeights
-from rlserve.protocol.versions import INT64, SENDER_HEADER, PublishOptions, Sender, check_name, read_label
+from rlserve.protocol.messages import (
+    INT64,
+    SENDER_HEADER,
+    Lora,
+    PackedWeights,
+    PublishOptions,
+    Sender,
+    check_name,
+    read_label,
+)
+from rlserve.protocol.uploads import DIGEST, LENGTH_BYTES, read_buckets
 from rlserve.serving import rpc
 from rlserve.serving.gateway import Gateway
 from rlserve.serving.http.bounded_json import read_object
 from rlserve.serving.http.checked_route import MAX_FIELDS, MAX_FILES, limited_route
 from rlserve.serving.http.forms import FormBody
 from rlserve.serving.http.guard import BodyLimit
-from rlserve.serving.uploads import end_upload
-from rlserve.waiting import spawn
+from rlserve.serving.uploads import uploaded_buckets
 from rlserve.weights import packing
 from rlserve.weights.keys import component
 from rlserve.weights.packing import Frozen, least_bytes, pack_full
@@ -37,34 +48,18 @@ from rlserve.weights.sources import uploaded_tensors
 from rlserve.weights.tensor_table import TensorTable
 from rlserve.weights.value import Bucket, BucketSpec, Weights, WholeTensors, host_buffer
 
-# MERGED: What the routes for weights have in common.
 Name = Annotated[str, Path(description="The adapter's name.", max_length=MAX_TEXT, examples=["policy"])]
 Key = Annotated[str, Path(pattern="^[0-9a-f]{32}$", description="Random, and the holder's own.", examples=["0f" * 16])]
 SenderHeader = Annotated[str | None, Header(alias=SENDER_HEADER, max_length=512, include_in_schema=False)]
-
-
-@contextlib.asynccontextmanager
-async def reporting_refusal(gateway: Gateway, name: str) -> AsyncIterator[None]:
-    """The publisher counts and logs refused publishes, also those whose files never reached it."""
-    try:
-        yield
-    except RLServeError as error:
-        reason = error.message
-        await gateway.ask(lambda publisher: publisher.refused(name, reason))
-        raise
-
-
-def value_counts(table: TensorTable) -> list[int]:
-    return [math.prod(each.shape) for each in table.tensors.values()]
-
-
-# MERGED: Publishing from safetensors files, publishing a kept version again, and reading a version's files.
 _PIECE: dict[int | str, Any] = {200: {"content": {"application/octet-stream": {}}, "description": "The piece"}}
 _FROZEN = "Full weights: tensors that may be missing, as names, prefixes or wildcards with commas; true for any."
 _DURABLE = "Full weights: false keeps them in memory only."
 _DENOISER = "Full weights, for a model with two denoisers: whose these are."
 Number = Annotated[int, Query(ge=1, le=INT64, description="Hold it while you read its files.")]
 FilePath = Annotated[str, Query(max_length=256, description="As the list of files has it.")]
+Digest = Annotated[str, Path(pattern=DIGEST)]
+Size = Annotated[int, Query(ge=0, le=INT64)]
+_WIDEST = 8  # bytes of a value
 
 
 class RepublishBody(PublishOptions, FormBody):
@@ -79,7 +74,7 @@ class RepublishBody(PublishOptions, FormBody):
 def file_routes(gateway: Gateway) -> APIRouter:
     table = gateway.model_info.table
     most = gateway.config.max_adapter_bytes
-    in_float32 = 4 * sum(value_counts(table.tensors))
+    in_float32 = 4 * sum(_value_counts(table.tensors))
     largest = max(most, in_float32)
     reason = f"max_adapter_bytes is {most:,}, and full weights have {in_float32:,} in float32"
     # The files' headers and a config count for little.
@@ -148,65 +143,9 @@ def file_routes(gateway: Gateway) -> APIRouter:
     return routes
 
 
-def _refuse(reason: str, **fields: object) -> None:
-    if given := [field for field, value in fields.items() if value]:
-        raise InvalidRequestError(f"{given[0]} {reason}", given[0])
-
-
-def _read_frozen(fields: list[str]) -> Frozen:
-    words = [word.strip() for field in fields for word in field.split(",") if word.strip()]
-    if len(words) == 1 and words[0].lower() in ("true", "false"):
-        return words[0].lower() == "true"
-    return words
-
-
-async def _publish_full(
-    gateway: Gateway,
-    name: str,
-    weights: list[UploadFile],
-    frozen: Frozen,
-    denoiser: str | None,
-    options: PublishOptions,
-    sender: Sender | None,
-) -> replies.AdapterStatus:
-    """The files are on the disk by now. They pass through memory a bucket at a time, and again after a restart."""
-    table = gateway.model_info.table
-
-    def buckets() -> Iterator[Bucket]:
-        for each in weights:
-            each.file.seek(0)
-        files = [(each.filename or "weights", each.file) for each in weights]
-        yield from pack_full(uploaded_tensors(files, table.tensors, denoiser), table.tensors, frozen)
-
-    async def attempt(publisher: PublisherApi) -> replies.AdapterStatus:
-        upload, specs, stream = uuid.uuid4().hex, [], buckets()
-        try:
-            await publisher.begin_upload(upload, least_bytes(table.tensors, frozen))
-            while bucket := await asyncio.to_thread(next, stream, None):
-                specs.append(spec := bucket.spec)
-                if await publisher.claim_bucket(upload, spec.digest, spec.nbytes):
-                    await publisher.add_bucket(upload, spec, [await rpc.put(bucket.buffer.numpy())])
-        except AdapterError as error:
-            await publisher.refused(name, error.message)
-            raise
-        else:
-            packed = PackedWeights.of(Weights.of_full(specs))
-            return await publisher.publish(name, [await rpc.put(packed)], options, sender)
-        finally:
-            spawn(end_upload(publisher, upload))
-
-    return await gateway.change(attempt, gateway.config.request_timeout)
-
-
-# MERGED: How rlserve's own client sends whole tensors. The publisher trusts a bucket, so it is checked here.
-Digest = Annotated[str, Path(pattern=DIGEST)]
-Size = Annotated[int, Query(ge=0, le=INT64)]
-_WIDEST = 8  # bytes of a value
-
-
 def bucket_routes(gateway: Gateway) -> APIRouter:
     table = gateway.model_info.table.tensors
-    largest = max(packing.BUCKET_BYTES, _WIDEST * max(value_counts(table), default=0))
+    largest = max(packing.BUCKET_BYTES, _WIDEST * max(_value_counts(table), default=0))
     limit = BodyLimit(largest + _longest_description(table), f"a bucket of this model has at most {largest:,} bytes")
     routes = APIRouter(route_class=limited_route(limit), prefix="/v1/uploads/{key}", include_in_schema=False)
 
@@ -280,8 +219,67 @@ def commit_routes(gateway: Gateway) -> APIRouter:
     return routes
 
 
+@contextlib.asynccontextmanager
+async def reporting_refusal(gateway: Gateway, name: str) -> AsyncIterator[None]:
+    """The publisher counts and logs refused publishes, also those whose files never reached it."""
+    try:
+        yield
+    except RLServeError as error:
+        reason = error.message
+        await gateway.ask(lambda publisher: publisher.refused(name, reason))
+        raise
+
+
+def _refuse(reason: str, **fields: object) -> None:
+    if given := [field for field, value in fields.items() if value]:
+        raise InvalidRequestError(f"{given[0]} {reason}", given[0])
+
+
+def _read_frozen(fields: list[str]) -> Frozen:
+    words = [word.strip() for field in fields for word in field.split(",") if word.strip()]
+    if len(words) == 1 and words[0].lower() in ("true", "false"):
+        return words[0].lower() == "true"
+    return words
+
+
+async def _publish_full(
+    gateway: Gateway,
+    name: str,
+    weights: list[UploadFile],
+    frozen: Frozen,
+    denoiser: str | None,
+    options: PublishOptions,
+    sender: Sender | None,
+) -> replies.AdapterStatus:
+    """The files are on the disk, and are read a few buckets at a time. After a restart they are read again."""
+    table = gateway.model_info.table
+
+    def buckets() -> Iterator[Bucket]:
+        for each in weights:
+            each.file.seek(0)
+        files = [(each.filename or "weights", each.file) for each in weights]
+        yield from pack_full(uploaded_tensors(files, table.tensors, denoiser), table.tensors, frozen)
+
+    async def attempt(publisher: PublisherApi) -> replies.AdapterStatus:
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                upload = uploaded_buckets(publisher, buckets(), least_bytes(table.tensors, frozen))
+                specs = await stack.enter_async_context(upload)
+            except AdapterError as error:
+                await publisher.refused(name, error.message)
+                raise
+            packed = PackedWeights.of(Weights.of_full(specs))
+            return await publisher.publish(name, [await rpc.put(packed)], options, sender)
+
+    return await gateway.change(attempt, gateway.config.request_timeout)
+
+
+def _value_counts(table: TensorTable) -> list[int]:
+    return [math.prod(each.shape) for each in table.tensors.values()]
+
+
 def _longest_description(table: TensorTable) -> int:
-    """That of the whole model, with a bucket for each tensor."""
+    """The most bytes that a description of buckets needs: all of the model's tensors, each in its own bucket."""
     return 4096 + sum(len(name) + 200 for name in table.tensors)
 
 

@@ -8,7 +8,7 @@ from dataclasses import asdict
 import pytest
 
 import rlserve
-from rlserve.client.loop import wait_for
+from rlserve.client.connection import wait_for
 from rlserve.weights import packing
 from tests.diffusion.weights import tune
 from tests.local import Local
@@ -79,7 +79,7 @@ def either(request, served):
 
 @pytest.fixture
 def call(served):
-    http = served.connect(http=True)._inner._http
+    http = served.connect(http=True)._transport._http
     return lambda method, path, **options: wait_for(http.request(method, path, **options))
 
 

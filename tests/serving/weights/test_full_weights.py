@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 
-from rlserve.client.weights import publishing
+from rlserve.client import publishing
 from rlserve.errors import AdapterError, DeadlineError, GoneError, InvalidRequestError, TooLargeError, UnavailableError
 from tests import toys
 from tests.diffusion.weights import tune, with_whole
@@ -21,8 +21,10 @@ def nbytes(model):
 
 
 def sent_buckets(client, monkeypatch):
-    sent, add = [], client._inner.add_bucket
-    monkeypatch.setattr(client._inner, "add_bucket", lambda key, bucket: sent.append(bucket.spec) or add(key, bucket))
+    sent, add = [], client._transport.add_bucket
+    monkeypatch.setattr(
+        client._transport, "add_bucket", lambda key, bucket: sent.append(bucket.spec) or add(key, bucket)
+    )
     return sent
 
 
@@ -180,7 +182,7 @@ async def restart(served):
 
 
 def restart_at_third_bucket(client, served, monkeypatch):
-    add, calls = client._inner.add_bucket, []
+    add, calls = client._transport.add_bucket, []
 
     async def restarting(*arguments):
         calls.append(arguments)
@@ -188,7 +190,7 @@ def restart_at_third_bucket(client, served, monkeypatch):
             await restart(served)
         await add(*arguments)
 
-    monkeypatch.setattr(client._inner, "add_bucket", restarting)
+    monkeypatch.setattr(client._transport, "add_bucket", restarting)
     return calls
 
 
@@ -201,15 +203,42 @@ def test_after_a_restart_a_model_is_sent_again_and_a_stream_must_be(either, serv
     assert tuned[0].is_served(either, "a")
 
 
+def test_an_async_publish_reads_on_its_callers_thread_and_sends_a_model_again(served, tuned, monkeypatch):
+    client, threads, read = served.connect(), [], publishing.named_tensors
+
+    def watched(*arguments):
+        for pair in read(*arguments):
+            threads.append(threading.current_thread())
+            yield pair
+
+    monkeypatch.setattr(publishing, "named_tensors", watched)
+    restart_at_third_bucket(client, served, monkeypatch)
+    assert asyncio.run(client.publish_async("a", tuned[0].model, full=True)).version == 1
+    assert set(threads) == {threading.current_thread()} and len(threads) > len(tuned[0].state)
+
+
+def test_a_cancelled_publish_leaves_nothing_and_holds_up_no_other(served, tuned):
+    async def cancelled_halfway(client):
+        stream = halfway(tuned[0].state, lambda: task.cancel())
+        task = asyncio.create_task(client.publish_async("a", stream, full=True))
+        await asyncio.wait([task])
+        return task.cancelled()
+
+    client = served.connect()
+    assert asyncio.run(cancelled_halfway(client))
+    holds_only(client, 0)
+    assert client.publish("a", tuned[1].model, full=True, timeout=10).version == 1
+
+
 def test_a_stream_whose_publish_worked_survives_the_loss_of_the_reply(either, served, tuned, monkeypatch):
-    publish = either._inner.publish
+    publish = either._transport.publish
 
     async def lost(*arguments):
         await publish(*arguments)
         await restart(served)
         raise UnavailableError("lost the reply")
 
-    monkeypatch.setattr(either._inner, "publish", lost)
+    monkeypatch.setattr(either._transport, "publish", lost)
     assert either.publish("a", iter(tuned[0].state.items()), full=True).version == 1
     with pytest.raises(GoneError, match="ublish again"):  # this one died with the publisher
         either.publish("a", iter(tuned[1].state.items()), full=True, durable=False)

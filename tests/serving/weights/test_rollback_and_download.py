@@ -8,7 +8,7 @@ from PIL import Image
 from safetensors.torch import save
 
 from rlserve.cli import main
-from rlserve.client.loop import wait_for
+from rlserve.client.connection import wait_for
 from rlserve.errors import GoneError, InvalidRequestError, RLServeError, StorageError, UnavailableError
 from rlserve.serving.publisher import downloads
 from tests import toys
@@ -41,14 +41,14 @@ def test_a_rollback_that_pushed_its_source_out_survives_the_loss_of_its_reply(se
     client = served.connect()
     old = client.publish("a", references[0].model, keep=2)
     client.publish("a", references[1].model)
-    republish = client._inner.republish
+    republish = client._transport.republish
 
     async def lost(*arguments):
-        monkeypatch.setattr(client._inner, "republish", republish)
+        monkeypatch.setattr(client._transport, "republish", republish)
         await republish(*arguments)
         raise UnavailableError("lost the reply")
 
-    monkeypatch.setattr(client._inner, "republish", lost)
+    monkeypatch.setattr(client._transport, "republish", lost)
     assert client.publish("a", old).version == 3
 
 
@@ -82,16 +82,16 @@ def test_downloads_open_in_diffusers_and_peft(either, tuned, references, tmp_pat
 def test_a_download_keeps_its_version_while_it_is_replaced(served, tuned, tmp_path, monkeypatch):
     client = served.connect()
     client.publish("a", tuned[0].model, full=True)
-    read = client._inner.read_version_file
+    read = client._transport.read_version_file
 
     async def replaced(*arguments):
-        monkeypatch.setattr(client._inner, "read_version_file", read)
+        monkeypatch.setattr(client._transport, "read_version_file", read)
         await client.publish_async("a", tuned[1].model, full=True)
         await served.publisher._writer.sweep()
         return await read(*arguments)
 
     monkeypatch.setattr(downloads, "_PIECE_BYTES", 20_000)
-    monkeypatch.setattr(client._inner, "read_version_file", replaced)
+    monkeypatch.setattr(client._transport, "read_version_file", replaced)
     assert client.download("a", tmp_path / "out").version == 1 and opens_as(tmp_path / "out", tuned[0].state)
 
 
@@ -99,7 +99,7 @@ def test_a_download_keeps_its_version_while_it_is_replaced(served, tuned, tmp_pa
 def test_a_wrong_download_writes_nothing(served, tuned, references, tmp_path, monkeypatch, full):
     client = served.connect()
     client.publish("a", (tuned if full else references)[0].model, full=full)
-    read, listing = client._inner.read_version_file, client._inner.version_files
+    read, listing = client._transport.read_version_file, client._transport.version_files
 
     async def flipped(name, version, path, offset):
         piece = await read(name, version, path, offset)
@@ -119,7 +119,7 @@ def test_a_wrong_download_writes_nothing(served, tuned, references, tmp_path, mo
         ("version_files", escaping, RLServeError, "a file that no version has"),
     ]:
         with monkeypatch.context() as patch, pytest.raises(error, match=message):
-            patch.setattr(client._inner, method, wrong)
+            patch.setattr(client._transport, method, wrong)
             client.download("a", tmp_path / "out")
         assert not list(tmp_path.iterdir())
 
@@ -175,7 +175,7 @@ def test_two_denoisers_go_up_as_files_and_come_back_as_subfolders(tmp_path, monk
     with Local(folder) as local, in_process(tmp_path, monkeypatch, local.engine, model=str(folder)) as service:
         client = service.connect(http=True)
         files = [("weights", (f"{name}/shard.safetensors", save(state))) for name, state in states.items()]
-        record = wait_for(client._inner._http.post("/v1/adapters/a", files=files, data={"full": "true"})).json()
+        record = wait_for(client._transport._http.post("/v1/adapters/a", files=files, data={"full": "true"})).json()
         assert client.publish("b", pipeline, full=True).digest == record["digest"]
         client.download("b", tmp_path / "out")
     assert all(opens_as(tmp_path / "out", state, name) for name, state in states.items())

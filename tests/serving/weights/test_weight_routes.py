@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save
 
-from rlserve.protocol.buckets import bucket_head, describe_buckets
+from rlserve.protocol.uploads import bucket_head, describe_buckets
 from rlserve.weights.value import Bucket, lay_out, layout_bytes
 from tests.serving.weights.conftest import holds_only
 

@@ -1,4 +1,4 @@
-"""Copying a version's folder from the service: all of it, checked against its digest, or nothing."""
+"""Copying a version's folder from the service. It is checked against its digest, and a failure writes nothing."""
 
 import asyncio
 import contextlib
@@ -13,12 +13,12 @@ import torch
 from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
 
-from rlserve.client.policy import Policy, hold_version
-from rlserve.client.retrying import RetryingTransport
+from rlserve.client.connection import Connection
 from rlserve.errors import AdapterError, DeadlineError, InvalidRequestError, RLServeError, StorageError, summary
 from rlserve.files import flush, flush_tree, make_folder
 from rlserve.lora.formats import add_diffusers_files, read_adapter
 from rlserve.lora.table import LayerTable
+from rlserve.protocol.replies import Stamp
 from rlserve.weights.keys import SECOND_PREFIX
 from rlserve.weights.value import Bucket, BucketSpec, Weights
 
@@ -29,29 +29,35 @@ _STAGING = ".rlserve-download-"
 
 
 async def download(
-    transport: RetryingTransport,
-    table: LayerTable,
-    name: str,
-    folder: Path,
-    version: int | None,
-    left: Callable[[], float],
-) -> Policy:
+    connection: Connection, table: LayerTable, stamp: Stamp, folder: Path, left: Callable[[], float]
+) -> None:
+    """The caller holds the version meanwhile."""
+    name, version, transport = stamp["name"], stamp["version"], connection.transport
+
+    async def copy(path: str, size: int, target: Path) -> None:
+        target.parent.mkdir(exist_ok=True)
+        with target.open("xb") as file:
+            while (offset := file.tell()) < size:
+                read = functools.partial(transport.read_version_file, name, version, path, offset)
+                try:
+                    piece = await connection.call(path, read, left())
+                except DeadlineError:
+                    raise DeadlineError(f"the download of {name} ran out of time in {path}") from None
+                if not 0 < len(piece) <= size - offset:
+                    raise StorageError(f"{path} doesn't have the {size:,} bytes that the service listed for it")
+                await asyncio.to_thread(file.write, piece)
+
     try:
         _require_free(folder)
-        async with contextlib.AsyncExitStack() as holds:
-            policy = await hold_version(transport, name, version, holds, left)
-            files = await transport.call(
-                f"the files of {name}", lambda: transport.inner.version_files(name, policy.version), left()
-            )
-            _check_listing(files)
-            with _staged(folder) as staging:
-                for path, size in files.items():
-                    await _copy(transport, policy, path, size, staging / path, left)
-                await asyncio.to_thread(_verify, staging, files, policy, table)
-                await asyncio.to_thread(flush_tree, staging)
+        files = await connection.call(f"the files of {name}", lambda: transport.version_files(name, version), left())
+        _check_listing(files)
+        with _staged(folder) as staging:
+            for path, size in files.items():
+                await copy(path, size, staging / path)
+            await asyncio.to_thread(_verify, staging, files, stamp, table)
+            await asyncio.to_thread(flush_tree, staging)
     except OSError as error:
         raise StorageError(f"can't write {folder}: {error.strerror}") from None
-    return policy
 
 
 def _require_free(folder: Path) -> None:
@@ -88,29 +94,13 @@ def _check_listing(files: dict[str, int]) -> None:
             raise RLServeError(f"the service lists a file that no version has: {path!r:.200}. Nothing was written")
 
 
-async def _copy(
-    transport: RetryingTransport, policy: Policy, path: str, size: int, target: Path, left: Callable[[], float]
-) -> None:
-    read = functools.partial(transport.inner.read_version_file, policy.name, policy.version, path)
-    target.parent.mkdir(exist_ok=True)
-    with target.open("xb") as file:
-        while (offset := file.tell()) < size:
-            try:
-                piece = await transport.call(path, functools.partial(read, offset), left())
-            except DeadlineError:
-                raise DeadlineError(f"the download of {policy.name} ran out of time in {path}") from None
-            if not 0 < len(piece) <= size - offset:
-                raise StorageError(f"{path} doesn't have the {size:,} bytes that the service listed for it")
-            await asyncio.to_thread(file.write, piece)
-
-
-def _verify(folder: Path, files: dict[str, int], policy: Policy, table: LayerTable) -> None:
+def _verify(folder: Path, files: dict[str, int], stamp: Stamp, table: LayerTable) -> None:
     problem = "they have another digest"
     try:
         if FULL_MANIFEST in files:
-            if _full_weights(folder, files).digest == policy.digest:
+            if _full_weights(folder, files).digest == stamp["digest"]:
                 return
-        elif (adapter := read_adapter(folder, table=table)).digest == policy.digest:
+        elif (adapter := read_adapter(folder, table=table)).digest == stamp["digest"]:
             add_diffusers_files(adapter, table, folder)
             return
     except AdapterError as error:
@@ -118,13 +108,13 @@ def _verify(folder: Path, files: dict[str, int], policy: Policy, table: LayerTab
     except (SafetensorError, KeyError, ValueError, RuntimeError, IndexError) as error:
         problem = summary(error)
     raise StorageError(
-        f"the files of {policy.name} v{policy.version} arrived damaged ({problem}), and were discarded. If it happens "
-        "again, the service's state folder is damaged"
+        f"the files of {stamp['name']} v{stamp['version']} arrived damaged ({problem}), and were discarded. If it "
+        "happens again, the service's state folder is damaged"
     )
 
 
 def _full_weights(folder: Path, files: dict[str, int]) -> Weights:
-    """Reads a shard at a time. No digest covers the configs and the frozen tensors, so those need only be whole."""
+    """Reads a shard at a time. No digest covers the configs and the frozen tensors, so those need only be readable."""
     manifest = _MANIFEST.validate_json((folder / FULL_MANIFEST).read_bytes())
     specs = []
     for path in files:

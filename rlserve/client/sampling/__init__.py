@@ -1,1 +1,0 @@
-"""Sampling that takes several requests."""

@@ -1,1 +1,0 @@
-"""Weights on their way to the service and back: publishing, rollback and download."""
