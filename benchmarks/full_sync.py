@@ -17,7 +17,7 @@ from ray import serve
 
 import rlserve
 from benchmarks.measure import agree, compare, in_turns, timed
-from rlserve.client.loop import wait_for
+from rlserve.client.connection import wait_for
 from rlserve.config import ServeConfig
 from rlserve.diffusion.models import inspect_model
 from rlserve.diffusion.plan import make_plan

@@ -17,7 +17,7 @@ from peft import get_peft_model_state_dict
 import rlserve
 from benchmarks import models
 from benchmarks.measure import agree, compare, in_turns, timed
-from rlserve.client.loop import submit
+from rlserve.client.connection import submit
 from tests import toys
 from tests.service import QUICK, difference
 

@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING
 
 from rlserve.cli import options
 from rlserve.errors import AdapterError, ConfigError
-from rlserve.protocol.versions import read_label
+from rlserve.protocol.messages import read_label
 
 if TYPE_CHECKING:
-    from rlserve.client.client import Client
-    from rlserve.client.policy import Policy
+    from rlserve.client.client import Client, Policy
     from rlserve.lora.table import LayerTable
 
 

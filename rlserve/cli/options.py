@@ -8,7 +8,7 @@ import re
 
 import rlserve
 from rlserve.errors import ConfigError
-from rlserve.protocol.versions import NAME
+from rlserve.protocol.messages import NAME
 
 _LOCAL = "http://127.0.0.1:8000"
 

@@ -4,7 +4,7 @@ import argparse
 import os
 
 from rlserve.cli import options
-from rlserve.protocol.versions import read_label
+from rlserve.protocol.messages import read_label
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

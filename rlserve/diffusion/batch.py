@@ -51,7 +51,8 @@ class AdapterStamp(NamedTuple):
 class Batch:
     """N samples of P prompts, with W recorded steps each, all from the same versions."""
 
-    images: Tensor | None  # uint8 [N, 3, H, W]; None if they were left out, or are videos
+    # `Any` stands for None, so that a trainer's code needn't check for it to pass a type checker.
+    images: Tensor | Any  # uint8 [N, 3, H, W]; None if they were left out, or are videos
     # fp32 [N, S, ...]: the latents before and after the recorded steps, each once. The samples of a tree have latents
     # in common, so there it is [M, ...], and `state_index` finds each sample's.
     states: Tensor

@@ -4,9 +4,9 @@ import contextlib
 import itertools
 import json
 from collections.abc import Callable
+from typing import Any
 
-from rlserve.client.client import Client
-from rlserve.client.policy import Policy
+from rlserve.client.client import Client, Policy
 from rlserve.diffusion.pictures import open_photo
 from rlserve.errors import ConfigError, ConflictError, GoneError, NotFoundError
 from rlserve.evaluation.folder import Column, Folder, Output, Record, Task
@@ -88,7 +88,7 @@ def _generate(client: Client, folder: Folder, policy: Policy | None, indices: li
     task = folder.task
     prompts = [task.prompt_of(i) for i in indices]
     negatives = [task.negative_prompt_of(i) for i in indices]
-    options = task.options | {"seeds": [task.seed + i for i in indices]}
+    options: dict[str, Any] = task.options | {"seeds": [task.seed + i for i in indices]}
     if task.negative_prompts and None not in negatives:
         options["negative_prompt"] = negatives
     if folder.guides_only_with_negatives and (usual := client.profile["defaults"].get("true_cfg_scale")) is not None:

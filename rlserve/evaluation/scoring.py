@@ -10,7 +10,7 @@ from PIL import Image
 from rlserve.client.client import Client
 from rlserve.errors import ConfigError, NotFoundError, RewardError
 from rlserve.evaluation.folder import Output, Task, as_tensor
-from rlserve.protocol.versions import NAME
+from rlserve.protocol.messages import NAME
 from rlserve.rewards import check_spec, load_reward
 
 Score = Callable[[list[Output], list[str], list[dict[str, Any]]], list[Any]]

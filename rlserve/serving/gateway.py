@@ -30,13 +30,15 @@ from rlserve.protocol.messages import (
     LoraStack,
     ModelInfo,
     PackedWeights,
+    PublishOptions,
     SampleReply,
+    Sender,
     ShareSummary,
+    Version,
     VersionStack,
 )
 from rlserve.protocol.replies import AdapterStatus, CallerStatus, IngressStatus, Status
 from rlserve.protocol.reward_inputs import ImageSize, ImageStack, RewardRequest
-from rlserve.protocol.versions import PublishOptions, Sender, Version
 from rlserve.serving import rpc
 from rlserve.serving.admission import Admission
 from rlserve.serving.dispatch import Dispatcher, TimedReply

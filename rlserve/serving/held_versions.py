@@ -18,8 +18,7 @@ from rlserve.engine.jobs import OnGroup
 from rlserve.errors import CacheFullError, CacheInUseError, DeviceFullError, RLServeError, UnavailableError
 from rlserve.lora.runtime import Scaled, Stack
 from rlserve.protocol.api import PublisherApi
-from rlserve.protocol.messages import DesiredState, VersionStack
-from rlserve.protocol.versions import Version
+from rlserve.protocol.messages import DesiredState, Version, VersionStack
 from rlserve.serving import rpc
 from rlserve.waiting import Signal, retry, spawn, within
 from rlserve.weights.value import Branches, Weights, host_buffer

@@ -12,7 +12,7 @@ from rlserve.config import ServeConfig
 from rlserve.diffusion.request import ImageRequest
 from rlserve.protocol.api import IngressApi, PublisherApi, WorkerApi
 from rlserve.protocol.messages import LoraStack, ModelInfo, SampleReply
-from rlserve.protocol.replies import ServiceInfo, Status
+from rlserve.protocol.replies import PROTOCOL, ServiceInfo, Status
 from rlserve.protocol.reward_inputs import ImageStack, RewardRequest
 from rlserve.serving import rpc
 from rlserve.serving.access import Keys, check_exposure
@@ -59,6 +59,7 @@ class Ingress:
             reward_callers(config, rewards),
         )
         self._info = ServiceInfo(
+            protocol=PROTOCOL,
             name=config.name,
             model=config.model,
             url=url_of(host, port, config.route_prefix),

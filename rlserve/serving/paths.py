@@ -16,8 +16,7 @@ from rlserve.errors import ConflictError, ForbiddenError, GoneError, InvalidRequ
 from rlserve.lora.formats import adapter_files
 from rlserve.lora.formats.locations import file_signature
 from rlserve.protocol.api import PublisherApi
-from rlserve.protocol.messages import Admitted, Lora, PackedWeights
-from rlserve.protocol.versions import Version, check_name
+from rlserve.protocol.messages import Admitted, Lora, PackedWeights, Version, check_name
 from rlserve.serving import rpc
 from rlserve.serving.uploads import uploaded
 

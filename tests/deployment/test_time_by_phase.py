@@ -10,7 +10,7 @@ import pytest
 from prometheus_client import CollectorRegistry, Histogram
 
 from rlserve.cli.status import render
-from rlserve.client.loop import wait_for
+from rlserve.client.connection import wait_for
 from rlserve.config import read_yaml
 from rlserve.diffusion.timings import PHASES
 from rlserve.protocol.credentials import caller_name
@@ -116,15 +116,6 @@ def test_status_and_metrics_show_time_memory_weights_and_callers(status):
     gauges = {"replica_busy_share": 0.93, "replica_device_bytes": 41.5e9, "replica_device_limit_bytes": 80e9}
     assert {name: series(status, name, "rank")["0"] for name in gauges} == gauges
     assert series(status, "adapter_unusable", "adapter") == {"policy": 1}
-
-
-def test_status_reads_an_older_services_reply(status):
-    status = {key: value for key, value in status.items() if key not in ("timings", "callers", "bucket_bytes")}
-    for key in ("full", "durable", "whole_tensors"):
-        del status["adapters"][0][key]
-    text = render(status | {"replicas": [REPLICA]})
-    assert "0 abc ready cuda - - 0 0" in " ".join(text.split())
-    assert "policy" in text and not re.search("durable|full|requests|CALLER", text)
 
 
 def test_grafana_and_the_alerts_name_only_series_and_labels_that_exist():

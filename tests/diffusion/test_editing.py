@@ -8,9 +8,8 @@ import torch
 
 from rlserve.config import ServeConfig, parse
 from rlserve.diffusion.batch import Batch
-from rlserve.diffusion.groups import by_group
 from rlserve.diffusion.plan import make_plan
-from rlserve.diffusion.request import ImageRequest, RolloutRequest
+from rlserve.diffusion.request import ImageRequest, RolloutRequest, by_group
 from rlserve.errors import InvalidRequestError, TooLargeError
 from tests import toys
 from tests.diffusion.test_conformance import gap

@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlserve.config import ServeConfig, parse
-from rlserve.diffusion.groups import by_group
 from rlserve.diffusion.plan import make_plan
-from rlserve.diffusion.request import ImageRequest, RolloutRequest
+from rlserve.diffusion.request import ImageRequest, RolloutRequest, by_group
 from rlserve.diffusion.settings import Inputs, Profile
 from rlserve.errors import InvalidRequestError, TooLargeError
 

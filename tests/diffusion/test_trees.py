@@ -13,9 +13,8 @@ from safetensors import safe_open
 import rlserve
 from rlserve.diffusion import packing, trees
 from rlserve.diffusion.batch import Batch
-from rlserve.diffusion.groups import by_group
 from rlserve.diffusion.plan import make_plan
-from rlserve.diffusion.request import RolloutRequest
+from rlserve.diffusion.request import RolloutRequest, by_group
 from rlserve.errors import InvalidRequestError
 from rlserve.serving.dispatch.shares import cut
 from tests import toys

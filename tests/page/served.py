@@ -5,12 +5,11 @@ import socket
 
 import uvicorn
 
-from rlserve.client.loop import submit
+from rlserve.client.connection import submit
 from rlserve.config import ServeConfig
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest
-from rlserve.protocol.messages import ShareSummary
-from rlserve.protocol.versions import Version
+from rlserve.protocol.messages import ShareSummary, Version
 from rlserve.serving.access import Keys
 from rlserve.serving.gateway import Answered
 from rlserve.serving.http.routes import build_routes

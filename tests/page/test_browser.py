@@ -13,7 +13,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from rlserve.cli.status import render
-from rlserve.client.loop import submit, wait_for
+from rlserve.client.connection import submit, wait_for
 from rlserve.config import ServeConfig
 from rlserve.diffusion.request import ImageRequest
 from rlserve.errors import AsleepError, QueueFullError

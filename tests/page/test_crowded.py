@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
-from rlserve.client.loop import wait_for
+from rlserve.client.connection import wait_for
 from rlserve.serving.publisher import actor
 from tests.page.served import answered, member, served
 from tests.page.test_browser import MARKUP, refresh

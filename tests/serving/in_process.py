@@ -12,9 +12,8 @@ import torch
 
 from rlserve.client import over_ray
 from rlserve.client.client import Client
-from rlserve.client.loop import wait_for
+from rlserve.client.connection import Connection, wait_for
 from rlserve.client.over_http import HttpTransport
-from rlserve.client.retrying import RetryingTransport
 from rlserve.config import ServeConfig
 from rlserve.diffusion import packing
 from rlserve.diffusion.models import denoiser_files
@@ -117,9 +116,9 @@ class Service:
             ingress = Handle()
             ingress.target = self.gateway
             transport = over_ray.RayTransport(rpc.stub(IngressApi, ingress), rpc.stub(PublisherApi, self.handle))
-        info = {"url": "http://toy", "name": "toy", "model": "toy", "session": self.session}
+        info = {"url": "http://toy", "name": "toy", "model": "toy", "session": self.session, "profile": {}}
         info["table"] = self.model_info.table.to_json()
-        return Client(RetryingTransport(transport, info | self.config.model_dump(exclude=set(info)), None))
+        return Client(Connection(transport, info | self.config.model_dump(exclude=set(info)), None))
 
     @contextlib.contextmanager
     def paused(self):

@@ -6,8 +6,7 @@ from types import SimpleNamespace
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest
 from rlserve.lora.formats import read_adapter
-from rlserve.protocol.messages import PackedWeights
-from rlserve.protocol.versions import Version
+from rlserve.protocol.messages import PackedWeights, Version
 from rlserve.serving import held_versions
 from tests import toys
 from tests.local import Local

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from rlserve import errors, files
-from rlserve.client.loop import wait_for
+from rlserve.client.connection import wait_for
 from rlserve.diffusion.models import identify_model
 from rlserve.lora.formats import read_adapter, write_peft
 from rlserve.serving.publisher import actor

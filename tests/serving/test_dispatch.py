@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from rlserve.errors import SampleError
 from rlserve.fair_queue import FairQueue
-from rlserve.protocol.versions import Version
+from rlserve.protocol.messages import Version
 from tests.serving.stand_ins import StandIns, now, simulate, work
 
 

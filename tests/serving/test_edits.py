@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
-from rlserve.client.loop import wait_for
+from rlserve.client.connection import wait_for
 from rlserve.errors import InvalidRequestError, NotFoundError, RLServeError
 from rlserve.protocol.messages import ModelInfo
 from rlserve.serving.http.image_body import EditBody
@@ -181,13 +181,13 @@ def test_a_tree_from_given_latents_and_sigmas_is_the_same_on_every_path(toy):
 @pytest.mark.parametrize(("timeout", "expected"), [(None, [1800, 3600, 5400]), (50, [50, 50, 50])])
 def test_a_streams_default_deadline_allows_for_the_groups_ahead(toy, monkeypatch, timeout, expected):
     client = toy.service.connect()
-    sample, given = client._inner.sample, {}
+    sample, given = client._transport.sample, {}
 
     def noted(request, lora, key, seconds, *more):
         given[request.prompts[0]] = seconds
         return sample(request, lora, key, seconds, *more)
 
-    monkeypatch.setattr(client._inner, "sample", noted)
+    monkeypatch.setattr(client._transport, "sample", noted)
     list(client.policy("tuned").stream(["a", "b", "c"], timeout=timeout, **OURS))
     assert [given[prompt] for prompt in "abc"] == expected
 
@@ -202,7 +202,7 @@ def test_the_reply_to_a_request_with_other_arrays_is_refused(toy, monkeypatch, f
     async def cached(*_):
         return stale
 
-    monkeypatch.setattr(client._inner, "sample", cached)
+    monkeypatch.setattr(client._transport, "sample", cached)
     assert client.rollout("a", **options).final_latents is stale.final_latents
     other = {"input_images": [PHOTOS[1:]], "latents": -options["latents"]}[field]
     with pytest.raises(RLServeError, match=r"doesn't answer this request.*(input images|another latent)"):

@@ -11,7 +11,7 @@ import torch
 from diffusers import SD3Transformer2DModel
 
 from rlserve import errors, files
-from rlserve.client.loop import submit, wait_for
+from rlserve.client.connection import submit, wait_for
 from rlserve.diffusion.request import ImageRequest
 from rlserve.protocol.messages import Lora
 from rlserve.serving import gateway, rpc

@@ -11,8 +11,7 @@ from rlserve.config import ServeConfig
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import NotFoundError, SampleError, UnavailableError
 from rlserve.lora.formats.locations import file_signature
-from rlserve.protocol.messages import Admitted, Lora, ModelInfo, ProbeReply, ShareReply, ShareSummary
-from rlserve.protocol.versions import Version
+from rlserve.protocol.messages import Admitted, Lora, ModelInfo, ProbeReply, ShareReply, ShareSummary, Version
 from rlserve.serving.gateway import Gateway
 from rlserve.serving.paths import _SETTLE
 from rlserve.waiting import removal, retry

@@ -17,11 +17,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageFile
 
+from rlserve.client.client import read_request
 from rlserve.client.over_http import HttpTransport
-from rlserve.client.sampling.arguments import read_request
 from rlserve.diffusion import pictures
-from rlserve.diffusion.groups import by_group
-from rlserve.diffusion.request import RolloutRequest
+from rlserve.diffusion.request import RolloutRequest, by_group
 from rlserve.errors import BusyError, InvalidRequestError, TooLargeError
 from rlserve.serving.http import input_images
 from tests.diffusion.test_pictures import saved
@@ -45,8 +44,8 @@ def planner():
     return Planner(EDITS, **LIMITS)
 
 
-def request(prompts="a", info=(), **options):
-    return asyncio.run(read_request(RolloutRequest, prompts, options, dict(info)))
+def request(prompts="a", max_input_pixels=None, **options):
+    return asyncio.run(read_request(RolloutRequest, prompts, options, {"max_input_pixels": max_input_pixels}))
 
 
 def send(planner, *requests):
@@ -63,7 +62,7 @@ def send(planner, *requests):
         transport._http.event_hooks["request"].append(note)
         for each in requests:
             with pytest.raises(BusyError, match="planned"):
-                await transport.sample(each, (), "0" * 32, 60, "test")
+                await transport.sample(each, (), "0" * 32, 60, "test", ())
 
     asyncio.run(main())
     return bodies
@@ -106,7 +105,6 @@ def test_an_image_is_converted_encoded_and_decoded_once_and_never_on_an_event_lo
 
 
 def test_a_request_has_no_field_that_its_caller_didnt_use(planner):
-    """So an older service takes it."""
     [body] = send(planner, request(seed=0, window=[]))
     assert body == {"prompts": ["a"], "seed": 0, "window": [], "lora": None, "timeout": 60}
 
@@ -139,8 +137,8 @@ def test_a_python_caller_is_told_which_image_is_wrong(value, message):
 def test_the_client_refuses_an_oversized_file_that_is_only_opened(monkeypatch):
     opened = Image.open(io.BytesIO(saved(PHOTOS[0])))
     monkeypatch.setattr(ImageFile.ImageFile, "load", None)
-    with pytest.raises(TooLargeError, match="input_images: image 0 has 64 pixels; max_pixels is 63"):
-        request(input_images=[[opened]], info={"max_pixels": 63})
+    with pytest.raises(TooLargeError, match="input_images: image 0 has 64 pixels; max_input_pixels is 63"):
+        request(input_images=[[opened]], max_input_pixels=63)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from rlserve import errors
-from rlserve.client import publishes
-from rlserve.client.loop import submit, wait_for
+from rlserve.client import publishing
+from rlserve.client.connection import submit, wait_for
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.lora import DiffusionLoRAManager
 from rlserve.lora.formats import write_peft
@@ -102,7 +102,7 @@ import time
 began = time.monotonic()
 time.sleep(0.2)
 importing = time.monotonic()
-from rlserve.client.publishes import _running_for
+from rlserve.client.publishing import _running_for
 print(began, importing, time.monotonic() - _running_for(), -_running_for() + time.monotonic())
 """
     variables = os.environ | {"RAY_RAYLET_PID": str(os.getpid() if ray_worker else 1)}
@@ -126,7 +126,7 @@ def by_a_job_that_is_run_again(service, trainer, monkeypatch):
 
 
 def by_a_new_process(service, trainer, monkeypatch):
-    monkeypatch.setattr(publishes, "_running_for", lambda: 0.0)
+    monkeypatch.setattr(publishing, "_running_for", lambda: 0.0)
     client = first_client_of_a_process(service)
     with pytest.raises(errors.ConflictError):  # a failed first try doesn't make it a rank of the old job
         client.publish("policy", adapter(5), step=5, if_version=9)
@@ -199,8 +199,9 @@ def test_a_narrower_lora_dtype_makes_room_but_must_hold_the_values(tmp_path, mon
 )
 def test_a_change_that_gets_no_answer_says_that_its_outcome_is_unknown(local, change):
     train(client := local.connect(), 1)
-    with local.paused(), pytest.raises(errors.DeadlineError, match="outcome is unknown"):
+    with local.paused(), pytest.raises(errors.DeadlineError, match="outcome is unknown") as caught:
         change(client)
+    assert caught.value.outcome_unknown
 
 
 @pytest.mark.parametrize("waiting", [1, 4])

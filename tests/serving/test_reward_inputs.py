@@ -14,7 +14,7 @@ from PIL import Image
 
 import rlserve
 from rlserve.cli import main
-from rlserve.client.loop import wait_for
+from rlserve.client.connection import wait_for
 from rlserve.diffusion.pictures import encode
 from rlserve.errors import InvalidRequestError, NotFoundError, TooLargeError
 from rlserve.protocol.reward_inputs import RewardRequest, as_arrays, split_for_bodies
@@ -66,7 +66,7 @@ def post(tmp_path, monkeypatch):
     limits = {"max_pixels": 200 * 200, "max_samples": 3, "max_queued_bytes": 200_000}
     with in_process(tmp_path, monkeypatch, rewards={"red": "color:red"}, **limits) as service:
         service.gateway._rewards = {"red": Widths()}
-        transport = service.connect(http=True)._inner
+        transport = service.connect(http=True)._transport
 
         def post(images, name="red", **fields):
             body = {"images": images, "prompts": ["a" * i for i in range(len(images))]} | fields

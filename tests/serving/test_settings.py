@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 from ray.serve.deployment import Application
 
-from rlserve.client.loop import wait_for
+from rlserve.client.connection import wait_for
 from rlserve.config import GiB, ServeConfig, parse
 from rlserve.diffusion.defaults import with_defaults
 from rlserve.diffusion.plan import make_plan

@@ -16,7 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from rlserve.errors import ConfigError, ConflictError, GoneError, InvalidRequestError, NotFoundError, StorageError
 from rlserve.lora.formats import peft_files, read_adapter
-from rlserve.protocol.versions import Version, check_name
+from rlserve.protocol.messages import Version, check_name
 from rlserve.serving.publisher import store as store_module
 from rlserve.serving.publisher.store import Store
 from rlserve.serving.publisher.versions import Versions

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from rlserve.client.loop import wait_for
+from rlserve.client.connection import wait_for
 from rlserve.errors import RLServeError
 from tests import toys
 from tests.local import Local
@@ -22,7 +22,7 @@ class ToyService:
         model = toys.add_lora(self.pipeline.transformer, alpha=40)
         self.policy = service.publish("tuned", {"transformer": model} if "a14b" in kind else model)
         self.clients = {"ray": service.connect(), "http": service.connect(http=True)}
-        self.http = self.clients["http"]._inner._http
+        self.http = self.clients["http"]._transport._http
 
     def post(self, path, **options):
         reply = wait_for(self.http.post(path, **options))

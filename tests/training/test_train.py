@@ -109,7 +109,7 @@ def test_a_later_rank_is_the_same_caller_as_the_first(service, sd3, monkeypatch)
             return work()
 
     with open_service(job(sd3, connect=service.url), SimpleNamespace(on_first=on_first)) as client:
-        assert client._transport.caller == "the-first-rank"
+        assert client._connection.caller == "the-first-rank"
 
 
 def test_sampling_ahead_stays_within_the_bound(service, sd3, name, tmp_path):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from rlserve.client.loop import wait_for
+from rlserve.client.connection import wait_for
 from rlserve.diffusion.models import identify_model
 from rlserve.errors import ConfigError
 from rlserve.integrations.verl.job import read_job

@@ -9,10 +9,20 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from rlserve.config import ServeConfig
-from rlserve.diffusion import groups, trees
+from rlserve.diffusion import trees
 from rlserve.diffusion.attachments import Attachment, InputImage
 from rlserve.diffusion.plan.sampling import fill_sampling, with_sampler, with_sigmas
-from rlserve.diffusion.request import ImageRequest, RolloutRequest
+from rlserve.diffusion.request import (
+    ImageRequest,
+    RolloutRequest,
+    group_images,
+    group_latents,
+    group_metadata,
+    group_seeds,
+    group_size,
+    group_windows,
+    per_prompt,
+)
 from rlserve.diffusion.settings import (
     Inputs,
     Profile,
@@ -84,20 +94,20 @@ def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig) -> P
     inputs = _inputs(request, profile, limits)
     prompts = [each.prompt for each in inputs]
     sampling = fill_sampling(request, inputs, profile, limits)
-    if (count := len(prompts) * groups.group_size(request)) > limits.max_samples:
+    if (count := len(prompts) * group_size(request)) > limits.max_samples:
         raise TooLargeError(f"{count} samples in one request; max_samples is {limits.max_samples}", "n")
     windows: list[tuple[int, ...]] = [()] * len(prompts)
     metadata: list[dict[str, Any]] = [{} for _ in prompts]
     images, means, rewards = True, False, tuple[str, ...]()
     if isinstance(request, RolloutRequest):
         images, means, rewards = request.images, request.means, check_rewards(request.rewards or (), limits)
-        metadata = groups.group_metadata(request, prompts)
+        metadata = group_metadata(request, prompts)
         sampling = with_sampler(with_sigmas(sampling, request, profile, limits), request, profile)
-        windows = groups.group_windows(request, sampling, prompts)
+        windows = group_windows(request, sampling, prompts)
 
     samples: list[Sample] = []
     repeats: Counter[str] = Counter()
-    seeds, latents = groups.group_seeds(request), groups.group_latents(request)
+    seeds, latents = group_seeds(request), group_latents(request)
     for given, window, row, pairs, starts in zip(inputs, windows, metadata, seeds, latents, strict=True):
         content = fingerprint(given.key, window, row, pairs, *(each.key for each in starts))
         repeats[content] += 1
@@ -144,13 +154,13 @@ def _inputs(request: ImageRequest, profile: Profile, limits: ServeConfig) -> lis
     prompts = request.prompts or [""]
     if request.negative_prompt is not None and not (profile.prompted and profile.negatives):
         raise InvalidRequestError(f"{profile.family} takes no negative prompt", "negative_prompt")
-    negatives = groups.per_prompt(
+    negatives = per_prompt(
         [Inputs(each) for each in request.negative_prompt or ()] or [None], prompts, "negative_prompt"
     )
     check_prompt_lengths([*prompts, *(request.negative_prompt or ())], limits)
     for images in request.input_images or [[]]:
         _check_input_images(images, profile, limits)
-    rows = zip(prompts, negatives, groups.group_images(request), strict=True)
+    rows = zip(prompts, negatives, group_images(request), strict=True)
     return [Inputs(prompt, negative, tuple(images)) for prompt, negative, images in rows]
 
 

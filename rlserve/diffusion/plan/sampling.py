@@ -8,9 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from rlserve.config import ServeConfig
-from rlserve.diffusion import groups
 from rlserve.diffusion.families import family_class
-from rlserve.diffusion.request import ImageRequest, RolloutRequest
+from rlserve.diffusion.request import ImageRequest, RolloutRequest, starts_together
 from rlserve.diffusion.samplers import SAMPLERS
 from rlserve.diffusion.settings import ImageOptions, Inputs, Profile, RolloutOptions, Sampling
 from rlserve.errors import InvalidRequestError, TooLargeError
@@ -179,5 +178,5 @@ def with_sampler(sampling: Sampling, request: RolloutRequest, profile: Profile) 
     if level > sampler.max_noise_level:
         raise InvalidRequestError(f"{name} takes a noise_level from 0 to {sampler.max_noise_level:g}", "noise_level")
     given = request.model_dump(include=set(RolloutOptions.model_fields), exclude_none=True)
-    given |= {"sampler": name, "noise_level": level, "same_noise": groups.starts_together(request)}
+    given |= {"sampler": name, "noise_level": level, "same_noise": starts_together(request)}
     return replace(sampling, **given)

@@ -8,10 +8,9 @@ from fastapi import Request
 from pydantic import Field, PlainValidator, WithJsonSchema
 
 from rlserve.config import MAX_LENGTH
-from rlserve.diffusion import groups
 from rlserve.diffusion.attachments import InputImage, image_name, one_list_a_prompt, shared
 from rlserve.diffusion.pictures import File, check_pixels, count_pixels, decode, naming
-from rlserve.diffusion.request import ImageRequest
+from rlserve.diffusion.request import ImageRequest, group_size, per_prompt
 from rlserve.diffusion.timings import read_travels
 from rlserve.errors import InvalidRequestError, TooLargeError
 from rlserve.protocol.messages import LoraStack, SampleReply
@@ -69,8 +68,8 @@ async def _decoded(
 ) -> list[list[InputImage]]:
     limits = gateway.config
     prompts = request.prompts or [""]
-    groups.per_prompt(files, prompts, field)
-    if (samples := len(prompts) * groups.group_size(request)) > limits.max_samples:
+    per_prompt(files, prompts, field)
+    if (samples := len(prompts) * group_size(request)) > limits.max_samples:
         raise TooLargeError(f"{samples} samples in one request; max_samples is {limits.max_samples}", "n")
     _check_counts(gateway, files, field)
 

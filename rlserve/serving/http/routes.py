@@ -14,8 +14,7 @@ from rlserve.diffusion.request import ImageRequest, Int64, RolloutRequest, Text
 from rlserve.errors import ConflictError, InvalidRequestError, RLServeError
 from rlserve.protocol import replies
 from rlserve.protocol.credentials import RETRY_HEADER
-from rlserve.protocol.messages import Lora, LoraField, read_stack
-from rlserve.protocol.versions import PublishOptions, check_name
+from rlserve.protocol.messages import Lora, LoraField, PublishOptions, check_name, read_stack
 from rlserve.serving import metrics, paths
 from rlserve.serving.access import Keys
 from rlserve.serving.gateway import Gateway

@@ -14,9 +14,18 @@ from rlserve.diffusion.loading.identity import ModelIdentity
 from rlserve.diffusion.plan import check_rewards
 from rlserve.errors import CacheFullError, ConfigError, GoneError
 from rlserve.protocol.api import PublisherApi
-from rlserve.protocol.messages import Admitted, DesiredState, Lora, ModeChange, ModelInfo, WorkerReport
+from rlserve.protocol.messages import (
+    Admitted,
+    DesiredState,
+    Lora,
+    ModeChange,
+    ModelInfo,
+    PublishOptions,
+    Sender,
+    Version,
+    WorkerReport,
+)
 from rlserve.protocol.replies import AdapterStatus, IngressStatus, Mode, ReplicaStatus, Status
-from rlserve.protocol.versions import PublishOptions, Sender, Version
 from rlserve.serving import rpc
 from rlserve.serving.launch.cluster import session, state_folder
 from rlserve.serving.publisher.adapter_refs import AdapterRefs

@@ -11,8 +11,7 @@ from rlserve.config import ServeConfig
 from rlserve.errors import GoneError, RLServeError, StorageError, TooLargeError
 from rlserve.lora.runtime import check_weights
 from rlserve.lora.table import LayerTable
-from rlserve.protocol.messages import PackedWeights
-from rlserve.protocol.versions import Version
+from rlserve.protocol.messages import PackedWeights, Version
 from rlserve.serving import rpc
 from rlserve.serving.publisher.resident import Resident
 from rlserve.serving.publisher.store import Store

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from rlserve.errors import NotFoundError, StorageError
-from rlserve.protocol.versions import Version
+from rlserve.protocol.messages import Version
 from rlserve.serving.publisher.full_folder import FolderFile
 from rlserve.serving.publisher.resident import Resident
 from rlserve.serving.publisher.store import Store

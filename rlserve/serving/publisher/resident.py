@@ -17,7 +17,7 @@ import numpy as np
 import ray
 
 from rlserve.errors import AdapterError, GoneError, ObjectStoreFullError, TooLargeError, UnavailableError
-from rlserve.protocol.versions import Version
+from rlserve.protocol.messages import Version
 from rlserve.serving import rpc
 from rlserve.serving.launch.placement import this_node
 from rlserve.serving.publisher.replica_tracker import ReplicaTracker

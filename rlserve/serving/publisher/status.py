@@ -6,7 +6,7 @@ from pathlib import Path
 
 import xxhash
 
-from rlserve.protocol.messages import WorkerReport
+from rlserve.protocol.messages import Version, WorkerReport
 from rlserve.protocol.replies import (
     AdapterStatus,
     PastPublish,
@@ -16,7 +16,6 @@ from rlserve.protocol.replies import (
     RewardStatus,
     Stamp,
 )
-from rlserve.protocol.versions import Version
 from rlserve.rewards import redact
 from rlserve.serving.publisher.replica_tracker import ReplicaTracker
 from rlserve.serving.publisher.versions import AdapterIndex, Versions

@@ -15,8 +15,8 @@ from pydantic import TypeAdapter
 from rlserve import files
 from rlserve.errors import ConfigError, GoneError, RLServeError, StorageError
 from rlserve.lora.formats import WEIGHTS_NAME, read_adapter, write_peft
+from rlserve.protocol.messages import INT64, Version
 from rlserve.protocol.replies import Mode
-from rlserve.protocol.versions import INT64, Version
 from rlserve.serving.publisher.full_folder import FullFolders
 from rlserve.serving.publisher.model_record import ModelRecord
 from rlserve.serving.publisher.versions import AdapterIndex

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rlserve.errors import ConflictError, GoneError, NotFoundError
-from rlserve.protocol.versions import Sender, Version, check_name
+from rlserve.protocol.messages import Sender, Version, check_name
 
 _HISTORY = 64  # publishes by which a rank may be late and still be recognised
 

@@ -20,8 +20,7 @@ from rlserve.errors import (
 )
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.table import LayerTable
-from rlserve.protocol.messages import Cursor, Lora, PackedWeights
-from rlserve.protocol.versions import PublishOptions, Sender, Version, check_name
+from rlserve.protocol.messages import Cursor, Lora, PackedWeights, PublishOptions, Sender, Version, check_name
 from rlserve.serving import rpc
 from rlserve.serving.publisher.adapter_refs import AdapterRefs
 from rlserve.serving.publisher.modes import Modes

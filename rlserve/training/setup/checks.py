@@ -12,15 +12,14 @@ from rlserve.config import ServeConfig, parse
 from rlserve.diffusion.attachments import InputImage
 from rlserve.diffusion.defaults import with_defaults
 from rlserve.diffusion.families import family_class
-from rlserve.diffusion.groups import by_group
 from rlserve.diffusion.loading.checkpoint import Checkpoint
 from rlserve.diffusion.models import inspect_model, loading_quietly
 from rlserve.diffusion.plan import make_plan
-from rlserve.diffusion.request import ImageRequest, RolloutRequest
+from rlserve.diffusion.request import ImageRequest, RolloutRequest, by_group
 from rlserve.diffusion.settings import Profile, Sampling
 from rlserve.errors import ConfigError, InvalidRequestError, TooLargeError
 from rlserve.lora.table import LayerTable
-from rlserve.protocol.versions import check_name
+from rlserve.protocol.messages import check_name
 from rlserve.rewards import check_keys, check_rows
 from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.config import TrainConfig

@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model_state_dict
 from safetensors import safe_open
 
 from rlserve import Batch
-from rlserve.client.loop import wait_for
+from rlserve.client.connection import wait_for
 from rlserve.errors import ConflictError, InvalidRequestError
 from tests.diffusion.test_pictures import saved
 from tests.service import QUICK, decoded, difference
