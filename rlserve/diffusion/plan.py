@@ -19,7 +19,9 @@ import numpy as np
 from rlserve.config import ServeConfig
 from rlserve.diffusion.attachments import Attachment, InputImage
 from rlserve.diffusion.families import family_class
-from rlserve.diffusion.groups import (
+from rlserve.diffusion.request import (
+    ImageRequest,
+    RolloutRequest,
     group_images,
     group_latents,
     group_metadata,
@@ -29,7 +31,6 @@ from rlserve.diffusion.groups import (
     per_prompt,
     starts_together,
 )
-from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.samplers import SAMPLERS
 from rlserve.diffusion.settings import (
     ImageOptions,

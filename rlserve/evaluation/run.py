@@ -12,13 +12,12 @@ from typing import Any
 
 from PIL import Image
 
-from rlserve.client.client import Client
-from rlserve.client.policy import Policy
+from rlserve.client.client import Client, Policy
 from rlserve.diffusion.pictures import open_photo
 from rlserve.errors import ConfigError, ConflictError, GoneError, NotFoundError, RewardError
 from rlserve.evaluation.folder import Column, Folder, Output, Record, Task, as_tensor
 from rlserve.evaluation.page import Results, render
-from rlserve.protocol.versions import NAME
+from rlserve.integrations.verl.plugin import NAME
 from rlserve.rewards import check_spec, load_reward
 
 _HOLD_RETRIES = 5  # a trainer may replace the newest version between our look-up and our hold
@@ -129,7 +128,7 @@ def _generate(client: Client, folder: Folder, policy: Policy | None, indices: li
     task = folder.task
     prompts = [task.prompt_of(i) for i in indices]
     negatives = [task.negative_prompt_of(i) for i in indices]
-    options = task.options | {"seeds": [task.seed + i for i in indices]}
+    options: dict[str, Any] = task.options | {"seeds": [task.seed + i for i in indices]}
     if task.negative_prompts and None not in negatives:
         options["negative_prompt"] = negatives
     if folder.guides_only_with_negatives and (usual := client.profile["defaults"].get("true_cfg_scale")) is not None:

@@ -4,12 +4,13 @@ import ipaddress
 import os
 import re
 import uuid
+from collections import deque
 from collections.abc import Mapping, Sequence
 
 from rlserve.config import KEY_VARIABLES
 from rlserve.errors import ConfigError, InvalidRequestError
 
-RETRY_HEADER = "X-Rlserve-Retry-Key"  # the same on each attempt at one request, which so keeps its version
+RETRY_HEADER = "X-Rlserve-Retry-Key"  # equal on all attempts at one request, so that they use one version
 CALLER_HEADER = "X-Rlserve-Caller"  # requests with one value share one fair part of the service
 CALLER_NAME = r"[A-Za-z0-9._-]{1,128}"
 # Only a client knows how long its replies took to travel. It reports that with its next requests, in microseconds.
@@ -27,7 +28,7 @@ def credentials(api_key: str | None) -> dict[str, str]:
 
 
 def caller_name(given: str | None = None) -> str:
-    """Whose fair part a client's requests take: that of `given` or $RLSERVE_CALLER, or else this process's own."""
+    """The caller that a client's requests count for: `given`, or $RLSERVE_CALLER, or else this process."""
     name = given or os.environ.get("RLSERVE_CALLER") or f"process-{_PROCESS}-{os.getpid()}"
     if not (isinstance(name, str) and re.fullmatch(CALLER_NAME, name)):
         raise ConfigError(
@@ -41,6 +42,11 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def take_travels(unreported: deque[float]) -> list[float]:
+    """Removes as many travel times as the service takes with one request."""
+    return [unreported.popleft() for _ in range(min(len(unreported), MAX_TRAVELS))]
 
 
 def travel_headers(travels: Sequence[float]) -> dict[str, str]:

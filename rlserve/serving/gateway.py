@@ -30,12 +30,14 @@ from rlserve.protocol.messages import (
     ModelInfo,
     Packed,
     PackedWeights,
+    PublishOptions,
     SampleReply,
+    Sender,
+    Version,
     VersionStack,
 )
 from rlserve.protocol.replies import AdapterStatus, CallerStatus, IngressStatus, Status
 from rlserve.protocol.reward_inputs import ImageSize, ImageStack, RewardRequest
-from rlserve.protocol.versions import PublishOptions, Sender, Version
 from rlserve.serving import rpc
 from rlserve.serving.admission import Admission
 from rlserve.serving.dispatch.dispatcher import Dispatcher, TimedReply

@@ -11,7 +11,7 @@ from ray import serve
 from rlserve.config import ServeConfig
 from rlserve.protocol.api import IngressApi, PublisherApi, WorkerApi
 from rlserve.protocol.messages import ModelInfo
-from rlserve.protocol.replies import ServiceInfo
+from rlserve.protocol.replies import PROTOCOL, ServiceInfo
 from rlserve.serving import rpc
 from rlserve.serving.gateway import Gateway
 from rlserve.serving.http.guard import Keys, check_exposure
@@ -54,6 +54,7 @@ class Ingress:
         self.wake = rpc.returning_errors(self._gateway.wake)
         self.status = rpc.returning_errors(self._gateway.status)
         self._info = ServiceInfo(
+            protocol=PROTOCOL,
             name=config.name,
             model=config.model,
             url=_url_of(host, port, config.route_prefix),

@@ -48,12 +48,12 @@ from rlserve.protocol.messages import (
     ProbeReply,
     ShareReply,
     ShareSummary,
+    Version,
     VersionStack,
     WorkerReport,
     pack,
 )
 from rlserve.protocol.replies import ReplicaDetails, ReplicaState
-from rlserve.protocol.versions import Version
 from rlserve.serving import rpc
 from rlserve.serving.autoscaling import DemandGauge
 from rlserve.serving.launch.placement import claim_device, this_node, torch_threads

@@ -1,10 +1,11 @@
+from collections import deque
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlserve.client.retrying import UnreportedTravels
 from rlserve.errors import InvalidRequestError
-from rlserve.protocol.credentials import TRAVEL_HEADER, read_travels, travel_headers
+from rlserve.protocol.credentials import TRAVEL_HEADER, read_travels, take_travels, travel_headers
 from rlserve.protocol.replies import WORK
 from rlserve.serving.page.record import TimedShare, request_phases
 
@@ -59,10 +60,8 @@ def test_a_replica_that_joins_for_the_last_share_doesnt_make_the_rest_a_wait():
 
 @given(st.lists(st.floats(0, 1e9), max_size=200))
 def test_each_travel_reaches_the_service_once(travels):
-    unreported, arrived = UnreportedTravels(), []
-    for seconds in travels:
-        unreported.add(seconds)
-    while headers := travel_headers(unreported.take()):
+    unreported, arrived = deque(travels), []
+    while headers := travel_headers(take_travels(unreported)):
         arrived += read_travels(headers)
     assert arrived == pytest.approx(travels, abs=1e-6)
 

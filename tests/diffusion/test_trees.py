@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 import rlserve
 from rlserve.diffusion.batch import Batch, edge_numbers
-from rlserve.diffusion.groups import by_group
 from rlserve.diffusion.plan import make_plan
-from rlserve.diffusion.request import RolloutRequest
+from rlserve.diffusion.request import RolloutRequest, by_group
 from rlserve.errors import InvalidRequestError
 from rlserve.protocol.messages import pack, unpack
 from rlserve.serving.dispatch.dispatcher import cut

@@ -23,9 +23,8 @@ from rlserve.diffusion.request import MAX_TEXT, Int64, Text
 from rlserve.errors import ConflictError, InvalidRequestError, RLServeError
 from rlserve.protocol import replies
 from rlserve.protocol.credentials import RETRY_HEADER
-from rlserve.protocol.messages import Lora, pack
+from rlserve.protocol.messages import Lora, PublishOptions, check_name, pack
 from rlserve.protocol.reward_inputs import ImageSize, ImageStack, RewardRequest, is_video, map_frames, read_one, stacks
-from rlserve.protocol.versions import PublishOptions, check_name
 from rlserve.serving import metrics, paths, rpc
 from rlserve.serving.gateway import Gateway
 from rlserve.serving.http import guard

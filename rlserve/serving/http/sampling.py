@@ -13,10 +13,9 @@ from pydantic import ConfigDict, Field, PlainValidator, WithJsonSchema
 
 from rlserve.config import MAX_LENGTH, Strict
 from rlserve.diffusion.attachments import InputImage, image_name, one_list_a_prompt, shared
-from rlserve.diffusion.groups import per_prompt
 from rlserve.diffusion.pictures import File, check_pixels, count_pixels, decode, naming
 from rlserve.diffusion.plan import count_samples
-from rlserve.diffusion.request import ImageRequest, Int64, RolloutRequest
+from rlserve.diffusion.request import ImageRequest, Int64, RolloutRequest, per_prompt
 from rlserve.errors import InvalidRequestError, TooLargeError
 from rlserve.protocol.credentials import read_travels
 from rlserve.protocol.messages import Lora, LoraField, LoraStack, SampleReply, read_stack

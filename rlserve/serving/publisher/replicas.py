@@ -11,9 +11,8 @@ import ray
 
 from rlserve.config import ServeConfig
 from rlserve.errors import ConflictError, DeadlineError, StorageError
-from rlserve.protocol.messages import Cursor, WorkerReport
+from rlserve.protocol.messages import Cursor, Version, WorkerReport
 from rlserve.protocol.replies import Incident, Mode, ReplicaHealth, ReplicaStatus, RewardStatus
-from rlserve.protocol.versions import Version
 from rlserve.rewards import redact
 from rlserve.serving import ray_internals, rpc
 from rlserve.serving.publisher.store import Store

@@ -23,8 +23,7 @@ from cachetools import LRUCache
 
 from rlserve.config import ServeConfig
 from rlserve.errors import AdapterError, GoneError, ObjectStoreFullError, StorageError, TooLargeError, UnavailableError
-from rlserve.protocol.messages import PackedWeights, borrow
-from rlserve.protocol.versions import Version
+from rlserve.protocol.messages import PackedWeights, Version, borrow
 from rlserve.serving import rpc
 from rlserve.serving.launch.placement import this_node
 from rlserve.serving.publisher.replicas import ReplicaTracker

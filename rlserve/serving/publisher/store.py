@@ -30,9 +30,8 @@ from rlserve.diffusion.loading.identity import ModelIdentity
 from rlserve.diffusion.loading.model_files import ModelFiles
 from rlserve.errors import AdapterError, ConfigError, GoneError, RLServeError, StorageError
 from rlserve.lora.formats import WEIGHTS_NAME, read_adapter, write_peft
-from rlserve.protocol.messages import DenoiserFiles, ModelInfo
+from rlserve.protocol.messages import INT64, DenoiserFiles, ModelInfo, Version
 from rlserve.protocol.replies import Mode
-from rlserve.protocol.versions import INT64, Version
 from rlserve.serving.publisher.versions import AdapterIndex
 from rlserve.serving.rpc import log
 from rlserve.weights.keys import SECOND_PREFIX, component

@@ -16,9 +16,8 @@ from rlserve.errors import (
     RLServeError,
     TooLargeError,
 )
-from rlserve.protocol.messages import Lora
+from rlserve.protocol.messages import Lora, Sender, Version, check_name
 from rlserve.protocol.replies import Mode
-from rlserve.protocol.versions import Sender, Version, check_name
 
 _HISTORY = 64  # a rank may be this many publishes late and still be recognised
 

@@ -18,8 +18,7 @@ from rlserve.errors import ConflictError, GoneError, InvalidRequestError, RLServ
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.runtime import check_weights
 from rlserve.lora.table import LayerTable
-from rlserve.protocol.messages import Cursor, Lora
-from rlserve.protocol.versions import PublishOptions, Sender, Version, check_name
+from rlserve.protocol.messages import Cursor, Lora, PublishOptions, Sender, Version, check_name
 from rlserve.serving import rpc
 from rlserve.serving.publisher.replicas import AllReplicas
 from rlserve.serving.publisher.resident import Resident
