@@ -26,7 +26,6 @@ def hosts():
             cluster.shutdown()
 
 
-@pytest.mark.not_in_ci
 def test_a_node_dies_and_a_redeployment_loses_nothing(hosts, sd3):
     cluster, nodes = hosts
     references = [Reference(seed, rank=256, alpha=300) for seed in (1, 2, 3)]  # too large to travel in a message
