@@ -254,12 +254,10 @@ class Client:
         self, prompts: kw.Prompts = None, *, lora: Adapters, **options: Unpack[kw.ClientRolloutKeywords]
     ) -> AsyncGenerator[Batch, None]:
         """`Policy.stream` for any `lora` of `rollout`, such as a stack. All groups come from the same versions."""
-        timeout, beside = options.pop("timeout", None), _take_adapter_options(options)
-        request = await read_request(RolloutRequest, prompts, options, self._connection.info)
-        left = self._countdown(timeout)
+        request, members, timeout, left = await self._read(RolloutRequest, prompts, lora, {**options})
         async with contextlib.AsyncExitStack() as holds:
             stack = []
-            for member in await self._stack(lora, beside, left):
+            for member in members:
                 if member.name is None or member.local_path is not None:
                     raise InvalidRequestError("a stream's adapters need names, and no path: publish them first", "lora")
                 held = await self._hold(member.name, member.version, holds, left)
@@ -272,10 +270,7 @@ class Client:
     stream = _blocking_stream(stream_async)
 
     async def _sample(self, kind: type[ImageRequest], prompts: Any, lora: Any, options: dict[str, Any]) -> Batch:
-        timeout, beside = options.pop("timeout", None), _take_adapter_options(options)
-        request = await read_request(kind, prompts, options, self._connection.info)
-        left = self._countdown(timeout)
-        stack = await self._stack(lora, beside, left)
+        request, stack, timeout, left = await self._read(kind, prompts, lora, options)
         seconds = left() if _has_lora_requests(lora) else timeout
         for member in stack:
             if member.version is None:
@@ -283,8 +278,14 @@ class Client:
                 seconds = await self._after_publishes(DEFAULT_ADAPTER if by_default else member.name, seconds)
         return await self._connection.sample(request, stack, seconds)
 
-    async def _stack(self, lora: Any, beside: dict[str, Any], left: Callable[[], float]) -> LoraStack:
-        """Reads `lora`, and publishes the members that are a `LoRARequest`."""
+    async def _read(
+        self, kind: type[Request], prompts: Any, lora: Any, options: dict[str, Any]
+    ) -> tuple[Request, LoraStack, float | None, Callable[[], float]]:
+        """Gives the request, its adapters, its timeout and the seconds left of that. Publishes each `LoRARequest`."""
+        timeout = options.pop("timeout", None)
+        beside = {key: options.pop(key, None) for key in ("version", "min_version", "scale")}  # they go with `lora`
+        request = await read_request(kind, prompts, options, self._connection.info)
+        left = self._countdown(timeout)
         members = [each._lora() if isinstance(each, Policy) else each for each in _listed(lora)]
         if _has_lora_requests(lora):
             # Bad arguments are refused before anything is published.
@@ -292,7 +293,7 @@ class Client:
             for place, each in enumerate(members):
                 if _has_lora_requests(each):  # read each time, so that new bytes under an old id are noticed
                     members[place] = (await self._add(each, left))._lora()
-        return read_stack(members, **beside)
+        return request, read_stack(members, **beside), timeout, left
 
     async def reward_async(
         self, name: str, images: Any, prompts: Any, metadata: Any = None, timeout: float | None = None
@@ -563,11 +564,6 @@ def _rank() -> int:
         return distributed.get_rank()
     rank = os.environ.get("RANK", "")
     return int(rank) if rank.isdecimal() else 0
-
-
-def _take_adapter_options(options: Any) -> dict[str, Any]:
-    """Removes the options that go with `lora` and not with the request."""
-    return {key: options.pop(key, None) for key in ("version", "min_version", "scale")}
 
 
 def _listed(lora: Any) -> list[Any]:

@@ -14,10 +14,10 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from dataclasses import fields, replace
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 from weakref import WeakSet
 
 import numpy as np
@@ -39,14 +39,17 @@ from rlserve.diffusion.request import (
 )
 from rlserve.errors import InvalidRequestError, RLServeError
 from rlserve.protocol.credentials import caller_name, take_travels
-from rlserve.protocol.messages import Address, Lora, LoraStack, PublishOptions, Sender
-from rlserve.protocol.replies import AdapterStatus, Scores, ServiceInfo, Status, check_protocol
+from rlserve.protocol.messages import Address, LoraStack
+from rlserve.protocol.replies import AdapterStatus, Scores, ServiceInfo, check_protocol
 from rlserve.protocol.reward_inputs import RewardRequest, split_for_bodies
-from rlserve.protocol.uploads import Upload, UploadCalls
+from rlserve.protocol.uploads import Upload
 from rlserve.waiting import all_of, countdown, retry, retry_change, within
-from rlserve.weights.value import Bucket, Weights
+
+if TYPE_CHECKING:
+    from rlserve.client.over_ray import RayTransport
 
 T = TypeVar("T")
+Transport: TypeAlias = "HttpTransport | RayTransport"  # they have the same methods, and mypy checks calls against both
 _Comparison = tuple[str, Any, Any]  # what is compared, the value that was asked for, and the value in the reply
 _THREAD = "rlserve-client"
 _CONNECT_TIMEOUT = 60.0
@@ -55,39 +58,14 @@ _GRACE = 1.0  # lets the service's own deadline end first, since it knows better
 _REWARD_REQUESTS = 8  # in flight for one call of `reward`
 
 
-class Transport(UploadCalls, Protocol):
-    def for_child(self, url: str) -> Transport:
-        """A transport for a forked child, which shares nothing with this one. `url` is the service's."""
-
-    async def info(self) -> ServiceInfo: ...
-    async def status(self) -> Status: ...
-    async def publish(self, name: str, weights: Weights, options: PublishOptions, sender: Sender) -> AdapterStatus: ...
-    async def republish(self, name: str, source: Lora, options: PublishOptions, sender: Sender) -> AdapterStatus: ...
-    async def add_bucket(self, upload: str, bucket: Bucket) -> None: ...
-    async def version_files(self, name: str, version: int) -> dict[str, int]: ...
-    async def read_version_file(self, name: str, version: int, path: str, offset: int) -> bytes: ...
-    async def sample(
-        self, request: ImageRequest, stack: LoraStack, key: str, timeout: float, caller: str, travels: Sequence[float]
-    ) -> Batch: ...
-    async def reward(
-        self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float, caller: str
-    ) -> Scores: ...
-    async def adapter(self, name: str, version: int | None) -> AdapterStatus: ...
-    async def remove(self, name: str) -> None: ...
-    async def pin(self, name: str, pinned: bool) -> None: ...
-    async def hold(self, key: str, lora: Lora) -> None: ...
-    async def release(self, key: str, name: str) -> None: ...
-    async def sleep(self, timeout: float) -> None: ...
-    async def wake(self, timeout: float) -> None: ...
-    async def close(self) -> None: ...
-
-
 class Connection:
     def __init__(
         self, transport: Transport, info: ServiceInfo, timeout: float | None, caller: str | None = None
     ) -> None:
         owner = os.getpid()
-        self._transport = PerProcess(lambda: transport if os.getpid() == owner else transport.for_child(info["url"]))
+        self._transport = PerProcess(  # Ray doesn't survive a fork, so a child always speaks HTTP
+            lambda: transport if os.getpid() == owner else HttpTransport(info["url"], transport.api_key)
+        )
         self.info = info
         self._timeout = info["request_timeout"]
         self._timeout = self.seconds(timeout)
@@ -355,11 +333,8 @@ def _samples(batch: Batch, request: ImageRequest) -> Iterator[_Comparison]:
         windows = [sorted(group.window or ()) for group in groups for _ in range(size)]
         yield "window", windows, batch.step_indices.tolist()
     if request.branches is not None:
-        yield (
-            "list of leaves",
-            [i % size for i in range(len(batch))],
-            None if batch.leaves is None else batch.leaves.tolist(),
-        )
+        leaves = None if batch.leaves is None else batch.leaves.tolist()
+        yield "list of leaves", [i % size for i in range(len(batch))], leaves
     if request.latents is not None and batch.step_indices.numel():
         yield "list of samples that start from another latent", [], _from_other_latents(batch, request)
 

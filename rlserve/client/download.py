@@ -50,7 +50,9 @@ async def download(
     try:
         _require_free(folder)
         files = await connection.call(f"the files of {name}", lambda: transport.version_files(name, version), left())
-        _check_listing(files)
+        for path, size in files.items():
+            if not (_PATH.fullmatch(path) and type(size) is int and size >= 0):
+                raise RLServeError(f"the service lists a file that no version has: {path!r:.200}. Nothing was written")
         with _staged(folder) as staging:
             for path, size in files.items():
                 await copy(path, size, staging / path)
@@ -86,12 +88,6 @@ def _staged(folder: Path) -> Iterator[Path]:
         else:
             staging.rename(folder)
     flush(home)
-
-
-def _check_listing(files: dict[str, int]) -> None:
-    for path, size in files.items():
-        if not (_PATH.fullmatch(path) and type(size) is int and size >= 0):
-            raise RLServeError(f"the service lists a file that no version has: {path!r:.200}. Nothing was written")
 
 
 def _verify(folder: Path, files: dict[str, int], stamp: Stamp, table: LayerTable) -> None:

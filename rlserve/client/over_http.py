@@ -51,7 +51,7 @@ async def _encoded(fields: Callable[[], dict[str, Any]]) -> bytes:
 class HttpTransport:
     def __init__(self, url: str, api_key: str | None) -> None:
         self._url = url.rstrip("/").removesuffix("/v1")
-        self._api_key = api_key
+        self.api_key = api_key
         try:
             self._http = httpx.AsyncClient(
                 base_url=self._url,
@@ -62,9 +62,6 @@ class HttpTransport:
             )
         except httpx.InvalidURL as error:
             raise ConfigError(f"{url} isn't a URL: {error}") from None
-
-    def for_child(self, url: str) -> HttpTransport:
-        return HttpTransport(self._url, self._api_key)
 
     async def _send(self, method: str, path: str, **options: Any) -> httpx.Response:
         try:

@@ -10,7 +10,6 @@ import numpy as np
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
-from rlserve.client.over_http import HttpTransport
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.request import ImageRequest
 from rlserve.errors import UnavailableError
@@ -36,7 +35,7 @@ def find_service(name: str, api_key: str | None = None) -> RayTransport:
 
 class RayTransport:
     def __init__(self, ingress: IngressApi, publisher: PublisherApi, api_key: str | None = None) -> None:
-        self._api_key = api_key
+        self.api_key = api_key  # for a forked child, which connects over HTTP
         self._ingress = ingress
         self._publisher = publisher
         # These calls go to the deployments as they are.
@@ -56,10 +55,6 @@ class RayTransport:
         self.add_bucket = functools.partial(put_bucket, publisher)
         self.version_files = publisher.version_files
         self.read_version_file = publisher.read_version_file
-
-    def for_child(self, url: str) -> HttpTransport:
-        """Ray doesn't survive a fork."""
-        return HttpTransport(url, self._api_key)
 
     async def publish(self, name: str, weights: Weights, options: PublishOptions, sender: Sender) -> AdapterStatus:
         packed = [await rpc.put(PackedWeights.of(weights))]

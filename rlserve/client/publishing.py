@@ -267,7 +267,7 @@ def _read_buckets(call: PublishCall[Any], source: Any, upload: Upload) -> Iterat
 
 def _should_resend(call: PublishCall[T], future: Future[T], error: Exception) -> bool:
     """Weights that the service lost are sent again, unless they would then overtake a later publish of the name."""
-    if not (isinstance(error, GoneError) and call.queue.is_latest(call.name, future)):
+    if not (isinstance(error, GoneError) and call.queue.latest.get(call.name) is future):
         return False
     log.warning("%s: the service lost the weights before it had published them; sending again", call.name)
     return True
@@ -320,7 +320,7 @@ class PublishQueue:
         self._past_steps = _past_steps.get().setdefault(f"{connection.info['session']}/{connection.info['name']}", {})
         self._steps: dict[str, int] = {}  # by name, the last step that this client published
         self._under_way: dict[Future[Any], str] = {}  # in order, each with its name
-        self._latest: WeakValueDictionary[str, Future[Any]] = WeakValueDictionary()  # by name
+        self.latest: WeakValueDictionary[str, Future[Any]] = WeakValueDictionary()  # by name
         self._ordering = threading.Lock()
 
     def wait_for_room(self, call: PublishCall[Any]) -> None:
@@ -353,13 +353,10 @@ class PublishQueue:
 
         with self._ordering:
             earlier = [future for future, its_name in self._under_way.copy().items() if its_name == name]
-            future = self._latest[name] = submit(in_turn(earlier, next(self._serials)))
+            future = self.latest[name] = submit(in_turn(earlier, next(self._serials)))
             self._under_way[future] = name
         future.add_done_callback(self._under_way.pop)
         return future
-
-    def is_latest(self, name: str, future: Future[Any]) -> bool:
-        return self._latest.get(name) is future
 
     def cancel(self) -> None:
         for future in list(self._under_way):

@@ -33,16 +33,10 @@ from rlserve.weights.value import BucketSpec
 class IngressApi(Protocol):
     async def info(self) -> ServiceInfo: ...
     async def sample(
-        self,
-        request: ImageRequest,
-        stack: LoraStack,
-        key: str,
-        timeout: float,
-        caller: str,
-        travels: Sequence[float] = (),
+        self, request: ImageRequest, stack: LoraStack, key: str, timeout: float, caller: str, travels: Sequence[float]
     ) -> SampleReply: ...
     async def reward(
-        self, name: str, images: list[ImageStack], request: RewardRequest, timeout: float, caller: str = ""
+        self, name: str, images: list[ImageStack], request: RewardRequest, timeout: float, caller: str
     ) -> list[float]: ...
     async def sleep(self, timeout: float) -> None: ...
     async def wake(self, timeout: float) -> None: ...
@@ -68,11 +62,7 @@ class RewardApi(Protocol):
     async def ping(self, *, prefer: str | None) -> None: ...
 
 
-class UploadApi(UploadCalls, Protocol):
-    async def add_bucket(self, upload: str, spec: BucketSpec, data: list[Any]) -> None: ...
-
-
-class PublisherApi(UploadApi, Protocol):
+class PublisherApi(UploadCalls, Protocol):
     # For clients, over Ray or through the ingress.
     async def publish(
         self, name: str, packed: list[Any], options: PublishOptions, sender: Sender | None
@@ -80,6 +70,7 @@ class PublisherApi(UploadApi, Protocol):
     async def republish(
         self, name: str, source: Lora, options: PublishOptions, sender: Sender | None
     ) -> AdapterStatus: ...
+    async def add_bucket(self, upload: str, spec: BucketSpec, data: list[Any]) -> None: ...
     async def adapter(self, name: str, version: int | None) -> AdapterStatus: ...
     async def version_files(self, name: str, version: int) -> dict[str, int]: ...
     async def read_version_file(self, name: str, version: int, path: str, offset: int) -> bytes: ...
