@@ -3,24 +3,28 @@
 Names are imported on first use, so that `import rlserve` costs nothing and loads neither torch nor Ray.
 """
 
-from __future__ import annotations
-
 import importlib
 import time
 from typing import TYPE_CHECKING, Any
 
-from rlserve import errors
-from rlserve.errors import RLServeError
+from rlserve import errors as errors
+from rlserve.errors import RLServeError as RLServeError
 
 if TYPE_CHECKING:
     from rlserve import lora as lora
-    from rlserve.client.client import Client, Policy
-    from rlserve.client.connecting import connect, connect_async, launch, launch_async
-    from rlserve.diffusion.batch import Batch
-    from rlserve.training.advantages import tree_advantages
-    from rlserve.training.parity import check_parity
-    from rlserve.training.score import predict, score
-    from rlserve.training.windows import random_window, sliding_window
+    from rlserve.client.client import Client as Client
+    from rlserve.client.client import Policy as Policy
+    from rlserve.client.connecting import connect as connect
+    from rlserve.client.connecting import connect_async as connect_async
+    from rlserve.client.connecting import launch as launch
+    from rlserve.client.connecting import launch_async as launch_async
+    from rlserve.diffusion.batch import Batch as Batch
+    from rlserve.training.advantages import tree_advantages as tree_advantages
+    from rlserve.training.parity import check_parity as check_parity
+    from rlserve.training.score import predict as predict
+    from rlserve.training.score import score as score
+    from rlserve.training.windows import random_window as random_window
+    from rlserve.training.windows import sliding_window as sliding_window
 
 _imported_at = time.monotonic()  # for `client.publishing._running_for`
 _HOMES = {
@@ -33,26 +37,8 @@ _HOMES = {
     "training.windows": ("random_window", "sliding_window"),
 }
 
-__all__ = [
-    "Batch",
-    "Client",
-    "Policy",
-    "RLServeError",
-    "check_parity",
-    "connect",
-    "connect_async",
-    "errors",
-    "launch",
-    "launch_async",
-    "predict",
-    "random_window",
-    "score",
-    "sliding_window",
-    "tree_advantages",
-]
-
-
-if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+if not TYPE_CHECKING:  # a type checker reads the imports above, and with `__getattr__` would accept any misspelt name
+    __all__ = ["RLServeError", "errors", *(name for names in _HOMES.values() for name in names)]
 
     def __getattr__(name: str) -> Any:
         for module, names in _HOMES.items():
@@ -62,6 +48,5 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
             return importlib.import_module("rlserve.lora")
         raise AttributeError(f"module 'rlserve' has no attribute {name!r}")
 
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -230,7 +229,7 @@ class ServeConfig(Strict):
 Model = TypeVar("Model", bound=Strict)
 
 
-def parse(kind: type[Model], values: Mapping[str, Any], where: str = "") -> Model:
+def parse(kind: type[Model], values: Any, where: str = "") -> Model:
     """Validates settings or a request, with one readable error. `where` names the config that they came from."""
     try:
         return kind.model_validate(values)

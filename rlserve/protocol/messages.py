@@ -143,25 +143,6 @@ class Lora(Strict):
     def _from_name(cls, value: Any) -> Any:
         return {"name": value} if isinstance(value, str) else value
 
-    @classmethod
-    def refined(cls, lora: Any, **beside: Any) -> Lora | None:
-        """One `lora` in any of its forms, with the arguments that may stand beside it."""
-        given = {name: value for name, value in beside.items() if value is not None}
-        if lora is None:
-            if given:
-                raise InvalidRequestError(f"{', '.join(given)} can't apply to the base model; name a lora", "lora")
-            return None
-        if not isinstance(lora, Lora | str | dict):
-            raise InvalidRequestError(
-                f"lora is a {type(lora).__name__}; give a name, a Policy, a LoRARequest or a list of them", "lora"
-            )
-        if not isinstance(lora, Lora):
-            lora = parse(cls, {"name": lora} if isinstance(lora, str) else lora)
-        own = lora.model_dump(exclude_none=True)
-        if clash := [name for name in given if own.get(name, given[name]) != given[name]]:
-            raise InvalidRequestError(f"{clash[0]} is given twice: {own[clash[0]]} and {given[clash[0]]}", clash[0])
-        return parse(cls, own | given)
-
 
 _MEMBERS = TypeAdapter(Annotated[list[Lora], Field(max_length=MAX_STACK)])
 
@@ -183,26 +164,37 @@ LoraStack = tuple[Lora, ...]  # what a request asks for, in order; () is the bas
 
 
 def read_stack(lora: Any, **beside: Any) -> LoraStack:
-    """A request's `lora`, which may be a list, with the arguments that may stand beside a single one."""
-    if not isinstance(lora, list | tuple):
-        single = Lora.refined(lora, **beside)
-        return () if single is None else (single,)
-    if len(lora) <= 1:
-        return read_stack(lora[0] if lora else None, **beside)
-    if given := [name for name, value in beside.items() if value is not None]:
+    """A request's `lora` in any of its forms, with the arguments that may stand beside a single one."""
+    members = lora if isinstance(lora, list | tuple) else [lora]
+    given = {name: value for name, value in beside.items() if value is not None}
+    if len(members) <= 1:
+        if members and members[0] is not None:
+            return (_read_member(members[0], given),)
+        if given:
+            raise InvalidRequestError(f"{', '.join(given)} can't apply to the base model; name a lora", "lora")
+        return ()
+    if name := next(iter(given), None):
         raise InvalidRequestError(
-            f'{given[0]} is ambiguous beside a list: give it with its member, as {{"name": ..., "{given[0]}": ...}}',
-            given[0],
+            f'{name} is ambiguous beside a list: give it with its member, as {{"name": ..., "{name}": ...}}', name
         )
-    if len(lora) > MAX_STACK:
-        raise InvalidRequestError(f"lora lists {len(lora)} adapters; a stack has at most {MAX_STACK}", "lora")
-    stack = []
-    for place, each in enumerate(lora):
-        member = Lora.refined(each)
-        if member is None or (member.name is None and member.local_path is None):
+    if len(members) > MAX_STACK:
+        raise InvalidRequestError(f"lora lists {len(members)} adapters; a stack has at most {MAX_STACK}", "lora")
+    stack = tuple(Lora() if each is None else _read_member(each, {}) for each in members)
+    for place, member in enumerate(stack):
+        if member.name is None and member.local_path is None:
             raise InvalidRequestError(f"lora[{place}] needs a name or a local_path", "lora")
-        stack.append(member)
-    return tuple(stack)
+    return stack
+
+
+def _read_member(lora: Any, beside: dict[str, Any]) -> Lora:
+    if not isinstance(lora, Lora | str | dict):
+        raise InvalidRequestError(
+            f"lora is a {type(lora).__name__}; give a name, a Policy, a LoRARequest or a list of them", "lora"
+        )
+    own = parse(Lora, lora).model_dump(exclude_none=True)
+    if clash := [name for name in beside if own.get(name, beside[name]) != beside[name]]:
+        raise InvalidRequestError(f"{clash[0]} is given twice: {own[clash[0]]} and {beside[clash[0]]}", clash[0])
+    return parse(Lora, own | beside)
 
 
 class Address(NamedTuple):
