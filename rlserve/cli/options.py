@@ -8,28 +8,25 @@ import re
 
 import rlserve
 from rlserve.errors import ConfigError
-from rlserve.protocol.messages import NAME
 
 _LOCAL = "http://127.0.0.1:8000"
 
 
-def _default_url() -> str:
-    return os.environ.get("RLSERVE_URL") or _LOCAL
-
-
 def add_service(parser: argparse.ArgumentParser, timeout: bool = False) -> None:
-    parser.add_argument("--url", default=_default_url(), help=f"the service (default: $RLSERVE_URL or {_LOCAL})")
+    parser.add_argument("--url", help=f"the service (default: $RLSERVE_URL or {_LOCAL})")
     parser.add_argument("--api-key", metavar="KEY", help="default: $RLSERVE_API_KEY")
     if timeout:
         parser.add_argument("--timeout", type=float, metavar="SECONDS", help="default: the service's request_timeout")
 
 
 def names_a_version(text: str) -> bool:
+    from rlserve.protocol.messages import NAME
+
     return re.fullmatch(rf"{NAME}@[0-9]+", text) is not None
 
 
 def service_url(args: argparse.Namespace) -> str:
-    url = _default_url() if args.url is None else args.url
+    url = (os.environ.get("RLSERVE_URL") or _LOCAL) if args.url is None else args.url
     if not url.startswith(("http://", "https://")):
         raise ConfigError(f"--url must start with http:// or https://, not {url!r}")
     return url

@@ -4,7 +4,6 @@ import argparse
 import os
 
 from rlserve.cli import options
-from rlserve.protocol.messages import read_label
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from rlserve.protocol.messages import read_label
+
     given = {name: getattr(args, name) for name in ("step", "keep", "if_version", "partial", "full", "durable")}
     frozen = args.frozen == ["*"] or args.frozen
     with options.connect(args) as client:

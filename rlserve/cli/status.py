@@ -50,7 +50,8 @@ async def _fetch(args: argparse.Namespace) -> replies.Status:
     """Uses no `Client`, which would take seconds to import torch."""
     from rlserve.client.over_http import HttpTransport
 
-    transport, what = HttpTransport(options.service_url(args), args.api_key), f"rlserve at {args.url}"
+    url = options.service_url(args)
+    transport, what = HttpTransport(url, args.api_key), f"rlserve at {url}"
     try:
         replies.check_protocol(await within(30, what, transport.info()))
         return await within(30, what, transport.status())
