@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from rlserve.cli import options
 from rlserve.errors import AdapterError, ConfigError
-from rlserve.protocol.messages import read_label
 
 if TYPE_CHECKING:
     from rlserve.client.client import Client, Policy
@@ -35,10 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--partial", action="store_true", help="accept tensors that don't cover target_modules")
     options.add_service(parser, timeout=True)
-    parser.set_defaults(url=None)  # a given one says that SOURCE is in a service
 
 
 def run(args: argparse.Namespace) -> None:
+    from rlserve.protocol.messages import read_label
+
     out = args.out.expanduser()
     if not _is_in_service(args):
         _protect_source(args.source, out)

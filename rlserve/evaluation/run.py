@@ -17,7 +17,7 @@ from rlserve.diffusion.pictures import open_photo
 from rlserve.errors import ConfigError, ConflictError, GoneError, NotFoundError, RewardError
 from rlserve.evaluation.folder import Column, Folder, Output, Record, Task, as_tensor
 from rlserve.evaluation.page import Results, render
-from rlserve.integrations.verl.plugin import NAME
+from rlserve.protocol.messages import NAME
 from rlserve.rewards import check_spec, load_reward
 
 _HOLD_RETRIES = 5  # a trainer may replace the newest version between our look-up and our hold
