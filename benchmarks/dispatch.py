@@ -13,7 +13,7 @@ from rlserve.protocol.api import WorkerApi
 from rlserve.serving import rpc
 from tests import toys
 from tests.service import eventually, inside_worker, kill, replicas
-from tests.serving.stand_ins import StandIns, work
+from tests.serving.dispatch.stand_ins import StandIns, work
 
 OPTIONS = {"steps": 10, "max_sequence_length": 16, "window": [2, 3]}
 

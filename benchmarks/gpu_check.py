@@ -20,14 +20,14 @@ ROOT = Path(__file__).parent.parent
 TESTS_SHARE = 0.35  # of the time limit
 # Each is a process of its own, and they run side by side.
 TESTS = {
-    "The engine and the LoRA manager": ["tests/diffusion/test_cuda.py", "tests/lora/test_runtime.py"],
-    "CUDA graphs": ["tests/diffusion/test_graphs.py", "tests/gpu/test_failures.py"],
+    "The engine and the LoRA manager": ["tests/engine/test_cuda.py", "tests/lora/test_runtime.py"],
+    "CUDA graphs": ["tests/engine/test_graphs.py", "tests/gpu/test_failures.py"],
     "Every family": ["tests/gpu/test_families.py"],
-    "Compiled blocks": ["tests/diffusion/test_compiled.py", "-k", "test_sd3_is_exact"],
+    "Compiled blocks": ["tests/engine/test_compiled.py", "-k", "test_sd3_is_exact"],
     "Exact log-probs": ["tests/diffusion/test_conformance.py", "-k", "after_training and bfloat16"],
 }
 WITH_RAY = {"The service": ["tests/serving/test_cuda.py"]}
-ON_A_CPU = {"CUDA graphs, simulated on the CPU": ["tests/diffusion/test_graphs.py", "-k", "survives and lora"]}
+ON_A_CPU = {"CUDA graphs, simulated on the CPU": ["tests/engine/test_graphs.py", "-k", "survives and lora"]}
 
 
 class Result(NamedTuple):

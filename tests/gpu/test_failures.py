@@ -9,8 +9,8 @@ from rlserve.engine.compiled import graphs
 from rlserve.engine.compiled.graphs import CapturedCall, CudaRecorder, UncapturableError
 from rlserve.errors import SampleError, TooLargeError, UnavailableError
 from tests import toys
-from tests.diffusion.test_compiled import assert_no_gap
 from tests.diffusion.zoo import Zoo, levels, options
+from tests.engine.test_compiled import assert_no_gap
 from tests.gpu.test_families import settle, trainer
 from tests.local import Local
 

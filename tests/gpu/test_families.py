@@ -6,7 +6,7 @@ import torch
 from rlserve.diffusion.models import load_denoisers
 from tests import toys
 from tests.diffusion import zoo
-from tests.diffusion.test_compiled import assert_no_gap
+from tests.engine.test_compiled import assert_no_gap
 from tests.local import Local
 from tests.service import eventually
 

@@ -11,7 +11,7 @@ from rlserve.config import ServeConfig
 from rlserve.errors import BusyError
 from rlserve.serving import admission
 from tests.diffusion.test_plan import plan
-from tests.serving.stand_ins import work
+from tests.serving.dispatch.stand_ins import work
 
 
 @pytest.mark.parametrize("pace", [0.05, 0.3])

@@ -223,7 +223,7 @@ def test_every_argument_of_publish(client, references, folders, name, kind):
         "if_version": (99, REFUSED),
         "adapter_name": ("absent", REFUSED),
         "timeout": (-1, REFUSED),
-        # weights/test_full_weights.py has sources that take these three.
+        # publisher/test_full_weights.py has sources that take these three.
         "full": ("yes", REFUSED),
         "frozen": (True, REFUSED),
         "durable": (False, REFUSED),

@@ -11,8 +11,8 @@ import rlserve
 from rlserve.videos import to_mp4
 from tests import toys
 from tests.service import difference
-from tests.serving.test_edits import PHOTOS
-from tests.serving.test_video_route import played
+from tests.serving.http.test_edits import PHOTOS
+from tests.serving.http.test_video_route import played
 from tests.test_docs import ROOT, examples
 from tests.toys.case import picture
 

@@ -29,8 +29,8 @@ from rlserve.serving.paths import allowed
 from tests.diffusion.test_plan import PROFILE, plan
 from tests.local import Local
 from tests.service import QUICK, Reference
+from tests.serving.http.test_bounds import Planner
 from tests.serving.in_process import TABLE, adapter, in_process
-from tests.serving.test_bounds import Planner
 from tests.toys.case import picture
 
 SCALING = {"max_replicas": 4}
@@ -167,15 +167,15 @@ EFFECTS = {
 # Their effects take a cluster, a Hub, a compiler or a GPU to see. These tests have one.
 ELSEWHERE = {
     **dict.fromkeys(("model", "revision", "allow_other_model", "startup_timeout"), "serving/test_one_model.py"),
-    **dict.fromkeys(("host", "port"), "deployment/test_deployed.py"),
+    **dict.fromkeys(("host", "port"), "serving/launch/test_deployed.py"),
     **dict.fromkeys(("name", "state_dir"), "serving/test_recovery.py"),
     **dict.fromkeys(("address", "route_prefix"), "serving/test_hosts.py"),
     "variant": "diffusion/test_model_files.py",
-    "dashboard": "deployment/test_starting.py",
-    "devices": "deployment/test_devices.py",
-    "page_samples": "page/test_record.py",
-    "compile": "diffusion/test_compiled.py",
-    "cuda_graphs": "diffusion/test_stacks.py",
+    "dashboard": "serving/launch/test_starting.py",
+    "devices": "serving/launch/test_devices.py",
+    "page_samples": "serving/page/test_record.py",
+    "compile": "engine/test_compiled.py",
+    "cuda_graphs": "engine/test_stacks.py",
     "offload": "diffusion/test_offload.py",
 }
 

@@ -1,0 +1,137 @@
+"""The memory estimate, against pipelines that are really loaded, and the shipped configs against the estimate."""
+
+import functools
+import re
+from pathlib import Path
+
+import diffusers
+import pytest
+import torch
+
+from rlserve.cli import main
+from rlserve.config import GiB, MiB
+from rlserve.diffusion.loading.memory import lora_values, weigh
+from rlserve.diffusion.models import inspect_model, load_family
+from rlserve.training.config import load_config
+from rlserve.training.model import build_model
+from tests import toys
+from tests.diffusion import architectures
+from tests.serving.launch.test_configs import serve_configs
+from tests.training.jobs import SHIPPED, job
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+
+
+def nbytes(tensors):
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
+
+
+def loaded_bytes(model, dtype):
+    parts = load_family(str(model), dtype, "cpu").pipeline.components
+    networks = {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
+    return {name: nbytes([*network.parameters(), *network.buffers()]) for name, network in networks.items()}
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    return functools.cache(lambda model: architectures.save(model, tmp_path_factory.mktemp("configs")))
+
+
+@pytest.mark.parametrize("kind", toys.BUILDERS)
+def test_the_estimate_is_the_bytes_of_the_loaded_pipeline(kind, tmp_path):
+    """In float16, T5 keeps some layers in float32, and SDXL its whole VAE."""
+    model = toys.save(kind, tmp_path)
+    for dtype in (torch.bfloat16, torch.float16):
+        assert weigh(str(model), dtype).components == loaded_bytes(model, dtype)
+
+
+def test_layers_that_diffusers_keeps_in_float32_count_so(sd3, monkeypatch):
+    plain = weigh(str(sd3), torch.bfloat16).components
+    monkeypatch.setattr(diffusers.SD3Transformer2DModel, "_keep_in_fp32_modules", ["time_text_embed", "norm"])
+    kept = weigh(str(sd3), torch.bfloat16).components
+    assert kept == loaded_bytes(sd3, torch.bfloat16)
+    assert kept["transformer"] > plain["transformer"]
+
+
+@pytest.mark.parametrize(("kind", "targets"), [("sd3", ["to_v", "proj_out"]), ("sd15", ["to_out.0", "conv1"])])
+def test_the_trainers_estimate_is_what_it_holds_after_a_step(kind, targets, tmp_path):
+    model = str(toys.save(kind, tmp_path))
+    config = job(model, dtype="bfloat16", lora={"targets": targets})
+    denoiser, optimizer = build_model(config, torch.device("cpu"))
+    trained = [each for each in denoiser.parameters() if each.requires_grad]
+    sum(each.sum() for each in trained).backward()
+    optimizer.step()
+    frozen = [*(each for each in denoiser.parameters() if not each.requires_grad), *denoiser.buffers()]
+    moments = [tensor for state in optimizer.state.values() for name, tensor in state.items() if name != "step"]
+    values = lora_values(inspect_model(model)[1], config.lora.rank, targets)
+    held = [frozen, trained, [each.grad for each in trained], moments]
+    assert list(weigh(model, torch.bfloat16).trainer(values).values()) == [nbytes(each) for each in held]
+
+
+def test_check_needs_no_adapter_and_says_what_it_leaves_out(real, capsys):
+    model = real("stable-diffusion-v1-5/stable-diffusion-v1-5")
+    assert main(["check", "--model", model, "--dtype", "float32"]) == 0
+    said = capsys.readouterr().out
+    assert re.search(r"^unet +3\.2 GiB +3\.2 GiB$", said, re.MULTILINE)  # 860 million values
+    assert re.search(r"^safety_checker +1\.1 GiB$", said, re.MULTILINE)  # 304 million
+    assert "Activations aren't counted" in said
+    assert main(["check", "--model", model, "--dtype", "float16"]) == 0
+    assert re.search(r"^unet +1\.6 GiB$", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_check_counts_an_adapter_as_published_and_as_trained(sd3, tmp_path, capsys):
+    model = toys.add_lora(toys.pipeline("sd3").transformer, rank=2048).to(torch.bfloat16)
+    model.save_pretrained(tmp_path)
+    size = nbytes(each for each in model.parameters() if each.requires_grad) / MiB
+    assert main(["check", str(tmp_path), "--model", str(sd3)]) == 0
+    said = " ".join(capsys.readouterr().out.split())
+    assert f"adapter {size:.1f} MiB {2 * size:.1f} MiB gradients {2 * size:.1f} MiB" in said
+    assert f"optimiser state {4 * size:.1f} MiB" in said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "gibibytes"),
+    [
+        ("stabilityai/stable-diffusion-3.5-large", 25.6),
+        ("black-forest-labs/FLUX.1-dev", 31.5),
+        ("Qwen/Qwen-Image", 53.7),
+    ],
+)
+def test_real_models_have_their_known_sizes(real, model, gibibytes):
+    """Those are sums of rounded parameter counts. They leave out buffers, which are 0.17 GiB in SD3.5-large."""
+    weights = weigh(real(model), torch.bfloat16)
+    assert sum(weights.components.values()) / GiB == pytest.approx(gibibytes, rel=0.005)
+
+
+def stated(path):
+    """The sizes in a config's sentence about weights, and the bytes of the GPU that it names."""
+    comments = " ".join(line.removeprefix("# ") for line in path.read_text().splitlines() if line.startswith("#"))
+    [(sizes, gpu)] = re.findall(r"[Ww]eights take (.+?) of an? (\d+) GB GPU", comments)
+    return [float(size) for size in re.findall(r"([\d.]+) GiB", sizes)], int(gpu) * 1e9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "path",
+    [path for path in sorted(SHIPPED.glob("*.yaml")) if path.stem not in ("demo", "compressibility")],  # for CPUs
+    ids=lambda path: path.stem,
+)
+def test_a_training_config_fits_the_gpu_that_it_names(real, path):
+    config = load_config(path)
+    weights = weigh(real(config.model), getattr(torch, config.dtype))
+    values = lora_values(inspect_model(real(config.model))[1], config.lora.rank, config.lora.targets)
+    needs = [sum(weights.replica(4 * values).values()), sum(weights.trainer(values).values())]
+    sizes, gpu = stated(path)
+    assert sizes == [round(each / GiB, 1) for each in needs]
+    assert (max(needs) if config.connect else sum(needs)) < 0.8 * gpu
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", ["serve/gpu-host.yaml", "serve/cluster.yaml", "kuberay/rayservice.yaml"])
+def test_a_serve_config_fits_the_gpu_that_it_names(real, file):
+    args = serve_configs()[Path(file).name]["applications"][0]["args"]
+    need = sum(weigh(real(args["model"]), getattr(torch, args["dtype"])).replica().values())
+    sizes, gpu = stated(CONFIGS / file)
+    assert sizes == [round(need / GiB, 1)]
+    assert need < 0.8 * gpu

@@ -1,0 +1,113 @@
+"""Several adapters on one sample, and whole tensors under each way of running the model. PEFT is the reference."""
+
+import copy
+
+import pytest
+import torch
+from peft import get_peft_model_state_dict, set_peft_model_state_dict
+from torch._dynamo.utils import counters
+
+from rlserve.diffusion.models import load_denoiser
+from rlserve.diffusion.request import ImageRequest, RolloutRequest
+from rlserve.lora.formats import read_adapter
+from tests import toys
+from tests.diffusion import zoo
+from tests.diffusion.weights import full, submit, tune
+from tests.engine.test_compiled import assert_no_gap
+from tests.engine.test_graphs import (
+    CASE,
+    recorder,  # noqa: F401
+)
+from tests.local import Local
+from tests.service import eventually
+
+MEMBERS = [({"rank": 8, "alpha": 3}, 0.6), ({"use_dora": True, "seed": 1}, 1.0), ({"rank": 2, "seed": 2}, -1.5)]
+
+
+def stacked(model, members=MEMBERS):
+    """A stack, and `model` with the same adapters active in PEFT."""
+    stack, names = [], [f"member{i}" for i in range(len(members))]
+    alone = [toys.add_lora(copy.deepcopy(model), **lora) for lora, _ in members]
+    for name, each, (_, scale) in zip(names, alone, members, strict=True):
+        stack.append((read_adapter(each), scale))
+        config = copy.deepcopy(each.peft_config["default"])
+        if name == names[0]:
+            model = type(each)(model, config, name)
+        else:
+            model.add_adapter(name, config)
+            model.base_model._cast_adapter_dtype(name)  # to float32, like the first
+        set_peft_model_state_dict(model, get_peft_model_state_dict(each), name)
+        for layer in model.modules():
+            if hasattr(layer, "lora_B"):
+                layer.set_scale(name, scale)
+    model.base_model.set_adapter(names)
+    return stack, model.eval()
+
+
+def rollout(local, stack, **changes):
+    eventually(lambda: local.engine.idle and not local.engine._decoder.busy)
+    return submit(local, RolloutRequest, "a", stack, **CASE | changes).result(600)
+
+
+def test_stacks_share_a_pass_with_other_rows_and_equal_peft(sd3):
+    pipes = [toys.pipeline("sd3") for _ in range(3)]
+    stacks = [stacked(pipes[0].transformer)[0], stacked(pipes[1].transformer, MEMBERS[::-1])[0], []]
+    with Local(sd3, max_batch_size=4) as local:
+        with local.together():
+            futures = [submit(local, ImageRequest, "a", stack, seed=5, **zoo.options("sd3")) for stack in stacks]
+        images = [future.result(60).pixels for future in futures]
+        assert local.engine.counts["forward_passes"] == zoo.STEPS
+    for pipe, image in zip(pipes, images, strict=True):
+        assert zoo.levels(image, zoo.reference(pipe, ["a"], 5, **zoo.options("sd3"))) <= 1
+    assert zoo.levels(images[0], images[2]) > 1
+
+
+@pytest.mark.parametrize("device", zoo.DEVICES)
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=[pytest.mark.slow, pytest.mark.not_in_ci])])
+def test_a_stack_on_changing_weights_keeps_the_trainers_bits_its_graph_and_its_code(sd3, recorder, device, compile):  # noqa: F811
+    torch.compiler.reset()
+    base = load_denoiser(str(sd3), torch.bfloat16).to(device)
+    stack, model = stacked(base)
+    own = {name.replace(".base_layer", ""): each for name, each in base.named_parameters() if "lora_" not in name}
+    settings = {"compile": compile, "cuda_graphs": True, "deterministic": True}
+    with Local(sd3, device, dtype="bfloat16", **settings) as local:
+        counts, seen = local.engine.counts, []
+        for seed in (1, 2, 3):
+            tuned = tune(load_denoiser(str(sd3), torch.bfloat16), seed)
+            for name, weight in tuned.named_parameters():
+                own[name].data.copy_(weight)
+            assert_no_gap(model, rollout(local, [full(tuned), *stack], steps=4, window=[0, 1, 2, 3]))
+            seen.append((counts["graph_replays"], counters["stats"]["unique_graphs"]))
+        assert local.engine.fallbacks == ()
+    assert seen[2][0] - seen[1][0] == 4 and seen[0][1] == seen[2][1]
+    assert device != "cpu" or recorder.captures == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", zoo.DEVICES)
+@pytest.mark.parametrize(
+    ("kind", "offload"),
+    [
+        ("sd15", ()),
+        ("chroma", ("blocks",)),  # it has no family
+        ("wan-a14b", ("idle_denoiser",)),
+        pytest.param(
+            "qwen21", (), marks=[pytest.mark.extras, pytest.mark.not_in_ci]
+        ),  # it keeps the denoiser's work on a prompt
+    ],
+)
+def test_full_weights_on_other_kinds_of_model(kind, offload, device, tmp_path):
+    folder, chosen = toys.save(kind, tmp_path), zoo.options(kind)
+    base, tuned = zoo.load(folder, device=device), zoo.load(folder, device=device)
+    names = [name for name in ("unet", "transformer", "transformer_2") if name in tuned.components]
+    both = torch.nn.ModuleDict({name: tune(getattr(tuned, name), seed) for seed, name in enumerate(names)})
+    with Local(folder, device, dtype="float32", offload=offload) as local:
+        version = full(both, table=local.manager.table)
+        with local.together():
+            futures = [submit(local, ImageRequest, "a", stack, seed=5, **chosen) for stack in ([version], [])]
+        batches = [future.result(120) for future in futures]
+        assert local.manager.replacer.originals.copied_bytes == 0
+    for pipe, batch in zip((tuned, base), batches, strict=True):
+        assert zoo.levels(batch.pixels, zoo.reference(pipe, ["a"], 5, kind=kind, **chosen)) <= 1
+        assert min(batch.timings.values()) > 0
+    assert zoo.levels(batches[0].pixels, batches[1].pixels) > 1
