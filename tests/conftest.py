@@ -94,6 +94,54 @@ def service(launch, sd3, lora_dir):
         yield client
 
 
+@pytest.fixture(scope="session")
+def over_http(service):
+    import rlserve
+
+    with rlserve.connect(service.url) as client:
+        yield client
+
+
+@pytest.fixture(params=["service", "over_http"])
+def client(request, cluster):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def references():
+    """Three adapters, the second on other layers at another rank. Each gives visibly other images."""
+    from tests.service import Reference, difference
+
+    found = [Reference(1), Reference(2, rank=7, alpha=20, targets=["ff.net.2", "proj_out"]), Reference(3)]
+    images = [each.image("a", 1) for each in (Reference(), *found)]
+    assert all(difference(one, other) > 10 for i, one in enumerate(images) for other in images[:i])
+    return found
+
+
+@pytest.fixture(scope="session")
+def base():
+    """diffusers' pipeline of the toy SD3."""
+    from tests.service import Reference
+
+    return Reference()
+
+
+@pytest.fixture(scope="session")
+def tuned():
+    """The same with an adapter."""
+    from tests.service import Reference
+
+    return Reference(seed=1)
+
+
+@pytest.fixture(scope="module")
+def engine(sd3):
+    from tests.local import Local
+
+    with Local(sd3) as local:
+        yield local.engine
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """The Hugging Face libraries of this process talk to a Hub on loopback, with an empty cache."""

@@ -38,3 +38,15 @@ class Local:
     def images(self, prompts, **options):
         """uint8 [N, 3, H, W], or [N, T, 3, H, W] from a video model."""
         return self.submit(ImageRequest, prompts, **options).result(120).pixels
+
+
+def watch(local, change=lambda prediction, number: prediction):
+    """Records each forward pass's number of rows, and lets `change` replace its prediction."""
+    sizes, predict = [], local.family.predict
+
+    def watched(model, latents, *rest):
+        sizes.append(len(latents))
+        return change(predict(model, latents, *rest), len(sizes))
+
+    local.family.predict = watched
+    return sizes

@@ -8,7 +8,7 @@ import torch
 from rlserve import devices
 from rlserve.config import ServeConfig
 from rlserve.engine.scheduler import Scheduler
-from tests.diffusion.test_plan import plan
+from tests.diffusion.plans import plan
 
 
 @pytest.mark.parametrize("kind", ["xpu", "mps"])

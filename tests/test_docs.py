@@ -18,14 +18,10 @@ import rlserve.lora
 from rlserve.cli import main
 from rlserve.config import ServeConfig
 from tests import toys
+from tests.checkout import ROOT, examples
 from tests.service import Reference
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def examples(page, language="python"):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def commands(page):

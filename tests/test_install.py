@@ -6,17 +6,16 @@ import site
 import subprocess
 import sys
 import venv
-from pathlib import Path
 
 import psutil
 import pytest
 import yaml
 
 from tests import toys
+from tests.checkout import ROOT
 from tests.service import eventually, free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.own_ray]
-ROOT = Path(__file__).parents[1]
 
 
 def run(*words, **options):

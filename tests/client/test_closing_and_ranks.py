@@ -7,15 +7,8 @@ import pytest
 import torch
 
 from rlserve.errors import RLServeError
-from tests.local import Local
 from tests.service import QUICK, eventually
 from tests.serving.in_process import in_process
-
-
-@pytest.fixture(scope="module")
-def engine(sd3):
-    with Local(sd3) as local:
-        yield local.engine
 
 
 @pytest.mark.parametrize("http", [False, True])

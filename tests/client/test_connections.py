@@ -25,7 +25,7 @@ from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
 from rlserve.engine.jobs import Job
 from rlserve.protocol.replies import PROTOCOL
-from tests.diffusion.test_plan import PROFILE
+from tests.diffusion.plans import PROFILE
 from tests.serving.in_process import TABLE, adapter
 
 RECORD = {"name": "policy", "version": 3, "digest": adapter(1).digest, "step": 5, "unchanged": False, "full": False}

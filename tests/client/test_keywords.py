@@ -13,8 +13,8 @@ import rlserve
 from rlserve.client import keywords
 from rlserve.config import ServeConfig
 from rlserve.diffusion.request import RolloutRequest
+from tests.checkout import ROOT
 
-ROOT = Path(__file__).parents[2]
 GIVEN = """
 from concurrent.futures import Future
 from pathlib import Path

@@ -19,6 +19,7 @@ from rlserve.errors import InvalidRequestError
 from rlserve.lora.formats import read_adapter
 from rlserve.training.score import score
 from tests import toys
+from tests.diffusion.parity import gap
 from tests.diffusion.zoo import (
     CASES,
     DDIM,
@@ -29,7 +30,6 @@ from tests.diffusion.zoo import (
     PROMPTS,
     SAMPLERS,
     STEPS,
-    Zoo,
     adapt,
     adapt_denoisers,
     levels,
@@ -49,13 +49,6 @@ EARLY_AND_LATE = {"steps": 4, "window": [[0], [2]], "images": False}  # a window
 
 
 @pytest.fixture(scope="module")
-def zoo(tmp_path_factory):
-    zoo = Zoo(tmp_path_factory.mktemp("toys"))
-    yield zoo
-    zoo.close()
-
-
-@pytest.fixture(scope="module")
 def note():
     largest = defaultdict(float)
 
@@ -70,17 +63,6 @@ def note():
 @pytest.fixture(autouse=True)
 def full_precision(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
-def gap(model, batch, size=None):
-    """The largest difference between a rollout's log-probs and the trainer's, with gradients on."""
-    gaps = []
-    for part in batch.split(size or len(batch)):
-        for j in range(part.log_probs.shape[1]):
-            log_prob = score(model, part, j).log_prob
-            assert log_prob.requires_grad
-            gaps.append((log_prob.detach().cpu() - part.log_probs[:, j]).abs().max())
-    return torch.stack(gaps).max().item()
 
 
 def train(model, local, kind):

@@ -17,7 +17,7 @@ from rlserve.diffusion.request import ImageRequest
 from rlserve.diffusion.settings import Profile, Sampling, Settings
 from rlserve.errors import InvalidRequestError
 from tests import toys
-from tests.diffusion.test_conformance import gap
+from tests.diffusion.parity import gap
 from tests.diffusion.zoo import PROMPTS, adapt, levels, options, reference
 from tests.local import Local
 from tests.toys.case import picture

@@ -12,20 +12,13 @@ from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest, by_group
 from rlserve.errors import InvalidRequestError, TooLargeError
 from tests import toys
-from tests.diffusion.test_conformance import gap
-from tests.diffusion.zoo import PROMPTS, Zoo, adapt, levels, options, reference
+from tests.diffusion.parity import gap
+from tests.diffusion.zoo import PROMPTS, adapt, levels, options, reference
 from tests.toys.case import picture
 
 SMALL = options("kontext", guided=False)
 del SMALL["input_images"]
 ROLLOUT = SMALL | {"window": [1], "images": False}
-
-
-@pytest.fixture(scope="module")
-def zoo(tmp_path_factory):
-    zoo = Zoo(tmp_path_factory.mktemp("toys"))
-    yield zoo
-    zoo.close()
 
 
 @pytest.fixture

@@ -22,7 +22,6 @@ from tests.diffusion.zoo import (
     MORE_FAMILIES,
     PROMPTED,
     PROMPTS,
-    Zoo,
     levels,
     options,
     other,
@@ -34,13 +33,6 @@ from tests.toys.case import picture
 from tests.toys.published import PUBLISHED, build
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array:DeprecationWarning")  # diffusers' use of NumPy
-
-
-@pytest.fixture(scope="module")
-def zoo(tmp_path_factory):
-    zoo = Zoo(tmp_path_factory.mktemp("toys"))
-    yield zoo
-    zoo.close()
 
 
 def checkpoints(decoded=False):

@@ -11,25 +11,16 @@ import torch
 from rlserve.cli import main
 from rlserve.config import GiB, MiB
 from rlserve.diffusion.loading.memory import lora_values, weigh
-from rlserve.diffusion.models import inspect_model, load_family
+from rlserve.diffusion.models import inspect_model
 from rlserve.training.config import load_config
 from rlserve.training.model import build_model
 from tests import toys
+from tests.checkout import serve_configs, stated
 from tests.diffusion import architectures
-from tests.serving.launch.test_configs import serve_configs
+from tests.diffusion.zoo import loaded_bytes, nbytes
 from tests.training.jobs import SHIPPED, job
 
 CONFIGS = Path(__file__).parents[2] / "configs"
-
-
-def nbytes(tensors):
-    return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
-
-
-def loaded_bytes(model, dtype):
-    parts = load_family(str(model), dtype, "cpu").pipeline.components
-    networks = {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
-    return {name: nbytes([*network.parameters(), *network.buffers()]) for name, network in networks.items()}
 
 
 @pytest.fixture(scope="module")
@@ -102,13 +93,6 @@ def test_real_models_have_their_known_sizes(real, model, gibibytes):
     """Those are sums of rounded parameter counts. They leave out buffers, which are 0.17 GiB in SD3.5-large."""
     weights = weigh(real(model), torch.bfloat16)
     assert sum(weights.components.values()) / GiB == pytest.approx(gibibytes, rel=0.005)
-
-
-def stated(path):
-    """The sizes in a config's sentence about weights, and the bytes of the GPU that it names."""
-    comments = " ".join(line.removeprefix("# ") for line in path.read_text().splitlines() if line.startswith("#"))
-    [(sizes, gpu)] = re.findall(r"[Ww]eights take (.+?) of an? (\d+) GB GPU", comments)
-    return [float(size) for size in re.findall(r"([\d.]+) GiB", sizes)], int(gpu) * 1e9
 
 
 @pytest.mark.slow

@@ -10,13 +10,9 @@ from PIL import Image, ImageCms, ImageFile
 
 from rlserve.diffusion import pictures
 from rlserve.errors import InvalidRequestError, TooLargeError
+from tests.media import saved, turned
 
 NOISE = np.random.default_rng(0).integers(256, size=(3, 24, 40), dtype=np.uint8)
-
-
-def saved(picture, kind="PNG", **options):
-    picture.save(file := io.BytesIO(), kind, **options)
-    return file.getvalue()
 
 
 def palette():
@@ -29,12 +25,6 @@ def red_and_green_swapped():
     """An ICC profile under which a stored red shows as green."""
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     return srgb.replace(b"rXYZ", b"?XYZ").replace(b"gXYZ", b"rXYZ").replace(b"?XYZ", b"gXYZ")
-
-
-def turned(orientation):
-    exif = Image.Exif()
-    exif[0x0112] = orientation
-    return exif
 
 
 def plain(mode, colour):

@@ -8,7 +8,7 @@ from rlserve.diffusion.loading.memory import weigh
 from rlserve.diffusion.models import check_packages, inspect_model, load_denoiser, load_denoisers
 from rlserve.errors import ConfigError
 from tests import toys
-from tests.diffusion.test_memory import loaded_bytes
+from tests.diffusion.zoo import loaded_bytes
 
 
 @pytest.fixture(scope="module")

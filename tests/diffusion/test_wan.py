@@ -13,19 +13,12 @@ from rlserve.errors import ConfigError, InvalidRequestError
 from rlserve.training.parity import check_parity
 from rlserve.training.score import predict, score
 from tests import toys
-from tests.diffusion.zoo import PROMPTS, Zoo, adapt, adapt_denoisers, levels, options, reference, trained
+from tests.diffusion.zoo import PROMPTS, adapt, adapt_denoisers, levels, options, reference, trained
 from tests.local import Local
 from tests.toys.case import picture
 
 A14B, FIVE_B = "wan-a14b", "wan-i2v-5b"
 slow = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def zoo(tmp_path_factory):
-    zoo = Zoo(tmp_path_factory.mktemp("toys"))
-    yield zoo
-    zoo.close()
 
 
 def test_rows_on_both_sides_of_the_boundary_run_together(zoo):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from rlserve.diffusion.families import family_class, registry
+from rlserve.diffusion.models import load_family
 from tests import toys
 from tests.local import Local
 from tests.toys.case import call_pipeline
@@ -143,3 +144,13 @@ class Zoo:
     def close(self):
         for local in self.engines.values():
             local.engine.close()
+
+
+def nbytes(tensors):
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
+
+
+def loaded_bytes(model, dtype):
+    parts = load_family(str(model), dtype, "cpu").pipeline.components
+    networks = {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
+    return {name: nbytes([*network.parameters(), *network.buffers()]) for name, network in networks.items()}

@@ -13,8 +13,8 @@ from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.engine.compiled import EXACT, FAST, check_compiler, inductor, keep_cache_in
 from rlserve.errors import ConfigError, SampleError
 from rlserve.lora import blocks
-from rlserve.training.score import score
 from tests import toys
+from tests.diffusion.parity import assert_no_gap, trainer
 from tests.diffusion.zoo import DDIM, DEVICES, MORE_FAMILIES, PROMPTED, adapt_denoisers, options
 from tests.local import Local
 
@@ -30,19 +30,6 @@ def fresh_compiler():
 @pytest.fixture(scope="module")
 def one_block(tmp_path_factory):
     return toys.save("sd3", tmp_path_factory.mktemp("one_block"), num_layers=1, dual_attention_layers=())
-
-
-def trainer(folder, device="cpu", **lora):
-    return toys.add_lora(load_denoiser(str(folder), torch.bfloat16).to(device), **{"alpha": 7, **lora})
-
-
-def assert_no_gap(model, batch):
-    """The means show a single flipped bit, which a log-prob may average away."""
-    for j in range(batch.log_probs.shape[1]):
-        scored = score(model, batch, j)
-        assert scored.log_prob.requires_grad
-        assert torch.equal(scored.mean.cpu(), batch.means[:, j])
-        assert torch.equal(scored.log_prob.cpu(), batch.log_probs[:, j])
 
 
 def compiled(folder, exact, fast=None, **settings):

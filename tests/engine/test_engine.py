@@ -10,28 +10,10 @@ from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import InvalidRequestError, SampleError, TooLargeError, UnavailableError
 from tests import toys
 from tests.diffusion.zoo import DEVICES
-from tests.local import Local
+from tests.local import Local, watch
 from tests.service import QUICK, Reference, difference, eventually
 
 SHARED = QUICK | {"steps": 6, "window": [2, 3]}
-
-
-@pytest.fixture
-def local(sd3):
-    with Local(sd3, max_batch_size=4) as local:
-        yield local
-
-
-def watch(local, change=lambda prediction, number: prediction):
-    """Records each forward pass's number of rows, and lets `change` replace its prediction."""
-    sizes, predict = [], local.family.predict
-
-    def watched(model, latents, *rest):
-        sizes.append(len(latents))
-        return change(predict(model, latents, *rest), len(sizes))
-
-    local.family.predict = watched
-    return sizes
 
 
 def test_a_group_computes_its_common_steps_and_prompts_once_even_as_separate_requests(local):

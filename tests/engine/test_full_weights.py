@@ -37,12 +37,6 @@ def versions():
     return tuned(1), tuned(2)
 
 
-@pytest.fixture
-def local(sd3):
-    with Local(sd3, max_batch_size=4) as local:
-        yield local
-
-
 @pytest.mark.parametrize("device", zoo.DEVICES)
 def test_two_full_versions_the_base_and_a_lora_at_once_are_each_right(sd3, versions, device):
     lora = Reference(3)

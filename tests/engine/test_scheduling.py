@@ -19,8 +19,7 @@ from rlserve.engine.jobs import Job
 from rlserve.engine.loop import WorkClock
 from rlserve.engine.scheduler import Scheduler
 from tests.diffusion.weights import submit
-from tests.engine.test_engine import watch
-from tests.local import Local
+from tests.local import Local, watch
 from tests.service import QUICK, eventually
 
 

@@ -18,8 +18,7 @@ from rlserve.lora.formats import read_adapter
 from rlserve.lora.runtime import Scaled
 from rlserve.serving.http.openai import ImageBody, VideoBody
 from rlserve.training.sections import RolloutSettings
-from tests.engine.test_engine import watch
-from tests.local import Local
+from tests.local import Local, watch
 from tests.service import QUICK, Reference, difference
 
 

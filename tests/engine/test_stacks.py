@@ -1,47 +1,19 @@
 """Several adapters on one sample, and whole tensors under each way of running the model. PEFT is the reference."""
 
-import copy
-
 import pytest
 import torch
-from peft import get_peft_model_state_dict, set_peft_model_state_dict
 from torch._dynamo.utils import counters
 
 from rlserve.diffusion.models import load_denoiser
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
-from rlserve.lora.formats import read_adapter
 from tests import toys
 from tests.diffusion import zoo
+from tests.diffusion.parity import assert_no_gap
 from tests.diffusion.weights import full, submit, tune
-from tests.engine.test_compiled import assert_no_gap
-from tests.engine.test_graphs import (
-    CASE,
-    recorder,  # noqa: F401
-)
+from tests.engine.tape import CASE
 from tests.local import Local
+from tests.lora.applied import MEMBERS, stacked
 from tests.service import eventually
-
-MEMBERS = [({"rank": 8, "alpha": 3}, 0.6), ({"use_dora": True, "seed": 1}, 1.0), ({"rank": 2, "seed": 2}, -1.5)]
-
-
-def stacked(model, members=MEMBERS):
-    """A stack, and `model` with the same adapters active in PEFT."""
-    stack, names = [], [f"member{i}" for i in range(len(members))]
-    alone = [toys.add_lora(copy.deepcopy(model), **lora) for lora, _ in members]
-    for name, each, (_, scale) in zip(names, alone, members, strict=True):
-        stack.append((read_adapter(each), scale))
-        config = copy.deepcopy(each.peft_config["default"])
-        if name == names[0]:
-            model = type(each)(model, config, name)
-        else:
-            model.add_adapter(name, config)
-            model.base_model._cast_adapter_dtype(name)  # to float32, like the first
-        set_peft_model_state_dict(model, get_peft_model_state_dict(each), name)
-        for layer in model.modules():
-            if hasattr(layer, "lora_B"):
-                layer.set_scale(name, scale)
-    model.base_model.set_adapter(names)
-    return stack, model.eval()
 
 
 def rollout(local, stack, **changes):
@@ -64,7 +36,7 @@ def test_stacks_share_a_pass_with_other_rows_and_equal_peft(sd3):
 
 @pytest.mark.parametrize("device", zoo.DEVICES)
 @pytest.mark.parametrize("compile", [False, pytest.param(True, marks=[pytest.mark.slow, pytest.mark.not_in_ci])])
-def test_a_stack_on_changing_weights_keeps_the_trainers_bits_its_graph_and_its_code(sd3, recorder, device, compile):  # noqa: F811
+def test_a_stack_on_changing_weights_keeps_the_trainers_bits_its_graph_and_its_code(sd3, recorder, device, compile):
     torch.compiler.reset()
     base = load_denoiser(str(sd3), torch.bfloat16).to(device)
     stack, model = stacked(base)

@@ -7,6 +7,7 @@ from PIL import Image
 from rlserve.cli import main
 from rlserve.evaluation.folder import Folder, Task
 from rlserve.evaluation.run import evaluate
+from tests.evaluation.results import records
 from tests.service import QUICK, Reference, difference
 
 MARKUP = '<script>alert(1)</script> & "a jay"'
@@ -20,10 +21,6 @@ def generate(service, tmp_path):
         return main(["generate", *map(str, [*common, *words])])
 
     return run
-
-
-def records(out):
-    return [json.loads(line) for line in (out / "results.jsonl").read_text().splitlines()]
 
 
 def test_a_prompt_file_gives_images_records_rewards_and_a_page(service, generate, base, tuned, name, tmp_path, capsys):

@@ -1,7 +1,6 @@
 """`rlserve generate` with a video model and an edit model, on the engine without Ray."""
 
 import contextlib
-import json
 import shutil
 from dataclasses import asdict
 
@@ -17,6 +16,7 @@ from rlserve.errors import ConfigError
 from rlserve.prompt_columns import input_images_of
 from tests import toys
 from tests.diffusion.zoo import levels, options, reference
+from tests.evaluation.results import records
 from tests.local import Local
 from tests.toys.case import picture
 
@@ -44,10 +44,6 @@ def serve(tmp_path, monkeypatch):
             return client.local.engine
 
         yield serve
-
-
-def records(out):
-    return [json.loads(line) for line in (out / "results.jsonl").read_text().splitlines()]
 
 
 def test_videos_are_scored_saved_and_made_again_if_damaged(serve, tmp_path):

@@ -8,20 +8,14 @@ import torch
 from rlserve.engine.compiled import graphs
 from rlserve.engine.compiled.graphs import CapturedCall, CudaRecorder, UncapturableError
 from rlserve.errors import SampleError, TooLargeError, UnavailableError
-from tests import toys
+from tests.diffusion.parity import assert_no_gap
 from tests.diffusion.zoo import Zoo, levels, options
-from tests.engine.test_compiled import assert_no_gap
-from tests.gpu.test_families import settle, trainer
+from tests.gpu.driving import settle, trainer
 from tests.local import Local
 
 pytestmark = pytest.mark.cuda  # those that ask for `gpu` run only on the simulated one
 CASE = options("sd3", guided=False, steps=4, window=[3], means=True, images=False, seed=0, max_sequence_length=8)
 CUBLAS = "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"
-
-
-@pytest.fixture(scope="module")
-def small(tmp_path_factory):
-    return toys.save("sd3", tmp_path_factory.mktemp("small"), num_layers=1, dual_attention_layers=())
 
 
 @pytest.fixture(scope="module")

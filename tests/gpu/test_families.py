@@ -3,25 +3,14 @@
 import pytest
 import torch
 
-from rlserve.diffusion.models import load_denoisers
 from tests import toys
 from tests.diffusion import zoo
-from tests.engine.test_compiled import assert_no_gap
+from tests.diffusion.parity import assert_no_gap
+from tests.gpu.driving import settle, trainer
 from tests.local import Local
-from tests.service import eventually
 
 pytestmark = pytest.mark.cuda
 WITHOUT_GRAPHS = ("qwen-edit-plus", "qwen21", "qwen21_images")  # their denoisers wait for the device
-
-
-def settle(local):
-    decoder = getattr(local.engine, "_decoder", None)  # a model without a family has none
-    eventually(lambda: local.engine.idle and not (decoder and decoder.busy))
-
-
-def trainer(folder, **lora):
-    models = load_denoisers(str(folder), torch.bfloat16)
-    return zoo.adapt_denoisers(models if len(models) > 1 else next(iter(models.values())), "cuda", **lora)
 
 
 @pytest.mark.parametrize("kind", [*zoo.FAMILIES, *zoo.MORE_FAMILIES])

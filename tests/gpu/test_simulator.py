@@ -11,8 +11,8 @@ from rlserve.engine import decoder, executor, jobs
 from rlserve.errors import SampleError
 from rlserve.lora import staging
 from tests.diffusion.zoo import options
+from tests.gpu.driving import settle, trainer
 from tests.gpu.simulator import simulated
-from tests.gpu.test_families import settle, trainer
 from tests.local import Local
 
 

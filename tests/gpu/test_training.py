@@ -7,10 +7,8 @@ from rlserve.rewards import load_reward
 from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.config import load_config
 from rlserve.training.loop import train
-from tests import toys
-from tests.gpu.test_families import settle
-from tests.rewards.test_clip import IMAGES, PROMPTS, toy  # noqa: F401
-from tests.rewards.test_rewards import classifier  # noqa: F401
+from tests.gpu.driving import settle
+from tests.rewards.networks import IMAGES, PROMPTS
 from tests.training.jobs import SHAPES, job, merged, metrics, weights
 from tests.training.local_service import LocalClient, serving_locally
 
@@ -22,11 +20,6 @@ JOBS = {name: {"algorithm": name, "rollout": {"same_noise": False}} for name in 
     "full": {"full": True, "ema": {"decay": 0.9}, "update": {"kl": 0.1}},
     "tree": {"rollout": {"n": 4, "branches": [2, 2], "window": [0, 1]}},
 }
-
-
-@pytest.fixture(scope="module")
-def small(tmp_path_factory):
-    return toys.save("sd3", tmp_path_factory.mktemp("small"), num_layers=1, dual_attention_layers=())
 
 
 @pytest.fixture
@@ -74,7 +67,7 @@ def test_the_shapes_example_takes_steps_with_graphs(sleeps, tmp_path, monkeypatc
     assert [(each["log_prob_gap"], each["grad_norm"] > 0) for each in metrics(tmp_path)] == [(0, True)] * 2
 
 
-def test_rewards_score_on_the_device_and_leave_it(toy, classifier):  # noqa: F811
+def test_rewards_score_on_the_device_and_leave_it(toy, classifier):
     networks = [f"clip:{toy[0]}", f"pickscore:{toy[0]}", f"classifier:{classifier[0] / 'whole'}:tabby"]
     for spec in ["color:red", "compressibility", *networks]:
         expected, reward = load_reward(spec)(IMAGES, PROMPTS), load_reward(spec, "cuda")

@@ -7,11 +7,14 @@ from functools import cache
 from typing import Any
 
 import torch
+from peft import get_peft_model_state_dict, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
 from tests import toys
+
+MEMBERS = [({"rank": 8, "alpha": 3}, 0.6), ({"use_dora": True, "seed": 1}, 1.0), ({"rank": 2, "seed": 2}, -1.5)]
 
 
 @cache
@@ -64,3 +67,23 @@ def run(model: Any, rows: int = 2, grad: bool = False) -> torch.Tensor:
 
 def assert_close(actual: torch.Tensor, expected: torch.Tensor) -> None:
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-5)
+
+
+def stacked(model, members=MEMBERS):
+    """A stack, and `model` with the same adapters active in PEFT."""
+    stack, names = [], [f"member{i}" for i in range(len(members))]
+    alone = [toys.add_lora(copy.deepcopy(model), **lora) for lora, _ in members]
+    for name, each, (_, scale) in zip(names, alone, members, strict=True):
+        stack.append((read_adapter(each), scale))
+        config = copy.deepcopy(each.peft_config["default"])
+        if name == names[0]:
+            model = type(each)(model, config, name)
+        else:
+            model.add_adapter(name, config)
+            model.base_model._cast_adapter_dtype(name)  # to float32, like the first
+        set_peft_model_state_dict(model, get_peft_model_state_dict(each), name)
+        for layer in model.modules():
+            if hasattr(layer, "lora_B"):
+                layer.set_scale(name, scale)
+    model.base_model.set_adapter(names)
+    return stack, model.eval()

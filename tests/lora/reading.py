@@ -13,6 +13,7 @@ from rlserve.lora.table import LayerTable
 from tests import toys
 
 _pipeline = functools.cache(toys.pipeline)
+UNFROZEN = ["proj_out.weight", "transformer_blocks.0.attn.to_q.base_layer.weight"]
 
 
 def pipeline(kind="sd3"):
@@ -76,3 +77,14 @@ def predict(kind, model):
     if kind == "unet":
         return model(latents[:, :3], 500).sample
     return model(latents, text, pooled, torch.tensor([500.0])).sample
+
+
+def trained(model=None, unfrozen=(), **options):
+    model = toys.add_lora(denoiser() if model is None else model, **options)
+    for name in unfrozen:
+        model.base_model.model.get_parameter(name).requires_grad_(True)
+    generator = torch.Generator().manual_seed(2)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += 0.05 * torch.randn(weight.shape, generator=generator)
+    return model

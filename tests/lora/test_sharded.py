@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import os
-import sys
 
 import pytest
 import torch
@@ -20,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlserve.errors import AdapterError, DeadlineError
 from rlserve.lora.formats import read_adapter
+from tests.ranks import join_ranks, step
 
 
 class Traffic(TorchDispatchMode):
@@ -72,18 +72,8 @@ def wrappers(device):
     }
 
 
-def step(model, inputs):
-    model(inputs).sum().backward()
-    torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], lr=0.01).step()
-
-
 def rank_main(rank, store, kind):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    torch.set_num_threads(1)
-    device = torch.device("cuda", rank) if kind == "cuda" else torch.device("cpu")
-    if kind == "cuda":
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if kind == "cuda" else "gloo", f"file://{store}", rank=rank, world_size=2)
+    device = join_ranks(rank, store, kind)
     plain = build(device)
     inputs = torch.randn(4, 63, device=device)
     before = read_adapter(plain)

@@ -14,7 +14,7 @@ from rlserve.errors import AdapterError, TooLargeError
 from rlserve.lora.formats import export_adapter, peft_files, read_adapter, read_upload, write_peft
 from tests import toys
 from tests.lora.applied import run
-from tests.lora.reading import denoiser, table
+from tests.lora.reading import UNFROZEN, denoiser, table, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")  # the other denoiser's
 OPTIONS = {
@@ -24,19 +24,7 @@ OPTIONS = {
     "the adapted layers' biases": {"bias": "lora_only"},
     "saved modules and all biases": {"modules_to_save": ["proj_out", "norm_out"], "bias": "all"},
 }
-UNFROZEN = ["proj_out.weight", "transformer_blocks.0.attn.to_q.base_layer.weight"]
 built = functools.cache(toys.pipeline)
-
-
-def trained(model=None, unfrozen=(), **options):
-    model = toys.add_lora(denoiser() if model is None else model, **options)
-    for name in unfrozen:
-        model.base_model.model.get_parameter(name).requires_grad_(True)
-    generator = torch.Generator().manual_seed(2)
-    for weight in model.parameters():
-        if weight.requires_grad:
-            weight.data += 0.05 * torch.randn(weight.shape, generator=generator)
-    return model
 
 
 def in_peft(adapter, folder):

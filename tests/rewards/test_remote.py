@@ -2,9 +2,6 @@
 
 import asyncio
 import base64
-import contextlib
-import io
-import json
 import logging
 import pickle
 import socket
@@ -12,7 +9,6 @@ import threading
 import time
 import traceback
 from email.utils import formatdate
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import numpy as np
@@ -21,39 +17,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 
 from rlserve import rewards
 from rlserve.errors import ConfigError, InvalidRequestError, RewardError
 from rlserve.rewards import load_reward, remote
 from rlserve.rewards.kinds.judge import final_score
+from tests.rewards.servers import decoded, scoring, serving
 
 IMAGES = torch.tensor([1, 2, 5], dtype=torch.uint8)[:, None, None, None].expand(-1, 3, 4, 6)
 PROMPTS = ["a", "{b} <image> {prompt}", "c"]
-
-
-class Handler(BaseHTTPRequestHandler):
-    """Records each request, and replies with what the server's `answer(path, body)` gives."""
-
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
-        self.server.requests.append((self.path, self.headers.get("Authorization"), body))
-        reply = self.server.answer(self.path, body)
-        status, headers, reply = reply if isinstance(reply, tuple) else (self.server.status, {}, reply)
-        self.send_response(status)
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.send_header("Location", "/elsewhere")
-        self.end_headers()
-        with contextlib.suppress(ConnectionError):
-            while self.server.trickles and not self.server.closed.wait(0.02):
-                self.wfile.write(b" ")
-            self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
-
-    do_GET = do_POST
-
-    def log_message(self, *arguments):
-        pass
 
 
 @pytest.fixture(autouse=True)
@@ -68,25 +40,6 @@ def server():
         yield server
 
 
-@contextlib.contextmanager
-def serving():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.host = f"127.0.0.1:{server.server_port}"
-        server.url = f"http://{server.host}"
-        server.requests = []
-        server.status = 200
-        server.trickles = False
-        server.closed = threading.Event()
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.closed.set()
-        server.shutdown()
-
-
-def decoded(text):
-    return np.array(Image.open(io.BytesIO(base64.b64decode(text)), formats=["PNG"]))
-
-
 def completion(content):
     return {"choices": [{"message": {"role": "assistant", "content": content}}]}
 
@@ -98,10 +51,6 @@ def judging(path, body):
     pixels = decoded(body["messages"][0]["content"][0]["image_url"]["url"].removeprefix("data:image/png;base64,"))
     assert pixels.shape == (512, 512, 3)
     return completion(f"Not bad.\nFinal Score: {pixels[0, 0, 0]}")
-
-
-def scoring(path, body):
-    return {"results": [{"a": {"b": int(decoded(each["history"][0]["image_b64"]).max())}} for each in body["requests"]]}
 
 
 @pytest.mark.parametrize("path", ["", "/v1/", "/v1/chat/completions"])

@@ -2,7 +2,6 @@ import sys
 
 import pytest
 import torch
-import transformers
 
 from rlserve.errors import ConfigError
 from rlserve.rewards import load_reward
@@ -32,21 +31,6 @@ def own_module(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry not in ("", ".")])
     yield
     sys.modules.pop("own_rewards", None)
-
-
-@pytest.fixture(scope="module")
-def classifier(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("classifier")
-    labels = {0: "tabby, tabby cat", 1: "crane, bird", 2: "crane, machine"}
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.ViTConfig(image_size=8, patch_size=4, id2label=labels, initializer_range=0.5, **sizes)
-    model = transformers.ViTForImageClassification(config).eval()
-    model.save_pretrained(folder / "whole")
-    model.vit.save_pretrained(folder / "backbone")
-    for each in ("whole", "backbone"):
-        processor = '{"image_processor_type": "ViTImageProcessor", "size": {"height": 8, "width": 8}}'
-        (folder / each / "preprocessor_config.json").write_text(processor)
-    return folder, model
 
 
 def test_colour_is_one_channel_minus_the_mean_of_the_others():

@@ -28,7 +28,7 @@ from rlserve.serving.http.routes import build_routes
 from rlserve.serving.publisher import actor as publisher
 from rlserve.serving.publisher import resident
 from rlserve.serving.worker import Summariser, stamped
-from tests.diffusion.test_plan import PROFILE
+from tests.diffusion.plans import PROFILE
 
 TABLE = LayerTable({"x": (64, 64)})
 

@@ -10,7 +10,7 @@ import pytest
 from rlserve.config import ServeConfig
 from rlserve.errors import BusyError
 from rlserve.serving import admission
-from tests.diffusion.test_plan import plan
+from tests.diffusion.plans import plan
 from tests.serving.dispatch.stand_ins import work
 
 

@@ -15,7 +15,7 @@ from rlserve.protocol.messages import Admitted, Lora, ModelInfo, ProbeReply, Sha
 from rlserve.serving.gateway import Gateway
 from rlserve.serving.paths import _SETTLE
 from rlserve.waiting import removal, retry
-from tests.diffusion.test_plan import PROFILE
+from tests.diffusion.plans import PROFILE
 
 
 def through_gateway(run, requests):

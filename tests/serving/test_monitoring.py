@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 from pydantic import TypeAdapter
 
 from rlserve import cli
@@ -16,10 +15,7 @@ from rlserve.protocol.replies import WORK
 from rlserve.serving.metrics import MAX_NAMES, RAY_SERIES, exposition
 from rlserve.serving.publisher.replicas import ReplicaTracker
 from tests.service import QUICK, Reference, eventually, free_port, inside_worker
-
-
-def points(text):
-    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+from tests.serving.scraping import points
 
 
 def scrape(service):

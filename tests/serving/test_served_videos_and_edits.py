@@ -10,10 +10,10 @@ from PIL import Image
 import rlserve
 from rlserve.videos import to_mp4
 from tests import toys
+from tests.checkout import ROOT, examples
+from tests.media import played
 from tests.service import difference
-from tests.serving.http.test_edits import PHOTOS
-from tests.serving.http.test_video_route import played
-from tests.test_docs import ROOT, examples
+from tests.serving.edits import PHOTOS
 from tests.toys.case import picture
 
 pytestmark = pytest.mark.slow

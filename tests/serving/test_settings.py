@@ -26,10 +26,10 @@ from rlserve.serving.app import bind
 from rlserve.serving.http.guard import Keys, check_exposure
 from rlserve.serving.launch.placement import torch_threads
 from rlserve.serving.paths import allowed
-from tests.diffusion.test_plan import PROFILE, plan
+from tests.diffusion.plans import PROFILE, plan
 from tests.local import Local
 from tests.service import QUICK, Reference
-from tests.serving.http.test_bounds import Planner
+from tests.serving.http.planner import Planner
 from tests.serving.in_process import TABLE, adapter, in_process
 from tests.toys.case import picture
 

@@ -20,7 +20,7 @@ from tests.local import Local
 from tests.service import QUICK
 from tests.serving.in_process import adapter, in_process
 from tests.serving.page.served import answered
-from tests.serving.test_monitoring import points
+from tests.serving.scraping import points
 
 REPLICA = {"id": "abc", "rank": 0, "state": "ready", "device": "cuda", "lag": 0, "adapters": []}
 

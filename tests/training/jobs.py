@@ -8,10 +8,19 @@ import torch
 from safetensors.torch import load_file
 
 from rlserve.config import Strict, parse
+from rlserve.training import loop
 from rlserve.training.config import TrainConfig
 
 SHIPPED = Path(__file__).parents[2] / "configs" / "train"
 SHAPES = Path(__file__).parents[2] / "examples" / "shapes"
+SMALL = {"rollout": {"groups": 2, "n": 2, "steps": 2, "same_noise": False}, "grid": {"images": 1}}
+EXTRAS = {
+    "grpo": {},
+    "guard": {},
+    "nft": {"nft": {"decay_rate": 0.2}},
+    "awm": {"awm": {"ema_kl": 1}, "update": {"clip_range": 1}},
+    "dpo": {"dpo": {"reference_every": 2}},
+}
 
 
 def settings(model, **changes):
@@ -66,3 +75,23 @@ def weights(out):
     files = [*out.glob("adapter/adapter_model.safetensors"), *out.glob("weights/*/*.safetensors")]
     tensors = {(file, key): tensor for file in files for key, tensor in load_file(file).items()}
     return torch.cat([tensors[key].flatten() for key in sorted(tensors)])
+
+
+def untimed(records):
+    return [
+        {key: value for key, value in each.items() if "seconds" not in key and key != "version"} for each in records
+    ]
+
+
+def fail_in_update(patch, number):
+    """After that update has changed the weights and the averages."""
+    update, calls = loop.update, []
+
+    def failing(algorithm, *args):
+        calls.append(update(algorithm, *args))
+        if len(calls) == number:
+            algorithm.after_update(number)
+            raise KeyboardInterrupt
+        return calls[-1]
+
+    patch.setattr(loop, "update", failing)

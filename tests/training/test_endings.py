@@ -11,15 +11,8 @@ from rlserve.training.curriculum import with_short_ending
 from rlserve.training.loop import train
 from tests import toys
 from tests.training.jobs import job, metrics
-from tests.training.local_service import serving_locally
 
 SMALL = {"groups": 1, "n": 2, "height": 16, "width": 16}
-
-
-@pytest.fixture(scope="module")
-def clients(sd3):
-    with pytest.MonkeyPatch.context() as patch, serving_locally(sd3, patch) as clients:
-        yield clients
 
 
 @pytest.fixture

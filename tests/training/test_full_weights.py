@@ -17,9 +17,8 @@ from rlserve.training.model import build_model, check_memory, full_weights_bytes
 from rlserve.training.rollouts import RewardMix
 from rlserve.training.weight_copies import masters
 from tests import toys
-from tests.training.jobs import job, merged, metrics
+from tests.training.jobs import EXTRAS, SMALL, fail_in_update, job, merged, metrics, untimed, write_rows
 from tests.training.local_service import read_full, serving_locally
-from tests.training.test_loop import EXTRAS, SMALL, fail_in_update, untimed, write_rows
 
 pytestmark = pytest.mark.slow
 NOT_IN_CI = [pytest.mark.slow, pytest.mark.not_in_ci]
@@ -27,14 +26,8 @@ CPU = torch.device("cpu")
 MODULES = {"lora": {"targets": ["to_v"], "modules_to_save": ["proj_out"]}}
 
 
-@pytest.fixture(scope="module")
-def served(sd3):
-    with pytest.MonkeyPatch.context() as patch, serving_locally(sd3, patch) as clients:
-        yield clients
-
-
 @pytest.fixture
-def full(sd3, served):
+def full(sd3, clients):
     return lambda **changes: job(sd3, **merged(SMALL | {"full": True}, changes))
 
 
@@ -77,10 +70,10 @@ def test_a_resumed_run_equals_an_unbroken_one(full, algorithm, tmp_path):
     assert all(each.get("log_prob_gap", 0) <= 1e-5 and each.get("kl", 1) > 0 for each in records)
 
 
-def test_diffusers_opens_the_result_and_the_best_checkpoint(sd3, full, served, tmp_path):
+def test_diffusers_opens_the_result_and_the_best_checkpoint(sd3, full, clients, tmp_path):
     evaluation = {"prompts": write_rows(tmp_path / "held.jsonl", {"prompt": "a fox"})}
     train(full(ema={"decay": 0.5}, evaluation=evaluation, durable=False), out := tmp_path / "out")
-    client, result = served[-1], json.loads((out / "result.json").read_text())
+    client, result = clients[-1], json.loads((out / "result.json").read_text())
 
     def digest(folder):
         return read_full(client.engine, SD3Transformer2DModel.from_pretrained(folder, subfolder="transformer")).digest
@@ -93,7 +86,7 @@ def test_diffusers_opens_the_result_and_the_best_checkpoint(sd3, full, served, t
     assert [each.step for each in emas] == [0, 2]  # only when it was evaluated
 
 
-def test_the_reference_is_the_base_model_and_is_made_only_when_needed(sd3, full, served):
+def test_the_reference_is_the_base_model_and_is_made_only_when_needed(sd3, full, clients):
     def algorithm(**changes):
         config = full(**changes)
         return ALGORITHMS[config.algorithm](config, build_model(config, CPU)[0])
@@ -151,14 +144,14 @@ def test_bfloat16_has_the_rollouts_log_probs_and_resumes_exactly(sd3, trained, t
     assert len({each.digest for each in clients[0].published if each.name == "policy"}) == 4
 
 
-def test_peft_opens_an_adapter_with_its_trained_modules(sd3, served, tmp_path):
+def test_peft_opens_an_adapter_with_its_trained_modules(sd3, clients, tmp_path):
     train(job(sd3, **SMALL, **MODULES, update={"kl": 0.1}), tmp_path)
     assert [each["kl"] > 0 for each in metrics(tmp_path)] == [False, True]
     base = load_denoiser(str(sd3), torch.float32)
     before = base.proj_out.weight.clone()
     trained = PeftModel.from_pretrained(base, tmp_path / "adapter")
     assert not torch.equal(trained.proj_out.weight, before)
-    assert rlserve.check_parity(trained, served[-1].published[-1].rollout("a fox", steps=2, max_sequence_length=8))
+    assert rlserve.check_parity(trained, clients[-1].published[-1].rollout("a fox", steps=2, max_sequence_length=8))
     values = job(sd3).model_dump(exclude_unset=True) | {"lora": {"start_from": tmp_path / "adapter"}}
     with pytest.raises(ConfigError, match="start_from: it replaces whole tensors"):
         train(type(job(sd3))(**values), tmp_path / "next")

@@ -16,23 +16,20 @@ from rlserve.rewards.kinds.pixels import color
 from rlserve.training import loop
 from rlserve.training.loop import train
 from tests import toys
-from tests.training.jobs import SHIPPED, job, merged, metrics, weights, write_rows
-from tests.training.local_service import serving_locally
+from tests.training.jobs import (
+    EXTRAS,
+    SHIPPED,
+    SMALL,
+    fail_in_update,
+    job,
+    merged,
+    metrics,
+    untimed,
+    weights,
+    write_rows,
+)
 
-SMALL = {"rollout": {"groups": 2, "n": 2, "steps": 2, "same_noise": False}, "grid": {"images": 1}}
-EXTRAS = {
-    "grpo": {},
-    "guard": {},
-    "nft": {"nft": {"decay_rate": 0.2}},
-    "awm": {"awm": {"ema_kl": 1}, "update": {"clip_range": 1}},
-    "dpo": {"dpo": {"reference_every": 2}},
-}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def clients(sd3):
-    with pytest.MonkeyPatch.context() as patch, serving_locally(sd3, patch) as clients:
-        yield clients
+pytestmark = pytest.mark.usefixtures("clients")
 
 
 @pytest.fixture
@@ -43,26 +40,6 @@ def small(sd3):
 def tensors(folder):
     found = load_file(folder / "adapter_model.safetensors")
     return torch.cat([found[key].flatten() for key in sorted(found)])
-
-
-def untimed(records):
-    return [
-        {key: value for key, value in each.items() if "seconds" not in key and key != "version"} for each in records
-    ]
-
-
-def fail_in_update(patch, number):
-    """After that update has changed the weights and the averages."""
-    update, calls = loop.update, []
-
-    def failing(algorithm, *args):
-        calls.append(update(algorithm, *args))
-        if len(calls) == number:
-            algorithm.after_update(number)
-            raise KeyboardInterrupt
-        return calls[-1]
-
-    patch.setattr(loop, "update", failing)
 
 
 @pytest.mark.parametrize(

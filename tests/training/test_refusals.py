@@ -20,17 +20,13 @@ from tests import toys
 from tests.training.jobs import job, merged, metrics, write_rows
 from tests.training.local_service import LocalClient, serving_locally
 
+pytestmark = pytest.mark.usefixtures("clients")
+
 SMALL = {
     "steps": 1,
     "rollout": {"groups": 1, "n": 2, "steps": 2, "same_noise": False, "height": 16, "width": 16},
     "grid": {"images": 1},
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def clients(sd3):
-    with pytest.MonkeyPatch.context() as patch, serving_locally(sd3, patch) as clients:
-        yield clients
 
 
 @pytest.fixture

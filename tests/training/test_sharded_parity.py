@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import rlserve
 from tests import toys
-from tests.training.test_stack_parity import OPTIONS, client, denoiser, nudge  # noqa: F401
+from tests.training.denoisers import OPTIONS, denoiser, nudge
 
 
 def full(sd3):
@@ -102,7 +102,7 @@ def rank_main(rank, sd3, folder):
 
 
 @pytest.mark.slow
-def test_every_rank_gets_the_verdict_of_the_unsharded_model(sd3, client, tmp_path):  # noqa: F811
+def test_every_rank_gets_the_verdict_of_the_unsharded_model(sd3, client, tmp_path):
     tuned, policy = client.publish("tuned", full(sd3), full=True), client.publish("policy", lora(sd3))
     for name, weights in {"base": None, "full": tuned, "lora": policy, "stack": [tuned, policy]}.items():
         client.rollout("a fox", lora=weights, **OPTIONS).save(tmp_path / f"{name}.batch")

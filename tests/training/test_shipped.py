@@ -17,7 +17,7 @@ from rlserve.rewards.identity import reward_digest
 from rlserve.training.config import TrainConfig, load_config
 from rlserve.training.loop import train
 from tests import toys
-from tests.diffusion.test_memory import stated
+from tests.checkout import stated
 from tests.service import free_port
 from tests.training.jobs import SHIPPED, job, merged, metrics, settings, weights, write_rows
 from tests.training.local_service import serving_locally

@@ -5,36 +5,8 @@ import torch
 from peft import LoraConfig
 
 import rlserve
-from rlserve.diffusion.models import load_denoiser
 from tests import toys
-from tests.local import Local
-from tests.serving.in_process import in_process
-
-OPTIONS = {"n": 2, "seed": 0, "steps": 3, "max_sequence_length": 8, "guidance_scale": 1, "window": [1]}
-
-
-@pytest.fixture(scope="module")
-def client(sd3, tmp_path_factory):
-    with (
-        Local(sd3) as local,
-        pytest.MonkeyPatch.context() as patch,
-        in_process(tmp_path_factory.mktemp("service"), patch, local.engine, model=str(sd3)) as service,
-    ):
-        yield service.connect()
-
-
-def denoiser(sd3, seed=None):
-    """With a seed, other weights than the checkpoint's."""
-    model = load_denoiser(str(sd3), torch.float32)
-    return model if seed is None else nudge(model, "", 0.02, seed)
-
-
-def nudge(model, part, size, seed=0):
-    generator = torch.Generator().manual_seed(seed)
-    for name, parameter in model.named_parameters():
-        if part in name:
-            parameter.data = parameter.data + size * torch.randn(parameter.shape, generator=generator)
-    return model
+from tests.training.denoisers import OPTIONS, denoiser, nudge
 
 
 def set_scale(model, name, scale):

@@ -11,15 +11,8 @@ from rlserve.diffusion.models import identify_model
 from rlserve.errors import ConfigError
 from rlserve.integrations.verl.job import read_job
 from rlserve.integrations.verl.server import Server
-from tests.local import Local
 from tests.serving.in_process import in_process
 from tests.verl.jobs import PARAMS, job, model_config, trained, without_a_model
-
-
-@pytest.fixture(scope="module")
-def engine(sd3):
-    with Local(sd3) as local:
-        yield local.engine
 
 
 @pytest.fixture

@@ -12,8 +12,7 @@ from rlserve.lora.runtime import weights_key
 from rlserve.weights import packing
 from tests import toys
 from tests.diffusion.weights import copy_of, full, holds, tune, with_whole
-from tests.engine.test_stacks import MEMBERS, stacked
-from tests.lora.applied import assert_close, denoiser, run, trained
+from tests.lora.applied import MEMBERS, assert_close, denoiser, run, stacked, trained
 
 
 def with_head(model, seed=0):

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import os
-import sys
 import time
 import weakref
 
@@ -25,6 +24,7 @@ from rlserve.lora.formats import read_adapter
 from rlserve.lora.table import LayerTable
 from rlserve.weights import packing
 from rlserve.weights.sources import can_read_again, named_tensors
+from tests.ranks import join_ranks, step
 
 BUCKET = 32 << 10
 
@@ -82,13 +82,6 @@ def wrappers(device):
         "FSDP2": fsdp2,
         "FSDP2 in bf16": functools.partial(fsdp2, mp_policy=MixedPrecisionPolicy(torch.bfloat16)),
     }
-
-
-def step(model, inputs, weights=None):
-    model(inputs).sum().backward()
-    optimizer = torch.optim.SGD(weights or [each for each in model.parameters() if each.requires_grad], lr=0.01)
-    optimizer.step()
-    return optimizer
 
 
 def assert_gives(source, table, plain, label, tolerance=0):
@@ -177,13 +170,8 @@ def check_failing_ranks(plain, inputs, table):
 
 
 def rank_main(rank, store, kind):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    torch.set_num_threads(1)
     packing.BUCKET_BYTES = BUCKET
-    device = torch.device("cuda", rank) if kind == "cuda" else torch.device("cpu")
-    if kind == "cuda":
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if kind == "cuda" else "gloo", f"file://{store}", rank=rank, world_size=2)
+    device = join_ranks(rank, store, kind)
     plain = build(device)
     inputs = torch.randn(4, 63, device=device)
     for check in check_full_weights, check_merged_adapters, check_trained_tensors, check_failing_ranks:

@@ -1,6 +1,7 @@
 """Replicas that only wait, for the dispatcher, and an event loop on which waiting takes no time."""
 
 import asyncio
+import inspect
 import selectors
 from collections import Counter
 from dataclasses import replace
@@ -9,7 +10,7 @@ from functools import cache
 from rlserve.errors import UnavailableError
 from rlserve.protocol.messages import ProbeReply, ShareReply, ShareSummary
 from rlserve.serving.dispatch.dispatcher import Dispatcher
-from tests.diffusion.test_plan import plan
+from tests.diffusion.plans import plan
 
 
 def simulate(main):
@@ -151,3 +152,20 @@ class StandIns:
         replies = await self.dispatcher.run(plan, weights, fetch)
         assert [sample for reply, _ in replies for sample in reply.piece] == plan.samples
         return now() - began
+
+
+def simulated(test):
+    def run(*args, **kwargs):
+        simulate(lambda: test(*args, **kwargs))
+
+    run.__name__, run.__signature__ = test.__name__, inspect.signature(test)
+    return run
+
+
+def start(coroutine):
+    return asyncio.ensure_future(coroutine)
+
+
+async def for_ever(step):
+    while True:
+        await step()

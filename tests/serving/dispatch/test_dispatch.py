@@ -1,7 +1,6 @@
 """Sharing a service, on a simulated clock: the real dispatcher, and replicas that only wait."""
 
 import asyncio
-import inspect
 import itertools
 import sys
 from collections import Counter
@@ -13,24 +12,7 @@ from hypothesis import strategies as st
 from rlserve.errors import SampleError
 from rlserve.fair_queue import FairQueue
 from rlserve.protocol.messages import Version
-from tests.serving.dispatch.stand_ins import StandIns, now, simulate, work
-
-
-def simulated(test):
-    def run(*args, **kwargs):
-        simulate(lambda: test(*args, **kwargs))
-
-    run.__name__, run.__signature__ = test.__name__, inspect.signature(test)
-    return run
-
-
-def start(coroutine):
-    return asyncio.ensure_future(coroutine)
-
-
-async def for_ever(step):
-    while True:
-        await step()
+from tests.serving.dispatch.stand_ins import StandIns, for_ever, now, simulate, simulated, start, work
 
 
 def one_by_one(workers, groups, n, caller=""):

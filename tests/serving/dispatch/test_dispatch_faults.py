@@ -11,8 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlserve.errors import ReplicaFailedError, SampleError
-from tests.serving.dispatch.stand_ins import StandIns, simulate, work
-from tests.serving.dispatch.test_dispatch import for_ever, simulated, start
+from tests.serving.dispatch.stand_ins import StandIns, for_ever, simulate, simulated, start, work
 
 
 class Piece:

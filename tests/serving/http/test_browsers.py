@@ -7,7 +7,7 @@ import pytest
 
 from rlserve.lora.formats import peft_files
 from rlserve.serving.http.guard import Keys
-from tests.serving.http.test_bounds import Planner
+from tests.serving.http.planner import Planner
 from tests.serving.in_process import adapter, in_process
 from tests.serving.page.served import served
 

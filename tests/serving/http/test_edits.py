@@ -1,6 +1,5 @@
 """A model that edits, through OpenAI's client, vLLM-Omni's forms and our own client. It runs here without Ray."""
 
-import base64
 import io
 import json
 from dataclasses import replace
@@ -15,21 +14,15 @@ from rlserve.client.connection import wait_for
 from rlserve.errors import InvalidRequestError, NotFoundError, RLServeError
 from rlserve.protocol.messages import ModelInfo
 from rlserve.serving.http.openai import EditBody
-from tests.diffusion.test_pictures import saved, turned
+from tests.media import data_url, saved, turned
 from tests.service import decoded, difference
-from tests.serving.test_arguments import BY_DESIGN, CHANGES, IMAGE_BODY, REFUSED, outcome, same
+from tests.serving.arguments import BY_DESIGN, CHANGES, IMAGE_BODY, REFUSED, outcome, same
+from tests.serving.edits import FORM, PHOTOS, SMALL
 from tests.serving.toy_service import toy_service
 from tests.toys.case import picture
 
-PHOTOS = [picture(0, 12, 20), picture(1, 12, 20)]
-SMALL = {"input_size": "keep", "max_sequence_length": 16}
 OURS = {"steps": 2, "height": 16, "width": 16, **SMALL}
 THEIRS = {"num_inference_steps": 2, "height": 16, "width": 16, **SMALL}
-FORM = {"prompt": "a", "seed": 0, "size": "16x16", "num_inference_steps": 2, **SMALL}
-
-
-def data_url(photo):
-    return f"data:image/png;base64,{base64.b64encode(saved(photo)).decode()}"
 
 
 @pytest.fixture(scope="module")

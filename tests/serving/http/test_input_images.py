@@ -23,9 +23,9 @@ from rlserve.diffusion import pictures
 from rlserve.diffusion.request import RolloutRequest, by_group
 from rlserve.errors import BusyError, InvalidRequestError, TooLargeError
 from rlserve.serving.http import sampling
-from tests.diffusion.test_pictures import saved
-from tests.diffusion.test_plan import PROFILE
-from tests.serving.http.test_bounds import Planner
+from tests.diffusion.plans import PROFILE
+from tests.media import saved
+from tests.serving.http.planner import Planner
 from tests.toys.case import picture
 
 EDITS = replace(PROFILE, family="StableDiffusion3Pipeline", max_input_images=3)

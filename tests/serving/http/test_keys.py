@@ -9,7 +9,7 @@ from fastapi import APIRouter
 
 from rlserve.serving.http.guard import Keys
 from rlserve.serving.http.routes import LoadBody, build_routes
-from tests.serving.http.test_bounds import JSON, Planner
+from tests.serving.http.planner import JSON, Planner
 
 
 @pytest.fixture(scope="module")

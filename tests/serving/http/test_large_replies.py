@@ -13,7 +13,7 @@ import yaml
 from rlserve.config import GiB, MiB, ServeConfig
 from rlserve.diffusion.batch import Batch
 from rlserve.protocol.messages import SampleReply, pack, unpack
-from tests.serving.http.test_bounds import Planner
+from tests.serving.http.planner import Planner
 
 TESTS = Path(__file__).parents[2]
 

@@ -1,10 +1,8 @@
 """Video models, through vLLM-Omni's route and our own client. They run here without Ray."""
 
-import io
 import json
 import sys
 
-import av
 import numpy as np
 import pytest
 import torch
@@ -12,10 +10,10 @@ import torch
 from rlserve.errors import ConfigError, InvalidRequestError
 from rlserve.serving.http.openai import VideoBody
 from rlserve.videos import to_mp4
-from tests.diffusion.test_pictures import saved
+from tests.media import data_url, played, saved
 from tests.service import difference
-from tests.serving.http.test_edits import PHOTOS, data_url
-from tests.serving.test_arguments import BY_DESIGN, CHANGES, IMAGE_BODY, REFUSED, outcome
+from tests.serving.arguments import BY_DESIGN, CHANGES, IMAGE_BODY, REFUSED, outcome
+from tests.serving.edits import PHOTOS
 from tests.serving.toy_service import toy_service
 
 PATH = "/v1/videos/sync"
@@ -28,12 +26,6 @@ THEIRS = {"prompt": "a", "num_inference_steps": 3, "frames": 5, **SMALL}
 def toy(tmp_path_factory):
     with toy_service("wan-i2v-a14b", tmp_path_factory.mktemp("wan")) as toy:
         yield toy
-
-
-def played(data):
-    with av.open(io.BytesIO(data)) as file:
-        frames = [frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)]
-        return [float(file.streams[0].average_rate), np.stack(frames)]
 
 
 def video(toy, photos=PHOTOS[:1], **fields):

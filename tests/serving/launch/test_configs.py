@@ -3,7 +3,6 @@
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 import yaml
@@ -16,14 +15,7 @@ from rlserve.config import ServeConfig, parse, read_yaml
 from rlserve.errors import ConfigError
 from rlserve.serving.app import build
 from rlserve.serving.metrics import HISTOGRAMS, SERIES
-
-ROOT = Path(__file__).parents[3]
-
-
-def serve_configs():
-    *_, service = yaml.safe_load_all((ROOT / "configs/kuberay/rayservice.yaml").read_text())
-    files = {path.name: read_yaml(path) for path in (ROOT / "configs/serve").glob("*.yaml")}
-    return files | {"rayservice.yaml": yaml.safe_load(service["spec"]["serveConfigV2"])}
+from tests.checkout import ROOT, serve_configs
 
 
 @pytest.mark.parametrize("file", sorted(serve_configs()))

@@ -16,9 +16,9 @@ import yaml
 
 import rlserve
 from rlserve.config import KEY_VARIABLES, read_yaml
+from tests.checkout import ROOT
 from tests.service import Reference, decoded, difference, eventually, free_port
 
-ROOT = Path(__file__).parents[3]
 LOOPBACK = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",

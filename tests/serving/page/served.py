@@ -13,7 +13,7 @@ from rlserve.protocol.messages import ShareSummary, Version
 from rlserve.serving.http.guard import Keys
 from rlserve.serving.http.routes import build_routes
 from rlserve.serving.page.record import Answered, LiveRecord
-from tests.diffusion.test_plan import PROFILE
+from tests.diffusion.plans import PROFILE
 from tests.service import eventually
 
 

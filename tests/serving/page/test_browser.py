@@ -1,15 +1,11 @@
 """The page in Chromium, on a toy model behind the real routes, gateway and publisher."""
 
 import asyncio
-import base64
-import io
 import threading
 import uuid
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image
 from playwright.sync_api import expect
 
 from rlserve.cli.status import render
@@ -17,44 +13,12 @@ from rlserve.client.connection import submit, wait_for
 from rlserve.config import ServeConfig
 from rlserve.diffusion.request import ImageRequest
 from rlserve.errors import AsleepError, QueueFullError
-from tests.local import Local
 from tests.service import QUICK, Reference, difference, eventually
 from tests.serving.in_process import in_process
+from tests.serving.page.browsing import MARKUP, enter_key, fits_its_width, refresh, shown, tried
 from tests.serving.page.served import answered, member, served
 
 pytestmark = pytest.mark.slow
-MARKUP = '<img src=x onerror="document.title = 1"><script>document.title = 2</script> & café'
-_AS_PNG = """async (image) => {
-    await image.decode();
-    const canvas = Object.assign(document.createElement("canvas"), {width: image.naturalWidth, height: image.naturalHeight});
-    canvas.getContext("2d").drawImage(image, 0, 0);
-    return canvas.toDataURL().split(",")[1];
-}"""  # noqa: E501
-
-
-@pytest.fixture(scope="module")
-def engine(sd3):
-    with Local(sd3) as local:
-        yield local.engine
-
-
-def shown(image):
-    return np.asarray(Image.open(io.BytesIO(base64.b64decode(image.evaluate(_AS_PNG)))).convert("RGB"))
-
-
-def enter_key(page, key):
-    expect(page.get_by_label("API key")).to_be_focused()
-    page.keyboard.type(key)
-    page.keyboard.press("Enter")
-
-
-def refresh(page):
-    """Sooner than the page would."""
-    page.locator("#span").dispatch_event("change")
-
-
-def fits_its_width(page):
-    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
 def test_it_shows_versions_samples_and_rewards_and_compares_two_versions(page, engine, tmp_path, monkeypatch, unpaced):
@@ -205,15 +169,6 @@ def test_refusals_are_counted_and_explained(page, tmp_path, monkeypatch):
         running.result(60), sleeping.result(60)
         refused(3, AsleepError, "The service is asleep", "the service is asleep; call wake first")
         expect(page.locator("#figures")).to_contain_text("0 failed, 6 refused")
-
-
-def tried(page, prompt):
-    """The picture that Try makes of the newest sample with this prompt, and its label."""
-    refresh(page)
-    page.locator("#samples figure", has_text=prompt).first.get_by_role("button", name="Try").click()
-    page.get_by_role("button", name="Generate both").click()
-    expect(page.locator(".side b")).to_have_count(2)
-    return page.locator("#right-result :is(img, video)"), page.locator("#right-result b").inner_text()
 
 
 def test_try_makes_the_same_picture(page, engine, tmp_path, monkeypatch, unpaced):

@@ -8,8 +8,8 @@ from playwright.sync_api import expect
 from rlserve.client.connection import wait_for
 from rlserve.serving.publisher import actor
 from tests.serving.in_process import adapter, in_process
+from tests.serving.page.browsing import MARKUP, refresh
 from tests.serving.page.served import answered, member, served
-from tests.serving.page.test_browser import MARKUP, refresh
 
 pytestmark = pytest.mark.slow
 _AXIS = """(plot) => [...plot.querySelectorAll(".rule + text")].map(

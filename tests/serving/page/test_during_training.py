@@ -11,7 +11,7 @@ import yaml
 from playwright.sync_api import expect
 
 from tests.service import eventually, free_port
-from tests.serving.page.test_browser import enter_key, fits_its_width
+from tests.serving.page.browsing import enter_key, fits_its_width
 from tests.training.jobs import SHAPES
 
 pytestmark = [pytest.mark.slow, pytest.mark.not_in_ci, pytest.mark.own_ray]

@@ -15,7 +15,7 @@ from rlserve.cli.status import render
 from rlserve.errors import RewardError
 from rlserve.training.curriculum import Curriculum
 from tests.service import QUICK, Reference, eventually, kill, replicas
-from tests.serving.page.test_browser import fits_its_width
+from tests.serving.page.browsing import fits_its_width
 from tests.serving.rewards import steered_reward
 from tests.training.jobs import SHIPPED, job
 

@@ -3,23 +3,20 @@
 import contextlib
 import functools
 import http.server
-import io
 import json
 import threading
 from dataclasses import asdict
 from statistics import fmean
 
-import av
-import numpy as np
 import pytest
 from playwright.sync_api import expect
 
 from rlserve.cli import main
 from rlserve.videos import to_mp4
-from tests.diffusion.test_pictures import saved
+from tests.media import played, saved
 from tests.service import difference
+from tests.serving.page.browsing import fits_its_width, shown, tried
 from tests.serving.page.served import served
-from tests.serving.page.test_browser import fits_its_width, shown, tried
 from tests.serving.toy_service import toy_service
 from tests.toys.case import picture
 
@@ -57,11 +54,6 @@ def toy(request, tmp_path_factory):
         yield toy
 
 
-def frames(mp4):
-    with av.open(io.BytesIO(mp4)) as file:
-        return np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
-
-
 def test_the_form_edits_and_makes_videos(page, toy, unpaced):
     with served(toy.service) as url:
         page.goto(url)
@@ -90,7 +82,7 @@ def test_try_brings_the_sample_s_input_image(page, toy, unpaced):
         assert label == "tuned@1 ×2"
         if toy.video:
             data = result.evaluate("async (video) => [...new Uint8Array(await blobs[video.src].arrayBuffer())]")
-            assert difference(frames(bytes(data)), frames(to_mp4(batch.videos[0], 16))) == 0
+            assert difference(played(bytes(data))[1], played(to_mp4(batch.videos[0], 16))[1]) == 0
         else:
             assert difference(shown(result), batch.pil()[0]) <= 1
 

@@ -11,7 +11,6 @@ import rlserve
 from rlserve.client.connection import wait_for
 from rlserve.weights import packing
 from tests.diffusion.weights import tune
-from tests.local import Local
 from tests.service import QUICK, Reference, difference, eventually
 from tests.serving.in_process import in_process
 
@@ -42,12 +41,6 @@ def tuned():
     assert difference(found[0].expected, found[1].expected) > 10
     assert difference(found[0].expected, Reference().image("a", 1)) > 10
     return found
-
-
-@pytest.fixture(scope="module")
-def engine(sd3):
-    with Local(sd3) as local:
-        yield local.engine
 
 
 @pytest.fixture

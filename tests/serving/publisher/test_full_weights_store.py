@@ -27,12 +27,6 @@ from tests.serving.publisher.full_disk import full_disk
 from tests.serving.publisher.power_cut import watched_disk
 
 
-@pytest.fixture(scope="module")
-def engine(sd3):
-    with Local(sd3) as local:
-        yield local.engine
-
-
 @pytest.fixture
 def toy(sd3, engine, tmp_path, monkeypatch):
     monkeypatch.setattr(packing, "BUCKET_BYTES", 64 << 10)

@@ -12,9 +12,9 @@ from safetensors import safe_open
 from rlserve import Batch
 from rlserve.client.connection import wait_for
 from rlserve.errors import ConflictError, InvalidRequestError
-from tests.diffusion.test_pictures import saved
+from tests.media import saved
 from tests.service import QUICK, decoded, difference
-from tests.serving.http.test_edits import FORM, PHOTOS
+from tests.serving.edits import FORM, PHOTOS
 from tests.serving.publisher.conftest import Tuned
 from tests.serving.toy_service import toy_service
 

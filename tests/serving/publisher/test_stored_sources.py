@@ -1,6 +1,6 @@
 """A version in the state folder is a source like any other."""
 
-from tests.lora.test_trained_tensors import UNFROZEN, trained
+from tests.lora.reading import UNFROZEN, trained
 
 
 def test_stored_versions_publish_to_their_own_digests(served, tuned):

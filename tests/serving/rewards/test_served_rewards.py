@@ -16,7 +16,7 @@ import rlserve
 from rlserve.cli import main
 from rlserve.errors import AsleepError, ConfigError, DeadlineError, InvalidRequestError, NotFoundError, RewardError
 from rlserve.protocol import replies
-from tests.rewards.test_remote import scoring, serving
+from tests.rewards.servers import scoring, serving
 from tests.service import QUICK, Reference, eventually, inside_worker, kill
 from tests.serving.rewards.steered_reward import expected
 

@@ -1,0 +1,1 @@
+from tests.rewards.networks import classifier, toy  # noqa: F401

@@ -1,0 +1,58 @@
+"""A server on loopback that plays a judge or a scorer."""
+
+import base64
+import contextlib
+import io
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+from PIL import Image
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Records each request, and replies with what the server's `answer(path, body)` gives."""
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+        self.server.requests.append((self.path, self.headers.get("Authorization"), body))
+        reply = self.server.answer(self.path, body)
+        status, headers, reply = reply if isinstance(reply, tuple) else (self.server.status, {}, reply)
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.send_header("Location", "/elsewhere")
+        self.end_headers()
+        with contextlib.suppress(ConnectionError):
+            while self.server.trickles and not self.server.closed.wait(0.02):
+                self.wfile.write(b" ")
+            self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
+
+    do_GET = do_POST
+
+    def log_message(self, *arguments):
+        pass
+
+
+@contextlib.contextmanager
+def serving():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.host = f"127.0.0.1:{server.server_port}"
+        server.url = f"http://{server.host}"
+        server.requests = []
+        server.status = 200
+        server.trickles = False
+        server.closed = threading.Event()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.closed.set()
+        server.shutdown()
+
+
+def decoded(text):
+    return np.array(Image.open(io.BytesIO(base64.b64decode(text)), formats=["PNG"]))
+
+
+def scoring(path, body):
+    return {"results": [{"a": {"b": int(decoded(each["history"][0]["image_b64"]).max())}} for each in body["requests"]]}
