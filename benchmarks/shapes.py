@@ -114,7 +114,8 @@ def train_timed(engine: Local, config: Path, overrides: Sequence[str], limit: fl
         def _evaluate(self, step: int) -> None:
             self.seconds += time.process_time() - self.began
             if self.seconds > limit or (race and step % RACE_EVALUATE_EVERY == 0):
-                metrics, _ = evaluate(self.weights.evaluated(step), self.curriculum.evaluation(), self.rewards, 1)
+                policy = self.weights.evaluated(step)
+                metrics, _ = evaluate(self.client, policy, self.curriculum.evaluation(), self.rewards, 1)
                 points.append(Progress(metrics["reward"], self.seconds, step))
                 if metrics["reward"] >= RACE_REWARD or self.seconds > limit:
                     raise _FinishedError

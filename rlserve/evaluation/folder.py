@@ -145,7 +145,13 @@ class Folder:
         if not any(self.path.glob("*/*.png")):
             return None
         if "negative_prompts" not in earlier:
-            self._ignore_other_columns()
+            if self.task.negative_prompts or self.task.metadata:
+                logging.getLogger("rlserve").warning(
+                    "%s was begun without the rows' negative_prompt and metadata, and is finished without them. "
+                    "To use them, choose another --out",
+                    self.path,
+                )
+            self.task = replace(self.task, negative_prompts=None, metadata=None)
         if "rewards" not in earlier:  # it has at most one, which its records don't name
             self.guides_only_with_negatives = True
             self._only_reward = (only := earlier.pop("reward", None)) and redact(only)
@@ -160,21 +166,10 @@ class Folder:
             raise ConfigError(f"{self.path} holds a run that differs in {', '.join(changed)}; choose another --out")
         return columns
 
-    def _ignore_other_columns(self) -> None:
-        if self.task.negative_prompts or self.task.metadata:
-            logging.getLogger("rlserve").warning(
-                "%s was begun without the rows' negative_prompt and metadata, and is finished without them. "
-                "To use them, choose another --out",
-                self.path,
-            )
-        self.task = replace(self.task, negative_prompts=None, metadata=None)
-
     def begin(self, columns: list[Column]) -> None:
         run = {"format": FORMAT, "task": self.task.stored(), "columns": [asdict(each) for each in columns]}
         self.write(_RUN, json.dumps(run, indent=2).encode(), durable=True)
-
-    def copy_inputs(self) -> None:
-        """Saves thumbnails for the page. It also finds a damaged photo before anything is sampled."""
+        # Making the page's thumbnails also finds a damaged photo before anything is sampled.
         for row, paths in enumerate(self.task.input_images or ()):
             for path, name in zip(paths, self.task.input_files(row), strict=True):
                 photo = open_photo(path)

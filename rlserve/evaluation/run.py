@@ -4,6 +4,7 @@ A reward is either one of the service's, or a spec that is computed on this mach
 """
 
 import contextlib
+import functools
 import itertools
 import json
 import re
@@ -17,16 +18,16 @@ from rlserve.diffusion.pictures import open_photo
 from rlserve.errors import ConfigError, ConflictError, GoneError, NotFoundError, RewardError
 from rlserve.evaluation.folder import Column, Folder, Output, Record, Task, as_tensor
 from rlserve.evaluation.page import Results, render
-from rlserve.integrations.verl.plugin import NAME
+from rlserve.protocol.messages import NAME
 from rlserve.rewards import check_spec, load_reward
 
 _HOLD_RETRIES = 5  # a trainer may replace the newest version between our look-up and our hold
-Score = Callable[[list[Output], list[str], list[dict[str, Any]]], list[Any]]
+Score = Callable[[list[Output], list[str], list[dict[str, Any]]], Any]  # gives a tensor
 _ALWAYS_LOCAL = "compressibility"  # it is a valid name for a served reward too, but always means the built-in one
 
 
 def evaluate(client: Client, folder: Folder, batch_size: int, progress: Callable[[int, int], object]) -> Results:
-    scores = _load_scores(client, folder.task)
+    scores = {label: _load_score(client, folder.task, name) for name, label in folder.task.labels.items()}
     columns = folder.earlier_columns()
     task = folder.task
     with contextlib.ExitStack() as holds:
@@ -35,7 +36,6 @@ def evaluate(client: Client, folder: Folder, batch_size: int, progress: Callable
             chosen = [Column(policy.name, policy.version, policy.digest) for policy in held]
             columns = list(dict.fromkeys([Column()] * task.base + chosen))
             folder.begin(columns)
-            folder.copy_inputs()
         results = {column: folder.load(column) for column in columns}
         for column, records in results.items():
             _add_rewards(folder, column, records, scores)
@@ -83,21 +83,16 @@ def is_served(client: Client, reward: str, prompt: str, metadata: dict[str, Any]
     return True
 
 
-def _load_scores(client: Client, task: Task) -> dict[str, Score]:
-    """A scoring function for each reward, by its label."""
-
-    def load(name: str) -> Score:
-        if name in task.served:
-            return lambda images, prompts, metadata: client.reward(name, images, prompts, metadata).tolist()
-        reward = load_reward(name)
-        return lambda images, prompts, metadata: reward(as_tensor(images), prompts, metadata).tolist()
-
-    return {label: load(name) for name, label in task.labels.items()}
+def _load_score(client: Client, task: Task, name: str) -> Score:
+    if name in task.served:
+        return functools.partial(client.reward, name)
+    reward = load_reward(name)
+    return lambda images, prompts, metadata: reward(as_tensor(images), prompts, metadata)
 
 
 def _score(task: Task, scores: dict[str, Score], images: list[Output], indices: list[int]) -> list[dict[str, float]]:
     prompts, metadata = [task.prompt_of(i) for i in indices], [task.metadata_of(i) for i in indices]
-    values = {label: score(images, prompts, metadata) for label, score in scores.items()}
+    values = {label: score(images, prompts, metadata).tolist() for label, score in scores.items()}
     return [{label: each[place] for label, each in values.items()} for place in range(len(images))]
 
 

@@ -17,7 +17,13 @@ def tree_advantages(batch: Batch, rewards: Any, *, epsilon: float = 1e-4) -> Ten
     changed. Its advantage is gain / (root mean square of the gains at this step of this tree + epsilon). An only child
     has nothing to be compared with, and keeps its parent's advantage. So `branches=[n, 1, 1]` gives GRPO's advantages.
     """
-    return _over_their_spread(batch, _edge_gains(batch, rewards), epsilon=epsilon).float()
+    if batch.nodes is None:
+        raise InvalidRequestError("this batch is no tree: sample it with branches=", "batch")
+    rewards = torch.as_tensor(rewards, dtype=torch.float64).detach().to(batch.nodes.device)
+    if rewards.shape != (len(batch),) or not rewards.isfinite().all():
+        given = list(rewards.shape) if rewards.shape != (len(batch),) else "NaN or infinity"
+        raise InvalidRequestError(f"rewards must be {len(batch)} finite numbers, not {given}", "rewards")
+    return _in_trees(batch, rewards, torch.ones_like(rewards, dtype=torch.bool), None, epsilon).float()
 
 
 def compute_advantages(
@@ -36,7 +42,9 @@ def compute_advantages(
         std = None
         if settings.advantage_std == "batch":
             std = float(of_all_ranks.std()) if len(of_all_ranks) > 1 else 0.0
-        return _in_groups(rewards, scored, std) if trees is None else _in_trees(trees, rewards, scored, std)
+        if trees is None:
+            return _in_groups(rewards, scored, std)
+        return _in_trees(trees, rewards.flatten(), scored.flatten(), std).unflatten(0, rewards.shape)
 
     if settings.normalize_rewards == "together":
         advantages = normalized(totals, all_totals)
@@ -62,49 +70,32 @@ def _in_groups(rewards: Tensor, scored: Tensor, std: float | None) -> Tensor:
     return centred / ((own_std if std is None else std) + 1e-4)
 
 
-def _in_trees(trees: Batch, rewards: Tensor, scored: Tensor, std: float | None) -> Tensor:
-    gains = _edge_gains(trees, rewards.flatten(), scored.flatten())
-    advantages = _over_their_spread(trees, gains, scored.flatten()) if std is None else gains / (std + 1e-4)
-    return advantages.unflatten(0, rewards.shape)
+def _in_trees(batch: Batch, rewards: Tensor, scored: Tensor, std: float | None, epsilon: float = 1e-4) -> Tensor:
+    """double [N, W]: each edge's gain / std. If `std` is None, the root mean square at that step of its tree is used.
 
-
-def _edge_gains(batch: Batch, rewards: Any, scored: Tensor | None = None) -> Tensor:
-    """double [N, W]: each edge's value minus its parent's, or for an only child, its parent's gain.
-
-    Only the samples that are `scored` count, by default all. An edge above none of them has no meaningful gain.
+    Only the samples that are `scored` count. An edge above none of them has no meaningful gain.
     """
-    if (nodes := batch.nodes) is None:
-        raise InvalidRequestError("this batch is no tree: sample it with branches=", "batch")
-    rewards = torch.as_tensor(rewards, dtype=torch.float64).detach().to(nodes.device)
-    if rewards.shape != (len(batch),) or not rewards.isfinite().all():
-        given = list(rewards.shape) if rewards.shape != (len(batch),) else "NaN or infinity"
-        raise InvalidRequestError(f"rewards must be {len(batch)} finite numbers, not {given}", "rewards")
-    assert batch.settings.branches is not None
+    assert batch.nodes is not None and batch.settings.branches is not None
     tree = batch.prompt_index
     # The mean of equal rewards is off by a rounding error. Their differences from the lowest are exactly 0.
-    counted = slice(None) if scored is None else scored
     lowest = rewards.new_zeros(len(batch.prompts))
-    rewards = rewards - lowest.scatter_reduce(0, tree[counted], rewards[counted], "amin", include_self=False)[tree]
+    rewards = rewards - lowest.scatter_reduce(0, tree[scored], rewards[scored], "amin", include_self=False)[tree]
     parents_value = _mean_by(rewards, scored, tree)
     gain = torch.zeros_like(rewards)
     columns = []
-    for edges, children in zip(nodes.T, batch.settings.branches, strict=True):
-        if children > 1:
+    for edges, children in zip(batch.nodes.T, batch.settings.branches, strict=True):
+        if children > 1:  # an only child keeps its parent's gain
             value = _mean_by(rewards, scored, tree, edges)
             gain = value - parents_value
             parents_value = value
-        columns.append(gain)
+        spread = _mean_by(gain.square(), scored, tree).sqrt() if std is None else std
+        columns.append(gain / (spread + epsilon))
     return torch.stack(columns, dim=1)
 
 
-def _over_their_spread(batch: Batch, gains: Tensor, scored: Tensor | None = None, epsilon: float = 1e-4) -> Tensor:
-    spreads = [_mean_by(column.square(), scored, batch.prompt_index).sqrt() for column in gains.T]
-    return gains / (torch.stack(spreads, dim=1) + epsilon)
-
-
-def _mean_by(values: Tensor, scored: Tensor | None, *keys: Tensor) -> Tensor:
+def _mean_by(values: Tensor, scored: Tensor, *keys: Tensor) -> Tensor:
     """For each sample, the mean over the scored samples whose keys equal its own, or 0 if there are none."""
     distinct, members = torch.stack(keys, dim=1).unique(dim=0, return_inverse=True)
-    weights = torch.ones_like(values) if scored is None else scored.to(values)
+    weights = scored.to(values)
     sums, counts = (values.new_zeros(len(distinct)).index_add(0, members, each) for each in (values * weights, weights))
     return (sums / counts.clamp(min=1))[members]

@@ -79,114 +79,130 @@ class Snapshot:
             discard(old)
 
 
-class AdapterFiles:
-    """Each of an adapter's folders is a PEFT folder, with the files for diffusers' `load_lora_weights` added."""
+@dataclass
+class _Files:
+    """What both kinds of weights have in common. A copy is the trained weights, named "", or one of their averages."""
 
-    def __init__(
-        self, model: Any, optimizer: torch.optim.Optimizer, averages: Mapping[str, MovingAverage], table: LayerTable
-    ) -> None:
-        self._model = model
-        self._optimizer = optimizer
-        self._averages = averages
-        self._table = table
+    model: Any
+    optimizer: torch.optim.Optimizer
+    averages: Mapping[str, MovingAverage]
+    table: LayerTable
+
+    def _copies(self) -> dict[str, Mapping[str, Tensor]]:
+        """Each copy's values in float32. Its name is also its subfolder in a checkpoint."""
+        return {"": masters(self.model)} | {name: average.values for name, average in self.averages.items()}
+
+    def _optimizer_state(self) -> dict[str, Tensor]:
+        names = {master: name for name, master in masters(self.model).items()}
+        states = self.optimizer.state.items()
+        return {f"{names[master]}/{key}": value for master, state in states for key, value in state.items()}
+
+    @contextlib.contextmanager
+    def _loading(self, path: Path) -> Iterator[dict[str, Any]]:
+        """Gives the record to a block that loads the weights, and then loads the optimiser. Errors count as damage."""
+        try:
+            record = json.loads((path / _RECORD).read_text())
+            if (found := record["format"]) not in range(1, _FORMAT + 1):
+                raise ConfigError(f"{path} has checkpoint format {found}; this rlserve reads formats 1 to {_FORMAT}")
+            yield record
+            places = {name: index for index, name in enumerate(masters(self.model))}
+            state: dict[int, dict[str, Tensor]] = {}
+            for key, value in load_file(path / _OPTIMIZER).items():
+                name, _, part = key.partition("/")
+                state.setdefault(places[name], {})[part] = value.clone()  # as loaded, it maps the file
+            self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+        except ConfigError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+            reason = " ".join(str(error).split())[:200]
+            raise StorageError(f"{path} is damaged ({reason}). Remove it to resume from the one before") from None
+
+
+class AdapterFiles(_Files):
+    """Each of an adapter's folders is a PEFT folder, with the files for diffusers' `load_lora_weights` added."""
 
     def snapshot(self, step: int) -> Snapshot:
         """Copies everything to host memory, so later optimiser steps don't change what will be saved."""
         state, modules = (
             {key: value.detach().to("cpu", copy=True) for key, value in tensors.items()}
-            for tensors in (_optimizer_state(self._model, self._optimizer), self._modules_to_save())
+            for tensors in (self._optimizer_state(), self._modules_to_save())
         )
-        trained = read_adapter(self._model, adapter_name=POLICY)
-        averaged = {name: self._read_average(name) for name in self._averages}
+        adapters = {copy: self._read(copy) for copy in self._copies()}
 
         def write(folder: Path) -> dict[str, Any]:
-            for name, adapter in {"": trained, **averaged}.items():
-                write_peft(adapter, folder / name)
+            for copy, adapter in adapters.items():
+                write_peft(adapter, folder / copy)
+                add_diffusers_files(adapter, self.table, folder / copy)
             save_file(state, folder / _OPTIMIZER)
             if modules:
                 save_file(modules, folder / _MODULES)
-            self._complete(folder)
-            return {"digest": trained.digest, "averages": {name: each.digest for name, each in averaged.items()}}
+            return {"digest": adapters[""].digest, "averages": {name: adapters[name].digest for name in self.averages}}
 
         return Snapshot(step, write, is_current=lambda: True)
 
     def load(self, path: Path) -> None:
-        with _reading(path) as record:
+        with self._loading(path) as record:
             if modules := self._modules_to_save():
                 stored = load_file(path / _MODULES)
                 for key, value in modules.items():
                     value.detach().copy_(stored[key])
-                round_masters(self._model)
-            self._load_adapter(path, record["digest"])
-            for name, average in self._averages.items():
-                with average.applied():  # so that loading writes into the average
-                    self._load_adapter(path / name, record["averages"][name])
-            _load_optimizer(path, self._model, self._optimizer)
+                round_masters(self.model)
+            for copy in self._copies():
+                with self._holding(copy):  # so that loading writes into that copy
+                    set_adapter_weights(self.model, load_file(path / copy / WEIGHTS_NAME))
+                    digest = read_adapter(self.model, adapter_name=POLICY).digest
+                if digest != (record["averages"][copy] if copy else record["digest"]):
+                    raise ValueError("its weights don't match their digest")
 
     def write_result(self, out: Path, say: Callable[[str], None]) -> list[str]:
         """Gives what was written. The PEFT folder holds all the weights, so the run succeeds without the exports."""
-        adapter = read_adapter(self._model, adapter_name=POLICY)
-        self._write(adapter, out / ADAPTER)
-        for name, reason in add_diffusers_files(adapter, self._table, out, placeholder=False).items():
+        self.write("", out / ADAPTER)
+        for name, reason in add_diffusers_files(self._read(""), self.table, out, placeholder=False).items():
             say(f"No {name} was written: {reason}")
-        for folder in out.glob("best/step-*"):  # if an earlier release saved it, it lacks the files for diffusers
+        for best in out.glob("best/step-*"):  # if an earlier release saved it, it lacks the files for diffusers
             with contextlib.suppress(AdapterError):  # it is damaged, and whatever opens it will say so
-                self._complete(folder)
+                for folder in (best / copy for copy in self._copies()):
+                    if not (folder / EXPORT).exists():
+                        add_diffusers_files(read_adapter(folder, max_bytes=sys.maxsize), self.table, folder)
         return [f"{ADAPTER}/", *(name for name in (EXPORT, f"{SECOND_DENOISER}/{EXPORT}") if (out / name).exists())]
 
-    def write_ema(self, folder: Path) -> None:
-        self._write(self._read_average("ema"), folder)
+    def write(self, copy: str, folder: Path) -> None:
+        """Replaces file by file, to keep what the user has added to the folder. A run's config file never changes."""
+        adapter = self._read(copy)
+        weights, config = peft_files(adapter)
+        make_folder(folder)
+        write_file(folder / CONFIG_NAME, config, durable=True)  # first, since the weights need its alpha
+        write_file(folder / WEIGHTS_NAME, weights, durable=True)
+        add_diffusers_files(adapter, self.table, folder)
 
-    def _read_average(self, name: str) -> Adapter:
-        with self._averages[name].applied():
-            return read_adapter(self._model, adapter_name=POLICY)
+    def _holding(self, copy: str) -> contextlib.AbstractContextManager[None]:
+        return self.averages[copy].applied() if copy else contextlib.nullcontext()
 
-    def _load_adapter(self, folder: Path, digest: str) -> None:
-        set_adapter_weights(self._model, load_file(folder / WEIGHTS_NAME))
-        if read_adapter(self._model, adapter_name=POLICY).digest != digest:
-            raise ValueError("its weights don't match their digest")
+    def _read(self, copy: str) -> Adapter:
+        with self._holding(copy):
+            return read_adapter(self.model, adapter_name=POLICY)
 
     def _modules_to_save(self) -> dict[str, Tensor]:
         """Their float32 values. The adapter's own file has them in the model's dtype, which may have rounded them."""
         return {
             f"{name}/{copy or 'trained'}": value
-            for copy, values in _copies(self._model, self._averages).items()
+            for copy, values in self._copies().items()
             for name, value in values.items()
             if ".modules_to_save." in name
         }
 
-    def _complete(self, checkpoint: Path) -> None:
-        """Adds the files for diffusers to a checkpoint and its averages, where they are missing."""
-        for folder in (checkpoint, *(checkpoint / name for name in self._averages)):
-            if not (folder / EXPORT).exists():
-                add_diffusers_files(read_adapter(folder, max_bytes=sys.maxsize), self._table, folder)
 
-    def _write(self, adapter: Adapter, folder: Path) -> None:
-        """Replaces file by file, to keep what the user has added to the folder. A run's config file never changes."""
-        weights, config = peft_files(adapter)
-        make_folder(folder)
-        write_file(folder / CONFIG_NAME, config, durable=True)  # first, since the weights need its alpha
-        write_file(folder / WEIGHTS_NAME, weights, durable=True)
-        add_diffusers_files(adapter, self._table, folder)
-
-
-class FullWeightsFiles:
+@dataclass
+class FullWeightsFiles(_Files):
     """Full weights have a subfolder for each trained denoiser, in float32, which diffusers opens."""
 
-    def __init__(
-        self, model: Any, optimizer: torch.optim.Optimizer, averages: Mapping[str, MovingAverage], denoiser: str
-    ) -> None:
-        """`denoiser` is the pipeline's name for a model that isn't a dict of them."""
-        self._model = model
-        self._optimizer = optimizer
-        self._averages = averages
-        named = isinstance(model, nn.ModuleDict)
-        self._denoisers: dict[str, Any] = {
-            name: each for name, each in (model.items() if named else [(denoiser, model)]) if masters(each)
-        }
+    def __post_init__(self) -> None:
+        named = isinstance(self.model, nn.ModuleDict)
+        denoisers = self.model if named else {str(self.table.denoiser): self.model}
+        self._denoisers: dict[str, Any] = {name: each for name, each in denoisers.items() if masters(each)}
         self._prefixes = {name: f"{name}." if named else "" for name in self._denoisers}
         self._optimizer_steps = 0
-        optimizer.register_step_pre_hook(self._count_step)
+        self.optimizer.register_step_pre_hook(self._count_step)
 
     def _count_step(self, *_: Any) -> None:
         self._optimizer_steps += 1
@@ -197,35 +213,32 @@ class FullWeightsFiles:
         return Snapshot(step, self._write_checkpoint, lambda: self._optimizer_steps == steps)
 
     def _write_checkpoint(self, folder: Path) -> dict[str, Any]:
-        for name, values in _copies(self._model, self._averages).items():
-            self._write(values, folder / name)
-        save_file(_optimizer_state(self._model, self._optimizer), folder / _OPTIMIZER)
+        for copy in self._copies():
+            self.write(copy, folder / copy)
+        save_file(self._optimizer_state(), folder / _OPTIMIZER)
         return {"checksum": self._checksum(folder)}
 
     @torch.no_grad()
     def load(self, path: Path) -> None:
-        with _reading(path) as record:
+        with self._loading(path) as record:
             if self._checksum(path) != record["checksum"]:
                 raise ValueError("its weights don't match their checksum")
-            for name, values in _copies(self._model, self._averages).items():
+            for name, values in self._copies().items():
                 for denoiser, prefix in self._prefixes.items():
                     for shard in (path / name / denoiser).glob("*.safetensors"):
                         with safe_open(shard, "pt") as file:
                             for key in file.keys():  # noqa: SIM118 (it isn't iterable)
                                 if prefix + key in values:  # buffers aren't trained
                                     values[prefix + key].copy_(file.get_tensor(key))
-            round_masters(self._model)
-            _load_optimizer(path, self._model, self._optimizer)
+            round_masters(self.model)
 
     def write_result(self, out: Path, say: Callable[[str], None]) -> list[str]:
-        self._write(masters(self._model), out / WEIGHTS)
+        self.write("", out / WEIGHTS)
         return [f"{WEIGHTS}/"]
 
-    def write_ema(self, folder: Path) -> None:
-        self._write(self._averages["ema"].values, folder)
-
-    def _write(self, values: Mapping[str, Tensor], folder: Path) -> None:
+    def write(self, copy: str, folder: Path) -> None:
         """Replaces denoiser by denoiser, to keep what the user has added to the folder."""
+        values = self._copies()[copy]
         make_folder(folder)
         for name, denoiser in self._denoisers.items():
             prefix = self._prefixes[name]
@@ -239,7 +252,7 @@ class FullWeightsFiles:
         flush(folder)
 
     def _checksum(self, folder: Path) -> str:
-        parts = [Path(name, denoiser) for name in _copies(self._model, self._averages) for denoiser in self._denoisers]
+        parts = [Path(name, denoiser) for name in self._copies() for denoiser in self._denoisers]
         return weights_digest({part.as_posix(): (folder / part).glob("*.safetensors") for part in parts})
 
 
@@ -250,37 +263,3 @@ def set_adapter_weights(model: Any, tensors: Mapping[str, Tensor], adapter_name:
     for name, parameter in model.named_parameters():
         if (key := parse_key(name)) and key.adapter == adapter_name:
             parameter.copy_(stored[key.layer, key.role].view_as(parameter))
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[dict[str, Any]]:
-    """Gives the checkpoint's record. An error inside the block is reported as damage to the checkpoint."""
-    try:
-        record = json.loads((path / _RECORD).read_text())
-        if (found := record["format"]) not in range(1, _FORMAT + 1):
-            raise ConfigError(f"{path} has checkpoint format {found}; this rlserve reads formats 1 to {_FORMAT}")
-        yield record
-    except ConfigError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
-        reason = " ".join(str(error).split())[:200]
-        raise StorageError(f"{path} is damaged ({reason}). Remove it to resume from the one before") from None
-
-
-def _copies(model: Any, averages: Mapping[str, MovingAverage]) -> dict[str, Mapping[str, Tensor]]:
-    """The trained weights and their averages in float32, by their subfolder in a checkpoint."""
-    return {"": masters(model)} | {name: average.values for name, average in averages.items()}
-
-
-def _optimizer_state(model: Any, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    names = {master: name for name, master in masters(model).items()}
-    return {f"{names[each]}/{key}": value for each, values in optimizer.state.items() for key, value in values.items()}
-
-
-def _load_optimizer(path: Path, model: Any, optimizer: torch.optim.Optimizer) -> None:
-    places = {name: index for index, name in enumerate(masters(model))}
-    state: dict[int, dict[str, Tensor]] = {}
-    for key, value in load_file(path / _OPTIMIZER).items():
-        name, _, part = key.partition("/")
-        state.setdefault(places[name], {})[part] = value.clone()  # as loaded, it maps the file
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})

@@ -31,8 +31,7 @@ from rlserve.training.sections import (
     WeightedReward,
 )
 
-_FULL_LEARNING_RATE = 1e-5
-
+_FULL_WEIGHTS_DEFAULTS = {"learning_rate": 1e-5}
 
 # The names of the algorithms, and a field for each one that has a section, come from the table of algorithms.
 _SECTIONS = {name: each.section_class for name, each in ALGORITHMS.items() if each.section_class}
@@ -118,20 +117,14 @@ class TrainConfig(_AlgorithmSections):
         lacks_section = isinstance(name, str) and name in _SECTIONS and values.get(name) is None
         return values | {name: {}} if lacks_section else values
 
-    @model_validator(mode="before")
-    @classmethod
-    def _slow_down_full_weights(cls, values: Any) -> Any:
-        if isinstance(values, dict) and values.get("full") and isinstance(update := values.get("update", {}), dict):
-            return values | {"update": {"learning_rate": _FULL_LEARNING_RATE} | update}
-        return values
-
     @model_validator(mode="after")
     def _consistent(self) -> TrainConfig:
         self._check_weights()
         self._check_algorithm()
         self._check_rewards()
         self._check_service()
-        object.__setattr__(self, "update", self.with_update_defaults(self.algorithm_class.update_defaults).update)
+        defaults = {**self.algorithm_class.update_defaults, **(_FULL_WEIGHTS_DEFAULTS if self.full else {})}
+        object.__setattr__(self, "update", self.with_update_defaults(defaults).update)
         return self
 
     def with_update_defaults(self, defaults: Mapping[str, Any]) -> TrainConfig:
@@ -217,6 +210,15 @@ class TrainConfig(_AlgorithmSections):
     def ema_name(self) -> str:
         return (self.ema.name if self.ema else None) or f"{self.name}-ema"
 
+    @property
+    def scratch_name(self) -> str:
+        """The name under which weights are published only to be evaluated."""
+        return f"{self.name}-evaluated"
+
+    @property
+    def under_name(self) -> str:
+        return f"{self.name}-under"
+
     def as_written(self, value: str) -> str:
         """A model or a reward's spec as the config file has it, which stays the same when the file's folder moves."""
         return self._written.get(value, value)
@@ -242,32 +244,28 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> TrainConfig:
     folder = Path(path).absolute().parent
     written: dict[str, str] = {}
 
-    def anchor(resolve: Callable[[str, Path], str], value: Any) -> Any:
+    def anchor(value: Any, keys: list[str], resolve: Callable[[str, Path], str]) -> Any:
+        """A copy of `value` in which the paths at `keys` are absolute. The key "*" matches any key."""
+        if keys and isinstance(value, dict):
+            return {
+                key: anchor(each, keys[1:], resolve) if keys[0] in (key, "*") else each for key, each in value.items()
+            }
         if isinstance(value, list):
-            return [anchor(resolve, each) for each in value]
-        if not isinstance(value, str) or not value:
-            return value  # validation says what is wrong with it
+            return [anchor(each, keys, resolve) for each in value]
+        if keys or not isinstance(value, str) or not value:
+            return value  # if it is wrong, validation says so
         absolute = resolve(value, folder)
         written[absolute] = value
         return absolute
 
-    def anchor_reward(entry: Any) -> Any:
-        if isinstance(entry, dict) and "spec" in entry:
-            return entry | {"spec": anchor(_spec, entry["spec"])}
-        return anchor(_spec, entry)
-
-    def anchor_rewards(rewards: Any) -> Any:
-        if isinstance(rewards, dict):
-            return {name: anchor_reward(entry) for name, entry in rewards.items()}
-        return anchor_reward(rewards)
-
-    values = _changed(values, ["model"], lambda value: anchor(_model, value))
-    for keys in (["prompts"], ["evaluation", "prompts"], ["lora", "start_from"], ["lora", "under"]):
-        values = _changed(values, keys, lambda value: anchor(_file, value))
-    for setting in ("state_dir", "lora_path", "lora_dirs"):
-        values = _changed(values, ["service", setting], lambda value: anchor(_service_path, value))
-    for keys in (["reward"], ["service", "rewards"]):
-        values = _changed(values, keys, anchor_rewards)
+    for resolve, settings in (
+        (_model, ["model"]),
+        (_file, ["prompts", "evaluation.prompts", "lora.start_from", "lora.under"]),
+        (_service_path, ["service.state_dir", "service.lora_path", "service.lora_dirs"]),
+        (_spec, ["reward", "reward.*", "reward.*.spec", "service.rewards.*", "service.rewards.*.spec"]),
+    ):
+        for setting in settings:
+            values = anchor(values, setting.split("."), resolve)
     config = parse(TrainConfig, values, str(path))
     config._written = written
     return config
@@ -294,15 +292,6 @@ def _with_value(values: dict[str, Any], keys: list[str], value: Any) -> dict[str
     return values | {first: _with_value(section or {}, rest, value)}
 
 
-def _changed(values: Any, keys: list[str], change: Callable[[Any], Any]) -> Any:
-    """A copy with `change` applied to the value at `keys`, if there is one."""
-    if not keys:
-        return change(values)
-    if not isinstance(values, dict) or keys[0] not in values:
-        return values
-    return values | {keys[0]: _changed(values[keys[0]], keys[1:], change)}
-
-
 def _file(path: str, folder: Path) -> str:
     return str(folder / Path(path).expanduser())
 
@@ -322,7 +311,6 @@ def _spec(spec: str, folder: Path) -> str:
     if kind == "classifier" and model:
         return f"{kind}:{_model(model, folder)}{colon}{label}"
     if parse_spec(spec, folder)[0] == "custom" and not is_file_path(kind):
-        find_path(
-            f"{kind.replace('.', '/')}.py", folder
-        )  # refuses a module that is both here and in the working directory
+        # This refuses a module that is both beside the config and in the working directory.
+        find_path(f"{kind.replace('.', '/')}.py", folder)
     return absolute_spec(spec, folder)

@@ -14,7 +14,7 @@ from rlserve.diffusion.attachments import InputImage
 from rlserve.diffusion.pictures import as_array, open_photo
 from rlserve.diffusion.settings import RolloutOptions
 from rlserve.errors import ConfigError, RLServeError
-from rlserve.prompt_columns import as_json, input_images_of, negative_prompt_of, refuse_pictures
+from rlserve.prompt_columns import as_json, input_images_of, negative_prompt_of
 from rlserve.prompts import read_rows
 from rlserve.training.config import TrainConfig
 
@@ -71,6 +71,9 @@ class Curriculum:
     @property
     def all_rows(self) -> list[PromptRow]:
         return [*self.rows, *self.held_out]
+
+    def prompts_and_metadata(self) -> tuple[list[str], list[dict[str, Any]]]:
+        return [row.prompt for row in self.all_rows], [row.metadata for row in self.all_rows]
 
     def drop_row_negatives(self) -> None:
         """For a model that takes no negative prompt. The config's own stays, so that the checks refuse it."""
@@ -167,10 +170,6 @@ def arguments(rows: Sequence[PromptRow]) -> dict[str, Any]:
     return given
 
 
-def prompts_and_metadata(rows: Sequence[PromptRow]) -> tuple[list[str], list[dict[str, Any]]]:
-    return [row.prompt for row in rows], [row.metadata for row in rows]
-
-
 def read_prompt_rows(path: Path | None, default_negative: str | None, row_negatives: bool) -> list[PromptRow]:
     """Either every row gets a negative prompt, or none does."""
     rows = []
@@ -189,11 +188,6 @@ def read_prompt_rows(path: Path | None, default_negative: str | None, row_negati
         )
         rows = [row._replace(negative_prompt=row.negative_prompt or "") for row in rows]
     return rows
-
-
-def refuse_input_images(rows: Sequence[PromptRow], file: Path, model: str) -> None:
-    for row in rows:
-        refuse_pictures(f"{file}, {row.prompt!r:.60}", row.metadata, file.parent, model)
 
 
 def with_input_images(rows: Sequence[PromptRow], file: Path, strict: bool = True) -> list[PromptRow]:

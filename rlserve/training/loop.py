@@ -17,18 +17,12 @@ from rlserve.training.algorithms.base import Algorithm
 from rlserve.training.config import TrainConfig
 from rlserve.training.curriculum import Curriculum
 from rlserve.training.model import Denoisers, build_model, check_memory, read_start
-from rlserve.training.preflight import (
-    check_agreement,
-    check_denoisers_train,
-    check_job,
-    describe_cut_prompts,
-    parity_batch,
-)
+from rlserve.training.preflight import check_agreement, check_denoisers_train, check_job, describe_cut_prompts
 from rlserve.training.ranks import Ranks
 from rlserve.training.resuming import choose_revision, read_curriculum, with_its_clip_range
 from rlserve.training.rollouts import Lookahead, RewardedBatch, RewardMix, evaluate
 from rlserve.training.run import Run, settings_so_far
-from rlserve.training.service import JobPolicy, WeightSync, asleep, open_service, scratch_name, should_sleep
+from rlserve.training.service import WeightSync, asleep, open_service, should_sleep
 from rlserve.training.update import update
 
 
@@ -44,7 +38,7 @@ def train(config: TrainConfig, out: Path) -> None:
     as_written = config
     config = config.model_copy(update={"revision": ranks.on_first(lambda: choose_revision(as_written, out))})
     check_job(config, curriculum, ranks.count, saved)
-    rewards.check_local(curriculum.all_rows)
+    rewards.check_specs(curriculum)
     memory = check_memory(config, ranks.device) if config.full else None
     start = read_start(config)
 
@@ -59,7 +53,7 @@ def train(config: TrainConfig, out: Path) -> None:
         algorithm = config.algorithm_class(config, model)
         run.restore(model, optimizer, algorithm.averages, config.revision)
         with open_service(config, ranks) as client, run.saving_on_failure():
-            rewards.check_service(client, curriculum.all_rows)
+            rewards.check_service(client, curriculum)
             run.begin(client, rewards.digests)
             loop = TrainingLoop(config, client, algorithm, optimizer, curriculum, rewards, run, ranks)
             if start is not None and config.lora.under:
@@ -95,7 +89,7 @@ class TrainingLoop:
         """Gives the step's metrics. `step` counts the updates before this one."""
         config, ranks = self.config, self.ranks
         began = time.perf_counter()
-        policy = self.weights.stacked(self.weights.publish_for_rollouts(step))
+        policy = self.weights.publish_for_rollouts(step)
         publish_seconds = time.perf_counter() - began
 
         if config.evaluation and step % config.evaluation.every == 0:
@@ -105,7 +99,7 @@ class TrainingLoop:
         batch, scores, reward_seconds = self.lookahead.take(policy, step)
         probe = None
         if step == self.run.start:
-            probe = parity_batch(policy, batch, self.curriculum, config.update.micro_batch_size)
+            probe = self._with_log_probs(policy, batch)
             # The service's defaults may set the length at which prompts are cut, so it is read from the batch.
             for line in describe_cut_prompts(config, self.curriculum, batch.settings) if ranks.first else ():
                 self.run.say(line)
@@ -148,11 +142,11 @@ class TrainingLoop:
             self._evaluate(self.config.steps)
         first = self.weights.under
         if start is not None and self.config.lora.start_from:
-            first = self.client.publish(scratch_name(self.config), start, keep=1)
+            first = self.client.publish(self.config.scratch_name, start, keep=1)
         grid = self.curriculum.grid()
         request = self.rewards.request(grid, images=True)
         before = self.rewards.score(self.client.rollout(lora=first, **request), grid)
-        after = self.rewards.score(self.weights.stacked(final).rollout(**request), grid)
+        after = self.rewards.score(self.client.rollout(lora=self.weights.stacked(final), **request), grid)
         totals = weighted_sum(torch.stack([before.scores, after.scores]), self.rewards.weights)
         reward_before, reward_after = totals[:, ~totals.isnan().any(dim=0)].mean(dim=1).tolist()  # on the same seeds
         inputs = [[image.pil() for image in images] for images in grid.get("input_images", ())]
@@ -172,11 +166,21 @@ class TrainingLoop:
         assert sample.schedule.sigmas is not None
         return sample.schedule.sigmas[:-1]
 
-    def _sample(self, policy: JobPolicy, step: int) -> RewardedBatch:
-        return self.rewards.sample(policy, self.curriculum.rollout(step, self.ranks.index, self.ranks.count))
+    def _with_log_probs(self, policy: rlserve.Policy, batch: rlserve.Batch) -> rlserve.Batch:
+        """A few samples for the parity check. If the algorithm's rollouts record no log-probs, one more is drawn."""
+        if batch.log_probs.shape[1]:
+            return batch[: self.config.update.micro_batch_size]
+        recorded: dict[str, Any] = {"sampler": "sde", "noise_level": 0.7, "window": [0]}
+        return self.client.rollout(lora=self.weights.stacked(policy), **self.curriculum.single_sample() | recorded)
+
+    def _sample(self, policy: rlserve.Policy, step: int) -> RewardedBatch:
+        options = self.curriculum.rollout(step, self.ranks.index, self.ranks.count)
+        return self.rewards.sample(self.client, self.weights.stacked(policy), options)
 
     def _evaluate(self, step: int) -> None:
         if not self.run.has_evaluation(step):
-            policy = self.weights.stacked(self.weights.evaluated(step))
-            metrics, pictures = evaluate(policy, self.curriculum.evaluation(), self.rewards, self.config.grid.images)
+            policy = self.weights.evaluated(step)
+            lora, requests, began = self.weights.stacked(policy), self.curriculum.evaluation(), time.perf_counter()
+            metrics, pictures = evaluate(self.client, lora, requests, self.rewards, self.config.grid.images)
+            metrics |= {"adapter": policy.name, "digest": policy.digest, "seconds": time.perf_counter() - began}
             self.run.record_evaluation({"step": step, **metrics}, pictures)

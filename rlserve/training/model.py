@@ -53,7 +53,7 @@ def build_model(
 ) -> tuple[Any, torch.optim.Optimizer]:
     """Gives the denoiser or `Denoisers`, which is the same on every rank, and the optimiser of its trained part."""
     update = config.update
-    start, under = (None, start) if config.lora.under else (start, None)
+    start_from, under = (None, start) if config.lora.under else (start, None)
     denoisers: dict[str, Any] = load_denoisers(
         config.model, getattr(torch, dtype_of(config)), config.revision, config.variant
     )
@@ -65,16 +65,14 @@ def build_model(
             if config.full:
                 if name in (config.denoisers or denoisers):
                     _unfreeze(denoiser)
-            elif options := _new_adapter(name, config.lora) if start is None else _adapter_like(name, start):
+            elif options := _new_adapter(name, config.lora) if start_from is None else _adapter_like(name, start_from):
                 denoisers[name] = get_peft_model(denoiser, options, POLICY)
             if under is not None and (options := _adapter_like(name, under)):
                 denoisers[name] = _with_frozen_adapter(denoisers[name], options)
     profile, _ = inspect_model(config.model, config.revision)
     model = Denoisers(denoisers) if names_its_denoisers(profile) else next(iter(denoisers.values()))
     if start is not None:
-        set_adapter_weights(model, safetensors.torch.load(peft_files(start)[0]))
-    if under is not None:
-        set_adapter_weights(model, safetensors.torch.load(peft_files(under)[0]), _UNDER)
+        set_adapter_weights(model, safetensors.torch.load(peft_files(start)[0]), POLICY if under is None else _UNDER)
     model = model.to(device).eval()  # with dropout, it would compute other log-probs than the service
     add_masters(model)
     optimizer = torch.optim.AdamW(
@@ -179,13 +177,12 @@ def _with_frozen_adapter(denoiser: Any, options: LoraConfig) -> Any:
 def _new_adapter(denoiser: str, lora: LoraSettings) -> LoraConfig | None:
     if lora.denoisers is not None and denoiser not in lora.denoisers:
         return None
-    init = "gaussian" if lora.init == "gaussian" else True
     return LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,
         target_modules=list(lora.targets),
         modules_to_save=list(lora.modules_to_save) or None,
-        init_lora_weights=init,
+        init_lora_weights="gaussian" if lora.init == "gaussian" else True,
     )
 
 

@@ -107,7 +107,8 @@ def check_parity(
     if too_wide:
         found = {} if adapters.is_merged() else other_base  # merging changes the base weights too
         found |= _precision(model, batch, seen) | _adapter_cause(adapters.other_use() + adapters.other_weights())
-        found |= _dropout(model)
+        if any(isinstance(layer, nn.Dropout) and layer.training and layer.p > 0 for layer in model.modules()):
+            found["dropout"] = "dropout is active. Call model.eval(); gradients still flow."
         rounding = _rounding(model, batch, size, log_probs, gap) if _on_any_rank(model, not found) else {}
         if gap > tolerance:
             causes = found or (rounding | _other_kernels(model, batch)) or {"model": _UNEXPLAINED}
@@ -219,12 +220,6 @@ def _other_base(model: nn.Module, batch: Batch) -> dict[str, str]:
         "base_weights": "the model's base weights differ from the replica's. Load the service's model, revision and "
         "variant, which its status shows, and leave the base weights frozen."
     }
-
-
-def _dropout(model: nn.Module) -> dict[str, str]:
-    if any(isinstance(layer, nn.Dropout) and layer.training and layer.p > 0 for layer in model.modules()):
-        return {"dropout": "dropout is active. Call model.eval(); gradients still flow."}
-    return {}
 
 
 def _rounding(model: nn.Module, batch: Batch, size: int, log_probs: Tensor, gap: float) -> dict[str, str]:
@@ -404,13 +399,10 @@ class _AdapterMatch:
 
     def _scale(self, name: str) -> float:
         """The factor by which `set_adapters` or `set_scale` has multiplied the adapter."""
-        for layer in self._layers_of(name):
-            rank = layer.r[name] ** (0.5 if getattr(layer, "use_rslora", {}).get(name) else 1)
-            return layer.scaling[name] * rank / (layer.lora_alpha[name] or 1)
-        return 1.0
-
-    def _layers_of(self, name: str) -> list[Any]:
-        return [layer for layer in self._layers if name in layer.lora_B]
+        if (layer := next((each for each in self._layers if name in each.lora_B), None)) is None:
+            return 1.0
+        rank = layer.r[name] ** (0.5 if getattr(layer, "use_rslora", {}).get(name) else 1)
+        return layer.scaling[name] * rank / (layer.lora_alpha[name] or 1)
 
 
 def _other_full_weights(model: nn.Module, batch: Batch, member: AdapterStamp, within_tolerance: bool) -> dict[str, str]:
@@ -432,8 +424,11 @@ def _other_full_weights(model: nn.Module, batch: Batch, member: AdapterStamp, wi
         if tensor.requires_grad
     } & table.tensors.keys()
     source = f"the batch is from {_label(member)} (digest {member.digest[:8]})"
+    # A publish may have sent all tensors, one denoiser's, or the trained ones.
+    by_denoiser = [[name for name in table.tensors if component(name) == prefix] for prefix in DENOISER_PREFIXES]
+    candidates = dict.fromkeys(map(frozenset, [table.tensors, *by_denoiser, trained]))
     try:
-        if any(_digest(model, table, sent) == member.digest for sent in _likely_sent(table, trained)):
+        if any(sent and _digest(model, table, sent) == member.digest for sent in candidates):
             return {}
     except AdapterError as error:
         return {"full_weights": f"{source}, but {error}."}
@@ -447,12 +442,6 @@ def _other_full_weights(model: nn.Module, batch: Batch, member: AdapterStamp, wi
         "full_weights": f"{source}, and the model holds other full weights{unless}. "
         "Did the optimiser step after the publish, or was an older copy published?"
     }
-
-
-def _likely_sent(table: TensorTable, trained: set[str]) -> Iterator[frozenset[str]]:
-    """The sets of tensors that a publish may have sent: all, one denoiser's, or the trained ones."""
-    by_denoiser = [[name for name in table.tensors if component(name) == prefix] for prefix in DENOISER_PREFIXES]
-    return filter(None, dict.fromkeys(map(frozenset, [table.tensors, *by_denoiser, trained])))
 
 
 def _digest(model: nn.Module, table: TensorTable, sent: frozenset[str]) -> str:

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import importlib.util
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -23,20 +24,12 @@ from rlserve.diffusion.request import ImageRequest, RolloutRequest, by_group
 from rlserve.diffusion.settings import Profile, Sampling
 from rlserve.errors import ConfigError, InvalidRequestError, TooLargeError
 from rlserve.lora.table import LayerTable
+from rlserve.prompt_columns import refuse_pictures
 from rlserve.protocol.messages import check_name
-from rlserve.rewards import check_keys, check_rows
 from rlserve.training.config import TrainConfig
-from rlserve.training.curriculum import (
-    Curriculum,
-    PromptRow,
-    prompts_and_metadata,
-    refuse_input_images,
-    with_input_images,
-)
+from rlserve.training.curriculum import Curriculum, PromptRow, with_input_images
 from rlserve.training.model import Denoisers, names_its_denoisers
-from rlserve.training.reports import check_trackers
 from rlserve.training.resuming import INPUT_IMAGES, Saved, guidance_in_effect, held_out_fingerprint
-from rlserve.training.service import JobPolicy, scratch_name, under_name
 from rlserve.weights.keys import component
 
 log = logging.getLogger("rlserve")
@@ -45,14 +38,16 @@ log = logging.getLogger("rlserve")
 def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int, saved: Saved) -> None:
     """Refuses now what would otherwise fail after minutes of loading, or only at the end."""
     _check_sizes(config, ranks)
-    check_trackers(config.trackers)
+    for name in config.trackers:
+        if importlib.util.find_spec(name) is None:
+            raise ConfigError(f"trackers: {name} isn't installed: install the extra rlserve[{name}]", "trackers")
     check_name(config.name)
     if config.ema:
         check_name(config.ema_name)
     if config.evaluation or config.lora.start_from:
-        check_name(scratch_name(config))
+        check_name(config.scratch_name)
     if config.lora.under:
-        check_name(under_name(config))
+        check_name(config.under_name)
     profile, table = inspect_model(config.model, config.revision)
     if profile.prompted and config.prompts is None:
         raise ConfigError(f"prompts: {config.model} needs a file of prompts", "prompts")
@@ -65,10 +60,10 @@ def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int, saved: Sa
     _find_input_images(config, curriculum, profile, saved)
     _check_requests(config, curriculum, profile)
     if any(entry.served for entry in config.rewards.values()):
-        _check_metadata(curriculum)
-    check_keys(list(config.reward_specs.values()))
-    for spec in config.reward_specs.values():
-        check_rows(spec, *prompts_and_metadata(curriculum.all_rows))
+        # A row that can't travel to the service would stop the job when it is drawn, and again at every resume.
+        for row in curriculum.all_rows:
+            with _blaming("prompts", config, f"the other columns of {row.prompt!r:.60}: "):
+                parse(RolloutRequest, {"metadata": [row.metadata]})
 
 
 def describe_cut_prompts(config: TrainConfig, curriculum: Curriculum, sampling: Sampling) -> list[str]:
@@ -107,14 +102,6 @@ def check_denoisers_train(model: Denoisers, sample: rlserve.Batch, config: Train
             log.warning("%s, so it stays as it is", problem)
 
 
-def parity_batch(policy: JobPolicy, batch: rlserve.Batch, curriculum: Curriculum, size: int) -> rlserve.Batch:
-    """A few samples with log-probs. If the algorithm's rollouts record none, one more is drawn."""
-    if batch.log_probs.shape[1]:
-        return batch[:size]
-    recorded: dict[str, Any] = {"sampler": "sde", "noise_level": 0.7, "window": [0]}
-    return policy.rollout(**curriculum.single_sample() | recorded)
-
-
 def check_agreement(model: Any, batch: rlserve.Batch, max_gap: float) -> None:
     """Checks a job's first samples. Different weights are always an error, and so is a gap above `max_gap`."""
     report = rlserve.check_parity(model, batch)
@@ -143,21 +130,17 @@ def _check_sizes(config: TrainConfig, ranks: int) -> None:
 
 
 def _check_trained(config: TrainConfig, profile: Profile, table: LayerTable) -> None:
-    section, setting, advice = (
-        ("full", "full", "write true") if config.full else ("lora", "lora.denoisers", "leave this out")
-    )
+    section, setting = ("full", "full") if config.full else ("lora", "lora.denoisers")
     if config.denoisers and not names_its_denoisers(profile):
+        advice = "write true" if config.full else "leave this out"
         raise ConfigError(f"{setting}: {config.model} has only one denoiser, so {advice}", section)
     for denoiser in config.denoisers or ():
         if component(f"{denoiser}.") not in map(component, table.layers):
             raise ConfigError(f"{setting}: {config.model} has no {denoiser}", section)
     if (config.full or config.lora.modules_to_save) and table.tensors.refusal:
         raise ConfigError(f"{section}: {config.model} is quantised, so none of its own weights can be trained", section)
-    if not config.full:
-        _check_lora(config, table)
-
-
-def _check_lora(config: TrainConfig, table: LayerTable) -> None:
+    if config.full:
+        return
     for module in config.lora.modules_to_save:
         if not any(f".{module}." in f".{name}" for name in table.tensors.tensors):
             raise ConfigError(
@@ -185,7 +168,8 @@ def _find_input_images(config: TrainConfig, curriculum: Curriculum, profile: Pro
             rows[:] = with_input_images(rows, file, strict=not saved)
             continue
         try:
-            refuse_input_images(rows, file, config.model)
+            for row in rows:
+                refuse_pictures(f"{file}, {row.prompt!r:.60}", row.metadata, file.parent, config.model)
         except ConfigError:
             if not began_without:
                 raise
@@ -261,15 +245,6 @@ def _check_guidance(trained: float | None, sampling: Sampling) -> None:
     unguided = family_class(sampling.family).guided_above
     if unguided is not None and sampling.guidance_scale <= unguided < trained:
         raise InvalidRequestError("it samples without guidance, so update.guidance_scale can't turn that on")
-
-
-def _check_metadata(curriculum: Curriculum) -> None:
-    """A row that can't travel to the service would stop the job when it is drawn, and again at every resume."""
-    for row in curriculum.all_rows:
-        try:
-            parse(RolloutRequest, {"metadata": [row.metadata]})
-        except InvalidRequestError as error:
-            raise ConfigError(f"prompts: the other columns of {row.prompt!r:.60}: {error}", "prompts") from None
 
 
 @contextlib.contextmanager

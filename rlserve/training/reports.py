@@ -1,6 +1,5 @@
 """How a run reports its progress: JSON Lines logs, TensorBoard and W&B, the reward plot and grids of samples."""
 
-import importlib.util
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -68,7 +67,8 @@ class Trackers:
             key: each if isinstance(each, str | int | float) else json.dumps(each) for key, each in settings.items()
         }
         for name in dict.fromkeys(names):
-            tracker = _tensorboard(out, first_step) if name == "tensorboard" else _wandb(out)
+            # `purge_step` hides what an earlier attempt logged for the steps that run again.
+            tracker = _wandb(out) if name == "wandb" else TensorBoardTracker(name, out, purge_step=first_step)
             try:
                 tracker.start()
             except Exception as error:  # such as W&B without a login
@@ -76,7 +76,7 @@ class Trackers:
             self._started.append(tracker)
             tracker.store_init_configuration(plain)
 
-    def log(self, section: str, record: Mapping[str, Any]) -> None:
+    def log(self, section: str, record: Mapping[str, Any], samples: Image.Image | None = None) -> None:
         numbers = {
             f"{section}/{key}": value
             for key, value in flattened(record)
@@ -84,26 +84,13 @@ class Trackers:
         }
         for tracker in self._started:
             tracker.log(numbers, step=record["step"])
-
-    def log_image(self, name: str, image: Image.Image, step: int) -> None:
-        for tracker in self._started:
-            layout = {"dataformats": "NHWC"} if tracker.name == "tensorboard" else {}
-            tracker.log_images({name: np.array(image)[None]}, step=step, **layout)
+            if samples is not None:
+                layout = {"dataformats": "NHWC"} if tracker.name == "tensorboard" else {}
+                tracker.log_images({f"{section}/samples": np.array(samples)[None]}, step=record["step"], **layout)
 
     def close(self) -> None:
         while self._started:
             self._started.pop().finish()
-
-
-def check_trackers(names: Sequence[str]) -> None:
-    for name in names:
-        if importlib.util.find_spec(name) is None:
-            raise ConfigError(f"trackers: {name} isn't installed: install the extra rlserve[{name}]", "trackers")
-
-
-def _tensorboard(out: Path, first_step: int) -> Any:
-    """`purge_step` hides what an earlier attempt logged for the steps that run again."""
-    return TensorBoardTracker("tensorboard", out, purge_step=first_step)
 
 
 def _wandb(out: Path) -> Any:

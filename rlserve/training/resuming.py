@@ -1,8 +1,7 @@
 """What keeps a resumed run the same run.
 
-`run.json` has the settings that decide what the run learns, `model.json` its base weights, and `rewards.json` its
-rewards' code and models. A resume that differs in any of them is refused. Where an earlier release read the same
-config or prompt file differently, a run that it began goes on as it began.
+`run.json` has the settings that decide what the run learns, and `model.json` its base weights. A resume that differs
+in either is refused. Where an earlier release read a config or prompt file differently, its runs go on as they began.
 """
 
 import json
@@ -23,7 +22,7 @@ from rlserve.training.config import TrainConfig
 from rlserve.training.curriculum import Curriculum
 from rlserve.training.sections import UpdateSettings
 
-_FORMAT = 1
+FORMAT = 1
 COLUMNS, _NEGATIVES, INPUT_IMAGES = "prompts.columns", "prompts.negative_prompts", "prompts.input_images"
 
 # A run may go on under other values of these, since they don't change what it learns.
@@ -35,7 +34,6 @@ _FREE: dict[str, Any] = {
     "evaluation": {"every"},  # not its prompts: finding the best checkpoint needs comparable rewards
 }
 _MODEL_RECORD = "model.json"
-_REWARD_RECORD = "rewards.json"
 Saved = Mapping[str, Any]  # the `run.json` of a run that has trained; empty for a new run
 
 
@@ -66,15 +64,11 @@ class SavedSettings:
         sections = ("reward.", "ema.", "evaluation.", INPUT_IMAGES)
         self._not_default |= {key for key in self.values if key.startswith(sections)}
 
-    def write(self, path: Path) -> None:
-        text = json.dumps({"format": _FORMAT, **self.values}, indent=2) + "\n"
-        write_file(path, text.encode(), durable=True)
-
     def changes_from(self, saved: Mapping[str, Any], path: Path) -> list[str]:
         """How these settings differ from those read from `path`, in words."""
         before, now = dict(saved), self.values
-        if (found := before.pop("format", 1)) != _FORMAT:
-            raise ConfigError(f"{path} has format {found}; this rlserve reads format {_FORMAT}", "out")
+        if (found := before.pop("format", 1)) != FORMAT:
+            raise ConfigError(f"{path} has format {found}; this rlserve reads format {FORMAT}", "out")
         if Path(str(before.get("model"))).expanduser().resolve() == self._model.resolve():
             before["model"] = now["model"]  # the same folder, by another path
         changes = [f"{key} was {value}, now {now.get(key)}" for key, value in before.items() if value != now.get(key)]
@@ -102,7 +96,7 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 def choose_revision(config: TrainConfig, out: Path) -> str | None:
     """The commit to train on: the one that the run in `out` began with, else a running service's, else the Hub's."""
-    record = _read_record(out / _MODEL_RECORD)
+    record = read_record(out / _MODEL_RECORD)
     if record.get("asked") == [config.model, config.revision]:
         return resolve_revision(config.model, record["revision"])
     revision = resolve_revision(config.model, config.revision)
@@ -115,37 +109,21 @@ def choose_revision(config: TrainConfig, out: Path) -> str | None:
 def record_base(config: TrainConfig, revision: str | None, model: Any, out: Path, resuming: bool) -> None:
     """Notes the run's base weights, and refuses to resume on others, as when a folder has been overwritten."""
     checksum = base_checksum(model, "bfloat16")  # the same whether they were loaded in float32 or bfloat16
-    if resuming and _read_record(out / _MODEL_RECORD).get("checksum", checksum) != checksum:
+    if resuming and read_record(out / _MODEL_RECORD).get("checksum", checksum) != checksum:
         raise ConfigError(
             f"the run in {out} began on other base weights than {config.model} holds now: restore those, "
             "or choose another --out",
             "model",
         )
     record = {"asked": [config.model, config.revision], "revision": revision, "checksum": checksum}
-    write_file(out / _MODEL_RECORD, json.dumps(record, indent=2).encode(), durable=True)
+    write_json(out / _MODEL_RECORD, record)
 
 
-def changed_rewards(digests: Mapping[str, str], out: Path, allowed: bool) -> list[str]:
-    """The names of the rewards whose digests differ from the run's. Unless that is `allowed`, any is an error."""
-    recorded = _read_record(out / _REWARD_RECORD)
-    changed = [name for name, digest in digests.items() if recorded.get(name, digest) != digest]
-    if changed and not allowed:
-        raise ConfigError(
-            f"the code or model of {', '.join(map(repr, changed))} has changed since the run in {out} began, so its "
-            "scores can't be compared with the earlier ones. Restore the reward, choose another --out, or add "
-            "allow_changed_reward=true to go on with the new one",
-            "reward",
-        )
-    return changed
+def write_json(path: Path, record: Mapping[str, Any]) -> None:
+    write_file(path, (json.dumps(record, indent=2) + "\n").encode(), durable=True)
 
 
-def record_rewards(digests: Mapping[str, str], out: Path, resuming: bool) -> None:
-    """A reward whose replicas are down has no digest for the moment, and keeps its earlier one."""
-    earlier = _read_record(out / _REWARD_RECORD) if resuming else {}
-    write_file(out / _REWARD_RECORD, json.dumps({**earlier, **digests}, indent=2).encode(), durable=True)
-
-
-def _read_record(path: Path) -> dict[str, Any]:
+def read_record(path: Path) -> dict[str, Any]:
     """Gives an empty record for a run that began without this file."""
     try:
         return dict(json.loads(path.read_bytes()))

@@ -3,27 +3,24 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import fmean
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import rlserve
 from rlserve.errors import ConfigError, RewardError
-from rlserve.rewards import check_rows, load_reward
+from rlserve.rewards import check_keys, check_rows, load_reward
 from rlserve.rewards.identity import reward_digest
 from rlserve.training.advantages import weighted_sum
 from rlserve.training.config import TrainConfig
-from rlserve.training.curriculum import PromptRow, prompts_and_metadata
+from rlserve.training.curriculum import Curriculum
 from rlserve.training.reports import Sample
-from rlserve.training.service import JobPolicy
-
-T = TypeVar("T")
 
 
 class RewardedBatch(NamedTuple):
@@ -36,26 +33,27 @@ class RewardMix:
     """A job's rewards with their weights. Each is computed either in this process or by the service."""
 
     def __init__(self, config: TrainConfig, device: torch.device) -> None:
+        self._config = config
         entries = config.rewards
         self.weights = torch.tensor([entry.weight for entry in entries.values()], dtype=torch.float64)
         self._names = list(entries)
-        self._named_by_user = not isinstance(config.reward, str)
         self._served = [name for name, entry in entries.items() if entry.served]
         self._local = {
             name: load_reward(each.spec, device) for name, each in entries.items() if each.spec and not each.served
         }
         self._specs = config.reward_specs
-        self._max_unscored = config.max_unscored
         # A resumed run compares these to notice a changed reward. `check_service` adds those of a running service.
         self.digests = {name: digest for name, spec in config.reward_specs.items() if (digest := reward_digest(spec))}
         # An evaluation may run beside sampling ahead, and a reward takes one call at a time.
         self._lock = threading.Lock()
 
-    def check_local(self, rows: Sequence[PromptRow]) -> None:
-        for name, reward in self._local.items():
-            check_rows(self._specs[name], *prompts_and_metadata(rows), reward)
+    def check_specs(self, curriculum: Curriculum) -> None:
+        """Checks the rewards that the config has specs for. Only those of this process can be tried yet."""
+        check_keys(list(self._specs.values()))
+        for name, spec in self._specs.items():
+            check_rows(spec, *curriculum.prompts_and_metadata(), self._local.get(name))
 
-    def check_service(self, client: rlserve.Client, rows: Sequence[PromptRow]) -> None:
+    def check_service(self, client: rlserve.Client, curriculum: Curriculum) -> None:
         if not self._served:
             return
         offered = {reward["name"]: reward for reward in client.status()["rewards"]}
@@ -66,7 +64,7 @@ class RewardMix:
             spec = offered[name]["spec"]
             if name not in self._specs and (replicas := offered[name]["replicas"]):
                 self.digests[name] = replicas[0].get("digest") or spec
-            check_rows(spec, *prompts_and_metadata(rows), partial(client.reward, name))
+            check_rows(spec, *curriculum.prompts_and_metadata(), partial(client.reward, name))
 
     def request(self, options: dict[str, Any], *, images: bool) -> dict[str, Any]:
         """The arguments to sample with. Images and metadata travel only if the other side needs them."""
@@ -88,10 +86,10 @@ class RewardMix:
             seconds = time.perf_counter() - began
         return RewardedBatch(batch, torch.stack([scores[name].double() for name in self._names], dim=1), seconds)
 
-    def sample(self, policy: JobPolicy, options: dict[str, Any]) -> RewardedBatch:
+    def sample(self, client: rlserve.Client, lora: Any, options: dict[str, Any]) -> RewardedBatch:
         """Scores each group while the rest denoise. Its pixels are then dropped, since videos would fill the memory."""
         groups = []
-        for group in policy.stream(**self.request(options, images=False)):
+        for group in client.stream(lora=lora, **self.request(options, images=False)):
             groups.append(self.score(group, options)._replace(batch=replace(group, images=None, videos=None)))
         groups.sort(key=lambda group: int(group.batch.seeds[0]))  # they finish in any order
         batches, scores, seconds = zip(*groups, strict=True)
@@ -104,41 +102,41 @@ class RewardMix:
         total = weighted_sum(scores, self.weights)
         total = total[~total.isnan()]
         unscored = len(scores) - len(total)
-        allowed = max(self._max_unscored * len(scores), 1) if self._max_unscored else 0
+        allowed = max(self._config.max_unscored * len(scores), 1) if self._config.max_unscored else 0
         if not len(total) or unscored > allowed:
             failing = (scores.isnan().any(dim=0) & (self.weights != 0)).tolist()
             names = ", ".join(repr(name) for name, fails in zip(self._names, failing, strict=True) if fails)
             raise RewardError(
                 f"{unscored} of {len(scores)} samples got no score from {names}, and max_unscored is "
-                f"{self._max_unscored}. The reward's log says why. Mend that, or raise max_unscored"
+                f"{self._config.max_unscored}. The reward's log says why. Mend that, or raise max_unscored"
             )
         metrics: dict[str, Any] = {
             "reward": float(total.mean()),
             "reward_std": float(total.std()) if len(total) > 1 else 0.0,
             "unscored": unscored,
         }
-        if self._named_by_user:
+        if not isinstance(self._config.reward, str):  # the user has named them
             means = zip(self._names, scores.nanmean(dim=0).tolist(), strict=True)
             metrics["rewards"] = {name: None if math.isnan(mean) else mean for name, mean in means}
         return metrics
 
 
-class Lookahead(Generic[T]):
+@dataclass
+class Lookahead:
     """Samples the next steps on a thread while the current step trains.
 
     Step s is sampled by the policy of step s - `staleness`, or by this attempt's first policy if that is later.
     """
 
-    def __init__(self, sample: Callable[[JobPolicy, int], T], staleness: int, steps: int) -> None:
-        self._sample = sample
-        self._staleness = staleness
-        self._steps = steps
-        self._started: dict[int, Future[T]] = {}
+    sample: Callable[[rlserve.Policy, int], RewardedBatch]
+    staleness: int
+    steps: int
+    _started: dict[int, Future[RewardedBatch]] = field(default_factory=dict)
 
-    def take(self, policy: JobPolicy, step: int) -> T:
-        if self._staleness == 0:
-            return self._sample(policy, step)
-        for later in range(step, min(step + self._staleness + 1, self._steps)):
+    def take(self, policy: rlserve.Policy, step: int) -> RewardedBatch:
+        if self.staleness == 0:
+            return self.sample(policy, step)
+        for later in range(step, min(step + self.staleness + 1, self.steps)):
             if later not in self._started:
                 self._started[later] = Future()
                 work = (policy, later, self._started[later], self._started.get(later - 1))
@@ -146,34 +144,28 @@ class Lookahead(Generic[T]):
                 threading.Thread(target=self._run, args=work, name="rlserve-lookahead", daemon=True).start()
         return self._started.pop(step).result()
 
-    def _run(self, policy: JobPolicy, step: int, future: Future[T], earlier: Future[T] | None) -> None:
+    def _run(self, policy: rlserve.Policy, step: int, future: Future[Any], earlier: Future[Any] | None) -> None:
         try:
             if earlier is not None:
                 earlier.result()  # one at a time: a reward needn't be thread-safe
-            future.set_result(self._sample(policy, step))
+            future.set_result(self.sample(policy, step))
         except BaseException as error:
             future.set_exception(error)
 
 
 def evaluate(
-    policy: JobPolicy, requests: Iterable[dict[str, Any]], rewards: RewardMix, shown: int
+    client: rlserve.Client, lora: Any, requests: Iterable[dict[str, Any]], rewards: RewardMix, shown: int
 ) -> tuple[dict[str, Any], list[Sample]]:
     """Gives the held-out metrics, and about `shown` pictures: one for each of the first prompts, or more if few."""
-    began = time.perf_counter()
     scores: dict[int, torch.Tensor] = {}
     pictures = {}
     for options in requests:
         earlier = len(scores)
         per_prompt = max(shown // len(options["prompts"]), 1)
-        for group in policy.stream(**rewards.request(options, images=True)):
+        for group in client.stream(lora=lora, **rewards.request(options, images=True)):
             position = earlier + int(group.positions[0])
             scores[position] = rewards.score(group, options).scores
             if position < shown:
                 pictures[position] = group[:per_prompt].pil()
-    metrics = {
-        **rewards.metrics(torch.cat([scores[position] for position in sorted(scores)])),
-        "adapter": policy.name,
-        "digest": policy.digest,
-        "seconds": time.perf_counter() - began,
-    }
+    metrics = rewards.metrics(torch.cat([scores[position] for position in sorted(scores)]))
     return metrics, [picture for position in sorted(pictures) for picture in pictures[position]]

@@ -19,22 +19,23 @@ from safetensors import SafetensorError
 
 import rlserve
 from rlserve.config import token_place
+from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.models import inspect_model
 from rlserve.errors import ConfigError, StorageError
-from rlserve.files import flush, make_folder, write_file
+from rlserve.files import flush, make_folder
 from rlserve.lora import Adapter
 from rlserve.training import checkpoints, reports
 from rlserve.training.checkpoints import ADAPTER, EXPORT, WEIGHTS, AdapterFiles, FullWeightsFiles
 from rlserve.training.config import TrainConfig
 from rlserve.training.curriculum import Curriculum
 from rlserve.training.ranks import Ranks
-from rlserve.training.resuming import COLUMNS, SavedSettings, changed_rewards, record_base, record_rewards
+from rlserve.training.resuming import COLUMNS, FORMAT, SavedSettings, read_record, record_base, write_json
 from rlserve.training.weight_copies import MovingAverage
 
 log = logging.getLogger("rlserve")
 SETTINGS, METRICS, EVALUATIONS, RESULT = "run.json", "metrics.jsonl", "evaluation.jsonl", "result.json"
 PLOT, GRID, SAMPLES = "reward.png", "before_after.png", "evaluation"
-EMA, CHECKPOINTS, BEST = "ema", "checkpoints", "best"
+EMA, CHECKPOINTS, BEST, REWARDS = "ema", "checkpoints", "best", "rewards.json"
 
 
 def settings_so_far(out: Path) -> dict[str, Any]:
@@ -88,7 +89,7 @@ class Run:
             if held := [name for name in outputs if (out / name).exists()]:
                 self._check_same_run(held[0])
             else:
-                self._settings.write(out / SETTINGS)
+                write_json(out / SETTINGS, {"format": FORMAT, **self._settings.values})
             start = max(checkpoints.saved(out / CHECKPOINTS), default=0)
         if start > steps:
             raise ConfigError(f"the run in {out} is at step {start}, past steps: {steps}. Choose another --out", "out")
@@ -118,11 +119,8 @@ class Run:
     ) -> None:
         """Loads the newest checkpoint into these, and remembers them for the checkpoints to come."""
         table = inspect_model(self._config.model, revision)[1]  # read now, so that saving needs none of its files
-        self._files: AdapterFiles | FullWeightsFiles
-        if self._config.full:
-            self._files = FullWeightsFiles(model, optimizer, averages, str(table.denoiser))
-        else:
-            self._files = AdapterFiles(model, optimizer, averages, table)
+        kind = FullWeightsFiles if self._config.full else AdapterFiles
+        self._files: AdapterFiles | FullWeightsFiles = kind(model, optimizer, averages, table)
 
         def record() -> None:
             with self._writing():
@@ -138,7 +136,19 @@ class Run:
 
     def check_rewards(self, digests: Mapping[str, str]) -> list[str]:
         """Refuses a reward that has changed since the checkpoint, or gives its name if the user allows that."""
-        return changed_rewards(digests, self._out, self._config.allow_changed_reward) if self.start else []
+        recorded = self._recorded_rewards()
+        changed = [name for name, digest in digests.items() if recorded.get(name, digest) != digest]
+        if changed and not self._config.allow_changed_reward:
+            raise ConfigError(
+                f"the code or model of {', '.join(map(repr, changed))} has changed since the run in {self._out} began, "
+                "so its scores can't be compared with the earlier ones. Restore the reward, choose another --out, or "
+                "add allow_changed_reward=true to go on with the new one",
+                "reward",
+            )
+        return changed
+
+    def _recorded_rewards(self) -> dict[str, str]:
+        return read_record(self._out / REWARDS) if self.start else {}
 
     def begin(self, client: rlserve.Client, reward_digests: Mapping[str, str]) -> None:
         """Call it once the job is sure to run. Until then, an earlier attempt's logs and results aren't touched."""
@@ -153,7 +163,8 @@ class Run:
                 if changed:
                     self.say(f"From step {self.start + 1} on, the run has a changed reward: {', '.join(changed)}")
                     self._set_best_aside()
-                record_rewards(reward_digests, self._out, resuming=self.start > 0)
+                # A reward whose replicas are down has no digest for the moment, and keeps its earlier one.
+                write_json(self._out / REWARDS, {**self._recorded_rewards(), **reward_digests})
             self._trackers.start(self._config.trackers, self._out, self._settings.values, self.start and self.start + 1)
 
     def _set_best_aside(self) -> None:
@@ -191,15 +202,11 @@ class Run:
                 self._save()
             except StorageError as error:  # the first error is the one to raise
                 log.error("the steps since the last checkpoint are lost: %s", error)
-            if self._ranks.first:
-                _print(self._what_is_saved(), sys.stderr)  # Ctrl-C also ends a `tee` that reads the standard output
+            advice = "The run has no checkpoint yet, so the same command starts it again."
+            if found := checkpoints.saved(self._out / CHECKPOINTS):
+                advice = f"Step {max(found)} is saved in {found[max(found)]}. Run the same command to resume from it."
+            self.say(advice, sys.stderr)  # Ctrl-C also ends a `tee` that reads the standard output
             raise
-
-    def _what_is_saved(self) -> str:
-        found = checkpoints.saved(self._out / CHECKPOINTS)
-        if not found:
-            return "The run has no checkpoint yet, so the same command starts it again."
-        return f"Step {max(found)} is saved in {found[max(found)]}. Run the same command to resume from it."
 
     def _save(self) -> None:
         if (snapshot := self._last_finished) is None:
@@ -260,17 +267,9 @@ class Run:
             caption = f"After {step} steps: held-out reward {reward:.3f}"
             sheet = reports.draw_grid({caption: images}, self._out / SAMPLES / f"step-{step:06d}.png")
             self._evaluations.append(record)  # last, since a step with a line isn't evaluated again
-        self._trackers.log("evaluation", record)
-        self._trackers.log_image("evaluation/samples", sheet, step)
+        self._trackers.log("evaluation", record, sheet)
 
-    def finish(
-        self,
-        before: rlserve.Batch,
-        after: rlserve.Batch,
-        first: float,
-        last: float,
-        inputs: Sequence[Sequence[Image.Image]] = (),
-    ) -> None:
+    def finish(self, before: Batch, after: Batch, first: float, last: float, inputs: list[list[Image.Image]]) -> None:
         """`first` and `last` are the mean rewards of the two batches, and `inputs` each sample's input images.
 
         The rewards are NaN if no sample was scored in both.
@@ -283,7 +282,7 @@ class Run:
         with self._writing():
             written += self._files.write_result(out, self.say)
             if self._config.ema:
-                self._files.write_ema(out / EMA)
+                self._files.write("ema", out / EMA)
                 written.append(f"{EMA}/")
             if self._config.evaluation and (best := checkpoints.best(out / BEST)):
                 result["best"] = f"{BEST}/{best[1].name}"
@@ -291,14 +290,15 @@ class Run:
             self._plot()
             rows = {f"Before: reward {first:.3f}": before.pil(), f"After {steps} steps: reward {last:.3f}": after.pil()}
             reports.draw_grid(rows, out / GRID, inputs)
-            write_file(out / RESULT, (json.dumps(result, indent=2) + "\n").encode(), durable=True)
+            write_json(out / RESULT, result)
         kind = "images" if before.videos is None else "videos"
         self.say(f"Reward on {len(before)} {kind} from fixed seeds: {first:.3f} before, {last:.3f} after")
         self.say(f"Results in {out}: {', '.join(written)}")
 
-    def say(self, line: str) -> None:
+    def say(self, line: str, stream: TextIO | None = None) -> None:
         if self._ranks.first:
-            _print(line, sys.stdout)
+            with contextlib.suppress(OSError):  # a job that was told to outlive its terminal goes on without it
+                print(line, file=stream, flush=True)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -314,8 +314,3 @@ def _read_json(path: Path) -> dict[str, Any] | None:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError):
         return None
-
-
-def _print(line: str, stream: TextIO) -> None:
-    with contextlib.suppress(OSError):  # a job that was told to outlive its terminal goes on without it
-        print(line, file=stream, flush=True)

@@ -89,10 +89,9 @@ def predict(
     denoisers = {name: _denoiser(model, name) for name, _ in passes}
     prefilled: dict[tuple[str, int], Conditioning] = {}
     parts = []
-    with _threads(batch), autocast(latents.device, settings), contextlib.ExitStack() as stack:
-        if settings.deterministic:
-            for denoiser in denoisers.values():
-                stack.enter_context(_aligned_weights(denoiser))
+    modules = [each for each in denoisers.values() if isinstance(each, torch.nn.Module)]
+    aligns = settings.deterministic and any(_misaligned(weight) for each in modules for weight in each.parameters())
+    with _threads(batch), autocast(latents.device, settings), _Aligning() if aligns else contextlib.nullcontext():
         for (name, _), rows in passes.items():
             for p in dict.fromkeys(prompt_of[row] for row in rows):
                 if (name, p) not in prefilled:
@@ -187,22 +186,18 @@ def _threads(batch: Batch) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _aligned_weights(model: Any) -> contextlib.AbstractContextManager[Any]:
-    """Inside this context, products read an aligned copy of each misaligned weight. The model isn't changed.
-
-    diffusers leaves CPU weights mapped from their file, at any address. There the CPU's matrix-vector product sums in
-    another order than on the aligned copy that a replica holds, and so rounds differently.
-    """
-    needed = isinstance(model, torch.nn.Module) and any(map(_misaligned, model.parameters()))
-    return _Aligning() if needed else contextlib.nullcontext()
-
-
 def _misaligned(value: Any) -> bool:
     # A subclass, such as a sharded tensor, has no address of its own.
     return type(value) in (Tensor, Parameter) and value.is_cpu and value.data_ptr() % _ALIGNMENT != 0
 
 
 class _Aligning(TorchFunctionMode):
+    """Inside this context, products read an aligned copy of each misaligned weight. The model isn't changed.
+
+    diffusers leaves CPU weights mapped from their file, at any address. There the CPU's matrix-vector product sums in
+    another order than on the aligned copy that a replica holds, and so rounds differently.
+    """
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _PRODUCTS:
             args = [args[0], *(value.clone() if _misaligned(value) else value for value in args[1:])]

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -50,106 +50,79 @@ def _check_weights(config: TrainConfig, status: Mapping[str, Any]) -> None:
         check_same_weights(status, config.model, config.revision, config.variant)
 
 
-def scratch_name(config: TrainConfig) -> str:
-    """The name under which weights are published only to be evaluated."""
-    return f"{config.name}-evaluated"
-
-
-def under_name(config: TrainConfig) -> str:
-    return f"{config.name}-under"
-
-
-class Stacked:
-    """A policy on top of a frozen adapter, with as much of `Policy` as a job uses."""
-
-    def __init__(self, client: rlserve.Client, under: rlserve.Policy, policy: rlserve.Policy) -> None:
-        self.name = policy.name
-        self.digest = policy.digest
-        self.rollout = partial(client.rollout, lora=[under, policy])
-        self.stream = partial(client.stream, lora=[under, policy])
-
-
-JobPolicy = rlserve.Policy | Stacked
-
-
+@dataclass
 class WeightSync:
     """Publishes the job's weights: those to sample from, the EMA, a frozen adapter, and the result."""
 
-    def __init__(self, client: rlserve.Client, algorithm: Algorithm, config: TrainConfig, ranks: Ranks) -> None:
-        self._client = client
-        self._algorithm = algorithm
-        self._config = config
-        self._ranks = ranks
-        self._published: dict[str, rlserve.Policy] = {}  # the newest of each name, on the first rank
-        self._trained: rlserve.Policy | None = None  # the trained weights, if they are on the service
-        self.under: rlserve.Policy | None = None
+    client: rlserve.Client
+    algorithm: Algorithm
+    config: TrainConfig
+    ranks: Ranks
+    under: rlserve.Policy | None = None
+    _published: dict[str, rlserve.Policy] = field(default_factory=dict)  # the newest of each name, on the first rank
+    _trained: rlserve.Policy | None = None  # the trained weights, if they are on the service
 
     def publish_under(self, adapter: Adapter) -> None:
         """Every rank calls this, before any other method."""
-        name = under_name(self._config)
-        self._ranks.on_first(lambda: self._client.publish(name, adapter, keep=1))
-        self.under = self._client.policy(name)
+        self.ranks.on_first(lambda: self.client.publish(self.config.under_name, adapter, keep=1))
+        self.under = self.client.policy(self.config.under_name)
 
-    def stacked(self, policy: rlserve.Policy) -> JobPolicy:
-        return policy if self.under is None else Stacked(self._client, self.under, policy)
+    def stacked(self, policy: rlserve.Policy) -> Any:
+        """The argument `lora=` that samples from `policy`, on top of the frozen adapter if there is one."""
+        return policy if self.under is None else [self.under, policy]
 
     def publish_for_rollouts(self, step: int) -> rlserve.Policy:
         """Every rank calls this."""
 
         def publish() -> rlserve.Policy:
-            if not self._config.full:  # an EMA of full weights is large, so it is sent only when it is evaluated
+            if not self.config.full:  # an EMA of full weights is large, so it is sent only when it is evaluated
                 self._publish_ema(step)
-            with self._algorithm.sampling_weights():
+            with self.algorithm.sampling_weights():
                 # Rollouts that were started ahead still need their versions, so those are kept.
-                policy = self._publish(self._config.name, step, keep=self._config.rollout.staleness + 1)
-            self._trained = None if self._algorithm.sampling_average else policy
+                policy = self._publish(self.config.name, step, keep=self.config.rollout.staleness + 1)
+            self._trained = None if self.algorithm.samples_from_old else policy
             return policy
 
-        policy = self._ranks.on_first(publish)
-        return policy if self._ranks.first else self._client.policy(self._config.name)
+        policy = self.ranks.on_first(publish)
+        return policy if self.ranks.first else self.client.policy(self.config.name)
 
     def publish_result(self, step: int) -> rlserve.Policy:
         """Leaves the trained weights under the job's name, whichever weights sampled."""
         self._publish_ema(step, result=True)
-        self._trained = self._client.publish(self._config.name, **self._source(), step=step, keep=1)
+        self._trained = self.client.publish(self.config.name, **self._source(), step=step, keep=1)
         return self._trained
 
     def evaluated(self, step: int) -> rlserve.Policy:
         """The EMA if there is one, and otherwise the trained weights."""
-        if self._config.ema:
-            ema = self._published.get(self._config.ema_name)
-            if ema is None or ema.step != step:
-                self._publish_ema(step)
-            return self._published[self._config.ema_name]
-        return self._trained or self._publish(scratch_name(self._config), step, keep=1)
+        if not self.config.ema:
+            return self._trained or self._publish(self.config.scratch_name, step)
+        if (ema := self._published.get(self.config.ema_name)) is None or ema.step != step:
+            self._publish_ema(step)
+        return self._published[self.config.ema_name]
 
     def _publish_ema(self, step: int, result: bool = False) -> None:
-        if self._config.ema:
-            with self._algorithm.averages["ema"].applied():
-                self._publish(self._config.ema_name, step, keep=1, result=result)
+        if self.config.ema:
+            with self.algorithm.averages["ema"].applied():
+                self._publish(self.config.ema_name, step, result=result)
 
-    def _publish(self, name: str, step: int, keep: int, result: bool = False) -> rlserve.Policy:
+    def _publish(self, name: str, step: int, keep: int = 1, result: bool = False) -> rlserve.Policy:
         previous = self._published.get(name)
         # `if_version` notices another job on this name, and keeps a resumed job from being taken for a late rank.
         expected = previous.version if previous else self._newest_version(name)
-        options: dict[str, Any] = self._source() | ({} if self._config.durable or result else {"durable": False})
-        self._published[name] = self._client.publish(name, **options, step=step, keep=keep, if_version=expected)
+        options: dict[str, Any] = self._source() | ({} if self.config.durable or result else {"durable": False})
+        self._published[name] = self.client.publish(name, **options, step=step, keep=keep, if_version=expected)
         return self._published[name]
 
     def _newest_version(self, name: str) -> int:
-        return next((each["version"] for each in self._client.status()["adapters"] if each["name"] == name), 0)
+        return next((each["version"] for each in self.client.status()["adapters"] if each["name"] == name), 0)
 
     def _source(self) -> dict[str, Any]:
         """The arguments of `publish` that say what to send. A denoiser that isn't trained isn't sent."""
-        model, chosen = self._algorithm.model, self._config.denoisers
-        if not self._config.full:
+        model, chosen = self.algorithm.model, self.config.denoisers
+        if not self.config.full:
             return {"source": model, "adapter_name": POLICY}
-        if frozen := [name for name in model if name not in chosen] if chosen else None:
-            return {
-                "source": {name: model[name] for name in model if name not in frozen},
-                "full": True,
-                "frozen": frozen,
-            }
+        if chosen and (frozen := [name for name in model if name not in chosen]):
+            return {"source": {name: model[name] for name in model if name in chosen}, "full": True, "frozen": frozen}
         return {"source": model, "full": True}
 
 

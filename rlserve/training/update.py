@@ -5,7 +5,7 @@ The rollout is divided into minibatches, which get an optimiser step each, and t
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -97,46 +97,38 @@ class MicroBatch(NamedTuple):
 def minibatches(algorithm: Algorithm, batch: rlserve.Batch, advantages: Tensor) -> Iterator[list[MicroBatch]]:
     """`advantages` are [groups, n], or [groups, n, W] for trees. The draws depend on the batch's seeds alone."""
     generator = torch.Generator().manual_seed(int(batch.seeds[0]))
-    divide = _of_examples if batch.settings.branches is None else _of_trees
-    return divide(algorithm, batch, advantages, generator)
+    is_tree = batch.settings.branches is not None
+    # A minibatch is made of examples or of whole trees. Each line here holds the rows of one of them.
+    units = torch.arange(len(batch)).view(advantages.shape[:2]) if is_tree else algorithm.examples(advantages)
+    divide = _of_trees if is_tree else _of_examples
+    for some in units[torch.randperm(len(units), generator=generator)].tensor_split(algorithm.settings.minibatches):
+        yield list(divide(algorithm, batch, some, advantages.flatten(0, 1), generator))
 
 
 def _of_examples(
-    algorithm: Algorithm, batch: rlserve.Batch, advantages: Tensor, generator: torch.Generator
-) -> Iterator[list[MicroBatch]]:
-    settings = algorithm.settings
-    examples = algorithm.examples(advantages)
-    size = max(settings.micro_batch_size // examples.shape[1], 1)
-    for minibatch in examples[torch.randperm(len(examples), generator=generator)].tensor_split(settings.minibatches):
-        micro_batches = []
-        for some in minibatch.split(size):
-            rows = some.flatten()
-            steps = _draw_steps(algorithm.steps(batch), settings.step_fraction, generator)
-            micro_batches.append(MicroBatch(rows, advantages.flatten()[rows], steps, len(minibatch) * len(steps)))
-        yield micro_batches
+    algorithm: Algorithm, batch: rlserve.Batch, examples: Tensor, advantages: Tensor, generator: torch.Generator
+) -> Iterator[MicroBatch]:
+    for some in examples.split(max(algorithm.settings.micro_batch_size // examples.shape[1], 1)):
+        rows, steps = some.flatten(), _draw_steps(algorithm, batch, generator)
+        yield MicroBatch(rows, advantages[rows], steps, len(examples) * len(steps))
 
 
 def _of_trees(
-    algorithm: Algorithm, batch: rlserve.Batch, advantages: Tensor, generator: torch.Generator
-) -> Iterator[list[MicroBatch]]:
+    algorithm: Algorithm, batch: rlserve.Batch, trees: Tensor, advantages: Tensor, generator: torch.Generator
+) -> Iterator[MicroBatch]:
     """The samples below an edge have one loss at its step, so the first of them stands for all.
 
     A node's children stay in one micro-batch, where `score` gives them a single row of the forward pass.
     """
-    settings, branches = algorithm.settings, batch.settings.branches
+    branches, steps = batch.settings.branches, _draw_steps(algorithm, batch, generator)
     assert branches is not None
-    trees = torch.arange(len(batch)).view(advantages.shape[:2])
-    for minibatch in trees[torch.randperm(len(trees), generator=generator)].tensor_split(settings.minibatches):
-        steps = _draw_steps(algorithm.steps(batch), settings.step_fraction, generator)
-        terms = minibatch.numel() * len(steps)
-        micro_batches = []
-        for j in steps:
-            below = leaves_per_edge(branches)[j]
-            for rows in minibatch.flatten()[::below].split(settings.micro_batch_size * branches[j]):
-                micro_batches.append(MicroBatch(rows, advantages.flatten(0, 1)[rows, j], [j], terms, below))
-        yield micro_batches
+    for j in steps:
+        below = leaves_per_edge(branches)[j]
+        for rows in trees.flatten()[::below].split(algorithm.settings.micro_batch_size * branches[j]):
+            yield MicroBatch(rows, advantages[rows, j], [j], trees.numel() * len(steps), below)
 
 
-def _draw_steps(steps: Sequence[int], fraction: float, generator: torch.Generator) -> list[int]:
+def _draw_steps(algorithm: Algorithm, batch: rlserve.Batch, generator: torch.Generator) -> list[int]:
+    steps, fraction = algorithm.steps(batch), algorithm.settings.step_fraction
     order = torch.randperm(len(steps), generator=generator).tolist()
     return [steps[index] for index in order[: max(int(len(steps) * fraction), 1)]]

@@ -28,7 +28,7 @@ from rlserve.training.ranks import Ranks
 from rlserve.training.run import Run
 from tests import toys
 from tests.training.jobs import job, metrics, settings, weights
-from tests.training.local_service import LocalPolicy, serving_locally
+from tests.training.local_service import LocalClient, serving_locally
 
 JOB = {"steps": 4, "rollout": {"groups": 1, "n": 2, "steps": 2}, "update": {"minibatches": 2}, "grid": {"images": 1}}
 
@@ -84,7 +84,7 @@ def saved_steps(out):
     ],
 )
 def test_a_failure_in_step_4_leaves_step_3(sd3, config, unbroken, tmp_path, capsys, where, call, failure):
-    places = {"reward": (pixels, "color"), "service": (LocalPolicy, "stream"), "update": (Grpo, "loss")}
+    places = {"reward": (pixels, "color"), "service": (LocalClient, "stream"), "update": (Grpo, "loss")}
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(settings(sd3, **JOB)))
     out = tmp_path / "out"
     with pytest.MonkeyPatch.context() as patch:
@@ -116,7 +116,7 @@ def test_a_job_under_nohup_outlives_its_terminal(sd3, tmp_path, monkeypatch):
 
 
 def test_an_interrupt_during_the_last_save_does_not_lose_it(config, tmp_path, monkeypatch):
-    fail(monkeypatch, LocalPolicy, "stream", 2, UnavailableError("no replica"))
+    fail(monkeypatch, LocalClient, "stream", 2, UnavailableError("no replica"))
     fail(monkeypatch, checkpoints, "save_file", 1, KeyboardInterrupt())
     with pytest.raises(UnavailableError):
         train(config, tmp_path)
@@ -124,7 +124,7 @@ def test_an_interrupt_during_the_last_save_does_not_lose_it(config, tmp_path, mo
 
 
 def test_a_full_disk_at_the_last_save_does_not_hide_the_first_error(config, tmp_path, monkeypatch, caplog):
-    fail(monkeypatch, LocalPolicy, "stream", 2, UnavailableError("no replica"))
+    fail(monkeypatch, LocalClient, "stream", 2, UnavailableError("no replica"))
     fail(monkeypatch, checkpoints, "save_file", 1, OSError(28, "No space left on device"))
     with pytest.raises(UnavailableError):
         train(config, tmp_path)

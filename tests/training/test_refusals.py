@@ -181,7 +181,7 @@ def test_a_model_without_input_images_refuses_them_except_in_a_run_that_began_so
             train(small(**changes), tmp_path / "out")
     options = {"prompts": rows, "evaluation": {"prompts": rows}}
     with monkeypatch.context() as released:
-        released.setattr("rlserve.training.preflight.refuse_input_images", lambda *_: None)
+        released.setattr("rlserve.training.preflight.refuse_pictures", lambda *_: None)
         train(small(**options), tmp_path / "out")
     train(small(**options, steps=2), tmp_path / "out")
     assert len(metrics(tmp_path / "out")) == 2

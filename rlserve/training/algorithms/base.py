@@ -47,6 +47,7 @@ class Algorithm(ABC):
     flow_only: ClassVar[bool] = True
     samplers: ClassVar[tuple[str, ...] | None] = None  # the samplers that it works with; None means all
     pairs: ClassVar[bool] = False  # whether a term of the loss is one pair from a group, instead of one sample
+    samples_from_old: ClassVar[bool] = False  # whether rollouts use `averages["old"]` instead of the trained weights
 
     def __init__(self, config: TrainConfig, model: Any) -> None:
         self.settings = config.update
@@ -77,7 +78,7 @@ class Algorithm(ABC):
     @classmethod
     def keeps_old(cls, config: TrainConfig) -> bool:
         """Whether it needs `averages["old"]`."""
-        return False
+        return cls.samples_from_old
 
     @classmethod
     def needs_reference(cls, config: TrainConfig) -> bool:
@@ -88,14 +89,9 @@ class Algorithm(ABC):
         """Inside this context the model computes as the base model does, together with any frozen adapter."""
         return self._reference.applied() if self._reference else self.model.disable_adapter()
 
-    @property
-    def sampling_average(self) -> MovingAverage | None:
-        """The weights to publish for rollouts. None means the trained ones."""
-        return None
-
     def sampling_weights(self) -> contextlib.AbstractContextManager[None]:
-        average = self.sampling_average
-        return average.applied() if average else contextlib.nullcontext()
+        """Inside this context the model holds the weights to publish for rollouts."""
+        return self.averages["old"].applied() if self.samples_from_old else contextlib.nullcontext()
 
     @property
     def max_gap(self) -> float:

@@ -3,10 +3,6 @@
 The old adapter does the sampling, and follows the trained one as a moving average.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from pydantic import Field
 from torch import Tensor
 
@@ -14,10 +10,6 @@ import rlserve
 from rlserve.config import Strict
 from rlserve.training.algorithms.base import WEIGHTED_LOSS_SETTINGS, Loss, sample_mean
 from rlserve.training.algorithms.forward import ForwardAlgorithm, Noised
-from rlserve.training.weight_copies import MovingAverage
-
-if TYPE_CHECKING:
-    from rlserve.training.config import TrainConfig
 
 
 class NftSettings(Strict):
@@ -34,14 +26,7 @@ class Nft(ForwardAlgorithm):
     section_class = NftSettings
     section: NftSettings
     reads = (*WEIGHTED_LOSS_SETTINGS, "update.noise_steps", "update.guidance_scale")
-
-    @classmethod
-    def keeps_old(cls, config: TrainConfig) -> bool:
-        return True
-
-    @property
-    def sampling_average(self) -> MovingAverage:
-        return self.averages["old"]
+    samples_from_old = True
 
     def loss(self, batch: rlserve.Batch, j: int, advantages: Tensor) -> Loss:
         noised = self.noised(batch, j)
