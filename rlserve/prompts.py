@@ -14,7 +14,7 @@ from rlserve.errors import ConfigError
 _COLUMNS = ("prompt", "prompts", "caption", "text")  # the first of these that a file has is read
 _NAMED = "named prompt, caption or text"
 _DELIMITERS = ",;\t|"
-_TITLE_LINES = 20  # that may stand above a table's header
+_TITLE_LINES = 20  # a table's header is looked for in this many lines, since a title may stand above it
 _QUOTED_TSV_CELL = re.compile(r'(?<![^\t\n]) *"([^"]*(?:""[^"]*)*)" *(?![^\t\n])')
 
 # verl's chats mark the place of each of a row's images. The pipelines that want "Picture 1: " write it themselves.
@@ -137,7 +137,7 @@ def is_chat(value: Any) -> bool:
 
 
 def user_text(where: str, messages: list[dict[str, Any]]) -> Any:
-    """What the one user message says. System messages are left out: a pipeline applies its own template."""
+    """The text of a chat's only user message. System messages are left out: a pipeline applies its own template."""
     turns = [message for message in messages if message["role"] != "system"]
     if [turn["role"] for turn in turns] != ["user"]:
         roles = ", ".join(str(message["role"]) for message in messages)
@@ -163,7 +163,7 @@ def _header(line: str, delimiter: str) -> list[str] | None:
 
 
 def _find_header(path: str | Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    """Its line number, the delimiter, and its cells."""
+    """Gives the header's line number, the delimiter, and the header's cells."""
     found = [
         (number, delimiter, cells)
         for number, line in enumerate(lines[:_TITLE_LINES], 1)

@@ -32,7 +32,7 @@ _CHUNK, _BASE_CHUNK = "rlserve", "rlserve-base"  # a PNG's record, and the check
 
 @dataclass(frozen=True)
 class Column:
-    """One version of an adapter, or without a name the base model."""
+    """One version of an adapter. A column without `lora` is the base model."""
 
     lora: str | None = None
     version: int | None = None
@@ -53,12 +53,12 @@ class Task:
     base: bool
     n: int
     seed: int
-    rewards: list[str]  # each a name of the service's, or a spec
+    rewards: list[str]  # each is the name of one of the service's rewards, or a spec
     options: dict[str, Any]
-    negative_prompts: list[str | None] | None = None  # each prompt's own, which goes before the one in `options`
-    metadata: list[dict[str, Any]] | None = None  # each prompt's, for the reward
+    negative_prompts: list[str | None] | None = None  # by prompt; they override the one in `options`
+    metadata: list[dict[str, Any]] | None = None  # by prompt, for the rewards
     served: Collection[str] = ()  # those of `rewards` that the service scores
-    input_images: list[list[Path]] | None = None  # each prompt's
+    input_images: list[list[Path]] | None = None  # by prompt
 
     def prompt_of(self, index: int) -> str:
         return self.prompts[index // self.n]
@@ -79,7 +79,7 @@ class Task:
 
     @property
     def labels(self) -> dict[str, str]:
-        """By reward, its name in the records and on the page. Two URLs may be equal without their credentials."""
+        """Each reward's name in the records and on the page. URLs that differ only in credentials are numbered."""
         names = [redact(each) for each in self.rewards]
         return {
             each: name if names.count(name) == 1 else f"{name} ({place + 1})"
@@ -99,7 +99,7 @@ class Task:
 
     @property
     def indices(self) -> range:
-        """Of one column's images. Image i has the seed `seed + i` in every column."""
+        """The indices of one column's images. Image i has the seed `seed + i` in every column."""
         return range(len(self.prompts) * self.n)
 
 
@@ -120,9 +120,9 @@ class Folder:
         self.path = path
         self.task = task
         self.fps = fps
-        # Whether the run began when true_cfg_scale and a negative prompt each did nothing without the other.
+        # True for a run of an earlier release, which used true_cfg_scale and a negative prompt only together.
         self.guides_only_with_negatives = False
-        self._only_reward: str | None = None  # of a run.json that has `reward` and not `rewards`
+        self._only_reward: str | None = None  # set if run.json has the older key `reward`, not `rewards`
         self._base_checksum: str | None = None  # of the model that made the images so far
 
     def earlier_columns(self) -> list[Column] | None:
@@ -145,14 +145,8 @@ class Folder:
         if not any(self.path.glob("*/*.png")):
             return None
         if "negative_prompts" not in earlier:
-            if self.task.negative_prompts or self.task.metadata:
-                logging.getLogger("rlserve").warning(
-                    "%s was begun without the rows' negative_prompt and metadata, and is finished without them. "
-                    "To use them, choose another --out",
-                    self.path,
-                )
-            self.task = replace(self.task, negative_prompts=None, metadata=None)
-        if "rewards" not in earlier:  # it has at most one, which its records don't name
+            self._ignore_other_columns()
+        if "rewards" not in earlier:  # an older run has at most one reward, which its records don't name
             self.guides_only_with_negatives = True
             self._only_reward = (only := earlier.pop("reward", None)) and redact(only)
             earlier["rewards"] = [self._only_reward] if only else []
@@ -160,11 +154,20 @@ class Folder:
         # A field that the file lacks was added to rlserve since, and its default is what the run did.
         earlier = {each.name: each.default for each in fields(self.task) if each.default is not MISSING} | earlier
         before, now = ({**task, **task["options"], "options": None} for task in (earlier, self.task.stored()))
-        if kept := set(before["rewards"]):  # more rewards may join those
+        if kept := set(before["rewards"]):  # a resumed run may add rewards, so only the earlier ones are compared
             now |= {key: [each for each in now[key] if each in kept] for key in ("rewards", "served")}
         if changed := [key for key in now | before if now.get(key) != before.get(key)]:
             raise ConfigError(f"{self.path} holds a run that differs in {', '.join(changed)}; choose another --out")
         return columns
+
+    def _ignore_other_columns(self) -> None:
+        if self.task.negative_prompts or self.task.metadata:
+            logging.getLogger("rlserve").warning(
+                "%s was begun without the rows' negative_prompt and metadata, and is finished without them. "
+                "To use them, choose another --out",
+                self.path,
+            )
+        self.task = replace(self.task, negative_prompts=None, metadata=None)
 
     def begin(self, columns: list[Column]) -> None:
         run = {"format": FORMAT, "task": self.task.stored(), "columns": [asdict(each) for each in columns]}
@@ -203,7 +206,7 @@ class Folder:
         return {"reward": next(iter(scores.values()), None), "rewards": scores}
 
     def reopen(self, record: Record) -> Image.Image:
-        """An image as `save` takes it."""
+        """Reads a saved image back, with the `info` that `save` needs."""
         with Image.open(self.path / record["file"]) as file:
             image = file.convert("RGB")
         image.info = dict(record.items())

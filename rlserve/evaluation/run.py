@@ -64,7 +64,7 @@ def evaluate(client: Client, folder: Folder, batch_size: int, progress: Callable
 
 
 def is_served(client: Client, reward: str, prompt: str, metadata: dict[str, Any]) -> bool:
-    """Whether `reward` names one of the service's. If it doesn't, it must be a spec.
+    """Whether `reward` names one of the service's rewards. If it doesn't, it must be a spec.
 
     Listing the names needs the full key, so it scores a blank image. That also finds a row that the reward can't use.
     """
@@ -108,9 +108,10 @@ def _add_rewards(folder: Folder, column: Column, records: dict[int, Record], sco
 
 
 def _requests(task: Task, indices: list[int]) -> list[list[int]]:
-    """A request has a negative prompt for every image or for none. For FLUX and Qwen-Image, "" isn't none.
+    """Splits images into requests. Each has a negative prompt for all of its images or for none of them.
 
-    It also has one size, which may follow the input images. So each prompt with images goes alone.
+    For FLUX and Qwen-Image, "" can't stand in for a missing negative prompt. A request also has one size, which may
+    follow the input images, so each prompt with images gets its own request.
     """
     if task.input_images:
         return [list(row) for _, row in itertools.groupby(indices, lambda index: index // task.n)]

@@ -81,7 +81,7 @@ class Snapshot:
 
 @dataclass
 class _Files:
-    """What both kinds of weights have in common. A copy is the trained weights, named "", or one of their averages."""
+    """What both kinds of weights share. A `copy` is the name of a moving average, or "" for the trained weights."""
 
     model: Any
     optimizer: torch.optim.Optimizer
@@ -99,7 +99,10 @@ class _Files:
 
     @contextlib.contextmanager
     def _loading(self, path: Path) -> Iterator[dict[str, Any]]:
-        """Gives the record to a block that loads the weights, and then loads the optimiser. Errors count as damage."""
+        """Gives the checkpoint's record to a block that loads the weights, and then loads the optimiser's state.
+
+        An error in either is reported as damage to the checkpoint.
+        """
         try:
             record = json.loads((path / _RECORD).read_text())
             if (found := record["format"]) not in range(1, _FORMAT + 1):
@@ -183,7 +186,7 @@ class AdapterFiles(_Files):
             return read_adapter(self.model, adapter_name=POLICY)
 
     def _modules_to_save(self) -> dict[str, Tensor]:
-        """Their float32 values. The adapter's own file has them in the model's dtype, which may have rounded them."""
+        """The float32 values of `modules_to_save`. The adapter's own file has them rounded to the model's dtype."""
         return {
             f"{name}/{copy or 'trained'}": value
             for copy, values in self._copies().items()

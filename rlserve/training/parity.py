@@ -107,8 +107,7 @@ def check_parity(
     if too_wide:
         found = {} if adapters.is_merged() else other_base  # merging changes the base weights too
         found |= _precision(model, batch, seen) | _adapter_cause(adapters.other_use() + adapters.other_weights())
-        if any(isinstance(layer, nn.Dropout) and layer.training and layer.p > 0 for layer in model.modules()):
-            found["dropout"] = "dropout is active. Call model.eval(); gradients still flow."
+        found |= _dropout(model)
         rounding = _rounding(model, batch, size, log_probs, gap) if _on_any_rank(model, not found) else {}
         if gap > tolerance:
             causes = found or (rounding | _other_kernels(model, batch)) or {"model": _UNEXPLAINED}
@@ -222,6 +221,12 @@ def _other_base(model: nn.Module, batch: Batch) -> dict[str, str]:
     }
 
 
+def _dropout(model: nn.Module) -> dict[str, str]:
+    if any(isinstance(layer, nn.Dropout) and layer.training and layer.p > 0 for layer in model.modules()):
+        return {"dropout": "dropout is active. Call model.eval(); gradients still flow."}
+    return {}
+
+
 def _rounding(model: nn.Module, batch: Batch, size: int, log_probs: Tensor, gap: float) -> dict[str, str]:
     """The batch shape is to blame if another one moves the model's own log-probs about as far."""
     if not batch.settings.deterministic:
@@ -272,7 +277,7 @@ class _AdapterMatch:
         self._layers: list[Any] = [layer for layer in model.modules() if hasattr(layer, "lora_B")]
         self._adapters: dict[str, Adapter] = {}  # by PEFT's names, the active ones first
         self._unreadable: str | None = None
-        self._other_names: set[str] = set()  # further names of one adapter, which each denoiser names itself
+        self._other_names: set[str] = set()  # if each denoiser has its own name for one adapter, all but the first
         # By a member's index: its adapter's name, and that adapter's scale in the model over its published scale.
         self._found: dict[int, tuple[str, float]] = {}
         try:
@@ -456,6 +461,6 @@ def _unwrapped(root: nn.Module) -> Any:
 
 
 def _diffusers_class(module: nn.Module) -> Any:
-    """FSDP2 gives a model a class of its own."""
+    """The module's diffusers class, if it has one. The subclass that FSDP2 gives a sharded model is skipped."""
     classes = (cls for cls in type(module).__mro__ if not cls.__name__.startswith("FSDP"))
     return next((cls for cls in classes if hasattr(cls, "from_config")), None)

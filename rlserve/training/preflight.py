@@ -139,8 +139,11 @@ def _check_trained(config: TrainConfig, profile: Profile, table: LayerTable) -> 
             raise ConfigError(f"{setting}: {config.model} has no {denoiser}", section)
     if (config.full or config.lora.modules_to_save) and table.tensors.refusal:
         raise ConfigError(f"{section}: {config.model} is quantised, so none of its own weights can be trained", section)
-    if config.full:
-        return
+    if not config.full:
+        _check_lora(config, table)
+
+
+def _check_lora(config: TrainConfig, table: LayerTable) -> None:
     for module in config.lora.modules_to_save:
         if not any(f".{module}." in f".{name}" for name in table.tensors.tensors):
             raise ConfigError(
@@ -249,6 +252,7 @@ def _check_guidance(trained: float | None, sampling: Sampling) -> None:
 
 @contextlib.contextmanager
 def _blaming(section: str, config: TrainConfig, where: str = "") -> Iterator[None]:
+    """Reports a refused request as an error in `section` of the config."""
     try:
         yield
     except (InvalidRequestError, TooLargeError) as error:

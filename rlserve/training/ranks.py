@@ -14,7 +14,7 @@ from rlserve import devices
 from rlserve.errors import RLServeError
 
 T = TypeVar("T")
-_PATIENCE = timedelta(hours=1)  # the others wait while the first rank starts the service
+_PATIENCE = timedelta(hours=1)  # the other ranks wait while the first rank starts the service
 _VALUES_IN_A_REDUCTION = 1 << 25
 
 

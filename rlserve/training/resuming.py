@@ -31,7 +31,7 @@ _FREE: dict[str, Any] = {
     **dict.fromkeys(("sleep", "trackers", "durable", "max_unscored", "allow_changed_reward"), True),
     "update": {"micro_batch_size", "gradient_checkpointing"},
     "ema": {"name"},
-    "evaluation": {"every"},  # not its prompts: finding the best checkpoint needs comparable rewards
+    "evaluation": {"every"},  # its prompts must stay, so that held-out rewards can be compared
 }
 _MODEL_RECORD = "model.json"
 Saved = Mapping[str, Any]  # the `run.json` of a run that has trained; empty for a new run
@@ -139,7 +139,7 @@ def _is_earlier(saved: Saved) -> bool:
 
 
 def with_its_clip_range(config: TrainConfig, saved: Saved) -> TrainConfig:
-    """A run of guard or awm that began with GRPO's clip range as its default keeps it."""
+    """Earlier releases gave guard and awm GRPO's default clip range. A run that began with it keeps it."""
     shared = UpdateSettings().clip_range
     began_with_it = _is_earlier(saved) and saved.get("update.clip_range") == shared
     return config.with_update_defaults({"clip_range": shared}) if began_with_it else config

@@ -297,7 +297,7 @@ class Run:
 
     def say(self, line: str, stream: TextIO | None = None) -> None:
         if self._ranks.first:
-            with contextlib.suppress(OSError):  # a job that was told to outlive its terminal goes on without it
+            with contextlib.suppress(OSError):  # under nohup, the job goes on after its terminal has closed
                 print(line, file=stream, flush=True)
 
     @contextlib.contextmanager

@@ -33,7 +33,7 @@ def open_service(config: TrainConfig, ranks: Ranks) -> Iterator[rlserve.Client]:
             return own.url
 
         address, key = config.connect or ranks.on_first(launch), config.service.get("api_key")
-        caller = ranks.on_first(caller_name)  # all ranks share one fair part of the service
+        caller = ranks.on_first(caller_name)  # so that the service counts all ranks as one client
         client = own or stack.enter_context(
             rlserve.connect(address, name=config.application, api_key=key, caller=caller)
         )
@@ -43,7 +43,7 @@ def open_service(config: TrainConfig, ranks: Ranks) -> Iterator[rlserve.Client]:
 
 
 def _check_weights(config: TrainConfig, status: Mapping[str, Any]) -> None:
-    """The parity check would find only another denoiser. This also finds other text encoders or another VAE."""
+    """Compares the service's model with the job's. Unlike the parity check, it covers text encoders and VAE too."""
     ours = {"model": config.model, "revision": config.revision, "variant": config.variant}
     same_commit = config.revision is not None and all(status.get(key) == value for key, value in ours.items())
     if status["weights_digest"] and not same_commit:  # the check would download the text encoders
@@ -127,7 +127,7 @@ class WeightSync:
 
 
 def should_sleep(config: TrainConfig, device: torch.device) -> bool:
-    """By default it does if the job starts it on this machine, since it then takes the same GPUs as the ranks."""
+    """By default the service sleeps if the job starts it on this machine, where it shares the ranks' GPUs."""
     if config.sleep is not None:
         return config.sleep
     service = config.serve_config()

@@ -98,7 +98,7 @@ def minibatches(algorithm: Algorithm, batch: rlserve.Batch, advantages: Tensor) 
     """`advantages` are [groups, n], or [groups, n, W] for trees. The draws depend on the batch's seeds alone."""
     generator = torch.Generator().manual_seed(int(batch.seeds[0]))
     is_tree = batch.settings.branches is not None
-    # A minibatch is made of examples or of whole trees. Each line here holds the rows of one of them.
+    # A minibatch is made of examples or of whole trees. `units[i]` holds the batch's rows of the i-th one.
     units = torch.arange(len(batch)).view(advantages.shape[:2]) if is_tree else algorithm.examples(advantages)
     divide = _of_trees if is_tree else _of_examples
     for some in units[torch.randperm(len(units), generator=generator)].tensor_split(algorithm.settings.minibatches):

@@ -31,7 +31,8 @@ class Awm(ForwardAlgorithm):
     section_class = AwmSettings
     section: AwmSettings
     reads = ("update.clip_range", *WEIGHTED_LOSS_SETTINGS, "update.noise_steps", "update.guidance_scale")
-    update_defaults: ClassVar[Mapping[str, Any]] = {"clip_range": 1.0}  # its recipe's; the ratio has its own scale
+    # Its ratio has another scale than GRPO's, so it needs another clip range.
+    update_defaults: ClassVar[Mapping[str, Any]] = {"clip_range": 1.0}  # as in its published recipe
 
     @classmethod
     def check(cls, config: TrainConfig) -> None:

@@ -12,7 +12,8 @@ from rlserve.training.score import Scored
 
 
 class GrpoGuard(Grpo):
-    update_defaults: ClassVar[Mapping[str, Any]] = {"clip_range": 2e-6}  # its recipe's; the ratio has its own scale
+    # Its ratio has another scale than GRPO's, so it needs another clip range.
+    update_defaults: ClassVar[Mapping[str, Any]] = {"clip_range": 2e-6}  # as in its published recipe
     rollout_options: ClassVar[Mapping[str, Any]] = {"means": True}
     flow_only = True
     clip_ranges_in_max_gap = 50  # its log-ratio is the gap times the step's noise, which is as low as 0.2
