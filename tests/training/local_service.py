@@ -38,9 +38,6 @@ class LocalPolicy:
     def rollout(self, prompts, **options):
         return self.client.rollout(prompts, lora=self, **options)
 
-    def stream(self, prompts, **options):
-        return self.client.stream(prompts, lora=self, **options)
-
 
 class LocalClient:
     url = "in this process"
