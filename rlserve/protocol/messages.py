@@ -374,10 +374,3 @@ class DesiredState(NamedTuple):
     live: set[str]  # the digests still in use; a worker may free any other
     pinned: dict[str, str]  # each pinned name's newest digest
     wanted: list[tuple[Version, Any]]  # the newest versions, each with its reference if the publisher has one
-
-
-class ModeChange(NamedTuple):
-    """All that a reward's replica needs to hear."""
-
-    cursor: Cursor
-    mode: Mode

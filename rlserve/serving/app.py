@@ -41,10 +41,10 @@ def build(args: dict[str, Any]) -> serve.Application:
     """`args` are the settings of `rlserve serve`."""
     for name in args.keys() & _NOT_ARGUMENTS.keys():
         raise ConfigError(f"{name} isn't an argument in a Serve config; use {_NOT_ARGUMENTS[name]}", name)
-    return bind(*read_model(check_reward_specs(parse(ServeConfig, args, "args"))))
+    return bind(*read_model(parse(ServeConfig, args, "args")))
 
 
-def check_reward_specs(config: ServeConfig) -> ServeConfig:
+def _check_reward_specs(config: ServeConfig) -> ServeConfig:
     """The settings with each reward's file or folder as an absolute path, since replicas run in another directory."""
     rewards = {}
     for name, reward in config.rewards.items():
@@ -59,9 +59,10 @@ def check_reward_specs(config: ServeConfig) -> ServeConfig:
 
 
 def read_model(config: ServeConfig) -> tuple[ServeConfig, ModelInfo]:
-    """Describes the model, and resolves `revision` to a commit, so that a later replica loads the same one."""
+    """Describes the model. The settings come back with `revision` as a commit, so that every replica loads that one."""
     from rlserve.diffusion.models import check_packages, denoiser_files, inspect_model, resolve_revision
 
+    config = _check_reward_specs(config)
     revision = resolve_revision(config.model, config.revision)
     check_packages(config.model, revision)
     profile, table = inspect_model(config.model, revision)
@@ -76,50 +77,40 @@ def bind(config: ServeConfig, model_info: ModelInfo) -> serve.Application:
     config = config.model_copy(update=dict.fromkeys(KEY_VARIABLES))
     table = model_info.table
     model_info = replace(model_info, table=replace(table, tensors=table.tensors.cast(replica_dtype(config))))
-    common: dict[str, Any] = {
-        "max_ongoing_requests": rpc.MAX_ONGOING,
-        "request_router_config": {"request_router_class": "rlserve.serving.rpc.PreferenceRouter"},
-        "max_constructor_retry_count": 2,
-        "graceful_shutdown_wait_loop_s": 0.2,
-        "health_check_period_s": min(2, config.stall_timeout / 2),
-        "logging_config": {"enable_access_log": False},
-    }
-    publisher = serve.deployment(
-        Publisher,
-        name=rpc.PUBLISHER,
-        ray_actor_options=_on_our_hub({"num_cpus": 0, "resources": dict(config.publisher_resources)}),
-        graceful_shutdown_timeout_s=5,
-        **common,
-    ).bind(config, model_info, uuid.uuid4().hex, _secrets())
-    checked_often: dict[str, Any] = common | {"health_check_period_s": 0.5}
+    on_head = {"num_cpus": 0, "resources": dict(config.publisher_resources)}
+
+    def deployment(cls: Any, name: str, ray_actor_options: dict[str, Any], **options: Any) -> Any:
+        common: dict[str, Any] = {
+            "max_ongoing_requests": rpc.MAX_ONGOING,
+            "request_router_config": {"request_router_class": "rlserve.serving.rpc.PreferenceRouter"},
+            "max_constructor_retry_count": 2,
+            "graceful_shutdown_wait_loop_s": 0.2,
+            "health_check_period_s": min(2, config.stall_timeout / 2),
+            "logging_config": {"enable_access_log": False},
+        }
+        # The token must go to the Hub that it is for, and huggingface_hub reads that address on import.
+        if endpoint := os.environ.get("HF_ENDPOINT"):
+            ray_actor_options = ray_actor_options | {"runtime_env": {"env_vars": {"HF_ENDPOINT": endpoint}}}
+        return serve.deployment(cls, name=name, ray_actor_options=dict(ray_actor_options), **common | options)
+
+    publisher = deployment(Publisher, rpc.PUBLISHER, on_head, graceful_shutdown_timeout_s=5)
+    publisher = publisher.bind(config, model_info, uuid.uuid4().hex, _secrets())
     rewards = {
-        name: serve.deployment(
+        name: deployment(
             RewardReplica,
-            name=rpc.reward_deployment(name),
+            rpc.reward_deployment(name),
+            reward_placement(config, name),
             num_replicas=reward.replicas,
-            ray_actor_options=_on_our_hub(reward_placement(config, name)),
+            health_check_period_s=0.5,
             # A call that holds the GIL also holds up the health check, and Serve gives up after three of those.
             health_check_timeout_s=max(30, reward.timeout / 3),
-            **checked_often,
         ).bind(config, name, os.getcwd(), publisher, _secrets(key_variables(reward.spec)))
         for name, reward in config.rewards.items()
     }
-    placed = placement(config)
-    placed["ray_actor_options"] = _on_our_hub(placed["ray_actor_options"])
-    workers = serve.deployment(
-        Worker,
-        name=rpc.WORKER,
-        **_scaling(config),
-        **placed,
-        **common,
-    ).bind(config, publisher, rewards, _secrets())
+    workers = deployment(Worker, rpc.WORKER, **placement(config), **_scaling(config))
+    workers = workers.bind(config, publisher, rewards, _secrets())
     # It has one replica, so that admission needs only one count. Trajectories for Ray clients don't pass through it.
-    ingress = serve.deployment(
-        serve.ingress()(Ingress),
-        name=rpc.INGRESS,
-        ray_actor_options={"num_cpus": 0, "resources": dict(config.publisher_resources)},
-        **common,
-    )
+    ingress = deployment(serve.ingress()(Ingress), rpc.INGRESS, on_head)
     return ingress.bind(config, model_info, keys, publisher, workers, rewards)
 
 
@@ -130,12 +121,6 @@ def _secrets(names: Iterable[str] = ()) -> dict[str, str]:
     """
     values = {name: os.environ.get(name) for name in names} | {"HF_TOKEN": huggingface_hub.get_token()}
     return {name: value for name, value in values.items() if value}
-
-
-def _on_our_hub(options: dict[str, Any]) -> dict[str, Any]:
-    """Actor options that send the token to the Hub that it is for. huggingface_hub reads that address on import."""
-    endpoint = os.environ.get("HF_ENDPOINT")
-    return options | {"runtime_env": {"env_vars": {"HF_ENDPOINT": endpoint}}} if endpoint else options
 
 
 def _scaling(config: ServeConfig) -> dict[str, Any]:

@@ -4,6 +4,7 @@ A name is read before it is assigned, so one that Ray has renamed raises instead
 tests/deployment/test_ray_internals.py checks that each still has its effect.
 """
 
+import asyncio
 import contextlib
 import os
 from collections.abc import Callable, Iterator
@@ -76,13 +77,9 @@ def routable_replicas(handle: Any) -> list[str]:
     return [] if router is None else [each.unique_id for each in list(router.curr_replicas)]
 
 
-def replica_actor(name: str) -> Any:
-    """The Ray actor behind a replica. Raises ValueError if there is none by that name."""
-    return ray.get_actor(name, SERVE_NAMESPACE)
-
-
-async def ping(actor: Any) -> None:
-    """Returns once the actor answers, and raises a RayError if it has died."""
+async def ping_replica(name: str) -> None:
+    """Returns once the actor of this name answers. Raises ValueError if there is none, or a RayError if it has died."""
+    actor = await asyncio.to_thread(ray.get_actor, name, SERVE_NAMESPACE)
     await actor.__ray_ready__.remote()
 
 

@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import io
 import math
-import os
 import time
 import weakref
 from collections.abc import Mapping
@@ -16,10 +15,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import ray
 import torch
 from PIL import Image
-from ray import serve
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion.batch import AdapterStamp, Batch
@@ -38,11 +35,10 @@ from rlserve.errors import (
     RLServeError,
     UnavailableError,
 )
-from rlserve.lora.runtime import Scaled, Stack
+from rlserve.lora.runtime import Scaled
 from rlserve.protocol.api import PublisherApi, WorkerApi
 from rlserve.protocol.messages import (
     MAX_PREVIEW_PROMPT,
-    Cursor,
     DesiredState,
     Preview,
     ProbeReply,
@@ -56,14 +52,13 @@ from rlserve.protocol.messages import (
 from rlserve.protocol.replies import ReplicaDetails, ReplicaState
 from rlserve.serving import rpc
 from rlserve.serving.autoscaling import DemandGauge
-from rlserve.serving.launch.placement import claim_device, this_node, torch_threads
-from rlserve.serving.ray_internals import direct, keep_replica_private
+from rlserve.serving.launch.placement import claim_device, torch_threads
+from rlserve.serving.publisher.replicas import PUBLISHER_TIMEOUT, Follower
 from rlserve.serving.rewards.caller import GroupScorer, reward_callers
 from rlserve.waiting import Signal, all_of, retry, spawn, within
 from rlserve.weights.value import Branches, Weights, host_buffer
 
 _INLINE_BYTES = 64 << 10  # a reply this small is quicker in the message than through the object store
-_POLL_TIMEOUT = 120.0
 _AHEAD_TIMEOUT = 120.0  # for loading a version that no request has asked for yet
 _GET_TIMEOUT = 60.0  # for reading from the object store, with a second more for each 10 MB
 _RECHECK = 1.0  # seconds between looks at a full cache, since nothing signals the end of a pin
@@ -77,68 +72,49 @@ _LOSSLESS_SIDE = 64  # JPEG would smear so small a picture
 
 
 @rpc.implements(WorkerApi)
-class Worker:
+class Worker(Follower):
     async def __init__(  # type: ignore[misc]
-        self, config: ServeConfig, publisher: Any, rewards: dict[str, Any], variables: Mapping[str, str] | None = None
+        self, config: ServeConfig, publisher: Any, rewards: dict[str, Any], secrets: dict[str, str]
     ) -> None:
-        os.environ.update(variables or {})
-        keep_replica_private()
-        self._config = config
-        self._publisher = rpc.stub(PublisherApi, direct(publisher))
+        super().__init__(config, publisher, secrets)
         self._rewards = reward_callers(config, rewards)
-        self._id = serve.get_replica_context().replica_id.unique_id
-        self._actor = str(ray.get_runtime_context().get_actor_name())
-        self._node = this_node()
-        self._engine: Engine | None = None
-        self._cursor: Cursor | None = None
+        self._loaded = False
         self._awake = asyncio.Event()
         self._demand = DemandGauge()
         self._summariser = Summariser(self._id, config)
 
-        self._claim = await asyncio.to_thread(claim_device, config)
+        device = await asyncio.to_thread(claim_device, config)
         if config.compile:  # a missing compiler should fail before the model's long download
-            check_compiler(torch.device(self._claim.device).type)
+            check_compiler(torch.device(device).type)
             await asyncio.to_thread(keep_cache_in, config.state_dir)
-        desired = await self._poll()
-        assert desired is not None
-        self._cursor = desired.cursor
-        self._follower = spawn(self._follow())  # so that `sleep` waits for this replica
+        asleep = (await self._poll()).mode == "asleep"
+        while_loading = spawn(self._follow())  # so that `sleep` waits for this replica
         try:
-            await self._offer_model()
-            engine = await asyncio.to_thread(self._load, desired.mode == "asleep")
+            identity = await asyncio.to_thread(self._identify_model)
+            await retry(lambda: self._publisher.offer_model(identity), PUBLISHER_TIMEOUT, "the publisher")
+            self._engine = await asyncio.to_thread(self._load, device, asleep)
         finally:
-            self._follower.cancel()
-        if desired.mode != "asleep":
+            while_loading.cancel()
+        if not asleep:
             self._awake.set()
         # Serve routes to this replica once the constructor returns, and by then it has the current versions.
         self._cursor = None
         desired = await self._poll()
-        assert desired is not None
         store_bytes = self._node["Resources"].get("object_store_memory", 0)
-        self._versions = HeldVersions(config, engine, self._publisher, self._awake, store_bytes)
-        self._engine = engine
-        await self._apply(desired)
-        self._follower = spawn(self._follow())
+        self._versions = HeldVersions(config, self._engine, self._publisher, self._awake, store_bytes)
+        self._loaded = True
+        await self._act_on(desired)
+        self._following = spawn(self._follow())
 
-    async def _offer_model(self) -> None:
+    def _identify_model(self) -> ModelIdentity:
         """Downloads the model if need be. The publisher refuses it unless it is the service's."""
+        from rlserve.diffusion.models import identify_model  # after the claim: importing diffusers may start CUDA
 
-        def identify() -> ModelIdentity:
-            from rlserve.diffusion.models import identify_model  # after the claim: importing diffusers may start CUDA
+        return identify_model(self._config.model, self._config.revision, self._config.variant)
 
-            return identify_model(self._config.model, self._config.revision, self._config.variant)
-
-        identity = await asyncio.to_thread(identify)
-        await retry(lambda: self._publisher.offer_model(identity), _POLL_TIMEOUT, "the publisher")
-
-    def _load(self, asleep: bool) -> Engine:
+    def _load(self, device: str, asleep: bool) -> Engine:
         torch.set_num_threads(torch_threads(self._config, self._node))
-        return load_engine(self._config, self._claim.device, asleep)
-
-    @property
-    def engine(self) -> Engine:
-        assert self._engine is not None
-        return self._engine
+        return load_engine(self._config, device, asleep)
 
     async def run(self, plan: Plan, versions: VersionStack, *, prefer: str | None, demand: int) -> ShareReply:
         """Samples with exactly these versions. `prefer` is for `PreferenceRouter`, and `demand` for the autoscaler."""
@@ -146,9 +122,9 @@ class Worker:
             return await self._sample(plan, versions)
 
     async def probe(self, *, prefer: str | None) -> ProbeReply:
-        if self.engine.failure:
-            raise ReplicaFailedError(self.engine.failure)
-        return ProbeReply(self._id, not self.engine.idle)
+        if self._engine.failure:
+            raise ReplicaFailedError(self._engine.failure)
+        return ProbeReply(self._id, not self._engine.idle)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """Serve calls this by name, if the deployment autoscales."""
@@ -156,8 +132,8 @@ class Worker:
 
     async def _sample(self, plan: Plan, versions: VersionStack) -> ShareReply:
         await self._awake.wait()
-        if self.engine.failure:
-            raise ReplicaFailedError(self.engine.failure)
+        if self._engine.failure:
+            raise ReplicaFailedError(self._engine.failure)
         frames: dict[int, np.ndarray] = {}
         if plan.rewards:
             batch = await self._sample_and_score(plan, versions, frames)
@@ -170,7 +146,7 @@ class Worker:
         small = sum(raw.size for _, _, raw in packed.buffers.values()) < _INLINE_BYTES
         summary = self._summariser.summarise(batch, frames)
         return ShareReply(
-            packed if small else await rpc.put(packed), summary, self.engine.batch_size(plan), own_seconds
+            packed if small else await rpc.put(packed), summary, self._engine.batch_size(plan), own_seconds
         )
 
     async def _sample_and_score(self, plan: Plan, versions: VersionStack, frames: dict[int, np.ndarray]) -> Batch:
@@ -182,58 +158,38 @@ class Worker:
             return await asyncio.wrap_future(future), time.monotonic()
 
         # Whichever of the two fails stops the other.
-        works: list[Any] = [sampled(), scorer.scores() if scorer else asyncio.sleep(0, {})]
+        works: list[Any] = [sampled(), scorer.scores()]
         try:
             (batch, finished), rewards = await all_of(works)
         finally:
             future.cancel()
         return replace(batch, rewards=rewards, timings=batch.timings | {"reward": time.monotonic() - finished})
 
-    async def _poll(self) -> DesiredState | None:
-        return await retry(lambda: self._publisher.poll(self._report(), self._actor), _POLL_TIMEOUT, "the publisher")
-
-    async def _follow(self) -> None:
-        while True:
-            try:
-                if (desired := await self._poll()) is not None:
-                    if self._engine is not None:
-                        await self._apply(desired)
-                    self._cursor = desired.cursor
-            except RLServeError as error:
-                rpc.log.warning(f"following the publisher: {error}")
-                await asyncio.sleep(1)
-            except Exception as error:  # for example, the device has no memory for waking
-                rpc.log.exception("following the publisher")
-                self.engine.close(f"the replica failed: {error!r}")
-                await asyncio.sleep(1)
-
     async def _apply(self, desired: DesiredState) -> None:
-        self._versions.drop_others(desired)
-        await self._set_awake(desired.mode != "asleep")
-        await self._versions.load_ahead(desired)
-        self._cursor = desired.cursor
+        if self._loaded:
+            self._versions.drop_others(desired)
+            await self._set_awake(desired.mode != "asleep")
+            await self._versions.load_ahead(desired)
+
+    def _fail(self, reason: str) -> None:
+        self._engine.close(reason)
 
     async def _set_awake(self, awake: bool) -> None:
         if awake and not self._awake.is_set():
-            await asyncio.to_thread(self.engine.wake)
+            await asyncio.to_thread(self._engine.wake)
             self._awake.set()
         elif not awake and self._awake.is_set():
             self._awake.clear()
-            while not (self.engine.idle or self.engine.failure):  # the health check fails a stuck engine
+            while not (self._engine.idle or self._engine.failure):  # the health check fails a stuck engine
                 await asyncio.sleep(0.01)
-            await asyncio.to_thread(self.engine.sleep)
+            await asyncio.to_thread(self._engine.sleep)
 
-    def _report(self) -> WorkerReport:
-        rank = serve.get_replica_context().rank
-        details: ReplicaDetails = {
-            "node": self._node["NodeID"],
-            "pid": os.getpid(),
-            "rank": rank.rank if rank else None,
-        }
-        if (engine := self._engine) is None:
+    def _report(self, details: ReplicaDetails) -> WorkerReport:
+        if not self._loaded:
             if self._config.revision is not None:
                 details["downloaded_bytes"] = downloaded_bytes(self._config.model)
             return WorkerReport(self._id, "starting", self._cursor, [], details)
+        engine = self._engine
         details |= {
             "device": engine.device.type,
             "dtype": engine.dtype,
@@ -248,18 +204,16 @@ class Worker:
 
     async def check_health(self) -> None:
         """Serve's own check passes while the engine's thread is stuck."""
-        if (stalled := self.engine.stalled_for()) > self._config.stall_timeout:
-            self.engine.close(f"the engine has finished no step for {stalled:.0f} s (stall_timeout)")
-        if self.engine.failure:
-            raise RuntimeError(self.engine.failure)
+        if (stalled := self._engine.stalled_for()) > self._config.stall_timeout:
+            self._engine.close(f"the engine has finished no step for {stalled:.0f} s (stall_timeout)")
+        if self._engine.failure:
+            raise RuntimeError(self._engine.failure)
 
     async def __del__(self) -> None:
-        if self._engine is not None:
-            self._follower.cancel()
+        if self._loaded:
             failure = self._engine.failure
             self._engine.close()
-            with contextlib.suppress(RLServeError):
-                await within(1, "the publisher", self._publisher.leave(self._id, failure))
+            await self._leave(failure)
 
 
 def stamped(batch: Batch, versions: VersionStack) -> Batch:
@@ -304,20 +258,15 @@ class HeldVersions:
         async with self._turn if stack else contextlib.nullcontext():
             while True:
                 try:
-                    return self._submit(plan, versions, stack, on_group)
+                    return self._engine.submit(plan, stack, on_group)
                 except CacheInUseError:
                     await self._released.until(lambda: self._engine.cache.has_room(digests), _RECHECK)
-
-    def _submit(self, plan: Plan, versions: VersionStack, stack: Stack, on_group: OnGroup | None) -> Future[Batch]:
-        while True:
-            try:
-                return self._engine.submit(plan, stack, on_group)
-            except CacheFullError:
-                pins = self._pins | {each.name: each.digest for each, _ in versions if each.name in self._pins}
-                if pins == self._pins:
-                    raise
-                # Another version of a pinned name takes that name's place, so a publish never fails a request.
-                self._pin(pins)
+                except CacheFullError:
+                    pins = self._pins | {each.name: each.digest for each, _ in versions if each.name in self._pins}
+                    if pins == self._pins:
+                        raise
+                    # Another version of a pinned name takes that name's place, so a publish never fails a request.
+                    self._pin(pins)
 
     def drop_others(self, desired: DesiredState) -> None:
         cache = self._engine.cache
@@ -351,19 +300,24 @@ class HeldVersions:
         return await asyncio.shield(self._loading[version.digest])
 
     async def _fetch(self, version: Version, ref: Any) -> Weights:
-        lost = None
+        """Reads views of this node's object store, so that all of its replicas share one copy."""
+        lost: list[str] = []  # the references whose owner has died. The publisher puts those objects again
+
+        async def get(each: Any) -> Any:
+            try:
+                return await asyncio.wait_for(rpc.get(each), _GET_TIMEOUT + version.nbytes / 1e7)
+            except (UnavailableError, asyncio.TimeoutError):
+                lost.append(each.hex())
+                raise UnavailableError("the adapter's owner is gone") from None
 
         async def attempt() -> Weights:
-            nonlocal ref, lost
-            if ref is None:
-                [ref] = await self._publisher.fetch(version, lost)
-            try:
-                packed = await asyncio.wait_for(rpc.get(ref), _GET_TIMEOUT + version.nbytes / 1e7)
-            except (UnavailableError, asyncio.TimeoutError):
-                lost = ref.hex()
-                ref = None
-                raise UnavailableError("the adapter's owner is gone") from None
-            shared = packed.open(version.digest, await self._buckets(version) if version.whole_tensors else None)
+            nonlocal ref
+            if ref is None or ref.hex() in lost:
+                [ref] = await self._publisher.fetch(version, None if ref is None else ref.hex())
+            packed = await get(ref)
+            refs = await self._publisher.fetch_buckets(version, list(lost)) if version.whole_tensors else {}
+            buckets = await asyncio.gather(*map(get, refs.values()))
+            shared = packed.open(version.digest, dict(zip(refs, buckets, strict=True)))
             if fits := sum(each.branch_bytes for each in (shared, *self._borrowed)) <= self._store_room:
                 self._borrowed.add(shared)
             return await asyncio.to_thread(self._install, shared, copy=not fits)
@@ -372,22 +326,6 @@ class HeldVersions:
             return await retry(attempt, self._config.request_timeout, f"version {version.version} of {version.name}")
         finally:
             del self._loading[version.digest]
-
-    async def _buckets(self, version: Version) -> dict[str, np.ndarray]:
-        """Views of this node's object store, so that all of its replicas share one copy."""
-        timeout = _GET_TIMEOUT + version.nbytes / 1e7
-        lost: list[str] = []
-        for _ in range(2):
-            refs = await self._publisher.fetch_buckets(version, lost)
-            found = await asyncio.gather(
-                *(asyncio.wait_for(rpc.get(ref), timeout) for ref in refs.values()), return_exceptions=True
-            )
-            lost = [
-                ref.hex() for ref, data in zip(refs.values(), found, strict=True) if isinstance(data, BaseException)
-            ]
-            if not lost:
-                return dict(zip(refs, found, strict=True))  # type: ignore[arg-type]
-        raise UnavailableError("the buckets' owner is gone")
 
     def _install(self, weights: Weights, copy: bool) -> Weights:
         if copy and weights.branches:

@@ -35,7 +35,7 @@ def test_each_replica_takes_its_own_gpu_when_ray_sets_none(logical_gpus):
         def visible(self):
             before = os.environ["CUDA_VISIBLE_DEVICES"]
             torch.cuda.init = lambda: None  # in this actor's process
-            return before, claim_device(ServeConfig(model="org/model")).device, os.environ["CUDA_VISIBLE_DEVICES"]
+            return before, claim_device(ServeConfig(model="org/model")), os.environ["CUDA_VISIBLE_DEVICES"]
 
     holders = [Holder.remote() for _ in GPUS]
     try:

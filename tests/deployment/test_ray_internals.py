@@ -85,9 +85,9 @@ def test_replicas_listen_on_loopback_alone(service):
 def test_a_replicas_actor_is_found_and_answers(service):
     details = ray_internals.serve_client().get_serve_details()["applications"]["rlserve"]["deployments"]
     name = details[rpc.PUBLISHER]["replicas"][0]["actor_name"]
-    asyncio.run(ray_internals.ping(ray_internals.replica_actor(name)))
+    asyncio.run(ray_internals.ping_replica(name))
     with pytest.raises(ValueError, match="no-such-replica"):
-        ray_internals.replica_actor("no-such-replica")
+        asyncio.run(ray_internals.ping_replica("no-such-replica"))
 
 
 def test_a_direct_call_waits_for_no_acceptance(service, monkeypatch):

@@ -72,7 +72,7 @@ def test_a_replica_shows_what_it_holds_and_uses(page, service, monkeypatch):
         {"id": "c", "state": "failed", "lag": 0, "adapters": [], "error": MARKUP},
         {"id": "d", "state": "ready", "lag": 0, "adapters": [], "silent_seconds": 12},
     ]
-    monkeypatch.setattr(service.publisher._replicas, "worker_status", lambda held: replicas)
+    monkeypatch.setattr(service.publisher._workers, "worker_status", lambda held: replicas)
     with served(service) as url:
         page.goto(url)
         expect(page.locator("#replicas tbody tr")).to_have_count(4)

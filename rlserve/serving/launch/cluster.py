@@ -80,49 +80,36 @@ def joined(address: str) -> Iterator[str | None]:
 def private(dashboard: bool, **options: Any) -> Iterator[str | None]:
     """Starts a cluster for this process alone. Gives its dashboard's address."""
     started: set[psutil.Process] = set()
-    with isolated() as folder, _lasting_thread() as run:
+    stopped = threading.Event()
+    start = partial(_init, "local", include_dashboard=dashboard, dashboard_host="127.0.0.1", **options)
+    with isolated() as folder, contextlib.ExitStack() as stack:
+        stack.callback(stopped.set)
+        stack.callback(_stop, started)
         before = set(psutil.Process().children())
         try:
-            try:
-                address = run(
-                    partial(_init, "local", include_dashboard=dashboard, dashboard_host="127.0.0.1", **options)
-                )
-            finally:
-                started = set(psutil.Process().children()) - before
-            write_file(folder / janitor.PROCESSES, " ".join(str(each.pid) for each in started).encode())
-            _warn_if_store_is_on_disk()
-            yield address
+            address = _call_on_lasting_thread(start, until=stopped)
         finally:
-            _stop(started)
+            started.update(set(psutil.Process().children()) - before)
+        write_file(folder / janitor.PROCESSES, " ".join(str(each.pid) for each in started).encode())
+        _warn_if_store_is_on_disk()
+        yield address
 
 
-@contextlib.contextmanager
-def _lasting_thread() -> Iterator[Callable[[Callable[[], T]], T]]:
-    """Gives a way to call a function on a thread that lasts as long as the block.
+def _call_on_lasting_thread(function: Callable[[], T], until: threading.Event) -> T:
+    """Linux kills Ray's processes when the thread that started them ends, and Ray then ends this process too."""
+    if threading.current_thread() is threading.main_thread():
+        return function()
+    result: Future[T] = Future()
 
-    Linux kills Ray's processes when the thread that started them ends, and Ray then ends this process too.
-    """
-    ended = threading.Event()
+    def call_and_stay() -> None:
+        try:
+            result.set_result(function())
+        except BaseException as error:
+            result.set_exception(error)
+        until.wait()
 
-    def run(function: Callable[[], T]) -> T:
-        if threading.current_thread() is threading.main_thread():
-            return function()
-        result: Future[T] = Future()
-
-        def call_and_stay() -> None:
-            try:
-                result.set_result(function())
-            except BaseException as error:
-                result.set_exception(error)
-            ended.wait()
-
-        threading.Thread(target=call_and_stay, name="rlserve-ray", daemon=True).start()
-        return result.result()
-
-    try:
-        yield run
-    finally:
-        ended.set()
+    threading.Thread(target=call_and_stay, name="rlserve-ray", daemon=True).start()
+    return result.result()
 
 
 def _init(address: str, **options: Any) -> str | None:
@@ -166,12 +153,14 @@ def isolated() -> Iterator[Path]:
     Even with usage statistics off, the dashboard process asks three cloud metadata addresses where it is, unless
     its home folder has a cluster file. So that one process gets a home of its own; the user's is left alone.
     """
-    with (
-        _temporary_folder() as folder,
-        _environment({**_PRIVATE, _SCRATCH: folder}),
-        ray_internals.loopback_nodes(),
-        ray_internals.around_dashboard_start(lambda: _other_home(folder)),
-    ):
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rlserve-"))
+        command = [sys.executable, janitor.__file__, str(os.getpid()), folder]  # cleans up if this process is killed
+        watcher = stack.enter_context(subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True))
+        stack.callback(watcher.kill)
+        stack.enter_context(_environment({**_PRIVATE, _SCRATCH: folder}))
+        stack.enter_context(ray_internals.loopback_nodes())
+        stack.enter_context(ray_internals.around_dashboard_start(lambda: _other_home(folder)))
         write_file(Path(folder, "ray_bootstrap_config.yaml"), b"{}")
         yield Path(folder)
 
@@ -183,18 +172,6 @@ def _other_home(home: str) -> contextlib.AbstractContextManager[None]:
     if os.path.exists(token):
         values["RAY_AUTH_TOKEN_PATH"] = token
     return _environment(values)
-
-
-@contextlib.contextmanager
-def _temporary_folder() -> Iterator[str]:
-    """The folder is removed even if this process is killed: the janitor watches for that."""
-    with tempfile.TemporaryDirectory(prefix="rlserve-") as folder:
-        command = [sys.executable, janitor.__file__, str(os.getpid()), folder]
-        with subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True) as watcher:
-            try:
-                yield folder
-            finally:
-                watcher.kill()
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from rlserve.errors import ConfigError, DeadlineError
 from rlserve.lora.formats import read_adapter
 from rlserve.protocol.api import PublisherApi
 from rlserve.serving import ray_internals, rpc
-from rlserve.serving.app import bind, check_reward_specs, read_model
+from rlserve.serving.app import bind, read_model
 from rlserve.serving.http.guard import Keys, check_exposure
 from rlserve.serving.launch import cluster
 from rlserve.serving.launch.placement import placement, reward_placement
@@ -42,7 +42,7 @@ def running(config: ServeConfig) -> Iterator[str | None]:
     for folder in config.lora_dirs:
         if not folder.is_dir():
             raise ConfigError(f"lora_dirs: {folder} isn't a folder", "lora_dirs")
-    config, model_info = read_model(check_reward_specs(config))
+    config, model_info = read_model(config)
     if config.lora_path and own_cluster:
         read_adapter(config.lora_path, table=model_info.table, max_bytes=config.max_adapter_bytes).check_finite()
 
@@ -133,41 +133,34 @@ def _check_unused(config: ServeConfig) -> None:
 
 def _wait_until_running(config: ServeConfig) -> None:
     deadline = time.monotonic() + config.startup_timeout
-    download = _Download(config)
+    downloaded: dict[str, int] = {}
+    next_look = 0.0
     while (status := serve.status().applications[config.name]).status != "RUNNING":
         parts = {name: each for name, each in status.deployments.items() if each.status != "HEALTHY"}
         if status.status == "DEPLOY_FAILED":
             failed = [(name, each.message) for name, each in parts.items() if each.status == "DEPLOY_FAILED"]
             name, message = failed[0] if failed else ("service", status.message)
             raise ConfigError(f"the {name} failed to start: {last_error(message)}")
-        if rpc.PUBLISHER in status.deployments.keys() - parts.keys() and download.moved():
-            deadline = time.monotonic() + config.startup_timeout
+        publisher_up = rpc.PUBLISHER in status.deployments.keys() - parts.keys()
+        if config.revision is not None and publisher_up and time.monotonic() >= next_look:
+            next_look = time.monotonic() + PROGRESS_SECONDS
+            if _download_moved(config, downloaded):
+                deadline = time.monotonic() + config.startup_timeout
         if time.monotonic() > deadline:
             late = "; ".join(f"{name}: {each.message or 'starting'}" for name, each in parts.items())
             raise DeadlineError(f"waited {config.startup_timeout:g} s for the service to start. {late}")
         time.sleep(0.2)
 
 
-class _Download:
-    """The workers' download of a Hub model, as they report it to the publisher."""
-
-    def __init__(self, config: ServeConfig) -> None:
-        self._config = config
-        self._bytes: dict[str, int] = {}  # by node
-        self._next_look = 0.0
-
-    def moved(self) -> bool:
-        """Whether any node has fetched more since the last look, which the log then shows."""
-        if self._config.revision is None or time.monotonic() < self._next_look:
-            return False
-        self._next_look = time.monotonic() + PROGRESS_SECONDS
-        replicas = _ask_publisher(self._config.name, PublisherApi.replicas, 60)
-        now = {each["node"]: each["downloaded_bytes"] for each in replicas if "downloaded_bytes" in each}
-        growing = [nbytes for node, nbytes in now.items() if nbytes > self._bytes.get(node, nbytes)]
-        self._bytes |= now
-        if growing:
-            log_download(self._config.model, min(growing))
-        return bool(growing)
+def _download_moved(config: ServeConfig, downloaded: dict[str, int]) -> bool:
+    """Whether any node has fetched more of a Hub model than `downloaded` has for it. Updates that, and the log."""
+    replicas = _ask_publisher(config.name, PublisherApi.replicas, 60)
+    now = {each["node"]: each["downloaded_bytes"] for each in replicas if "downloaded_bytes" in each}
+    growing = [nbytes for node, nbytes in now.items() if nbytes > downloaded.get(node, nbytes)]
+    downloaded.update(now)
+    if growing:
+        log_download(config.model, min(growing))
+    return bool(growing)
 
 
 def _ask_publisher(application: str, method: Callable[[PublisherApi], Awaitable[T]], timeout: float) -> T:

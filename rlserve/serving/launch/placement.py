@@ -7,7 +7,7 @@ import sys
 import time
 from collections import Counter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import filelock
 import ray
@@ -18,20 +18,16 @@ from rlserve.devices import claim_gpu, default_dtype, report_unused_accelerator
 from rlserve.errors import ConfigError
 
 _CLAIM_WAIT = 60.0  # for the replica that had the device to exit
-
-
-class Claim(NamedTuple):
-    device: str  # "cuda" or "cpu"
-    lock: Any = None
+_device_locks: list[Any] = []  # kept until the process exits, since a lock is released when it is collected
 
 
 def placement(config: ServeConfig) -> dict[str, Any]:
     """The deployment options that put workers where they belong."""
     options: dict[str, Any] = {"num_cpus": config.cpus_per_replica, "resources": dict(config.worker_resources)}
     if not config.devices:
-        gpus = config.gpus_per_replica
-        options["num_gpus"] = float(_cluster_has_gpus()) if gpus is None else gpus
-        return {"ray_actor_options": options}
+        if (gpus := config.gpus_per_replica) is None:  # Ray also counts a Mac's GPU, which has no CUDA
+            gpus = float(sys.platform != "darwin" and ray.cluster_resources().get("GPU", 0) > 0)
+        return {"ray_actor_options": options | {"num_gpus": gpus}}
     # A replica can't join the placement group of the job that holds the GPUs: it asks for none, and picks its node.
     nodes = Counter(device.split("/")[0] for device in config.devices)
     if len(set(nodes.values())) > 1:
@@ -54,33 +50,23 @@ def reward_placement(config: ServeConfig, name: str) -> dict[str, Any]:
     return {"num_cpus": config.cpus_per_replica, "num_gpus": config.rewards[name].gpus, "resources": {}}
 
 
-def _cluster_has_gpus() -> bool:
-    """Ray also counts a Mac's GPU, which has no CUDA."""
-    return sys.platform != "darwin" and ray.cluster_resources().get("GPU", 0) > 0
-
-
-def claim_device(config: ServeConfig) -> Claim:
-    """Leaves this process with only its own GPU, or none. Call it before anything starts CUDA."""
+def claim_device(config: ServeConfig) -> str:
+    """Leaves this process with only its own GPU, or none, and gives "cuda" or "cpu". Call it before CUDA starts."""
     if config.devices:
-        gpu, lock = _lock_device(config)
-        return Claim(claim_gpu(None if gpu == "cpu" else gpu, "name NODE/cpu in devices"), lock)
-    device = claim_gpu(_assigned_gpu(), "set gpus_per_replica to 0")
+        gpu = _lock_device(config)
+        return claim_gpu(None if gpu == "cpu" else gpu, "name NODE/cpu in devices")
+    device = claim_gpu(assigned_gpu(), "set gpus_per_replica to 0")
     if device == "cpu" and config.gpus_per_replica is None:
         report_unused_accelerator()
-    return Claim(device)
+    return device
 
 
-def claim_reward_device(name: str) -> str:
-    """`claim_device` for a reward's replica."""
-    return claim_gpu(_assigned_gpu(), f"set rewards.{name}.gpus to 0")
-
-
-def _assigned_gpu() -> str | None:
+def assigned_gpu() -> str | None:
     # Ray has already looked these up in any CUDA_VISIBLE_DEVICES that the node started with.
     return min(ray.get_runtime_context().get_accelerator_ids().get("GPU", []), default=None)
 
 
-def _lock_device(config: ServeConfig) -> tuple[str, Any]:
+def _lock_device(config: ServeConfig) -> str:
     """Takes one of this node's `devices` with a file lock, which the system releases if this process dies."""
     node = this_node()
     folder = Path(node["RayletSocketName"]).parent  # Ray's folder for this node, so no file is left elsewhere
@@ -93,7 +79,8 @@ def _lock_device(config: ServeConfig) -> tuple[str, Any]:
                 lock = filelock.FileLock(folder / f"rlserve-{application}-device-{index}.lock", thread_local=False)
                 with contextlib.suppress(filelock.Timeout):
                     lock.acquire(timeout=0)
-                    return device, lock
+                    _device_locks.append(lock)
+                    return device
         time.sleep(0.2)
     raise ConfigError(f"waited {_CLAIM_WAIT:g} s for one of this node's devices to be free", "devices")
 

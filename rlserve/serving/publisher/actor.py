@@ -1,7 +1,7 @@
 """The publisher deployment: it gives each request its version, and tells the workers what to hold.
 
-It is a thin shell. `versions` has the rules, `writer` makes the changes, `store` is the disk, `resident` is the object
-store, and `replicas` follows the replicas.
+`versions` has the rules, `writer` makes the changes, `store` is the disk, `resident` is the object store, and
+`replicas` follows the replicas.
 """
 
 import asyncio
@@ -15,29 +15,29 @@ import xxhash
 from rlserve.config import ServeConfig
 from rlserve.diffusion.loading.identity import ModelIdentity
 from rlserve.diffusion.plan import check_rewards
-from rlserve.errors import ConfigError, NotFoundError
+from rlserve.errors import ConfigError, ConflictError, NotFoundError, StorageError
 from rlserve.protocol.api import PublisherApi
 from rlserve.protocol.messages import (
     Admitted,
     DesiredState,
     Lora,
-    ModeChange,
     ModelInfo,
     PublishOptions,
     Sender,
     Version,
     WorkerReport,
 )
-from rlserve.protocol.replies import AdapterStatus, IngressStatus, Mode, ReplicaStatus, Status
+from rlserve.protocol.replies import AdapterStatus, IngressStatus, Mode, ReplicaStatus, RewardStatus, Status
+from rlserve.rewards import redact
 from rlserve.serving import rpc
 from rlserve.serving.launch.cluster import session, state_folder
-from rlserve.serving.publisher.replicas import AllReplicas
+from rlserve.serving.publisher.replicas import ReplicaTracker
 from rlserve.serving.publisher.resident import Resident
 from rlserve.serving.publisher.store import DiffusersFolders, FolderFile, Store, StoredFile
 from rlserve.serving.publisher.versions import Versions
 from rlserve.serving.publisher.writer import PathRequest, Publish, Writer
 from rlserve.serving.ray_internals import keep_replica_private
-from rlserve.waiting import spawn
+from rlserve.waiting import all_of, spawn
 from rlserve.weights.value import BucketSpec
 
 _LOCK_WAIT = 30.0  # seconds for this deployment's previous replica to exit
@@ -54,27 +54,32 @@ class Publisher:
         os.environ.update(variables or {})
         keep_replica_private()
         self._config = config
-        diffusers = DiffusersFolders(config, model_info)
-        self._store = await asyncio.to_thread(Store, state_folder(config), _LOCK_WAIT, diffusers, not config.state_dir)
+        self._diffusers = DiffusersFolders(config, model_info)
+        temporary = not config.state_dir
+        self._store = await asyncio.to_thread(Store, state_folder(config), _LOCK_WAIT, self._diffusers, temporary)
         self._versions = Versions(self._store.recover(), config.lease_seconds)
-        self._replicas = AllReplicas(config, self._store)
-        self._workers = self._replicas.workers
+        self._versions.mode = self._store.read_mode()
+        self._workers = ReplicaTracker()
+        # Each reward has a tracker of its own, so that a publish neither wakes its replicas nor waits for them.
+        self._rewards = {name: ReplicaTracker() for name in config.rewards}
+        self._trackers = [self._workers, *self._rewards.values()]
         self._resident = Resident(config, self._store, self._versions, self._workers)
-        self._writer = Writer(config, model_info.table, self._store, self._versions, self._resident, self._replicas)
+        self._writer = Writer(config, model_info.table, self._store, self._versions, self._resident, self._workers)
         self._model_error: str | None = None  # why the last replica to start was refused
         self._fetches = 0
+        self._making_spare = asyncio.Lock()
         await self._start(deployment)
         spawn(self._resident.verify_buckets())
         spawn(self._housekeeping())
-        spawn(self._writer.keep_spare())
+        spawn(self._keep_spare())
 
     async def _start(self, deployment: str) -> None:
         """Tells a start of the service from a restart of this actor alone, by what the state folder last recorded."""
         store, lora_path = self._store, str(self._config.lora_path)
         await asyncio.to_thread(self._writer.verify_stored)
         new_service = store.service.get("session") != session()
-        checkpoint = store.diffusers.checkpoint_signature() if new_service else store.service.get("checkpoint")
-        store.diffusers.expect_checkpoint(checkpoint)
+        checkpoint = self._diffusers.checkpoint_signature() if new_service else store.service.get("checkpoint")
+        self._diffusers.checkpoint_at_start = checkpoint
         if store.service.get("deployment") != deployment:
             store.write_service(deployment=deployment, started_at=time.time())
         if not new_service:
@@ -82,14 +87,23 @@ class Publisher:
         if new_service or store.service.get("lora_path") != lora_path:
             await self._writer.publish_lora_path()
             if new_service:
-                self._replicas.enter_mode("awake")
+                self._enter_mode("awake")
             store.write_service(session=session(), lora_path=lora_path, checkpoint=checkpoint)
 
     async def _housekeeping(self) -> None:
         while True:
             await asyncio.sleep(0.25)
-            self._replicas.check()
+            for tracker in self._trackers:
+                tracker.check()
             await self._writer.sweep()
+
+    async def _keep_spare(self) -> None:
+        """Prepares the file for the next adapter between publishes, so that none waits for that."""
+        while True:
+            await asyncio.sleep(0.25)
+            async with self._making_spare:
+                if nbytes := self._store.peft.spare_wanted:
+                    await asyncio.to_thread(self._store.peft.make_spare, nbytes)
 
     # Calls from clients.
 
@@ -140,7 +154,7 @@ class Publisher:
         version = self._versions.requested(Lora(name=name, version=number))
         if version.durable:
             return await asyncio.to_thread(self._store.list_files, self._store.folder(version))
-        return await asyncio.to_thread(self._store.diffusers.files, await self._resident.load(version))
+        return await asyncio.to_thread(self._diffusers.files, await self._resident.load(version))
 
     async def remove(self, name: str) -> None:
         await self._writer.change(lambda: self._versions.removing(name))
@@ -163,7 +177,7 @@ class Publisher:
     async def admit_path(self, lease: str, lora: Lora, packed: list[Any], source: str) -> Admitted:
         """Publishes the adapter that a request names by path and admits the request, or does neither."""
         assert lora.name is not None
-        self._versions.require_awake(self._replicas.mode, lease)
+        self._versions.require_awake(lease)
         if lease not in self._versions.leases:  # a retry keeps its version, whatever the path holds by now
             options, request = PublishOptions(int_id=lora.int_id), PathRequest(lease, lora, source)
             version, _ = await self._writer.publish(Publish(lora.name, packed[0], options, request=request))
@@ -171,7 +185,6 @@ class Publisher:
         return self._admit(lease, lora)
 
     def _admit(self, lease: str, lora: Lora | None, optional: bool = False) -> Admitted:
-        self._versions.require_awake(self._replicas.mode, lease)
         version = self._versions.admit(lease, lora, optional)
         if version is not None and version.whole_tensors:
             return Admitted(version, ready=not self._resident.must_wait(version))
@@ -191,10 +204,30 @@ class Publisher:
         self._writer.note_refused(name, reason)
 
     async def set_mode(self, mode: Mode, timeout: float) -> None:
-        await self._replicas.set_mode(mode, timeout)
+        """Returns once every replica is asleep, or awake."""
+        async with self._store.changing:
+            if mode == "draining" and self._versions.mode == "asleep":
+                return
+            if mode == "asleep" and self._versions.mode == "awake":
+                raise ConflictError("the service was woken while it was draining for this sleep")
+            self._enter_mode(mode)
+        if mode != "draining":  # while the service drains, replicas carry on as they are
+            await all_of(tracker.wait_for_mode(tracker.cursor, mode, timeout) for tracker in self._trackers)
 
     async def stop_draining(self) -> None:
-        await self._replicas.stop_draining()
+        """Undoes the first half of a sleep that failed."""
+        async with self._store.changing:
+            if self._versions.mode == "draining":
+                self._enter_mode("awake")
+
+    def _enter_mode(self, mode: Mode) -> None:
+        self._versions.mode = mode
+        try:
+            self._store.write_mode(mode)
+        except StorageError as error:
+            rpc.log.warning(f"the service is {mode}, but a restart of the publisher would forget that: {error}")
+        for tracker in self._trackers:
+            tracker.announce()
 
     async def status(self, ingress: IngressStatus) -> Status:
         await self._workers.settled()
@@ -209,7 +242,7 @@ class Publisher:
             **ingress,
             "model": config.model,
             **self._workers.health(config.replicas),
-            "mode": self._replicas.mode,
+            "mode": self._versions.mode,
             "revision": config.revision,
             "variant": model.identity.variant if model else config.variant,
             "weights_digest": model.identity.weights if model else None,
@@ -218,12 +251,21 @@ class Publisher:
             "autocast": config.autocast,
             "model_error": self._model_error,
             "adapters": adapters,
-            "replicas": self._replicas.worker_status(self._versions.held()),
-            "rewards": self._replicas.reward_status(),
+            "replicas": self._workers.worker_status(self._versions.held()),
+            "rewards": [self._reward_status(name) for name in self._rewards],
             "leases": sum(not key.startswith("restart/") for key in self._versions.leases),
             "bucket_bytes": self._resident.pool.nbytes,
             "publishes": {**self._writer.counts, "fetches": self._fetches},
             "sync_seconds": dict(self._writer.seconds),
+        }
+
+    def _reward_status(self, name: str) -> RewardStatus:
+        tracker, settings = self._rewards[name], self._config.rewards[name]
+        return {
+            **tracker.health(settings.replicas),
+            "name": name,
+            "spec": redact(settings.spec),
+            "replicas": [{"id": each.id, "state": each.state, **each.details} for each in tracker.reports()],
         }
 
     def _describe(self, version: Version) -> AdapterStatus:
@@ -260,10 +302,15 @@ class Publisher:
                 raise
             self._model_error = None
 
-    async def poll(self, report: WorkerReport, actor: str) -> DesiredState | None:
-        """A worker's long poll. It gives what the worker should hold, or None if that hasn't changed for a while."""
-        if not await self._workers.poll(report, actor):
+    async def poll(self, report: WorkerReport, actor: str, reward: str | None) -> DesiredState | None:
+        """The long poll of a worker, or of a replica of `reward`. It gives None if nothing has changed for a while."""
+        if reward is not None:
+            check_rewards([reward], self._config)  # a replica may outlive a redeployment without its reward
+        tracker = self._workers if reward is None else self._rewards[reward]
+        if not await tracker.poll(report, actor):
             return None
+        if reward is not None:
+            return DesiredState(tracker.cursor, self._versions.mode, live=set(), pinned={}, wanted=[])
         newest, uncommitted = self._versions.newest(), self._writer.uncommitted
         pinned = [version for version in newest if self._versions.entries[version.name].pinned]
         # Whole tensors that have left the object store stay out of it until a request names them.
@@ -272,10 +319,10 @@ class Publisher:
         missing = [version for version in wanted[: self._config.max_cpu_loras] if version.digest not in report.digests]
         return DesiredState(
             self._workers.cursor,
-            self._replicas.mode,
+            self._versions.mode,
             live={version.digest for version in live},
             pinned={version.name: version.digest for version in pinned},
-            wanted=[(version, self._resident.known_reference(version)) for version in missing],
+            wanted=[(version, self._resident.packed.get(version.digest)) for version in missing],
         )
 
     async def fetch(self, version: Version, lost: str | None) -> list[Any]:
@@ -289,19 +336,16 @@ class Publisher:
             version = self._versions.find(version.name, version.version)
         return await self._resident.bucket_references(version, lost)
 
-    async def poll_mode(self, reward: str, report: WorkerReport, actor: str) -> ModeChange | None:
-        check_rewards([reward], self._config)  # a replica may outlive a redeployment without its reward
-        tracker = self._replicas.rewards[reward]
-        return ModeChange(tracker.cursor, self._replicas.mode) if await tracker.poll(report, actor) else None
-
     async def leave(self, replica: str, failure: str | None = None) -> None:
-        self._replicas.forget(replica, failure)
+        for tracker in self._trackers:
+            tracker.forget(replica, failure and f"failed: {failure}")
 
     # Calls from the launcher.
 
     async def replicas(self) -> list[ReplicaStatus]:
-        return self._replicas.worker_status(self._versions.held())
+        return self._workers.worker_status(self._versions.held())
 
     async def close(self) -> None:
         """The service is stopping on purpose."""
-        await self._writer.close()
+        async with self._making_spare, self._store.changing:
+            self._store.end_service()

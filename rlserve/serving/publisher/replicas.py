@@ -1,98 +1,100 @@
-"""The publisher's view of the replicas: which are alive, which have acted on a change, and their mode."""
+"""How replicas follow the publisher: each keeps a long poll open, which brings its report and takes back changes.
 
+`Follower` is a replica's end of that. `ReplicaTracker` is the publisher's: who is alive, and who has acted on a change.
+"""
+
+import abc
 import asyncio
 import contextlib
+import os
 import time
 import uuid
 from collections import deque
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
+from typing import Any
 
 import ray
+from ray import serve
 
 from rlserve.config import ServeConfig
-from rlserve.errors import ConflictError, DeadlineError, StorageError
-from rlserve.protocol.messages import Cursor, Version, WorkerReport
-from rlserve.protocol.replies import Incident, Mode, ReplicaHealth, ReplicaStatus, RewardStatus
-from rlserve.rewards import redact
+from rlserve.errors import DeadlineError, RLServeError
+from rlserve.protocol.api import PublisherApi
+from rlserve.protocol.messages import Cursor, DesiredState, Version, WorkerReport
+from rlserve.protocol.replies import (
+    Incident,
+    Mode,
+    ReplicaDetails,
+    ReplicaHealth,
+    ReplicaStatus,
+)
 from rlserve.serving import ray_internals, rpc
-from rlserve.serving.publisher.store import Store
-from rlserve.waiting import Signal, all_of, spawn
+from rlserve.serving.launch.placement import this_node
+from rlserve.waiting import Signal, retry, spawn, within
 
 _SILENCE = 30.0  # seconds after which a replica that answers nothing counts as gone
+PUBLISHER_TIMEOUT = 120.0  # seconds for which a replica retries a call to the publisher
 
 
-class AllReplicas:
-    """The workers and each reward's replicas, and the mode that they all follow: awake, draining or asleep."""
+class Follower(abc.ABC):
+    """The base of a worker, and of a replica of the named `reward`."""
 
-    def __init__(self, config: ServeConfig, store: Store) -> None:
-        self.mode = store.read_mode()
-        self.workers = ReplicaTracker()
-        # Each reward has a tracker of its own, so that a publish neither wakes its replicas nor waits for them.
-        self.rewards = {name: ReplicaTracker() for name in config.rewards}
-        self._trackers = [self.workers, *self.rewards.values()]
+    def __init__(self, config: ServeConfig, publisher: Any, secrets: dict[str, str], reward: str | None = None) -> None:
+        os.environ.update(secrets)
+        ray_internals.keep_replica_private()
         self._config = config
-        self._store = store
+        self._publisher = rpc.stub(PublisherApi, ray_internals.direct(publisher))
+        self._reward_name = reward
+        self._id = serve.get_replica_context().replica_id.unique_id
+        self._actor = str(ray.get_runtime_context().get_actor_name())
+        self._node = this_node()
+        self._cursor: Cursor | None = None
+        self._following: asyncio.Task[None] | None = None
 
-    async def set_mode(self, mode: Mode, timeout: float) -> None:
-        """Returns once every replica is asleep, or awake."""
-        async with self._store.changing:
-            if mode == "draining" and self.mode == "asleep":
-                return
-            if mode == "asleep" and self.mode == "awake":
-                raise ConflictError("the service was woken while it was draining for this sleep")
-            self.enter_mode(mode)
-        if mode != "draining":  # while the service drains, replicas carry on as they are
-            await all_of(tracker.wait_for_mode(tracker.cursor, mode, timeout) for tracker in self._trackers)
+    @abc.abstractmethod
+    def _report(self, details: ReplicaDetails) -> WorkerReport:
+        """`details` has what every replica says about itself."""
 
-    async def stop_draining(self) -> None:
-        """Undoes the first half of a sleep that failed."""
-        async with self._store.changing:
-            if self.mode == "draining":
-                self.enter_mode("awake")
+    @abc.abstractmethod
+    async def _apply(self, desired: DesiredState) -> None: ...
 
-    def enter_mode(self, mode: Mode) -> None:
-        self.mode = mode
-        try:
-            self._store.write_mode(mode)
-        except StorageError as error:
-            rpc.log.warning(f"the service is {mode}, but a restart of the publisher would forget that: {error}")
-        for tracker in self._trackers:
-            tracker.announce()
+    @abc.abstractmethod
+    def _fail(self, reason: str) -> None:
+        """Makes the health check fail, so that Serve replaces this replica."""
 
-    def check(self) -> None:
-        for tracker in self._trackers:
-            tracker.check()
+    async def _poll(self) -> DesiredState:
+        """Waits for a change after `_cursor`. Without a cursor, it returns at once."""
 
-    def forget(self, replica: str, failure: str | None) -> None:
-        for tracker in self._trackers:
-            tracker.forget(replica, failure and f"failed: {failure}")
+        def report_and_wait() -> Awaitable[DesiredState | None]:
+            rank = serve.get_replica_context().rank
+            details = ReplicaDetails(node=self._node["NodeID"], pid=os.getpid(), rank=rank.rank if rank else None)
+            return self._publisher.poll(self._report(details), self._actor, self._reward_name)
 
-    def worker_status(self, held: list[Version]) -> list[ReplicaStatus]:
-        return [
-            {
-                "id": report.id,
-                "state": report.state,
-                "adapters": [
-                    {"name": each.name, "version": each.version, "digest": each.digest}
-                    for each in held
-                    if each.digest in report.digests
-                ],
-                "lag": self.workers.lag(report),
-                **report.details,
-            }
-            for report in self.workers.reports()
-        ]
+        while (desired := await retry(report_and_wait, PUBLISHER_TIMEOUT, "the publisher")) is None:
+            pass
+        return desired
 
-    def reward_status(self) -> list[RewardStatus]:
-        return [
-            {
-                **tracker.health(self._config.rewards[name].replicas),
-                "name": name,
-                "spec": redact(self._config.rewards[name].spec),
-                "replicas": [{"id": each.id, "state": each.state, **each.details} for each in tracker.reports()],
-            }
-            for name, tracker in self.rewards.items()
-        ]
+    async def _act_on(self, desired: DesiredState) -> None:
+        await self._apply(desired)
+        self._cursor = desired.cursor
+
+    async def _follow(self) -> None:
+        while True:
+            try:
+                await self._act_on(await self._poll())
+            except RLServeError as error:
+                rpc.log.warning(f"following the publisher: {error}")
+                await asyncio.sleep(1)
+            except Exception as error:  # for example, the device has no memory for waking
+                rpc.log.exception("following the publisher")
+                self._fail(f"the replica failed: {error!r}")
+                await asyncio.sleep(1)
+
+    async def _leave(self, failure: str | None) -> None:
+        if self._following is not None:
+            self._following.cancel()
+        with contextlib.suppress(RLServeError):
+            await within(1, "the publisher", self._publisher.leave(self._id, failure))
 
 
 @dataclass
@@ -108,15 +110,9 @@ class _Tracked:
         """Whether its poll is late, and it doesn't even answer Ray."""
         return self.probing and time.monotonic() > self.due + 1
 
-    def is_behind(self, cursor: Cursor) -> bool:
-        """Whether it has yet to act on this change. A replica that has failed never will."""
-        seen = self.report.cursor
-        caught_up = seen is not None and seen.publisher == cursor.publisher and seen.changes >= cursor.changes
-        return self.report.state != "failed" and not caught_up
-
 
 class ReplicaTracker:
-    """The replicas of one deployment. Each keeps a long poll open, which brings its report and takes back changes."""
+    """The replicas of one deployment."""
 
     def __init__(self) -> None:
         self.cursor = Cursor(uuid.uuid4().hex, 0)
@@ -143,27 +139,29 @@ class ReplicaTracker:
         self._reported.notify()
         return await self._announced.until(lambda: self.cursor != report.cursor, heartbeat)
 
-    async def wait_for_all(self, cursor: Cursor, timeout: float) -> None:
-        """Returns when every replica has acted on this change, or the time is up."""
-        await self._reported.until(lambda: not any(each.is_behind(cursor) for each in self._replicas.values()), timeout)
-
     async def wait_for_reachable(self, cursor: Cursor, timeout: float) -> None:
-        """Like `wait_for_all`, but doesn't wait for replicas that are starting or silent."""
-        await self._reported.until(lambda: all(each.silent for each in self._started_and_behind(cursor)), timeout)
+        """Waits up to `timeout` for the replicas to act on this change, except those that are starting or silent."""
+        await self._reported.until(lambda: all(each.silent for each in self._behind(cursor)), timeout)
 
     async def wait_for_mode(self, cursor: Cursor, mode: Mode, timeout: float) -> None:
         unwanted = ("ready", "starting") if mode == "asleep" else ("asleep",)
 
         def late() -> str:
             unchanged = [each for each in self._replicas.values() if each.report.state in unwanted]
-            return ", ".join(sorted({each.report.id for each in (*unchanged, *self._started_and_behind(cursor))}))
+            return ", ".join(sorted({each.report.id for each in (*unchanged, *self._behind(cursor))}))
 
         await self.settled()
         if not await self._reported.until(lambda: not late(), timeout):
             raise DeadlineError(f"waited {timeout:g} s for replicas {late()} to be {mode}; they will follow")
 
-    def _started_and_behind(self, cursor: Cursor) -> list[_Tracked]:
-        return [each for each in self._replicas.values() if each.report.state != "starting" and each.is_behind(cursor)]
+    def _behind(self, cursor: Cursor) -> list[_Tracked]:
+        """The replicas that have yet to act on this change, of those that have started and haven't failed."""
+
+        def has_acted(seen: Cursor | None) -> bool:
+            return seen is not None and seen.publisher == cursor.publisher and seen.changes >= cursor.changes
+
+        working = (each for each in self._replicas.values() if each.report.state not in ("starting", "failed"))
+        return [each for each in working if not has_acted(each.report.cursor)]
 
     async def settled(self) -> None:
         """A restarted publisher knows no replica until they poll again, so this gives them two seconds."""
@@ -178,6 +176,22 @@ class ReplicaTracker:
             if each.silent
             else each.report
             for each in self._replicas.values()
+        ]
+
+    def worker_status(self, held: list[Version]) -> list[ReplicaStatus]:
+        return [
+            {
+                "id": report.id,
+                "state": report.state,
+                "adapters": [
+                    {"name": each.name, "version": each.version, "digest": each.digest}
+                    for each in held
+                    if each.digest in report.digests
+                ],
+                "lag": self.lag(report),
+                **report.details,
+            }
+            for report in self.reports()
         ]
 
     def lag(self, report: WorkerReport) -> int:
@@ -212,8 +226,7 @@ class ReplicaTracker:
         tracked.probing = True
         with contextlib.suppress(ray.exceptions.RayError):
             try:
-                actor = await asyncio.to_thread(ray_internals.replica_actor, tracked.actor)
-                await ray_internals.ping(actor)
+                await ray_internals.ping_replica(tracked.actor)
                 tracked.due = time.monotonic()  # it is alive, and busy with its weights
             except (ValueError, ray.exceptions.ActorDiedError):
                 self.forget(tracked.report.id, "died")

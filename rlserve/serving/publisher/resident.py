@@ -10,10 +10,11 @@ can each bring a part of one version.
 
 import asyncio
 import contextlib
+import functools
 import time
 import uuid
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -56,11 +57,10 @@ class Resident:
         self._versions = versions
         self._workers = workers
         # These three are by the version's digest.
-        self._packed: LRUCache[str, Any] = LRUCache(config.max_cpu_loras)  # references to `PackedWeights`
+        self.packed: LRUCache[str, Any] = LRUCache(config.max_cpu_loras)  # references to `PackedWeights`
         self._wholes: dict[str, WholeTensors] = {}  # whose buckets are all in the pool, least recently used first
         self._in_use: Counter[str] = Counter()  # by a publish, a fetch or a download
         self._waiters: dict[tuple[str, ...], _Waiter] = {}  # requests by their leases, oldest first
-        self._store_bytes: dict[frozenset[str], float] = {}  # by the set of the workers' nodes
         # All workers ask for the same version at once, and one read or put serves them.
         self._loading_packed = asyncio.Lock()
         self._loading_buckets = asyncio.Lock()
@@ -92,32 +92,19 @@ class Resident:
             return
         filled = Weights(weights.branches, self.pool.filled(weights.whole))
         self._wholes[filled.digest] = weights.whole.without_buffers()
-        with self._using(filled.digest):
+        with self.using(filled.digest):
             yield filled
 
-    def keep_reference(self, version: Version, ref: Any) -> None:
-        self._packed[version.digest] = ref
-
-    @contextlib.asynccontextmanager
-    async def lending(self, version: Version) -> AsyncIterator[Any]:
-        """Gives a reference with which a stored version can be published again."""
-        with self._using(version.digest):
-            if version.whole_tensors:
-                await self.load(version)
-            ref = await self.reference(version, None)
-            try:
-                await rpc.get(ref)
-            except UnavailableError:  # it has died with its trainer
-                ref = await self.reference(version, ref.hex())
-            yield ref
-
-    @contextlib.asynccontextmanager
-    async def putting(self, weights: Weights) -> AsyncIterator[Any]:
-        """Gives a reference with which weights that this process has read can be published."""
-        with self._using(weights.digest):
-            if weights.whole:
-                await self._put_buckets(weights, weights.whole.buckets())
-            yield await rpc.put(PackedWeights.of(weights))
+    async def living_reference(self, version: Version) -> Any:
+        """A reference with which a stored version can be published again. Call it while `using` the version."""
+        if version.whole_tensors:
+            await self.load(version)
+        ref = await self.reference(version, None)
+        try:
+            await rpc.get(ref)
+        except UnavailableError:  # it has died with its trainer
+            return await self.reference(version, ref.hex())
+        return ref
 
     # For the workers.
 
@@ -125,23 +112,20 @@ class Resident:
         """Whether all of the version's buckets are here, which is true of a version that has none."""
         return not version.whole_tensors or version.digest in self._wholes
 
-    def known_reference(self, version: Version) -> Any:
-        return self._packed.get(version.digest)
-
     async def reference(self, version: Version, lost: str | None) -> Any:
         """A reference to the version's `PackedWeights`. They are put again if there is none, or if it is `lost`."""
         async with self._loading_packed:
-            ref = self.known_reference(version)
+            ref = self.packed.get(version.digest)
             if ref is None or (lost and ref.hex() == lost):
                 # Without branches, the list of buckets is all that the object holds.
                 whole = None if version.layers else self._wholes.get(version.digest)
                 weights = Weights(whole=whole) if whole else await self._read(version)
-                ref = self._packed[version.digest] = await rpc.put(PackedWeights.of(weights))
+                ref = self.packed[version.digest] = await rpc.put(PackedWeights.of(weights))
             return ref
 
     async def bucket_references(self, version: Version, lost: Collection[str]) -> dict[str, Any]:
         """The share that needs these is on a replica already, and so must not wait for other requests to end."""
-        with self._using(version.digest):
+        with self.using(version.digest):
             whole = await self.load(version, urgent=True)
             async with self._loading_buckets if lost else contextlib.nullcontext():
                 return await self.pool.references(whole, lost)
@@ -169,7 +153,7 @@ class Resident:
         while self._waiters:
             leases, first = next(iter(self._waiters.items()))
             try:
-                with self._using(*(version.digest for version in first.versions)):
+                with self.using(*(version.digest for version in first.versions)):
                     for version in first.versions:
                         await self._load_when_there_is_room(version, leases)
             except Exception as error:
@@ -190,7 +174,7 @@ class Resident:
                 if self._make_room(sizes):
                     await self.load(version)
                     return
-            if self.pool.has_uploads or not self._running().isdisjoint(self._evictable()):
+            if self.pool.uploads or not self._running().isdisjoint(self._evictable()):
                 deadline = time.monotonic() + _ROOM_WAIT  # room will come when that upload or request ends
             elif time.monotonic() > deadline:
                 raise TooLargeError(self._no_room())
@@ -201,13 +185,13 @@ class Resident:
 
     async def load(self, version: Version, urgent: bool = False) -> WholeTensors:
         """The version's whole tensors with their buffers. Their buckets are read from the disk unless they are here."""
-        with self._using(version.digest):
+        with self.using(version.digest):
             if not self.has_buckets(version):
                 async with self._loading_buckets:
                     if not self.has_buckets(version):
                         weights = await self._read(version)
                         with self._noting_damage(version):
-                            await self._put_buckets(weights, self._store.read_buckets(version, weights), urgent)
+                            await self.put_buckets(weights, self._store.read_buckets(version, weights), urgent)
             self._wholes[version.digest] = self._wholes.pop(version.digest)  # makes it the most recently used
             return self.pool.filled(self._wholes[version.digest])
 
@@ -221,7 +205,7 @@ class Resident:
                         while await asyncio.to_thread(next, buckets, None):
                             pass
 
-    async def _put_buckets(self, weights: Weights, buckets: Iterator[Bucket], urgent: bool = False) -> None:
+    async def put_buckets(self, weights: Weights, buckets: Iterator[Bucket], urgent: bool = False) -> None:
         """The publisher's own upload. It takes one bucket at a time, so that the process never holds them all."""
         assert weights.whole is not None
         upload = uuid.uuid4().hex
@@ -255,15 +239,15 @@ class Resident:
     def sweep(self) -> None:
         """Frees what no version and no upload needs."""
         needed = {version.digest for version in self._versions.held()} | self._in_use.keys()
-        if unused := (self._packed.keys() | self._wholes.keys()) - needed:
+        if unused := (self.packed.keys() | self._wholes.keys()) - needed:
             self._workers.announce()  # they may have loaded a version whose commit failed
         for digest in unused:
-            self._packed.pop(digest, None)
+            self.packed.pop(digest, None)
             self._wholes.pop(digest, None)
         self.pool.keep_only(self._wholes.values())
 
     @contextlib.contextmanager
-    def _using(self, *digests: str) -> Iterator[None]:
+    def using(self, *digests: str) -> Iterator[None]:
         """These versions are neither evicted nor swept meanwhile."""
         self._in_use.update(digests)
         try:
@@ -301,9 +285,7 @@ class Resident:
     def _room(self) -> int:
         """The bytes that buckets may take. Each node that has a worker keeps a copy of them."""
         nodes = frozenset(report.details["node"] for report in self._workers.reports())
-        if nodes not in self._store_bytes:
-            self._store_bytes = {nodes: smallest_store(nodes)}
-        return int(_BUCKET_SHARE * self._store_bytes[nodes])
+        return int(_BUCKET_SHARE * smallest_store(nodes))
 
     def _no_room(self) -> str:
         held = [f"{each.name} v{each.version}" for each in self._versions.held() if each.digest in self._wholes]
@@ -311,7 +293,8 @@ class Resident:
         return f"these weights don't fit into the object store's {self._room():,} bytes{others}. {_MORE_ROOM}"
 
 
-def smallest_store(nodes: Collection[str]) -> float:
+@functools.lru_cache(1)
+def smallest_store(nodes: frozenset[str]) -> float:
     """The bytes in the smallest object store among these nodes and this one."""
     wanted = {*nodes, this_node()["NodeID"]}
     alive = [each for each in ray.nodes() if each["NodeID"] in wanted and each["Alive"]]
@@ -338,35 +321,31 @@ class BucketPool:
         """An upload that makes no call for `ttl` seconds is dropped."""
         self._ttl = ttl
         self._buckets: dict[str, _Pooled] = {}
-        self._uploads: dict[str, _Upload] = {}
+        self.uploads: dict[str, _Upload] = {}
         self._changed = Signal()
 
     @property
     def nbytes(self) -> int:
         """The size of the buckets that are here or on their way."""
         sizes = {digest: each.data.nbytes for digest, each in self._buckets.items()}
-        for upload in self._uploads.values():
+        for upload in self.uploads.values():
             sizes |= upload.sizes
         return sum(sizes.values())
 
-    @property
-    def has_uploads(self) -> bool:
-        return bool(self._uploads)
-
     def begin(self, upload: str) -> None:
-        self._uploads.setdefault(upload, _Upload(0)).expires = time.monotonic() + self._ttl
+        self.uploads.setdefault(upload, _Upload(0)).expires = time.monotonic() + self._ttl
 
     def renew(self, upload: str) -> _Upload:
-        if upload not in self._uploads:
+        if upload not in self.uploads:
             raise GoneError(
                 f"the service dropped these weights while they were sent: its publisher restarted, or heard nothing "
                 f"of them for {self._ttl:g} s (lease_seconds). Nothing has changed; publish again"
             )
-        self._uploads[upload].expires = time.monotonic() + self._ttl
-        return self._uploads[upload]
+        self.uploads[upload].expires = time.monotonic() + self._ttl
+        return self.uploads[upload]
 
     def knows(self, digest: str) -> bool:
-        return digest in self._buckets or any(digest in each.sizes for each in self._uploads.values())
+        return digest in self._buckets or any(digest in each.sizes for each in self.uploads.values())
 
     async def claim(self, upload: str, digest: str, nbytes: int) -> bool:
         """Whether the caller must send this bucket. Of ranks that bring the same one, only the first must."""
@@ -374,7 +353,7 @@ class BucketPool:
         own.sizes[digest] = nbytes
 
         def settled() -> bool:
-            others = (each for each in self._uploads.values() if each is not own)
+            others = (each for each in self.uploads.values() if each is not own)
             return digest in self._buckets or not any(digest in each.sending for each in others)
 
         await self._changed.until(settled, min(_SENDER_WAIT, self._ttl / 2))
@@ -392,7 +371,7 @@ class BucketPool:
         self._changed.notify()
 
     def end(self, upload: str) -> None:
-        self._uploads.pop(upload, None)
+        self.uploads.pop(upload, None)
         self._changed.notify()
 
     def filled(self, whole: WholeTensors) -> WholeTensors:
@@ -419,9 +398,9 @@ class BucketPool:
 
     def keep_only(self, wholes: Iterable[WholeTensors]) -> None:
         """Frees all but the buckets of these versions, and of the uploads that are alive."""
-        for upload in [key for key, each in self._uploads.items() if each.expires < time.monotonic()]:
+        for upload in [key for key, each in self.uploads.items() if each.expires < time.monotonic()]:
             self.end(upload)
         needed = {spec.digest for whole in wholes for spec in whole.specs}
-        needed.update(*(upload.sizes for upload in self._uploads.values()))
+        needed.update(*(upload.sizes for upload in self.uploads.values()))
         for digest in self._buckets.keys() - needed:
             del self._buckets[digest]

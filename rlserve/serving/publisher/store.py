@@ -14,7 +14,7 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, get_args
+from typing import Any, NamedTuple, get_args
 
 import filelock
 import numpy as np
@@ -147,16 +147,10 @@ class Store:
     def folder(self, version: Version) -> Path:
         return self.root / "adapters" / version.name / f"v{version.version}"
 
-    @property
-    def diffusers(self) -> DiffusersFolders:
-        assert self._diffusers is not None
-        return self._diffusers
-
-    def _format(self, of: Version | Weights) -> _Format:
-        return self.diffusers if of.full else self.peft
-
-    def needs_staging(self, version: Version) -> bool:
-        return version.durable and self._format(version).slow
+    def _format(self, of: Version | Weights) -> PeftFolders | DiffusersFolders:
+        folders = self._diffusers if of.full else self.peft
+        assert folders is not None
+        return folders
 
     def stage(self, weights: Weights) -> None:
         """Writes weights ahead of their `commit`, which then only renames them. It takes one version at a time."""
@@ -287,7 +281,7 @@ class Store:
             try:
                 files.write_file(path, data, durable=True)
             except OSError:
-                self.peft.remove_spare()  # on a full disk, this gives back the room of one adapter
+                files.remove(self.peft.spare)  # on a full disk, this gives back the room of one adapter
                 files.write_file(path, data, durable=True)
 
 
@@ -322,17 +316,6 @@ def accept_model(recorded: ModelRecord | None, offered: ModelRecord, may_change:
     return offered
 
 
-class _Format(Protocol):
-    """A way to lay out a version's weights in its folder."""
-
-    slow: bool  # whether writing takes too long to do while other changes wait
-
-    def write(self, weights: Weights, folder: Path) -> None: ...
-    def note_committed(self, weights: Weights, folder: Path) -> None: ...
-    def read(self, folder: Path) -> Weights: ...
-    def buckets(self, folder: Path, weights: Weights) -> Iterator[Bucket]: ...
-
-
 class PeftFolders:
     """An adapter as PEFT saves it.
 
@@ -340,16 +323,14 @@ class PeftFolders:
     file that was made ahead, with the size of the last adapter.
     """
 
-    slow = False
-
     def __init__(self, spare: Path) -> None:
         self.spare_wanted = 0  # the bytes of the spare file to make next
-        self._spare = spare
+        self.spare = spare
 
     def write(self, weights: Weights, folder: Path) -> None:
         folder.mkdir()
         with contextlib.suppress(OSError):  # there is no spare file yet
-            self._spare.rename(folder / WEIGHTS_NAME)
+            self.spare.rename(folder / WEIGHTS_NAME)
         write_peft(weights, folder, over_spare=(folder / WEIGHTS_NAME).is_file())
 
     def note_committed(self, weights: Weights, folder: Path) -> None:
@@ -364,21 +345,16 @@ class PeftFolders:
     def make_spare(self, nbytes: int) -> None:
         self.spare_wanted = 0
         chunk = bytearray(1 << 20)
-        with contextlib.suppress(OSError), files.replacing(self._spare) as partial, partial.open("w+b", 0) as file:
+        with contextlib.suppress(OSError), files.replacing(self.spare) as partial, partial.open("w+b", 0) as file:
             file.truncate(nbytes)
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(file.fileno(), 0, nbytes)
             while file.readinto(chunk):
                 pass
 
-    def remove_spare(self) -> None:
-        files.remove(self._spare)
-
 
 class DiffusersFolders:
     """Full weights as diffusers saves them: a subfolder for each denoiser, with a shard for each bucket."""
-
-    slow = True
 
     def __init__(self, config: ServeConfig, model_info: ModelInfo) -> None:
         self._config = config
@@ -387,7 +363,7 @@ class DiffusersFolders:
         # The shards that this process has written or checked. No other is linked to, so a new publish mends damage.
         self._sound: dict[str, Path] = {}
         self._frozen_shard = functools.lru_cache(1)(self._read_frozen_shard)  # a download reads one in pieces
-        self._checkpoint_at_start: str | None = None
+        self.checkpoint_at_start: str | None = None  # its signature; no other checkpoint may give frozen tensors
 
     def write(self, weights: Weights, folder: Path) -> None:
         """A shard that an earlier version has is a hard link to it, where the file system has those."""
@@ -396,7 +372,7 @@ class DiffusersFolders:
             target = folder / path
             target.parent.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(KeyError, OSError):
-                os.link(self._sound[file.key or ""], target)
+                os.link(self._sound[file.key], target)
                 continue
             with target.open("wb") as opened:
                 opened.write(file.head)
@@ -440,36 +416,29 @@ class DiffusersFolders:
                 "publish them too",
                 "frozen",
             )
-        shards: list[BucketSpec | Layout] = [*whole.specs, *frozen]
+        # A frozen shard's digest is that of its layout, since the checkpoint doesn't change.
+        shards = [*whole.specs, *(BucketSpec(xxhash.xxh3_128_hexdigest(repr(each).encode()), each) for each in frozen)]
         for denoiser in self._denoisers:
             prefix = component(f"{denoiser.name}.")
-            own = [shard for shard in shards if component(_layout(shard)[0][0]) == prefix]
+            own = [shard for shard in shards if component(shard.layout[0][0]) == prefix]
             weight_map: dict[str, str] = {}
             for number, shard in enumerate(own, start=1):
                 file = f"{_STEM}-{number:05}-of-{len(own):05}.safetensors"
-                weight_map |= {name.removeprefix(prefix): file for name, _ in _layout(shard)}
-                if isinstance(shard, BucketSpec):
+                weight_map |= {name.removeprefix(prefix): file for name, _ in shard.layout}
+                body: Callable[[], np.ndarray] = functools.partial(self._frozen_shard, denoiser, shard.layout)
+                if shard in whole.specs:
                     manifest[f"{denoiser.name}/{file}"] = shard
-                    key, body = shard.digest, whole.buffers[shard.digest].numpy
-                    found[f"{denoiser.name}/{file}"] = _shard(shard.layout, key, body)
-                else:
-                    key = xxhash.xxh3_128_hexdigest(repr(shard).encode())
-                    found[f"{denoiser.name}/{file}"] = _shard(
-                        shard, key, functools.partial(self._frozen_shard, denoiser, shard)
-                    )
+                    body = whole.buffers[shard.digest].numpy
+                found[f"{denoiser.name}/{file}"] = FolderFile(_header(shard.layout), shard.digest, shard.nbytes, body)
             if integers := [name for name in self._table.integers if component(name) == prefix]:
-                found[f"{denoiser.name}/{_INTEGERS}"] = _small(save(self._from_checkpoint(denoiser, integers)))
+                found[f"{denoiser.name}/{_INTEGERS}"] = FolderFile(save(self._from_checkpoint(denoiser, integers)))
                 weight_map |= {name.removeprefix(prefix): _INTEGERS for name in integers}
-            size = sum(layout_bytes(_layout(shard)) for shard in own)
+            size = sum(shard.nbytes for shard in own)
             index = json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=1).encode()
-            found[f"{denoiser.name}/{_STEM}.safetensors.index.json"] = _small(index)
-            found[f"{denoiser.name}/config.json"] = _small(denoiser.config)
-        found[_MANIFEST_NAME] = _small(_MANIFEST.dump_json(manifest))
+            found[f"{denoiser.name}/{_STEM}.safetensors.index.json"] = FolderFile(index)
+            found[f"{denoiser.name}/config.json"] = FolderFile(denoiser.config)
+        found[_MANIFEST_NAME] = FolderFile(_MANIFEST.dump_json(manifest))
         return found
-
-    def expect_checkpoint(self, signature: str | None) -> None:
-        """Takes the `checkpoint_signature` from when the service started. No other checkpoint gives frozen tensors."""
-        self._checkpoint_at_start = signature
 
     def checkpoint_signature(self) -> str | None:
         """It changes when the weights in the model's folder are replaced. A Hub model has none: its commit is fixed."""
@@ -490,7 +459,7 @@ class DiffusersFolders:
 
     def _from_checkpoint(self, denoiser: DenoiserFiles, names: list[str]) -> dict[str, torch.Tensor]:
         config = self._config
-        if self.checkpoint_signature() != self._checkpoint_at_start:
+        if self.checkpoint_signature() != self.checkpoint_at_start:
             raise StorageError(
                 f"{config.model} has changed since the service started, so it can't give the frozen tensors: "
                 "publish those too, or restart the service"
@@ -514,9 +483,13 @@ class FolderFile(NamedTuple):
     """A file of a diffusers folder, made from memory: its `head`, followed by the tensors if it is a shard."""
 
     head: bytes
-    nbytes: int
-    key: str | None = None  # equal for shards with equal contents
+    key: str = ""  # equal for shards with equal contents
+    body_bytes: int = 0
     body: Callable[[], np.ndarray] = lambda: np.empty(0, np.uint8)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.head) + self.body_bytes
 
     def read(self, offset: int, size: int) -> bytes:
         start, stop = (max(0, each - len(self.head)) for each in (offset, offset + size))
@@ -541,19 +514,6 @@ class StoredFile(NamedTuple):
 def _list_files(folder: Path) -> dict[str, StoredFile]:
     paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
     return {path.relative_to(folder).as_posix(): StoredFile(path, path.stat().st_size) for path in paths}
-
-
-def _layout(shard: BucketSpec | Layout) -> Layout:
-    return shard.layout if isinstance(shard, BucketSpec) else shard
-
-
-def _small(content: bytes) -> FolderFile:
-    return FolderFile(content, len(content))
-
-
-def _shard(layout: Layout, key: str, body: Callable[[], np.ndarray]) -> FolderFile:
-    head = _header(layout)
-    return FolderFile(head, len(head) + layout_bytes(layout), key, body)
 
 
 def _header(layout: Layout) -> bytes:

@@ -7,15 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from rlserve.errors import (
-    AsleepError,
-    CacheFullError,
-    ConflictError,
-    GoneError,
-    NotFoundError,
-    RLServeError,
-    TooLargeError,
-)
+from rlserve.errors import AsleepError, CacheFullError, ConflictError, GoneError, NotFoundError, RLServeError
 from rlserve.protocol.messages import Lora, Sender, Version, check_name
 from rlserve.protocol.replies import Mode
 
@@ -74,6 +66,7 @@ class Versions:
     ) -> None:
         self.entries = {entry.name: entry for entry in entries}
         self.leases: dict[str, Lease] = {}
+        self.mode: Mode = "awake"
         self._damaged: dict[tuple[str, int], RLServeError] = {}  # by name and number
         self._ttl = ttl
         self._clock = clock
@@ -116,10 +109,9 @@ class Versions:
         A resume or a rollback may bring the very same step and weights, so only the sender tells them apart.
         `started_at` is when the service started, which no job on it is older than.
         """
-        entry = self.entries.get(draft.name)
-        if entry is None or not entry.kept or if_version is not None:
+        entry, newest = self._entry_or_empty(draft.name), self.newest_of(draft.name)
+        if newest is None or if_version is not None:
             return None
-        newest = entry.kept[-1]
         if draft.step is None or newest.step is None or draft.step >= newest.step:
             return None
         if sender is not None:
@@ -131,10 +123,6 @@ class Versions:
             if (each.step, each.digest) == (draft.step, draft.digest):
                 return each if isinstance(each, Version) else replace(draft, version=each.version)
         return None
-
-    def require_room(self, name: str, max_adapters: int) -> None:
-        if self.newest_of(name) is None and len(self.newest()) >= max_adapters:
-            raise TooLargeError(f"max_adapters is {max_adapters}: remove an adapter first", "name")
 
     def publishing(self, draft: Version, keep: int | None, if_version: int | None) -> AdapterIndex:
         """The name's entry once `draft` is published."""
@@ -184,15 +172,16 @@ class Versions:
 
     # What a request gets.
 
-    def require_awake(self, mode: Mode, lease: str) -> None:
+    def require_awake(self, lease: str) -> None:
         """While the service drains, only the retry of an admitted request gets in."""
-        if mode == "asleep":
+        if self.mode == "asleep":
             raise AsleepError("the service is asleep; call wake first")
-        if mode == "draining" and lease not in self.leases:
+        if self.mode == "draining" and lease not in self.leases:
             raise AsleepError("the service is finishing its work and will then be asleep; call wake first")
 
     def admit(self, lease: str, lora: Lora | None, optional: bool) -> Version | None:
         """Leases a request's version, unless it runs the base model. A retry finds its lease, and so that version."""
+        self.require_awake(lease)
         if lora is None or lora.name is None:
             return None
         if (earlier := self.leases.get(lease)) and earlier.version.name == lora.name:

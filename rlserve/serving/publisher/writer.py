@@ -8,7 +8,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from cachetools import LRUCache
@@ -18,9 +18,9 @@ from rlserve.errors import ConflictError, GoneError, InvalidRequestError, RLServ
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.runtime import check_weights
 from rlserve.lora.table import LayerTable
-from rlserve.protocol.messages import Cursor, Lora, PublishOptions, Sender, Version, check_name
+from rlserve.protocol.messages import Cursor, Lora, PackedWeights, PublishOptions, Sender, Version, check_name
 from rlserve.serving import rpc
-from rlserve.serving.publisher.replicas import AllReplicas
+from rlserve.serving.publisher.replicas import ReplicaTracker
 from rlserve.serving.publisher.resident import Resident
 from rlserve.serving.publisher.store import Store
 from rlserve.serving.publisher.versions import AdapterIndex, Versions
@@ -57,28 +57,20 @@ class _Outcome(NamedTuple):
     notes: list[str]
 
 
+@dataclass(eq=False)
 class Writer:
-    def __init__(
-        self,
-        config: ServeConfig,
-        table: LayerTable,
-        store: Store,
-        versions: Versions,
-        resident: Resident,
-        replicas: AllReplicas,
-    ) -> None:
+    config: ServeConfig
+    table: LayerTable
+    store: Store
+    versions: Versions
+    resident: Resident
+    workers: ReplicaTracker
+
+    def __post_init__(self) -> None:
         self.counts = Counter(published=0, unchanged=0, refused=0, bytes=0)
         self.seconds = {"validate": 0.0, "store": 0.0, "confirm": 0.0}
         self.uncommitted: list[Version] = []  # the version that workers are loading while the disk is written
-        self._config = config
-        self._table = table
-        self._store = store
-        self._versions = versions
-        self._resident = resident
-        self._replicas = replicas
-        self._workers = replicas.workers
         self._staging = asyncio.Lock()
-        self._making_spare = asyncio.Lock()
         self._serials: LRUCache[tuple[str, str], int] = LRUCache(4096)  # each sender's latest publish, by name
 
     async def publish(self, publish: Publish) -> tuple[Version, list[str]]:
@@ -86,8 +78,8 @@ class Writer:
         began = time.perf_counter()
         try:
             check_name(publish.name)
-            packed = await within(self._config.request_timeout, "the adapter's bytes", rpc.get(publish.ref))
-            with self._resident.receiving(packed.open()) as weights:
+            packed = await within(self.config.request_timeout, "the adapter's bytes", rpc.get(publish.ref))
+            with self.resident.receiving(packed.open()) as weights:
                 draft = await self._draft(publish, weights)
                 validated = time.perf_counter()
                 async with self._staged(draft, weights, publish.options):
@@ -97,7 +89,7 @@ class Writer:
             raise
         stored = time.perf_counter()
         try:
-            await self._workers.wait_for_reachable(outcome.cursor, _CONFIRM_WAIT + draft.nbytes / 1e8)
+            await self.workers.wait_for_reachable(outcome.cursor, _CONFIRM_WAIT + draft.nbytes / 1e8)
         finally:
             if outcome.new:
                 phases = {"validate": validated - began, "store": stored - validated}
@@ -125,35 +117,35 @@ class Writer:
 
     def _check(self, weights: Weights) -> None:
         """Refuses all that a worker would refuse later."""
-        config = self._config
+        config = self.config
         if weights.full:  # their sender has looked for NaN, while each tensor was in the CPU's cache
-            self._table.check(weights)
+            self.table.check(weights)
             return
         if weights.nbytes > (limit := config.max_adapter_bytes):
             raise TooLargeError(f"the adapter has {weights.nbytes:,} bytes; max_adapter_bytes is {limit:,}")
         lora_dtype = DTYPES[config.lora_dtype] if config.lora_dtype else None
         slot_rank = config.max_lora_rank if config.compile else None
-        check_weights(weights, self._table, lora_dtype, slot_rank, config.max_device_lora_bytes)
+        check_weights(weights, self.table, lora_dtype, slot_rank, config.max_device_lora_bytes)
         weights.check_finite()
 
     @contextlib.asynccontextmanager
     async def _staged(self, draft: Version, weights: Weights, options: PublishOptions) -> AsyncIterator[None]:
-        """Writes weights that take long before the publish locks the state folder, so that no other change waits."""
-        if not self._store.needs_staging(draft):
+        """Full weights are slow to write, so they are written before the publish locks the state folder."""
+        if not (draft.full and draft.durable):
             yield
             return
 
         async def stage() -> None:
             # A rank that repeats another's publish makes no new version, and so writes nothing.
-            if self._versions.is_new(self._propose(draft, options)):
-                await asyncio.to_thread(self._store.stage, weights)
+            if self.versions.is_new(self._propose(draft, options)):
+                await asyncio.to_thread(self.store.stage, weights)
 
         async def unstage() -> None:
             # A caller that gives up stops neither the write nor the commit, so this waits for both.
             try:
                 await asyncio.gather(staging, return_exceptions=True)
-                async with self._store.changing:
-                    await asyncio.to_thread(self._store.unstage)
+                async with self.store.changing:
+                    await asyncio.to_thread(self.store.unstage)
             finally:
                 self._staging.release()
 
@@ -167,9 +159,9 @@ class Writer:
 
     async def _exclusively(self, change: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Runs one change to the state folder. Once it has begun, it finishes even if the caller gives up."""
-        await self._store.changing.acquire()
+        await self.store.changing.acquire()
         task = spawn(change())
-        task.add_done_callback(lambda _: self._store.changing.release())
+        task.add_done_callback(lambda _: self.store.changing.release())
         return await asyncio.shield(task)
 
     async def _make_newest(self, publish: Publish, draft: Version, weights: Weights) -> _Outcome:
@@ -180,41 +172,46 @@ class Writer:
             if sender.serial < self._serials.get((sender.id, draft.name), 0):
                 raise ConflictError(f"this client has since made a later publish of {draft.name}")
             self._serials[sender.id, draft.name] = sender.serial
-        earlier = self._versions.late_repeat(draft, options.if_version, sender, self._store.service["started_at"])
+        earlier = self.versions.late_repeat(draft, options.if_version, sender, self.store.service["started_at"])
         if earlier and not publish.going_back:
-            note = _late_rank_note(earlier, self._versions.resolve(draft.name))
-            return _Outcome(earlier, False, self._workers.cursor, [note])
+            newest = self.versions.resolve(draft.name)
+            note = (
+                f"step {earlier.step} was version {earlier.version} already, so this counts as a late rank and step "
+                f"{newest.step} stays the newest. To go back on purpose, publish with if_version={newest.version}"
+            )
+            return _Outcome(earlier, False, self.workers.cursor, [note])
 
         entry = self._propose(draft, options)
-        version, new = entry.kept[-1], self._versions.is_new(entry)
+        version, new = entry.kept[-1], self.versions.is_new(entry)
         if request is not None:  # a request that will be refused must publish nothing
-            self._versions.require_awake(self._replicas.mode, request.lease)
+            self.versions.require_awake(request.lease)
             version.require(min_version=request.lora.min_version, digest=request.lora.digest, int_id=draft.int_id)
         if new:
             # Workers cache by digest, so they can fetch while the disk is written: no request names the version yet.
-            self._resident.keep_reference(version, publish.ref)
+            self.resident.packed[version.digest] = publish.ref
             self.uncommitted = [version]
-            self._workers.announce(publish=True)
-        cursor = self._workers.cursor
+            self.workers.announce(publish=True)
+        cursor = self.workers.cursor
         try:
             await self._commit(entry, weights if new else None)
         finally:
             self.uncommitted = []
         if new and entry.pinned:
-            cursor = self._workers.announce()  # the pin moves to the new version
+            cursor = self.workers.announce()  # the pin moves to the new version
         if request is not None:
-            self._versions.lease(request.lease, version)
+            self.versions.lease(request.lease, version)
         return _Outcome(version, new, cursor, [])
 
     def _propose(self, draft: Version, options: PublishOptions) -> AdapterIndex:
-        self._versions.require_room(draft.name, self._config.max_adapters)
-        return self._versions.publishing(draft, options.keep, options.if_version)
+        if self.versions.newest_of(draft.name) is None and len(self.versions.newest()) >= self.config.max_adapters:
+            raise TooLargeError(f"max_adapters is {self.config.max_adapters}: remove an adapter first", "name")
+        return self.versions.publishing(draft, options.keep, options.if_version)
 
     async def _commit(self, entry: AdapterIndex, weights: Weights | None = None) -> None:
         """Requests see a change only once it is on the disk."""
-        if entry != self._versions.entries.get(entry.name):
-            await asyncio.to_thread(self._store.commit, entry, weights)
-            self._versions.commit(entry)
+        if entry != self.versions.entries.get(entry.name):
+            await asyncio.to_thread(self.store.commit, entry, weights)
+            self.versions.commit(entry)
 
     def _note_published(self, version: Version, phases: dict[str, float]) -> None:
         self.counts.update(published=1, unchanged=int(version.unchanged), bytes=version.nbytes)
@@ -233,88 +230,73 @@ class Writer:
     async def republish(self, name: str, source: Lora, options: PublishOptions, sender: Sender | None) -> Version:
         """Makes a version that the service still has the newest of `name`."""
         try:
-            kept = self._versions.requested(source)
+            kept = self.versions.requested(source)
         except GoneError:
             # Another rank, or an earlier attempt, may have made this very rollback, which then retired its source.
-            newest = self._versions.newest_of(name)
+            newest = self.versions.newest_of(name)
             if newest is None or (newest.digest, newest.step) != (source.digest, options.step):
                 raise
-            kept = self._versions.requested(Lora(name=name))
+            kept = self.versions.requested(Lora(name=name))
         lease = f"republish/{uuid.uuid4().hex}"
-        self._versions.lease(lease, kept, seconds=math.inf)
+        self.versions.lease(lease, kept, seconds=math.inf)
         try:
-            async with self._resident.lending(kept) as ref:
+            with self.resident.using(kept.digest):
+                ref = await self.resident.living_reference(kept)
                 version, _ = await self.publish(Publish(name, ref, options, sender, going_back=True))
             return version
         finally:
-            self._versions.release(lease)
+            self.versions.release(lease)
 
     async def change(self, propose: Callable[[], AdapterIndex]) -> None:
         """Commits a change that brings no weights, such as a removal or a pin."""
 
         async def commit() -> None:
             await self._commit(propose())
-            self._workers.announce()
+            self.workers.announce()
 
         await self._exclusively(commit)
         await self.sweep()
-        async with self._store.changing:
+        async with self.store.changing:
             with contextlib.suppress(StorageError):  # a removal may have made room for the service's record
-                await asyncio.to_thread(self._store.save_service)
-        await self._workers.wait_for_all(self._workers.cursor, _CONFIRM_WAIT)
+                await asyncio.to_thread(self.store.save_service)
+        await self.workers.wait_for_reachable(self.workers.cursor, _CONFIRM_WAIT)
 
     # Starting, cleaning up and stopping.
 
     def verify_stored(self) -> None:
         """Marks the stored versions that are damaged, or that this service's settings would refuse."""
-        for version in self._versions.held():
+        for version in self.versions.held():
             try:
-                self._check(self._store.read(version))
+                self._check(self.store.read(version))
             except RLServeError as error:
                 if not isinstance(error, StorageError | GoneError):
                     label = f"the stored version {version.version} of {version.name}"
                     error = StorageError(f"{label} doesn't fit this service: {error.message}")
-                self._versions.mark_damaged(version, error)
+                self.versions.mark_damaged(version, error)
                 rpc.log.error(error.message)
 
     async def publish_lora_path(self) -> None:
         """A restart doesn't undo a publish that replaced the start-up adapter, unless its file has changed."""
-        config = self._config
+        config = self.config
         if not config.lora_path or config.lora_backend != "peft":
             return
-        weights = read_adapter(config.lora_path, table=self._table, max_bytes=config.max_adapter_bytes)
-        if weights.digest != self._store.service.get("static") or not self._versions.newest_of(DEFAULT_ADAPTER):
+        weights = read_adapter(config.lora_path, table=self.table, max_bytes=config.max_adapter_bytes)
+        if weights.digest != self.store.service.get("static") or not self.versions.newest_of(DEFAULT_ADAPTER):
             try:
-                async with self._resident.putting(weights) as ref:
+                with self.resident.using(weights.digest):
+                    if weights.whole:
+                        await self.resident.put_buckets(weights, weights.whole.buckets())
+                    ref = await rpc.put(PackedWeights.of(weights))
                     await self.publish(Publish(DEFAULT_ADAPTER, ref, PublishOptions()))
             except StorageError as error:  # starting without it would give its requests other weights
                 raise StorageError(f"{error.message}. Start without lora_path to remove stored versions") from None
-            self._store.write_service(static=weights.digest)
+            self.store.write_service(static=weights.digest)
 
     async def sweep(self) -> None:
         """Frees the retired versions whose last lease has ended: in the workers, the object store and on the disk."""
-        async with self._store.changing:  # a commit under way has copied the list of retired versions
-            if freed := self._versions.sweep():
-                self._workers.announce()
-            self._resident.sweep()
+        async with self.store.changing:  # a commit under way has copied the list of retired versions
+            if freed := self.versions.sweep():
+                self.workers.announce()
+            self.resident.sweep()
         if freed:  # the deletion finishes even if the caller of `remove` gives up
-            await asyncio.shield(spawn(asyncio.to_thread(self._store.delete, *freed)))
-
-    async def keep_spare(self) -> None:
-        """Prepares the file for the next adapter between publishes, so that none waits for that."""
-        while True:
-            await asyncio.sleep(0.25)
-            async with self._making_spare:
-                if nbytes := self._store.peft.spare_wanted:
-                    await asyncio.to_thread(self._store.peft.make_spare, nbytes)
-
-    async def close(self) -> None:
-        async with self._making_spare, self._store.changing:
-            self._store.end_service()
-
-
-def _late_rank_note(earlier: Version, newest: Version) -> str:
-    return (
-        f"step {earlier.step} was version {earlier.version} already, so this counts as a late rank and step "
-        f"{newest.step} stays the newest. To go back on purpose, publish with if_version={newest.version}"
-    )
+            await asyncio.shield(spawn(asyncio.to_thread(self.store.delete, *freed)))

@@ -50,7 +50,7 @@ class RewardBatcher:
         self._batch_size = batch_size
         self._timeout = timeout
         self._waiting: list[_Part] = []
-        self._leaders: FairQueue[str] = FairQueue()  # the callers that wait, in the order in which they lead
+        self._leaders: list[str] = []  # the callers that wait, in the order in which they get to go first
         self._calling: asyncio.Task[None] | None = None
         self._thread_free = asyncio.Lock()
         self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
@@ -63,12 +63,7 @@ class RewardBatcher:
         return 0.0 if self._call_began is None else time.monotonic() - self._call_began
 
     async def score(
-        self,
-        images: np.ndarray,
-        prompts: list[Any],
-        metadata: list[dict[str, Any]],
-        alone: bool = False,
-        caller: str = "",
+        self, images: np.ndarray, prompts: list[Any], metadata: list[dict[str, Any]], alone: bool, caller: str
     ) -> list[Outcome]:
         """`alone` keeps other callers' images out of these calls. Cancelling drops the images that still wait."""
         if self.failure:
@@ -131,19 +126,15 @@ class RewardBatcher:
         return taken
 
     def _in_turn(self, parts: list[_Part]) -> Iterator[_Part]:
-        """Callers take turns to lead a call, and split its images equally. Each caller's parts stay in their order."""
+        """Callers take turns to go first, and split a call's slots equally. Each caller's parts stay in their order."""
         by_caller: dict[str, list[_Part]] = {}
         for part in parts:
             by_caller.setdefault(part.caller, []).append(part)
-            self._leaders.add(part.caller)
+        order = [caller for caller in dict.fromkeys([*self._leaders, *by_caller]) if caller in by_caller]
+        self._leaders = order[1:] + order[:1]
         served: FairQueue[str] = FairQueue()
-        for caller in self._leaders:
-            if caller in by_caller:
-                served.add(caller)
-            else:
-                self._leaders.discard(caller)
-        if served:
-            self._leaders.end_turn(served.first())
+        for caller in order:
+            served.add(caller)
         for part in served.interleave({caller: iter(own) for caller, own in by_caller.items()}):
             served.charge(part.caller, len(part.images))
             yield part

@@ -7,6 +7,7 @@ import random
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -26,28 +27,18 @@ RESTART_SECONDS = 120.0  # that a reward gets, beyond its timeout, to have a wor
 _Call = Callable[[str | None, bool], Awaitable[list[float]]]  # one attempt on this replica, alone or not
 
 
+@dataclass(eq=False)
 class RewardCaller:
     """Calls one reward's replicas. A process has one of these for each reward."""
 
-    def __init__(
-        self,
-        name: str,
-        replicas: RewardApi,
-        routable: Callable[[], list[str]],
-        timeout: float,
-        patience: float,
-        pause: float = 0.5,
-    ) -> None:
-        """`timeout` is the seconds for which one replica may be silent, and `patience` those for which all may be.
+    name: str
+    replicas: RewardApi
+    routable: Callable[[], list[str]]
+    timeout: float  # seconds for which one replica may be silent
+    patience: float  # seconds for which all of them may be
+    pause: float = 0.5  # seconds before a second attempt
 
-        `pause` is the seconds before a second attempt.
-        """
-        self._name = name
-        self._replicas = replicas
-        self._routable = routable
-        self._timeout = timeout
-        self._patience = patience
-        self._pause = pause
+    def __post_init__(self) -> None:
         self._answered_at = 0.0
         self._last_attempt = asyncio.Lock()
         self._in_flight: Counter[str | None] = Counter()  # calls, by replica
@@ -64,23 +55,23 @@ class RewardCaller:
         """`images` is a reference to a uint8 array [N, 3, H, W], or [N, T, 3, H, W] of videos."""
 
         async def call(replica: str | None, alone: bool) -> list[float]:
-            values = await self._replicas.score([images], prompts, metadata, alone=alone, caller=caller, prefer=replica)
+            values = await self.replicas.score([images], prompts, metadata, alone=alone, caller=caller, prefer=replica)
             self._answered_at = time.monotonic()
             for prompt, value in zip(prompts, values, strict=True):
                 if isinstance(value, str):
                     reason = f"no score for an image of {prompt!r:.60}: {value}"
                     if not allow_unscored:
                         raise RewardError(reason)
-                    rpc.log.warning(f"the reward {self._name} gave {reason}")
+                    rpc.log.warning(f"the reward {self.name} gave {reason}")
             return [math.nan if isinstance(value, str) else value for value in values]
 
         scoring = asyncio.ensure_future(self._with_retries(call))
         began = time.monotonic()
         try:
-            while not (await asyncio.wait([scoring], timeout=self._patience / 4))[0]:
+            while not (await asyncio.wait([scoring], timeout=self.patience / 4))[0]:
                 # A long queue is no failure: a replica that works on it answers pings.
-                if time.monotonic() - max(began, self._answered_at) > self._patience:
-                    raise RewardError(f"the reward {self._name} has had no working replica for {self._patience:g} s")
+                if time.monotonic() - max(began, self._answered_at) > self.patience:
+                    raise RewardError(f"the reward {self.name} has had no working replica for {self.patience:g} s")
             return scoring.result()
         finally:
             scoring.cancel()
@@ -89,7 +80,7 @@ class RewardCaller:
         replica = None
         failures = 0
         while True:
-            await asyncio.sleep(self._pause * failures)
+            await asyncio.sleep(self.pause * failures)
             # A crash fails every call on the replica. Last attempts run one at a time, so none fails for another's.
             turn = self._last_attempt if failures == ATTEMPTS - 1 else contextlib.nullcontext()
             async with turn:
@@ -97,20 +88,20 @@ class RewardCaller:
                 try:
                     return await self._watched(call(replica, failures > 0), replica)
                 except BusyError:  # the replica had failed before it began on these images
-                    await asyncio.sleep(self._pause)
+                    await asyncio.sleep(self.pause)
                 except RLServeError as error:
                     if isinstance(error, InvalidRequestError) and not isinstance(error, RewardError):
-                        raise type(error)(f"{self._name}: {error}", error.param) from None
+                        raise type(error)(f"{self.name}: {error}", error.param) from None
                     failures += 1
                     if failures == ATTEMPTS:
                         kind = RewardValueError if isinstance(error, RewardValueError) else RewardError
-                        raise kind(f"the reward {self._name} failed {ATTEMPTS} times. The last time: {error}") from None
-                    rpc.log.warning(f"retrying the reward {self._name}: {error}")
+                        raise kind(f"the reward {self.name} failed {ATTEMPTS} times. The last time: {error}") from None
+                    rpc.log.warning(f"retrying the reward {self.name}: {error}")
 
     def _choose(self, tried: str | None) -> str | None:
         """The least busy replica that answers, and if possible not the one just tried. None leaves it to Serve."""
         return min(
-            self._routable(),
+            self.routable(),
             key=lambda each: (self._is_silent(each), each == tried, self._in_flight[each], random.random()),
             default=None,
         )
@@ -123,12 +114,12 @@ class RewardCaller:
         scoring = asyncio.ensure_future(call)
         self._in_flight[replica] += 1
         try:
-            while not (await asyncio.wait([scoring], timeout=min(self._timeout / 10, 5)))[0]:
+            while not (await asyncio.wait([scoring], timeout=min(self.timeout / 10, 5)))[0]:
                 if replica not in self._pinged_at:
                     self._pinged_at[replica] = time.monotonic()
                     spawn(self._ping(replica))
-                elif self._is_silent(replica) and not all(map(self._is_silent, self._routable())):
-                    raise RewardError(f"its replica didn't answer for {self._timeout:g} s")
+                elif self._is_silent(replica) and not all(map(self._is_silent, self.routable())):
+                    raise RewardError(f"its replica didn't answer for {self.timeout:g} s")
             return scoring.result()
         finally:
             scoring.cancel()
@@ -138,13 +129,13 @@ class RewardCaller:
         """It has no deadline: it ends when the replica thaws or dies."""
         try:
             with contextlib.suppress(RLServeError):
-                await self._replicas.ping(prefer=replica)
+                await self.replicas.ping(prefer=replica)
                 self._answered_at = time.monotonic()
         finally:
             del self._pinged_at[replica]
 
     def _is_silent(self, replica: str | None) -> bool:
-        return time.monotonic() - self._pinged_at.get(replica, math.inf) > self._timeout
+        return time.monotonic() - self._pinged_at.get(replica, math.inf) > self.timeout
 
 
 def reward_callers(config: ServeConfig, handles: Mapping[str, Any]) -> dict[str, RewardCaller]:
@@ -172,9 +163,8 @@ class GroupScorer:
     async def scores(self) -> dict[str, Tensor]:
         """fp32 [N] for each of the plan's rewards. It raises as soon as any group fails."""
         scores = {name: torch.full([len(self._plan)], torch.nan, dtype=torch.float32) for name in self._plan.rewards}
-        if scores:
-            groups = {sample.group.id for sample in self._plan.samples}
-            await all_of(self._score_next_group(scores) for _ in groups)
+        groups = {sample.group.id for sample in self._plan.samples}
+        await all_of(self._score_next_group(scores) for _ in groups)
         return scores
 
     async def _score_next_group(self, scores: dict[str, Tensor]) -> None:

@@ -1,67 +1,51 @@
 """A reward's replica: the reward behind a batcher, and a long poll that tells it when to sleep and wake."""
 
 import asyncio
-import contextlib
-import os
 import sys
-from collections.abc import Mapping
 from typing import Any
 
-import ray
 import torch
-from ray import serve
 from torch import Tensor
 
 from rlserve import devices
 from rlserve.config import ServeConfig
 from rlserve.errors import ConfigError, ReplicaFailedError, RLServeError
-from rlserve.protocol.api import PublisherApi, RewardApi
-from rlserve.protocol.messages import Cursor, WorkerReport
+from rlserve.protocol.api import RewardApi
+from rlserve.protocol.messages import DesiredState, WorkerReport
 from rlserve.protocol.replies import ReplicaDetails, ReplicaState
 from rlserve.rewards import Reward, check_keys, load_reward
 from rlserve.rewards.identity import reward_digest
 from rlserve.rewards.reward import Scores
 from rlserve.serving import rpc
-from rlserve.serving.launch.placement import claim_reward_device, this_node, torch_threads
-from rlserve.serving.ray_internals import direct, keep_replica_private
+from rlserve.serving.launch.placement import assigned_gpu, torch_threads
+from rlserve.serving.publisher.replicas import Follower
 from rlserve.serving.rewards.batcher import Outcome, RewardBatcher
-from rlserve.waiting import Signal, retry, spawn, within
+from rlserve.waiting import Signal, spawn
 
-_POLL_TIMEOUT = 120.0
+_WAKE_WAIT = 120.0  # seconds
 
 
 @rpc.implements(RewardApi)
-class RewardReplica:
+class RewardReplica(Follower):
     async def __init__(  # type: ignore[misc]
-        self, config: ServeConfig, name: str, folder: str, publisher: Any, variables: Mapping[str, str] | None = None
+        self, config: ServeConfig, name: str, folder: str, publisher: Any, secrets: dict[str, str]
     ) -> None:
-        """`folder` is where the service was launched, and so where a `module:function` may be.
-
-        `variables` are the launcher's keys for this reward, which a joined cluster's environment lacks.
-        """
-        keep_replica_private()
-        os.environ.update(variables or {})
-        check_keys(reward.spec for reward in config.rewards.values())  # this node may have a key of its own
-        self._config = config
-        self._name = name
-        self._publisher = rpc.stub(PublisherApi, direct(publisher))
-        self._id = serve.get_replica_context().replica_id.unique_id
-        self._actor = str(ray.get_runtime_context().get_actor_name())
-        self._node = this_node()
+        """`folder` is where the service was launched, and so where a `module:function` may be."""
+        super().__init__(config, publisher, secrets, reward=name)
+        self._settings = config.rewards[name]
         self._state: ReplicaState = "starting"
         self._changed = Signal()
-        self._cursor: Cursor | None = None
         self._reward: Reward | None = None
         self._digest: str | None = None
-        self._follower: asyncio.Task[None] | None = None
-        self._batcher = RewardBatcher(self._call, config.rewards[name].batch_size, config.rewards[name].timeout)
+        self._batcher = RewardBatcher(self._call, self._settings.batch_size, self._settings.timeout)
+        check_keys(reward.spec for reward in config.rewards.values())  # this node may have a key of its own
         sys.path.append(folder)
 
-        self._device = await asyncio.to_thread(claim_reward_device, name)
-        await self._follow_once()
+        self._device = await asyncio.to_thread(devices.claim_gpu, assigned_gpu(), f"set rewards.{name}.gpus to 0")
+        await self._act_on(await self._poll())
         if self._batcher.failure:
             raise ConfigError(self._batcher.failure, "rewards")
-        self._follower = spawn(self._follow())
+        self._following = spawn(self._follow())
 
     async def score(
         self,
@@ -76,7 +60,7 @@ class RewardReplica:
         """One attempt. `alone` keeps other callers' images out of the reward's calls. `prefer` is for the router."""
         pixels = await rpc.get(images[0])
         # After a wake, requests are admitted before every replica is back on its device.
-        if not await self._changed.until(lambda: self._state != "asleep", _POLL_TIMEOUT):
+        if not await self._changed.until(lambda: self._state != "asleep", _WAKE_WAIT):
             raise ReplicaFailedError("the replica hasn't woken")
         return await self._batcher.score(pixels, prompts, metadata, alone, caller)
 
@@ -93,9 +77,8 @@ class RewardReplica:
         """A replica that starts during a sleep loads only now, since a user's code may take the GPU as it loads."""
         if self._reward is None:
             torch.set_num_threads(torch_threads(self._config, self._node))
-            spec = self._config.rewards[self._name].spec
-            self._reward = load_reward(spec, self._device)
-            self._digest = reward_digest(spec)
+            self._reward = load_reward(self._settings.spec, self._device)
+            self._digest = reward_digest(self._settings.spec)
         else:
             self._reward.to(self._device)
 
@@ -104,21 +87,8 @@ class RewardReplica:
             self._reward.to("cpu")
             devices.release_memory(torch.device(self._device))
 
-    async def _follow(self) -> None:
-        while True:
-            try:
-                await self._follow_once()
-            except RLServeError as error:
-                rpc.log.warning(f"following the publisher: {error}")
-                await asyncio.sleep(1)
-
-    async def _follow_once(self) -> None:
-        change = await retry(
-            lambda: self._publisher.poll_mode(self._name, self._report(), self._actor), _POLL_TIMEOUT, "the publisher"
-        )
-        if change is None:
-            return
-        wanted: ReplicaState = "asleep" if change.mode == "asleep" else "ready"
+    async def _apply(self, desired: DesiredState) -> None:
+        wanted: ReplicaState = "asleep" if desired.mode == "asleep" else "ready"
         if self._state != wanted:
             if wanted == "asleep":
                 self._state = wanted  # first, so that no call starts after the reward has left its device
@@ -126,17 +96,15 @@ class RewardReplica:
             try:
                 await self._batcher.on_thread(move, self._config.startup_timeout)
             except RLServeError as error:
-                self._batcher.fail(error.message)
+                self._fail(error.message)
             self._state = wanted
             self._changed.notify()
-        self._cursor = change.cursor
 
-    def _report(self) -> WorkerReport:
-        rank = serve.get_replica_context().rank
-        details: ReplicaDetails = {
-            "node": self._node["NodeID"],
-            "pid": os.getpid(),
-            "rank": rank.rank if rank else None,
+    def _fail(self, reason: str) -> None:
+        self._batcher.fail(reason)
+
+    def _report(self, details: ReplicaDetails) -> WorkerReport:
+        details |= {
             "device": self._device,
             "counts": dict(self._batcher.counts),
             "error": self._batcher.failure,
@@ -152,7 +120,4 @@ class RewardReplica:
             raise RuntimeError(self._batcher.failure)
 
     async def __del__(self) -> None:
-        if self._follower is not None:
-            self._follower.cancel()
-        with contextlib.suppress(RLServeError):
-            await within(1, "the publisher", self._publisher.leave(self._id, self._batcher.failure))
+        await self._leave(self._batcher.failure)

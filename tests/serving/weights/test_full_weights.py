@@ -92,7 +92,7 @@ def test_bad_weights_change_nothing_and_leave_nothing(either, served, tuned):
     ]:
         with pytest.raises(error, match=message):
             either.publish("a", source, full=True)
-        assert not served.publisher._resident.pool._uploads
+        assert not served.publisher._resident.pool.uploads
     holds_only(either, nbytes(tuned[0].model))
     assert either.policy("a").version == 1 and tuned[0].is_served(either, "a")
 
