@@ -77,7 +77,7 @@ def bind(config: ServeConfig, model_info: ModelInfo) -> serve.Application:
     config = config.model_copy(update=dict.fromkeys(KEY_VARIABLES))
     table = model_info.table
     model_info = replace(model_info, table=replace(table, tensors=table.tensors.cast(replica_dtype(config))))
-    on_head = {"num_cpus": 0, "resources": dict(config.publisher_resources)}
+    publisher_options = {"num_cpus": 0, "resources": dict(config.publisher_resources)}
 
     def deployment(cls: Any, name: str, ray_actor_options: dict[str, Any], **options: Any) -> Any:
         common: dict[str, Any] = {
@@ -88,12 +88,12 @@ def bind(config: ServeConfig, model_info: ModelInfo) -> serve.Application:
             "health_check_period_s": min(2, config.stall_timeout / 2),
             "logging_config": {"enable_access_log": False},
         }
-        # The token must go to the Hub that it is for, and huggingface_hub reads that address on import.
-        if endpoint := os.environ.get("HF_ENDPOINT"):
+        # The Hugging Face token must go only to its own Hub, and huggingface_hub reads that address on import.
+        if (endpoint := os.environ.get("HF_ENDPOINT")) and name != rpc.INGRESS:  # the ingress isn't given the token
             ray_actor_options = ray_actor_options | {"runtime_env": {"env_vars": {"HF_ENDPOINT": endpoint}}}
         return serve.deployment(cls, name=name, ray_actor_options=dict(ray_actor_options), **common | options)
 
-    publisher = deployment(Publisher, rpc.PUBLISHER, on_head, graceful_shutdown_timeout_s=5)
+    publisher = deployment(Publisher, rpc.PUBLISHER, publisher_options, graceful_shutdown_timeout_s=5)
     publisher = publisher.bind(config, model_info, uuid.uuid4().hex, _secrets())
     rewards = {
         name: deployment(
@@ -110,7 +110,7 @@ def bind(config: ServeConfig, model_info: ModelInfo) -> serve.Application:
     workers = deployment(Worker, rpc.WORKER, **placement(config), **_scaling(config))
     workers = workers.bind(config, publisher, rewards, _secrets())
     # It has one replica, so that admission needs only one count. Trajectories for Ray clients don't pass through it.
-    ingress = deployment(serve.ingress()(Ingress), rpc.INGRESS, on_head)
+    ingress = deployment(serve.ingress()(Ingress), rpc.INGRESS, publisher_options)
     return ingress.bind(config, model_info, keys, publisher, workers, rewards)
 
 

@@ -1,7 +1,7 @@
 """Every use of a name that Ray doesn't promise to keep. Read this file first when upgrading Ray.
 
 A name is read before it is assigned, so one that Ray has renamed raises instead of doing nothing.
-tests/deployment/test_ray_internals.py checks that each still has its effect.
+tests/serving/test_ray_internals.py checks that each still has its effect.
 """
 
 import asyncio

@@ -265,7 +265,7 @@ class HeldVersions:
                     pins = self._pins | {each.name: each.digest for each, _ in versions if each.name in self._pins}
                     if pins == self._pins:
                         raise
-                    # Another version of a pinned name takes that name's place, so a publish never fails a request.
+                    # The pin moves to the version that this share needs, so that a publish never fails a request.
                     self._pin(pins)
 
     def drop_others(self, desired: DesiredState) -> None:
@@ -300,7 +300,7 @@ class HeldVersions:
         return await asyncio.shield(self._loading[version.digest])
 
     async def _fetch(self, version: Version, ref: Any) -> Weights:
-        """Reads views of this node's object store, so that all of its replicas share one copy."""
+        """Fetches a version. Its buckets stay in the node's object store, so the node's replicas share one copy."""
         lost: list[str] = []  # the references whose owner has died. The publisher puts those objects again
 
         async def get(each: Any) -> Any:
@@ -312,7 +312,7 @@ class HeldVersions:
 
         async def attempt() -> Weights:
             nonlocal ref
-            if ref is None or ref.hex() in lost:
+            if ref is None or (lost and ref.hex() in lost):
                 [ref] = await self._publisher.fetch(version, None if ref is None else ref.hex())
             packed = await get(ref)
             refs = await self._publisher.fetch_buckets(version, list(lost)) if version.whole_tensors else {}
@@ -349,7 +349,7 @@ class Summariser:
         self._next_previews_at = 0.0
 
     def summarise(self, batch: Batch, kept: Mapping[int, np.ndarray] | None = None) -> ShareSummary:
-        """`kept` are the frames from `keeping_frames`, which serve if the batch has no images."""
+        """`kept` are the frames from `keeping_frames`, which are used if the batch has no images."""
         rewards = {name: values.tolist() for name, values in batch.rewards.items()}
         if not (self._most and self._previews_due()):
             return ShareSummary(self._replica, batch.timings, rewards)

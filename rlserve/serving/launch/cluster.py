@@ -96,7 +96,10 @@ def private(dashboard: bool, **options: Any) -> Iterator[str | None]:
 
 
 def _call_on_lasting_thread(function: Callable[[], T], until: threading.Event) -> T:
-    """Linux kills Ray's processes when the thread that started them ends, and Ray then ends this process too."""
+    """Calls `function` on a thread that lives until the event is set.
+
+    Linux kills Ray's processes when the thread that started them ends, and Ray then ends this process too.
+    """
     if threading.current_thread() is threading.main_thread():
         return function()
     result: Future[T] = Future()
@@ -155,7 +158,8 @@ def isolated() -> Iterator[Path]:
     """
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rlserve-"))
-        command = [sys.executable, janitor.__file__, str(os.getpid()), folder]  # cleans up if this process is killed
+        # If this process is killed, the janitor ends Ray's processes and removes the folder.
+        command = [sys.executable, janitor.__file__, str(os.getpid()), folder]
         watcher = stack.enter_context(subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True))
         stack.callback(watcher.kill)
         stack.enter_context(_environment({**_PRIVATE, _SCRATCH: folder}))

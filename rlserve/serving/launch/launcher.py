@@ -153,7 +153,7 @@ def _wait_until_running(config: ServeConfig) -> None:
 
 
 def _download_moved(config: ServeConfig, downloaded: dict[str, int]) -> bool:
-    """Whether any node has fetched more of a Hub model than `downloaded` has for it. Updates that, and the log."""
+    """Whether any node's download of a Hub model has grown. Logs it, and updates `downloaded`, the bytes by node."""
     replicas = _ask_publisher(config.name, PublisherApi.replicas, 60)
     now = {each["node"]: each["downloaded_bytes"] for each in replicas if "downloaded_bytes" in each}
     growing = [nbytes for node, nbytes in now.items() if nbytes > downloaded.get(node, nbytes)]

@@ -1,4 +1,4 @@
-"""How replicas follow the publisher: each keeps a long poll open, which brings its report and takes back changes.
+"""How replicas follow the publisher: each keeps a long poll open, which sends its report and returns any change.
 
 `Follower` is a replica's end of that. `ReplicaTracker` is the publisher's: who is alive, and who has acted on a change.
 """
@@ -21,13 +21,7 @@ from rlserve.config import ServeConfig
 from rlserve.errors import DeadlineError, RLServeError
 from rlserve.protocol.api import PublisherApi
 from rlserve.protocol.messages import Cursor, DesiredState, Version, WorkerReport
-from rlserve.protocol.replies import (
-    Incident,
-    Mode,
-    ReplicaDetails,
-    ReplicaHealth,
-    ReplicaStatus,
-)
+from rlserve.protocol.replies import Incident, Mode, ReplicaDetails, ReplicaHealth, ReplicaStatus
 from rlserve.serving import ray_internals, rpc
 from rlserve.serving.launch.placement import this_node
 from rlserve.waiting import Signal, retry, spawn, within
@@ -37,7 +31,7 @@ PUBLISHER_TIMEOUT = 120.0  # seconds for which a replica retries a call to the p
 
 
 class Follower(abc.ABC):
-    """The base of a worker, and of a replica of the named `reward`."""
+    """The base class of workers and reward replicas. `reward` is the reward's name, or None for a worker."""
 
     def __init__(self, config: ServeConfig, publisher: Any, secrets: dict[str, str], reward: str | None = None) -> None:
         os.environ.update(secrets)
@@ -53,7 +47,7 @@ class Follower(abc.ABC):
 
     @abc.abstractmethod
     def _report(self, details: ReplicaDetails) -> WorkerReport:
-        """`details` has what every replica says about itself."""
+        """Builds this replica's report. `details` already has its node, process id and rank."""
 
     @abc.abstractmethod
     async def _apply(self, desired: DesiredState) -> None: ...
@@ -110,6 +104,12 @@ class _Tracked:
         """Whether its poll is late, and it doesn't even answer Ray."""
         return self.probing and time.monotonic() > self.due + 1
 
+    def is_behind(self, cursor: Cursor) -> bool:
+        """Whether it has yet to act on this change. A replica that has failed never will."""
+        seen = self.report.cursor
+        caught_up = seen is not None and seen.publisher == cursor.publisher and seen.changes >= cursor.changes
+        return self.report.state != "failed" and not caught_up
+
 
 class ReplicaTracker:
     """The replicas of one deployment."""
@@ -139,29 +139,27 @@ class ReplicaTracker:
         self._reported.notify()
         return await self._announced.until(lambda: self.cursor != report.cursor, heartbeat)
 
+    async def wait_for_all(self, cursor: Cursor, timeout: float) -> None:
+        """Returns when every replica has acted on this change, or the time is up."""
+        await self._reported.until(lambda: not any(each.is_behind(cursor) for each in self._replicas.values()), timeout)
+
     async def wait_for_reachable(self, cursor: Cursor, timeout: float) -> None:
-        """Waits up to `timeout` for the replicas to act on this change, except those that are starting or silent."""
-        await self._reported.until(lambda: all(each.silent for each in self._behind(cursor)), timeout)
+        """Like `wait_for_all`, but doesn't wait for replicas that are starting or silent."""
+        await self._reported.until(lambda: all(each.silent for each in self._started_and_behind(cursor)), timeout)
 
     async def wait_for_mode(self, cursor: Cursor, mode: Mode, timeout: float) -> None:
         unwanted = ("ready", "starting") if mode == "asleep" else ("asleep",)
 
         def late() -> str:
             unchanged = [each for each in self._replicas.values() if each.report.state in unwanted]
-            return ", ".join(sorted({each.report.id for each in (*unchanged, *self._behind(cursor))}))
+            return ", ".join(sorted({each.report.id for each in (*unchanged, *self._started_and_behind(cursor))}))
 
         await self.settled()
         if not await self._reported.until(lambda: not late(), timeout):
             raise DeadlineError(f"waited {timeout:g} s for replicas {late()} to be {mode}; they will follow")
 
-    def _behind(self, cursor: Cursor) -> list[_Tracked]:
-        """The replicas that have yet to act on this change, of those that have started and haven't failed."""
-
-        def has_acted(seen: Cursor | None) -> bool:
-            return seen is not None and seen.publisher == cursor.publisher and seen.changes >= cursor.changes
-
-        working = (each for each in self._replicas.values() if each.report.state not in ("starting", "failed"))
-        return [each for each in working if not has_acted(each.report.cursor)]
+    def _started_and_behind(self, cursor: Cursor) -> list[_Tracked]:
+        return [each for each in self._replicas.values() if each.report.state != "starting" and each.is_behind(cursor)]
 
     async def settled(self) -> None:
         """A restarted publisher knows no replica until they poll again, so this gives them two seconds."""
@@ -204,7 +202,7 @@ class ReplicaTracker:
         return {"min_replicas": wanted, "replicas_lost": self._lost, "last_loss": self._last_loss}
 
     def forget(self, replica: str, loss: str | None = None) -> None:
-        """`loss` says what became of it, unless it was stopped on purpose. A failed start doesn't count as a loss."""
+        """`loss` says how the replica was lost, and is None if it was stopped. A failed start isn't counted."""
         tracked = self._replicas.pop(replica, None)
         if tracked and loss and tracked.report.state != "starting":
             self._lost += 1

@@ -124,7 +124,7 @@ class Resident:
             return ref
 
     async def bucket_references(self, version: Version, lost: Collection[str]) -> dict[str, Any]:
-        """The share that needs these is on a replica already, and so must not wait for other requests to end."""
+        """References to the buckets. The load is urgent, because the share that needs them is on a replica already."""
         with self.using(version.digest):
             whole = await self.load(version, urgent=True)
             async with self._loading_buckets if lost else contextlib.nullcontext():
@@ -134,7 +134,7 @@ class Resident:
     # waited on a replica would keep out the very shares that must finish to make room for it.
 
     def must_wait(self, version: Version) -> bool:
-        """While any request waits, so do new ones for versions that could be evicted, or else no room would come."""
+        """While any request waits, new requests for evictable versions wait too. Otherwise none could be evicted."""
         return version.durable and (bool(self._waiters) or not self.has_buckets(version))
 
     async def take_turn(self, leases: dict[str, Version]) -> bool:
@@ -159,7 +159,7 @@ class Resident:
             except Exception as error:
                 self._waiters.pop(leases).outcome.set_result(error)
                 continue
-            # All requests whose buckets are here go with the first, so that one read from the disk serves many.
+            # Every request whose buckets are now loaded is released too, so that one disk read serves many.
             for leases, waiter in list(self._waiters.items()):
                 if waiter is first or all(map(self.has_buckets, waiter.versions)):
                     self._waiters.pop(leases).outcome.set_result(None)

@@ -287,7 +287,7 @@ class Store:
 
 @dataclass(frozen=True)
 class ModelRecord:
-    """It keeps a service, and its state folder, to one model."""
+    """The model that the service and its state folder belong to. A replica with another one is refused."""
 
     identity: ModelIdentity
     deployment: str  # the start of the application in which it was recorded
@@ -363,7 +363,7 @@ class DiffusersFolders:
         # The shards that this process has written or checked. No other is linked to, so a new publish mends damage.
         self._sound: dict[str, Path] = {}
         self._frozen_shard = functools.lru_cache(1)(self._read_frozen_shard)  # a download reads one in pieces
-        self.checkpoint_at_start: str | None = None  # its signature; no other checkpoint may give frozen tensors
+        self.checkpoint_at_start: str | None = None  # its signature; frozen tensors are read only while it matches
 
     def write(self, weights: Weights, folder: Path) -> None:
         """A shard that an earlier version has is a hard link to it, where the file system has those."""

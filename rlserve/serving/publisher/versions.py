@@ -72,7 +72,7 @@ class Versions:
         self._clock = clock
 
     def grant_grace(self) -> None:
-        """Leases aren't stored. After the publisher restarts, their holders get one term in which to renew them."""
+        """Leases aren't stored. After the publisher restarts, their holders get `ttl` seconds to renew them."""
         for version in self.held():
             self.lease(f"restart/{version.name}/{version.version}", version, hold=True)
 
@@ -107,7 +107,7 @@ class Versions:
         """The earlier version that `draft` repeats, if it comes from a rank that a later step has overtaken.
 
         A resume or a rollback may bring the very same step and weights, so only the sender tells them apart.
-        `started_at` is when the service started, which no job on it is older than.
+        `started_at` is when the service started. No job counts as older than that.
         """
         entry, newest = self._entry_or_empty(draft.name), self.newest_of(draft.name)
         if newest is None or if_version is not None:
@@ -135,7 +135,7 @@ class Versions:
         current = newest.version if newest else 0
         same = newest is not None and newest.digest == draft.digest
         repeat = newest is not None and same and newest.step == draft.step
-        # The retry of a conditional publish finds its own version in the way.
+        # The retry of a conditional publish finds the version that it made itself, which is no conflict.
         if if_version not in (None, current) and not (newest and repeat and if_version == newest.replaced):
             raise ConflictError(f"{draft.name} is at version {current}, not {if_version}", "if_version")
         # A repeat makes no new version, unless the disk lacks a sound copy of the weights that it should have.
@@ -215,7 +215,7 @@ class Versions:
         return found
 
     def find(self, name: str, version: int) -> Version:
-        """A version that is still stored, if only for the sake of a lease."""
+        """A version that is still stored, even a retired one that only a lease keeps."""
         return self._among(self._entry_or_empty(name).held, name, version)
 
     @staticmethod

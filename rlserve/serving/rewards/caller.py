@@ -81,7 +81,7 @@ class RewardCaller:
         failures = 0
         while True:
             await asyncio.sleep(self.pause * failures)
-            # A crash fails every call on the replica. Last attempts run one at a time, so none fails for another's.
+            # A crash fails every call on the replica. Last attempts run one at a time, so one can't fail another.
             turn = self._last_attempt if failures == ATTEMPTS - 1 else contextlib.nullcontext()
             async with turn:
                 replica = self._choose(tried=replica)
