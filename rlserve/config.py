@@ -242,6 +242,10 @@ def parse(kind: type[Model], values: Any, where: str = "") -> Model:
     raise (TooLargeError if too_large else kind.refused_with)(message, param)
 
 
+def in_units(nbytes: float) -> str:
+    return f"{nbytes / GiB:.1f} GiB" if nbytes >= GiB else f"{nbytes / MiB:.1f} MiB"
+
+
 def token_place() -> str:
     """Where a user finds the token that Ray's dashboard asks for."""
     if "RAY_AUTH_TOKEN" in os.environ:

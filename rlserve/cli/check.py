@@ -1,43 +1,123 @@
-"""Estimate a model's memory, and say whether an adapter fits it, without Ray or the model's weights."""
+"""Say whether a training job fits its GPUs, or an adapter its model, without Ray or the model's weights."""
 
 from __future__ import annotations
 
 import argparse
+import math
 import os
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, get_args
 
-from rlserve.config import Dtype, GiB, MiB, ServeConfig
-from rlserve.errors import AdapterError, TooLargeError, listing
+from rlserve.config import Dtype, GiB, ServeConfig, in_units
+from rlserve.errors import AdapterError, ConfigError, TooLargeError, listing
 
 if TYPE_CHECKING:
     from rlserve.lora import Adapter
     from rlserve.lora.table import LayerTable
+    from rlserve.training.config import TrainConfig
+
+_SETTINGS_FOR_FLAGS = {"model": "model", "revision": "revision", "dtype": "dtype", "offload": "service.offload"}
+_ASSUMED_GIB = 80  # where the machine has no GPU to ask
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("adapter", nargs="?", help="a PEFT folder or a .safetensors file")
-    parser.add_argument("--model", required=True, help="a Hugging Face id or a diffusers folder")
-    parser.add_argument("--revision", help="its branch, tag or commit")
     parser.add_argument(
-        "--dtype",
-        choices=get_args(Dtype),
-        default="bfloat16",
-        help="the model's dtype in the estimate (default: bfloat16, as on a GPU)",
+        "path", nargs="?", help="a training config, or with --model an adapter: a PEFT folder or a .safetensors file"
+    )
+    job = parser.add_argument_group("for a training config")
+    job.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="as in `rlserve train`")
+    job.add_argument(
+        "--gpus", type=int, metavar="N", help="how many the job has (default: its ranks, or else this machine's)"
+    )
+    job.add_argument(
+        "--gpu-memory", type=float, metavar="GiB", help=f"of each (default: this machine's, or else {_ASSUMED_GIB})"
+    )
+    model = parser.add_argument_group("for a model or an adapter")
+    model.add_argument("--model", help="a Hugging Face id or a diffusers folder")
+    model.add_argument("--revision", help="its branch, tag or commit")
+    model.add_argument(
+        "--dtype", choices=get_args(Dtype), help="the model's dtype in the estimate (default: bfloat16, as on a GPU)"
     )
     offload = get_args(ServeConfig.model_fields["offload"].annotation)[0]
-    parser.add_argument(
-        "--offload", nargs="+", action="extend", choices=get_args(offload), help="as in `rlserve serve`"
-    )
+    model.add_argument("--offload", nargs="+", action="extend", choices=get_args(offload), help="as in `rlserve serve`")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.path is not None and args.path.endswith((".yaml", ".yml")):
+        for name, setting in _SETTINGS_FOR_FLAGS.items():
+            if getattr(args, name) is not None:
+                raise ConfigError(f"--{name} doesn't apply to a training config: write {setting}=VALUE after the file")
+        return _check_job(args)
+    if args.model is None:
+        raise ConfigError("give a training config that ends in .yaml, or --model with or without an adapter")
+    if args.overrides or args.gpus is not None or args.gpu_memory is not None:
+        raise ConfigError("KEY=VALUE, --gpus and --gpu-memory apply to a training config; --model takes one adapter")
+    return _check_model(args)
+
+
+def _check_job(args: argparse.Namespace) -> int:
+    from rlserve.rewards import check_rows
+    from rlserve.training.config import load_config
+    from rlserve.training.curriculum import Curriculum
+    from rlserve.training.memory import USABLE, Planner
+    from rlserve.training.model import read_start
+    from rlserve.training.preflight import check_job
+
+    config = load_config(args.path, args.overrides)
+    ranks, gpu_bytes = _ranks(config, args.gpus), _gpu_bytes(args.gpu_memory)
+    curriculum = Curriculum(config)
+    check_job(config, curriculum, ranks, {})
+    for spec in config.reward_specs.values():
+        check_rows(spec, *curriculum.prompts_and_metadata())
+    planner = Planner(config, curriculum, read_start(config))
+    plan = planner.plan(config, ranks, gpu_bytes)
+
+    print(f"With {ranks} rank{'s' * (ranks > 1)} on GPUs of {in_units(gpu_bytes)}, {plan.layout.describe()}.")
+    print(*_table("on each GPU", plan.phases), sep="\n")
+    if plan.host:
+        waiting = " and ".join(f"{in_units(size)} for the {name}" for name, size in plan.host.items())
+        print(f"For each GPU, host memory holds {waiting}.")
+    if not any(name.startswith("replica") for name in plan.phases["sampling"]):
+        print("The service isn't counted, since the job doesn't start it on these GPUs.")
+    print("These sizes are calculated on the meta device. Served rewards and your own reward code aren't counted.")
+    verdict = f"it needs {in_units(plan.peak)}, and may use {in_units(USABLE * gpu_bytes)}, which is {USABLE:.0%}"
+    if plan.fits(gpu_bytes):
+        print(f"The job fits: {verdict}.")
+        return 0
+    print(f"The job won't fit: {verdict}.", f"{planner.advice(config, ranks, gpu_bytes)}", sep="\n")
+    return 1
+
+
+def _ranks(config: TrainConfig, gpus: int | None) -> int:
+    """Without the setting `ranks`, a launcher such as torchrun is taken to start one on each GPU."""
+    import torch
+
+    if gpus is not None and gpus < 1:
+        raise ConfigError(f"--gpus is {gpus}, and must be at least 1")
+    if config.ranks and gpus and gpus < config.ranks:
+        raise ConfigError(f"ranks is {config.ranks}, and each needs a GPU: give ranks={gpus} or more GPUs", "ranks")
+    return config.ranks or gpus or torch.cuda.device_count() or 1
+
+
+def _gpu_bytes(gibibytes: float | None) -> float:
+    import torch
+
+    from rlserve import devices
+
+    if gibibytes is None:
+        return (devices.has_gpu() and devices.total_bytes(torch.device("cuda"))) or _ASSUMED_GIB * GiB
+    if not 0 < gibibytes < math.inf:
+        raise ConfigError(f"--gpu-memory is {gibibytes:g}: give each GPU's memory in GiB, such as {_ASSUMED_GIB}")
+    return gibibytes * GiB
+
+
+def _check_model(args: argparse.Namespace) -> int:
     from rlserve.diffusion.models import inspect_model
 
     _, table = inspect_model(args.model, args.revision)
-    found = None if args.adapter is None else report(args.adapter, table)
+    found = None if args.path is None else report(args.path, table)
     if found is not None and not found.ok:
         print("\n".join(found.lines()))
         return 1
@@ -124,10 +204,10 @@ def _memory_lines(args: argparse.Namespace, table: LayerTable, adapter: Adapter 
     import torch
 
     from rlserve.diffusion.loading.memory import lora_values, weigh
-    from rlserve.training.model import full_weights_bytes
+    from rlserve.training.memory import full_weights_bytes
     from rlserve.training.sections import LoraSettings
 
-    dtype = args.dtype
+    dtype = args.dtype or "bfloat16"
     weights = weigh(args.model, getattr(torch, dtype), args.revision, args.offload or ())
     columns = {"replica": weights.replica(adapter.nbytes if adapter else 0)}
     if dtype == "float16":
@@ -142,11 +222,11 @@ def _memory_lines(args: argparse.Namespace, table: LayerTable, adapter: Adapter 
         note = "The trainer is one rank of `rlserve train`, with an adapter of this size in float32."
     notes = [note]
     if dtype != "float16" and adapter is None and not table.tensors.refusal:
-        full = full_weights_bytes(args.model, getattr(torch, dtype), args.revision, reference=True)
+        full = full_weights_bytes(args.model, getattr(torch, dtype), args.revision)
         reference = full.pop("reference")
-        notes.append(f"With `full: true` it holds {_size(sum(full.values()))}, and {_size(reference)} more for a KL.")
+        notes.append(f"With `full: true` it holds {in_units(sum(full.values()))}, and {in_units(reference)} more for a KL.")
     if args.offload:
-        whole = _size(sum(weights.components.values()))
+        whole = in_units(sum(weights.components.values()))
         notes.append(f"The replica's column is what offload leaves on the device. Allow {whole} of host memory.")
     for name, known in weights.quantised.items():
         how = "so its size is approximate" if known else "in a format of unknown size, so it is counted unquantised"
@@ -158,10 +238,7 @@ def _memory_lines(args: argparse.Namespace, table: LayerTable, adapter: Adapter 
 def _table(title: str, columns: dict[str, dict[str, int]]) -> list[str]:
     names = dict.fromkeys(name for column in columns.values() for name in column)
     rows = [(title, list(columns))]
-    rows += [(name, [_size(each[name]) if name in each else "" for each in columns.values()]) for name in names]
-    rows.append(("total", [_size(sum(each.values())) for each in columns.values()]))
-    return [f"{label:<20}{''.join(cell.rjust(12) for cell in cells)}".rstrip() for label, cells in rows]
-
-
-def _size(nbytes: int) -> str:
-    return f"{nbytes / GiB:.1f} GiB" if nbytes >= GiB else f"{nbytes / MiB:.1f} MiB"
+    rows += [(name, [in_units(each[name]) if name in each else "" for each in columns.values()]) for name in names]
+    rows.append(("total", [in_units(sum(each.values())) for each in columns.values()]))
+    width = max(20, *(len(label) for label, _ in rows))
+    return [f"{label:<{width}}{''.join(cell.rjust(12) for cell in cells)}".rstrip() for label, cells in rows]

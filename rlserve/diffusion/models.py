@@ -27,7 +27,7 @@ from rlserve.weights.keys import component
 from rlserve.weights.tensor_table import QUANTISED
 
 _TEXT_WIDTHS = ("joint_attention_dim", "cross_attention_dim", "cap_feat_dim", "text_dim", "context_in_dim")
-_CLIP_TOKENS = 77
+CLIP_TOKENS = 77
 
 
 def resolve_revision(model: str, revision: str | None) -> str | None:
@@ -42,13 +42,17 @@ def inspect_model(model: str, revision: str | None = None) -> tuple[Profile, Lay
         pipeline = checkpoint.meta_pipeline()
         family = checkpoint.family(pipeline)
         profile = family.profile()
-        widths = (getattr(pipeline, checkpoint.denoiser).config.get(key) for key in _TEXT_WIDTHS)
-        width = next((each for each in widths if isinstance(each, int)), 0)
-        tokens = _CLIP_TOKENS + (profile.defaults.get("max_sequence_length") or 0)
+        width = text_width(getattr(pipeline, checkpoint.denoiser).config)
+        tokens = CLIP_TOKENS + (profile.defaults.get("max_sequence_length") or 0)
         table = LayerTable.of(pipeline)
         if checkpoint.quantisation.keys() & set(checkpoint.denoisers):
             table = replace(table, tensors=replace(table.tensors, refusal=QUANTISED))
         return replace(profile, prompt_bytes=profile.prompt_bytes or 4 * tokens * width), table
+
+
+def text_width(config: Mapping[str, Any]) -> int:
+    """The width of the prompt's tokens that a denoiser of this config reads, or 0 if it reads none."""
+    return next((config[key] for key in _TEXT_WIDTHS if isinstance(config.get(key), int)), 0)
 
 
 def denoiser_files(model: str, revision: str | None = None) -> list[tuple[str, str, bytes]]:

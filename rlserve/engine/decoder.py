@@ -21,7 +21,7 @@ from rlserve.engine.scheduler import BatchLimit
 _MAX_BACKLOG = 64
 _MAX_BACKLOG_BYTES = 512 << 20
 # The pixels in one batch. A single image leaves most of a GPU idle; on a CPU, only small images gain.
-_CPU_PIXELS, _GPU_PIXELS = 256 * 256, 8 * 512 * 512
+_CPU_PIXELS, GPU_PIXELS = 256 * 256, 8 * 512 * 512
 
 
 class Decoder:
@@ -36,7 +36,7 @@ class Decoder:
         self._device = executor.device
         self._guard = guard
         self._on_sample = on_sample
-        self._pixels = _GPU_PIXELS if devices.is_accelerator(self._device) else _CPU_PIXELS
+        self._pixels = GPU_PIXELS if devices.is_accelerator(self._device) else _CPU_PIXELS
         self._limit = BatchLimit()  # in pixels
         self._last: Future[None] | None = None
         self._thread = ThreadPoolExecutor(1, "rlserve-decode")

@@ -6,6 +6,7 @@
 import contextlib
 import importlib.util
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ from rlserve.diffusion.defaults import with_defaults
 from rlserve.diffusion.families import family_class
 from rlserve.diffusion.loading.checkpoint import Checkpoint
 from rlserve.diffusion.models import inspect_model, loading_quietly
-from rlserve.diffusion.plan import make_plan
+from rlserve.diffusion.plan import Plan, make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest, by_group
 from rlserve.diffusion.settings import Profile, Sampling
 from rlserve.errors import ConfigError, InvalidRequestError, TooLargeError
@@ -64,6 +65,14 @@ def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int, saved: Sa
         for row in curriculum.all_rows:
             with _blaming("prompts", config, f"the other columns of {row.prompt!r:.60}: "):
                 parse(RolloutRequest, {"metadata": [row.metadata]})
+
+
+def largest_plan(config: TrainConfig, curriculum: Curriculum) -> Plan:
+    """One sample of the rollouts' size, from the row with the most input pixels. Call it after `check_job`."""
+    row = max(curriculum.rows, key=lambda row: (len(row.images), sum(math.prod(each.size) for each in row.images)))
+    limits = config.serve_config()
+    profile = with_defaults(inspect_model(config.model, config.revision)[0], limits)
+    return make_plan(parse(RolloutRequest, curriculum.single_sample(row)), profile, limits)
 
 
 def describe_cut_prompts(config: TrainConfig, curriculum: Curriculum, sampling: Sampling) -> list[str]:

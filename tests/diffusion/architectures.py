@@ -26,6 +26,7 @@ def _vae(channels):
         up_block_types=("UpDecoderBlock2D",) * 4,
         layers_per_block=2,
         latent_channels=channels,
+        shift_factor=0.1 if channels == 16 else None,
     )
 
 
@@ -70,6 +71,11 @@ def _wan():
     }
 
 
+def _wan_a14b():
+    pipeline, parts = _wan()
+    return pipeline, parts | {name: diffusers.WanTransformer3DModel() for name in ("transformer", "transformer_2")}
+
+
 def _sd15():
     vision = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
     config = transformers.CLIPConfig(vision_config=vision | {"patch_size": 14}, projection_dim=768)
@@ -89,6 +95,7 @@ BUILDERS = {
     "black-forest-labs/FLUX.1-dev": _flux,
     "black-forest-labs/FLUX.1-Kontext-dev": lambda: _flux("FluxKontextPipeline"),
     "Wan-AI/Wan2.1-T2V-1.3B-Diffusers": _wan,
+    "Wan-AI/Wan2.2-T2V-A14B-Diffusers": _wan_a14b,
     "Qwen/Qwen-Image": _qwen_image,
     "stable-diffusion-v1-5/stable-diffusion-v1-5": _sd15,
 }
@@ -99,7 +106,7 @@ def save(model, folder):
         pipeline, parts = BUILDERS[model]()
     flow = "transformer" in parts
     parts["scheduler"] = diffusers.FlowMatchEulerDiscreteScheduler() if flow else diffusers.DDIMScheduler()
-    index = {"_class_name": pipeline}
+    index = {"_class_name": pipeline} | ({"boundary_ratio": 0.875} if "transformer_2" in parts else {})
     for name, part in parts.items():
         library = "stable_diffusion" if name == "safety_checker" else type(part).__module__.partition(".")[0]
         index[name] = [library, type(part).__name__]

@@ -50,7 +50,7 @@ def weigh(model: str, dtype: torch.dtype, revision: str | None = None, offload: 
             with torch.device("meta"):
                 networks["safety_checker"] = cls(cls.config_class.from_pretrained(checkpoint.folder / "safety_checker"))
         for name, network in networks.items():
-            _cast_as_loaded(network, checkpoint.dtype_of(name, dtype))
+            cast_as_loaded(network, checkpoint.dtype_of(name, dtype))
         checkpoint.family(pipeline)  # a family may cast a component again, as SDXL's does with a float16 VAE
     packed = {name: each.layer_bytes(networks[name]) for name, each in checkpoint.quantisation.items()}
     sizes = {}
@@ -83,7 +83,7 @@ def lora_values(table: LayerTable, rank: int, targets: Sequence[str]) -> int:
     return sum(rank * (outputs + math.prod(inputs)) for outputs, *inputs in shapes)
 
 
-def _cast_as_loaded(network: nn.Module, dtype: torch.dtype) -> None:
+def cast_as_loaded(network: nn.Module, dtype: torch.dtype) -> None:
     """`from_pretrained` casts only what a checkpoint stores."""
     for name, tensor in network.state_dict(keep_vars=True).items():
         if tensor.is_floating_point():

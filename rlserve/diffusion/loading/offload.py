@@ -100,7 +100,7 @@ def offloaded_blocks(name: str, network: nn.Module, offload: Collection[str]) ->
     """
     if not _in_blocks(name, offload):
         return []
-    if blocks := list(_blocks(network)):
+    if blocks := list(model_blocks(network)):
         return blocks
     raise ConfigError(f"The {name}, a {type(network).__name__}, has no blocks to offload.", "offload")
 
@@ -130,14 +130,14 @@ def _in_blocks(name: str, offload: Collection[str]) -> bool:
     return ("text_encoders" in offload and name.startswith(_ENCODERS)) or ("blocks" in offload and name in DENOISERS)
 
 
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+def model_blocks(module: nn.Module) -> Iterator[nn.Module]:
     """The members of a module's outermost `ModuleList`s, if they hold layers of their own."""
     for child in module.children():
         if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
             if next(child.children(), None) is not None:
                 yield child
         else:
-            yield from _blocks(child)
+            yield from model_blocks(child)
 
 
 def _move_around(module: nn.Module, blocks: set[nn.Module], device: torch.device) -> None:

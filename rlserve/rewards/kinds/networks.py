@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForImageClassification, AutoTokenizer, CLIPModel
+from transformers import AutoConfig, AutoModelForImageClassification, AutoTokenizer, CLIPModel
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from rlserve.diffusion.models import loading_quietly
 from rlserve.errors import ConfigError
 from rlserve.rewards.kinds import Metadata, require_text, to_pil
+from rlserve.rewards.registry import parse_spec
 
 _PICKSCORE_MODEL = "yuvalkirstain/PickScore_v1"
 _PICKSCORE_PROCESSOR = "laion/CLIP-ViT-H-14-laion2B-s32B-b79K"
+_PICKSCORE_VALUES = 986_109_441  # it is CLIP ViT-H/14
 
 
 # The top-level name is a placeholder that asks for torchvision, although the processors also work with PIL.
@@ -30,6 +33,19 @@ def load_pickscore(argument: str, device: torch.device | str) -> ClipScore:
     return ClipScore(
         argument or _PICKSCORE_MODEL, processor=argument or _PICKSCORE_PROCESSOR, divisor=26, device=device
     )
+
+
+def network_bytes(spec: str) -> int:
+    """The size in float32 of the network that a spec loads, from its config alone. It is 0 for any other reward."""
+    kind, argument = parse_spec(spec, Path.cwd())
+    if kind not in ("clip", "pickscore", "classifier"):
+        return 0
+    if not argument:
+        return torch.float32.itemsize * _PICKSCORE_VALUES
+    model = argument.partition(":")[0] if kind == "classifier" else argument
+    build = AutoModelForImageClassification.from_config if kind == "classifier" else CLIPModel
+    with loading_quietly(model), torch.device("meta"):
+        return torch.float32.itemsize * int(build(AutoConfig.from_pretrained(model)).num_parameters())
 
 
 class ClipScore:
