@@ -6,15 +6,14 @@ kernels allocate for themselves aren't seen.
 
 import contextlib
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from rlserve.diffusion.families import image_tokens
 from rlserve.diffusion.families.base import Conditioning, Family
@@ -135,12 +134,11 @@ class _Meter(TorchDispatchMode):
         self._layouts: dict[Hashable, Any] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        inputs = tree_leaves((args, kwargs))
         if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta and args[0].dtype == torch.bool:
             return True  # a check, such as that the pixels are finite
-        self._known.update(_meta_storages(inputs))
-        result = self._run(func, args, kwargs or {}, inputs)
-        for storage in _meta_storages(tree_leaves(result)):
+        self._known.update(_meta_storages(args))
+        result = func(*args, **kwargs or {}) if func.is_view else self._run(func, args, kwargs or {})
+        for storage in _meta_storages([result]):
             if storage not in self._known:
                 self._known.add(storage)
                 self._add(storage.nbytes())
@@ -151,27 +149,49 @@ class _Meter(TorchDispatchMode):
         self._alive += nbytes
         self.peak = max(self.peak, self._alive)
 
-    def _run(self, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Any]) -> Any:
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Meta kernels are slow Python and a model's blocks repeat, so this remembers the layout of each result."""
-        key = func, *kwargs, *(_describe(each) for each in inputs)
-        if (known := self._layouts.get(key)) is not None:
-            layouts, structure = known
-            made = [each and torch.empty_strided(*each[:2], dtype=each[2], device=META) for each in layouts]
-            return tree_unflatten(made, structure)
+        key = func, _describe(args), _describe(list(kwargs.items()))
+        if key in self._layouts:
+            return _blank(self._layouts[key])
         result = func(*args, **kwargs)
-        outputs, structure = tree_flatten(result)
-        tensors = [each for each in outputs if each is not None]
-        if not func._schema.is_mutable and all(self._is_new(each) for each in tensors):
-            self._layouts[key] = [None if each is None else _describe(each) for each in outputs], structure
+        if not func._schema.is_mutable and self._is_new(result):
+            self._layouts[key] = _describe(result)
         return result
 
-    def _is_new(self, value: Any) -> bool:
-        return isinstance(value, Tensor) and value.is_meta and value.untyped_storage() not in self._known
+    def _is_new(self, result: Any) -> bool:
+        if isinstance(result, tuple):
+            return all(not isinstance(each, Tensor | list) or self._is_new(each) for each in result)
+        return isinstance(result, Tensor) and result.is_meta and result.untyped_storage() not in self._known
+
+
+class _TensorLayout(NamedTuple):
+    shape: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+class _Plain(NamedTuple):
+    kind: type  # 1 equals 1.0, but they give results of different dtypes
+    value: Any
 
 
 def _describe(value: Any) -> Hashable:
-    return (value.shape, value.stride(), value.dtype, value.device) if isinstance(value, Tensor) else repr(value)
+    if isinstance(value, Tensor):
+        return _TensorLayout(value.shape, value.stride(), value.dtype, value.device)
+    return tuple(map(_describe, value)) if isinstance(value, list | tuple) else _Plain(type(value), value)
 
 
-def _meta_storages(values: list[Any]) -> list[torch.UntypedStorage]:
-    return [each.untyped_storage() for each in values if isinstance(each, Tensor) and each.is_meta]
+def _blank(layout: Any) -> Any:
+    if isinstance(layout, _TensorLayout):
+        return torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device=META)
+    return layout.value if isinstance(layout, _Plain) else tuple(map(_blank, layout))
+
+
+def _meta_storages(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
+    for each in values:
+        if isinstance(each, list | tuple):
+            yield from _meta_storages(each)
+        elif isinstance(each, Tensor) and each.is_meta:
+            yield each.untyped_storage()

@@ -48,9 +48,10 @@ class Layout(NamedTuple):
     service_outlives_job: bool = False
 
     def describe(self) -> str:
-        turns = "the service sleeps during the update" if self.sleeps else "nothing moves"
-        turns += ", and the trainer leaves the GPU while the service samples" * self.leaves
-        return f"the trainer is {'' if self.shards else 'not '}sharded, and {turns}"
+        trainer = "the trainer is sharded" if self.shards else "the trainer isn't sharded"
+        if self.leaves:
+            return f"{trainer}, and takes turns on the GPUs with the service"
+        return f"{trainer}, and {'the service sleeps during the update' if self.sleeps else 'nothing moves'}"
 
 
 @dataclass(frozen=True)
