@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     out = args.out.expanduser()
     if not _is_in_service(args):
         _protect_source(args.source, out)
-        _export(args, args.source, _inspect(args), out)
+        _export(args, args.source, out)
         return
     name, version = read_label(args.source, "SOURCE")
     with options.connect(args) as client, (policy := client.policy(name, version=version)).hold():
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
             return
         with tempfile.TemporaryDirectory(prefix="rlserve-export-") as folder:
             client.download(name, folder, version=policy.version)
-            _export(args, folder, _inspect(args) if args.model else client._table, out)
+            _export(args, folder, out, None if args.model else client._table)
 
 
 def _is_in_service(args: argparse.Namespace) -> bool:
@@ -63,12 +63,6 @@ def _is_in_service(args: argparse.Namespace) -> bool:
     if args.model is None:
         raise ConfigError(f"to export the file or folder {args.source}, give --model; for a service's adapter, --url")
     return False
-
-
-def _inspect(args: argparse.Namespace) -> LayerTable:
-    from rlserve.diffusion.models import inspect_model
-
-    return inspect_model(args.model, args.revision)[1]
 
 
 def _export_full(args: argparse.Namespace, client: Client, policy: Policy, out: Path) -> None:
@@ -84,10 +78,14 @@ def _export_full(args: argparse.Namespace, client: Client, policy: Policy, out: 
         print(f'Load them with diffusers.AutoModel.from_pretrained({str(out)!r}, subfolder="{config.parent.name}").')
 
 
-def _export(args: argparse.Namespace, source: str, table: LayerTable, out: Path) -> None:
+def _export(args: argparse.Namespace, source: str, out: Path, table: LayerTable | None = None) -> None:
     from rlserve.lora.adapter import denoisers_of
     from rlserve.lora.formats import export_adapter, read_adapter
 
+    if table is None:
+        from rlserve.diffusion.models import inspect_model
+
+        _, table = inspect_model(args.model, args.revision)
     try:
         adapter = read_adapter(source, table=table, partial=args.partial)
     except AdapterError as error:

@@ -222,7 +222,7 @@ class FamilyExecutor(DeviceExecutor):
         if not batch or any(other.job.stack_key == row.job.stack_key for other in batch):
             return True
         members = [weights for each in (row, *batch) for weights, _ in each.job.stack]
-        return self.family.mixes_adapters and self.manager.mixes and self.manager.can_mix(members)
+        return self.family.mixes_adapters and self.manager.can_mix(members)
 
     def sleep(self) -> None:
         self._clear_caches()

@@ -43,7 +43,7 @@ class ParallelSite(Site):
     """The branch is added before the layer gathers or reduces, so it needs no communication of its own."""
 
     def __init__(self, module: Any) -> None:
-        super().__init__(module, batched=False)  # vLLM flattens the input before the product
+        super().__init__(module)
         self.splits_input = isinstance(module, RowParallelLinear) and module.tp_size > 1
 
     def attach(self, update: Update) -> Callable[[], None]:
@@ -72,26 +72,20 @@ class _ProjectionShard(NamedTuple):
     """One projection of a layer: its whole size, and which of its rows this rank computes into which columns."""
 
     size: int
-    start: int
+    rows: slice  # of the projection alone
+    packed_rows: slice  # of all the layer's projections, one after the other
     columns: slice
-
-    def rows(self, offset: int = 0) -> slice:
-        return slice(offset + self.start, offset + self.start + self.columns.stop - self.columns.start)
 
 
 def find_layers(roots: Mapping[str, nn.Module]) -> dict[str, LogicalLayer]:
     """vLLM's linear layers, by their own names and by those that they have in the unpacked model."""
     layers: dict[str, LogicalLayer] = {}
     for prefix, root in roots.items():
-        mappings = {
-            path: module.stacked_params_mapping
-            for path, module in root.named_modules()
-            if getattr(module, "stacked_params_mapping", None)
-        }
         for path, module in root.named_modules():
             if isinstance(module, ColumnParallelLinear | RowParallelLinear | ReplicatedLinear):
-                owners = [owner for owner in mappings if not owner or path.startswith(f"{owner}.")]
-                rows = [row for owner in owners for row in mappings[owner]]
+                steps = path.split(".")
+                owners = (root.get_submodule(".".join(steps[:depth])) for depth in range(len(steps)))
+                rows = [row for owner in owners for row in getattr(owner, "stacked_params_mapping", None) or ()]
                 layers.update((canonical_name(prefix + name), layer) for name, layer in _layers(path, module, rows))
     return layers
 
@@ -109,12 +103,8 @@ def _layers(path: str, module: LinearBase, mapping: Sequence[Sequence[Any]]) -> 
         return
 
     shards = _shards(module)
-    placements = []
-    offset = 0
-    for shard in shards:
-        placements.append(Placement(site, shard.columns if len(shards) > 1 else None, shard.rows(offset)))
-        offset += shard.size
-    yield path, LogicalLayer((offset, width), tuple(placements))
+    placements = tuple(Placement(site, each.columns if len(shards) > 1 else None, each.packed_rows) for each in shards)
+    yield path, LogicalLayer((sum(each.size for each in shards), width), placements)
 
     for packed, part, *shard_id in mapping:
         packed, part = packed.strip("."), part.strip(".")
@@ -126,7 +116,7 @@ def _layers(path: str, module: LinearBase, mapping: Sequence[Sequence[Any]]) -> 
                 f"stacked_params_mapping puts {part} into shard {shard_id[0]!r} of {path}, which has {len(shards)}"
             )
         shard = shards[index]
-        placement = Placement(site, shard.columns, shard.rows())
+        placement = Placement(site, shard.columns, shard.rows)
         yield path.removesuffix(packed) + part, LogicalLayer((shard.size, width), (placement,), source=site)
 
 
@@ -136,12 +126,13 @@ def _shards(module: LinearBase) -> list[_ProjectionShard]:
     if getattr(module, "padding_size", 0):
         shares.pop()
     shards = []
-    column = 0
+    offset = column = 0
     for index, share in enumerate(shares):
         # With fewer key heads than ranks, neighbouring ranks hold the same one.
         copies = module.num_kv_head_replicas if isinstance(module, QKVParallelLinear) and index in (1, 2) else 1
-        shards.append(
-            _ProjectionShard(share * world // copies, share * (rank // copies), slice(column, column + share))
-        )
+        size, start = share * world // copies, share * (rank // copies)
+        rows, packed_rows = slice(start, start + share), slice(offset + start, offset + start + share)
+        shards.append(_ProjectionShard(size, rows, packed_rows, slice(column, column + share)))
+        offset += size
         column += share
     return shards

@@ -5,10 +5,9 @@ eager code. So no adapter causes a recompilation, products have the adapter's ow
 without an adapter costs no device time.
 """
 
-import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from rlserve.errors import ConfigError
-from rlserve.lora.branch import ModelSites, Site, Update
+from rlserve.lora.branch import ModelSites, Site, Update, autocast_dtype
 from rlserve.weights.keys import DENOISER_PREFIXES
 
 # Each variant, kind of block, and shape that torch can't generalise over takes a graph. torch's limit of 8 is too low.
@@ -43,9 +42,7 @@ class OpaqueBranch:
             self._untraced(x, y)
         else:
             # Autocast is compiled into a graph's operations, and is off while the graph runs.
-            kind = x.device.type
-            autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-            torch.ops.rlserve.add_branch(x, y, self._number, autocast)
+            torch.ops.rlserve.add_branch(x, y, self._number, autocast_dtype(x))
 
 
 def _add_branch(x: Tensor, y: Tensor, number: Tensor, autocast: torch.dtype | None) -> None:
@@ -91,14 +88,6 @@ class CompiledBlocks:
     def add_variant(self, name: str, options: Mapping[str, Any]) -> None:
         """Nothing is compiled before it runs."""
         self._compiled[name] = [torch.compile(forward, **options) for forward in self._eager]
-
-    @contextlib.contextmanager
-    def using(self, variant: str | None) -> Iterator[None]:
-        before, self.variant = self.variant, variant
-        try:
-            yield
-        finally:
-            self.variant = before
 
     def _forward(self, index: int, /, *args: Any, **kwargs: Any) -> Any:
         if self.variant is None:

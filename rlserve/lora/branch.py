@@ -26,8 +26,6 @@ from rlserve.weights.models import adaptable_roots
 from rlserve.weights.value import Weights
 
 Update = Callable[[Tensor, Tensor], None]  # given a layer's input and output, changes the output in place
-# Libraries with layers of their own, and our module for each. It is imported only if a model holds such layers.
-_BACKENDS = {"vllm": "rlserve.integrations.vllm"}
 # Siblings that are expected to read one input. That is checked on each call, so a wrong entry only costs time.
 _SIBLINGS = (
     ("to_q", "to_k", "to_v"),
@@ -46,11 +44,10 @@ ALL = slice(None)
 
 
 class Site:
-    """A module whose output can be updated. Other libraries' layers subclass it."""
+    """A module whose output can be updated. vLLM's layers have a subclass."""
 
-    def __init__(self, module: Any, batched: bool = True) -> None:
+    def __init__(self, module: Any) -> None:
         self.module = module
-        self.batched = batched  # whether dim 0 of its input counts samples
         self.is_conv = isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d)
         # On bitsandbytes' layers, PEFT rounds an update to the output's dtype before it adds it.
         self.rounds_update = type(module).__module__.startswith("bitsandbytes.")
@@ -62,10 +59,6 @@ class Site:
             update(args[0], output)
 
         return self.module.register_forward_hook(hook).remove
-
-    def down(self, x: Tensor, a: Tensor) -> Tensor:
-        # A convolution's own method knows its stride, dilation and padding mode.
-        return self.module._conv_forward(x, a, None) if self.is_conv else linear(x, a)
 
     def up(self, x: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
         return _CONVOLUTIONS[b.dim()](x, b, bias) if self.is_conv else linear(x, b, bias)
@@ -145,16 +138,14 @@ class ModelSites:
         self.roots = adaptable_roots(model)
         modules = [module for root in self.roots.values() for module in root.modules()]
         self.layers = _torch_layers(adaptable_layers(model), modules)
+        self.unbatched = set(filter(_UNBATCHED.match, self.layers))  # dim 0 of their inputs doesn't count samples
         packages = {base.__module__.partition(".")[0] for kind in set(map(type, modules)) for base in kind.__mro__}
-        for package in packages & _BACKENDS.keys():
-            self.layers.update(importlib.import_module(_BACKENDS[package]).find_layers(self.roots))
+        if "vllm" in packages:  # imported only now, since vLLM is optional
+            parallel = importlib.import_module("rlserve.integrations.vllm").find_layers(self.roots)
+            self.layers.update(parallel)
+            self.unbatched.update(parallel)  # vLLM flattens the input before the product
 
         self.table = replace(LayerTable.of(model), layers={name: layer.shape for name, layer in self.layers.items()})
-        self.unbatched = {
-            name
-            for name, layer in self.layers.items()
-            if not all(placement.site.batched for placement in layer.placements)
-        }
         self._attentions = [module._modules for module in modules if "to_k" in module._modules]
         self._fused = self._fused_now()
 
@@ -172,7 +163,7 @@ class ModelSites:
 
 
 def _torch_layers(modules: dict[str, nn.Module], everything: list[nn.Module]) -> dict[str, LogicalLayer]:
-    sites = {name: Site(module, batched=not _UNBATCHED.match(name)) for name, module in modules.items()}
+    sites = {name: Site(module) for name, module in modules.items()}
     placements = {name: [Placement(site)] for name, site in sites.items()}
     for name, site in sites.items():
         parent, dot, leaf = name.rpartition(".")
@@ -186,17 +177,14 @@ def _torch_layers(modules: dict[str, nn.Module], everything: list[nn.Module]) ->
                 start = stop
 
     cross_queries = {getattr(one, "to_q", None) for one in everything if getattr(one, "is_cross_attention", False)}
-    return {
-        name: LogicalLayer(
-            site.shape, tuple(placements[name]), None if site.module in cross_queries else _source(name, site)
-        )
-        for name, site in sites.items()
-    }
-
-
-def _source(name: str, site: Site) -> Hashable | None:
-    parent, _, leaf = name.rpartition(".")
-    return next(((parent, row, site.shape[1]) for row in _SIBLINGS if leaf in row and not site.is_conv), None)
+    layers = {}
+    for name, site in sites.items():
+        parent, _, leaf = name.rpartition(".")
+        siblings = next((row for row in _SIBLINGS if leaf in row), None)
+        shares_input = siblings and not site.is_conv and site.module not in cross_queries
+        source = (parent, siblings, site.shape[1]) if shares_input else None
+        layers[name] = LogicalLayer(site.shape, tuple(placements[name]), source)
+    return layers
 
 
 class SharedInput:
@@ -256,7 +244,7 @@ class Branch:
         self._tiled = on_gpu and all(rank % 16 == 0 for rank in (self._shared.ranks if self._shared else [len(self.a)]))
         self._tiled &= not self.site.rounds_update  # the kernel rounds once, after the sum
         self._scales_exactly = abs(math.frexp(self.scale)[0]) == 0.5
-        self._gains: dict[torch.dtype | None, Tensor] = {}
+        self.gains: dict[torch.dtype | None, Tensor] = {}  # DoRA's, by the dtype of autocast
 
     def add(self, x: Tensor, y: Tensor, rows: slice = ALL, exact: bool = False) -> None:
         """Updates `y[rows]`, the site's output for `x[rows]`, in place. `exact` asks for PEFT's products this once."""
@@ -264,7 +252,7 @@ class Branch:
         addmm = not exact and self._may_addmm and y.dtype == torch.float32
         large = not exact and self._tiled and x[rows].numel() >= _MANY_ROWS * x.shape[-1] and not y.requires_grad
         # With that many rows, cuBLAS has summed half-precision products in one order at every shape tried.
-        down = self._down(x, rows, addmm or (large and (_autocast_dtype(x) or self.a.dtype) in _HALF))
+        down = self._down(x, rows, addmm or (large and (autocast_dtype(x) or self.a.dtype) in _HALF))
         if rows is not ALL:
             y = y[rows]
         if self.columns is not None:
@@ -301,17 +289,14 @@ class Branch:
     def gain(self) -> Tensor:
         """DoRA's magnitude over the norm of the updated weight, per output channel."""
         # PEFT computes it on every call, so its value depends on autocast.
-        mode = _autocast_dtype(self.a)
-        if mode not in self._gains:
-            self._gains[mode] = self._compute_gain()
-        return self._gains[mode]
-
-    def forget_gains(self) -> None:
-        self._gains.clear()
+        mode = autocast_dtype(self.a)
+        if mode not in self.gains:
+            self.gains[mode] = self._compute_gain()
+        return self.gains[mode]
 
     def refresh_gains(self) -> None:
         """Computes the gains again in place, after the adapter's or the model's weights were overwritten."""
-        for mode, gain in self._gains.items():
+        for mode, gain in self.gains.items():
             with torch.inference_mode(), torch.autocast(gain.device.type, mode, mode is not None, cache_enabled=False):
                 gain.copy_(self._compute_gain())
 
@@ -329,10 +314,10 @@ class Branch:
     def _down(self, x: Tensor, rows: slice, may_reshape: bool) -> Tensor:
         """The down-projection. `may_reshape` allows a product of another shape than PEFT's."""
         a, shared = self.a, self._shared
-        if self.site.is_conv:
-            return self.site.down(x[rows].to(a.dtype), a)
+        if self.site.is_conv:  # its own method knows its stride, dilation and padding mode
+            return self.site.module._conv_forward(x[rows].to(a.dtype), a, None)
         # Autocast would only undo a cast to fp32.
-        dtype = x.dtype if a.dtype == torch.float32 and x.dtype == _autocast_dtype(x) else a.dtype
+        dtype = x.dtype if a.dtype == torch.float32 and x.dtype == autocast_dtype(x) else a.dtype
         if may_reshape and shared is not None and shared.joined is not None:
             return shared.take(self._offset, x, rows, dtype, True)[:, self._offset : self._offset + a.shape[0]]
         if may_reshape and x.dtype == dtype:
@@ -439,6 +424,6 @@ def _flat(x: Tensor, rows: slice) -> Tensor:
     return (x if rows is ALL else x[rows]).reshape(-1, x.shape[-1])
 
 
-def _autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     kind = tensor.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None

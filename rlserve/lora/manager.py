@@ -90,10 +90,6 @@ class DiffusionLoRAManager(LoRARuntime):
             static_id = xxhash.xxh3_64_intdigest(path.encode()) >> 1 or 1
             self.set_active_adapter(LoRARequest("static", static_id, path), lora_scale)
 
-    @property
-    def max_cached_adapters(self) -> int:
-        return self.cache.size
-
     def set_active_adapter(self, lora_request: Any, lora_scale: float = 1.0) -> None:
         """Applies an adapter, loading it if need be; None restores the base model. A failure changes nothing."""
         if lora_request is None:

@@ -4,12 +4,13 @@ import itertools
 import math
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from cachetools import LRUCache
 
 from rlserve import devices
 from rlserve.errors import (
@@ -24,11 +25,13 @@ from rlserve.errors import (
 )
 from rlserve.lora.blocks import CompiledBlocks
 from rlserve.lora.branch import ModelSites, Segment, Site, fuse, joined
-from rlserve.lora.staging import ComputeOptions, Slot, Slots, StagedAdapter, staged_bytes
+from rlserve.lora.staging import ComputeOptions, Slot, StagedAdapter, staged_bytes
 from rlserve.lora.table import LayerTable
 from rlserve.weights.models import denoiser_roots
 from rlserve.weights.replacing import TensorReplacer, WeightsKey
 from rlserve.weights.value import Weights, WholeTensors
+
+_SLOTS_KEPT = 4  # a larger stack gets as many as it needs
 
 
 class Scaled(NamedTuple):
@@ -39,6 +42,7 @@ class Scaled(NamedTuple):
 Stack = tuple[Scaled, ...]  # the weights that one sample runs, in order; () is the base model
 
 
+@dataclass(eq=False, repr=False)
 class LoRARuntime:
     """One thread activates weights and runs the model. Any thread may use `cache`, `check` and `prepare`.
 
@@ -47,28 +51,23 @@ class LoRARuntime:
     into the model, for as long as they are active.
     """
 
-    def __init__(
-        self,
-        pipeline: Any,
-        device: torch.device | str | None,
-        dtype: torch.dtype | None,
-        max_cached_adapters: int,
-        lora_dtype: torch.dtype | None,
-        max_device_bytes: int | None,
-        slot_rank: int | None,
-        exact: bool,
-    ) -> None:
-        self.pipeline = pipeline
-        self._sites = ModelSites(pipeline)
-        self._device = None if device is None else torch.device(device)
-        self.dtype = dtype or self._sites.parameter.dtype
-        self.max_device_bytes = max_device_bytes
-        self.slot_rank = slot_rank
-        self.cache = WeightsCache(max_cached_adapters, self.check, self._on_drop)
-        concatenate = not exact and (self.dtype == torch.float32 or devices.is_cuda(self.device))
+    pipeline: Any
+    _device: torch.device | str | None  # None follows the model
+    dtype: torch.dtype | None
+    max_cached_adapters: int
+    lora_dtype: torch.dtype | None
+    max_device_bytes: int | None
+    slot_rank: int | None
+    exact: bool
+
+    def __post_init__(self) -> None:
+        self._sites = ModelSites(self.pipeline)
+        self.dtype = self.dtype or self._sites.parameter.dtype
+        self.cache = WeightsCache(self.max_cached_adapters, self.check, self._on_drop)
+        concatenate = not self.exact and (self.dtype == torch.float32 or devices.is_cuda(self.device))
         # Compiled code hands each layer a new view of its input, so that layers can't tell that they share one.
-        self._compute = ComputeOptions(lora_dtype, exact, concatenate, share=slot_rank is None)
-        self.replacer = TensorReplacer(denoiser_roots(pipeline))
+        self._compute = ComputeOptions(self.lora_dtype, self.exact, concatenate, share=self.slot_rank is None)
+        self.replacer = TensorReplacer(denoiser_roots(self.pipeline))
         self.peft_products = False  # while set, passes run as with `exact`
         self.blocks: CompiledBlocks | None = None  # once compiled
         self.slots: tuple[Slot, ...] = ()  # after `fix_addresses`: where the active adapters lie
@@ -78,7 +77,8 @@ class LoRARuntime:
         self._rows: list[Stack] | None = [()]  # what is applied; None when the next `activate` must apply it again
         self._segments: tuple[Segment, ...] = ()
         self._hooks: dict[Site, Callable[[], None]] = {}
-        self._slots: Slots | None = None
+        self._fixed_addresses = False
+        self._slots: LRUCache[Hashable, Slot] = LRUCache(_SLOTS_KEPT)  # for the shapes and scales that were used last
         self._offloaded = False
 
     @property
@@ -87,7 +87,7 @@ class LoRARuntime:
 
     @property
     def device(self) -> torch.device:
-        return self._device or self._sites.parameter.device
+        return self._sites.parameter.device if self._device is None else torch.device(self._device)
 
     @property
     def device_bytes(self) -> int:
@@ -95,21 +95,14 @@ class LoRARuntime:
         with self._lock:
             return sum(staged.nbytes for staged in self._staged.values())
 
-    @property
-    def mixes(self) -> bool:
-        """Whether the samples of one batch may differ in adapter or scale, given the adapters now in the cache."""
-        if self.slot_rank is not None:
-            return False
-        return not self._sites.unbatched or all(map(self._batched, self.cache.values()))
-
     def check(self, weights: Weights) -> None:
         """Refuses weights that could never be activated here."""
-        check_weights(weights, self.table, self._compute.dtype, self.slot_rank, self.max_device_bytes)
+        check_weights(weights, self.table, self.lora_dtype, self.slot_rank, self.max_device_bytes)
 
     def can_mix(self, members: Collection[Weights]) -> bool:
         """Whether different stacks of these members may share a batch, given that their `weights_key` is equal."""
         distinct = {each.digest: each for each in members}.values()
-        return self.slot_rank is None and all(map(self._batched, distinct)) and self._fit(distinct)
+        return self._may_differ(distinct) and self._fit(distinct)
 
     def activate(self, rows: Sequence[tuple[Weights, float] | None]) -> None:
         """`activate_stacks` for one (weights, scale) in each entry, or None for the base model."""
@@ -144,8 +137,8 @@ class LoRARuntime:
         with self._lock:  # DoRA's gains came from the old weights
             for staged in self._staged.values():
                 staged.forget_gains()
-            if self._slots is not None:
-                self._slots.outdate_gains()
+            for slot in self._slots.values():
+                slot.digest = None
 
     def prepare(self, weights: Weights) -> None:
         """Stages cached weights' branches ahead of their first use, if the model is on its device and there is room."""
@@ -185,7 +178,7 @@ class LoRARuntime:
     def fix_addresses(self) -> None:
         """After this, activating an adapter copies it over the last one of its shapes and scale. See `slots`."""
         with self._lock:
-            self._slots = Slots(lambda each: StagedAdapter(each, self._sites, self._compute, self.device, True))
+            self._fixed_addresses = True
             self._reapply()
 
     def fuse(self, adapter: Weights, scale: float = 1.0) -> None:
@@ -213,11 +206,8 @@ class LoRARuntime:
         branches = [self._stage(weights, keep=members).branches(scale) for weights, scale in used]
 
         self._rows = None  # from here on, a failure has to be rolled back
-        if self._slots is not None:
-            self.slots = tuple(
-                self._slots.load(place, weights, scale, self._staged[weights.digest])
-                for place, (weights, scale) in enumerate(used)
-            )
+        if self._fixed_addresses:
+            self.slots = tuple(self._load_slot(place, weights, scale) for place, (weights, scale) in enumerate(used))
             branches = [slot.branches for slot in self.slots]
         segments = []
         start = 0
@@ -245,7 +235,7 @@ class LoRARuntime:
         for digest, weights in members.items():
             if digest not in self._staged and digest not in self.cache:
                 self.check(weights)
-        if len(rows) > 1 and (self.slot_rank is not None or not all(map(self._batched, members.values()))):
+        if len(rows) > 1 and not self._may_differ(members.values()):
             raise InvalidRequestError("on this model, the samples of a batch must all have one adapter and scale")
         if not self._fit(members.values()):
             raise DeviceFullError(
@@ -264,6 +254,18 @@ class LoRARuntime:
             self._staged[digest] = StagedAdapter(weights, self._sites, self._compute, self.device)
         self._staged.move_to_end(digest)
         return self._staged[digest]
+
+    def _load_slot(self, place: int, weights: Weights, scale: float) -> Slot:
+        """Copies staged weights into their slot. `place` tells apart the adapters that are active together."""
+        if place >= self._slots.maxsize:
+            kept, self._slots = self._slots, LRUCache(place + 1)
+            self._slots.update(kept)
+        key = place, weights.layers, scale, self.device
+        if (slot := self._slots.get(key)) is None:
+            storage = StagedAdapter(weights, self._sites, self._compute, self.device, writable=True)
+            slot = self._slots[key] = Slot(storage, scale)
+        slot.load(self._staged[weights.digest])
+        return slot
 
     def _unstage(self, digest: str) -> None:
         self._staged.pop(digest, None)
@@ -293,8 +295,7 @@ class LoRARuntime:
         self._set_hooks(set())
         self._staged.clear()
         self.slots = ()
-        if self._slots is not None:
-            self._slots.free()
+        self._slots.clear()
 
     def _reapply(self) -> None:
         rows = self._rows
@@ -310,34 +311,31 @@ class LoRARuntime:
         self._sites = ModelSites(self.pipeline)
         self._reapply()
 
-    def _batched(self, weights: Weights) -> bool:
+    def _may_differ(self, members: Collection[Weights]) -> bool:
+        """Whether the samples of one batch may run different ones of these members, or at different scales."""
         unbatched = self._sites.unbatched
-        return not unbatched or unbatched.isdisjoint(layer.name for layer in weights.layers)
+        adapted = (layer.name for weights in members for layer in weights.layers)
+        return self.slot_rank is None and (not unbatched or unbatched.isdisjoint(adapted))
 
     def _fit(self, members: Collection[Weights], used: int = 0) -> bool:
         """Whether their branches fit into the device's budget together, when `used` bytes of it are taken."""
-        sizes = (staged_bytes(each.layers, self._compute.dtype) for each in members)
+        sizes = (staged_bytes(each.layers, self.lora_dtype) for each in members)
         return self.max_device_bytes is None or used + sum(sizes) <= self.max_device_bytes
 
 
+@dataclass(eq=False)
 class WeightsCache:
-    """The weights in host memory: a thread-safe LRU cache by digest, which evicts none that are pinned or in use.
+    """The weights in host memory: a thread-safe LRU cache by digest, which evicts none that are pinned or in use."""
 
-    `check` may refuse weights before they displace others. `on_drop` is called for each digest removed.
-    """
+    size: int
+    check: Callable[[Weights], None] = lambda weights: None  # may refuse weights before they displace others
+    # Called for each digest removed, outside the lock: the listener takes its own, under which it reads this cache.
+    on_drop: Callable[[str], None] = lambda digest: None
 
-    def __init__(
-        self,
-        size: int,
-        check: Callable[[Weights], None] = lambda weights: None,
-        on_drop: Callable[[str], None] = lambda digest: None,
-    ) -> None:
-        if size < 1:
-            raise ConfigError(f"the adapter cache must hold at least one adapter, not {size}", "max_cpu_loras")
-        self.size = size
+    def __post_init__(self) -> None:
+        if self.size < 1:
+            raise ConfigError(f"the adapter cache must hold at least one adapter, not {self.size}", "max_cpu_loras")
         self.on_release: Callable[[], object] = lambda: None  # called when weights have lost their last user
-        self._check = check
-        self._on_drop = on_drop
         self._lock = threading.Lock()
         self._cached: OrderedDict[str, Weights] = OrderedDict()  # least recently used first
         self._users: Counter[str] = Counter()
@@ -348,16 +346,19 @@ class WeightsCache:
         """Keeps weights. Putting them again marks them as recently used, and cancels a deferred `discard`."""
         digest = weights.digest
         if digest not in self:
-            self._check(weights)
-        with self._lock_and_report_drops():
-            if digest not in self._cached:
-                if len(self._cached) >= self.size:
-                    del self._cached[self._next_to_evict()]
-                self._cached[digest] = weights
+            self.check(weights)
+        evicted = None
+        with self._lock:
+            if digest not in self._cached and len(self._cached) >= self.size:
+                evicted = self._next_to_evict()
+                del self._cached[evicted]
+            self._cached.setdefault(digest, weights)
             self._cached.move_to_end(digest)
             self._discarded.discard(digest)
             if acquire:
                 self._users[digest] += 1
+        if evicted is not None:
+            self.on_drop(evicted)
 
     def acquire(self, digest: str) -> Weights | None:
         """The weights, which stay until the matching `release`; None if they aren't here."""
@@ -368,13 +369,15 @@ class WeightsCache:
             return self._cached.get(digest)
 
     def release(self, digest: str) -> None:
-        with self._lock_and_report_drops():
+        with self._lock:
             self._users[digest] -= 1
             if self._users[digest] <= 0:
                 del self._users[digest]
-                if digest in self._discarded:
-                    self._discarded.remove(digest)
-                    del self._cached[digest]
+            if dropped := digest in self._discarded and digest not in self._users:
+                self._discarded.remove(digest)
+                del self._cached[digest]
+        if dropped:
+            self.on_drop(digest)
         if digest not in self._users:
             self.on_release()
 
@@ -390,11 +393,13 @@ class WeightsCache:
 
     def discard(self, digest: str) -> None:
         """Drops weights, pinned or not, as soon as nobody uses them."""
-        with self._lock_and_report_drops():
+        with self._lock:
             if digest in self._users:
                 self._discarded.add(digest)
-            else:
-                self._cached.pop(digest, None)
+                return
+            dropped = self._cached.pop(digest, None) is not None
+        if dropped:
+            self.on_drop(digest)
 
     def digests(self) -> list[str]:
         with self._lock:
@@ -424,16 +429,6 @@ class WeightsCache:
         raise CacheInUseError(
             f"all {self.size} adapters in the cache are pinned or in use: try again shortly, or raise max_cpu_loras"
         )
-
-    @contextmanager
-    def _lock_and_report_drops(self) -> Iterator[None]:
-        with self._lock:
-            before = set(self._cached)
-            yield
-            dropped = before - self._cached.keys()
-        # Outside the lock: the listener takes its own, under which it also reads this cache.
-        for digest in dropped:
-            self._on_drop(digest)
 
 
 def check_weights(

@@ -5,12 +5,12 @@ such copy in place, and each swap refills it.
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
-from cachetools import LRUCache
+from cachetools import FIFOCache
 from torch import Tensor
 
 from rlserve import devices
@@ -20,7 +20,6 @@ from rlserve.weights.value import DTYPES, Branches, LayerSpec, TensorSpec, Weigh
 # BLAS libraries choose kernels by alignment, so these match what a trainer's freshly allocated tensors have.
 HOST_ALIGNMENT, DEVICE_ALIGNMENT = 64, 256
 _SCALES_KEPT = 8
-_SLOTS_KEPT = 4  # a larger stack gets as many as it needs
 
 
 class ComputeOptions(NamedTuple):
@@ -55,11 +54,12 @@ class StagedAdapter:
     ) -> None:
         branches = weights.branches
         assert branches is not None
+        self.digest = weights.digest
         self.device = device
         self._sites = sites
         self._exact = compute.exact
         self._device_copy: tuple[Tensor, devices.Event] | None = None
-        self._branches: dict[float, BySite] = {}
+        self._branches: FIFOCache[float, BySite] = FIFOCache(_SCALES_KEPT)
 
         groups = _groups(branches.layers, sites, compute)
         blocks = [block for group in groups for block in _blocks(group, compute)]
@@ -89,17 +89,19 @@ class StagedAdapter:
                     if weights.magnitude is not None:
                         placement.site.dequantised_weight()  # refuses now what would otherwise fail mid-pass
                     branches.setdefault(placement.site, []).append(Branch(placement, weights, scale, self._exact))
-            if len(self._branches) >= _SCALES_KEPT:
-                del self._branches[next(iter(self._branches))]
             self._branches[scale] = branches
         return self._branches[scale]
+
+    def tensors(self) -> list[Tensor]:
+        tensors = (each for layer in self.weights.values() for each in (layer.a, layer.b, layer.magnitude, layer.bias))
+        return [each for each in tensors if each is not None]
 
     def forget_gains(self) -> None:
         """Call it after the model's weights were overwritten."""
         for by_site in self._branches.values():
             for branches in by_site.values():
                 for branch in branches:
-                    branch.forget_gains()
+                    branch.gains.clear()
 
     def _copy_to_device(self, host: Tensor) -> Tensor:
         if not devices.has_streams(self.device):
@@ -124,52 +126,22 @@ def staged_bytes(layers: tuple[LayerSpec, ...], dtype: torch.dtype | None) -> in
 class Slot:
     """Holds, at one scale, any one of the adapters with the same layers and shapes, such as a policy's versions."""
 
-    def __init__(self, storage: StagedAdapter, digest: str, scale: float) -> None:
+    def __init__(self, storage: StagedAdapter, scale: float) -> None:
         self.branches = storage.branches(scale)
-        self._tensors = _tensors(storage)
-        self._digest: str | None = digest
+        self.digest: str | None = storage.digest  # None makes the next `load` copy, and compute DoRA's gains again
+        self._tensors = storage.tensors()
 
-    def outdate(self) -> None:
-        self._digest = None
-
-    def load(self, staged: StagedAdapter, digest: str) -> None:
-        if digest == self._digest:
+    def load(self, staged: StagedAdapter) -> None:
+        if staged.digest == self.digest:
             return
-        self._digest = None  # until all of it is there
+        self.digest = None  # until all of it is there
         staged.wait()
         with torch.inference_mode(False), torch.no_grad():
-            torch._foreach_copy_(self._tensors, _tensors(staged))
+            torch._foreach_copy_(self._tensors, staged.tensors())
         for branches in self.branches.values():
             for branch in branches:
                 branch.refresh_gains()
-        self._digest = digest
-
-
-class Slots:
-    """A slot for each of the shapes and scales that were used last. `allocate` copies an adapter to new memory."""
-
-    def __init__(self, allocate: Callable[[Weights], StagedAdapter]) -> None:
-        self._allocate = allocate
-        self._slots: LRUCache[Hashable, Slot] = LRUCache(_SLOTS_KEPT)
-
-    def load(self, place: int, weights: Weights, scale: float, staged: StagedAdapter) -> Slot:
-        """`place` tells apart the adapters that are active together."""
-        if place >= self._slots.maxsize:
-            kept, self._slots = self._slots, LRUCache(place + 1)
-            self._slots.update(kept)
-        key = place, weights.layers, scale, staged.device
-        if (slot := self._slots.get(key)) is None:
-            slot = self._slots[key] = Slot(self._allocate(weights), weights.digest, scale)
-        slot.load(staged, weights.digest)
-        return slot
-
-    def outdate_gains(self) -> None:
-        """Call it after the model's weights were overwritten. Each slot computes DoRA's gains again at its next use."""
-        for slot in self._slots.values():
-            slot.outdate()
-
-    def free(self) -> None:
-        self._slots.clear()
+        self.digest = staged.digest
 
 
 def _pack(branches: Branches, blocks: list[StagedTensor], pin: bool) -> Tensor:
@@ -252,8 +224,3 @@ def _weights(
         magnitude = next(tensors) if layer.magnitude else None
         bias = next(tensors) if layer.bias else None
         yield layer.name, LayerWeights(a, b, magnitude, layer.scale, shared if len(group) > 1 else None, offset, bias)
-
-
-def _tensors(staged: StagedAdapter) -> list[Tensor]:
-    tensors = (each for layer in staged.weights.values() for each in (layer.a, layer.b, layer.magnitude, layer.bias))
-    return [each for each in tensors if each is not None]

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import xxhash
 from pydantic import TypeAdapter
 from torch import nn
 
@@ -28,9 +27,6 @@ class LayerTable:
     pipeline: str | None = None
     denoiser: str | None = None
     tensors: TensorTable = field(default=TensorTable({}), compare=False, repr=False)  # those that can be replaced whole
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "layers", {name: tuple(shape) for name, shape in self.layers.items()})
 
     @classmethod
     def of(cls, model: Any) -> LayerTable:
@@ -60,12 +56,8 @@ class LayerTable:
         tensors = replace(self.tensors, tensors=with_short_names(self.tensors.tensors))
         return replace(self, layers=with_short_names(self.layers), denoiser=None, tensors=tensors)
 
-    @cached_property
-    def _hash(self) -> int:
-        return xxhash.xxh3_64_intdigest(repr(sorted(self.layers.items())).encode())
-
     def __hash__(self) -> int:
-        return self._hash
+        return len(self.layers)  # a process has only a few tables, and every publish hashes one
 
     def check(self, weights: Weights) -> None:
         """Refuses weights unless each of their layers and whole tensors fits the model."""
@@ -88,15 +80,12 @@ class LayerTable:
         if layer.name in self.layers:
             update = [layer.b.shape[0], *layer.a.shape[1:]]
             return f"{layer.name} has weight {list(self.layers[layer.name])}, but the adapter's update is {update}"
-        nearest = self._nearest(layer.name)
+        # difflib is quadratic in a name's length, so it only ranks the few that share most words.
+        words = set(re.split(r"[._]", layer.name))
+        shortlist = sorted(self._words, key=lambda known: len(words ^ self._words[known]))[:30]
+        nearest = difflib.get_close_matches(layer.name[:200], shortlist, n=2, cutoff=0.5)
         hint = f" (nearest: {', '.join(nearest)})" if nearest else ""
         return f"{layer.name} is no linear or convolution layer of the model{hint}"
-
-    def _nearest(self, name: str) -> list[str]:
-        # difflib is quadratic in a name's length, so it only ranks the few that share most words.
-        words = set(re.split(r"[._]", name))
-        shortlist = sorted(self._words, key=lambda known: len(words ^ self._words[known]))[:30]
-        return difflib.get_close_matches(name[:200], shortlist, n=2, cutoff=0.5)
 
     @cached_property
     def _words(self) -> dict[str, set[str]]:

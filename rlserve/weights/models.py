@@ -97,7 +97,7 @@ class ModelWalk:
         self._adapter_name = adapter_name
         self._summoned = summoned
         self._reshard = reshard
-        self._shards: dict[int, dict[str, Shard]] = {}  # the tensors in FSDP's flat parameters, by their module's id
+        self.flat_shards: dict[int, dict[str, Shard]] = {}  # those in FSDP's flat parameters, by their module's id
         self._on_disk: set[int] = set()  # the ids of tensors that diffusers has offloaded there
 
         is_module = isinstance(model, nn.Module)
@@ -122,17 +122,13 @@ class ModelWalk:
             (prefix + path, each) for prefix, part in self.parts.items() for path, each in part.layers
         ] + rest.layers
 
-    @property
-    def has_flat_parameters(self) -> bool:
-        return bool(self._shards)
-
     def adapter_tensor(self, holder: nn.Module, name: str = "weight") -> torch.Tensor | Shard:
         """A tensor of one of the modules inside PEFT's layer, which FSDP may have wrapped by itself."""
         self._enter(holder)
         for inner in holder._modules.values():
             if inner is not None:
                 return self.adapter_tensor(inner, name)
-        if shard := self._shards.get(id(holder), {}).get(name):
+        if shard := self.flat_shards.get(id(holder), {}).get(name):
             return shard
         tensor = holder._parameters.get(name)
         return getattr(holder, name) if tensor is None else tensor
@@ -182,14 +178,14 @@ class ModelWalk:
         else:
             if not part.configs:
                 part.configs = vars(module).get("peft_config") or {}
-            if module._parameters or module._buffers or id(module) in self._shards:
+            if module._parameters or module._buffers or id(module) in self.flat_shards:
                 self._add_tensors(module, path, part, saved)
             for name, child in children.items():
                 is_wrapper = name[0] == "_" and WRAPPER.fullmatch(name)
                 self._visit(child, path if is_wrapper else f"{path}{name}.", part, saved)
 
     def _add_tensors(self, module: nn.Module, path: str, part: ModelPart, saved: bool) -> None:
-        own: dict[str, Any] = {**module._parameters, **self._shards.get(id(module), {}), **module._buffers}
+        own: dict[str, Any] = {**module._parameters, **self.flat_shards.get(id(module), {}), **module._buffers}
         for name, tensor in own.items():
             if tensor is None or name == "_flat_param" or name in module._non_persistent_buffers_set:
                 continue
@@ -210,7 +206,7 @@ class ModelWalk:
         if "_fsdp_wrapped_module" in module._modules:
             if not (self._summoned and module.training_state.name == "SUMMON_FULL_PARAMS"):
                 for (holder, name), shard in flat_shards(module).items():
-                    self._shards.setdefault(holder, {})[name] = shard
+                    self.flat_shards.setdefault(holder, {})[name] = shard
         elif self._reshard and type(module).__name__.startswith("FSDP") and hasattr(module, "reshard"):
             # After a forward pass, FSDP2 may leave gathered copies in place of the parameters. They are in the compute
             # dtype, and stale once the optimiser has stepped. Dropping them takes no communication.
@@ -247,8 +243,9 @@ def _require_merged(parts: dict[str, ModelPart]) -> None:
         unmerged = {
             name
             for _, layer in part.layers
-            for name in _adapters_on(layer) - set(layer.merged_adapters)
-            if name in layer.active_adapters or not merged
+            for attribute in layer.adapter_layer_names
+            for name in getattr(layer, attribute, ())
+            if name not in layer.merged_adapters and (name in layer.active_adapters or not merged)
         }
         if unmerged:
             raise AdapterError(
@@ -256,10 +253,6 @@ def _require_merged(parts: dict[str, ModelPart]) -> None:
                 "Merge it first, with merge_adapter() or fuse_lora(); or publish the adapter, without full=True",
                 "full",
             )
-
-
-def _adapters_on(layer: Any) -> set[str]:
-    return {name for attribute in layer.adapter_layer_names for name in getattr(layer, attribute, ())}
 
 
 class LiveAdapter:
@@ -292,7 +285,7 @@ class LiveAdapter:
                 continue
             children = layer._modules
             scales[path] = float(layer.scaling[name])
-            if "lokr_w1" in children and not walk.has_flat_parameters:
+            if "lokr_w1" in children and not walk.flat_shards:
                 factors = (key for key in children if key.startswith("lokr_") and name in children[key])
                 tensors |= {path + key: walk.adapter_tensor(children[key], name) for key in factors}
                 continue

@@ -66,7 +66,13 @@ def pack_full(
         if not filling[index].missing:
             yield filling.pop(index).close()
 
-    _require_complete(table, seen, optional)
+    if not seen:
+        raise AdapterError("the weights hold no tensor")
+    if missing := [name for name in table.tensors if name not in seen and name not in optional]:
+        raise AdapterError(
+            f"{len(missing)} of the denoiser's {len(table.tensors)} tensors are missing: {listing(missing)}. "
+            "If they keep the checkpoint's values, name them in frozen=[...], or pass frozen=True"
+        )
     while filling:
         yield filling.popitem()[1].close()
 
@@ -156,16 +162,6 @@ def _frozen_names(table: TensorTable, frozen: Frozen) -> set[str]:
     return names
 
 
-def _require_complete(table: TensorTable, seen: set[str], optional: set[str]) -> None:
-    if not seen:
-        raise AdapterError("the weights hold no tensor")
-    if missing := [name for name in table.tensors if name not in seen and name not in optional]:
-        raise AdapterError(
-            f"{len(missing)} of the denoiser's {len(table.tensors)} tensors are missing: {listing(missing)}. "
-            "If they keep the checkpoint's values, name them in frozen=[...], or pass frozen=True"
-        )
-
-
 def copy_checked(name: str, tensor: torch.Tensor, target: torch.Tensor) -> None:
     """Copies a tensor to the host, and refuses it if it isn't finite in the dtype of `target`.
 
@@ -193,19 +189,14 @@ def _bits(tensor: torch.Tensor) -> np.ndarray:
     return tensor.view(_INTEGERS[tensor.itemsize]).numpy()
 
 
-def _unsigned(bits: np.ndarray) -> np.ndarray:
-    return bits.view(f"u{bits.itemsize}")
-
-
 @functools.cache
-def _infinities(dtype: torch.dtype) -> tuple[int, int]:
-    """The bits of infinity as a signed integer, and of minus infinity as an unsigned one."""
-    bits = _bits(torch.tensor([math.inf, -math.inf], dtype=dtype, device="cpu"))
-    return int(bits[0]), int(_unsigned(bits)[1])
+def _infinities(dtype: torch.dtype) -> np.ndarray:
+    return _bits(torch.tensor([math.inf, -math.inf], dtype=dtype, device="cpu"))
 
 
 def _has_finite_bits(tensor: torch.Tensor) -> bool:
     """Read as integers, the floats of one sign rise from zero through the finite ones to infinity, and then to NaN."""
     bits = _bits(tensor)
     positive, negative = _infinities(tensor.dtype)
-    return bool(bits.max(initial=0) < positive and _unsigned(bits).max(initial=0) < negative)
+    unsigned = f"u{bits.itemsize}"  # read so, the negative floats come above all positive ones
+    return bool(bits.max(initial=0) < positive and bits.view(unsigned).max(initial=0) < negative.view(unsigned))

@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 import xxhash
@@ -34,23 +33,28 @@ class TensorReplacer:
         self._denoisers = denoisers
         self._sources: dict[str, str | None] = {}  # each replaced tensor's bucket; None if it is half written
 
-    def keep_originals(self, parts: Sequence[WholeTensors]) -> None:
-        """Saves the base values that these parts will replace, as `load` does. It is slow only the first time."""
-        self._keep((name for part in parts for name in part.shapes), denoiser_tensors(self._denoisers))
+    def keep_originals(self, parts: Sequence[WholeTensors]) -> dict[str, Tensor]:
+        """Saves the base values that these parts will replace, which is slow only once. Returns the model's tensors."""
+        tensors = denoiser_tensors(self._denoisers)  # anew each time, since moving a module replaces its buffers
+        for part in parts:
+            for name in part.shapes:
+                self.originals.keep(name, tensors[name])
+                self.on_progress()
+        return tensors
 
     @torch.inference_mode()
     def load(self, parts: Sequence[WholeTensors]) -> None:
         """Gives the denoiser these tensors, later parts over earlier ones, and the base's values everywhere else."""
-        tensors = denoiser_tensors(self._denoisers)  # anew each time, since moving a module replaces its buffers
+        tensors = self.keep_originals(parts)
         wanted = {
             name: (bucket, spec) for part in parts for bucket in part.buckets() for name, spec in bucket.spec.layout
         }
-        self._keep(wanted, tensors)
         self.loaded = None
         for name in [name for name in self._sources if name not in wanted]:
             self._write(name, self.originals.get(name, tensors[name]), tensors)
             del self._sources[name]
-            self.originals.restored(name)
+            if not self.originals.files:  # such a model is the user's, who may change it before the next load
+                del self.originals.kept[name]
         for name, (bucket, spec) in wanted.items():
             if self._sources.get(name) != bucket.spec.digest:
                 self._write(name, spec.view(bucket.buffer), tensors)
@@ -61,13 +65,8 @@ class TensorReplacer:
         """Makes the base, with these tensors, the new base. The caller may then change it further."""
         self.load(parts)
         self._sources.clear()
-        self.originals.forget()
+        self.originals.kept.clear()
         self.loaded = ()
-
-    def _keep(self, names: Iterable[str], tensors: Mapping[str, Tensor]) -> None:
-        for name in names:
-            self.originals.keep(name, tensors[name])
-            self.on_progress()
 
     def _write(self, name: str, value: Tensor, tensors: Mapping[str, Tensor]) -> None:
         self._sources[name] = None
@@ -91,12 +90,6 @@ class OriginalLostError(Exception):
     """The checkpoint was overwritten. Nothing wrong has been copied, so weights that don't need it still work."""
 
 
-class _InFile(NamedTuple):
-    path: Path
-    file: TensorFile
-    key: str
-
-
 class Originals:
     """The base model's values of the tensors that have been replaced.
 
@@ -105,42 +98,30 @@ class Originals:
     """
 
     def __init__(self, files: WeightFiles) -> None:
-        self._files = files
-        self._kept: dict[str, Tensor | bytes] = {}  # a copy, or a digest
-
-    @property
-    def copied_bytes(self) -> int:
-        return sum(kept.nbytes for kept in self._kept.values() if isinstance(kept, Tensor))
+        self.files = files
+        self.kept: dict[str, Tensor | bytes] = {}  # a copy, or a digest
 
     def keep(self, name: str, tensor: Tensor) -> None:
         """Call it before the tensor is replaced. Only the first call for a name counts."""
-        if name not in self._kept:
+        if name not in self.kept:
             value = tensor.detach().to("cpu")
             digest = _digest(value) if name in self._places else None
             in_file = digest is not None and self._read(name, value, digest) is not None
-            self._kept[name] = digest if digest and in_file else value.clone()
+            self.kept[name] = digest if digest and in_file else value.clone()
 
     def get(self, name: str, like: Tensor) -> Tensor:
-        kept = self._kept[name]
+        kept = self.kept[name]
         value = kept if isinstance(kept, Tensor) else self._read(name, like, kept)
         if value is None:
+            file, _ = self._places[name]
             raise OriginalLostError(
-                f"this request needs the base model's {name}, and {self._places[name].path} was overwritten or can't "
+                f"this request needs the base model's {name}, and {file.label} was overwritten or can't "
                 "be read any more. Put the file's contents back, or restart the service"
             )
         return value
 
-    def restored(self, name: str) -> None:
-        """Forgets the copy if the model has no files. Such a model is the user's, who may change it meanwhile."""
-        if not self._files:
-            del self._kept[name]
-
-    def forget(self) -> None:
-        """For when the base itself has changed."""
-        self._kept.clear()
-
     def _read(self, name: str, like: Tensor, digest: bytes) -> Tensor | None:
-        _, file, key = self._places[name]
+        file, key = self._places[name]
         if file.specs[key].shape != like.shape:
             return None
         try:
@@ -150,9 +131,10 @@ class Originals:
         return value if _digest(value) == digest else None
 
     @cached_property
-    def _places(self) -> dict[str, _InFile]:
+    def _places(self) -> dict[str, tuple[TensorFile, str]]:
+        """Each tensor's file, and its key there."""
         places = {}
-        for prefix, paths in self._files.items():
+        for prefix, paths in self.files.items():
             for path in paths:
                 # If the file is gone or damaged, its tensors are copied instead.
                 with contextlib.suppress(OSError, AdapterError, TooLargeError):
@@ -161,7 +143,7 @@ class Originals:
                     file = TensorFile(handle, str(path))
                     for key, spec in file.specs.items():
                         if spec.dtype in DTYPES:
-                            places[canonical_name(prefix + key)] = _InFile(path, file, key)
+                            places[canonical_name(prefix + key)] = file, key
         return places
 
 

@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
@@ -39,16 +39,12 @@ _USUAL = ("diffusion_pytorch_model", "model")  # the stems of the files that dif
 NamedTensors = Generator[tuple[str, torch.Tensor], None, None]
 
 
-class _SourceKey(NamedTuple):
-    key: str
-    denoiser: str | None  # the one that its source is known to be for
-
-
 class _UnreadTensor(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], torch.Tensor]
 
 
+_SourceKey = tuple[str, str | None]  # a key, and the denoiser that its source is known to be for
 _Entry = tuple[_SourceKey, Any]  # with a tensor, a shard of one, or one that is yet to be read
 
 
@@ -64,13 +60,11 @@ def named_tensors(source: Any, table: TensorTable, timeout: float, ignore_adapte
     files: list[ReopenedFile] = []
     parts = [_entries(part, denoiser, table, files, ignore_adapters) for denoiser, part in _by_denoiser(source)]
     entries = itertools.chain(*(_checked_in_order(part, table) if isinstance(part, list) else part for part in parts))
-    naming = _Naming(table)
     # A stream that is much longer than the model may have no end.
     longest = 4 * (len(table.tensors) + len(table.integers))
     with contextlib.closing(gather_stream(entries, packing.BUCKET_BYTES, timeout, longest)) as gathered:
-        for key, tensor in gathered:
-            yield naming.name(key), tensor.read() if isinstance(tensor, _UnreadTensor) else tensor
-    naming.check_named()
+        for name, (_, tensor) in _with_names(gathered, table):
+            yield name, tensor.read() if isinstance(tensor, _UnreadTensor) else tensor
     for file in files:  # if the checkpoint was saved again meanwhile, the shards could be from both saves
         file.check_unchanged()
 
@@ -90,9 +84,8 @@ def uploaded_tensors(
         if not name.endswith(".json"):
             own = denoiser or _folder_says(PurePosixPath(name).parent.name, table)
             entries += _unread(TensorFile(file, f"the file {name!r:.200}"), own)
-    naming = _Naming(table)
-    for key, tensor in _checked_in_order(entries, table):
-        yield naming.name(key), tensor.read()
+    for name, (_, tensor) in _with_names(_checked_in_order(entries, table), table):
+        yield name, tensor.read()
 
 
 def can_read_again(source: Any) -> bool:
@@ -131,7 +124,14 @@ def _entries(
             locations = [each for each in locations if denoiser in (None, each.denoiser)]
         else:
             locations = [locations[0]._replace(denoiser=denoiser or _folder_says(locations[0].denoiser, table))]
-        return [entry for location in locations for entry in _open_location(location, files)]
+        unread = []
+        for location in locations:
+            opened = [ReopenedFile(path) for path in location.files]
+            if lost := sorted(map(str, location.listed.difference(key for file in opened for key in file.specs))):
+                raise AdapterError(f"{location.index_file} lists tensors that its shards don't hold: {listing(lost)}")
+            files += opened
+            unread += [entry for file in opened for entry in _unread(file, location.denoiser)]
+        return unread
     if _is_model(source):
         source = full_tensors(source, ignore_adapters)
     if not isinstance(source, Iterable) or isinstance(source, bytes | torch.Tensor):
@@ -140,7 +140,7 @@ def _entries(
             f"not {type(source).__name__}"
         )
     pairs = map(_as_pair, source.items() if isinstance(source, Mapping) else source)
-    entries = ((_SourceKey(key, denoiser), tensor) for key, tensor in pairs)
+    entries = (((key, denoiser), tensor) for key, tensor in pairs)
     return list(entries) if isinstance(source, Mapping | list | tuple) else entries
 
 
@@ -154,7 +154,7 @@ def _as_pair(item: Any) -> tuple[str, Any]:
 
 def _unread(file: TensorFile, denoiser: str | None) -> list[_Entry]:
     return [
-        (_SourceKey(key, denoiser), _UnreadTensor(spec.shape, functools.partial(file.tensor, key)))
+        ((key, denoiser), _UnreadTensor(spec.shape, functools.partial(file.tensor, key)))
         for key, spec in file.specs.items()
     ]
 
@@ -165,10 +165,7 @@ def _folder_says(folder: str | None, table: TensorTable) -> str | None:
 
 def _checked_in_order(entries: list[_Entry], table: TensorTable) -> list[_Entry]:
     """The entries in the model's order. What doesn't fit is refused before anything is read, on every rank alike."""
-    naming = _Naming(table)
-    named = [(naming.name(key), (key, tensor)) for key, tensor in entries]
-    naming.check_named()
-    named = [(name, entry) for name, entry in named if not table.ignores(name)]
+    named = [(name, entry) for name, entry in _with_names(entries, table) if not table.ignores(name)]
     if twice := [name for name, count in Counter(name for name, _ in named).items() if count > 1]:
         raise AdapterError(f"the weights hold {listing(twice)} twice")
     for name, (_, tensor) in named:
@@ -179,41 +176,34 @@ def _checked_in_order(entries: list[_Entry], table: TensorTable) -> list[_Entry]
     return [by_name[name] for name in table.tensors if name in by_name]
 
 
-class _Naming:
-    """Gives the canonical names of one source's keys, and notes whether they say which denoiser they are for."""
-
-    def __init__(self, table: TensorTable) -> None:
-        self._table = table
-        self._has_unnamed = False
-        self._has_second = False
-
-    def name(self, source_key: _SourceKey) -> str:
-        key, denoiser = source_key
+def _with_names(entries: Iterable[_Entry], table: TensorTable) -> Iterator[tuple[str, _Entry]]:
+    """Each entry with its canonical name. Refuses keys that don't say which of two denoisers they are for."""
+    has_unnamed = has_second = False
+    for entry in entries:
+        (key, denoiser), _ = entry
         name = canonical_name(key)
         if component(name) == SECOND_PREFIX:
-            self._has_second = True
+            has_second = True
             if denoiser not in (None, SECOND_DENOISER):
                 raise AdapterError(f"the weights given for {denoiser} hold {name:.300}")
         elif denoiser == SECOND_DENOISER:
             name = in_second(name)
         elif denoiser is None and "transformer" not in key.split("."):
-            self._has_unnamed = True
-        if name not in self._table.tensors and _OF_AN_ADAPTER.search(name):
+            has_unnamed = True
+        if name not in table.tensors and _OF_AN_ADAPTER.search(name):
             raise AdapterError(
                 f"{key:.300} belongs to an adapter, or to a model that has one, and keys can't say whether it is "
                 "merged. Pass the model itself once it is merged; or publish the adapter, without full=True",
                 "full",
             )
-        return name
-
-    def check_named(self) -> None:
-        """Call it after the last key, since keys need no prefix if any other begins with `transformer_2.`."""
-        if self._has_unnamed and not self._has_second and self._table.has_second_denoiser:
-            raise AdapterError(
-                "the pipeline has two denoisers, and these weights don't say which one they are for: pass them in a "
-                f"dict, {BY_DENOISER}, with either key or both; or begin their keys with `transformer.` or "
-                f"`{SECOND_PREFIX}`; or put their files in a folder of that name"
-            )
+        yield name, entry
+    # This waits for the last key, since keys need no prefix if any other begins with `transformer_2.`.
+    if has_unnamed and not has_second and table.has_second_denoiser:
+        raise AdapterError(
+            "the pipeline has two denoisers, and these weights don't say which one they are for: pass them in a "
+            f"dict, {BY_DENOISER}, with either key or both; or begin their keys with `transformer.` or "
+            f"`{SECOND_PREFIX}`; or put their files in a folder of that name"
+        )
 
 
 class DenoiserLocation(NamedTuple):
@@ -240,16 +230,6 @@ def locate_weights(path: str | os.PathLike[str]) -> list[DenoiserLocation]:
         if folders and any(_label(file.name) in _USUAL for file in _weights_in(given)):
             raise AdapterError(f"both {given} and its folder {folders[0].name} hold weights: give the path of one file")
         return [_in_folder(folder) for folder in folders or [given]]
-
-
-def _open_location(location: DenoiserLocation, opened: list[ReopenedFile]) -> list[_Entry]:
-    files = [ReopenedFile(path) for path in location.files]
-    opened += files
-    if lost := location.listed.difference(key for file in files for key in file.specs):
-        raise AdapterError(
-            f"{location.index_file} lists tensors that its shards don't hold: {listing(sorted(map(str, lost)))}"
-        )
-    return [entry for file in files for entry in _unread(file, location.denoiser)]
 
 
 def _in_folder(folder: Path) -> DenoiserLocation:

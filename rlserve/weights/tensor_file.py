@@ -46,7 +46,7 @@ class TensorFile:
 
     def __init__(self, file: IO[bytes], label: str, max_bytes: int = sys.maxsize) -> None:
         self._file = file
-        self._label = label
+        self.label = label
         size = file.seek(0, io.SEEK_END)
         if size > max_bytes:
             raise TooLargeError(f"{label} has {size} bytes, more than the limit of {max_bytes}")
@@ -82,7 +82,7 @@ class TensorFile:
         while len(target):
             count = readinto(target)
             if not count:
-                raise AdapterError(f"{self._label} was truncated while it was being read")
+                raise AdapterError(f"{self.label} was truncated while it was being read")
             target = target[count:]
 
     def _read_a_chunk(self, target: memoryview) -> int:
@@ -92,15 +92,15 @@ class TensorFile:
 
     def _header_length(self, head: bytes, size: int) -> int:
         if head.startswith(b"version https://git-lfs"):
-            raise AdapterError(f"{self._label} is a Git LFS pointer, not the weights: run `git lfs pull`")
+            raise AdapterError(f"{self.label} is a Git LFS pointer, not the weights: run `git lfs pull`")
         if head[8:9] != b"{":
             pickled = head.startswith((b"PK\x03\x04", b"\x80"))
-            raise AdapterError(f"{self._label} is not safetensors" + (": pickles are never loaded" if pickled else ""))
+            raise AdapterError(f"{self.label} is not safetensors" + (": pickles are never loaded" if pickled else ""))
         length = int.from_bytes(head[:8], "little")
         if length > size - 8:
-            raise AdapterError(f"{self._label} is truncated, or not safetensors: it ends inside its header")
+            raise AdapterError(f"{self.label} is truncated, or not safetensors: it ends inside its header")
         if length > MAX_HEADER_BYTES:
-            raise TooLargeError(f"{self._label} has a header of {length} bytes; the limit is {MAX_HEADER_BYTES}")
+            raise TooLargeError(f"{self.label} has a header of {length} bytes; the limit is {MAX_HEADER_BYTES}")
         return length
 
 

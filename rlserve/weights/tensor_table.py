@@ -29,11 +29,8 @@ def denoiser_tensors(denoisers: Mapping[str, nn.Module]) -> dict[str, torch.Tens
     found = {}
     for prefix, denoiser in denoisers.items():
         for path, module in denoiser.named_modules():
-            buffers = {
-                key: each for key, each in module._buffers.items() if key not in module._non_persistent_buffers_set
-            }
-            for key, tensor in (module._parameters | buffers).items():
-                if tensor is not None:
+            for key, tensor in (module._parameters | module._buffers).items():
+                if tensor is not None and key not in module._non_persistent_buffers_set:
                     found[canonical_name(f"{prefix}{path}.{key}" if path else prefix + key)] = tensor
     return found
 
@@ -50,7 +47,9 @@ class TensorTable:
     @classmethod
     def of(cls, denoisers: Mapping[str, nn.Module]) -> TensorTable:
         tensors, integers = {}, []
+        obsolete: list[str] = []
         for prefix, denoiser in denoisers.items():
+            obsolete += getattr(denoiser, "_keys_to_ignore_on_load_unexpected", None) or ()
             float32 = set(getattr(denoiser, "_keep_in_fp32_modules", None) or ())
             for name, tensor in denoiser_tensors({prefix: denoiser}).items():
                 if tensor.is_floating_point():
@@ -59,11 +58,6 @@ class TensorTable:
                 else:
                     integers.append(name)
         quantised = any(getattr(denoiser, "is_quantized", False) for denoiser in denoisers.values())
-        obsolete = [
-            key
-            for each in denoisers.values()
-            for key in getattr(each, "_keys_to_ignore_on_load_unexpected", None) or ()
-        ]
         return cls(tensors, tuple(integers), QUANTISED if quantised else None, tuple(obsolete))
 
     @property

@@ -139,9 +139,6 @@ class Branches:
                 return False
         return all(math.isfinite(layer.scale) for layer in self.layers)
 
-    def __repr__(self) -> str:
-        return f"Branches({len(self.layers)} layers, {self.buffer.numel()} bytes)"
-
 
 class LayerSpec(NamedTuple):
     """The update of one layer: `scale * b @ a`, in PEFT's shapes.

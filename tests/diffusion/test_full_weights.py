@@ -72,7 +72,7 @@ def test_after_200_changes_the_base_is_as_before_and_was_never_copied_or_moved(l
         submit(local, RolloutRequest, "a", stack, images=False, sampler="sde", **ONE_STEP | {"steps": 2}).result(60)
     assert local.engine.counts["weight_changes"] == 200 and local.engine.counts["weight_change_seconds"] > 0
     assert holds(model, before) and addresses == [weight.data_ptr() for weight in model.parameters()]
-    assert replacer.originals.copied_bytes == 0
+    assert not any(map(torch.is_tensor, replacer.originals.kept.values()))
 
 
 def test_frozen_tensors_are_the_checkpoints_whatever_ran_before(local, versions):
@@ -178,7 +178,8 @@ def test_only_the_tensors_that_a_distilled_adapter_changed_are_copied(sd3, tmp_p
         image(local, full(versions[0][0].pipeline.transformer, table=manager.table))
         assert not holds(model, before)
         image(local)
-        assert holds(model, before) and manager.replacer.originals.copied_bytes == model.proj_out.weight.nbytes
+        copies = filter(torch.is_tensor, manager.replacer.originals.kept.values())
+        assert holds(model, before) and sum(each.nbytes for each in copies) == model.proj_out.weight.nbytes
 
 
 @pytest.mark.slow

@@ -103,7 +103,7 @@ def test_full_weights_on_other_kinds_of_model(kind, offload, device, tmp_path):
         with local.together():
             futures = [submit(local, ImageRequest, "a", stack, seed=5, **chosen) for stack in ([version], [])]
         batches = [future.result(120) for future in futures]
-        assert local.manager.replacer.originals.copied_bytes == 0
+        assert not any(map(torch.is_tensor, local.manager.replacer.originals.kept.values()))
     for pipe, batch in zip((tuned, base), batches, strict=True):
         assert zoo.levels(batch.pixels, zoo.reference(pipe, ["a"], 5, kind=kind, **chosen)) <= 1
         assert min(batch.timings.values()) > 0

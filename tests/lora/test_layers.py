@@ -191,9 +191,9 @@ def test_layers_that_see_all_samples_tokens_at_once_are_not_mixed():
     attention, everything = trained(model)[0], trained(model, targets="all-linear")[0]
     manager = DiffusionLoRAManager(model, max_cached_adapters=2)
     manager.cache.put(attention)
-    assert manager.mixes
+    assert manager.can_mix(manager.cache.values())
     manager.cache.put(everything)
-    assert not manager.mixes
+    assert not manager.can_mix(manager.cache.values())
     assert not manager.can_mix([attention, everything])
     with pytest.raises(InvalidRequestError, match="one adapter and scale"):
         manager.activate([None, (everything, 1.0)])

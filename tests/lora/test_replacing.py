@@ -30,7 +30,7 @@ def test_modules_to_save_equal_pefts_and_the_base_comes_back():
         manager.set_active_adapter(LoRARequest("head", seed, adapter=adapter))
         assert_close(run(model), run(reference))
     manager.remove_adapter(2)
-    assert holds(model, before) and manager.replacer.originals.copied_bytes == 0
+    assert holds(model, before) and not any(map(torch.is_tensor, manager.replacer.originals.kept.values()))
 
 
 def test_fused_projections_follow_the_layers_that_they_repeat():

@@ -71,7 +71,7 @@ def test_a_refused_or_failed_swap_keeps_the_old_adapter(monkeypatch):
     manager.activate([(old, 1.0)])
     with pytest.raises(AdapterError, match="max_lora_rank"):
         manager.activate([(wide, 1.0)])
-    assert not manager.mixes
+    assert not manager.can_mix(manager.cache.values())
     assert not manager.can_mix([old, new])
     with pytest.raises(InvalidRequestError):
         manager.activate([(new, 1.0), None])

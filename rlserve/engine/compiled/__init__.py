@@ -142,12 +142,14 @@ class Passes:
     def _compiled(self, denoiser: Any, variant: str, arguments: Arguments) -> Any:
         manager = self._manager
         assert manager.blocks is not None
+        manager.blocks.variant = variant
         manager.peft_products = variant == EXACT
         try:
             # Past its limit, torch would otherwise run new shapes eagerly and let nobody know.
-            with manager.blocks.using(variant), torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+            with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
                 return _call(denoiser, arguments)
         finally:
+            manager.blocks.variant = None
             manager.peft_products = True
 
     def _abandon(self, name: str, variant: str, reason: str) -> None:

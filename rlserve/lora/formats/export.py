@@ -7,7 +7,6 @@ is refused here.
 import json
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +21,11 @@ from rlserve.lora.formats.grouping import COMFYUI_SUFFIX
 from rlserve.lora.formats.locations import DIFFUSERS_NAME
 from rlserve.lora.formats.peft_folder import WEIGHTS_NAME, alpha_of, lora_config
 from rlserve.lora.table import LayerTable
-from rlserve.weights.keys import DENOISER_PREFIXES, SECOND_DENOISER, SECOND_PREFIX, component
+from rlserve.weights.keys import SECOND_DENOISER, SECOND_PREFIX, component
 from rlserve.weights.value import LayerSpec
 
 Tensors = dict[str, torch.Tensor]
+FileContents = tuple[Tensors, dict[str, str]]  # with the metadata
 
 # The text-encoder loader only recognises a file by the old spelling, or by an attention layer in PEFT's.
 _DENOISER_SUFFIXES = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector.weight", "lora_B.bias")
@@ -129,20 +129,18 @@ def _contents(adapter: Adapter, table: LayerTable, format: str, denoiser: str | 
         raise unnamed_error("Adapter")
     table.check(adapter)
     adapter.check_finite()
-    layers = _of_one_denoiser(adapter.layers, denoiser)
+    layers, whole = _of_one_denoiser(adapter, denoiser)
     is_second = denoisers_of(layers) == [SECOND_DENOISER]
-    whole = _whole_of(adapter, layers)
     layers = [layer._replace(name=layer.name.removeprefix(SECOND_PREFIX)) for layer in layers]
-    tensors, metadata = _FORMATS[format](adapter, layers, table)
-    if whole:
-        tensors |= _WHOLE_FORMATS[format](whole, layers, table)
+    tensors, metadata = _FORMATS[format](adapter, layers, whole, table)
     if table.has_second_denoiser:  # the keys are the same for both
         metadata[DENOISER_KEY] = SECOND if is_second else FIRST
     return safetensors.torch.save(tensors, {"format": "pt"} | metadata)
 
 
-def _of_one_denoiser(layers: Sequence[LayerSpec], wanted: str | None) -> list[LayerSpec]:
-    held = denoisers_of(layers)
+def _of_one_denoiser(adapter: Adapter, wanted: str | None) -> tuple[list[LayerSpec], Tensors]:
+    """The layers and whole tensors, without those that go into the other denoiser's file."""
+    held = denoisers_of(adapter.layers)
     if wanted is None and len(held) > 1:
         raise AdapterError(
             "the adapter is on transformer and transformer_2, and a file is loaded into one of them: export it twice, "
@@ -151,55 +149,26 @@ def _of_one_denoiser(layers: Sequence[LayerSpec], wanted: str | None) -> list[La
         )
     if wanted not in (None, *held):
         raise AdapterError(f"the adapter has no layers in {wanted}", "denoiser")
-    left_out = set() if wanted is None else set(DENOISER_PREFIXES) - {component(f"{wanted}.")}
-    return [layer for layer in layers if component(layer.name) not in left_out]
+    left_out = {component(f"{name}.") for name in held if wanted not in (None, name)}
+    layers = [layer for layer in adapter.layers if component(layer.name) not in left_out]
+    return layers, {name: tensor for name, tensor in adapter.whole_tensors() if component(name) not in left_out}
 
 
-def _whole_of(adapter: Adapter, chosen: list[LayerSpec]) -> Tensors:
-    """The whole tensors, but for those that go with the other denoiser's layers into a file of their own."""
-    exported = {component(layer.name) for layer in chosen}
-    elsewhere = {component(layer.name) for layer in adapter.layers} - exported
-    return {name: tensor for name, tensor in adapter.whole_tensors() if component(name) not in elsewhere}
-
-
-def _whole_for_diffusers(whole: Tensors, layers: list[LayerSpec], table: LayerTable) -> Tensors:
-    """`load_lora_weights` takes only branches, except that FLUX.1's also takes the norms of a Control LoRA."""
-    import diffusers
-
-    norms = set(getattr(getattr(diffusers, str(table.pipeline)), "_control_lora_supported_norm_keys", ()))
-    if others := [name for name in whole if norms.isdisjoint(name.split("."))]:
-        raise AdapterError(
-            f"{table.pipeline}.load_lora_weights can't replace base tensors, and the adapter replaces "
-            f"{listing(others, 3)}. Open the PEFT folder instead: "
-            f"PeftModel.from_pretrained(pipe.{table.denoiser}, folder)"
-        )
-    return {f"{table.denoiser}.{name}": tensor for name, tensor in whole.items()}
-
-
-def _whole_for_comfyui(whole: Tensors, layers: list[LayerSpec], table: LayerTable) -> Tensors:
-    """ComfyUI sets a tensor as it is, so it must hold it as diffusers does. Most models it fuses or reorders."""
-    if not str(table.pipeline).startswith("QwenImage"):
-        raise AdapterError(f"no key is known under which ComfyUI would replace the base tensors {listing(whole, 3)}")
-    if both := [layer.name for layer in layers if f"{layer.name}.weight" in whole]:
-        raise AdapterError(f"ComfyUI would drop the branch of a layer whose weight is replaced too: {listing(both, 3)}")
-    return {f"diffusion_model.{name.removesuffix('.weight')}{COMFYUI_SUFFIX}": each for name, each in whole.items()}
-
-
-def _for_diffusers(adapter: Adapter, chosen: list[LayerSpec], table: LayerTable) -> tuple[Tensors, dict[str, str]]:
+def _for_diffusers(adapter: Adapter, chosen: list[LayerSpec], whole: Tensors, table: LayerTable) -> FileContents:
     """Keys under each component's attribute, and each component's LoraConfig in the metadata."""
     import diffusers
 
-    loaded = getattr(getattr(diffusers, str(table.pipeline), None), "_lora_loadable_modules", ())
+    pipeline = getattr(diffusers, str(table.pipeline), None)
+    open_instead = f"Open the PEFT folder instead: PeftModel.from_pretrained(pipe.{table.denoiser}, folder)"
+    loaded = getattr(pipeline, "_lora_loadable_modules", ())
     if not loaded:
-        raise AdapterError(
-            f"diffusers has no load_lora_weights for {table.pipeline}. "
-            f"Open the PEFT folder instead: PeftModel.from_pretrained(pipe.{table.denoiser}, folder)"
-        )
+        raise AdapterError(f"diffusers has no load_lora_weights for {table.pipeline}. {open_instead}")
     if WAN_MARK in table.layers:
         _check_wan_image_layers([layer.name for layer in chosen])
     tensors: Tensors = {}
     config: dict[str, Any] = {}
-    for prefix, layers in _by_component(chosen).items():
+    for prefix in dict.fromkeys(component(layer.name) for layer in chosen):
+        layers = {layer.name.removeprefix(prefix): layer for layer in chosen if component(layer.name) == prefix}
         attribute = prefix.removesuffix(".") or str(table.denoiser).replace(SECOND_DENOISER, "transformer")
         if attribute not in loaded:
             raise AdapterError(
@@ -215,6 +184,14 @@ def _for_diffusers(adapter: Adapter, chosen: list[LayerSpec], table: LayerTable)
         # diffusers drops `text_model` from the keys where the encoder has none, but not from the config.
         options = lora_config(layers, by_ending=bool(prefix))
         config |= {f"{attribute}.{option}": value for option, value in options.items()}
+    # `load_lora_weights` takes only branches, except that FLUX.1's also takes the norms of a Control LoRA.
+    norms = set(getattr(pipeline, "_control_lora_supported_norm_keys", ()))
+    if others := [name for name in whole if norms.isdisjoint(name.split("."))]:
+        raise AdapterError(
+            f"{table.pipeline}.load_lora_weights can't replace base tensors, and the adapter replaces "
+            f"{listing(others, 3)}. {open_instead}"
+        )
+    tensors |= {f"{table.denoiser}.{name}": tensor for name, tensor in whole.items()}
     return tensors, {"lora_adapter_metadata": json.dumps(config)}
 
 
@@ -229,49 +206,43 @@ def _check_wan_image_layers(names: list[str]) -> None:
             )
 
 
-def _for_comfyui(adapter: Adapter, chosen: list[LayerSpec], table: LayerTable) -> tuple[Tensors, dict[str, str]]:
+def _for_comfyui(adapter: Adapter, chosen: list[LayerSpec], whole: Tensors, table: LayerTable) -> FileContents:
     """Keys that ComfyUI maps to its own layers. It reads no metadata, so each layer has an `alpha` tensor."""
-    prefixes = _COMFYUI_PREFIXES.get(str(table.pipeline))
-    if prefixes is None:
+    if table.pipeline not in _COMFYUI_PREFIXES:
         raise AdapterError(f"ComfyUI's keys are known for {', '.join(_COMFYUI_PREFIXES)}, but not for {table.pipeline}")
     if dora := [layer.name for layer in chosen if layer.magnitude is not None]:
         raise AdapterError(f"ComfyUI doesn't read PEFT's DoRA magnitudes (use_dora), which are on {listing(dora, 3)}")
     if biased := [layer.name for layer in chosen if layer.bias is not None]:
         raise AdapterError(f"ComfyUI doesn't read PEFT's lora_bias, which is on {listing(biased, 3)}")
-    if unknown := [layer.name for layer in chosen if not _has_comfyui_key(layer.name, prefixes)]:
+    keys = {layer.name: _comfyui_key(layer.name, str(table.pipeline)) for layer in chosen}
+    if unknown := [name for name, key in keys.items() if key is None]:
         raise AdapterError(f"no key is known under which ComfyUI would load {listing(unknown, 3)}")
-    tensors: Tensors = {}
-    is_wan = str(table.pipeline).startswith("Wan")
-    for prefix, layers in _by_component(chosen).items():
-        for path, layer in layers.items():
-            name = original_wan_name(path) if is_wan else _saved_path(prefix, path)
-            if name is None:
-                raise AdapterError(f"no key is known under which ComfyUI would load {layer.name}")
-            key = prefixes[prefix] + name
-            if key.startswith("lora_"):  # kohya's spelling
-                key = key.replace(".", "_")
-            tensors[f"{key}.lora_down.weight"] = adapter.branches.tensor(layer.a)
-            tensors[f"{key}.lora_up.weight"] = adapter.branches.tensor(layer.b)
-            tensors[f"{key}.alpha"] = torch.tensor(alpha_of(layer), dtype=torch.float64)  # fp32 would round a scale
+    # ComfyUI sets a whole tensor as it is, so it must hold it as diffusers does. Most models it fuses or reorders.
+    if whole and not str(table.pipeline).startswith("QwenImage"):
+        raise AdapterError(f"no key is known under which ComfyUI would replace the base tensors {listing(whole, 3)}")
+    if both := [layer.name for layer in chosen if f"{layer.name}.weight" in whole]:
+        raise AdapterError(f"ComfyUI would drop the branch of a layer whose weight is replaced too: {listing(both, 3)}")
+    tensors = {f"diffusion_model.{name.removesuffix('.weight')}{COMFYUI_SUFFIX}": each for name, each in whole.items()}
+    for layer in chosen:
+        key = keys[layer.name]
+        tensors[f"{key}.lora_down.weight"] = adapter.branches.tensor(layer.a)
+        tensors[f"{key}.lora_up.weight"] = adapter.branches.tensor(layer.b)
+        tensors[f"{key}.alpha"] = torch.tensor(alpha_of(layer), dtype=torch.float64)  # fp32 would round a scale
     return tensors, {}
 
 
 _FORMATS = {"diffusers": _for_diffusers, "comfyui": _for_comfyui}
-_WHOLE_FORMATS = {"diffusers": _whole_for_diffusers, "comfyui": _whole_for_comfyui}
 
 
-def _has_comfyui_key(name: str, prefixes: dict[str, str]) -> bool:
-    prefix = prefixes.get(component(name))
-    return bool(_COMFYUI_UNET_LAYER.fullmatch(name)) if prefix == "lora_unet_" else prefix is not None
-
-
-def _by_component(layers: list[LayerSpec]) -> dict[str, dict[str, LayerSpec]]:
-    """The layers by their component's prefix, then by their path in that component."""
-    found: dict[str, dict[str, LayerSpec]] = {}
-    for layer in layers:
-        prefix = component(layer.name)
-        found.setdefault(prefix, {})[layer.name.removeprefix(prefix)] = layer
-    return found
+def _comfyui_key(name: str, pipeline: str) -> str | None:
+    """The key under which ComfyUI looks for this layer, or None if it has none."""
+    own = component(name)
+    prefix = _COMFYUI_PREFIXES[pipeline].get(own)
+    path = original_wan_name(name) if pipeline.startswith("Wan") else _saved_path(own, name.removeprefix(own))
+    if prefix is None or path is None or (prefix == "lora_unet_" and not _COMFYUI_UNET_LAYER.fullmatch(name)):
+        return None
+    is_kohya = prefix.startswith("lora_")
+    return prefix + (path.replace(".", "_") if is_kohya else path)
 
 
 def _saved_path(prefix: str, path: str) -> str:

@@ -4,14 +4,14 @@ import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from rlserve.errors import AdapterError, TooLargeError, listing
 from rlserve.lora.formats.grouping import SourceBranch, merge_ranges
 from rlserve.lora.table import LayerTable
-from rlserve.weights.keys import DENOISER_PREFIXES, canonical_name, component, parse_key
+from rlserve.weights.keys import canonical_name, component, parse_key
 from rlserve.weights.value import DTYPES
 
 # The components that a prefix can mean. T5 is the third encoder of SD3 and the second of FLUX.
@@ -138,7 +138,11 @@ def translate(branches: list[SourceBranch], table: LayerTable | None, notes: lis
         return branches
     if len(branches) > 2 * len(table.layers):
         return branches
-    names = {_flat(name): name for name in table.layers} | _original_wan_names(table)
+    names = {_flat(name): name for name in table.layers}
+    for own in table.layers:  # Wan's layers were only renamed, so they can be looked up like the model's own
+        prefix = component(own)
+        if prefix + WAN_MARK in table.layers and (original := original_wan_name(own.removeprefix(prefix))):
+            names[_flat(prefix + original)] = own
     found: dict[str, SourceBranch] = {}
     foreign = []
     for branch in branches:
@@ -171,17 +175,6 @@ def _add(found: dict[str, SourceBranch], branch: SourceBranch) -> None:
 
 def _flat(name: str) -> str:
     return name.replace(".", "_")
-
-
-def _original_wan_names(table: LayerTable) -> dict[str, str]:
-    """Wan's layers were only renamed, so they can be looked up like the model's own."""
-    names = {}
-    for name in table.layers:
-        prefix = component(name)
-        is_wan = prefix in DENOISER_PREFIXES and prefix + WAN_MARK in table.layers
-        if is_wan and (original := original_wan_name(name.removeprefix(prefix))):
-            names[_flat(prefix + original)] = name
-    return names
 
 
 def _look_up(name: str, names: dict[str, str]) -> str | None:
@@ -345,8 +338,8 @@ def lokr_as_lora(
     }
     dtypes = {name: max(parts.values(), key=torch.Tensor.element_size).dtype for name, parts in layers.items()}
     nbytes = sum(
-        first.rank * second.rank * (first.rows * second.rows + first.columns * second.columns) * dtypes[name].itemsize
-        for name, (first, second) in factors.items()
+        (b1.numel() * b2.numel() + a1.numel() * a2.numel()) * dtypes[name].itemsize
+        for name, ((b1, a1), (b2, a2)) in factors.items()
     )
     if nbytes > max_bytes:
         raise TooLargeError(
@@ -355,45 +348,28 @@ def lokr_as_lora(
         )
     branches = {}
     scaled = dict(alphas)
-    for (layer, adapter), (first, second) in factors.items():
-        dtype = dtypes[layer, adapter]
-        for letter, left, right in (("A", first.a, second.a), ("B", first.b, second.b)):
-            product = torch.kron(_matrix(left, first.rank, dtype), _matrix(right, second.rank, dtype))
-            branches[f"{layer}.lora_{letter}{adapter}.weight"] = product
+    for (layer, adapter), ((b1, a1), (b2, a2)) in factors.items():
+        for letter, pair in (("A", (a1, a2)), ("B", (b1, b2))):
+            left, right = (each.detach().to("cpu", dtypes[layer, adapter]).contiguous() for each in pair)
+            branches[f"{layer}.lora_{letter}{adapter}.weight"] = torch.kron(left, right)
         if (key := f"{layer}.alpha") in alphas:
             # LyCORIS divides alpha by the rank of a side that is stored as two matrices, and else ignores it.
-            ranks = [side.rank for side in (second, first) if side.a is not None and side.b is not None]
-            scaled[key] = (alphas[key] / ranks[0] if ranks else 1.0) * first.rank * second.rank
+            ranks = [len(a) for part, a in (("lokr_w2_a", a2), ("lokr_w1_a", a1)) if part in layers[layer, adapter]]
+            scaled[key] = (alphas[key] / ranks[0] if ranks else 1.0) * len(a1) * len(a2)
     return branches, scaled
 
 
-class _Factor(NamedTuple):
-    """One side of the Kronecker product, as `b @ a`. None stands for the identity."""
-
-    b: torch.Tensor | None
-    a: torch.Tensor | None
-    rows: int
-    rank: int
-    columns: int
-
-
-def _factor(layer: str, side: str, parts: Mapping[str, torch.Tensor]) -> _Factor:
+def _factor(layer: str, side: str, parts: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    """B and A, whose product is one side of the Kronecker product. A single matrix is paired with the identity."""
     single, b, a = (parts.get(side + ending) for ending in ("", "_a", "_b"))
     if "lokr_t2" not in parts:
         if single is not None and a is None and b is None:
             rows, columns = single.shape
-            if rows < columns:
-                return _Factor(None, single, rows, rows, columns)
-            return _Factor(single, None, rows, columns, columns)
+            identity = torch.eye(min(rows, columns), dtype=single.dtype, device="cpu")
+            return (identity, single) if rows < columns else (single, identity)
         if single is None and a is not None and b is not None and b.shape[1] == a.shape[0]:
-            return _Factor(b, a, b.shape[0], a.shape[0], a.shape[1])
+            return b, a
     raise AdapterError(f"{layer:.300}: LoKr needs {side}, or {side}_a and _b of one rank, but has {listing(parts)}")
-
-
-def _matrix(tensor: torch.Tensor | None, rank: int, dtype: torch.dtype) -> torch.Tensor:
-    if tensor is None:
-        return torch.eye(rank, dtype=dtype, device="cpu")
-    return tensor.detach().to("cpu", dtype).contiguous()
 
 
 def has_differences(keys: Iterable[str], table: LayerTable | None) -> bool:
@@ -411,11 +387,10 @@ def differences_as_lora(
     isn't, so the caller must divide each bias by its layer's scale.
     """
     found = {key: tensor for key, tensor in tensors.items() if not _DIFFERENCE_KEY.fullmatch(key)}
-    matches = [
-        match for key, tensor in tensors.items() if (match := _DIFFERENCE_KEY.fullmatch(key)) and (tensor != 0).any()
-    ]
-    differences = {(match["layer"], match["kind"]): tensors[match[0]] for match in matches}
-    ups = {re.sub(r"\.lora_(?:B|up)\.weight$", "", key): b for key, b in found.items() if _role(key) == "b"}
+    matches = filter(None, map(_DIFFERENCE_KEY.fullmatch, tensors))
+    differences = {(each["layer"], each["kind"]): tensors[each[0]] for each in matches if (tensors[each[0]] != 0).any()}
+    roles = {key: parsed.role for key in found if (parsed := parse_key(key))}
+    ups = {re.sub(r"\.lora_(?:B|up)\.weight$", "", key): found[key] for key, role in roles.items() if role == "b"}
     alphas = dict(alphas)
     for (layer, kind), weight in list(differences.items()):
         is_matrix = weight.dim() == 2 and weight.dtype in DTYPES.values()
@@ -424,7 +399,7 @@ def differences_as_lora(
             found[f"{layer}.lora_B.weight"] = ups[layer] = torch.eye(len(weight)).to(weight)
             alphas[f"{layer}.alpha"] = len(weight)
     if has_bias := any((layer, "diff_b") in differences for layer in ups):
-        if own := [key for key in found if _role(key) == "bias"]:
+        if own := [key for key, role in roles.items() if role == "bias"]:
             raise AdapterError(f"the adapter has both diff_b and lora_bias: {listing(own, 3)}")
         for layer, b in ups.items():  # PEFT has a bias on every layer, or on none
             found[f"{layer}.lora_B.bias"] = differences.pop((layer, "diff_b"), b.new_zeros(b.shape[:1]))
@@ -435,8 +410,3 @@ def differences_as_lora(
         )
     left_out = listing((f"{layer}.{kind}" for layer, kind in differences), 3)
     return found, alphas, has_bias, (f"left out, as diffusers does: {left_out}",) if differences else ()
-
-
-def _role(key: str) -> str | None:
-    parsed = parse_key(key)
-    return parsed.role if parsed else None

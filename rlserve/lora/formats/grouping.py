@@ -22,6 +22,7 @@ from rlserve.weights.keys import (
 from rlserve.weights.tensor_table import TensorTable
 from rlserve.weights.value import DTYPES, LayerSpec
 
+Keys = tuple[str, ...]
 DEFAULT_NAME = "default"  # PEFT's name for an adapter that was given none
 COMFYUI_SUFFIX = ".set_weight"  # ends the key of a whole tensor in ComfyUI's files
 # Parts of other kinds of adapter, and misspelt parts of a branch. `find_branches` explains each.
@@ -68,11 +69,6 @@ class SourceBranch(NamedTuple):
     def tensors(self) -> dict[str, SourceTensor]:
         """Those that it has, by their fields in `LayerSpec`."""
         return {role: entry for role in ("a", "b", "magnitude", "bias") if (entry := getattr(self, role))}
-
-
-class WholeKeys(NamedTuple):
-    by_name: Mapping[str, str]  # the key of each canonical name
-    taken: frozenset[str]  # those keys, and the ones that they make needless
 
 
 def find_branches(
@@ -158,24 +154,20 @@ def _check_tensors(branch: SourceBranch) -> None:
 
 def all_zero_keys(keys: Collection[str], load: Callable[[str], torch.Tensor]) -> tuple[str, ...]:
     """The keys of tensors that we couldn't apply, and that change nothing because they are all zeros."""
-
-    def is_zero(key: str) -> bool:
-        return bool((load(key) == 0).all())
-
-    differences = [key for key in keys if key.endswith(_DIFFERENCES) and is_zero(key)]
+    differences = [key for key in keys if key.endswith(_DIFFERENCES) and (load(key) == 0).all()]
     layers = {key: match[0] for key in keys if not key.endswith(_DIFFERENCES) and (match := _NO_LAYER.match(key))}
-    empty = {layer for key, layer in layers.items() if key.endswith(".weight") and parse_key(key) and is_zero(key)}
+    empty = {layers[key] for key in layers if key.endswith(".weight") and parse_key(key) and (load(key) == 0).all()}
     return (*differences, *(key for key, layer in layers.items() if layer in empty))
 
 
 # A trainer publishes the same keys at every step.
 @functools.lru_cache(maxsize=8)
-def find_whole_keys(keys: tuple[str, ...], config: Config, adapter_name: str | None) -> WholeKeys:
-    """The keys of the tensors that replace the base model's. A source without branches is no adapter, and has none."""
+def split_keys(keys: Keys, config: Config, adapter_name: str | None) -> tuple[Keys, Mapping[str, str]]:
+    """The keys of the branches, and by canonical name those of the tensors that replace the base model's."""
     listed = exact_names(target for _, options in config for target in options.modules_to_save)
     own = [key for key in keys if not _OF_A_BRANCH.search(key) or (listed and _plain_name(key) in listed)]
     if not own or not any(parse_key(key) or ".lokr_" in key for key in keys):
-        return WholeKeys({}, frozenset())
+        return keys, {}  # a source without branches is no adapter, which `find_branches` will say
     adapters = {parsed.adapter for parsed in map(parse_key, keys) if parsed and parsed.adapter}
     chosen = adapter_name or (min(adapters) if len(adapters) == 1 else DEFAULT_NAME)
     found: dict[str, str] = {}
@@ -198,7 +190,8 @@ def find_whole_keys(keys: tuple[str, ...], config: Config, adapter_name: str | N
         if ".original_module." in key:
             found.setdefault(_plain_name(key).replace(".original_module.", "."), key)
     refuse_text_encoders(found)
-    return WholeKeys(found, frozenset(own))
+    taken = set(own)
+    return tuple(key for key in keys if key not in taken), found
 
 
 def _plain_name(key: str) -> str:

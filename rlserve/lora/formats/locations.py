@@ -18,7 +18,7 @@ class AdapterLocation(NamedTuple):
     weights: Path
     config: Path | None
     ambiguous_config: Path | None  # one in the same folder that may belong to another file, and is never opened
-    names: tuple[str, ...]  # of PEFT's adapters in subfolders
+    names: tuple[str, ...]  # of the adapters that PEFT's folders name
 
 
 def adapter_files(path: str | os.PathLike[str], adapter_name: str | None = None) -> tuple[Path, Path | None]:
@@ -46,33 +46,32 @@ def locate(path: str | os.PathLike[str], adapter_name: str | None) -> AdapterLoc
     if not os.fspath(path):
         raise AdapterError("the adapter's path is empty")
     with reading(path):
-        return _locate(Path(os.path.expanduser(path)), adapter_name)
-
-
-def _locate(given: Path, adapter_name: str | None) -> AdapterLocation:
-    names: tuple[str, ...] = ()
-    if given.is_dir():
-        # PEFT saves the adapter "default" in the folder itself, and any other in a subfolder of its name.
-        if adapter_name is not None and adapter_name in (names := _subfolders(given)):
-            given = given / adapter_name
-        weights = _weights_in(given)
-        if weights.name == DIFFUSERS_NAME and (given / SECOND_DENOISER / DIFFUSERS_NAME).is_file():
-            raise AdapterError(
-                f"{given} holds a file for each of two denoisers, and its own is only half of the adapter. "
-                "Give the PEFT folder with both, which is a run's adapter/; or the path of one file"
-            )
-    elif not given.is_file():
-        raise AdapterError(f"there is no adapter file or folder at {given}; adapters are never downloaded")
-    else:
-        weights = _weights_in(given.parent) if given.name in _CONFIG_NAMES else given
-    refuse_pickle(weights)
-    folder = weights.parent
-    config = _first_file(folder, _CONFIG_NAMES)
-    usual = _first_file(folder, (WEIGHTS_NAME, DIFFUSERS_NAME))
-    if config is None or weights == usual or _files(folder, ".safetensors") == [weights]:
-        return AdapterLocation(weights, config, None, names)
-    ambiguous = usual is None or weights.name == DIFFUSERS_NAME
-    return AdapterLocation(weights, None, config if ambiguous else None, names)
+        given = Path(os.path.expanduser(path))
+        names: tuple[str, ...] = ()
+        if given.is_dir():
+            # PEFT saves the adapter "default" in the folder itself, and any other in a subfolder of its name.
+            if adapter_name is not None and adapter_name in (names := _subfolders(given)):
+                given = given / adapter_name
+            weights = _weights_in(given)
+            if weights.name == DIFFUSERS_NAME and (given / SECOND_DENOISER / DIFFUSERS_NAME).is_file():
+                raise AdapterError(
+                    f"{given} holds a file for each of two denoisers, and its own is only half of the adapter. "
+                    "Give the PEFT folder with both, which is a run's adapter/; or the path of one file"
+                )
+        elif not given.is_file():
+            raise AdapterError(f"there is no adapter file or folder at {given}; adapters are never downloaded")
+        else:
+            weights = _weights_in(given.parent) if given.name in _CONFIG_NAMES else given
+        refuse_pickle(weights)
+        folder = weights.parent
+        if adapter_name is not None and folder.absolute().name == adapter_name:
+            names += (adapter_name,)
+        config = _first_file(folder, _CONFIG_NAMES)
+        usual = _first_file(folder, (WEIGHTS_NAME, DIFFUSERS_NAME))
+        if config is None or weights == usual or _files(folder, ".safetensors") == [weights]:
+            return AdapterLocation(weights, config, None, names)
+        ambiguous = usual is None or weights.name == DIFFUSERS_NAME
+        return AdapterLocation(weights, None, config if ambiguous else None, names)
 
 
 def _first_file(folder: Path, names: tuple[str, ...]) -> Path | None:

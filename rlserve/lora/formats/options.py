@@ -27,7 +27,6 @@ _REFUSED = {
     "monteclora_config": "it samples its weights",
 }
 _KEEPS_BASE_WEIGHTS = {"true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora"}
-_CHECKED = {"peft_type", "init_lora_weights"}  # by `_refuse_unsupported`
 _WITHOUT_EFFECT = {
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("lora_dropout", "fan_in_fan_out", "megatron_config", "megatron_core", "qalora_group_size", "runtime_config"),
@@ -81,10 +80,14 @@ def read_options(config: Any) -> LoraOptions:
         if fields.get(option) not in (None, value):
             raise AdapterError(f"the config's {synonym} is {value!r:.50}, but its {option} is {fields[option]!r:.50}")
         fields[option] = value
+    peft_type = fields.get("peft_type") or "LORA"
+    kind = str(getattr(peft_type, "value", peft_type)).removeprefix("PeftType.").upper()
+    if kind not in ("LORA", "LOKR"):
+        raise AdapterError(f"peft_type is {kind[:50]}, and only LORA and LOKR are supported")
     _refuse_unsupported(fields)
     try:
         notes = (_DROPOUT_NOTE,) if fields.get("lora_dropout") else ()
-        return LoraOptions.model_validate(fields | {"lokr": _peft_type(fields) == "LOKR", "notes": notes})
+        return LoraOptions.model_validate(fields | {"lokr": kind == "LOKR", "notes": notes})
     except ValidationError as error:
         problem = error.errors()[0]
     option, *inside = map(str, problem["loc"])
@@ -127,14 +130,7 @@ def _fields(config: Any) -> dict[str, Any]:
     return {str(key): value for key, value in config.items()}
 
 
-def _peft_type(fields: Mapping[str, Any]) -> str:
-    kind = fields.get("peft_type") or "LORA"
-    return str(getattr(kind, "value", kind)).removeprefix("PeftType.").upper()
-
-
 def _refuse_unsupported(fields: Mapping[str, Any]) -> None:
-    if (kind := _peft_type(fields)) not in ("LORA", "LOKR"):
-        raise AdapterError(f"peft_type is {kind[:50]}, and only LORA and LOKR are supported")
     for option, reason in _REFUSED.items():
         if fields.get(option):
             raise AdapterError(f"{option} is not supported: {reason}")
@@ -143,7 +139,7 @@ def _refuse_unsupported(fields: Mapping[str, Any]) -> None:
             f"init_lora_weights={init!r:.50} is not supported: such an adapter needs changed base weights. "
             "Convert it with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)"
         )
-    known = (LoraOptions.model_fields.keys() - {"lokr"}) | _CHECKED | _WITHOUT_EFFECT
+    known = (LoraOptions.model_fields.keys() - {"lokr"}) | {"peft_type", "init_lora_weights"} | _WITHOUT_EFFECT
     if unknown := sorted(key for key in fields.keys() - known if _is_set(key, fields[key])):
         raise AdapterError(
             f"the config sets options that rlserve doesn't know: {listing(unknown)}. They may change what the adapter "
@@ -215,21 +211,21 @@ class LoraOptions(BaseModel, frozen=True):
 
     def rank_of(self, name: str, path: str = "") -> int | None:
         """`name` is canonical; `path`, here and below, is the layer as the source's keys spell it."""
-        index = self._ranks.first(name, path)
+        index = self._first("rank_pattern", name, path)
         return self.r if index is None else self.rank_pattern[index][1]
 
     def alpha_of(self, name: str, path: str = "") -> float | None:
-        index = self._alphas.first(name, path)
+        index = self._first("alpha_pattern", name, path)
         return self.lora_alpha if index is None else self.alpha_pattern[index][1]
 
     def selects(self, name: str, linear: bool, path: str = "") -> bool:
         """Whether PEFT puts a branch on this layer."""
-        if self._excluded.first(name, path) is not None or self.saves(f"{name}.weight"):
+        if self._first("exclude_modules", name, path) is not None or self.saves(f"{name}.weight"):
             return False
         targets, blocks = self.target_modules, self.layers_to_transform
         if isinstance(targets, str) and targets.lower() == "all-linear":
             return linear
-        if self._targets.first(name, path) is None:
+        if self._first("target_modules", name, path) is None:
             return False
         return isinstance(targets, str) or not blocks or name in (targets or ()) or self._block_of(name) in blocks
 
@@ -246,32 +242,21 @@ class LoraOptions(BaseModel, frozen=True):
         for position in range(1, len(parts) - 1):
             if not parts[position].isdecimal():
                 continue
-            is_named = self._block_lists.first(".".join(parts[:position])) is not None
+            is_named = self._first("layers_pattern", ".".join(parts[:position])) is not None
             # Without layers_pattern, PEFT skips a list at the model's top level.
             if is_named or (not self.layers_pattern and position > 1):
                 return int(parts[position])
         return None
 
-    @cached_property
-    def _ranks(self) -> _Patterns:
-        return _Patterns.of_keys("rank_pattern", (key for key, _ in self.rank_pattern))
+    def _first(self, option: str, name: str, path: str = "") -> int | None:
+        """The position of the first of this option's patterns that matches the layer."""
+        if option not in self._patterns:
+            self._patterns[option] = _Patterns(option, getattr(self, option) or ())
+        return self._patterns[option].first(name, path)
 
     @cached_property
-    def _alphas(self) -> _Patterns:
-        return _Patterns.of_keys("alpha_pattern", (key for key, _ in self.alpha_pattern))
-
-    @cached_property
-    def _targets(self) -> _Patterns:
-        return _Patterns.of_modules("target_modules", self.target_modules or ())
-
-    @cached_property
-    def _excluded(self) -> _Patterns:
-        return _Patterns.of_modules("exclude_modules", self.exclude_modules or ())
-
-    @cached_property
-    def _block_lists(self) -> _Patterns:
-        lists = self.layers_pattern or ()
-        return _Patterns.of_keys("layers_pattern", [lists] if isinstance(lists, str) else lists)
+    def _patterns(self) -> dict[str, _Patterns]:
+        return {}
 
 
 # Options by component prefix. Those under None hold for any component without its own.
@@ -285,43 +270,19 @@ class _Patterns:
     a new one for each adapter that is read.
     """
 
-    def __init__(self, option: str) -> None:
+    def __init__(self, option: str, value: Any) -> None:
         self._option = option
         self._exact: dict[str, int] = {}
         self._endings: dict[str, int] = {}
         self._expressions: list[tuple[int, Any]] = []
         self._spells_wrappers = False
         self._deadline = time.thread_time() + _TOTAL_SECONDS
-
-    @classmethod
-    def of_modules(cls, option: str, modules: str | Iterable[str]) -> _Patterns:
-        """`target_modules` and `exclude_modules`: one expression for entire names, or a list of endings."""
-        patterns = cls(option)
-        if not isinstance(modules, str):
-            for name in modules:
-                patterns._add_name(name, 0, exact=False)
-        elif all(plain := [_PLAIN.fullmatch(choice) for choice in modules.split("|")]):
-            for match in filter(None, plain):
-                patterns._add_name(match[2].replace("\\", ""), 0, exact=True)
+        if option in ("target_modules", "exclude_modules"):
+            self._add_modules(value)
+        elif option == "layers_pattern":
+            self._add_keys([value] if isinstance(value, str) else value)
         else:
-            patterns._add_expression(modules, 0)
-            if (unwrapped := _PREFIX_PART.sub("", _WRAPPER_PART.sub("", modules))) != modules:
-                patterns._add_expression(unwrapped, 0)
-        return patterns
-
-    @classmethod
-    def of_keys(cls, option: str, keys: Iterable[str]) -> _Patterns:
-        """The keys of `rank_pattern` and `alpha_pattern`: expressions for endings."""
-        patterns = cls(option)
-        for index, key in enumerate(keys):
-            if match := _PLAIN.fullmatch(key):
-                patterns._add_name(match[2].replace("\\", ""), index, exact=bool(match[1]))
-            else:
-                patterns._add_expression(rf"(.*\.)?({key})", index)
-                # FSDP and checkpointing leave their names out of saved keys, so `first` may get no path to match.
-                if (unwrapped := _WRAPPER_PART.sub("", key)) != key:
-                    patterns._add_expression(unwrapped if WRAPPER.match(key) else rf"(.*\.)?({unwrapped})", index)
-        return patterns
+            self._add_keys(key for key, _ in value)
 
     def first(self, name: str, path: str = "") -> int | None:
         """The position of the first pattern that matches a canonical name, or the `path` that it came from.
@@ -332,6 +293,30 @@ class _Patterns:
         if path and (original := canonical_name(path)) != name:
             spellings += (original,)
         return min((index for spelling in spellings for index in self._matches(spelling)), default=None)
+
+    def _add_modules(self, modules: str | Iterable[str]) -> None:
+        """Takes one expression for entire names, or a list of endings."""
+        if not isinstance(modules, str):
+            for name in modules:
+                self._add_name(name, 0, exact=False)
+        elif all(plain := [_PLAIN.fullmatch(choice) for choice in modules.split("|")]):
+            for match in filter(None, plain):
+                self._add_name(match[2].replace("\\", ""), 0, exact=True)
+        else:
+            self._add_expression(modules, 0)
+            if (unwrapped := _PREFIX_PART.sub("", _WRAPPER_PART.sub("", modules))) != modules:
+                self._add_expression(unwrapped, 0)
+
+    def _add_keys(self, keys: Iterable[str]) -> None:
+        """Takes expressions for endings, as the keys of `rank_pattern` are."""
+        for index, key in enumerate(keys):
+            if match := _PLAIN.fullmatch(key):
+                self._add_name(match[2].replace("\\", ""), index, exact=bool(match[1]))
+            else:
+                self._add_expression(rf"(.*\.)?({key})", index)
+                # FSDP and checkpointing leave their names out of saved keys, so `first` may get no path to match.
+                if (unwrapped := _WRAPPER_PART.sub("", key)) != key:
+                    self._add_expression(unwrapped if WRAPPER.match(key) else rf"(.*\.)?({unwrapped})", index)
 
     def _add_name(self, name: str, index: int, exact: bool) -> None:
         (self._exact if exact else self._endings).setdefault(name, index)

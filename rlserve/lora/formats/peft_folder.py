@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -87,13 +87,12 @@ def _contents(adapter: Weights) -> tuple[list[bytes | memoryview], bytes]:
     layout = lay_out(sorted((key, spec.dtype, spec.shape) for key, (spec, _) in sources.items()))
     ordered = (sources[key] for key, _ in layout)
     pieces = [buffer[spec.offset : spec.end].numpy().data for spec, buffer in ordered]
-    options = _config(adapter.layers) | {"modules_to_save": [exact_entry(sorted(adapter.whole.shapes))]}
-    return [_header(layout, unnamed), *pieces], _as_json(options)
+    return [_header(layout, unnamed), *pieces], _config_file(adapter.layers, adapter.whole.shapes)
 
 
 @functools.lru_cache(maxsize=8)  # a policy's versions all have the same layers
 def _header_and_config(layers: tuple[LayerSpec, ...], unnamed: bool) -> tuple[bytes, bytes]:
-    return _header(_branch_specs(layers), unnamed), _as_json(_config(layers))
+    return _header(_branch_specs(layers), unnamed), _config_file(layers)
 
 
 def _branch_specs(layers: tuple[LayerSpec, ...]) -> Layout:
@@ -105,11 +104,7 @@ def _header(layout: Layout, unnamed: bool) -> bytes:
     return file_header(((f"base_model.model.{key}", spec) for key, spec in layout), metadata)
 
 
-def _as_json(config: dict[str, Any]) -> bytes:
-    return json.dumps(config, indent=2).encode() + b"\n"
-
-
-def _config(layers: tuple[LayerSpec, ...]) -> dict[str, Any]:
+def _config_file(layers: tuple[LayerSpec, ...], whole_names: Collection[str] = ()) -> bytes:
     second = {layer.name: layer for layer in layers if component(layer.name) == SECOND_PREFIX}
     config = lora_config({layer.name: layer for layer in layers if layer.name not in second} or second)
     if second:  # options of its own, since the first denoiser's patterns would match its layers too
@@ -118,4 +113,6 @@ def _config(layers: tuple[LayerSpec, ...]) -> dict[str, Any]:
         flags = {component(layer.name): getattr(layer, role) is not None for layer in layers}
         config[option] = flags.get("", config[option])
         config |= {prefix + option: own for prefix, own in flags.items() if own != config[option]}
-    return config
+    if whole_names:
+        config["modules_to_save"] = [exact_entry(sorted(whole_names))]
+    return json.dumps(config, indent=2).encode() + b"\n"

@@ -15,7 +15,7 @@ from rlserve import devices
 from rlserve.errors import AdapterError, TooLargeError, listing
 from rlserve.lora.adapter import DENOISER_KEY, FIRST, SECOND, Adapter, denoisers_of, unnamed_error
 from rlserve.lora.formats import foreign
-from rlserve.lora.formats.grouping import DEFAULT_NAME, all_zero_keys, check_whole, find_whole_keys, merge_ranges
+from rlserve.lora.formats.grouping import DEFAULT_NAME, Keys, all_zero_keys, check_whole, merge_ranges, split_keys
 from rlserve.lora.formats.locations import AdapterLocation, locate
 from rlserve.lora.formats.options import MAX_CONFIG_BYTES, adapters_in, read_config, read_options
 from rlserve.lora.formats.peft_folder import CONFIG_NAME
@@ -133,7 +133,7 @@ def read_model(
         whole = gather(whole, timeout)
     denoiser = FIRST if live.is_named else None
     info = SourceInfo("model", config, scales=tuple(scales.items()), denoiser=denoiser, lokr=lokr)
-    adapter = _copy_tensors(tensors, {}, whole, info, table, max_bytes)
+    adapter = _assemble(tensors, whole, info, table, max_bytes)
     if adapter.uncovered:
         # load_lora_weights adapts only a file's layers, though the target_modules that it derives may select more.
         present = adaptable_layers(model)
@@ -154,8 +154,8 @@ def _read_state_dict(source: Tensors, info: SourceInfo, table: LayerTable | None
     if foreign.has_differences(tensors, table):
         tensors, alphas, unscaled_biases, notes = foreign.differences_as_lora(tensors, alphas)
         info = info._replace(notes=info.notes + notes)
-    info = info._replace(lokr=lokr, zeros=all_zero_keys(tensors, tensors.__getitem__))
-    adapter = _copy_tensors(tensors, alphas, whole, info, table, max_bytes)
+    info = info._replace(alphas=tuple(alphas.items()), lokr=lokr, zeros=all_zero_keys(tensors, tensors.__getitem__))
+    adapter = _assemble(tensors, whole, info, table, max_bytes)
     for layer in adapter.layers if unscaled_biases else ():
         if layer.bias is not None:
             adapter.branches.tensor(layer.bias).div_(layer.scale)
@@ -184,7 +184,7 @@ def _read_file(
     denoiser = file.metadata.get(DENOISER_KEY)
     if denoiser not in (None, FIRST, SECOND):
         raise AdapterError(f"the file's {DENOISER_KEY} must be first or second, not {denoiser!r:.50}")
-    info = _source_info("file" if location else "upload", config, adapter_name, location)
+    info = _source_info("file" if location else "upload", config, adapter_name, location.names if location else ())
     info = info._replace(notes=notes, denoiser=denoiser)
     if is_lokr(file.specs) or foreign.has_differences(file.specs, table):  # their tensors must be rewritten
         return _read_state_dict({key: file.tensor(key) for key in file.specs}, info, table, max_bytes)
@@ -192,7 +192,7 @@ def _read_file(
     keys, alphas, whole = _sort_keys(tuple(file.specs), file.tensor, info)
     entries = tuple((key, file.specs[key].dtype, file.specs[key].shape) for key in keys)
     info = info._replace(entries=entries, alphas=tuple(alphas.items()), zeros=all_zero_keys(keys, file.tensor))
-    return _assemble(info, whole, table, max_bytes, lambda plan: _read_into_buffer(file, plan, location is None))
+    return _assemble(file, whole, info, table, max_bytes)
 
 
 def _combine(parts: Mapping[str, Adapter], max_bytes: int) -> Adapter:
@@ -213,35 +213,26 @@ def _combine(parts: Mapping[str, Adapter], max_bytes: int) -> Adapter:
             if (name := rename(own)) in whole:
                 raise AdapterError(f"the adapters of both denoisers replace {name}")
             whole[name] = tensor
-    both = _copy_tensors(tensors, {}, whole, SourceInfo("model", (), scales=tuple(scales.items())), None, max_bytes)
+    both = _assemble(tensors, whole, SourceInfo("model", (), scales=tuple(scales.items())), None, max_bytes)
     notes = dict.fromkeys(note for part in parts.values() for note in part.notes)
     formats = dict.fromkeys(part.format for part in parts.values())
     return replace(both, format=" and ".join(formats), notes=tuple(notes))
 
 
-def _source_info(
-    origin: str, config: Any, adapter_name: str | None, location: AdapterLocation | None = None
-) -> SourceInfo:
-    names = adapters_in(config) if adapter_name is not None else ()
-    if location is not None:
-        names += location.names
-        if location.weights.absolute().parent.name == adapter_name:
-            names += (adapter_name,)
+def _source_info(origin: str, config: Any, adapter_name: str | None, folders: tuple[str, ...] = ()) -> SourceInfo:
+    names = adapters_in(config) + folders if adapter_name is not None else ()
     return SourceInfo(origin, read_config(config, adapter_name), adapter_name=adapter_name, other_names=names)
 
 
-def _sort_keys(
-    keys: tuple[str, ...], load: Callable[[str], Any], info: SourceInfo
-) -> tuple[list[str], dict[str, float], Tensors]:
+def _sort_keys(keys: Keys, load: Callable[[str], Any], info: SourceInfo) -> tuple[Keys, dict[str, float], Tensors]:
     """The keys that belong to branches, the values of the alphas among them, and the whole tensors by name."""
-    found = find_whole_keys(keys, info.config, info.adapter_name)
+    rest, whole_keys = split_keys(keys, info.config, info.adapter_name)
     whole = {}
-    for name, key in found.by_name.items():
+    for name, key in whole_keys.items():
         require_dense(key, tensor := load(key))
         # A saved module's counters and masks are left out, since nobody trains them.
         if tensor.dtype not in (torch.int64, torch.bool) or name.endswith((".weight", ".bias")):
             whole[in_second(name) if info.denoiser == SECOND else name] = tensor
-    rest = [key for key in keys if key not in found.taken]
     return rest, {key: _alpha(key, load(key)) for key in rest if key.endswith(".alpha")}, whole
 
 
@@ -252,35 +243,24 @@ def _alpha(key: str, value: Any) -> float:
         raise AdapterError(f"{key:.300} must be one number") from None
 
 
-def _copy_tensors(
-    tensors: Tensors,
-    alphas: Mapping[str, float],
-    whole: Tensors,
-    info: SourceInfo,
-    table: LayerTable | None,
-    max_bytes: int,
-) -> Adapter:
-    entries = [(key, dtype_name(tensor.dtype), tuple(tensor.shape)) for key, tensor in tensors.items()]
-    entries += [(key, "float64", ()) for key in alphas]
-    info = info._replace(entries=tuple(entries), alphas=tuple(alphas.items()))
-    return _assemble(info, whole, table, max_bytes, lambda plan: _copy_into_buffer(tensors, plan))
-
-
 def _assemble(
-    info: SourceInfo,
-    whole: Tensors,
-    table: LayerTable | None,
-    max_bytes: int,
-    fill: Callable[[BufferPlan], torch.Tensor],
+    source: Tensors | TensorFile, whole: Tensors, info: SourceInfo, table: LayerTable | None, max_bytes: int
 ) -> Adapter:
-    """Checks all that can be known without the values, and only then has the branches' buffer filled."""
+    """Checks all that can be known without the values, and only then copies them. A file's `info` has its entries."""
+    if not isinstance(source, TensorFile):
+        entries = [(key, dtype_name(tensor.dtype), tuple(tensor.shape)) for key, tensor in source.items()]
+        info = info._replace(entries=(*entries, *((key, "float64", ()) for key, _ in info.alphas)))
     plan = plan_adapter(info, table)
     if info.origin != "model":
         shapes = {name: tuple(tensor.shape) for name, tensor in whole.items()}
         check_whole(shapes, plan.layers, info.config, None if table is None else table.tensors)
     _check_size(plan.nbytes + _bytes_of(whole), max_bytes)
     packed = pack_trained(whole) if whole else None
-    return Adapter(Branches(plan.layers, fill(plan)), packed, plan.format, plan.notes, plan.uncovered, plan.unnamed)
+    if isinstance(source, TensorFile):
+        buffer = _read_into_buffer(source, plan, info.origin == "upload")
+    else:
+        buffer = _copy_into_buffer(source, plan)
+    return Adapter(Branches(plan.layers, buffer), packed, plan.format, plan.notes, plan.uncovered, plan.unnamed)
 
 
 @torch.no_grad()
