@@ -86,18 +86,21 @@ class AdapterReport:
 def report(path: str | os.PathLike[str], table: LayerTable) -> AdapterReport:
     """Reads an adapter as a publish would, but collects what is wrong with it instead of raising."""
     from rlserve.lora.formats import read_path
-    from rlserve.weights.value import Weights
 
     try:
         adapter = read_path(path, table=table)
     except (AdapterError, TooLargeError) as error:
         return AdapterReport(str(path), None, [error.message])
     errors = []
-    for check in (adapter.check_finite, lambda: table.check(Weights(whole=adapter.whole))):
-        try:
-            check()
-        except AdapterError as error:
-            errors.append(error.message)
+    try:
+        adapter.check_finite()
+    except AdapterError as error:
+        errors.append(error.message)
+    try:
+        if adapter.whole:
+            table.tensors.check(adapter.whole.shapes.items())
+    except AdapterError as error:
+        errors.append(error.message)
     unbound = {layer.name: table.explain(layer) for layer in adapter.layers if not table.binds(layer)}
     return AdapterReport(str(path), adapter, errors, unbound)
 

@@ -18,7 +18,7 @@ from rlserve.errors import ConfigError
 from rlserve.lora.branch import ModelSites, Site, Update, autocast_dtype
 from rlserve.weights.keys import DENOISER_PREFIXES
 
-# Each variant, kind of block, and shape that torch can't generalise over takes a graph. torch's limit of 8 is too low.
+# torch's limit of 8 is too low: it needs a graph for each variant, kind of block, and shape that it can't generalise.
 GRAPHS_PER_BLOCK = 64
 _DEFAULT = "default"
 _numbers = itertools.count()

@@ -247,7 +247,7 @@ class Branch:
         self.gains: dict[torch.dtype | None, Tensor] = {}  # DoRA's, by the dtype of autocast
 
     def add(self, x: Tensor, y: Tensor, rows: slice = ALL, exact: bool = False) -> None:
-        """Updates `y[rows]`, the site's output for `x[rows]`, in place. `exact` asks for PEFT's products this once."""
+        """Updates `y[rows]`, the site's output for `x[rows]`, in place. With `exact`, it uses PEFT's own products."""
         # Another order of summation is harmless in fp32, but would now and then flip a rounding to bf16.
         addmm = not exact and self._may_addmm and y.dtype == torch.float32
         large = not exact and self._tiled and x[rows].numel() >= _MANY_ROWS * x.shape[-1] and not y.requires_grad
@@ -314,7 +314,7 @@ class Branch:
     def _down(self, x: Tensor, rows: slice, may_reshape: bool) -> Tensor:
         """The down-projection. `may_reshape` allows a product of another shape than PEFT's."""
         a, shared = self.a, self._shared
-        if self.site.is_conv:  # its own method knows its stride, dilation and padding mode
+        if self.site.is_conv:  # the module's own method applies its stride, dilation and padding mode
             return self.site.module._conv_forward(x[rows].to(a.dtype), a, None)
         # Autocast would only undo a cast to fp32.
         dtype = x.dtype if a.dtype == torch.float32 and x.dtype == autocast_dtype(x) else a.dtype

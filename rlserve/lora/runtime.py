@@ -31,7 +31,7 @@ from rlserve.weights.models import denoiser_roots
 from rlserve.weights.replacing import TensorReplacer, WeightsKey
 from rlserve.weights.value import Weights, WholeTensors
 
-_SLOTS_KEPT = 4  # a larger stack gets as many as it needs
+_SLOTS_KEPT = 4  # the limit grows if more adapters than this are active at once
 
 
 class Scaled(NamedTuple):
@@ -42,7 +42,6 @@ class Scaled(NamedTuple):
 Stack = tuple[Scaled, ...]  # the weights that one sample runs, in order; () is the base model
 
 
-@dataclass(eq=False, repr=False)
 class LoRARuntime:
     """One thread activates weights and runs the model. Any thread may use `cache`, `check` and `prepare`.
 
@@ -51,23 +50,29 @@ class LoRARuntime:
     into the model, for as long as they are active.
     """
 
-    pipeline: Any
-    _device: torch.device | str | None  # None follows the model
-    dtype: torch.dtype | None
-    max_cached_adapters: int
-    lora_dtype: torch.dtype | None
-    max_device_bytes: int | None
-    slot_rank: int | None
-    exact: bool
-
-    def __post_init__(self) -> None:
-        self._sites = ModelSites(self.pipeline)
-        self.dtype = self.dtype or self._sites.parameter.dtype
-        self.cache = WeightsCache(self.max_cached_adapters, self.check, self._on_drop)
-        concatenate = not self.exact and (self.dtype == torch.float32 or devices.is_cuda(self.device))
+    def __init__(
+        self,
+        pipeline: Any,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+        max_cached_adapters: int,
+        lora_dtype: torch.dtype | None,
+        max_device_bytes: int | None,
+        slot_rank: int | None,
+        exact: bool,
+    ) -> None:
+        self.pipeline = pipeline
+        self._sites = ModelSites(pipeline)
+        self._device = None if device is None else torch.device(device)
+        self.dtype = dtype or self._sites.parameter.dtype
+        self.max_cached_adapters = max_cached_adapters
+        self.max_device_bytes = max_device_bytes
+        self.slot_rank = slot_rank
+        self.cache = WeightsCache(max_cached_adapters, self.check, self._on_drop)
+        concatenate = not exact and (self.dtype == torch.float32 or devices.is_cuda(self.device))
         # Compiled code hands each layer a new view of its input, so that layers can't tell that they share one.
-        self._compute = ComputeOptions(self.lora_dtype, self.exact, concatenate, share=self.slot_rank is None)
-        self.replacer = TensorReplacer(denoiser_roots(self.pipeline))
+        self._compute = ComputeOptions(lora_dtype, exact, concatenate, share=slot_rank is None)
+        self.replacer = TensorReplacer(denoiser_roots(pipeline))
         self.peft_products = False  # while set, passes run as with `exact`
         self.blocks: CompiledBlocks | None = None  # once compiled
         self.slots: tuple[Slot, ...] = ()  # after `fix_addresses`: where the active adapters lie
@@ -87,7 +92,7 @@ class LoRARuntime:
 
     @property
     def device(self) -> torch.device:
-        return self._sites.parameter.device if self._device is None else torch.device(self._device)
+        return self._device or self._sites.parameter.device
 
     @property
     def device_bytes(self) -> int:
@@ -97,7 +102,7 @@ class LoRARuntime:
 
     def check(self, weights: Weights) -> None:
         """Refuses weights that could never be activated here."""
-        check_weights(weights, self.table, self.lora_dtype, self.slot_rank, self.max_device_bytes)
+        check_weights(weights, self.table, self._compute.dtype, self.slot_rank, self.max_device_bytes)
 
     def can_mix(self, members: Collection[Weights]) -> bool:
         """Whether different stacks of these members may share a batch, given that their `weights_key` is equal."""
@@ -176,7 +181,7 @@ class LoRARuntime:
                 self._reapply()
 
     def fix_addresses(self) -> None:
-        """After this, activating an adapter copies it over the last one of its shapes and scale. See `slots`."""
+        """For CUDA graphs: from now on, an adapter is copied into the slot for its shapes and scale, to run there."""
         with self._lock:
             self._fixed_addresses = True
             self._reapply()
@@ -319,7 +324,7 @@ class LoRARuntime:
 
     def _fit(self, members: Collection[Weights], used: int = 0) -> bool:
         """Whether their branches fit into the device's budget together, when `used` bytes of it are taken."""
-        sizes = (staged_bytes(each.layers, self.lora_dtype) for each in members)
+        sizes = (staged_bytes(each.layers, self._compute.dtype) for each in members)
         return self.max_device_bytes is None or used + sum(sizes) <= self.max_device_bytes
 
 
@@ -438,7 +443,7 @@ def check_weights(
     slot_rank: int | None,
     max_device_bytes: int | None,
 ) -> None:
-    """Refuses weights that could never be activated. The publisher and the workers both ask, so they can't disagree."""
+    """Refuses weights that could never be activated. The publisher and the workers both call it, so they agree."""
     table.check(weights)
     widest = max(weights.layers, key=lambda layer: layer.rank, default=None)
     if slot_rank is not None and widest is not None and widest.rank > slot_rank:

@@ -124,7 +124,7 @@ def staged_bytes(layers: tuple[LayerSpec, ...], dtype: torch.dtype | None) -> in
 
 
 class Slot:
-    """Holds, at one scale, any one of the adapters with the same layers and shapes, such as a policy's versions."""
+    """Fixed memory for one adapter at one scale. Any adapter with the same layers and shapes can be loaded into it."""
 
     def __init__(self, storage: StagedAdapter, scale: float) -> None:
         self.branches = storage.branches(scale)

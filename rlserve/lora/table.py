@@ -57,7 +57,7 @@ class LayerTable:
         return replace(self, layers=with_short_names(self.layers), denoiser=None, tensors=tensors)
 
     def __hash__(self) -> int:
-        return len(self.layers)  # a process has only a few tables, and every publish hashes one
+        return len(self.layers)  # every publish hashes a table, and a process has too few for collisions to matter
 
     def check(self, weights: Weights) -> None:
         """Refuses weights unless each of their layers and whole tensors fits the model."""

@@ -97,7 +97,7 @@ class ModelWalk:
         self._adapter_name = adapter_name
         self._summoned = summoned
         self._reshard = reshard
-        self.flat_shards: dict[int, dict[str, Shard]] = {}  # those in FSDP's flat parameters, by their module's id
+        self.flat_shards: dict[int, dict[str, Shard]] = {}  # the tensors in FSDP's flat parameters, by module id
         self._on_disk: set[int] = set()  # the ids of tensors that diffusers has offloaded there
 
         is_module = isinstance(model, nn.Module)
@@ -264,7 +264,7 @@ class LiveAdapter:
     def __init__(self, model: Any, adapter_name: str | None) -> None:
         walk = ModelWalk(model, adapter_name)
         self._names = _choose_adapters(walk, adapter_name, type(model).__name__)
-        if walk.has_saved_modules and self._names.get(None) != adapter_name:  # the walk didn't know whose to take
+        if walk.has_saved_modules and self._names.get(None) != adapter_name:  # walk again, now that we know the name
             walk = ModelWalk(model, self._names[None])
         self._walk = walk
         self.is_named = walk.is_named
@@ -371,7 +371,7 @@ def _declared(part: ModelPart) -> set[str]:
 
 
 def _trained(part: ModelPart, declared: set[str], timeout: float) -> set[str]:
-    """The other weights that are trained."""
+    """The weights that are trained, apart from the `declared` ones."""
     known = set(vars(part.root).get(_TRAINED, ()))
     weights = {name: each for name, each in part.tensors.items() if name not in declared and name not in part.buffers}
     unfrozen = {name for name, each in weights.items() if each.requires_grad}

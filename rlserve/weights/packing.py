@@ -88,7 +88,7 @@ def pack_trained(tensors: Mapping[str, torch.Tensor]) -> WholeTensors:
 
 
 def bucket_layouts(tensors: Iterable[tuple[str, str, tuple[int, ...]]]) -> list[Layout]:
-    """Cuts (name, dtype, shape) into buckets. No value matters, so a bucket that didn't change keeps its digest."""
+    """Cuts (name, dtype, shape) into buckets. Values play no part, so an unchanged bucket keeps its digest."""
     runs: list[list[tuple[str, str, tuple[int, ...]]]] = []
     used = 0
     for name, dtype, shape in tensors:
@@ -198,5 +198,5 @@ def _has_finite_bits(tensor: torch.Tensor) -> bool:
     """Read as integers, the floats of one sign rise from zero through the finite ones to infinity, and then to NaN."""
     bits = _bits(tensor)
     positive, negative = _infinities(tensor.dtype)
-    unsigned = f"u{bits.itemsize}"  # read so, the negative floats come above all positive ones
+    unsigned = f"u{bits.itemsize}"  # as unsigned integers, the negative floats are above all positive ones
     return bool(bits.max(initial=0) < positive and bits.view(unsigned).max(initial=0) < negative.view(unsigned))

@@ -53,7 +53,7 @@ class TensorReplacer:
         for name in [name for name in self._sources if name not in wanted]:
             self._write(name, self.originals.get(name, tensors[name]), tensors)
             del self._sources[name]
-            if not self.originals.files:  # such a model is the user's, who may change it before the next load
+            if not self.originals.files:  # a model without files is the user's, who may change it between loads
                 del self.originals.kept[name]
         for name, (bucket, spec) in wanted.items():
             if self._sources.get(name) != bucket.spec.digest:

@@ -34,7 +34,7 @@ _free_buffers: deque[np.ndarray] = deque(maxlen=2)
 
 
 class _cached_without_lock(Generic[T]):
-    """A `cached_property` for slow work. Before Python 3.12, all instances share that one's lock, even after a fork."""
+    """A `cached_property` for slow work. Before Python 3.12, that has one lock for all instances, even across forks."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self._compute = compute
@@ -139,6 +139,9 @@ class Branches:
                 return False
         return all(math.isfinite(layer.scale) for layer in self.layers)
 
+    def __repr__(self) -> str:
+        return f"Branches({len(self.layers)} layers, {self.buffer.numel()} bytes)"
+
 
 class LayerSpec(NamedTuple):
     """The update of one layer: `scale * b @ a`, in PEFT's shapes.
@@ -217,7 +220,7 @@ class BucketSpec(NamedTuple):
 
 
 class Bucket(NamedTuple):
-    """A run of whole tensors in one buffer, known by a digest of its contents. They travel and are stored so."""
+    """A run of whole tensors in one buffer, known by a digest of its contents. It is sent and stored as one."""
 
     spec: BucketSpec
     buffer: torch.Tensor

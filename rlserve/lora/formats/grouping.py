@@ -67,7 +67,7 @@ class SourceBranch(NamedTuple):
     alpha: float | None
 
     def tensors(self) -> dict[str, SourceTensor]:
-        """Those that it has, by their fields in `LayerSpec`."""
+        """The branch's tensors, by the name of their field in `LayerSpec`."""
         return {role: entry for role in ("a", "b", "magnitude", "bias") if (entry := getattr(self, role))}
 
 

@@ -27,6 +27,7 @@ _REFUSED = {
     "monteclora_config": "it samples its weights",
 }
 _KEEPS_BASE_WEIGHTS = {"true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora"}
+_CHECKED = {"peft_type", "init_lora_weights"}  # `read_options` refuses some of their values
 _WITHOUT_EFFECT = {
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("lora_dropout", "fan_in_fan_out", "megatron_config", "megatron_core", "qalora_group_size", "runtime_config"),
@@ -139,7 +140,7 @@ def _refuse_unsupported(fields: Mapping[str, Any]) -> None:
             f"init_lora_weights={init!r:.50} is not supported: such an adapter needs changed base weights. "
             "Convert it with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)"
         )
-    known = (LoraOptions.model_fields.keys() - {"lokr"}) | {"peft_type", "init_lora_weights"} | _WITHOUT_EFFECT
+    known = (LoraOptions.model_fields.keys() - {"lokr"}) | _CHECKED | _WITHOUT_EFFECT
     if unknown := sorted(key for key in fields.keys() - known if _is_set(key, fields[key])):
         raise AdapterError(
             f"the config sets options that rlserve doesn't know: {listing(unknown)}. They may change what the adapter "

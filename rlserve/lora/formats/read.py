@@ -246,7 +246,7 @@ def _alpha(key: str, value: Any) -> float:
 def _assemble(
     source: Tensors | TensorFile, whole: Tensors, info: SourceInfo, table: LayerTable | None, max_bytes: int
 ) -> Adapter:
-    """Checks all that can be known without the values, and only then copies them. A file's `info` has its entries."""
+    """Checks keys and shapes, and only then copies the values. For a file, the caller fills in `info.entries`."""
     if not isinstance(source, TensorFile):
         entries = [(key, dtype_name(tensor.dtype), tuple(tensor.shape)) for key, tensor in source.items()]
         info = info._replace(entries=(*entries, *((key, "float64", ()) for key, _ in info.alphas)))
