@@ -22,7 +22,7 @@ _RETURN = 0.9  # a refusal this many seconds after the first is of a caller that
 
 class Admission:
     def __init__(self, config: ServeConfig) -> None:
-        self._limits = {"samples": config.max_queued_samples, "bytes": config.max_queued_bytes}
+        self.limits = {"samples": config.max_queued_samples, "bytes": config.max_queued_bytes}
         self.queued = {"samples": 0, "bytes": 0}
         self.callers: dict[str, Counter[str]] = {}  # the same, for each caller that has a request admitted
         self.totals: Counter[str] = Counter(answered=0, failed=0, refused=0)  # in samples
@@ -64,15 +64,17 @@ class Admission:
     def require_room(self, samples: int, nbytes: int, caller: str = "") -> None:
         """Refuses a request that doesn't fit, or that takes its caller past an equal part while others wait."""
         cost = {"samples": samples, "bytes": nbytes}
-        for unit, limit in self._limits.items():
+        for unit, limit in self.limits.items():
             if cost[unit] > limit:
                 raise TooLargeError(f"the request has {cost[unit]:,} {unit}; max_queued_{unit} is {limit:,}")
         now = time.monotonic()
         request = caller, samples
-        short = [each for each in self._waitlist.short_callers(now) if each != caller]
+        short = [each for each, until in self._waitlist.short.items() if until > now and each != caller]
         excess = self._excess(caller, cost, short)
-        lack = self._lack(cost, self._waitlist.kept_from(request, now))
-        must_yield = short and not self._waitlist.has_room_kept(request, now)
+        kept = self._waitlist.reservation(now)
+        its_turn = kept is not None and kept.request == request
+        lack = self._lack(cost, kept.cost if kept and not its_turn else {})
+        must_yield = short and not its_turn
         if not (reason := lack or (excess if must_yield else None)):
             return
         error = QueueFullError(reason)
@@ -84,7 +86,7 @@ class Admission:
 
     def _lack(self, cost: dict[str, int], kept: dict[str, int]) -> str | None:
         """Why there is no room, if there isn't."""
-        for unit, limit in self._limits.items():
+        for unit, limit in self.limits.items():
             if self.queued[unit] + kept.get(unit, 0) + cost[unit] > limit:
                 also = f", and {kept[unit]:,} are kept for a request that has waited longer" if kept else ""
                 return f"{self.queued[unit]:,} {unit} are queued{also}; max_queued_{unit} is {limit:,}"
@@ -94,7 +96,7 @@ class Admission:
         """The reason to refuse a request that would take its caller past an equal part. A first request never does."""
         if own := self.callers.get(caller):
             parts = len(self.callers) + any(each not in self.callers for each in short)
-            for unit, limit in self._limits.items():
+            for unit, limit in self.limits.items():
                 if own[unit] + cost[unit] > limit / parts:
                     return (
                         f"this caller has {own[unit]:,} {unit} queued while others wait for room; "
@@ -147,11 +149,6 @@ class Admission:
         return sum(self._answered.get(second, 0) for second in list(self._answered)) / _WINDOW
 
 
-class _Refused(NamedTuple):
-    since: float
-    expires: float
-
-
 class _Reservation(NamedTuple):
     request: Hashable
     cost: dict[str, int]
@@ -167,37 +164,32 @@ class _Waitlist:
     """
 
     def __init__(self) -> None:
-        self._refused: LRUCache[Hashable, _Refused] = LRUCache(4096)
+        self._refused: LRUCache[Hashable, tuple[float, float]] = LRUCache(4096)  # since and until when each waits
         self._reservation: _Reservation | None = None
         # Callers that lack their equal part, and until when each counts as waiting. Two are enough to tell any caller
         # whether another one waits.
-        self._short: dict[str, float] = {}
+        self.short: dict[str, float] = {}
 
-    def kept_from(self, request: Hashable, now: float) -> dict[str, int]:
-        """The room that this request may not take."""
-        kept = self._kept(now)
-        return {} if kept is None or kept.request == request else kept.cost
-
-    def has_room_kept(self, request: Hashable, now: float) -> bool:
-        return (kept := self._kept(now)) is not None and kept.request == request
+    def reservation(self, now: float) -> _Reservation | None:
+        """The room that is kept, unless its request has failed to come back."""
+        if self._reservation is not None and now > self._reservation.renewed + 1 + _GRACE:
+            self._reservation = None
+        return self._reservation
 
     def reserve(self, request: Hashable, cost: dict[str, int], now: float) -> bool:
         """Keeps room for a refused request if it has waited longest. Gives whether it did."""
-        earlier, kept = self._refused.get(request), self._kept(now)
-        if earlier is None or earlier.expires < now or now - earlier.since < _RETURN:
+        since, until = self._refused.get(request, (now, now))
+        if until < now or now - since < _RETURN:
             return False
-        if kept is not None and (
-            now - kept.renewed < _RETURN if kept.request == request else kept.since <= earlier.since
-        ):
+        kept = self.reservation(now)
+        if kept is not None and (now - kept.renewed < _RETURN if kept.request == request else kept.since <= since):
             return False
-        self._reservation = _Reservation(request, cost, earlier.since, now)
+        self._reservation = _Reservation(request, cost, since, now)
         return True
 
     def refused(self, request: Hashable, retry_after: float, now: float) -> None:
-        earlier = self._refused.get(request)
-        if earlier is None or earlier.expires < now:
-            earlier = _Refused(now, now)
-        self._refused[request] = _Refused(earlier.since, max(earlier.expires, now + retry_after + _GRACE))
+        since, until = self._refused.get(request, (now, now))
+        self._refused[request] = (now if until < now else since), max(until, now + retry_after + _GRACE)
 
     def admitted(self, request: Hashable) -> None:
         self._refused.pop(request, None)
@@ -206,14 +198,6 @@ class _Waitlist:
 
     def left_short(self, caller: str, retry_after: float, now: float) -> None:
         """Notes a caller that was refused although it had less than its equal part."""
-        self._short[caller] = max(self._short.get(caller, -math.inf), now + retry_after + _GRACE)
-        if len(self._short) > 2:
-            del self._short[min(self._short, key=self._short.__getitem__)]
-
-    def short_callers(self, now: float) -> list[str]:
-        return [caller for caller, until in self._short.items() if until > now]
-
-    def _kept(self, now: float) -> _Reservation | None:
-        if self._reservation is not None and now > self._reservation.renewed + 1 + _GRACE:
-            self._reservation = None
-        return self._reservation
+        self.short[caller] = max(self.short.get(caller, -math.inf), now + retry_after + _GRACE)
+        if len(self.short) > 2:
+            del self.short[min(self.short, key=self.short.__getitem__)]

@@ -7,21 +7,36 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
+import re
 import time
 import uuid
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from cachetools import LRUCache
 
 from rlserve.config import DEFAULT_ADAPTER, ServeConfig
 from rlserve.diffusion.plan import Plan, check_prompt_lengths, check_rewards, make_plan
 from rlserve.diffusion.request import ImageRequest
 from rlserve.diffusion.settings import fingerprint
-from rlserve.errors import DeadlineError, InvalidRequestError, RLServeError, TooLargeError
-from rlserve.lora.formats import read_adapter
+from rlserve.errors import (
+    ConflictError,
+    DeadlineError,
+    ForbiddenError,
+    GoneError,
+    InvalidRequestError,
+    NotFoundError,
+    RLServeError,
+    StorageError,
+    TooLargeError,
+)
+from rlserve.lora.formats import adapter_files, read_adapter
+from rlserve.lora.formats.locations import file_signature
 from rlserve.protocol.api import PublisherApi, WorkerApi
 from rlserve.protocol.messages import (
     Admitted,
@@ -35,6 +50,7 @@ from rlserve.protocol.messages import (
     Sender,
     Version,
     VersionStack,
+    check_name,
 )
 from rlserve.protocol.replies import AdapterStatus, CallerStatus, IngressStatus, Status
 from rlserve.protocol.reward_inputs import ImageSize, ImageStack, RewardRequest
@@ -42,8 +58,7 @@ from rlserve.serving import rpc
 from rlserve.serving.admission import Admission
 from rlserve.serving.dispatch.dispatcher import Dispatcher, TimedReply
 from rlserve.serving.notices import StartErrors, notices
-from rlserve.serving.page.record import Answered, LiveRecord, TimedShare, request_phases
-from rlserve.serving.paths import PathAdapters
+from rlserve.serving.page.record import Answered, LiveRecord, request_phases
 from rlserve.serving.rewards.caller import RewardCaller
 from rlserve.serving.uploads import uploaded
 from rlserve.waiting import Signal, all_of, countdown, removal, retry, retry_change, spawn, within
@@ -52,6 +67,7 @@ from rlserve.weights.value import Weights
 T = TypeVar("T")
 # Seconds that a lease outlasts a reply of references. Those die with their worker, and then the client retries.
 _LINGER = 3.0
+_SETTLE = 2.0  # seconds for which a file must be unchanged before its signature is trusted
 CONTROL_TIMEOUT = 120.0  # for calls that wait only for the publisher, which restarts in seconds
 
 
@@ -71,11 +87,13 @@ class Gateway:
         self.admission = Admission(config)
         self.record = LiveRecord(config.page_samples)
         self._publisher = publisher
+        self._routable = routable
         self._dispatcher = Dispatcher(workers, routable)
         self._rewards = rewards or {}
         self._attempts = _Attempts()
         self._start_errors = StartErrors(config.name)
-        self._by_path = PathAdapters(config, publisher, self.read)
+        self._has_default = config.lora_path is not None and config.lora_backend == "peft"
+        self._by_signature: LRUCache[Hashable, Version] = LRUCache(256)  # the versions that were read from a path
         spawn(self._attempts.keep_leases(publisher, config.lease_seconds))
 
     async def sample(
@@ -107,8 +125,7 @@ class Gateway:
             if not all(isinstance(piece, Packed) for piece in pieces):
                 attempt.linger = _LINGER
         summaries = [reply.summary for reply, _ in replies]
-        timed = [TimedShare(reply.summary.replica, reply.summary.seconds, at) for reply, at in replies]
-        timings = request_phases(timed, began, clock())
+        timings = request_phases(replies, began, clock())
         self.record.hear(Answered(request, plan, versions, summaries, timings))
         return SampleReply(pieces, timings)
 
@@ -133,32 +150,50 @@ class Gateway:
         await self._attempts.after_release(lease)
         key = lease or uuid.uuid4().hex
         if lora is not None and lora.local_path is not None:
-            admitted = await self._by_path.admit(key, lora, lora.local_path)
+            admitted = await self._admit_path(key, lora, lora.local_path)
         else:
             optional = lora is not None and not lora.model_dump(exclude_none=True)  # then the base model will do
             if lora is not None and lora.name is None:
-                if not optional and (lora.int_id or not self.has_default):
+                if not optional and (lora.int_id or not self._has_default):
                     raise InvalidRequestError("say which adapter: lora needs a name or a local_path", "lora")
-                lora = lora.model_copy(update={"name": DEFAULT_ADAPTER}) if self.has_default else None
+                lora = lora.model_copy(update={"name": DEFAULT_ADAPTER}) if self._has_default else None
             timeout = self.config.request_timeout
             admitted = await self.ask(lambda publisher: publisher.admit(key, lora, optional), timeout)
         self._attempts.admitted(attempt, lease, admitted.version)
         return admitted
 
+    async def _admit_path(self, key: str, lora: Lora, given: str) -> Admitted:
+        """Leases the version that the path holds, and first publishes it if its files have changed."""
+        if lora.version is not None:
+            raise InvalidRequestError("give a version or a local_path, not both", "lora")
+        path = allowed_path(given, self.config.lora_dirs)
+        name = lora.name or re.sub(r"[^A-Za-z0-9._-]", "-", path.name).lstrip("._-")[:128]
+        lora = lora.model_copy(update={"name": check_name(name)})
+
+        signature = file_signature(path, _SETTLE)
+        if (known := self._by_signature.get((name, lora.int_id, signature))) and lora.digest in (None, known.digest):
+            exact = lora.model_copy(update={"version": known.version, "digest": known.digest})
+            with contextlib.suppress(ConflictError, GoneError, NotFoundError, StorageError):
+                return await self.ask(lambda publisher: publisher.admit(key, exact), self.config.request_timeout)
+        weights = await self.read(path)
+        digest = await asyncio.to_thread(lambda: weights.digest)
+        admitted = await self._send(weights, lambda packed: self._publisher.admit_path(key, lora, packed, str(path)))
+        # A retry keeps its first attempt's version, which may not be what the path holds.
+        version = admitted.version
+        if signature and version and version.digest == digest and file_signature(path, _SETTLE) == signature:
+            self._by_signature[name, lora.int_id, signature] = version
+        return admitted
+
     def _scale(self, member: Lora, version: Version) -> float:
-        is_default = version.name == DEFAULT_ADAPTER and self.has_default and not version.full
+        is_default = version.name == DEFAULT_ADAPTER and self._has_default and not version.full
         usual = self.config.lora_scale if is_default else 1.0
         return usual if member.scale is None else member.scale
-
-    @property
-    def has_default(self) -> bool:
-        return self.config.lora_path is not None and self.config.lora_backend == "peft"
 
     def _waiting_for(self, plan: Plan, attempt: _Attempt) -> str:
         if not attempt.dispatched:
             return "the publisher, or room for the weights in the object store"
         scores = f" and their scores from the reward {' and '.join(plan.rewards)}" if plan.rewards else ""
-        return f"{len(plan)} samples{scores}{'' if self._dispatcher.has_replicas else ', with no replica ready'}"
+        return f"{len(plan)} samples{scores}{'' if self._routable() else ', with no replica ready'}"
 
     async def reward(
         self, name: str, images: list[ImageStack], request: RewardRequest, timeout: float, caller: str = ""
@@ -223,11 +258,15 @@ class Gateway:
     async def publish(
         self, name: str, weights: Weights, options: PublishOptions, sender: Sender | None = None
     ) -> AdapterStatus:
+        return await self._send(weights, lambda packed: self._publisher.publish(name, packed, options, sender))
+
+    async def _send(self, weights: Weights, publish: Callable[[list[Any]], Awaitable[T]]) -> T:
+        """Puts the weights into the object store for `publish`. Each attempt uploads their buckets again."""
         packed = [await rpc.put(PackedWeights.of(weights))]
 
-        async def attempt(publisher: PublisherApi) -> AdapterStatus:
+        async def attempt(publisher: PublisherApi) -> T:
             async with uploaded(publisher, weights):
-                return await publisher.publish(name, packed, options, sender)
+                return await publish(packed)
 
         return await self.change(attempt, self.config.request_timeout)
 
@@ -257,7 +296,7 @@ class Gateway:
         own = IngressStatus(
             name=self.config.name,
             queued=dict(self.admission.queued),
-            queue_limits={"samples": self.config.max_queued_samples, "bytes": self.config.max_queued_bytes},
+            queue_limits=dict(self.admission.limits),
             samples=dict(self.admission.totals),
             last_incidents=dict(self.admission.last_incidents),
             samples_per_second=self.admission.samples_per_second(),
@@ -270,6 +309,25 @@ class Gateway:
         status = await self.ask(lambda publisher: publisher.status(own), timeout)
         self._start_errors.add_to(status)
         return status | {"notices": notices(status, self.config, time.time())}
+
+
+def allowed_path(path: str, roots: Sequence[Path]) -> Path:
+    """Finds the path under one of the roots. Its errors never reveal whether a file exists outside them."""
+    real_roots = [Path(os.path.realpath(root)) for root in roots]
+    if not real_roots or "\0" in path:
+        raise ForbiddenError("this service loads no adapter by that path; see --lora-dirs", "local_path")
+    given = [root / path for root in real_roots]  # an absolute path stays as it is
+    found = next((each for each in given if os.path.exists(each)), given[0])
+
+    def check(*files: Path) -> None:
+        if not all(any(Path(os.path.realpath(each)).is_relative_to(root) for root in real_roots) for each in files):
+            raise ForbiddenError(f"{path!r} is outside --lora-dirs, or links out of it", "local_path")
+
+    check(found)
+    if not os.path.exists(found):
+        raise NotFoundError(f"there is no adapter at {path!r}", "local_path")
+    check(*filter(None, adapter_files(found)))
+    return found
 
 
 def _check_stack(versions: VersionStack, config: ServeConfig) -> None:

@@ -69,6 +69,7 @@ class Ingress:
             max_input_pixels=config.max_input_pixels,
         )
         spawn(export_to_ray(self._gateway.status))
+        spawn(self._gateway.record.watch_queue(self._gateway.admission))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return build_routes(self._gateway, self._keys, self._info)

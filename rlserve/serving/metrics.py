@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from typing import Literal, NamedTuple, get_args
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, get_args
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -12,10 +13,10 @@ from prometheus_client.registry import Collector
 from ray.serve.metrics import Gauge
 
 from rlserve.errors import RLServeError
-from rlserve.protocol.replies import AdapterStatus, PhaseTimes, ReplicaState, ReplicaStatus, Status
+from rlserve.protocol.replies import AdapterStatus, ReplicaState, ReplicaStatus, RewardReplicaStatus, Status
 from rlserve.serving.page.record import TOTAL
 
-Points = dict[tuple[str, ...], float]  # by label values
+Points = dict[tuple[str, ...], Any]  # by label values: a number, or for a histogram its `PhaseTimes`
 MAX_NAMES = 32  # adapters that have series of their own: those published last
 MAX_CALLERS = 16  # callers that have series of their own: those with the most work
 OTHER_CALLERS = "(other)"  # which can't be a caller's name
@@ -31,33 +32,6 @@ class Series(NamedTuple):
     read: Callable[[Status], Points]
 
 
-class Histogram(NamedTuple):
-    name: str
-    help: str
-    labels: tuple[str, ...]
-    read: Callable[[Status], dict[tuple[str, ...], PhaseTimes]]
-
-    def parts(self) -> tuple[Series, ...]:
-        """The three series that Prometheus stores for it."""
-
-        def buckets(status: Status) -> Points:
-            found = self.read(status).items()
-            return {(*labels, bound): count for labels, times in found for bound, count in _buckets(times)}
-
-        def field(key: Literal["seconds", "count"]) -> Callable[[Status], Points]:
-            return lambda status: {labels: times[key] for labels, times in self.read(status).items()}
-
-        return (
-            Series(f"{self.name}_bucket", self.help, (*self.labels, "le"), buckets),
-            Series(f"{self.name}_sum", self.help, self.labels, field("seconds")),
-            Series(f"{self.name}_count", self.help, self.labels, field("count")),
-        )
-
-
-def _buckets(times: PhaseTimes) -> list[tuple[str, int]]:
-    return [*times["buckets"].items(), ("+Inf", times["count"])]
-
-
 def _recent(status: Status) -> list[AdapterStatus]:
     return sorted(status["adapters"], key=lambda each: -each["published_at"])[:MAX_NAMES]
 
@@ -70,8 +44,8 @@ def _by(label: str, name: str, help: str, read: Callable[[Status], Mapping[str, 
     return Series(name, help, (label,), lambda status: {(key,): value for key, value in read(status).items()})
 
 
-def _by_adapter(name: str, help: str, field: Literal["version", "unchanged", "published_at"]) -> Series:
-    return _by("adapter", name, help, lambda status: {each["name"]: each[field] for each in _recent(status)})
+def _by_adapter(name: str, help: str, read: Callable[[AdapterStatus], float]) -> Series:
+    return _by("adapter", name, help, lambda status: {each["name"]: read(each) for each in _recent(status)})
 
 
 def _by_rank(name: str, help: str, read: Callable[[ReplicaStatus], float]) -> Series:
@@ -81,10 +55,6 @@ def _by_rank(name: str, help: str, read: Callable[[ReplicaStatus], float]) -> Se
 
 def _counted(name: str, help: str, key: str) -> Series:
     return _by_rank(name, help, lambda replica: replica.get("counts", {}).get(key, 0))
-
-
-def _memory(name: str, help: str, key: Literal["device_bytes", "device_total_bytes"]) -> Series:
-    return _by_rank(name, help, lambda replica: replica.get(key) or 0)
 
 
 def _by_caller(name: str, help: str, field: Literal["samples", "waiting"]) -> Series:
@@ -97,16 +67,12 @@ def _by_caller(name: str, help: str, field: Literal["samples", "waiting"]) -> Se
     return _by("caller", name, help, read)
 
 
-def _unusable(status: Status) -> dict[str, float]:
-    return {each["name"]: each["error"] is not None for each in _recent(status)}
-
-
-def _phases(status: Status) -> dict[tuple[str, ...], PhaseTimes]:
+def _phases(status: Status) -> Points:
     return {(phase,): times for phase, times in status["timings"].items() if phase != TOTAL}
 
 
-def _states(status: Status) -> dict[str, float]:
-    return {state: sum(each["state"] == state for each in status["replicas"]) for state in get_args(ReplicaState)}
+def _states(replicas: Sequence[ReplicaStatus | RewardReplicaStatus]) -> dict[str, float]:
+    return {state: sum(each["state"] == state for each in replicas) for state in get_args(ReplicaState)}
 
 
 def _by_reward(name: str, help: str, key: str) -> Series:
@@ -121,11 +87,7 @@ def _by_reward(name: str, help: str, key: str) -> Series:
 
 
 def _reward_states(status: Status) -> Points:
-    return {
-        (reward["name"], state): sum(each["state"] == state for each in reward["replicas"])
-        for reward in status["rewards"]
-        for state in get_args(ReplicaState)
-    }
+    return {(each["name"], state): n for each in status["rewards"] for state, n in _states(each["replicas"]).items()}
 
 
 def _lost_by_reward(status: Status) -> dict[str, float]:
@@ -145,7 +107,7 @@ def _held(status: Status) -> Points:
 
 SERIES = (
     _one("asleep", "1 between sleep and wake", lambda s: s["mode"] != "awake"),
-    _by("state", "replicas", "Workers in each state", _states),
+    _by("state", "replicas", "Workers in each state", lambda s: _states(s["replicas"])),
     _one("replicas_wanted", "The fewest workers that the settings ask for", lambda s: s["min_replicas"]),
     _one("replicas_lost_total", "Workers that died or failed", lambda s: s.get("replicas_lost", 0)),
     _one("queued_samples", "Samples admitted and not yet answered", lambda s: s["queued"]["samples"]),
@@ -164,16 +126,16 @@ SERIES = (
     _by("phase", "sync_seconds_total", "Time to validate, store and confirm them", lambda s: s["sync_seconds"]),
     _one("bucket_bytes", "What full weights and whole tensors take of an object store", lambda s: s["bucket_bytes"]),
     _one("adapters", "Names that hold a version", lambda s: len(s["adapters"])),
-    _by_adapter("adapter_version", "The newest version", "version"),
-    _by_adapter("adapter_unchanged", "1 if it equals the version before", "unchanged"),
-    _by_adapter("adapter_published_timestamp_seconds", "When it was published", "published_at"),
-    _by("adapter", "adapter_unusable", "1 if it is gone or damaged", _unusable),
+    _by_adapter("adapter_version", "The newest version", lambda it: it["version"]),
+    _by_adapter("adapter_unchanged", "1 if it equals the version before", lambda it: it["unchanged"]),
+    _by_adapter("adapter_published_timestamp_seconds", "When it was published", lambda it: it["published_at"]),
+    _by_adapter("adapter_unusable", "1 if it is gone or damaged", lambda it: it["error"] is not None),
     Series("replica_adapter_version", "The newest version in the replica's cache, or 0", ("rank", "adapter"), _held),
     _by_rank("replica_lag", "Publishes that the replica hasn't acted on yet", lambda replica: replica["lag"]),
     _by_rank("replica_adapter_bytes", "Bytes of cached adapters", lambda replica: replica.get("adapter_bytes", 0)),
     _by_rank("replica_busy_share", "Its busy part of the last ten seconds", lambda it: it.get("busy_share", 0)),
-    _memory("replica_device_bytes", "Memory in use on its GPU, or 0", "device_bytes"),
-    _memory("replica_device_limit_bytes", "All of its GPU's memory, or 0", "device_total_bytes"),
+    _by_rank("replica_device_bytes", "Memory in use on its GPU, or 0", lambda it: it.get("device_bytes") or 0),
+    _by_rank("replica_device_limit_bytes", "All of its GPU's memory, or 0", lambda r: r.get("device_total_bytes") or 0),
     _counted("weight_changes_total", "Times that it changed the weights on its device", "weight_changes"),
     _counted("weight_change_seconds_total", "The time that this took", "weight_change_seconds"),
     _counted("replica_samples_total", "Samples finished", "samples"),
@@ -197,27 +159,27 @@ SERIES = (
     _by_reward("reward_seconds_total", "Time in calls of the reward", "seconds"),
 )
 HISTOGRAMS = (
-    Histogram("phase_seconds", "An answered request's time in each phase", ("phase",), _phases),
-    Histogram("request_seconds", "Its time in the service", (), lambda status: {(): status["timings"][TOTAL]}),
+    Series("phase_seconds", "An answered request's time in each phase", ("phase",), _phases),
+    Series("request_seconds", "Its time in the service", (), lambda status: {(): status["timings"][TOTAL]}),
 )
-RAY_SERIES = (*SERIES, *(part for histogram in HISTOGRAMS for part in histogram.parts()))
 
 
+@dataclass
 class _StatusCollector(Collector):
-    def __init__(self, status: Status) -> None:
-        self._status = status
+    status: Status
 
     def collect(self) -> Iterator[Metric]:
         for series in SERIES:
             kind = CounterMetricFamily if series.name.endswith("_total") else GaugeMetricFamily
             family = kind(f"rlserve_{series.name}", series.help, labels=("application", *series.labels))
-            for labels, value in series.read(self._status).items():
-                family.add_metric((self._status["name"], *labels), float(value))
+            for labels, value in series.read(self.status).items():
+                family.add_metric((self.status["name"], *labels), float(value))
             yield family
         for each in HISTOGRAMS:
             histogram = HistogramMetricFamily(f"rlserve_{each.name}", each.help, labels=("application", *each.labels))
-            for labels, times in each.read(self._status).items():
-                histogram.add_metric((self._status["name"], *labels), _buckets(times), times["seconds"])
+            for labels, times in each.read(self.status).items():
+                buckets = [*times["buckets"].items(), ("+Inf", times["count"])]
+                histogram.add_metric((self.status["name"], *labels), buckets, times["seconds"])
             yield histogram
 
 
@@ -228,11 +190,13 @@ def exposition(status: Status) -> bytes:
 
 async def export_to_ray(status: Callable[[], Awaitable[Status]]) -> None:
     """Counters and histograms go as gauges: Ray's can't be set to a total, and show nothing until they first rise."""
-    gauges = [Gauge(f"rlserve_{each.name}", each.help, each.labels) for each in RAY_SERIES]  # type: ignore[arg-type]
+    gauges: dict[str, Gauge] = {}
     while True:
         with contextlib.suppress(RLServeError):  # the publisher is restarting
-            now = await status()
-            for series, gauge in zip(RAY_SERIES, gauges, strict=True):
-                for labels, value in series.read(now).items():
-                    gauge.set(float(value), dict(zip(series.labels, labels, strict=True)))
+            for family in _StatusCollector(await status()).collect():
+                for sample in family.samples:
+                    tags = {key: value for key, value in sample.labels.items() if key != "application"}  # Serve adds it
+                    if sample.name not in gauges:
+                        gauges[sample.name] = Gauge(sample.name, family.documentation, tuple(tags))  # type: ignore[arg-type]
+                    gauges[sample.name].set(float(sample.value), tags)
         await asyncio.sleep(_PERIOD)

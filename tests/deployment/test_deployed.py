@@ -21,7 +21,7 @@ from rlserve.cli import main
 from rlserve.config import KEY_VARIABLES, TOKEN_PATH, read_yaml
 from rlserve.protocol.replies import PHASES
 from rlserve.serving.launch.cluster import private
-from rlserve.serving.metrics import RAY_SERIES
+from tests.deployment.test_monitoring import RAY_SERIES
 from tests.service import QUICK, Reference, decoded, difference, eventually, free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.own_ray]

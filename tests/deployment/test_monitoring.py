@@ -13,9 +13,15 @@ from rlserve.cli import main
 from rlserve.protocol import replies
 from rlserve.protocol.messages import WorkerReport
 from rlserve.protocol.replies import WORK
-from rlserve.serving.metrics import MAX_NAMES, RAY_SERIES, exposition
+from rlserve.serving.metrics import HISTOGRAMS, MAX_NAMES, SERIES, exposition
 from rlserve.serving.publisher.replicas import ReplicaTracker
 from tests.service import QUICK, Reference, eventually, free_port, inside_worker
+
+RAY_SERIES = SERIES + tuple(
+    each._replace(name=f"{each.name}_{part}", labels=each.labels + labels)
+    for each in HISTOGRAMS
+    for part, labels in (("bucket", ("le",)), ("sum", ()), ("count", ()))
+)
 
 
 def points(text):

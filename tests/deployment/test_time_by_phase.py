@@ -1,10 +1,13 @@
 """From a request to the metrics and `rlserve status`, without Ray."""
 
+import asyncio
 import json
 import re
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 from prometheus_client import CollectorRegistry, Histogram
@@ -14,9 +17,10 @@ from rlserve.client.connection import wait_for
 from rlserve.config import read_yaml
 from rlserve.protocol.credentials import caller_name
 from rlserve.protocol.replies import PHASES
-from rlserve.serving.metrics import HISTOGRAMS, MAX_CALLERS, OTHER_CALLERS, RAY_SERIES, exposition
+from rlserve.serving import metrics
+from rlserve.serving.metrics import MAX_CALLERS, OTHER_CALLERS, exposition
 from rlserve.serving.page.record import BOUNDS, LiveRecord
-from tests.deployment.test_monitoring import points
+from tests.deployment.test_monitoring import RAY_SERIES, points
 from tests.local import Local
 from tests.page.served import answered
 from tests.service import QUICK
@@ -54,7 +58,7 @@ def test_a_batchs_phases_reach_the_metrics_and_its_travel_follows_with_the_next_
     assert {phase: total - before[phase] for phase, total in sums().items()} == pytest.approx(expected, abs=1e-6)
 
 
-def test_histograms_are_what_prometheus_own_client_makes(status):
+def test_histograms_are_what_prometheus_own_client_makes(status, monkeypatch):
     registry, record = CollectorRegistry(), LiveRecord(0)
     theirs = Histogram("theirs", "", buckets=BOUNDS, registry=registry)
     for seconds in (0, 0.001, 0.3, 0.3, 1, 7, 1e5):
@@ -64,16 +68,18 @@ def test_histograms_are_what_prometheus_own_client_makes(status):
     expected = {float(it.labels["le"]): it.value for it in theirs.collect()[0].samples if "le" in it.labels}
     assert {float(le): count for le, count in series(status, "request_seconds_bucket", "le").items()} == expected
     assert series(status, "phase_seconds_sum", "phase")["queue"] == registry.get_sample_value("theirs_sum") / 2
-    for_ray = {
-        (f"rlserve_{part.name}", frozenset(zip(part.labels, labels, strict=True))): value
-        for histogram in HISTOGRAMS
-        for part in histogram.parts()
-        for labels, value in part.read(status).items()
-    }
+    for_ray = {}
+
+    def gauge(name, help, keys):
+        return SimpleNamespace(set=lambda value, tags: for_ray.update({(name, frozenset(tags.items())): value}))
+
+    monkeypatch.setattr(metrics, "Gauge", gauge)
+    monkeypatch.setattr(metrics, "_PERIOD", 0)
+    with pytest.raises(StopAsyncIteration):  # after one round
+        asyncio.run(metrics.export_to_ray(AsyncMock(side_effect=[status])))
     assert for_ray == {
         (it.name, frozenset(it.labels.items() - {("application", status["name"])})): it.value
         for it in points(exposition(status).decode())
-        if re.match("rlserve_(phase|request)_seconds", it.name)
     }
 
 

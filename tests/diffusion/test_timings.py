@@ -6,11 +6,18 @@ from hypothesis import strategies as st
 
 from rlserve.errors import InvalidRequestError
 from rlserve.protocol.credentials import TRAVEL_HEADER, read_travels, take_travels, travel_headers
+from rlserve.protocol.messages import ShareReply, ShareSummary
 from rlserve.protocol.replies import WORK
-from rlserve.serving.page.record import TimedShare, request_phases
+from rlserve.serving.dispatch.dispatcher import TimedReply
+from rlserve.serving.page.record import request_phases
+
+
+def timed(replica, seconds, answered_at):
+    return TimedReply(ShareReply(None, ShareSummary(replica, seconds, {})), answered_at)
+
 
 SECONDS = st.floats(0, 100)
-ANY_SHARE = st.builds(TimedShare, st.sampled_from("abc"), st.dictionaries(st.sampled_from(WORK), SECONDS), SECONDS)
+ANY_SHARE = st.builds(timed, st.sampled_from("abc"), st.dictionaries(st.sampled_from(WORK), SECONDS), SECONDS)
 TICKS = st.integers(0, 6)
 # Some shares that a replica runs in one batch: the wait before it, encode, denoise, and each share's decode and reward.
 BATCH = st.tuples(TICKS, TICKS, st.integers(1, 6), st.lists(st.tuples(TICKS, TICKS), min_size=1, max_size=3))
@@ -38,8 +45,8 @@ def test_phases_are_what_a_replica_did_at_each_tick(batches, random):
             decoding.update(range(len(model), decoded))
             rewarding.update(range(decoded, decoded + reward))
             seconds = {"encode": encode, "denoise": denoise, "decode": decode, "reward": reward}
-            shares.append(TimedShare("a", seconds, decoded + reward))
-    ended = max(share.answered for share in shares)
+            shares.append(timed("a", seconds, decoded + reward))
+    ended = max(share.answered_at for share in shares)
     expected = phases()
     for tick in range(ended):
         otherwise = "decode" if tick in decoding else "reward" if tick in rewarding else "queue"
@@ -49,12 +56,12 @@ def test_phases_are_what_a_replica_did_at_each_tick(batches, random):
 
 
 def test_a_wait_isnt_hidden_by_shares_that_were_batched_together():
-    shares = [TimedShare("a", {"denoise": 10}, 15)] * 2
+    shares = [timed("a", {"denoise": 10}, 15)] * 2
     assert request_phases(shares, 0, 15) == phases(queue=5, denoise=10)
 
 
 def test_a_replica_that_joins_for_the_last_share_doesnt_make_the_rest_a_wait():
-    shares = [TimedShare("a", {"denoise": 4}, end) for end in (4, 8)] + [TimedShare("new", {"denoise": 2}, 9)]
+    shares = [timed("a", {"denoise": 4}, end) for end in (4, 8)] + [timed("new", {"denoise": 2}, 9)]
     assert request_phases(shares, 0, 9) == phases(queue=1, denoise=8)
 
 

@@ -28,11 +28,13 @@ def served(service, prefix="", port=0):
 
     server = uvicorn.Server(uvicorn.Config(app, lifespan="on", log_config=None, timeout_graceful_shutdown=5))
     with socket.create_server(("127.0.0.1", port)) as listener:
+        watching = submit(service.gateway.record.watch_queue(service.gateway.admission))
         running = submit(server.serve([listener]))
         try:
             eventually(lambda: server.started)
             yield f"http://127.0.0.1:{listener.getsockname()[1]}{prefix}"
         finally:
+            watching.cancel()
             server.should_exit = True
             running.result(30)
 

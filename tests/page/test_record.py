@@ -121,10 +121,12 @@ def test_rewards_are_means_by_name_and_version_and_a_stack_counts_for_its_latest
 
 def test_nothing_grows_and_the_newest_stays():
     now = 0
-    record = LiveRecord(3, lambda: now)
+    record = LiveRecord(3)
+    record._now = lambda: now
     for version in range(1, 1001):
         now += 100
-        record.read_queue(1)
+        for timeline in record._timelines.values():
+            timeline.read_queue(now, 1)
         record.hear(answered(member("policy", version), red=[[1]], previews=[PREVIEW]))
         record.hear(answered(member(f"scratch-{version}", 1), red=[[1]]))
     view = json.loads(json.dumps(record.view("24h"), allow_nan=False))

@@ -12,8 +12,7 @@ from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import NotFoundError, SampleError, UnavailableError
 from rlserve.lora.formats.locations import file_signature
 from rlserve.protocol.messages import Admitted, Lora, ModelInfo, ProbeReply, ShareReply, ShareSummary, Version
-from rlserve.serving.gateway import Gateway
-from rlserve.serving.paths import _SETTLE
+from rlserve.serving.gateway import _SETTLE, Gateway
 from rlserve.waiting import removal, retry
 from tests.diffusion.test_plan import PROFILE
 

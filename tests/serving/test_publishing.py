@@ -18,7 +18,7 @@ from rlserve.diffusion.request import RolloutRequest
 from rlserve.lora import DiffusionLoRAManager
 from rlserve.lora.formats import write_peft
 from rlserve.protocol.messages import Lora
-from rlserve.serving import gateway, paths
+from rlserve.serving import gateway
 from tests.service import eventually
 from tests.serving.full_disk import full_disk
 from tests.serving.in_process import adapter, in_process
@@ -314,7 +314,7 @@ def test_a_key_that_is_used_again_gets_the_version_that_it_asks_for(local):
     ],
 )
 def test_a_refused_request_by_path_publishes_nothing(local, tmp_path, monkeypatch, known, beside, error):
-    monkeypatch.setattr(paths, "_SETTLE", 0)
+    monkeypatch.setattr(gateway, "_SETTLE", 0)
     client = local.connect()
     write_peft(adapter(1), tmp_path / "style")
     if known:
@@ -328,7 +328,7 @@ def test_a_refused_request_by_path_publishes_nothing(local, tmp_path, monkeypatc
 
 
 def test_what_stands_beside_a_path_is_honoured(local, tmp_path, monkeypatch):
-    monkeypatch.setattr(paths, "_SETTLE", 0)
+    monkeypatch.setattr(gateway, "_SETTLE", 0)
     write_peft(adapter(1), tmp_path / "style")
     for int_id in (7, 8):
         version = sample(local, local_path="style", digest=adapter(1).digest, min_version=1, int_id=int_id).result()

@@ -23,9 +23,9 @@ from rlserve.lora.formats import write_peft
 from rlserve.protocol.messages import Lora, ModelInfo
 from rlserve.serving.admission import Admission
 from rlserve.serving.app import bind
+from rlserve.serving.gateway import allowed_path
 from rlserve.serving.http.guard import Keys, check_exposure
 from rlserve.serving.launch.placement import torch_threads
-from rlserve.serving.paths import allowed
 from tests.diffusion.test_plan import PROFILE, plan
 from tests.local import Local
 from tests.service import QUICK, Reference
@@ -86,7 +86,7 @@ def exposed(settings, _):
 
 
 def by_path(settings, world):
-    return allowed(str(world.style), config_of(settings).lora_dirs)
+    return allowed_path(str(world.style), config_of(settings).lora_dirs)
 
 
 def threads(settings, _):

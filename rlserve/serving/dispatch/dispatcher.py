@@ -1,6 +1,6 @@
 """Admitted plans wait here, and go to the replicas in shares as those have room.
 
-`Dispatcher` follows each request from its arrival to its last answer. It asks `_Backlog` whose turn it is, `_Placer`
+`Dispatcher` follows each request from its arrival to its last answer. It asks `_Backlog` whose turn it is, `_place`
 which replica gets how many samples, and `_Retries` what must run again because a replica has died or is late.
 """
 
@@ -11,7 +11,7 @@ import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -90,7 +90,7 @@ class Dispatcher:
         self._loop = asyncio.get_running_loop()
         self._pool: ReplicaPool[Share] = ReplicaPool(workers, routable, self._replica_changed)
         self._backlog = _Backlog()
-        self._placer = _Placer()
+        self._homes: LRUCache[str, str] = LRUCache(4096)  # the replica that got each group's last one-sample request
         self._retries = _Retries()
         self._sent: dict[asyncio.Future[None], list[Share]] = {}  # by request, in its plan's order
         self._unanswered: dict[asyncio.Future[None], set[Share]] = {}  # by request, whether sent or not
@@ -128,10 +128,6 @@ class Dispatcher:
             waiting[share.plan.caller] += 0 if share.calls else len(share.plan)
         return waiting
 
-    @property
-    def has_replicas(self) -> bool:
-        return bool(self._pool)
-
     def _dispatch_soon(self) -> None:
         if self._due is None:
             self._due = self._loop.call_soon(self._dispatch)
@@ -141,9 +137,7 @@ class Dispatcher:
         self._due = None
         self._pool.ask_for_a_replica(bool(self._sent))
         replicas = self._pool.usable()
-        for share, replica in self._retries.trials(replicas):
-            self._send(share, replica)
-        for share, replica in self._retries.reruns(replicas):
+        for share, replica in chain(self._retries.trials(replicas), self._retries.reruns(replicas)):
             self._send(share, replica)
         self._backlog.bring_back()
         placements = 0
@@ -157,7 +151,7 @@ class Dispatcher:
                 behind.add(rewards)
                 self._backlog.pass_over(first.plan.caller)
                 continue
-            placed = self._placer.place(first, self._backlog.line_length(first), able, limit, self._loop.time())
+            placed = _place(first, able, limit, self._loop.time(), self._homes)
             if placed is None:
                 return  # no other share may overtake this one, or small requests could starve it
             replica, samples = placed
@@ -347,11 +341,10 @@ class _Backlog:
         """The share whose turn it is."""
         return next(iter(self._lines[self._turns[self._callers.first()].first()])) if self._callers else None
 
-    def line_length(self, share: Share) -> int:
-        return len(self._lines[share.line])
-
     def take(self, first: Share, samples: int) -> list[Share]:
-        """Takes samples from the line that `first` heads: its own first ones, or that many one-sample requests."""
+        """Takes up to `samples` from the line that `first` heads: its own first ones, or one-sample requests."""
+        if first.group is not None:
+            samples = min(samples, len(self._lines[first.line]))
         work = samples * first.workload.work
         self._callers.charge(first.plan.caller, work)
         self._turns[first.plan.caller].charge(first.line, work)
@@ -384,7 +377,7 @@ class _Backlog:
 
     def _count(self, share: Share, samples: int) -> None:
         add_count(self.waiting, share.plan.caller, samples)
-        share.workload.add_waiting(samples)
+        share.workload.waiting += samples
 
     def _enter(self, line: Hashable, caller: str) -> None:
         if caller not in self._turns:
@@ -399,48 +392,43 @@ class _Backlog:
             self._callers.discard(caller)
 
 
-class _Placer:
-    """Decides which replica gets the next samples of a line, and how many."""
+def _place(
+    first: Share, replicas: list[Replica[Share]], limit: float, now: float, homes: LRUCache[str, str]
+) -> tuple[Replica[Share], int] | None:
+    """Decides which replica gets the next samples of the line that `first` heads, and how many.
 
-    def __init__(self) -> None:
-        self._homes: LRUCache[str, str] = LRUCache(4096)  # the replica that got each group's last one-sample request
+    Gives None if no replica is less full than `limit`, or only ones that are too slow.
+    Gives 0 samples if the line should wait a moment for its group's replica.
+    """
+    workload = first.workload
+    able = replicas
+    while True:
+        if not any(each.fill < limit for each in able):
+            return None
+        best = _emptiest(able, first)
+        if not workload.would_finish_last(best.id, len(replicas), _tree_size(first.plan)):
+            break
+        others = [each for each in able if each is not best]
+        if not any(workload.relative_speed(each.id) >= 1 for each in others):
+            break  # there is no fast replica to wait for
+        able = others
+    if first.group is None:
+        usual, portion = workload.share_size(best.id, len(replicas)), workload.portion(best.id, len(replicas))
+        # A replica that is past its portion was chosen for its weights or its room. Tiny shares would waste calls.
+        return best, cut(first.plan, usual, portion if portion > 0 else usual)
 
-    def place(
-        self, first: Share, line_length: int, replicas: list[Replica[Share]], limit: float, now: float
-    ) -> tuple[Replica[Share], int] | None:
-        """Gives None if no replica is less full than `limit`, or only ones that are too slow.
-
-        Gives 0 samples if the line should wait a moment for its group's replica.
-        """
-        workload = first.workload
-        able = replicas
-        while True:
-            if not any(each.fill < limit for each in able):
-                return None
-            best = _emptiest(able, first)
-            if not workload.would_finish_last(best.id, len(replicas), _tree_size(first.plan)):
-                break
-            others = [each for each in able if each is not best]
-            if not any(workload.relative_speed(each.id) >= 1 for each in others):
-                break  # there is no fast replica to wait for
-            able = others
-        if first.group is None:
-            usual, portion = workload.share_size(best.id, len(replicas)), workload.portion(best.id, len(replicas))
-            # A replica that is past its portion was chosen for its weights or its room. Tiny shares would waste calls.
-            return best, cut(first.plan, usual, portion if portion > 0 else usual)
-
-        rollout = first.plan.sampling.sampler is not None
-        home_id = self._homes.get(first.group)
-        home = next((each for each in able if each.id == home_id), None)
-        if home is not None and home is not best and home.full_weights == first.full_weights:
-            others_have_work = rollout and best.fill >= 0.5 and home.fill < best.fill + 1
-            if others_have_work or home.samples <= best.samples + _SLACK:
-                best = home
-            elif rollout and now < first.arrived + _PATIENCE:
-                return home, 0
-        self._homes[first.group] = best.id
-        most = MOST_SAMPLES if rollout else workload.share_size(best.id, len(able))
-        return best, max(1, min(line_length, most, math.ceil(workload.portion(best.id, len(able)))))
+    rollout = first.plan.sampling.sampler is not None
+    home_id = homes.get(first.group)
+    home = next((each for each in able if each.id == home_id), None)
+    if home is not None and home is not best and home.full_weights == first.full_weights:
+        others_have_work = rollout and best.fill >= 0.5 and home.fill < best.fill + 1
+        if others_have_work or home.samples <= best.samples + _SLACK:
+            best = home
+        elif rollout and now < first.arrived + _PATIENCE:
+            return home, 0
+    homes[first.group] = best.id
+    most = MOST_SAMPLES if rollout else workload.share_size(best.id, len(able))
+    return best, max(1, min(most, math.ceil(workload.portion(best.id, len(able)))))
 
 
 def _emptiest(replicas: Collection[Replica[Share]], share: Share) -> Replica[Share]:

@@ -80,7 +80,8 @@ class ReplicaPool(Generic[S]):
         self._leaving = [replica for replica in self._leaving if replica.shares]
         for name in [name for name in self._present if name not in routable]:
             self._leaving.append(replica := self._present.pop(name))
-            replica.leave(now)
+            replica.left_at = now
+            self.announce(replica)
         for name in routable:
             if name not in self._present:
                 self._present[name] = Replica(name, self)
@@ -134,7 +135,7 @@ class Replica(Generic[S]):
         self.resting = False  # it gets no work until it answers a probe
         self.silent = False  # it has left a probe unanswered
         self._computing = False  # a probe since `progress_at` found its engine busy, so it isn't waiting for a reward
-        self._probing = False
+        self._probing: asyncio.Task[None] | None = None
         self._probed_at = 0.0
         self._pool = pool
 
@@ -145,7 +146,7 @@ class Replica(Generic[S]):
         self.fill += load.fill
         self.samples += samples
         self.full_weights = full_weights
-        workload.add_running(self.id, samples)
+        add_count(workload.running, self.id, samples)
 
     def answered(self, share: S, reply: ShareReply, now: float) -> None:
         if self.left_at is None:
@@ -155,7 +156,9 @@ class Replica(Generic[S]):
     def overtaken(self, share: S, now: float) -> None:
         """Another replica has answered this share first. That bounds this one's speed, which no reply will measure."""
         if self._computing and not self.silent and self.left_at is None and now > self.progress_at:
-            self.shares[share].workload.no_faster_than(self.id, self.samples / (now - self.progress_at), now)
+            workload = self.shares[share].workload
+            if (speed := self.samples / (now - self.progress_at)) < workload.speed(self.id):
+                workload.set_speed(self.id, speed, now)
 
     def end(self, share: S) -> None:
         load = self.shares.pop(share)
@@ -163,7 +166,7 @@ class Replica(Generic[S]):
             add_count(self.scoring, load.workload.rewards, -1)
         self.fill = round(self.fill - load.fill * (not load.scoring), 9) if self.shares else 0.0
         self.samples -= load.samples
-        load.workload.add_running(self.id, -load.samples)
+        add_count(load.workload.running, self.id, -load.samples)
 
     def note_scoring(self, now: float) -> None:
         """Frees the room of shares with rewards that the engine should have finished long ago."""
@@ -211,10 +214,6 @@ class Replica(Generic[S]):
         self.resting = True
         self._start_probing()
 
-    def leave(self, now: float) -> None:
-        self.left_at = now
-        self._pool.announce(self)
-
     def _progressed(self, now: float) -> None:
         self.progress_at = now
         self._computing = False
@@ -231,26 +230,22 @@ class Replica(Generic[S]):
         return sum(seconds) + max(load.workload.reward_seconds for load in self.shares.values())
 
     def _start_probing(self) -> None:
-        if not self._probing and self.left_at is None:
-            self._probing = True
-            spawn(self._probe_until_well())
+        if self.left_at is None and (self._probing is None or self._probing.done()):
+            self._probing = spawn(self._probe_until_well())
 
     async def _probe_until_well(self) -> None:
-        try:
-            if not self.resting:
-                await self._probe()
-            while self.resting and self.left_at is None:
-                await asyncio.sleep(_PAUSE)
-                self._pool.refresh(asyncio.get_running_loop().time())  # the dispatcher doesn't while it is idle
-                if self.left_at is not None:
-                    break
-                was_silent = self.silent
-                if await self._probe() and (was_silent or not self._computing):
-                    self.resting = self.silent = False
-                    self._progressed(self._probed_at)
-                    self._pool.announce(self)
-        finally:
-            self._probing = False
+        if not self.resting:
+            await self._probe()
+        while self.resting and self.left_at is None:
+            await asyncio.sleep(_PAUSE)
+            self._pool.refresh(asyncio.get_running_loop().time())  # the dispatcher doesn't while it is idle
+            if self.left_at is not None:
+                break
+            was_silent = self.silent
+            if await self._probe() and (was_silent or not self._computing):
+                self.resting = self.silent = False
+                self._progressed(self._probed_at)
+                self._pool.announce(self)
 
     async def _probe(self) -> bool:
         """Gives whether it can serve."""
@@ -290,12 +285,6 @@ class Workload:
         self._speeds: dict[str, float] = {}
         self._measured_at: dict[str, float] = {}
         self._mean = 0.0
-
-    def add_waiting(self, samples: int) -> None:
-        self.waiting += samples
-
-    def add_running(self, replica: str, samples: int) -> None:
-        add_count(self.running, replica, samples)
 
     def speed(self, replica: str) -> float:
         """0 until some replica has been measured."""
@@ -339,11 +328,7 @@ class Workload:
         if reply.own_seconds > 0:
             replica, speed = reply.summary.replica, samples / reply.own_seconds
             before = self._speeds.get(replica, speed)
-            self._set_speed(replica, before * (speed / before) ** (min(1, samples / self._batch) / 2), now)
-
-    def no_faster_than(self, replica: str, speed: float, now: float) -> None:
-        if speed < self.speed(replica):
-            self._set_speed(replica, speed, now)
+            self.set_speed(replica, before * (speed / before) ** (min(1, samples / self._batch) / 2), now)
 
     def forget(self, replica: str) -> None:
         if self._speeds.pop(replica, None):
@@ -355,7 +340,7 @@ class Workload:
             if not self.running[replica]:
                 self.forget(replica)
 
-    def _set_speed(self, replica: str, speed: float, now: float) -> None:
+    def set_speed(self, replica: str, speed: float, now: float) -> None:
         self._speeds[replica] = speed
         self._measured_at[replica] = now
         self._average()

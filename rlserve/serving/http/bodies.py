@@ -18,12 +18,12 @@ from urllib.parse import parse_qsl
 
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
-from starlette.datastructures import Headers
+from starlette.datastructures import MutableHeaders
 
 from rlserve.config import MiB, ServeConfig, Strict, parse
 from rlserve.diffusion.request import MAX_TEXT
 from rlserve.errors import InvalidRequestError, RLServeError, TooLargeError, unknown_name
-from rlserve.serving.http.guard import BodyLimit, authorize, error_response
+from rlserve.serving.http.guard import authorize, error_response
 
 _JSON = re.compile(r"application/([^;]*\+)?json\s*(;|$)", re.IGNORECASE)
 _SMALL = 16 << 10  # a body of up to this many bytes is parsed on the event loop
@@ -66,8 +66,6 @@ class CheckedRoute(APIRoute):
     The body goes to the endpoint's argument named `body`. It comes as JSON, or as a form if its model is a `FormBody`.
     """
 
-    body_limit: ClassVar[BodyLimit | None] = None  # in place of max_body_bytes, for a body that has no model
-
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
         kind = get_type_hints(self.endpoint).get("body")
@@ -75,8 +73,6 @@ class CheckedRoute(APIRoute):
         in_form = [each.alias for each in self.dependant.body_params]
 
         async def checked(request: Request) -> Response:
-            if kind is None and self.body_limit:
-                request.scope["limited_body"].limit = self.body_limit
             await authorize(request)  # before anything else is checked or read
             if self.path.startswith("/v1/"):  # Azure's flavour of the OpenAI client always sends api-version
                 _check_names(request.query_params.multi_items(), [*in_query, "api-version"], "query parameter")
@@ -94,13 +90,6 @@ class CheckedRoute(APIRoute):
             return await handle(request)
 
         return checked
-
-
-def limited_route(limit: BodyLimit) -> type[CheckedRoute]:
-    class LimitedRoute(CheckedRoute):
-        body_limit = limit
-
-    return LimitedRoute
 
 
 def read_object(body: bytes, limits: ServeConfig, long_fields: Collection[str] = ()) -> dict[str, Any]:
@@ -152,13 +141,8 @@ class _Validated(Request):
     def __init__(self, request: Request, body: Strict) -> None:
         super().__init__(request.scope, request.receive)
         self._model = body
-
-    @property
-    def headers(self) -> Headers:
-        """FastAPI calls `json` only if the content type is JSON, so a form must claim that too."""
-        headers = super().headers.mutablecopy()
-        headers["content-type"] = "application/json"
-        return headers
+        # FastAPI calls `json` only if the content type is JSON, so a form must claim that too.
+        MutableHeaders(scope=self.scope)["content-type"] = "application/json"
 
     async def body(self) -> bytes:
         return b"{}"

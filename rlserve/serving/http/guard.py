@@ -17,9 +17,9 @@ import re
 import socket
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -43,7 +43,6 @@ from rlserve.errors import (
     explain,
 )
 from rlserve.protocol.credentials import CALLER_HEADER, CALLER_NAME, is_loopback
-from rlserve.protocol.messages import LoraStack
 from rlserve.serving.admission import Admission
 from rlserve.serving.rpc import log
 
@@ -105,8 +104,7 @@ def install(app: FastAPI, keys: Keys, config: ServeConfig, admission: Admission)
     """Guards every route of the application. Call it before adding any."""
     app.state.config = config
     app.state.keys = keys
-    app.add_middleware(_CountUnread, admission=admission, timeout=config.request_timeout)
-    app.add_middleware(_Limits, config=config)
+    app.add_middleware(_Limits, config=config, admission=admission)
     app.router.dependencies.append(Depends(authorize))
     # FastAPI adds its own pages as plain routes, which take no dependency.
     pages = [page for page in app.routes if isinstance(page, Route)]
@@ -136,32 +134,46 @@ def install(app: FastAPI, keys: Keys, config: ServeConfig, admission: Admission)
         app.add_exception_handler(kind, handle)
 
 
-async def _no_key(request: Request) -> None:
-    """A route's dependency: anybody may call it."""
+@dataclass(frozen=True)
+class Rules:
+    """What `authorize` asks of a route's requests. A route that differs from these lists its own as a dependency."""
+
+    key: Literal["full", "any", "none"] = "full"  # "any" also takes the key that may only generate
+    body_limit: tuple[int, str] | None = None  # bytes in place of max_body_bytes, and the reason to give
+
+    async def __call__(self) -> None:
+        """Does nothing, but a dependency must be callable."""
 
 
-async def _any_key(request: Request) -> None:
-    """A route's dependency: the key that may only generate will do."""
-    authorization = request.headers.get("authorization", "").encode("latin-1")
-    request.scope["may_manage"] = request.app.state.keys.may_manage(authorization)
+NO_KEY = [Depends(Rules(key="none"))]
+ANY_KEY = [Depends(Rules(key="any"))]
 
 
-NO_KEY = [Depends(_no_key)]
-ANY_KEY = [Depends(_any_key)]
+def _rules_of(request: Request) -> Rules:
+    declared = (each.dependency for each in getattr(request.scope.get("route"), "dependencies", ()))
+    return next((each for each in declared if isinstance(each, Rules)), Rules())
 
 
 async def authorize(request: Request) -> None:
-    """Every route's dependency. A route needs the full key, unless it depends on `_any_key` or `_no_key`."""
+    """Every route's dependency. It checks the request's site, its key and the size that it announces."""
     route, state = request.scope.get("route"), request.app.state
     # A key keeps foreign pages out, since no browser adds one. A load balancer may ask for /health under any name.
     if (state.keys.full is None or state.config.allowed_hosts) and getattr(route, "path", None) != "/health":
         _check_site(request.headers, state.config)
-    declared = [each.dependency for each in getattr(route, "dependencies", ())]
-    if _no_key not in declared:
-        await _any_key(request)
-        if not (request.scope["may_manage"] or _any_key in declared):
+    if (key := _rules_of(request).key) != "none":
+        authorization = request.headers.get("authorization", "").encode("latin-1")
+        request.scope["may_manage"] = state.keys.may_manage(authorization)
+        if key == "full" and not request.scope["may_manage"]:
             raise ForbiddenError("this key may only generate")
-    request.scope["limited_body"].check_size(int(request.headers.get("content-length", 0)))
+    _check_size(request, int(request.headers.get("content-length", 0)))
+
+
+def _check_size(request: Request, size: int) -> None:
+    usual = request.app.state.config.max_body_bytes
+    advice = "Send fewer or smaller prompts, images or latents at once, or raise it"
+    most, reason = _rules_of(request).body_limit or (usual, f"max_body_bytes is {usual:,}. {advice}")
+    if size > most:
+        raise TooLargeError(f"the body is too large; {reason}")
 
 
 def caller_of(http: Request) -> str:
@@ -170,12 +182,6 @@ def caller_of(http: Request) -> str:
     if given is not None and not re.fullmatch(CALLER_NAME, given):
         raise InvalidRequestError(f"{CALLER_HEADER} takes up to 128 letters, digits, '.', '_' and '-'")
     return given or (http.client.host if http.client else "")
-
-
-def permitted(stack: LoraStack, http: Request) -> LoraStack:
-    if any(member.local_path is not None for member in stack) and not http.scope["may_manage"]:
-        raise ForbiddenError("this key may only generate, and a local_path publishes", "lora")
-    return stack
 
 
 def error_response(error: RLServeError, scope: Scope, status: int | None = None) -> Response:
@@ -238,99 +244,74 @@ class _UnfinishedBodyError(DeadlineError):
     """The rest of the body may never come, so the connection can't carry another request."""
 
 
-class BodyLimit(NamedTuple):
-    nbytes: int
-    reason: str
-
-
+@dataclass
 class _LimitedBody:
     """An ASGI `receive` that raises once the body is too large or too slow."""
 
-    def __init__(self, scope: Scope, receive: Receive, config: ServeConfig) -> None:
-        self._scope = scope
-        self._receive = receive
-        self._config = config
-        self._began = time.monotonic()
-        self._received = 0
-        advice = "Send fewer or smaller prompts, images or latents at once, or raise it"
-        # A route that takes weights sets its own.
-        self.limit = BodyLimit(config.max_body_bytes, f"max_body_bytes is {config.max_body_bytes:,}. {advice}")
-        self.needed = True  # False once the body has ended, or the reply has begun
-
-    def check_size(self, size: int) -> None:
-        if size > self.limit.nbytes:
-            raise TooLargeError(f"the body is too large; {self.limit.reason}")
+    request: Request
+    timeout: float
+    began: float = field(default_factory=time.monotonic)
+    received: int = 0
+    needed: bool = True  # False once the body has ended, or the reply has begun
 
     async def __call__(self) -> Message:
         if not self.needed:
-            return await self._receive()
-        if not self._received:  # FastAPI reads a body before it runs any dependency
-            await authorize(Request(self._scope))
-        deadline = self._began + self._config.request_timeout + self._received / _SLOWEST_UPLOAD
+            return await self.request.receive()
+        if not self.received:  # FastAPI reads a body before it runs any dependency
+            await authorize(self.request)
+        deadline = self.began + self.timeout + self.received / _SLOWEST_UPLOAD
         try:
-            message = await asyncio.wait_for(self._receive(), min(deadline - time.monotonic(), _MAX_PAUSE))
+            message = await asyncio.wait_for(self.request.receive(), min(deadline - time.monotonic(), _MAX_PAUSE))
         except asyncio.TimeoutError:
-            waited = time.monotonic() - self._began
+            waited = time.monotonic() - self.began
             raise _UnfinishedBodyError(
-                f"waited {waited:.0f} s for the request's body, which is unfinished after {self._received:,} bytes"
+                f"waited {waited:.0f} s for the request's body, which is unfinished after {self.received:,} bytes"
             ) from None
         self.needed = message.get("more_body", False)
-        self._received += len(message.get("body", b""))
-        self.check_size(self._received)
+        self.received += len(message.get("body", b""))
+        _check_size(self.request, self.received)
         return message
 
 
+@dataclass(eq=False)
 class _Limits:
-    """The middleware that bounds a request's head and body."""
+    """The middleware that bounds a request's head and body.
 
-    def __init__(self, app: ASGIApp, config: ServeConfig) -> None:
-        self._app = app
-        self._config = config
+    It also counts a large reply as queued until the caller has read it, since Serve buffers every reply.
+    """
+
+    app: ASGIApp
+    config: ServeConfig
+    admission: Admission
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self._app(scope, receive, send)
+            return await self.app(scope, receive, send)
         head = len(scope["path"]) + len(scope["query_string"]) + sum(len(b"".join(each)) for each in scope["headers"])
         if head > _MAX_HEAD:
             error = TooLargeError(f"the URL and headers have {head:,} bytes; the limit is {_MAX_HEAD:,}")
             return await error_response(error, scope)(scope, receive, send)
-        body = scope["limited_body"] = _LimitedBody(scope, receive, self._config)
-
-        async def reply(message: Message) -> None:
-            body.needed = False
-            await send(message)
-
-        await self._app(scope, body, reply)
-
-
-class _CountUnread:
-    """The middleware that counts a large reply as queued until it is read, since Serve buffers every reply."""
-
-    def __init__(self, app: ASGIApp, admission: Admission, timeout: float) -> None:
-        self._app = app
-        self._admission = admission
-        self._timeout = timeout
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = _LimitedBody(Request(scope, receive), self.config.request_timeout)
         size = 0
 
         async def counted(message: Message) -> None:
             nonlocal size
+            body.needed = False
             if message["type"] == "http.response.start":
                 if (length := int(Headers(raw=message["headers"]).get("content-length", 0))) >= _LARGE_REPLY:
                     size = length
-                    unread.enter_context(self._admission.counting(bytes=size))
+                    unread.enter_context(self.admission.counting(bytes=size))
             elif size and message.get("body") and not message.get("more_body"):
                 await send({**message, "more_body": True})
                 message = {"type": "http.response.body"}  # the proxy passes this on once the body has left it
             await send(message)
 
         with contextlib.ExitStack() as unread:
-            await self._app(scope, receive, counted)
+            await self.app(scope, body, counted)
             if size:
                 # After the deadline the reply stops counting, so that it can't keep other requests out. Serve keeps
                 # its own copy while the connection is open, and a replica has no way to close that.
-                seconds = min(_SECONDS_TO_READ + size / MiB, self._timeout)
+                seconds = min(_SECONDS_TO_READ + size / MiB, self.config.request_timeout)
                 with contextlib.suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(_read_or_closed(receive), seconds)
 

@@ -29,7 +29,7 @@ from rlserve.errors import InvalidRequestError, NotFoundError, RLServeError
 from rlserve.protocol import replies
 from rlserve.protocol.messages import Lora, LoraField, LoraStack, read_stack
 from rlserve.serving.gateway import Gateway
-from rlserve.serving.http.bodies import MULTIPART, CheckedRoute, FormBody
+from rlserve.serving.http.bodies import MULTIPART, FormBody
 from rlserve.serving.http.guard import ANY_KEY
 from rlserve.serving.http.sampling import Base64File, UploadedFiles, sample_from_files
 from rlserve.videos import FPS, MAX_FPS, require_encoder, to_mp4
@@ -247,9 +247,7 @@ _REPLIES: dict[int | str, Any] = {200: {"model": StampedImages, "content": _FILE
 _MP4: dict[int | str, Any] = {200: {"content": {"video/mp4": {}}, "description": "The video"}}
 
 
-def openai_routes(gateway: Gateway) -> APIRouter:
-    routes = APIRouter(route_class=CheckedRoute)
-
+def add_openai_routes(routes: APIRouter, gateway: Gateway) -> None:
     @routes.get("/v1/models", dependencies=ANY_KEY)
     async def list_models() -> replies.Models:
         """The base model and every adapter."""
@@ -295,8 +293,6 @@ def openai_routes(gateway: Gateway) -> APIRouter:
         data = await asyncio.to_thread(to_mp4, batch.videos[0], fps)
         theirs = {"X-Model": quote(gateway.config.model), "X-Inference-Time-S": f"{time.monotonic() - began:.3f}"}
         return Response(data, 200, stamp_headers(batch) | theirs, "video/mp4")
-
-    return routes
 
 
 def _check_video_model(body: VideoBody, profile: Profile) -> None:
@@ -388,15 +384,13 @@ def _reply(batch: Batch, body: ImageBody) -> Response:
 
 
 def _download(files: list[bytes], kind: str, suffix: str, headers: dict[str, str]) -> Response:
-    def attachment(content: bytes, media_type: str, name: str) -> Response:
-        return Response(content, 200, headers | {"Content-Disposition": f'attachment; filename="{name}"'}, media_type)
-
-    if len(files) == 1:
-        return attachment(files[0], f"image/{kind}", f"image.{suffix}")
-    with zipfile.ZipFile(archive := io.BytesIO(), "w") as zipped:
-        for i, data in enumerate(files):
-            zipped.writestr(f"image_{i}.{suffix}", data)
-    return attachment(archive.getvalue(), "application/zip", "images.zip")
+    content, media_type, name = files[0], f"image/{kind}", f"image.{suffix}"
+    if len(files) > 1:
+        with zipfile.ZipFile(archive := io.BytesIO(), "w") as zipped:
+            for i, data in enumerate(files):
+                zipped.writestr(f"image_{i}.{suffix}", data)
+        content, media_type, name = archive.getvalue(), "application/zip", "images.zip"
+    return Response(content, 200, headers | {"Content-Disposition": f'attachment; filename="{name}"'}, media_type)
 
 
 def _encode(image: Image.Image, kind: str, compression: int | None) -> bytes:

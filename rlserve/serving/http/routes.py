@@ -25,14 +25,14 @@ from rlserve.protocol import replies
 from rlserve.protocol.credentials import RETRY_HEADER
 from rlserve.protocol.messages import Lora, PublishOptions, check_name, pack
 from rlserve.protocol.reward_inputs import ImageSize, ImageStack, RewardRequest, is_video, map_frames, read_one, stacks
-from rlserve.serving import metrics, paths, rpc
-from rlserve.serving.gateway import Gateway
+from rlserve.serving import metrics, rpc
+from rlserve.serving.gateway import Gateway, allowed_path
 from rlserve.serving.http import guard
 from rlserve.serving.http.bodies import CheckedRoute
 from rlserve.serving.http.guard import ANY_KEY, NO_KEY, Keys, caller_of
-from rlserve.serving.http.openai import openai_routes
+from rlserve.serving.http.openai import add_openai_routes
 from rlserve.serving.http.sampling import Base64File, ImageBatchBody, RolloutBody, sample_body
-from rlserve.serving.http.weights import Key, Name, bucket_routes, commit_routes, file_routes, reporting_refusal
+from rlserve.serving.http.weights import Key, Name, add_bucket_routes, add_file_routes, reporting_refusal
 from rlserve.serving.page.routes import add_page
 from rlserve.weights.tensor_file import file_header
 from rlserve.weights.value import dtype_name, lay_out, layout_bytes
@@ -86,13 +86,17 @@ def build_routes(gateway: Gateway, keys: Keys, info: replies.ServiceInfo) -> Fas
         generate_unique_id_function=lambda route: route.name,
     )
     guard.install(app, keys, gateway.config, gateway.admission)
+    by_tag = {tag: APIRouter(route_class=CheckedRoute) for tag in ("sampling", "rewards", "adapters", "service")}
+    add_openai_routes(by_tag["sampling"], gateway)
+    _add_sampling_routes(by_tag["sampling"], gateway)
+    _add_reward_route(by_tag["rewards"], gateway)
+    add_file_routes(by_tag["adapters"], gateway)
+    add_bucket_routes(by_tag["adapters"], gateway)
+    _add_adapter_routes(by_tag["adapters"], gateway)
+    _add_service_routes(by_tag["service"], gateway, info)
     keyed = [Depends(HTTPBearer(auto_error=False))] if keys.full else []  # only for the OpenAPI page
-    app.include_router(openai_routes(gateway), tags=["sampling"], dependencies=keyed)
-    app.include_router(_sampling_routes(gateway), tags=["sampling"], dependencies=keyed)
-    app.include_router(_reward_routes(gateway), tags=["rewards"], dependencies=keyed)
-    for routes in (file_routes, bucket_routes, commit_routes, _adapter_routes):
-        app.include_router(routes(gateway), tags=["adapters"], dependencies=keyed)
-    app.include_router(_service_routes(gateway, info), tags=["service"], dependencies=keyed)
+    for tag, routes in by_tag.items():
+        app.include_router(routes, tags=[tag], dependencies=keyed)
     add_page(app, gateway)
 
     @app.get("/health", tags=["service"], dependencies=NO_KEY, responses=_HEALTH)
@@ -110,9 +114,7 @@ def build_routes(gateway: Gateway, keys: Keys, info: replies.ServiceInfo) -> Fas
     return app
 
 
-def _sampling_routes(gateway: Gateway) -> APIRouter:
-    routes = APIRouter(route_class=CheckedRoute)
-
+def _add_sampling_routes(routes: APIRouter, gateway: Gateway) -> None:
     async def sample(body: RolloutBody | ImageBatchBody, key: str | None, http: Request) -> Response:
         reply = await sample_body(gateway, body, http, key)
         nbytes = sum(raw.size for piece in reply.pieces for *_, raw in piece.buffers.values())
@@ -129,12 +131,8 @@ def _sampling_routes(gateway: Gateway) -> APIRouter:
         """Plain images or videos for many prompts, as uint8 tensors in the same format as a rollout."""
         return await sample(body, key, http)
 
-    return routes
 
-
-def _reward_routes(gateway: Gateway) -> APIRouter:
-    routes = APIRouter(route_class=CheckedRoute)
-
+def _add_reward_route(routes: APIRouter, gateway: Gateway) -> None:
     @routes.post("/v1/rewards/{name}", dependencies=ANY_KEY)
     async def reward(name: RewardName, body: RewardBody, http: Request) -> replies.Scores:
         """One score for each image or video, from one of the service's rewards."""
@@ -148,17 +146,13 @@ def _reward_routes(gateway: Gateway) -> APIRouter:
         sizes = await asyncio.to_thread(lambda: [_size(each, index) for index, each in enumerate(body.images)])
         return {"name": name, "rewards": await gateway.score(name, body, sizes, load, body.timeout, caller_of(http))}
 
-    return routes
-
 
 def _size(image: str | list[str], index: int) -> ImageSize:
     pixels = map_frames(image, index, count_pixels)
     return ImageSize(max(pixels), len(pixels) if is_video(image) else None)
 
 
-def _adapter_routes(gateway: Gateway) -> APIRouter:
-    routes = APIRouter(route_class=CheckedRoute)
-
+def _add_adapter_routes(routes: APIRouter, gateway: Gateway) -> None:
     @routes.get("/v1/adapters")
     async def list_adapters() -> replies.Adapters:
         """The newest version of every name."""
@@ -204,7 +198,7 @@ def _adapter_routes(gateway: Gateway) -> APIRouter:
     async def load_lora_adapter(body: LoadBody) -> replies.AdapterStatus:
         """vLLM's route: publishes the adapter at a path under one of the service's `lora_dirs`."""
         name = check_name(body.lora_name)
-        path = paths.allowed(body.lora_path, gateway.config.lora_dirs)
+        path = allowed_path(body.lora_path, gateway.config.lora_dirs)
         async with reporting_refusal(gateway, name):
             adapter = await gateway.read(path)
         try:
@@ -218,12 +212,8 @@ def _adapter_routes(gateway: Gateway) -> APIRouter:
         """vLLM's route: removes a name."""
         return await remove(body.lora_name)
 
-    return routes
 
-
-def _service_routes(gateway: Gateway, info: replies.ServiceInfo) -> APIRouter:
-    routes = APIRouter(route_class=CheckedRoute)
-
+def _add_service_routes(routes: APIRouter, gateway: Gateway, info: replies.ServiceInfo) -> None:
     @routes.post("/v1/sleep")
     async def sleep(timeout: Timeout = None) -> replies.InMode:
         """Finishes the admitted work and frees the accelerators. Publishing still works; sampling is refused."""
@@ -255,8 +245,6 @@ def _service_routes(gateway: Gateway, info: replies.ServiceInfo) -> APIRouter:
     async def read_metrics() -> Response:
         """The `rlserve_` series in Prometheus' text format."""
         return Response(metrics.exposition(await gateway.status(timeout=5)), media_type="text/plain; version=0.0.4")
-
-    return routes
 
 
 class BatchFile(Response):

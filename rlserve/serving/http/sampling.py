@@ -16,11 +16,11 @@ from rlserve.diffusion.attachments import InputImage, image_name, one_list_a_pro
 from rlserve.diffusion.pictures import File, check_pixels, count_pixels, decode, naming
 from rlserve.diffusion.plan import count_samples
 from rlserve.diffusion.request import ImageRequest, Int64, RolloutRequest, per_prompt
-from rlserve.errors import InvalidRequestError, TooLargeError
+from rlserve.errors import ForbiddenError, InvalidRequestError, TooLargeError
 from rlserve.protocol.credentials import read_travels
 from rlserve.protocol.messages import Lora, LoraField, LoraStack, SampleReply, read_stack
 from rlserve.serving.gateway import Gateway
-from rlserve.serving.http import guard
+from rlserve.serving.http.guard import caller_of
 from rlserve.waiting import countdown, within
 
 _MAX_FILE = 2**31
@@ -87,8 +87,9 @@ async def sample_from_files(
     timeout: float | None = None,
 ) -> SampleReply:
     """Calls `Gateway.sample` with `files` as the input images. `field` is the body's name for them."""
-    stack = guard.permitted(stack, http)
-    caller = guard.caller_of(http)
+    if any(member.local_path is not None for member in stack) and not http.scope["may_manage"]:
+        raise ForbiddenError("this key may only generate, and a local_path publishes", "lora")
+    caller = caller_of(http)
     travels = read_travels(http.headers)
     if files is not None:
         seconds = timeout or gateway.config.request_timeout
@@ -105,7 +106,13 @@ async def _decoded(
     limits = gateway.config
     per_prompt(files, request.prompts or [""], field)
     samples = count_samples(request, limits)
-    _check_counts(gateway, files, field)
+    profile = gateway.model_info.profile
+    count = max(map(len, files))
+    if count > profile.max_input_images:
+        most = f"at most {profile.max_input_images}" if profile.max_input_images else "none"
+        raise InvalidRequestError(f"{field}: a prompt has {count} images, and {profile.family} takes {most}", field)
+    if count > (limit := limits.max_input_images):
+        raise TooLargeError(f"{field}: a prompt has {count} images; max_input_images is {limit}", field)
 
     resolved, names = await asyncio.to_thread(_resolve, files, field)
     nbytes = 3 * await asyncio.to_thread(_pixels, names, field, limits.max_input_pixels)
@@ -119,16 +126,6 @@ async def _decoded(
                 images.append(await asyncio.to_thread(_input_image, file))
     by_file = dict(zip(names, shared(images), strict=True))
     return [[by_file[file] for file in row] for row in resolved]
-
-
-def _check_counts(gateway: Gateway, files: Sequence[Sequence[Any]], field: str) -> None:
-    profile = gateway.model_info.profile
-    count = max(map(len, files))
-    if count > profile.max_input_images:
-        most = f"at most {profile.max_input_images}" if profile.max_input_images else "none"
-        raise InvalidRequestError(f"{field}: a prompt has {count} images, and {profile.family} takes {most}", field)
-    if count > (limit := gateway.config.max_input_images):
-        raise TooLargeError(f"{field}: a prompt has {count} images; max_input_images is {limit}", field)
 
 
 def _resolve(files: Sequence[Sequence[Any]], field: str) -> tuple[list[list[File]], dict[File, str]]:

@@ -1,8 +1,7 @@
 """The routes that take weights, and those that give them back.
 
-Anyone may publish safetensors files, through `file_routes`. rlserve's own client uploads whole tensors bucket by
-bucket, through `bucket_routes`, and then publishes them through `commit_routes`. The publisher trusts a bucket, so each
-is checked here.
+Anyone may publish safetensors files. rlserve's own client instead uploads whole tensors bucket by bucket, and then
+publishes those. The publisher trusts a bucket, so each is checked here.
 """
 
 import asyncio
@@ -13,7 +12,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Annotated, Any, Literal
 
 import torch
-from fastapi import APIRouter, File, Form, Header, Path, Query, Request, UploadFile
+from fastapi import APIRouter, Depends, File, Form, Header, Path, Query, Request, UploadFile
 from fastapi.responses import Response
 from pydantic import ConfigDict
 
@@ -36,8 +35,8 @@ from rlserve.protocol.messages import (
 from rlserve.protocol.uploads import DIGEST, LENGTH_BYTES, read_buckets
 from rlserve.serving import rpc
 from rlserve.serving.gateway import Gateway
-from rlserve.serving.http.bodies import MAX_FIELDS, MAX_FILES, FormBody, limited_route, read_object
-from rlserve.serving.http.guard import BodyLimit
+from rlserve.serving.http.bodies import MAX_FIELDS, MAX_FILES, FormBody, read_object
+from rlserve.serving.http.guard import Rules
 from rlserve.serving.uploads import uploaded_buckets
 from rlserve.weights import packing
 from rlserve.weights.keys import component
@@ -69,16 +68,16 @@ class RepublishBody(PublishOptions, FormBody):
     """Fail unless the source has this digest."""
 
 
-def file_routes(gateway: Gateway) -> APIRouter:
+def add_file_routes(routes: APIRouter, gateway: Gateway) -> None:
     table = gateway.model_info.table
     most = gateway.config.max_adapter_bytes
     in_float32 = 4 * sum(_value_counts(table.tensors))
     largest = max(most, in_float32)
     reason = f"max_adapter_bytes is {most:,}, and full weights have {in_float32:,} in float32"
     # The files' headers and a config count for little.
-    routes = APIRouter(route_class=limited_route(BodyLimit(largest + largest // 16 + MiB, reason)))
+    rules = Rules(body_limit=(largest + largest // 16 + MiB, reason))
 
-    @routes.post("/v1/adapters/{name}")
+    @routes.post("/v1/adapters/{name}", dependencies=[Depends(rules)])
     async def publish(
         name: Name,
         weights: Annotated[list[UploadFile], File(max_length=MAX_FILES, description="Full weights may have several.")],
@@ -98,12 +97,12 @@ def file_routes(gateway: Gateway) -> APIRouter:
         check_name(name)
         given = {"step": step, "keep": keep, "if_version": if_version, "int_id": int_id, "durable": durable}
         options = parse(PublishOptions, given)
+        by = Sender.from_header(sender)
+        may_be_missing = _read_frozen(frozen or [])
         if full:
             _refuse("is for an adapter, not for full=true", config=config, partial=partial)
-            return await _publish_full(
-                gateway, name, weights, _read_frozen(frozen or []), denoiser, options, Sender.from_header(sender)
-            )
-        _refuse("is for full weights: send full=true too", frozen=_read_frozen(frozen or []), denoiser=denoiser)
+            return await _publish_full(gateway, name, weights, may_be_missing, denoiser, options, by)
+        _refuse("is for full weights: send full=true too", frozen=may_be_missing, denoiser=denoiser)
         if len(weights) > 1:
             raise InvalidRequestError("weights is given twice: only with full=true may there be several", "weights")
         text = None if config is None else await config.read(MAX_CONFIG_BYTES + 1)
@@ -111,7 +110,7 @@ def file_routes(gateway: Gateway) -> APIRouter:
             adapter = await asyncio.to_thread(
                 read_upload, weights[0].file, text, table=table, partial=partial, max_bytes=most
             )
-        record = await gateway.publish(name, adapter, options, Sender.from_header(sender))
+        record = await gateway.publish(name, adapter, options, by)
         return record | {"notes": [*adapter.notes, *record.get("notes", ())]}
 
     @routes.post("/v1/adapters/{name}/republish")
@@ -138,54 +137,45 @@ def file_routes(gateway: Gateway) -> APIRouter:
         piece = await gateway.ask(lambda publisher: publisher.read_version_file(name, version, path, offset))
         return Response(piece, media_type="application/octet-stream")
 
-    return routes
 
+def add_bucket_routes(routes: APIRouter, gateway: Gateway) -> None:
+    table = gateway.model_info.table
+    most = gateway.config.max_adapter_bytes
+    longest = _longest_description(table.tensors)
+    largest = max(packing.BUCKET_BYTES, _WIDEST * max(_value_counts(table.tensors), default=0))
+    reason = f"a bucket of this model has at most {largest:,} bytes"
+    bucket_rules = Rules(body_limit=(largest + longest, reason))
+    publish_rules = Rules(body_limit=(most + most // 16 + MiB + longest, f"max_adapter_bytes is {most:,}"))
 
-def bucket_routes(gateway: Gateway) -> APIRouter:
-    table = gateway.model_info.table.tensors
-    largest = max(packing.BUCKET_BYTES, _WIDEST * max(_value_counts(table), default=0))
-    limit = BodyLimit(largest + _longest_description(table), f"a bucket of this model has at most {largest:,} bytes")
-    routes = APIRouter(route_class=limited_route(limit), prefix="/v1/uploads/{key}", include_in_schema=False)
-
-    @routes.put("")
+    @routes.put("/v1/uploads/{key}", include_in_schema=False)
     async def begin_upload(key: Key, nbytes: Size) -> dict[str, bool]:
         await gateway.ask(lambda publisher: publisher.begin_upload(key, nbytes))
         return {}
 
-    @routes.post("/renew")
+    @routes.post("/v1/uploads/{key}/renew", include_in_schema=False)
     async def renew_upload(key: Key) -> dict[str, bool]:
         await gateway.ask(lambda publisher: publisher.renew_upload(key))
         return {}
 
-    @routes.post("/claims/{digest}")
+    @routes.post("/v1/uploads/{key}/claims/{digest}", include_in_schema=False)
     async def claim_bucket(key: Key, digest: Digest, nbytes: Size) -> dict[str, bool]:
         if nbytes > largest:  # it would make the publisher let go of other versions
-            raise TooLargeError(limit.reason)
+            raise TooLargeError(reason)
         return {"needed": await gateway.ask(lambda publisher: publisher.claim_bucket(key, digest, nbytes))}
 
-    @routes.post("/buckets")
+    @routes.post("/v1/uploads/{key}/buckets", dependencies=[Depends(bucket_rules)], include_in_schema=False)
     async def add_bucket(key: Key, http: Request) -> dict[str, bool]:
-        spec, buffer = await _read_bucket(_Body(http.stream()), table, largest)
+        spec, buffer = await _read_bucket(_Body(http.stream()), table.tensors, largest)
         data = [await rpc.put(buffer.numpy())]
         await gateway.ask(lambda publisher: publisher.add_bucket(key, spec, data))
         return {}
 
-    @routes.delete("")
+    @routes.delete("/v1/uploads/{key}", include_in_schema=False)
     async def end_upload(key: Key) -> dict[str, bool]:
         await gateway.ask(lambda publisher: publisher.end_upload(key))
         return {}
 
-    return routes
-
-
-def commit_routes(gateway: Gateway) -> APIRouter:
-    table = gateway.model_info.table
-    most = gateway.config.max_adapter_bytes
-    longest = _longest_description(table.tensors)
-    limit = BodyLimit(most + most // 16 + MiB + longest, f"max_adapter_bytes is {most:,}")
-    routes = APIRouter(route_class=limited_route(limit), include_in_schema=False)
-
-    @routes.post("/v1/adapters/{name}/buckets")
+    @routes.post("/v1/adapters/{name}/buckets", dependencies=[Depends(publish_rules)], include_in_schema=False)
     async def publish_buckets(
         name: Name,
         buckets: UploadFile,
@@ -213,8 +203,6 @@ def commit_routes(gateway: Gateway) -> APIRouter:
                 branches = own.branches
         whole = WholeTensors(tuple(specs), full)
         return await gateway.publish(name, Weights(branches, whole), settings, Sender.from_header(sender))
-
-    return routes
 
 
 @contextlib.asynccontextmanager

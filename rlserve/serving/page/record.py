@@ -11,12 +11,12 @@ import time
 import uuid
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from cachetools import LRUCache
+from cachetools import FIFOCache, LRUCache
 
 from rlserve.diffusion.attachments import InputImage
 from rlserve.diffusion.plan import Plan
@@ -25,6 +25,7 @@ from rlserve.diffusion.settings import ImageOptions, RolloutOptions
 from rlserve.protocol.messages import MAX_PREVIEW_PROMPT, Preview, ShareSummary, VersionStack
 from rlserve.protocol.replies import PHASES, WORK, PhaseTimes
 from rlserve.serving.admission import Admission
+from rlserve.serving.dispatch.dispatcher import TimedReply
 
 SPANS = {"5m": 300, "1h": 3600, "24h": 86400}
 MAX_CURVES = 24
@@ -49,29 +50,22 @@ class Answered(NamedTuple):
     timings: dict[str, float]
 
 
-class TimedShare(NamedTuple):
-    replica: str
-    seconds: Mapping[str, float]  # by phase
-    answered: float  # when its reply reached the ingress
-
-
 class LiveRecord:
     """Time by phase, throughput, the queue's length, rewards by version, and the latest `samples` previews."""
 
-    def __init__(self, samples: int, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, samples: int) -> None:
         self.id = uuid.uuid4().hex  # tells a page that the service has restarted
-        self._clock = clock
-        self._began = clock()
+        self._began = time.monotonic()
         self._histograms = {phase: _Histogram() for phase in (*PHASES, TOTAL)}
         self._timelines = {name: Timeline(span) for name, span in SPANS.items()}
         # By reward and name, least recently scored first: for each version, the sum and the count of its scores.
-        self._curves: dict[tuple[str, str], dict[int, tuple[float, int]]] = {}
+        self._curves: FIFOCache[tuple[str, str], dict[int, tuple[float, int]]] = FIFOCache(MAX_CURVES)
         self._samples: deque[dict[str, Any]] = deque(maxlen=samples)  # as the page gets them
         self._count = 0
         self.input_images: LRUCache[str, InputImage] = LRUCache(MAX_INPUT_BYTES, lambda image: image.array.nbytes)
 
     def _now(self) -> float:
-        return self._clock() - self._began
+        return time.monotonic() - self._began
 
     def hear(self, answered: Answered) -> None:
         for phase, seconds in {**answered.timings, TOTAL: sum(answered.timings.values())}.items():
@@ -95,12 +89,9 @@ class LiveRecord:
 
     async def watch_queue(self, admission: Admission) -> None:
         while True:
-            self.read_queue(admission.queued["samples"])
+            for timeline in self._timelines.values():
+                timeline.read_queue(self._now(), admission.queued["samples"])
             await asyncio.sleep(_QUEUE_PERIOD)
-
-    def read_queue(self, samples: int) -> None:
-        for timeline in self._timelines.values():
-            timeline.read_queue(self._now(), samples)
 
     def phase_times(self) -> dict[str, PhaseTimes]:
         return {phase: histogram.status() for phase, histogram in self._histograms.items()}
@@ -130,14 +121,11 @@ class LiveRecord:
     def _add_scores(self, reward: str, name: str, version: int, scores: list[float]) -> None:
         if not scores:
             return
-        curve = self._curves.pop((reward, name), {})
-        self._curves[reward, name] = curve
+        curve = self._curves[reward, name] = self._curves.pop((reward, name), {})
         total, count = curve.get(version, (0.0, 0))
         curve[version] = (total + sum(scores), count + len(scores))
         if len(curve) > MAX_VERSIONS:
             del curve[min(curve)]
-        if len(self._curves) > MAX_CURVES:
-            del self._curves[next(iter(self._curves))]
 
     def view(self, span: str, after: int = 0) -> dict[str, Any]:
         """What the page shows, as JSON. It leaves out the samples up to number `after`, which the page has."""
@@ -159,29 +147,29 @@ class LiveRecord:
         }
 
 
-def request_phases(shares: Iterable[TimedShare], began: float, ended: float) -> dict[str, float]:
+def request_phases(shares: Iterable[TimedReply], began: float, ended: float) -> dict[str, float]:
     """Divides a request's time in the service into phases. All times are on one clock.
 
     Replicas work side by side, so the work is that of the one that worked longest. The rest of the time was queueing.
     """
-    by_replica: defaultdict[str, list[TimedShare]] = defaultdict(list)
+    by_replica: defaultdict[str, list[TimedReply]] = defaultdict(list)
     for share in shares:
-        by_replica[share.replica].append(share)
+        by_replica[share.reply.summary.replica].append(share)
     works = (_work(own, began, ended) for own in by_replica.values())
     longest = max(works, key=lambda work: sum(work.values()), default=dict.fromkeys(WORK, 0.0))
     return {"queue": max(0.0, ended - began - sum(longest.values())), **longest}
 
 
-def _work(shares: list[TimedShare], began: float, ended: float) -> dict[str, float]:
+def _work(shares: list[TimedReply], began: float, ended: float) -> dict[str, float]:
     """One replica's seconds by phase. Its shares overlap: they are batched, and one decodes while the next denoises.
 
     So each share's phases are laid end to end before its answer, and each moment is counted once.
     """
     edges: list[tuple[float, str, int]] = []
     for share in shares:
-        end = min(share.answered, ended)
+        end = min(share.answered_at, ended)
         for phase in reversed(WORK):
-            start = max(began, end - share.seconds.get(phase, 0.0))
+            start = max(began, end - share.reply.summary.seconds.get(phase, 0.0))
             if start < end:
                 edges += (start, phase, 1), (end, phase, -1)
                 end = start
@@ -316,8 +304,8 @@ class Timeline:
             "seconds": {phase: interval.seconds[phase] / requests for phase in _SERVICE_PHASES} if requests else None,
         }
 
-    def _number(self, time: float) -> int:
-        return int(time // self._width)
+    def _number(self, moment: float) -> int:
+        return int(moment // self._width)
 
     def _window(self, now: float) -> range:
         return range(max(self._number(now) + 1 - POINTS, 0), self._number(now) + 1)

@@ -5,11 +5,10 @@ The page reads the service's status and the gateway's record. Its form samples, 
 
 import asyncio
 import base64
-import contextlib
 import io
 import json
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 from urllib.parse import quote
@@ -28,7 +27,6 @@ from rlserve.serving.http.openai import stamp_headers
 from rlserve.serving.http.sampling import ImageBatchBody, RolloutBody, sample_body
 from rlserve.serving.notices import long_calls
 from rlserve.videos import FPS, to_mp4
-from rlserve.waiting import spawn
 
 _FILES = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -47,16 +45,7 @@ _STATUS_TIMEOUT = 3.0
 
 def add_page(app: FastAPI, gateway: Gateway) -> None:
     about = _about(gateway)
-
-    @contextlib.asynccontextmanager
-    async def recording(app: FastAPI) -> AsyncIterator[None]:
-        watching = spawn(gateway.record.watch_queue(gateway.admission))
-        try:
-            yield
-        finally:
-            watching.cancel()
-
-    routes = APIRouter(route_class=CheckedRoute, lifespan=recording, include_in_schema=False)
+    routes = APIRouter(route_class=CheckedRoute, include_in_schema=False)
     for file in _FILES.iterdir():
         if file.suffix in _TYPES:
             path = "/" if file.name == "index.html" else f"/live/{file.name}"
@@ -100,7 +89,7 @@ def add_page(app: FastAPI, gateway: Gateway) -> None:
 
 
 async def _add_slash(request: Request) -> Response:
-    """Redirects the bare `route_prefix`, since the page's links are relative. So is the redirect, for any proxy."""
+    """Redirects the bare `route_prefix`, since the page's links are relative. A relative Location suits any proxy."""
     return Response(status_code=307, headers={"Location": f"./{quote(request.scope['path'].rpartition('/')[2])}/"})
 
 
