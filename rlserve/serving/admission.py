@@ -17,16 +17,16 @@ from rlserve.protocol.replies import Incident
 _WINDOW = 60  # seconds over which throughput is averaged
 _LONGEST_WAIT = 30  # seconds in a Retry-After. OpenAI's client ignores one of over a minute
 _GRACE = 2.0  # seconds that a caller may be later than its Retry-After, and still count as waiting
-_RETURN = 0.9  # a refusal this many seconds after the first is of a caller that came back, not of the same burst
+_RETURN = 0.9  # seconds after a first refusal from which a repeat counts as a retry, and not as the same burst
 
 
 class Admission:
     def __init__(self, config: ServeConfig) -> None:
         self.limits = {"samples": config.max_queued_samples, "bytes": config.max_queued_bytes}
-        self.queued = {"samples": 0, "bytes": 0}
-        self.callers: dict[str, Counter[str]] = {}  # the same, for each caller that has a request admitted
+        self.queued: Counter[str] = Counter(samples=0, bytes=0)
+        self.callers: dict[str, Counter[str]] = {}  # `queued` for each caller that has a request admitted
         self.totals: Counter[str] = Counter(answered=0, failed=0, refused=0)  # in samples
-        self.last_incidents: dict[str, Incident] = {}  # the last request that failed, and that was refused
+        self.last_incidents: dict[str, Incident] = {}  # the last failure and the last refusal
         self._answered: TTLCache[int, int] = TTLCache(_WINDOW + 1, _WINDOW)  # samples, by the second
         self._pace = 0.0  # seconds that a sample has lately added to the queue
         self._booked = 0.0  # the latest time that a Retry-After has named
@@ -62,7 +62,7 @@ class Admission:
             raise
 
     def require_room(self, samples: int, nbytes: int, caller: str = "") -> None:
-        """Refuses a request that doesn't fit, or that takes its caller past an equal part while others wait."""
+        """Refuses a request that doesn't fit, or that puts its caller over its equal part while others wait."""
         cost = {"samples": samples, "bytes": nbytes}
         for unit, limit in self.limits.items():
             if cost[unit] > limit:
@@ -93,7 +93,7 @@ class Admission:
         return None
 
     def _excess(self, caller: str, cost: dict[str, int], short: list[str]) -> str | None:
-        """The reason to refuse a request that would take its caller past an equal part. A first request never does."""
+        """Why the request would put its caller over an equal part of the queue. A caller's first one never does."""
         if own := self.callers.get(caller):
             parts = len(self.callers) + any(each not in self.callers for each in short)
             for unit, limit in self.limits.items():
@@ -121,13 +121,11 @@ class Admission:
     @contextlib.contextmanager
     def counting(self, **cost: int) -> Iterator[None]:
         """Counts these samples or bytes as queued, whether or not there is room."""
-        for unit in cost:
-            self.queued[unit] += cost[unit]
+        self.queued.update(cost)
         try:
             yield
         finally:
-            for unit in cost:
-                self.queued[unit] -= cost[unit]
+            self.queued.subtract(cost)
             if not any(self.queued.values()):
                 self._booked = 0.0  # the queue is empty: reset the Retry-After schedule
 
@@ -164,14 +162,14 @@ class _Waitlist:
     """
 
     def __init__(self) -> None:
-        self._refused: LRUCache[Hashable, tuple[float, float]] = LRUCache(4096)  # since and until when each waits
+        self._refused: LRUCache[Hashable, tuple[float, float]] = LRUCache(4096)  # when each wait began, and expires
         self._reservation: _Reservation | None = None
         # Callers that lack their equal part, and until when each counts as waiting. Two are enough to tell any caller
         # whether another one waits.
         self.short: dict[str, float] = {}
 
     def reservation(self, now: float) -> _Reservation | None:
-        """The room that is kept, unless its request has failed to come back."""
+        """The room that is kept for a refused request. It lapses if that request isn't retried in time."""
         if self._reservation is not None and now > self._reservation.renewed + 1 + _GRACE:
             self._reservation = None
         return self._reservation

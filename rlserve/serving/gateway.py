@@ -65,7 +65,7 @@ from rlserve.waiting import Signal, all_of, countdown, removal, retry, retry_cha
 from rlserve.weights.value import Weights
 
 T = TypeVar("T")
-# Seconds that a lease outlasts a reply of references. Those die with their worker, and then the client retries.
+# Seconds that a lease is kept after a reply of object references: if their worker dies, the client has to retry.
 _LINGER = 3.0
 _SETTLE = 2.0  # seconds for which a file must be unchanged before its signature is trusted
 CONTROL_TIMEOUT = 120.0  # for calls that wait only for the publisher, which restarts in seconds
@@ -106,13 +106,13 @@ class Gateway:
         travels: Sequence[float] = (),
         fetch: bool = False,
     ) -> SampleReply:
-        """The batch's packed pieces in order: as references where they are large, unless `fetch`.
+        """Gives the batch's packed pieces in order. Large ones are object references, unless `fetch` is set.
 
         An empty `stack` is the base model, and a member without a name is the start-up adapter.
         A retry repeats its `key`. `travels` are the seconds that this client's earlier replies took to reach it.
         """
         self.record.travelled(travels)
-        clock = asyncio.get_running_loop().time  # the dispatcher's
+        clock = asyncio.get_running_loop().time  # the same clock as the dispatcher's
         began = clock()
         plan = replace(make_plan(request, self.model_info.profile, self.config), caller=caller)
         timeout = timeout or self.config.request_timeout
@@ -146,7 +146,7 @@ class Gateway:
         return versions, await self._dispatcher.run(plan, versions, fetch)
 
     async def _admit(self, attempt: _Attempt, lease: str | None = None, lora: Lora | None = None) -> Admitted:
-        """Asks the publisher for one member's version, or only whether the service is awake."""
+        """Leases one member's version. Without a `lora`, it only checks that the service is awake."""
         await self._attempts.after_release(lease)
         key = lease or uuid.uuid4().hex
         if lora is not None and lora.local_path is not None:
@@ -204,7 +204,7 @@ class Gateway:
         return await self.score(name, request, sizes, lambda: asyncio.sleep(0, images), timeout, caller)
 
     def check_reward(self, name: str, request: RewardRequest, images: int) -> None:
-        """Refuses what it can without looking at an image."""
+        """Makes the checks of a reward request that don't need its images."""
         check_rewards([name], self.config)
         request.check_count(images)
         if images > self.config.max_samples:
@@ -220,7 +220,7 @@ class Gateway:
         timeout: float | None,
         caller: str = "",
     ) -> list[float]:
-        """`sizes` has one for each image. `load` gives the images, and is called only once they are admitted."""
+        """Admits and scores images of these `sizes`. `load` gives the images, and is called only after admission."""
         for size in sizes:
             if size.pixels > (limit := self.config.max_pixels):
                 raise TooLargeError(f"{size.pixels} pixels in one image; max_pixels is {limit}", "images")
@@ -244,7 +244,7 @@ class Gateway:
             return await within(timeout or self.config.request_timeout, what, run())
 
     async def ask(self, call: Callable[[PublisherApi], Awaitable[T]], timeout: float = CONTROL_TIMEOUT) -> T:
-        """Calls the publisher, through any restart of it."""
+        """Calls the publisher, and retries while it restarts."""
         return await retry(lambda: call(self._publisher), timeout, "the publisher")
 
     async def change(self, call: Callable[[PublisherApi], Awaitable[T]], timeout: float = CONTROL_TIMEOUT) -> T:
@@ -364,7 +364,7 @@ class _Attempts:
         self._sharing: Counter[str] = Counter()  # attempts, by lease
         self._versions: dict[str, Version] = {}  # by lease, while any attempt needs it
         self._release_at: dict[str, float] = {}
-        self._releasing: set[str] = set()  # on their way to the publisher
+        self._releasing: set[str] = set()  # leases whose release is on its way to the publisher
         self._changed = Signal()
 
     @contextlib.contextmanager
@@ -385,7 +385,7 @@ class _Attempts:
             self._changed.notify()
 
     async def after_release(self, lease: str | None) -> None:
-        """Waits for a release that is on its way, which could otherwise overtake a new admission and end its lease."""
+        """Waits for any release of this lease that is in flight. Arriving late, it would end the new lease too."""
         await self._changed.until(lambda: lease not in self._releasing, CONTROL_TIMEOUT)
 
     def admitted(self, attempt: _Attempt, lease: str | None, version: Version | None) -> None:
@@ -394,7 +394,7 @@ class _Attempts:
             self._versions[lease] = version
 
     async def drained(self, timeout: float) -> bool:
-        """Call it once the publisher refuses new requests. It doesn't wait for attempts that begin later."""
+        """Waits for the attempts under way, but not for later ones. Call it once the publisher refuses new ones."""
         self._must_finish |= self._current  # the publisher's admission may still be on its way to them
         return await self._changed.until(lambda: not self._must_finish, timeout)
 

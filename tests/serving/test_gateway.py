@@ -14,7 +14,7 @@ from rlserve.lora.formats.locations import file_signature
 from rlserve.protocol.messages import Admitted, Lora, ModelInfo, ProbeReply, ShareReply, ShareSummary, Version
 from rlserve.serving.gateway import _SETTLE, Gateway
 from rlserve.waiting import removal, retry
-from tests.diffusion.test_plan import PROFILE
+from tests.diffusion.plans import PROFILE
 
 
 def through_gateway(run, requests):

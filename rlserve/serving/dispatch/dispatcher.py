@@ -34,11 +34,11 @@ _MOST_BYTES = 256 << 20  # in one share's reply
 _SMALL_GROUP = 16  # a group up to this size isn't split even if it shares no steps, so its prompt is encoded once
 _STRETCH = 1.25  # a replica takes up to this multiple of its portion to finish a group
 _OTHER_WEIGHTS = 0.75  # added to the fill of a replica that would have to load other full weights
-_SLACK = 2  # samples by which a group's replica may be ahead of an emptier one, and still get the group's next
+_SLACK = 2  # a group stays on its replica while that has at most this many samples more than the emptiest one
 _PATIENCE = 0.1  # seconds that a sample waits for its group's replica, in case other groups even out the load
 
 _MAX_DEATHS = 3  # replicas that may die under one share before its request is blamed
-_FEW = 4  # this many requests can take turns at an empty replica without much delay to the rest
+_FEW = 4  # up to this many suspects can each run alone, in turn, without delaying other requests much
 _FULL = 2  # a rerun may fill a replica as far as a new caller's share may, or new callers could starve it
 
 
@@ -141,7 +141,7 @@ class Dispatcher:
             self._send(share, replica)
         self._backlog.bring_back()
         placements = 0
-        behind: set[tuple[str, ...]] = set()  # rewards that have enough work. Only callers that don't need them go on
+        behind: set[tuple[str, ...]] = set()  # rewards with a backlog. Callers that need them are passed over
         while (first := self._backlog.first()) is not None:
             # A new request, and more so a new caller, needn't wait for room: the engine lets it in between steps.
             limit = 1 + 0.5 * (not self._sent[first.request]) + 0.5 * (first.plan.caller not in self._running)
@@ -277,7 +277,7 @@ class Dispatcher:
                 self._retries.add(share)
 
     def _take_over(self, busy: list[Replica[Share]], now: float) -> None:
-        """Also gives a busy replica's last share to an idle one, if that would finish it much sooner."""
+        """Sends a busy replica's last share to an idle one as well, if the idle one would finish it much sooner."""
         idle = [replica for replica in self._pool.usable() if not replica.shares]
         for replica in busy:
             if not idle:
@@ -414,7 +414,7 @@ def _place(
         able = others
     if first.group is None:
         usual, portion = workload.share_size(best.id, len(replicas)), workload.portion(best.id, len(replicas))
-        # A replica that is past its portion was chosen for its weights or its room. Tiny shares would waste calls.
+        # A replica with no portion left was chosen for its weights or its room. It gets a usual share, not a tiny one.
         return best, cut(first.plan, usual, portion if portion > 0 else usual)
 
     rollout = first.plan.sampling.sampler is not None
@@ -437,7 +437,7 @@ def _emptiest(replicas: Collection[Replica[Share]], share: Share) -> Replica[Sha
 
 
 def _tree_size(plan: Plan) -> int:
-    """1 without trees. A tree is never split, since replicas may round the steps that it shares differently."""
+    """The samples in one tree, or 1. A tree is never split, since replicas may round its shared steps differently."""
     return math.prod(plan.sampling.branches or ())
 
 
@@ -487,7 +487,7 @@ class _Retries:
         yield from (*self._again, *self._suspects)
 
     def add(self, share: Share) -> None:
-        # Each late call may yet end in a death, if it is the share itself that makes replicas hang.
+        # The share itself may be what makes replicas hang, so each late call counts as a death that may yet come.
         if share not in self._suspects and (not share.calls or share.deaths + len(share.calls) < _MAX_DEATHS):
             self._again[share] = None
 
@@ -516,7 +516,7 @@ class _Retries:
         self._at_death.pop(replica, None)
 
     def trials(self, replicas: list[Replica[Share]]) -> Iterator[tuple[Share, Replica[Share]]]:
-        """Pairs suspects with empty replicas. It removes from `replicas` those that it needs, so that they empty."""
+        """Pairs suspects with empty replicas. It removes its picks from `replicas`, so that they get no other work."""
         self._trials = {
             replica: share for replica, share in self._trials.items() if replica in replicas and replica in share.calls
         }

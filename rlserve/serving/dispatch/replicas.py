@@ -22,12 +22,12 @@ S = TypeVar("S", bound=Hashable)  # the dispatcher's shares, which are only keys
 
 MARGIN = 0.5  # seconds of lateness that count as noise, and aren't worth a second run
 _PROBE_EVERY = 1.0
-_PROBE_SECONDS = 3.0  # that a replica has to answer a probe
+_PROBE_SECONDS = 3.0  # the time that a replica gets to answer a probe
 _PAUSE = 0.25
 _START_SECONDS = 60.0
 
 MOST_SAMPLES = 64  # in one share, which bounds what a replica's death costs
-_SHARE_SECONDS = 0.5  # a share's usual length, beside which its call costs little
+_SHARE_SECONDS = 0.5  # how long a usual share runs, which makes the cost of its call small
 _SECONDS_PER_REPLICA = 0.01  # with many replicas shares are longer, so the ingress makes about 100 calls a second
 _CALL_SECONDS = 0.05
 _MOST_SHARES = 16  # on one replica, however slow the rewards are
@@ -61,7 +61,7 @@ class ReplicaPool(Generic[S]):
         return [replica for replica in (*self._present.values(), *self._leaving) if replica.shares]
 
     def can_be_read(self, replica: str) -> bool:
-        """What a replica has put into the object store dies with it."""
+        """Whether the replica's replies can still be read. What it has put into the object store dies with it."""
         return replica in self._present and not self._present[replica].silent
 
     def used(self, replica: Replica[S]) -> None:
@@ -179,13 +179,13 @@ class Replica(Generic[S]):
                     self.fill = round(self.fill - load.fill, 9)
 
     def is_held_by(self, rewards: tuple[str, ...], limit: float) -> bool:
-        """Whether these rewards are behind, and the shares that need them fill this replica to `limit` already."""
+        """Whether these rewards have a backlog, and the shares that need them already fill this replica to `limit`."""
         if rewards not in self.scoring:
             return False
         return round(sum(load.fill for load in self.shares.values() if load.workload.rewards == rewards), 9) >= limit
 
     def seconds_left(self, now: float) -> float:
-        """Until it should have answered all its shares; 0 if its speed is unknown."""
+        """The seconds until it should have answered all its shares, or 0 if its speed is unknown."""
         if not (expected := self._expected_seconds()):
             return 0.0
         left = self.progress_at + expected - now
@@ -210,7 +210,7 @@ class Replica(Generic[S]):
             self._start_probing()
 
     def rest(self) -> None:
-        """Keeps work from it until it answers a probe and has nothing late."""
+        """Stops giving it work, until it answers a probe and has no late shares."""
         self.resting = True
         self._start_probing()
 
@@ -223,7 +223,7 @@ class Replica(Generic[S]):
         return load.samples / speed if speed else 0.0
 
     def _expected_seconds(self) -> float:
-        """From `progress_at` until it has answered all its shares; 0 if its speed is unknown."""
+        """The seconds from `progress_at` until it should have answered all its shares, or 0 if that is unknown."""
         seconds = [self._seconds(load) for load in self.shares.values()]
         if not seconds or not all(seconds):
             return 0.0
@@ -238,7 +238,7 @@ class Replica(Generic[S]):
             await self._probe()
         while self.resting and self.left_at is None:
             await asyncio.sleep(_PAUSE)
-            self._pool.refresh(asyncio.get_running_loop().time())  # the dispatcher doesn't while it is idle
+            self._pool.refresh(asyncio.get_running_loop().time())  # an idle dispatcher doesn't refresh the pool
             if self.left_at is not None:
                 break
             was_silent = self.silent
@@ -248,7 +248,7 @@ class Replica(Generic[S]):
                 self._pool.announce(self)
 
     async def _probe(self) -> bool:
-        """Gives whether it can serve."""
+        """Calls the replica, and gives whether it answered without an error."""
         try:
             reply = await within(_PROBE_SECONDS, "a replica", self._pool.workers.probe(prefer=self.id))
             answered = reply.replica == self.id  # Serve turns to another if it can't reach this one

@@ -136,7 +136,7 @@ def install(app: FastAPI, keys: Keys, config: ServeConfig, admission: Admission)
 
 @dataclass(frozen=True)
 class Rules:
-    """What `authorize` asks of a route's requests. A route that differs from these lists its own as a dependency."""
+    """What `authorize` asks of a route's requests. A route overrides these defaults with `Depends(Rules(...))`."""
 
     key: Literal["full", "any", "none"] = "full"  # "any" also takes the key that may only generate
     body_limit: tuple[int, str] | None = None  # bytes in place of max_body_bytes, and the reason to give

@@ -51,7 +51,7 @@ _HEALTH: dict[int | str, Any] = {200: {"model": replies.Health}, 503: {"model": 
 _SAFETENSORS: dict[int | str, Any] = {200: {"content": {"application/octet-stream": {}}, "description": "The batch"}}
 _CHUNK = 4 * MiB  # of a batch's file
 _AHEAD = 4  # chunks that may wait for Serve to take them
-_PATIENCE = 0.25  # seconds to wait for that. Serve holds on to the last chunks that it took until the next comes
+_PATIENCE = 0.25  # the longest wait for that, since Serve holds its last chunks until the next one comes
 
 
 class RewardBody(RewardRequest):

@@ -1,4 +1,4 @@
-"""The way from every sampling route to the gateway.
+"""What every sampling route does to hand its request to the gateway.
 
 Input images come as files. They are counted, measured and admitted first, and only then decoded.
 """

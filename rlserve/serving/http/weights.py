@@ -237,7 +237,7 @@ async def _publish_full(
     options: PublishOptions,
     sender: Sender | None,
 ) -> replies.AdapterStatus:
-    """The files are on the disk, and are read a few buckets at a time. After a restart they are read again."""
+    """Reads the uploaded files from disk, a few buckets at a time. If the publisher restarts, it reads them again."""
     table = gateway.model_info.table
 
     def buckets() -> Iterator[Bucket]:
