@@ -21,8 +21,8 @@ from rlserve.cli import main
 from rlserve.config import KEY_VARIABLES, TOKEN_PATH, read_yaml
 from rlserve.protocol.replies import PHASES
 from rlserve.serving.launch.cluster import private
-from tests.serving.scraping import RAY_SERIES
 from tests.service import QUICK, Reference, decoded, difference, eventually, free_port
+from tests.serving.scraping import RAY_SERIES
 
 pytestmark = [pytest.mark.slow, pytest.mark.own_ray]
 CONFIGS = Path(__file__).parents[3] / "configs"
