@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rlserve import devices
-from rlserve.engine.executor import StepExecutor
+from rlserve.engine.executor import FamilyExecutor
 from rlserve.engine.jobs import Job, Row
 from rlserve.engine.scheduler import BatchLimit
 
@@ -24,18 +25,15 @@ _MAX_BACKLOG_BYTES = 512 << 20
 _CPU_PIXELS, _GPU_PIXELS = 256 * 256, 8 * 512 * 512
 
 
+@dataclass(eq=False)
 class Decoder:
-    def __init__(
-        self,
-        executor: StepExecutor,
-        guard: Callable[[Job], contextlib.AbstractContextManager[None]],
-        on_sample: Callable[[], None],
-    ) -> None:
+    executor: FamilyExecutor
+    guard: Callable[[Job], contextlib.AbstractContextManager[None]]  # fails the job if its block raises
+    on_sample: Callable[[], None]
+
+    def __post_init__(self) -> None:
         self.denoising = threading.Lock()  # held for each forward pass, so that a decode short of memory can pause them
-        self._executor = executor
-        self._device = executor.device
-        self._guard = guard
-        self._on_sample = on_sample
+        self._device = self.executor.device
         self._pixels = _GPU_PIXELS if devices.is_accelerator(self._device) else _CPU_PIXELS
         self._limit = BatchLimit()  # in pixels
         self._last: Future[None] | None = None
@@ -81,7 +79,7 @@ class Decoder:
 
     def _run(self, rows: list[Row], ready: Any) -> None:
         # Only the device can fail here, outside `_store`, and that ends every job.
-        with self._guard(rows[0].job), torch.no_grad(), contextlib.ExitStack() as stack:
+        with self.guard(rows[0].job), torch.no_grad(), contextlib.ExitStack() as stack:
             if self._stream is not None:
                 self._stream.wait_event(ready)
                 stack.enter_context(devices.on_stream(self._device, self._stream))
@@ -91,14 +89,13 @@ class Decoder:
 
     def _store(self, rows: list[Row]) -> None:
         for row, image in zip(rows, self._decode_together(rows) or [None] * len(rows), strict=True):
-            with self._guard(row.job):
+            with self.guard(row.job):
                 if not row.job.future.done():
                     row.check_finite()
                     if image is None and row.job.plan.decodes:
                         image = self._decode_alone(row)
-                    self._on_sample()
-                    last = row.latent
-                    row.job.store(row.index, image, last.value, last.states, last.log_probs, last.means)
+                    self.on_sample()
+                    row.job.store(row.index, image, row.latent)
 
     def _decode_together(self, rows: list[Row]) -> Sequence[Tensor | None]:
         """Returns [] on failure. The caller then decodes row by row, which needs less memory and finds the bad row."""
@@ -117,6 +114,6 @@ class Decoder:
             return self._decode([row])[0]
 
     def _decode(self, rows: list[Row]) -> Tensor:
-        images = self._executor.decode(rows)
+        images = self.executor.decode(rows)
         self._limit.succeeded(len(rows) * rows[0].job.plan.sizes.pixels)
         return images

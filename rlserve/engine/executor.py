@@ -1,17 +1,18 @@
 """The executor owns a replica's device: the model, its weights, forward passes, and sleep and wake.
 
-`Executor` and `StepExecutor` are all that the loop, the scheduler and the decoder know of it. The classes below them
-implement both for a model on one device.
+The loop, the scheduler and the decoder reach the model only through the public methods of `Executor` and
+`FamilyExecutor`. A replica of several devices would override those.
 """
 
 import contextlib
+import logging
 import threading
 import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
-from typing import Any, Protocol
+from typing import Any, TypedDict
 
 import torch
 from cachetools import LRUCache
@@ -29,60 +30,33 @@ from rlserve.diffusion.models import denoiser_weight_files
 from rlserve.diffusion.plan import Plan
 from rlserve.diffusion.samplers import SAMPLERS, Schedule, check_windows
 from rlserve.diffusion.settings import Inputs, Profile, Prompt, Settings
-from rlserve.engine import Usage
-from rlserve.engine.compiled import faster_passes
-from rlserve.engine.jobs import Job, OnGroup, RolloutRow, Row, SharedLatent
+from rlserve.engine.compiled import Passes
+from rlserve.engine.jobs import Job, OnGroup, RolloutRow, Row, SharedLatent, root_key
 from rlserve.errors import ConfigError, InvalidRequestError, RLServeError, SampleError
 from rlserve.lora import DiffusionLoRAManager
 from rlserve.lora.formats import read_adapter
-from rlserve.lora.runtime import Stack, WeightsCache, whole_parts
+from rlserve.lora.runtime import Stack, whole_parts
 from rlserve.weights.replacing import Originals
 from rlserve.weights.value import Weights
 
 _KEPT_LATENT_BYTES = 64 << 20
 _ENTRY_BYTES = 4096  # what a cache's entry costs beside its tensors, so that tiny ones can't pile up
 _BUSY_WINDOW = 10.0  # seconds
+_KEPT_FALLBACKS = 8
+log = logging.getLogger("ray.serve")  # the dashboard shows its lines for each replica
 
 
-class Executor(Protocol):
-    """What every engine needs. Any thread may call `new_job`, `preload` and `usage`."""
+class Usage(TypedDict):
+    """How much of its device a replica uses."""
 
-    device: torch.device
-    dtype: str
-    profile: Profile
-    cache: WeightsCache
-    counts: Counter[str]
-    max_batch_size: int | None  # the setting, or what the model needs where that is unset
-    progressed_at: float  # when a long call last made progress, on the monotonic clock; in the future while it compiles
-    on_fallback: Callable[[str], None]  # told why it runs slower code than the settings ask for
-
-    def new_job(self, plan: Plan, stack: Stack, on_group: OnGroup | None) -> Job: ...  # refuses what can't be sampled
-    def preload(self, weights: Weights) -> None: ...
-    def holds_weights(self, job: Job) -> bool: ...
-    def load_weights(self, job: Job) -> float: ...
-    def note_busy(self, busy: bool) -> None: ...
-    def usage(self) -> Usage: ...
-    def clean_up(self) -> None: ...  # frees what a failed call left on the device
-    def sleep(self) -> None: ...
-    def wake(self) -> None: ...
+    busy_share: float
+    device_bytes: int | None
+    device_total_bytes: int | None
+    weights: str | None
 
 
-class StepExecutor(Executor, Protocol):
-    """What denoising step by step needs as well. Any lack of memory is raised as `torch.OutOfMemoryError`."""
-
-    def start(self, row: Row) -> None: ...
-    def predict(self, rows: list[Row], may_capture: Callable[[], bool]) -> Tensor: ...
-    def decode(self, rows: list[Row]) -> Tensor: ...  # on the decoder's thread, beside `predict`
-
-    # The scheduler asks these, to learn which rows can share a forward pass.
-    def denoiser_name(self, row: Row) -> str: ...
-    def is_exact(self, row: Row) -> bool: ...
-    def unpadded_shapes(self, row: Row) -> Hashable: ...
-    def can_mix(self, row: Row, batch: list[Row]) -> bool: ...
-
-
-class DeviceExecutor:
-    """An `Executor` for a pipeline on one device, with or without a family."""
+class Executor:
+    """What every engine needs, with or without a family. Any thread may call `new_job`, `preload` and `usage`."""
 
     def __init__(self, family: Any, config: ServeConfig, device: torch.device, dtype: str) -> None:
         self.family = family
@@ -92,10 +66,10 @@ class DeviceExecutor:
         self.manager = _new_manager(family, config, device)
         self.manager.replacer.on_progress = self._note_progress
         self.cache = self.manager.cache
-        self.counts: Counter[str] = Counter()
+        self.counts: Counter[str] = Counter()  # of samples, forward passes and cache hits, for the metrics
         self.max_batch_size = config.max_batch_size or (1 if couples_samples(family.denoiser) else None)
-        self.progressed_at = time.monotonic()
-        self.on_fallback: Callable[[str], None] = lambda reason: None
+        self.progressed_at = time.monotonic()  # when a long call last made progress; in the future while it compiles
+        self.fallbacks: tuple[str, ...] = ()  # replaced and never changed, so that any thread may read it
 
         self._config = config
         self._compute = config.model_dump(include={"lora_dtype", "autocast", "deterministic"})
@@ -107,19 +81,19 @@ class DeviceExecutor:
             "rounded_checksums": {each: base_checksum(denoisers, each) for each in halves},
             "kernels": describe_kernels(device),
         }
-        self._on_accelerator = devices.is_accelerator(device)
         self._total_bytes = devices.total_bytes(device)
         self._busy = BusyClock()
         self._full_digest: str | None = None  # of the full weights that the denoiser holds
         devices.avoid_cudnn_attention()
 
     def new_job(self, plan: Plan, stack: Stack, on_group: OnGroup | None) -> Job:
+        """Refuses what can't be sampled."""
         settings = Settings(**vars(plan.sampling), lora_scale=stack[-1].scale if stack else 1.0, **self._compute)
         return Job(plan, settings, stack, self._schedule_for(plan, settings), self._stamp, on_group)
 
     def preload(self, weights: Weights) -> None:
         """Copies the branches of cached weights to the accelerator ahead of their first request, if there is room."""
-        if self._on_accelerator:
+        if devices.is_accelerator(self.device):
             with_library_memory(self.device, partial(self.manager.prepare, weights))
 
     def holds_weights(self, job: Job) -> bool:
@@ -135,6 +109,12 @@ class DeviceExecutor:
         self._full_digest = next((weights.digest for weights, _ in job.stack if weights.full), None)
         return time.monotonic() - began
 
+    def on_fallback(self, reason: str) -> None:
+        """Notes why it runs slower code than the settings ask for."""
+        if reason not in self.fallbacks:
+            log.warning(reason)
+            self.fallbacks = (*self.fallbacks, reason)[-_KEPT_FALLBACKS:]
+
     def note_busy(self, busy: bool) -> None:
         seconds = self._busy.note(busy, time.monotonic())
         self.counts["busy_seconds"] += seconds  # type: ignore[assignment]  # a Counter takes floats too
@@ -142,18 +122,19 @@ class DeviceExecutor:
     def usage(self) -> Usage:
         return Usage(
             busy_share=self._busy.share(time.monotonic()),
-            device_bytes=devices.reserved_bytes(self.device) if self._on_accelerator else None,
+            device_bytes=devices.reserved_bytes(self.device),
             device_total_bytes=self._total_bytes,
             weights=self._full_digest,
         )
 
     def clean_up(self) -> None:
+        """Frees what a failed call left on the device."""
         drop_frames(self.family.pipeline)
 
     def sleep(self) -> None:
         self.manager.offload()
         place(self.family.pipeline, (), devices.HOST)
-        if self._on_accelerator:
+        if devices.is_accelerator(self.device):
             drop_frames(self.family.pipeline)
             drop_tables(self.family.pipeline)
             devices.release_memory(self.device)
@@ -169,17 +150,17 @@ class DeviceExecutor:
         self.progressed_at = time.monotonic() + excused_seconds
 
 
-class FamilyExecutor(DeviceExecutor):
-    """A `StepExecutor` for a family on one device. It computes neither a prompt nor a shared step twice."""
+class FamilyExecutor(Executor):
+    """Denoises step by step, and never repeats a prompt or a shared step. Lack of memory is an `OutOfMemoryError`."""
 
     family: Family
 
     def __init__(self, family: Family, config: ServeConfig, device: torch.device, dtype: str) -> None:
         super().__init__(family, config, device, dtype)
         check_scheduler(family, self.profile)
-        self._passes = faster_passes(
-            self.manager, config, self.counts, self._note_progress, lambda reason: self.on_fallback(reason)
-        )
+        self._passes: Passes | None = None
+        if config.compile or config.deterministic:
+            self._passes = Passes(self.manager, config, self.counts, self._note_progress, self.on_fallback)
         self._schedule = lru_cache(maxsize=64)(partial(_checked_schedule, family))
         self._latent_shape = lru_cache(maxsize=64)(partial(_latent_shape, family))
         self._prompts: LRUCache[Hashable, Conditioning] = LRUCache(config.prompt_cache_bytes, _conditioning_bytes)
@@ -197,7 +178,7 @@ class FamilyExecutor(DeviceExecutor):
         return with_library_memory(self.device, partial(self._predict, rows, may_capture))
 
     def decode(self, rows: list[Row]) -> Tensor:
-        """The images or videos of finished rows, which have the same settings."""
+        """The images or videos of finished rows, which have the same settings. It runs beside `predict`."""
         settings = rows[0].job.settings
         latents = [self.family.complete(row.latent.value, row.conditioning, settings) for row in rows]
         return with_library_memory(self.device, lambda: self.family.decode(torch.cat(latents), settings))
@@ -248,9 +229,9 @@ class FamilyExecutor(DeviceExecutor):
     def _start(self, row: Row) -> None:
         job, group = row.job, row.sample.group
         if group.id not in job.conditioning:
-            conditioning = self._condition(job, group.inputs)
+            job.conditioning[group.id] = self._condition(job, group.inputs)
             sizes = [image.size for image in group.inputs.images]
-            job.note_inputs(group.id, conditioning, self.family.truncates(group.inputs.prompt, job.settings, sizes))
+            job.truncated[group.id] = self.family.truncates(group.inputs.prompt, job.settings, sizes)
         key = group.inputs.key, job.settings, job.stack_key
         prefilled = self._prefilled.get(key) or self._prefilled.setdefault(key, self._prefill(row))
         row.start(self.family, self.device, prefilled)
@@ -303,7 +284,8 @@ class FamilyExecutor(DeviceExecutor):
         """Samples that start from the same noise share a latent, up to and including their first recorded step."""
         job, sample = row.job, row.sample
         key = job.settings, job.stack_key, sample.group.inputs.key, sample.start, sample.group.window[:1]
-        row.share_latent(partial(self._live_latents.setdefault, key))
+        # An earlier row of its job may have left one. Otherwise a row of another job may still be using one.
+        row.latent = job.meetings.take(root_key(sample), partial(self._live_latents.setdefault, key, row.latent))
         if job.settings.same_noise or sample.start != sample.seed:
             with contextlib.suppress(ValueError):  # it is larger than the cache
                 self._kept_latents[key] = row.latent

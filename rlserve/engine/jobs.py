@@ -10,7 +10,7 @@ import contextlib
 import inspect
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -31,21 +31,18 @@ from rlserve.lora.runtime import Stack, weights_key
 OnGroup = Callable[[list[int], Tensor], None]  # given some of the plan's indices, and their uint8 images or videos
 
 
+@dataclass(eq=False, repr=False)
 class Job:
-    def __init__(
-        self,
-        plan: Plan,
-        settings: Settings,
-        stack: Stack,
-        schedule: Schedule,
-        replica_stamp: Mapping[str, Any],
-        on_group: OnGroup | None = None,
-    ) -> None:
-        self.plan = plan
-        self.settings = settings
-        self.schedule = schedule
+    plan: Plan
+    settings: Settings
+    stack: Stack
+    schedule: Schedule
+    replica_stamp: Mapping[str, Any]
+    on_group: OnGroup | None = None
+
+    def __post_init__(self) -> None:
+        plan, stack = self.plan, self.stack
         self.batch_key = plan.sampling.batch_key()
-        self.stack = stack
         self.stack_key = tuple((weights.digest, scale) for weights, scale in stack)
         self.weights_key = weights_key(stack)
         self._stamps = tuple(AdapterStamp(None, None, each.digest, scale, full=each.full) for each, scale in stack)
@@ -54,55 +51,38 @@ class Job:
         self.denoised_at: Any = None  # when a row of it last finished, on the engine's clock
         self.close_timings: Callable[[Job], None] = lambda job: None
         self.adapts_text = any(weights.adapts_text for weights, _ in stack)
-        self.release_weights: Callable[[], None] = lambda: None  # lets the cache evict them again
         self.future: Future[Batch] = Future()  # stays pending until the end, so that it can be cancelled
         self.groups = {sample.group.id: sample.group for sample in plan.samples}
         self.conditioning: dict[str, Conditioning] = {}  # by group
+        self.truncated: dict[str, bool] = {}  # by group, whether its prompt was cut short
         edges = [_edge_key(sample, depth) for sample in plan.samples for depth in range(len(sample.edge_seeds))]
-        self.meetings = _Meetings([*map(_root_key, plan.samples), *edges])
-        self._truncated: dict[str, bool] = {}  # by group
-        self._replica_stamp = replica_stamp
+        self.meetings = _Meetings([*map(root_key, plan.samples), *edges])
         self._kept = max(len(group.kept_steps) for group in self.groups.values())
         self._state_index = _state_index(plan, self._kept)
         self._outputs: dict[str, Tensor] = {}
         self._left = len(plan)
-        self._on_group = on_group
         self._group_sizes = Counter(sample.group.id for sample in plan.samples)
         self._group_images: dict[str, dict[int, Tensor]] = {}
 
-    def note_inputs(self, group_id: str, conditioning: Conditioning, truncated: bool) -> None:
-        """Keeps a group's encoded inputs, and whether its prompt was cut short, for its rows and for the reply."""
-        self.conditioning[group_id] = conditioning
-        self._truncated[group_id] = truncated
-
-    def store(
-        self,
-        index: int,
-        image: Tensor | None,
-        final: Tensor,
-        states: Sequence[Tensor] = (),
-        log_probs: Sequence[Tensor] = (),
-        means: Sequence[Tensor] = (),
-    ) -> None:
+    def store(self, index: int, image: Tensor | None, last: SharedLatent) -> None:
         """Copies one finished sample to its place in the reply. The last one completes the job."""
-        if self.settings.sampler is None:
-            final = torch.empty(1, 0)  # a plain image's reply holds no latents
+        final = torch.empty(1, 0) if self.settings.sampler is None else last.value  # a plain image's reply has none
         if not self._outputs:
-            self._outputs = self._allocate(final.shape[1:], len(log_probs), image)
+            self._outputs = self._allocate(final.shape[1:], len(last.log_probs), image)
         self._outputs["final_latents"][index] = final[0]
-        if log_probs:
-            self._outputs["log_probs"][index] = torch.stack(tuple(log_probs))
-            kept = torch.cat(tuple(states))
+        if last.log_probs:
+            self._outputs["log_probs"][index] = torch.stack(last.log_probs)
+            kept = torch.cat(last.states)
             if self._state_index is None:
                 self._outputs["states"][index, : len(kept)] = kept
             else:
                 self._outputs["states"][self._state_index[index, : len(kept)]] = kept.cpu()
-        if means:
-            self._outputs["means"][index] = torch.cat(tuple(means))
+        if last.means:
+            self._outputs["means"][index] = torch.cat(last.means)
         if image is not None and self.plan.images:
             self._outputs["images"][index] = image
-        if image is not None and self._on_group is not None:
-            self._collect(index, image.cpu(), self._on_group)
+        if image is not None and self.on_group is not None:
+            self._collect(index, image.cpu(), self.on_group)
         self._left -= 1
         if self._left == 0:
             self.close_timings(self)  # the copies above have waited for the device
@@ -133,11 +113,6 @@ class Job:
             indices = sorted(images)
             on_group(indices, torch.stack([images[each] for each in indices]))
 
-    def release(self) -> None:
-        """Lets go of the weights once the job has ended, since an error's traceback may keep the job itself alive."""
-        self.stack = ()
-        self.release_weights()
-
     def fail(self, error: BaseException) -> None:
         with contextlib.suppress(InvalidStateError):
             self.future.set_exception(error)
@@ -164,7 +139,7 @@ class Job:
             prompts=[group.inputs.prompt for group in self.groups.values()],
             negative_prompts=[group.inputs.negative_prompt for group in self.groups.values()],
             conditioning=[self.conditioning[key] if rollout else {} for key in self.groups],
-            truncated=[self._truncated.get(key, False) for key in self.groups],
+            truncated=[self.truncated.get(key, False) for key in self.groups],
             metadata=[group.metadata for group in self.groups.values()],
             means=self._outputs.get("means"),
             group_ids=list(self.groups),
@@ -173,7 +148,7 @@ class Job:
             digest=self._stamps[-1].digest if self._stamps else None,
             adapters=self._stamps,
             timings=dict(self.timings),
-            **self._replica_stamp,
+            **self.replica_stamp,
         ).to("cpu")
 
 
@@ -264,7 +239,6 @@ class RolloutRow(Row):
         super().__init__(job, index)
         assert job.settings.sampler is not None
         self.sampler = SAMPLERS[job.settings.sampler]
-        self.window = self.sample.group.window
         self._generator = torch.Generator()
         self._drawn: tuple[int, int] | None = None  # the generator's seed, and its draws since
 
@@ -277,10 +251,6 @@ class RolloutRow(Row):
             latent = self._noise()
             self._drawn = self.sample.noise_seed, 0
         return upload(latent, device)
-
-    def share_latent(self, find: Callable[[SharedLatent], SharedLatent]) -> None:
-        """Takes the latent of an earlier row of its job with the same start, or else what `find` gives for its own."""
-        self.latent = self.job.meetings.take(_root_key(self.sample), partial(find, self.latent))
 
     def advance(self, prediction: Tensor) -> None:
         if self.records_next_step:
@@ -305,8 +275,8 @@ class RolloutRow(Row):
         level = self.job.settings.noise_level
         gaussian = self.sampler.step(parent.value, parent.prediction, self.job.schedule, parent.step, level)
         following = gaussian.mean + gaussian.std * upload(self._step_noise(len(parent.log_probs)), parent.value.device)
-        child = parent.child()
-        child.states += (following,) if parent.step - 1 in self.window else (parent.value, following)
+        child = replace(parent, prediction=None, sums=list(parent.sums))
+        child.states += (following,) if parent.step - 1 in self.sample.group.window else (parent.value, following)
         child.log_probs += (self.sampler.log_prob(following, gaussian),)
         if self.job.plan.means:
             child.means += (gaussian.mean,)
@@ -349,9 +319,6 @@ class SharedLatent:
         self.step += 1
         self.sums.append(prediction.sum(dtype=torch.float32) + latent.sum(dtype=torch.float32))
 
-    def child(self) -> SharedLatent:
-        return replace(self, prediction=None, sums=list(self.sums))
-
 
 class _Meetings:
     """Keeps a latent that several of a job's rows pass through, until the last of them has it.
@@ -372,7 +339,7 @@ class _Meetings:
         return latent
 
 
-def _root_key(sample: Sample) -> Hashable:
+def root_key(sample: Sample) -> Hashable:
     return sample.group.id, sample.start
 
 

@@ -6,7 +6,6 @@ The scheduler says which rows run next, and the executor runs them. `StepEngine.
 from __future__ import annotations
 
 import contextlib
-import logging
 import threading
 import time
 import traceback
@@ -15,7 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -24,7 +23,7 @@ from rlserve.config import ServeConfig
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.plan import Plan
 from rlserve.engine.decoder import Decoder
-from rlserve.engine.executor import Executor, StepExecutor
+from rlserve.engine.executor import Executor, FamilyExecutor, log
 from rlserve.engine.jobs import Job, OnGroup, Row
 from rlserve.engine.scheduler import Scheduler
 from rlserve.errors import RLServeError, SampleError, TooLargeError, UnavailableError
@@ -32,24 +31,21 @@ from rlserve.lora.runtime import Stack
 from rlserve.weights.replacing import OriginalLostError
 
 Result = TypeVar("Result")
-_KEPT_FALLBACKS = 8
-_log = logging.getLogger("ray.serve")  # the dashboard shows its lines for each replica
 
 
-class ThreadedEngine(ABC):
-    """An `Engine`, but for the `_step` that its thread repeats."""
+class Engine(ABC):
+    """Makes samples for any number of requests at once. Any thread may call it. Its own thread repeats `_step`."""
 
     def __init__(self, executor: Executor, config: ServeConfig) -> None:
         self.executor = executor
-        self.failure: str | None = None
-        self.fallbacks: tuple[str, ...] = ()  # replaced and never changed, so that any thread may read it
-        executor.on_fallback = self._note_fallback
-        # These parts of `Engine` need neither the thread nor its jobs, so they are the executor's own.
+        self.failure: str | None = None  # set once it can't serve again
+        # These need neither the thread nor its jobs, so they are the executor's own.
         self.device, self.dtype, self.profile = executor.device, executor.dtype, executor.profile
         self.cache, self.counts = executor.cache, executor.counts
         self.preload, self.usage, self.wake = executor.preload, executor.usage, executor.wake
 
         self._scheduler = Scheduler(config.model_copy(update={"max_batch_size": executor.max_batch_size}), self.device)
+        self.batch_size = self._scheduler.batch_size
         self._changed = threading.Condition()
         self._jobs: dict[Future[Batch], Job] = {}
         self._arrived: list[Job] = []  # those of the jobs that aren't in the scheduler yet
@@ -57,7 +53,7 @@ class ThreadedEngine(ABC):
         self._clock = WorkClock(self.device)
         self._last_progress = time.monotonic()
 
-    def start(self) -> ThreadedEngine:
+    def start(self) -> Engine:
         threading.Thread(target=self._run, name="rlserve-engine", daemon=True).start()
         return self
 
@@ -73,7 +69,7 @@ class ThreadedEngine(ABC):
             for weights, _ in stack:
                 self.cache.put(weights, acquire=True)
                 acquired.callback(self.cache.release, weights.digest)
-            job.release_weights = acquired.pop_all().close
+            acquired.pop_all()  # they are released when the job has ended
             if self.idle:
                 self._note_progress()
             job.close_timings = self._close_timings
@@ -83,8 +79,9 @@ class ThreadedEngine(ABC):
             self._changed.notify()
         return job.future
 
-    def batch_size(self, plan: Plan) -> int:
-        return 1
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        return self.executor.fallbacks
 
     @property
     def idle(self) -> bool:
@@ -137,7 +134,10 @@ class ThreadedEngine(ABC):
         while self._ended:
             job = self._jobs.pop(self._ended.pop())
             self._scheduler.drop(job)
-            job.release()
+            digests = [weights.digest for weights, _ in job.stack]
+            job.stack = ()  # an error's traceback may keep the job alive, but mustn't keep its weights
+            for digest in digests:
+                self.cache.release(digest)
         self.executor.note_busy(bool(self._jobs))
 
     def _on_end(self, future: Future[Batch]) -> None:
@@ -181,17 +181,12 @@ class ThreadedEngine(ABC):
             size = f"{job.settings.width}x{job.settings.height}"
             return TooLargeError(f"the device ran out of memory on a single {size} sample")
         if not job.future.done():  # logged as text, since a record with the error would keep its frames alive
-            _log.warning("a request failed:\n%s", "".join(traceback.format_exception(error)))
+            log.warning("a request failed:\n%s", "".join(traceback.format_exception(error)))
         if devices.is_device_error(error):
             self.close(f"the device failed: {error}")
         failure = SampleError(f"the model failed on this request: {type(error).__name__}: {error}")
         failure.__cause__ = error
         return failure
-
-    def _note_fallback(self, reason: str) -> None:
-        if reason not in self.fallbacks:
-            _log.warning(reason)
-            self.fallbacks = (*self.fallbacks, reason)[-_KEPT_FALLBACKS:]
 
     def _note_progress(self) -> None:
         self._last_progress = time.monotonic()
@@ -205,19 +200,16 @@ class ThreadedEngine(ABC):
         self._clock.charge("decode", [job], job.denoised_at, self._clock.now(done=True))
 
 
-class StepEngine(ThreadedEngine):
+class StepEngine(Engine):
     """The engine for a model with a family. Requests join and leave between its steps."""
 
-    executor: StepExecutor
+    executor: FamilyExecutor
 
-    def __init__(self, executor: StepExecutor, config: ServeConfig) -> None:
+    def __init__(self, executor: FamilyExecutor, config: ServeConfig) -> None:
         super().__init__(executor, config)
         self._decoder = Decoder(executor, self._guard, self._count_sample)
         self._finished: list[Row] = []  # in this step
         self._too_many_started = 0  # once a start has run out of memory, no row starts until fewer than these are going
-
-    def batch_size(self, plan: Plan) -> int:
-        return self._scheduler.batch_size(plan)
 
     def sleep(self) -> None:
         self._decoder.drain()  # it may still be working for requests that were cancelled
@@ -316,13 +308,6 @@ class StepEngine(ThreadedEngine):
         self._finished.append(row)
 
 
-class _Span(NamedTuple):
-    phase: str
-    parts: list[tuple[dict[str, float], float]]  # each job's timings, and its fraction of the rows
-    start: Any
-    end: Any
-
-
 class WorkClock:
     """Adds the device's time to jobs' timings.
 
@@ -333,7 +318,7 @@ class WorkClock:
         self._device = device
         self._has_events = devices.has_streams(device)
         self._lock = threading.Lock()
-        self._pending: list[_Span] = []
+        self._pending: list[Callable[[], bool]] = []  # the charges whose work hasn't ended yet
 
     def now(self, done: bool = False) -> Any:
         """The moment at which the work that this thread has issued ends. `done` says that it has ended already."""
@@ -346,24 +331,24 @@ class WorkClock:
 
     def charge(self, phase: str, jobs: Sequence[Job], start: Any, end: Any) -> None:
         """`jobs` has each job once for each of its rows. Any thread may call it."""
+        # The timings of each job, with its fraction of the rows.
         parts = [(job.timings, rows / len(jobs)) for job, rows in Counter(jobs).items()]
+
+        def settle() -> bool:
+            if self._has_events and not (start.query() and end.query()):
+                return False
+            seconds = start.elapsed_time(end) / 1000 if self._has_events else end - start
+            for timings, part in parts:
+                timings[phase] += seconds
+                if phase != "decode":  # that phase includes waiting for the decoder
+                    timings["own"] += seconds * part
+            return True
+
         with self._lock:
-            self._pending.append(_Span(phase, parts, start, end))
-            self._pending = [span for span in self._pending if not self._settle(span)]
+            self._pending = [each for each in (*self._pending, settle) if not each()]
 
     @contextlib.contextmanager
     def measure(self, phase: str, job: Job) -> Iterator[None]:
         start = self.now()
         yield
         self.charge(phase, [job], start, self.now())
-
-    def _settle(self, span: _Span) -> bool:
-        """Returns False if the work hasn't ended yet."""
-        if self._has_events and not (span.start.query() and span.end.query()):
-            return False
-        seconds = span.start.elapsed_time(span.end) / 1000 if self._has_events else span.end - span.start
-        for timings, part in span.parts:
-            timings[span.phase] += seconds
-            if span.phase != "decode":  # that phase includes waiting for the decoder
-                timings["own"] += seconds * part
-        return True

@@ -11,13 +11,13 @@ from rlserve.config import ServeConfig
 from rlserve.devices import with_library_memory
 from rlserve.diffusion.families.base import autocast
 from rlserve.diffusion.families.generic import GenericPipeline
-from rlserve.engine.executor import DeviceExecutor
-from rlserve.engine.jobs import Row
-from rlserve.engine.loop import ThreadedEngine
+from rlserve.engine.executor import Executor
+from rlserve.engine.jobs import Row, SharedLatent
+from rlserve.engine.loop import Engine
 from rlserve.errors import ConfigError
 
 
-class PipelineEngine(ThreadedEngine):
+class PipelineEngine(Engine):
     executor: "PipelineExecutor"
 
     def _step(self) -> None:
@@ -46,10 +46,10 @@ class PipelineEngine(ThreadedEngine):
             job.denoised_at = clock.now()
             clock.charge("decode", [job], last, job.denoised_at)
             self._count_sample()
-            job.store(row.index, image, torch.empty(1, 0))
+            job.store(row.index, image, SharedLatent(torch.empty(1, 0)))
 
 
-class PipelineExecutor(DeviceExecutor):
+class PipelineExecutor(Executor):
     family: GenericPipeline
 
     def __init__(self, family: GenericPipeline, config: ServeConfig, device: torch.device, dtype: str) -> None:
@@ -59,6 +59,7 @@ class PipelineExecutor(DeviceExecutor):
                 "compile",
             )
         super().__init__(family, config, device, dtype)
+        self.max_batch_size = 1
         self._unused_scheduler = copy.deepcopy(family.pipeline.scheduler)
 
     def generate(self, row: Row, before_pass: Callable[..., None], after_pass: Callable[..., None]) -> torch.Tensor:
@@ -72,7 +73,7 @@ class PipelineExecutor(DeviceExecutor):
             self.manager.activate_stacks([job.stack])
             with autocast(self.device, job.settings):
                 image = with_library_memory(self.device, attempt)
-        job.note_inputs(group.id, {}, self.family.truncates(group.inputs.prompt, job.settings))
+        job.truncated[group.id] = self.family.truncates(group.inputs.prompt, job.settings)
         return image
 
     def sleep(self) -> None:

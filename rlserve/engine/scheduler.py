@@ -19,7 +19,7 @@ from cachetools import LRUCache
 from rlserve import devices
 from rlserve.config import ServeConfig
 from rlserve.diffusion.plan import Plan
-from rlserve.engine.executor import StepExecutor
+from rlserve.engine.executor import FamilyExecutor
 from rlserve.engine.jobs import ImageRow, Job, RolloutRow, Row
 from rlserve.fair_queue import FairQueue
 from rlserve.weights.replacing import WeightsKey
@@ -42,7 +42,6 @@ class Scheduler:
         self._most_values, self._most_rows = (_GPU_VALUES, _GPU_ROWS) if on_gpu else (_CPU_VALUES, _CPU_ROWS)
         self._clock = clock
         self._lanes: dict[_LaneKey, _Lane] = {}
-        self._lanes_of: dict[Job, set[_LaneKey]] = {}
         self._turns: dict[str, FairQueue[_LaneKey]] = {}  # each caller's lanes
         self._leaders: FairQueue[str] = FairQueue()  # callers, in the order in which they lead
         self._served: FairQueue[str] = FairQueue()  # callers, charged for their parts of the passes
@@ -67,9 +66,8 @@ class Scheduler:
                 self._lanes[key] = _Lane()
                 self._turns[caller].add(key)
             self._lanes[key].add(row)
-            self._lanes_of.setdefault(job, set()).add(key)
 
-    def next_batch(self, executor: StepExecutor, prepare: Callable[[Row], bool]) -> list[Row]:
+    def next_batch(self, executor: FamilyExecutor, prepare: Callable[[Row], bool]) -> list[Row]:
         """The next rows that can share a forward pass. Of rows that share a latent, only one is run."""
         lanes = self._next_lanes()
         example = self._lanes[lanes[0]].oldest
@@ -93,12 +91,16 @@ class Scheduler:
     def remove(self, row: Row) -> None:
         if self._removed is not None:
             self._removed.append(row)
-        elif self._lanes[key := _lane_key(row)].remove(row) == 0:
+            return
+        rows = self._lanes[key := _lane_key(row)].jobs[row.job]
+        del rows[row]
+        if not rows:
             self._leave(row.job, key)
 
     def drop(self, job: Job) -> None:
-        for key in list(self._lanes_of.get(job, ())):
-            self._leave(job, key)
+        for key in list(self._turns.get(job.plan.caller, ())):
+            if job in self._lanes[key].jobs:
+                self._leave(job, key)
 
     def weights_changed(self, weights: WeightsKey, seconds: float) -> None:
         self._loaded = weights
@@ -107,13 +109,15 @@ class Scheduler:
         self._stay_until = self._clock() + min(max(stay, _SHORTEST_STAY), _LONGEST_STAY)
 
     def count_started(self) -> int:
-        return sum(lane.count_started() for lane in self._lanes.values()) - len(self._removed or ())
+        rows = (row for lane in self._lanes.values() for of_job in lane.jobs.values() for row in of_job)
+        return sum(row.started for row in rows) - len(self._removed or ())
 
     def limit(self, row: Row) -> BatchLimit:
         """What memory allows for rows of this one's batch key."""
         return self._limits.setdefault(row.batch_key, BatchLimit())
 
     def batch_size(self, plan: Plan) -> int:
+        """The most rows of the plan in one forward pass."""
         if self._config.deterministic:
             return 1
         if self._config.max_batch_size:
@@ -168,10 +172,8 @@ class Scheduler:
                     yield from self._lanes[key].rows()
 
     def _leave(self, job: Job, key: _LaneKey) -> None:
-        self._lanes_of[job].remove(key)
-        if not self._lanes_of[job]:
-            del self._lanes_of[job]
-        if self._lanes[key].drop(job) == 0:
+        self._lanes[key].drop(job)
+        if not self._lanes[key].jobs:
             del self._lanes[key]
             self._turns[key.caller].discard(key)
         if not self._turns[key.caller]:
@@ -181,7 +183,7 @@ class Scheduler:
 
 
 def _runnable_together(
-    rows: Iterator[Row], size: int, executor: StepExecutor, prepare: Callable[[Row], bool]
+    rows: Iterator[Row], size: int, executor: FamilyExecutor, prepare: Callable[[Row], bool]
 ) -> Iterator[Row]:
     """Those of the rows that are ready, and can share a forward pass with the ones before them."""
     batch: dict[int, Row] = {}  # by the identity of the latent
@@ -234,44 +236,34 @@ class _Lane:
     """
 
     def __init__(self) -> None:
-        self._jobs: OrderedDict[Job, OrderedDict[Row, None]] = OrderedDict()
+        self.jobs: OrderedDict[Job, OrderedDict[Row, None]] = OrderedDict()
         self._by_size: dict[int, OrderedDict[Job, None]] = {}
         self._small_first = True
 
     def __contains__(self, row: Row) -> bool:
-        return row in self._jobs.get(row.job, ())
+        return row in self.jobs.get(row.job, ())
 
     @property
     def oldest(self) -> Row:
-        return next(iter(next(iter(self._jobs.values()))))
+        return next(iter(next(iter(self.jobs.values()))))
 
     def add(self, row: Row) -> None:
-        self._jobs.setdefault(row.job, OrderedDict())[row] = None
+        self.jobs.setdefault(row.job, OrderedDict())[row] = None
         self._by_size.setdefault(len(row.job.plan), OrderedDict())[row.job] = None
 
-    def remove(self, row: Row) -> int:
-        """Gives how many of its job's rows are left in the lane."""
-        del self._jobs[row.job][row]
-        return len(self._jobs[row.job])
-
-    def drop(self, job: Job) -> int:
-        """Gives how many jobs are left."""
-        del self._jobs[job]
+    def drop(self, job: Job) -> None:
+        del self.jobs[job]
         del self._by_size[len(job.plan)][job]
         if not self._by_size[len(job.plan)]:
             del self._by_size[len(job.plan)]
-        return len(self._jobs)
-
-    def count_started(self) -> int:
-        return sum(row.started for rows in self._jobs.values() for row in rows)
 
     def end_turn(self) -> None:
         self._small_first = not self._small_first  # or one of the two orders would get every pass of a single row
 
     def rows(self) -> Iterator[Row]:
         """The lane mustn't change while this is read."""
-        oldest = (row for rows in self._jobs.values() for row in rows)
-        smallest = (row for size in sorted(self._by_size) for job in self._by_size[size] for row in self._jobs[job])
+        oldest = (row for rows in self.jobs.values() for row in rows)
+        smallest = (row for size in sorted(self._by_size) for job in self._by_size[size] for row in self.jobs[job])
         seen: set[Row] = set()
         for order in itertools.cycle((smallest, oldest) if self._small_first else (oldest, smallest)):
             if (row := next((row for row in order if row not in seen), None)) is None:

@@ -12,6 +12,7 @@ import shutil
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from cachetools import LRUCache
 from rlserve import devices
 from rlserve.config import ServeConfig
 from rlserve.devices import is_device_error, is_out_of_memory
-from rlserve.engine.compiled.graphs import Arguments, CudaRecorder, Graphs, Recorder, is_finite, same_bits, shape_of
+from rlserve.engine.compiled.graphs import Arguments, CudaRecorder, Graphs, is_finite, same_bits, shape_of
 from rlserve.errors import ConfigError, summary
 from rlserve.lora import DiffusionLoRAManager
 from rlserve.lora.runtime import Stack
@@ -34,37 +35,23 @@ EXACT, FAST = "exact", "fast"  # the variants of compiled blocks: one keeps eage
 _GRAPH_VALUES = 1 << 18
 
 
-def faster_passes(
-    manager: DiffusionLoRAManager,
-    config: ServeConfig,
-    counts: Counter[str],
-    on_progress: Callable[[float], None],
-    on_fallback: Callable[[str], None],
-) -> Passes | None:
-    """None if every pass is eager. `on_progress` gets the seconds for which the work to come isn't a stall."""
-    recorder = _recorder(config, manager.device)
-    graphs = Graphs(recorder, manager, counts, on_fallback) if recorder else None
-    return Passes(manager, config, graphs, counts, on_progress, on_fallback) if config.compile or graphs else None
-
-
+@dataclass(eq=False)
 class Passes:
-    """Stands between a family's `predict` and its denoiser. Any other call of the denoiser is eager."""
+    """Stands between a family's `predict` and its denoiser. Any other call of the denoiser is eager.
 
-    def __init__(
-        self,
-        manager: DiffusionLoRAManager,
-        config: ServeConfig,
-        graphs: Graphs | None,
-        counts: Counter[str],
-        on_progress: Callable[[float], None],
-        on_fallback: Callable[[str], None],
-    ) -> None:
-        self._manager = manager
-        self._config = config
-        self._graphs = graphs
-        self._counts = counts
-        self._on_progress = on_progress
-        self._on_fallback = on_fallback
+    It needs one stack of adapters in each pass, which only `compile` and `deterministic` promise.
+    """
+
+    manager: DiffusionLoRAManager
+    config: ServeConfig
+    counts: Counter[str]
+    on_progress: Callable[[float], None]  # given the seconds for which the work to come isn't a stall
+    on_fallback: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        manager = self.manager
+        recorder = _recorder(self.config, manager.device)
+        self._graphs = Graphs(recorder, manager, self.counts, self.on_fallback) if recorder else None
         self._proven: LRUCache[Hashable, bool] = LRUCache(1 << 14)
         self._abandoned: set[tuple[str, str]] = set()  # each is a denoiser's name and a variant
         self._layouts: LRUCache[str, Hashable] = LRUCache(256)
@@ -75,14 +62,14 @@ class Passes:
             manager.blocks.add_variant(EXACT, {"backend": exact_backend})
             manager.blocks.add_variant(FAST, {})
             manager.blocks.variant = None
-            manager.blocks.batch_varies = not config.deterministic
+            manager.blocks.batch_varies = not self.config.deterministic
             manager.peft_products = True
 
     def model(
         self, name: str, denoiser: Any, stack: Stack, exact: bool, latent_values: int, may_capture: Callable[[], bool]
     ) -> Any:
         """The denoiser for one pass, all of whose rows have the adapters `stack`. Those are active already."""
-        compiled = self._manager.blocks is not None
+        compiled = self.manager.blocks is not None
         graphs = self._graphs if latent_values <= _GRAPH_VALUES else None
         if not compiled and graphs is None:
             return denoiser
@@ -96,7 +83,7 @@ class Passes:
             usable = compiled and (name, variant) not in self._abandoned
             run = partial(self._compiled, denoiser, variant) if usable else eager
             if compiled and not usable:
-                self._counts["compile_fallbacks"] += 1
+                self.counts["compile_fallbacks"] += 1
             try:
                 if usable and not self._proven.get(shape):
                     return self._first(shape, denoiser, arguments)
@@ -121,17 +108,17 @@ class Passes:
     def _first(self, shape: tuple[str, str, Hashable, Hashable], denoiser: Any, arguments: Arguments) -> Any:
         """A shape's first pass, which may compile. An exact one gives eager's result, whatever the comparison shows."""
         name, variant, *_ = shape
-        self._on_progress(self._config.startup_timeout)
+        self.on_progress(self.config.startup_timeout)
         try:
             result = self._compiled(denoiser, variant, arguments)
         finally:
-            self._on_progress(0.0)
+            self.on_progress(0.0)
         if variant == FAST:
             self._proven[shape] = True
             return result
         expected = _call(denoiser, arguments)
         if is_finite(expected):  # NaN equals NaN whatever went wrong
-            self._counts["compile_proofs"] += 1
+            self.counts["compile_proofs"] += 1
             if same_bits(result, expected):
                 self._proven[shape] = True
             else:
@@ -140,7 +127,7 @@ class Passes:
         return expected
 
     def _compiled(self, denoiser: Any, variant: str, arguments: Arguments) -> Any:
-        manager = self._manager
+        manager = self.manager
         assert manager.blocks is not None
         manager.peft_products = variant == EXACT
         try:
@@ -152,10 +139,10 @@ class Passes:
 
     def _abandon(self, name: str, variant: str, reason: str) -> None:
         self._abandoned.add((name, variant))
-        self._counts["compile_fallbacks"] += 1
+        self.counts["compile_fallbacks"] += 1
         self.free_graphs()
-        steps = "all" if self._config.deterministic else "recorded" if variant == EXACT else "unrecorded"
-        self._on_fallback(f"the {name} runs {steps} steps eagerly, since {reason}")
+        steps = "all" if self.config.deterministic else "recorded" if variant == EXACT else "unrecorded"
+        self.on_fallback(f"the {name} runs {steps} steps eagerly, since {reason}")
 
     def _layout(self, weights: Weights) -> Hashable:
         """The layers' shapes and scales, and which of them add nothing.
@@ -208,11 +195,7 @@ def _is_zero(matrix: torch.Tensor) -> bool:
     return not (matrix[0].any() or matrix.any())  # the first row nearly always settles it
 
 
-def _recorder(config: ServeConfig, device: torch.device) -> Recorder | None:
-    """None unless graphs can work. They need one stack of adapters in each pass, and weights that never move.
-
-    Only `compile` and `deterministic` promise the first.
-    """
-    wanted = config.cuda_graphs and (config.compile or config.deterministic)
+def _recorder(config: ServeConfig, device: torch.device) -> CudaRecorder | None:
+    """None unless graphs are wanted and can work. They need weights that never move."""
     moves = {"idle_denoiser", "blocks"} & set(config.offload)
-    return CudaRecorder(device) if wanted and not moves and devices.is_cuda(device) else None
+    return CudaRecorder(device) if config.cuda_graphs and not moves and devices.is_cuda(device) else None

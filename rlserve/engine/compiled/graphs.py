@@ -11,7 +11,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from cachetools import LRUCache
@@ -38,28 +38,23 @@ class _Graph:
     proven: set[bool] = field(default_factory=set)  # has False once checked with those, and True once with others
 
 
+@dataclass(eq=False)
 class Graphs:
     """A shape's first call runs directly and its second is captured. The third compares the two, on new inputs.
 
     So does the first call after a swap, which shows that the graph reads the new adapter.
     """
 
-    def __init__(
-        self,
-        recorder: Recorder,
-        manager: DiffusionLoRAManager,
-        counts: Counter[str],
-        on_fallback: Callable[[str], None],
-    ) -> None:
-        self._recorder = recorder
-        self._manager = manager
-        self._on_fallback = on_fallback
-        self._counts = counts
+    recorder: CudaRecorder
+    manager: DiffusionLoRAManager
+    counts: Counter[str]
+    on_fallback: Callable[[str], None]
+
+    def __post_init__(self) -> None:
         self._graphs: LRUCache[tuple[Hashable, tuple[weakref.ref[Any], ...]], _Graph] = LRUCache(_KEPT)
         self._seen: LRUCache[Hashable, bool] = LRUCache(4096)  # for each shape, whether it can be captured
-        self._differed = False
-        self._capture_failed = False
-        manager.fix_addresses()
+        self._given_up = False  # once set, nothing more is captured
+        self.manager.fix_addresses()
 
     def call(
         self,
@@ -71,12 +66,11 @@ class Graphs:
         may_capture: Callable[[], bool],
     ) -> Any:
         """What `run(arguments)` gives. `shape` stands for all that decides which kernels that launches."""
-        if self._differed:
-            return self._without_graph(run, arguments)
-        key = shape, tuple(map(weakref.ref, self._manager.slots))
+        key = shape, tuple(map(weakref.ref, self.manager.slots))
         if (graph := self._graphs.get(key)) is None:
-            if self._capture_failed or not self._seen.get(shape, True):
-                return self._without_graph(run, arguments)
+            if self._given_up or not self._seen.get(shape, True):
+                self.counts["graph_fallbacks"] += 1
+                return run(arguments)
             result = run(arguments)
             if shape not in self._seen:
                 self._seen[shape] = True
@@ -85,15 +79,15 @@ class Graphs:
             return result
         swapped = digests != graph.digests
         if swapped in graph.proven:
-            self._counts["graph_replays"] += 1
+            self.counts["graph_replays"] += 1
             return graph.call(arguments)
         result = run(arguments)
         if is_finite(result):  # NaN equals NaN whatever went wrong
             if same_bits(result, graph.call(arguments)):
                 graph.proven.add(swapped)
             else:
-                self._on_fallback("no CUDA graphs are used, since a replay differed from the pass that it stands for")
-                self._differed = True
+                self.on_fallback("no CUDA graphs are used, since a replay differed from the pass that it stands for")
+                self._given_up = True
                 self.clear()
         return result
 
@@ -101,35 +95,26 @@ class Graphs:
         """Frees the graphs' memory. It must precede any move of the weights, whose addresses they hold."""
         self._graphs.clear()
 
-    def _without_graph(self, run: Run, arguments: Arguments) -> Any:
-        self._counts["graph_fallbacks"] += 1
-        return run(arguments)
-
     def _capture(self, shape: Hashable, run: Run, eager: Run, arguments: Arguments) -> CapturedCall | None:
         for key in [key for key in self._graphs if any(slot() is None for slot in key[1])]:
             del self._graphs[key]
         try:
-            return CapturedCall(self._recorder, self._manager.device, run, eager, arguments)
+            return CapturedCall(self.recorder, self.manager.device, run, eager, arguments)
         except Exception as error:  # the same call has just worked, so it is the capture that failed
             if is_device_error(error) and "captur" not in str(error):
                 raise
             reason = "memory ran out" if is_out_of_memory(error) else summary(error)
             if not (is_out_of_memory(error) or isinstance(error, UncapturableError)):
-                self._capture_failed = True  # other shapes would fail alike, and torch doesn't fully recover
-                self._on_fallback(f"no more CUDA graphs are captured, since a capture failed with {reason}")
+                self._given_up = True  # other shapes would fail alike, and torch doesn't fully recover
+                self.on_fallback(f"no more CUDA graphs are captured, since a capture failed with {reason}")
                 return None
-        self._on_fallback(f"some passes run without a CUDA graph, since {reason}")
+        self.on_fallback(f"some passes run without a CUDA graph, since {reason}")
         self._seen[shape] = False
         return None
 
 
 class UncapturableError(Exception):
     """The call does something that a replay wouldn't repeat."""
-
-
-class Recorder(Protocol):
-    def record(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
-        """A function that repeats the work's kernels on the same memory, and the result, which each repeat refills."""
 
 
 class CudaRecorder:
@@ -142,6 +127,7 @@ class CudaRecorder:
         self._failed: torch.cuda.CUDAGraph | None = None
 
     def record(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        """A function that repeats the work's kernels on the same memory, and the result, which each repeat refills."""
         self._stream = self._stream or torch.cuda.Stream(self._device)
         torch.cuda.synchronize(self._device)
         try:
@@ -199,7 +185,9 @@ def _refusing_waits() -> Iterator[None]:
 class CapturedCall:
     """`run` on arguments of one shape. `eager` is the same model without compiled code, which can be watched."""
 
-    def __init__(self, recorder: Recorder, device: torch.device, run: Run, eager: Run, arguments: Arguments) -> None:
+    def __init__(
+        self, recorder: CudaRecorder, device: torch.device, run: Run, eager: Run, arguments: Arguments
+    ) -> None:
         _check_leaves(arguments, device, "is given")
         inputs = tree_map_only(Tensor, torch.clone, arguments)
         with _Watcher(device) as watcher:

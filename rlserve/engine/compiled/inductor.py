@@ -5,7 +5,6 @@ exact backend fuses only what IEEE 754 leaves one answer to, and calls torch's o
 """
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -38,12 +37,8 @@ def exact_backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
     # A torch that lacks an option compiles without it. The comparison with eager then decides.
     known = config.get_config_copy()
     options = {name: value for name, value in wanted.items() if name in known}
-    return compile_fx(graph, inputs, config_patches=options, decompositions=_decompositions())
-
-
-@cache
-def _decompositions() -> dict[Any, Any]:
-    return {op: rule for op, rule in select_decomp_table().items() if _name(op) in _MOVES}
+    moves = {op: rule for op, rule in select_decomp_table().items() if _name(op) in _MOVES}
+    return compile_fx(graph, inputs, config_patches=options, decompositions=moves)
 
 
 class _MarkFusable(CustomGraphPass):
