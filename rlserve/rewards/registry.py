@@ -60,12 +60,12 @@ _KINDS = {
         reserved=True,
         takes_model=True,
     ),
-    "clip": Kind("clip:MODEL", "networks:load_clip", bool, takes_model=True),
-    "pickscore": Kind("pickscore, pickscore:MODEL", "networks:load_pickscore", lambda argument: True, takes_model=True),
+    "clip": Kind("clip:MODEL", "networks:ClipScore", bool, takes_model=True),
+    "pickscore": Kind("pickscore, pickscore:MODEL", "networks:PickScore", lambda argument: True, takes_model=True),
     "ocr": Kind("ocr", "ocr:Ocr", lambda argument: not argument, libraries=("rapidocr", "onnxruntime", "rapidfuzz")),
     "judge": Kind("judge:URL", "judge:Judge", parse_judge_url),
     "scorer": Kind("a URL", "scorer:JsonScorer", parse_scorer_url),
-    "custom": Kind("module:function or path/to/file.py:function", "custom:load", _names_code),
+    "custom": Kind("module:function or path/to/file.py:function", "custom:CustomScorer", _names_code),
 }
 _UNNAMED = ("scorer", "custom")  # their specs don't start with the kind's name
 

@@ -22,26 +22,24 @@ from rlserve.rewards.kinds import Metadata
 from rlserve.rewards.registry import is_file_path
 
 
-def load(argument: str, device: torch.device | str) -> CustomScorer:
-    source, _, name = argument.rpartition(":")
-    try:
-        module = _import_file(Path(source).expanduser().resolve()) if is_file_path(source) else _import_module(source)
-        found: Any = functools.reduce(getattr, name.split("."), module)
-        function = _build(found, device) if inspect.isclass(found) else found
-    except Exception as error:  # importing and building run the user's code
-        raise ConfigError(f"can't load the reward {argument}: {type(error).__name__}: {error}", "reward") from error
-    try:
-        return CustomScorer(function, movable=inspect.isclass(found) and hasattr(function, "to"))
-    except (TypeError, ValueError):
-        forms = "(images, prompts) or (images, prompts, metadata)"
-        raise ConfigError(f"the reward {argument} must be a function of {forms}", "reward") from None
-
-
 class CustomScorer:
-    def __init__(self, function: Any, movable: bool) -> None:
-        self.function = function
-        self.movable = movable  # an object that the user built stays where the user put it
-        self.call = _with_metadata(function)
+    def __init__(self, spec: str, device: torch.device | str) -> None:
+        source, _, name = spec.rpartition(":")
+        try:
+            module = _import_file(source) if is_file_path(source) else _import_module(source)
+            self.function: Any = functools.reduce(getattr, name.split("."), module)
+            if inspect.isclass(cls := self.function):
+                self.function = cls(device=device) if "device" in inspect.signature(cls).parameters else cls()
+            # An object that the user built stays where the user put it.
+            self.movable = inspect.isclass(cls) and hasattr(self.function, "to")
+            self.to(device)
+        except Exception as error:  # importing and building run the user's code
+            raise ConfigError(f"can't load the reward {spec}: {type(error).__name__}: {error}", "reward") from error
+        try:
+            self.call = _with_metadata(self.function)
+        except (TypeError, ValueError):
+            forms = "(images, prompts) or (images, prompts, metadata)"
+            raise ConfigError(f"the reward {spec} must be a function of {forms}", "reward") from None
 
     def to(self, device: torch.device | str) -> None:
         if self.movable:
@@ -82,20 +80,14 @@ def _with_metadata(function: Any) -> Callable[[Tensor, list[Any], Any], Any]:
     return lambda images, prompts, metadata: function(images, prompts)
 
 
-def _build(cls: type, device: torch.device | str) -> Any:
-    instance = cls(device=device) if "device" in inspect.signature(cls).parameters else cls()
-    if hasattr(instance, "to"):
-        instance.to(device)
-    return instance
-
-
 def _import_module(name: str) -> ModuleType:
     _search_last(os.getcwd())  # an installed command, unlike `python -m`, doesn't look in the current directory
     return importlib.import_module(name)
 
 
-def _import_file(path: Path) -> ModuleType:
+def _import_file(source: str) -> ModuleType:
     """Runs each file once, under a name of its own: two folders may each hold a `reward.py`."""
+    path = Path(source).expanduser().resolve()
     name = f"rlserve_reward_{hashlib.sha256(bytes(path)).hexdigest()[:16]}"
     if name in sys.modules:
         return sys.modules[name]

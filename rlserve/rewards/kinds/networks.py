@@ -6,8 +6,10 @@ import os
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModelForImageClassification, AutoTokenizer, CLIPModel
+
+# transformers' top-level name is a placeholder that asks for torchvision, although the processors also work with PIL.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from rlserve.diffusion.models import loading_quietly
@@ -18,24 +20,14 @@ _PICKSCORE_MODEL = "yuvalkirstain/PickScore_v1"
 _PICKSCORE_PROCESSOR = "laion/CLIP-ViT-H-14-laion2B-s32B-b79K"
 
 
-# The top-level name is a placeholder that asks for torchvision, although the processors also work with PIL.
-
-
-def load_clip(argument: str, device: torch.device | str) -> ClipScore:
-    return ClipScore(argument, processor=argument, divisor=30, device=device)
-
-
-def load_pickscore(argument: str, device: torch.device | str) -> ClipScore:
-    """PickScore is a CLIP model that was tuned on people's preferences."""
-    return ClipScore(
-        argument or _PICKSCORE_MODEL, processor=argument or _PICKSCORE_PROCESSOR, divisor=26, device=device
-    )
-
-
-class ClipScore:
+class ClipScore(nn.Module):
     """CLIP's logit for an image and its own prompt, divided by Flow-GRPO's `divisor` to bring a good match near 1."""
 
-    def __init__(self, model: str, processor: str, divisor: float, device: torch.device | str) -> None:
+    divisor = 30
+
+    def __init__(self, model: str, device: torch.device | str, processor: str = "") -> None:
+        super().__init__()
+        processor = processor or model
         network = _load_network(CLIPModel, model, "whole CLIP model", dtype=torch.float32)
         with loading_quietly(processor):
             self.processor = AutoImageProcessor.from_pretrained(processor)
@@ -44,12 +36,8 @@ class ClipScore:
         if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):
             raise ConfigError(f"{processor} has no tokenizer: save it beside the model", "reward")
         self.network = network.to(device).eval()
-        self.divisor = divisor
 
-    def to(self, device: torch.device | str) -> None:
-        self.network.to(device)
-
-    def __call__(self, images: Tensor, prompts: list[Any], metadata: Metadata) -> Tensor:
+    def forward(self, images: Tensor, prompts: list[Any], metadata: Metadata) -> Tensor:
         require_text(prompts)
         device = self.network.device
         length = self.network.config.text_config.max_position_embeddings
@@ -64,10 +52,20 @@ class ClipScore:
         return logits[list(range(len(prompts))), [distinct.index(prompt) for prompt in prompts]] / self.divisor
 
 
-class Classifier:
+class PickScore(ClipScore):
+    """A CLIP model that was tuned on people's preferences."""
+
+    divisor = 26
+
+    def __init__(self, model: str, device: torch.device | str) -> None:
+        super().__init__(model or _PICKSCORE_MODEL, device, model or _PICKSCORE_PROCESSOR)
+
+
+class Classifier(nn.Module):
     """The probability that a Hugging Face image classifier gives to one label, named or numbered."""
 
     def __init__(self, argument: str, device: torch.device | str) -> None:
+        super().__init__()
         model, _, label = argument.partition(":")
         with loading_quietly(model):
             self.processor = AutoImageProcessor.from_pretrained(model)
@@ -75,10 +73,7 @@ class Classifier:
         self.network = network.to(device).eval()
         self.index = _label_index(label, network.config.id2label, model)
 
-    def to(self, device: torch.device | str) -> None:
-        self.network.to(device)
-
-    def __call__(self, images: Tensor, prompts: list[Any], metadata: Metadata) -> Tensor:
+    def forward(self, images: Tensor, prompts: list[Any], metadata: Metadata) -> Tensor:
         inputs = self.processor(images=to_pil(images), return_tensors="pt")
         logits = self.network(**inputs.to(self.network.device, self.network.dtype)).logits.float()
         independent = logits.shape[1] == 1 or self.network.config.problem_type == "multi_label_classification"

@@ -4,6 +4,7 @@ import io
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from rlserve.rewards.kinds import to_pil
@@ -16,7 +17,8 @@ def load_color(argument: str, device: torch.device | str) -> Scorer:
 
 
 def load_compressibility(argument: str, device: torch.device | str) -> Scorer:
-    return lambda images, prompts, metadata: compressibility(images, prompts)
+    """Minus the size in kB as a JPEG of quality 95, as in DDPO."""
+    return lambda images, prompts, metadata: torch.tensor([_jpeg_bytes(each) for each in to_pil(images)]) / -1000
 
 
 def color(images: Tensor, prompts: list[Any], channel: int) -> Tensor:
@@ -25,10 +27,6 @@ def color(images: Tensor, prompts: list[Any], channel: int) -> Tensor:
     return means[:, channel] - (means.sum(dim=1) - means[:, channel]) / 2
 
 
-def compressibility(images: Tensor, prompts: list[Any]) -> Tensor:
-    """Minus the size in kB as a JPEG of quality 95, as in DDPO."""
-    sizes = []
-    for picture in to_pil(images):
-        picture.save(file := io.BytesIO(), "JPEG", quality=95)
-        sizes.append(file.tell())
-    return torch.tensor(sizes) / -1000
+def _jpeg_bytes(picture: Image.Image) -> int:
+    picture.save(file := io.BytesIO(), "JPEG", quality=95)
+    return file.tell()
