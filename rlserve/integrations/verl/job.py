@@ -87,7 +87,12 @@ def read_job(rollout: Any, model: Any) -> VerlJob:
             f"for {architecture}, set actor_rollout_ref.model.algorithm={' or '.join(allowed)}, not {algorithm}"
         )
     if architecture == FLUX:
-        _check_flux_guidance(rollout, model)
+        sampled, scored = ((each.get("pipeline") or {}).get("guidance_scale") for each in (rollout, model))
+        if sampled != scored:
+            raise ConfigError(
+                f"FLUX.1 would be sampled with guidance_scale {sampled} and scored with {scored}: give "
+                "actor_rollout_ref.rollout.pipeline and actor_rollout_ref.model.pipeline the same value"
+            )
     if architecture == WAN and (trained := model.get("transformer_subfolder", "transformer")) != "transformer":
         raise ConfigError(
             f"verl-omni exports {trained}'s weights under transformer's names, so they would be applied to the wrong "
@@ -139,15 +144,6 @@ def check_served(job: VerlJob, specs: Mapping[str, str], where: str) -> None:
                 f"the reward {name} would be given the wrong prompt: {job.row_without_prompt}. "
                 "Put each row's prompt in its extra_info.raw_prompt"
             )
-
-
-def _check_flux_guidance(rollout: Any, model: Any) -> None:
-    sampled, trained = ((each.get("pipeline") or {}).get("guidance_scale") for each in (rollout, model))
-    if sampled != trained:
-        raise ConfigError(
-            f"FLUX.1 would be sampled with guidance_scale {sampled} and scored with {trained}: give "
-            "actor_rollout_ref.rollout.pipeline and actor_rollout_ref.model.pipeline the same value"
-        )
 
 
 def _check_engine_settings(rollout: Any) -> None:

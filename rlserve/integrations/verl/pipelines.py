@@ -245,8 +245,7 @@ class OmniWan(OmniPipeline):
     def own_arguments(self, params: WanParams, call: Call) -> dict[str, Any]:
         sigmas, timesteps = self._schedule(params)
         if params.noise_level:
-            _check_wan_guidance(params)
-            self._check_denoiser(params, timesteps)
+            self._check_trainable(params, timesteps)
         stride = self.profile.frame_multiple
         return _prompts_for_one_encoder("Wan", call, "guidance_scale", params.guidance_scale) | {
             "frames": params.num_frames // stride * stride + 1,
@@ -265,8 +264,14 @@ class OmniWan(OmniPipeline):
     def _schedule(self, params: WanParams) -> tuple[list[float], Tensor]:
         return _dance_schedule(self.job.scheduler_config, params.num_inference_steps, params.shift)
 
-    def _check_denoiser(self, params: WanParams, timesteps: Tensor) -> None:
+    def _check_trainable(self, params: WanParams, timesteps: Tensor) -> None:
         """Checks every window that could be drawn, so that a wrong job fails at its first sample."""
+        if max(params.guidance_scale, 1) != max(params.true_cfg_scale or 1, 1):
+            raise InvalidRequestError(
+                f"Wan would be sampled with guidance_scale {params.guidance_scale:g}, and verl-omni's trainer would "
+                f"score it with true_cfg_scale {params.true_cfg_scale or 1:g}: give both the same value",
+                "true_cfg_scale",
+            )
         if (boundary := self.profile.constants["boundary"]) is None:
             return
         first_denoisers = int((timesteps.floor() >= boundary).sum())
@@ -326,15 +331,6 @@ def _needs_extra_tokenizers(model: str, t5_folder: str) -> InvalidRequestError:
 def _resized(aspect_ratio: float) -> tuple[int, int]:
     """The sides, in units of 32 pixels, that the pipeline gives an input image: their product is about 1024²."""
     return round(32 * math.sqrt(aspect_ratio)), round(32 / math.sqrt(aspect_ratio))
-
-
-def _check_wan_guidance(params: WanParams) -> None:
-    if max(params.guidance_scale, 1) != max(params.true_cfg_scale or 1, 1):
-        raise InvalidRequestError(
-            f"Wan would be sampled with guidance_scale {params.guidance_scale:g}, and verl-omni's trainer would score "
-            f"it with true_cfg_scale {params.true_cfg_scale or 1:g}: give both the same value",
-            "true_cfg_scale",
-        )
 
 
 @functools.lru_cache(maxsize=16)

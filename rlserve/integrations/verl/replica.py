@@ -39,19 +39,15 @@ def _devices_of(worker_group: Any, timeout: float) -> list[str]:
     return _devices[worker_group]
 
 
-def _section(rollout: Any, name: str) -> Any:
-    """verl hands a replica only the rollout's section, but that is still a node of the job's whole configuration."""
-    job: Any = rollout._get_root() if isinstance(rollout, DictConfig) else {}
-    return job.get(name) or {}
-
-
 class VerlReplica(RolloutReplica):
     def __init__(self, replica_rank: int, config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(replica_rank, config, *args, **kwargs)
         if self.is_reward_model or getattr(self, "is_teacher_model", False):
             raise ConfigError("rlserve samples from the policy; it can't serve a reward model or a teacher")
         job = read_job(self.config, omega_conf_to_dataclass(self.model_config))
-        self._job = with_rewards(job, _section(config, "reward"), _section(config, "data"))
+        # verl hands a replica only the rollout's section, but that is still a node of the job's whole configuration.
+        root: Any = config._get_root() if isinstance(config, DictConfig) else {}
+        self._job = with_rewards(job, root.get("reward") or {}, root.get("data"))
         self._shared: list[str] = []
 
     async def init_hybrid(self, worker_group: Any) -> None:

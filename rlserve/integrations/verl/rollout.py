@@ -4,10 +4,8 @@ import asyncio
 import os
 import re
 import tempfile
-import threading
 import uuid
 from collections.abc import Awaitable
-from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -76,11 +74,11 @@ class Rollout(BaseRollout):
         update = kwargs["zmq_update_id"]
         if (named := re.fullmatch(r"step-(?:(\d+)|none)-seq-\d+", update)) is None:
             raise InvalidRequestError(f"can't read a step from {update!r}: this verl-omni is newer than the plug-in")
-        transfer = _Transfer(f"{self.zmq_handle.removesuffix('.sock')}-update-{update}.sock", self._timeout)
+        received = _receive(f"{self.zmq_handle.removesuffix('.sock')}-update-{update}.sock", self._timeout)
 
         async def finish() -> None:
             await self.update_weights(
-                await transfer.received(),
+                await received,
                 peft_config=kwargs["peft_config"],
                 base_sync_done=kwargs["base_sync_done"],
                 global_steps=int(named[1]) if named[1] else None,
@@ -89,42 +87,30 @@ class Rollout(BaseRollout):
         return asyncio.create_task(finish())
 
 
-class _Transfer:
-    """verl's receiver, on a thread because its sender blocks the event loop."""
+def _receive(address: str, timeout: float) -> Awaitable[list[tuple[str, Tensor]]]:
+    """Starts verl's receiver at once, and on a thread, because its sender blocks the event loop."""
+    # The package around this module imports vLLM. The caller has already taken its sender from there.
+    from verl.workers.rollout.vllm_rollout.bucketed_weight_transfer import BucketedWeightReceiver
 
-    def __init__(self, address: str, timeout: float) -> None:
-        # The package around this module imports vLLM. The caller has already taken its sender from there.
-        from verl.workers.rollout.vllm_rollout.bucketed_weight_transfer import BucketedWeightReceiver
+    receiver = BucketedWeightReceiver(address, torch.device("cpu"), use_shm=True)
+    tensors: list[tuple[str, Tensor]] = []
 
-        self._receiver = BucketedWeightReceiver(address, torch.device("cpu"), use_shm=True)
-        self._timeout = timeout
-        self._tensors: Future[list[tuple[str, Tensor]]] = Future()
-        self._tensors.set_running_or_notify_cancel()
-        # verl's sender and receiver have no timeout. Their sockets come from this context, so set one on it.
-        self._context = zmq.Context.instance()
-        limit = int(timeout * 1000)
-        self._defaults = self._context.sockopts
-        self._context.sockopts = self._defaults | {zmq.RCVTIMEO: limit, zmq.SNDTIMEO: limit, zmq.LINGER: limit}
-        threading.Thread(target=self._receive, args=(get_device_id(),), name="rlserve-receiver", daemon=True).start()
+    def copy(bucket: list[tuple[str, Tensor]], *_: Any) -> None:
+        tensors.extend((name, tensor.clone()) for name, tensor in bucket)  # the next bucket overwrites this one
 
-    def _receive(self, device: Any) -> None:
-        tensors: list[tuple[str, Tensor]] = []
-
-        def copy(bucket: list[tuple[str, Tensor]], *_: Any) -> None:
-            tensors.extend((name, tensor.clone()) for name, tensor in bucket)  # the next bucket overwrites this one
-
+    def receive(device: Any) -> list[tuple[str, Tensor]]:
+        get_torch_device().set_device(device)  # the receiver synchronises, and another thread starts on GPU 0
         try:
-            get_torch_device().set_device(device)  # the receiver synchronises, and a new thread starts on GPU 0
-            self._receiver.receive_weights(copy)
-            self._tensors.set_result(tensors)
+            receiver.receive_weights(copy)
         except zmq.Again:
-            stalled = f"waited {self._timeout:g} s for verl's weight transfer, after {len(tensors)} tensors"
-            self._tensors.set_exception(DeadlineError(stalled))
-        except Exception as error:
-            self._tensors.set_exception(error)
+            stalled = f"waited {timeout:g} s for verl's weight transfer, after {len(tensors)} tensors"
+            raise DeadlineError(stalled) from None
+        return tensors
 
-    async def received(self) -> list[tuple[str, Tensor]]:
-        try:
-            return await asyncio.wrap_future(self._tensors)
-        finally:
-            self._context.sockopts = self._defaults
+    # verl's sender and receiver have no timeout. Their sockets come from this context, so it has one meanwhile.
+    context, limit = zmq.Context.instance(), int(timeout * 1000)
+    defaults = context.sockopts
+    context.sockopts = defaults | {zmq.RCVTIMEO: limit, zmq.SNDTIMEO: limit, zmq.LINGER: limit}
+    received = asyncio.get_running_loop().run_in_executor(None, receive, get_device_id())
+    received.add_done_callback(lambda _: setattr(context, "sockopts", defaults))
+    return received

@@ -52,13 +52,6 @@ class PublishTarget(NamedTuple):
     durable: bool
 
 
-class _Ids(NamedTuple):
-    """What verl calls a sample. A group's samples may share either."""
-
-    request: str
-    session: str | None  # the agent loop's own id, where verl has replaced that in `request`
-
-
 def connect(service: str, timeout: float, caller: str) -> rlserve.Client:
     if "://" in service:
         return rlserve.connect(service, timeout=timeout, caller=caller)
@@ -74,7 +67,8 @@ class Server:
         self._starting: asyncio.Task[rlserve.Client] | None = None
         self._version: int | None = None
         self._step: int | None = None
-        self._running: dict[asyncio.Task[Any], _Ids] = {}
+        # Each sample's request id, and the agent loop's own id where verl has replaced that. A group may share either.
+        self._running: dict[asyncio.Task[Any], tuple[str, str | None]] = {}
         self._paused = self._rejecting = self._asleep = False
         self._switching = asyncio.Lock()
         self._peft_config: Any = None
@@ -184,7 +178,7 @@ class Server:
                 **arguments, lora=self._job.options.adapter, min_version=self._version, timeout=timeout
             )
         )
-        self._running[sampling] = _Ids(request_id, session_id)
+        self._running[sampling] = request_id, session_id
         try:
             await asyncio.wait([sampling])
         finally:
@@ -210,7 +204,7 @@ class Server:
         """Later samples wait for `resume_generation`, or are rejected. The service's other clients carry on."""
         self._paused, self._rejecting = True, reject_request
         self._changed.notify()
-        stopped = [ids.request for task, ids in self._running.items() if task.cancel()]
+        stopped = [request_id for task, (request_id, _) in self._running.items() if task.cancel()]
         return {"aborted_count": len(stopped), "request_ids": stopped}
 
     async def resume_generation(self) -> None:
