@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import ray
@@ -27,7 +27,7 @@ from rlserve.diffusion.loading.identity import ModelIdentity
 from rlserve.diffusion.loading.model_files import downloaded_bytes
 from rlserve.diffusion.plan import Plan
 from rlserve.diffusion.settings import Prompt
-from rlserve.engine import Engine, load_engine
+from rlserve.engine import load_engine
 from rlserve.engine.compiled import check_compiler, keep_cache_in
 from rlserve.engine.jobs import OnGroup
 from rlserve.errors import (
@@ -61,6 +61,9 @@ from rlserve.serving.ray_internals import direct, keep_replica_private
 from rlserve.serving.rewards.caller import GroupScorer, reward_callers
 from rlserve.waiting import Signal, all_of, retry, spawn, within
 from rlserve.weights.value import Branches, Weights, host_buffer
+
+if TYPE_CHECKING:  # importing it may start CUDA, before the worker has claimed its GPU
+    from rlserve.engine.loop import Engine
 
 _INLINE_BYTES = 64 << 10  # a reply this small is quicker in the message than through the object store
 _POLL_TIMEOUT = 120.0
@@ -131,12 +134,12 @@ class Worker:
         identity = await asyncio.to_thread(identify)
         await retry(lambda: self._publisher.offer_model(identity), _POLL_TIMEOUT, "the publisher")
 
-    def _load(self, asleep: bool) -> Engine:
+    def _load(self, asleep: bool) -> "Engine":
         torch.set_num_threads(torch_threads(self._config, self._node))
         return load_engine(self._config, self._claim.device, asleep)
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> "Engine":
         assert self._engine is not None
         return self._engine
 
@@ -278,7 +281,7 @@ class HeldVersions:
     """Brings versions into the engine's cache: ahead of requests, or when a share names one that is missing."""
 
     def __init__(
-        self, config: ServeConfig, engine: Engine, publisher: PublisherApi, awake: asyncio.Event, store_bytes: float
+        self, config: ServeConfig, engine: "Engine", publisher: PublisherApi, awake: asyncio.Event, store_bytes: float
     ) -> None:
         """`store_bytes` is the size of this node's object store."""
         self.counts = {"adapter_loads": 0, "adapter_hits": 0}

@@ -23,7 +23,7 @@ from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Settings
-from rlserve.engine.jobs import Job
+from rlserve.engine.jobs import Job, SharedLatent
 from rlserve.protocol.replies import PROTOCOL
 from tests.diffusion.test_plan import PROFILE
 from tests.serving.in_process import TABLE, adapter
@@ -44,8 +44,9 @@ def answer(kind, body, stamp):
     job.conditioning = {key: {} for key in job.groups}
     image = torch.zeros(3, 2, 2, dtype=torch.uint8) if plan.images else None
     for index, sample in enumerate(plan.samples):
-        states = [torch.zeros(1, 1)] * len(sample.group.kept_steps)
-        job.store(index, image, torch.zeros(1, 1), states, [torch.tensor(0.0)] * len(sample.group.window))
+        states = (torch.zeros(1, 1),) * len(sample.group.kept_steps)
+        log_probs = (torch.tensor(0.0),) * len(sample.group.window)
+        job.store(index, image, SharedLatent(torch.zeros(1, 1), states=states, log_probs=log_probs))
     return to_bytes(replace(job.future.result(), **(stamp if lora else {})))
 
 
