@@ -10,8 +10,8 @@ import pytest
 from rlserve.config import ServeConfig
 from rlserve.errors import BusyError
 from rlserve.serving import admission
-from tests.diffusion.test_plan import plan
-from tests.serving.stand_ins import work
+from tests.diffusion.plans import plan
+from tests.serving.dispatch.stand_ins import work
 
 
 @pytest.mark.parametrize("pace", [0.05, 0.3])
