@@ -1,4 +1,4 @@
-"""From finished latents to replies, on a thread and a stream of its own, so that denoising goes on meanwhile."""
+"""Decodes finished latents and stores them in their jobs. It has its own thread and stream, so denoising goes on."""
 
 import contextlib
 import itertools
@@ -36,7 +36,6 @@ class Decoder:
         self._device = self.executor.device
         self._pixels = _GPU_PIXELS if devices.is_accelerator(self._device) else _CPU_PIXELS
         self._limit = BatchLimit()  # in pixels
-        self._last: Future[None] | None = None
         self._thread = ThreadPoolExecutor(1, "rlserve-decode")
         self._backlog: deque[tuple[Future[None], int]] = deque()  # each batch with its bytes, oldest first
 
@@ -55,16 +54,15 @@ class Decoder:
                 batch = alike[start : start + size]
                 nbytes = sum(row.latent.value.nbytes * (1 + len(row.latent.states + row.latent.means)) for row in batch)
                 self._wait_for_room(nbytes)
-                self._last = self._thread.submit(self._run, batch, ready)
-                self._backlog.append((self._last, nbytes))
+                self._backlog.append((self._thread.submit(self._run, batch, ready), nbytes))
 
     @property
     def busy(self) -> bool:
-        return self._last is not None and not self._last.done()
+        return bool(self._backlog) and not self._backlog[-1][0].done()
 
     def drain(self) -> None:
-        if self._last is not None:
-            self._last.result()
+        if self._backlog:
+            self._backlog[-1][0].result()
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)

@@ -87,7 +87,7 @@ class Executor:
         devices.avoid_cudnn_attention()
 
     def new_job(self, plan: Plan, stack: Stack, on_group: OnGroup | None) -> Job:
-        """Refuses what can't be sampled."""
+        """Raises if the model can't sample the plan, as when its scheduler refuses the number of steps."""
         settings = Settings(**vars(plan.sampling), lora_scale=stack[-1].scale if stack else 1.0, **self._compute)
         return Job(plan, settings, stack, self._schedule_for(plan, settings), self._stamp, on_group)
 
@@ -110,7 +110,7 @@ class Executor:
         return time.monotonic() - began
 
     def on_fallback(self, reason: str) -> None:
-        """Notes why it runs slower code than the settings ask for."""
+        """Records why the replica runs slower code than its settings ask for, and logs each reason once."""
         if reason not in self.fallbacks:
             log.warning(reason)
             self.fallbacks = (*self.fallbacks, reason)[-_KEPT_FALLBACKS:]
@@ -151,7 +151,7 @@ class Executor:
 
 
 class FamilyExecutor(Executor):
-    """Denoises step by step, and never repeats a prompt or a shared step. Lack of memory is an `OutOfMemoryError`."""
+    """Denoises step by step, and caches prompts and shared steps. Any lack of memory raises `OutOfMemoryError`."""
 
     family: Family
 
@@ -284,7 +284,7 @@ class FamilyExecutor(Executor):
         """Samples that start from the same noise share a latent, up to and including their first recorded step."""
         job, sample = row.job, row.sample
         key = job.settings, job.stack_key, sample.group.inputs.key, sample.start, sample.group.window[:1]
-        # An earlier row of its job may have left one. Otherwise a row of another job may still be using one.
+        # Take the latent of an earlier row of this job, or else one that another job still uses, or else keep our own.
         row.latent = job.meetings.take(root_key(sample), partial(self._live_latents.setdefault, key, row.latent))
         if job.settings.same_noise or sample.start != sample.seed:
             with contextlib.suppress(ValueError):  # it is larger than the cache
@@ -339,7 +339,7 @@ class _Prefilled(Conditioning):
 def check_scheduler(family: Family, profile: Profile) -> None:
     """Refuses a diffusers scheduler that the pipeline can't call at all, with which every request would fail."""
     try:
-        with contextlib.suppress(ValueError):  # that refuses only these settings, and others may work
+        with contextlib.suppress(ValueError):  # this refuses only the default settings, and others may work
             family.scheduler(Settings(profile.family, constants=profile.constants, **profile.defaults))
     except (TypeError, AssertionError) as error:
         name = type(family.pipeline.scheduler).__name__

@@ -46,7 +46,7 @@ class Job:
         self.stack_key = tuple((weights.digest, scale) for weights, scale in stack)
         self.weights_key = weights_key(stack)
         self._stamps = tuple(AdapterStamp(None, None, each.digest, scale, full=each.full) for each, scale in stack)
-        # In each phase, a pass shared with other jobs counts in full. "own" is this job's part of the first two.
+        # A pass shared with other jobs counts in full. "own" is only this job's part of "encode" and "denoise".
         self.timings = {"encode": 0.0, "denoise": 0.0, "decode": 0.0, "own": 0.0}
         self.denoised_at: Any = None  # when a row of it last finished, on the engine's clock
         self.close_timings: Callable[[Job], None] = lambda job: None
@@ -66,7 +66,7 @@ class Job:
 
     def store(self, index: int, image: Tensor | None, last: SharedLatent) -> None:
         """Copies one finished sample to its place in the reply. The last one completes the job."""
-        final = torch.empty(1, 0) if self.settings.sampler is None else last.value  # a plain image's reply has none
+        final = torch.empty(1, 0) if self.settings.sampler is None else last.value  # plain images return no latent
         if not self._outputs:
             self._outputs = self._allocate(final.shape[1:], len(last.log_probs), image)
         self._outputs["final_latents"][index] = final[0]

@@ -39,7 +39,7 @@ class Engine(ABC):
     def __init__(self, executor: Executor, config: ServeConfig) -> None:
         self.executor = executor
         self.failure: str | None = None  # set once it can't serve again
-        # These need neither the thread nor its jobs, so they are the executor's own.
+        # These need neither the engine's thread nor its jobs, so callers reach the executor's directly.
         self.device, self.dtype, self.profile = executor.device, executor.dtype, executor.profile
         self.cache, self.counts = executor.cache, executor.counts
         self.preload, self.usage, self.wake = executor.preload, executor.usage, executor.wake
@@ -69,7 +69,7 @@ class Engine(ABC):
             for weights, _ in stack:
                 self.cache.put(weights, acquire=True)
                 acquired.callback(self.cache.release, weights.digest)
-            acquired.pop_all()  # they are released when the job has ended
+            acquired.pop_all()  # from here on, `_update_jobs` releases the weights when the job ends
             if self.idle:
                 self._note_progress()
             job.close_timings = self._close_timings
@@ -196,7 +196,7 @@ class Engine(ABC):
         self._note_progress()
 
     def _close_timings(self, job: Job) -> None:
-        """Decoding counts from the job's last step: until then it ran beside denoising, and held nothing up."""
+        """Decode time counts from the job's last step. Earlier decodes ran beside denoising, and delayed nothing."""
         self._clock.charge("decode", [job], job.denoised_at, self._clock.now(done=True))
 
 
@@ -318,7 +318,7 @@ class WorkClock:
         self._device = device
         self._has_events = devices.has_streams(device)
         self._lock = threading.Lock()
-        self._pending: list[Callable[[], bool]] = []  # the charges whose work hasn't ended yet
+        self._pending: list[Callable[[], bool]] = []  # each adds its time and returns True, once its work has ended
 
     def now(self, done: bool = False) -> Any:
         """The moment at which the work that this thread has issued ends. `done` says that it has ended already."""

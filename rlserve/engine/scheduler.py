@@ -31,7 +31,7 @@ _GPU_VALUES, _GPU_ROWS = 1 << 22, 64
 # Weights that have work stay loaded for ten times as long as a swap takes, within these bounds in seconds.
 _STAY_FACTOR = 10
 _SHORTEST_STAY, _LONGEST_STAY = 0.25, 60.0
-_MOST_CREDIT = 1.0  # passes that a caller can save up by asking for little
+_MOST_CREDIT = 1.0  # the most passes that a caller can save up by using less than its share
 _FIRST_WAIT, _LONGEST_WAIT = 16, 1024  # batches that must succeed after a lack of memory before a larger one is tried
 
 
@@ -49,7 +49,7 @@ class Scheduler:
         self._limits: LRUCache[Hashable, BatchLimit] = LRUCache(1024)
         self._loaded: WeightsKey = ()
         self._stay_until = 0.0  # until then, rows of the loaded weights go before all others
-        self._swap_seconds: deque[float] = deque(maxlen=2)  # there and back, since the base may be slower to load
+        self._swap_seconds: deque[float] = deque(maxlen=2)  # the last two, since the base may be slower to load
 
     def __bool__(self) -> bool:
         return bool(self._lanes)
@@ -153,8 +153,8 @@ class Scheduler:
 
         self._leaders.end_turn(lanes[0].caller)
         for key in lanes:
-            # A first row that couldn't join, as with another adapter under `compile`, stays first until its caller
-            # leads. A leader has had its turn even if none of its rows could run.
+            # A lane whose first row couldn't join, as with another adapter under `compile`, keeps its turn until its
+            # caller leads. The leader's turn ends even if none of its rows could run.
             if key is lanes[0] or next(self._lanes[key].rows()) in batch:
                 self._lanes[key].end_turn()
                 self._turns[key.caller].end_turn(key)
@@ -193,7 +193,7 @@ def _runnable_together(
     shapes: set[Hashable] = set()
     has_rollout = False
     for row in rows:
-        # A row's needs show only once it has started, and then it holds memory. So only a few may start in vain.
+        # Only a started row shows which pass it needs, and it holds memory. So start few rows that then can't join.
         if row.job in refused or (not row.started and len(passed_over) >= size):
             continue
         if row.job.future.done() or not executor.can_mix(row, list(batch.values())):
@@ -258,7 +258,7 @@ class _Lane:
             del self._by_size[len(job.plan)]
 
     def end_turn(self) -> None:
-        self._small_first = not self._small_first  # or one of the two orders would get every pass of a single row
+        self._small_first = not self._small_first  # otherwise the same order would win every one-row pass
 
     def rows(self) -> Iterator[Row]:
         """The lane mustn't change while this is read."""

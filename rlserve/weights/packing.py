@@ -162,8 +162,7 @@ def _require_complete(table: TensorTable, seen: set[str], optional: set[str]) ->
     if missing := [name for name in table.tensors if name not in seen and name not in optional]:
         raise AdapterError(
             f"{len(missing)} of the denoiser's {len(table.tensors)} tensors are missing: {listing(missing)}. "
-            "If they keep the checkpoint's values, name them in frozen=[...], or pass frozen=True",
-            "source",
+            "If they keep the checkpoint's values, name them in frozen=[...], or pass frozen=True"
         )
 
 

@@ -1,6 +1,6 @@
 """Forward passes that are faster than eager ones: compiled by `inductor`, replayed from `graphs`, or both.
 
-A pass that must keep eager's bits takes a faster way only once that has been seen to give them.
+A pass that must match eager execution bit for bit uses a faster way only after the two have been compared.
 """
 
 from __future__ import annotations
@@ -37,15 +37,15 @@ _GRAPH_VALUES = 1 << 18
 
 @dataclass(eq=False)
 class Passes:
-    """Stands between a family's `predict` and its denoiser. Any other call of the denoiser is eager.
+    """Wraps the denoiser that a family's `predict` calls. Any other call of the denoiser is eager.
 
-    It needs one stack of adapters in each pass, which only `compile` and `deterministic` promise.
+    All rows of a pass must have the same adapters, which only the settings `compile` and `deterministic` ensure.
     """
 
     manager: DiffusionLoRAManager
     config: ServeConfig
     counts: Counter[str]
-    on_progress: Callable[[float], None]  # given the seconds for which the work to come isn't a stall
+    on_progress: Callable[[float], None]  # gets the seconds that the next work may take without counting as a stall
     on_fallback: Callable[[str], None]
 
     def __post_init__(self) -> None:
@@ -106,7 +106,7 @@ class Passes:
             self._graphs.clear()
 
     def _first(self, shape: tuple[str, str, Hashable, Hashable], denoiser: Any, arguments: Arguments) -> Any:
-        """A shape's first pass, which may compile. An exact one gives eager's result, whatever the comparison shows."""
+        """A shape's first pass, which may compile. An exact one is compared with an eager one, which it returns."""
         name, variant, *_ = shape
         self.on_progress(self.config.startup_timeout)
         try:
@@ -117,7 +117,7 @@ class Passes:
             self._proven[shape] = True
             return result
         expected = _call(denoiser, arguments)
-        if is_finite(expected):  # NaN equals NaN whatever went wrong
+        if is_finite(expected):  # two results that are NaN would match, and prove nothing
             self.counts["compile_proofs"] += 1
             if same_bits(result, expected):
                 self._proven[shape] = True

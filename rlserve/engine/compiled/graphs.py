@@ -82,7 +82,7 @@ class Graphs:
             self.counts["graph_replays"] += 1
             return graph.call(arguments)
         result = run(arguments)
-        if is_finite(result):  # NaN equals NaN whatever went wrong
+        if is_finite(result):  # two results that are NaN would match, and prove nothing
             if same_bits(result, graph.call(arguments)):
                 graph.proven.add(swapped)
             else:

@@ -72,7 +72,7 @@ class Server:
         self._paused = self._rejecting = self._asleep = False
         self._switching = asyncio.Lock()
         self._peft_config: Any = None
-        self._sync_step: list[int | None] = []  # of the checkpoint engine's sync; empty until verl has named it
+        self._sync_step: list[int | None] = []  # the step of a checkpoint engine's sync, once verl has named it
         self._changed = Signal()
 
     async def start(self, devices: list[str], driver_call: list[Any]) -> str:

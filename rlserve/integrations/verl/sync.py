@@ -23,11 +23,11 @@ from rlserve.integrations.verl.server import PublishTarget, ask_server, connect
 
 Stream = AsyncIterator[tuple[str, Tensor]]
 _connect = functools.lru_cache(maxsize=1)(connect)
-# For tensors that are missing, by the error's `param`. The client's own advice names arguments that a job can't pass.
+# The client's advice on missing tensors names arguments that a verl job can't pass, so this replaces it.
 _ADVICE = {
-    "source": "verl's export must hold the whole denoiser",
-    "partial": "verl trains them but left them out of its export, as it does with layers outside the transformer "
-    "blocks: list layers inside the blocks in actor_rollout_ref.model.target_modules",
+    "If they keep the checkpoint's values": "verl's export must hold the whole denoiser",
+    "If the adapter is meant to be partial": "verl trains them but left them out of its export, as it does with layers "
+    "outside the transformer blocks: list layers inside the blocks in actor_rollout_ref.model.target_modules",
 }
 _ENGINE_MODULE = "verl_omni.workers.engine.fsdp.diffusers_impl"
 
@@ -40,16 +40,16 @@ async def drained(weights: Any) -> AsyncIterator[Stream]:
         yield stream
     finally:
         async for _ in stream:
-            get_torch_device().synchronize()  # or a rank queues the gathering of the whole model at once
+            get_torch_device().synchronize()  # otherwise this rank would queue the gathers of the whole model at once
 
 
 async def publish(stream: Stream, peft_config: Any, step: int | None) -> None:
     """Without a `peft_config`, verl's stream is the whole denoiser: fully trained, or with its adapter merged."""
     target: PublishTarget = await ask_server("target")
     client = await asyncio.to_thread(_connect, target.service, target.timeout, target.caller)
-    # Of two denoisers, verl-omni trains only the first. Its keys alone wouldn't say so.
     source: Any
     options: dict[str, Any]
+    # If the model has two denoisers, verl-omni trains only the first, and its keys don't say which one that is.
     if peft_config is None:
         frozen = ["transformer_2"] if client._table.tensors.has_second_denoiser else False
         source, options = stream, {"full": True, "frozen": frozen, "durable": target.durable}
@@ -60,10 +60,10 @@ async def publish(stream: Stream, peft_config: Any, step: int | None) -> None:
     try:
         policy = await client.publish_async(target.adapter, source, step=step, if_version=target.version, **options)
     except AdapterError as error:
-        if error.param not in _ADVICE:
-            raise
-        cause = error.message.rpartition(". ")[0]  # the client's advice is the last sentence
-        raise AdapterError(f"{cause}. {_ADVICE[error.param]}") from None
+        for clients_advice, advice in _ADVICE.items():
+            if clients_advice in error.message:
+                raise AdapterError(error.message.partition(clients_advice)[0] + advice) from None
+        raise
     except ConflictError as error:
         raise ConflictError(f"{error}. Is another job using that name? Give each its own {OPTIONS}.adapter") from None
     await ask_server("synced", policy.version, step)
