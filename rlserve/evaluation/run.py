@@ -4,6 +4,7 @@ A reward is either one of the service's, or a spec that is computed on this mach
 """
 
 import contextlib
+import functools
 import itertools
 import json
 import re
@@ -21,12 +22,12 @@ from rlserve.protocol.messages import NAME
 from rlserve.rewards import check_spec, load_reward
 
 _HOLD_RETRIES = 5  # a trainer may replace the newest version between our look-up and our hold
-Score = Callable[[list[Output], list[str], list[dict[str, Any]]], list[Any]]
+Score = Callable[[list[Output], list[str], list[dict[str, Any]]], Any]  # gives a tensor
 _ALWAYS_LOCAL = "compressibility"  # it is a valid name for a served reward too, but always means the built-in one
 
 
 def evaluate(client: Client, folder: Folder, batch_size: int, progress: Callable[[int, int], object]) -> Results:
-    scores = _load_scores(client, folder.task)
+    scores = {label: _load_score(client, folder.task, name) for name, label in folder.task.labels.items()}
     columns = folder.earlier_columns()
     task = folder.task
     with contextlib.ExitStack() as holds:
@@ -35,7 +36,6 @@ def evaluate(client: Client, folder: Folder, batch_size: int, progress: Callable
             chosen = [Column(policy.name, policy.version, policy.digest) for policy in held]
             columns = list(dict.fromkeys([Column()] * task.base + chosen))
             folder.begin(columns)
-            folder.copy_inputs()
         results = {column: folder.load(column) for column in columns}
         for column, records in results.items():
             _add_rewards(folder, column, records, scores)
@@ -64,7 +64,7 @@ def evaluate(client: Client, folder: Folder, batch_size: int, progress: Callable
 
 
 def is_served(client: Client, reward: str, prompt: str, metadata: dict[str, Any]) -> bool:
-    """Whether `reward` names one of the service's. If it doesn't, it must be a spec.
+    """Whether `reward` names one of the service's rewards. If it doesn't, it must be a spec.
 
     Listing the names needs the full key, so it scores a blank image. That also finds a row that the reward can't use.
     """
@@ -83,21 +83,16 @@ def is_served(client: Client, reward: str, prompt: str, metadata: dict[str, Any]
     return True
 
 
-def _load_scores(client: Client, task: Task) -> dict[str, Score]:
-    """A scoring function for each reward, by its label."""
-
-    def load(name: str) -> Score:
-        if name in task.served:
-            return lambda images, prompts, metadata: client.reward(name, images, prompts, metadata).tolist()
-        reward = load_reward(name)
-        return lambda images, prompts, metadata: reward(as_tensor(images), prompts, metadata).tolist()
-
-    return {label: load(name) for name, label in task.labels.items()}
+def _load_score(client: Client, task: Task, name: str) -> Score:
+    if name in task.served:
+        return functools.partial(client.reward, name)
+    reward = load_reward(name)
+    return lambda images, prompts, metadata: reward(as_tensor(images), prompts, metadata)
 
 
 def _score(task: Task, scores: dict[str, Score], images: list[Output], indices: list[int]) -> list[dict[str, float]]:
     prompts, metadata = [task.prompt_of(i) for i in indices], [task.metadata_of(i) for i in indices]
-    values = {label: score(images, prompts, metadata) for label, score in scores.items()}
+    values = {label: score(images, prompts, metadata).tolist() for label, score in scores.items()}
     return [{label: each[place] for label, each in values.items()} for place in range(len(images))]
 
 
@@ -113,9 +108,10 @@ def _add_rewards(folder: Folder, column: Column, records: dict[int, Record], sco
 
 
 def _requests(task: Task, indices: list[int]) -> list[list[int]]:
-    """A request has a negative prompt for every image or for none. For FLUX and Qwen-Image, "" isn't none.
+    """Splits images into requests. Each has a negative prompt for all of its images or for none of them.
 
-    It also has one size, which may follow the input images. So each prompt with images goes alone.
+    For FLUX and Qwen-Image, "" can't stand in for a missing negative prompt. A request also has one size, which may
+    follow the input images, so each prompt with images gets its own request.
     """
     if task.input_images:
         return [list(row) for _, row in itertools.groupby(indices, lambda index: index // task.n)]

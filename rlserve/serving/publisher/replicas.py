@@ -1,98 +1,94 @@
-"""The publisher's view of the replicas: which are alive, which have acted on a change, and their mode."""
+"""How replicas follow the publisher: each keeps a long poll open, which sends its report and returns any change.
 
+`Follower` is a replica's end of that. `ReplicaTracker` is the publisher's: who is alive, and who has acted on a change.
+"""
+
+import abc
 import asyncio
 import contextlib
+import os
 import time
 import uuid
 from collections import deque
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
+from typing import Any
 
 import ray
+from ray import serve
 
 from rlserve.config import ServeConfig
-from rlserve.errors import ConflictError, DeadlineError, StorageError
-from rlserve.protocol.messages import Cursor, Version, WorkerReport
-from rlserve.protocol.replies import Incident, Mode, ReplicaHealth, ReplicaStatus, RewardStatus
-from rlserve.rewards import redact
+from rlserve.errors import DeadlineError, RLServeError
+from rlserve.protocol.api import PublisherApi
+from rlserve.protocol.messages import Cursor, DesiredState, Version, WorkerReport
+from rlserve.protocol.replies import Incident, Mode, ReplicaDetails, ReplicaHealth, ReplicaStatus
 from rlserve.serving import ray_internals, rpc
-from rlserve.serving.publisher.store import Store
-from rlserve.waiting import Signal, all_of, spawn
+from rlserve.serving.launch.placement import this_node
+from rlserve.waiting import Signal, retry, spawn, within
 
 _SILENCE = 30.0  # seconds after which a replica that answers nothing counts as gone
+PUBLISHER_TIMEOUT = 120.0  # seconds for which a replica retries a call to the publisher
 
 
-class AllReplicas:
-    """The workers and each reward's replicas, and the mode that they all follow: awake, draining or asleep."""
+class Follower(abc.ABC):
+    """The base class of workers and reward replicas. `reward` is the reward's name, or None for a worker."""
 
-    def __init__(self, config: ServeConfig, store: Store) -> None:
-        self.mode = store.read_mode()
-        self.workers = ReplicaTracker()
-        # Each reward has a tracker of its own, so that a publish neither wakes its replicas nor waits for them.
-        self.rewards = {name: ReplicaTracker() for name in config.rewards}
-        self._trackers = [self.workers, *self.rewards.values()]
+    def __init__(self, config: ServeConfig, publisher: Any, secrets: dict[str, str], reward: str | None = None) -> None:
+        os.environ.update(secrets)
+        ray_internals.keep_replica_private()
         self._config = config
-        self._store = store
+        self._publisher = rpc.stub(PublisherApi, ray_internals.direct(publisher))
+        self._reward_name = reward
+        self._id = serve.get_replica_context().replica_id.unique_id
+        self._actor = str(ray.get_runtime_context().get_actor_name())
+        self._node = this_node()
+        self._cursor: Cursor | None = None
+        self._following: asyncio.Task[None] | None = None
 
-    async def set_mode(self, mode: Mode, timeout: float) -> None:
-        """Returns once every replica is asleep, or awake."""
-        async with self._store.changing:
-            if mode == "draining" and self.mode == "asleep":
-                return
-            if mode == "asleep" and self.mode == "awake":
-                raise ConflictError("the service was woken while it was draining for this sleep")
-            self.enter_mode(mode)
-        if mode != "draining":  # while the service drains, replicas carry on as they are
-            await all_of(tracker.wait_for_mode(tracker.cursor, mode, timeout) for tracker in self._trackers)
+    @abc.abstractmethod
+    def _report(self, details: ReplicaDetails) -> WorkerReport:
+        """Builds this replica's report. `details` already has its node, process id and rank."""
 
-    async def stop_draining(self) -> None:
-        """Undoes the first half of a sleep that failed."""
-        async with self._store.changing:
-            if self.mode == "draining":
-                self.enter_mode("awake")
+    @abc.abstractmethod
+    async def _apply(self, desired: DesiredState) -> None: ...
 
-    def enter_mode(self, mode: Mode) -> None:
-        self.mode = mode
-        try:
-            self._store.write_mode(mode)
-        except StorageError as error:
-            rpc.log.warning(f"the service is {mode}, but a restart of the publisher would forget that: {error}")
-        for tracker in self._trackers:
-            tracker.announce()
+    @abc.abstractmethod
+    def _fail(self, reason: str) -> None:
+        """Makes the health check fail, so that Serve replaces this replica."""
 
-    def check(self) -> None:
-        for tracker in self._trackers:
-            tracker.check()
+    async def _poll(self) -> DesiredState:
+        """Waits for a change after `_cursor`. Without a cursor, it returns at once."""
 
-    def forget(self, replica: str, failure: str | None) -> None:
-        for tracker in self._trackers:
-            tracker.forget(replica, failure and f"failed: {failure}")
+        def report_and_wait() -> Awaitable[DesiredState | None]:
+            rank = serve.get_replica_context().rank
+            details = ReplicaDetails(node=self._node["NodeID"], pid=os.getpid(), rank=rank.rank if rank else None)
+            return self._publisher.poll(self._report(details), self._actor, self._reward_name)
 
-    def worker_status(self, held: list[Version]) -> list[ReplicaStatus]:
-        return [
-            {
-                "id": report.id,
-                "state": report.state,
-                "adapters": [
-                    {"name": each.name, "version": each.version, "digest": each.digest}
-                    for each in held
-                    if each.digest in report.digests
-                ],
-                "lag": self.workers.lag(report),
-                **report.details,
-            }
-            for report in self.workers.reports()
-        ]
+        while (desired := await retry(report_and_wait, PUBLISHER_TIMEOUT, "the publisher")) is None:
+            pass
+        return desired
 
-    def reward_status(self) -> list[RewardStatus]:
-        return [
-            {
-                **tracker.health(self._config.rewards[name].replicas),
-                "name": name,
-                "spec": redact(self._config.rewards[name].spec),
-                "replicas": [{"id": each.id, "state": each.state, **each.details} for each in tracker.reports()],
-            }
-            for name, tracker in self.rewards.items()
-        ]
+    async def _act_on(self, desired: DesiredState) -> None:
+        await self._apply(desired)
+        self._cursor = desired.cursor
+
+    async def _follow(self) -> None:
+        while True:
+            try:
+                await self._act_on(await self._poll())
+            except RLServeError as error:
+                rpc.log.warning(f"following the publisher: {error}")
+                await asyncio.sleep(1)
+            except Exception as error:  # for example, the device has no memory for waking
+                rpc.log.exception("following the publisher")
+                self._fail(f"the replica failed: {error!r}")
+                await asyncio.sleep(1)
+
+    async def _leave(self, failure: str | None) -> None:
+        if self._following is not None:
+            self._following.cancel()
+        with contextlib.suppress(RLServeError):
+            await within(1, "the publisher", self._publisher.leave(self._id, failure))
 
 
 @dataclass
@@ -116,7 +112,7 @@ class _Tracked:
 
 
 class ReplicaTracker:
-    """The replicas of one deployment. Each keeps a long poll open, which brings its report and takes back changes."""
+    """The replicas of one deployment."""
 
     def __init__(self) -> None:
         self.cursor = Cursor(uuid.uuid4().hex, 0)
@@ -180,6 +176,22 @@ class ReplicaTracker:
             for each in self._replicas.values()
         ]
 
+    def worker_status(self, held: list[Version]) -> list[ReplicaStatus]:
+        return [
+            {
+                "id": report.id,
+                "state": report.state,
+                "adapters": [
+                    {"name": each.name, "version": each.version, "digest": each.digest}
+                    for each in held
+                    if each.digest in report.digests
+                ],
+                "lag": self.lag(report),
+                **report.details,
+            }
+            for report in self.reports()
+        ]
+
     def lag(self, report: WorkerReport) -> int:
         """How many publishes a worker hasn't acted on yet."""
         if report.cursor is None or report.cursor.publisher != self.cursor.publisher:
@@ -190,7 +202,7 @@ class ReplicaTracker:
         return {"min_replicas": wanted, "replicas_lost": self._lost, "last_loss": self._last_loss}
 
     def forget(self, replica: str, loss: str | None = None) -> None:
-        """`loss` says what became of it, unless it was stopped on purpose. A failed start doesn't count as a loss."""
+        """`loss` says how the replica was lost, and is None if it was stopped. A failed start isn't counted."""
         tracked = self._replicas.pop(replica, None)
         if tracked and loss and tracked.report.state != "starting":
             self._lost += 1
@@ -212,8 +224,7 @@ class ReplicaTracker:
         tracked.probing = True
         with contextlib.suppress(ray.exceptions.RayError):
             try:
-                actor = await asyncio.to_thread(ray_internals.replica_actor, tracked.actor)
-                await ray_internals.ping(actor)
+                await ray_internals.ping_replica(tracked.actor)
                 tracked.due = time.monotonic()  # it is alive, and busy with its weights
             except (ValueError, ray.exceptions.ActorDiedError):
                 self.forget(tracked.report.id, "died")
