@@ -24,27 +24,12 @@ from rlserve.diffusion.settings import Prompt, Settings
 from rlserve.errors import InvalidRequestError
 from rlserve.files import replacing
 
-_PER_SAMPLE = (
-    "images",
-    "videos",
-    "state_index",
-    "leaves",
-    "final_latents",
-    "log_probs",
-    "step_indices",
-    "seeds",
-    "noise_seeds",
-    "prompt_index",
-    "positions",
-    "means",
-)
-_NAMED_PER_SAMPLE = ("rewards", "extras")  # dicts of such tensors
+_NAMED_PER_SAMPLE = ("rewards", "extras")  # dicts of tensors with a row for each sample
 _PER_PROMPT = ("prompts", "negative_prompts", "conditioning", "group_ids", "metadata", "input_digests", "truncated")
 
 # Every format is read, and only this one is written. docs/python.md says what each of them added.
 FORMAT = 4
 METADATA_KEY = "rlserve.batch"
-_TENSORS = ("states", *_PER_SAMPLE)
 # The fields that go into the JSON header as they are. A file from an earlier release may lack the added ones.
 _PLAIN = ("prompts", "negative_prompts", "group_ids", "name", "version", "digest", "step")
 _ADDED = ("input_digests", "timings", "metadata", "base_checksum", "truncated", "rounded_checksums", "kernels")
@@ -190,7 +175,7 @@ class Batch:
             rows = torch.arange(len(self))[[] if empty else torch.as_tensor(index).cpu()].reshape(-1)
         elif index.step is not None and operator.index(index.step) < 0:
             rows = list(range(len(self))[index])
-        changes = self._map_samples(lambda tensor: tensor[rows])
+        changes = _as_fields({name: tensor[rows] for name, tensor in self._per_sample().items()})
         if self.state_index is None:
             changes["states"] = self.states[rows]
         else:
@@ -200,14 +185,11 @@ class Batch:
         changes |= {name: [getattr(self, name)[p] for p in used.tolist()] for name in _PER_PROMPT}
         return replace(self, **changes)
 
-    def _map_samples(self, change: Callable[[Tensor], Tensor]) -> dict[str, Any]:
-        """Applies `change` to every field that has a row for each sample."""
-        changed: dict[str, Any] = {
-            name: change(value) for name in _PER_SAMPLE if (value := getattr(self, name)) is not None
-        }
-        for name in _NAMED_PER_SAMPLE:
-            changed[name] = {key: change(value) for key, value in getattr(self, name).items()}
-        return changed
+    def _per_sample(self) -> dict[str, Tensor]:
+        """Every tensor with a row for each sample, by its name in a file, such as `seeds` or `rewards.ocr`."""
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor) and name != "states"}
+        named = {f"{name}.{key}": value for name in _NAMED_PER_SAMPLE for key, value in getattr(self, name).items()}
+        return tensors | named
 
     def with_extras(self, **tensors: Tensor) -> Batch:
         """A batch that also carries these [N, ...] tensors in `extras`, through indexing, joining and saving."""
@@ -252,14 +234,9 @@ class Batch:
         # The requests may have run side by side, so their timings don't add up. Keep those of the slowest.
         changes["timings"] = max((part.timings for part in parts), key=lambda timings: sum(timings.values()))
         changes["kernels"] = _joined_kernels(parts)
-        for name in _PER_SAMPLE:
-            if name not in changes and getattr(first, name) is not None:
-                changes[name] = torch.cat([getattr(part, name) for part in parts])
-        for name in _NAMED_PER_SAMPLE:
-            changes[name] = {
-                key: torch.cat([getattr(part, name)[key] for part in parts]) for key in getattr(first, name)
-            }
-        return replace(first, **changes)
+        tensors = [part._per_sample() for part in parts]
+        joined = {name: torch.cat([each[name] for each in tensors]) for name in tensors[0] if name not in changes}
+        return replace(first, **changes, **_as_fields(joined))
 
     def _identity(self) -> dict[str, Any]:
         identity = {name: getattr(self, name) for name in ("name", "version", "digest")} | vars(self.settings)
@@ -275,7 +252,7 @@ class Batch:
         }
 
     def to(self, device: torch.device | str) -> Batch:
-        moved = self._map_samples(lambda tensor: tensor.to(device))
+        moved = _as_fields({name: tensor.to(device) for name, tensor in self._per_sample().items()})
         return replace(self.map_conditioning(lambda tensor: tensor.to(device)), states=self.states.to(device), **moved)
 
     def map_conditioning(self, change: Callable[[Tensor], Tensor]) -> Batch:
@@ -325,6 +302,14 @@ def edge_numbers(branches: Sequence[int], tree: Any, leaf: Any) -> list[Any]:
     return [tree * sum(edges) + sum(edges[:depth]) + leaf // (edges[-1] // count) for depth, count in enumerate(edges)]
 
 
+def _as_fields(tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """Tensors by their names in a file, as arguments of `Batch`. Names that are no field's are left out."""
+    values: dict[str, Any] = {each.name: tensors[each.name] for each in fields(Batch) if each.name in tensors}
+    for name in _NAMED_PER_SAMPLE:
+        values[name] = {key.partition(".")[2]: each for key, each in tensors.items() if key.startswith(f"{name}.")}
+    return values
+
+
 def _joined_kernels(parts: Sequence[Batch]) -> dict[str, str]:
     """Where the replicas differ, an entry lists all their values."""
     values: dict[str, set[str]] = {}
@@ -335,15 +320,12 @@ def _joined_kernels(parts: Sequence[Batch]) -> dict[str, str]:
 
 
 def _joined_states(parts: Sequence[Batch]) -> dict[str, Tensor]:
-    indices = []
-    stored = 0
-    for part in parts:
-        if part.state_index is not None:
-            indices.append(part.state_index + stored)
-            stored += len(part.states)
-    if indices:
-        return {"states": torch.cat([part.states for part in parts]), "state_index": _joined_rows(indices)}
-    return {"states": _joined_rows([part.states for part in parts])}
+    states = [part.states for part in parts]
+    starts = accumulate(map(len, states[:-1]), initial=0)
+    indices = [part.state_index + at for part, at in zip(parts, starts, strict=True) if part.state_index is not None]
+    if indices:  # they are trees
+        return {"states": torch.cat(states), "state_index": _joined_rows(indices)}
+    return {"states": _joined_rows(states)}
 
 
 def _joined_rows(tensors: Sequence[Tensor]) -> Tensor:
@@ -378,8 +360,7 @@ def _for_safetensors(batch: Batch) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 def flatten(batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The batch as a JSON header and named tensors. A tensor that several prompts share appears once."""
-    tensors = {name: value for name in _TENSORS if (value := getattr(batch, name)) is not None}
-    tensors |= {f"{name}.{key}": value for name in _NAMED_PER_SAMPLE for key, value in getattr(batch, name).items()}
+    tensors = {"states": batch.states} | batch._per_sample()
     keys: dict[int, str] = {}
     for each in batch.conditioning:
         for tensor in each.values():
@@ -401,11 +382,7 @@ def unflatten(header: dict[str, Any], tensors: dict[str, Tensor]) -> Batch:
     def known(kind: Any, values: dict[str, Any]) -> Any:
         return kind(**{each.name: values[each.name] for each in fields(kind) if each.name in values})
 
-    per_sample: dict[str, Any] = {name: tensors[name] for name in _TENSORS if name in tensors}
-    per_sample.setdefault("images", None)
-    for name in _NAMED_PER_SAMPLE:
-        named = {key: tensor for key, tensor in tensors.items() if key.startswith(f"{name}.")}
-        per_sample[name] = {key.removeprefix(f"{name}."): tensor for key, tensor in named.items()}
+    per_sample: dict[str, Any] = {"images": None, **_as_fields(tensors)}
     return Batch(
         adapters=tuple(AdapterStamp(**each) for each in header.get("adapters", ())),
         settings=known(Settings, header["settings"]),

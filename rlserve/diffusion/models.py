@@ -54,7 +54,7 @@ def inspect_model(model: str, revision: str | None = None) -> tuple[Profile, Lay
 def denoiser_files(model: str, revision: str | None = None) -> list[tuple[str, str, bytes]]:
     """Each denoiser's name, its subfolder, and its config.json."""
     with _opened(model, revision) as checkpoint:
-        subfolders = {name: "" if checkpoint.flat else name for name in checkpoint.denoisers}
+        subfolders = {name: checkpoint.subfolders[name] for name in checkpoint.denoisers}
         return [(name, at, (checkpoint.folder / at / "config.json").read_bytes()) for name, at in subfolders.items()]
 
 

@@ -20,6 +20,8 @@ from rlserve.errors import InvalidRequestError, TooLargeError, summary
 
 File = bytes | str  # a PNG, JPEG or WebP file: its bytes, those in base64, or a data: URL
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_FORMATS = ("PNG", "JPEG", "WEBP")
+_DAMAGED = "isn't a whole PNG, JPEG or WebP file"
 _END_OF_JPEG = b"\xff\xd9"
 
 
@@ -43,7 +45,8 @@ def as_array(image: Any, *, max_pixels: int | None = None, setting: str = "max_p
         check_pixels(image.width * image.height, max_pixels, setting)  # `Image.open` has only read the header
         with _reading("can't be read"):
             return _as_shown(image)
-    if _is_image_tensor(image):
+    is_bytes = isinstance(image, torch.Tensor) and image.dtype == torch.uint8
+    if is_bytes and image.ndim == 3 and len(image) == 3 and image.numel() > 0:
         check_pixels(image[0].numel(), max_pixels, setting)
         return image.cpu().numpy()
     if isinstance(image, str | bytes | os.PathLike):
@@ -52,11 +55,6 @@ def as_array(image: Any, *, max_pixels: int | None = None, setting: str = "max_p
             "give PIL.Image.open(file), or a uint8 tensor [3, H, W]"
         )
     raise InvalidRequestError(f"must be a PIL image of integers or a uint8 tensor [3, H, W], not {described(image)}")
-
-
-def _is_image_tensor(value: Any) -> bool:
-    is_bytes = isinstance(value, torch.Tensor) and value.dtype == torch.uint8
-    return is_bytes and value.ndim == 3 and len(value) == 3 and value.numel() > 0
 
 
 def described(value: Any) -> str:
@@ -110,7 +108,7 @@ def encode(image: np.ndarray) -> str:
 def count_pixels(file: File) -> int:
     """Counts them without decoding the file, and refuses a file that is cut short."""
     stream = io.BytesIO(data := _bytes_of(file))
-    with _reading("isn't a whole PNG, JPEG or WebP file"), _open(stream) as picture:
+    with _reading(_DAMAGED), Image.open(stream, formats=_FORMATS) as picture:
         if picture.format == "JPEG" and data.find(_END_OF_JPEG, stream.tell()) < 0:
             raise EOFError("it is truncated")
         picture.verify()  # follows a PNG's chunks to the last. Opening a WebP has done the same
@@ -119,7 +117,7 @@ def count_pixels(file: File) -> int:
 
 def decode(file: File) -> np.ndarray:
     stream = io.BytesIO(_bytes_of(file))
-    with _reading("isn't a whole PNG, JPEG or WebP file"), _open(stream) as picture:
+    with _reading(_DAMAGED), Image.open(stream, formats=_FORMATS) as picture:
         return _as_shown(picture)
 
 
@@ -130,14 +128,8 @@ def _bytes_of(file: File) -> bytes:
     try:
         return base64.b64decode(text.replace("\n", "").replace("\r", ""), validate=True)
     except ValueError:
-        raise InvalidRequestError(
-            "isn't a whole PNG, JPEG or WebP file in base64 or as a data: URL. "
-            "The service fetches no URL and reads no path"
-        ) from None
-
-
-def _open(stream: io.BytesIO) -> Image.Image:
-    return Image.open(stream, formats=("PNG", "JPEG", "WEBP"))
+        message = f"{_DAMAGED} in base64 or as a data: URL. The service fetches no URL and reads no path"
+        raise InvalidRequestError(message) from None
 
 
 @contextlib.contextmanager

@@ -142,18 +142,20 @@ def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig) -> P
 
 
 def count_samples(request: ImageRequest, limits: ServeConfig) -> int:
-    if (count := len(request.prompts or [""]) * group_size(request)) > limits.max_samples:
-        raise TooLargeError(f"{count} samples in one request; max_samples is {limits.max_samples}", "n")
+    count = len(request.prompts or [""]) * group_size(request)
+    _check_limit(count, limits, "max_samples", "{} samples in one request", "n")
     return count
 
 
 def check_prompt_lengths(prompts: Sequence[Prompt], limits: ServeConfig) -> None:
     for prompt in prompts:
         length = max(map(len, prompt.values()), default=0) if isinstance(prompt, dict) else len(prompt)
-        if length > limits.max_prompt_length:
-            raise TooLargeError(
-                f"a prompt is {length} long; max_prompt_length is {limits.max_prompt_length}", "prompts"
-            )
+        _check_limit(length, limits, "max_prompt_length", "a prompt is {} long", "prompts")
+
+
+def _check_limit(value: int, limits: ServeConfig, setting: str, description: str, param: str) -> None:
+    if value > (limit := getattr(limits, setting)):
+        raise TooLargeError(f"{description.format(value)}; {setting} is {limit}", param)
 
 
 def check_rewards(names: Sequence[str], config: ServeConfig) -> tuple[str, ...]:
@@ -227,10 +229,7 @@ def _check_input_images(images: Sequence[InputImage], profile: Profile, limits: 
         problem = f"takes {profile.max_input_images or 'no'} input_images for a prompt, and one has {count}"
     if problem:
         raise InvalidRequestError(f"{profile.family} {problem}", "input_images")
-    if count > limits.max_input_images:
-        raise TooLargeError(
-            f"a prompt has {count} images; max_input_images is {limits.max_input_images}", "input_images"
-        )
+    _check_limit(count, limits, "max_input_images", "a prompt has {} images", "input_images")
 
 
 def _fill_sampling(request: ImageRequest, inputs: Sequence[Inputs], profile: Profile, limits: ServeConfig) -> Sampling:
@@ -244,9 +243,7 @@ def _fill_sampling(request: ImageRequest, inputs: Sequence[Inputs], profile: Pro
     if not profile.mixes_inputs and not all(each.images for each in inputs):
         sampling = _from_text_alone(sampling, given, inputs)
     if any(each.images for each in inputs):
-        _check_input_pixels(sampling, inputs, limits)
-        fixed = {side: getattr(sampling, side) for side in ("height", "width") if side in chosen}
-        sampling = _sized_by_images(sampling, fixed, inputs, profile)
+        sampling = _sized_by_images(sampling, chosen, inputs, profile, limits)
     _check_size(sampling, profile, limits)
     longest = profile.max_sequence_length or limits.max_prompt_length
     for name, limit in (("steps", _most_steps(profile, limits)), ("max_sequence_length", longest)):
@@ -297,16 +294,15 @@ def _most_steps(profile: Profile, limits: ServeConfig) -> int:
     return min(limits.max_steps, profile.max_steps or limits.max_steps)
 
 
-def _check_input_pixels(sampling: Sampling, inputs: Sequence[Inputs], limits: ServeConfig) -> None:
-    """An input image may exceed max_pixels, since it is resized. With `input_size="keep"` it may not."""
+def _sized_by_images(
+    sampling: Sampling, chosen: Collection[str], inputs: Sequence[Inputs], profile: Profile, limits: ServeConfig
+) -> Sampling:
+    """Takes the output's size from the input images, except for a side that the request or the service has `chosen`."""
     pixels = max(math.prod(image.size) for each in inputs for image in each.images)
-    for name in ("max_input_pixels", "max_pixels") if sampling.input_size == "keep" else ("max_input_pixels",):
-        if pixels > (limit := getattr(limits, name)):
-            raise TooLargeError(f"{pixels} pixels in an input image; {name} is {limit}", "input_images")
-
-
-def _sized_by_images(sampling: Sampling, fixed: dict[str, int], inputs: Sequence[Inputs], profile: Profile) -> Sampling:
-    """Takes the output's size from the input images, except for sides that the request or the service `fixed`."""
+    _check_limit(pixels, limits, "max_input_pixels", "{} pixels in an input image", "input_images")
+    if sampling.input_size == "keep":  # otherwise it is resized, and so may exceed max_pixels
+        _check_limit(pixels, limits, "max_pixels", "{} pixels in an input image", "input_images")
+    fixed = {side: getattr(sampling, side) for side in ("height", "width") if side in chosen}
     family = family_class(profile.family)
     sizes = set()
     for shapes in {tuple(image.size for image in each.images) for each in inputs}:
@@ -325,8 +321,8 @@ def _sized_by_images(sampling: Sampling, fixed: dict[str, int], inputs: Sequence
 
 def _check_size(sampling: Sampling, profile: Profile, limits: ServeConfig) -> None:
     """Refuses a size that the pipeline would round."""
-    if (pixels := sampling.height * sampling.width) > limits.max_pixels:
-        raise TooLargeError(f"{pixels} pixels in one image; max_pixels is {limits.max_pixels}", "height")
+    pixels = sampling.height * sampling.width
+    _check_limit(pixels, limits, "max_pixels", "{} pixels in one image", "height")
     for name in ("height", "width"):
         side, multiple = getattr(sampling, name), profile.size_multiple
         if not side or side % multiple or side > (profile.max_side or side):
@@ -337,10 +333,7 @@ def _check_size(sampling: Sampling, profile: Profile, limits: ServeConfig) -> No
             )
     if (frames := sampling.frames) is None:
         return
-    if frames * pixels > limits.max_video_pixels:
-        raise TooLargeError(
-            f"{frames * pixels} pixels in one video; max_video_pixels is {limits.max_video_pixels}", "frames"
-        )
+    _check_limit(frames * pixels, limits, "max_video_pixels", "{} pixels in one video", "frames")
     if (frames - 1) % (multiple := profile.frame_multiple):
         nearest = _nearest(frames, 1, multiple)
         raise InvalidRequestError(
@@ -388,11 +381,9 @@ def _with_sampler(sampling: Sampling, request: RolloutRequest, profile: Profile)
     if name not in suitable:
         raise InvalidRequestError(f"sampler {name!r} doesn't suit this model; use {', '.join(suitable)}", "sampler")
     sampler = SAMPLERS[name]
-    level = request.noise_level
-    if level is None:  # samplers scale noise differently, so the service's level is only for its default sampler
-        level = (
-            profile.rollout_defaults.get("noise_level", sampler.noise_level) if name == usual else sampler.noise_level
-        )
+    # Samplers scale noise differently, so the service's level is only for its default sampler.
+    defaults = profile.rollout_defaults if name == usual else {}
+    level = defaults.get("noise_level", sampler.noise_level) if request.noise_level is None else request.noise_level
     if level > sampler.max_noise_level:
         raise InvalidRequestError(f"{name} takes a noise_level from 0 to {sampler.max_noise_level:g}", "noise_level")
     given = request.model_dump(include=set(RolloutOptions.model_fields), exclude_none=True)

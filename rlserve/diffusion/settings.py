@@ -21,12 +21,7 @@ if TYPE_CHECKING:
 Prompt = str | list[int] | dict[str, list[int]]
 _COUNT: dict[str, Any] = {"ge": 1, "le": 2**63 - 1}
 _Int64 = Annotated[int, pydantic.Field(ge=-(2**63), le=2**63 - 1)]
-_FOR_EACH_STEP: dict[str, Any] = {
-    "rows_may_differ": True,
-    "rollouts_only": True,
-    "max_length": MAX_LENGTH,
-    "fail_fast": True,
-}
+_FOR_EACH_STEP: dict[str, Any] = {"rollouts_only": True, "max_length": MAX_LENGTH, "fail_fast": True}
 
 
 def option(
@@ -40,9 +35,10 @@ def option(
     """Declares a setting that a request may give. `bounds` go to `pydantic.Field`.
 
     `rows_may_differ` lets samples with different values share a forward pass. Set it only if `Family.predict`
-    never reads the setting, since that gets the settings of the pass's first row.
+    never reads the setting, since that gets the settings of the pass's first row. `rollouts_only` implies it,
+    because a family knows nothing of rollouts.
     """
-    marks = {"rows_may_differ": rows_may_differ, "rollouts_only": rollouts_only}
+    marks = {"rows_may_differ": rows_may_differ or rollouts_only, "rollouts_only": rollouts_only}
     return field(default=default, metadata={"request": {"description": description, **bounds}, **marks})
 
 
@@ -67,13 +63,9 @@ class Sampling:
         "Moves the steps towards high noise.", None, rows_may_differ=True, ge=0.01, le=100
     )
     # None for a plain image, which the model's own scheduler steps.
-    sampler: str | None = option(
-        "sde, cps, dance_sde or ddim.", None, rows_may_differ=True, rollouts_only=True, strict=True, max_length=4096
-    )
-    noise_level: float = option("The noise of a recorded step.", 0.0, rows_may_differ=True, rollouts_only=True, ge=0)
-    same_noise: bool = option(
-        "Start a prompt's samples from one latent.", False, rows_may_differ=True, rollouts_only=True
-    )
+    sampler: str | None = option("sde, cps, dance_sde or ddim.", None, rollouts_only=True, strict=True, max_length=4096)
+    noise_level: float = option("The noise of a recorded step.", 0.0, rollouts_only=True, ge=0)
+    same_noise: bool = option("Start a prompt's samples from one latent.", False, rollouts_only=True)
     frames: int | None = option("The frames of a video.", None, **_COUNT)
     guidance_scale_2: float | None = option(
         "The guidance of a second denoiser, which takes the low-noise steps. By default guidance_scale.",
@@ -93,7 +85,6 @@ class Sampling:
     integer_timesteps: bool = option(
         "With sigmas: round down the timesteps that the denoiser gets, for a trainer that does.",
         False,
-        rows_may_differ=True,
         rollouts_only=True,
     )
     vae_use_tiling: bool | None = option(

@@ -1,6 +1,7 @@
 """What the engine and the trainer need from a model family. A family owns no loop and knows nothing of RL."""
 
 import contextlib
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
@@ -9,7 +10,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from rlserve.diffusion.families.tokens import exceeds
+from rlserve.diffusion.families.tokens import exceeds, with_prompt
 from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 
 # One prompt's tensors, without a batch dimension or padding that its pipeline wouldn't give it alone.
@@ -44,8 +45,10 @@ class Family(ABC):
 
     @property
     def denoiser(self) -> Any:
-        transformer = getattr(self.pipeline, "transformer", None)
-        return self.pipeline.unet if transformer is None else transformer
+        for name in ("transformer", "transformer_2"):
+            if (transformer := getattr(self.pipeline, name, None)) is not None:
+                return transformer
+        return self.pipeline.unet
 
     @property
     def denoisers(self) -> dict[str, Any]:
@@ -61,9 +64,11 @@ class Family(ABC):
     def profile(self) -> Profile:
         """Reads configs only: the pipeline's weights may be on the meta device."""
 
-    @abstractmethod
     def encode(self, prompt: Prompt, max_sequence_length: int | None) -> Conditioning:
         """One prompt through the text encoders. The engine caches the result by these two arguments."""
+        pipe, text = with_prompt(self.pipeline, prompt, tokenizer="text")
+        embeds, _ = pipe.encode_prompt(text, do_classifier_free_guidance=False, max_sequence_length=max_sequence_length)
+        return {"prompt_embeds": embeds[0]}
 
     def truncates(self, prompt: Prompt, sampling: Sampling, images: Sequence[tuple[int, int]] = ()) -> bool:
         """Whether the end of a prompt is cut off, beside input images of these sizes. It reads only tokenizers."""
@@ -103,16 +108,21 @@ class Family(ABC):
         """One finished latent [1, ...] as `decode` gets it: with the parts that were given, and so never sampled."""
         return latent
 
-    @abstractmethod
     def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
         """One initial latent [1, ...] of unit variance on the CPU, drawn as the pipeline draws it.
 
-        It has `dtype`, unless the pipeline keeps its latents in another one.
+        It has `dtype`, unless the pipeline keeps its latents in another one. It isn't multiplied by
+        `init_noise_sigma`, as some pipelines' `prepare_latents` would do.
         """
+        scale = getattr(self.pipeline, "vae_scale_factor", 1)
+        shape = 1, self.denoiser.config.in_channels, settings.height // scale, settings.width // scale
+        return torch.randn(shape, generator=generator, dtype=dtype)
 
-    @abstractmethod
     def scheduler(self, settings: Settings) -> Any:
         """A new copy of the model's own scheduler, with its timesteps set on the CPU as the pipeline sets them."""
+        scheduler = copy.deepcopy(self.pipeline.scheduler)
+        scheduler.set_timesteps(settings.steps)
+        return scheduler
 
     @classmethod
     def predict(cls, model: Any, latents: Tensor, timesteps: Tensor, conditioning: Rows, settings: Settings) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Generator, Tensor
 
 from rlserve.diffusion.families.base import Family, Forward, Rows
-from rlserve.diffusion.settings import Settings
+from rlserve.diffusion.settings import Profile, Settings
 from rlserve.errors import InvalidRequestError, SampleError
 
 
@@ -48,6 +48,14 @@ def shift_default(scheduler: Any) -> dict[str, float]:
     has_shift = "shift" in inspect.signature(type(scheduler)).parameters
     fixed = has_shift and not scheduler.config.get("use_dynamic_shifting")
     return {"flow_shift": float(scheduler.config.shift)} if fixed else {}
+
+
+def flow_profile(pipe: Any, defaults: dict[str, Any], patch: int, **fields: Any) -> Profile:
+    """The profile of a flow model whose tokens are `patch` pixels wide. `fields` go to `Profile`."""
+    fields.setdefault("size_multiple", patch)
+    fields["constants"] = {"patch": patch} | fields.get("constants", {})
+    defaults = defaults | shift_default(pipe.scheduler)
+    return Profile(type(pipe).__name__, flow_schedule(pipe.scheduler), defaults, **fields)
 
 
 def flow_scheduler(scheduler: Any, settings: Settings) -> Any:
@@ -86,14 +94,12 @@ def resolution_shift(scheduler: Any, tokens: int, max_shift: float = 1.15) -> fl
     return tokens * slope + (low - slope * few)
 
 
-def even_sigmas(settings: Settings) -> np.ndarray:
-    return np.linspace(1.0, 1 / settings.steps, settings.steps)
-
-
-def shifted_by_size(scheduler: Any, settings: Settings, **timesteps: Any) -> Any:
-    """A copy whose timesteps are set from `timesteps`, with the `mu` of the image's size."""
+def shifted_by_size(scheduler: Any, settings: Settings, mu: float | None = None, **timesteps: Any) -> Any:
+    """A copy with its timesteps set. By default the sigmas are evenly spaced, and `mu` follows the image's size."""
     scheduler = flow_scheduler(scheduler, settings)
-    scheduler.set_timesteps(**timesteps, mu=resolution_shift(scheduler, math.prod(patch_grid(settings))))
+    timesteps = timesteps or {"sigmas": np.linspace(1.0, 1 / settings.steps, settings.steps)}
+    mu = resolution_shift(scheduler, math.prod(patch_grid(settings))) if mu is None else mu
+    scheduler.set_timesteps(**timesteps, mu=mu)
     return from_first_step(scheduler)
 
 
@@ -104,10 +110,6 @@ def prepare_latents(pipe: Any, channels: int, settings: Settings, generator: Gen
 def patch_grid(settings: Settings) -> tuple[int, int]:
     """Rows and columns of image tokens. `patch` in the profile's constants is a token's side in pixels."""
     return settings.height // settings.constants["patch"], settings.width // settings.constants["patch"]
-
-
-def as_input(tensor: Tensor, settings: Settings) -> Tensor:
-    return tensor.to(getattr(torch, settings.dtype))
 
 
 def stack(rows: Rows, key: str, like: Tensor) -> Tensor:

@@ -13,7 +13,6 @@ from rlserve.diffusion.families.base import Conditioning, Encode, Family, Forwar
 from rlserve.diffusion.families.image_tokens import position_ids
 from rlserve.diffusion.families.tokens import with_prompt
 from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
-from rlserve.errors import InvalidRequestError
 
 
 class Flux(Family):
@@ -24,17 +23,10 @@ class Flux(Family):
         pipe, config = self.pipeline, self.denoiser.config
         patch = pipe.vae_scale_factor * 2
         embedded = ["guidance_scale"] if config.guidance_embeds else []  # schnell ignores it
-        return Profile(
-            family=type(pipe).__name__,
-            schedule=common.flow_schedule(pipe.scheduler),
-            defaults=common.sides(pipe.default_sample_size, pipe.vae_scale_factor)
-            | common.call_defaults(pipe, "true_cfg_scale", "max_sequence_length", *embedded)
-            | common.shift_default(pipe.scheduler),
-            size_multiple=patch,
-            max_sequence_length=512,
-            values_per_pixel=config.in_channels / patch**2,
-            constants={"patch": patch},
-        )
+        defaults = common.sides(pipe.default_sample_size, pipe.vae_scale_factor)
+        defaults |= common.call_defaults(pipe, "true_cfg_scale", "max_sequence_length", *embedded)
+        values = config.in_channels / patch**2
+        return common.flow_profile(pipe, defaults, patch, max_sequence_length=512, values_per_pixel=values)
 
     def encode(self, prompt: Prompt, max_sequence_length: int | None) -> Conditioning:
         pipe, text = with_prompt(self.pipeline, prompt, tokenizer="clip", tokenizer_2="t5")
@@ -47,18 +39,18 @@ class Flux(Family):
         return encode(prompt) | as_negative(encode("" if negative is None else negative))
 
     def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
-        channels = self.denoiser.config.in_channels // 4
-        return common.prepare_latents(self.pipeline, channels, settings, generator, dtype)[0]
+        rows, columns = common.patch_grid(settings)
+        shape = 1, self.denoiser.config.in_channels // 4, 2 * rows, 2 * columns
+        return image_tokens.pack(torch.randn(shape, generator=generator, dtype=dtype)).contiguous()
 
     def scheduler(self, settings: Settings) -> Any:
         if self.pipeline.scheduler.config.get("use_flow_sigmas"):
             return common.shifted_by_size(self.pipeline.scheduler, settings, num_inference_steps=settings.steps)
-        return common.shifted_by_size(self.pipeline.scheduler, settings, sigmas=common.even_sigmas(settings))
+        return common.shifted_by_size(self.pipeline.scheduler, settings)
 
     @staticmethod
     def make_forward(model: Any, x: Tensor, timesteps: Tensor, conditioning: Rows, settings: Settings) -> Forward:
-        t = timesteps.to(x) / 1000  # rounded to the model's dtype before the division, as in the pipeline
-        tokens, grids = image_tokens.append(x, conditioning, settings)  # packed as [B, tokens, channels]
+        call, grids = image_tokens.bind(model, x, timesteps, conditioning, settings)  # x is [B, tokens, channels]
         image_ids = torch.cat([position_ids(index, grid, x.device) for index, grid in enumerate(grids)]).to(x)
         guidance = None
         if settings.guidance_scale is not None:
@@ -66,16 +58,13 @@ class Flux(Family):
 
         def forward(rows: Rows) -> Tensor:
             embeds = common.stack(rows, "prompt_embeds", x)
-            return model(
-                hidden_states=tokens,
-                timestep=t,
+            return call(
                 guidance=guidance,
                 encoder_hidden_states=embeds,
                 pooled_projections=common.stack(rows, "pooled_prompt_embeds", x),
                 txt_ids=x.new_zeros(embeds.shape[1], 3),
                 img_ids=image_ids,
-                return_dict=False,
-            )[0][:, : x.shape[1]]
+            )
 
         return forward
 
@@ -108,34 +97,22 @@ class FluxKontext(Flux):
         if sampling.input_size == "keep":
             image_tokens.check_kept(height, width, profile.size_multiple)
         elif min(height, width) < profile.size_multiple:  # the pipeline rounds down before it takes the aspect ratio
-            raise InvalidRequestError(
-                f"an input image is {width}x{height}; its sides must be at least {profile.size_multiple}",
-                "input_images",
-            )
+            raise image_tokens.wrong_size(height, width, f"its sides must be at least {profile.size_multiple}")
         return sampling.height, sampling.width
 
     def condition_on_images(
         self, prompt: Prompt, negative: Prompt | None, images: Sequence[Image], settings: Settings, encode: Encode
     ) -> Conditioning:
+        from diffusers.pipelines.flux import pipeline_flux_kontext  # here, since the ingress imports this module
+
         pipe, [image] = self.pipeline, images
         height, width = pipe.image_processor.get_default_height_width(image)
-        if settings.input_size == "auto":
-            height, width = _trained_size(width / height)
+        if settings.input_size == "auto":  # of the sizes that the model was trained on, the nearest in shape
+            sizes, ratio = pipeline_flux_kontext.PREFERRED_KONTEXT_RESOLUTIONS, width / height
+            _, width, height = min((abs(ratio - width / height), width, height) for width, height in sizes)
         pixels = pipe.image_processor.preprocess(image, height, width).to(pipe.vae.device, pipe.vae.dtype)
         latents = pipe._encode_vae_image(pixels, generator=None)
         return self.condition(prompt, negative, settings, encode) | image_tokens.as_conditioning(latents)
 
-    def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
-        return image_tokens.output_noise(self.pipeline, settings, generator, dtype)
-
     def scheduler(self, settings: Settings) -> Any:
-        return common.shifted_by_size(self.pipeline.scheduler, settings, sigmas=common.even_sigmas(settings))
-
-
-def _trained_size(ratio: float) -> tuple[int, int]:
-    """The height and width that the model was trained on whose width / height is nearest to `ratio`."""
-    from diffusers.pipelines.flux import pipeline_flux_kontext  # here, since the ingress imports this module
-
-    sizes = pipeline_flux_kontext.PREFERRED_KONTEXT_RESOLUTIONS
-    _, width, height = min((abs(ratio - width / height), width, height) for width, height in sizes)
-    return height, width
+        return common.shifted_by_size(self.pipeline.scheduler, settings)

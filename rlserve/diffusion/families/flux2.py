@@ -33,18 +33,15 @@ class Flux2(Family):
         patch = pipe.vae_scale_factor * 2
         embedded = self.guided_above is None
         unguided = not self.denoiser.config.guidance_embeds if embedded else pipe.config.is_distilled
-        return Profile(
-            family=type(pipe).__name__,
-            schedule=common.flow_schedule(pipe.scheduler),
-            defaults=common.sides(pipe.default_sample_size, pipe.vae_scale_factor)
-            | common.call_defaults(pipe, "guidance_scale", "max_sequence_length")
-            | common.shift_default(pipe.scheduler)
-            | ({"guidance_scale": 1.0} if unguided else {})
-            | {"input_size": "auto"},
+        defaults = common.sides(pipe.default_sample_size, pipe.vae_scale_factor)
+        defaults |= common.call_defaults(pipe, "guidance_scale", "max_sequence_length")
+        return common.flow_profile(
+            pipe,
+            defaults | ({"guidance_scale": 1.0} if unguided else {}) | {"input_size": "auto"},
+            patch,
             negatives=False,
-            size_multiple=patch,
             values_per_pixel=self.denoiser.config.in_channels / patch**2,
-            constants={"patch": patch, "embedded_guidance": embedded},
+            constants={"embedded_guidance": embedded},
             max_input_images=10,
             ignores_guidance=unguided,
         )
@@ -89,18 +86,14 @@ class Flux2(Family):
     def scheduler(self, settings: Settings) -> Any:
         from diffusers.pipelines.flux2.pipeline_flux2 import compute_empirical_mu  # the ingress has no diffusers
 
-        scheduler = common.flow_scheduler(self.pipeline.scheduler, settings)
         mu = compute_empirical_mu(math.prod(common.patch_grid(settings)), settings.steps)
-        if scheduler.config.get("use_flow_sigmas"):
-            scheduler.set_timesteps(settings.steps, mu=mu)
-        else:
-            scheduler.set_timesteps(sigmas=common.even_sigmas(settings), mu=mu)
-        return common.from_first_step(scheduler)
+        if self.pipeline.scheduler.config.get("use_flow_sigmas"):
+            return common.shifted_by_size(self.pipeline.scheduler, settings, mu, num_inference_steps=settings.steps)
+        return common.shifted_by_size(self.pipeline.scheduler, settings, mu)
 
     @staticmethod
     def make_forward(model: Any, x: Tensor, timesteps: Tensor, conditioning: Rows, settings: Settings) -> Forward:
-        t = timesteps.to(x) / 1000  # rounded to the model's dtype before the division, as in the pipeline
-        tokens, grids = image_tokens.append(x, conditioning, settings)  # packed as [B, tokens, channels]
+        call, grids = image_tokens.bind(model, x, timesteps, conditioning, settings)  # x is [B, tokens, channels]
         # The axes are a time, the row, the column and the place in the text.
         image_ids = torch.cat([position_ids(10 * index, (*grid, 1), x.device) for index, grid in enumerate(grids)])
         guidance = None
@@ -110,15 +103,8 @@ class Flux2(Family):
 
         def forward(rows: Rows) -> Tensor:
             embeds = common.stack(rows, "prompt_embeds", x)
-            return model(
-                hidden_states=tokens,
-                timestep=t,
-                guidance=guidance,
-                encoder_hidden_states=embeds,
-                txt_ids=position_ids(0, (1, 1, embeds.shape[1]), x.device),
-                img_ids=image_ids,
-                return_dict=False,
-            )[0][:, : x.shape[1]]
+            text_ids = position_ids(0, (1, 1, embeds.shape[1]), x.device)
+            return call(guidance=guidance, encoder_hidden_states=embeds, txt_ids=text_ids, img_ids=image_ids)
 
         return forward
 
@@ -147,11 +133,8 @@ class Flux2Klein(Flux2):
 def _reference_size(height: int, width: int, sampling: Sampling, patch: int) -> tuple[int, int]:
     """The size at which the model sees an input image: shrunk to MAX_AREA, then cropped to a multiple of `patch`."""
     if min(height, width) < MIN_SIDE or max(height, width) > MAX_ASPECT_RATIO * min(height, width):
-        raise InvalidRequestError(
-            f"an input image is {width}x{height}; FLUX.2 takes sides of at least {MIN_SIDE}, "
-            f"and one at most {MAX_ASPECT_RATIO} times the other",
-            "input_images",
-        )
+        rule = f"FLUX.2 takes sides of at least {MIN_SIDE}, and one at most {MAX_ASPECT_RATIO} times the other"
+        raise image_tokens.wrong_size(height, width, rule)
     if sampling.input_size == "keep":
         image_tokens.check_kept(height, width, patch)
         return height, width

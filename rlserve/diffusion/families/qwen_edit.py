@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rlserve.diffusion.families import image_tokens
 from rlserve.diffusion.families.base import Conditioning, Encode
+from rlserve.diffusion.families.image_tokens import resized
 from rlserve.diffusion.families.qwen_image import QwenImage, embeddings_of
 from rlserve.diffusion.families.tokens import exceeds
 from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
@@ -49,14 +50,14 @@ class QwenEdit(QwenImage):
         for height, width in images:
             if sampling.input_size == "keep":
                 image_tokens.check_kept(height, width, profile.size_multiple)
-            for size in (height, width), _resized(height, width, cls.text_encoder_area, sampling):
+            for size in (height, width), resized(height, width, cls.text_encoder_area, sampling):
                 if max(size) > _MAX_ASPECT_RATIO * min(size) or not min(size):
                     raise InvalidRequestError(
                         f"an input image is {width}x{height}, too narrow for the text encoder: before and after "
                         f"resizing, a side may be at most {_MAX_ASPECT_RATIO} times the other",
                         "input_images",
                     )
-        return _resized(*images[-1], cls.vae_area, sampling)
+        return resized(*images[-1], cls.vae_area, sampling)
 
     def condition_on_images(
         self, prompt: Prompt, negative: Prompt | None, images: Sequence[Image], settings: Settings, encode: Encode
@@ -71,7 +72,7 @@ class QwenEdit(QwenImage):
         if (limit := sampling.max_sequence_length) is None:
             return False
         if isinstance(prompt, str):  # the template has one placeholder for all the tokens of an image
-            sizes = [_resized(*image, self.text_encoder_area, sampling) for image in images]
+            sizes = [resized(*image, self.text_encoder_area, sampling) for image in images]
             limit -= sum(_token_counts(self.pipeline.processor, sizes)) - len(images)
             prompt = "".join(self.image_label.format(i + 1) for i in range(len(images))) + prompt
         return limit <= 0 or exceeds(self.pipeline, prompt, limit)
@@ -79,7 +80,7 @@ class QwenEdit(QwenImage):
     def _latents(self, image: Image, settings: Settings) -> Tensor:
         """[C, H, W]. It is safe beside a decode: the VAE's cache of earlier frames is never read for a single one."""
         pipe = self.pipeline
-        pixels = pipe.image_processor.preprocess(image, *_resized(image.height, image.width, self.vae_area, settings))
+        pixels = pipe.image_processor.preprocess(image, *resized(image.height, image.width, self.vae_area, settings))
         video = pixels.unsqueeze(2).to(pipe.vae.device, pipe.vae.dtype)
         return pipe._encode_vae_image(video, generator=None)[0, :, 0]
 
@@ -92,12 +93,11 @@ class QwenEdit(QwenImage):
         elif processor.image_token in prompt:
             raise InvalidRequestError(f"a prompt can't hold {processor.image_token}, which marks an image", "prompts")
         else:
-            sizes = [_resized(image.height, image.width, self.text_encoder_area, settings) for image in images]
+            sizes = [resized(image.height, image.width, self.text_encoder_area, settings) for image in images]
             images = [pipe.image_processor.resize(image, *size) for image, size in zip(images, sizes, strict=True)]
         length = settings.max_sequence_length
-        if length is not None and length <= (
-            taken := sum(_token_counts(processor, (each.size[::-1] for each in images)))
-        ):
+        taken = 0 if length is None else sum(_token_counts(processor, (each.size[::-1] for each in images)))
+        if length is not None and length <= taken:
             raise InvalidRequestError(
                 f"max_sequence_length is {length}, but the input images take the first {taken} tokens, so the whole "
                 "prompt would be cut off; raise it, or leave it out",
@@ -110,19 +110,11 @@ class QwenEdit(QwenImage):
             )
         return embeddings_of(embeds)
 
-    def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
-        return image_tokens.output_noise(self.pipeline, settings, generator, dtype)
-
 
 class QwenEditPlus(QwenEdit):
     most_images = 16  # the pipeline sets no limit; about 20 would use up the prompt's positions
     text_encoder_area = 384 * 384
     image_label = "Picture {}: <|vision_start|><|image_pad|><|vision_end|>"
-
-
-def _resized(height: int, width: int, area: int, sampling: Sampling) -> tuple[int, int]:
-    """An input image's height and width: with "auto", those of about this area, in multiples of 32."""
-    return (height, width) if sampling.input_size == "keep" else image_tokens.with_area(height, width, area)
 
 
 def _token_counts(processor: Any, sizes: Iterable[tuple[int, int]]) -> list[int]:

@@ -35,30 +35,23 @@ class QwenImage(Flux):
             )
         return pipe, text
 
-    def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
-        return common.prepare_latents(self.pipeline, self.denoiser.config.in_channels // 4, settings, generator, dtype)
-
     def scheduler(self, settings: Settings) -> Any:
-        return common.shifted_by_size(self.pipeline.scheduler, settings, sigmas=common.even_sigmas(settings))
+        return common.shifted_by_size(self.pipeline.scheduler, settings)
 
     @staticmethod
     def make_forward(model: Any, x: Tensor, timesteps: Tensor, conditioning: Rows, settings: Settings) -> Forward:
-        t = timesteps.to(x) / 1000  # rounded to the model's dtype before the division, as in the pipeline
-        tokens, grids = image_tokens.append(x, conditioning, settings)  # packed as [B, tokens, channels]
+        call, grids = image_tokens.bind(model, x, timesteps, conditioning, settings)
 
         def forward(rows: Rows) -> Tensor:
             embeds = [row["prompt_embeds"] for row in rows]
             mask = None  # as for one prompt in the pipeline: even a mask of ones changes the attention kernel
             if len({len(one) for one in embeds}) > 1:
                 mask = pad_sequence([row["prompt_embeds_mask"] for row in rows], batch_first=True).to(x.device)
-            return model(
-                hidden_states=tokens,
-                timestep=t,
+            return call(
                 encoder_hidden_states=pad_sequence(embeds, batch_first=True).to(x),
                 encoder_hidden_states_mask=mask,
                 img_shapes=[[(1, *grid) for grid in grids]] * len(x),
-                return_dict=False,
-            )[0][:, : x.shape[1]]
+            )
 
         return forward
 

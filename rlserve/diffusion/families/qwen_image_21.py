@@ -6,7 +6,7 @@ the prefix, are the same for every latent and timestep, and change only with the
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -34,23 +34,17 @@ class QwenImage21(Flux):
 
     def profile(self) -> Profile:
         pipe, config = self.pipeline, self.denoiser.config
-        sigmas = pipe.config.get("sample_sigmas")
-        return Profile(
-            family=type(pipe).__name__,
-            schedule=common.flow_schedule(pipe.scheduler),
-            defaults=common.sides(RESOLUTION)
-            | common.call_defaults(pipe, "true_cfg_scale")
-            | ({"steps": len(sigmas)} if sigmas else {})
-            | common.shift_default(pipe.scheduler)
-            | {"input_size": "auto"},
+        defaults = common.sides(RESOLUTION) | common.call_defaults(pipe, "true_cfg_scale")
+        if sigmas := pipe.config.get("sample_sigmas"):
+            defaults["steps"] = len(sigmas)
+        return common.flow_profile(
+            pipe,
+            defaults | {"input_size": "auto"},
+            pipe.vae_scale_factor,
             size_multiple=SIZE_MULTIPLE,
             max_side=2048 * pipe.vae_scale_factor,
             values_per_pixel=config.in_channels / pipe.vae_scale_factor**2,
-            constants={
-                "patch": pipe.vae_scale_factor,
-                "channels": config.in_channels,
-                "cache": config.causal_condition,
-            },
+            constants={"channels": config.in_channels, "cache": config.causal_condition},
             max_input_images=10,
         )
 
@@ -112,7 +106,8 @@ class QwenImage21(Flux):
         return self.pipeline.prepare_latents(None, *shape, dtype, torch.device("cpu"), generator)[0].contiguous()
 
     def scheduler(self, settings: Settings) -> Any:
-        sigmas = self.pipeline.config.get("sample_sigmas") or common.even_sigmas(settings)
+        if not (sigmas := self.pipeline.config.get("sample_sigmas")):
+            return common.shifted_by_size(self.pipeline.scheduler, settings)
         if len(sigmas) != settings.steps:  # the pipeline would ignore `steps`
             raise InvalidRequestError(
                 f"steps is {settings.steps}, but this checkpoint's sample_sigmas make {len(sigmas)} steps; "
@@ -158,20 +153,17 @@ def _given_ids(pipe: Any, ids: Prompt, images: list[Image]) -> Callable[..., Any
 def _input_size(height: int, width: int, sampling: Sampling) -> tuple[int, int]:
     """The size at which both the text encoder and the VAE see an input image."""
     if max(height, width) > MAX_ASPECT_RATIO * min(height, width):
-        message = f"an input image is {width}x{height}; one side may be at most {MAX_ASPECT_RATIO} times the other"
-        raise InvalidRequestError(message, "input_images")
+        raise image_tokens.wrong_size(height, width, f"one side may be at most {MAX_ASPECT_RATIO} times the other")
     if sampling.input_size == "keep":
         image_tokens.check_kept(height, width, SIZE_MULTIPLE)
-        return height, width
-    return image_tokens.with_area(height, width, RESOLUTION**2)
+    return image_tokens.resized(height, width, RESOLUTION**2, sampling)
 
 
 class _LayerCache:
     """What one block writes its keys and values to, or reads them from. Each is [B, tokens, heads, head size]."""
 
-    def __init__(self) -> None:
-        self.pair: tuple[Tensor, ...] = ()
-        self.stored_with_gradients = False
+    pair: tuple[Tensor, ...] = ()
+    stored_with_gradients = False
 
     def store(self, keys: Tensor, values: Tensor) -> None:
         self.pair = keys, values
@@ -184,8 +176,11 @@ class _LayerCache:
 class _PrefixCache:
     """The transformer's `kv_cache`. It is no list or dict, which DDP and FSDP would pass on as a copy."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: Iterable[Tensor] = (), batch_size: int = 1) -> None:
+        """Empty, or with one prompt's prefix for each row of a batch."""
         self.layers: defaultdict[int, _LayerCache] = defaultdict(_LayerCache)
+        for index, pair in enumerate(prefix):
+            self.layers[index].store(*(tensor.expand(batch_size, -1, -1, -1) for tensor in pair))
 
     def get_layer(self, index: int) -> _LayerCache:
         return self.layers[index]
@@ -195,7 +190,8 @@ def _compute_prefix(model: Any, row: Conditioning, settings: Settings) -> Tensor
     """One prompt's prefix: [layers, 2, tokens, heads, head size]."""
     cache = _PrefixCache()
     # The model wants an output image too, so it gets the smallest one.
-    x = common.as_input(row["prompt_embeds"].new_zeros(1, TOKENS_PER_SLOT, settings.constants["channels"]), settings)
+    shape = 1, TOKENS_PER_SLOT, settings.constants["channels"]
+    x = row["prompt_embeds"].new_zeros(shape, dtype=getattr(torch, settings.dtype))
     output = _call(model, x, x.new_zeros(1), row, (2, 2), kv_cache=cache, kv_cache_mode="extract")
     layers = cache.layers.values()
     if output.requires_grad and not all(layer.stored_with_gradients for layer in layers):
@@ -220,19 +216,11 @@ def _forward(model: Any, x: Tensor, t: Tensor, rows: Rows, settings: Settings) -
     outputs: dict[int, Tensor] = {}
     for indices in by_prompt.values():
         row = rows[indices[0]]
-        cached = (
-            {"kv_cache": _filled(row["prefix"], len(indices)), "kv_cache_mode": "cached"} if "prefix" in row else {}
-        )
+        cache = _PrefixCache(row.get("prefix", ()), len(indices))
+        cached = {"kv_cache": cache, "kv_cache_mode": "cached"} if "prefix" in row else {}
         output = _call(model, x[indices], t[indices], row, common.patch_grid(settings), **cached)
         outputs.update(zip(indices, output, strict=True))
     return torch.stack([outputs[index] for index in range(len(rows))])
-
-
-def _filled(prefix: Tensor, batch_size: int) -> _PrefixCache:
-    cache = _PrefixCache()
-    for index, pair in enumerate(prefix):
-        cache.get_layer(index).store(*(tensor.expand(batch_size, -1, -1, -1) for tensor in pair))
-    return cache
 
 
 def _call(model: Any, x: Tensor, t: Tensor, row: Conditioning, grid: tuple[int, int], **cache: Any) -> Tensor:

@@ -1,6 +1,5 @@
 """Stable Diffusion 1.5 and 2, with epsilon or v prediction, and Stable Diffusion XL."""
 
-import copy
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -42,17 +41,6 @@ class SD(Family):
         # A UNet distilled by LCM takes the guidance scale as an input.
         scale = torch.tensor([(settings.guidance_scale or 0) - 1])
         return encode(prompt) | {"timestep_cond": self.pipeline.get_guidance_scale_embedding(scale, width)[0]}
-
-    def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
-        # The pipeline's `prepare_latents` would multiply by `init_noise_sigma`, which rollouts must not have.
-        factor = self.pipeline.vae_scale_factor
-        shape = (1, self.denoiser.config.in_channels, settings.height // factor, settings.width // factor)
-        return torch.randn(shape, generator=generator, dtype=dtype)
-
-    def scheduler(self, settings: Settings) -> Any:
-        scheduler = copy.deepcopy(self.pipeline.scheduler)
-        scheduler.set_timesteps(settings.steps)
-        return scheduler
 
     @staticmethod
     def make_forward(model: Any, x: Tensor, timesteps: Tensor, conditioning: Rows, settings: Settings) -> Forward:

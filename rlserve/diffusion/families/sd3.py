@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rlserve.diffusion.families import common
@@ -16,17 +15,14 @@ class SD3(Family):
     def profile(self) -> Profile:
         pipe, config = self.pipeline, self.denoiser.config
         patch = pipe.vae_scale_factor * config.patch_size
-        return Profile(
-            family=type(pipe).__name__,
-            schedule=common.flow_schedule(pipe.scheduler),
-            defaults=common.sides(pipe.default_sample_size, pipe.vae_scale_factor)
-            | common.call_defaults(pipe, "guidance_scale", "max_sequence_length")
-            | common.shift_default(pipe.scheduler),
-            size_multiple=patch,
+        size = common.sides(pipe.default_sample_size, pipe.vae_scale_factor)
+        return common.flow_profile(
+            pipe,
+            size | common.call_defaults(pipe, "guidance_scale", "max_sequence_length"),
+            patch,
             max_side=config.pos_embed_max_size and config.pos_embed_max_size * patch,
             max_sequence_length=512,
             values_per_pixel=config.in_channels / pipe.vae_scale_factor**2,
-            constants={"patch": patch},
         )
 
     def encode(self, prompt: Prompt, max_sequence_length: int | None) -> Conditioning:
@@ -40,9 +36,6 @@ class SD3(Family):
     def truncates(self, prompt: Prompt, sampling: Sampling, images: Sequence[tuple[int, int]] = ()) -> bool:
         has_t5 = self.pipeline.tokenizer_3 is not None
         return exceeds(self.pipeline, prompt, sampling.max_sequence_length if has_t5 else None)
-
-    def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
-        return common.prepare_latents(self.pipeline, self.denoiser.config.in_channels, settings, generator, dtype)
 
     def scheduler(self, settings: Settings) -> Any:
         scheduler = common.flow_scheduler(self.pipeline.scheduler, settings)

@@ -1,9 +1,7 @@
 """A UNet on pixels, with no prompt and no VAE: DDPM and DDIM checkpoints."""
 
-import copy
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rlserve.diffusion.families import common
@@ -32,14 +30,8 @@ class Unconditional(Family):
     def encode(self, prompt: Prompt, max_sequence_length: int | None) -> Conditioning:
         return {}
 
-    def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
-        shape = (1, self.denoiser.config.in_channels, settings.height, settings.width)
-        return torch.randn(shape, generator=generator, dtype=dtype)
-
     def scheduler(self, settings: Settings) -> Any:
-        scheduler = copy.deepcopy(self.pipeline.scheduler)
-        scheduler.set_timesteps(settings.steps)
-        return common.unscaled(scheduler, settings)
+        return common.unscaled(super().scheduler(settings), settings)
 
     @staticmethod
     def make_forward(model: Any, x: Tensor, timesteps: Tensor, conditioning: Rows, settings: Settings) -> Forward:

@@ -20,7 +20,6 @@ from torch import Tensor
 
 from rlserve.diffusion.families import common
 from rlserve.diffusion.families.base import ONLY_DENOISER, Conditioning, Encode, Family, Forward, Rows
-from rlserve.diffusion.families.tokens import with_prompt
 from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 from rlserve.errors import ConfigError, InvalidRequestError
 
@@ -31,10 +30,6 @@ class Wan(Family):
     needs: ClassVar[Mapping[str, str]] = {"ftfy": "video"}  # it cleans prompts, so their tokens depend on it
     guidance_layout = "two_passes"
     float32_parts: ClassVar[tuple[str, ...]] = ("vae", "image_encoder")  # as diffusers advises
-
-    @property
-    def denoiser(self) -> Any:
-        return self.pipeline.transformer_2 if self.pipeline.transformer is None else self.pipeline.transformer
 
     @property
     def denoisers(self) -> dict[str, Any]:
@@ -54,7 +49,10 @@ class Wan(Family):
         defaults = common.call_defaults(pipe, "height", "width", "num_frames", "guidance_scale", "max_sequence_length")
         defaults["frames"] = defaults.pop("num_frames")
         multistep = _is_multistep(scheduler)
-        defaults |= _flow_shift(scheduler) if multistep else common.shift_default(scheduler)
+        if not multistep:
+            defaults |= common.shift_default(scheduler)
+        elif not any(scheduler.config.get(f"use_{name}_sigmas") for name in ("karras", "exponential", "beta")):
+            defaults["flow_shift"] = float(scheduler.config.flow_shift)  # under those spacings the solver ignores it
         defaults |= {"vae_use_tiling": False}
         least, most = self._image_counts()
         if most:
@@ -102,11 +100,6 @@ class Wan(Family):
         boundary = float(np.float32(ratio * pipe.scheduler.config.num_train_timesteps))  # compared in fp32
         # A ratio of 1 means transformer_2 alone. UniPC starts just below that timestep, but given sigmas may not.
         return boundary + 1 if ratio == 1 and pipe.transformer is None else boundary
-
-    def encode(self, prompt: Prompt, max_sequence_length: int | None) -> Conditioning:
-        pipe, text = with_prompt(self.pipeline, prompt, tokenizer="text")
-        embeds, _ = pipe.encode_prompt(text, do_classifier_free_guidance=False, max_sequence_length=max_sequence_length)
-        return {"prompt_embeds": embeds[0]}
 
     def truncates(self, prompt: Prompt, sampling: Sampling, images: Sequence[tuple[int, int]] = ()) -> bool:
         from diffusers.pipelines.wan.pipeline_wan import prompt_clean  # here, since the ingress imports families
@@ -230,12 +223,6 @@ class Wan(Family):
 
 def _first_frame_is_given(settings: Settings) -> bool:
     return settings.input_size is not None and settings.constants["token_timesteps"]
-
-
-def _flow_shift(solver: Any) -> dict[str, float]:
-    """A multistep solver ignores its `flow_shift` under any other spacing of its sigmas."""
-    spaced = any(solver.config.get(f"use_{name}_sigmas") for name in ("karras", "exponential", "beta"))
-    return {} if spaced else {"flow_shift": float(solver.config.flow_shift)}
 
 
 def _is_multistep(scheduler: Any) -> bool:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rlserve.diffusion.families import common
-from rlserve.diffusion.families.base import Conditioning, Family, Forward, Rows
-from rlserve.diffusion.families.tokens import in_chat, with_prompt
+from rlserve.diffusion.families.base import Family, Forward, Rows
+from rlserve.diffusion.families.tokens import in_chat
 from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 
 TEXT_MULTIPLE = 32  # the transformer pads a prompt to this
@@ -23,31 +23,21 @@ class ZImage(Family):
         pipe, config = self.pipeline, self.denoiser.config
         patch = pipe.vae_scale_factor * 2
         text_positions, *image_positions = config.axes_lens
-        return Profile(
-            family=type(pipe).__name__,
-            schedule=common.flow_schedule(pipe.scheduler),
-            defaults=common.sides(1024)
-            | common.call_defaults(pipe, "guidance_scale", "max_sequence_length")
-            | common.shift_default(pipe.scheduler),
-            size_multiple=patch,
+        return common.flow_profile(
+            pipe,
+            common.sides(1024) | common.call_defaults(pipe, "guidance_scale", "max_sequence_length"),
+            patch,
             max_side=min(image_positions) * patch,
             # The text starts at position 1, and the image takes the position after it.
             max_sequence_length=(text_positions - 2) // TEXT_MULTIPLE * TEXT_MULTIPLE,
             values_per_pixel=config.in_channels / pipe.vae_scale_factor**2,
-            constants={"patch": patch},
         )
-
-    def encode(self, prompt: Prompt, max_sequence_length: int | None) -> Conditioning:
-        pipe, text = with_prompt(self.pipeline, prompt, tokenizer="text")
-        embeds, _ = pipe.encode_prompt(text, do_classifier_free_guidance=False, max_sequence_length=max_sequence_length)
-        return {"prompt_embeds": embeds[0]}
 
     def truncates(self, prompt: Prompt, sampling: Sampling, images: Sequence[tuple[int, int]] = ()) -> bool:
         return super().truncates(in_chat(self.pipeline.tokenizer, prompt, thinking=True), sampling)
 
     def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
-        dtype = torch.float32  # whatever the model's dtype
-        return common.prepare_latents(self.pipeline, self.denoiser.config.in_channels, settings, generator, dtype)
+        return super().noise(settings, generator, torch.float32)  # whatever the model's dtype
 
     def scheduler(self, settings: Settings) -> Any:
         sigmas = torch.linspace(1.0, 1 / settings.steps, settings.steps).tolist()

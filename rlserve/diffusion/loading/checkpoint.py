@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import diffusers
@@ -49,22 +50,30 @@ class Checkpoint:
         self.config_files = self.files.find(["config.json", "scheduler_config.json", *patterns])
         # The first DDPM checkpoints have no subfolders, and `DiffusionPipeline.from_pretrained` fails on them.
         self.flat = set(self.parts) == {"unet", "scheduler"} and not (self.folder / "unet").is_dir()
-        configured = [name for name in self.parts if (self.folder / self._subfolder(name) / "config.json").is_file()]
-        self.networks = [name for name in configured if issubclass(self.part_class(name), nn.Module)]
+        self.subfolders = {name: "" if self.flat else name for name in self.parts}
+        configs = {name: self.folder / self.subfolders[name] / "config.json" for name in self.parts}
+        configured = [name for name in self.parts if configs[name].is_file()]
+        self.networks = [name for name in configured if issubclass(self._part_class(name), nn.Module)]
         for name in self.denoisers:
             if name not in self.networks:
                 raise ConfigError(f"The model {model!r} has no {name}/config.json.", "model")
-        configs = {name: self.folder / self._subfolder(name) / "config.json" for name in self.networks}
-        self.quantisation = {name: found for name, file in configs.items() if (found := Quantisation.read(file))}
+        self.quantisation = {name: found for name in self.networks if (found := Quantisation.read(configs[name]))}
 
     def check_packages(self) -> None:
         """Refuses to go on if the family or a quantised network needs a package that is missing."""
-        needs = dict(getattr(self.family, "needs", {})) | self._quantisers(self.networks)
-        _require(needs, f"The model {self.model!r} ({self.pipeline_class.__name__})")
+        user = f"The model {self.model!r} ({self.pipeline_class.__name__})"
+        self._require(getattr(self.family, "needs", {}), self.networks, user)
 
-    def _quantisers(self, names: list[str]) -> dict[str, str]:
-        methods = {self.quantisation[name].method for name in names if name in self.quantisation}
-        return {method: method for method in QUANTISERS if method in methods}
+    def _require(self, needs: Mapping[str, str], networks: list[str], user: str) -> None:
+        """One refusal for all missing packages: those in `needs`, each with its extra, and the networks' quantisers."""
+        methods = {self.quantisation[name].method for name in networks if name in self.quantisation}
+        needs = {**needs, **{method: method for method in QUANTISERS if method in methods}}
+        if missing := [package for package in needs if find_spec(package) is None]:
+            extras = ",".join(sorted({needs[package] for package in missing}))
+            raise ConfigError(
+                f"{user} needs {' and '.join(missing)}, which this environment lacks: pip install 'rlserve[{extras}]'",
+                "model",
+            )
 
     def dtype_of(self, name: str, dtype: torch.dtype) -> torch.dtype:
         """What a network is loaded in, when the model's dtype is `dtype`."""
@@ -86,14 +95,16 @@ class Checkpoint:
         parts |= {name: self._small_part(name) for name in self.parts if "scheduler" in name}
         if "processor" in self.parts:
             parts["processor"] = _NoProcessor()
-        with torch.device("meta"):
-            for name in self.networks:
-                cls, folder = self.part_class(name), self.folder / self._subfolder(name)
-                if issubclass(cls, diffusers.ModelMixin):
-                    parts[name] = cls.from_config(cls.load_config(folder))
-                elif name != "safety_checker":  # it isn't accepted without its image processor
-                    parts[name] = cls(cls.config_class.from_pretrained(folder))
+        # A safety checker isn't accepted without its image processor.
+        parts |= {name: self.meta_network(name) for name in self.networks if name != "safety_checker"}
         return self.pipeline_class(**parts | tokenizers)
+
+    def meta_network(self, name: str) -> Any:
+        cls, folder = self._part_class(name), self.folder / self.subfolders[name]
+        with torch.device("meta"):
+            if issubclass(cls, diffusers.ModelMixin):
+                return cls.from_config(cls.load_config(folder))
+            return cls(cls.config_class.from_pretrained(folder))
 
     def pipeline(self, dtype: torch.dtype, device: torch.device | str) -> Any:
         self.find_other_parts()
@@ -104,10 +115,10 @@ class Checkpoint:
         return self.pipeline_class.from_pretrained(self.folder, use_safetensors=True, **networks, **absent)
 
     def network(self, name: str, dtype: torch.dtype, device: torch.device | str) -> nn.Module:
-        _require(self._quantisers([name]), f"The {name} of {self.model!r}")
+        self._require({}, [name], f"The {name} of {self.model!r}")
         variant, files = self.weights(name)
-        network, report = self.part_class(name).from_pretrained(
-            self.folder / self._subfolder(name),
+        network, report = self._part_class(name).from_pretrained(
+            self.folder / self.subfolders[name],
             variant=variant,
             dtype=self.dtype_of(name, dtype),
             use_safetensors=True,
@@ -134,7 +145,7 @@ class Checkpoint:
         return network.eval().requires_grad_(False)
 
     def weights(self, name: str) -> tuple[str | None, list[Path]]:
-        variant, files = self.files.weights(self._subfolder(name))
+        variant, files = self.files.weights(self.subfolders[name])
         if name in self.denoisers and self.files.variant not in (None, variant):
             raise ConfigError(f"The {name} of {self.model!r} has no variant {self.files.variant!r}.", "variant")
         return variant, files
@@ -144,12 +155,9 @@ class Checkpoint:
         return self.files.find([f"{name}/[!.]*" for name in self.parts if name not in self.networks])
 
     def _small_part(self, name: str) -> Any:
-        return self.part_class(name).from_pretrained(self.folder / self._subfolder(name))
+        return self._part_class(name).from_pretrained(self.folder / self.subfolders[name])
 
-    def _subfolder(self, name: str) -> str:
-        return "" if self.flat else name
-
-    def part_class(self, name: str) -> Any:
+    def _part_class(self, name: str) -> Any:
         library, class_name = self.parts[name]
         return getattr(getattr(diffusers.pipelines, library, None) or importlib.import_module(library), class_name)
 
@@ -160,12 +168,7 @@ class _NoProcessor:
     Qwen-Image 2.1's constructor tokenizes its system prompt, and the real processor can't load without torchvision.
     """
 
-    @property
-    def tokenizer(self) -> "_NoProcessor":
-        return self
-
-    def encode(self, text: str) -> list[int]:
-        return [0]
+    tokenizer = SimpleNamespace(encode=lambda text: [0])
 
     def apply_chat_template(self, messages: Any, **options: Any) -> list[list[int]]:
         return [[]]
@@ -199,14 +202,3 @@ def _classes(key: Any) -> tuple[Any, Any]:
     if family is None and not GenericPipeline.suits(pipeline_class):
         raise ConfigError(f"{key} is not supported: it has no family, and is not a text-to-image pipeline.", "model")
     return family or GenericPipeline, pipeline_class
-
-
-def _require(needs: Mapping[str, str], user: str) -> None:
-    """Refuses with one message for all missing packages. `needs` has the extra that installs each package."""
-    missing = {package: extra for package, extra in needs.items() if find_spec(package) is None}
-    if missing:
-        extras = ",".join(sorted(set(missing.values())))
-        raise ConfigError(
-            f"{user} needs {' and '.join(missing)}, which this environment lacks: pip install 'rlserve[{extras}]'",
-            "model",
-        )

@@ -17,7 +17,7 @@ from safetensors import safe_open
 from torch import nn
 
 from rlserve import devices
-from rlserve.diffusion.loading.quantised import stored_tensors, weight_count
+from rlserve.diffusion.loading.quantised import stored_tensors
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by the bytes in a value
 _LIBRARIES = (
@@ -77,7 +77,7 @@ def base_checksum(denoiser: nn.Module | Mapping[str, nn.Module], dtype: str) -> 
             path = name.split(".")
             weight = parameter.detach().full_tensor() if hasattr(parameter, "full_tensor") else parameter
             cast = getattr(torch, dtype) if float32_layers.isdisjoint(path) else torch.float32
-            count += weight_count(weight)
+            count += (getattr(weight, "quant_state", None) or weight).shape.numel()  # however they are packed
             sums["transformer_2" in path] += sum(_sum_of_bits(tensor.data, cast) for tensor in stored_tensors(weight))
     # The second of two counts twice, or swapping them would go unnoticed.
     total = sum(place * sums[key] for place, key in enumerate(sorted(sums), start=1))

@@ -46,9 +46,7 @@ def weigh(model: str, dtype: torch.dtype, revision: str | None = None, offload: 
         pipeline = checkpoint.meta_pipeline()
         networks = {name: getattr(pipeline, name) for name in checkpoint.networks}
         if "safety_checker" in networks:  # a replica loads it, but the meta pipeline has none
-            cls = checkpoint.part_class("safety_checker")
-            with torch.device("meta"):
-                networks["safety_checker"] = cls(cls.config_class.from_pretrained(checkpoint.folder / "safety_checker"))
+            networks["safety_checker"] = checkpoint.meta_network("safety_checker")
         for name, network in networks.items():
             _cast_as_loaded(network, checkpoint.dtype_of(name, dtype))
         checkpoint.family(pipeline)  # a family may cast a component again, as SDXL's does with a float16 VAE

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 
 import huggingface_hub
@@ -41,8 +40,12 @@ class ModelFiles:
     def find(self, patterns: list[str]) -> list[Path]:
         """The files that match, downloaded first where the model is on the Hub."""
         if self.revision is not None and not huggingface_hub.is_offline_mode():
-            with _logging_progress(self.model):
+            done = threading.Event()
+            threading.Thread(target=_log_until, args=(done, self.model), name="rlserve-download", daemon=True).start()
+            try:
                 self._snapshot(self.revision, patterns)
+            finally:
+                done.set()
         return sorted({file for pattern in patterns for file in self.folder.glob(pattern) if file.is_file()})
 
     def weights(self, subfolder: str) -> tuple[str | None, list[Path]]:
@@ -94,16 +97,6 @@ def log_download(model: str, nbytes: int) -> None:
     log.warning("Downloading %s: %s MB so far", model, f"{nbytes / 1e6:,.1f}")
 
 
-@contextlib.contextmanager
-def _logging_progress(model: str) -> Iterator[None]:
-    finished = threading.Event()
-
-    def watch() -> None:
-        while not finished.wait(PROGRESS_SECONDS):
-            log_download(model, downloaded_bytes(model))
-
-    threading.Thread(target=watch, name="rlserve-download", daemon=True).start()
-    try:
-        yield
-    finally:
-        finished.set()
+def _log_until(finished: threading.Event, model: str) -> None:
+    while not finished.wait(PROGRESS_SECONDS):
+        log_download(model, downloaded_bytes(model))
