@@ -80,7 +80,7 @@ class Batch:
     extras: dict[str, Tensor] = field(default_factory=dict)  # the caller's own [N, ...], from `with_extras`
     videos: Tensor | None = None  # uint8 [N, T, 3, H, W]
     input_digests: list[list[str]] = field(default_factory=list)  # for each prompt, a hash of each input image
-    leaves: Tensor | None = None  # [N]: in a tree, each sample's place among its prompt's
+    leaves: Tensor | None = None  # [N]: in a tree, each sample's place among the samples of its prompt
     state_index: Tensor | None = None  # [N, S]: in a tree, into `states`
     adapters: tuple[AdapterStamp, ...] = ()  # every member of the stack, in order
     # The seconds in each phase of the request that it came from. A part of a batch has that batch's timings.
@@ -187,7 +187,7 @@ class Batch:
 
     def _per_sample(self) -> dict[str, Tensor]:
         """Every tensor with a row for each sample, by its name in a file, such as `seeds` or `rewards.ocr`."""
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor) and name != "states"}
+        tensors = {name: value for name in _TENSORS if name != "states" and (value := getattr(self, name)) is not None}
         named = {f"{name}.{key}": value for name in _NAMED_PER_SAMPLE for key, value in getattr(self, name).items()}
         return tensors | named
 
@@ -256,7 +256,7 @@ class Batch:
         return replace(self.map_conditioning(lambda tensor: tensor.to(device)), states=self.states.to(device), **moved)
 
     def map_conditioning(self, change: Callable[[Tensor], Tensor]) -> Batch:
-        """A tensor that several prompts share, such as the negative prompt's, stays shared."""
+        """Applies `change` to the conditioning. A tensor that several prompts share stays shared."""
         distinct = {id(tensor): tensor for each in self.conditioning for tensor in each.values()}
         changed = {key: change(tensor) for key, tensor in distinct.items()}
         conditioning = [{name: changed[id(tensor)] for name, tensor in each.items()} for each in self.conditioning]
@@ -296,6 +296,9 @@ class Batch:
             raise InvalidRequestError(f"can't read {path}: {error.strerror}") from None
 
 
+_TENSORS = [each.name for each in fields(Batch) if str(each.type).startswith("Tensor")]
+
+
 def edge_numbers(branches: Sequence[int], tree: Any, leaf: Any) -> list[Any]:
     """The edges on the way to a leaf, numbered through all trees and steps. `tree` and `leaf` may be tensors."""
     edges = list(accumulate(branches, operator.mul))  # at each recorded step
@@ -303,8 +306,8 @@ def edge_numbers(branches: Sequence[int], tree: Any, leaf: Any) -> list[Any]:
 
 
 def _as_fields(tensors: dict[str, Tensor]) -> dict[str, Any]:
-    """Tensors by their names in a file, as arguments of `Batch`. Names that are no field's are left out."""
-    values: dict[str, Any] = {each.name: tensors[each.name] for each in fields(Batch) if each.name in tensors}
+    """Turns tensors that are named as in a file into arguments of `Batch`. Unknown names are left out."""
+    values: dict[str, Any] = {name: tensors[name] for name in _TENSORS if name in tensors}
     for name in _NAMED_PER_SAMPLE:
         values[name] = {key.partition(".")[2]: each for key, each in tensors.items() if key.startswith(f"{name}.")}
     return values
@@ -320,12 +323,15 @@ def _joined_kernels(parts: Sequence[Batch]) -> dict[str, str]:
 
 
 def _joined_states(parts: Sequence[Batch]) -> dict[str, Tensor]:
-    states = [part.states for part in parts]
-    starts = accumulate(map(len, states[:-1]), initial=0)
-    indices = [part.state_index + at for part, at in zip(parts, starts, strict=True) if part.state_index is not None]
-    if indices:  # they are trees
-        return {"states": torch.cat(states), "state_index": _joined_rows(indices)}
-    return {"states": _joined_rows(states)}
+    indices = []
+    stored = 0
+    for part in parts:
+        if part.state_index is not None:
+            indices.append(part.state_index + stored)
+            stored += len(part.states)
+    if indices:
+        return {"states": torch.cat([part.states for part in parts]), "state_index": _joined_rows(indices)}
+    return {"states": _joined_rows([part.states for part in parts])}
 
 
 def _joined_rows(tensors: Sequence[Tensor]) -> Tensor:

@@ -45,8 +45,7 @@ def as_array(image: Any, *, max_pixels: int | None = None, setting: str = "max_p
         check_pixels(image.width * image.height, max_pixels, setting)  # `Image.open` has only read the header
         with _reading("can't be read"):
             return _as_shown(image)
-    is_bytes = isinstance(image, torch.Tensor) and image.dtype == torch.uint8
-    if is_bytes and image.ndim == 3 and len(image) == 3 and image.numel() > 0:
+    if _is_image_tensor(image):
         check_pixels(image[0].numel(), max_pixels, setting)
         return image.cpu().numpy()
     if isinstance(image, str | bytes | os.PathLike):
@@ -55,6 +54,11 @@ def as_array(image: Any, *, max_pixels: int | None = None, setting: str = "max_p
             "give PIL.Image.open(file), or a uint8 tensor [3, H, W]"
         )
     raise InvalidRequestError(f"must be a PIL image of integers or a uint8 tensor [3, H, W], not {described(image)}")
+
+
+def _is_image_tensor(value: Any) -> bool:
+    is_bytes = isinstance(value, torch.Tensor) and value.dtype == torch.uint8
+    return is_bytes and value.ndim == 3 and len(value) == 3 and value.numel() > 0
 
 
 def described(value: Any) -> str:
@@ -106,12 +110,12 @@ def encode(image: np.ndarray) -> str:
 
 
 def count_pixels(file: File) -> int:
-    """Counts them without decoding the file, and refuses a file that is cut short."""
+    """Counts the pixels without decoding the file, and refuses a file that is cut short."""
     stream = io.BytesIO(data := _bytes_of(file))
     with _reading(_DAMAGED), Image.open(stream, formats=_FORMATS) as picture:
         if picture.format == "JPEG" and data.find(_END_OF_JPEG, stream.tell()) < 0:
             raise EOFError("it is truncated")
-        picture.verify()  # follows a PNG's chunks to the last. Opening a WebP has done the same
+        picture.verify()  # checks that a PNG has all its chunks. For a WebP, `open` has checked that
         return picture.width * picture.height
 
 

@@ -85,7 +85,7 @@ class Plan:
     positions: list[int]  # for each sample, its prompt's place in the request
     means: bool = False
     rewards: tuple[str, ...] = ()
-    caller: str = ""  # who sent it; callers get equal parts of the service
+    caller: str = ""  # who sent the request; callers share the service equally
     allow_unscored: bool = False
 
     @property
@@ -154,6 +154,7 @@ def check_prompt_lengths(prompts: Sequence[Prompt], limits: ServeConfig) -> None
 
 
 def _check_limit(value: int, limits: ServeConfig, setting: str, description: str, param: str) -> None:
+    """Refuses a value above the service's `setting`. `description` has a {} for the value."""
     if value > (limit := getattr(limits, setting)):
         raise TooLargeError(f"{description.format(value)}; {setting} is {limit}", param)
 

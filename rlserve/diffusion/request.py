@@ -193,7 +193,7 @@ def by_group(request: RolloutRequest) -> list[RolloutRequest]:
 
 
 def repeat_numbers(requests: Sequence[RolloutRequest]) -> list[int]:
-    """Numbers those of `by_group`'s requests that ask for the same samples 1, 2, 3… A group's id ends with this."""
+    """For each of `by_group`'s requests, how many so far ask for the same samples. A group's id ends with this."""
     repeats: Counter[str] = Counter()
     numbers = []
     for each in requests:

@@ -49,16 +49,7 @@ class Schedule:
     @classmethod
     def of(cls, scheduler: Any, kind: str, steps: int) -> Schedule:
         """From the model's own scheduler, with its timesteps set."""
-        if kind == "ddim":
-            return _ddim_schedule(scheduler, steps)
-        sigmas = scheduler.sigmas.tolist()
-        if not _falls(sigmas) or sigmas[1] >= 1:
-            raise InvalidRequestError(
-                "with these settings the scheduler's sigmas don't fall at every step; use fewer steps, a flow_shift "
-                "nearer to the model's own, or a smaller image if its size sets the shift",
-                "steps",
-            )
-        return cls(scheduler.timesteps.tolist(), sigmas)
+        return _flow_schedule(scheduler) if kind == "flow" else _ddim_schedule(scheduler, steps)
 
     @classmethod
     def of_sigmas(cls, sigmas: Sequence[float], scale: int, integers: bool = False) -> Schedule:
@@ -66,6 +57,17 @@ class Schedule:
         rounded = torch.tensor(sigmas, dtype=torch.float32)
         timesteps = rounded * scale
         return cls((timesteps.floor() if integers else timesteps).tolist(), [*rounded.tolist(), 0.0])
+
+
+def _flow_schedule(scheduler: Any) -> Schedule:
+    sigmas = scheduler.sigmas.tolist()
+    if not _falls(sigmas) or sigmas[1] >= 1:
+        raise InvalidRequestError(
+            "with these settings the scheduler's sigmas don't fall at every step; use fewer steps, a flow_shift "
+            "nearer to the model's own, or a smaller image if its size sets the shift",
+            "steps",
+        )
+    return Schedule(scheduler.timesteps.tolist(), sigmas)
 
 
 def _ddim_schedule(scheduler: Any, steps: int) -> Schedule:

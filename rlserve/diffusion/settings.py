@@ -190,7 +190,7 @@ class Profile:
     prompted: bool = True  # False for an unconditional model, whose prompts only label the groups
     negatives: bool = True  # whether it takes a negative prompt
     size_multiple: int = 1
-    max_side: int | None = None  # where position embeddings end
+    max_side: int | None = None  # the longest side that the position embeddings cover
     max_steps: int | None = None
     max_sequence_length: int | None = None
     values_per_pixel: float = 0.25  # a latent's values for each pixel of the image, or of one latent frame

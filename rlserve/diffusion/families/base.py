@@ -18,7 +18,7 @@ Conditioning = dict[str, Tensor]
 Rows = Sequence[Conditioning]  # one for each row of a forward pass, all with the same keys
 Forward = Callable[[Rows], Tensor]  # one call of the denoiser, on latents that are fixed already
 Encode = Callable[[Prompt], Conditioning]  # `Family.encode` behind the engine's cache
-# The start of the keys of what comes from input images. In one call of `predict`, all rows have the same shapes there.
+# The key prefix of tensors that come from input images. Their shapes are equal in all rows of one call of `predict`.
 FROM_IMAGES = "image_"
 ONLY_DENOISER = "denoiser"
 
@@ -65,7 +65,10 @@ class Family(ABC):
         """Reads configs only: the pipeline's weights may be on the meta device."""
 
     def encode(self, prompt: Prompt, max_sequence_length: int | None) -> Conditioning:
-        """One prompt through the text encoders. The engine caches the result by these two arguments."""
+        """One prompt through the text encoders. The engine caches the result by these two arguments.
+
+        The default suits one text encoder whose `encode_prompt` gives the embeddings and the negative ones.
+        """
         pipe, text = with_prompt(self.pipeline, prompt, tokenizer="text")
         embeds, _ = pipe.encode_prompt(text, do_classifier_free_guidance=False, max_sequence_length=max_sequence_length)
         return {"prompt_embeds": embeds[0]}

@@ -1,4 +1,4 @@
-"""The parts that several families share."""
+"""The parts that several families share. Families in other packages use them too, so keep their signatures."""
 
 import copy
 import inspect
@@ -69,7 +69,7 @@ def flow_scheduler(scheduler: Any, settings: Settings) -> Any:
 
 
 def from_first_step(scheduler: Any) -> Any:
-    """Sets the first step, as some pipelines do. Otherwise, of two equal first timesteps, the second would be it."""
+    """Starts at step 0, as some pipelines do. Otherwise a scheduler whose first two timesteps are equal skips one."""
     if hasattr(scheduler, "set_begin_index"):
         scheduler.set_begin_index(0)
     return scheduler
@@ -94,10 +94,14 @@ def resolution_shift(scheduler: Any, tokens: int, max_shift: float = 1.15) -> fl
     return tokens * slope + (low - slope * few)
 
 
+def even_sigmas(settings: Settings) -> np.ndarray:
+    return np.linspace(1.0, 1 / settings.steps, settings.steps)
+
+
 def shifted_by_size(scheduler: Any, settings: Settings, mu: float | None = None, **timesteps: Any) -> Any:
     """A copy with its timesteps set. By default the sigmas are evenly spaced, and `mu` follows the image's size."""
     scheduler = flow_scheduler(scheduler, settings)
-    timesteps = timesteps or {"sigmas": np.linspace(1.0, 1 / settings.steps, settings.steps)}
+    timesteps = timesteps or {"sigmas": even_sigmas(settings)}
     mu = resolution_shift(scheduler, math.prod(patch_grid(settings))) if mu is None else mu
     scheduler.set_timesteps(**timesteps, mu=mu)
     return from_first_step(scheduler)
@@ -110,6 +114,10 @@ def prepare_latents(pipe: Any, channels: int, settings: Settings, generator: Gen
 def patch_grid(settings: Settings) -> tuple[int, int]:
     """Rows and columns of image tokens. `patch` in the profile's constants is a token's side in pixels."""
     return settings.height // settings.constants["patch"], settings.width // settings.constants["patch"]
+
+
+def as_input(tensor: Tensor, settings: Settings) -> Tensor:
+    return tensor.to(getattr(torch, settings.dtype))
 
 
 def stack(rows: Rows, key: str, like: Tensor) -> Tensor:

@@ -76,7 +76,7 @@ class Flux2(Family):
 
     @staticmethod
     def size_for(images: Sequence[tuple[int, int]], sampling: Sampling, profile: Profile) -> tuple[int, int]:
-        sizes = [_reference_size(*image, sampling, profile.size_multiple) for image in images]  # it checks each
+        sizes = [_reference_size(*image, sampling, profile.size_multiple) for image in images]  # checks each size
         return sizes[0]
 
     def noise(self, settings: Settings, generator: torch.Generator, dtype: torch.dtype) -> Tensor:

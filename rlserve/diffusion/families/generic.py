@@ -49,7 +49,7 @@ class GenericPipeline:
 
     @staticmethod
     def suits(pipeline_class: Any) -> bool:
-        """Whether a prompt is all that it needs to make an image."""
+        """Whether the pipeline makes an image from a prompt alone."""
         _, *parameters = inspect.signature(pipeline_class.__call__).parameters.values()
         names = {each.name for each in parameters}
         required = {

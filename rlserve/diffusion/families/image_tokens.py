@@ -66,7 +66,7 @@ def resized(height: int, width: int, area: int, sampling: Sampling) -> tuple[int
 
 
 def check_kept(height: int, width: int, multiple: int) -> None:
-    """Refuses an input image whose sides aren't multiples of a token's, and which so can't keep its size."""
+    """Refuses an input image that can't keep its size, because its sides aren't multiples of `multiple`."""
     if height % multiple or width % multiple:
         nearest = "x".join(str(max(1, round(side / multiple)) * multiple) for side in (width, height))
         rule = f"with input_size 'keep' its sides must be multiples of {multiple}, such as {nearest}"

@@ -18,7 +18,7 @@ from rlserve.diffusion.settings import Profile, Prompt, Sampling, Settings
 from rlserve.errors import InvalidRequestError
 
 _MAX_ASPECT_RATIO = 200  # of Qwen2.5-VL's image processor
-_POSITIONS = 4096  # of the transformer's rotary embedding, where the prompt's follow half of the longest image side
+_POSITIONS = 4096  # in the transformer's rotary table. The prompt's positions start at half the longest image side
 
 
 class QwenEdit(QwenImage):

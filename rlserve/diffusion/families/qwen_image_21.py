@@ -6,7 +6,7 @@ the prefix, are the same for every latent and timestep, and change only with the
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -70,7 +70,7 @@ class QwenImage21(Flux):
         return {"prompt_embeds": embeds[0], "vision_slots": slots[0]}
 
     def truncates(self, prompt: Prompt, sampling: Sampling, images: Sequence[tuple[int, int]] = ()) -> bool:
-        return False  # one that is too long is refused
+        return False  # a prompt that is too long is refused, and never cut
 
     def condition_on_images(
         self, prompt: Prompt, negative: Prompt | None, images: Sequence[Image], settings: Settings, encode: Encode
@@ -88,7 +88,7 @@ class QwenImage21(Flux):
 
     @staticmethod
     def size_for(images: Sequence[tuple[int, int]], sampling: Sampling, profile: Profile) -> tuple[int, int]:
-        sizes = [_input_size(*image, sampling) for image in images]  # it checks each
+        sizes = [_input_size(*image, sampling) for image in images]  # this also checks each image's size
         return sizes[-1]
 
     @staticmethod
@@ -174,13 +174,10 @@ class _LayerCache:
 
 
 class _PrefixCache:
-    """The transformer's `kv_cache`. It is no list or dict, which DDP and FSDP would pass on as a copy."""
+    """The transformer's `kv_cache`. It is a class of its own, because DDP and FSDP copy a list or a dict."""
 
-    def __init__(self, prefix: Iterable[Tensor] = (), batch_size: int = 1) -> None:
-        """Empty, or with one prompt's prefix for each row of a batch."""
+    def __init__(self) -> None:
         self.layers: defaultdict[int, _LayerCache] = defaultdict(_LayerCache)
-        for index, pair in enumerate(prefix):
-            self.layers[index].store(*(tensor.expand(batch_size, -1, -1, -1) for tensor in pair))
 
     def get_layer(self, index: int) -> _LayerCache:
         return self.layers[index]
@@ -190,8 +187,7 @@ def _compute_prefix(model: Any, row: Conditioning, settings: Settings) -> Tensor
     """One prompt's prefix: [layers, 2, tokens, heads, head size]."""
     cache = _PrefixCache()
     # The model wants an output image too, so it gets the smallest one.
-    shape = 1, TOKENS_PER_SLOT, settings.constants["channels"]
-    x = row["prompt_embeds"].new_zeros(shape, dtype=getattr(torch, settings.dtype))
+    x = common.as_input(row["prompt_embeds"].new_zeros(1, TOKENS_PER_SLOT, settings.constants["channels"]), settings)
     output = _call(model, x, x.new_zeros(1), row, (2, 2), kv_cache=cache, kv_cache_mode="extract")
     layers = cache.layers.values()
     if output.requires_grad and not all(layer.stored_with_gradients for layer in layers):
@@ -216,11 +212,18 @@ def _forward(model: Any, x: Tensor, t: Tensor, rows: Rows, settings: Settings) -
     outputs: dict[int, Tensor] = {}
     for indices in by_prompt.values():
         row = rows[indices[0]]
-        cache = _PrefixCache(row.get("prefix", ()), len(indices))
-        cached = {"kv_cache": cache, "kv_cache_mode": "cached"} if "prefix" in row else {}
+        cached = _cache_arguments(row["prefix"], len(indices)) if "prefix" in row else {}
         output = _call(model, x[indices], t[indices], row, common.patch_grid(settings), **cached)
         outputs.update(zip(indices, output, strict=True))
     return torch.stack([outputs[index] for index in range(len(rows))])
+
+
+def _cache_arguments(prefix: Tensor, batch_size: int) -> dict[str, Any]:
+    """The model's arguments that make every row of a batch read one prompt's prefix."""
+    cache = _PrefixCache()
+    for index, pair in enumerate(prefix):
+        cache.get_layer(index).store(*(tensor.expand(batch_size, -1, -1, -1) for tensor in pair))
+    return {"kv_cache": cache, "kv_cache_mode": "cached"}
 
 
 def _call(model: Any, x: Tensor, t: Tensor, row: Conditioning, grid: tuple[int, int], **cache: Any) -> Tensor:

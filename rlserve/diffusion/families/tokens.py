@@ -14,9 +14,9 @@ from rlserve.errors import InvalidRequestError
 
 
 def exceeds(pipeline: Any, prompt: Prompt, limit: int | None) -> bool:
-    """Whether a prompt has more tokens than `limit`, or without one, than its tokenizer's own.
+    """Whether a prompt has more tokens than `limit`. The default limit is the tokenizer's own.
 
-    Of several tokenizers the last counts, which is the one that reads the most: T5's, where there is also CLIP's.
+    With several tokenizers, the last one decides, since it reads the most tokens. T5's comes after CLIP's.
     """
     present = (getattr(pipeline, f"tokenizer{suffix}", None) for suffix in ("_4", "_3", "_2", ""))
     tokenizer = next((each for each in present if hasattr(each, "model_max_length")), None)

@@ -1,6 +1,6 @@
 """Wan 2.1 and 2.2, from text or from a first frame, and with some models a last one.
 
-A14B has a denoiser for each side of a boundary, and 5B a timestep for each token.
+The A14B model has one denoiser for each side of a boundary timestep. The 5B model takes a timestep for each token.
 
 Most models get input images as further channels of every frame, and 2.1 also as CLIP's tokens. The 5B model gets its
 image in the place of the first latent frame. That frame is never sampled, so it is no part of a sample's latent.
@@ -52,7 +52,7 @@ class Wan(Family):
         if not multistep:
             defaults |= common.shift_default(scheduler)
         elif not any(scheduler.config.get(f"use_{name}_sigmas") for name in ("karras", "exponential", "beta")):
-            defaults["flow_shift"] = float(scheduler.config.flow_shift)  # under those spacings the solver ignores it
+            defaults["flow_shift"] = float(scheduler.config.flow_shift)  # with those spacings it has no effect
         defaults |= {"vae_use_tiling": False}
         least, most = self._image_counts()
         if most:

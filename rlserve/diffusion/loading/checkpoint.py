@@ -65,7 +65,7 @@ class Checkpoint:
         self._require(getattr(self.family, "needs", {}), self.networks, user)
 
     def _require(self, needs: Mapping[str, str], networks: list[str], user: str) -> None:
-        """One refusal for all missing packages: those in `needs`, each with its extra, and the networks' quantisers."""
+        """Names all missing packages in one error. `needs` maps packages to extras; the quantisers are added."""
         methods = {self.quantisation[name].method for name in networks if name in self.quantisation}
         needs = {**needs, **{method: method for method in QUANTISERS if method in methods}}
         if missing := [package for package in needs if find_spec(package) is None]:

@@ -17,7 +17,7 @@ from safetensors import safe_open
 from torch import nn
 
 from rlserve import devices
-from rlserve.diffusion.loading.quantised import stored_tensors
+from rlserve.diffusion.loading.quantised import stored_tensors, weight_count
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by the bytes in a value
 _LIBRARIES = (
@@ -77,9 +77,9 @@ def base_checksum(denoiser: nn.Module | Mapping[str, nn.Module], dtype: str) -> 
             path = name.split(".")
             weight = parameter.detach().full_tensor() if hasattr(parameter, "full_tensor") else parameter
             cast = getattr(torch, dtype) if float32_layers.isdisjoint(path) else torch.float32
-            count += (getattr(weight, "quant_state", None) or weight).shape.numel()  # however they are packed
+            count += weight_count(weight)
             sums["transformer_2" in path] += sum(_sum_of_bits(tensor.data, cast) for tensor in stored_tensors(weight))
-    # The second of two counts twice, or swapping them would go unnoticed.
+    # The second denoiser's sum counts twice. Otherwise swapping the two denoisers would go unnoticed.
     total = sum(place * sums[key] for place, key in enumerate(sorted(sums), start=1))
     return f"{count}:{total:x}"
 

@@ -18,7 +18,7 @@ from rlserve.diffusion.loading.quantised import move
 from rlserve.errors import ConfigError
 from rlserve.weights.keys import DENOISERS
 
-_ENCODERS = ("text_encoder", "image_encoder")  # how their names start
+_ENCODERS = ("text_encoder", "image_encoder")  # the prefixes of the encoders' names
 
 
 def check_offload(checkpoint: Checkpoint, offload: Collection[str]) -> None:
@@ -89,7 +89,7 @@ def drop_tables(pipeline: Any) -> None:
 
 
 def swaps_denoisers(offload: Collection[str]) -> bool:
-    """Whether two denoisers take turns on the device. With `blocks` they needn't, since an idle one has left it."""
+    """Whether two denoisers take turns on the device. With `blocks`, an idle one is off the device anyway."""
     return "idle_denoiser" in offload and "blocks" not in offload
 
 

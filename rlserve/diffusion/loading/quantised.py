@@ -58,6 +58,12 @@ def stored_tensors(weight: Any) -> list[Tensor]:
     return [weight]
 
 
+def weight_count(weight: Any) -> int:
+    """How many values a weight stands for, however they are packed."""
+    state = getattr(weight, "quant_state", None)
+    return int((weight if state is None else state).shape.numel())
+
+
 def couples_samples(network: nn.Module) -> bool:
     """bitsandbytes' 8-bit layers pick their outlier columns over the whole batch, so each sample changes the others."""
     return any(type(layer).__name__ == "Linear8bitLt" for layer in network.modules())
