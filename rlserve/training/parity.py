@@ -277,7 +277,7 @@ class _AdapterMatch:
         self._layers: list[Any] = [layer for layer in model.modules() if hasattr(layer, "lora_B")]
         self._adapters: dict[str, Adapter] = {}  # by PEFT's names, the active ones first
         self._unreadable: str | None = None
-        self._other_names: set[str] = set()  # further names of one adapter, which each denoiser names itself
+        self._other_names: set[str] = set()  # if each denoiser has its own name for one adapter, all but the first
         # By a member's index: its adapter's name, and that adapter's scale in the model over its published scale.
         self._found: dict[int, tuple[str, float]] = {}
         try:
@@ -404,13 +404,10 @@ class _AdapterMatch:
 
     def _scale(self, name: str) -> float:
         """The factor by which `set_adapters` or `set_scale` has multiplied the adapter."""
-        for layer in self._layers_of(name):
-            rank = layer.r[name] ** (0.5 if getattr(layer, "use_rslora", {}).get(name) else 1)
-            return layer.scaling[name] * rank / (layer.lora_alpha[name] or 1)
-        return 1.0
-
-    def _layers_of(self, name: str) -> list[Any]:
-        return [layer for layer in self._layers if name in layer.lora_B]
+        if (layer := next((each for each in self._layers if name in each.lora_B), None)) is None:
+            return 1.0
+        rank = layer.r[name] ** (0.5 if getattr(layer, "use_rslora", {}).get(name) else 1)
+        return layer.scaling[name] * rank / (layer.lora_alpha[name] or 1)
 
 
 def _other_full_weights(model: nn.Module, batch: Batch, member: AdapterStamp, within_tolerance: bool) -> dict[str, str]:
@@ -432,8 +429,11 @@ def _other_full_weights(model: nn.Module, batch: Batch, member: AdapterStamp, wi
         if tensor.requires_grad
     } & table.tensors.keys()
     source = f"the batch is from {_label(member)} (digest {member.digest[:8]})"
+    # A publish may have sent all tensors, one denoiser's, or the trained ones.
+    by_denoiser = [[name for name in table.tensors if component(name) == prefix] for prefix in DENOISER_PREFIXES]
+    candidates = dict.fromkeys(map(frozenset, [table.tensors, *by_denoiser, trained]))
     try:
-        if any(_digest(model, table, sent) == member.digest for sent in _likely_sent(table, trained)):
+        if any(sent and _digest(model, table, sent) == member.digest for sent in candidates):
             return {}
     except AdapterError as error:
         return {"full_weights": f"{source}, but {error}."}
@@ -449,12 +449,6 @@ def _other_full_weights(model: nn.Module, batch: Batch, member: AdapterStamp, wi
     }
 
 
-def _likely_sent(table: TensorTable, trained: set[str]) -> Iterator[frozenset[str]]:
-    """The sets of tensors that a publish may have sent: all, one denoiser's, or the trained ones."""
-    by_denoiser = [[name for name in table.tensors if component(name) == prefix] for prefix in DENOISER_PREFIXES]
-    return filter(None, dict.fromkeys(map(frozenset, [table.tensors, *by_denoiser, trained])))
-
-
 def _digest(model: nn.Module, table: TensorTable, sent: frozenset[str]) -> str:
     """The digest that publishing the tensors in `sent` would give."""
     with contextlib.closing(named_tensors(model, table, RANKS_TIMEOUT, ignore_adapters=True)) as pairs:
@@ -467,6 +461,6 @@ def _unwrapped(root: nn.Module) -> Any:
 
 
 def _diffusers_class(module: nn.Module) -> Any:
-    """FSDP2 gives a model a class of its own."""
+    """The module's diffusers class, if it has one. The subclass that FSDP2 gives a sharded model is skipped."""
     classes = (cls for cls in type(module).__mro__ if not cls.__name__.startswith("FSDP"))
     return next((cls for cls in classes if hasattr(cls, "from_config")), None)

@@ -12,10 +12,10 @@ from rlserve.cli import main
 from rlserve.protocol import replies
 from rlserve.protocol.messages import WorkerReport
 from rlserve.protocol.replies import WORK
-from rlserve.serving.metrics import MAX_NAMES, RAY_SERIES, exposition
+from rlserve.serving.metrics import MAX_NAMES, exposition
 from rlserve.serving.publisher.replicas import ReplicaTracker
 from tests.service import QUICK, Reference, eventually, free_port, inside_worker
-from tests.serving.scraping import points
+from tests.serving.scraping import RAY_SERIES, points
 
 
 def scrape(service):

@@ -22,12 +22,12 @@ S = TypeVar("S", bound=Hashable)  # the dispatcher's shares, which are only keys
 
 MARGIN = 0.5  # seconds of lateness that count as noise, and aren't worth a second run
 _PROBE_EVERY = 1.0
-_PROBE_SECONDS = 3.0  # that a replica has to answer a probe
+_PROBE_SECONDS = 3.0  # the time that a replica gets to answer a probe
 _PAUSE = 0.25
 _START_SECONDS = 60.0
 
 MOST_SAMPLES = 64  # in one share, which bounds what a replica's death costs
-_SHARE_SECONDS = 0.5  # a share's usual length, beside which its call costs little
+_SHARE_SECONDS = 0.5  # how long a usual share runs, which makes the cost of its call small
 _SECONDS_PER_REPLICA = 0.01  # with many replicas shares are longer, so the ingress makes about 100 calls a second
 _CALL_SECONDS = 0.05
 _MOST_SHARES = 16  # on one replica, however slow the rewards are
@@ -61,7 +61,7 @@ class ReplicaPool(Generic[S]):
         return [replica for replica in (*self._present.values(), *self._leaving) if replica.shares]
 
     def can_be_read(self, replica: str) -> bool:
-        """What a replica has put into the object store dies with it."""
+        """Whether the replica's replies can still be read. What it has put into the object store dies with it."""
         return replica in self._present and not self._present[replica].silent
 
     def used(self, replica: Replica[S]) -> None:
@@ -80,7 +80,8 @@ class ReplicaPool(Generic[S]):
         self._leaving = [replica for replica in self._leaving if replica.shares]
         for name in [name for name in self._present if name not in routable]:
             self._leaving.append(replica := self._present.pop(name))
-            replica.leave(now)
+            replica.left_at = now
+            self.announce(replica)
         for name in routable:
             if name not in self._present:
                 self._present[name] = Replica(name, self)
@@ -134,7 +135,7 @@ class Replica(Generic[S]):
         self.resting = False  # it gets no work until it answers a probe
         self.silent = False  # it has left a probe unanswered
         self._computing = False  # a probe since `progress_at` found its engine busy, so it isn't waiting for a reward
-        self._probing = False
+        self._probing: asyncio.Task[None] | None = None
         self._probed_at = 0.0
         self._pool = pool
 
@@ -145,7 +146,7 @@ class Replica(Generic[S]):
         self.fill += load.fill
         self.samples += samples
         self.full_weights = full_weights
-        workload.add_running(self.id, samples)
+        add_count(workload.running, self.id, samples)
 
     def answered(self, share: S, reply: ShareReply, now: float) -> None:
         if self.left_at is None:
@@ -155,7 +156,9 @@ class Replica(Generic[S]):
     def overtaken(self, share: S, now: float) -> None:
         """Another replica has answered this share first. That bounds this one's speed, which no reply will measure."""
         if self._computing and not self.silent and self.left_at is None and now > self.progress_at:
-            self.shares[share].workload.no_faster_than(self.id, self.samples / (now - self.progress_at), now)
+            workload = self.shares[share].workload
+            if (speed := self.samples / (now - self.progress_at)) < workload.speed(self.id):
+                workload.set_speed(self.id, speed, now)
 
     def end(self, share: S) -> None:
         load = self.shares.pop(share)
@@ -163,7 +166,7 @@ class Replica(Generic[S]):
             add_count(self.scoring, load.workload.rewards, -1)
         self.fill = round(self.fill - load.fill * (not load.scoring), 9) if self.shares else 0.0
         self.samples -= load.samples
-        load.workload.add_running(self.id, -load.samples)
+        add_count(load.workload.running, self.id, -load.samples)
 
     def note_scoring(self, now: float) -> None:
         """Frees the room of shares with rewards that the engine should have finished long ago."""
@@ -176,13 +179,13 @@ class Replica(Generic[S]):
                     self.fill = round(self.fill - load.fill, 9)
 
     def is_held_by(self, rewards: tuple[str, ...], limit: float) -> bool:
-        """Whether these rewards are behind, and the shares that need them fill this replica to `limit` already."""
+        """Whether these rewards have a backlog, and the shares that need them already fill this replica to `limit`."""
         if rewards not in self.scoring:
             return False
         return round(sum(load.fill for load in self.shares.values() if load.workload.rewards == rewards), 9) >= limit
 
     def seconds_left(self, now: float) -> float:
-        """Until it should have answered all its shares; 0 if its speed is unknown."""
+        """The seconds until it should have answered all its shares, or 0 if its speed is unknown."""
         if not (expected := self._expected_seconds()):
             return 0.0
         left = self.progress_at + expected - now
@@ -207,13 +210,9 @@ class Replica(Generic[S]):
             self._start_probing()
 
     def rest(self) -> None:
-        """Keeps work from it until it answers a probe and has nothing late."""
+        """Stops giving it work, until it answers a probe and has no late shares."""
         self.resting = True
         self._start_probing()
-
-    def leave(self, now: float) -> None:
-        self.left_at = now
-        self._pool.announce(self)
 
     def _progressed(self, now: float) -> None:
         self.progress_at = now
@@ -224,36 +223,32 @@ class Replica(Generic[S]):
         return load.samples / speed if speed else 0.0
 
     def _expected_seconds(self) -> float:
-        """From `progress_at` until it has answered all its shares; 0 if its speed is unknown."""
+        """The seconds from `progress_at` until it should have answered all its shares, or 0 if that is unknown."""
         seconds = [self._seconds(load) for load in self.shares.values()]
         if not seconds or not all(seconds):
             return 0.0
         return sum(seconds) + max(load.workload.reward_seconds for load in self.shares.values())
 
     def _start_probing(self) -> None:
-        if not self._probing and self.left_at is None:
-            self._probing = True
-            spawn(self._probe_until_well())
+        if self.left_at is None and (self._probing is None or self._probing.done()):
+            self._probing = spawn(self._probe_until_well())
 
     async def _probe_until_well(self) -> None:
-        try:
-            if not self.resting:
-                await self._probe()
-            while self.resting and self.left_at is None:
-                await asyncio.sleep(_PAUSE)
-                self._pool.refresh(asyncio.get_running_loop().time())  # the dispatcher doesn't while it is idle
-                if self.left_at is not None:
-                    break
-                was_silent = self.silent
-                if await self._probe() and (was_silent or not self._computing):
-                    self.resting = self.silent = False
-                    self._progressed(self._probed_at)
-                    self._pool.announce(self)
-        finally:
-            self._probing = False
+        if not self.resting:
+            await self._probe()
+        while self.resting and self.left_at is None:
+            await asyncio.sleep(_PAUSE)
+            self._pool.refresh(asyncio.get_running_loop().time())  # an idle dispatcher doesn't refresh the pool
+            if self.left_at is not None:
+                break
+            was_silent = self.silent
+            if await self._probe() and (was_silent or not self._computing):
+                self.resting = self.silent = False
+                self._progressed(self._probed_at)
+                self._pool.announce(self)
 
     async def _probe(self) -> bool:
-        """Gives whether it can serve."""
+        """Calls the replica, and gives whether it answered without an error."""
         try:
             reply = await within(_PROBE_SECONDS, "a replica", self._pool.workers.probe(prefer=self.id))
             answered = reply.replica == self.id  # Serve turns to another if it can't reach this one
@@ -290,12 +285,6 @@ class Workload:
         self._speeds: dict[str, float] = {}
         self._measured_at: dict[str, float] = {}
         self._mean = 0.0
-
-    def add_waiting(self, samples: int) -> None:
-        self.waiting += samples
-
-    def add_running(self, replica: str, samples: int) -> None:
-        add_count(self.running, replica, samples)
 
     def speed(self, replica: str) -> float:
         """0 until some replica has been measured."""
@@ -339,11 +328,7 @@ class Workload:
         if reply.own_seconds > 0:
             replica, speed = reply.summary.replica, samples / reply.own_seconds
             before = self._speeds.get(replica, speed)
-            self._set_speed(replica, before * (speed / before) ** (min(1, samples / self._batch) / 2), now)
-
-    def no_faster_than(self, replica: str, speed: float, now: float) -> None:
-        if speed < self.speed(replica):
-            self._set_speed(replica, speed, now)
+            self.set_speed(replica, before * (speed / before) ** (min(1, samples / self._batch) / 2), now)
 
     def forget(self, replica: str) -> None:
         if self._speeds.pop(replica, None):
@@ -355,7 +340,7 @@ class Workload:
             if not self.running[replica]:
                 self.forget(replica)
 
-    def _set_speed(self, replica: str, speed: float, now: float) -> None:
+    def set_speed(self, replica: str, speed: float, now: float) -> None:
         self._speeds[replica] = speed
         self._measured_at[replica] = now
         self._average()

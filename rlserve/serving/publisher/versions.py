@@ -7,15 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from rlserve.errors import (
-    AsleepError,
-    CacheFullError,
-    ConflictError,
-    GoneError,
-    NotFoundError,
-    RLServeError,
-    TooLargeError,
-)
+from rlserve.errors import AsleepError, CacheFullError, ConflictError, GoneError, NotFoundError, RLServeError
 from rlserve.protocol.messages import Lora, Sender, Version, check_name
 from rlserve.protocol.replies import Mode
 
@@ -74,12 +66,13 @@ class Versions:
     ) -> None:
         self.entries = {entry.name: entry for entry in entries}
         self.leases: dict[str, Lease] = {}
+        self.mode: Mode = "awake"
         self._damaged: dict[tuple[str, int], RLServeError] = {}  # by name and number
         self._ttl = ttl
         self._clock = clock
 
     def grant_grace(self) -> None:
-        """Leases aren't stored. After the publisher restarts, their holders get one term in which to renew them."""
+        """Leases aren't stored. After the publisher restarts, their holders get `ttl` seconds to renew them."""
         for version in self.held():
             self.lease(f"restart/{version.name}/{version.version}", version, hold=True)
 
@@ -114,12 +107,11 @@ class Versions:
         """The earlier version that `draft` repeats, if it comes from a rank that a later step has overtaken.
 
         A resume or a rollback may bring the very same step and weights, so only the sender tells them apart.
-        `started_at` is when the service started, which no job on it is older than.
+        `started_at` is when the service started. No job counts as older than that.
         """
-        entry = self.entries.get(draft.name)
-        if entry is None or not entry.kept or if_version is not None:
+        entry, newest = self._entry_or_empty(draft.name), self.newest_of(draft.name)
+        if newest is None or if_version is not None:
             return None
-        newest = entry.kept[-1]
         if draft.step is None or newest.step is None or draft.step >= newest.step:
             return None
         if sender is not None:
@@ -132,10 +124,6 @@ class Versions:
                 return each if isinstance(each, Version) else replace(draft, version=each.version)
         return None
 
-    def require_room(self, name: str, max_adapters: int) -> None:
-        if self.newest_of(name) is None and len(self.newest()) >= max_adapters:
-            raise TooLargeError(f"max_adapters is {max_adapters}: remove an adapter first", "name")
-
     def publishing(self, draft: Version, keep: int | None, if_version: int | None) -> AdapterIndex:
         """The name's entry once `draft` is published."""
         entry = self._entry_or_empty(check_name(draft.name))
@@ -147,7 +135,7 @@ class Versions:
         current = newest.version if newest else 0
         same = newest is not None and newest.digest == draft.digest
         repeat = newest is not None and same and newest.step == draft.step
-        # The retry of a conditional publish finds its own version in the way.
+        # The retry of a conditional publish finds the version that it made itself, which is no conflict.
         if if_version not in (None, current) and not (newest and repeat and if_version == newest.replaced):
             raise ConflictError(f"{draft.name} is at version {current}, not {if_version}", "if_version")
         # A repeat makes no new version, unless the disk lacks a sound copy of the weights that it should have.
@@ -184,15 +172,16 @@ class Versions:
 
     # What a request gets.
 
-    def require_awake(self, mode: Mode, lease: str) -> None:
+    def require_awake(self, lease: str) -> None:
         """While the service drains, only the retry of an admitted request gets in."""
-        if mode == "asleep":
+        if self.mode == "asleep":
             raise AsleepError("the service is asleep; call wake first")
-        if mode == "draining" and lease not in self.leases:
+        if self.mode == "draining" and lease not in self.leases:
             raise AsleepError("the service is finishing its work and will then be asleep; call wake first")
 
     def admit(self, lease: str, lora: Lora | None, optional: bool) -> Version | None:
         """Leases a request's version, unless it runs the base model. A retry finds its lease, and so that version."""
+        self.require_awake(lease)
         if lora is None or lora.name is None:
             return None
         if (earlier := self.leases.get(lease)) and earlier.version.name == lora.name:
@@ -226,7 +215,7 @@ class Versions:
         return found
 
     def find(self, name: str, version: int) -> Version:
-        """A version that is still stored, if only for the sake of a lease."""
+        """A version that is still stored, even a retired one that only a lease keeps."""
         return self._among(self._entry_or_empty(name).held, name, version)
 
     @staticmethod
