@@ -24,27 +24,12 @@ from rlserve.diffusion.settings import Prompt, Settings
 from rlserve.errors import InvalidRequestError
 from rlserve.files import replacing
 
-_PER_SAMPLE = (
-    "images",
-    "videos",
-    "state_index",
-    "leaves",
-    "final_latents",
-    "log_probs",
-    "step_indices",
-    "seeds",
-    "noise_seeds",
-    "prompt_index",
-    "positions",
-    "means",
-)
-_NAMED_PER_SAMPLE = ("rewards", "extras")  # dicts of such tensors
+_NAMED_PER_SAMPLE = ("rewards", "extras")  # dicts of tensors with a row for each sample
 _PER_PROMPT = ("prompts", "negative_prompts", "conditioning", "group_ids", "metadata", "input_digests", "truncated")
 
 # Every format is read, and only this one is written. docs/python.md says what each of them added.
 FORMAT = 4
 METADATA_KEY = "rlserve.batch"
-_TENSORS = ("states", *_PER_SAMPLE)
 # The fields that go into the JSON header as they are. A file from an earlier release may lack the added ones.
 _PLAIN = ("prompts", "negative_prompts", "group_ids", "name", "version", "digest", "step")
 _ADDED = ("input_digests", "timings", "metadata", "base_checksum", "truncated", "rounded_checksums", "kernels")
@@ -95,7 +80,7 @@ class Batch:
     extras: dict[str, Tensor] = field(default_factory=dict)  # the caller's own [N, ...], from `with_extras`
     videos: Tensor | None = None  # uint8 [N, T, 3, H, W]
     input_digests: list[list[str]] = field(default_factory=list)  # for each prompt, a hash of each input image
-    leaves: Tensor | None = None  # [N]: in a tree, each sample's place among its prompt's
+    leaves: Tensor | None = None  # [N]: in a tree, each sample's place among the samples of its prompt
     state_index: Tensor | None = None  # [N, S]: in a tree, into `states`
     adapters: tuple[AdapterStamp, ...] = ()  # every member of the stack, in order
     # The seconds in each phase of the request that it came from. A part of a batch has that batch's timings.
@@ -190,7 +175,7 @@ class Batch:
             rows = torch.arange(len(self))[[] if empty else torch.as_tensor(index).cpu()].reshape(-1)
         elif index.step is not None and operator.index(index.step) < 0:
             rows = list(range(len(self))[index])
-        changes = self._map_samples(lambda tensor: tensor[rows])
+        changes = _as_fields({name: tensor[rows] for name, tensor in self._per_sample().items()})
         if self.state_index is None:
             changes["states"] = self.states[rows]
         else:
@@ -200,14 +185,11 @@ class Batch:
         changes |= {name: [getattr(self, name)[p] for p in used.tolist()] for name in _PER_PROMPT}
         return replace(self, **changes)
 
-    def _map_samples(self, change: Callable[[Tensor], Tensor]) -> dict[str, Any]:
-        """Applies `change` to every field that has a row for each sample."""
-        changed: dict[str, Any] = {
-            name: change(value) for name in _PER_SAMPLE if (value := getattr(self, name)) is not None
-        }
-        for name in _NAMED_PER_SAMPLE:
-            changed[name] = {key: change(value) for key, value in getattr(self, name).items()}
-        return changed
+    def _per_sample(self) -> dict[str, Tensor]:
+        """Every tensor with a row for each sample, by its name in a file, such as `seeds` or `rewards.ocr`."""
+        tensors = {name: value for name in _TENSORS if name != "states" and (value := getattr(self, name)) is not None}
+        named = {f"{name}.{key}": value for name in _NAMED_PER_SAMPLE for key, value in getattr(self, name).items()}
+        return tensors | named
 
     def with_extras(self, **tensors: Tensor) -> Batch:
         """A batch that also carries these [N, ...] tensors in `extras`, through indexing, joining and saving."""
@@ -252,14 +234,9 @@ class Batch:
         # The requests may have run side by side, so their timings don't add up. Keep those of the slowest.
         changes["timings"] = max((part.timings for part in parts), key=lambda timings: sum(timings.values()))
         changes["kernels"] = _joined_kernels(parts)
-        for name in _PER_SAMPLE:
-            if name not in changes and getattr(first, name) is not None:
-                changes[name] = torch.cat([getattr(part, name) for part in parts])
-        for name in _NAMED_PER_SAMPLE:
-            changes[name] = {
-                key: torch.cat([getattr(part, name)[key] for part in parts]) for key in getattr(first, name)
-            }
-        return replace(first, **changes)
+        tensors = [part._per_sample() for part in parts]
+        joined = {name: torch.cat([each[name] for each in tensors]) for name in tensors[0] if name not in changes}
+        return replace(first, **changes, **_as_fields(joined))
 
     def _identity(self) -> dict[str, Any]:
         identity = {name: getattr(self, name) for name in ("name", "version", "digest")} | vars(self.settings)
@@ -275,11 +252,11 @@ class Batch:
         }
 
     def to(self, device: torch.device | str) -> Batch:
-        moved = self._map_samples(lambda tensor: tensor.to(device))
+        moved = _as_fields({name: tensor.to(device) for name, tensor in self._per_sample().items()})
         return replace(self.map_conditioning(lambda tensor: tensor.to(device)), states=self.states.to(device), **moved)
 
     def map_conditioning(self, change: Callable[[Tensor], Tensor]) -> Batch:
-        """A tensor that several prompts share, such as the negative prompt's, stays shared."""
+        """Applies `change` to the conditioning. A tensor that several prompts share stays shared."""
         distinct = {id(tensor): tensor for each in self.conditioning for tensor in each.values()}
         changed = {key: change(tensor) for key, tensor in distinct.items()}
         conditioning = [{name: changed[id(tensor)] for name, tensor in each.items()} for each in self.conditioning]
@@ -319,10 +296,21 @@ class Batch:
             raise InvalidRequestError(f"can't read {path}: {error.strerror}") from None
 
 
+_TENSORS = [each.name for each in fields(Batch) if str(each.type).startswith("Tensor")]
+
+
 def edge_numbers(branches: Sequence[int], tree: Any, leaf: Any) -> list[Any]:
     """The edges on the way to a leaf, numbered through all trees and steps. `tree` and `leaf` may be tensors."""
     edges = list(accumulate(branches, operator.mul))  # at each recorded step
     return [tree * sum(edges) + sum(edges[:depth]) + leaf // (edges[-1] // count) for depth, count in enumerate(edges)]
+
+
+def _as_fields(tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """Turns tensors that are named as in a file into arguments of `Batch`. Unknown names are left out."""
+    values: dict[str, Any] = {name: tensors[name] for name in _TENSORS if name in tensors}
+    for name in _NAMED_PER_SAMPLE:
+        values[name] = {key.partition(".")[2]: each for key, each in tensors.items() if key.startswith(f"{name}.")}
+    return values
 
 
 def _joined_kernels(parts: Sequence[Batch]) -> dict[str, str]:
@@ -378,8 +366,7 @@ def _for_safetensors(batch: Batch) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 def flatten(batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The batch as a JSON header and named tensors. A tensor that several prompts share appears once."""
-    tensors = {name: value for name in _TENSORS if (value := getattr(batch, name)) is not None}
-    tensors |= {f"{name}.{key}": value for name in _NAMED_PER_SAMPLE for key, value in getattr(batch, name).items()}
+    tensors = {"states": batch.states} | batch._per_sample()
     keys: dict[int, str] = {}
     for each in batch.conditioning:
         for tensor in each.values():
@@ -401,11 +388,7 @@ def unflatten(header: dict[str, Any], tensors: dict[str, Tensor]) -> Batch:
     def known(kind: Any, values: dict[str, Any]) -> Any:
         return kind(**{each.name: values[each.name] for each in fields(kind) if each.name in values})
 
-    per_sample: dict[str, Any] = {name: tensors[name] for name in _TENSORS if name in tensors}
-    per_sample.setdefault("images", None)
-    for name in _NAMED_PER_SAMPLE:
-        named = {key: tensor for key, tensor in tensors.items() if key.startswith(f"{name}.")}
-        per_sample[name] = {key.removeprefix(f"{name}."): tensor for key, tensor in named.items()}
+    per_sample: dict[str, Any] = {"images": None, **_as_fields(tensors)}
     return Batch(
         adapters=tuple(AdapterStamp(**each) for each in header.get("adapters", ())),
         settings=known(Settings, header["settings"]),

@@ -1,4 +1,4 @@
-"""The parts that several families share."""
+"""The parts that several families share. Families in other packages use them too, so keep their signatures."""
 
 import copy
 import inspect
@@ -12,7 +12,7 @@ import torch
 from torch import Generator, Tensor
 
 from rlserve.diffusion.families.base import Family, Forward, Rows
-from rlserve.diffusion.settings import Settings
+from rlserve.diffusion.settings import Profile, Settings
 from rlserve.errors import InvalidRequestError, SampleError
 
 
@@ -50,6 +50,14 @@ def shift_default(scheduler: Any) -> dict[str, float]:
     return {"flow_shift": float(scheduler.config.shift)} if fixed else {}
 
 
+def flow_profile(pipe: Any, defaults: dict[str, Any], patch: int, **fields: Any) -> Profile:
+    """The profile of a flow model whose tokens are `patch` pixels wide. `fields` go to `Profile`."""
+    fields.setdefault("size_multiple", patch)
+    fields["constants"] = {"patch": patch} | fields.get("constants", {})
+    defaults = defaults | shift_default(pipe.scheduler)
+    return Profile(type(pipe).__name__, flow_schedule(pipe.scheduler), defaults, **fields)
+
+
 def flow_scheduler(scheduler: Any, settings: Settings) -> Any:
     """A copy with the request's shift. Its timesteps are not set yet."""
     changes: dict[str, Any] = {}
@@ -61,7 +69,7 @@ def flow_scheduler(scheduler: Any, settings: Settings) -> Any:
 
 
 def from_first_step(scheduler: Any) -> Any:
-    """Sets the first step, as some pipelines do. Otherwise, of two equal first timesteps, the second would be it."""
+    """Starts at step 0, as some pipelines do. Otherwise a scheduler whose first two timesteps are equal skips one."""
     if hasattr(scheduler, "set_begin_index"):
         scheduler.set_begin_index(0)
     return scheduler
@@ -90,10 +98,12 @@ def even_sigmas(settings: Settings) -> np.ndarray:
     return np.linspace(1.0, 1 / settings.steps, settings.steps)
 
 
-def shifted_by_size(scheduler: Any, settings: Settings, **timesteps: Any) -> Any:
-    """A copy whose timesteps are set from `timesteps`, with the `mu` of the image's size."""
+def shifted_by_size(scheduler: Any, settings: Settings, mu: float | None = None, **timesteps: Any) -> Any:
+    """A copy with its timesteps set. By default the sigmas are evenly spaced, and `mu` follows the image's size."""
     scheduler = flow_scheduler(scheduler, settings)
-    scheduler.set_timesteps(**timesteps, mu=resolution_shift(scheduler, math.prod(patch_grid(settings))))
+    timesteps = timesteps or {"sigmas": even_sigmas(settings)}
+    mu = resolution_shift(scheduler, math.prod(patch_grid(settings))) if mu is None else mu
+    scheduler.set_timesteps(**timesteps, mu=mu)
     return from_first_step(scheduler)
 
 
