@@ -71,7 +71,8 @@ def pack_full(
     if missing := [name for name in table.tensors if name not in seen and name not in optional]:
         raise AdapterError(
             f"{len(missing)} of the denoiser's {len(table.tensors)} tensors are missing: {listing(missing)}. "
-            "If they keep the checkpoint's values, name them in frozen=[...], or pass frozen=True"
+            "If they keep the checkpoint's values, name them in frozen=[...], or pass frozen=True",
+            "frozen",
         )
     while filling:
         yield filling.popitem()[1].close()

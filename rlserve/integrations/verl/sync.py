@@ -25,9 +25,9 @@ Stream = AsyncIterator[tuple[str, Tensor]]
 _connect = functools.lru_cache(maxsize=1)(connect)
 # The client's advice on missing tensors names arguments that a verl job can't pass, so this replaces it.
 _ADVICE = {
-    "If they keep the checkpoint's values": "verl's export must hold the whole denoiser",
-    "If the adapter is meant to be partial": "verl trains them but left them out of its export, as it does with layers "
-    "outside the transformer blocks: list layers inside the blocks in actor_rollout_ref.model.target_modules",
+    "frozen": "verl's export must hold the whole denoiser",
+    "partial": "verl trains them but left them out of its export, as it does with layers outside the transformer "
+    "blocks: list layers inside the blocks in actor_rollout_ref.model.target_modules",
 }
 _ENGINE_MODULE = "verl_omni.workers.engine.fsdp.diffusers_impl"
 
@@ -60,10 +60,10 @@ async def publish(stream: Stream, peft_config: Any, step: int | None) -> None:
     try:
         policy = await client.publish_async(target.adapter, source, step=step, if_version=target.version, **options)
     except AdapterError as error:
-        for clients_advice, advice in _ADVICE.items():
-            if clients_advice in error.message:
-                raise AdapterError(error.message.partition(clients_advice)[0] + advice) from None
-        raise
+        if error.param not in _ADVICE:
+            raise
+        problem, _, _clients_advice = error.message.rpartition(". ")
+        raise AdapterError(f"{problem}. {_ADVICE[error.param]}") from None
     except ConflictError as error:
         raise ConflictError(f"{error}. Is another job using that name? Give each its own {OPTIONS}.adapter") from None
     await ask_server("synced", policy.version, step)

@@ -326,6 +326,7 @@ def _checked(adapter: Adapter, table: LayerTable | None, partial: bool) -> Adapt
     if (uncovered := adapter.uncovered) and not partial:
         raise AdapterError(
             f"the config's target_modules select {len(uncovered)} layers that have no tensors: {listing(uncovered)}. "
-            "If the adapter is meant to be partial, pass partial=True"
+            "If the adapter is meant to be partial, pass partial=True",
+            "partial",
         )
     return adapter
