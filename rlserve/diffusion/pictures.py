@@ -20,6 +20,8 @@ from rlserve.errors import InvalidRequestError, TooLargeError, summary
 
 File = bytes | str  # a PNG, JPEG or WebP file: its bytes, those in base64, or a data: URL
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_FORMATS = ("PNG", "JPEG", "WEBP")
+_DAMAGED = "isn't a whole PNG, JPEG or WebP file"
 _END_OF_JPEG = b"\xff\xd9"
 
 
@@ -108,18 +110,18 @@ def encode(image: np.ndarray) -> str:
 
 
 def count_pixels(file: File) -> int:
-    """Counts them without decoding the file, and refuses a file that is cut short."""
+    """Counts the pixels without decoding the file, and refuses a file that is cut short."""
     stream = io.BytesIO(data := _bytes_of(file))
-    with _reading("isn't a whole PNG, JPEG or WebP file"), _open(stream) as picture:
+    with _reading(_DAMAGED), Image.open(stream, formats=_FORMATS) as picture:
         if picture.format == "JPEG" and data.find(_END_OF_JPEG, stream.tell()) < 0:
             raise EOFError("it is truncated")
-        picture.verify()  # follows a PNG's chunks to the last. Opening a WebP has done the same
+        picture.verify()  # checks that a PNG has all its chunks. For a WebP, `open` has checked that
         return picture.width * picture.height
 
 
 def decode(file: File) -> np.ndarray:
     stream = io.BytesIO(_bytes_of(file))
-    with _reading("isn't a whole PNG, JPEG or WebP file"), _open(stream) as picture:
+    with _reading(_DAMAGED), Image.open(stream, formats=_FORMATS) as picture:
         return _as_shown(picture)
 
 
@@ -130,14 +132,8 @@ def _bytes_of(file: File) -> bytes:
     try:
         return base64.b64decode(text.replace("\n", "").replace("\r", ""), validate=True)
     except ValueError:
-        raise InvalidRequestError(
-            "isn't a whole PNG, JPEG or WebP file in base64 or as a data: URL. "
-            "The service fetches no URL and reads no path"
-        ) from None
-
-
-def _open(stream: io.BytesIO) -> Image.Image:
-    return Image.open(stream, formats=("PNG", "JPEG", "WEBP"))
+        message = f"{_DAMAGED} in base64 or as a data: URL. The service fetches no URL and reads no path"
+        raise InvalidRequestError(message) from None
 
 
 @contextlib.contextmanager

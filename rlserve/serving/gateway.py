@@ -7,21 +7,36 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
+import re
 import time
 import uuid
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from cachetools import LRUCache
 
 from rlserve.config import DEFAULT_ADAPTER, ServeConfig
 from rlserve.diffusion.plan import Plan, check_prompt_lengths, check_rewards, make_plan
 from rlserve.diffusion.request import ImageRequest
 from rlserve.diffusion.settings import fingerprint
-from rlserve.errors import DeadlineError, InvalidRequestError, RLServeError, TooLargeError
-from rlserve.lora.formats import read_adapter
+from rlserve.errors import (
+    ConflictError,
+    DeadlineError,
+    ForbiddenError,
+    GoneError,
+    InvalidRequestError,
+    NotFoundError,
+    RLServeError,
+    StorageError,
+    TooLargeError,
+)
+from rlserve.lora.formats import adapter_files, read_adapter
+from rlserve.lora.formats.locations import file_signature
 from rlserve.protocol.api import PublisherApi, WorkerApi
 from rlserve.protocol.messages import (
     Admitted,
@@ -35,6 +50,7 @@ from rlserve.protocol.messages import (
     Sender,
     Version,
     VersionStack,
+    check_name,
 )
 from rlserve.protocol.replies import AdapterStatus, CallerStatus, IngressStatus, Status
 from rlserve.protocol.reward_inputs import ImageSize, ImageStack, RewardRequest
@@ -42,16 +58,16 @@ from rlserve.serving import rpc
 from rlserve.serving.admission import Admission
 from rlserve.serving.dispatch.dispatcher import Dispatcher, TimedReply
 from rlserve.serving.notices import StartErrors, notices
-from rlserve.serving.page.record import Answered, LiveRecord, TimedShare, request_phases
-from rlserve.serving.paths import PathAdapters
+from rlserve.serving.page.record import Answered, LiveRecord, request_phases
 from rlserve.serving.rewards.caller import RewardCaller
 from rlserve.serving.uploads import uploaded
 from rlserve.waiting import Signal, all_of, countdown, removal, retry, retry_change, spawn, within
 from rlserve.weights.value import Weights
 
 T = TypeVar("T")
-# Seconds that a lease outlasts a reply of references. Those die with their worker, and then the client retries.
+# Seconds that a lease is kept after a reply of object references: if their worker dies, the client has to retry.
 _LINGER = 3.0
+_SETTLE = 2.0  # seconds for which a file must be unchanged before its signature is trusted
 CONTROL_TIMEOUT = 120.0  # for calls that wait only for the publisher, which restarts in seconds
 
 
@@ -71,11 +87,13 @@ class Gateway:
         self.admission = Admission(config)
         self.record = LiveRecord(config.page_samples)
         self._publisher = publisher
+        self._routable = routable
         self._dispatcher = Dispatcher(workers, routable)
         self._rewards = rewards or {}
         self._attempts = _Attempts()
         self._start_errors = StartErrors(config.name)
-        self._by_path = PathAdapters(config, publisher, self.read)
+        self._has_default = config.lora_path is not None and config.lora_backend == "peft"
+        self._by_signature: LRUCache[Hashable, Version] = LRUCache(256)  # the versions that were read from a path
         spawn(self._attempts.keep_leases(publisher, config.lease_seconds))
 
     async def sample(
@@ -88,13 +106,13 @@ class Gateway:
         travels: Sequence[float] = (),
         fetch: bool = False,
     ) -> SampleReply:
-        """The batch's packed pieces in order: as references where they are large, unless `fetch`.
+        """Gives the batch's packed pieces in order. Large ones are object references, unless `fetch` is set.
 
         An empty `stack` is the base model, and a member without a name is the start-up adapter.
         A retry repeats its `key`. `travels` are the seconds that this client's earlier replies took to reach it.
         """
         self.record.travelled(travels)
-        clock = asyncio.get_running_loop().time  # the dispatcher's
+        clock = asyncio.get_running_loop().time  # the same clock as the dispatcher's
         began = clock()
         plan = replace(make_plan(request, self.model_info.profile, self.config), caller=caller)
         timeout = timeout or self.config.request_timeout
@@ -107,8 +125,7 @@ class Gateway:
             if not all(isinstance(piece, Packed) for piece in pieces):
                 attempt.linger = _LINGER
         summaries = [reply.summary for reply, _ in replies]
-        timed = [TimedShare(reply.summary.replica, reply.summary.seconds, at) for reply, at in replies]
-        timings = request_phases(timed, began, clock())
+        timings = request_phases(replies, began, clock())
         self.record.hear(Answered(request, plan, versions, summaries, timings))
         return SampleReply(pieces, timings)
 
@@ -129,36 +146,54 @@ class Gateway:
         return versions, await self._dispatcher.run(plan, versions, fetch)
 
     async def _admit(self, attempt: _Attempt, lease: str | None = None, lora: Lora | None = None) -> Admitted:
-        """Asks the publisher for one member's version, or only whether the service is awake."""
+        """Leases one member's version. Without a `lora`, it only checks that the service is awake."""
         await self._attempts.after_release(lease)
         key = lease or uuid.uuid4().hex
         if lora is not None and lora.local_path is not None:
-            admitted = await self._by_path.admit(key, lora, lora.local_path)
+            admitted = await self._admit_path(key, lora, lora.local_path)
         else:
             optional = lora is not None and not lora.model_dump(exclude_none=True)  # then the base model will do
             if lora is not None and lora.name is None:
-                if not optional and (lora.int_id or not self.has_default):
+                if not optional and (lora.int_id or not self._has_default):
                     raise InvalidRequestError("say which adapter: lora needs a name or a local_path", "lora")
-                lora = lora.model_copy(update={"name": DEFAULT_ADAPTER}) if self.has_default else None
+                lora = lora.model_copy(update={"name": DEFAULT_ADAPTER}) if self._has_default else None
             timeout = self.config.request_timeout
             admitted = await self.ask(lambda publisher: publisher.admit(key, lora, optional), timeout)
         self._attempts.admitted(attempt, lease, admitted.version)
         return admitted
 
+    async def _admit_path(self, key: str, lora: Lora, given: str) -> Admitted:
+        """Leases the version that the path holds, and first publishes it if its files have changed."""
+        if lora.version is not None:
+            raise InvalidRequestError("give a version or a local_path, not both", "lora")
+        path = allowed_path(given, self.config.lora_dirs)
+        name = lora.name or re.sub(r"[^A-Za-z0-9._-]", "-", path.name).lstrip("._-")[:128]
+        lora = lora.model_copy(update={"name": check_name(name)})
+
+        signature = file_signature(path, _SETTLE)
+        if (known := self._by_signature.get((name, lora.int_id, signature))) and lora.digest in (None, known.digest):
+            exact = lora.model_copy(update={"version": known.version, "digest": known.digest})
+            with contextlib.suppress(ConflictError, GoneError, NotFoundError, StorageError):
+                return await self.ask(lambda publisher: publisher.admit(key, exact), self.config.request_timeout)
+        weights = await self.read(path)
+        digest = await asyncio.to_thread(lambda: weights.digest)
+        admitted = await self._send(weights, lambda packed: self._publisher.admit_path(key, lora, packed, str(path)))
+        # A retry keeps its first attempt's version, which may not be what the path holds.
+        version = admitted.version
+        if signature and version and version.digest == digest and file_signature(path, _SETTLE) == signature:
+            self._by_signature[name, lora.int_id, signature] = version
+        return admitted
+
     def _scale(self, member: Lora, version: Version) -> float:
-        is_default = version.name == DEFAULT_ADAPTER and self.has_default and not version.full
+        is_default = version.name == DEFAULT_ADAPTER and self._has_default and not version.full
         usual = self.config.lora_scale if is_default else 1.0
         return usual if member.scale is None else member.scale
-
-    @property
-    def has_default(self) -> bool:
-        return self.config.lora_path is not None and self.config.lora_backend == "peft"
 
     def _waiting_for(self, plan: Plan, attempt: _Attempt) -> str:
         if not attempt.dispatched:
             return "the publisher, or room for the weights in the object store"
         scores = f" and their scores from the reward {' and '.join(plan.rewards)}" if plan.rewards else ""
-        return f"{len(plan)} samples{scores}{'' if self._dispatcher.has_replicas else ', with no replica ready'}"
+        return f"{len(plan)} samples{scores}{'' if self._routable() else ', with no replica ready'}"
 
     async def reward(
         self, name: str, images: list[ImageStack], request: RewardRequest, timeout: float, caller: str = ""
@@ -169,7 +204,7 @@ class Gateway:
         return await self.score(name, request, sizes, lambda: asyncio.sleep(0, images), timeout, caller)
 
     def check_reward(self, name: str, request: RewardRequest, images: int) -> None:
-        """Refuses what it can without looking at an image."""
+        """Makes the checks of a reward request that don't need its images."""
         check_rewards([name], self.config)
         request.check_count(images)
         if images > self.config.max_samples:
@@ -185,7 +220,7 @@ class Gateway:
         timeout: float | None,
         caller: str = "",
     ) -> list[float]:
-        """`sizes` has one for each image. `load` gives the images, and is called only once they are admitted."""
+        """Admits and scores images of these `sizes`. `load` gives the images, and is called only after admission."""
         for size in sizes:
             if size.pixels > (limit := self.config.max_pixels):
                 raise TooLargeError(f"{size.pixels} pixels in one image; max_pixels is {limit}", "images")
@@ -209,7 +244,7 @@ class Gateway:
             return await within(timeout or self.config.request_timeout, what, run())
 
     async def ask(self, call: Callable[[PublisherApi], Awaitable[T]], timeout: float = CONTROL_TIMEOUT) -> T:
-        """Calls the publisher, through any restart of it."""
+        """Calls the publisher, and retries while it restarts."""
         return await retry(lambda: call(self._publisher), timeout, "the publisher")
 
     async def change(self, call: Callable[[PublisherApi], Awaitable[T]], timeout: float = CONTROL_TIMEOUT) -> T:
@@ -223,11 +258,15 @@ class Gateway:
     async def publish(
         self, name: str, weights: Weights, options: PublishOptions, sender: Sender | None = None
     ) -> AdapterStatus:
+        return await self._send(weights, lambda packed: self._publisher.publish(name, packed, options, sender))
+
+    async def _send(self, weights: Weights, publish: Callable[[list[Any]], Awaitable[T]]) -> T:
+        """Puts the weights into the object store for `publish`. Each attempt uploads their buckets again."""
         packed = [await rpc.put(PackedWeights.of(weights))]
 
-        async def attempt(publisher: PublisherApi) -> AdapterStatus:
+        async def attempt(publisher: PublisherApi) -> T:
             async with uploaded(publisher, weights):
-                return await publisher.publish(name, packed, options, sender)
+                return await publish(packed)
 
         return await self.change(attempt, self.config.request_timeout)
 
@@ -257,7 +296,7 @@ class Gateway:
         own = IngressStatus(
             name=self.config.name,
             queued=dict(self.admission.queued),
-            queue_limits={"samples": self.config.max_queued_samples, "bytes": self.config.max_queued_bytes},
+            queue_limits=dict(self.admission.limits),
             samples=dict(self.admission.totals),
             last_incidents=dict(self.admission.last_incidents),
             samples_per_second=self.admission.samples_per_second(),
@@ -270,6 +309,25 @@ class Gateway:
         status = await self.ask(lambda publisher: publisher.status(own), timeout)
         self._start_errors.add_to(status)
         return status | {"notices": notices(status, self.config, time.time())}
+
+
+def allowed_path(path: str, roots: Sequence[Path]) -> Path:
+    """Finds the path under one of the roots. Its errors never reveal whether a file exists outside them."""
+    real_roots = [Path(os.path.realpath(root)) for root in roots]
+    if not real_roots or "\0" in path:
+        raise ForbiddenError("this service loads no adapter by that path; see --lora-dirs", "local_path")
+    given = [root / path for root in real_roots]  # an absolute path stays as it is
+    found = next((each for each in given if os.path.exists(each)), given[0])
+
+    def check(*files: Path) -> None:
+        if not all(any(Path(os.path.realpath(each)).is_relative_to(root) for root in real_roots) for each in files):
+            raise ForbiddenError(f"{path!r} is outside --lora-dirs, or links out of it", "local_path")
+
+    check(found)
+    if not os.path.exists(found):
+        raise NotFoundError(f"there is no adapter at {path!r}", "local_path")
+    check(*filter(None, adapter_files(found)))
+    return found
 
 
 def _check_stack(versions: VersionStack, config: ServeConfig) -> None:
@@ -306,7 +364,7 @@ class _Attempts:
         self._sharing: Counter[str] = Counter()  # attempts, by lease
         self._versions: dict[str, Version] = {}  # by lease, while any attempt needs it
         self._release_at: dict[str, float] = {}
-        self._releasing: set[str] = set()  # on their way to the publisher
+        self._releasing: set[str] = set()  # leases whose release is on its way to the publisher
         self._changed = Signal()
 
     @contextlib.contextmanager
@@ -327,7 +385,7 @@ class _Attempts:
             self._changed.notify()
 
     async def after_release(self, lease: str | None) -> None:
-        """Waits for a release that is on its way, which could otherwise overtake a new admission and end its lease."""
+        """Waits for any release of this lease that is in flight. Arriving late, it would end the new lease too."""
         await self._changed.until(lambda: lease not in self._releasing, CONTROL_TIMEOUT)
 
     def admitted(self, attempt: _Attempt, lease: str | None, version: Version | None) -> None:
@@ -336,7 +394,7 @@ class _Attempts:
             self._versions[lease] = version
 
     async def drained(self, timeout: float) -> bool:
-        """Call it once the publisher refuses new requests. It doesn't wait for attempts that begin later."""
+        """Waits for the attempts under way, but not for later ones. Call it once the publisher refuses new ones."""
         self._must_finish |= self._current  # the publisher's admission may still be on its way to them
         return await self._changed.until(lambda: not self._must_finish, timeout)
 

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ from rlserve.diffusion.loading.identity import ModelIdentity
 from rlserve.diffusion.loading.model_files import downloaded_bytes
 from rlserve.diffusion.plan import Plan
 from rlserve.diffusion.settings import Prompt
-from rlserve.engine import Engine, load_engine
+from rlserve.engine import load_engine
 from rlserve.engine.compiled import check_compiler, keep_cache_in
 from rlserve.engine.jobs import OnGroup
 from rlserve.errors import (
@@ -57,6 +57,9 @@ from rlserve.serving.publisher.replicas import PUBLISHER_TIMEOUT, Follower
 from rlserve.serving.rewards.caller import GroupScorer, reward_callers
 from rlserve.waiting import Signal, all_of, retry, spawn, within
 from rlserve.weights.value import Branches, Weights, host_buffer
+
+if TYPE_CHECKING:  # importing it may start CUDA, before the worker has claimed its GPU
+    from rlserve.engine.loop import Engine
 
 _INLINE_BYTES = 64 << 10  # a reply this small is quicker in the message than through the object store
 _AHEAD_TIMEOUT = 120.0  # for loading a version that no request has asked for yet
@@ -112,7 +115,7 @@ class Worker(Follower):
 
         return identify_model(self._config.model, self._config.revision, self._config.variant)
 
-    def _load(self, device: str, asleep: bool) -> Engine:
+    def _load(self, device: str, asleep: bool) -> "Engine":
         torch.set_num_threads(torch_threads(self._config, self._node))
         return load_engine(self._config, device, asleep)
 
@@ -232,7 +235,7 @@ class HeldVersions:
     """Brings versions into the engine's cache: ahead of requests, or when a share names one that is missing."""
 
     def __init__(
-        self, config: ServeConfig, engine: Engine, publisher: PublisherApi, awake: asyncio.Event, store_bytes: float
+        self, config: ServeConfig, engine: "Engine", publisher: PublisherApi, awake: asyncio.Event, store_bytes: float
     ) -> None:
         """`store_bytes` is the size of this node's object store."""
         self.counts = {"adapter_loads": 0, "adapter_hits": 0}

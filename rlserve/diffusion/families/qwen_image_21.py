@@ -34,23 +34,17 @@ class QwenImage21(Flux):
 
     def profile(self) -> Profile:
         pipe, config = self.pipeline, self.denoiser.config
-        sigmas = pipe.config.get("sample_sigmas")
-        return Profile(
-            family=type(pipe).__name__,
-            schedule=common.flow_schedule(pipe.scheduler),
-            defaults=common.sides(RESOLUTION)
-            | common.call_defaults(pipe, "true_cfg_scale")
-            | ({"steps": len(sigmas)} if sigmas else {})
-            | common.shift_default(pipe.scheduler)
-            | {"input_size": "auto"},
+        defaults = common.sides(RESOLUTION) | common.call_defaults(pipe, "true_cfg_scale")
+        if sigmas := pipe.config.get("sample_sigmas"):
+            defaults["steps"] = len(sigmas)
+        return common.flow_profile(
+            pipe,
+            defaults | {"input_size": "auto"},
+            pipe.vae_scale_factor,
             size_multiple=SIZE_MULTIPLE,
             max_side=2048 * pipe.vae_scale_factor,
             values_per_pixel=config.in_channels / pipe.vae_scale_factor**2,
-            constants={
-                "patch": pipe.vae_scale_factor,
-                "channels": config.in_channels,
-                "cache": config.causal_condition,
-            },
+            constants={"channels": config.in_channels, "cache": config.causal_condition},
             max_input_images=10,
         )
 
@@ -76,7 +70,7 @@ class QwenImage21(Flux):
         return {"prompt_embeds": embeds[0], "vision_slots": slots[0]}
 
     def truncates(self, prompt: Prompt, sampling: Sampling, images: Sequence[tuple[int, int]] = ()) -> bool:
-        return False  # one that is too long is refused
+        return False  # a prompt that is too long is refused, and never cut
 
     def condition_on_images(
         self, prompt: Prompt, negative: Prompt | None, images: Sequence[Image], settings: Settings, encode: Encode
@@ -94,7 +88,7 @@ class QwenImage21(Flux):
 
     @staticmethod
     def size_for(images: Sequence[tuple[int, int]], sampling: Sampling, profile: Profile) -> tuple[int, int]:
-        sizes = [_input_size(*image, sampling) for image in images]  # it checks each
+        sizes = [_input_size(*image, sampling) for image in images]  # this also checks each image's size
         return sizes[-1]
 
     @staticmethod
@@ -112,7 +106,8 @@ class QwenImage21(Flux):
         return self.pipeline.prepare_latents(None, *shape, dtype, torch.device("cpu"), generator)[0].contiguous()
 
     def scheduler(self, settings: Settings) -> Any:
-        sigmas = self.pipeline.config.get("sample_sigmas") or common.even_sigmas(settings)
+        if not (sigmas := self.pipeline.config.get("sample_sigmas")):
+            return common.shifted_by_size(self.pipeline.scheduler, settings)
         if len(sigmas) != settings.steps:  # the pipeline would ignore `steps`
             raise InvalidRequestError(
                 f"steps is {settings.steps}, but this checkpoint's sample_sigmas make {len(sigmas)} steps; "
@@ -158,20 +153,17 @@ def _given_ids(pipe: Any, ids: Prompt, images: list[Image]) -> Callable[..., Any
 def _input_size(height: int, width: int, sampling: Sampling) -> tuple[int, int]:
     """The size at which both the text encoder and the VAE see an input image."""
     if max(height, width) > MAX_ASPECT_RATIO * min(height, width):
-        message = f"an input image is {width}x{height}; one side may be at most {MAX_ASPECT_RATIO} times the other"
-        raise InvalidRequestError(message, "input_images")
+        raise image_tokens.wrong_size(height, width, f"one side may be at most {MAX_ASPECT_RATIO} times the other")
     if sampling.input_size == "keep":
         image_tokens.check_kept(height, width, SIZE_MULTIPLE)
-        return height, width
-    return image_tokens.with_area(height, width, RESOLUTION**2)
+    return image_tokens.resized(height, width, RESOLUTION**2, sampling)
 
 
 class _LayerCache:
     """What one block writes its keys and values to, or reads them from. Each is [B, tokens, heads, head size]."""
 
-    def __init__(self) -> None:
-        self.pair: tuple[Tensor, ...] = ()
-        self.stored_with_gradients = False
+    pair: tuple[Tensor, ...] = ()
+    stored_with_gradients = False
 
     def store(self, keys: Tensor, values: Tensor) -> None:
         self.pair = keys, values
@@ -182,7 +174,7 @@ class _LayerCache:
 
 
 class _PrefixCache:
-    """The transformer's `kv_cache`. It is no list or dict, which DDP and FSDP would pass on as a copy."""
+    """The transformer's `kv_cache`. It is a class of its own, because DDP and FSDP copy a list or a dict."""
 
     def __init__(self) -> None:
         self.layers: defaultdict[int, _LayerCache] = defaultdict(_LayerCache)
@@ -220,19 +212,18 @@ def _forward(model: Any, x: Tensor, t: Tensor, rows: Rows, settings: Settings) -
     outputs: dict[int, Tensor] = {}
     for indices in by_prompt.values():
         row = rows[indices[0]]
-        cached = (
-            {"kv_cache": _filled(row["prefix"], len(indices)), "kv_cache_mode": "cached"} if "prefix" in row else {}
-        )
+        cached = _cache_arguments(row["prefix"], len(indices)) if "prefix" in row else {}
         output = _call(model, x[indices], t[indices], row, common.patch_grid(settings), **cached)
         outputs.update(zip(indices, output, strict=True))
     return torch.stack([outputs[index] for index in range(len(rows))])
 
 
-def _filled(prefix: Tensor, batch_size: int) -> _PrefixCache:
+def _cache_arguments(prefix: Tensor, batch_size: int) -> dict[str, Any]:
+    """The model's arguments that make every row of a batch read one prompt's prefix."""
     cache = _PrefixCache()
     for index, pair in enumerate(prefix):
         cache.get_layer(index).store(*(tensor.expand(batch_size, -1, -1, -1) for tensor in pair))
-    return cache
+    return {"kv_cache": cache, "kv_cache_mode": "cached"}
 
 
 def _call(model: Any, x: Tensor, t: Tensor, row: Conditioning, grid: tuple[int, int], **cache: Any) -> Tensor:

@@ -79,7 +79,7 @@ def base_checksum(denoiser: nn.Module | Mapping[str, nn.Module], dtype: str) -> 
             cast = getattr(torch, dtype) if float32_layers.isdisjoint(path) else torch.float32
             count += weight_count(weight)
             sums["transformer_2" in path] += sum(_sum_of_bits(tensor.data, cast) for tensor in stored_tensors(weight))
-    # The second of two counts twice, or swapping them would go unnoticed.
+    # The second denoiser's sum counts twice. Otherwise swapping the two denoisers would go unnoticed.
     total = sum(place * sums[key] for place, key in enumerate(sorted(sums), start=1))
     return f"{count}:{total:x}"
 

@@ -1,6 +1,6 @@
 """Admitted plans wait here, and go to the replicas in shares as those have room.
 
-`Dispatcher` follows each request from its arrival to its last answer. It asks `_Backlog` whose turn it is, `_Placer`
+`Dispatcher` follows each request from its arrival to its last answer. It asks `_Backlog` whose turn it is, `_place`
 which replica gets how many samples, and `_Retries` what must run again because a replica has died or is late.
 """
 
@@ -11,7 +11,7 @@ import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -34,11 +34,11 @@ _MOST_BYTES = 256 << 20  # in one share's reply
 _SMALL_GROUP = 16  # a group up to this size isn't split even if it shares no steps, so its prompt is encoded once
 _STRETCH = 1.25  # a replica takes up to this multiple of its portion to finish a group
 _OTHER_WEIGHTS = 0.75  # added to the fill of a replica that would have to load other full weights
-_SLACK = 2  # samples by which a group's replica may be ahead of an emptier one, and still get the group's next
+_SLACK = 2  # a group stays on its replica while that has at most this many samples more than the emptiest one
 _PATIENCE = 0.1  # seconds that a sample waits for its group's replica, in case other groups even out the load
 
 _MAX_DEATHS = 3  # replicas that may die under one share before its request is blamed
-_FEW = 4  # this many requests can take turns at an empty replica without much delay to the rest
+_FEW = 4  # up to this many suspects can each run alone, in turn, without delaying other requests much
 _FULL = 2  # a rerun may fill a replica as far as a new caller's share may, or new callers could starve it
 
 
@@ -90,7 +90,7 @@ class Dispatcher:
         self._loop = asyncio.get_running_loop()
         self._pool: ReplicaPool[Share] = ReplicaPool(workers, routable, self._replica_changed)
         self._backlog = _Backlog()
-        self._placer = _Placer()
+        self._homes: LRUCache[str, str] = LRUCache(4096)  # the replica that got each group's last one-sample request
         self._retries = _Retries()
         self._sent: dict[asyncio.Future[None], list[Share]] = {}  # by request, in its plan's order
         self._unanswered: dict[asyncio.Future[None], set[Share]] = {}  # by request, whether sent or not
@@ -128,10 +128,6 @@ class Dispatcher:
             waiting[share.plan.caller] += 0 if share.calls else len(share.plan)
         return waiting
 
-    @property
-    def has_replicas(self) -> bool:
-        return bool(self._pool)
-
     def _dispatch_soon(self) -> None:
         if self._due is None:
             self._due = self._loop.call_soon(self._dispatch)
@@ -141,13 +137,11 @@ class Dispatcher:
         self._due = None
         self._pool.ask_for_a_replica(bool(self._sent))
         replicas = self._pool.usable()
-        for share, replica in self._retries.trials(replicas):
-            self._send(share, replica)
-        for share, replica in self._retries.reruns(replicas):
+        for share, replica in chain(self._retries.trials(replicas), self._retries.reruns(replicas)):
             self._send(share, replica)
         self._backlog.bring_back()
         placements = 0
-        behind: set[tuple[str, ...]] = set()  # rewards that have enough work. Only callers that don't need them go on
+        behind: set[tuple[str, ...]] = set()  # rewards with a backlog. Callers that need them are passed over
         while (first := self._backlog.first()) is not None:
             # A new request, and more so a new caller, needn't wait for room: the engine lets it in between steps.
             limit = 1 + 0.5 * (not self._sent[first.request]) + 0.5 * (first.plan.caller not in self._running)
@@ -157,7 +151,7 @@ class Dispatcher:
                 behind.add(rewards)
                 self._backlog.pass_over(first.plan.caller)
                 continue
-            placed = self._placer.place(first, self._backlog.line_length(first), able, limit, self._loop.time())
+            placed = _place(first, able, limit, self._loop.time(), self._homes)
             if placed is None:
                 return  # no other share may overtake this one, or small requests could starve it
             replica, samples = placed
@@ -283,7 +277,7 @@ class Dispatcher:
                 self._retries.add(share)
 
     def _take_over(self, busy: list[Replica[Share]], now: float) -> None:
-        """Also gives a busy replica's last share to an idle one, if that would finish it much sooner."""
+        """Sends a busy replica's last share to an idle one as well, if the idle one would finish it much sooner."""
         idle = [replica for replica in self._pool.usable() if not replica.shares]
         for replica in busy:
             if not idle:
@@ -347,11 +341,10 @@ class _Backlog:
         """The share whose turn it is."""
         return next(iter(self._lines[self._turns[self._callers.first()].first()])) if self._callers else None
 
-    def line_length(self, share: Share) -> int:
-        return len(self._lines[share.line])
-
     def take(self, first: Share, samples: int) -> list[Share]:
-        """Takes samples from the line that `first` heads: its own first ones, or that many one-sample requests."""
+        """Takes up to `samples` from the line that `first` heads: its own first ones, or one-sample requests."""
+        if first.group is not None:
+            samples = min(samples, len(self._lines[first.line]))
         work = samples * first.workload.work
         self._callers.charge(first.plan.caller, work)
         self._turns[first.plan.caller].charge(first.line, work)
@@ -384,7 +377,7 @@ class _Backlog:
 
     def _count(self, share: Share, samples: int) -> None:
         add_count(self.waiting, share.plan.caller, samples)
-        share.workload.add_waiting(samples)
+        share.workload.waiting += samples
 
     def _enter(self, line: Hashable, caller: str) -> None:
         if caller not in self._turns:
@@ -399,48 +392,43 @@ class _Backlog:
             self._callers.discard(caller)
 
 
-class _Placer:
-    """Decides which replica gets the next samples of a line, and how many."""
+def _place(
+    first: Share, replicas: list[Replica[Share]], limit: float, now: float, homes: LRUCache[str, str]
+) -> tuple[Replica[Share], int] | None:
+    """Decides which replica gets the next samples of the line that `first` heads, and how many.
 
-    def __init__(self) -> None:
-        self._homes: LRUCache[str, str] = LRUCache(4096)  # the replica that got each group's last one-sample request
+    Gives None if no replica is less full than `limit`, or only ones that are too slow.
+    Gives 0 samples if the line should wait a moment for its group's replica.
+    """
+    workload = first.workload
+    able = replicas
+    while True:
+        if not any(each.fill < limit for each in able):
+            return None
+        best = _emptiest(able, first)
+        if not workload.would_finish_last(best.id, len(replicas), _tree_size(first.plan)):
+            break
+        others = [each for each in able if each is not best]
+        if not any(workload.relative_speed(each.id) >= 1 for each in others):
+            break  # there is no fast replica to wait for
+        able = others
+    if first.group is None:
+        usual, portion = workload.share_size(best.id, len(replicas)), workload.portion(best.id, len(replicas))
+        # A replica with no portion left was chosen for its weights or its room. It gets a usual share, not a tiny one.
+        return best, cut(first.plan, usual, portion if portion > 0 else usual)
 
-    def place(
-        self, first: Share, line_length: int, replicas: list[Replica[Share]], limit: float, now: float
-    ) -> tuple[Replica[Share], int] | None:
-        """Gives None if no replica is less full than `limit`, or only ones that are too slow.
-
-        Gives 0 samples if the line should wait a moment for its group's replica.
-        """
-        workload = first.workload
-        able = replicas
-        while True:
-            if not any(each.fill < limit for each in able):
-                return None
-            best = _emptiest(able, first)
-            if not workload.would_finish_last(best.id, len(replicas), _tree_size(first.plan)):
-                break
-            others = [each for each in able if each is not best]
-            if not any(workload.relative_speed(each.id) >= 1 for each in others):
-                break  # there is no fast replica to wait for
-            able = others
-        if first.group is None:
-            usual, portion = workload.share_size(best.id, len(replicas)), workload.portion(best.id, len(replicas))
-            # A replica that is past its portion was chosen for its weights or its room. Tiny shares would waste calls.
-            return best, cut(first.plan, usual, portion if portion > 0 else usual)
-
-        rollout = first.plan.sampling.sampler is not None
-        home_id = self._homes.get(first.group)
-        home = next((each for each in able if each.id == home_id), None)
-        if home is not None and home is not best and home.full_weights == first.full_weights:
-            others_have_work = rollout and best.fill >= 0.5 and home.fill < best.fill + 1
-            if others_have_work or home.samples <= best.samples + _SLACK:
-                best = home
-            elif rollout and now < first.arrived + _PATIENCE:
-                return home, 0
-        self._homes[first.group] = best.id
-        most = MOST_SAMPLES if rollout else workload.share_size(best.id, len(able))
-        return best, max(1, min(line_length, most, math.ceil(workload.portion(best.id, len(able)))))
+    rollout = first.plan.sampling.sampler is not None
+    home_id = homes.get(first.group)
+    home = next((each for each in able if each.id == home_id), None)
+    if home is not None and home is not best and home.full_weights == first.full_weights:
+        others_have_work = rollout and best.fill >= 0.5 and home.fill < best.fill + 1
+        if others_have_work or home.samples <= best.samples + _SLACK:
+            best = home
+        elif rollout and now < first.arrived + _PATIENCE:
+            return home, 0
+    homes[first.group] = best.id
+    most = MOST_SAMPLES if rollout else workload.share_size(best.id, len(able))
+    return best, max(1, min(most, math.ceil(workload.portion(best.id, len(able)))))
 
 
 def _emptiest(replicas: Collection[Replica[Share]], share: Share) -> Replica[Share]:
@@ -449,7 +437,7 @@ def _emptiest(replicas: Collection[Replica[Share]], share: Share) -> Replica[Sha
 
 
 def _tree_size(plan: Plan) -> int:
-    """1 without trees. A tree is never split, since replicas may round the steps that it shares differently."""
+    """The samples in one tree, or 1. A tree is never split, since replicas may round its shared steps differently."""
     return math.prod(plan.sampling.branches or ())
 
 
@@ -499,7 +487,7 @@ class _Retries:
         yield from (*self._again, *self._suspects)
 
     def add(self, share: Share) -> None:
-        # Each late call may yet end in a death, if it is the share itself that makes replicas hang.
+        # The share itself may be what makes replicas hang, so each late call counts as a death that may yet come.
         if share not in self._suspects and (not share.calls or share.deaths + len(share.calls) < _MAX_DEATHS):
             self._again[share] = None
 
@@ -528,7 +516,7 @@ class _Retries:
         self._at_death.pop(replica, None)
 
     def trials(self, replicas: list[Replica[Share]]) -> Iterator[tuple[Share, Replica[Share]]]:
-        """Pairs suspects with empty replicas. It removes from `replicas` those that it needs, so that they empty."""
+        """Pairs suspects with empty replicas. It removes its picks from `replicas`, so that they get no other work."""
         self._trials = {
             replica: share for replica, share in self._trials.items() if replica in replicas and replica in share.calls
         }

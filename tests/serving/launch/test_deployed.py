@@ -21,8 +21,8 @@ from rlserve.cli import main
 from rlserve.config import KEY_VARIABLES, TOKEN_PATH, read_yaml
 from rlserve.protocol.replies import PHASES
 from rlserve.serving.launch.cluster import private
-from rlserve.serving.metrics import RAY_SERIES
 from tests.service import QUICK, Reference, decoded, difference, eventually, free_port
+from tests.serving.scraping import RAY_SERIES
 
 pytestmark = [pytest.mark.slow, pytest.mark.own_ray]
 CONFIGS = Path(__file__).parents[3] / "configs"
@@ -165,7 +165,7 @@ def test_the_comparison_page_renders_and_prompts_stay_text(deployed, page, tmp_p
     assert main(["generate", *words, "--steps", "3", "--out", str(tmp_path / "out"), "--url", deployed.url]) == 0
     page.goto((tmp_path / "out/index.html").as_uri())
     eventually(lambda: page.evaluate("[...document.images].map(image => image.naturalWidth)") == [32] * 8)
-    assert (page.locator("tbody th").all_inner_texts(), page.title()) == (prompts, "base · policy@1")
+    assert (page.locator("#samples tbody th").all_inner_texts(), page.title()) == (prompts, "base · policy@1")
     page.screenshot(path=tmp_path / "comparison.png")
 
 
