@@ -99,6 +99,10 @@ class TrainConfig(_AlgorithmSections):
     """The name of the running service on that Ray cluster."""
     sleep: bool | None = None
     """Whether the service sleeps during the update. By default, if the job starts it on the trainer's GPUs."""
+    ranks: int | None = Field(default=None, ge=1)
+    """How many trainer processes the job starts. By default one, or those of torchrun or accelerate."""
+    shard: Literal["auto"] | bool = "auto"
+    """Whether the ranks split the denoiser, its optimiser state and its averages. By default, if they must to fit."""
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
     lora: LoraSettings = LoraSettings()
     rollout: RolloutSettings = RolloutSettings()

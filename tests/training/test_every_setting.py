@@ -80,6 +80,8 @@ CASES = {
     "connect": Case("auto", changes="service"),
     "application": Case("second", beside={"connect": "auto"}, changes="service"),
     "sleep": Case(True, changes="sleeps"),
+    "ranks": Case(1, changes="nothing"),
+    "shard": Case(True, changes="nothing"),
     "trackers": Case(["tensorboard"], changes="files"),
     "lora.rank": Case(2),
     "lora.alpha": Case(8),
@@ -294,6 +296,9 @@ def test_a_setting_that_is_taken_changes_the_job(run, name, algorithm):
     case = CASES[name]
     values = BASE | {"algorithm": algorithm} | case.beside
     value = ALL[(ALL.index(algorithm) + 1) % len(ALL)] if name == "algorithm" else case.value
+    if case.changes == "nothing":  # on one rank. test_sharding.py has several
+        assert torch.equal(*(run(json.dumps(each))["weights"] for each in (values, values | {name: value})))
+        return
     before, after = (run(json.dumps(each))[case.changes] for each in (values, values | {name: value}))
     if case.changes == "weights":  # by more than rounding: an optimiser step moves a weight by 0.02
         assert before.shape != after.shape or (before - after).abs().max() > 1e-3
