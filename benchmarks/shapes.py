@@ -115,7 +115,7 @@ def train_timed(engine: Local, config: Path, overrides: Sequence[str], limit: fl
             self.seconds += time.process_time() - self.began
             if self.seconds > limit or (race and step % RACE_EVALUATE_EVERY == 0):
                 policy = self.weights.evaluated(step)
-                metrics, _ = evaluate(self.client, policy, self.curriculum.evaluation(), self.rewards, 1)
+                metrics, _ = evaluate(self.client, policy, self.curriculum, self.rewards, 1, self.ranks)
                 points.append(Progress(metrics["reward"], self.seconds, step))
                 if metrics["reward"] >= RACE_REWARD or self.seconds > limit:
                     raise _FinishedError

@@ -1,10 +1,13 @@
 """A run's weights on disk: its checkpoints and its result, for an adapter or for full weights.
 
 A checkpoint holds the trained weights, their averages and the optimiser's state. It appears by one rename, or not at
-all. `AdapterFiles` and `FullWeightsFiles` have the same methods, and a run uses one of them.
+all. `AdapterFiles` and `FullWeightsFiles` have the same methods, and a run uses one of them. Every rank calls
+them. The files hold whole tensors, so they don't depend on how many ranks there were, or on whether those sharded.
 """
 
 import contextlib
+import functools
+import itertools
 import json
 import re
 import shutil
@@ -15,26 +18,31 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import save_torch_state_dict
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from rlserve.diffusion.loading.identity import weights_digest
 from rlserve.errors import AdapterError, ConfigError, StorageError, summary
-from rlserve.files import flush, flush_tree, make_folder, remove, replacing, write_file
+from rlserve.files import flush_tree, make_folder, remove, replacing, write_file
 from rlserve.lora import Adapter
 from rlserve.lora.formats import CONFIG_NAME, WEIGHTS_NAME, add_diffusers_files, peft_files, read_adapter, write_peft
 from rlserve.lora.formats.locations import DIFFUSERS_NAME
 from rlserve.lora.table import LayerTable
+from rlserve.training.ranks import Ranks
 from rlserve.training.sections import POLICY
+from rlserve.training.sharding import fill, on_host, whole_tensors
+from rlserve.training.tensor_files import file_checksum, stored_tensors, write_tensors
 from rlserve.training.weight_copies import MovingAverage, masters, round_masters
 from rlserve.weights.keys import SECOND_DENOISER, parse_key
 
-_FORMAT = 3  # 2 added averages, and 3 added modules_to_save and full weights. Each only adds to the one before.
-_RECORD, _OPTIMIZER, _MODULES = "checkpoint.json", "optimizer.safetensors", "modules_to_save.safetensors"
-ADAPTER, WEIGHTS = "adapter", "weights"  # the folder of the result
+# 2 added averages, and 3 modules_to_save and full weights. 4 lets full weights' optimiser state have several files,
+# and gives each file a checksum.
+_FORMAT = 4
+_RECORD, _OPTIMIZER, _MODULES = "checkpoint.json", "optimizer", "modules_to_save.safetensors"
+ADAPTER, WEIGHTS, EMA = "adapter", "weights", "ema"  # the folders of the result
 EXPORT = DIFFUSERS_NAME
+Say = Callable[[str], None]
 
 
 def saved(folder: Path) -> dict[int, Path]:
@@ -60,23 +68,37 @@ def discard(path: Path) -> None:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A finished step, which can be saved later if the next step fails."""
+    """A finished step, which can be saved later if the next step fails. All of the `writers` call its methods."""
 
     step: int
-    write: Callable[[Path], dict[str, Any]]  # makes the checkpoint's folder, and gives its record
+    writers: Ranks
+    write: Callable[[Path], dict[str, Any]]  # fills the checkpoint's folder, and gives its record
+    write_result: Callable[[Path, Say], list[str]]  # writes the final weights into the run's folder, and names them
     is_current: Callable[[], bool]  # false once the weights of that step have been overwritten
 
     def save(self, folder: Path, keep: int, **notes: Any) -> None:
         """Adds a checkpoint to `folder`, and then removes the oldest others until `keep` are left."""
-        make_folder(folder)
-        for leftover in folder.glob(".*partial"):  # of a process that was killed
-            shutil.rmtree(leftover, ignore_errors=True)
-        others = list(saved(folder).values())
-        with replacing(folder / f"step-{self.step:06d}", durable=True) as partial:
+
+        def prepare() -> list[Path]:
+            make_folder(folder)
+            for leftover in folder.glob(".*partial"):  # of a process that was killed
+                shutil.rmtree(leftover, ignore_errors=True)
+            return list(saved(folder).values())
+
+        others = self.writers.on_first(prepare)
+        with _replacing(folder / f"step-{self.step:06d}", self.writers) as partial:
             record = {"format": _FORMAT} | self.write(partial) | notes | {"step": self.step}
-            (partial / _RECORD).write_text(json.dumps(record) + "\n")
-        for old in others[::-1][keep - 1 :]:
-            discard(old)
+            self.writers.on_first(lambda: (partial / _RECORD).write_text(json.dumps(record) + "\n"))
+        self.writers.on_first(lambda: [discard(old) for old in others[::-1][keep - 1 :]])
+
+
+@contextlib.contextmanager
+def _replacing(path: Path, writers: Ranks) -> Iterator[Path]:
+    """`replacing` for a folder that several ranks fill. The first rank renames it."""
+    with contextlib.ExitStack() as stack:
+        name = writers.on_first(lambda: stack.enter_context(replacing(path, durable=True)).name)
+        yield path.with_name(name)
+        writers.on_first(stack.close)
 
 
 @dataclass
@@ -87,6 +109,7 @@ class _Files:
     optimizer: torch.optim.Optimizer
     averages: Mapping[str, MovingAverage]
     table: LayerTable
+    writers: Ranks  # all ranks for sharded full weights, and otherwise this one alone
 
     def _copies(self) -> dict[str, Mapping[str, Tensor]]:
         """Each copy's values in float32. Its name is also its subfolder in a checkpoint."""
@@ -108,11 +131,17 @@ class _Files:
             if (found := record["format"]) not in range(1, _FORMAT + 1):
                 raise ConfigError(f"{path} has checkpoint format {found}; this rlserve reads formats 1 to {_FORMAT}")
             yield record
-            places = {name: index for index, name in enumerate(masters(self.model))}
+            trained = masters(self.model)
+            places = {name: index for index, name in enumerate(trained)}
             state: dict[int, dict[str, Tensor]] = {}
-            for key, value in load_file(path / _OPTIMIZER).items():
+            if not (files := list(path.glob(f"{_OPTIMIZER}*.safetensors"))):
+                raise ValueError("the optimiser's state is missing")
+            for key, read in stored_tensors(files).items():
                 name, _, part = key.partition("/")
-                state.setdefault(places[name], {})[part] = value.clone()  # as loaded, it maps the file
+                value = read()
+                target = torch.empty_like(trained[name] if value.ndim else value)  # AdamW's count of steps is a scalar
+                fill(target, value)
+                state.setdefault(places[name], {})[part] = target
             self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
         except ConfigError:
             raise
@@ -127,7 +156,7 @@ class AdapterFiles(_Files):
     def snapshot(self, step: int) -> Snapshot:
         """Copies everything to host memory, so later optimiser steps don't change what will be saved."""
         state, modules = (
-            {key: value.detach().to("cpu", copy=True) for key, value in tensors.items()}
+            {key: on_host(value) for key, value in whole_tensors(tensors)}
             for tensors in (self._optimizer_state(), self._modules_to_save())
         )
         adapters = {copy: self._read(copy) for copy in self._copies()}
@@ -136,19 +165,19 @@ class AdapterFiles(_Files):
             for copy, adapter in adapters.items():
                 write_peft(adapter, folder / copy)
                 add_diffusers_files(adapter, self.table, folder / copy)
-            save_file(state, folder / _OPTIMIZER)
+            save_file(state, folder / f"{_OPTIMIZER}.safetensors")
             if modules:
                 save_file(modules, folder / _MODULES)
             return {"digest": adapters[""].digest, "averages": {name: adapters[name].digest for name in self.averages}}
 
-        return Snapshot(step, write, is_current=lambda: True)
+        return Snapshot(step, self.writers, write, functools.partial(self._write_result, adapters), lambda: True)
 
     def load(self, path: Path) -> None:
         with self._loading(path) as record:
             if modules := self._modules_to_save():
                 stored = load_file(path / _MODULES)
                 for key, value in modules.items():
-                    value.detach().copy_(stored[key])
+                    fill(value, stored[key])
                 round_masters(self.model)
             for copy in self._copies():
                 with self._holding(copy):  # so that loading writes into that copy
@@ -157,21 +186,23 @@ class AdapterFiles(_Files):
                 if digest != (record["averages"][copy] if copy else record["digest"]):
                     raise ValueError("its weights don't match their digest")
 
-    def write_result(self, out: Path, say: Callable[[str], None]) -> list[str]:
-        """Gives what was written. The PEFT folder holds all the weights, so the run succeeds without the exports."""
-        self.write("", out / ADAPTER)
-        for name, reason in add_diffusers_files(self._read(""), self.table, out, placeholder=False).items():
+    def _write_result(self, adapters: Mapping[str, Adapter], out: Path, say: Say) -> list[str]:
+        """The PEFT folder holds all the weights, so the run succeeds without the exports."""
+        self._write(adapters[""], out / ADAPTER)
+        for name, reason in add_diffusers_files(adapters[""], self.table, out, placeholder=False).items():
             say(f"No {name} was written: {reason}")
         for best in out.glob("best/step-*"):  # if an earlier release saved it, it lacks the files for diffusers
             with contextlib.suppress(AdapterError):  # it is damaged, and whatever opens it will say so
-                for folder in (best / copy for copy in self._copies()):
+                for folder in (best / copy for copy in adapters):
                     if not (folder / EXPORT).exists():
                         add_diffusers_files(read_adapter(folder, max_bytes=sys.maxsize), self.table, folder)
-        return [f"{ADAPTER}/", *(name for name in (EXPORT, f"{SECOND_DENOISER}/{EXPORT}") if (out / name).exists())]
+        if EMA in adapters:
+            self._write(adapters[EMA], out / EMA)
+        exports = [name for name in (EXPORT, f"{SECOND_DENOISER}/{EXPORT}") if (out / name).exists()]
+        return [f"{ADAPTER}/", *exports, *[f"{EMA}/"] * (EMA in adapters)]
 
-    def write(self, copy: str, folder: Path) -> None:
+    def _write(self, adapter: Adapter, folder: Path) -> None:
         """Replaces file by file, to keep what the user has added to the folder. A run's config file never changes."""
-        adapter = self._read(copy)
         weights, config = peft_files(adapter)
         make_folder(folder)
         write_file(folder / CONFIG_NAME, config, durable=True)  # first, since the weights need its alpha
@@ -201,8 +232,7 @@ class FullWeightsFiles(_Files):
 
     def __post_init__(self) -> None:
         named = isinstance(self.model, nn.ModuleDict)
-        denoisers = self.model if named else {str(self.table.denoiser): self.model}
-        self._denoisers: dict[str, Any] = {name: each for name, each in denoisers.items() if masters(each)}
+        self._denoisers: dict[str, Any] = dict(self.model.items()) if named else {str(self.table.denoiser): self.model}
         self._prefixes = {name: f"{name}." if named else "" for name in self._denoisers}
         self._optimizer_steps = 0
         self.optimizer.register_step_pre_hook(self._count_step)
@@ -213,50 +243,67 @@ class FullWeightsFiles(_Files):
     def snapshot(self, step: int) -> Snapshot:
         """Full weights are too large to copy at every step, so this is valid only until the next optimiser step."""
         steps = self._optimizer_steps
-        return Snapshot(step, self._write_checkpoint, lambda: self._optimizer_steps == steps)
+        return Snapshot(
+            step, self.writers, self._write_checkpoint, self._write_result, lambda: self._optimizer_steps == steps
+        )
 
-    def _write_checkpoint(self, folder: Path) -> dict[str, Any]:
-        for copy in self._copies():
-            self.write(copy, folder / copy)
-        save_file(self._optimizer_state(), folder / _OPTIMIZER)
-        return {"checksum": self._checksum(folder)}
-
-    @torch.no_grad()
     def load(self, path: Path) -> None:
         with self._loading(path) as record:
-            if self._checksum(path) != record["checksum"]:
+            if not all(self.writers.exchange(self._is_intact(path, record))):
                 raise ValueError("its weights don't match their checksum")
-            for name, values in self._copies().items():
-                for denoiser, prefix in self._prefixes.items():
-                    for shard in (path / name / denoiser).glob("*.safetensors"):
-                        with safe_open(shard, "pt") as file:
-                            for key in file.keys():  # noqa: SIM118 (it isn't iterable)
-                                if prefix + key in values:  # buffers aren't trained
-                                    values[prefix + key].copy_(file.get_tensor(key))
+            for copy, values in self._copies().items():
+                for name, prefix in self._prefixes.items():
+                    stored = stored_tensors((path / copy / name).glob("*.safetensors"))
+                    for key, _ in self._denoisers[name].named_parameters():
+                        fill(values[prefix + key], stored[key]())
             round_masters(self.model)
 
-    def write_result(self, out: Path, say: Callable[[str], None]) -> list[str]:
-        self.write("", out / WEIGHTS)
-        return [f"{WEIGHTS}/"]
+    def _is_intact(self, path: Path, record: Mapping[str, Any]) -> bool:
+        """Each writer checks its share of the files. Format 3 has one checksum for all the weights."""
+        if record["format"] > 3:
+            own = list(record["checksums"].items())[self.writers.index :: self.writers.count]
+            return all(file_checksum(path / name) == checksum for name, checksum in own)
+        parts = [Path(copy, name) for copy in self._copies() for name in self._denoisers]
+        files = {part.as_posix(): (path / part).glob("*.safetensors") for part in parts}
+        return not self.writers.first or weights_digest(files) == record["checksum"]
 
-    def write(self, copy: str, folder: Path) -> None:
-        """Replaces denoiser by denoiser, to keep what the user has added to the folder."""
-        values = self._copies()[copy]
-        make_folder(folder)
-        for name, denoiser in self._denoisers.items():
-            prefix = self._prefixes[name]
-            state = {key: values.get(prefix + key, each).detach() for key, each in denoiser.state_dict().items()}
-            with replacing(folder / name, durable=True) as partial:
-                denoiser.save_config(partial)
-                save_torch_state_dict(state, partial, filename_pattern="diffusion_pytorch_model{suffix}.safetensors")
-                if (folder / name).exists():  # the result of an earlier, shorter run
-                    flush_tree(partial)  # or a power cut could lose both
-                    remove(folder / name)
-        flush(folder)
+    def _write_checkpoint(self, folder: Path) -> dict[str, Any]:
+        checksums = write_tensors(self._optimizer_state(), folder, _OPTIMIZER, self.writers)
+        for copy in self._copies():
+            for name in self._denoisers:
+                checksums |= self._write(copy, name, folder / copy / name)
+        return {"checksums": {path.relative_to(folder).as_posix(): each for path, each in checksums.items()}}
 
-    def _checksum(self, folder: Path) -> str:
-        parts = [Path(name, denoiser) for name in self._copies() for denoiser in self._denoisers]
-        return weights_digest({part.as_posix(): (folder / part).glob("*.safetensors") for part in parts})
+    def _write_result(self, out: Path, say: Say) -> list[str]:
+        """Replaces denoiser by denoiser, to keep what the user has added to the folders."""
+        folders = {"": WEIGHTS} | ({EMA: EMA} if EMA in self.averages else {})
+        for (copy, folder), name in itertools.product(folders.items(), self._denoisers):
+            self.writers.on_first(functools.partial(make_folder, out / folder))
+            with _replacing(out / folder / name, self.writers) as partial:
+                self._write(copy, name, partial)
+                self.writers.on_first(functools.partial(_make_way, out / folder / name, partial))
+        return [f"{folder}/" for folder in folders.values()]
+
+    def _write(self, copy: str, name: str, folder: Path) -> dict[Path, str]:
+        """Writes one denoiser, and gives the checksums of its files."""
+        values, denoiser, prefix = self._copies()[copy], self._denoisers[name], self._prefixes[name]
+        state = {key: values.get(prefix + key, each) for key, each in denoiser.state_dict().items()}
+        checksums = write_tensors(state, folder, "diffusion_pytorch_model", self.writers)
+        self.writers.on_first(lambda: _save_config(denoiser, folder))
+        return checksums
+
+
+def _make_way(path: Path, replacement: Path) -> None:
+    if path.exists():  # the result of an earlier, shorter run
+        flush_tree(replacement)  # or a power cut could lose both
+        remove(path)
+
+
+def _save_config(denoiser: Any, folder: Path) -> None:
+    """`save_config` would name the subclass that FSDP makes, which diffusers doesn't have."""
+    config = json.loads(denoiser.to_json_string())
+    config["_class_name"] = config["_class_name"].removeprefix("FSDP")
+    (folder / denoiser.config_name).write_text(json.dumps(config, indent=2) + "\n")
 
 
 @torch.no_grad()
@@ -265,4 +312,4 @@ def set_adapter_weights(model: Any, tensors: Mapping[str, Tensor], adapter_name:
     stored = {(key.layer, key.role): tensor for name, tensor in tensors.items() if (key := parse_key(name))}
     for name, parameter in model.named_parameters():
         if (key := parse_key(name)) and key.adapter == adapter_name:
-            parameter.copy_(stored[key.layer, key.role].view_as(parameter))
+            fill(parameter, stored[key.layer, key.role].view(parameter.shape))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from rlserve.diffusion.attachments import InputImage
 from rlserve.diffusion.pictures import as_array, open_photo
+from rlserve.diffusion.request import RolloutRequest, group_seeds
 from rlserve.diffusion.settings import RolloutOptions
 from rlserve.errors import ConfigError, RLServeError
 from rlserve.prompt_columns import as_json, input_images_of, negative_prompt_of
@@ -114,14 +115,20 @@ class Curriculum:
         grid = self._config.grid
         return self._without_noise([self.rows[i % len(self.rows)] for i in range(grid.images)], grid.steps)
 
-    def evaluation(self) -> Iterator[dict[str, Any]]:
-        """The held-out samples, which have the same seeds every time. Input images are loaded a request at a time."""
+    def evaluation(self, rank: int = 0, ranks: int = 1) -> Iterator[dict[str, Any]]:
+        """One rank's share of the held-out samples: the rows `rank::ranks`. Input images are loaded a request at a time.
+
+        A sample has the same seed every time, whichever rank asks for it.
+        """
         settings = self._config.evaluation
         assert settings is not None
         size = _ROWS_WITH_IMAGES if any(row.images for row in self.held_out) else len(self.held_out)
         for start in range(0, len(self.held_out), size):
-            rows = self.held_out[start : start + size]
-            yield self._without_noise(rows, settings.steps) | {"n": settings.n, "held_out": True}
+            rows, own = self.held_out[start : start + size], slice((rank - start) % ranks, None, ranks)
+            whole = RolloutRequest(prompts=[row.prompt for row in rows], n=settings.n, seed=self._config.seed)
+            if seeds := [seed for group in group_seeds(whole)[own] for seed, _ in group]:
+                fixed = {"n": settings.n, "seed": None, "seeds": seeds, "held_out": True}
+                yield self._without_noise(rows[own], settings.steps) | fixed
 
     def _without_noise(self, rows: list[PromptRow], steps: int | None) -> dict[str, Any]:
         """Asks for a rollout without a window. A plain image may need far more steps, as DDPM's scheduler does."""

@@ -22,14 +22,18 @@ from rlserve.training.ranks import Ranks
 from rlserve.training.resuming import choose_revision, read_curriculum, with_its_clip_range
 from rlserve.training.rollouts import Lookahead, RewardedBatch, RewardMix, evaluate
 from rlserve.training.run import Run, settings_so_far
+from rlserve.training.score import pass_rules
 from rlserve.training.service import WeightSync, asleep, open_service, should_sleep
 from rlserve.training.update import update
 
 
 def train(config: TrainConfig, out: Path) -> None:
     """Runs the job, or resumes the one in `out`."""
-    out = Path(out).expanduser()
-    ranks = Ranks()
+    with Ranks() as ranks:
+        _train(config, Path(out).expanduser(), ranks)
+
+
+def _train(config: TrainConfig, out: Path, ranks: Ranks) -> None:
     saved = settings_so_far(out)
     config = with_its_clip_range(config, saved)
     curriculum = read_curriculum(config, saved)
@@ -40,6 +44,7 @@ def train(config: TrainConfig, out: Path) -> None:
     check_job(config, curriculum, ranks.count, saved)
     rewards.check_specs(curriculum)
     memory = check_memory(config, ranks.device) if config.full else None
+    sharded = config.shard is True and ranks.count > 1
     start = read_start(config)
 
     with Run(as_written, curriculum, out, ranks, start) as run:
@@ -49,7 +54,7 @@ def train(config: TrainConfig, out: Path) -> None:
         run.say(f"Loading {config.model}")
         if memory:
             run.say(memory)
-        model, optimizer = build_model(config, ranks.device, start)
+        model, optimizer = build_model(config, ranks.device, start, ranks if sharded else None)
         algorithm = config.algorithm_class(config, model)
         run.restore(model, optimizer, algorithm.averages, config.revision)
         with open_service(config, ranks) as client, run.saving_on_failure():
@@ -60,8 +65,7 @@ def train(config: TrainConfig, out: Path) -> None:
                 loop.weights.publish_under(start)
             for step in range(run.start, config.steps):
                 run.record(loop.step(step))
-            if ranks.first:
-                loop.finish(start)
+            loop.finish(start)
 
 
 @dataclass
@@ -82,8 +86,10 @@ class TrainingLoop:
         self.sleeps = should_sleep(config, ranks.device)
         if self.sleeps:
             ranks.on_first(client.wake)  # a killed attempt may have left a running service asleep
+        self._probed_step = 0  # a denoising step that the trainer's model can take
         if config.rollout.ending_steps or isinstance(algorithm.model, Denoisers):
-            self.curriculum.use_schedule(ranks.on_first(self._learn_schedule))
+            sigmas, self._probed_step = ranks.on_first(self._learn_schedule)
+            self.curriculum.use_schedule(sigmas)
 
     def step(self, step: int) -> dict[str, Any]:
         """Gives the step's metrics. `step` counts the updates before this one."""
@@ -93,7 +99,7 @@ class TrainingLoop:
         publish_seconds = time.perf_counter() - began
 
         if config.evaluation and step % config.evaluation.every == 0:
-            ranks.on_first(lambda: self._evaluate(step))
+            self._evaluate(step)
 
         began = time.perf_counter()
         batch, scores, reward_seconds = self.lookahead.take(policy, step)
@@ -113,7 +119,7 @@ class TrainingLoop:
         grouped = scores.unflatten(0, (-1, config.rollout.n))
         trees = batch if config.rollout.branches else None
         advantages = compute_advantages(grouped, everyone, self.rewards.weights, self.algorithm.settings, trees)
-        with asleep(self.client, ranks, bool(config.connect)) if self.sleeps else contextlib.nullcontext():
+        with asleep(self.client, ranks, bool(config.connect)) if self.sleeps else contextlib.nullcontext(), ranks.together():
             if probe is not None:
                 with self.algorithm.sampling_weights():
                     check_agreement(self.algorithm.model, probe, self.algorithm.max_gap)
@@ -136,10 +142,14 @@ class TrainingLoop:
         }
 
     def finish(self, start: Adapter | None) -> None:
-        """On the first rank: the last evaluation, and the images before and after."""
+        """The last evaluation, the final weights, and the images before and after."""
         final = self.weights.publish_result(self.config.steps)
         if self.config.evaluation:
             self._evaluate(self.config.steps)
+        written = self.run.write_weights()
+        self.ranks.on_first(lambda: self._compare(start, final, written))
+
+    def _compare(self, start: Adapter | None, final: rlserve.Policy, written: list[str]) -> None:
         first = self.weights.under
         if start is not None and self.config.lora.start_from:
             first = self.client.publish(self.config.scratch_name, start, keep=1)
@@ -150,7 +160,7 @@ class TrainingLoop:
         totals = weighted_sum(torch.stack([before.scores, after.scores]), self.rewards.weights)
         reward_before, reward_after = totals[:, ~totals.isnan().any(dim=0)].mean(dim=1).tolist()  # on the same seeds
         inputs = [[image.pil() for image in images] for images in grid.get("input_images", ())]
-        self.run.finish(before.batch, after.batch, reward_before, reward_after, inputs)
+        self.run.finish(written, before.batch, after.batch, reward_before, reward_after, inputs)
 
     def _phase_seconds(self, batch: rlserve.Batch) -> dict[str, float]:
         """Where a group's time in the service went, as the mean over all ranks' groups."""
@@ -158,19 +168,22 @@ class TrainingLoop:
         means = self.ranks.gather(own).mean(dim=0).tolist()
         return {phase: seconds for phase, seconds in zip(PHASES, means, strict=True) if phase in batch.timings}
 
-    def _learn_schedule(self) -> list[float]:
-        """The rollouts' sigmas, from the service, since its own defaults for size and shift may change them."""
+    def _learn_schedule(self) -> tuple[list[float], int]:
+        """The rollouts' sigmas, and the first step that a trained denoiser takes.
+
+        They come from the service, since its own defaults for size and shift may change them.
+        """
         sample = self.client.rollout(lora=None, **self.curriculum.single_sample())
-        if isinstance(self.algorithm.model, Denoisers):
-            check_denoisers_train(self.algorithm.model, sample, self.config)
+        model = self.algorithm.model
+        step = check_denoisers_train(model, sample, self.config) if isinstance(model, Denoisers) else 0
         assert sample.schedule.sigmas is not None
-        return sample.schedule.sigmas[:-1]
+        return sample.schedule.sigmas[:-1], step
 
     def _with_log_probs(self, policy: rlserve.Policy, batch: rlserve.Batch) -> rlserve.Batch:
-        """A few samples for the parity check. If the algorithm's rollouts record no log-probs, one more is drawn."""
-        if batch.log_probs.shape[1]:
+        """A few samples for the parity check. One more is drawn, unless the model can score the batch's own steps."""
+        if batch.log_probs.shape[1] and not pass_rules(self.algorithm.model).left_out:
             return batch[: self.config.update.micro_batch_size]
-        recorded: dict[str, Any] = {"sampler": "sde", "noise_level": 0.7, "window": [0]}
+        recorded: dict[str, Any] = {"sampler": "sde", "noise_level": 0.7, "window": [self._probed_step]}
         return self.client.rollout(lora=self.weights.stacked(policy), **self.curriculum.single_sample() | recorded)
 
     def _sample(self, policy: rlserve.Policy, step: int) -> RewardedBatch:
@@ -180,7 +193,7 @@ class TrainingLoop:
     def _evaluate(self, step: int) -> None:
         if not self.run.has_evaluation(step):
             policy = self.weights.evaluated(step)
-            lora, requests, began = self.weights.stacked(policy), self.curriculum.evaluation(), time.perf_counter()
-            metrics, pictures = evaluate(self.client, lora, requests, self.rewards, self.config.grid.images)
+            lora, shown, began = self.weights.stacked(policy), self.config.grid.images, time.perf_counter()
+            metrics, pictures = evaluate(self.client, lora, self.curriculum, self.rewards, shown, self.ranks)
             metrics |= {"adapter": policy.name, "digest": policy.digest, "seconds": time.perf_counter() - began}
             self.run.record_evaluation({"step": step, **metrics}, pictures)

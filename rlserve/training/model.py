@@ -2,13 +2,15 @@
 
 import contextlib
 import logging
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import safetensors.torch
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
-from torch import nn
+from peft import LoraConfig, get_peft_model
+from torch import Tensor, nn
 
 from rlserve import devices
 from rlserve.config import GiB
@@ -16,7 +18,7 @@ from rlserve.diffusion.families import family_class
 from rlserve.diffusion.families.base import ONLY_DENOISER
 from rlserve.diffusion.loading.checkpoint import Checkpoint
 from rlserve.diffusion.loading.memory import weigh
-from rlserve.diffusion.models import inspect_model, load_denoisers, loading_quietly
+from rlserve.diffusion.models import inspect_model, loading_quietly
 from rlserve.diffusion.settings import Profile, Settings
 from rlserve.errors import ConfigError, RLServeError
 from rlserve.lora import Adapter
@@ -24,56 +26,60 @@ from rlserve.lora.formats import peft_files, read_adapter
 from rlserve.lora.formats.peft_folder import lora_config
 from rlserve.training.checkpoints import set_adapter_weights
 from rlserve.training.config import TrainConfig
+from rlserve.training.ranks import Ranks
+from rlserve.training.score import PassRules
 from rlserve.training.sections import POLICY, LoraSettings
+from rlserve.training.sharding import fill, shard
 from rlserve.training.weight_copies import add_masters, masters, round_masters
 from rlserve.weights.keys import component
 
 log = logging.getLogger("rlserve")
 _UNDER = "under"  # PEFT's name for the adapter in `lora.under`
+# What PEFT adds to the name of a base weight, and to that of its copy in `modules_to_save`.
+_PEFT_PARTS = re.compile(rf"^base_model\.model\.|\.(base_layer|original_module|modules_to_save\.{POLICY})(?=\.)")
 
 
 class Denoisers(nn.ModuleDict):
-    """A pipeline's denoisers by name, where each takes some of the steps. Any of them may be trained."""
-
-    @property
-    def trained(self) -> list[str]:
-        return [name for name, denoiser in self.items() if masters(denoiser)]
+    """The trained ones of a pipeline's denoisers by name, where each takes some of the steps."""
 
     @contextlib.contextmanager
     def disable_adapter(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for denoiser in self.values():
-                if isinstance(denoiser, PeftModel):
-                    stack.enter_context(denoiser.disable_adapter())
+                stack.enter_context(denoiser.disable_adapter())
             yield
 
 
 def build_model(
-    config: TrainConfig, device: torch.device, start: Adapter | None = None
+    config: TrainConfig, device: torch.device, start: Adapter | None = None, sharded_over: Ranks | None = None
 ) -> tuple[Any, torch.optim.Optimizer]:
-    """Gives the denoiser or `Denoisers`, which is the same on every rank, and the optimiser of its trained part."""
-    update = config.update
-    start_from, under = (None, start) if config.lora.under else (start, None)
-    denoisers: dict[str, Any] = load_denoisers(
-        config.model, getattr(torch, dtype_of(config)), config.revision, config.variant
-    )
+    """Gives the denoiser or `Denoisers`, and the optimiser of its trained part. Ranks get the same weights."""
+    update, dtype = config.update, getattr(torch, dtype_of(config))
+    with loading_quietly(config.model):
+        checkpoint = Checkpoint(config.model, config.revision, config.variant)
+        trained = [name for name in checkpoint.denoisers if _is_trained(name, config, start)]
+        bases = {
+            name: _unloaded(checkpoint, name, dtype) if sharded_over else checkpoint.network(name, dtype, "cpu")
+            for name in trained
+        }
+        stored = {name: checkpoint.stored(name, bases[name]) for name in trained if sharded_over}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(config.seed)
-        for name, denoiser in denoisers.items():
-            if update.gradient_checkpointing:
-                denoiser.enable_gradient_checkpointing()
-            if config.full:
-                if name in (config.denoisers or denoisers):
-                    _unfreeze(denoiser)
-            elif options := _new_adapter(name, config.lora) if start_from is None else _adapter_like(name, start_from):
-                denoisers[name] = get_peft_model(denoiser, options, POLICY)
-            if under is not None and (options := _adapter_like(name, under)):
-                denoisers[name] = _with_frozen_adapter(denoisers[name], options)
+        denoisers = {name: _trainable(name, base, config, start) for name, base in bases.items()}
     profile, _ = inspect_model(config.model, config.revision)
-    model = Denoisers(denoisers) if names_its_denoisers(profile) else next(iter(denoisers.values()))
+    model: Any = Denoisers(denoisers) if names_its_denoisers(profile) else denoisers[checkpoint.denoiser]
     if start is not None:
-        set_adapter_weights(model, safetensors.torch.load(peft_files(start)[0]), POLICY if under is None else _UNDER)
-    model = model.to(device).eval()  # with dropout, it would compute other log-probs than the service
+        set_adapter_weights(model, safetensors.torch.load(peft_files(start)[0]), _UNDER if config.lora.under else POLICY)
+    if sharded_over:
+        for name, denoiser in denoisers.items():
+            for key, buffer in bases[name].named_buffers():
+                if values := stored[name].get(_PEFT_PARTS.sub("", key)):
+                    fill(buffer, values())
+            shard(denoiser, bases[name], sharded_over, partial(_read_base, stored[name]), bool(config.full))
+    else:
+        model.to(device)
+    model.eval()  # with dropout, it would compute other log-probs than the service
+    model.pass_rules = PassRules(tuple(name for name in checkpoint.denoisers if name not in trained), sharded_over)
     add_masters(model)
     optimizer = torch.optim.AdamW(
         masters(model).values(),
@@ -156,27 +162,42 @@ def dtype_of(config: TrainConfig) -> str:
     return config.dtype or devices.default_dtype(devices.has_gpu())
 
 
-def _unfreeze(denoiser: nn.Module) -> None:
-    for parameter in denoiser.parameters():
-        parameter.data = parameter.data.clone()  # as loaded, it may map the checkpoint's file
-        parameter.requires_grad_()
+def _is_trained(denoiser: str, config: TrainConfig, start: Adapter | None) -> bool:
+    if start is not None and config.lora.start_from:
+        return _adapter_like(denoiser, start) is not None
+    return config.denoisers is None or denoiser in config.denoisers
 
 
-def _with_frozen_adapter(denoiser: Any, options: LoraConfig) -> Any:
-    if isinstance(denoiser, PeftModel):
-        denoiser.add_adapter(_UNDER, options)
-        denoiser.base_model.set_adapter([_UNDER, POLICY])  # the order of the service's stack, which decides rounding
-    else:
-        denoiser = get_peft_model(denoiser, options, _UNDER)
-    for name, parameter in denoiser.named_parameters():
-        if _UNDER in name.split("."):
-            parameter.requires_grad_(False)
-    return denoiser
+def _unloaded(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> nn.Module:
+    """A denoiser whose weights take no memory until they are written. On the meta device, PEFT's would get none."""
+    denoiser = checkpoint.empty_network(name, dtype)
+    state = {key: torch.empty_like(each, device="cpu") for key, each in denoiser.state_dict().items()}
+    denoiser.load_state_dict(state, assign=True)
+    return denoiser.requires_grad_(False)
 
 
-def _new_adapter(denoiser: str, lora: LoraSettings) -> LoraConfig | None:
-    if lora.denoisers is not None and denoiser not in lora.denoisers:
-        return None
+def _read_base(stored: Mapping[str, Callable[[], Tensor]], name: str) -> Tensor | None:
+    """The checkpoint's values for a parameter, under PEFT's name for it too. None for a branch's."""
+    return None if ".lora_" in name else stored[_PEFT_PARTS.sub("", name)]()
+
+
+def _trainable(name: str, denoiser: Any, config: TrainConfig, start: Adapter | None) -> Any:
+    if config.update.gradient_checkpointing:
+        denoiser.enable_gradient_checkpointing()
+    if config.full:
+        return denoiser.requires_grad_()
+    given = _adapter_like(name, start) if start is not None else None
+    model: Any = get_peft_model(denoiser, given if given and config.lora.start_from else _new_adapter(config.lora), POLICY)
+    if given and config.lora.under:
+        model.add_adapter(_UNDER, given)
+        model.base_model.set_adapter([_UNDER, POLICY])  # the order of the service's stack, which decides rounding
+        for key, parameter in model.named_parameters():
+            if _UNDER in key.split("."):
+                parameter.requires_grad_(False)
+    return model
+
+
+def _new_adapter(lora: LoraSettings) -> LoraConfig:
     return LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,

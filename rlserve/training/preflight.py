@@ -86,20 +86,24 @@ def describe_cut_prompts(config: TrainConfig, curriculum: Curriculum, sampling: 
     return lines
 
 
-def check_denoisers_train(model: Denoisers, sample: rlserve.Batch, config: TrainConfig) -> None:
-    """A denoiser learns only at the steps that it takes. `sample` has the rollouts' full schedule."""
+def check_denoisers_train(model: Denoisers, sample: rlserve.Batch, config: TrainConfig) -> int:
+    """A denoiser learns only at the steps that it takes. Gives the first of those that the job trains at.
+
+    `sample` has the rollouts' full schedule.
+    """
     family = family_class(sample.settings.family)
     taken_by = [family.denoiser_at(timestep, sample.settings) for timestep in sample.schedule.timesteps]
     trained_steps = config.algorithm_class.trained_steps(config)
     reached = {taken_by[step] for step in trained_steps}
-    for name in model.trained:
+    for name in model:
         if name not in reached:
             steps = [step for step, each in enumerate(taken_by) if each == name]
             problem = f"{name} takes the steps {steps} and the job trains at {list(trained_steps)}"
-            if reached.isdisjoint(model.trained):
+            if reached.isdisjoint(model):
                 section, setting = ("full", "full") if config.full else ("lora", "lora.denoisers")
                 raise ConfigError(f"{problem}, so nothing would be learnt: change those, or {setting}", section)
             log.warning("%s, so it stays as it is", problem)
+    return min(step for step in trained_steps if taken_by[step] in model)
 
 
 def check_agreement(model: Any, batch: rlserve.Batch, max_gap: float) -> None:

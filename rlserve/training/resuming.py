@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import rlserve
-from rlserve.diffusion.loading.identity import base_checksum
 from rlserve.diffusion.models import resolve_revision
 from rlserve.diffusion.settings import Profile, fingerprint
 from rlserve.errors import ConfigError, StorageError
@@ -106,10 +105,12 @@ def choose_revision(config: TrainConfig, out: Path) -> str | None:
     return revision
 
 
-def record_base(config: TrainConfig, revision: str | None, model: Any, out: Path, resuming: bool) -> None:
-    """Notes the run's base weights, and refuses to resume on others, as when a folder has been overwritten."""
-    checksum = base_checksum(model, "bfloat16")  # the same whether they were loaded in float32 or bfloat16
-    if resuming and read_record(out / _MODEL_RECORD).get("checksum", checksum) != checksum:
+def record_base(config: TrainConfig, revision: str | None, checksum: str, out: Path, resuming: bool) -> None:
+    """Notes the `base_checksum` of the trained denoisers, and refuses to resume on other base weights."""
+    before = read_record(out / _MODEL_RECORD).get("checksum", checksum) if resuming else checksum
+    # Earlier releases counted an untrained denoiser too, which doubles the number of weights.
+    counted_both = before.startswith(f"{2 * int(checksum.partition(':')[0])}:") and (config.denoisers or config.lora.start_from)
+    if before != checksum and not counted_both:
         raise ConfigError(
             f"the run in {out} began on other base weights than {config.model} holds now: restore those, "
             "or choose another --out",

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,6 +20,7 @@ from rlserve.rewards.identity import reward_digest
 from rlserve.training.advantages import weighted_sum
 from rlserve.training.config import TrainConfig
 from rlserve.training.curriculum import Curriculum
+from rlserve.training.ranks import Ranks
 from rlserve.training.reports import Sample
 
 
@@ -154,18 +155,19 @@ class Lookahead:
 
 
 def evaluate(
-    client: rlserve.Client, lora: Any, requests: Iterable[dict[str, Any]], rewards: RewardMix, shown: int
+    client: rlserve.Client, lora: Any, curriculum: Curriculum, rewards: RewardMix, shown: int, ranks: Ranks
 ) -> tuple[dict[str, Any], list[Sample]]:
-    """Gives the held-out metrics, and about `shown` pictures: one for each of the first prompts, or more if few."""
-    scores: dict[int, torch.Tensor] = {}
-    pictures = {}
-    for options in requests:
-        earlier = len(scores)
-        per_prompt = max(shown // len(options["prompts"]), 1)
+    """Gives the held-out metrics, and about `shown` pictures: one for each of the first prompts, or more if few.
+
+    Each rank samples and rewards its share of the prompts, and all get the whole result.
+    """
+    per_prompt = max(shown // len(curriculum.held_out), 1)
+    own: dict[int, tuple[Tensor, list[Sample]]] = {}  # by the row's place in the file
+    for options in curriculum.evaluation(ranks.index, ranks.count):
+        earlier = len(own)
         for group in client.stream(lora=lora, **rewards.request(options, images=True)):
-            position = earlier + int(group.positions[0])
-            scores[position] = rewards.score(group, options).scores
-            if position < shown:
-                pictures[position] = group[:per_prompt].pil()
-    metrics = rewards.metrics(torch.cat([scores[position] for position in sorted(scores)]))
-    return metrics, [picture for position in sorted(pictures) for picture in pictures[position]]
+            row = ranks.index + ranks.count * (earlier + int(group.positions[0]))
+            own[row] = rewards.score(group, options).scores.cpu(), group[:per_prompt].pil() if row < shown else []
+    everyone = {row: result for each in ranks.exchange(own) for row, result in each.items()}
+    scores, pictures = zip(*(everyone[row] for row in sorted(everyone)), strict=True)
+    return rewards.metrics(torch.cat(scores)), [picture for each in pictures for picture in each]

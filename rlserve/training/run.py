@@ -1,4 +1,7 @@
-"""A run's folder and its lines of progress. Only the first rank prints and writes, but any rank saves on a failure."""
+"""A run's folder and its lines of progress. Every rank calls its methods, and the first rank prints and writes.
+
+Sharded full weights are written by all ranks together. Any other weights can be saved by any one rank after a failure.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +11,9 @@ import logging
 import math
 import shutil
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
 import filelock
 import torch
@@ -20,22 +23,25 @@ from safetensors import SafetensorError
 import rlserve
 from rlserve.config import token_place
 from rlserve.diffusion.batch import Batch
+from rlserve.diffusion.loading.identity import base_checksum
 from rlserve.diffusion.models import inspect_model
-from rlserve.errors import ConfigError, StorageError
+from rlserve.errors import ConfigError, RLServeError, StorageError
 from rlserve.files import flush, make_folder
 from rlserve.lora import Adapter
 from rlserve.training import checkpoints, reports
-from rlserve.training.checkpoints import ADAPTER, EXPORT, WEIGHTS, AdapterFiles, FullWeightsFiles
+from rlserve.training.checkpoints import ADAPTER, EMA, EXPORT, WEIGHTS, AdapterFiles, FullWeightsFiles
 from rlserve.training.config import TrainConfig
 from rlserve.training.curriculum import Curriculum
 from rlserve.training.ranks import Ranks
 from rlserve.training.resuming import COLUMNS, FORMAT, SavedSettings, read_record, record_base, write_json
+from rlserve.training.score import pass_rules
 from rlserve.training.weight_copies import MovingAverage
 
+T = TypeVar("T")
 log = logging.getLogger("rlserve")
 SETTINGS, METRICS, EVALUATIONS, RESULT = "run.json", "metrics.jsonl", "evaluation.jsonl", "result.json"
 PLOT, GRID, SAMPLES = "reward.png", "before_after.png", "evaluation"
-EMA, CHECKPOINTS, BEST, REWARDS = "ema", "checkpoints", "best", "rewards.json"
+CHECKPOINTS, BEST, REWARDS = "checkpoints", "best", "rewards.json"
 
 
 def settings_so_far(out: Path) -> dict[str, Any]:
@@ -51,6 +57,7 @@ class Run:
         self._config = config
         self._out = out
         self._ranks = ranks
+        self._writers = ranks.alone()  # those that write the weights together
         self._settings = SavedSettings(config, curriculum, start)
         self._rows_have_negatives = any(row.metadata.get("negative_prompt") for row in curriculum.rows)
         self._lock = filelock.FileLock(self._out / ".lock", blocking=False)
@@ -120,13 +127,15 @@ class Run:
         """Loads the newest checkpoint into these, and remembers them for the checkpoints to come."""
         table = inspect_model(self._config.model, revision)[1]  # read now, so that saving needs none of its files
         kind = FullWeightsFiles if self._config.full else AdapterFiles
-        self._files: AdapterFiles | FullWeightsFiles = kind(model, optimizer, averages, table)
-
-        def record() -> None:
-            with self._writing():
-                record_base(self._config, revision, model, self._out, resuming=self.start > 0)
-
-        self._ranks.on_first(record)
+        if self._config.full and pass_rules(model).ranks:
+            self._writers = self._ranks
+        self._files: AdapterFiles | FullWeightsFiles = kind(model, optimizer, averages, table, self._writers)
+        if (self.start or self._writers.count > 1) and not (self._out / SETTINGS).exists():
+            raise ConfigError(f"rank {self._ranks.index} can't see {self._out}: all ranks must share it", "out")
+        with self._ranks.together():
+            checksum = base_checksum(model, "bfloat16")  # the same whether they were loaded in float32 or bfloat16
+        with self._writing():
+            self._ranks.on_first(lambda: record_base(self._config, revision, checksum, self._out, self.start > 0))
         if self.start:
             path = checkpoints.saved(self._out / CHECKPOINTS).get(self.start)
             if path is None:
@@ -191,16 +200,17 @@ class Run:
     def saving_on_failure(self) -> Iterator[None]:
         """Whatever ends the block early, the last finished step is checkpointed before the error goes on.
 
-        Any rank does this, since all hold the same weights, and the first may be stuck waiting for the one that failed.
+        Any rank that holds all the weights does this, since the first may be stuck waiting for the one that failed.
         """
         try:
             yield
-        except BaseException:
+        except BaseException as failure:
             try:
-                self._save()
-            except KeyboardInterrupt:  # a launcher signals every rank when one ends, perhaps during this save
-                self._save()
-            except StorageError as error:  # the first error is the one to raise
+                try:
+                    self._save_after(failure)
+                except KeyboardInterrupt:  # a launcher signals every rank when one ends, perhaps during this save
+                    self._save_after(failure)
+            except RLServeError as error:  # the first error is the one to raise
                 log.error("the steps since the last checkpoint are lost: %s", error)
             advice = "The run has no checkpoint yet, so the same command starts it again."
             if found := checkpoints.saved(self._out / CHECKPOINTS):
@@ -208,29 +218,49 @@ class Run:
             self.say(advice, sys.stderr)  # Ctrl-C also ends a `tee` that reads the standard output
             raise
 
-    def _save(self) -> None:
+    def _save_after(self, failure: BaseException) -> None:
         if (snapshot := self._last_finished) is None:
             return
+        if self._writers.regroup(failure, (snapshot.step, snapshot.is_current())):
+            with self._writers.together(), self._writing():
+                self._save(snapshot)
+        elif snapshot.step not in checkpoints.saved(self._out / CHECKPOINTS):
+            raise StorageError("the full weights are sharded, and not all ranks can take part in saving them")
+
+    def _save(self, snapshot: checkpoints.Snapshot) -> None:
         folder = self._out / CHECKPOINTS
-        with self._writing(), filelock.FileLock(self._out / ".checkpoints.lock"):  # ranks may fail together
-            if snapshot.step > max(checkpoints.saved(folder), default=0):
+        lock = filelock.FileLock(self._out / ".checkpoints.lock")  # ranks that save alone may fail together
+        with lock if self._writers.first else contextlib.nullcontext():
+            if snapshot.step > self._writers.on_first(lambda: max(checkpoints.saved(folder), default=0)):
                 if not snapshot.is_current():
                     raise StorageError("the optimiser had already changed the full weights")
-                flush(self._out / METRICS)  # a checkpoint's steps don't run again, so their lines must last
+                # A checkpoint's steps don't run again, so their lines must last.
+                self._writers.on_first(lambda: flush(self._out / METRICS))
                 snapshot.save(folder, self._config.checkpoint.keep)
 
+    def _snapshot(self, step: int) -> checkpoints.Snapshot:
+        with self._ranks.together():
+            return self._files.snapshot(step)
+
+    def _by_writers(self, work: Callable[[], T]) -> T:
+        """Has the weights written: by all ranks if they must, and otherwise by the first."""
+        with self._writing():
+            if self._writers is not self._ranks:
+                return self._ranks.on_first(work)
+            with self._ranks.together():
+                return work()
+
     def record(self, metrics: dict[str, Any]) -> None:
-        """Every rank calls this when a step has finished."""
+        """Call it when a step has finished."""
         step, config = metrics["step"], self._config
-        snapshot = self._files.snapshot(step)  # for a failure in the next step
+        snapshot = self._snapshot(step)  # for a failure in the next step
         self._ranks.on_first(lambda: self._report(metrics))
         self._last_finished = snapshot
-        if self._ranks.first:
-            self._trackers.log("train", metrics)
-            if step % config.checkpoint.every == 0 or step == config.steps:
-                self._save()
-                with self._writing():
-                    self._plot()
+        self._trackers.log("train", metrics)
+        if step % config.checkpoint.every == 0 or step == config.steps:
+            self._by_writers(lambda: self._save(snapshot))
+            with self._writing():
+                self._ranks.on_first(self._plot)
 
     def _report(self, metrics: dict[str, Any]) -> None:
         step, config = metrics["step"], self._config
@@ -252,38 +282,46 @@ class Run:
         reports.plot_rewards(self._metrics.records, self._evaluations.records, title, self._out / PLOT)
 
     def has_evaluation(self, step: int) -> bool:
-        return any(record["step"] == step for record in self._evaluations.records)
+        return self._ranks.on_first(lambda: any(record["step"] == step for record in self._evaluations.records))
 
     def record_evaluation(self, record: dict[str, Any], images: Sequence[reports.Sample]) -> None:
-        """The first rank calls this, while the model holds the weights of the record's step."""
-        step, reward = record["step"], record["reward"]
+        """Call it while the model holds the weights of the record's step."""
+        step, reward, folder = record["step"], record["reward"], self._out / BEST
         unscored = f", without {record['unscored']} unscored samples" if record.get("unscored") else ""
         self.say(f"Held-out reward after {step} steps: {reward:.3f}{unscored}")
-        with self._writing():
-            best = checkpoints.best(self._out / BEST)
-            if (best is None or reward > best[0]) and step not in checkpoints.saved(self._out / BEST):
-                self._files.snapshot(step).save(self._out / BEST, keep=1, reward=reward)
-            (self._out / SAMPLES).mkdir(exist_ok=True)
-            caption = f"After {step} steps: held-out reward {reward:.3f}"
-            sheet = reports.draw_grid({caption: images}, self._out / SAMPLES / f"step-{step:06d}.png")
-            self._evaluations.append(record)  # last, since a step with a line isn't evaluated again
-        self._trackers.log("evaluation", record, sheet)
 
-    def finish(self, before: Batch, after: Batch, first: float, last: float, inputs: list[list[Image.Image]]) -> None:
-        """`first` and `last` are the mean rewards of the two batches, and `inputs` each sample's input images.
+        def is_best() -> bool:
+            best = checkpoints.best(folder)
+            return (best is None or reward > best[0]) and step not in checkpoints.saved(folder)
 
+        if self._ranks.on_first(is_best):
+            snapshot = self._snapshot(step)
+            self._by_writers(lambda: snapshot.save(folder, keep=1, reward=reward))
+        if self._ranks.first:
+            with self._writing():
+                (self._out / SAMPLES).mkdir(exist_ok=True)
+                caption = f"After {step} steps: held-out reward {reward:.3f}"
+                sheet = reports.draw_grid({caption: images}, self._out / SAMPLES / f"step-{step:06d}.png")
+                self._evaluations.append(record)  # last, since a step with a line isn't evaluated again
+            self._trackers.log("evaluation", record, sheet)
+
+    def write_weights(self) -> list[str]:
+        """Writes the final weights, and gives the names of their files and folders."""
+        snapshot = self._snapshot(self._config.steps)
+        return self._by_writers(lambda: snapshot.write_result(self._out, self.say))
+
+    def finish(self, weights: list[str], before: Batch, after: Batch, first: float, last: float, inputs: list[list[Image.Image]]) -> None:
+        """Only the first rank calls this, with the names that `write_weights` gave.
+
+        `first` and `last` are the mean rewards of the two batches, and `inputs` each sample's input images.
         The rewards are NaN if no sample was scored in both.
         """
         out, steps = self._out, self._config.steps
         result: dict[str, Any] = {"steps": steps, "digest": after.digest, "reward_before": None, "reward_after": None}
         if not math.isnan(first):
             result |= {"reward_before": first, "reward_after": last}
-        written = [GRID, PLOT, METRICS]
+        written = [GRID, PLOT, METRICS, *weights]
         with self._writing():
-            written += self._files.write_result(out, self.say)
-            if self._config.ema:
-                self._files.write("ema", out / EMA)
-                written.append(f"{EMA}/")
             if self._config.evaluation and (best := checkpoints.best(out / BEST)):
                 result["best"] = f"{BEST}/{best[1].name}"
                 written += [EVALUATIONS, f"{result['best']}/"]

@@ -1,7 +1,9 @@
 """A rollout's log-probs, recomputed on the trainer's own model with gradients."""
 
 import contextlib
-from collections import defaultdict
+import functools
+import operator
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,13 +17,14 @@ from rlserve.config import parse
 from rlserve.devices import avoid_cudnn_attention
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.families import family_class
-from rlserve.diffusion.families.base import FROM_IMAGES, ONLY_DENOISER, Conditioning, autocast, conditioning_shapes
+from rlserve.diffusion.families.base import FROM_IMAGES, ONLY_DENOISER, Conditioning, Family, autocast, conditioning_shapes
 from rlserve.diffusion.samplers import SAMPLERS
 from rlserve.diffusion.settings import ImageOptions
 from rlserve.errors import InvalidRequestError
 
 _ALIGNMENT = 64  # of torch's own CPU allocations
 _PRODUCTS = (functional.linear, functional.conv1d, functional.conv2d, functional.conv3d)
+_Pass = tuple[str, list[int]]  # a denoiser's name, and the rows that it takes at once
 
 
 class Scored(NamedTuple):
@@ -30,6 +33,17 @@ class Scored(NamedTuple):
     std: Tensor  # [N, 1, ...], so that it broadcasts against `mean`
     dt: Tensor  # [N, 1, ...]
     prediction: Tensor  # [N, ...]
+
+
+class PassRules(NamedTuple):
+    """What `predict` must know about the model of `rlserve train`, which has this as its attribute `pass_rules`."""
+
+    left_out: tuple[str, ...] = ()  # denoisers that aren't trained, and so aren't loaded. Their predictions are zeros
+    ranks: Any = None  # the `Ranks` that the model is sharded over
+
+
+def pass_rules(model: Any) -> PassRules:
+    return getattr(model, "pass_rules", PassRules())
 
 
 def score(model: Any, batch: Batch, j: int, *, guidance_scale: float | None = None) -> Scored:
@@ -81,26 +95,44 @@ def predict(
     # The rows of one forward pass have one denoiser, input images of the same sizes, and prompts of the same lengths.
     # If every rank must call the model equally often, prompts of different lengths share a pass and are padded.
     compared = FROM_IMAGES if _calls_involve_other_ranks(model) else ""
-    passes: dict[tuple[str, Hashable], list[int]] = defaultdict(list)
+    rules = pass_rules(model)
+    # A family with a prefill calls the model for each prompt. Ranks can count those calls if each has its own pass.
+    per_pass = rules.ranks is not None and family.prefill is not Family.prefill
+    alike: dict[tuple[str, Hashable], list[int]] = defaultdict(list)
     for row, timestep in enumerate(times.tolist()):
-        shapes = row if settings.deterministic else conditioning_shapes(per_prompt[prompt_of[row]], compared)
-        passes[family.denoiser_at(timestep, settings), shapes].append(row)
+        shapes = prompt_of[row] if per_pass else conditioning_shapes(per_prompt[prompt_of[row]], compared)
+        alike[family.denoiser_at(timestep, settings), row if settings.deterministic else shapes].append(row)
+    skipped = [row for (name, _), rows in alike.items() if name in rules.left_out for row in rows]
+    passes = [(name, rows) for (name, _), rows in alike.items() if name not in rules.left_out]
+    if rules.ranks is not None:
+        passes = _in_step(passes, rules.ranks)
 
     denoisers = {name: _denoiser(model, name) for name, _ in passes}
     prefilled: dict[tuple[str, int], Conditioning] = {}
-    parts = []
+    parts = [torch.zeros_like(latents[skipped])] if skipped else []
     modules = [each for each in denoisers.values() if isinstance(each, torch.nn.Module)]
     aligns = settings.deterministic and any(_misaligned(weight) for each in modules for weight in each.parameters())
     with _threads(batch), autocast(latents.device, settings), _Aligning() if aligns else contextlib.nullcontext():
-        for (name, _), rows in passes.items():
+        for name, wanted in passes:
+            rows = wanted or [0]  # a pass without rows computes one, and keeps nothing of it
+            if per_pass:
+                prefilled.clear()
             for p in dict.fromkeys(prompt_of[row] for row in rows):
                 if (name, p) not in prefilled:
                     prefilled[name, p] = family.prefill(denoisers[name], per_prompt[p], settings)
             conditioning = [prefilled[name, prompt_of[row]] for row in rows]
             # Indexing copies, which aligns the latents in memory as the replica's were. That affects CPU rounding.
-            parts.append(family.predict(denoisers[name], latents[rows], times[rows], conditioning, settings))
-    order = torch.tensor([row for rows in passes.values() for row in rows]).argsort()
+            prediction = family.predict(denoisers[name], latents[rows], times[rows], conditioning, settings)
+            parts.append(prediction if wanted else prediction[:0])
+    order = torch.tensor([*skipped, *(row for _, rows in passes for row in rows)]).argsort()
     return torch.cat(parts)[order].float()
+
+
+def _in_step(passes: list[_Pass], ranks: Any) -> list[_Pass]:
+    """Every call of a sharded model needs all ranks. So a rank with fewer passes than another adds some without rows."""
+    own = Counter(name for name, _ in passes)
+    most = functools.reduce(operator.or_, ranks.exchange(own))
+    return sorted([*passes, *((name, []) for name in (most - own).elements())], key=operator.itemgetter(0))
 
 
 def _parents(batch: Batch, j: int) -> tuple[list[int], list[int]]:

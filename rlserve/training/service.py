@@ -1,6 +1,7 @@
 """What a job does with its service besides sampling: starting or joining it, publishing, and letting it sleep."""
 
 import contextlib
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,12 +12,15 @@ import rlserve
 from rlserve import devices
 from rlserve.diffusion.models import check_same_weights
 from rlserve.lora import Adapter
+from rlserve.lora.formats import read_adapter
 from rlserve.protocol.credentials import caller_name
 from rlserve.training.algorithms.base import Algorithm
 from rlserve.training.config import TrainConfig
 from rlserve.training.model import dtype_of
 from rlserve.training.ranks import Ranks
+from rlserve.training.score import pass_rules
 from rlserve.training.sections import POLICY
+from rlserve.training.sharding import whole_tensors
 
 
 @contextlib.contextmanager
@@ -52,19 +56,22 @@ def _check_weights(config: TrainConfig, status: Mapping[str, Any]) -> None:
 
 @dataclass
 class WeightSync:
-    """Publishes the job's weights: those to sample from, the EMA, a frozen adapter, and the result."""
+    """Publishes the job's weights: those to sample from, the EMA, a frozen adapter, and the result.
+
+    Every rank calls these methods, and gets the same policies. The first rank sends, and the others give it their shards.
+    """
 
     client: rlserve.Client
     algorithm: Algorithm
     config: TrainConfig
     ranks: Ranks
     under: rlserve.Policy | None = None
-    _published: dict[str, rlserve.Policy] = field(default_factory=dict)  # the newest of each name, on the first rank
+    _published: dict[str, rlserve.Policy] = field(default_factory=dict)  # the newest of each name
     _trained: rlserve.Policy | None = None  # the trained weights, if they are on the service
 
     def publish_under(self, adapter: Adapter) -> None:
-        """Every rank calls this, before any other method."""
-        self.ranks.on_first(lambda: self.client.publish(self.config.under_name, adapter, keep=1))
+        """Call it before any other method."""
+        self.ranks.on_first(lambda: self.client.publish(self.config.under_name, adapter, keep=1).version)
         self.under = self.client.policy(self.config.under_name)
 
     def stacked(self, policy: rlserve.Policy) -> Any:
@@ -72,24 +79,18 @@ class WeightSync:
         return policy if self.under is None else [self.under, policy]
 
     def publish_for_rollouts(self, step: int) -> rlserve.Policy:
-        """Every rank calls this."""
-
-        def publish() -> rlserve.Policy:
-            if not self.config.full:  # an EMA of full weights is large, so it is sent only when it is evaluated
-                self._publish_ema(step)
-            with self.algorithm.sampling_weights():
-                # Rollouts that were started ahead still need their versions, so those are kept.
-                policy = self._publish(self.config.name, step, keep=self.config.rollout.staleness + 1)
-            self._trained = None if self.algorithm.samples_from_old else policy
-            return policy
-
-        policy = self.ranks.on_first(publish)
-        return policy if self.ranks.first else self.client.policy(self.config.name)
+        if not self.config.full:  # an EMA of full weights is large, so it is sent only when it is evaluated
+            self._publish_ema(step)
+        # Rollouts that were started ahead still need their versions, so those are kept.
+        keep = self.config.rollout.staleness + 1
+        policy = self._publish(self.config.name, step, self.algorithm.sampling_weights, keep)
+        self._trained = None if self.algorithm.samples_from_old else policy
+        return policy
 
     def publish_result(self, step: int) -> rlserve.Policy:
         """Leaves the trained weights under the job's name, whichever weights sampled."""
         self._publish_ema(step, result=True)
-        self._trained = self.client.publish(self.config.name, **self._source(), step=step, keep=1)
+        self._trained = self._publish(self.config.name, step, result=True)
         return self._trained
 
     def evaluated(self, step: int) -> rlserve.Policy:
@@ -102,28 +103,47 @@ class WeightSync:
 
     def _publish_ema(self, step: int, result: bool = False) -> None:
         if self.config.ema:
-            with self.algorithm.averages["ema"].applied():
-                self._publish(self.config.ema_name, step, result=result)
+            self._publish(self.config.ema_name, step, self.algorithm.averages["ema"].applied, result=result)
 
-    def _publish(self, name: str, step: int, keep: int = 1, result: bool = False) -> rlserve.Policy:
-        previous = self._published.get(name)
-        # `if_version` notices another job on this name, and keeps a resumed job from being taken for a late rank.
-        expected = previous.version if previous else self._newest_version(name)
-        options: dict[str, Any] = self._source() | ({} if self.config.durable or result else {"durable": False})
-        self._published[name] = self.client.publish(name, **options, step=step, keep=keep, if_version=expected)
+    def _publish(
+        self, name: str, step: int, holding: Any = contextlib.nullcontext, keep: int = 1, result: bool = False
+    ) -> rlserve.Policy:
+        """Publishes the weights that the model has inside the context `holding()`."""
+        options: dict[str, Any] = {"step": step, "keep": keep, "durable": self.config.durable or result}
+        if self.config.full:  # a denoiser that isn't trained isn't sent
+            options |= {"full": True, "frozen": list(pass_rules(self.algorithm.model).left_out)}
+
+        def send() -> None:
+            with self._source() as source:
+                if self.ranks.first:
+                    previous = self._published.get(name)
+                    # This notices another job on the name, and keeps a resumed job from being taken for a late rank.
+                    expected = previous.version if previous else self._newest_version(name)
+                    self._published[name] = self.client.publish(name, source, **options, if_version=expected)
+
+        with self.ranks.together(), holding():
+            self.ranks.on_each(send)
+        if not self.ranks.first:
+            self._published[name] = self.client.policy(name)
         return self._published[name]
 
     def _newest_version(self, name: str) -> int:
         return next((each["version"] for each in self.client.status()["adapters"] if each["name"] == name), 0)
 
-    def _source(self) -> dict[str, Any]:
-        """The arguments of `publish` that say what to send. A denoiser that isn't trained isn't sent."""
-        model, chosen = self.algorithm.model, self.config.denoisers
+    @contextlib.contextmanager
+    def _source(self) -> Iterator[Any]:
+        """What `publish` reads. Sharded full weights are a stream, which every rank follows to its end."""
+        model = self.algorithm.model
         if not self.config.full:
-            return {"source": model, "adapter_name": POLICY}
-        if chosen and (frozen := [name for name in model if name not in chosen]):
-            return {"source": {name: model[name] for name in model if name in chosen}, "full": True, "frozen": frozen}
-        return {"source": model, "full": True}
+            yield read_adapter(model, adapter_name=POLICY)
+        elif pass_rules(model).ranks is None:
+            yield model  # unlike a stream, it can be sent again if the service loses it
+        else:
+            stream = whole_tensors(model.state_dict())
+            try:
+                yield stream
+            finally:
+                deque(stream, maxlen=0)
 
 
 def should_sleep(config: TrainConfig, device: torch.device) -> bool:

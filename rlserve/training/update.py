@@ -6,15 +6,19 @@ The rollout is divided into minibatches, which get an optimiser step each, and t
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import rlserve
+from rlserve.diffusion.families import family_class
 from rlserve.diffusion.plan import leaves_per_edge
 from rlserve.training.algorithms.base import Algorithm
 from rlserve.training.ranks import Ranks
+from rlserve.training.score import pass_rules
+from rlserve.training.sharding import is_sharded
 
 
 def update(
@@ -34,35 +38,51 @@ def update(
     if scored is None or algorithm.pairs:  # an unscored sample is neither the best nor the worst of its group
         scored = torch.ones(len(batch), dtype=torch.bool)
     scored_share = float(ranks.gather(scored.float()).mean())
-    counted: list[Tensor] = []
     statistics: dict[str, list[Tensor]] = defaultdict(list)
     norms: list[Tensor] = []
+    examples = slice(None, None, 2 if algorithm.pairs else 1)  # a pair's first row stands for both
+    # How many micro-batches a tree has depends on the steps that are drawn, and a sharded model needs equally many.
+    seed = ranks.on_first(lambda: int(batch.seeds[0])) if batch.settings.branches else None
 
-    for minibatch in minibatches(algorithm, batch, advantages):
+    for minibatch in minibatches(algorithm, batch, advantages, seed):
         for micro_batch in minibatch:
             part = batch[micro_batch.rows].to(ranks.device)
-            # [repeats, rows]: in a tree, a row stands for itself and the samples after it that share its step.
-            stands_for = scored[micro_batch.rows + torch.arange(micro_batch.repeats)[:, None]]
-            stands_for = stands_for[:, :: 2 if algorithm.pairs else 1]
-            weights = (stands_for.sum(dim=0) / scored_share).to(ranks.device)
+            # [repeats, examples]: in a tree, a row stands for itself and the samples after it that share its step.
+            stands_for = scored[micro_batch.rows + torch.arange(micro_batch.repeats)[:, None]][:, examples]
             for j in micro_batch.steps:
                 loss = algorithm.loss(part, j, micro_batch.advantages.to(ranks.device))
+                trained = _is_trained(algorithm, part, j)[examples].expand_as(stands_for)
+                counted = stands_for & trained
                 if loss.values.requires_grad:  # it doesn't if an untrained denoiser took this step
+                    weights = (counted.sum(dim=0) / scored_share).to(ranks.device)
                     ((loss.values * weights).sum() / micro_batch.terms).backward()
-                counted.append(stands_for.flatten())
                 for name, values in {"loss": loss.values, **loss.statistics}.items():
-                    # After the first optimiser step, a gap would measure that step and not the service.
-                    if name != "log_prob_gap" or not norms:
-                        # One value for each term, so that every rank has equally many to gather.
-                        statistics[name].append(values.detach().repeat(micro_batch.repeats))
+                    terms = values.detach().expand_as(counted)
+                    if name != "log_prob_gap":
+                        statistics[name].append(terms[counted])
+                    elif not norms:  # after the first optimiser step, it would measure that step and not the service
+                        statistics[name].append(terms[trained])
         if not norms and "log_prob_gap" in statistics:
-            _check_gap(float(ranks.gather(torch.cat(statistics["log_prob_gap"])).mean()), max_gap)
+            gap = float(ranks.gather(torch.cat(statistics["log_prob_gap"])).mean())
+            ranks.on_each(partial(_check_gap, gap, max_gap))
         norms.append(_optimizer_step(optimizer, algorithm.settings.max_grad_norm, ranks))
 
     gathered = {name: ranks.gather(torch.cat(values)) for name, values in statistics.items()}
-    kept = ranks.gather(torch.cat(counted).float()).bool()
-    metrics = {name: each.max() if name == "log_prob_gap" else each[kept].mean() for name, each in gathered.items()}
+    metrics = {name: each.max() if name == "log_prob_gap" else each.mean() for name, each in gathered.items() if len(each)}
     return {name: float(each) for name, each in (metrics | {"grad_norm": torch.stack(norms).mean()}).items()}
+
+
+def _is_trained(algorithm: Algorithm, batch: rlserve.Batch, j: int) -> Tensor:
+    """[N]: false where the step is that of a denoiser which the job doesn't train, and so doesn't hold."""
+    if not (left_out := pass_rules(algorithm.model).left_out):
+        return torch.ones(len(batch), dtype=torch.bool)
+    family, timesteps = family_class(batch.settings.family), algorithm.timesteps(batch, j).tolist()
+    return torch.tensor([family.denoiser_at(each, batch.settings) not in left_out for each in timesteps])
+
+
+def _check_norm(norm: Tensor) -> None:
+    if not norm.isfinite():
+        raise rlserve.RLServeError("the gradient turned NaN or infinite: lower update.learning_rate")
 
 
 def _check_gap(gap: float, max_gap: float) -> None:
@@ -77,13 +97,14 @@ def _check_gap(gap: float, max_gap: float) -> None:
 def _optimizer_step(optimizer: torch.optim.Optimizer, max_grad_norm: float, ranks: Ranks) -> Tensor:
     """Gives the gradient's norm before clipping."""
     parameters = optimizer.param_groups[0]["params"]
-    ranks.average_gradients(parameters)
-    norm = torch.nn.utils.clip_grad_norm_(parameters, max_grad_norm)
-    if not norm.isfinite():
-        raise rlserve.RLServeError("the gradient turned NaN or infinite: lower update.learning_rate")
+    if not is_sharded(parameters[0]):  # FSDP has averaged them already
+        ranks.average_gradients(parameters)
+    norm: Any = torch.nn.utils.clip_grad_norm_(parameters, max_grad_norm)
+    norm = (norm.full_tensor() if is_sharded(norm) else norm).cpu()
+    ranks.on_each(partial(_check_norm, norm))
     optimizer.step()
     optimizer.zero_grad()
-    return norm.cpu()
+    return norm
 
 
 class MicroBatch(NamedTuple):
@@ -94,9 +115,9 @@ class MicroBatch(NamedTuple):
     repeats: int = 1  # how many of those terms each loss here stands for
 
 
-def minibatches(algorithm: Algorithm, batch: rlserve.Batch, advantages: Tensor) -> Iterator[list[MicroBatch]]:
-    """`advantages` are [groups, n], or [groups, n, W] for trees. The draws depend on the batch's seeds alone."""
-    generator = torch.Generator().manual_seed(int(batch.seeds[0]))
+def minibatches(algorithm: Algorithm, batch: rlserve.Batch, advantages: Tensor, seed: int | None = None) -> Iterator[list[MicroBatch]]:
+    """`advantages` are [groups, n], or [groups, n, W] for trees. The draws' seed is by default the batch's first."""
+    generator = torch.Generator().manual_seed(int(batch.seeds[0]) if seed is None else seed)
     is_tree = batch.settings.branches is not None
     # A minibatch is made of examples or of whole trees. `units[i]` holds the batch's rows of the i-th one.
     units = torch.arange(len(batch)).view(advantages.shape[:2]) if is_tree else algorithm.examples(advantages)

@@ -1,7 +1,8 @@
 """Copies of the trained weights: float32 masters, moving averages, and the frozen reference.
 
 The model keeps the service's dtype, so it computes with exactly the weights that are published. bfloat16 would round a
-small update away, so the optimiser steps a float32 master copy, which is then rounded into the model.
+small update away, so the optimiser steps a float32 master copy, which is then rounded into the model. Sharded full
+weights need none: they are float32, and FSDP rounds them for each pass. A copy of a sharded weight is sharded too.
 """
 
 import contextlib
@@ -10,6 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from rlserve.training.sharding import is_sharded, own_rows
 
 
 def add_masters(model: nn.Module) -> None:
@@ -52,15 +55,28 @@ class WeightCopy:
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Inside it, the model holds the copy in place of its trained weights, and gradients are off."""
-        trained = {name: parameter.data for name, parameter in self._parameters.items()}
+        others = {each: self.values[name].to(each.dtype) for name, each in self._parameters.items()}
+        swapped = []
         try:
-            for name, parameter in self._parameters.items():
-                parameter.data = self.values[name].to(parameter.dtype)
+            for parameter, other in others.items():
+                swapped.append((parameter, _swap(parameter, other)))
             with torch.no_grad():
                 yield
         finally:
-            for name, parameter in self._parameters.items():
-                parameter.data = trained[name]
+            for parameter, trained in swapped:
+                _swap(parameter, trained)
+
+
+def _swap(parameter: Tensor, values: Tensor) -> Tensor:
+    """Gives the parameter these values, and gives back those that it had."""
+    if not is_sharded(parameter):
+        before, parameter.data = parameter.data, values
+        return before
+    # FSDP keeps reading a shard's first memory, so the two exchange their contents instead.
+    before = own_rows(parameter).clone()
+    own_rows(parameter).copy_(own_rows(values))
+    own_rows(values).copy_(before)
+    return values
 
 
 class MovingAverage(WeightCopy):

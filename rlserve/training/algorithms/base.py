@@ -106,6 +106,10 @@ class Algorithm(ABC):
     def steps(self, batch: rlserve.Batch) -> Sequence[int]:
         """The values of `j` that an example can be trained at."""
 
+    def timesteps(self, batch: rlserve.Batch, j: int) -> Tensor:
+        """[N]: the timesteps at which `loss` runs the model. Where a pipeline has two denoisers, they say which."""
+        return batch.timesteps[:, j]
+
     @abstractmethod
     def loss(self, batch: rlserve.Batch, j: int, advantages: Tensor) -> Loss:
         """`batch` and `advantages` hold the rows of several examples. The rows of one example are neighbours."""

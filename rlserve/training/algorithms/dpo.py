@@ -57,10 +57,13 @@ class Dpo(ForwardAlgorithm):
     def steps(self, batch: rlserve.Batch) -> Sequence[int]:
         return range(self.section.draws)
 
-    def loss(self, batch: rlserve.Batch, j: int, advantages: Tensor) -> Loss:
+    def noised(self, batch: rlserve.Batch, j: int) -> Noised:
         seeds = batch.seeds[::2].repeat_interleave(2).tolist()  # a pair shares its noise and its noise level
         logits = torch.stack([torch.randn((), generator=generator_for("level", seed, j)) for seed in seeds])
-        noised = add_noise(batch.final_latents, (logits + self.section.logit_mean).sigmoid(), seeds, j)
+        return add_noise(batch.final_latents, (logits + self.section.logit_mean).sigmoid(), seeds, j)
+
+    def loss(self, batch: rlserve.Batch, j: int, advantages: Tensor) -> Loss:
+        noised = self.noised(batch, j)
         reference = self.predict_frozen(self.averages.get("old"), batch, noised)
         return dpo_loss(self.predict(batch, noised), reference, noised, advantages, self.section.beta)
 

@@ -41,6 +41,13 @@ def add_noise(clean: Tensor, sigmas: Tensor, seeds: Sequence[int], j: int) -> No
     return Noised(clean, noise.to(clean.device), sigmas.to(clean.device).view(-1, *[1] * (clean.ndim - 1)))
 
 
+def _timesteps(batch: rlserve.Batch, noised: Noised) -> Tensor:
+    assert batch.schedule.sigmas is not None
+    scale = batch.schedule.timesteps[0] / batch.schedule.sigmas[0]
+    # Wan's timesteps are rounded down, so its first is 999 on a scale of 1,000.
+    return noised.sigma.flatten() * (round(scale, -1) if scale > 100 else scale)
+
+
 class ForwardAlgorithm(Algorithm):
     rollout_options: ClassVar[Mapping[str, Any]] = {"window": []}
 
@@ -64,13 +71,12 @@ class ForwardAlgorithm(Algorithm):
         assert batch.sigmas is not None
         return add_noise(batch.final_latents, batch.sigmas[j].expand(len(batch)), batch.seeds.tolist(), j)
 
+    def timesteps(self, batch: rlserve.Batch, j: int) -> Tensor:
+        return _timesteps(batch, self.noised(batch, j))
+
     def predict(self, batch: rlserve.Batch, noised: Noised) -> Tensor:
-        assert batch.schedule.sigmas is not None
-        scale = batch.schedule.timesteps[0] / batch.schedule.sigmas[0]
-        # Wan's timesteps are rounded down, so its first is 999 on a scale of 1,000.
-        timesteps = noised.sigma.flatten() * (round(scale, -1) if scale > 100 else scale)
         guidance = self.settings.guidance_scale
-        return rlserve.predict(self.model, batch, noised.latents, timesteps, guidance_scale=guidance)
+        return rlserve.predict(self.model, batch, noised.latents, _timesteps(batch, noised), guidance_scale=guidance)
 
     def predict_frozen(self, average: MovingAverage | None, batch: rlserve.Batch, noised: Noised) -> Tensor:
         """Predicts without gradients, with the weights of `average`. None stands for the base model."""
