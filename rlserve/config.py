@@ -63,6 +63,36 @@ class ServedReward(Strict):
         return {"spec": value} if isinstance(value, str) else value
 
 
+class Parallel(Strict):
+    """How a replica is spread over several devices. A flag gives it as text, such as `weights=2`."""
+
+    weights: int = Field(default=1, ge=1)
+    """Ranks that each keep a part of the denoiser's weights."""
+    sequence: int = Field(default=1, ge=1)
+    """Ranks that each keep all the weights, and compute a part of a pass's tokens."""
+
+    @property
+    def ranks(self) -> int:
+        return self.weights * self.sequence
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        if isinstance(value, str) and "=" in value:
+            return dict([value.split("=", 1)])
+        if not isinstance(value, dict | cls):
+            raise ValueError("give the kind of split and its ranks, such as {weights: 2}, or weights=2 in a flag")
+        return value
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Parallel:
+        if self.weights > 1 and self.sequence > 1:
+            raise ValueError(
+                f"weights and sequence can't be combined: use {{weights: {self.ranks}}}, or sequence alone"
+            )
+        return self
+
+
 class ServeConfig(Strict):
     refused_with = ConfigError
 
@@ -117,6 +147,8 @@ class ServeConfig(Strict):
     """With compile or deterministic on a GPU, replay small forward passes from CUDA graphs."""
     offload: tuple[Literal["text_encoders", "idle_denoiser", "blocks"], ...] = ()
     """What stays in host memory until it is used."""
+    parallel: Parallel = Parallel()
+    """Spread each replica over N devices, by {weights: N} or {sequence: N}. As a flag, weights=N or sequence=N."""
     max_batch_size: int | None = Field(default=None, ge=1)
     """The most samples in a forward pass. By default chosen for the device and the image size."""
 
@@ -223,6 +255,21 @@ class ServeConfig(Strict):
             raise ValueError("compiled blocks can't be moved on and off the device: choose compile or offload blocks")
         if self.devices and (len(self.devices) != self.replicas or self.max_replicas or self.gpus_per_replica):
             raise ValueError("devices takes one entry for each replica, and neither max_replicas nor gpus_per_replica")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_parallel(self) -> ServeConfig:
+        if self.parallel.ranks == 1:
+            return self
+        if self.compile:
+            raise ValueError("compiled blocks can't wait for other ranks: choose compile or parallel")
+        if moved := sorted(set(self.offload) - {"text_encoders"}):
+            raise ValueError(
+                f"offload {moved[0]} and parallel both decide where the denoiser lies: offload only text_encoders, "
+                "and raise parallel's weights if the denoiser doesn't fit"
+            )
+        if self.lora_backend == "distill":
+            raise ValueError("with parallel, an adapter can't be fused into the weights: use lora_backend peft")
         return self
 
 

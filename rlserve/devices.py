@@ -136,6 +136,11 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if has_streams(device) else tensor.to(device)
 
 
+def collective_backend(device: torch.device) -> str:
+    """What carries tensors between such devices, such as "nccl"."""
+    return torch.distributed.get_default_backend_for_device(device)
+
+
 def avoid_cudnn_attention() -> None:
     """Turns cuDNN's attention off in this process. torch picks it on an H200, where it gave NaN gradients in bf16.
 

@@ -30,7 +30,11 @@ REQUEST_TYPES = {
     "metadata": "dict[str, Any] | Sequence[dict[str, Any]] | None",
     "rewards": "str | Sequence[str] | None",
 }
-SETTING_TYPES = {"offload": "str | Sequence[str]", "rewards": "Mapping[str, str | Mapping[str, Any]]"}
+SETTING_TYPES = {
+    "offload": "str | Sequence[str]",
+    "parallel": "Mapping[str, int]",
+    "rewards": "Mapping[str, str | Mapping[str, Any]]",
+}
 PLAIN_TYPES = {Path: "str | PathLike[str]", SecretStr: "str", type(None): "None", Any: "Any"}
 
 

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             options = {"action": argparse.BooleanOptionalAction, "help": field.description}
         elif origin is tuple:
             options |= {"nargs": "+", "action": "extend"}
-        elif field.default is not None:
+        elif isinstance(field.default, str | int | float):
             options["help"] += f" (default: {field.default})"
         parser.add_argument(f"--{name.replace('_', '-')}", **options)
 

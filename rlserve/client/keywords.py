@@ -229,6 +229,8 @@ class LaunchKeywords(TypedDict, total=False):
     """With compile or deterministic on a GPU, replay small forward passes from CUDA graphs."""
     offload: str | Sequence[str]
     """What stays in host memory until it is used."""
+    parallel: Mapping[str, int]
+    """Spread each replica over N devices, by {weights: N} or {sequence: N}. As a flag, weights=N or sequence=N."""
     max_batch_size: int | None
     """The most samples in a forward pass. By default chosen for the device and the image size."""
     lora_dirs: Sequence[str | PathLike[str]]

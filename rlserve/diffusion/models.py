@@ -103,25 +103,62 @@ def check_same_weights(
         )
 
 
+def check_parallel(config: ServeConfig) -> None:
+    """Refuses a `parallel` that this model can't take. No weights are read or downloaded."""
+    if (ranks := config.parallel.ranks) == 1:
+        return
+    with _opened(config.model, config.revision) as checkpoint:
+        for name in checkpoint.denoisers:
+            if name in checkpoint.quantisation:
+                raise ConfigError(
+                    f"The {name} of {config.model!r} is quantised, and parallel needs plain weights: serve the plain "
+                    f"checkpoint with parallel {{weights: {ranks}}}, or leave parallel out.",
+                    "parallel",
+                )
+            if config.parallel.sequence > 1:
+                _check_sequence(checkpoint, checkpoint.meta_network(name), ranks)
+
+
+def _check_sequence(checkpoint: Checkpoint, denoiser: Any, ranks: int) -> None:
+    name, instead = type(denoiser).__name__, f"parallel {{weights: {ranks}}}"
+    if not denoiser._cp_plan:
+        raise ConfigError(f"diffusers has no plan for splitting the tokens of {name}: use {instead}.", "parallel")
+    if checkpoint.family is GenericPipeline:
+        pipeline = checkpoint.pipeline_class.__name__
+        raise ConfigError(f"{pipeline} has no family, which parallel's sequence needs: use {instead}.", "parallel")
+    if (heads := denoiser.config.num_attention_heads) % ranks:
+        divisors = [str(each) for each in range(2, heads + 1) if heads % each == 0]
+        fitting = f"a sequence of {' or '.join(divisors)}, or " if divisors else ""
+        raise ConfigError(
+            f"{ranks} ranks can't divide the {heads} attention heads of {name}: use {fitting}{instead}.", "parallel"
+        )
+
+
 def load_family(
-    model: str, dtype: torch.dtype, device: torch.device | str, revision: str | None = None, variant: str | None = None
+    model: str,
+    dtype: torch.dtype,
+    device: torch.device | str,
+    revision: str | None = None,
+    variant: str | None = None,
+    loaded: Mapping[str, nn.Module] = {},
 ) -> Family | GenericPipeline:
+    """`loaded` has the networks that the caller has loaded in its own way."""
     with _opened(model, revision, variant) as checkpoint:
         checkpoint.check_packages()
-        pipeline = checkpoint.pipeline(dtype, device)
+        pipeline = checkpoint.pipeline(dtype, device, loaded)
         pipeline.set_progress_bar_config(disable=True)
         return checkpoint.family(pipeline)
 
 
 def load_for_replica(
-    config: ServeConfig, dtype: torch.dtype, device: torch.device, asleep: bool
+    config: ServeConfig, dtype: torch.dtype, device: torch.device, asleep: bool, loaded: Mapping[str, nn.Module] = {}
 ) -> Family | GenericPipeline:
     """`load_family` with the setting `offload`. If `asleep`, all weights are left in host memory."""
     if not config.offload:
-        return load_family(config.model, dtype, "cpu" if asleep else device, config.revision, config.variant)
+        return load_family(config.model, dtype, "cpu" if asleep else device, config.revision, config.variant, loaded)
     with _opened(config.model, config.revision) as checkpoint:
         check_offload(checkpoint, config.offload)
-    family = load_family(config.model, dtype, "cpu", config.revision, config.variant)
+    family = load_family(config.model, dtype, "cpu", config.revision, config.variant, loaded)
     install_hooks(family.pipeline, config.offload, device)
     if not asleep:
         place(family.pipeline, config.offload, device)

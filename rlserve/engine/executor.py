@@ -1,7 +1,7 @@
 """The executor owns a replica's device: the model, its weights, forward passes, and sleep and wake.
 
 The loop, the scheduler and the decoder reach the model only through the public methods of `Executor` and
-`FamilyExecutor`. A replica of several devices would override those.
+`FamilyExecutor`. For a replica of several devices, `parallel/leader.py` has subclasses.
 """
 
 import contextlib
@@ -63,7 +63,7 @@ class Executor:
         self.device = device
         self.dtype = dtype
         self.profile = with_defaults(family.profile(), config)
-        self.manager = _new_manager(family, config, device)
+        self.manager = new_manager(family.pipeline, config, device)
         self.manager.replacer.on_progress = self._note_progress
         self.cache = self.manager.cache
         self.counts: Counter[str] = Counter()  # of samples, forward passes and cache hits, for the metrics
@@ -74,11 +74,10 @@ class Executor:
         self._config = config
         self._compute = config.model_dump(include={"lora_dtype", "autocast", "deterministic"})
         self._compute |= {"dtype": dtype, "threads": torch.get_num_threads(), "constants": self.profile.constants}
-        denoisers = family.denoisers if isinstance(family, Family) else family.denoiser
         halves = ("bfloat16", "float16") if dtype == "float32" else ()
         self._stamp = {  # the fields of a batch by which `check_parity` knows this replica
-            "base_checksum": base_checksum(denoisers, dtype),
-            "rounded_checksums": {each: base_checksum(denoisers, each) for each in halves},
+            "base_checksum": self._checksum(dtype),
+            "rounded_checksums": {each: self._checksum(each) for each in halves},
             "kernels": describe_kernels(device),
         }
         self._total_bytes = devices.total_bytes(device)
@@ -142,6 +141,12 @@ class Executor:
     def wake(self) -> None:
         place(self.family.pipeline, self._config.offload, self.device)
 
+    def close(self) -> None:
+        """The engine's thread calls it last."""
+
+    def _checksum(self, dtype: str) -> str:
+        return base_checksum(self.family.denoisers if isinstance(self.family, Family) else self.family.denoiser, dtype)
+
     def _schedule_for(self, plan: Plan, settings: Settings) -> Schedule:
         """The request's timesteps. A pipeline that runs its own loop needs none."""
         return Schedule([])
@@ -159,7 +164,7 @@ class FamilyExecutor(Executor):
         super().__init__(family, config, device, dtype)
         check_scheduler(family, self.profile)
         self._passes: Passes | None = None
-        if config.compile or config.deterministic:
+        if (config.compile or config.deterministic) and config.parallel.ranks == 1:
             self._passes = Passes(self.manager, config, self.counts, self._note_progress, self.on_fallback)
         self._schedule = lru_cache(maxsize=64)(partial(_checked_schedule, family))
         self._latent_shape = lru_cache(maxsize=64)(partial(_latent_shape, family))
@@ -388,9 +393,9 @@ def _latent_bytes(latent: SharedLatent) -> int:
     return _ENTRY_BYTES + 2 * latent.value.nbytes  # it will also hold the prediction at its first recorded step
 
 
-def _new_manager(family: Any, config: ServeConfig, device: torch.device) -> DiffusionLoRAManager:
+def new_manager(pipeline: Any, config: ServeConfig, device: torch.device) -> DiffusionLoRAManager:
     manager = DiffusionLoRAManager(
-        family.pipeline,
+        pipeline,
         device,
         max_cached_adapters=config.max_cpu_loras,
         lora_dtype=getattr(torch, config.lora_dtype) if config.lora_dtype else None,

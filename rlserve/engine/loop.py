@@ -112,6 +112,8 @@ class Engine(ABC):
         except BaseException as error:
             self.close(f"the engine failed: {error!r}")
             raise
+        finally:
+            self.executor.close()
 
     @abstractmethod
     def _step(self) -> None:

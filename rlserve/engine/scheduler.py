@@ -117,7 +117,10 @@ class Scheduler:
         return self._limits.setdefault(row.batch_key, BatchLimit())
 
     def batch_size(self, plan: Plan) -> int:
-        """The most rows of the plan in one forward pass."""
+        """The most rows of the plan in one forward pass, on all of the replica's ranks together."""
+        return self._config.parallel.ranks * self._rows_per_rank(plan)
+
+    def _rows_per_rank(self, plan: Plan) -> int:
         if self._config.deterministic:
             return 1
         if self._config.max_batch_size:

@@ -139,7 +139,11 @@ class LoRARuntime:
             return
         self._rows = None
         self.replacer.load(whole_parts(stack))  # slow, so without the lock, which other threads need to drop weights
-        with self._lock:  # DoRA's gains came from the old weights
+        self.forget_gains()
+
+    def forget_gains(self) -> None:
+        """Call it after the model's weights were overwritten, since DoRA's gains came from the old ones."""
+        with self._lock:
             for staged in self._staged.values():
                 staged.forget_gains()
             for slot in self._slots.values():

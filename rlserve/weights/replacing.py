@@ -38,7 +38,8 @@ class TensorReplacer:
         tensors = denoiser_tensors(self._denoisers)  # anew each time, since moving a module replaces its buffers
         for part in parts:
             for name in part.shapes:
-                self.originals.keep(name, tensors[name])
+                if name not in self.originals.kept:
+                    self.originals.keep(name, self._read(name, tensors))
                 self.on_progress()
         return tensors
 
@@ -70,10 +71,18 @@ class TensorReplacer:
 
     def _write(self, name: str, value: Tensor, tensors: Mapping[str, Tensor]) -> None:
         self._sources[name] = None
+        self._copy(name, value, tensors)
+        self.on_progress()
+
+    # A replica of several ranks overrides these two, since another rank may hold the tensor.
+
+    def _read(self, name: str, tensors: Mapping[str, Tensor]) -> Tensor:
+        return tensors[name]
+
+    def _copy(self, name: str, value: Tensor, tensors: Mapping[str, Tensor]) -> None:
         tensors[name].copy_(value)
         for copy in _fused_copies(name, tensors):
             copy.copy_(value)
-        self.on_progress()
 
 
 def _fused_copies(name: str, tensors: Mapping[str, Tensor]) -> Iterable[Tensor]:
@@ -102,12 +111,11 @@ class Originals:
         self.kept: dict[str, Tensor | bytes] = {}  # a copy, or a digest
 
     def keep(self, name: str, tensor: Tensor) -> None:
-        """Call it before the tensor is replaced. Only the first call for a name counts."""
-        if name not in self.kept:
-            value = tensor.detach().to("cpu")
-            digest = _digest(value) if name in self._places else None
-            in_file = digest is not None and self._read(name, value, digest) is not None
-            self.kept[name] = digest if digest and in_file else value.clone()
+        """Call it before the tensor is first replaced."""
+        value = tensor.detach().to("cpu")
+        digest = _digest(value) if name in self._places else None
+        in_file = digest is not None and self._read(name, value, digest) is not None
+        self.kept[name] = digest if digest and in_file else value.clone()
 
     def get(self, name: str, like: Tensor) -> Tensor:
         kept = self.kept[name]

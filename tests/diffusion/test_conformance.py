@@ -30,6 +30,8 @@ from tests.diffusion.zoo import (
     PROMPTS,
     SAMPLERS,
     STEPS,
+    SpreadZoo,
+    Zoo,
     adapt,
     adapt_denoisers,
     levels,
@@ -45,11 +47,19 @@ from tests.local import Local
 from tests.toys.case import Case, picture
 
 EVERY_FAMILY = [*FAMILIES, *MORE_FAMILIES]
+SPLITS = [pytest.param(split, marks=[pytest.mark.slow, pytest.mark.not_in_ci]) for split in ("weights", "sequence")]
 EARLY_AND_LATE = {"steps": 4, "window": [[0], [2]], "images": False}  # a window for each prompt
 
 
+@pytest.fixture(scope="module", params=["one_rank", *SPLITS])
+def zoo(request, tmp_path_factory):
+    root = tmp_path_factory.mktemp("toys")
+    with contextlib.closing(Zoo(root) if request.param == "one_rank" else SpreadZoo(root, request.param)) as zoo:
+        yield zoo
+
+
 @pytest.fixture(scope="module")
-def note():
+def note(zoo):
     largest = defaultdict(float)
 
     def note(value, *key):

@@ -5,10 +5,13 @@ import numpy as np
 import pytest
 import torch
 
+from rlserve.config import ServeConfig
 from rlserve.diffusion.families import family_class, registry
-from rlserve.diffusion.models import load_family
+from rlserve.diffusion.models import check_parallel, load_family
+from rlserve.errors import ConfigError
 from tests import toys
 from tests.local import Local
+from tests.spread import Ranks, Spread
 from tests.toys.case import call_pipeline
 
 FLOW, DDIM = ["sd3", "flux", "qwen", "zimage"], ["unet", "sd15", "sdxl"]
@@ -144,6 +147,27 @@ class Zoo:
     def close(self):
         for local in self.engines.values():
             local.engine.close()
+
+
+class SpreadZoo(Zoo):
+    """Its engines have two ranks, and the second is another process."""
+
+    def __init__(self, root, split):
+        super().__init__(root)
+        self.parallel, self.ranks = {split: 2}, Ranks(2)
+
+    def engine(self, kind, device="cpu", **settings):
+        settings = {"dtype": "float32", "max_batch_size": 4, "parallel": self.parallel} | settings
+        try:
+            check_parallel(ServeConfig(model=str(self.folder(kind)), **settings))
+        except ConfigError as error:
+            pytest.skip(str(error))
+        if device != "cpu":
+            pytest.skip("each rank would need a GPU of its own")
+        return Spread(self.ranks, self.folder(kind), **settings)
+
+    def close(self):
+        self.ranks.close()
 
 
 def nbytes(tensors):

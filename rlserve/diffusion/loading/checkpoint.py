@@ -4,7 +4,8 @@ import importlib
 import inspect
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from typing import Any
 
 import diffusers
 import torch
+from accelerate import init_empty_weights
 from safetensors import safe_open
 from torch import nn
 
@@ -106,9 +108,10 @@ class Checkpoint:
                 return cls.from_config(cls.load_config(folder))
             return cls(cls.config_class.from_pretrained(folder))
 
-    def pipeline(self, dtype: torch.dtype, device: torch.device | str) -> Any:
+    def pipeline(self, dtype: torch.dtype, device: torch.device | str, loaded: Mapping[str, nn.Module] = {}) -> Any:
+        """`loaded` has the networks that the caller has loaded in its own way."""
         self.find_other_parts()
-        networks = {name: self.network(name, dtype, device) for name in self.networks}
+        networks = {name: loaded.get(name) or self.network(name, dtype, device) for name in self.networks}
         if self.flat:
             return self.pipeline_class(scheduler=self._small_part("scheduler"), **networks)
         absent = {name: None for name in self.parameters if self.index.get(name) == [None, None]}
@@ -116,7 +119,7 @@ class Checkpoint:
 
     def network(self, name: str, dtype: torch.dtype, device: torch.device | str) -> nn.Module:
         self._require({}, [name], f"The {name} of {self.model!r}")
-        variant, files = self.weights(name)
+        variant, _ = self.weights(name)
         network, report = self._part_class(name).from_pretrained(
             self.folder / self.subfolders[name],
             variant=variant,
@@ -124,16 +127,7 @@ class Checkpoint:
             use_safetensors=True,
             output_loading_info=True,
         )
-        if missing := sorted(report["missing_keys"]):  # the libraries only warn, and leave those weights random
-            raise ConfigError(f"The {name} of {self.model!r} lacks {len(missing)} weights: {missing[:3]}.", "model")
-        unused = {*report["unexpected_keys"], *_left_out_of_index(files)}  # the libraries at most warn of these
-        if unused := {key for key in unused if name in self.denoisers or not _OUTPUT_HEAD.match(key)}:
-            raise ConfigError(
-                f"The {name} of {self.model!r} stores {len(unused)} tensors that {type(network).__name__} would not "
-                f"use: {sorted(unused)[:3]}. If they are scales of quantised weights or an adapter, merge them into "
-                "the weights; otherwise remove them, or correct its config.json.",
-                "model",
-            )
+        self._check_keys(name, network, report["missing_keys"], report["unexpected_keys"])
         # Copy the weights out of their memory-mapped file. There they would change if it were overwritten, and are
         # unaligned, which makes CPU kernels round differently.
         quantised = name in self.quantisation
@@ -143,6 +137,63 @@ class Checkpoint:
         if quantised:  # only its library knows all that has to move
             move(network, device)
         return network.eval().requires_grad_(False)
+
+    def empty_network(self, name: str, dtype: torch.dtype) -> nn.Module:
+        """A denoiser that isn't quantised, as `network` gives it, but with its parameters on the meta device."""
+        cls = self._part_class(name)
+        config = cls.load_config(self.folder / self.subfolders[name])
+        usual = torch.get_default_dtype()
+        torch.set_default_dtype(dtype)  # as in `from_pretrained`, for the buffers that no file stores
+        try:
+            with init_empty_weights(include_buffers=False):
+                network = cls.from_config(config)
+        finally:
+            torch.set_default_dtype(usual)
+        cast_as_loaded(network, dtype)
+        return network.eval().requires_grad_(False)
+
+    def stored(self, name: str, network: Any) -> dict[str, Callable[[], torch.Tensor]]:
+        """For each key of a denoiser's state dict, a function that reads it. The files must fit the network."""
+        places = {}
+        for path in self.weights(name)[1]:
+            file = safe_open(path, "pt", backend="pread")  # mapped, all that was read would count as the process's
+            places |= {key: (file, key) for key in file.keys()}  # noqa: SIM118 (it isn't iterable)
+        network._fix_state_dict_keys_on_load(places)
+        expected, obsolete = network.state_dict(), network._keys_to_ignore_on_load_unexpected or ()
+        unused = [key for key in places.keys() - expected if not any(re.search(each, key) for each in obsolete)]
+        self._check_keys(name, network, expected.keys() - places, unused)
+        for key, tensor in expected.items():
+            file, stored_key = places[key]
+            if (shape := file.get_slice(stored_key).get_shape()) != list(tensor.shape):
+                raise ConfigError(
+                    f"The {name} of {self.model!r} stores {key} as {shape}, but its config.json needs "
+                    f"{list(tensor.shape)}.",
+                    "model",
+                )
+        return {key: partial(places[key][0].get_tensor, places[key][1]) for key in expected}
+
+    def fill(self, name: str, network: nn.Module, device: torch.device, wanted: Callable[[str], bool]) -> None:
+        """Reads the wanted keys into an `empty_network`, one at a time. The other parameters get a size of zero."""
+        for key, read in self.stored(name, network).items():
+            path, _, attribute = key.rpartition(".")
+            module = network.get_submodule(path)
+            old = getattr(module, attribute)
+            new = (read() if wanted(key) else torch.empty(0)).to(device, old.dtype, copy=True)  # which aligns it
+            setattr(module, attribute, nn.Parameter(new, False) if isinstance(old, nn.Parameter) else new)
+        move(network, device)
+
+    def _check_keys(self, name: str, network: nn.Module, missing: Collection[str], unused: Collection[str]) -> None:
+        """The libraries at most warn of these, and leave missing weights random."""
+        if missing := sorted(missing):
+            raise ConfigError(f"The {name} of {self.model!r} lacks {len(missing)} weights: {missing[:3]}.", "model")
+        unused = {*unused, *_left_out_of_index(self.weights(name)[1])}
+        if unused := {key for key in unused if name in self.denoisers or not _OUTPUT_HEAD.match(key)}:
+            raise ConfigError(
+                f"The {name} of {self.model!r} stores {len(unused)} tensors that {type(network).__name__} would not "
+                f"use: {sorted(unused)[:3]}. If they are scales of quantised weights or an adapter, merge them into "
+                "the weights; otherwise remove them, or correct its config.json.",
+                "model",
+            )
 
     def weights(self, name: str) -> tuple[str | None, list[Path]]:
         variant, files = self.files.weights(self.subfolders[name])
@@ -172,6 +223,23 @@ class _NoProcessor:
 
     def apply_chat_template(self, messages: Any, **options: Any) -> list[list[int]]:
         return [[]]
+
+
+def cast_as_loaded(network: nn.Module, dtype: torch.dtype) -> None:
+    """`from_pretrained` casts only what a checkpoint stores."""
+    for name, tensor in network.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(torch.float32 if _stays_float32(network, name, dtype) else dtype)
+
+
+def _stays_float32(network: Any, name: str, dtype: torch.dtype) -> bool:
+    """A model's class lists the layers to keep in float32. transformers keeps most of them only under float16."""
+    if isinstance(network, diffusers.ModelMixin):
+        return any(part in name.split(".") for part in network._keep_in_fp32_modules or ())
+    parts = list(network._keep_in_fp32_modules_strict or ())
+    if dtype == torch.float16:
+        parts += network._keep_in_fp32_modules or ()
+    return any(part in name for part in parts)
 
 
 def _left_out_of_index(files: list[Path]) -> set[str]:

@@ -6,7 +6,7 @@ Names and shapes can't tell two models apart, so weights are compared by digests
 import functools
 import importlib.metadata
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,20 +52,21 @@ def weights_digest(networks: Mapping[str, Iterable[Path]]) -> str:
     tensors = []
     for network, files in networks.items():
         for path in files:
-            with safe_open(path, "pt") as file:
+            with safe_open(path, "pt", backend="pread") as file:  # mapped, all of it would count as the process's
                 for key in file.keys():  # noqa: SIM118 (it isn't iterable)
                     raw = file.get_tensor(key).flatten().view(torch.uint8)
                     tensors.append((network, key, xxhash.xxh3_128_hexdigest(raw.numpy().data)))
     return xxhash.xxh3_128_hexdigest(repr(sorted(tensors)).encode())
 
 
-def base_checksum(denoiser: nn.Module | Mapping[str, nn.Module], dtype: str) -> str:
+def base_checksum(denoiser: nn.Module | Mapping[str, nn.Module], dtype: str, skip: Set[Any] = frozenset()) -> str:
     """`COUNT:SUM`: how many base weights the live denoisers have, and the sum of their bits once cast to `dtype`.
 
     Layers that Wan keeps in float32 count in float32, so a copy with every layer cast has another sum.
     A quantised weight counts as its packed values and scales.
     A sum needs no copy off the device, and is the same whatever wraps or renames the layers. Two checksums can be
     compared if their counts are equal. Every rank of an FSDP2 model must call this.
+    Ranks that each `skip` the parameters which others count get terms for `add_checksums`.
     """
     model = nn.ModuleDict(denoiser) if isinstance(denoiser, Mapping) else denoiser
     float32_layers = _float32_layers(model)
@@ -73,8 +74,10 @@ def base_checksum(denoiser: nn.Module | Mapping[str, nn.Module], dtype: str) -> 
     sums: Counter[bool] = Counter()  # by whether they are the second denoiser's
     parameter: Any  # FSDP2 and the quantisers have tensor classes of their own
     for name, parameter in model.named_parameters():
-        if "lora_" not in name and ".modules_to_save." not in name:  # PEFT keeps the base's as `original_module`
-            path = name.split(".")
+        path = name.split(".")
+        if parameter in skip:
+            sums["transformer_2" in path] += 0  # so that the other denoiser keeps its place
+        elif "lora_" not in name and ".modules_to_save." not in name:  # PEFT keeps the base's as `original_module`
             weight = parameter.detach().full_tensor() if hasattr(parameter, "full_tensor") else parameter
             cast = getattr(torch, dtype) if float32_layers.isdisjoint(path) else torch.float32
             count += weight_count(weight)
@@ -82,6 +85,11 @@ def base_checksum(denoiser: nn.Module | Mapping[str, nn.Module], dtype: str) -> 
     # The second denoiser's sum counts twice. Otherwise swapping the two denoisers would go unnoticed.
     total = sum(place * sums[key] for place, key in enumerate(sorted(sums), start=1))
     return f"{count}:{total:x}"
+
+
+def add_checksums(terms: Iterable[str]) -> str:
+    counts, totals = zip(*(term.split(":") for term in terms), strict=True)
+    return f"{sum(map(int, counts))}:{sum(int(total, 16) for total in totals):x}"
 
 
 def describe_kernels(device: torch.device) -> dict[str, str]:

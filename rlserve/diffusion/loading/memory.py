@@ -3,13 +3,11 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import diffusers
 import torch
 from torch import nn
 
-from rlserve.diffusion.loading.checkpoint import Checkpoint
+from rlserve.diffusion.loading.checkpoint import Checkpoint, cast_as_loaded
 from rlserve.diffusion.loading.offload import check_offload, offloaded_blocks, swaps_denoisers
 from rlserve.diffusion.models import loading_quietly
 from rlserve.lora.table import LayerTable
@@ -48,7 +46,7 @@ def weigh(model: str, dtype: torch.dtype, revision: str | None = None, offload: 
         if "safety_checker" in networks:  # a replica loads it, but the meta pipeline has none
             networks["safety_checker"] = checkpoint.meta_network("safety_checker")
         for name, network in networks.items():
-            _cast_as_loaded(network, checkpoint.dtype_of(name, dtype))
+            cast_as_loaded(network, checkpoint.dtype_of(name, dtype))
         checkpoint.family(pipeline)  # a family may cast a component again, as SDXL's does with a float16 VAE
     packed = {name: each.layer_bytes(networks[name]) for name, each in checkpoint.quantisation.items()}
     sizes = {}
@@ -79,20 +77,3 @@ def lora_values(table: LayerTable, rank: int, targets: Sequence[str]) -> int:
         if f".{name}".endswith(endings) and name.partition(".")[0] not in TEXT_ENCODERS
     ]
     return sum(rank * (outputs + math.prod(inputs)) for outputs, *inputs in shapes)
-
-
-def _cast_as_loaded(network: nn.Module, dtype: torch.dtype) -> None:
-    """`from_pretrained` casts only what a checkpoint stores."""
-    for name, tensor in network.state_dict(keep_vars=True).items():
-        if tensor.is_floating_point():
-            tensor.data = tensor.data.to(torch.float32 if _stays_float32(network, name, dtype) else dtype)
-
-
-def _stays_float32(network: Any, name: str, dtype: torch.dtype) -> bool:
-    """A model's class lists the layers to keep in float32. transformers keeps most of them only under float16."""
-    if isinstance(network, diffusers.ModelMixin):
-        return any(part in name.split(".") for part in network._keep_in_fp32_modules or ())
-    parts = list(network._keep_in_fp32_modules_strict or ())
-    if dtype == torch.float16:
-        parts += network._keep_in_fp32_modules or ()
-    return any(part in name for part in parts)

@@ -1,0 +1,47 @@
+"""Makes one rank of a replica fail in the middle of a forward pass."""
+
+import multiprocessing
+import os
+import time
+
+import torch
+from torch import nn
+
+KINDS = ("memory", "error", "hang", "death")
+
+
+class Faults:
+    """Made before the ranks start. Each calls `install`, and the test then arms it from the first rank."""
+
+    def __init__(self):
+        self._armed = multiprocessing.get_context("spawn").Array("i", [-1, 0, 0, 0])
+
+    def arm(self, rank, kind, times=1):
+        """The fault strikes in the second feed-forward layer of a pass, after the ranks have exchanged tensors."""
+        self._armed[:] = [rank, KINDS.index(kind), times, 0]
+
+    @property
+    def left(self):
+        return self._armed[2]
+
+    def install(self, rank):
+        def strike(module, _):
+            target, kind, times, seen = self._armed[:]
+            if target != rank or not times or type(module).__name__ != "FeedForward":
+                return
+            self._armed[2:] = [times - seen, 1 - seen]
+            if seen:
+                _STRIKES[kind]()
+
+        return nn.modules.module.register_module_forward_pre_hook(strike)
+
+
+def _out_of_memory():
+    raise torch.OutOfMemoryError("out of memory")
+
+
+def _error():
+    raise ArithmeticError("a seeded fault")
+
+
+_STRIKES = (_out_of_memory, _error, lambda: time.sleep(600), lambda: os._exit(1))
