@@ -44,6 +44,11 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
+def gpu_count() -> int:
+    """How many such GPUs this process sees."""
+    return torch.cuda.device_count() if has_gpu() else 0
+
+
 @functools.cache
 def report_unused_accelerator() -> None:
     """Call it where rlserve chooses the CPU by itself, so that a machine with another accelerator hears of it."""

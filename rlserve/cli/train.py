@@ -16,6 +16,6 @@ def run(args: argparse.Namespace) -> None:
     from rlserve.training.config import load_config
 
     config = load_config(args.config, args.overrides)
-    from rlserve.training.loop import train
+    from rlserve.training.launch import run_job
 
-    train(config, args.out or Path("runs", args.config.stem))
+    run_job(config, args.out or Path("runs", args.config.stem))

@@ -94,7 +94,7 @@ def bind(config: ServeConfig, model_info: ModelInfo) -> serve.Application:
         return serve.deployment(cls, name=name, ray_actor_options=dict(ray_actor_options), **common | options)
 
     publisher = deployment(Publisher, rpc.PUBLISHER, publisher_options, graceful_shutdown_timeout_s=5)
-    publisher = publisher.bind(config, model_info, uuid.uuid4().hex, _secrets())
+    publisher = publisher.bind(config, model_info, uuid.uuid4().hex, secrets())
     rewards = {
         name: deployment(
             RewardReplica,
@@ -104,17 +104,17 @@ def bind(config: ServeConfig, model_info: ModelInfo) -> serve.Application:
             health_check_period_s=0.5,
             # A call that holds the GIL also holds up the health check, and Serve gives up after three of those.
             health_check_timeout_s=max(30, reward.timeout / 3),
-        ).bind(config, name, os.getcwd(), publisher, _secrets(key_variables(reward.spec)))
+        ).bind(config, name, os.getcwd(), publisher, secrets(key_variables(reward.spec)))
         for name, reward in config.rewards.items()
     }
     workers = deployment(Worker, rpc.WORKER, **placement(config), **_scaling(config))
-    workers = workers.bind(config, publisher, rewards, _secrets())
+    workers = workers.bind(config, publisher, rewards, secrets())
     # It has one replica, so that admission needs only one count. Trajectories for Ray clients don't pass through it.
     ingress = deployment(serve.ingress()(Ingress), rpc.INGRESS, publisher_options)
     return ingress.bind(config, model_info, keys, publisher, workers, rewards)
 
 
-def _secrets(names: Iterable[str] = ()) -> dict[str, str]:
+def secrets(names: Iterable[str] = ()) -> dict[str, str]:
     """The Hugging Face token and the named keys, since a replica on a joined cluster doesn't inherit our environment.
 
     They travel as a constructor's argument, because Ray's dashboard shows a `runtime_env`.

@@ -37,7 +37,7 @@ log = logging.getLogger("rlserve")
 
 def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int, saved: Saved) -> None:
     """Refuses now what would otherwise fail after minutes of loading, or only at the end."""
-    _check_sizes(config, ranks)
+    check_sizes(config, ranks)
     for name in config.trackers:
         if importlib.util.find_spec(name) is None:
             raise ConfigError(f"trackers: {name} isn't installed: install the extra rlserve[{name}]", "trackers")
@@ -117,16 +117,23 @@ def check_agreement(model: Any, batch: rlserve.Batch, max_gap: float) -> None:
         log.warning("%s", report)
 
 
-def _check_sizes(config: TrainConfig, ranks: int) -> None:
+def check_sizes(config: TrainConfig, ranks: int) -> None:
     rollout, minibatches = config.rollout, config.update.minibatches
     if rollout.groups % ranks:
-        raise ConfigError(f"rollout.groups is {rollout.groups}, which {ranks} ranks can't share equally", "rollout")
+        raise ConfigError(
+            f"rollout.groups is {rollout.groups}, which {ranks} ranks can't share equally: "
+            f"set rollout.groups={(rollout.groups // ranks + 1) * ranks}",
+            "rollout",
+        )
     groups = rollout.groups // ranks
     count, unit = (groups, "pairs") if config.algorithm_class.pairs else (groups * rollout.n, "samples")
     if rollout.branches:  # a tree's samples share steps, so a minibatch takes all of them
         count, unit = groups, "trees"
     if count < minibatches:
-        raise ConfigError(f"update.minibatches is {minibatches}, but a rank has only {count} {unit}", "update")
+        raise ConfigError(
+            f"update.minibatches is {minibatches}, but a rank has only {count} {unit}: set update.minibatches={count}",
+            "update",
+        )
 
 
 def _check_trained(config: TrainConfig, profile: Profile, table: LayerTable) -> None:

@@ -11,7 +11,7 @@ import rlserve
 from rlserve import devices
 from rlserve.diffusion.models import check_same_weights
 from rlserve.lora import Adapter
-from rlserve.protocol.credentials import caller_name
+from rlserve.protocol.credentials import caller_name, is_loopback
 from rlserve.training.algorithms.base import Algorithm
 from rlserve.training.config import TrainConfig
 from rlserve.training.model import dtype_of
@@ -21,7 +21,7 @@ from rlserve.training.sections import POLICY
 
 @contextlib.contextmanager
 def open_service(config: TrainConfig, ranks: Ranks) -> Iterator[rlserve.Client]:
-    """Every rank gets a client. A service of the job's own is the first rank's, and the others reach it by HTTP."""
+    """Every rank gets a client. A service of the job's own is the first rank's, and the others connect to it."""
     with contextlib.ExitStack() as stack:
         own = None
 
@@ -32,11 +32,13 @@ def open_service(config: TrainConfig, ranks: Ranks) -> Iterator[rlserve.Client]:
             own = stack.enter_context(rlserve.launch(config.model, **settings))
             return own.url
 
-        address, key = config.connect or ranks.on_first(launch), config.service.get("api_key")
+        address, name = config.connect or ranks.on_first(launch), config.application
+        service = config.serve_config()
+        if service.address and is_loopback(service.host):  # from another node, only Ray leads there
+            address, name = service.address, service.name
         caller = ranks.on_first(caller_name)  # so that the service counts all ranks as one client
-        client = own or stack.enter_context(
-            rlserve.connect(address, name=config.application, api_key=key, caller=caller)
-        )
+        key = config.service.get("api_key")
+        client = own or stack.enter_context(rlserve.connect(address, name=name, api_key=key, caller=caller))
         if config.connect:
             ranks.on_first(lambda: _check_weights(config, client.status()))
         yield client

@@ -55,7 +55,7 @@ def running(config: ServeConfig) -> Iterator[str | None]:
         _check_resources(config, 0 if own_cluster else _RESOURCE_WAIT)
         if _start_serve(config):
             stack.callback(ray_internals.forget_serve if own_cluster else _stop_idle_serve)
-        _check_unused(config)
+        check_unused(config)
         stack.callback(_delete_application, config.name, own_cluster)
         target = serve.RunTarget(bind(config, model_info), config.name, config.route_prefix)
         serve.run_many([target], wait_for_applications_running=False)
@@ -120,8 +120,10 @@ def _start_serve(config: ServeConfig) -> bool:
     return False
 
 
-def _check_unused(config: ServeConfig) -> None:
+def check_unused(config: ServeConfig) -> None:
     """Serve would silently replace an application of the same name."""
+    if ray_internals.serve_client() is None:
+        return
     for name, route_prefix in ray_internals.route_prefixes().items():
         if name == config.name:
             raise ConfigError(
@@ -177,6 +179,12 @@ def _delete_application(name: str, own_cluster: bool) -> None:
             _ask_publisher(name, PublisherApi.close, 30)
     if not own_cluster:
         serve.delete(name)
+
+
+def remove_abandoned(name: str) -> None:
+    """Stops a service on a joined cluster, in place of the process that started it and has died."""
+    if ray_internals.serve_client() is not None and name in serve.status().applications:
+        _delete_application(name, own_cluster=False)
 
 
 def _stop_idle_serve() -> None:

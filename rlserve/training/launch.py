@@ -1,0 +1,179 @@
+"""Starts the ranks of `ranks: N`, on this machine or on a Ray cluster, and ends them together.
+
+Each rank is a process with the variables that torchrun would set, so the loop can't tell the two launchers apart.
+"""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+import torch.distributed as dist
+
+from rlserve import devices
+from rlserve.errors import ConfigError, RLServeError
+from rlserve.training.config import TrainConfig
+from rlserve.training.loop import train
+from rlserve.training.preflight import check_sizes
+from rlserve.training.processes import Ending, Machine, News, StopDeadline, Work
+from rlserve.training.run import CHECKPOINTS
+
+_LOOK_SECONDS = 0.2
+_WORLD_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")  # as accelerate reads them
+
+
+class Machines(Protocol):
+    """Where the ranks run: one `Machine`, or the nodes of a cluster."""
+
+    def look(self) -> News: ...
+    def interrupt(self) -> None: ...
+    def kill(self) -> None: ...
+
+
+def run_job(config: TrainConfig, out: Path) -> None:
+    """Runs the job on `config.ranks` ranks, or as one of the ranks that another launcher has started."""
+    launched = _launched_ranks()
+    if launched and config.ranks not in (None, launched):
+        raise ConfigError(
+            f"ranks is {config.ranks}, but torchrun or accelerate started {launched} processes: leave ranks out, "
+            f"set ranks={launched}, or run `rlserve train` by itself",
+            "ranks",
+        )
+    check_sizes(config, launched or config.ranks or 1)
+    if launched or config.ranks is None:
+        train(config, out)
+    elif config.service.get("address"):
+        _run_on_cluster(config, config.ranks, out.expanduser().absolute())
+    else:
+        check_gpus(config, devices.gpu_count())
+        if config.ranks == 1:
+            train(config, out)
+        else:
+            run_here(_training(config, out.expanduser()), config.ranks)
+
+
+def _launched_ranks() -> int | None:
+    """How many ranks another launcher has started, of which this process is one. Schedulers set a size of 1 too."""
+    size = next((int(os.environ[name]) for name in _WORLD_SIZES if os.environ.get(name, "").isdigit()), 1)
+    return size if size > 1 or "LOCAL_RANK" in os.environ else None
+
+
+def check_gpus(config: TrainConfig, gpus: int) -> None:
+    """Refuses a job that needs more than the `gpus` of its machine or cluster. With none, it runs on CPUs."""
+    if not gpus or config.ranks is None:
+        return
+    on_cluster = bool(config.service.get("address"))
+    has = f"the cluster has {gpus} free" if on_cluster else f"this machine has {gpus}"
+    service = config.serve_config()
+    rewards = 0 if config.connect else sum(each.gpus * each.replicas for each in service.rewards.values())
+    each = service.parallel.ranks * (1 if service.gpus_per_replica is None else service.gpus_per_replica)
+    if config.connect or service.devices or (on_cluster and config.replicas_beside_ranks):
+        each = 0
+    for_service = service.replicas * each + rewards
+    # On one machine the service's Ray doesn't know of the ranks, and gives their GPUs out again.
+    for_ranks = int(gpus - for_service) if on_cluster else gpus
+    if config.ranks > for_ranks:
+        besides = f", besides {for_service:g} for the service" if on_cluster and for_service else ""
+        fewer = config.rank_counts(for_ranks)
+        advice = f"set ranks={fewer[-1]}" if fewer else "give the service fewer, or add GPUs"
+        raise ConfigError(f"ranks: {config.ranks} ranks need a GPU each{besides}, and {has}: {advice}", "ranks")
+    if for_service > gpus:
+        fewer_replicas = int((gpus - rewards) // each) if each else 0
+        advice = f"set service.replicas={fewer_replicas}" if fewer_replicas > 0 else "give them fewer, or add GPUs"
+        whose = "replicas and rewards" if rewards else "replicas"
+        raise ConfigError(f"service: its {whose} need {for_service:g} GPUs, and {has}: {advice}", "service")
+
+
+def _training(config: TrainConfig, out: Path) -> Work:
+    return Work(partial(train, config, out), out / CHECKPOINTS)
+
+
+def run_here(work: Work, count: int) -> None:
+    machine = Machine()
+    with _meeting("127.0.0.1", count) as variables, _ending_all(machine) as stopping:
+        machine.start(pickle.dumps(work), range(count), "127.0.0.1", variables, os.getcwd())
+        _raise_cause(_watch(machine, count, work, stopping), {})
+
+
+def _run_on_cluster(config: TrainConfig, count: int, out: Path) -> None:
+    from rlserve.training import nodes
+
+    with nodes.joined(config) as (address, free_gpus):
+        check_gpus(config, free_gpus)
+        with nodes.reserved(config, count) as cluster, _meeting(address, count) as variables:
+            cluster.check_files(out)
+            work = _training(cluster.placed_config(), out)
+            with _ending_all(cluster) as stopping:
+                cluster.start(pickle.dumps(work), variables)
+                _raise_cause(_watch(cluster, count, work, stopping), cluster.addresses)
+
+
+@contextlib.contextmanager
+def _meeting(host: str, count: int) -> Iterator[dict[str, str]]:
+    """Hosts the store through which the ranks find each other, as torchrun's agent does. Gives their variables."""
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    port = listener.getsockname()[1]
+    # Given only a port, torch would listen on every interface.
+    store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    place = {"MASTER_ADDR": host, "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    yield place | {"WORLD_SIZE": str(count)}
+
+
+@contextlib.contextmanager
+def _ending_all(machines: Machines) -> Iterator[threading.Event]:
+    """No rank outlives this block. Inside it, a signal only sets the event, so no news of a rank is lost."""
+    stopping = threading.Event()
+    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    with contextlib.ExitStack() as stack:
+        for number in signals if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) != signal.SIG_IGN:  # as SIGHUP is under nohup
+                stack.callback(signal.signal, number, signal.signal(number, lambda *_: stopping.set()))
+        stack.callback(machines.kill)
+        yield stopping
+
+
+def _watch(machines: Machines, count: int, work: Work, stopping: threading.Event) -> list[Ending]:
+    """Waits until every rank has ended, and stops the rest once one fails. Gives the ranks that failed."""
+    endings: list[Ending] = []
+    deadline: StopDeadline | None = None
+    while len(endings) < count:
+        if stopping.is_set() or any(each.error for each in endings):
+            deadline = deadline or StopDeadline(work.checkpoints)
+            if deadline.has_passed():
+                break
+            machines.interrupt()
+        time.sleep(_LOOK_SECONDS)
+        endings += _relay(machines.look())
+    failures = [each for each in endings if each.error]
+    if stopping.is_set() and (failures or len(endings) < count):
+        raise KeyboardInterrupt
+    return failures
+
+
+def _relay(news: News) -> Sequence[Ending]:
+    for output, stream in ((news.stdout, sys.stdout), (news.stderr, sys.stderr)):
+        if output:
+            with contextlib.suppress(OSError):  # under nohup, the job goes on after its terminal has closed
+                print(output.decode(errors="replace"), end="", file=stream, flush=True)
+    return news.endings
+
+
+def _raise_cause(failures: list[Ending], addresses: Mapping[int, str]) -> None:
+    """Raises the earliest error that is a rank's own. The others follow from it."""
+    if not failures:
+        return
+    cause = min(failures, key=lambda each: (isinstance(each.error, KeyboardInterrupt), each.when))
+    who = f"rank {cause.rank}" + (f" on {addresses[cause.rank]}" if addresses else "")
+    if not isinstance(error := cause.error, RLServeError):
+        raise RLServeError(f"{who} was stopped by a signal from outside the job")
+    if isinstance(error, ConfigError) and not addresses:  # on one machine, any rank would have said the same
+        raise error
+    raise type(error)(f"{who} failed: {error}", error.param)
