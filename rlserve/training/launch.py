@@ -22,7 +22,7 @@ from rlserve import devices
 from rlserve.errors import ConfigError, RLServeError
 from rlserve.training.config import TrainConfig
 from rlserve.training.loop import train
-from rlserve.training.preflight import check_sizes
+from rlserve.training.preflight import check_sizes, rank_counts
 from rlserve.training.processes import Ending, Machine, News, StopDeadline, Work
 from rlserve.training.run import CHECKPOINTS
 
@@ -82,7 +82,7 @@ def check_gpus(config: TrainConfig, gpus: int) -> None:
     for_ranks = int(gpus - for_service) if on_cluster else gpus
     if config.ranks > for_ranks:
         besides = f", besides {for_service:g} for the service" if on_cluster and for_service else ""
-        fewer = config.rank_counts(for_ranks)
+        fewer = rank_counts(config, for_ranks)
         advice = f"set ranks={fewer[-1]}" if fewer else "give the service fewer, or add GPUs"
         raise ConfigError(f"ranks: {config.ranks} ranks need a GPU each{besides}, and {has}: {advice}", "ranks")
     if for_service > gpus:
@@ -173,7 +173,8 @@ def _raise_cause(failures: list[Ending], addresses: Mapping[int, str]) -> None:
     cause = min(failures, key=lambda each: (isinstance(each.error, KeyboardInterrupt), each.when))
     who = f"rank {cause.rank}" + (f" on {addresses[cause.rank]}" if addresses else "")
     if not isinstance(error := cause.error, RLServeError):
-        raise RLServeError(f"{who} was stopped by a signal from outside the job")
-    if isinstance(error, ConfigError) and not addresses:  # on one machine, any rank would have said the same
+        raise RLServeError("a signal from outside the job has stopped its ranks")
+    is_shared = not cause.vanished and sum(str(each.error) == str(error) for each in failures) > 1
+    if is_shared or (isinstance(error, ConfigError) and not addresses):  # it isn't about one rank
         raise error
     raise type(error)(f"{who} failed: {error}", error.param)

@@ -23,6 +23,7 @@ from rlserve.serving.app import secrets
 from rlserve.serving.launch import cluster, launcher
 from rlserve.serving.notices import last_error
 from rlserve.training.config import TrainConfig
+from rlserve.training.preflight import rank_counts
 from rlserve.training.processes import Ending, Machine, News
 
 _RESOURCE_WAIT = 10.0  # seconds, since Ray takes a moment to free what an earlier job held
@@ -97,7 +98,7 @@ def _reserve(config: TrainConfig, count: int, resource: str, stack: contextlib.E
     has = f"the cluster's nodes have {', '.join(f'{size:g}' for size in sizes) or 'none'}"
     if possible:
         raise ConfigError(f"{problem}, and {has}, but other work holds too many: free them, or lower ranks", "ranks")
-    fewer = [each for each in config.rank_counts(count) if node_counts(each, sizes, step)]
+    fewer = [each for each in rank_counts(config, count) if node_counts(each, sizes, step)]
     advice = f"set ranks={fewer[-1]}, or add nodes" if fewer else "add nodes"
     raise ConfigError(f"{problem}, and {has}: {advice}", "ranks")
 
