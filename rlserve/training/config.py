@@ -227,10 +227,29 @@ class TrainConfig(_AlgorithmSections):
         """A model or a reward's spec as the config file has it, which stays the same when the file's folder moves."""
         return self._written.get(value, value)
 
+    @property
+    def replicas_beside_ranks(self) -> int:
+        """How many replicas `ranks` puts on its ranks' devices. It is 0 if `service` gives them other places."""
+        elsewhere = ("devices", "gpus_per_replica", "worker_resources", "max_replicas")
+        if self.ranks is None or self.connect or any(self.service.get(name) for name in elsewhere):
+            return 0
+        service = self.serve_config()
+        return service.replicas if service.replicas * service.parallel.ranks == self.ranks else 0
+
     def service_settings(self) -> dict[str, Any]:
-        """`service`, with the rewards that `reward` deploys there."""
+        """`service`, with the rewards that `reward` deploys there, and by default a replica for the ranks' devices."""
         added = {name: {"spec": each.spec, **each.deployment} for name, each in self.rewards.items() if each.deployment}
-        return self.service | ({"rewards": self.service.get("rewards", {}) | added} if added else {})
+        settings = self.service | ({"rewards": self.service.get("rewards", {}) | added} if added else {})
+        if self.ranks and not self.connect and not settings.keys() & {"replicas", "max_replicas", "devices"}:
+            each = parse(ServeConfig, {"model": self.model} | settings, "service").parallel.ranks
+            if self.ranks % each:
+                raise ConfigError(
+                    f"ranks: {self.ranks} ranks' devices don't divide into replicas of {each}, as service.parallel "
+                    f"asks: set ranks={(self.ranks // each + 1) * each}, or set service.replicas",
+                    "ranks",
+                )
+            settings["replicas"] = self.ranks // each
+        return settings
 
     def serve_config(self) -> ServeConfig:
         shared = self.model_dump(include={"model", "revision", "variant"})
