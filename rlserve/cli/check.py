@@ -16,7 +16,6 @@ from rlserve.errors import AdapterError, ConfigError, TooLargeError, listing
 if TYPE_CHECKING:
     from rlserve.lora import Adapter
     from rlserve.lora.table import LayerTable
-    from rlserve.training.config import TrainConfig
 
 _SETTINGS_FOR_FLAGS = {"model": "model", "revision": "revision", "dtype": "dtype", "offload": "service.offload"}
 _ASSUMED_GIB = 80  # where the machine has no GPU to ask
@@ -28,9 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     job = parser.add_argument_group("for a training config")
     job.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="as in `rlserve train`")
-    job.add_argument(
-        "--gpus", type=int, metavar="N", help="how many the job has (default: its ranks, or else this machine's)"
-    )
+    job.add_argument("--gpus", type=int, metavar="N", help="how many the job has (default: its ranks, or else 1)")
     job.add_argument(
         "--gpu-memory", type=float, metavar="GiB", help=f"of each (default: this machine's, or else {_ASSUMED_GIB})"
     )
@@ -58,17 +55,24 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_job(args: argparse.Namespace) -> int:
+    from rlserve.diffusion.models import check_parallel
     from rlserve.rewards import check_rows
     from rlserve.training.config import load_config
     from rlserve.training.curriculum import Curriculum
+    from rlserve.training.launch import check_gpus
     from rlserve.training.memory import USABLE, Planner
     from rlserve.training.model import read_start
     from rlserve.training.preflight import check_job
 
     config = load_config(args.path, args.overrides)
-    ranks, gpu_bytes = _ranks(config, args.gpus), _gpu_bytes(args.gpu_memory)
+    if args.gpus is not None and args.gpus < 1:
+        raise ConfigError(f"--gpus is {args.gpus}, and must be at least 1")
+    gpu_bytes = _gpu_bytes(args.gpu_memory)
+    check_gpus(config, args.gpus or 0)
+    ranks = config.ranks or args.gpus or 1  # without the setting, as if torchrun started one on each GPU
     curriculum = Curriculum(config)
     check_job(config, curriculum, ranks, {})
+    check_parallel(config.serve_config())
     for spec in config.reward_specs.values():
         check_rows(spec, *curriculum.prompts_and_metadata())
     planner = Planner(config, curriculum, read_start(config))
@@ -79,26 +83,17 @@ def _check_job(args: argparse.Namespace) -> int:
     if plan.host:
         waiting = " and ".join(f"{in_units(size)} for the {name}" for name, size in plan.host.items())
         print(f"For each GPU, host memory holds {waiting}.")
-    if not any(name.startswith("replica") for name in plan.phases["sampling"]):
+    if config.ranks is None and ranks > 1:
+        print(f"To have {ranks} ranks, set ranks={ranks}, or start the job with torchrun.")
+    if not planner.counts_service:
         print("The service isn't counted, since the job doesn't start it on these GPUs.")
     print("These sizes are calculated on the meta device. Served rewards and your own reward code aren't counted.")
     verdict = f"it needs {in_units(plan.peak)}, and may use {in_units(USABLE * gpu_bytes)}, which is {USABLE:.0%}"
     if plan.fits(gpu_bytes):
         print(f"The job fits: {verdict}.")
         return 0
-    print(f"The job won't fit: {verdict}.", f"{planner.advice(config, ranks, gpu_bytes)}", sep="\n")
+    print(f"The job won't fit: {verdict}.", planner.advice(config, ranks, gpu_bytes), sep="\n")
     return 1
-
-
-def _ranks(config: TrainConfig, gpus: int | None) -> int:
-    """Without the setting `ranks`, a launcher such as torchrun is taken to start one on each GPU."""
-    import torch
-
-    if gpus is not None and gpus < 1:
-        raise ConfigError(f"--gpus is {gpus}, and must be at least 1")
-    if config.ranks and gpus and gpus < config.ranks:
-        raise ConfigError(f"ranks is {config.ranks}, and each needs a GPU: give ranks={gpus} or more GPUs", "ranks")
-    return config.ranks or gpus or torch.cuda.device_count() or 1
 
 
 def _gpu_bytes(gibibytes: float | None) -> float:
@@ -224,7 +219,9 @@ def _memory_lines(args: argparse.Namespace, table: LayerTable, adapter: Adapter 
     if dtype != "float16" and adapter is None and not table.tensors.refusal:
         full = full_weights_bytes(args.model, getattr(torch, dtype), args.revision)
         reference = full.pop("reference")
-        notes.append(f"With `full: true` it holds {in_units(sum(full.values()))}, and {in_units(reference)} more for a KL.")
+        notes.append(
+            f"With `full: true` it holds {in_units(sum(full.values()))}, and {in_units(reference)} more for a KL."
+        )
     if args.offload:
         whole = in_units(sum(weights.components.values()))
         notes.append(f"The replica's column is what offload leaves on the device. Allow {whole} of host memory.")

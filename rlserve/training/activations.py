@@ -92,7 +92,9 @@ class Sample:
 
     def _blank_video(self, images: int) -> Conditioning:
         config, (_, channels, frames, *sides) = self._family.denoiser.config, self._latent.shape
-        shape = (channels, 1) if self._settings.constants["token_timesteps"] else (config.in_channels - channels, frames)
+        shape = (
+            (channels, 1) if self._settings.constants["token_timesteps"] else (config.in_channels - channels, frames)
+        )
         return {
             "image_latents": self._empty(*shape, *sides),
             "image_embeds": self._empty(images, _CLIP_IMAGE_TOKENS, config.image_dim or 0),

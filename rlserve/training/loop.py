@@ -1,6 +1,5 @@
 """The training loop: publish, sample and reward groups, update. It reaches the service only through the client."""
 
-import contextlib
 import math
 import time
 from dataclasses import dataclass
@@ -16,14 +15,16 @@ from rlserve.training.advantages import compute_advantages, weighted_sum
 from rlserve.training.algorithms.base import Algorithm
 from rlserve.training.config import TrainConfig
 from rlserve.training.curriculum import Curriculum
-from rlserve.training.model import Denoisers, build_model, check_memory, read_start
+from rlserve.training.memory import choose_layout
+from rlserve.training.model import Denoisers, build_model, read_start
 from rlserve.training.preflight import check_agreement, check_denoisers_train, check_job, describe_cut_prompts
 from rlserve.training.ranks import Ranks
 from rlserve.training.resuming import choose_revision, read_curriculum, with_its_clip_range
 from rlserve.training.rollouts import Lookahead, RewardedBatch, RewardMix, evaluate
 from rlserve.training.run import Run, settings_so_far
 from rlserve.training.score import pass_rules
-from rlserve.training.service import WeightSync, asleep, open_service, should_sleep
+from rlserve.training.service import WeightSync, open_service
+from rlserve.training.turns import Turns
 from rlserve.training.update import update
 
 
@@ -43,24 +44,25 @@ def _train(config: TrainConfig, out: Path, ranks: Ranks) -> None:
     config = config.model_copy(update={"revision": ranks.on_first(lambda: choose_revision(as_written, out))})
     check_job(config, curriculum, ranks.count, saved)
     rewards.check_specs(curriculum)
-    memory = check_memory(config, ranks.device) if config.full else None
-    sharded = config.shard is True and ranks.count > 1
     start = read_start(config)
 
     with Run(as_written, curriculum, out, ranks, start) as run:
         if run.finished:
             return
         run.check_rewards(rewards.digests)
-        run.say(f"Loading {config.model}")
+        layout, memory = ranks.on_first(lambda: choose_layout(config, curriculum, start, ranks.count, ranks.device))
         if memory:
             run.say(memory)
-        model, optimizer = build_model(config, ranks.device, start, ranks if sharded else None)
+        run.say(f"Loading {config.model}")
+        model, optimizer = build_model(config, ranks.device, start, ranks if layout.shards else None)
         algorithm = config.algorithm_class(config, model)
         run.restore(model, optimizer, algorithm.averages, config.revision)
-        with open_service(config, ranks) as client, run.saving_on_failure():
-            rewards.check_service(client, curriculum)
+        turns = Turns(config, layout, ranks, algorithm, optimizer)
+        with turns.serving(open_service(config, ranks)) as client, run.saving_on_failure():
+            with turns.sampling():
+                rewards.check_service(client, curriculum)
             run.begin(client, rewards.digests)
-            loop = TrainingLoop(config, client, algorithm, optimizer, curriculum, rewards, run, ranks)
+            loop = TrainingLoop(config, client, algorithm, optimizer, curriculum, rewards, run, ranks, turns)
             if start is not None and config.lora.under:
                 loop.weights.publish_under(start)
             for step in range(run.start, config.steps):
@@ -78,17 +80,16 @@ class TrainingLoop:
     rewards: RewardMix
     run: Run
     ranks: Ranks
+    turns: Turns
 
     def __post_init__(self) -> None:
         config, client, algorithm, ranks = self.config, self.client, self.algorithm, self.ranks
         self.weights = WeightSync(client, algorithm, config, ranks)
         self.lookahead = Lookahead(self._sample, config.rollout.staleness, config.steps)
-        self.sleeps = should_sleep(config, ranks.device)
-        if self.sleeps:
-            ranks.on_first(client.wake)  # a killed attempt may have left a running service asleep
         self._probed_step = 0  # a denoising step that the trainer's model can take
         if config.rollout.ending_steps or isinstance(algorithm.model, Denoisers):
-            sigmas, self._probed_step = ranks.on_first(self._learn_schedule)
+            with self.turns.sampling():
+                sigmas, self._probed_step = ranks.on_first(self._learn_schedule)
             self.curriculum.use_schedule(sigmas)
 
     def step(self, step: int) -> dict[str, Any]:
@@ -102,10 +103,10 @@ class TrainingLoop:
             self._evaluate(step)
 
         began = time.perf_counter()
-        batch, scores, reward_seconds = self.lookahead.take(policy, step)
-        probe = None
+        with self.turns.sampling():
+            batch, scores, reward_seconds = self.lookahead.take(policy, step)
+            probe = self._with_log_probs(policy, batch) if step == self.run.start else None
         if step == self.run.start:
-            probe = self._with_log_probs(policy, batch)
             # The service's defaults may set the length at which prompts are cut, so it is read from the batch.
             for line in describe_cut_prompts(config, self.curriculum, batch.settings) if ranks.first else ():
                 self.run.say(line)
@@ -119,7 +120,7 @@ class TrainingLoop:
         grouped = scores.unflatten(0, (-1, config.rollout.n))
         trees = batch if config.rollout.branches else None
         advantages = compute_advantages(grouped, everyone, self.rewards.weights, self.algorithm.settings, trees)
-        with asleep(self.client, ranks, bool(config.connect)) if self.sleeps else contextlib.nullcontext(), ranks.together():
+        with self.turns.updating(), ranks.together():
             if probe is not None:
                 with self.algorithm.sampling_weights():
                     check_agreement(self.algorithm.model, probe, self.algorithm.max_gap)
@@ -147,7 +148,8 @@ class TrainingLoop:
         if self.config.evaluation:
             self._evaluate(self.config.steps)
         written = self.run.write_weights()
-        self.ranks.on_first(lambda: self._compare(start, final, written))
+        with self.turns.sampling():
+            self.ranks.on_first(lambda: self._compare(start, final, written))
 
     def _compare(self, start: Adapter | None, final: rlserve.Policy, written: list[str]) -> None:
         first = self.weights.under
@@ -194,6 +196,7 @@ class TrainingLoop:
         if not self.run.has_evaluation(step):
             policy = self.weights.evaluated(step)
             lora, shown, began = self.weights.stacked(policy), self.config.grid.images, time.perf_counter()
-            metrics, pictures = evaluate(self.client, lora, self.curriculum, self.rewards, shown, self.ranks)
+            with self.turns.sampling():
+                metrics, pictures = evaluate(self.client, lora, self.curriculum, self.rewards, shown, self.ranks)
             metrics |= {"adapter": policy.name, "digest": policy.digest, "seconds": time.perf_counter() - began}
             self.run.record_evaluation({"step": step, **metrics}, pictures)

@@ -16,12 +16,13 @@ from torch import nn
 from rlserve import devices
 from rlserve.config import in_units
 from rlserve.diffusion.families import Family
-from rlserve.diffusion.loading.checkpoint import Checkpoint
-from rlserve.diffusion.loading.memory import cast_as_loaded, weigh
+from rlserve.diffusion.loading.checkpoint import Checkpoint, cast_as_loaded
+from rlserve.diffusion.loading.memory import WeightBytes, weigh
 from rlserve.diffusion.loading.offload import model_blocks
-from rlserve.diffusion.models import loading_quietly
+from rlserve.diffusion.models import check_parallel, loading_quietly
 from rlserve.diffusion.settings import Settings
 from rlserve.engine.decoder import GPU_PIXELS
+from rlserve.engine.parallel.shards import most_bytes_on_a_rank
 from rlserve.engine.scheduler import Scheduler
 from rlserve.errors import ConfigError, summary
 from rlserve.lora import Adapter
@@ -45,7 +46,6 @@ class Layout(NamedTuple):
     shards: bool = False  # the trainer's weights and optimiser state are divided among the ranks
     sleeps: bool = False  # the service leaves the GPUs during the update
     leaves: bool = False  # and the trainer leaves them while the service samples
-    service_outlives_job: bool = False
 
     def describe(self) -> str:
         trainer = "the trainer is sharded" if self.shards else "the trainer isn't sharded"
@@ -77,7 +77,7 @@ def choose_layout(
     size when memory runs out, and prompts may be short.
     """
     if (gpu_bytes := devices.total_bytes(device)) is None:
-        return Layout(config.shard is True, bool(config.sleep), service_outlives_job=bool(config.connect)), None
+        return Layout(config.shard is True and ranks > 1, bool(config.sleep)), None
     planner = Planner(config, curriculum, start)
     weights_only = planner.plan(config, ranks, gpu_bytes, activations=False)
     try:
@@ -102,6 +102,7 @@ class Planner:
     """Plans one job. Its methods take that job's config, or a copy with other settings that affect only memory."""
 
     def __init__(self, config: TrainConfig, curriculum: Curriculum, start: Adapter | None) -> None:
+        self.counts_service = _shares_gpus(config)
         self._model = config.model
         self._dtype = dtype = getattr(torch, config.dtype or devices.default_dtype(on_accelerator=True))
         self._weigh = functools.cache(functools.partial(weigh, config.model, dtype, config.revision))
@@ -125,10 +126,7 @@ class Planner:
 
         def fits(changes: Iterable[dict[str, Any]]) -> bool:
             settings = {key: value for each in changes for key, value in each.items()}
-            try:
-                return self.plan(_changed(config, settings), settings.get("ranks", ranks), gpu_bytes).fits(gpu_bytes)
-            except ConfigError:  # these settings don't go together, or don't suit the model
-                return False
+            return self.plan(_changed(config, settings), settings.get("ranks", ranks), gpu_bytes).fits(gpu_bytes)
 
         remedies = [each for each in self._remedies(config, ranks) if each]
         chosen = {index: choices[-1] for index, choices in enumerate(remedies)}
@@ -144,27 +142,41 @@ class Planner:
         """Each way to need less memory, from the cheapest. A way lists its choices from the mildest."""
         yield [{"shard": "auto"}] * (config.shard is False)
         yield [{"sleep": None}] * (config.sleep is False)
-        if _shares_gpus(config):
+        if self.counts_service:
             yield [{"service.max_batch_size": size} for size in _halves(self._pass_rows(config))]
         yield [{"update.micro_batch_size": size} for size in _halves(config.update.micro_batch_size)]
         yield [{"update.gradient_checkpointing": True}] * (not config.update.gradient_checkpointing)
         yield [{"rollout.staleness": 0}] * bool(config.rollout.staleness)
-        if _shares_gpus(config):
+        if self.counts_service:
             yield [{"rollout.vae_use_tiling": True}] * (self._request.sampling.vae_use_tiling is False)
+            yield [each for each in _smaller_replicas(config, ranks) if self._accepts(config, each)]
         groups = config.rollout.groups
         more = (ranks * 2**doublings for doublings in range(1, 7))
-        yield [{"ranks": count} | ({"rollout.groups": math.lcm(groups, count)} if groups % count else {}) for count in more]
+        yield [
+            {"ranks": count} | ({"rollout.groups": math.lcm(groups, count)} if groups % count else {}) for count in more
+        ]
+
+    def _accepts(self, config: TrainConfig, settings: dict[str, Any]) -> bool:
+        """Whether these settings of the service suit its others and the model."""
+        try:
+            service = _changed(config, settings).serve_config()
+            check_parallel(service)
+            self._weigh(service.offload)
+        except ConfigError:
+            return False
+        return True
 
     def _layouts(self, config: TrainConfig, ranks: int) -> Iterator[Layout]:
         """The layouts that the settings allow. Moving weights at every step costs more than sharding them."""
-        can_shard = ranks > 1 and not self._weigh(()).quantised.keys() & self._trained.keys()
-        shardings = [False, True][: 1 + can_shard] if config.shard == "auto" else [config.shard]
-        may_sleep = config.sleep or (config.sleep is None and _shares_gpus(config) and not config.rollout.staleness)
+        shardings = [config.shard is True and ranks > 1]
+        if config.shard == "auto" and ranks > 1 and not self._weigh(()).quantised.keys() & self._trained.keys():
+            shardings.append(True)
+        may_sleep = config.sleep or (config.sleep is None and self.counts_service and not config.rollout.staleness)
         turns = [(False, False)] * (not config.sleep) + [(True, False)] * may_sleep
-        turns += [(True, True)] * (may_sleep and _shares_gpus(config))
+        turns += [(True, True)] * (may_sleep and self.counts_service)
         for sleeps, leaves in turns:
             for shards in shardings:
-                yield Layout(shards, sleeps, leaves, bool(config.connect))
+                yield Layout(shards, sleeps, leaves)
 
     def _plan_for(self, config: TrainConfig, ranks: int, layout: Layout, activations: bool) -> MemoryPlan:
         algorithm = config.algorithm_class
@@ -176,7 +188,7 @@ class Planner:
             reference=reference,
             shards=ranks if layout.shards else None,
         )
-        replica = self._replica_bytes(config, activations) if _shares_gpus(config) else {}
+        replica = self._replica_bytes(config, activations) if self.counts_service else {}
         if activations:
             working["activations"] = self._update_activations(config, ranks)
         rewards = {"rewards": self._reward_bytes}
@@ -191,7 +203,7 @@ class Planner:
     def _replica_bytes(self, config: TrainConfig, activations: bool) -> Sizes:
         """Summed over the replicas that can be on one GPU."""
         service = config.serve_config()
-        sizes = {"weights": sum(self._weigh(service.offload).on_device.values())}
+        sizes = {"weights": replica_weight_bytes(self._weigh(service.offload), service.parallel.weights)}
         if not config.full:
             adapter = _FLOAT32 * sum(each.numel() for each in _trained_parameters(self._trained.values()))
             # The next version arrives before the last is dropped.
@@ -207,7 +219,9 @@ class Planner:
         return {name: size * together for name, size in sizes.items()}
 
     def _pass_rows(self, config: TrainConfig) -> int:
-        return Scheduler(config.serve_config(), torch.device("cuda")).batch_size(self._request)
+        """The samples in a forward pass on one of a replica's GPUs."""
+        service = config.serve_config()
+        return Scheduler(service, torch.device("cuda")).batch_size(self._request) // service.parallel.ranks
 
     def _update_activations(self, config: TrainConfig, ranks: int) -> int:
         algorithm, update, settings = config.algorithm_class, config.update, self._settings(config)
@@ -242,6 +256,13 @@ class Planner:
         except Exception as error:  # a model's code may raise anything on tensors without values
             message = f"the activations of {self._model} can't be measured on the meta device ({summary(error)})"
             raise UnmeasuredError(message, "model") from error
+
+
+def replica_weight_bytes(weights: WeightBytes, ranks: int) -> int:
+    """The weights on the fullest GPU of a replica with `parallel: {weights: ranks}`."""
+    denoisers = sum(weights.on_device[name] for name in weights.denoisers)
+    others = sum(weights.on_device.values()) - denoisers
+    return others + denoisers if ranks == 1 else most_bytes_on_a_rank(denoisers, others, ranks)
 
 
 def full_weights_bytes(model: str, dtype: torch.dtype, revision: str | None = None) -> Sizes:
@@ -282,7 +303,7 @@ def _trainer_bytes(
         return held, {"gradients": float32, "an applied average": sum(each.nbytes for each in narrow) * bool(averages)}
     held = {"weights": frozen + float32, "optimiser state": 2 * float32}
     held |= {"reference": float32 * reference, "averages": float32 * averages}
-    working = {"gradients": float32 // shards, "gathered weights": sum(map(_gathered_bytes, denoisers))}
+    working = {"gradients": float32 // shards, "gathered weights": max(map(_gathered_bytes, denoisers))}
     return {name: size // shards for name, size in held.items()}, working
 
 
@@ -302,8 +323,26 @@ def _trained_parameters(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
 def _shares_gpus(config: TrainConfig) -> bool:
     """Whether the job starts replicas on its ranks' GPUs. It can't tell what a running service holds."""
     service = config.serve_config()
-    beside_ranks = service.address is None or config.ranks is not None or bool(service.devices or config.sleep)
+    beside_ranks = service.address is None or bool(config.replicas_beside_ranks or service.devices or config.sleep)
     return config.connect is None and service.gpus_per_replica != 0 and beside_ranks
+
+
+def _smaller_replicas(config: TrainConfig, ranks: int) -> Iterator[dict[str, Any]]:
+    """Settings that leave less of a replica on a GPU, from the cheapest. Some may not suit the model."""
+    service = config.serve_config()
+
+    def offloading(*parts: str) -> dict[str, Any]:
+        return {"service.offload": list(dict.fromkeys([*service.offload, *parts]))}
+
+    yield offloading("text_encoders")
+    for count in (each for each in range(service.parallel.ranks + 1, ranks + 1) if ranks % each == 0):
+        spread = {"service.parallel.weights": count}
+        spread |= {"service.replicas": ranks // count} if "replicas" in config.service else {}
+        yield spread
+        yield spread | offloading("text_encoders")
+    yield offloading("text_encoders", "idle_denoiser")
+    yield offloading("blocks")
+    yield offloading("text_encoders", "blocks")
 
 
 def _changed(section: Any, settings: dict[str, Any]) -> Any:
@@ -322,6 +361,9 @@ def _halves(size: int) -> list[int]:
 
 
 def _as_yaml(value: Any) -> str:
+    """As an override writes it, in a form that a shell passes on."""
+    if isinstance(value, list):
+        return f"'[{','.join(value)}]'"
     return "null" if value is None else str(value).lower()
 
 

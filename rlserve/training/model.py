@@ -1,9 +1,9 @@
-"""The model that a job trains: one or two denoisers, with full weights or a PEFT adapter, and the memory it needs."""
+"""The model that a job trains: one or two denoisers, with full weights or a PEFT adapter."""
 
 import contextlib
 import logging
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,11 +13,9 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
 
 from rlserve import devices
-from rlserve.config import GiB
 from rlserve.diffusion.families import family_class
 from rlserve.diffusion.families.base import ONLY_DENOISER
 from rlserve.diffusion.loading.checkpoint import Checkpoint
-from rlserve.diffusion.loading.memory import weigh
 from rlserve.diffusion.models import inspect_model, loading_quietly
 from rlserve.diffusion.settings import Profile, Settings
 from rlserve.errors import ConfigError, RLServeError
@@ -65,7 +63,7 @@ def build_model(
         stored = {name: checkpoint.stored(name, bases[name]) for name in trained if sharded_over}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(config.seed)
-        denoisers = {name: _trainable(name, base, config, start) for name, base in bases.items()}
+        denoisers = make_trainable(config, bases, start)
     profile, _ = inspect_model(config.model, config.revision)
     model: Any = Denoisers(denoisers) if names_its_denoisers(profile) else denoisers[checkpoint.denoiser]
     if start is not None:
@@ -91,6 +89,12 @@ def build_model(
     return model, optimizer
 
 
+def make_trainable(config: TrainConfig, denoisers: Mapping[str, nn.Module], start: Adapter | None) -> dict[str, Any]:
+    """Those of the frozen denoisers that the job trains, unfrozen or with adapters. It reads no weights."""
+    trained = (name for name in denoisers if _is_trained(name, config, start))
+    return {name: _trainable(name, denoisers[name], config, start) for name in trained}
+
+
 def read_start(config: TrainConfig) -> Adapter | None:
     """The adapter in `lora.start_from` or in `lora.under`. A job has at most one."""
     if (path := config.lora.start_from or config.lora.under) is None:
@@ -108,49 +112,6 @@ def read_start(config: TrainConfig) -> Adapter | None:
     for note in adapter.notes:
         log.warning("%s: %s", setting, note)
     return adapter
-
-
-def check_memory(config: TrainConfig, device: torch.device) -> str:
-    """Refuses full weights that can't fit the GPU, and otherwise gives the estimate in words."""
-    algorithm = config.algorithm_class
-    copies = algorithm.average_names(config), algorithm.needs_reference(config)
-    dtype = getattr(torch, dtype_of(config))
-    sizes = full_weights_bytes(config.model, dtype, config.revision, config.denoisers, *copies)
-    parts = ", ".join(f"{name} {size / GiB:.2f}" for name, size in sizes.items())
-    estimate = f"each rank holds {sum(sizes.values()) / GiB:.2f} GiB before activations ({parts})"
-    if (room := devices.total_bytes(device)) and sum(sizes.values()) > room:
-        advice = "Train an adapter, or shard the weights with a trainer such as verl-omni"
-        raise ConfigError(f"full: {estimate}, and its GPU has {room / GiB:.1f} GiB. {advice}", "full")
-    return f"Full weights: {estimate}"
-
-
-def full_weights_bytes(
-    model: str,
-    dtype: torch.dtype,
-    revision: str | None = None,
-    trained: Collection[str] | None = None,
-    averages: Collection[str] = (),
-    reference: bool = False,
-) -> dict[str, int]:
-    """The bytes that one rank holds to train full weights, by purpose. Activations aren't counted.
-
-    It reads only the model's configs. `trained` names the trained denoisers, by default all.
-    """
-    weights = weigh(model, dtype, revision)
-    with loading_quietly(model):
-        pipeline = Checkpoint(model, revision).meta_pipeline()
-    values = sum(each.numel() for name in trained or weights.denoisers for each in getattr(pipeline, name).parameters())
-    float32, narrow = values * torch.float32.itemsize, dtype != torch.float32
-    sizes = {
-        **{name: weights.components[name] for name in weights.denoisers},
-        "master weights": float32 * narrow,
-        "gradients": float32,
-        "optimiser state": 2 * float32,
-        "reference": values * dtype.itemsize * reference,
-        # While an average is applied, a copy of it in the model's dtype exists too.
-        "averages": float32 * len(averages) + values * dtype.itemsize * (narrow and bool(averages)),
-    }
-    return {name: size for name, size in sizes.items() if size}
 
 
 def names_its_denoisers(profile: Profile) -> bool:

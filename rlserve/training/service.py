@@ -1,4 +1,4 @@
-"""What a job does with its service besides sampling: starting or joining it, publishing, and letting it sleep."""
+"""What a job does with its service besides sampling: starting or joining it, and publishing."""
 
 import contextlib
 from collections import deque
@@ -6,10 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 import rlserve
-from rlserve import devices
 from rlserve.diffusion.models import check_same_weights
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
@@ -146,30 +143,3 @@ class WeightSync:
                 yield stream
             finally:
                 deque(stream, maxlen=0)
-
-
-def should_sleep(config: TrainConfig, device: torch.device) -> bool:
-    """By default the service sleeps if the job starts it on this machine, where it shares the ranks' GPUs."""
-    if config.sleep is not None:
-        return config.sleep
-    service = config.serve_config()
-    on_this_machine = config.connect is None and service.address is None
-    shares_gpus = devices.is_accelerator(device) and on_this_machine and service.gpus_per_replica != 0
-    return shares_gpus and not config.rollout.staleness
-
-
-@contextlib.contextmanager
-def asleep(client: rlserve.Client, ranks: Ranks, outlives_job: bool) -> Iterator[None]:
-    """The trainer has the GPUs inside this block. Every rank must have finished sampling."""
-    try:
-        ranks.on_first(client.sleep)
-        yield
-    except BaseException:
-        if outlives_job:  # any rank does this, since the first may be stuck waiting for the one that failed
-            devices.empty_cache(ranks.device)
-            with contextlib.suppress(rlserve.RLServeError):  # the first error is the one to raise
-                client.wake(timeout=60)
-        raise
-    devices.empty_cache(ranks.device)  # torch would otherwise keep the activations' memory from the replicas
-    ranks.wait_for_all()
-    ranks.on_first(client.wake)

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
 import rlserve
 from rlserve import devices
 from rlserve.diffusion.loading.quantised import stored_tensors
 from rlserve.training.algorithms.base import Algorithm
+from rlserve.training.config import TrainConfig
 from rlserve.training.memory import Layout
 from rlserve.training.ranks import Ranks
+from rlserve.training.sharding import is_sharded, own_rows
 
 _CHUNK_BYTES = 256 << 20  # torch rounds each pinned allocation up to a power of two, so tensors share chunks
 _SECONDS_AFTER_FAILURE = 60
@@ -28,7 +28,10 @@ class Turns:
 
     _client: rlserve.Client
 
-    def __init__(self, layout: Layout, ranks: Ranks, algorithm: Algorithm, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(
+        self, config: TrainConfig, layout: Layout, ranks: Ranks, algorithm: Algorithm, optimizer: torch.optim.Optimizer
+    ) -> None:
+        self._config = config
         self._layout = layout
         self._ranks = ranks
         self._algorithm = algorithm
@@ -54,16 +57,18 @@ class Turns:
         if not self._layout.leaves:
             yield
             return
+        self._ranks.wait_for_all()  # so that after a failure, all ranks or none are in the block below
         try:
             self._leave()
             self._ranks.on_first(self._client.wake)
             yield
             self._come_back()
-        except BaseException:
-            # The last checkpoint needs the weights. Any rank does this, since the others may be stuck or gone.
-            with contextlib.suppress(rlserve.RLServeError):  # the first error is the one to raise
-                self._client.sleep(timeout=_SECONDS_AFTER_FAILURE)
-            self._host.restore()
+        except BaseException as error:
+            if self._config.full:  # an adapter's last checkpoint is in host memory already
+                self._ranks.regroup(error, None)  # a rank that still samples would fail with a misleading error
+                with contextlib.suppress(rlserve.RLServeError):  # the first error is the one to raise
+                    self._client.sleep(timeout=_SECONDS_AFTER_FAILURE)
+                self._host.restore()
             raise
 
     @contextlib.contextmanager
@@ -75,7 +80,7 @@ class Turns:
                 self._ranks.on_first(self._client.sleep)
             yield
         except BaseException:
-            if wakes and self._layout.service_outlives_job:
+            if wakes and self._config.connect:  # a running service outlives the job
                 devices.empty_cache(self._ranks.device)
                 with contextlib.suppress(rlserve.RLServeError):
                     self._client.wake(timeout=_SECONDS_AFTER_FAILURE)
@@ -86,9 +91,6 @@ class Turns:
             self._ranks.on_first(self._client.wake)
 
     def _leave(self) -> None:
-        for module in self._algorithm.model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()  # after a pass without gradients, the root still has its gathered weights
         self._host.take(trainer_tensors(self._algorithm, self._optimizer))
         self._ranks.wait_for_all()
 
@@ -145,9 +147,8 @@ class HostCopy:
         self._wait()
         self._taken = []
 
-    @torch.no_grad()
     def _storages(self, tensors: Iterable[Tensor]) -> list[UntypedStorage]:
-        shards = (each.to_local() if isinstance(each, DTensor) else each for each in tensors)
+        shards = (own_rows(each) if is_sharded(each) else each for each in tensors)
         plain = (tensor for each in shards for tensor in stored_tensors(each))
         storages = dict.fromkeys(each.untyped_storage() for each in plain if each.device.type == self._device.type)
         return [each for each in storages if each.nbytes() and each.resizable()]

@@ -7,7 +7,6 @@ import shutil
 from operator import attrgetter
 
 import pytest
-import torch
 import yaml
 
 from rlserve.cli import main
@@ -17,7 +16,6 @@ from rlserve.training import loop
 from rlserve.training.config import TrainConfig, load_config
 from rlserve.training.curriculum import Curriculum
 from rlserve.training.resuming import SavedSettings
-from rlserve.training.service import should_sleep
 from tests.training.jobs import job, leaves
 
 
@@ -140,19 +138,3 @@ def test_rows_without_a_negative_prompt_beside_rows_with_one(tmp_path, caplog):
     (tmp_path / "rows.json").write_text(json.dumps([{"prompt": "an owl", "negative_prompt": 3}]))
     with pytest.raises(ConfigError, match="must be text"):
         Curriculum(job("model", prompts=tmp_path / "rows.json"))
-
-
-@pytest.mark.parametrize(
-    ("changes", "sleeps"),
-    [
-        ({}, True),
-        ({"sleep": False}, False),
-        ({"service": {"gpus_per_replica": 0}}, False),
-        ({"service": {"address": "auto"}}, False),
-        ({"connect": "auto"}, False),
-        ({"connect": "auto", "sleep": True}, True),
-        ({"rollout": {"staleness": 1}}, False),
-    ],
-)
-def test_a_service_sleeps_by_default_if_it_shares_the_trainers_gpu(changes, sleeps):
-    assert should_sleep(job("model", **changes), torch.device("cuda")) == sleeps

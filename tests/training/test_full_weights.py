@@ -13,7 +13,7 @@ from rlserve.diffusion.models import load_denoiser
 from rlserve.errors import ConfigError, RewardError, StorageError
 from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.loop import train
-from rlserve.training.model import build_model, check_memory, full_weights_bytes
+from rlserve.training.model import build_model
 from rlserve.training.rollouts import RewardMix
 from rlserve.training.weight_copies import masters
 from tests import toys
@@ -170,24 +170,6 @@ def test_two_denoisers(chosen, tmp_path, monkeypatch, caplog):
         trained, base = (WanTransformer3DModel.from_pretrained(at, subfolder=name) for at in (out / "weights", wan))
         assert not torch.equal(trained.proj_out.weight, base.proj_out.weight)
     assert all(each["log_prob_gap"] <= 1e-5 for each in metrics(out)) and "differ" not in caplog.text
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_memory_estimate_is_what_a_rank_holds(sd3, dtype, monkeypatch):
-    config = job(sd3, full=True, dtype=dtype, update={"kl": 0.1})
-    model, optimizer = build_model(config, CPU)
-    algorithm = ALGORITHMS["grpo"](config, model)
-    sum(each.sum() for each in model.parameters()).backward()
-    optimizer.step()
-    held = {*model.parameters(), *model.buffers(), *algorithm._reference.values.values()}
-    for master in masters(model).values():
-        held |= {master, master.grad, optimizer.state[master]["exp_avg"], optimizer.state[master]["exp_avg_sq"]}
-    total = sum(each.nbytes for each in held)
-    assert sum(full_weights_bytes(str(sd3), getattr(torch, dtype), reference=True).values()) == total
-    small_gpu = type("Properties", (), {"total_memory": total - 1})
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: small_gpu)
-    with pytest.raises(ConfigError, match=r"full: each rank holds .* and its GPU has"):
-        check_memory(config, torch.device("cuda"))
 
 
 @pytest.mark.parametrize(

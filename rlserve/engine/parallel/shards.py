@@ -127,6 +127,13 @@ class Shards:
                 self._units.append([names[weight] for weight in _weights(module)])
 
 
+def most_bytes_on_a_rank(denoisers: int, head_start: int, ranks: int) -> int:
+    """About what the fullest of several ranks holds, with its buffer and the first rank's other networks."""
+    counted = min(head_start, _MOST_HEAD_START * denoisers)
+    first = max((denoisers + counted) / ranks - counted, 0)
+    return round(max(first + head_start, (denoisers - first) / (ranks - 1)) + denoisers / (_UNITS_PER_SHARD * ranks))
+
+
 def _weights(module: nn.Module) -> list[Tensor]:
     return [layer.weight for layer in module.modules() if isinstance(layer, _LAYERS)]
 

@@ -85,6 +85,11 @@ class Algorithm(ABC):
         """Whether it calls `reference`."""
         return config.update.kl > 0
 
+    @property
+    def copies(self) -> list[WeightCopy]:
+        """Every further copy of the trained weights that it keeps on the device."""
+        return [*self.averages.values(), *filter(None, [self._reference])]
+
     def reference(self) -> contextlib.AbstractContextManager[None]:
         """Inside this context the model computes as the base model does, together with any frozen adapter."""
         return self._reference.applied() if self._reference else self.model.disable_adapter()
