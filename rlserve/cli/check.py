@@ -218,10 +218,8 @@ def _memory_lines(args: argparse.Namespace, table: LayerTable, adapter: Adapter 
     notes = [note]
     if dtype != "float16" and adapter is None and not table.tensors.refusal:
         full = full_weights_bytes(args.model, getattr(torch, dtype), args.revision)
-        reference = full.pop("reference")
-        notes.append(
-            f"With `full: true` it holds {in_units(sum(full.values()))}, and {in_units(reference)} more for a KL."
-        )
+        reference, rest = in_units(full.pop("reference")), in_units(sum(full.values()))
+        notes.append(f"With `full: true` it holds {rest}, and {reference} more for a KL.")
     if args.offload:
         whole = in_units(sum(weights.components.values()))
         notes.append(f"The replica's column is what offload leaves on the device. Allow {whole} of host memory.")

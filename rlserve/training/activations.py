@@ -49,22 +49,28 @@ class Sample:
             self._family.decode(torch.cat([latent] * rows), self._settings)
         return meter.peak
 
-    def backward_bytes(self, denoiser: nn.Module, rows: int, frozen_pass: bool) -> int:
-        """One micro-batch, without the gradients that it leaves. A `frozen_pass` is a reference's, beside the graph."""
-        with contextlib.ExitStack() as stack:
-            for parameter in denoiser.parameters():
-                if parameter.requires_grad:
-                    stack.enter_context(parameter.register_post_accumulate_grad_hook(_drop_gradient))
-            with torch.enable_grad(), _measuring() as meter:
-                loss = self._predict(denoiser, rows).float().square().mean()
-                if frozen_pass:
-                    with torch.no_grad():
-                        self._predict(denoiser, rows)
-                # `loss.backward()` would switch `_FusedAttention` off, and checkpointed blocks run again in there.
-                torch.autograd.backward(torch.autograd.graph.get_gradient_edge(loss), torch.ones_like(loss))
+    def backward_bytes(self, denoiser: nn.Module, rows: int, frozen_pass: bool, reduces_each_call: bool) -> int:
+        """One micro-batch, without the gradients that it leaves. A `frozen_pass` is a reference's, beside the graph.
+
+        Where guidance calls the model twice, autograd holds the gradients of one call until it has the other's,
+        unless the trainer `reduces_each_call`, as it does with sharded full weights.
+        """
+        shared = _weights_without_gradients(denoiser)
+
+        def model(*args: Any, **kwargs: Any) -> Any:
+            weights = _weights_without_gradients(denoiser) if reduces_each_call else shared
+            return torch.func.functional_call(denoiser, weights, args, kwargs)
+
+        with torch.enable_grad(), _measuring() as meter:
+            loss = self._predict(model, rows).float().square().mean()
+            if frozen_pass:
+                with torch.no_grad():
+                    self._predict(denoiser, rows)
+            # `loss.backward()` would switch `_FusedAttention` off, and checkpointed blocks run again in there.
+            torch.autograd.backward(torch.autograd.graph.get_gradient_edge(loss), torch.ones_like(loss))
         return meter.peak
 
-    def _predict(self, denoiser: nn.Module, rows: int) -> Tensor:
+    def _predict(self, denoiser: Any, rows: int) -> Tensor:
         family, settings = self._family, self._settings
         conditioning = family.prefill(denoiser, self._conditioning, settings)
         latents, timesteps = torch.cat([self._latent] * rows), self._empty(rows, dtype=torch.float32)
@@ -91,10 +97,10 @@ class Sample:
         return image_tokens.as_conditioning(self._empty(channels, h // patch * 2, w // patch * 2) for h, w in images)
 
     def _blank_video(self, images: int) -> Conditioning:
-        config, (_, channels, frames, *sides) = self._family.denoiser.config, self._latent.shape
-        shape = (
-            (channels, 1) if self._settings.constants["token_timesteps"] else (config.in_channels - channels, frames)
-        )
+        config = self._family.denoiser.config
+        _, channels, frames, *sides = self._latent.shape
+        first_frame = self._settings.constants["token_timesteps"]  # or else further channels of every frame
+        shape = (channels, 1) if first_frame else (config.in_channels - channels, frames)
         return {
             "image_latents": self._empty(*shape, *sides),
             "image_embeds": self._empty(images, _CLIP_IMAGE_TOKENS, config.image_dim or 0),
@@ -104,8 +110,12 @@ class Sample:
         return torch.empty(shape, dtype=dtype or getattr(torch, self._settings.dtype), device=META)
 
 
-def _drop_gradient(parameter: Tensor) -> None:
-    parameter.grad = None
+def _weights_without_gradients(denoiser: nn.Module) -> dict[str, Tensor]:
+    """Stand-ins for the trained weights, each of which drops its gradient as soon as that is complete."""
+    weights = {name: each.detach() for name, each in denoiser.named_parameters() if each.requires_grad}
+    for weight in weights.values():
+        weight.requires_grad_().register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None))
+    return weights
 
 
 @contextlib.contextmanager

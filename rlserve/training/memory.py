@@ -118,8 +118,12 @@ class Planner:
 
     def plan(self, config: TrainConfig, ranks: int, gpu_bytes: float, activations: bool = True) -> MemoryPlan:
         """The plan that fits and moves the least. If none fits, the one that needs the least memory."""
-        plans = [self._plan_for(config, ranks, layout, activations) for layout in self._layouts(config, ranks)]
-        return next((plan for plan in plans if plan.fits(gpu_bytes)), min(plans, key=lambda plan: plan.peak))
+        plans = []
+        for layout in self._layouts(config, ranks):
+            plans.append(self._plan_for(config, ranks, layout, activations))
+            if plans[-1].fits(gpu_bytes):
+                return plans[-1]
+        return min(plans, key=lambda plan: plan.peak)
 
     def advice(self, config: TrainConfig, ranks: int, gpu_bytes: float) -> str:
         """A sentence with the settings that would make the job fit, which are the cheapest that were found."""
@@ -190,7 +194,7 @@ class Planner:
         )
         replica = self._replica_bytes(config, activations) if self.counts_service else {}
         if activations:
-            working["activations"] = self._update_activations(config, ranks)
+            working["activations"] = self._update_activations(config, ranks, layout.shards)
         rewards = {"rewards": self._reward_bytes}
         held, working, replica = _of("trainer", held), _of("trainer", working), _of("replica", replica)
         # A replica that stays awake keeps the memory of its activations, in torch's cache.
@@ -223,7 +227,7 @@ class Planner:
         service = config.serve_config()
         return Scheduler(service, torch.device("cuda")).batch_size(self._request) // service.parallel.ranks
 
-    def _update_activations(self, config: TrainConfig, ranks: int) -> int:
+    def _update_activations(self, config: TrainConfig, ranks: int, shards: bool) -> int:
         algorithm, update, settings = config.algorithm_class, config.update, self._settings(config)
         if update.guidance_scale is not None:
             settings = replace(settings, guidance_scale=update.guidance_scale)
@@ -231,16 +235,15 @@ class Planner:
         in_minibatch = math.ceil(config.rollout.groups * examples_in_group / ranks / update.minibatches)
         rows = rows_in_example * min(max(update.micro_batch_size // rows_in_example, 1), in_minibatch)
         frozen_pass = algorithm.needs_reference(config) or algorithm.keeps_old(config)
-        return self._measured("backward", settings, rows, update.gradient_checkpointing, frozen_pass)
+        reduces_each_call = shards and bool(config.full)
+        return self._measured("backward", settings, rows, update.gradient_checkpointing, frozen_pass, reduces_each_call)
 
     def _settings(self, config: TrainConfig) -> Settings:
         sampling = vars(self._request.sampling) | {"dtype": str(self._dtype).removeprefix("torch.")}
         sampling |= config.rollout.model_dump(include={"vae_use_tiling"}, exclude_none=True)
         return Settings(**sampling, constants=self._family.profile().constants)
 
-    def _measure(
-        self, kind: str, settings: Settings, rows: int, checkpointing: bool = False, frozen_pass: bool = False
-    ) -> int:
+    def _measure(self, kind: str, settings: Settings, rows: int, checkpointing: bool = False, *options: bool) -> int:
         images = [image.size for image in self._request.samples[0].group.inputs.images]
         try:
             sample = Sample(self._family, settings, images)
@@ -252,7 +255,7 @@ class Planner:
                 self._denoiser.enable_gradient_checkpointing()
             else:
                 self._denoiser.disable_gradient_checkpointing()
-            return sample.backward_bytes(self._denoiser, rows, frozen_pass)
+            return sample.backward_bytes(self._denoiser, rows, *options)
         except Exception as error:  # a model's code may raise anything on tensors without values
             message = f"the activations of {self._model} can't be measured on the meta device ({summary(error)})"
             raise UnmeasuredError(message, "model") from error

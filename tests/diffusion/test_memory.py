@@ -18,9 +18,10 @@ from tests import toys
 from tests.checkout import serve_configs, stated
 from tests.diffusion import architectures
 from tests.diffusion.zoo import loaded_bytes, nbytes
-from tests.training.jobs import SHIPPED, job
+from tests.training.jobs import ON_SEVERAL_GPUS, SHIPPED, job
 
 CONFIGS = Path(__file__).parents[2] / "configs"
+FOR_CPUS = "demo", "compressibility"
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +99,7 @@ def test_real_models_have_their_known_sizes(real, model, gibibytes):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "path",
-    [path for path in sorted(SHIPPED.glob("*.yaml")) if path.stem not in ("demo", "compressibility")],  # for CPUs
+    [path for path in sorted(SHIPPED.glob("*.yaml")) if path.stem not in (*FOR_CPUS, *ON_SEVERAL_GPUS)],
     ids=lambda path: path.stem,
 )
 def test_a_training_config_fits_the_gpu_that_it_names(real, path):

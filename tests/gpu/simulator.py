@@ -11,13 +11,13 @@ import torch
 import torch._dynamo  # it subclasses and keeps parts of `torch.cuda`, which must be the real ones
 from accelerate import PartialState
 from torch import Tensor
-from torch._C import DisableTorchFunction, TensorBase
+from torch._C import DisableTorchFunction, TensorBase, _DisableTorchDispatch
 
 from rlserve.engine import load_engine
 from rlserve.lora.runtime import LoRARuntime
 from tests import local
 from tests.gpu import device as parts
-from tests.gpu.device import TOTAL_BYTES, block_of, callers, device, thread
+from tests.gpu.device import Block, block_of, callers, device, thread
 from tests.gpu.modes import CUDA, Calls, Kernels
 
 _UNIPC = "diffusers.schedulers.scheduling_unipc_multistep"
@@ -118,12 +118,14 @@ def _patch_cuda(patch):
     def set_sync_debug_mode(mode):
         device.sync_debug_mode = mode if isinstance(mode, int) else ["default", "warn", "error"].index(mode)
 
-    properties = types.SimpleNamespace(name="Simulated GPU", total_memory=TOTAL_BYTES, major=9, minor=0)
+    def properties(_device=None):
+        return types.SimpleNamespace(name="Simulated GPU", total_memory=device.memory.limit, major=9, minor=0)
+
     replacements = {
         "is_available": is_available,
         "device_count": lambda: 1,
         "current_device": lambda: 0,
-        "get_device_properties": lambda device=None: properties,
+        "get_device_properties": properties,
         "Stream": parts.Stream,
         "Event": parts.Event,
         "stream": lambda stream: thread.using(stream=stream or thread.stream),
@@ -164,6 +166,15 @@ def _patch_tensors(patch):
     patch.setattr(Tensor, "is_cuda", property(lambda tensor: bool(block_of(tensor))))
     patch.setattr(Tensor, "is_cpu", property(lambda tensor: device_of(tensor).type == "cpu"))
     patch.setattr(Tensor, "record_stream", lambda tensor, stream: block_of(tensor).recorded.add(stream))
+    resize = torch.UntypedStorage.resize_
+
+    def resize_storage(storage, nbytes):
+        if hasattr(storage, "block"):
+            storage.block = Block(nbytes)
+        with _DisableTorchDispatch():
+            return resize(storage, nbytes)
+
+    patch.setattr(torch.UntypedStorage, "resize_", resize_storage)
     backward = torch.autograd._engine_run_backward
 
     def run_backward(*args, **kwargs):

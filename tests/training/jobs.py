@@ -13,6 +13,12 @@ from rlserve.training.config import TrainConfig
 
 SHIPPED = Path(__file__).parents[2] / "configs" / "train"
 SHAPES = Path(__file__).parents[2] / "examples" / "shapes"
+# The shipped configs that set `ranks`, each with the toy of its model.
+ON_SEVERAL_GPUS = {
+    "flow_grpo_qwen_image_8gpus": "qwen",
+    "flow_grpo_qwen_image_full": "qwen",
+    "flow_grpo_wan_a14b": "wan-a14b",
+}
 SMALL = {"rollout": {"groups": 2, "n": 2, "steps": 2, "same_noise": False}, "grid": {"images": 1}}
 EXTRAS = {
     "grpo": {},

@@ -19,7 +19,7 @@ from rlserve.training.loop import train
 from tests import toys
 from tests.checkout import stated
 from tests.service import free_port
-from tests.training.jobs import SHIPPED, job, merged, metrics, settings, weights, write_rows
+from tests.training.jobs import ON_SEVERAL_GPUS, SHIPPED, job, merged, metrics, settings, weights, write_rows
 from tests.training.local_service import serving_locally
 
 pytestmark = pytest.mark.slow
@@ -36,7 +36,9 @@ CONFIGS = {
 
 
 def test_no_config_is_left_out():
-    assert {path.stem for path in SHIPPED.glob("*.yaml")} == {stem for each in CONFIGS.values() for stem in each}
+    """test_memory_plan.py has those for several GPUs."""
+    tested = {*ON_SEVERAL_GPUS, *(stem for each in CONFIGS.values() for stem in each)}
+    assert {path.stem for path in SHIPPED.glob("*.yaml")} == tested
 
 
 def with_small_images(prompts, folder):
