@@ -298,13 +298,15 @@ def _trainer_bytes(
     own = sum(each.nbytes for each in trained)
     full = all(each.requires_grad for denoiser in denoisers for each in denoiser.parameters())
     frozen = base_bytes - own * full
+    buffers = sum(each.nbytes for denoiser in denoisers for each in denoiser.buffers())
     if shards is None:
         narrow = [each for each in trained if each.dtype != torch.float32]
         held = {"weights": frozen + own, "master weights": _FLOAT32 * sum(each.numel() for each in narrow)}
         held |= {"optimiser state": 2 * float32, "reference": own * reference, "averages": float32 * averages}
         # While an average is applied, a copy of it in the model's dtype exists too.
         return held, {"gradients": float32, "an applied average": sum(each.nbytes for each in narrow) * bool(averages)}
-    held = {"weights": frozen + float32, "optimiser state": 2 * float32}
+    # Every rank has all of the buffers.
+    held = {"weights": frozen + float32 + buffers * (shards - 1), "optimiser state": 2 * float32}
     held |= {"reference": float32 * reference, "averages": float32 * averages}
     working = {"gradients": float32 // shards, "gathered weights": max(map(_gathered_bytes, denoisers))}
     return {name: size // shards for name, size in held.items()}, working

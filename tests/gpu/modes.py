@@ -163,11 +163,20 @@ _METHODS = {
 _KEEP_ON_HOST = {Tensor.__getitem__, Tensor.__setitem__}
 
 
-def _use_on_host(storage, write):
-    """A copy that doesn't block is still filling or reading this memory until the host has waited for it."""
-    if (event := getattr(storage, "filled", None)) and not event.query():
+def _use_on_host(storage, write, stream=None):
+    """A copy that doesn't block is still filling or reading this memory until the host has waited for it.
+
+    Another such copy, on `stream`, need only come after it.
+    """
+
+    def is_running(name):
+        if (event := getattr(storage, name, None)) is None or event.query():
+            return False
+        return stream is None or not all(stream.is_after(*each) for each in event.clock.items())
+
+    if is_running("filled"):
         device.fault("a copy read too early")
-    if write and (event := getattr(storage, "sent", None)) and not event.query():
+    if write and is_running("sent"):
         device.fault("a copy's source overwritten too early")
 
 
@@ -209,8 +218,10 @@ class Kernels(TorchDispatchMode):
                 return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
 
         to_device = _makes_on_device(func, inputs, bool(on_device), kwargs)
+        non_blocking = packet in _COPIES and (kwargs.get("non_blocking") or args[2:] == (True,))
+        queued_on = thread.stream if non_blocking and (on_device or to_device) else None
         for tensor in on_host:
-            _use_on_host(storage_of(tensor), storage_of(tensor) in written)
+            _use_on_host(storage_of(tensor), storage_of(tensor) in written, queued_on)
         if not on_device and not to_device:
             return func(*args, **kwargs)
         if packet not in _COPIES:
@@ -218,7 +229,6 @@ class Kernels(TorchDispatchMode):
         if packet in _PRODUCTS:
             use_workspace()
 
-        non_blocking = packet in _COPIES and (kwargs.get("non_blocking") or args[2:] == (True,))
         if packet in _COPIES:
             waits = not non_blocking and (not to_device or any(each.ndim or not on_device for each in on_host))
         elif packet in _INDEXING:

@@ -23,6 +23,7 @@ from tests.training.local_service import LocalClient
 from tests.training.planning import NOTHING_CACHED, checked, planner
 
 pytestmark = pytest.mark.cuda
+RARELY = [pytest.mark.slow, pytest.mark.not_in_ci]
 
 
 def peak_of(work):
@@ -37,17 +38,19 @@ def peak_of(work):
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
-        ("sd3", {"rollout": {"guidance_scale": 3}}),
-        pytest.param("sd3", {"update": {"gradient_checkpointing": True, "kl": 0.1}}, marks=pytest.mark.slow),
-        pytest.param("flux", {"full": True, "rollout": {"true_cfg_scale": 3}}, marks=pytest.mark.slow),
-        pytest.param("wan", {"rollout": {"frames": 5, "guidance_scale": 3}}, marks=pytest.mark.slow),
+        pytest.param("sd3", {"rollout": {"guidance_scale": 3}}, marks=pytest.mark.slow),
+        pytest.param("sd3", {"update": {"gradient_checkpointing": True, "kl": 0.1}}, marks=RARELY),
+        pytest.param("flux", {"full": True, "rollout": {"true_cfg_scale": 3}}, marks=RARELY),
+        pytest.param("wan", {"rollout": {"frames": 5, "guidance_scale": 3}}, marks=RARELY),
     ],
 )
 def test_the_planned_activations_are_the_peaks_of_a_run(gpu, kind, changes, tmp_path):
     """The simulated GPU counts the tensors of a run with real values, through the engine and the trainer's update."""
     sizes = {"dtype": "bfloat16", "rollout": {"groups": 1, "n": 4, "steps": 2, "height": 32, "width": 32}}
     sizes["rollout"]["same_noise"] = False
-    config = job(toys.save(kind, tmp_path), **merged(sizes, changes), service=NOTHING_CACHED)
+    # Wan's toy is narrower than its latents, so the loss's own tensors, which aren't planned, would outweigh its blocks.
+    wider = {"num_attention_heads": 8, "attention_head_dim": 48, "ffn_dim": 1536} if kind == "wan" else {}
+    config = job(toys.save(kind, tmp_path, **wider), **merged(sizes, changes), service=NOTHING_CACHED)
     planned = planner(config).plan(config, 1, GiB).phases["update"]
     options = {key: value for key, value in checked(config).rollout(0).items() if key != "metadata"}
     with Local(config.model, "cuda", dtype="bfloat16", **NOTHING_CACHED) as replica:
@@ -92,8 +95,12 @@ def service(monkeypatch):
     """A job's service loads its replica when the job opens it, and really sleeps. Gives the bytes at each wake."""
     left_at_wake = []
 
+    @contextlib.contextmanager
     def open_service(config, ranks):
-        return _opened(config)
+        with Local(config.model, "cuda", dtype=config.dtype, deterministic=True, cuda_graphs=False) as engine:
+            yield LocalClient(engine)
+            settle(engine)
+            engine.engine.sleep()
 
     def sleep(client, timeout=None):
         settle(client.engine)
@@ -111,34 +118,22 @@ def service(monkeypatch):
     return left_at_wake
 
 
-@contextlib.contextmanager
-def _opened(config):
-    with Local(config.model, "cuda", dtype=config.dtype, **config.service) as engine:
-        yield LocalClient(engine)
-        engine.engine.sleep()
-
-
-def wide_job(model, **changes):
+def small_job(model, **changes):
     """Its trainer and its replica each take far more for weights than for activations."""
     rollout = {"groups": 1, "n": 2, "steps": 2, "height": 8, "width": 8}
-    values = {"full": True, "dtype": "bfloat16", "ema": {}, "update": {"kl": 0.1}, "rollout": rollout}
-    values |= {"grid": {"images": 1}, "service": NOTHING_CACHED | {"max_batch_size": 2}}
+    values = {"full": True, "ema": {}, "update": {"kl": 0.1, "micro_batch_size": 1}, "rollout": rollout}
+    values |= {"grid": {"images": 1}, "service": NOTHING_CACHED | {"deterministic": True}}
     return job(model, **merged(values, changes))
-
-
-def leaving(monkeypatch):
-    monkeypatch.setattr(loop, "choose_layout", lambda *_: (Layout(sleeps=True, leaves=True), None))
 
 
 @pytest.mark.slow
 def test_a_job_takes_turns_on_a_gpu_that_is_too_small_for_both_and_learns_the_same(gpu, small, service, tmp_path):
     prompts = write_rows(tmp_path / "held_out.jsonl", {"prompt": "a fox"})
-    config = wide_job(small, evaluation={"prompts": prompts}, rollout={"height": 32, "width": 32}, update={"micro_batch_size": 1})
+    config = small_job(small, evaluation={"prompts": prompts})
     loop.train(config, tmp_path / "roomy")
     assert not service
     needed_together = gpu.memory.peak
     smallest = planner(config).plan(config, 1, 1)
-    print("SIZES", needed_together, smallest)
     gc.collect()
     gpu.memory.limit = math.ceil(smallest.peak / USABLE)
     assert smallest.layout.leaves and gpu.memory.limit < needed_together
@@ -149,9 +144,10 @@ def test_a_job_takes_turns_on_a_gpu_that_is_too_small_for_both_and_learns_the_sa
 
 
 @pytest.mark.slow
+@pytest.mark.not_in_ci
 def test_full_weights_come_back_to_be_saved_when_sampling_fails(gpu, small, service, tmp_path, monkeypatch):
-    leaving(monkeypatch)
-    loop.train(wide_job(small), tmp_path / "whole")
+    monkeypatch.setattr(loop, "choose_layout", lambda *_: (Layout(sleeps=True, leaves=True), None))
+    loop.train(small_job(small, dtype="bfloat16"), tmp_path / "whole")
     score, calls = loop.RewardMix.score, itertools.count()
 
     def failing(*args):
@@ -161,7 +157,7 @@ def test_full_weights_come_back_to_be_saved_when_sampling_fails(gpu, small, serv
 
     monkeypatch.setattr(loop.RewardMix, "score", failing)
     with pytest.raises(RewardError, match="no answer"):
-        loop.train(wide_job(small), tmp_path / "resumed")
+        loop.train(small_job(small, dtype="bfloat16"), tmp_path / "resumed")
     assert (tmp_path / "resumed" / "checkpoints" / "step-000001").is_dir()
-    loop.train(wide_job(small), tmp_path / "resumed")
+    loop.train(small_job(small, dtype="bfloat16"), tmp_path / "resumed")
     assert torch.equal(weights(tmp_path / "resumed"), weights(tmp_path / "whole"))

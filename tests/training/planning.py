@@ -1,13 +1,12 @@
 """Helpers for tests of the memory plan, and of the turns that follow it."""
 
-import torch
+import contextlib
 
 from rlserve.training import loop, turns
 from rlserve.training.curriculum import Curriculum
 from rlserve.training.memory import Planner
 from rlserve.training.preflight import check_job
 from rlserve.training.sharding import own_rows
-from tests.training.local_service import LocalClient
 
 NOTHING_CACHED = {"prompt_cache_bytes": 0, "max_batch_size": 4}  # the default cache would dwarf a toy
 
@@ -31,20 +30,18 @@ def storage_bytes(tensors):
 
 
 def taking_turns(layout, sizes_file, patch):
-    """A fault for `several.train`: the job has this layout, and notes what the trainer holds at each rollout."""
+    """A fault for `several.train`: it sets the layout, and notes the trainer's bytes before and after it leaves."""
     patch.setattr(loop, "choose_layout", lambda *_: (layout, None))
-    storages, start, stream = [], turns.Turns.sampling, LocalClient.stream
+    sampling = turns.Turns.sampling
 
-    def sampling(self):
+    @contextlib.contextmanager
+    def noting(self):
         tensors = turns.trainer_tensors(self._algorithm, self._optimizer)
-        storages[:] = {own_rows(each).untyped_storage() for each in tensors if each.ndim}
-        sizes = sum(each.nbytes() for each in storages)
-        patch.setattr(LocalClient, "stream", lambda *args, **options: note(sizes) or stream(*args, **options))
-        return start(self)
+        storages = {own_rows(each).untyped_storage() for each in tensors if each.ndim}  # without AdamW's counters
+        before = sum(each.nbytes() for each in storages)
+        with sampling(self):
+            if self._ranks.first:
+                sizes_file.write_text(f"{before} {sum(each.nbytes() for each in storages)}")
+            yield
 
-    def note(before):
-        if torch.distributed.get_rank() == 0:
-            with sizes_file.open("a") as file:
-                print(before, sum(each.nbytes() for each in storages), file=file)
-
-    patch.setattr(turns.Turns, "sampling", sampling)
+    patch.setattr(turns.Turns, "sampling", noting)

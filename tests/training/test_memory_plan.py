@@ -21,8 +21,8 @@ from rlserve.training.turns import trainer_tensors
 from tests import toys
 from tests.diffusion import architectures, zoo
 from tests.training import several
-from tests.training.jobs import ON_SEVERAL_GPUS, SHIPPED, job, merged, metrics, settings, write_rows
-from tests.training.planning import NOTHING_CACHED, checked, planner, storage_bytes, total
+from tests.training.jobs import ON_SEVERAL_GPUS, SHIPPED, job, merged, metrics, settings, weights, write_rows
+from tests.training.planning import NOTHING_CACHED, checked, planner, storage_bytes, taking_turns, total
 
 CUDA = torch.device("cuda")
 
@@ -33,9 +33,10 @@ def small(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def full(small):
-    """A planner of full weights, with activations so small that the weights decide."""
-    return planner(job(small, full=True, service=NOTHING_CACHED))
+def full(tmp_path_factory):
+    """A planner of full weights, with enough blocks for sharding to save memory."""
+    model = toys.save("sd3", tmp_path_factory.mktemp("deep"), num_layers=8, dual_attention_layers=())
+    return planner(job(model, full=True, service=NOTHING_CACHED))
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,8 @@ def test_each_layout_is_chosen_only_once_all_cheaper_ones_no_longer_fit(small, f
 )
 def test_a_service_sleeps_if_it_shares_a_gpu_that_is_too_small_for_both(small, changes, roomy, tight):
     config = job(small, full=True, **changes)
-    layouts = [planner(config).plan(config, 1, size, activations=False).layout for size in (GiB, 1)]
+    plans = planner(config)
+    layouts = [plans.plan(config, 1, size, activations=False).layout for size in (GiB, 1)]
     assert [each.sleeps for each in layouts] == [roomy, tight]
     assert not any(each.shards or (config.connect and each.leaves) for each in layouts)
 
@@ -102,12 +104,12 @@ def test_a_job_is_refused_if_its_weights_do_not_fit_and_warned_if_its_activation
     small, full, monkeypatch, caplog
 ):
     config = job(small, full=True, service=NOTHING_CACHED)
-    weights = full.plan(config, 1, 1, activations=False).peak
+    needed = full.plan(config, 1, 1, activations=False).peak
     monkeypatch.setattr(memory, "Planner", lambda *_: full)
-    monkeypatch.setattr("rlserve.devices.total_bytes", lambda _: weights - 1)
+    monkeypatch.setattr("rlserve.devices.total_bytes", lambda _: needed - 1)
     with pytest.raises(ConfigError, match=r"needs .* before activations, and its GPU has"):
         choose_layout(config, None, None, 1, CUDA)
-    monkeypatch.setattr("rlserve.devices.total_bytes", lambda _: weights)
+    monkeypatch.setattr("rlserve.devices.total_bytes", lambda _: needed)
     assert choose_layout(config, None, None, 1, CUDA)[0].sleeps and "may run out of memory" in caplog.text
 
 
@@ -167,9 +169,9 @@ def check(small, tmp_path, capsys):
 def test_check_gives_both_phases_and_advice_that_works(check):
     code, said = check()
     assert code == 0 and "nothing moves" in said and re.search(r"^on each GPU +sampling +update$", said, re.MULTILINE)
-    room = ["--gpu-memory", str(float(re.search(r"it needs ([\d.]+) MiB", said)[1]) / 1024 / 8)]
+    room = ["--gpu-memory", str(float(re.search(r"it needs ([\d.]+) MiB", said)[1]) / 1024 / 3)]
     code, said = check(*room, "sleep=false")
-    assert code == 1 and "won't fit" in said
+    assert code == 1 and "won't fit" in said and "It would fit with " in said, said
     advice = shlex.split(said.partition("It would fit with ")[2])
     kept = [] if "sleep=null" in advice else ["sleep=false"]
     assert check(*room, *kept, *advice)[0] == 0
@@ -182,7 +184,7 @@ def test_check_gives_both_phases_and_advice_that_works(check):
     ("arguments", "message"),
     [
         (["--gpus", "0"], "--gpus is 0"),
-        (["--gpu-memory", "nan"], "--gpu-memory is nan"),
+        (["--gpu-memory", "0"], "--gpu-memory is 0"),
         (["--gpus", "1", "ranks=2"], "set ranks=1"),
         (["--gpus", "3"], "rollout.groups"),
         (["--dtype", "float32"], "write dtype=VALUE"),
@@ -240,3 +242,19 @@ def test_a_shipped_config_runs_two_sharded_steps_on_a_toy(two_ranks, stem, tmp_p
     changes |= {"shard": True, "grid": {"images": 1, "steps": 2}, "rollout": rollout}
     two_ranks.run(several.train, TrainConfig(**merged(shipped, changes)), tmp_path / "run")
     assert [(each["log_prob_gap"], each["grad_norm"] > 0) for each in metrics(tmp_path / "run")] == [(0, True)] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("whole", [True, pytest.param(False, marks=pytest.mark.not_in_ci)])
+def test_a_sharded_trainer_holds_what_is_planned_and_learns_the_same_if_it_leaves(two_ranks, small, whole, tmp_path):
+    """The ranks are CPU processes, whose storages are emptied and refilled as a GPU's are."""
+    rollout, update = {"n": 2, "steps": 2}, {"kl": 0.1}
+    config = job(small, full=whole, shard=True, ema={}, rollout=rollout, update=update, grid={"images": 1})
+    two_ranks.run(several.train, config, tmp_path / "stays")
+    fault = functools.partial(taking_turns, Layout(shards=True, sleeps=True, leaves=True), tmp_path / "sizes")
+    two_ranks.run(several.train, config, tmp_path / "leaves", fault)
+    assert torch.equal(weights(tmp_path / "leaves"), weights(tmp_path / "stays"))
+    assert all(each["grad_norm"] > 0 for each in metrics(tmp_path / "leaves"))
+    held, left = map(int, (tmp_path / "sizes").read_text().split())
+    planned = total(planner(config).plan(config, 2, GiB, activations=False).phases["sampling"], "trainer")
+    assert left == 0 and planned == pytest.approx(held, rel=0.01)
