@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import pickle
@@ -186,13 +187,17 @@ def _stop_with_launcher(checkpoints: Path) -> None:
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
 
+    def kill_group() -> None:
+        os.killpg(os.getpid(), signal.SIGKILL)
+
     def watch() -> None:
         os.read(lifeline, 1)
+        atexit.register(kill_group)
         deadline = StopDeadline(checkpoints)
         while not deadline.has_passed():
             os.kill(os.getpid(), signal.SIGTERM)
             time.sleep(1)
-        os.killpg(os.getpid(), signal.SIGKILL)
+        kill_group()
 
     threading.Thread(target=watch, name="rlserve-launcher-watch", daemon=True).start()
 
