@@ -119,7 +119,10 @@ class TrainingLoop:
         grouped = scores.unflatten(0, (-1, config.rollout.n))
         trees = batch if config.rollout.branches else None
         advantages = compute_advantages(grouped, everyone, self.rewards.weights, self.algorithm.settings, trees)
-        with asleep(self.client, ranks, bool(config.connect)) if self.sleeps else contextlib.nullcontext(), ranks.together():
+        with (
+            asleep(self.client, ranks, bool(config.connect)) if self.sleeps else contextlib.nullcontext(),
+            ranks.together(),
+        ):
             if probe is not None:
                 with self.algorithm.sampling_weights():
                     check_agreement(self.algorithm.model, probe, self.algorithm.max_gap)

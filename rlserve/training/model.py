@@ -65,11 +65,13 @@ def build_model(
         stored = {name: checkpoint.stored(name, bases[name]) for name in trained if sharded_over}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(config.seed)
-        denoisers = {name: _trainable(name, base, config, start) for name, base in bases.items()}
+        denoisers = make_trainable(config, bases, start)
     profile, _ = inspect_model(config.model, config.revision)
     model: Any = Denoisers(denoisers) if names_its_denoisers(profile) else denoisers[checkpoint.denoiser]
     if start is not None:
-        set_adapter_weights(model, safetensors.torch.load(peft_files(start)[0]), _UNDER if config.lora.under else POLICY)
+        set_adapter_weights(
+            model, safetensors.torch.load(peft_files(start)[0]), _UNDER if config.lora.under else POLICY
+        )
     if sharded_over:
         for name, denoiser in denoisers.items():
             for key, buffer in bases[name].named_buffers():
@@ -89,6 +91,12 @@ def build_model(
     )
     optimizer.register_step_post_hook(lambda *_: round_masters(model))
     return model, optimizer
+
+
+def make_trainable(config: TrainConfig, denoisers: Mapping[str, nn.Module], start: Adapter | None) -> dict[str, Any]:
+    """The denoisers that the job trains, each unfrozen or with its adapters. Their weights aren't read."""
+    trained = (name for name in denoisers if _is_trained(name, config, start))
+    return {name: _trainable(name, denoisers[name], config, start) for name in trained}
 
 
 def read_start(config: TrainConfig) -> Adapter | None:
@@ -187,7 +195,9 @@ def _trainable(name: str, denoiser: Any, config: TrainConfig, start: Adapter | N
     if config.full:
         return denoiser.requires_grad_()
     given = _adapter_like(name, start) if start is not None else None
-    model: Any = get_peft_model(denoiser, given if given and config.lora.start_from else _new_adapter(config.lora), POLICY)
+    model: Any = get_peft_model(
+        denoiser, given if given and config.lora.start_from else _new_adapter(config.lora), POLICY
+    )
     if given and config.lora.under:
         model.add_adapter(_UNDER, given)
         model.base_model.set_adapter([_UNDER, POLICY])  # the order of the service's stack, which decides rounding

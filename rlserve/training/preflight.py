@@ -54,6 +54,10 @@ def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int, saved: Sa
     if profile.prompted and config.evaluation and config.evaluation.prompts is None:
         raise ConfigError(f"evaluation.prompts: {config.model} needs a file of prompts", "evaluation")
     _check_trained(config, profile, table)
+    if config.shard is True and ranks > 1 and table.tensors.refusal:
+        raise ConfigError(
+            f"shard: {config.model} is quantised, and such weights can't be sharded: write false", "shard"
+        )
     if not (profile.prompted and profile.negatives):
         curriculum.drop_row_negatives()
     curriculum.use_settings(guidance_in_effect(config, curriculum, profile, saved))

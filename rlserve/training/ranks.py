@@ -33,6 +33,10 @@ _REMINDER_SECONDS = 600.0  # between the lines that say whom a long wait is for
 _VALUES_IN_A_REDUCTION = 1 << 25
 
 
+class OtherRankError(UnavailableError):
+    """Another rank has failed or is lost. That rank's own error says more, if it had one."""
+
+
 class Ranks:
     """All ranks must call the same methods in the same order. Leaving its `with` block tells the others, and why."""
 
@@ -135,7 +139,7 @@ class Ranks:
         if isinstance(error, RLServeError | KeyboardInterrupt):
             return error
         reason = f"failed with {summary(error)}" if isinstance(error, Exception) else "has ended"
-        return UnavailableError(f"rank {self.index} {reason}")
+        return OtherRankError(f"rank {self.index} {reason}")
 
 
 class _Message(NamedTuple):
@@ -200,7 +204,7 @@ class _Channel:
             dist.all_gather_object(messages, message, self._group)
         except Exception as error:
             reason = f"another rank has died, or has been silent for {SILENCE_SECONDS:g} s ({summary(error)})"
-            return [_Message("gone", error=UnavailableError(reason))]
+            return [_Message("gone", error=OtherRankError(reason))]
         return messages
 
 

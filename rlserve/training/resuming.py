@@ -109,7 +109,9 @@ def record_base(config: TrainConfig, revision: str | None, checksum: str, out: P
     """Notes the `base_checksum` of the trained denoisers, and refuses to resume on other base weights."""
     before = read_record(out / _MODEL_RECORD).get("checksum", checksum) if resuming else checksum
     # Earlier releases counted an untrained denoiser too, which doubles the number of weights.
-    counted_both = before.startswith(f"{2 * int(checksum.partition(':')[0])}:") and (config.denoisers or config.lora.start_from)
+    counted_both = before.startswith(f"{2 * int(checksum.partition(':')[0])}:") and (
+        config.denoisers or config.lora.start_from
+    )
     if before != checksum and not counted_both:
         raise ConfigError(
             f"the run in {out} began on other base weights than {config.model} holds now: restore those, "

@@ -310,7 +310,15 @@ class Run:
         snapshot = self._snapshot(self._config.steps)
         return self._by_writers(lambda: snapshot.write_result(self._out, self.say))
 
-    def finish(self, weights: list[str], before: Batch, after: Batch, first: float, last: float, inputs: list[list[Image.Image]]) -> None:
+    def finish(
+        self,
+        weights: list[str],
+        before: Batch,
+        after: Batch,
+        first: float,
+        last: float,
+        inputs: list[list[Image.Image]],
+    ) -> None:
         """Only the first rank calls this, with the names that `write_weights` gave.
 
         `first` and `last` are the mean rewards of the two batches, and `inputs` each sample's input images.

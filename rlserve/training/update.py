@@ -68,7 +68,9 @@ def update(
         norms.append(_optimizer_step(optimizer, algorithm.settings.max_grad_norm, ranks))
 
     gathered = {name: ranks.gather(torch.cat(values)) for name, values in statistics.items()}
-    metrics = {name: each.max() if name == "log_prob_gap" else each.mean() for name, each in gathered.items() if len(each)}
+    metrics = {
+        name: each.max() if name == "log_prob_gap" else each.mean() for name, each in gathered.items() if len(each)
+    }
     return {name: float(each) for name, each in (metrics | {"grad_norm": torch.stack(norms).mean()}).items()}
 
 
@@ -115,7 +117,9 @@ class MicroBatch(NamedTuple):
     repeats: int = 1  # how many of those terms each loss here stands for
 
 
-def minibatches(algorithm: Algorithm, batch: rlserve.Batch, advantages: Tensor, seed: int | None = None) -> Iterator[list[MicroBatch]]:
+def minibatches(
+    algorithm: Algorithm, batch: rlserve.Batch, advantages: Tensor, seed: int | None = None
+) -> Iterator[list[MicroBatch]]:
     """`advantages` are [groups, n], or [groups, n, W] for trees. The draws' seed is by default the batch's first."""
     generator = torch.Generator().manual_seed(int(batch.seeds[0]) if seed is None else seed)
     is_tree = batch.settings.branches is not None

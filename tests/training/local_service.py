@@ -49,9 +49,9 @@ class LocalClient:
         self.requests = []  # each one's policy and options
         self.asleep = False
 
-    def publish(self, name, source, step=None, full=False, frozen=False, durable=True, adapter_name=None, **_):
+    def publish(self, name, source, step=None, full=False, frozen=False, durable=True, **_):
         version = sum(each.name == name for each in self.published) + 1
-        adapter = read_full(self.engine, source, frozen) if full else read_adapter(source, adapter_name=adapter_name)
+        adapter = read_full(self.engine, source, frozen) if full else read_adapter(source)
         self.published.append(LocalPolicy(self, adapter, name, version, step, durable))
         return self.published[-1]
 

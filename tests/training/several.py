@@ -48,7 +48,7 @@ class RankPool(contextlib.AbstractContextManager):
     def outcomes(self, function, *args, of=None):
         """The result or the error of each rank, or of those in `of`. A rank that died gives None."""
         for pipe in self._pipes:
-            pipe.send((function, args))
+            pipe.send_bytes(pickle.dumps((function, args)))  # `send` would put tensors into shared memory
         return [_answer(pipe) for rank, pipe in enumerate(self._pipes) if of is None or rank in of]
 
     def run(self, function, *args):
@@ -71,7 +71,7 @@ def _serve(pipe, rank, count, port):
     os.environ.update({name: str(value) for name, value in (place | local | {"OMP_NUM_THREADS": 1}).items()})
     torch.set_num_threads(1)
     while True:
-        function, args = pipe.recv()
+        function, args = pickle.loads(pipe.recv_bytes())
         try:
             outcome = function(*args)
         except BaseException as error:

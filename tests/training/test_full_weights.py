@@ -51,7 +51,7 @@ def assert_resumes_exactly(config, folder):
         train(config, parts)
     [checkpoint] = (parts / "checkpoints").iterdir()
     record = json.loads((checkpoint / "checkpoint.json").read_text())
-    assert (record["format"], record["step"]) == (3, config.steps - 1)
+    assert (record["format"], record["step"]) == (4, config.steps - 1)
     train(config, parts)
     assert untimed(metrics(parts)) == untimed(metrics(whole))
     files = [path.relative_to(whole) for path in whole.glob("checkpoints/*/**/*.safetensors")]

@@ -57,7 +57,7 @@ def test_a_resumed_run_equals_an_unbroken_one(small, algorithm, tmp_path):
     averages = ["ema"] if algorithm in ("grpo", "guard") else ["ema", "old"]
     resumed_from = parts / "checkpoints" / "step-000003"
     record = json.loads((resumed_from / "checkpoint.json").read_text())
-    assert (record["format"], sorted(record["averages"])) == (3, averages)
+    assert (record["format"], sorted(record["averages"])) == (4, averages)
     if algorithm in ("nft", "dpo"):
         assert len({record["digest"], *record["averages"].values()}) == 3
 
@@ -89,7 +89,7 @@ def test_the_ema_is_published_under_its_own_name_and_checked_on_resuming(small, 
 
 def test_a_run_without_averages_writes_the_newest_format_and_cant_gain_one(small, tmp_path):
     train(small(steps=1), tmp_path)
-    assert json.loads((tmp_path / "checkpoints" / "step-000001" / "checkpoint.json").read_text())["format"] == 3
+    assert json.loads((tmp_path / "checkpoints" / "step-000001" / "checkpoint.json").read_text())["format"] == 4
     for changes in ({"ema": {}}, {"algorithm": "guard"}, {"reward": {"red": "color:red"}}):
         with pytest.raises(ConfigError, match="other settings"):
             train(small(**changes), tmp_path)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from rlserve.errors import RewardError, StorageError, UnavailableError
 from rlserve.training import checkpoints
 from rlserve.training.config import load_config
+from rlserve.training.ranks import OtherRankError
 from tests import toys
 from tests.training import several
 from tests.training.jobs import EXTRAS, SHAPES, job, merged, metrics, write_rows
@@ -108,7 +109,9 @@ def test_a_run_saved_on_two_ranks_resumes_on_one_two_and_four(train, sd3, traine
         opened = SD3Transformer2DModel.from_pretrained(whole / "weights", subfolder="transformer")
         values = torch.cat([each.flatten() for _, each in sorted(opened.state_dict().items())])
         assert torch.equal(values, tensors(whole / "weights", "*/*.safetensors"))
-        assert json.loads((whole / "weights/transformer/config.json").read_text())["_class_name"] == type(opened).__name__
+        assert (
+            json.loads((whole / "weights/transformer/config.json").read_text())["_class_name"] == type(opened).__name__
+        )
         next((start / "checkpoints" / "step-000001").glob("optimizer-*")).unlink()
         with pytest.raises(StorageError, match="damaged"):
             train(2, config, start)
@@ -163,7 +166,9 @@ TREE = {"rollout": {"branches": [2, 2], "n": 4, "window": [1, 2], "groups": 2}}
         pytest.param(RANDOM | {"lora": {"denoisers": ["transformer_2"]}}, id="one denoiser"),
         pytest.param(RANDOM, id="random windows", marks=NOT_IN_CI),
         pytest.param(RANDOM | {"shard": False}, id="not sharded", marks=NOT_IN_CI),
-        pytest.param({"algorithm": "dpo", "full": ["transformer"], "dpo": {"logit_mean": 1}}, id="dpo", marks=NOT_IN_CI),
+        pytest.param(
+            {"algorithm": "dpo", "full": ["transformer"], "dpo": {"logit_mean": 1}}, id="dpo", marks=NOT_IN_CI
+        ),
         pytest.param(TREE | {"full": True}, id="trees", marks=NOT_IN_CI),
     ],
 )
@@ -179,7 +184,9 @@ def test_batched_passes_under_a_frozen_adapter_and_with_drawn_steps_of_trees(tra
     toys.add_lora(SD3Transformer2DModel.from_pretrained(sd3, subfolder="transformer")).save_pretrained(tmp_path / "a")
     update = {"kl": 0.1, "step_fraction": 0.5, "micro_batch_size": 1, "minibatches": 2}
     rollout = {"steps": 4, "groups": 4, "guidance_scale": 2}
-    config = small(sd3, TREE, {"steps": 3, "rollout": rollout, "lora": {"under": str(tmp_path / "a")}, "update": update})
+    config = small(
+        sd3, TREE, {"steps": 3, "rollout": rollout, "lora": {"under": str(tmp_path / "a")}, "update": update}
+    )
     train(2, config, tmp_path / "out", None, False)
     assert all(each["log_prob_gap"] <= 1e-5 and each["grad_norm"] > 0 for each in metrics(tmp_path / "out"))
 
@@ -188,12 +195,12 @@ def test_batched_passes_under_a_frozen_adapter_and_with_drawn_steps_of_trees(tra
     ("full", "where", "errors", "saved"),
     [
         (True, "reward", [RewardError, RewardError], [1]),
-        (True, "update", [UnavailableError, torch.OutOfMemoryError], []),
-        (False, "death", [UnavailableError, type(None)], [1]),
+        (True, "update", [OtherRankError, torch.OutOfMemoryError], []),
+        (False, "death", [OtherRankError, type(None)], [1]),
         pytest.param(True, "publish", [UnavailableError, UnavailableError], [1], marks=NOT_IN_CI),
         pytest.param(True, "interrupt", [KeyboardInterrupt, KeyboardInterrupt], [1], marks=NOT_IN_CI),
-        pytest.param(True, "death", [UnavailableError, type(None)], [], marks=NOT_IN_CI),
-        pytest.param(False, "update", [UnavailableError, torch.OutOfMemoryError], [1], marks=NOT_IN_CI),
+        pytest.param(True, "death", [OtherRankError, type(None)], [], marks=NOT_IN_CI),
+        pytest.param(False, "update", [OtherRankError, torch.OutOfMemoryError], [1], marks=NOT_IN_CI),
     ],
 )
 def test_what_a_failed_rank_costs(train, sd3, full, where, errors, saved, tmp_path):
@@ -208,7 +215,7 @@ def test_what_a_failed_rank_costs(train, sd3, full, where, errors, saved, tmp_pa
 def test_a_wait_outlasts_a_busy_rank_but_not_a_silent_one():
     with several.RankPool(2) as pool:
         assert pool.run(several.wait_for_the_second, "busy") == [[True, "done"]] * 2
-        with pytest.raises(UnavailableError, match="silent for 3 s"):
+        with pytest.raises(OtherRankError, match="silent for 3 s"):
             raise pool.outcomes(several.wait_for_the_second, "frozen", of=[0])[0]
 
 

@@ -45,7 +45,7 @@ def group_advantages(rewards, everyone, settings):
 
 
 def files(sd3, model, optimizer):
-    return checkpoints.AdapterFiles(model, optimizer, {}, inspect_model(str(sd3))[1])
+    return checkpoints.AdapterFiles(model, optimizer, {}, inspect_model(str(sd3))[1], Ranks())
 
 
 @pytest.fixture(scope="module")
@@ -186,6 +186,6 @@ def test_a_checkpoint_of_another_format_or_with_damage_is_refused(sd3, tmp_path)
         weights.write_bytes(damaged)
         with pytest.raises(StorageError, match="damaged"):
             run.load(path)
-    (path / "checkpoint.json").write_text(json.dumps({"format": 4}))
-    with pytest.raises(ConfigError, match="format 4"):
+    (path / "checkpoint.json").write_text(json.dumps({"format": 5}))
+    with pytest.raises(ConfigError, match="format 5"):
         run.load(path)

@@ -85,6 +85,11 @@ class Algorithm(ABC):
         """Whether it calls `reference`."""
         return config.update.kl > 0
 
+    @property
+    def copies(self) -> list[WeightCopy]:
+        """The averages, and the reference if it is a copy."""
+        return [*self.averages.values(), *filter(None, [self._reference])]
+
     def reference(self) -> contextlib.AbstractContextManager[None]:
         """Inside this context the model computes as the base model does, together with any frozen adapter."""
         return self._reference.applied() if self._reference else self.model.disable_adapter()

@@ -1,0 +1,110 @@
+"""A trainer rank's peak memory on one, two and four ranks, with a denoiser of 1 GB. It needs Linux and 6 GB.
+
+Each rank loads, publishes, takes two guided steps, saves a checkpoint, and resumes from it. The figure is the kernel's
+high-water mark of the process's resident memory, less what it held when idle, after the same job on a toy.
+"""
+
+import ctypes
+import gc
+import re
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from rlserve.diffusion.models import inspect_model
+from rlserve.training import checkpoints
+from rlserve.training.model import build_model
+from rlserve.training.ranks import Ranks
+from rlserve.training.service import WeightSync
+from rlserve.training.update import update
+from rlserve.weights.packing import pack_full
+from rlserve.weights.sources import named_tensors
+from tests import toys
+from tests.local import Local
+from tests.training.jobs import job
+from tests.training.several import RankPool
+
+# As many blocks as Qwen-Image. The adapter is about as large a part of the model as one of rank 32 is of that.
+DENOISER = {"num_layers": 60, "num_attention_heads": 11, "attention_head_dim": 32, "caption_projection_dim": 352}
+TRAINED = {
+    "full weights": {"full": True},
+    "adapter": {"lora": {"rank": 8, "targets": ["to_q", "to_k", "to_v", "to_out.0"]}},
+}
+_M_MMAP_THRESHOLD = -3
+
+
+class _DiscardingClient:
+    """Packs what is published as the real client does, and sends it nowhere."""
+
+    def __init__(self, table):
+        self._table = table
+
+    def publish(self, name, source, full=False, **_):
+        for bucket in pack_full(named_tensors(source, self._table, 300), self._table) if full else ():
+            del bucket
+        return self.policy(name)
+
+    def policy(self, name):
+        return SimpleNamespace(version=1)
+
+    def status(self):
+        return {"adapters": []}
+
+
+def _train(config, batch, folder):
+    with Ranks() as ranks:
+        sharded = ranks.count > 1
+        table = inspect_model(config.model)[1]
+        model, optimizer = build_model(config, ranks.device, None, ranks if sharded else None)
+        algorithm = config.algorithm_class(config, model)
+        kind = checkpoints.FullWeightsFiles if config.full else checkpoints.AdapterFiles
+        files = kind(model, optimizer, algorithm.averages, table, ranks if config.full else ranks.alone())
+        weights = WeightSync(_DiscardingClient(table.tensors), algorithm, config, ranks)
+        for step in range(2):
+            weights.publish_for_rollouts(step)
+            update(algorithm, optimizer, batch, torch.tensor([[1.0, -1.0]]), ranks)
+            snapshot = files.snapshot(step + 1)
+        if config.full or ranks.first:
+            snapshot.save(folder, keep=1)
+        ranks.wait_for_all()
+        optimizer.state.clear()  # as in a new process
+        files.load(checkpoints.saved(folder)[2])
+        ranks.on_first(lambda: shutil.rmtree(folder))
+
+
+def _status_bytes(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def _peak(warm_up, measured, folder):
+    # glibc otherwise keeps freed tensors of up to 32 MB, and the figure would be of its heap.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 16 << 10)
+    _train(*warm_up, folder)
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    idle = _status_bytes("VmRSS")
+    _train(*measured, folder)
+    return _status_bytes("VmHWM") - idle
+
+
+def run(folder, args):
+    models = [toys.save("sd3", folder / "toy"), toys.save("sd3", folder / "large", **({} if args.toy else DENOISER))]
+    batches = []
+    for model in models:
+        with Local(model, deterministic=True) as engine:  # so that each sample takes a call of the model to itself
+            options = {"steps": 2, "height": 16, "width": 16, "max_sequence_length": 8, "guidance_scale": 2}
+            batches.append(engine.rollout("a fox", n=2, seed=0, **options))
+    size = sum(path.stat().st_size for path in models[1].glob("transformer/*.safetensors"))
+    print(f"A denoiser of {size / 1e9:.2f} GB in float32\n\n| Trained | Ranks | Peak, MB | Of one rank's, times N |")
+    print("|---|---|---|---|")
+    for name, trained in TRAINED.items():
+        configs = [job(model, **trained, update={"gradient_checkpointing": True}) for model in models]
+        peaks = {}
+        for count in (1, 2, 4):
+            with RankPool(count) as pool:
+                peaks[count] = max(pool.run(_peak, *zip(configs, batches, strict=True), folder / "checkpoints"))
+            print(
+                f"| {name} | {count} | {peaks[count] / 1e6:.0f} | {count * peaks[count] / peaks[1]:.2f} |", flush=True
+            )
