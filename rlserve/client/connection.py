@@ -38,7 +38,7 @@ from rlserve.diffusion.request import (
     starts_together,
 )
 from rlserve.errors import InvalidRequestError, RLServeError
-from rlserve.protocol.credentials import caller_name, take_travels
+from rlserve.protocol.credentials import MAX_TRAVELS, caller_name
 from rlserve.protocol.messages import Address, LoraStack
 from rlserve.protocol.replies import AdapterStatus, Scores, ServiceInfo, check_protocol
 from rlserve.protocol.reward_inputs import RewardRequest, split_for_bodies
@@ -345,3 +345,8 @@ def _from_other_latents(batch: Batch, request: RolloutRequest) -> list[int]:
     first = batch.states[:, 0] if batch.state_index is None else batch.states[batch.state_index[:, 0]]
     steps = batch.step_indices[:, 0].tolist()
     return [i for i, step in enumerate(steps) if step == 0 and not np.array_equal(given[i], first[i].numpy())]
+
+
+def take_travels(unreported: deque[float]) -> list[float]:
+    """Removes as many travel times as the service takes with one request."""
+    return [unreported.popleft() for _ in range(min(len(unreported), MAX_TRAVELS))]

@@ -4,7 +4,6 @@ import ipaddress
 import os
 import re
 import uuid
-from collections import deque
 from collections.abc import Mapping, Sequence
 
 from rlserve.config import KEY_VARIABLES
@@ -42,11 +41,6 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
-
-
-def take_travels(unreported: deque[float]) -> list[float]:
-    """Removes as many travel times as the service takes with one request."""
-    return [unreported.popleft() for _ in range(min(len(unreported), MAX_TRAVELS))]
 
 
 def travel_headers(travels: Sequence[float]) -> dict[str, str]:

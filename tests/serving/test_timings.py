@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rlserve.client.connection import take_travels
 from rlserve.errors import InvalidRequestError
-from rlserve.protocol.credentials import TRAVEL_HEADER, read_travels, take_travels, travel_headers
+from rlserve.protocol.credentials import TRAVEL_HEADER, read_travels, travel_headers
 from rlserve.protocol.messages import ShareReply, ShareSummary
 from rlserve.protocol.replies import WORK
 from rlserve.serving.dispatch.dispatcher import TimedReply
