@@ -24,6 +24,7 @@ from rlserve.training.config import TrainConfig
 from rlserve.training.loop import train
 from rlserve.training.preflight import check_sizes, rank_counts
 from rlserve.training.processes import Ending, Machine, News, StopDeadline, Work
+from rlserve.training.ranks import OtherRankError
 from rlserve.training.run import CHECKPOINTS
 
 _LOOK_SECONDS = 0.2
@@ -170,11 +171,11 @@ def _raise_cause(failures: list[Ending], addresses: Mapping[int, str]) -> None:
     """Raises the earliest error that is a rank's own. The others follow from it."""
     if not failures:
         return
-    cause = min(failures, key=lambda each: (isinstance(each.error, KeyboardInterrupt), each.when))
+    cause = min(failures, key=lambda each: (isinstance(each.error, KeyboardInterrupt | OtherRankError), each.when))
     who = f"rank {cause.rank}" + (f" on {addresses[cause.rank]}" if addresses else "")
     if not isinstance(error := cause.error, RLServeError):
         raise RLServeError("a signal from outside the job has stopped its ranks")
     is_shared = not cause.vanished and sum(str(each.error) == str(error) for each in failures) > 1
-    if is_shared or (isinstance(error, ConfigError) and not addresses):  # it isn't about one rank
+    if is_shared or isinstance(error, ConfigError | OtherRankError):  # it may not be this rank's in particular
         raise error
     raise type(error)(f"{who} failed: {error}", error.param)

@@ -152,8 +152,7 @@ class Nodes:
         self.addresses = {rank: node.place.address for node in nodes for rank in node.ranks}
 
     def check_files(self, out: Path) -> None:
-        """Every node must see a file that is written to the run's folder now, and the launcher's prompts."""
-        config = self._config
+        """Every node must see a file that is written to the run's folder now, and the files that the config names."""
         probe = out / f".shared-{uuid.uuid4().hex}"
         with contextlib.ExitStack() as stack:
             try:
@@ -168,11 +167,10 @@ class Nodes:
                     "file system that this machine and every node have at the same path",
                     "out",
                 )
-        for prompts in filter(None, (config.prompts, config.evaluation and config.evaluation.prompts)):
-            if missing := self._nodes_without(prompts):
+        for path in _inputs(self._config):
+            if missing := self._nodes_without(path):
                 raise ConfigError(
-                    f"{prompts} is missing or different on the node {missing}: put it on a shared file system",
-                    "prompts",
+                    f"{path} is missing or different on the node {missing}: put it on a shared file system"
                 )
 
     def _nodes_without(self, path: Path) -> str:
@@ -245,6 +243,14 @@ def _get(calls: list[ray.ObjectRef[Any]], what: str) -> list[Any]:
         raise DeadlineError(f"waited {_CALL_SECONDS:g} s for {what}") from None
     except ray.exceptions.RayError as error:
         raise RLServeError(f"a node failed while the job waited for {what}: {last_error(str(error))}") from None
+
+
+def _inputs(config: TrainConfig) -> list[Path]:
+    """The prompts, the rewards' code, and the index of a model in a folder."""
+    paths = [config.prompts, config.evaluation.prompts if config.evaluation else None]
+    paths += [Path(config.model, "model_index.json")]
+    paths += [Path(spec.partition(":")[0]) for spec in config.reward_specs.values()]
+    return [path for path in paths if path and path.is_absolute() and os.path.isfile(path)]
 
 
 def _digest(path: Path) -> str | None:

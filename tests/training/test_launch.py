@@ -232,8 +232,8 @@ def test_one_command_fails_with_one_error_and_resumes_to_what_one_rank_learns(sd
 
     (tmp_path / "fail").touch()
     failed = command()
-    assert failed.returncode == 1 and "rlserve: rank 1 failed" in failed.stderr
-    assert failed.stderr.count("rlserve: ") == 1 and "the judge has gone home" in failed.stderr
+    assert failed.returncode == 1 and "Step 1 is saved" in failed.stderr
+    assert failed.stderr.count("rlserve: ") == failed.stderr.count("the judge has gone home") == 1
     (tmp_path / "fail").unlink()
     resumed = command()
     assert resumed.returncode == 0 and "Resuming from" in resumed.stdout and resumed.stdout.count("step 3/3") == 1
