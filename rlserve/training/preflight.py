@@ -6,6 +6,7 @@
 import contextlib
 import importlib.util
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ from rlserve.diffusion.defaults import with_defaults
 from rlserve.diffusion.families import family_class
 from rlserve.diffusion.loading.checkpoint import Checkpoint
 from rlserve.diffusion.models import inspect_model, loading_quietly
-from rlserve.diffusion.plan import make_plan
+from rlserve.diffusion.plan import Plan, make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest, by_group
 from rlserve.diffusion.settings import Profile, Sampling
 from rlserve.errors import ConfigError, InvalidRequestError, TooLargeError
@@ -37,7 +38,7 @@ log = logging.getLogger("rlserve")
 
 def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int, saved: Saved) -> None:
     """Refuses now what would otherwise fail after minutes of loading, or only at the end."""
-    _check_sizes(config, ranks)
+    check_sizes(config, ranks)
     for name in config.trackers:
         if importlib.util.find_spec(name) is None:
             raise ConfigError(f"trackers: {name} isn't installed: install the extra rlserve[{name}]", "trackers")
@@ -68,6 +69,14 @@ def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int, saved: Sa
         for row in curriculum.all_rows:
             with _blaming("prompts", config, f"the other columns of {row.prompt!r:.60}: "):
                 parse(RolloutRequest, {"metadata": [row.metadata]})
+
+
+def largest_plan(config: TrainConfig, curriculum: Curriculum) -> Plan:
+    """One sample of the rollouts' size, from the row with the most input pixels. Call it after `check_job`."""
+    row = max(curriculum.rows, key=lambda row: (len(row.images), sum(math.prod(each.size) for each in row.images)))
+    limits = config.serve_config()
+    profile = with_defaults(inspect_model(config.model, config.revision)[0], limits)
+    return make_plan(parse(RolloutRequest, curriculum.single_sample(row)), profile, limits)
 
 
 def describe_cut_prompts(config: TrainConfig, curriculum: Curriculum, sampling: Sampling) -> list[str]:
@@ -125,16 +134,29 @@ def check_agreement(model: Any, batch: rlserve.Batch, max_gap: float) -> None:
         log.warning("%s", report)
 
 
-def _check_sizes(config: TrainConfig, ranks: int) -> None:
+def check_sizes(config: TrainConfig, ranks: int) -> None:
     rollout, minibatches = config.rollout, config.update.minibatches
     if rollout.groups % ranks:
-        raise ConfigError(f"rollout.groups is {rollout.groups}, which {ranks} ranks can't share equally", "rollout")
+        raise ConfigError(
+            f"rollout.groups is {rollout.groups}, which {ranks} ranks can't share equally: "
+            f"set rollout.groups={(rollout.groups // ranks + 1) * ranks}",
+            "rollout",
+        )
     groups = rollout.groups // ranks
     count, unit = (groups, "pairs") if config.algorithm_class.pairs else (groups * rollout.n, "samples")
     if rollout.branches:  # a tree's samples share steps, so a minibatch takes all of them
         count, unit = groups, "trees"
     if count < minibatches:
-        raise ConfigError(f"update.minibatches is {minibatches}, but a rank has only {count} {unit}", "update")
+        raise ConfigError(
+            f"update.minibatches is {minibatches}, but a rank has only {count} {unit}: set update.minibatches={count}",
+            "update",
+        )
+
+
+def rank_counts(config: TrainConfig, most: int) -> list[int]:
+    """The values of `ranks` up to `most` that divide the job's groups, and give its replicas whole sets of devices."""
+    step = config.serve_config().parallel.ranks if "replicas" not in config.service else 1
+    return [count for count in range(step, most + 1, step) if config.rollout.groups % count == 0]
 
 
 def _check_trained(config: TrainConfig, profile: Profile, table: LayerTable) -> None:

@@ -1,4 +1,4 @@
-"""What a job does with its service besides sampling: starting or joining it, publishing, and letting it sleep."""
+"""What a job does with its service besides sampling: starting or joining it, and publishing."""
 
 import contextlib
 from collections import deque
@@ -6,14 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 import rlserve
-from rlserve import devices
 from rlserve.diffusion.models import check_same_weights
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
-from rlserve.protocol.credentials import caller_name
+from rlserve.protocol.credentials import caller_name, is_loopback
 from rlserve.training.algorithms.base import Algorithm
 from rlserve.training.config import TrainConfig
 from rlserve.training.model import dtype_of
@@ -25,7 +22,7 @@ from rlserve.training.sharding import whole_tensors
 
 @contextlib.contextmanager
 def open_service(config: TrainConfig, ranks: Ranks) -> Iterator[rlserve.Client]:
-    """Every rank gets a client. A service of the job's own is the first rank's, and the others reach it by HTTP."""
+    """Every rank gets a client. A service of the job's own is the first rank's, and the others connect to it."""
     with contextlib.ExitStack() as stack:
         own = None
 
@@ -36,11 +33,13 @@ def open_service(config: TrainConfig, ranks: Ranks) -> Iterator[rlserve.Client]:
             own = stack.enter_context(rlserve.launch(config.model, **settings))
             return own.url
 
-        address, key = config.connect or ranks.on_first(launch), config.service.get("api_key")
+        address, name = config.connect or ranks.on_first(launch), config.application
+        service = config.serve_config()
+        if service.address and is_loopback(service.host):  # from another node, only Ray leads there
+            address, name = service.address, service.name
         caller = ranks.on_first(caller_name)  # so that the service counts all ranks as one client
-        client = own or stack.enter_context(
-            rlserve.connect(address, name=config.application, api_key=key, caller=caller)
-        )
+        key = config.service.get("api_key")
+        client = own or stack.enter_context(rlserve.connect(address, name=name, api_key=key, caller=caller))
         if config.connect:
             ranks.on_first(lambda: _check_weights(config, client.status()))
         yield client
@@ -144,30 +143,3 @@ class WeightSync:
                 yield stream
             finally:
                 deque(stream, maxlen=0)
-
-
-def should_sleep(config: TrainConfig, device: torch.device) -> bool:
-    """By default the service sleeps if the job starts it on this machine, where it shares the ranks' GPUs."""
-    if config.sleep is not None:
-        return config.sleep
-    service = config.serve_config()
-    on_this_machine = config.connect is None and service.address is None
-    shares_gpus = devices.is_accelerator(device) and on_this_machine and service.gpus_per_replica != 0
-    return shares_gpus and not config.rollout.staleness
-
-
-@contextlib.contextmanager
-def asleep(client: rlserve.Client, ranks: Ranks, outlives_job: bool) -> Iterator[None]:
-    """The trainer has the GPUs inside this block. Every rank must have finished sampling."""
-    try:
-        ranks.on_first(client.sleep)
-        yield
-    except BaseException:
-        if outlives_job:  # any rank does this, since the first may be stuck waiting for the one that failed
-            devices.empty_cache(ranks.device)
-            with contextlib.suppress(rlserve.RLServeError):  # the first error is the one to raise
-                client.wake(timeout=60)
-        raise
-    devices.empty_cache(ranks.device)  # torch would otherwise keep the activations' memory from the replicas
-    ranks.wait_for_all()
-    ranks.on_first(client.wake)

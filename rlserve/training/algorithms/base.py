@@ -87,7 +87,7 @@ class Algorithm(ABC):
 
     @property
     def copies(self) -> list[WeightCopy]:
-        """The averages, and the reference if it is a copy."""
+        """Every further copy of the trained weights that it keeps on the device."""
         return [*self.averages.values(), *filter(None, [self._reference])]
 
     def reference(self) -> contextlib.AbstractContextManager[None]:
