@@ -194,7 +194,7 @@ def plot_curves(curves: list[Curve], path: Path) -> None:
 def draw_prompts(client: rlserve.Client, config: TrainConfig, run: Path, path: Path) -> None:
     """Every third held-out prompt with its first six seeds, whatever they show."""
     options = next(Curriculum(config).evaluation())
-    options |= {"prompts": options["prompts"][::3], "metadata": None, "n": 6}
+    options |= {"prompts": options["prompts"][::3], "metadata": None, "n": 6, "seed": config.seed, "seeds": None}
     trained = client.publish("shown", run / ("weights" if config.full else "adapter"), full=bool(config.full))
     columns = {"Before": None, "After": trained}
     figure = Figure(figsize=(9.6, 0.58 * len(options["prompts"]) + 0.3), dpi=100, layout="constrained")

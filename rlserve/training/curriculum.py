@@ -116,9 +116,9 @@ class Curriculum:
         return self._without_noise([self.rows[i % len(self.rows)] for i in range(grid.images)], grid.steps)
 
     def evaluation(self, rank: int = 0, ranks: int = 1) -> Iterator[dict[str, Any]]:
-        """One rank's share of the held-out samples: the rows `rank::ranks`. Input images are loaded a request at a time.
+        """One rank's share of the held-out samples: the rows `rank::ranks`.
 
-        A sample has the same seed every time, whichever rank asks for it.
+        A sample has the same seed every time, whichever rank asks for it. Input images are loaded a request at a time.
         """
         settings = self._config.evaluation
         assert settings is not None

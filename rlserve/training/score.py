@@ -136,7 +136,7 @@ def predict(
 
 
 def _in_step(passes: list[_Pass], ranks: Any) -> list[_Pass]:
-    """Every call of a sharded model needs all ranks. So a rank with fewer passes than another adds some without rows."""
+    """Every call of a sharded model needs all ranks. So a rank with fewer passes than others adds empty ones."""
     own = Counter(name for name, _ in passes)
     most = functools.reduce(operator.or_, ranks.exchange(own))
     return sorted([*passes, *((name, []) for name in (most - own).elements())], key=operator.itemgetter(0))

@@ -57,7 +57,7 @@ def _check_weights(config: TrainConfig, status: Mapping[str, Any]) -> None:
 class WeightSync:
     """Publishes the job's weights: those to sample from, the EMA, a frozen adapter, and the result.
 
-    Every rank calls these methods, and gets the same policies. The first rank sends, and the others give it their shards.
+    Every rank calls these methods and gets the same policies. The first one sends, and the others give it their shards.
     """
 
     client: rlserve.Client
