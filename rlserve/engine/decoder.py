@@ -22,7 +22,7 @@ from rlserve.engine.scheduler import BatchLimit
 _MAX_BACKLOG = 64
 _MAX_BACKLOG_BYTES = 512 << 20
 # The pixels in one batch. A single image leaves most of a GPU idle; on a CPU, only small images gain.
-_CPU_PIXELS, _GPU_PIXELS = 256 * 256, 8 * 512 * 512
+_CPU_PIXELS, GPU_PIXELS = 256 * 256, 8 * 512 * 512
 
 
 @dataclass(eq=False)
@@ -34,7 +34,7 @@ class Decoder:
     def __post_init__(self) -> None:
         self.denoising = threading.Lock()  # held for each forward pass, so that a decode short of memory can pause them
         self._device = self.executor.device
-        self._pixels = _GPU_PIXELS if devices.is_accelerator(self._device) else _CPU_PIXELS
+        self._pixels = GPU_PIXELS if devices.is_accelerator(self._device) else _CPU_PIXELS
         self._limit = BatchLimit()  # in pixels
         self._thread = ThreadPoolExecutor(1, "rlserve-decode")
         self._backlog: deque[tuple[Future[None], int]] = deque()  # each batch with its bytes, oldest first
