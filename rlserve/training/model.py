@@ -67,7 +67,9 @@ def build_model(
     profile, _ = inspect_model(config.model, config.revision)
     model: Any = Denoisers(denoisers) if names_its_denoisers(profile) else denoisers[checkpoint.denoiser]
     if start is not None:
-        set_adapter_weights(model, safetensors.torch.load(peft_files(start)[0]), _UNDER if config.lora.under else POLICY)
+        set_adapter_weights(
+            model, safetensors.torch.load(peft_files(start)[0]), _UNDER if config.lora.under else POLICY
+        )
     if sharded_over:
         for name, denoiser in denoisers.items():
             for key, buffer in bases[name].named_buffers():
@@ -148,7 +150,9 @@ def _trainable(name: str, denoiser: Any, config: TrainConfig, start: Adapter | N
     if config.full:
         return denoiser.requires_grad_()
     given = _adapter_like(name, start) if start is not None else None
-    model: Any = get_peft_model(denoiser, given if given and config.lora.start_from else _new_adapter(config.lora), POLICY)
+    model: Any = get_peft_model(
+        denoiser, given if given and config.lora.start_from else _new_adapter(config.lora), POLICY
+    )
     if given and config.lora.under:
         model.add_adapter(_UNDER, given)
         model.base_model.set_adapter([_UNDER, POLICY])  # the order of the service's stack, which decides rounding
