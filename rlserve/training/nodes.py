@@ -67,7 +67,9 @@ def reserved(config: TrainConfig, count: int) -> Iterator[Nodes]:
                 actor = ray.remote(_NodeActor).options(name=f"{name}-{index}", namespace="rlserve-ranks", **options)
                 actors.append(actor.remote())
             except ValueError:
-                raise ConfigError(f"another job has the service {name!r}: set another service.name", "service") from None
+                raise ConfigError(
+                    f"another job has the service {name!r}: set another service.name", "service"
+                ) from None
             stack.callback(ray.kill, actors[-1])
         places = _get([each.place.remote() for each in actors], "the ranks' nodes to start")
         # The first rank publishes, so it goes on the launcher's node, which is usually the head with the publisher.
@@ -169,7 +171,8 @@ class Nodes:
         for prompts in filter(None, (config.prompts, config.evaluation and config.evaluation.prompts)):
             if missing := self._nodes_without(prompts):
                 raise ConfigError(
-                    f"{prompts} is missing or different on the node {missing}: put it on a shared file system", "prompts"
+                    f"{prompts} is missing or different on the node {missing}: put it on a shared file system",
+                    "prompts",
                 )
 
     def _nodes_without(self, path: Path) -> str:
@@ -183,7 +186,8 @@ class Nodes:
         variables = {**passed, **keys, **variables}
         self._running, self._first_cleans_up = set(self.addresses), False
         calls = [
-            node.actor.start.remote(work, node.ranks, node.place.address, variables, os.getcwd()) for node in self._nodes
+            node.actor.start.remote(work, node.ranks, node.place.address, variables, os.getcwd())
+            for node in self._nodes
         ]
         _get(calls, "the ranks to start")
 

@@ -27,11 +27,17 @@ from tests.local import Local
 from tests.service import free_port
 from tests.training.local_service import LocalClient
 
+_LAZY_MODULES = (
+    "torch._dynamo",
+    "diffusers.pipelines.stable_diffusion_3.pipeline_stable_diffusion_3",
+    "diffusers.pipelines.wan.pipeline_wan",
+)
+
 
 class RankPool(contextlib.AbstractContextManager):
     def __init__(self, count):
         context, port = multiprocessing.get_context("forkserver"), free_port()
-        context.set_forkserver_preload([__name__])  # so that the libraries are imported once
+        context.set_forkserver_preload([__name__, *_LAZY_MODULES])  # so that the libraries are imported once
         self._pipes, self.processes = [], []
         for rank in range(count):
             ours, theirs = context.Pipe()
@@ -179,4 +185,7 @@ def wait_for_the_second(action):
         with Ranks() as ranks:
             if not ranks.first and action == "frozen":
                 os.kill(os.getpid(), signal.SIGSTOP)
-            return ranks.on_each(lambda: ranks.first or time.sleep(4) or "done")
+            count = torch.distributed.group.WORLD._get_sequence_number_for_group
+            before, results = count(), ranks.on_each(lambda: ranks.first or time.sleep(4) or "done")
+            assert count() == before, "on GPUs, the default group would have waited in NCCL"
+            return results

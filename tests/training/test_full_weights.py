@@ -7,6 +7,7 @@ import pytest
 import torch
 from diffusers import SD3Transformer2DModel, WanTransformer3DModel
 from peft import PeftModel
+from safetensors.torch import load_file
 
 import rlserve
 from rlserve.diffusion.models import load_denoiser
@@ -170,6 +171,28 @@ def test_two_denoisers(chosen, tmp_path, monkeypatch, caplog):
         trained, base = (WanTransformer3DModel.from_pretrained(at, subfolder=name) for at in (out / "weights", wan))
         assert not torch.equal(trained.proj_out.weight, base.proj_out.weight)
     assert all(each["log_prob_gap"] <= 1e-5 for each in metrics(out)) and "differ" not in caplog.text
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", pytest.param("dpo", marks=NOT_IN_CI)])
+def test_a_denoiser_that_is_not_trained_is_not_loaded(algorithm, tmp_path, monkeypatch):
+    """A micro-batch has steps of both denoisers. The trained one gets the gradient that it has beside the other."""
+    wan = toys.save("wan-a14b", tmp_path / "wan")
+    rollout = {"n": 2, "steps": 5, "height": 16, "width": 16, "frames": 5, "flow_shift": 2.0, "same_noise": False}
+    options = {"steps": 1, "algorithm": algorithm, "update": {"max_grad_norm": 1e9}, "grid": {"images": 1}}
+    if algorithm == "grpo":
+        options |= {"rollout": rollout | {"window_schedule": {"kind": "random", "size": 2}}}
+    else:
+        options |= {"rollout": rollout, "dpo": {"draws": 4, "logit_mean": 1}}
+    one, both = (job(wan, full=chosen, **options) for chosen in (["transformer_2"], True))
+    assert list(build_model(one, CPU)[0]) == ["transformer_2"]
+    with serving_locally(wan, monkeypatch):
+        for name, config in {"one": one, "both": both}.items():
+            train(config, tmp_path / name)
+        found, expected = (load_file(next(tmp_path.glob(f"{name}/*/*/optimizer*"))) for name in ("one", "both"))
+        assert 0 < len(found) == len(expected) / 2 and metrics(tmp_path / "one")[0].get("log_prob_gap", 0) <= 1e-5
+        torch.testing.assert_close(found, {key: expected[key] for key in found}, rtol=1e-4, atol=1e-9)
+        shutil.copy(tmp_path / "both" / "model.json", tmp_path / "one")  # earlier releases noted both denoisers
+        train(one.model_copy(update={"steps": 2}), tmp_path / "one")
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,9 @@ def test_nft_samples_from_its_old_adapter_and_evaluates_the_trained_one(small, c
     config = small(algorithm="nft", nft={"decay_rate": 0.5}, evaluation=evaluation, checkpoint={"every": 1})
     train(config, out := tmp_path / "out")
     first = json.loads((out / "checkpoints" / "step-000001" / "checkpoint.json").read_text())
-    samplers = [policy for policy, options in clients[-1].requests if "seeds" in options and not options.get("held_out")]
+    samplers = [
+        policy for policy, options in clients[-1].requests if "seeds" in options and not options.get("held_out")
+    ]
     assert samplers[1].digest == first["averages"]["old"] != first["digest"]
     assert metrics(out, "evaluation.jsonl")[1]["digest"] == first["digest"]
     last = clients[-1].published[-1]

@@ -1,8 +1,9 @@
 """Jobs on several ranks, against the same job on one. The ranks are CPU processes over gloo."""
 
+import contextlib
+import functools
 import json
 import shutil
-from functools import partial
 
 import pytest
 import torch
@@ -25,14 +26,14 @@ VIDEO = {"height": 16, "width": 16, "frames": 5, "steps": 5, "flow_shift": 2.0} 
 
 @pytest.fixture(scope="module")
 def pools():
-    with several.RankPool(2) as two, several.RankPool(4) as four:
-        yield {2: two, 4: four}
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(lambda count: stack.enter_context(several.RankPool(count)))
 
 
 @pytest.fixture
 def train(pools):
     def train(ranks, config, out, *others):
-        return [several.train(config, out)] if ranks == 1 else pools[ranks].run(several.train, config, out, *others)
+        return [several.train(config, out)] if ranks == 1 else pools(ranks).run(several.train, config, out, *others)
 
     return train
 
@@ -66,21 +67,20 @@ def assert_same_run(found, expected, config):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "full"),
+    ("algorithm", "full", "counts"),
     [
-        pytest.param(name, full, marks=[] if (name, full) in [("grpo", False), ("nft", True)] else NOT_IN_CI)
-        for name in EXTRAS
-        for full in (False, True)
+        ("nft", False, [2]),
+        *(pytest.param(name, full, [2, 4], marks=NOT_IN_CI) for name in EXTRAS for full in (False, True)),
     ],
 )
-def test_two_and_four_ranks_learn_what_one_does(train, sd3, algorithm, full, tmp_path):
+def test_two_and_four_ranks_learn_what_one_does(train, sd3, algorithm, full, counts, tmp_path):
     rows = [{"prompt": prompt} for prompt in ("a fox", "an owl", "a hare")]  # one of four ranks gets none
     evaluation = {"prompts": write_rows(tmp_path / "held.jsonl", *rows), "n": 2}
     update = {"update": {} if algorithm == "dpo" else {"kl": 0.1}}
     options = {"algorithm": algorithm, "full": full, "ema": {}, "evaluation": evaluation, "grid": {"images": 2}}
     config = small(sd3, options, update, EXTRAS[algorithm])
     train(1, config, one := tmp_path / "1")
-    for ranks in (2, 4):
+    for ranks in counts:
         asked = train(ranks, config, out := tmp_path / str(ranks))
         assert_same_run(out, one, config)
         assert asked == [[row["prompt"] for row in rows[rank::ranks]] * 2 for rank in range(ranks)]
@@ -90,17 +90,20 @@ def test_two_and_four_ranks_learn_what_one_does(train, sd3, algorithm, full, tmp
 
 
 @pytest.mark.parametrize(
-    "trained",
-    [{"full": True}, pytest.param({"lora": {"rank": 3, "modules_to_save": ["norm_out"]}}, marks=NOT_IN_CI)],
-    ids=["full", "adapter"],
+    ("trained", "counts"),
+    [
+        pytest.param({"full": True}, [1, 2], id="full on fewer"),
+        pytest.param({"full": True}, [2, 4], id="full on more", marks=NOT_IN_CI),
+        pytest.param({"lora": {"rank": 3, "modules_to_save": ["norm_out"]}}, [1, 2, 4], id="adapter", marks=NOT_IN_CI),
+    ],
 )
-def test_a_run_saved_on_two_ranks_resumes_on_one_two_and_four(train, sd3, trained, tmp_path):
+def test_a_run_saved_on_two_ranks_resumes_on_one_two_and_four(train, sd3, trained, counts, tmp_path):
     config = small(sd3, trained, {"ema": {}, "update": {"kl": 0.1}})
     train(2, config, whole := tmp_path / "whole")
     train(2, config.model_copy(update={"steps": 1}), start := tmp_path / "start")
     assert json.loads((start / "checkpoints" / "step-000001" / "checkpoint.json").read_text())["format"] == 4
     assert {path.suffix for path in (start / "checkpoints").rglob("*.*")} == {".json", ".safetensors"}
-    for ranks in (1, 2, 4):
+    for ranks in counts:
         train(ranks, config, out := shutil.copytree(start, tmp_path / str(ranks)))
         shutil.rmtree(out / "checkpoints" / "step-000001")
         assert_same_run(out, whole, config)
@@ -117,16 +120,17 @@ def test_a_run_saved_on_two_ranks_resumes_on_one_two_and_four(train, sd3, traine
             train(2, config, start)
 
 
+@NOT_IN_CI
 @pytest.mark.parametrize(
     "trained",
     [
         {"full": True},
         {"lora": {"modules_to_save": ["norm_out"]}, "update": {"gradient_checkpointing": True}},
-        pytest.param({}, marks=NOT_IN_CI),
+        {},
     ],
     ids=["full", "modules", "adapter"],
 )
-def test_bfloat16_has_no_gap(train, pools, sd3, trained, tmp_path, request):
+def test_bfloat16_has_no_gap(train, sd3, trained, tmp_path):
     config = small(sd3, trained, {"dtype": "bfloat16", "ema": {}, "update": {"kl": 0.1}})
     for ranks, steps in ((2, 2), (4, 3)):
         train(ranks, config.model_copy(update={"steps": steps}), tmp_path)
@@ -149,7 +153,7 @@ def test_a_sharded_model_has_the_log_probs_and_gradients_of_a_plain_one(pools, k
     options = {"steps": 3} if kind == "unet" else {key: value for key, value in options.items() if value is not None}
     trained = {"full": True} if full else {"lora": {"rank": 3, "targets": ["to_q", "to_v"]}}
     config = job(toys.save(kind, tmp_path), dtype="bfloat16", **trained, update={"gradient_checkpointing": full})
-    for gap, found, expected in pools[2].run(several.gradients, config, options):
+    for gap, found, expected in pools(2).run(several.gradients, config, options):
         assert gap == 0 and found.keys() == expected.keys()
         ours, theirs = (torch.cat([each[name].flatten() for name in expected]) for each in (found, expected))
         # A plain model adds up the gradients of one loss's calls in bfloat16.
@@ -163,7 +167,7 @@ TREE = {"rollout": {"branches": [2, 2], "n": 4, "window": [1, 2], "groups": 2}}
 @pytest.mark.parametrize(
     "changes",
     [
-        pytest.param(RANDOM | {"lora": {"denoisers": ["transformer_2"]}}, id="one denoiser"),
+        pytest.param(RANDOM | {"lora": {"denoisers": ["transformer_2"]}}, id="one denoiser", marks=NOT_IN_CI),
         pytest.param(RANDOM, id="random windows", marks=NOT_IN_CI),
         pytest.param(RANDOM | {"shard": False}, id="not sharded", marks=NOT_IN_CI),
         pytest.param(
@@ -195,8 +199,8 @@ def test_batched_passes_under_a_frozen_adapter_and_with_drawn_steps_of_trees(tra
     ("full", "where", "errors", "saved"),
     [
         (True, "reward", [RewardError, RewardError], [1]),
-        (True, "update", [OtherRankError, torch.OutOfMemoryError], []),
-        (False, "death", [OtherRankError, type(None)], [1]),
+        pytest.param(True, "update", [OtherRankError, torch.OutOfMemoryError], [], marks=NOT_IN_CI),
+        pytest.param(False, "death", [OtherRankError, type(None)], [1], marks=NOT_IN_CI),
         pytest.param(True, "publish", [UnavailableError, UnavailableError], [1], marks=NOT_IN_CI),
         pytest.param(True, "interrupt", [KeyboardInterrupt, KeyboardInterrupt], [1], marks=NOT_IN_CI),
         pytest.param(True, "death", [OtherRankError, type(None)], [], marks=NOT_IN_CI),
@@ -204,7 +208,10 @@ def test_batched_passes_under_a_frozen_adapter_and_with_drawn_steps_of_trees(tra
     ],
 )
 def test_what_a_failed_rank_costs(train, sd3, full, where, errors, saved, tmp_path):
-    config, fault = small(sd3, {"full": full}), partial(several.fail_in_step_2, where, int(where != "publish"))
+    config, fault = (
+        small(sd3, {"full": full}),
+        functools.partial(several.fail_in_step_2, where, int(where != "publish")),
+    )
     with several.RankPool(2) as pool:
         assert [type(each) for each in pool.outcomes(several.train, config, tmp_path, fault)] == errors
     assert list(checkpoints.saved(tmp_path / "checkpoints")) == saved
