@@ -66,6 +66,7 @@ _converting = PerProcess(threading.Lock)
 
 
 def _blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+    """A twin that runs the coroutine on the clients' event loop, which has a thread of its own, and waits for it."""
     return _twin_of(method, lambda *args, **kwargs: wait_for(method(*args, **kwargs)))
 
 
@@ -159,7 +160,7 @@ class Client:
     async def _after_publishes(self, name: str | None, timeout: float | None) -> float:
         """Waits for this client's publishes of a name with wait=False, and gives the seconds left of `timeout`.
 
-        A client reads its own writes, so if the last of those publishes fails, this fails too.
+        If the last of those publishes fails, this fails too, so that the client never falls back to older weights.
         """
         seconds = self._connection.seconds(timeout)
         futures = [future for future, its_name in self._unawaited.get().copy().items() if its_name == name]

@@ -98,8 +98,9 @@ class Connection:
         return await on_loop(self._until_closed(work, what, changes=True))
 
     async def sample(self, request: ImageRequest, stack: LoraStack, timeout: float | None) -> Batch:
+        """Every attempt sends the same `key`, by which the service gives a retry the versions of the first attempt."""
         key, seconds = uuid.uuid4().hex, self.seconds(timeout)
-        if request.seed is None and request.seeds is None:  # the seeds tell its reply from any other
+        if request.seed is None and request.seeds is None:  # without a seed, the reply couldn't be checked
             request = request.model_copy(update={"seed": secrets.randbits(31)})
 
         async def attempt() -> Batch:

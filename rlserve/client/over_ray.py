@@ -57,12 +57,14 @@ class RayTransport:
         self.read_version_file = publisher.read_version_file
 
     async def publish(self, name: str, weights: Weights, options: PublishOptions, sender: Sender) -> AdapterStatus:
+        """Goes straight to the publisher's process. The list keeps Ray from replacing the reference with its object."""
         packed = [await rpc.put(PackedWeights.of(weights))]
         return await self._publisher.publish(name, packed, options, sender)
 
     async def sample(
         self, request: ImageRequest, stack: LoraStack, key: str, timeout: float, caller: str, travels: Sequence[float]
     ) -> Batch:
+        """Calls `Gateway.sample` in the ingress, and then reads the large pieces that workers put in the store."""
         reply = await self._ingress.sample(request, stack, key, timeout, caller, travels)
         pieces = await all_of(rpc.get(piece) for piece in reply.pieces)
         return await asyncio.to_thread(reply._replace(pieces=pieces).batch)

@@ -44,8 +44,8 @@ T = TypeVar("T")
 NewSender = Callable[[], Sender]  # called for each attempt, since a `Sender` says how old its process is
 log = logging.getLogger("rlserve")
 _READING: tuple[str, ...] = ("config", "partial", "adapter_name")  # the options of `read_adapter`
-_ATTEMPTS = 3  # at uploading whole tensors, which the publisher loses if it restarts before they are published
-_MAX_UNDER_WAY = 4  # publishes, each with its copy of an adapter, beyond which a blocking `publish` waits
+_ATTEMPTS = 3  # uploads of whole tensors, which the publisher loses if it restarts before they are published
+_MAX_UNDER_WAY = 4  # with this many publishes under way, each with its copy of an adapter, `publish` waits
 # By service and name, the last steps of this process's closed clients. A job that is run again continues from them.
 _past_steps: PerProcess[dict[str, dict[str, int]]] = PerProcess(dict)
 
@@ -83,7 +83,7 @@ class PublishCall(Generic[T]):
 
 
 def publish(call: PublishCall[T], wait: bool) -> Future[T]:
-    """Returns once the source is copied. `wait` says that it stays unchanged until the end, and may be read again."""
+    """Returns once the source is copied. With `wait`, the caller leaves the source unchanged, so it may be reread."""
     call.queue.wait_for_room(call)
     if not call.full:
         return _start_publish(call)
@@ -124,23 +124,23 @@ async def publish_async(call: PublishCall[T]) -> T:
 def _start_publish(call: PublishCall[T]) -> Future[T]:
     """Copies an adapter and queues it. A version that the service has needs no copy."""
     if isinstance(call.source, Lora):
-        return call.queue.start(call, lambda sender: _commit(call, call.source, sender))
+        return call.queue.start(call, lambda sender: _request_version(call, call.source, sender))
     max_bytes = call.connection.info["max_adapter_bytes"]
     adapter = read_adapter(call.source, table=call.table, max_bytes=max_bytes, timeout=call.left(), **call.reading)
     return call.queue.start(call, lambda sender: _send_adapter(call, adapter, sender))
 
 
 async def _send_adapter(call: PublishCall[T], adapter: Adapter, sender: NewSender) -> T:
-    """An adapter's whole tensors, if it has any, are uploaded first."""
+    """Runs on the clients' event loop. It uploads the adapter's whole tensors, if it has any, and then publishes."""
     if adapter.whole is None:
-        return await _commit(call, adapter, sender, adapter.notes)
+        return await _request_version(call, adapter, sender, adapter.notes)
     attempts_left = _ATTEMPTS
     while True:
         attempts_left -= 1
         upload = call.connection.upload(adapter.whole.nbytes, call.left)
         try:
             await upload.send_all(adapter.whole.buckets())
-            return await _commit(call, adapter, sender, adapter.notes)
+            return await _request_version(call, adapter, sender, adapter.notes)
         except GoneError:
             if not attempts_left:
                 raise
@@ -148,7 +148,9 @@ async def _send_adapter(call: PublishCall[T], adapter: Adapter, sender: NewSende
             await upload.end()
 
 
-async def _commit(call: PublishCall[T], weights: Weights | Lora, sender: NewSender, notes: tuple[str, ...] = ()) -> T:
+async def _request_version(
+    call: PublishCall[T], weights: Weights | Lora, sender: NewSender, notes: tuple[str, ...] = ()
+) -> T:
     """Asks the service to make the version, and checks that the version it made has these weights."""
     name, options, transport = call.name, call.options, call.connection.transport
     digest = asyncio.get_running_loop().run_in_executor(None, lambda: weights.digest)  # hashed while it is sent
@@ -212,7 +214,7 @@ def _publishing_when_filled(call: PublishCall[T], upload: Upload) -> Iterator[Fu
         try:
             # Without the shield, a deadline would cancel `filled` under the thread that is about to set it.
             await within(call.left(), "the weights' last tensor", asyncio.shield(asyncio.wrap_future(filled)))
-            return await _commit(call, Weights.of_full(await upload.sent()), sender)
+            return await _request_version(call, Weights.of_full(await upload.sent()), sender)
         finally:
             await upload.end()
 

@@ -1,6 +1,6 @@
-"""The state of a request inside the engine.
+"""The state of a share, which is all or part of a request, inside the engine.
 
-A `Job` collects the finished samples and ends the request. Each of its samples is a `Row`, which knows what to show
+A `Job` collects the finished samples and ends the share. Each of its samples is a `Row`, which knows what to show
 the model and what to do with the prediction. Rows that hold the same `SharedLatent` share its forward passes.
 """
 
@@ -65,7 +65,7 @@ class Job:
         self._group_images: dict[str, dict[int, Tensor]] = {}
 
     def store(self, index: int, image: Tensor | None, last: SharedLatent) -> None:
-        """Copies one finished sample to its place in the reply. The last one completes the job."""
+        """Copies one finished sample to its place in the reply. The last one sets `future`, which wakes the worker."""
         final = torch.empty(1, 0) if self.settings.sampler is None else last.value  # plain images return no latent
         if not self._outputs:
             self._outputs = self._allocate(final.shape[1:], len(last.log_probs), image)
@@ -188,7 +188,7 @@ class Row(ABC):
     def advance(self, prediction: Tensor) -> None: ...
 
     def catch_up(self) -> None:  # noqa: B027
-        """Takes any step whose forward pass another row has already paid for."""
+        """Takes any recorded step whose prediction is there already, from this row's forward pass or another's."""
 
     @property
     def done(self) -> bool:

@@ -39,7 +39,7 @@ class Engine(ABC):
     def __init__(self, executor: Executor, config: ServeConfig) -> None:
         self.executor = executor
         self.failure: str | None = None  # set once it can't serve again
-        # These need neither the engine's thread nor its jobs, so callers reach the executor's directly.
+        # These need neither the engine's thread nor its jobs, so they are the executor's own attributes and methods.
         self.device, self.dtype, self.profile = executor.device, executor.dtype, executor.profile
         self.cache, self.counts = executor.cache, executor.counts
         self.preload, self.usage, self.wake = executor.preload, executor.usage, executor.wake
@@ -58,7 +58,7 @@ class Engine(ABC):
         return self
 
     def submit(self, plan: Plan, stack: Stack = (), on_group: OnGroup | None = None) -> Future[Batch]:
-        """Starts a request. Cancelling the future stops it at the next step.
+        """Queues a job for the engine's thread. Cancelling the future stops the job at the next step.
 
         `on_group` gets each group's images as they finish, on the decoder's thread.
         """
@@ -141,6 +141,7 @@ class Engine(ABC):
         self.executor.note_busy(bool(self._jobs))
 
     def _on_end(self, future: Future[Batch]) -> None:
+        """Runs on whichever thread ended the job, and leaves the clean-up to the engine's thread."""
         with self._changed:
             self._ended.append(future)
             self._changed.notify()
@@ -208,8 +209,9 @@ class StepEngine(Engine):
     def __init__(self, executor: FamilyExecutor, config: ServeConfig) -> None:
         super().__init__(executor, config)
         self._decoder = Decoder(executor, self._guard, self._count_sample)
-        self._finished: list[Row] = []  # in this step
-        self._too_many_started = 0  # once a start has run out of memory, no row starts until fewer than these are going
+        self._finished: list[Row] = []  # the rows that finished in this step
+        # How many rows had started when a start ran out of memory, or 0. No row starts until there are fewer.
+        self._too_many_started = 0
 
     def sleep(self) -> None:
         self._decoder.drain()  # it may still be working for requests that were cancelled
@@ -254,7 +256,7 @@ class StepEngine(Engine):
         self._load_weights(row.job)
         try:
             with self._clock.measure("encode", row.job):
-                self._despite_decode(partial(self.executor.start, row))
+                self._retry_after_decode(partial(self.executor.start, row))
         except torch.OutOfMemoryError:
             self._too_many_started = self._scheduler.count_started() + len(self._finished)
             if not self._too_many_started:
@@ -285,12 +287,12 @@ class StepEngine(Engine):
                 # A decode that runs short of memory waits for the device, which is an error during a graph's capture.
                 return self.executor.predict(rows, may_capture=lambda: not self._decoder.busy)
 
-        predictions = self._despite_decode(forward)
+        predictions = self._retry_after_decode(forward)
         self._scheduler.limit(rows[0]).succeeded(len(rows))
         self._note_progress()
         return predictions
 
-    def _despite_decode(self, work: Callable[[], Result]) -> Result:
+    def _retry_after_decode(self, work: Callable[[], Result]) -> Result:
         """If `work` runs out of memory beside a decode, waits for the decode to end and tries once more."""
         if self._decoder.busy:
             with contextlib.suppress(torch.OutOfMemoryError):

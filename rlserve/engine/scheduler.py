@@ -31,7 +31,7 @@ _GPU_VALUES, _GPU_ROWS = 1 << 22, 64
 # Weights that have work stay loaded for ten times as long as a swap takes, within these bounds in seconds.
 _STAY_FACTOR = 10
 _SHORTEST_STAY, _LONGEST_STAY = 0.25, 60.0
-_MOST_CREDIT = 1.0  # the most passes that a caller can save up by using less than its share
+_MOST_CREDIT = 1.0  # the most passes that a caller can save up by using less than its part
 _FIRST_WAIT, _LONGEST_WAIT = 16, 1024  # batches that must succeed after a lack of memory before a larger one is tried
 
 

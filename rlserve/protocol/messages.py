@@ -365,4 +365,4 @@ class DesiredState(NamedTuple):
     mode: Mode
     live: set[str]  # the digests still in use; a worker may free any other
     pinned: dict[str, str]  # each pinned name's newest digest
-    wanted: list[tuple[Version, Any]]  # the newest versions, each with its reference if the publisher has one
+    wanted: list[tuple[Version, Any]]  # the versions that this worker lacks, each with its object reference or None

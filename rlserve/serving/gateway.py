@@ -146,7 +146,7 @@ class Gateway:
         return versions, await self._dispatcher.run(plan, versions, fetch)
 
     async def _admit(self, attempt: _Attempt, lease: str | None = None, lora: Lora | None = None) -> Admitted:
-        """Leases one member's version. Without a `lora`, it only checks that the service is awake."""
+        """Has the publisher lease one member's version. Without a `lora`, it only checks that the service is awake."""
         await self._attempts.after_release(lease)
         key = lease or uuid.uuid4().hex
         if lora is not None and lora.local_path is not None:

@@ -65,7 +65,7 @@ _INLINE_BYTES = 64 << 10  # a reply this small is quicker in the message than th
 _AHEAD_TIMEOUT = 120.0  # for loading a version that no request has asked for yet
 _GET_TIMEOUT = 60.0  # for reading from the object store, with a second more for each 10 MB
 _RECHECK = 1.0  # seconds between looks at a full cache, since nothing signals the end of a pin
-_STORE_SHARE = 1 / 32  # a replica reads branches in place until they pin this much of its node's object store
+_STORE_FRACTION = 1 / 32  # a replica reads branches in place while they fit in this much of its node's object store
 
 PREVIEW_SIDE = 192  # the most pixels of a preview's longer side
 _PREVIEWS_PER_SHARE = 4
@@ -243,21 +243,21 @@ class HeldVersions:
         self._engine = engine
         self._publisher = publisher
         self._awake = awake
-        self._offered: set[str] = set()  # the digests that have been loaded ahead
+        self._tried_ahead: set[str] = set()  # digests, including those whose load failed
         self._pins: dict[str, str] = {}  # each pinned name's digest
         self._loading: dict[str, asyncio.Task[Weights]] = {}
-        self._borrowed: weakref.WeakSet[Weights] = weakref.WeakSet()  # those read in place
-        self._store_room = _STORE_SHARE * store_bytes
+        self._borrowed: weakref.WeakSet[Weights] = weakref.WeakSet()  # those read in place in the object store
+        self._store_room = _STORE_FRACTION * store_bytes
         self._turn = asyncio.Lock()
         self._released = Signal()
         loop = asyncio.get_running_loop()
         engine.cache.on_release = lambda: loop.call_soon_threadsafe(self._released.notify)
 
     async def submit(self, plan: Plan, versions: VersionStack, on_group: OnGroup | None) -> Future[Batch]:
-        """Starts a share with exactly these versions, fetching them if need be."""
+        """Hands a share to the engine's thread with exactly these versions, fetching them if need be."""
         stack = tuple([Scaled(await self._weights(version), scale) for version, scale in versions])
         digests = {weights.digest for weights, _ in stack}
-        # Shares take the cache in turn. Otherwise the adapters that fill it could stay busy, and keep another out.
+        # Shares wait in line for room in the cache. Otherwise its adapters could stay busy, and keep another out.
         async with self._turn if stack else contextlib.nullcontext():
             while True:
                 try:
@@ -276,13 +276,13 @@ class HeldVersions:
         self._pin(desired.pinned)
         for digest in set(cache.digests()) - desired.live:
             cache.discard(digest)
-        self._offered &= desired.live
+        self._tried_ahead &= desired.live
 
     async def load_ahead(self, desired: DesiredState) -> None:
         for version, ref in reversed(desired.wanted):
             # Each version is loaded ahead only once: one that was evicted comes back when a request names it.
-            if version.digest not in self._offered or version.name in desired.pinned:
-                self._offered.add(version.digest)
+            if version.digest not in self._tried_ahead or version.name in desired.pinned:
+                self._tried_ahead.add(version.digest)
                 try:
                     await within(_AHEAD_TIMEOUT, "an adapter", self._weights(version, ref))
                 except RLServeError as error:
@@ -293,6 +293,7 @@ class HeldVersions:
         self._engine.cache.set_pinned(pins.values())
 
     async def _weights(self, version: Version, ref: Any = None) -> Weights:
+        """Gives the version's weights from the engine's cache, or else fetches them."""
         cache = self._engine.cache
         if (weights := cache.acquire(version.digest)) is not None:
             cache.release(version.digest)
@@ -331,6 +332,7 @@ class HeldVersions:
             del self._loading[version.digest]
 
     def _install(self, weights: Weights, copy: bool) -> Weights:
+        """Runs off the event loop. Caches the weights, and copies their branches to the device if there is room."""
         if copy and weights.branches:
             buffer = host_buffer(weights.branch_bytes).copy_(weights.branches.buffer)
             weights = Weights(Branches(weights.layers, buffer), weights.whole).with_digest(weights.digest)

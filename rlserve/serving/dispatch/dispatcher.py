@@ -39,7 +39,7 @@ _PATIENCE = 0.1  # seconds that a sample waits for its group's replica, in case 
 
 _MAX_DEATHS = 3  # replicas that may die under one share before its request is blamed
 _FEW = 4  # up to this many suspects can each run alone, in turn, without delaying other requests much
-_FULL = 2  # a rerun may fill a replica as far as a new caller's share may, or new callers could starve it
+_RERUN_FILL = 2  # a rerun may fill a replica as far as a new caller's share may, or be starved by those
 
 
 class TimedReply(NamedTuple):
@@ -53,13 +53,13 @@ class Share:
 
     plan: Plan
     versions: VersionStack
-    fetch: bool  # whether the ingress reads a reply that is a reference
+    fetch: bool  # whether the ingress reads a large reply from the object store, as it must for an HTTP client
     workload: Workload
     arrived: float
     request: asyncio.Future[None]  # identifies its request, and is done when that has ended
     group: str | None  # for a request of one sample, the key of its prompt and input images
     calls: dict[Replica[Share], asyncio.Task[None]] = field(default_factory=dict)  # several, if a replica is late
-    deaths: int = 0  # of replicas that were running it
+    deaths: int = 0  # how many replicas have died while running it
     answer: TimedReply | None = None
 
     @property
@@ -173,6 +173,7 @@ class Dispatcher:
         share.calls[replica] = spawn(self._call(share, replica))
 
     async def _call(self, share: Share, replica: Replica[Share]) -> None:
+        """Calls `Worker.run` in the replica's process. Each call is a task of its own."""
         try:
             reply = await self._workers.run(share.plan, share.versions, prefer=replica.id, demand=self._demand)
             answered_at = self._loop.time()
@@ -307,7 +308,10 @@ class Dispatcher:
 
 
 class _Backlog:
-    """The shares that no replica has had yet. Callers get equal parts of the work, and so do a caller's lines."""
+    """The shares that no replica has had yet. Callers get equal parts of the work, and so do a caller's lines.
+
+    A line is one request, or all the one-sample requests of one group.
+    """
 
     def __init__(self) -> None:
         self.waiting: Counter[str] = Counter()  # samples, by caller
@@ -342,7 +346,7 @@ class _Backlog:
         return next(iter(self._lines[self._turns[self._callers.first()].first()])) if self._callers else None
 
     def take(self, first: Share, samples: int) -> list[Share]:
-        """Takes up to `samples` from the line that `first` heads: its own first ones, or one-sample requests."""
+        """Takes up to `samples` from the line that `first` heads: the front of `first`, or one-sample requests."""
         if first.group is not None:
             samples = min(samples, len(self._lines[first.line]))
         work = samples * first.workload.work
@@ -533,7 +537,7 @@ class _Retries:
 
     def reruns(self, replicas: list[Replica[Share]]) -> Iterator[tuple[Share, Replica[Share]]]:
         for share in list(self._again):
-            if not (roomy := [each for each in replicas if each.fill < _FULL]):
+            if not (roomy := [each for each in replicas if each.fill < _RERUN_FILL]):
                 return
             if others := [each for each in roomy if each not in share.calls]:
                 del self._again[share]

@@ -98,7 +98,7 @@ class Publisher:
             await self._writer.sweep()
 
     async def _keep_spare(self) -> None:
-        """Prepares the file for the next adapter between publishes, so that none waits for that."""
+        """Allocates a file for the next adapter between publishes, so that no publish waits for the allocation."""
         while True:
             await asyncio.sleep(0.25)
             async with self._making_spare:
@@ -171,7 +171,7 @@ class Publisher:
     # Calls from the ingress.
 
     async def admit(self, lease: str, lora: Lora | None, optional: bool = False) -> Admitted:
-        """Resolves a request to a version, once. With `optional`, a name that has none gives the base model."""
+        """Resolves and leases a request's version. With `optional`, a name without a version gives the base model."""
         return self._admit(lease, lora, optional)
 
     async def admit_path(self, lease: str, lora: Lora, packed: list[Any], source: str) -> Admitted:

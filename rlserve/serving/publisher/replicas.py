@@ -50,7 +50,8 @@ class Follower(abc.ABC):
         """Builds this replica's report. `details` already has its node, process id and rank."""
 
     @abc.abstractmethod
-    async def _apply(self, desired: DesiredState) -> None: ...
+    async def _apply(self, desired: DesiredState) -> None:
+        """Acts on the publisher's answer to a poll. The next poll's cursor confirms that this has finished."""
 
     @abc.abstractmethod
     def _fail(self, reason: str) -> None:
@@ -125,7 +126,7 @@ class ReplicaTracker:
         self._reported = Signal()
 
     def announce(self, publish: bool = False) -> Cursor:
-        """Counts a change, which ends every long poll."""
+        """Counts a change, which ends every long poll. `Publisher.poll` then tells each replica what to load."""
         self.cursor = self.cursor._replace(changes=self.cursor.changes + 1)
         if publish:
             self._publishes.append(self.cursor.changes)

@@ -86,7 +86,7 @@ class Versions:
         return entry.kept[-1] if entry and entry.kept else None
 
     def held(self) -> list[Version]:
-        """Every version whose weights the service still has."""
+        """Every version whose weights the service still has, kept or retired, whether or not a client has a hold."""
         return [version for entry in self.entries.values() for version in entry.held]
 
     def entry(self, name: str) -> AdapterIndex:
@@ -125,7 +125,7 @@ class Versions:
         return None
 
     def publishing(self, draft: Version, keep: int | None, if_version: int | None) -> AdapterIndex:
-        """The name's entry once `draft` is published."""
+        """Gives the entry that the name would have with `draft` published. Nothing changes until `commit`."""
         entry = self._entry_or_empty(check_name(draft.name))
         newest = self.newest_of(draft.name)
         if newest and draft.source and not newest.source:
@@ -233,12 +233,12 @@ class Versions:
 
     def mark_damaged(self, version: Version, error: RLServeError) -> bool:
         """Gives False if the version was freed while it was read, which explains the error."""
-        if held := self._holds(version):
+        if held := self._still_has(version):
             # A copy, since the error's traceback would keep the weights that were being read.
             self._damaged[version.name, version.version] = type(error)(error.message)
         return held
 
-    def _holds(self, version: Version) -> bool:
+    def _still_has(self, version: Version) -> bool:
         return any(each.version == version.version for each in self._entry_or_empty(version.name).held)
 
     # When a version is freed.
@@ -253,7 +253,7 @@ class Versions:
         for key in ended:
             self.release(key)
         for key, version in running.items():
-            if self._holds(version):
+            if self._still_has(version):
                 self.lease(key, version)
 
     def sweep(self) -> list[Version]:

@@ -28,7 +28,7 @@ from rlserve.waiting import spawn, within
 from rlserve.weights.value import DTYPES, Weights
 
 T = TypeVar("T")
-_CONFIRM_WAIT = 2.0  # seconds, and one more for each 100 MB. A worker that is later fetches the version on demand
+_CONFIRM_WAIT = 2.0  # seconds to wait for the workers, plus one per 100 MB. A slower one fetches the version on demand
 
 
 class PathRequest(NamedTuple):
@@ -43,7 +43,7 @@ class Publish(NamedTuple):
     """What a publish asks for."""
 
     name: str
-    ref: Any  # to its `PackedWeights`. The buckets that those name have been uploaded already
+    ref: Any  # the object reference of its `PackedWeights`, whose buckets have been uploaded already
     options: PublishOptions
     sender: Sender | None = None
     request: PathRequest | None = None
@@ -116,7 +116,7 @@ class Writer:
         )
 
     def _check(self, weights: Weights) -> None:
-        """Refuses all that a worker would refuse later."""
+        """Refuses any weights that a worker would refuse later."""
         config = self.config
         if weights.full:  # their sender has looked for NaN, while each tensor was in the CPU's cache
             self.table.check(weights)
@@ -208,7 +208,7 @@ class Writer:
         return self.versions.publishing(draft, options.keep, options.if_version)
 
     async def _commit(self, entry: AdapterIndex, weights: Weights | None = None) -> None:
-        """Requests see a change only once it is on the disk."""
+        """Writes the entry on another thread, and then notes it in memory. Requests see it only once it is on disk."""
         if entry != self.versions.entries.get(entry.name):
             await asyncio.to_thread(self.store.commit, entry, weights)
             self.versions.commit(entry)

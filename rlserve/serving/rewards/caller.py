@@ -157,7 +157,7 @@ class GroupScorer:
         self._finished: asyncio.Queue[tuple[list[int], Tensor]] = asyncio.Queue()
 
     def on_group(self, indices: list[int], images: Tensor) -> None:
-        """For the engine, which calls it on a thread of its own."""
+        """The decoder's thread calls this. It passes the images to `scores`, on the worker's event loop."""
         self._loop.call_soon_threadsafe(self._finished.put_nowait, (indices, images))
 
     async def scores(self) -> dict[str, Tensor]:
