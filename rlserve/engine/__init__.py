@@ -1,7 +1,7 @@
 """What runs inside a replica. A worker knows only `loop.Engine`.
 
-`loop` has the thread that runs `jobs`. It asks the `scheduler` which rows come next, has the `executor` run them on the
-device, and hands finished ones to the `decoder`. None of these modules imports a name from this one.
+`loop` has the threads that run `jobs`. It asks the `scheduler` which rows come next, has the `executor` run them on the
+device, and decodes the finished ones.
 """
 
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""The engine's thread: it takes jobs in, denoises their rows step by step, and decides what an error fails.
+"""The engine's two threads: one denoises jobs step by step, and decides what an error fails; the other decodes.
 
 The scheduler says which rows run next, and the executor runs them. `StepEngine._step` is the denoising loop.
 """
@@ -6,31 +6,38 @@ The scheduler says which rows run next, and the executor runs them. `StepEngine.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 import time
 import traceback
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from functools import partial
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from rlserve import devices
 from rlserve.config import ServeConfig
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.plan import Plan
-from rlserve.engine.decoder import Decoder
 from rlserve.engine.executor import Executor, FamilyExecutor, log
 from rlserve.engine.jobs import Job, OnGroup, Row
-from rlserve.engine.scheduler import Scheduler
+from rlserve.engine.scheduler import BatchLimit, Scheduler
 from rlserve.errors import RLServeError, SampleError, TooLargeError, UnavailableError
 from rlserve.lora.runtime import Stack
 from rlserve.weights.replacing import OriginalLostError
 
 Result = TypeVar("Result")
+# The most batches that may wait on the device to be decoded, and the most bytes of recorded latents in them.
+_MAX_BACKLOG = 64
+_MAX_BACKLOG_BYTES = 512 << 20
+# The pixels in one batch. A single image leaves most of a GPU idle; on a CPU, only small images gain.
+_CPU_PIXELS, _GPU_PIXELS = 256 * 256, 8 * 512 * 512
 
 
 class Engine(ABC):
@@ -354,3 +361,97 @@ class WorkClock:
         start = self.now()
         yield
         self.charge(phase, [job], start, self.now())
+
+
+@dataclass(eq=False)
+class Decoder:
+    """Decodes finished latents and stores them in their jobs. With its own thread and stream, denoising goes on."""
+
+    executor: FamilyExecutor
+    guard: Callable[[Job], contextlib.AbstractContextManager[None]]  # fails the job if its block raises
+    on_sample: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self.denoising = threading.Lock()  # held for each forward pass, so that a decode short of memory can pause them
+        self._device = self.executor.device
+        self._pixels = _GPU_PIXELS if devices.is_accelerator(self._device) else _CPU_PIXELS
+        self._limit = BatchLimit()  # in pixels
+        self._thread = ThreadPoolExecutor(1, "rlserve-decode")
+        self._backlog: deque[tuple[Future[None], int]] = deque()  # each batch with its bytes, oldest first
+
+    @cached_property
+    def _stream(self) -> devices.Stream | None:
+        return devices.new_stream(self._device) if devices.has_streams(self._device) else None
+
+    def submit(self, rows: list[Row]) -> None:
+        """Queues finished rows, and waits while the backlog is full. Call it on the thread that made their latents."""
+        for (settings, _), group in itertools.groupby(rows, lambda row: (row.job.settings, row.job.plan.decodes)):
+            alike = list(group)
+            fit = self._limit.cap(self._pixels) // alike[0].job.plan.sizes.pixels
+            size = 1 if settings.deterministic else max(1, fit)
+            for start in range(0, len(alike), size):
+                ready = None if self._stream is None else devices.record_event(self._device)
+                batch = alike[start : start + size]
+                nbytes = sum(row.latent.value.nbytes * (1 + len(row.latent.states + row.latent.means)) for row in batch)
+                self._wait_for_room(nbytes)
+                self._backlog.append((self._thread.submit(self._run, batch, ready), nbytes))
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._backlog) and not self._backlog[-1][0].done()
+
+    def drain(self) -> None:
+        if self._backlog:
+            self._backlog[-1][0].result()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+
+    def _wait_for_room(self, nbytes: int) -> None:
+        """A batch that is larger than the backlog's limit waits until the backlog is empty."""
+        waiting = self._backlog
+        while waiting and (
+            len(waiting) >= _MAX_BACKLOG or nbytes + sum(size for _, size in waiting) > _MAX_BACKLOG_BYTES
+        ):
+            waiting.popleft()[0].result()
+
+    def _run(self, rows: list[Row], ready: Any) -> None:
+        # Only the device can fail here, outside `_store`, and that ends every job.
+        with self.guard(rows[0].job), torch.no_grad(), contextlib.ExitStack() as stack:
+            if self._stream is not None:
+                self._stream.wait_event(ready)
+                stack.enter_context(devices.on_stream(self._device, self._stream))
+                stack.callback(self._stream.synchronize)  # before the rows' memory goes back to the pool
+            self._store([row for row in rows if not row.job.future.done()])
+        rows.clear()  # the thread pool holds on to this list until after `drain` has returned
+
+    def _store(self, rows: list[Row]) -> None:
+        for row, image in zip(rows, self._decode_together(rows) or [None] * len(rows), strict=True):
+            with self.guard(row.job):
+                if not row.job.future.done():
+                    row.check_finite()
+                    if image is None and row.job.plan.decodes:
+                        image = self._decode_alone(row)
+                    self.on_sample()
+                    row.job.store(row.index, image, row.latent)
+
+    def _decode_together(self, rows: list[Row]) -> Sequence[Tensor | None]:
+        """Returns [] on failure. The caller then decodes row by row, which needs less memory and finds the bad row."""
+        if len(rows) > 1 and rows[0].job.plan.decodes:
+            try:
+                return list(self._decode(rows))
+            except Exception as error:
+                if isinstance(error, torch.OutOfMemoryError):
+                    self._limit.failed(len(rows) * rows[0].job.plan.sizes.pixels)
+        return []
+
+    def _decode_alone(self, row: Row) -> Tensor:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return self._decode([row])[0]
+        with self.denoising:
+            return self._decode([row])[0]
+
+    def _decode(self, rows: list[Row]) -> Tensor:
+        images = self.executor.decode(rows)
+        self._limit.succeeded(len(rows) * rows[0].job.plan.sizes.pixels)
+        return images

@@ -1,4 +1,4 @@
-"""Calls between deployments: typed stubs, the replica that a call goes to, and the objects that calls carry.
+"""Calls to deployments: typed stubs, the replica that a call goes to, and the objects that calls carry.
 
 Our errors travel as return values, so they arrive as themselves and log no traceback.
 """

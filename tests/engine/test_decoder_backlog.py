@@ -3,7 +3,7 @@
 import threading
 
 from rlserve.diffusion.request import RolloutRequest
-from rlserve.engine import decoder
+from rlserve.engine import loop
 from tests.local import Local
 from tests.service import QUICK, eventually
 
@@ -12,7 +12,7 @@ def test_denoising_waits_once_the_backlog_holds_its_bytes(sd3, monkeypatch):
     options = QUICK | {"window": [0, 1], "seed": 0}
     with Local(sd3, deterministic=True) as local:
         first = local.rollout("a", **options)
-        monkeypatch.setattr(decoder, "_MAX_BACKLOG_BYTES", 2 * (first.states.nbytes + first.final_latents.nbytes))
+        monkeypatch.setattr(loop, "_MAX_BACKLOG_BYTES", 2 * (first.states.nbytes + first.final_latents.nbytes))
         engine, release, ahead = local.engine, threading.Event(), []
         decode, predict = engine.executor.family.decode, engine.executor.family.predict
         engine.counts.clear()

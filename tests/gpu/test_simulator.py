@@ -7,7 +7,7 @@ import pytest
 import torch
 from accelerate import PartialState
 
-from rlserve.engine import decoder, executor, jobs
+from rlserve.engine import executor, jobs, loop
 from rlserve.errors import SampleError
 from rlserve.lora import staging
 from tests.diffusion.zoo import options
@@ -122,8 +122,8 @@ def _keeps_noise_on_the_host(patch):
 
 
 def _decodes_without_waiting(patch):
-    run = decoder.Decoder._run
-    patch.setattr(decoder.Decoder, "_run", lambda self, batch, ready: run(self, batch, torch.cuda.Event()))
+    run = loop.Decoder._run
+    patch.setattr(loop.Decoder, "_run", lambda self, batch, ready: run(self, batch, torch.cuda.Event()))
 
 
 def _uses_an_adapter_without_waiting(patch):
