@@ -174,7 +174,7 @@ class FamilyExecutor(Executor):
         with_library_memory(self.device, partial(self._start, row))
 
     def predict(self, rows: list[Row], may_capture: Callable[[], bool]) -> Tensor:
-        """One step's predictions, for rows that the scheduler has put together. `may_capture` can forbid a new graph."""
+        """One step's predictions, for rows that the scheduler has batched. `may_capture` can forbid a new graph."""
         return with_library_memory(self.device, partial(self._predict, rows, may_capture))
 
     def decode(self, rows: list[Row]) -> Tensor:
