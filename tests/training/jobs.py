@@ -79,7 +79,7 @@ def metrics(out, name="metrics.jsonl"):
 def weights(out):
     """The trained adapter or full weights, as one tensor."""
     files = [*out.glob("adapter/adapter_model.safetensors"), *out.glob("weights/*/*.safetensors")]
-    tensors = {(file, key): tensor for file in files for key, tensor in load_file(file).items()}
+    tensors = {(file.parent, key): tensor for file in files for key, tensor in load_file(file).items()}
     return torch.cat([tensors[key].flatten() for key in sorted(tensors)])
 
 

@@ -132,10 +132,11 @@ def exact_service(launch, sd3):
 def test_two_ranks_learn_what_one_does(exact_service, sd3, name, tmp_path, algorithm, full):
     options = {"connect": exact_service.url, "name": name, "algorithm": algorithm, "update": {"advantage_std": "batch"}}
     if full:
-        options |= {"full": True, "durable": False, "update": {"advantage_std": "batch", "kl": 0.1}}
+        options |= {"full": True, "shard": True, "durable": False, "update": {"advantage_std": "batch", "kl": 0.1}}
     if algorithm == "nft":
         evaluation = {"prompts": str(SHIPPED / "prompts.txt")}
         options |= {"rollout": {"same_noise": False}, "ema": {}, "sleep": True, "evaluation": evaluation}
+        options |= {"shard": True}
     train(job(sd3, **options), tmp_path / "one")
     codes, said = on_two_ranks(settings(sd3, **options), tmp_path)
     assert codes == [0, 0]
