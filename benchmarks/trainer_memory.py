@@ -1,6 +1,6 @@
 """A trainer rank's peak memory on one, two and four ranks, with a denoiser of 1 GB. It needs Linux and 6 GB.
 
-Each rank loads, publishes, takes two guided steps, saves a checkpoint, and resumes from it. The figure is the kernel's
+Each rank loads, publishes, takes two steps, saves a checkpoint, and resumes from it. The figure is the kernel's
 high-water mark of the process's resident memory, less what it held when idle, after the same job on a toy.
 """
 
@@ -78,33 +78,34 @@ def _status_bytes(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def _peak(warm_up, measured, folder):
+def _peak(warm_up, measured, batch, folder):
     # glibc otherwise keeps freed tensors of up to 32 MB, and the figure would be of its heap.
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 16 << 10)
-    _train(*warm_up, folder)
+    _train(warm_up, batch, folder)
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     idle = _status_bytes("VmRSS")
-    _train(*measured, folder)
+    _train(measured, batch, folder)
     return _status_bytes("VmHWM") - idle
+
+
+def measure(name, models, folder):
+    """`models` are the toy and the large one. The toy's samples fit both, and memory doesn't depend on their values."""
+    with Local(models[0], deterministic=True) as engine:  # so that one loss calls the model once for each sample
+        options = {"steps": 2, "height": 16, "width": 16, "max_sequence_length": 8, "guidance_scale": 1}
+        batch = engine.rollout("a fox", n=2, seed=0, **options)
+    configs = [job(model, **TRAINED[name], update={"gradient_checkpointing": True}) for model in models]
+    peaks = {}
+    for count in (1, 2, 4):
+        with RankPool(count) as pool:
+            peaks[count] = max(pool.run(_peak, *configs, batch, folder))
+        print(f"| {name} | {count} | {peaks[count] / 1e6:.0f} | {count * peaks[count] / peaks[1]:.2f} |", flush=True)
 
 
 def run(folder, args):
     models = [toys.save("sd3", folder / "toy"), toys.save("sd3", folder / "large", **({} if args.toy else DENOISER))]
-    batches = []
-    for model in models:
-        with Local(model, deterministic=True) as engine:  # so that each sample takes a call of the model to itself
-            options = {"steps": 2, "height": 16, "width": 16, "max_sequence_length": 8, "guidance_scale": 2}
-            batches.append(engine.rollout("a fox", n=2, seed=0, **options))
     size = sum(path.stat().st_size for path in models[1].glob("transformer/*.safetensors"))
     print(f"A denoiser of {size / 1e9:.2f} GB in float32\n\n| Trained | Ranks | Peak, MB | Of one rank's, times N |")
     print("|---|---|---|---|")
-    for name, trained in TRAINED.items():
-        configs = [job(model, **trained, update={"gradient_checkpointing": True}) for model in models]
-        peaks = {}
-        for count in (1, 2, 4):
-            with RankPool(count) as pool:
-                peaks[count] = max(pool.run(_peak, *zip(configs, batches, strict=True), folder / "checkpoints"))
-            print(
-                f"| {name} | {count} | {peaks[count] / 1e6:.0f} | {count * peaks[count] / peaks[1]:.2f} |", flush=True
-            )
+    for name in TRAINED:
+        measure(name, models, folder / "checkpoints")

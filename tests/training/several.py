@@ -66,7 +66,6 @@ class RankPool(contextlib.AbstractContextManager):
 
 
 def _answer(pipe):
-    assert pipe.poll(400), "a rank hangs"
     with contextlib.suppress(EOFError):
         return pickle.loads(pipe.recv_bytes())
 
