@@ -93,7 +93,7 @@ def test_a_replicas_fallback_shows_in_the_status_and_a_metric(service, name, cap
         assert main(["status", "--url", service.url]) == 0
         assert capsys.readouterr().out.count(": it runs eagerly\n") == 1
     finally:
-        inside_worker("rlserve", lambda engine: setattr(engine, "fallbacks", ()))
+        inside_worker("rlserve", lambda engine: setattr(engine.executor, "fallbacks", ()))
 
 
 def test_status_says_when_nothing_answers_and_watch_goes_on(monkeypatch, capsys):
