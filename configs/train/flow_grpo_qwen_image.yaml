@@ -5,7 +5,7 @@
 # Weights take 55.3 GiB in the replica and 44.4 GiB in the trainer, each of an 80 GB GPU of its own:
 #   CUDA_VISIBLE_DEVICES=0 rlserve serve Qwen/Qwen-Image
 #   CUDA_VISIBLE_DEVICES=1 rlserve train configs/train/flow_grpo_qwen_image.yaml
-# PickScore adds 3.7 GiB to the trainer.
+# PickScore adds 3.7 GiB to the trainer. flow_grpo_qwen_image_8gpus.yaml is the same job for 8 GPUs.
 model: Qwen/Qwen-Image
 reward: pickscore
 prompts: prompts.txt

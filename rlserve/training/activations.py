@@ -101,9 +101,10 @@ class Sample:
         _, channels, frames, *sides = self._latent.shape
         first_frame = self._settings.constants["token_timesteps"]  # or else further channels of every frame
         shape = (channels, 1) if first_frame else (config.in_channels - channels, frames)
+        tokens = config.pos_embed_seq_len // images if config.pos_embed_seq_len else _CLIP_IMAGE_TOKENS
         return {
             "image_latents": self._empty(*shape, *sides),
-            "image_embeds": self._empty(images, _CLIP_IMAGE_TOKENS, config.image_dim or 0),
+            "image_embeds": self._empty(images, tokens, config.image_dim or 0),
         }
 
     def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:

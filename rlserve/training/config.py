@@ -98,7 +98,7 @@ class TrainConfig(_AlgorithmSections):
     application: str = "rlserve"
     """The name of the running service on that Ray cluster."""
     sleep: bool | None = None
-    """Whether the service sleeps during the update. By default, if the job starts it on the trainer's GPUs."""
+    """Whether the service sleeps during the update. By default, if it shares GPUs that can't hold both."""
     ranks: int | None = Field(default=None, ge=1)
     """How many trainer processes the job starts. By default one, or those of torchrun or accelerate."""
     shard: Literal["auto"] | bool = "auto"

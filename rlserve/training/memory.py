@@ -78,7 +78,7 @@ def choose_layout(
     """
     if (gpu_bytes := devices.total_bytes(device)) is None:
         return Layout(config.shard is True and ranks > 1, bool(config.sleep)), None
-    planner = Planner(config, curriculum, start)
+    planner = Planner(config, curriculum, start, devices.reserved_bytes(device) or 0)
     weights_only = planner.plan(config, ranks, gpu_bytes, activations=False)
     try:
         plan = planner.plan(config, ranks, gpu_bytes)
@@ -101,7 +101,8 @@ class UnmeasuredError(ConfigError):
 class Planner:
     """Plans one job. Its methods take that job's config, or a copy with other settings that affect only memory."""
 
-    def __init__(self, config: TrainConfig, curriculum: Curriculum, start: Adapter | None) -> None:
+    def __init__(self, config: TrainConfig, curriculum: Curriculum, start: Adapter | None, loaded: int = 0) -> None:
+        """`loaded` is the bytes that the rewards hold on the GPU already, which shows the user's own networks too."""
         self.counts_service = _shares_gpus(config)
         self._model = config.model
         self._dtype = dtype = getattr(torch, config.dtype or devices.default_dtype(on_accelerator=True))
@@ -113,7 +114,7 @@ class Planner:
         # The pipeline's denoiser has the adapter's layers now, so a replica's passes are measured with them too.
         self._denoiser = next(iter(self._trained.values()))
         specs = [each.spec for each in config.rewards.values() if each.spec and not each.served]
-        self._reward_bytes = sum(map(network_bytes, specs))
+        self._reward_bytes = max(loaded, sum(map(network_bytes, specs)))
         self._measured = functools.cache(self._measure)
 
     def plan(self, config: TrainConfig, ranks: int, gpu_bytes: float, activations: bool = True) -> MemoryPlan:
@@ -201,7 +202,10 @@ class Planner:
         update = ({} if layout.sleeps else replica) | held | working | rewards
         sampling = update if config.rollout.staleness else replica | ({} if layout.leaves else held) | rewards
         host = {"trainer (pinned)": sum(held.values()) * layout.leaves}
-        host["replica"] = replica.get("replica: weights", 0) * layout.sleeps
+        if self.counts_service:
+            weights = self._weigh(config.serve_config().offload)
+            offloaded = sum(weights.components.values()) - sum(weights.on_device.values())
+            host["replica"] = offloaded + replica["replica: weights"] * layout.sleeps
         return MemoryPlan(layout, {"sampling": _nonzero(sampling), "update": _nonzero(update)}, _nonzero(host))
 
     def _replica_bytes(self, config: TrainConfig, activations: bool) -> Sizes:

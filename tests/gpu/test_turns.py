@@ -48,13 +48,11 @@ def test_the_planned_activations_are_the_peaks_of_a_run(gpu, kind, changes, tmp_
     """The simulated GPU counts the tensors of a run with real values, through the engine and the trainer's update."""
     sizes = {"dtype": "bfloat16", "rollout": {"groups": 1, "n": 4, "steps": 2, "height": 32, "width": 32}}
     sizes["rollout"]["same_noise"] = False
-    # Wan's toy is narrower than its latents, so the loss's own tensors, which aren't planned, would outweigh its blocks.
-    wider = {"num_attention_heads": 8, "attention_head_dim": 48, "ffn_dim": 1536} if kind == "wan" else {}
-    config = job(toys.save(kind, tmp_path, **wider), **merged(sizes, changes), service=NOTHING_CACHED)
+    config = job(toys.save(kind, tmp_path), **merged(sizes, changes), service=NOTHING_CACHED)
     planned = planner(config).plan(config, 1, GiB).phases["update"]
     options = {key: value for key, value in checked(config).rollout(0).items() if key != "metadata"}
     with Local(config.model, "cuda", dtype="bfloat16", **NOTHING_CACHED) as replica:
-        batch = replica.rollout(**options)
+        batch = replica.rollout(**options, images=False)  # the loop drops the pixels too
         settle(replica)
         family, latents = replica.family, batch.final_latents.cuda()
         rows = [{key: value.cuda() for key, value in batch.conditioning[0].items()}] * 4
@@ -67,7 +65,14 @@ def test_the_planned_activations_are_the_peaks_of_a_run(gpu, kind, changes, tmp_
     with Ranks() as ranks:
         update(algorithm, optimizer, batch, advantages, ranks)  # which makes the optimiser's state
         trained = peak_of(lambda: update(algorithm, optimizer, batch, advantages, ranks))
-    print("RATIOS", kind, planned["replica: activations"] / forward, planned["replica: decoding"] / decode, (planned["trainer: activations"] + planned["trainer: gradients"]) / trained, trained)
+    print(
+        "RATIOS",
+        kind,
+        planned["replica: activations"] / forward,
+        planned["replica: decoding"] / decode,
+        (planned["trainer: activations"] + planned["trainer: gradients"]) / trained,
+        trained,
+    )
     assert planned["replica: activations"] == pytest.approx(forward, rel=0.1)
     assert planned["replica: decoding"] == pytest.approx(decode, rel=0.1)
     assert planned["trainer: activations"] + planned["trainer: gradients"] == pytest.approx(trained, rel=0.1)

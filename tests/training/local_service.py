@@ -78,7 +78,7 @@ class LocalClient:
     def status(self):
         return {"adapters": [{"name": each.name, "version": each.version} for each in self.published[::-1]]}
 
-    def sleep(self):
+    def sleep(self, timeout=None):
         self.asleep = True
 
     def wake(self, timeout=None):

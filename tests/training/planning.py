@@ -4,9 +4,10 @@ import contextlib
 
 from rlserve.training import loop, turns
 from rlserve.training.curriculum import Curriculum
-from rlserve.training.memory import Planner
+from rlserve.training.memory import Layout, Planner
 from rlserve.training.preflight import check_job
 from rlserve.training.sharding import own_rows
+from tests.training import several
 
 NOTHING_CACHED = {"prompt_cache_bytes": 0, "max_batch_size": 4}  # the default cache would dwarf a toy
 
@@ -45,3 +46,9 @@ def taking_turns(layout, sizes_file, patch):
             yield
 
     patch.setattr(turns.Turns, "sampling", noting)
+
+
+def failing_away(sizes_file, patch):
+    """A fault for `several.train`: the second rank's reward fails while the trainer has left the device."""
+    taking_turns(Layout(shards=True, sleeps=True, leaves=True), sizes_file, patch)
+    several.fail_in_step_2("reward", 1, patch)

@@ -7,11 +7,12 @@ import shlex
 import pytest
 import torch
 import yaml
+from safetensors.torch import load_file
 from transformers import CLIPConfig, CLIPModel
 
 from rlserve.cli import main
 from rlserve.config import GiB
-from rlserve.errors import ConfigError
+from rlserve.errors import ConfigError, RewardError
 from rlserve.rewards.kinds.networks import network_bytes
 from rlserve.training import activations, memory
 from rlserve.training.config import TrainConfig, load_config
@@ -22,7 +23,7 @@ from tests import toys
 from tests.diffusion import architectures, zoo
 from tests.training import several
 from tests.training.jobs import ON_SEVERAL_GPUS, SHIPPED, job, merged, metrics, settings, weights, write_rows
-from tests.training.planning import NOTHING_CACHED, checked, planner, storage_bytes, taking_turns, total
+from tests.training.planning import NOTHING_CACHED, checked, failing_away, planner, storage_bytes, taking_turns, total
 
 CUDA = torch.device("cuda")
 
@@ -135,6 +136,10 @@ def test_every_family_can_be_measured(kind, tmp_path):
     prompts = write_rows(tmp_path / "rows.jsonl", {"prompt": "a fox"} | ({"images": names} if names else {}))
     values = settings(toys.save(kind, tmp_path / "model"), prompts=prompts, full=True) | {"rollout": options}
     config = TrainConfig(**values)
+    if kind.startswith("qwen21"):  # its shapes depend on the values of its prompt's mask
+        with pytest.raises(memory.UnmeasuredError):
+            planner(config).plan(config, 1, GiB)
+        return
     update = planner(config).plan(config, 1, 1000 * GiB).phases["update"]
     assert update["trainer: activations"] > 0 and update["replica: activations"] > 0
 
@@ -258,3 +263,15 @@ def test_a_sharded_trainer_holds_what_is_planned_and_learns_the_same_if_it_leave
     held, left = map(int, (tmp_path / "sizes").read_text().split())
     planned = total(planner(config).plan(config, 2, GiB, activations=False).phases["sampling"], "trainer")
     assert left == 0 and planned == pytest.approx(held, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.not_in_ci
+def test_sharded_full_weights_come_back_to_be_saved_when_one_ranks_reward_fails(small, tmp_path):
+    config = job(small, full=True, shard=True, rollout={"n": 2, "steps": 2}, grid={"images": 1})
+    with several.RankPool(2) as pool:
+        errors = pool.outcomes(several.train, config, tmp_path / "run", functools.partial(failing_away, tmp_path / "x"))
+    assert isinstance(errors[1], RewardError) and "no answer" in str(errors[0])
+    saved = load_file(next((tmp_path / "run" / "checkpoints" / "step-000001").glob("transformer/*.safetensors")))
+    base = load_file(next(small.glob("transformer/*.safetensors")))
+    assert 0 < max((saved[key] - base[key]).abs().max() for key in saved) < 2 * config.update.learning_rate
