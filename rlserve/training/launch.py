@@ -11,7 +11,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -152,14 +152,14 @@ def _watch(machines: Machines, count: int, work: Work, stopping: threading.Event
                 break
             machines.interrupt()
         time.sleep(_LOOK_SECONDS)
-        endings += _relay(machines.look())
+        endings = _relay(machines.look())
     failures = [each for each in endings if each.error]
     if stopping.is_set() and (failures or len(endings) < count):
         raise KeyboardInterrupt
     return failures
 
 
-def _relay(news: News) -> Sequence[Ending]:
+def _relay(news: News) -> list[Ending]:
     for output, stream in ((news.stdout, sys.stdout), (news.stderr, sys.stderr)):
         if output:
             with contextlib.suppress(OSError):  # under nohup, the job goes on after its terminal has closed

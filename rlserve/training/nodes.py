@@ -139,6 +139,17 @@ class _Node:
     ranks: range
     seen_alive: float = field(default_factory=time.time)
 
+    def read(self, look: ray.ObjectRef[News]) -> News:
+        try:
+            news = ray.get(look)
+        except ray.exceptions.ActorUnavailableError:  # it may answer again
+            return News([])
+        except ray.exceptions.RayActorError:
+            lost = UnavailableError("its node was lost. Run the same command to resume from the last checkpoint")
+            return News([Ending(rank, lost, vanished=True, when=self.seen_alive) for rank in self.ranks])
+        self.seen_alive = time.time()
+        return news
+
 
 class Nodes:
     """Runs the ranks on several nodes, as `Machine` does on one."""
@@ -146,8 +157,7 @@ class Nodes:
     def __init__(self, nodes: list[_Node], config: TrainConfig) -> None:
         self._nodes = nodes
         self._config = config
-        self._running: set[int] = set()
-        self._first_cleans_up = True
+        self._endings: dict[int, Ending] = {}
         self._looks: dict[ray.ObjectRef[Any], _Node] = {}
         self.addresses = {rank: node.place.address for node in nodes for rank in node.ranks}
 
@@ -182,7 +192,6 @@ class Nodes:
         passed = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON + _PASSED_ON_TOO)}
         keys = secrets(name for spec in self._config.reward_specs.values() for name in key_variables(spec))
         variables = {**passed, **keys, **variables}
-        self._running, self._first_cleans_up = set(self.addresses), False
         calls = [
             node.actor.start.remote(work, node.ranks, node.place.address, variables, os.getcwd())
             for node in self._nodes
@@ -206,34 +215,29 @@ class Nodes:
 
     def look(self) -> News:
         """A node whose link is cut doesn't answer until Ray declares it dead, so this doesn't wait for all of them."""
-        for node in self._nodes:
-            if self._running.intersection(node.ranks) and node not in self._looks.values():
+        for node in self._running():
+            if node not in self._looks.values():
                 self._looks[node.actor.look.remote()] = node
-        news = News([])
+        stdout = stderr = b""
         for call in ray.wait(list(self._looks), num_returns=len(self._looks), timeout=1)[0]:
-            node = self._looks.pop(call)
-            try:
-                own, node.seen_alive = ray.get(call), time.time()
-            except ray.exceptions.ActorUnavailableError:
-                continue
-            except ray.exceptions.RayActorError:
-                lost = UnavailableError("its node was lost. Run the same command to resume from the last checkpoint")
-                own = News([Ending(rank, lost, True, node.seen_alive) for rank in node.ranks if rank in self._running])
-            news = News(news.endings + own.endings, news.stdout + own.stdout, news.stderr + own.stderr)
-        self._running -= {each.rank for each in news.endings}
-        self._first_cleans_up |= any(each.rank == 0 and not each.vanished for each in news.endings)
-        return news
+            news = self._looks.pop(call).read(call)
+            self._endings = {each.rank: each for each in news.endings} | self._endings
+            stdout, stderr = stdout + news.stdout, stderr + news.stderr
+        return News(list(self._endings.values()), stdout, stderr)
 
     def interrupt(self) -> None:
-        for node in self._nodes:
+        for node in self._running():
             node.actor.interrupt.remote()
 
     def kill(self) -> None:
         """Also removes the service, if the first rank had no chance to. It would hold GPU memory and block a resume."""
-        calls = [node.actor.kill.remote() for node in self._nodes if self._running.intersection(node.ranks)]
+        calls = [node.actor.kill.remote() for node in self._running()]
         ray.wait(calls, num_returns=len(calls), timeout=10)
-        if not self._first_cleans_up:
+        if (first := self._endings.get(0)) is None or first.vanished:
             launcher.remove_abandoned(self._config.serve_config().name)
+
+    def _running(self) -> list[_Node]:
+        return [node for node in self._nodes if any(rank not in self._endings for rank in node.ranks)]
 
 
 def _get(calls: list[ray.ObjectRef[Any]], what: str) -> list[Any]:

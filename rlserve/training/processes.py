@@ -45,7 +45,7 @@ class Ending:
 
 @dataclass
 class News:
-    """What has happened on a machine since the last look."""
+    """All endings so far, so that a lost reply loses none, and the output since the last look."""
 
     endings: list[Ending]
     stdout: bytes = b""
@@ -58,6 +58,7 @@ class Machine:
     def __init__(self, captures_output: bool = False) -> None:
         self._output = subprocess.PIPE if captures_output else None
         self._running: list[_Process] = []
+        self._endings: list[Ending] = []
 
     def start(self, work: bytes, ranks: Sequence[int], address: str, variables: Mapping[str, str], cwd: str) -> None:
         """`work` is a pickled `Work`, and `address` is this machine's, as the other ranks reach it."""
@@ -70,7 +71,7 @@ class Machine:
             self._running.append(_Process(rank, work, environment, cwd, self._output))
 
     def look(self) -> News:
-        endings = [ending for each in self._running if (ending := each.ending())]
+        self._endings += [ending for each in self._running if (ending := each.ending())]
         # The output is read afterwards, so that it has the last lines of those that have ended.
         stdout = b"".join(each.read("stdout") for each in self._running)
         stderr = b"".join(each.read("stderr") for each in self._running)
@@ -78,7 +79,7 @@ class Machine:
             if each.process.returncode is not None:
                 each.close()
         self._running = [each for each in self._running if each.process.returncode is None]
-        return News(endings, stdout, stderr)
+        return News(list(self._endings), stdout, stderr)
 
     def interrupt(self) -> None:
         """Call it until the ranks have ended, since one may put a signal off."""

@@ -53,6 +53,10 @@ class Host:
                     found.add(process)
         return found
 
+    def plug_in(self):
+        self.run("ip", "link", "set", "cable", "up")
+        self.run("ip", "route", "replace", "default", "dev", "cable")  # Ray finds a host's address by this route
+
     def lose_power(self):
         """The link goes first, so that the other host doesn't even hear its connections close."""
         self.run("ip", "link", "set", "cable", "down")
@@ -82,13 +86,14 @@ def two_hosts():
             "RAY_USAGE_STATS_REPORT_URL": "disabled:",
             "RAY_worker_niceness": "0",
             "OMP_NUM_THREADS": "1",
+            "PYTHONUNBUFFERED": "1",
         }
         head, worker = (stack.enter_context(contextlib.closing(Host(each, environment))) for each in (HEAD, WORKER))
         head.run("ip", "link", "add", "name", "cable", "type", "veth", "peer", "cable", "netns", worker.holder.pid)
         for host in (head, worker):
             host.run("ip", "address", "add", f"{host.address}/24", "dev", "cable")
             host.run("ip", "link", "set", "lo", "up")
-            host.run("ip", "link", "set", "cable", "up")
+            host.plug_in()
         head.start_ray("--head", "--port=6379", "--include-dashboard=false")
         worker.start_ray(f"--address={ADDRESS}")
         yield head, worker

@@ -38,6 +38,7 @@ with rlserve.connect("{ADDRESS}") as client:
     addresses = {{node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}}
     assert sorted(addresses[each["node"]] for each in client.status()["replicas"]) == ["{HEAD}", "{WORKER}"]
 """
+NO_SERVICE = f"import ray; from ray import serve; ray.init('{ADDRESS}'); assert not serve.status().applications"
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +95,7 @@ def test_a_job_resumes_after_a_node_is_lost(hosts, start, sd3, tmp_path, monkeyp
     assert f"rank 1 on {WORKER} failed: its node was lost" in ended(first, 1)
     assert not ranks_on(head)
 
-    worker.run("ip", "link", "set", "cable", "up")
+    worker.plug_in()
     worker.start_ray(f"--address={ADDRESS}")
     said = ended(start("shared"), 0)
     assert "step-000002" in said and "step 4/4" in said and not ranks_on(head) + ranks_on(worker)
@@ -104,3 +105,13 @@ def test_a_job_resumes_after_a_node_is_lost(hosts, start, sd3, tmp_path, monkeyp
     for one, two in zip(metrics(tmp_path / "one"), metrics(tmp_path / "shared"), strict=True):
         assert two["reward"] == pytest.approx(one["reward"], abs=1e-4) and two["log_prob_gap"] <= 1e-5
     torch.testing.assert_close(weights(tmp_path / "shared"), weights(tmp_path / "one"), rtol=0, atol=1e-3)
+
+
+def test_the_service_is_removed_when_the_first_rank_is_killed(hosts, start, tmp_path):
+    (tmp_path / "hold").touch()
+    first = start("shared")
+    eventually(lambda: first.poll() is not None or len(list(tmp_path.glob("rank-*"))) == 2, timeout=600)
+    ranks_on(hosts[0])[0].kill()
+    assert f"rank 0 on {HEAD} failed: its process was killed by signal 9" in ended(first, 1)
+    assert not ranks_on(hosts[1])
+    hosts[0].run(sys.executable, "-c", NO_SERVICE)
