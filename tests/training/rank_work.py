@@ -1,4 +1,4 @@
-"""Work for ranks in tests of the launcher. It imports nothing heavy, so a rank starts at once."""
+"""Work for ranks in tests of the launcher. It imports little, so a rank starts at once."""
 
 import os
 import signal
@@ -31,8 +31,14 @@ def act(folder, *parts):
         raise
 
 
-def finish():
-    pass
+def meet():
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    places = [None, None]
+    dist.all_gather_object(places, os.environ["LOCAL_RANK"])
+    assert places == ["0", "1"]
+    dist.destroy_process_group()
 
 
 def work_on():

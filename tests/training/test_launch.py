@@ -151,8 +151,8 @@ def saved(folder):
 
 
 @pytest.mark.slow
-def test_ranks_that_finish_leave_nothing_running(folder):
-    run(folder, rank_work.finish, rank_work.finish)
+def test_ranks_meet_as_under_torchrun_and_leave_nothing_running(folder):
+    run(folder, rank_work.meet, rank_work.meet)
     assert not saved(folder)
 
 
