@@ -21,7 +21,7 @@ from rlserve.diffusion.loading.memory import WeightBytes, weigh
 from rlserve.diffusion.loading.offload import model_blocks
 from rlserve.diffusion.models import check_parallel, loading_quietly
 from rlserve.diffusion.settings import Settings
-from rlserve.engine.decoder import GPU_PIXELS
+from rlserve.engine.loop import GPU_PIXELS
 from rlserve.engine.parallel.shards import most_bytes_on_a_rank
 from rlserve.engine.scheduler import Scheduler
 from rlserve.errors import ConfigError, summary
