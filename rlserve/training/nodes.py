@@ -57,7 +57,7 @@ def reserved(config: TrainConfig, count: int) -> Iterator[Nodes]:
     with contextlib.ExitStack() as stack:
         group = _reserve(config, count, resource, stack)
         share = count // group.bundle_count
-        actors = []
+        actors: list[Any] = []
         for index in range(group.bundle_count):
             options: dict[str, Any] = {"num_cpus": 0, f"num_{resource.lower()}s": share}
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group, index)
