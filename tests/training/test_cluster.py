@@ -13,7 +13,7 @@ from tests.training.jobs import job, metrics, settings, weights
 from tests.training.local_service import serving_locally
 from tests.training.namespaces import ADDRESS, HEAD, WORKER, can_make_namespaces, two_hosts
 
-pytestmark = [pytest.mark.slow, pytest.mark.not_in_ci, pytest.mark.own_ray]
+pytestmark = [pytest.mark.slow, pytest.mark.not_in_ci, pytest.mark.own_ray, pytest.mark.timeout(1800)]
 
 # While the file "hold" exists, the ranks wait in the third step, each having left its process id.
 HOLDING_REWARD = """
