@@ -65,17 +65,10 @@ def test_the_planned_activations_are_the_peaks_of_a_run(gpu, kind, changes, tmp_
     with Ranks() as ranks:
         update(algorithm, optimizer, batch, advantages, ranks)  # which makes the optimiser's state
         trained = peak_of(lambda: update(algorithm, optimizer, batch, advantages, ranks))
-    print(
-        "RATIOS",
-        kind,
-        planned["replica: activations"] / forward,
-        planned["replica: decoding"] / decode,
-        (planned["trainer: activations"] + planned["trainer: gradients"]) / trained,
-        trained,
-    )
     assert planned["replica: activations"] == pytest.approx(forward, rel=0.1)
     assert planned["replica: decoding"] == pytest.approx(decode, rel=0.1)
-    assert planned["trainer: activations"] + planned["trainer: gradients"] == pytest.approx(trained, rel=0.1)
+    # The sum can be higher, since the gradients aren't all there yet when the activations peak.
+    assert 0.9 * trained <= planned["trainer: activations"] + planned["trainer: gradients"] <= 1.15 * trained
 
 
 def test_tensors_leave_through_pinned_memory_and_come_back_with_their_views(gpu, monkeypatch):

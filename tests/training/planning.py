@@ -42,7 +42,9 @@ def taking_turns(layout, sizes_file, patch):
         before = sum(each.nbytes() for each in storages)
         with sampling(self):
             if self._ranks.first:
-                sizes_file.write_text(f"{before} {sum(each.nbytes() for each in storages)}")
+                # On a CPU, a publish shows a buffer to NumPy, after which torch can't resize it.
+                left = sum(each.nbytes() for each in storages if each.resizable())
+                sizes_file.write_text(f"{before} {left}")
             yield
 
     patch.setattr(turns.Turns, "sampling", noting)

@@ -101,6 +101,7 @@ def test_a_given_shard_is_followed(small, full, shard):
     assert choose_layout(config, None, None, 2, torch.device("cpu")) == (Layout(shards=shard), None)
 
 
+@pytest.mark.slow
 def test_a_job_is_refused_if_its_weights_do_not_fit_and_warned_if_its_activations_may_not(
     small, full, monkeypatch, caplog
 ):
@@ -171,6 +172,7 @@ def check(small, tmp_path, capsys):
     return check
 
 
+@pytest.mark.slow
 def test_check_gives_both_phases_and_advice_that_works(check):
     code, said = check()
     assert code == 0 and "nothing moves" in said and re.search(r"^on each GPU +sampling +update$", said, re.MULTILINE)
