@@ -5,7 +5,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-LOCAL = ["branch", "memory", "engine"]
+LOCAL = ["branch", "memory", "engine", "parallel"]
 SERVED = ["sync", "rollout", "compiled", "rewards", "http", "overload", "dispatch", "bodies", "full_sync"]
 ON_REQUEST = ["compiled", "full_sync"]  # each takes minutes
 
@@ -17,7 +17,7 @@ def main():
     parser.add_argument("--omni-python", metavar="PATH", help="a Python that has vLLM-Omni, if this one doesn't")
     parser.add_argument("--model", help="for engine: a checkpoint, in place of random weights")
     parser.add_argument(
-        "--toy", action="store_true", help="for engine, dispatch and full_sync: tiny sizes, only to see that it runs"
+        "--toy", action="store_true", help="for engine, parallel, dispatch and full_sync: tiny sizes, as a trial"
     )
     parser.add_argument(
         "--verl-python", metavar="PATH", help="for full_sync: a Python that has verl; by default .venv-verl's"

@@ -1,13 +1,16 @@
 """A replica of several ranks without Ray: the first is this process, and the others are processes over gloo."""
 
+import contextlib
 import multiprocessing
 import time
 
 import torch.distributed as dist
 
 from rlserve.config import ServeConfig
-from rlserve.engine import Meeting, follow, load_engine
+from rlserve.engine import Meeting, follow
 from rlserve.errors import UnavailableError
+from tests import local
+from tests.gpu.simulator import simulated
 from tests.local import Local
 
 
@@ -15,9 +18,11 @@ def _follow_in_turn(rank, pipe, prepare):
     if prepare is not None:
         prepare(rank)
     while True:
-        config, asleep, address = pipe.recv()
+        config, device, asleep, address = pipe.recv()
         try:
-            pipe.send(follow(config, "cpu", asleep, address, rank))
+            with simulated() if device == "cuda" else contextlib.nullcontext() as gpu:
+                follow(config, device, asleep, address, rank)
+            pipe.send(str(gpu.faults) if gpu and gpu.faults else None)
         except UnavailableError as error:
             pipe.send(str(error))
 
@@ -35,13 +40,14 @@ class Ranks:
             self.processes[-1].start()
             self._pipes.append(ours)
 
-    def start(self, config, asleep=False, followers_config=None):
+    def start(self, config, device="cpu", asleep=False, followers_config=None):
+        """On the device "cuda", each further rank has a simulated GPU."""
         self.stop()
         self._meeting = Meeting()
         for pipe in self._pipes[: config.parallel.ranks - 1]:
-            pipe.send((followers_config or config, asleep, self._meeting.address))
+            pipe.send((followers_config or config, device, asleep, self._meeting.address))
         self.config = config
-        self.engine = load_engine(config, "cpu", asleep, self._meeting.address)
+        self.engine = local.load_engine(config, device, asleep, self._meeting.address)
 
     def stop(self):
         """Closes the replica, if there is one. Gives None for each rank that returned, or else its error."""

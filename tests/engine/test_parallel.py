@@ -1,6 +1,7 @@
 """A replica of several ranks, on CPU processes over gloo. A replica of one rank is the reference."""
 
 import contextlib
+import gc
 import json
 import time
 
@@ -21,6 +22,7 @@ from tests.diffusion import zoo
 from tests.diffusion.parity import assert_no_gap, trainer
 from tests.diffusion.weights import full, submit, tune
 from tests.engine.faults import Faults
+from tests.gpu.driving import settle
 from tests.local import Local
 from tests.service import eventually
 from tests.spread import Ranks, Spread
@@ -97,6 +99,24 @@ def test_adapters_full_weights_and_sleep_keep_one_ranks_bits(flux, ranks, split)
 
 
 @pytest.mark.slow
+@pytest.mark.not_in_ci
+@pytest.mark.parametrize("split", SPLITS)
+def test_on_simulated_gpus_the_ranks_leave_them_to_sleep(flux, gpu, ranks, split):
+    spread, model = Spread(ranks, flux, parallel={split: 2}, max_batch_size=1), trainer(flux, "cuda", seed=1)
+    stack = [full(tune(load_denoiser(str(flux), torch.bfloat16), 1)), read_adapter(trainer(flux, seed=1))]
+    ranks.start(spread.config, "cuda", asleep=True)
+    spread.engine.wake()
+    tuned = rollout(spread, stack)
+    settle(spread)
+    spread.engine.sleep()
+    spread.engine.wake()
+    assert same(rollout(spread, stack), tuned)
+    for sample in rollout(spread, stack[1:]).split(1):
+        assert_no_gap(model, sample)
+    assert not spread.engine.fallbacks and ranks.stop() == [None]
+
+
+@pytest.mark.slow
 def test_a_rank_holds_its_part_and_other_weights_read_as_nan(flux, ranks):
     spread = Spread(ranks, flux, parallel={"weights": 2}, offload="text_encoders")
     own = dict(load_denoiser(str(flux), torch.float32).named_parameters())
@@ -134,7 +154,9 @@ def test_split_tokens_give_the_pipelines_images_and_too_few_are_not_split(flux, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("split", SPLITS)
-def test_an_error_on_either_rank_leaves_the_ranks_in_step(flux, ranks, faults, split):
+def test_an_error_on_either_rank_leaves_the_ranks_in_step(flux, ranks, faults, split, request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
     spread = Spread(ranks, flux, parallel={split: 2})
     plain = CASE | {"n": 2, "seed": 1, "steps": 1}
     expected = spread.images("a", **plain)
@@ -143,6 +165,7 @@ def test_an_error_on_either_rank_leaves_the_ranks_in_step(flux, ranks, faults, s
         clean = spread.images("a", **case)
         faults.arm(rank, kind)
         assert zoo.levels(spread.images("a", **case), clean) <= 1 and not faults.left
+        assert not faults.activations  # or the smaller batches would have had less memory
     # With sharded weights, a single sample runs on the first rank alone.
     for rank, kind, error in [(int(split == "sequence"), "memory", TooLargeError), (0, "error", SampleError)]:
         faults.arm(rank, kind, times=100)

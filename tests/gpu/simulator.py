@@ -13,6 +13,7 @@ from accelerate import PartialState
 from torch import Tensor
 from torch._C import DisableTorchFunction, TensorBase
 
+from rlserve import devices
 from rlserve.engine import load_engine
 from rlserve.lora.runtime import LoRARuntime
 from tests import local
@@ -29,6 +30,7 @@ MAY_WAIT = {
     ("rlserve.engine.compiled.graphs", "is_finite"): "the proof of a graph",
     ("rlserve.engine.compiled.graphs", "same_bits"): "the proof of a graph",
     ("rlserve.engine.compiled.graphs", "record"): "a capture",
+    ("rlserve.engine.parallel.link", "send"): "under `parallel`, a pass's inputs go through host memory",
     ("rlserve.diffusion.loading.offload", "pre_forward"): "`offload: idle_denoiser` moves weights",
     ("diffusers.hooks.group_offloading", "onload_"): "`offload: blocks` moves weights",
     ("diffusers.hooks.group_offloading", "offload_"): "`offload: blocks` moves weights",
@@ -53,10 +55,10 @@ def simulated():
     device.on_wait = _refuse_waits_in_the_loop
     replicas = []
 
-    def load(config, place, asleep=False):
+    def load(config, place, *rest):
         if torch.device(place).type != "cuda":
-            return load_engine(config, place, asleep)
-        replicas.append(_Replica(config, place, asleep))
+            return load_engine(config, place, *rest)
+        replicas.append(_Replica(config, place, *rest))
         return replicas[-1].engine
 
     with pytest.MonkeyPatch.context() as patch:
@@ -64,6 +66,7 @@ def simulated():
         _patch_tensors(patch)
         _patch_autocast(patch)
         _patch_threads(patch)
+        patch.setattr(devices, "collective_backend", lambda _: "gloo")  # its tensors really lie in host memory
         patch.setattr(local, "load_engine", load)
         patch.setattr(LoRARuntime, "compile", lambda *_, **__: pytest.skip("the simulated GPU can't run compiled code"))
         patch.setattr(PartialState, "_shared_state", {})  # accelerate chooses a device once for each process

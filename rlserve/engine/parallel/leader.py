@@ -200,9 +200,9 @@ class LeadingFamilyExecutor(LeadingExecutor, FamilyExecutor):
         ends = [math.ceil(len(rows) * rank / self._ranks) for rank in range(self._ranks + 1)]
         ours, *theirs = (rows[start:end] for start, end in itertools.pairwise(ends))
         commands = [("predict", (self._pass(each, split=False),)) if each else _SERVE for each in theirs]
-        predictions = self._team.run(partial(alone, ours), commands)
+        own, *others = self._team.run(partial(alone, ours), commands)
         self.counts["forward_rows"] += len(rows) - len(ours)
-        return torch.cat([each.to(self.device) for each in predictions if each is not None])
+        return torch.cat([own, *(devices.upload(each, self.device) for each in others if each is not None)])
 
     def _pass(self, rows: list[Row], split: bool) -> Pass:
         model = self.family.denoisers[self.denoiser_name(rows[0])]

@@ -64,14 +64,14 @@ class Part:
     def attempt(self, work: Callable[[], Any]) -> Outcome:
         """Does this rank's work on a command. However that ends, it then serves the others until all are done."""
         try:
-            outcome = Outcome(work())
+            return Outcome(work())
         except Exception as error:
             if devices.is_device_error(error):
                 with self.link.guard(f"when the device of rank {self.link.rank} failed"):
                     raise
-            outcome = Outcome(error=error)
-        self.shards.serve()
-        return outcome
+            return Outcome(error=error)  # in a variable, it would form a cycle that keeps the activations alive
+        finally:
+            self.shards.serve()
 
     def _holds(self, denoiser: str, key: str) -> bool:
         return self.shards.holds(canonical_name(f"{denoiser}.{key}"))

@@ -32,7 +32,7 @@ class SequenceSplit:
         self._config = ParallelConfig(context_parallel_config=self._ulysses)
         with link.guard("while they met"):
             shape, names = self._ulysses.mesh_shape, self._ulysses.mesh_dim_names
-            mesh = init_device_mesh(link.device.type, shape, mesh_dim_names=names)
+            mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)  # a GPU's would choose a device by LOCAL_RANK
             self._config.setup(link.rank, link.size, link.device, mesh=mesh)
 
     @contextlib.contextmanager

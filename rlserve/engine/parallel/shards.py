@@ -123,16 +123,17 @@ class Shards:
         limit = sum(map(_bytes, self._denoisers.values())) / (_UNITS_PER_SHARD * self._link.size)
         for denoiser in self._denoisers.values():
             for module in _units(denoiser, limit):
-                module.register_forward_pre_hook(partial(self._need, len(self._units)))
-                self._units.append([names[weight] for weight in _weights(module)])
+                for each in {module, *_layers(module)}:  # a model may call a unit's layer without calling the unit
+                    each.register_forward_pre_hook(partial(self._need, len(self._units)))
+                self._units.append([names[layer.weight] for layer in _layers(module)])
 
 
-def _weights(module: nn.Module) -> list[Tensor]:
-    return [layer.weight for layer in module.modules() if isinstance(layer, _LAYERS)]
+def _layers(module: nn.Module) -> list[Any]:
+    return [layer for layer in module.modules() if isinstance(layer, _LAYERS)]
 
 
 def _bytes(module: nn.Module) -> int:
-    return sum(weight.nbytes for weight in _weights(module))
+    return sum(layer.weight.nbytes for layer in _layers(module))
 
 
 def _units(module: nn.Module, limit: float) -> Iterator[nn.Module]:
