@@ -174,13 +174,17 @@ class Checkpoint:
 
     def fill(self, name: str, network: nn.Module, device: torch.device, wanted: Callable[[str], bool]) -> None:
         """Reads the wanted keys into an `empty_network`, one at a time. The other parameters get a size of zero."""
-        for key, read in self.stored(name, network).items():
+        stored = self.stored(name, network)
+        for key in stored:  # all are allocated first, so that the freed reads leave no holes between them
             path, _, attribute = key.rpartition(".")
             module = network.get_submodule(path)
             old = getattr(module, attribute)
-            new = (read() if wanted(key) else torch.empty(0)).to(device, old.dtype, copy=True)  # which aligns it
+            new = torch.empty(old.shape if wanted(key) else 0, dtype=old.dtype, device=device)
             setattr(module, attribute, nn.Parameter(new, False) if isinstance(old, nn.Parameter) else new)
-        move(network, device)
+        for key, tensor in network.state_dict().items():
+            if wanted(key):
+                tensor.copy_(stored[key]())
+        move(network, device)  # the buffers that no file stores
 
     def _check_keys(self, name: str, network: nn.Module, missing: Collection[str], unused: Collection[str]) -> None:
         """The libraries at most warn of these, and leave missing weights random."""

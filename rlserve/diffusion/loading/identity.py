@@ -20,6 +20,7 @@ from rlserve import devices
 from rlserve.diffusion.loading.quantised import stored_tensors, weight_count
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by the bytes in a value
+_SUMMED_AT_ONCE = 1 << 19  # torch first copies what it sums into 64-bit integers
 _LIBRARIES = (
     "torch",
     "diffusers",
@@ -98,9 +99,9 @@ def describe_kernels(device: torch.device) -> dict[str, str]:
 
 
 def _sum_of_bits(values: torch.Tensor, dtype: torch.dtype) -> int:
-    if values.is_floating_point():
-        values = values.to(dtype)
-    return int(values.view(_INTEGERS[values.itemsize]).sum(dtype=torch.int64))
+    chunks = values.flatten().split(_SUMMED_AT_ONCE)
+    cast = (chunk.to(dtype) if chunk.is_floating_point() else chunk for chunk in chunks)
+    return int(sum(chunk.view(_INTEGERS[chunk.itemsize]).sum(dtype=torch.int64) for chunk in cast))
 
 
 def _float32_layers(model: nn.Module) -> set[str]:

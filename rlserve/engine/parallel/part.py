@@ -46,12 +46,12 @@ class Part:
         others = sum(size for name, size in sizes.on_device.items() if name not in sizes.denoisers)
         with loading_quietly(config.model):
             checkpoint = Checkpoint(config.model, config.revision, config.variant)
+            digest = weights_digest({name: checkpoint.weights(name)[1] for name in checkpoint.denoisers})
             self.denoisers = {name: checkpoint.empty_network(name, dtype) for name in checkpoint.denoisers}
             by_prefix = {component(f"{name}."): denoiser for name, denoiser in self.denoisers.items()}
             self.shards = Shards(by_prefix, self.link, config.parallel.weights > 1, others)
             for name, denoiser in self.denoisers.items():
                 checkpoint.fill(name, denoiser, device, partial(self._holds, name))
-            digest = weights_digest({name: checkpoint.weights(name)[1] for name in self.denoisers})
         return {"the denoiser's weights": digest} | describe_kernels(self.link.device)
 
     def checksum(self, dtype: str) -> str:

@@ -20,7 +20,7 @@ from rlserve.engine.parallel.link import DONE, Link
 from rlserve.weights.tensor_table import denoiser_tensors
 
 _LAYERS = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
-_UNITS_PER_SHARD = 8  # so the buffer adds an eighth to a rank's weights, unless a single layer is larger
+_UNITS_PER_SHARD = 16  # so the buffer adds a sixteenth to a rank's weights, unless a single layer is larger
 _ALIGNMENT = 512  # as torch's allocators give; kernels are chosen by it
 _MOST_HEAD_START = 0.75  # of the denoisers' bytes, so that no rank owns all of them
 
