@@ -5,7 +5,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-LOCAL = ["branch", "memory", "engine", "trainer_memory"]
+LOCAL = ["branch", "memory", "engine", "parallel", "trainer_memory"]
 SERVED = ["sync", "rollout", "compiled", "rewards", "http", "overload", "dispatch", "bodies", "full_sync"]
 ON_REQUEST = ["compiled", "full_sync"]  # each takes minutes
 
