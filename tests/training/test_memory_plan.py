@@ -274,6 +274,7 @@ def test_sharded_full_weights_come_back_to_be_saved_when_one_ranks_reward_fails(
     with several.RankPool(2) as pool:
         errors = pool.outcomes(several.train, config, tmp_path / "run", functools.partial(failing_away, tmp_path / "x"))
     assert isinstance(errors[1], RewardError) and "no answer" in str(errors[0])
-    saved = load_file(next((tmp_path / "run" / "checkpoints" / "step-000001").glob("transformer/*.safetensors")))
+    files = (tmp_path / "run" / "checkpoints" / "step-000001").glob("transformer/*.safetensors")
+    saved = {key: tensor for file in files for key, tensor in load_file(file).items()}
     base = load_file(next(small.glob("transformer/*.safetensors")))
-    assert 0 < max((saved[key] - base[key]).abs().max() for key in saved) < 2 * config.update.learning_rate
+    assert 0 < max((saved[key] - base[key]).abs().max() for key in base) < 2 * config.update.learning_rate
