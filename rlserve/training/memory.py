@@ -243,7 +243,7 @@ class Planner:
         return self._measured("backward", settings, rows, update.gradient_checkpointing, frozen_pass, reduces_each_call)
 
     def _settings(self, config: TrainConfig) -> Settings:
-        sampling = vars(self._request.sampling) | {"dtype": str(self._dtype).removeprefix("torch.")}
+        sampling: dict[str, Any] = {**vars(self._request.sampling), "dtype": str(self._dtype).removeprefix("torch.")}
         sampling |= config.rollout.model_dump(include={"vae_use_tiling"}, exclude_none=True)
         return Settings(**sampling, constants=self._family.profile().constants)
 
