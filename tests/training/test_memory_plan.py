@@ -101,6 +101,7 @@ def test_a_given_shard_is_followed(small, full, shard):
     assert choose_layout(config, None, None, 2, torch.device("cpu")) == (Layout(shards=shard), None)
 
 
+@pytest.mark.slow
 def test_a_job_is_refused_if_its_weights_do_not_fit_and_warned_if_its_activations_may_not(
     small, full, monkeypatch, caplog
 ):
@@ -171,6 +172,7 @@ def check(small, tmp_path, capsys):
     return check
 
 
+@pytest.mark.slow
 def test_check_gives_both_phases_and_advice_that_works(check):
     code, said = check()
     assert code == 0 and "nothing moves" in said and re.search(r"^on each GPU +sampling +update$", said, re.MULTILINE)
@@ -272,6 +274,7 @@ def test_sharded_full_weights_come_back_to_be_saved_when_one_ranks_reward_fails(
     with several.RankPool(2) as pool:
         errors = pool.outcomes(several.train, config, tmp_path / "run", functools.partial(failing_away, tmp_path / "x"))
     assert isinstance(errors[1], RewardError) and "no answer" in str(errors[0])
-    saved = load_file(next((tmp_path / "run" / "checkpoints" / "step-000001").glob("transformer/*.safetensors")))
+    files = (tmp_path / "run" / "checkpoints" / "step-000001").glob("transformer/*.safetensors")
+    saved = {key: tensor for file in files for key, tensor in load_file(file).items()}
     base = load_file(next(small.glob("transformer/*.safetensors")))
-    assert 0 < max((saved[key] - base[key]).abs().max() for key in saved) < 2 * config.update.learning_rate
+    assert 0 < max((saved[key] - base[key]).abs().max() for key in base) < 2 * config.update.learning_rate

@@ -46,12 +46,12 @@ class Part:
         others = sum(size for name, size in sizes.on_device.items() if name not in sizes.denoisers)
         with loading_quietly(config.model):
             checkpoint = Checkpoint(config.model, config.revision, config.variant)
+            digest = weights_digest({name: checkpoint.weights(name)[1] for name in checkpoint.denoisers})
             self.denoisers = {name: checkpoint.empty_network(name, dtype) for name in checkpoint.denoisers}
             by_prefix = {component(f"{name}."): denoiser for name, denoiser in self.denoisers.items()}
             self.shards = Shards(by_prefix, self.link, config.parallel.weights > 1, others)
             for name, denoiser in self.denoisers.items():
                 checkpoint.fill(name, denoiser, device, partial(self._holds, name))
-            digest = weights_digest({name: checkpoint.weights(name)[1] for name in self.denoisers})
         return {"the denoiser's weights": digest} | describe_kernels(self.link.device)
 
     def checksum(self, dtype: str) -> str:
@@ -64,14 +64,14 @@ class Part:
     def attempt(self, work: Callable[[], Any]) -> Outcome:
         """Does this rank's work on a command. However that ends, it then serves the others until all are done."""
         try:
-            outcome = Outcome(work())
+            return Outcome(work())
         except Exception as error:
             if devices.is_device_error(error):
                 with self.link.guard(f"when the device of rank {self.link.rank} failed"):
                     raise
-            outcome = Outcome(error=error)
-        self.shards.serve()
-        return outcome
+            return Outcome(error=error)  # in a variable, it would form a cycle that keeps the activations alive
+        finally:
+            self.shards.serve()
 
     def _holds(self, denoiser: str, key: str) -> bool:
         return self.shards.holds(canonical_name(f"{denoiser}.{key}"))
