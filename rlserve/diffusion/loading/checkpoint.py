@@ -154,7 +154,7 @@ class Checkpoint:
 
     def stored(self, name: str, network: Any) -> dict[str, Callable[[], torch.Tensor]]:
         """For each key of a denoiser's state dict, a function that reads it. The files must fit the network."""
-        places = {}
+        places: dict[str, tuple[Any, str]] = {}  # each key's file, and its name there
         for path in self.weights(name)[1]:
             file = safe_open(path, "pt", backend="pread")  # mapped, all that was read would count as the process's
             places |= {key: (file, key) for key in file.keys()}  # noqa: SIM118 (it isn't iterable)

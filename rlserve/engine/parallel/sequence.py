@@ -39,7 +39,7 @@ class SequenceSplit:
     def of(self, denoiser: Any) -> Iterator[None]:
         """Inside it, all ranks call the denoiser with the same arguments, and each gets the whole result."""
         attentions = (getattr(module, "processor", None) for module in denoiser.modules())
-        processors = [each for each in attentions if hasattr(each, "_parallel_config")]
+        processors: list[Any] = [each for each in attentions if hasattr(each, "_parallel_config")]
         try:
             apply_context_parallel(denoiser, self._ulysses, denoiser._cp_plan)
             for processor in processors:
