@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import math
 import os
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
@@ -74,6 +75,9 @@ class Parallel(Strict):
     @property
     def ranks(self) -> int:
         return self.weights * self.sequence
+
+    def __str__(self) -> str:
+        return f"{{sequence: {self.sequence}}}" if self.sequence > 1 else f"{{weights: {self.weights}}}"
 
     @model_validator(mode="before")
     @classmethod
@@ -170,14 +174,14 @@ class ServeConfig(Strict):
     rewards: dict[Annotated[str, Field(pattern=REWARD_NAME)], ServedReward] = Field(default_factory=dict)
     """The rewards that a request may name: NAME: SPEC, or NAME: {spec, replicas, gpus, batch_size, timeout}."""
 
-    gpus_per_replica: float | None = Field(default=None, ge=0, le=1)
-    """GPUs that each replica asks Ray for. By default 1 if the cluster has any."""
+    gpus_per_replica: float | None = Field(default=None, ge=0)
+    """GPUs that each replica, or each of its ranks, asks Ray for, up to 1. By default 1 if the cluster has any."""
     cpus_per_replica: float = Field(default=0.25, ge=0)
-    """CPUs that each replica asks Ray for."""
+    """CPUs that each replica, or each of its ranks, asks Ray for."""
     threads: int | None = Field(default=None, ge=1)
-    """Torch threads per replica. By default the host's cores are divided among the replicas."""
+    """Torch threads per replica, or per rank. By default the host's cores are divided among them."""
     devices: tuple[Annotated[str, Field(pattern=r"^[0-9a-f]+/[^/]+$")], ...] = ()
-    """Share GPUs that another job holds: "RAY_NODE_ID/GPU_ID" for each replica, or "RAY_NODE_ID/cpu"."""
+    """Share GPUs that another job holds: "RAY_NODE_ID/GPU_ID" for each replica or rank, or "RAY_NODE_ID/cpu"."""
     worker_resources: dict[str, float] = Field(default_factory=dict)
     """Custom Ray resources that each replica asks for."""
     publisher_resources: dict[str, float] = Field(default={"node:__internal_head__": 0.001})
@@ -228,6 +232,14 @@ class ServeConfig(Strict):
     lease_seconds: float = Field(default=60, ge=1)
     """How long a version outlives a holder that died."""
 
+    @property
+    def devices_by_node(self) -> dict[str, list[str]]:
+        """The GPU ids of `devices`, or "cpu". A replica's ranks take neighbours in these lists."""
+        nodes: dict[str, list[str]] = {}
+        for node, device in (entry.split("/") for entry in self.devices):
+            nodes.setdefault(node, []).append(device)
+        return nodes
+
     @field_validator("offload", "allowed_hosts", mode="before")
     @classmethod
     def _one_or_several(cls, value: Any) -> Any:
@@ -253,8 +265,36 @@ class ServeConfig(Strict):
             )
         if self.compile and "blocks" in self.offload:
             raise ValueError("compiled blocks can't be moved on and off the device: choose compile or offload blocks")
-        if self.devices and (len(self.devices) != self.replicas or self.max_replicas or self.gpus_per_replica):
-            raise ValueError("devices takes one entry for each replica, and neither max_replicas nor gpus_per_replica")
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_placed(self) -> ServeConfig:
+        gpus, ranks = self.gpus_per_replica or 0, self.parallel.ranks
+        if gpus > 1:
+            spread = "" if ranks > 1 else f", and parallel to {{weights: {math.ceil(gpus)}}} for a replica on several"
+            raise ValueError(f"gpus_per_replica counts the GPUs of one process: set it to 1{spread}")
+        if ranks > 1 and 0 < gpus < 1:
+            raise ValueError(
+                "with parallel, each rank needs a GPU of its own: set gpus_per_replica to 1, or 0 for CPUs"
+            )
+        if not self.devices:
+            return self
+        if self.max_replicas or gpus:
+            raise ValueError("devices places the replicas, so it takes neither max_replicas nor gpus_per_replica")
+        nodes = list(self.devices_by_node.values())
+        if len({len(node) for node in nodes}) > 1:
+            raise ValueError("devices must name equally many on each node")
+        if (on_node := len(nodes[0])) % ranks:
+            raise ValueError(
+                f"a replica's {ranks} ranks share a node, and devices names {on_node} on each: name a multiple of "
+                f"{ranks}, or set parallel to {{weights: {on_node}}}"
+            )
+        if len(self.devices) != self.replicas * ranks:
+            whom = "replica" if ranks == 1 else "rank of each replica"
+            raise ValueError(f"devices takes one entry for each {whom}: set replicas to {len(self.devices) // ranks}")
+        for group in (node[first : first + ranks] for node in nodes for first in range(0, on_node, ranks)):
+            if set(group) != {"cpu"} and ("cpu" in group or len(set(group)) < ranks):
+                raise ValueError(f"devices gives one replica {', '.join(group)}: name a GPU of its own for each rank")
         return self
 
     @model_validator(mode="after")

@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import torch
 from PIL import Image
 
@@ -80,6 +81,22 @@ def kill(name, deployment, index=0):
     pid = replicas(name, deployment)[index]["pid"]
     os.kill(pid, signal.SIGKILL)
     return pid
+
+
+def further_ranks(client):
+    """The processes of each loaded replica's further ranks, by the id of its first. Empty without `parallel`."""
+    spread = [each for each in client.status()["replicas"] if "further_ranks" in each]
+    return {each["pid"]: [psutil.Process(rank["pid"]) for rank in each["further_ranks"]] for each in spread}
+
+
+def have_ended(processes):
+    def has_ended(process):
+        try:
+            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(has_ended, processes))
 
 
 def whole(name, workers, dead=()):

@@ -128,9 +128,12 @@ def _replica(replica: replies.ReplicaStatus) -> Sequence[Any]:
         holds = f"{downloaded / 1e6:,.0f} MB of the model"
     samples = replica.get("counts", {}).get("samples", 0)
     busy = f"{replica['busy_share']:.0%}" if "busy_share" in replica else None
-    used, limit = replica.get("device_bytes"), replica.get("device_total_bytes")
-    memory = f"{used / 1e9:.1f}/{limit / 1e9:.1f} GB" if used is not None and limit else None
+    used = [replica.get("device_bytes"), *(each["device_bytes"] for each in replica.get("further_ranks", ()))]
+    limit = replica.get("device_total_bytes")
+    memory = f"{', '.join(f'{(each or 0) / 1e9:.1f}' for each in used)}/{limit / 1e9:.1f} GB" if limit else None
     device = replica.get("device")
+    for kind, ranks in replica.get("parallel", {}).items():
+        device = f"{device} ({kind}={ranks})"
     return replica["rank"], replica["id"], _state(replica), device, busy, memory, samples, replica["lag"], holds
 
 

@@ -250,13 +250,13 @@ class LaunchKeywords(TypedDict, total=False):
     rewards: Mapping[str, str | Mapping[str, Any]]
     """The rewards that a request may name: NAME: SPEC, or NAME: {spec, replicas, gpus, batch_size, timeout}."""
     gpus_per_replica: float | None
-    """GPUs that each replica asks Ray for. By default 1 if the cluster has any."""
+    """GPUs that each replica, or each of its ranks, asks Ray for, up to 1. By default 1 if the cluster has any."""
     cpus_per_replica: float
-    """CPUs that each replica asks Ray for."""
+    """CPUs that each replica, or each of its ranks, asks Ray for."""
     threads: int | None
-    """Torch threads per replica. By default the host's cores are divided among the replicas."""
+    """Torch threads per replica, or per rank. By default the host's cores are divided among them."""
     devices: Sequence[str]
-    """Share GPUs that another job holds: "RAY_NODE_ID/GPU_ID" for each replica, or "RAY_NODE_ID/cpu"."""
+    """Share GPUs that another job holds: "RAY_NODE_ID/GPU_ID" for each replica or rank, or "RAY_NODE_ID/cpu"."""
     worker_resources: Mapping[str, float]
     """Custom Ray resources that each replica asks for."""
     publisher_resources: Mapping[str, float]

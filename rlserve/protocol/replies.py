@@ -136,6 +136,14 @@ class Health(_Described):
     mode: NotRequired[Mode]
 
 
+class RankDetails(_Described):
+    """One of a replica's processes, under `parallel`."""
+
+    pid: int
+    device_bytes: int | None
+    device_total_bytes: int | None
+
+
 class ReplicaDetails(_Described):
     """What a replica says about itself. For a worker, most of it is absent until its model is loaded."""
 
@@ -152,6 +160,8 @@ class ReplicaDetails(_Described):
     busy_share: NotRequired[Annotated[float, Field(description="Of the last ten seconds, from 0 to 1.")]]
     device_bytes: NotRequired[Annotated[int | None, Field(description="In use on its GPU; null on a CPU.")]]
     device_total_bytes: NotRequired[int | None]
+    parallel: NotRequired[Annotated[dict[str, int], Field(examples=[{"weights": 2}])]]
+    further_ranks: NotRequired[Annotated[list[RankDetails], Field(description="The rest describes the first.")]]
     weights: NotRequired[Annotated[str | None, Field(description="The digest of the full weights on its device.")]]
     silent_seconds: NotRequired[Annotated[float, Field(description="Since its last report, if the next is late.")]]
     call_seconds: NotRequired[Annotated[float, Field(description="How long a reward's running call has taken, or 0.")]]

@@ -60,16 +60,18 @@ def _check_reward_specs(config: ServeConfig) -> ServeConfig:
 
 def read_model(config: ServeConfig) -> tuple[ServeConfig, ModelInfo]:
     """Describes the model. The settings come back with `revision` as a commit, so that every replica loads that one."""
-    from rlserve.diffusion.models import check_packages, denoiser_files, inspect_model, resolve_revision
+    from rlserve.diffusion.models import check_packages, check_parallel, denoiser_files, inspect_model, resolve_revision
 
     config = _check_reward_specs(config)
     revision = resolve_revision(config.model, config.revision)
     check_packages(config.model, revision)
+    config = config.model_copy(update={"revision": revision})
+    check_parallel(config)
     profile, table = inspect_model(config.model, revision)
     if "frames" in profile.defaults:
         require_encoder()  # for POST /v1/videos/sync
     denoisers = tuple(DenoiserFiles(*each) for each in denoiser_files(config.model, revision))
-    return config.model_copy(update={"revision": revision}), ModelInfo(with_defaults(profile, config), table, denoisers)
+    return config, ModelInfo(with_defaults(profile, config), table, denoisers)
 
 
 def bind(config: ServeConfig, model_info: ModelInfo) -> serve.Application:

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 import ray
 from ray._common.tls_utils import add_port_to_grpc_server
-from ray._private import ray_constants, services
+from ray._private import ray_constants, services, state
 from ray.serve import context
 from ray.serve._private import replica
 from ray.serve._private.constants import SERVE_NAMESPACE
@@ -42,6 +42,11 @@ def deployment_messages(application: str) -> dict[str, str]:
         if ray.is_initialized() and (client := serve_client()):
             return {each.name: each.message for each in client.get_serve_status(application).deployment_statuses}
     return {}
+
+
+def free_resources() -> list[dict[str, float]]:
+    """Those of each live node. The public `ray.available_resources()` gives only their sum."""
+    return list(state.available_resources_per_node().values())
 
 
 def dashboard_url() -> str | None:

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -52,8 +53,9 @@ from rlserve.protocol.messages import (
 from rlserve.protocol.replies import ReplicaDetails, ReplicaState
 from rlserve.serving import rpc
 from rlserve.serving.autoscaling import DemandGauge
-from rlserve.serving.launch.placement import claim_device, torch_threads
+from rlserve.serving.launch.placement import claim_device, lock_devices, torch_threads
 from rlserve.serving.publisher.replicas import PUBLISHER_TIMEOUT, Follower
+from rlserve.serving.ranks import FurtherRanks
 from rlserve.serving.rewards.caller import GroupScorer, reward_callers
 from rlserve.waiting import Signal, all_of, retry, spawn, within
 from rlserve.weights.value import Branches, Weights, host_buffer
@@ -85,19 +87,23 @@ class Worker(Follower):
         self._awake = asyncio.Event()
         self._demand = DemandGauge()
         self._summariser = Summariser(self._id, config)
+        self._ranks = FurtherRanks(config)
 
-        device = await asyncio.to_thread(claim_device, config)
+        shared = await asyncio.to_thread(lock_devices, config)
+        device = await asyncio.to_thread(claim_device, config, shared[0])
         if config.compile:  # a missing compiler should fail before the model's long download
             check_compiler(torch.device(device).type)
             await asyncio.to_thread(keep_cache_in, config.state_dir)
         asleep = (await self._poll()).mode == "asleep"
         while_loading = spawn(self._follow())  # so that `sleep` waits for this replica
         try:
-            identity = await asyncio.to_thread(self._identify_model)
+            works: list[Any] = [asyncio.to_thread(self._identify_model), self._ranks.start(shared, secrets)]
+            identity, _ = await all_of(works)
             await retry(lambda: self._publisher.offer_model(identity), PUBLISHER_TIMEOUT, "the publisher")
-            self._engine = await asyncio.to_thread(self._load, device, asleep)
+            self._engine = await self._ranks.load(partial(self._load, device, asleep), asleep)
         finally:
             while_loading.cancel()
+        self._ranks.watch(self._fail)
         if not asleep:
             self._awake.set()
         # Serve routes to this replica once the constructor returns, and by then it has the current versions.
@@ -115,9 +121,9 @@ class Worker(Follower):
 
         return identify_model(self._config.model, self._config.revision, self._config.variant)
 
-    def _load(self, device: str, asleep: bool) -> "Engine":
+    def _load(self, device: str, asleep: bool, meeting: str | None) -> "Engine":
         torch.set_num_threads(torch_threads(self._config, self._node))
-        return load_engine(self._config, device, asleep)
+        return load_engine(self._config, device, asleep, meeting)
 
     async def run(self, plan: Plan, versions: VersionStack, *, prefer: str | None, demand: int) -> ShareReply:
         """Samples with exactly these versions. `prefer` is for `PreferenceRouter`, and `demand` for the autoscaler."""
@@ -202,6 +208,9 @@ class Worker(Follower):
             "error": engine.failure,
             **engine.usage(),
         }
+        if self._ranks.details:
+            details["parallel"] = self._config.parallel.model_dump(exclude_defaults=True)
+            details["further_ranks"] = list(self._ranks.details.values())
         state: ReplicaState = "failed" if engine.failure else "ready" if self._awake.is_set() else "asleep"
         return WorkerReport(self._id, state, self._cursor, engine.cache.digests(), details)
 
@@ -217,6 +226,7 @@ class Worker(Follower):
             failure = self._engine.failure
             self._engine.close()
             await self._leave(failure)
+        self._ranks.close()
 
 
 def stamped(batch: Batch, versions: VersionStack) -> Batch:

@@ -18,7 +18,7 @@ import rlserve
 from rlserve.weights import packing
 from tests.chaos.callers import DEADLINE, PROMPTS, SEEDS, Callers
 from tests.chaos.trainer import Trainer
-from tests.service import eventually, kill, replicas, store_stats, whole
+from tests.service import eventually, further_ranks, have_ended, kill, replicas, store_stats, whole
 
 CALLERS = 4
 FULL_EVERY = 20  # publishes
@@ -43,9 +43,20 @@ class Chaos:
         with self._lock:
             self.counts[what] += amount
 
+    def ranks(self):
+        """`further_ranks`, once the status has caught up with the last death."""
+        workers = {each["pid"] for each in replicas(self.name, "Worker")}
+
+        def reported():
+            return {each["pid"] for each in self.client.status()["replicas"] if each["state"] != "starting"}
+
+        eventually(lambda: reported() == workers)
+        return further_ranks(self.client)
+
     def resident(self):
         parts = ["Worker", "Publisher", "Ingress", *self._rewards]
         pids = [each["pid"] for part in parts for each in replicas(self.name, part)]
+        pids += [rank.pid for ranks in self.ranks().values() for rank in ranks]
         return sum(psutil.Process(pid).memory_full_info().uss for pid in pids)
 
     def idle_publish(self):
@@ -53,23 +64,33 @@ class Chaos:
 
     def kill_one(self, choice, dead):
         """Half of the service's deaths come in the middle of a transfer of full weights."""
-        part = choice.choice(["Worker"] * 4 + ["Publisher", "Ingress"] * 2 + ["Trainer", *self._rewards])
+        ranks = self.ranks()
+        parts = ["Worker"] * 4 + ["Publisher", "Ingress"] * 2 + ["Trainer", *self._rewards]
+        part = choice.choice(parts + ["Rank"] * (6 if ranks else 0))
         self.count(f"{part} kills")
         if part == "Trainer":
             self.trainer.let_another_die(self.name)
             self.callers.images(self.client, ["orphan"], PROMPTS[0], SEEDS)
             self.client.remove("orphan")
             return
-        index = choice.randrange(len(replicas(self.name, part)))
+        index = choice.randrange(len(ranks if part == "Rank" else replicas(self.name, part)))
+
+        def strike():
+            if part == "Rank":
+                dead.append(first := list(ranks)[index])  # its replica must go with it
+                choice.choice(ranks[first]).kill()
+            else:
+                dead.append(kill(self.name, part, index))
+
         time.sleep(choice.random() / 5)
         began = time.monotonic()
         if choice.random() < 0.5:
             with rlserve.connect(self.client.url) as over_http:
                 client = choice.choice([self.client, over_http])
-                self.trainer.publish_full(lambda: dead.append(kill(self.name, part, index)), client)
+                self.trainer.publish_full(strike, client)
             self.count("deaths in mid-transfer")
         else:
-            dead.append(kill(self.name, part, index))
+            strike()
 
         def recovered():
             rewards = (any(each["pid"] not in dead for each in replicas(self.name, name)) for name in self._rewards)
@@ -77,6 +98,7 @@ class Chaos:
 
         eventually(recovered, DEADLINE)
         self.recoveries.append(time.monotonic() - began)
+        assert have_ended(ranks.get(dead[-1], [])), "a rank has outlived its replica"
 
     def check_nothing_is_left(self):
         """Once the names are removed, no lease, bucket or folder remains."""

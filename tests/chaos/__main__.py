@@ -17,11 +17,12 @@ def main():
     parser = argparse.ArgumentParser("scripts/chaos", description=__doc__)
     for name, default in {"seed": 0, "publishes": 1000, "images": 3000, "kills": 30}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--parallel", default={}, help="such as weights=2; the further ranks are then killed too")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, private(dashboard=False, object_store_memory=100 << 20):
         model, state = toys.save("sd3", os.path.join(folder, "model")), os.path.join(folder, "state")
         settings = {"replicas": 2, "port": 0, "state_dir": state, "lease_seconds": 20, "rewards": {"red": "color:red"}}
-        with rlserve.launch(model, **settings) as client:
+        with rlserve.launch(model, parallel=args.parallel, **settings) as client:
             chaos = Chaos(client, "rlserve", args.seed, report=lambda line: print(line, flush=True))
             found = chaos.run(args.publishes, args.images, args.kills)
     print("nothing was wrong, stale, lost or leaked", *(f"{key}: {value}" for key, value in found.items()), sep="\n")

@@ -50,7 +50,8 @@ def deployments(settings, _):
         inner = [*part.init_args, *(each for arg in part.init_args if isinstance(arg, dict) for each in arg.values())]
         scaling = part._deployment_config.autoscaling_config
         own = part.num_replicas, part.ray_actor_options, part._deployment_config.health_check_period_s, repr(scaling)
-        return [own, *(options(each) for each in inner if isinstance(each, Application))]
+        bundles = part._replica_config.placement_group_bundles
+        return [own, bundles, *(options(each) for each in inner if isinstance(each, Application))]
 
     return options(bind(config_of({"gpus_per_replica": 0} | settings), ModelInfo(PROFILE, TABLE)))
 
@@ -130,6 +131,7 @@ EFFECTS = {
     "worker_resources": (deployments, {"pool": 1}, {}),
     "publisher_resources": (deployments, {"disk": 1}, {}),
     "stall_timeout": (deployments, 1, {}),
+    "parallel": (deployments, {"weights": 2}, {}),
     "threads": (threads, 3, {}),
     "dtype": (sampled, "bfloat16", {}),
     "lora_dtype": (sampled, "bfloat16", {}),

@@ -222,7 +222,13 @@ def test_inputs_that_cant_be_used():
             ConfigError,
             "guidance_scale 3.5 and scored with 1.0",
         ),
-        ({"ulysses_degree": 2}, {}, ConfigError, "ulysses_degree=1"),
+        ({"ulysses_degree": 2}, {}, ConfigError, r"ulysses_degree=1, and .*serve.parallel to \{sequence: 2\}"),
+        (
+            {"nnodes": 2, "n_gpus_per_node": 3, "engine_kwargs": {"rlserve": {"serve": {"parallel": {"weights": 2}}}}},
+            {},
+            ConfigError,
+            r"rollout.n_gpus_per_node is 3: .* to \{weights: 3\}",
+        ),
         ({"ring_degree": 2}, {}, ConfigError, "ring_degree=1"),
         ({"checkpoint_engine": {"backend": "delta_sharded"}}, {}, ConfigError, "backend=rlserve"),
         ({"quantization": "fp8"}, {}, ConfigError, "quantization"),
@@ -235,3 +241,13 @@ def test_inputs_that_cant_be_used():
 def test_a_job_that_cant_work_is_refused_at_once(rollout, model, kind, words):
     with pytest.raises(kind, match=words):
         read_job(rollout, model_config(**model))
+
+
+def test_parallel_divides_a_jobs_gpus_into_replicas():
+    settings = {"engine_kwargs": {"rlserve": {"serve": {"parallel": {"weights": 2}}}}}
+    own = read_job(settings | {"nnodes": 3, "n_gpus_per_node": 4}, model_config())
+    assert own.placement([]) == {"replicas": 6, "devices": []}
+    shared, devices = read_job(settings, model_config()), ["0a/0", "0a/1", "0b/0", "0b/1"]
+    assert shared.placement(devices) == {"replicas": 2, "devices": devices}
+    with pytest.raises(ConfigError, match=r"trainer\.n_gpus_per_node is 1"):
+        shared.placement(devices[::2])

@@ -124,6 +124,29 @@ def job(ranks, sd3):
     return Job(ranks, sd3, serve={"threads": 1})
 
 
+@pytest.mark.slow
+@pytest.mark.not_in_ci
+@pytest.mark.parametrize("separate", [False, True], ids=["shared", "own"])
+def test_one_replica_on_both_gpus(ranks, sd3, separate):
+    """This comes first, since a Ray job has one server at a time."""
+    settings = {"threads": 1, "parallel": {"weights": 2}} | ({"gpus_per_replica": 0} if separate else {})
+    job = Job(ranks, sd3, separate, serve=settings)
+    try:
+        [replica] = job.get("/v1/replicas")["data"]
+        assert (replica["parallel"], len(replica["further_ranks"])) == ({"weights": 2}, 1)
+        job.manager.sleep_replicas()
+        assert job.get("/v1/status")["mode"] == ("awake" if separate else "asleep")
+        job.sync((reference := Reference(seed=1)).model, 1, "engine" if separate else "buckets")
+        job.check(reference, 1)
+        job.manager.sleep_replicas()
+        job.sync_whole(model := trained(0), 2)
+        job.check_whole(model, 2)
+    finally:
+        ray.get(job.server.close.remote())
+        ray.kill(job.server)
+        eventually(lambda: server_name() not in ray.util.list_named_actors())
+
+
 def test_replicas_sit_beside_the_ranks_that_hold_every_gpu(job):
     assert not ray.available_resources().get("GPU")
     assert len(job.get("/v1/replicas")["data"]) == 2

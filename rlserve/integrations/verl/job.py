@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from rlserve.config import ServeConfig, Strict, parse
+from rlserve.config import Parallel, ServeConfig, Strict, parse
 from rlserve.errors import ConfigError
 from rlserve.prompts import is_chat
 
@@ -75,6 +76,13 @@ class VerlJob:
     def shares_gpus(self) -> bool:
         return not (self.options.attach or self.own_gpus)
 
+    def placement(self, devices: Sequence[str]) -> dict[str, Any]:
+        """The rest of `serve`. `devices` are the trainer's, if the job shares them."""
+        parallel = parse(Parallel, self.serve.get("parallel", {}))
+        for on_node in Counter(device.split("/")[0] for device in devices).values():
+            _check_divides(parallel, on_node, "trainer.n_gpus_per_node")
+        return {"replicas": (self.own_gpus or len(devices)) // parallel.ranks, "devices": devices}
+
 
 def read_job(rollout: Any, model: Any) -> VerlJob:
     """From `actor_rollout_ref.rollout` and `actor_rollout_ref.model`, the latter as verl's dataclass."""
@@ -110,8 +118,10 @@ def read_job(rollout: Any, model: Any) -> VerlJob:
         "cpus_per_replica": 0,  # verl's placement groups may hold them all
         **options.serve,
     }
-    parse(ServeConfig, serve, f"{OPTIONS}.serve")
+    parallel = parse(ServeConfig, serve, f"{OPTIONS}.serve").parallel
     own_gpus = (rollout.get("nnodes") or 0) * (rollout.get("n_gpus_per_node") or 0)
+    if own_gpus:
+        _check_divides(parallel, rollout.get("n_gpus_per_node"), "actor_rollout_ref.rollout.n_gpus_per_node")
     sleeps = rollout.get("free_cache_engine", True)
     trains_adapter = bool(model.get("lora_rank") or model.get("lora_adapter_path"))
     job = VerlJob(options, architecture, algorithm, serve, own_gpus, sleeps, trains_adapter)
@@ -146,12 +156,23 @@ def check_served(job: VerlJob, specs: Mapping[str, str], where: str) -> None:
             )
 
 
+def _check_divides(parallel: Parallel, gpus: int, setting: str) -> None:
+    if gpus % parallel.ranks:
+        raise ConfigError(
+            f"a replica's {parallel.ranks} ranks share a node, and {setting} is {gpus}: make that a multiple of "
+            f"{parallel.ranks}, or set {OPTIONS}.serve.parallel to {{weights: {gpus}}}"
+        )
+
+
 def _check_engine_settings(rollout: Any) -> None:
     if rollout.get("quantization"):
         raise ConfigError("rlserve doesn't quantize: set actor_rollout_ref.rollout.quantization=null")
     for name in ("ulysses_degree", "ring_degree"):
-        if (rollout.get(name) or 1) > 1:
-            raise ConfigError(f"each of rlserve's replicas has one GPU: set actor_rollout_ref.rollout.{name}=1")
+        if (degree := rollout.get(name) or 1) > 1:
+            raise ConfigError(
+                f"rlserve has a setting of its own for splitting tokens: set actor_rollout_ref.rollout.{name}=1, and "
+                f"{OPTIONS}.serve.parallel to {{sequence: {degree}}}"
+            )
     if (rollout.get("checkpoint_engine") or {}).get("backend") == "delta_sharded":
         raise ConfigError(
             "rlserve takes whole tensors, and delta_sharded sends only their changes: set "

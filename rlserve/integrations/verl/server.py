@@ -93,8 +93,7 @@ class Server:
                 raise
             return client
         os.environ["RLSERVE_CALLER"] = self._caller  # `launch` has no such argument, and this process is the job's
-        placement: dict[str, Any] = {"replicas": job.own_gpus or len(devices), "devices": devices}
-        return await rlserve.launch_async(**{"name": server_name(), **job.serve, **placement})
+        return await rlserve.launch_async(**{"name": server_name(), **job.serve, **job.placement(devices)})
 
     async def _check_attached(self, client: rlserve.Client) -> None:
         """Before the job publishes anything to a service that it didn't start."""

@@ -5,7 +5,7 @@ import logging
 import socket
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import ray
 from ray import serve
@@ -20,7 +20,7 @@ from rlserve.serving import ray_internals, rpc
 from rlserve.serving.app import bind, read_model
 from rlserve.serving.http.guard import Keys, check_exposure
 from rlserve.serving.launch import cluster
-from rlserve.serving.launch.placement import placement, reward_placement
+from rlserve.serving.launch.room import check_room
 from rlserve.serving.notices import last_error
 from rlserve.serving.publisher.store import Store
 
@@ -74,33 +74,15 @@ def _free_port(config: ServeConfig) -> int:
 
 
 def _check_resources(config: ServeConfig, patience: float) -> None:
-    """Serve would wait for ever for a replica that fits nowhere."""
-    each = _resources(placement(config)["ray_actor_options"])
-    for_workers = {name: amount * max(config.replicas, 1) for name, amount in each.items()}
-    for_rewards: dict[str, float] = dict.fromkeys(each, 0)
-    for reward, settings in config.rewards.items():
-        for name, amount in _resources(reward_placement(config, reward)).items():
-            for_rewards[name] += amount * settings.replicas
-    needed = {name: for_workers[name] + for_rewards[name] for name in each}
     deadline = time.monotonic() + patience
     while True:
-        free = ray.available_resources() if patience else ray.cluster_resources()
-        short = [name for name, amount in needed.items() if amount > free.get(name, 0) + 1e-6]
-        if not short:
-            return
-        if time.monotonic() >= deadline:
-            name = short[0]
-            rewards = f"the rewards' replicas need {for_rewards[name]:g} more, " if for_rewards[name] else ""
-            raise ConfigError(
-                f"{config.replicas} replicas need {for_workers[name]:g} {name} ({each[name]:g} each), {rewards}"
-                f"and the cluster has {free.get(name, 0):g} free",
-                "replicas",
-            )
+        nodes = ray_internals.free_resources() if patience else [node["Resources"] for node in ray.nodes()]
+        try:
+            return check_room(config, nodes)
+        except ConfigError:
+            if time.monotonic() >= deadline:
+                raise
         time.sleep(0.2)
-
-
-def _resources(options: dict[str, Any]) -> dict[str, float]:
-    return {"CPU": options["num_cpus"], "GPU": options["num_gpus"], **options["resources"]}
 
 
 def _start_serve(config: ServeConfig) -> bool:

@@ -1,5 +1,6 @@
 """Which device a replica takes, on a cluster whose GPUs are only on Ray's books."""
 
+import asyncio
 import os
 import tempfile
 from pathlib import Path
@@ -7,13 +8,15 @@ from pathlib import Path
 import pytest
 import ray
 import torch
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import rlserve
 from rlserve.config import ServeConfig
 from rlserve.errors import ConfigError
 from rlserve.serving import ray_internals
 from rlserve.serving.launch.cluster import private
-from rlserve.serving.launch.placement import claim_device
+from rlserve.serving.launch.placement import claim_device, placement
+from rlserve.serving.ranks import FurtherRanks
 
 pytestmark = [pytest.mark.slow, pytest.mark.own_ray]
 GPUS = ["61", "63"]  # no machine has these, so CUDA fails on any
@@ -44,6 +47,29 @@ def test_each_replica_takes_its_own_gpu_when_ray_sets_none(logical_gpus):
         for holder in holders:
             ray.kill(holder)
     assert sorted(seen) == [("61,63", "cuda", gpu) for gpu in GPUS]
+
+
+@pytest.mark.not_in_ci
+@pytest.mark.parametrize("shared", [None, "65"])
+def test_a_further_rank_takes_another_gpu_than_the_first_or_the_one_that_it_is_given(logical_gpus, shared):
+    config = ServeConfig(model="org/model", parallel={"weights": 2})
+    wanted = placement(config)
+    group = ray.util.placement_group(wanted["placement_group_bundles"], wanted["placement_group_strategy"])
+
+    @ray.remote(**wanted["ray_actor_options"], scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0, True))
+    class First:
+        def start(self):
+            with pytest.raises(ConfigError) as refusal:
+                asyncio.run(FurtherRanks(config).start([None, shared], {}))
+            return ray.get_runtime_context().get_accelerator_ids()["GPU"], str(refusal.value)
+
+    try:
+        first = First.remote()
+        own, refusal = ray.get(first.start.remote(), timeout=200)
+    finally:
+        ray.util.remove_placement_group(group)
+    [other] = set(GPUS) - set(own)
+    assert refusal.startswith(f"rank 1: this replica holds GPU {shared or other}, but CUDA doesn't work")
 
 
 @pytest.mark.not_in_ci

@@ -59,7 +59,7 @@ export function replicas({ status, about }) {
     badge(...stateOf(replica, longCall)),
     [holds, error(replica.error ?? replica.last_error)],
     replica.busy_share == null ? muted("–") : [html("meter", { value: replica.busy_share, "aria-label": "Busy" }), ` ${Math.round(100 * replica.busy_share)}%`],
-    replica.device_bytes == null ? muted(replica.device ?? "–") : memory(replica),
+    [replica.device_bytes == null ? muted(replica.device ?? "–") : memory(replica), split(replica)],
   ];
   // A row for the replicas that are wanted and not there.
   const missing = (group, what) => {
@@ -80,7 +80,9 @@ export function replicas({ status, about }) {
   return [rows.length > 0 && table(["Replica", "State", "Holds", "Busy", "Device"], rows), idle && empty("No replica is up. The next request starts one.")];
 }
 
-const memory = (replica) => bytes(replica.device_bytes) + (replica.device_total_bytes ? ` of ${bytes(replica.device_total_bytes)}` : "");
+const split = ({ parallel }) => Object.entries(parallel ?? {}).map(([kind, ranks]) => muted(` (${kind} over ${ranks} ranks)`));
+const memory = (replica) =>
+  [replica, ...(replica.further_ranks ?? [])].map((rank) => bytes(rank.device_bytes)).join(", ") + (replica.device_total_bytes ? ` of ${bytes(replica.device_total_bytes)}` : "");
 
 function held({ state, adapters, weights, lag }) {
   if (state === "starting") return muted("nothing yet");
