@@ -20,7 +20,7 @@ from rlserve.engine.parallel.link import DONE, Link
 from rlserve.weights.tensor_table import denoiser_tensors
 
 _LAYERS = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
-_UNITS_PER_SHARD = 8  # so the buffer adds an eighth to a rank's weights, unless a single layer is larger
+_UNITS_PER_SHARD = 16  # so the buffer adds a sixteenth to a rank's weights, unless a single layer is larger
 _ALIGNMENT = 512  # as torch's allocators give; kernels are chosen by it
 _MOST_HEAD_START = 0.75  # of the denoisers' bytes, so that no rank owns all of them
 
@@ -123,16 +123,17 @@ class Shards:
         limit = sum(map(_bytes, self._denoisers.values())) / (_UNITS_PER_SHARD * self._link.size)
         for denoiser in self._denoisers.values():
             for module in _units(denoiser, limit):
-                module.register_forward_pre_hook(partial(self._need, len(self._units)))
-                self._units.append([names[weight] for weight in _weights(module)])
+                for each in {module, *_layers(module)}:  # a model may call a unit's layer without calling the unit
+                    each.register_forward_pre_hook(partial(self._need, len(self._units)))
+                self._units.append([names[layer.weight] for layer in _layers(module)])
 
 
-def _weights(module: nn.Module) -> list[Tensor]:
-    return [layer.weight for layer in module.modules() if isinstance(layer, _LAYERS)]
+def _layers(module: nn.Module) -> list[Any]:
+    return [layer for layer in module.modules() if isinstance(layer, _LAYERS)]
 
 
 def _bytes(module: nn.Module) -> int:
-    return sum(weight.nbytes for weight in _weights(module))
+    return sum(layer.weight.nbytes for layer in _layers(module))
 
 
 def _units(module: nn.Module, limit: float) -> Iterator[nn.Module]:
