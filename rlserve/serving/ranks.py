@@ -108,8 +108,9 @@ class FurtherRanks:
         try:
             return await getattr(self._actors[rank], method).remote(*args)
         except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, ConfigError):
-                raise ConfigError(f"rank {rank}: {error.cause}", error.cause.param) from None
-            raise UnavailableError(f"rank {rank} failed: {summary(error.cause)}") from None
+            cause: Any = error.cause
+            if isinstance(cause, ConfigError):
+                raise ConfigError(f"rank {rank}: {cause}", cause.param) from None
+            raise UnavailableError(f"rank {rank} failed: {summary(cause)}") from None
         except ray.exceptions.RayError as error:
             raise UnavailableError(f"rank {rank} died ({type(error).__name__})") from None

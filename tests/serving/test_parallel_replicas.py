@@ -105,7 +105,7 @@ def test_replicas_that_split_tokens_scale_from_zero_and_back(launch, tmp_path):
         [image] = client.generate("a", seed=1, height=32, width=32, timeout=300, **QUICK)
         options = {"height": 32, "width": 32, "num_inference_steps": 3, "max_sequence_length": 16}
         assert difference(image, pipeline("a", generator=torch.Generator().manual_seed(1), **options).images[0]) <= 1
-        eventually(lambda: any(each["counts"].get("split_passes") for each in client.status()["replicas"]))
+        eventually(lambda: any(each.get("counts", {}).get("split_passes") for each in client.status()["replicas"]))
         [ranks] = further_ranks(client).values()
         assert ray.available_resources()["CPU"] == free - 0.5
         eventually(lambda: have_ended(ranks) and ray.available_resources()["CPU"] == free, 200)
