@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import ray
 import torch
@@ -10,7 +11,7 @@ import torch
 import rlserve
 from rlserve.cli.status import render
 from tests import toys
-from tests.service import QUICK, Reference, difference, eventually, further_ranks, have_ended, kill, replicas
+from tests.service import QUICK, Reference, difference, eventually, further_ranks, have_ended, replicas
 
 pytestmark = pytest.mark.slow
 TWO = {"weights": 2}
@@ -81,14 +82,15 @@ def test_on_shared_devices_no_fault_of_a_rank_goes_unnoticed_and_none_outlives_i
             ray.get(worker._user_callable_wrapper._callable._ranks._actors[1].__ray_call__.remote(hang))
 
         # Its pass hangs, while its process still answers.
-        worker = ray.get_actor(replicas("faults", "Worker")[0]["actor_name"], "serve")
+        [running] = eventually(lambda: replicas("faults", "Worker"))  # Serve lists it later than the status does
+        worker = ray.get_actor(running["actor_name"], "serve")
         ray.get(worker.__ray_call__.remote(lambda replica: hang_rank(replica._replica_impl)), timeout=60)
         check(policy, references[0])
         [[rank]] = (ranks := replaced(client, ranks)).values()
 
         client.sleep()
         rank.suspend()  # so that it can't end by itself
-        kill("faults", "Worker")
+        psutil.Process(*ranks).kill()
         [[rank]] = (ranks := replaced(client, ranks, "asleep")).values()
         rank.kill()  # it dies while idle
         replaced(client, ranks, "asleep")
