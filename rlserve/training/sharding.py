@@ -109,7 +109,8 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def own_rows(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor, in the same memory. That is all of one that isn't sharded."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    detached = tensor.detach()
+    return detached.to_local() if isinstance(detached, DTensor) else detached
 
 
 def fill(target: Tensor, whole: Tensor) -> None:
