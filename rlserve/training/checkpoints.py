@@ -89,7 +89,8 @@ class Snapshot:
         with _replacing(folder / f"step-{self.step:06d}", self.writers) as partial:
             record = {"format": _FORMAT} | self.write(partial) | notes | {"step": self.step}
             self.writers.on_first(lambda: (partial / _RECORD).write_text(json.dumps(record) + "\n"))
-        self.writers.on_first(lambda: [discard(old) for old in others[::-1][keep - 1 :]])
+        for old in others[::-1][keep - 1 :]:
+            self.writers.on_first(functools.partial(discard, old))
 
 
 @contextlib.contextmanager

@@ -43,6 +43,7 @@ class Denoisers(nn.ModuleDict):
     @contextlib.contextmanager
     def disable_adapter(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            denoiser: Any
             for denoiser in self.values():
                 stack.enter_context(denoiser.disable_adapter())
             yield
