@@ -71,6 +71,7 @@ def _train(config, batch, folder):
         ranks.wait_for_all()
         optimizer.state.clear()  # as in a new process
         files.load(checkpoints.saved(folder)[2])
+        ranks.wait_for_all()
         ranks.on_first(lambda: shutil.rmtree(folder))
 
 
