@@ -66,7 +66,7 @@ class Trainer:
 
         async def on_both():
             lease = uuid.uuid4().hex
-            [version] = await publisher.admit(lease, Lora(name="policy"))
+            version = (await publisher.admit(lease, Lora(name="policy"))).version
             began = time.perf_counter()
             replies = await all_of(workers.run(self.plan, ((version, 1.0),), prefer=each, demand=2) for each in ids)
             seconds = time.perf_counter() - began
