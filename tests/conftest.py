@@ -39,6 +39,8 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group("ray" if turn(item) else item.path.name))
         if turn(item):
             item.add_marker(pytest.mark.ray)
+            if item.nodeid.startswith("tests/release/"):  # these start services of their own
+                item.add_marker(pytest.mark.slow)
     yield
     items.sort(key=turn)
 

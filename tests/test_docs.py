@@ -29,7 +29,11 @@ def commands(page):
     return [shlex.split(line, comments=True) for line in lines]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
+def tier(page):
+    return pytest.param(page, id=page.name, marks=() if page.name in ("README.md", "verl.md") else pytest.mark.slow)
+
+
+@pytest.mark.parametrize("page", [tier(p) for p in PAGES if examples(p)])
 def test_examples_run(page, service, sd3, tmp_path, monkeypatch):
     if page.name == "verl.md":
         pytest.importorskip("verl")
@@ -54,7 +58,7 @@ def test_examples_run(page, service, sd3, tmp_path, monkeypatch):
         exec(here, names)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [tier(p) for p in PAGES if commands(p)])
 def test_commands_run(page, service, sd3, name, tmp_path, monkeypatch):
     """Those that talk to a service. For the others, which start servers or need Docker, the files must exist."""
 

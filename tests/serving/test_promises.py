@@ -81,11 +81,12 @@ def test_a_seed_means_one_sample_on_any_replica_and_over_either_transport(servic
     def samples():
         return [each["counts"].get("samples", 0) for each in service.status()["replicas"]]
 
-    before, together = samples(), service.rollout("a", n=8, seed=0, **QUICK)
+    options = QUICK | {"steps": 7}  # new work, which the dispatcher splits evenly since it has measured no speeds
+    before, together = samples(), service.rollout("a", n=8, seed=0, **options)
     eventually(lambda: all(now >= then + 4 for now, then in zip(samples(), before, strict=True)))
     assert len(together.final_latents.flatten(1).unique(dim=0)) == 8
     for i in (0, 7):
-        one, other = (each.rollout("a", seeds=together.seeds[i : i + 1], **QUICK) for each in (service, over_http))
+        one, other = (each.rollout("a", seeds=together.seeds[i : i + 1], **options) for each in (service, over_http))
         assert torch.equal(one.next_latents, other.next_latents)
         assert torch.equal(one.log_probs, other.log_probs)
         torch.testing.assert_close(one.next_latents[0], together.next_latents[i], atol=1e-4, rtol=0)

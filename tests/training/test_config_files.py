@@ -12,7 +12,7 @@ import yaml
 from rlserve.cli import main
 from rlserve.config import ServeConfig
 from rlserve.errors import ConfigError
-from rlserve.training import loop
+from rlserve.training import launch
 from rlserve.training.config import TrainConfig, load_config
 from rlserve.training.curriculum import Curriculum
 from rlserve.training.resuming import SavedSettings
@@ -33,7 +33,7 @@ def file(tmp_path, monkeypatch):
 @pytest.mark.parametrize("place", range(4))
 def test_overrides_may_stand_on_either_side_of_out(file, monkeypatch, place):
     jobs = []
-    monkeypatch.setattr(loop, "train", lambda *args: jobs.append(args))
+    monkeypatch.setattr(launch, "run_job", lambda *args: jobs.append(args))
     words = [str(file), "update.learning_rate=1e-3", "rollout.window=[0, 2]"]
     assert main(["train", *words[:place], "--out", "there", *words[place:]]) == 0
     [(config, out)] = jobs
