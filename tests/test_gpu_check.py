@@ -36,6 +36,7 @@ def test_the_report_tells_the_outcomes_apart_and_keeps_what_each_part_printed():
     assert all(text in report for text in ("- a machine", "| part 1 | failed |", "ZeroDivisionError", "FALLBACK: b"))
 
 
+@pytest.mark.slow
 def test_a_part_that_runs_out_of_time_is_ended_with_its_children():
     code = "import subprocess; child = subprocess.Popen(['sleep', '600']); print(child.pid); child.wait()"
     for limit in (0.5, 5, 50):  # until Python had the time to start

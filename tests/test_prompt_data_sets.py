@@ -55,6 +55,7 @@ def test_two_stray_quotes_do_not_join_rows(tmp_path):
 
 
 # No cell has both tabs and line ends: such a cell can be the very bytes of several plain rows.
+@pytest.mark.slow
 @given(
     prompts=st.lists((st.text('a ,"\t') | st.text('a,"\n')).map(str.strip).filter(bool), min_size=1),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),

@@ -70,6 +70,7 @@ def test_check_needs_no_weights(sd3, tmp_path, capsys):
         assert said in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "rlserve", "--help"]
     imported = {

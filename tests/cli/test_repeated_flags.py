@@ -33,6 +33,7 @@ def two_uses(action):
     raise AssertionError(f"add values for {action.option_strings[0]} to VALUES")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", cli._COMMANDS)
 def test_a_repeated_flag_keeps_both_values_or_is_refused(command, monkeypatch, capsys):
     seen = []

@@ -28,6 +28,7 @@ def test_a_stream_gives_the_rollouts_groups_though_a_publish_passes(client, refe
     assert not expected
 
 
+@pytest.mark.slow
 def test_leaving_a_stream_early_stops_it(service, references, name):
     def denoised():
         return sum(replica["counts"]["samples"] for replica in service.status()["replicas"])
@@ -44,6 +45,7 @@ def test_leaving_a_stream_early_stops_it(service, references, name):
     assert denoised() - denoised_before < 128
 
 
+@pytest.mark.slow
 def test_a_script_that_leaves_a_stream_half_read_exits(service, references, name):
     service.publish(name, references[0].model)
     script = (

@@ -11,6 +11,7 @@ from tests.service import QUICK, eventually
 from tests.serving.in_process import in_process
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("http", [False, True])
 def test_closing_a_client_fails_its_running_calls_at_once(tmp_path, monkeypatch, http):
     working = threading.Event()
@@ -39,6 +40,7 @@ def test_a_change_that_closing_interrupts_says_that_its_outcome_is_unknown(tmp_p
         asyncio.run(leave_under_a_call(service.connect()))
 
 
+@pytest.mark.slow
 def test_ranks_with_one_seed_get_different_samples_and_seeds_stay_exact(tmp_path, monkeypatch, engine):
     def samples(rank, **options):
         monkeypatch.setenv("RANK", str(rank))

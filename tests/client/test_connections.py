@@ -138,6 +138,7 @@ os.wait()
 ASKED = {"prompts": ["a", "b"], "negative_prompt": "no", "n": 2, "steps": 4, "guidance_scale": 2.0, "window": [1]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("instead", "stamp", "what"),
     [
@@ -184,6 +185,7 @@ def test_images_and_records_that_answer_another_request_are_refused(server):
         client.generate("a", lora=None)
 
 
+@pytest.mark.slow
 def test_every_right_reply_passes(server):
     @settings(max_examples=40)
     @given(
@@ -218,6 +220,7 @@ def test_a_proxys_own_error_is_raised_at_once(server, status, error):
         assert type(caught.value) is error
 
 
+@pytest.mark.slow
 def test_a_proxy_that_cant_reach_the_service_is_tried_again(server):
     server.proxy_says = [(502, b"<html>Bad Gateway</html>"), (404, b"Path not found. Ping http://.../-/routes")]
     assert server.client.policy("policy").version == 3
@@ -234,6 +237,7 @@ def test_a_service_of_another_release_is_refused_on_connecting(server, monkeypat
     assert f"upgrade rlserve for the {older}" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unknown", [False, True])
 def test_whether_an_outcome_is_unknown_survives_http_and_pickling(server, unknown):
     sent = errors.DeadlineError("late", "timeout")

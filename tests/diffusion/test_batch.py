@@ -56,6 +56,7 @@ def test_shapes_and_what_is_stored_once(local, batch):
     assert run.latents[:, 1].data_ptr() == run.next_latents[:, 0].data_ptr()
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(-6, 5), max_size=8), st.slices(6), st.lists(st.booleans(), min_size=6, max_size=6))
 def test_indexing_keeps_everything_aligned(batch, rows, part, mask):
     assert_rows(batch[rows], batch, rows)

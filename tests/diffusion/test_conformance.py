@@ -105,6 +105,7 @@ def test_images_are_the_pipelines(zoo, note, kind, device):
             assert note(levels(local.images(PROMPTS, lora=lora, seed=5, **case), images), kind, device, "image") <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", EVERY_FAMILY)
 def test_bf16_images_round_where_the_pipeline_does(zoo, note, kind, device):
@@ -121,6 +122,7 @@ def test_bf16_images_round_where_the_pipeline_does(zoo, note, kind, device):
     assert note(levels(images, expected), kind, device, "bf16 image") <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", EVERY_FAMILY)
 def test_a_batch_of_mixed_adapters_and_prompts(zoo, kind):
     local, case = zoo.engine(kind), options(kind)
@@ -139,6 +141,7 @@ def test_a_batch_of_mixed_adapters_and_prompts(zoo, kind):
     assert local.engine.counts["forward_passes"] - before == steps * (1 if local.family.mixes_adapters else 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", EVERY_FAMILY)
 def test_a_rollout_without_noise_is_the_pipelines_image(zoo, kind):
     """The trainer and the service share `predict` and the schedule, so this is what ties both to diffusers."""
@@ -171,6 +174,7 @@ def test_log_probs_agree_at_any_batch_size(zoo, note, kind, device):
         assert (score(model, batch, 0).log_prob.cpu() - batch.log_probs[:, 0]).abs().max() > 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("kind", EVERY_FAMILY)
@@ -189,6 +193,7 @@ def test_deterministic_log_probs_are_exact_after_training(zoo, kind, dtype, devi
     assert gap(model, batch) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "part"), [("unet", "unet"), ("qwen", "transformer")])
 def test_exact_wherever_the_trainers_weights_lie(zoo, kind, part):
     """diffusers leaves weights at their odd addresses in the file, where the CPU rounds differently."""
@@ -203,6 +208,7 @@ def test_exact_wherever_the_trainers_weights_lie(zoo, kind, part):
     torch.testing.assert_close(*([p.grad for p in model.parameters() if p.requires_grad] for model in models))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "autocast"),
     [
@@ -235,6 +241,7 @@ def test_one_batch_holds_one_prompt_on_two_images(zoo, kind):
     assert gap(model, batch) <= 1e-5 and not torch.equal(batch.latents[0], batch.latents[2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", EVERY_FAMILY)
 def test_a_seed_means_one_sample(zoo, kind):
     local, exact = zoo.engine(kind), zoo.engine(kind, deterministic=True)
@@ -256,6 +263,7 @@ def test_a_seed_means_one_sample(zoo, kind):
     assert torch.equal(again.final_latents, alone.final_latents) and torch.equal(again.log_probs, alone.log_probs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*PROMPTED, *MORE_FAMILIES])
 def test_token_ids_make_the_texts_image(zoo, kind):
     pipe, case, local = toys.pipeline(kind), options(kind), zoo.engine(kind)
@@ -278,6 +286,7 @@ def test_token_ids_make_the_texts_image(zoo, kind):
         torch.testing.assert_close(local.family.encode(given, 48), expected, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*PROMPTED, *MORE_FAMILIES])
 def test_a_text_encoder_adapter_changes_under_a_warm_cache(zoo, kind):
     local, case = zoo.engine(kind), options(kind)

@@ -22,6 +22,7 @@ def test_they_stand_in_for_what_a_request_leaves_out(sd3):
         assert (settings.steps, settings.guidance_scale, settings.noise_level) == (3, 1, 0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("defaults", "message"),
     [

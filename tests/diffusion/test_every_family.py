@@ -80,6 +80,7 @@ def rollouts_schedule(local, **case):
     return local.engine.executor._schedule(Settings(**vars(sampling), constants=local.engine.profile.constants))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "published"), [*checkpoints()])
 def test_a_rollouts_schedule_is_the_pipelines(name, published, tmp_path):
     pipe, kind = build(name, published), published.kind
@@ -165,6 +166,7 @@ def lacks(profile, name):
     return name in ("sampler", "sigmas", "integer_timesteps") and profile.schedule != "flow"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*FAMILIES, *MORE_FAMILIES])
 def test_every_setting_changes_the_result_or_is_refused(zoo, kind):
     local, case = zoo.engine(kind), options(kind, prompts=PROMPTS[1], **ROLLOUT)
@@ -185,6 +187,7 @@ def test_every_setting_changes_the_result_or_is_refused(zoo, kind):
         assert difference(local.rollout(**case | {"negative_prompt": "red"}), usual) > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*PROMPTED, *MORE_FAMILIES])
 def test_each_half_of_guidance_works_alone_or_is_refused(zoo, kind):
     local, pipe = zoo.engine(kind), toys.pipeline(kind)
@@ -224,6 +227,7 @@ def test_a_services_default_scale_guides_without_a_negative_prompt(zoo):
 # Prompts that are cut
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*PROMPTED, "chroma", *MORE_FAMILIES])
 def test_a_batch_says_which_prompts_were_cut(zoo, kind):
     local, case = zoo.engine(kind), options(kind, guided=False, steps=2)

@@ -33,6 +33,7 @@ def assert_as_pipeline(folder, case, dtype="float32"):
     assert levels(images, reference(load(folder, getattr(torch, dtype)), PROMPTS, 1, **case)) <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*FAMILIES, "chroma"])
 def test_configs_alone_describe_the_loaded_model(kind, tmp_path, capfd):
     folder = toys.save(kind, tmp_path)
@@ -125,6 +126,7 @@ def test_float8_weights_are_not_loaded_without_their_scales(tmp_path, part, shar
             load_model(str(tmp_path), torch.float32)
 
 
+@pytest.mark.slow
 def test_a_text_encoder_may_be_stored_with_its_unused_head(tmp_path):
     file = toys.save("sd15", tmp_path) / "text_encoder" / "model.safetensors"
     tensors = {key: value.clone() for key, value in load_file(file).items()}
@@ -133,6 +135,7 @@ def test_a_text_encoder_may_be_stored_with_its_unused_head(tmp_path):
     assert_as_pipeline(tmp_path, options("sd15", steps=2))
 
 
+@pytest.mark.slow
 def test_the_registry_imports_no_diffusers():
     code = "import sys, rlserve.diffusion.families as f; f.registry(); sys.exit('diffusers' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -209,6 +212,7 @@ def test_bad_token_ids(kind, ids, message):
         family_class(type(pipe).__name__)(pipe).encode(ids, 16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "shift"), [("sd3", 1.5), ("zimage", 5.0)])
 def test_flow_shift_is_the_schedulers_shift(tmp_path, kind, shift):
     pipe = load(toys.save(kind, tmp_path))
@@ -226,6 +230,7 @@ def test_sd3_without_t5(tmp_path):
     assert levels(images, reference(pipe, PROMPTS, 1, **options("sd3"))) <= 1
 
 
+@pytest.mark.slow
 def test_flux_schnell_has_no_guidance_scale(tmp_path):
     toys.save("flux", tmp_path, guidance_embeds=False)
     edit(tmp_path / "scheduler" / "scheduler_config.json", use_dynamic_shifting=False, shift=1.0)
@@ -242,11 +247,13 @@ def test_qwen_image_takes_one_step(tmp_path):
     assert levels(images, reference(pipe, PROMPTS, 1, **options("qwen", steps=1))) <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sd15", "sdxl"])
 def test_a_unet_with_embedded_guidance(tmp_path, kind):
     assert_as_pipeline(toys.save(kind, tmp_path, time_cond_proj_dim=8), options(kind))
 
 
+@pytest.mark.slow
 def test_sdxl_tells_no_negative_prompt_from_an_empty_one(tmp_path):
     pipe = load(toys.save("sdxl", tmp_path))
     empty = options("sdxl", negative_prompt="")
@@ -254,12 +261,14 @@ def test_sdxl_tells_no_negative_prompt_from_an_empty_one(tmp_path):
     assert_as_pipeline(tmp_path, empty)
 
 
+@pytest.mark.slow
 def test_sdxl_decodes_fp16_in_fp32_with_the_vaes_statistics(tmp_path):
     config = toys.save("sdxl", tmp_path) / "vae" / "config.json"
     edit(config, latents_mean=[3.0, -2.0, 0.0, 1.0], latents_std=[1e5, 2e5, 1e5, 3e5])  # past fp16's range
     assert_as_pipeline(tmp_path, options("sdxl", steps=2), "float16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threshold", [-1.0, 1.0])
 def test_the_safety_checker_blanks_plain_images_but_no_rollout(tmp_path, threshold):
     tiny = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}

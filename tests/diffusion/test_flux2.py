@@ -36,6 +36,7 @@ def pipe(folder):
     return load(folder)
 
 
+@pytest.mark.slow
 def test_one_request_mixes_prompts_with_and_without_images(local):
     pipe, case = toys.pipeline("klein"), options("klein", steps=2)
     model = adapt(pipe)

@@ -29,6 +29,7 @@ def real(tmp_path_factory):
     return functools.cache(lambda model: architectures.save(model, tmp_path_factory.mktemp("configs")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", toys.BUILDERS)
 def test_the_estimate_is_the_bytes_of_the_loaded_pipeline(kind, tmp_path):
     """In float16, T5 keeps some layers in float32, and SDXL its whole VAE."""
@@ -45,6 +46,7 @@ def test_layers_that_diffusers_keeps_in_float32_count_so(sd3, monkeypatch):
     assert kept["transformer"] > plain["transformer"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "targets"), [("sd3", ["to_v", "proj_out"]), ("sd15", ["to_out.0", "conv1"])])
 def test_the_trainers_estimate_is_what_it_holds_after_a_step(kind, targets, tmp_path):
     model = str(toys.save(kind, tmp_path))
@@ -60,6 +62,7 @@ def test_the_trainers_estimate_is_what_it_holds_after_a_step(kind, targets, tmp_
     assert list(weigh(model, torch.bfloat16).trainer(values).values()) == [nbytes(each) for each in held]
 
 
+@pytest.mark.slow
 def test_check_needs_no_adapter_and_says_what_it_leaves_out(real, capsys):
     model = real("stable-diffusion-v1-5/stable-diffusion-v1-5")
     assert main(["check", "--model", model, "--dtype", "float32"]) == 0
@@ -71,6 +74,7 @@ def test_check_needs_no_adapter_and_says_what_it_leaves_out(real, capsys):
     assert re.search(r"^unet +1\.6 GiB$", capsys.readouterr().out, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_check_counts_an_adapter_as_published_and_as_trained(sd3, tmp_path, capsys):
     model = toys.add_lora(toys.pipeline("sd3").transformer, rank=2048).to(torch.bfloat16)
     model.save_pretrained(tmp_path)

@@ -26,6 +26,7 @@ def tuned(kind, part="unet"):
     return pipe
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_shard_size", ["1GB", "20KB"])
 def test_a_checkpoint_with_only_fp16_files(tmp_path, max_shard_size):
     pipe = toys.pipeline("sd15").to(torch.float16)
@@ -36,6 +37,7 @@ def test_a_checkpoint_with_only_fp16_files(tmp_path, max_shard_size):
     assert identify_model(str(tmp_path)).variant == "fp16"
 
 
+@pytest.mark.slow
 def test_variant_chooses_among_the_files_as_diffusers_does(tmp_path):
     toys.save("sd15", tmp_path)
     tuned("sd15").unet.save_pretrained(tmp_path / "unet", variant="ema")
@@ -49,6 +51,7 @@ def test_variant_chooses_among_the_files_as_diffusers_does(tmp_path):
         inspect_model(str(tmp_path), "main")
 
 
+@pytest.mark.slow
 def test_the_identity_follows_the_tensors_and_not_their_files(tmp_path):
     first = identify_model(str(toys.save("sd15", tmp_path / "first")))
     toys.pipeline("sd15").save_pretrained(tmp_path / "sharded", max_shard_size="20KB")
@@ -70,6 +73,7 @@ def test_a_trainers_checksum_passes_over_its_adapter_and_its_master_weights_dtyp
     assert base_checksum(tuned("unet").unet, dtype) != replica
 
 
+@pytest.mark.slow
 def test_a_resolved_revision_stays_when_main_moves(hub, tmp_path):
     commit = hub.push(toys.save("unet", tmp_path / "first"))
     assert resolve_revision(REPO, None) == commit
@@ -90,6 +94,7 @@ def sdxl_repository(hub, tmp_path):
     hub.push(folder)
 
 
+@pytest.mark.slow
 def test_only_what_is_needed_is_downloaded(hub, sdxl_repository):
     inspect_model(REPO)
     assert all(name.endswith(".json") for name in hub.downloads)
@@ -103,6 +108,7 @@ def test_only_what_is_needed_is_downloaded(hub, sdxl_repository):
     assert not any(name.startswith("vae_1_0") for name in hub.downloads)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", [None, "fp16"])
 def test_offline_on_a_cache_that_diffusers_filled(sdxl_repository, monkeypatch, variant):
     expected = diffusers.DiffusionPipeline.from_pretrained(REPO, variant=variant)

@@ -86,6 +86,7 @@ def sleep(local):
     local.engine.sleep()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind",
     [
@@ -181,6 +182,7 @@ def test_settings_that_do_not_suit_the_model_are_refused(zoo, kind, settings, me
         Local(zoo.folder(kind), **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offload", [(), pytest.param(("text_encoders", "idle_denoiser"), marks=pytest.mark.slow)])
 def test_sleep_and_wake_keep_float32_layers(zoo, offload):
     with Local(zoo.folder(TWO), dtype="bfloat16", offload=offload) as local:

@@ -76,6 +76,7 @@ def assert_agree(actual, expected):
         assert (first - second).abs().max() <= 1e-4 * second.abs().max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("targets", ["all-linear", ["in_layer"], ["proj_out"]], ids=["all", "prefix", "output"])
 def test_predictions_and_gradients_are_the_uncached_models(targets, checkpointing):
@@ -100,6 +101,7 @@ def sharded(model):
     return fully_shard(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap",
     [DistributedDataParallel, partial(DistributedDataParallel, find_unused_parameters=True), sharded],

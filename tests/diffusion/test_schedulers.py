@@ -115,6 +115,7 @@ def call(pipe, kind, seed):
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name", "changes", "refusal"), CASES)
 def test_images_are_the_pipelines_and_rollouts_keep_its_timesteps(swap, kind, name, changes, refusal):
     local, pipe = swap(kind, name, changes)

@@ -70,6 +70,7 @@ def windows(draw):
     return steps, draw(st.sampled_from([range(steps - 1), range(steps)]) | st.sets(st.integers(0, steps - 1)))
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     kind=st.sampled_from(FLOW),
@@ -129,6 +130,7 @@ def test_no_rounding_of_the_first_sigma_matters(kind):
     assert min(firsts) < 1 < max(firsts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FLOW)
 def test_the_published_recipes_are_allowed(kind):
     shifts = [(1.0, 512), (3.0, 512), (5.0, 512), (None, 256), (None, 1024), (None, 1328)]

@@ -87,6 +87,7 @@ def test_each_groups_images_are_handed_on_and_need_not_be_kept(local):
     assert difference.abs().max() <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "scale"), [("sd3", 1), ("sd3", 2.5), ("zimage", 0), ("zimage", 1), ("flux", 1)])
 def test_another_guidance_scores_as_a_rollout_at_that_guidance(kind, scale, tmp_path):
     with Local(toys.save(kind, tmp_path)) as local:

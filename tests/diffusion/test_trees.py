@@ -40,6 +40,7 @@ def assert_same(first, second):
         assert torch.equal(getattr(first, name), getattr(second, name)), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 3, 16])
 def test_a_shared_step_runs_once(sd3, size):
     with Local(sd3, max_batch_size=size) as local:
@@ -49,6 +50,7 @@ def test_a_shared_step_runs_once(sd3, size):
         assert local.engine.counts["forward_rows"] == 62 + 130
 
 
+@pytest.mark.slow
 def test_samples_share_a_step_exactly_where_their_nodes_are_equal(tree):
     assert len(tree) == 32 and tree.settings.branches == (2, 2, 2, 2)
     assert tree.nodes.unique().tolist() == list(range(2 * 30))
@@ -102,6 +104,7 @@ def test_a_tree_that_parts_only_once_is_a_group_with_the_same_noise(local):
     torch.testing.assert_close(rlserve.tree_advantages(tree, rewards), grpo[:, None].expand(3, 4))
 
 
+@pytest.mark.slow
 def test_a_tree_is_the_same_however_it_is_spread(local, tree):
     request = RolloutRequest(prompts=["a", "b"], **TREE)
     plan = make_plan(request, local.engine.profile, local.config)

@@ -116,6 +116,7 @@ def test_the_given_frame_is_no_part_of_the_latent_or_its_log_prob(zoo):
     torch.testing.assert_close(batch.log_probs[0, 0], by_torch)
 
 
+@pytest.mark.slow
 def test_the_published_5b_checkpoint_takes_an_image_though_it_names_the_text_pipeline(zoo):
     local, from_text = zoo.engine("wan-5b"), toys.pipeline("wan-5b")
     model = adapt(from_text)

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,6 +14,7 @@ def run(limit, wanted, fits, batches):
     return sizes
 
 
+@pytest.mark.slow
 @given(st.integers(1, 64), st.integers(1, 64))
 def test_a_lasting_shortage_wastes_few_batches_and_its_end_is_noticed(wanted, fits):
     limit = BatchLimit()

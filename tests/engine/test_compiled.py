@@ -170,6 +170,7 @@ def test_each_shape_is_proven_once_and_a_new_version_needs_no_proof(one_block):
             assert local.engine.counts["compile_proofs"] == proofs
 
 
+@pytest.mark.slow
 def test_a_steps_path_depends_on_its_row_alone(one_block):
     model = trainer(one_block)
     requests = [(RolloutRequest, CASE | {"window": [step], "seed": step, "means": True}) for step in range(3)]
@@ -196,6 +197,7 @@ def test_deterministic_takes_the_exact_path_at_every_step(one_block):
     assert torch.equal(ours.next_latents, theirs.next_latents)
 
 
+@pytest.mark.slow
 def test_a_failed_compilation_falls_back_but_a_failed_request_does_not(one_block):
     def failing(_):
         def forward(**_):
@@ -213,6 +215,7 @@ def test_a_failed_compilation_falls_back_but_a_failed_request_does_not(one_block
         assert "unrecorded" in reason and reason.endswith("failed with RuntimeError: Python.h: no such file")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("startup_timeout", "stalls"), [(600, False), (1e-9, True)])
 def test_compiling_is_no_stall_until_startup_timeout(one_block, startup_timeout, stalls):
     entered, release = threading.Event(), threading.Event()

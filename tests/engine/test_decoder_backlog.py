@@ -2,12 +2,15 @@
 
 import threading
 
+import pytest
+
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.engine import loop
 from tests.local import Local
 from tests.service import QUICK, eventually
 
 
+@pytest.mark.slow
 def test_denoising_waits_once_the_backlog_holds_its_bytes(sd3, monkeypatch):
     options = QUICK | {"window": [0, 1], "seed": 0}
     with Local(sd3, deterministic=True) as local:

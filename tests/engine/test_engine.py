@@ -16,6 +16,7 @@ from tests.service import QUICK, Reference, difference, eventually
 SHARED = QUICK | {"steps": 6, "window": [2, 3]}
 
 
+@pytest.mark.slow
 def test_a_group_computes_its_common_steps_and_prompts_once_even_as_separate_requests(local):
     sizes = watch(local)
     group = local.rollout("a", n=4, seed=1, same_noise=True, **SHARED)
@@ -31,6 +32,7 @@ def test_a_group_computes_its_common_steps_and_prompts_once_even_as_separate_req
     assert local.engine.counts["prompt_cache_misses"] == 4  # the prompt and the negative one, before and after
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "other",
     [
@@ -50,6 +52,7 @@ def test_nothing_is_shared_that_differs(local, sd3, other):
     assert not torch.equal(warm.final_latents, first.final_latents)
 
 
+@pytest.mark.slow
 def test_adapters_and_kinds_of_request_share_a_forward_pass(local):
     sizes, references = watch(local), [Reference(), Reference(1), Reference(2, rank=2, targets=["proj_out"])]
     with local.together():
@@ -88,6 +91,7 @@ def test_a_sample_that_turns_nan_names_the_step_and_spares_its_neighbours(local)
     assert difference(good.result(60).pil()[0], Reference().image("a", 2)) <= 1
 
 
+@pytest.mark.slow
 def test_the_batch_backs_off_when_memory_runs_out(local):
     fits = 1
 
@@ -121,6 +125,7 @@ def test_a_row_that_has_no_memory_to_start_waits_for_others_to_finish(local):
         local.images("huge", **QUICK)
 
 
+@pytest.mark.slow
 def test_the_batch_grows_back_after_memory_was_short_once(local):
     def short_once(prediction, number):
         if number == 1:
@@ -133,6 +138,7 @@ def test_the_batch_grows_back_after_memory_was_short_once(local):
     assert sizes[:2] == [4, 2] and sizes[-3:] == [4, 4, 4]
 
 
+@pytest.mark.slow
 def test_decoding_grows_back_after_memory_was_short_once(local):
     local.engine._decoder._pixels = 4 * 32 * 32
     sizes, decode = [], local.family.decode
@@ -164,6 +170,7 @@ def test_a_failed_device_ends_the_engine_and_other_errors_only_the_request(local
             local.images("a", **QUICK)
 
 
+@pytest.mark.slow
 def test_decoding_doesnt_stall_denoising(local):
     sizes, decode, release = watch(local), local.family.decode, threading.Event()
     local.family.decode = lambda *args: release.wait(60) and decode(*args)
@@ -173,6 +180,7 @@ def test_decoding_doesnt_stall_denoising(local):
     assert len(future.result(60)) == 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fits", [3, 1])
 def test_samples_that_end_together_are_decoded_together_if_they_fit(local, fits):
     local.engine._decoder._pixels = 3 * 32 * 32
@@ -192,6 +200,7 @@ def test_samples_that_end_together_are_decoded_together_if_they_fit(local, fits)
     assert sizes == ([3, 1] if fits == 3 else [3, 1, 1, 1, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["decode", "predict"])
 def test_denoising_and_decoding_take_turns_if_memory_holds_only_one(local, first):
     """`first` has the memory until the other has once failed to get it."""
@@ -222,6 +231,7 @@ def test_denoising_and_decoding_take_turns_if_memory_holds_only_one(local, first
     assert refused.is_set()
 
 
+@pytest.mark.slow
 def test_sleep_waits_for_the_decode_of_a_cancelled_request(local):
     decode, began, release, order = local.family.decode, threading.Event(), threading.Event(), []
 

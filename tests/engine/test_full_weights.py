@@ -37,6 +37,7 @@ def versions():
     return tuned(1), tuned(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", zoo.DEVICES)
 def test_two_full_versions_the_base_and_a_lora_at_once_are_each_right(sd3, versions, device):
     lora = Reference(3)
@@ -58,6 +59,7 @@ def test_two_full_versions_the_base_and_a_lora_at_once_are_each_right(sd3, versi
     assert [stamp.full for stamp in rollouts[0].result().adapters] == [True]
 
 
+@pytest.mark.slow
 def test_after_200_changes_the_base_is_as_before_and_was_never_copied_or_moved(local, versions):
     model, replacer = local.family.denoiser, local.manager.replacer
     before, addresses = copy_of(model), [weight.data_ptr() for weight in model.parameters()]
@@ -78,6 +80,7 @@ def test_frozen_tensors_are_the_checkpoints_whatever_ran_before(local, versions)
     assert local.engine.usage()["weights"] is None
 
 
+@pytest.mark.slow
 def test_an_adapter_runs_on_full_weights_and_its_own_tensors_go_over_those(local):
     reference, version = tuned(1)
     model = reference.pipeline.transformer
@@ -134,6 +137,7 @@ def test_a_failure_midway_ends_the_engine(local, versions):
     assert local.engine.failure and not local.engine.counts["forward_passes"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("damage", ["deleted", "replaced", "overwritten", "cut"])
 def test_a_changed_checkpoint_never_gives_wrong_weights(sd3, tmp_path, versions, damage, when):

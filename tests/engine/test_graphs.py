@@ -24,6 +24,7 @@ def replays(local, model, **changes):
     return local.engine.counts["graph_replays"] - before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("lora", [{}, pytest.param({"use_dora": True}, marks=pytest.mark.slow)], ids=["lora", "dora"])
 def test_a_graph_survives_swaps_and_comes_back_after_sleep(sd3, recorder, device, lora):
@@ -52,6 +53,7 @@ def test_an_adapter_whose_slot_was_dropped_is_captured_again(sd3, recorder):
         assert len(local.engine.executor._passes._graphs._graphs) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_graph_that_differs_is_never_used(sd3, recorder, device):
     """Python code that changes between passes is what a graph misses."""
@@ -63,6 +65,7 @@ def test_a_graph_that_differs_is_never_used(sd3, recorder, device):
         assert "a replay differed" in local.engine.fallbacks[0] and local.engine.counts["graph_fallbacks"] == 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_model_that_waits_for_the_device_runs_without_a_graph(sd3, recorder, device):
     with Local(sd3, device, dtype="bfloat16", deterministic=True) as local:
@@ -73,6 +76,7 @@ def test_a_model_that_waits_for_the_device_runs_without_a_graph(sd3, recorder, d
     simulated.take_faults()  # the wait is this test's own
 
 
+@pytest.mark.slow
 def test_nothing_is_captured_during_a_decode_or_for_a_large_pass(sd3, recorder, monkeypatch):
     with Local(sd3, deterministic=True) as local:
         with monkeypatch.context() as patch:
@@ -87,6 +91,7 @@ def test_nothing_is_captured_during_a_decode_or_for_a_large_pass(sd3, recorder, 
         assert recorder.captures == 1
 
 
+@pytest.mark.slow
 def test_a_capture_copies_its_inputs_and_results_and_keeps_what_it_reads():
     cache = {"table": torch.arange(3.0)}
     table = StorageWeakRef(cache["table"].untyped_storage())

@@ -41,6 +41,7 @@ def test_a_watermark_doesnt_hide_nan(tmp_path):
             local.images("a", **options("sdxl"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_one_bad_pixel_fails_its_own_request_alone(sd3, value):
     with Local(sd3) as local:

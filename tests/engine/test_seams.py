@@ -26,6 +26,7 @@ def plan_of(local, **options):
     return make_plan(ImageRequest(prompts="a", seed=1, **QUICK | options), local.engine.profile, local.config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("marks", "rows"), [({}, [1] * 6), ({"rows_may_differ": True}, [2] * 3)])
 def test_a_new_setting_splits_batches_unless_it_is_marked(sd3, monkeypatch, marks, rows):
     @dataclass(frozen=True)
@@ -61,6 +62,7 @@ def test_every_declared_setting_reaches_every_way_in(capsys):
         assert getattr(body.request(), name) == value
 
 
+@pytest.mark.slow
 def test_each_step_runs_on_the_denoiser_that_the_family_names(sd3):
     reference = Reference()
     pipe, late = reference.pipeline, copy.deepcopy(reference.pipeline.transformer)
@@ -97,6 +99,7 @@ def test_a_family_with_its_own_predict_gets_the_default_guidance():
     assert calls == [[5], [2, 5]]
 
 
+@pytest.mark.slow
 def test_a_stack_gives_what_peft_does_with_both_adapters_active(sd3):
     both, second = Reference(1), Reference(2)
     stack = tuple(Scaled(read_adapter(each.model), 1.0) for each in (both, second))

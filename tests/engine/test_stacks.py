@@ -21,6 +21,7 @@ def rollout(local, stack, **changes):
     return submit(local, RolloutRequest, "a", stack, **CASE | changes).result(600)
 
 
+@pytest.mark.slow
 def test_stacks_share_a_pass_with_other_rows_and_equal_peft(sd3):
     pipes = [toys.pipeline("sd3") for _ in range(3)]
     stacks = [stacked(pipes[0].transformer)[0], stacked(pipes[1].transformer, MEMBERS[::-1])[0], []]
@@ -34,6 +35,7 @@ def test_stacks_share_a_pass_with_other_rows_and_equal_peft(sd3):
     assert zoo.levels(images[0], images[2]) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", zoo.DEVICES)
 @pytest.mark.parametrize("compile", [False, pytest.param(True, marks=[pytest.mark.slow, pytest.mark.not_in_ci])])
 def test_a_stack_on_changing_weights_keeps_the_trainers_bits_its_graph_and_its_code(sd3, recorder, device, compile):

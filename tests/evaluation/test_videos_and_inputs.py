@@ -46,6 +46,7 @@ def serve(tmp_path, monkeypatch):
         yield serve
 
 
+@pytest.mark.slow
 def test_videos_are_scored_saved_and_made_again_if_damaged(serve, tmp_path):
     engine, out = serve("wan"), tmp_path / "out"
     words = ["generate", "a fox", "-n", "2", "--frames", "5", "--reward", "color:red", "--out", str(out), *SMALL]

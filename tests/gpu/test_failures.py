@@ -30,6 +30,7 @@ def replays(local, prompt="a", **changes):
     return local.engine.counts["graph_replays"] - before, batch
 
 
+@pytest.mark.slow
 def test_a_graph_outlives_one_whose_adapter_slot_was_dropped(small):
     model = trainer(small)
     with Local(small, "cuda", deterministic=True) as local:
@@ -40,6 +41,7 @@ def test_a_graph_outlives_one_whose_adapter_slot_was_dropped(small):
         assert_no_gap(model, again)
 
 
+@pytest.mark.slow
 def test_a_graph_outlives_one_that_made_room_for_another_prompt_length(zoo, monkeypatch):
     monkeypatch.setattr(graphs, "_KEPT", 2)
     case = {"guidance_scale": None, "max_sequence_length": 48}
@@ -55,6 +57,7 @@ def outliers(x: torch.Tensor) -> torch.Tensor:
     return x.clone() if (x.abs() >= 6).any() else x + 0
 
 
+@pytest.mark.slow
 def test_a_pass_that_waits_inside_a_librarys_operation_is_never_captured(gpu, small):
     model = trainer(small)
     with Local(small, "cuda", deterministic=True) as local:
@@ -84,6 +87,7 @@ def test_bitsandbytes_8_bit_product_is_found_to_wait(gpu):
     assert gpu.captures == 0
 
 
+@pytest.mark.slow
 def test_after_a_capture_fails_no_other_is_tried_and_its_pool_is_freed(gpu, small):
     model = trainer(small)
     with Local(small, "cuda", deterministic=True) as local:
@@ -123,6 +127,7 @@ def no_garbage_collection():
     gc.enable()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("gpu", "no_garbage_collection")
 @pytest.mark.parametrize(
     ("kind", "part"),
@@ -149,6 +154,7 @@ def test_a_failed_request_leaves_nothing_on_the_device(zoo, kind, part):
         assert torch.cuda.memory_allocated() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", ["vae", "denoiser"])
 def test_a_library_that_lacks_memory_does_not_end_the_engine(small, part, monkeypatch):
     messages = [
@@ -175,6 +181,7 @@ def test_a_library_that_lacks_memory_does_not_end_the_engine(small, part, monkey
             local.images("a", **case)
 
 
+@pytest.mark.slow
 def test_batches_shrink_to_the_memory_that_there_is(gpu, small):
     case = options("sd3", steps=2, height=32, width=32, n=8, seed=0)
     with Local(small, "cuda", dtype="float32") as local:

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.cuda
 WITHOUT_GRAPHS = ("qwen-edit-plus", "qwen21", "qwen21_images")  # their denoisers wait for the device
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*zoo.FAMILIES, *zoo.MORE_FAMILIES])
 def test_a_family_is_exact_with_a_graph_and_makes_images_after_a_sleep(kind, tmp_path):
     model = trainer(toys.save(kind, tmp_path))

@@ -138,6 +138,7 @@ def _keeps_prompts_during_sleep(patch):
     patch.setattr(executor.FamilyExecutor, "_clear_caches", lambda self: None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plant", "fault"),
     [

@@ -37,6 +37,7 @@ def sleeps(monkeypatch):
     return sleeps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["grpo", *(pytest.param(each, marks=pytest.mark.slow) for each in JOBS if each != "grpo")]
 )
@@ -67,6 +68,7 @@ def test_the_shapes_example_takes_steps_with_graphs(sleeps, tmp_path, monkeypatc
     assert [(each["log_prob_gap"], each["grad_norm"] > 0) for each in metrics(tmp_path)] == [(0, True)] * 2
 
 
+@pytest.mark.slow
 def test_rewards_score_on_the_device_and_leave_it(toy, classifier):
     networks = [f"clip:{toy[0]}", f"pickscore:{toy[0]}", f"classifier:{classifier[0] / 'whole'}:tabby"]
     for spec in ["color:red", "compressibility", *networks]:

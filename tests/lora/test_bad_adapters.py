@@ -81,6 +81,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_bad_tensors(state, fault):
     spoil, message = FAULTS[fault]
@@ -189,6 +190,7 @@ OPTIONS = [*CONFIG, "rank_pattern", "alpha_pattern", "exclude_modules", "layers_
 OPTIONS += ["use_dora", "bias", "peft_type", "init_lora_weights", "unet.r", "modules_to_save"]
 
 
+@pytest.mark.slow
 @quick
 @given(st.dictionaries(st.sampled_from(OPTIONS), JSON, max_size=2), JSON)
 def test_any_config_is_read_or_refused(state, options, anything):
@@ -197,6 +199,7 @@ def test_any_config_is_read_or_refused(state, options, anything):
             upload(save(state), config)
 
 
+@pytest.mark.slow
 @quick
 @given(st.sampled_from([A, "__metadata__"]), st.sampled_from(["dtype", "shape", "data_offsets", None]), JSON)
 def test_any_header_is_read_or_refused(state, key, field, value):

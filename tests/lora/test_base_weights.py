@@ -45,6 +45,7 @@ def test_an_unfrozen_weight_is_carried_from_the_first_read_on(name):
     assert read_adapter({"transformer": model.base_model.model}).digest == read_adapter(model).digest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inject", [False, True])
 def test_a_model_that_was_never_frozen_publishes_at_every_step(inject):
     config = LoraConfig(r=2, target_modules=["to_q"], init_lora_weights=False)
@@ -86,6 +87,7 @@ def test_a_trained_weight_with_a_merged_adapter_would_get_it_twice():
         read_adapter(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("freeze", [False, True])
 def test_a_change_between_reads_is_carried_from_then_on(freeze):
     model = toys.add_lora(denoiser()).requires_grad_(True)
@@ -97,6 +99,7 @@ def test_a_change_between_reads_is_carried_from_then_on(freeze):
     assert_carried(model, "proj_out.weight")
 
 
+@pytest.mark.slow
 def test_only_the_weights_that_the_service_runs_count():
     pipe = toys.pipeline("sd3")  # whose text encoders were never frozen
     pipe.transformer.add_adapter(LoraConfig(r=2, target_modules=["to_q"]))

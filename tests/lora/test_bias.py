@@ -57,6 +57,7 @@ def test_it_applies_in_compiled_blocks():
     assert_close(run(model), run(reference))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["under", "start_from"])
 def test_a_job_builds_on_an_adapter_with_a_bias(setting, sd3, tmp_path):
     write_peft(trained(denoiser(), **BIASED)[0], tmp_path)

@@ -100,6 +100,7 @@ def assert_loads_as_trained(kind, pipe, path):
     torch.testing.assert_close(pipeline_updates(loaded), pipeline_updates(pipe))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", slow_unless(DIFFUSERS_ENCODERS, "sd3", "qwen", "sd15"))  # FLUX and SDXL: the next test
 @pytest.mark.parametrize(
     "options",
@@ -114,6 +115,7 @@ def test_diffusers_gives_the_trained_image(kind, options, tmp_path):
     assert_loads_as_trained(kind, pipe, exported(pipe, tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "targets", "options"),
     [
@@ -180,6 +182,7 @@ COMFYUI_KEYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", slow_unless(COMFYUI_KEYS, "sd3", "sd15", "qwen"))  # one for each style of key
 def test_comfyui_finds_its_keys_and_the_trained_strength(kind, tmp_path):
     pipe = trained(kind, COMFYUI_ENCODERS[kind], use_rslora=True, **PATTERNS)
@@ -192,6 +195,7 @@ def test_comfyui_finds_its_keys_and_the_trained_strength(kind, tmp_path):
         torch.testing.assert_close(strength * up.flatten(1) @ down.flatten(1), updates[layer])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["diffusers", "comfyui"])
 def test_tensors_keep_their_dtypes(format, tmp_path):
     pipe = trained("sd3", ["text_encoder"], {"transformer": ["to_q"], "text_encoder": ["q_proj"]})
@@ -199,6 +203,7 @@ def test_tensors_keep_their_dtypes(format, tmp_path):
     assert {torch.bfloat16, torch.float32} <= {t.dtype for t in load_file(exported(pipe, tmp_path, format)).values()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "encoders", "options", "format", "message"),
     [
@@ -248,6 +253,7 @@ def test_an_unconditional_unet_opens_the_peft_folder_as_the_refusal_says(tmp_pat
     torch.testing.assert_close(pipeline_updates(loaded), pipeline_updates(pipe))
 
 
+@pytest.mark.slow
 def test_bad_arguments_are_refused_and_an_earlier_file_stays(tmp_path):
     pipe = trained("sd3")
     path = exported(pipe, tmp_path)
@@ -267,6 +273,7 @@ def test_bad_arguments_are_refused_and_an_earlier_file_stays(tmp_path):
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_the_command_turns_a_folder_of_ours_into_the_trained_image(sd3, tmp_path, capsys):
     pipe = trained_sd3()
     write_peft(adapter := read_adapter(pipe), tmp_path / "folder")

@@ -69,6 +69,7 @@ def adapters(draw):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The following .*_pattern keys")
 @pytest.mark.parametrize("examples", [10, pytest.param(25, marks=pytest.mark.slow)])
 def test_any_adapter_reads_as_peft_means_it(examples):
@@ -145,6 +146,7 @@ def test_a_config_from_windows_and_a_newer_peft_reads_the_same(model, folder, en
     assert not adapter.notes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -285,6 +287,7 @@ print((peak() - before) / adapter.nbytes)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_folder_costs_its_size_and_no_heavy_import(tmp_path):
     state = {f"layer{i}.lora_{part}.weight": torch.zeros(1024, 1024) for i in range(12) for part in "AB"}

@@ -59,6 +59,7 @@ def ops(model):
     return seen.names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_equals_a_peft_model_that_is_being_trained(kind, precision):
@@ -79,6 +80,7 @@ def test_equals_a_peft_model_that_is_being_trained(kind, precision):
             manager.activate([None])
 
 
+@pytest.mark.slow
 @settings(max_examples=15, deadline=None, derandomize=True, database=None)
 @given(
     targets=st.sets(st.sampled_from([*JOINT, "to_add_out", "net.2", "proj_out", "linear", "proj"]), min_size=1),
@@ -167,6 +169,7 @@ def test_fused_projections_get_the_separate_layers_adapter(when, dora):
     assert_close(run(model), run(reference))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guided", [False, True])
 @pytest.mark.parametrize(("family", "targets"), [("sd3", "all-linear"), ("unet", CONVS)])
 def test_each_sample_of_a_batch_runs_its_own_adapter(family, targets, guided):

@@ -255,6 +255,7 @@ def by_checkpoint(kind, effects):
     return {name: converted[f"{name}.weight"] for name in known.layers}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in LAYOUTS])
 def test_every_layer_gets_the_update_that_diffusers_gives_it(name, tmp_path):
     kind, layout = name.split()[0], LAYOUTS[name]

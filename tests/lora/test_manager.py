@@ -134,6 +134,7 @@ def test_a_request_needs_an_id_and_a_source(fields):
         LoRARequest(*fields)
 
 
+@pytest.mark.slow
 def test_plain_models_import_neither_vllm_nor_ray():
     code = (
         "import sys, torch, rlserve.lora; rlserve.lora.DiffusionLoRAManager(torch.nn.Linear(2, 2));"

@@ -50,6 +50,7 @@ def adapter(model):
     return {"branches": found.branches.buffer, **dict(found.whole_tensors())}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("read", [adapter, full_weights])
 @pytest.mark.parametrize("kind", IN_THE_MODEL | ELSEWHERE)
 def test_weights_are_read_only_where_the_offload_leaves_them(kind, read, tmp_path):

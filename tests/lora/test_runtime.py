@@ -138,6 +138,7 @@ def test_discard_frees_even_the_last_active_adapter_and_spares_the_rest_of_its_b
     assert_close(run(model)[1], run(kept_peft)[1])
 
 
+@pytest.mark.slow
 def test_offload_holds_nothing_until_the_next_activate():
     model = denoiser()
     adapter, reference = trained(model, use_dora=True)
@@ -151,6 +152,7 @@ def test_offload_holds_nothing_until_the_next_activate():
     assert_close(run(model), run(reference))
 
 
+@pytest.mark.slow
 def test_a_loader_thread_never_disturbs_the_running_adapter():
     model = denoiser()
     pairs = [trained(model, seed=seed) for seed in range(3)]
@@ -179,6 +181,7 @@ def test_a_loader_thread_never_disturbs_the_running_adapter():
         loader.join()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dora", [False, True])
 @pytest.mark.parametrize(("family", "targets"), [("sd3", "all-linear"), ("unet", ["conv1", "conv_shortcut", "to_k"])])
 def test_a_policy_runs_on_top_of_a_fused_adapter(family, targets, dora):

@@ -119,6 +119,7 @@ FILES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_a_file_means_what_it_means_to_diffusers(name, tmp_path):
     kind, path = name.split()[0], tmp_path / "download.safetensors"
@@ -136,6 +137,7 @@ def test_a_file_means_what_it_means_to_diffusers(name, tmp_path):
         assert read_adapter(state, table=table(kind)).digest == adapter.digest
 
 
+@pytest.mark.slow
 def test_diffusers_metadata_gives_each_component_its_options(tmp_path):
     source = toys.pipeline("sd3")
     parts = {}
@@ -216,6 +218,7 @@ def test_what_comfyui_extracts_loads_if_only_zeros_are_left_out(tmp_path):
             read_adapter(path, table=table("flux"))
 
 
+@pytest.mark.slow
 def test_norms_that_a_file_replaced_in_a_pipeline_are_carried():
     state = tensors(own("flux", "transformer.", "to_q"), **PEFT_PARTS, alpha=False)
     state["transformer.transformer_blocks.0.attn.norm_q.weight"] = torch.full((16,), 2.0)

@@ -28,6 +28,7 @@ def compiled(model):
     return manager, counter
 
 
+@pytest.mark.slow
 def test_twenty_swaps_cause_no_recompilation_and_no_graph_break():
     model, plain = (toys.pipeline("sd3", num_layers=4).transformer for _ in range(2))
     manager, counter = compiled(model)
@@ -49,6 +50,7 @@ def test_twenty_swaps_cause_no_recompilation_and_no_graph_break():
     assert list(model.state_dict()) == list(plain.state_dict())
 
 
+@pytest.mark.slow
 def test_fused_projections_have_room_for_every_part():
     model = denoiser()
     adapter, reference = trained(model, rank=8, alpha_pattern={"to_k": 2})
@@ -57,6 +59,7 @@ def test_fused_projections_have_room_for_every_part():
     assert_close(run(model), run(reference))
 
 
+@pytest.mark.slow
 def test_branches_take_the_adapters_dtype():
     model = denoiser(dtype=torch.bfloat16)
     adapter, reference = trained(model)
@@ -64,6 +67,7 @@ def test_branches_take_the_adapters_dtype():
     assert torch.equal(run(model), run(reference))
 
 
+@pytest.mark.slow
 def test_a_refused_or_failed_swap_keeps_the_old_adapter(monkeypatch):
     model = denoiser()
     (old, reference), (new, _), (wide, _) = trained(model), trained(model, seed=1), trained(model, rank=9)

@@ -54,6 +54,7 @@ def test_a_model_and_what_peft_saves_of_it_are_one_adapter(case, tmp_path):
         assert other.digest == adapter.digest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [*OPTIONS.values(), {"unfrozen": UNFROZEN}], ids=[*OPTIONS, "unfrozen weights"])
 def test_a_written_folder_reads_back_and_gives_peft_the_same_outputs(options, tmp_path):
     model = trained(**options)

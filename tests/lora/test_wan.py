@@ -43,6 +43,7 @@ def updates_of(pipe):
     return peft_updates(pipe.transformer) | peft_updates(pipe.transformer_2, "transformer_2.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", [[FIRST], [SECOND], BOTH], ids=" and ".join)
 def test_every_way_to_name_the_denoisers_gives_one_adapter(names, tmp_path):
     pipe, models = trained(*names)
@@ -131,6 +132,7 @@ def test_diffusers_own_file_is_refused_until_its_denoiser_is_named(tmp_path):
         assert_updates(read_adapter({SECOND: source}, table=table(A14B)), updates_of(pipe))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The following .*_pattern keys", "ignore:Already found a")
 def test_each_denoiser_may_have_its_own_name_for_the_adapter(tmp_path):
     pipe, models = trained(*BOTH)
@@ -218,6 +220,7 @@ def original_file(key, ends, alpha, outside=()):
     return tensors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [
@@ -270,6 +273,7 @@ def predict(pipe):
     return pipe.transformer(latents, torch.tensor([500]), text, image).sample
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alpha", [None, 3.0])
 def test_a_distilled_file_computes_what_it_does_in_diffusers(alpha, tmp_path):
     save_file(distilled_file(alpha), path := tmp_path / "lightx2v.safetensors")

@@ -24,6 +24,7 @@ def sign(text):
     return torch.from_numpy(np.array(picture)).permute(2, 0, 1)
 
 
+@pytest.mark.slow
 def test_rendered_text_is_read_without_a_network(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", lambda *arguments: pytest.fail("the reader looked up a host"))
     images = torch.stack([sign("Fresh\nBread"), sign("Fresh\nBroad"), sign("")])
@@ -31,6 +32,7 @@ def test_rendered_text_is_read_without_a_network(monkeypatch):
     assert load_reward("ocr")(images, prompts, [{}, {"text": "FRESH BREAD"}, {}]).tolist() == [1, 0.9, 0]
 
 
+@pytest.mark.slow
 def test_an_edit_is_scored_against_verls_ground_truth():
     images, row = torch.stack([sign("SHUT"), sign("OPEN")]), {"reward_model": {"ground_truth": "SHUT"}}
     assert load_reward("ocr")(images, ['replace "OPEN" with "SHUT"'] * 2, [row] * 2).tolist() == [1, 0]

@@ -131,6 +131,7 @@ def test_a_score_is_all_that_was_written_or_none(text):
         assert score == float(text.replace(" ", "").rstrip(".").removesuffix("/5.0").removesuffix("/5"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "refusal",
     [
@@ -214,6 +215,7 @@ def test_a_busy_server_is_asked_again_when_it_says(server, monkeypatch, kind):
     assert pauses == [7]
 
 
+@pytest.mark.slow
 def test_a_failing_server_gets_as_many_requests_as_from_the_openai_client(server):
     soon = {"retry-after-ms": 1}
     cases = [(status, soon) for status in (400, 401, 404, 408, 409, 413, 422, 429, 500, 503)]

@@ -14,6 +14,7 @@ from tests.diffusion.plans import plan
 from tests.serving.dispatch.stand_ins import work
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pace", [0.05, 0.3])
 def test_a_crowd_comes_back_no_faster_than_it_is_served_and_keeps_the_queue_full(monkeypatch, pace):
     """On a simulated clock: 80 callers with one sample each, room for 8, and a sample every `pace` seconds."""
@@ -79,6 +80,7 @@ def test_a_small_request_gets_in_beside_large_ones_that_fill_the_queue(monkeypat
     assert len(crowd(monkeypatch, [("large", 128), ("large", 128), ("small", 1)], 256)["small", 1]) >= 10
 
 
+@pytest.mark.slow
 def test_a_caller_with_more_requests_gets_no_more_of_a_full_queue(monkeypatch):
     admitted = crowd(monkeypatch, [("first", 1)] * 1000 + [("second", 1)] * 200, 256, seconds=300)
     first, second = (sum(at > 60 for at in admitted[caller, 1]) for caller in ("first", "second"))

@@ -73,6 +73,7 @@ def post(service):
         yield post
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", MOSTLY_SLOW_WAYS)
 @pytest.mark.parametrize(("kind", "method"), [(ImageRequest, "generate"), (RolloutRequest, "rollout")])
 def test_every_sampling_argument(client, ways, way, kind, method):
@@ -91,6 +92,7 @@ def test_every_sampling_argument(client, ways, way, kind, method):
     assert found == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_every_argument_that_chooses_the_adapter(client, ways, way, folders):
     """Inside `lora` where that is a dict, and beside it. No value fits the adapter as it is usually chosen."""
@@ -131,6 +133,7 @@ def record(client, name):
     return [found["digest"], found["step"], len(found["versions"]), found["int_id"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SOURCES)
 def test_every_argument_of_publish(client, references, folders, name, kind):
     model = references[0].model

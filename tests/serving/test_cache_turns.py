@@ -3,6 +3,8 @@
 import asyncio
 from types import SimpleNamespace
 
+import pytest
+
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest
 from rlserve.lora.formats import read_adapter
@@ -12,6 +14,7 @@ from tests import toys
 from tests.local import Local
 
 
+@pytest.mark.slow
 def test_a_ninth_adapter_waits_only_for_the_shares_ahead_of_it(tmp_path, monkeypatch):
     monkeypatch.setattr(worker, "_RECHECK", 600)  # so that polling can't be what lets it in
     adapters = [read_adapter(toys.add_lora(toys.pipeline("unet").unet, seed=seed)) for seed in range(9)]

@@ -48,6 +48,7 @@ def test_the_first_ranks_error_is_raised_after_it_has_dismissed_the_others():
     run(scenario)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dies", "reason"), [(True, "rank 1 died"), (False, "rank 1 hasn't answered")])
 def test_an_idle_rank_that_is_lost_fails_the_replica_and_is_killed(monkeypatch, dies, reason):
     monkeypatch.setattr(ray, "kill", (killed := []).append)

@@ -43,6 +43,7 @@ def through_gateway(run, requests):
     return asyncio.run(main())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prompts", ["a" * 8 + "b" * 8, "ab" * 8, "a" * 16])
 def test_one_sample_requests_stay_with_their_group_and_keep_both_replicas_busy(prompts):
     placed = Counter()

@@ -207,6 +207,7 @@ def see(sd3, tmp_path_factory):
     return see
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EFFECTS)
 def test_a_setting_has_an_effect_and_is_refused_without_what_it_needs(see, name):
     probe, value, needs = EFFECTS[name]

@@ -46,6 +46,7 @@ def series(status, name, label):
     return {it.labels[label]: it.value for it in points(exposition(status).decode()) if it.name == f"rlserve_{name}"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("http", [False, True])
 def test_a_batchs_phases_reach_the_metrics_and_its_travel_follows_with_the_next_request(toy, http):
     def sums():

@@ -31,6 +31,7 @@ def test_an_ending_keeps_the_window_and_spreads_its_steps_evenly(kept, remaining
     assert 1 <= min(lengths) <= max(lengths) <= min(lengths) + 1
 
 
+@pytest.mark.slow
 def test_the_ending_follows_a_sliding_window_and_changes_no_recorded_step(sd3, clients, tmp_path, evaluation):
     sliding = {"kind": "sliding", "size": 2, "every": 1, "stride": 2}
     rollout = SMALL | {"steps": 7, "flow_shift": 2.5, "window_schedule": sliding, "ending_steps": 2}
@@ -51,6 +52,7 @@ def test_the_ending_follows_a_sliding_window_and_changes_no_recorded_step(sd3, c
     assert all(each["log_prob_gap"] <= 1e-5 for each in metrics(tmp_path / "out"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["grpo", "nft"])
 def test_sigmas_serve_for_all_that_names_no_steps_of_its_own(sd3, clients, tmp_path, evaluation, algorithm):
     rollout = SMALL | {"sigmas": [1, 0.75, 0.25, 0], "same_noise": False}

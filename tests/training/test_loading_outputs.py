@@ -68,6 +68,7 @@ def by_diffusers(kind, folder):
     return updates
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_adapter_loads_at_full_strength(kind, run, tmp_path):
     run(kind, out := tmp_path / "out", nft={"decay_rate": 0.5})

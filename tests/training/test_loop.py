@@ -42,6 +42,7 @@ def tensors(folder):
     return torch.cat([found[key].flatten() for key in sorted(found)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "algorithm", [name if name == "grpo" else pytest.param(name, marks=pytest.mark.slow) for name in EXTRAS]
 )
@@ -71,6 +72,7 @@ def test_a_resumed_run_equals_an_unbroken_one(small, algorithm, tmp_path):
     assert all(each["grad_norm"] > 0 for each in metrics(whole))
 
 
+@pytest.mark.slow
 def test_the_ema_is_published_under_its_own_name_and_checked_on_resuming(small, clients, tmp_path):
     train(small(ema={"decay": 0.75}), tmp_path)
     trained, ema = (
@@ -87,6 +89,7 @@ def test_the_ema_is_published_under_its_own_name_and_checked_on_resuming(small, 
         train(small(steps=3, ema={"decay": 0.75}), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_run_without_averages_writes_the_newest_format_and_cant_gain_one(small, tmp_path):
     train(small(steps=1), tmp_path)
     assert json.loads((tmp_path / "checkpoints" / "step-000001" / "checkpoint.json").read_text())["format"] == 4
@@ -95,6 +98,7 @@ def test_a_run_without_averages_writes_the_newest_format_and_cant_gain_one(small
             train(small(**changes), tmp_path)
 
 
+@pytest.mark.slow
 def test_nft_samples_from_its_old_adapter_and_evaluates_the_trained_one(small, clients, tmp_path):
     evaluation = {"prompts": write_rows(tmp_path / "held.jsonl", {"prompt": "a fox"}), "every": 1}
     config = small(algorithm="nft", nft={"decay_rate": 0.5}, evaluation=evaluation, checkpoint={"every": 1})
@@ -114,6 +118,7 @@ def scripted(images, prompts):
     return [next(scripted.values)] * len(prompts) if prompts[0] == "held out" else color(images, prompts, 0)
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_outlives_later_ones_and_a_restart(small, tmp_path):
     evaluation = {"prompts": write_rows(tmp_path / "held.jsonl", {"prompt": "held out"}), "every": 1, "n": 2}
     options = {"reward": f"{__name__}:scripted", "evaluation": evaluation, "checkpoint": {"every": 1, "keep": 1}}
@@ -129,6 +134,7 @@ def test_the_best_checkpoint_outlives_later_ones_and_a_restart(small, tmp_path):
         sheet.verify()
 
 
+@pytest.mark.slow
 def test_a_job_that_failed_in_its_first_step_may_change_and_is_evaluated_again(small, tmp_path):
     evaluation = {"prompts": write_rows(tmp_path / "held.jsonl", {"prompt": "held out"})}
     options = {"steps": 1, "reward": f"{__name__}:scripted", "evaluation": evaluation}
@@ -147,6 +153,7 @@ def from_row(images, prompts, metadata):
     return [row["value"] for row in metadata]
 
 
+@pytest.mark.slow
 def test_weighted_rewards_get_their_rows_and_are_logged_apart(small, clients, tmp_path):
     rows = [
         {"prompt": "a fox", "animal": "fox", "value": 1, "negative_prompt": "blurry"},
@@ -168,6 +175,7 @@ def test_weighted_rewards_get_their_rows_and_are_logged_apart(small, clients, tm
         train(small(steps=2, reward=reward, prompts=prompts, rollout=rollout), tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_run_that_began_without_its_rows_negatives_goes_on_without_them(small, clients, tmp_path):
     prompts = write_rows(tmp_path / "rows.jsonl", {"prompt": "a fox"})
     train(small(steps=1, prompts=prompts), out := tmp_path / "out")
@@ -186,6 +194,7 @@ def test_metadata_too_large_for_a_served_reward_is_refused_before_the_first_step
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_dpo_pairs_the_best_and_the_worst_however_large_the_weights(small, tmp_path, monkeypatch):
     seen = []
     update = loop.update
@@ -196,6 +205,7 @@ def test_dpo_pairs_the_best_and_the_worst_however_large_the_weights(small, tmp_p
     assert all(len(set(group.tolist())) == len(group) for group in seen[0])
 
 
+@pytest.mark.slow
 def test_a_job_starts_from_an_existing_adapter(sd3, small, clients, tmp_path):
     toys.add_lora(load_denoiser(str(sd3), torch.float32)).save_pretrained(start := tmp_path / "start")
     values = small(steps=1).model_dump(exclude_unset=True) | {"lora": {"start_from": start}}
@@ -211,6 +221,7 @@ def test_a_job_starts_from_an_existing_adapter(sd3, small, clients, tmp_path):
         train(config.model_copy(update={"steps": 3}), out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["grpo", "nft"])
 def test_the_service_sleeps_during_each_update_only(small, clients, algorithm, tmp_path, monkeypatch):
     update, states = loop.update, []
@@ -228,6 +239,7 @@ def test_a_failed_update_wakes_a_service_that_is_not_the_jobs_own(small, clients
     assert not clients[-1].asleep
 
 
+@pytest.mark.slow
 def test_no_output_holds_a_rewards_password(small, tmp_path, monkeypatch, capsys):
     def refuse(*_):
         raise RewardError("no answer")
@@ -241,6 +253,7 @@ def test_no_output_holds_a_rewards_password(small, tmp_path, monkeypatch, capsys
         assert "127.0.0.1:1/score" in saved and "hunter2" not in saved + str(caught.value) + capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_tensorboard_gets_the_metrics_the_evaluations_and_the_samples(small, tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     evaluation = {"prompts": write_rows(tmp_path / "held.jsonl", {"prompt": "a fox"})}

@@ -143,6 +143,7 @@ def test_dpo_pairs_each_groups_best_with_its_worst_under_one_noise(sd3, batch):
         assert torch.equal(draws[::2], draws[1::2]) and not torch.equal(draws[0], draws[2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "decay"), [(1, 0), (2, 0.1), (3, 0.3), (9, 0.5)])
 def test_nfts_old_adapter_follows_its_schedule_in_optimiser_steps(sd3, step, decay):
     nft = algorithm_for(sd3, "nft", nft={"decay_rate": 0.1, "decay_delay": 3}, update={"minibatches": 2})

@@ -40,6 +40,7 @@ def full(tmp_path_factory):
     return planner(job(model, full=True, service=NOTHING_CACHED))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -62,6 +63,7 @@ def test_the_plan_counts_what_a_rank_holds(small, changes):
     assert phases["update"]["trainer: gradients"] == gradients
 
 
+@pytest.mark.slow
 def test_each_layout_is_chosen_only_once_all_cheaper_ones_no_longer_fit(small, full):
     config, chosen = job(small, full=True, service=NOTHING_CACHED), []
     gpu_bytes = GiB
@@ -72,6 +74,7 @@ def test_each_layout_is_chosen_only_once_all_cheaper_ones_no_longer_fit(small, f
     assert chosen == sorted(chosen, key=lambda each: (each.sleeps, each.leaves, each.shards))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "roomy", "tight"),
     [
@@ -115,6 +118,7 @@ def test_a_job_is_refused_if_its_weights_do_not_fit_and_warned_if_its_activation
     assert choose_layout(config, None, None, 1, CUDA)[0].sleeps and "may run out of memory" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_model_that_needs_values_to_run_still_trains_and_is_not_said_to_fit(small, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(activations.Sample, "_predict", lambda *_: torch.empty((), device="meta").item())
     monkeypatch.setattr("rlserve.devices.total_bytes", lambda _: GiB)

@@ -73,6 +73,7 @@ def saved_steps(out):
     return list(checkpoints.saved(out / "checkpoints"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("where", "call", "failure"),
     [
@@ -101,6 +102,7 @@ def test_a_failure_in_step_4_leaves_step_3(sd3, config, unbroken, tmp_path, caps
     assert [each["reward"] for each in metrics(out)] == [each["reward"] for each in metrics(unbroken)]
 
 
+@pytest.mark.slow
 def test_a_job_under_nohup_outlives_its_terminal(sd3, tmp_path, monkeypatch):
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(settings(sd3, **JOB | {"steps": 1})))
     fail(monkeypatch, pixels, "color", 1, signal.SIGHUP)
@@ -131,6 +133,7 @@ def test_a_full_disk_at_the_last_save_does_not_hide_the_first_error(config, tmp_
     assert "No space left" in caplog.text and not any((tmp_path / "checkpoints").iterdir())
 
 
+@pytest.mark.slow
 def test_steps_that_a_kill_left_without_a_checkpoint_run_again(config, unbroken, finished):
     (finished / "result.json").unlink()
     (finished / "checkpoints" / "step-000004").rename(finished / "checkpoints" / ".partial")
@@ -139,6 +142,7 @@ def test_steps_that_a_kill_left_without_a_checkpoint_run_again(config, unbroken,
     assert [path.name for path in (finished / "checkpoints").iterdir()] == ["step-000004"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("content", ["", '{"steps": 4, "dig'])
 def test_a_result_that_was_cut_short_is_finished_by_a_rerun(config, unbroken, finished, content):
     (finished / "result.json").write_text(content)
@@ -148,6 +152,7 @@ def test_a_result_that_was_cut_short_is_finished_by_a_rerun(config, unbroken, fi
     assert (finished / "adapter" / "README.md").exists()
 
 
+@pytest.mark.slow
 def test_no_output_is_overwritten_in_place(config, finished, tmp_path):
     """A hard link keeps the old content of a file that is replaced, and shares that of one that is overwritten."""
     (finished / "result.json").unlink()
@@ -160,6 +165,7 @@ def test_no_output_is_overwritten_in_place(config, finished, tmp_path):
         assert (tmp_path / path.name).read_bytes() == b"old" != path.read_bytes(), path
 
 
+@pytest.mark.slow
 def test_a_result_appears_whole_or_not_at_all(config, finished, monkeypatch):
     write_bytes = Path.write_bytes
 
@@ -176,6 +182,7 @@ def test_a_result_appears_whole_or_not_at_all(config, finished, monkeypatch):
     assert not list(finished.glob("*result.json*"))
 
 
+@pytest.mark.slow
 def test_diffusers_loads_the_runs_folder_at_full_strength(sd3, unbroken):
     def image(pipeline):
         generator = torch.Generator().manual_seed(0)
@@ -189,6 +196,7 @@ def test_diffusers_loads_the_runs_folder_at_full_strength(sd3, unbroken):
     assert np.abs(image(loaded) - image(trained)).max() < 0.1 and np.abs(image(loaded) - base).max() > 2
 
 
+@pytest.mark.slow
 def test_an_adapter_that_diffusers_cant_load_still_finishes_its_run(tmp_path, monkeypatch, capsys):
     model, out = toys.save("unet", tmp_path / "model"), tmp_path / "out"
     values = {"model": str(model), "reward": "color:red", "steps": 1, "rollout": JOB["rollout"], "grid": JOB["grid"]}

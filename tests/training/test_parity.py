@@ -61,6 +61,7 @@ def test_an_adapter_on_one_side_only(sd3, engine, batch):
         assert rlserve.check_parity(model, base)
 
 
+@pytest.mark.slow
 def test_another_dtype(sd3, batch):
     report = rlserve.check_parity(trainer(sd3, torch.bfloat16), batch)
     assert report.cause == "dtype" and report.gap == math.inf and "bfloat16" in str(report)
@@ -78,6 +79,7 @@ def test_dropout(sd3, batch):
     assert list(rlserve.check_parity(trainer(sd3, lora_dropout=0.5).train(), batch).causes) == ["dropout"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("branches", [None, [2, 2]])
 @pytest.mark.parametrize("batch_size", [1, 3])
 def test_the_batch_shape(sd3, engine, batch_size, branches):
@@ -94,6 +96,7 @@ def test_other_base_weights(sd3, batch):
     assert list(rlserve.check_parity(model, batch).causes) == ["base_weights"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ours", "service"),
     [
@@ -157,6 +160,7 @@ def test_neither_side_may_pick_cudnns_attention_even_in_a_checkpointed_backward_
     assert allowed == [False, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["qwen", "zimage", *(pytest.param(each, marks=pytest.mark.extras) for each in ["qwen-edit-plus", "qwen21"])]
 )

@@ -48,6 +48,7 @@ def as_released(out, **changes):
     (out / "rewards.json").unlink(missing_ok=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["grpo", "nft"])
 def test_another_lora_dtype_does_not_hide_other_weights(sd3, small, algorithm, tmp_path, monkeypatch):
     other = with_other_weights(sd3, tmp_path / "other", "transformer")
@@ -71,6 +72,7 @@ def test_a_running_service_with_another_text_encoder_is_refused(sd3, small, tmp_
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "gap", "from_step", "stops"),
     [
@@ -105,6 +107,7 @@ def test_each_algorithm_has_the_clip_range_of_its_recipe(small):
     assert UpdateSettings().clip_range == 1e-4
 
 
+@pytest.mark.slow
 def test_awm_clips_nothing_by_default_and_an_earlier_run_keeps_its_range(small, tmp_path):
     options = {"algorithm": "awm", "update": {"minibatches": 2}}
     train(small(**options), tmp_path)
@@ -115,6 +118,7 @@ def test_awm_clips_nothing_by_default_and_an_earlier_run_keeps_its_range(small, 
         train(small(algorithm="awm", update={"minibatches": 2, "clip_range": 1}, steps=3), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_changed_reward_is_refused_unless_the_user_allows_it(small, tmp_path):
     (file := tmp_path / "mine.py").write_text("def score(images, prompts):\n    return range(len(images))\n")
     evaluation = {"prompts": write_rows(tmp_path / "held.jsonl", {"prompt": "a fox"})}
@@ -160,6 +164,7 @@ def test_a_rewards_digest_follows_its_own_files_and_no_others(tmp_path, monkeypa
         (tmp_path / "moved" / name).write_text(text)
 
 
+@pytest.mark.slow
 def test_a_job_counts_the_prompts_that_are_cut_short(small, tmp_path, capsys):
     long = {"prompt": "a fox " * 20}
     rows = write_rows(tmp_path / "rows.jsonl", {"prompt": "a fox"}, long, long, {"prompt": "an owl"})
@@ -169,6 +174,7 @@ def test_a_job_counts_the_prompts_that_are_cut_short(small, tmp_path, capsys):
     assert line.startswith("2 of 4 prompts are cut short, such as 'a fox a fox")
 
 
+@pytest.mark.slow
 def test_a_model_without_input_images_refuses_them_except_in_a_run_that_began_so(small, tmp_path, monkeypatch):
     Image.new("RGB", (16, 16)).save(tmp_path / "fox.png")
     rows = write_rows(tmp_path / "rows.jsonl", {"prompt": "a fox", "image": "fox.png"})
@@ -206,6 +212,7 @@ def test_an_earlier_run_whose_guidance_did_nothing_goes_on_unguided(small, guida
     assert metrics(out)[1]["reward"] == metrics(tmp_path / "unguided")[1]["reward"]
 
 
+@pytest.mark.slow
 def test_a_job_gives_every_sample_a_seed_of_its_own(small, clients, tmp_path):
     train(small(steps=2), tmp_path)
     first, second = (options for _, options in clients[-1].requests if options["window"] != [])

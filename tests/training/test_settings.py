@@ -19,6 +19,7 @@ def test_a_shipped_config_parses_from_any_directory(path, tmp_path, monkeypatch)
     assert len(Curriculum(config).rollout(0)["seeds"]) == config.rollout.groups * config.rollout.n
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -79,6 +80,7 @@ def test_a_bad_job_is_refused_before_a_service_starts(sd3, tmp_path, monkeypatch
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_only_grpo_takes_a_model_that_is_no_flow_model(tmp_path, monkeypatch):
     monkeypatch.setattr(rlserve, "launch", lambda *_, **__: pytest.fail("a service was started"), raising=False)
     model = toys.save("unet", tmp_path / "model")

@@ -45,6 +45,7 @@ def problem(model, batch, cause="adapter"):
     return report.causes[cause]
 
 
+@pytest.mark.slow
 def test_a_trainer_with_the_same_stack_gets_its_log_probs(model, stack):
     assert rlserve.check_parity(model, stack)
     scored = rlserve.score(model, stack, 0)
@@ -100,6 +101,7 @@ def test_full_weights_with_frozen_tensors(sd3, client):
     assert "head v1" in problem(nudge(model, "proj_out", 0.1), batch, "full_weights")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("modules_to_save", [None, ["proj_out"]])
 def test_an_adapter_on_full_weights(sd3, client, modules_to_save):
     def trainer(seed):
@@ -116,6 +118,7 @@ def test_an_adapter_on_full_weights(sd3, client, modules_to_save):
     assert "over v" in problem(nudge(trainer(1), "lora_B", 0.1), batch)
 
 
+@pytest.mark.slow
 def test_a_frozen_adapter_on_weights_that_are_being_trained(sd3, client):
     model = toys.add_lora(denoiser(sd3))
     over = client.publish("frozen", model)
@@ -135,6 +138,7 @@ def test_a_frozen_adapter_on_weights_that_are_being_trained(sd3, client):
     assert "trained v1" in problem(model, batch, "full_weights")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "part"), [({"modules_to_save": ["proj_out"]}, "modules_to_save"), ({"bias": "all"}, ".bias")]
 )

@@ -32,6 +32,7 @@ def hooked(images, prompts):
 HOOKED = f"{__name__}:hooked"
 
 
+@pytest.mark.slow
 def test_a_small_sd3_learns_a_reward(service, sd3, name, tmp_path, capsys):
     steps = 10
     quick = {"lora": {"targets": ["norm_out.linear", "proj_out"]}, "update": {"learning_rate": 0.03}}
@@ -69,6 +70,7 @@ def test_a_job_trains_on_top_of_a_frozen_adapter_and_resumes(service, sd3, name,
         train(job(sd3, steps=3, **options), out)
 
 
+@pytest.mark.slow
 def test_an_interrupted_job_resumes_to_the_same_weights(service, sd3, name, tmp_path, capsys):
     options = {"connect": service.url, "name": name, "reward": HOOKED, "checkpoint": {"every": 2}}
     config, whole, parts = job(sd3, steps=4, **options), tmp_path / "whole", tmp_path / "parts"
@@ -128,6 +130,7 @@ def test_a_service_of_another_dtype_stops_the_job(service, sd3, name, tmp_path):
         train(job(sd3, connect="auto", name=name, dtype="bfloat16"), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_folder_that_is_in_use_or_holds_other_results_is_left_alone(sd3, tmp_path):
     config = job(sd3)
     opening = (config, Curriculum(config), tmp_path, Ranks())

@@ -36,6 +36,7 @@ def advantages_of(trees, scores=REWARDS, **settings):
     return compute_advantages(scores, scores.flatten(0, 1), WEIGHTS, UpdateSettings(**settings), trees)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "size"), [("grpo", 3), ("guard", 8)])
 def test_a_shared_step_is_scored_once_and_gives_the_gradient_of_all_its_samples(sd3, trees, name, size):
     settings = {"micro_batch_size": size, "kl": 0.5, "clip_range": 1, "max_grad_norm": 1e9}
@@ -102,6 +103,7 @@ def test_a_tree_of_equal_rewards_has_no_advantage(trees, reward, std):
     assert not advantages_of(trees, torch.full_like(REWARDS, reward), advantage_std=std).any()
 
 
+@pytest.mark.slow
 def test_a_job_trains_on_trees_with_random_windows_and_a_short_ending(sd3, tmp_path, monkeypatch):
     rollout = {"steps": 7, "branches": [2, 2], "window_schedule": {"kind": "random", "size": 2, "stop": 4}}
     config = job(

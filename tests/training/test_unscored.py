@@ -55,6 +55,7 @@ def test_advantages_are_those_of_the_group_without_its_unscored_samples(groups, 
         assert advantages == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*ALGORITHMS, "tree"])
 def test_the_gradient_is_that_of_the_scored_samples_alone(sd3, engine, name):
     rollout = {"steps": 3, "n": 4, "same_noise": False, **SMALL} | ({"branches": [2, 2]} if name == "tree" else {})
@@ -103,6 +104,7 @@ def declined(tmp_path, file, *counts):
     return write_rows(tmp_path / file, *rows)
 
 
+@pytest.mark.slow
 def test_a_job_counts_unscored_samples_and_stops_for_many(sd3, engine, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("rlserve.training.loop.open_service", lambda *_: contextlib.nullcontext(LocalClient(engine)))
     evaluation = {"prompts": declined(tmp_path, "held.jsonl", 0, 1), "n": 2}
@@ -123,6 +125,7 @@ def test_a_job_counts_unscored_samples_and_stops_for_many(sd3, engine, tmp_path,
     assert (result["reward_before"], result["reward_after"]) == (None, None)  # no image of the grid was scored
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["prompts", "evaluation"])
 @pytest.mark.parametrize(
     ("reward", "bad", "message"),

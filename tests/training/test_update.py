@@ -95,6 +95,7 @@ def test_a_reward_in_double_precision_is_not_rounded(values, expected):
     assert group_advantages(rewards, rewards, UpdateSettings()).tolist() == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_micro_batches_give_the_same_gradient(sd3, batch):
     whole, pieces = (step(*fresh(sd3), batch, micro_batch_size=size)["grad_norm"] for size in (4, 3))
     assert whole > 0 and pieces == pytest.approx(whole, rel=1e-4)
@@ -146,6 +147,7 @@ def kl_per_squared_prediction(sampler, schedule, i, a):
     return slope**2 / (2 * variance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["sde", "cps", "dance_sde", "ddim"])
 def test_the_kl_has_its_closed_form(sd3, sampler, tmp_path):
     folder = toys.save("sd15", tmp_path) if sampler == "ddim" else sd3
@@ -165,6 +167,7 @@ def test_the_kl_has_its_closed_form(sd3, sampler, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_checkpoint_brings_back_the_weights_and_the_optimiser(sd3, batch, tmp_path):
     first, second = fresh(sd3), fresh(sd3)
     for number in (1, 2, 3):

@@ -75,6 +75,7 @@ def test_a_key_that_diffusers_passes_over_is_passed_over():
     assert packed(pairs, table).digest == packed(weights.items(), table).digest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
 def test_a_copy_is_refused_exactly_when_torch_finds_a_value_that_is_not_finite(dtype):
     """Every pattern of the top ten bits, which hold the sign and most of the exponent, over zeros and over ones."""

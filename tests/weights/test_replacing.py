@@ -100,6 +100,7 @@ def test_whole_tensors_that_overflow_the_model_are_refused():
         DiffusionLoRAManager(denoiser(dtype=torch.float16)).check(adapter)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "fused"), [("unet", False), ("sd3", True)])
 def test_a_stack_rounds_as_peft_does_on_convolutions_and_fused_projections(kind, fused):
     model = denoiser(kind, torch.bfloat16)

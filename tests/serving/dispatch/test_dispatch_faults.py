@@ -142,6 +142,7 @@ async def test_one_callers_reward_does_not_keep_the_replicas_from_another(second
     assert counts["scored"] >= 16 * int(20 / seconds / 16)  # and its reward has work
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("others", [1, 12])
 @simulated
 async def test_small_requests_for_a_slow_reward_do_not_starve_a_large_one(others):
@@ -155,6 +156,7 @@ async def test_small_requests_for_a_slow_reward_do_not_starve_a_large_one(others
     assert counts["large"] >= 0.8 * counts.total() / (others + 1)
 
 
+@pytest.mark.slow
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(
     st.lists(

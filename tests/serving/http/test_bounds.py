@@ -66,6 +66,7 @@ def all_routes(router):
             yield route
 
 
+@pytest.mark.slow
 def test_every_list_dict_string_and_integer_of_every_route_has_a_bound(planner):
     api = planner.app.openapi()
     schemas = {}
@@ -125,6 +126,7 @@ def refuse_under_a_cap(planner, body, cap):
 _TRACED_SLOWLY = ("lists of lists", "lists of floats", "wrong windows")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.slow) if name in _TRACED_SLOWLY else name for name in BODIES]
 )
@@ -132,6 +134,7 @@ def test_a_hostile_megabyte_is_refused_under_a_cap_on_memory(planner, name):
     refuse_under_a_cap(planner, BODIES[name](10**6), 24 * MiB)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["empty lists", "deep nesting"])
 def test_too_much_structure_at_the_body_limit_is_refused_before_it_is_built(planner, name):
     refuse_under_a_cap(planner, BODIES[name](LIMITS.max_body_bytes), 3 * LIMITS.max_body_bytes)
@@ -179,6 +182,7 @@ def test_health_answers_while_a_large_body_is_parsed(planner, monkeypatch):
     assert "max_samples" in refusal.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("indent", [None, 4])
 def test_the_largest_requests_within_the_limits_pass(indent):
     planner = Planner(max_samples=256)
@@ -190,6 +194,7 @@ def test_the_largest_requests_within_the_limits_pass(indent):
         assert [sample.group.inputs.prompt for sample in planner.plan.samples] == body["prompts"]
 
 
+@pytest.mark.slow
 def test_genevals_metadata_passes_for_the_most_prompts(planner):
     row = {
         "tag": "position",
@@ -214,6 +219,7 @@ _VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(_VALUES, st.sampled_from([None, 2, 80]), st.integers(0, 40), st.sampled_from(["", *'[]{},":-e ']))
 def test_the_bounded_reader_agrees_with_json_on_whole_and_damaged_text(value, indent, at, inserted):
@@ -299,12 +305,14 @@ def test_too_many_entries_in_input_images_are_refused_while_they_are_read(planne
     assert reply.status_code == 413 and "more entries than any request needs" in reply.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["/v1/images/edits", "/v1/videos/sync"])
 def test_a_form_has_the_limit_of_a_body_and_not_that_of_an_adapter(path):
     reply = Planner(max_body_bytes=1000).post(path, files={"image": bytes(1000)})
     assert reply.status_code == 413 and "max_body_bytes is 1,000. Send fewer or smaller" in reply.text
 
 
+@pytest.mark.slow
 def test_a_chunked_body_is_read_no_further_than_the_limit():
     sent = []
 
@@ -317,6 +325,7 @@ def test_a_chunked_body_is_read_no_further_than_the_limit():
     assert sum(sent) == 3 * MiB
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "kind"),
     [
@@ -336,6 +345,7 @@ def test_a_body_that_is_never_finished_ends_at_a_deadline(path, kind):
     assert "unfinished" in reply.json()["error"]["message"]
 
 
+@pytest.mark.slow
 def test_unread_replies_stop_keeping_others_out_at_a_deadline():
     planner = Planner(max_queued_bytes=32 * MiB, request_timeout=0.5)
     planner.app.get("/large")(lambda: routes.Response(bytes(8 * 10**6)))

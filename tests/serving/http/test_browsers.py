@@ -14,6 +14,7 @@ from tests.serving.page.served import served
 FOREIGN = "elsewhere.example"
 
 
+@pytest.mark.slow
 def test_a_foreign_page_changes_nothing_and_reads_nothing(tmp_path, monkeypatch):
     with (
         in_process(tmp_path, monkeypatch) as service,
@@ -52,6 +53,7 @@ OPEN = {"allow_unauthenticated": True}
 KEYED = {"api_key": "key"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "headers", "allowed"),
     [

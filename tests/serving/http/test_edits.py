@@ -40,6 +40,7 @@ def edit_with_openai(toy, extra=(), **arguments):
     return wait_for(edit())
 
 
+@pytest.mark.slow
 def test_openai_edits_a_rotated_jpeg_as_diffusers_edits_what_it_shows(toy):
     data = saved(PHOTOS[0], "JPEG", exif=turned(6))
     upright = Image.open(io.BytesIO(data)).transpose(Image.Transpose.ROTATE_270)
@@ -96,6 +97,7 @@ def test_openai_is_told_what_cant_be_honoured(toy, arguments, param, message):
     assert caught.value.param == param
 
 
+@pytest.mark.slow
 def test_every_field_of_an_edit(toy):
     def edit(**fields):
         fields = FORM | {"image": data_url(PHOTOS[0]), "lora": "tuned"} | fields

@@ -72,6 +72,7 @@ def file(side, colour=0):
     return base64.b64encode(saved(Image.new("L", (side, side), colour))).decode()
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(st.lists(st.lists(st.integers(0, 2), max_size=2), min_size=1, max_size=4))
 def test_each_prompt_gets_its_images_and_each_image_travels_once(planner, chosen):
@@ -109,6 +110,7 @@ def test_a_request_has_no_field_that_its_caller_didnt_use(planner):
     assert body == {"prompts": ["a"], "seed": 0, "window": [], "lora": None, "timeout": 60}
 
 
+@pytest.mark.slow
 def test_files_and_latents_may_be_longer_than_any_prompt():
     planner = Planner(EDITS, max_prompt_length=8)
     latents = torch.randn(1, 4, 32, 32).bfloat16()
@@ -165,6 +167,7 @@ def test_files_are_refused_before_any_is_decoded(planner, monkeypatch, files, st
     assert error["message"].startswith("input_images") and message in error["message"]
 
 
+@pytest.mark.slow
 def test_images_count_as_queued_while_they_are_decoded_and_within_the_deadline(monkeypatch):
     planner = Planner(EDITS, **LIMITS)
     body = {"prompts": "a", "n": 2, "input_images": [[file(100, 1), file(100, 2)]]}

@@ -35,6 +35,7 @@ def send():
     return send
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "path", "statuses"),
     [
@@ -76,6 +77,7 @@ def test_a_refused_body_is_never_read(send, key, path, length, status):
     assert not read
 
 
+@pytest.mark.slow
 def test_asking_for_the_status_imports_neither_torch_nor_ray():
     script = "import sys, rlserve.cli.status, rlserve.client.over_http; assert not {'torch', 'ray'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -6,6 +6,7 @@ import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 import safetensors.torch
 import torch
 import yaml
@@ -18,6 +19,7 @@ from tests.serving.http.planner import Planner
 TESTS = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_a_large_reply_leaves_in_chunks_and_counts_until_it_is_read(tmp_path):
     batch = Batch.load(TESTS / "release/stored/batch.safetensors")
     large = torch.randint(256, (len(batch), 48 * MiB // len(batch) + 1), dtype=torch.uint8)

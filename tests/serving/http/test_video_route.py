@@ -33,6 +33,7 @@ def video(toy, photos=PHOTOS[:1], **fields):
     return toy.post(PATH, data=data, files=[("input_reference", saved(each)) for each in photos])
 
 
+@pytest.mark.slow
 def test_the_mp4_has_diffusers_video_and_its_stamp(toy):
     reply = video(toy, PHOTOS, guidance_scale_2=6, boundary_ratio=0.8, generate_sound=False)
     headers = [reply.headers[f"x-rlserve-{key}"] for key in ("seed", "lora", "version", "digest")]
@@ -47,6 +48,7 @@ def test_the_mp4_has_diffusers_video_and_its_stamp(toy):
     assert error_against(guidance_scale_2=6) < error_against(guidance_scale=6, guidance_scale_2=2) / 2
 
 
+@pytest.mark.slow
 def test_every_field_of_a_video(toy):
     cases = IMAGE_BODY | {
         "model": ("absent", REFUSED),

@@ -123,6 +123,7 @@ def test_the_manual_lists_every_series():
     assert {series.name for series in (*SERIES, *HISTOGRAMS)} <= listed
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus")
 @pytest.mark.parametrize(
     "command",

@@ -181,6 +181,7 @@ def test_a_killed_service_restarts_at_once_from_a_thread_and_closes_under_calls(
     assert said == ["RLServeError this client was closed while it waited for the service to sample"] * 3
 
 
+@pytest.mark.slow
 def test_a_killed_script_leaves_no_temporary_folder(newcomer, tmp_path):
     with started([sys.executable, "-c", ISOLATE], newcomer, tmp_path / "log", "serving") as script:
         family = script.children()

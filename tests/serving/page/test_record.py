@@ -36,6 +36,7 @@ def pixels(preview):
     return np.asarray(Image.open(io.BytesIO(preview.file)))
 
 
+@pytest.mark.slow
 def test_a_preview_is_its_sample_with_its_prompt_seed_and_score(batch, unpaced):
     previews = Summariser("replica", CONFIG).summarise(batch).previews
     assert [each.prompt for each in previews] == list("abcd")
@@ -119,6 +120,7 @@ def test_rewards_are_means_by_name_and_version_and_a_stack_counts_for_its_latest
     }
 
 
+@pytest.mark.slow
 def test_nothing_grows_and_the_newest_stays():
     now = 0
     record = LiveRecord(3)

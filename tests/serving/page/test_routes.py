@@ -22,6 +22,7 @@ def get():
         yield lambda url, key=None: http.get(url, headers={"Authorization": f"Bearer {key}"} if key else {})
 
 
+@pytest.mark.slow
 def test_the_files_need_no_key_and_the_data_needs_the_full_one(service, get):
     with served(service, "/lab/sd3") as url:
         page = get(url)
@@ -35,6 +36,7 @@ def test_the_files_need_no_key_and_the_data_needs_the_full_one(service, get):
         assert get(f"{url}/live/routes.py", "full").status_code == 404
 
 
+@pytest.mark.slow
 def test_the_plots_go_on_while_the_publisher_is_silent(service, get, monkeypatch):
     monkeypatch.setattr(routes, "_STATUS_TIMEOUT", 0.05)
     with served(service) as url, service.paused():

@@ -165,6 +165,7 @@ def test_an_async_stream_that_hangs_ends_at_the_deadline(served, tuned):
     eventually(lambda: not any("rlserve-publish" in each.name for each in threading.enumerate()), 10)
 
 
+@pytest.mark.slow
 def test_a_slow_publish_isnt_overtaken_by_a_later_one(served, tuned, references):
     async def both(client):
         full = client.publish_async("a", tuned[0].model, full=True)

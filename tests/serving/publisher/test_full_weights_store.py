@@ -100,6 +100,7 @@ def test_a_bucket_that_did_not_change_is_neither_sent_nor_written_again(toy, tra
     assert client.status()["bucket_bytes"] == trained[0].nbytes + nbytes
 
 
+@pytest.mark.slow
 def test_after_a_restart_a_durable_version_is_served_and_another_is_gone(toy, trained):
     client = toy.connect()
     client.publish("kept", trained[0].weights, full=True)
@@ -173,6 +174,7 @@ def test_a_full_disk_leaves_the_old_version_and_nothing_else(toy, trained):
     assert client.publish("policy", trained[1].weights, full=True).version == 2
 
 
+@pytest.mark.slow
 def test_the_upload_of_a_trainer_that_died_expires(toy, trained):
     async def half_an_upload():
         await toy.publisher.begin_upload("upload", 0)
@@ -194,6 +196,7 @@ def test_a_model_too_large_for_the_object_store_is_refused_before_any_of_it_is_s
         toy.connect().publish("policy", trained[0].weights, full=True)
 
 
+@pytest.mark.slow
 def test_versions_that_do_not_all_fit_take_turns_from_the_disk(toy, trained):
     toy.store_bytes = 2 * trained[0].nbytes  # of which buckets get less than two versions' worth
     client = toy.connect()
@@ -228,6 +231,7 @@ def crowded(toy, trained, monkeypatch):
     return ask
 
 
+@pytest.mark.slow
 def test_versions_that_are_asked_for_at_once_take_turns_and_hold_up_nothing_else(toy, crowded):
     asked = {name: crowded(name, 256) for name in ("a", "b", "c", None)}
     for name, future in asked.items():
@@ -235,6 +239,7 @@ def test_versions_that_are_asked_for_at_once_take_turns_and_hold_up_nothing_else
     assert len(toy.reads) <= 2
 
 
+@pytest.mark.slow
 def test_busy_versions_do_not_keep_a_third_out(toy, crowded):
     async def keep_asking(name):
         while not (third and third[0].done()):
@@ -266,6 +271,7 @@ def test_a_version_for_which_no_room_can_come_is_refused(toy, trained, crowded, 
     assert crowded("d", 1).result().pieces[0].name == "d"
 
 
+@pytest.mark.slow
 def test_a_version_that_is_only_in_memory_is_never_pushed_out(toy, trained, monkeypatch):
     monkeypatch.setattr(resident, "_ROOM_WAIT", 0.3)
     toy.store_bytes = 2 * trained[0].nbytes
@@ -277,6 +283,7 @@ def test_a_version_that_is_only_in_memory_is_never_pushed_out(toy, trained, monk
     assert serves(client, "policy", trained[0])
 
 
+@pytest.mark.slow
 def test_a_held_version_stays_and_then_all_of_it_is_freed(toy, trained):
     client = toy.connect()
     with client.publish("policy", trained[0].weights, full=True).hold() as held:

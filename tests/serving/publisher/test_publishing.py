@@ -47,6 +47,7 @@ def train(client, *steps):
     return [client.publish("policy", adapter(step), step=step) for step in steps]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("earlier", [(), (4,)])
 @pytest.mark.parametrize("restart", [False, True])
 def test_a_late_rank_gets_its_steps_version_and_the_later_step_stays(local, earlier, restart, caplog):
@@ -62,6 +63,7 @@ def test_a_late_rank_gets_its_steps_version_and_the_later_step_stays(local, earl
     assert train(b, 6) == [six]
 
 
+@pytest.mark.slow
 def test_a_late_rank_and_a_rollback_differ_over_http_too(local, caplog):
     a, b = local.connect(http=True), local.connect(http=True)
     five, six = train(a, 5, 6)
@@ -95,6 +97,7 @@ def test_a_rank_that_connects_after_a_later_step_is_out_is_late_too(local):
     assert train(late, 1) == [one]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ray_worker", [False, True])
 def test_a_job_is_as_old_as_its_process_unless_ray_started_that_ahead(ray_worker):
     script = """
@@ -147,6 +150,7 @@ def with_other_weights(service, trainer, monkeypatch):
     return service.connect().publish("policy", adapter(50), step=5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "go_back",
     [
@@ -187,6 +191,7 @@ def test_a_narrower_lora_dtype_makes_room_but_must_hold_the_values(tmp_path, mon
             service.connect().publish("policy", adapter(1e5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -228,6 +233,7 @@ def test_a_publish_that_timed_out_never_overtakes_the_next(local):
     assert client.policy("policy") == second
 
 
+@pytest.mark.slow
 def test_a_sleep_that_fails_leaves_the_service_awake(local):
     train(client := local.connect(), 1)
     with local.paused(), pytest.raises(errors.DeadlineError):
@@ -251,6 +257,7 @@ def test_wake_sleep_and_remove_work_on_a_full_disk(local):
     assert train(client, 3)[0].version == 2
 
 
+@pytest.mark.slow
 def test_a_sleep_ends_with_the_admitted_work_while_refused_callers_keep_trying(local):
     async def keep_trying(delay):
         await asyncio.sleep(delay)
@@ -270,6 +277,7 @@ def test_a_sleep_ends_with_the_admitted_work_while_refused_callers_keep_trying(l
     assert admitted.done() and admitted.result().version == 1
 
 
+@pytest.mark.slow
 def test_a_lease_lasts_until_both_overlapping_attempts_have_ended(local):
     gates = []
 

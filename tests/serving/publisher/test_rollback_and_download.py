@@ -52,6 +52,7 @@ def test_a_rollback_that_pushed_its_source_out_survives_the_loss_of_its_reply(se
     assert client.publish("a", old).version == 3
 
 
+@pytest.mark.slow
 def test_a_rollback_as_a_form(served, call, references):
     first, _ = (served.publish("a", each.model, keep=3) for each in references[:2])
     for form, status in [({"source": "a@9"}, 409), ({"source": "a@x"}, 400), ({"source": "a@1", "digest": "0"}, 410)]:

@@ -68,6 +68,7 @@ def test_openais_reply_and_a_files_headers_name_every_member(call, stamps, expec
     assert json.loads(file.headers["X-Rlserve-Adapters"]) == stamps
 
 
+@pytest.mark.slow
 def test_a_wrong_stack_is_refused_with_its_place(call, stamps):
     for lora, message in [
         (["style", {"name": "policy", "scale": "x"}], "lora.1.scale"),
@@ -121,6 +122,7 @@ def test_a_stream_keeps_the_versions_that_it_began_with(either, stamps, referenc
         next(either.stream("a", lora="style", min_version=3, **QUICK))
 
 
+@pytest.mark.slow
 def test_a_batch_keeps_its_stamps_and_is_saved_in_format_4(served, stamps, tmp_path):
     client = served.connect(http=True)
     for lora in (STACK, "full", "style", None):

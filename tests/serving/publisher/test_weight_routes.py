@@ -31,6 +31,7 @@ def refusal(reply):
     return f"{reply.status_code} {reply.json()['error']['message']}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"max_adapter_bytes": 1024, "max_body_bytes": 4096}])
 def test_shards_give_the_clients_digest_whatever_the_limits_for_adapters(served, call, tuned):
     form = {"full": "true", "durable": "false", "step": 3}
@@ -42,6 +43,7 @@ def test_shards_give_the_clients_digest_whatever_the_limits_for_adapters(served,
     assert tuned[0].is_served(client, "a")
 
 
+@pytest.mark.slow
 def test_missing_tensors_must_be_frozen(served, call, tuned):
     part = shards({name: each for name, each in tuned[0].state.items() if not name.startswith(("proj_out", "norm_"))})
 
@@ -104,6 +106,7 @@ def test_buckets_that_make_no_version_together_are_refused(call):
     assert refusal(reply).startswith("400 an adapter needs its branches")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"api_key": "full", "generate_key": "limited"}])
 def test_the_key_that_only_generates_neither_sends_nor_fetches_weights(call):
     for method, path in [

@@ -76,6 +76,7 @@ def post(tmp_path, monkeypatch):
         assert service.gateway.admission.queued == {"samples": 0, "bytes": 0}
 
 
+@pytest.mark.slow
 def test_the_route_takes_files_longer_than_any_prompt(post):
     small = Image.new("RGB", (10, 10))
     images = [file(small, "JPEG"), encode(noise(200, 200)), file(small, "WEBP")]
@@ -85,6 +86,7 @@ def test_the_route_takes_files_longer_than_any_prompt(post):
             post([images[0], bad])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("side", "count", "fields", "error", "message"),
     [
@@ -103,6 +105,7 @@ def test_a_request_is_refused_before_an_image_is_decoded(post, monkeypatch, side
         post([file(Image.new("1", (side, side)))] * count, **fields)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("http", [False, True])
 def test_images_are_admitted_and_scored_as_their_callers(tmp_path, monkeypatch, http):
     seen = []
@@ -125,6 +128,7 @@ class Brightness:
         return (images * weights).reshape(len(images), -1).sum(1).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("http", [False, True])
 def test_videos_are_scored_whole(tmp_path, monkeypatch, http):
     videos = torch.randint(256, (2, 3, 3, 4, 6), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -147,6 +151,7 @@ def test_videos_are_scored_whole(tmp_path, monkeypatch, http):
                 client.reward("red", [video], "a")
 
 
+@pytest.mark.slow
 def test_frames_count_against_the_queue_before_they_are_decoded(post, monkeypatch):
     frame = file(Image.new("1", (100, 100)))
     assert post([[frame] * 6])["rewards"] == [100]
