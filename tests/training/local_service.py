@@ -76,7 +76,8 @@ class LocalClient:
         return next(each for each in self.published[::-1] if each.name == name)
 
     def status(self):
-        return {"adapters": [{"name": each.name, "version": each.version} for each in self.published[::-1]]}
+        adapters = [{"name": each.name, "version": each.version} for each in self.published[::-1]]
+        return {"adapters": adapters, "weights_digest": None}
 
     def sleep(self, timeout=None):
         self.asleep = True
