@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import itertools
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -21,6 +22,12 @@ def pytest_configure(config):
     """The other tests count on a CPU's rounding, and start more replicas than most machines have GPUs."""
     if "cuda" not in config.option.markexpr.replace("not cuda", ""):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_sessionstart():
+    """A shell's background jobs ignore Ctrl-C, and some tests send it."""
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
