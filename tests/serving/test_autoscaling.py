@@ -12,7 +12,7 @@ from ray import serve
 from rlserve.serving import ray_internals, rpc
 from rlserve.serving.autoscaling import DemandGauge, follow_demand
 from tests import toys
-from tests.service import QUICK, eventually, replicas
+from tests.service import QUICK, eventually, replicas, return_to_base_weights
 
 
 def wanted(*readings, requests=0):
@@ -49,6 +49,7 @@ def test_a_stopped_replica_holds_up_no_rollout_and_works_again_afterwards(servic
     def made():
         return next(each["counts"].get("samples", 0) for each in service.status()["replicas"] if each["pid"] == pid)
 
+    return_to_base_weights(service)
     expected, pid = rollout(), replicas("rlserve", rpc.WORKER)[0]["pid"]
     os.kill(pid, signal.SIGSTOP)
     try:

@@ -17,7 +17,16 @@ from peft import PeftModel, get_peft_model_state_dict
 import rlserve
 from rlserve import errors
 from tests import toys
-from tests.service import QUICK, Reference, Traffic, decoded, difference, eventually, store_stats
+from tests.service import (
+    QUICK,
+    Reference,
+    Traffic,
+    decoded,
+    difference,
+    eventually,
+    return_to_base_weights,
+    store_stats,
+)
 
 ENDLESS = QUICK | {"steps": 1000, "n": 64}
 
@@ -81,6 +90,7 @@ def test_a_seed_means_one_sample_on_any_replica_and_over_either_transport(servic
     def samples():
         return [each["counts"].get("samples", 0) for each in service.status()["replicas"]]
 
+    return_to_base_weights(service)
     options = QUICK | {"steps": 7}  # new work, which the dispatcher splits evenly since it has measured no speeds
     before, together = samples(), service.rollout("a", n=8, seed=0, **options)
     eventually(lambda: all(now >= then + 4 for now, then in zip(samples(), before, strict=True)))
