@@ -7,7 +7,6 @@ import contextlib
 import os
 import pickle
 import signal
-import socket
 import sys
 import threading
 import time
@@ -16,9 +15,8 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-import torch.distributed as dist
-
 from rlserve import devices
+from rlserve.engine import Meeting
 from rlserve.errors import ConfigError, RLServeError
 from rlserve.training.config import TrainConfig
 from rlserve.training.loop import train
@@ -120,11 +118,8 @@ def _run_on_cluster(config: TrainConfig, count: int, out: Path) -> None:
 @contextlib.contextmanager
 def _meeting(host: str, count: int) -> Iterator[dict[str, str]]:
     """Hosts the store through which the ranks find each other, as torchrun's agent does. Gives their variables."""
-    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    port = listener.getsockname()[1]
-    # Given only a port, torch would listen on every interface.
-    store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    place = {"MASTER_ADDR": host, "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    meeting = Meeting(host)
+    place = {"MASTER_ADDR": host, "MASTER_PORT": str(meeting.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     yield place | {"WORLD_SIZE": str(count)}
 
 

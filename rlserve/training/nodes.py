@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import ray
-import xxhash
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -25,13 +24,25 @@ from rlserve.serving.notices import last_error
 from rlserve.training.config import TrainConfig
 from rlserve.training.preflight import rank_counts
 from rlserve.training.processes import Ending, Machine, News
+from rlserve.training.tensor_files import file_checksum
 
 _RESOURCE_WAIT = 10.0  # seconds, since Ray takes a moment to free what an earlier job held
 _FILE_WAIT = 10.0  # seconds, since a network file system may show a new file late
 _CALL_SECONDS = 300.0
 # Ranks have their node's environment, and of the launcher's the variables that start like these.
-_PASSED_ON = ("RLSERVE_", "NCCL_", "TORCH_NCCL_", "PYTORCH_", "WANDB_", "OMP_NUM_THREADS", "HF_ENDPOINT")
-_PASSED_ON_TOO = ("HF_HUB_OFFLINE", "HF_HUB_VERBOSITY", "TRANSFORMERS_VERBOSITY", "DIFFUSERS_VERBOSITY")
+_PASSED_ON = (
+    "RLSERVE_",
+    "NCCL_",
+    "TORCH_NCCL_",
+    "PYTORCH_",
+    "WANDB_",
+    "OMP_NUM_THREADS",
+    "HF_ENDPOINT",
+    "HF_HUB_OFFLINE",
+    "HF_HUB_VERBOSITY",
+    "TRANSFORMERS_VERBOSITY",
+    "DIFFUSERS_VERBOSITY",
+)
 
 
 @contextlib.contextmanager
@@ -189,7 +200,7 @@ class Nodes:
         return " or ".join(node.place.address for node, has in zip(self._nodes, found, strict=True) if not has)
 
     def start(self, work: bytes, variables: Mapping[str, str]) -> None:
-        passed = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON + _PASSED_ON_TOO)}
+        passed = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
         keys = secrets(name for spec in self._config.reward_specs.values() for name in key_variables(spec))
         variables = {**passed, **keys, **variables}
         calls = [
@@ -259,6 +270,6 @@ def _inputs(config: TrainConfig) -> list[Path]:
 
 def _digest(path: Path) -> str | None:
     try:
-        return xxhash.xxh3_128_hexdigest(path.read_bytes())
+        return file_checksum(path)
     except OSError:
         return None

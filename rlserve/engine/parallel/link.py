@@ -28,14 +28,14 @@ _IDLE = timedelta(days=3650)  # gloo has no wait without a deadline
 
 
 class Meeting:
-    """The torch store at which a replica's ranks find each other. It listens on `host` for as long as it is kept."""
+    """The torch store at which a replica's or a job's ranks find each other. It listens on `host` while it is kept."""
 
     def __init__(self, host: str = "127.0.0.1") -> None:
         # Left to itself, the store would listen on every interface.
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        port = listener.getsockname()[1]
-        self._store = dist.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
-        self.address = f"{host}:{port}"
+        self.port: int = listener.getsockname()[1]
+        self.address = f"{host}:{self.port}"
+        self._store = dist.TCPStore(host, self.port, is_master=True, master_listen_fd=listener.detach())
 
 
 class Link:
