@@ -101,11 +101,11 @@ def lock_devices(config: ServeConfig) -> Sequence[str | None]:
     node = this_node()
     here = config.devices_by_node[node["NodeID"]]
     folder = Path(node["RayletSocketName"]).parent  # Ray's folder for this node, so no file is left elsewhere
-    application = serve.get_replica_context().app_name
+    prefix = f"rlserve-{serve.get_replica_context().app_name}-{node['NodeID']}"  # nodes may share that folder
     deadline = time.monotonic() + _CLAIM_WAIT
     while time.monotonic() < deadline:
         for first in range(0, len(here), ranks):
-            lock = filelock.FileLock(folder / f"rlserve-{application}-device-{first}.lock", thread_local=False)
+            lock = filelock.FileLock(folder / f"{prefix}-device-{first}.lock", thread_local=False)
             with contextlib.suppress(filelock.Timeout):
                 lock.acquire(timeout=0)
                 _device_locks.append(lock)
