@@ -2,6 +2,7 @@
 
 Each rank loads, publishes, takes two steps, saves a checkpoint, and resumes from it. The figure is the kernel's
 high-water mark of the process's resident memory, less what it held when idle, after the same job on a toy.
+One rank's own loading is left out: diffusers maps the model's file for it, which would flatter the other ranks.
 """
 
 import ctypes
@@ -58,6 +59,8 @@ def _train(config, batch, folder):
         sharded = ranks.count > 1
         table = inspect_model(config.model)[1]
         model, optimizer = build_model(config, ranks.device, None, ranks if sharded else None)
+        if not sharded:
+            _forget_peak()
         algorithm = config.algorithm_class(config, model)
         kind = checkpoints.FullWeightsFiles if config.full else checkpoints.AdapterFiles
         files = kind(model, optimizer, algorithm.averages, table, ranks if config.full else ranks.alone())
@@ -79,12 +82,16 @@ def _status_bytes(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+def _forget_peak():
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")
+
+
 def _peak(warm_up, measured, batch, folder):
     # glibc otherwise keeps freed tensors of up to 32 MB, and the figure would be of its heap.
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 16 << 10)
     _train(warm_up, batch, folder)
-    gc.collect()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    _forget_peak()
     idle = _status_bytes("VmRSS")
     _train(measured, batch, folder)
     return _status_bytes("VmHWM") - idle

@@ -28,7 +28,7 @@ def return_to_base_weights(client):
     """Light work avoids a replica that last had other full weights, so this sends enough to reach both."""
 
     def samples():
-        return sum(each["counts"].get("samples", 0) for each in client.status()["replicas"])
+        return sum(each["counts"]["samples"] for each in client.status()["replicas"])
 
     before = samples()
     client.rollout("a", lora=None, n=96, images=False, **QUICK | {"steps": 2, "height": 24, "width": 24})

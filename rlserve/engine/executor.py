@@ -66,7 +66,7 @@ class Executor:
         self.manager = new_manager(family.pipeline, config, device)
         self.manager.replacer.on_progress = self._note_progress
         self.cache = self.manager.cache
-        self.counts: Counter[str] = Counter()  # of samples, forward passes and cache hits, for the metrics
+        self.counts = Counter(samples=0, forward_passes=0)  # for `status`; other counts appear once they happen
         self.max_batch_size = config.max_batch_size or (1 if couples_samples(family.denoiser) else None)
         self.progressed_at = time.monotonic()  # when a long call last made progress; in the future while it compiles
         self.fallbacks: tuple[str, ...] = ()  # replaced and never changed, so that any thread may read it

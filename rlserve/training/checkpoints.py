@@ -32,7 +32,7 @@ from rlserve.lora.table import LayerTable
 from rlserve.training.ranks import Ranks
 from rlserve.training.sections import POLICY
 from rlserve.training.sharding import fill, on_host, whole_tensors
-from rlserve.training.tensor_files import file_checksum, stored_tensors, write_tensors
+from rlserve.training.tensor_files import file_checksum, read_tensors, write_tensors
 from rlserve.training.weight_copies import MovingAverage, masters, round_masters
 from rlserve.weights.keys import SECOND_DENOISER, parse_key
 
@@ -137,9 +137,8 @@ class _Files:
             state: dict[int, dict[str, Tensor]] = {}
             if not (files := list(path.glob(f"{_OPTIMIZER}*.safetensors"))):
                 raise ValueError("the optimiser's state is missing")
-            for key, read in stored_tensors(files).items():
+            for key, value in read_tensors(files):
                 name, _, part = key.partition("/")
-                value = read()
                 target = torch.empty_like(trained[name] if value.ndim else value)  # AdamW's count of steps is a scalar
                 fill(target, value)
                 state.setdefault(places[name], {})[part] = target
@@ -254,9 +253,12 @@ class FullWeightsFiles(_Files):
                 raise ValueError("its weights don't match their checksum")
             for copy, values in self._copies().items():
                 for name, prefix in self._prefixes.items():
-                    stored = stored_tensors((path / copy / name).glob("*.safetensors"))
-                    for key, _ in self._denoisers[name].named_parameters():
-                        fill(values[prefix + key], stored[key]())
+                    unfilled = {key: values[prefix + key] for key, _ in self._denoisers[name].named_parameters()}
+                    for key, stored in read_tensors((path / copy / name).glob("*.safetensors")):
+                        if key in unfilled:  # the files have the model's buffers too
+                            fill(unfilled.pop(key), stored)
+                    if unfilled:
+                        raise ValueError(f"{min(unfilled)} is missing")
             round_masters(self.model)
 
     def _is_intact(self, path: Path, record: Mapping[str, Any]) -> bool:

@@ -9,8 +9,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import rlserve
-from rlserve.diffusion.models import resolve_revision
+from rlserve.diffusion.loading.checkpoint import Checkpoint
+from rlserve.diffusion.loading.identity import base_checksum
+from rlserve.diffusion.models import loading_quietly, resolve_revision
 from rlserve.diffusion.settings import Profile, fingerprint
 from rlserve.errors import ConfigError, StorageError
 from rlserve.files import write_file
@@ -19,6 +23,7 @@ from rlserve.rewards import redact
 from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.config import TrainConfig
 from rlserve.training.curriculum import Curriculum
+from rlserve.training.model import dtype_of
 from rlserve.training.sections import UpdateSettings
 
 FORMAT = 1
@@ -109,10 +114,8 @@ def record_base(config: TrainConfig, revision: str | None, checksum: str, out: P
     """Notes the `base_checksum` of the trained denoisers, and refuses to resume on other base weights."""
     before = read_record(out / _MODEL_RECORD).get("checksum", checksum) if resuming else checksum
     # Earlier releases counted an untrained denoiser too, which doubles the number of weights.
-    counted_both = before.startswith(f"{2 * int(checksum.partition(':')[0])}:") and (
-        config.denoisers or config.lora.start_from
-    )
-    if before != checksum and not counted_both:
+    counted_both = before.startswith(f"{2 * int(checksum.partition(':')[0])}:")
+    if before != (_checksum_of_all_denoisers(config, revision) if counted_both else checksum):
         raise ConfigError(
             f"the run in {out} began on other base weights than {config.model} holds now: restore those, "
             "or choose another --out",
@@ -120,6 +123,14 @@ def record_base(config: TrainConfig, revision: str | None, checksum: str, out: P
         )
     record = {"asked": [config.model, config.revision], "revision": revision, "checksum": checksum}
     write_json(out / _MODEL_RECORD, record)
+
+
+def _checksum_of_all_denoisers(config: TrainConfig, revision: str | None) -> str:
+    with loading_quietly(config.model):
+        checkpoint = Checkpoint(config.model, revision, config.variant)
+        dtype = getattr(torch, dtype_of(config))
+        denoisers = {name: checkpoint.network(name, dtype, "cpu") for name in checkpoint.denoisers}
+    return base_checksum(denoisers, "bfloat16")
 
 
 def write_json(path: Path, record: Mapping[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """Safetensors files of tensors that may be sharded. A file holds whole tensors, so any number of ranks can read it."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from rlserve.training.sharding import on_host, whole_tensors
 
 _FILE_BYTES = 5 * 10**9  # as diffusers' own files
 _READ_BYTES = 8 << 20
+_MAPPED_BYTES = 32 << 20
 
 
 def write_tensors(tensors: Mapping[str, Tensor], folder: Path, stem: str, writers: Ranks) -> dict[Path, str]:
@@ -69,15 +70,15 @@ def file_checksum(path: Path) -> str:
     return checksum.hexdigest()
 
 
-def stored_tensors(files: Iterable[Path]) -> dict[str, Callable[[], Tensor]]:
-    """For each tensor in the files, a function that maps it into memory. Only the rows that are then used get read."""
-    readers: dict[str, Callable[[], Tensor]] = {}
+def read_tensors(files: Iterable[Path]) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor in the files, mapped into memory. Only the rows that are then used get read."""
     for path in files:
         with safe_open(path, "pt") as file:
-            readers |= {key: partial(_mapped, path, key) for key in file.keys()}  # noqa: SIM118 (it isn't iterable)
-    return readers
-
-
-def _mapped(path: Path, key: str) -> Tensor:
-    with safe_open(path, "pt") as file:  # opened for each tensor, so that what was read leaves memory with it
-        return file.get_tensor(key)
+            keys = file.keys()
+        while keys:
+            with safe_open(path, "pt") as file:  # what was read stays in memory until the file is closed
+                mapped = 0
+                while keys and mapped < _MAPPED_BYTES:
+                    tensor = file.get_tensor(key := keys.pop())
+                    mapped += tensor.nbytes
+                    yield key, tensor

@@ -47,7 +47,7 @@ def test_a_stopped_replica_holds_up_no_rollout_and_works_again_afterwards(servic
         return service.rollout(["a", "b"], n=4, seed=0, timeout=25, **QUICK)
 
     def made():
-        return next(each["counts"].get("samples", 0) for each in service.status()["replicas"] if each["pid"] == pid)
+        return next(each["counts"]["samples"] for each in service.status()["replicas"] if each["pid"] == pid)
 
     return_to_base_weights(service)
     expected, pid = rollout(), replicas("rlserve", rpc.WORKER)[0]["pid"]

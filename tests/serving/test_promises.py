@@ -88,7 +88,7 @@ def test_log_probs_are_the_trainers(client, name, guidance, window):
 
 def test_a_seed_means_one_sample_on_any_replica_and_over_either_transport(service, over_http):
     def samples():
-        return [each["counts"].get("samples", 0) for each in service.status()["replicas"]]
+        return [each["counts"]["samples"] for each in service.status()["replicas"]]
 
     return_to_base_weights(service)
     options = QUICK | {"steps": 7}  # new work, which the dispatcher splits evenly since it has measured no speeds
@@ -242,7 +242,7 @@ def is_idle(service):
 def has_stopped(service):
     def passes():
         service.pin(service.status()["adapters"][0]["name"], False)
-        return [each["counts"].get("forward_passes") for each in service.status()["replicas"]]
+        return [each["counts"]["forward_passes"] for each in service.status()["replicas"]]
 
     return passes() == passes()
 

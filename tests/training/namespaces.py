@@ -9,29 +9,32 @@ import tempfile
 import psutil
 
 from rlserve.serving.launch import janitor
-from tests.service import eventually
 
 HEAD, WORKER = "10.213.0.1", "10.213.0.2"
 ADDRESS = f"{HEAD}:6379"
+# A host must not see the other's processes, since `ray.init` looks among them for its own node.
+_UNSHARE = ["unshare", "--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
+_FIRST_PROCESS = "import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN); print(flush=True); signal.pause()"
 
 
 def can_make_namespaces():
     with contextlib.suppress(FileNotFoundError):
-        command = ["unshare", "--net", "--mount", "ip", "link", "add", "name", "one", "type", "veth"]
+        command = [*_UNSHARE, "ip", "link", "add", "name", "one", "type", "veth"]
         return subprocess.run(command, capture_output=True).returncode == 0
     return False
 
 
 class Host:
-    """The namespaces live as long as the process that holds them. It has mounts of its own too."""
+    """It has a network, mounts and process ids of its own. All its processes end with the first one."""
 
     def __init__(self, address, environment):
         self.address, self._environment, self._ray = address, environment, None
-        self.holder = subprocess.Popen(["unshare", "--net", "--mount", "sleep", "infinity"])
-        eventually(lambda: psutil.Process(self.holder.pid).name() == "sleep")
+        self._unshare = subprocess.Popen([*_UNSHARE, sys.executable, "-c", _FIRST_PROCESS], stdout=subprocess.PIPE)
+        self._unshare.stdout.readline()
+        [self.first] = psutil.Process(self._unshare.pid).children()
 
     def start(self, *command, **options):
-        enter = ["nsenter", "--target", str(self.holder.pid), "--net", "--mount", f"--wd={os.getcwd()}"]
+        enter = ["nsenter", "--target", str(self.first.pid), "--net", "--mount", "--pid", f"--wd={os.getcwd()}"]
         return subprocess.Popen([*enter, *map(str, command)], env=self._environment, text=True, **options)
 
     def run(self, *command):
@@ -45,11 +48,11 @@ class Host:
 
     def processes(self):
         """All that run in this host's namespace, which only this test has entered."""
-        own, found = os.readlink(f"/proc/{self.holder.pid}/ns/net"), set()
-        assert own != os.readlink("/proc/self/ns/net")
+        own, found = os.readlink(f"/proc/{self.first.pid}/ns/pid"), set()
+        assert own != os.readlink("/proc/self/ns/pid")
         for process in psutil.process_iter():
             with contextlib.suppress(OSError):
-                if process.pid != self.holder.pid and os.readlink(f"/proc/{process.pid}/ns/net") == own:
+                if process != self.first and os.readlink(f"/proc/{process.pid}/ns/pid") == own:
                     found.add(process)
         return found
 
@@ -63,9 +66,8 @@ class Host:
         janitor.end(self.processes())
 
     def close(self):
-        janitor.end(self.processes())
-        self.holder.kill()
-        self.holder.wait()
+        self._unshare.kill()
+        self._unshare.communicate()
 
 
 @contextlib.contextmanager
@@ -89,7 +91,8 @@ def two_hosts():
             "PYTHONUNBUFFERED": "1",
         }
         head, worker = (stack.enter_context(contextlib.closing(Host(each, environment))) for each in (HEAD, WORKER))
-        head.run("ip", "link", "add", "name", "cable", "type", "veth", "peer", "cable", "netns", worker.holder.pid)
+        ends = [("name", "cable", "netns", str(host.first.pid)) for host in (head, worker)]
+        subprocess.run(["ip", "link", "add", *ends[0], "type", "veth", "peer", *ends[1]], check=True)
         for host in (head, worker):
             host.run("ip", "address", "add", f"{host.address}/24", "dev", "cable")
             host.run("ip", "link", "set", "lo", "up")

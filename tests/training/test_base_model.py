@@ -29,3 +29,20 @@ def test_a_run_does_not_resume_on_other_weights(sd3, tmp_path):
     model.proj_out.weight.data *= 2
     with pytest.raises(ConfigError, match="began on other base weights"):
         record_base(job(sd3), None, checksum(model), tmp_path, resuming=True)
+
+
+@pytest.mark.slow
+def test_a_run_that_counted_its_untrained_denoiser_is_still_checked(tmp_path):
+    pipe = toys.pipeline("wan-a14b")
+    pipe.save_pretrained(tmp_path / "model")
+    config = job(tmp_path / "model", lora={"denoisers": ["transformer"]})
+    both = checksum({"transformer": pipe.transformer, "transformer_2": pipe.transformer_2})
+    for run in ("same", "changed"):
+        (tmp_path / run).mkdir()
+        record_base(config, None, both, tmp_path / run, resuming=False)
+    record_base(config, None, checksum(pipe.transformer), tmp_path / "same", resuming=True)
+
+    pipe.transformer.proj_out.weight.data *= 2
+    pipe.save_pretrained(tmp_path / "model")
+    with pytest.raises(ConfigError, match="began on other base weights"):
+        record_base(config, None, checksum(pipe.transformer), tmp_path / "changed", resuming=True)

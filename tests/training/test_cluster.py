@@ -15,7 +15,7 @@ from tests.training.namespaces import ADDRESS, HEAD, WORKER, can_make_namespaces
 
 pytestmark = [pytest.mark.slow, pytest.mark.not_in_ci, pytest.mark.own_ray, pytest.mark.timeout(1800)]
 
-# While the file "hold" exists, the ranks wait in the third step, each having left its process id.
+# While the file "hold" exists, the ranks wait in the third step, each having left a file.
 HOLDING_REWARD = """
 import os, pathlib, time
 from rlserve.rewards.kinds.pixels import color
@@ -26,8 +26,7 @@ here = pathlib.Path(__file__).parent
 def red(images, prompts):
     lines = here / "shared" / "metrics.jsonl"
     while (here / "hold").exists() and lines.exists() and len(lines.read_text().splitlines()) >= 2:
-        if not (mark := here / f"rank-{os.environ['RANK']}").exists():
-            mark.write_text(str(os.getpid()))
+        (here / f"rank-{os.environ['RANK']}").touch()
         time.sleep(0.1)
     return color(images, prompts, 0)
 """
@@ -86,9 +85,7 @@ def test_a_job_resumes_after_a_node_is_lost(hosts, start, sd3, tmp_path, monkeyp
     (tmp_path / "hold").touch()
     first = start("shared")
     eventually(lambda: first.poll() is not None or len(list(tmp_path.glob("rank-*"))) == 2, timeout=600)
-    assert [[str(each.pid) for each in ranks_on(host)] for host in hosts] == [
-        [(tmp_path / f"rank-{rank}").read_text()] for rank in (0, 1)
-    ]
+    assert [[each.environ()["RANK"] for each in ranks_on(host)] for host in hosts] == [["0"], ["1"]]
     head.run(sys.executable, "-c", REPLICAS)
     worker.lose_power()
     (tmp_path / "hold").unlink()

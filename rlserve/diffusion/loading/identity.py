@@ -101,7 +101,9 @@ def describe_kernels(device: torch.device) -> dict[str, str]:
 def _sum_of_bits(values: torch.Tensor, dtype: torch.dtype) -> int:
     chunks = values.flatten().split(_SUMMED_AT_ONCE)
     cast = (chunk.to(dtype) if chunk.is_floating_point() else chunk for chunk in chunks)
-    return int(sum(chunk.view(_INTEGERS[chunk.itemsize]).sum(dtype=torch.int64) for chunk in cast))
+    bits = (chunk.view(_INTEGERS[chunk.itemsize]) for chunk in cast)
+    # NumPy sums without a wider copy, which would leave holes in the host's heap.
+    return int(sum(each.numpy().sum(dtype="int64") if each.is_cpu else each.sum(dtype=torch.int64) for each in bits))
 
 
 def _float32_layers(model: nn.Module) -> set[str]:
