@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from rlserve.diffusion.plan import leaves_per_edge
 from rlserve.training.algorithms.base import Algorithm
 from rlserve.training.ranks import Ranks
 from rlserve.training.score import pass_rules
-from rlserve.training.sharding import is_sharded
+from rlserve.training.sharding import is_sharded, own_rows
 
 
 def update(
@@ -99,11 +99,17 @@ def _check_gap(gap: float, max_gap: float) -> None:
 def _optimizer_step(optimizer: torch.optim.Optimizer, max_grad_norm: float, ranks: Ranks) -> Tensor:
     """Gives the gradient's norm before clipping."""
     parameters = optimizer.param_groups[0]["params"]
-    if not is_sharded(parameters[0]):  # FSDP has averaged them already
+    if not (sharded := is_sharded(parameters[0])):  # FSDP has averaged them already
         ranks.average_gradients(parameters)
-    norm: Any = torch.nn.utils.clip_grad_norm_(parameters, max_grad_norm)
-    norm = (norm.full_tensor() if is_sharded(norm) else norm).cpu()
+    # On sharded tensors, torch's own `clip_grad_norm_` takes a time that grows with the square of their number.
+    gradients = [own_rows(each.grad) for each in parameters if each.grad is not None]
+    norm = torch.nn.utils.get_total_norm(gradients).cpu()
+    if sharded:
+        norm = ranks.gather(norm[None]).norm()
     ranks.on_each(partial(_check_norm, norm))
+    if (scale := max_grad_norm / (norm + 1e-6)) < 1:
+        for gradient in gradients:
+            gradient.mul_(scale)
     optimizer.step()
     optimizer.zero_grad()
     return norm

@@ -18,7 +18,7 @@ from rlserve.errors import ConfigError, RLServeError
 from rlserve.training import launch, processes
 from rlserve.training.loop import train
 from rlserve.training.nodes import node_counts
-from tests.service import eventually
+from tests.service import eventually, free_port
 from tests.training import rank_work
 from tests.training.jobs import job, metrics, settings, weights
 from tests.training.local_service import serving_locally
@@ -243,3 +243,22 @@ def test_one_command_fails_with_one_error_and_resumes_to_what_one_rank_learns(sd
     for one, two in zip(metrics(tmp_path / "one"), metrics(tmp_path / "two"), strict=True):
         assert two["reward"] == pytest.approx(one["reward"], abs=1e-4)
     torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), rtol=0, atol=1e-3)
+
+
+LAUNCHERS = {
+    "torchrun": "torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} -m rlserve",
+    "accelerate": "accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {port} -m rlserve",
+    "ranks": "rlserve",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.not_in_ci
+@pytest.mark.own_ray
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_each_launcher_trains_sharded_beside_a_replica_of_two_ranks(launcher, sd3, tmp_path):
+    service = {"deterministic": True, "dashboard": False, "threads": 1, "parallel": {"weights": 2}}
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(settings(sd3, ranks=2, shard=True, service=service)))
+    start = LAUNCHERS[launcher].format(port=free_port()).split()
+    subprocess.run([sys.executable, "-m", *start, "train", "job.yaml", "--out", "run"], cwd=tmp_path, check=True)
+    assert [(each["log_prob_gap"], each["grad_norm"] > 0) for each in metrics(tmp_path / "run")] == [(0, True)] * 2

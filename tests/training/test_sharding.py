@@ -66,6 +66,15 @@ def assert_same_run(found, expected, config):
     assert difference.square().mean().sqrt() <= 0.01 * config.update.learning_rate
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_gradient_is_clipped_to_its_norm_over_all_ranks(train, sd3, ranks, tmp_path):
+    train(ranks, small(sd3, {"steps": 1, "update": {"max_grad_norm": 1e-4}}), tmp_path)
+    state = load_file(tmp_path / "checkpoints/step-000001/optimizer.safetensors")
+    # After one step, AdamW's first moment is a tenth of the gradient.
+    clipped = torch.cat([10 * each.flatten() for key, each in state.items() if key.endswith("/exp_avg")])
+    assert metrics(tmp_path)[0]["grad_norm"] > 2e-4 and clipped.norm() == pytest.approx(1e-4, rel=1e-2)
+
+
 @pytest.mark.parametrize(
     ("algorithm", "full", "counts"),
     [
