@@ -25,6 +25,11 @@ def serve_client() -> Any:
     return context._get_global_client(raise_if_no_controller_running=False)
 
 
+def forget_stopped_serve() -> None:
+    """Serve keeps its client and handles, even after another process has stopped it and started it again."""
+    context._check_cached_client_alive()
+
+
 def http_address() -> tuple[str, int] | None:
     """Where Serve listens, or None before it starts."""
     client = serve_client()

@@ -15,6 +15,7 @@ from ray._private import ray_constants, services
 from ray.serve._private import replica
 from ray.serve._private.request_router.replica_wrapper import RunningReplica
 
+import rlserve
 from rlserve.config import ServeConfig
 from rlserve.serving import ray_internals, rpc
 
@@ -39,6 +40,14 @@ def test_a_renamed_name_raises(monkeypatch, owner, name, use):
     monkeypatch.delattr(owner, name)
     with pytest.raises(AttributeError, match=name), use():
         pass
+
+
+@pytest.mark.slow
+def test_a_process_connects_though_the_serve_that_it_knew_has_stopped(service, monkeypatch):
+    ray.kill(stopped := ray.remote(type("Controller", (), {"check_alive": lambda _: None})).remote())
+    monkeypatch.setattr(ray_internals.serve_client(), "_controller", stopped)
+    with rlserve.connect() as client:
+        assert client.model == service.model and "rlserve" in serve.status().applications
 
 
 def test_loopback_nodes_decides_a_new_nodes_address(monkeypatch):

@@ -60,6 +60,7 @@ def joined(address: str) -> Iterator[str | None]:
             port.isdigit() and ray_internals.canonical_address(address) == current
         ):
             raise ConfigError(f"this process is on the Ray cluster at {current}, not {address}", "address")
+        ray_internals.forget_stopped_serve()
         yield None
         return
     if "://" in address:
