@@ -82,6 +82,12 @@ def claim_gpu(gpu: str | None, way_to_cpu: str) -> str:
     return "cuda"
 
 
+def select(device: torch.device) -> None:
+    """Makes a plain "cuda" mean this device on the calling thread. On a new thread it means the first."""
+    if device.index and _has(device, "set_device"):
+        _module(device).set_device(device)
+
+
 def model_name(device: torch.device) -> str:
     """Such as "NVIDIA H100", or else the device's type."""
     return _properties(device).name if _has(device, "get_device_properties") else device.type
@@ -125,6 +131,12 @@ def new_stream(device: torch.device) -> Stream:
 
 def current_stream(device: torch.device) -> Stream:
     return _module(device).current_stream(device)
+
+
+def wait_for_stream(device: torch.device) -> None:
+    """Returns when the work that this thread has issued is done."""
+    if has_streams(device):
+        current_stream(device).synchronize()
 
 
 def on_stream(device: torch.device, stream: Stream) -> contextlib.AbstractContextManager[Any]:

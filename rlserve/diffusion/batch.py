@@ -256,11 +256,7 @@ class Batch:
         return replace(self.map_conditioning(lambda tensor: tensor.to(device)), states=self.states.to(device), **moved)
 
     def map_conditioning(self, change: Callable[[Tensor], Tensor]) -> Batch:
-        """Applies `change` to the conditioning. A tensor that several prompts share stays shared."""
-        distinct = {id(tensor): tensor for each in self.conditioning for tensor in each.values()}
-        changed = {key: change(tensor) for key, tensor in distinct.items()}
-        conditioning = [{name: changed[id(tensor)] for name, tensor in each.items()} for each in self.conditioning]
-        return replace(self, conditioning=conditioning)
+        return replace(self, conditioning=map_shared(self.conditioning, change))
 
     def pil(self) -> list[Any]:
         """The images, or a list of frames for each video. Their `info` has the seed and the batch's stamps."""
@@ -362,6 +358,13 @@ def _for_safetensors(batch: Batch) -> tuple[dict[str, Tensor], dict[str, str]]:
     batch = batch.with_extras(**{name: tensor.clone() for name, tensor in batch.extras.items()})
     header, tensors = flatten(batch.map_conditioning(torch.clone))
     return tensors, {METADATA_KEY: json.dumps(header)}
+
+
+def map_shared(conditioning: Sequence[Conditioning], change: Callable[[Tensor], Tensor]) -> list[Conditioning]:
+    """Applies `change` to each tensor. One that several prompts or rows share stays shared."""
+    distinct = {id(tensor): tensor for each in conditioning for tensor in each.values()}
+    changed = {key: change(tensor) for key, tensor in distinct.items()}
+    return [{name: changed[id(tensor)] for name, tensor in each.items()} for each in conditioning]
 
 
 def flatten(batch: Batch) -> tuple[dict[str, Any], dict[str, Tensor]]:

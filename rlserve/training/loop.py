@@ -85,7 +85,7 @@ class TrainingLoop:
     def __post_init__(self) -> None:
         config, client, algorithm, ranks = self.config, self.client, self.algorithm, self.ranks
         self.weights = WeightSync(client, algorithm, config, ranks)
-        self.lookahead = Lookahead(self._sample, config.rollout.staleness, config.steps)
+        self.lookahead = Lookahead(self._sample, config.rollout.staleness, config.steps, ranks.device)
         self._probed_step = 0  # a denoising step that the trainer's model can take
         if config.rollout.ending_steps or isinstance(algorithm.model, Denoisers):
             with self.turns.sampling():

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 import rlserve
+from rlserve import devices
 from rlserve.errors import ConfigError, RewardError
 from rlserve.rewards import check_keys, check_rows, load_reward
 from rlserve.rewards.identity import reward_digest
@@ -132,6 +133,7 @@ class Lookahead:
     sample: Callable[[rlserve.Policy, int], RewardedBatch]
     staleness: int
     steps: int
+    device: torch.device
     _started: dict[int, Future[RewardedBatch]] = field(default_factory=dict)
 
     def take(self, policy: rlserve.Policy, step: int) -> RewardedBatch:
@@ -147,6 +149,7 @@ class Lookahead:
 
     def _run(self, policy: rlserve.Policy, step: int, future: Future[Any], earlier: Future[Any] | None) -> None:
         try:
+            devices.select(self.device)  # for the user's rewards
             if earlier is not None:
                 earlier.result()  # one at a time: a reward needn't be thread-safe
             future.set_result(self.sample(policy, step))

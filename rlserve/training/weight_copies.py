@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlserve import devices
 from rlserve.training.sharding import is_sharded, own_rows
 
 
@@ -65,6 +66,8 @@ class WeightCopy:
         finally:
             for parameter, trained in swapped:
                 _swap(parameter, trained)
+            if swapped and is_sharded(first := swapped[0][0]):
+                devices.wait_for_stream(first.device)  # FSDP's backward pass gathers on a stream that wouldn't wait
 
 
 def _swap(parameter: Tensor, values: Tensor) -> Tensor:

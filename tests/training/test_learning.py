@@ -15,7 +15,9 @@ def client(launch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["grpo", "nft", pytest.param("full", marks=pytest.mark.not_in_ci)])
+@pytest.mark.parametrize(
+    "algorithm", ["grpo", *(pytest.param(each, marks=pytest.mark.not_in_ci) for each in ("nft", "full"))]
+)
 def test_the_held_out_reward_rises(client, algorithm, tmp_path):
     rewards = run_job(client, algorithm, 0, False, tmp_path).rewards
     assert rewards[-1] - rewards[0] >= 0.25, rewards

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rlserve import devices
+from rlserve.diffusion.batch import map_shared
 from rlserve.diffusion.families.base import Conditioning, Family, autocast
 from rlserve.diffusion.loading.offload import drop_tables, place
 from rlserve.diffusion.settings import Settings
@@ -93,7 +94,7 @@ class Follower:
         stacks = [tuple(Scaled(held[digest], scale) for digest, scale in stack) for stack in work.stacks]
         self._manager.activate_stacks(stacks)
         latents, timesteps = work.latents.to(self._device), work.timesteps.to(self._device)
-        conditioning = [{key: value.to(self._device) for key, value in row.items()} for row in work.conditioning]
+        conditioning = map_shared(work.conditioning, lambda tensor: tensor.to(self._device))
         model = self._part.denoisers[work.denoiser]
         with self._part.splitting(model, work.split), autocast(self._device, work.settings):
             predictions = work.family.predict(model, latents, timesteps, conditioning, work.settings)

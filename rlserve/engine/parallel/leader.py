@@ -136,6 +136,7 @@ class LeadingExecutor(Executor):
 
     def sleep(self) -> None:
         self._team.on_all(partial(self._move, super().sleep, devices.HOST), "sleep")
+        devices.release_memory(self.device)  # the shards have only now let go of the denoisers' buffers there
 
     def wake(self) -> None:
         self._team.on_all(partial(self._move, super().wake, self.device), "wake")

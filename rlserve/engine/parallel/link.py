@@ -24,6 +24,7 @@ from rlserve import devices
 from rlserve.errors import UnavailableError, summary
 
 DONE = sys.maxsize  # the vote of a rank whose work on this command has ended, well or badly
+_TRIAL_VALUES = 1 << 18
 _IDLE = timedelta(days=3650)  # gloo has no wait without a deadline
 
 
@@ -67,6 +68,16 @@ class Link:
             deadline = timedelta(seconds=stall_timeout)
             dist.init_process_group(backends, store=store, rank=self.rank, world_size=self.size, timeout=deadline)
             self._has_default_group = True
+
+    def try_devices(self, all_to_all: bool) -> None:
+        """NCCL connects and allocates at its first use. A fault in that should fail the start, and not a request."""
+        with self.guard("in the first exchange between their devices"):
+            values = torch.zeros(self.size, _TRIAL_VALUES, device=self.device)
+            for source in range(self.size):
+                dist.broadcast(values, source)
+            if all_to_all:
+                dist.all_to_all_single(torch.empty_like(values), values)
+            devices.wait_for_stream(self.device)
 
     def send(self, rank: int, message: Any) -> None:
         """Tensors arrive in host memory."""

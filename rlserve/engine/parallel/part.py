@@ -33,6 +33,7 @@ class Part:
         self.denoisers: dict[str, nn.Module] = {}  # by the pipeline's names for them
         try:
             self.link.connect(meeting, config.startup_timeout, config.stall_timeout)
+            self.link.try_devices(all_to_all=config.parallel.sequence > 1)
             self._split = SequenceSplit(self.link) if config.parallel.sequence > 1 else None
         except BaseException:
             self.link.close()
