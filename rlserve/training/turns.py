@@ -131,7 +131,7 @@ class HostCopy:
         for storage, pieces in taken:
             for piece, part in zip(pieces, self._parts(storage, pieces), strict=True):
                 piece.copy_(part, non_blocking=True)
-        self._wait()
+        devices.wait_for_stream(self._device)
         self._taken = taken
         for storage in storages:
             storage.resize_(0)
@@ -144,7 +144,7 @@ class HostCopy:
                 storage.resize_(sum(map(len, pieces)))
             for piece, part in zip(pieces, self._parts(storage, pieces), strict=True):
                 part.copy_(piece, non_blocking=True)
-        self._wait()
+        devices.wait_for_stream(self._device)
         self._taken = []
 
     def _storages(self, tensors: Iterable[Tensor]) -> list[UntypedStorage]:
@@ -173,7 +173,3 @@ class HostCopy:
         """The storage's bytes, cut to the pieces' lengths."""
         whole = torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)
         return whole.split([len(each) for each in pieces])
-
-    def _wait(self) -> None:
-        if devices.has_streams(self._device):
-            devices.current_stream(self._device).synchronize()

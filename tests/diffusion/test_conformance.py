@@ -160,6 +160,7 @@ def test_a_rollout_without_noise_is_the_pipelines_image(zoo, kind):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", EVERY_FAMILY)
+@pytest.mark.slow
 def test_log_probs_agree_at_any_batch_size(zoo, note, kind, device):
     local = zoo.engine(kind, device)
     model = adapt(toys.pipeline(kind), device)

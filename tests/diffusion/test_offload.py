@@ -199,7 +199,13 @@ def test_sleep_and_wake_keep_float32_layers(zoo, offload):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
-    ("kind", "offload"), [("sd3", BOTH), ("chroma", BOTH), (TWO, BOTH), (TWO, ("text_encoders", "idle_denoiser"))]
+    ("kind", "offload"),
+    [
+        ("sd3", BOTH),
+        pytest.param("chroma", BOTH, marks=pytest.mark.not_in_ci),
+        pytest.param(TWO, BOTH, marks=pytest.mark.not_in_ci),
+        (TWO, ("text_encoders", "idle_denoiser")),
+    ],
 )
 def test_on_cuda_offloaded_weights_stay_off_the_gpu(zoo, kind, offload):
     def on_gpu(local):

@@ -17,6 +17,7 @@ from tests import toys
 from tests.diffusion.parity import assert_no_gap, trainer
 from tests.diffusion.zoo import DDIM, DEVICES, MORE_FAMILIES, PROMPTED, adapt_denoisers, options
 from tests.local import Local
+from tests.tiers import some_in_ci
 
 CASE = options("sd3", window=[1], images=False, seed=0)
 
@@ -77,10 +78,7 @@ def test_sd3_is_exact_across_swaps_and_sleep_without_compiling_again(sd3, device
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    "kind",
-    [pytest.param(each, marks=() if each == "flux" else pytest.mark.not_in_ci) for each in (*PROMPTED, *MORE_FAMILIES)],
-)
+@pytest.mark.parametrize("kind", some_in_ci([*PROMPTED, *MORE_FAMILIES], "flux"))
 def test_every_family_is_exact_without_a_fallback(kind, device, tmp_path):
     held = load_denoisers(str(toys.save(kind, tmp_path)), torch.bfloat16)
     model = adapt_denoisers(held if "transformer_2" in held else next(iter(held.values())), device, alpha=7)

@@ -14,12 +14,13 @@ from tests import toys
 from tests.diffusion.zoo import denoiser, levels, options
 from tests.local import Local
 from tests.service import QUICK, Reference, eventually
+from tests.tiers import some_in_ci
 
 pytestmark = pytest.mark.cuda
 
 
 @pytest.mark.parametrize("request_kind", [RolloutRequest, ImageRequest])
-@pytest.mark.parametrize("kind", ["sd3", "flux", "qwen", "zimage", "unet", "sd15", "sdxl"])
+@pytest.mark.parametrize("kind", some_in_ci(["sd3", "flux", "qwen", "zimage", "unet", "sd15", "sdxl"], "sd3", "sd15"))
 def test_no_step_waits_for_the_device(kind, request_kind, tmp_path):
     loras = [toys.add_lora(denoiser(toys.pipeline(kind)), seed=seed) for seed in (1, 2)]
     with Local(toys.save(kind, tmp_path), "cuda") as local, warnings.catch_warnings(record=True) as caught:

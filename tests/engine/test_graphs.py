@@ -26,7 +26,9 @@ def replays(local, model, **changes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("lora", [{}, pytest.param({"use_dora": True}, marks=pytest.mark.slow)], ids=["lora", "dora"])
+@pytest.mark.parametrize(
+    "lora", [{}, pytest.param({"use_dora": True}, marks=pytest.mark.not_in_ci)], ids=["lora", "dora"]
+)
 def test_a_graph_survives_swaps_and_comes_back_after_sleep(sd3, recorder, device, lora):
     first, second, third = (trainer(sd3, device, seed=seed, **lora) for seed in range(3))
     with Local(sd3, device, dtype="bfloat16", deterministic=True) as local:

@@ -201,16 +201,9 @@ def test_ranks_with_other_files_or_a_failed_load_are_refused(flux, ranks, tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("split", "kind"),
-    [
-        ("weights", "hang"),
-        *(
-            pytest.param(*each, marks=pytest.mark.not_in_ci)
-            for each in [("weights", "death"), ("sequence", "hang"), ("sequence", "death")]
-        ),
-    ],
-)
+@pytest.mark.parametrize("split", ["weights", "sequence"])
+@pytest.mark.parametrize("kind", ["hang", "death"])
+@pytest.mark.not_in_ci
 def test_a_lost_rank_fails_the_engine_and_its_requests(flux, faults, split, kind):
     with contextlib.closing(Ranks(2, faults.install)) as ranks:
         spread = Spread(ranks, flux, parallel={split: 2}, stall_timeout=5)

@@ -63,7 +63,7 @@ def test_a_stack_on_changing_weights_keeps_the_trainers_bits_its_graph_and_its_c
     ("kind", "offload"),
     [
         ("sd15", ()),
-        ("chroma", ("blocks",)),  # it has no family
+        pytest.param("chroma", ("blocks",), marks=pytest.mark.not_in_ci),  # it has no family
         ("wan-a14b", ("idle_denoiser",)),
         pytest.param(
             "qwen21", (), marks=[pytest.mark.extras, pytest.mark.not_in_ci]

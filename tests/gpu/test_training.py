@@ -38,9 +38,7 @@ def sleeps(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["grpo", *(pytest.param(each, marks=pytest.mark.slow) for each in JOBS if each != "grpo")]
-)
+@pytest.mark.parametrize("name", JOBS)
 def test_a_job_trains_and_resumes(small, name, sleeps, tmp_path, monkeypatch):
     trained = []
     with serving_locally(small, monkeypatch, device="cuda", dtype="bfloat16", deterministic=True):

@@ -115,6 +115,7 @@ def test_every_setting_changes_the_output_and_is_echoed(over_http, references, n
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "eta")
 
 
+@pytest.mark.slow
 def test_twenty_publishes_pass_sixteen_running_requests(service, over_http, references, name):
     with Traffic([service, over_http] * 8, name, references) as traffic:
         for i in range(20):
@@ -287,6 +288,7 @@ def test_sleep_drains_and_wake_serves_what_was_published_meanwhile(client, refer
     assert is_right(client.generate("a", lora=name, seed=1, **QUICK)[0], references[1])
 
 
+@pytest.mark.slow
 def test_a_pickled_policy_samples_from_another_process(service, references, name):
     policy = service.publish(name, references[0].model)
     sample = ray.remote(num_cpus=0, max_calls=1)(lambda policy, options: policy.generate("a", seed=1, **options)[0])

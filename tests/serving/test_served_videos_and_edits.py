@@ -67,6 +67,7 @@ def test_an_edit_model(launch, tmp_path):
     assert difference(Image.open(tmp_path / "edited.png"), expected) <= 1
 
 
+@pytest.mark.not_in_ci
 def test_a_video_model_with_a_served_reward(launch, tmp_path):
     settings = {"defaults": SMALL | {"frames": 5}, "rewards": {"red": "color:red"}, "cpus_per_replica": 0}
     with launch(toys.save("wan-i2v-a14b", tmp_path / "model"), **settings) as service:

@@ -29,9 +29,9 @@ _SD3_SIZE = {"sample_size": 128, "pos_embed_max_size": 192}
 PUBLISHED = {
     "DDIMPipeline": [Published("unet", "DDIMScheduler", {}, {"sample_size": 32})],
     "DDPMPipeline": [Published("unet", "DDPMScheduler", {"variance_type": "fixed_large"}, {"sample_size": 32})],
-    "Flux2KleinPipeline": [Published("klein_images", EULER, _BY_SIZE)],
+    "Flux2KleinPipeline": [Published("klein_images", EULER, _BY_SIZE, in_ci=False)],
     "Flux2Pipeline": [Published("flux2_images", EULER, _BY_SIZE, in_ci=False)],
-    "FluxKontextPipeline": [Published("kontext", EULER, _BY_SIZE)],
+    "FluxKontextPipeline": [Published("kontext", EULER, _BY_SIZE, in_ci=False)],
     "FluxPipeline": [
         Published("flux", EULER, _BY_SIZE),
         Published("flux", EULER, {"shift": 1.0}, {"guidance_embeds": False}, in_ci=False),  # schnell
@@ -39,7 +39,7 @@ PUBLISHED = {
     "QwenImage21Pipeline": [Published("qwen21_images", EULER, _QWEN, in_ci=False)],
     "QwenImageEditPipeline": [Published("qwen-edit", EULER, _QWEN, in_ci=False)],
     "QwenImageEditPlusPipeline": [Published("qwen-edit-plus", EULER, _QWEN, in_ci=False)],
-    "QwenImagePipeline": [Published("qwen", EULER, _QWEN)],
+    "QwenImagePipeline": [Published("qwen", EULER, _QWEN, in_ci=False)],
     "StableDiffusion3Pipeline": [Published("sd3", EULER, {"shift": 3.0}, _SD3_SIZE)],
     "StableDiffusionPipeline": [
         Published("sd15", "PNDMScheduler", _SD | {"skip_prk_steps": True}, {"sample_size": 64})

@@ -18,6 +18,7 @@ from rlserve.training.model import build_model
 from rlserve.training.rollouts import RewardMix
 from rlserve.training.weight_copies import masters
 from tests import toys
+from tests.tiers import some_in_ci
 from tests.training.jobs import EXTRAS, SMALL, fail_in_update, job, merged, metrics, untimed, write_rows
 from tests.training.local_service import read_full, serving_locally
 
@@ -61,9 +62,7 @@ def assert_resumes_exactly(config, folder):
     return whole
 
 
-@pytest.mark.parametrize(
-    "algorithm", [name if name == "grpo" else pytest.param(name, marks=NOT_IN_CI) for name in EXTRAS]
-)
+@pytest.mark.parametrize("algorithm", some_in_ci(EXTRAS, "grpo"))
 def test_a_resumed_run_equals_an_unbroken_one(full, algorithm, tmp_path):
     update = {"minibatches": 2} | ({} if algorithm == "dpo" else {"kl": 0.1})
     config = full(algorithm=algorithm, **merged({"steps": 3, "ema": {}, "update": update}, EXTRAS[algorithm]))

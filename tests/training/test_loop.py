@@ -16,6 +16,7 @@ from rlserve.rewards.kinds.pixels import color
 from rlserve.training import loop
 from rlserve.training.loop import train
 from tests import toys
+from tests.tiers import some_in_ci
 from tests.training.jobs import (
     EXTRAS,
     SHIPPED,
@@ -43,9 +44,7 @@ def tensors(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "algorithm", [name if name == "grpo" else pytest.param(name, marks=pytest.mark.slow) for name in EXTRAS]
-)
+@pytest.mark.parametrize("algorithm", some_in_ci(EXTRAS, "grpo", "nft"))
 def test_a_resumed_run_equals_an_unbroken_one(small, algorithm, tmp_path):
     evaluation = {"prompts": write_rows(tmp_path / "held.jsonl", {"prompt": "a fox"}), "every": 3}
     common = {"steps": 4, "ema": {"decay": 0.5}, "evaluation": evaluation, "update": {"minibatches": 2}}

@@ -77,9 +77,9 @@ def saved_steps(out):
 @pytest.mark.parametrize(
     ("where", "call", "failure"),
     [
-        ("reward", 4, signal.SIGINT),
+        pytest.param("reward", 4, signal.SIGINT, marks=pytest.mark.not_in_ci),
         ("reward", 4, signal.SIGHUP),
-        ("reward", 4, ZeroDivisionError()),
+        pytest.param("reward", 4, ZeroDivisionError(), marks=pytest.mark.not_in_ci),
         ("service", 4, UnavailableError("no replica")),
         ("update", 8, signal.SIGTERM),  # the step's first minibatch has already changed the weights
     ],

@@ -228,6 +228,7 @@ def test_what_a_failed_rank_costs(train, sd3, full, where, errors, saved, tmp_pa
     assert [each["step"] for each in metrics(tmp_path)] == [1, 2]
 
 
+@NOT_IN_CI
 def test_a_wait_outlasts_a_busy_rank_but_not_a_silent_one():
     with several.RankPool(2) as pool:
         assert pool.run(several.wait_for_the_second, "busy") == [[True, "done"]] * 2

@@ -19,6 +19,7 @@ from rlserve.training.loop import train
 from tests import toys
 from tests.checkout import stated
 from tests.service import free_port
+from tests.tiers import some_in_ci
 from tests.training.jobs import ON_SEVERAL_GPUS, SHIPPED, job, merged, metrics, settings, weights, write_rows
 from tests.training.local_service import serving_locally
 
@@ -47,7 +48,7 @@ def with_small_images(prompts, folder):
     return folder / prompts.name
 
 
-@pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.parametrize("kind", some_in_ci(CONFIGS, "sd3", "unet"))
 def test_a_shipped_config_runs_two_steps_on_a_toy(kind, tmp_path, monkeypatch):
     model, configs = toys.save(kind, tmp_path / "model"), [SHIPPED / f"{stem}.yaml" for stem in CONFIGS[kind]]
     with serving_locally(model, monkeypatch, dtype=load_config(configs[0]).dtype):
@@ -121,14 +122,8 @@ def exact_service(launch, sd3):
         yield client
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "full"),
-    [
-        ("grpo", False),
-        pytest.param("nft", False, marks=pytest.mark.not_in_ci),
-        pytest.param("grpo", True, marks=pytest.mark.not_in_ci),
-    ],
-)
+@pytest.mark.parametrize(("algorithm", "full"), [("grpo", False), ("nft", False), ("grpo", True)])
+@pytest.mark.not_in_ci
 def test_two_ranks_learn_what_one_does(exact_service, sd3, name, tmp_path, algorithm, full):
     options = {"connect": exact_service.url, "name": name, "algorithm": algorithm, "update": {"advantage_std": "batch"}}
     if full:

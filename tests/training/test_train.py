@@ -114,6 +114,7 @@ def test_a_later_rank_is_the_same_caller_as_the_first(service, sd3, monkeypatch)
         assert client._connection.caller == "the-first-rank"
 
 
+@pytest.mark.slow
 def test_sampling_ahead_stays_within_the_bound(service, sd3, name, tmp_path):
     train(job(sd3, connect="auto", name=name, steps=4, rollout={"staleness": 1}), tmp_path)
     assert [(each["version"], each["staleness"]) for each in metrics(tmp_path)] == [(1, 0), (1, 1), (2, 1), (3, 1)]

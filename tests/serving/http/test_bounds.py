@@ -25,6 +25,7 @@ from rlserve.protocol.credentials import RETRY_HEADER
 from rlserve.serving.http import bodies, routes
 from tests.diffusion.plans import plan
 from tests.serving.http.planner import JSON, Planner
+from tests.tiers import some_in_ci
 
 LIMITS = ServeConfig(model="toy")
 
@@ -140,14 +141,9 @@ def test_too_much_structure_at_the_body_limit_is_refused_before_it_is_built(plan
     refuse_under_a_cap(planner, BODIES[name](LIMITS.max_body_bytes), 3 * LIMITS.max_body_bytes)
 
 
-IN_CI = ("lists of lists", "lists of floats", "many keys")  # at 1 MB, CI sends every body
-
-
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere RLIMIT_DATA leaves mapped memory out")
-@pytest.mark.parametrize(
-    "name", [name if name in IN_CI else pytest.param(name, marks=pytest.mark.not_in_ci) for name in BODIES]
-)
+@pytest.mark.parametrize("name", some_in_ci(BODIES, "lists of lists"))  # at 1 MB, CI sends every body
 def test_a_hostile_body_at_the_limit_is_refused_under_a_cap_on_memory(planner, name):
     body = BODIES[name](LIMITS.max_body_bytes)
     before = resource.getrlimit(resource.RLIMIT_DATA)

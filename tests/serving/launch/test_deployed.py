@@ -95,6 +95,7 @@ def page():
         browser.close()
 
 
+@pytest.mark.not_in_ci
 def test_deploying_beyond_loopback_without_a_key_fails(refusal):
     assert refusal.status == "DEPLOY_FAILED"
     assert "set RLSERVE_API_KEY" in refusal.deployments["Ingress"].message

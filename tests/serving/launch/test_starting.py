@@ -159,6 +159,7 @@ def test_a_script_is_told_of_a_store_on_disk_and_sigterm_leaves_nothing(newcomer
 
 @pytest.mark.slow
 @pytest.mark.own_ray
+@pytest.mark.not_in_ci
 def test_a_killed_service_restarts_at_once_from_a_thread_and_closes_under_calls(newcomer, sd3, tmp_path):
     """Three cases share two starts of Ray."""
     port, state = str(free_port()), str(tmp_path / "state")

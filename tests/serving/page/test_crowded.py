@@ -32,6 +32,7 @@ def service(tmp_path, monkeypatch):
         yield service
 
 
+@pytest.mark.not_in_ci
 def test_names_keep_their_places_while_trainers_take_turns(page, service):
     for name in ("b", "a"):
         service.publish(name, adapter(1))

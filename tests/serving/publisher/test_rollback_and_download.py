@@ -61,6 +61,7 @@ def test_a_rollback_as_a_form(served, call, references):
     assert (record["version"], record["digest"]) == (3, first.digest)
 
 
+@pytest.mark.slow
 def test_downloads_open_in_diffusers_and_peft(either, tuned, references, tmp_path):
     old = either.publish("a", tuned[0].model, full=True, keep=2)
     part = {"proj_out.weight": tuned[1].state["proj_out.weight"]}
