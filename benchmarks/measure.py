@@ -1,8 +1,10 @@
 """Contenders take turns, so that whatever else the machine does falls on all of them alike."""
 
+import re
 import statistics
 import time
 from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -50,6 +52,11 @@ def print_share(seconds, flops, device, dtype):
     peak = peak_flops(device, dtype)
     shares = (f"{name} {count / statistics.median(seconds[name]) / peak:.0%}" for name, count in flops.items())
     print(f"  share of the peak of {peak / 1e12:.3g} TFLOP/s:", ", ".join(shares), flush=True)
+
+
+def process_bytes(field):
+    """This process's resident memory on Linux: "VmRSS" is the present figure, and "VmHWM" the peak."""
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def agree(what, difference, bound):

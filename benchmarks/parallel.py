@@ -7,14 +7,12 @@ loader that maps or casts it whole would show.
 
 import contextlib
 import multiprocessing
-import re
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import torch
 
-from benchmarks.measure import agree
+from benchmarks.measure import agree, process_bytes
 from rlserve.config import ServeConfig, parse
 from rlserve.diffusion.loading.memory import weigh
 from rlserve.diffusion.plan import make_plan
@@ -27,10 +25,6 @@ REQUEST = {"prompts": "a", "n": 4, "seed": 0, "steps": 1, "window": [0], "height
 REQUEST |= {"guidance_scale": 1, "max_sequence_length": 8}
 
 
-def _memory(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def _sample(config, meeting=None):
     with contextlib.closing(load_engine(config, "cpu", meeting=meeting)) as engine:
         plan = make_plan(parse(RolloutRequest, REQUEST), engine.profile, config)
@@ -41,12 +35,12 @@ def _rank(config, toy, meeting, rank):
     """The rank's peak in bytes, and on the first rank the samples."""
     torch.set_num_threads(1)
     _sample(ServeConfig(model=toy, dtype="bfloat16"))
-    idle, latents = _memory("VmRSS"), None
+    idle, latents = process_bytes("VmRSS"), None
     if rank:
         follow(config, "cpu", False, meeting, rank)
     else:
         latents = _sample(config, meeting)
-    return _memory("VmHWM") - idle, latents
+    return process_bytes("VmHWM") - idle, latents
 
 
 def run(folder, args):

@@ -7,13 +7,13 @@ One rank's own loading is left out: diffusers maps the model's file for it, whic
 
 import ctypes
 import gc
-import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 
+from benchmarks.measure import process_bytes
 from rlserve.diffusion.models import inspect_model
 from rlserve.training import checkpoints
 from rlserve.training.model import build_model
@@ -78,13 +78,9 @@ def _train(config, batch, folder):
         ranks.on_first(lambda: shutil.rmtree(folder))
 
 
-def _status_bytes(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def _forget_peak():
     gc.collect()
-    Path("/proc/self/clear_refs").write_text("5")
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
 
 
 def _peak(warm_up, measured, batch, folder):
@@ -92,9 +88,9 @@ def _peak(warm_up, measured, batch, folder):
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 16 << 10)
     _train(warm_up, batch, folder)
     _forget_peak()
-    idle = _status_bytes("VmRSS")
+    idle = process_bytes("VmRSS")
     _train(measured, batch, folder)
-    return _status_bytes("VmHWM") - idle
+    return process_bytes("VmHWM") - idle
 
 
 def measure(name, models, folder):
