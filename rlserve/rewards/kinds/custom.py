@@ -9,7 +9,6 @@ import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,6 +22,8 @@ from rlserve.rewards.registry import is_file_path
 
 
 class CustomScorer:
+    reads_videos = True
+
     def __init__(self, spec: str, device: torch.device | str) -> None:
         source, _, name = spec.rpartition(":")
         try:
@@ -36,18 +37,21 @@ class CustomScorer:
         except Exception as error:  # importing and building run the user's code
             raise ConfigError(f"can't load the reward {spec}: {type(error).__name__}: {error}", "reward") from error
         try:
-            self.call = _with_metadata(self.function)
+            self.keywords, self.metadata_is_third = _parameters(self.function)
         except (TypeError, ValueError):
-            forms = "(images, prompts) or (images, prompts, metadata)"
+            forms = "(images, prompts) or (images, prompts, metadata), and may also have input_images"
             raise ConfigError(f"the reward {spec} must be a function of {forms}", "reward") from None
+        self.reads_input_images = "input_images" in self.keywords
 
     def to(self, device: torch.device | str) -> None:
         if self.movable:
             self.function.to(device)
 
-    def __call__(self, images: Tensor, prompts: list[Any], metadata: Metadata) -> Any:
+    def __call__(self, images: Tensor, prompts: list[Any], metadata: Metadata, **given: Any) -> Any:
+        given["metadata"] = [_MetadataRow(row) for row in metadata]
+        third = [given["metadata"]] if self.metadata_is_third else []
         try:
-            return self.call(images, prompts, [_MetadataRow(row) for row in metadata])
+            return self.function(images, prompts, *third, **{name: given[name] for name in self.keywords})
         except _MissingKeyError as error:
             raise InvalidRequestError(f"an image's metadata lacks {error}", "metadata") from error
 
@@ -61,23 +65,23 @@ class _MetadataRow(dict[str, Any]):
         raise _MissingKeyError(key)
 
 
-def _with_metadata(function: Any) -> Callable[[Tensor, list[Any], Any], Any]:
-    """The function as one of three arguments. Raises TypeError if it fits neither form."""
+def _parameters(function: Any) -> tuple[list[str], bool]:
+    """What it takes by name, and whether it takes the metadata third. Raises TypeError if no call fits it."""
     signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
-    given = signature.bind_partial("images", "prompts").arguments
-    named = signature.parameters.get("metadata")
-    if "metadata" in given or (isinstance(function, functools.partial) and "metadata" in function.keywords):
-        named = None
-    if named and named.kind in (named.POSITIONAL_OR_KEYWORD, named.KEYWORD_ONLY):
-        signature.bind("images", "prompts", metadata="metadata")
-        return lambda images, prompts, metadata: function(images, prompts, metadata=metadata)
+    bound = function.keywords if isinstance(function, functools.partial) else {}
+    given = {*signature.bind_partial("images", "prompts").arguments, *bound}
+    by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    free = [name for name, each in signature.parameters.items() if each.kind in by_name and name not in given]
+    keywords = [name for name in ("metadata", "input_images") if name in free]
     try:
-        signature.bind("images", "prompts")
+        # A third parameter with a default and another name, such as `scale=1`, keeps its default.
+        signature.bind("images", "prompts", **dict.fromkeys(keywords))
     except TypeError:
-        signature.bind("images", "prompts", "metadata")
-        return function
-    # A third parameter with a default and another name, such as `scale=1`, keeps its default.
-    return lambda images, prompts, metadata: function(images, prompts)
+        if "metadata" in keywords:
+            raise
+        signature.bind("images", "prompts", "metadata", **dict.fromkeys(keywords))
+        return keywords, True
+    return keywords, False
 
 
 def _import_module(name: str) -> ModuleType:

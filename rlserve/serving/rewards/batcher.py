@@ -169,7 +169,7 @@ class RewardBatcher:
         images = torch.from_numpy(np.concatenate([part.images for part in parts]))
         prompts = [copy.deepcopy(prompt) for part in parts for prompt in part.prompts]
         metadata = [copy.deepcopy(row) for part in parts for row in part.metadata]
-        values, unscored = self._reward(images, prompts, metadata)
+        values, unscored, _ = self._reward(images, prompts, metadata)
         if values.float().isinf().any():
             raise RewardValueError("it gave a number too large for fp32", "reward")
         outcomes = (unscored.get(index, value) for index, value in enumerate(values.float().tolist()))
