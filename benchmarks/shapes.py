@@ -25,9 +25,9 @@ import torch
 from matplotlib.figure import Figure
 
 import rlserve
+from rlserve.algorithms import ALGORITHMS
 from rlserve.files import replacing
 from rlserve.training import loop
-from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.config import TrainConfig, load_config
 from rlserve.training.curriculum import Curriculum
 from rlserve.training.rollouts import evaluate
@@ -53,13 +53,14 @@ class Curve(NamedTuple):
 @contextlib.contextmanager
 def shuffled_advantages(seed: int = 0) -> Iterator[None]:
     """The control: each group's advantages go to its samples at random, so they say nothing of the reward."""
-    compute = loop.compute_advantages
+    compute = loop.update
     generator = torch.Generator().manual_seed(seed)
 
-    def shuffled(*args: Any) -> torch.Tensor:
-        return torch.stack([group[torch.randperm(len(group), generator=generator)] for group in compute(*args)])
+    def shuffled(algorithm: Any, optimizer: Any, batch: Any, advantages: torch.Tensor, *others: Any) -> Any:
+        mixed = torch.stack([group[torch.randperm(len(group), generator=generator)] for group in advantages])
+        return compute(algorithm, optimizer, batch, mixed, *others)
 
-    with mock.patch.object(loop, "compute_advantages", shuffled):
+    with mock.patch.object(loop, "update", shuffled):
         yield
 
 
@@ -218,6 +219,7 @@ def main() -> None:
     )
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--shuffled", action="store_true", help="also run the first seed with advantages shuffled")
+    parser.add_argument("--in-process", action="store_true", help="sample on an engine in this process, without Ray")
     parser.add_argument("--out", type=Path, default=Path("runs/shapes"), help="finished runs in it aren't repeated")
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--race", action="store_true", help=f"time each config to a held-out reward of {RACE_REWARD}")
@@ -232,13 +234,22 @@ def main() -> None:
         run_on_service(algorithms, args)
 
 
+@contextlib.contextmanager
+def in_process(config: TrainConfig) -> Iterator[Any]:
+    with (
+        Local(config.model, dtype=config.dtype, max_batch_size=config.service["max_batch_size"]) as engine,
+        mock.patch.object(loop, "open_service", lambda *_: contextlib.nullcontext(LocalClient(engine))),
+    ):
+        yield LocalClient(engine)
+
+
 def run_on_service(algorithms: Sequence[str], args: argparse.Namespace) -> None:
     configs = [load_config(SHAPES / f"{algorithm}.yaml") for algorithm in algorithms]
     args.out.mkdir(parents=True, exist_ok=True)
 
     first = configs[0]
-    curves = []
-    with rlserve.launch(first.model, port=0, dtype=first.dtype, **first.service) as client:
+    curves, settings = [], {"dtype": first.dtype, **first.service}
+    with in_process(first) if args.in_process else rlserve.launch(first.model, port=0, **settings) as client:
         print("| Algorithm | Advantages | Seed | Before | After | Gain | Seconds |\n|---|---|---|---|---|---|---|")
         for shuffled in (False, True) if args.shuffled else (False,):
             for algorithm in algorithms:

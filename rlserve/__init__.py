@@ -11,6 +11,7 @@ from rlserve import errors as errors
 from rlserve.errors import RLServeError as RLServeError
 
 if TYPE_CHECKING:
+    from rlserve import algorithms as algorithms
     from rlserve import lora as lora
     from rlserve.client.client import Client as Client
     from rlserve.client.client import Policy as Policy
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from rlserve.client.connecting import launch_async as launch_async
     from rlserve.diffusion.batch import Batch as Batch
     from rlserve.training.advantages import tree_advantages as tree_advantages
+    from rlserve.training.launch import train as train
     from rlserve.training.parity import check_parity as check_parity
     from rlserve.training.score import predict as predict
     from rlserve.training.score import score as score
@@ -31,6 +33,7 @@ _HOMES = {
     "client.client": ("Client", "Policy"),
     "client.connecting": ("connect", "connect_async", "launch", "launch_async"),
     "diffusion.batch": ("Batch",),
+    "training.launch": ("train",),
     "training.parity": ("check_parity",),
     "training.score": ("predict", "score"),
     "training.advantages": ("tree_advantages",),
@@ -44,8 +47,8 @@ if not TYPE_CHECKING:  # a type checker reads the imports above, and with `__get
         for module, names in _HOMES.items():
             if name in names:
                 return getattr(importlib.import_module(f"rlserve.{module}"), name)
-        if name == "lora":
-            return importlib.import_module("rlserve.lora")
+        if name in ("algorithms", "lora"):
+            return importlib.import_module(f"rlserve.{name}")
         raise AttributeError(f"module 'rlserve' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

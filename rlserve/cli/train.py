@@ -1,6 +1,7 @@
-"""Train a LoRA adapter or full weights with GRPO, GRPO-Guard, DiffusionNFT, AWM or online DPO."""
+"""Train a LoRA adapter or full weights with GRPO, DiffusionNFT, another built-in algorithm, or your own."""
 
 import argparse
+import sys
 from pathlib import Path
 
 
@@ -13,6 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if sys.stdout.isatty():
+        print("Importing PyTorch and diffusers")
     from rlserve.training.config import load_config
 
     config = load_config(args.config, args.overrides)

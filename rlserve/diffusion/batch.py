@@ -56,7 +56,7 @@ class Batch:
     # in common, so there it is [M, ...], and `state_index` finds each sample's.
     states: Tensor
     final_latents: Tensor  # fp32 [N, ...]
-    log_probs: Tensor  # fp32 [N, W]
+    log_probs: Tensor  # fp32 [N, W]; [N, 0] at noise_level 0, where a step has no density
     step_indices: Tensor  # [N, W]
     seeds: Tensor  # [N]
     noise_seeds: Tensor  # [N]
@@ -165,7 +165,7 @@ class Batch:
 
     def __repr__(self) -> str:
         source = " + ".join(f"{each.name} v{each.version}" for each in self.adapters if each.name) or "the base model"
-        return f"Batch({len(self)} samples, {len(self.prompts)} prompts, {self.log_probs.shape[1]} steps, {source})"
+        return f"Batch({len(self)} samples, {len(self.prompts)} prompts, {self.step_indices.shape[1]} steps, {source})"
 
     def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Batch:
         """The samples at an index, a slice, a list of indices or a mask, with only their own prompts."""

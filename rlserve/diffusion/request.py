@@ -247,8 +247,8 @@ def group_windows(request: RolloutRequest, sampling: Sampling, prompts: Sequence
             "give one entry for each recorded step",
             "branches",
         )
-    if windows[0] and sampling.noise_level == 0:
-        raise InvalidRequestError("noise_level 0 leaves no variance to record: raise it, or pass window=[]", "window")
+    if sampling.branches is not None and sampling.noise_level == 0:
+        raise InvalidRequestError("at noise_level 0 a tree's samples would all be equal: raise it", "noise_level")
     return per_prompt(windows, prompts, "window")
 
 

@@ -203,7 +203,7 @@ SAMPLERS = {
 
 def check_windows(settings: Settings, schedule: Schedule, windows: Windows) -> None:
     """Refuses a request whose sampler has no variance at a recorded step, or would diverge at its noise level."""
-    if settings.sampler is None:
+    if settings.sampler is None or settings.noise_level == 0:  # without noise, only the states are recorded
         return
     name, level = settings.sampler, settings.noise_level
     sampler = SAMPLERS[name]

@@ -68,10 +68,11 @@ class Job:
         """Copies one finished sample to its place in the reply. The last one sets `future`, which wakes the worker."""
         final = torch.empty(1, 0) if self.settings.sampler is None else last.value  # plain images return no latent
         if not self._outputs:
-            self._outputs = self._allocate(final.shape[1:], len(last.log_probs), image)
+            self._outputs = self._allocate(last, final.shape[1:], image)
         self._outputs["final_latents"][index] = final[0]
         if last.log_probs:
             self._outputs["log_probs"][index] = torch.stack(last.log_probs)
+        if last.states:
             kept = torch.cat(last.states)
             if self._state_index is None:
                 self._outputs["states"][index, : len(kept)] = kept
@@ -89,16 +90,16 @@ class Job:
             with contextlib.suppress(InvalidStateError):  # cancelled meanwhile
                 self.future.set_result(self._batch())
 
-    def _allocate(self, latent: torch.Size, recorded: int, image: Tensor | None) -> dict[str, Tensor]:
+    def _allocate(self, last: SharedLatent, latent: torch.Size, image: Tensor | None) -> dict[str, Tensor]:
         count = len(self.plan)
         states = (count, self._kept) if self._state_index is None else (int(self._state_index.max()) + 1,)
         outputs = {
             "states": torch.zeros(*states, *latent),
             "final_latents": torch.empty(count, *latent),
-            "log_probs": torch.empty(count, recorded),
+            "log_probs": torch.empty(count, len(last.log_probs)),
         }
         if self.plan.means:
-            outputs["means"] = torch.empty(count, recorded, *latent)
+            outputs["means"] = torch.empty(count, len(last.means), *latent)
         if self.plan.images and image is not None:
             outputs["images"] = torch.empty(count, *image.shape, dtype=torch.uint8)
         return outputs
@@ -274,10 +275,11 @@ class RolloutRow(Row):
         assert parent.prediction is not None
         level = self.job.settings.noise_level
         gaussian = self.sampler.step(parent.value, parent.prediction, self.job.schedule, parent.step, level)
-        following = gaussian.mean + gaussian.std * upload(self._step_noise(len(parent.log_probs)), parent.value.device)
-        child = replace(parent, prediction=None, sums=list(parent.sums))
+        child, following = replace(parent, prediction=None, sums=list(parent.sums)), gaussian.mean
+        if level:
+            following = following + gaussian.std * upload(self._step_noise(len(parent.log_probs)), following.device)
+            child.log_probs += (self.sampler.log_prob(following, gaussian),)
         child.states += (following,) if parent.step - 1 in self.sample.group.window else (parent.value, following)
-        child.log_probs += (self.sampler.log_prob(following, gaussian),)
         if self.job.plan.means:
             child.means += (gaussian.mean,)
         child.move(following, parent.prediction)

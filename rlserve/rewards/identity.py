@@ -9,7 +9,8 @@ from pathlib import Path
 import xxhash
 
 from rlserve.errors import ConfigError
-from rlserve.rewards.registry import is_file_path, parse_spec
+from rlserve.rewards.registry import parse_spec
+from rlserve.user_code import GIVEN, is_file_path
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt")
 
@@ -18,11 +19,20 @@ def reward_digest(spec: str) -> str | None:
     """A hash of the reward's code or model folder, but not of their paths, or None. It runs no user's code."""
     kind, argument = parse_spec(spec, Path())
     if kind == "custom":
-        files = _code_files(argument.rpartition(":")[0])
-    elif (model := argument.partition(":")[0]) and kind != "color" and (folder := Path(model).expanduser()).is_dir():
-        files = {path for path in folder.iterdir() if path.suffix in _MODEL_FILES}
-    else:
-        return None
+        return code_digest(argument)
+    if (model := argument.partition(":")[0]) and kind != "color" and (folder := Path(model).expanduser()).is_dir():
+        return _digest({path for path in folder.iterdir() if path.suffix in _MODEL_FILES})
+    return None
+
+
+def code_digest(spec: str) -> str | None:
+    """A hash of the files that a spec's code is in. For an object, only its own source counts."""
+    if spec in GIVEN:
+        return xxhash.xxh3_128_hexdigest(GIVEN[spec].source.encode())
+    return _digest(_code_files(spec.rpartition(":")[0]))
+
+
+def _digest(files: set[Path]) -> str | None:
     try:
         return xxhash.xxh3_128_hexdigest("".join(sorted(map(_file_digest, files))).encode()) if files else None
     except OSError as error:

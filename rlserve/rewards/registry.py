@@ -8,7 +8,6 @@ from __future__ import annotations
 import importlib.util
 import os
 import pkgutil
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +17,7 @@ from rlserve.config import find_path
 from rlserve.errors import ConfigError
 from rlserve.rewards.reward import Reward
 from rlserve.rewards.urls import parse_judge_url, parse_scorer_url, redact
+from rlserve.user_code import is_file_path
 
 if TYPE_CHECKING:
     import torch
@@ -107,14 +107,6 @@ def find_spec(spec: str, folder: Path) -> str:
     else:
         path = argument.partition(":")[0] if _KINDS[kind].takes_model else ""
     return absolute_spec(spec, folder) if path and find_path(path, folder) == folder / path else spec
-
-
-def is_file_path(source: str) -> bool:
-    """`tools.py` is a file, unless a package `tools` has a module called `py`."""
-    if not source.endswith(".py"):
-        return False
-    as_module = source.replace(".", "/") + ".py"
-    return "/" in source or not any(os.path.isfile(os.path.join(root, as_module)) for root in ("", *sys.path))
 
 
 def parse_spec(spec: str, folder: Path) -> tuple[str, str]:

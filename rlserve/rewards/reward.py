@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import logging
 import re
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlserve.errors import InvalidRequestError, RewardError, RewardValueError
+from rlserve.user_code import failure
 
 if TYPE_CHECKING:
     import torch
@@ -97,10 +97,7 @@ class Reward:
         except InvalidRequestError as error:
             raise type(error)(f"the reward {self.name} can't score this: {error}", error.param) from error
         except Exception as error:
-            # Commands and the service pass on only the message, so it says where the user's code failed.
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            cause = f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
-            raise RewardError(f"the reward {self.name} failed: {cause}") from error
+            raise RewardError(f"the reward {self.name} failed: {failure(error)}") from error
         named = dict(result) if isinstance(result, Mapping) else {"reward": result}
         if "reward" not in named or not all(isinstance(key, str) and _KEY.fullmatch(key) for key in named):
             expected = "the score under the key 'reward', and other keys of up to 64 letters, digits or _ . - /"

@@ -31,7 +31,7 @@ from rlserve.lora.formats.locations import DIFFUSERS_NAME
 from rlserve.lora.table import LayerTable
 from rlserve.training.ranks import Ranks
 from rlserve.training.sections import POLICY
-from rlserve.training.sharding import fill, on_host, whole_tensors
+from rlserve.training.sharding import fill, is_sharded, on_host, whole_tensors
 from rlserve.training.tensor_files import file_checksum, read_tensors, write_tensors
 from rlserve.training.weight_copies import MovingAverage, masters, round_masters
 from rlserve.weights.keys import SECOND_DENOISER, parse_key
@@ -75,6 +75,7 @@ class Snapshot:
     write: Callable[[Path], dict[str, Any]]  # fills the checkpoint's folder, and gives its record
     write_result: Callable[[Path, Say], list[str]]  # writes the final weights into the run's folder, and names them
     is_current: Callable[[], bool]  # false once the weights of that step have been overwritten
+    state: Mapping[str, Any] | None = None  # the algorithm's
 
     def save(self, folder: Path, keep: int, **notes: Any) -> None:
         """Adds a checkpoint to `folder`, and then removes the oldest others until `keep` are left."""
@@ -87,7 +88,7 @@ class Snapshot:
 
         others = self.writers.on_first(prepare)
         with _replacing(folder / f"step-{self.step:06d}", self.writers) as partial:
-            record = {"format": _FORMAT} | self.write(partial) | notes | {"step": self.step}
+            record = {"format": _FORMAT} | self.write(partial) | notes | {"step": self.step, "state": self.state}
             self.writers.on_first(lambda: (partial / _RECORD).write_text(json.dumps(record) + "\n"))
         for old in others[::-1][keep - 1 :]:
             self.writers.on_first(functools.partial(discard, old))
@@ -139,7 +140,7 @@ class _Files:
                 raise ValueError("the optimiser's state is missing")
             for key, value in read_tensors(files):
                 name, _, part = key.partition("/")
-                target = torch.empty_like(trained[name] if value.ndim else value)  # AdamW's count of steps is a scalar
+                target = torch.empty_like(trained[name] if value.ndim and is_sharded(trained[name]) else value)
                 fill(target, value)
                 state.setdefault(places[name], {})[part] = target
             self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
@@ -172,7 +173,7 @@ class AdapterFiles(_Files):
 
         return Snapshot(step, self.writers, write, functools.partial(self._write_result, adapters), lambda: True)
 
-    def load(self, path: Path) -> None:
+    def load(self, path: Path) -> dict[str, Any]:
         with self._loading(path) as record:
             if modules := self._modules_to_save():
                 stored = load_file(path / _MODULES)
@@ -185,6 +186,7 @@ class AdapterFiles(_Files):
                     digest = read_adapter(self.model, adapter_name=POLICY).digest
                 if digest != (record["averages"][copy] if copy else record["digest"]):
                     raise ValueError("its weights don't match their digest")
+        return record
 
     def _write_result(self, adapters: Mapping[str, Adapter], out: Path, say: Say) -> list[str]:
         """The PEFT folder holds all the weights, so the run succeeds without the exports."""
@@ -247,7 +249,7 @@ class FullWeightsFiles(_Files):
             step, self.writers, self._write_checkpoint, self._write_result, lambda: self._optimizer_steps == steps
         )
 
-    def load(self, path: Path) -> None:
+    def load(self, path: Path) -> dict[str, Any]:
         with self._loading(path) as record:
             if not all(self.writers.exchange(self._is_intact(path, record))):
                 raise ValueError("its weights don't match their checksum")
@@ -260,6 +262,7 @@ class FullWeightsFiles(_Files):
                     if unfilled:
                         raise ValueError(f"{min(unfilled)} is missing")
             round_masters(self.model)
+        return record
 
     def _is_intact(self, path: Path, record: Mapping[str, Any]) -> bool:
         """Each writer checks its share of the files. Format 3 has one checksum for all the weights."""

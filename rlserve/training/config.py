@@ -5,20 +5,21 @@ The shared sections are in `sections.py`. An algorithm's own section is in that 
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import Discriminator, Field, PrivateAttr, Tag, create_model, model_validator
 
+from rlserve import user_code
+from rlserve.algorithms import ALGORITHMS, Algorithm
 from rlserve.config import ServeConfig, Strict, find_path, parse, read_yaml
 from rlserve.errors import ConfigError
 from rlserve.rewards import absolute_spec
-from rlserve.rewards.registry import is_file_path, parse_spec
-from rlserve.training.algorithms import ALGORITHMS
-from rlserve.training.algorithms.base import Algorithm
+from rlserve.rewards.registry import parse_spec
 from rlserve.training.sections import (
     CheckpointSettings,
     DenoiserNames,
@@ -32,17 +33,6 @@ from rlserve.training.sections import (
 )
 
 _FULL_WEIGHTS_DEFAULTS = {"learning_rate": 1e-5}
-
-# The names of the algorithms, and a field for each one that has a section, come from the table of algorithms.
-_SECTIONS = {name: each.section_class for name, each in ALGORITHMS.items() if each.section_class}
-if TYPE_CHECKING:
-    _AlgorithmName = str
-    _AlgorithmSections = Strict
-else:
-    _AlgorithmName = Literal[tuple(ALGORITHMS)]
-    _AlgorithmSections = create_model(
-        "_AlgorithmSections", __base__=Strict, **{name: (each | None, None) for name, each in _SECTIONS.items()}
-    )
 
 
 def _form(value: Any) -> str:
@@ -62,7 +52,7 @@ _Full = Annotated[
 ]
 
 
-class TrainConfig(_AlgorithmSections):
+class TrainConfig(Strict):
     refused_with = ConfigError
 
     model: str = Field(min_length=1)
@@ -71,7 +61,8 @@ class TrainConfig(_AlgorithmSections):
     """Its branch, tag or commit. It is resolved once, for the trainer, its service, and every restart of the run."""
     variant: str | None = None
     """Which weights files to load, such as fp16."""
-    algorithm: _AlgorithmName = "grpo"
+    algorithm: str = "grpo"
+    """A built-in one's name, or a class as `file.py:Class` or `module:Class`."""
     reward: _Rewards
     """A spec, or several rewards by name."""
     max_unscored: float = Field(default=0.25, ge=0, lt=1)
@@ -113,27 +104,43 @@ class TrainConfig(_AlgorithmSections):
     checkpoint: CheckpointSettings = CheckpointSettings()
 
     _written: dict[str, str] = PrivateAttr(default_factory=dict)  # from an absolute path to the file's own spelling
+    _objects: list[user_code.Given] = PrivateAttr(default_factory=list)  # which some of its specs stand for
+    _section: Any = PrivateAttr(default=None)  # the algorithm's settings as given; a user's class may not pickle
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _add_the_algorithms_section(cls, values: Any) -> Any:
-        name = values.get("algorithm") if isinstance(values, dict) else None
-        lacks_section = isinstance(name, str) and name in _SECTIONS and values.get(name) is None
-        return values | {name: {}} if lacks_section else values
+    def _with_the_algorithms_section(cls, values: Any, validate: Callable[[Any], TrainConfig]) -> TrainConfig:
+        """Which sections a config may have depends on its algorithm, so that section is no field."""
+        if not isinstance(values, dict) or not isinstance(spec := values.get("algorithm", "grpo"), str):
+            return validate(values)
+        algorithm, values = _find_algorithm(spec), dict(values)
+        if (section := values.pop(algorithm.section_name, None)) is None:
+            section = {}
+        if algorithm.section_class:
+            field: dict[str, Any] = {algorithm.section_name: (algorithm.section_class, ...)}
+            parse(create_model("Section", **field), {algorithm.section_name: section})  # for errors with its name
+        for name, other in ALGORITHMS.items():
+            if values.pop(other.section_name, None) is not None:
+                raise ValueError(f"{other.section_name}: {spec} doesn't use this setting; it is for {name}")
+        config = validate(values)
+        config._section = section
+        return config
 
     @model_validator(mode="after")
     def _consistent(self) -> TrainConfig:
+        defaults = {**self.algorithm_class.update_defaults, **(_FULL_WEIGHTS_DEFAULTS if self.full else {})}
+        object.__setattr__(self, "update", self.with_update_defaults(defaults).update)
         self._check_weights()
         self._check_algorithm()
         self._check_rewards()
         self._check_service()
-        defaults = {**self.algorithm_class.update_defaults, **(_FULL_WEIGHTS_DEFAULTS if self.full else {})}
-        object.__setattr__(self, "update", self.with_update_defaults(defaults).update)
         return self
 
     def with_update_defaults(self, defaults: Mapping[str, Any]) -> TrainConfig:
         """A copy with other defaults in `update`. They still count as unset, so a resumed run can replace them."""
         given = self.update.model_fields_set
+        if unknown := defaults.keys() - UpdateSettings.model_fields.keys():
+            raise ValueError(f"the algorithm's update_defaults has {min(unknown)}, which is no setting of update")
         values = dict(self.update) | {name: value for name, value in defaults.items() if name not in given}
         return self.model_copy(update={"update": UpdateSettings.model_construct(given, **values)})
 
@@ -148,11 +155,15 @@ class TrainConfig(_AlgorithmSections):
         for algorithm, each in ALGORITHMS.items():
             for setting in each.reads:
                 readers.setdefault(setting, []).append(algorithm)
-        for setting, users in (readers | {name: [name] for name in _SECTIONS}).items():
-            section, _, name = setting.rpartition(".")
-            owner = getattr(self, section) if section else self
-            if self.algorithm not in users and name in owner.model_fields_set and getattr(owner, name) is not None:
-                raise ValueError(f"{setting}: {self.algorithm} doesn't use this setting; it is for {', '.join(users)}")
+        for setting, users in readers.items():
+            section, _, name = setting.partition(".")
+            owner = getattr(self, section)
+            given = name in owner.model_fields_set and getattr(owner, name) is not None
+            if given and setting not in self.algorithm_class.reads:
+                own = "" if self.algorithm in ALGORITHMS else ", and for a class that lists it in `reads`"
+                raise ValueError(
+                    f"{setting}: {self.algorithm} doesn't use this setting; it is for {', '.join(users)}{own}"
+                )
         self.algorithm_class.check(self)
         if self.ema and self.ema_name == self.name:
             raise ValueError("ema.name must differ from name")
@@ -182,16 +193,17 @@ class TrainConfig(_AlgorithmSections):
             raise ValueError(f"service.{shared[0]}: set {shared[0]} at the top, where the trainer shares it")
         if self.sleep and self.rollout.staleness:
             raise ValueError("sleep: with rollout.staleness the service samples during the update, so it can't sleep")
-        self.serve_config()
+        if served := [name for name, each in self.serve_config().rewards.items() if each.spec in user_code.GIVEN]:
+            raise ValueError(f"reward.{served[0]}: the service can't run an object, so give it as file.py:name")
 
     @property
     def algorithm_class(self) -> type[Algorithm]:
-        return ALGORITHMS[self.algorithm]
+        return _find_algorithm(self.algorithm)
 
     @property
     def algorithm_section(self) -> Any:
         """An instance of the algorithm's `section_class`, or None if it has no settings of its own."""
-        return getattr(self, self.algorithm) if self.algorithm in _SECTIONS else None
+        return (kind := self.algorithm_class.section_class) and parse(kind, self._section)
 
     @property
     def rewards(self) -> dict[str, WeightedReward]:
@@ -256,16 +268,36 @@ class TrainConfig(_AlgorithmSections):
         return parse(ServeConfig, shared | self.service_settings(), "service")
 
 
-def load_config(path: str | Path, overrides: Sequence[str] = ()) -> TrainConfig:
-    """Reads a config that means the same in any working directory.
+def _find_algorithm(spec: str) -> type[Algorithm]:
+    if ":" not in spec and spec not in ALGORITHMS:
+        raise ValueError(f"algorithm: {spec!r} is none of {list(ALGORITHMS)}, and no class as file.py:Class")
+    try:
+        found = ALGORITHMS.get(spec) or user_code.find(spec)
+    except Exception as error:  # importing runs the user's code
+        raise ValueError(f"algorithm: can't load {spec}: {user_code.failure(error)}") from error
+    if not (isinstance(found, type) and issubclass(found, Algorithm)) or inspect.isabstract(found):
+        raise ValueError(f"algorithm: {spec} must be a subclass of rlserve.algorithms.Algorithm with a method `loss`")
+    name, kind = found.section_name, found.section_class
+    if (name or kind) and not (name and name not in TrainConfig.model_fields and kind and issubclass(kind, Strict)):
+        raise ValueError(
+            f"algorithm: for settings of its own, {spec} needs a section_class, which subclasses Strict, and a "
+            "section_name that is no other setting's name"
+        )
+    return found
+
+
+def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> TrainConfig:
+    """Reads a config that means the same in any working directory. A dict's paths start from the current one.
 
     A `KEY=VALUE` override counts as if the file held it, so its paths are relative to the file too.
     """
-    values = read_yaml(path)
+    path = "" if isinstance(source, Mapping) else str(source)
+    values = dict(source) if isinstance(source, Mapping) else read_yaml(path)
     for override in overrides:
         values = _with_value(values, *_parse_override(override))
-    folder = Path(path).absolute().parent
+    folder = Path(path).parent.absolute()
     written: dict[str, str] = {}
+    objects: list[user_code.Given] = []
 
     def anchor(value: Any, keys: list[str], resolve: Callable[[str, Path], str]) -> Any:
         """A copy of `value` in which the paths at `keys` are absolute. The key "*" matches any key."""
@@ -275,22 +307,27 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> TrainConfig:
             }
         if isinstance(value, list):
             return [anchor(each, keys, resolve) for each in value]
-        if keys or not isinstance(value, str) or not value:
+        if not keys and callable(value) and resolve in (_code, _spec):
+            objects.append(given := user_code.Given(value))
+            written[given.spec] = given.name
+            return given.spec
+        if keys or not isinstance(value, str | Path) or not value:
             return value  # if it is wrong, validation says so
-        absolute = resolve(value, folder)
-        written[absolute] = value
+        absolute = resolve(str(value), folder)
+        written[absolute] = str(value)
         return absolute
 
     for resolve, settings in (
         (_model, ["model"]),
+        (_code, ["algorithm", "update.optimizer", "update.optimizer.kind"]),
         (_file, ["prompts", "evaluation.prompts", "lora.start_from", "lora.under"]),
         (_service_path, ["service.state_dir", "service.lora_path", "service.lora_dirs"]),
         (_spec, ["reward", "reward.*", "reward.*.spec", "service.rewards.*", "service.rewards.*.spec"]),
     ):
         for setting in settings:
             values = anchor(values, setting.split("."), resolve)
-    config = parse(TrainConfig, values, str(path))
-    config._written = written
+    config = parse(TrainConfig, values, path)
+    config._written, config._objects = written, objects
     return config
 
 
@@ -328,12 +365,17 @@ def _service_path(path: str, folder: Path) -> str:
     return str(find_path(path, folder) or _file(path, folder))
 
 
+def _code(spec: str, folder: Path) -> str:
+    source, _, name = spec.rpartition(":")
+    return f"{_file(source, folder)}:{name}" if user_code.is_file_path(source) else spec
+
+
 def _spec(spec: str, folder: Path) -> str:
     kind, _, argument = spec.partition(":")
     model, colon, label = argument.partition(":")
     if kind == "classifier" and model:
         return f"{kind}:{_model(model, folder)}{colon}{label}"
-    if parse_spec(spec, folder)[0] == "custom" and not is_file_path(kind):
+    if parse_spec(spec, folder)[0] == "custom" and not user_code.is_file_path(kind):
         # This refuses a module that is both beside the config and in the working directory.
         find_path(f"{kind.replace('.', '/')}.py", folder)
     return absolute_spec(spec, folder)

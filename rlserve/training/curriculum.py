@@ -97,13 +97,16 @@ class Curriculum:
         settings = self._config.rollout
         groups = range(settings.groups)[rank::ranks]
         seeds = random.Random(f"{self._config.seed} seeds {step}").sample(range(2**32), settings.groups * settings.n)
+        chosen = self._config.algorithm_class.rollout_options(self._config, step)
+        if fixed := chosen.keys() - {*RolloutOptions.model_fields, "window", "means"}:
+            raise ConfigError(f"rollout_options may give sampling settings, window and means, but not {min(fixed)}")
         return {
             **arguments([self._row(step * settings.groups + group) for group in groups]),
             "seeds": [seeds[group * settings.n + i] for group in groups for i in range(settings.n)],
             "window": settings.window_at(step, [seeds[group * settings.n] for group in groups]),
             **settings.model_dump(include={"n", *RolloutOptions.model_fields}),
-            **self._config.algorithm_class.rollout_options,
             **self._short_ending(step),
+            **chosen,
         }
 
     def single_sample(self, row: PromptRow | None = None) -> dict[str, Any]:

@@ -1,29 +1,31 @@
-"""Starts the ranks of `ranks: N`, on this machine or on a Ray cluster, and ends them together.
+"""Starts a job: in this process, or as the ranks of `ranks: N` on this machine or a Ray cluster, which end together.
 
 Each rank is a process with the variables that torchrun would set, so the loop can't tell the two launchers apart.
 """
 
 import contextlib
+import json
 import os
 import pickle
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from rlserve import devices
+from rlserve import devices, user_code
 from rlserve.engine import Meeting
-from rlserve.errors import ConfigError, RLServeError
-from rlserve.training.config import TrainConfig
-from rlserve.training.loop import train
+from rlserve.errors import ConfigError, RLServeError, summary
+from rlserve.training import loop
+from rlserve.training.config import TrainConfig, load_config
 from rlserve.training.preflight import check_sizes, rank_counts
 from rlserve.training.processes import Ending, Machine, News, StopDeadline, Work
 from rlserve.training.ranks import OtherRankError
-from rlserve.training.run import CHECKPOINTS
+from rlserve.training.reports import Callback
+from rlserve.training.run import CHECKPOINTS, METRICS
 
 _LOOK_SECONDS = 0.2
 _WORLD_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")  # as accelerate reads them
@@ -37,7 +39,23 @@ class Machines(Protocol):
     def kill(self) -> None: ...
 
 
-def run_job(config: TrainConfig, out: Path) -> None:
+def train(
+    config: str | Path | Mapping[str, Any], out: str | Path | None = None, callbacks: Iterable[Callback] = ()
+) -> Path:
+    """Runs a job as `rlserve train` does, or resumes the one in `out`, and gives that folder.
+
+    `config` is a YAML file or a dict, in which a reward, the algorithm or the optimiser may be the object itself.
+    `out` is by default runs/ with the file's name, or runs/train. Each callback gets each step's metrics, as a dict.
+    """
+    if callable(callbacks) or not all(map(callable, callbacks := list(callbacks))):
+        raise ConfigError("callbacks must be a list of functions, which each take a step's metrics", "callbacks")
+    user_code.forget_files()
+    folder = Path(out or Path("runs", "train" if isinstance(config, Mapping) else Path(config).stem)).expanduser()
+    run_job(load_config(config), folder, callbacks)
+    return folder
+
+
+def run_job(config: TrainConfig, out: Path, callbacks: Sequence[Callback] = ()) -> None:
     """Runs the job on `config.ranks` ranks, or as one of the ranks that another launcher has started."""
     launched = _launched_ranks()
     if launched and config.ranks not in (None, launched):
@@ -48,15 +66,15 @@ def run_job(config: TrainConfig, out: Path) -> None:
         )
     check_sizes(config, launched or config.ranks or 1)
     if launched or config.ranks is None:
-        train(config, out)
+        loop.train(config, out, callbacks)
     elif config.service.get("address"):
-        _run_on_cluster(config, config.ranks, out.expanduser().absolute())
+        _run_on_cluster(config, config.ranks, out.expanduser().absolute(), callbacks)
     else:
         check_gpus(config, devices.gpu_count())
         if config.ranks == 1:
-            train(config, out)
+            loop.train(config, out, callbacks)
         else:
-            run_here(_training(config, out.expanduser()), config.ranks)
+            run_here(_training(config, out.expanduser()), config.ranks, _calling(callbacks, out.expanduser()))
 
 
 def _launched_ranks() -> int | None:
@@ -92,27 +110,54 @@ def check_gpus(config: TrainConfig, gpus: int) -> None:
 
 
 def _training(config: TrainConfig, out: Path) -> Work:
-    return Work(partial(train, config, out), out / CHECKPOINTS)
+    from ray import cloudpickle  # which also carries what a script or a notebook has defined
+
+    try:
+        return Work(partial(_train_rank, sys.path, cloudpickle.dumps(config), out), out / CHECKPOINTS)
+    except Exception as error:
+        message = f"ranks: the config's objects can't be copied to other processes ({summary(error)})"
+        raise ConfigError(f"{message}: give a class, or file.py:name", "ranks") from error
 
 
-def run_here(work: Work, count: int) -> None:
+def _train_rank(search_path: list[str], config: bytes, out: Path) -> None:
+    sys.path += [each for each in search_path if each not in sys.path]  # for the modules beside the user's script
+    loop.train(pickle.loads(config), out)
+
+
+def _calling(callbacks: Sequence[Callback], out: Path) -> Callable[[], None]:
+    """The callbacks stay in the user's process. Gives a function that calls them for the steps logged since."""
+
+    def lines() -> list[bytes]:
+        return (out / METRICS).read_bytes().split(b"\n")[:-1] if callbacks and (out / METRICS).exists() else []
+
+    def call() -> None:
+        for line in [line for line in lines() if line not in seen]:
+            seen.add(line)
+            for callback in callbacks:
+                callback(json.loads(line))
+
+    seen = set(lines())  # not a count, since a resumed job first removes the lines after its checkpoint
+    return call
+
+
+def run_here(work: Work, count: int, on_look: Callable[[], None] = lambda: None) -> None:
     machine = Machine()
     with _meeting("127.0.0.1", count) as variables, _ending_all(machine) as stopping:
         machine.start(pickle.dumps(work), range(count), "127.0.0.1", variables, os.getcwd())
-        _raise_cause(_watch(machine, count, work, stopping), {})
+        _raise_cause(_watch(machine, count, work, stopping, on_look), {})
 
 
-def _run_on_cluster(config: TrainConfig, count: int, out: Path) -> None:
+def _run_on_cluster(config: TrainConfig, count: int, out: Path, callbacks: Sequence[Callback]) -> None:
     from rlserve.training import nodes
 
     with nodes.joined(config) as (address, free_gpus):
         check_gpus(config, free_gpus)
         with nodes.reserved(config, count) as cluster, _meeting(address, count) as variables:
             cluster.check_files(out)
-            work = _training(cluster.placed_config(), out)
+            work, on_look = _training(cluster.placed_config(), out), _calling(callbacks, out)
             with _ending_all(cluster) as stopping:
                 cluster.start(pickle.dumps(work), variables)
-                _raise_cause(_watch(cluster, count, work, stopping), cluster.addresses)
+                _raise_cause(_watch(cluster, count, work, stopping, on_look), cluster.addresses)
 
 
 @contextlib.contextmanager
@@ -136,10 +181,13 @@ def _ending_all(machines: Machines) -> Iterator[threading.Event]:
         yield stopping
 
 
-def _watch(machines: Machines, count: int, work: Work, stopping: threading.Event) -> list[Ending]:
+def _watch(
+    machines: Machines, count: int, work: Work, stopping: threading.Event, on_look: Callable[[], None]
+) -> list[Ending]:
     """Waits until every rank has ended, and stops the rest once one fails. Gives the ranks that failed."""
     endings: list[Ending] = []
     deadline: StopDeadline | None = None
+    own_error: Exception | None = None
     while len(endings) < count:
         if stopping.is_set() or any(each.error for each in endings):
             deadline = deadline or StopDeadline(work.checkpoints)
@@ -148,6 +196,14 @@ def _watch(machines: Machines, count: int, work: Work, stopping: threading.Event
             machines.interrupt()
         time.sleep(_LOOK_SECONDS)
         endings = _relay(machines.look())
+        try:
+            if own_error is None:
+                on_look()
+        except Exception as error:  # it is raised once the ranks have saved
+            own_error = error
+            stopping.set()
+    if own_error:
+        raise own_error
     failures = [each for each in endings if each.error]
     if stopping.is_set() and (failures or len(endings) < count):
         raise KeyboardInterrupt

@@ -1,7 +1,10 @@
 """The training loop: publish, sample and reward groups, update. It reaches the service only through the client."""
 
+import contextlib
+import copy
 import math
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,16 +12,19 @@ from typing import Any
 import torch
 
 import rlserve
+from rlserve import user_code
+from rlserve.algorithms import ALGORITHMS, Algorithm, Rewards
+from rlserve.errors import ConfigError, RLServeError
 from rlserve.lora import Adapter
 from rlserve.protocol.replies import PHASES
-from rlserve.training.advantages import compute_advantages, weighted_sum
-from rlserve.training.algorithms.base import Algorithm
+from rlserve.training.advantages import weighted_sum
 from rlserve.training.config import TrainConfig
 from rlserve.training.curriculum import Curriculum
 from rlserve.training.memory import choose_layout
 from rlserve.training.model import Denoisers, build_model, read_start
 from rlserve.training.preflight import check_agreement, check_denoisers_train, check_job, describe_cut_prompts
 from rlserve.training.ranks import Ranks
+from rlserve.training.reports import Callback, Console
 from rlserve.training.resuming import choose_revision, read_curriculum, with_its_clip_range
 from rlserve.training.rollouts import Lookahead, RewardedBatch, RewardMix, evaluate
 from rlserve.training.run import Run, settings_so_far
@@ -28,16 +34,17 @@ from rlserve.training.turns import Turns
 from rlserve.training.update import update
 
 
-def train(config: TrainConfig, out: Path) -> None:
-    """Runs the job, or resumes the one in `out`."""
+def train(config: TrainConfig, out: Path, callbacks: Sequence[Callback] = ()) -> None:
+    """Runs the job as one of its ranks, or resumes the one in `out`."""
     with Ranks() as ranks:
-        _train(config, Path(out).expanduser(), ranks)
+        _train(config, Path(out).expanduser(), ranks, callbacks if ranks.first else ())
 
 
-def _train(config: TrainConfig, out: Path, ranks: Ranks) -> None:
+def _train(config: TrainConfig, out: Path, ranks: Ranks, callbacks: Sequence[Callback]) -> None:
     saved = settings_so_far(out)
     config = with_its_clip_range(config, saved)
     curriculum = read_curriculum(config, saved)
+    Console(ranks.first).say(f"Loading the rewards, and checking the job against {config.model}")
     rewards = RewardMix(config, ranks.device)
     # The run's folder keeps the revision as it was written. Everything that loads the model gets the commit.
     as_written = config
@@ -53,11 +60,15 @@ def _train(config: TrainConfig, out: Path, ranks: Ranks) -> None:
         layout, memory = ranks.on_first(lambda: choose_layout(config, curriculum, start, ranks.count, ranks.device))
         if memory:
             run.say(memory)
-        run.say(f"Loading {config.model}")
+        run.say("Loading the trainer's model")
         model, optimizer = build_model(config, ranks.device, start, ranks if layout.shards else None)
-        algorithm = config.algorithm_class(config, model)
-        run.restore(model, optimizer, algorithm.averages, config.revision)
+        with _showing_own_line(config):
+            algorithm = config.algorithm_class(config, model)
+        run.restore(algorithm, optimizer, config.revision)
         turns = Turns(config, layout, ranks, algorithm, optimizer)
+        console.say(
+            "Connecting to the service" if config.connect else "Starting the service, which loads the model too"
+        )
         with turns.serving(open_service(config, ranks)) as client, run.saving_on_failure():
             with turns.sampling():
                 rewards.check_service(client, curriculum)
@@ -65,9 +76,24 @@ def _train(config: TrainConfig, out: Path, ranks: Ranks) -> None:
             loop = TrainingLoop(config, client, algorithm, optimizer, curriculum, rewards, run, ranks, turns)
             if start is not None and config.lora.under:
                 loop.weights.publish_under(start)
+            run.console.begin(run.start, config.steps)
             for step in range(run.start, config.steps):
-                run.record(loop.step(step))
+                run.record(metrics := loop.step(step))
+                for callback in callbacks:
+                    callback(copy.deepcopy(metrics))
             loop.finish(start)
+
+
+@contextlib.contextmanager
+def _showing_own_line(config: TrainConfig) -> Iterator[None]:
+    """Reports an error in a user's algorithm as one in a reward is reported: with the user's line."""
+    try:
+        yield
+    except Exception as error:
+        if config.algorithm in ALGORITHMS or not user_code.own_frames(error):
+            raise
+        name = config.as_written(config.algorithm)
+        raise RLServeError(f"the algorithm {name} failed: {user_code.failure(error)}") from error
 
 
 @dataclass
@@ -117,23 +143,17 @@ class TrainingLoop:
         waited = time.perf_counter() - began
 
         began = time.perf_counter()
-        grouped = scores.unflatten(0, (-1, config.rollout.n))
-        trees = batch if config.rollout.branches else None
-        advantages = compute_advantages(grouped, everyone, self.rewards.weights, self.algorithm.settings, trees)
+        rate = config.update.learning_rate * config.update.schedule.factor(step, config.steps)
+        metrics = {"step": step + 1, **reward_metrics, "version": batch.version, "staleness": staleness}
+        metrics["learning_rate"] = self.optimizer.param_groups[0]["lr"] = rate
         with self.turns.updating(), ranks.together():
             if probe is not None:
                 with self.algorithm.sampling_weights():
                     check_agreement(self.algorithm.model, probe, self.algorithm.max_gap)
-            scored = ~weighted_sum(scores, self.rewards.weights).isnan()
-            max_gap = math.inf if staleness else self.algorithm.max_gap  # older weights give other log-probs
-            statistics = update(self.algorithm, self.optimizer, batch, advantages, ranks, scored, max_gap)
-            self.algorithm.after_update(step + 1)
-        return {
-            "step": step + 1,
-            **reward_metrics,
-            "version": batch.version,
-            "staleness": staleness,
-            **statistics,
+            with _showing_own_line(config):
+                rewards = Rewards(scores.unflatten(0, (-1, config.rollout.n)), everyone, self.rewards.weights)
+                self._update(batch, rewards, metrics)
+        return metrics | {
             "publish_seconds": publish_seconds,
             # When sampling ahead, the rewards were computed on another thread, mostly before this step began to wait.
             "rollout_seconds": waited if config.rollout.staleness else waited - reward_seconds,
@@ -141,6 +161,19 @@ class TrainingLoop:
             "reward_seconds": reward_seconds,
             "update_seconds": time.perf_counter() - began,
         }
+
+    def _update(self, batch: rlserve.Batch, rewards: Rewards, metrics: dict[str, Any]) -> None:
+        """Adds the update's statistics to `metrics`."""
+        algorithm, scored = self.algorithm, ~rewards.total.flatten().isnan()
+        advantages = algorithm.advantages(batch, rewards).float()
+        max_gap = math.inf if metrics["staleness"] else algorithm.max_gap  # older weights give other log-probs
+        statistics = update(algorithm, self.optimizer, batch, advantages, self.ranks, scored, max_gap)
+        if taken := statistics.keys() & metrics.keys():
+            raise ConfigError(f"the algorithm's statistic {min(taken)} would replace the job's own: rename it")
+        metrics |= statistics
+        if self.config.ema:
+            algorithm.averages["ema"].update(self.config.ema.decay)
+        algorithm.after_update(metrics["step"], dict(metrics))
 
     def finish(self, start: Adapter | None) -> None:
         """The last evaluation, the final weights, and the images before and after."""

@@ -1,6 +1,7 @@
 """The model that a job trains: one or two denoisers, with full weights or a PEFT adapter."""
 
 import contextlib
+import inspect
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +13,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
 
-from rlserve import devices
+from rlserve import devices, user_code
 from rlserve.diffusion.families import family_class
 from rlserve.diffusion.families.base import ONLY_DENOISER
 from rlserve.diffusion.loading.checkpoint import Checkpoint
@@ -53,7 +54,7 @@ def build_model(
     config: TrainConfig, device: torch.device, start: Adapter | None = None, sharded_over: Ranks | None = None
 ) -> tuple[Any, torch.optim.Optimizer]:
     """Gives the denoiser or `Denoisers`, and the optimiser of its trained part. Ranks get the same weights."""
-    update, dtype = config.update, getattr(torch, dtype_of(config))
+    dtype = getattr(torch, dtype_of(config))
     with loading_quietly(config.model):
         checkpoint = Checkpoint(config.model, config.revision, config.variant)
         trained = [name for name in checkpoint.denoisers if _is_trained(name, config, start)]
@@ -82,14 +83,24 @@ def build_model(
     model.eval()  # with dropout, it would compute other log-probs than the service
     model.pass_rules = PassRules(tuple(name for name in checkpoint.denoisers if name not in trained), sharded_over)
     add_masters(model)
-    optimizer = torch.optim.AdamW(
-        masters(model).values(),
-        lr=update.learning_rate,
-        weight_decay=update.weight_decay,
-        foreach=False if config.full else None,  # foreach needs room for one more copy of the weights
-    )
+    optimizer = make_optimizer(config, list(masters(model).values()))
     optimizer.register_step_post_hook(lambda *_: round_masters(model))
     return model, optimizer
+
+
+def make_optimizer(config: TrainConfig, weights: list[Tensor]) -> torch.optim.Optimizer:
+    update, kind = config.update, config.update.optimizer.kind
+    in_torch = {name.lower(): each for name, each in vars(torch.optim).items() if inspect.isclass(each)}
+    if ":" not in kind and kind.lower() not in in_torch:
+        raise ConfigError(f"update.optimizer: {kind!r} is no class of torch.optim, such as adamw or sgd", "update")
+    try:
+        make = in_torch.get(kind.lower()) or user_code.find(kind)
+        options = dict(update.optimizer.model_extra or {})
+        if config.full and "foreach" in inspect.signature(make).parameters:
+            options.setdefault("foreach", False)  # it needs room for one more copy of the weights
+        return make(weights, lr=update.learning_rate, weight_decay=update.weight_decay, **options)
+    except Exception as error:
+        raise ConfigError(f"update.optimizer: {user_code.failure(error)}", "update") from error
 
 
 def make_trainable(config: TrainConfig, denoisers: Mapping[str, nn.Module], start: Adapter | None) -> dict[str, Any]:

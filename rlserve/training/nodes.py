@@ -261,10 +261,10 @@ def _get(calls: list[ray.ObjectRef[Any]], what: str) -> list[Any]:
 
 
 def _inputs(config: TrainConfig) -> list[Path]:
-    """The prompts, the rewards' code, and the index of a model in a folder."""
+    """The prompts, the user's code, and the index of a model in a folder."""
     paths = [config.prompts, config.evaluation.prompts if config.evaluation else None]
     paths += [Path(config.model, "model_index.json")]
-    paths += [Path(spec.partition(":")[0]) for spec in config.reward_specs.values()]
+    paths += [Path(spec.partition(":")[0]) for spec in (*config.reward_specs.values(), config.algorithm)]
     return [path for path in paths if path and path.is_absolute() and os.path.isfile(path)]
 
 

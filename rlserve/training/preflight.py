@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import copy
 import importlib.util
 import logging
 import math
@@ -12,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 import rlserve
 from rlserve.config import ServeConfig, parse
@@ -29,7 +31,7 @@ from rlserve.prompt_columns import refuse_pictures
 from rlserve.protocol.messages import check_name
 from rlserve.training.config import TrainConfig
 from rlserve.training.curriculum import Curriculum, PromptRow, with_input_images
-from rlserve.training.model import Denoisers, names_its_denoisers
+from rlserve.training.model import Denoisers, make_optimizer, names_its_denoisers
 from rlserve.training.resuming import INPUT_IMAGES, Saved, guidance_in_effect, held_out_fingerprint
 from rlserve.weights.keys import component
 
@@ -39,6 +41,7 @@ log = logging.getLogger("rlserve")
 def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int, saved: Saved) -> None:
     """Refuses now what would otherwise fail after minutes of loading, or only at the end."""
     check_sizes(config, ranks)
+    _check_optimizer(config, may_shard=ranks > 1 and config.shard is not False)
     for name in config.trackers:
         if importlib.util.find_spec(name) is None:
             raise ConfigError(f"trackers: {name} isn't installed: install the extra rlserve[{name}]", "trackers")
@@ -157,6 +160,20 @@ def rank_counts(config: TrainConfig, most: int) -> list[int]:
     """The values of `ranks` up to `most` that divide the job's groups, and give its replicas whole sets of devices."""
     step = config.serve_config().parallel.ranks if "replicas" not in config.service else 1
     return [count for count in range(step, most + 1, step) if config.rollout.groups % count == 0]
+
+
+def _check_optimizer(config: TrainConfig, may_shard: bool) -> None:
+    """Takes a step on a small weight. A checkpoint holds only tensors, and a shard is some rows of a weight."""
+    weight = torch.ones(2, 3, requires_grad=True)
+    weight.grad = torch.ones(2, 3)
+    optimizer = make_optimizer(config, [weight])
+    groups = copy.deepcopy(optimizer.state_dict()["param_groups"])
+    optimizer.step()
+    state, name = optimizer.state[weight].values(), f"update.optimizer: {config.update.optimizer.kind}"
+    if not all(map(torch.is_tensor, state)) or repr(optimizer.state_dict()["param_groups"]) != repr(groups):
+        raise ConfigError(f"{name} keeps state that isn't a tensor in its `state`, so a run couldn't resume", "update")
+    if may_shard and any(each.shape not in ((), weight.shape) for each in state):
+        raise ConfigError(f"{name} has state of another shape than the weights: set shard: false", "update")
 
 
 def _check_trained(config: TrainConfig, profile: Profile, table: LayerTable) -> None:

@@ -1,16 +1,22 @@
-"""How a run reports its progress: JSON Lines logs, TensorBoard and W&B, the reward plot and grids of samples."""
+"""How a run reports its progress: lines, JSON Lines logs, TensorBoard and W&B, the reward plot and sample grids."""
 
+import contextlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
+import rich.console
 from accelerate.tracking import TensorBoardTracker, WandBTracker
 from matplotlib.figure import Figure  # without pyplot there is no window and no global state
 from matplotlib.ticker import MaxNLocator
 from PIL import Image, ImageDraw, ImageFont, ImageOps
+from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
 from rlserve.errors import ConfigError, summary
 from rlserve.files import replacing, write_file
@@ -20,6 +26,47 @@ _CAPTION, _GAP = 26, 4  # in pixels: a caption's height in a grid, and the space
 _SMALLEST, _LARGEST = 96, 384  # a grid scales each sample's longer side towards this range
 _FRAMES = 4  # how many frames of a video a grid shows
 Sample = Image.Image | list[Image.Image]  # an image, or a video's frames
+Callback = Callable[[dict[str, Any]], object]  # given a step's metrics
+
+
+class Console(contextlib.ExitStack):
+    """Prints a job's lines if it is `shown`. On a terminal, a progress bar stays below them."""
+
+    def __init__(self, shown: bool) -> None:
+        super().__init__()
+        self._shown = shown
+
+    def say(self, line: str, stream: TextIO | None = None) -> None:
+        if self._shown:
+            with contextlib.suppress(OSError):  # under nohup, the job goes on after its terminal has closed
+                print(line, file=stream, flush=True)
+
+    def begin(self, done: int, steps: int) -> None:
+        self.say("Waiting for the first samples")
+        self._done, self._steps, self._began = done, steps, time.monotonic()
+        terminal = rich.console.Console(soft_wrap=True)
+        options: dict[str, Any] = {"console": terminal, "transient": True, "redirect_stderr": sys.stderr.isatty()}
+        self._bar = Progress(BarColumn(), MofNCompleteColumn(), refresh_per_second=1, **options)
+        self._task = self._bar.add_task("steps", completed=done, total=steps)
+        if self._shown and sys.stdout.isatty():
+            self._bar.start()
+            self.callback(self._stop_bar)
+
+    def _stop_bar(self) -> None:
+        with contextlib.suppress(OSError):  # the terminal's closing may be what has ended the job
+            self._bar.stop()
+
+    def step(self, metrics: Mapping[str, Any]) -> None:
+        step, steps = metrics["step"], self._steps
+        seconds = (time.monotonic() - self._began) / (step - self._done)  # with evaluations and checkpoints
+        rewards = [("reward", metrics["reward"]), *metrics.get("rewards", {}).items()]
+        parts = [f"step {step:{len(str(steps))}}/{steps}"]
+        parts += [f"{name} {'none' if mean is None else format(mean, '.3f')}" for name, mean in rewards]
+        parts += [f"unscored {metrics['unscored']}"] * bool(metrics["unscored"])
+        self._bar.update(self._task, completed=step)
+        self.say(
+            "  ".join([*parts, f"{seconds:.1f} s/step", f"{timedelta(seconds=round(seconds * (steps - step)))} left"])
+        )
 
 
 class StepLog:
@@ -103,18 +150,24 @@ def _wandb(out: Path) -> Any:
 def plot_rewards(
     records: Sequence[Mapping[str, Any]], evaluations: Sequence[Mapping[str, Any]], title: str, path: Path
 ) -> None:
-    steps, means, spreads = ([record[key] for record in records] for key in ("step", "reward", "reward_std"))
-    figure = Figure(figsize=(6, 3), dpi=100, layout="constrained")
-    axes = figure.subplots()
-    low, high = ([mean + sign * spread for mean, spread in zip(means, spreads, strict=True)] for sign in (-1, 1))
-    axes.fill_between(steps, low, high, alpha=0.2, linewidth=0, label="± standard deviation")
-    axes.plot(steps, means, marker="o" if len(steps) <= 50 else None, markersize=4, label="mean")
-    if evaluations:
-        axes.plot(*([record[key] for record in evaluations] for key in ("step", "reward")), "s-", label="held out")
-    axes.set(xlabel="step", ylabel="reward", title=title)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    """The weighted sum, and below it each of several rewards on a scale of its own."""
+    steps, means, spreads = (np.array([record[key] for record in records]) for key in ("step", "reward", "reward_std"))
+    names = list(records[-1].get("rewards", ())) if records else []
+    names = [None, *names] if len(names) > 1 else [None]
+    figure = Figure(figsize=(6, 1 + 2 * len(names)), dpi=100, layout="constrained")
+    panels = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0]
+    panels[0].fill_between(steps, means - spreads, means + spreads, alpha=0.2, lw=0, label="± standard deviation")
+    for name, axes in zip(names, panels, strict=True):
+        for some, style, label in ((records, ".-", "mean"), (evaluations, "s-", "held out")):
+            found = {each["step"]: each.get("rewards", {}).get(name) if name else each["reward"] for each in some}
+            if points := [point for point in found.items() if point[1] is not None]:
+                axes.plot(*zip(*points, strict=True), style, label=label)
+        axes.set_ylabel(name or "reward", parse_math=False)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_title(title, parse_math=False)
+    panels[0].legend(frameon=False)
+    panels[-1].set_xlabel("step")
+    panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
     with replacing(path) as partial:
         figure.savefig(partial, format="png")
 

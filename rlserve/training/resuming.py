@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 import rlserve
+from rlserve.algorithms import ALGORITHMS
 from rlserve.diffusion.loading.checkpoint import Checkpoint
 from rlserve.diffusion.loading.identity import base_checksum
 from rlserve.diffusion.models import loading_quietly, resolve_revision
@@ -20,7 +21,7 @@ from rlserve.errors import ConfigError, StorageError
 from rlserve.files import write_file
 from rlserve.lora import Adapter
 from rlserve.rewards import redact
-from rlserve.training.algorithms import ALGORITHMS
+from rlserve.rewards.identity import code_digest
 from rlserve.training.config import TrainConfig
 from rlserve.training.curriculum import Curriculum
 from rlserve.training.model import dtype_of
@@ -37,6 +38,10 @@ _FREE: dict[str, Any] = {
     "ema": {"name"},
     "evaluation": {"every"},  # its prompts must stay, so that held-out rewards can be compared
 }
+# These do change what it learns, and so a change is recorded.
+_SCHEDULE_STEPS, _CODE = "update.schedule.steps", "algorithm.code"
+MAY_CHANGE = ("update.learning_rate", "update.schedule.", _CODE)
+Changes = dict[str, tuple[Any, Any]]  # each setting's earlier and present value
 _MODEL_RECORD = "model.json"
 Saved = Mapping[str, Any]  # the `run.json` of a run that has trained; empty for a new run
 
@@ -46,9 +51,15 @@ class SavedSettings:
 
     def __init__(self, config: TrainConfig, curriculum: Curriculum, start: Adapter | None) -> None:
         values = config.model_dump(mode="json", exclude=_FREE)
-        values |= {name: values.pop(name) for name in ALGORITHMS if name in values}  # after the shared sections
-        values["model"] = config.as_written(config.model)
+        given = config.model_dump(mode="json", exclude=_FREE, exclude_defaults=True)
+        if (section := config.algorithm_section) is not None:
+            values[config.algorithm_class.section_name] = section.model_dump(mode="json")
+            given[config.algorithm_class.section_name] = section.model_dump(mode="json", exclude_defaults=True)
+        values["model"], values["algorithm"] = config.as_written(config.model), config.as_written(config.algorithm)
+        values["update"]["optimizer"]["kind"] = config.as_written(config.update.optimizer.kind)
         values["reward"] = _rewards(config)
+        values[_CODE] = None if config.algorithm in ALGORITHMS else code_digest(config.algorithm)
+        values[_SCHEDULE_STEPS] = None if config.update.schedule.kind == "constant" else config.steps
         # Files count by their content, so they may move.
         values["prompts"] = config.prompts and fingerprint([row.prompt for row in curriculum.rows])
         values[COLUMNS] = fingerprint([row.metadata for row in curriculum.rows])
@@ -62,23 +73,22 @@ class SavedSettings:
         self.values = dict(flattened(values))
         self._model = Path(config.model)
 
-        given = config.model_dump(mode="json", exclude=_FREE, exclude_defaults=True)
         self._not_default = {key for key, _ in flattened(given)}
         # A section that is off by default, such as `ema`, is a change even if all of its settings are defaults.
         sections = ("reward.", "ema.", "evaluation.", INPUT_IMAGES)
         self._not_default |= {key for key in self.values if key.startswith(sections)}
+        self._not_default |= {_SCHEDULE_STEPS} if values[_SCHEDULE_STEPS] else set()
 
-    def changes_from(self, saved: Mapping[str, Any], path: Path) -> list[str]:
-        """How these settings differ from those read from `path`, in words."""
+    def changes_from(self, saved: Mapping[str, Any], path: Path) -> Changes:
+        """How these settings differ from those read from `path`."""
         before, now = dict(saved), self.values
         if (found := before.pop("format", 1)) != FORMAT:
             raise ConfigError(f"{path} has format {found}; this rlserve reads format {FORMAT}", "out")
         if Path(str(before.get("model"))).expanduser().resolve() == self._model.resolve():
             before["model"] = now["model"]  # the same folder, by another path
-        changes = [f"{key} was {value}, now {now.get(key)}" for key, value in before.items() if value != now.get(key)]
+        changes = {key: (value, now.get(key)) for key, value in before.items() if value != now.get(key)}
         # A setting that the file lacks was added to rlserve since, and its default is what the run did.
-        added = [key for key in now if key in self._not_default and key not in before]
-        return changes + [f"{key} was unset, now {now[key]}" for key in added]
+        return changes | {key: ("unset", now[key]) for key in now if key in self._not_default and key not in before}
 
 
 def held_out_fingerprint(curriculum: Curriculum) -> str:

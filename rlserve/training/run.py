@@ -6,6 +6,7 @@ Sharded full weights are written by all ranks together. Any other weights can be
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import logging
 import math
@@ -13,7 +14,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TextIO, TypeVar
+from typing import Any, TypeVar
 
 import filelock
 import torch
@@ -21,6 +22,7 @@ from PIL import Image
 from safetensors import SafetensorError
 
 import rlserve
+from rlserve.algorithms import Algorithm
 from rlserve.config import token_place
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.loading.identity import base_checksum
@@ -33,15 +35,23 @@ from rlserve.training.checkpoints import ADAPTER, EMA, EXPORT, WEIGHTS, AdapterF
 from rlserve.training.config import TrainConfig
 from rlserve.training.curriculum import Curriculum
 from rlserve.training.ranks import Ranks
-from rlserve.training.resuming import COLUMNS, FORMAT, SavedSettings, read_record, record_base, write_json
+from rlserve.training.resuming import (
+    COLUMNS,
+    FORMAT,
+    MAY_CHANGE,
+    Changes,
+    SavedSettings,
+    read_record,
+    record_base,
+    write_json,
+)
 from rlserve.training.score import pass_rules
-from rlserve.training.weight_copies import MovingAverage
 
 T = TypeVar("T")
 log = logging.getLogger("rlserve")
 SETTINGS, METRICS, EVALUATIONS, RESULT = "run.json", "metrics.jsonl", "evaluation.jsonl", "result.json"
 PLOT, GRID, SAMPLES = "reward.png", "before_after.png", "evaluation"
-CHECKPOINTS, BEST, REWARDS = "checkpoints", "best", "rewards.json"
+CHECKPOINTS, BEST, REWARDS, CHANGES = "checkpoints", "best", "rewards.json", "changes.jsonl"
 
 
 def settings_so_far(out: Path) -> dict[str, Any]:
@@ -52,11 +62,19 @@ def settings_so_far(out: Path) -> dict[str, Any]:
 
 class Run:
     def __init__(
-        self, config: TrainConfig, curriculum: Curriculum, out: Path, ranks: Ranks, start: Adapter | None = None
+        self,
+        config: TrainConfig,
+        curriculum: Curriculum,
+        out: Path,
+        ranks: Ranks,
+        console: reports.Console,
+        start: Adapter | None,
     ) -> None:
         self._config = config
         self._out = out
         self._ranks = ranks
+        self.console = reports.Console(ranks.first)
+        self.say = self.console.say
         self._writers = ranks.alone()  # those that write the weights together
         self._settings = SavedSettings(config, curriculum, start)
         self._rows_have_negatives = any(row.metadata.get("negative_prompt") for row in curriculum.rows)
@@ -65,6 +83,7 @@ class Run:
         self._evaluations = reports.StepLog(self._out / EVALUATIONS)
         self._trackers = reports.Trackers()
         self._last_finished: checkpoints.Snapshot | None = None
+        self._changes: Changes = {}  # from the last attempt's settings, of those that may change
         self.start = 0
         self.finished = False
 
@@ -78,6 +97,7 @@ class Run:
 
     def __exit__(self, *_: object) -> None:
         self._lock.release()
+        self.console.close()
         self._trackers.close()
 
     def _open(self) -> tuple[int, bool]:
@@ -104,15 +124,15 @@ class Run:
         if has_result and start == 0:
             raise ConfigError(f"{out} holds a finished run without its checkpoints: choose another --out", "out")
         if finished := start == steps and has_result:
+            self._refuse(self._changes)  # no step is left that they could apply to
             self.say(f"The run in {out} has finished its {steps} steps. Raise `steps`, or choose another --out.")
         return start, finished
 
     def _check_same_run(self, held: str) -> None:
         if (before := _read_json(self._out / SETTINGS)) is None:
             raise ConfigError(f"{self._out} holds {held} but no {SETTINGS}: choose another --out", "out")
-        if changes := self._settings.changes_from(before, self._out / SETTINGS):
-            listed = "; ".join(changes[:4])
-            raise ConfigError(f"{self._out} holds a run with other settings ({listed}): choose another --out", "out")
+        self._changes = self._settings.changes_from(before, self._out / SETTINGS)
+        self._refuse({key: change for key, change in self._changes.items() if not key.startswith(MAY_CHANGE)})
         if "format" not in before and self._config.update.kl and self._config.rollout.sampler != "sde":
             self.say(
                 "This run began under an rlserve that multiplied the KL by the step's length for every sampler. "
@@ -121,10 +141,14 @@ class Run:
         if COLUMNS not in before and self._rows_have_negatives:
             self.say("This run began under an rlserve that ignored the rows' negative_prompt. It still does.")
 
-    def restore(
-        self, model: Any, optimizer: torch.optim.Optimizer, averages: Mapping[str, MovingAverage], revision: str | None
-    ) -> None:
+    def _refuse(self, changes: Changes) -> None:
+        if changes:
+            listed = "; ".join(f"{key} was {was}, now {now}" for key, (was, now) in list(changes.items())[:4])
+            raise ConfigError(f"{self._out} holds a run with other settings ({listed}): choose another --out", "out")
+
+    def restore(self, algorithm: Algorithm, optimizer: torch.optim.Optimizer, revision: str | None) -> None:
         """Loads the newest checkpoint into these, and remembers them for the checkpoints to come."""
+        self._algorithm, model, averages = algorithm, algorithm.model, algorithm.averages
         table = inspect_model(self._config.model, revision)[1]  # read now, so that saving needs none of its files
         kind = FullWeightsFiles if self._config.full else AdapterFiles
         if self._config.full and pass_rules(model).ranks:
@@ -140,7 +164,7 @@ class Run:
             path = checkpoints.saved(self._out / CHECKPOINTS).get(self.start)
             if path is None:
                 raise ConfigError(f"rank {self._ranks.index} can't see {self._out}: all ranks must share it", "out")
-            self._files.load(path)
+            algorithm.state |= self._files.load(path).get("state") or {}
             self.say(f"Resuming from {path}")
 
     def check_rewards(self, digests: Mapping[str, str]) -> list[str]:
@@ -169,12 +193,21 @@ class Run:
         if self._ranks.first:
             with self._writing():
                 self._rewind()
+                self._record_changes()
                 if changed:
                     self.say(f"From step {self.start + 1} on, the run has a changed reward: {', '.join(changed)}")
                     self._set_best_aside()
                 # A reward whose replicas are down has no digest for the moment, and keeps its earlier one.
                 write_json(self._out / REWARDS, {**self._recorded_rewards(), **reward_digests})
             self._trackers.start(self._config.trackers, self._out, self._settings.values, self.start and self.start + 1)
+
+    def _record_changes(self) -> None:
+        for key, (was, now) in self._changes.items():
+            self.say(f"From step {self.start + 1} on, {key} is {now}; it was {was}")
+            reports.StepLog(self._out / CHANGES).append(
+                {"step": self.start + 1, "setting": key, "was": was, "now": now}
+            )
+            write_json(self._out / SETTINGS, read_record(self._out / SETTINGS) | {key: now})
 
     def _set_best_aside(self) -> None:
         """The best checkpoint's held-out reward can't be compared with those of a changed reward."""
@@ -239,8 +272,11 @@ class Run:
                 snapshot.save(folder, self._config.checkpoint.keep)
 
     def _snapshot(self, step: int) -> checkpoints.Snapshot:
+        state = json.loads(json.dumps(self._algorithm.state, default=repr))
+        if any(each != self._algorithm.state for each in self._ranks.exchange(state)):
+            raise ConfigError("the algorithm's state must be equal on all ranks, and stay as it is in JSON")
         with self._ranks.together():
-            return self._files.snapshot(step)
+            return dataclasses.replace(self._files.snapshot(step), state=state)
 
     def _by_writers(self, work: Callable[[], T]) -> T:
         """Has the weights written: by all ranks if they must, and otherwise by the first."""
@@ -263,16 +299,7 @@ class Run:
                 self._ranks.on_first(self._plot)
 
     def _report(self, metrics: dict[str, Any]) -> None:
-        step, config = metrics["step"], self._config
-        gap = f"log-prob gap {metrics['log_prob_gap']:.1e}  " if "log_prob_gap" in metrics else ""
-        unscored = f"unscored {metrics['unscored']}  " if metrics.get("unscored") else ""
-        phases = ", ".join(f"{phase} {seconds:.2f}" for phase, seconds in metrics.get("phase_seconds", {}).items())
-        self.say(
-            f"step {step:{len(str(config.steps))}}/{config.steps}  reward {metrics['reward']:7.3f}  "
-            f"{unscored}version {metrics['version']:<3} {gap}publish {metrics['publish_seconds']:.2f} s  "
-            f"rollout {metrics['rollout_seconds']:.1f} s  scoring {metrics['reward_seconds']:.1f} s  "
-            f"update {metrics['update_seconds']:.1f} s" + (f"  (a group: {phases} s)" if phases else "")
-        )
+        self.console.step(metrics)
         with self._writing():
             self._metrics.append(metrics)
 
@@ -340,11 +367,6 @@ class Run:
         kind = "images" if before.videos is None else "videos"
         self.say(f"Reward on {len(before)} {kind} from fixed seeds: {first:.3f} before, {last:.3f} after")
         self.say(f"Results in {out}: {', '.join(written)}")
-
-    def say(self, line: str, stream: TextIO | None = None) -> None:
-        if self._ranks.first:
-            with contextlib.suppress(OSError):  # under nohup, the job goes on after its terminal has closed
-                print(line, file=stream, flush=True)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -58,6 +58,8 @@ def score(model: Any, batch: Batch, j: int, *, guidance_scale: float | None = No
     settings, width = batch.settings, batch.step_indices.shape[1]
     if settings.sampler is None or not -width <= j < width or not len(batch):
         raise InvalidRequestError(f"j is {j}, but the batch has {len(batch)} samples with {width} recorded steps", "j")
+    if not settings.noise_level:
+        raise InvalidRequestError("a batch of noise_level 0 has no log-probs: raise that, or call `predict`", "batch")
     sampler, device = SAMPLERS[settings.sampler], _device(model, batch)
     latents, following = (each.to(device) for each in batch.transition(j))
     if batch.leaves is None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, StrictBool, StrictInt, model_validator
 
 from rlserve.config import Strict
 from rlserve.diffusion.settings import ImageOptions, RolloutOptions
@@ -160,7 +160,45 @@ class RolloutSettings(RolloutOptions):
         return self.model_dump(include={*ImageOptions.model_fields, "negative_prompt"})
 
 
+class _OfAKind(Strict):
+    """A section that may be written as just its `kind`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_kind(cls, value: Any) -> Any:
+        return {"kind": value} if isinstance(value, str) else value
+
+
+# YAML reads 1e-8 as text, so text that is a number becomes one.
+_Option = Annotated[StrictBool | StrictInt | float | tuple[float, ...] | str | None, Field(union_mode="left_to_right")]
+
+
+class OptimizerSettings(_OfAKind):
+    """Any other setting is an argument of the optimiser's class."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, _Option]
+    kind: str = "adamw"
+    """A class of torch.optim, or any other as `module:Class` or `file.py:Class`."""
+
+
+class ScheduleSettings(_OfAKind):
+    kind: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls towards 0 after the warm-up."""
+    warmup: int = Field(default=0, ge=0)
+    """Training steps over which the rate rises in equal parts."""
+
+    def factor(self, step: int, steps: int) -> float:
+        """The share of the learning rate for a step, from 0 to `steps` - 1."""
+        if step < self.warmup:
+            return (step + 1) / self.warmup
+        done = (step - self.warmup) / (steps - self.warmup)
+        return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self.kind]
+
+
 class UpdateSettings(Strict):
+    optimizer: OptimizerSettings = OptimizerSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
     learning_rate: float = Field(default=3e-4, gt=0)
     """For full weights, the default is 1e-5."""
     weight_decay: float = Field(default=1e-4, ge=0)
@@ -175,7 +213,7 @@ class UpdateSettings(Strict):
     kl: float = Field(default=0.0, ge=0)
     """The weight of the KL to the base model, on Flow-GRPO's scale."""
     minibatches: int = Field(default=1, ge=1)
-    """Optimiser steps for each rollout."""
+    """Optimiser steps for each rollout. For art the default is 2."""
     micro_batch_size: int = Field(default=8, ge=1)
     """Samples in a forward pass."""
     step_fraction: float = Field(default=1.0, gt=0, le=1)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import rlserve
+from rlserve.algorithms.base import Algorithm
 from rlserve.diffusion.models import check_same_weights
 from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
 from rlserve.protocol.credentials import caller_name, is_loopback
-from rlserve.training.algorithms.base import Algorithm
 from rlserve.training.config import TrainConfig
 from rlserve.training.model import dtype_of
 from rlserve.training.ranks import Ranks

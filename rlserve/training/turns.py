@@ -8,8 +8,8 @@ from torch import Tensor, UntypedStorage
 
 import rlserve
 from rlserve import devices
+from rlserve.algorithms.base import Algorithm
 from rlserve.diffusion.loading.quantised import stored_tensors
-from rlserve.training.algorithms.base import Algorithm
 from rlserve.training.config import TrainConfig
 from rlserve.training.memory import Layout
 from rlserve.training.ranks import Ranks

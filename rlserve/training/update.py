@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 import rlserve
+from rlserve.algorithms.base import Algorithm, Loss
 from rlserve.diffusion.families import family_class
 from rlserve.diffusion.plan import leaves_per_edge
-from rlserve.training.algorithms.base import Algorithm
+from rlserve.errors import ConfigError
 from rlserve.training.ranks import Ranks
 from rlserve.training.score import pass_rules
 from rlserve.training.sharding import is_sharded, own_rows
@@ -35,14 +36,21 @@ def update(
     `advantages` are [groups, n], or [groups, n, W] for trees. Only the samples that are `scored`, [N], have a loss.
     A mean log-prob gap above `max_gap` is an error, raised before the weights change.
     """
+    is_tree = batch.settings.branches is not None
     if scored is None or algorithm.pairs:  # an unscored sample is neither the best nor the worst of its group
         scored = torch.ones(len(batch), dtype=torch.bool)
     scored_share = float(ranks.gather(scored.float()).mean())
+    shape = [len(batch.prompts), len(batch) // len(batch.prompts), *[len(batch.settings.branches or ())] * is_tree]
+    if list(advantages.shape) != shape or not advantages.isfinite().all():
+        raise ConfigError(f"the algorithm's advantages must be finite and of shape {shape}; see to unscored samples")
+    batch = algorithm.prepare(batch, advantages)
+    if not algorithm.steps(batch):
+        raise ConfigError("the algorithm has no step to train at: give it a window, or a method `steps`")
     statistics: dict[str, list[Tensor]] = defaultdict(list)
     norms: list[Tensor] = []
     examples = slice(None, None, 2 if algorithm.pairs else 1)  # a pair's first row stands for both
     # How many micro-batches a tree has depends on the steps that are drawn, and a sharded model needs equally many.
-    seed = ranks.on_first(lambda: int(batch.seeds[0])) if batch.settings.branches else None
+    seed = ranks.on_first(lambda: int(batch.seeds[0])) if is_tree else None
 
     for minibatch in minibatches(algorithm, batch, advantages, seed):
         for micro_batch in minibatch:
@@ -53,11 +61,12 @@ def update(
                 loss = algorithm.loss(part, j, micro_batch.advantages.to(ranks.device))
                 trained = _is_trained(algorithm, part, j)[examples].expand_as(stands_for)
                 counted = stands_for & trained
+                _check_loss(loss, counted.shape[1], bool(trained.any()))
                 if loss.values.requires_grad:  # it doesn't if an untrained denoiser took this step
                     weights = (counted.sum(dim=0) / scored_share).to(ranks.device)
                     ((loss.values * weights).sum() / micro_batch.terms).backward()
                 for name, values in {"loss": loss.values, **loss.statistics}.items():
-                    terms = values.detach().expand_as(counted)
+                    terms = values.detach().float().expand_as(counted)
                     if name != "log_prob_gap":
                         statistics[name].append(terms[counted])
                     elif not norms:  # after the first optimiser step, it would measure that step and not the service
@@ -80,6 +89,16 @@ def _is_trained(algorithm: Algorithm, batch: rlserve.Batch, j: int) -> Tensor:
         return torch.ones(len(batch), dtype=torch.bool)
     family, timesteps = family_class(batch.settings.family), algorithm.timesteps(batch, j).tolist()
     return torch.tensor([family.denoiser_at(each, batch.settings) not in left_out for each in timesteps])
+
+
+def _check_loss(loss: Loss, examples: int, trained: bool) -> None:
+    """A user's loss of another shape would be broadcast, and one without a gradient would silently train nothing."""
+    if not isinstance(loss, Loss) or any(
+        each.shape != (examples,) for each in (loss.values, *loss.statistics.values())
+    ):
+        raise ConfigError(f"the algorithm must give a Loss whose values and statistics all have the shape [{examples}]")
+    if trained and not loss.values.requires_grad:
+        raise ConfigError("the algorithm's loss has no gradient: is it detached, or computed under no_grad?")
 
 
 def _check_norm(norm: Tensor) -> None:
@@ -128,11 +147,15 @@ def minibatches(
 ) -> Iterator[list[MicroBatch]]:
     """`advantages` are [groups, n], or [groups, n, W] for trees. The draws' seed is by default the batch's first."""
     generator = torch.Generator().manual_seed(int(batch.seeds[0]) if seed is None else seed)
-    is_tree = batch.settings.branches is not None
     # A minibatch is made of examples or of whole trees. `units[i]` holds the batch's rows of the i-th one.
-    units = torch.arange(len(batch)).view(advantages.shape[:2]) if is_tree else algorithm.examples(advantages)
-    divide = _of_trees if is_tree else _of_examples
-    for some in units[torch.randperm(len(units), generator=generator)].tensor_split(algorithm.settings.minibatches):
+    if batch.settings.branches:
+        units = torch.arange(len(batch)).view(advantages.shape[:2])[
+            torch.randperm(len(advantages), generator=generator)
+        ]
+    else:
+        units = algorithm.examples(advantages, generator)
+    divide = _of_trees if batch.settings.branches else _of_examples
+    for some in units.tensor_split(algorithm.settings.minibatches):
         yield list(divide(algorithm, batch, some, advantages.flatten(0, 1), generator))
 
 

@@ -26,7 +26,7 @@ from tests.diffusion.plans import PROFILE, plan
         ({"window": [1, 1]}, "distinct"),
         ({"window": [[0], [1]]}, "one a prompt"),
         ({"prompts": ["a", "b"], "window": [[0], [1, 2]]}, "same number"),
-        ({"noise_level": 0}, "no variance"),
+        ({"noise_level": 0, "window": [0], "branches": [2]}, "all be equal"),
         ({"n": 3, "seeds": [1, 2]}, "2 seeds for 1 prompts × n=3"),
         ({"seed": 1, "seeds": [1]}, "not both"),
         ({"seed": 2**63}, "seed"),

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from rlserve.algorithms import ALGORITHMS
 from rlserve.rewards import load_reward
-from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.config import load_config
 from rlserve.training.loop import train
 from tests.gpu.driving import settle

@@ -7,6 +7,7 @@ from typing import get_args, get_origin
 import torch
 from safetensors.torch import load_file
 
+from rlserve.algorithms import ALGORITHMS
 from rlserve.config import Strict, parse
 from rlserve.training import loop
 from rlserve.training.config import TrainConfig
@@ -26,6 +27,7 @@ EXTRAS = {
     "nft": {"nft": {"decay_rate": 0.2}},
     "awm": {"awm": {"ema_kl": 1}, "update": {"clip_range": 1}},
     "dpo": {"dpo": {"reference_every": 2}},
+    "art": {},
 }
 
 
@@ -49,6 +51,8 @@ def settings(model, **changes):
 
 def leaves(kind, prefix=""):
     """Every setting's dotted name and field, through all sections."""
+    for each in ALGORITHMS.values() if kind is TrainConfig else ():
+        yield from leaves(each.section_class, f"{each.section_name}.") if each.section_class else ()
     for name, field in kind.model_fields.items():
         choices = (field.annotation, *get_args(field.annotation))
         section = next((each for each in choices if isinstance(each, type) and issubclass(each, Strict)), None)
@@ -96,7 +100,9 @@ def fail_in_update(patch, number):
     def failing(algorithm, *args):
         calls.append(update(algorithm, *args))
         if len(calls) == number:
-            algorithm.after_update(number)
+            algorithm.after_update(number, {})
+            if "ema" in algorithm.averages:
+                algorithm.averages["ema"].update(0.5)
             raise KeyboardInterrupt
         return calls[-1]
 

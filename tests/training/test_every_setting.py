@@ -16,12 +16,12 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import rlserve
+from rlserve.algorithms import ALGORITHMS
 from rlserve.config import parse
 from rlserve.diffusion.models import inspect_model, load_denoiser
 from rlserve.errors import ConfigError, RewardError
 from rlserve.rewards.kinds.pixels import color
 from rlserve.training import loop
-from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.config import TrainConfig, _with_value
 from rlserve.training.model import build_model
 from tests import toys
@@ -31,6 +31,7 @@ from tests.training.local_service import LocalClient
 
 ALL = tuple(ALGORITHMS)
 RECORDED, FORWARD, WEIGHTED = ("grpo", "guard"), ("nft", "awm", "dpo"), ("grpo", "guard", "nft", "awm")
+WINDOWED = (*RECORDED, "art")
 # "@name" is a file or folder of the `files` fixture.
 BASE = {
     "model": "@sd3",
@@ -111,18 +112,21 @@ CASES = {
     "rollout.integer_timesteps": Case(True, RECORDED, {"rollout.sigmas": [0.9009, 0.5009, 0.2009]}),
     "rollout.groups": Case(1),
     "rollout.n": Case(2),
-    "rollout.window": Case([0], RECORDED),
+    "rollout.window": Case([0], WINDOWED),
     "rollout.window_schedule.kind": Case(
-        "random", RECORDED, SLIDING | {"rollout.window_schedule": {"kind": "sliding", "size": 1}}
+        "random", WINDOWED, SLIDING | {"rollout.window_schedule": {"kind": "sliding", "size": 1}}
     ),
-    "rollout.window_schedule.size": Case(2, RECORDED, SLIDING),
-    "rollout.window_schedule.start": Case(1, RECORDED, SLIDING),
-    "rollout.window_schedule.stop": Case(1, RECORDED, SLIDING),
-    "rollout.window_schedule.every": Case(2, RECORDED, SLIDING),
-    "rollout.window_schedule.stride": Case(2, RECORDED, SLIDING),
+    "rollout.window_schedule.size": Case(2, WINDOWED, SLIDING),
+    "rollout.window_schedule.start": Case(1, WINDOWED, SLIDING),
+    "rollout.window_schedule.stop": Case(1, WINDOWED, SLIDING),
+    "rollout.window_schedule.every": Case(2, WINDOWED, SLIDING),
+    "rollout.window_schedule.stride": Case(2, WINDOWED, SLIDING),
     "rollout.ending_steps": Case(1, RECORDED, SLIDING),
-    "rollout.staleness": Case(1, ("grpo", "guard", "nft", "dpo")),
+    "rollout.staleness": Case(1, ("grpo", "guard", "nft", "dpo", "art")),
     "rollout.negative_prompt": Case("dull"),
+    "update.optimizer.kind": Case("rmsprop"),
+    "update.schedule.kind": Case("linear"),
+    "update.schedule.warmup": Case(2),
     "update.learning_rate": Case(0.01),
     "update.weight_decay": Case(1),
     "update.max_grad_norm": Case(1e-7),
@@ -132,9 +136,9 @@ CASES = {
     "update.advantage_std": Case("batch", WEIGHTED),
     "update.normalize_rewards": Case("separately", beside={"reward": {"a": "color:red", "b": f"{__name__}:large"}}),
     "update.kl": Case(100, WEIGHTED),
-    "update.minibatches": Case(2),
+    "update.minibatches": Case(2, beside={"update.minibatches": 1}),
     "update.micro_batch_size": Case(2, changes="passes"),
-    "update.step_fraction": Case(0.5, WEIGHTED),
+    "update.step_fraction": Case(0.5, (*WEIGHTED, "art")),
     "update.noise_steps": Case([1], ("nft", "awm")),
     "update.guidance_scale": Case(1, FORWARD),
     "update.gradient_checkpointing": Case(True, changes="passes"),
@@ -148,6 +152,7 @@ CASES = {
     "dpo.draws": Case(2, ("dpo",)),
     "dpo.logit_mean": Case(2, ("dpo",)),
     "dpo.reference_every": Case(1, ("dpo",)),
+    "art.max_drift": Case(1e6, ("art",), {"art.max_drift": 1e-12}),
     "ema.decay": Case(0.5, beside={"ema": {}}, changes="published"),
     "ema.name": Case("mine", beside={"ema": {}}, changes="published"),
     "evaluation.prompts": Case("@others.jsonl", beside=HELD_OUT, changes="evaluations"),

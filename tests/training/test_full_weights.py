@@ -10,9 +10,9 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 import rlserve
+from rlserve.algorithms import ALGORITHMS
 from rlserve.diffusion.models import load_denoiser
 from rlserve.errors import ConfigError, RewardError, StorageError
-from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.loop import train
 from rlserve.training.model import build_model
 from rlserve.training.rollouts import RewardMix

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import rlserve
+from rlserve.algorithms import ALGORITHMS
+from rlserve.algorithms.awm import awm_loss
+from rlserve.algorithms.dpo import dpo_loss
+from rlserve.algorithms.forward import Noised
+from rlserve.algorithms.guard import guard_loss
+from rlserve.algorithms.nft import nft_loss
 from rlserve.training.advantages import compute_advantages
-from rlserve.training.algorithms import ALGORITHMS
-from rlserve.training.algorithms.awm import awm_loss
-from rlserve.training.algorithms.dpo import dpo_loss
-from rlserve.training.algorithms.forward import Noised
-from rlserve.training.algorithms.guard import guard_loss
-from rlserve.training.algorithms.nft import nft_loss
 from rlserve.training.model import build_model
 from rlserve.training.score import Scored
 from rlserve.training.sections import UpdateSettings
@@ -133,7 +133,10 @@ def test_a_noised_latent_is_predicted_at_its_steps_timestep(sd3, batch, guidance
 
 def test_dpo_pairs_each_groups_best_with_its_worst_under_one_noise(sd3, batch):
     dpo = algorithm_for(sd3, "dpo")
-    assert dpo.examples(torch.tensor([[0.0, 1, -1], [-2, 0, 2]])).tolist() == [[1, 2], [5, 3]]
+    assert sorted(dpo.examples(torch.tensor([[0.0, 1, -1], [-2, 0, 2]]), torch.Generator()).tolist()) == [
+        [1, 2],
+        [5, 3],
+    ]
     seen = []
     predict = dpo.predict
     dpo.predict = lambda batch, noised: seen.append(noised) or predict(batch, noised)
@@ -149,7 +152,7 @@ def test_nfts_old_adapter_follows_its_schedule_in_optimiser_steps(sd3, step, dec
     nft = algorithm_for(sd3, "nft", nft={"decay_rate": 0.1, "decay_delay": 3}, update={"minibatches": 2})
     weight = next(each for name, each in nft.model.named_parameters() if "lora_B" in name)
     weight.data.fill_(1)
-    nft.after_update(step)
+    nft.after_update(step, {})
     with nft.sampling_weights():
         assert weight.unique().tolist() == pytest.approx([1 - decay])
     assert weight.unique().tolist() == [1]

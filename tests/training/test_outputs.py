@@ -16,11 +16,11 @@ import yaml
 from diffusers import DiffusionPipeline
 from peft import PeftModel
 
+from rlserve.algorithms.grpo import Grpo
 from rlserve.cli import main
 from rlserve.errors import ConfigError, StorageError, UnavailableError
 from rlserve.rewards.kinds import pixels
 from rlserve.training import checkpoints
-from rlserve.training.algorithms.grpo import Grpo
 from rlserve.training.config import TrainConfig
 from rlserve.training.curriculum import Curriculum
 from rlserve.training.loop import train

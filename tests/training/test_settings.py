@@ -3,8 +3,8 @@
 import pytest
 
 import rlserve
+from rlserve.algorithms import ALGORITHMS
 from rlserve.errors import ConfigError
-from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.config import TrainConfig, load_config
 from rlserve.training.curriculum import Curriculum
 from rlserve.training.loop import train

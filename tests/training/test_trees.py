@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlserve
+from rlserve.algorithms import ALGORITHMS
 from rlserve.training.advantages import compute_advantages
-from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.loop import train
 from rlserve.training.model import build_model
 from rlserve.training.ranks import Ranks

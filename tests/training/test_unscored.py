@@ -11,9 +11,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rlserve.algorithms import ALGORITHMS
 from rlserve.errors import ConfigError, RewardError
 from rlserve.training.advantages import compute_advantages
-from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.loop import train
 from rlserve.training.model import build_model
 from rlserve.training.ranks import Ranks
@@ -59,11 +59,11 @@ def test_advantages_are_those_of_the_group_without_its_unscored_samples(groups, 
 @pytest.mark.parametrize("name", [*ALGORITHMS, "tree"])
 def test_the_gradient_is_that_of_the_scored_samples_alone(sd3, engine, name):
     rollout = {"steps": 3, "n": 4, "same_noise": False, **SMALL} | ({"branches": [2, 2]} if name == "tree" else {})
-    changes = {} if name == "dpo" else {"kl": 0.5}
+    changes = {"dpo": {}, "art": {"minibatches": 1}}.get(name, {"kl": 0.5})
     changes |= {"clip_range": 1} if name in ("grpo", "guard", "tree") else {}
     algorithm_name = "grpo" if name == "tree" else name
     config = job(sd3, algorithm=algorithm_name, rollout=rollout, update=changes | {"max_grad_norm": 1e9})
-    options = rollout | dict(ALGORITHMS[algorithm_name].rollout_options)
+    options = rollout | ALGORITHMS[algorithm_name].rollout_options(config, 0)
     batch = engine.rollout(["a fox", "an owl"], seed=0, images=False, **options)
     model, _ = build_model(config, torch.device("cpu"))
     algorithm = ALGORITHMS[algorithm_name](config, model)
@@ -80,8 +80,9 @@ def test_the_gradient_is_that_of_the_scored_samples_alone(sd3, engine, name):
         gains = torch.tensor([[5 / 3, 0], [-5 / 6, -0.5], [-5 / 6, 0.5]])
         torch.testing.assert_close(each_sample[1:4], gains / (gains.square().mean(dim=0).sqrt() + 1e-4))
     rows = [1, 2, 5, 4] if name == "dpo" else kept  # each group's best and worst
+    part = algorithm.prepare(batch, advantages)[rows]
     losses = [
-        algorithm.loss(batch[rows], j, each_sample[rows, j] if name == "tree" else each_sample[rows]).values
+        algorithm.loss(part, j, each_sample[rows, j] if name == "tree" else each_sample[rows]).values
         for j in algorithm.steps(batch)
     ]
     plain = torch.cat(losses).mean()

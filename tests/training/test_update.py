@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from torch.distributions import Normal, kl_divergence
 
 import rlserve
+from rlserve.algorithms.grpo import Grpo
 from rlserve.diffusion.models import inspect_model
 from rlserve.errors import ConfigError, StorageError
 from rlserve.rewards import load_reward
 from rlserve.training import checkpoints
 from rlserve.training.advantages import compute_advantages
-from rlserve.training.algorithms.grpo import Grpo
 from rlserve.training.model import build_model
 from rlserve.training.ranks import Ranks
 from rlserve.training.sections import UpdateSettings

@@ -8,12 +8,12 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from rlserve.algorithms import ALGORITHMS
 from rlserve.diffusion.attachments import InputImage
 from rlserve.diffusion.pictures import as_array
 from rlserve.errors import ConfigError
 from rlserve.lora.formats import read_adapter
 from rlserve.training import curriculum
-from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.checkpoints import EXPORT
 from rlserve.training.loop import train
 from rlserve.training.model import build_model, read_start

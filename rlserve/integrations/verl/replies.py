@@ -114,7 +114,7 @@ def to_dataproto(batch: Batch, rewards: Tensor | Sequence[float] | None = None) 
         scores = torch.as_tensor(rewards, dtype=torch.float64, device=batch.log_probs.device)
         if scores.shape != (len(batch),):
             raise InvalidRequestError(f"rewards has shape {list(scores.shape)}, for {len(batch)} samples", "rewards")
-        per_step = torch.zeros_like(batch.log_probs, dtype=torch.float64)
+        per_step = torch.zeros_like(batch.step_indices, dtype=torch.float64)
         per_step[:, -1:] = scores[:, None]
         tensors |= {"rm_scores": scores[:, None].float(), "token_level_rewards": per_step}
     rows = batch.prompt_index.tolist()

@@ -3,39 +3,30 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-import importlib
-import importlib.util
 import inspect
-import os
-import sys
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rlserve import user_code
 from rlserve.errors import ConfigError, InvalidRequestError
 from rlserve.rewards.kinds import Metadata
-from rlserve.rewards.registry import is_file_path
 
 
 class CustomScorer:
     reads_videos = True
 
     def __init__(self, spec: str, device: torch.device | str) -> None:
-        source, _, name = spec.rpartition(":")
         try:
-            module = _import_file(source) if is_file_path(source) else _import_module(source)
-            self.function: Any = functools.reduce(getattr, name.split("."), module)
+            self.function = user_code.find(spec)
             if inspect.isclass(cls := self.function):
                 self.function = cls(device=device) if "device" in inspect.signature(cls).parameters else cls()
             # An object that the user built stays where the user put it.
             self.movable = inspect.isclass(cls) and hasattr(self.function, "to")
             self.to(device)
         except Exception as error:  # importing and building run the user's code
-            raise ConfigError(f"can't load the reward {spec}: {type(error).__name__}: {error}", "reward") from error
+            raise ConfigError(f"can't load the reward {spec}: {user_code.failure(error)}", "reward") from error
         try:
             self.keywords, self.metadata_is_third = _parameters(self.function)
         except (TypeError, ValueError):
@@ -82,32 +73,3 @@ def _parameters(function: Any) -> tuple[list[str], bool]:
         signature.bind("images", "prompts", "metadata", **dict.fromkeys(keywords))
         return keywords, True
     return keywords, False
-
-
-def _import_module(name: str) -> ModuleType:
-    _search_last(os.getcwd())  # an installed command, unlike `python -m`, doesn't look in the current directory
-    return importlib.import_module(name)
-
-
-def _import_file(source: str) -> ModuleType:
-    """Runs each file once, under a name of its own: two folders may each hold a `reward.py`."""
-    path = Path(source).expanduser().resolve()
-    name = f"rlserve_reward_{hashlib.sha256(bytes(path)).hexdigest()[:16]}"
-    if name in sys.modules:
-        return sys.modules[name]
-    _search_last(str(path.parent))  # so that it can import the files beside it
-    spec: Any = importlib.util.spec_from_file_location(name, path)
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[name]
-        raise
-    return module
-
-
-def _search_last(folder: str) -> None:
-    """Last, so that a stray file in the folder can't stand in for a library."""
-    if folder not in sys.path:
-        sys.path.append(folder)
-    importlib.invalidate_caches()

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 import rlserve
+from rlserve.algorithms.base import WEIGHTED_LOSS_SETTINGS, Algorithm, Loss, sample_mean, with_penalty
 from rlserve.diffusion.settings import fingerprint
-from rlserve.training.algorithms.base import Algorithm, Loss, sample_mean, with_penalty
 from rlserve.training.weight_copies import MovingAverage
 
 if TYPE_CHECKING:
@@ -49,7 +49,11 @@ def _timesteps(batch: rlserve.Batch, noised: Noised) -> Tensor:
 
 
 class ForwardAlgorithm(Algorithm):
-    rollout_options: ClassVar[Mapping[str, Any]] = {"window": []}
+    reads: ClassVar[tuple[str, ...]] = (*WEIGHTED_LOSS_SETTINGS, "update.noise_steps", "update.guidance_scale")
+
+    @classmethod
+    def rollout_options(cls, config: TrainConfig, step: int) -> dict[str, Any]:
+        return {"window": []}
 
     @classmethod
     def check(cls, config: TrainConfig) -> None:

@@ -9,9 +9,9 @@ from pydantic import Field
 from torch import Tensor
 
 import rlserve
+from rlserve.algorithms.base import Loss, clipped_loss, sample_mean, with_penalty
+from rlserve.algorithms.forward import ForwardAlgorithm, Noised
 from rlserve.config import Strict
-from rlserve.training.algorithms.base import WEIGHTED_LOSS_SETTINGS, Loss, clipped_loss, sample_mean, with_penalty
-from rlserve.training.algorithms.forward import ForwardAlgorithm, Noised
 
 if TYPE_CHECKING:
     from rlserve.training.config import TrainConfig
@@ -28,11 +28,11 @@ class AwmSettings(Strict):
 
 
 class Awm(ForwardAlgorithm):
-    section_class = AwmSettings
+    section_name, section_class = "awm", AwmSettings
     section: AwmSettings
-    reads = ("update.clip_range", *WEIGHTED_LOSS_SETTINGS, "update.noise_steps", "update.guidance_scale")
+    reads = (*ForwardAlgorithm.reads, "update.clip_range", "update.kl")
     # Its ratio has another scale than GRPO's, so it needs another clip range.
-    update_defaults: ClassVar[Mapping[str, Any]] = {"clip_range": 1.0}  # as in its published recipe
+    update_defaults: ClassVar = {"clip_range": 1.0}  # as in its published recipe
 
     @classmethod
     def check(cls, config: TrainConfig) -> None:
@@ -57,8 +57,7 @@ class Awm(ForwardAlgorithm):
             loss = with_penalty(loss, "ema_kl", self.section.ema_kl, distance)
         return self.with_kl(loss, prediction, batch, noised)
 
-    def after_update(self, step: int) -> None:
-        super().after_update(step)
+    def after_update(self, step: int, metrics: Mapping[str, Any]) -> None:
         if "old" in self.averages:
             self.averages["old"].update(decay=0)
 

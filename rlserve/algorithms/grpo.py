@@ -1,36 +1,34 @@
 """GRPO: make the recorded steps of the samples that beat their group more likely."""
 
-from collections.abc import Sequence
-from typing import ClassVar
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 
 import rlserve
-from rlserve.training.algorithms.base import (
-    RECORDING_SETTINGS,
-    WEIGHTED_LOSS_SETTINGS,
-    Algorithm,
-    Loss,
-    clipped_loss,
-    sample_mean,
-    with_penalty,
-)
+from rlserve.algorithms.base import Algorithm, Loss, clipped_loss, sample_mean, with_penalty
 from rlserve.training.score import Scored
+
+if TYPE_CHECKING:
+    from rlserve.training.config import TrainConfig
 
 
 class Grpo(Algorithm):
-    reads = (*RECORDING_SETTINGS, "update.clip_range", *WEIGHTED_LOSS_SETTINGS)
+    reads = (*Algorithm.reads, "update.clip_range", "update.kl")
     flow_only: ClassVar[bool] = False
     clip_ranges_in_max_gap: ClassVar[float] = 10
 
-    @property
-    def max_gap(self) -> float:
-        """A multiple of the clip range, but never so small that float32's rounding could reach it."""
-        return max(self.clip_ranges_in_max_gap * self.settings.clip_range, 1e-5)
+    def __init__(self, config: TrainConfig, model: Any) -> None:
+        super().__init__(config, model)
+        # A multiple of the clip range, but never so small that float32's rounding could reach it.
+        self.max_gap = max(self.clip_ranges_in_max_gap * self.settings.clip_range, 1e-5)
 
-    def steps(self, batch: rlserve.Batch) -> Sequence[int]:
-        return range(batch.log_probs.shape[1])
+    @classmethod
+    def check(cls, config: TrainConfig) -> None:
+        if config.rollout.noise_level == 0:
+            raise ValueError(f"rollout.noise_level: at 0 there are no log-probs, which {config.algorithm} trains on")
 
     def loss(self, batch: rlserve.Batch, j: int, advantages: Tensor) -> Loss:
         if self.settings.kl:

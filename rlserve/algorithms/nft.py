@@ -3,13 +3,16 @@
 The old adapter does the sampling, and follows the trained one as a moving average.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 from pydantic import Field
 from torch import Tensor
 
 import rlserve
+from rlserve.algorithms.base import Loss, sample_mean
+from rlserve.algorithms.forward import ForwardAlgorithm, Noised
 from rlserve.config import Strict
-from rlserve.training.algorithms.base import WEIGHTED_LOSS_SETTINGS, Loss, sample_mean
-from rlserve.training.algorithms.forward import ForwardAlgorithm, Noised
 
 
 class NftSettings(Strict):
@@ -23,9 +26,9 @@ class NftSettings(Strict):
 
 
 class Nft(ForwardAlgorithm):
-    section_class = NftSettings
+    section_name, section_class = "nft", NftSettings
     section: NftSettings
-    reads = (*WEIGHTED_LOSS_SETTINGS, "update.noise_steps", "update.guidance_scale")
+    reads = (*ForwardAlgorithm.reads, "update.kl")
     samples_from_old = True
 
     def loss(self, batch: rlserve.Batch, j: int, advantages: Tensor) -> Loss:
@@ -36,8 +39,7 @@ class Nft(ForwardAlgorithm):
         loss = Loss(values, {"old_distance": sample_mean((prediction - old).square())})
         return self.with_kl(loss, prediction, batch, noised)
 
-    def after_update(self, step: int) -> None:
-        super().after_update(step)
+    def after_update(self, step: int, metrics: Mapping[str, Any]) -> None:
         growing_for = max(step * self.settings.minibatches - self.section.decay_delay, 0)
         self.averages["old"].update(min(growing_for * self.section.decay_rate, self.section.max_decay))
 

@@ -12,6 +12,8 @@ from torch import Tensor
 
 import rlserve
 from rlserve.config import Strict
+from rlserve.errors import ConfigError
+from rlserve.training.advantages import compute_advantages, weighted_sum
 from rlserve.training.weight_copies import MovingAverage, WeightCopy
 
 if TYPE_CHECKING:  # the config is built from the algorithms, so it imports them
@@ -20,15 +22,10 @@ if TYPE_CHECKING:  # the config is built from the algorithms, so it imports them
 
 # Two groups of shared settings, for `Algorithm.reads`.
 RECORDING_SETTINGS = (
-    "rollout.window",
-    "rollout.window_schedule",
-    "rollout.branches",
-    "rollout.ending_steps",
-    "rollout.integer_timesteps",
-    "rollout.sampler",
-    "rollout.noise_level",
+    *("rollout.window", "rollout.window_schedule", "rollout.branches", "rollout.ending_steps"),
+    *("rollout.integer_timesteps", "rollout.sampler", "rollout.noise_level"),
 )
-WEIGHTED_LOSS_SETTINGS = ("update.kl", "update.max_advantage", "update.advantage_std", "update.step_fraction")
+WEIGHTED_LOSS_SETTINGS = ("update.max_advantage", "update.advantage_std", "update.step_fraction")
 
 
 class Loss(NamedTuple):
@@ -36,32 +33,56 @@ class Loss(NamedTuple):
     statistics: dict[str, Tensor]  # one for each example too, by their names in metrics.jsonl
 
 
-class Algorithm(ABC):
-    """The class attributes and class methods are read from a config alone, before any model is loaded."""
+class Rewards(NamedTuple):
+    """A step's R rewards, in the config's order. NaN stands for a sample that a reward didn't score."""
 
-    section_class: ClassVar[type[Strict] | None] = None  # its own settings, which a config has under its name
-    # The shared settings that it reads. One that any algorithm lists here is refused for those that omit it.
-    reads: ClassVar[tuple[str, ...]] = ()
+    scores: Tensor  # [groups, n, R], of this rank's groups
+    everyone: Tensor  # [samples, R], of all ranks
+    weights: Tensor  # [R]
+
+    @property
+    def total(self) -> Tensor:
+        """[groups, n]: the weighted sum."""
+        return weighted_sum(self.scores, self.weights)
+
+
+class Algorithm(ABC):
+    """A step calls `rollout_options`, `advantages`, `prepare`, `examples`, `loss` and `after_update`, in that order.
+
+    The class attributes and class methods are read from a config alone, before any model is loaded.
+    """
+
+    section_class: ClassVar[type[Strict] | None] = None  # its own settings
+    section_name: ClassVar[str] = ""  # where a config has those
+    # The shared settings that it reads. One that any built-in algorithm lists here is refused for those that omit it.
+    reads: ClassVar[tuple[str, ...]] = (*RECORDING_SETTINGS, *WEIGHTED_LOSS_SETTINGS)
     update_defaults: ClassVar[Mapping[str, Any]] = {}  # in place of the usual defaults of the section `update`
-    rollout_options: ClassVar[Mapping[str, Any]] = {}  # added to the arguments of every training rollout
     flow_only: ClassVar[bool] = True
     samplers: ClassVar[tuple[str, ...] | None] = None  # the samplers that it works with; None means all
     pairs: ClassVar[bool] = False  # whether a term of the loss is one pair from a group, instead of one sample
     samples_from_old: ClassVar[bool] = False  # whether rollouts use `averages["old"]` instead of the trained weights
+    max_gap = 1e-2  # the log-prob gap between trainer and service that stops the job; far above any rounding
 
     def __init__(self, config: TrainConfig, model: Any) -> None:
         self.settings = config.update
         self.section = config.algorithm_section  # a subclass annotates it with its `section_class`
         self.model = model
-        self.averages = {name: MovingAverage(model) for name in self.average_names(config)}  # checkpoints hold these
-        self._ema = config.ema
+        # Checkpoints hold these two, and nothing else of the algorithm. `state` is JSON, and equal on all ranks.
+        self.averages = {name: MovingAverage(model) for name in self.average_names(config)}
+        self.state: dict[str, Any] = {}
         # No checkpoint has been loaded yet, so the trained weights are the base model's, or an adapter with B = 0.
         copied = (config.full or config.lora.under) and self.needs_reference(config)
         self._reference = WeightCopy(model) if copied else None
+        self._has_reference = self._reference or not (config.full or config.lora.under)
 
     @classmethod  # noqa: B027 (few algorithms need it)
     def check(cls, config: TrainConfig) -> None:
         """Raises ValueError for a combination of settings that the algorithm can't train with."""
+
+    @classmethod
+    def rollout_options(cls, config: TrainConfig, step: int) -> dict[str, Any]:
+        """Sampling settings, `window` or `means` for a step's rollout, in place of the config's. Steps count from 0."""
+        return {}
 
     @classmethod
     def trained_steps(cls, config: TrainConfig) -> Sequence[int]:
@@ -92,24 +113,29 @@ class Algorithm(ABC):
 
     def reference(self) -> contextlib.AbstractContextManager[None]:
         """Inside this context the model computes as the base model does, together with any frozen adapter."""
+        if not self._has_reference:
+            raise ConfigError("with full or lora.under, `reference` needs a `needs_reference` that returns True")
         return self._reference.applied() if self._reference else self.model.disable_adapter()
 
     def sampling_weights(self) -> contextlib.AbstractContextManager[None]:
         """Inside this context the model holds the weights to publish for rollouts."""
         return self.averages["old"].applied() if self.samples_from_old else contextlib.nullcontext()
 
-    @property
-    def max_gap(self) -> float:
-        """The log-prob gap between trainer and service that stops the job. The default is far above any rounding."""
-        return 1e-2
+    def advantages(self, batch: rlserve.Batch, rewards: Rewards) -> Tensor:
+        """[groups, n], or for trees [groups, n, W]. By default, each reward's distance from its group's mean."""
+        return compute_advantages(*rewards, self.settings, batch if batch.settings.branches else None)
 
-    def examples(self, advantages: Tensor) -> Tensor:
-        """An example is one term of the loss. From advantages [groups, n], gives its rows: [examples, 1 or 2]."""
-        return torch.arange(advantages.numel())[:, None]
+    def prepare(self, batch: rlserve.Batch, advantages: Tensor) -> rlserve.Batch:
+        """Sees this rank's whole groups before the update, and may add what `loss` needs with `with_extras`."""
+        return batch
 
-    @abstractmethod
+    def examples(self, advantages: Tensor, generator: torch.Generator) -> Tensor:
+        """[examples, 1 or 2]: the batch's rows for each term of the loss, in the order in which they are trained."""
+        return torch.randperm(advantages.numel(), generator=generator)[:, None]
+
     def steps(self, batch: rlserve.Batch) -> Sequence[int]:
-        """The values of `j` that an example can be trained at."""
+        """The values of `j` that an example can be trained at. By default they are the recorded steps."""
+        return range(batch.step_indices.shape[1])
 
     def timesteps(self, batch: rlserve.Batch, j: int) -> Tensor:
         """[N]: the timesteps at which `loss` runs the model. Where a pipeline has two denoisers, they say which."""
@@ -119,10 +145,8 @@ class Algorithm(ABC):
     def loss(self, batch: rlserve.Batch, j: int, advantages: Tensor) -> Loss:
         """`batch` and `advantages` hold the rows of several examples. The rows of one example are neighbours."""
 
-    def after_update(self, step: int) -> None:
-        """`step` counts the finished training steps, this one included."""
-        if self._ema:
-            self.averages["ema"].update(self._ema.decay)
+    def after_update(self, step: int, metrics: Mapping[str, Any]) -> None:  # noqa: B027
+        """`step` counts the finished training steps, this one included. All ranks get the same `metrics`."""
 
 
 def sample_mean(values: Tensor) -> Tensor:

@@ -1,23 +1,25 @@
 """GRPO-Guard: GRPO with a ratio that is centred on 1, and spread alike at every step, so that clipping works."""
 
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 import rlserve
-from rlserve.training.algorithms.base import Loss, clipped_loss, sample_mean
-from rlserve.training.algorithms.grpo import Grpo
+from rlserve.algorithms.base import Loss, clipped_loss, sample_mean
+from rlserve.algorithms.grpo import Grpo
 from rlserve.training.score import Scored
 
 
 class GrpoGuard(Grpo):
     # Its ratio has another scale than GRPO's, so it needs another clip range.
-    update_defaults: ClassVar[Mapping[str, Any]] = {"clip_range": 2e-6}  # as in its published recipe
-    rollout_options: ClassVar[Mapping[str, Any]] = {"means": True}
+    update_defaults: ClassVar = {"clip_range": 2e-6}  # as in its published recipe
     flow_only = True
     clip_ranges_in_max_gap = 50  # its log-ratio is the gap times the step's noise, which is as low as 0.2
     samplers = ("sde", "dance_sde")  # the correction is for a Gaussian's log-density, which cps doesn't record
+
+    @classmethod
+    def rollout_options(cls, config: Any, step: int) -> dict[str, Any]:
+        return {"means": True}
 
     def policy_loss(self, batch: rlserve.Batch, j: int, scored: Scored, advantages: Tensor) -> Loss:
         assert batch.means is not None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 import rlserve
+from rlserve.algorithms.base import Loss
+from rlserve.algorithms.forward import ForwardAlgorithm, Noised, add_noise, generator_for
 from rlserve.config import Strict
-from rlserve.training.algorithms.base import Loss
-from rlserve.training.algorithms.forward import ForwardAlgorithm, Noised, add_noise, generator_for
 
 if TYPE_CHECKING:
     from rlserve.training.config import TrainConfig
@@ -31,7 +31,7 @@ class DpoSettings(Strict):
 
 
 class Dpo(ForwardAlgorithm):
-    section_class = DpoSettings
+    section_name, section_class = "dpo", DpoSettings
     section: DpoSettings
     reads = ("update.guidance_scale",)
     pairs = True
@@ -49,10 +49,10 @@ class Dpo(ForwardAlgorithm):
     def needs_reference(cls, config: TrainConfig) -> bool:
         return not cls.keeps_old(config)
 
-    def examples(self, advantages: Tensor) -> Tensor:
+    def examples(self, advantages: Tensor, generator: torch.Generator) -> Tensor:
         groups, n = advantages.shape
         best_and_worst = torch.stack([advantages.argmax(dim=1), advantages.argmin(dim=1)], dim=1)
-        return best_and_worst + n * torch.arange(groups)[:, None]
+        return (best_and_worst + n * torch.arange(groups)[:, None])[torch.randperm(groups, generator=generator)]
 
     def steps(self, batch: rlserve.Batch) -> Sequence[int]:
         return range(self.section.draws)
@@ -67,8 +67,7 @@ class Dpo(ForwardAlgorithm):
         reference = self.predict_frozen(self.averages.get("old"), batch, noised)
         return dpo_loss(self.predict(batch, noised), reference, noised, advantages, self.section.beta)
 
-    def after_update(self, step: int) -> None:
-        super().after_update(step)
+    def after_update(self, step: int, metrics: Mapping[str, Any]) -> None:
         if self.section.reference_every and step % self.section.reference_every == 0:
             self.averages["old"].update(decay=0)
 
