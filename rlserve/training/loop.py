@@ -66,9 +66,7 @@ def _train(config: TrainConfig, out: Path, ranks: Ranks, callbacks: Sequence[Cal
             algorithm = config.algorithm_class(config, model)
         run.restore(algorithm, optimizer, config.revision)
         turns = Turns(config, layout, ranks, algorithm, optimizer)
-        console.say(
-            "Connecting to the service" if config.connect else "Starting the service, which loads the model too"
-        )
+        run.say("Connecting to the service" if config.connect else "Waiting for the service to start and load it too")
         with turns.serving(open_service(config, ranks)) as client, run.saving_on_failure():
             with turns.sampling():
                 rewards.check_service(client, curriculum)

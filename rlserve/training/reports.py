@@ -64,9 +64,8 @@ class Console(contextlib.ExitStack):
         parts += [f"{name} {'none' if mean is None else format(mean, '.3f')}" for name, mean in rewards]
         parts += [f"unscored {metrics['unscored']}"] * bool(metrics["unscored"])
         self._bar.update(self._task, completed=step)
-        self.say(
-            "  ".join([*parts, f"{seconds:.1f} s/step", f"{timedelta(seconds=round(seconds * (steps - step)))} left"])
-        )
+        left = timedelta(seconds=round(seconds * (steps - step)))
+        self.say("  ".join([*parts, f"{seconds:.1f} s/step", f"{left} left"]))
 
 
 class StepLog:

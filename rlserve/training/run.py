@@ -62,13 +62,7 @@ def settings_so_far(out: Path) -> dict[str, Any]:
 
 class Run:
     def __init__(
-        self,
-        config: TrainConfig,
-        curriculum: Curriculum,
-        out: Path,
-        ranks: Ranks,
-        console: reports.Console,
-        start: Adapter | None,
+        self, config: TrainConfig, curriculum: Curriculum, out: Path, ranks: Ranks, start: Adapter | None = None
     ) -> None:
         self._config = config
         self._out = out
@@ -204,9 +198,8 @@ class Run:
     def _record_changes(self) -> None:
         for key, (was, now) in self._changes.items():
             self.say(f"From step {self.start + 1} on, {key} is {now}; it was {was}")
-            reports.StepLog(self._out / CHANGES).append(
-                {"step": self.start + 1, "setting": key, "was": was, "now": now}
-            )
+            record = {"step": self.start + 1, "setting": key, "was": was, "now": now}
+            reports.StepLog(self._out / CHANGES).append(record)
             write_json(self._out / SETTINGS, read_record(self._out / SETTINGS) | {key: now})
 
     def _set_best_aside(self) -> None:

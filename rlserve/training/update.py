@@ -149,9 +149,8 @@ def minibatches(
     generator = torch.Generator().manual_seed(int(batch.seeds[0]) if seed is None else seed)
     # A minibatch is made of examples or of whole trees. `units[i]` holds the batch's rows of the i-th one.
     if batch.settings.branches:
-        units = torch.arange(len(batch)).view(advantages.shape[:2])[
-            torch.randperm(len(advantages), generator=generator)
-        ]
+        order = torch.randperm(len(advantages), generator=generator)
+        units = torch.arange(len(batch)).view(advantages.shape[:2])[order]
     else:
         units = algorithm.examples(advantages, generator)
     divide = _of_trees if batch.settings.branches else _of_examples
