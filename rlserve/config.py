@@ -57,6 +57,8 @@ class ServedReward(Strict):
     """The most images in one call of the reward."""
     timeout: float = Field(default=300, gt=0)
     """Seconds that one call of the reward may take, not counting its time in the queue."""
+    per_group: bool = False
+    """Each call gets one whole group, whatever `batch_size` is."""
 
     @model_validator(mode="before")
     @classmethod
@@ -172,7 +174,7 @@ class ServeConfig(Strict):
     """Bytes of prompt embeddings that a replica caches."""
 
     rewards: dict[Annotated[str, Field(pattern=REWARD_NAME)], ServedReward] = Field(default_factory=dict)
-    """The rewards that a request may name: NAME: SPEC, or NAME: {spec, replicas, gpus, batch_size, timeout}."""
+    """The rewards that a request may name: NAME: SPEC, or {spec, replicas, gpus, batch_size, timeout, per_group}."""
 
     gpus_per_replica: float | None = Field(default=None, ge=0)
     """GPUs that each replica, or each of its ranks, asks Ray for, up to 1. By default 1 if the cluster has any."""

@@ -49,12 +49,12 @@ from rlserve.lora.manager import adapter_of
 from rlserve.lora.table import LayerTable
 from rlserve.protocol.messages import Address, Lora, LoraStack, check_name, read_stack
 from rlserve.protocol.replies import AdapterStatus, ServiceInfo, Stamp, Status
-from rlserve.protocol.reward_inputs import RewardRequest, as_arrays
+from rlserve.protocol.reward_inputs import RewardRequest, as_arrays, as_tensors
 from rlserve.waiting import countdown, removal, within
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Request = TypeVar("Request", bound=ImageRequest)
+Request = TypeVar("Request", bound=ImageRequest | RewardRequest)
 OneAdapter: TypeAlias = "str | Policy | kw.AnyLoRARequest | Mapping[str, Any]"
 Adapters: TypeAlias = "OneAdapter | Sequence[OneAdapter] | None"
 log = logging.getLogger("rlserve")
@@ -94,6 +94,7 @@ class Client:
         self.url: str = connection.info["url"]
         self.model: str = connection.info["model"]
         self.profile: dict[str, Any] = connection.info["profile"]  # the model's family, defaults and limits
+        self.group_rewards: list[str] = connection.info["group_rewards"]  # the service's rewards with `per_group`
         self.dashboard_url = dashboard and f"http://{dashboard}"
 
     @property
@@ -297,21 +298,42 @@ class Client:
         return request, read_stack(members, **beside), timeout, left
 
     async def reward_async(
-        self, name: str, images: Any, prompts: Any, metadata: Any = None, timeout: float | None = None
+        self,
+        name: str,
+        images: Any,
+        prompts: Any,
+        metadata: Any = None,
+        timeout: float | None = None,
+        input_images: Any = None,
     ) -> torch.Tensor:
-        """fp32 [N] from one of the service's rewards, with a prompt and optionally a dict of metadata for each image.
+        """fp32 [N] from one of the service's rewards. Each image has a prompt, and may have metadata and input images.
 
         `images` is a uint8 tensor [N, 3, H, W], or a list of PIL images or uint8 tensors [3, H, W] of any sizes.
         Videos are uint8 [N, T, 3, H, W], or a list with a list of frames or a tensor [T, 3, H, W] for each.
         """
-        if not (isinstance(name, str) and re.fullmatch(REWARD_NAME, name)):
-            raise NotFoundError("give the name of one of the service's rewards, not a spec", "rewards")
-        request = parse(RewardRequest, {"prompts": prompts, "metadata": metadata})
-        arrays = await _off_the_loop(lambda: as_arrays(images, self._connection.info["max_pixels"]))
-        request.check_count(len(arrays))
-        return torch.tensor(await self._connection.reward(name, arrays, request, timeout), dtype=torch.float32)
+        return (await self.reward_outputs_async(name, images, prompts, metadata, input_images, timeout))[name]
 
     reward = _blocking(reward_async)
+
+    async def reward_outputs_async(
+        self,
+        name: str,
+        images: Any,
+        prompts: Any,
+        metadata: Any = None,
+        input_images: Any = None,
+        timeout: float | None = None,
+    ) -> dict[str, torch.Tensor]:
+        """Like `reward`, but gives the scores under `name`, and each named output under `name/KEY`."""
+        if not (isinstance(name, str) and re.fullmatch(REWARD_NAME, name)):
+            raise NotFoundError("give the name of one of the service's rewards, not a spec", "rewards")
+        info = self._connection.info
+        request = await read_request(RewardRequest, prompts, {"metadata": metadata, "input_images": input_images}, info)
+        arrays = await _off_the_loop(lambda: as_arrays(images, info["max_pixels"]))
+        request.check_count(len(arrays))
+        return as_tensors([name], await self._connection.reward(name, arrays, request, timeout))
+
+    reward_outputs = _blocking(reward_outputs_async)
 
     async def remove_async(self, name: str, *, timeout: float | None = None) -> None:
         """Removes a name. Running requests and held policies finish."""

@@ -41,7 +41,7 @@ from rlserve.errors import InvalidRequestError, RLServeError
 from rlserve.protocol.credentials import MAX_TRAVELS, caller_name
 from rlserve.protocol.messages import Address, LoraStack
 from rlserve.protocol.replies import AdapterStatus, Scores, ServiceInfo, check_protocol
-from rlserve.protocol.reward_inputs import RewardRequest, split_for_bodies
+from rlserve.protocol.reward_inputs import Outputs, RewardRequest, split_for_bodies
 from rlserve.protocol.uploads import Upload
 from rlserve.waiting import all_of, countdown, retry, retry_change, within
 
@@ -116,25 +116,25 @@ class Connection:
 
     async def reward(
         self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float | None
-    ) -> list[float]:
+    ) -> list[Outputs]:
         """Scores images in as many requests as `max_body_bytes` makes necessary, which share one deadline."""
         left = countdown(self.seconds(timeout))
         in_flight = asyncio.Semaphore(_REWARD_REQUESTS)
+        per_group = name in self.info["group_rewards"]
 
-        async def score(run: range) -> list[float]:
-            prompts, metadata = request.rows(run)
-            part = request.model_copy(update={"prompts": prompts, "metadata": metadata})
-
+        async def score(run: range) -> list[Outputs]:
             def attempt() -> Awaitable[Scores]:
-                return self.transport.reward(name, images[run.start : run.stop], part, left(), self.caller)
+                some = images[run.start : run.stop]
+                return self.transport.reward(name, some, request.part(run), per_group, left(), self.caller)
 
             async with in_flight:
                 reply = await self.call(f"the reward {name}", attempt, left(), _GRACE)
             _require_equal("reward", name, reply.get("name"))
             _require_equal("number of scores", len(run), len(reply.get("rewards", ())))
-            return reply["rewards"]
+            outputs = reply.get("outputs") or [{}] * len(run)
+            return [{name: value} | own for value, own in zip(reply["rewards"], outputs, strict=True)]
 
-        runs = split_for_bodies(images, request, self.info["max_body_bytes"])
+        runs = [range(len(images))] if per_group else split_for_bodies(images, request, self.info["max_body_bytes"])
         return [value for values in await all_of(map(score, runs)) for value in values]
 
     def upload(self, least_bytes: int, left: Callable[[], float]) -> Upload:
@@ -325,7 +325,7 @@ def _samples(batch: Batch, request: ImageRequest) -> Iterator[_Comparison]:
         return
     yield "list of metadata", request.metadata or [{}] * len(prompts), batch.metadata
     yield "having means", request.means, batch.means is not None
-    yield "list of rewards", sorted(set(request.rewards or ())), sorted(batch.rewards)
+    yield "list of rewards", sorted(set(request.rewards or ())), batch.reward_names
     groups = by_group(request)
     yield "list of seeds", [seed for group in groups for seed in group.seeds or ()], batch.seeds.tolist()
     noise_seeds = [seed for pairs in group_seeds(request) for _, seed in pairs]

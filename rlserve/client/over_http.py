@@ -176,7 +176,7 @@ class HttpTransport:
         return await asyncio.to_thread(from_bytes, reply.content)
 
     async def reward(
-        self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float, caller: str
+        self, name: str, images: list[np.ndarray], request: RewardRequest, per_group: bool, timeout: float, caller: str
     ) -> Scores:
         from rlserve.diffusion.pictures import encode
 

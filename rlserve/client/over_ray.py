@@ -70,11 +70,11 @@ class RayTransport:
         return await asyncio.to_thread(reply._replace(pieces=pieces).batch)
 
     async def reward(
-        self, name: str, images: list[np.ndarray], request: RewardRequest, timeout: float, caller: str
+        self, name: str, images: list[np.ndarray], request: RewardRequest, per_group: bool, timeout: float, caller: str
     ) -> Scores:
-        stacked = await asyncio.to_thread(lambda: list(stacks(images)))
+        stacked = await asyncio.to_thread(lambda: list(stacks(images, per_group)))
         stored = [each._replace(data=await rpc.put(each.data)) for each in stacked]
-        return Scores(name=name, rewards=await self._ingress.reward(name, stored, request, timeout, caller))
+        return await self._ingress.reward(name, stored, request, timeout, caller)
 
     async def release(self, key: str, name: str) -> None:
         await self._publisher.release(key)

@@ -76,7 +76,7 @@ class Batch:
     base_checksum: str | None = None  # of the replica's denoiser; `check_parity` compares the trainer's
     metadata: list[dict[str, Any]] = field(default_factory=list)  # for each prompt
     means: Tensor | None = None  # fp32 [N, W, ...]: the mean of each recorded step, if asked for
-    rewards: dict[str, Tensor] = field(default_factory=dict)  # fp32 [N] from each served reward
+    rewards: dict[str, Tensor] = field(default_factory=dict)  # fp32 [N] by NAME, and named outputs by NAME/KEY
     extras: dict[str, Tensor] = field(default_factory=dict)  # the caller's own [N, ...], from `with_extras`
     videos: Tensor | None = None  # uint8 [N, T, 3, H, W]
     input_digests: list[list[str]] = field(default_factory=list)  # for each prompt, a hash of each input image
@@ -109,6 +109,11 @@ class Batch:
     def pixels(self) -> Tensor | None:
         """`images` or `videos`, whichever the model makes."""
         return self.images if self.videos is None else self.videos
+
+    @property
+    def reward_names(self) -> list[str]:
+        """The keys of `rewards` that aren't named outputs, sorted."""
+        return sorted(name for name in self.rewards if "/" not in name)
 
     @property
     def nodes(self) -> Tensor | None:
@@ -234,7 +239,10 @@ class Batch:
         # The requests may have run side by side, so their timings don't add up. Keep those of the slowest.
         changes["timings"] = max((part.timings for part in parts), key=lambda timings: sum(timings.values()))
         changes["kernels"] = _joined_kernels(parts)
-        tensors = [part._per_sample() for part in parts]
+        # A reward may give a named output for only some samples.
+        names = dict.fromkeys(f"rewards.{name}" for part in parts for name in part.rewards)
+        lacking = [dict.fromkeys(names, torch.full_like(part.seeds, torch.nan, dtype=torch.float32)) for part in parts]
+        tensors = [gaps | part._per_sample() for gaps, part in zip(lacking, parts, strict=True)]
         joined = {name: torch.cat([each[name] for each in tensors]) for name in tensors[0] if name not in changes}
         return replace(first, **changes, **_as_fields(joined))
 
@@ -246,7 +254,7 @@ class Batch:
             "window length": self.step_indices.shape[1],
             "images setting": self.pixels is not None,
             "means setting": self.means is not None,
-            "list of rewards": sorted(self.rewards),
+            "list of rewards": self.reward_names,
             "list of extras": {key: list(value.shape[1:]) for key, value in self.extras.items()},
             "conditioning": sorted(key for key in next(iter(self.conditioning), {}) if FROM_IMAGES not in key),
         }

@@ -87,6 +87,7 @@ class Plan:
     rewards: tuple[str, ...] = ()
     caller: str = ""  # who sent the request; callers share the service equally
     allow_unscored: bool = False
+    scored_together: int = 0  # the size of its groups, if a reward needs each of them whole
 
     @property
     def decodes(self) -> bool:
@@ -132,7 +133,8 @@ def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig) -> P
     positions = [position for position in range(len(prompts)) for _ in range(count // len(prompts))]
     sizes = profile.sizes(sampling)
     plan = Plan(sampling, sizes, samples, images, 0, positions, means, rewards, allow_unscored=allow_unscored)
-    plan = replace(plan, sample_bytes=_sample_bytes(plan, profile))
+    together = max((check_group(name, count // len(prompts), limits) for name in rewards), default=0)
+    plan = replace(plan, sample_bytes=_sample_bytes(plan, profile), scored_together=together)
     if plan.nbytes > limits.max_trajectory_bytes:
         raise TooLargeError(
             f"the reply would hold {plan.nbytes:,} bytes; max_trajectory_bytes is {limits.max_trajectory_bytes:,}. "
@@ -166,6 +168,13 @@ def check_rewards(names: Sequence[str], config: ServeConfig) -> tuple[str, ...]:
             known = ", ".join(config.rewards) or "none; start it with --reward NAME=SPEC"
             raise NotFoundError(f"this service has no reward named {name!r:.100}. It has {known}", "rewards")
     return tuple(dict.fromkeys(names))
+
+
+def check_group(name: str, size: int, config: ServeConfig) -> int:
+    """Gives `size` if the reward needs whole groups, or else 0. A single sample is most likely a part of one."""
+    if config.rewards[name].per_group and size < 2:
+        raise InvalidRequestError(f"the reward {name} has per_group, so a request needs groups of 2 or more", "n")
+    return size if config.rewards[name].per_group else 0
 
 
 def leaves_per_edge(branches: Sequence[int]) -> list[int]:

@@ -23,8 +23,8 @@ from rlserve.protocol.messages import (
     VersionStack,
     WorkerReport,
 )
-from rlserve.protocol.replies import AdapterStatus, IngressStatus, Mode, ReplicaStatus, ServiceInfo, Status
-from rlserve.protocol.reward_inputs import ImageStack, RewardRequest
+from rlserve.protocol.replies import AdapterStatus, IngressStatus, Mode, ReplicaStatus, Scores, ServiceInfo, Status
+from rlserve.protocol.reward_inputs import ImageStack, Outputs, RewardRequest, RewardRow
 from rlserve.protocol.uploads import UploadCalls
 from rlserve.weights.value import BucketSpec
 
@@ -36,7 +36,7 @@ class IngressApi(Protocol):
     ) -> SampleReply: ...
     async def reward(
         self, name: str, images: list[ImageStack], request: RewardRequest, timeout: float, caller: str
-    ) -> list[float]: ...
+    ) -> Scores: ...
     async def sleep(self, timeout: float) -> None: ...
     async def wake(self, timeout: float) -> None: ...
     async def status(self) -> Status: ...
@@ -49,15 +49,8 @@ class WorkerApi(Protocol):
 
 class RewardApi(Protocol):
     async def score(
-        self,
-        images: list[Any],
-        prompts: list[Any],
-        metadata: list[dict[str, Any]],
-        *,
-        alone: bool,
-        caller: str,
-        prefer: str | None,
-    ) -> list[float | str]: ...
+        self, images: list[Any], rows: list[RewardRow], *, alone: bool, caller: str, prefer: str | None
+    ) -> list[Outputs | str]: ...
     async def ping(self, *, prefer: str | None) -> None: ...
 
 

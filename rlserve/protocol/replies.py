@@ -7,7 +7,7 @@ from typing_extensions import NotRequired, TypedDict
 
 from rlserve.errors import ConfigError
 
-PROTOCOL = 1  # raise it with any change that a client and a service must both have
+PROTOCOL = 2  # raise it with any change that a client and a service must both have
 Mode = Literal["awake", "draining", "asleep"]
 ReplicaState = Literal["starting", "ready", "asleep", "failed"]
 WORK = ("encode", "denoise", "decode", "reward")  # the phases that a replica measures for each share, in order
@@ -216,6 +216,8 @@ class Scores(_Described):
     name: Annotated[str, Field(examples=["pickscore"])]
     rewards: Annotated[list[float], Field(examples=[[0.84]])]
     """One for each image, in order."""
+    outputs: NotRequired[Annotated[list[dict[str, float]], Field(examples=[[{"pickscore/raw": 21.8}]])]]
+    """For each image, its named outputs under NAME/KEY. It is left out if there are none."""
 
 
 class PhaseTimes(_Described):
@@ -298,6 +300,8 @@ class ServiceInfo(_Described):
     max_body_bytes: int
     max_pixels: int
     max_input_pixels: int
+    group_rewards: list[str]
+    """The rewards with `per_group`. A request to one of them holds one whole group."""
 
 
 def check_protocol(info: ServiceInfo) -> ServiceInfo:

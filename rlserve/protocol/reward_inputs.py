@@ -1,4 +1,4 @@
-"""The inputs of `client.reward` and `POST /v1/rewards/{name}`.
+"""The inputs of `client.reward` and `POST /v1/rewards/{name}`, and what a served reward gives for them.
 
 From here on an image is a uint8 array [3, H, W], and a video one of [T, 3, H, W]. "Images" may be either.
 """
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from rlserve.config import MiB, Strict
+from rlserve.diffusion.attachments import InputImage, InputImages
 from rlserve.diffusion.pictures import as_array, described, naming
 from rlserve.diffusion.request import Metadata, Prompts
 from rlserve.errors import InvalidRequestError
@@ -21,6 +22,15 @@ T = TypeVar("T")
 _STACK_IMAGES = 32  # so that several replicas can share one request
 _STACK_BYTES = 256 * MiB
 _BODY_OVERHEAD = 256  # bytes of a body's own keys and timeout, and of one PNG's headers
+Outputs = dict[str, float]  # one image's score under the reward's name, and its named outputs under NAME/KEY
+
+
+class RewardRow(NamedTuple):
+    """What a reward gets beside one image."""
+
+    prompt: Any
+    metadata: dict[str, Any]
+    input_images: Sequence[InputImage] = ()
 
 
 class RewardRequest(Strict):
@@ -28,15 +38,26 @@ class RewardRequest(Strict):
     """One for each image."""
     metadata: Metadata | None = None
     """A JSON object for each image."""
+    input_images: InputImages | None = None
+    """For each image, those that it was made from."""
 
     def check_count(self, images: int) -> None:
-        for name, values in (("prompts", self.prompts), ("metadata", self.metadata)):
-            if values is not None and len(values) != images:
+        for name in RewardRequest.model_fields:
+            if (values := getattr(self, name)) is not None and len(values) != images:
                 raise InvalidRequestError(f"{name} has {len(values)} entries for {images} images", name)
 
-    def rows(self, indices: Sequence[int]) -> tuple[list[Any], list[dict[str, Any]]]:
-        """The prompts and the metadata of these images."""
-        return [self.prompts[i] for i in indices], [self.metadata[i] if self.metadata else {} for i in indices]
+    def part(self, run: range) -> "RewardRequest":
+        return self.model_copy(update={name: values and values[run.start : run.stop] for name, values in self})
+
+    def row(self, index: int) -> RewardRow:
+        metadata = self.metadata[index] if self.metadata else {}
+        return RewardRow(self.prompts[index], metadata, self.input_images[index] if self.input_images else ())
+
+
+def as_tensors(names: Sequence[str], outputs: Sequence[Outputs]) -> dict[str, torch.Tensor]:
+    """fp32 [N] for each of these rewards and of their named outputs, with NaN where an image has none."""
+    keys = dict.fromkeys([*names, *(key for each in outputs for key in each)])
+    return {key: torch.tensor([each.get(key, math.nan) for each in outputs], dtype=torch.float32) for key in keys}
 
 
 class ImageSize(NamedTuple):
@@ -56,13 +77,13 @@ class ImageStack(NamedTuple):
     data: Any  # a uint8 array [N, 3, H, W] or [N, T, 3, H, W], or a reference to one
 
 
-def stacks(images: Sequence[np.ndarray]) -> Iterator[ImageStack]:
+def stacks(images: Sequence[np.ndarray], per_group: bool) -> Iterator[ImageStack]:
     by_shape = defaultdict(list)
     for index, image in enumerate(images):
         by_shape[image.shape].append(index)
     for (*frames, _, height, width), indices in by_shape.items():
         size = ImageSize(height * width, *frames)
-        count = max(1, min(_STACK_IMAGES, _STACK_BYTES // (3 * size.all_pixels)))
+        count = len(indices) if per_group else max(1, min(_STACK_IMAGES, _STACK_BYTES // (3 * size.all_pixels)))
         for start in range(0, len(indices), count):
             some = indices[start : start + count]
             yield ImageStack(some, size, np.stack([images[index] for index in some]))
@@ -110,12 +131,20 @@ def split_for_bodies(images: Sequence[np.ndarray], request: RewardRequest, max_b
     start = 0
     size = _BODY_OVERHEAD
     for index, image in enumerate(images):
-        *frames, _, height, width = image.shape
-        png = 1.15 * height * (3 * width + 1) + _BODY_OVERHEAD  # fast deflate takes up to 9 bits for a byte
-        cost = math.prod(frames) * int(png * 4 / 3) + len(json.dumps(request.rows([index])))
+        prompt, metadata, inputs = request.row(index)
+        cost = sum(map(_file_bytes, [image, *(each.array for each in inputs)])) + len(
+            json.dumps([[prompt], [metadata]])
+        )
         if index > start and size + cost > max_bytes:
             runs.append(range(start, index))
             start = index
             size = _BODY_OVERHEAD
         size += cost
     return [*runs, range(start, len(images))]
+
+
+def _file_bytes(image: np.ndarray) -> int:
+    """The most that an image, or a video's frames, can take as PNG in base64."""
+    *frames, _, height, width = image.shape
+    png = 1.15 * height * (3 * width + 1) + _BODY_OVERHEAD  # fast deflate takes up to 9 bits for a byte
+    return math.prod(frames) * int(png * 4 / 3)

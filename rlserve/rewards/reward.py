@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import re
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -61,13 +62,27 @@ class Reward:
         Raises `RewardError` if the reward fails, and `InvalidRequestError` for input that no retry can mend.
         With `allow_unscored`, an image that the reward declines gets NaN, and the reason is logged.
         """
-        values, unscored, _ = self.scores(images, prompts, metadata, input_images)
+        return self.outputs("reward", images, prompts, metadata, input_images, allow_unscored)["reward"]
+
+    def outputs(
+        self,
+        name: str,
+        images: Tensor,
+        prompts: Sequence[Any],
+        metadata: Sequence[Mapping[str, Any]] | None = None,
+        input_images: InputImages | None = None,
+        allow_unscored: bool = False,
+    ) -> dict[str, Tensor]:
+        """Like a call, but gives the scores under `name`, and each named output under `name/KEY`."""
+        values, unscored, outputs = self.scores(images, prompts, metadata, input_images)
         for index, reason in unscored.items():
             message = f"the reward {self.name} gave no score for image {index} ({prompts[index]!r:.60}): {reason}"
             if not allow_unscored:
                 raise RewardError(message)
             logging.getLogger("rlserve").warning(message)
-        return values
+        # As in the service, an unscored image has no outputs, and an output that no image has is left out.
+        outputs = {key: each.masked_fill(values.isnan(), math.nan) for key, each in outputs.items()}
+        return {name: values} | {f"{name}/{key}": each for key, each in outputs.items() if not each.isnan().all()}
 
     def scores(
         self,
@@ -76,7 +91,7 @@ class Reward:
         metadata: Sequence[Mapping[str, Any]] | None = None,
         input_images: InputImages | None = None,
     ) -> Scores:
-        """Like a call, but also gives the named outputs, and the reason for each declined image."""
+        """Calls the scorer and checks its result. A declined image is no error here."""
         import torch
 
         is_video = isinstance(images, torch.Tensor) and images.ndim == 5 and images.shape[1] > 0

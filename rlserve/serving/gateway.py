@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 from cachetools import LRUCache
 
 from rlserve.config import DEFAULT_ADAPTER, ServeConfig
-from rlserve.diffusion.plan import Plan, check_prompt_lengths, check_rewards, make_plan
+from rlserve.diffusion.plan import Plan, check_group, check_prompt_lengths, check_rewards, make_plan
 from rlserve.diffusion.request import ImageRequest
 from rlserve.diffusion.settings import fingerprint
 from rlserve.errors import (
@@ -52,8 +52,8 @@ from rlserve.protocol.messages import (
     VersionStack,
     check_name,
 )
-from rlserve.protocol.replies import AdapterStatus, CallerStatus, IngressStatus, Status
-from rlserve.protocol.reward_inputs import ImageSize, ImageStack, RewardRequest
+from rlserve.protocol.replies import AdapterStatus, CallerStatus, IngressStatus, Scores, Status
+from rlserve.protocol.reward_inputs import ImageSize, ImageStack, Outputs, RewardRequest
 from rlserve.serving import rpc
 from rlserve.serving.admission import Admission
 from rlserve.serving.dispatch.dispatcher import Dispatcher, TimedReply
@@ -197,7 +197,7 @@ class Gateway:
 
     async def reward(
         self, name: str, images: list[ImageStack], request: RewardRequest, timeout: float, caller: str = ""
-    ) -> list[float]:
+    ) -> Scores:
         """Scores images that are in the object store already."""
         sizes = [stack.size for stack in images for _ in stack.indices]
         self.check_reward(name, request, len(sizes))
@@ -210,6 +210,7 @@ class Gateway:
         if images > self.config.max_samples:
             raise TooLargeError(f"{images} images in one request; max_samples is {self.config.max_samples}", "images")
         check_prompt_lengths(request.prompts, self.config)
+        check_group(name, images, self.config)
 
     async def score(
         self,
@@ -219,7 +220,7 @@ class Gateway:
         load: Callable[[], Awaitable[list[ImageStack]]],
         timeout: float | None,
         caller: str = "",
-    ) -> list[float]:
+    ) -> Scores:
         """Admits and scores images of these `sizes`. `load` gives the images, and is called only after admission."""
         for size in sizes:
             if size.pixels > (limit := self.config.max_pixels):
@@ -227,17 +228,24 @@ class Gateway:
             if size.frames and size.all_pixels > (limit := self.config.max_video_pixels):
                 raise TooLargeError(f"{size.all_pixels} pixels in one video; max_video_pixels is {limit}", "images")
 
-        async def run() -> list[float]:
+        async def run() -> Scores:
             await self._admit(attempt)  # refuses unless the service is awake
             images = await load()
+            alike = len(images) == 1 and all(each == request.prompts[0] for each in request.prompts)
+            if self.config.rewards[name].per_group and not alike:
+                problem = "so a request is one group: images of one prompt and one size"
+                raise InvalidRequestError(f"the reward {name} has per_group, {problem}", "images")
             reward = self._rewards[name]
-            results = await all_of(reward.score(each.data, *request.rows(each.indices), caller) for each in images)
-            scores: dict[int, float] = {}
-            for stack, values in zip(images, results, strict=True):
-                scores.update(zip(stack.indices, values, strict=True))
-            return [scores[index] for index in range(len(sizes))]
+            calls = (reward.score(each.data, [request.row(i) for i in each.indices], caller) for each in images)
+            found: dict[int, Outputs] = {}
+            for stack, results in zip(images, await all_of(calls), strict=True):
+                found.update(zip(stack.indices, results, strict=True))
+            outputs = [found[index] for index in range(len(sizes))]
+            scores = Scores(name=name, rewards=[each.pop(name) for each in outputs])
+            return scores | {"outputs": outputs} if any(outputs) else scores
 
-        nbytes = 3 * sum(size.all_pixels for size in sizes)
+        inputs = {each for own in request.input_images or () for each in own}
+        nbytes = 3 * sum(size.all_pixels for size in sizes) + sum(each.array.nbytes for each in inputs)
         self.admission.require_room(len(sizes), nbytes, caller)
         with self.admission.admitted(len(sizes), nbytes, caller), self._attempts.running([]) as attempt:
             what = f"{len(sizes)} scores from the reward {name}"

@@ -67,6 +67,7 @@ class Ingress:
             max_body_bytes=config.max_body_bytes,
             max_pixels=config.max_pixels,
             max_input_pixels=config.max_input_pixels,
+            group_rewards=[name for name, reward in config.rewards.items() if reward.per_group],
         )
         spawn(export_to_ray(self._gateway.status))
         spawn(self._gateway.record.watch_queue(self._gateway.admission))

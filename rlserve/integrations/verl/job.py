@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from rlserve.config import Parallel, ServeConfig, Strict, parse
+from rlserve.config import Parallel, ServeConfig, ServedReward, Strict, parse
 from rlserve.errors import ConfigError
 from rlserve.prompts import is_chat
 
@@ -134,21 +134,25 @@ def with_rewards(job: VerlJob, settings: Mapping[str, Any], data: Mapping[str, A
     """`settings` and `data` are the sections `reward` and `data` of verl-omni's configuration."""
     if not (names := _reward_names(settings)):
         return job
-    if job.shares_gpus and job.sleeps:
-        _check_scored_while_awake(settings)
+    _check_scored_at_once(job, settings)
     job = replace(job, rewards=tuple(names), row_without_prompt=next(_rows_without_prompt(data or {}), None))
     if not job.options.attach:
-        rewards = (job.serve.get("rewards") or {}).items()
-        specs = {name: each if isinstance(each, str) else each["spec"] for name, each in rewards}
-        check_served(job, specs, f"{OPTIONS}.serve.rewards")
+        served = {name: parse(ServedReward, each) for name, each in (job.serve.get("rewards") or {}).items()}
+        specs, groups = {name: each.spec for name, each in served.items()}, [n for n in served if served[n].per_group]
+        check_served(job, specs, groups, f"{OPTIONS}.serve.rewards")
     return job
 
 
-def check_served(job: VerlJob, specs: Mapping[str, str], where: str) -> None:
-    """`specs` has the service's rewards, by name."""
+def check_served(job: VerlJob, specs: Mapping[str, str], per_group: Sequence[str], where: str) -> None:
+    """`specs` has the service's rewards by name, and `per_group` names those that need whole groups."""
     if missing := [name for name in job.rewards if name not in specs]:
         raise ConfigError(f"the job scores with {', '.join(missing)}, and {where} has {', '.join(specs) or 'none'}")
     for name in job.rewards:
+        if name in per_group:
+            raise ConfigError(
+                f"the reward {name} has per_group, and verl-omni scores each sample alone, without saying which "
+                "group it is in. Use a reward that scores single images, or train with `rlserve train`"
+            )
         if job.row_without_prompt and not _IGNORES_THE_PROMPT.match(specs[name]):
             raise ConfigError(
                 f"the reward {name} would be given the wrong prompt: {job.row_without_prompt}. "
@@ -187,18 +191,21 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value] if isinstance(value, Sequence) and not isinstance(value, str) else value
 
 
-def _check_scored_while_awake(settings: Mapping[str, Any]) -> None:
+def _check_scored_at_once(job: VerlJob, settings: Mapping[str, Any]) -> None:
     """verl-omni scores each sample as it is made, unless it must first free the GPUs for a reward model."""
     model = settings.get("reward_model") or {}
-    stay_awake = f"actor_rollout_ref.rollout.free_cache_engine=False, or name a running service in {OPTIONS}.attach"
     if settings.get("models"):
+        cause, remedy = "reward.models", "Remove reward.models"
+    elif model.get("enable") and not model.get("enable_resource_pool"):
+        cause, remedy = "a reward model on the trainer's GPUs", "Set reward.reward_model.enable_resource_pool=True"
+    else:
+        return
+    if job.architecture == QWEN_EDIT:
+        raise ConfigError(f"with {cause}, verl-omni doesn't pass a sample's input image on to its reward. {remedy}")
+    if job.shares_gpus and job.sleeps:
         raise ConfigError(
-            f"with reward.models, verl-omni scores while rlserve and its rewards are asleep. Set {stay_awake}"
-        )
-    if model.get("enable") and not model.get("enable_resource_pool"):
-        raise ConfigError(
-            "with a reward model on the trainer's GPUs, verl-omni scores while rlserve and its rewards are asleep. "
-            f"Set reward.reward_model.enable_resource_pool=True or {stay_awake}"
+            f"with {cause}, verl-omni scores while rlserve and its rewards are asleep. {remedy}, set "
+            f"actor_rollout_ref.rollout.free_cache_engine=False, or name a running service in {OPTIONS}.attach"
         )
 
 

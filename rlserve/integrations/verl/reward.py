@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from rlserve.errors import InvalidRequestError
-from rlserve.integrations.verl.server import ask_server
+from rlserve.integrations.verl.server import INPUT_IMAGES, ask_server
 from rlserve.prompt_columns import as_json
 
 
@@ -18,7 +18,7 @@ async def compute_score(
     data_source: Any = None,
     extra_info: Mapping[str, Any] | None = None,
     **_: Any,
-) -> float:
+) -> float | dict[str, float]:
     """Scores one uint8 image [3, H, W] or video [T, 3, H, W].
 
     `reward` comes from the job's settings, and the rest from verl-omni.
@@ -26,6 +26,7 @@ async def compute_score(
     # verl-omni adds the rollout's latents, embeddings and named artifacts to the row's own `extra_info`.
     given = (extra_info or {}).items()
     row = {key: value for key, value in given if not isinstance(value, Tensor) and not key.startswith("media_artifact")}
+    files = list(row.pop(INPUT_IMAGES, ()))
     metadata = as_json(row | {"ground_truth": ground_truth, "data_source": data_source})
     # verl-omni doesn't pass the prompt. Its data sets repeat it in one of these places, as the job has checked.
     prompt = metadata.get("raw_prompt") or metadata["ground_truth"]
@@ -36,4 +37,7 @@ async def compute_score(
             "prompts",
         )
     # A slice of a batch would be pickled with the whole batch's memory.
-    return await ask_server("score", reward, solution_image.cpu().clone(), prompt, metadata)
+    outputs = await ask_server("score", reward, solution_image.cpu().clone(), prompt, metadata, files)
+    score = outputs.pop(reward)
+    # verl-omni logs a dict's other entries, and a plain number as `acc`.
+    return {"score": score, "acc": score, **outputs} if outputs else score

@@ -15,6 +15,8 @@ import ray
 from torch import Tensor
 
 import rlserve
+from rlserve.diffusion.attachments import InputImage
+from rlserve.diffusion.pictures import decode
 from rlserve.diffusion.settings import Profile
 from rlserve.errors import ConfigError, DeadlineError, InvalidRequestError, UnavailableError
 from rlserve.integrations.verl import replies
@@ -23,6 +25,7 @@ from rlserve.integrations.verl.pipelines import OmniPipeline, pipeline_for
 from rlserve.waiting import Signal, spawn
 
 log = logging.getLogger("rlserve")
+INPUT_IMAGES = "rlserve_input_images"  # a reply's extra field, which verl-omni passes on to the reward function
 
 
 def server_name() -> str:
@@ -101,7 +104,7 @@ class Server:
 
         job, deadline = self._job, time.monotonic() + self._timeout
         status = await client.status_async()
-        check_served(job, {each["name"]: each["spec"] for each in status["rewards"]}, client.url)
+        check_served(job, {each["name"]: each["spec"] for each in status["rewards"]}, client.group_rewards, client.url)
         while status["weights_digest"] is None and time.monotonic() < deadline:  # its first replica is starting
             await asyncio.sleep(1)
             status = await client.status_async()
@@ -188,11 +191,19 @@ class Server:
         batch = sampling.result()
         if self._job.options.attach:  # no replica may have been up to ask at the start
             self._check_dtypes(batch.settings.dtype, batch.settings.lora_dtype)
-        return self._pipeline.reply(batch, params)
+        output = self._pipeline.reply(batch, params)
+        if self._job.rewards and (images := arguments.get("input_images")):
+            # As files, since verl-omni stacks the tensors of a batch, and input images differ in size.
+            output.extra_fields[INPUT_IMAGES] = await asyncio.to_thread(lambda: [each.png for each in images[0]])
+        return output
 
-    async def score(self, reward: str, pixels: Tensor, prompt: str, metadata: dict[str, Any]) -> float:
+    async def score(
+        self, reward: str, pixels: Tensor, prompt: str, metadata: dict[str, Any], files: list[str]
+    ) -> dict[str, float]:
+        inputs = [await asyncio.to_thread(lambda: [InputImage(decode(file)) for file in files])] if files else None
         timeout = self._job.options.timeout
-        return (await self._client.reward_async(reward, pixels[None], [prompt], [metadata], timeout=timeout)).item()
+        outputs = await self._client.reward_outputs_async(reward, pixels[None], [prompt], [metadata], inputs, timeout)
+        return {name: value.item() for name, value in outputs.items()}
 
     async def abort_request(self, request_id: str, reset_prefix_cache: bool = True) -> dict[str, Any]:
         """Stops every sample that has this id."""

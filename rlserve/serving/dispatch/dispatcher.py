@@ -74,7 +74,7 @@ class Share:
     @property
     def demand(self) -> int:
         """The most replicas that could work on it at once."""
-        return len(self.plan) // _tree_size(self.plan)
+        return len(self.plan) // _unit(self.plan)
 
     def split_off(self, samples: int) -> Share:
         """Gives its first samples as a new share, and keeps the rest."""
@@ -410,7 +410,7 @@ def _place(
         if not any(each.fill < limit for each in able):
             return None
         best = _emptiest(able, first)
-        if not workload.would_finish_last(best.id, len(replicas), _tree_size(first.plan)):
+        if not workload.would_finish_last(best.id, len(replicas), _unit(first.plan)):
             break
         others = [each for each in able if each is not best]
         if not any(workload.relative_speed(each.id) >= 1 for each in others):
@@ -440,9 +440,12 @@ def _emptiest(replicas: Collection[Replica[Share]], share: Share) -> Replica[Sha
     return min(replicas, key=lambda each: each.fill + _OTHER_WEIGHTS * (each.full_weights != weights))
 
 
-def _tree_size(plan: Plan) -> int:
-    """The samples in one tree, or 1. A tree is never split, since replicas may round its shared steps differently."""
-    return math.prod(plan.sampling.branches or ())
+def _unit(plan: Plan) -> int:
+    """How many samples are never split: a group that a reward needs whole, or a tree, or else 1.
+
+    Replicas may round a tree's shared steps differently.
+    """
+    return plan.scored_together or math.prod(plan.sampling.branches or ())
 
 
 def cut(plan: Plan, usual: int, portion: float) -> int:
@@ -453,8 +456,8 @@ def cut(plan: Plan, usual: int, portion: float) -> int:
     """
     most = min(MOST_SAMPLES, _MOST_BYTES // max(plan.sample_bytes, 1))
     wanted = max(1, min(usual, math.ceil(portion), most))
-    if (tree := _tree_size(plan)) > 1:
-        return min(max(wanted // tree, 1) * tree, len(plan))
+    if (unit := _unit(plan)) > 1:
+        return min(max(wanted // unit, 1) * unit, len(plan))
     if wanted >= len(plan):
         return len(plan)
 

@@ -31,7 +31,14 @@ from rlserve.serving.http import guard
 from rlserve.serving.http.bodies import CheckedRoute
 from rlserve.serving.http.guard import ANY_KEY, NO_KEY, Keys, caller_of
 from rlserve.serving.http.openai import add_openai_routes
-from rlserve.serving.http.sampling import Base64File, ImageBatchBody, RolloutBody, sample_body
+from rlserve.serving.http.sampling import (
+    Base64File,
+    FilesByPrompt,
+    ImageBatchBody,
+    RolloutBody,
+    decode_inputs,
+    sample_body,
+)
 from rlserve.serving.http.weights import Key, Name, add_bucket_routes, add_file_routes, reporting_refusal
 from rlserve.serving.page.routes import add_page
 from rlserve.weights.tensor_file import file_header
@@ -56,10 +63,12 @@ _PATIENCE = 0.25  # the longest wait for that, since Serve holds its last chunks
 
 class RewardBody(RewardRequest):
     model_config = ConfigDict(json_schema_extra={"examples": [{"images": ["iVBORw0KGgo…"], "prompts": ["a red fox"]}]})
-    long_fields: ClassVar[tuple[str, ...]] = ("images", "metadata")
+    long_fields: ClassVar[tuple[str, ...]] = ("images", "metadata", "input_images")
 
     images: list[ImageOrVideo] = Field(min_length=1, max_length=MAX_LENGTH, fail_fast=True)
     """PNG, JPEG or WebP files in base64, or for a video a list of them. Their sizes may differ."""
+    input_images: FilesByPrompt | None = None
+    """For each image, the files that it was made from. A number repeats the file of that place, from 0."""
     timeout: float | None = Field(default=None, gt=0, le=1e9)
     """Seconds. By default the service's request_timeout."""
 
@@ -139,12 +148,15 @@ def _add_reward_route(routes: APIRouter, gateway: Gateway) -> None:
 
         async def load() -> list[ImageStack]:
             images = [await asyncio.to_thread(read_one, each, index, decode) for index, each in enumerate(body.images)]
-            stacked = await asyncio.to_thread(lambda: list(stacks(images)))
+            stacked = await asyncio.to_thread(lambda: list(stacks(images, gateway.config.rewards[name].per_group)))
             return [each._replace(data=await rpc.put(each.data)) for each in stacked]
 
         gateway.check_reward(name, body, len(body.images))
         sizes = await asyncio.to_thread(lambda: [_size(each, index) for index, each in enumerate(body.images)])
-        return {"name": name, "rewards": await gateway.score(name, body, sizes, load, body.timeout, caller_of(http))}
+        files, caller = body.input_images, caller_of(http)
+        inputs = files and await decode_inputs(gateway, files, "input_images", len(sizes), caller)
+        request = body.model_copy(update={"input_images": inputs})
+        return await gateway.score(name, request, sizes, load, body.timeout, caller)
 
 
 def _size(image: str | list[str], index: int) -> ImageSize:

@@ -38,7 +38,7 @@ Base64File = Annotated[str, Field(strict=True, max_length=_MAX_FILE)]
 _Uploaded = Annotated[File, PlainValidator(_file), WithJsonSchema({"type": "string", "format": "binary"})]
 UploadedFiles = Annotated[list[_Uploaded], Field(max_length=MAX_LENGTH, fail_fast=True)]
 # `sample_from_files` checks the entries, once it knows that they are few.
-_FilesByPrompt = Annotated[
+FilesByPrompt = Annotated[
     list[list[Any]],
     PlainValidator(one_list_a_prompt),
     WithJsonSchema({"type": "array", "maxItems": MAX_LENGTH, "items": _FOR_ONE_PROMPT}),
@@ -48,7 +48,7 @@ _FilesByPrompt = Annotated[
 class _SampleFields(Strict):
     long_fields: ClassVar[tuple[str, ...]] = ("input_images", "latents")
 
-    input_images: _FilesByPrompt | None = None
+    input_images: FilesByPrompt | None = None
     """For each prompt, a list of PNG, JPEG or WebP files in base64. A number repeats the file of that place, from 0."""
     lora: LoraField = Lora()
     """A name, an object, or a list of those to stack; null for the base model. By default any start-up adapter."""
@@ -103,15 +103,21 @@ async def sample_from_files(
 async def _decoded(
     gateway: Gateway, request: ImageRequest, files: Sequence[Sequence[Any]], field: str, caller: str
 ) -> list[list[InputImage]]:
-    limits = gateway.config
     per_prompt(files, request.prompts or [""], field)
-    samples = count_samples(request, limits)
+    samples = count_samples(request, gateway.config)
     profile = gateway.model_info.profile
     count = max(map(len, files))
     if count > profile.max_input_images:
         most = f"at most {profile.max_input_images}" if profile.max_input_images else "none"
         raise InvalidRequestError(f"{field}: a prompt has {count} images, and {profile.family} takes {most}", field)
-    if count > (limit := limits.max_input_images):
+    return await decode_inputs(gateway, files, field, samples, caller)
+
+
+async def decode_inputs(
+    gateway: Gateway, files: Sequence[Sequence[Any]], field: str, samples: int, caller: str
+) -> list[list[InputImage]]:
+    limits = gateway.config
+    if (count := max(map(len, files))) > (limit := limits.max_input_images):
         raise TooLargeError(f"{field}: a prompt has {count} images; max_input_images is {limit}", field)
 
     resolved, names = await asyncio.to_thread(_resolve, files, field)

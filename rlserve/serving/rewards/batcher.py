@@ -1,7 +1,6 @@
 """Joins the images that wait for a reward into calls, and runs those one at a time on the reward's own thread."""
 
 import asyncio
-import copy
 import queue
 import threading
 import time
@@ -15,23 +14,22 @@ import torch
 from torch import Tensor
 
 from rlserve.devices import drop_tracebacks
-from rlserve.errors import ReplicaFailedError, RewardError, RewardValueError, RLServeError
+from rlserve.errors import ReplicaFailedError, RewardError, RLServeError
 from rlserve.fair_queue import FairQueue
-from rlserve.rewards.reward import Scores
+from rlserve.protocol.reward_inputs import Outputs, RewardRow
 from rlserve.waiting import all_of, spawn
 
 T = TypeVar("T")
-RewardFunction = Callable[[Tensor, list[Any], list[dict[str, Any]]], Scores]
-Outcome = float | str  # an image's score, or why the reward declined it
+Outcome = Outputs | str  # what the reward gave an image, or why it declined it
+RewardFunction = Callable[[Tensor, list[RewardRow]], list[Outcome]]
 
 
 @dataclass(eq=False)
 class _Part:
-    """At most `batch_size` images of one caller."""
+    """At most `batch_size` images of one caller, or one whole group."""
 
     images: np.ndarray
-    prompts: list[Any]
-    metadata: list[dict[str, Any]]
+    rows: list[RewardRow]
     alone: bool
     caller: str
     scores: asyncio.Future[list[Outcome]]
@@ -41,7 +39,7 @@ class _Part:
 
 
 class RewardBatcher:
-    def __init__(self, reward: RewardFunction, batch_size: int, timeout: float) -> None:
+    def __init__(self, reward: RewardFunction, batch_size: int, timeout: float, per_group: bool = False) -> None:
         self.counts: dict[str, int | float] = {"images": 0, "calls": 0, "failures": 0, "unscored": 0, "seconds": 0.0}
         self.failure: str | None = None  # set once it can't score again
         self.last_error: str | None = None  # of the latest call, if it failed
@@ -49,6 +47,7 @@ class RewardBatcher:
         self._reward = reward
         self._batch_size = batch_size
         self._timeout = timeout
+        self._per_group = per_group
         self._waiting: list[_Part] = []
         self._leaders: list[str] = []  # the callers that wait, in the order in which they get to go first
         self._calling: asyncio.Task[None] | None = None
@@ -62,17 +61,15 @@ class RewardBatcher:
         """How long the call in progress has run."""
         return 0.0 if self._call_began is None else time.monotonic() - self._call_began
 
-    async def score(
-        self, images: np.ndarray, prompts: list[Any], metadata: list[dict[str, Any]], alone: bool, caller: str
-    ) -> list[Outcome]:
+    async def score(self, images: np.ndarray, rows: list[RewardRow], alone: bool, caller: str) -> list[Outcome]:
         """`alone` keeps other callers' images out of these calls. Cancelling drops the images that still wait."""
         if self.failure:
             raise ReplicaFailedError(self.failure)
         parts = []
-        for start in range(0, len(images), self._batch_size):
-            rows = slice(start, start + self._batch_size)
-            scores = asyncio.get_running_loop().create_future()
-            parts.append(_Part(images[rows], prompts[rows], metadata[rows], alone, caller, scores))
+        size = len(images) if self._per_group else self._batch_size
+        for start in range(0, len(images), size):
+            some, scores = slice(start, start + size), asyncio.get_running_loop().create_future()
+            parts.append(_Part(images[some], rows[some], alone or self._per_group, caller, scores))
         self._waiting += parts
         if self._calling is None or self._calling.done():
             self._calling = spawn(self._call_until_empty())
@@ -165,15 +162,10 @@ class RewardBatcher:
         self._call_began = None
 
     def _scores(self, parts: list[_Part]) -> list[list[Outcome]]:
-        # The reward gets copies, since it may write to its inputs, and a failed call's parts run again.
+        # The images are a copy, since the reward may write to them, and a failed call's parts run again.
         images = torch.from_numpy(np.concatenate([part.images for part in parts]))
-        prompts = [copy.deepcopy(prompt) for part in parts for prompt in part.prompts]
-        metadata = [copy.deepcopy(row) for part in parts for row in part.metadata]
-        values, unscored, _ = self._reward(images, prompts, metadata)
-        if values.float().isinf().any():
-            raise RewardValueError("it gave a number too large for fp32", "reward")
-        outcomes = (unscored.get(index, value) for index, value in enumerate(values.float().tolist()))
-        return [[next(outcomes) for _ in part.prompts] for part in parts]
+        outcomes = iter(self._reward(images, [row for part in parts for row in part.rows]))
+        return [[next(outcomes) for _ in part.rows] for part in parts]
 
 
 def _refuse(parts: list[_Part], error: RLServeError) -> None:

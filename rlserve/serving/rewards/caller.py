@@ -11,20 +11,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion.plan import Plan
 from rlserve.errors import BusyError, InvalidRequestError, RewardError, RewardValueError, RLServeError
 from rlserve.protocol.api import RewardApi
+from rlserve.protocol.reward_inputs import Outputs, RewardRow, as_tensors
 from rlserve.serving import rpc
 from rlserve.serving.ray_internals import direct, routable_replicas
 from rlserve.waiting import all_of, spawn
 
 ATTEMPTS = 3
 RESTART_SECONDS = 120.0  # that a reward gets, beyond its timeout, to have a working replica again
-_Call = Callable[[str | None, bool], Awaitable[list[float]]]  # one attempt on this replica, alone or not
+_Call = Callable[[str | None, bool], Awaitable[list[Outputs]]]  # one attempt on this replica, alone or not
 
 
 @dataclass(eq=False)
@@ -45,25 +45,20 @@ class RewardCaller:
         self._pinged_at: dict[str | None, float] = {}  # when each replica's unanswered ping was sent
 
     async def score(
-        self,
-        images: Any,
-        prompts: list[Any],
-        metadata: list[dict[str, Any]],
-        caller: str = "",
-        allow_unscored: bool = False,
-    ) -> list[float]:
-        """`images` is a reference to a uint8 array [N, 3, H, W], or [N, T, 3, H, W] of videos."""
+        self, images: Any, rows: list[RewardRow], caller: str = "", allow_unscored: bool = False
+    ) -> list[Outputs]:
+        """`images` is a reference to uint8 [N, 3, H, W], or [N, T, 3, H, W] of videos. An unscored one gives {}."""
 
-        async def call(replica: str | None, alone: bool) -> list[float]:
-            values = await self.replicas.score([images], prompts, metadata, alone=alone, caller=caller, prefer=replica)
+        async def call(replica: str | None, alone: bool) -> list[Outputs]:
+            values = await self.replicas.score([images], rows, alone=alone, caller=caller, prefer=replica)
             self._answered_at = time.monotonic()
-            for prompt, value in zip(prompts, values, strict=True):
+            for row, value in zip(rows, values, strict=True):
                 if isinstance(value, str):
-                    reason = f"no score for an image of {prompt!r:.60}: {value}"
+                    reason = f"no score for an image of {row.prompt!r:.60}: {value}"
                     if not allow_unscored:
                         raise RewardError(reason)
                     rpc.log.warning(f"the reward {self.name} gave {reason}")
-            return [math.nan if isinstance(value, str) else value for value in values]
+            return [{} if isinstance(value, str) else value for value in values]
 
         scoring = asyncio.ensure_future(self._with_retries(call))
         began = time.monotonic()
@@ -76,7 +71,7 @@ class RewardCaller:
         finally:
             scoring.cancel()
 
-    async def _with_retries(self, call: _Call) -> list[float]:
+    async def _with_retries(self, call: _Call) -> list[Outputs]:
         replica = None
         failures = 0
         while True:
@@ -106,7 +101,7 @@ class RewardCaller:
             default=None,
         )
 
-    async def _watched(self, call: Awaitable[list[float]], replica: str | None) -> list[float]:
+    async def _watched(self, call: Awaitable[list[Outputs]], replica: str | None) -> list[Outputs]:
         """A frozen process can't enforce its own timeout, and Serve needs three failed health checks to replace it.
 
         So the caller pings the replica, and leaves it if it is silent for longer than any call may take.
@@ -161,22 +156,19 @@ class GroupScorer:
         self._loop.call_soon_threadsafe(self._finished.put_nowait, (indices, images))
 
     async def scores(self) -> dict[str, Tensor]:
-        """fp32 [N] for each of the plan's rewards. It raises as soon as any group fails."""
-        scores = {name: torch.full([len(self._plan)], torch.nan, dtype=torch.float32) for name in self._plan.rewards}
+        """fp32 [N] for each of the plan's rewards and their named outputs. It raises as soon as any group fails."""
+        outputs: list[Outputs] = [{} for _ in self._plan.samples]
         groups = {sample.group.id for sample in self._plan.samples}
-        await all_of(self._score_next_group(scores) for _ in groups)
-        return scores
+        await all_of(self._score_next_group(outputs) for _ in groups)
+        return as_tensors(self._plan.rewards, outputs)
 
-    async def _score_next_group(self, scores: dict[str, Tensor]) -> None:
+    async def _score_next_group(self, outputs: list[Outputs]) -> None:
         indices, images = await self._finished.get()
         stored = await rpc.put(images.numpy())
         del images
-        group = self._plan.samples[indices[0]].group
-        prompts = [group.inputs.prompt] * len(indices)
-        metadata = [group.metadata] * len(indices)
-        results = await all_of(
-            self._callers[name].score(stored, prompts, metadata, self._plan.caller, self._plan.allow_unscored)
-            for name in scores
-        )
-        for name, values in zip(scores, results, strict=True):
-            scores[name][indices] = torch.tensor(values, dtype=torch.float32)
+        plan, group = self._plan, self._plan.samples[indices[0]].group
+        rows = [RewardRow(group.inputs.prompt, group.metadata, group.inputs.images)] * len(indices)
+        calls = (self._callers[name].score(stored, rows, plan.caller, plan.allow_unscored) for name in plan.rewards)
+        for results in await all_of(calls):
+            for index, result in zip(indices, results, strict=True):
+                outputs[index] |= result

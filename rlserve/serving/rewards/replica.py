@@ -1,6 +1,8 @@
 """A reward's replica: the reward behind a batcher, and a long poll that tells it when to sleep and wake."""
 
 import asyncio
+import copy
+import math
 import sys
 from typing import Any
 
@@ -9,13 +11,13 @@ from torch import Tensor
 
 from rlserve import devices
 from rlserve.config import ServeConfig
-from rlserve.errors import ConfigError, ReplicaFailedError, RLServeError
+from rlserve.errors import ConfigError, ReplicaFailedError, RewardValueError, RLServeError
 from rlserve.protocol.api import RewardApi
 from rlserve.protocol.messages import DesiredState, WorkerReport
 from rlserve.protocol.replies import ReplicaDetails, ReplicaState
+from rlserve.protocol.reward_inputs import RewardRow
 from rlserve.rewards import Reward, check_keys, load_reward
 from rlserve.rewards.identity import reward_digest
-from rlserve.rewards.reward import Scores
 from rlserve.serving import rpc
 from rlserve.serving.launch.placement import assigned_gpu, torch_threads
 from rlserve.serving.publisher.replicas import Follower
@@ -32,12 +34,13 @@ class RewardReplica(Follower):
     ) -> None:
         """`folder` is where the service was launched, and so where a `module:function` may be."""
         super().__init__(config, publisher, secrets, reward=name)
-        self._settings = config.rewards[name]
+        self._name = name
+        self._settings = settings = config.rewards[name]
         self._state: ReplicaState = "starting"
         self._changed = Signal()
         self._reward: Reward | None = None
         self._digest: str | None = None
-        self._batcher = RewardBatcher(self._call, self._settings.batch_size, self._settings.timeout)
+        self._batcher = RewardBatcher(self._call, settings.batch_size, settings.timeout, settings.per_group)
         check_keys(reward.spec for reward in config.rewards.values())  # this node may have a key of its own
         sys.path.append(folder)
 
@@ -48,30 +51,23 @@ class RewardReplica(Follower):
         self._following = spawn(self._follow())
 
     async def score(
-        self,
-        images: list[Any],
-        prompts: list[Any],
-        metadata: list[dict[str, Any]],
-        *,
-        alone: bool,
-        caller: str,
-        prefer: str | None,
+        self, images: list[Any], rows: list[RewardRow], *, alone: bool, caller: str, prefer: str | None
     ) -> list[Outcome]:
         """One attempt. `alone` keeps other callers' images out of the reward's calls. `prefer` is for the router."""
         pixels = await rpc.get(images[0])
         # After a wake, requests are admitted before every replica is back on its device.
         if not await self._changed.until(lambda: self._state != "asleep", _WAKE_WAIT):
             raise ReplicaFailedError("the replica hasn't woken")
-        return await self._batcher.score(pixels, prompts, metadata, alone, caller)
+        return await self._batcher.score(pixels, rows, alone, caller)
 
     async def ping(self, *, prefer: str | None) -> None:
         """Raises unless this replica can score."""
         if self._batcher.failure:
             raise ReplicaFailedError(self._batcher.failure)
 
-    def _call(self, images: Tensor, prompts: list[Any], metadata: list[dict[str, Any]]) -> Scores:
+    def _call(self, images: Tensor, rows: list[RewardRow]) -> list[Outcome]:
         assert self._reward is not None
-        return self._reward.scores(images, prompts, metadata)
+        return score_rows(self._reward, self._name, images, rows)
 
     def _wake(self) -> None:
         """A replica that starts during a sleep loads only now, since a user's code may take the GPU as it loads."""
@@ -121,3 +117,15 @@ class RewardReplica(Follower):
 
     async def __del__(self) -> None:
         await self._leave(self._batcher.failure)
+
+
+def score_rows(reward: Reward, name: str, images: Tensor, rows: list[RewardRow]) -> list[Outcome]:
+    # The reward gets copies, since it may write to its inputs, and a failed call's parts run again.
+    prompts, metadata = [copy.deepcopy(row.prompt) for row in rows], [copy.deepcopy(row.metadata) for row in rows]
+    inputs = [[each.pil() for each in row.input_images] for row in rows] if reward.reads_input_images else None
+    values, unscored, outputs = reward.scores(images, prompts, metadata, inputs)
+    named = {name: values} | {f"{name}/{key}": each for key, each in outputs.items()}
+    if (table := torch.stack([each.float() for each in named.values()], dim=1)).isinf().any():
+        raise RewardValueError("it gave a number too large for fp32", "reward")
+    found = [{key: x for key, x in zip(named, row, strict=True) if not math.isnan(x)} for row in table.tolist()]
+    return [unscored.get(index, each) for index, each in enumerate(found)]
