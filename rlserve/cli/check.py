@@ -73,8 +73,8 @@ def _check_job(args: argparse.Namespace) -> int:
     curriculum = Curriculum(config)
     check_job(config, curriculum, ranks, {})
     check_parallel(config.serve_config())
-    for spec in config.reward_specs.values():
-        check_rows(spec, *curriculum.prompts_and_metadata())
+    for name, spec in config.reward_specs.items():
+        check_rows(spec, *curriculum.prompts_and_metadata(name))
     planner = Planner(config, curriculum, read_start(config))
     plan = planner.plan(config, ranks, gpu_bytes)
 

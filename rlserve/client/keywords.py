@@ -248,7 +248,7 @@ class LaunchKeywords(TypedDict, total=False):
     prompt_cache_bytes: int
     """Bytes of prompt embeddings that a replica caches."""
     rewards: Mapping[str, str | Mapping[str, Any]]
-    """The rewards that a request may name: NAME: SPEC, or NAME: {spec, replicas, gpus, batch_size, timeout}."""
+    """The rewards that a request may name: NAME: SPEC, or {spec, replicas, gpus, batch_size, timeout, per_group}."""
     gpus_per_replica: float | None
     """GPUs that each replica, or each of its ranks, asks Ray for, up to 1. By default 1 if the cluster has any."""
     cpus_per_replica: float

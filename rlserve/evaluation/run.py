@@ -7,9 +7,11 @@ import contextlib
 import functools
 import itertools
 import json
+import math
 import re
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from PIL import Image
 
@@ -20,10 +22,15 @@ from rlserve.evaluation.folder import Column, Folder, Output, Record, Task, as_t
 from rlserve.evaluation.page import Results, render
 from rlserve.protocol.messages import NAME
 from rlserve.rewards import check_spec, load_reward
+from rlserve.rewards.registry import parse_spec
 
 _HOLD_RETRIES = 5  # a trainer may replace the newest version between our look-up and our hold
-Score = Callable[[list[Output], list[str], list[dict[str, Any]]], Any]  # gives a tensor
 _ALWAYS_LOCAL = "compressibility"  # it is a valid name for a served reward too, but always means the built-in one
+
+
+class Score(NamedTuple):
+    outputs: Callable[..., dict[str, Any]]  # from images, prompts, metadata and input images to tensors by name
+    per_group: bool  # whether each call must have all the images of one prompt, and no others
 
 
 def evaluate(client: Client, folder: Folder, batch_size: int, progress: Callable[[int, int], object]) -> Results:
@@ -37,8 +44,10 @@ def evaluate(client: Client, folder: Folder, batch_size: int, progress: Callable
             columns = list(dict.fromkeys([Column()] * task.base + chosen))
             folder.begin(columns)
         results = {column: folder.load(column) for column in columns}
+        together = task.n if any(score.per_group for score in scores.values()) else 1  # images that are never split
+        batch_size = max(batch_size // together, 1) * together
         for column, records in results.items():
-            _add_rewards(folder, column, records, scores)
+            _add_rewards(folder, column, records, scores, together)
         unfinished = [column for column in columns if len(results[column]) < len(task.indices)]
         policies = {column: _hold_again(client, column, holds) for column in unfinished}
 
@@ -73,7 +82,10 @@ def is_served(client: Client, reward: str, prompt: str, metadata: dict[str, Any]
         return False
     try:
         with contextlib.suppress(RewardError):  # it may fail on a blank image and still score real ones
-            client.reward(reward, [Image.new("RGB", (256, 256), "gray")], [prompt], [metadata])
+            if reward not in client.group_rewards:
+                blank = Image.new("RGB", (256, 256), "gray")
+                inputs = [[blank] * client.profile["min_input_images"]]
+                client.reward_outputs(reward, [blank], [prompt], [metadata], inputs)
     except NotFoundError as unknown:
         try:
             check_spec(reward)
@@ -85,26 +97,46 @@ def is_served(client: Client, reward: str, prompt: str, metadata: dict[str, Any]
 
 def _load_score(client: Client, task: Task, name: str) -> Score:
     if name in task.served:
-        return functools.partial(client.reward, name)
-    reward = load_reward(name)
-    return lambda images, prompts, metadata: reward(as_tensor(images), prompts, metadata)
+        if name in client.group_rewards and task.n < 2:
+            raise ConfigError(f"the reward {name} compares a prompt's images, so -n must be at least 2", "n")
+        return Score(functools.partial(client.reward_outputs, name), name in client.group_rewards)
+    outputs = functools.partial(load_reward(name).outputs, task.labels[name])
+    # A spec has no settings that could say whether the user's code compares a group's images, so it always may.
+    return Score(lambda images, *rows: outputs(as_tensor(images), *rows), parse_spec(name, Path())[0] == "custom")
 
 
 def _score(task: Task, scores: dict[str, Score], images: list[Output], indices: list[int]) -> list[dict[str, float]]:
+    """For each image, its scores by label and its named outputs by LABEL/KEY."""
+    read = functools.cache(open_photo)
     prompts, metadata = [task.prompt_of(i) for i in indices], [task.metadata_of(i) for i in indices]
-    values = {label: score(images, prompts, metadata).tolist() for label, score in scores.items()}
-    return [{label: each[place] for label, each in values.items()} for place in range(len(images))]
+    inputs = [[read(path) for path in task.input_images_of(i)] for i in indices] if scores else []
+    found: list[dict[str, float]] = [{} for _ in images]
+    for score in scores.values():
+        size = task.n if score.per_group else len(images)
+        for some in (slice(start, start + size) for start in range(0, len(images), size)):
+            for key, values in score.outputs(images[some], prompts[some], metadata[some], inputs[some]).items():
+                for own, value in zip(found[some], values.tolist(), strict=True):
+                    own.update({} if math.isnan(value) else {key: value})
+    return found
 
 
-def _add_rewards(folder: Folder, column: Column, records: dict[int, Record], scores: dict[str, Score]) -> None:
-    """Scores saved images with rewards that were added later. A video is made again, since an MP4 is lossy."""
-    for index, record in list(records.items()):
-        lacking = {label: score for label, score in scores.items() if label not in record["rewards"]}
-        if lacking and "video" in record:
-            del records[index]
+def _add_rewards(
+    folder: Folder, column: Column, records: dict[int, Record], scores: dict[str, Score], together: int
+) -> None:
+    """Scores saved images with rewards that were added later, `together` at a time.
+
+    What can't be scored from its files is made again: an incomplete group, and a video, since an MP4 is lossy.
+    """
+    for start in folder.task.indices[::together]:
+        saved = [i for i in range(start, start + together) if i in records]
+        lacking = {label: scores[label] for label in scores if any(label not in records[i]["rewards"] for i in saved)}
+        if len(saved) < together or (lacking and "video" in records[start]):
+            for index in saved:
+                del records[index]
         elif lacking:
-            [found] = _score(folder.task, lacking, [image := folder.reopen(record)], [index])
-            records[index] = folder.save(column, index, image, record["rewards"] | found)
+            images: list[Output] = [folder.reopen(records[index]) for index in saved]
+            for index, image, found in zip(saved, images, _score(folder.task, lacking, images, saved), strict=True):
+                records[index] = folder.save(column, index, image, records[index]["rewards"] | found)
 
 
 def _requests(task: Task, indices: list[int]) -> list[list[int]]:

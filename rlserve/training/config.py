@@ -26,11 +26,13 @@ from rlserve.training.sections import (
     EvaluationSettings,
     GridSettings,
     LoraSettings,
+    Rewards,
     RolloutSettings,
     UpdateSettings,
     WeightedReward,
 )
 
+HELD_OUT = "evaluation."  # before the names of the evaluation's own rewards, where they stand beside the others
 _FULL_WEIGHTS_DEFAULTS = {"learning_rate": 1e-5}
 
 # The names of the algorithms, and a field for each one that has a section, come from the table of algorithms.
@@ -45,17 +47,6 @@ else:
     )
 
 
-def _form(value: Any) -> str:
-    return "[mapping]" if isinstance(value, dict | WeightedReward) else "[spec]"
-
-
-# A discriminator picks one alternative, so that only that one's problem is reported.
-_Spec = Annotated[str, Field(min_length=1), Tag("[spec]")]
-_Entry = Annotated[_Spec | Annotated[WeightedReward, Tag("[mapping]")], Discriminator(_form)]
-_Rewards = Annotated[
-    _Spec | Annotated[dict[str, _Entry], Field(min_length=1), Tag("[mapping]")],
-    Discriminator(_form),
-]
 _Full = Annotated[
     Annotated[bool, Tag("[flag]")] | Annotated[DenoiserNames, Tag("[list]")],
     Discriminator(lambda value: "[list]" if isinstance(value, list | tuple) else "[flag]"),
@@ -72,7 +63,7 @@ class TrainConfig(_AlgorithmSections):
     variant: str | None = None
     """Which weights files to load, such as fp16."""
     algorithm: _AlgorithmName = "grpo"
-    reward: _Rewards
+    reward: Rewards
     """A spec, or several rewards by name."""
     max_unscored: float = Field(default=0.25, ge=0, lt=1)
     """The share of a step's or an evaluation's samples that the rewards may fail to score. More stop the job."""
@@ -125,7 +116,9 @@ class TrainConfig(_AlgorithmSections):
     def _consistent(self) -> TrainConfig:
         self._check_weights()
         self._check_algorithm()
-        self._check_rewards()
+        self._check_rewards("reward")
+        if self.held_out:
+            self.held_out._check_rewards("evaluation.reward")
         self._check_service()
         defaults = {**self.algorithm_class.update_defaults, **(_FULL_WEIGHTS_DEFAULTS if self.full else {})}
         object.__setattr__(self, "update", self.with_update_defaults(defaults).update)
@@ -157,21 +150,26 @@ class TrainConfig(_AlgorithmSections):
         if self.ema and self.ema_name == self.name:
             raise ValueError("ema.name must differ from name")
 
-    def _check_rewards(self) -> None:
+    def _check_rewards(self, setting: str) -> None:
         if not any(entry.weight for entry in self.rewards.values()):
-            raise ValueError("reward: every weight is 0, which leaves nothing to learn")
+            raise ValueError(f"{setting}: every weight is 0, which leaves nothing to learn")
         if not isinstance(served := self.service.get("rewards", {}), dict):
             raise ValueError("service.rewards must be a mapping from names to rewards")
         for name, entry in self.rewards.items():
             if entry.deployment and self.connect:
                 raise ValueError(
-                    f"reward.{name}: {next(iter(entry.deployment))} is for a service that the job starts. "
+                    f"{setting}.{name}: {next(iter(entry.deployment))} is for a service that the job starts. "
                     "For a running service's reward, give only its name and weight"
                 )
             if entry.deployment and name in served:
-                raise ValueError(f"reward.{name} is also in service.rewards: give its spec in one place")
+                raise ValueError(f"{setting}.{name} is also in service.rewards: give its spec in one place")
             if entry.spec is None and not self.connect and name not in served:
-                raise ValueError(f"reward.{name} needs a spec, or an entry of that name in service.rewards")
+                raise ValueError(f"{setting}.{name} needs a spec, or an entry of that name in service.rewards")
+            if entry.per_group and self.evaluation and self.evaluation.n == 1 and not self.held_out:
+                raise ValueError(
+                    f"{setting}.{name} has per_group, and the evaluation samples each prompt once: raise evaluation.n, "
+                    "or give an evaluation.reward that scores single images"
+                )
 
     def _check_service(self) -> None:
         if self.connect and self.service:
@@ -200,10 +198,25 @@ class TrainConfig(_AlgorithmSections):
         return {name: WeightedReward(spec=each) if isinstance(each, str) else each for name, each in entries.items()}
 
     @property
+    def held_out(self) -> TrainConfig | None:
+        """If the evaluation has a reward of its own, this config with that as its `reward`."""
+        if self.evaluation is None or self.evaluation.reward is None:
+            return None
+        evaluation = self.evaluation.model_copy(update={"reward": None})
+        return self.model_copy(update={"reward": self.evaluation.reward, "evaluation": evaluation})
+
+    @property
+    def all_rewards(self) -> dict[str, WeightedReward]:
+        """`rewards`, and the evaluation's own as evaluation.NAME."""
+        own = self.held_out.rewards if self.held_out else {}
+        return self.rewards | {HELD_OUT + name: entry for name, entry in own.items()}
+
+    @property
     def reward_specs(self) -> dict[str, str]:
         """Each reward's spec by name. Those of a running service are left out, since the config doesn't have them."""
         served = {name: each.spec for name, each in self.serve_config().rewards.items()}
-        return {name: spec for name, each in self.rewards.items() if (spec := each.spec or served.get(name))}
+        specs = {name: each.spec or served.get(name.removeprefix(HELD_OUT)) for name, each in self.all_rewards.items()}
+        return {name: spec for name, spec in specs.items() if spec}
 
     @property
     def denoisers(self) -> tuple[str, ...] | None:
@@ -238,7 +251,11 @@ class TrainConfig(_AlgorithmSections):
 
     def service_settings(self) -> dict[str, Any]:
         """`service`, with the rewards that `reward` deploys there, and by default a replica for the ranks' devices."""
-        added = {name: {"spec": each.spec, **each.deployment} for name, each in self.rewards.items() if each.deployment}
+        added: dict[str, Any] = {}
+        for name, each in self.all_rewards.items():
+            served = {"spec": each.spec, **each.deployment} | ({"per_group": True} if each.per_group else {})
+            if each.deployment and added.setdefault(name := name.removeprefix(HELD_OUT), served) != served:
+                raise ConfigError(f"evaluation.reward.{name} differs from reward.{name}: rename one", "evaluation")
         settings = self.service | ({"rewards": self.service.get("rewards", {}) | added} if added else {})
         if self.ranks and not self.connect and not settings.keys() & {"replicas", "max_replicas", "devices"}:
             each = parse(ServeConfig, {"model": self.model} | settings, "service").parallel.ranks
@@ -286,6 +303,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> TrainConfig:
         (_file, ["prompts", "evaluation.prompts", "lora.start_from", "lora.under"]),
         (_service_path, ["service.state_dir", "service.lora_path", "service.lora_dirs"]),
         (_spec, ["reward", "reward.*", "reward.*.spec", "service.rewards.*", "service.rewards.*.spec"]),
+        (_spec, ["evaluation.reward", "evaluation.reward.*", "evaluation.reward.*.spec"]),
     ):
         for setting in settings:
             values = anchor(values, setting.split("."), resolve)

@@ -73,8 +73,12 @@ class Curriculum:
     def all_rows(self) -> list[PromptRow]:
         return [*self.rows, *self.held_out]
 
-    def prompts_and_metadata(self) -> tuple[list[str], list[dict[str, Any]]]:
-        return [row.prompt for row in self.all_rows], [row.metadata for row in self.all_rows]
+    def prompts_and_metadata(self, reward: str) -> tuple[list[str], list[dict[str, Any]]]:
+        """Of the rows that a reward will score. `reward` is a key of the config's `all_rewards`."""
+        rows = self.all_rows
+        if self._config.held_out:
+            rows = self.rows if reward in self._config.rewards else self.held_out
+        return [row.prompt for row in rows], [row.metadata for row in rows]
 
     def drop_row_negatives(self) -> None:
         """For a model that takes no negative prompt. The config's own stays, so that the checks refuse it."""
@@ -94,11 +98,21 @@ class Curriculum:
 
     def rollout(self, step: int, rank: int = 0, ranks: int = 1) -> dict[str, Any]:
         """One rank's share of a training step. Steps count from 0."""
+        return self.groups(step, range(self._config.rollout.groups)[rank::ranks])
+
+    def groups(self, step: int, groups: Sequence[int], refill: int = 0) -> dict[str, Any]:
+        """Some of a step's groups, by number, or what replaces them in a round of refilling. Rounds count from 1."""
         settings = self._config.rollout
-        groups = range(settings.groups)[rank::ranks]
-        seeds = random.Random(f"{self._config.seed} seeds {step}").sample(range(2**32), settings.groups * settings.n)
+        rows = [self._row(step * settings.groups + group) for group in range(settings.groups)]
+        draws = random.Random(f"{self._config.seed} seeds {step}" + (f" refill {refill}" if refill else ""))
+        seeds = draws.sample(range(2**32), settings.groups * settings.n)
+        if refill:  # from an order of the step's own, so that the later steps keep their prompts
+            count = min(len(self.rows), settings.groups * (settings.refill + 1))
+            drawn = random.Random(f"{self._config.seed} refill {step}").sample(self.rows, count)
+            new = [row for row in drawn if row not in rows] or drawn
+            rows = [new[((refill - 1) * settings.groups + group) % len(new)] for group in range(settings.groups)]
         return {
-            **arguments([self._row(step * settings.groups + group) for group in groups]),
+            **arguments([rows[group] for group in groups]),
             "seeds": [seeds[group * settings.n + i] for group in groups for i in range(settings.n)],
             "window": settings.window_at(step, [seeds[group * settings.n] for group in groups]),
             **settings.model_dump(include={"n", *RolloutOptions.model_fields}),

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -104,14 +105,17 @@ class TrainingLoop:
 
         began = time.perf_counter()
         with self.turns.sampling():
-            batch, scores, reward_seconds = self.lookahead.take(policy, step)
+            batch, scores, reward_seconds, drawn, refilled = self.lookahead.take(policy, step)
             probe = self._with_log_probs(policy, batch) if step == self.run.start else None
         if step == self.run.start:
             # The service's defaults may set the length at which prompts are cut, so it is read from the batch.
             for line in describe_cut_prompts(config, self.curriculum, batch.settings) if ranks.first else ():
                 self.run.say(line)
         everyone = ranks.gather(scores)
-        reward_metrics = self.rewards.metrics(everyone)
+        # Refilling drops the groups that are all right or all wrong, so the metrics are those of the first draw.
+        reward_metrics = self.rewards.metrics([group for own in ranks.exchange(drawn) for group in own])
+        if config.rollout.refill:
+            reward_metrics["refilled"] = sum(ranks.exchange(refilled))
         staleness = step - (batch.step or 0)
         phase_seconds = self._phase_seconds(batch)
         waited = time.perf_counter() - began
@@ -189,8 +193,9 @@ class TrainingLoop:
         return self.client.rollout(lora=self.weights.stacked(policy), **self.curriculum.single_sample() | recorded)
 
     def _sample(self, policy: rlserve.Policy, step: int) -> RewardedBatch:
-        options = self.curriculum.rollout(step, self.ranks.index, self.ranks.count)
-        return self.rewards.sample(self.client, self.weights.stacked(policy), options)
+        places = range(self.config.rollout.groups)[self.ranks.index :: self.ranks.count]
+        options = partial(self.curriculum.groups, step)
+        return self.rewards.sample(self.client, self.weights.stacked(policy), places, options)
 
     def _evaluate(self, step: int) -> None:
         if not self.run.has_evaluation(step):

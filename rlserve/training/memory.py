@@ -113,7 +113,7 @@ class Planner:
         self._request = largest_plan(config, curriculum)
         # The pipeline's denoiser has the adapter's layers now, so a replica's passes are measured with them too.
         self._denoiser = next(iter(self._trained.values()))
-        specs = [each.spec for each in config.rewards.values() if each.spec and not each.served]
+        specs = {each.spec for each in config.all_rewards.values() if each.spec and not each.served}
         self._reward_bytes = max(loaded, sum(map(network_bytes, specs)))
         self._measured = functools.cache(self._measure)
 

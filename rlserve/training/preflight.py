@@ -64,7 +64,7 @@ def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int, saved: Sa
     curriculum.use_settings(guidance_in_effect(config, curriculum, profile, saved))
     _find_input_images(config, curriculum, profile, saved)
     _check_requests(config, curriculum, profile)
-    if any(entry.served for entry in config.rewards.values()):
+    if any(entry.served for entry in config.all_rewards.values()):
         # A row that can't travel to the service would stop the job when it is drawn, and again at every resume.
         for row in curriculum.all_rows:
             with _blaming("prompts", config, f"the other columns of {row.prompt!r:.60}: "):

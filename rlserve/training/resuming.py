@@ -35,7 +35,7 @@ _FREE: dict[str, Any] = {
     **dict.fromkeys(("sleep", "trackers", "durable", "max_unscored", "allow_changed_reward", "ranks", "shard"), True),
     "update": {"micro_batch_size", "gradient_checkpointing"},
     "ema": {"name"},
-    "evaluation": {"every"},  # its prompts must stay, so that held-out rewards can be compared
+    "evaluation": {"every", "reward"},  # its prompts, and its reward as added below, must stay for comparisons
 }
 _MODEL_RECORD = "model.json"
 Saved = Mapping[str, Any]  # the `run.json` of a run that has trained; empty for a new run
@@ -59,6 +59,8 @@ class SavedSettings:
             values[INPUT_IMAGES] = fingerprint([row.digests for row in curriculum.rows])
         if config.evaluation:
             values["evaluation"]["prompts"] = held_out_fingerprint(curriculum)
+        if config.held_out:
+            values["evaluation"]["reward"] = _rewards(config.held_out)
         self.values = dict(flattened(values))
         self._model = Path(config.model)
 
@@ -90,7 +92,10 @@ def _rewards(config: TrainConfig) -> str | dict[str, Any]:
     if isinstance(config.reward, str):
         return redact(config.as_written(config.reward))
     specs = {name: redact(config.as_written(spec)) for name, spec in config.reward_specs.items()}
-    return {name: {"spec": specs.get(name), "weight": entry.weight} for name, entry in config.rewards.items()}
+    return {
+        name: {"spec": specs.get(name), "weight": entry.weight} | ({"per_group": True} if entry.per_group else {})
+        for name, entry in config.rewards.items()
+    }
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

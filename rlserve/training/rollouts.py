@@ -1,12 +1,13 @@
 """Sampling with rewards: a job's rewards in the trainer or on the service, sampling ahead, and held-out evaluation."""
 
+import copy
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -19,16 +20,18 @@ from rlserve.errors import ConfigError, RewardError
 from rlserve.rewards import check_keys, check_rows, load_reward
 from rlserve.rewards.identity import reward_digest
 from rlserve.training.advantages import weighted_sum
-from rlserve.training.config import TrainConfig
+from rlserve.training.config import HELD_OUT, TrainConfig
 from rlserve.training.curriculum import Curriculum
 from rlserve.training.ranks import Ranks
 from rlserve.training.reports import Sample
 
 
 class RewardedBatch(NamedTuple):
-    batch: rlserve.Batch
+    batch: rlserve.Batch  # its `rewards` has every reward of the job, with the named outputs
     scores: Tensor  # double [N, rewards], with NaN where a reward could not score a sample
     reward_seconds: float
+    drawn: Sequence[dict[str, Tensor]] = ()  # the `rewards` of each group that was drawn before any refill
+    refilled: int = 0  # how many of those groups were replaced
 
 
 class RewardMix:
@@ -36,78 +39,132 @@ class RewardMix:
 
     def __init__(self, config: TrainConfig, device: torch.device) -> None:
         self._config = config
-        entries = config.rewards
-        self.weights = torch.tensor([entry.weight for entry in entries.values()], dtype=torch.float64)
-        self._names = list(entries)
-        self._served = [name for name, entry in entries.items() if entry.served]
-        self._local = {
-            name: load_reward(each.spec, device) for name, each in entries.items() if each.spec and not each.served
-        }
+        self._prefix = ""  # before its rewards' names in `config.all_rewards`, whose keys the attributes below have
+        entries, load = config.all_rewards, cache(partial(load_reward, device=device))
+        self._local = {name: load(each.spec) for name, each in entries.items() if each.spec and not each.served}
+        self._per_group = {name for name, entry in entries.items() if entry.per_group}
         self._specs = config.reward_specs
         # A resumed run compares these to notice a changed reward. `check_service` adds those of a running service.
-        self.digests = {name: digest for name, spec in config.reward_specs.items() if (digest := reward_digest(spec))}
+        self.digests = {name: digest for name, spec in self._specs.items() if (digest := reward_digest(spec))}
         # An evaluation may run beside sampling ahead, and a reward takes one call at a time.
         self._lock = threading.Lock()
+
+    @property
+    def weights(self) -> Tensor:
+        return torch.tensor([entry.weight for entry in self._config.rewards.values()], dtype=torch.float64)
+
+    def for_evaluation(self) -> "RewardMix":
+        mix = copy.copy(self)
+        if self._config.held_out:
+            mix._config, mix._prefix = self._config.held_out, HELD_OUT
+        return mix
 
     def check_specs(self, curriculum: Curriculum) -> None:
         """Checks the rewards that the config has specs for. Only those of this process can be tried yet."""
         check_keys(list(self._specs.values()))
         for name, spec in self._specs.items():
-            check_rows(spec, *curriculum.prompts_and_metadata(), self._local.get(name))
+            trial = None if name in self._per_group else self._local.get(name)  # a trial has one image
+            check_rows(spec, *curriculum.prompts_and_metadata(name), trial)
 
     def check_service(self, client: rlserve.Client, curriculum: Curriculum) -> None:
-        if not self._served:
-            return
-        offered = {reward["name"]: reward for reward in client.status()["rewards"]}
-        if missing := [name for name in self._served if name not in offered]:
-            has = ", ".join(offered) or "none"
-            raise ConfigError(f"reward.{missing[0]} has no spec, and the service's rewards are: {has}", "reward")
-        for name in self._served:
+        served = {key: key.removeprefix(HELD_OUT) for key, entry in self._config.all_rewards.items() if entry.served}
+        offered = {reward["name"]: reward for reward in client.status()["rewards"]} if served else {}
+        for key, name in served.items():
+            setting = f"{key.removesuffix(name)}reward.{name}"
+            if name not in offered:
+                has = ", ".join(offered) or "none"
+                raise ConfigError(f"{setting} has no spec, and the service's rewards are: {has}", "reward")
+            if name in client.group_rewards:
+                self._per_group.add(key)
+            elif key in self._per_group:
+                raise ConfigError(f"{setting} has per_group, and the service's reward doesn't: set it there", "reward")
             spec = offered[name]["spec"]
-            if name not in self._specs and (replicas := offered[name]["replicas"]):
-                self.digests[name] = replicas[0].get("digest") or spec
-            check_rows(spec, *curriculum.prompts_and_metadata(), partial(client.reward, name))
+            if key not in self._specs and (replicas := offered[name]["replicas"]):
+                self.digests[key] = replicas[0].get("digest") or spec
+            trial = None if key in self._per_group else partial(client.reward, name)
+            check_rows(spec, *curriculum.prompts_and_metadata(key), trial)
+
+    def _scoring(self, options: dict[str, Any], *, served: bool) -> list[str]:
+        """The service's rewards, or this process's. The grid has no groups, so those with per_group skip it."""
+        names = [name for name, entry in self._config.rewards.items() if entry.served == served]
+        return [name for name in names if "n" in options or self._prefix + name not in self._per_group]
 
     def request(self, options: dict[str, Any], *, images: bool) -> dict[str, Any]:
         """The arguments to sample with. Images and metadata travel only if the other side needs them."""
-        if self._served:
-            return options | {"rewards": self._served, "allow_unscored": True, "images": images or bool(self._local)}
+        if served := self._scoring(options, served=True):
+            images = images or bool(self._scoring(options, served=False))
+            return options | {"rewards": served, "allow_unscored": True, "images": images}
         return {key: value for key, value in options.items() if key != "metadata"}
 
     def score(self, batch: rlserve.Batch, options: dict[str, Any]) -> RewardedBatch:
-        """`batch` is all or part of the reply to `request(options)`."""
-        prompts = [batch.prompts[p] for p in batch.prompt_index.tolist()]
-        metadata = [options["metadata"][position] for position in batch.positions.tolist()]
-        scores = {name: batch.rewards[name] for name in self._served}
+        """`batch` is one group of the reply to `request(options)`, or the grid."""
+        prompts, positions = [batch.prompts[p] for p in batch.prompt_index.tolist()], batch.positions.tolist()
+        metadata, inputs = [options["metadata"][position] for position in positions], None
+        if "input_images" in options and any(reward.reads_input_images for reward in self._local.values()):
+            inputs = [[image.pil() for image in options["input_images"][position]] for position in positions]
+        rewards = dict.fromkeys(self._config.rewards, torch.full([len(batch)], torch.nan)) | batch.rewards
         with self._lock:
             began = time.perf_counter()
-            for name, reward in self._local.items():
+            for name in self._scoring(options, served=False):
                 assert batch.pixels is not None
-                pixels = batch.pixels.clone()  # a reward may change its input
-                scores[name] = reward(pixels, prompts, metadata, allow_unscored=True)
+                reward, pixels = self._local[self._prefix + name], batch.pixels.clone()  # it may change its input
+                rewards |= reward.outputs(name, pixels, prompts, metadata, inputs, allow_unscored=True)
             seconds = time.perf_counter() - began
-        return RewardedBatch(batch, torch.stack([scores[name].double() for name in self._names], dim=1), seconds)
+        return RewardedBatch(replace(batch, rewards=rewards), self._table(rewards), seconds)
 
-    def sample(self, client: rlserve.Client, lora: Any, options: dict[str, Any]) -> RewardedBatch:
-        """Scores each group while the rest denoise. Its pixels are then dropped, since videos would fill the memory."""
-        groups = []
-        for group in client.stream(lora=lora, **self.request(options, images=False)):
-            groups.append(self.score(group, options)._replace(batch=replace(group, images=None, videos=None)))
-        groups.sort(key=lambda group: int(group.batch.seeds[0]))  # they finish in any order
-        batches, scores, seconds = zip(*groups, strict=True)
+    def _table(self, rewards: dict[str, Tensor]) -> Tensor:
+        return torch.stack([rewards[name].double() for name in self._config.rewards], dim=1)
+
+    def sample(
+        self, client: rlserve.Client, lora: Any, places: Sequence[int], options: Callable[..., dict[str, Any]]
+    ) -> RewardedBatch:
+        """Samples the step's groups with the numbers `places`, from `options(places, round)`.
+
+        A round of refilling draws a new prompt for each group of equal rewards, and keeps it if its rewards differ.
+        What a group gets depends only on its number, so ranks needn't agree on anything.
+        """
+        groups: dict[int, rlserve.Batch] = {}
+        first: list[rlserve.Batch] = []
+        wanted, seconds = list(places), 0.0
+        for refill in range(self._config.rollout.refill + 1):
+            asked = options(wanted, refill)
+            # Each group is scored while the rest denoise. Its pixels are dropped, since videos would fill the memory.
+            for batch in client.stream(lora=lora, **self.request(asked, images=False)):
+                group, place = self.score(batch, asked), wanted[int(batch.positions[0])]
+                seconds += group.reward_seconds
+                if not (refill and self._is_flat(group.batch)):
+                    positions = torch.full_like(batch.positions, places.index(place))
+                    groups[place] = replace(group.batch, images=None, videos=None, positions=positions)
+            batches = sorted(groups.values(), key=lambda batch: int(batch.seeds[0]))  # they finish in any order
+            first = first or batches
+            if not (wanted := [place for place in wanted if self._is_flat(groups[place])]):
+                break
         # Each group is a request of its own, and they run side by side.
         timings = {phase: fmean(each.timings.get(phase, 0.0) for each in batches) for phase in batches[0].timings}
-        return RewardedBatch(replace(rlserve.Batch.concat(batches), timings=timings), torch.cat(scores), sum(seconds))
+        batch = replace(rlserve.Batch.concat(batches), timings=timings)
+        refilled = sum(each not in first for each in batches)
+        return RewardedBatch(batch, self._table(batch.rewards), seconds, [each.rewards for each in first], refilled)
 
-    def metrics(self, scores: Tensor) -> dict[str, Any]:
-        """The metrics of the weighted sum, and of each reward. Too many unscored samples are an error."""
+    def _is_flat(self, group: rlserve.Batch) -> bool:
+        """Whether the rewards that give the group its advantages are equal."""
+        totals = weighted_sum(scores := self._table(group.rewards), self.weights)
+        separately = self._config.update.normalize_rewards == "separately"
+        values = (scores[:, self.weights != 0] if separately else totals)[~totals.isnan()]
+        return bool((values == values[:1]).all())
+
+    def metrics(self, groups: Sequence[dict[str, Tensor]]) -> dict[str, Any]:
+        """From each group's `rewards`: the means of the weighted sum, of each reward, and of the named outputs.
+
+        Too many unscored samples are an error.
+        """
+        scores = torch.cat([self._table(each) for each in groups])
         total = weighted_sum(scores, self.weights)
         total = total[~total.isnan()]
         unscored = len(scores) - len(total)
         allowed = max(self._config.max_unscored * len(scores), 1) if self._config.max_unscored else 0
         if not len(total) or unscored > allowed:
             failing = (scores.isnan().any(dim=0) & (self.weights != 0)).tolist()
-            names = ", ".join(repr(name) for name, fails in zip(self._names, failing, strict=True) if fails)
+            names = ", ".join(repr(name) for name, fails in zip(self._config.rewards, failing, strict=True) if fails)
             raise RewardError(
                 f"{unscored} of {len(scores)} samples got no score from {names}, and max_unscored is "
                 f"{self._config.max_unscored}. The reward's log says why. Mend that, or raise max_unscored"
@@ -118,8 +175,11 @@ class RewardMix:
             "unscored": unscored,
         }
         if not isinstance(self._config.reward, str):  # the user has named them
-            means = zip(self._names, scores.nanmean(dim=0).tolist(), strict=True)
+            means = zip(self._config.rewards, scores.nanmean(dim=0).tolist(), strict=True)
             metrics["rewards"] = {name: None if math.isnan(mean) else mean for name, mean in means}
+        for key in sorted({key for each in groups for key in each} - self._config.rewards.keys()):
+            values = torch.cat([each[key].double() for each in groups if key in each])
+            metrics.setdefault("outputs", {})[key] = float(values.nanmean())
         return metrics
 
 
@@ -164,13 +224,13 @@ def evaluate(
 
     Each rank samples and rewards its share of the prompts, and all get the whole result.
     """
-    per_prompt = max(shown // len(curriculum.held_out), 1)
-    own: dict[int, tuple[Tensor, list[Sample]]] = {}  # by the row's place in the file
+    rewards, per_prompt = rewards.for_evaluation(), max(shown // len(curriculum.held_out), 1)
+    own: dict[int, tuple[dict[str, Tensor], list[Sample]]] = {}  # by the row's place in the file
     for options in curriculum.evaluation(ranks.index, ranks.count):
         earlier = len(own)
         for group in client.stream(lora=lora, **rewards.request(options, images=True)):
             row = ranks.index + ranks.count * (earlier + int(group.positions[0]))
-            own[row] = rewards.score(group, options).scores.cpu(), group[:per_prompt].pil() if row < shown else []
+            own[row] = rewards.score(group, options).batch.rewards, group[:per_prompt].pil() if row < shown else []
     everyone = {row: result for each in ranks.exchange(own) for row, result in each.items()}
     scores, pictures = zip(*(everyone[row] for row in sorted(everyone)), strict=True)
-    return rewards.metrics(torch.cat(scores)), [picture for each in pictures for picture in each]
+    return rewards.metrics(scores), [picture for each in pictures for picture in each]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Discriminator, Field, Tag, model_validator
 
 from rlserve.config import Strict
 from rlserve.diffusion.settings import ImageOptions, RolloutOptions
@@ -48,6 +48,8 @@ class WeightedReward(Strict):
     spec: str | None = Field(default=None, min_length=1)
     """Without one, this is the service's reward of the same name."""
     weight: float = 1.0
+    per_group: bool = False
+    """Each call gets one whole group."""
     replicas: int | None = None
     """With this or any setting below, the job's own service computes the reward. The service validates them."""
     gpus: float | None = None
@@ -62,11 +64,24 @@ class WeightedReward(Strict):
 
     @property
     def deployment(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"spec", "weight"}, exclude_none=True)
+        return self.model_dump(exclude={"spec", "weight", "per_group"}, exclude_none=True)
 
     @property
     def served(self) -> bool:
         return self.spec is None or bool(self.deployment)
+
+
+def _form(value: Any) -> str:
+    return "[mapping]" if isinstance(value, dict | WeightedReward) else "[spec]"
+
+
+# A discriminator picks one alternative, so that only that one's problem is reported.
+_Spec = Annotated[str, Field(min_length=1), Tag("[spec]")]
+_Entry = Annotated[_Spec | Annotated[WeightedReward, Tag("[mapping]")], Discriminator(_form)]
+Rewards = Annotated[
+    _Spec | Annotated[dict[str, _Entry], Field(min_length=1), Tag("[mapping]")],
+    Discriminator(_form),
+]
 
 
 class WindowSchedule(Strict):
@@ -99,6 +114,8 @@ class RolloutSettings(RolloutOptions):
     """Fewer and longer steps in place of those after the window. Evaluation and the grid take all steps."""
     staleness: int = Field(default=0, ge=0, le=16)
     """How many steps ahead sampling runs, beside the update."""
+    refill: int = Field(default=0, ge=0, le=64)
+    """The most rounds of new prompts that replace groups of equal rewards."""
     negative_prompt: str | None = None
 
     @model_validator(mode="after")
@@ -197,6 +214,8 @@ class EmaSettings(Strict):
 class EvaluationSettings(Strict):
     prompts: Path | None = None
     """Held-out prompts, relative to the config file. An unconditional model needs none."""
+    reward: Rewards | None = None
+    """The held-out prompts' own reward, written like the job's. By default the job's."""
     every: int = Field(default=10, ge=1)
     n: int = Field(default=1, ge=1)
     """Samples for each prompt."""

@@ -25,6 +25,7 @@ ROWS = [
 
 class RecordingClient:
     model = "a/model"
+    group_rewards = ()
 
     def __init__(self):
         self.profile = {"family": "toy", "negatives": True, "defaults": {}, "constants": {}}
@@ -43,12 +44,12 @@ class RecordingClient:
             image.info.update(seed=seed, lora=None, version=None, digest=None)
         return images
 
-    def reward(self, name, images, prompts, metadata=None):
+    def reward_outputs(self, name, images, prompts, metadata, input_images):
         if name not in self.rewards:
             raise NotFoundError(f"the service has {', '.join(self.rewards)}")
         if name == "ocr" and "seed" not in images[0].info:
             raise RewardError("it finds no text in a blank image")
-        return torch.tensor([100.0 + row.get("weight", 0) for row in metadata or [{}] * len(images)])
+        return {name: torch.tensor([100.0 + row.get("weight", 0) for row in metadata])}
 
 
 @pytest.fixture

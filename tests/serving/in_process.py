@@ -119,6 +119,7 @@ class Service:
             ingress.target = self.gateway
             transport = over_ray.RayTransport(rpc.stub(IngressApi, ingress), rpc.stub(PublisherApi, self.handle))
         info = {"url": "http://toy", "name": "toy", "model": "toy", "session": self.session, "profile": {}}
+        info["group_rewards"] = [name for name, reward in self.config.rewards.items() if reward.per_group]
         info["table"] = self.model_info.table.to_json()
         return Client(Connection(transport, info | self.config.model_dump(exclude=set(info)), None))
 

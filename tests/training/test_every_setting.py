@@ -122,6 +122,7 @@ CASES = {
     "rollout.window_schedule.stride": Case(2, RECORDED, SLIDING),
     "rollout.ending_steps": Case(1, RECORDED, SLIDING),
     "rollout.staleness": Case(1, ("grpo", "guard", "nft", "dpo")),
+    "rollout.refill": Case(2, beside={"reward": f"{__name__}:only_owls", "rollout.groups": 1}),
     "rollout.negative_prompt": Case("dull"),
     "update.learning_rate": Case(0.01),
     "update.weight_decay": Case(1),
@@ -151,6 +152,7 @@ CASES = {
     "ema.decay": Case(0.5, beside={"ema": {}}, changes="published"),
     "ema.name": Case("mine", beside={"ema": {}}, changes="published"),
     "evaluation.prompts": Case("@others.jsonl", beside=HELD_OUT, changes="evaluations"),
+    "evaluation.reward": Case("color:blue", beside=HELD_OUT, changes="evaluations"),
     "evaluation.every": Case(1, beside=HELD_OUT, changes="evaluations"),
     "evaluation.n": Case(2, beside=HELD_OUT, changes="evaluations"),
     "evaluation.steps": Case(2, beside=HELD_OUT, changes="evaluations"),
@@ -163,6 +165,10 @@ CASES = {
 
 def declining(images, prompts):
     return [None, *color(images, prompts, 0).tolist()[1:]]
+
+
+def only_owls(images, prompts):
+    return color(images, prompts, 0) * ("owl" in prompts[0])
 
 
 def large(images, prompts):

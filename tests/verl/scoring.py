@@ -9,9 +9,9 @@ def serve_reward(monkeypatch):
     calls = []
 
     class Client:
-        async def reward_async(self, name, images, prompts, metadata=None, timeout=None):
+        async def reward_outputs_async(self, name, images, prompts, metadata, input_images, timeout):
             calls.append((name, images, prompts, metadata))
-            return images.float().flatten(1).mean(dim=1)
+            return {name: images.float().flatten(1).mean(dim=1)}
 
     monkeypatch.setattr(Server, "_client", Client())
     server = Server(job())

@@ -51,14 +51,14 @@ def test_split_bodies_fit_the_limit(sizes, limit):
     runs = split_for_bodies(images, request, limit)
     assert [index for run in runs for index in run] == list(range(len(images)))
     for run in runs:
-        prompts, metadata = request.rows(run)
+        prompts, metadata = request.part(run).prompts, [{}] * len(run)
         body = {"images": [files[i] for i in run], "prompts": prompts, "metadata": metadata, "timeout": 1e9}
         assert len(run) == 1 or len(json.dumps(body)) <= limit
 
 
 class Widths:
-    async def score(self, images, prompts, metadata, caller):
-        return [images.shape[-1] + len(prompt) for prompt in prompts]
+    async def score(self, images, rows, caller):
+        return [{"red": images.shape[-1] + len(row.prompt)} for row in rows]
 
 
 @pytest.fixture
@@ -110,9 +110,9 @@ def test_a_request_is_refused_before_an_image_is_decoded(post, monkeypatch, side
 def test_images_are_admitted_and_scored_as_their_callers(tmp_path, monkeypatch, http):
     seen = []
 
-    async def score(images, prompts, metadata, caller):
+    async def score(images, rows, caller):
         seen.append((caller, list(service.gateway.admission.callers)))
-        return [0.0]
+        return [{"red": 0.0}]
 
     monkeypatch.setenv("RLSERVE_CALLER", "judge")
     with in_process(tmp_path, monkeypatch, rewards={"red": "color:red"}) as service:
@@ -122,10 +122,10 @@ def test_images_are_admitted_and_scored_as_their_callers(tmp_path, monkeypatch, 
 
 
 class Brightness:
-    async def score(self, images, prompts, metadata, caller):
+    async def score(self, images, rows, caller):
         """It tells the order of a video's frames, and a video of one frame from an image."""
         weights = np.arange(2, 2 + images.shape[1])[:, None, None, None] if images.ndim == 5 else 1
-        return (images * weights).reshape(len(images), -1).sum(1).tolist()
+        return [{"red": each} for each in (images * weights).reshape(len(images), -1).sum(1).tolist()]
 
 
 @pytest.mark.slow

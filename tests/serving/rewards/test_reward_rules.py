@@ -1,7 +1,6 @@
 """How a reward's calls are joined and retried. None of it needs Ray."""
 
 import asyncio
-import math
 import threading
 import weakref
 from dataclasses import replace
@@ -14,16 +13,26 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlserve.errors import InvalidRequestError, ReplicaFailedError, RewardError, RewardValueError, UnavailableError
+from rlserve.protocol.reward_inputs import RewardRow
+from rlserve.rewards import Reward
+from rlserve.rewards.reward import Unscored
 from rlserve.serving import rpc
 from rlserve.serving.rewards.batcher import RewardBatcher
 from rlserve.serving.rewards.caller import GroupScorer, RewardCaller
+from rlserve.serving.rewards.replica import score_rows
 from tests.serving.dispatch.stand_ins import work
 
 
 def ask(batcher, values, side=2, prompt="a", alone=False, caller=""):
     images = np.stack([np.full((3, side, side), value, np.uint8) for value in values])
-    metadata = [{"v": [v]} for v in values]
-    return asyncio.ensure_future(batcher.score(images, [prompt] * len(values), metadata, alone, caller))
+    rows = [RewardRow(prompt, {"v": [v]}) for v in values]
+
+    async def scores():
+        return [
+            each if isinstance(each, str) else each["r"] for each in await batcher.score(images, rows, alone, caller)
+        ]
+
+    return asyncio.ensure_future(scores())
 
 
 class Recorder:
@@ -33,7 +42,10 @@ class Recorder:
         self.calls = []
         self.go = threading.Event()
 
-    def __call__(self, images, prompts, metadata):
+    def __call__(self, images, rows):
+        return score_rows(Reward("recorder", self.score, built_in=False), "r", images, rows)
+
+    def score(self, images, prompts, metadata):
         values = images[:, 0, 0, 0].double()
         self.calls.append(values.tolist())
         assert [row["v"].pop() for row in metadata] == values.tolist()
@@ -44,8 +56,10 @@ class Recorder:
             raise RewardError("no")
         if "exit" in prompts:
             raise SystemExit(1)
-        declined = {index: "blurred" for index, prompt in enumerate(prompts) if prompt == "decline"}
-        return values * 1e300 if "huge" in prompts else values, declined
+        values = (values * 1e300 if "huge" in prompts else values).tolist()
+        return [
+            Unscored("blurred") if prompt == "decline" else each for prompt, each in zip(prompts, values, strict=True)
+        ]
 
 
 @settings(max_examples=25)
@@ -84,7 +98,9 @@ def test_a_rollouts_images_reach_the_reward_as_its_callers(monkeypatch):
     monkeypatch.setattr(rpc, "put", lambda value: asyncio.sleep(0, value))
 
     async def main():
-        replicas = SimpleNamespace(score=lambda *_, alone, caller, prefer: asyncio.sleep(0, [caller == "trainer"]))
+        replicas = SimpleNamespace(
+            score=lambda *_, alone, caller, prefer: asyncio.sleep(0, [{"taste": caller == "trainer"}])
+        )
         plan = replace(work(caller="trainer"), rewards=("taste",))
         scorer = GroupScorer(plan, {"taste": RewardCaller("taste", replicas, list, 300, patience=600)})
         scorer.on_group([0], torch.zeros(1, 3, 2, 2))
@@ -121,7 +137,7 @@ def test_a_declined_image_spares_its_call_and_is_counted_apart_from_failures():
     async def main():
         batcher = RewardBatcher(Recorder(), 4, 60)
         await asyncio.gather(ask(batcher, [9], prompt="raise"), return_exceptions=True)
-        assert batcher.last_error == "no"
+        assert batcher.last_error == "the reward recorder failed: no"
         assert await asyncio.gather(ask(batcher, [1, 2]), ask(batcher, [3], prompt="decline")) == [[1, 2], ["blurred"]]
         assert [batcher.counts[key] for key in ("images", "unscored", "failures", "calls")] == [2, 1, 1, 2]
         assert (batcher.last_error, batcher.call_seconds) == (None, 0)
@@ -132,7 +148,7 @@ def test_a_declined_image_spares_its_call_and_is_counted_apart_from_failures():
 def test_a_failed_calls_error_holds_none_of_its_tensors():
     held = []
 
-    def reward(images, prompts, metadata):
+    def reward(images, rows):
         held.append(weakref.ref(activations := images.float()))
         raise RewardError(f"no room beside {len(activations)} images")
 
@@ -160,7 +176,7 @@ def through_caller(outcomes, **options):
     """Gives the result or the error, and whether each attempt asked to run alone."""
     attempts = []
 
-    async def score(images, prompts, metadata, alone, caller, prefer):
+    async def score(images, rows, alone, caller, prefer):
         attempts.append(alone)
         if isinstance(outcome := outcomes[len(attempts) - 1], Exception):
             raise outcome
@@ -168,7 +184,7 @@ def through_caller(outcomes, **options):
 
     async def main():
         caller = RewardCaller("taste", SimpleNamespace(score=score), list, 300, patience=600, pause=0)
-        return await asyncio.gather(caller.score(None, ["a"], [{}], **options), return_exceptions=True)
+        return await asyncio.gather(caller.score(None, [RewardRow("a", {})], **options), return_exceptions=True)
 
     return *asyncio.run(main()), attempts
 
@@ -186,9 +202,9 @@ def test_a_failed_replica_costs_no_attempt_and_bad_input_gets_no_second():
     assert (type(failure), failure.param, attempts) == (InvalidRequestError, "metadata", [False])
 
 
-def test_a_declined_image_is_nan_only_for_a_caller_that_allows_it():
+def test_a_declined_image_is_passed_over_only_for_a_caller_that_allows_it():
     [score], attempts = through_caller([["blurred"]], allow_unscored=True)
-    assert math.isnan(score) and attempts == [False]
+    assert score == {} and attempts == [False]
     failure, _ = through_caller([["blurred"]] * 3)
     assert isinstance(failure, RewardError) and "blurred" in str(failure)
 
@@ -212,7 +228,7 @@ def test_a_frozen_replica_is_left_and_avoided_until_it_thaws_but_a_slow_one_is_n
 
         async def two_at_once():
             asked.clear()
-            assert await asyncio.gather(*(caller.score(None, ["a"], [{}]) for _ in range(2))) == [[1], [1]]
+            assert await asyncio.gather(*(caller.score(None, [RewardRow("a", {})]) for _ in range(2))) == [[1], [1]]
             return sorted(asked)
 
         assert await two_at_once() == ["frozen", "slow", "slow"]
@@ -235,7 +251,7 @@ def test_waiting_goes_on_while_a_replica_works_and_ends_once_none_does():
 
         replicas = SimpleNamespace(score=lambda *_, **__: asyncio.Event().wait(), ping=ping)
         with pytest.raises(RewardError, match="taste has had no working replica"):
-            await RewardCaller("taste", replicas, list, 0.1, patience=0.2).score(None, ["a"], [{}])
+            await RewardCaller("taste", replicas, list, 0.1, patience=0.2).score(None, [RewardRow("a", {})])
         assert len(pings) > 10
 
     asyncio.run(main())
