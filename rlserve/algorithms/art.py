@@ -1,9 +1,7 @@
 """DiffusionART: at every state of a noiseless rollout, move the velocity towards the group's better final latents."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -11,12 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 import rlserve
-from rlserve.algorithms.base import Algorithm, Loss, Rewards, sample_mean
+from rlserve.algorithms.base import Algorithm, Loss, sample_mean
 from rlserve.config import Strict
-from rlserve.training.advantages import compute_advantages
-
-if TYPE_CHECKING:
-    from rlserve.training.config import TrainConfig
+from rlserve.training.config import TrainConfig
 
 
 class ArtSettings(Strict):
@@ -38,10 +33,6 @@ class Art(Algorithm):
     @classmethod
     def rollout_options(cls, config: TrainConfig, step: int) -> dict[str, Any]:
         return {"noise_level": 0.0}
-
-    def advantages(self, batch: rlserve.Batch, rewards: Rewards) -> Tensor:
-        """They aren't clipped, since that would turn the group's direction."""
-        return compute_advantages(*rewards, self.settings.model_copy(update={"max_advantage": math.inf}))
 
     def prepare(self, batch: rlserve.Batch, advantages: Tensor) -> rlserve.Batch:
         directions = group_directions(batch.final_latents.unflatten(0, advantages.shape), advantages)

@@ -1,9 +1,7 @@
 """Advantage Weighted Matching: PPO's loss, with minus the flow-matching error in place of a log-prob."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 from torch import Tensor
@@ -12,9 +10,7 @@ import rlserve
 from rlserve.algorithms.base import Loss, clipped_loss, sample_mean, with_penalty
 from rlserve.algorithms.forward import ForwardAlgorithm, Noised
 from rlserve.config import Strict
-
-if TYPE_CHECKING:
-    from rlserve.training.config import TrainConfig
+from rlserve.training.config import TrainConfig
 
 _POWER = 0.25  # of the generalised Huber loss
 _EPSILON = 1e-10  # keeps a root's gradient finite at 0

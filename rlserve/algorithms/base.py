@@ -1,11 +1,10 @@
 """What an algorithm declares: its settings, its rollout options, its loss, and the weights to sample from."""
 
-from __future__ import annotations
-
 import contextlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +13,8 @@ import rlserve
 from rlserve.config import Strict
 from rlserve.errors import ConfigError
 from rlserve.training.advantages import compute_advantages, weighted_sum
+from rlserve.training.config import TrainConfig
 from rlserve.training.weight_copies import MovingAverage, WeightCopy
-
-if TYPE_CHECKING:  # the config is built from the algorithms, so it imports them
-    from rlserve.training.config import TrainConfig
-
 
 # Two groups of shared settings, for `Algorithm.reads`.
 RECORDING_SETTINGS = (
@@ -33,7 +29,7 @@ class Loss(NamedTuple):
     statistics: dict[str, Tensor]  # one for each example too, by their names in metrics.jsonl
 
 
-class Rewards(NamedTuple):
+class StepRewards(NamedTuple):
     """A step's R rewards, in the config's order. NaN stands for a sample that a reward didn't score."""
 
     scores: Tensor  # [groups, n, R], of this rank's groups
@@ -64,7 +60,9 @@ class Algorithm(ABC):
     max_gap = 1e-2  # the log-prob gap between trainer and service that stops the job; far above any rounding
 
     def __init__(self, config: TrainConfig, model: Any) -> None:
-        self.settings = config.update
+        # For those that don't read the limit, clipping would hide which sample is best, or turn a group's direction.
+        unclipped = {} if "update.max_advantage" in self.reads else {"max_advantage": math.inf}
+        self.settings = config.update.model_copy(update=unclipped)
         self.section = config.algorithm_section  # a subclass annotates it with its `section_class`
         self.model = model
         # Checkpoints hold these two, and nothing else of the algorithm. `state` is JSON, and equal on all ranks.
@@ -121,7 +119,7 @@ class Algorithm(ABC):
         """Inside this context the model holds the weights to publish for rollouts."""
         return self.averages["old"].applied() if self.samples_from_old else contextlib.nullcontext()
 
-    def advantages(self, batch: rlserve.Batch, rewards: Rewards) -> Tensor:
+    def advantages(self, batch: rlserve.Batch, rewards: StepRewards) -> Tensor:
         """[groups, n], or for trees [groups, n, W]. By default, each reward's distance from its group's mean."""
         return compute_advantages(*rewards, self.settings, batch if batch.settings.branches else None)
 

@@ -1,10 +1,7 @@
 """Online Diffusion-DPO: fit each group's best sample better than the reference does, and its worst one less well."""
 
-from __future__ import annotations
-
-import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from pydantic import Field
@@ -15,9 +12,7 @@ import rlserve
 from rlserve.algorithms.base import Loss
 from rlserve.algorithms.forward import ForwardAlgorithm, Noised, add_noise, generator_for
 from rlserve.config import Strict
-
-if TYPE_CHECKING:
-    from rlserve.training.config import TrainConfig
+from rlserve.training.config import TrainConfig
 
 
 class DpoSettings(Strict):
@@ -35,11 +30,6 @@ class Dpo(ForwardAlgorithm):
     section: DpoSettings
     reads = ("update.guidance_scale",)
     pairs = True
-
-    def __init__(self, config: TrainConfig, model: Any) -> None:
-        super().__init__(config, model)
-        # Clipped advantages could tie, and hide which sample is the best.
-        self.settings = config.update.model_copy(update={"max_advantage": math.inf})
 
     @classmethod
     def keeps_old(cls, config: TrainConfig) -> bool:

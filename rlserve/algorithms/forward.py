@@ -1,9 +1,7 @@
 """What DiffusionNFT, AWM and DPO share: they add fresh noise to a final latent, and need no recorded steps."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,10 +9,8 @@ from torch import Tensor
 import rlserve
 from rlserve.algorithms.base import WEIGHTED_LOSS_SETTINGS, Algorithm, Loss, sample_mean, with_penalty
 from rlserve.diffusion.settings import fingerprint
+from rlserve.training.config import TrainConfig
 from rlserve.training.weight_copies import MovingAverage
-
-if TYPE_CHECKING:
-    from rlserve.training.config import TrainConfig
 
 
 class Noised(NamedTuple):

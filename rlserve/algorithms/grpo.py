@@ -1,18 +1,14 @@
 """GRPO: make the recorded steps of the samples that beat their group more likely."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 import rlserve
 from rlserve.algorithms.base import Algorithm, Loss, clipped_loss, sample_mean, with_penalty
+from rlserve.training.config import TrainConfig
 from rlserve.training.score import Scored
-
-if TYPE_CHECKING:
-    from rlserve.training.config import TrainConfig
 
 
 class Grpo(Algorithm):

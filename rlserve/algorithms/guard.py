@@ -7,6 +7,7 @@ from torch import Tensor
 import rlserve
 from rlserve.algorithms.base import Loss, clipped_loss, sample_mean
 from rlserve.algorithms.grpo import Grpo
+from rlserve.training.config import TrainConfig
 from rlserve.training.score import Scored
 
 
@@ -18,7 +19,7 @@ class GrpoGuard(Grpo):
     samplers = ("sde", "dance_sde")  # the correction is for a Gaussian's log-density, which cps doesn't record
 
     @classmethod
-    def rollout_options(cls, config: Any, step: int) -> dict[str, Any]:
+    def rollout_options(cls, config: TrainConfig, step: int) -> dict[str, Any]:
         return {"means": True}
 
     def policy_loss(self, batch: rlserve.Batch, j: int, scored: Scored, advantages: Tensor) -> Loss:

@@ -31,7 +31,7 @@ from rlserve.lora.formats.locations import DIFFUSERS_NAME
 from rlserve.lora.table import LayerTable
 from rlserve.training.ranks import Ranks
 from rlserve.training.sections import POLICY
-from rlserve.training.sharding import fill, is_sharded, on_host, whole_tensors
+from rlserve.training.sharding import fill, on_host, whole_tensors
 from rlserve.training.tensor_files import file_checksum, read_tensors, write_tensors
 from rlserve.training.weight_copies import MovingAverage, masters, round_masters
 from rlserve.weights.keys import SECOND_DENOISER, parse_key
@@ -136,11 +136,12 @@ class _Files:
             trained = masters(self.model)
             places = {name: index for index, name in enumerate(trained)}
             state: dict[int, dict[str, Tensor]] = {}
-            if not (files := list(path.glob(f"{_OPTIMIZER}*.safetensors"))):
+            files = list(path.glob(f"{_OPTIMIZER}*.safetensors"))
+            if not files and "checksums" not in record:  # those cover the files, of which plain SGD has none
                 raise ValueError("the optimiser's state is missing")
             for key, value in read_tensors(files):
                 name, _, part = key.partition("/")
-                target = torch.empty_like(trained[name] if value.ndim and is_sharded(trained[name]) else value)
+                target = torch.empty_like(trained[name] if value.shape == trained[name].shape else value)
                 fill(target, value)
                 state.setdefault(places[name], {})[part] = target
             self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})

@@ -14,8 +14,8 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import Discriminator, Field, PrivateAttr, Tag, create_model, model_validator
 
+import rlserve  # the algorithms import this file, so it reaches them as `rlserve.algorithms` when it needs them
 from rlserve import user_code
-from rlserve.algorithms import ALGORITHMS, Algorithm
 from rlserve.config import ServeConfig, Strict, find_path, parse, read_yaml
 from rlserve.errors import ConfigError
 from rlserve.rewards import absolute_spec
@@ -35,8 +35,6 @@ from rlserve.training.sections import (
 
 HELD_OUT = "evaluation."  # before the names of the evaluation's own rewards, where they stand beside the others
 _FULL_WEIGHTS_DEFAULTS = {"learning_rate": 1e-5}
-
-
 _Full = Annotated[
     Annotated[bool, Tag("[flag]")] | Annotated[DenoiserNames, Tag("[list]")],
     Discriminator(lambda value: "[list]" if isinstance(value, list | tuple) else "[flag]"),
@@ -110,7 +108,7 @@ class TrainConfig(Strict):
         if algorithm.section_class:
             field: dict[str, Any] = {algorithm.section_name: (algorithm.section_class, ...)}
             parse(create_model("Section", **field), {algorithm.section_name: section})  # for errors with its name
-        for name, other in ALGORITHMS.items():
+        for name, other in rlserve.algorithms.ALGORITHMS.items():
             if values.pop(other.section_name, None) is not None:
                 raise ValueError(f"{other.section_name}: {spec} doesn't use this setting; it is for {name}")
         config = validate(values)
@@ -132,9 +130,8 @@ class TrainConfig(Strict):
     def with_update_defaults(self, defaults: Mapping[str, Any]) -> TrainConfig:
         """A copy with other defaults in `update`. They still count as unset, so a resumed run can replace them."""
         given = self.update.model_fields_set
-        if unknown := defaults.keys() - UpdateSettings.model_fields.keys():
-            raise ValueError(f"the algorithm's update_defaults has {min(unknown)}, which is no setting of update")
-        values = dict(self.update) | {name: value for name, value in defaults.items() if name not in given}
+        checked = parse(UpdateSettings, dict(defaults), "the algorithm's update_defaults")
+        values = dict(self.update) | {name: getattr(checked, name) for name in defaults.keys() - given}
         return self.model_copy(update={"update": UpdateSettings.model_construct(given, **values)})
 
     def _check_weights(self) -> None:
@@ -145,7 +142,7 @@ class TrainConfig(Strict):
 
     def _check_algorithm(self) -> None:
         readers: dict[str, list[str]] = {}  # from a setting that only some algorithms read to their names
-        for algorithm, each in ALGORITHMS.items():
+        for algorithm, each in rlserve.algorithms.ALGORITHMS.items():
             for setting in each.reads:
                 readers.setdefault(setting, []).append(algorithm)
         for setting, users in readers.items():
@@ -153,7 +150,7 @@ class TrainConfig(Strict):
             owner = getattr(self, section)
             given = name in owner.model_fields_set and getattr(owner, name) is not None
             if given and setting not in self.algorithm_class.reads:
-                own = "" if self.algorithm in ALGORITHMS else ", and for a class that lists it in `reads`"
+                own = ", and for a class that lists it in `reads`" if ":" in self.algorithm else ""
                 raise ValueError(
                     f"{setting}: {self.algorithm} doesn't use this setting; it is for {', '.join(users)}{own}"
                 )
@@ -195,7 +192,7 @@ class TrainConfig(Strict):
             raise ValueError(f"reward.{served[0]}: the service can't run an object, so give it as file.py:name")
 
     @property
-    def algorithm_class(self) -> type[Algorithm]:
+    def algorithm_class(self) -> type[rlserve.algorithms.Algorithm]:
         return _find_algorithm(self.algorithm)
 
     @property
@@ -285,14 +282,15 @@ class TrainConfig(Strict):
         return parse(ServeConfig, shared | self.service_settings(), "service")
 
 
-def _find_algorithm(spec: str) -> type[Algorithm]:
-    if ":" not in spec and spec not in ALGORITHMS:
-        raise ValueError(f"algorithm: {spec!r} is none of {list(ALGORITHMS)}, and no class as file.py:Class")
+def _find_algorithm(spec: str) -> type[rlserve.algorithms.Algorithm]:
+    built_in, base = rlserve.algorithms.ALGORITHMS, rlserve.algorithms.Algorithm
+    if ":" not in spec and spec not in built_in:
+        raise ValueError(f"algorithm: {spec!r} is none of {list(built_in)}, and no class as file.py:Class")
     try:
-        found = ALGORITHMS.get(spec) or user_code.find(spec)
+        found = built_in.get(spec) or user_code.find(spec)
     except Exception as error:  # importing runs the user's code
         raise ValueError(f"algorithm: can't load {spec}: {user_code.failure(error)}") from error
-    if not (isinstance(found, type) and issubclass(found, Algorithm)) or inspect.isabstract(found):
+    if not (isinstance(found, type) and issubclass(found, base)) or inspect.isabstract(found):
         raise ValueError(f"algorithm: {spec} must be a subclass of rlserve.algorithms.Algorithm with a method `loss`")
     name, kind = found.section_name, found.section_class
     if (name or kind) and not (name and name not in TrainConfig.model_fields and kind and issubclass(kind, Strict)):

@@ -14,7 +14,7 @@ import torch
 
 import rlserve
 from rlserve import user_code
-from rlserve.algorithms import ALGORITHMS, Algorithm, Rewards
+from rlserve.algorithms import Algorithm, StepRewards
 from rlserve.errors import ConfigError, RLServeError
 from rlserve.lora import Adapter
 from rlserve.protocol.replies import PHASES
@@ -89,7 +89,7 @@ def _showing_own_line(config: TrainConfig) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if config.algorithm in ALGORITHMS or not user_code.own_frames(error):
+        if ":" not in config.algorithm or not user_code.own_frames(error):
             raise
         name = config.as_written(config.algorithm)
         raise RLServeError(f"the algorithm {name} failed: {user_code.failure(error)}") from error
@@ -153,7 +153,7 @@ class TrainingLoop:
                 with self.algorithm.sampling_weights():
                     check_agreement(self.algorithm.model, probe, self.algorithm.max_gap)
             with _showing_own_line(config):
-                rewards = Rewards(scores.unflatten(0, (-1, config.rollout.n)), everyone, self.rewards.weights)
+                rewards = StepRewards(scores.unflatten(0, (-1, config.rollout.n)), everyone, self.rewards.weights)
                 self._update(batch, rewards, metrics)
         return metrics | {
             "publish_seconds": publish_seconds,
@@ -164,7 +164,7 @@ class TrainingLoop:
             "update_seconds": time.perf_counter() - began,
         }
 
-    def _update(self, batch: rlserve.Batch, rewards: Rewards, metrics: dict[str, Any]) -> None:
+    def _update(self, batch: rlserve.Batch, rewards: StepRewards, metrics: dict[str, Any]) -> None:
         """Adds the update's statistics to `metrics`."""
         algorithm, scored = self.algorithm, ~rewards.total.flatten().isnan()
         advantages = algorithm.advantages(batch, rewards).float()
@@ -195,9 +195,9 @@ class TrainingLoop:
         before = self.rewards.score(self.client.rollout(lora=first, **request), grid)
         after = self.rewards.score(self.client.rollout(lora=self.weights.stacked(final), **request), grid)
         totals = weighted_sum(torch.stack([before.scores, after.scores]), self.rewards.weights)
-        reward_before, reward_after = totals[:, ~totals.isnan().any(dim=0)].mean(dim=1).tolist()  # on the same seeds
+        means = totals[:, ~totals.isnan().any(dim=0)].mean(dim=1).tolist()  # on the same seeds
         inputs = [[image.pil() for image in images] for images in grid.get("input_images", ())]
-        self.run.finish(written, before.batch, after.batch, reward_before, reward_after, inputs)
+        self.run.finish(written, before.batch, after.batch, means, inputs)
 
     def _phase_seconds(self, batch: rlserve.Batch) -> dict[str, float]:
         """Where a group's time in the service went, as the mean over all ranks' groups."""
@@ -220,7 +220,8 @@ class TrainingLoop:
         """A few samples for the parity check. One more is drawn, unless the model can score the batch's own steps."""
         if batch.log_probs.shape[1] and not pass_rules(self.algorithm.model).left_out:
             return batch[: self.config.update.micro_batch_size]
-        recorded: dict[str, Any] = {"sampler": "sde", "noise_level": 0.7, "window": [self._probed_step]}
+        sampler = "sde" if batch.schedule.sigmas else "ddim"
+        recorded: dict[str, Any] = {"sampler": sampler, "noise_level": 0.7, "window": [self._probed_step]}
         return self.client.rollout(lora=self.weights.stacked(policy), **self.curriculum.single_sample() | recorded)
 
     def _sample(self, policy: rlserve.Policy, step: int) -> RewardedBatch:

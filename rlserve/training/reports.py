@@ -49,12 +49,8 @@ class Console(contextlib.ExitStack):
         self._bar = Progress(BarColumn(), MofNCompleteColumn(), refresh_per_second=1, **options)
         self._task = self._bar.add_task("steps", completed=done, total=steps)
         if self._shown and sys.stdout.isatty():
-            self._bar.start()
-            self.callback(self._stop_bar)
-
-    def _stop_bar(self) -> None:
-        with contextlib.suppress(OSError):  # the terminal's closing may be what has ended the job
-            self._bar.stop()
+            self.enter_context(contextlib.suppress(OSError))  # the terminal's closing may be what ends the job
+            self.enter_context(self._bar)
 
     def step(self, metrics: Mapping[str, Any]) -> None:
         step, steps = metrics["step"], self._steps
@@ -79,16 +75,14 @@ class StepLog:
     def rewind(self, last_step: int) -> int:
         """Reads the records up to `last_step`. Later steps will run again: moves their lines away, and counts them."""
         lines = self.path.read_text(errors="replace").splitlines() if self.path.exists() else []
-        kept: list[str] = []
-        later: list[str] = []
+        kept, later = list[str](), list[str]()
         for line in lines:
-            try:
-                stays = (record := json.loads(line))["step"] <= last_step
-            except (ValueError, KeyError, TypeError):  # cut short by a crash
-                stays = False
-            (kept if stays else later).append(line + "\n")
-            if stays:
-                self.records.append(record)
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # cut short by a crash
+                if (record := json.loads(line))["step"] <= last_step:
+                    self.records.append(record)
+                    kept.append(line + "\n")
+                    continue
+            later.append(line + "\n")
         if later:
             earlier = self.discarded.read_bytes() if self.discarded.exists() else b""
             write_file(self.discarded, earlier + "".join(later).encode())
@@ -101,11 +95,10 @@ class StepLog:
             file.write(json.dumps(record) + "\n")
 
 
-class Trackers:
+class Trackers(contextlib.ExitStack):
     """TensorBoard and Weights & Biases, through accelerate's trackers."""
 
-    def __init__(self) -> None:
-        self._started: list[Any] = []
+    _started: tuple[Any, ...] = ()
 
     def start(self, names: Sequence[str], out: Path, settings: Mapping[str, Any], first_step: int) -> None:
         # TensorBoard takes only numbers and text as settings.
@@ -119,7 +112,8 @@ class Trackers:
                 tracker.start()
             except Exception as error:  # such as W&B without a login
                 raise ConfigError(f"trackers: {name} didn't start: {summary(error)}", "trackers") from error
-            self._started.append(tracker)
+            self._started += (tracker,)
+            self.callback(tracker.finish)
             tracker.store_init_configuration(plain)
 
     def log(self, section: str, record: Mapping[str, Any], samples: Image.Image | None = None) -> None:
@@ -133,10 +127,6 @@ class Trackers:
             if samples is not None:
                 layout = {"dataformats": "NHWC"} if tracker.name == "tensorboard" else {}
                 tracker.log_images({f"{section}/samples": np.array(samples)[None]}, step=record["step"], **layout)
-
-    def close(self) -> None:
-        while self._started:
-            self._started.pop().finish()
 
 
 def _wandb(out: Path) -> Any:

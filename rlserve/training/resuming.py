@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 import rlserve
-from rlserve.algorithms import ALGORITHMS
 from rlserve.diffusion.loading.checkpoint import Checkpoint
 from rlserve.diffusion.loading.identity import base_checksum
 from rlserve.diffusion.models import loading_quietly, resolve_revision
@@ -58,7 +57,7 @@ class SavedSettings:
         values["model"], values["algorithm"] = config.as_written(config.model), config.as_written(config.algorithm)
         values["update"]["optimizer"]["kind"] = config.as_written(config.update.optimizer.kind)
         values["reward"] = _rewards(config)
-        values[_CODE] = None if config.algorithm in ALGORITHMS else code_digest(config.algorithm)
+        values[_CODE] = code_digest(config.algorithm) if ":" in config.algorithm else None
         values[_SCHEDULE_STEPS] = None if config.update.schedule.kind == "constant" else config.steps
         # Files count by their content, so they may move.
         values["prompts"] = config.prompts and fingerprint([row.prompt for row in curriculum.rows])

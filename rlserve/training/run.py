@@ -148,16 +148,14 @@ class Run:
         if self._config.full and pass_rules(model).ranks:
             self._writers = self._ranks
         self._files: AdapterFiles | FullWeightsFiles = kind(model, optimizer, averages, table, self._writers)
-        if (self.start or self._writers.count > 1) and not (self._out / SETTINGS).exists():
+        path = checkpoints.saved(self._out / CHECKPOINTS).get(self.start)
+        if (self.start and path is None) or (self._writers.count > 1 and not (self._out / SETTINGS).exists()):
             raise ConfigError(f"rank {self._ranks.index} can't see {self._out}: all ranks must share it", "out")
         with self._ranks.together():
             checksum = base_checksum(model, "bfloat16")  # the same whether they were loaded in float32 or bfloat16
         with self._writing():
             self._ranks.on_first(lambda: record_base(self._config, revision, checksum, self._out, self.start > 0))
-        if self.start:
-            path = checkpoints.saved(self._out / CHECKPOINTS).get(self.start)
-            if path is None:
-                raise ConfigError(f"rank {self._ranks.index} can't see {self._out}: all ranks must share it", "out")
+        if self.start and path:
             algorithm.state |= self._files.load(path).get("state") or {}
             self.say(f"Resuming from {path}")
 
@@ -283,18 +281,15 @@ class Run:
         """Call it when a step has finished."""
         step, config = metrics["step"], self._config
         snapshot = self._snapshot(step)  # for a failure in the next step
-        self._ranks.on_first(lambda: self._report(metrics))
+        self.console.step(metrics)
+        with self._writing():
+            self._ranks.on_first(lambda: self._metrics.append(metrics))
         self._last_finished = snapshot
         self._trackers.log("train", metrics)
         if step % config.checkpoint.every == 0 or step == config.steps:
             self._by_writers(lambda: self._save(snapshot))
             with self._writing():
                 self._ranks.on_first(self._plot)
-
-    def _report(self, metrics: dict[str, Any]) -> None:
-        self.console.step(metrics)
-        with self._writing():
-            self._metrics.append(metrics)
 
     def _plot(self) -> None:
         reward = self._config.reward
@@ -331,34 +326,28 @@ class Run:
         return self._by_writers(lambda: snapshot.write_result(self._out, self.say))
 
     def finish(
-        self,
-        weights: list[str],
-        before: Batch,
-        after: Batch,
-        first: float,
-        last: float,
-        inputs: list[list[Image.Image]],
+        self, weights: list[str], before: Batch, after: Batch, rewards: list[float], inputs: list[list[Image.Image]]
     ) -> None:
-        """Only the first rank calls this, with the names that `write_weights` gave.
+        """Only the first rank calls this, with the names that `write_weights` gave and each sample's input images.
 
-        `first` and `last` are the mean rewards of the two batches, and `inputs` each sample's input images.
-        The rewards are NaN if no sample was scored in both.
+        `rewards` are the two batches' means. They are NaN if no sample was scored in both, as with a group reward.
         """
-        out, steps = self._out, self._config.steps
-        result: dict[str, Any] = {"steps": steps, "digest": after.digest, "reward_before": None, "reward_after": None}
-        if not math.isnan(first):
-            result |= {"reward_before": first, "reward_after": last}
+        out, steps, scored = self._out, self._config.steps, not math.isnan(rewards[0])
+        first, last = rewards if scored else (None, None)
+        result: dict[str, Any] = {"steps": steps, "digest": after.digest, "reward_before": first, "reward_after": last}
         written = [GRID, PLOT, METRICS, *weights]
         with self._writing():
             if self._config.evaluation and (best := checkpoints.best(out / BEST)):
                 result["best"] = f"{BEST}/{best[1].name}"
                 written += [EVALUATIONS, f"{result['best']}/"]
             self._plot()
-            rows = {f"Before: reward {first:.3f}": before.pil(), f"After {steps} steps: reward {last:.3f}": after.pil()}
+            notes = [f": reward {each:.3f}" * scored for each in rewards]
+            rows = {f"Before{notes[0]}": before.pil(), f"After {steps} steps{notes[1]}": after.pil()}
             reports.draw_grid(rows, out / GRID, inputs)
             write_json(out / RESULT, result)
         kind = "images" if before.videos is None else "videos"
-        self.say(f"Reward on {len(before)} {kind} from fixed seeds: {first:.3f} before, {last:.3f} after")
+        if scored:
+            self.say(f"Reward on {len(before)} {kind} from fixed seeds: {first:.3f} before, {last:.3f} after")
         self.say(f"Results in {out}: {', '.join(written)}")
 
     @contextlib.contextmanager

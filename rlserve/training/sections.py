@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Discriminator, Field, StrictBool, StrictInt, Tag, model_validator
+from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, StrictBool, StrictInt, Tag, model_validator
 
 from rlserve.config import Strict
 from rlserve.diffusion.settings import ImageOptions, RolloutOptions
@@ -177,20 +177,12 @@ class RolloutSettings(RolloutOptions):
         return self.model_dump(include={*ImageOptions.model_fields, "negative_prompt"})
 
 
-class _OfAKind(Strict):
-    """A section that may be written as just its `kind`."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_kind(cls, value: Any) -> Any:
-        return {"kind": value} if isinstance(value, str) else value
-
-
+_OrJustKind = BeforeValidator(lambda value: {"kind": value} if isinstance(value, str) else value)
 # YAML reads 1e-8 as text, so text that is a number becomes one.
 _Option = Annotated[StrictBool | StrictInt | float | tuple[float, ...] | str | None, Field(union_mode="left_to_right")]
 
 
-class OptimizerSettings(_OfAKind):
+class OptimizerSettings(Strict):
     """Any other setting is an argument of the optimiser's class."""
 
     model_config = ConfigDict(extra="allow")
@@ -199,7 +191,7 @@ class OptimizerSettings(_OfAKind):
     """A class of torch.optim, or any other as `module:Class` or `file.py:Class`."""
 
 
-class ScheduleSettings(_OfAKind):
+class ScheduleSettings(Strict):
     kind: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls towards 0 after the warm-up."""
     warmup: int = Field(default=0, ge=0)
@@ -214,8 +206,8 @@ class ScheduleSettings(_OfAKind):
 
 
 class UpdateSettings(Strict):
-    optimizer: OptimizerSettings = OptimizerSettings()
-    schedule: ScheduleSettings = ScheduleSettings()
+    optimizer: Annotated[OptimizerSettings, _OrJustKind] = OptimizerSettings()
+    schedule: Annotated[ScheduleSettings, _OrJustKind] = ScheduleSettings()
     learning_rate: float = Field(default=3e-4, gt=0)
     """For full weights, the default is 1e-5."""
     weight_decay: float = Field(default=1e-4, ge=0)

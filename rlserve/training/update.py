@@ -4,7 +4,7 @@ The rollout is divided into minibatches, which get an optimiser step each, and t
 """
 
 import math
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
@@ -76,9 +76,10 @@ def update(
             ranks.on_each(partial(_check_gap, gap, max_gap))
         norms.append(_optimizer_step(optimizer, algorithm.settings.max_grad_norm, ranks))
 
-    gathered = {name: ranks.gather(torch.cat(values)) for name, values in statistics.items()}
+    everyone = ranks.exchange({name: torch.cat(values).cpu() for name, values in statistics.items()})
+    joined = {name: torch.cat([each[name] for each in everyone if name in each]) for name in ChainMap(*everyone)}
     metrics = {
-        name: each.max() if name == "log_prob_gap" else each.mean() for name, each in gathered.items() if len(each)
+        name: each.max() if name == "log_prob_gap" else each.mean() for name, each in joined.items() if len(each)
     }
     return {name: float(each) for name, each in (metrics | {"grad_norm": torch.stack(norms).mean()}).items()}
 
