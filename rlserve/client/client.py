@@ -38,6 +38,7 @@ from rlserve.client.connection import (
     wait_for,
 )
 from rlserve.client.download import download
+from rlserve.client.publish_queue import PublishQueue
 from rlserve.config import DEFAULT_ADAPTER, REWARD_NAME, parse
 from rlserve.diffusion.attachments import read_images
 from rlserve.diffusion.batch import Batch
@@ -89,7 +90,7 @@ class Client:
         self._connection = connection
         self._stop = stop
         self._table = table = LayerTable.from_json(connection.info["table"])
-        self._publishes = PerProcess(lambda: publishing.PublishQueue(connection, table))
+        self._publishes = PerProcess(lambda: PublishQueue(connection, table))
         self._unawaited: PerProcess[dict[Future[Policy], str]] = PerProcess(dict)  # publishes with wait=False
         self.url: str = connection.info["url"]
         self.model: str = connection.info["model"]

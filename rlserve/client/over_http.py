@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
     from rlserve.diffusion.batch import Batch
     from rlserve.protocol.reward_inputs import RewardRequest
-    from rlserve.weights.value import Bucket, Weights
+    from rlserve.weights.value import Bucket, Changes, Weights
 
 # What a status means when it comes from a proxy. Only a busy or an unavailable service is worth another attempt.
 _PROXY_ERRORS: dict[int, type[RLServeError]] = {
@@ -139,10 +139,15 @@ class HttpTransport:
         reply = await self._json("POST", f"/v1/uploads/{upload}/claims/{digest}", params={"nbytes": nbytes})
         return reply["needed"]
 
-    async def add_bucket(self, upload: str, bucket: Bucket) -> None:
+    async def add_bucket(self, upload: str, bucket: Bucket | Changes) -> None:
         from rlserve.protocol.uploads import bucket_head
+        from rlserve.weights.value import Bucket
 
-        head, data = bucket_head(bucket.spec), bucket.buffer.numpy().data
+        if isinstance(bucket, Bucket):
+            kind, head, data, params = "buckets", bucket_head(bucket.spec), bucket.buffer.numpy().data, {}
+        else:
+            kind, head, data = "changes", bucket_head(*bucket.bases), bucket.runs.data
+            params = {"team": bucket.team, "ranks": bucket.ranks, "nbytes": len(data)}
 
         async def body() -> AsyncIterator[bytes]:
             yield head
@@ -150,7 +155,10 @@ class HttpTransport:
                 yield bytes(data[start : start + _CHUNK])
 
         headers = {"Content-Type": "application/octet-stream", "Content-Length": str(len(head) + len(data))}
-        await self._json("POST", f"/v1/uploads/{upload}/buckets", content=body(), headers=headers)
+        await self._json("POST", f"/v1/uploads/{upload}/{kind}", params=params, content=body(), headers=headers)
+
+    async def built_buckets(self, upload: str) -> dict[str, str]:
+        return await self._json("GET", f"/v1/uploads/{upload}/changes")
 
     async def end_upload(self, upload: str) -> None:
         await self._json("DELETE", f"/v1/uploads/{upload}")

@@ -51,6 +51,7 @@ class RayTransport:
         self.begin_upload = publisher.begin_upload
         self.renew_upload = publisher.renew_upload
         self.claim_bucket = publisher.claim_bucket
+        self.built_buckets = publisher.built_buckets
         self.end_upload = publisher.end_upload
         self.add_bucket = functools.partial(put_bucket, publisher)
         self.version_files = publisher.version_files

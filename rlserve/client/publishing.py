@@ -2,52 +2,40 @@
 
 The source is copied on the caller's thread, where a sharded model's collectives and CUDA streams belong. The clients'
 event loop sends the copy. An adapter is copied at once and sent in one call. Full weights are too large for that: the
-caller fills a bucket while the loop uploads the ones before it, and the publish then only names the buckets.
+caller compares a bucket with the client's mirror while the loop uploads the changes to the ones before it, and the
+publish then only names the buckets.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import os
-import sys
-import threading
-import time
 import uuid
 from collections.abc import AsyncIterable, Callable, Collection, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from concurrent.futures import wait as wait_all
 from typing import Any, Generic, TypeVar
-from weakref import WeakValueDictionary
 
-import psutil
-import torch
-
-import rlserve
-from rlserve.client.connection import Connection, PerProcess, check_record, on_loop, result_of, submit, wait_for
+from rlserve.client.connection import check_record, on_loop, result_of, submit, wait_for
+from rlserve.client.publish_queue import NewSender, PublishQueue
 from rlserve.config import parse
-from rlserve.errors import DeadlineError, GoneError, InvalidRequestError, NotFoundError, RLServeError
+from rlserve.errors import DeadlineError, GoneError, InvalidRequestError, NotFoundError, RLServeError, summary
 from rlserve.lora.adapter import Adapter
 from rlserve.lora.formats import read_adapter
-from rlserve.lora.table import LayerTable
 from rlserve.protocol.messages import Lora, PublishOptions, Sender, check_name
 from rlserve.protocol.replies import AdapterStatus
-from rlserve.protocol.uploads import Upload
 from rlserve.waiting import within
+from rlserve.weights.mirror import Mirror
 from rlserve.weights.packing import Frozen, least_bytes, pack_full
-from rlserve.weights.sources import can_read_again, named_tensors
-from rlserve.weights.value import Bucket, Weights
+from rlserve.weights.sharding import OwnShards
+from rlserve.weights.sources import can_read_again, named_tensors, sharded_tensors
+from rlserve.weights.value import Bucket, Changes, Weights
 
 T = TypeVar("T")
-NewSender = Callable[[], Sender]  # called for each attempt, since a `Sender` says how old its process is
 log = logging.getLogger("rlserve")
 _READING: tuple[str, ...] = ("config", "partial", "adapter_name")  # the options of `read_adapter`
-_ATTEMPTS = 3  # uploads of whole tensors, which the publisher loses if it restarts before they are published
-_MAX_UNDER_WAY = 4  # with this many publishes under way, each with its copy of an adapter, `publish` waits
-# By service and name, the last steps of this process's closed clients. A job that is run again continues from them.
-_past_steps: PerProcess[dict[str, dict[str, int]]] = PerProcess(dict)
+_ATTEMPTS = 3  # uploads of whole tensors. The publisher may lose them, or what their changes are against
 
 
 class PublishCall(Generic[T]):
@@ -65,12 +53,14 @@ class PublishCall(Generic[T]):
         self.queue, self.connection, self.table = queue, queue.connection, queue.table
         self.name, self.source, self.make_result, self.left = check_name(name), source, make_result, left
         self.full, frozen = keywords.pop("full", False), keywords.pop("frozen", False)
+        self.deltas = keywords.pop("deltas", True)
         self.reading = {key: keywords.pop(key) for key in _READING if key in keywords}
         self.options = parse(PublishOptions, keywords)
         self.frozen = _read_frozen(frozen)
 
-        if not isinstance(self.full, bool):
-            raise InvalidRequestError(f"full is True or False, not {self.full!r:.100}", "full")
+        for key, value in (("full", self.full), ("deltas", self.deltas)):
+            if not isinstance(value, bool):
+                raise InvalidRequestError(f"{key} is True or False, not {value!r:.100}", key)
         given = [key for key, value in self.reading.items() if value is not None and value is not False]
         if isinstance(source, Lora):
             if given := given + ["full"] * self.full + ["frozen"] * bool(self.frozen):
@@ -81,53 +71,46 @@ class PublishCall(Generic[T]):
         elif self.frozen and not self.full:
             raise InvalidRequestError("frozen is for full weights: pass full=True too", "frozen")
 
+    def start(self, send: Callable[[NewSender], Coroutine[Any, Any, T]]) -> Future[T]:
+        return self.queue.start(self.name, self.options.step, self.left, send)
+
 
 def publish(call: PublishCall[T], wait: bool) -> Future[T]:
     """Returns once the source is copied. With `wait`, the caller leaves the source unchanged, so it may be reread."""
-    call.queue.wait_for_room(call)
+    call.queue.wait_for_room(call.name, call.left(), for_mirror=call.full and call.deltas)
     if not call.full:
         return _start_publish(call)
-    attempts_left = _ATTEMPTS if wait and can_read_again(call.source) else 1
-    while True:
-        attempts_left -= 1
-        upload = _new_upload(call)
-        try:
-            with _publishing_when_filled(call, upload) as future:
-                _fill(call, call.source, upload)
-            if attempts_left:
-                result_of(future)
-            return future
-        except Exception as error:
-            wait_for(upload.end())
-            if not (attempts_left and _should_resend(call, future, error)):
-                raise
+    if shards := _own_shards(call, wait):
+        return _publish_shards(call, shards, wait)
+    transfer = _Transfer(call)
+    try:
+        with transfer.publishing_when_filled(may_reread=wait) as future:
+            transfer.fill(call.source)
+    except Exception:
+        wait_for(transfer.upload.end())
+        raise
+    return future
 
 
 async def publish_async(call: PublishCall[T]) -> T:
-    """The same steps as `publish`, with the caller's event loop free during each wait."""
+    """The same steps as `publish`, with the caller's event loop free during each wait but those for other ranks."""
     if not call.full:
         return await asyncio.wrap_future(_start_publish(call))
-    attempts_left = _ATTEMPTS if can_read_again(call.source) else 1
-    while True:
-        attempts_left -= 1
-        upload = _new_upload(call)
-        try:
-            with _publishing_when_filled(call, upload) as future:
-                await _fill_async(call, upload)
-            return await asyncio.wrap_future(future)
-        except Exception as error:
-            await on_loop(upload.end())
-            if not (attempts_left and _should_resend(call, future, error)):
-                raise
+    if shards := _own_shards(call, False):
+        return await asyncio.wrap_future(_publish_shards(call, shards, False))
+    transfer = _Transfer(call)
+    with transfer.publishing_when_filled(may_reread=True) as future:
+        await transfer.fill_async()
+    return await asyncio.wrap_future(future)
 
 
 def _start_publish(call: PublishCall[T]) -> Future[T]:
     """Copies an adapter and queues it. A version that the service has needs no copy."""
     if isinstance(call.source, Lora):
-        return call.queue.start(call, lambda sender: _request_version(call, call.source, sender))
+        return call.start(lambda sender: _request_version(call, call.source, sender))
     max_bytes = call.connection.info["max_adapter_bytes"]
     adapter = read_adapter(call.source, table=call.table, max_bytes=max_bytes, timeout=call.left(), **call.reading)
-    return call.queue.start(call, lambda sender: _send_adapter(call, adapter, sender))
+    return call.start(lambda sender: _send_adapter(call, adapter, sender))
 
 
 async def _send_adapter(call: PublishCall[T], adapter: Adapter, sender: NewSender) -> T:
@@ -197,82 +180,176 @@ async def _find_unanswered(call: PublishCall[Any], digest: str | None, gone: Gon
     raise GoneError(message, gone.param).with_unknown_outcome() from None
 
 
-def _new_upload(call: PublishCall[Any]) -> Upload:
-    call.table.tensors.check(())  # refuses a model whose tensors can't be replaced
-    return call.connection.upload(least_bytes(call.table.tensors, call.frozen), call.left)
+class _Transfer(Generic[T]):
+    """Full weights on their way to the service. With `shards`, they are one rank's parts."""
 
+    def __init__(self, call: PublishCall[T], shards: OwnShards | None = None, compares: bool = True) -> None:
+        call.table.tensors.check(())  # refuses a model whose tensors can't be replaced
+        self._call, self._table, self._shards = call, call.table.tensors, shards
+        self._least_bytes = least_bytes(self._table, call.frozen)
+        self.upload = call.connection.upload(self._least_bytes, call.left)
+        self.totals: list[int] | None = None  # all ranks' `counts`
+        self._borrowed = contextlib.ExitStack()
+        self._mirror = self._borrowed.enter_context(call.queue.next_mirror(compares)) if call.deltas else None
 
-@contextlib.contextmanager
-def _publishing_when_filled(call: PublishCall[T], upload: Upload) -> Iterator[Future[T]]:
-    """Queues a publish of the full weights that the block adds to `upload`. If the block fails, it is cancelled.
+    @property
+    def counts(self) -> list[int]:
+        """The bytes that were sent, the values that have changed, and those that were compared."""
+        return [self.upload.sent_bytes, *((self._mirror.changed, self._mirror.compared) if self._mirror else (0, 0))]
 
-    It is queued first, so that publishes keep the order of their calls however long each takes to copy.
-    """
-    filled: Future[None] = Future()
+    @contextlib.contextmanager
+    def publishing_when_filled(self, may_reread: bool) -> Iterator[Future[T]]:
+        """Queues the publish of the weights that the block sends. If the block fails, the publish is cancelled.
 
-    async def send(sender: NewSender) -> T:
+        It is queued first, so that publishes keep the order of their calls however long each takes to copy.
+        """
+        filled: Future[None] = Future()
+
+        async def send(sender: NewSender) -> T:
+            with self._borrowed:
+                # Without the shield, a deadline would cancel `filled` under the thread that is about to set it.
+                last_tensor = asyncio.shield(asyncio.wrap_future(filled))
+                await within(self._call.left(), "the weights' last tensor", last_tensor)
+                return await self._publish(sender, may_reread)
+
+        def clean_up(_: object) -> None:
+            """`send` never runs if its turn never comes."""
+            self._borrowed.close()
+            submit(self.upload.end())
+
+        (future := self._call.start(send)).add_done_callback(clean_up)
         try:
-            # Without the shield, a deadline would cancel `filled` under the thread that is about to set it.
-            await within(call.left(), "the weights' last tensor", asyncio.shield(asyncio.wrap_future(filled)))
-            return await _request_version(call, Weights.of_full(await upload.sent()), sender)
-        finally:
-            await upload.end()
+            yield future
+        except BaseException:
+            future.cancel()
+            raise
+        filled.set_result(None)
 
-    future = call.queue.start(call, send)
-    future.add_done_callback(lambda _: submit(upload.end()))  # `send` never runs if its turn never comes
-    try:
-        yield future
-    except BaseException:
-        future.cancel()
-        raise
-    filled.set_result(None)
-
-
-def _fill(call: PublishCall[Any], source: Any, upload: Upload) -> None:
-    with _read_buckets(call, source, upload) as buckets:
-        for bucket in buckets:
-            wait_for(upload.add(bucket))
-            del bucket  # so that its memory can be filled again as soon as it has been sent
-
-
-async def _fill_async(call: PublishCall[Any], upload: Upload) -> None:
-    """Models and tensors are read on the caller's thread. Files and async streams get a thread of their own."""
-    source = call.source
-    if not isinstance(source, str | os.PathLike | AsyncIterable):
-        with _read_buckets(call, source, upload) as buckets:
+    def fill(self, source: Any) -> None:
+        with self._packed(source) as buckets:
             for bucket in buckets:
-                await on_loop(upload.add(bucket))
-                del bucket
-        return
-    with contextlib.ExitStack() as stack:
-        if isinstance(source, AsyncIterable):
-            source = stack.enter_context(contextlib.closing(_BlockingIterator(source)))
-        stack.callback((thread := ThreadPoolExecutor(1, "rlserve-publish")).shutdown, wait=False)
-        filling = asyncio.wrap_future(thread.submit(_fill, call, source, upload))
-        await within(call.left(), f"the tensors of {call.name}", filling)
+                wait_for(self.upload.add(bucket))
+                del bucket  # so that its memory can be filled again as soon as it has been sent
 
+    def fill_shards(self, team: str) -> None:
+        assert self._shards is not None
+        mirror, pairs = self._mirror or Mirror(kept=False), self._in_time(iter(self._shards.shards.items()))
+        for changes in mirror.pack_shards(pairs, self._table, self._call.frozen, team, self._shards.ranks):
+            wait_for(self.upload.add(changes))
+        wait_for(self.upload.flush())
 
-@contextlib.contextmanager
-def _read_buckets(call: PublishCall[Any], source: Any, upload: Upload) -> Iterator[Iterator[Bucket]]:
-    """Leaving the block ends a sharded model's collectives, so that one rank's failure leaves no other waiting."""
+    async def fill_async(self) -> None:
+        """Models and tensors are read on the caller's thread. Files and async streams get a thread of their own."""
+        source = self._call.source
+        if not isinstance(source, str | os.PathLike | AsyncIterable):
+            with self._packed(source) as buckets:
+                for bucket in buckets:
+                    await on_loop(self.upload.add(bucket))
+                    del bucket
+            return
+        with contextlib.ExitStack() as stack:
+            if isinstance(source, AsyncIterable):
+                source = stack.enter_context(contextlib.closing(_BlockingIterator(source)))
+            stack.callback((thread := ThreadPoolExecutor(1, "rlserve-publish")).shutdown, wait=False)
+            filling = asyncio.wrap_future(thread.submit(self.fill, source))
+            await within(self._call.left(), f"the tensors of {self._call.name}", filling)
 
-    def in_time(pairs: Iterator[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    @contextlib.contextmanager
+    def _packed(self, source: Any) -> Iterator[Iterator[Bucket | Changes]]:
+        """Leaving the block ends a gathering's collectives, so that one rank's failure leaves no other waiting."""
+        pack = self._mirror.pack if self._mirror else pack_full
+        with contextlib.closing(named_tensors(source, self._table, self._call.left())) as pairs:
+            yield pack(self._in_time(pairs), self._table, self._call.frozen)
+
+    def _in_time(self, pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
         for pair in pairs:
-            if call.left() <= 0.001:
-                raise DeadlineError(f"waited until the deadline for the tensors of {call.name}; nothing changed")
-            upload.check()  # a bucket may take many tensors to fill
+            if self._call.left() <= 0.001:
+                raise DeadlineError(f"waited until the deadline for the tensors of {self._call.name}; nothing changed")
+            self.upload.check()  # a bucket may take many tensors to fill
             yield pair
 
-    with contextlib.closing(named_tensors(source, call.table.tensors, call.left())) as pairs:
-        yield pack_full(in_time(pairs), call.table.tensors, call.frozen)
+    async def _publish(self, sender: NewSender, may_reread: bool) -> T:
+        """Runs on the clients' loop. If the service lacks anything, it sends all the buckets again, whole."""
+
+        def described() -> Sender:
+            sent, changed, compared = self.totals or self.counts
+            share = changed / compared if compared else None
+            return sender().model_copy(update={"uploaded_bytes": sent, "changed": share})
+
+        call, attempts_left = self._call, _ATTEMPTS
+        again: Iterator[Bucket] | None = None
+        while True:
+            attempts_left -= 1
+            try:
+                specs = await self.upload.send_all(again or iter(()))
+                result = await _request_version(call, Weights.of_full(specs), described)
+                if self._mirror:
+                    self._mirror.specs = specs
+                return result
+            except GoneError as error:
+                if not attempts_left or (again := await asyncio.to_thread(self._again, may_reread)) is None:
+                    raise
+                log.warning("%s: sending the weights whole, since %s", call.name, error.message.partition(". ")[0])
+            finally:
+                await self.upload.end()
+            self.upload = call.connection.upload(self._least_bytes, call.left)
+
+    def _again(self, may_reread: bool) -> Iterator[Bucket] | None:
+        call = self._call
+        if self._shards is None and self._mirror:
+            return self._mirror.buckets()
+        if may_reread and can_read_again(call.source):
+            return pack_full(named_tensors(call.source, self._table, call.left()), self._table, call.frozen)
+        return None
 
 
-def _should_resend(call: PublishCall[T], future: Future[T], error: Exception) -> bool:
-    """Weights that the service lost are sent again, unless they would then overtake a later publish of the name."""
-    if not (isinstance(error, GoneError) and call.queue.latest.get(call.name) is future):
-        return False
-    log.warning("%s: the service lost the weights before it had published them; sending again", call.name)
-    return True
+def _own_shards(call: PublishCall[Any], wait: bool) -> OwnShards | None:
+    """A sharded model's ranks each send their own parts, unless they differ in what they ask for, or whom."""
+    if (shards := sharded_tensors(call.source, call.table.tensors)) is None:
+        return None
+    asked = [call.connection.info["session"], call.connection.info["name"], call.name, wait]
+    return shards if all(each == asked for each in shards.exchange(asked, call.left())) else None
+
+
+def _publish_shards(call: PublishCall[T], shards: OwnShards, wait: bool) -> Future[T]:
+    """Every rank sends its parts, and then asks for the version, as ranks that each have the whole model do."""
+    attempts_left = _ATTEMPTS
+    while True:
+        team = shards.exchange(uuid.uuid4().hex, call.left())[0]
+        transfer = _Transfer(call, shards, compares=attempts_left == _ATTEMPTS)
+        attempts_left -= 1
+        try:
+            with transfer.publishing_when_filled(may_reread=False) as future:
+                with _failing_together(call, shards):
+                    transfer.fill_shards(team)
+                counts = shards.exchange(transfer.counts, call.left())
+                transfer.totals = [sum(each) for each in zip(*counts, strict=True)]
+            if wait:
+                with _failing_together(call, shards):
+                    result_of(future)
+            return future
+        except GoneError as error:
+            wait_for(transfer.upload.end())
+            if not attempts_left:
+                raise
+            log.warning("%s: sending the shards whole, since %s", call.name, error.message.partition(". ")[0])
+
+
+@contextlib.contextmanager
+def _failing_together(call: PublishCall[Any], shards: OwnShards) -> Iterator[None]:
+    """If the block fails on any rank, all raise. They raise `GoneError` only if no rank has a worse error."""
+    own, note = None, None
+    try:
+        yield
+    except Exception as error:
+        known = error if isinstance(error, RLServeError) else RLServeError(summary(error))
+        own, note = error, type(known)(known.message[:250], outcome_unknown=known.outcome_unknown).to_json()
+    try:
+        errors = [RLServeError.from_json(each) for each in shards.exchange(note, call.left()) if each]
+    except DeadlineError as late:
+        raise (late if own is None or isinstance(own, GoneError) else own) from None
+    if errors:
+        raise min([own, *errors] if own else errors, key=lambda error: isinstance(error, GoneError))
 
 
 def _read_frozen(frozen: Any) -> Frozen:
@@ -310,79 +387,3 @@ class _BlockingIterator(Iterator[Any]):
         self._closed = True
         if self._asked is not None:
             self._asked.cancel()
-
-
-class PublishQueue:
-    """One client's publishes in one process. Those of one name reach the service in the order of their calls."""
-
-    def __init__(self, connection: Connection, table: LayerTable) -> None:
-        self.connection, self.table = connection, table
-        self._id = uuid.uuid4().hex
-        self._serials = itertools.count()
-        self._past_steps = _past_steps.get().setdefault(f"{connection.info['session']}/{connection.info['name']}", {})
-        self._steps: dict[str, int] = {}  # by name, the last step that this client published
-        self._under_way: dict[Future[Any], str] = {}  # in order, each with its name
-        self.latest: WeakValueDictionary[str, Future[Any]] = WeakValueDictionary()  # by name
-        self._ordering = threading.Lock()
-
-    def wait_for_room(self, call: PublishCall[Any]) -> None:
-        if wait_all(list(self._under_way)[: 1 - _MAX_UNDER_WAY], call.left()).not_done:
-            raise _never_sent(call.name)
-
-    def start(self, call: PublishCall[T], send: Callable[[NewSender], Coroutine[Any, Any, T]]) -> Future[T]:
-        """Runs `send` on the clients' loop, once the earlier publishes of the same name have ended."""
-        name, step = call.name, call.options.step
-
-        async def in_turn(earlier: list[Future[Any]], serial: int) -> T:
-            # If the earlier ones fail, their own callers hear of it.
-            ended = asyncio.gather(*map(asyncio.wrap_future, earlier), return_exceptions=True)
-            if earlier and (await asyncio.wait([ended], timeout=call.left()))[1]:
-                raise _never_sent(name)
-            previous = self._steps.get(name, self._past_steps.get(name))
-            if step is not None:
-                self._steps[name] = step
-            try:
-                return await send(
-                    lambda: Sender(id=self._id, serial=serial, previous_step=previous, running_for=_running_for())
-                )
-            except BaseException:
-                # A resume or a rollback that failed must be recognised as one again when it is repeated.
-                if previous is None:
-                    self._steps.pop(name, None)
-                elif step is not None and step < previous:
-                    self._steps[name] = previous
-                raise
-
-        with self._ordering:
-            earlier = [future for future, its_name in self._under_way.copy().items() if its_name == name]
-            future = self.latest[name] = submit(in_turn(earlier, next(self._serials)))
-            self._under_way[future] = name
-        future.add_done_callback(self._under_way.pop)
-        return future
-
-    def cancel(self) -> None:
-        for future in list(self._under_way):
-            future.cancel()
-
-    def close(self) -> None:
-        """Waits for the publishes under way, each of which has a deadline."""
-        wait_all(list(self._under_way))
-        self._past_steps.update(self._steps)
-
-
-def _never_sent(name: str) -> DeadlineError:
-    return DeadlineError(
-        f"waited until the deadline for this client's earlier publishes; this one of {name} wasn't sent"
-    )
-
-
-def _running_for() -> float:
-    """The age of this process's job. Ray starts its workers before they have a job, so they count from the import."""
-    process = psutil.Process()
-    if sys.platform == "linux":  # where `create_time` alone is up to a second early
-        age = time.clock_gettime(time.CLOCK_BOOTTIME) - (process.create_time() - psutil.boot_time())
-    else:
-        age = time.time() - process.create_time()
-    if os.environ.get("RAY_RAYLET_PID") == str(process.ppid()):
-        age = min(age, time.monotonic() - rlserve._imported_at)
-    return max(age, 0.0)

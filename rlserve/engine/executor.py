@@ -36,7 +36,7 @@ from rlserve.errors import ConfigError, InvalidRequestError, RLServeError, Sampl
 from rlserve.lora import DiffusionLoRAManager
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.runtime import Stack, whole_parts
-from rlserve.weights.replacing import Originals
+from rlserve.weights.replacing import Originals, WeightsKey
 from rlserve.weights.value import Weights
 
 _KEPT_LATENT_BYTES = 64 << 20
@@ -95,17 +95,17 @@ class Executor:
         if devices.is_accelerator(self.device):
             with_library_memory(self.device, partial(self.manager.prepare, weights))
 
-    def holds_weights(self, job: Job) -> bool:
-        return job.weights_key == self.manager.replacer.loaded
+    def holds_weights(self, key: WeightsKey) -> bool:
+        return key == self.manager.replacer.loaded
 
-    def load_weights(self, job: Job) -> float:
-        """Gives the denoiser the job's whole tensors, or the base model's. Returns the seconds that the swap took."""
+    def load_weights(self, stack: Stack) -> float:
+        """Gives the denoiser the stack's whole tensors, or the base model's. Returns the seconds that this took."""
         # This isn't timed. It is slow only once, and the scheduler would take that for the time of every swap.
-        self.manager.replacer.keep_originals(whole_parts(job.stack))
+        self.manager.replacer.keep_originals(whole_parts(stack))
         began = time.monotonic()
         self._full_digest = None
-        self.manager.replace_tensors(job.stack)
-        self._full_digest = next((weights.digest for weights, _ in job.stack if weights.full), None)
+        self.manager.replace_tensors(stack)
+        self._full_digest = next((weights.digest for weights, _ in stack if weights.full), None)
         return time.monotonic() - began
 
     def on_fallback(self, reason: str) -> None:

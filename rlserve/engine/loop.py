@@ -29,8 +29,9 @@ from rlserve.engine.executor import Executor, FamilyExecutor, log
 from rlserve.engine.jobs import Job, OnGroup, Row
 from rlserve.engine.scheduler import BatchLimit, Scheduler
 from rlserve.errors import RLServeError, SampleError, TooLargeError, UnavailableError
-from rlserve.lora.runtime import Stack
-from rlserve.weights.replacing import OriginalLostError
+from rlserve.lora.runtime import Scaled, Stack, weights_key
+from rlserve.weights.replacing import UnusableWeightsError
+from rlserve.weights.value import Weights
 
 Result = TypeVar("Result")
 # The most batches that may wait on the device to be decoded, and the most bytes of recorded latents in them.
@@ -57,6 +58,7 @@ class Engine(ABC):
         self._jobs: dict[Future[Batch], Job] = {}
         self._arrived: list[Job] = []  # those of the jobs that aren't in the scheduler yet
         self._ended: list[Future[Batch]] = []
+        self._ahead: Weights | None = None  # to be loaded once there is no work
         self._clock = WorkClock(self.device)
         self._last_progress = time.monotonic()
 
@@ -80,11 +82,20 @@ class Engine(ABC):
             if self.idle:
                 self._note_progress()
             job.close_timings = self._close_timings
+            self._ahead = None
             self._arrived.append(job)
             self._jobs[job.future] = job
             job.future.add_done_callback(self._on_end)
             self._changed.notify()
         return job.future
+
+    def load_when_idle(self, weights: Weights) -> None:
+        """Gives the denoiser full weights ahead of their first job, once running jobs have ended and if none comes."""
+        with self._changed:
+            if self.idle:
+                self._note_progress()
+            self._ahead = weights
+            self._changed.notify()
 
     @property
     def fallbacks(self) -> tuple[str, ...]:
@@ -93,7 +104,7 @@ class Engine(ABC):
     @property
     def idle(self) -> bool:
         with self._changed:
-            return not self._jobs
+            return not (self._jobs or self._ahead)
 
     def stalled_for(self) -> float:
         """The seconds since the last progress, while there was work to do."""
@@ -115,7 +126,10 @@ class Engine(ABC):
         try:
             with torch.no_grad():
                 while self._wait_for_rows():
-                    self._step()
+                    if self._scheduler:
+                        self._step()
+                    else:
+                        self._load_ahead()
         except BaseException as error:
             self.close(f"the engine failed: {error!r}")
             raise
@@ -127,11 +141,11 @@ class Engine(ABC):
         """Does the next piece of work on the scheduler's rows."""
 
     def _wait_for_rows(self) -> bool:
-        """Takes in new jobs and drops those that ended, until there is a row to run. Returns False once closed."""
+        """Takes in new jobs and drops those that ended, until there is something to do. Returns False once closed."""
         with self._changed:
             while True:
                 self._update_jobs()
-                if self.failure or self._scheduler:
+                if self.failure or self._scheduler or self._ahead:
                     return not self.failure
                 self._changed.wait()
 
@@ -157,19 +171,29 @@ class Engine(ABC):
 
     def _load_weights(self, job: Job) -> None:
         """Swaps in the job's whole tensors, or the base model's, if the denoiser has others. Call it between passes."""
-        if self.executor.holds_weights(job):
-            return
+        if not self.executor.holds_weights(job.weights_key):
+            self._swap(job.stack)
+
+    def _load_ahead(self) -> None:
+        if (weights := self._ahead) and not self.executor.holds_weights(weights_key(stack := (Scaled(weights, 1.0),))):
+            with contextlib.suppress(RLServeError):  # the first job that needs these weights meets the same error
+                self._swap(stack)
+        with self._changed:
+            if self._ahead is weights:
+                self._ahead = None
+
+    def _swap(self, stack: Stack) -> None:
         if self.failure:
             raise UnavailableError(self.failure)
         try:
-            seconds = self.executor.load_weights(job)
-        except OriginalLostError as error:
-            # Only the job fails. A new replica would find the same files, and the next swap repairs this one's weights.
+            seconds = self.executor.load_weights(stack)
+        except UnusableWeightsError as error:
+            # Only the job fails. A new replica would meet the same fault, and the next swap repairs this one's weights.
             raise RLServeError(str(error)) from None
         except Exception as error:
             self.close(f"the replica failed to change its weights: {error!r}")
             raise UnavailableError(str(self.failure)) from error
-        self._scheduler.weights_changed(job.weights_key, seconds)
+        self._scheduler.weights_changed(weights_key(stack), seconds)
         self.counts["weight_changes"] += 1
         self.counts["weight_change_seconds"] += seconds  # type: ignore[assignment]  # a Counter takes floats too
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import pickle
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from types import SimpleNamespace
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
     from rlserve.diffusion.batch import Batch
     from rlserve.lora.table import LayerTable
-    from rlserve.weights.value import Weights, WholeTensors
+    from rlserve.weights.value import Bucket, BucketSpec, Weights, WholeTensors
 
 NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"  # safe in a path, a URL, a log line and a metric label
 INT64 = 2**63 - 1
@@ -76,6 +76,10 @@ class Sender(Strict):
     """The step that it last published under this name."""
     running_for: float = Field(ge=0)
     """Seconds since its process started. The ranks of a job start together, however late each connects."""
+    uploaded_bytes: int = Field(default=0, ge=0, le=INT64)
+    """What it has sent ahead of this publish, as buckets and deltas. Of a sharded model, all ranks' bytes."""
+    changed: float | None = Field(default=None, ge=0, le=1)
+    """The share of full weights' values that differ from those that it last published."""
 
     @classmethod
     def from_header(cls, text: str | None) -> Sender | None:
@@ -107,6 +111,9 @@ class Version:
     whole_tensors: int = 0  # how many of the base model's it replaces
     full: bool = False
     durable: bool = True  # whether the state folder has its weights
+    as_deltas: bool = False  # whether its folder has deltas in place of some shards
+    sent_bytes: int | None = None
+    changed: float | None = None  # as its `Sender` says
 
     def require(self, *, min_version: int | None = None, digest: str | None = None, int_id: int | None = None) -> None:
         """Refuses a request whose conditions this version doesn't meet."""
@@ -236,13 +243,31 @@ class PackedWeights(NamedTuple):
         branches = (_dumps(weights.layers), weights.branches.buffer.numpy()) if weights.branches else None
         return cls(branches, weights.whole and weights.whole.without_buffers())
 
-    def open(self, digest: str | None = None, buckets: Mapping[str, np.ndarray] | None = None) -> Weights:
+    def open(self, digest: str | None = None, buckets: Mapping[str, Bucket] | None = None) -> Weights:
         """A view, which keeps the object in the store while it lives."""
         from rlserve.weights.value import Branches, Weights
 
         branches = Branches(_loads(self.branches[0]), borrow(self.branches[1])) if self.branches else None
-        buffers = {key: borrow(data) for key, data in (buckets or {}).items()}
-        return Weights(branches, self.whole and replace(self.whole, buffers=buffers)).with_digest(digest)
+        whole = self.whole.with_buckets(buckets) if self.whole and buckets else self.whole
+        return Weights(branches, whole).with_digest(digest)
+
+
+class PackedBucket(NamedTuple):
+    """A bucket in the object store."""
+
+    spec: BucketSpec
+    base: str | None  # the digest of the bucket that `data` is a delta against
+    data: Any  # an array of bytes, or a reference to one
+
+
+def open_buckets(packed: Iterable[PackedBucket], held: Mapping[str, Bucket]) -> dict[str, Bucket]:
+    """Views of the buckets, by digest, with those that are `held` already. Each comes after its base."""
+    from rlserve.weights.value import Bucket
+
+    buckets = dict(held)
+    for spec, base, data in packed:
+        buckets[spec.digest] = Bucket(spec, borrow(data), buckets[base] if base else None)
+    return buckets
 
 
 VersionStack = tuple[tuple[Version, float], ...]  # what a request runs, each with its scale; () is the base model

@@ -7,7 +7,7 @@ from typing_extensions import NotRequired, TypedDict
 
 from rlserve.errors import ConfigError
 
-PROTOCOL = 1  # raise it with any change that a client and a service must both have
+PROTOCOL = 2  # raise it with any change that a client and a service must both have
 Mode = Literal["awake", "draining", "asleep"]
 ReplicaState = Literal["starting", "ready", "asleep", "failed"]
 WORK = ("encode", "denoise", "decode", "reward")  # the phases that a replica measures for each share, in order
@@ -84,6 +84,10 @@ class AdapterStatus(Stamp):
     """Whether the weights equal those of the version before."""
     layers: int
     nbytes: int
+    sent_bytes: int | None
+    """The bytes that its publish sent to the service."""
+    changed: float | None
+    """For full weights, the share of their values that differ from those that the same client published last."""
     published_at: float
     int_id: int
     """vLLM's number for it."""
@@ -91,7 +95,7 @@ class AdapterStatus(Stamp):
     """The versions that the name keeps."""
     pinned: bool
     path: str
-    """Its folder on the publisher's host, which PEFT opens, or for full weights diffusers. Empty unless `durable`."""
+    """Its folder on the publisher's host, which PEFT or diffusers opens. Empty if it has deltas or isn't `durable`."""
     full: bool
     """Whether it is full weights."""
     whole_tensors: int

@@ -1,6 +1,7 @@
 """How whole tensors reach the publisher: in buckets, ahead of the publish that names them.
 
-The client and the service both send them with `Upload`. Over HTTP, a bucket's body is `bucket_head` and then its bytes.
+The client and the service both send them with `Upload`, each either whole or as its `Changes`. Over HTTP, a body is a
+`bucket_head` and then the bytes.
 """
 
 import asyncio
@@ -12,9 +13,9 @@ from typing import Annotated, Any, Protocol
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from rlserve.errors import AdapterError, DeadlineError, RLServeError, explain
+from rlserve.errors import AdapterError, DeadlineError, GoneError, RLServeError, explain
 from rlserve.waiting import spawn, within
-from rlserve.weights.value import DTYPES, Bucket, BucketSpec, lay_out
+from rlserve.weights.value import DTYPES, Bucket, BucketSpec, Changes, lay_out
 
 DIGEST = "^[0-9a-f]{32}$"
 LENGTH_BYTES = 8  # a head begins with the length of its description, in this many bytes
@@ -22,7 +23,9 @@ _IN_FLIGHT = 2  # buckets that are being sent while the next is filled
 _END_WAIT = 2.0  # seconds; an upload that isn't ended expires
 _Shape = Annotated[tuple[Annotated[int, Field(ge=0, lt=2**63)], ...], Field(max_length=8)]
 _Tensors = Annotated[list[tuple[str, str, _Shape]], Field(min_length=1, fail_fast=True)]  # name, dtype, shape
-_Buckets = Annotated[list[tuple[Annotated[str, Field(pattern=DIGEST)], _Tensors]], Field(min_length=1, fail_fast=True)]
+_Buckets = Annotated[
+    list[tuple[Annotated[str, Field(pattern=f"{DIGEST}|^$")], _Tensors]], Field(min_length=1, fail_fast=True)
+]
 _BUCKETS: TypeAdapter[_Buckets] = TypeAdapter(_Buckets)
 
 
@@ -32,6 +35,7 @@ class UploadCalls(Protocol):
     async def begin_upload(self, upload: str, nbytes: int) -> None: ...
     async def renew_upload(self, upload: str) -> None: ...
     async def claim_bucket(self, upload: str, digest: str, nbytes: int) -> bool: ...
+    async def built_buckets(self, upload: str) -> dict[str, str]: ...
     async def end_upload(self, upload: str) -> None: ...
 
 
@@ -45,15 +49,17 @@ class Upload:
     def __init__(
         self,
         publisher: UploadCalls,
-        add_bucket: Callable[[str, Bucket], Awaitable[None]],
+        add_bucket: Callable[[str, Bucket | Changes], Awaitable[None]],
         least_bytes: int,
         retrying: Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]] = lambda attempt: attempt(),
         lease_seconds: float | None = None,
     ) -> None:
+        self.sent_bytes = 0
         self._id = uuid.uuid4().hex
         self._publisher, self._add_bucket, self._retrying = publisher, add_bucket, retrying
         self._least_bytes, self._lease_seconds = least_bytes, lease_seconds
-        self._specs: list[BucketSpec] = []
+        self._specs: list[BucketSpec] = []  # for changes, their bases
+        self._has_changes = False
         self._calls: set[asyncio.Task[None]] = set()  # those under way
         self._failure: BaseException | None = None  # the first, since several calls may fail at once
         self._renewing: asyncio.Task[None] | None = None
@@ -65,26 +71,39 @@ class Upload:
             await self.add(bucket)
         return await self.sent()
 
-    async def add(self, bucket: Bucket) -> None:
+    async def add(self, bucket: Bucket | Changes) -> None:
         """Starts sending a bucket, and returns when the next one may be filled."""
         self.check()
-        self._specs.append(bucket.spec)
-        if len(self._specs) == 1:
+        first = not self._specs
+        self._has_changes |= isinstance(bucket, Changes)
+        self._specs += bucket.bases if isinstance(bucket, Changes) else [bucket.spec]
+        if first:
             self._start(self._begin())
             await self._wait(leaving=0)
-        self._start(self._send(bucket))
-        await self._wait(leaving=_IN_FLIGHT)
+        if not self._failure:
+            self._start(self._send(bucket))
+            await self._wait(leaving=_IN_FLIGHT)
+
+    async def flush(self) -> None:
+        """Waits for the last buckets."""
+        await self._wait(leaving=0)
+        if self._failure:
+            raise self._failure
 
     async def sent(self) -> list[BucketSpec]:
-        """Waits for the last buckets, and describes them all."""
-        await self._wait(leaving=0)
-        return self._specs
+        """Describes all the buckets, once they have arrived. For a sharded model, every rank must have flushed."""
+        await self.flush()
+        built = await self._retrying(lambda: self._publisher.built_buckets(self._id)) if self._has_changes else {}
+        return [spec._replace(digest=built.get(spec.layout[0][0], spec.digest)) for spec in self._specs]
 
     def check(self) -> None:
-        """Raises if the upload has failed or ended."""
+        """Raises if the upload has failed or ended.
+
+        A loss on the publisher's side waits for `flush`, so that a stream is read to its end and can be sent again.
+        """
         if self._ending:
             raise DeadlineError("the publish ran out of time, or was cancelled, while its weights were being sent")
-        if self._failure:
+        if self._failure and not isinstance(self._failure, GoneError):
             raise self._failure
 
     async def end(self) -> None:
@@ -97,10 +116,13 @@ class Upload:
         if self._lease_seconds:
             self._renewing = spawn(self._renew(self._lease_seconds / 4))
 
-    async def _send(self, bucket: Bucket) -> None:
-        spec = bucket.spec
-        if await self._retrying(lambda: self._publisher.claim_bucket(self._id, spec.digest, spec.nbytes)):
-            await self._retrying(lambda: self._add_bucket(self._id, bucket))
+    async def _send(self, bucket: Bucket | Changes) -> None:
+        if isinstance(bucket, Bucket):
+            spec = bucket.spec
+            if not await self._retrying(lambda: self._publisher.claim_bucket(self._id, spec.digest, spec.nbytes)):
+                return
+        await self._retrying(lambda: self._add_bucket(self._id, bucket))
+        self.sent_bytes += bucket.spec.nbytes if isinstance(bucket, Bucket) else bucket.runs.nbytes
 
     async def _renew(self, period: float) -> None:
         while True:
@@ -149,6 +171,6 @@ def read_buckets(text: bytes) -> list[BucketSpec]:
     return [BucketSpec(digest, lay_out(sorted(tensors))) for digest, tensors in described]
 
 
-def bucket_head(spec: BucketSpec) -> bytes:
-    text = describe_buckets([spec])
+def bucket_head(*specs: BucketSpec) -> bytes:
+    text = describe_buckets(specs)
     return len(text).to_bytes(LENGTH_BYTES, "little") + text

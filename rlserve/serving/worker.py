@@ -48,6 +48,7 @@ from rlserve.protocol.messages import (
     Version,
     VersionStack,
     WorkerReport,
+    open_buckets,
     pack,
 )
 from rlserve.protocol.replies import ReplicaDetails, ReplicaState
@@ -58,7 +59,7 @@ from rlserve.serving.publisher.replicas import PUBLISHER_TIMEOUT, Follower
 from rlserve.serving.ranks import FurtherRanks
 from rlserve.serving.rewards.caller import GroupScorer, reward_callers
 from rlserve.waiting import Signal, all_of, retry, spawn, within
-from rlserve.weights.value import Branches, Weights, host_buffer
+from rlserve.weights.value import Branches, Bucket, Weights, host_buffer
 
 if TYPE_CHECKING:  # importing it may start CUDA, before the worker has claimed its GPU
     from rlserve.engine.loop import Engine
@@ -255,6 +256,7 @@ class HeldVersions:
         self._awake = awake
         self._tried_ahead: set[str] = set()  # digests, including those whose load failed
         self._pins: dict[str, str] = {}  # each pinned name's digest
+        self._last_run: set[str] = set()  # the names in the last share's stack
         self._loading: dict[str, asyncio.Task[Weights]] = {}
         self._borrowed: weakref.WeakSet[Weights] = weakref.WeakSet()  # those read in place in the object store
         self._store_room = _STORE_FRACTION * store_bytes
@@ -267,6 +269,7 @@ class HeldVersions:
         """Hands a share to the engine's thread with exactly these versions, fetching them if need be."""
         stack = tuple([Scaled(await self._weights(version), scale) for version, scale in versions])
         digests = {weights.digest for weights, _ in stack}
+        self._last_run = {version.name for version, _ in versions}
         # Shares wait in line for room in the cache. Otherwise its adapters could stay busy, and keep another out.
         async with self._turn if stack else contextlib.nullcontext():
             while True:
@@ -294,7 +297,9 @@ class HeldVersions:
             if version.digest not in self._tried_ahead or version.name in desired.pinned:
                 self._tried_ahead.add(version.digest)
                 try:
-                    await within(_AHEAD_TIMEOUT, "an adapter", self._weights(version, ref))
+                    weights = await within(_AHEAD_TIMEOUT, "an adapter", self._weights(version, ref))
+                    if weights.full and version.name in self._last_run and self._awake.is_set():
+                        self._engine.load_when_idle(weights)
                 except RLServeError as error:
                     rpc.log.warning(f"didn't load version {version.version} of {version.name} ahead: {error}")
 
@@ -324,14 +329,21 @@ class HeldVersions:
                 lost.append(each.hex())
                 raise UnavailableError("the adapter's owner is gone") from None
 
+        async def buckets() -> dict[str, Bucket]:
+            """Fetches only what it needs beyond the buckets of the versions that this replica has."""
+            wholes = [each.whole for each in self._engine.cache.values() if each.whole]
+            held = {digest: bucket for whole in wholes for digest, bucket in whole.held.items()}
+            lengths = {digest: len(bucket.chain) for digest, bucket in held.items()}
+            needed = await self._publisher.fetch_buckets(version, list(lost), lengths)
+            arrays = await asyncio.gather(*(get(each.data) for each in needed))
+            return open_buckets((each._replace(data=data) for each, data in zip(needed, arrays, strict=True)), held)
+
         async def attempt() -> Weights:
             nonlocal ref
             if ref is None or (lost and ref.hex() in lost):
                 [ref] = await self._publisher.fetch(version, None if ref is None else ref.hex())
             packed = await get(ref)
-            refs = await self._publisher.fetch_buckets(version, list(lost)) if version.whole_tensors else {}
-            buckets = await asyncio.gather(*map(get, refs.values()))
-            shared = packed.open(version.digest, dict(zip(refs, buckets, strict=True)))
+            shared = packed.open(version.digest, await buckets() if version.whole_tensors else None)
             if fits := sum(each.branch_bytes for each in (shared, *self._borrowed)) <= self._store_room:
                 self._borrowed.add(shared)
             return await asyncio.to_thread(self._install, shared, copy=not fits)

@@ -1,16 +1,17 @@
 """Checking named tensors, and copying them into buckets."""
 
 import fnmatch
-import functools
-import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 
 from rlserve import devices
 from rlserve.errors import AdapterError, listing
+from rlserve.weights.deltas import are_finite, bits
 from rlserve.weights.keys import SECOND_PREFIX, canonical_name, component
+from rlserve.weights.sharding import Shard
 from rlserve.weights.tensor_table import TensorTable
 from rlserve.weights.value import (
     DTYPES,
@@ -26,45 +27,69 @@ from rlserve.weights.value import (
     tensor_bytes,
 )
 
+T_co = TypeVar("T_co", covariant=True)
 BUCKET_BYTES = 64 << 20  # a larger tensor has a bucket to itself
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size; NumPy has no bfloat16
 Frozen = bool | Collection[str]  # which tensors may be missing: any, or those with these names, prefixes or wildcards
+
+
+class OpenBucket(Protocol[T_co]):
+    """A bucket that is being filled. The layout that it is closed with leaves out the tensors that were missing."""
+
+    def add(self, name: str, tensor: Any) -> None: ...
+    def close(self, layout: Layout) -> T_co: ...
 
 
 def pack_full(
     pairs: Iterable[tuple[str, torch.Tensor]], table: TensorTable, frozen: Frozen = False
 ) -> Iterator[Bucket]:
-    """Gives full weights as checked buckets in the service's dtypes, each as soon as its last tensor has come.
+    """Gives full weights as checked buckets in the service's dtypes."""
+    return fill_buckets(pairs, table, frozen, _OpenBuffer)
 
-    A tensor has been copied before the next is asked for, so the stream may reuse its memory. The model's own order
-    keeps one bucket at a time in memory. Unless tensors are missing, any order gives the same buckets.
+
+def fill_buckets(
+    pairs: Iterable[tuple[str, torch.Tensor | Shard]],
+    table: TensorTable,
+    frozen: Frozen,
+    open_bucket: Callable[[Layout], OpenBucket[T_co]],
+) -> Iterator[T_co]:
+    """Checks each tensor's name and shape, adds it to its bucket, and closes that as soon as its last tensor has come.
+
+    A tensor is added before the next is asked for, so the stream may reuse its memory. The model's own order keeps one
+    bucket at a time open. Unless tensors are missing, any order gives the same buckets.
     """
     table.check(())
     optional = _frozen_names(table, frozen)
     layouts = bucket_layouts((name, each.dtype, each.shape) for name, each in table.tensors.items())
     places = {name: index for index, layout in enumerate(layouts) for name, _ in layout}
-    filling: dict[int, _OpenBucket] = {}
+    filling: dict[int, OpenBucket[T_co]] = {}
+    awaited: dict[int, set[str]] = {}  # for each open bucket
     seen: set[str] = set()
     latest = 0
     in_order = True
+
+    def close(index: int) -> T_co:
+        given = ((name, spec.dtype, spec.shape) for name, spec in layouts[index] if name not in awaited[index])
+        return filling.pop(index).close(lay_out(given))
+
     for key, tensor in pairs:
         if table.ignores(name := canonical_name(key)):
             continue
-        _require_floats(name, tensor)
+        _require_floats(name, tensor.local if isinstance(tensor, Shard) else tensor)
         table.check([(name, tuple(tensor.shape))])
         if name in seen:
             raise AdapterError(f"the weights hold {name} twice")
         seen.add(name)
         index = places[name]
         in_order = in_order and index >= latest
-        if in_order and index > latest and latest in filling and filling[latest].missing <= optional:
-            yield filling.pop(latest).close()  # its frozen tensors would have come by now
+        if in_order and index > latest and latest in filling and awaited[latest] <= optional:
+            yield close(latest)  # its frozen tensors would have come by now
         latest = index
         if index not in filling:
-            filling[index] = _OpenBucket(layouts[index])
+            filling[index], awaited[index] = open_bucket(layouts[index]), {name for name, _ in layouts[index]}
         filling[index].add(name, tensor)
-        if not filling[index].missing:
-            yield filling.pop(index).close()
+        awaited[index].remove(name)
+        if not awaited[index]:
+            yield close(index)
 
     if not seen:
         raise AdapterError("the weights hold no tensor")
@@ -74,8 +99,7 @@ def pack_full(
             "If they keep the checkpoint's values, name them in frozen=[...], or pass frozen=True",
             "frozen",
         )
-    while filling:
-        yield filling.popitem()[1].close()
+    yield from map(close, list(filling))
 
 
 def pack_trained(tensors: Mapping[str, torch.Tensor]) -> WholeTensors:
@@ -85,7 +109,7 @@ def pack_trained(tensors: Mapping[str, torch.Tensor]) -> WholeTensors:
     layouts = bucket_layouts(
         (name, dtype_name(each.dtype), tuple(each.shape)) for name, each in sorted(tensors.items())
     )
-    return WholeTensors.of(_copied(layout, tensors) for layout in layouts)
+    return WholeTensors.of(copied(layout, tensors) for layout in layouts)
 
 
 def bucket_layouts(tensors: Iterable[tuple[str, str, tuple[int, ...]]]) -> list[Layout]:
@@ -110,33 +134,31 @@ def least_bytes(table: TensorTable, frozen: Frozen) -> int:
     return sum(tensor_bytes(each.dtype, each.shape) for each in required)
 
 
-class _OpenBucket:
-    """A bucket that is being filled. If it is closed with tensors missing, they are left out of its layout."""
-
+class _OpenBuffer:
     def __init__(self, layout: Layout) -> None:
-        self.missing = {name for name, _ in layout}
         self._specs = dict(layout)
-        # Buffers of one size can be reused, and new memory costs more than the copy into it.
-        size = layout_bytes(layout)
-        self._buffer = host_buffer(max(size, BUCKET_BYTES) if size > BUCKET_BYTES // 4 else size)[:size]
+        self._buffer = _new_buffer(layout)
 
     def add(self, name: str, tensor: torch.Tensor) -> None:
         copy_checked(name, tensor, self._specs[name].view(self._buffer))
-        self.missing.remove(name)
 
-    def close(self) -> Bucket:
-        if not self.missing:
-            return Bucket.of(tuple(self._specs.items()), self._buffer)
-        given = {name: spec for name, spec in self._specs.items() if name not in self.missing}
-        layout = lay_out((name, spec.dtype, spec.shape) for name, spec in given.items())
-        return _copied(layout, {name: spec.view(self._buffer) for name, spec in given.items()})
+    def close(self, layout: Layout) -> Bucket:
+        if len(layout) == len(self._specs):
+            return Bucket.of(layout, self._buffer)
+        return copied(layout, {name: self._specs[name].view(self._buffer) for name, _ in layout})
 
 
-def _copied(layout: Layout, tensors: Mapping[str, torch.Tensor]) -> Bucket:
-    buffer = host_buffer(layout_bytes(layout))
+def copied(layout: Layout, tensors: Mapping[str, torch.Tensor]) -> Bucket:
+    buffer = _new_buffer(layout)
     for name, spec in layout:
-        spec.view(buffer).copy_(tensors[name].detach())
+        _copy(tensors[name], spec.view(buffer))
     return Bucket.of(layout, buffer)
+
+
+def _new_buffer(layout: Layout) -> torch.Tensor:
+    """Buffers of one size can be reused, and new memory costs more than the copy into it."""
+    size = layout_bytes(layout)
+    return host_buffer(max(size, BUCKET_BYTES) if size > BUCKET_BYTES // 4 else size)[:size]
 
 
 def _require_floats(name: str, tensor: torch.Tensor) -> None:
@@ -164,40 +186,25 @@ def _frozen_names(table: TensorTable, frozen: Frozen) -> set[str]:
 
 
 def copy_checked(name: str, tensor: torch.Tensor, target: torch.Tensor) -> None:
-    """Copies a tensor to the host, and refuses it if it isn't finite in the dtype of `target`.
+    """Copies a tensor to the host, and refuses it if it isn't finite in the dtype of `target`."""
+    _copy(tensor, target)
+    if not are_finite(bits(target).numpy(), target.dtype):
+        raise not_finite(name, tensor, target.dtype)
 
-    It uses NumPy where it can, which works on one thread. torch's threads spin between operations, and so would take
-    the cores that are sending the previous bucket.
-    """
+
+def not_finite(name: str, source: torch.Tensor, dtype: torch.dtype) -> AdapterError:
+    if is_finite(source.detach()):
+        return AdapterError(f"{name} would overflow in the service's {dtype_name(dtype)}: serve bfloat16 or float32")
+    return AdapterError(f"the weights hold NaN or infinite values in {name}")
+
+
+def _copy(tensor: torch.Tensor, target: torch.Tensor) -> None:
+    """Uses NumPy where it can. torch's threads spin between operations, and take the cores that are sending."""
     source = tensor.detach()
     if devices.is_accelerator(source.device):
         # A copy off a GPU would cast on the host, and move float32 master weights at their full size.
         target.copy_(source.to(target.dtype))
     elif type(source) is torch.Tensor and source.is_cpu and source.dtype == target.dtype and source.is_contiguous():
-        np.copyto(_bits(target), _bits(source))
+        np.copyto(bits(target).numpy(), bits(source).numpy())
     else:
         target.copy_(source)
-    if _has_finite_bits(target):
-        return
-    if is_finite(source):
-        raise AdapterError(
-            f"{name} would overflow in the service's {dtype_name(target.dtype)}: serve bfloat16 or float32"
-        )
-    raise AdapterError(f"the weights hold NaN or infinite values in {name}")
-
-
-def _bits(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.view(_INTEGERS[tensor.itemsize]).numpy()
-
-
-@functools.cache
-def _infinities(dtype: torch.dtype) -> np.ndarray:
-    return _bits(torch.tensor([math.inf, -math.inf], dtype=dtype, device="cpu"))
-
-
-def _has_finite_bits(tensor: torch.Tensor) -> bool:
-    """Read as integers, the floats of one sign rise from zero through the finite ones to infinity, and then to NaN."""
-    bits = _bits(tensor)
-    positive, negative = _infinities(tensor.dtype)
-    unsigned = f"u{bits.itemsize}"  # as unsigned integers, the negative floats are above all positive ones
-    return bool(bits.max(initial=0) < positive and bits.view(unsigned).max(initial=0) < negative.view(unsigned))

@@ -11,10 +11,11 @@ import xxhash
 from torch import Tensor, nn
 
 from rlserve.errors import AdapterError, TooLargeError
+from rlserve.weights.deltas import Run, apply_and_prove
 from rlserve.weights.keys import FUSED, canonical_name
 from rlserve.weights.tensor_file import TensorFile
 from rlserve.weights.tensor_table import denoiser_tensors
-from rlserve.weights.value import DTYPES, WholeTensors
+from rlserve.weights.value import DTYPES, Bucket, TensorSpec, WholeTensors
 
 WeightFiles = Mapping[str, Sequence[Path]]  # each denoiser's safetensors files, by the prefix of its tensors' names
 WeightsKey = tuple[str, ...]  # the digests of the whole tensors that a denoiser holds; () for the base model
@@ -58,7 +59,7 @@ class TensorReplacer:
                 del self.originals.kept[name]
         for name, (bucket, spec) in wanted.items():
             if self._sources.get(name) != bucket.spec.digest:
-                self._write(name, spec.view(bucket.buffer), tensors)
+                self._build(name, bucket.chain, spec, tensors)
                 self._sources[name] = bucket.spec.digest
         self.loaded = tuple(part.digest for part in parts)
 
@@ -69,12 +70,31 @@ class TensorReplacer:
         self.originals.kept.clear()
         self.loaded = ()
 
+    def _build(self, name: str, chain: list[Bucket], spec: TensorSpec, tensors: Mapping[str, Tensor]) -> None:
+        """Applies the deltas after the bucket that the tensor came from, or else starts from the whole bucket."""
+
+        def follow(start: int) -> bool:
+            self._sources[name] = None
+            proved = self._patch(name, [each.runs_of(name) for each in chain[start + 1 :]], tensors)
+            self.on_progress()
+            return proved
+
+        digests = [each.spec.digest for each in chain]
+        if (source := self._sources.get(name)) in digests and follow(digests.index(source)):
+            return
+        self._write(name, spec.view(chain[0].data), tensors)
+        if len(chain) > 1 and not follow(0):
+            raise UnusableWeightsError(
+                f"the deltas of this version don't give the trainer's {name}, so one of them is damaged. "
+                "Remove the name, and publish it again"
+            )
+
     def _write(self, name: str, value: Tensor, tensors: Mapping[str, Tensor]) -> None:
         self._sources[name] = None
         self._copy(name, value, tensors)
         self.on_progress()
 
-    # A replica of several ranks overrides these two, since another rank may hold the tensor.
+    # A replica of several ranks overrides these three, since another rank may hold the tensor.
 
     def _read(self, name: str, tensors: Mapping[str, Tensor]) -> Tensor:
         return tensors[name]
@@ -83,6 +103,21 @@ class TensorReplacer:
         tensors[name].copy_(value)
         for copy in _fused_copies(name, tensors):
             copy.copy_(value)
+
+    def _patch(self, name: str, deltas: list[list[Run]], tensors: Mapping[str, Tensor]) -> bool:
+        proved = patch(tensors[name], deltas)
+        for copy in _fused_copies(name, tensors):
+            copy.copy_(tensors[name])
+        return proved
+
+
+def patch(weight: Tensor, deltas: list[list[Run]]) -> bool:
+    """Applies deltas to a model's tensor in place, and gives whether the result is proved."""
+    values = weight.detach().contiguous()
+    proved = apply_and_prove(deltas, values)
+    if not weight.is_contiguous():
+        weight.detach().copy_(values)
+    return proved
 
 
 def _fused_copies(name: str, tensors: Mapping[str, Tensor]) -> Iterable[Tensor]:
@@ -95,8 +130,8 @@ def _fused_copies(name: str, tensors: Mapping[str, Tensor]) -> Iterable[Tensor]:
             yield joined[start : start + len(tensors[name])]
 
 
-class OriginalLostError(Exception):
-    """The checkpoint was overwritten. Nothing wrong has been copied, so weights that don't need it still work."""
+class UnusableWeightsError(Exception):
+    """The checkpoint was overwritten, or a delta is damaged. The replacer knows its state, so other weights work."""
 
 
 class Originals:
@@ -122,7 +157,7 @@ class Originals:
         value = kept if isinstance(kept, Tensor) else self._read(name, like, kept)
         if value is None:
             file, _ = self._places[name]
-            raise OriginalLostError(
+            raise UnusableWeightsError(
                 f"this request needs the base model's {name}, and {file.label} was overwritten or can't "
                 "be read any more. Put the file's contents back, or restart the service"
             )

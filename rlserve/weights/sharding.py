@@ -1,4 +1,4 @@
-"""Putting together tensors that FSDP or FSDP2 has spread over ranks. Only those that are asked for are gathered.
+"""Tensors that FSDP or FSDP2 has spread over ranks: finding each rank's own parts, or gathering those asked for.
 
 Every rank must make the same calls. `timeout` bounds each wait for the others, in seconds.
 """
@@ -6,6 +6,7 @@ Every rank must make the same calls. `timeout` bounds each wait for the others, 
 import contextlib
 import datetime
 import itertools
+import json
 import math
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -16,6 +17,7 @@ import torch.distributed as dist
 from rlserve.errors import AdapterError, DeadlineError
 
 RANKS_TIMEOUT = 300.0  # where the caller gives none
+_NOTE_BYTES = 4096  # the most that one rank tells the others at a time
 _Key = TypeVar("_Key", str, int)
 T = TypeVar("T")
 
@@ -37,6 +39,45 @@ class Shard(NamedTuple):
     @property
     def requires_grad(self) -> bool:
         return self.parameter.requires_grad
+
+
+class OwnShards(NamedTuple):
+    """This rank's parts of a model's tensors, by name, and the ranks that have the other parts."""
+
+    shards: dict[str, Shard]
+    group: Any
+    device: torch.device
+
+    @property
+    def ranks(self) -> int:
+        return dist.get_world_size(self.group)
+
+    def exchange(self, note: Any, timeout: float) -> list[Any]:
+        """Every rank's note, which is a little JSON. Unlike torch's call for objects, this has a deadline."""
+        rows = torch.zeros(self.ranks, _NOTE_BYTES, dtype=torch.uint8, device="cpu")
+        text = bytearray(json.dumps(note).encode())
+        rows[dist.get_rank(self.group), : len(text)] = torch.frombuffer(text, dtype=torch.uint8)
+        _merge(rows := rows.to(self.device), self.group, timeout)
+        return [json.loads(row.tobytes().rstrip(b"\0")) for row in rows.cpu().numpy()]
+
+
+def own_shards(tensors: Mapping[str, Any]) -> OwnShards | None:
+    """None unless one group of ranks has split the tensors by rows. Its first rank gets those that aren't split."""
+    found = {name: _shard_of(each.detach()) if hasattr(each, "device_mesh") else each for name, each in tensors.items()}
+    groups = {each.group: each.device for each in found.values() if isinstance(each, Shard) and each.group is not None}
+    if len(groups) != 1 or not all(isinstance(each, Shard | torch.Tensor) for each in found.values()):
+        return None
+    [(group, device)] = groups.items()
+    if dist.get_world_size(group) == 1:
+        return None
+
+    def part_of(tensor: Any) -> Shard:
+        if isinstance(tensor, Shard) and tensor.group is not None:
+            return tensor
+        flat = (tensor.local if isinstance(tensor, Shard) else tensor.detach()).reshape(-1)
+        return Shard(flat if dist.get_rank(group) == 0 else flat[:0], 0, tuple(tensor.shape), group, device, flat)
+
+    return OwnShards({name: part_of(each) for name, each in found.items()}, group, device)
 
 
 def is_sharded(value: object) -> bool:

@@ -27,7 +27,7 @@ from rlserve.weights.keys import (
     is_by_denoiser,
 )
 from rlserve.weights.models import full_tensors
-from rlserve.weights.sharding import Shard, gather_stream, is_sharded
+from rlserve.weights.sharding import OwnShards, Shard, gather_stream, is_sharded, own_shards
 from rlserve.weights.tensor_file import MAX_HEADER_BYTES, ReopenedFile, TensorFile, reading, refuse_pickle
 from rlserve.weights.tensor_table import TensorTable
 
@@ -67,6 +67,18 @@ def named_tensors(source: Any, table: TensorTable, timeout: float, ignore_adapte
             yield name, tensor.read() if isinstance(tensor, _UnreadTensor) else tensor
     for file in files:  # if the checkpoint was saved again meanwhile, the shards could be from both saves
         file.check_unchanged()
+
+
+def sharded_tensors(source: Any, table: TensorTable) -> OwnShards | None:
+    """This rank's parts of a sharded model or state dict, in the model's order. None for any other source."""
+    parts = _by_denoiser(source)
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return None
+    if not all(_is_model(part) or isinstance(part, Mapping | list | tuple) for _, part in parts):
+        return None
+    lists = (list(_entries(part, denoiser, table, [], False)) for denoiser, part in parts)
+    entries = (entry for each in lists for entry in _checked_in_order(each, table))
+    return own_shards({name: tensor for name, (_, tensor) in _with_names(entries, table)})
 
 
 def uploaded_tensors(

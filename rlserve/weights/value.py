@@ -2,7 +2,8 @@
 
 The tensors lie in flat buffers of bytes: one for all branches, and one for each bucket of whole tensors. A buffer is
 laid out like the data of a safetensors file, so equal weights have equal bytes and are stored without another copy.
-Nobody writes to a buffer once it is filled, since it may be a view of shared memory.
+A bucket may instead be a delta against an earlier one. Nobody writes to a buffer once it is filled, since it may be a
+view of shared memory.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ import torch
 import xxhash
 
 from rlserve.errors import AdapterError, listing
+from rlserve.weights import deltas
 
 T = TypeVar("T")
 DTYPES = {"float64": torch.float64, "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -178,12 +180,12 @@ class WholeTensors:
     specs: tuple[BucketSpec, ...]
     full: bool = False  # full weights, as opposed to an adapter's `modules_to_save`, biases or trained base tensors
     # By digest. It is empty where the buckets are held elsewhere, as in a client that has uploaded them.
-    buffers: Mapping[str, torch.Tensor] = field(default_factory=dict, repr=False)
+    held: Mapping[str, Bucket] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, buckets: Iterable[Bucket], full: bool = False) -> WholeTensors:
         found = list(buckets)
-        return cls(tuple(each.spec for each in found), full, {each.spec.digest: each.buffer for each in found})
+        return cls(tuple(each.spec for each in found), full, {each.spec.digest: each for each in found})
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "specs", tuple(sorted(self.specs, key=lambda spec: spec.layout[0][0])))
@@ -200,11 +202,18 @@ class WholeTensors:
     def nbytes(self) -> int:
         return sum(spec.nbytes for spec in self.specs)
 
+    @property
+    def has_deltas(self) -> bool:
+        return any(bucket.base for bucket in self.held.values())
+
     def buckets(self) -> Iterator[Bucket]:
-        return (Bucket(spec, self.buffers[spec.digest]) for spec in self.specs)
+        return (self.held[spec.digest] for spec in self.specs)
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         return (pair for bucket in self.buckets() for pair in bucket.tensors())
+
+    def with_buckets(self, buckets: Mapping[str, Bucket]) -> WholeTensors:
+        return WholeTensors(self.specs, self.full, {spec.digest: buckets[spec.digest] for spec in self.specs})
 
     def without_buffers(self) -> WholeTensors:
         return WholeTensors(self.specs, self.full)
@@ -219,11 +228,13 @@ class BucketSpec(NamedTuple):
         return layout_bytes(self.layout)
 
 
-class Bucket(NamedTuple):
-    """A run of whole tensors in one buffer, known by a digest of its contents. It is sent and stored as one."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Bucket:
+    """Some whole tensors in one buffer, known by a digest of their contents. It is sent and stored as one."""
 
     spec: BucketSpec
-    buffer: torch.Tensor
+    data: torch.Tensor  # the buffer; or, if there is a `base`, the delta that turns the base's buffer into it
+    base: Bucket | None = None
 
     @classmethod
     def of(cls, layout: Layout, buffer: torch.Tensor) -> Bucket:
@@ -231,12 +242,49 @@ class Bucket(NamedTuple):
         state.update(buffer.numpy().data)
         return cls(BucketSpec(state.hexdigest(), layout), buffer)
 
+    @property
+    def chain(self) -> list[Bucket]:
+        """The whole bucket that this one starts from, and then each delta up to its own."""
+        return [*self.base.chain, self] if self.base else [self]
+
+    @_cached_without_lock
+    def runs(self) -> dict[int, list[deltas.Run]]:
+        """Of a bucket that is a delta."""
+        return deltas.read_runs(self.data.numpy())
+
+    def runs_of(self, name: str) -> list[deltas.Run]:
+        return self.runs.get(deltas.tensor_key(name), [])
+
+    @property
+    def buffer(self) -> torch.Tensor:
+        """For a delta this is built, anew each time."""
+        return self.copy() if self.base else self.data
+
+    def copy(self) -> torch.Tensor:
+        """The buffer, in memory that the caller may write to."""
+        root, *later = self.chain
+        buffer = host_buffer(self.spec.nbytes)
+        np.copyto(buffer.numpy(), root.data.numpy())
+        for name, spec in self.spec.layout:
+            deltas.apply((run for each in later for run in each.runs_of(name)), spec.view(buffer))
+        return buffer
+
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return ((name, spec.view(self.buffer)) for name, spec in self.spec.layout)
+        buffer = self.buffer
+        return ((name, spec.view(buffer)) for name, spec in self.spec.layout)
 
     def check_finite(self) -> None:
         if bad := [name for name, tensor in self.tensors() if not is_finite(tensor)]:
             raise AdapterError(f"the weights hold NaN or infinite values in {listing(bad)}")
+
+
+class Changes(NamedTuple):
+    """What one sender has of some new buckets, from which the publisher builds them."""
+
+    bases: tuple[BucketSpec, ...]  # the bucket that each replaces; the digest is empty if the runs have all values
+    runs: Any  # as `write_runs` gives them, or a reference to that in the object store
+    team: str = ""  # a random id that the ranks of a sharded model have agreed on
+    ranks: int = 1
 
 
 class TensorSpec(NamedTuple):

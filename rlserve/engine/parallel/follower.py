@@ -20,6 +20,7 @@ from rlserve.engine.parallel.part import Outcome, Part
 from rlserve.engine.parallel.sequence import RankLeftError
 from rlserve.errors import RLServeError, summary
 from rlserve.lora.runtime import Scaled
+from rlserve.weights.deltas import Run
 from rlserve.weights.replacing import WeightsKey
 from rlserve.weights.value import Branches, Weights
 
@@ -77,6 +78,9 @@ class Follower:
 
     def write(self, name: str) -> None:
         self._part.shards.write(name)
+
+    def patch(self, name: str, deltas: list[list[Run]]) -> bool:
+        return self._part.shards.patch(name, deltas)
 
     def hold(self, kept: Collection[str], new: Mapping[str, Branches]) -> None:
         """Keeps just these adapters, which are known by their digests."""

@@ -24,6 +24,7 @@ from rlserve.engine.parallel.follower import Pass
 from rlserve.engine.parallel.part import Outcome, Part
 from rlserve.engine.parallel.sequence import RankLeftError
 from rlserve.errors import ConfigError, RLServeError, UnavailableError, summary
+from rlserve.weights.deltas import Run
 from rlserve.weights.keys import DENOISER_PREFIXES, component
 from rlserve.weights.models import denoiser_roots
 from rlserve.weights.replacing import TensorReplacer
@@ -243,6 +244,9 @@ class _TeamReplacer(TensorReplacer):
 
     def _copy(self, name: str, value: Tensor, tensors: Mapping[str, Tensor]) -> None:
         self._team.on_all(partial(self._team.part.shards.write, name, value), "write", name)
+
+    def _patch(self, name: str, deltas: list[list[Run]], tensors: Mapping[str, Tensor]) -> bool:
+        return all(self._team.on_all(partial(self._team.part.shards.patch, name, deltas), "patch", name, deltas))
 
 
 def _on_denoisers(weights: Weights) -> Branches | None:

@@ -17,6 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from rlserve.engine.parallel.link import DONE, Link
+from rlserve.weights.deltas import Run
+from rlserve.weights.replacing import patch
 from rlserve.weights.tensor_table import denoiser_tensors
 
 _LAYERS = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
@@ -88,6 +90,11 @@ class Shards:
             if value is not None:
                 target.copy_(value)
             self._link.broadcast(target, 0)
+
+    def patch(self, name: str, deltas: list[list[Run]]) -> bool:
+        """Applies deltas to a tensor, if this rank holds it. Gives False if the result isn't proved."""
+        self._release()
+        return not self.holds(name) or patch(self._tensors[name], deltas)
 
     def serve(self, wanted: int = DONE) -> None:
         """Takes part in every fetch, until the unit `wanted` is here, or by default until all ranks are done."""

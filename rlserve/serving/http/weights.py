@@ -1,7 +1,7 @@
 """The routes that take weights, and those that give them back.
 
 Anyone may publish safetensors files. rlserve's own client instead uploads whole tensors bucket by bucket, and then
-publishes those. The publisher trusts a bucket, so each is checked here.
+publishes those. The publisher trusts a whole bucket, so each is checked here. It proves changes itself.
 """
 
 import asyncio
@@ -37,13 +37,13 @@ from rlserve.serving import rpc
 from rlserve.serving.gateway import Gateway
 from rlserve.serving.http.bodies import MAX_FIELDS, MAX_FILES, FormBody, read_object
 from rlserve.serving.http.guard import Rules
-from rlserve.serving.uploads import uploaded_buckets
+from rlserve.serving.uploads import put_bucket, uploaded_buckets
 from rlserve.weights import packing
 from rlserve.weights.keys import component
 from rlserve.weights.packing import Frozen, least_bytes, pack_full
 from rlserve.weights.sources import uploaded_tensors
 from rlserve.weights.tensor_table import TensorTable
-from rlserve.weights.value import Bucket, BucketSpec, Weights, WholeTensors, host_buffer
+from rlserve.weights.value import Bucket, BucketSpec, Changes, Weights, WholeTensors, host_buffer
 
 Name = Annotated[str, Path(description="The adapter's name.", max_length=MAX_TEXT, examples=["policy"])]
 Key = Annotated[str, Path(pattern="^[0-9a-f]{32}$", description="Random, and the holder's own.", examples=["0f" * 16])]
@@ -145,6 +145,9 @@ def add_bucket_routes(routes: APIRouter, gateway: Gateway) -> None:
     largest = max(packing.BUCKET_BYTES, _WIDEST * max(_value_counts(table.tensors), default=0))
     reason = f"a bucket of this model has at most {largest:,} bytes"
     bucket_rules = Rules(body_limit=(largest + longest, reason))
+    # A rank's parts of several buckets come together, and a run's head may be larger than its few values.
+    all_changes = _WIDEST * sum(_value_counts(table.tensors)) + longest
+    changes_rules = Rules(body_limit=(all_changes + longest, "changes can't be larger than the model"))
     publish_rules = Rules(body_limit=(most + most // 16 + MiB + longest, f"max_adapter_bytes is {most:,}"))
 
     @routes.put("/v1/uploads/{key}", include_in_schema=False)
@@ -165,10 +168,30 @@ def add_bucket_routes(routes: APIRouter, gateway: Gateway) -> None:
 
     @routes.post("/v1/uploads/{key}/buckets", dependencies=[Depends(bucket_rules)], include_in_schema=False)
     async def add_bucket(key: Key, http: Request) -> dict[str, bool]:
-        spec, buffer = await _read_bucket(_Body(http.stream()), table.tensors, largest)
-        data = [await rpc.put(buffer.numpy())]
-        await gateway.ask(lambda publisher: publisher.add_bucket(key, spec, data))
+        body = _Body(http.stream())
+        spec, *others = await body.head(table.tensors)
+        if others or spec.nbytes > largest:
+            raise TooLargeError(f"a body holds one bucket, of at most {largest:,} bytes")
+        bucket = await asyncio.to_thread(_verified, spec, await body.rest(spec.nbytes))
+        await gateway.ask(lambda publisher: put_bucket(publisher, key, bucket))
         return {}
+
+    @routes.post("/v1/uploads/{key}/changes", dependencies=[Depends(changes_rules)], include_in_schema=False)
+    async def add_changes(
+        key: Key,
+        nbytes: Annotated[int, Query(ge=0, le=all_changes)],
+        team: Annotated[str, Query(max_length=32)],
+        ranks: Annotated[int, Query(ge=1, le=INT64)],
+        http: Request,
+    ) -> dict[str, bool]:
+        body = _Body(http.stream())
+        changes = Changes(tuple(await body.head(table.tensors)), (await body.rest(nbytes)).numpy(), team, ranks)
+        await gateway.ask(lambda publisher: put_bucket(publisher, key, changes), gateway.config.request_timeout)
+        return {}
+
+    @routes.get("/v1/uploads/{key}/changes", include_in_schema=False)
+    async def built_buckets(key: Key) -> dict[str, str]:
+        return await gateway.ask(lambda publisher: publisher.built_buckets(key))
 
     @routes.delete("/v1/uploads/{key}", include_in_schema=False)
     async def end_upload(key: Key) -> dict[str, bool]:
@@ -308,19 +331,17 @@ class _Body:
         await self.fill(memoryview(data := bytearray(size)))
         return bytes(data)
 
+    async def head(self, table: TensorTable) -> list[BucketSpec]:
+        length = int.from_bytes(await self.read(LENGTH_BYTES), "little")
+        if length > _longest_description(table):
+            raise AdapterError("the body doesn't begin with the description of a bucket")
+        return await asyncio.to_thread(_read_specs, await self.read(length), table)
 
-async def _read_bucket(body: _Body, table: TensorTable, largest: int) -> Bucket:
-    length = int.from_bytes(await body.read(LENGTH_BYTES), "little")
-    if length > _longest_description(table):
-        raise AdapterError("the body doesn't begin with the description of a bucket")
-    spec, *others = await asyncio.to_thread(_read_specs, await body.read(length), table)
-    if others or spec.nbytes > largest:
-        raise TooLargeError(f"a body holds one bucket, of at most {largest:,} bytes")
-    buffer = host_buffer(spec.nbytes)
-    await body.fill(buffer.numpy().data)
-    if await body.has_more():
-        raise AdapterError("the body goes on after its bucket")
-    return await asyncio.to_thread(_verified, spec, buffer)
+    async def rest(self, size: int) -> torch.Tensor:
+        await self.fill((buffer := host_buffer(size)).numpy().data)
+        if await self.has_more():
+            raise AdapterError("the body goes on after its bucket")
+        return buffer
 
 
 def _verified(spec: BucketSpec, buffer: torch.Tensor) -> Bucket:

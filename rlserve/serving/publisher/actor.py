@@ -1,7 +1,7 @@
 """The publisher deployment: it gives each request its version, and tells the workers what to hold.
 
-`versions` has the rules, `writer` makes the changes, `store` is the disk, `resident` is the object store, and
-`replicas` follows the replicas.
+`versions` has the rules, `writer` makes the changes, `store` is the disk, `resident` and its `pool` are the object
+store, `building` turns deltas and shards into buckets, and `replicas` follows the replicas.
 """
 
 import asyncio
@@ -22,6 +22,7 @@ from rlserve.protocol.messages import (
     DesiredState,
     Lora,
     ModelInfo,
+    PackedBucket,
     PublishOptions,
     Sender,
     Version,
@@ -31,14 +32,16 @@ from rlserve.protocol.replies import AdapterStatus, IngressStatus, Mode, Replica
 from rlserve.rewards import redact
 from rlserve.serving import rpc
 from rlserve.serving.launch.cluster import session, state_folder
+from rlserve.serving.publisher.building import Builder
+from rlserve.serving.publisher.full_folders import DiffusersFolders, FolderFile
 from rlserve.serving.publisher.replicas import ReplicaTracker
 from rlserve.serving.publisher.resident import Resident
-from rlserve.serving.publisher.store import DiffusersFolders, FolderFile, Store, StoredFile
+from rlserve.serving.publisher.store import Store, StoredFile
 from rlserve.serving.publisher.versions import Versions
 from rlserve.serving.publisher.writer import PathRequest, Publish, Writer
 from rlserve.serving.ray_internals import keep_replica_private
 from rlserve.waiting import all_of, spawn
-from rlserve.weights.value import BucketSpec
+from rlserve.weights.value import BucketSpec, Changes
 
 _LOCK_WAIT = 30.0  # seconds for this deployment's previous replica to exit
 _HISTORIES = 16  # the status has the history of this many names: those that were published last
@@ -64,6 +67,7 @@ class Publisher:
         self._rewards = {name: ReplicaTracker() for name in config.rewards}
         self._trackers = [self._workers, *self._rewards.values()]
         self._resident = Resident(config, self._store, self._versions, self._workers)
+        self._builder = Builder(self._resident)
         self._writer = Writer(config, model_info.table, self._store, self._versions, self._resident, self._workers)
         self._model_error: str | None = None  # why the last replica to start was refused
         self._fetches = 0
@@ -133,6 +137,13 @@ class Publisher:
         """`data` refers to a uint8 array. Its sender vouches for the digest, and that the values are finite."""
         await self._resident.pool.add(upload, spec, data[0])
 
+    async def add_changes(self, upload: str, key: str, changes: Changes) -> None:
+        """`key` is a hash of the changes, under which the upload has claimed their room."""
+        await self._builder.add(upload, key, changes)
+
+    async def built_buckets(self, upload: str) -> dict[str, str]:
+        return await self._builder.built(upload)
+
     async def end_upload(self, upload: str) -> None:
         """Comes after the upload's `publish`, or in place of it. Buckets that no version has taken are freed."""
         self._resident.pool.end(upload)
@@ -154,7 +165,8 @@ class Publisher:
         version = self._versions.requested(Lora(name=name, version=number))
         if version.durable:
             return await asyncio.to_thread(self._store.list_files, self._store.folder(version))
-        return await asyncio.to_thread(self._diffusers.files, await self._resident.load(version))
+        whole = self._resident.pool.filled(await self._resident.load(version))
+        return await asyncio.to_thread(self._diffusers.files, whole)
 
     async def remove(self, name: str) -> None:
         await self._writer.change(lambda: self._versions.removing(name))
@@ -278,11 +290,13 @@ class Publisher:
             "unchanged": version.unchanged,
             "layers": version.layers,
             "nbytes": version.nbytes,
+            "sent_bytes": version.sent_bytes,
+            "changed": version.changed,
             "published_at": version.published_at,
             "int_id": version.int_id or xxhash.xxh32_intdigest(version.name.encode()) // 2 + 1,
             "versions": [each.version for each in entry.kept],
             "pinned": entry.pinned,
-            "path": str(self._store.folder(version)) if version.durable else "",
+            "path": str(self._store.folder(version)) if version.durable and not version.as_deltas else "",
             "full": version.full,
             "whole_tensors": version.whole_tensors,
             "durable": version.durable,
@@ -330,11 +344,11 @@ class Publisher:
         self._fetches += 1
         return [await self._resident.reference(self._versions.find(version.name, version.version), lost)]
 
-    async def fetch_buckets(self, version: Version, lost: list[str]) -> dict[str, Any]:
-        """References to the version's buckets, by digest. `lost` names references whose owner has died."""
+    async def fetch_buckets(self, version: Version, lost: list[str], held: dict[str, int]) -> list[PackedBucket]:
+        """References to the version's buckets and deltas, as `BucketPool.references` gives them."""
         if version not in self._writer.uncommitted:
             version = self._versions.find(version.name, version.version)
-        return await self._resident.bucket_references(version, lost)
+        return await self._resident.bucket_references(version, lost, held)
 
     async def leave(self, replica: str, failure: str | None = None) -> None:
         for tracker in self._trackers:

@@ -3,9 +3,6 @@
 A version there is one `PackedWeights` object, with its branches and the list of its buckets, and one object for each
 bucket. Workers read the very objects that the trainer put. An object dies with the process that put it, and the
 publisher then puts it again.
-
-Buckets are known by digest, whoever sent them. So versions share the buckets that didn't change, and several senders
-can each bring a part of one version.
 """
 
 import asyncio
@@ -14,29 +11,27 @@ import functools
 import time
 import uuid
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 import ray
 from cachetools import LRUCache
 
 from rlserve.config import ServeConfig
-from rlserve.errors import AdapterError, GoneError, ObjectStoreFullError, StorageError, TooLargeError, UnavailableError
-from rlserve.protocol.messages import PackedWeights, Version, borrow
+from rlserve.errors import GoneError, ObjectStoreFullError, StorageError, TooLargeError, UnavailableError
+from rlserve.protocol.messages import PackedBucket, PackedWeights, Version
 from rlserve.serving import rpc
 from rlserve.serving.launch.placement import this_node
+from rlserve.serving.publisher.pool import BucketPool
 from rlserve.serving.publisher.replicas import ReplicaTracker
 from rlserve.serving.publisher.store import Store
 from rlserve.serving.publisher.versions import Versions
-from rlserve.waiting import Signal, spawn
-from rlserve.weights.value import Bucket, BucketSpec, Weights, WholeTensors
+from rlserve.waiting import spawn
+from rlserve.weights.value import Bucket, Weights, WholeTensors
 
 _BUCKET_SHARE = 0.8  # of a node's object store; the rest is for branches and replies
 _ROOM_WAIT = 5.0  # seconds to wait for room, since a replaced version is freed only a moment after its last request
 _TURN_POLL = 10.0  # seconds after which the ingress is told to ask for its turn again
-_SENDER_WAIT = 10.0  # seconds that a rank waits for another which is sending the same bucket
 _MORE_ROOM = (
     "Give Ray a larger store on every node (`ray start --object-store-memory`, or for rlserve's own Ray "
     "RAY_DEFAULT_OBJECT_STORE_MEMORY_PROPORTION), with a /dev/shm to match"
@@ -72,7 +67,7 @@ class Resident:
             raise TooLargeError(
                 f"the weights have {nbytes:,} bytes; the object store has room for {room:,}. {_MORE_ROOM}"
             )
-        self.pool.begin(upload)
+        self.pool.begin(upload, nbytes)
 
     async def claim_bucket(self, upload: str, digest: str, nbytes: int) -> bool:
         self.pool.renew(upload)
@@ -83,6 +78,10 @@ class Resident:
             await asyncio.sleep(0.1)
             self.pool.renew(upload)
         return await self.pool.claim(upload, digest, nbytes)
+
+    def is_crowded(self, upload: str) -> bool:
+        """Whether a whole new copy of the upload's weights would only just fit, or not at all."""
+        return self.pool.nbytes + 1.25 * self.pool.renew(upload).least_bytes > self._room()
 
     @contextlib.contextmanager
     def receiving(self, weights: Weights) -> Iterator[Weights]:
@@ -123,12 +122,14 @@ class Resident:
                 ref = self.packed[version.digest] = await rpc.put(PackedWeights.of(weights))
             return ref
 
-    async def bucket_references(self, version: Version, lost: Collection[str]) -> dict[str, Any]:
+    async def bucket_references(
+        self, version: Version, lost: Collection[str], held: Mapping[str, int]
+    ) -> list[PackedBucket]:
         """References to the buckets. The load is urgent, because the share that needs them is on a replica already."""
         with self.using(version.digest):
             whole = await self.load(version, urgent=True)
             async with self._loading_buckets if lost else contextlib.nullcontext():
-                return await self.pool.references(whole, lost)
+                return await self.pool.references(whole, lost, held)
 
     # For requests whose whole tensors don't all fit. They take turns here, before they are dispatched: a share that
     # waited on a replica would keep out the very shares that must finish to make room for it.
@@ -184,7 +185,7 @@ class Resident:
     # From the disk.
 
     async def load(self, version: Version, urgent: bool = False) -> WholeTensors:
-        """The version's whole tensors with their buffers. Their buckets are read from the disk unless they are here."""
+        """The version's whole tensors, once their buckets are in the pool. They are read from the disk if need be."""
         with self.using(version.digest):
             if not self.has_buckets(version):
                 async with self._loading_buckets:
@@ -192,8 +193,8 @@ class Resident:
                         weights = await self._read(version)
                         with self._noting_damage(version):
                             await self.put_buckets(weights, self._store.read_buckets(version, weights), urgent)
-            self._wholes[version.digest] = self._wholes.pop(version.digest)  # makes it the most recently used
-            return self.pool.filled(self._wholes[version.digest])
+            whole = self._wholes[version.digest] = self._wholes.pop(version.digest)  # now the most recently used
+            return whole
 
     async def verify_buckets(self) -> None:
         """Reads every stored bucket once. That takes too long for a start to wait, and `load` checks them too."""
@@ -299,108 +300,3 @@ def smallest_store(nodes: frozenset[str]) -> float:
     wanted = {*nodes, this_node()["NodeID"]}
     alive = [each for each in ray.nodes() if each["NodeID"] in wanted and each["Alive"]]
     return float(min(each["Resources"]["object_store_memory"] for each in alive))
-
-
-class _Pooled(NamedTuple):
-    spec: BucketSpec
-    ref: Any
-    data: np.ndarray  # a view, which stays valid after the process that put the object has died
-
-
-@dataclass
-class _Upload:
-    expires: float
-    sizes: dict[str, int] = field(default_factory=dict)  # of the buckets that it has claimed, by digest
-    sending: set[str] = field(default_factory=set)
-
-
-class BucketPool:
-    """The buckets in the object store, and the uploads that bring more."""
-
-    def __init__(self, ttl: float) -> None:
-        """An upload that makes no call for `ttl` seconds is dropped."""
-        self._ttl = ttl
-        self._buckets: dict[str, _Pooled] = {}
-        self.uploads: dict[str, _Upload] = {}
-        self._changed = Signal()
-
-    @property
-    def nbytes(self) -> int:
-        """The size of the buckets that are here or on their way."""
-        sizes = {digest: each.data.nbytes for digest, each in self._buckets.items()}
-        for upload in self.uploads.values():
-            sizes |= upload.sizes
-        return sum(sizes.values())
-
-    def begin(self, upload: str) -> None:
-        self.uploads.setdefault(upload, _Upload(0)).expires = time.monotonic() + self._ttl
-
-    def renew(self, upload: str) -> _Upload:
-        if upload not in self.uploads:
-            raise GoneError(
-                f"the service dropped these weights while they were sent: its publisher restarted, or heard nothing "
-                f"of them for {self._ttl:g} s (lease_seconds). Nothing has changed; publish again"
-            )
-        self.uploads[upload].expires = time.monotonic() + self._ttl
-        return self.uploads[upload]
-
-    def knows(self, digest: str) -> bool:
-        return digest in self._buckets or any(digest in each.sizes for each in self.uploads.values())
-
-    async def claim(self, upload: str, digest: str, nbytes: int) -> bool:
-        """Whether the caller must send this bucket. Of ranks that bring the same one, only the first must."""
-        own = self.renew(upload)
-        own.sizes[digest] = nbytes
-
-        def settled() -> bool:
-            others = (each for each in self.uploads.values() if each is not own)
-            return digest in self._buckets or not any(digest in each.sending for each in others)
-
-        await self._changed.until(settled, min(_SENDER_WAIT, self._ttl / 2))
-        if needed := digest not in self._buckets:
-            own.sending.add(digest)
-        return needed
-
-    async def add(self, upload: str, spec: BucketSpec, ref: Any) -> None:
-        data = await rpc.get(ref)
-        own = self.renew(upload)
-        if data.nbytes != spec.nbytes or own.sizes.get(spec.digest) != spec.nbytes:
-            raise AdapterError(f"a bucket has {data.nbytes:,} bytes, which isn't what was announced for it")
-        self._buckets.setdefault(spec.digest, _Pooled(spec, ref, data))
-        own.sending.discard(spec.digest)
-        self._changed.notify()
-
-    def end(self, upload: str) -> None:
-        self.uploads.pop(upload, None)
-        self._changed.notify()
-
-    def filled(self, whole: WholeTensors) -> WholeTensors:
-        """Gives `whole` with its buffers."""
-        if missing := [spec for spec in whole.specs if spec.digest not in self._buckets]:
-            raise GoneError(
-                f"{len(missing)} of the weights' {len(whole.specs)} buckets aren't in the service, whose publisher may "
-                "have restarted while they were sent. Nothing has changed; publish again"
-            )
-        if any(self._buckets[spec.digest].spec != spec for spec in whole.specs):
-            raise AdapterError("a bucket holds other tensors than the publish says")
-        return replace(whole, buffers={spec.digest: borrow(self._buckets[spec.digest].data) for spec in whole.specs})
-
-    async def references(self, whole: WholeTensors, lost: Collection[str]) -> dict[str, Any]:
-        """Each bucket's reference, by digest. Those in `lost` died with their trainer, and are put again."""
-        references = {}
-        for spec in whole.specs:
-            pooled = self._buckets[spec.digest]
-            if lost and pooled.ref.hex() in lost:
-                ref = await rpc.put(pooled.data)
-                pooled = self._buckets[spec.digest] = _Pooled(spec, ref, await rpc.get(ref))
-            references[spec.digest] = pooled.ref
-        return references
-
-    def keep_only(self, wholes: Iterable[WholeTensors]) -> None:
-        """Frees all but the buckets of these versions, and of the uploads that are alive."""
-        for upload in [key for key, each in self.uploads.items() if each.expires < time.monotonic()]:
-            self.end(upload)
-        needed = {spec.digest for whole in wholes for spec in whole.specs}
-        needed.update(*(upload.sizes for upload in self.uploads.values()))
-        for digest in self._buckets.keys() - needed:
-            del self._buckets[digest]

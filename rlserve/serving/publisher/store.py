@@ -11,42 +11,29 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 import filelock
-import numpy as np
-import torch
-import xxhash
 from pydantic import TypeAdapter
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 
 from rlserve import files
-from rlserve.config import ServeConfig
 from rlserve.diffusion.loading.identity import ModelIdentity
-from rlserve.diffusion.loading.model_files import ModelFiles
-from rlserve.errors import AdapterError, ConfigError, GoneError, RLServeError, StorageError
+from rlserve.errors import ConfigError, GoneError, RLServeError, StorageError
 from rlserve.lora.formats import WEIGHTS_NAME, read_adapter, write_peft
-from rlserve.protocol.messages import INT64, DenoiserFiles, ModelInfo, Version
+from rlserve.protocol.messages import INT64, Version
 from rlserve.protocol.replies import Mode
+from rlserve.serving.publisher.full_folders import DELTAS, DiffusersFolders, FolderFile
 from rlserve.serving.publisher.versions import AdapterIndex
 from rlserve.serving.rpc import log
-from rlserve.weights.keys import SECOND_PREFIX, component
-from rlserve.weights.packing import bucket_layouts
-from rlserve.weights.tensor_file import file_header
-from rlserve.weights.value import Bucket, BucketSpec, Layout, Weights, WholeTensors, layout_bytes
+from rlserve.weights.value import Bucket, Weights
 
-FORMAT = 3
+FORMAT = 4
 _ENTRY = TypeAdapter(AdapterIndex)
 _INDEX = "index.json"
 _REMOVED_INDEX = "removed.json"  # an index is renamed to this if its adapter is removed while the disk is full
-_MANIFEST_NAME = "buckets.json"
-_MANIFEST = TypeAdapter(dict[str, BucketSpec])  # by the path of the bucket's shard
-_STEM = "diffusion_pytorch_model"
-_INTEGERS = f"{_STEM}-integers.safetensors"  # few models have any
 
 
 class Store:
@@ -60,7 +47,7 @@ class Store:
         self.model: ModelRecord | None = None  # `recover` reads it
         self.changing = asyncio.Lock()  # whoever changes the folder holds it
         self.peft = PeftFolders(root / "adapters" / ".spare")
-        self.list_files = functools.lru_cache(8)(_list_files)  # a download asks again for each piece
+        self.list_files = functools.lru_cache(8)(self._list_files)  # a download asks again for each piece
         self._diffusers = diffusers
         self._temporary = temporary
         self._service_unsaved = False
@@ -235,6 +222,15 @@ class Store:
         except RLServeError as error:
             raise StorageError(f"{label} is damaged in {self.folder(version)}: {error.message}") from None
 
+    def _list_files(self, folder: Path) -> dict[str, StoredFile | FolderFile]:
+        """What a download of the version gets. A shard that is stored as deltas is built when it is read."""
+        paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+        stored = {name: StoredFile(path, path.stat().st_size) for name, path in paths.items()}
+        if self._diffusers is None or not (folder / DELTAS).is_dir():
+            return {**stored}
+        plain = {name: file for name, file in stored.items() if not name.startswith(f"{DELTAS}/")}
+        return {**self._diffusers.built_shards(folder), **plain}
+
     def delete(self, *versions: Version) -> None:
         for version in versions:
             files.remove(self.folder(version))
@@ -353,149 +349,6 @@ class PeftFolders:
                 pass
 
 
-class DiffusersFolders:
-    """Full weights as diffusers saves them: a subfolder for each denoiser, with a shard for each bucket."""
-
-    def __init__(self, config: ServeConfig, model_info: ModelInfo) -> None:
-        self._config = config
-        self._table = model_info.table.tensors
-        self._denoisers = model_info.denoisers
-        # The shards that this process has written or checked. No other is linked to, so a new publish mends damage.
-        self._sound: dict[str, Path] = {}
-        self._frozen_shard = functools.lru_cache(1)(self._read_frozen_shard)  # a download reads one in pieces
-        self.checkpoint_at_start: str | None = None  # its signature; frozen tensors are read only while it matches
-
-    def write(self, weights: Weights, folder: Path) -> None:
-        """A shard that an earlier version has is a hard link to it, where the file system has those."""
-        assert weights.whole is not None
-        for path, file in self.files(weights.whole).items():
-            target = folder / path
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(KeyError, OSError):
-                os.link(self._sound[file.key], target)
-                continue
-            with target.open("wb") as opened:
-                opened.write(file.head)
-                opened.write(file.body().data)
-
-    def note_committed(self, weights: Weights, folder: Path) -> None:
-        assert weights.whole is not None
-        self._sound = {key: path for key, path in self._sound.copy().items() if path.exists()}
-        self._sound |= {file.key: folder / path for path, file in self.files(weights.whole).items() if file.key}
-
-    def read(self, folder: Path) -> Weights:
-        """Reads only the list of buckets."""
-        return Weights.of_full(_manifest(folder).values())
-
-    def buckets(self, folder: Path, weights: Weights) -> Iterator[Bucket]:
-        """Reads one at a time, and checks its digest."""
-        for path, spec in _manifest(folder).items():
-            self._sound.pop(spec.digest, None)
-            head = _header(spec.layout)
-            try:
-                with (folder / path).open("rb") as file:
-                    same_head = file.read(len(head)) == head
-                    bucket = Bucket.of(spec.layout, torch.from_numpy(np.fromfile(file, np.uint8)))
-            except OSError as error:
-                raise StorageError(f"can't read {path}: {error.strerror}") from None
-            if not same_head or bucket.spec.digest != spec.digest:
-                raise StorageError(f"{path} has changed since it was written")
-            self._sound[spec.digest] = folder / path
-            yield bucket
-
-    def files(self, whole: WholeTensors) -> dict[str, FolderFile]:
-        """What the folder holds, by path. Frozen tensors come from the checkpoint, when their file is read."""
-        found: dict[str, FolderFile] = {}
-        manifest = {}
-        frozen = bucket_layouts(
-            (name, each.dtype, each.shape) for name, each in self._table.tensors.items() if name not in whole.shapes
-        )
-        if frozen and self._config.lora_backend == "distill":
-            raise AdapterError(
-                "with lora_backend distill, frozen tensors differ from the checkpoint's, so they can't be stored: "
-                "publish them too",
-                "frozen",
-            )
-        # A frozen shard's digest is that of its layout, since the checkpoint doesn't change.
-        shards = [*whole.specs, *(BucketSpec(xxhash.xxh3_128_hexdigest(repr(each).encode()), each) for each in frozen)]
-        for denoiser in self._denoisers:
-            prefix = component(f"{denoiser.name}.")
-            own = [shard for shard in shards if component(shard.layout[0][0]) == prefix]
-            weight_map: dict[str, str] = {}
-            for number, shard in enumerate(own, start=1):
-                file = f"{_STEM}-{number:05}-of-{len(own):05}.safetensors"
-                weight_map |= {name.removeprefix(prefix): file for name, _ in shard.layout}
-                body: Callable[[], np.ndarray] = functools.partial(self._frozen_shard, denoiser, shard.layout)
-                if shard in whole.specs:
-                    manifest[f"{denoiser.name}/{file}"] = shard
-                    body = whole.buffers[shard.digest].numpy
-                found[f"{denoiser.name}/{file}"] = FolderFile(_header(shard.layout), shard.digest, shard.nbytes, body)
-            if integers := [name for name in self._table.integers if component(name) == prefix]:
-                found[f"{denoiser.name}/{_INTEGERS}"] = FolderFile(save(self._from_checkpoint(denoiser, integers)))
-                weight_map |= {name.removeprefix(prefix): _INTEGERS for name in integers}
-            size = sum(shard.nbytes for shard in own)
-            index = json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=1).encode()
-            found[f"{denoiser.name}/{_STEM}.safetensors.index.json"] = FolderFile(index)
-            found[f"{denoiser.name}/config.json"] = FolderFile(denoiser.config)
-        found[_MANIFEST_NAME] = FolderFile(_MANIFEST.dump_json(manifest))
-        return found
-
-    def checkpoint_signature(self) -> str | None:
-        """It changes when the weights in the model's folder are replaced. A Hub model has none: its commit is fixed."""
-        model = Path(self._config.model)
-        if not model.is_dir():
-            return None
-        paths = sorted(path for each in self._denoisers for path in (model / each.subfolder).glob("*.safetensors"))
-        return xxhash.xxh3_128_hexdigest(
-            repr([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]).encode()
-        )
-
-    def _read_frozen_shard(self, denoiser: DenoiserFiles, layout: Layout) -> np.ndarray:
-        buffer = torch.empty(layout_bytes(layout), dtype=torch.uint8)
-        tensors = self._from_checkpoint(denoiser, [name for name, _ in layout])
-        for name, spec in layout:
-            spec.view(buffer).copy_(tensors[name.removeprefix(SECOND_PREFIX)])
-        return buffer.numpy()
-
-    def _from_checkpoint(self, denoiser: DenoiserFiles, names: list[str]) -> dict[str, torch.Tensor]:
-        config = self._config
-        if self.checkpoint_signature() != self.checkpoint_at_start:
-            raise StorageError(
-                f"{config.model} has changed since the service started, so it can't give the frozen tensors: "
-                "publish those too, or restart the service"
-            )
-        wanted = {name.removeprefix(SECOND_PREFIX) for name in names}
-        tensors: dict[str, torch.Tensor] = {}
-        try:
-            for path in ModelFiles(config.model, config.revision, config.variant).weights(denoiser.subfolder)[1]:
-                with safe_open(path, "pt") as file:
-                    tensors |= {key: file.get_tensor(key) for key in wanted.intersection(file.keys())}
-        except SafetensorError as error:
-            raise StorageError(f"can't read the frozen tensors from {config.model}: {error}") from None
-        if missing := wanted - tensors.keys():
-            raise StorageError(
-                f"{min(missing)} is frozen, but the files of {config.model} have it under another name: publish it too"
-            )
-        return tensors
-
-
-class FolderFile(NamedTuple):
-    """A file of a diffusers folder, made from memory: its `head`, followed by the tensors if it is a shard."""
-
-    head: bytes
-    key: str = ""  # equal for shards with equal contents
-    body_bytes: int = 0
-    body: Callable[[], np.ndarray] = lambda: np.empty(0, np.uint8)
-
-    @property
-    def nbytes(self) -> int:
-        return len(self.head) + self.body_bytes
-
-    def read(self, offset: int, size: int) -> bytes:
-        start, stop = (max(0, each - len(self.head)) for each in (offset, offset + size))
-        return self.head[offset : offset + size] + self.body()[start:stop].tobytes()
-
-
 class StoredFile(NamedTuple):
     """A file of a version's folder on the disk."""
 
@@ -509,22 +362,6 @@ class StoredFile(NamedTuple):
                 return file.read(size)
         except OSError as error:
             raise StorageError(f"can't read {self.path}: {error.strerror}") from None
-
-
-def _list_files(folder: Path) -> dict[str, StoredFile]:
-    paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    return {path.relative_to(folder).as_posix(): StoredFile(path, path.stat().st_size) for path in paths}
-
-
-def _header(layout: Layout) -> bytes:
-    return file_header(((name.removeprefix(SECOND_PREFIX), spec) for name, spec in layout), {"format": "pt"})
-
-
-def _manifest(folder: Path) -> dict[str, BucketSpec]:
-    try:
-        return _MANIFEST.validate_json((folder / _MANIFEST_NAME).read_bytes())
-    except (OSError, ValueError) as error:
-        raise StorageError(f"can't read {_MANIFEST_NAME} ({str(error).splitlines()[0]})") from None
 
 
 @contextlib.contextmanager

@@ -67,7 +67,7 @@ class Writer:
     workers: ReplicaTracker
 
     def __post_init__(self) -> None:
-        self.counts = Counter(published=0, unchanged=0, refused=0, bytes=0)
+        self.counts = Counter(published=0, unchanged=0, refused=0, bytes=0, sent_bytes=0)
         self.seconds = {"validate": 0.0, "store": 0.0, "confirm": 0.0}
         self.uncommitted: list[Version] = []  # the version that workers are loading while the disk is written
         self._staging = asyncio.Lock()
@@ -98,10 +98,11 @@ class Writer:
 
     async def _draft(self, publish: Publish, weights: Weights) -> Version:
         """Checks and hashes the weights, and gives a version that has no number yet."""
-        options = publish.options
+        options, sender = publish.options, publish.sender
         if not (options.durable or weights.full):
             raise InvalidRequestError("durable=False is for full weights; an adapter is always stored", "durable")
         await asyncio.gather(asyncio.to_thread(self._check, weights), asyncio.to_thread(lambda: weights.digest))
+        sent_bytes = weights.branch_bytes + sender.uploaded_bytes if sender else weights.nbytes
         return Version(
             publish.name,
             weights.digest,
@@ -113,6 +114,9 @@ class Writer:
             whole_tensors=len(weights.whole_shapes),
             full=weights.full,
             durable=options.durable,
+            as_deltas=weights.full and weights.whole is not None and weights.whole.has_deltas,
+            sent_bytes=0 if publish.going_back else sent_bytes,
+            changed=sender.changed if sender else None,
         )
 
     def _check(self, weights: Weights) -> None:
@@ -214,10 +218,12 @@ class Writer:
             self.versions.commit(entry)
 
     def _note_published(self, version: Version, phases: dict[str, float]) -> None:
-        self.counts.update(published=1, unchanged=int(version.unchanged), bytes=version.nbytes)
+        self.counts.update(published=1, unchanged=int(version.unchanged))
+        self.counts.update(bytes=version.nbytes, sent_bytes=version.sent_bytes or 0)
         for phase, seconds in phases.items():
             self.seconds[phase] += seconds
-        fields = {key: getattr(version, key) for key in ("name", "version", "digest", "step", "unchanged", "nbytes")}
+        shown = "name", "version", "digest", "step", "unchanged", "nbytes", "sent_bytes", "changed"
+        fields = {key: getattr(version, key) for key in shown}
         line = {"event": "publish", **fields, **{f"{key}_ms": round(1000 * s, 1) for key, s in phases.items()}}
         (rpc.log.warning if version.unchanged else rpc.log.info)(json.dumps(line))
 

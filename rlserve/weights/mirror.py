@@ -1,0 +1,130 @@
+"""A sender's copy of the full weights that it last published, against which it finds what has changed."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlserve import devices
+from rlserve.weights import deltas, packing
+from rlserve.weights.deltas import Run
+from rlserve.weights.sharding import Shard
+from rlserve.weights.tensor_table import TensorTable
+from rlserve.weights.value import Bucket, BucketSpec, Changes, Layout, layout_bytes
+
+_CPU_RUN = 1 << 19  # values. A run this long stays in a core's cache, and each thread takes one at a time
+_MOST_THREADS = 8  # more would only wait for the memory
+
+
+class Mirror:
+    """One publish's tensors on the host, in the service's dtypes. Of a sharded model, it has this rank's parts.
+
+    It takes over the memory of the `previous` one, and overwrites only the values that differ. Unless it is `kept`, it
+    lets go of each tensor that it has packed.
+    """
+
+    def __init__(self, previous: Mirror | None = None, kept: bool = True) -> None:
+        self.specs: list[BucketSpec] = []  # the caller sets them once the service has made the version
+        self.changed = self.compared = 0  # counts of values
+        self.kept = kept
+        self._tensors: dict[str, tuple[int, Tensor]] = previous._tensors if previous else {}  # with each one's start
+        self._bases = {spec.layout: spec.digest for spec in previous.specs} if previous else {}
+        self._layouts: list[Layout] = []
+
+    def pack(
+        self, pairs: Iterable[tuple[str, Any]], table: TensorTable, frozen: packing.Frozen
+    ) -> Iterator[Bucket | Changes]:
+        """Gives each bucket whole, or as its changes where those are smaller."""
+        for layout, runs in self._compare(pairs, table, frozen):
+            if layout in self._bases and sum(run.nbytes for run in runs) <= layout_bytes(layout) // 2:
+                yield Changes((BucketSpec(self._bases[layout], layout),), deltas.write_runs(runs))
+            else:
+                yield self._bucket(layout)
+
+    def pack_shards(
+        self, shards: Iterable[tuple[str, Shard]], table: TensorTable, frozen: packing.Frozen, team: str, ranks: int
+    ) -> Iterator[Changes]:
+        """Gives this rank's parts of `ranks` buckets at a time, so that more ranks make no more calls in all."""
+        buckets = self._compare(shards, table, frozen)
+        while some := list(itertools.islice(buckets, ranks)):
+            specs = tuple(
+                BucketSpec(self._bases[layout] if any(len(run.gaps) for run in runs) else "", layout)
+                for layout, runs in some
+            )
+            yield Changes(specs, deltas.write_runs(run for _, runs in some for run in runs), team, ranks)
+
+    def buckets(self) -> Iterator[Bucket]:
+        """All that `pack` gave, as whole buckets."""
+        return map(self._bucket, self._layouts)
+
+    def _bucket(self, layout: Layout) -> Bucket:
+        tensors = {name: self._tensors[name][1].view(spec.shape) for name, spec in layout}
+        return packing.copied(layout, tensors)
+
+    def _compare(
+        self, pairs: Iterable[tuple[str, Any]], table: TensorTable, frozen: packing.Frozen
+    ) -> Iterator[tuple[Layout, list[Run]]]:
+        def update(name: str, tensor: Any) -> list[Run]:
+            return self._update(name, tensor, getattr(torch, table.tensors[name].dtype), threads)
+
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "rlserve-compare") as threads:
+            for layout, runs in packing.fill_buckets(pairs, table, frozen, lambda _: _OpenDelta(update)):
+                self._layouts.append(layout)
+                if layout not in self._bases:  # the bucket is new, so a tensor that was compared must be sent whole too
+                    runs |= {name: self._whole(name) for name in runs if any(len(run.gaps) for run in runs[name])}
+                yield layout, [run for of_tensor in runs.values() for run in of_tensor]
+                for name in () if self.kept else runs:
+                    del self._tensors[name]
+
+    def _update(self, name: str, tensor: Tensor | Shard, dtype: torch.dtype, threads: Executor) -> list[Run]:
+        """Brings one tensor up to date. It has been read when this returns, so a stream may reuse its memory."""
+        start, source = (tensor.start, tensor.local) if isinstance(tensor, Shard) else (0, tensor)
+        source = source.detach().reshape(-1)
+        kept_start, kept = self._tensors.get(name, (None, None))
+        if kept is None or (kept_start, len(kept)) != (start, len(source)):
+            with torch.inference_mode(False):  # the next publish may be outside that mode
+                self._tensors[name] = start, torch.empty(len(source), dtype=dtype, device=devices.HOST)
+            packing.copy_checked(name, source, self._tensors[name][1])
+            return self._whole(name)
+        key, old = deltas.tensor_key(name), deltas.bits(kept)
+        on_device = devices.is_accelerator(source.device)
+        length = max(len(source), 1) if on_device else _CPU_RUN
+
+        def compare(first: int) -> tuple[Run, int]:
+            new = deltas.bits(source[first : first + length].to(dtype).contiguous())
+            run, changed = deltas.compare(key, start + first, new, old[first : first + length])
+            if not deltas.are_finite(run.values, dtype):
+                raise packing.not_finite(name, source, dtype)
+            return run, changed
+
+        # A GPU's work stays on the caller's thread, and so on its stream.
+        firsts = range(0, len(source), length)
+        found = list(threads.map(compare, firsts) if len(firsts) > 1 else map(compare, firsts))
+        self.compared += len(source)
+        self.changed += sum(changed for _, changed in found)
+        return [run for run, _ in found]
+
+    def _whole(self, name: str) -> list[Run]:
+        start, kept = self._tensors[name]
+        return [deltas.whole_run(deltas.tensor_key(name), start, deltas.bits(kept))] if len(kept) else []
+
+
+@dataclass
+class _OpenDelta:
+    """Collects the runs of one bucket's tensors."""
+
+    update: Callable[[str, Any], list[Run]]
+    runs: dict[str, list[Run]] = field(default_factory=dict)
+
+    def add(self, name: str, tensor: Any) -> None:
+        self.runs[name] = self.update(name, tensor)
+
+    def close(self, layout: Layout) -> tuple[Layout, dict[str, list[Run]]]:
+        return layout, self.runs
