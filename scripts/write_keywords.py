@@ -59,7 +59,7 @@ def options(model, only=None, without=(), wider=None):
     for name, field in model.model_fields.items():
         if name not in without and (only is None or name in only):
             assert field.description, f"{model.__name__}.{name} needs a line of help"
-            lines += [f"{name}: {(wider or {}).get(name) or spelled(field.annotation)}", f'"""{field.description}"""']
+            lines.append(f"{name}: {(wider or {}).get(name) or spelled(field.annotation)}")
     return lines
 
 
