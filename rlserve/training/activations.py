@@ -7,7 +7,7 @@ kernels allocate for themselves aren't seen.
 import contextlib
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -144,7 +144,7 @@ class _Meter(TorchDispatchMode):
         self.peak = 0
         self._alive = 0
         self._known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._layouts: dict[Hashable, Any] = {}
+        self._results: dict[Hashable, Any] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta and args[0].dtype == torch.bool:
@@ -163,13 +163,13 @@ class _Meter(TorchDispatchMode):
         self.peak = max(self.peak, self._alive)
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Meta kernels are slow Python and a model's blocks repeat, so this remembers the layout of each result."""
+        """Meta kernels are slow Python and a model's blocks repeat, so this remembers a blank of each result."""
         key = func, _describe(args), _describe(list(kwargs.items()))
-        if key in self._layouts:
-            return _blank(self._layouts[key])
+        if key in self._results:
+            return _blank(self._results[key])
         result = func(*args, **kwargs)
         if not func._schema.is_mutable and self._is_new(result):
-            self._layouts[key] = _describe(result)
+            self._results[key] = _blank(result)
         return result
 
     def _is_new(self, result: Any) -> bool:
@@ -178,28 +178,18 @@ class _Meter(TorchDispatchMode):
         return isinstance(result, Tensor) and result.is_meta and result.untyped_storage() not in self._known
 
 
-class _TensorLayout(NamedTuple):
-    shape: torch.Size
-    stride: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-
-class _Plain(NamedTuple):
-    kind: type  # 1 equals 1.0, but they give results of different dtypes
-    value: Any
-
-
 def _describe(value: Any) -> Hashable:
     if isinstance(value, Tensor):
-        return _TensorLayout(value.shape, value.stride(), value.dtype, value.device)
-    return tuple(map(_describe, value)) if isinstance(value, list | tuple) else _Plain(type(value), value)
+        return value.shape, value.stride(), value.dtype, value.device
+    if isinstance(value, list | tuple):
+        return tuple(map(_describe, value))
+    return type(value), value  # 1 equals 1.0, but they give results of different dtypes
 
 
-def _blank(layout: Any) -> Any:
-    if isinstance(layout, _TensorLayout):
-        return torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device=META)
-    return layout.value if isinstance(layout, _Plain) else tuple(map(_blank, layout))
+def _blank(result: Any) -> Any:
+    if isinstance(result, Tensor):
+        return torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device=META)
+    return tuple(map(_blank, result)) if isinstance(result, tuple) else result
 
 
 def _meta_storages(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
