@@ -4,18 +4,19 @@ Importing verl's registries from here would cost every process seconds, choose v
 name theirs, and import vLLM through the checkpoint engines. So each entry is made when its registry is imported.
 """
 
-import importlib.machinery
+import importlib
 import logging
 import pkgutil
-import sys
-from collections.abc import Callable, Sequence
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any
+
+import wrapt
 
 from rlserve.errors import ConfigError
 
 NAME = "rlserve"
 TESTED = "0.9"
+log = logging.getLogger(NAME)
 _USED = (
     "verl.utils.config:omega_conf_to_dataclass",
     "verl.utils.device:get_device_id",
@@ -58,37 +59,15 @@ def _register_rollout() -> None:
     replica.RolloutReplicaRegistry.register(NAME, _load_replica)
 
 
-def _attempt(register: Callable[[], object]) -> None:
-    try:
-        register()
-    except Exception:  # a job that doesn't use rlserve must still start
-        logging.getLogger(NAME).exception("rlserve can't register with this verl; it is tested with verl %s", TESTED)
+def _after_import(module: str, register: Callable[[], object]) -> None:
+    @wrapt.when_imported(module)  # or at once, if another plug-in was there first
+    def attempt(_: object) -> None:
+        try:
+            register()
+        except Exception:  # a job that doesn't use rlserve must still start
+            log.exception("rlserve can't register with this verl; it is tested with verl %s", TESTED)
 
 
-class _AfterImport:
-    """An import finder that calls a module's function in `_HOOKS` once that module has been loaded."""
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if name not in _HOOKS or (spec := importlib.machinery.PathFinder.find_spec(name, path)) is None:
-            return None
-        loader: Any = spec.loader
-        load = loader.exec_module
-
-        def load_and_register(module: ModuleType) -> None:
-            load(module)
-            _attempt(_HOOKS[name])
-
-        loader.exec_module = load_and_register
-        return spec
-
-
-_HOOKS: dict[str, Callable[[], object]] = {
-    "verl.workers.rollout": _register_rollout,
-    "verl.checkpoint_engine": lambda: importlib.import_module(f"{__package__}.checkpoint"),  # it registers itself
-}
-sys.meta_path.insert(0, _AfterImport())
-for _module, _register in _HOOKS.items():
-    if _module in sys.modules:  # another plug-in was there first
-        _attempt(_register)
+_after_import("verl.workers.rollout", _register_rollout)
+# Our checkpoint engine registers itself.
+_after_import("verl.checkpoint_engine", lambda: importlib.import_module(f"{__package__}.checkpoint"))
