@@ -189,6 +189,7 @@ class Dispatcher:
     def _answered(self, share: Share, replica: Replica[Share], reply: ShareReply, now: float) -> None:
         """The first answer wins: every run of a share has the same versions and seeds, so it gives the same samples."""
         replica.answered(share, reply, now)
+        replica.answered_weights = share.full_weights
         self._release(share, replica)
         for late in share.calls:
             late.overtaken(share, now)
@@ -437,6 +438,9 @@ def _place(
 
 def _emptiest(replicas: Collection[Replica[Share]], share: Share) -> Replica[Share]:
     weights = share.full_weights
+    # Weights that no replica has run yet, as at each step of a trainer, load on all the idle ones at the same time.
+    if all(each.answered_weights != weights for each in replicas):
+        replicas = [each for each in replicas if not each.shares] or replicas
     return min(replicas, key=lambda each: each.fill + _OTHER_WEIGHTS * (each.full_weights != weights))
 
 

@@ -130,6 +130,7 @@ class Replica(Generic[S]):
         self.fill = 0.0  # 1 when it has just enough work to stay busy. Shares that are being scored don't count
         self.scoring: Counter[tuple[str, ...]] = Counter()  # those shares, by their rewards
         self.full_weights: str | None = None  # of the last share that it was sent
+        self.answered_weights: str | None = None  # the full weights of the last share that it answered
         self.progress_at = 0.0  # when it last answered, or stopped being idle
         self.left_at: float | None = None  # when Serve stopped routing to it
         self.resting = False  # it gets no work until it answers a probe

@@ -251,6 +251,26 @@ async def test_two_trainers_full_weights_each_stay_on_a_replica():
         assert sum(one != other for one, other in itertools.pairwise(order)) <= len(order) / 10
 
 
+@pytest.mark.parametrize(("groups", "n"), [(4, 4), (4, 1), (8, 4)])
+@simulated
+async def test_each_version_of_full_weights_is_spread_as_evenly_as_an_adapter(groups, n):
+    workers = StandIns(1, 1, 1, 1, batch=n)
+    for number in (1, 2, 3):
+        version = Version("policy", f"digest {number}", 0, number, full=True)
+        assert await workers.sample(work(groups, n), ((version, 1.0),)) <= 1.05 * groups * n / 4
+
+
+@simulated
+async def test_small_requests_in_turn_leave_the_base_and_the_full_weights_where_they_are():
+    workers = StandIns(30, 30, 30)
+    full = ((Version("policy", "digest", 0, 1, full=True), 1.0),)
+    for weights in [full, (), (), full] * 3:
+        await workers.sample(work(), weights)
+    holding = [name for _, name, _, weights in workers.sent if weights]
+    assert not set(holding) & {name for _, name, _, weights in workers.sent if not weights}
+    assert len(set(holding)) == 1
+
+
 @simulated
 async def test_the_demand_is_the_unanswered_samples_and_waiting_is_by_caller():
     workers = StandIns(30)
