@@ -175,7 +175,7 @@ class Scheduler:
                     yield from self._lanes[key].rows()
 
     def _leave(self, job: Job, key: _LaneKey) -> None:
-        self._lanes[key].drop(job)
+        del self._lanes[key].jobs[job]
         if not self._lanes[key].jobs:
             del self._lanes[key]
             self._turns[key.caller].discard(key)
@@ -240,7 +240,6 @@ class _Lane:
 
     def __init__(self) -> None:
         self.jobs: OrderedDict[Job, OrderedDict[Row, None]] = OrderedDict()
-        self._by_size: dict[int, OrderedDict[Job, None]] = {}
         self._small_first = True
 
     def __contains__(self, row: Row) -> bool:
@@ -252,13 +251,6 @@ class _Lane:
 
     def add(self, row: Row) -> None:
         self.jobs.setdefault(row.job, OrderedDict())[row] = None
-        self._by_size.setdefault(len(row.job.plan), OrderedDict())[row.job] = None
-
-    def drop(self, job: Job) -> None:
-        del self.jobs[job]
-        del self._by_size[len(job.plan)][job]
-        if not self._by_size[len(job.plan)]:
-            del self._by_size[len(job.plan)]
 
     def end_turn(self) -> None:
         self._small_first = not self._small_first  # otherwise the same order would win every one-row pass
@@ -266,7 +258,7 @@ class _Lane:
     def rows(self) -> Iterator[Row]:
         """The lane mustn't change while this is read."""
         oldest = (row for rows in self.jobs.values() for row in rows)
-        smallest = (row for size in sorted(self._by_size) for job in self._by_size[size] for row in self.jobs[job])
+        smallest = (row for job in sorted(self.jobs, key=lambda job: len(job.plan)) for row in self.jobs[job])
         seen: set[Row] = set()
         for order in itertools.cycle((smallest, oldest) if self._small_first else (oldest, smallest)):
             if (row := next((row for row in order if row not in seen), None)) is None:
