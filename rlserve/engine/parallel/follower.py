@@ -111,9 +111,7 @@ class Follower:
         self._move(self._device)
 
     def _move(self, device: torch.device) -> None:
-        self._part.shards.vacate()
-        place(self._pipeline, (), device)
-        self._part.shards.settle(device)
+        self._part.shards.move(partial(place, self._pipeline, (), device), device)
 
     def _reply(self, outcome: Outcome) -> Outcome:
         """The outcome with an error that can be pickled, and that names this rank."""

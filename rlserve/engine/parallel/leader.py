@@ -120,7 +120,7 @@ class Team:
             if self._in_command:
                 fetch()
             else:
-                self.run(fetch, [_SERVE] * (self._link.size - 1))
+                self.on_all(fetch, "serve")
 
 
 class LeadingExecutor(Executor):
@@ -135,19 +135,14 @@ class LeadingExecutor(Executor):
         self.manager.replacer = ours
 
     def sleep(self) -> None:
-        self._team.on_all(partial(self._move, super().sleep, devices.HOST), "sleep")
+        self._team.on_all(partial(self._shards.move, super().sleep, devices.HOST), "sleep")
         devices.release_memory(self.device)  # the shards have only now let go of the denoisers' buffers there
 
     def wake(self) -> None:
-        self._team.on_all(partial(self._move, super().wake, self.device), "wake")
+        self._team.on_all(partial(self._shards.move, super().wake, self.device), "wake")
 
     def close(self) -> None:
         self._team.close()
-
-    def _move(self, move: Callable[[], None], device: torch.device) -> None:
-        self._shards.vacate()
-        move()
-        self._shards.settle(device)
 
     def _checksum(self, dtype: str) -> str:
         return add_checksums(self._team.on_all(partial(self._team.part.checksum, dtype), "checksum", dtype))

@@ -53,15 +53,17 @@ class Shards:
         """The tensors that this rank leaves out of a sum over the model, so that the ranks count each one once."""
         return {tensor for name, tensor in self._tensors.items() if self._owners.get(name, 0) != self._link.rank}
 
-    def vacate(self) -> None:
-        """Call it before the denoisers move to another device, which would give each absent weight its full size."""
+    def move(self, move_denoisers: Callable[[], None], device: torch.device) -> None:
+        """Absent weights are emptied meanwhile, since a move to another device would give each its full size."""
         self._fetched = None
         self._in_buffer, self._not_a_number = {}, {}
         for name in self._absent:
             self._tensors[name].data = self._tensors[name].new_empty(0)
+        move_denoisers()
+        self.settle(device)
 
     def settle(self, device: torch.device) -> None:
-        """Call it once the denoisers have been loaded on the device, or moved there."""
+        """Call it once the denoisers have been loaded on the device."""
         self._tensors = denoiser_tensors(self._denoisers)  # loading and moving replace some of them
         sizes = {name: self._shapes[name].numel() * self._tensors[name].itemsize for name in self._absent}
         starts, ends = {}, [0] * len(self._units)
