@@ -33,9 +33,8 @@ from rlserve.diffusion.settings import Inputs, Profile, Prompt, Settings
 from rlserve.engine.compiled import Passes
 from rlserve.engine.jobs import Job, OnGroup, RolloutRow, Row, SharedLatent, root_key
 from rlserve.errors import ConfigError, InvalidRequestError, RLServeError, SampleError
-from rlserve.lora import DiffusionLoRAManager
 from rlserve.lora.formats import read_adapter
-from rlserve.lora.runtime import Stack, whole_parts
+from rlserve.lora.runtime import LoRARuntime, Stack, whole_parts
 from rlserve.weights.replacing import Originals
 from rlserve.weights.value import Weights
 
@@ -393,10 +392,11 @@ def _latent_bytes(latent: SharedLatent) -> int:
     return _ENTRY_BYTES + 2 * latent.value.nbytes  # it will also hold the prediction at its first recorded step
 
 
-def new_manager(pipeline: Any, config: ServeConfig, device: torch.device) -> DiffusionLoRAManager:
-    manager = DiffusionLoRAManager(
+def new_manager(pipeline: Any, config: ServeConfig, device: torch.device) -> LoRARuntime:
+    manager = LoRARuntime(
         pipeline,
         device,
+        dtype=None,
         max_cached_adapters=config.max_cpu_loras,
         lora_dtype=getattr(torch, config.lora_dtype) if config.lora_dtype else None,
         max_device_bytes=config.max_device_lora_bytes,

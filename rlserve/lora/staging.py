@@ -20,6 +20,7 @@ from rlserve.weights.value import DTYPES, Branches, LayerSpec, TensorSpec, Weigh
 # BLAS libraries choose kernels by alignment, so these match what a trainer's freshly allocated tensors have.
 HOST_ALIGNMENT, DEVICE_ALIGNMENT = 64, 256
 _SCALES_KEPT = 8
+_side_stream = cache(devices.new_stream)  # one for each device
 
 
 class ComputeOptions(NamedTuple):
@@ -169,11 +170,6 @@ def _views(buffer: Tensor, blocks: list[StagedTensor]) -> Iterator[Tensor]:
         strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
         yield typed[block.dtype].as_strided(shape, strides, start // block.dtype.itemsize)
         start += block.padded_bytes
-
-
-@cache
-def _side_stream(device: torch.device) -> devices.Stream:
-    return devices.new_stream(device)
 
 
 def _on_host(branches: Branches, block: StagedTensor) -> Tensor:

@@ -25,8 +25,7 @@ from rlserve.config import ServeConfig
 from rlserve.devices import is_device_error, is_out_of_memory
 from rlserve.engine.compiled.graphs import Arguments, CudaRecorder, Graphs, is_finite, same_bits, shape_of
 from rlserve.errors import ConfigError, summary
-from rlserve.lora import DiffusionLoRAManager
-from rlserve.lora.runtime import Stack
+from rlserve.lora.runtime import LoRARuntime, Stack
 from rlserve.weights.value import Weights
 
 EXACT, FAST = "exact", "fast"  # the variants of compiled blocks: one keeps eager's bits, and the other needn't
@@ -42,7 +41,7 @@ class Passes:
     All rows of a pass must have the same adapters, which only the settings `compile` and `deterministic` ensure.
     """
 
-    manager: DiffusionLoRAManager
+    manager: LoRARuntime
     config: ServeConfig
     counts: Counter[str]
     on_progress: Callable[[float], None]  # gets the seconds that the next work may take without counting as a stall

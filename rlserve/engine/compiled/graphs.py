@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from rlserve import devices
 from rlserve.devices import is_device_error, is_out_of_memory
 from rlserve.errors import summary
-from rlserve.lora import DiffusionLoRAManager
+from rlserve.lora.runtime import LoRARuntime
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Run = Callable[[Arguments], Any]
@@ -46,7 +46,7 @@ class Graphs:
     """
 
     recorder: CudaRecorder
-    manager: DiffusionLoRAManager
+    manager: LoRARuntime
     counts: Counter[str]
     on_fallback: Callable[[str], None]
 
