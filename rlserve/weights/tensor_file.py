@@ -12,6 +12,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from tempfile import SpooledTemporaryFile
 from typing import IO, Any
 
 import numpy as np
@@ -28,7 +29,6 @@ _DTYPE_CODES = {
     **{"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"},
 }
 _DTYPE_NAMES = {code: name for name, code in _DTYPE_CODES.items()}
-_CHUNK_BYTES = 16 << 20
 
 
 def file_header(layout: Iterable[tuple[str, TensorSpec]], metadata: Mapping[str, str]) -> bytes:
@@ -45,7 +45,8 @@ class TensorFile:
     """An open safetensors file whose header has been checked against its size."""
 
     def __init__(self, file: IO[bytes], label: str, max_bytes: int = sys.maxsize) -> None:
-        self._file = file
+        # Python 3.10's spooled files lack `readinto`, which the file inside them has.
+        self._file: Any = file._file if isinstance(file, SpooledTemporaryFile) else file
         self.label = label
         size = file.seek(0, io.SEEK_END)
         if size > max_bytes:
@@ -78,17 +79,11 @@ class TensorFile:
 
     def read_into(self, target: memoryview, offset: int) -> None:
         self._file.seek(self._data_start + offset)
-        readinto = getattr(self._file, "readinto", self._read_a_chunk)  # Python 3.10's spooled files lack it
         while len(target):
-            count = readinto(target)
+            count = self._file.readinto(target)
             if not count:
                 raise AdapterError(f"{self.label} was truncated while it was being read")
             target = target[count:]
-
-    def _read_a_chunk(self, target: memoryview) -> int:
-        chunk = self._file.read(min(len(target), _CHUNK_BYTES))
-        target[: len(chunk)] = chunk
-        return len(chunk)
 
     def _header_length(self, head: bytes, size: int) -> int:
         if head.startswith(b"version https://git-lfs"):

@@ -108,8 +108,10 @@ def test_every_source_and_spelling_has_one_digest(model, folder):
     weights = folder / "adapter_model.safetensors"
     with weights.open("rb") as file:
         found = [read_upload(file, (folder / "adapter_config.json").read_bytes(), table=table())]
-        plain = SimpleNamespace(read=file.read, seek=file.seek)  # as Python 3.10's spooled files, without readinto
-        found += [read_upload(plain, (folder / "adapter_config.json").read_bytes(), table=table())]
+    for max_size in (1, 1 << 30):  # an upload is spooled to disk, or in memory
+        with tempfile.SpooledTemporaryFile(max_size) as file:
+            file.write(weights.read_bytes())
+            found += [read_upload(file, (folder / "adapter_config.json").read_bytes(), table=table())]
     found += [read_adapter(source, table=table()) for source in (model, folder, str(weights), found[0])]
     found += [read_adapter(state, config=given) for given in (config.to_dict(), model.peft_config)]
     found += [read_adapter(respell(state, p, w, ".default"), config=config) for p in PREFIXES for w in WRAPPERS]
