@@ -7,7 +7,6 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from types import SimpleNamespace
 
 import pytest
 import torch
