@@ -6,8 +6,8 @@ import rlserve
 from benchmarks import models
 from benchmarks.engine import engine, print_gaps, tree_against_flat
 from benchmarks.rollout import SHARED, against_own_sampling, compiled_trainer, options
-from rlserve.diffusion.models import load_denoiser
 from tests import toys
+from tests.loading import load_denoiser
 
 
 def run(folder, args):

@@ -15,9 +15,9 @@ from benchmarks import models
 from benchmarks.measure import compare, in_turns, timed
 from benchmarks.rollout import SEPARATE, SHARED, STEPS, N, against_own_sampling, compiled_trainer, options, work
 from benchmarks.sync import diffusers_swap
-from rlserve.diffusion.models import load_denoisers
 from rlserve.lora.formats import read_adapter
 from tests import toys
+from tests.loading import load_denoisers
 from tests.local import Local
 
 # Each one's settings, and its cases with their targets on a GPU. The most telling come first.

@@ -1,4 +1,4 @@
-"""From a Hugging Face id or a diffusers folder to a model: its configs alone, all of it, or just its denoiser."""
+"""From a Hugging Face id or a diffusers folder to a model: its configs alone, or all of it."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -38,7 +38,7 @@ def resolve_revision(model: str, revision: str | None) -> str | None:
 
 def inspect_model(model: str, revision: str | None = None) -> tuple[Profile, LayerTable]:
     """What the model can take and where adapters can bind. No weights are read or downloaded."""
-    with _opened(model, revision) as checkpoint:
+    with open_model(model, revision) as checkpoint:
         pipeline = checkpoint.meta_pipeline()
         family = checkpoint.family(pipeline)
         profile = family.profile()
@@ -57,26 +57,26 @@ def text_width(config: Mapping[str, Any]) -> int:
 
 def denoiser_files(model: str, revision: str | None = None) -> list[tuple[str, str, bytes]]:
     """Each denoiser's name, its subfolder, and its config.json."""
-    with _opened(model, revision) as checkpoint:
+    with open_model(model, revision) as checkpoint:
         subfolders = {name: checkpoint.subfolders[name] for name in checkpoint.denoisers}
         return [(name, at, (checkpoint.folder / at / "config.json").read_bytes()) for name, at in subfolders.items()]
 
 
 def denoiser_weight_files(model: str, revision: str | None, variant: str | None) -> dict[str, list[Path]]:
     """The safetensors files of each denoiser, by the prefix of its tensors' canonical names."""
-    with _opened(model, revision, variant) as checkpoint:
+    with open_model(model, revision, variant) as checkpoint:
         return {component(f"{name}."): checkpoint.weights(name)[1] for name in checkpoint.denoisers}
 
 
 def check_packages(model: str, revision: str | None = None) -> None:
     """Refuses a model that this environment lacks a package to sample from. No weights are read or downloaded."""
-    with _opened(model, revision) as checkpoint:
+    with open_model(model, revision) as checkpoint:
         checkpoint.check_packages()
 
 
 def identify_model(model: str, revision: str | None = None, variant: str | None = None) -> ModelIdentity:
-    """Downloads all that `load_family` will read, and takes its digests."""
-    with _opened(model, revision, variant) as checkpoint:
+    """Downloads all that `load_for_replica` will read, and takes its digests."""
+    with open_model(model, revision, variant) as checkpoint:
         checkpoint.check_packages()
         weights = {name: checkpoint.weights(name)[1] for name in checkpoint.networks}
         others = [checkpoint.folder / "model_index.json", *checkpoint.config_files, *checkpoint.find_other_parts()]
@@ -111,7 +111,7 @@ def check_parallel(config: ServeConfig) -> None:
     """Refuses a `parallel` that this model can't take. No weights are read or downloaded."""
     if (ranks := config.parallel.ranks) == 1:
         return
-    with _opened(config.model, config.revision) as checkpoint:
+    with open_model(config.model, config.revision) as checkpoint:
         for name in checkpoint.denoisers:
             if name in checkpoint.quantisation:
                 raise ConfigError(
@@ -138,56 +138,21 @@ def _check_sequence(checkpoint: Checkpoint, denoiser: Any, ranks: int) -> None:
         )
 
 
-def load_family(
-    model: str,
-    dtype: torch.dtype,
-    device: torch.device | str,
-    revision: str | None = None,
-    variant: str | None = None,
-    loaded: Mapping[str, nn.Module] = {},
-) -> Family | GenericPipeline:
-    """`loaded` has the networks that the caller has loaded in its own way."""
-    with _opened(model, revision, variant) as checkpoint:
-        checkpoint.check_packages()
-        pipeline = checkpoint.pipeline(dtype, device, loaded)
-        pipeline.set_progress_bar_config(disable=True)
-        return checkpoint.family(pipeline)
-
-
 def load_for_replica(
     config: ServeConfig, dtype: torch.dtype, device: torch.device, asleep: bool, loaded: Mapping[str, nn.Module] = {}
 ) -> Family | GenericPipeline:
-    """`load_family` with the setting `offload`. If `asleep`, all weights are left in host memory."""
-    if not config.offload:
-        return load_family(config.model, dtype, "cpu" if asleep else device, config.revision, config.variant, loaded)
-    with _opened(config.model, config.revision) as checkpoint:
+    """`loaded` has the networks that the caller has loaded in its own way. If `asleep`, all stay in host memory."""
+    with open_model(config.model, config.revision, config.variant) as checkpoint:
         check_offload(checkpoint, config.offload)
-    family = load_family(config.model, dtype, "cpu", config.revision, config.variant, loaded)
-    install_hooks(family.pipeline, config.offload, device)
-    if not asleep:
-        place(family.pipeline, config.offload, device)
+        checkpoint.check_packages()
+        pipeline = checkpoint.pipeline(dtype, "cpu" if asleep or config.offload else device, loaded)
+        pipeline.set_progress_bar_config(disable=True)
+        family = checkpoint.family(pipeline)
+    if config.offload:
+        install_hooks(family.pipeline, config.offload, device)
+        if not asleep:
+            place(family.pipeline, config.offload, device)
     return family
-
-
-def load_denoiser(
-    model: str, dtype: torch.dtype, revision: str | None = None, variant: str | None = None, *, name: str | None = None
-) -> nn.Module:
-    """The transformer or UNet as a replica holds it: frozen and in eval mode, but on the CPU.
-
-    `name` chooses among several, as the pipeline names them. The default is the first.
-    """
-    with _opened(model, revision, variant) as checkpoint:
-        if name not in (None, *checkpoint.denoisers):
-            raise ConfigError(f"{model!r} has no denoiser {name!r}, only {' and '.join(checkpoint.denoisers)}.")
-        return checkpoint.network(name or checkpoint.denoiser, dtype, "cpu")
-
-
-def load_denoisers(
-    model: str, dtype: torch.dtype, revision: str | None = None, variant: str | None = None
-) -> dict[str, nn.Module]:
-    """All of the model's denoisers as `load_denoiser` gives them, by the pipeline's names for them."""
-    with _opened(model, revision, variant) as checkpoint:
-        return {name: checkpoint.network(name, dtype, "cpu") for name in checkpoint.denoisers}
 
 
 @contextmanager
@@ -211,6 +176,6 @@ def loading_quietly(model: str) -> Iterator[None]:
 
 
 @contextmanager
-def _opened(model: str, revision: str | None, variant: str | None = None) -> Iterator[Checkpoint]:
+def open_model(model: str, revision: str | None = None, variant: str | None = None) -> Iterator[Checkpoint]:
     with loading_quietly(model):
         yield Checkpoint(model, revision, variant)

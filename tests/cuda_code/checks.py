@@ -12,13 +12,13 @@ from triton.compiler import ASTSource
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import mangle_type
 
-from rlserve.diffusion.models import load_denoisers
 from rlserve.engine.compiled import inductor
 from rlserve.engine.compiled.graphs import same_bits
 from rlserve.lora import kernel
 from tests import toys
 from tests.cuda_code import without_gpu
 from tests.diffusion import zoo
+from tests.loading import load_denoisers
 from tests.local import Local
 
 pytestmark = pytest.mark.timeout(900)

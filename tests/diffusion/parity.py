@@ -2,9 +2,9 @@
 
 import torch
 
-from rlserve.diffusion.models import load_denoiser
 from rlserve.training.score import score
 from tests import toys
+from tests.loading import load_denoiser
 
 
 def trainer(folder, device="cpu", **lora):

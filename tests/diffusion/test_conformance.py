@@ -13,12 +13,11 @@ import torch
 from peft import get_peft_model_state_dict
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rlserve.diffusion import models as loading
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import InvalidRequestError
 from rlserve.lora.formats import read_adapter
 from rlserve.training.score import score
-from tests import toys
+from tests import loading, toys
 from tests.diffusion.parity import gap
 from tests.diffusion.zoo import (
     CASES,

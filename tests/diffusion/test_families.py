@@ -15,11 +15,12 @@ from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 from safetensors.torch import load_file, save_file
 
 from rlserve.diffusion.families import family_class, registry
-from rlserve.diffusion.models import inspect_model, load_denoiser, load_family
+from rlserve.diffusion.models import inspect_model
 from rlserve.errors import ConfigError, InvalidRequestError
 from rlserve.lora.table import LayerTable
 from tests import toys
 from tests.diffusion.zoo import FAMILIES, PROMPTS, levels, load, options, reference
+from tests.loading import load_denoiser, load_family
 from tests.local import Local
 
 

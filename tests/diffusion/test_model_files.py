@@ -9,10 +9,11 @@ from huggingface_hub import constants
 
 from rlserve.diffusion.loading.identity import base_checksum
 from rlserve.diffusion.loading.model_files import downloaded_bytes
-from rlserve.diffusion.models import identify_model, inspect_model, load_denoiser, load_family, resolve_revision
+from rlserve.diffusion.models import identify_model, inspect_model, resolve_revision
 from rlserve.errors import ConfigError
 from tests import toys
 from tests.hub import REPO
+from tests.loading import load_denoiser, load_family
 
 
 def assert_same_weights(model, other):

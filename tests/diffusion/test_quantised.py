@@ -12,12 +12,13 @@ from rlserve.cli import main
 from rlserve.diffusion.loading.identity import base_checksum
 from rlserve.diffusion.loading.memory import weigh
 from rlserve.diffusion.loading.quantised import move, stored_tensors
-from rlserve.diffusion.models import check_packages, identify_model, inspect_model, load_denoiser
+from rlserve.diffusion.models import check_packages, identify_model, inspect_model
 from rlserve.errors import AdapterError, ConfigError
 from rlserve.lora.branch import Site
 from rlserve.training.score import score
 from tests import toys
 from tests.diffusion.zoo import PROMPTS, levels, load, options, reference
+from tests.loading import load_denoiser
 from tests.local import Local
 from tests.service import eventually
 

@@ -5,10 +5,11 @@ import torch
 
 from rlserve.diffusion.loading.identity import base_checksum
 from rlserve.diffusion.loading.memory import weigh
-from rlserve.diffusion.models import check_packages, inspect_model, load_denoiser, load_denoisers
+from rlserve.diffusion.models import check_packages, inspect_model
 from rlserve.errors import ConfigError
 from tests import toys
 from tests.diffusion.zoo import loaded_bytes
+from tests.loading import load_denoiser, load_denoisers
 
 
 @pytest.fixture(scope="module")
@@ -27,8 +28,6 @@ def test_the_checksum_covers_both_in_order_with_their_float32_layers(wan):
     assert base_checksum(alone, "bfloat16") == base_checksum({"transformer_2": second}, "bfloat16")
     assert base_checksum(both | {"transformer_2": toys.add_lora(second)}, "bfloat16") == checksum
     assert base_checksum(both | {"transformer_2": alone.to(torch.bfloat16)}, "bfloat16") != checksum
-    with pytest.raises(ConfigError, match="no denoiser 'unet', only transformer and transformer_2"):
-        load_denoiser(wan, torch.bfloat16, name="unet")
 
 
 def test_the_estimate_counts_both_and_the_float32_vae(wan):

@@ -7,13 +7,14 @@ import diffusers
 import pytest
 import torch
 
-from rlserve.diffusion.models import inspect_model, load_denoisers
+from rlserve.diffusion.models import inspect_model
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import ConfigError, InvalidRequestError
 from rlserve.training.parity import check_parity
 from rlserve.training.score import predict, score
 from tests import toys
 from tests.diffusion.zoo import PROMPTS, adapt, adapt_denoisers, levels, options, reference, trained
+from tests.loading import load_denoisers
 from tests.local import Local
 from tests.toys.case import picture
 

@@ -7,9 +7,10 @@ import torch
 
 from rlserve.config import ServeConfig
 from rlserve.diffusion.families import family_class, registry
-from rlserve.diffusion.models import check_parallel, load_family
+from rlserve.diffusion.models import check_parallel
 from rlserve.errors import ConfigError
 from tests import toys
+from tests.loading import load_family
 from tests.local import Local
 from tests.spread import Ranks, Spread
 from tests.toys.case import call_pipeline

@@ -8,7 +8,6 @@ import torch
 from torch._dynamo.utils import counters
 from torch.nn import functional
 
-from rlserve.diffusion.models import load_denoiser, load_denoisers
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.engine.compiled import EXACT, FAST, check_compiler, inductor, keep_cache_in
 from rlserve.errors import ConfigError, SampleError
@@ -16,6 +15,7 @@ from rlserve.lora import blocks
 from tests import toys
 from tests.diffusion.parity import assert_no_gap, trainer
 from tests.diffusion.zoo import DDIM, DEVICES, MORE_FAMILIES, PROMPTED, adapt_denoisers, options
+from tests.loading import load_denoiser, load_denoisers
 from tests.local import Local
 from tests.tiers import some_in_ci
 

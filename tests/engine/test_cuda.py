@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import rlserve
-from rlserve.diffusion.models import load_denoiser
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import TooLargeError
 from tests import toys
 from tests.diffusion.zoo import denoiser, levels, options
+from tests.loading import load_denoiser
 from tests.local import Local
 from tests.service import QUICK, Reference, eventually
 from tests.tiers import some_in_ci

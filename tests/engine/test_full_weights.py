@@ -6,7 +6,7 @@ from concurrent.futures import wait
 import pytest
 import torch
 
-from rlserve.diffusion.models import inspect_model, load_family
+from rlserve.diffusion.models import inspect_model
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import InvalidRequestError, RLServeError, UnavailableError
 from rlserve.lora.formats import read_adapter
@@ -15,6 +15,7 @@ from rlserve.training.score import score
 from tests import toys
 from tests.diffusion import zoo
 from tests.diffusion.weights import copy_of, full, holds, submit, tune, with_whole
+from tests.loading import load_family
 from tests.local import Local
 from tests.service import QUICK, Reference, difference, eventually
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from rlserve.config import ServeConfig, parse
 from rlserve.diffusion.loading.checkpoint import Checkpoint
-from rlserve.diffusion.models import check_parallel, load_denoiser
+from rlserve.diffusion.models import check_parallel
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.engine import Meeting, load_engine
 from rlserve.errors import ConfigError, SampleError, TooLargeError, UnavailableError
@@ -23,6 +23,7 @@ from tests.diffusion.parity import assert_no_gap, trainer
 from tests.diffusion.weights import full, submit, tune
 from tests.engine.faults import Faults
 from tests.gpu.driving import settle
+from tests.loading import load_denoiser
 from tests.local import Local
 from tests.service import eventually
 from tests.spread import Ranks, Spread

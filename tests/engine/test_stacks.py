@@ -4,13 +4,13 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from rlserve.diffusion.models import load_denoiser
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from tests import toys
 from tests.diffusion import zoo
 from tests.diffusion.parity import assert_no_gap
 from tests.diffusion.weights import full, submit, tune
 from tests.engine.tape import CASE
+from tests.loading import load_denoiser
 from tests.local import Local
 from tests.lora.applied import MEMBERS, stacked
 from tests.service import eventually

@@ -2,8 +2,8 @@
 
 import torch
 
-from rlserve.diffusion.models import load_denoisers
 from tests.diffusion import zoo
+from tests.loading import load_denoisers
 from tests.service import eventually
 
 

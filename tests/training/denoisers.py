@@ -2,7 +2,7 @@
 
 import torch
 
-from rlserve.diffusion.models import load_denoiser
+from tests.loading import load_denoiser
 
 OPTIONS = {"n": 2, "seed": 0, "steps": 3, "max_sequence_length": 8, "guidance_scale": 1, "window": [1]}
 

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 
 import rlserve
 from rlserve.config import parse
-from rlserve.diffusion.models import inspect_model, load_denoiser
+from rlserve.diffusion.models import inspect_model
 from rlserve.errors import ConfigError, RewardError
 from rlserve.rewards.kinds.pixels import color
 from rlserve.training import loop
@@ -25,6 +25,7 @@ from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.config import TrainConfig, _with_value
 from rlserve.training.model import build_model
 from tests import toys
+from tests.loading import load_denoiser
 from tests.local import Local
 from tests.training.jobs import leaves, metrics, weights, write_rows
 from tests.training.local_service import LocalClient

@@ -10,7 +10,6 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 import rlserve
-from rlserve.diffusion.models import load_denoiser
 from rlserve.errors import ConfigError, RewardError, StorageError
 from rlserve.training.algorithms import ALGORITHMS
 from rlserve.training.loop import train
@@ -18,6 +17,7 @@ from rlserve.training.model import build_model
 from rlserve.training.rollouts import RewardMix
 from rlserve.training.weight_copies import masters
 from tests import toys
+from tests.loading import load_denoiser
 from tests.tiers import some_in_ci
 from tests.training.jobs import EXTRAS, SMALL, fail_in_update, job, merged, metrics, untimed, write_rows
 from tests.training.local_service import read_full, serving_locally

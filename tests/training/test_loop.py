@@ -9,13 +9,13 @@ from peft import PeftModel
 from PIL import Image
 from safetensors.torch import load_file
 
-from rlserve.diffusion.models import load_denoiser
 from rlserve.errors import ConfigError, RewardError, StorageError
 from rlserve.lora.formats import read_adapter
 from rlserve.rewards.kinds.pixels import color
 from rlserve.training import loop
 from rlserve.training.loop import train
 from tests import toys
+from tests.loading import load_denoiser
 from tests.tiers import some_in_ci
 from tests.training.jobs import (
     EXTRAS,

@@ -8,10 +8,10 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import rlserve
-from rlserve.diffusion.models import load_denoiser, load_denoisers
 from rlserve.errors import InvalidRequestError
 from tests import toys
 from tests.diffusion import zoo
+from tests.loading import load_denoiser, load_denoisers
 from tests.local import Local
 
 OPTIONS = {"n": 4, "seed": 0, "steps": 4, "max_sequence_length": 8, "window": [0, 2]}

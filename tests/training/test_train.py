@@ -9,7 +9,6 @@ import torch
 from peft import PeftModel
 from PIL import Image
 
-from rlserve.diffusion.models import load_denoiser
 from rlserve.errors import ConfigError, ConflictError
 from rlserve.lora.formats import read_adapter
 from rlserve.protocol.replies import PHASES
@@ -20,6 +19,7 @@ from rlserve.training.ranks import Ranks
 from rlserve.training.run import Run
 from rlserve.training.service import open_service
 from tests import toys
+from tests.loading import load_denoiser
 from tests.training.jobs import job, metrics, weights
 
 

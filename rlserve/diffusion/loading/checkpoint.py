@@ -28,7 +28,7 @@ _OUTPUT_HEAD = re.compile(r"(lm_head|text_projection|visual_projection)\.(weight
 
 
 class Checkpoint:
-    """The parts that a model_index.json lists. Use it inside `models.loading_quietly`."""
+    """The parts that a model_index.json lists. `models.open_model` gives one."""
 
     def __init__(self, model: str, revision: str | None = None, variant: str | None = None) -> None:
         self.model = model

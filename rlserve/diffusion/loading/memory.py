@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from rlserve.diffusion.loading.checkpoint import Checkpoint, cast_as_loaded
+from rlserve.diffusion.loading.checkpoint import cast_as_loaded
 from rlserve.diffusion.loading.offload import check_offload, offloaded_blocks, swaps_denoisers
-from rlserve.diffusion.models import loading_quietly
+from rlserve.diffusion.models import open_model
 from rlserve.lora.table import LayerTable
 from rlserve.weights.keys import TEXT_ENCODERS
 
@@ -38,8 +38,7 @@ class WeightBytes:
 
 def weigh(model: str, dtype: torch.dtype, revision: str | None = None, offload: Collection[str] = ()) -> WeightBytes:
     """No weights are read or downloaded."""
-    with loading_quietly(model):
-        checkpoint = Checkpoint(model, revision)
+    with open_model(model, revision) as checkpoint:
         check_offload(checkpoint, offload)
         pipeline = checkpoint.meta_pipeline()
         networks = {name: getattr(pipeline, name) for name in checkpoint.networks}

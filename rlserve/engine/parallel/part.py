@@ -10,10 +10,9 @@ from torch import nn
 
 from rlserve import devices
 from rlserve.config import ServeConfig
-from rlserve.diffusion.loading.checkpoint import Checkpoint
 from rlserve.diffusion.loading.identity import base_checksum, describe_kernels, weights_digest
 from rlserve.diffusion.loading.memory import weigh
-from rlserve.diffusion.models import loading_quietly
+from rlserve.diffusion.models import open_model
 from rlserve.engine.parallel.link import Link
 from rlserve.engine.parallel.sequence import SequenceSplit
 from rlserve.engine.parallel.shards import Shards
@@ -45,8 +44,7 @@ class Part:
         config = self.config
         sizes = weigh(config.model, dtype, config.revision, config.offload)
         others = sum(size for name, size in sizes.on_device.items() if name not in sizes.denoisers)
-        with loading_quietly(config.model):
-            checkpoint = Checkpoint(config.model, config.revision, config.variant)
+        with open_model(config.model, config.revision, config.variant) as checkpoint:
             digest = weights_digest({name: checkpoint.weights(name)[1] for name in checkpoint.denoisers})
             self.denoisers = {name: checkpoint.empty_network(name, dtype) for name in checkpoint.denoisers}
             by_prefix = {component(f"{name}."): denoiser for name, denoiser in self.denoisers.items()}
