@@ -3,7 +3,7 @@ model: ./model
 algorithm: ../dppo.py:FlowDppo
 reward: pictures.py:follows_prompt
 prompts: train.jsonl
-steps: 50
+steps: 40
 dtype: float32
 
 service:
@@ -17,7 +17,7 @@ lora:
   targets: [to_q, to_k, to_v, to_out.0, add_k_proj, add_v_proj, norm1.linear]
 
 rollout:
-  groups: 8
+  groups: 16
   n: 8
   steps: 5
   guidance_scale: 1
@@ -33,7 +33,7 @@ dppo:
   max_kl: 0.001
 
 ema:
-  decay: 0.8
+  decay: 0.7
 
 evaluation:
   prompts: held_out.jsonl

@@ -11,13 +11,13 @@ from safetensors.torch import load_file
 
 import rlserve
 from rlserve.algorithms import ALGORITHMS
-from rlserve.diffusion.models import load_denoiser
 from rlserve.errors import ConfigError, RewardError, StorageError
 from rlserve.training.loop import train
 from rlserve.training.model import build_model
 from rlserve.training.rollouts import RewardMix
 from rlserve.training.weight_copies import masters
 from tests import toys
+from tests.loading import load_denoiser
 from tests.tiers import some_in_ci
 from tests.training.jobs import EXTRAS, SMALL, fail_in_update, job, merged, metrics, untimed, write_rows
 from tests.training.local_service import read_full, serving_locally
