@@ -54,7 +54,7 @@ def test_a_resumed_run_equals_an_unbroken_one(small, algorithm, tmp_path):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         fail_in_update(patch, 4)
         train(config, parts)
-    averages = ["ema"] if algorithm in ("grpo", "guard") else ["ema", "old"]
+    averages = ["ema"] if algorithm in ("grpo", "guard", "art") else ["ema", "old"]
     resumed_from = parts / "checkpoints" / "step-000003"
     record = json.loads((resumed_from / "checkpoint.json").read_text())
     assert (record["format"], sorted(record["averages"])) == (4, averages)
