@@ -107,7 +107,7 @@ def public(thing):
 def test_the_public_names():
     assert public(rlserve) == {
         *("connect", "launch", "Client", "Policy", "Batch", "score", "predict", "check_parity"),
-        *("sliding_window", "tree_advantages", "random_window", "RLServeError", "errors"),
+        *("sliding_window", "tree_advantages", "random_window", "RLServeError", "errors", "train"),
     }
     assert set(rlserve.lora.__all__) == {"Adapter", "DiffusionLoRAManager", "LoRARequest"}
     assert public(rlserve.Policy) == {"rollout", "generate", "stream", "hold", "full"}

@@ -64,7 +64,7 @@ class Sampling:
     )
     # None for a plain image, which the model's own scheduler steps.
     sampler: str | None = option("sde, cps, dance_sde or ddim.", None, rollouts_only=True, strict=True, max_length=4096)
-    noise_level: float = option("The noise of a recorded step.", 0.0, rollouts_only=True, ge=0)
+    noise_level: float = option("The noise of a recorded step. At 0 it has no log-prob.", 0.0, rollouts_only=True, ge=0)
     same_noise: bool = option("Start a prompt's samples from one latent.", False, rollouts_only=True)
     frames: int | None = option("The frames of a video.", None, **_COUNT)
     guidance_scale_2: float | None = option(
