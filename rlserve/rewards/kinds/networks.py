@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForImageClassification, AutoTokenizer, CLIPModel
+from transformers import AutoConfig, AutoModel, AutoModelForImageClassification, AutoTokenizer, TokenizersBackend
 
 # transformers' top-level name is a placeholder that asks for torchvision, although the processors also work with PIL.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
@@ -31,23 +31,30 @@ def network_bytes(spec: str) -> int:
     if not argument:
         return torch.float32.itemsize * _PICKSCORE_VALUES
     model = argument.partition(":")[0] if kind == "classifier" else argument
-    build = AutoModelForImageClassification.from_config if kind == "classifier" else CLIPModel
+    auto: Any = AutoModelForImageClassification if kind == "classifier" else AutoModel
     with loading_quietly(model), torch.device("meta"):
-        return torch.float32.itemsize * int(build(AutoConfig.from_pretrained(model)).num_parameters())
+        return torch.float32.itemsize * int(auto.from_config(AutoConfig.from_pretrained(model)).num_parameters())
 
 
 class ClipScore(nn.Module):
-    """CLIP's logit for an image and its own prompt, divided by Flow-GRPO's `divisor` to bring a good match near 1."""
+    """CLIP's or SigLIP's logit for an image and its own prompt, divided by Flow-GRPO's `divisor`."""
 
     divisor = 30
 
     def __init__(self, model: str, device: torch.device | str, processor: str = "") -> None:
         super().__init__()
         processor = processor or model
-        network = _load_network(CLIPModel, model, "whole CLIP model", dtype=torch.float32)
+        with loading_quietly(model):
+            self.kind = AutoConfig.from_pretrained(model, trust_remote_code=False).model_type
+        if self.kind not in ("clip", "siglip"):
+            raise ConfigError(f"{model} has the model_type {self.kind}, and this reward takes clip or siglip", "reward")
+        network = _load_network(AutoModel, model, "whole CLIP or SigLIP model", dtype=torch.float32)
         with loading_quietly(processor):
             self.processor = AutoImageProcessor.from_pretrained(processor)
-            self.tokenizer = AutoTokenizer.from_pretrained(processor)
+            try:
+                self.tokenizer = AutoTokenizer.from_pretrained(processor)
+            except ImportError:  # SigLIP's own class needs SentencePiece, but its tokenizer.json doesn't
+                self.tokenizer = TokenizersBackend.from_pretrained(processor)
         # Without its files, transformers makes a tokenizer that reads every word as unknown.
         if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):
             raise ConfigError(f"{processor} has no tokenizer: save it beside the model", "reward")
@@ -58,12 +65,19 @@ class ClipScore(nn.Module):
         device = self.network.device
         length = self.network.config.text_config.max_position_embeddings
         distinct = list(dict.fromkeys(prompts))  # a group's images share one prompt
-        text = self.tokenizer(distinct, padding=True, truncation=True, max_length=length, return_tensors="pt")
-        pixels = self.processor(images=to_pil(images), return_tensors="pt")["pixel_values"]
+        # SigLIP reads the last position, and was trained on lower-case prompts padded to full length, with no mask.
+        siglip = self.kind == "siglip"
+        text = self.tokenizer(
+            [prompt.lower() for prompt in distinct] if siglip else distinct,
+            padding="max_length" if siglip else True,
+            truncation=True,
+            max_length=length,
+            return_tensors="pt",
+        ).to(device)
         logits = self.network(
-            input_ids=text["input_ids"].to(device),
-            attention_mask=text["attention_mask"].to(device),
-            pixel_values=pixels.to(device),
+            input_ids=text["input_ids"],
+            attention_mask=None if siglip else text["attention_mask"],
+            pixel_values=self.processor(images=to_pil(images), return_tensors="pt")["pixel_values"].to(device),
         ).logits_per_image  # [images, distinct prompts]
         return logits[list(range(len(prompts))), [distinct.index(prompt) for prompt in prompts]] / self.divisor
 
