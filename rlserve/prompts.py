@@ -3,6 +3,8 @@
 import contextlib
 import csv
 import json
+import logging
+import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,6 +17,7 @@ _COLUMNS = ("prompt", "prompts", "caption", "text")  # the first of these that a
 _NAMED = "named prompt, caption or text"
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20  # a table's header is looked for in this many lines, since a title may stand above it
+_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|[-+]?(nan|inf)", re.IGNORECASE)
 _QUOTED_TSV_CELL = re.compile(r'(?<![^\t\n]) *"([^"]*(?:""[^"]*)*)" *(?![^\t\n])')
 
 # verl's chats mark the place of each of a row's images. The pipelines that want "Picture 1: " write it themselves.
@@ -26,10 +29,10 @@ _PRINTED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 Row = dict[str, Any]
 
 
-def read_rows(path: str | Path) -> list[Row]:
-    """The file's rows in order, without the space around each prompt. Blank lines are skipped."""
+def read_rows(path: str | Path, numbers: bool = True) -> list[Row]:
+    """The file's rows in order, without the space around each prompt. Without `numbers`, a table's cells stay text."""
     is_parquet = Path(path).suffix.lower() in (".parquet", ".pq")
-    if not (rows := list(_from_parquet(path) if is_parquet else _from_text(path))):
+    if not (rows := list(_from_parquet(path) if is_parquet else _from_text(path, numbers))):
         raise ConfigError(f"{path} holds no prompts")
     return rows
 
@@ -50,7 +53,7 @@ def _from_parquet(path: str | Path) -> Iterator[Row]:
         yield from _from_record(f"{path}, row {number}", record)
 
 
-def _from_text(path: str | Path) -> Iterator[Row]:
+def _from_text(path: str | Path, numbers: bool) -> Iterable[Row]:
     text = read_text(path)
     if "\0" in text:
         raise ConfigError(f"{path} isn't a text file: save it as UTF-8 text, JSON Lines or CSV")
@@ -62,7 +65,8 @@ def _from_text(path: str | Path) -> Iterator[Row]:
     if suffix in (".jsonl", ".ndjson", ".json") or _is_record(first):
         return _from_json(path, lines)
     if suffix in (".csv", ".tsv") or _header(first, "\t"):  # Excel names its tab-separated files .txt
-        return _from_table(path, lines)
+        rows = list(_from_table(path, lines))
+        return _with_numbers(path, rows) if numbers and rows else rows
     return ({"prompt": line.strip()} for line in lines if line.strip())
 
 
@@ -238,3 +242,24 @@ def _from_table(path: str | Path, lines: list[str]) -> Iterator[Row]:
         for i in named:
             record.setdefault(header[i].strip(), cells[i])
         yield from _from_record(f"{path}, line {number}", record)
+
+
+def _with_numbers(path: str | Path, rows: list[Row]) -> list[Row]:
+    """Turns each column that holds only numbers into those, with None for an empty cell, unless that loses something."""
+    for name in [name for name in rows[0] if name.lower() not in _COLUMNS]:
+        cells = [cell for row in rows if (cell := row[name].strip())]
+        if not cells or not all(map(_NUMBER.fullmatch, cells)):
+            continue
+        if lossy := [cell for cell in cells if not _is_exact(cell)]:
+            message = "%s: the column %s stays text, since %.40s wouldn't read back the same from a number"
+            logging.getLogger("rlserve").warning(message, path, name, lossy[0])
+        else:
+            rows = [row | {name: json.loads(row[name].strip() or "null")} for row in rows]
+    return rows
+
+
+def _is_exact(cell: str) -> bool:
+    """Whether Python prints the cell's number as the cell has it, and any JSON reader keeps it. 007 and 3.50 fail."""
+    if re.fullmatch(r"-?\d{1,16}", cell):
+        return str(int(cell)) == cell and abs(int(cell)) <= 2**53
+    return str(float(cell)) == cell and math.isfinite(float(cell))

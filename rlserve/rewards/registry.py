@@ -17,12 +17,13 @@ from typing import TYPE_CHECKING
 from rlserve.config import find_path
 from rlserve.errors import ConfigError
 from rlserve.rewards.reward import Reward
-from rlserve.rewards.urls import parse_judge_url, parse_scorer_url, redact
+from rlserve.rewards.urls import parse_url, redact
 
 if TYPE_CHECKING:
     import torch
 
 CHANNELS = ("red", "green", "blue")
+_OCR_LIBRARIES = ("rapidocr", "onnxruntime", "rapidfuzz")
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,11 @@ _KINDS = {
     ),
     "clip": Kind("clip:MODEL", "networks:ClipScore", bool, takes_model=True),
     "pickscore": Kind("pickscore, pickscore:MODEL", "networks:PickScore", lambda argument: True, takes_model=True),
-    "ocr": Kind("ocr", "ocr:Ocr", lambda argument: not argument, libraries=("rapidocr", "onnxruntime", "rapidfuzz")),
-    "judge": Kind("judge:URL", "judge:Judge", parse_judge_url),
-    "scorer": Kind("a URL", "scorer:JsonScorer", parse_scorer_url),
+    "ocr": Kind("ocr, ocr:URL", "ocr:Ocr", lambda url: not url or parse_url(f"ocr:{url}"), libraries=_OCR_LIBRARIES),
+    "judge": Kind("judge:URL", "judge:Judge", lambda url: parse_url(f"judge:{url}")),
+    "vqa": Kind("vqa:URL", "judge:Vqa", lambda url: parse_url(f"vqa:{url}")),
+    "scorer": Kind("a URL", "scorer:UniRlScorer", parse_url),
+    "flow-factory": Kind("flow-factory:URL", "scorer:FlowFactoryScorer", lambda url: parse_url(f"flow-factory:{url}")),
     "custom": Kind("module:function or path/to/file.py:function", "custom:CustomScorer", _names_code),
 }
 _UNNAMED = ("scorer", "custom")  # their specs don't start with the kind's name

@@ -16,12 +16,13 @@ from anyio.from_thread import start_blocking_portal
 from pydantic import BaseModel, ValidationError
 
 from rlserve.errors import RewardError, explain
-from rlserve.rewards.urls import RewardUrl, key_variables, read_key
+from rlserve.rewards.urls import key_variables, parse_url, read_key
 from rlserve.waiting import all_of
 
 Reply = TypeVar("Reply", bound=BaseModel)
 
 _AT_ONCE = 16
+_TIMEOUT = 120
 # The retries follow the `openai` client, which hosted judges are built for.
 _PAUSES = (0.5, 1.0)  # seconds before each retry, unless the server says how long
 _LONGEST_PAUSE = 120
@@ -37,13 +38,16 @@ def _hide_query(record: logging.LogRecord) -> bool:
 
 
 class RewardServer:
-    def __init__(self, address: RewardUrl, spec: str) -> None:
+    def __init__(self, spec: str) -> None:
+        address = parse_url(spec)
+        assert address is not None
+        self.options, self.path = address.options, address.url.path
         key = read_key(spec)
         self._unset = [] if key else key_variables(spec)
         url = address.url
         # The user and password go in a header, since httpx logs the URL.
         self._url = url._replace(netloc=url.netloc.rpartition("@")[2], fragment="")
-        self._timeout = address.timeout
+        self._timeout = float(self.options.get("timeout", _TIMEOUT))
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         secrets = [key, url.query, *(value for _, value in parse_qsl(url.query))]
         if url.username or url.password:

@@ -25,7 +25,7 @@ In a list, None or an `Unscored` stands for an image that it declines to score. 
 """
 InputImages = Sequence[Sequence["Image.Image"]]
 _FRAMES = 8  # how many frames of a video a built-in reward scores
-_KEY = re.compile(r"[\w./-]{1,64}")  # of a named output
+OUTPUT_KEY = re.compile(r"[\w./-]{1,64}")  # of a named output
 
 
 class Unscored(NamedTuple):
@@ -102,7 +102,7 @@ class Reward:
             cause = f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
             raise RewardError(f"the reward {self.name} failed: {cause}") from error
         named = dict(result) if isinstance(result, Mapping) else {"reward": result}
-        if "reward" not in named or not all(isinstance(key, str) and _KEY.fullmatch(key) for key in named):
+        if "reward" not in named or not all(isinstance(key, str) and OUTPUT_KEY.fullmatch(key) for key in named):
             expected = "the score under the key 'reward', and other keys of up to 64 letters, digits or _ . - /"
             raise RewardValueError(
                 f"the reward {self.name} gave {list(named)!r:.200}: it must give {expected}", "reward"

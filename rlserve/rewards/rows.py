@@ -5,11 +5,17 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from pydantic import Json, TypeAdapter, ValidationError
+
 from rlserve.errors import ConfigError, InvalidRequestError, RewardError
 from rlserve.prompts import column_name
 
 _TARGET_KEYS = ("text", "target", "ground_truth", "reward_model_ground_truth")  # the last is verl's
 _QUOTE = re.compile('["“”„]')
+_PAIRS: TypeAdapter[Any] = TypeAdapter(list[tuple[str, str | int]] | Json[list[tuple[str, str | int]]])
+_COUNTS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+# The spellings of each answer that `vqa` can look for. It reads one token, and a longer answer may take several.
+_ANSWERS = [{"yes", "Yes"}, {"no", "No"}, *({word, word.capitalize(), str(i)} for i, word in enumerate(_COUNTS))]
 
 
 def check_rows(
@@ -26,10 +32,12 @@ def check_rows(
     rows = list(zip(prompts, metadata, strict=True))
     by_columns = {frozenset(key for key in row if row[key] not in (None, "")): (prompt, row) for prompt, row in rows}
     try:
-        if spec == "ocr":
-            for prompt, row in rows:
+        for prompt, row in rows:
+            if re.match("ocr($|:.*://)", spec):
                 target_text(prompt, row)
-        elif score is not None and len(by_columns) > 1 and not re.match("(judge:)?https?://", spec):
+            elif re.match("vqa:.*://", spec):
+                vqa_list(row)
+        if score is not None and len(by_columns) > 1 and "://" not in spec:
             import torch
 
             for prompt, row in by_columns.values():
@@ -37,6 +45,20 @@ def check_rows(
                     score(torch.full((1, 3, 256, 256), 128, dtype=torch.uint8), [prompt], [dict(row)])
     except InvalidRequestError as error:
         raise ConfigError(f"prompts: the row {prompt!r:.100} can't be scored: {error}", "prompts") from None
+
+
+def vqa_list(metadata: Mapping[str, Any]) -> list[tuple[str, set[str]]]:
+    """The questions in a row of GenEval 2's data, each with the spellings of its right answer."""
+    try:
+        pairs = _PAIRS.validate_python(metadata.get("vqa_list") or [])
+        return [
+            (question, next(each for each in _ANSWERS if str(answer).lower() in each)) for question, answer in pairs
+        ]
+    except (ValidationError, StopIteration):
+        expected = "a JSON list of [question, answer], where an answer is yes, no or a count below ten"
+        raise InvalidRequestError(
+            f"vqa_list must be {expected}, not {metadata['vqa_list']!r:.200}", "metadata"
+        ) from None
 
 
 def target_text(prompt: Any, metadata: Mapping[str, Any]) -> str:

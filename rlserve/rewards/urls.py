@@ -11,24 +11,34 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from rlserve.errors import ConfigError
 
-_TIMEOUT = 120
 _VARIABLE = "[A-Z_][A-Z0-9_]*"
 JUDGE_KEY = "RLSERVE_JUDGE_KEY"
+_JUDGES = ("judge", "vqa", "ocr")  # the kinds that ask a chat model, and so take that key
+# By the kind that comes before the URL, its options besides `timeout` and `key_env`.
+_OPTIONS = {
+    "": ("reward", "metric", "video", "fps"),
+    "flow-factory": (),
+    "judge": ("model", "question"),
+    "vqa": ("model", "question", "mean"),
+    "ocr": ("model", "question"),
+}
+_CHOICES = {"video": ("mp4", "frames"), "mean": ("geometric", "arithmetic")}
+_KIND = "|".join(filter(None, _OPTIONS))
 _loaded: dict[str, set[str]] = {}  # by the value of JUDGE_KEY, the specs that this process has loaded
 
 
 @dataclass(frozen=True)
 class RewardUrl:
+    kind: str
     url: SplitResult = field(repr=False)
     options: dict[str, str]
     """From `#name=value&name=value`, the part of a URL that is never sent."""
-    timeout: float
 
 
 def redact(spec: str) -> str:
     """The spec as it may be shown or logged: a URL loses its user, password and query."""
     # What comes before the user's name. A malformed spec may lack the slashes, or the whole scheme.
-    start = re.match(r"(judge:)?https?://|(judge|https?):|(?=.*://|[^/@]*:[^/@]*@)", spec)
+    start = re.match(rf"(({_KIND}):)?https?://|({_KIND}|https?):|(?=.*://|[^/@]*:[^/@]*@)", spec)
     if start is None:
         return spec
     # A key may be pasted where the name of its variable belongs.
@@ -38,32 +48,20 @@ def redact(spec: str) -> str:
     return start[0] + re.sub(r"\?[^#]*", "", rest.rpartition("@")[2], count=1)
 
 
-def parse_judge_url(text: str) -> RewardUrl:
-    address = _parse(text, f"judge:{text}", ("model", "question", "timeout", "key_env"))
-    if "{prompt}" not in address.options.get("question", "{prompt}"):
-        raise ConfigError("the judge reward's question must hold {prompt}, where the prompt goes", "reward")
-    return address
-
-
-def parse_scorer_url(text: str) -> RewardUrl:
-    return _parse(text, text, ("reward", "metric", "timeout", "key_env"))
-
-
 def key_variables(spec: str) -> list[str]:
     """The variable that holds this reward's key, if it takes one."""
-    if (address := _address(spec)) is None or address.url.username or address.url.password:
+    if (address := parse_url(spec)) is None or address.url.username or address.url.password:
         return []
     if "key_env" in address.options:
         return [address.options["key_env"]]
-    return [JUDGE_KEY] if spec.startswith("judge:") else []
+    return [JUDGE_KEY] if address.kind in _JUDGES else []
 
 
 def check_keys(specs: Iterable[str]) -> None:
     """Refuses to guess which of several judges owns RLSERVE_JUDGE_KEY."""
     if not os.environ.get(JUDGE_KEY, "").strip():
         return
-    judges = {spec: each for spec in specs if spec.startswith("judge:") and (each := _address(spec))}
-    takers = {spec: each for spec, each in judges.items() if key_variables(spec) == [JUDGE_KEY]}
+    takers = {spec: each for spec in specs if key_variables(spec) == [JUDGE_KEY] and (each := parse_url(spec))}
     servers = {(each.url.scheme, each.url.netloc.lower()) for each in takers.values()}
     if len(servers) > 1 and not all("key_env" in each.options for each in takers.values()):
         raise ConfigError(
@@ -81,7 +79,7 @@ def read_key(spec: str) -> str:
     key = os.environ.get(variable, "").strip()
     if not (key.isascii() and key.isprintable()):  # httpx would quote it in its own error
         raise ConfigError(f"{variable} must be one line of ASCII", "reward")
-    if not key and (address := _address(spec)) and "key_env" in address.options:
+    if not key and (address := parse_url(spec)) and "key_env" in address.options:
         raise ConfigError(f"the reward {redact(spec)} needs {variable}, which isn't set where it runs", "reward")
     if key and variable == JUDGE_KEY:
         check_keys(specs := {spec, *_loaded.get(key, ())})
@@ -89,10 +87,16 @@ def read_key(spec: str) -> str:
     return key
 
 
-def _parse(text: str, spec: str, known: tuple[str, ...]) -> RewardUrl:
+def parse_url(spec: str) -> RewardUrl | None:
+    """The server in a spec, or None if the spec names none."""
+
     def refusal(advice: str) -> ConfigError:
         return ConfigError(f"{redact(spec)!r} is no reward: {advice}", "reward")
 
+    if not (found := re.fullmatch(rf"(?:({_KIND}):)?((?i:https?)://.*)", spec, re.DOTALL)):
+        return None
+    kind, text = found.groups("")
+    known = (*_OPTIONS[kind], "timeout", "key_env")
     try:
         url = urlsplit(text)
         valid = url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
@@ -108,18 +112,16 @@ def _parse(text: str, spec: str, known: tuple[str, ...]) -> RewardUrl:
         raise refusal("key_env is the name of an environment variable, in capitals, and not the key itself")
     if "key_env" in options and (url.username or url.password):
         raise refusal("give either a user and password or key_env")
-    timeout = options.get("timeout", str(_TIMEOUT))
-    if not re.fullmatch(r"\d{1,6}(\.\d+)?", timeout) or not float(timeout):
-        raise refusal("timeout must be a number of seconds above 0")
-    return RewardUrl(url, options, float(timeout))
+    if kind != "ocr" and "{prompt}" not in options.get("question", "{prompt}"):
+        raise refusal("its question must hold {prompt}, where the prompt goes")
+    for name, value in options.items():
+        if name in ("timeout", "fps") and not (re.fullmatch(r"\d{1,6}(\.\d+)?", value) and float(value)):
+            raise refusal(f"{name} must be a number above 0")
+        if name in _CHOICES and value not in _CHOICES[name]:
+            raise refusal(f"{name} must be {' or '.join(_CHOICES[name])}")
+    return RewardUrl(kind, url, options)
 
 
 def _has_stray_at(after_scheme: str) -> bool:
     """An @ after /, ? or # may end a password that holds one of those, so the host can't be told from the secret."""
     return re.search(r"[/?#]", after_scheme.rpartition("@")[0]) is not None
-
-
-def _address(spec: str) -> RewardUrl | None:
-    if spec.lower().startswith(("judge:http://", "judge:https://")):
-        return parse_judge_url(spec.partition(":")[2])
-    return parse_scorer_url(spec) if spec.lower().startswith(("http://", "https://")) else None

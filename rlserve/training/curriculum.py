@@ -57,13 +57,14 @@ class PromptRow(NamedTuple):
 class Curriculum:
     """Gives the arguments of `rollout` or `stream` for training steps, evaluations and the grid."""
 
-    def __init__(self, config: TrainConfig, row_negatives: bool = True) -> None:
-        """Without `row_negatives`, the files' negative_prompt column is only metadata."""
+    def __init__(self, config: TrainConfig, row_negatives: bool = True, numbers: bool = True) -> None:
+        """Without `row_negatives`, the files' negative_prompt column is only metadata. `numbers` is `read_rows`'s."""
+        self.numbers = numbers
         self._config = config
         negative = config.rollout.negative_prompt
-        self.rows = read_prompt_rows(config.prompts, negative, row_negatives)
+        self.rows = read_prompt_rows(config.prompts, negative, row_negatives, numbers)
         self.held_out = (
-            read_prompt_rows(config.evaluation.prompts, negative, row_negatives) if config.evaluation else []
+            read_prompt_rows(config.evaluation.prompts, negative, row_negatives, numbers) if config.evaluation else []
         )
         self._epoch = -1
         self._order = self.rows
@@ -177,10 +178,12 @@ def arguments(rows: Sequence[PromptRow]) -> dict[str, Any]:
     return given
 
 
-def read_prompt_rows(path: Path | None, default_negative: str | None, row_negatives: bool) -> list[PromptRow]:
+def read_prompt_rows(
+    path: Path | None, default_negative: str | None, row_negatives: bool, numbers: bool = True
+) -> list[PromptRow]:
     """Either every row gets a negative prompt, or none does."""
     rows = []
-    for record in [{"prompt": ""}] if path is None else read_rows(path):
+    for record in [{"prompt": ""}] if path is None else read_rows(path, numbers):
         prompt = record.pop("prompt")
         metadata = as_json(record)
         negative = negative_prompt_of(f"{path}, {prompt!r:.60}", metadata) if row_negatives else None

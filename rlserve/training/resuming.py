@@ -28,6 +28,7 @@ from rlserve.training.sections import UpdateSettings
 
 FORMAT = 1
 COLUMNS, _NEGATIVES, INPUT_IMAGES = "prompts.columns", "prompts.negative_prompts", "prompts.input_images"
+_NUMBERS = "prompts.numbers"
 
 # A run may go on under other values of these, since they don't change what it learns.
 _FREE: dict[str, Any] = {
@@ -52,6 +53,7 @@ class SavedSettings:
         # Files count by their content, so they may move.
         values["prompts"] = config.prompts and fingerprint([row.prompt for row in curriculum.rows])
         values[COLUMNS] = fingerprint([row.metadata for row in curriculum.rows])
+        values[_NUMBERS] = curriculum.numbers
         values[_NEGATIVES] = fingerprint([row.negative_prompt for row in curriculum.rows])
         for setting in ("start_from", "under"):
             values["lora"][setting] = start.digest if start is not None and values["lora"][setting] else None
@@ -160,12 +162,13 @@ def with_its_clip_range(config: TrainConfig, saved: Saved) -> TrainConfig:
 
 
 def read_curriculum(config: TrainConfig, saved: Saved) -> Curriculum:
-    """A run that has trained without its rows' negative prompts goes on without them."""
+    """A run that has trained without its rows' negative prompts, or with a table's numbers as text, goes on so."""
+    numbers = saved.get(_NUMBERS, not saved)
     if not _is_earlier(saved):
-        return Curriculum(config)
-    without = Curriculum(config, row_negatives=False)
+        return Curriculum(config, numbers=numbers)
+    without = Curriculum(config, row_negatives=False, numbers=numbers)
     used = COLUMNS in saved and any("negative_prompt" in row.metadata for row in without.all_rows)
-    return Curriculum(config) if used else without
+    return Curriculum(config, numbers=numbers) if used else without
 
 
 def guidance_in_effect(config: TrainConfig, curriculum: Curriculum, profile: Profile, saved: Saved) -> dict[str, Any]:

@@ -29,7 +29,9 @@ _ALGORITHMS = {WAN: ["dance_grpo"], FLUX: ["dance_grpo"], QWEN_21: ["flow_grpo",
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _FROM_VERL = {"model", "replicas", "max_replicas", "devices", "address"}
 _REWARD_MODULE = "rlserve/integrations/verl/reward"
-_IGNORES_THE_PROMPT = re.compile(r"(ocr|compressibility)$|(color|classifier):")  # `ocr` reads `ground_truth`
+_IGNORES_THE_PROMPT = re.compile(
+    r"(ocr|compressibility)$|(color|classifier):|ocr:https?:"
+)  # `ocr` reads `ground_truth`
 
 
 class Options(Strict):

@@ -67,17 +67,13 @@ class ClipScore(nn.Module):
         distinct = list(dict.fromkeys(prompts))  # a group's images share one prompt
         # SigLIP reads the last position, and was trained on lower-case prompts padded to full length, with no mask.
         siglip = self.kind == "siglip"
-        text = self.tokenizer(
-            [prompt.lower() for prompt in distinct] if siglip else distinct,
-            padding="max_length" if siglip else True,
-            truncation=True,
-            max_length=length,
-            return_tensors="pt",
-        ).to(device)
+        texts, padding = ([prompt.lower() for prompt in distinct], "max_length") if siglip else (distinct, "longest")
+        text = self.tokenizer(texts, padding=padding, truncation=True, max_length=length, return_tensors="pt")
+        pixels = self.processor(images=to_pil(images), return_tensors="pt")["pixel_values"]
         logits = self.network(
-            input_ids=text["input_ids"],
-            attention_mask=None if siglip else text["attention_mask"],
-            pixel_values=self.processor(images=to_pil(images), return_tensors="pt")["pixel_values"].to(device),
+            input_ids=text["input_ids"].to(device),
+            attention_mask=None if siglip else text["attention_mask"].to(device),
+            pixel_values=pixels.to(device),
         ).logits_per_image  # [images, distinct prompts]
         return logits[list(range(len(prompts))), [distinct.index(prompt) for prompt in prompts]] / self.divisor
 

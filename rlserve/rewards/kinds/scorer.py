@@ -1,7 +1,9 @@
-"""A plain URL: a server that scores a batch, in the JSON of UniRL's reward service."""
+"""Servers that score a batch: a plain URL in the JSON of UniRL's reward service, and `flow-factory:URL` in that one's."""
 
+import base64
 import json
-from typing import Any, TypeVar
+import math
+from typing import Any
 
 import torch
 from pydantic import BaseModel
@@ -10,10 +12,10 @@ from torch import Tensor
 from rlserve.errors import InvalidRequestError, RewardError
 from rlserve.rewards.kinds import Metadata, require_text, to_base64_png, to_pil
 from rlserve.rewards.remote import RewardServer
-from rlserve.rewards.reward import Unscored
-from rlserve.rewards.urls import parse_scorer_url
+from rlserve.rewards.reward import OUTPUT_KEY, InputImages, Unscored
+from rlserve.videos import FPS, to_mp4
 
-T = TypeVar("T")
+_Result = dict[str, Any]  # one image's score under `reward`, and its other metrics
 
 
 class _Scores(BaseModel):
@@ -21,37 +23,45 @@ class _Scores(BaseModel):
     errors: list[dict[str, Any] | None] | None = None  # [image][reward]
 
 
-class JsonScorer:
-    def __init__(self, url: str, device: torch.device | str) -> None:
-        address = parse_scorer_url(url)
-        self.server = RewardServer(address, url)
-        self.path = address.url.path or "/score"
-        self.options = address.options
+class _Rewards(BaseModel):
+    rewards: list[float | None] = []
+    error: Any = None
 
-    def __call__(self, images: Tensor, prompts: list[Any], metadata: Metadata) -> list[float | Unscored]:
+
+class UniRlScorer:
+    reads_input_images = True
+
+    def __init__(self, url: str, device: torch.device | str) -> None:
+        self.server = RewardServer(url)
+        self.options = self.server.options
+        self.reads_videos = self.options.get("video") != "frames"
+
+    def __call__(self, images: Tensor, prompts: list[Any], metadata: Metadata, input_images: InputImages) -> _Result:
         require_text(prompts)
         try:
             json.dumps(metadata, allow_nan=False)
         except (TypeError, ValueError) as error:
             raise InvalidRequestError(f"the metadata must be JSON: {error}", "metadata") from None
-        required = [self.options["reward"]] if "reward" in self.options else []
-        requests = [
-            {
-                "history": [{"text": prompt, "image_b64": to_base64_png(picture)}],
-                "required_rewards": required,
-                "metadata": row,
-            }
-            for picture, prompt, row in zip(to_pil(images), prompts, metadata, strict=True)
-        ]
-        [scores] = self._score([requests])
+        requests = [self._request(*each) for each in zip(images, prompts, metadata, input_images, strict=True)]
+        [results] = self._score([requests])
         # UniRL's server reports one image's failure for the whole batch, so each failed image is tried alone.
-        if failed := [index for index, score in enumerate(scores) if isinstance(score, Unscored)]:
-            for index, [score] in zip(failed, self._score([[requests[index]] for index in failed]), strict=True):
-                scores[index] = score
-        return scores
+        if failed := [index for index, result in enumerate(results) if isinstance(result["reward"], Unscored)]:
+            for index, [result] in zip(failed, self._score([[requests[index]] for index in failed]), strict=True):
+                results[index] = result
+        return {key: [each.get(key) for each in results] for key in sorted(set().union(*results))}
 
-    def _score(self, batches: list[list[Any]]) -> list[list[float | Unscored]]:
-        responses = self.server.send("POST", self.path, [{"requests": batch} for batch in batches])
+    def _request(self, sample: Tensor, prompt: str, row: dict[str, Any], sources: list[Any]) -> dict[str, Any]:
+        # UniRL's EditReward takes the second turn for the edit, so there is room for only one source.
+        media = [{"image_b64": to_base64_png(source)} for source in sources[:1]]
+        if sample.ndim == 4:
+            media.append({"video_b64": base64.b64encode(to_mp4(sample, float(self.options.get("fps", FPS)))).decode()})
+        else:
+            media.append({"image_b64": to_base64_png(*to_pil(sample[None]))})
+        required = [self.options["reward"]] if "reward" in self.options else []
+        return {"history": [{"text": prompt, **each} for each in media], "required_rewards": required, "metadata": row}
+
+    def _score(self, batches: list[list[Any]]) -> list[list[_Result]]:
+        responses = self.server.send("POST", self.server.path or "/score", [{"requests": batch} for batch in batches])
         scores = []
         for batch, response in zip(batches, responses, strict=True):
             reply = self.server.read(response, _Scores)
@@ -62,25 +72,47 @@ class JsonScorer:
             scores.append([self._value(*each) for each in zip(reply.results, errors, strict=True)])
         return scores
 
-    def _value(self, result: dict[str, Any], errors: dict[str, Any] | None) -> float | Unscored:
+    def _value(self, result: dict[str, Any], errors: dict[str, Any] | None) -> _Result:
         wanted = self.options.get("reward")
         if failures := {name: why for name, why in (errors or {}).items() if why and wanted in (None, name)}:
-            return Unscored(f"the server could not score it: {self.server.quote(str(failures))}")
-        metrics = self._choose("reward", result)
-        value = self._choose("metric", metrics) if isinstance(metrics, dict) else metrics
+            return {"reward": Unscored(f"the server could not score it: {self.server.quote(str(failures))}")}
+        metrics = result[self._choose("reward", result)]
+        value = metrics.pop(self._choose("metric", metrics)) if isinstance(metrics, dict) else metrics
         if value is None:
-            return Unscored("the server's score is null")
+            return {"reward": Unscored("the server's score is null")}
         if type(value) not in (int, float) or not isinstance(metrics, dict):
-            given = self.server.quote(json.dumps(result))
+            given = self.server.quote(json.dumps(value))
             raise RewardError(f"results[image][reward][metric] must be a number, and one image has {given}")
-        return value
+        others = {key: each for key, each in metrics.items() if type(each) in (int, float) and math.isfinite(each)}
+        return {key: each for key, each in others.items() if OUTPUT_KEY.fullmatch(key)} | {"reward": value}
 
-    def _choose(self, option: str, entries: dict[str, T]) -> T:
-        """The entry that the spec names, or else the only one."""
-        wanted = self.options.get(option)
-        if wanted is not None and wanted in entries:
-            return entries[wanted]
-        if wanted is None and len(entries) == 1:
-            return next(iter(entries.values()))
-        names = self.server.quote(", ".join(entries))
-        raise RewardError(f"a result has the {option}s [{names}]: the spec's option {option}=NAME must name one")
+    def _choose(self, option: str, entries: dict[str, Any]) -> str:
+        """The key that the spec names, or else the only one."""
+        wanted = self.options.get(option, next(iter(entries)) if len(entries) == 1 else "")
+        if wanted not in entries:
+            names = self.server.quote(", ".join(entries))
+            raise RewardError(f"a result has the {option}s [{names}]: the spec's option {option}=NAME must name one")
+        return wanted
+
+
+class FlowFactoryScorer:
+    reads_input_images = reads_videos = True
+
+    def __init__(self, url: str, device: torch.device | str) -> None:
+        self.server = RewardServer(f"flow-factory:{url}")
+
+    def __call__(self, images: Tensor, prompts: list[Any], metadata: Metadata, input_images: InputImages) -> Any:
+        require_text(prompts)
+        body = {
+            "prompt": prompts,
+            "image": [*map(to_base64_png, to_pil(images))] if images.ndim == 4 else None,
+            "video": [[*map(to_base64_png, to_pil(video))] for video in images] if images.ndim == 5 else None,
+            "condition_images": [[*map(to_base64_png, own)] for own in input_images] if any(input_images) else None,
+            "condition_videos": None,
+        }
+        [response] = self.server.send("POST", self.server.path.rstrip("/") or "/compute", [body])
+        if (reply := self.server.read(response, _Rewards)).error:
+            raise RewardError(f"the server says: {self.server.quote(str(reply.error))}")
+        if len(reply.rewards) != len(images):
+            raise RewardError(f"the server gave {len(reply.rewards)} rewards for {len(images)} images")
+        return reply.rewards
