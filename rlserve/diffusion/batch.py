@@ -5,17 +5,21 @@ The same file is saved to disk and sent over HTTP. For the object store, see `pr
 
 from __future__ import annotations
 
+import base64
+import io
 import json
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
+from html import escape
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from rlserve.diffusion.families.base import FROM_IMAGES, Conditioning
@@ -26,6 +30,7 @@ from rlserve.files import replacing
 
 _NAMED_PER_SAMPLE = ("rewards", "extras")  # dicts of tensors with a row for each sample
 _PER_PROMPT = ("prompts", "negative_prompts", "conditioning", "group_ids", "metadata", "input_digests", "truncated")
+_SHOWN = 32  # samples in a notebook's view
 
 # Every format is read, and only this one is written. docs/python.md says what each of them added.
 FORMAT = 4
@@ -167,6 +172,19 @@ class Batch:
         source = " + ".join(f"{each.name} v{each.version}" for each in self.adapters if each.name) or "the base model"
         return f"Batch({len(self)} samples, {len(self.prompts)} prompts, {self.log_probs.shape[1]} steps, {source})"
 
+    def _repr_html_(self) -> str | None:
+        """What a notebook shows: the first samples' pictures, under their prompts."""
+        if self.pixels is None:
+            return None
+        html = [f"<pre>{escape(repr(self))}{f', the first {_SHOWN} shown' * (len(self) > _SHOWN)}</pre>"]
+        for group in self[:_SHOWN].groups():
+            # A notebook would typeset what stands between two dollar signs, except inside <pre>.
+            html.append(f'<pre style="white-space: pre-wrap">{escape(str(group.prompts[0]))}</pre>')
+            for i, picture in enumerate(group.pil()):
+                lines = [f"seed {group.seeds[i]}", *(f"{name} {each[i]:.4g}" for name, each in group.rewards.items())]
+                html.append(_figure(picture if isinstance(picture, list) else [picture], "\n".join(lines)))
+        return "".join(html)
+
     def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Batch:
         """The samples at an index, a slice, a list of indices or a mask, with only their own prompts."""
         rows: Any = index
@@ -293,6 +311,14 @@ class Batch:
 
 
 _TENSORS = [each.name for each in fields(Batch) if str(each.type).startswith("Tensor")]
+
+
+def _figure(frames: list[Image.Image], caption: str) -> str:
+    """A small image or a looping video of at most 16 frames, which is stored in the notebook itself."""
+    first, *others = (ImageOps.contain(frame, (192, 192)) for frame in frames[:: math.ceil(len(frames) / 16)])
+    first.save(file := io.BytesIO(), "WEBP", save_all=True, append_images=others, duration=200, quality=90)
+    image = f'<img src="data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}">'
+    return f'<div style="display: inline-block; margin: 4px">{image}<pre>{escape(caption)}</pre></div>'
 
 
 def edge_numbers(branches: Sequence[int], tree: Any, leaf: Any) -> list[Any]:

@@ -1,17 +1,20 @@
 """Whether a trainer's model gives a rollout's log-probs, and if it doesn't, why.
 
 `check_parity` measures the gap. Below it are the tests for each cause: precision, base weights, dropout, batch shape,
-kernels, adapters and full weights.
+kernels, the trainer's own log-prob function, adapters and full weights.
 """
 
 import contextlib
+import inspect
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from rlserve.diffusion.batch import AdapterStamp, Batch
 from rlserve.diffusion.families import family_class
@@ -34,6 +37,15 @@ _UNEXPLAINED = (
     "adapter, dtype and autocast match, and the batch size doesn't explain it. Check that both load the same base "
     "weights, and use the same attention kernel and compilation."
 )
+_OTHER_GUIDANCE = (
+    "log_prob has the rollout's embeddings and schedule, and still differs from rlserve.score. Compare its guidance "
+    "with batch.settings, then the model's other inputs, and how many rows share a pass."
+)
+# What diffusers' denoisers call their inputs, and the cause to report if a trainer's differ from the rollout's.
+_INPUTS = dict.fromkeys(("encoder_hidden_states", "pooled_projections", "cap_feats", "text_embeds"), "embeddings")
+_INPUTS |= {"timestep": "schedule", "t": "schedule"}
+_SOURCES = {"embeddings": "batch.conditioning[p], for each p in batch.prompt_index", "schedule": "batch.timesteps"}
+LogProb = Callable[[Batch, int], Tensor]
 
 
 @dataclass(frozen=True)
@@ -42,8 +54,7 @@ class Parity:
 
     gaps: dict[int, float]  # the largest difference at each denoising step; infinite if the model couldn't run
     tolerance: float
-    # base_weights, full_weights, dtype, autocast, adapter, dropout, batch_shape, kernels or model, with advice
-    causes: dict[str, str]
+    causes: dict[str, str]  # advice for each cause that was found; docs/training.md lists their names
 
     @property
     def gap(self) -> float:
@@ -69,13 +80,21 @@ class Parity:
 
 
 def check_parity(
-    model: nn.Module | Mapping[str, nn.Module], batch: Batch, *, tolerance: float = 1e-5, batch_size: int | None = None
+    model: nn.Module | Mapping[str, nn.Module],
+    batch: Batch,
+    *,
+    tolerance: float = 1e-5,
+    batch_size: int | None = None,
+    log_prob: LogProb | None = None,
 ) -> Parity:
     """Scores every recorded step, `batch_size` samples at a time, and changes nothing.
 
     Call it before the optimiser steps, inside whatever context the trainer computes in, on every rank of a sharded
     model. Other adapters or full weights than the batch's always fail: one stale step can hide inside any tolerance.
     Where a pipeline has two denoisers, `model` is the dict that `score` and `publish` take.
+
+    `log_prob(batch, j)` is the trainer's own code, to check in place of `score`. It runs `model`, and gives the [N]
+    log-probs of the j-th recorded step.
     """
     if isinstance(model, Mapping):
         model = nn.ModuleDict(model)
@@ -84,7 +103,7 @@ def check_parity(
     size = len(batch) if batch_size is None else batch_size
     with _watching(model) as seen:
         try:
-            log_probs = _log_probs(model, batch, size)
+            log_probs = _log_probs(model, batch, size, log_prob)
         except RuntimeError:
             if not _precision(model, batch, seen):  # torch refuses to mix dtypes; anything else is the caller's
                 raise
@@ -106,8 +125,13 @@ def check_parity(
     causes = (other_base if full else {}) | _adapter_cause(adapters.other_weights())
     if too_wide:
         found = {} if adapters.is_merged() else other_base  # merging changes the base weights too
-        found |= _precision(model, batch, seen) | _adapter_cause(adapters.other_use() + adapters.other_weights())
-        found |= _dropout(model)
+        precision = _precision(model, batch, seen)
+        found |= precision | _adapter_cause(adapters.other_use() + adapters.other_weights()) | _dropout(model)
+        if log_prob and not _on_any_rank(model, bool(precision)):  # `score` may not run at another precision
+            own, log_probs = log_probs, _log_probs(model, batch, size)
+            found |= _own_code(model, batch, size, log_prob)
+            if not found and not own.allclose(log_probs, rtol=0, atol=tolerance):
+                found = {"log_prob": _OTHER_GUIDANCE}
         rounding = _rounding(model, batch, size, log_probs, gap) if _on_any_rank(model, not found) else {}
         if gap > tolerance:
             causes = found or (rounding | _other_kernels(model, batch)) or {"model": _UNEXPLAINED}
@@ -115,10 +139,17 @@ def check_parity(
 
 
 @torch.no_grad()
-def _log_probs(model: nn.Module, batch: Batch, size: int) -> Tensor:
+def _log_probs(model: nn.Module, batch: Batch, size: int, log_prob: LogProb | None = None) -> Tensor:
     steps = range(batch.step_indices.shape[1])
-    rows = [torch.stack([score(model, part, j).log_prob for j in steps], dim=1) for part in batch.split(size)]
-    return torch.cat(rows).cpu()
+    return torch.cat([torch.stack([_step(model, part, j, log_prob) for j in steps], 1) for part in batch.split(size)])
+
+
+def _step(model: nn.Module, part: Batch, j: int, log_prob: LogProb | None) -> Tensor:
+    values = log_prob(part, j) if log_prob else score(model, part, j).log_prob
+    if not isinstance(values, Tensor) or values.shape != (len(part),):  # another shape would be broadcast
+        given = list(values.shape) if isinstance(values, Tensor) else f"a {type(values).__name__}"
+        raise InvalidRequestError(f"log_prob must give a tensor [{len(part)}] for this batch, not {given}", "log_prob")
+    return values.float().cpu()
 
 
 def _on_any_rank(model: nn.Module, flag: bool) -> bool:
@@ -253,6 +284,59 @@ def _other_kernels(model: nn.Module, batch: Batch) -> dict[str, str]:
     if not differences:
         return {}
     return {"kernels": f"{', and '.join(differences)}. Other kernels round differently: make the two sides equal."}
+
+
+@torch.no_grad()
+def _own_code(model: nn.Module, batch: Batch, size: int, log_prob: LogProb) -> dict[str, str]:
+    """Compares the trainer's function with `score` on both sides of the model, so that the weights play no part."""
+    causes: dict[str, str] = {}
+    for part, j in itertools.product(batch.split(size), range(batch.step_indices.shape[1])):
+        (own, own_rows), (ours, our_rows) = (_with_constant_model(model, part, j, each) for each in (log_prob, None))
+        # Guidance may put the rows in any order, or in two calls. So rows are paired by their latents.
+        pairs = [(row, [each for each in our_rows if _alike(row, each, "latents")]) for row in own_rows]
+        if not pairs or not all(others for _, others in pairs):
+            causes["log_prob"] = "log_prob doesn't call this model on batch.latents[:, j] and the batch's input images."
+            continue
+        if not own.allclose(ours, rtol=1e-4, atol=1e-5):
+            causes["schedule"] = (
+                f"from the same prediction, log_prob takes another step than the rollout's {batch.settings.sampler} at "
+                f"noise_level={batch.settings.noise_level:g}. Take the noise levels from batch.schedule, at "
+                "batch.step_indices[:, j], and check the formula and that it computes in float32."
+            )
+        for name, cause in _INPUTS.items():
+            if not all(any(_alike(row, each, name) for each in others) for row, others in pairs):
+                causes[cause] = f"log_prob gives the model another {name} than the rollout did. Use {_SOURCES[cause]}."
+    return causes
+
+
+def _with_constant_model(
+    model: nn.Module, part: Batch, j: int, log_prob: LogProb | None
+) -> tuple[Tensor, list[dict[str, Tensor]]]:
+    """A step's log-probs if the model predicted all ones, which no guidance changes, and each row of its inputs."""
+    rows: list[dict[str, Tensor]] = []
+
+    def note(denoiser: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        given = inspect.signature(_diffusers_class(denoiser).forward).bind(denoiser, *args, **kwargs).arguments
+        _, latents, *_ = given.values()
+        given |= given.get("added_cond_kwargs") or {}
+        inputs = {name: given[name] for name in _INPUTS if given.get(name) is not None} | {"latents": latents}
+        # Z-Image takes lists, and a UNet may get one timestep for all rows.
+        inputs = {name: x if isinstance(x, list) else torch.atleast_1d(torch.as_tensor(x)) for name, x in inputs.items()}
+        rows.extend({name: x[i % len(x)] for name, x in inputs.items()} for i in range(len(latents)))
+        return tree_map_only(Tensor, torch.ones_like, output)
+
+    with contextlib.ExitStack() as hooks:
+        for denoiser in filter(_diffusers_class, model.modules()):
+            hooks.enter_context(denoiser.register_forward_hook(note, with_kwargs=True))
+        return _step(model, part, j, log_prob), rows
+
+
+def _alike(own: Mapping[str, Tensor], ours: Mapping[str, Tensor], name: str) -> bool:
+    """Whether two rows have the same input, up to float32's rounding. An input that either lacks doesn't count."""
+    if name not in own or name not in ours:
+        return True
+    first, second = own[name].to(ours[name]), ours[name]
+    return first.shape == second.shape and bool((first - second).abs().max() <= 1e-5 * second.abs().max())
 
 
 def _adapter_cause(problems: list[str]) -> dict[str, str]:
