@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import logging
+import os
 import re
 import sys
 import time
@@ -12,10 +13,12 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+import rlserve
 from rlserve.cli import options
 from rlserve.diffusion.settings import ImageOptions
-from rlserve.errors import ConfigError
+from rlserve.errors import ConfigError, InvalidRequestError, NotFoundError, UnavailableError
 
+log = logging.getLogger("rlserve")
 _SAMPLING = {name: field for name, field in ImageOptions.model_fields.items() if name not in ("height", "width")}
 _LOG_EVERY = 10.0  # seconds between lines of progress, where there is no terminal
 
@@ -25,7 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("prompt", nargs="?", help="one prompt; an unconditional model needs none")
     source.add_argument("--prompts", metavar="FILE", help="text with one prompt a line, JSON, CSV, TSV or Parquet")
     parser.add_argument(
-        "--lora", action="append", default=[], metavar="NAME[@VERSION]", help="an adapter; repeat it to compare several"
+        "--lora",
+        action="append",
+        default=[],
+        type=os.path.expanduser,
+        metavar="NAME[@VERSION]|FOLDER",
+        help="the service's adapter, or the folder of a run, a checkpoint or an adapter; repeat it to compare several",
     )
     parser.add_argument(
         "--image", action="append", default=[], metavar="FILE", help="an input image, for rows without their own"
@@ -44,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="one of the service's rewards, or a spec such as color:red or module:function; repeat it for more",
     )
     parser.add_argument("--batch-size", type=_positive, default=16, metavar="N", help="images a request (default: 16)")
-    sampling = parser.add_argument_group("sampling", "By default, the model's own settings.")
+    sampling = parser.add_argument_group("sampling", "By default, those of the run in --lora, or the model's own.")
     sampling.add_argument("--size", type=_size, default={}, metavar="WxH")
     sampling.add_argument("--negative-prompt", metavar="PROMPT", help="for rows without a negative_prompt of their own")
     for name, field in _SAMPLING.items():
@@ -83,6 +91,10 @@ def run(args: argparse.Namespace) -> None:
         raise ConfigError("--no-base leaves nothing to sample from; name a --lora")
     if re.search(r"\.(txt|jsonl?|ndjson|[ct]sv|parquet|pq)$", args.prompt or "", re.IGNORECASE):
         raise ConfigError(f"{args.prompt} would be drawn as a prompt; to read it, pass --prompts {args.prompt}")
+    if args.prompt and os.path.isfile(f"{args.prompt}/run.json"):
+        raise ConfigError(f"{args.prompt} would be drawn as a prompt; to sample from it, pass --lora {args.prompt}")
+    if missing := [each for each in args.lora if "/" in each and not os.path.exists(each)]:
+        raise ConfigError(f"--lora: there is no folder or file at {missing[0]}")
     rows = read_rows(args.prompts) if args.prompts else [{"prompt": args.prompt or ""}]
     prompts = [row.pop("prompt") for row in rows]
     metadata = [as_json(row) for row in rows]
@@ -97,9 +109,18 @@ def run(args: argparse.Namespace) -> None:
     from rlserve.rewards import check_keys, check_rows
     from rlserve.videos import FPS, require_encoder
 
-    with options.connect(args) as client, _progress() as progress:
+    with _service(args) as client, _progress() as progress:
+        loras, trained_on = args.lora, []
+        if paths := [each for each in loras if _is_path(client, each)]:
+            from rlserve.evaluation.trained import run_of, shared_sampling, weights_in  # it imports the trainer
+
+            loras = [weights_in(each) if each in paths else each for each in loras]
+            if runs := list(filter(None, map(run_of, paths))):
+                sampling, trained_on = shared_sampling(runs, sampling), [run.checksum for run in runs if run.checksum]
+            for model in {run.service["model"] for run in runs} - {client.model}:
+                log.warning("a run was trained on %s, and the service runs %s", model, client.model)
         if any(negatives) and not client.profile["negatives"]:
-            logging.getLogger("rlserve").warning("this model takes no negative prompt, so that column is only metadata")
+            log.warning("this model takes no negative prompt, so that column is only metadata")
             negatives = []
         kind = "video" if "frames" in client.profile["defaults"] else "image"
         if kind == "video":
@@ -109,7 +130,7 @@ def run(args: argparse.Namespace) -> None:
         task = Task(
             client.model,
             prompts,
-            args.lora,
+            loras,
             not args.no_base,
             args.n,
             args.seed,
@@ -123,14 +144,38 @@ def run(args: argparse.Namespace) -> None:
         check_keys(local := [each for each in rewards if each not in task.served])
         for spec in local:
             check_rows(spec, prompts, metadata)
-        results = evaluate(
-            client, Folder(args.out, task, client.profile["constants"].get("fps", FPS)), args.batch_size, progress
-        )
+        folder = Folder(args.out, task, client.profile["constants"].get("fps", FPS), trained_on)
+        results = evaluate(client, folder, args.batch_size, progress)
     count, by_column = means(task, results)
     for column, found in by_column.items():
         scores = [f"mean reward {mean:.4g}" + f" ({label})" * (len(found) > 1) for label, mean in found.items()]
         print(", ".join([f"{column.label}: {count} {kind}{'s' * (count != 1)}", *scores]))
     print(f"open {args.out / 'index.html'}")
+
+
+def _service(args: argparse.Namespace) -> "rlserve.Client":
+    """The running service. If there is none, and none was named, it starts one for the run in --lora."""
+    try:
+        return options.connect(args)
+    except UnavailableError:
+        from rlserve.evaluation.trained import run_of
+        from rlserve.rewards import check_spec
+
+        named = args.url or os.environ.get("RLSERVE_URL") or not all(map(os.path.exists, args.lora))
+        if named or not (run := next(filter(None, map(run_of, args.lora)), None)):
+            raise
+    for spec in args.reward:
+        check_spec(spec)
+    print(f"Starting a service for {run.service['model']}", file=sys.stderr)
+    return rlserve.launch(**run.service, port=0, dashboard=False)
+
+
+def _is_path(client: "rlserve.Client", lora: str) -> bool:
+    """A word that is both a folder and one of the service's names means the name."""
+    try:
+        return os.path.exists(lora) and not client.policy(lora)
+    except (InvalidRequestError, NotFoundError):
+        return True
 
 
 def _input_images(
@@ -174,10 +219,10 @@ def _progress() -> Iterator[Callable[[int, int], object]]:
         return
     due = 0.0
 
-    def log(done: int, total: int) -> None:
+    def report(done: int, total: int) -> None:
         nonlocal due
         if done == total or time.monotonic() >= due:
             due = time.monotonic() + _LOG_EVERY
             print(f"{done} of {total} images", file=sys.stderr, flush=True)
 
-    yield log
+    yield report

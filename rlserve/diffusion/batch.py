@@ -317,7 +317,7 @@ def _figure(frames: list[Image.Image], caption: str) -> str:
     """A small image or a looping video of at most 16 frames, which is stored in the notebook itself."""
     first, *others = (ImageOps.contain(frame, (192, 192)) for frame in frames[:: math.ceil(len(frames) / 16)])
     first.save(file := io.BytesIO(), "WEBP", save_all=True, append_images=others, duration=200, quality=90)
-    image = f'<img src="data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}">'
+    image = f'<img src="data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"/>'
     return f'<div style="display: inline-block; margin: 4px">{image}<pre>{escape(caption)}</pre></div>'
 
 

@@ -7,6 +7,7 @@ import hashlib
 import io
 import json
 import logging
+import re
 from collections.abc import Collection
 from dataclasses import MISSING, asdict, dataclass, fields, replace
 from pathlib import Path
@@ -32,7 +33,7 @@ _CHUNK, _BASE_CHUNK = "rlserve", "rlserve-base"  # a PNG's record, and the check
 
 @dataclass(frozen=True)
 class Column:
-    """One version of an adapter. A column without `lora` is the base model."""
+    """One version of a name, or without a version the weights at a path. A column without `lora` is the base model."""
 
     lora: str | None = None
     version: int | None = None
@@ -40,7 +41,11 @@ class Column:
 
     @property
     def label(self) -> str:
-        return "base" if self.lora is None else f"{self.lora}@{self.version}"
+        return f"{self.lora}@{self.version}" if self.version else self.lora or "base"
+
+    @property
+    def subfolder(self) -> str:
+        return re.sub(r"[^\w-]", "_", Path(self.label).name) + f"-{self.digest:.8}" if "/" in self.label else self.label
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class Task:
 
     model: str
     prompts: list[str]
-    loras: list[str]  # NAME or NAME@VERSION
+    loras: list[str]  # NAME, NAME@VERSION, or a path, which has a slash
     base: bool
     n: int
     seed: int
@@ -116,10 +121,11 @@ def _file_digest(path: Path) -> str:
 
 
 class Folder:
-    def __init__(self, path: Path, task: Task, fps: float = FPS) -> None:
+    def __init__(self, path: Path, task: Task, fps: float = FPS, trained_on: Collection[str] = ()) -> None:
         self.path = path
         self.task = task
         self.fps = fps
+        self.trained_on = trained_on  # the `base_checksum` in bfloat16 of each training run among the columns
         # True for a run of an earlier release, which used true_cfg_scale and a negative prompt only together.
         self.guides_only_with_negatives = False
         self._only_reward: str | None = None  # set if run.json has the older key `reward`, not `rewards`
@@ -181,7 +187,7 @@ class Folder:
                 self.write(name, data.getvalue())
 
     def file(self, column: Column, index: int) -> str:
-        return f"{column.label}/{index // self.task.n:05d}-{index % self.task.n}.png"
+        return f"{column.subfolder}/{index // self.task.n:05d}-{index % self.task.n}.png"
 
     def load(self, column: Column) -> dict[int, Record]:
         """The records of the images that were written completely."""
@@ -223,7 +229,8 @@ class Folder:
         record = {
             "file": self.file(column, index),
             "prompt": self.task.prompt_of(index),
-            **{key: image.info[key] for key in ("seed", "lora", "version", "digest")},
+            "seed": image.info["seed"],
+            **asdict(column),
             **self._scores(scores),
         }
         if self.task.negative_prompts:

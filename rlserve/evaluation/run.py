@@ -9,17 +9,20 @@ import itertools
 import json
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from rlserve.client.client import Client, Policy
 from rlserve.diffusion.pictures import open_photo
+from rlserve.diffusion.settings import fingerprint
 from rlserve.errors import ConfigError, ConflictError, GoneError, NotFoundError, RewardError
 from rlserve.evaluation.folder import Column, Folder, Output, Record, Task, as_tensor
 from rlserve.evaluation.page import Results, render
-from rlserve.protocol.messages import NAME
+from rlserve.protocol.messages import NAME, read_label
 from rlserve.rewards import check_spec, load_reward
+from rlserve.weights.keys import TWO_DENOISERS
 
 _HOLD_RETRIES = 5  # a trainer may replace the newest version between our look-up and our hold
 Score = Callable[[list[Output], list[str], list[dict[str, Any]]], Any]  # gives a tensor
@@ -31,16 +34,18 @@ def evaluate(client: Client, folder: Folder, batch_size: int, progress: Callable
     columns = folder.earlier_columns()
     task = folder.task
     with contextlib.ExitStack() as holds:
+        # A path is read even for a finished column, since it may hold other weights by now.
+        held = dict(_hold(client, each, holds) for each in task.loras if columns is None or "/" in each)
         if columns is None:
-            held = [_hold(client, each, holds) for each in task.loras]
-            chosen = [Column(policy.name, policy.version, policy.digest) for policy in held]
-            columns = list(dict.fromkeys([Column()] * task.base + chosen))
+            columns = [Column()] * task.base + list(held)
             folder.begin(columns)
+        elif changed := [column.label for column in held if column not in columns]:
+            raise ConfigError(f"{changed[0]} holds other weights than {folder.path} began with; choose another --out")
         results = {column: folder.load(column) for column in columns}
         for column, records in results.items():
             _add_rewards(folder, column, records, scores)
         unfinished = [column for column in columns if len(results[column]) < len(task.indices)]
-        policies = {column: _hold_again(client, column, holds) for column in unfinished}
+        policies = {column: held.get(column) or _hold_again(client, column, holds) for column in unfinished}
 
         def report() -> None:
             progress(sum(map(len, results.values())), len(columns) * len(task.indices))
@@ -131,21 +136,40 @@ def _generate(client: Client, folder: Folder, policy: Policy | None, indices: li
         options["true_cfg_scale"] = 1 if None in negatives else options.get("true_cfg_scale", usual)
     if paths := task.input_images_of(indices[0]):
         options["input_images"] = [[open_photo(path) for path in paths]]
-    return client.generate(prompts if any(prompts) else None, lora=policy, **options)
+    if "window" not in options:
+        return client.generate(prompts if any(prompts) else None, lora=policy, **options)
+    batch = client.rollout(prompts if any(prompts) else None, lora=policy, **options)
+    checksum = {**batch.rounded_checksums, batch.settings.dtype: batch.base_checksum}.get("bfloat16") or ""
+    # Two checksums can be compared if they count equally many weights.
+    if any(each != checksum and each.split(":")[0] == checksum.split(":")[0] for each in folder.trained_on):
+        raise ConfigError(f"a run was trained on other base weights than those of {client.model}, which is served")
+    return batch.pil()
 
 
-def _hold(client: Client, label: str, holds: contextlib.ExitStack) -> Policy:
-    name, at, number = label.partition("@")
-    if at and not number.isdecimal():
-        raise ConfigError(f"--lora takes NAME or NAME@VERSION, not {label!r}")
+def _hold(client: Client, label: str, holds: contextlib.ExitStack) -> tuple[Column, Policy]:
+    if "/" in label:
+        policy = holds.enter_context(_publish(client, Path(label)).hold())
+        client.remove(policy.name)  # the hold keeps it, and then even a killed command leaves nothing behind
+        return Column(label, None, policy.digest), policy
+    name, version = read_label(label, "--lora")
 
-    def attempt() -> Policy:
-        return holds.enter_context(client.policy(name, version=int(number) if at else None).hold())
+    def attempt() -> tuple[Column, Policy]:
+        policy = holds.enter_context(client.policy(name, version=version).hold())
+        return Column(name, policy.version, policy.digest), policy
 
-    for _ in range(0 if at else _HOLD_RETRIES):
+    for _ in range(_HOLD_RETRIES if version is None else 0):
         with contextlib.suppress(GoneError):
             return attempt()
     return attempt()
+
+
+def _publish(client: Client, path: Path) -> Policy:
+    name = f"generate-{fingerprint(str(path.resolve()))}"
+    if not any(path.glob("*/diffusion_pytorch_model*")):
+        return client.publish(name, path)
+    # A run saves only those of two denoisers that it trains.
+    frozen = [each for each in TWO_DENOISERS if client._table.has_second_denoiser and not (path / each).is_dir()]
+    return client.publish(name, path, full=True, frozen=frozen)
 
 
 def _hold_again(client: Client, column: Column, holds: contextlib.ExitStack) -> Policy | None:
@@ -153,7 +177,7 @@ def _hold_again(client: Client, column: Column, holds: contextlib.ExitStack) -> 
     if column.lora is None:
         return None
     with contextlib.suppress(GoneError, NotFoundError, ConflictError):
-        if (policy := _hold(client, column.label, holds)).digest == column.digest:
+        if (policy := _hold(client, column.label, holds)[1]).digest == column.digest:
             return policy
     raise GoneError(
         f"this run began with {column.label} (digest {column.digest}), which the service no longer has. "
