@@ -207,8 +207,9 @@ class Folder:
         return records
 
     def _scores(self, scores: dict[str, float]) -> Record:
-        """`reward` is the first reward's score."""
-        scores = {label: scores[label] for label in self.task.labels.values() if label in scores}
+        """Each reward's score, followed by its named outputs as LABEL/KEY. `reward` is the first reward's score."""
+        labels = self.task.labels.values()
+        scores = {key: scores[key] for label in labels for key in sorted(scores) if f"{key}/".startswith(f"{label}/")}
         return {"reward": next(iter(scores.values()), None), "rewards": scores}
 
     def reopen(self, record: Record) -> Image.Image:

@@ -25,6 +25,7 @@ ROWS = [
 
 class RecordingClient:
     model = "a/model"
+    group_rewards = ()
 
     def __init__(self):
         self.profile = {"family": "toy", "negatives": True, "defaults": {}, "constants": {}}
@@ -43,12 +44,12 @@ class RecordingClient:
             image.info.update(seed=seed, lora=None, version=None, digest=None)
         return images
 
-    def reward(self, name, images, prompts, metadata=None):
+    def reward_outputs(self, name, images, prompts, metadata, input_images):
         if name not in self.rewards:
             raise NotFoundError(f"the service has {', '.join(self.rewards)}")
         if name == "ocr" and "seed" not in images[0].info:
             raise RewardError("it finds no text in a blank image")
-        return torch.tensor([100.0 + row.get("weight", 0) for row in metadata or [{}] * len(images)])
+        return {name: torch.tensor([100.0 + row.get("weight", 0) for row in metadata])}
 
 
 @pytest.fixture
@@ -94,6 +95,21 @@ def test_every_reward_scores_every_image(client, generate, tmp_path, capsys):
     assert generate("--reward", "mine", "--reward", WEIGHT) == 0
     assert generate("--reward", "mine") == 1
     assert "differs in rewards" in capsys.readouterr().err
+
+
+def test_named_outputs_reach_the_records_and_the_page_and_survive_a_resume(client, generate, tmp_path, capsys):
+    parts = "tests.evaluation.rewards:parts"
+    expected = [{parts: 1, f"{parts}/odd": 10}, {parts: 2}, {parts: 3, f"{parts}/odd": 30}]
+    assert generate("--reward", parts) == 0
+    assert column(tmp_path, "rewards") == expected and column(tmp_path, "reward") == [1, 2, 3]
+    assert f"20 ({parts}/odd)" in capsys.readouterr().out
+    (tmp_path / "out/base/00000-0.png").unlink()
+    assert generate("--reward", "mine", "--reward", parts) == 0
+    assert column(tmp_path, "rewards") == [each | {"mine": 100 + each[parts]} for each in expected]
+    assert column(tmp_path, "reward") == [101, 102, 103]
+    page = (tmp_path / "out/index.html").read_text()
+    assert f"{parts}/odd<small>mean output" in page and "<td>102</td><td>2</td><td>20</td>" in page
+    assert f"<span>{parts}/odd 30</span>" in page
 
 
 def test_a_folder_that_kept_only_the_last_reward_gets_the_others(client, generate, tmp_path):

@@ -72,6 +72,7 @@ def images(tmp_path):
     return [Image.open(tmp_path / "out" / each["file"]).convert("RGB") for each in records(tmp_path / "out")]
 
 
+@pytest.mark.slow
 def test_a_runs_folder_gives_its_newest_checkpoint_at_its_settings(serve, generate, tmp_path):
     connect, newest = serve(), STORED / "run/checkpoints/step-000002"
     assert generate("--lora", STORED / "run") == 0
