@@ -211,6 +211,8 @@ class Gateway:
             raise TooLargeError(f"{images} images in one request; max_samples is {self.config.max_samples}", "images")
         check_prompt_lengths(request.prompts, self.config)
         check_group(name, images, self.config)
+        if (most := max(map(len, request.input_images or [[]]))) > (limit := self.config.max_input_images):
+            raise TooLargeError(f"an image has {most} input images; max_input_images is {limit}", "input_images")
 
     async def score(
         self,

@@ -97,6 +97,21 @@ def test_every_reward_scores_every_image(client, generate, tmp_path, capsys):
     assert "differs in rewards" in capsys.readouterr().err
 
 
+def test_named_outputs_reach_the_records_and_the_page_and_survive_a_resume(client, generate, tmp_path, capsys):
+    parts = "tests.evaluation.rewards:parts"
+    expected = [{parts: 1, f"{parts}/odd": 10}, {parts: 2}, {parts: 3, f"{parts}/odd": 30}]
+    assert generate("--reward", parts) == 0
+    assert column(tmp_path, "rewards") == expected and column(tmp_path, "reward") == [1, 2, 3]
+    assert f"20 ({parts}/odd)" in capsys.readouterr().out
+    (tmp_path / "out/base/00000-0.png").unlink()
+    assert generate("--reward", "mine", "--reward", parts) == 0
+    assert column(tmp_path, "rewards") == [each | {"mine": 100 + each[parts]} for each in expected]
+    assert column(tmp_path, "reward") == [101, 102, 103]
+    page = (tmp_path / "out/index.html").read_text()
+    assert f"{parts}/odd<small>mean output" in page and "<td>102</td><td>2</td><td>20</td>" in page
+    assert f"<span>{parts}/odd 30</span>" in page
+
+
 def test_a_folder_that_kept_only_the_last_reward_gets_the_others(client, generate, tmp_path):
     assert generate("--reward", "mine") == 0
     with_one_reward(tmp_path / "out")
@@ -196,3 +211,25 @@ def test_a_real_service_scores_by_name(launch, sd3, generate, tmp_path, capsys):
         assert "mine" in capsys.readouterr().err
         assert generate("--url", service.url, *QUICK, "--reward", "mine") == 0
     assert column(tmp_path, "reward") == [1, 2, 3]
+
+
+@pytest.mark.parametrize("first", [[], ["--reward", "tests.evaluation.rewards:group"]])
+def test_own_code_gets_whole_groups_and_input_images_also_after_a_resume(client, generate, tmp_path, first):
+    client.profile["max_input_images"] = 1
+    for width in (5, 7):
+        Image.new("RGB", (width, 4)).save(tmp_path / f"{width}.png")
+    rows = [{"prompt": "a fox", "image": "5.png"}, {"prompt": "a fox", "image": "7.png"}]
+    words, label = ["-n", "3", "--batch-size", "2", "--reward", "color:red"], "tests.evaluation.rewards:group"
+    assert generate(*words, *first, rows=rows) == 0
+    (tmp_path / "out/base/00001-1.png").unlink()
+    assert generate(*words, "--reward", label, rows=rows) == 0
+    found = [[each[label + key] for key in ("", "/place", "/width")] for each in column(tmp_path, "rewards")]
+    assert found == [[3, place, width] for width in (5, 7) for place in range(3)]
+
+
+def test_a_served_group_reward_gets_whole_groups(client, generate, tmp_path, capsys):
+    client.group_rewards = ["mine"]
+    client.reward_outputs = lambda name, images, *_: {name: torch.full([len(images)], len(images))}
+    assert generate("--reward", "mine") == 1 and "-n must be at least 2" in capsys.readouterr().err
+    assert generate("--reward", "mine", "-n", "3", "--batch-size", "7") == 0
+    assert column(tmp_path, "reward") == [3] * 9

@@ -1,4 +1,6 @@
-"""The job's server as a plain object, before a service whose rewards give an image's mean."""
+"""The job's server as a plain object, before a service whose rewards give the mean of an image and of its input."""
+
+import torch
 
 from rlserve.integrations.verl.server import Server
 from tests.verl.jobs import job
@@ -11,7 +13,8 @@ def serve_reward(monkeypatch):
     class Client:
         async def reward_outputs_async(self, name, images, prompts, metadata, input_images, timeout):
             calls.append((name, images, prompts, metadata))
-            return {name: images.float().flatten(1).mean(dim=1)}
+            inputs = {f"{name}/input": torch.tensor(input_images[0][0].array.mean())} if input_images else {}
+            return {name: images.float().flatten(1).mean(dim=1)} | inputs
 
     monkeypatch.setattr(Server, "_client", Client())
     server = Server(job())
