@@ -178,7 +178,7 @@ class _Meter(TorchDispatchMode):
         return isinstance(result, Tensor) and result.is_meta and result.untyped_storage() not in self._known
 
 
-def _describe(value: Any) -> Hashable:
+def _describe(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.device
     if isinstance(value, list | tuple):
