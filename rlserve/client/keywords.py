@@ -33,6 +33,7 @@ _OWN_HELP = {
     "adapter_name": "Which of a model's adapters to publish.",
     "full": "Publish the denoiser's own tensors, and not an adapter.",
     "frozen": "With full: the tensors that may be missing, as names, prefixes and wildcards, or True for any.",
+    "deltas": "With full: False sends whole buckets, and keeps no copy of the weights to compare the next ones with.",
 }
 
 
@@ -68,6 +69,7 @@ class _SourceKeywords(_CallKeywords, total=False):
     adapter_name: str | None
     full: bool
     frozen: bool | Collection[str] | None
+    deltas: bool
 
 
 # The rest of this file is written by scripts/write_keywords.py. To change it, change the models and run that.

@@ -13,7 +13,7 @@ import contextlib
 import logging
 import os
 import uuid
-from collections.abc import AsyncIterable, Callable, Collection, Coroutine, Iterator
+from collections.abc import AsyncIterable, Callable, Collection, Coroutine, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
@@ -190,12 +190,12 @@ class _Transfer(Generic[T]):
         self.upload = call.connection.upload(self._least_bytes, call.left)
         self.totals: list[int] | None = None  # all ranks' `counts`
         self._borrowed = contextlib.ExitStack()
-        self._mirror = self._borrowed.enter_context(call.queue.next_mirror(compares)) if call.deltas else None
+        self.mirror = self._borrowed.enter_context(call.queue.next_mirror(compares)) if call.deltas else None
 
     @property
     def counts(self) -> list[int]:
         """The bytes that were sent, the values that have changed, and those that were compared."""
-        return [self.upload.sent_bytes, *((self._mirror.changed, self._mirror.compared) if self._mirror else (0, 0))]
+        return [self.upload.sent_bytes, *((self.mirror.changed, self.mirror.compared) if self.mirror else (0, 0))]
 
     @contextlib.contextmanager
     def publishing_when_filled(self, may_reread: bool) -> Iterator[Future[T]]:
@@ -233,9 +233,10 @@ class _Transfer(Generic[T]):
 
     def fill_shards(self, team: str) -> None:
         assert self._shards is not None
-        mirror, pairs = self._mirror or Mirror(kept=False), self._in_time(iter(self._shards.shards.items()))
-        for changes in mirror.pack_shards(pairs, self._table, self._call.frozen, team, self._shards.ranks):
-            wait_for(self.upload.add(changes))
+        mirror, shards, ranks = self.mirror or Mirror(kept=False), self._shards.shards, self._shards.ranks
+        with contextlib.nullcontext() if isinstance(shards, list) else contextlib.closing(shards):
+            for changes in mirror.pack_shards(self._in_time(shards), self._table, self._call.frozen, team, ranks):
+                wait_for(self.upload.add(changes))
         wait_for(self.upload.flush())
 
     async def fill_async(self) -> None:
@@ -257,11 +258,11 @@ class _Transfer(Generic[T]):
     @contextlib.contextmanager
     def _packed(self, source: Any) -> Iterator[Iterator[Bucket | Changes]]:
         """Leaving the block ends a gathering's collectives, so that one rank's failure leaves no other waiting."""
-        pack = self._mirror.pack if self._mirror else pack_full
+        pack = self.mirror.pack if self.mirror else pack_full
         with contextlib.closing(named_tensors(source, self._table, self._call.left())) as pairs:
             yield pack(self._in_time(pairs), self._table, self._call.frozen)
 
-    def _in_time(self, pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    def _in_time(self, pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
         for pair in pairs:
             if self._call.left() <= 0.001:
                 raise DeadlineError(f"waited until the deadline for the tensors of {self._call.name}; nothing changed")
@@ -283,8 +284,8 @@ class _Transfer(Generic[T]):
             try:
                 specs = await self.upload.send_all(again or iter(()))
                 result = await _request_version(call, Weights.of_full(specs), described)
-                if self._mirror:
-                    self._mirror.specs = specs
+                if self.mirror:
+                    self.mirror.specs = specs
                 return result
             except GoneError as error:
                 if not attempts_left or (again := await asyncio.to_thread(self._again, may_reread)) is None:
@@ -296,8 +297,8 @@ class _Transfer(Generic[T]):
 
     def _again(self, may_reread: bool) -> Iterator[Bucket] | None:
         call = self._call
-        if self._shards is None and self._mirror:
-            return self._mirror.buckets()
+        if self._shards is None and self.mirror:
+            return self.mirror.buckets()
         if may_reread and can_read_again(call.source):
             return pack_full(named_tensors(call.source, self._table, call.left()), self._table, call.frozen)
         return None
@@ -330,7 +331,9 @@ def _publish_shards(call: PublishCall[T], shards: OwnShards, wait: bool) -> Futu
             return future
         except GoneError as error:
             wait_for(transfer.upload.end())
-            if not attempts_left:
+            if transfer.mirror and not isinstance(shards.shards, list):  # a stream can't be read again
+                shards = shards._replace(shards=transfer.mirror.shards())
+            if not (attempts_left and isinstance(shards.shards, list)):
                 raise
             log.warning("%s: sending the shards whole, since %s", call.name, error.message.partition(". ")[0])
 

@@ -23,9 +23,8 @@ _IN_FLIGHT = 2  # buckets that are being sent while the next is filled
 _END_WAIT = 2.0  # seconds; an upload that isn't ended expires
 _Shape = Annotated[tuple[Annotated[int, Field(ge=0, lt=2**63)], ...], Field(max_length=8)]
 _Tensors = Annotated[list[tuple[str, str, _Shape]], Field(min_length=1, fail_fast=True)]  # name, dtype, shape
-_Buckets = Annotated[
-    list[tuple[Annotated[str, Field(pattern=f"{DIGEST}|^$")], _Tensors]], Field(min_length=1, fail_fast=True)
-]
+_Digest = Annotated[str, Field(pattern=f"{DIGEST}|^$")]  # changes that have all values name no base
+_Buckets = Annotated[list[tuple[_Digest, _Tensors]], Field(min_length=1, fail_fast=True)]
 _BUCKETS: TypeAdapter[_Buckets] = TypeAdapter(_Buckets)
 
 

@@ -44,8 +44,11 @@ def _by(label: str, name: str, help: str, read: Callable[[Status], Mapping[str, 
     return Series(name, help, (label,), lambda status: {(key,): value for key, value in read(status).items()})
 
 
-def _by_adapter(name: str, help: str, read: Callable[[AdapterStatus], float]) -> Series:
-    return _by("adapter", name, help, lambda status: {each["name"]: read(each) for each in _recent(status)})
+def _by_adapter(name: str, help: str, read: Callable[[AdapterStatus], float | None]) -> Series:
+    def values(status: Status) -> dict[str, float]:
+        return {each["name"]: value for each in _recent(status) if (value := read(each)) is not None}
+
+    return _by("adapter", name, help, values)
 
 
 def _by_rank(name: str, help: str, read: Callable[[ReplicaStatus], float]) -> Series:
@@ -123,11 +126,13 @@ SERIES = (
         "publishes_refused_total", "Publishes that reached the service and failed", lambda s: s["publishes"]["refused"]
     ),
     _one("published_bytes_total", "Bytes in new versions", lambda s: s["publishes"]["bytes"]),
+    _one("published_sent_bytes_total", "Bytes that were sent for them", lambda s: s["publishes"]["sent_bytes"]),
     _by("phase", "sync_seconds_total", "Time to validate, store and confirm them", lambda s: s["sync_seconds"]),
     _one("bucket_bytes", "What full weights and whole tensors take of an object store", lambda s: s["bucket_bytes"]),
     _one("adapters", "Names that hold a version", lambda s: len(s["adapters"])),
     _by_adapter("adapter_version", "The newest version", lambda it: it["version"]),
     _by_adapter("adapter_unchanged", "1 if it equals the version before", lambda it: it["unchanged"]),
+    _by_adapter("adapter_changed_share", "The share of its full weights that changed", lambda it: it["changed"]),
     _by_adapter("adapter_published_timestamp_seconds", "When it was published", lambda it: it["published_at"]),
     _by_adapter("adapter_unusable", "1 if it is gone or damaged", lambda it: it["error"] is not None),
     Series("replica_adapter_version", "The newest version in the replica's cache, or 0", ("rank", "adapter"), _held),

@@ -91,6 +91,8 @@ class TrainConfig(_AlgorithmSections):
     """Train the denoiser's own weights instead of an adapter. Where a model has two, a list chooses among them."""
     durable: bool = True
     """If false, the service doesn't write each step's full weights to its disk. The result is always written."""
+    deltas: bool = True
+    """If false, each step's full weights are sent whole, and the trainer keeps no copy of them on the host."""
     service: dict[str, Any] = Field(default_factory=dict)
     """Settings of `rlserve serve`, for the service that the job starts."""
     connect: str | None = Field(default=None, min_length=1)
@@ -142,6 +144,8 @@ class TrainConfig(_AlgorithmSections):
             raise ValueError(f"lora.{min(self.lora.model_fields_set)}: full weights have no adapter, so leave lora out")
         if not self.full and not self.durable:
             raise ValueError("durable: this setting is for full weights; an adapter is always written")
+        if not self.full and not self.deltas:
+            raise ValueError("deltas: this setting is for full weights; an adapter is always sent whole")
 
     def _check_algorithm(self) -> None:
         readers: dict[str, list[str]] = {}  # from a setting that only some algorithms read to their names

@@ -32,7 +32,9 @@ COLUMNS, _NEGATIVES, INPUT_IMAGES = "prompts.columns", "prompts.negative_prompts
 # A run may go on under other values of these, since they don't change what it learns.
 _FREE: dict[str, Any] = {
     **dict.fromkeys(("steps", "name", "service", "connect", "application", "grid", "checkpoint"), True),
-    **dict.fromkeys(("sleep", "trackers", "durable", "max_unscored", "allow_changed_reward", "ranks", "shard"), True),
+    **dict.fromkeys(
+        ("sleep", "trackers", "durable", "deltas", "max_unscored", "allow_changed_reward", "ranks", "shard"), True
+    ),
     "update": {"micro_batch_size", "gradient_checkpointing"},
     "ema": {"name"},
     "evaluation": {"every"},  # its prompts must stay, so that held-out rewards can be compared

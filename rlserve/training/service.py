@@ -1,7 +1,6 @@
 """What a job does with its service besides sampling: starting or joining it, and publishing."""
 
 import contextlib
-from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +16,6 @@ from rlserve.training.model import dtype_of
 from rlserve.training.ranks import Ranks
 from rlserve.training.score import pass_rules
 from rlserve.training.sections import POLICY
-from rlserve.training.sharding import whole_tensors
 
 
 @contextlib.contextmanager
@@ -57,7 +55,8 @@ def _check_weights(config: TrainConfig, status: Mapping[str, Any]) -> None:
 class WeightSync:
     """Publishes the job's weights: those to sample from, the EMA, a frozen adapter, and the result.
 
-    Every rank calls these methods and gets the same policies. The first one sends, and the others give it their shards.
+    Every rank calls these methods and gets the same policies. Each sends its own shard of sharded full weights, and
+    otherwise the first one sends.
     """
 
     client: rlserve.Client
@@ -109,37 +108,25 @@ class WeightSync:
     ) -> rlserve.Policy:
         """Publishes the weights that the model has inside the context `holding()`."""
         options: dict[str, Any] = {"step": step, "keep": keep, "durable": self.config.durable or result}
+        model = self.algorithm.model
+        every_rank = bool(self.config.full) and pass_rules(model).ranks is not None
         if self.config.full:  # a denoiser that isn't trained isn't sent
-            options |= {"full": True, "frozen": list(pass_rules(self.algorithm.model).left_out)}
+            options |= {"full": True, "frozen": list(pass_rules(model).left_out)}
+            options["deltas"] = self.config.deltas and name == self.config.name  # a client compares with one copy
+        # This notices another job on the name, and keeps a resumed job from being taken for a late rank.
+        previous = self._published.get(name)
+        expected = previous.version if previous else self.ranks.on_first(lambda: self._newest_version(name))
 
         def send() -> None:
-            with self._source() as source:
-                if self.ranks.first:
-                    previous = self._published.get(name)
-                    # This notices another job on the name, and keeps a resumed job from being taken for a late rank.
-                    expected = previous.version if previous else self._newest_version(name)
-                    self._published[name] = self.client.publish(name, source, **options, if_version=expected)
+            source = model if self.config.full else read_adapter(model, adapter_name=POLICY)
+            if every_rank or self.ranks.first:
+                self._published[name] = self.client.publish(name, source, **options, if_version=expected)
 
         with self.ranks.together(), holding():
             self.ranks.on_each(send)
-        if not self.ranks.first:
+        if not (every_rank or self.ranks.first):
             self._published[name] = self.client.policy(name)
         return self._published[name]
 
     def _newest_version(self, name: str) -> int:
         return next((each["version"] for each in self.client.status()["adapters"] if each["name"] == name), 0)
-
-    @contextlib.contextmanager
-    def _source(self) -> Iterator[Any]:
-        """What `publish` reads. Sharded full weights are a stream, which every rank follows to its end."""
-        model = self.algorithm.model
-        if not self.config.full:
-            yield read_adapter(model, adapter_name=POLICY)
-        elif pass_rules(model).ranks is None:
-            yield model  # unlike a stream, it can be sent again if the service loses it
-        else:
-            stream = whole_tensors(model.state_dict())
-            try:
-                yield stream
-            finally:
-                deque(stream, maxlen=0)

@@ -64,6 +64,11 @@ class Mirror:
         """All that `pack` gave, as whole buckets."""
         return map(self._bucket, self._layouts)
 
+    def shards(self) -> list[tuple[str, Shard]]:
+        """All that `pack_shards` has read."""
+        found = ((name, spec, *self._tensors[name]) for layout in self._layouts for name, spec in layout)
+        return [(name, Shard(kept, start, spec.shape, None, kept.device, kept)) for name, spec, start, kept in found]
+
     def _bucket(self, layout: Layout) -> Bucket:
         tensors = {name: self._tensors[name][1].view(spec.shape) for name, spec in layout}
         return packing.copied(layout, tensors)

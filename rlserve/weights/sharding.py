@@ -44,7 +44,7 @@ class Shard(NamedTuple):
 class OwnShards(NamedTuple):
     """This rank's parts of a model's tensors, by name, and the ranks that have the other parts."""
 
-    shards: dict[str, Shard]
+    shards: list[tuple[str, Shard]] | Generator[tuple[str, Shard], None, None]
     group: Any
     device: torch.device
 
@@ -77,7 +77,21 @@ def own_shards(tensors: Mapping[str, Any]) -> OwnShards | None:
         flat = (tensor.local if isinstance(tensor, Shard) else tensor.detach()).reshape(-1)
         return Shard(flat if dist.get_rank(group) == 0 else flat[:0], 0, tuple(tensor.shape), group, device, flat)
 
-    return OwnShards({name: part_of(each) for name, each in found.items()}, group, device)
+    return OwnShards([(name, part_of(each)) for name, each in found.items()], group, device)
+
+
+def divided(pairs: Generator[tuple[str, torch.Tensor], None, None], group: Any, device: torch.device) -> OwnShards:
+    """For a stream that gives every rank the same whole tensors. Each rank takes an equal part of every tensor."""
+
+    def parts() -> Generator[tuple[str, Shard], None, None]:
+        with contextlib.closing(pairs):
+            for name, tensor in pairs:
+                flat = tensor.detach().reshape(-1)
+                length = math.ceil(len(flat) / dist.get_world_size(group))
+                start = min(length * dist.get_rank(group), len(flat))
+                yield name, Shard(flat[start : start + length], start, tuple(tensor.shape), group, device, tensor)
+
+    return OwnShards(parts(), group, device)
 
 
 def is_sharded(value: object) -> bool:

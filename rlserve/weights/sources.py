@@ -71,6 +71,8 @@ def named_tensors(source: Any, table: TensorTable, timeout: float, ignore_adapte
 
 def sharded_tensors(source: Any, table: TensorTable) -> OwnShards | None:
     """This rank's parts of a sharded model or state dict, in the model's order. None for any other source."""
+    if isinstance(source, OwnShards):
+        return source
     parts = _by_denoiser(source)
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return None

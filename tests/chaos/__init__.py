@@ -21,15 +21,16 @@ from tests.chaos.trainer import Trainer
 from tests.service import eventually, further_ranks, have_ended, kill, replicas, store_stats, whole
 
 CALLERS = 4
-FULL_EVERY = 20  # publishes
+FULL_EVERY = 10  # publishes
 SMALL_BUCKETS = 128 << 10  # so that a toy has several, and each goes through the object store
 
 
 class Chaos:
-    def __init__(self, client, name, seed, report=lambda line: None):
+    def __init__(self, client, name, seed, report=lambda line: None, sharded=False):
         self.client = client
         self.name = name
         self.seed = seed
+        self.sharded = sharded
         self.report = report
         self.counts = Counter()
         self.memory = []
@@ -66,8 +67,11 @@ class Chaos:
         """Half of the service's deaths come in the middle of a transfer of full weights."""
         ranks = self.ranks()
         parts = ["Worker"] * 4 + ["Publisher", "Ingress"] * 2 + ["Trainer", *self._rewards]
-        part = choice.choice(parts + ["Rank"] * (6 if ranks else 0))
+        part = choice.choice(parts + ["Rank"] * (6 if ranks else 0) + ["Sender"] * self.sharded)
         self.count(f"{part} kills")
+        if part == "Sender":
+            self.trainer.let_a_rank_die()
+            return
         if part == "Trainer":
             self.trainer.let_another_die(self.name)
             self.callers.images(self.client, ["orphan"], PROMPTS[0], SEEDS)
@@ -112,10 +116,12 @@ class Chaos:
 
     def run(self, publishes, images, kills):
         with mock.patch.object(packing, "BUCKET_BYTES", SMALL_BUCKETS):
-            self.trainer = Trainer(self.client, self.count)
+            self.trainer = Trainer(self.client, self.count, self.sharded)
             self.callers = Callers(self.client, self.trainer, self.count)
             first = self.idle_publish()
             self._under_load(publishes, images, kills)
+        if self.sharded:
+            self.trainer.let_a_rank_die()  # at least once, whatever the seed
         last = self.idle_publish()
         self.check_nothing_is_left()
         warm = self.memory[len(self.memory) // 5 :]

@@ -23,7 +23,7 @@ def main():
         model, state = toys.save("sd3", os.path.join(folder, "model")), os.path.join(folder, "state")
         settings = {"replicas": 2, "port": 0, "state_dir": state, "lease_seconds": 20, "rewards": {"red": "color:red"}}
         with rlserve.launch(model, parallel=args.parallel, **settings) as client:
-            chaos = Chaos(client, "rlserve", args.seed, report=lambda line: print(line, flush=True))
+            chaos = Chaos(client, "rlserve", args.seed, lambda line: print(line, flush=True), sharded=True)
             found = chaos.run(args.publishes, args.images, args.kills)
     print("nothing was wrong, stale, lost or leaked", *(f"{key}: {value}" for key, value in found.items()), sep="\n")
     if found["spilled bytes"] or found["memory at the end, MB"] > 1.05 * found["memory after warm-up, MB"]:

@@ -12,7 +12,7 @@ from tests.service import Reference
 
 OPTIONS = {"steps": 2, "max_sequence_length": 8}
 # How many different weights each name goes through. `full` and `orphan` are full weights.
-VARIANTS = {"chaos": 7, "style": 1, "full": 3, "orphan": 1}
+VARIANTS = {"chaos": 7, "style": 1, "full": 6, "orphan": 1}
 
 
 @functools.cache
@@ -23,7 +23,14 @@ def lora(name, variant):
 
 @functools.cache
 def full_weights(name, variant):
-    """The variants have some tensors in common, and so some buckets."""
+    """The variants have some tensors in common, and so some buckets. Most differ from the one before in few values."""
+    if variant % 6:
+        generator = torch.Generator().manual_seed(variant)
+        weights = dict(full_weights(name, variant - 1))
+        for key in list(weights)[len(weights) // 4 :]:
+            changes = torch.rand(weights[key].shape, generator=generator) < (1 if variant == 3 else 0.04)
+            weights[key] = weights[key] + changes * 0.1 * torch.randn(weights[key].shape, generator=generator)
+        return weights
     weights = toys.pipeline("sd3").transformer.state_dict()
     generator = torch.Generator().manual_seed(variant + (100 if name == "orphan" else 0))
     for key in list(weights)[len(weights) // 4 :]:

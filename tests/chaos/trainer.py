@@ -8,18 +8,24 @@ import tempfile
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import ray
 from safetensors.torch import save_file
 
 from rlserve import errors
 from rlserve.weights import packing
+from tests import sharded_trainer
 from tests.chaos.callers import DEADLINE
 from tests.chaos.expected import VARIANTS, full_weights, lora
+from tests.training.several import RankPool
 
 
 class Trainer:
-    def __init__(self, client, count):
+    def __init__(self, client, count, sharded):
+        """With `sharded`, two ranks make every second run of publishes of full weights."""
+        self.ranks = RankPool(2) if sharded else None
         self.acknowledged = Counter()  # each name's newest version
         self._client = client
         self._count = count
@@ -68,14 +74,35 @@ class Trainer:
                     yield pair
 
             options = {"full": True, "step": step, "durable": step % 5 != 0, "timeout": DEADLINE}
-            try:
+            if self.ranks and step // 4 % 2:
+                policy = self._publish_shards(weights, options, halfway)
+            else:
                 policy = (client or self._client).publish("full", stream(), **options)
-            except errors.GoneError:  # a stream can't be read again, so the client can't repeat this by itself
-                self._count("transfers that were refused and repeated")
-                policy = self._client.publish("full", weights, **options)
             assert policy.version > self.acknowledged["full"]
             self._note(policy, step % VARIANTS["full"])
             self._count("publishes of full weights")
+            [record] = [each for each in self._client.status()["adapters"] if each["name"] == "full"]
+            self._count("publishes of deltas", record["sent_bytes"] < record["nbytes"] / 4)
+
+    def _publish_shards(self, weights, options, halfway):
+        with ThreadPoolExecutor(1) as thread:
+            arguments = self._client.url, None, "full", weights, options, packing.BUCKET_BYTES
+            published = thread.submit(self.ranks.run, sharded_trainer.publish, *arguments)
+            if halfway:
+                time.sleep(0.05)
+                halfway()
+            [(version, digest)] = set(published.result())
+        self._count("publishes by two ranks")
+        return SimpleNamespace(name="full", version=version, digest=digest)
+
+    def let_a_rank_die(self):
+        """One rank is killed halfway through its shard. The other must fail, and the name must stay as it is."""
+        with self._full_turn, self.ranks:
+            arguments = self._client.url, None, "full", full_weights("orphan", 0), {"full": True, "timeout": DEADLINE}
+            ended = self.ranks.outcomes(sharded_trainer.publish, *arguments, packing.BUCKET_BYTES, "dies")
+            assert isinstance(ended[0], errors.DeadlineError) and ended[1] is None, ended
+            assert self._client.policy("full").version == self.acknowledged["full"], "half a publish became a version"
+            self.ranks = RankPool(2)
 
     def let_another_die(self, application):
         """Afterwards, `orphan` has weights whose buckets died with their owner, and half an upload is left over."""

@@ -10,8 +10,9 @@ from rlserve.lora import Adapter
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.runtime import Scaled
 from rlserve.lora.table import LayerTable
+from rlserve.weights.mirror import Mirror
 from rlserve.weights.packing import pack_full, pack_trained
-from rlserve.weights.value import Weights, WholeTensors
+from rlserve.weights.value import Bucket, Weights, WholeTensors
 
 
 def tune(model, seed, only=""):
@@ -47,3 +48,24 @@ def submit(local, kind, prompts, stack=(), caller="", **options):
     plan = make_plan(parse(kind, {"prompts": prompts, **options}), local.engine.profile, local.config)
     members = tuple(Scaled(*each) if isinstance(each, tuple) else Scaled(each, 1.0) for each in stack)
     return local.engine.submit(replace(plan, caller=caller), members)
+
+
+def nudge(model, seed, share=0.02):
+    """Changes a share of the weights' values, as a step of RL does in bfloat16."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += (0.1 * (torch.rand(weight.shape, generator=generator) < share)).to(weight) * (-1) ** seed
+    return model
+
+
+def as_deltas(model, count):
+    """Nudges the model `count` times. Gives each version with its state: the first whole, and the others as deltas."""
+    table, mirror, buckets = LayerTable.of(model).tensors, None, []
+    for seed in range(count):
+        state = copy_of(nudge(model, seed))
+        sent = list((mirror := Mirror(mirror)).pack(state.items(), table, False))
+        mirror.specs = [each.spec for each in mirror.buckets()]
+        changed = zip(mirror.specs, sent, buckets, strict=False)
+        buckets = [Bucket(spec, torch.from_numpy(each.runs), base) for spec, each, base in changed] or sent
+        yield Weights(whole=WholeTensors.of(buckets, full=True)), state

@@ -14,7 +14,7 @@ from rlserve.lora.table import LayerTable
 from rlserve.training.score import score
 from tests import toys
 from tests.diffusion import zoo
-from tests.diffusion.weights import copy_of, full, holds, submit, tune, with_whole
+from tests.diffusion.weights import as_deltas, copy_of, full, holds, submit, tune, with_whole
 from tests.loading import load_family
 from tests.local import Local
 from tests.service import QUICK, Reference, difference, eventually
@@ -190,3 +190,16 @@ def test_the_table_from_configs_is_that_of_the_loaded_model(kind, tmp_path):
         loaded = LayerTable.of(load_family(folder, getattr(torch, dtype), "cpu").pipeline).tensors
         assert list(table.cast(dtype).tensors.items()) == list(loaded.tensors.items())
         assert table.integers == loaded.integers
+
+
+def test_weights_are_loaded_ahead_only_once_running_work_has_ended(sd3):
+    (first, _), (second, state) = as_deltas(Reference().pipeline.transformer, 2)
+    with Local(sd3) as local:
+        engine, expected = local.engine, image(local, first)
+        running = submit(local, ImageRequest, "a", [first], seed=5, **QUICK)
+        engine.load_when_idle(second)
+        assert difference(running.result(60).pil()[0], expected) == 0
+        eventually(lambda: engine.idle)
+        assert holds(engine.executor.family.denoiser, state) and engine.counts["weight_changes"] == 2
+        image(local, second)
+        assert engine.counts["weight_changes"] == 2

@@ -20,7 +20,7 @@ from rlserve.lora.formats import read_adapter
 from tests import toys
 from tests.diffusion import zoo
 from tests.diffusion.parity import assert_no_gap, trainer
-from tests.diffusion.weights import full, submit, tune
+from tests.diffusion.weights import as_deltas, full, submit, tune
 from tests.engine.faults import Faults
 from tests.gpu.driving import settle
 from tests.loading import load_denoiser
@@ -68,11 +68,12 @@ def same(batch, expected):
 
 
 def stacks_for(folder):
-    """The base, DoRA, full weights under it, a stack of three, and the base again."""
+    """The base, DoRA, full weights under it, a stack of three, two deltas, and the base again."""
     dora = read_adapter(trainer(folder, use_dora=True, targets="all-linear"))
     lora = read_adapter(trainer(folder, seed=1))
     tuned = [full(tune(load_denoiser(str(folder), torch.bfloat16), seed)) for seed in (1, 2)]
-    return [[], [dora], [tuned[0], dora], [tuned[1], (lora, 0.5), dora], []]
+    _, *deltas = ([each] for each, _ in as_deltas(load_denoiser(str(folder), torch.bfloat16), 3))
+    return [[], [dora], [tuned[0], dora], [tuned[1], (lora, 0.5), dora], *deltas, []]
 
 
 @pytest.mark.slow
@@ -83,7 +84,7 @@ def test_adapters_full_weights_and_sleep_keep_one_ranks_bits(flux, ranks, split)
     ranks.start(spread.config, asleep=True)
     with Local(flux, **settings) as alone:
         expected = [rollout(alone, stack) for stack in stacks]
-    assert len({float(batch.final_latents.sum()) for batch in expected}) == 4
+    assert len({float(batch.final_latents.sum()) for batch in expected}) == 6
     spread.engine.wake()
     for stack, batch in zip(stacks, expected, strict=True):
         made = rollout(spread, stack)

@@ -9,10 +9,11 @@ from types import SimpleNamespace
 import httpx
 import numpy as np
 import torch
+import uvicorn
 
 from rlserve.client import over_ray
 from rlserve.client.client import Client
-from rlserve.client.connection import Connection, wait_for
+from rlserve.client.connection import Connection, submit, wait_for
 from rlserve.client.over_http import HttpTransport
 from rlserve.config import ServeConfig
 from rlserve.diffusion.models import denoiser_files
@@ -20,7 +21,16 @@ from rlserve.lora.formats import read_adapter
 from rlserve.lora.runtime import Scaled
 from rlserve.lora.table import LayerTable
 from rlserve.protocol.api import IngressApi, PublisherApi
-from rlserve.protocol.messages import DenoiserFiles, ModelInfo, ProbeReply, ShareReply, ShareSummary, pack, unpack
+from rlserve.protocol.messages import (
+    DenoiserFiles,
+    ModelInfo,
+    ProbeReply,
+    ShareReply,
+    ShareSummary,
+    open_buckets,
+    pack,
+    unpack,
+)
 from rlserve.serving import rpc
 from rlserve.serving.gateway import Gateway
 from rlserve.serving.http.guard import Keys
@@ -29,6 +39,7 @@ from rlserve.serving.publisher import actor as publisher
 from rlserve.serving.publisher import resident
 from rlserve.serving.worker import Summariser, stamped
 from tests.diffusion.plans import PROFILE
+from tests.service import eventually
 
 TABLE = LayerTable({"x": (64, 64)})
 
@@ -97,7 +108,8 @@ class Service:
     async def fetch(self, version):
         calls = rpc.stub(PublisherApi, self.handle)
         [packed] = await calls.fetch(version, None)
-        return packed.open(version.digest, await calls.fetch_buckets(version, []) if version.whole_tensors else None)
+        buckets = await calls.fetch_buckets(version, [], {}) if version.whole_tensors else []
+        return packed.open(version.digest, open_buckets(buckets, {}))
 
     def publish(self, name, model, **options):
         return self.connect().publish(name, model, **options)
@@ -118,9 +130,25 @@ class Service:
             ingress = Handle()
             ingress.target = self.gateway
             transport = over_ray.RayTransport(rpc.stub(IngressApi, ingress), rpc.stub(PublisherApi, self.handle))
+        return Client(Connection(transport, self.info(), None))
+
+    def info(self):
         info = {"url": "http://toy", "name": "toy", "model": "toy", "session": self.session, "profile": {}}
         info["table"] = self.model_info.table.to_json()
-        return Client(Connection(transport, info | self.config.model_dump(exclude=set(info)), None))
+        return info | self.config.model_dump(exclude=set(info))
+
+    @contextlib.contextmanager
+    def listening(self):
+        """Serves the routes on a port of this host, for other processes. Gives the URL."""
+        routes = build_routes(self.gateway, Keys.of(self.config), {})
+        server = uvicorn.Server(uvicorn.Config(routes, port=0, log_config=None, lifespan="off"))
+        serving = submit(server.serve())
+        eventually(lambda: server.started)
+        try:
+            yield f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}"
+        finally:
+            server.should_exit = server.force_exit = True
+            serving.result()
 
     @contextlib.contextmanager
     def paused(self):

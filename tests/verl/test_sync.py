@@ -24,11 +24,7 @@ def exported(model):
 
 
 def run_sync(weights):
-    async def run():
-        async with sync.drained(weights) as stream:
-            await sync.publish(stream, None, 1)
-
-    asyncio.run(run())
+    asyncio.run(sync.publish(weights, True, None, 1))
 
 
 @pytest.fixture(autouse=True)

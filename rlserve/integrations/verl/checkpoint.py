@@ -32,9 +32,7 @@ class PublishingEngine(CheckpointEngine):
     async def send_weights(self, weights: Any, global_steps: int | None = None) -> None:
         from rlserve.integrations.verl import sync  # every verl job loads this module, and few need the client
 
-        async with sync.drained(weights) as stream:
-            if self.is_master:
-                await sync.publish(stream, *await sync.ask_server("pending_sync"))
+        await sync.publish(weights, self.is_master, *await sync.ask_server("pending_sync"))
 
     def receive_weights(self, global_steps: int | None = None) -> Any:
         raise ConfigError(f"the {NAME} checkpoint engine feeds only actor_rollout_ref.rollout.name={NAME}")

@@ -41,6 +41,8 @@ class Options(Strict):
     """The name that the trainer publishes under."""
     durable: bool = True
     """Whether full and merged weights are written to the state folder. Adapters always are."""
+    deltas: bool = True
+    """Whether they are sent as their changes, for which the trainer's ranks together keep one copy on their hosts."""
     window_per: Literal["group", "sample"] = "group"
     """Whether the samples of a prompt share their random window. Under MixGRPO all of a step's samples do."""
     same_noise: bool | None = None
@@ -175,7 +177,7 @@ def _check_engine_settings(rollout: Any) -> None:
             )
     if (rollout.get("checkpoint_engine") or {}).get("backend") == "delta_sharded":
         raise ConfigError(
-            "rlserve takes whole tensors, and delta_sharded sends only their changes: set "
+            "rlserve finds the deltas itself, and doesn't take delta_sharded's format, delta_flush: set "
             "actor_rollout_ref.rollout.checkpoint_engine.backend=rlserve, or naive on shared GPUs"
         )
 

@@ -1,4 +1,4 @@
-"""The rollout object in each trainer rank. Every rank is handed all the weights, and rank 0 publishes them."""
+"""The rollout object in each trainer rank. Every rank is handed all the weights, and `sync` publishes them."""
 
 import asyncio
 import os
@@ -56,12 +56,13 @@ class Rollout(BaseRollout):
         global_steps: int | None = None,
     ) -> None:
         if wire_format != "named_tensors":
-            raise InvalidRequestError(f"rlserve takes verl's weights as named_tensors, not {wire_format}")
+            raise InvalidRequestError(
+                f"rlserve takes verl's weights as named_tensors, not {wire_format}, and finds their deltas itself: set "
+                "actor_rollout_ref.rollout.checkpoint_engine.backend=rlserve, or naive on shared GPUs"
+            )
         if peft_config is not None and not base_sync_done:  # an adapter's base, which the replicas have read themselves
             return
-        async with sync.drained(weights) as stream:
-            if self.is_leader_rank:
-                await sync.publish(stream, peft_config, global_steps)
+        await sync.publish(weights, self.is_leader_rank, peft_config, global_steps)
 
     def _ensure_server_handle(self) -> bool:
         """After a sync, verl-omni asks for a server to tell the step to. There is none: the publish carries it."""

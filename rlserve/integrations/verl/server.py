@@ -50,6 +50,7 @@ class PublishTarget(NamedTuple):
     timeout: float
     caller: str
     durable: bool
+    deltas: bool
 
 
 def connect(service: str, timeout: float, caller: str) -> rlserve.Client:
@@ -150,7 +151,9 @@ class Server:
     async def target(self) -> PublishTarget:
         options = self._job.options
         service = options.attach or self._job.serve.get("name", server_name())
-        return PublishTarget(service, options.adapter, self._version, self._timeout, self._caller, options.durable)
+        return PublishTarget(
+            service, options.adapter, self._version, self._timeout, self._caller, options.durable, options.deltas
+        )
 
     async def synced(self, version: int, step: int | None) -> None:
         self._version, self._step = version, step

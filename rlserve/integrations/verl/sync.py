@@ -1,10 +1,10 @@
-"""How the trainer's ranks publish, whichever way verl handed them the tensors. Rank 0 sends; the others only gather.
+"""How the trainer's ranks publish, whichever way verl handed them the tensors.
 
-It also corrects two ways in which verl-omni's export differs from the model that it trains: rounding and merging.
+verl gathers every tensor on every rank. Rank 0 sends an adapter, and each rank its own part of full weights. This also
+corrects two ways in which verl-omni's export differs from the model that it trains: rounding and merging.
 """
 
 import asyncio
-import contextlib
 import functools
 import logging
 import sys
@@ -12,14 +12,18 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from verl.utils.device import get_torch_device
 from verl.workers.rollout.utils import ensure_async_iterator
 
+from rlserve import devices
 from rlserve.errors import AdapterError, ConflictError
 from rlserve.integrations.verl.job import OPTIONS
 from rlserve.integrations.verl.server import PublishTarget, ask_server, connect
+from rlserve.weights.sharding import divided
+from rlserve.weights.sources import named_tensors
 
 Stream = AsyncIterator[tuple[str, Tensor]]
 _connect = functools.lru_cache(maxsize=1)(connect)
@@ -32,33 +36,40 @@ _ADVICE = {
 _ENGINE_MODULE = "verl_omni.workers.engine.fsdp.diffusers_impl"
 
 
-@contextlib.asynccontextmanager
-async def drained(weights: Any) -> AsyncIterator[Stream]:
-    """verl's stream, which is run to its end whatever the block does: the other ranks wait in its collectives."""
-    stream = ensure_async_iterator(weights if hasattr(weights, "__aiter__") else _unrounded(weights))
+async def publish(weights: Any, leads: bool, peft_config: Any, step: int | None) -> None:
+    """Every rank calls it. Without a `peft_config`, the weights are the whole denoiser, perhaps after a merge."""
+    is_lazy = not hasattr(weights, "__aiter__")
+    pairs = _unrounded(weights) if is_lazy else weights
+    in_parts = is_lazy and peft_config is None and dist.is_initialized() and dist.get_world_size() > 1
     try:
-        yield stream
-    finally:
-        async for _ in stream:
+        if leads or in_parts:
+            version = await _send(pairs, in_parts, peft_config, step)
+            if leads:
+                await ask_server("synced", version, step)
+    finally:  # the stream is run to its end whatever has happened, since the other ranks wait in its collectives
+        async for _ in ensure_async_iterator(pairs):
             get_torch_device().synchronize()  # otherwise this rank would queue the gathers of the whole model at once
 
 
-async def publish(stream: Stream, peft_config: Any, step: int | None) -> None:
-    """Without a `peft_config`, verl's stream is the whole denoiser: fully trained, or with its adapter merged."""
+async def _send(pairs: Any, in_parts: bool, peft_config: Any, step: int | None) -> int:
     target: PublishTarget = await ask_server("target")
     client = await asyncio.to_thread(_connect, target.service, target.timeout, target.caller)
-    source: Any
-    options: dict[str, Any]
+    table = client._table.tensors
+    source: Any = ensure_async_iterator(pairs)
+    options: dict[str, Any] = {"step": step, "if_version": target.version}
     # If the model has two denoisers, verl-omni trains only the first, and its keys don't say which one that is.
     if peft_config is None:
-        frozen = ["transformer_2"] if client._table.tensors.has_second_denoiser else False
-        source, options = stream, {"full": True, "frozen": frozen, "durable": target.durable}
+        frozen = ["transformer_2"] if table.has_second_denoiser else False
+        options |= {"full": True, "frozen": frozen, "durable": target.durable, "deltas": target.deltas}
     else:
-        tensors = await _adapter_tensors(stream, peft_config)
+        tensors = await _adapter_tensors(source, peft_config)
         source = {"transformer": tensors} if client._table.has_second_denoiser else tensors
-        options = {"config": peft_config}
+        options["config"] = peft_config
     try:
-        policy = await client.publish_async(target.adapter, source, step=step, if_version=target.version, **options)
+        if in_parts:  # verl's default group has gloo for the CPU's tensors
+            parts = divided(named_tensors(pairs, table, target.timeout), dist.group.WORLD, devices.HOST)
+            return client.publish(target.adapter, parts, **options).version
+        return (await client.publish_async(target.adapter, source, **options)).version
     except AdapterError as error:
         if error.param not in _ADVICE:
             raise
@@ -66,7 +77,6 @@ async def publish(stream: Stream, peft_config: Any, step: int | None) -> None:
         raise AdapterError(f"{problem}. {_ADVICE[error.param]}") from None
     except ConflictError as error:
         raise ConflictError(f"{error}. Is another job using that name? Give each its own {OPTIONS}.adapter") from None
-    await ask_server("synced", policy.version, step)
 
 
 def skip_unsupported_merge(model_config: Any) -> None:

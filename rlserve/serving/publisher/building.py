@@ -76,7 +76,10 @@ class Builder:
     async def _build_all(self, upload: str, parts: list[_Part]) -> list[BucketSpec]:
         if len({tuple(base.layout for base in part.changes.bases) for part in parts}) > 1:
             raise AdapterError("the ranks publish different tensors: give each the same model and arguments")
-        runs = await asyncio.to_thread(deltas.read_runs, *(part.data for part in parts))
+        try:
+            runs = await asyncio.to_thread(deltas.read_runs, *(part.data for part in parts))
+        except AdapterError as error:  # with this error, the client sends the buckets whole
+            raise GoneError(f"{error.message}. Nothing has changed") from None
         # The changes of one sender to one bucket are that bucket's delta already.
         ready = parts[0] if len(parts) == len(parts[0].changes.bases) == 1 else None
         of_ranks = zip(*(part.changes.bases for part in parts), strict=True)
@@ -132,9 +135,8 @@ def _proved(layout: Layout, runs: dict[int, list[Run]], base: Bucket | None, buf
         buffer = base.copy() if base else host_buffer(layout_bytes(layout))
     for name, spec in layout:
         own, tensor = runs.get(deltas.tensor_key(name), []), spec.view(buffer)
-        if any(len(run.gaps) and (base is None or run.gaps.min() < 0) for run in own):
-            raise AdapterError(f"the changes to {name} are against no bucket, or out of order")
-        if not deltas.apply_and_prove([own], tensor):
+        fit = all(base and run.gaps.min() >= 0 for run in own if len(run.gaps))
+        if not (fit and deltas.apply_and_prove([own], tensor)):
             raise GoneError(f"the changes to {name} don't give what their sender has. Nothing has changed")
         if not all(deltas.are_finite(run.values, tensor.dtype) for run in own):
             raise AdapterError(f"the weights hold NaN or infinite values in {name}")

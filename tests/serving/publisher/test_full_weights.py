@@ -58,11 +58,11 @@ def test_every_source_and_way_to_call_gives_one_version_with_the_images_of_diffu
 
 def test_only_a_changed_bucket_is_sent_again(either, tuned, monkeypatch):
     sent, state = sent_buckets(either, monkeypatch), tuned[0].state
-    either.publish("a", state, full=True)
+    either.publish("a", state, full=True, deltas=False)
     assert len(sent) > 5
     sent.clear()
     state["proj_out.bias"] += 1
-    assert either.publish("a", state, full=True, durable=False).version == 2
+    assert either.publish("a", state, full=True, durable=False, deltas=False).version == 2
     assert len(sent) == 1 and "proj_out.bias" in dict(sent[0].layout)
     assert not either.status()["adapters"][0]["durable"]
 
@@ -114,6 +114,7 @@ def test_weights_too_large_for_the_store_are_refused_at_their_first_bucket(eithe
         ({"full": True, "frozen": 3}, "frozen"),
         ({"frozen": True}, "frozen"),
         ({"full": "no"}, "full"),
+        ({"full": True, "deltas": "no"}, "deltas"),
     ],
 )
 def test_options_that_dont_go_together_are_refused(served, tuned, options, param):
@@ -138,7 +139,7 @@ def test_few_buckets_are_in_memory_however_slowly_they_leave(served, tuned, monk
 
     monkeypatch.setattr(publishing, "pack_full", counted)
     served.handle.delay = 0.01
-    served.connect().publish("a", tuned[0].model, full=True)
+    served.connect().publish("a", tuned[0].model, full=True, deltas=False)
     assert len(counts) > 8 and 3 <= max(counts) <= 4
 
 
@@ -195,12 +196,12 @@ def restart_at_third_bucket(client, served, monkeypatch):
     return calls
 
 
-def test_after_a_restart_a_model_is_sent_again_and_a_stream_must_be(either, served, tuned, monkeypatch):
+def test_without_a_mirror_a_model_is_sent_again_and_a_stream_must_be(either, served, tuned, monkeypatch):
     calls = restart_at_third_bucket(either, served, monkeypatch)
-    assert either.publish("a", tuned[0].model, full=True).version == 1
+    assert either.publish("a", tuned[0].model, full=True, deltas=False).version == 1
     calls.clear()
     with pytest.raises(GoneError, match="publish again"):
-        either.publish("a", iter(tuned[1].state.items()), full=True)
+        either.publish("a", iter(tuned[1].state.items()), full=True, deltas=False)
     assert tuned[0].is_served(either, "a")
 
 
@@ -215,7 +216,7 @@ def test_an_async_publish_reads_on_its_callers_thread_and_sends_a_model_again(se
     monkeypatch.setattr(publishing, "named_tensors", watched)
     restart_at_third_bucket(client, served, monkeypatch)
     assert asyncio.run(client.publish_async("a", tuned[0].model, full=True)).version == 1
-    assert set(threads) == {threading.current_thread()} and len(threads) > len(tuned[0].state)
+    assert set(threads) == {threading.current_thread()} and len(threads) == len(tuned[0].state)
 
 
 def test_a_cancelled_publish_leaves_nothing_and_holds_up_no_other(served, tuned):

@@ -92,7 +92,8 @@ def test_a_bucket_that_did_not_change_is_neither_sent_nor_written_again(toy, tra
     before = {path.stat().st_ino for path in folder_of(client, "policy").glob("*/*.safetensors")}
     sent, put = [], rpc.put
     monkeypatch.setattr(rpc, "put", lambda value: sent.append(getattr(value, "nbytes", 0)) or put(value))
-    client.publish("policy", trained[0].weights | {"proj_out.bias": trained[1].weights["proj_out.bias"]}, full=True)
+    changed = trained[0].weights | {"proj_out.bias": trained[1].weights["proj_out.bias"]}
+    client.publish("policy", changed, full=True, deltas=False)
     after = {path.stat().st_ino for path in folder_of(client, "policy").glob("*/*.safetensors")}
     assert len(after) > 3
     assert len(after - before) == 1
@@ -178,7 +179,8 @@ def test_a_full_disk_leaves_the_old_version_and_nothing_else(toy, trained):
 def test_the_upload_of_a_trainer_that_died_expires(toy, trained):
     async def half_an_upload():
         await toy.publisher.begin_upload("upload", 0)
-        spec, buffer = next(packing.pack_full(trained[0].weights.items(), toy.model_info.table.tensors))
+        bucket = next(packing.pack_full(trained[0].weights.items(), toy.model_info.table.tensors))
+        spec, buffer = bucket.spec, bucket.buffer
         assert await toy.publisher.claim_bucket("upload", spec.digest, spec.nbytes) is True
         await toy.publisher.add_bucket("upload", spec, [buffer.numpy()])
 

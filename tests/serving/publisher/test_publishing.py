@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from rlserve import errors
-from rlserve.client import publishing
+from rlserve.client import publish_queue
 from rlserve.client.connection import submit, wait_for
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.lora import DiffusionLoRAManager
@@ -105,7 +105,7 @@ import time
 began = time.monotonic()
 time.sleep(0.2)
 importing = time.monotonic()
-from rlserve.client.publishing import _running_for
+from rlserve.client.publish_queue import _running_for
 print(began, importing, time.monotonic() - _running_for(), -_running_for() + time.monotonic())
 """
     variables = os.environ | {"RAY_RAYLET_PID": str(os.getpid() if ray_worker else 1)}
@@ -129,7 +129,7 @@ def by_a_job_that_is_run_again(service, trainer, monkeypatch):
 
 
 def by_a_new_process(service, trainer, monkeypatch):
-    monkeypatch.setattr(publishing, "_running_for", lambda: 0.0)
+    monkeypatch.setattr(publish_queue, "_running_for", lambda: 0.0)
     client = first_client_of_a_process(service)
     with pytest.raises(errors.ConflictError):  # a failed first try doesn't make it a rank of the old job
         client.publish("policy", adapter(5), step=5, if_version=9)

@@ -108,7 +108,9 @@ export function names({ status, now }) {
     const marks = history.map((each) =>
       html("i", { class: each.unchanged ? "publish unchanged" : "publish", title: `v${each.version} ${step(each)}`.trim() }),
     );
-    const facts = [adapter.full ? "full weights" : "adapter", bytes(adapter.nbytes), step(adapter), ago(now - adapter.published_at)];
+    const changed = adapter.changed != null && `${(100 * adapter.changed).toFixed(1)}% changed`;
+    const sent = adapter.full && adapter.sent_bytes != null && `${bytes(adapter.sent_bytes)} sent`;
+    const facts = [adapter.full ? "full weights" : "adapter", bytes(adapter.nbytes), changed, sent, step(adapter), ago(now - adapter.published_at)];
     const summary = html(
       "summary",
       {},
