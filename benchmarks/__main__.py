@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 LOCAL = ["branch", "memory", "engine", "parallel", "trainer_memory"]
-SERVED = ["sync", "rollout", "compiled", "rewards", "http", "overload", "dispatch", "bodies", "full_sync"]
-ON_REQUEST = ["compiled", "full_sync"]  # each takes minutes
+ON_REQUEST = ["compiled", "full_sync", "many_deltas"]  # each takes minutes
+SERVED = ["sync", "rollout", "rewards", "http", "overload", "dispatch", "bodies", *ON_REQUEST]
 
 
 def main():

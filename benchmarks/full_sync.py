@@ -1,16 +1,19 @@
 """A publish of all the weights of a 1 GB SD3 denoiser in bf16 to two replicas on this host's CPU.
 
-Every tensor changes in each round. It needs about 16 GB of memory, 4 GB of that in Ray's object store.
+Either every value changes in a round, or 2% of them at random places. It needs about 16 GB of memory, 4 GB of that in
+Ray's object store.
 """
 
 import contextlib
 import importlib.util
+import statistics
 import subprocess
 import sys
 import time
 import uuid
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 from ray import serve
@@ -31,14 +34,17 @@ from tests.service import QUICK, difference, replicas, store_stats
 
 ROOT = Path(__file__).parents[1]
 LARGE = {"num_layers": 14, "num_attention_heads": 16, "attention_head_dim": 64}
-SMALL = LARGE | {"num_attention_heads": 5}
-TOYS = {"num_layers": 2, "attention_head_dim": 32}, {"num_layers": 2}
+TOY = {"num_layers": 2, "attention_head_dim": 32}
 LEAST = {"steps": 1, "height": 8, "width": 8, "max_sequence_length": 4, "guidance_scale": 1.0}
-VERL_BUCKETS = {"verl": 2048, "verl with 64 MB buckets": 64}  # the first is verl-omni's default
+VERL_BUCKETS = {f"verl with {size} MB buckets": size for size in (16, 64, 256)}  # verl-omni's 2,048 is slower
+CHANGED = 0.02
+# The first deltas after whole weights are the cheapest, since no chain is full yet. These come before any is timed.
+WARM_UP_DELTAS = 14
+DELTAS_PER_ROUND = 8
 
 
 class Trainer:
-    """A denoiser and its service. Each turn gives seconds by name."""
+    """A denoiser and its service."""
 
     def __init__(self, stack, folder, size):
         self.name = f"full-{folder.name}"
@@ -51,48 +57,48 @@ class Trainer:
         self.client = stack.enter_context(rlserve.launch(folder, max_batch_size=1, **settings))
         request = RolloutRequest(prompts=["a"], seed=0, window=[], images=False, **LEAST)
         self.plan = make_plan(request, inspect_model(str(folder))[0], ServeConfig(model=str(folder)))
+        self.publisher = rpc.stub(PublisherApi, serve.get_deployment_handle(rpc.PUBLISHER, self.name))
+        self._workers = rpc.stub(WorkerApi, serve.get_deployment_handle(rpc.WORKER, self.name))
+        self._ids = [each["id"] for each in self.client.status()["replicas"]]
+        self._random = np.random.default_rng(0)
+        self._places = self._random.geometric(CHANGED, 1 << 20).cumsum()
         print(f" {len(self.tensors)} tensors, {self.nbytes / 1e6:.1f} MB")
 
-    def publish(self, changed, **options):
-        for tensor in changed:
-            tensor.view(-1)[:64].normal_(std=0.02)
+    def change_some(self):
+        """Flips the last bit of 2% of the values. The places are one random pattern, at a random offset."""
+        for tensor in self.tensors:
+            first = self._random.integers(len(self._places) // 2)
+            places = self._places[first : first + int(1.1 * CHANGED * tensor.numel()) + 8] - self._places[first]
+            tensor.view(-1).view(torch.int16).numpy()[places[(places > 0) & (places < tensor.numel())]] ^= 1
+
+    def change_all(self):
+        for tensor in self.tensors:
+            tensor.view(torch.int16).numpy()[...] ^= 2
+
+    def publish(self, **options):
         return timed(lambda: self.client.publish("policy", self.pipe.transformer, full=True, timeout=600, **options))
 
     def sample(self):
         """The seconds for a sample on each replica. The dispatcher would give so little work to just one."""
-        publisher = rpc.stub(PublisherApi, serve.get_deployment_handle(rpc.PUBLISHER, self.name))
-        workers = rpc.stub(WorkerApi, serve.get_deployment_handle(rpc.WORKER, self.name))
-        ids = [each["id"] for each in self.client.status()["replicas"]]
 
         async def on_both():
             lease = uuid.uuid4().hex
-            version = (await publisher.admit(lease, Lora(name="policy"))).version
-            began = time.perf_counter()
-            replies = await all_of(workers.run(self.plan, ((version, 1.0),), prefer=each, demand=2) for each in ids)
-            seconds = time.perf_counter() - began
-            await publisher.renew({}, [lease])
+            stack = (((await self.publisher.admit(lease, Lora(name="policy"))).version, 1.0),)
+            replies = await all_of(self._workers.run(self.plan, stack, prefer=each, demand=2) for each in self._ids)
+            await self.publisher.renew({}, [lease])
             if len({reply.summary.replica for reply in replies}) != 2:
                 raise SystemExit("one replica made both samples, so the other's change of weights can't be timed")
-            return seconds
 
-        return wait_for(on_both())
+        return timed(lambda: wait_for(on_both()))
 
-    def in_memory(self, _):
-        publish, first, second = self.publish(self.tensors, durable=False), self.sample(), self.sample()
-        one_bucket = self.publish(self.tensors[-1:], durable=False)
-        self.sample()  # so that no replica is still changing its weights in the next contender's turn
-        return {"publish": publish, "until both have sampled": publish + first - second, "one bucket": one_bucket}
-
-    def on_disk(self, _):
-        seconds = {"with the disk": self.publish(self.tensors)}
-        self.sample()
-        seconds["one bucket, with the disk"] = self.publish(self.tensors[-1:])
-        self.sample()
-        return seconds
+    def sync(self, change, **options):
+        """The seconds until both replicas have sampled with changed weights, less a sample's time without a change."""
+        change()
+        return self.publish(**options) + self.sample() - self.sample()
 
     def check_image(self):
         self.pipe.transformer.proj_out.weight.data.neg_()  # so that earlier weights can't pass
-        self.publish(self.tensors, durable=False)
+        self.publish(durable=False)
         [ours] = self.client.generate("a", lora="policy", seed=0, **QUICK)
         generator = torch.Generator().manual_seed(0)
         expected = self.pipe("a", num_inference_steps=3, max_sequence_length=16, generator=generator).images[0]
@@ -104,14 +110,6 @@ class Trainer:
         pids = [each["pid"] for part in ("Worker", "Publisher", "Ingress") for each in replicas(self.name, part)]
         memory = [psutil.Process(pid).memory_info() for pid in pids]
         return store_stats().object_store_bytes_used, sum(each.rss - each.shared for each in memory)
-
-    def print_memory(self):
-        before = self.host_bytes()
-        for _ in range(2):
-            self.publish(self.tensors, durable=False, keep=3)
-            self.sample()
-        store, private = ((now - then) / 2 / self.nbytes for now, then in zip(self.host_bytes(), before, strict=True))
-        print(f"  copies for each further live version: {store:.2f} in the store, {private:.2f} in processes, target 1")
 
 
 @contextlib.contextmanager
@@ -129,35 +127,44 @@ def verl_transfers(python, folder):
             print(VERL_BUCKETS[name], file=child.stdin, flush=True)
             for line in child.stdout:
                 if line.startswith("seconds "):
-                    return {name: float(line.split()[1])}
+                    return float(line.split()[1])
             raise SystemExit("verl's transfer failed")
 
         yield {name: lambda _, name=name: turn(name) for name in VERL_BUCKETS}
 
 
 def run(folder, args):
-    large_size, small_size = TOYS if args.toy else (LARGE, SMALL)
     with contextlib.ExitStack() as stack:
-        large, small = Trainer(stack, folder / "large", large_size), Trainer(stack, folder / "small", small_size)
-        with verl_transfers(args.verl_python, folder / "large/transformer") as verl:
-            copies = [torch.ones(large.nbytes, dtype=torch.uint8) for _ in range(2)]
-            contenders = {
-                **verl,
-                "memory": large.in_memory,
-                "copy": lambda _: {"one copy": timed(lambda: copies[0].copy_(copies[1]))},
-                "small": lambda number: {"the small one": small.in_memory(number)["publish"]},
-                "disk": large.on_disk,
-            }
-            turns = in_turns(contenders, max(args.rounds, 2), warm_up=2, pause=0.5)
-        seconds = {name: [each[name] for each in rounds] for rounds in turns.values() for name in rounds[0]}
-        large.check_image()
-        compare(seconds, "publish", "one copy", "≤ 8")
-        compare(seconds, "until both have sampled", "one copy")
+        trainer = Trainer(stack, folder, TOY if args.toy else LARGE)
+        verl = stack.enter_context(verl_transfers(args.verl_python, folder / "transformer"))
+        copies = [torch.ones(trainer.nbytes, dtype=torch.uint8) for _ in range(2)]
+        copy = {"one copy": lambda _: timed(lambda: copies[0].copy_(copies[1]))}
+        rounds = max(args.rounds, 2)
+
+        everything = {"every value": lambda _: trainer.sync(trainer.change_all, durable=False)}
+        seconds = in_turns(verl | copy | everything, rounds, warm_up=2, pause=0.5)
+        best = {name: verl[name] for name in sorted(verl, key=lambda name: statistics.median(seconds[name]))[:1]}
+        compare(seconds, "every value", "one copy")
         for name in verl:
-            compare(seconds, "publish", name, "≤ 1" if name == "verl" else "")
-            compare(seconds, "until both have sampled", name)
-        compare(seconds, "publish", "the small one", f"about {large.nbytes / small.nbytes:.1f}")
-        compare(seconds, "with the disk", "one copy")
-        compare(seconds, "one bucket", "publish")
-        compare(seconds, "one bucket, with the disk", "with the disk")
-        large.print_memory()
+            compare(seconds, "every value", name, "≤ 1" if name in best else "")
+
+        for _ in range(WARM_UP_DELTAS):
+            trainer.sync(trainer.change_some, durable=False)
+        created, count = store_stats().cumulative_created_bytes, DELTAS_PER_ROUND * rounds
+        some = {"2%": lambda _: trainer.sync(trainer.change_some, durable=False)}
+        seconds = in_turns(best | copy | some, count, warm_up=0, pause=0.2)
+        share = (store_stats().cumulative_created_bytes - created) / count / trainer.nbytes
+        compare(seconds, "2%", "one copy", "≤ 7")
+        for name in best:
+            compare(seconds, "2%", name, "≤ 0.55")
+        [record] = trainer.client.status()["adapters"]
+        print(f"  bytes through the object store / the model's, mean of {count}: {share:.3f}, target ≤ 0.08")
+        print(f"  the last changed {record['changed']:.4f}, and sent {record['sent_bytes'] / trainer.nbytes:.3f}")
+
+        seconds = in_turns(copy | {"2%, durable": lambda _: trainer.sync(trainer.change_some)}, count, pause=0.2)
+        compare(seconds, "2%, durable", "one copy", "≤ 9")
+        store, private = (each / trainer.nbytes for each in trainer.host_bytes())
+        print(f"  copies of the model: {store:.2f} in the object store, {private:.2f} in the service's processes")
+        seconds = in_turns(copy | {"every value, durable": lambda _: trainer.sync(trainer.change_all)}, 2, warm_up=0)
+        compare(seconds, "every value, durable", "one copy")
+        trainer.check_image()
