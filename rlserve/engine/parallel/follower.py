@@ -20,6 +20,7 @@ from rlserve.engine.parallel.part import Outcome, Part
 from rlserve.engine.parallel.sequence import RankLeftError
 from rlserve.errors import RLServeError, summary
 from rlserve.lora.runtime import Scaled
+from rlserve.weights.deltas import Run
 from rlserve.weights.replacing import WeightsKey
 from rlserve.weights.value import Branches, Weights
 
@@ -78,6 +79,9 @@ class Follower:
     def write(self, name: str) -> None:
         self._part.shards.write(name)
 
+    def patch(self, name: str, deltas: list[list[Run]]) -> bool:
+        return self._part.shards.patch(name, deltas)
+
     def hold(self, kept: Collection[str], new: Mapping[str, Branches]) -> None:
         """Keeps just these adapters, which are known by their digests."""
         cache = self._manager.cache
@@ -111,9 +115,7 @@ class Follower:
         self._move(self._device)
 
     def _move(self, device: torch.device) -> None:
-        self._part.shards.vacate()
-        place(self._pipeline, (), device)
-        self._part.shards.settle(device)
+        self._part.shards.move(partial(place, self._pipeline, (), device), device)
 
     def _reply(self, outcome: Outcome) -> Outcome:
         """The outcome with an error that can be pickled, and that names this rank."""
