@@ -186,9 +186,10 @@ class Planner:
     def _plan_for(self, config: TrainConfig, ranks: int, layout: Layout, activations: bool) -> MemoryPlan:
         algorithm = config.algorithm_class
         reference = bool(config.full or config.lora.under) and algorithm.needs_reference(config)
+        base_bytes = sum(self._weigh(()).components[name] for name in self._trained)
         held, working = _trainer_bytes(
             self._trained.values(),
-            sum(self._weigh(()).components[name] for name in self._trained),
+            base_bytes,
             averages=len(algorithm.average_names(config)),
             reference=reference,
             shards=ranks if layout.shards else None,
@@ -202,6 +203,8 @@ class Planner:
         update = ({} if layout.sleeps else replica) | held | working | rewards
         sampling = update if config.rollout.staleness else replica | ({} if layout.leaves else held) | rewards
         host = {"trainer (pinned)": sum(held.values()) * layout.leaves}
+        if config.full and config.deltas:
+            host["trainer's deltas"] = base_bytes // (ranks if layout.shards else 1)
         if self.counts_service:
             weights = self._weigh(config.serve_config().offload)
             offloaded = sum(weights.components.values()) - sum(weights.on_device.values())

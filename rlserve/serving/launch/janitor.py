@@ -37,9 +37,14 @@ def watch(owner: int, folder: Path) -> None:
     family: set[psutil.Process] = set()
     while os.getppid() == owner:
         with contextlib.suppress(OSError, psutil.Error):
-            started = (folder / PROCESSES).read_text().split()
-            roots = {each for each in psutil.Process(owner).children() if str(each.pid) in started}
-            family = {each for each in family if each.is_running()} | with_descendants(roots)
+            ids = set(map(int, (folder / PROCESSES).read_text().split()))
+            family = {each for each in family if each.is_running()}
+            # Each such call reads all of the machine's processes, so there is only one. It lists parents first.
+            for each in psutil.Process(owner).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    if each.pid in ids or each.ppid() in ids:
+                        ids.add(each.pid)
+                        family.add(each)
         time.sleep(_LOOK_SECONDS)
     end(family)
     shutil.rmtree(folder, ignore_errors=True)
