@@ -245,7 +245,7 @@ def _from_table(path: str | Path, lines: list[str]) -> Iterator[Row]:
 
 
 def _with_numbers(path: str | Path, rows: list[Row]) -> list[Row]:
-    """Turns each column that holds only numbers into those, with None for an empty cell, unless that loses something."""
+    """Converts each column that holds only numbers, unless that loses something. Its empty cells become None."""
     for name in [name for name in rows[0] if name.lower() not in _COLUMNS]:
         cells = [cell for row in rows if (cell := row[name].strip())]
         if not cells or not all(map(_NUMBER.fullmatch, cells)):

@@ -105,7 +105,7 @@ def test_lists_of_prompts_are_read(tmp_path, file, records):
 
 def test_a_tables_rows_keep_their_other_columns(tmp_path):
     (tmp_path / "p.csv").write_text("id,Caption,\n7, a fox ,\n")
-    assert reader.read_rows(tmp_path / "p.csv") == [{"id": "7", "prompt": "a fox"}]
+    assert reader.read_rows(tmp_path / "p.csv") == [{"id": 7, "prompt": "a fox"}]
 
 
 @pytest.mark.parametrize("file", ["p.parquet", "p.jsonl"])

@@ -1,7 +1,10 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from rlserve.config import ServeConfig, parse, read_yaml
 from rlserve.errors import ConfigError
+from rlserve.prompts import read_rows
 from tests.prompt_files import read_prompts
 
 PROMPTS = ["a red fox", 'café, "OPEN"; at night']
@@ -58,3 +61,55 @@ def test_an_unclear_file_is_refused_with_the_cause(tmp_path, file, data, message
     (tmp_path / file).write_bytes(data)
     with pytest.raises(ConfigError, match=message):
         read_prompts(tmp_path / file)
+
+
+def column_of(folder, cells, name="n", **options):
+    (folder / "p.csv").write_text(f"{name},prompt\n" + "".join(f"{cell},7\n" for cell in cells))
+    rows = read_rows(folder / "p.csv", **options)
+    assert {row["prompt"] for row in rows} == {"7"}
+    return [row[name] for row in rows]
+
+
+def test_a_column_of_numbers_gives_numbers(tmp_path, caplog):
+    cells = ["3", "-0.25", "", "0", "2.0", "1e-05", "9007199254740992", "4 "]
+    assert repr(column_of(tmp_path, cells)) == repr([3, -0.25, None, 0, 2.0, 1e-5, 2**53, 4])
+    assert column_of(tmp_path, cells, numbers=False) == column_of(tmp_path, cells, "Text") == cells
+    assert column_of(tmp_path, ["", ""]) == ["", ""] and column_of(tmp_path, ["1", "many"]) == ["1", "many"]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "007",
+        "3.50",
+        "1e5",
+        "+1",
+        "-0",
+        ".5",
+        "nan",
+        "inf",
+        "1e999",
+        "9007199254740993",
+        pytest.param("9" * 5000, id="long"),
+    ],
+)
+def test_a_column_that_would_lose_something_stays_text_and_says_why(tmp_path, caplog, cell):
+    assert column_of(tmp_path, ["1", cell, ""]) == ["1", cell, ""]
+    assert f"the column n stays text, since {cell[:40]} " in caplog.text
+
+
+def test_only_tables_are_converted(tmp_path):
+    (tmp_path / "p.jsonl").write_text('{"prompt": "a", "n": "3"}')
+    assert read_rows(tmp_path / "p.jsonl") == [{"prompt": "a", "n": "3"}]
+
+
+@given(
+    st.lists(
+        st.text("0123456789.e-+_٣", max_size=4) | st.floats().map(str) | st.integers().map(str), min_size=1, max_size=3
+    )
+)
+def test_every_cell_can_be_printed_again(tmp_path_factory, cells):
+    values = column_of(tmp_path_factory.getbasetemp(), cells)
+    assert ["" if value is None else str(value) for value in values] == cells
+    assert len({isinstance(value, str) for value in values}) == 1

@@ -1,12 +1,12 @@
 # Flow-GRPO on FLUX.1 Kontext, which edits each row's image as its prompt says. Never run on the real model. It follows
 # no published recipe: the settings are an untuned starting point.
 #
-# Its reward comes from a scoring server on another GPU (see docs/rewards.md), which finds the input image's path in
-# each row's metadata. Use the name that your server has for it.
+# Its reward is EditReward, in UniRL's reward service on another GPU (see docs/rewards.md). That server gets each row's
+# image and then the edit. It has run only against a stand-in for that server.
 #
 # Weights take 31.7 GiB in the replica and 23.3 GiB in the trainer, side by side, of an 80 GB GPU.
 model: black-forest-labs/FLUX.1-Kontext-dev
-reward: "http://127.0.0.1:8080/score#reward=edit"
+reward: "http://127.0.0.1:8080/score#reward=editreward&metric=edit_following&timeout=300"
 prompts: edits/prompts.jsonl
 steps: 300
 seed: 42

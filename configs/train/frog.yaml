@@ -3,7 +3,7 @@
 model: google/ddpm-cifar10-32
 reward: clip:google/siglip-base-patch16-224
 prompts: frog.txt  # the model is unconditional, so only the reward reads this
-steps: 32
+steps: 40
 dtype: float32
 
 service:
@@ -18,12 +18,13 @@ lora:
 
 rollout:
   groups: 2
-  n: 8
   steps: 5
   sampler: ddim
   noise_level: 1.0
-  window: [1, 2]  # from timestep 600 to 200, where an object takes shape
-  same_noise: true
+  # A group's 8 samples part at one step, between timesteps 600 and 200, where an object takes shape. They share all
+  # that comes before it, and one forward pass in the update.
+  branches: [8]
+  window_schedule: {kind: random, size: 1, start: 1, stop: 3}
 
 update:
   learning_rate: 0.005

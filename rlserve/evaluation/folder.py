@@ -108,6 +108,10 @@ def as_tensor(pictures: list[Any]) -> torch.Tensor:
     return torch.from_numpy(np.array(pictures)).movedim(-1, -3)
 
 
+def _as_cell(value: Any) -> Any:
+    return "" if value is None else str(value) if isinstance(value, int | float) else value
+
+
 def _file_digest(path: Path) -> str:
     try:
         return hashlib.sha256(path.read_bytes()).hexdigest()
@@ -146,6 +150,10 @@ class Folder:
             return None
         if "negative_prompts" not in earlier:
             self._ignore_other_columns()
+        if rows := self.task.metadata:  # an earlier release read a table's numbers and empty cells as text
+            text = [{key: _as_cell(value) for key, value in row.items()} for row in rows]
+            if (began := replace(self.task, metadata=text)).stored()["metadata"] == earlier.get("metadata"):
+                self.task = began
         if "rewards" not in earlier:  # an older run has at most one reward, which its records don't name
             self.guides_only_with_negatives = True
             self._only_reward = (only := earlier.pop("reward", None)) and redact(only)

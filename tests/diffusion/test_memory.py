@@ -21,7 +21,7 @@ from tests.diffusion.zoo import loaded_bytes, nbytes
 from tests.training.jobs import ON_SEVERAL_GPUS, SHIPPED, job
 
 CONFIGS = Path(__file__).parents[2] / "configs"
-FOR_CPUS = "demo", "compressibility"
+FOR_CPUS = "demo", "compressibility", "frog"
 
 
 @pytest.fixture(scope="module")

@@ -195,3 +195,19 @@ def test_a_real_service_scores_by_name(launch, sd3, generate, tmp_path, capsys):
         assert "mine" in capsys.readouterr().err
         assert generate("--url", service.url, *QUICK, "--reward", "mine") == 0
     assert column(tmp_path, "reward") == [1, 2, 3]
+
+
+def test_a_tables_numbers_reach_a_reward_but_a_folder_that_began_with_text_keeps_text(client, tmp_path):
+    seen = []
+    client.reward = lambda name, images, prompts, metadata, **_: seen.extend(metadata) or torch.zeros(len(images))
+    (tmp_path / "p.csv").write_text("prompt,count\na fox,3\na jay,\n")
+    words = ["generate", "--prompts", str(tmp_path / "p.csv"), "--reward", "mine", "--out"]
+    assert main([*words, str(tmp_path / "new")]) == 0
+    assert seen[-2:] == [{"count": 3}, {"count": None}]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rlserve.prompts._with_numbers", lambda path, rows: rows)
+        assert main([*words, str(tmp_path / "old")]) == 0
+    (tmp_path / "old/base/00001-0.png").unlink()
+    seen.clear()
+    assert main([*words, str(tmp_path / "old")]) == 0
+    assert seen[-1] == {"count": ""}

@@ -1,12 +1,14 @@
-"""CLIP score and PickScore, on transformers' own CLIP at toy size."""
+"""CLIP score and PickScore, on transformers' own CLIP at toy size, and on the real SigLIP."""
 
 import shutil
 import socket
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 import transformers
+from PIL import Image, ImageDraw
 
 from rlserve.errors import ConfigError, InvalidRequestError
 from rlserve.rewards import load_reward
@@ -111,3 +113,30 @@ def test_a_model_without_its_tokenizer_is_refused(copy):
         file.unlink()
     with pytest.raises(ConfigError, match="tokenizer"):
         load_reward(f"clip:{copy}")
+
+
+@pytest.mark.parametrize("kind", ["clip", "pickscore"])
+def test_another_kind_of_model_is_refused_by_name(classifier, kind):
+    with pytest.raises(ConfigError, match="has the model_type vit, and this reward takes clip or siglip"):
+        load_reward(f"{kind}:{classifier[0]}/whole")
+
+
+@pytest.mark.slow
+def test_the_real_siglip_scores_as_in_transformers_own_pipeline():
+    model = "google/siglip-base-patch16-224"
+    pictures = [Image.new("RGB", (96, 64), "white") for _ in range(2)]
+    ImageDraw.Draw(pictures[0]).ellipse((24, 8, 72, 56), "red")
+    ImageDraw.Draw(pictures[1]).rectangle((24, 8, 72, 56), "blue")
+    prompts = ["A red circle.", "a blue square on a white background"]
+    reward = load_reward(f"clip:{model}")
+    scores = reward(torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2), prompts)
+
+    loaded = reward._scorer
+    # The ids that SigLIP's SentencePiece tokenizer gives in transformers' own tests.
+    assert loaded.tokenizer("San Francisco")["input_ids"] == [262, 264, 452, 20563, 15949, 1]
+    parts = {"model": loaded.network, "tokenizer": loaded.tokenizer, "image_processor": loaded.processor}
+    classify = transformers.pipeline("zero-shot-image-classification", **parts, device="cpu")
+    for picture, prompt, score in zip(pictures, prompts, scores, strict=True):
+        best, _ = classify(picture, candidate_labels=prompts, hypothesis_template="{}")
+        assert best["label"] == prompt
+        assert float(score) == pytest.approx(float(torch.tensor(best["score"]).logit()) / 30, abs=1e-5)

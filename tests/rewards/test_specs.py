@@ -15,6 +15,7 @@ from rlserve.rewards import absolute_spec, check_spec, load_reward, redact
 IMAGES = torch.zeros(2, 3, 4, 4, dtype=torch.uint8)
 GOOD = [
     *("color:red", "compressibility", "classifier:a/b:cat", "clip:a/b", "pickscore", "pickscore:a/b", "a.b:c.d"),
+    *("ocr:http://localhost#question=Read it", "vqa:http://localhost#mean=arithmetic", "flow-factory:http://localhost"),
     *("a/b.py:f", "judge:http://localhost:1/v1#model=a/b&timeout=2.5", "https://u:p@localhost/score#reward=a"),
 ]
 
@@ -42,6 +43,8 @@ def test_checking_a_spec_imports_nothing_heavy():
         ),
         *("http://localhost#model=a", "http://localhost#reward", "http://localhost#reward=a&reward=b"),
         *("http://localhost#timeout=0", "http://localhost#timeout=inf", "judge:http://localhost#question=Rate it"),
+        *("vqa", "vqa:localhost:1", "vqa:http://localhost#mean=gm", "vqa:http://localhost#question=Is it good?"),
+        *("http://localhost#video=gif", "http://localhost#fps=0", "flow-factory:http://localhost#reward=a"),
     ],
 )
 def test_a_malformed_spec_is_refused(spec):
@@ -58,7 +61,9 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 
 @given(
-    st.sampled_from(["http://", "judge:https://", "judge:", "ftp://", "http:/"]),
+    st.sampled_from(
+        ["http://", "judge:https://", "judge:", "ftp://", "http:/", "ocr:http://", "vqa:", "flow-factory:http://"]
+    ),
     st.sampled_from(["u:{}@localhost", "{}@localhost:1/v1", "localhost/a?key={}", "u:{}@localhost:x#nonsense"]),
     st.text("@/?:%[]1a ", max_size=4),
 )

@@ -217,3 +217,31 @@ def test_a_job_gives_every_sample_a_seed_of_its_own(small, clients, tmp_path):
     train(small(steps=2), tmp_path)
     first, second = (options for _, options in clients[-1].requests if options["window"] != [])
     assert "seed" not in first and len({*first["seeds"], *second["seeds"]}) == 4
+
+
+seen_counts = []
+
+
+def counting(images, prompts, metadata):
+    seen_counts.append(metadata[0]["count"])
+    return images.float().mean(dim=(1, 2, 3))
+
+
+@pytest.mark.slow
+def test_a_tables_numbers_reach_a_reward_but_a_run_that_began_with_text_keeps_text(small, tmp_path):
+    (rows := tmp_path / "rows.csv").write_text("prompt,count\na fox,3\n")
+    options = {"prompts": str(rows), "evaluation": {"prompts": str(rows)}, "reward": f"{__name__}:counting"}
+    for steps in (1, 2):
+        train(small(**options, steps=steps), tmp_path / "new")
+    assert set(seen_counts) == {3}
+
+    seen_counts.clear()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rlserve.prompts._with_numbers", lambda path, rows: rows)
+        train(small(**options), out := tmp_path / "old")
+    saved = json.loads((out / "run.json").read_text())
+    del saved["prompts.numbers"]
+    (out / "run.json").write_text(json.dumps(saved))
+    for steps in (2, 3):
+        train(small(**options, steps=steps), out)
+    assert set(seen_counts) == {"3"} and len(metrics(out)) == 3

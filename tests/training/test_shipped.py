@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -18,6 +19,7 @@ from rlserve.training.config import TrainConfig, load_config
 from rlserve.training.loop import train
 from tests import toys
 from tests.checkout import stated
+from tests.rewards.servers import as_unirl, decoded, serving
 from tests.service import free_port
 from tests.tiers import some_in_ci
 from tests.training.jobs import ON_SEVERAL_GPUS, SHIPPED, job, merged, metrics, settings, weights, write_rows
@@ -26,7 +28,7 @@ from tests.training.local_service import serving_locally
 pytestmark = pytest.mark.slow
 
 CONFIGS = {
-    "unet": ["demo", "compressibility"],
+    "unet": ["demo", "compressibility", "frog"],
     "sd3": ["flow_grpo_sd3", "nft_sd3"],
     "flux": ["dance_grpo_flux", "mix_grpo_flux"],
     "qwen": ["flow_grpo_qwen_image"],
@@ -73,6 +75,31 @@ def test_a_shipped_config_runs_two_steps_on_a_toy(kind, tmp_path, monkeypatch):
             records = metrics(tmp_path / path.stem)
             assert [each["version"] for each in records] == [1, 2]
             assert all(each["grad_norm"] > 0 for each in records)
+
+
+def test_the_kontext_config_trains_on_a_server_that_keeps_unirls_contract(tmp_path, monkeypatch):
+    shipped = load_config(SHIPPED / "flow_grpo_kontext.yaml").model_dump(exclude_unset=True, exclude={"service"})
+    model, prompts = toys.save("kontext", tmp_path / "model"), with_small_images(shipped["prompts"], tmp_path / "edits")
+    smaller = {"groups": 3, "n": 2, "height": 16, "width": 16, "max_sequence_length": 16}
+    changes = {
+        "model": str(model),
+        "prompts": prompts,
+        "steps": 1,
+        "rollout": smaller,
+        "grid": {"images": 1, "steps": 2},
+    }
+    with serving() as server, serving_locally(model, monkeypatch, dtype=shipped["dtype"]):
+        server.answer = as_unirl
+        changes |= {"connect": "auto", "reward": shipped["reward"].replace("127.0.0.1:8080", server.host)}
+        train(parse(TrainConfig, merged(shipped, changes)), tmp_path / "run")
+    distances = []
+    for request in [each for _, _, body in server.requests for each in body["requests"]][:6]:
+        source, edit = (decoded(turn["image_b64"]) for turn in request["history"])
+        assert np.array_equal(source, Image.open(prompts.parent / request["metadata"]["image"]).convert("RGB"))
+        distances.append(np.abs(edit.astype(int) - source).mean())
+    [record] = metrics(tmp_path / "run")
+    assert record["reward"] == pytest.approx(-np.mean(distances)) and record["reward"] < 0
+    assert record["unscored"] == 0 and record["grad_norm"] > 0
 
 
 def on_two_ranks(values, folder):

@@ -1,4 +1,4 @@
-"""Servers that score a batch: a plain URL in the JSON of UniRL's reward service, and `flow-factory:URL` in that one's."""
+"""Servers that score a batch: a plain URL speaks UniRL's JSON, and `flow-factory:URL` Flow-Factory's."""
 
 import base64
 import json
