@@ -24,6 +24,7 @@ from rlserve.engine.parallel.follower import Pass
 from rlserve.engine.parallel.part import Outcome, Part
 from rlserve.engine.parallel.sequence import RankLeftError
 from rlserve.errors import ConfigError, RLServeError, UnavailableError, summary
+from rlserve.weights.deltas import Run
 from rlserve.weights.keys import DENOISER_PREFIXES, component
 from rlserve.weights.models import denoiser_roots
 from rlserve.weights.replacing import TensorReplacer
@@ -120,7 +121,7 @@ class Team:
             if self._in_command:
                 fetch()
             else:
-                self.run(fetch, [_SERVE] * (self._link.size - 1))
+                self.on_all(fetch, "serve")
 
 
 class LeadingExecutor(Executor):
@@ -135,19 +136,14 @@ class LeadingExecutor(Executor):
         self.manager.replacer = ours
 
     def sleep(self) -> None:
-        self._team.on_all(partial(self._move, super().sleep, devices.HOST), "sleep")
+        self._team.on_all(partial(self._shards.move, super().sleep, devices.HOST), "sleep")
         devices.release_memory(self.device)  # the shards have only now let go of the denoisers' buffers there
 
     def wake(self) -> None:
-        self._team.on_all(partial(self._move, super().wake, self.device), "wake")
+        self._team.on_all(partial(self._shards.move, super().wake, self.device), "wake")
 
     def close(self) -> None:
         self._team.close()
-
-    def _move(self, move: Callable[[], None], device: torch.device) -> None:
-        self._shards.vacate()
-        move()
-        self._shards.settle(device)
 
     def _checksum(self, dtype: str) -> str:
         return add_checksums(self._team.on_all(partial(self._team.part.checksum, dtype), "checksum", dtype))
@@ -243,6 +239,9 @@ class _TeamReplacer(TensorReplacer):
 
     def _copy(self, name: str, value: Tensor, tensors: Mapping[str, Tensor]) -> None:
         self._team.on_all(partial(self._team.part.shards.write, name, value), "write", name)
+
+    def _patch(self, name: str, deltas: list[list[Run]], tensors: Mapping[str, Tensor]) -> bool:
+        return all(self._team.on_all(partial(self._team.part.shards.patch, name, deltas), "patch", name, deltas))
 
 
 def _on_denoisers(weights: Weights) -> Branches | None:
