@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, StrictBool, StrictInt, Tag, model_validator
 
 from rlserve.config import Strict
 from rlserve.diffusion.settings import ImageOptions, RolloutOptions
@@ -48,6 +48,8 @@ class WeightedReward(Strict):
     spec: str | None = Field(default=None, min_length=1)
     """Without one, this is the service's reward of the same name."""
     weight: float = 1.0
+    per_group: bool = False
+    """Each call gets one whole group."""
     replicas: int | None = None
     """With this or any setting below, the job's own service computes the reward. The service validates them."""
     gpus: float | None = None
@@ -62,11 +64,24 @@ class WeightedReward(Strict):
 
     @property
     def deployment(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"spec", "weight"}, exclude_none=True)
+        return self.model_dump(exclude={"spec", "weight", "per_group"}, exclude_none=True)
 
     @property
     def served(self) -> bool:
         return self.spec is None or bool(self.deployment)
+
+
+def _form(value: Any) -> str:
+    return "[mapping]" if isinstance(value, dict | WeightedReward) else "[spec]"
+
+
+# A discriminator picks one alternative, so that only that one's problem is reported.
+_Spec = Annotated[str, Field(min_length=1), Tag("[spec]")]
+_Entry = Annotated[_Spec | Annotated[WeightedReward, Tag("[mapping]")], Discriminator(_form)]
+Rewards = Annotated[
+    _Spec | Annotated[dict[str, _Entry], Field(min_length=1), Tag("[mapping]")],
+    Discriminator(_form),
+]
 
 
 class WindowSchedule(Strict):
@@ -99,6 +114,8 @@ class RolloutSettings(RolloutOptions):
     """Fewer and longer steps in place of those after the window. Evaluation and the grid take all steps."""
     staleness: int = Field(default=0, ge=0, le=16)
     """How many steps ahead sampling runs, beside the update."""
+    refill: int = Field(default=0, ge=0, le=64)
+    """The most rounds of new prompts that replace groups of equal rewards."""
     negative_prompt: str | None = None
 
     @model_validator(mode="after")
@@ -160,7 +177,37 @@ class RolloutSettings(RolloutOptions):
         return self.model_dump(include={*ImageOptions.model_fields, "negative_prompt"})
 
 
+_OrJustKind = BeforeValidator(lambda value: {"kind": value} if isinstance(value, str) else value)
+# YAML reads 1e-8 as text, so text that is a number becomes one.
+_Option = Annotated[StrictBool | StrictInt | float | tuple[float, ...] | str | None, Field(union_mode="left_to_right")]
+
+
+class OptimizerSettings(Strict):
+    """Any other setting is an argument of the optimiser's class."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, _Option]
+    kind: str = "adamw"
+    """A class of torch.optim, or any other as `module:Class` or `file.py:Class`."""
+
+
+class ScheduleSettings(Strict):
+    kind: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls towards 0 after the warm-up."""
+    warmup: int = Field(default=0, ge=0)
+    """Training steps over which the rate rises in equal parts."""
+
+    def factor(self, step: int, steps: int) -> float:
+        """The share of the learning rate for a step, from 0 to `steps` - 1."""
+        if step < self.warmup:
+            return (step + 1) / self.warmup
+        done = (step - self.warmup) / (steps - self.warmup)
+        return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self.kind]
+
+
 class UpdateSettings(Strict):
+    optimizer: Annotated[OptimizerSettings, _OrJustKind] = OptimizerSettings()
+    schedule: Annotated[ScheduleSettings, _OrJustKind] = ScheduleSettings()
     learning_rate: float = Field(default=3e-4, gt=0)
     """For full weights, the default is 1e-5."""
     weight_decay: float = Field(default=1e-4, ge=0)
@@ -175,7 +222,7 @@ class UpdateSettings(Strict):
     kl: float = Field(default=0.0, ge=0)
     """The weight of the KL to the base model, on Flow-GRPO's scale."""
     minibatches: int = Field(default=1, ge=1)
-    """Optimiser steps for each rollout."""
+    """Optimiser steps for each rollout. For art the default is 2."""
     micro_batch_size: int = Field(default=8, ge=1)
     """Samples in a forward pass."""
     step_fraction: float = Field(default=1.0, gt=0, le=1)
@@ -197,6 +244,8 @@ class EmaSettings(Strict):
 class EvaluationSettings(Strict):
     prompts: Path | None = None
     """Held-out prompts, relative to the config file. An unconditional model needs none."""
+    reward: Rewards | None = None
+    """The held-out prompts' own reward, written like the job's. By default the job's."""
     every: int = Field(default=10, ge=1)
     n: int = Field(default=1, ge=1)
     """Samples for each prompt."""

@@ -35,9 +35,9 @@ def eight_groups(**changes):
 def started(monkeypatch):
     """What `run_job` would have run."""
     calls = []
-    monkeypatch.setattr(launch, "train", lambda config, out: calls.append("in this process"))
-    monkeypatch.setattr(launch, "run_here", lambda work, count: calls.append(count))
-    monkeypatch.setattr(launch, "_run_on_cluster", lambda config, count, out: calls.append(f"{count} on Ray"))
+    monkeypatch.setattr(launch.loop, "train", lambda *_: calls.append("in this process"))
+    monkeypatch.setattr(launch, "run_here", lambda work, count, on_look: calls.append(count))
+    monkeypatch.setattr(launch, "_run_on_cluster", lambda config, count, *_: calls.append(f"{count} on Ray"))
     return calls
 
 

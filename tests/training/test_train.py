@@ -49,7 +49,7 @@ def test_a_small_sd3_learns_a_reward(service, sd3, name, tmp_path, capsys):
         with Image.open(tmp_path / picture) as image:
             image.verify()
     said = capsys.readouterr().out
-    assert f"Live page  {service.url}/" in said and "(a group: queue" in said
+    assert f"Live page  {service.url}/" in said and "0:00:00 left" in said
     assert all(each["phase_seconds"].keys() == set(PHASES) and each["phase_seconds"]["denoise"] > 0 for each in records)
 
 
