@@ -3,7 +3,7 @@ model: ./model
 algorithm: art
 reward: pictures.py:follows_prompt
 prompts: train.jsonl
-steps: 45
+steps: 50
 dtype: float32
 
 service:
@@ -17,21 +17,26 @@ lora:
   targets: [to_q, to_k, to_v, to_out.0, add_k_proj, add_v_proj, norm1.linear]
 
 rollout:
-  groups: 16
-  n: 4
+  groups: 8
+  n: 8
   steps: 4
   window: [0, 1]
   guidance_scale: 1
   max_sequence_length: 1
 
 update:
-  learning_rate: 0.003
+  learning_rate: 0.002
+  schedule: cosine
+  weight_decay: 1.5
   micro_batch_size: 64
 
 art:
-  max_drift: 0.001
+  max_drift: 0.0001  # this small model takes a far higher rate than the paper's
+
+ema:
+  decay: 0.8
 
 evaluation:
   prompts: held_out.jsonl
-  every: 15
+  every: 25
   n: 16

@@ -106,8 +106,9 @@ class TrainConfig(Strict):
         if (section := values.pop(algorithm.section_name, None)) is None:
             section = {}
         if algorithm.section_class:
+            # It is parsed inside a parent, so that an error has the section's name.
             field: dict[str, Any] = {algorithm.section_name: (algorithm.section_class, ...)}
-            parse(create_model("Section", **field), {algorithm.section_name: section})  # for errors with its name
+            parse(create_model("Section", __base__=Strict, **field), {algorithm.section_name: section})
         for name, other in rlserve.algorithms.ALGORITHMS.items():
             if values.pop(other.section_name, None) is not None:
                 raise ValueError(f"{other.section_name}: {spec} doesn't use this setting; it is for {name}")
