@@ -3,6 +3,7 @@
 A spec is `module:name` or `path/to/file.py:name`. An object that is given from Python gets a spec of its own.
 """
 
+import contextlib
 import functools
 import hashlib
 import importlib
@@ -41,12 +42,12 @@ def _source(value: Any) -> str:
     """The source of a function, or of a class's methods. A notebook keeps no source for a class as a whole."""
     value = value.func if isinstance(value, functools.partial) else value
     owner = value if inspect.isroutine(value) or inspect.isclass(value) else type(value)
-    members = [owner, *(each for _, each in inspect.getmembers(owner))]
-    own = [each for each in members if inspect.isroutine(each) and getattr(each, "__module__", 0) == owner.__module__]
-    try:
-        return "".join(map(inspect.getsource, own))
-    except (OSError, TypeError):  # it was typed at a prompt that keeps no source
-        return ""
+    source = ""
+    for each in (owner, *(member for _, member in inspect.getmembers(owner))):
+        if inspect.isroutine(each) and getattr(each, "__module__", None) == owner.__module__:
+            with contextlib.suppress(OSError, TypeError):  # it was generated, or typed at a prompt that keeps no source
+                source += inspect.getsource(each)
+    return source
 
 
 def find(spec: str) -> Any:
@@ -65,9 +66,12 @@ def forget_files() -> None:
 
 
 def failure(error: Exception) -> str:
-    """The error with the user's own line that led to it, or else a library's. A command prints no traceback."""
+    """The error with the user's own line that led to it, or else a library's. A command prints no traceback.
+
+    The line's text is left out: it may hold a key, and a served reward's errors reach the service's clients.
+    """
     frames = own_frames(error) or own_frames(error, libraries=True)
-    where = f" ({frames[-1].filename}, line {frames[-1].lineno}: {frames[-1].line})" if frames else ""
+    where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{where}"
 
 

@@ -187,7 +187,7 @@ def test_a_config_that_cant_work_is_refused(changes, message):
         (grpo_with(lambda loss: Loss(loss.values.detach(), {})), "has no gradient"),
         (grpo_with(lambda loss: Loss(loss.values[:, None], {})), r"the shape \[4\]"),
         (grpo_with(lambda loss: Loss(loss.values, {"reward": loss.values})), "statistic reward would replace"),
-        (grpo_with(lambda loss: torch.cat([loss.values, 1])), r"Mine failed: TypeError.*test_own_code.py, line \d+: "),
+        (grpo_with(lambda loss: torch.cat([loss.values, 1])), r"Mine failed: TypeError.*test_own_code.py, line \d+"),
         (changed(advantages=lambda self, batch, rewards: rewards.total / 0), "advantages must be finite"),
         (changed(advantages=lambda self, batch, rewards: rewards.total.flatten()), r"of shape \[2, 2\]"),
         (changed(rollout_options=lambda config, step: {"n": 4}), "but not n"),
@@ -206,10 +206,10 @@ def test_an_error_inside_a_library_shows_the_users_own_line(tmp_path):
     (file := tmp_path / "mine.py").write_text(
         "from PIL import Image\n\ndef score(images, prompts):\n    Image.open('none')\n"
     )
-    with pytest.raises(RewardError, match=r"FileNotFoundError.*mine\.py, line 4: Image\.open\('none'\)\)"):
+    with pytest.raises(RewardError, match=r"FileNotFoundError.*mine\.py, line 4\)"):
         load_reward(f"{file}:score")(torch.zeros(1, 3, 1, 1), ["a"])
     (file := tmp_path / "broken.py").write_text("import json\njson.loads('')\n")
-    with pytest.raises(ConfigError, match=r"JSONDecodeError.*broken\.py, line 2: json\.loads"):
+    with pytest.raises(ConfigError, match=r"JSONDecodeError.*broken\.py, line 2\)"):
         load_config(settings("model", algorithm=f"{file}:Mine"))
 
 
