@@ -377,7 +377,7 @@ class Summariser:
 
     def summarise(self, batch: Batch, kept: Mapping[int, np.ndarray] | None = None) -> ShareSummary:
         """`kept` are the frames from `keeping_frames`, which are used if the batch has no images."""
-        rewards = {name: values.tolist() for name, values in batch.rewards.items()}
+        rewards = {name: batch.rewards[name].tolist() for name in batch.reward_names}
         if not (self._most and self._previews_due()):
             return ShareSummary(self._replica, batch.timings, rewards)
         frames = dict(kept or {})  # a copy, since the decoder's thread may still add to them
@@ -424,7 +424,7 @@ def _preview(batch: Batch, place: int, frame: np.ndarray) -> Preview:
         group=batch.group_ids[row],
         seed=int(batch.seeds[place]),
         noise_seed=int(batch.noise_seeds[place]),
-        rewards={name: float(values[place]) for name, values in batch.rewards.items()},
+        rewards={name: float(batch.rewards[name][place]) for name in batch.reward_names},
     )
 
 

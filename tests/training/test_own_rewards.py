@@ -150,7 +150,9 @@ def test_groups_of_equal_rewards_are_replaced(sd3, rollout, tmp_path, monkeypatc
         kept = [own.index(True) if True in own else 0 for own in varied]
         expected = {group: rounds[refill]["prompts"][group] for group, refill in enumerate(kept)}
         assert {int(each.positions[0]): each.prompts[0] for each in batch.groups()} == expected
-        assert advantages.flatten(1).any(dim=1).tolist() == [True in varied[each.positions[0]] for each in batch.groups()]
+        assert advantages.flatten(1).any(dim=1).tolist() == [
+            True in varied[each.positions[0]] for each in batch.groups()
+        ]
         assert record["refilled"] == sum(map(bool, kept)) > 0
         assert record["outputs"] == {"reward/varied": sum(own[0] for own in varied) / 4}
         sampled += sum(own.index(True) + 1 if True in own else 3 for own in varied)
@@ -205,7 +207,9 @@ def test_a_running_services_reward_needs_groups_only_if_the_service_says_so():
         config = job("model", reward={"wins": entry}, connect="auto")
         status = {"rewards": [{"name": "wins", "spec": "mine.py:wins", "replicas": []}]}
         mix, curriculum = RewardMix(config, torch.device("cpu")), Curriculum(config)
-        mix.check_service(SimpleNamespace(status=lambda: status, group_rewards=group_rewards, reward=pytest.fail), curriculum)
+        mix.check_service(
+            SimpleNamespace(status=lambda: status, group_rewards=group_rewards, reward=pytest.fail), curriculum
+        )
         assert mix.request(curriculum.rollout(0), images=False)["rewards"] == ["wins"]
         return mix.request(curriculum.grid(), images=True).get("rewards")
 
