@@ -94,12 +94,14 @@ def test_an_example_resumed_on_two_ranks_learns_what_one_rank_does(example, two_
 @pytest.mark.not_in_ci
 def test_the_command_runs_an_example_on_two_ranks_and_resumes_with_the_reward_served(example, tmp_path):
     name, file, overrides = example
-    served = {
-        "pairwise": ["reward.wins.batch_size=2", "service.replicas=2"],
-        "edit": ["reward.bright={spec: 'edit.py:recorded', replicas: 1}", "service.dashboard=false"],
+    served = {  # a batch_size below the size of a group, and more replicas than a rank has groups
+        "pairwise": {"reward.wins.batch_size": 2, "service.replicas": 2},
+        "edit": {"reward.bright": "{spec: 'edit.py:recorded', replicas: 1}"},
     }
-    for more in (["steps=1", "service.replicas=1"], ["service.replicas=1", *served[name]]):
-        words = ["train", str(file), "--out", str(tmp_path / "two"), *overrides, "ranks=2", *more]
+    chosen = dict(each.split("=") for each in overrides) | {"ranks": 2, "service.replicas": 1}
+    chosen |= {"service.dashboard": False, "service.deterministic": True}
+    for more in ({"steps": 1}, served[name]):
+        words = ["train", str(file), "--out", str(tmp_path / "two"), *(f"{k}={v}" for k, v in (chosen | more).items())]
         subprocess.run([sys.executable, "-m", "rlserve", *words], check=True, timeout=600)
     assert_right_calls(name, file, tmp_path / "two")
     several.train(load_config(file, overrides), tmp_path / "one")
