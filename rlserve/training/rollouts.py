@@ -12,6 +12,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 import rlserve
@@ -63,8 +64,7 @@ class RewardMix:
         """Checks the rewards that the config has specs for. Only those of this process can be tried yet."""
         check_keys(list(self._specs.values()))
         for name, spec in self._specs.items():
-            trial = None if name in self._per_group else self._local.get(name)  # a trial has one image
-            check_rows(spec, *curriculum.prompts_and_metadata(name), trial)
+            self._check_rows(name, spec, curriculum, self._local.get(name))
 
     def check_service(self, client: rlserve.Client, curriculum: Curriculum) -> None:
         served = {key: key.removeprefix(HELD_OUT) for key, entry in self._config.all_rewards.items() if entry.served}
@@ -81,8 +81,13 @@ class RewardMix:
             spec = offered[name]["spec"]
             if key not in self._specs and (replicas := offered[name]["replicas"]):
                 self.digests[key] = replicas[0].get("digest") or spec
-            trial = None if key in self._per_group else partial(client.reward, name)
-            check_rows(spec, *curriculum.prompts_and_metadata(key), trial)
+            self._check_rows(key, spec, curriculum, partial(client.reward, name))
+
+    def _check_rows(self, name: str, spec: str, curriculum: Curriculum, score: Callable[..., Tensor] | None) -> None:
+        """A trial has one blank image, with blank input images. That is no group."""
+        inputs = [[Image.new("RGB", (256, 256), "gray")] * len(curriculum.rows[0].images)]
+        trial = partial(score, input_images=inputs) if score and name not in self._per_group else None
+        check_rows(spec, *curriculum.prompts_and_metadata(name), trial)
 
     def _scoring(self, options: dict[str, Any], *, served: bool) -> list[str]:
         """The service's rewards, or this process's. The grid has no groups, so those with per_group skip it."""

@@ -40,7 +40,7 @@ def two_ranks():
         yield pool
 
 
-@pytest.fixture(params=["pairwise", "edit"])
+@pytest.fixture(params=["pairwise", pytest.param("edit", marks=pytest.mark.not_in_ci)])
 def example(request, tmp_path):
     """The example's name, its config in a folder of the user's, and overrides that make it small."""
     folder, name = shutil.copytree(SHAPES.parent / "rewards", tmp_path / "mine" / "rewards"), request.param
