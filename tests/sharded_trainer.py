@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import rlserve
+from rlserve.client import publishing
 from rlserve.client.client import Client
 from rlserve.client.connection import Connection
 from rlserve.client.over_http import HttpTransport
@@ -47,6 +48,8 @@ def publish(url, info, name, weights, options, bucket_bytes, how=None):
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(sharding, "_exchange", side_effect=AssertionError("it gathered")))
+        if how == "dies":  # a rank that isn't the dead one's neighbour waits until its deadline
+            stack.enter_context(mock.patch.object(publishing, "_LEAST_WAIT", 2))
         if how == "dies" and dist.get_rank() == 1:
             stack.enter_context(mock.patch.object(mirror.Mirror, "_update", dying))
         policy = _clients[url].publish(name, source, **options)

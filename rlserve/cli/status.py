@@ -149,8 +149,8 @@ def _adapter(adapter: replies.AdapterStatus) -> Sequence[Any]:
     whole = adapter["whole_tensors"]
     notes = [
         "full weights" if adapter["full"] else f"replaces {whole} tensor{'s' * (whole > 1)}" * (whole > 0),
-        adapter["changed"] is not None and f"{adapter['changed']:.1%} changed",
-        adapter["full"] and adapter["sent_bytes"] is not None and f"{_size(adapter['sent_bytes'])} sent",
+        None if adapter["changed"] is None else f"{adapter['changed']:.1%} changed",
+        f"{_size(adapter['sent_bytes'])} sent" if adapter["full"] and adapter["sent_bytes"] is not None else None,
         "not durable" * (not adapter["durable"]),
         "unchanged" * adapter["unchanged"],
         "pinned" * adapter["pinned"],

@@ -69,7 +69,7 @@ class _SourceKeywords(_CallKeywords, total=False):
     adapter_name: str | None
     full: bool
     frozen: bool | Collection[str] | None
-    deltas: bool
+    deltas: bool | None
 
 
 # The rest of this file is written by scripts/write_keywords.py. To change it, change the models and run that.

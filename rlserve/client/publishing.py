@@ -17,6 +17,8 @@ from collections.abc import AsyncIterable, Callable, Collection, Coroutine, Iter
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
+import torch.distributed as dist
+
 from rlserve.client.connection import check_record, on_loop, result_of, submit, wait_for
 from rlserve.client.publish_queue import NewSender, PublishQueue
 from rlserve.config import parse
@@ -36,6 +38,7 @@ T = TypeVar("T")
 log = logging.getLogger("rlserve")
 _READING: tuple[str, ...] = ("config", "partial", "adapter_name")  # the options of `read_adapter`
 _ATTEMPTS = 3  # uploads of whole tensors. The publisher may lose them, or what their changes are against
+_LEAST_WAIT = 30.0  # seconds for ranks that are known to be in a publish. NCCL ends a group whose wait times out
 
 
 class PublishCall(Generic[T]):
@@ -53,12 +56,12 @@ class PublishCall(Generic[T]):
         self.queue, self.connection, self.table = queue, queue.connection, queue.table
         self.name, self.source, self.make_result, self.left = check_name(name), source, make_result, left
         self.full, frozen = keywords.pop("full", False), keywords.pop("frozen", False)
-        self.deltas = keywords.pop("deltas", True)
+        self.deltas: bool | None = keywords.pop("deltas", None)
         self.reading = {key: keywords.pop(key) for key in _READING if key in keywords}
         self.options = parse(PublishOptions, keywords)
         self.frozen = _read_frozen(frozen)
 
-        for key, value in (("full", self.full), ("deltas", self.deltas)):
+        for key, value in (("full", self.full), ("deltas", self.deltas or False)):
             if not isinstance(value, bool):
                 raise InvalidRequestError(f"{key} is True or False, not {value!r:.100}", key)
         given = [key for key, value in self.reading.items() if value is not None and value is not False]
@@ -77,7 +80,7 @@ class PublishCall(Generic[T]):
 
 def publish(call: PublishCall[T], wait: bool) -> Future[T]:
     """Returns once the source is copied. With `wait`, the caller leaves the source unchanged, so it may be reread."""
-    call.queue.wait_for_room(call.name, call.left(), for_mirror=call.full and call.deltas)
+    call.queue.wait_for_room(call.name, call.left(), for_mirror=call.full and call.deltas is not False)
     if not call.full:
         return _start_publish(call)
     if shards := _own_shards(call, wait):
@@ -190,7 +193,10 @@ class _Transfer(Generic[T]):
         self.upload = call.connection.upload(self._least_bytes, call.left)
         self.totals: list[int] | None = None  # all ranks' `counts`
         self._borrowed = contextlib.ExitStack()
-        self.mirror = self._borrowed.enter_context(call.queue.next_mirror(compares)) if call.deltas else None
+        # Ranks that all have the whole model would each keep all of it, so by default only the first does.
+        first = not (dist.is_available() and dist.is_initialized() and dist.get_rank())
+        deltas = (first or shards is not None) if call.deltas is None else call.deltas
+        self.mirror = self._borrowed.enter_context(call.queue.next_mirror(compares)) if deltas else None
 
     @property
     def counts(self) -> list[int]:
@@ -316,17 +322,17 @@ def _publish_shards(call: PublishCall[T], shards: OwnShards, wait: bool) -> Futu
     """Every rank sends its parts, and then asks for the version, as ranks that each have the whole model do."""
     attempts_left = _ATTEMPTS
     while True:
-        team = shards.exchange(uuid.uuid4().hex, call.left())[0]
+        team = shards.exchange(uuid.uuid4().hex, _LEAST_WAIT)[0]
         transfer = _Transfer(call, shards, compares=attempts_left == _ATTEMPTS)
         attempts_left -= 1
         try:
             with transfer.publishing_when_filled(may_reread=False) as future:
                 with _failing_together(call, shards):
                     transfer.fill_shards(team)
-                counts = shards.exchange(transfer.counts, call.left())
+                counts = shards.exchange(transfer.counts, _LEAST_WAIT)
                 transfer.totals = [sum(each) for each in zip(*counts, strict=True)]
             if wait:
-                with _failing_together(call, shards):
+                with _failing_together(call, shards, commits=True):
                     result_of(future)
             return future
         except GoneError as error:
@@ -339,8 +345,11 @@ def _publish_shards(call: PublishCall[T], shards: OwnShards, wait: bool) -> Futu
 
 
 @contextlib.contextmanager
-def _failing_together(call: PublishCall[Any], shards: OwnShards) -> Iterator[None]:
-    """If the block fails on any rank, all raise. They raise `GoneError` only if no rank has a worse error."""
+def _failing_together(call: PublishCall[Any], shards: OwnShards, commits: bool = False) -> Iterator[None]:
+    """If the block fails on any rank, all raise. They raise `GoneError` only if no rank has a worse error.
+
+    If the block `commits` the version, that may exist unless every rank has been refused.
+    """
     own, note = None, None
     try:
         yield
@@ -348,11 +357,12 @@ def _failing_together(call: PublishCall[Any], shards: OwnShards) -> Iterator[Non
         known = error if isinstance(error, RLServeError) else RLServeError(summary(error))
         own, note = error, type(known)(known.message[:250], outcome_unknown=known.outcome_unknown).to_json()
     try:
-        errors = [RLServeError.from_json(each) for each in shards.exchange(note, call.left()) if each]
+        notes = shards.exchange(note, call.left() + _LEAST_WAIT)
     except DeadlineError as late:
-        raise (late if own is None or isinstance(own, GoneError) else own) from None
-    if errors:
-        raise min([own, *errors] if own else errors, key=lambda error: isinstance(error, GoneError))
+        notes = [late.to_json(), None]
+    if errors := [RLServeError.from_json(each) for each in notes if each]:
+        worst = min([own, *errors] if own else errors, key=lambda error: isinstance(error, GoneError))
+        raise worst.with_unknown_outcome() if commits and None in notes and isinstance(worst, RLServeError) else worst
 
 
 def _read_frozen(frozen: Any) -> Frozen:

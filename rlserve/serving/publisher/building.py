@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import xxhash
+from cachetools import LRUCache
 
-from rlserve.errors import AdapterError, GoneError
+from rlserve.errors import AdapterError, BusyError, GoneError, UnavailableError
 from rlserve.serving import rpc
 from rlserve.serving.publisher.resident import Resident
 from rlserve.waiting import all_of, spawn
@@ -37,6 +38,7 @@ class Builder:
     def __init__(self, resident: Resident) -> None:
         self._resident = resident
         self._pool = resident.pool
+        self._made: LRUCache[str, list[BucketSpec]] = LRUCache(4096)  # by the name of the build
 
     async def add(self, upload: str, key: str, changes: Changes) -> None:
         """Keeps a rank's changes. The call of the last rank to bring its own also waits for their buckets."""
@@ -70,10 +72,12 @@ class Builder:
             for build in each.builds.values():
                 if build.get_name() == name and not (build.done() and build.exception()):
                     return build
-        (build := spawn(self._build_all(upload, parts))).set_name(name)
+        (build := spawn(self._build_all(upload, name, parts))).set_name(name)
         return build
 
-    async def _build_all(self, upload: str, parts: list[_Part]) -> list[BucketSpec]:
+    async def _build_all(self, upload: str, name: str, parts: list[_Part]) -> list[BucketSpec]:
+        if (made := self._made.get(name)) and all(map(self._pool.find, made)):  # by ranks that were quicker
+            return made
         if len({tuple(base.layout for base in part.changes.bases) for part in parts}) > 1:
             raise AdapterError("the ranks publish different tensors: give each the same model and arguments")
         try:
@@ -83,7 +87,11 @@ class Builder:
         # The changes of one sender to one bucket are that bucket's delta already.
         ready = parts[0] if len(parts) == len(parts[0].changes.bases) == 1 else None
         of_ranks = zip(*(part.changes.bases for part in parts), strict=True)
-        return await all_of(self._build(upload, bases, runs, ready) for bases in of_ranks)
+        try:
+            made = self._made[name] = await all_of(self._build(upload, bases, runs, ready) for bases in of_ranks)
+        except (BusyError, UnavailableError) as error:  # a retry of the call would only find this build again
+            raise GoneError(f"the service couldn't keep the weights: {error.message}") from None
+        return made
 
     async def _build(
         self, upload: str, bases: tuple[BucketSpec, ...], runs: dict[int, list[Run]], ready: _Part | None
@@ -96,7 +104,7 @@ class Builder:
         spec, delta = bucket.spec, None
         if base:
             delta = ready.data if ready else await asyncio.to_thread(_joined, bucket, runs)
-            if not self._extends(upload, base, delta.nbytes):
+            if not self._extends(base, delta.nbytes):
                 delta = None
         data = bucket.data.numpy() if delta is None else delta
         if await self._resident.claim_bucket(upload, spec.digest, data.nbytes):
@@ -115,7 +123,7 @@ class Builder:
         self._pool.renew(upload).sizes[base.spec.digest] = 0
         return base
 
-    def _extends(self, upload: str, base: Bucket, nbytes: int) -> bool:
+    def _extends(self, base: Bucket, nbytes: int) -> bool:
         """Whether a delta may join the chain of `base`.
 
         Each chain has limits of its own, from half to one and a half times the usual. Otherwise one publish would
@@ -123,7 +131,7 @@ class Builder:
         """
         root, *later = base.chain
         share = 0.5 + int(root.spec.digest[:4], 16) / 0x10000
-        if self._resident.is_crowded(upload):
+        if self._resident.is_crowded():
             share *= _WHEN_CROWDED
         in_chain = nbytes + sum(each.data.nbytes for each in later)
         return in_chain <= share * root.data.nbytes and len(later) < share * _MOST_DELTAS

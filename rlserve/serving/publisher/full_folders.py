@@ -73,24 +73,24 @@ class DiffusersFolders:
 
     def buckets(self, folder: Path, weights: Weights) -> Iterator[Bucket]:
         """Reads one at a time, and checks its digest."""
-        for path, spec in _manifest(folder).items():
+        for shard, (spec, paths) in _stored_buckets(folder).items():
             try:
-                bucket = _read_bucket(folder, path, spec)
+                bucket = _read_bucket(shard, spec, paths)
             except StorageError:
                 self._sound = {}  # the damaged file may be any of a chain's, which other versions share
                 raise
-            if (folder / path).exists():
-                self._sound[spec.digest] = folder / path
+            if len(paths) == 1:
+                self._sound[spec.digest] = paths[0]
             yield bucket
 
     def built_shards(self, folder: Path) -> dict[str, FolderFile]:
         """Each bucket's shard, as it would be if it were stored whole."""
 
-        def body(path: str, spec: BucketSpec) -> Callable[[], np.ndarray]:
-            return lambda: self._built_shard(folder, path, spec).data.numpy()
+        def built(shard: str, spec: BucketSpec, paths: tuple[Path, ...]) -> FolderFile:
+            head = _header(spec.layout)
+            return FolderFile(head, "", spec.nbytes, lambda: self._built_shard(shard, spec, paths).data.numpy())
 
-        shards = _manifest(folder).items()
-        return {path: FolderFile(_header(spec.layout), "", spec.nbytes, body(path, spec)) for path, spec in shards}
+        return {shard: built(shard, *stored) for shard, stored in _stored_buckets(folder).items()}
 
     def files(self, whole: WholeTensors) -> dict[str, FolderFile]:
         """What the folder holds, by path. Frozen tensors come from the checkpoint, when their file is read."""
@@ -203,20 +203,25 @@ class FolderFile(NamedTuple):
         return self.head[offset : offset + size] + self.body()[start:stop].tobytes()
 
 
-def _read_bucket(folder: Path, shard: str, spec: BucketSpec) -> Bucket:
+def _stored_buckets(folder: Path) -> dict[str, tuple[BucketSpec, tuple[Path, ...]]]:
+    """By the name of its shard, each bucket with its files: that shard, or else its chain in order."""
+    by_result = {path.stem.rpartition("-")[2]: path for path in folder.glob(f"{DELTAS}/*")}
+
+    def chain(digest: str, otherwise: Path) -> tuple[Path, ...]:
+        path = by_result.pop(digest, otherwise)
+        return (*chain(path.stem.partition("-")[0], otherwise), path) if path.suffix == ".delta" else (path,)
+
+    return {shard: (spec, chain(spec.digest, folder / shard)) for shard, spec in _manifest(folder).items()}
+
+
+def _read_bucket(shard: str, spec: BucketSpec, paths: tuple[Path, ...]) -> Bucket:
     """Reads a shard, or builds it from its chain, and checks its digest."""
-    path, head, chain = folder / shard, _header(spec.layout), []
-    if not path.exists() and (folder / DELTAS).is_dir():
-        by_result = {each.stem.rpartition("-")[2]: each for each in (folder / DELTAS).iterdir()}
-        digest = spec.digest
-        while (path := by_result.pop(digest, folder / DELTAS / f"{digest}.whole")).suffix == ".delta":
-            chain.append(path)
-            digest = path.stem.partition("-")[0]
+    head, chain = _header(spec.layout), paths[1:]
     try:
-        with path.open("rb") as file:
+        with paths[0].open("rb") as file:
             same_head = file.read(len(head)) == head
             bucket = Bucket(spec, torch.from_numpy(np.fromfile(file, np.uint8)))
-        for each in reversed(chain):
+        for each in chain:
             bucket = Bucket(spec, torch.from_numpy(np.fromfile(each, np.uint8)), bucket)
         with contextlib.suppress(AdapterError, IndexError, ValueError):  # a damaged delta may not fit at all
             if same_head and (bucket := Bucket.of(spec.layout, bucket.buffer)).spec == spec:

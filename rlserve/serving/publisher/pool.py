@@ -9,6 +9,7 @@ import time
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -32,7 +33,6 @@ class _Pooled(NamedTuple):
 @dataclass
 class _Upload:
     expires: float
-    least_bytes: int  # of its weights
     sizes: dict[str, int] = field(default_factory=dict)  # of the buckets that it has claimed, by digest
     sending: set[str] = field(default_factory=set)
     # These two are the `Builder`'s, by team and first tensor.
@@ -47,6 +47,7 @@ class BucketPool:
         self.built: dict[str, torch.Tensor] = {}  # the publisher's own buffers of the newest buckets that it has built
         self._ttl = ttl
         self._buckets: dict[str, _Pooled] = {}
+        self._opened: WeakValueDictionary[str, Bucket] = WeakValueDictionary()  # all ranks' publishes share them
         self._changed = Signal()
 
     @property
@@ -56,8 +57,8 @@ class BucketPool:
         here = sum(each.data.nbytes for each in self._buckets.values())
         return here + sum(size for digest, size in coming.items() if digest not in self._buckets)
 
-    def begin(self, upload: str, least_bytes: int) -> None:
-        self.uploads.setdefault(upload, _Upload(0, least_bytes)).expires = time.monotonic() + self._ttl
+    def begin(self, upload: str) -> None:
+        self.uploads.setdefault(upload, _Upload(0)).expires = time.monotonic() + self._ttl
 
     def renew(self, upload: str) -> _Upload:
         if upload not in self.uploads:
@@ -105,7 +106,11 @@ class BucketPool:
             return None
         if self._buckets[spec.digest].spec != spec:
             raise AdapterError("a bucket holds other tensors than the publish says")
-        return open_buckets((PackedBucket(*each[:3]) for each in self._chain(spec.digest)), {})[spec.digest]
+        chain = self._chain(spec.digest)
+        if (bucket := self._opened.get(spec.digest)) is None or len(bucket.chain) != len(chain):
+            bucket = open_buckets((PackedBucket(*each[:3]) for each in chain), {})[spec.digest]
+            self._opened[spec.digest] = bucket
+        return bucket
 
     def filled(self, whole: WholeTensors) -> WholeTensors:
         """Gives `whole` with its buckets."""

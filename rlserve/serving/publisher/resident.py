@@ -67,7 +67,7 @@ class Resident:
             raise TooLargeError(
                 f"the weights have {nbytes:,} bytes; the object store has room for {room:,}. {_MORE_ROOM}"
             )
-        self.pool.begin(upload, nbytes)
+        self.pool.begin(upload)
 
     async def claim_bucket(self, upload: str, digest: str, nbytes: int) -> bool:
         self.pool.renew(upload)
@@ -79,9 +79,10 @@ class Resident:
             self.pool.renew(upload)
         return await self.pool.claim(upload, digest, nbytes)
 
-    def is_crowded(self, upload: str) -> bool:
-        """Whether a whole new copy of the upload's weights would only just fit, or not at all."""
-        return self.pool.nbytes + 1.25 * self.pool.renew(upload).least_bytes > self._room()
+    def is_crowded(self) -> bool:
+        """Whether a whole new copy of the largest version would only just fit, or not at all."""
+        copy = max((whole.nbytes for whole in self._wholes.values()), default=0)
+        return self.pool.nbytes + 1.25 * copy > self._room()
 
     @contextlib.contextmanager
     def receiving(self, weights: Weights) -> Iterator[Weights]:

@@ -5,6 +5,7 @@ import copy
 import random
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from diffusers import SD3Transformer2DModel
@@ -132,16 +133,39 @@ def test_a_delta_that_is_damaged_on_the_disk_is_never_served(served, model, faul
 
 def test_ranks_that_each_have_the_whole_model_share_one_build(served, model, monkeypatch):
     ranks, builder, builds = [served.connect() for _ in range(3)], served.publisher._builder, []
-    build = builder._build_all
-    monkeypatch.setattr(builder, "_build_all", lambda *given: builds.append(1) or build(*given))
+    build = builder._build
+    monkeypatch.setattr(builder, "_build", lambda *given: builds.append(1) or build(*given))
 
     async def together():
         return await asyncio.gather(*(rank.publish_async("a", model, full=True) for rank in ranks))
 
     asyncio.run(together())
+    before = copy_of(model)
     nudge(model, 1)
     [policy] = set(asyncio.run(together()))
+    late = served.connect()
+    late.publish("b", before, full=True)
+    assert late.publish("a", model, full=True) == policy
     assert policy.version == 2 and len(builds) == len(full(model).whole.specs)
+
+
+def test_only_the_first_rank_keeps_a_mirror_of_an_unsharded_model(served, model, monkeypatch):
+    rank = SimpleNamespace(is_available=lambda: True, is_initialized=lambda: True, get_rank=lambda: 1)
+    monkeypatch.setattr("rlserve.client.publishing.dist", rank)
+    client = served.connect()
+    for deltas in (None, True):
+        client.publish("a", model, full=True, deltas=deltas)
+        assert (client._publishes.get()._last_mirror != [None]) == bool(deltas)
+
+
+def test_a_build_that_finds_the_store_full_is_not_retried_until_the_deadline(served, model, monkeypatch):
+    async def full_store(*_):
+        raise errors.ObjectStoreFullError("no room")
+
+    client = served.connect()
+    client.publish("a", model, full=True)
+    monkeypatch.setattr(served.publisher._builder, "_build", full_store)
+    assert client.publish("a", nudge(model, 1), full=True, timeout=20).digest == full(model).digest
 
 
 @pytest.mark.slow
@@ -184,13 +208,13 @@ def test_chains_memory_and_disk_stay_bounded(served, model, publishes, copies):
     nbytes = sum(each.nbytes for each in model.state_dict().values())
     served.store_bytes, pool = copies * nbytes, served.publisher._resident.pool
     for seed in range(publishes):
-        policy = client.publish("a", nudge(model, seed), full=True, durable=copies > 3)
+        policy = client.publish("a", nudge(model, seed), full=True, frozen=True, durable=copies > 3)
         wait_for(served.publisher._writer.sweep())
         assert replica.serves(policy, model.state_dict())
         assert max(len(pool._chain(digest)) for digest in list(pool._buckets)) <= 49
         assert pool.nbytes <= 2.2 * nbytes and sum(each.nbytes for each in pool.built.values()) <= nbytes
         assert disk_bytes(served) <= 2.3 * nbytes
     assert client.status()["publishes"]["sent_bytes"] < (1 + 0.06 * publishes) * nbytes
-    client.publish("a", nudge(model, 1, share=1), full=True, durable=False)
+    client.publish("a", nudge(model, 1, share=1), full=True, durable=False, deltas=False)
     client.remove("a")
     eventually(lambda: pool.nbytes == 0 and not pool.built, 10)

@@ -48,7 +48,7 @@ def test_ranks_send_their_own_shards_through_restarts_and_failures(served, tuned
         diverged["proj_out.bias"][-1] = torch.nan  # which only the last rank has
         assert all(type(each) is errors.AdapterError and "proj_out.bias" in str(each) for each in outcomes(diverged))
         share_sent(9)
-        first, dead, third = outcomes(copy_of(tuned[1].model), "dies", timeout=5)
+        first, dead, third = outcomes(copy_of(tuned[1].model), "dies", timeout=3)
         assert dead is None and type(first) is type(third) is errors.DeadlineError
     assert client.policy("a").version == 9 and replica.serves(client.policy("a"), model.state_dict())
     client.remove("a")
