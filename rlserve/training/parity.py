@@ -320,11 +320,9 @@ def _with_constant_model(
         _, latents, *_ = given.values()
         given |= given.get("added_cond_kwargs") or {}
         inputs = {name: given[name] for name in _INPUTS if given.get(name) is not None} | {"latents": latents}
-        # Z-Image takes lists, and a UNet may get one timestep for all rows.
-        inputs = {
-            name: x if isinstance(x, list) else torch.atleast_1d(torch.as_tensor(x)) for name, x in inputs.items()
-        }
-        rows.extend({name: x[i % len(x)] for name, x in inputs.items()} for i in range(len(latents)))
+        # Z-Image takes lists, and a UNet may get one number as the timestep of all rows.
+        lists = {name: x if isinstance(x, list) else torch.atleast_1d(torch.as_tensor(x)) for name, x in inputs.items()}
+        rows.extend({name: x[i % len(x)] for name, x in lists.items()} for i in range(len(latents)))
         return tree_map_only(Tensor, torch.ones_like, output)
 
     with contextlib.ExitStack() as hooks:

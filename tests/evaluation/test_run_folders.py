@@ -21,6 +21,7 @@ from tests.evaluation.results import records
 from tests.local import Local
 from tests.service import difference, free_port
 from tests.serving.in_process import in_process
+from tests.training import several
 from tests.training.jobs import SMALL, job
 from tests.training.local_service import serving_locally
 
@@ -119,6 +120,21 @@ def test_a_folder_resumes_only_with_the_weights_that_it_began_with(serve, genera
     assert "holds other weights" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+@pytest.mark.not_in_ci
+def test_the_first_releases_evaluation_resumes(serve, tmp_path):
+    client, out = serve()(), shutil.copytree(STORED / "evaluation", tmp_path / "out")
+    for version in (1, 2, 3):
+        client.publish("policy", STORED / f"adapters/policy-{version}", keep=2)
+    (out / "run.json").write_text((out / "run.json").read_text().replace("@MODEL@", str(MODEL)))
+    before = {path: path.read_bytes() for path in out.glob("*/*.png")}
+    words = "--lora policy@2 --lora policy -n 2 --seed 5 --steps 3 --max-sequence-length 8 --guidance-scale 2"
+    words += " --size 24x16 --reward color:red"
+    assert main(["generate", *words.split(), "--prompts", str(STORED / "prompts.txt"), "--out", str(out)]) == 0
+    assert all(path.read_bytes() == data for path, data in before.items())
+    assert [each["version"] for each in records(out)] == [None] * 4 + [2] * 4 + [3] * 4
+
+
 def changed_run(tmp_path, **settings):
     folder = shutil.copytree(SECOND / "nft", tmp_path / "run")
     (folder / "run.json").write_text(json.dumps(json.loads((folder / "run.json").read_text()) | settings))
@@ -176,6 +192,31 @@ def test_a_service_is_started_only_for_a_run_and_only_if_none_was_named(serve, g
     assert generate(*run) == 0
     [settings] = started
     assert (settings["model"], settings["dtype"], settings["port"]) == ("../../stored/model", "float32", 0)
+
+
+@pytest.mark.slow
+@pytest.mark.not_in_ci
+def test_runs_that_two_ranks_sharded(serve, generate, sd3, tmp_path):
+    jobs = {"full": {"full": True}, "adapter": {"lora": {"modules_to_save": ["norm_out"]}}}
+    with several.RankPool(2) as pool:
+        for name, trained in jobs.items():
+            config = job(sd3, steps=1, shard=True, rollout={"n": 2}, grid={"images": 1}, **trained)
+            pool.run(several.train, config, tmp_path / name)
+    assert len(list(tmp_path.glob("full/checkpoints/*/transformer/*.safetensors"))) > 1
+    serve(sd3)
+    assert generate("--lora", "full", "--lora", "adapter") == 0
+    base, *trained = images(tmp_path)
+    for image, folder in zip(trained, ["full/weights", "adapter/adapter"], strict=True):
+        assert difference(image, expected(tmp_path / folder, sd3)) <= 1 < difference(image, base)
+
+
+@pytest.mark.slow
+def test_a_runs_own_sigmas(serve, generate, tmp_path):
+    client, sigmas = serve()(), [1, 0.5, 0.2]
+    changed_run(tmp_path, **{"rollout.sigmas": sigmas})
+    assert generate("--lora", "run") == generate("--lora", "run") == 0
+    batch = client.rollout("a fox", seeds=[0], sigmas=sigmas, window=[], guidance_scale=1, max_sequence_length=8)
+    assert difference(images(tmp_path)[0], batch.pil()[0]) <= 1 < difference(images(tmp_path)[0], expected())
 
 
 @pytest.mark.slow
