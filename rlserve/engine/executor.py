@@ -33,10 +33,9 @@ from rlserve.diffusion.settings import Inputs, Profile, Prompt, Settings
 from rlserve.engine.compiled import Passes
 from rlserve.engine.jobs import Job, OnGroup, RolloutRow, Row, SharedLatent, root_key
 from rlserve.errors import ConfigError, InvalidRequestError, RLServeError, SampleError
-from rlserve.lora import DiffusionLoRAManager
 from rlserve.lora.formats import read_adapter
-from rlserve.lora.runtime import Stack, whole_parts
-from rlserve.weights.replacing import Originals
+from rlserve.lora.runtime import LoRARuntime, Stack, whole_parts
+from rlserve.weights.replacing import Originals, WeightsKey
 from rlserve.weights.value import Weights
 
 _KEPT_LATENT_BYTES = 64 << 20
@@ -95,17 +94,17 @@ class Executor:
         if devices.is_accelerator(self.device):
             with_library_memory(self.device, partial(self.manager.prepare, weights))
 
-    def holds_weights(self, job: Job) -> bool:
-        return job.weights_key == self.manager.replacer.loaded
+    def holds_weights(self, key: WeightsKey) -> bool:
+        return key == self.manager.replacer.loaded
 
-    def load_weights(self, job: Job) -> float:
-        """Gives the denoiser the job's whole tensors, or the base model's. Returns the seconds that the swap took."""
+    def load_weights(self, stack: Stack) -> float:
+        """Gives the denoiser the stack's whole tensors, or the base model's. Returns the seconds that this took."""
         # This isn't timed. It is slow only once, and the scheduler would take that for the time of every swap.
-        self.manager.replacer.keep_originals(whole_parts(job.stack))
+        self.manager.replacer.keep_originals(whole_parts(stack))
         began = time.monotonic()
         self._full_digest = None
-        self.manager.replace_tensors(job.stack)
-        self._full_digest = next((weights.digest for weights, _ in job.stack if weights.full), None)
+        self.manager.replace_tensors(stack)
+        self._full_digest = next((weights.digest for weights, _ in stack if weights.full), None)
         return time.monotonic() - began
 
     def on_fallback(self, reason: str) -> None:
@@ -393,10 +392,11 @@ def _latent_bytes(latent: SharedLatent) -> int:
     return _ENTRY_BYTES + 2 * latent.value.nbytes  # it will also hold the prediction at its first recorded step
 
 
-def new_manager(pipeline: Any, config: ServeConfig, device: torch.device) -> DiffusionLoRAManager:
-    manager = DiffusionLoRAManager(
+def new_manager(pipeline: Any, config: ServeConfig, device: torch.device) -> LoRARuntime:
+    manager = LoRARuntime(
         pipeline,
         device,
+        dtype=None,
         max_cached_adapters=config.max_cpu_loras,
         lora_dtype=getattr(torch, config.lora_dtype) if config.lora_dtype else None,
         max_device_bytes=config.max_device_lora_bytes,

@@ -5,20 +5,21 @@ The shared sections are in `sections.py`. An algorithm's own section is in that 
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import Discriminator, Field, PrivateAttr, Tag, create_model, model_validator
 
+import rlserve  # the algorithms import this file, so it reaches them as `rlserve.algorithms` when it needs them
+from rlserve import user_code
 from rlserve.config import ServeConfig, Strict, find_path, parse, read_yaml
 from rlserve.errors import ConfigError
 from rlserve.rewards import absolute_spec
-from rlserve.rewards.registry import is_file_path, parse_spec
-from rlserve.training.algorithms import ALGORITHMS
-from rlserve.training.algorithms.base import Algorithm
+from rlserve.rewards.registry import parse_spec
 from rlserve.training.sections import (
     CheckpointSettings,
     DenoiserNames,
@@ -34,26 +35,13 @@ from rlserve.training.sections import (
 
 HELD_OUT = "evaluation."  # before the names of the evaluation's own rewards, where they stand beside the others
 _FULL_WEIGHTS_DEFAULTS = {"learning_rate": 1e-5}
-
-# The names of the algorithms, and a field for each one that has a section, come from the table of algorithms.
-_SECTIONS = {name: each.section_class for name, each in ALGORITHMS.items() if each.section_class}
-if TYPE_CHECKING:
-    _AlgorithmName = str
-    _AlgorithmSections = Strict
-else:
-    _AlgorithmName = Literal[tuple(ALGORITHMS)]
-    _AlgorithmSections = create_model(
-        "_AlgorithmSections", __base__=Strict, **{name: (each | None, None) for name, each in _SECTIONS.items()}
-    )
-
-
 _Full = Annotated[
     Annotated[bool, Tag("[flag]")] | Annotated[DenoiserNames, Tag("[list]")],
     Discriminator(lambda value: "[list]" if isinstance(value, list | tuple) else "[flag]"),
 ]
 
 
-class TrainConfig(_AlgorithmSections):
+class TrainConfig(Strict):
     refused_with = ConfigError
 
     model: str = Field(min_length=1)
@@ -62,7 +50,8 @@ class TrainConfig(_AlgorithmSections):
     """Its branch, tag or commit. It is resolved once, for the trainer, its service, and every restart of the run."""
     variant: str | None = None
     """Which weights files to load, such as fp16."""
-    algorithm: _AlgorithmName = "grpo"
+    algorithm: str = "grpo"
+    """A built-in one's name, or a class as `file.py:Class` or `module:Class`."""
     reward: Rewards
     """A spec, or several rewards by name."""
     max_unscored: float = Field(default=0.25, ge=0, lt=1)
@@ -82,6 +71,8 @@ class TrainConfig(_AlgorithmSections):
     """Train the denoiser's own weights instead of an adapter. Where a model has two, a list chooses among them."""
     durable: bool = True
     """If false, the service doesn't write each step's full weights to its disk. The result is always written."""
+    deltas: bool = True
+    """If false, each step's full weights are sent whole, and the trainer keeps no copy of them on the host."""
     service: dict[str, Any] = Field(default_factory=dict)
     """Settings of `rlserve serve`, for the service that the job starts."""
     connect: str | None = Field(default=None, min_length=1)
@@ -104,30 +95,46 @@ class TrainConfig(_AlgorithmSections):
     checkpoint: CheckpointSettings = CheckpointSettings()
 
     _written: dict[str, str] = PrivateAttr(default_factory=dict)  # from an absolute path to the file's own spelling
+    _objects: list[user_code.Given] = PrivateAttr(default_factory=list)  # which some of its specs stand for
+    _section: Any = PrivateAttr(default=None)  # the algorithm's settings as given; a user's class may not pickle
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _add_the_algorithms_section(cls, values: Any) -> Any:
-        name = values.get("algorithm") if isinstance(values, dict) else None
-        lacks_section = isinstance(name, str) and name in _SECTIONS and values.get(name) is None
-        return values | {name: {}} if lacks_section else values
+    def _with_the_algorithms_section(cls, values: Any, validate: Callable[[Any], TrainConfig]) -> TrainConfig:
+        """Which sections a config may have depends on its algorithm, so that section is no field."""
+        if not isinstance(values, dict) or not isinstance(spec := values.get("algorithm", "grpo"), str):
+            return validate(values)
+        algorithm, values = _find_algorithm(spec), dict(values)
+        if (section := values.pop(algorithm.section_name, None)) is None:
+            section = {}
+        if algorithm.section_class:
+            # It is parsed inside a parent, so that an error has the section's name.
+            field: dict[str, Any] = {algorithm.section_name: (algorithm.section_class, ...)}
+            parse(create_model("Section", __base__=Strict, **field), {algorithm.section_name: section})
+        for name, other in rlserve.algorithms.ALGORITHMS.items():
+            if values.pop(other.section_name, None) is not None:
+                raise ValueError(f"{other.section_name}: {spec} doesn't use this setting; it is for {name}")
+        config = validate(values)
+        config._section = section
+        return config
 
     @model_validator(mode="after")
     def _consistent(self) -> TrainConfig:
+        defaults = {**self.algorithm_class.update_defaults, **(_FULL_WEIGHTS_DEFAULTS if self.full else {})}
+        object.__setattr__(self, "update", self.with_update_defaults(defaults).update)
         self._check_weights()
         self._check_algorithm()
         self._check_rewards("reward")
         if self.held_out:
             self.held_out._check_rewards("evaluation.reward")
         self._check_service()
-        defaults = {**self.algorithm_class.update_defaults, **(_FULL_WEIGHTS_DEFAULTS if self.full else {})}
-        object.__setattr__(self, "update", self.with_update_defaults(defaults).update)
         return self
 
     def with_update_defaults(self, defaults: Mapping[str, Any]) -> TrainConfig:
         """A copy with other defaults in `update`. They still count as unset, so a resumed run can replace them."""
         given = self.update.model_fields_set
-        values = dict(self.update) | {name: value for name, value in defaults.items() if name not in given}
+        checked = parse(UpdateSettings, dict(defaults), "the algorithm's update_defaults")
+        values = dict(self.update) | {name: getattr(checked, name) for name in defaults.keys() - given}
         return self.model_copy(update={"update": UpdateSettings.model_construct(given, **values)})
 
     def _check_weights(self) -> None:
@@ -135,17 +142,23 @@ class TrainConfig(_AlgorithmSections):
             raise ValueError(f"lora.{min(self.lora.model_fields_set)}: full weights have no adapter, so leave lora out")
         if not self.full and not self.durable:
             raise ValueError("durable: this setting is for full weights; an adapter is always written")
+        if not self.full and not self.deltas:
+            raise ValueError("deltas: this setting is for full weights; an adapter is always sent whole")
 
     def _check_algorithm(self) -> None:
         readers: dict[str, list[str]] = {}  # from a setting that only some algorithms read to their names
-        for algorithm, each in ALGORITHMS.items():
+        for algorithm, each in rlserve.algorithms.ALGORITHMS.items():
             for setting in each.reads:
                 readers.setdefault(setting, []).append(algorithm)
-        for setting, users in (readers | {name: [name] for name in _SECTIONS}).items():
-            section, _, name = setting.rpartition(".")
-            owner = getattr(self, section) if section else self
-            if self.algorithm not in users and name in owner.model_fields_set and getattr(owner, name) is not None:
-                raise ValueError(f"{setting}: {self.algorithm} doesn't use this setting; it is for {', '.join(users)}")
+        for setting, users in readers.items():
+            section, _, name = setting.partition(".")
+            owner = getattr(self, section)
+            given = name in owner.model_fields_set and getattr(owner, name) is not None
+            if given and setting not in self.algorithm_class.reads:
+                own = ", and for a class that lists it in `reads`" if ":" in self.algorithm else ""
+                raise ValueError(
+                    f"{setting}: {self.algorithm} doesn't use this setting; it is for {', '.join(users)}{own}"
+                )
         self.algorithm_class.check(self)
         if self.ema and self.ema_name == self.name:
             raise ValueError("ema.name must differ from name")
@@ -180,16 +193,17 @@ class TrainConfig(_AlgorithmSections):
             raise ValueError(f"service.{shared[0]}: set {shared[0]} at the top, where the trainer shares it")
         if self.sleep and self.rollout.staleness:
             raise ValueError("sleep: with rollout.staleness the service samples during the update, so it can't sleep")
-        self.serve_config()
+        if served := [name for name, each in self.serve_config().rewards.items() if each.spec in user_code.GIVEN]:
+            raise ValueError(f"reward.{served[0]}: the service can't run an object, so give it as file.py:name")
 
     @property
-    def algorithm_class(self) -> type[Algorithm]:
-        return ALGORITHMS[self.algorithm]
+    def algorithm_class(self) -> type[rlserve.algorithms.Algorithm]:
+        return _find_algorithm(self.algorithm)
 
     @property
     def algorithm_section(self) -> Any:
         """An instance of the algorithm's `section_class`, or None if it has no settings of its own."""
-        return getattr(self, self.algorithm) if self.algorithm in _SECTIONS else None
+        return (kind := self.algorithm_class.section_class) and parse(kind, self._section)
 
     @property
     def rewards(self) -> dict[str, WeightedReward]:
@@ -273,16 +287,37 @@ class TrainConfig(_AlgorithmSections):
         return parse(ServeConfig, shared | self.service_settings(), "service")
 
 
-def load_config(path: str | Path, overrides: Sequence[str] = ()) -> TrainConfig:
-    """Reads a config that means the same in any working directory.
+def _find_algorithm(spec: str) -> type[rlserve.algorithms.Algorithm]:
+    built_in, base = rlserve.algorithms.ALGORITHMS, rlserve.algorithms.Algorithm
+    if ":" not in spec and spec not in built_in:
+        raise ValueError(f"algorithm: {spec!r} is none of {list(built_in)}, and no class as file.py:Class")
+    try:
+        found = built_in.get(spec) or user_code.find(spec)
+    except Exception as error:  # importing runs the user's code
+        raise ValueError(f"algorithm: can't load {spec}: {user_code.failure(error)}") from error
+    if not (isinstance(found, type) and issubclass(found, base)) or inspect.isabstract(found):
+        raise ValueError(f"algorithm: {spec} must be a subclass of rlserve.algorithms.Algorithm with a method `loss`")
+    name, kind = found.section_name, found.section_class
+    if (name or kind) and not (name and name not in TrainConfig.model_fields and kind and issubclass(kind, Strict)):
+        raise ValueError(
+            f"algorithm: for settings of its own, {spec} needs a section_class, which subclasses Strict, and a "
+            "section_name that is no other setting's name"
+        )
+    return found
+
+
+def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> TrainConfig:
+    """Reads a config that means the same in any working directory. A dict's paths start from the current one.
 
     A `KEY=VALUE` override counts as if the file held it, so its paths are relative to the file too.
     """
-    values = read_yaml(path)
+    path = "" if isinstance(source, Mapping) else str(source)
+    values = dict(source) if isinstance(source, Mapping) else read_yaml(path)
     for override in overrides:
         values = _with_value(values, *_parse_override(override))
-    folder = Path(path).absolute().parent
+    folder = Path(path).parent.absolute()
     written: dict[str, str] = {}
+    objects: list[user_code.Given] = []
 
     def anchor(value: Any, keys: list[str], resolve: Callable[[str, Path], str]) -> Any:
         """A copy of `value` in which the paths at `keys` are absolute. The key "*" matches any key."""
@@ -292,14 +327,19 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> TrainConfig:
             }
         if isinstance(value, list):
             return [anchor(each, keys, resolve) for each in value]
-        if keys or not isinstance(value, str) or not value:
+        if not keys and callable(value) and resolve in (_code, _spec):
+            objects.append(given := user_code.Given(value))
+            written[given.spec] = given.name
+            return given.spec
+        if keys or not isinstance(value, str | Path) or not value:
             return value  # if it is wrong, validation says so
-        absolute = resolve(value, folder)
-        written[absolute] = value
+        absolute = resolve(str(value), folder)
+        written[absolute] = str(value)
         return absolute
 
     for resolve, settings in (
         (_model, ["model"]),
+        (_code, ["algorithm", "update.optimizer", "update.optimizer.kind"]),
         (_file, ["prompts", "evaluation.prompts", "lora.start_from", "lora.under"]),
         (_service_path, ["service.state_dir", "service.lora_path", "service.lora_dirs"]),
         (_spec, ["reward", "reward.*", "reward.*.spec", "service.rewards.*", "service.rewards.*.spec"]),
@@ -307,8 +347,8 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> TrainConfig:
     ):
         for setting in settings:
             values = anchor(values, setting.split("."), resolve)
-    config = parse(TrainConfig, values, str(path))
-    config._written = written
+    config = parse(TrainConfig, values, path)
+    config._written, config._objects = written, objects
     return config
 
 
@@ -346,12 +386,17 @@ def _service_path(path: str, folder: Path) -> str:
     return str(find_path(path, folder) or _file(path, folder))
 
 
+def _code(spec: str, folder: Path) -> str:
+    source, _, name = spec.rpartition(":")
+    return f"{_file(source, folder)}:{name}" if user_code.is_file_path(source) else spec
+
+
 def _spec(spec: str, folder: Path) -> str:
     kind, _, argument = spec.partition(":")
     model, colon, label = argument.partition(":")
     if kind == "classifier" and model:
         return f"{kind}:{_model(model, folder)}{colon}{label}"
-    if parse_spec(spec, folder)[0] == "custom" and not is_file_path(kind):
+    if parse_spec(spec, folder)[0] == "custom" and not user_code.is_file_path(kind):
         # This refuses a module that is both beside the config and in the working directory.
         find_path(f"{kind.replace('.', '/')}.py", folder)
     return absolute_spec(spec, folder)

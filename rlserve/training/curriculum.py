@@ -57,13 +57,14 @@ class PromptRow(NamedTuple):
 class Curriculum:
     """Gives the arguments of `rollout` or `stream` for training steps, evaluations and the grid."""
 
-    def __init__(self, config: TrainConfig, row_negatives: bool = True) -> None:
-        """Without `row_negatives`, the files' negative_prompt column is only metadata."""
+    def __init__(self, config: TrainConfig, row_negatives: bool = True, numbers: bool = True) -> None:
+        """Without `row_negatives`, the files' negative_prompt column is only metadata. `numbers` is `read_rows`'s."""
+        self.numbers = numbers
         self._config = config
         negative = config.rollout.negative_prompt
-        self.rows = read_prompt_rows(config.prompts, negative, row_negatives)
+        self.rows = read_prompt_rows(config.prompts, negative, row_negatives, numbers)
         self.held_out = (
-            read_prompt_rows(config.evaluation.prompts, negative, row_negatives) if config.evaluation else []
+            read_prompt_rows(config.evaluation.prompts, negative, row_negatives, numbers) if config.evaluation else []
         )
         self._epoch = -1
         self._order = self.rows
@@ -111,13 +112,16 @@ class Curriculum:
             drawn = random.Random(f"{self._config.seed} refill {step}").sample(self.rows, count)
             new = [row for row in drawn if row not in rows] or drawn
             rows = [new[((refill - 1) * settings.groups + group) % len(new)] for group in range(settings.groups)]
+        chosen = self._config.algorithm_class.rollout_options(self._config, step)
+        if fixed := chosen.keys() - {*RolloutOptions.model_fields, "window", "means"}:
+            raise ConfigError(f"rollout_options may give sampling settings, window and means, but not {min(fixed)}")
         return {
             **arguments([rows[group] for group in groups]),
             "seeds": [seeds[group * settings.n + i] for group in groups for i in range(settings.n)],
             "window": settings.window_at(step, [seeds[group * settings.n] for group in groups]),
             **settings.model_dump(include={"n", *RolloutOptions.model_fields}),
-            **self._config.algorithm_class.rollout_options,
             **self._short_ending(step),
+            **chosen,
         }
 
     def single_sample(self, row: PromptRow | None = None) -> dict[str, Any]:
@@ -191,10 +195,12 @@ def arguments(rows: Sequence[PromptRow]) -> dict[str, Any]:
     return given
 
 
-def read_prompt_rows(path: Path | None, default_negative: str | None, row_negatives: bool) -> list[PromptRow]:
+def read_prompt_rows(
+    path: Path | None, default_negative: str | None, row_negatives: bool, numbers: bool = True
+) -> list[PromptRow]:
     """Either every row gets a negative prompt, or none does."""
     rows = []
-    for record in [{"prompt": ""}] if path is None else read_rows(path):
+    for record in [{"prompt": ""}] if path is None else read_rows(path, numbers):
         prompt = record.pop("prompt")
         metadata = as_json(record)
         negative = negative_prompt_of(f"{path}, {prompt!r:.60}", metadata) if row_negatives else None

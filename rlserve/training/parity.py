@@ -98,8 +98,8 @@ def check_parity(
     """
     if isinstance(model, Mapping):
         model = nn.ModuleDict(model)
-    if not len(batch) or not batch.step_indices.shape[1]:
-        raise InvalidRequestError("the batch has no recorded step to check: sample it with a window", "batch")
+    if not len(batch) or not batch.log_probs.shape[1]:
+        raise InvalidRequestError("the batch has no recorded step to check: sample it with a window and noise", "batch")
     size = len(batch) if batch_size is None else batch_size
     with _watching(model) as seen:
         try:

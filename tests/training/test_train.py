@@ -9,7 +9,6 @@ import torch
 from peft import PeftModel
 from PIL import Image
 
-from rlserve.diffusion.models import load_denoiser
 from rlserve.errors import ConfigError, ConflictError
 from rlserve.lora.formats import read_adapter
 from rlserve.protocol.replies import PHASES
@@ -20,6 +19,7 @@ from rlserve.training.ranks import Ranks
 from rlserve.training.run import Run
 from rlserve.training.service import open_service
 from tests import toys
+from tests.loading import load_denoiser
 from tests.training.jobs import job, metrics, weights
 
 
@@ -49,7 +49,7 @@ def test_a_small_sd3_learns_a_reward(service, sd3, name, tmp_path, capsys):
         with Image.open(tmp_path / picture) as image:
             image.verify()
     said = capsys.readouterr().out
-    assert f"Live page  {service.url}/" in said and "(a group: queue" in said
+    assert f"Live page  {service.url}/" in said and "0:00:00 left" in said
     assert all(each["phase_seconds"].keys() == set(PHASES) and each["phase_seconds"]["denoise"] > 0 for each in records)
 
 

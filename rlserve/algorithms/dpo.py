@@ -1,10 +1,7 @@
 """Online Diffusion-DPO: fit each group's best sample better than the reference does, and its worst one less well."""
 
-from __future__ import annotations
-
-import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from pydantic import Field
@@ -12,12 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 import rlserve
+from rlserve.algorithms.base import Loss
+from rlserve.algorithms.forward import ForwardAlgorithm, Noised, add_noise, generator_for
 from rlserve.config import Strict
-from rlserve.training.algorithms.base import Loss
-from rlserve.training.algorithms.forward import ForwardAlgorithm, Noised, add_noise, generator_for
-
-if TYPE_CHECKING:
-    from rlserve.training.config import TrainConfig
+from rlserve.training.config import TrainConfig
 
 
 class DpoSettings(Strict):
@@ -31,15 +26,10 @@ class DpoSettings(Strict):
 
 
 class Dpo(ForwardAlgorithm):
-    section_class = DpoSettings
+    section_name, section_class = "dpo", DpoSettings
     section: DpoSettings
     reads = ("update.guidance_scale",)
     pairs = True
-
-    def __init__(self, config: TrainConfig, model: Any) -> None:
-        super().__init__(config, model)
-        # Clipped advantages could tie, and hide which sample is the best.
-        self.settings = config.update.model_copy(update={"max_advantage": math.inf})
 
     @classmethod
     def keeps_old(cls, config: TrainConfig) -> bool:
@@ -49,10 +39,10 @@ class Dpo(ForwardAlgorithm):
     def needs_reference(cls, config: TrainConfig) -> bool:
         return not cls.keeps_old(config)
 
-    def examples(self, advantages: Tensor) -> Tensor:
+    def examples(self, advantages: Tensor, generator: torch.Generator) -> Tensor:
         groups, n = advantages.shape
         best_and_worst = torch.stack([advantages.argmax(dim=1), advantages.argmin(dim=1)], dim=1)
-        return best_and_worst + n * torch.arange(groups)[:, None]
+        return (best_and_worst + n * torch.arange(groups)[:, None])[torch.randperm(groups, generator=generator)]
 
     def steps(self, batch: rlserve.Batch) -> Sequence[int]:
         return range(self.section.draws)
@@ -67,8 +57,7 @@ class Dpo(ForwardAlgorithm):
         reference = self.predict_frozen(self.averages.get("old"), batch, noised)
         return dpo_loss(self.predict(batch, noised), reference, noised, advantages, self.section.beta)
 
-    def after_update(self, step: int) -> None:
-        super().after_update(step)
+    def after_update(self, step: int, metrics: Mapping[str, Any]) -> None:
         if self.section.reference_every and step % self.section.reference_every == 0:
             self.averages["old"].update(decay=0)
 
