@@ -113,7 +113,7 @@ def test_the_public_names():
     assert public(rlserve.Policy) == {"rollout", "generate", "stream", "hold", "full"}
     assert public(rlserve.Client) == {
         *("publish", "policy", "rollout", "generate", "reward", "remove", "pin", "status", "sleep", "wake", "close"),
-        *("download", "stream", "add_lora", "remove_lora", "pin_lora", "list_loras"),
+        *("download", "stream", "reward_outputs", "add_lora", "remove_lora", "pin_lora", "list_loras"),
     }
 
 

@@ -213,9 +213,31 @@ def test_a_real_service_scores_by_name(launch, sd3, generate, tmp_path, capsys):
     assert column(tmp_path, "reward") == [1, 2, 3]
 
 
+@pytest.mark.parametrize("first", [[], ["--reward", "tests.evaluation.rewards:group"]])
+def test_own_code_gets_whole_groups_and_input_images_also_after_a_resume(client, generate, tmp_path, first):
+    client.profile["max_input_images"] = 1
+    for width in (5, 7):
+        Image.new("RGB", (width, 4)).save(tmp_path / f"{width}.png")
+    rows = [{"prompt": "a fox", "image": "5.png"}, {"prompt": "a fox", "image": "7.png"}]
+    words, label = ["-n", "3", "--batch-size", "2", "--reward", "color:red"], "tests.evaluation.rewards:group"
+    assert generate(*words, *first, rows=rows) == 0
+    (tmp_path / "out/base/00001-1.png").unlink()
+    assert generate(*words, "--reward", label, rows=rows) == 0
+    found = [[each[label + key] for key in ("", "/place", "/width")] for each in column(tmp_path, "rewards")]
+    assert found == [[3, place, width] for width in (5, 7) for place in range(3)]
+
+
+def test_a_served_group_reward_gets_whole_groups(client, generate, tmp_path, capsys):
+    client.group_rewards = ["mine"]
+    client.reward_outputs = lambda name, images, *_: {name: torch.full([len(images)], len(images))}
+    assert generate("--reward", "mine") == 1 and "-n must be at least 2" in capsys.readouterr().err
+    assert generate("--reward", "mine", "-n", "3", "--batch-size", "7") == 0
+    assert column(tmp_path, "reward") == [3] * 9
+
+
 def test_a_tables_numbers_reach_a_reward_but_a_folder_that_began_with_text_keeps_text(client, tmp_path):
     seen = []
-    client.reward = lambda name, images, prompts, metadata, **_: seen.extend(metadata) or torch.zeros(len(images))
+    client.reward_outputs = lambda name, images, _, rows, *__: seen.extend(rows) or {name: torch.zeros(len(images))}
     (tmp_path / "p.csv").write_text("prompt,count\na fox,3\na jay,\n")
     words = ["generate", "--prompts", str(tmp_path / "p.csv"), "--reward", "mine", "--out"]
     assert main([*words, str(tmp_path / "new")]) == 0

@@ -7,11 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from rlserve.errors import ConfigError, InvalidRequestError
 from rlserve.integrations.verl.job import with_rewards
+from rlserve.integrations.verl.replies import VerlOutput
 from rlserve.integrations.verl.reward import compute_score
-from tests.verl.jobs import job
+from rlserve.integrations.verl.server import Server
+from tests.verl.jobs import PARAMS, job, without_a_model
 from tests.verl.scoring import serve_reward
 
 PATH = "pkg://rlserve.integrations.verl.reward"
@@ -37,6 +40,30 @@ def test_a_sample_reaches_the_service_with_its_prompt_and_its_row(monkeypatch):
     assert calls[1][2] == ["a fox"]
     with pytest.raises(InvalidRequestError, match="raw_prompt"):
         score(ground_truth="", extra_info={})
+
+
+def test_an_edits_reward_gets_the_input_image_and_verl_its_named_outputs(monkeypatch):
+    async def sample_and_score():
+        server = Server(settings := replace(job("qwen-edit-plus"), rewards=("text",)))
+        server._pipeline = without_a_model(settings)
+        server._pipeline.reply = lambda *_: VerlOutput(torch.ones(3, 4, 4, dtype=torch.uint8))
+        await server.synced(1, 0)
+        output = await server.generate("id", [1], PARAMS, image_data=[Image.new("RGB", (28, 28), (9, 9, 9))])
+        # verl-omni adds a reply's extra fields to the row's `extra_info`.
+        row = {"raw_prompt": "add a hat"} | output.extra_fields
+        return await compute_score(reward="text", solution_image=output.diffusion_output, extra_info=row)
+
+    calls = serve_reward(monkeypatch)
+    Server._client.rollout_async = lambda **_: asyncio.sleep(0)
+    assert asyncio.run(sample_and_score()) == {"score": 1, "acc": 1, "text/input": 9}
+    assert calls[0][3] == [{"raw_prompt": "add a hat", "ground_truth": None, "data_source": None}]
+
+
+def test_what_verl_cannot_give_a_reward_is_refused_at_start_up():
+    with pytest.raises(ConfigError, match="the reward text has per_group"):
+        with_rewards(replace(OWN, serve={"rewards": {"text": {"spec": "ocr", "per_group": True}}}), CUSTOM)
+    with pytest.raises(ConfigError, match=r"input image.*enable_resource_pool"):
+        with_rewards(job("qwen-edit-plus", attach="lab"), CUSTOM | {"reward_model": {"enable": True}})
 
 
 def test_scoring_while_the_service_sleeps_is_refused_at_start_up():
