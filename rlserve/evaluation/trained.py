@@ -1,6 +1,6 @@
 """What `rlserve generate` takes from a folder of `rlserve train`: its weights, its model and how it samples."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,7 +49,7 @@ def weights_in(path: str) -> str:
     return str(newest) if len(newest.parts) > 1 else f"./{newest}"  # a slash tells it from a name
 
 
-def shared_sampling(runs: Sequence[TrainingRun], flags: Mapping[str, Any]) -> dict[str, Any]:
+def shared_sampling(runs: Sequence[TrainingRun], flags: dict[str, Any]) -> dict[str, Any]:
     """The runs' options under the command's flags. All columns get them, so the runs must agree."""
     first, *others = (run.sampling | flags | (_with_steps(flags["steps"]) if "steps" in flags else {}) for run in runs)
     if differing := [name for name in first if any(each[name] != first[name] for each in others)]:
