@@ -107,13 +107,13 @@ def public(thing):
 def test_the_public_names():
     assert public(rlserve) == {
         *("connect", "launch", "Client", "Policy", "Batch", "score", "predict", "check_parity"),
-        *("sliding_window", "tree_advantages", "random_window", "RLServeError", "errors"),
+        *("sliding_window", "tree_advantages", "random_window", "RLServeError", "errors", "train"),
     }
     assert set(rlserve.lora.__all__) == {"Adapter", "DiffusionLoRAManager", "LoRARequest"}
     assert public(rlserve.Policy) == {"rollout", "generate", "stream", "hold", "full"}
     assert public(rlserve.Client) == {
         *("publish", "policy", "rollout", "generate", "reward", "remove", "pin", "status", "sleep", "wake", "close"),
-        *("download", "stream", "add_lora", "remove_lora", "pin_lora", "list_loras"),
+        *("download", "stream", "reward_outputs", "add_lora", "remove_lora", "pin_lora", "list_loras"),
     }
 
 

@@ -5,17 +5,21 @@ The same file is saved to disk and sent over HTTP. For the object store, see `pr
 
 from __future__ import annotations
 
+import base64
+import io
 import json
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
+from html import escape
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from rlserve.diffusion.families.base import FROM_IMAGES, Conditioning
@@ -26,6 +30,7 @@ from rlserve.files import replacing
 
 _NAMED_PER_SAMPLE = ("rewards", "extras")  # dicts of tensors with a row for each sample
 _PER_PROMPT = ("prompts", "negative_prompts", "conditioning", "group_ids", "metadata", "input_digests", "truncated")
+_SHOWN = 32  # samples in a notebook's view
 
 # Every format is read, and only this one is written. docs/python.md says what each of them added.
 FORMAT = 4
@@ -56,7 +61,7 @@ class Batch:
     # in common, so there it is [M, ...], and `state_index` finds each sample's.
     states: Tensor
     final_latents: Tensor  # fp32 [N, ...]
-    log_probs: Tensor  # fp32 [N, W]
+    log_probs: Tensor  # fp32 [N, W]; [N, 0] at noise_level 0, where a step has no density
     step_indices: Tensor  # [N, W]
     seeds: Tensor  # [N]
     noise_seeds: Tensor  # [N]
@@ -76,7 +81,7 @@ class Batch:
     base_checksum: str | None = None  # of the replica's denoiser; `check_parity` compares the trainer's
     metadata: list[dict[str, Any]] = field(default_factory=list)  # for each prompt
     means: Tensor | None = None  # fp32 [N, W, ...]: the mean of each recorded step, if asked for
-    rewards: dict[str, Tensor] = field(default_factory=dict)  # fp32 [N] from each served reward
+    rewards: dict[str, Tensor] = field(default_factory=dict)  # fp32 [N] by NAME, and named outputs by NAME/KEY
     extras: dict[str, Tensor] = field(default_factory=dict)  # the caller's own [N, ...], from `with_extras`
     videos: Tensor | None = None  # uint8 [N, T, 3, H, W]
     input_digests: list[list[str]] = field(default_factory=list)  # for each prompt, a hash of each input image
@@ -109,6 +114,11 @@ class Batch:
     def pixels(self) -> Tensor | None:
         """`images` or `videos`, whichever the model makes."""
         return self.images if self.videos is None else self.videos
+
+    @property
+    def reward_names(self) -> list[str]:
+        """The keys of `rewards` that aren't named outputs, sorted."""
+        return sorted(name for name in self.rewards if "/" not in name)
 
     @property
     def nodes(self) -> Tensor | None:
@@ -165,7 +175,20 @@ class Batch:
 
     def __repr__(self) -> str:
         source = " + ".join(f"{each.name} v{each.version}" for each in self.adapters if each.name) or "the base model"
-        return f"Batch({len(self)} samples, {len(self.prompts)} prompts, {self.log_probs.shape[1]} steps, {source})"
+        return f"Batch({len(self)} samples, {len(self.prompts)} prompts, {self.step_indices.shape[1]} steps, {source})"
+
+    def _repr_html_(self) -> str | None:
+        """What a notebook shows: the first samples' pictures, under their prompts."""
+        if self.pixels is None:
+            return None
+        html = [f"<pre>{escape(repr(self))}{f', the first {_SHOWN} shown' * (len(self) > _SHOWN)}</pre>"]
+        for group in self[:_SHOWN].groups():
+            # A notebook would typeset what stands between two dollar signs, except inside <pre>.
+            html.append(f'<pre style="white-space: pre-wrap">{escape(str(group.prompts[0]))}</pre>')
+            for i, picture in enumerate(group.pil()):
+                lines = [f"seed {group.seeds[i]}", *(f"{name} {each[i]:.4g}" for name, each in group.rewards.items())]
+                html.append(_figure(picture if isinstance(picture, list) else [picture], "\n".join(lines)))
+        return "".join(html)
 
     def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> Batch:
         """The samples at an index, a slice, a list of indices or a mask, with only their own prompts."""
@@ -234,7 +257,10 @@ class Batch:
         # The requests may have run side by side, so their timings don't add up. Keep those of the slowest.
         changes["timings"] = max((part.timings for part in parts), key=lambda timings: sum(timings.values()))
         changes["kernels"] = _joined_kernels(parts)
-        tensors = [part._per_sample() for part in parts]
+        # A reward may give a named output for only some samples.
+        names = dict.fromkeys(f"rewards.{name}" for part in parts for name in part.rewards)
+        lacking = [dict.fromkeys(names, torch.full_like(part.seeds, torch.nan, dtype=torch.float32)) for part in parts]
+        tensors = [gaps | part._per_sample() for gaps, part in zip(lacking, parts, strict=True)]
         joined = {name: torch.cat([each[name] for each in tensors]) for name in tensors[0] if name not in changes}
         return replace(first, **changes, **_as_fields(joined))
 
@@ -246,7 +272,7 @@ class Batch:
             "window length": self.step_indices.shape[1],
             "images setting": self.pixels is not None,
             "means setting": self.means is not None,
-            "list of rewards": sorted(self.rewards),
+            "list of rewards": self.reward_names,
             "list of extras": {key: list(value.shape[1:]) for key, value in self.extras.items()},
             "conditioning": sorted(key for key in next(iter(self.conditioning), {}) if FROM_IMAGES not in key),
         }
@@ -293,6 +319,14 @@ class Batch:
 
 
 _TENSORS = [each.name for each in fields(Batch) if str(each.type).startswith("Tensor")]
+
+
+def _figure(frames: list[Image.Image], caption: str) -> str:
+    """A small image or a looping video of at most 16 frames, which is stored in the notebook itself."""
+    first, *others = (ImageOps.contain(frame, (192, 192)) for frame in frames[:: math.ceil(len(frames) / 16)])
+    first.save(file := io.BytesIO(), "WEBP", save_all=True, append_images=others, duration=200, quality=90)
+    image = f'<img src="data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"/>'
+    return f'<div style="display: inline-block; margin: 4px">{image}<pre>{escape(caption)}</pre></div>'
 
 
 def edge_numbers(branches: Sequence[int], tree: Any, leaf: Any) -> list[Any]:

@@ -40,13 +40,14 @@ Results = Mapping[Column, Mapping[int, Record]]
 
 
 def means(task: Task, results: Results) -> tuple[int, dict[Column, dict[str, float]]]:
-    """How many images every column has, and each column's mean of each reward over just those."""
+    """How many images every column has, and each column's mean of each reward and named output over just those."""
     shared = [i for i in task.indices if all(i in records for records in results.values())]
-    labels = list(task.labels.values()) if shared else []
-    return len(shared), {
-        column: {label: fmean(records[i]["rewards"][label] for i in shared) for label in labels}
-        for column, records in results.items()
-    }
+    by_column = {}
+    for column, records in results.items():
+        scores = [records[i]["rewards"] for i in shared]
+        names = dict.fromkeys(name for each in scores for name in each)  # an image may lack a named output
+        by_column[column] = {name: fmean(each[name] for each in scores if name in each) for name in names}
+    return len(shared), by_column
 
 
 def render(task: Task, results: Results) -> str:
@@ -86,13 +87,12 @@ def render(task: Task, results: Results) -> str:
 
 def _summary(task: Task, results: Results, kind: str) -> str:
     shared, by_column = means(task, results)
-    heads = "".join(
-        f'<th scope="col">{escape(label)}<small>mean {"served " * (name in task.served)}reward</small></th>'
-        for name, label in task.labels.items()
-    )
+    kinds = {label: "served reward" if name in task.served else "reward" for name, label in task.labels.items()}
+    kinds |= {name: "output" for found in by_column.values() for name in found if name not in kinds}
+    heads = "".join(f'<th scope="col">{escape(name)}<small>mean {each}</small></th>' for name, each in kinds.items())
     rows = []
     for column, found in by_column.items():
-        cells = "".join(f"<td>{f'{found[label]:.4g}' if found else '–'}</td>" for label in task.labels.values())
+        cells = "".join(f"<td>{f'{found[name]:.4g}' if name in found else '–'}</td>" for name in kinds)
         count = f"{len(results[column])} of {len(task.indices)}"
         rows.append(f'<tr><th scope="row">{escape(column.label)}</th><td>{count}</td>{cells}</tr>\n')
     note = f"<p>Each mean is over the {shared} {kind}{'s' * (shared != 1)} that every column has.</p>"

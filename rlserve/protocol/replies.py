@@ -220,6 +220,8 @@ class Scores(_Described):
     name: Annotated[str, Field(examples=["pickscore"])]
     rewards: Annotated[list[float], Field(examples=[[0.84]])]
     """One for each image, in order."""
+    outputs: NotRequired[Annotated[list[dict[str, float]], Field(examples=[[{"pickscore/raw": 21.8}]])]]
+    """For each image, its named outputs under NAME/KEY. It is left out if there are none."""
 
 
 class PhaseTimes(_Described):
@@ -302,6 +304,8 @@ class ServiceInfo(_Described):
     max_body_bytes: int
     max_pixels: int
     max_input_pixels: int
+    group_rewards: list[str]
+    """The rewards with `per_group`. A request to one of them holds one whole group."""
 
 
 def check_protocol(info: ServiceInfo) -> ServiceInfo:

@@ -20,7 +20,7 @@ from rlserve.errors import ConfigError, StorageError
 from rlserve.files import write_file
 from rlserve.lora import Adapter
 from rlserve.rewards import redact
-from rlserve.training.algorithms import ALGORITHMS
+from rlserve.rewards.identity import code_digest
 from rlserve.training.config import TrainConfig
 from rlserve.training.curriculum import Curriculum
 from rlserve.training.model import dtype_of
@@ -28,6 +28,7 @@ from rlserve.training.sections import UpdateSettings
 
 FORMAT = 1
 COLUMNS, _NEGATIVES, INPUT_IMAGES = "prompts.columns", "prompts.negative_prompts", "prompts.input_images"
+_NUMBERS = "prompts.numbers"
 
 # A run may go on under other values of these, since they don't change what it learns.
 _FREE: dict[str, Any] = {
@@ -37,8 +38,12 @@ _FREE: dict[str, Any] = {
     ),
     "update": {"micro_batch_size", "gradient_checkpointing"},
     "ema": {"name"},
-    "evaluation": {"every"},  # its prompts must stay, so that held-out rewards can be compared
+    "evaluation": {"every", "reward"},  # its prompts, and its reward as added below, must stay for comparisons
 }
+# These do change what it learns, and so a change is recorded.
+_SCHEDULE_STEPS, _CODE = "update.schedule.steps", "algorithm.code"
+MAY_CHANGE = ("update.learning_rate", "update.schedule.", _CODE)
+Changes = dict[str, tuple[Any, Any]]  # each setting's earlier and present value
 _MODEL_RECORD = "model.json"
 Saved = Mapping[str, Any]  # the `run.json` of a run that has trained; empty for a new run
 
@@ -48,12 +53,19 @@ class SavedSettings:
 
     def __init__(self, config: TrainConfig, curriculum: Curriculum, start: Adapter | None) -> None:
         values = config.model_dump(mode="json", exclude=_FREE)
-        values |= {name: values.pop(name) for name in ALGORITHMS if name in values}  # after the shared sections
-        values["model"] = config.as_written(config.model)
+        given = config.model_dump(mode="json", exclude=_FREE, exclude_defaults=True)
+        if (section := config.algorithm_section) is not None:
+            values[config.algorithm_class.section_name] = section.model_dump(mode="json")
+            given[config.algorithm_class.section_name] = section.model_dump(mode="json", exclude_defaults=True)
+        values["model"], values["algorithm"] = config.as_written(config.model), config.as_written(config.algorithm)
+        values["update"]["optimizer"]["kind"] = config.as_written(config.update.optimizer.kind)
         values["reward"] = _rewards(config)
+        values[_CODE] = code_digest(config.algorithm) if ":" in config.algorithm else None
+        values[_SCHEDULE_STEPS] = None if config.update.schedule.kind == "constant" else config.steps
         # Files count by their content, so they may move.
         values["prompts"] = config.prompts and fingerprint([row.prompt for row in curriculum.rows])
         values[COLUMNS] = fingerprint([row.metadata for row in curriculum.rows])
+        values[_NUMBERS] = curriculum.numbers
         values[_NEGATIVES] = fingerprint([row.negative_prompt for row in curriculum.rows])
         for setting in ("start_from", "under"):
             values["lora"][setting] = start.digest if start is not None and values["lora"][setting] else None
@@ -61,26 +73,27 @@ class SavedSettings:
             values[INPUT_IMAGES] = fingerprint([row.digests for row in curriculum.rows])
         if config.evaluation:
             values["evaluation"]["prompts"] = held_out_fingerprint(curriculum)
+        if config.held_out:
+            values["evaluation"]["reward"] = _rewards(config.held_out)
         self.values = dict(flattened(values))
         self._model = Path(config.model)
 
-        given = config.model_dump(mode="json", exclude=_FREE, exclude_defaults=True)
         self._not_default = {key for key, _ in flattened(given)}
         # A section that is off by default, such as `ema`, is a change even if all of its settings are defaults.
         sections = ("reward.", "ema.", "evaluation.", INPUT_IMAGES)
         self._not_default |= {key for key in self.values if key.startswith(sections)}
+        self._not_default |= {_SCHEDULE_STEPS} if values[_SCHEDULE_STEPS] else set()
 
-    def changes_from(self, saved: Mapping[str, Any], path: Path) -> list[str]:
-        """How these settings differ from those read from `path`, in words."""
+    def changes_from(self, saved: Mapping[str, Any], path: Path) -> Changes:
+        """How these settings differ from those read from `path`."""
         before, now = dict(saved), self.values
         if (found := before.pop("format", 1)) != FORMAT:
             raise ConfigError(f"{path} has format {found}; this rlserve reads format {FORMAT}", "out")
         if Path(str(before.get("model"))).expanduser().resolve() == self._model.resolve():
             before["model"] = now["model"]  # the same folder, by another path
-        changes = [f"{key} was {value}, now {now.get(key)}" for key, value in before.items() if value != now.get(key)]
+        changes = {key: (value, now.get(key)) for key, value in before.items() if value != now.get(key)}
         # A setting that the file lacks was added to rlserve since, and its default is what the run did.
-        added = [key for key in now if key in self._not_default and key not in before]
-        return changes + [f"{key} was unset, now {now[key]}" for key in added]
+        return changes | {key: ("unset", now[key]) for key in now if key in self._not_default and key not in before}
 
 
 def held_out_fingerprint(curriculum: Curriculum) -> str:
@@ -92,7 +105,10 @@ def _rewards(config: TrainConfig) -> str | dict[str, Any]:
     if isinstance(config.reward, str):
         return redact(config.as_written(config.reward))
     specs = {name: redact(config.as_written(spec)) for name, spec in config.reward_specs.items()}
-    return {name: {"spec": specs.get(name), "weight": entry.weight} for name, entry in config.rewards.items()}
+    return {
+        name: {"spec": specs.get(name), "weight": entry.weight} | ({"per_group": True} if entry.per_group else {})
+        for name, entry in config.rewards.items()
+    }
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -162,12 +178,13 @@ def with_its_clip_range(config: TrainConfig, saved: Saved) -> TrainConfig:
 
 
 def read_curriculum(config: TrainConfig, saved: Saved) -> Curriculum:
-    """A run that has trained without its rows' negative prompts goes on without them."""
+    """A run that has trained without its rows' negative prompts, or with a table's numbers as text, goes on so."""
+    numbers = saved.get(_NUMBERS, not saved)
     if not _is_earlier(saved):
-        return Curriculum(config)
-    without = Curriculum(config, row_negatives=False)
+        return Curriculum(config, numbers=numbers)
+    without = Curriculum(config, row_negatives=False, numbers=numbers)
     used = COLUMNS in saved and any("negative_prompt" in row.metadata for row in without.all_rows)
-    return Curriculum(config) if used else without
+    return Curriculum(config, numbers=numbers) if used else without
 
 
 def guidance_in_effect(config: TrainConfig, curriculum: Curriculum, profile: Profile, saved: Saved) -> dict[str, Any]:

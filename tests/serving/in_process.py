@@ -134,6 +134,7 @@ class Service:
 
     def info(self):
         info = {"url": "http://toy", "name": "toy", "model": "toy", "session": self.session, "profile": {}}
+        info["group_rewards"] = [name for name, reward in self.config.rewards.items() if reward.per_group]
         info["table"] = self.model_info.table.to_json()
         return info | self.config.model_dump(exclude=set(info))
 

@@ -73,6 +73,14 @@ def check_a_gap_on_one_rank(model, batch):
     assert rlserve.check_parity(model, batch)
 
 
+def check_own_code_that_is_wrong_on_one_rank(model, batch):
+    noisier = replace(batch.settings, noise_level=batch.settings.noise_level + 0.1 * dist.get_rank())
+    report = rlserve.check_parity(
+        model, batch, log_prob=lambda part, j: rlserve.score(model, replace(part, settings=noisier), j).log_prob
+    )
+    assert list(report.causes) == [[], ["schedule"]][dist.get_rank()], str(report)
+
+
 def check_an_adapter_that_the_batch_lacks(model, wrap, batch):
     """Only its last value is not zero, so one rank alone holds all that it does."""
     factors = [each for name, each in model.named_parameters() if "lora_B" in name]
@@ -98,6 +106,8 @@ def rank_main(rank, sd3, folder):
         check_a_gap_on_one_rank(wrap(full(sd3)), batches["full"])
         check_a_gap_on_one_rank(wrap(lora(sd3)), batches["lora"])
         check_an_adapter_that_the_batch_lacks(lora(sd3), wrap, batches["base"])
+    for wrap in fsdp, fsdp2:
+        check_own_code_that_is_wrong_on_one_rank(wrap(lora(sd3)), batches["lora"])
     dist.destroy_process_group()
 
 
