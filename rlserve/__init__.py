@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from rlserve.training.windows import random_window as random_window
     from rlserve.training.windows import sliding_window as sliding_window
 
-_imported_at = time.monotonic()  # for `client.publishing._running_for`
+_imported_at = time.monotonic()  # for `client.publish_queue._running_for`
 _HOMES = {
     "client.client": ("Client", "Policy"),
     "client.connecting": ("connect", "connect_async", "launch", "launch_async"),

@@ -85,7 +85,7 @@ def test_without_deltas_the_client_keeps_nothing_and_the_folder_opens(served, mo
 
 
 @pytest.mark.parametrize("event", ["removal", "restart", "another client", "a wrong mirror", "a damaged delta"])
-def test_a_delta_that_cannot_be_used_makes_even_a_stream_go_whole(either, served, tuned, model, event, monkeypatch):
+def test_an_unusable_delta_makes_even_a_stream_go_whole(either, served, tuned, model, event, monkeypatch, caplog):
     either.publish("a", model, full=True)
     if event == "removal":
         either.remove("a")
@@ -106,7 +106,7 @@ def test_a_delta_that_cannot_be_used_makes_even_a_stream_go_whole(either, served
 
         monkeypatch.setattr(either._transport, "add_bucket", damaging)
     policy = either.publish("a", iter(nudge(model, 1).state_dict().items()), full=True, wait=False).result()
-    assert policy.digest == full(model).digest and share_sent(either) > 0.5
+    assert policy.digest == full(model).digest and "sending the weights whole" in caplog.text
     assert Replica(served, tuned[1].model).serves(policy, model.state_dict())
 
 
