@@ -35,7 +35,7 @@ from tests.service import QUICK, difference, replicas, store_stats
 ROOT = Path(__file__).parents[1]
 LARGE = {"num_layers": 14, "num_attention_heads": 16, "attention_head_dim": 64}
 TOY = {"num_layers": 2, "attention_head_dim": 32}
-LEAST = {"steps": 1, "height": 8, "width": 8, "max_sequence_length": 4, "guidance_scale": 1.0}
+LEAST = {"steps": 1, "height": 4, "width": 4, "max_sequence_length": 1, "guidance_scale": 1.0}
 VERL_BUCKETS = {f"verl with {size} MB buckets": size for size in (16, 64, 256)}  # verl-omni's 2,048 is slower
 CHANGED = 0.02
 # The first deltas after whole weights are the cheapest, since no chain is full yet. These come before any is timed.
@@ -49,6 +49,8 @@ class Trainer:
     def __init__(self, stack, folder, size):
         self.name = f"full-{folder.name}"
         self.pipe = toys.pipeline("sd3", **size).to(dtype=torch.bfloat16)
+        # A sample's time is subtracted, so it should be short. In bfloat16 each token takes a CPU a long time.
+        self.pipe.tokenizer.model_max_length = self.pipe.tokenizer_max_length = 3
         self.pipe.save_pretrained(folder)
         self.tensors = list(self.pipe.transformer.state_dict().values())
         self.nbytes = sum(each.nbytes for each in self.tensors)

@@ -43,8 +43,8 @@ def publish(url, info, name, weights, options, bucket_bytes, how=None):
         source = sharding.divided((pair for pair in weights.items()), dist.group.WORLD, torch.device("cpu"))
     update = mirror.Mirror._update
 
-    def dying(self, key, *rest):
-        return os._exit(9) if key == list(weights)[-1] else update(self, key, *rest)
+    def dying(self, key, *rest, **more):
+        return os._exit(9) if key == list(weights)[-1] else update(self, key, *rest, **more)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(sharding, "_exchange", side_effect=AssertionError("it gathered")))

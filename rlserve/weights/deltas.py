@@ -23,7 +23,7 @@ from rlserve.errors import AdapterError
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size; NumPy has no bfloat16
 _LONGEST_GAP = 2**15 - 1  # a run repeats an unchanged value at least this often, so that every gap fits in 16 bits
-_COLUMNS = 2039  # of a fingerprint. It is a prime, so that a matrix's own columns fall into all of them
+_COLUMNS = 4093  # of a fingerprint. It is a prime, so that a matrix's own columns fall into all of them
 _HEAD = struct.Struct("<6Q")  # tensor, start, length, fingerprint, and the bytes of the gaps and of the values
 
 
@@ -73,8 +73,8 @@ def compare(key: int, start: int, new: Tensor, kept: Tensor) -> tuple[Run, int]:
             np.copyto(kept.numpy(), new.numpy())
             return whole_run(key, start, kept), count
         mask[::_LONGEST_GAP] = True
-        positions = np.flatnonzero(mask)
-        values = new.numpy()[positions]
+        positions = _true_positions(mask)
+        values = new.numpy().take(positions)
     kept.numpy()[positions] = values
     return Run(key, start, len(new), fingerprint(new), _gaps(positions), values.view(np.uint8)), count
 
@@ -119,8 +119,18 @@ def joined(runs: Sequence[Run], result: Tensor) -> Run:
     return Run(runs[0].tensor, 0, len(flat), fingerprint(flat), _gaps(np.concatenate(positions)), values)
 
 
+def _true_positions(mask: np.ndarray) -> np.ndarray:
+    """`np.flatnonzero`, which at a few per cent is a third faster if it first skips the bytes without any bit."""
+    packed = np.packbits(mask, bitorder="little")
+    [used] = (packed != 0).nonzero()
+    [within] = np.unpackbits(packed.take(used), bitorder="little").view(bool).nonzero()
+    return used.take(within >> 3) << 3 | within & 7
+
+
 def _gaps(positions: np.ndarray) -> np.ndarray:
-    return np.diff(positions, prepend=0).astype(np.int16)
+    gaps = positions.astype(np.int16)  # this wraps around, which leaves the differences right
+    gaps[1:] -= gaps[:-1].copy()
+    return gaps
 
 
 def fingerprint(values: Tensor) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -17,10 +18,11 @@ from rlserve.weights import deltas, packing
 from rlserve.weights.deltas import Run
 from rlserve.weights.sharding import Shard
 from rlserve.weights.tensor_table import TensorTable
-from rlserve.weights.value import Bucket, BucketSpec, Changes, Layout, layout_bytes
+from rlserve.weights.value import Bucket, BucketSpec, Changes, Layout, host_buffer, layout_bytes
 
-_CPU_RUN = 1 << 19  # values. A run this long stays in a core's cache, and each thread takes one at a time
-_MOST_THREADS = 8  # more would only wait for the memory
+_CPU_RUN = 1 << 20  # values. A run this long stays in the CPU's cache, and each thread takes one at a time
+# Half of the cores are left to send the buckets before. More than eight threads would only wait for the memory.
+_THREADS = min(max((os.cpu_count() or 1) // 2, 1), 8)
 
 
 class Mirror:
@@ -35,6 +37,8 @@ class Mirror:
         self.changed = self.compared = 0  # counts of values
         self.kept = kept
         self._tensors: dict[str, tuple[int, Tensor]] = previous._tensors if previous else {}  # with each one's start
+        # Of a model that isn't sharded, the tensors lie in their buckets' buffers, which can be sent without a copy.
+        self._buffers: dict[Layout, Tensor] = previous._buffers if previous else {}
         self._bases = {spec.layout: spec.digest for spec in previous.specs} if previous else {}
         self._layouts: list[Layout] = []
 
@@ -42,6 +46,8 @@ class Mirror:
         self, pairs: Iterable[tuple[str, Any]], table: TensorTable, frozen: packing.Frozen
     ) -> Iterator[Bucket | Changes]:
         """Gives each bucket whole, or as its changes where those are smaller."""
+        if not self._buffers:  # the previous publish may have been of shards
+            self._tensors, self._bases = {}, {}
         for layout, runs in self._compare(pairs, table, frozen):
             if layout in self._bases and sum(run.nbytes for run in runs) <= layout_bytes(layout) // 2:
                 yield Changes((BucketSpec(self._bases[layout], layout),), deltas.write_runs(runs))
@@ -52,6 +58,8 @@ class Mirror:
         self, shards: Iterable[tuple[str, Shard]], table: TensorTable, frozen: packing.Frozen, team: str, ranks: int
     ) -> Iterator[Changes]:
         """Gives this rank's parts of `ranks` buckets at a time, so that more ranks make no more calls in all."""
+        if self._buffers:
+            self._tensors, self._buffers, self._bases = {}, {}, {}
         buckets = self._compare(shards, table, frozen)
         while some := list(itertools.islice(buckets, ranks)):
             specs = tuple(
@@ -70,17 +78,20 @@ class Mirror:
         return [(name, Shard(kept, start, spec.shape, None, kept.device, kept)) for name, spec, start, kept in found]
 
     def _bucket(self, layout: Layout) -> Bucket:
+        if layout in self._buffers:  # otherwise some of its tensors are frozen
+            return Bucket.of(layout, self._buffers[layout])
         tensors = {name: self._tensors[name][1].view(spec.shape) for name, spec in layout}
         return packing.copied(layout, tensors)
 
     def _compare(
         self, pairs: Iterable[tuple[str, Any]], table: TensorTable, frozen: packing.Frozen
     ) -> Iterator[tuple[Layout, list[Run]]]:
-        def update(name: str, tensor: Any) -> list[Run]:
-            return self._update(name, tensor, getattr(torch, table.tensors[name].dtype), threads)
+        with ThreadPoolExecutor(_THREADS, "rlserve-compare") as threads:
 
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "rlserve-compare") as threads:
-            for layout, runs in packing.fill_buckets(pairs, table, frozen, lambda _: _OpenDelta(update)):
+            def open_bucket(layout: Layout) -> _OpenDelta:
+                return _OpenDelta(functools.partial(self._update, layout=layout, threads=threads))
+
+            for layout, runs in packing.fill_buckets(pairs, table, frozen, open_bucket):
                 self._layouts.append(layout)
                 if layout not in self._bases:  # the bucket is new, so a tensor that was compared must be sent whole too
                     runs |= {name: self._whole(name) for name in runs if any(len(run.gaps) for run in runs[name])}
@@ -88,15 +99,21 @@ class Mirror:
                 for name in () if self.kept else runs:
                     del self._tensors[name]
 
-    def _update(self, name: str, tensor: Tensor | Shard, dtype: torch.dtype, threads: Executor) -> list[Run]:
+    def _update(self, name: str, tensor: Tensor | Shard, layout: Layout, threads: Executor) -> list[Run]:
         """Brings one tensor up to date. It has been read when this returns, so a stream may reuse its memory."""
         start, source = (tensor.start, tensor.local) if isinstance(tensor, Shard) else (0, tensor)
-        source = source.detach().reshape(-1)
-        kept_start, kept = self._tensors.get(name, (None, None))
+        source, spec = source.detach().reshape(-1), dict(layout)[name]
+        dtype, (kept_start, kept) = getattr(torch, spec.dtype), self._tensors.get(name, (None, None))
         if kept is None or (kept_start, len(kept)) != (start, len(source)):
             with torch.inference_mode(False):  # the next publish may be outside that mode
-                self._tensors[name] = start, torch.empty(len(source), dtype=dtype, device=devices.HOST)
-            packing.copy_checked(name, source, self._tensors[name][1])
+                if isinstance(tensor, Shard):
+                    kept = torch.empty(len(source), dtype=dtype, device=devices.HOST)
+                else:
+                    if layout not in self._buffers:
+                        self._buffers[layout] = host_buffer(layout_bytes(layout))
+                    kept = spec.view(self._buffers[layout]).view(-1)
+            self._tensors[name] = start, kept
+            packing.copy_checked(name, source, kept)
             return self._whole(name)
         key, old = deltas.tensor_key(name), deltas.bits(kept)
         on_device = devices.is_accelerator(source.device)
@@ -111,7 +128,7 @@ class Mirror:
 
         # A GPU's work stays on the caller's thread, and so on its stream.
         firsts = range(0, len(source), length)
-        found = list(threads.map(compare, firsts) if len(firsts) > 1 else map(compare, firsts))
+        found = list(threads.map(compare, firsts) if min(len(firsts), _THREADS) > 1 else map(compare, firsts))
         self.compared += len(source)
         self.changed += sum(changed for _, changed in found)
         return [run for run, _ in found]

@@ -65,6 +65,7 @@ def as_deltas(model, count):
     for seed in range(count):
         state = copy_of(nudge(model, seed))
         sent = list((mirror := Mirror(mirror)).pack(state.items(), table, False))
+        sent = [each if buckets else Bucket(each.spec, each.data.clone()) for each in sent]  # as sending them would
         mirror.specs = [each.spec for each in mirror.buckets()]
         changed = zip(mirror.specs, sent, buckets, strict=False)
         buckets = [Bucket(spec, torch.from_numpy(each.runs), base) for spec, each, base in changed] or sent

@@ -105,6 +105,17 @@ def test_a_replica_applies_a_delta_in_place_and_rebuilds_what_it_cannot_prove(de
     load(2)
 
 
+def test_threads_find_the_same_runs(monkeypatch):
+    def sent(threads):
+        monkeypatch.setattr("rlserve.weights.mirror._THREADS", threads)
+        torch.manual_seed(0)
+        _, (version, _) = as_deltas(torch.nn.Linear(100, 100), 2)
+        return next(version.whole.buckets())
+
+    monkeypatch.setattr("rlserve.weights.mirror._CPU_RUN", 1000)
+    assert torch.equal(sent(1).data, (threaded := sent(4)).data) and len(threaded.runs_of("weight")) == 10
+
+
 @pytest.mark.parametrize(("value", "message"), [(torch.nan, "NaN or infinite values in weight"), (1e6, "overflow")])
 def test_a_changed_value_that_is_not_finite_is_refused(value, message):
     table = TensorTable.of({"": (model := torch.nn.Linear(50, 50))}).cast("float16")
