@@ -266,9 +266,9 @@ class TrainConfig(Strict):
     def service_settings(self) -> dict[str, Any]:
         """`service`, with the rewards that `reward` deploys there, and by default a replica for the ranks' devices."""
         added: dict[str, Any] = {}
-        for name, each in self.all_rewards.items():
-            served = {"spec": each.spec, **each.deployment} | ({"per_group": True} if each.per_group else {})
-            if each.deployment and added.setdefault(name := name.removeprefix(HELD_OUT), served) != served:
+        for name, entry in self.all_rewards.items():
+            served = {"spec": entry.spec, **entry.deployment} | ({"per_group": True} if entry.per_group else {})
+            if entry.deployment and added.setdefault(name := name.removeprefix(HELD_OUT), served) != served:
                 raise ConfigError(f"evaluation.reward.{name} differs from reward.{name}: rename one", "evaluation")
         settings = self.service | ({"rewards": self.service.get("rewards", {}) | added} if added else {})
         if self.ranks and not self.connect and not settings.keys() & {"replicas", "max_replicas", "devices"}:

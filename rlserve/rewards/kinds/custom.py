@@ -19,7 +19,7 @@ class CustomScorer:
 
     def __init__(self, spec: str, device: torch.device | str) -> None:
         try:
-            self.function = user_code.find(spec)
+            self.function: Any = user_code.find(spec)
             if inspect.isclass(cls := self.function):
                 self.function = cls(device=device) if "device" in inspect.signature(cls).parameters else cls()
             # An object that the user built stays where the user put it.
@@ -63,7 +63,7 @@ def _parameters(function: Any) -> tuple[list[str], bool]:
     given = {*signature.bind_partial("images", "prompts").arguments, *bound}
     by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
     free = [name for name, each in signature.parameters.items() if each.kind in by_name and name not in given]
-    keywords = [name for name in ("metadata", "input_images") if name in free]
+    keywords: list[str] = [name for name in ("metadata", "input_images") if name in free]
     try:
         # A third parameter with a default and another name, such as `scale=1`, keeps its default.
         signature.bind("images", "prompts", **dict.fromkeys(keywords))
