@@ -20,10 +20,11 @@ class CustomScorer:
     def __init__(self, spec: str, device: torch.device | str) -> None:
         try:
             self.function: Any = user_code.find(spec)
-            if inspect.isclass(cls := self.function):
+            cls: Any = self.function
+            if is_class := inspect.isclass(self.function):
                 self.function = cls(device=device) if "device" in inspect.signature(cls).parameters else cls()
             # An object that the user built stays where the user put it.
-            self.movable = inspect.isclass(cls) and hasattr(self.function, "to")
+            self.movable = is_class and hasattr(self.function, "to")
             self.to(device)
         except Exception as error:  # importing and building run the user's code
             raise ConfigError(f"can't load the reward {spec}: {user_code.failure(error)}", "reward") from error
