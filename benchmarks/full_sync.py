@@ -155,16 +155,16 @@ def run(folder, args):
         created, count = store_stats().cumulative_created_bytes, DELTAS_PER_ROUND * rounds
         some = {"2%": lambda _: trainer.sync(trainer.change_some, durable=False)}
         seconds = in_turns(best | copy | some, count, warm_up=0, pause=0.2)
-        share = (store_stats().cumulative_created_bytes - created) / count / trainer.nbytes
         compare(seconds, "2%", "one copy", "≤ 7")
         for name in best:
             compare(seconds, "2%", name, "≤ 0.55")
         [record] = trainer.client.status()["adapters"]
-        print(f"  bytes through the object store / the model's, mean of {count}: {share:.3f}, target ≤ 0.08")
         print(f"  the last changed {record['changed']:.4f}, and sent {record['sent_bytes'] / trainer.nbytes:.3f}")
 
         seconds = in_turns(copy | {"2%, durable": lambda _: trainer.sync(trainer.change_some)}, count, pause=0.2)
         compare(seconds, "2%, durable", "one copy", "≤ 9")
+        share = (store_stats().cumulative_created_bytes - created) / (2 * count + 1) / trainer.nbytes
+        print(f"  bytes through the object store / the model's, mean of {2 * count + 1}: {share:.3f}, target ≤ 0.08")
         store, private = (each / trainer.nbytes for each in trainer.host_bytes())
         print(f"  copies of the model: {store:.2f} in the object store, {private:.2f} in the service's processes")
         seconds = in_turns(copy | {"every value, durable": lambda _: trainer.sync(trainer.change_all)}, 2, warm_up=0)
