@@ -55,7 +55,11 @@ def find(spec: str) -> Any:
     if spec in GIVEN:
         return GIVEN[spec].value
     source, _, name = spec.rpartition(":")
-    module = _import_file(source) if is_file_path(source) else _import_module(source)
+    if is_file_path(source):
+        module = _import_file(source)
+    else:
+        _search_last(os.getcwd())  # an installed command, unlike `python -m`, doesn't look in the current directory
+        module = importlib.import_module(source)
     return functools.reduce(getattr, name.split("."), module)
 
 
@@ -92,11 +96,6 @@ def is_file_path(source: str) -> bool:
         return False
     as_module = source.replace(".", "/") + ".py"
     return "/" in source or not any(os.path.isfile(os.path.join(root, as_module)) for root in ("", *sys.path))
-
-
-def _import_module(name: str) -> ModuleType:
-    _search_last(os.getcwd())  # an installed command, unlike `python -m`, doesn't look in the current directory
-    return importlib.import_module(name)
 
 
 def _import_file(source: str) -> ModuleType:

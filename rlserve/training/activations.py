@@ -4,7 +4,6 @@ This runs the family's own `predict` and `decode`, and adds up the tensors that 
 kernels allocate for themselves aren't seen.
 """
 
-import contextlib
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
@@ -39,12 +38,12 @@ class Sample:
             self._conditioning |= self._blank_video(len(images)) if settings.frames else self._blank_images(images)
 
     def forward_bytes(self, denoiser: nn.Module, rows: int) -> int:
-        with torch.no_grad(), _measuring() as meter:
+        with torch.no_grad(), _FusedAttention(), _Meter() as meter:
             self._predict(denoiser, rows)
         return meter.peak
 
     def decode_bytes(self, rows: int) -> int:
-        with torch.no_grad(), _measuring() as meter:
+        with torch.no_grad(), _FusedAttention(), _Meter() as meter:
             latent = self._family.complete(self._latent, self._conditioning, self._settings)
             self._family.decode(torch.cat([latent] * rows), self._settings)
         return meter.peak
@@ -61,7 +60,7 @@ class Sample:
             weights = _weights_without_gradients(denoiser) if reduces_each_call else shared
             return torch.func.functional_call(denoiser, weights, args, kwargs)
 
-        with torch.enable_grad(), _measuring() as meter:
+        with torch.enable_grad(), _FusedAttention(), _Meter() as meter:
             loss = self._predict(model, rows).float().square().mean()
             if frozen_pass:
                 with torch.no_grad():
@@ -117,12 +116,6 @@ def _weights_without_gradients(denoiser: nn.Module) -> dict[str, Tensor]:
     for weight in weights.values():
         weight.requires_grad_().register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None))
     return weights
-
-
-@contextlib.contextmanager
-def _measuring() -> Iterator["_Meter"]:
-    with _FusedAttention(), _Meter() as meter:
-        yield meter
 
 
 class _FusedAttention(TorchFunctionMode):

@@ -115,12 +115,16 @@ class Curriculum:
         chosen = self._config.algorithm_class.rollout_options(self._config, step)
         if fixed := chosen.keys() - {*RolloutOptions.model_fields, "window", "means"}:
             raise ConfigError(f"rollout_options may give sampling settings, window and means, but not {min(fixed)}")
+        ending: dict[str, Any] = {}
+        if settings.ending_steps is not None and self._sigmas is not None:
+            sigmas = with_short_ending(self._sigmas, settings.window_end(step), settings.ending_steps)
+            ending = {"sigmas": sigmas, "steps": len(sigmas), "flow_shift": None}  # they are shifted already
         return {
             **arguments([rows[group] for group in groups]),
             "seeds": [seeds[group * settings.n + i] for group in groups for i in range(settings.n)],
             "window": settings.window_at(step, [seeds[group * settings.n] for group in groups]),
             **settings.model_dump(include={"n", *RolloutOptions.model_fields}),
-            **self._short_ending(step),
+            **ending,
             **chosen,
         }
 
@@ -163,13 +167,6 @@ class Curriculum:
             self._order = random.Random(f"{self._config.seed} prompts {epoch}").sample(self.rows, len(self.rows))
             self._epoch = epoch
         return self._order[index]
-
-    def _short_ending(self, step: int) -> dict[str, Any]:
-        settings = self._config.rollout
-        if settings.ending_steps is None or self._sigmas is None:
-            return {}
-        sigmas = with_short_ending(self._sigmas, settings.window_end(step), settings.ending_steps)
-        return {"sigmas": sigmas, "steps": len(sigmas), "flow_shift": None}  # they are shifted already
 
 
 def with_short_ending(sigmas: Sequence[float], kept: int, ending_steps: int) -> list[float]:

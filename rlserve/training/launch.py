@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from rlserve import devices, user_code
 from rlserve.engine import Meeting
@@ -22,21 +22,16 @@ from rlserve.errors import ConfigError, RLServeError, summary
 from rlserve.training import loop
 from rlserve.training.config import TrainConfig, load_config
 from rlserve.training.preflight import check_sizes, rank_counts
-from rlserve.training.processes import Ending, Machine, News, StopDeadline, Work
+from rlserve.training.processes import Ending, Machine, StopDeadline, Work
 from rlserve.training.ranks import OtherRankError
 from rlserve.training.reports import Callback
 from rlserve.training.run import CHECKPOINTS, METRICS
 
+if TYPE_CHECKING:
+    from rlserve.training.nodes import Nodes
+
 _LOOK_SECONDS = 0.2
 _WORLD_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")  # as accelerate reads them
-
-
-class Machines(Protocol):
-    """Where the ranks run: one `Machine`, or the nodes of a cluster."""
-
-    def look(self) -> News: ...
-    def interrupt(self) -> None: ...
-    def kill(self) -> None: ...
 
 
 def train(
@@ -169,7 +164,7 @@ def _meeting(host: str, count: int) -> Iterator[dict[str, str]]:
 
 
 @contextlib.contextmanager
-def _ending_all(machines: Machines) -> Iterator[threading.Event]:
+def _ending_all(machines: "Machine | Nodes") -> Iterator[threading.Event]:
     """No rank outlives this block. Inside it, a signal only sets the event, so no news of a rank is lost."""
     stopping = threading.Event()
     signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -182,7 +177,7 @@ def _ending_all(machines: Machines) -> Iterator[threading.Event]:
 
 
 def _watch(
-    machines: Machines, count: int, work: Work, stopping: threading.Event, on_look: Callable[[], None]
+    machines: "Machine | Nodes", count: int, work: Work, stopping: threading.Event, on_look: Callable[[], None]
 ) -> list[Ending]:
     """Waits until every rank has ended, and stops the rest once one fails. Gives the ranks that failed."""
     endings: list[Ending] = []
@@ -195,7 +190,12 @@ def _watch(
                 break
             machines.interrupt()
         time.sleep(_LOOK_SECONDS)
-        endings = _relay(machines.look())
+        news = machines.look()
+        endings = news.endings
+        for output, stream in ((news.stdout, sys.stdout), (news.stderr, sys.stderr)):
+            if output:
+                with contextlib.suppress(OSError):  # under nohup, the job goes on after its terminal has closed
+                    print(output.decode(errors="replace"), end="", file=stream, flush=True)
         try:
             if own_error is None:
                 on_look()
@@ -208,14 +208,6 @@ def _watch(
     if stopping.is_set() and (failures or len(endings) < count):
         raise KeyboardInterrupt
     return failures
-
-
-def _relay(news: News) -> list[Ending]:
-    for output, stream in ((news.stdout, sys.stdout), (news.stderr, sys.stderr)):
-        if output:
-            with contextlib.suppress(OSError):  # under nohup, the job goes on after its terminal has closed
-                print(output.decode(errors="replace"), end="", file=stream, flush=True)
-    return news.endings
 
 
 def _raise_cause(failures: list[Ending], addresses: Mapping[int, str]) -> None:

@@ -16,10 +16,10 @@ from torch import nn
 from rlserve import devices
 from rlserve.config import in_units
 from rlserve.diffusion.families import Family
-from rlserve.diffusion.loading.checkpoint import Checkpoint, cast_as_loaded
+from rlserve.diffusion.loading.checkpoint import cast_as_loaded
 from rlserve.diffusion.loading.memory import WeightBytes, weigh
 from rlserve.diffusion.loading.offload import model_blocks
-from rlserve.diffusion.models import check_parallel, loading_quietly
+from rlserve.diffusion.models import check_parallel, open_model
 from rlserve.diffusion.settings import Settings
 from rlserve.engine.loop import GPU_PIXELS
 from rlserve.engine.parallel.shards import most_bytes_on_a_rank
@@ -285,8 +285,7 @@ def full_weights_bytes(model: str, dtype: torch.dtype, revision: str | None = No
 
 def _meta_model(model: str, dtype: torch.dtype, revision: str | None) -> tuple[Family, dict[str, nn.Module]]:
     """The family and its denoisers by name, frozen and in the dtypes that they load in."""
-    with loading_quietly(model):
-        checkpoint = Checkpoint(model, revision)
+    with open_model(model, revision) as checkpoint:
         pipeline = checkpoint.meta_pipeline()
         for name in {*checkpoint.denoisers, "vae"} & set(checkpoint.networks):
             cast_as_loaded(getattr(pipeline, name).requires_grad_(False).eval(), checkpoint.dtype_of(name, dtype))

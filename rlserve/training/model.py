@@ -17,7 +17,7 @@ from rlserve import devices, user_code
 from rlserve.diffusion.families import family_class
 from rlserve.diffusion.families.base import ONLY_DENOISER
 from rlserve.diffusion.loading.checkpoint import Checkpoint
-from rlserve.diffusion.models import inspect_model, loading_quietly
+from rlserve.diffusion.models import inspect_model, open_model
 from rlserve.diffusion.settings import Profile, Settings
 from rlserve.errors import ConfigError, RLServeError
 from rlserve.lora import Adapter
@@ -27,7 +27,7 @@ from rlserve.training.checkpoints import set_adapter_weights
 from rlserve.training.config import TrainConfig
 from rlserve.training.ranks import Ranks
 from rlserve.training.score import PassRules
-from rlserve.training.sections import POLICY, LoraSettings
+from rlserve.training.sections import POLICY
 from rlserve.training.sharding import fill, shard
 from rlserve.training.weight_copies import add_masters, masters, round_masters
 from rlserve.weights.keys import component
@@ -55,8 +55,7 @@ def build_model(
 ) -> tuple[Any, torch.optim.Optimizer]:
     """Gives the denoiser or `Denoisers`, and the optimiser of its trained part. Ranks get the same weights."""
     dtype = getattr(torch, dtype_of(config))
-    with loading_quietly(config.model):
-        checkpoint = Checkpoint(config.model, config.revision, config.variant)
+    with open_model(config.model, config.revision, config.variant) as checkpoint:
         trained = [name for name in checkpoint.denoisers if _is_trained(name, config, start)]
         bases = {
             name: _unloaded(checkpoint, name, dtype) if sharded_over else checkpoint.network(name, dtype, "cpu")
@@ -162,9 +161,16 @@ def _trainable(name: str, denoiser: Any, config: TrainConfig, start: Adapter | N
     if config.full:
         return denoiser.requires_grad_()
     given = _adapter_like(name, start) if start is not None else None
-    model: Any = get_peft_model(
-        denoiser, given if given and config.lora.start_from else _new_adapter(config.lora), POLICY
+    if given and config.lora.start_from:
+        return get_peft_model(denoiser, given, POLICY)
+    new = LoraConfig(
+        r=config.lora.rank,
+        lora_alpha=config.lora.alpha,
+        target_modules=list(config.lora.targets),
+        modules_to_save=list(config.lora.modules_to_save) or None,
+        init_lora_weights="gaussian" if config.lora.init == "gaussian" else True,
     )
+    model: Any = get_peft_model(denoiser, new, POLICY)
     if given and config.lora.under:
         model.add_adapter(_UNDER, given)
         model.base_model.set_adapter([_UNDER, POLICY])  # the order of the service's stack, which decides rounding
@@ -172,16 +178,6 @@ def _trainable(name: str, denoiser: Any, config: TrainConfig, start: Adapter | N
             if _UNDER in key.split("."):
                 parameter.requires_grad_(False)
     return model
-
-
-def _new_adapter(lora: LoraSettings) -> LoraConfig:
-    return LoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha,
-        target_modules=list(lora.targets),
-        modules_to_save=list(lora.modules_to_save) or None,
-        init_lora_weights="gaussian" if lora.init == "gaussian" else True,
-    )
 
 
 def _adapter_like(denoiser: str, adapter: Adapter) -> LoraConfig | None:

@@ -76,7 +76,7 @@ def reserved(config: TrainConfig, count: int) -> Iterator[Nodes]:
             name = config.serve_config().name
             try:
                 actor = ray.remote(_NodeActor).options(name=f"{name}-{index}", namespace="rlserve-ranks", **options)
-                actors.append(actor.remote())
+                actors.append(actor.remote(captures_output=True))
             except ValueError:
                 raise ConfigError(
                     f"another job has the service {name!r}: set another service.name", "service"
@@ -124,9 +124,6 @@ class _Place:
 
 
 class _NodeActor(Machine):
-    def __init__(self) -> None:
-        super().__init__(captures_output=True)
-
     def place(self) -> _Place:
         context = ray.get_runtime_context()
         gpus = context.get_accelerator_ids().get("GPU", [])

@@ -20,8 +20,7 @@ from rlserve.config import ServeConfig, parse
 from rlserve.diffusion.attachments import InputImage
 from rlserve.diffusion.defaults import with_defaults
 from rlserve.diffusion.families import family_class
-from rlserve.diffusion.loading.checkpoint import Checkpoint
-from rlserve.diffusion.models import inspect_model, loading_quietly
+from rlserve.diffusion.models import inspect_model, open_model
 from rlserve.diffusion.plan import Plan, make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest, by_group
 from rlserve.diffusion.settings import Profile, Sampling
@@ -86,8 +85,8 @@ def largest_plan(config: TrainConfig, curriculum: Curriculum) -> Plan:
 def describe_cut_prompts(config: TrainConfig, curriculum: Curriculum, sampling: Sampling) -> list[str]:
     """A line of warning for each kind of prompt that is too long for the model's text encoders."""
     try:
-        with loading_quietly(config.model):
-            family = Checkpoint(config.model, config.revision).without_weights()
+        with open_model(config.model, config.revision) as checkpoint:
+            family = checkpoint.without_weights()
     except ConfigError as error:  # a trainer that only connects may lack the tokenizers' packages
         return [f"The prompts that are too long for the model weren't counted: {error}"]
     lines = []
@@ -187,11 +186,8 @@ def _check_trained(config: TrainConfig, profile: Profile, table: LayerTable) -> 
             raise ConfigError(f"{setting}: {config.model} has no {denoiser}", section)
     if (config.full or config.lora.modules_to_save) and table.tensors.refusal:
         raise ConfigError(f"{section}: {config.model} is quantised, so none of its own weights can be trained", section)
-    if not config.full:
-        _check_lora(config, table)
-
-
-def _check_lora(config: TrainConfig, table: LayerTable) -> None:
+    if config.full:
+        return
     for module in config.lora.modules_to_save:
         if not any(f".{module}." in f".{name}" for name in table.tensors.tensors):
             raise ConfigError(

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 
 import rlserve
-from rlserve.diffusion.loading.checkpoint import Checkpoint
 from rlserve.diffusion.loading.identity import base_checksum
-from rlserve.diffusion.models import loading_quietly, resolve_revision
+from rlserve.diffusion.models import open_model, resolve_revision
 from rlserve.diffusion.settings import Profile, fingerprint
 from rlserve.errors import ConfigError, StorageError
 from rlserve.files import write_file
@@ -144,8 +143,7 @@ def record_base(config: TrainConfig, revision: str | None, checksum: str, out: P
 
 
 def _checksum_of_all_denoisers(config: TrainConfig, revision: str | None) -> str:
-    with loading_quietly(config.model):
-        checkpoint = Checkpoint(config.model, revision, config.variant)
+    with open_model(config.model, revision, config.variant) as checkpoint:
         dtype = getattr(torch, dtype_of(config))
         denoisers = {name: checkpoint.network(name, dtype, "cpu") for name in checkpoint.denoisers}
     return base_checksum(denoisers, "bfloat16")

@@ -30,21 +30,12 @@ from rlserve.diffusion.models import inspect_model
 from rlserve.errors import ConfigError, RLServeError, StorageError
 from rlserve.files import flush, make_folder
 from rlserve.lora import Adapter
-from rlserve.training import checkpoints, reports
+from rlserve.training import checkpoints, reports, resuming
 from rlserve.training.checkpoints import ADAPTER, EMA, EXPORT, WEIGHTS, AdapterFiles, FullWeightsFiles
 from rlserve.training.config import TrainConfig
 from rlserve.training.curriculum import Curriculum
 from rlserve.training.ranks import Ranks
-from rlserve.training.resuming import (
-    COLUMNS,
-    FORMAT,
-    MAY_CHANGE,
-    Changes,
-    SavedSettings,
-    read_record,
-    record_base,
-    write_json,
-)
+from rlserve.training.resuming import Changes, SavedSettings, read_record, record_base, write_json
 from rlserve.training.score import pass_rules
 
 T = TypeVar("T")
@@ -110,7 +101,7 @@ class Run:
             if held := [name for name in outputs if (out / name).exists()]:
                 self._check_same_run(held[0])
             else:
-                write_json(out / SETTINGS, {"format": FORMAT, **self._settings.values})
+                write_json(out / SETTINGS, {"format": resuming.FORMAT, **self._settings.values})
             start = max(checkpoints.saved(out / CHECKPOINTS), default=0)
         if start > steps:
             raise ConfigError(f"the run in {out} is at step {start}, past steps: {steps}. Choose another --out", "out")
@@ -126,13 +117,13 @@ class Run:
         if (before := _read_json(self._out / SETTINGS)) is None:
             raise ConfigError(f"{self._out} holds {held} but no {SETTINGS}: choose another --out", "out")
         self._changes = self._settings.changes_from(before, self._out / SETTINGS)
-        self._refuse({key: change for key, change in self._changes.items() if not key.startswith(MAY_CHANGE)})
+        self._refuse({key: change for key, change in self._changes.items() if not key.startswith(resuming.MAY_CHANGE)})
         if "format" not in before and self._config.update.kl and self._config.rollout.sampler != "sde":
             self.say(
                 "This run began under an rlserve that multiplied the KL by the step's length for every sampler. "
                 "Unless its sampler is sde, update.kl weighs more from here on."
             )
-        if COLUMNS not in before and self._rows_have_negatives:
+        if resuming.COLUMNS not in before and self._rows_have_negatives:
             self.say("This run began under an rlserve that ignored the rows' negative_prompt. It still does.")
 
     def _refuse(self, changes: Changes) -> None:

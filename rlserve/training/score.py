@@ -16,15 +16,8 @@ from torch.overrides import TorchFunctionMode
 from rlserve.config import parse
 from rlserve.devices import avoid_cudnn_attention
 from rlserve.diffusion.batch import Batch
-from rlserve.diffusion.families import family_class
-from rlserve.diffusion.families.base import (
-    FROM_IMAGES,
-    ONLY_DENOISER,
-    Conditioning,
-    Family,
-    autocast,
-    conditioning_shapes,
-)
+from rlserve.diffusion.families import Conditioning, Family, family_class
+from rlserve.diffusion.families.base import FROM_IMAGES, ONLY_DENOISER, autocast, conditioning_shapes
 from rlserve.diffusion.samplers import SAMPLERS
 from rlserve.diffusion.settings import ImageOptions
 from rlserve.errors import InvalidRequestError

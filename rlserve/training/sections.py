@@ -134,8 +134,12 @@ class RolloutSettings(RolloutOptions):
             if schedule.kind == "random" and {"every", "stride"} & schedule.model_fields_set:
                 raise ValueError("window_schedule: every and stride are for a sliding window")
             sliding_window(0, size=schedule.size, within=schedule.within(self.steps))
-        if self.ending_steps is not None:
-            self._check_ending(self.ending_steps)
+        if self.ending_steps is not None and self.ending_steps >= (remaining := self.steps - self.window_end(0)):
+            earlier = "window_schedule.stop" if schedule and schedule.kind == "random" else "the window"
+            raise ValueError(
+                f"ending_steps is {self.ending_steps}, which shortens nothing: the window leaves {max(remaining, 0)} "
+                f"of the {self.steps} steps. Lower it, or move {earlier} to earlier steps"
+            )
         return self
 
     def _derive(self, name: str, value: int, source: str) -> None:
@@ -144,15 +148,6 @@ class RolloutSettings(RolloutOptions):
         if value < 2:
             raise ValueError(f"{source} must make at least 2 {name}")
         object.__setattr__(self, name, value)
-
-    def _check_ending(self, ending_steps: int) -> None:
-        if ending_steps >= (remaining := self.steps - self.window_end(0)):
-            schedule = self.window_schedule
-            earlier = "window_schedule.stop" if schedule and schedule.kind == "random" else "the window"
-            raise ValueError(
-                f"ending_steps is {ending_steps}, which shortens nothing: the window leaves {max(remaining, 0)} of "
-                f"the {self.steps} steps. Lower it, or move {earlier} to earlier steps"
-            )
 
     def window_at(self, step: int, group_seeds: Sequence[int]) -> Any:
         """The argument `window=` of a training step."""
