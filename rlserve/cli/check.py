@@ -206,20 +206,19 @@ def _memory_lines(args: argparse.Namespace, table: LayerTable, adapter: Adapter 
     weights = weigh(args.model, getattr(torch, dtype), args.revision, args.offload or ())
     columns = {"replica": weights.replica(adapter.nbytes if adapter else 0)}
     if dtype == "float16":
-        note = "`rlserve train` has no float16."
+        notes = ["`rlserve train` has no float16."]
     elif adapter is None:
         lora = LoraSettings()
         columns["trainer"] = weights.trainer(lora_values(table, lora.rank, lora.targets))
-        note = f"The trainer is one rank of `rlserve train`, with its default adapter of rank {lora.rank}."
+        notes = [f"The trainer is one rank of `rlserve train`, with its default adapter of rank {lora.rank}."]
+        if not table.tensors.refusal:
+            full = full_weights_bytes(args.model, getattr(torch, dtype), args.revision)
+            reference, rest = in_units(full.pop("reference")), in_units(sum(full.values()))
+            notes.append(f"With `full: true` it holds {rest}, and {reference} more for a KL.")
     else:
         itemsize = min(getattr(torch, layer.a.dtype).itemsize for layer in adapter.layers)
         columns["trainer"] = weights.trainer(adapter.nbytes // itemsize)
-        note = "The trainer is one rank of `rlserve train`, with an adapter of this size in float32."
-    notes = [note]
-    if dtype != "float16" and adapter is None and not table.tensors.refusal:
-        full = full_weights_bytes(args.model, getattr(torch, dtype), args.revision)
-        reference, rest = in_units(full.pop("reference")), in_units(sum(full.values()))
-        notes.append(f"With `full: true` it holds {rest}, and {reference} more for a KL.")
+        notes = ["The trainer is one rank of `rlserve train`, with an adapter of this size in float32."]
     if args.offload:
         whole = in_units(sum(weights.components.values()))
         notes.append(f"The replica's column is what offload leaves on the device. Allow {whole} of host memory.")

@@ -155,7 +155,13 @@ class Folder:
         if not any(self.path.glob("*/*.png")):
             return None
         if "negative_prompts" not in earlier:
-            self._ignore_other_columns()
+            if self.task.negative_prompts or self.task.metadata:
+                logging.getLogger("rlserve").warning(
+                    "%s was begun without the rows' negative_prompt and metadata, and is finished without them. "
+                    "To use them, choose another --out",
+                    self.path,
+                )
+            self.task = replace(self.task, negative_prompts=None, metadata=None)
         if rows := self.task.metadata:  # an earlier release read a table's numbers and empty cells as text
             text = [{key: _as_cell(value) for key, value in row.items()} for row in rows]
             if (began := replace(self.task, metadata=text)).stored()["metadata"] == earlier.get("metadata"):
@@ -173,15 +179,6 @@ class Folder:
         if changed := [key for key in now | before if now.get(key) != before.get(key)]:
             raise ConfigError(f"{self.path} holds a run that differs in {', '.join(changed)}; choose another --out")
         return columns
-
-    def _ignore_other_columns(self) -> None:
-        if self.task.negative_prompts or self.task.metadata:
-            logging.getLogger("rlserve").warning(
-                "%s was begun without the rows' negative_prompt and metadata, and is finished without them. "
-                "To use them, choose another --out",
-                self.path,
-            )
-        self.task = replace(self.task, negative_prompts=None, metadata=None)
 
     def begin(self, columns: list[Column]) -> None:
         run = {"format": FORMAT, "task": self.task.stored(), "columns": [asdict(each) for each in columns]}

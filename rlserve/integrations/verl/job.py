@@ -24,14 +24,12 @@ QWEN_21 = "QwenImage21Pipeline"
 WAN = "WanPipeline"
 FLUX = "FluxPipeline"
 _ARCHITECTURES = SD3, QWEN_IMAGE, QWEN_EDIT, QWEN_21, WAN, FLUX
-_DANCE_ONLY = WAN, FLUX  # verl-omni has one pipeline for each of these, with a schedule of its own
 _ALGORITHMS = {WAN: ["dance_grpo"], FLUX: ["dance_grpo"], QWEN_21: ["flow_grpo", "diffusion_nft"]}  # others: any
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _FROM_VERL = {"model", "replicas", "max_replicas", "devices", "address"}
 _REWARD_MODULE = "rlserve/integrations/verl/reward"
-_IGNORES_THE_PROMPT = re.compile(
-    r"(ocr|compressibility)$|(color|classifier):|ocr:https?:"
-)  # `ocr` reads `ground_truth`
+# `ocr` is among these because it reads `ground_truth`.
+_IGNORES_THE_PROMPT = re.compile(r"(ocr|compressibility)$|(color|classifier):|ocr:https?:")
 
 
 class Options(Strict):
@@ -129,7 +127,7 @@ def read_job(rollout: Any, model: Any) -> VerlJob:
     sleeps = rollout.get("free_cache_engine", True)
     trains_adapter = bool(model.get("lora_rank") or model.get("lora_adapter_path"))
     job = VerlJob(options, architecture, algorithm, serve, own_gpus, sleeps, trains_adapter)
-    if architecture in _DANCE_ONLY:
+    if architecture in (WAN, FLUX):  # verl-omni has one pipeline for each of these, with a schedule of its own
         return replace(job, scheduler_config=Path(folder, "scheduler/scheduler_config.json").read_text())
     return job
 

@@ -21,7 +21,6 @@ from rlserve.errors import DeadlineError, InvalidRequestError
 from rlserve.integrations.verl import sync
 from rlserve.integrations.verl.job import read_job
 from rlserve.integrations.verl.plugin import check_version
-from rlserve.integrations.verl.sync import skip_unsupported_merge
 
 
 class Rollout(BaseRollout):
@@ -31,7 +30,7 @@ class Rollout(BaseRollout):
         check_version()
         super().__init__(*args, **kwargs)
         self._timeout = read_job(self.config, self.model_config).options.sync_timeout
-        skip_unsupported_merge(self.model_config)
+        sync.skip_unsupported_merge(self.model_config)
         avoid_cudnn_attention()  # this is the trainer's process, which needs the replicas' kernel
         self.rollout_rank = int(os.environ.get("RANK", 0))
         self.is_leader_rank = self.rollout_rank == 0

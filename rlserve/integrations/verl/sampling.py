@@ -47,9 +47,9 @@ def read_params(values: Mapping[str, Any], kind: type[Params]) -> Params:
     for name, neutral in _UNUSED.items():
         if name not in kind.model_fields and given.pop(name, neutral) != neutral:
             raise InvalidRequestError(f"{name} is {values[name]!r}; for this model, leave it at {neutral!r}", name)
-    if unknown := [name for name in given if name not in kind.model_fields]:
-        name = unknown[0]
-        raise InvalidRequestError(f"{name} is {given[name]!r}, which rlserve can't honour: leave it unset", name)
+    for name, value in given.items():
+        if name not in kind.model_fields:
+            raise InvalidRequestError(f"{name} is {value!r}, which rlserve can't honour: leave it unset", name)
     params = parse(kind, given)
     if params.logprobs and not params.noise_level:
         raise InvalidRequestError(

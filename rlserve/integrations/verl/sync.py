@@ -25,7 +25,6 @@ from rlserve.integrations.verl.server import PublishTarget, ask_server, connect
 from rlserve.weights.sharding import divided
 from rlserve.weights.sources import named_tensors
 
-Stream = AsyncIterator[tuple[str, Tensor]]
 _connect = functools.lru_cache(maxsize=1)(connect)
 # The client's advice on missing tensors names arguments that a verl job can't pass, so this replaces it.
 _ADVICE = {
@@ -92,7 +91,7 @@ def skip_unsupported_merge(model_config: Any) -> None:
         logging.getLogger("rlserve").warning("this verl-omni ignores lora.merge, so its adapter is synced unmerged")
 
 
-async def _adapter_tensors(stream: Stream, peft_config: Any) -> dict[str, Tensor]:
+async def _adapter_tensors(stream: AsyncIterator[tuple[str, Tensor]], peft_config: Any) -> dict[str, Tensor]:
     fields = peft_config if isinstance(peft_config, dict) else vars(peft_config)  # of a LoraConfig
     trains_whole = fields.get("modules_to_save") or fields.get("bias", "none") != "none"
     tensors = {}

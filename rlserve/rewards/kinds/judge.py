@@ -25,9 +25,8 @@ _QUESTION = (
     "End your answer with 'Final Score:' and one number from 1 (worst) to 5 (best).\n"
     "Text Caption: [{prompt}]"
 )
-_SHOWS = (
-    'Does this image show "{prompt}"? Answer the question with Yes or No.'  # GenEval 2's scores depend on its words
-)
+# GenEval 2's scores depend on these exact words.
+_SHOWS = 'Does this image show "{prompt}"? Answer the question with Yes or No.'
 _YES_OR_NO = {"yes", "Yes", "no", "No"}
 _LABEL = re.compile(r"(?:Final [Ss]core|FINAL SCORE)[*\s]*:")
 _SCORE = re.compile(
