@@ -8,7 +8,7 @@ import asyncio
 import os
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import xxhash
 
@@ -282,24 +282,12 @@ class Publisher:
 
     def _describe(self, version: Version) -> AdapterStatus:
         entry, damage = self._versions.entries[version.name], self._versions.damage(version)
-        return {
-            "name": version.name,
-            "version": version.version,
-            "digest": version.digest,
-            "step": version.step,
-            "unchanged": version.unchanged,
-            "layers": version.layers,
-            "nbytes": version.nbytes,
-            "sent_bytes": version.sent_bytes,
-            "changed": version.changed,
-            "published_at": version.published_at,
+        own = {key: value for key, value in vars(version).items() if key in AdapterStatus.__annotations__}
+        return cast(AdapterStatus, own) | {
             "int_id": version.int_id or xxhash.xxh32_intdigest(version.name.encode()) // 2 + 1,
             "versions": [each.version for each in entry.kept],
             "pinned": entry.pinned,
             "path": str(self._store.folder(version)) if version.durable and not version.as_deltas else "",
-            "full": version.full,
-            "whole_tensors": version.whole_tensors,
-            "durable": version.durable,
             "error": damage.message if damage else None,
         }
 

@@ -239,8 +239,7 @@ class Store:
 
     def read_mode(self) -> Mode:
         stored = [mode for mode in get_args(Mode) if (self.root / f"mode.{mode}").exists()]
-        mode: Mode = stored[0] if stored else self.service.get("mode", "awake")
-        return mode
+        return stored[0] if stored else self.service.get("mode", "awake")
 
     def write_mode(self, mode: Mode) -> None:
         """The mode is the name of an empty file, so that changing it needs no room on the disk."""
