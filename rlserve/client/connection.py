@@ -337,15 +337,12 @@ def _samples(batch: Batch, request: ImageRequest) -> Iterator[_Comparison]:
         leaves = None if batch.leaves is None else batch.leaves.tolist()
         yield "list of leaves", [i % size for i in range(len(batch))], leaves
     if request.latents is not None and batch.step_indices.numel():
-        yield "list of samples that start from another latent", [], _from_other_latents(batch, request)
-
-
-def _from_other_latents(batch: Batch, request: RolloutRequest) -> list[int]:
-    """A batch only holds a sample's initial latent if step 0 was recorded."""
-    given = [latent.array for latents in group_latents(request) for latent in latents]
-    first = batch.states[:, 0] if batch.state_index is None else batch.states[batch.state_index[:, 0]]
-    steps = batch.step_indices[:, 0].tolist()
-    return [i for i, step in enumerate(steps) if step == 0 and not np.array_equal(given[i], first[i].numpy())]
+        # A batch only holds a sample's initial latent if step 0 was recorded.
+        given = [latent.array for latents in group_latents(request) for latent in latents]
+        held = batch.states[:, 0] if batch.state_index is None else batch.states[batch.state_index[:, 0]]
+        steps = batch.step_indices[:, 0].tolist()
+        others = [i for i, step in enumerate(steps) if step == 0 and not np.array_equal(given[i], held[i].numpy())]
+        yield "list of samples that start from another latent", [], others
 
 
 def take_travels(unreported: deque[float]) -> list[float]:

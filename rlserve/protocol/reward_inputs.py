@@ -132,9 +132,8 @@ def split_for_bodies(images: Sequence[np.ndarray], request: RewardRequest, max_b
     size = _BODY_OVERHEAD
     for index, image in enumerate(images):
         prompt, metadata, inputs = request.row(index)
-        cost = sum(map(_file_bytes, [image, *(each.array for each in inputs)])) + len(
-            json.dumps([[prompt], [metadata]])
-        )
+        text = json.dumps([[prompt], [metadata]])
+        cost = len(text) + sum(map(_file_bytes, [image, *(each.array for each in inputs)]))
         if index > start and size + cost > max_bytes:
             runs.append(range(start, index))
             start = index

@@ -65,10 +65,15 @@ class Upload:
         self._ending: asyncio.Task[None] | None = None
 
     async def send_all(self, buckets: Iterator[Bucket]) -> list[BucketSpec]:
-        """For buckets that any thread may read."""
+        """Sends buckets that any thread may read, and describes all of the upload's buckets once they have arrived.
+
+        For a sharded model, every rank must have flushed.
+        """
         while bucket := await asyncio.to_thread(next, buckets, None):
             await self.add(bucket)
-        return await self.sent()
+        await self.flush()
+        built = await self._retrying(lambda: self._publisher.built_buckets(self._id)) if self._has_changes else {}
+        return [spec._replace(digest=built.get(spec.layout[0][0], spec.digest)) for spec in self._specs]
 
     async def add(self, bucket: Bucket | Changes) -> None:
         """Starts sending a bucket, and returns when the next one may be filled."""
@@ -88,12 +93,6 @@ class Upload:
         await self._wait(leaving=0)
         if self._failure:
             raise self._failure
-
-    async def sent(self) -> list[BucketSpec]:
-        """Describes all the buckets, once they have arrived. For a sharded model, every rank must have flushed."""
-        await self.flush()
-        built = await self._retrying(lambda: self._publisher.built_buckets(self._id)) if self._has_changes else {}
-        return [spec._replace(digest=built.get(spec.layout[0][0], spec.digest)) for spec in self._specs]
 
     def check(self) -> None:
         """Raises if the upload has failed or ended.

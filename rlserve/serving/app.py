@@ -17,7 +17,7 @@ from rlserve.rewards import absolute_spec, check_keys, check_spec, key_variables
 from rlserve.serving import autoscaling, rpc
 from rlserve.serving.http.guard import Keys
 from rlserve.serving.ingress import Ingress
-from rlserve.serving.launch.placement import placement, replica_dtype, reward_placement
+from rlserve.serving.launch.placement import placement, replica_dtype
 from rlserve.serving.publisher.actor import Publisher
 from rlserve.serving.rewards.replica import RewardReplica
 from rlserve.serving.worker import Worker
@@ -101,7 +101,7 @@ def bind(config: ServeConfig, model_info: ModelInfo) -> serve.Application:
         name: deployment(
             RewardReplica,
             rpc.reward_deployment(name),
-            reward_placement(config, name),
+            {"num_cpus": config.cpus_per_replica, "num_gpus": reward.gpus, "resources": {}},
             num_replicas=reward.replicas,
             health_check_period_s=0.5,
             # A call that holds the GIL also holds up the health check, and Serve gives up after three of those.

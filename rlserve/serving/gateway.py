@@ -60,7 +60,7 @@ from rlserve.serving.dispatch.dispatcher import Dispatcher, TimedReply
 from rlserve.serving.notices import StartErrors, notices
 from rlserve.serving.page.record import Answered, LiveRecord, request_phases
 from rlserve.serving.rewards.caller import RewardCaller
-from rlserve.serving.uploads import uploaded
+from rlserve.serving.uploads import uploaded_buckets
 from rlserve.waiting import Signal, all_of, countdown, removal, retry, retry_change, spawn, within
 from rlserve.weights.value import Weights
 
@@ -275,7 +275,9 @@ class Gateway:
         packed = [await rpc.put(PackedWeights.of(weights))]
 
         async def attempt(publisher: PublisherApi) -> T:
-            async with uploaded(publisher, weights):
+            if weights.whole is None or not weights.whole.held:  # without buffers, their sender has uploaded them
+                return await publish(packed)
+            async with uploaded_buckets(publisher, weights.whole.buckets(), weights.whole.nbytes):
                 return await publish(packed)
 
         return await self.change(attempt, self.config.request_timeout)

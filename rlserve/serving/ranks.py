@@ -76,33 +76,29 @@ class FurtherRanks:
 
     def watch(self, fail: Callable[[str], None]) -> None:
         """Calls `fail` once a rank ends or stops answering. The engine only notices that while it has work."""
-
-        async def watch_one(rank: int) -> None:
-            try:
-                await self._until_ended(rank)
-                fail(f"rank {rank} has stopped")
-            except RLServeError as error:
-                fail(str(error))
-            self.close()  # which also frees the engine's thread, if it is waiting for a rank
-
         for rank in self._actors:
-            spawn(watch_one(rank))
+            spawn(self._watch(rank, fail))
 
     def close(self) -> None:
         for actor in self._actors.values():
             ray.kill(actor)
 
-    async def _until_ended(self, rank: int) -> None:
+    async def _watch(self, rank: int, fail: Callable[[str], None]) -> None:
         following, asking = self._following[rank], spawn(self._call(rank, "describe"))
         silent_seconds = 0  # counted, since a clock would blame the rank for a pause of this process
-        while not following.done():
-            if asking.done():
-                self.details[rank] = asking.result()
-                asking, silent_seconds = spawn(self._call(rank, "describe")), 0
-            elif (silent_seconds := silent_seconds + 1) > min(_SILENCE, self._config.stall_timeout):
-                raise UnavailableError(f"rank {rank} hasn't answered for {silent_seconds - 1} s")
-            await asyncio.wait([following], timeout=1)
-        following.result()
+        try:
+            while not following.done():
+                if asking.done():
+                    self.details[rank] = asking.result()
+                    asking, silent_seconds = spawn(self._call(rank, "describe")), 0
+                elif (silent_seconds := silent_seconds + 1) > min(_SILENCE, self._config.stall_timeout):
+                    raise UnavailableError(f"rank {rank} hasn't answered for {silent_seconds - 1} s")
+                await asyncio.wait([following], timeout=1)
+            following.result()
+            fail(f"rank {rank} has stopped")
+        except RLServeError as error:
+            fail(str(error))
+        self.close()  # which also frees the engine's thread, if it is waiting for a rank
 
     async def _call(self, rank: int, method: str, *args: Any) -> Any:
         try:

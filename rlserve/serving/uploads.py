@@ -11,14 +11,7 @@ from rlserve.protocol.api import PublisherApi
 from rlserve.protocol.uploads import Upload
 from rlserve.serving import rpc
 from rlserve.waiting import spawn
-from rlserve.weights.value import Bucket, BucketSpec, Changes, Weights
-
-
-def uploaded(publisher: PublisherApi, weights: Weights) -> contextlib.AbstractAsyncContextManager[object]:
-    """The publisher has the weights' buckets during the block, for the `publish` that names them."""
-    if weights.whole is None or not weights.whole.held:  # without buffers, their sender has uploaded them
-        return contextlib.nullcontext()
-    return uploaded_buckets(publisher, weights.whole.buckets(), weights.whole.nbytes)
+from rlserve.weights.value import Bucket, BucketSpec, Changes
 
 
 @contextlib.asynccontextmanager

@@ -155,9 +155,8 @@ class Worker(Follower):
         packed = pack(batch)
         small = sum(raw.size for _, _, raw in packed.buffers.values()) < _INLINE_BYTES
         summary = self._summariser.summarise(batch, frames)
-        return ShareReply(
-            packed if small else await rpc.put(packed), summary, self._engine.batch_size(plan), own_seconds
-        )
+        piece = packed if small else await rpc.put(packed)
+        return ShareReply(piece, summary, self._engine.batch_size(plan), own_seconds)
 
     async def _sample_and_score(self, plan: Plan, versions: VersionStack, frames: dict[int, np.ndarray]) -> Batch:
         """Scores each group as the engine finishes it."""

@@ -370,13 +370,12 @@ def _members(batch: Batch) -> list[StackMember]:
 def _reply(batch: Batch, body: ImageBody) -> Response:
     kind: Literal["png", "jpeg", "webp"] = "jpeg" if body.output_format == "jpg" else body.output_format or "png"
     files = [_encode(image, kind, body.output_compression) for image in batch.pil()]
-    seeds = batch.seeds.tolist()
     stamp: replies.Stamp | None = None
     if batch.name and batch.version and batch.digest:
         stamp = {"name": batch.name, "version": batch.version, "digest": batch.digest}
     if body.response_format == "file":
         return _download(files, kind, body.output_format or kind, stamp_headers(batch))
-    pairs = zip(files, seeds, strict=True)
+    pairs = zip(files, batch.seeds.tolist(), strict=True)
     pictures = [replies.Picture(b64_json=base64.b64encode(data).decode(), seed=seed) for data, seed in pairs]
     size = f"{batch.settings.width}x{batch.settings.height}"
     reply = replies.Images(created=int(time.time()), data=pictures, output_format=kind, size=size, lora=stamp)

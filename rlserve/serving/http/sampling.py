@@ -94,23 +94,16 @@ async def sample_from_files(
     if files is not None:
         seconds = timeout or gateway.config.request_timeout
         left = countdown(seconds)
-        images = await within(seconds, f"{field} to be decoded", _decoded(gateway, request, files, field, caller))
+        per_prompt(files, request.prompts or [""], field)
+        samples = count_samples(request, gateway.config)
+        profile = gateway.model_info.profile
+        if (count := max(map(len, files))) > profile.max_input_images:
+            most = f"at most {profile.max_input_images}" if profile.max_input_images else "none"
+            raise InvalidRequestError(f"{field}: a prompt has {count} images, and {profile.family} takes {most}", field)
+        images = await within(seconds, f"{field} to be decoded", decode_inputs(gateway, files, field, samples, caller))
         request = request.model_copy(update={"input_images": images})
         timeout = left()
     return await gateway.sample(request, stack, key or uuid.uuid4().hex, timeout, caller, travels, fetch=True)
-
-
-async def _decoded(
-    gateway: Gateway, request: ImageRequest, files: Sequence[Sequence[Any]], field: str, caller: str
-) -> list[list[InputImage]]:
-    per_prompt(files, request.prompts or [""], field)
-    samples = count_samples(request, gateway.config)
-    profile = gateway.model_info.profile
-    count = max(map(len, files))
-    if count > profile.max_input_images:
-        most = f"at most {profile.max_input_images}" if profile.max_input_images else "none"
-        raise InvalidRequestError(f"{field}: a prompt has {count} images, and {profile.family} takes {most}", field)
-    return await decode_inputs(gateway, files, field, samples, caller)
 
 
 async def decode_inputs(

@@ -48,10 +48,8 @@ def running(config: ServeConfig) -> Iterator[str | None]:
 
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     with contextlib.ExitStack() as stack:
-        if own_cluster:
-            dashboard = stack.enter_context(cluster.private(config.dashboard))
-        else:
-            dashboard = stack.enter_context(cluster.joined(config.address or "auto"))
+        on_ray = cluster.private(config.dashboard) if own_cluster else cluster.joined(config.address or "auto")
+        dashboard = stack.enter_context(on_ray)
         _check_resources(config, 0 if own_cluster else _RESOURCE_WAIT)
         if _start_serve(config):
             stack.callback(ray_internals.forget_serve if own_cluster else _stop_idle_serve)

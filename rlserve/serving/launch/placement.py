@@ -67,11 +67,6 @@ def replica_dtype(config: ServeConfig) -> str:
     return config.dtype or default_dtype(on_gpus)
 
 
-def reward_placement(config: ServeConfig, name: str) -> dict[str, Any]:
-    """What each replica of a reward asks Ray for."""
-    return {"num_cpus": config.cpus_per_replica, "num_gpus": config.rewards[name].gpus, "resources": {}}
-
-
 def claim_device(config: ServeConfig, shared: str | None = None) -> str:
     """Leaves this process with only its own GPU, or none, and gives "cuda" or "cpu". Call it before CUDA starts.
 
