@@ -181,7 +181,7 @@ class OptimizerSettings(Strict):
     """Any other setting is an argument of the optimiser's class."""
 
     model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, _Option]
+    __pydantic_extra__: dict[str, _Option] = Field(init=False)
     kind: str = "adamw"
     """A class of torch.optim, or any other as `module:Class` or `file.py:Class`."""
 
