@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlserve.config import ServeConfig
+from rlserve.config import ServeConfig, parse
 from rlserve.diffusion.attachments import Attachment, InputImage
 from rlserve.diffusion.families import family_class
 from rlserve.diffusion.request import (
@@ -42,7 +42,9 @@ from rlserve.diffusion.settings import (
     Sizes,
     fingerprint,
 )
-from rlserve.errors import InvalidRequestError, NotFoundError, TooLargeError
+from rlserve.errors import ConfigError, InvalidRequestError, NotFoundError, TooLargeError
+
+_OF_ROLLOUTS = ("sampler", "noise_level")
 
 
 class Group(NamedTuple):
@@ -141,6 +143,27 @@ def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig) -> P
             "Record fewer steps, ask for fewer samples, or use `stream`"
         )
     return plan
+
+
+def with_defaults(profile: Profile, config: ServeConfig) -> Profile:
+    """The profile with the service's `defaults`. Those that would fail every request are refused here, at start-up."""
+    if not config.defaults:
+        return profile
+    request = parse(RolloutRequest, config.defaults, "defaults")
+    allowed = [*profile.defaults, *_OF_ROLLOUTS]
+    if others := [name for name in config.defaults if name not in allowed]:
+        raise ConfigError(f"defaults: {profile.family} takes {', '.join(allowed)}, but not {others[0]}", "defaults")
+    values = request.model_dump(include=set(config.defaults), exclude_none=True)
+    if values.keys() & _OF_ROLLOUTS:
+        trial: ImageRequest = RolloutRequest(prompts=[""], window=[], **values)
+    else:
+        trial = ImageRequest(prompts=[""], **values)
+    try:
+        make_plan(trial, replace(profile, min_input_images=0, mixes_inputs=True), config)
+    except (InvalidRequestError, TooLargeError) as error:
+        raise ConfigError(f"defaults: {error}", "defaults") from None
+    sampling = {name: values.pop(name) for name in _OF_ROLLOUTS if name in values}
+    return replace(profile, defaults=profile.defaults | values, rollout_defaults=sampling)
 
 
 def count_samples(request: ImageRequest, limits: ServeConfig) -> int:

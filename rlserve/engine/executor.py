@@ -21,13 +21,12 @@ from torch import Tensor
 from rlserve import devices
 from rlserve.config import ServeConfig
 from rlserve.devices import upload, with_library_memory
-from rlserve.diffusion.defaults import with_defaults
 from rlserve.diffusion.families.base import FROM_IMAGES, Conditioning, Family, autocast, conditioning_shapes
 from rlserve.diffusion.loading.identity import base_checksum, describe_kernels
 from rlserve.diffusion.loading.offload import drop_frames, drop_tables, place
 from rlserve.diffusion.loading.quantised import couples_samples
 from rlserve.diffusion.models import denoiser_weight_files
-from rlserve.diffusion.plan import Plan
+from rlserve.diffusion.plan import Plan, with_defaults
 from rlserve.diffusion.samplers import SAMPLERS, Schedule, check_windows
 from rlserve.diffusion.settings import Inputs, Profile, Prompt, Settings
 from rlserve.engine.compiled import Passes

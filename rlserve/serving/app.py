@@ -10,7 +10,7 @@ import huggingface_hub
 from ray import serve
 
 from rlserve.config import KEY_VARIABLES, ServeConfig, parse
-from rlserve.diffusion.defaults import with_defaults
+from rlserve.diffusion.plan import with_defaults
 from rlserve.errors import ConfigError
 from rlserve.protocol.messages import DenoiserFiles, ModelInfo
 from rlserve.rewards import absolute_spec, check_keys, check_spec, key_variables

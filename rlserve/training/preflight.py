@@ -18,11 +18,10 @@ import torch
 import rlserve
 from rlserve.config import ServeConfig, parse
 from rlserve.diffusion.attachments import InputImage
-from rlserve.diffusion.defaults import with_defaults
 from rlserve.diffusion.families import family_class
 from rlserve.diffusion.loading.checkpoint import Checkpoint
 from rlserve.diffusion.models import inspect_model, loading_quietly
-from rlserve.diffusion.plan import Plan, make_plan
+from rlserve.diffusion.plan import Plan, make_plan, with_defaults
 from rlserve.diffusion.request import ImageRequest, RolloutRequest, by_group
 from rlserve.diffusion.settings import Profile, Sampling
 from rlserve.errors import ConfigError, InvalidRequestError, TooLargeError

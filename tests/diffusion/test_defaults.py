@@ -3,8 +3,8 @@
 import pytest
 
 from rlserve.config import ServeConfig
-from rlserve.diffusion.defaults import with_defaults
 from rlserve.diffusion.models import inspect_model
+from rlserve.diffusion.plan import with_defaults
 from rlserve.errors import ConfigError
 from tests import toys
 from tests.diffusion.zoo import levels, reference

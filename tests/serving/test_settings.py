@@ -15,8 +15,7 @@ from ray.serve.deployment import Application
 
 from rlserve.client.connection import wait_for
 from rlserve.config import GiB, ServeConfig, parse
-from rlserve.diffusion.defaults import with_defaults
-from rlserve.diffusion.plan import make_plan
+from rlserve.diffusion.plan import make_plan, with_defaults
 from rlserve.diffusion.request import ImageRequest
 from rlserve.errors import AuthenticationError, ConfigError, RLServeError
 from rlserve.lora.formats import write_peft
