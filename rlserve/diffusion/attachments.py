@@ -119,7 +119,8 @@ def _read_latents(value: Any) -> list[Attachment]:
 
 
 def _from_json(shape: Any, data: Any) -> np.ndarray:
-    if not (isinstance(shape, list) and len(shape) <= _MAX_AXES and all(map(_is_length, shape))):
+    is_short_list = isinstance(shape, list) and len(shape) <= _MAX_AXES
+    if not (is_short_list and all(type(length) is int and 0 < length <= _MAX_SIZE for length in shape)):
         raise ValueError(f"shape must be a list of up to {_MAX_AXES} positive integers of 32 bits")
     try:
         raw = base64.b64decode(data, validate=True)
@@ -128,10 +129,6 @@ def _from_json(shape: Any, data: Any) -> np.ndarray:
     if len(raw) != 4 * math.prod(shape):
         raise ValueError(f"data has {len(raw):,} bytes, which isn't 4 for each value of the shape {shape}")
     return np.frombuffer(raw, "<f4").reshape(shape)
-
-
-def _is_length(value: Any) -> bool:
-    return type(value) is int and 0 < value <= _MAX_SIZE
 
 
 def _write_latents(value: list[Attachment]) -> dict[str, Any]:

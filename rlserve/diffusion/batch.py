@@ -97,12 +97,9 @@ class Batch:
     kernels: dict[str, str] = field(default_factory=dict)  # the replica's device, and its libraries' versions
 
     def __post_init__(self) -> None:
-        if not self.metadata:
-            object.__setattr__(self, "metadata", [{} for _ in self.prompts])
-        if not self.input_digests:
-            object.__setattr__(self, "input_digests", [[] for _ in self.prompts])
-        if not self.truncated:
-            object.__setattr__(self, "truncated", [False for _ in self.prompts])
+        for name, blank in {"metadata": dict, "input_digests": list, "truncated": bool}.items():
+            if not getattr(self, name):
+                object.__setattr__(self, name, [blank() for _ in self.prompts])
         if len(self.adapters) <= 1 and self.digest is not None:
             full = any(each.full for each in self.adapters)
             only = AdapterStamp(self.name, self.version, self.digest, self.settings.lora_scale, self.step, full)

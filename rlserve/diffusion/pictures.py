@@ -45,7 +45,8 @@ def as_array(image: Any, *, max_pixels: int | None = None, setting: str = "max_p
         check_pixels(image.width * image.height, max_pixels, setting)  # `Image.open` has only read the header
         with _reading("can't be read"):
             return _as_shown(image)
-    if _is_image_tensor(image):
+    is_bytes = isinstance(image, torch.Tensor) and image.dtype == torch.uint8
+    if is_bytes and image.ndim == 3 and len(image) == 3 and image.numel() > 0:
         check_pixels(image[0].numel(), max_pixels, setting)
         return image.cpu().numpy()
     if isinstance(image, str | bytes | os.PathLike):
@@ -54,11 +55,6 @@ def as_array(image: Any, *, max_pixels: int | None = None, setting: str = "max_p
             "give PIL.Image.open(file), or a uint8 tensor [3, H, W]"
         )
     raise InvalidRequestError(f"must be a PIL image of integers or a uint8 tensor [3, H, W], not {described(image)}")
-
-
-def _is_image_tensor(value: Any) -> bool:
-    is_bytes = isinstance(value, torch.Tensor) and value.dtype == torch.uint8
-    return is_bytes and value.ndim == 3 and len(value) == 3 and value.numel() > 0
 
 
 def described(value: Any) -> str:

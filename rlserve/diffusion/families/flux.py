@@ -103,22 +103,16 @@ class FluxKontext(Flux):
     def condition_on_images(
         self, prompt: Prompt, negative: Prompt | None, images: Sequence[Image], settings: Settings, encode: Encode
     ) -> Conditioning:
+        from diffusers.pipelines.flux import pipeline_flux_kontext  # here, since the ingress imports this module
+
         pipe, [image] = self.pipeline, images
         height, width = pipe.image_processor.get_default_height_width(image)
-        if settings.input_size == "auto":
-            height, width = _trained_size(width / height)
+        if settings.input_size == "auto":  # of the sizes that the model was trained on, the nearest in aspect ratio
+            ratio, trained = width / height, pipeline_flux_kontext.PREFERRED_KONTEXT_RESOLUTIONS
+            _, width, height = min((abs(ratio - w / h), w, h) for w, h in trained)
         pixels = pipe.image_processor.preprocess(image, height, width).to(pipe.vae.device, pipe.vae.dtype)
         latents = pipe._encode_vae_image(pixels, generator=None)
         return self.condition(prompt, negative, settings, encode) | image_tokens.as_conditioning(latents)
 
     def scheduler(self, settings: Settings) -> Any:
         return common.shifted_by_size(self.pipeline.scheduler, settings)
-
-
-def _trained_size(ratio: float) -> tuple[int, int]:
-    """Of the sizes that the model was trained on, the height and width whose width / height is nearest to `ratio`."""
-    from diffusers.pipelines.flux import pipeline_flux_kontext  # here, since the ingress imports this module
-
-    sizes = pipeline_flux_kontext.PREFERRED_KONTEXT_RESOLUTIONS
-    _, width, height = min((abs(ratio - width / height), width, height) for width, height in sizes)
-    return height, width
