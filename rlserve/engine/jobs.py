@@ -59,7 +59,8 @@ class Job:
         self.meetings = _Meetings([*map(root_key, plan.samples), *edges])
         self._kept = max(len(group.kept_steps) for group in self.groups.values())
         self._state_index = _state_index(plan, self._kept)
-        self._outputs: dict[str, Tensor] = {}
+        self._outputs: dict[str, Any] = {}  # tensors, by their fields in `Batch`
+        self._pixels_field = "images" if self.settings.frames is None else "videos"
         self._left = len(plan)
         self._group_sizes = Counter(sample.group.id for sample in plan.samples)
         self._group_images: dict[str, dict[int, Tensor]] = {}
@@ -81,7 +82,7 @@ class Job:
         if last.means:
             self._outputs["means"][index] = torch.cat(last.means)
         if image is not None and self.plan.images:
-            self._outputs["images"][index] = image
+            self._outputs[self._pixels_field][index] = image
         if image is not None and self.on_group is not None:
             self._collect(index, image.cpu(), self.on_group)
         self._left -= 1
@@ -90,10 +91,11 @@ class Job:
             with contextlib.suppress(InvalidStateError):  # cancelled meanwhile
                 self.future.set_result(self._batch())
 
-    def _allocate(self, last: SharedLatent, latent: torch.Size, image: Tensor | None) -> dict[str, Tensor]:
+    def _allocate(self, last: SharedLatent, latent: torch.Size, image: Tensor | None) -> dict[str, Any]:
         count = len(self.plan)
         states = (count, self._kept) if self._state_index is None else (int(self._state_index.max()) + 1,)
-        outputs = {
+        outputs: dict[str, Tensor | None] = {
+            "images": None,
             "states": torch.zeros(*states, *latent),
             "final_latents": torch.empty(count, *latent),
             "log_probs": torch.empty(count, len(last.log_probs)),
@@ -101,7 +103,7 @@ class Job:
         if self.plan.means:
             outputs["means"] = torch.empty(count, len(last.means), *latent)
         if self.plan.images and image is not None:
-            outputs["images"] = torch.empty(count, *image.shape, dtype=torch.uint8)
+            outputs[self._pixels_field] = torch.empty(count, *image.shape, dtype=torch.uint8)
         return outputs
 
     def _collect(self, index: int, image: Tensor, on_group: OnGroup) -> None:
@@ -122,16 +124,11 @@ class Job:
         samples = self.plan.samples
         place = {key: position for position, key in enumerate(self.groups)}
         rollout = self.settings.sampler is not None
-        video = self.settings.frames is not None
         return Batch(
-            images=None if video else self._outputs.get("images"),
-            videos=self._outputs.get("images") if video else None,
+            **self._outputs,
             state_index=self._state_index,
             leaves=torch.tensor([sample.leaf for sample in samples]) if self.settings.branches else None,
             input_digests=[[image.key for image in group.inputs.images] for group in self.groups.values()],
-            states=self._outputs["states"],
-            final_latents=self._outputs["final_latents"],
-            log_probs=self._outputs["log_probs"],
             step_indices=torch.tensor([sample.group.window for sample in samples], dtype=torch.int64),
             seeds=torch.tensor([sample.seed for sample in samples]),
             noise_seeds=torch.tensor([sample.noise_seed for sample in samples]),
@@ -142,7 +139,6 @@ class Job:
             conditioning=[self.conditioning[key] if rollout else {} for key in self.groups],
             truncated=[self.truncated.get(key, False) for key in self.groups],
             metadata=[group.metadata for group in self.groups.values()],
-            means=self._outputs.get("means"),
             group_ids=list(self.groups),
             settings=self.settings,
             schedule=self.schedule,

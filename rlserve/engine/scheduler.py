@@ -118,16 +118,12 @@ class Scheduler:
 
     def batch_size(self, plan: Plan) -> int:
         """The most rows of the plan in one forward pass, on all of the replica's ranks together."""
-        return self._config.parallel.ranks * self._rows_per_rank(plan)
-
-    def _rows_per_rank(self, plan: Plan) -> int:
-        if self._config.deterministic:
-            return 1
-        if self._config.max_batch_size:
-            return self._config.max_batch_size
-        passes = 2 if max(plan.sampling.guidance_scale or 0, plan.sampling.true_cfg_scale or 0) > 1 else 1
-        fit = self._most_values // (passes * plan.sizes.latent_values)
-        return max(1, min(self._most_rows, fit))
+        per_rank = 1 if self._config.deterministic else self._config.max_batch_size
+        if not per_rank:
+            passes = 2 if max(plan.sampling.guidance_scale or 0, plan.sampling.true_cfg_scale or 0) > 1 else 1
+            fit = self._most_values // (passes * plan.sizes.latent_values)
+            per_rank = max(1, min(self._most_rows, fit))
+        return self._config.parallel.ranks * per_rank
 
     def _next_lanes(self) -> list[_LaneKey]:
         """The leader's next lane, and after it those of the other callers that can share a pass with it."""
