@@ -18,10 +18,9 @@ import torch
 import rlserve
 from rlserve.config import ServeConfig, parse
 from rlserve.diffusion.attachments import InputImage
-from rlserve.diffusion.defaults import with_defaults
 from rlserve.diffusion.families import family_class
 from rlserve.diffusion.models import inspect_model, open_model
-from rlserve.diffusion.plan import Plan, make_plan
+from rlserve.diffusion.plan import Plan, make_plan, with_defaults
 from rlserve.diffusion.request import ImageRequest, RolloutRequest, by_group
 from rlserve.diffusion.settings import Profile, Sampling
 from rlserve.errors import ConfigError, InvalidRequestError, TooLargeError
