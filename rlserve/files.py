@@ -7,6 +7,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+import xxhash
+
 
 @contextlib.contextmanager
 def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
@@ -56,6 +58,14 @@ def flush(*paths: Path) -> None:
                 raise
         finally:
             os.close(descriptor)
+
+
+def file_checksum(path: Path) -> str:
+    checksum = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while data := file.read(1 << 24):
+            checksum.update(data)
+    return checksum.hexdigest()
 
 
 def remove(path: Path) -> None:

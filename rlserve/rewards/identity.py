@@ -9,6 +9,7 @@ from pathlib import Path
 import xxhash
 
 from rlserve.errors import ConfigError
+from rlserve.files import file_checksum
 from rlserve.rewards.registry import parse_spec
 from rlserve.user_code import GIVEN, is_file_path
 
@@ -34,17 +35,9 @@ def code_digest(spec: str) -> str | None:
 
 def _digest(files: set[Path]) -> str | None:
     try:
-        return xxhash.xxh3_128_hexdigest("".join(sorted(map(_file_digest, files))).encode()) if files else None
+        return xxhash.xxh3_128_hexdigest("".join(sorted(map(file_checksum, files))).encode()) if files else None
     except OSError as error:
         raise ConfigError(f"can't read {error.filename}, a file of the reward: {error.strerror}", "reward") from None
-
-
-def _file_digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 24):
-            digest.update(chunk)
-    return digest.hexdigest()
 
 
 def _code_files(source: str) -> set[Path]:

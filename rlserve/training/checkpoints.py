@@ -24,7 +24,7 @@ from torch import Tensor, nn
 
 from rlserve.diffusion.loading.identity import weights_digest
 from rlserve.errors import AdapterError, ConfigError, StorageError, summary
-from rlserve.files import flush_tree, make_folder, remove, replacing, write_file
+from rlserve.files import file_checksum, flush_tree, make_folder, remove, replacing, write_file
 from rlserve.lora import Adapter
 from rlserve.lora.formats import CONFIG_NAME, WEIGHTS_NAME, add_diffusers_files, peft_files, read_adapter, write_peft
 from rlserve.lora.formats.locations import DIFFUSERS_NAME
@@ -32,7 +32,7 @@ from rlserve.lora.table import LayerTable
 from rlserve.training.ranks import Ranks
 from rlserve.training.sections import POLICY
 from rlserve.training.sharding import fill, on_host, whole_tensors
-from rlserve.training.tensor_files import file_checksum, read_tensors, write_tensors
+from rlserve.training.tensor_files import read_tensors, write_tensors
 from rlserve.training.weight_copies import MovingAverage, masters, round_masters
 from rlserve.weights.keys import SECOND_DENOISER, parse_key
 

@@ -17,6 +17,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rlserve.errors import ConfigError, DeadlineError, RLServeError, StorageError, UnavailableError
+from rlserve.files import file_checksum
 from rlserve.rewards import key_variables
 from rlserve.serving.app import secrets
 from rlserve.serving.launch import cluster, launcher
@@ -24,7 +25,6 @@ from rlserve.serving.notices import last_error
 from rlserve.training.config import TrainConfig
 from rlserve.training.preflight import rank_counts
 from rlserve.training.processes import Ending, Machine, News
-from rlserve.training.tensor_files import file_checksum
 
 _RESOURCE_WAIT = 10.0  # seconds, since Ray takes a moment to free what an earlier job held
 _FILE_WAIT = 10.0  # seconds, since a network file system may show a new file late

@@ -5,18 +5,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
-import xxhash
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rlserve.files import flush
+from rlserve.files import file_checksum, flush
 from rlserve.training.ranks import Ranks
 from rlserve.training.sharding import on_host, whole_tensors
 
 _FILE_BYTES = 5 * 10**9  # as diffusers' own files
-_READ_BYTES = 8 << 20
 _MAPPED_BYTES = 32 << 20
 
 
@@ -60,14 +58,6 @@ def _write_files(files: Mapping[str, dict[str, Tensor]], folder: Path) -> dict[s
         save_file(tensors, folder / name, metadata={"format": "pt"})
         flush(folder / name)  # no other machine can do that for this one
     return {name: file_checksum(folder / name) for name in files}
-
-
-def file_checksum(path: Path) -> str:
-    checksum = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while data := file.read(_READ_BYTES):
-            checksum.update(data)
-    return checksum.hexdigest()
 
 
 def read_tensors(files: Iterable[Path]) -> Iterator[tuple[str, Tensor]]:

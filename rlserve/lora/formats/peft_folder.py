@@ -19,16 +19,12 @@ WEIGHTS_NAME = "adapter_model.safetensors"
 CONFIG_NAME = "adapter_config.json"
 
 
-def write_peft(adapter: Weights, folder: str | os.PathLike[str], over_spare: bool = False) -> None:
-    """Writes both files, creating the folder. Flushing them to disk is left to the caller.
-
-    `over_spare` writes into the weights file that is there, which keeps its blocks and its pages in the cache.
-    """
+def write_peft(adapter: Weights, folder: str | os.PathLike[str]) -> None:
+    """Writes both files, creating the folder. Flushing them to disk is left to the caller."""
     pieces, config = _contents(adapter)
     Path(folder).mkdir(parents=True, exist_ok=True)
-    with Path(folder, WEIGHTS_NAME).open("r+b" if over_spare else "wb") as file:
+    with Path(folder, WEIGHTS_NAME).open("wb") as file:
         file.writelines(pieces)
-        file.truncate()
     Path(folder, CONFIG_NAME).write_bytes(config)
 
 

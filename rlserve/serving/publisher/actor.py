@@ -71,11 +71,9 @@ class Publisher:
         self._writer = Writer(config, model_info.table, self._store, self._versions, self._resident, self._workers)
         self._model_error: str | None = None  # why the last replica to start was refused
         self._fetches = 0
-        self._making_spare = asyncio.Lock()
         await self._start(deployment)
         spawn(self._resident.verify_buckets())
         spawn(self._housekeeping())
-        spawn(self._keep_spare())
 
     async def _start(self, deployment: str) -> None:
         """Tells a start of the service from a restart of this actor alone, by what the state folder last recorded."""
@@ -100,14 +98,6 @@ class Publisher:
             for tracker in self._trackers:
                 tracker.check()
             await self._writer.sweep()
-
-    async def _keep_spare(self) -> None:
-        """Allocates a file for the next adapter between publishes, so that no publish waits for the allocation."""
-        while True:
-            await asyncio.sleep(0.25)
-            async with self._making_spare:
-                if nbytes := self._store.peft.spare_wanted:
-                    await asyncio.to_thread(self._store.peft.make_spare, nbytes)
 
     # Calls from clients.
 
@@ -349,5 +339,5 @@ class Publisher:
 
     async def close(self) -> None:
         """The service is stopping on purpose."""
-        async with self._making_spare, self._store.changing:
+        async with self._store.changing:
             self._store.end_service()

@@ -71,7 +71,7 @@ class DiffusersFolders:
         """Reads only the list of buckets."""
         return Weights.of_full(_manifest(folder).values())
 
-    def buckets(self, folder: Path, weights: Weights) -> Iterator[Bucket]:
+    def buckets(self, folder: Path) -> Iterator[Bucket]:
         """Reads one at a time, and checks its digest."""
         for shard, (spec, paths) in _stored_buckets(folder).items():
             try:

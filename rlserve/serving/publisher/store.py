@@ -10,7 +10,6 @@ import asyncio
 import contextlib
 import functools
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -22,7 +21,7 @@ from pydantic import TypeAdapter
 from rlserve import files
 from rlserve.diffusion.loading.identity import ModelIdentity
 from rlserve.errors import ConfigError, GoneError, RLServeError, StorageError
-from rlserve.lora.formats import WEIGHTS_NAME, read_adapter, write_peft
+from rlserve.lora.formats import read_adapter, write_peft
 from rlserve.protocol.messages import INT64, Version
 from rlserve.protocol.replies import Mode
 from rlserve.serving.publisher.full_folders import DELTAS, DiffusersFolders, FolderFile
@@ -46,7 +45,6 @@ class Store:
         self.root = root
         self.model: ModelRecord | None = None  # `recover` reads it
         self.changing = asyncio.Lock()  # whoever changes the folder holds it
-        self.peft = PeftFolders(root / "adapters" / ".spare")
         self.list_files = functools.lru_cache(8)(self._list_files)  # a download asks again for each piece
         self._diffusers = diffusers
         self._temporary = temporary
@@ -101,6 +99,7 @@ class Store:
         for pattern in ("rlserve.partial", ".rlserve.json.partial", "adapters/.*.partial", "adapters/*/*.partial"):
             for path in list(self.root.glob(pattern)):
                 files.remove(path)
+        files.remove(self.root / "adapters" / ".spare")  # earlier formats kept an empty file here
         for folder in sorted(path for path in (self.root / "adapters").glob("*") if path.is_dir()):
             index = folder / _INDEX
             entry = self._read_entry(folder)
@@ -134,17 +133,17 @@ class Store:
     def folder(self, version: Version) -> Path:
         return self.root / "adapters" / version.name / f"v{version.version}"
 
-    def _format(self, of: Version | Weights) -> PeftFolders | DiffusersFolders:
-        folders = self._diffusers if of.full else self.peft
-        assert folders is not None
-        return folders
+    @property
+    def _full(self) -> DiffusersFolders:
+        assert self._diffusers is not None
+        return self._diffusers
 
     def stage(self, weights: Weights) -> None:
-        """Writes weights ahead of their `commit`, which then only renames them. It takes one version at a time."""
+        """Writes one version of full weights ahead of its `commit`, which then only renames it."""
         self.unstage()
         with _writing(self._staged.parent):
             files.make_folder(self._staged.parent)
-            self._format(weights).write(weights, self._staged)
+            self._full.write(weights, self._staged)
             if not self._temporary:
                 files.flush_tree(self._staged)
         self._staged_digest = weights.digest
@@ -168,8 +167,8 @@ class Store:
                 self.delete(entry.kept[-1])
             raise
         # Not before the commit: the number of a publish that failed, and so its folder, is used again.
-        if weights is not None and entry.kept[-1].durable:
-            self._format(weights).note_committed(weights, self.folder(entry.kept[-1]))
+        if weights is not None and weights.full and entry.kept[-1].durable:
+            self._full.note_committed(weights, self.folder(entry.kept[-1]))
 
     def _write_weights(self, version: Version, weights: Weights) -> None:
         folder = self.folder(version)
@@ -182,7 +181,7 @@ class Store:
                 files.flush(folder.parent)
             else:
                 with files.replacing(folder, durable=not self._temporary) as partial:
-                    self._format(version).write(weights, partial)
+                    (self._full.write if weights.full else write_peft)(weights, partial)
 
     def _write_entry(self, entry: AdapterIndex) -> None:
         """The commit. It is flushed before any reply, so that not even a power cut lets a number be used twice."""
@@ -202,7 +201,7 @@ class Store:
     def read(self, version: Version) -> Weights:
         """Checks the digest. The whole tensors may come without their buffers, which `read_buckets` gives."""
         with self._checking(version) as folder:
-            weights = self._format(version).read(folder)
+            weights = self._full.read(folder) if version.full else read_adapter(folder, max_bytes=INT64)
             if weights.digest != version.digest:
                 raise StorageError(f"its digest is {weights.digest}, not {version.digest}")
             return weights
@@ -210,7 +209,8 @@ class Store:
     def read_buckets(self, version: Version, weights: Weights) -> Iterator[Bucket]:
         """`weights` are what `read` gave."""
         with self._checking(version) as folder:
-            yield from self._format(version).buckets(folder, weights)
+            if weights.whole:
+                yield from self._full.buckets(folder) if version.full else weights.whole.buckets()
 
     @contextlib.contextmanager
     def _checking(self, version: Version) -> Iterator[Path]:
@@ -226,10 +226,10 @@ class Store:
         """What a download of the version gets. A shard that is stored as deltas is built when it is read."""
         paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
         stored = {name: StoredFile(path, path.stat().st_size) for name, path in paths.items()}
-        if self._diffusers is None or not (folder / DELTAS).is_dir():
+        if not (folder / DELTAS).is_dir():
             return {**stored}
         plain = {name: file for name, file in stored.items() if not name.startswith(f"{DELTAS}/")}
-        return {**self._diffusers.built_shards(folder), **plain}
+        return {**self._full.built_shards(folder), **plain}
 
     def delete(self, *versions: Version) -> None:
         for version in versions:
@@ -271,13 +271,8 @@ class Store:
             self._service_unsaved = False
 
     def _replace(self, path: Path, content: dict[str, Any]) -> None:
-        data = json.dumps(content, indent=1).encode()
         with _writing(path):
-            try:
-                files.write_file(path, data, durable=True)
-            except OSError:
-                files.remove(self.peft.spare)  # on a full disk, this gives back the room of one adapter
-                files.write_file(path, data, durable=True)
+            files.write_file(path, json.dumps(content, indent=1).encode(), durable=True)
 
 
 @dataclass(frozen=True)
@@ -309,43 +304,6 @@ def accept_model(recorded: ModelRecord | None, offered: ModelRecord, may_change:
             "state_dir",
         )
     return offered
-
-
-class PeftFolders:
-    """An adapter as PEFT saves it.
-
-    Finding a new file's blocks and its pages in the cache takes longer than writing it. So the weights go into a spare
-    file that was made ahead, with the size of the last adapter.
-    """
-
-    def __init__(self, spare: Path) -> None:
-        self.spare_wanted = 0  # the bytes of the spare file to make next
-        self.spare = spare
-
-    def write(self, weights: Weights, folder: Path) -> None:
-        folder.mkdir()
-        with contextlib.suppress(OSError):  # there is no spare file yet
-            self.spare.rename(folder / WEIGHTS_NAME)
-        write_peft(weights, folder, over_spare=(folder / WEIGHTS_NAME).is_file())
-
-    def note_committed(self, weights: Weights, folder: Path) -> None:
-        self.spare_wanted = weights.nbytes
-
-    def read(self, folder: Path) -> Weights:
-        return read_adapter(folder, max_bytes=INT64)
-
-    def buckets(self, folder: Path, weights: Weights) -> Iterator[Bucket]:
-        return weights.whole.buckets() if weights.whole else iter(())
-
-    def make_spare(self, nbytes: int) -> None:
-        self.spare_wanted = 0
-        chunk = bytearray(1 << 20)
-        with contextlib.suppress(OSError), files.replacing(self.spare) as partial, partial.open("w+b", 0) as file:
-            file.truncate(nbytes)
-            if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(file.fileno(), 0, nbytes)
-            while file.readinto(chunk):
-                pass
 
 
 class StoredFile(NamedTuple):

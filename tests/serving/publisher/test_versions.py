@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from rlserve.errors import ConfigError, ConflictError, GoneError, InvalidRequestError, NotFoundError, StorageError
-from rlserve.lora.formats import peft_files, read_adapter
+from rlserve.lora.formats import read_adapter
 from rlserve.protocol.messages import Version, check_name
 from rlserve.serving.publisher import store as store_module
 from rlserve.serving.publisher.store import Store
@@ -229,19 +229,6 @@ def test_damage_is_remembered_only_while_its_version_is_stored(state):
     assert versions.damage(first) is None
 
 
-@pytest.mark.parametrize("size", [1, 1 << 20])
-def test_a_spare_file_of_any_size_becomes_the_next_version(state, size):
-    store = state[1]
-    publish(*state, "a", ADAPTERS[0])
-    store.peft.make_spare(size)
-    assert [entry.name for entry in store.recover()] == ["a"]
-    inode = (spare := store.root / "adapters/.spare").stat().st_ino
-    version = publish(*state, "a", ADAPTERS[1])
-    weights = store.folder(version) / "adapter_model.safetensors"
-    assert weights.stat().st_ino == inode and not spare.exists()
-    assert weights.read_bytes() == peft_files(ADAPTERS[1])[0]
-
-
 @pytest.mark.parametrize("room", [100, 450])  # for neither file; for the weights and their config, but not the index
 def test_a_full_disk_keeps_the_old_version(state, room):
     versions, store = state
@@ -273,7 +260,7 @@ def test_recovery_deletes_what_interrupted_writes_left(state, tmp_path):
     for folder in ("v7.partial", ".v2.partial"):
         (tmp_path / "adapters/a" / folder).mkdir()
         (tmp_path / "adapters/a" / folder / "adapter_model.safetensors").touch()
-    for file in ("a/index.partial", "a/.index.json.partial", ".spare.partial", "..spare.partial"):
+    for file in ("a/index.partial", "a/.index.json.partial", ".spare", ".spare.partial", "..spare.partial"):
         (tmp_path / "adapters" / file).touch()
     for file in ("rlserve.partial", ".rlserve.json.partial", "notes.partial"):
         (tmp_path / file).touch()
