@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ class UniRlScorer:
                 results[index] = result
         return {key: [each.get(key) for each in results] for key in sorted(set().union(*results))}
 
-    def _request(self, sample: Tensor, prompt: str, row: dict[str, Any], sources: list[Any]) -> dict[str, Any]:
+    def _request(self, sample: Tensor, prompt: str, row: dict[str, Any], sources: Sequence[Any]) -> dict[str, Any]:
         # UniRL's EditReward takes the second turn for the edit, so there is room for only one source.
         media = [{"image_b64": to_base64_png(source)} for source in sources[:1]]
         if sample.ndim == 4:
