@@ -6,7 +6,6 @@ import logging
 import os
 import re
 import sys
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,6 @@ from rlserve.errors import ConfigError, InvalidRequestError, NotFoundError, Unav
 
 log = logging.getLogger("rlserve")
 _SAMPLING = {name: field for name, field in ImageOptions.model_fields.items() if name not in ("height", "width")}
-_LOG_EVERY = 10.0  # seconds between lines of progress, where there is no terminal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -217,12 +215,4 @@ def _progress() -> Iterator[Callable[[int, int], object]]:
             images = bar.add_task("images", total=None)
             yield lambda done, total: bar.update(images, completed=done, total=total)
         return
-    due = 0.0
-
-    def report(done: int, total: int) -> None:
-        nonlocal due
-        if done == total or time.monotonic() >= due:
-            due = time.monotonic() + _LOG_EVERY
-            print(f"{done} of {total} images", file=sys.stderr, flush=True)
-
-    yield report
+    yield lambda done, total: print(f"{done} of {total} images", file=sys.stderr, flush=True)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -87,11 +86,8 @@ class Mirror:
         self, pairs: Iterable[tuple[str, Any]], table: TensorTable, frozen: packing.Frozen
     ) -> Iterator[tuple[Layout, list[Run]]]:
         with ThreadPoolExecutor(_THREADS, "rlserve-compare") as threads:
-
-            def open_bucket(layout: Layout) -> _OpenDelta:
-                return _OpenDelta(functools.partial(self._update, layout=layout, threads=threads))
-
-            for layout, runs in packing.fill_buckets(pairs, table, frozen, open_bucket):
+            update = functools.partial(self._update, threads=threads)
+            for layout, runs in packing.fill_buckets(pairs, table, frozen, update):
                 self._layouts.append(layout)
                 if layout not in self._bases:  # the bucket is new, so a tensor that was compared must be sent whole too
                     runs |= {name: self._whole(name) for name in runs if any(len(run.gaps) for run in runs[name])}
@@ -136,17 +132,3 @@ class Mirror:
     def _whole(self, name: str) -> list[Run]:
         start, kept = self._tensors[name]
         return [deltas.whole_run(deltas.tensor_key(name), start, deltas.bits(kept))] if len(kept) else []
-
-
-@dataclass
-class _OpenDelta:
-    """Collects the runs of one bucket's tensors."""
-
-    update: Callable[[str, Any], list[Run]]
-    runs: dict[str, list[Run]] = field(default_factory=dict)
-
-    def add(self, name: str, tensor: Any) -> None:
-        self.runs[name] = self.update(name, tensor)
-
-    def close(self, layout: Layout) -> tuple[Layout, dict[str, list[Run]]]:
-        return layout, self.runs

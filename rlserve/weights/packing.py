@@ -1,8 +1,10 @@
 """Checking named tensors, and copying them into buckets."""
 
 import fnmatch
+import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -27,33 +29,40 @@ from rlserve.weights.value import (
     tensor_bytes,
 )
 
-T_co = TypeVar("T_co", covariant=True)
+T = TypeVar("T")
 BUCKET_BYTES = 64 << 20  # a larger tensor has a bucket to itself
 Frozen = bool | Collection[str]  # which tensors may be missing: any, or those with these names, prefixes or wildcards
-
-
-class OpenBucket(Protocol[T_co]):
-    """A bucket that is being filled. The layout that it is closed with leaves out the tensors that were missing."""
-
-    def add(self, name: str, tensor: Any) -> None: ...
-    def close(self, layout: Layout) -> T_co: ...
 
 
 def pack_full(
     pairs: Iterable[tuple[str, torch.Tensor]], table: TensorTable, frozen: Frozen = False
 ) -> Iterator[Bucket]:
     """Gives full weights as checked buckets in the service's dtypes."""
-    return fill_buckets(pairs, table, frozen, _OpenBuffer)
+    buffers: WeakValueDictionary[Layout, torch.Tensor] = WeakValueDictionary()  # what `add` returns keeps each alive
+
+    def add(name: str, tensor: torch.Tensor, layout: Layout) -> tuple[torch.Tensor, torch.Tensor]:
+        if (buffer := buffers.get(layout)) is None:
+            buffer = buffers[layout] = _new_buffer(layout)
+        copy_checked(name, tensor, view := dict(layout)[name].view(buffer))
+        return view, buffer
+
+    def close(layout: Layout, added: dict[str, tuple[torch.Tensor, torch.Tensor]]) -> Bucket:
+        if layout in buffers:  # otherwise some of its tensors are frozen
+            return Bucket.of(layout, buffers[layout])
+        return copied(layout, {name: view for name, (view, _) in added.items()})
+
+    return itertools.starmap(close, fill_buckets(pairs, table, frozen, add))
 
 
 def fill_buckets(
     pairs: Iterable[tuple[str, torch.Tensor | Shard]],
     table: TensorTable,
     frozen: Frozen,
-    open_bucket: Callable[[Layout], OpenBucket[T_co]],
-) -> Iterator[T_co]:
-    """Checks each tensor's name and shape, adds it to its bucket, and closes that as soon as its last tensor has come.
+    add: Callable[[str, Any, Layout], T],
+) -> Iterator[tuple[Layout, dict[str, T]]]:
+    """Checks each tensor's name and shape, and calls `add` with it and its bucket's layout.
 
+    Once a bucket's last tensor has come, this gives the layout of those that came, and what `add` returned for them.
     A tensor is added before the next is asked for, so the stream may reuse its memory. The model's own order keeps one
     bucket at a time open. Unless tensors are missing, any order gives the same buckets.
     """
@@ -61,15 +70,17 @@ def fill_buckets(
     optional = _frozen_names(table, frozen)
     layouts = bucket_layouts((name, each.dtype, each.shape) for name, each in table.tensors.items())
     places = {name: index for index, layout in enumerate(layouts) for name, _ in layout}
-    filling: dict[int, OpenBucket[T_co]] = {}
-    awaited: dict[int, set[str]] = {}  # for each open bucket
+    filling: dict[int, dict[str, T]] = {}
     seen: set[str] = set()
     latest = 0
     in_order = True
 
-    def close(index: int) -> T_co:
-        given = ((name, spec.dtype, spec.shape) for name, spec in layouts[index] if name not in awaited[index])
-        return filling.pop(index).close(lay_out(given))
+    def awaited(index: int) -> set[str]:
+        return {name for name, _ in layouts[index]} - filling[index].keys()
+
+    def close(index: int) -> tuple[Layout, dict[str, T]]:
+        given = ((name, spec.dtype, spec.shape) for name, spec in layouts[index] if name in filling[index])
+        return lay_out(given), filling.pop(index)
 
     for key, tensor in pairs:
         if table.ignores(name := canonical_name(key)):
@@ -81,14 +92,11 @@ def fill_buckets(
         seen.add(name)
         index = places[name]
         in_order = in_order and index >= latest
-        if in_order and index > latest and latest in filling and awaited[latest] <= optional:
+        if in_order and index > latest and latest in filling and awaited(latest) <= optional:
             yield close(latest)  # its frozen tensors would have come by now
         latest = index
-        if index not in filling:
-            filling[index], awaited[index] = open_bucket(layouts[index]), {name for name, _ in layouts[index]}
-        filling[index].add(name, tensor)
-        awaited[index].remove(name)
-        if not awaited[index]:
+        filling.setdefault(index, {})[name] = add(name, tensor, layouts[index])
+        if len(filling[index]) == len(layouts[index]):
             yield close(index)
 
     if not seen:
@@ -132,20 +140,6 @@ def least_bytes(table: TensorTable, frozen: Frozen) -> int:
     optional = _frozen_names(table, frozen)
     required = (each for name, each in table.tensors.items() if name not in optional)
     return sum(tensor_bytes(each.dtype, each.shape) for each in required)
-
-
-class _OpenBuffer:
-    def __init__(self, layout: Layout) -> None:
-        self._specs = dict(layout)
-        self._buffer = _new_buffer(layout)
-
-    def add(self, name: str, tensor: torch.Tensor) -> None:
-        copy_checked(name, tensor, self._specs[name].view(self._buffer))
-
-    def close(self, layout: Layout) -> Bucket:
-        if len(layout) == len(self._specs):
-            return Bucket.of(layout, self._buffer)
-        return copied(layout, {name: self._specs[name].view(self._buffer) for name, _ in layout})
 
 
 def copied(layout: Layout, tensors: Mapping[str, torch.Tensor]) -> Bucket:

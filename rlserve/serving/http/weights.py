@@ -168,24 +168,23 @@ def add_bucket_routes(routes: APIRouter, gateway: Gateway) -> None:
 
     @routes.post("/v1/uploads/{key}/buckets", dependencies=[Depends(bucket_rules)], include_in_schema=False)
     async def add_bucket(key: Key, http: Request) -> dict[str, bool]:
-        body = _Body(http.stream())
-        spec, *others = await body.head(table.tensors)
+        (spec, *others), buffer = await asyncio.to_thread(_read_body, await http.body(), table.tensors)
         if others or spec.nbytes > largest:
             raise TooLargeError(f"a body holds one bucket, of at most {largest:,} bytes")
-        bucket = await asyncio.to_thread(_verified, spec, await body.rest(spec.nbytes))
+        bucket = await asyncio.to_thread(_verified, spec, buffer)
         await gateway.ask(lambda publisher: put_bucket(publisher, key, bucket))
         return {}
 
     @routes.post("/v1/uploads/{key}/changes", dependencies=[Depends(changes_rules)], include_in_schema=False)
     async def add_changes(
         key: Key,
-        nbytes: Annotated[int, Query(ge=0, le=all_changes)],
+        nbytes: Size,
         team: Annotated[str, Query(max_length=32)],
         ranks: Annotated[int, Query(ge=1, le=INT64)],
         http: Request,
     ) -> dict[str, bool]:
-        body = _Body(http.stream())
-        changes = Changes(tuple(await body.head(table.tensors)), (await body.rest(nbytes)).numpy(), team, ranks)
+        bases, runs = await asyncio.to_thread(_read_body, await http.body(), table.tensors, nbytes)
+        changes = Changes(tuple(bases), runs.numpy(), team, ranks)
         await gateway.ask(lambda publisher: put_bucket(publisher, key, changes), gateway.config.request_timeout)
         return {}
 
@@ -305,43 +304,16 @@ def _read_specs(text: bytes, table: TensorTable, full: bool = False) -> list[Buc
     return specs
 
 
-class _Body:
-    """A request's body, read into buffers of known sizes."""
-
-    def __init__(self, chunks: AsyncIterator[bytes]) -> None:
-        self._chunks = chunks
-        self._rest = memoryview(b"")
-
-    async def has_more(self) -> bool:
-        while not self._rest:
-            if (chunk := await anext(self._chunks, None)) is None:
-                return False
-            self._rest = memoryview(chunk)
-        return True
-
-    async def fill(self, target: memoryview) -> None:
-        while target:
-            if not await self.has_more():
-                raise AdapterError("the body ends before its bucket does")
-            size = min(len(target), len(self._rest))
-            target[:size] = self._rest[:size]
-            target, self._rest = target[size:], self._rest[size:]
-
-    async def read(self, size: int) -> bytes:
-        await self.fill(memoryview(data := bytearray(size)))
-        return bytes(data)
-
-    async def head(self, table: TensorTable) -> list[BucketSpec]:
-        length = int.from_bytes(await self.read(LENGTH_BYTES), "little")
-        if length > _longest_description(table):
-            raise AdapterError("the body doesn't begin with the description of a bucket")
-        return await asyncio.to_thread(_read_specs, await self.read(length), table)
-
-    async def rest(self, size: int) -> torch.Tensor:
-        await self.fill((buffer := host_buffer(size)).numpy().data)
-        if await self.has_more():
-            raise AdapterError("the body goes on after its bucket")
-        return buffer
+def _read_body(body: bytes, table: TensorTable, nbytes: int | None = None) -> tuple[list[BucketSpec], torch.Tensor]:
+    """The buckets that a body's head describes, and the bytes after it: `nbytes`, or else as many as those have."""
+    start = LENGTH_BYTES + int.from_bytes(body[:LENGTH_BYTES], "little")
+    if start > min(len(body), _longest_description(table)):
+        raise AdapterError("the body doesn't begin with the description of a bucket")
+    specs = _read_specs(body[LENGTH_BYTES:start], table)
+    if extra := len(body) - start - (sum(spec.nbytes for spec in specs) if nbytes is None else nbytes):
+        raise AdapterError(f"the body {'goes on after its bucket' if extra > 0 else 'ends before its bucket does'}")
+    (buffer := host_buffer(len(body) - start)).numpy()[:] = memoryview(body)[start:]
+    return specs, buffer
 
 
 def _verified(spec: BucketSpec, buffer: torch.Tensor) -> Bucket:
