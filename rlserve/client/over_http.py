@@ -10,16 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import httpx
 
+from rlserve import errors
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
-from rlserve.errors import (
-    AuthenticationError,
-    BusyError,
-    ConfigError,
-    ForbiddenError,
-    RLServeError,
-    TooLargeError,
-    UnavailableError,
-)
 from rlserve.protocol.credentials import CALLER_HEADER, RETRY_HEADER, credentials, is_loopback, travel_headers
 from rlserve.protocol.messages import SENDER_HEADER, Lora, LoraStack, PublishOptions, Sender
 from rlserve.protocol.replies import AdapterStatus, Scores, ServiceInfo, Status
@@ -32,12 +24,12 @@ if TYPE_CHECKING:
     from rlserve.weights.value import Bucket, Changes, Weights
 
 # What a status means when it comes from a proxy. Only a busy or an unavailable service is worth another attempt.
-_PROXY_ERRORS: dict[int, type[RLServeError]] = {
-    **dict.fromkeys((401, 407), AuthenticationError),
-    403: ForbiddenError,
-    413: TooLargeError,
-    429: BusyError,
-    **dict.fromkeys((408, 500, 502, 503, 504, *range(520, 525)), UnavailableError),
+_PROXY_ERRORS: dict[int, type[errors.RLServeError]] = {
+    **dict.fromkeys((401, 407), errors.AuthenticationError),
+    403: errors.ForbiddenError,
+    413: errors.TooLargeError,
+    429: errors.BusyError,
+    **dict.fromkeys((408, 500, 502, 503, 504, *range(520, 525)), errors.UnavailableError),
 }
 _JSON = {"Content-Type": "application/json"}
 _CHUNK = 1 << 20  # bytes of a bucket that are copied at once
@@ -61,7 +53,7 @@ class HttpTransport:
                 trust_env=not is_loopback(httpx.URL(url).host),
             )
         except httpx.InvalidURL as error:
-            raise ConfigError(f"{url} isn't a URL: {error}") from None
+            raise errors.ConfigError(f"{url} isn't a URL: {error}") from None
 
     async def _send(self, method: str, path: str, **options: Any) -> httpx.Response:
         try:
@@ -70,41 +62,43 @@ class HttpTransport:
             status = str(error)[:3]
             if isinstance(error, httpx.ProxyError) and status.isdigit():  # it refused to open a tunnel
                 raise self._proxy_error(int(status), str(error)) from None
-            raise UnavailableError(f"can't reach rlserve at {self._url}: {error or type(error).__name__}") from None
+            raise errors.UnavailableError(
+                f"can't reach rlserve at {self._url}: {error or type(error).__name__}"
+            ) from None
         if reply.is_success:
             return reply
         try:
-            failure = RLServeError.from_json(reply.json())
+            failure = errors.RLServeError.from_json(reply.json())
         except (KeyError, TypeError, ValueError):
             failure = self._proxy_error(reply.status_code, reply.text)
-        if isinstance(failure, BusyError):
+        if isinstance(failure, errors.BusyError):
             with contextlib.suppress(KeyError, ValueError):
                 failure.retry_after = float(reply.headers["Retry-After"])
         raise failure
 
-    def _proxy_error(self, status: int, text: str) -> RLServeError:
-        kind = _PROXY_ERRORS.get(status, RLServeError)
+    def _proxy_error(self, status: int, text: str) -> errors.RLServeError:
+        kind = _PROXY_ERRORS.get(status, errors.RLServeError)
         if status == 404 and "/-/routes" in text:  # Serve's own proxy, while the application is being deployed
-            kind = UnavailableError
+            kind = errors.UnavailableError
         return kind(f"a proxy or another server at {self._url} answered {status}: {text[:200]}")
 
     async def _json(self, method: str, path: str, **options: Any) -> Any:
         try:
             return dict((await self._send(method, path, **options)).json())
-        except RLServeError:
+        except errors.RLServeError:
             raise
         except (TypeError, ValueError):
-            raise RLServeError(f"what answers at {self._url} isn't rlserve") from None
+            raise errors.RLServeError(f"what answers at {self._url} isn't rlserve") from None
 
     async def info(self) -> ServiceInfo:
         """This is the first call. If something else answers it, there is no service here."""
         try:
             if "table" not in (reply := await self._json("GET", "/v1/service")):
-                raise RLServeError(f"what answers at {self._url} isn't rlserve")
+                raise errors.RLServeError(f"what answers at {self._url} isn't rlserve")
             return reply | {"url": self._url}
-        except RLServeError as error:
-            if type(error) is RLServeError:
-                raise UnavailableError(error.message) from None
+        except errors.RLServeError as error:
+            if type(error) is errors.RLServeError:
+                raise errors.UnavailableError(error.message) from None
             raise
 
     async def status(self) -> Status:

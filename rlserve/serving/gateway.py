@@ -20,38 +20,15 @@ from typing import Any, TypeVar
 
 from cachetools import LRUCache
 
+from rlserve import errors
 from rlserve.config import DEFAULT_ADAPTER, ServeConfig
 from rlserve.diffusion.plan import Plan, check_group, check_prompt_lengths, check_rewards, make_plan
 from rlserve.diffusion.request import ImageRequest
 from rlserve.diffusion.settings import fingerprint
-from rlserve.errors import (
-    ConflictError,
-    DeadlineError,
-    ForbiddenError,
-    GoneError,
-    InvalidRequestError,
-    NotFoundError,
-    RLServeError,
-    StorageError,
-    TooLargeError,
-)
 from rlserve.lora.formats import adapter_files, read_adapter
 from rlserve.lora.formats.locations import file_signature
+from rlserve.protocol import messages
 from rlserve.protocol.api import PublisherApi, WorkerApi
-from rlserve.protocol.messages import (
-    Admitted,
-    Lora,
-    LoraStack,
-    ModelInfo,
-    Packed,
-    PackedWeights,
-    PublishOptions,
-    SampleReply,
-    Sender,
-    Version,
-    VersionStack,
-    check_name,
-)
 from rlserve.protocol.replies import AdapterStatus, CallerStatus, IngressStatus, Scores, Status
 from rlserve.protocol.reward_inputs import ImageSize, ImageStack, Outputs, RewardRequest
 from rlserve.serving import rpc
@@ -75,7 +52,7 @@ class Gateway:
     def __init__(
         self,
         config: ServeConfig,
-        model_info: ModelInfo,
+        model_info: messages.ModelInfo,
         publisher: PublisherApi,
         workers: WorkerApi,
         routable: Callable[[], Collection[str]],
@@ -93,19 +70,21 @@ class Gateway:
         self._attempts = _Attempts()
         self._start_errors = StartErrors(config.name)
         self._has_default = config.lora_path is not None and config.lora_backend == "peft"
-        self._by_signature: LRUCache[Hashable, Version] = LRUCache(256)  # the versions that were read from a path
+        self._by_signature: LRUCache[Hashable, messages.Version] = LRUCache(
+            256
+        )  # the versions that were read from a path
         spawn(self._attempts.keep_leases(publisher, config.lease_seconds))
 
     async def sample(
         self,
         request: ImageRequest,
-        stack: LoraStack,
+        stack: messages.LoraStack,
         key: str,
         timeout: float | None = None,
         caller: str = "",
         travels: Sequence[float] = (),
         fetch: bool = False,
-    ) -> SampleReply:
+    ) -> messages.SampleReply:
         """Gives the batch's packed pieces in order. Large ones are object references, unless `fetch` is set.
 
         An empty `stack` is the base model, and a member without a name is the start-up adapter.
@@ -122,16 +101,16 @@ class Gateway:
             work = self._run(plan, stack, attempt, fetch)
             versions, replies = await within(timeout, lambda: self._waiting_for(plan, attempt), work)
             pieces = [reply.piece for reply, _ in replies]
-            if not all(isinstance(piece, Packed) for piece in pieces):
+            if not all(isinstance(piece, messages.Packed) for piece in pieces):
                 attempt.linger = _LINGER
         summaries = [reply.summary for reply, _ in replies]
         timings = request_phases(replies, began, clock())
         self.record.hear(Answered(request, plan, versions, summaries, timings))
-        return SampleReply(pieces, timings)
+        return messages.SampleReply(pieces, timings)
 
     async def _run(
-        self, plan: Plan, stack: LoraStack, attempt: _Attempt, fetch: bool
-    ) -> tuple[VersionStack, list[TimedReply]]:
+        self, plan: Plan, stack: messages.LoraStack, attempt: _Attempt, fetch: bool
+    ) -> tuple[messages.VersionStack, list[TimedReply]]:
         """Resolves and leases each member of the stack, once, and has the replicas sample with those versions."""
         admissions = [self._admit(attempt, lease, member) for lease, member in zip(attempt.leases, stack, strict=True)]
         admitted = await all_of(admissions or [self._admit(attempt)])
@@ -145,7 +124,9 @@ class Gateway:
         attempt.dispatched = True
         return versions, await self._dispatcher.run(plan, versions, fetch)
 
-    async def _admit(self, attempt: _Attempt, lease: str | None = None, lora: Lora | None = None) -> Admitted:
+    async def _admit(
+        self, attempt: _Attempt, lease: str | None = None, lora: messages.Lora | None = None
+    ) -> messages.Admitted:
         """Has the publisher lease one member's version. Without a `lora`, it only checks that the service is awake."""
         await self._attempts.after_release(lease)
         key = lease or uuid.uuid4().hex
@@ -155,25 +136,25 @@ class Gateway:
             optional = lora is not None and not lora.model_dump(exclude_none=True)  # then the base model will do
             if lora is not None and lora.name is None:
                 if not optional and (lora.int_id or not self._has_default):
-                    raise InvalidRequestError("say which adapter: lora needs a name or a local_path", "lora")
+                    raise errors.InvalidRequestError("say which adapter: lora needs a name or a local_path", "lora")
                 lora = lora.model_copy(update={"name": DEFAULT_ADAPTER}) if self._has_default else None
             timeout = self.config.request_timeout
             admitted = await self.ask(lambda publisher: publisher.admit(key, lora, optional), timeout)
         self._attempts.admitted(attempt, lease, admitted.version)
         return admitted
 
-    async def _admit_path(self, key: str, lora: Lora, given: str) -> Admitted:
+    async def _admit_path(self, key: str, lora: messages.Lora, given: str) -> messages.Admitted:
         """Leases the version that the path holds, and first publishes it if its files have changed."""
         if lora.version is not None:
-            raise InvalidRequestError("give a version or a local_path, not both", "lora")
+            raise errors.InvalidRequestError("give a version or a local_path, not both", "lora")
         path = allowed_path(given, self.config.lora_dirs)
         name = lora.name or re.sub(r"[^A-Za-z0-9._-]", "-", path.name).lstrip("._-")[:128]
-        lora = lora.model_copy(update={"name": check_name(name)})
+        lora = lora.model_copy(update={"name": messages.check_name(name)})
 
         signature = file_signature(path, _SETTLE)
         if (known := self._by_signature.get((name, lora.int_id, signature))) and lora.digest in (None, known.digest):
             exact = lora.model_copy(update={"version": known.version, "digest": known.digest})
-            with contextlib.suppress(ConflictError, GoneError, NotFoundError, StorageError):
+            with contextlib.suppress(errors.ConflictError, errors.GoneError, errors.NotFoundError, errors.StorageError):
                 return await self.ask(lambda publisher: publisher.admit(key, exact), self.config.request_timeout)
         weights = await self.read(path)
         digest = await asyncio.to_thread(lambda: weights.digest)
@@ -184,7 +165,7 @@ class Gateway:
             self._by_signature[name, lora.int_id, signature] = version
         return admitted
 
-    def _scale(self, member: Lora, version: Version) -> float:
+    def _scale(self, member: messages.Lora, version: messages.Version) -> float:
         is_default = version.name == DEFAULT_ADAPTER and self._has_default and not version.full
         usual = self.config.lora_scale if is_default else 1.0
         return usual if member.scale is None else member.scale
@@ -208,11 +189,13 @@ class Gateway:
         check_rewards([name], self.config)
         request.check_count(images)
         if images > self.config.max_samples:
-            raise TooLargeError(f"{images} images in one request; max_samples is {self.config.max_samples}", "images")
+            raise errors.TooLargeError(
+                f"{images} images in one request; max_samples is {self.config.max_samples}", "images"
+            )
         check_prompt_lengths(request.prompts, self.config)
         check_group(name, images, self.config)
         if (most := max(map(len, request.input_images or [[]]))) > (limit := self.config.max_input_images):
-            raise TooLargeError(f"an image has {most} input images; max_input_images is {limit}", "input_images")
+            raise errors.TooLargeError(f"an image has {most} input images; max_input_images is {limit}", "input_images")
 
     async def score(
         self,
@@ -226,9 +209,11 @@ class Gateway:
         """Admits and scores images of these `sizes`. `load` gives the images, and is called only after admission."""
         for size in sizes:
             if size.pixels > (limit := self.config.max_pixels):
-                raise TooLargeError(f"{size.pixels} pixels in one image; max_pixels is {limit}", "images")
+                raise errors.TooLargeError(f"{size.pixels} pixels in one image; max_pixels is {limit}", "images")
             if size.frames and size.all_pixels > (limit := self.config.max_video_pixels):
-                raise TooLargeError(f"{size.all_pixels} pixels in one video; max_video_pixels is {limit}", "images")
+                raise errors.TooLargeError(
+                    f"{size.all_pixels} pixels in one video; max_video_pixels is {limit}", "images"
+                )
 
         async def run() -> Scores:
             await self._admit(attempt)  # refuses unless the service is awake
@@ -236,7 +221,7 @@ class Gateway:
             alike = len(images) == 1 and all(each == request.prompts[0] for each in request.prompts)
             if self.config.rewards[name].per_group and not alike:
                 problem = "so a request is one group: images of one prompt and one size"
-                raise InvalidRequestError(f"the reward {name} has per_group, {problem}", "images")
+                raise errors.InvalidRequestError(f"the reward {name} has per_group, {problem}", "images")
             reward = self._rewards[name]
             calls = (reward.score(each.data, [request.row(i) for i in each.indices], caller) for each in images)
             found: dict[int, Outputs] = {}
@@ -266,13 +251,13 @@ class Gateway:
         return await asyncio.to_thread(read_adapter, path, table=self.model_info.table, max_bytes=limit)
 
     async def publish(
-        self, name: str, weights: Weights, options: PublishOptions, sender: Sender | None = None
+        self, name: str, weights: Weights, options: messages.PublishOptions, sender: messages.Sender | None = None
     ) -> AdapterStatus:
         return await self._send(weights, lambda packed: self._publisher.publish(name, packed, options, sender))
 
     async def _send(self, weights: Weights, publish: Callable[[list[Any]], Awaitable[T]]) -> T:
         """Puts the weights into the object store for `publish`. Each attempt uploads their buckets again."""
-        packed = [await rpc.put(PackedWeights.of(weights))]
+        packed = [await rpc.put(messages.PackedWeights.of(weights))]
 
         async def attempt(publisher: PublisherApi) -> T:
             if weights.whole is None or not weights.whole.held:  # without buffers, their sender has uploaded them
@@ -292,7 +277,9 @@ class Gateway:
             await self.change(lambda publisher: publisher.set_mode("draining", timeout), timeout)
             if not await self._attempts.drained(left()):
                 samples = self.admission.queued["samples"]
-                raise DeadlineError(f"waited {timeout:g} s for {samples} samples to finish; the service stays awake")
+                raise errors.DeadlineError(
+                    f"waited {timeout:g} s for {samples} samples to finish; the service stays awake"
+                )
             await self.change(lambda publisher: publisher.set_mode("asleep", left()), left() + 1)
         except BaseException:
             # A service left draining would refuse every request. If the publisher is down, the call goes on retrying.
@@ -327,35 +314,39 @@ def allowed_path(path: str, roots: Sequence[Path]) -> Path:
     """Finds the path under one of the roots. Its errors never reveal whether a file exists outside them."""
     real_roots = [Path(os.path.realpath(root)) for root in roots]
     if not real_roots or "\0" in path:
-        raise ForbiddenError("this service loads no adapter by that path; see --lora-dirs", "local_path")
+        raise errors.ForbiddenError("this service loads no adapter by that path; see --lora-dirs", "local_path")
     given = [root / path for root in real_roots]  # an absolute path stays as it is
     found = next((each for each in given if os.path.exists(each)), given[0])
 
     def check(*files: Path) -> None:
         if not all(any(Path(os.path.realpath(each)).is_relative_to(root) for root in real_roots) for each in files):
-            raise ForbiddenError(f"{path!r} is outside --lora-dirs, or links out of it", "local_path")
+            raise errors.ForbiddenError(f"{path!r} is outside --lora-dirs, or links out of it", "local_path")
 
     check(found)
     if not os.path.exists(found):
-        raise NotFoundError(f"there is no adapter at {path!r}", "local_path")
+        raise errors.NotFoundError(f"there is no adapter at {path!r}", "local_path")
     check(*filter(None, adapter_files(found)))
     return found
 
 
-def _check_stack(versions: VersionStack, config: ServeConfig) -> None:
+def _check_stack(versions: messages.VersionStack, config: ServeConfig) -> None:
     """Refuses a stack that no replica could run, or in which a member would have no effect."""
     seen = set()
     for version, scale in versions:
         label = f"{version.name} v{version.version}"
         if version.full and scale != 1:
-            raise InvalidRequestError(f"{label} is full weights, which have no scale", "scale")
+            raise errors.InvalidRequestError(f"{label} is full weights, which have no scale", "scale")
         if label in seen:
-            raise InvalidRequestError(f"lora names {label} twice; for more strength, give it a scale", "lora")
+            raise errors.InvalidRequestError(f"lora names {label} twice; for more strength, give it a scale", "lora")
         seen.add(label)
     if len(full := [version.name for version, _ in versions if version.full]) > 1:
-        raise InvalidRequestError(f"{' and '.join(full)} are each full weights; a stack takes only one such", "lora")
+        raise errors.InvalidRequestError(
+            f"{' and '.join(full)} are each full weights; a stack takes only one such", "lora"
+        )
     if (count := len({version.digest for version, _ in versions})) > config.max_cpu_loras:
-        raise InvalidRequestError(f"the stack has {count} members; max_cpu_loras is {config.max_cpu_loras}", "lora")
+        raise errors.InvalidRequestError(
+            f"the stack has {count} members; max_cpu_loras is {config.max_cpu_loras}", "lora"
+        )
 
 
 @dataclass(eq=False)
@@ -374,7 +365,7 @@ class _Attempts:
         self._current: set[_Attempt] = set()
         self._must_finish: set[_Attempt] = set()  # before the service may sleep
         self._sharing: Counter[str] = Counter()  # attempts, by lease
-        self._versions: dict[str, Version] = {}  # by lease, while any attempt needs it
+        self._versions: dict[str, messages.Version] = {}  # by lease, while any attempt needs it
         self._release_at: dict[str, float] = {}
         self._releasing: set[str] = set()  # leases whose release is on its way to the publisher
         self._changed = Signal()
@@ -400,7 +391,7 @@ class _Attempts:
         """Waits for any release of this lease that is in flight. Arriving late, it would end the new lease too."""
         await self._changed.until(lambda: lease not in self._releasing, CONTROL_TIMEOUT)
 
-    def admitted(self, attempt: _Attempt, lease: str | None, version: Version | None) -> None:
+    def admitted(self, attempt: _Attempt, lease: str | None, version: messages.Version | None) -> None:
         self._must_finish.add(attempt)
         if lease is not None and version is not None:
             self._versions[lease] = version
@@ -422,7 +413,7 @@ class _Attempts:
             for lease in ended:
                 del self._release_at[lease]
             self._releasing = set(ended)
-            with contextlib.suppress(RLServeError):  # a lease that isn't released expires
+            with contextlib.suppress(errors.RLServeError):  # a lease that isn't released expires
                 await retry(partial(publisher.renew, dict(self._versions), ended), CONTROL_TIMEOUT, "the publisher")
                 renewed = now
             self._releasing = set()

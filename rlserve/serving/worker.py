@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from rlserve import errors
 from rlserve.config import ServeConfig
 from rlserve.diffusion.batch import AdapterStamp, Batch
 from rlserve.diffusion.loading.identity import ModelIdentity
@@ -28,29 +29,9 @@ from rlserve.diffusion.settings import Prompt
 from rlserve.engine import load_engine
 from rlserve.engine.compiled import check_compiler, keep_cache_in
 from rlserve.engine.jobs import OnGroup
-from rlserve.errors import (
-    CacheFullError,
-    CacheInUseError,
-    DeviceFullError,
-    ReplicaFailedError,
-    RLServeError,
-    UnavailableError,
-)
 from rlserve.lora.runtime import Scaled
+from rlserve.protocol import messages
 from rlserve.protocol.api import PublisherApi, WorkerApi
-from rlserve.protocol.messages import (
-    MAX_PREVIEW_PROMPT,
-    DesiredState,
-    Preview,
-    ProbeReply,
-    ShareReply,
-    ShareSummary,
-    Version,
-    VersionStack,
-    WorkerReport,
-    open_buckets,
-    pack,
-)
 from rlserve.protocol.replies import ReplicaDetails, ReplicaState
 from rlserve.serving import rpc
 from rlserve.serving.autoscaling import DemandGauge
@@ -126,24 +107,26 @@ class Worker(Follower):
         torch.set_num_threads(torch_threads(self._config, self._node))
         return load_engine(self._config, device, asleep, meeting)
 
-    async def run(self, plan: Plan, versions: VersionStack, *, prefer: str | None, demand: int) -> ShareReply:
+    async def run(
+        self, plan: Plan, versions: messages.VersionStack, *, prefer: str | None, demand: int
+    ) -> messages.ShareReply:
         """Samples with exactly these versions. `prefer` is for `PreferenceRouter`, and `demand` for the autoscaler."""
         with self._demand.during_share(demand) if self._config.max_replicas else contextlib.nullcontext():
             return await self._sample(plan, versions)
 
-    async def probe(self, *, prefer: str | None) -> ProbeReply:
+    async def probe(self, *, prefer: str | None) -> messages.ProbeReply:
         if self._engine.failure:
-            raise ReplicaFailedError(self._engine.failure)
-        return ProbeReply(self._id, not self._engine.idle)
+            raise errors.ReplicaFailedError(self._engine.failure)
+        return messages.ProbeReply(self._id, not self._engine.idle)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """Serve calls this by name, if the deployment autoscales."""
         return self._demand.read()
 
-    async def _sample(self, plan: Plan, versions: VersionStack) -> ShareReply:
+    async def _sample(self, plan: Plan, versions: messages.VersionStack) -> messages.ShareReply:
         await self._awake.wait()
         if self._engine.failure:
-            raise ReplicaFailedError(self._engine.failure)
+            raise errors.ReplicaFailedError(self._engine.failure)
         frames: dict[int, np.ndarray] = {}
         if plan.rewards:
             batch = await self._sample_and_score(plan, versions, frames)
@@ -152,13 +135,15 @@ class Worker(Follower):
         timings = batch.timings | {"reward": batch.timings.get("reward", 0.0)}
         own_seconds = timings.pop("own", 0.0)
         batch = replace(stamped(batch, versions), timings=timings)
-        packed = pack(batch)
+        packed = messages.pack(batch)
         small = sum(raw.size for _, _, raw in packed.buffers.values()) < _INLINE_BYTES
         summary = self._summariser.summarise(batch, frames)
         piece = packed if small else await rpc.put(packed)
-        return ShareReply(piece, summary, self._engine.batch_size(plan), own_seconds)
+        return messages.ShareReply(piece, summary, self._engine.batch_size(plan), own_seconds)
 
-    async def _sample_and_score(self, plan: Plan, versions: VersionStack, frames: dict[int, np.ndarray]) -> Batch:
+    async def _sample_and_score(
+        self, plan: Plan, versions: messages.VersionStack, frames: dict[int, np.ndarray]
+    ) -> Batch:
         """Scores each group as the engine finishes it."""
         scorer = GroupScorer(plan, self._rewards)
         future = await self._versions.submit(plan, versions, self._summariser.keeping_frames(scorer.on_group, frames))
@@ -174,7 +159,7 @@ class Worker(Follower):
             future.cancel()
         return replace(batch, rewards=rewards, timings=batch.timings | {"reward": time.monotonic() - finished})
 
-    async def _apply(self, desired: DesiredState) -> None:
+    async def _apply(self, desired: messages.DesiredState) -> None:
         if self._loaded:
             self._versions.drop_others(desired)
             await self._set_awake(desired.mode != "asleep")
@@ -193,11 +178,11 @@ class Worker(Follower):
                 await asyncio.sleep(0.01)
             await asyncio.to_thread(self._engine.sleep)
 
-    def _report(self, details: ReplicaDetails) -> WorkerReport:
+    def _report(self, details: ReplicaDetails) -> messages.WorkerReport:
         if not self._loaded:
             if self._config.revision is not None:
                 details["downloaded_bytes"] = downloaded_bytes(self._config.model)
-            return WorkerReport(self._id, "starting", self._cursor, [], details)
+            return messages.WorkerReport(self._id, "starting", self._cursor, [], details)
         engine = self._engine
         details |= {
             "device": engine.device.type,
@@ -212,7 +197,7 @@ class Worker(Follower):
             details["parallel"] = self._config.parallel.model_dump(exclude_defaults=True)
             details["further_ranks"] = list(self._ranks.details.values())
         state: ReplicaState = "failed" if engine.failure else "ready" if self._awake.is_set() else "asleep"
-        return WorkerReport(self._id, state, self._cursor, engine.cache.digests(), details)
+        return messages.WorkerReport(self._id, state, self._cursor, engine.cache.digests(), details)
 
     async def check_health(self) -> None:
         """Serve's own check passes while the engine's thread is stuck."""
@@ -229,7 +214,7 @@ class Worker(Follower):
         self._ranks.close()
 
 
-def stamped(batch: Batch, versions: VersionStack) -> Batch:
+def stamped(batch: Batch, versions: messages.VersionStack) -> Batch:
     """The engine knows what it ran by digest. This adds the names and numbers."""
     if not versions:
         return batch
@@ -264,7 +249,7 @@ class HeldVersions:
         loop = asyncio.get_running_loop()
         engine.cache.on_release = lambda: loop.call_soon_threadsafe(self._released.notify)
 
-    async def submit(self, plan: Plan, versions: VersionStack, on_group: OnGroup | None) -> Future[Batch]:
+    async def submit(self, plan: Plan, versions: messages.VersionStack, on_group: OnGroup | None) -> Future[Batch]:
         """Hands a share to the engine's thread with exactly these versions, fetching them if need be."""
         stack = tuple([Scaled(await self._weights(version), scale) for version, scale in versions])
         digests = {weights.digest for weights, _ in stack}
@@ -274,23 +259,23 @@ class HeldVersions:
             while True:
                 try:
                     return self._engine.submit(plan, stack, on_group)
-                except CacheInUseError:
+                except errors.CacheInUseError:
                     await self._released.until(lambda: self._engine.cache.has_room(digests), _RECHECK)
-                except CacheFullError:
+                except errors.CacheFullError:
                     pins = self._pins | {each.name: each.digest for each, _ in versions if each.name in self._pins}
                     if pins == self._pins:
                         raise
                     # The pin moves to the version that this share needs, so that a publish never fails a request.
                     self._pin(pins)
 
-    def drop_others(self, desired: DesiredState) -> None:
+    def drop_others(self, desired: messages.DesiredState) -> None:
         cache = self._engine.cache
         self._pin(desired.pinned)
         for digest in set(cache.digests()) - desired.live:
             cache.discard(digest)
         self._tried_ahead &= desired.live
 
-    async def load_ahead(self, desired: DesiredState) -> None:
+    async def load_ahead(self, desired: messages.DesiredState) -> None:
         for version, ref in reversed(desired.wanted):
             # Each version is loaded ahead only once: one that was evicted comes back when a request names it.
             if version.digest not in self._tried_ahead or version.name in desired.pinned:
@@ -299,14 +284,14 @@ class HeldVersions:
                     weights = await within(_AHEAD_TIMEOUT, "an adapter", self._weights(version, ref))
                     if weights.full and version.name in self._last_run and self._awake.is_set():
                         self._engine.load_when_idle(weights)
-                except RLServeError as error:
+                except errors.RLServeError as error:
                     rpc.log.warning(f"didn't load version {version.version} of {version.name} ahead: {error}")
 
     def _pin(self, pins: dict[str, str]) -> None:
         self._pins = pins
         self._engine.cache.set_pinned(pins.values())
 
-    async def _weights(self, version: Version, ref: Any = None) -> Weights:
+    async def _weights(self, version: messages.Version, ref: Any = None) -> Weights:
         """Gives the version's weights from the engine's cache, or else fetches them."""
         cache = self._engine.cache
         if (weights := cache.acquire(version.digest)) is not None:
@@ -317,16 +302,16 @@ class HeldVersions:
             self._loading[version.digest] = spawn(self._fetch(version, ref))
         return await asyncio.shield(self._loading[version.digest])
 
-    async def _fetch(self, version: Version, ref: Any) -> Weights:
+    async def _fetch(self, version: messages.Version, ref: Any) -> Weights:
         """Fetches a version. Its buckets stay in the node's object store, so the node's replicas share one copy."""
         lost: list[str] = []  # the references whose owner has died. The publisher puts those objects again
 
         async def get(each: Any) -> Any:
             try:
                 return await asyncio.wait_for(rpc.get(each), _GET_TIMEOUT + version.nbytes / 1e7)
-            except (UnavailableError, asyncio.TimeoutError):
+            except (errors.UnavailableError, asyncio.TimeoutError):
                 lost.append(each.hex())
-                raise UnavailableError("the adapter's owner is gone") from None
+                raise errors.UnavailableError("the adapter's owner is gone") from None
 
         async def buckets() -> dict[str, Bucket]:
             """Fetches only what it needs beyond the buckets of the versions that this replica has."""
@@ -335,7 +320,9 @@ class HeldVersions:
             lengths = {digest: len(bucket.chain) for digest, bucket in held.items()}
             needed = await self._publisher.fetch_buckets(version, list(lost), lengths)
             arrays = await asyncio.gather(*(get(each.data) for each in needed))
-            return open_buckets((each._replace(data=data) for each, data in zip(needed, arrays, strict=True)), held)
+            return messages.open_buckets(
+                (each._replace(data=data) for each, data in zip(needed, arrays, strict=True)), held
+            )
 
         async def attempt() -> Weights:
             nonlocal ref
@@ -359,7 +346,9 @@ class HeldVersions:
             weights = Weights(Branches(weights.layers, buffer), weights.whole).with_digest(weights.digest)
         self.counts["adapter_loads"] += 1
         # There may be no room yet. Later, `submit` deals with a full cache, and the engine with a full device.
-        with contextlib.suppress(CacheInUseError, DeviceFullError, CacheFullError, torch.OutOfMemoryError):
+        with contextlib.suppress(
+            errors.CacheInUseError, errors.DeviceFullError, errors.CacheFullError, torch.OutOfMemoryError
+        ):
             self._engine.cache.put(weights)
             if self._awake.is_set():
                 self._engine.preload(weights)
@@ -374,11 +363,11 @@ class Summariser:
         self._most = min(_PREVIEWS_PER_SHARE, config.page_samples)
         self._next_previews_at = 0.0
 
-    def summarise(self, batch: Batch, kept: Mapping[int, np.ndarray] | None = None) -> ShareSummary:
+    def summarise(self, batch: Batch, kept: Mapping[int, np.ndarray] | None = None) -> messages.ShareSummary:
         """`kept` are the frames from `keeping_frames`, which are used if the batch has no images."""
         rewards = {name: batch.rewards[name].tolist() for name in batch.reward_names}
         if not (self._most and self._previews_due()):
-            return ShareSummary(self._replica, batch.timings, rewards)
+            return messages.ShareSummary(self._replica, batch.timings, rewards)
         frames = dict(kept or {})  # a copy, since the decoder's thread may still add to them
         if (pixels := batch.pixels) is not None:
             count = min(self._most, len(batch))
@@ -386,7 +375,7 @@ class Summariser:
             frames = {place: _small_frame(pixels[place]) for place in places}
         self._next_previews_at = time.monotonic() + len(frames) / _PREVIEWS_PER_SECOND
         previews = tuple(_preview(batch, place, frame) for place, frame in frames.items())
-        return ShareSummary(self._replica, batch.timings, rewards, previews)
+        return messages.ShareSummary(self._replica, batch.timings, rewards, previews)
 
     def keeping_frames(self, on_group: OnGroup, kept: dict[int, np.ndarray]) -> OnGroup:
         """Wraps `on_group`, so that small frames of a few samples go into `kept`, by their place in the share."""
@@ -409,14 +398,14 @@ def _small_frame(pixels: torch.Tensor) -> np.ndarray:
     return frame[:, ::stride, ::stride].cpu().numpy().copy()
 
 
-def _preview(batch: Batch, place: int, frame: np.ndarray) -> Preview:
+def _preview(batch: Batch, place: int, frame: np.ndarray) -> messages.Preview:
     image = Image.merge("RGB", [Image.fromarray(channel) for channel in frame])
     if max(image.size) > PREVIEW_SIDE:
         image = image.reduce(2)
     kind = "png" if max(image.size) <= _LOSSLESS_SIDE else "jpeg"
     image.save(file := io.BytesIO(), kind, quality=85, compress_level=1)
     row = int(batch.prompt_index[place])
-    return Preview(
+    return messages.Preview(
         file=file.getvalue(),
         media_type=f"image/{kind}",
         prompt=_as_text(batch.prompts[row]),
@@ -435,4 +424,4 @@ def _as_text(prompt: Prompt) -> str:
         text = prompt
     else:
         text = f"token ids {' '.join(map(str, prompt[:_PREVIEW_IDS]))}{' …' if len(prompt) > _PREVIEW_IDS else ''}"
-    return text if len(text) <= MAX_PREVIEW_PROMPT else f"{text[: MAX_PREVIEW_PROMPT - 1]}…"
+    return text if len(text) <= messages.MAX_PREVIEW_PROMPT else f"{text[: messages.MAX_PREVIEW_PROMPT - 1]}…"

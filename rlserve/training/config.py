@@ -20,23 +20,12 @@ from rlserve.config import ServeConfig, Strict, find_path, parse, read_yaml
 from rlserve.errors import ConfigError
 from rlserve.rewards import absolute_spec
 from rlserve.rewards.registry import parse_spec
-from rlserve.training.sections import (
-    CheckpointSettings,
-    DenoiserNames,
-    EmaSettings,
-    EvaluationSettings,
-    GridSettings,
-    LoraSettings,
-    Rewards,
-    RolloutSettings,
-    UpdateSettings,
-    WeightedReward,
-)
+from rlserve.training import sections
 
 HELD_OUT = "evaluation."  # before the names of the evaluation's own rewards, where they stand beside the others
 _FULL_WEIGHTS_DEFAULTS = {"learning_rate": 1e-5}
 _Full = Annotated[
-    Annotated[bool, Tag("[flag]")] | Annotated[DenoiserNames, Tag("[list]")],
+    Annotated[bool, Tag("[flag]")] | Annotated[sections.DenoiserNames, Tag("[list]")],
     Discriminator(lambda value: "[list]" if isinstance(value, list | tuple) else "[flag]"),
 ]
 
@@ -52,7 +41,7 @@ class TrainConfig(Strict):
     """Which weights files to load, such as fp16."""
     algorithm: str = "grpo"
     """A built-in one's name, or a class as `file.py:Class` or `module:Class`."""
-    reward: Rewards
+    reward: sections.Rewards
     """A spec, or several rewards by name."""
     max_unscored: float = Field(default=0.25, ge=0, lt=1)
     """The share of a step's or an evaluation's samples that the rewards may fail to score. More stop the job."""
@@ -86,13 +75,13 @@ class TrainConfig(Strict):
     shard: Literal["auto"] | bool = "auto"
     """Whether the ranks split the denoiser, its optimiser state and its averages. By default, if they must to fit."""
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
-    lora: LoraSettings = LoraSettings()
-    rollout: RolloutSettings = RolloutSettings()
-    update: UpdateSettings = UpdateSettings()
-    ema: EmaSettings | None = None
-    evaluation: EvaluationSettings | None = None
-    grid: GridSettings = GridSettings()
-    checkpoint: CheckpointSettings = CheckpointSettings()
+    lora: sections.LoraSettings = sections.LoraSettings()
+    rollout: sections.RolloutSettings = sections.RolloutSettings()
+    update: sections.UpdateSettings = sections.UpdateSettings()
+    ema: sections.EmaSettings | None = None
+    evaluation: sections.EvaluationSettings | None = None
+    grid: sections.GridSettings = sections.GridSettings()
+    checkpoint: sections.CheckpointSettings = sections.CheckpointSettings()
 
     _written: dict[str, str] = PrivateAttr(default_factory=dict)  # from an absolute path to the file's own spelling
     _objects: list[user_code.Given] = PrivateAttr(default_factory=list)  # which some of its specs stand for
@@ -133,9 +122,9 @@ class TrainConfig(Strict):
     def with_update_defaults(self, defaults: Mapping[str, Any]) -> TrainConfig:
         """A copy with other defaults in `update`. They still count as unset, so a resumed run can replace them."""
         given = self.update.model_fields_set
-        checked = parse(UpdateSettings, dict(defaults), "the algorithm's update_defaults")
+        checked = parse(sections.UpdateSettings, dict(defaults), "the algorithm's update_defaults")
         values = dict(self.update) | {name: getattr(checked, name) for name in defaults.keys() - given}
-        return self.model_copy(update={"update": UpdateSettings.model_construct(given, **values)})
+        return self.model_copy(update={"update": sections.UpdateSettings.model_construct(given, **values)})
 
     def _check_weights(self) -> None:
         if self.full and self.lora.model_fields_set:
@@ -206,10 +195,13 @@ class TrainConfig(Strict):
         return (kind := self.algorithm_class.section_class) and parse(kind, self._section)
 
     @property
-    def rewards(self) -> dict[str, WeightedReward]:
+    def rewards(self) -> dict[str, sections.WeightedReward]:
         """`reward` as a mapping from names to entries, however it was written."""
         entries = {"reward": self.reward} if isinstance(self.reward, str) else self.reward
-        return {name: WeightedReward(spec=each) if isinstance(each, str) else each for name, each in entries.items()}
+        return {
+            name: sections.WeightedReward(spec=each) if isinstance(each, str) else each
+            for name, each in entries.items()
+        }
 
     @property
     def held_out(self) -> TrainConfig | None:
@@ -220,7 +212,7 @@ class TrainConfig(Strict):
         return self.model_copy(update={"reward": self.evaluation.reward, "evaluation": evaluation})
 
     @property
-    def all_rewards(self) -> dict[str, WeightedReward]:
+    def all_rewards(self) -> dict[str, sections.WeightedReward]:
         """`rewards`, and the evaluation's own as evaluation.NAME."""
         own = self.held_out.rewards if self.held_out else {}
         return self.rewards | {HELD_OUT + name: entry for name, entry in own.items()}

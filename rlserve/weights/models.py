@@ -16,17 +16,7 @@ import torch
 from torch import nn
 
 from rlserve.errors import AdapterError, ConfigError, listing
-from rlserve.weights.keys import (
-    DENOISER_PREFIXES,
-    DENOISERS,
-    SECOND_DENOISER,
-    TEXT_ENCODERS,
-    WRAPPER,
-    canonical_name,
-    component,
-    exact_names,
-    refuse_text_encoders,
-)
+from rlserve.weights import keys
 from rlserve.weights.sharding import Shard, flat_shards, gather, on_any_rank
 
 NO_ADAPTER = "."  # torch allows no dot in a module's name, so no adapter has this one
@@ -47,8 +37,8 @@ def adaptable_roots(model: Any) -> dict[str, nn.Module]:
     A layer's name is `canonical_name(prefix + path)`, which is not always `prefix + path`.
     """
     attribute = denoiser_attribute(model)
-    roots = {component(f"{attribute}."): getattr(model, attribute)} if attribute else {}
-    for name in (SECOND_DENOISER, *TEXT_ENCODERS):
+    roots = {keys.component(f"{attribute}."): getattr(model, attribute)} if attribute else {}
+    for name in (keys.SECOND_DENOISER, *keys.TEXT_ENCODERS):
         part = getattr(model, name, None)
         if isinstance(part, nn.Module) and not any(part is root for root in roots.values()):
             roots[f"{name}."] = part
@@ -61,11 +51,11 @@ def adaptable_roots(model: Any) -> dict[str, nn.Module]:
 
 def denoiser_roots(model: Any) -> dict[str, nn.Module]:
     """`adaptable_roots` without the text encoders."""
-    return {prefix: root for prefix, root in adaptable_roots(model).items() if prefix in DENOISER_PREFIXES}
+    return {prefix: root for prefix, root in adaptable_roots(model).items() if prefix in keys.DENOISER_PREFIXES}
 
 
 def denoiser_attribute(model: Any) -> str | None:
-    return next((name for name in DENOISERS if isinstance(getattr(model, name, None), nn.Module)), None)
+    return next((name for name in keys.DENOISERS if isinstance(getattr(model, name, None), nn.Module)), None)
 
 
 @dataclass
@@ -104,7 +94,7 @@ class ModelWalk:
         self._model: Any
         self._model, shared_configs = self._unwrap(model) if is_module else (model, {})
         # A pipeline says which part is which. So does a trainer's own module that holds the denoiser beside others.
-        self.is_named = not is_module or not self._model._modules.keys().isdisjoint(DENOISERS)
+        self.is_named = not is_module or not self._model._modules.keys().isdisjoint(keys.DENOISERS)
         roots = adaptable_roots(self._model) if self.is_named else {"": self._model}
         self.parts: dict[str, ModelPart] = {}  # by the prefix of their canonical names
         for prefix, root in roots.items():
@@ -155,7 +145,7 @@ class ModelWalk:
         if len(module._modules) == 1:
             ((name, child),) = module._modules.items()
             is_peft = name in ("base_model", "model") and "active_adapter" in vars(module)
-            if child is not None and (is_peft or name == "module" or WRAPPER.fullmatch(name)):
+            if child is not None and (is_peft or name == "module" or keys.WRAPPER.fullmatch(name)):
                 inner, inner_configs = self._unwrap(child)
                 return inner, configs or inner_configs
         return module, configs
@@ -181,7 +171,7 @@ class ModelWalk:
             if module._parameters or module._buffers or id(module) in self.flat_shards:
                 self._add_tensors(module, path, part, saved)
             for name, child in children.items():
-                is_wrapper = name[0] == "_" and WRAPPER.fullmatch(name)
+                is_wrapper = name[0] == "_" and keys.WRAPPER.fullmatch(name)
                 self._visit(child, path if is_wrapper else f"{path}{name}.", part, saved)
 
     def _add_tensors(self, module: nn.Module, path: str, part: ModelPart, saved: bool) -> None:
@@ -225,7 +215,7 @@ def full_tensors(model: Any, ignore_adapters: bool = False) -> Tensors:
     tensors = {
         (prefix or ("transformer." if walk.is_named else "")) + name: tensor
         for prefix, part in walk.parts.items()
-        if prefix in DENOISER_PREFIXES
+        if prefix in keys.DENOISER_PREFIXES
         for name, tensor in part.tensors.items()
     }
     walk.refuse_offloaded(tensors)
@@ -234,7 +224,7 @@ def full_tensors(model: Any, ignore_adapters: bool = False) -> Tensors:
 
 def _require_merged(parts: dict[str, ModelPart]) -> None:
     for prefix, part in parts.items():
-        if part.layers and prefix not in DENOISER_PREFIXES:
+        if part.layers and prefix not in keys.DENOISER_PREFIXES:
             raise AdapterError(
                 f"{prefix[:-1]} has an adapter, which full weights would leave out: they are only the denoiser's. "
                 "Pass the denoiser alone, and publish that adapter under a name of its own"
@@ -280,7 +270,7 @@ class LiveAdapter:
         tensors: Tensors = {}
         scales = {}
         for path, layer in walk.layers:
-            name = self._names.get(None) or self._names.get(component(canonical_name(path)))
+            name = self._names.get(None) or self._names.get(keys.component(keys.canonical_name(path)))
             if name is None or name not in vars(layer).get("scaling", ()):
                 continue
             children = layer._modules
@@ -290,7 +280,9 @@ class LiveAdapter:
                 tensors |= {path + key: walk.adapter_tensor(children[key], name) for key in factors}
                 continue
             if "lora_A" not in children or name not in children["lora_A"]._modules:
-                raise AdapterError(f"{canonical_name(path)}: only linear and convolution layers can carry an adapter")
+                raise AdapterError(
+                    f"{keys.canonical_name(path)}: only linear and convolution layers can carry an adapter"
+                )
             tensors[path + "lora_A.weight"] = walk.adapter_tensor(children["lora_A"]._modules[name])
             tensors[path + "lora_B.weight"] = walk.adapter_tensor(up := children["lora_B"]._modules[name])
             if vars(layer).get("lora_bias", {}).get(name):
@@ -316,9 +308,9 @@ class LiveAdapter:
             trained = _trained(part, declared, timeout)
             if not (names := [name for name in part.tensors if name in declared or name in trained]):
                 continue
-            tensors = {canonical_name(prefix + name): part.tensors[name] for name in names}
+            tensors = {keys.canonical_name(prefix + name): part.tensors[name] for name in names}
             self._walk.refuse_offloaded(tensors)
-            refuse_text_encoders(tensors)
+            keys.refuse_text_encoders(tensors)
             _refuse_most(part, prefix, [name for name in names if name not in declared])
             if merged := sorted(_merged_weights(part).intersection(names)):
                 raise AdapterError(f"{listing(merged)} is trained and has an adapter merged into it: unmerge it first")
@@ -343,7 +335,7 @@ def _choose_adapters(walk: ModelWalk, wanted: str | None, model: str) -> dict[st
     if len(known) == 1:
         return {None: known.pop()}
     pairs: set[tuple[str | None, str]] = {
-        (component(canonical_name(path)), name)
+        (keys.component(keys.canonical_name(path)), name)
         for path, layer in walk.layers
         for name in layer.active_adapters
         if name in vars(layer).get("scaling", ())
@@ -361,7 +353,7 @@ def _declared(part: ModelPart) -> set[str]:
     """What PEFT or diffusers says is trained. Biases and replaced tensors count whichever adapter brought them."""
     names = part.saved | set(vars(part.root).get(_REPLACED_NORMS) or ())
     for adapter, config in part.configs.items():
-        names |= exact_names(getattr(config, "modules_to_save", None) or ())
+        names |= keys.exact_names(getattr(config, "modules_to_save", None) or ())
         bias = getattr(config, "bias", None)
         if bias == "all":
             names.update(name for name in part.tensors if name.rpartition(".")[2] == "bias")

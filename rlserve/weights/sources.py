@@ -14,18 +14,7 @@ from typing import IO, Any, NamedTuple
 import torch
 
 from rlserve.errors import AdapterError, listing
-from rlserve.weights import packing
-from rlserve.weights.keys import (
-    BY_DENOISER,
-    DENOISERS,
-    SECOND_DENOISER,
-    SECOND_PREFIX,
-    TWO_DENOISERS,
-    canonical_name,
-    component,
-    in_second,
-    is_by_denoiser,
-)
+from rlserve.weights import keys, packing
 from rlserve.weights.models import full_tensors
 from rlserve.weights.sharding import OwnShards, Shard, gather_stream, is_sharded, own_shards
 from rlserve.weights.tensor_file import MAX_HEADER_BYTES, ReopenedFile, TensorFile, reading, refuse_pickle
@@ -90,8 +79,8 @@ def uploaded_tensors(
 
     `denoiser` says which one they are for, and so does a name such as `transformer_2/model.safetensors`.
     """
-    if denoiser not in (None, *DENOISERS):
-        raise AdapterError(f"denoiser is one of {', '.join(DENOISERS)}, not {denoiser!r:.100}", "denoiser")
+    if denoiser not in (None, *keys.DENOISERS):
+        raise AdapterError(f"denoiser is one of {', '.join(keys.DENOISERS)}, not {denoiser!r:.100}", "denoiser")
     _require_all_shards(name for name, _ in files)
     entries = []
     for name, file in files:
@@ -119,13 +108,13 @@ def can_read_again(source: Any) -> bool:
 
 
 def _by_denoiser(source: Any) -> list[tuple[str | None, Any]]:
-    if is_by_denoiser(source):
-        return [(name, source[name]) for name in TWO_DENOISERS if name in source]
+    if keys.is_by_denoiser(source):
+        return [(name, source[name]) for name in keys.TWO_DENOISERS if name in source]
     return [(None, source)]
 
 
 def _is_model(source: Any) -> bool:
-    return isinstance(source, torch.nn.Module) or any(hasattr(source, name) for name in DENOISERS)
+    return isinstance(source, torch.nn.Module) or any(hasattr(source, name) for name in keys.DENOISERS)
 
 
 def _entries(
@@ -174,7 +163,7 @@ def _unread(file: TensorFile, denoiser: str | None) -> list[_Entry]:
 
 
 def _folder_says(folder: str | None, table: TensorTable) -> str | None:
-    return folder if folder in DENOISERS and table.has_second_denoiser else None
+    return folder if folder in keys.DENOISERS and table.has_second_denoiser else None
 
 
 def _checked_in_order(entries: list[_Entry], table: TensorTable) -> list[_Entry]:
@@ -195,13 +184,13 @@ def _with_names(entries: Iterable[_Entry], table: TensorTable) -> Iterator[tuple
     has_unnamed = has_second = False
     for entry in entries:
         (key, denoiser), _ = entry
-        name = canonical_name(key)
-        if component(name) == SECOND_PREFIX:
+        name = keys.canonical_name(key)
+        if keys.component(name) == keys.SECOND_PREFIX:
             has_second = True
-            if denoiser not in (None, SECOND_DENOISER):
+            if denoiser not in (None, keys.SECOND_DENOISER):
                 raise AdapterError(f"the weights given for {denoiser} hold {name:.300}")
-        elif denoiser == SECOND_DENOISER:
-            name = in_second(name)
+        elif denoiser == keys.SECOND_DENOISER:
+            name = keys.in_second(name)
         elif denoiser is None and "transformer" not in key.split("."):
             has_unnamed = True
         if name not in table.tensors and _OF_AN_ADAPTER.search(name):
@@ -215,8 +204,8 @@ def _with_names(entries: Iterable[_Entry], table: TensorTable) -> Iterator[tuple
     if has_unnamed and not has_second and table.has_second_denoiser:
         raise AdapterError(
             "the pipeline has two denoisers, and these weights don't say which one they are for: pass them in a "
-            f"dict, {BY_DENOISER}, with either key or both; or begin their keys with `transformer.` or "
-            f"`{SECOND_PREFIX}`; or put their files in a folder of that name"
+            f"dict, {keys.BY_DENOISER}, with either key or both; or begin their keys with `transformer.` or "
+            f"`{keys.SECOND_PREFIX}`; or put their files in a folder of that name"
         )
 
 
@@ -238,7 +227,7 @@ def locate_weights(path: str | os.PathLike[str]) -> list[DenoiserLocation]:
             return [_of_files([given])]
         if not given.is_dir():
             raise AdapterError(f"there is no file or folder at {given}; weights are never downloaded")
-        folders = [given / name for name in DENOISERS if (given / name).is_dir()]
+        folders = [given / name for name in keys.DENOISERS if (given / name).is_dir()]
         if folders and (given / "model_index.json").exists():
             return [_in_folder(folder) for folder in folders]
         if folders and any(_label(file.name) in _USUAL for file in _weights_in(given)):
@@ -255,7 +244,7 @@ def _in_folder(folder: Path) -> DenoiserLocation:
     if not copies:
         for file in sorted(folder.iterdir()):
             refuse_pickle(file)
-        raise AdapterError(f"{folder} holds no safetensors file, nor a folder named {' or '.join(DENOISERS)}")
+        raise AdapterError(f"{folder} holds no safetensors file, nor a folder named {' or '.join(keys.DENOISERS)}")
     label = next((name for name in _USUAL if name in copies), None)
     if label is None and len(copies) > 1:
         raise AdapterError(f"{folder} holds {listing(copies)}: give the path of one file, or of its shards' index")
@@ -264,7 +253,7 @@ def _in_folder(folder: Path) -> DenoiserLocation:
 
 def _of_files(files: list[Path]) -> DenoiserLocation:
     folder = files[0].parent
-    denoiser = folder.name if folder.name in DENOISERS else None
+    denoiser = folder.name if folder.name in keys.DENOISERS else None
     # As in diffusers, an index wins over other files, which an earlier save may have left.
     if index := next((file for file in files if _INDEX.search(file.name)), None):
         shards = _read_index(index)

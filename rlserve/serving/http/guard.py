@@ -29,19 +29,8 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from rlserve import errors
 from rlserve.config import KEY_VARIABLES, MiB, ServeConfig
-from rlserve.errors import (
-    AuthenticationError,
-    BusyError,
-    ConfigError,
-    DeadlineError,
-    ForbiddenError,
-    InvalidRequestError,
-    NotFoundError,
-    RLServeError,
-    TooLargeError,
-    explain,
-)
 from rlserve.protocol.credentials import CALLER_HEADER, CALLER_NAME, is_loopback
 from rlserve.serving.admission import Admission
 from rlserve.serving.rpc import log
@@ -73,9 +62,11 @@ class Keys:
         }
         for name, key in keys.items():
             if key and not (key.isascii() and key.isprintable() and key == key.strip()):
-                raise ConfigError(f"{name} must be printable ASCII, with no space at either end", name)
+                raise errors.ConfigError(f"{name} must be printable ASCII, with no space at either end", name)
         if keys["generate_key"] and keys["api_key"] in (None, keys["generate_key"]):
-            raise ConfigError("generate_key needs an api_key, and a different one, to guard the rest", "generate_key")
+            raise errors.ConfigError(
+                "generate_key needs an api_key, and a different one, to guard the rest", "generate_key"
+            )
         return cls(*(hashlib.sha256(key.encode()).digest() if key else None for key in keys.values()))
 
     def may_manage(self, authorization: bytes) -> bool:
@@ -87,13 +78,13 @@ class Keys:
         full = hmac.compare_digest(given, self.full)
         generate = hmac.compare_digest(given, self.generate or b"")
         if scheme.lower() != b"bearer" or not (full or generate):
-            raise AuthenticationError("the API key is missing or wrong: send `Authorization: Bearer KEY`")
+            raise errors.AuthenticationError("the API key is missing or wrong: send `Authorization: Bearer KEY`")
         return full
 
 
 def check_exposure(host: str, config: ServeConfig, keys: Keys) -> None:
     if not (is_loopback(host) or keys.full or config.allow_unauthenticated):
-        raise ConfigError(
+        raise errors.ConfigError(
             f"listening on {host} would let anyone who reaches it replace adapters: "
             "set RLSERVE_API_KEY, or allow_unauthenticated if that is meant",
             "host",
@@ -114,23 +105,25 @@ def install(app: FastAPI, keys: Keys, config: ServeConfig, admission: Admission)
 
     async def handle(request: Request, error: Any) -> Response:
         if isinstance(error, RequestValidationError):
-            error = InvalidRequestError(*explain(each | {"loc": each["loc"][1:]} for each in error.errors()))
+            error = errors.InvalidRequestError(
+                *errors.explain(each | {"loc": each["loc"][1:]} for each in error.errors())
+            )
         elif isinstance(error, ClientDisconnect):
-            error = InvalidRequestError("the connection closed before the body ended")
+            error = errors.InvalidRequestError("the connection closed before the body ended")
         elif isinstance(error, HTTPException):
             try:
                 await authorize(request)  # a stranger isn't told which routes exist
-            except RLServeError as refusal:
+            except errors.RLServeError as refusal:
                 return error_response(refusal, request.scope)
-            kind = NotFoundError if error.status_code == 404 else InvalidRequestError
+            kind = errors.NotFoundError if error.status_code == 404 else errors.InvalidRequestError
             response = error_response(kind(str(error.detail)), request.scope, error.status_code)
             response.headers.update(error.headers or {})
             return response
-        elif not isinstance(error, RLServeError):
-            error = RLServeError(f"unexpected {type(error).__name__}: {error}")
+        elif not isinstance(error, errors.RLServeError):
+            error = errors.RLServeError(f"unexpected {type(error).__name__}: {error}")
         return error_response(error, request.scope)
 
-    for kind in (RLServeError, RequestValidationError, ClientDisconnect, HTTPException, Exception):
+    for kind in (errors.RLServeError, RequestValidationError, ClientDisconnect, HTTPException, Exception):
         app.add_exception_handler(kind, handle)
 
 
@@ -164,7 +157,7 @@ async def authorize(request: Request) -> None:
         authorization = request.headers.get("authorization", "").encode("latin-1")
         request.scope["may_manage"] = state.keys.may_manage(authorization)
         if key == "full" and not request.scope["may_manage"]:
-            raise ForbiddenError("this key may only generate")
+            raise errors.ForbiddenError("this key may only generate")
     _check_size(request, int(request.headers.get("content-length", 0)))
 
 
@@ -173,23 +166,23 @@ def _check_size(request: Request, size: int) -> None:
     advice = "Send fewer or smaller prompts, images or latents at once, or raise it"
     most, reason = _rules_of(request).body_limit or (usual, f"max_body_bytes is {usual:,}. {advice}")
     if size > most:
-        raise TooLargeError(f"the body is too large; {reason}")
+        raise errors.TooLargeError(f"the body is too large; {reason}")
 
 
 def caller_of(http: Request) -> str:
     """The caller that a request counts for: the one that its header names, or else its address."""
     given = http.headers.get(CALLER_HEADER)
     if given is not None and not re.fullmatch(CALLER_NAME, given):
-        raise InvalidRequestError(f"{CALLER_HEADER} takes up to 128 letters, digits, '.', '_' and '-'")
+        raise errors.InvalidRequestError(f"{CALLER_HEADER} takes up to 128 letters, digits, '.', '_' and '-'")
     return given or (http.client.host if http.client else "")
 
 
-def error_response(error: RLServeError, scope: Scope, status: int | None = None) -> Response:
+def error_response(error: errors.RLServeError, scope: Scope, status: int | None = None) -> Response:
     status = status or error.status
     headers = {}
-    if isinstance(error, BusyError):
+    if isinstance(error, errors.BusyError):
         headers["Retry-After"] = f"{error.retry_after:g}"
-    if isinstance(error, AuthenticationError):
+    if isinstance(error, errors.AuthenticationError):
         headers["WWW-Authenticate"] = "Bearer"
     if isinstance(error, _UnfinishedBodyError):
         headers["Connection"] = "close"
@@ -210,13 +203,13 @@ def _check_site(headers: Mapping[str, str], config: ServeConfig) -> None:
     """
     host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
     if not _is_own(_host_name(host), config):
-        raise ForbiddenError(f"this service doesn't answer to the name {host!r:.150}: add it to allowed_hosts")
+        raise errors.ForbiddenError(f"this service doesn't answer to the name {host!r:.150}: add it to allowed_hosts")
     # Only a browser can set Sec-Fetch-Site, and it stays true behind a proxy that replaces Host.
     if origin is None or headers.get("sec-fetch-site") == "same-origin":
         return
     site = origin.lower().partition("://")[2]
     if site != host and not _matches(_host_name(site), config.allowed_hosts):
-        raise ForbiddenError(
+        raise errors.ForbiddenError(
             f"a page from {origin!r:.150} may not call this service. If it is a proxy, add its name to allowed_hosts"
         )
 
@@ -240,7 +233,7 @@ def _is_own(name: str, config: ServeConfig) -> bool:
     return _matches(name, (*_OWN_NAMES, socket.gethostname(), config.host, *config.allowed_hosts))
 
 
-class _UnfinishedBodyError(DeadlineError):
+class _UnfinishedBodyError(errors.DeadlineError):
     """The rest of the body may never come, so the connection can't carry another request."""
 
 
@@ -289,7 +282,7 @@ class _Limits:
             return await self.app(scope, receive, send)
         head = len(scope["path"]) + len(scope["query_string"]) + sum(len(b"".join(each)) for each in scope["headers"])
         if head > _MAX_HEAD:
-            error = TooLargeError(f"the URL and headers have {head:,} bytes; the limit is {_MAX_HEAD:,}")
+            error = errors.TooLargeError(f"the URL and headers have {head:,} bytes; the limit is {_MAX_HEAD:,}")
             return await error_response(error, scope)(scope, receive, send)
         body = _LimitedBody(Request(scope, receive), self.config.request_timeout)
         size = 0

@@ -27,18 +27,10 @@ from rlserve.protocol.messages import Lora, PublishOptions, check_name, pack
 from rlserve.protocol.reward_inputs import ImageSize, ImageStack, RewardRequest, is_video, map_frames, read_one, stacks
 from rlserve.serving import metrics, rpc
 from rlserve.serving.gateway import Gateway, allowed_path
-from rlserve.serving.http import guard
+from rlserve.serving.http import guard, sampling
 from rlserve.serving.http.bodies import CheckedRoute
 from rlserve.serving.http.guard import ANY_KEY, NO_KEY, Keys, caller_of
 from rlserve.serving.http.openai import add_openai_routes
-from rlserve.serving.http.sampling import (
-    Base64File,
-    FilesByPrompt,
-    ImageBatchBody,
-    RolloutBody,
-    decode_inputs,
-    sample_body,
-)
 from rlserve.serving.http.weights import Key, Name, add_bucket_routes, add_file_routes, reporting_refusal
 from rlserve.serving.page.routes import add_page
 from rlserve.weights.tensor_file import file_header
@@ -49,9 +41,9 @@ Timeout = Annotated[float | None, Query(gt=0, le=1e9, description="Seconds. By d
 RewardName = Annotated[
     str, Path(description="One of the service's rewards.", max_length=MAX_TEXT, examples=["pickscore"])
 ]
-Frames = Annotated[list[Base64File], Field(min_length=1, max_length=MAX_LENGTH, fail_fast=True)]
+Frames = Annotated[list[sampling.Base64File], Field(min_length=1, max_length=MAX_LENGTH, fail_fast=True)]
 ImageOrVideo = Annotated[
-    Annotated[Base64File, Tag("[image]")] | Annotated[Frames, Tag("[video]")],
+    Annotated[sampling.Base64File, Tag("[image]")] | Annotated[Frames, Tag("[video]")],
     Discriminator(lambda value: "[video]" if isinstance(value, list) else "[image]"),
 ]
 _HEALTH: dict[int | str, Any] = {200: {"model": replies.Health}, 503: {"model": replies.Health}}
@@ -67,7 +59,7 @@ class RewardBody(RewardRequest):
 
     images: list[ImageOrVideo] = Field(min_length=1, max_length=MAX_LENGTH, fail_fast=True)
     """PNG, JPEG or WebP files in base64, or for a video a list of them. Their sizes may differ."""
-    input_images: FilesByPrompt | None = None
+    input_images: sampling.FilesByPrompt | None = None
     """For each image, the files that it was made from. A number repeats the file of that place, from 0."""
     timeout: float | None = Field(default=None, gt=0, le=1e9)
     """Seconds. By default the service's request_timeout."""
@@ -124,19 +116,19 @@ def build_routes(gateway: Gateway, keys: Keys, info: replies.ServiceInfo) -> Fas
 
 
 def _add_sampling_routes(routes: APIRouter, gateway: Gateway) -> None:
-    async def sample(body: RolloutBody | ImageBatchBody, key: str | None, http: Request) -> Response:
-        reply = await sample_body(gateway, body, http, key)
+    async def sample(body: sampling.RolloutBody | sampling.ImageBatchBody, key: str | None, http: Request) -> Response:
+        reply = await sampling.sample_body(gateway, body, http, key)
         nbytes = sum(raw.size for piece in reply.pieces for *_, raw in piece.buffers.values())
         with gateway.admission.counting(bytes=nbytes):  # until the guard counts the reply itself
             return await asyncio.to_thread(lambda: BatchFile(reply.batch()))
 
     @routes.post("/v1/rollouts", dependencies=ANY_KEY, response_class=Response, responses=_SAFETENSORS)
-    async def rollout(body: RolloutBody, http: Request, key: RetryKey = None) -> Response:
+    async def rollout(body: sampling.RolloutBody, http: Request, key: RetryKey = None) -> Response:
         """Samples with latents and log-probs, as a safetensors file that `rlserve.Batch.load` opens."""
         return await sample(body, key, http)
 
     @routes.post("/v1/images/batches", dependencies=ANY_KEY, response_class=Response, responses=_SAFETENSORS)
-    async def image_batch(body: ImageBatchBody, http: Request, key: RetryKey = None) -> Response:
+    async def image_batch(body: sampling.ImageBatchBody, http: Request, key: RetryKey = None) -> Response:
         """Plain images or videos for many prompts, as uint8 tensors in the same format as a rollout."""
         return await sample(body, key, http)
 
@@ -154,7 +146,7 @@ def _add_reward_route(routes: APIRouter, gateway: Gateway) -> None:
         gateway.check_reward(name, body, len(body.images))
         sizes = await asyncio.to_thread(lambda: [_size(each, index) for index, each in enumerate(body.images)])
         files, caller = body.input_images, caller_of(http)
-        inputs = files and await decode_inputs(gateway, files, "input_images", len(sizes), caller)
+        inputs = files and await sampling.decode_inputs(gateway, files, "input_images", len(sizes), caller)
         request = body.model_copy(update={"input_images": inputs})
         return await gateway.score(name, request, sizes, load, body.timeout, caller)
 

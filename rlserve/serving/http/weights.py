@@ -20,18 +20,8 @@ from rlserve.config import MiB, parse
 from rlserve.diffusion.request import MAX_TEXT, Int64, Text
 from rlserve.errors import AdapterError, InvalidRequestError, RLServeError, TooLargeError, listing
 from rlserve.lora.formats import MAX_CONFIG_BYTES, read_upload
-from rlserve.protocol import replies
+from rlserve.protocol import messages, replies
 from rlserve.protocol.api import PublisherApi
-from rlserve.protocol.messages import (
-    INT64,
-    SENDER_HEADER,
-    Lora,
-    PackedWeights,
-    PublishOptions,
-    Sender,
-    check_name,
-    read_label,
-)
 from rlserve.protocol.uploads import DIGEST, LENGTH_BYTES, read_buckets
 from rlserve.serving import rpc
 from rlserve.serving.gateway import Gateway
@@ -47,19 +37,19 @@ from rlserve.weights.value import Bucket, BucketSpec, Changes, Weights, WholeTen
 
 Name = Annotated[str, Path(description="The adapter's name.", max_length=MAX_TEXT, examples=["policy"])]
 Key = Annotated[str, Path(pattern="^[0-9a-f]{32}$", description="Random, and the holder's own.", examples=["0f" * 16])]
-SenderHeader = Annotated[str | None, Header(alias=SENDER_HEADER, max_length=512, include_in_schema=False)]
+SenderHeader = Annotated[str | None, Header(alias=messages.SENDER_HEADER, max_length=512, include_in_schema=False)]
 _PIECE: dict[int | str, Any] = {200: {"content": {"application/octet-stream": {}}, "description": "The piece"}}
 _FROZEN = "Full weights: tensors that may be missing, as names, prefixes or wildcards with commas; true for any."
 _DURABLE = "Full weights: false keeps them in memory only."
 _DENOISER = "Full weights, for a model with two denoisers: whose these are."
-Number = Annotated[int, Query(ge=1, le=INT64, description="Hold it while you read its files.")]
+Number = Annotated[int, Query(ge=1, le=messages.INT64, description="Hold it while you read its files.")]
 FilePath = Annotated[str, Query(max_length=256, description="As the list of files has it.")]
 Digest = Annotated[str, Path(pattern=DIGEST)]
-Size = Annotated[int, Query(ge=0, le=INT64)]
+Size = Annotated[int, Query(ge=0, le=messages.INT64)]
 _WIDEST = 8  # bytes of a value
 
 
-class RepublishBody(PublishOptions, FormBody):
+class RepublishBody(messages.PublishOptions, FormBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"source": "policy@3"}]})
 
     source: Text
@@ -94,10 +84,10 @@ def add_file_routes(routes: APIRouter, gateway: Gateway) -> None:
         sender: SenderHeader = None,
     ) -> replies.AdapterStatus:
         """Publishes safetensors `weights` as the newest version: an adapter with its `config`, or full weights."""
-        check_name(name)
+        messages.check_name(name)
         given = {"step": step, "keep": keep, "if_version": if_version, "int_id": int_id, "durable": durable}
-        options = parse(PublishOptions, given)
-        by = Sender.from_header(sender)
+        options = parse(messages.PublishOptions, given)
+        by = messages.Sender.from_header(sender)
         may_be_missing = _read_frozen(frozen or [])
         if full:
             _refuse("is for an adapter, not for full=true", config=config, partial=partial)
@@ -116,11 +106,11 @@ def add_file_routes(routes: APIRouter, gateway: Gateway) -> None:
     @routes.post("/v1/adapters/{name}/republish")
     async def republish(name: Name, body: RepublishBody, sender: SenderHeader = None) -> replies.AdapterStatus:
         """Publishes a version that the service still has as the newest of this name: a rollback, or a copy."""
-        check_name(name)
-        its_name, version = read_label(body.source, "source")
-        source = parse(Lora, {"name": its_name, "version": version, "digest": body.digest})
-        options = PublishOptions(**body.model_dump(include=set(PublishOptions.model_fields)))
-        by = Sender.from_header(sender)
+        messages.check_name(name)
+        its_name, version = messages.read_label(body.source, "source")
+        source = parse(messages.Lora, {"name": its_name, "version": version, "digest": body.digest})
+        options = messages.PublishOptions(**body.model_dump(include=set(messages.PublishOptions.model_fields)))
+        by = messages.Sender.from_header(sender)
         timeout = gateway.config.request_timeout
         return await gateway.change(lambda publisher: publisher.republish(name, source, options, by), timeout)
 
@@ -180,7 +170,7 @@ def add_bucket_routes(routes: APIRouter, gateway: Gateway) -> None:
         key: Key,
         nbytes: Size,
         team: Annotated[str, Query(max_length=32)],
-        ranks: Annotated[int, Query(ge=1, le=INT64)],
+        ranks: Annotated[int, Query(ge=1, le=messages.INT64)],
         http: Request,
     ) -> dict[str, bool]:
         bases, runs = await asyncio.to_thread(_read_body, await http.body(), table.tensors, nbytes)
@@ -208,8 +198,8 @@ def add_bucket_routes(routes: APIRouter, gateway: Gateway) -> None:
         sender: SenderHeader = None,
     ) -> replies.AdapterStatus:
         """Publishes buckets that were uploaded ahead. `weights` and `config` are an adapter's branches."""
-        check_name(name)
-        settings = parse(PublishOptions, read_object(options.encode(), gateway.config))
+        messages.check_name(name)
+        settings = parse(messages.PublishOptions, read_object(options.encode(), gateway.config))
         async with reporting_refusal(gateway, name):
             specs = await asyncio.to_thread(_read_specs, await buckets.read(longest), table.tensors, full)
             if full and (weights or config):
@@ -224,7 +214,7 @@ def add_bucket_routes(routes: APIRouter, gateway: Gateway) -> None:
                     raise AdapterError("whole tensors belong in the buckets, not in weights")
                 branches = own.branches
         whole = WholeTensors(tuple(specs), full)
-        return await gateway.publish(name, Weights(branches, whole), settings, Sender.from_header(sender))
+        return await gateway.publish(name, Weights(branches, whole), settings, messages.Sender.from_header(sender))
 
 
 @contextlib.asynccontextmanager
@@ -256,8 +246,8 @@ async def _publish_full(
     weights: list[UploadFile],
     frozen: Frozen,
     denoiser: str | None,
-    options: PublishOptions,
-    sender: Sender | None,
+    options: messages.PublishOptions,
+    sender: messages.Sender | None,
 ) -> replies.AdapterStatus:
     """Reads the uploaded files from disk, a few buckets at a time. If the publisher restarts, it reads them again."""
     table = gateway.model_info.table
@@ -276,7 +266,7 @@ async def _publish_full(
             except AdapterError as error:
                 await publisher.refused(name, error.message)
                 raise
-            packed = PackedWeights.of(Weights.of_full(specs))
+            packed = messages.PackedWeights.of(Weights.of_full(specs))
             return await publisher.publish(name, [await rpc.put(packed)], options, sender)
 
     return await gateway.change(attempt, gateway.config.request_timeout)
