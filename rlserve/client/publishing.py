@@ -22,7 +22,7 @@ import torch.distributed as dist
 from rlserve.client.connection import check_record, on_loop, result_of, submit, wait_for
 from rlserve.client.publish_queue import NewSender, PublishQueue
 from rlserve.config import parse
-from rlserve.errors import DeadlineError, GoneError, InvalidRequestError, NotFoundError, RLServeError, summary
+from rlserve.errors import DeadlineError, GoneError, InvalidRequestError, RLServeError, summary
 from rlserve.lora.adapter import Adapter
 from rlserve.lora.formats import read_adapter
 from rlserve.protocol.messages import Lora, PublishOptions, Sender, check_name
@@ -151,12 +151,7 @@ async def _request_version(
         except RLServeError as error:
             raise error.with_unknown_outcome() from None
 
-    try:
-        record = await call.connection.change(f"{name} to be published", attempt, call.left())
-    except GoneError as error:
-        if not error.outcome_unknown:
-            raise
-        record = await _find_unanswered(call, await digest, error)
+    record = await call.connection.change(f"{name} to be published", attempt, call.left())
     for note in dict.fromkeys([*notes, *record.get("notes", ())]):
         log.warning("%s: %s", name, note)
     if record["unchanged"] and not isinstance(weights, Lora):
@@ -164,23 +159,6 @@ async def _request_version(
             "%s v%d has the same weights as the version before: is the trainer learning?", name, record["version"]
         )
     return call.make_result(record)
-
-
-async def _find_unanswered(call: PublishCall[Any], digest: str | None, gone: GoneError) -> AdapterStatus:
-    """One attempt got no answer, and the next found the weights gone. If the first worked, its version is newest."""
-    name, connection = call.name, call.connection
-    try:
-        what = f"the version of {name}"
-        record = await connection.call(what, lambda: connection.transport.adapter(name, None), call.left())
-        usable = not record["error"] and (record["durable"] or not call.options.durable)
-        if usable and (record["digest"], record["step"]) == (digest, call.options.step):
-            return record
-    except (NotFoundError, GoneError):
-        pass
-    except RLServeError as error:
-        raise error.with_unknown_outcome() from None
-    message = f"an attempt to publish {name} got no answer, and by the next the weights were gone; publish again"
-    raise GoneError(message, gone.param).with_unknown_outcome() from None
 
 
 class _Transfer(Generic[T]):

@@ -35,7 +35,6 @@ from rlserve.errors import ConfigError, InvalidRequestError, RLServeError, Sampl
 from rlserve.lora.formats import read_adapter
 from rlserve.lora.runtime import LoRARuntime, Stack, whole_parts
 from rlserve.weights.replacing import Originals, WeightsKey
-from rlserve.weights.value import Weights
 
 _KEPT_LATENT_BYTES = 64 << 20
 _ENTRY_BYTES = 4096  # what a cache's entry costs beside its tensors, so that tiny ones can't pile up
@@ -54,7 +53,7 @@ class Usage(TypedDict):
 
 
 class Executor:
-    """What every engine needs, with or without a family. Any thread may call `new_job`, `preload` and `usage`."""
+    """What every engine needs, with or without a family. Any thread may call `new_job` and `usage`."""
 
     def __init__(self, family: Any, config: ServeConfig, device: torch.device, dtype: str) -> None:
         self.family = family
@@ -87,11 +86,6 @@ class Executor:
         """Raises if the model can't sample the plan, as when its scheduler refuses the number of steps."""
         settings = Settings(**vars(plan.sampling), lora_scale=stack[-1].scale if stack else 1.0, **self._compute)
         return Job(plan, settings, stack, self._schedule_for(plan, settings), self._stamp, on_group)
-
-    def preload(self, weights: Weights) -> None:
-        """Copies the branches of cached weights to the accelerator ahead of their first request, if there is room."""
-        if devices.is_accelerator(self.device):
-            with_library_memory(self.device, partial(self.manager.prepare, weights))
 
     def holds_weights(self, key: WeightsKey) -> bool:
         return key == self.manager.replacer.loaded

@@ -50,7 +50,7 @@ class Engine(ABC):
         # These need neither the engine's thread nor its jobs, so they are the executor's own attributes and methods.
         self.device, self.dtype, self.profile = executor.device, executor.dtype, executor.profile
         self.cache, self.counts = executor.cache, executor.counts
-        self.preload, self.usage, self.wake = executor.preload, executor.usage, executor.wake
+        self.usage, self.wake = executor.usage, executor.wake
 
         self._scheduler = Scheduler(config.model_copy(update={"max_batch_size": executor.max_batch_size}), self.device)
         self.batch_size = self._scheduler.batch_size

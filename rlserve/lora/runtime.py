@@ -84,7 +84,6 @@ class LoRARuntime:
         self._hooks: dict[Site, Callable[[], None]] = {}
         self._fixed_addresses = False
         self._slots: LRUCache[Hashable, Slot] = LRUCache(_SLOTS_KEPT)  # for the shapes and scales that were used last
-        self._offloaded = False
 
     @property
     def table(self) -> LayerTable:
@@ -149,29 +148,9 @@ class LoRARuntime:
             for slot in self._slots.values():
                 slot.digest = None
 
-    def prepare(self, weights: Weights) -> None:
-        """Stages cached weights' branches ahead of their first use, if the model is on its device and there is room."""
-        digest = weights.digest
-        sites = self._sites
-        device = self.device
-
-        def should_stage() -> bool:
-            on_device = not self._offloaded and sites is self._sites and sites.parameter.device.type == device.type
-            needed = bool(weights.layers) and digest in self.cache and digest not in self._staged
-            return on_device and needed and self._fit([weights], self.device_bytes)
-
-        with self._lock:
-            if not should_stage():
-                return
-        staged = StagedAdapter(weights, sites, self._compute, device)  # slow, so outside the lock
-        with self._lock:
-            if should_stage():
-                self._staged[digest] = staged
-
     def offload(self) -> None:
         """Drops everything held on the device. The next `activate` brings back what it needs."""
         with self._lock:
-            self._offloaded = True
             self._clear()
 
     def compile(self, **options: Any) -> None:
@@ -230,7 +209,6 @@ class LoRARuntime:
         self._set_hooks(sites if self.blocks is None else sites - self.blocks.sites)  # those have a permanent hook
         self._segments = tuple(segments)
         self._rows = rows
-        self._offloaded = False
         for digest in self._staged.keys() - members.keys() - set(self.cache.digests()):
             del self._staged[digest]
 

@@ -340,18 +340,13 @@ class HeldVersions:
             del self._loading[version.digest]
 
     def _install(self, weights: Weights, copy: bool) -> Weights:
-        """Runs off the event loop. Caches the weights, and copies their branches to the device if there is room."""
+        """Runs off the event loop. Caches the weights if there is room."""
         if copy and weights.branches:
             buffer = host_buffer(weights.branch_bytes).copy_(weights.branches.buffer)
             weights = Weights(Branches(weights.layers, buffer), weights.whole).with_digest(weights.digest)
         self.counts["adapter_loads"] += 1
-        # There may be no room yet. Later, `submit` deals with a full cache, and the engine with a full device.
-        with contextlib.suppress(
-            errors.CacheInUseError, errors.DeviceFullError, errors.CacheFullError, torch.OutOfMemoryError
-        ):
+        with contextlib.suppress(errors.CacheInUseError, errors.CacheFullError):  # `submit` deals with a full cache
             self._engine.cache.put(weights)
-            if self._awake.is_set():
-                self._engine.preload(weights)
         return weights
 
 

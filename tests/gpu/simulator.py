@@ -97,7 +97,6 @@ class _Replica:
         self._sleep = self.engine.sleep
         self.engine.sleep = self.sleep
         self.engine.wake = self._owning(self.engine.wake)
-        self.engine.preload = self._owning(self.engine.preload)
 
     def _owning(self, method):
         return thread.using(owner=self)(method)

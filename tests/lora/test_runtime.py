@@ -26,7 +26,7 @@ OTHER = {"targets": ["to_q", "net.2", "proj_out"], "rank": 6, "seed": 1}
 def size_of(model, adapter) -> int:
     manager = DiffusionLoRAManager(model)
     manager.cache.put(adapter)
-    manager.prepare(adapter)
+    manager.activate([(adapter, 1.0)])
     return manager.device_bytes
 
 
@@ -103,7 +103,6 @@ def test_the_device_budget_evicts_and_restages():
     manager = DiffusionLoRAManager(model, max_cached_adapters=3, max_device_bytes=budget)
     for adapter, reference in pairs * 2:
         manager.cache.put(adapter)
-        manager.prepare(adapter)
         manager.activate([(adapter, 1.0)])
         assert 0 < manager.device_bytes <= budget
         assert_close(run(model), run(reference))
@@ -146,7 +145,6 @@ def test_offload_holds_nothing_until_the_next_activate():
     manager.cache.put(adapter)
     manager.activate([(adapter, 1.0)])
     manager.offload()
-    manager.prepare(adapter)
     assert manager.device_bytes == 0
     manager.activate([(adapter, 1.0)])
     assert_close(run(model), run(reference))
@@ -163,7 +161,6 @@ def test_a_loader_thread_never_disturbs_the_running_adapter():
         while not done.wait(0.001):
             for adapter, _ in pairs:
                 manager.cache.put(adapter)
-                manager.prepare(adapter)
                 manager.cache.discard(adapter.digest)
 
     loader = threading.Thread(target=churn)
@@ -227,7 +224,6 @@ def test_on_cuda_a_swap_matches_peft_and_never_synchronises(dora):
     manager.cache.put(adapter)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        manager.prepare(adapter)
         manager.activate([(adapter, 1.0)])
         layer(x)
     finally:

@@ -118,7 +118,7 @@ class BucketPool:
         if missing := len(whole.specs) - len(found):
             raise GoneError(
                 f"{missing} of the weights' {len(whole.specs)} buckets aren't in the service, whose publisher may "
-                "have restarted while they were sent. Nothing has changed; publish again"
+                "have restarted since they were sent. Publish again"
             )
         return WholeTensors.of(found, whole.full)
 

@@ -232,18 +232,21 @@ def test_a_cancelled_publish_leaves_nothing_and_holds_up_no_other(served, tuned)
     assert client.publish("a", tuned[1].model, full=True, timeout=10).version == 1
 
 
-def test_a_stream_whose_publish_worked_survives_the_loss_of_the_reply(either, served, tuned, monkeypatch):
+def test_a_stream_whose_publish_worked_survives_the_loss_of_the_reply(either, served, tuned):
     publish = either._transport.publish
 
     async def lost(*arguments):
+        either._transport.publish = publish
         await publish(*arguments)
         await restart(served)
         raise UnavailableError("lost the reply")
 
-    monkeypatch.setattr(either._transport, "publish", lost)
+    either._transport.publish = lost
     assert either.publish("a", iter(tuned[0].state.items()), full=True).version == 1
-    with pytest.raises(GoneError, match="ublish again"):  # this one died with the publisher
-        either.publish("a", iter(tuned[1].state.items()), full=True, durable=False)
+    either._transport.publish = lost
+    with pytest.raises(GoneError, match="Publish again") as caught:  # without a mirror, it can't be sent again
+        either.publish("a", iter(tuned[1].state.items()), full=True, deltas=False)
+    assert caught.value.outcome_unknown
 
 
 def test_an_adapters_whole_tensors_arrive_even_through_a_restart(either, served, tuned, monkeypatch):
