@@ -4,8 +4,6 @@ torch has a module for each kind, such as `torch.cuda` or `torch.xpu`, and these
 on any accelerator that torch knows. "Other accelerators" in docs/deployment.md says what else one would need.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import logging

@@ -1,7 +1,5 @@
 """Show a running service's replicas, adapters, rewards and callers, and where its time goes."""
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 import json

@@ -1,7 +1,5 @@
 """What a client remembers from one publish to the next: their order, their steps, and its mirror of full weights."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import itertools

@@ -6,8 +6,6 @@ caller compares a bucket with the client's mirror while the loop uploads the cha
 publish then only names the buckets.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

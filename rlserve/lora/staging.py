@@ -6,7 +6,7 @@ such copy in place, and each swap refills it.
 
 import math
 from collections.abc import Hashable, Iterator
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -20,7 +20,6 @@ from rlserve.weights.value import DTYPES, Branches, LayerSpec, TensorSpec, Weigh
 # BLAS libraries choose kernels by alignment, so these match what a trainer's freshly allocated tensors have.
 HOST_ALIGNMENT, DEVICE_ALIGNMENT = 64, 256
 _SCALES_KEPT = 8
-_side_stream = cache(devices.new_stream)  # one for each device
 
 
 class ComputeOptions(NamedTuple):
@@ -59,7 +58,6 @@ class StagedAdapter:
         self.device = device
         self._sites = sites
         self._exact = compute.exact
-        self._device_copy: tuple[Tensor, devices.Event] | None = None
         self._branches: FIFOCache[float, BySite] = FIFOCache(_SCALES_KEPT)
 
         groups = _groups(branches.layers, sites, compute)
@@ -69,20 +67,12 @@ class StagedAdapter:
             if device.type == "cpu" and not writable:
                 tensors: Iterator[Tensor] = (_on_host(branches, block) for block in blocks)
             else:
-                tensors = _views(self._copy_to_device(_pack(branches, blocks, pin=devices.has_streams(device))), blocks)
+                host = _pack(branches, blocks, pin=(pin := devices.has_streams(device)))
+                tensors = _views(host.to(device, non_blocking=pin), blocks)  # torch keeps `host` until the copy is done
             self.weights = dict(pair for group in groups for pair in _weights(group, tensors, compute))
 
-    def wait(self) -> None:
-        """Makes the tensors safe to use on this thread's stream."""
-        if self._device_copy is not None:
-            buffer, copied = self._device_copy
-            stream = devices.current_stream(self.device)
-            stream.wait_event(copied)  # the stream waits, the host doesn't
-            buffer.record_stream(stream)  # or the side stream could reuse the memory under a running kernel
-
     def branches(self, scale: float) -> BySite:
-        """The branches at a request's scale. Call it on the thread that runs them."""
-        self.wait()
+        """The branches at a request's scale."""
         if scale not in self._branches:
             branches: BySite = {}
             for name, weights in self.weights.items():
@@ -103,15 +93,6 @@ class StagedAdapter:
             for branches in by_site.values():
                 for branch in branches:
                     branch.gains.clear()
-
-    def _copy_to_device(self, host: Tensor) -> Tensor:
-        if not devices.has_streams(self.device):
-            return host.to(self.device)
-        stream = _side_stream(self.device)
-        with devices.on_stream(self.device, stream):
-            buffer = host.to(self.device, non_blocking=True)  # torch keeps pinned memory until the copy is done
-        self._device_copy = buffer, stream.record_event()
-        return buffer
 
 
 @lru_cache(64)  # a policy's versions all have the same layers
@@ -136,7 +117,6 @@ class Slot:
         if staged.digest == self.digest:
             return
         self.digest = None  # until all of it is there
-        staged.wait()
         with torch.inference_mode(False), torch.no_grad():
             torch._foreach_copy_(self._tensors, staged.tensors())
         for branches in self.branches.values():

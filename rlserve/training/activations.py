@@ -5,7 +5,7 @@ kernels allocate for themselves aren't seen.
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -137,13 +137,12 @@ class _Meter(TorchDispatchMode):
         self.peak = 0
         self._alive = 0
         self._known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._results: dict[Hashable, Any] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta and args[0].dtype == torch.bool:
             return True  # a check, such as that the pixels are finite
         self._known.update(_meta_storages(args))
-        result = func(*args, **kwargs or {}) if func.is_view else self._run(func, args, kwargs or {})
+        result = func(*args, **kwargs or {})
         for storage in _meta_storages([result]):
             if storage not in self._known:
                 self._known.add(storage)
@@ -154,35 +153,6 @@ class _Meter(TorchDispatchMode):
     def _add(self, nbytes: int) -> None:
         self._alive += nbytes
         self.peak = max(self.peak, self._alive)
-
-    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Meta kernels are slow Python and a model's blocks repeat, so this remembers a blank of each result."""
-        key = func, _describe(args), _describe(list(kwargs.items()))
-        if key in self._results:
-            return _blank(self._results[key])
-        result = func(*args, **kwargs)
-        if not func._schema.is_mutable and self._is_new(result):
-            self._results[key] = _blank(result)
-        return result
-
-    def _is_new(self, result: Any) -> bool:
-        if isinstance(result, tuple):
-            return all(not isinstance(each, Tensor | list) or self._is_new(each) for each in result)
-        return isinstance(result, Tensor) and result.is_meta and result.untyped_storage() not in self._known
-
-
-def _describe(value: Any) -> tuple[Any, ...]:
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype, value.device
-    if isinstance(value, list | tuple):
-        return tuple(map(_describe, value))
-    return type(value), value  # 1 equals 1.0, but they give results of different dtypes
-
-
-def _blank(result: Any) -> Any:
-    if isinstance(result, Tensor):
-        return torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device=META)
-    return tuple(map(_blank, result)) if isinstance(result, tuple) else result
 
 
 def _meta_storages(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:

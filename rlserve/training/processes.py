@@ -1,7 +1,5 @@
 """The ranks' processes on one machine: starting, watching and ending them. Run as a module, this file is one rank."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import os

@@ -9,7 +9,6 @@ from accelerate import PartialState
 
 from rlserve.engine import executor, jobs, loop
 from rlserve.errors import SampleError
-from rlserve.lora import staging
 from tests.diffusion.zoo import options
 from tests.gpu.driving import settle, trainer
 from tests.gpu.simulator import simulated
@@ -126,10 +125,6 @@ def _decodes_without_waiting(patch):
     patch.setattr(loop.Decoder, "_run", lambda self, batch, ready: run(self, batch, torch.cuda.Event()))
 
 
-def _uses_an_adapter_without_waiting(patch):
-    patch.setattr(staging.StagedAdapter, "wait", lambda self: None)
-
-
 def _uploads_timesteps_from_pageable_memory(patch):
     patch.setattr(executor, "upload", torch.Tensor.to)
 
@@ -144,7 +139,6 @@ def _keeps_prompts_during_sleep(patch):
     [
         (_keeps_noise_on_the_host, "mixed devices"),
         (_decodes_without_waiting, "a race between streams"),
-        (_uses_an_adapter_without_waiting, "a race between streams"),
         (_uploads_timesteps_from_pageable_memory, "a host sync in the denoising loop"),
         (_keeps_prompts_during_sleep, "memory held during sleep"),
     ],

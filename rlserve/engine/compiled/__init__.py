@@ -3,8 +3,6 @@
 A pass that must match eager execution bit for bit uses a faster way only after the two have been compared.
 """
 
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 import os

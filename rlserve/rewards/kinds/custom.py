@@ -1,7 +1,5 @@
 """`module:name` and `path/to/file.py:name`: a user's function or class."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from typing import Any

@@ -1,7 +1,5 @@
 """The rewards that run a transformers network: `clip:MODEL`, `pickscore` and `classifier:MODEL:LABEL`."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any
