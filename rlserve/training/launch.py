@@ -46,7 +46,7 @@ def train(
         raise ConfigError("callbacks must be a list of functions, which each take a step's metrics", "callbacks")
     user_code.forget_files()
     folder = Path(out or Path("runs", "train" if isinstance(config, Mapping) else Path(config).stem)).expanduser()
-    run_job(load_config(config), folder, callbacks)
+    run_job(load_config(config), folder, list(callbacks))
     return folder
 
 

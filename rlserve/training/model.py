@@ -93,7 +93,7 @@ def make_optimizer(config: TrainConfig, weights: list[Tensor]) -> torch.optim.Op
     if ":" not in kind and kind.lower() not in in_torch:
         raise ConfigError(f"update.optimizer: {kind!r} is no class of torch.optim, such as adamw or sgd", "update")
     try:
-        make = in_torch.get(kind.lower()) or user_code.find(kind)
+        make: Any = in_torch.get(kind.lower()) or user_code.find(kind)
         options = dict(update.optimizer.model_extra or {})
         if config.full and "foreach" in inspect.signature(make).parameters:
             options.setdefault("foreach", False)  # it needs room for one more copy of the weights

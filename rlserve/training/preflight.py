@@ -43,14 +43,13 @@ def check_job(config: TrainConfig, curriculum: Curriculum, ranks: int, saved: Sa
     for name in config.trackers:
         if importlib.util.find_spec(name) is None:
             raise ConfigError(f"trackers: {name} isn't installed: install the extra rlserve[{name}]", "trackers")
-    evaluated = config.evaluation or config.lora.start_from
-    others = [
-        config.ema and config.ema_name,
-        evaluated and config.scratch_name,
-        config.lora.under and config.under_name,
-    ]
-    for name in (config.name, *filter(None, others)):
-        check_name(name)
+    check_name(config.name)
+    if config.ema:
+        check_name(config.ema_name)
+    if config.evaluation or config.lora.start_from:
+        check_name(config.scratch_name)
+    if config.lora.under:
+        check_name(config.under_name)
     profile, table = inspect_model(config.model, config.revision)
     if profile.prompted and config.prompts is None:
         raise ConfigError(f"prompts: {config.model} needs a file of prompts", "prompts")
