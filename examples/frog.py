@@ -62,7 +62,7 @@ def draw(before: Tensor, after: Tensor) -> Image.Image:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path, help="the run's folder, which gets frog_before_after.png")
-    parser.add_argument("--samples", type=int, default=48)
+    parser.add_argument("--samples", type=int, default=COLUMNS * ROWS)
     args = parser.parse_args()
 
     reward = load_reward(REWARD)

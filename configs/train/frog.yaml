@@ -3,7 +3,7 @@
 model: google/ddpm-cifar10-32
 reward: clip:google/siglip-base-patch16-224
 prompts: frog.txt  # the model is unconditional, so only the reward reads this
-steps: 40
+steps: 24
 dtype: float32
 
 service:
