@@ -4,9 +4,8 @@ This runs the family's own `predict` and `decode`, and adds up the tensors that 
 kernels allocate for themselves aren't seen.
 """
 
-import contextlib
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -39,12 +38,12 @@ class Sample:
             self._conditioning |= self._blank_video(len(images)) if settings.frames else self._blank_images(images)
 
     def forward_bytes(self, denoiser: nn.Module, rows: int) -> int:
-        with torch.no_grad(), _measuring() as meter:
+        with torch.no_grad(), _FusedAttention(), _Meter() as meter:
             self._predict(denoiser, rows)
         return meter.peak
 
     def decode_bytes(self, rows: int) -> int:
-        with torch.no_grad(), _measuring() as meter:
+        with torch.no_grad(), _FusedAttention(), _Meter() as meter:
             latent = self._family.complete(self._latent, self._conditioning, self._settings)
             self._family.decode(torch.cat([latent] * rows), self._settings)
         return meter.peak
@@ -61,7 +60,7 @@ class Sample:
             weights = _weights_without_gradients(denoiser) if reduces_each_call else shared
             return torch.func.functional_call(denoiser, weights, args, kwargs)
 
-        with torch.enable_grad(), _measuring() as meter:
+        with torch.enable_grad(), _FusedAttention(), _Meter() as meter:
             loss = self._predict(model, rows).float().square().mean()
             if frozen_pass:
                 with torch.no_grad():
@@ -119,12 +118,6 @@ def _weights_without_gradients(denoiser: nn.Module) -> dict[str, Tensor]:
     return weights
 
 
-@contextlib.contextmanager
-def _measuring() -> Iterator["_Meter"]:
-    with _FusedAttention(), _Meter() as meter:
-        yield meter
-
-
 class _FusedAttention(TorchFunctionMode):
     """On the meta device torch would compute the whole matrix of attention weights, which a GPU's kernels never do."""
 
@@ -144,13 +137,12 @@ class _Meter(TorchDispatchMode):
         self.peak = 0
         self._alive = 0
         self._known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._results: dict[Hashable, Any] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta and args[0].dtype == torch.bool:
             return True  # a check, such as that the pixels are finite
         self._known.update(_meta_storages(args))
-        result = func(*args, **kwargs or {}) if func.is_view else self._run(func, args, kwargs or {})
+        result = func(*args, **kwargs or {})
         for storage in _meta_storages([result]):
             if storage not in self._known:
                 self._known.add(storage)
@@ -161,35 +153,6 @@ class _Meter(TorchDispatchMode):
     def _add(self, nbytes: int) -> None:
         self._alive += nbytes
         self.peak = max(self.peak, self._alive)
-
-    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Meta kernels are slow Python and a model's blocks repeat, so this remembers a blank of each result."""
-        key = func, _describe(args), _describe(list(kwargs.items()))
-        if key in self._results:
-            return _blank(self._results[key])
-        result = func(*args, **kwargs)
-        if not func._schema.is_mutable and self._is_new(result):
-            self._results[key] = _blank(result)
-        return result
-
-    def _is_new(self, result: Any) -> bool:
-        if isinstance(result, tuple):
-            return all(not isinstance(each, Tensor | list) or self._is_new(each) for each in result)
-        return isinstance(result, Tensor) and result.is_meta and result.untyped_storage() not in self._known
-
-
-def _describe(value: Any) -> tuple[Any, ...]:
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype, value.device
-    if isinstance(value, list | tuple):
-        return tuple(map(_describe, value))
-    return type(value), value  # 1 equals 1.0, but they give results of different dtypes
-
-
-def _blank(result: Any) -> Any:
-    if isinstance(result, Tensor):
-        return torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device=META)
-    return tuple(map(_blank, result)) if isinstance(result, tuple) else result
 
 
 def _meta_storages(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:

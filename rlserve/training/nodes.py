@@ -17,6 +17,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rlserve.errors import ConfigError, DeadlineError, RLServeError, StorageError, UnavailableError
+from rlserve.files import file_checksum
 from rlserve.rewards import key_variables
 from rlserve.serving.app import secrets
 from rlserve.serving.launch import cluster, launcher
@@ -24,7 +25,6 @@ from rlserve.serving.notices import last_error
 from rlserve.training.config import TrainConfig
 from rlserve.training.preflight import rank_counts
 from rlserve.training.processes import Ending, Machine, News
-from rlserve.training.tensor_files import file_checksum
 
 _RESOURCE_WAIT = 10.0  # seconds, since Ray takes a moment to free what an earlier job held
 _FILE_WAIT = 10.0  # seconds, since a network file system may show a new file late
@@ -76,7 +76,7 @@ def reserved(config: TrainConfig, count: int) -> Iterator[Nodes]:
             name = config.serve_config().name
             try:
                 actor = ray.remote(_NodeActor).options(name=f"{name}-{index}", namespace="rlserve-ranks", **options)
-                actors.append(actor.remote())
+                actors.append(actor.remote(captures_output=True))
             except ValueError:
                 raise ConfigError(
                     f"another job has the service {name!r}: set another service.name", "service"
@@ -124,9 +124,6 @@ class _Place:
 
 
 class _NodeActor(Machine):
-    def __init__(self) -> None:
-        super().__init__(captures_output=True)
-
     def place(self) -> _Place:
         context = ray.get_runtime_context()
         gpus = context.get_accelerator_ids().get("GPU", [])

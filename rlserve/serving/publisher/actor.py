@@ -8,7 +8,7 @@ import asyncio
 import os
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import xxhash
 
@@ -71,11 +71,9 @@ class Publisher:
         self._writer = Writer(config, model_info.table, self._store, self._versions, self._resident, self._workers)
         self._model_error: str | None = None  # why the last replica to start was refused
         self._fetches = 0
-        self._making_spare = asyncio.Lock()
         await self._start(deployment)
         spawn(self._resident.verify_buckets())
         spawn(self._housekeeping())
-        spawn(self._keep_spare())
 
     async def _start(self, deployment: str) -> None:
         """Tells a start of the service from a restart of this actor alone, by what the state folder last recorded."""
@@ -100,14 +98,6 @@ class Publisher:
             for tracker in self._trackers:
                 tracker.check()
             await self._writer.sweep()
-
-    async def _keep_spare(self) -> None:
-        """Allocates a file for the next adapter between publishes, so that no publish waits for the allocation."""
-        while True:
-            await asyncio.sleep(0.25)
-            async with self._making_spare:
-                if nbytes := self._store.peft.spare_wanted:
-                    await asyncio.to_thread(self._store.peft.make_spare, nbytes)
 
     # Calls from clients.
 
@@ -282,24 +272,12 @@ class Publisher:
 
     def _describe(self, version: Version) -> AdapterStatus:
         entry, damage = self._versions.entries[version.name], self._versions.damage(version)
-        return {
-            "name": version.name,
-            "version": version.version,
-            "digest": version.digest,
-            "step": version.step,
-            "unchanged": version.unchanged,
-            "layers": version.layers,
-            "nbytes": version.nbytes,
-            "sent_bytes": version.sent_bytes,
-            "changed": version.changed,
-            "published_at": version.published_at,
+        own = {key: value for key, value in vars(version).items() if key in AdapterStatus.__annotations__}
+        return cast(AdapterStatus, own) | {
             "int_id": version.int_id or xxhash.xxh32_intdigest(version.name.encode()) // 2 + 1,
             "versions": [each.version for each in entry.kept],
             "pinned": entry.pinned,
             "path": str(self._store.folder(version)) if version.durable and not version.as_deltas else "",
-            "full": version.full,
-            "whole_tensors": version.whole_tensors,
-            "durable": version.durable,
             "error": damage.message if damage else None,
         }
 
@@ -361,5 +339,5 @@ class Publisher:
 
     async def close(self) -> None:
         """The service is stopping on purpose."""
-        async with self._making_spare, self._store.changing:
+        async with self._store.changing:
             self._store.end_service()
