@@ -29,7 +29,7 @@ from tests.diffusion.plans import PROFILE
 from tests.serving.in_process import TABLE, adapter
 
 RECORD = {"name": "policy", "version": 3, "digest": adapter(1).digest, "step": 5, "unchanged": False, "full": False}
-INFO = {"name": "toy", "model": "toy", "session": "", "table": TABLE.to_json()}
+INFO = {"name": "toy", "model": "toy", "session": "", "table": TABLE.to_json(), "group_rewards": []}
 INFO |= {"request_timeout": 20, "max_adapter_bytes": 1 << 20, "profile": {}, "protocol": PROTOCOL}
 
 

@@ -109,7 +109,7 @@ def test_weights_survive_sleep(local, versions):
 def test_a_dropped_version_is_freed_though_its_values_stay_loaded(local):
     _, version = tuned(1)
     image(local, version)
-    digest, buffers = version.digest, [weakref.ref(each) for each in version.whole.buffers.values()]
+    digest, buffers = version.digest, [weakref.ref(each.data) for each in version.whole.buckets()]
     gc.disable()
     try:
         del version

@@ -24,7 +24,7 @@ OTHER = {"targets": ["to_q", "net.2", "proj_out"], "rank": 6, "seed": 1}
 
 
 def size_of(model, adapter) -> int:
-    manager = DiffusionLoRAManager(model)
+    manager = DiffusionLoRAManager(copy.deepcopy(model))
     manager.cache.put(adapter)
     manager.activate([(adapter, 1.0)])
     return manager.device_bytes

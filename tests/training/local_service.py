@@ -30,6 +30,7 @@ class LocalPolicy:
     version: int
     step: int
     durable: bool = True
+    deltas: bool | None = None
 
     @property
     def digest(self):
@@ -49,10 +50,10 @@ class LocalClient:
         self.requests = []  # each one's policy and options
         self.asleep = False
 
-    def publish(self, name, source, step=None, full=False, frozen=False, durable=True, **_):
+    def publish(self, name, source, step=None, full=False, frozen=False, durable=True, deltas=None, **_):
         version = sum(each.name == name for each in self.published) + 1
         adapter = read_full(self.engine, source, frozen) if full else read_adapter(source)
-        self.published.append(LocalPolicy(self, adapter, name, version, step, durable))
+        self.published.append(LocalPolicy(self, adapter, name, version, step, durable, deltas))
         return self.published[-1]
 
     def rollout(self, prompts, lora, **options):

@@ -99,11 +99,13 @@ class _SharedClient(LocalClient):
 
     def publish(self, name, *args, **options):
         policy = super().publish(name, *args, **options)
-        (self._folder / name).write_bytes(pickle.dumps(dataclasses.replace(policy, client=None)))
+        (self._folder / f"{name}-{os.environ.get('RANK', 0)}").write_bytes(
+            pickle.dumps(dataclasses.replace(policy, client=None))
+        )
         return policy
 
     def policy(self, name):
-        return dataclasses.replace(pickle.loads((self._folder / name).read_bytes()), client=self)
+        return dataclasses.replace(pickle.loads((self._folder / f"{name}-0").read_bytes()), client=self)
 
 
 def train(config, out, fault=None, deterministic=True):

@@ -78,6 +78,7 @@ CASES = {
     "name": Case("mine", changes="published"),
     "full": Case(True, changes="files"),
     "durable": Case(False, beside={"full": True}, changes="published"),
+    "deltas": Case(False, beside={"full": True}, changes="published"),
     "service": Case({"max_batch_size": 1}, changes="service"),
     "connect": Case("auto", changes="service"),
     "application": Case("second", beside={"connect": "auto"}, changes="service"),
@@ -216,7 +217,7 @@ def run(files, tmp_path_factory):
 
     class Client(LocalClient, contextlib.AbstractContextManager):
         def __exit__(self, *_):
-            seen["published"] = [(each.name, each.digest, each.durable) for each in self.published]
+            seen["published"] = [(each.name, each.digest, each.durable, each.deltas) for each in self.published]
 
         def sleep(self):
             seen["sleeps"] += 1
