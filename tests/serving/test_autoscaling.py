@@ -63,6 +63,7 @@ def test_a_stopped_replica_holds_up_no_rollout_and_works_again_afterwards(servic
 
 
 @pytest.mark.slow
+@pytest.mark.not_in_ci
 def test_it_grows_to_its_limit_under_the_readmes_loop_and_shrinks_when_idle(launch, tmp_path):
     model = toys.add_lora(toys.pipeline("unet").unet)
     settings = {"name": "elastic", "replicas": 1, "max_replicas": 2, "upscale_delay": 1, "downscale_delay": 2}

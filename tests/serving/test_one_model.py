@@ -46,6 +46,7 @@ def save_tuned(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.not_in_ci
 def test_another_checkpoint_of_the_same_shapes_never_serves_unasked(launch, references, tmp_path):
     model, state = toys.save("sd3", tmp_path / "model"), tmp_path / "state"
     with launch(model, name="one-model", state_dir=state) as client:

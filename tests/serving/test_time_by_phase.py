@@ -109,7 +109,7 @@ def test_status_and_metrics_show_time_memory_weights_and_callers(status):
     record.travelled([0.1])
     [policy] = status["adapters"]
     policy |= {"full": True, "durable": False, "error": "version 1 of policy is gone"}
-    policy |= {"changed": 0.021, "sent_bytes": 17e8}
+    policy |= {"changed": 0.021, "sent_bytes": 2e9}
     usage = {"busy_share": 0.93, "device_bytes": 41.5e9, "device_total_bytes": 80e9, "weights": policy["digest"]}
     status["replicas"] = [REPLICA | usage | {"adapters": [{"name": "style", "version": 2, "digest": "0"}, policy]}]
     status |= {
@@ -121,7 +121,7 @@ def test_status_and_metrics_show_time_memory_weights_and_callers(status):
     assert "requests 2.0 s each, lately: queue 400 ms (20%), denoise 1.5 s (75%), travel 100 ms (5%)" in lines
     assert "0 abc ready cuda 93% 41.5/80.0 GB 0 0 policy@1 (on device) style@2" in lines
     assert "weights 40 GB in the object store" in lines and lines[-1] == "eval 8 2"
-    notes = "full weights, 2.1% changed, 1.7 GB sent, not durable, version 1 of policy is gone"
+    notes = "full weights, 2.1% changed, 2 GB sent, not durable, version 1 of policy is gone"
     assert any(line.endswith(notes) for line in lines)
     gauges = {"replica_busy_share": 0.93, "replica_device_bytes": 41.5e9, "replica_device_limit_bytes": 80e9}
     assert {name: series(status, name, "rank")["0"] for name in gauges} == gauges

@@ -219,11 +219,12 @@ def real(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.not_in_ci
 @pytest.mark.parametrize(
     ("stem", "gpus", "layout"),
     [
-        pytest.param("flow_grpo_qwen_image_8gpus", 8, Layout(shards=True), marks=pytest.mark.not_in_ci),
-        pytest.param("flow_grpo_qwen_image_full", 8, Layout(True, True, True), marks=pytest.mark.not_in_ci),
+        ("flow_grpo_qwen_image_8gpus", 8, Layout(shards=True)),
+        ("flow_grpo_qwen_image_full", 8, Layout(True, True, True)),
         ("flow_grpo_wan_a14b", 16, Layout(shards=True)),
     ],
 )

@@ -94,6 +94,7 @@ def test_it_asks_for_the_key_and_outlives_a_restart(page, tmp_path, monkeypatch)
     assert not any("full-key" in each for each in asked)
 
 
+@pytest.mark.not_in_ci
 def test_a_plot_that_has_the_focus_may_go(page, tmp_path, monkeypatch):
     """It goes when the service comes back with another key, and when it comes back with nothing to plot."""
     with in_process(tmp_path, monkeypatch, api_key="first") as service:

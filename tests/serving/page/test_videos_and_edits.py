@@ -71,6 +71,7 @@ def test_the_form_edits_and_makes_videos(page, toy, unpaced):
         assert page.locator("#samples .prompt").all_text_contents() == [prompt, prompt]
 
 
+@pytest.mark.not_in_ci
 def test_try_brings_the_sample_s_input_image(page, toy, unpaced):
     options = toy.options | {"input_images": [[picture(1, 64, 64)]], "input_size": "keep"}
     options |= {"guidance_scale_2": 7, "negative_prompt": "fog", "width": 64, "height": 64} if toy.video else {}

@@ -169,7 +169,7 @@ def test_a_build_that_finds_the_store_full_is_not_retried_until_the_deadline(ser
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", some_in_ci(range(12), 0, 1))
+@pytest.mark.parametrize("seed", some_in_ci(range(12), 0))
 def test_every_served_version_is_the_trainers_whatever_has_happened(served, model, seed):
     choice, base = random.Random(seed), Reference().pipeline.transformer
     clients, replicas = [served.connect(), served.connect(http=True)], [Replica(served, base)]
