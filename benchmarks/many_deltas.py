@@ -1,7 +1,6 @@
-"""A thousand durable publishes that each change 2% of a 100 MB denoiser. It compares the last fifty with early ones.
+"""A service that has had a thousand durable deltas takes turns with one that has had fifty.
 
-Its buckets are a tenth of the usual size, so that it has as many as a model of 1 GB. Each time is divided by that of a
-fixed piece of work beside it, since the machine's speed drifts.
+Each delta changes 2% of a small denoiser. Its buckets are small too, so that it has as many as a model of 1 GB.
 """
 
 import contextlib
@@ -9,18 +8,16 @@ import copy
 import statistics
 from unittest import mock
 
-import numpy as np
-import psutil
-
-from benchmarks.full_sync import LARGE, TOY, Trainer
-from benchmarks.measure import timed
+from benchmarks.full_sync import Trainer
+from benchmarks.measure import compare, in_turns, timed
 from rlserve.client.connection import wait_for
 from rlserve.protocol.messages import Lora, open_buckets
 from rlserve.serving import rpc
 from rlserve.weights import packing
 from rlserve.weights.replacing import TensorReplacer
 from tests.diffusion.weights import holds
-from tests.service import replicas, store_stats
+
+SMALL = {"num_layers": 4, "num_attention_heads": 2, "attention_head_dim": 64}
 
 
 def catch_up(trainer, model):
@@ -43,37 +40,40 @@ def catch_up(trainer, model):
     return seconds
 
 
+def measure(trainer, folder, late):
+    trainer.change_some()
+    seconds = trainer.publish()
+    trainer.sample()  # so that the replicas have applied it
+    status = trainer.client.status()
+    stored = folder.glob(f"state/adapters/policy/v{status['adapters'][0]['version']}/*/*")
+    return {
+        "a publish": seconds,
+        "catching up": catch_up(trainer, late),
+        "the object store": status["bucket_bytes"],
+        "the disk": sum(path.stat().st_size for path in stored),
+    }
+
+
 def run(folder, args):
-    count, window = (30, 10) if args.toy else (1000, 50)
+    counts, rounds = ({"old": 30, "young": 10}, 4) if args.toy else ({"old": 1000, "young": 50}, 30)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(packing, "BUCKET_BYTES", packing.BUCKET_BYTES // 10))
-        trainer = Trainer(stack, folder, TOY if args.toy else LARGE | {"num_attention_heads": 5})
-        late, words = copy.deepcopy(trainer.pipe.transformer), np.ones(trainer.nbytes // 2, np.int16)
-        pids = [each["pid"] for part in ("Worker", "Publisher", "Ingress") for each in replicas(trainer.name, part)]
-        processes = [psutil.Process(pid) for pid in pids]
-        trainer.publish()
-        trainer.sample()  # from now on, the replicas apply each version as it comes
-
-        def measured(seconds):
-            fixed = timed(lambda: np.count_nonzero(words[1:] != words[:-1]))
-            files = [path.stat() for path in (folder / "state").glob(f"adapters/policy/v{number + 2}/*/*")]
-            memory = [each.memory_info() for each in processes]
-            return {
-                "a publish / the fixed work": seconds / fixed,
-                "catching up / the fixed work": catch_up(trainer, late) / fixed,
-                "copies in the object store": store_stats().object_store_bytes_used / trainer.nbytes,
-                "copies on the disk": sum(each.st_size for each in files) / trainer.nbytes,
-                "the service's own memory, MB": sum(each.rss - each.shared for each in memory) / 1e6,
-            }
-
-        early, last = [], []
-        for number in range(count):
-            trainer.change_some()
-            seconds = trainer.publish()
-            if window // 2 <= number < window + window // 2 or number >= count - window:
-                trainer.sample()
-                (early if len(early) < window else last).append(measured(seconds))
-        trainer.check_image()
-    for name in early[0]:
-        before, after = (statistics.median(each[name] for each in rounds) for rounds in (early, last))
-        print(f"  {name}: {before:.2f} around publish {window}, {after:.2f} up to {count}; ratio {after / before:.2f}")
+        trainers = {name: Trainer(stack, folder / name, SMALL) for name in counts}
+        stack.enter_context(mock.patch.object(packing, "BUCKET_BYTES", trainers["old"].nbytes // 16))
+        late = copy.deepcopy(trainers["old"].pipe.transformer)
+        for name, trainer in trainers.items():
+            trainer.publish()
+            trainer.sample()  # from now on, the replicas apply each version as it comes
+            for _ in range(counts[name]):
+                trainer.change_some()
+                trainer.publish()
+        turns = {name: lambda _, name=name: measure(trainers[name], folder / name, late) for name in counts}
+        found = in_turns(turns, rounds)
+        for what in found["old"][0]:
+            values = {f"{what} after {counts[name]}": [each[what] for each in found[name]] for name in counts}
+            if what in ("a publish", "catching up"):
+                compare(values, *values, "1")
+            else:
+                old, young = (statistics.mean(each) / trainers["old"].nbytes for each in values.values())
+                print(f"  copies in {what}: {old:.2f} / {young:.2f}")
+        old, young = (trainer.host_bytes()[1] / 1e6 for trainer in trainers.values())
+        print(f"  the memory of the service's processes: {old:.0f} / {young:.0f} MB")
