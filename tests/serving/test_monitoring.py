@@ -52,7 +52,7 @@ def test_metrics_count_what_happened(service, name):
 
 def test_labels_stay_bounded_and_the_newest_names_are_kept(service):
     status = service.status()
-    alike = {"version": 1, "unchanged": False, "error": None}
+    alike = {"version": 1, "unchanged": False, "error": None, "changed": 0.02}
     status["adapters"] = [{"name": f"a{i}", "published_at": i, **alike} for i in range(500)]
     status["rewards"] = [{"name": "red", "replicas": status["replicas"]}]
     found = points(exposition(status).decode())
