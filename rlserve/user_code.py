@@ -21,7 +21,7 @@ from typing import Any
 
 GIVEN: weakref.WeakValueDictionary[str, "Given"] = weakref.WeakValueDictionary()  # by spec; configs keep them alive
 _numbers = itertools.count(1)
-_FILE_PREFIX = "rlserve_file_"
+_imported: dict[str, tuple[Path, bytes]] = {}  # the user's modules that `find` has loaded, each with its source then
 
 
 class Given:
@@ -55,18 +55,29 @@ def find(spec: str) -> Any:
     if spec in GIVEN:
         return GIVEN[spec].value
     source, _, name = spec.rpartition(":")
+    before, folder = set(sys.modules), Path.cwd()
     if is_file_path(source):
-        module = _import_file(source)
+        module, folder = _import_file(source), Path(source).expanduser().resolve().parent
     else:
         _search_last(os.getcwd())  # an installed command, unlike `python -m`, doesn't look in the current directory
         module = importlib.import_module(source)
+    for new in sys.modules.keys() - before:
+        path = Path(inspect.getattr_static(sys.modules[new], "__file__", None) or "")
+        if (
+            path.is_relative_to(folder)
+            and path.is_file()
+            and "-packages" not in str(path)
+            and not new.startswith("rlserve.")
+        ):
+            _imported[new] = path, path.read_bytes()
     return functools.reduce(getattr, name.split("."), module)
 
 
 def forget_files() -> None:
-    """Has `find` read each file again, since it may have been edited after an earlier job in this process."""
-    for name in [name for name in sys.modules if name.startswith(_FILE_PREFIX)]:
-        del sys.modules[name]
+    """Has `find` import the user's modules again, if one has been edited since an earlier job in this process."""
+    if any(not path.is_file() or path.read_bytes() != source for path, source in _imported.values()):
+        while _imported:
+            sys.modules.pop(_imported.popitem()[0], None)
 
 
 def failure(error: Exception) -> str:
@@ -101,7 +112,7 @@ def is_file_path(source: str) -> bool:
 def _import_file(source: str) -> ModuleType:
     """Runs each file once, under a name of its own: two folders may each hold a `reward.py`."""
     path = Path(source).expanduser().resolve()
-    name = f"{_FILE_PREFIX}{hashlib.sha256(bytes(path)).hexdigest()[:16]}"
+    name = f"rlserve_file_{hashlib.sha256(bytes(path)).hexdigest()[:16]}"
     if name in sys.modules:
         return sys.modules[name]
     _search_last(str(path.parent))  # so that it can import the files beside it

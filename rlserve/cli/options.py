@@ -1,5 +1,7 @@
 """The flags of every command that talks to a running service."""
 
+from __future__ import annotations
+
 import argparse
 import os
 import re

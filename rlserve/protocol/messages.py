@@ -248,8 +248,8 @@ class PackedWeights(NamedTuple):
         from rlserve.weights.value import Branches, Weights
 
         branches = Branches(_loads(self.branches[0]), borrow(self.branches[1])) if self.branches else None
-        whole = self.whole.with_buckets(buckets) if self.whole and buckets else self.whole
-        return Weights(branches, whole).with_digest(digest)
+        held = {spec.digest: buckets[spec.digest] for spec in self.whole.specs} if self.whole and buckets else {}
+        return Weights(branches, self.whole and replace(self.whole, held=held)).with_digest(digest)
 
 
 class PackedBucket(NamedTuple):

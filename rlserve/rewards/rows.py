@@ -70,7 +70,7 @@ def target_text(prompt: Any, metadata: Mapping[str, Any]) -> str:
     for key in _TARGET_KEYS:
         if (value := columns.get(key)) in (None, ""):
             continue
-        if type(value) not in (str, int) or not str(value).strip():
+        if type(value) not in (str, int, float) or not str(value).strip():
             raise InvalidRequestError(f"the metadata's {key!r} must be text, not {value!r:.100}", "metadata")
         # For rewards that compare with the prompt, verl's data sets repeat the prompt as the ground truth.
         if len(parts) < 3 or str(value).strip() != prompt.strip():

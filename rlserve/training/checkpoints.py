@@ -11,7 +11,6 @@ import itertools
 import json
 import re
 import shutil
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +22,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from rlserve.diffusion.loading.identity import weights_digest
-from rlserve.errors import AdapterError, ConfigError, StorageError, summary
+from rlserve.errors import ConfigError, StorageError, summary
 from rlserve.files import file_checksum, flush_tree, make_folder, remove, replacing, write_file
 from rlserve.lora import Adapter
 from rlserve.lora.formats import CONFIG_NAME, WEIGHTS_NAME, add_diffusers_files, peft_files, read_adapter, write_peft
@@ -194,11 +193,6 @@ class AdapterFiles(_Files):
         self._write(adapters[""], out / ADAPTER)
         for name, reason in add_diffusers_files(adapters[""], self.table, out, placeholder=False).items():
             say(f"No {name} was written: {reason}")
-        for best in out.glob("best/step-*"):  # if an earlier release saved it, it lacks the files for diffusers
-            with contextlib.suppress(AdapterError):  # it is damaged, and whatever opens it will say so
-                for folder in (best / copy for copy in adapters):
-                    if not (folder / EXPORT).exists():
-                        add_diffusers_files(read_adapter(folder, max_bytes=sys.maxsize), self.table, folder)
         if EMA in adapters:
             self._write(adapters[EMA], out / EMA)
         exports = [name for name in (EXPORT, f"{SECOND_DENOISER}/{EXPORT}") if (out / name).exists()]

@@ -202,18 +202,11 @@ class WholeTensors:
     def nbytes(self) -> int:
         return sum(spec.nbytes for spec in self.specs)
 
-    @property
-    def has_deltas(self) -> bool:
-        return any(bucket.base for bucket in self.held.values())
-
     def buckets(self) -> Iterator[Bucket]:
         return (self.held[spec.digest] for spec in self.specs)
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         return (pair for bucket in self.buckets() for pair in bucket.tensors())
-
-    def with_buckets(self, buckets: Mapping[str, Bucket]) -> WholeTensors:
-        return WholeTensors(self.specs, self.full, {spec.digest: buckets[spec.digest] for spec in self.specs})
 
     def without_buffers(self) -> WholeTensors:
         return WholeTensors(self.specs, self.full)

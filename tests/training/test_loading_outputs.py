@@ -110,7 +110,7 @@ def test_a_run_without_files_for_diffusers_resumes_and_gets_them(run, tmp_path):
     shutil.rmtree(out / "ema")
     (out / "result.json").unlink()
     run("sd3", out)
-    for name in ("adapter", "ema", "best/step", "best/step/ema"):
+    for name in ("adapter", "ema"):
         assert_updates(read_adapter(outputs(out)[name]), by_diffusers("sd3", outputs(out)[name]))
 
 

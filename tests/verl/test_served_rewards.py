@@ -51,11 +51,13 @@ def test_an_edits_reward_gets_the_input_image_and_verl_its_named_outputs(monkeyp
         output = await server.generate("id", [1], PARAMS, image_data=[Image.new("RGB", (28, 28), (9, 9, 9))])
         # verl-omni adds a reply's extra fields to the row's `extra_info`.
         row = {"raw_prompt": "add a hat"} | output.extra_fields
-        return await compute_score(reward="text", solution_image=output.diffusion_output, extra_info=row)
+        given = {"reward": "text", "outputs": ["input", "absent"], "extra_info": row}
+        return await compute_score(solution_image=output.diffusion_output, **given)
 
     calls = serve_reward(monkeypatch)
     Server._client.rollout_async = lambda **_: asyncio.sleep(0)
-    assert asyncio.run(sample_and_score()) == {"score": 1, "acc": 1, "text/input": 9}
+    expected = {"score": 1, "acc": 1, "text/input": 9, "text/absent": torch.nan}
+    assert asyncio.run(sample_and_score()) == pytest.approx(expected, nan_ok=True)
     assert calls[0][3] == [{"raw_prompt": "add a hat", "ground_truth": None, "data_source": None}]
 
 

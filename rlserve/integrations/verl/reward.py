@@ -1,6 +1,7 @@
 """verl-omni's `custom_reward_function` for a reward that the job's service serves."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -17,11 +18,12 @@ async def compute_score(
     ground_truth: Any = None,
     data_source: Any = None,
     extra_info: Mapping[str, Any] | None = None,
+    outputs: str | Sequence[str] = (),
     **_: Any,
 ) -> float | dict[str, float]:
     """Scores one uint8 image [3, H, W] or video [T, 3, H, W].
 
-    `reward` comes from the job's settings, and the rest from verl-omni.
+    `reward` and the `outputs` to log come from the job's settings, and the rest from verl-omni.
     """
     # verl-omni adds the rollout's latents, embeddings and named artifacts to the row's own `extra_info`.
     given = (extra_info or {}).items()
@@ -37,7 +39,8 @@ async def compute_score(
             "prompts",
         )
     # A slice of a batch would be pickled with the whole batch's memory.
-    outputs = await ask_server("score", reward, solution_image.cpu().clone(), prompt, metadata, files)
-    score = outputs.pop(reward)
-    # verl-omni logs a dict's other entries, and a plain number as `acc`.
-    return {"score": score, "acc": score, **outputs} if outputs else score
+    found = await ask_server("score", reward, solution_image.cpu().clone(), prompt, metadata, files)
+    # verl-omni logs a dict's other entries, which all samples must have, and a plain number as `acc`.
+    keys = [f"{reward}/{key}" for key in ([outputs] if isinstance(outputs, str) else outputs)]
+    logged = {key: found.get(key, math.nan) for key in keys}
+    return {"score": found[reward], "acc": found[reward], **logged} if logged else found[reward]

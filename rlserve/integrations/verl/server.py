@@ -1,5 +1,7 @@
 """The actor that verl calls: one for a job, however many replicas verl counts. It doesn't import verl."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import functools

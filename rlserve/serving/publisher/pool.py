@@ -9,7 +9,6 @@ import time
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -47,7 +46,6 @@ class BucketPool:
         self.built: dict[str, torch.Tensor] = {}  # the publisher's own buffers of the newest buckets that it has built
         self._ttl = ttl
         self._buckets: dict[str, _Pooled] = {}
-        self._opened: WeakValueDictionary[str, Bucket] = WeakValueDictionary()  # all ranks' publishes share them
         self._changed = Signal()
 
     @property
@@ -106,11 +104,7 @@ class BucketPool:
             return None
         if self._buckets[spec.digest].spec != spec:
             raise AdapterError("a bucket holds other tensors than the publish says")
-        chain = self._chain(spec.digest)
-        if (bucket := self._opened.get(spec.digest)) is None or len(bucket.chain) != len(chain):
-            bucket = open_buckets((PackedBucket(*each[:3]) for each in chain), {})[spec.digest]
-            self._opened[spec.digest] = bucket
-        return bucket
+        return open_buckets((PackedBucket(*each[:3]) for each in self._chain(spec.digest)), {})[spec.digest]
 
     def filled(self, whole: WholeTensors) -> WholeTensors:
         """Gives `whole` with its buckets."""

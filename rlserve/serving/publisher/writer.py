@@ -114,7 +114,7 @@ class Writer:
             whole_tensors=len(weights.whole_shapes),
             full=weights.full,
             durable=options.durable,
-            as_deltas=weights.full and weights.whole is not None and weights.whole.has_deltas,
+            as_deltas=bool(weights.full and weights.whole and any(each.base for each in weights.whole.buckets())),
             sent_bytes=0 if publish.going_back else sent_bytes,
             changed=sender.changed if sender else None,
         )

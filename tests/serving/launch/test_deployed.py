@@ -173,6 +173,7 @@ def test_the_comparison_page_renders_and_prompts_stay_text(deployed, page, tmp_p
 def test_ray_exports_every_series(deployed):
     url = f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}/metrics"
     wanted = {series.name for series in RAY_SERIES if "reward" not in series.labels}  # this service has no reward
+    wanted.remove("adapter_changed_share")  # nor any full weights
 
     def text():
         reply = httpx.get(url, headers={"Authorization": f"Bearer {token()}"}, timeout=60, trust_env=False)
