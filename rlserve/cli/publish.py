@@ -44,5 +44,5 @@ def run(args: argparse.Namespace) -> None:
         if options.names_a_version(source) and not os.path.exists(source):
             name, version = read_label(source, "path")
             source = client.policy(name, version=version)
-        policy = client.publish(args.name, source, frozen=frozen, deltas=False, **given)
+        policy = client.publish(args.name, source, frozen=frozen, deltas=False if args.full else None, **given)
     print(f"{policy.name} is at version {policy.version} (digest {policy.digest})")

@@ -63,14 +63,15 @@ class PublishCall(Generic[T]):
             if not isinstance(value, bool):
                 raise InvalidRequestError(f"{key} is True or False, not {value!r:.100}", key)
         given = [key for key, value in self.reading.items() if value is not None and value is not False]
+        for_full = ["frozen"] * bool(self.frozen) + ["deltas"] * (self.deltas is not None)
         if isinstance(source, Lora):
-            if given := given + ["full"] * self.full + ["frozen"] * bool(self.frozen):
+            if given := given + ["full"] * self.full + for_full:
                 raise InvalidRequestError(f"a Policy is published again as it is: leave out {given[0]}", given[0])
         elif self.full and given:
             advice = "; name the tensors that may be missing in frozen=" if given[0] == "partial" else ""
             raise InvalidRequestError(f"{given[0]} is for an adapter, not for full=True{advice}", given[0])
-        elif self.frozen and not self.full:
-            raise InvalidRequestError("frozen is for full weights: pass full=True too", "frozen")
+        elif for_full and not self.full:
+            raise InvalidRequestError(f"{for_full[0]} is for full weights: pass full=True too", for_full[0])
 
     def start(self, send: Callable[[NewSender], Coroutine[Any, Any, T]]) -> Future[T]:
         return self.queue.start(self.name, self.options.step, self.left, send)

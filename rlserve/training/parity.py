@@ -99,7 +99,9 @@ def check_parity(
     if isinstance(model, Mapping):
         model = nn.ModuleDict(model)
     if not len(batch) or not batch.log_probs.shape[1]:
-        raise InvalidRequestError("the batch has no recorded step to check: sample it with a window and noise", "batch")
+        raise InvalidRequestError(
+            "the batch has no recorded step, and so no log-probs: sample it with a window and noise", "batch"
+        )
     size = len(batch) if batch_size is None else batch_size
     with _watching(model) as seen:
         try:

@@ -146,10 +146,11 @@ def test_every_argument_of_publish(client, references, folders, name, kind):
         "if_version": (99, REFUSED),
         "adapter_name": ("absent", REFUSED),
         "timeout": (-1, REFUSED),
-        # publisher/test_full_weights.py has sources that take these three.
+        # publisher/test_full_weights.py has sources that take these four.
         "full": ("yes", REFUSED),
         "frozen": (True, REFUSED),
         "durable": (False, REFUSED),
+        "deltas": (False, REFUSED),
         "config": (model.peft_config["default"].to_dict() | {"lora_alpha": 1}, CHANGES if takes_config else REFUSED),
     }
     assert PublishKeywords.__annotations__.keys() - BY_DESIGN.keys() == cases.keys()
