@@ -240,10 +240,10 @@ def test_a_failed_update_wakes_a_service_that_is_not_the_jobs_own(small, clients
 
 @pytest.mark.slow
 def test_no_output_holds_a_rewards_password(small, tmp_path, monkeypatch, capsys):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise RewardError("no answer")
 
-    monkeypatch.setattr("rlserve.rewards.kinds.scorer.JsonScorer.__call__", refuse)
+    monkeypatch.setattr("rlserve.rewards.kinds.scorer.UniRlScorer.__call__", refuse)
     url = "http://user:hunter2@127.0.0.1:1/score?key=hunter2"
     for number, reward in enumerate([url, {"remote": {"spec": url, "weight": 2}}]):
         with pytest.raises(RewardError) as caught:

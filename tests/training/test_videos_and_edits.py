@@ -77,11 +77,12 @@ def denoisers_in(folder, trained=True):
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_every_algorithm_trains_both_denoisers_of_a_video_model(video_job, tmp_path, algorithm, caplog):
-    own = {"dpo": {"draws": 4}} if algorithm == "dpo" else {"update": {"kl": 0.1}}
+    without_kl = {"dpo": {"dpo": {"draws": 4}}, "art": {}}
+    own = without_kl.get(algorithm, {"update": {"kl": 0.1}})
     train(video_job(algorithm=algorithm, **own), tmp_path)
     assert denoisers_in(tmp_path / "adapter") == {"transformer", "transformer_2"}
     assert all(each.get("log_prob_gap", 0) <= 1e-5 for each in metrics(tmp_path))
-    assert algorithm == "dpo" or metrics(tmp_path)[0]["kl"] == 0 < metrics(tmp_path)[1]["kl"]
+    assert algorithm in without_kl or metrics(tmp_path)[0]["kl"] == 0 < metrics(tmp_path)[1]["kl"]
     assert "differ" not in caplog.text
     pipe = toys.pipeline("wan-a14b")
     pipe.load_lora_weights(str(tmp_path), "trained", weight_name=EXPORT)
