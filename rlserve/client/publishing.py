@@ -23,7 +23,7 @@ from rlserve.config import parse
 from rlserve.errors import DeadlineError, GoneError, InvalidRequestError, RLServeError, summary
 from rlserve.lora.adapter import Adapter
 from rlserve.lora.formats import read_adapter
-from rlserve.protocol.messages import Lora, PublishOptions, Sender, check_name
+from rlserve.protocol.messages import Lora, PublishOptions, check_name
 from rlserve.protocol.replies import AdapterStatus
 from rlserve.waiting import within
 from rlserve.weights.mirror import Mirror
@@ -125,7 +125,7 @@ async def _send_adapter(call: PublishCall[T], adapter: Adapter, sender: NewSende
         upload = call.connection.upload(adapter.whole.nbytes, call.left)
         try:
             await upload.send_all(adapter.whole.buckets())
-            return await _request_version(call, adapter, sender, adapter.notes)
+            return await _request_version(call, adapter, sender, adapter.notes, uploaded_bytes=upload.sent_bytes)
         except GoneError:
             if not attempts_left:
                 raise
@@ -134,9 +134,9 @@ async def _send_adapter(call: PublishCall[T], adapter: Adapter, sender: NewSende
 
 
 async def _request_version(
-    call: PublishCall[T], weights: Weights | Lora, sender: NewSender, notes: tuple[str, ...] = ()
+    call: PublishCall[T], weights: Weights | Lora, sender: NewSender, notes: tuple[str, ...] = (), **sent: Any
 ) -> T:
-    """Asks the service to make the version, and checks that the version it made has these weights."""
+    """Asks the service to make the version, and checks that it has these weights. `sent` are fields of `Sender`."""
     name, options, transport = call.name, call.options, call.connection.transport
     digest = asyncio.get_running_loop().run_in_executor(None, lambda: weights.digest)  # hashed while it is sent
 
@@ -144,7 +144,7 @@ async def _request_version(
         if isinstance(weights, Lora):
             record = await transport.republish(name, weights, options, sender())
         else:
-            record = await transport.publish(name, weights, options, sender())
+            record = await transport.publish(name, weights, options, sender().model_copy(update=sent))
         try:
             return check_record(record, name=name, step=options.step, digest=await asyncio.shield(digest))
         except RLServeError as error:
@@ -254,19 +254,16 @@ class _Transfer(Generic[T]):
 
     async def _publish(self, sender: NewSender, may_reread: bool) -> T:
         """Runs on the clients' loop. If the service lacks anything, it sends all the buckets again, whole."""
-
-        def described() -> Sender:
-            sent, changed, compared = self.totals or self.counts
-            share = changed / compared if compared else None
-            return sender().model_copy(update={"uploaded_bytes": sent, "changed": share})
-
         call, attempts_left = self._call, _ATTEMPTS
         again: Iterator[Bucket] | None = None
         while True:
             attempts_left -= 1
             try:
                 specs = await self.upload.send_all(again or iter(()))
-                result = await _request_version(call, Weights.of_full(specs), described)
+                sent, changed, compared = self.totals or self.counts
+                share = changed / compared if compared else None
+                weights = Weights.of_full(specs)
+                result = await _request_version(call, weights, sender, uploaded_bytes=sent, changed=share)
                 if self.mirror:
                     self.mirror.specs = specs
                 return result

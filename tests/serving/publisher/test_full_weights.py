@@ -257,6 +257,7 @@ def test_an_adapters_whole_tensors_arrive_even_through_a_restart(either, served,
     calls = restart_at_third_bucket(either, served, monkeypatch)
     policy = either.publish("a", adapter)
     assert policy.digest == adapter.digest and len(calls) > len(adapter.whole.specs)
+    assert either.status()["adapters"][0]["sent_bytes"] == adapter.nbytes
     assert difference(policy.generate("a", seed=1, **QUICK)[0], reference.image("a", 1)) <= 1
 
 
