@@ -10,7 +10,7 @@ if [ "$(cat .venv/.built 2>/dev/null)" != "$stamp" ]; then
     [ -x .venv/bin/pip ] || "$python" -m venv .venv
     install=(.venv/bin/python -m pip install --quiet --quiet --disable-pip-version-check --constraint constraints.txt)
     "${install[@]}" torch # first and alone, so that no other package's range picks the build
-    "${install[@]}" --editable ".[test,lint]"
+    "${install[@]}" --editable ".[test,lint,docs]"
     echo "$stamp" >.venv/.built
 fi
 export PATH="$PWD/.venv/bin:$PATH"
