@@ -2,7 +2,7 @@
 #   docker build -f docker/Dockerfile -t rlserve:cuda .
 #   docker build -f docker/Dockerfile -t rlserve:cpu --build-arg TORCH_INDEX_URL=URL_OF_TORCH_CPU_WHEELS .
 # Torch's default wheels bring their own CUDA libraries, so both start from plain Python.
-# Run it with --shm-size 16g, and with volumes on /state and /home/rlserve/.cache: see docs/deployment.md.
+# Run it with --shm-size 16g, and with volumes on /state and /home/rlserve/.cache: see docs/guides/deploy.md.
 FROM python:3.11-slim-bookworm
 
 # torch.compile needs a compiler when it runs, and KubeRay's probes call wget.

@@ -1,7 +1,7 @@
 """All that depends on the kind of device. Only CUDA graphs and the Triton kernel are written for CUDA alone.
 
 torch has a module for each kind, such as `torch.cuda` or `torch.xpu`, and these functions go through it. So they work
-on any accelerator that torch knows. "Other accelerators" in docs/deployment.md says what else one would need.
+on any accelerator that torch knows. "Other accelerators" in docs/reference/service.md says what else one needs.
 """
 
 import contextlib

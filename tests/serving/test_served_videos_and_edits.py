@@ -22,7 +22,7 @@ TREE = {"prompts": ["a", "a"], "input_images": [[each] for each in PHOTOS], "bra
 
 
 def run_the_docs_example(path, service, folder):
-    [example] = [each for each in examples(ROOT / "docs/http.md", "console") if path in each]
+    [example] = [each for each in examples(ROOT / "docs/reference/http.md", "console") if path in each]
     PHOTOS[0].save(folder / "photo.jpg")
     command = example.replace("curl http://127.0.0.1:8000", f"curl --fail-with-body --noproxy '*' {service.url}")
     subprocess.run(command, shell=True, cwd=folder, check=True)

@@ -1,4 +1,4 @@
-"""The folder of a version of full weights. docs/operations.md describes it."""
+"""The folder of a version of full weights. docs/reference/formats.md describes it."""
 
 from __future__ import annotations
 

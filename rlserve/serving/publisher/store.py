@@ -1,7 +1,7 @@
 """The state folder: the service's record, each name's index, and a folder with each version's weights.
 
 A version's folder has one of two formats: a PEFT folder for an adapter, or a diffusers folder for full weights.
-docs/operations.md describes them all. A change that breaks any of it needs a new `FORMAT`.
+docs/reference/formats.md describes them all. A change that breaks any of it needs a new `FORMAT`.
 """
 
 from __future__ import annotations

@@ -89,7 +89,7 @@ def test_the_image_installs_every_extra_that_serving_needs_under_the_constraints
 
 def test_every_shm_size_keeps_rays_object_store_in_memory():
     """Ray shrinks its store to fit /dev/shm, but never below this threshold."""
-    files = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("docker/*.yaml"), ROOT / "docker/Dockerfile"]
+    files = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("docker/*.yaml"), ROOT / "docker/Dockerfile"]
     sizes = [size for file in files for size in re.findall(r"shm[-_]size[:= ]+(\d+)g", file.read_text("utf-8"))]
     assert len(sizes) >= 3
     assert all(int(size) << 30 > REQUIRE_SHM_SIZE_THRESHOLD for size in sizes)
@@ -105,7 +105,7 @@ def test_the_rayservice_asks_for_a_token_for_the_ray_that_is_tested():
 def test_every_container_keeps_its_models_on_a_volume():
     cache = "/home/rlserve/.cache"
     assert re.search(rf"install -d -o rlserve .*{cache}", (ROOT / "docker/Dockerfile").read_text())
-    assert f"-v rlserve-models:{cache}" in (ROOT / "docs/deployment.md").read_text()
+    assert f"-v rlserve-models:{cache}" in (ROOT / "docs/guides/deploy.md").read_text()
     assert f"models:{cache}" in read_yaml(ROOT / "docker/compose.yaml")["services"]["rlserve"]["volumes"]
     *claims, service = yaml.safe_load_all((ROOT / "configs/kuberay/rayservice.yaml").read_text())
     modes = {claim["metadata"]["name"]: claim["spec"]["accessModes"] for claim in claims}
@@ -119,7 +119,7 @@ def test_every_container_keeps_its_models_on_a_volume():
 
 
 def test_the_manual_lists_every_series():
-    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/monitoring.md").read_text(encoding="utf-8")))
+    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/reference/monitoring.md").read_text(encoding="utf-8")))
     assert {series.name for series in (*SERIES, *HISTOGRAMS)} <= listed
 
 

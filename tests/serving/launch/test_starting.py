@@ -110,7 +110,7 @@ def started(command, environment, log, ready):
 @pytest.mark.own_ray
 @pytest.mark.not_in_ci
 def test_the_manuals_commands_deploy_the_laptop_config(newcomer, sd3, tmp_path):
-    section = (ROOT / "docs/deployment.md").read_text().partition("## Serve configs")[2]
+    section = (ROOT / "docs/reference/service.md").read_text().partition("## Serve configs")[2]
     token, start, deploy, status = section.split("```")[1].removeprefix("sh").strip().splitlines()
     config = read_yaml(ROOT / shlex.split(deploy)[-1])
     config["http_options"]["port"] = port = free_port()
