@@ -2,8 +2,8 @@
 # real model. It differs in: the prompts, FLUX's own shift by resolution (2.2 at this size) for a fixed 3, a
 # deterministic last step, and minibatches that mix the groups.
 #
-# Its reward, HPS v2.1, isn't built in. Start a scoring server for it on another GPU (see docs/rewards.md), or give your
-# own function: reward=path/to/file.py:function.
+# Its reward, HPS v2.1, isn't built in. Start a scoring server for it on another GPU (see docs/reference/rewards.md), or
+# give your own function: reward=path/to/file.py:function.
 #
 # Weights take 32.0 GiB in the replica and 24.4 GiB in the trainer, side by side, of an 80 GB GPU.
 model: black-forest-labs/FLUX.1-dev

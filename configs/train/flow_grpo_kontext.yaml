@@ -1,8 +1,8 @@
 # Flow-GRPO on FLUX.1 Kontext, which edits each row's image as its prompt says. Never run on the real model. It follows
 # no published recipe: the settings are an untuned starting point.
 #
-# Its reward is EditReward, in UniRL's reward service on another GPU (see docs/rewards.md). That server gets each row's
-# image and then the edit. It has run only against a stand-in for that server.
+# Its reward is EditReward, in UniRL's reward service on another GPU (see docs/reference/rewards.md). That server gets
+# each row's image and then the edit. It has run only against a stand-in for that server.
 #
 # Weights take 31.7 GiB in the replica and 23.3 GiB in the trainer, side by side, of an 80 GB GPU.
 model: black-forest-labs/FLUX.1-Kontext-dev

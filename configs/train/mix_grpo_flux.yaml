@@ -2,8 +2,8 @@
 # real model. It differs in: an adapter (DanceGRPO's, with its learning rate) where that trains every weight at 1e-5,
 # the prompts, FLUX's own shift by resolution (2.2 at this size) for a fixed 3, and minibatches that mix the groups.
 #
-# Its rewards come from a scoring server on another GPU (see docs/rewards.md), since HPS v2.1 and ImageReward aren't
-# built in. Use the names that your server has for them.
+# Its rewards come from a scoring server on another GPU (see docs/reference/rewards.md), since HPS v2.1 and
+# ImageReward aren't built in. Use the names that your server has for them.
 #
 # Weights take 32.0 GiB in the replica and 24.4 GiB in the trainer, side by side, of an 80 GB GPU.
 model: black-forest-labs/FLUX.1-dev

@@ -4,7 +4,7 @@
 #   sbatch --nodes 2 --gpus-per-node 8 examples/slurm/train.sbatch job.yaml --out /shared/runs/first
 #
 # It starts Ray on each node, and the job on that cluster. Activate rlserve's environment before you submit.
-# Without GPUs, set RANKS_PER_NODE. docs/scaling.md has more.
+# Without GPUs, set RANKS_PER_NODE. docs/guides/cluster.md has more.
 #
 #SBATCH --job-name=rlserve
 #SBATCH --ntasks-per-node=1

@@ -1,4 +1,4 @@
-"""The algorithms of `rlserve train`, and the parts for writing your own. docs/algorithms.md is the guide."""
+"""The algorithms of `rlserve train`, and the parts for writing your own. docs/guides/algorithm.md is the guide."""
 
 from rlserve.algorithms.art import Art
 from rlserve.algorithms.awm import Awm

@@ -54,7 +54,7 @@ class Parity:
 
     gaps: dict[int, float]  # the largest difference at each denoising step; infinite if the model couldn't run
     tolerance: float
-    causes: dict[str, str]  # advice for each cause that was found; docs/training.md lists their names
+    causes: dict[str, str]  # advice for each cause that was found; docs/reference/client.md lists their names
 
     @property
     def gap(self) -> float:
