@@ -117,7 +117,7 @@ def _layers(path: str, module: LinearBase, mapping: Sequence[Sequence[Any]]) -> 
             )
         shard = shards[index]
         placement = Placement(site, shard.columns, shard.rows)
-        yield path.removesuffix(packed) + part, LogicalLayer((shard.size, width), (placement,), source=site)
+        yield path.removesuffix(packed) + part, LogicalLayer((shard.size, width), (placement,))
 
 
 def _shards(module: LinearBase) -> list[_ProjectionShard]:

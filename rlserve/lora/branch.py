@@ -5,12 +5,10 @@ PEFT's does, so that a rollout's numbers are the trainer's.
 """
 
 import importlib
-import itertools
 import logging
 import math
 import re
-import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -26,15 +24,6 @@ from rlserve.weights.models import adaptable_roots
 from rlserve.weights.value import Weights
 
 Update = Callable[[Tensor, Tensor], None]  # given a layer's input and output, changes the output in place
-# Siblings that are expected to read one input. That is checked on each call, so a wrong entry only costs time.
-_SIBLINGS = (
-    ("to_q", "to_k", "to_v"),
-    ("add_q_proj", "add_k_proj", "add_v_proj"),
-    ("q_proj", "k_proj", "v_proj"),
-    ("q", "k", "v"),
-    ("w1", "w3"),
-    ("wi_0", "wi_1"),
-)
 # Z-Image runs these on the tokens of all samples laid end to end.
 _UNBATCHED = re.compile(r"(all_x_embedder|cap_embedder|siglip_embedder)\b")
 _CONVOLUTIONS: dict[int, Callable[..., Tensor]] = {3: conv1d, 4: conv2d, 5: conv3d}
@@ -124,11 +113,10 @@ class Placement:
 
 @dataclass(frozen=True)
 class LogicalLayer:
-    """A layer as an adapter knows it, neither packed nor sharded. Layers with one `source` read the same input."""
+    """A layer as an adapter knows it, neither packed nor sharded."""
 
     shape: tuple[int, ...]
     placements: tuple[Placement, ...]
-    source: Hashable | None = None
 
 
 class ModelSites:
@@ -137,7 +125,7 @@ class ModelSites:
     def __init__(self, model: Any) -> None:
         self.roots = adaptable_roots(model)
         modules = [module for root in self.roots.values() for module in root.modules()]
-        self.layers = _torch_layers(adaptable_layers(model), modules)
+        self.layers = _torch_layers(adaptable_layers(model))
         self.unbatched = set(filter(_UNBATCHED.match, self.layers))  # dim 0 of their inputs doesn't count samples
         packages = {base.__module__.partition(".")[0] for kind in set(map(type, modules)) for base in kind.__mro__}
         if "vllm" in packages:  # imported only now, since vLLM is optional
@@ -162,7 +150,7 @@ class ModelSites:
         return [children.get("to_qkv", children.get("to_kv")) for children in self._attentions]
 
 
-def _torch_layers(modules: dict[str, nn.Module], everything: list[nn.Module]) -> dict[str, LogicalLayer]:
+def _torch_layers(modules: dict[str, nn.Module]) -> dict[str, LogicalLayer]:
     sites = {name: Site(module) for name, module in modules.items()}
     placements = {name: [Placement(site)] for name, site in sites.items()}
     for name, site in sites.items():
@@ -175,51 +163,16 @@ def _torch_layers(modules: dict[str, nn.Module], everything: list[nn.Module]) ->
                 stop = start + sites[part].shape[0]
                 placements[part].append(Placement(site, slice(start, stop)))
                 start = stop
-
-    cross_queries = {getattr(one, "to_q", None) for one in everything if getattr(one, "is_cross_attention", False)}
-    layers = {}
-    for name, site in sites.items():
-        parent, _, leaf = name.rpartition(".")
-        siblings = next((row for row in _SIBLINGS if leaf in row), None)
-        shares_input = siblings and not site.is_conv and site.module not in cross_queries
-        source = (parent, siblings, site.shape[1]) if shares_input else None
-        layers[name] = LogicalLayer(site.shape, tuple(placements[name]), source)
-    return layers
-
-
-class SharedInput:
-    """Lets layers with one input share its cast, and also its down-projection if their A's are `joined`."""
-
-    def __init__(self, ranks: list[int], joined: Tensor | None) -> None:
-        self.ranks = ranks
-        self.offsets = list(itertools.accumulate(ranks[:-1], initial=0))
-        self.joined = joined
-        self._cached: dict[int | None, tuple[weakref.ref[Tensor], Tensor, set[int]]] = {}
-
-    def take(self, offset: int, x: Tensor, rows: slice, dtype: torch.dtype, project: bool) -> Tensor:
-        # Each layer may use a cached result once. So it is freed within the pass, and never reused for a changed `x`.
-        cached = self._cached.pop(rows.start, None)
-        if cached is None or cached[0]() is not x or offset not in cached[2]:
-            value = _flat(x, rows).to(dtype)
-            if project and self.joined is not None:
-                value = linear(value, self.joined)
-            cached = weakref.ref(x), value, set(self.offsets)
-        _, value, waiting = cached
-        waiting.remove(offset)
-        if waiting:
-            self._cached[rows.start] = cached
-        return value
+    return {name: LogicalLayer(site.shape, tuple(placements[name])) for name, site in sites.items()}
 
 
 class LayerWeights(NamedTuple):
-    """One layer of an adapter on the device. `shared` is set where other layers of it read the same input."""
+    """One layer of an adapter on the device."""
 
     a: Tensor
     b: Tensor
     magnitude: Tensor | None
     scale: float
-    shared: SharedInput | None = None
-    offset: int = 0  # of `a` among the ranks of those layers
     bias: Tensor | None = None  # B's
 
 
@@ -236,12 +189,10 @@ class Branch:
         adds_bias = placement.inputs is None or not placement.inputs.start
         self.bias = weights.bias[placement.rows or ALL] if weights.bias is not None and adds_bias else None
         self.scale = weights.scale * request_scale
-        self._shared = weights.shared
-        self._offset = weights.offset
         self._may_addmm = not exact and self.a.dtype == torch.float32 and not self.site.is_conv
         on_gpu = not exact and self.a.is_cuda and self.a.dtype != torch.float64 and not self.site.is_conv
-        # At ranks that don't fill its tiles, cuBLAS sums in another order. Layers with one input must decide alike.
-        self._tiled = on_gpu and all(rank % 16 == 0 for rank in (self._shared.ranks if self._shared else [len(self.a)]))
+        # At ranks that don't fill its tiles, cuBLAS sums in another order.
+        self._tiled = on_gpu and len(self.a) % 16 == 0
         self._tiled &= not self.site.rounds_update  # the kernel rounds once, after the sum
         self._scales_exactly = abs(math.frexp(self.scale)[0]) == 0.5
         self.gains: dict[torch.dtype | None, Tensor] = {}  # DoRA's, by the dtype of autocast
@@ -313,18 +264,15 @@ class Branch:
 
     def _down(self, x: Tensor, rows: slice, may_reshape: bool) -> Tensor:
         """The down-projection. `may_reshape` allows a product of another shape than PEFT's."""
-        a, shared = self.a, self._shared
+        a = self.a
         if self.site.is_conv:  # the module's own method applies its stride, dilation and padding mode
             return self.site.module._conv_forward(x[rows].to(a.dtype), a, None)
         # Autocast would only undo a cast to fp32.
         dtype = x.dtype if a.dtype == torch.float32 and x.dtype == autocast_dtype(x) else a.dtype
-        if may_reshape and shared is not None and shared.joined is not None:
-            return shared.take(self._offset, x, rows, dtype, True)[:, self._offset : self._offset + a.shape[0]]
         if may_reshape and x.dtype == dtype:
             return linear(x[rows], a).view(-1, a.shape[0])  # saves the copy that flattens a strided input
-        if shared is not None and x.dtype != dtype:
-            return linear(shared.take(self._offset, x, rows, dtype, False), a)
-        return linear(_flat(x, rows).to(dtype), a)
+        # torch multiplies a strided input as one matrix only if the weight requires grad, as a trainer's does.
+        return linear((x if rows is ALL else x[rows]).reshape(-1, x.shape[-1]).to(dtype), a)
 
 
 BySite = dict[Site, list[Branch]]
@@ -417,11 +365,6 @@ def _kernel() -> Callable[[Tensor, Tensor, Tensor, float], None] | None:
         logging.getLogger("rlserve").warning("adapters run a little slower, since Triton doesn't work: %r", error)
         return None
     return add_up
-
-
-def _flat(x: Tensor, rows: slice) -> Tensor:
-    # torch multiplies a strided input as one matrix only if the weight requires grad, as a trainer's does.
-    return (x if rows is ALL else x[rows]).reshape(-1, x.shape[-1])
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:

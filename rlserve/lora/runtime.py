@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from cachetools import LRUCache
 
-from rlserve import devices
 from rlserve.errors import (
     AdapterError,
     CacheFullError,
@@ -25,7 +24,7 @@ from rlserve.errors import (
 )
 from rlserve.lora.blocks import CompiledBlocks
 from rlserve.lora.branch import ModelSites, Segment, Site, fuse, joined
-from rlserve.lora.staging import ComputeOptions, Slot, StagedAdapter, staged_bytes
+from rlserve.lora.staging import Slot, StagedAdapter, staged_bytes
 from rlserve.lora.table import LayerTable
 from rlserve.weights.models import denoiser_roots
 from rlserve.weights.replacing import TensorReplacer, WeightsKey
@@ -69,9 +68,8 @@ class LoRARuntime:
         self.max_device_bytes = max_device_bytes
         self.slot_rank = slot_rank
         self.cache = WeightsCache(max_cached_adapters, self.check, self._on_drop)
-        concatenate = not exact and (self.dtype == torch.float32 or devices.is_cuda(self.device))
-        # Compiled code hands each layer a new view of its input, so that layers can't tell that they share one.
-        self._compute = ComputeOptions(lora_dtype, exact, concatenate, share=slot_rank is None)
+        self._lora_dtype = lora_dtype
+        self._exact = exact
         self.replacer = TensorReplacer(denoiser_roots(pipeline))
         self.peft_products = False  # while set, passes run as with `exact`
         self.blocks: CompiledBlocks | None = None  # once compiled
@@ -101,7 +99,7 @@ class LoRARuntime:
 
     def check(self, weights: Weights) -> None:
         """Refuses weights that could never be activated here."""
-        check_weights(weights, self.table, self._compute.dtype, self.slot_rank, self.max_device_bytes)
+        check_weights(weights, self.table, self._lora_dtype, self.slot_rank, self.max_device_bytes)
 
     def can_mix(self, members: Collection[Weights]) -> bool:
         """Whether different stacks of these members may share a batch, given that their `weights_key` is equal."""
@@ -238,7 +236,7 @@ class LoRARuntime:
                 if self._fit([weights], self.device_bytes):
                     break
                 self._unstage(other)
-            self._staged[digest] = StagedAdapter(weights, self._sites, self._compute, self.device)
+            self._staged[digest] = StagedAdapter(weights, self._sites, self._lora_dtype, self._exact, self.device)
         self._staged.move_to_end(digest)
         return self._staged[digest]
 
@@ -249,7 +247,7 @@ class LoRARuntime:
             self._slots.update(kept)
         key = place, weights.layers, scale, self.device
         if (slot := self._slots.get(key)) is None:
-            storage = StagedAdapter(weights, self._sites, self._compute, self.device, writable=True)
+            storage = StagedAdapter(weights, self._sites, self._lora_dtype, self._exact, self.device, writable=True)
             slot = self._slots[key] = Slot(storage, scale)
         slot.load(self._staged[weights.digest])
         return slot
@@ -306,7 +304,7 @@ class LoRARuntime:
 
     def _fit(self, members: Collection[Weights], used: int = 0) -> bool:
         """Whether their branches fit into the device's budget together, when `used` bytes of it are taken."""
-        sizes = (staged_bytes(each.layers, self._compute.dtype) for each in members)
+        sizes = (staged_bytes(each.layers, self._lora_dtype) for each in members)
         return self.max_device_bytes is None or used + sum(sizes) <= self.max_device_bytes
 
 

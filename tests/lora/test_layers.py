@@ -209,25 +209,12 @@ def test_the_branch_is_lean_and_the_base_model_pays_nothing():
     manager = DiffusionLoRAManager(model)
     manager.activate([(adapter, 1.0)])
     adapted = ops(model)
-    # Per block, one down-projection for q, k and v and one for the output; and one pass for each layer.
-    assert sum(adapted.count(op) - base.count(op) for op in ("mm", "bmm")) == 2 * 2
+    # Each of the two blocks' four layers takes one down-projection, and one product that adds into the output.
+    assert sum(adapted.count(op) - base.count(op) for op in ("mm", "bmm")) == 2 * 4
     assert adapted.count("addmm_") == 2 * 4
-    assert len(adapted) - len(base) == 2 * 6
+    assert len(adapted) - len(base) == 2 * 8
 
     for rows in ([(adapter, 0.0)], [None]):
         manager.activate(rows)
         assert ops(model) == base
         assert not any(module._forward_hooks for module in model.modules())
-
-
-def test_a_shared_down_projection_is_never_stale():
-    torch.manual_seed(0)
-    model = nn.ModuleDict({name: nn.Linear(8, 8) for name in ("to_q", "to_k", "to_v")})
-    adapter, reference = trained(model, targets=list(model))
-    DiffusionLoRAManager(model).activate([(adapter, 1.0)])
-    x, other = torch.randn(3, 8), torch.randn(3, 8)
-    with torch.no_grad():
-        for name, value in [("to_q", x), ("to_k", other), ("to_v", other), ("to_q", x), ("to_q", x)]:
-            if name == "to_q":
-                value.add_(1)
-            assert_close(model[name](value), reference.base_model.model[name](value))

@@ -199,19 +199,15 @@ def test_a_policy_runs_on_top_of_a_fused_adapter(family, targets, dora):
 def test_the_staging_buffer_holds_what_the_host_computes_with(lora_dtype):
     model = denoiser()
     adapter, _ = trained(model, rank=3, use_dora=True)
-    layout, arithmetic = (
-        DiffusionLoRAManager(model)._sites,
-        staging.ComputeOptions(lora_dtype, exact=False, concatenate=True),
-    )
-    groups = staging._groups(adapter.layers, layout, arithmetic)
-    blocks = [block for group in groups for block in staging._blocks(group, arithmetic)]
-    buffer = staging._pack(adapter.branches, blocks, pin=False)
-    for block, view in zip(blocks, staging._views(buffer, blocks), strict=True):
-        assert torch.equal(view, torch.cat([adapter.branches.tensor(spec) for spec in block.specs]).to(block.dtype))
+    places, nbytes = staging._lay_out(adapter.layers, lora_dtype)
+    buffer = staging._pack(adapter.branches, places, nbytes, pin=False)
+    for own, staged in places:
+        view = staged.view(buffer)
+        assert torch.equal(view, adapter.branches.tensor(own).to(lora_dtype or torch.float32))
         assert (view.data_ptr() - buffer.data_ptr()) % staging.DEVICE_ALIGNMENT == 0
-    elsewhere = staging.StagedAdapter(adapter, layout, arithmetic, torch.device("meta"))
+    elsewhere = staging.StagedAdapter(adapter, layers.ModelSites(model), lora_dtype, False, torch.device("meta"))
     assert elsewhere.nbytes == len(buffer)
-    assert [one.b.shape for one in elsewhere.weights.values()] == [one.b.shape for group in groups for one in group]
+    assert [one.b.shape for one in elsewhere.weights.values()] == [one.b.shape for one in adapter.layers]
 
 
 @pytest.mark.cuda
