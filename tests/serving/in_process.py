@@ -139,9 +139,9 @@ class Service:
         return info | self.config.model_dump(exclude=set(info))
 
     @contextlib.contextmanager
-    def listening(self):
+    def listening(self, info=None):
         """Serves the routes on a port of this host, for other processes. Gives the URL."""
-        routes = build_routes(self.gateway, Keys.of(self.config), {})
+        routes = build_routes(self.gateway, Keys.of(self.config), info or {})
         server = uvicorn.Server(uvicorn.Config(routes, port=0, log_config=None, lifespan="off"))
         serving = submit(server.serve())
         eventually(lambda: server.started)
