@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import argparse
 import math
-import os
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, get_args
 
 from rlserve.config import Dtype, GiB, ServeConfig, in_units
@@ -15,7 +13,6 @@ from rlserve.errors import AdapterError, ConfigError, TooLargeError, listing
 
 if TYPE_CHECKING:
     from rlserve.lora import Adapter
-    from rlserve.lora.table import LayerTable
 
 _SETTINGS_FOR_FLAGS = {"model": "model", "revision": "revision", "dtype": "dtype", "offload": "service.offload"}
 _ASSUMED_GIB = 80  # where the machine has no GPU to ask
@@ -109,75 +106,41 @@ def _gpu_bytes(gibibytes: float | None) -> float:
 
 
 def _check_model(args: argparse.Namespace) -> int:
+    """An adapter is read as a publish would read it, so it is refused here with the same error."""
     from rlserve.diffusion.models import inspect_model
+    from rlserve.lora.formats import read_adapter
 
     _, table = inspect_model(args.model, args.revision)
-    found = None if args.path is None else report(args.path, table)
-    if found is not None and not found.ok:
-        print("\n".join(found.lines()))
+    if args.path is None:
+        print(*_memory_lines(args, 0), sep="\n")
+        return 0
+    try:
+        adapter = read_adapter(args.path, table=table)
+        adapter.check_finite()
+    except (AdapterError, TooLargeError) as error:
+        print(f"{args.path} would be refused: {error}")
         return 1
-    print("\n".join(_memory_lines(args, table, found.adapter if found else None)))
-    if found is not None:
-        print("", *found.lines(), sep="\n")
+    print(*_memory_lines(args, adapter.nbytes), "", *_adapter_lines(args.path, adapter), sep="\n")
     return 0
 
 
-@dataclass(frozen=True)
-class AdapterReport:
-    path: str
-    adapter: Adapter | None  # None if it can't be read
-    errors: list[str]
-    unbound: dict[str, str] = field(default_factory=dict)  # why each of these layers doesn't bind
-
-    @property
-    def ok(self) -> bool:
-        """Whether a publish would accept it."""
-        return self.adapter is not None and not (self.unbound or self.adapter.uncovered or self.errors)
-
-    def lines(self) -> list[str]:
-        rows = [("adapter", self.path)]
-        if adapter := self.adapter:
-            layers = adapter.layers
-            bound = [layer.name for layer in layers if layer.name not in self.unbound]
-            dtypes = (dtype for dtype, _ in Counter(layer.a.dtype for layer in layers).most_common())
-            rows += [
-                ("format", adapter.format + (", DoRA" if any(layer.magnitude for layer in layers) else "")),
-                ("size", f"{adapter.nbytes:,} bytes, {' and '.join(dtypes)}"),
-                ("digest", adapter.digest),
-                ("ranks", _counted(layer.rank for layer in layers)),
-                ("scales", _counted(layer.scale for layer in layers)),
-                ("layers", f"{len(bound)} of {len(layers)} bind"),
-                *_rows("binds", _kinds(bound)),
-                *_rows("replaces", _kinds(sorted(adapter.whole_shapes))),
-                *_rows("unbound", self.unbound.values()),
-                *_rows("missing", (f"{name} is in target_modules, but has no tensors" for name in adapter.uncovered)),
-                *(("note", note) for note in adapter.notes),
-            ]
-        rows += [("error", error) for error in self.errors]
-        rows.append(("result", "fits the model" if self.ok else "would be refused"))
-        return [f"{label:<8} {text}" for label, text in rows]
-
-
-def report(path: str | os.PathLike[str], table: LayerTable) -> AdapterReport:
-    """Reads an adapter as a publish would, but collects what is wrong with it instead of raising."""
-    from rlserve.lora.formats import read_path
-
-    try:
-        adapter = read_path(path, table=table)
-    except (AdapterError, TooLargeError) as error:
-        return AdapterReport(str(path), None, [error.message])
-    errors = []
-    try:
-        adapter.check_finite()
-    except AdapterError as error:
-        errors.append(error.message)
-    try:
-        if adapter.whole:
-            table.tensors.check(adapter.whole.shapes.items())
-    except AdapterError as error:
-        errors.append(error.message)
-    unbound = {layer.name: table.explain(layer) for layer in adapter.layers if not table.binds(layer)}
-    return AdapterReport(str(path), adapter, errors, unbound)
+def _adapter_lines(path: str, adapter: Adapter) -> list[str]:
+    layers = adapter.layers
+    dtypes = (dtype for dtype, _ in Counter(layer.a.dtype for layer in layers).most_common())
+    rows = [
+        ("adapter", path),
+        ("format", adapter.format + (", DoRA" if any(layer.magnitude for layer in layers) else "")),
+        ("size", f"{adapter.nbytes:,} bytes, {' and '.join(dtypes)}"),
+        ("digest", adapter.digest),
+        ("ranks", _counted(layer.rank for layer in layers)),
+        ("scales", _counted(layer.scale for layer in layers)),
+        ("layers", f"{len(layers)} of {len(layers)} bind"),
+        *(("binds", kind) for kind in _kinds(layer.name for layer in layers)),
+        *(("replaces", kind) for kind in _kinds(sorted(adapter.whole_shapes))),
+        *(("note", note) for note in adapter.notes),
+        ("result", "fits the model"),
+    ]
+    return [f"{label:<8} {text}" for label, text in rows]
 
 
 def _kinds(names: Iterable[str]) -> list[str]:
@@ -190,43 +153,23 @@ def _counted(values: Iterable[float]) -> str:
     return listing((f"{value:g} ({count} layer{'s' * (count != 1)})" for value, count in counts), 8)
 
 
-def _rows(label: str, texts: Iterable[str], limit: int = 20) -> list[tuple[str, str]]:
-    rows = [(label, text) for text in texts]
-    return rows if len(rows) <= limit else [*rows[:limit], (label, f"and {len(rows) - limit} more")]
-
-
-def _memory_lines(args: argparse.Namespace, table: LayerTable, adapter: Adapter | None) -> list[str]:
+def _memory_lines(args: argparse.Namespace, adapter_bytes: int) -> list[str]:
     import torch
 
-    from rlserve.diffusion.loading.memory import lora_values, weigh
-    from rlserve.training.memory import full_weights_bytes
-    from rlserve.training.sections import LoraSettings
+    from rlserve.diffusion.loading.memory import weigh
 
     dtype = args.dtype or "bfloat16"
     weights = weigh(args.model, getattr(torch, dtype), args.revision, args.offload or ())
-    columns = {"replica": weights.replica(adapter.nbytes if adapter else 0)}
-    if dtype == "float16":
-        notes = ["`rlserve train` has no float16."]
-    elif adapter is None:
-        lora = LoraSettings()
-        columns["trainer"] = weights.trainer(lora_values(table, lora.rank, lora.targets))
-        notes = [f"The trainer is one rank of `rlserve train`, with its default adapter of rank {lora.rank}."]
-        if not table.tensors.refusal:
-            full = full_weights_bytes(args.model, getattr(torch, dtype), args.revision)
-            reference, rest = in_units(full.pop("reference")), in_units(sum(full.values()))
-            notes.append(f"With `full: true` it holds {rest}, and {reference} more for a KL.")
-    else:
-        itemsize = min(getattr(torch, layer.a.dtype).itemsize for layer in adapter.layers)
-        columns["trainer"] = weights.trainer(adapter.nbytes // itemsize)
-        notes = ["The trainer is one rank of `rlserve train`, with an adapter of this size in float32."]
+    replica = weights.on_device | ({"adapter": adapter_bytes} if adapter_bytes else {})
+    lines = _table(f"weights in {dtype}", {"replica": replica})
     if args.offload:
         whole = in_units(sum(weights.components.values()))
-        notes.append(f"The replica's column is what offload leaves on the device. Allow {whole} of host memory.")
+        lines.append(f"The table shows what offload leaves on the device. Allow {whole} of host memory.")
     for name, known in weights.quantised.items():
         how = "so its size is approximate" if known else "in a format of unknown size, so it is counted unquantised"
-        notes.append(f"The {name} is quantised, {how}.")
+        lines.append(f"The {name} is quantised, {how}.")
     left_out = "Activations aren't counted, nor are caches and CUDA's own memory: leave room for them."
-    return [*_table(f"weights in {dtype}", columns), *notes, left_out]
+    return [*lines, left_out, "For a trainer's memory, with activations, run `rlserve check JOB.yaml`."]
 
 
 def _table(title: str, columns: dict[str, dict[str, int]]) -> list[str]:

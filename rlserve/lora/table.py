@@ -61,24 +61,20 @@ class LayerTable:
 
     def check(self, weights: Weights) -> None:
         """Refuses weights unless each of their layers and whole tensors fits the model."""
-        if bad := [layer for layer in weights.layers if not self.binds(layer)]:
+        if bad := [layer for layer in weights.layers if self.layers.get(layer.name) != _update_shape(layer)]:
             more = f"; and {len(bad) - 5} more" if len(bad) > 5 else ""
             raise AdapterError(
                 f"{len(bad)} of the adapter's {len(weights.layers)} layers don't fit the model: "
-                + listing(map(self.explain, bad[:5]), separator="; ")
+                + listing(map(self._explain, bad[:5]), separator="; ")
                 + more
             )
         if weights.whole:
             self.tensors.check(weights.whole.shapes.items())
 
-    def binds(self, layer: LayerSpec) -> bool:
-        weight = self.layers.get(layer.name)
-        return weight is not None and (layer.b.shape[0], *layer.a.shape[1:]) == weight
-
-    def explain(self, layer: LayerSpec) -> str:
+    def _explain(self, layer: LayerSpec) -> str:
         """Why a layer doesn't bind."""
         if layer.name in self.layers:
-            update = [layer.b.shape[0], *layer.a.shape[1:]]
+            update = list(_update_shape(layer))
             return f"{layer.name} has weight {list(self.layers[layer.name])}, but the adapter's update is {update}"
         # difflib is quadratic in a name's length, so it only ranks the few that share most words.
         words = set(re.split(r"[._]", layer.name))
@@ -90,6 +86,10 @@ class LayerTable:
     @cached_property
     def _words(self) -> dict[str, set[str]]:
         return {name: set(re.split(r"[._]", name)) for name in self.layers}
+
+
+def _update_shape(layer: LayerSpec) -> tuple[int, ...]:
+    return layer.b.shape[0], *layer.a.shape[1:]
 
 
 def adaptable_layers(model: Any) -> dict[str, nn.Module]:

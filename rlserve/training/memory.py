@@ -275,14 +275,6 @@ def replica_weight_bytes(weights: WeightBytes, ranks: int) -> int:
     return others + denoisers if ranks == 1 else most_bytes_on_a_rank(denoisers, others, ranks)
 
 
-def full_weights_bytes(model: str, dtype: torch.dtype, revision: str | None = None) -> Sizes:
-    """What an unsharded trainer holds to train all of the denoisers' weights with a reference, before activations."""
-    denoisers = [each.requires_grad_() for each in _meta_model(model, dtype, revision)[1].values()]
-    loaded = sum(tensor.nbytes for each in denoisers for tensor in (*each.parameters(), *each.buffers()))
-    held, working = _trainer_bytes(denoisers, loaded, averages=0, reference=True)
-    return held | working
-
-
 def _meta_model(model: str, dtype: torch.dtype, revision: str | None) -> tuple[Family, dict[str, nn.Module]]:
     """The family and its denoisers by name, frozen and in the dtypes that they load in."""
     with open_model(model, revision) as checkpoint:
@@ -293,7 +285,7 @@ def _meta_model(model: str, dtype: torch.dtype, revision: str | None) -> tuple[F
 
 
 def _trainer_bytes(
-    denoisers: Collection[nn.Module], base_bytes: int, averages: int, reference: bool, shards: int | None = None
+    denoisers: Collection[nn.Module], base_bytes: int, averages: int, reference: bool, shards: int | None
 ) -> tuple[Sizes, Sizes]:
     """What one rank always holds, and what it adds during an update, apart from activations.
 

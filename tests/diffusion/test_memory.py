@@ -1,6 +1,7 @@
 """The memory estimate, against pipelines that are really loaded, and the shipped configs against the estimate."""
 
 import functools
+import math
 import re
 from pathlib import Path
 
@@ -10,15 +11,14 @@ import torch
 
 from rlserve.cli import main
 from rlserve.config import GiB, MiB
-from rlserve.diffusion.loading.memory import lora_values, weigh
+from rlserve.diffusion.loading.memory import weigh
 from rlserve.diffusion.models import inspect_model
 from rlserve.training.config import load_config
-from rlserve.training.model import build_model
 from tests import toys
 from tests.checkout import serve_configs, stated
 from tests.diffusion import architectures
 from tests.diffusion.zoo import loaded_bytes, nbytes
-from tests.training.jobs import ON_SEVERAL_GPUS, SHIPPED, job
+from tests.training.jobs import ON_SEVERAL_GPUS, SHIPPED
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 FOR_CPUS = "demo", "compressibility", "frog"
@@ -47,27 +47,11 @@ def test_layers_that_diffusers_keeps_in_float32_count_so(sd3, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "targets"), [("sd3", ["to_v", "proj_out"]), ("sd15", ["to_out.0", "conv1"])])
-def test_the_trainers_estimate_is_what_it_holds_after_a_step(kind, targets, tmp_path):
-    model = str(toys.save(kind, tmp_path))
-    config = job(model, dtype="bfloat16", lora={"targets": targets})
-    denoiser, optimizer = build_model(config, torch.device("cpu"))
-    trained = [each for each in denoiser.parameters() if each.requires_grad]
-    sum(each.sum() for each in trained).backward()
-    optimizer.step()
-    frozen = [*(each for each in denoiser.parameters() if not each.requires_grad), *denoiser.buffers()]
-    moments = [tensor for state in optimizer.state.values() for name, tensor in state.items() if name != "step"]
-    values = lora_values(inspect_model(model)[1], config.lora.rank, targets)
-    held = [frozen, trained, [each.grad for each in trained], moments]
-    assert list(weigh(model, torch.bfloat16).trainer(values).values()) == [nbytes(each) for each in held]
-
-
-@pytest.mark.slow
 def test_check_needs_no_adapter_and_says_what_it_leaves_out(real, capsys):
     model = real("stable-diffusion-v1-5/stable-diffusion-v1-5")
     assert main(["check", "--model", model, "--dtype", "float32"]) == 0
     said = capsys.readouterr().out
-    assert re.search(r"^unet +3\.2 GiB +3\.2 GiB$", said, re.MULTILINE)  # 860 million values
+    assert re.search(r"^unet +3\.2 GiB$", said, re.MULTILINE)  # 860 million values
     assert re.search(r"^safety_checker +1\.1 GiB$", said, re.MULTILINE)  # 304 million
     assert "Activations aren't counted" in said
     assert main(["check", "--model", model, "--dtype", "float16"]) == 0
@@ -75,14 +59,13 @@ def test_check_needs_no_adapter_and_says_what_it_leaves_out(real, capsys):
 
 
 @pytest.mark.slow
-def test_check_counts_an_adapter_as_published_and_as_trained(sd3, tmp_path, capsys):
+def test_check_counts_an_adapter_as_published(sd3, tmp_path, capsys):
     model = toys.add_lora(toys.pipeline("sd3").transformer, rank=2048).to(torch.bfloat16)
     model.save_pretrained(tmp_path)
     size = nbytes(each for each in model.parameters() if each.requires_grad) / MiB
     assert main(["check", str(tmp_path), "--model", str(sd3)]) == 0
     said = " ".join(capsys.readouterr().out.split())
-    assert f"adapter {size:.1f} MiB {2 * size:.1f} MiB gradients {2 * size:.1f} MiB" in said
-    assert f"optimiser state {4 * size:.1f} MiB" in said
+    assert f"adapter {size:.1f} MiB total" in said
 
 
 @pytest.mark.slow
@@ -109,8 +92,13 @@ def test_real_models_have_their_known_sizes(real, model, gibibytes):
 def test_a_training_config_fits_the_gpu_that_it_names(real, path):
     config = load_config(path)
     weights = weigh(real(config.model), getattr(torch, config.dtype))
-    values = lora_values(inspect_model(real(config.model))[1], config.lora.rank, config.lora.targets)
-    needs = [sum(weights.replica(4 * values).values()), sum(weights.trainer(values).values())]
+    endings = tuple(f".{target}" for target in config.lora.targets)
+    layers = inspect_model(real(config.model))[1].layers.items()
+    shapes = [shape for name, shape in layers if f".{name}".endswith(endings) and not name.startswith("text_encoder")]
+    adapter = 4 * sum(config.lora.rank * (outputs + math.prod(inputs)) for outputs, *inputs in shapes)
+    # The trainer holds the float32 adapter, its gradients and AdamW's two moments.
+    trainer = sum(weights.components[name] for name in weights.denoisers) + 4 * adapter
+    needs = [sum(weights.on_device.values()) + adapter, trainer]
     sizes, gpu = stated(path)
     assert sizes == [round(each / GiB, 1) for each in needs]
     assert (max(needs) if config.connect else sum(needs)) < 0.8 * gpu
@@ -120,7 +108,7 @@ def test_a_training_config_fits_the_gpu_that_it_names(real, path):
 @pytest.mark.parametrize("file", ["serve/gpu-host.yaml", "serve/cluster.yaml", "kuberay/rayservice.yaml"])
 def test_a_serve_config_fits_the_gpu_that_it_names(real, file):
     args = serve_configs()[Path(file).name]["applications"][0]["args"]
-    need = sum(weigh(real(args["model"]), getattr(torch, args["dtype"])).replica().values())
+    need = sum(weigh(real(args["model"]), getattr(torch, args["dtype"])).on_device.values())
     sizes, gpu = stated(CONFIGS / file)
     assert sizes == [round(need / GiB, 1)]
     assert need < 0.8 * gpu

@@ -33,7 +33,7 @@ def test_the_checksum_covers_both_in_order_with_their_float32_layers(wan):
 def test_the_estimate_counts_both_and_the_float32_vae(wan):
     weights = weigh(wan, torch.bfloat16)
     assert weights.components == loaded_bytes(wan, torch.bfloat16)
-    assert list(weights.trainer(0))[:2] == ["transformer", "transformer_2"]
+    assert weights.denoisers == ["transformer", "transformer_2"]
 
 
 def test_a_familys_missing_package_stops_only_a_replica(wan, monkeypatch):

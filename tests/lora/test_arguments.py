@@ -10,7 +10,8 @@ import pytest
 from peft import LoraConfig, get_peft_model_state_dict
 
 from rlserve.errors import AdapterError, RLServeError
-from rlserve.lora.formats import adapter_files, read_adapter, read_upload
+from rlserve.lora.formats import read_adapter, read_upload
+from rlserve.lora.formats.locations import locate
 from rlserve.lora.manager import LoRARequest, adapter_of
 from rlserve.lora.table import LayerTable
 from tests import toys
@@ -89,7 +90,7 @@ def test_a_name_chooses_the_subfolder_that_peft_saved(model, folder):
     model.set_adapter("default")
     assert_updates(old, expected)
     assert read_adapter(folder / "old", adapter_name="old").digest == old.digest
-    assert {file.parent for file in adapter_files(folder, "old")} == {folder / "old"}
+    assert {file.parent for file in locate(folder, "old")[:2]} == {folder / "old"}
     state = get_peft_model_state_dict(model, adapter_name="old")
     assert read_adapter(state, config=model.peft_config, adapter_name="old").digest == old.digest
     for name in ("new", "..", "", str(folder / "old")):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from peft import LoraConfig, PeftModel, get_peft_model_state_dict
 from safetensors.torch import load, load_file, save_file
 
-from rlserve.cli.check import report
+from rlserve.cli import main
 from rlserve.errors import AdapterError
 from rlserve.lora.formats import peft_files, read_adapter, read_upload, write_peft
 from rlserve.lora.table import LayerTable
@@ -262,18 +262,19 @@ def test_a_table_needs_no_weights_and_crosses_json():
     assert (table().pipeline, table().denoiser) == ("StableDiffusion3Pipeline", "transformer")
 
 
-def test_the_report_says_what_binds(model, folder):
-    good = report(folder, table())
-    assert good.ok and good.adapter.digest == read_adapter(model).digest
-    assert "ranks    3 (6 layers), 2 (2 layers)" in good.lines()
-    assert "layers   8 of 8 bind" in good.lines()
+def test_check_says_what_binds(model, folder, sd3, capsys):
+    def check(path):
+        return main(["check", str(path), "--model", str(sd3)]), capsys.readouterr().out
+
+    code, said = check(folder)
+    assert code == 0 and f"digest   {read_adapter(model).digest}" in said
+    assert "ranks    3 (6 layers), 2 (2 layers)" in said and "layers   8 of 8 bind" in said
     weights = folder / "adapter_model.safetensors"
     save_file({key.replace("1.attn.to_q", "1.atn.to_q"): t.clone() for key, t in load_file(weights).items()}, weights)
-    bad = report(folder, table())
-    assert not bad.ok and bad.adapter.uncovered == ("transformer_blocks.1.attn.to_q",)
-    assert "nearest: transformer_blocks.1.attn.to_q" in bad.unbound["transformer_blocks.1.atn.to_q"]
-    missing = report(folder / "none", table())
-    assert not missing.ok and "no adapter file" in "".join(missing.lines())
+    code, said = check(folder)
+    assert code == 1 and "nearest: transformer_blocks.1.attn.to_q" in said
+    code, said = check(folder / "none")
+    assert code == 1 and "no adapter file" in said
 
 
 LEAN = """

@@ -9,7 +9,7 @@ import torch
 from peft import LoKrConfig, LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file
 
-from rlserve.cli.check import report
+from rlserve.cli import main
 from rlserve.errors import AdapterError, TooLargeError
 from rlserve.lora.formats import export_adapter, peft_files, read_adapter, read_upload, write_peft
 from tests import toys
@@ -140,13 +140,13 @@ def test_what_is_incomplete_or_too_much_is_refused():
         read_adapter(pipe)
 
 
-def test_the_report_names_them(tmp_path):
+def test_check_names_them(tmp_path, sd3, capsys):
     (model := trained(modules_to_save=["proj_out"])).save_pretrained(tmp_path)
-    found = report(tmp_path, table())
-    assert found.ok and "replaces proj_out.weight (1)" in found.lines()
-    assert found.adapter.nbytes == sum(tensor.nbytes for tensor in get_peft_model_state_dict(model).values())
+    assert main(check := ["check", str(tmp_path), "--model", str(sd3)]) == 0
+    said, nbytes = capsys.readouterr().out, sum(each.nbytes for each in get_peft_model_state_dict(model).values())
+    assert "replaces proj_out.weight (1)" in said and f"{nbytes:,} bytes" in said
     trained(toys.pipeline("sd3", out_channels=8).transformer, modules_to_save=["proj_out"]).save_pretrained(tmp_path)
-    assert "proj_out.bias is [32]" in report(tmp_path, table()).errors[0]
+    assert main(check) == 1 and "proj_out.bias is [32]" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("format", ["diffusers", "comfyui"])

@@ -1,7 +1,6 @@
 """How many bytes a model's weights take once loaded, from its configs alone. Activations aren't counted."""
 
-import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -10,8 +9,6 @@ from torch import nn
 from rlserve.diffusion.loading.checkpoint import cast_as_loaded
 from rlserve.diffusion.loading.offload import check_offload, offloaded_blocks, swaps_denoisers
 from rlserve.diffusion.models import open_model
-from rlserve.lora.table import LayerTable
-from rlserve.weights.keys import TEXT_ENCODERS
 
 
 @dataclass(frozen=True)
@@ -20,20 +17,6 @@ class WeightBytes:
     denoisers: list[str]
     on_device: dict[str, int]  # the most bytes of each that are on the device at once, under `offload`
     quantised: dict[str, bool]  # for each quantised one, whether its format is known; if not, it counts in full
-
-    def replica(self, adapter_bytes: int = 0) -> dict[str, int]:
-        """What a replica holds on its device, with one version of an adapter."""
-        return self.on_device | ({"adapter": adapter_bytes} if adapter_bytes else {})
-
-    def trainer(self, adapter_values: int) -> dict[str, int]:
-        """One rank of `rlserve train`: the denoisers, a float32 adapter, its gradients and AdamW's two moments."""
-        adapter = adapter_values * torch.float32.itemsize
-        return {
-            **{name: self.components[name] for name in self.denoisers},
-            "adapter": adapter,
-            "gradients": adapter,
-            "optimiser state": 2 * adapter,
-        }
 
 
 def weigh(model: str, dtype: torch.dtype, revision: str | None = None, offload: Collection[str] = ()) -> WeightBytes:
@@ -65,14 +48,3 @@ def _bytes(module: nn.Module, packed: dict[nn.Linear, int]) -> int:
     plain = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
     quantised = [layer for layer in module.modules() if isinstance(layer, nn.Linear) and layer in packed]
     return plain + sum(packed[layer] - layer.weight.nbytes for layer in quantised)
-
-
-def lora_values(table: LayerTable, rank: int, targets: Sequence[str]) -> int:
-    """The values in A and B of a new adapter on the denoisers' layers whose names end in `targets`."""
-    endings = tuple(f".{target}" for target in targets)
-    shapes = [
-        shape
-        for name, shape in table.layers.items()
-        if f".{name}".endswith(endings) and name.partition(".")[0] not in TEXT_ENCODERS
-    ]
-    return sum(rank * (outputs + math.prod(inputs)) for outputs, *inputs in shapes)

@@ -21,9 +21,9 @@ class AdapterLocation(NamedTuple):
     names: tuple[str, ...]  # of the adapters that PEFT's folders name
 
 
-def adapter_files(path: str | os.PathLike[str], adapter_name: str | None = None) -> tuple[Path, Path | None]:
+def adapter_files(path: str | os.PathLike[str]) -> tuple[Path, Path | None]:
     """The weights file, and the config file if it has one: all that reading `path` opens."""
-    location = locate(path, adapter_name)
+    location = locate(path, None)
     return location.weights, location.config
 
 

@@ -55,7 +55,7 @@ def read_adapter(
     if config is not None and not isinstance(source, str | os.PathLike | Mapping):
         raise AdapterError(f"config is for a state dict or a file; a {type(source).__name__} has its own", "config")
     if isinstance(source, str | os.PathLike):
-        adapter = read_path(source, config, table, adapter_name, max_bytes)
+        adapter = _read_path(source, config, table, adapter_name, max_bytes)
     elif is_by_denoiser(source):
         configs = config if is_by_denoiser(config) else dict.fromkeys(source, config)
         same: Any = {"partial": partial, "adapter_name": adapter_name, "max_bytes": max_bytes, "timeout": timeout}
@@ -95,14 +95,9 @@ def read_upload(
     return _checked(_read_file(file, None, config, table, None, max_bytes), table, partial)
 
 
-def read_path(
-    path: str | os.PathLike[str],
-    config: Any = None,
-    table: LayerTable | None = None,
-    adapter_name: str | None = None,
-    max_bytes: int = _MAX_BYTES,
+def _read_path(
+    path: str | os.PathLike[str], config: Any, table: LayerTable | None, adapter_name: str | None, max_bytes: int
 ) -> Adapter:
-    """The adapter at a path, whether or not it binds and covers its config's target_modules."""
     location = locate(path, adapter_name)
     with open_unchanged(location.weights) as opened:
         file = TensorFile(opened, str(location.weights), max_bytes)
