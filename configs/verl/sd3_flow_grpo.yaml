@@ -1,4 +1,4 @@
-# FlowGRPO on SD3.5-medium, with rlserve on the trainer's GPUs. docs/verl.md has the command.
+# FlowGRPO on SD3.5-medium, with rlserve on the trainer's GPUs. docs/guides/verl-omni.md has the command.
 # The other configs here build on this one.
 #
 # For two 40 GB GPUs. Each holds a replica's 15.2 GiB of weights while it samples, beside 4.6 GiB of the trainer's.

@@ -32,7 +32,7 @@ _NAMED_PER_SAMPLE = ("rewards", "extras")  # dicts of tensors with a row for eac
 _PER_PROMPT = ("prompts", "negative_prompts", "conditioning", "group_ids", "metadata", "input_digests", "truncated")
 _SHOWN = 32  # samples in a notebook's view
 
-# Every format is read, and only this one is written. docs/python.md says what each of them added.
+# Every format is read, and only this one is written. docs/reference/formats.md says what each of them added.
 FORMAT = 4
 METADATA_KEY = "rlserve.batch"
 # The fields that go into the JSON header as they are. A file from an earlier release may lack the added ones.

@@ -1,4 +1,4 @@
-"""Trainers read `batch.conditioning` by the keys in the guide, so those must not change."""
+"""Trainers read `batch.conditioning` by the keys in the docs, so those must not change."""
 
 import re
 
@@ -11,7 +11,7 @@ from tests.diffusion.zoo import CASES, options
 from tests.local import Local
 from tests.toys.published import PUBLISHED
 
-SECTION = (ROOT / "docs/own-trainer.md").read_text().partition("## Conditioning")[2]
+SECTION = (ROOT / "docs/reference/models.md").read_text().partition("## Conditioning")[2].partition("\n## ")[0]
 ROWS = [line.split("|")[1:-1] for line in SECTION.splitlines() if line.startswith("| `")]
 NAMES = [[re.findall(r"`(\w+)`", cell) for cell in row] for row in ROWS]
 KEYS = {name: (text, images) for names, text, images in NAMES for name in names if name.endswith("Pipeline")}

@@ -1,6 +1,6 @@
 """What every family must do, through the engine, against diffusers and PEFT.
 
-`pytest -s` prints the largest differences, which docs/models.md quotes.
+`pytest -s` prints the largest differences, which docs/reference/models.md quotes.
 """
 
 import contextlib

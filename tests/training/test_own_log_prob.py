@@ -31,7 +31,7 @@ def batch(client, pipeline):
 @pytest.fixture
 def guide(pipeline):
     names = {"model": toys.add_lora(copy.deepcopy(pipeline.transformer))}
-    for example in examples(ROOT / "docs/own-trainer.md")[:2]:
+    for example in examples(ROOT / "docs/guides/own-loop.md")[:2]:
         exec(example, names)
     return names
 
