@@ -49,8 +49,8 @@ def _absolute_if_local(model: str) -> str:
 class ServedReward(Strict):
     """A reward with replicas of its own. A plain string stands for its spec."""
 
-    spec: str = Field(min_length=1)
-    replicas: int = Field(default=1, ge=1)
+    spec: str = Field(min_length=1, description="Which reward it is, such as pickscore or file.py:function.")
+    replicas: int = Field(default=1, ge=1, description="How many processes compute it.")
     gpus: float = Field(default=0, ge=0, le=1)
     """GPUs for each replica."""
     batch_size: int = Field(default=32, ge=1)
@@ -58,7 +58,7 @@ class ServedReward(Strict):
     timeout: float = Field(default=300, gt=0)
     """Seconds that one call of the reward may take, not counting its time in the queue."""
     per_group: bool = False
-    """Each call gets one whole group, whatever `batch_size` is."""
+    """Each call of the reward gets all the samples of one prompt, whatever `batch_size` is."""
 
     @model_validator(mode="before")
     @classmethod
@@ -111,29 +111,29 @@ class ServeConfig(Strict):
     defaults: dict[str, Any] = Field(default_factory=dict)
     """Sampling settings for requests that leave them out, in place of the pipeline's own."""
     replicas: int = Field(default=1, ge=0)
-    """Worker replicas. With max_replicas, the fewest."""
+    """How many replicas of the model sample. With max_replicas, the number that autoscaling never goes below."""
     max_replicas: int | None = Field(default=None, ge=1)
-    """Autoscale up to this many workers."""
+    """Turns autoscaling on, up to this many replicas."""
     upscale_delay: float = Field(default=15, ge=0)
-    """Seconds for which more workers must be wanted before they start."""
+    """Seconds that the load must stay high before the autoscaler adds replicas."""
     downscale_delay: float = Field(default=600, ge=0)
-    """Seconds for which fewer workers must be wanted before they stop."""
+    """Seconds that the load must stay low before the autoscaler removes replicas."""
     host: str = "127.0.0.1"
-    """Where HTTP listens. Beyond loopback it needs api_key or allow_unauthenticated."""
+    """The address that HTTP listens on. Any but loopback needs api_key or allow_unauthenticated."""
     port: int = Field(default=8000, ge=0, le=65535)
-    """The HTTP port; 0 takes a free one, or that of a Serve that is already running."""
+    """The HTTP port. 0 takes a free one, or Ray Serve's port if Serve is already running."""
     name: str = Field(default="rlserve", pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")
     """The Serve application's name."""
     route_prefix: str = Field(default="/", pattern=r"^/([A-Za-z0-9_-]+(/[A-Za-z0-9_-]+)*)?$")
-    """Where the routes start, for several applications on one Serve."""
+    """The path that all routes start with. It lets several services share one Ray Serve."""
     address: str | None = None
-    """A running Ray cluster, or "auto". Without it rlserve starts its own."""
+    """The address of a running Ray cluster to join, or "auto". Without it, rlserve starts a private cluster."""
     dashboard: bool = True
-    """Whether rlserve's own Ray has a dashboard."""
+    """Whether the private Ray cluster runs Ray's dashboard."""
     page_samples: int = Field(default=24, ge=0)
-    """The newest samples that the live page keeps; 0 turns that off."""
+    """How many of the newest samples the live page shows. With 0 it keeps none."""
     state_dir: AbsolutePath | None = None
-    """Keeps published versions across restarts. Without it they live in a temporary folder."""
+    """The folder that keeps published versions across restarts. Without it, they are in a temporary folder."""
     allow_other_model: bool = False
     """Open a state folder whose versions were published for other base weights."""
 
@@ -152,7 +152,7 @@ class ServeConfig(Strict):
     cuda_graphs: bool = True
     """With compile or deterministic on a GPU, replay small forward passes from CUDA graphs."""
     offload: tuple[Literal["text_encoders", "idle_denoiser", "blocks"], ...] = ()
-    """What stays in host memory until it is used."""
+    """The parts of the model that stay in host memory, and move to the GPU only while they run."""
     parallel: Parallel = Parallel()
     """Spread each replica over N devices, by {weights: N} or {sequence: N}. As a flag, weights=N or sequence=N."""
     max_batch_size: int | None = Field(default=None, ge=1)
@@ -163,9 +163,9 @@ class ServeConfig(Strict):
     lora_path: AbsolutePath | None = None
     """An adapter to load at start-up, under the name "default"."""
     lora_scale: float = 1.0
-    """The strength of that adapter."""
+    """The strength of the adapter in lora_path."""
     lora_backend: Literal["peft", "distill"] = "peft"
-    """distill fuses lora_path into the base weights instead."""
+    """peft serves lora_path as an adapter. distill fuses it into the base weights."""
     max_cpu_loras: int = Field(default=8, ge=1)
     """Adapter versions that a replica caches."""
     max_device_lora_bytes: int = Field(default=4 * GiB, ge=1)
@@ -177,9 +177,9 @@ class ServeConfig(Strict):
     """The rewards that a request may name: NAME: SPEC, or {spec, replicas, gpus, batch_size, timeout, per_group}."""
 
     gpus_per_replica: float | None = Field(default=None, ge=0)
-    """GPUs that each replica, or each of its ranks, asks Ray for, up to 1. By default 1 if the cluster has any."""
+    """GPUs that Ray reserves for each replica process, from 0 to 1. By default 1 if the cluster has any."""
     cpus_per_replica: float = Field(default=0.25, ge=0)
-    """CPUs that each replica, or each of its ranks, asks Ray for."""
+    """CPUs that Ray reserves for each replica process."""
     threads: int | None = Field(default=None, ge=1)
     """Torch threads per replica, or per rank. By default the host's cores are divided among them."""
     devices: tuple[Annotated[str, Field(pattern=r"^[0-9a-f]+/[^/]+$")], ...] = ()
@@ -190,7 +190,7 @@ class ServeConfig(Strict):
     """Ray resources that keep the publisher beside its state folder. By default, the head node."""
 
     api_key: SecretStr | None = Field(default=None, min_length=1)
-    """Guards every route but /health and the live page's static files. By default $RLSERVE_API_KEY."""
+    """The key for every route but /health and the live page's static files. By default $RLSERVE_API_KEY."""
     generate_key: SecretStr | None = Field(default=None, min_length=1)
     """A second key, which may only generate. By default $RLSERVE_GENERATE_KEY."""
     allow_unauthenticated: bool = False
@@ -199,40 +199,40 @@ class ServeConfig(Strict):
     """Further host names by which the service is reached, such as a proxy's, without ports. * is a wildcard."""
 
     max_samples: int = Field(default=4096, ge=1)
-    """Samples in one request."""
+    """The most samples in one request."""
     max_pixels: int = Field(default=4096 * 4096, ge=1)
-    """Pixels in one image."""
+    """The most pixels in one image."""
     max_video_pixels: int = Field(default=1 << 28, ge=1)
-    """Pixels in all the frames of one video."""
+    """The most pixels in all the frames of one video."""
     max_input_pixels: int = Field(default=1 << 26, ge=1)
-    """Pixels in one input image, before it is resized for the model."""
+    """The most pixels in one input image, before it is resized for the model."""
     max_input_images: int = Field(default=8, ge=0)
-    """Input images for one prompt."""
+    """The most input images for one prompt."""
     max_steps: int = Field(default=1000, ge=1)
-    """Denoising steps that a request may ask for."""
+    """The most denoising steps that a request may ask for."""
     max_prompt_length: int = Field(default=32768, ge=1)
-    """Characters or token ids in one prompt."""
+    """The most characters or token ids in one prompt."""
     max_trajectory_bytes: int = Field(default=4 * GiB, ge=1)
-    """Bytes of latents and images in one reply."""
+    """The most bytes of latents and images in one reply."""
     max_body_bytes: int = Field(default=128 * MiB, ge=1)
-    """Bytes in a JSON body."""
+    """The most bytes in a JSON body."""
     max_adapter_bytes: int = Field(default=8 * GiB, ge=1)
-    """Bytes in one adapter."""
+    """The most bytes in one adapter."""
     max_adapters: int = Field(default=1024, ge=1)
-    """Names that hold a version."""
+    """The most names under which weights can be published at one time."""
     max_queued_samples: int = Field(default=8192, ge=1)
-    """Samples admitted and not yet answered. Past it comes a 429."""
+    """The most samples that may be waiting or running. A further request gets a 429."""
     max_queued_bytes: int = Field(default=4 * GiB, ge=1)
-    """Reply bytes admitted and not yet answered. Past it comes a 429."""
+    """The most bytes that the replies to all waiting and running requests may have. A further request gets a 429."""
 
     startup_timeout: float = Field(default=1800, gt=0)
-    """Seconds to wait for the replicas to load the model. It starts again whenever a download moves."""
+    """Seconds to wait for the replicas to load the model. The clock restarts while a download makes progress."""
     request_timeout: float = Field(default=1800, gt=0)
     """Seconds that a request may take, unless it says otherwise."""
     stall_timeout: float = Field(default=600, gt=0)
     """Seconds without a finished step after which a busy replica is replaced."""
     lease_seconds: float = Field(default=60, ge=1)
-    """How long a version outlives a holder that died."""
+    """Seconds that a held version stays available after the client that held it has died."""
 
     @property
     def devices_by_node(self) -> dict[str, list[str]]:

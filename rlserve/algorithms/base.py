@@ -25,16 +25,16 @@ WEIGHTED_LOSS_SETTINGS = ("update.max_advantage", "update.advantage_std", "updat
 
 
 class Loss(NamedTuple):
-    values: Tensor  # one for each example
-    statistics: dict[str, Tensor]  # one for each example too, by their names in metrics.jsonl
+    values: Tensor  # the loss of each example
+    statistics: dict[str, Tensor]  # further values for each example, by their names in metrics.jsonl
 
 
 class StepRewards(NamedTuple):
     """A step's R rewards, in the config's order. NaN stands for a sample that a reward didn't score."""
 
-    scores: Tensor  # [groups, n, R], of this rank's groups
-    everyone: Tensor  # [samples, R], of all ranks
-    weights: Tensor  # [R]
+    scores: Tensor  # [groups, n, R]: the scores of this rank's groups
+    everyone: Tensor  # [samples, R]: the scores of all ranks' samples
+    weights: Tensor  # [R]: each reward's weight
 
     @property
     def total(self) -> Tensor:
@@ -48,12 +48,12 @@ class Algorithm(ABC):
     The class attributes and class methods are read from a config alone, before any model is loaded.
     """
 
-    section_class: ClassVar[type[Strict] | None] = None  # its own settings
-    section_name: ClassVar[str] = ""  # where a config has those
+    section_class: ClassVar[type[Strict] | None] = None  # the class of its own settings
+    section_name: ClassVar[str] = ""  # the key of those settings in a config
     # The shared settings that it reads. One that any built-in algorithm lists here is refused for those that omit it.
     reads: ClassVar[tuple[str, ...]] = (*RECORDING_SETTINGS, *WEIGHTED_LOSS_SETTINGS)
     update_defaults: ClassVar[Mapping[str, Any]] = {}  # in place of the usual defaults of the section `update`
-    flow_only: ClassVar[bool] = True
+    flow_only: ClassVar[bool] = True  # whether it needs a flow-matching model
     samplers: ClassVar[tuple[str, ...] | None] = None  # the samplers that it works with; None means all
     pairs: ClassVar[bool] = False  # whether a term of the loss is one pair from a group, instead of one sample
     samples_from_old: ClassVar[bool] = False  # whether rollouts use `averages["old"]` instead of the trained weights
@@ -62,12 +62,12 @@ class Algorithm(ABC):
     def __init__(self, config: TrainConfig, model: Any) -> None:
         # For those that don't read the limit, clipping would hide which sample is best, or turn a group's direction.
         unclipped = {} if "update.max_advantage" in self.reads else {"max_advantage": math.inf}
-        self.settings = config.update.model_copy(update=unclipped)
-        self.section = config.algorithm_section  # a subclass annotates it with its `section_class`
-        self.model = model
+        self.settings = config.update.model_copy(update=unclipped)  # the config's section `update`
+        self.section = config.algorithm_section  # its own settings, an instance of `section_class`
+        self.model = model  # the denoiser that is trained
         # Checkpoints hold these two, and nothing else of the algorithm. `state` is JSON, and equal on all ranks.
-        self.averages = {name: MovingAverage(model) for name in self.average_names(config)}
-        self.state: dict[str, Any] = {}
+        self.averages = {name: MovingAverage(model) for name in self.average_names(config)}  # copies of the weights
+        self.state: dict[str, Any] = {}  # its own values that must survive a restart
         # No checkpoint has been loaded yet, so the trained weights are the base model's, or an adapter with B = 0.
         copied = (config.full or config.lora.under) and self.needs_reference(config)
         self._reference = WeightCopy(model) if copied else None
@@ -92,6 +92,7 @@ class Algorithm(ABC):
 
     @classmethod
     def average_names(cls, config: TrainConfig) -> list[str]:
+        """The keys of `averages`."""
         return ["ema"] * bool(config.ema) + ["old"] * cls.keeps_old(config)
 
     @classmethod
@@ -141,14 +142,14 @@ class Algorithm(ABC):
 
     @abstractmethod
     def loss(self, batch: rlserve.Batch, j: int, advantages: Tensor) -> Loss:
-        """`batch` and `advantages` hold the rows of several examples. The rows of one example are neighbours."""
+        """The loss of a micro-batch at step `j`. If an example is a pair of samples, they are neighbouring rows."""
 
     def after_update(self, step: int, metrics: Mapping[str, Any]) -> None:  # noqa: B027
-        """`step` counts the finished training steps, this one included. All ranks get the same `metrics`."""
+        """Runs after each update. `step` counts the finished steps, and all ranks get the same `metrics`."""
 
 
 def sample_mean(values: Tensor) -> Tensor:
-    """[N, ...] to [N]"""
+    """The mean over all dimensions but the first: [N, ...] becomes [N]."""
     return values.flatten(1).mean(dim=1)
 
 

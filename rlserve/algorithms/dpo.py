@@ -16,7 +16,7 @@ from rlserve.training.config import TrainConfig
 
 
 class DpoSettings(Strict):
-    beta: float = Field(default=100.0, gt=0)
+    beta: float = Field(default=100.0, gt=0, description="The factor on the margin between a pair's samples.")
     draws: int = Field(default=1, ge=1)
     """How many noise levels each pair is trained at."""
     logit_mean: float = 0.0

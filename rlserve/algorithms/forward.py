@@ -75,6 +75,7 @@ class ForwardAlgorithm(Algorithm):
         return _timesteps(batch, self.noised(batch, j))
 
     def predict(self, batch: rlserve.Batch, noised: Noised) -> Tensor:
+        """The trained model's velocity for the noised latents."""
         guidance = self.settings.guidance_scale
         return rlserve.predict(self.model, batch, noised.latents, _timesteps(batch, noised), guidance_scale=guidance)
 

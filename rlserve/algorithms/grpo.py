@@ -42,5 +42,6 @@ class Grpo(Algorithm):
         return with_penalty(loss, "kl", self.settings.kl, kl)
 
     def policy_loss(self, batch: rlserve.Batch, j: int, scored: Scored, advantages: Tensor) -> Loss:
+        """The clipped loss without the KL. Override it to change the objective and keep the rest of GRPO."""
         ratio = (scored.log_prob - batch.log_probs[:, j]).exp()
         return clipped_loss(ratio, advantages, self.settings.clip_range)

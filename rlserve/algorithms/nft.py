@@ -22,7 +22,7 @@ class NftSettings(Strict):
     """The old adapter's decay grows by this with each optimiser step."""
     decay_delay: int = Field(default=0, ge=0)
     """Optimiser steps before the decay starts to grow from 0."""
-    max_decay: float = Field(default=0.5, ge=0, lt=1)
+    max_decay: float = Field(default=0.5, ge=0, lt=1, description="The limit of the old adapter's decay.")
 
 
 class Nft(ForwardAlgorithm):

@@ -1,12 +1,11 @@
 """Make images or videos with the base model and with adapters, and a page that sets them side by side."""
 
 import argparse
-import contextlib
 import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--no-base", action="store_true", help="leave the base model out")
     parser.add_argument(
-        "--out", type=Path, default="runs/images", metavar="DIR", help="a run here resumes (default: %(default)s)"
+        "--out", type=Path, default="runs/images", metavar="DIR", help="for the results (default: %(default)s)"
     )
     parser.add_argument("-n", type=_positive, default=1, help="images for each prompt (default: 1)")
     parser.add_argument("--seed", type=int, default=0, help="image i of every column uses SEED + i (default: 0)")
@@ -51,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--batch-size", type=_positive, default=16, metavar="N", help="images a request (default: 16)")
     sampling = parser.add_argument_group("sampling", "By default, those of the run in --lora, or the model's own.")
-    sampling.add_argument("--size", type=_size, default={}, metavar="WxH")
+    sampling.add_argument("--size", type=_size, default={}, metavar="WxH", help="width and height, such as 512x512")
     sampling.add_argument("--negative-prompt", metavar="PROMPT", help="for rows without a negative_prompt of their own")
     for name, field in _SAMPLING.items():
         flag, metavar = f"--{name.replace('_', '-')}", name.rpartition("_")[2].upper()
@@ -107,7 +106,7 @@ def run(args: argparse.Namespace) -> None:
     from rlserve.rewards import check_keys, check_rows
     from rlserve.videos import FPS, require_encoder
 
-    with _service(args) as client, _progress() as progress:
+    with _service(args) as client:
         loras, trained_on = args.lora, []
         if paths := [each for each in loras if _is_path(client, each)]:
             from rlserve.evaluation.trained import run_of, shared_sampling, weights_in  # it imports the trainer
@@ -143,7 +142,7 @@ def run(args: argparse.Namespace) -> None:
         for spec in local:
             check_rows(spec, prompts, metadata)
         folder = Folder(args.out, task, client.profile["constants"].get("fps", FPS), trained_on)
-        results = evaluate(client, folder, args.batch_size, progress)
+        results = evaluate(client, folder, args.batch_size, _progress)
     count, by_column = means(task, results)
     for column, found in by_column.items():
         scores = [f"mean reward {mean:.4g}" + f" ({label})" * (len(found) > 1) for label, mean in found.items()]
@@ -205,14 +204,5 @@ def _input_images(
     return images
 
 
-@contextlib.contextmanager
-def _progress() -> Iterator[Callable[[int, int], object]]:
-    if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import MofNCompleteColumn, Progress
-
-        with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as bar:
-            images = bar.add_task("images", total=None)
-            yield lambda done, total: bar.update(images, completed=done, total=total)
-        return
-    yield lambda done, total: print(f"{done} of {total} images", file=sys.stderr, flush=True)
+def _progress(done: int, total: int) -> None:
+    print(f"{done} of {total} images", end="\r" if sys.stderr.isatty() and done < total else "\n", file=sys.stderr)

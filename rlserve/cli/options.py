@@ -14,9 +14,9 @@ _LOCAL = "http://127.0.0.1:8000"
 
 def add_service(parser: argparse.ArgumentParser, timeout: bool = False) -> None:
     parser.add_argument("--url", help=f"the service (default: $RLSERVE_URL or {_LOCAL})")
-    parser.add_argument("--api-key", metavar="KEY", help="default: $RLSERVE_API_KEY")
+    parser.add_argument("--api-key", metavar="KEY", help="the service's key (default: $RLSERVE_API_KEY)")
     if timeout:
-        parser.add_argument("--timeout", type=float, metavar="SECONDS", help="default: the service's request_timeout")
+        parser.add_argument("--timeout", type=float, metavar="SECONDS", help="by default the service's request_timeout")
 
 
 def names_a_version(text: str) -> bool:

@@ -7,7 +7,7 @@ from rlserve.cli import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name")
+    parser.add_argument("name", help="the name to publish under")
     parser.add_argument("path", help="a PEFT folder, a .safetensors file, or NAME@VERSION to publish that again")
     parser.add_argument("--step", type=int, help="the trainer's step, as a label")
     parser.add_argument("--keep", type=int, metavar="K", help="how many versions the name holds from now on")

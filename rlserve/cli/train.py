@@ -8,7 +8,7 @@ from pathlib import Path
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", type=Path, help="a YAML file; configs/train has examples")
     parser.add_argument(
-        "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="in place of the file's, such as rollout.n=16"
+        "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="overrides of the file, such as rollout.n=16"
     )
     parser.add_argument("--out", type=Path, metavar="DIR", help="where the results go (default: runs/CONFIG)")
 

@@ -92,11 +92,11 @@ class Client:
         self._table = table = LayerTable.from_json(connection.info["table"])
         self._publishes = PerProcess(lambda: PublishQueue(connection, table))
         self._unawaited: PerProcess[dict[Future[Policy], str]] = PerProcess(dict)  # publishes with wait=False
-        self.url: str = connection.info["url"]
-        self.model: str = connection.info["model"]
+        self.url: str = connection.info["url"]  # the service's HTTP address
+        self.model: str = connection.info["model"]  # the Hugging Face id or the folder that it serves
         self.profile: dict[str, Any] = connection.info["profile"]  # the model's family, defaults and limits
         self.group_rewards: list[str] = connection.info["group_rewards"]  # the service's rewards with `per_group`
-        self.dashboard_url = dashboard and f"http://{dashboard}"
+        self.dashboard_url = dashboard and f"http://{dashboard}"  # Ray's dashboard, if `launch` started one
 
     @property
     def _transport(self) -> Transport:
@@ -449,11 +449,11 @@ class Client:
 class Policy:
     """One version of a name, to sample from. It never samples from another, and pickles as an address without a key."""
 
-    name: str
-    version: int
-    digest: str
-    step: int | None
-    unchanged: bool
+    name: str  # the name that it was published under
+    version: int  # counts the publishes of that name, from 1
+    digest: str  # the hash of its weights
+    step: int | None  # the `step` that `publish` was given
+    unchanged: bool  # whether its weights equal those of the version before it
     _address: Address = field(repr=False, compare=False)
     _connection: Connection | None = field(default=None, repr=False, compare=False)
     full: bool = field(default=False, repr=False, compare=False)  # whether it is full weights

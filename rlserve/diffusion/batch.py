@@ -60,33 +60,33 @@ class Batch:
     # fp32 [N, S, ...]: the latents before and after the recorded steps, each once. The samples of a tree have latents
     # in common, so there it is [M, ...], and `state_index` finds each sample's.
     states: Tensor
-    final_latents: Tensor  # fp32 [N, ...]
+    final_latents: Tensor  # fp32 [N, ...]: the finished latents, before decoding
     log_probs: Tensor  # fp32 [N, W]; [N, 0] at noise_level 0, where a step has no density
-    step_indices: Tensor  # [N, W]
-    seeds: Tensor  # [N]
-    noise_seeds: Tensor  # [N]
-    prompt_index: Tensor  # [N], into `prompts` and the other lists, so indexing renumbers it
-    prompts: list[Prompt]
-    negative_prompts: list[Prompt | None]
-    conditioning: list[Conditioning]
-    group_ids: list[str]
-    settings: Settings
-    schedule: Schedule
-    name: str | None = None  # the last of `adapters`; all None for the base model
-    version: int | None = None
-    digest: str | None = None
-    step: int | None = None
+    step_indices: Tensor  # [N, W]: which denoising steps were recorded
+    seeds: Tensor  # [N]: the seed of each sample's initial latent
+    noise_seeds: Tensor  # [N]: the seed of the noise that each sample's steps add
+    prompt_index: Tensor  # [N]: each sample's place in `prompts` and the other lists; indexing renumbers it
+    prompts: list[Prompt]  # the P prompts, as text or token ids
+    negative_prompts: list[Prompt | None]  # one for each prompt, or None
+    conditioning: list[Conditioning]  # for each prompt, its embeddings and the denoiser's other inputs
+    group_ids: list[str]  # for each prompt, an id for its group of samples
+    settings: Settings  # the sampling settings with every default filled in, and the dtypes
+    schedule: Schedule  # the timesteps and noise levels of all denoising steps
+    name: str | None = None  # the name that sampled, or a stack's last; None for the base model
+    version: int | None = None  # that name's version
+    digest: str | None = None  # the hash of that version's weights
+    step: int | None = None  # the trainer's step that was published with that version
     # [N]: the place of each sample's prompt in the request, which indexing keeps. By default `prompt_index`.
     positions: Tensor = None  # type: ignore[assignment]
-    base_checksum: str | None = None  # of the replica's denoiser; `check_parity` compares the trainer's
-    metadata: list[dict[str, Any]] = field(default_factory=list)  # for each prompt
+    base_checksum: str | None = None  # a hash of the replica's denoiser, for `check_parity`
+    metadata: list[dict[str, Any]] = field(default_factory=list)  # for each prompt, as the request gave it
     means: Tensor | None = None  # fp32 [N, W, ...]: the mean of each recorded step, if asked for
     rewards: dict[str, Tensor] = field(default_factory=dict)  # fp32 [N] by NAME, and named outputs by NAME/KEY
     extras: dict[str, Tensor] = field(default_factory=dict)  # the caller's own [N, ...], from `with_extras`
-    videos: Tensor | None = None  # uint8 [N, T, 3, H, W]
+    videos: Tensor | None = None  # uint8 [N, T, 3, H, W], from a video model
     input_digests: list[list[str]] = field(default_factory=list)  # for each prompt, a hash of each input image
     leaves: Tensor | None = None  # [N]: in a tree, each sample's place among the samples of its prompt
-    state_index: Tensor | None = None  # [N, S]: in a tree, into `states`
+    state_index: Tensor | None = None  # [N, S]: in a tree, each sample's rows of `states`
     adapters: tuple[AdapterStamp, ...] = ()  # every member of the stack, in order
     # The seconds in each phase of the request that it came from. A part of a batch has that batch's timings.
     timings: dict[str, float] = field(default_factory=dict)
@@ -275,10 +275,12 @@ class Batch:
         }
 
     def to(self, device: torch.device | str) -> Batch:
+        """The batch with its tensors on `device`."""
         moved = _as_fields({name: tensor.to(device) for name, tensor in self._per_sample().items()})
         return replace(self.map_conditioning(lambda tensor: tensor.to(device)), states=self.states.to(device), **moved)
 
     def map_conditioning(self, change: Callable[[Tensor], Tensor]) -> Batch:
+        """The batch with `change` applied to each tensor of its conditioning."""
         return replace(self, conditioning=map_shared(self.conditioning, change))
 
     def pil(self) -> list[Any]:

@@ -129,6 +129,7 @@ class DiffusionLoRAManager(LoRARuntime):
         return True
 
     def list_adapters(self) -> list[int]:
+        """The ids of the loaded adapters."""
         held = self._by_digest()
         self._entries = {key: entry for key, entry in self._entries.items() if entry.digest in held}
         return list(self._entries)

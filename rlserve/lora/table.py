@@ -30,6 +30,7 @@ class LayerTable:
 
     @classmethod
     def of(cls, model: Any) -> LayerTable:
+        """The layers of a pipeline or a denoiser that an adapter may target."""
         shapes = {name: weight_shape(layer) for name, layer in adaptable_layers(model).items()}
         return cls(shapes, type(model).__name__, denoiser_attribute(model), TensorTable.of(denoiser_roots(model)))
 
@@ -78,14 +79,10 @@ class LayerTable:
             return f"{layer.name} has weight {list(self.layers[layer.name])}, but the adapter's update is {update}"
         # difflib is quadratic in a name's length, so it only ranks the few that share most words.
         words = set(re.split(r"[._]", layer.name))
-        shortlist = sorted(self._words, key=lambda known: len(words ^ self._words[known]))[:30]
+        shortlist = sorted(self.layers, key=lambda known: len(words ^ set(re.split(r"[._]", known))))[:30]
         nearest = difflib.get_close_matches(layer.name[:200], shortlist, n=2, cutoff=0.5)
         hint = f" (nearest: {', '.join(nearest)})" if nearest else ""
         return f"{layer.name} is no linear or convolution layer of the model{hint}"
-
-    @cached_property
-    def _words(self) -> dict[str, set[str]]:
-        return {name: set(re.split(r"[._]", name)) for name in self.layers}
 
 
 def _update_shape(layer: LayerSpec) -> tuple[int, ...]:

@@ -74,7 +74,7 @@ _UNNAMED = ("scorer", "custom")  # their specs don't start with the kind's name
 
 
 def load_reward(spec: str, device: torch.device | str = "cpu") -> Reward:
-    """`device` is where the reward's networks run, if it has any."""
+    """The reward that a spec names, as a function of images and prompts. Its networks, if any, run on `device`."""
     check_spec(spec)
     kind, argument = parse_spec(spec, Path())
     scorer = pkgutil.resolve_name(f"rlserve.rewards.kinds.{_KINDS[kind].loader}")(argument, device)

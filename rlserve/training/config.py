@@ -36,13 +36,13 @@ class TrainConfig(Strict):
     model: str = Field(min_length=1)
     """A Hugging Face id or a diffusers folder."""
     revision: str | None = None
-    """Its branch, tag or commit. It is resolved once, for the trainer, its service, and every restart of the run."""
+    """The model's branch, tag or commit. It is resolved once, for the trainer, its service and every resume."""
     variant: str | None = None
     """Which weights files to load, such as fp16."""
     algorithm: str = "grpo"
-    """A built-in one's name, or a class as `file.py:Class` or `module:Class`."""
+    """grpo, guard, nft, awm, dpo or art; or a class of your own, as `file.py:Class` or `module:Class`."""
     reward: sections.Rewards
-    """A spec, or several rewards by name."""
+    """A reward's spec, such as pickscore or file.py:function; or a mapping from names to several rewards."""
     max_unscored: float = Field(default=0.25, ge=0, lt=1)
     """The share of a step's or an evaluation's samples that the rewards may fail to score. More stop the job."""
     allow_changed_reward: bool = False
@@ -51,13 +51,13 @@ class TrainConfig(Strict):
     """Training steps: one publish, one rollout and one update each."""
     prompts: Path | None = None
     """A prompt file, relative to the config file. An unconditional model needs none."""
-    seed: int = Field(default=0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32, description="Decides the first weights and every sample.")
     dtype: Literal["float32", "bfloat16"] | None = None
-    """The base model's, here and in the service. By default bfloat16 on a GPU. Updates are made in float32."""
+    """The base model's dtype in the trainer and the service. By default bfloat16 on a GPU, and else float32."""
     name: str = "policy"
     """The policy's name on the service."""
     full: _Full = False
-    """Train the denoiser's own weights instead of an adapter. Where a model has two, a list chooses among them."""
+    """Train the denoiser's own weights instead of an adapter. With two denoisers, a list chooses among them."""
     durable: bool = True
     """If false, the service doesn't write each step's full weights to its disk. The result is always written."""
     deltas: bool = True
@@ -65,16 +65,17 @@ class TrainConfig(Strict):
     service: dict[str, Any] = Field(default_factory=dict)
     """Settings of `rlserve serve`, for the service that the job starts."""
     connect: str | None = Field(default=None, min_length=1)
-    """A running service instead: its URL, or its Ray cluster's address, or "auto"."""
+    """Use a running service instead of starting one: its URL, or its Ray cluster's address, or "auto"."""
     application: str = "rlserve"
     """The name of the running service on that Ray cluster."""
     sleep: bool | None = None
-    """Whether the service sleeps during the update. By default, if it shares GPUs that can't hold both."""
+    """Whether the service sleeps during the update. By default it does if one GPU can't hold it and the trainer."""
     ranks: int | None = Field(default=None, ge=1)
     """How many trainer processes the job starts. By default one, or those of torchrun or accelerate."""
     shard: Literal["auto"] | bool = "auto"
-    """Whether the ranks split the denoiser, its optimiser state and its averages. By default, if they must to fit."""
+    """Whether the ranks split the denoiser and its training state with FSDP2. auto does if it won't fit whole."""
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Where else metrics are logged."""
     lora: sections.LoraSettings = sections.LoraSettings()
     rollout: sections.RolloutSettings = sections.RolloutSettings()
     update: sections.UpdateSettings = sections.UpdateSettings()

@@ -53,11 +53,12 @@ class Parity:
     """The report of `check_parity`. It is true if trainer and rollout agree, and prints readably."""
 
     gaps: dict[int, float]  # the largest difference at each denoising step; infinite if the model couldn't run
-    tolerance: float
+    tolerance: float  # the largest gap that passes
     causes: dict[str, str]  # advice for each cause that was found; docs/reference/client.md lists their names
 
     @property
     def gap(self) -> float:
+        """The largest of `gaps`."""
         return max(self.gaps.values())
 
     @property
@@ -67,6 +68,7 @@ class Parity:
 
     @property
     def ok(self) -> bool:
+        """Whether trainer and rollout agree."""
         return not self.causes
 
     def __bool__(self) -> bool:

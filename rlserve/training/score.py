@@ -28,11 +28,11 @@ _Pass = tuple[str, list[int]]  # a denoiser's name, and the rows that it takes a
 
 
 class Scored(NamedTuple):
-    log_prob: Tensor  # [N]
-    mean: Tensor  # [N, ...]
-    std: Tensor  # [N, 1, ...], so that it broadcasts against `mean`
-    dt: Tensor  # [N, 1, ...]
-    prediction: Tensor  # [N, ...]
+    log_prob: Tensor  # [N]: the log-prob of the recorded next latent
+    mean: Tensor  # [N, ...]: the mean of the step's Gaussian
+    std: Tensor  # [N, 1, ...]: its standard deviation, which broadcasts against `mean`
+    dt: Tensor  # [N, 1, ...]: the step's length in time, which is negative
+    prediction: Tensor  # [N, ...]: the model's guided prediction
 
 
 class PassRules(NamedTuple):

@@ -18,16 +18,16 @@ DenoiserNames = Annotated[tuple[Literal["transformer", "transformer_2"], ...], F
 
 
 class LoraSettings(Strict):
-    rank: int = Field(default=32, ge=1)
-    alpha: float = Field(default=64, gt=0)
+    rank: int = Field(default=32, ge=1, description="The rank of each adapted layer.")
+    alpha: float = Field(default=64, gt=0, description="Each layer's update is scaled by alpha / rank.")
     targets: Annotated[tuple[str, ...], Field(min_length=1)] = ("to_q", "to_k", "to_v", "to_out.0")
-    """The endings of the adapted layers' names."""
+    """Layers whose names end in one of these get an adapter. Each entry must match a layer."""
     modules_to_save: tuple[Annotated[str, Field(min_length=1)], ...] = ()
-    """The endings of the names of modules that are trained whole, beside the branches."""
+    """Modules whose names end in one of these have their own weights trained too, as in PEFT."""
     init: Literal["gaussian", "kaiming"] = "gaussian"
-    """How A starts. B starts at zero."""
+    """How LoRA's matrix A is initialised. B starts at zero."""
     denoisers: DenoiserNames | None = None
-    """Where a model has two, those that get an adapter. By default both."""
+    """For a model with two denoisers, those that get an adapter. By default both."""
     start_from: Path | None = None
     """An adapter to go on training, in any format that can be published. It brings its own ranks and layers."""
     under: Path | None = None
@@ -46,15 +46,15 @@ class LoraSettings(Strict):
 
 class WeightedReward(Strict):
     spec: str | None = Field(default=None, min_length=1)
-    """Without one, this is the service's reward of the same name."""
-    weight: float = 1.0
+    """Which reward it is. Without a spec, it is the service's reward of the same name."""
+    weight: float = Field(default=1.0, description="Its factor in the sum. At 0, the reward is only logged.")
     per_group: bool = False
-    """Each call gets one whole group."""
+    """Each call of the reward gets all the samples of one prompt."""
     replicas: int | None = None
-    """With this or any setting below, the job's own service computes the reward. The service validates them."""
-    gpus: float | None = None
-    batch_size: int | None = None
-    timeout: float | None = None
+    """Processes that compute the reward. With this or any setting below, it runs in the job's service."""
+    gpus: float | None = Field(default=None, description="GPUs for each of the reward's replicas. By default 0.")
+    batch_size: int | None = Field(default=None, description="The most images in one call. By default 32.")
+    timeout: float | None = Field(default=None, description="Seconds that one call may take. By default 300.")
 
     @model_validator(mode="after")
     def _consistent(self) -> WeightedReward:
@@ -85,14 +85,14 @@ Rewards = Annotated[
 
 
 class WindowSchedule(Strict):
-    kind: Literal["sliding", "random"]
-    size: int = Field(ge=1)
-    start: int = Field(default=0, ge=0)
+    kind: Literal["sliding", "random"] = Field(description="Whether the window slides, or is drawn for each group.")
+    size: int = Field(ge=1, description="Denoising steps in a window.")
+    start: int = Field(default=0, ge=0, description="The first denoising step that a window may hold.")
     stop: int | None = Field(default=None, ge=1)
     """Windows lie in range(start, stop). By default that leaves out only the last step."""
     every: int = Field(default=25, ge=1)
     """Training steps after which a sliding window moves."""
-    stride: int = Field(default=1, ge=1)
+    stride: int = Field(default=1, ge=1, description="Denoising steps by which a sliding window moves.")
 
     def within(self, steps: int) -> range:
         return range(self.start, self.stop or steps - 1)
@@ -109,14 +109,14 @@ class RolloutSettings(RolloutOptions):
     """Denoising steps. With `sigmas`, their number."""
     window: Annotated[tuple[int, ...], Field(min_length=1)] | None = None
     """The steps that are stochastic and trained on. By default all but the last."""
-    window_schedule: WindowSchedule | None = None
+    window_schedule: WindowSchedule | None = Field(default=None, description="A moving window, in place of window.")
     ending_steps: int | None = Field(default=None, ge=1)
-    """Fewer and longer steps in place of those after the window. Evaluation and the grid take all steps."""
+    """This many longer steps replace those after the window. Evaluation and the grid take all steps."""
     staleness: int = Field(default=0, ge=0, le=16)
-    """How many steps ahead sampling runs, beside the update."""
+    """How many training steps sampling may run ahead, so that it overlaps with the update."""
     refill: int = Field(default=0, ge=0, le=64)
-    """The most rounds of new prompts that replace groups of equal rewards."""
-    negative_prompt: str | None = None
+    """A group whose rewards are all equal is replaced with a new prompt's, up to this many times."""
+    negative_prompt: str | None = Field(default=None, description="For the prompts that have none of their own.")
 
     @model_validator(mode="after")
     def _consistent(self) -> RolloutSettings:
@@ -188,9 +188,9 @@ class OptimizerSettings(Strict):
 
 class ScheduleSettings(Strict):
     kind: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls towards 0 after the warm-up."""
+    """How the learning rate falls towards 0 after the warm-up."""
     warmup: int = Field(default=0, ge=0)
-    """Training steps over which the rate rises in equal parts."""
+    """Training steps over which the learning rate rises linearly."""
 
     def factor(self, step: int, steps: int) -> float:
         """The share of the learning rate for a step, from 0 to `steps` - 1."""
@@ -202,14 +202,16 @@ class ScheduleSettings(Strict):
 
 class UpdateSettings(Strict):
     optimizer: Annotated[OptimizerSettings, _OrJustKind] = OptimizerSettings()
+    """The optimiser's kind, or a mapping of its kind and its arguments."""
     schedule: Annotated[ScheduleSettings, _OrJustKind] = ScheduleSettings()
+    """The learning rate's schedule: its kind, or a mapping of its kind and its warm-up."""
     learning_rate: float = Field(default=3e-4, gt=0)
-    """For full weights, the default is 1e-5."""
-    weight_decay: float = Field(default=1e-4, ge=0)
-    max_grad_norm: float = Field(default=1.0, gt=0)
+    """The optimiser's learning rate. For full weights, the default is 1e-5."""
+    weight_decay: float = Field(default=1e-4, ge=0, description="The optimiser's weight decay.")
+    max_grad_norm: float = Field(default=1.0, gt=0, description="The gradient is clipped to this norm.")
     clip_range: float = Field(default=1e-4, gt=0)
-    """For guard the default is 2e-6, and for awm 1."""
-    max_advantage: float = Field(default=5.0, gt=0)
+    """The probability ratio is clipped to 1 plus or minus this. For guard the default is 2e-6, and for awm 1."""
+    max_advantage: float = Field(default=5.0, gt=0, description="Advantages are clipped to plus or minus this.")
     advantage_std: Literal["group", "batch"] = "group"
     """Whose standard deviation scales the advantages: each group's, or that of the whole step's rewards."""
     normalize_rewards: Literal["together", "separately"] = "together"
@@ -226,14 +228,14 @@ class UpdateSettings(Strict):
     """For nft and awm: the denoising steps at whose noise levels they train. By default all."""
     guidance_scale: float | None = Field(default=None, ge=0, le=1000)
     """For nft, awm and dpo: the guidance of the trained prediction. By default the rollout's."""
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: bool = Field(default=False, description="Recompute activations to save memory.")
 
 
 class EmaSettings(Strict):
     decay: float = Field(default=0.9, gt=0, lt=1)
-    """The share of the average that stays at each training step."""
+    """After each training step, EMA = decay × EMA + (1 − decay) × trained weights."""
     name: str | None = None
-    """Its name on the service. By default the adapter's, with -ema."""
+    """The EMA's name on the service. By default the policy's name, followed by -ema."""
 
 
 class EvaluationSettings(Strict):
@@ -241,7 +243,7 @@ class EvaluationSettings(Strict):
     """Held-out prompts, relative to the config file. An unconditional model needs none."""
     reward: Rewards | None = None
     """The held-out prompts' own reward, written like the job's. By default the job's."""
-    every: int = Field(default=10, ge=1)
+    every: int = Field(default=10, ge=1, description="Training steps between evaluations.")
     n: int = Field(default=1, ge=1)
     """Samples for each prompt."""
     steps: int | None = Field(default=None, ge=1)
@@ -249,11 +251,11 @@ class EvaluationSettings(Strict):
 
 
 class GridSettings(Strict):
-    images: int = Field(default=8, ge=1, le=64)
+    images: int = Field(default=8, ge=1, le=64, description="How many of the first prompts the grid shows.")
     steps: int | None = Field(default=None, ge=1)
     """Denoising steps. By default the rollout's."""
 
 
 class CheckpointSettings(Strict):
-    every: int = Field(default=10, ge=1)
-    keep: int = Field(default=2, ge=1)
+    every: int = Field(default=10, ge=1, description="Training steps between checkpoints. The last is always saved.")
+    keep: int = Field(default=2, ge=1, description="How many of the newest checkpoints stay.")

@@ -41,10 +41,11 @@ class Family(ABC):
     step_options: ClassVar[Mapping[str, Any]] = {}
 
     def __init__(self, pipeline: Any) -> None:
-        self.pipeline = pipeline
+        self.pipeline = pipeline  # the diffusers pipeline
 
     @property
     def denoiser(self) -> Any:
+        """The network that denoises, or the first of two."""
         for name in ("transformer", "transformer_2"):
             if (transformer := getattr(self.pipeline, name, None)) is not None:
                 return transformer

@@ -18,7 +18,7 @@ from urllib.parse import quote
 from fastapi import APIRouter, Body, Path, Request
 from fastapi.responses import JSONResponse, Response
 from PIL import Image
-from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from rlserve.config import MAX_LENGTH, Strict, parse
 from rlserve.diffusion.batch import Batch
@@ -75,9 +75,9 @@ class PromptBody(_Options):
     """WIDTHxHEIGHT, or auto for what the pipeline would choose."""
     seed: int | None = Field(default=None, ge=-MAX_SEED - 1, le=MAX_SEED)
     """Image i uses seed + i. Random if absent."""
-    negative_prompt: PromptText | None = None
-    num_inference_steps: int | None = Field(default=None, ge=1, le=200)
-    extra_params: ExtraParams | None = None
+    negative_prompt: PromptText | None = Field(default=None, description="What guidance steers away from.")
+    num_inference_steps: int | None = Field(default=None, ge=1, le=200, description="Denoising steps.")
+    extra_params: ExtraParams | None = Field(default=None, description="vLLM-Omni's further settings.")
     user: Text | None = None
     """It changes nothing."""
 
@@ -88,23 +88,6 @@ class PromptBody(_Options):
         if not isinstance(body, dict):
             return body
         return {key: value for key, value in body.items() if value is not None or key in cls.model_fields}
-
-    @field_validator("lora", mode="before")
-    @classmethod
-    def _one_spelling(cls, lora: Any) -> Any:
-        """vLLM-Omni takes several spellings of a field at once. Here they must agree."""
-        if isinstance(lora, list):
-            return [cls._one_spelling(each) if isinstance(each, dict) else each for each in lora]
-        if not isinstance(lora, dict):
-            return lora
-        given = {key: value for key, value in lora.items() if value is not None}
-        for field in Lora.model_fields.values():
-            if isinstance(field.validation_alias, AliasChoices):
-                used = [each for each in field.validation_alias.choices if isinstance(each, str) and each in given]
-                for other in used[1:]:
-                    if given.pop(other) != given[used[0]]:
-                        raise ValueError(f"{used[0]} and {other} are the same field, and differ")
-        return given
 
     @field_validator("output_format", "size", mode="before", check_fields=False)
     @classmethod
@@ -139,10 +122,10 @@ class PromptBody(_Options):
 class ImageBody(PromptBody):
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
 
-    n: int | None = Field(default=None, ge=1, le=10)
+    n: int | None = Field(default=None, ge=1, le=10, description="How many images to make.")
     response_format: Literal["b64_json", "file"] | None = None
     """file gives the image itself, or a zip of several."""
-    output_format: Literal["png", "jpeg", "jpg", "webp"] | None = None
+    output_format: Literal["png", "jpeg", "jpg", "webp"] | None = Field(default=None, description="By default png.")
     output_compression: int | None = Field(default=None, ge=0, le=100)
     """The quality of a JPEG or WebP; by default 100. A PNG stays lossless, and lower is smaller and slower."""
 
@@ -189,9 +172,9 @@ class VideoBody(PromptBody, FormBody):
     """A PNG, JPEG or WebP file: the first frame, for a model that starts from an image. A second is the last."""
     image_reference: ImageReference | None = None
     """The same as a data: URL."""
-    width: Count | None = None
-    height: Count | None = None
-    num_frames: Count | None = None
+    width: Count | None = Field(default=None, description="The width in pixels.")
+    height: Count | None = Field(default=None, description="The height in pixels.")
+    num_frames: Count | None = Field(default=None, description="The frames of the video.")
     seconds: int | None = Field(default=None, ge=1, le=3600)
     """From the first frame to the last, so there are seconds × fps + 1."""
     fps: int | None = Field(default=None, ge=1, le=MAX_FPS)
@@ -230,20 +213,8 @@ class VideoBody(PromptBody, FormBody):
         return request, names
 
 
-class StackMember(replies.Stamp):
-    scale: float
-    step: int | None
-    full: bool
-    """Whether it is full weights."""
-
-
-class StampedImages(replies.Images):
-    adapters: list[StackMember]
-    """Every member of the stack, in order; `lora` is the last."""
-
-
 _FILES: dict[str, Any] = {kind: {} for kind in ("image/png", "image/jpeg", "image/webp", "application/zip")}
-_REPLIES: dict[int | str, Any] = {200: {"model": StampedImages, "content": _FILES}}
+_REPLIES: dict[int | str, Any] = {200: {"model": replies.Images, "content": _FILES}}
 _MP4: dict[int | str, Any] = {200: {"content": {"video/mp4": {}}, "description": "The video"}}
 
 
@@ -363,8 +334,8 @@ def stamp_headers(batch: Batch) -> dict[str, str]:
     return {f"X-Rlserve-{key}": str(value) for key, value in about.items() if value is not None}
 
 
-def _members(batch: Batch) -> list[StackMember]:
-    return [cast(StackMember, each._asdict()) for each in batch.adapters]
+def _members(batch: Batch) -> list[replies.StackMember]:
+    return [cast(replies.StackMember, each._asdict()) for each in batch.adapters]
 
 
 def _reply(batch: Batch, body: ImageBody) -> Response:
@@ -378,8 +349,10 @@ def _reply(batch: Batch, body: ImageBody) -> Response:
     pairs = zip(files, batch.seeds.tolist(), strict=True)
     pictures = [replies.Picture(b64_json=base64.b64encode(data).decode(), seed=seed) for data, seed in pairs]
     size = f"{batch.settings.width}x{batch.settings.height}"
-    reply = replies.Images(created=int(time.time()), data=pictures, output_format=kind, size=size, lora=stamp)
-    return JSONResponse(reply | {"adapters": _members(batch)})
+    reply = replies.Images(
+        created=int(time.time()), data=pictures, output_format=kind, size=size, lora=stamp, adapters=_members(batch)
+    )
+    return JSONResponse(reply)
 
 
 def _download(files: list[bytes], kind: str, suffix: str, headers: dict[str, str]) -> Response:

@@ -66,15 +66,15 @@ class RewardBody(RewardRequest):
 
 
 class LoadBody(Strict):
-    lora_name: Text = Field(examples=["style"])
-    lora_path: Text = Field(examples=["/adapters/style"])
+    lora_name: Text = Field(examples=["style"], description="The name to publish it under.")
+    lora_path: Text = Field(examples=["/adapters/style"], description="A path under one of lora_dirs.")
     load_inplace: bool = False
     """Replace an adapter of that name."""
 
 
 class UnloadBody(Strict):
-    lora_name: Text = Field(examples=["style"])
-    lora_int_id: Int64 | None = None
+    lora_name: Text = Field(examples=["style"], description="The name to remove.")
+    lora_int_id: Int64 | None = Field(default=None, description="Accepted, with no effect.")
 
 
 def build_routes(gateway: Gateway, keys: Keys, info: replies.ServiceInfo) -> FastAPI:

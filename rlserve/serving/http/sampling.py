@@ -52,9 +52,9 @@ class _SampleFields(Strict):
     """For each prompt, a list of PNG, JPEG or WebP files in base64. A number repeats the file of that place, from 0."""
     lora: LoraField = Lora()
     """A name, an object, or a list of those to stack; null for the base model. By default any start-up adapter."""
-    version: Int64 | None = None
-    min_version: Int64 | None = None
-    scale: float | None = None
+    version: Int64 | None = Field(default=None, description="Exactly this version of the adapter.")
+    min_version: Int64 | None = Field(default=None, description="Fail rather than use an older version.")
+    scale: float | None = Field(default=None, description="Multiplies the adapter's own strength.")
     timeout: float | None = Field(default=None, gt=0, le=1e9)
     """Seconds. By default the service's request_timeout."""
 
