@@ -46,6 +46,16 @@ def job(kind="sd3", algorithm="flow_grpo", path="a/model", **options):
     return read_job(rollout, model_config(path, kind, algorithm=algorithm))
 
 
+def whole_config(reward, data=None, n=4, **trainer):
+    """As much of verl-omni's configuration as the checks of a served reward read."""
+    return {
+        "reward": {"num_workers": 1} | reward,
+        "data": {"train_batch_size": 8} | (data or {}),
+        "actor_rollout_ref": {"rollout": {"n": n}},
+        "trainer": {"val_before_train": False, "test_freq": -1} | trainer,
+    }
+
+
 def without_a_model(settings):
     """The job's pipeline, for tests that sample nothing."""
     return pipeline_for(settings, Profile(settings.architecture, "flow", {}, size_multiple=16))

@@ -14,3 +14,11 @@ def prompt_length(images, prompts, metadata):
     """For the service."""
     assert all(row["data_source"] == "toy" for row in metadata)
     return [len(prompt) for prompt in prompts]
+
+
+def win_rate(images, prompts, metadata):
+    """The example's group reward. It fails unless the call holds four different images of one row of the data."""
+    from examples.rewards import pairwise
+
+    assert len(images) == len(images.unique(dim=0)) == 4 and len({row["row"] for row in metadata}) == 1
+    return pairwise.win_rate(images, prompts)

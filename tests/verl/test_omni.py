@@ -20,6 +20,12 @@ TOLERANCE = 1e-5
 FULL = "actor_rollout_ref.model.lora_rank=0", "actor_rollout_ref.actor.optim.lr=0.003"
 MERGE = ("actor_rollout_ref.model.lora={merge: true}",)
 NO_VALIDATION = "trainer={val_before_train: false, test_freq: -1}"
+V1 = (
+    f"{ROLLOUT}={{nnodes: 1, n_gpus_per_node: 1, checkpoint_engine: {{backend: rlserve}}}}",
+    f"{ROLLOUT}.engine_kwargs.rlserve.serve.gpus_per_replica=0",
+    "trainer={use_v1: true, v1: {trainer_mode: separate_async}}",
+    "trainer.v1.separate_async={parameter_sync_step: 1, sync_compatible: true, num_warmup_batches: 0}",
+)
 
 
 def gaps(metrics):
@@ -75,6 +81,33 @@ def test_a_served_reward_on_shared_gpus(sd3, tmp_path):
     )
     metrics, _ = omni.train(omni.compose("sd3_served_ocr", sd3, tmp_path, *settings))
     assert all(len("a fox") <= metrics[step]["critic/rewards/mean"] <= len("a fox") + 11 for step in (1, 2, 3))
+
+
+@pytest.mark.parametrize("trainer", [(), V1], ids=["main", "v1"])
+def test_a_group_reward_with_a_named_output(sd3, tmp_path, trainer):
+    settings = (
+        *trainer,
+        f"{ROLLOUT}.engine_kwargs.rlserve.serve.rewards.wins.spec=tests.verl.reward:win_rate",
+        "reward.custom_reward_function={path: 'pkg://rlserve.integrations.verl.reward', name: compute_score}",
+        # In the main trainer, two agent workers split the second of three groups, and pad validation to four samples.
+        f"{ROLLOUT}.agent.num_workers=2",
+        "reward.num_workers=2",
+        "data={train_batch_size: 3, val_max_samples: 3}",
+        "actor_rollout_ref.actor.ppo_mini_batch_size=3",
+        "trainer.total_training_steps=2",
+    )
+    config = omni.compose("sd3_group_reward", sd3, tmp_path, *settings)
+    # All rows have the same prompt, so that it can't tell the groups apart.
+    rows = [omni.data_row(0, False) | {"extra_info": {"raw_prompt": "a fox", "row": row}} for row in range(12)]
+    omni.pandas.DataFrame(rows).to_parquet(config.data.train_files)
+    metrics, _ = omni.train(config, ask_http=False)
+    print({(step, key): x for step in metrics for key, x in metrics[step].items() if key.startswith(("critic", "val"))})
+    assert max(gaps(metrics).values()) <= TOLERANCE
+    for step in metrics[1], metrics[2]:
+        assert [step[f"critic/rewards/{each}"] for each in ("min", "mean", "max")] == pytest.approx([0, 0.5, 1])
+        assert 0 < abs(step["critic/wins/redness/mean"]) < 0.5 and step["actor/grad_norm"] > 0
+    [validation] = [value for key, value in metrics[0].items() if key.endswith("toy/reward/mean@1")]
+    assert 0 < abs(validation) < 0.5  # the redness, and not a win rate
 
 
 @pytest.mark.parametrize("weights", [(), FULL, MERGE], ids=["lora", "full", "merge"])

@@ -12,7 +12,7 @@ from rlserve.errors import ConfigError, InvalidRequestError
 from rlserve.integrations.verl import to_dataproto
 from tests import toys
 from tests.local import Local
-from tests.verl.jobs import model_config
+from tests.verl.jobs import model_config, whole_config
 from tests.verl.scoring import serve_reward
 
 FRESH = """
@@ -60,7 +60,8 @@ def test_a_replica_checks_the_whole_job_s_reward_settings(monkeypatch):
     monkeypatch.setattr("rlserve.integrations.verl.replica.omega_conf_to_dataclass", lambda config: config)
     rollout = {"_target_": "verl.workers.config.RolloutConfig", "name": "rlserve", "tensor_model_parallel_size": 1}
     function = {"path": "pkg://rlserve.integrations.verl.reward", "reward_kwargs": {"reward": "text"}}
-    job = OmegaConf.create({"actor_rollout_ref": {"rollout": rollout}, "reward": {"custom_reward_function": function}})
+    job = OmegaConf.create(whole_config({"custom_reward_function": function}))
+    job.actor_rollout_ref.rollout.update(rollout)
     with pytest.raises(ConfigError, match=r"scores with text, and .*serve\.rewards has none"):
         get_rollout_replica_class("rlserve")(
             replica_rank=0, config=job.actor_rollout_ref.rollout, model_config=model_config(), gpus_per_node=1

@@ -9,18 +9,23 @@ import pytest
 import torch
 from PIL import Image
 
-from rlserve.errors import ConfigError, InvalidRequestError
+from rlserve.errors import ConfigError, DeadlineError, InvalidRequestError
 from rlserve.integrations.verl.job import with_rewards
 from rlserve.integrations.verl.replies import VerlOutput
 from rlserve.integrations.verl.reward import compute_score
-from rlserve.integrations.verl.server import Server
-from tests.verl.jobs import PARAMS, job, without_a_model
+from rlserve.integrations.verl.server import GROUP, Server
+from tests.verl.jobs import PARAMS, job, whole_config, without_a_model
 from tests.verl.scoring import serve_reward
 
 PATH = "pkg://rlserve.integrations.verl.reward"
 CUSTOM = {"custom_reward_function": {"path": PATH, "reward_kwargs": {"reward": "text"}}}
 OWN = replace(job(), serve={"rewards": {"text": "ocr"}})
 ATTACHED = job(attach="lab")
+GROUPED = CUSTOM | {"reward_manager": {"module": {"path": PATH}}}
+
+
+def checked(settings, *args, **kwargs):
+    return with_rewards(settings, whole_config(*args, **kwargs))
 
 
 def test_a_sample_reaches_the_service_with_its_prompt_and_its_row(monkeypatch):
@@ -61,23 +66,63 @@ def test_an_edits_reward_gets_the_input_image_and_verl_its_named_outputs(monkeyp
     assert calls[0][3] == [{"raw_prompt": "add a hat", "ground_truth": None, "data_source": None}]
 
 
-def test_what_verl_cannot_give_a_reward_is_refused_at_start_up():
-    with pytest.raises(ConfigError, match="the reward text has per_group"):
-        with_rewards(replace(OWN, serve={"rewards": {"text": {"spec": "ocr", "per_group": True}}}), CUSTOM)
+def test_a_group_that_lacks_a_sample_is_never_scored_and_fails_by_name(monkeypatch):
+    def score(group, place):
+        image, row = torch.full((3, 4, 4), place, dtype=torch.uint8), {GROUP: (group, 3, place)}
+        return compute_score(reward="wins", solution_image=image, ground_truth="a fox", extra_info=row)
+
+    async def scenario():
+        samples = [("whole", 2), ("part", 0), ("whole", 0), ("part", 2), ("whole", 1)]
+        return await asyncio.gather(*(score(*each) for each in samples), return_exceptions=True)
+
+    calls = serve_reward(monkeypatch, timeout=0.2)
+    found = asyncio.run(scenario())
+    assert found[::2] == [2, 0, 1] and [call[1][:, 0, 0, 0].tolist() for call in calls] == [[0, 1, 2]]
+    assert all(
+        isinstance(each, DeadlineError) and "whole group for the reward wins" in str(each) for each in found[1::2]
+    )
+
+
+def test_a_group_reward_is_refused_where_it_cannot_get_whole_groups():
+    def start(*args, validation_reward="", **kwargs):
+        rewards = {"text": {"spec": "ocr", "per_group": True}, "single": "ocr"}
+        settings = replace(job(validation_reward=validation_reward), serve={"rewards": rewards}, sleeps=False)
+        return checked(settings, *args, **kwargs)
+
+    assert start(GROUPED).rewards == start(GROUPED, test_freq=5, validation_reward="single").rewards == ("text",)
+    assert start(GROUPED | {"num_workers": 2}, n=128).rewards
+    for reward, changes, message in [
+        (CUSTOM, {}, r"reward_manager\.module\.path"),
+        (GROUPED, {"n": 1}, r"rollout\.n of 2"),
+        (GROUPED, {"n": 128}, r"num_workers: a step has 1024"),
+        (GROUPED, {"test_freq": 5}, "validation_reward"),
+        (GROUPED, {"val_before_train": True}, "validation_reward"),
+        (GROUPED | {"reward_model": {"enable": True}}, {}, "enable_resource_pool"),
+        (GROUPED | {"models": {"pick": {}}}, {}, r"Remove reward\.models"),
+    ]:
+        with pytest.raises(ConfigError, match=f"the reward text has per_group.*{message}"):
+            start(reward, **changes)
+    with pytest.raises(ConfigError, match="validation_reward must score single samples"):
+        start(GROUPED, validation_reward="text")
+    with pytest.raises(ConfigError, match="scores with absent"):
+        start(GROUPED, validation_reward="absent")
+
+
+def test_an_edit_job_that_scores_after_sampling_is_refused_at_start_up():
     with pytest.raises(ConfigError, match=r"input image.*enable_resource_pool"):
-        with_rewards(job("qwen-edit-plus", attach="lab"), CUSTOM | {"reward_model": {"enable": True}})
+        checked(job("qwen-edit-plus", attach="lab"), CUSTOM | {"reward_model": {"enable": True}})
 
 
 def test_scoring_while_the_service_sleeps_is_refused_at_start_up():
     colocated = CUSTOM | {"reward_model": {"enable": True}}
     with pytest.raises(ConfigError, match=r"asleep.*enable_resource_pool"):
-        with_rewards(OWN, colocated)
+        checked(OWN, colocated)
     with pytest.raises(ConfigError, match=r"reward\.models.*asleep"):
-        with_rewards(OWN, CUSTOM | {"models": {"pick": {}}, "reward_model": {"enable_resource_pool": True}})
+        checked(OWN, CUSTOM | {"models": {"pick": {}}, "reward_model": {"enable_resource_pool": True}})
     for awake in (ATTACHED, replace(OWN, sleeps=False), replace(OWN, own_gpus=1)):
-        assert with_rewards(awake, colocated).rewards == ("text",)
-    assert with_rewards(OWN, CUSTOM | {"reward_model": {"enable": True, "enable_resource_pool": True}}).rewards
-    assert with_rewards(OWN, colocated | {"custom_reward_function": {"path": "reward.py"}}) == OWN
+        assert checked(awake, colocated).rewards == ("text",)
+    assert checked(OWN, CUSTOM | {"reward_model": {"enable": True, "enable_resource_pool": True}}).rewards
+    assert checked(OWN, colocated | {"custom_reward_function": {"path": "reward.py"}}) == OWN
 
 
 @pytest.mark.parametrize(
@@ -93,7 +138,7 @@ def test_scoring_while_the_service_sleeps_is_refused_at_start_up():
 )
 def test_mistakes_in_the_settings_are_named(settings, message):
     with pytest.raises(ConfigError, match=message):
-        with_rewards(OWN, settings)
+        checked(OWN, settings)
 
 
 def data_set(folder, suffix, *rows):
@@ -119,7 +164,7 @@ def data_set(folder, suffix, *rows):
 def test_a_reward_that_reads_the_prompt_is_not_given_an_ocr_target_in_its_place(tmp_path, suffix):
     def start(spec, *rows):
         data = {"train_files": "missing.parquet", "val_files": [str(data_set(tmp_path, suffix, *rows))]}
-        return with_rewards(replace(OWN, serve={"rewards": {"text": spec}}), CUSTOM, data)
+        return checked(replace(OWN, serve={"rewards": {"text": spec}}), CUSTOM, data)
 
     fox, sign = ("a fox", "a fox", None), ("a sign that says OPEN", "OPEN", None)
     for spec in "pickscore", {"spec": "clip:a/model"}, "ocr.py:score":

@@ -1,7 +1,5 @@
 """rlserve as verl's rollout back end. verl imports this in every process, so nothing is loaded until it is used."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:

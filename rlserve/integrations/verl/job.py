@@ -27,7 +27,7 @@ _ARCHITECTURES = SD3, QWEN_IMAGE, QWEN_EDIT, QWEN_21, WAN, FLUX
 _ALGORITHMS = {WAN: ["dance_grpo"], FLUX: ["dance_grpo"], QWEN_21: ["flow_grpo", "diffusion_nft"]}  # others: any
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _FROM_VERL = {"model", "replicas", "max_replicas", "devices", "address"}
-_REWARD_MODULE = "rlserve/integrations/verl/reward"
+_WAITING_CALLS = 800  # Ray runs 1,000 calls of a reward worker at once, and verl-omni spreads the calls at random
 # `ocr` is among these because it reads `ground_truth`.
 _IGNORES_THE_PROMPT = re.compile(r"(ocr|compressibility)$|(color|classifier):|ocr:https?:")
 
@@ -47,8 +47,10 @@ class Options(Strict):
     """Whether the samples of a prompt share their random window. Under MixGRPO all of a step's samples do."""
     same_noise: bool | None = None
     """Start the samples of a prompt from one initial latent, unless the noise level is 0. Unset: as verl-omni does."""
+    validation_reward: str = ""
+    """The service's reward that validation uses in place of a reward with `per_group`."""
     timeout: float = Field(default=1800, gt=0)
-    """Seconds that a sample or its reward may take, with its time in the queue."""
+    """Seconds that a sample or its reward may take, with its time in the queue, and that a group may take to fill."""
     sync_timeout: float = Field(default=300, gt=0)
     """Seconds that each stage of a sync, a sleep or a wake may take."""
 
@@ -72,6 +74,7 @@ class VerlJob:
     trains_adapter: bool
     rewards: tuple[str, ...] = ()  # the service's rewards that the job scores with
     row_without_prompt: str | None = None  # a row of the data in which those rewards wouldn't find the prompt, and why
+    needed_for_groups: str = ""  # the changes of settings without which a reward can't get whole groups
     scheduler_config: str = "{}"  # the checkpoint's, as JSON, where the trainer's schedule is built on it
 
     @property
@@ -132,12 +135,12 @@ def read_job(rollout: Any, model: Any) -> VerlJob:
     return job
 
 
-def with_rewards(job: VerlJob, settings: Mapping[str, Any], data: Mapping[str, Any] | None = None) -> VerlJob:
-    """`settings` and `data` are the sections `reward` and `data` of verl-omni's configuration."""
-    if not (names := _reward_names(settings)):
+def with_rewards(job: VerlJob, config: Mapping[str, Any]) -> VerlJob:
+    """`config` is verl-omni's whole configuration."""
+    if not (names := _reward_names(config.get("reward") or {})):
         return job
-    _check_scored_at_once(job, settings)
-    job = replace(job, rewards=tuple(names), row_without_prompt=next(_rows_without_prompt(data or {}), None))
+    job = replace(job, needed_for_groups=_check_late_scoring(job, config) or " ".join(_needed_for_groups(job, config)))
+    job = replace(job, rewards=tuple(names), row_without_prompt=next(_rows_without_prompt(config["data"]), None))
     if not job.options.attach:
         served = {name: parse(ServedReward, each) for name, each in (job.serve.get("rewards") or {}).items()}
         specs, groups = {name: each.spec for name, each in served.items()}, [n for n in served if served[n].per_group]
@@ -147,14 +150,14 @@ def with_rewards(job: VerlJob, settings: Mapping[str, Any], data: Mapping[str, A
 
 def check_served(job: VerlJob, specs: Mapping[str, str], per_group: Sequence[str], where: str) -> None:
     """`specs` has the service's rewards by name, and `per_group` names those that need whole groups."""
-    if missing := [name for name in job.rewards if name not in specs]:
+    names = list(filter(None, [*job.rewards, job.options.validation_reward]))
+    if missing := [name for name in names if name not in specs]:
         raise ConfigError(f"the job scores with {', '.join(missing)}, and {where} has {', '.join(specs) or 'none'}")
-    for name in job.rewards:
-        if name in per_group:
-            raise ConfigError(
-                f"the reward {name} has per_group, and verl-omni scores each sample alone, without saying which "
-                "group it is in. Use a reward that scores single images, or train with `rlserve train`"
-            )
+    for name in names:
+        if name in per_group and name == job.options.validation_reward:
+            raise ConfigError(f"{OPTIONS}.validation_reward must score single samples, and {name} has per_group")
+        if name in per_group and job.needed_for_groups:
+            raise ConfigError(f"the reward {name} has per_group, so it needs whole groups. {job.needed_for_groups}")
         if job.row_without_prompt and not _IGNORES_THE_PROMPT.match(specs[name]):
             raise ConfigError(
                 f"the reward {name} would be given the wrong prompt: {job.row_without_prompt}. "
@@ -193,15 +196,25 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value] if isinstance(value, Sequence) and not isinstance(value, str) else value
 
 
-def _check_scored_at_once(job: VerlJob, settings: Mapping[str, Any]) -> None:
-    """verl-omni scores each sample as it is made, unless it must first free the GPUs for a reward model."""
-    model = settings.get("reward_model") or {}
-    if settings.get("models"):
+def _needed_for_groups(job: VerlJob, config: Mapping[str, Any]) -> Iterator[str]:
+    reward, trainer, n = config["reward"], config["trainer"], config["actor_rollout_ref"]["rollout"]["n"]
+    if not _is_ours(reward.get("reward_manager", {}).get("module") or {}) or n < 2:
+        yield "Use reward.reward_manager.module.path=pkg://rlserve.integrations.verl.reward and rollout.n of 2 or more."
+    if (samples := n * config["data"]["train_batch_size"]) > _WAITING_CALLS * reward["num_workers"]:
+        yield f"Raise reward.num_workers: a step has {samples} samples, and {_WAITING_CALLS} can wait in each worker."
+    if (trainer["val_before_train"] or trainer["test_freq"] > 0) and not job.options.validation_reward:
+        yield f"Validation gives all its samples one seed, so name another reward in {OPTIONS}.validation_reward."
+
+
+def _check_late_scoring(job: VerlJob, config: Mapping[str, Any]) -> str | None:
+    """verl-omni scores each sample as it is made, unless a reward model needs the GPUs. Then this gives the remedy."""
+    model = config["reward"].get("reward_model") or {}
+    if config["reward"].get("models"):
         cause, remedy = "reward.models", "Remove reward.models"
     elif model.get("enable") and not model.get("enable_resource_pool"):
         cause, remedy = "a reward model on the trainer's GPUs", "Set reward.reward_model.enable_resource_pool=True"
     else:
-        return
+        return None
     if job.architecture == QWEN_EDIT:
         raise ConfigError(f"with {cause}, verl-omni doesn't pass a sample's input image on to its reward. {remedy}")
     if job.shares_gpus and job.sleeps:
@@ -209,6 +222,7 @@ def _check_scored_at_once(job: VerlJob, settings: Mapping[str, Any]) -> None:
             f"with {cause}, verl-omni scores while rlserve and its rewards are asleep. {remedy}, set "
             f"actor_rollout_ref.rollout.free_cache_engine=False, or name a running service in {OPTIONS}.attach"
         )
+    return f"With {cause}, verl-omni repeats samples to fill the batches that it scores. {remedy}"
 
 
 def _rows_without_prompt(data: Mapping[str, Any]) -> Iterator[str]:
@@ -271,4 +285,4 @@ def _reward_names(settings: Mapping[str, Any]) -> list[str]:
 
 def _is_ours(function: Mapping[str, Any]) -> bool:
     """verl takes a module's name, with dots or slashes, or a file's path."""
-    return (function.get("path") or "").removesuffix(".py").replace(".", "/").endswith(_REWARD_MODULE)
+    return (function.get("path") or "").removesuffix(".py").replace("/", ".").endswith(f"{__package__}.reward")

@@ -5,7 +5,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import ray
-from omegaconf import DictConfig
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.replica import RolloutMode, RolloutReplica
 
@@ -46,8 +45,7 @@ class VerlReplica(RolloutReplica):
             raise ConfigError("rlserve samples from the policy; it can't serve a reward model or a teacher")
         job = read_job(self.config, omega_conf_to_dataclass(self.model_config))
         # verl hands a replica only the rollout's section, but that is still a node of the job's whole configuration.
-        root: Any = config._get_root() if isinstance(config, DictConfig) else {}
-        self._job = with_rewards(job, root.get("reward") or {}, root.get("data"))
+        self._job = with_rewards(job, config._get_root() if hasattr(config, "_get_root") else {})
         self._shared: list[str] = []
 
     async def init_hybrid(self, worker_group: Any) -> None:

@@ -1,22 +1,18 @@
 """A batch under verl's names: one sample for an agent loop, or all of it as a `DataProto`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.families.base import FROM_IMAGES
 from rlserve.errors import InvalidRequestError
-
-if TYPE_CHECKING:
-    from rlserve.diffusion.batch import Batch
-    from rlserve.integrations.verl.sampling import Params
+from rlserve.integrations.verl.sampling import Params
 
 _FROM_CLEAN_LATENTS = ("diffusion_nft", "dpo")  # the algorithms that noise a finished sample themselves
 _LATENT_LAYOUTS = {2: "LC", 3: "CHW", 4: "CTHW"}  # by the number of axes; L counts tokens

@@ -12,6 +12,7 @@ import uuid
 from typing import Any, NamedTuple
 
 import ray
+from cachetools import TTLCache
 from torch import Tensor
 
 import rlserve
@@ -22,10 +23,12 @@ from rlserve.errors import ConfigError, DeadlineError, InvalidRequestError, Unav
 from rlserve.integrations.verl import replies
 from rlserve.integrations.verl.job import VerlJob, check_served
 from rlserve.integrations.verl.pipelines import OmniPipeline, pipeline_for
-from rlserve.waiting import Signal, spawn
+from rlserve.waiting import Signal, spawn, within
 
 log = logging.getLogger("rlserve")
 INPUT_IMAGES = "rlserve_input_images"  # a reply's extra field, which verl-omni passes on to the reward function
+GROUP = "rlserve_group"  # what our reward managers add to a sample's `extra_info`
+Sample = tuple[Tensor, str, dict[str, Any], list[str]]  # pixels, prompt, metadata, and the input images as files
 
 
 def server_name() -> str:
@@ -77,6 +80,8 @@ class Server:
         self._switching = asyncio.Lock()
         self._peft_config: Any = None
         self._sync_step: list[int | None] = []  # the step of a checkpoint engine's sync, once verl has named it
+        # By reward and group, the samples so far and their scores. A group that never fills expires.
+        self._groups: TTLCache[tuple[str, str], Any] = TTLCache(float("inf"), job.options.timeout)
         self._changed = Signal()
 
     async def start(self, devices: list[str], driver_call: list[Any]) -> str:
@@ -200,13 +205,28 @@ class Server:
             output.extra_fields[INPUT_IMAGES] = await asyncio.to_thread(lambda: [each.png for each in images[0]])
         return output
 
-    async def score(
-        self, reward: str, pixels: Tensor, prompt: str, metadata: dict[str, Any], files: list[str]
-    ) -> dict[str, float]:
-        inputs = [await asyncio.to_thread(lambda: [InputImage(decode(file)) for file in files])] if files else None
-        timeout = self._job.options.timeout
-        outputs = await self._client.reward_outputs_async(reward, pixels[None], [prompt], [metadata], inputs, timeout)
-        return {name: value.item() for name, value in outputs.items()}
+    async def score(self, reward: str, sample: Sample, group: tuple[str, int, int | None] | None) -> dict[str, float]:
+        """`group` has the group's id and size, and the sample's place in it if that is known. Validation has none."""
+        if reward not in self._client.group_rewards:
+            return (await self._score(reward, [sample]))[0]
+        if group is None:
+            return {reward: (await self._score(other := self._job.options.validation_reward, [sample]))[0][other]}
+        name, size, place = group
+        samples, whole = self._groups.setdefault((reward, name), ({}, asyncio.Future()))
+        samples[place := len(samples) if place is None else place] = sample
+        if len(samples) == size:
+            self._groups.pop((reward, name), None)
+            whole.set_result(spawn(self._score(reward, [samples[i] for i in range(size)])))
+        what = f"a whole group for the reward {reward}, but another of its {size} samples has failed or is late"
+        scoring = await within(self._job.options.timeout, what, asyncio.shield(whole))
+        return (await asyncio.shield(scoring))[place]
+
+    async def _score(self, reward: str, samples: list[Sample]) -> list[dict[str, float]]:
+        pixels, prompts, metadata, files = map(list, zip(*samples, strict=True))
+        own = await asyncio.to_thread(lambda: [InputImage(decode(file)) for file in files[0]])  # a group shares them
+        inputs, timeout = [own] * len(samples) if own else None, self._job.options.timeout
+        found = await self._client.reward_outputs_async(reward, pixels, prompts, metadata, inputs, timeout)
+        return [{name: values[i].item() for name, values in found.items()} for i in range(len(samples))]
 
     async def abort_request(self, request_id: str, reset_prefix_cache: bool = True) -> dict[str, Any]:
         """Stops every sample that has this id."""
