@@ -179,7 +179,7 @@ class LayerWeights(NamedTuple):
 class Branch:
     """One layer's update at one request scale, for the part of it that `placement` holds."""
 
-    def __init__(self, placement: Placement, weights: LayerWeights, request_scale: float, exact: bool) -> None:
+    def __init__(self, placement: Placement, weights: LayerWeights, request_scale: float) -> None:
         self.site = placement.site
         self.columns = placement.columns
         self.a = weights.a if placement.inputs is None else weights.a[:, placement.inputs]
@@ -189,15 +189,14 @@ class Branch:
         adds_bias = placement.inputs is None or not placement.inputs.start
         self.bias = weights.bias[placement.rows or ALL] if weights.bias is not None and adds_bias else None
         self.scale = weights.scale * request_scale
-        self._may_addmm = not exact and self.a.dtype == torch.float32 and not self.site.is_conv
-        on_gpu = not exact and self.a.is_cuda and self.a.dtype != torch.float64 and not self.site.is_conv
-        # At ranks that don't fill its tiles, cuBLAS sums in another order.
-        self._tiled = on_gpu and len(self.a) % 16 == 0
-        self._tiled &= not self.site.rounds_update  # the kernel rounds once, after the sum
+        self._may_addmm = self.a.dtype == torch.float32 and not self.site.is_conv
+        on_gpu = self.a.is_cuda and self.a.dtype != torch.float64 and not self.site.is_conv
+        # At ranks that don't fill its tiles, cuBLAS sums in another order. The kernel rounds once, after the sum.
+        self._tiled = on_gpu and len(self.a) % 16 == 0 and not self.site.rounds_update
         self._scales_exactly = abs(math.frexp(self.scale)[0]) == 0.5
         self.gains: dict[torch.dtype | None, Tensor] = {}  # DoRA's, by the dtype of autocast
 
-    def add(self, x: Tensor, y: Tensor, rows: slice = ALL, exact: bool = False) -> None:
+    def add(self, x: Tensor, y: Tensor, rows: slice, exact: bool) -> None:
         """Updates `y[rows]`, the site's output for `x[rows]`, in place. With `exact`, it uses PEFT's own products."""
         # Another order of summation is harmless in fp32, but would now and then flip a rounding to bf16.
         addmm = not exact and self._may_addmm and y.dtype == torch.float32
@@ -341,7 +340,7 @@ def fuse(weights: Weights, sites: ModelSites, scale: float) -> None:
         raise AdapterError(f"{lacking[0]} has no bias to fuse the adapter's into: apply it with lora_backend peft")
     for (layer, tensors, place), base in zip(places, bases, strict=True):
         a, b, *extra = (tensor.to(base.device, torch.float32) for tensor in tensors)
-        branch = Branch(place, LayerWeights(a, b, extra[0] if layer.magnitude else None, layer.scale), scale, True)
+        branch = Branch(place, LayerWeights(a, b, extra[0] if layer.magnitude else None, layer.scale), scale)
         merged = torch.addmm(base.flatten(1).float(), branch.b.flatten(1), branch.a.flatten(1), alpha=branch.scale)
         if layer.magnitude:
             merged *= branch.gain()[:, None]

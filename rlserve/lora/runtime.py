@@ -236,7 +236,7 @@ class LoRARuntime:
                 if self._fit([weights], self.device_bytes):
                     break
                 self._unstage(other)
-            self._staged[digest] = StagedAdapter(weights, self._sites, self._lora_dtype, self._exact, self.device)
+            self._staged[digest] = StagedAdapter(weights, self._sites, self._lora_dtype, self.device, writable=False)
         self._staged.move_to_end(digest)
         return self._staged[digest]
 
@@ -247,7 +247,7 @@ class LoRARuntime:
             self._slots.update(kept)
         key = place, weights.layers, scale, self.device
         if (slot := self._slots.get(key)) is None:
-            storage = StagedAdapter(weights, self._sites, self._lora_dtype, self._exact, self.device, writable=True)
+            storage = StagedAdapter(weights, self._sites, self._lora_dtype, self.device, writable=True)
             slot = self._slots[key] = Slot(storage, scale)
         slot.load(self._staged[weights.digest])
         return slot
@@ -272,7 +272,7 @@ class LoRARuntime:
 
     def _update(self, site: Site, x: torch.Tensor, y: torch.Tensor) -> None:
         for segment in self._segments:
-            segment.update(site, x, y, self.peft_products)
+            segment.update(site, x, y, self._exact or self.peft_products)
 
     def _clear(self) -> None:
         self._rows = None

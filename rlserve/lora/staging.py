@@ -28,20 +28,13 @@ class StagedAdapter:
     """
 
     def __init__(
-        self,
-        weights: Weights,
-        sites: ModelSites,
-        dtype: torch.dtype | None,
-        exact: bool,
-        device: torch.device,
-        writable: bool = False,
+        self, weights: Weights, sites: ModelSites, dtype: torch.dtype | None, device: torch.device, writable: bool
     ) -> None:
         branches = weights.branches
         assert branches is not None
         self.digest = weights.digest
         self.device = device
         self._sites = sites
-        self._exact = exact
         self._branches: FIFOCache[float, BySite] = FIFOCache(_SCALES_KEPT)
 
         places, self.nbytes = _lay_out(branches.layers, dtype)
@@ -67,7 +60,7 @@ class StagedAdapter:
                 for placement in self._sites.layers[name].placements:
                     if weights.magnitude is not None:
                         placement.site.dequantised_weight()  # refuses now what would otherwise fail mid-pass
-                    branches.setdefault(placement.site, []).append(Branch(placement, weights, scale, self._exact))
+                    branches.setdefault(placement.site, []).append(Branch(placement, weights, scale))
             self._branches[scale] = branches
         return self._branches[scale]
 

@@ -205,7 +205,7 @@ def test_the_staging_buffer_holds_what_the_host_computes_with(lora_dtype):
         view = staged.view(buffer)
         assert torch.equal(view, adapter.branches.tensor(own).to(lora_dtype or torch.float32))
         assert (view.data_ptr() - buffer.data_ptr()) % staging.DEVICE_ALIGNMENT == 0
-    elsewhere = staging.StagedAdapter(adapter, layers.ModelSites(model), lora_dtype, False, torch.device("meta"))
+    elsewhere = staging.StagedAdapter(adapter, layers.ModelSites(model), lora_dtype, torch.device("meta"), False)
     assert elsewhere.nbytes == len(buffer)
     assert [one.b.shape for one in elsewhere.weights.values()] == [one.b.shape for one in adapter.layers]
 
