@@ -16,9 +16,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from cachetools import FIFOCache, LRUCache
+from cachetools import FIFOCache
 
-from rlserve.diffusion.attachments import InputImage
 from rlserve.diffusion.plan import Plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.settings import ImageOptions, RolloutOptions
@@ -30,7 +29,6 @@ from rlserve.serving.dispatch.dispatcher import TimedReply
 SPANS = {"5m": 300, "1h": 3600, "24h": 86400}
 MAX_CURVES = 24
 MAX_VERSIONS = 500  # of one curve
-MAX_INPUT_BYTES = 128 << 20  # of the shown samples' input images
 POINTS = 60  # intervals in each span
 # The histograms' bounds in seconds, which reach from a toy model's image to a training step of videos.
 BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000, 2500)
@@ -62,7 +60,6 @@ class LiveRecord:
         self._curves: FIFOCache[tuple[str, str], dict[int, tuple[float, int]]] = FIFOCache(MAX_CURVES)
         self._samples: deque[dict[str, Any]] = deque(maxlen=samples)  # as the page gets them
         self._count = 0
-        self.input_images: LRUCache[str, InputImage] = LRUCache(MAX_INPUT_BYTES, lambda image: image.array.nbytes)
 
     def _now(self) -> float:
         return time.monotonic() - self._began
@@ -97,7 +94,6 @@ class LiveRecord:
         return {phase: histogram.status() for phase, histogram in self._histograms.items()}
 
     def _add_sample(self, answered: Answered, preview: Preview) -> None:
-        recipe, images = _recipe(answered, preview)
         members = (_scaled(f"{each.name}@{each.version}", scale) for each, scale in answered.versions)
         self._count += 1
         sample = {
@@ -108,15 +104,9 @@ class LiveRecord:
             "prompt": preview.prompt,
             "seed": str(preview.seed),  # JavaScript would round a large number
             "rewards": {name: score for name, score in preview.rewards.items() if math.isfinite(score)},
-            "recipe": recipe,
+            "recipe": _recipe(answered, preview),
         }
         self._samples.append(sample)
-        for image in images:
-            if image.key not in self.input_images and image.array.nbytes <= MAX_INPUT_BYTES:
-                self.input_images[image.key] = InputImage(image.array)  # a copy: a view would pin its whole request
-        shown = {key for each in self._samples if each["recipe"] for key in each["recipe"]["input_images"]}
-        for key in self.input_images.keys() - shown:
-            del self.input_images[key]
 
     def _add_scores(self, reward: str, name: str, version: int, scores: list[float]) -> None:
         if not scores:
@@ -197,8 +187,8 @@ def _curve_of(versions: VersionStack) -> tuple[str, int]:
     return name, latest.version
 
 
-def _recipe(answered: Answered, preview: Preview) -> tuple[dict[str, Any] | None, tuple[InputImage, ...]]:
-    """What the page's form needs to make this sample again, or None if it can't; and the sample's input images.
+def _recipe(answered: Answered, preview: Preview) -> dict[str, Any] | None:
+    """What the page's form needs to make this sample again, or None if it can't. Its input images aren't kept.
 
     The recipe has only the settings that the request gave, since giving a default explicitly may change the result.
     Seeds are text, since JavaScript would round a large number.
@@ -210,12 +200,12 @@ def _recipe(answered: Answered, preview: Preview) -> tuple[dict[str, Any] | None
     texts = inputs.prompt, "" if inputs.negative_prompt is None else inputs.negative_prompt
     fits = all(isinstance(text, str) and len(text) <= MAX_PREVIEW_PROMPT for text in texts)
     if not fits or sample.latent is not None or (tree and len(group) > _MAX_TREE):
-        return None, ()
+        return None
     settings = request.model_dump(include=set(ImageOptions.model_fields), exclude_none=True)
     found = {
         "prompt": inputs.prompt,
         "negative_prompt": inputs.negative_prompt if request.negative_prompt else None,
-        "input_images": [image.key for image in inputs.images],
+        "input_images": len(inputs.images),
         "settings": settings,
         "lora": [
             {"name": each.name, "version": each.version, "digest": each.digest, "scale": scale}
@@ -229,7 +219,7 @@ def _recipe(answered: Answered, preview: Preview) -> tuple[dict[str, Any] | None
         if tree:
             found["noise"] |= {"branches": tree, "seeds": [str(each.seed) for each in group]}
             found["place"] = sample.leaf
-    return found, inputs.images
+    return found
 
 
 class _Histogram:

@@ -4,7 +4,6 @@ The page reads the service's status and the gateway's record. Its form samples, 
 """
 
 import asyncio
-import base64
 import io
 import json
 import time
@@ -16,9 +15,8 @@ from urllib.parse import quote
 from fastapi import APIRouter, FastAPI, Query, Request, Response
 
 from rlserve.diffusion.batch import Batch
-from rlserve.diffusion.pictures import encode
 from rlserve.diffusion.settings import ImageOptions, Profile
-from rlserve.errors import GoneError, InvalidRequestError, RLServeError
+from rlserve.errors import InvalidRequestError, RLServeError
 from rlserve.serving import ray_internals
 from rlserve.serving.gateway import Gateway
 from rlserve.serving.http.bodies import CheckedRoute
@@ -65,12 +63,6 @@ def add_page(app: FastAPI, gateway: Gateway) -> None:
             reply["status_error"] = error.message
         reply |= gateway.record.view(span, after if known == gateway.record.id else 0) | {"now": time.time()}
         return Response(json.dumps(reply), headers=_HEADERS, media_type="application/json")
-
-    @routes.get("/live/input")
-    async def input_image(key: Annotated[str, Query(max_length=32)]) -> Response:
-        if (image := gateway.record.input_images.get(key)) is None:
-            raise GoneError("the service no longer keeps this sample's input images; choose them yourself")
-        return Response(base64.b64decode(await asyncio.to_thread(encode, image.array)), 200, _HEADERS, "image/png")
 
     async def picture(body: ImageBatchBody | RolloutBody, http: Request, place: int) -> Response:
         reply = await sample_body(gateway, body, http)

@@ -35,10 +35,15 @@ def fits_its_width(page):
     return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
-def tried(page, prompt):
+def tried(page, prompt, input_image=None):
     """The picture that Try makes of the newest sample with this prompt, and its label."""
     refresh(page)
     page.locator("#samples figure", has_text=prompt).first.get_by_role("button", name="Try").click()
+    if input_image:
+        expect(page.locator("#try-error")).to_contain_text("doesn't keep input images")
+        page.get_by_label("Input images").set_input_files(
+            {"name": "a.png", "mimeType": "image/png", "buffer": input_image}
+        )
     page.get_by_role("button", name="Generate both").click()
     expect(page.locator(".side b")).to_have_count(2)
     return page.locator("#right-result :is(img, video)"), page.locator("#right-result b").inner_text()

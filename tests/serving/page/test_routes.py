@@ -31,7 +31,6 @@ def test_the_files_need_no_key_and_the_data_needs_the_full_one(service, get):
         links = re.findall(r'(?:src|href)="([^"]*)"', page.text)
         assert {get(page.url.join(link)).status_code for link in links} == {200}
         assert [get(f"{url}/live/state", key).status_code for key in (None, "limited", "full")] == [401, 403, 200]
-        assert [get(f"{url}/live/input?key=0", key).status_code for key in (None, "limited", "full")] == [401, 403, 410]
         assert get(f"{url}/live/state?span=week", "full").json()["error"]["param"] == "span"
         assert get(f"{url}/live/routes.py", "full").status_code == 404
 

@@ -72,14 +72,14 @@ def test_the_form_edits_and_makes_videos(page, toy, unpaced):
 
 
 @pytest.mark.not_in_ci
-def test_try_brings_the_sample_s_input_image(page, toy, unpaced):
+def test_try_asks_for_the_sample_s_input_image_and_makes_it_again(page, toy, unpaced):
     options = toy.options | {"input_images": [[picture(1, 64, 64)]], "input_size": "keep"}
     options |= {"guidance_scale_2": 7, "negative_prompt": "fog", "width": 64, "height": 64} if toy.video else {}
     with served(toy.service) as url:
         batch = toy.policy.rollout("a jay", seed=3, scale=2, window=[0], **options)
         page.goto(url)
         page.evaluate(_KEEP_BLOBS)
-        result, label = tried(page, "a jay")
+        result, label = tried(page, "a jay", saved(picture(1, 64, 64)))
         assert label == "tuned@1 ×2"
         if toy.video:
             data = result.evaluate("async (video) => [...new Uint8Array(await blobs[video.src].arrayBuffer())]")

@@ -22,7 +22,6 @@ let running = null; // the comparison whose results are awaited
 let source = null; // the sample that the settings came from
 let tried = null; // the same, if it was chosen with Try
 let touched = false; // until then, the settings follow the newest sample
-let loading = null; // the fetch of a tried sample's input images
 
 const labelOf = (name) => LABELS[name] ?? name[0].toUpperCase() + name.slice(1).replaceAll("_", " ");
 
@@ -83,23 +82,10 @@ export function fillForm(sample) {
   byId("seed").value = sample.seed;
   chosen.add("right");
   showChoices("right", sample.recipe.lora.length ? sample.source : "");
-  loading = loadInputs(sample);
+  byId("input-images").value = "";
+  showError(sample.recipe.input_images ? "The service doesn't keep input images. Choose this sample's again." : "");
   byId("generate").focus();
   byId("try").scrollIntoView({ block: "nearest" });
-}
-
-// At once, since the service keeps them only while the sample is among the newest.
-async function loadInputs(sample) {
-  byId("input-images").value = "";
-  showError("");
-  try {
-    const replies = await Promise.all(sample.recipe.input_images.map((key) => call(`live/input?key=${key}`, 60)));
-    const files = new DataTransfer();
-    replies.forEach(({ body }, i) => files.items.add(new File([body], `input ${i + 1}.png`, { type: body.type })));
-    if (tried === sample) byId("input-images").files = files.files;
-  } catch (error) {
-    if (tried === sample) showError(error.message);
-  }
 }
 
 function showError(text) {
@@ -162,7 +148,6 @@ async function request(choice) {
     Object.assign(body, sameSteps ? recipe.rollout : { sampler: recipe.rollout.sampler, window: [] }, sameNoise && recipe.noise);
     path = `live/rollout?place=${(sameNoise && recipe.place) || 0}`;
   }
-  await loading;
   const files = await Promise.all([...byId("input-images").files].map(base64));
   if (files.length) body.input_images = [files];
   return [path, { body: JSON.stringify(body), headers: { "Content-Type": "application/json" } }];
