@@ -42,6 +42,13 @@ class Stamp(Named):
     digest: Annotated[str, Field(examples=["5f1c0a7be2d94c6380aa41d7c39e6b12"])]
 
 
+class StackMember(Stamp):
+    scale: float
+    step: int | None
+    full: bool
+    """Whether it is full weights."""
+
+
 class Picture(_Described):
     b64_json: str
     seed: int
@@ -54,6 +61,8 @@ class Images(_Described):
     size: Annotated[str, Field(examples=["512x512"])]
     lora: Stamp | None
     """The version that made the images; null for the base model."""
+    adapters: list[StackMember]
+    """Every member of the stack, in order; `lora` is the last."""
 
 
 class Model(_Described):

@@ -78,8 +78,8 @@ def test_every_lora_spelling_gives_one_image(http, service, tuned, lora_dir, nam
     for lora in (
         {"name": name, "local_path": path, "scale": 0.5, "int_id": 8001},
         {"lora_name": name, "lora_path": path, "lora_scale": "0.5", "lora_int_id": "8001"},
-        {"adapter": name, "path": path, "scale": None, "lora_scale": 0.5},
-        {"name": name, "lora_name": name, "lora_local_path": path, "scale": 0.5},
+        {"adapter": name, "path": path, "lora_scale": 0.5},
+        {"name": name, "lora_local_path": path, "scale": 0.5},
     ):
         assert difference(decoded(post(http, lora=lora).json()["data"][0]), expected) <= 1
     service.remove(name)

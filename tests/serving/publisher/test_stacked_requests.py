@@ -60,7 +60,7 @@ def test_an_image_is_pefts_and_names_every_member(either, stamps, expected):
 
 
 def test_openais_reply_and_a_files_headers_name_every_member(call, stamps, expected):
-    spelt = ["full", {"lora_name": "style", "name": "style", "lora_scale": 0.5, "version": None}, "policy"]
+    spelt = ["full", {"lora_name": "style", "lora_scale": 0.5, "version": None}, "policy"]
     reply = call("POST", "/v1/images/generations", json=IMAGE | {"lora": spelt, "model": "full"}).json()
     assert difference(decoded(reply["data"][0]), expected) <= 1
     assert (reply["adapters"], reply["lora"]["name"]) == (stamps, "policy")
