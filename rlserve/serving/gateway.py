@@ -70,9 +70,7 @@ class Gateway:
         self._attempts = _Attempts()
         self._start_errors = StartErrors(config.name)
         self._has_default = config.lora_path is not None and config.lora_backend == "peft"
-        self._by_signature: LRUCache[Hashable, messages.Version] = LRUCache(
-            256
-        )  # the versions that were read from a path
+        self._by_signature: LRUCache[Hashable, messages.Version] = LRUCache(256)  # those read from a path
         spawn(self._attempts.keep_leases(publisher, config.lease_seconds))
 
     async def sample(

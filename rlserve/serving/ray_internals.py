@@ -7,9 +7,10 @@ tests/serving/test_ray_internals.py checks that each still has its effect.
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 import ray
@@ -113,12 +114,12 @@ def canonical_address(address: str) -> str | None:
     return services.canonicalize_bootstrap_address(address)
 
 
-def loopback_nodes() -> AbstractContextManager[None]:
+def loopback_nodes() -> AbstractContextManager[Any]:
     """Nodes started inside this have the address 127.0.0.1. Ray reads its own variable for that only on import."""
-    return _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False)
+    return patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False)
 
 
-def around_dashboard_start(surroundings: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:
+def around_dashboard_start(surroundings: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[Any]:
     """Inside this, Ray starts its dashboard process, and no other, within `surroundings()`."""
     start_dashboard = services.start_api_server
 
@@ -126,7 +127,7 @@ def around_dashboard_start(surroundings: Callable[[], AbstractContextManager[Non
         with surroundings():
             return start_dashboard(*args, **kwargs)
 
-    return _replaced(services, "start_api_server", start)
+    return patch.object(services, "start_api_server", start)
 
 
 def object_store_folder() -> str:
@@ -137,17 +138,6 @@ def object_store_folder() -> str:
     return flags["--plasma_directory"]
 
 
-def _replace(owner: Any, name: str, value: Any) -> Any:
-    """Gives the old value."""
-    old = getattr(owner, name)
+def _replace(owner: Any, name: str, value: Any) -> None:
+    getattr(owner, name)  # raises if Ray has renamed it
     setattr(owner, name, value)
-    return old
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    old = _replace(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, old)

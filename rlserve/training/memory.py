@@ -15,7 +15,6 @@ from torch import nn
 
 from rlserve import devices
 from rlserve.config import in_units
-from rlserve.diffusion.families import Family
 from rlserve.diffusion.loading.checkpoint import cast_as_loaded
 from rlserve.diffusion.loading.memory import WeightBytes, weigh
 from rlserve.diffusion.loading.offload import model_blocks
@@ -107,7 +106,12 @@ class Planner:
         self._model = config.model
         self._dtype = dtype = getattr(torch, config.dtype or devices.default_dtype(on_accelerator=True))
         self._weigh = functools.cache(functools.partial(weigh, config.model, dtype, config.revision))
-        self._family, denoisers = _meta_model(config.model, dtype, config.revision)
+        with open_model(config.model, config.revision) as checkpoint:
+            pipeline = checkpoint.meta_pipeline()
+            for name in {*checkpoint.denoisers, "vae"} & set(checkpoint.networks):
+                cast_as_loaded(getattr(pipeline, name).requires_grad_(False).eval(), checkpoint.dtype_of(name, dtype))
+            self._family = checkpoint.family(pipeline)
+        denoisers = {name: getattr(pipeline, name) for name in checkpoint.denoisers}
         with META:
             self._trained = make_trainable(config, denoisers, start)
         self._request = largest_plan(config, curriculum)
@@ -273,15 +277,6 @@ def replica_weight_bytes(weights: WeightBytes, ranks: int) -> int:
     denoisers = sum(weights.on_device[name] for name in weights.denoisers)
     others = sum(weights.on_device.values()) - denoisers
     return others + denoisers if ranks == 1 else most_bytes_on_a_rank(denoisers, others, ranks)
-
-
-def _meta_model(model: str, dtype: torch.dtype, revision: str | None) -> tuple[Family, dict[str, nn.Module]]:
-    """The family and its denoisers by name, frozen and in the dtypes that they load in."""
-    with open_model(model, revision) as checkpoint:
-        pipeline = checkpoint.meta_pipeline()
-        for name in {*checkpoint.denoisers, "vae"} & set(checkpoint.networks):
-            cast_as_loaded(getattr(pipeline, name).requires_grad_(False).eval(), checkpoint.dtype_of(name, dtype))
-        return checkpoint.family(pipeline), {name: getattr(pipeline, name) for name in checkpoint.denoisers}
 
 
 def _trainer_bytes(
