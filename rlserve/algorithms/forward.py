@@ -85,7 +85,7 @@ class ForwardAlgorithm(Algorithm):
             return self.predict(batch, noised)
 
     def with_kl(self, loss: Loss, prediction: Tensor, batch: rlserve.Batch, noised: Noised) -> Loss:
-        """These papers call the squared distance to the base model's prediction the KL."""
+        """Adds the squared distance to the base model's prediction, which NFT and AWM call the KL, to a loss."""
         if not self.settings.kl:
             return loss
         distance = sample_mean((prediction - self.predict_frozen(None, batch, noised)).square())

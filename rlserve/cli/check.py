@@ -24,9 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     job = parser.add_argument_group("for a training config")
     job.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="as in `rlserve train`")
-    job.add_argument("--gpus", type=int, metavar="N", help="how many the job has (default: its ranks, or else 1)")
+    job.add_argument("--gpus", type=int, metavar="N", help="the job's GPUs (default: its ranks, or else 1)")
     job.add_argument(
-        "--gpu-memory", type=float, metavar="GiB", help=f"of each (default: this machine's, or else {_ASSUMED_GIB})"
+        "--gpu-memory", type=float, metavar="GiB", help=f"per GPU (default: this machine's, or else {_ASSUMED_GIB})"
     )
     model = parser.add_argument_group("for a model or an adapter")
     model.add_argument("--model", help="a Hugging Face id or a diffusers folder")

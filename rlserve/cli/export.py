@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--model", help="a Hugging Face id or a diffusers folder; a service knows its own")
     parser.add_argument("--revision", help="its branch, tag or commit")
-    parser.add_argument("--format", choices=("diffusers", "comfyui"), default="diffusers", help="default: %(default)s")
+    parser.add_argument("--format", choices=("diffusers", "comfyui"), default="diffusers", help="by default diffusers")
     parser.add_argument(
         "--denoiser",
         choices=("transformer", "transformer_2"),

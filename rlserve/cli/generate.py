@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--no-base", action="store_true", help="leave the base model out")
     parser.add_argument(
-        "--out", type=Path, default="runs/images", metavar="DIR", help="for the results (default: %(default)s)"
+        "--out", type=Path, default="runs/images", metavar="DIR", help="the output folder (default: %(default)s)"
     )
     parser.add_argument("-n", type=_positive, default=1, help="images for each prompt (default: 1)")
     parser.add_argument("--seed", type=int, default=0, help="image i of every column uses SEED + i (default: 0)")
@@ -48,12 +48,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME|SPEC",
         help="one of the service's rewards, or a spec such as color:red or module:function; repeat it for more",
     )
-    parser.add_argument("--batch-size", type=_positive, default=16, metavar="N", help="images a request (default: 16)")
+    parser.add_argument("--batch-size", type=_positive, default=16, metavar="N", help="most per request (default: 16)")
     sampling = parser.add_argument_group("sampling", "By default, those of the run in --lora, or the model's own.")
     sampling.add_argument("--size", type=_size, default={}, metavar="WxH", help="width and height, such as 512x512")
     sampling.add_argument("--negative-prompt", metavar="PROMPT", help="for rows without a negative_prompt of their own")
     for name, field in _SAMPLING.items():
-        flag, metavar = f"--{name.replace('_', '-')}", name.rpartition("_")[2].upper()
+        flag, metavar = f"--{name.replace('_', '-')}", name.removesuffix("_2").rpartition("_")[2].upper()
         if field.annotation == bool | None:
             sampling.add_argument(flag, action=argparse.BooleanOptionalAction, help=field.description)
         else:

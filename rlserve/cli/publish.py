@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--partial", action="store_true", help="accept tensors that don't cover target_modules")
     full = parser.add_argument_group("full weights")
     full.add_argument(
-        "--full", action="store_true", help="path has the denoiser's own tensors, as diffusers saves them"
+        "--full", action="store_true", help="PATH has the denoiser's own tensors, as diffusers saves them"
     )
     full.add_argument(
         "--frozen",

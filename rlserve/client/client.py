@@ -447,7 +447,7 @@ class Client:
 
 @dataclass(frozen=True)
 class Policy:
-    """One version of a name, to sample from. It never samples from another, and pickles as an address without a key."""
+    """One version of a name, to sample from. It pickles as the service's address, without the API key."""
 
     name: str  # the name that it was published under
     version: int  # counts the publishes of that name, from 1
@@ -492,7 +492,7 @@ class Policy:
     stream = _blocking_stream(stream_async)
 
     def hold(self, *, timeout: float | None = None) -> Hold:
-        """Inside `with` or `async with` this, the version stays available while newer ones are published."""
+        """A context, for `with` or `async with`, that keeps this version available while newer ones are published."""
         return Hold(self, timeout)
 
     def __getstate__(self) -> dict[str, Any]:

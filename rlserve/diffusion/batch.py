@@ -63,8 +63,8 @@ class Batch:
     final_latents: Tensor  # fp32 [N, ...]: the finished latents, before decoding
     log_probs: Tensor  # fp32 [N, W]; [N, 0] at noise_level 0, where a step has no density
     step_indices: Tensor  # [N, W]: which denoising steps were recorded
-    seeds: Tensor  # [N]: the seed of each sample's initial latent
-    noise_seeds: Tensor  # [N]: the seed of the noise that each sample's steps add
+    seeds: Tensor  # [N]: each sample's seed, which decides the noise that its steps add
+    noise_seeds: Tensor  # [N]: the seed of each sample's initial latent
     prompt_index: Tensor  # [N]: each sample's place in `prompts` and the other lists; indexing renumbers it
     prompts: list[Prompt]  # the P prompts, as text or token ids
     negative_prompts: list[Prompt | None]  # one for each prompt, or None

@@ -20,7 +20,7 @@ CONFIG_NAME = "adapter_config.json"
 
 
 def write_peft(adapter: Weights, folder: str | os.PathLike[str]) -> None:
-    """Writes an adapter as a PEFT folder, which it creates. Flushing them to disk is left to the caller."""
+    """Writes an adapter as a PEFT folder, which it creates. Flushing its files to disk is left to the caller."""
     pieces, config = _contents(adapter)
     Path(folder).mkdir(parents=True, exist_ok=True)
     with Path(folder, WEIGHTS_NAME).open("wb") as file:

@@ -42,8 +42,9 @@ _PIECE: dict[int | str, Any] = {200: {"content": {"application/octet-stream": {}
 _FROZEN = "Full weights: tensors that may be missing, as names, prefixes or wildcards with commas; true for any."
 _DURABLE = "Full weights: false keeps them in memory only."
 _DENOISER = "Full weights, for a model with two denoisers: whose these are."
-Number = Annotated[int, Query(ge=1, le=messages.INT64, description="Hold it while you read its files.")]
+Number = Annotated[int, Query(ge=1, le=messages.INT64, description="Hold the version while you read its files.")]
 FilePath = Annotated[str, Query(max_length=256, description="As the list of files has it.")]
+Offset = Annotated[int, Query(ge=0, lt=2**60, description="The first byte to read.")]
 Digest = Annotated[str, Path(pattern=DIGEST)]
 Size = Annotated[int, Query(ge=0, le=messages.INT64)]
 _WIDEST = 8  # bytes of a value
@@ -71,7 +72,7 @@ def add_file_routes(routes: APIRouter, gateway: Gateway) -> None:
     async def publish(
         name: Name,
         weights: Annotated[list[UploadFile], File(max_length=MAX_FILES, description="Full weights may have several.")],
-        config: UploadFile | None = None,
+        config: Annotated[UploadFile | None, File(description="An adapter's adapter_config.json.")] = None,
         step: Annotated[Int64 | None, Form(description="The trainer's label.")] = None,
         keep: Annotated[Int64 | None, Form(description="How many versions the name holds from now on.")] = None,
         if_version: Annotated[Int64 | None, Form(description="Only if this is the newest; 0 for none.")] = None,
@@ -120,9 +121,7 @@ def add_file_routes(routes: APIRouter, gateway: Gateway) -> None:
         return await gateway.ask(lambda publisher: publisher.version_files(name, version))
 
     @routes.get("/v1/adapters/{name}/file", response_class=Response, responses=_PIECE)
-    async def read_file(
-        name: Name, version: Number, path: FilePath, offset: Annotated[int, Query(ge=0, lt=2**60)]
-    ) -> Any:
+    async def read_file(name: Name, version: Number, path: FilePath, offset: Offset) -> Any:
         """Up to 16 MiB of one file, from `offset` on. Past its end the reply is empty."""
         piece = await gateway.ask(lambda publisher: publisher.read_version_file(name, version, path, offset))
         return Response(piece, media_type="application/octet-stream")
