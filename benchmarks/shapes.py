@@ -30,7 +30,7 @@ from rlserve.files import replacing
 from rlserve.training import loop
 from rlserve.training.config import TrainConfig, load_config
 from rlserve.training.curriculum import Curriculum
-from rlserve.training.rollouts import evaluate
+from rlserve.training.rollouts import Evaluation
 from tests.local import Local
 from tests.training.local_service import LocalClient
 
@@ -116,13 +116,14 @@ def train_timed(engine: Local, config: Path, overrides: Sequence[str], limit: fl
             self.seconds += time.process_time() - self.began
             if self.seconds > limit or (race and step % RACE_EVALUATE_EVERY == 0):
                 policy = self.weights.evaluated(step)
-                metrics, _ = evaluate(self.client, policy, self.curriculum, self.rewards, 1, self.ranks)
+                metrics, _ = Evaluation(self.client, policy, self.curriculum, self.rewards, self.ranks).finish(1)
                 points.append(Progress(metrics["reward"], self.seconds, step))
                 if metrics["reward"] >= RACE_REWARD or self.seconds > limit:
                     raise _FinishedError
             self.began = time.process_time()
 
-    endless = ["steps=100000", "checkpoint.every=100000", "evaluation.every=1"]
+    # With `sleep`, an evaluation doesn't run beside the update, where its time couldn't be left out.
+    endless = ["steps=100000", "checkpoint.every=100000", "evaluation.every=1", "sleep=true"]
     with (
         mock.patch.object(loop, "TrainingLoop", TimedLoop),
         mock.patch.object(loop, "open_service", lambda *_: contextlib.nullcontext(LocalClient(engine))),

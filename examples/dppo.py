@@ -20,6 +20,7 @@ class DppoSettings(Strict):
 class FlowDppo(Grpo):
     section_name, section_class = "dppo", DppoSettings
     reads = tuple(name for name in Grpo.reads if name != "update.clip_range")  # it clips nothing
+    idle = Grpo.idle  # its loss is 0 where the advantage is, so the update may skip those samples
 
     @classmethod
     def rollout_options(cls, config, step):

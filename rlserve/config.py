@@ -84,11 +84,9 @@ class Parallel(Strict):
     @model_validator(mode="before")
     @classmethod
     def _from_text(cls, value: Any) -> Any:
-        if isinstance(value, str) and "=" in value:
-            return dict([value.split("=", 1)])
-        if not isinstance(value, dict | cls):
-            raise ValueError("give the kind of split and its ranks, such as {weights: 2}, or weights=2 in a flag")
-        return value
+        return _from_flag(
+            value, cls, "give the kind of split and its ranks, such as {weights: 2}, or weights=2 in a flag"
+        )
 
     @model_validator(mode="after")
     def _one_kind(self) -> Parallel:
@@ -97,6 +95,34 @@ class Parallel(Strict):
                 f"weights and sequence can't be combined: use {{weights: {self.ranks}}}, or sequence alone"
             )
         return self
+
+
+class Draft(Strict):
+    """How a rollout with `draft=True` saves work after its window. A flag gives it as text, such as `stride=2`."""
+
+    stride: int = Field(default=3, ge=1)
+    """One draft step takes the place of up to this many of the schedule's steps."""
+    guided_steps: int | None = Field(default=None, ge=0)
+    """Only this many draft steps run guidance's unconditional pass, and the later ones drop it. By default all do."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return _from_flag(value, cls, "give its settings, such as {stride: 2}, or stride=2,guided_steps=1 in a flag")
+
+    @model_validator(mode="after")
+    def _saves_work(self) -> Draft:
+        if self.stride == 1 and self.guided_steps is None:
+            raise ValueError("a stride of 1 saves nothing: raise it, or set guided_steps")
+        return self
+
+
+def _from_flag(value: Any, kind: type[Strict], advice: str) -> Any:
+    if isinstance(value, str) and all("=" in part for part in value.split(",")):
+        return dict(part.strip().split("=", 1) for part in value.split(","))
+    if not isinstance(value, dict | kind):
+        raise ValueError(advice)
+    return value
 
 
 class ServeConfig(Strict):
@@ -151,6 +177,8 @@ class ServeConfig(Strict):
     """The largest rank of an adapter under compile."""
     cuda_graphs: bool = True
     """With compile or deterministic on a GPU, replay small forward passes from CUDA graphs."""
+    draft: Draft = Draft()
+    """How rollouts with draft=True shorten the steps after their window. As a flag, stride=N,guided_steps=N."""
     offload: tuple[Literal["text_encoders", "idle_denoiser", "blocks"], ...] = ()
     """The parts of the model that stay in host memory, and move to the GPU only while they run."""
     parallel: Parallel = Parallel()

@@ -1,8 +1,10 @@
 """Deadlines and retries. Every wait in rlserve ends, and says what it waited for."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from rlserve.errors import BusyError, DeadlineError, NotFoundError, RLServeError, UnavailableError
@@ -107,6 +109,20 @@ def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     _running.add(task)
     task.add_done_callback(_running.discard)
     return task
+
+
+def in_background(work: Callable[..., T], *arguments: Any) -> Future[T]:
+    """Runs on a daemon thread. With an executor's thread, Ctrl-C would wait for work that nobody wants."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="rlserve-background", daemon=True).start()
+    return future
 
 
 class Signal:

@@ -33,6 +33,7 @@ REQUEST_TYPES = {
 SETTING_TYPES = {
     "offload": "str | Sequence[str]",
     "parallel": "Mapping[str, int]",
+    "draft": "Mapping[str, int | None]",
     "rewards": "Mapping[str, str | Mapping[str, Any]]",
 }
 PLAIN_TYPES = {Path: "str | PathLike[str]", SecretStr: "str", type(None): "None", Any: "Any"}

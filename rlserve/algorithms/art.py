@@ -42,6 +42,9 @@ class Art(Algorithm):
         """The groups take turns, so each minibatch has an equal part of every group."""
         return torch.arange(advantages.numel()).view(advantages.shape).T.reshape(-1, 1)
 
+    def idle(self, advantages: Tensor) -> Tensor:
+        return (advantages == 0).all(dim=1, keepdim=True)
+
     def loss(self, batch: rlserve.Batch, j: int, advantages: Tensor) -> Loss:
         assert batch.sigmas is not None
         latents, following = batch.transition(j)

@@ -43,6 +43,9 @@ class Awm(ForwardAlgorithm):
         """The ratio needs the weights that sampled. With one minibatch, the trained weights still are those."""
         return config.update.minibatches > 1
 
+    def idle(self, advantages: Tensor) -> Tensor | None:
+        return None if self.settings.kl or self.section.ema_kl else advantages == 0
+
     def loss(self, batch: rlserve.Batch, j: int, advantages: Tensor) -> Loss:
         noised = self.noised(batch, j)
         prediction = self.predict(batch, noised)

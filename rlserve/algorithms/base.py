@@ -19,7 +19,7 @@ from rlserve.training.weight_copies import MovingAverage, WeightCopy
 # Two groups of shared settings, for `Algorithm.reads`.
 RECORDING_SETTINGS = (
     *("rollout.window", "rollout.window_schedule", "rollout.branches", "rollout.ending_steps"),
-    *("rollout.integer_timesteps", "rollout.sampler", "rollout.noise_level"),
+    *("rollout.integer_timesteps", "rollout.sampler", "rollout.noise_level", "rollout.draft"),
 )
 WEIGHTED_LOSS_SETTINGS = ("update.max_advantage", "update.advantage_std", "update.step_fraction")
 
@@ -131,6 +131,14 @@ class Algorithm(ABC):
     def examples(self, advantages: Tensor, generator: torch.Generator) -> Tensor:
         """[examples, 1 or 2]: the batch's rows for each term of the loss, in the order in which they are trained."""
         return torch.randperm(advantages.numel(), generator=generator)[:, None]
+
+    def idle(self, advantages: Tensor) -> Tensor | None:
+        """True for the samples whose loss is 0 whatever the model predicts, which the update then leaves out.
+
+        The result broadcasts to the shape of `advantages`. A subclass may add terms to the loss, so this method counts
+        only in the class that defines it.
+        """
+        return None
 
     def steps(self, batch: rlserve.Batch) -> Sequence[int]:
         """The values of `j` that an example can be trained at. By default they are the recorded steps."""

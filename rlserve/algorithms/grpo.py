@@ -26,6 +26,9 @@ class Grpo(Algorithm):
         if config.rollout.noise_level == 0:
             raise ValueError(f"rollout.noise_level: at 0 there are no log-probs, which {config.algorithm} trains on")
 
+    def idle(self, advantages: Tensor) -> Tensor | None:
+        return None if self.settings.kl else advantages == 0
+
     def loss(self, batch: rlserve.Batch, j: int, advantages: Tensor) -> Loss:
         if self.settings.kl:
             with torch.no_grad(), self.reference():

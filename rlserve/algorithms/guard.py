@@ -17,6 +17,7 @@ class GrpoGuard(Grpo):
     flow_only = True
     clip_ranges_in_max_gap = 50  # its log-ratio is the gap times the step's noise, which is as low as 0.2
     samplers = ("sde", "dance_sde")  # the correction is for a Gaussian's log-density, which cps doesn't record
+    idle = Grpo.idle
 
     @classmethod
     def rollout_options(cls, config: TrainConfig, step: int) -> dict[str, Any]:

@@ -110,6 +110,7 @@ class RolloutKeywords(GenerateKeywords, total=False):
     branches: Integers | None
     sigmas: Floats | None
     integer_timesteps: bool
+    draft: bool
     window: Integers | Sequence[Integers] | None
     noise_seeds: Integers | None
     latents: Tensor | None
@@ -158,6 +159,7 @@ class LaunchKeywords(TypedDict, total=False):
     compile: bool
     max_lora_rank: int
     cuda_graphs: bool
+    draft: Mapping[str, int | None]
     offload: str | Sequence[str]
     parallel: Mapping[str, int]
     max_batch_size: int | None

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlserve.config import ServeConfig, parse
+from rlserve.config import Draft, ServeConfig, parse
 from rlserve.diffusion.attachments import Attachment, InputImage
 from rlserve.diffusion.families import family_class
 from rlserve.diffusion.request import (
@@ -90,6 +90,7 @@ class Plan:
     caller: str = ""  # who sent the request; callers share the service equally
     allow_unscored: bool = False
     scored_together: int = 0  # the size of its groups, if a reward needs each of them whole
+    draft: Draft | None = None  # the service's setting, if the request asked for draft steps
 
     @property
     def decodes(self) -> bool:
@@ -120,6 +121,8 @@ def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig) -> P
         metadata = group_metadata(request, prompts)
         sampling = _with_sampler(_with_sigmas(sampling, request, profile, limits), request, profile)
         windows = group_windows(request, sampling, prompts)
+        if request.draft:
+            _check_draft_request(request, sampling.steps, len(windows[0]))
 
     samples: list[Sample] = []
     repeats: Counter[str] = Counter()
@@ -136,7 +139,8 @@ def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig) -> P
     sizes = profile.sizes(sampling)
     plan = Plan(sampling, sizes, samples, images, 0, positions, means, rewards, allow_unscored=allow_unscored)
     together = max((check_group(name, count // len(prompts), limits) for name in rewards), default=0)
-    plan = replace(plan, sample_bytes=_sample_bytes(plan, profile), scored_together=together)
+    draft = limits.draft if sampling.draft else None
+    plan = replace(plan, sample_bytes=_sample_bytes(plan, profile), scored_together=together, draft=draft)
     if plan.nbytes > limits.max_trajectory_bytes:
         raise TooLargeError(
             f"the reply would hold {plan.nbytes:,} bytes; max_trajectory_bytes is {limits.max_trajectory_bytes:,}. "
@@ -147,6 +151,7 @@ def make_plan(request: ImageRequest, profile: Profile, limits: ServeConfig) -> P
 
 def with_defaults(profile: Profile, config: ServeConfig) -> Profile:
     """The profile with the service's `defaults`. Those that would fail every request are refused here, at start-up."""
+    _check_draft_setting(config.draft, profile)
     if not config.defaults:
         return profile
     request = parse(RolloutRequest, config.defaults, "defaults")
@@ -164,6 +169,24 @@ def with_defaults(profile: Profile, config: ServeConfig) -> Profile:
         raise ConfigError(f"defaults: {error}", "defaults") from None
     sampling = {name: values.pop(name) for name in _OF_ROLLOUTS if name in values}
     return replace(profile, defaults=profile.defaults | values, rollout_defaults=sampling)
+
+
+def _check_draft_setting(draft: Draft, profile: Profile) -> None:
+    if draft != Draft() and profile.schedule is None:
+        raise ConfigError(f"draft is for rollouts, and this {profile.family} serves plain images only", "draft")
+    if draft.guided_steps is not None and not (profile.prompted and profile.negatives):
+        raise ConfigError(f"draft.guided_steps: this {profile.family} has no unconditional pass to drop", "draft")
+
+
+def _check_draft_request(request: RolloutRequest, steps: int, recorded: int) -> None:
+    if request.held_out:
+        raise InvalidRequestError("held_out samples evaluate the policy, so they can't be drafts", "draft")
+    if recorded >= steps - 1:
+        raise InvalidRequestError(
+            f"draft shortens the steps after the window, but the window has {recorded} of the {steps} steps: "
+            "give a window of a few early steps, or leave draft out",
+            "draft",
+        )
 
 
 def count_samples(request: ImageRequest, limits: ServeConfig) -> int:

@@ -9,7 +9,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,6 +57,25 @@ class Schedule:
         rounded = torch.tensor(sigmas, dtype=torch.float32)
         timesteps = rounded * scale
         return cls((timesteps.floor() if integers else timesteps).tolist(), [*rounded.tolist(), 0.0])
+
+    def only(self, steps: Sequence[int]) -> Schedule:
+        """The schedule with just these steps, each of which leads to where the next one starts."""
+        timesteps = [self.timesteps[i] for i in steps]
+        if self.sigmas is not None:
+            return replace(self, timesteps=timesteps, sigmas=[self.sigmas[i] for i in (*steps, -1)])
+        assert self.alphas is not None and self.next_alphas is not None
+        alphas = [self.alphas[i] for i in steps]
+        return replace(self, timesteps=timesteps, alphas=alphas, next_alphas=[*alphas[1:], self.next_alphas[-1]])
+
+
+def short_ending(steps: int, kept: int, ending_steps: int) -> list[int]:
+    """The first `kept` of a schedule's steps, and at most `ending_steps` of the others, evenly spread.
+
+    Only the reward sees the steps after the window, so they can be few, as in MixGRPO-Flash.
+    """
+    remaining = steps - kept
+    count = min(ending_steps, remaining)
+    return [*range(kept), *(kept + i * remaining // count for i in range(count))]
 
 
 def _flow_schedule(scheduler: Any) -> Schedule:

@@ -90,6 +90,11 @@ class Sampling:
     vae_use_tiling: bool | None = option(
         "Run Wan's VAE in tiles, which takes less memory and changes the pixels.", None
     )
+    draft: bool = option(
+        "Take cheaper steps after the window, as the service's setting draft says. Recorded steps stay the same.",
+        False,
+        rollouts_only=True,
+    )
 
     def __post_init__(self) -> None:
         for each in fields(self):  # JSON gives lists, which can't be hashed

@@ -172,7 +172,10 @@ class FamilyExecutor(Executor):
 
     def predict(self, rows: list[Row], may_capture: Callable[[], bool]) -> Tensor:
         """One step's predictions, for rows that the scheduler has batched. `may_capture` can forbid a new graph."""
-        return with_library_memory(self.device, partial(self._predict, rows, may_capture))
+        predictions = with_library_memory(self.device, partial(self._predict, rows, may_capture))
+        if dropped := sum(row.drops_guidance for row in rows):
+            self.counts["unguided_rows"] += dropped
+        return predictions
 
     def decode(self, rows: list[Row]) -> Tensor:
         """The images or videos of finished rows, which have the same settings. It runs beside `predict`."""

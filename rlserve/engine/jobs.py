@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -21,9 +22,9 @@ from torch import Tensor
 
 from rlserve.devices import upload
 from rlserve.diffusion.batch import AdapterStamp, Batch
-from rlserve.diffusion.families.base import Conditioning, Family
+from rlserve.diffusion.families.base import Conditioning, Family, unguided
 from rlserve.diffusion.plan import Plan, Sample, state_keys
-from rlserve.diffusion.samplers import SAMPLERS, Schedule
+from rlserve.diffusion.samplers import SAMPLERS, Schedule, short_ending
 from rlserve.diffusion.settings import Settings
 from rlserve.errors import SampleError
 from rlserve.lora.runtime import Stack, weights_key
@@ -150,9 +151,7 @@ class Job:
 
 
 class Row(ABC):
-    # These two are set by `start`.
-    latent: SharedLatent
-    conditioning: Conditioning  # as `Family.predict` gets it
+    latent: SharedLatent  # set by `start`
 
     def __init__(self, job: Job, index: int) -> None:
         self.job = job
@@ -160,11 +159,13 @@ class Row(ABC):
         self.sample = job.plan.samples[index]
         self.batch_key = job.batch_key, self.sample.group.inputs.batch_key()  # equal for the rows of a forward pass
         self.started = False
+        self.schedule = job.schedule  # the steps that it takes
+        self._guided_until = math.inf
 
     def start(self, family: Family, device: torch.device, conditioning: Conditioning) -> None:
         """Draws the initial latent. It is called as late as possible, since only a started row holds memory."""
         self.latent = SharedLatent(self._first_latent(family, device))
-        self.conditioning = conditioning
+        self._conditioning = conditioning
         self.started = True
 
     @abstractmethod
@@ -172,7 +173,16 @@ class Row(ABC):
 
     @property
     def timestep(self) -> float:
-        return self.job.schedule.timesteps[self.latent.step]
+        return self.schedule.timesteps[self.latent.step]
+
+    @property
+    def drops_guidance(self) -> bool:
+        return self.latent.step >= self._guided_until and "negative_prompt_embeds" in self._conditioning
+
+    @property
+    def conditioning(self) -> Conditioning:
+        """As `Family.predict` gets it at the next step."""
+        return unguided(self._conditioning) if self.drops_guidance else self._conditioning
 
     @property
     def records_next_step(self) -> bool:
@@ -189,7 +199,7 @@ class Row(ABC):
 
     @property
     def done(self) -> bool:
-        return self.latent.step == len(self.job.schedule.timesteps)
+        return self.latent.step == len(self.schedule.timesteps)
 
     def check_finite(self) -> None:
         finite = torch.stack(self.latent.sums).isfinite().tolist()
@@ -238,6 +248,11 @@ class RolloutRow(Row):
         self.sampler = SAMPLERS[job.settings.sampler]
         self._generator = torch.Generator()
         self._drawn: tuple[int, int] | None = None  # the generator's seed, and its draws since
+        if draft := job.plan.draft:  # the steps up to the window's end keep their numbers, and so their results
+            steps, kept = len(job.schedule.timesteps), max(self.sample.group.window, default=-1) + 1
+            self.schedule = job.schedule.only(short_ending(steps, kept, math.ceil((steps - kept) / draft.stride)))
+            if draft.guided_steps is not None:
+                self._guided_until = kept + draft.guided_steps
 
     def _first_latent(self, family: Family, device: torch.device) -> Tensor:
         self._noise = partial(family.noise, self.job.settings, self._generator, torch.float32)
@@ -255,7 +270,7 @@ class RolloutRow(Row):
             self.catch_up()
         else:
             latent = self.latent
-            gaussian = self.sampler.step(latent.value, prediction.float(), self.job.schedule, latent.step, 0.0)
+            gaussian = self.sampler.step(latent.value, prediction.float(), self.schedule, latent.step, 0.0)
             latent.move(gaussian.mean, prediction)
 
     def catch_up(self) -> None:
@@ -270,7 +285,7 @@ class RolloutRow(Row):
         parent = self.latent
         assert parent.prediction is not None
         level = self.job.settings.noise_level
-        gaussian = self.sampler.step(parent.value, parent.prediction, self.job.schedule, parent.step, level)
+        gaussian = self.sampler.step(parent.value, parent.prediction, self.schedule, parent.step, level)
         child, following = replace(parent, prediction=None, sums=list(parent.sums)), gaussian.mean
         if level:
             following = following + gaussian.std * upload(self._step_noise(len(parent.log_probs)), following.device)

@@ -71,7 +71,7 @@ class CompiledBlocks:
         self, sites: ModelSites, update: Callable[[Site, Tensor, Tensor], None], options: Mapping[str, Any]
     ) -> None:
         denoisers = [sites.roots[prefix] for prefix in DENOISER_PREFIXES if prefix in sites.roots]
-        blocks = [block for denoiser in denoisers for block in _repeated_blocks(denoiser)]
+        blocks = [block for denoiser in denoisers for block in repeated_blocks(denoiser)]
         inside = {module for block in blocks for module in block.modules()}
         everywhere = (placement.site for layer in sites.layers.values() for placement in layer.placements)
         self.sites = {site for site in everywhere if site.module in inside}
@@ -101,7 +101,7 @@ class CompiledBlocks:
             return self._compiled[self.variant][index](*args, **kwargs)
 
 
-def _repeated_blocks(denoiser: nn.Module) -> list[nn.Module]:
+def repeated_blocks(denoiser: nn.Module) -> list[nn.Module]:
     # SD3 declares its block only as the unit that mustn't be split between devices.
     kinds = getattr(denoiser, "_repeated_blocks", None) or getattr(denoiser, "_no_split_modules", None) or ()
     blocks = [module for module in denoiser.modules() if type(module).__name__ in kinds]

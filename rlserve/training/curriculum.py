@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from rlserve.diffusion.attachments import InputImage
 from rlserve.diffusion.pictures import as_array, open_photo
 from rlserve.diffusion.request import RolloutRequest, group_seeds
+from rlserve.diffusion.samplers import short_ending
 from rlserve.diffusion.settings import RolloutOptions
 from rlserve.errors import ConfigError, RLServeError
 from rlserve.prompt_columns import as_json, input_images_of, negative_prompt_of
@@ -117,7 +118,8 @@ class Curriculum:
             raise ConfigError(f"rollout_options may give sampling settings, window and means, but not {min(fixed)}")
         ending: dict[str, Any] = {}
         if settings.ending_steps is not None and self._sigmas is not None:
-            sigmas = with_short_ending(self._sigmas, settings.window_end(step), settings.ending_steps)
+            taken = short_ending(len(self._sigmas), settings.window_end(step), settings.ending_steps)
+            sigmas = [self._sigmas[i] for i in taken]
             ending = {"sigmas": sigmas, "steps": len(sigmas), "flow_shift": None}  # they are shifted already
         return {
             **arguments([rows[group] for group in groups]),
@@ -167,17 +169,6 @@ class Curriculum:
             self._order = random.Random(f"{self._config.seed} prompts {epoch}").sample(self.rows, len(self.rows))
             self._epoch = epoch
         return self._order[index]
-
-
-def with_short_ending(sigmas: Sequence[float], kept: int, ending_steps: int) -> list[float]:
-    """Shortens a schedule as MixGRPO-Flash does: only the reward sees the steps after the window, so they can be few.
-
-    `sigmas` has each step's noise level. The first `kept` steps stay, with the level that the last of them leads to.
-    At most `ending_steps` follow them, from evenly spread levels of the same schedule.
-    """
-    remaining = len(sigmas) - kept
-    count = min(ending_steps, remaining)
-    return [*sigmas[:kept], *(sigmas[kept + i * remaining // count] for i in range(count))]
 
 
 def arguments(rows: Sequence[PromptRow]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -27,7 +27,7 @@ from rlserve.training.preflight import check_agreement, check_denoisers_train, c
 from rlserve.training.ranks import Ranks
 from rlserve.training.reports import Callback, Console
 from rlserve.training.resuming import choose_revision, read_curriculum, with_its_clip_range
-from rlserve.training.rollouts import Lookahead, RewardedBatch, RewardMix, evaluate
+from rlserve.training.rollouts import Evaluation, Lookahead, RewardedBatch, RewardMix
 from rlserve.training.run import Run, settings_so_far
 from rlserve.training.score import pass_rules
 from rlserve.training.service import WeightSync, open_service
@@ -77,7 +77,7 @@ def _train(config: TrainConfig, out: Path, ranks: Ranks, callbacks: Sequence[Cal
                 loop.weights.publish_under(start)
             run.console.begin(run.start, config.steps)
             for step in range(run.start, config.steps):
-                run.record(metrics := loop.step(step))
+                run.record(metrics := loop.step(step), wait=bool(callbacks))
                 for callback in callbacks:
                     callback(copy.deepcopy(metrics))
             loop.finish(start)
@@ -124,7 +124,11 @@ class TrainingLoop:
         policy = self.weights.publish_for_rollouts(step)
         publish_seconds = time.perf_counter() - began
 
-        if config.evaluation and step % config.evaluation.every == 0:
+        evaluates = config.evaluation is not None and step % config.evaluation.every == 0
+        # The service is idle during the update, unless it sleeps. Only an adapter's finished step has a copy that
+        # outlasts the update, and can still be saved as the best one.
+        beside_update = evaluates and step > self.run.start and not (config.full or self.turns.sleeps)
+        if evaluates and not beside_update:
             self._evaluate(step)
 
         began = time.perf_counter()
@@ -142,7 +146,10 @@ class TrainingLoop:
             reward_metrics["refilled"] = sum(ranks.exchange(refilled))
         staleness = step - (batch.step or 0)
         phase_seconds = self._phase_seconds(batch)
+        self.weights.wait_for_ema()  # these two have gone on beside the rollout
+        self.run.wait_for_checkpoint()
         waited = time.perf_counter() - began
+        finish_evaluation = self._start_evaluation(step, ahead=True) if beside_update else None
 
         began = time.perf_counter()
         rate = config.update.learning_rate * config.update.schedule.factor(step, config.steps)
@@ -155,13 +162,16 @@ class TrainingLoop:
             with _showing_own_line(config):
                 rewards = StepRewards(scores.unflatten(0, (-1, config.rollout.n)), everyone, self.rewards.weights)
                 self._update(batch, rewards, metrics)
+        update_seconds = time.perf_counter() - began
+        if finish_evaluation:
+            finish_evaluation()
         return metrics | {
             "publish_seconds": publish_seconds,
             # When sampling ahead, the rewards were computed on another thread, mostly before this step began to wait.
             "rollout_seconds": waited if config.rollout.staleness else waited - reward_seconds,
             "phase_seconds": phase_seconds,
             "reward_seconds": reward_seconds,
-            "update_seconds": time.perf_counter() - began,
+            "update_seconds": update_seconds,
         }
 
     def _update(self, batch: rlserve.Batch, rewards: StepRewards, metrics: dict[str, Any]) -> None:
@@ -231,9 +241,20 @@ class TrainingLoop:
 
     def _evaluate(self, step: int) -> None:
         if not self.run.has_evaluation(step):
-            policy = self.weights.evaluated(step)
-            lora, shown, began = self.weights.stacked(policy), self.config.grid.images, time.perf_counter()
+            self._start_evaluation(step, ahead=False)()
+
+    def _start_evaluation(self, step: int, ahead: bool) -> Callable[[], None]:
+        """Gives the function that finishes and records it. With `ahead`, the service samples in the meantime."""
+        policy = self.weights.evaluated(step)
+        evaluation = Evaluation(self.client, self.weights.stacked(policy), self.curriculum, self.rewards, self.ranks)
+        if ahead:
+            evaluation.fetch_ahead()
+
+        def finish() -> None:
+            began = time.perf_counter()
             with self.turns.sampling():
-                metrics, pictures = evaluate(self.client, lora, self.curriculum, self.rewards, shown, self.ranks)
+                metrics, pictures = evaluation.finish(self.config.grid.images)
             metrics |= {"adapter": policy.name, "digest": policy.digest, "seconds": time.perf_counter() - began}
             self.run.record_evaluation({"step": step, **metrics}, pictures)
+
+        return finish

@@ -24,6 +24,7 @@ from rlserve.lora import Adapter
 from rlserve.lora.formats import peft_files, read_adapter
 from rlserve.lora.formats.peft_folder import lora_config
 from rlserve.training.checkpoints import set_adapter_weights
+from rlserve.training.compiled import ExactBlocks
 from rlserve.training.config import TrainConfig
 from rlserve.training.ranks import Ranks
 from rlserve.training.score import PassRules
@@ -84,6 +85,8 @@ def build_model(
     add_masters(model)
     optimizer = make_optimizer(config, list(masters(model).values()))
     optimizer.register_step_post_hook(lambda *_: round_masters(model))
+    if config.update.compile or (config.update.compile is None and config.serve_config().compile):
+        model.exact_blocks = ExactBlocks(list(bases.values()), optimizer, device)
     return model, optimizer
 
 

@@ -35,7 +35,7 @@ _FREE: dict[str, Any] = {
     **dict.fromkeys(
         ("sleep", "trackers", "durable", "deltas", "max_unscored", "allow_changed_reward", "ranks", "shard"), True
     ),
-    "update": {"micro_batch_size", "gradient_checkpointing"},
+    "update": {"micro_batch_size", "gradient_checkpointing", "compile"},
     "ema": {"name"},
     "evaluation": {"every", "reward"},  # its prompts, and its reward as added below, must stay for comparisons
 }
@@ -65,6 +65,8 @@ class SavedSettings:
         values["prompts"] = config.prompts and fingerprint([row.prompt for row in curriculum.rows])
         values[COLUMNS] = fingerprint([row.metadata for row in curriculum.rows])
         values[_NUMBERS] = curriculum.numbers
+        if config.rollout.draft and not config.connect:  # the one setting of the service that changes the rewards
+            values["service"] = {"draft": config.serve_config().draft.model_dump()}
         values[_NEGATIVES] = fingerprint([row.negative_prompt for row in curriculum.rows])
         for setting in ("start_from", "under"):
             values["lora"][setting] = start.digest if start is not None and values["lora"][setting] else None

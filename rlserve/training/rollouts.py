@@ -1,10 +1,11 @@
 """Sampling with rewards: a job's rewards in the trainer or on the service, sampling ahead, and held-out evaluation."""
 
 import copy
+import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -25,6 +26,10 @@ from rlserve.training.config import HELD_OUT, TrainConfig
 from rlserve.training.curriculum import Curriculum
 from rlserve.training.ranks import Ranks
 from rlserve.training.reports import Sample
+from rlserve.waiting import in_background
+
+_FETCHED_BYTES = 1 << 28  # of held-out pixels that may wait in a rank's memory for their rewards
+_HeldOut = tuple[int, rlserve.Batch, dict[str, Any]]  # a row's place in its file, its group, and the request's options
 
 
 class RewardedBatch(NamedTuple):
@@ -206,36 +211,49 @@ class Lookahead:
             return self.sample(policy, step)
         for later in range(step, min(step + self.staleness + 1, self.steps)):
             if later not in self._started:
-                self._started[later] = Future()
-                work = (policy, later, self._started[later], self._started.get(later - 1))
-                # A daemon, so that Ctrl-C doesn't wait for a rollout that nobody wants.
-                threading.Thread(target=self._run, args=work, name="rlserve-lookahead", daemon=True).start()
+                self._started[later] = in_background(self._run, policy, later, self._started.get(later - 1))
         return self._started.pop(step).result()
 
-    def _run(self, policy: rlserve.Policy, step: int, future: Future[Any], earlier: Future[Any] | None) -> None:
-        try:
-            devices.select(self.device)  # for the user's rewards
-            if earlier is not None:
-                earlier.result()  # one at a time: a reward needn't be thread-safe
-            future.set_result(self.sample(policy, step))
-        except BaseException as error:
-            future.set_exception(error)
+    def _run(self, policy: rlserve.Policy, step: int, earlier: Future[Any] | None) -> RewardedBatch:
+        devices.select(self.device)  # for the user's rewards
+        if earlier is not None:
+            earlier.result()  # one at a time: a reward needn't be thread-safe
+        return self.sample(policy, step)
 
 
-def evaluate(
-    client: rlserve.Client, lora: Any, curriculum: Curriculum, rewards: RewardMix, shown: int, ranks: Ranks
-) -> tuple[dict[str, Any], list[Sample]]:
-    """Gives the held-out metrics, and about `shown` pictures: one for each of the first prompts, or more if few.
+class Evaluation:
+    """The held-out samples of one policy. Each rank samples and rewards its share of the prompts."""
 
-    Each rank samples and rewards its share of the prompts, and all get the whole result.
-    """
-    rewards, per_prompt = rewards.for_evaluation(), max(shown // len(curriculum.held_out), 1)
-    own: dict[int, tuple[dict[str, Tensor], list[Sample]]] = {}  # by the row's place in the file
-    for options in curriculum.evaluation(ranks.index, ranks.count):
-        earlier = len(own)
-        for group in client.stream(lora=lora, **rewards.request(options, images=True)):
-            row = ranks.index + ranks.count * (earlier + int(group.positions[0]))
-            own[row] = rewards.score(group, options).batch.rewards, group[:per_prompt].pil() if row < shown else []
-    everyone = {row: result for each in ranks.exchange(own) for row, result in each.items()}
-    scores, pictures = zip(*(everyone[row] for row in sorted(everyone)), strict=True)
-    return rewards.metrics(scores), [picture for each in pictures for picture in each]
+    def __init__(self, client: rlserve.Client, lora: Any, curriculum: Curriculum, mix: RewardMix, ranks: Ranks) -> None:
+        self._curriculum, self._rewards, self._ranks = curriculum, mix.for_evaluation(), ranks
+        self._groups = self._sample(client, lora)
+        self._fetched: Future[list[_HeldOut]] | None = None
+
+    def fetch_ahead(self) -> None:
+        """Starts sampling on a thread. The rewards wait for `finish`, since the update may need their device."""
+        self._fetched = in_background(self._fetch)
+
+    def finish(self, shown: int) -> tuple[dict[str, Any], list[Sample]]:
+        """Gives every rank the metrics, and about `shown` pictures, which are of the first prompts."""
+        per_prompt = max(shown // len(self._curriculum.held_out), 1)
+        own: dict[int, tuple[dict[str, Tensor], list[Sample]]] = {}
+        for row, group, options in itertools.chain(self._fetched.result() if self._fetched else (), self._groups):
+            pictures: list[Sample] = group[:per_prompt].pil() if row < shown else []
+            own[row] = self._rewards.score(group, options).batch.rewards, pictures
+        everyone = {row: result for each in self._ranks.exchange(own) for row, result in each.items()}
+        scores, shown_pictures = zip(*(everyone[row] for row in sorted(everyone)), strict=True)
+        return self._rewards.metrics(scores), [picture for each in shown_pictures for picture in each]
+
+    def _sample(self, client: rlserve.Client, lora: Any) -> Iterator[_HeldOut]:
+        rank, ranks, earlier = self._ranks.index, self._ranks.count, 0
+        for options in self._curriculum.evaluation(rank, ranks):
+            for group in client.stream(lora=lora, **self._rewards.request(options, images=True)):
+                yield rank + ranks * (earlier + int(group.positions[0])), group, options
+            earlier += len(options["prompts"])
+
+    def _fetch(self) -> list[_HeldOut]:
+        fetched, room = [], _FETCHED_BYTES
+        while room > 0 and (item := next(self._groups, None)):
+            fetched.append(item)
+            room -= 0 if (pixels := item[1].pixels) is None else pixels.nbytes
+        return fetched

@@ -13,6 +13,7 @@ import math
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent import futures
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,6 +38,7 @@ from rlserve.training.curriculum import Curriculum
 from rlserve.training.ranks import Ranks
 from rlserve.training.resuming import Changes, SavedSettings, read_record, record_base, write_json
 from rlserve.training.score import pass_rules
+from rlserve.waiting import in_background
 
 T = TypeVar("T")
 log = logging.getLogger("rlserve")
@@ -68,6 +70,7 @@ class Run:
         self._evaluations = reports.StepLog(self._out / EVALUATIONS)
         self._trackers = reports.Trackers()
         self._last_finished: checkpoints.Snapshot | None = None
+        self._saving: futures.Future[None] | None = None
         self._changes: Changes = {}  # from the last attempt's settings, of those that may change
         self.start = 0
         self.finished = False
@@ -234,6 +237,7 @@ class Run:
             raise
 
     def _save_after(self, failure: BaseException) -> None:
+        futures.wait([self._saving] if self._saving else [])
         if (snapshot := self._last_finished) is None:
             return
         if self._writers.regroup(failure, (snapshot.step, snapshot.is_current())):
@@ -268,8 +272,8 @@ class Run:
             with self._ranks.together():
                 return work()
 
-    def record(self, metrics: dict[str, Any]) -> None:
-        """Call it when a step has finished."""
+    def record(self, metrics: dict[str, Any], wait: bool = False) -> None:
+        """Call it when a step has finished. Unless told to `wait`, it writes an adapter's checkpoint on a thread."""
         step, config = metrics["step"], self._config
         snapshot = self._snapshot(step)  # for a failure in the next step
         self.console.step(metrics)
@@ -277,10 +281,21 @@ class Run:
             self._ranks.on_first(lambda: self._metrics.append(metrics))
         self._last_finished = snapshot
         self._trackers.log("train", metrics)
-        if step % config.checkpoint.every == 0 or step == config.steps:
-            self._by_writers(lambda: self._save(snapshot))
-            with self._writing():
-                self._ranks.on_first(self._plot)
+        if step == config.steps or (config.full and step % config.checkpoint.every == 0):
+            self._by_writers(lambda: self._save_and_plot(snapshot))
+        elif step % config.checkpoint.every == 0 and self._ranks.first:
+            self._saving = in_background(self._save_and_plot, snapshot)
+            if wait:
+                futures.wait([self._saving])
+
+    def wait_for_checkpoint(self) -> None:
+        """Raises on every rank if the checkpoint on the thread couldn't be written."""
+        self._ranks.on_first(lambda: self._saving and self._saving.result())
+
+    def _save_and_plot(self, snapshot: checkpoints.Snapshot) -> None:
+        with self._writing():
+            self._save(snapshot)
+            self._writers.on_first(self._plot)
 
     def _plot(self) -> None:
         reward = self._config.reward
@@ -291,7 +306,7 @@ class Run:
         return self._ranks.on_first(lambda: any(record["step"] == step for record in self._evaluations.records))
 
     def record_evaluation(self, record: dict[str, Any], images: Sequence[reports.Sample]) -> None:
-        """Call it while the model holds the weights of the record's step."""
+        """Call it before the step after the record's is recorded. For full weights, call it before its update."""
         step, reward, folder = record["step"], record["reward"], self._out / BEST
         unscored = f", without {record['unscored']} unscored samples" if record.get("unscored") else ""
         self.say(f"Held-out reward after {step} steps: {reward:.3f}{unscored}")
@@ -301,7 +316,7 @@ class Run:
             return (best is None or reward > best[0]) and step not in checkpoints.saved(folder)
 
         if self._ranks.on_first(is_best):
-            snapshot = self._snapshot(step)
+            snapshot = self._last_finished or self._snapshot(step)
             self._by_writers(lambda: snapshot.save(folder, keep=1, reward=reward))
         if self._ranks.first:
             with self._writing():

@@ -17,7 +17,7 @@ from rlserve.config import parse
 from rlserve.devices import avoid_cudnn_attention
 from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.families import Conditioning, Family, family_class
-from rlserve.diffusion.families.base import FROM_IMAGES, ONLY_DENOISER, autocast, conditioning_shapes
+from rlserve.diffusion.families.base import FROM_IMAGES, ONLY_DENOISER, autocast, conditioning_shapes, unguided
 from rlserve.diffusion.samplers import SAMPLERS
 from rlserve.diffusion.settings import ImageOptions
 from rlserve.errors import InvalidRequestError
@@ -55,13 +55,10 @@ def score(model: Any, batch: Batch, j: int, *, guidance_scale: float | None = No
         raise InvalidRequestError("a batch of noise_level 0 has no log-probs: raise that, or call `predict`", "batch")
     sampler, device = SAMPLERS[settings.sampler], _device(model, batch)
     latents, following = (each.to(device) for each in batch.transition(j))
-    if batch.leaves is None:
-        prediction = predict(model, batch, latents, batch.timesteps[:, j], guidance_scale=guidance_scale)
-    else:  # the children of a tree's node share its forward pass, as they did in the rollout
-        chosen, parent_of = _parents(batch, j % width)
-        parents = batch[chosen]
-        prediction = predict(model, parents, latents[chosen], parents.timesteps[:, j], guidance_scale=guidance_scale)
-        prediction = prediction[parent_of]
+    chosen, parent_of = _parents(model, batch, latents, j % width)
+    parents = batch if len(chosen) == len(batch) else batch[chosen]
+    prediction = predict(model, parents, latents[chosen], parents.timesteps[:, j], guidance_scale=guidance_scale)
+    prediction = prediction[parent_of]
     with _threads(batch):
         gaussians = [
             sampler.step(latents[i : i + 1], prediction[i : i + 1], batch.schedule, step, settings.noise_level)
@@ -137,11 +134,18 @@ def _in_step(passes: list[_Pass], ranks: Any) -> list[_Pass]:
     return sorted([*passes, *((name, []) for name in (most - own).elements())], key=operator.itemgetter(0))
 
 
-def _parents(batch: Batch, j: int) -> tuple[list[int], list[int]]:
-    """One sample for each latent that the j-th recorded step starts from, and each sample's place among those."""
-    assert batch.nodes is not None
-    came_by = batch.nodes[:, j - 1] if j else batch.prompt_index
-    keys = list(zip(batch.prompt_index.tolist(), came_by.tolist(), strict=True))
+def _parents(model: Any, batch: Batch, latents: Tensor, j: int) -> tuple[list[int], list[int]]:
+    """One sample for each distinct input of the j-th recorded step, and each sample's place among those.
+
+    Siblings that start from one latent share their forward pass, as they did in the rollout. The latents themselves
+    are compared, because two replicas that each took a part of a group may have rounded differently.
+    """
+    keys: list[Hashable] = list(range(len(batch)))
+    # `deterministic` makes a call for each row, and the ranks of a user's own sharded model must make equally many.
+    counted = batch.settings.deterministic and not pass_rules(model).ranks and _calls_involve_other_ranks(model)
+    if batch.leaves is not None or (j == 0 and not counted and len(batch.noise_seeds.unique()) < len(batch)):
+        numbers = latents.flatten(1).unique(dim=0, return_inverse=True)[1]
+        keys = list(zip(batch.prompt_index.tolist(), numbers.tolist(), strict=True))
     samples = {key: sample for sample, key in enumerate(keys)}
     places = {key: place for place, key in enumerate(samples)}
     return list(samples.values()), [places[key] for key in keys]
@@ -155,12 +159,10 @@ def _with_guidance(batch: Batch, scale: float) -> Batch:
         return batch
     if settings.guidance_scale is None or any("timestep_cond" in each for each in conditioning):
         raise InvalidRequestError(f"this {settings.family} has no guidance_scale to change", "guidance_scale")
-    unguided = family_class(settings.family).guided_above
-    if unguided is not None and scale <= unguided:
-        conditioning = [
-            {key: value for key, value in each.items() if not key.startswith("negative_")} for each in conditioning
-        ]
-    elif unguided is not None and settings.guidance_scale <= unguided:
+    threshold = family_class(settings.family).guided_above
+    if threshold is not None and scale <= threshold:
+        conditioning = [unguided(each) for each in conditioning]
+    elif threshold is not None and settings.guidance_scale <= threshold:
         raise InvalidRequestError(
             f"the batch was sampled without guidance, so it lacks the negative prompt for a scale of {scale:g}",
             "guidance_scale",

@@ -134,6 +134,8 @@ class RolloutSettings(RolloutOptions):
             if schedule.kind == "random" and {"every", "stride"} & schedule.model_fields_set:
                 raise ValueError("window_schedule: every and stride are for a sliding window")
             sliding_window(0, size=schedule.size, within=schedule.within(self.steps))
+        if self.draft and self.ending_steps is not None:
+            raise ValueError("draft and ending_steps both shorten the steps after the window: give one of them")
         if self.ending_steps is not None and self.ending_steps >= (remaining := self.steps - self.window_end(0)):
             earlier = "window_schedule.stop" if schedule and schedule.kind == "random" else "the window"
             raise ValueError(
@@ -228,6 +230,8 @@ class UpdateSettings(Strict):
     """For nft and awm: the denoising steps at whose noise levels they train. By default all."""
     guidance_scale: float | None = Field(default=None, ge=0, le=1000)
     """For nft, awm and dpo: the guidance of the trained prediction. By default the rollout's."""
+    compile: bool | None = None
+    """Compile the trainer's repeated blocks, with a forward pass that keeps its bits. By default service.compile."""
     gradient_checkpointing: bool = Field(default=False, description="Recompute activations to save memory.")
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,6 +67,7 @@ class WeightSync:
     under: rlserve.Policy | None = None
     _published: dict[str, rlserve.Policy] = field(default_factory=dict)  # the newest of each name
     _trained: rlserve.Policy | None = None  # the trained weights, if they are on the service
+    _sending_ema: Future[rlserve.Policy] | None = None  # on the first rank
 
     def publish_under(self, adapter: Adapter) -> None:
         """Call it before any other method."""
@@ -78,12 +80,20 @@ class WeightSync:
 
     def publish_for_rollouts(self, step: int) -> rlserve.Policy:
         if not self.config.full:  # an EMA of full weights is large, so it is sent only when it is evaluated
-            self._publish_ema(step)
+            self._publish_ema(step, wait=False)
         # Rollouts that were started ahead still need their versions, so those are kept.
         keep = self.config.rollout.staleness + 1
         policy = self._publish(self.config.name, step, self.algorithm.sampling_weights, keep)
         self._trained = None if self.algorithm.samples_from_old else policy
         return policy
+
+    def wait_for_ema(self) -> None:
+        """Call it between two calls of `publish_for_rollouts`, which doesn't wait for the EMA to arrive."""
+        if self.config.ema and not self.config.full:
+            sending, name, self._sending_ema = self._sending_ema, self.config.ema_name, None
+            self.ranks.on_first(lambda: sending and self._published.update({name: sending.result()}))
+            if not self.ranks.first:
+                self._published[name] = self.client.policy(name)
 
     def publish_result(self, step: int) -> rlserve.Policy:
         """Leaves the trained weights under the job's name, whichever weights sampled."""
@@ -95,18 +105,25 @@ class WeightSync:
         """The EMA if there is one, and otherwise the trained weights."""
         if not self.config.ema:
             return self._trained or self._publish(self.config.scratch_name, step)
+        self.wait_for_ema()
         if (ema := self._published.get(self.config.ema_name)) is None or ema.step != step:
             self._publish_ema(step)
         return self._published[self.config.ema_name]
 
-    def _publish_ema(self, step: int, result: bool = False) -> None:
+    def _publish_ema(self, step: int, result: bool = False, wait: bool = True) -> None:
         if self.config.ema:
-            self._publish(self.config.ema_name, step, self.algorithm.averages["ema"].applied, result=result)
+            self._publish(self.config.ema_name, step, self.algorithm.averages["ema"].applied, result=result, wait=wait)
 
     def _publish(
-        self, name: str, step: int, holding: Any = contextlib.nullcontext, keep: int = 1, result: bool = False
-    ) -> rlserve.Policy:
-        """Publishes the weights that the model has inside the context `holding()`."""
+        self,
+        name: str,
+        step: int,
+        holding: Any = contextlib.nullcontext,
+        keep: int = 1,
+        result: bool = False,
+        wait: bool = True,
+    ) -> Any:
+        """Publishes the weights that the model has inside `holding()`. With `wait`, it gives their policy."""
         options: dict[str, Any] = {"step": step, "keep": keep, "durable": self.config.durable or result}
         model = self.algorithm.model
         every_rank = bool(self.config.full) and pass_rules(model).ranks is not None
@@ -119,14 +136,16 @@ class WeightSync:
 
         def send() -> None:
             source = model if self.config.full else read_adapter(model, adapter_name=POLICY)
-            if every_rank or self.ranks.first:
+            if not wait and self.ranks.first:
+                self._sending_ema = self.client.publish(name, source, **options, if_version=expected, wait=False)
+            elif every_rank or self.ranks.first:
                 self._published[name] = self.client.publish(name, source, **options, if_version=expected)
 
         with self.ranks.together(), holding():
             self.ranks.on_each(send)
-        if not (every_rank or self.ranks.first):
+        if wait and not (every_rank or self.ranks.first):
             self._published[name] = self.client.policy(name)
-        return self._published[name]
+        return self._published.get(name)
 
     def _newest_version(self, name: str) -> int:
         return next((each["version"] for each in self.client.status()["adapters"] if each["name"] == name), 0)

@@ -33,6 +33,7 @@ class Turns:
     ) -> None:
         self._config = config
         self._layout = layout
+        self.sleeps = layout.sleeps
         self._ranks = ranks
         self._algorithm = algorithm
         self._optimizer = optimizer

@@ -5,7 +5,7 @@ The rollout is divided into minibatches, which get an optimiser step each, and t
 
 import math
 from collections import ChainMap, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -49,28 +49,30 @@ def update(
     statistics: dict[str, list[Tensor]] = defaultdict(list)
     norms: list[Tensor] = []
     examples = slice(None, None, 2 if algorithm.pairs else 1)  # a pair's first row stands for both
-    # How many micro-batches a tree has depends on the steps that are drawn, and a sharded model needs equally many.
+    # How many micro-batches a tree has depends on the steps that are drawn, so all ranks draw the same.
     seed = ranks.on_first(lambda: int(batch.seeds[0])) if is_tree else None
 
-    for minibatch in minibatches(algorithm, batch, advantages, seed):
-        for micro_batch in minibatch:
-            part = batch[micro_batch.rows].to(ranks.device)
+    for minibatch in minibatches(algorithm, batch, advantages, seed, scored):
+        for micro_batch in _in_step(minibatch, algorithm, ranks):
+            part, j = batch[micro_batch.rows].to(ranks.device), micro_batch.j
             # [repeats, examples]: in a tree, a row stands for itself and the samples after it that share its step.
             stands_for = scored[micro_batch.rows + torch.arange(micro_batch.repeats)[:, None]][:, examples]
-            for j in micro_batch.steps:
+            trained = _is_trained(algorithm, part, j)[examples].expand_as(stands_for)
+            counted = stands_for & trained
+            if micro_batch.idle:
+                loss = Loss(torch.zeros(counted.shape[1], device=ranks.device), {})
+            else:
                 loss = algorithm.loss(part, j, micro_batch.advantages.to(ranks.device))
-                trained = _is_trained(algorithm, part, j)[examples].expand_as(stands_for)
-                counted = stands_for & trained
                 _check_loss(loss, counted.shape[1], bool(trained.any()))
-                if loss.values.requires_grad:  # it doesn't if an untrained denoiser took this step
-                    weights = (counted.sum(dim=0) / scored_share).to(ranks.device)
-                    ((loss.values * weights).sum() / micro_batch.terms).backward()
-                for name, values in {"loss": loss.values, **loss.statistics}.items():
-                    terms = values.detach().float().expand_as(counted)
-                    if name != "log_prob_gap":
-                        statistics[name].append(terms[counted])
-                    elif not norms:  # after the first optimiser step, it would measure that step and not the service
-                        statistics[name].append(terms[trained])
+            if loss.values.requires_grad:  # it doesn't if an untrained denoiser took this step
+                weights = (counted.sum(dim=0) / scored_share).to(ranks.device)
+                ((loss.values * weights).sum() / micro_batch.terms).backward()
+            for name, values in {"loss": loss.values, **loss.statistics}.items():
+                terms = values.detach().float().expand_as(counted)
+                if name != "log_prob_gap":
+                    statistics[name].append(terms[counted])
+                elif not norms:  # after the first optimiser step, it would measure that step and not the service
+                    statistics[name].append(terms[trained])
         if not norms and "log_prob_gap" in statistics:
             gap = float(ranks.gather(torch.cat(statistics["log_prob_gap"])).mean())
             ranks.on_each(partial(_check_gap, gap, max_gap))
@@ -138,48 +140,80 @@ def _optimizer_step(optimizer: torch.optim.Optimizer, max_grad_norm: float, rank
 class MicroBatch(NamedTuple):
     rows: Tensor  # indices into the rollout
     advantages: Tensor  # one for each row
-    steps: list[int]  # the values of `j` to train these rows at, in a forward pass each
+    j: int  # the step to train these rows at
     terms: int  # how many terms the minibatch's mean loss has: its examples times their trained steps
-    repeats: int = 1  # how many of those terms each loss here stands for
+    repeats: int  # how many of those terms each loss here stands for
+    idle: bool  # whether its losses are known to be 0 without a gradient, and so aren't computed
 
 
 def minibatches(
-    algorithm: Algorithm, batch: rlserve.Batch, advantages: Tensor, seed: int | None = None
+    algorithm: Algorithm,
+    batch: rlserve.Batch,
+    advantages: Tensor,
+    seed: int | None = None,
+    scored: Tensor | None = None,
 ) -> Iterator[list[MicroBatch]]:
     """`advantages` are [groups, n], or [groups, n, W] for trees. The draws' seed is by default the batch's first."""
     generator = torch.Generator().manual_seed(int(batch.seeds[0]) if seed is None else seed)
+    # A subclass may add terms to the loss, so it doesn't inherit `idle`.
+    declared = algorithm.idle(advantages) if "idle" in vars(type(algorithm)) else None
+    idle = torch.zeros_like(advantages, dtype=torch.bool) if declared is None else declared.expand_as(advantages)
+    idle, size = idle.flatten(0, 1), algorithm.settings.micro_batch_size
     # A minibatch is made of examples or of whole trees. `units[i]` holds the batch's rows of the i-th one.
-    if batch.settings.branches:
+    if branches := batch.settings.branches:
         order = torch.randperm(len(advantages), generator=generator)
         units = torch.arange(len(batch)).view(advantages.shape[:2])[order]
     else:
-        units = algorithm.examples(advantages, generator)
-    divide = _of_trees if batch.settings.branches else _of_examples
+        units, size = algorithm.examples(advantages, generator), max(size // (1 + algorithm.pairs), 1)
+        idle = idle if declared is None or scored is None else idle | ~scored
+
     for some in units.tensor_split(algorithm.settings.minibatches):
-        yield list(divide(algorithm, batch, some, advantages.flatten(0, 1), generator))
+        if branches:  # the samples below an edge have one loss at its step, so the first of them stands for all
+            below, steps = leaves_per_edge(branches), _draw_steps(algorithm, batch, generator)
+            by_step = {j: some.flatten()[:: below[j]].view(-1, branches[j]) for j in steps}
+        else:
+            by_step = _examples_by_step(algorithm, batch, some.split(size), generator)
+        terms = some.numel() * len(steps) if branches else sum(map(len, by_step.values()))
+        minibatch = []
+        for j, sets in by_step.items():
+            values, nothing = (each[:, j] if branches else each for each in (advantages.flatten(0, 1), idle))
+            for skipped, part in enumerate(_without_idle(sets, nothing, batch)):
+                for rows in (each.flatten() for each in part.split(size) if len(each)):
+                    minibatch.append(MicroBatch(rows, values[rows], j, terms, below[j] if branches else 1, skipped > 0))
+        yield minibatch
 
 
-def _of_examples(
-    algorithm: Algorithm, batch: rlserve.Batch, examples: Tensor, advantages: Tensor, generator: torch.Generator
-) -> Iterator[MicroBatch]:
-    for some in examples.split(max(algorithm.settings.micro_batch_size // examples.shape[1], 1)):
-        rows, steps = some.flatten(), _draw_steps(algorithm, batch, generator)
-        yield MicroBatch(rows, advantages[rows], steps, len(examples) * len(steps))
+def _examples_by_step(
+    algorithm: Algorithm, batch: rlserve.Batch, parts: Sequence[Tensor], generator: torch.Generator
+) -> dict[int, Tensor]:
+    """Draws each part's steps. A step's examples are in the batch's order, which puts siblings in one forward pass."""
+    drawn: dict[int, list[Tensor]] = defaultdict(list)
+    for examples in parts:
+        for j in _draw_steps(algorithm, batch, generator):
+            drawn[j].append(examples)
+    return {j: (examples := torch.cat(each))[examples[:, 0].argsort()] for j, each in drawn.items()}
 
 
-def _of_trees(
-    algorithm: Algorithm, batch: rlserve.Batch, trees: Tensor, advantages: Tensor, generator: torch.Generator
-) -> Iterator[MicroBatch]:
-    """The samples below an edge have one loss at its step, so the first of them stands for all.
+def _without_idle(sets: Tensor, idle: Tensor, batch: rlserve.Batch) -> tuple[Tensor, Tensor]:
+    """Divides examples, or a tree's sets of siblings, into those to compute and those whose rows are all `idle`.
 
-    A node's children stay in one micro-batch, where `score` gives them a single row of the forward pass.
+    One is always computed at each denoising step. That keeps the log-prob gap watched, and it gives the weights
+    gradients of zero instead of none, with which the optimiser would skip them.
     """
-    branches, steps = batch.settings.branches, _draw_steps(algorithm, batch, generator)
-    assert branches is not None
-    for j in steps:
-        below = leaves_per_edge(branches)[j]
-        for rows in trees.flatten()[::below].split(algorithm.settings.micro_batch_size * branches[j]):
-            yield MicroBatch(rows, advantages[rows, j], [j], trees.numel() * len(steps), below)
+    computed = ~idle[sets].all(dim=1)
+    steps = batch.step_indices[sets[:, 0], :1].sum(dim=1)  # random windows differ in their first step
+    for step in steps.unique():
+        if not computed[steps == step].any():
+            computed[(steps == step).nonzero()[0]] = True
+    return sets[computed], sets[~computed]
+
+
+def _in_step(minibatch: list[MicroBatch], algorithm: Algorithm, ranks: Ranks) -> list[MicroBatch]:
+    """Every call of a sharded model needs all ranks. So a rank with fewer than others repeats one, with no weight."""
+    if pass_rules(algorithm.model).ranks is None:
+        return minibatch
+    computed = [each for each in minibatch if not each.idle]
+    return minibatch + [computed[-1]._replace(repeats=0)] * (max(ranks.exchange(len(computed))) - len(computed))
 
 
 def _draw_steps(algorithm: Algorithm, batch: rlserve.Batch, generator: torch.Generator) -> list[int]:

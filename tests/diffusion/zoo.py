@@ -56,7 +56,7 @@ def options(kind, guided=True, **changes):
 def other(kind, name):
     """A valid value of a setting that `options` doesn't use."""
     usual = {"height": 24, "width": 24, "steps": 5, "max_sequence_length": 8, "frames": 9, "input_size": "keep"}
-    usual |= {"noise_level": 0.6, "sampler": "cps", "same_noise": True}
+    usual |= {"noise_level": 0.6, "sampler": "cps", "same_noise": True, "draft": True}
     usual |= {"branches": (2,), "sigmas": (0.9, 0.5, 0.2), "integer_timesteps": True, "vae_use_tiling": True}
     return (usual | (CASES[kind].others if kind in CASES else {})).get(name, 2.25)
 

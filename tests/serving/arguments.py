@@ -30,6 +30,7 @@ SAMPLING = {
     "branches": ([2], CHANGES),
     "sigmas": ([0.9, 0.5], CHANGES),
     "integer_timesteps": (True, REFUSED),  # without sigmas
+    "draft": (True, REFUSED),  # the window leaves one step; test_drafts.py has longer rollouts
     "latents": (torch.linspace(-2, 2, 4 * 16 * 16).view(1, 4, 16, 16), CHANGES),
     "sampler": ("cps", CHANGES),
     "noise_level": (0.2, CHANGES),

@@ -16,7 +16,7 @@ from ray.serve.deployment import Application
 from rlserve.client.connection import wait_for
 from rlserve.config import GiB, ServeConfig, parse
 from rlserve.diffusion.plan import make_plan, with_defaults
-from rlserve.diffusion.request import ImageRequest
+from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.errors import AuthenticationError, ConfigError, RLServeError
 from rlserve.lora.formats import write_peft
 from rlserve.protocol.messages import Lora, ModelInfo
@@ -59,6 +59,11 @@ def planned(settings, _):
     config, photos = config_of(settings), [[picture(seed, 8, 8) for seed in range(2)]]
     request = parse(ImageRequest, {"prompts": "a fox", "n": 2, "steps": 2, "input_images": photos})
     return make_plan(request, with_defaults(VIDEO, config), config).sampling
+
+
+def drafted(settings, _):
+    request = parse(RolloutRequest, {"prompts": "a fox", "steps": 4, "window": [0], "draft": True})
+    return make_plan(request, PROFILE, config_of(settings)).draft
 
 
 def admitted(settings, _):
@@ -120,6 +125,7 @@ def sampled(settings, world):
 # setting: (what shows its effect, a value, the other settings that it needs)
 EFFECTS = {
     "defaults": (planned, {"guidance_scale": 2}, {}),
+    "draft": (drafted, {"stride": 2}, {}),
     "replicas": (deployments, 2, {}),
     "max_replicas": (deployments, 2, {}),
     "upscale_delay": (deployments, 1, SCALING),

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from concurrent.futures import Future
 
 from rlserve.config import parse
 from rlserve.diffusion.plan import make_plan
@@ -50,11 +51,12 @@ class LocalClient:
         self.requests = []  # each one's policy and options
         self.asleep = False
 
-    def publish(self, name, source, step=None, full=False, frozen=False, durable=True, deltas=None, **_):
+    def publish(self, name, source, step=None, full=False, frozen=False, durable=True, deltas=None, wait=True, **_):
         version = sum(each.name == name for each in self.published) + 1
         adapter = read_full(self.engine, source, frozen) if full else read_adapter(source)
         self.published.append(LocalPolicy(self, adapter, name, version, step, durable, deltas))
-        return self.published[-1]
+        (future := Future()).set_result(self.published[-1])
+        return self.published[-1] if wait else future
 
     def rollout(self, prompts, lora, **options):
         if self.asleep:

@@ -98,11 +98,11 @@ class _SharedClient(LocalClient):
         self._folder = folder
 
     def publish(self, name, *args, **options):
-        policy = super().publish(name, *args, **options)
+        result = super().publish(name, *args, **options)
         (self._folder / f"{name}-{os.environ.get('RANK', 0)}").write_bytes(
-            pickle.dumps(dataclasses.replace(policy, client=None))
+            pickle.dumps(dataclasses.replace(self.published[-1], client=None))
         )
-        return policy
+        return result
 
     def policy(self, name):
         return dataclasses.replace(pickle.loads((self._folder / f"{name}-0").read_bytes()), client=self)

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlserve.training.curriculum import with_short_ending
+from rlserve.diffusion.samplers import short_ending
 from rlserve.training.loop import train
 from tests import toys
 from tests.training.jobs import job, metrics
@@ -24,7 +24,7 @@ def evaluation(tmp_path):
 @given(st.integers(1, 12), st.integers(0, 40), st.integers(1, 12))
 def test_an_ending_keeps_the_window_and_spreads_its_steps_evenly(kept, remaining, ending_steps):
     levels = range(kept + remaining, 0, -1)
-    short = with_short_ending(levels, kept, ending_steps)
+    short = [levels[i] for i in short_ending(len(levels), kept, ending_steps)]
     assert len(short) == kept + min(ending_steps, remaining)
     assert [*short, 0][: kept + 1] == [*levels, 0][: kept + 1]
     lengths = [before - after for before, after in itertools.pairwise([*short[kept:], 0])] or [1]

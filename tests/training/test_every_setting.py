@@ -124,6 +124,7 @@ CASES = {
     "rollout.window_schedule.every": Case(2, WINDOWED, SLIDING),
     "rollout.window_schedule.stride": Case(2, WINDOWED, SLIDING),
     "rollout.ending_steps": Case(1, RECORDED, SLIDING),
+    "rollout.draft": Case(True, RECORDED, {"rollout.window": [0]}),
     "rollout.staleness": Case(1, ("grpo", "guard", "nft", "dpo", "art")),
     "rollout.refill": Case(2, beside={"reward": f"{__name__}:only_owls", "rollout.groups": 1}),
     "rollout.negative_prompt": Case("dull"),
@@ -144,6 +145,7 @@ CASES = {
     "update.step_fraction": Case(0.5, (*WEIGHTED, "art")),
     "update.noise_steps": Case([1], ("nft", "awm")),
     "update.guidance_scale": Case(1, FORWARD),
+    "update.compile": Case(False, changes="nothing"),  # test_savings.py compiles
     "update.gradient_checkpointing": Case(True, changes="passes"),
     "nft.beta": Case(5, ("nft",), {"update.minibatches": 2}),
     "nft.decay_rate": Case(0.5, ("nft",)),

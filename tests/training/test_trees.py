@@ -71,7 +71,7 @@ def test_micro_batches_hold_each_edge_once_and_whole_sets_of_siblings(trees, cou
     settings = {"minibatches": count, "micro_batch_size": size, "step_fraction": fraction}
     algorithm = ALGORITHMS["grpo"](job("model", rollout=TREE, update=settings), None)
     divided = list(minibatches(algorithm, trees, advantages_of(trees)))
-    edges = [edge for each in divided for part in each for edge in trees.nodes[part.rows, part.steps[0]].tolist()]
+    edges = [edge for each in divided for part in each for edge in trees.nodes[part.rows, part.j].tolist()]
     assert len(divided) == count and len(set(edges)) == len(edges)
     assert fraction < 1 or sorted(edges) == trees.nodes.unique().tolist()
     for minibatch in divided:
@@ -79,7 +79,7 @@ def test_micro_batches_hold_each_edge_once_and_whole_sets_of_siblings(trees, cou
         terms = sum(len(part.rows) * part.repeats for part in minibatch)
         assert {part.terms for part in minibatch} == {terms} == {12 // count * max(int(3 * fraction), 1)}
         for part in minibatch:
-            [j] = part.steps
+            j = part.j
             parents = trees.latents[part.rows, j].unique(dim=0)
             assert len(parents) <= size and len(part.rows) == len(parents) * BRANCHES[j]
 

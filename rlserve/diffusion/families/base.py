@@ -175,6 +175,11 @@ def as_negative(conditioning: Conditioning) -> Conditioning:
     return {f"negative_{key}": value for key, value in conditioning.items()}
 
 
+def unguided(conditioning: Conditioning) -> Conditioning:
+    """Without the negative prompt's tensors, so that `predict` leaves out the unconditional pass."""
+    return {key: value for key, value in conditioning.items() if not key.startswith("negative_")}
+
+
 def negatives(rows: Rows) -> list[Conditioning]:
     """Each row with its negative tensors in place of the positive ones, where it has them."""
     return [{key: row.get(f"negative_{key}", value) for key, value in row.items()} for row in rows]

@@ -1,0 +1,178 @@
+"""The update's savings give the gradient of the plain update, and the loop's overlaps change no result."""
+
+import threading
+
+import pytest
+import torch
+from torch.nn.utils import parameters_to_vector
+
+import rlserve
+from rlserve.algorithms import ALGORITHMS, Grpo
+from rlserve.errors import ConfigError, StorageError
+from rlserve.training import checkpoints, loop
+from rlserve.training.model import build_model
+from rlserve.training.ranks import Ranks
+from rlserve.training.update import update
+from tests.local import Local
+from tests.training.jobs import job, metrics, untimed, weights
+from tests.training.local_service import LocalClient
+
+SMALL = {"height": 16, "width": 16, "max_sequence_length": 8, "guidance_scale": 3, "steps": 4}
+ADVANTAGES = torch.tensor([[1.0, 0, -1.5, 0.5], [0, 0, 0, 0]])
+
+
+@pytest.fixture(scope="module")
+def batch(sd3):
+    with Local(sd3) as engine:
+        options = {"n": 4, "seed": 0, "window": [1, 2], "same_noise": True, "means": True, "images": False}
+        return engine.rollout(["a fox", "a jay"], **options, **SMALL)
+
+
+def trained_a_little(sd3, algorithm="grpo", **settings):
+    rollout = SMALL | {"same_noise": algorithm in ("grpo", "guard")}
+    config = job(sd3, algorithm=algorithm, rollout=rollout, update={"max_grad_norm": 1e9} | settings)
+    model, optimizer = build_model(config, torch.device("cpu"))
+    generator = torch.Generator().manual_seed(0)
+    for each in optimizer.param_groups[0]["params"]:
+        each.data += 0.02 * torch.randn(each.shape, generator=generator)
+    return config, model
+
+
+def gradient_of_update(algorithm, batch, advantages=ADVANTAGES):
+    """With the update's metrics, and the rows of its forward passes: those with gradients, and those without."""
+    trained, rows = [each for each in algorithm.model.parameters() if each.requires_grad], {True: 0, False: 0}
+
+    def count(_, __, inputs):
+        rows[torch.is_grad_enabled()] += len(inputs["hidden_states"]) // 2  # guidance doubles them
+
+    optimizer, gradients = torch.optim.SGD(trained, lr=0), []
+    optimizer.register_step_pre_hook(lambda *_: gradients.append(parameters_to_vector(each.grad for each in trained)))
+    with algorithm.model.get_base_model().register_forward_pre_hook(count, with_kwargs=True):
+        found = update(algorithm, optimizer, batch, advantages, Ranks())
+    return gradients[0], found, (rows[True], rows[False])
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "rows"),
+    [
+        ("grpo", {"clip_range": 1}, (1 + 3, 0)),  # in place of 16
+        ("grpo", {"clip_range": 1, "kl": 0.5}, (2 + 8, 2 + 8)),
+        ("guard", {"clip_range": 1, "micro_batch_size": 2}, (2 + 3, 0)),
+        pytest.param("awm", {"noise_steps": [1, 2]}, (3 + 3, 0), marks=pytest.mark.slow),
+        pytest.param("art", {"minibatches": 1}, (4 + 4, 0), marks=pytest.mark.slow),
+        pytest.param("dpo", {}, (2, 2), marks=pytest.mark.slow),
+    ],
+)
+def test_the_savings_give_the_gradient_of_each_sample_by_itself(sd3, batch, name, settings, rows):
+    algorithm = ALGORITHMS[name](*trained_a_little(sd3, name, **settings))
+    prepared, advantages = algorithm.prepare(batch, ADVANTAGES), ADVANTAGES.flatten()
+    examples, steps = algorithm.examples(ADVANTAGES, torch.Generator()), algorithm.steps(batch)
+    losses = [algorithm.loss(prepared[each], j, advantages[each]).values for each in examples for j in steps]
+    plain = torch.cat(losses).mean()
+    trained = [each for each in algorithm.model.parameters() if each.requires_grad]
+    expected = parameters_to_vector(torch.autograd.grad(plain, trained))
+
+    gradient, found, counted = gradient_of_update(algorithm, batch)
+    assert counted == rows
+    assert (gradient - expected).norm() < 1e-4 * expected.norm()
+    assert found["loss"] == pytest.approx(plain.item(), rel=1e-3, abs=1e-7)
+
+
+def test_without_any_advantage_the_gap_is_still_taken_and_the_optimiser_gets_zeros(sd3, batch):
+    gradient, found, counted = gradient_of_update(Grpo(*trained_a_little(sd3)), batch, torch.zeros(2, 4))
+    assert counted == (2, 0) and not gradient.any() and found["log_prob_gap"] > 0
+
+
+def test_a_subclass_is_given_every_sample(sd3, batch):
+    class Pulled(Grpo):
+        def policy_loss(self, batch, j, scored, advantages):
+            return super().policy_loss(batch, j, scored, advantages + 1)
+
+    gradient, _, counted = gradient_of_update(Pulled(*trained_a_little(sd3)), batch, torch.zeros(2, 4))
+    assert counted == (2 + 8, 0) and gradient.any()
+
+
+def test_siblings_whose_latents_differ_by_rounding_get_passes_of_their_own(sd3, batch):
+    _, model = trained_a_little(sd3)
+    group = batch[[0, 1, 2]]
+    group.states[2, 0] += 0.01
+    alone = torch.cat([rlserve.score(model, each, 0).prediction for each in group.split(1)])
+    torch.testing.assert_close(rlserve.score(model, group, 0).prediction, alone, rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.not_in_ci
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_compiled_blocks_give_the_eager_log_probs_and_gradient(sd3, batch, checkpointing):
+    settings = {"clip_range": 1, "gradient_checkpointing": checkpointing}
+    eager, compiled = (Grpo(*trained_a_little(sd3, compile=each, **settings)) for each in (False, True))
+    assert torch.equal(*(rlserve.score(each.model, batch, 1).log_prob for each in (eager, compiled)))
+    expected, gradient = (gradient_of_update(each, batch)[0] for each in (eager, compiled))
+    assert (gradient - expected).norm() < 1e-4 * expected.norm()
+    assert set(compiled.model.exact_blocks.exact.values()) == {True}
+
+
+@pytest.mark.slow
+def test_blocks_that_compile_to_other_bits_run_eagerly(sd3, batch, monkeypatch, caplog):
+    def wrong(forward, **_):
+        return lambda *args, **kwargs: [each if each is None else each + 1e-3 for each in forward(*args, **kwargs)]
+
+    monkeypatch.setattr(torch, "compile", wrong)
+    settings = {"clip_range": 1, "gradient_checkpointing": True}
+    eager, compiled = (Grpo(*trained_a_little(sd3, compile=each, **settings)) for each in (False, True))
+    assert torch.equal(*(gradient_of_update(each, batch)[0] for each in (eager, compiled)))
+    assert caplog.text.count("other bits") == 1
+
+
+@pytest.fixture
+def evaluated(sd3, tmp_path):
+    (tmp_path / "held_out.txt").write_text("a fox\n")
+    evaluation = {"prompts": str(tmp_path / "held_out.txt"), "every": 1}
+    rollout = SMALL | {"groups": 1, "window": [0], "draft": True}
+    common = {"steps": 3, "rollout": rollout, "evaluation": evaluation, "ema": {}, "checkpoint": {"every": 1}}
+    return lambda **changes: job(sd3, **common | changes)
+
+
+@pytest.mark.slow
+def test_an_evaluation_runs_beside_the_update_with_the_same_result(evaluated, clients, tmp_path, monkeypatch):
+    loop.train(evaluated(sleep=True), tmp_path / "in turn")
+    sampled, updates, stream, plain = threading.Semaphore(0), [], LocalClient.stream, loop.update
+
+    def noting(self, *args, **options):
+        if options.get("held_out") and threading.current_thread() is not threading.main_thread():
+            sampled.release()
+        return stream(self, *args, **options)
+
+    def waiting(*args):
+        updates.append(sampled.acquire(timeout=30) if updates else None)
+        return plain(*args)
+
+    monkeypatch.setattr(LocalClient, "stream", noting)
+    monkeypatch.setattr(loop, "update", waiting)
+    loop.train(evaluated(), tmp_path / "beside")
+    assert updates == [None, True, True]
+    first, second = tmp_path / "in turn", tmp_path / "beside"
+    assert untimed(metrics(first, "evaluation.jsonl")) == untimed(metrics(second, "evaluation.jsonl"))
+    assert torch.equal(weights(first), weights(second))
+    best = [[file.read_bytes() for file in out.glob("best/*/checkpoint.json")] for out in (first, second)]
+    assert best[0] == best[1] != []
+    drafts = {(bool(each["window"]), each.get("draft", False)) for _, each in clients[1].requests}
+    assert drafts == {(True, True), (False, False)}  # never an evaluation or the grid
+
+    with pytest.raises(ConfigError, match=r"service\.draft\.stride was"):
+        loop.train(evaluated(steps=4, service={"draft": {"stride": 4}}), second)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_fails_on_its_thread_stops_the_job(evaluated, clients, tmp_path, monkeypatch):
+    save = checkpoints.Snapshot.save
+
+    def full_disk(self, *args, **notes):
+        if threading.current_thread() is not threading.main_thread():
+            raise OSError(28, "No space left on device")
+        save(self, *args, **notes)
+
+    monkeypatch.setattr(checkpoints.Snapshot, "save", full_disk)
+    with pytest.raises(StorageError, match="No space left"):
+        loop.train(evaluated(), tmp_path / "out")
+    assert list(checkpoints.saved(tmp_path / "out" / "checkpoints")) == [1] == [len(metrics(tmp_path / "out"))]
