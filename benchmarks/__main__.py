@@ -1,13 +1,14 @@
 import argparse
-import importlib
+import importlib.util
 import os
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
 LOCAL = ["branch", "memory", "engine", "parallel", "trainer_memory"]
-ON_REQUEST = ["compiled", "full_sync", "many_deltas"]  # each takes minutes
+ON_REQUEST = ["compiled", "full_sync", "many_deltas", "step"]  # each takes minutes
 SERVED = ["sync", "rollout", "rewards", "http", "overload", "dispatch", "bodies", *ON_REQUEST]
+RECIPES = ["separate", "shared", "draft"]  # of step
 
 
 def main():
@@ -22,7 +23,25 @@ def main():
     parser.add_argument(
         "--verl-python", metavar="PATH", help="for full_sync: a Python that has verl; by default .venv-verl's"
     )
+    step = parser.add_argument_group("for step")
+    step.add_argument("--dtype", choices=["float32", "bfloat16"], help="by default float32, and on a GPU bfloat16")
+    step.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES, help="those of rlserve's to run")
+    step.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="an override of rlserve's job, such as service.compile=true; it may be repeated",
+    )
+    step.add_argument(
+        "--no-ray",
+        action="store_true",
+        default=importlib.util.find_spec("ray") is None,
+        help="sample from an engine in the trainer's process, as when Ray is missing",
+    )
     args = parser.parse_args()
+    if "step" in args.names and args.rounds < 2:
+        parser.error("step needs at least 2 rounds, for its quartiles")
     if unknown := set(args.names) - {*LOCAL, *SERVED}:
         parser.error(f"no benchmark is named {unknown.pop()}")
     os.environ.update(TRANSFORMERS_VERBOSITY="error", DIFFUSERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
@@ -36,7 +55,7 @@ def main():
     with ExitStack() as stack:
         folder, cluster = Path(stack.enter_context(tempfile.TemporaryDirectory())), False
         for name in sorted(names, key=lambda name: name in SERVED):
-            if name in SERVED and not cluster:
+            if name in SERVED and not cluster and not (name == "step" and args.no_ray):
                 from ray import serve
 
                 from rlserve.serving.launch.cluster import private

@@ -1,4 +1,4 @@
-"""Runs the main CUDA tests and the benchmark at real size, within a time limit, and writes one report."""
+"""Runs the main CUDA tests and the benchmarks at real size, within time limits, and writes one report."""
 
 import argparse
 import contextlib
@@ -93,7 +93,10 @@ def main(argv=None):
     parser.add_argument("--model", help="a diffusers folder or Hugging Face id; by default, random weights")
     parser.add_argument("--report", type=Path, default=Path("gpu-check.md"), help="where to write the report")
     parser.add_argument("--minutes", type=float, default=9.5, help="the time limit; raise it for a large checkpoint")
-    parser.add_argument("--no-ray", action="store_true", help="leave out the service's tests, as when Ray is missing")
+    parser.add_argument(
+        "--step-minutes", type=float, default=6, help="further time for whole training steps; 0 leaves them out"
+    )
+    parser.add_argument("--no-ray", action="store_true", help="leave out the service, as when Ray is missing")
     parser.add_argument("--cpu", action="store_true", help="try this script without a GPU, on a toy model")
     args = parser.parse_args(argv)
     deadline = time.monotonic() + 60 * args.minutes
@@ -129,6 +132,9 @@ def main(argv=None):
     if args.model:
         benchmark += ["--model", str(Path(args.model).absolute()) if Path(args.model).exists() else args.model]
     results.append(run_part("The benchmark", benchmark, deadline - time.monotonic()))
+    if args.step_minutes > 0:
+        step = ["-m", "benchmarks", "step", "--rounds", "3", *["--toy"] * args.cpu, *["--no-ray"] * (not with_ray)]
+        results.append(run_part("Whole training steps, on random weights", step, 60 * args.step_minutes))
 
     write_file(args.report, render(facts, results).encode())
     print("", *(f"{each.title}: {each.outcome}" for each in results), f"The report is in {args.report}.", sep="\n")

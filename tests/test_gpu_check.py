@@ -49,12 +49,14 @@ def test_a_part_that_runs_out_of_time_is_ended_with_its_children():
 
 @pytest.mark.slow
 @pytest.mark.not_in_ci
-@pytest.mark.timeout(1800)
+@pytest.mark.timeout(2400)
 def test_on_a_toy_it_writes_every_row(tmp_path):
-    result = script(tmp_path, "--cpu", "--minutes", "25")
+    result = script(tmp_path, "--cpu", "--minutes", "25", "--step-minutes", "10")
     report = (tmp_path / "gpu-check.md").read_text()
     print(report)
     assert result.returncode == 0 and "slower path" not in report
     for row in ("trainer / compile:", "compiled trainer / compile:", "trainer / deterministic and compile:"):
         assert row in report
     assert "62 rows, against 130" in report and "share of the peak" in report and "float32: 0.0e+00 by 2" in report
+    for row in (" / separate:", " / shared:", " / draft:", "shared / draft:", "384 forward and 64 backward rows"):
+        assert row in report
