@@ -16,7 +16,7 @@ from torch import nn
 from rlserve import devices
 from rlserve.config import in_units
 from rlserve.diffusion.loading.checkpoint import cast_as_loaded
-from rlserve.diffusion.loading.memory import WeightBytes, weigh
+from rlserve.diffusion.loading.memory import weigh
 from rlserve.diffusion.loading.offload import model_blocks
 from rlserve.diffusion.models import check_parallel, open_model
 from rlserve.diffusion.settings import Settings
@@ -218,7 +218,9 @@ class Planner:
     def _replica_bytes(self, config: TrainConfig, activations: bool) -> Sizes:
         """Summed over the replicas that can be on one GPU."""
         service = config.serve_config()
-        sizes = {"weights": replica_weight_bytes(self._weigh(service.offload), service.parallel.weights)}
+        weights, ranks = self._weigh(service.offload), service.parallel.weights
+        total, denoisers = sum(weights.on_device.values()), sum(weights.on_device[name] for name in weights.denoisers)
+        sizes = {"weights": total if ranks == 1 else most_bytes_on_a_rank(denoisers, total - denoisers, ranks)}
         if not config.full:
             adapter = _FLOAT32 * sum(each.numel() for each in _trained_parameters(self._trained.values()))
             # The next version arrives before the last is dropped.
@@ -270,13 +272,6 @@ class Planner:
         except Exception as error:  # a model's code may raise anything on tensors without values
             message = f"the activations of {self._model} can't be measured on the meta device ({summary(error)})"
             raise UnmeasuredError(message, "model") from error
-
-
-def replica_weight_bytes(weights: WeightBytes, ranks: int) -> int:
-    """The weights on the fullest GPU of a replica with `parallel: {weights: ranks}`."""
-    denoisers = sum(weights.on_device[name] for name in weights.denoisers)
-    others = sum(weights.on_device.values()) - denoisers
-    return others + denoisers if ranks == 1 else most_bytes_on_a_rank(denoisers, others, ranks)
 
 
 def _trainer_bytes(
