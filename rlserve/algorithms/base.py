@@ -129,7 +129,7 @@ class Algorithm(ABC):
         return batch
 
     def examples(self, advantages: Tensor, generator: torch.Generator) -> Tensor:
-        """[examples, 1 or 2]: the batch's rows for each term of the loss, in the order in which they are trained."""
+        """[examples, 1 or 2]: the batch's rows for each term of the loss, in the order that fills the minibatches."""
         return torch.randperm(advantages.numel(), generator=generator)[:, None]
 
     def idle(self, advantages: Tensor) -> Tensor | None:

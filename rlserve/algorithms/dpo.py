@@ -44,9 +44,6 @@ class Dpo(ForwardAlgorithm):
         best_and_worst = torch.stack([advantages.argmax(dim=1), advantages.argmin(dim=1)], dim=1)
         return (best_and_worst + n * torch.arange(groups)[:, None])[torch.randperm(groups, generator=generator)]
 
-    def idle(self, advantages: Tensor) -> Tensor:
-        return (advantages == advantages[:, :1]).all(dim=1, keepdim=True)
-
     def steps(self, batch: rlserve.Batch) -> Sequence[int]:
         return range(self.section.draws)
 

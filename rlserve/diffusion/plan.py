@@ -31,7 +31,7 @@ from rlserve.diffusion.request import (
     per_prompt,
     starts_together,
 )
-from rlserve.diffusion.samplers import SAMPLERS
+from rlserve.diffusion.samplers import SAMPLERS, short_ending
 from rlserve.diffusion.settings import (
     ImageOptions,
     Inputs,
@@ -54,6 +54,11 @@ class Group(NamedTuple):
     inputs: Inputs
     window: tuple[int, ...]
     metadata: dict[str, Any]
+
+    @property
+    def window_end(self) -> int:
+        """The first step after the window."""
+        return max(self.window, default=-1) + 1
 
     @property
     def kept_steps(self) -> list[int]:
@@ -95,6 +100,13 @@ class Plan:
     @property
     def decodes(self) -> bool:
         return self.images or bool(self.rewards)
+
+    def steps_taken(self, group: Group) -> Sequence[int]:
+        """The schedule's steps that a group takes. A draft keeps those up to its window's end, and so their results."""
+        if self.draft is None:
+            return range(self.sampling.steps)
+        steps, kept = self.sampling.steps, group.window_end
+        return short_ending(steps, kept, math.ceil((steps - kept) / self.draft.stride))
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -174,7 +186,11 @@ def with_defaults(profile: Profile, config: ServeConfig) -> Profile:
 def _check_draft_setting(draft: Draft, profile: Profile) -> None:
     if draft != Draft() and profile.schedule is None:
         raise ConfigError(f"draft is for rollouts, and this {profile.family} serves plain images only", "draft")
-    if draft.guided_steps is not None and not (profile.prompted and profile.negatives):
+    if draft.guided_steps is None:
+        return
+    # FLUX.2's base models take no negative prompt, and guide away from an empty one.
+    guides = profile.negatives or family_class(profile.family).guided_above is not None
+    if not (guides and profile.prompted) or profile.ignores_guidance:
         raise ConfigError(f"draft.guided_steps: this {profile.family} has no unconditional pass to drop", "draft")
 
 

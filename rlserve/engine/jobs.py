@@ -24,7 +24,7 @@ from rlserve.devices import upload
 from rlserve.diffusion.batch import AdapterStamp, Batch
 from rlserve.diffusion.families.base import Conditioning, Family, unguided
 from rlserve.diffusion.plan import Plan, Sample, state_keys
-from rlserve.diffusion.samplers import SAMPLERS, Schedule, short_ending
+from rlserve.diffusion.samplers import SAMPLERS, Schedule
 from rlserve.diffusion.settings import Settings
 from rlserve.errors import SampleError
 from rlserve.lora.runtime import Stack, weights_key
@@ -248,11 +248,10 @@ class RolloutRow(Row):
         self.sampler = SAMPLERS[job.settings.sampler]
         self._generator = torch.Generator()
         self._drawn: tuple[int, int] | None = None  # the generator's seed, and its draws since
-        if draft := job.plan.draft:  # the steps up to the window's end keep their numbers, and so their results
-            steps, kept = len(job.schedule.timesteps), max(self.sample.group.window, default=-1) + 1
-            self.schedule = job.schedule.only(short_ending(steps, kept, math.ceil((steps - kept) / draft.stride)))
+        if draft := job.plan.draft:
+            self.schedule = job.schedule.only(job.plan.steps_taken(self.sample.group))
             if draft.guided_steps is not None:
-                self._guided_until = kept + draft.guided_steps
+                self._guided_until = self.sample.group.window_end + draft.guided_steps
 
     def _first_latent(self, family: Family, device: torch.device) -> Tensor:
         self._noise = partial(family.noise, self.job.settings, self._generator, torch.float32)

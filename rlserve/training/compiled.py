@@ -28,8 +28,10 @@ class ExactBlocks:
         check_compiler(device.type)
         self.exact: dict[Hashable, bool] = {}
         self._warned = False
+        # Otherwise a newer and more general graph would take over shapes that were proved, or checkpointed, on another.
+        torch._C._dynamo.eval_frame._set_lru_cache(False)
         for block in (block for denoiser in denoisers for block in repeated_blocks(denoiser)):
-            block.forward = self._forward(block.forward, torch.compile(block.forward, backend=exact_backend))
+            block.forward = self._forward(block, torch.compile(block.forward, backend=exact_backend))
 
         def prove_again(*_: object) -> None:  # a new adapter's B is zero, which hides any fault in its branch
             self.exact = {key: exact for key, exact in self.exact.items() if not exact}
@@ -37,8 +39,13 @@ class ExactBlocks:
 
         once = optimizer.register_step_post_hook(prove_again)
 
-    def _forward(self, eager: Callable[..., Any], compiled: Callable[..., Any]) -> Callable[..., Any]:
+    def _forward(self, block: nn.Module, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        eager, inner = block.forward, list(block.modules())[1:]
+
         def forward(*args: Any, **kwargs: Any) -> Any:
+            # The hooks of `check_parity` would be compiled in. With FSDP's, a proof would need all ranks.
+            if any(module._forward_pre_hooks or module._forward_hooks for module in inner):
+                return eager(*args, **kwargs)
             key = eager, torch.is_grad_enabled(), shape_of((args, kwargs))
             with torch._dynamo.config.patch(recompile_limit=GRAPHS_PER_BLOCK):
                 if key not in self.exact:
@@ -52,8 +59,9 @@ class ExactBlocks:
         with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
             expected = eager(*args, **kwargs)
             try:
-                if same_bits(compiled(*args, **kwargs), expected):
-                    return True
+                with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+                    if same_bits(compiled(*args, **kwargs), expected):
+                        return True
                 reason = "they gave other bits than eager ones"
             except Exception as error:
                 if devices.is_out_of_memory(error) or devices.is_device_error(error):

@@ -92,6 +92,7 @@ class SavedSettings:
             raise ConfigError(f"{path} has format {found}; this rlserve reads format {FORMAT}", "out")
         if Path(str(before.get("model"))).expanduser().resolve() == self._model.resolve():
             before["model"] = now["model"]  # the same folder, by another path
+        before = {key: value for key, value in before.items() if key in now or not key.startswith("service.")}
         changes = {key: (value, now.get(key)) for key, value in before.items() if value != now.get(key)}
         # A setting that the file lacks was added to rlserve since, and its default is what the run did.
         return changes | {key: ("unset", now[key]) for key in now if key in self._not_default and key not in before}

@@ -286,7 +286,7 @@ class Run:
         elif step % config.checkpoint.every == 0 and self._ranks.first:
             self._saving = in_background(self._save_and_plot, snapshot)
             if wait:
-                futures.wait([self._saving])
+                self._saving.result()
 
     def wait_for_checkpoint(self) -> None:
         """Raises on every rank if the checkpoint on the thread couldn't be written."""

@@ -92,7 +92,7 @@ def test_a_draft_is_refused_if_it_would_save_nothing_or_evaluate(local, options,
         ("stride=2, cache=1", {}, "cache"),
         ("stride=2", {"schedule": None}, "plain images only"),
         ("stride=1,guided_steps=0", {"prompted": False}, "no unconditional pass"),
-        ({"guided_steps": 2}, {"negatives": False}, "no unconditional pass"),
+        ({"guided_steps": 2}, {"negatives": False, "family": "Flux2Pipeline"}, "no unconditional pass"),
     ],
 )
 def test_a_draft_that_cannot_run_is_refused_at_start_up(draft, model, message):

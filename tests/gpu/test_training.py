@@ -18,6 +18,7 @@ SMALL = {"dtype": "bfloat16", "sleep": True, "rollout": {"groups": 1, "n": 2}, "
 JOBS = {name: {"algorithm": name, "rollout": {"same_noise": False}} for name in ALGORITHMS} | {
     "checkpointing": {"ema": {"decay": 0.9}, "update": {"kl": 0.1, "gradient_checkpointing": True}},
     "full": {"full": True, "ema": {"decay": 0.9}, "update": {"kl": 0.1}},
+    "draft": {"rollout": {"steps": 4, "window": [0], "draft": True}},
     "tree": {"rollout": {"n": 4, "branches": [2, 2], "window": [0, 1]}},
 }
 

@@ -124,7 +124,7 @@ CASES = {
     "rollout.window_schedule.every": Case(2, WINDOWED, SLIDING),
     "rollout.window_schedule.stride": Case(2, WINDOWED, SLIDING),
     "rollout.ending_steps": Case(1, RECORDED, SLIDING),
-    "rollout.draft": Case(True, RECORDED, {"rollout.window": [0]}),
+    "rollout.draft": Case(True, RECORDED, SLIDING),
     "rollout.staleness": Case(1, ("grpo", "guard", "nft", "dpo", "art")),
     "rollout.refill": Case(2, beside={"reward": f"{__name__}:only_owls", "rollout.groups": 1}),
     "rollout.negative_prompt": Case("dull"),

@@ -60,7 +60,6 @@ def gradient_of_update(algorithm, batch, advantages=ADVANTAGES):
         ("guard", {"clip_range": 1, "micro_batch_size": 2}, (2 + 3, 0)),
         pytest.param("awm", {"noise_steps": [1, 2]}, (3 + 3, 0), marks=pytest.mark.slow),
         pytest.param("art", {"minibatches": 1}, (4 + 4, 0), marks=pytest.mark.slow),
-        pytest.param("dpo", {}, (2, 2), marks=pytest.mark.slow),
     ],
 )
 def test_the_savings_give_the_gradient_of_each_sample_by_itself(sd3, batch, name, settings, rows):
@@ -102,14 +101,25 @@ def test_siblings_whose_latents_differ_by_rounding_get_passes_of_their_own(sd3, 
 
 @pytest.mark.slow
 @pytest.mark.not_in_ci
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_compiled_blocks_give_the_eager_log_probs_and_gradient(sd3, batch, checkpointing):
-    settings = {"clip_range": 1, "gradient_checkpointing": checkpointing}
-    eager, compiled = (Grpo(*trained_a_little(sd3, compile=each, **settings)) for each in (False, True))
+def test_compiled_blocks_give_the_eager_log_probs_and_gradient(sd3, batch):
+    eager, compiled = (Grpo(*trained_a_little(sd3, compile=each, clip_range=1)) for each in (False, True))
     assert torch.equal(*(rlserve.score(each.model, batch, 1).log_prob for each in (eager, compiled)))
     expected, gradient = (gradient_of_update(each, batch)[0] for each in (eager, compiled))
     assert (gradient - expected).norm() < 1e-4 * expected.norm()
     assert set(compiled.model.exact_blocks.exact.values()) == {True}
+
+
+@pytest.mark.slow
+@pytest.mark.not_in_ci
+def test_a_job_whose_service_compiles_trains_on_compiled_blocks(sd3, clients, tmp_path, monkeypatch):
+    models = []
+    monkeypatch.setattr(loop, "build_model", lambda *args: models.append(build_model(*args)) or models[-1])
+    common = {"rollout": SMALL | {"window": [0, 1]}, "update": {"kl": 0.1, "gradient_checkpointing": True}}
+    for name, service in {"eager": {}, "compiled": {"compile": True}}.items():
+        loop.train(job(sd3, service=service, **common), tmp_path / name)
+    assert set(models[1][0].exact_blocks.exact.values()) == {True}
+    for eager, compiled in zip(metrics(tmp_path / "eager"), metrics(tmp_path / "compiled"), strict=True):
+        assert compiled["log_prob_gap"] <= 1e-5 and compiled["grad_norm"] == pytest.approx(eager["grad_norm"], rel=1e-2)
 
 
 @pytest.mark.slow

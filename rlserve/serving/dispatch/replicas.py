@@ -68,7 +68,7 @@ class ReplicaPool(Generic[S]):
         self._present[replica.id] = self._present.pop(replica.id)
 
     def workload(self, plan: Plan, now: float) -> Workload:
-        key = plan.sizes, plan.sampling.steps, _passes(plan), plan.sampling.branches, plan.decodes, plan.rewards
+        key = plan.sizes, _steps(plan), _passes(plan), plan.sampling.branches, plan.decodes, plan.rewards
         if (workload := self._workloads.get(key)) is None:
             workload = self._workloads[key] = Workload(plan)
         workload.forget_old(now)
@@ -277,7 +277,7 @@ class Workload:
 
     def __init__(self, plan: Plan) -> None:
         values = _passes(plan) * max(plan.sizes.latent_values, 1)
-        self.work = values * plan.sampling.steps  # of one sample, as the fair queue counts it
+        self.work = values * _steps(plan)  # of one sample, as the fair queue counts it
         self.rewards = plan.rewards
         self.waiting = 0  # samples
         self.running: Counter[str] = Counter()  # samples, by replica
@@ -349,6 +349,10 @@ class Workload:
     def _average(self) -> None:
         if self._speeds:
             self._mean = sum(self._speeds.values()) / len(self._speeds)
+
+
+def _steps(plan: Plan) -> int:
+    return len(plan.steps_taken(plan.samples[0].group))
 
 
 def _passes(plan: Plan) -> int:
