@@ -1,1 +1,1 @@
-"""rlserve beside its baselines. docs/performance.md has the methods and the figures."""
+"""rlserve beside its baselines. docs/reference/benchmarks.md has the methods and the figures."""
