@@ -5,7 +5,6 @@ import contextlib
 import os
 import pickle
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -61,8 +60,10 @@ class Machine:
     def start(self, work: bytes, ranks: Sequence[int], address: str, variables: Mapping[str, str], cwd: str) -> None:
         """`work` is a pickled `Work`, and `address` is this machine's, as the other ranks reach it."""
         defaults = {"OMP_NUM_THREADS": str(max(1, (psutil.cpu_count(logical=False) or 1) // len(ranks)))}
-        if interface := _interface_of(address):  # gloo would go by the host's name, which often stands for loopback
-            defaults["GLOO_SOCKET_IFNAME"] = interface
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(each.address == address for each in addresses):
+                # gloo would go by the host's name, which often stands for loopback.
+                defaults.setdefault("GLOO_SOCKET_IFNAME", interface)
         shared = {**defaults, **os.environ, **variables, "LOCAL_WORLD_SIZE": str(len(ranks))}
         for local_rank, rank in enumerate(ranks):
             environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(local_rank)}
@@ -137,13 +138,6 @@ class _Process:
         for file in filter(None, (self._report, self.process.stdin, self.process.stdout, self.process.stderr)):
             with contextlib.suppress(BrokenPipeError):
                 file.close()
-
-
-def _interface_of(address: str) -> str | None:
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(each.family in (socket.AF_INET, socket.AF_INET6) and each.address == address for each in addresses):
-            return name
-    return None
 
 
 def run_rank(report: int) -> None:
