@@ -5,7 +5,7 @@ kernels allocate for themselves aren't seen.
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from rlserve.diffusion.families import image_tokens
 from rlserve.diffusion.families.base import Conditioning, Family
 from rlserve.diffusion.models import CLIP_TOKENS, text_width
 from rlserve.diffusion.settings import Settings
+from rlserve.engine.compiled.graphs import tensors_in
 
 META = torch.device("meta")
 _USUAL_TOKENS = 512  # for a model that never cuts a prompt
@@ -48,16 +49,20 @@ class Sample:
             self._family.decode(torch.cat([latent] * rows), self._settings)
         return meter.peak
 
-    def backward_bytes(self, denoiser: nn.Module, rows: int, frozen_pass: bool, reduces_each_call: bool) -> int:
+    def backward_bytes(self, denoiser: Any, rows: int, recomputes: bool, frozen_pass: bool, reduces_calls: bool) -> int:
         """One micro-batch, without the gradients that it leaves. A `frozen_pass` is a reference's, beside the graph.
 
         Where guidance calls the model twice, autograd holds the gradients of one call until it has the other's,
-        unless the trainer `reduces_each_call`, as it does with sharded full weights.
+        unless the trainer `reduces_calls` one by one, as it does with sharded full weights.
         """
+        if recomputes:
+            denoiser.enable_gradient_checkpointing()
+        else:
+            denoiser.disable_gradient_checkpointing()
         shared = _weights_without_gradients(denoiser)
 
         def model(*args: Any, **kwargs: Any) -> Any:
-            weights = _weights_without_gradients(denoiser) if reduces_each_call else shared
+            weights = _weights_without_gradients(denoiser) if reduces_calls else shared
             return torch.func.functional_call(denoiser, weights, args, kwargs)
 
         with torch.enable_grad(), _FusedAttention(), _Meter() as meter:
@@ -143,7 +148,7 @@ class _Meter(TorchDispatchMode):
             return True  # a check, such as that the pixels are finite
         self._known.update(_meta_storages(args))
         result = func(*args, **kwargs or {})
-        for storage in _meta_storages([result]):
+        for storage in _meta_storages(result):
             if storage not in self._known:
                 self._known.add(storage)
                 self._add(storage.nbytes())
@@ -155,9 +160,5 @@ class _Meter(TorchDispatchMode):
         self.peak = max(self.peak, self._alive)
 
 
-def _meta_storages(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
-    for each in values:
-        if isinstance(each, list | tuple):
-            yield from _meta_storages(each)
-        elif isinstance(each, Tensor) and each.is_meta:
-            yield each.untyped_storage()
+def _meta_storages(value: Any) -> Iterator[torch.UntypedStorage]:
+    return (each.untyped_storage() for each in tensors_in(value) if each.is_meta)

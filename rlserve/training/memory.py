@@ -6,7 +6,7 @@ It reads only the model's configs. `rlserve check JOB.yaml` prints the result, a
 import functools
 import logging
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -228,10 +228,10 @@ class Planner:
             sizes["adapters"] = max(adapter, min(versions * adapter, service.max_device_lora_bytes))
         if activations:
             images = 1 if service.deterministic else max(1, GPU_PIXELS // self._request.sizes.pixels)
-            rows = self._pass_rows(config)
+            rows, settings = self._pass_rows(config), self._settings(config)
             sizes["prompt cache"] = service.prompt_cache_bytes
-            sizes["activations"] = self._measured("forward", self._settings(config), rows)
-            sizes["decoding"] = self._measured("decode", self._settings(config), min(images, rows))  # beside a pass
+            sizes["activations"] = self._measured(Sample.forward_bytes, settings, self._denoiser, rows)
+            sizes["decoding"] = self._measured(Sample.decode_bytes, settings, min(images, rows))  # beside a pass
         together = min(service.max_replicas or service.replicas, int(1 / (service.gpus_per_replica or 1)))
         return {name: size * together for name, size in sizes.items()}
 
@@ -248,27 +248,18 @@ class Planner:
         in_minibatch = math.ceil(config.rollout.groups * examples_in_group / ranks / update.minibatches)
         rows = rows_in_example * min(max(update.micro_batch_size // rows_in_example, 1), in_minibatch)
         frozen_pass = algorithm.needs_reference(config) or algorithm.keeps_old(config)
-        reduces_each_call = shards and bool(config.full)
-        return self._measured("backward", settings, rows, update.gradient_checkpointing, frozen_pass, reduces_each_call)
+        options = update.gradient_checkpointing, frozen_pass, shards and bool(config.full)
+        return self._measured(Sample.backward_bytes, settings, self._denoiser, rows, *options)
 
     def _settings(self, config: TrainConfig) -> Settings:
         sampling: dict[str, Any] = {**vars(self._request.sampling), "dtype": str(self._dtype).removeprefix("torch.")}
         sampling |= config.rollout.model_dump(include={"vae_use_tiling"}, exclude_none=True)
         return Settings(**sampling, constants=self._family.profile().constants)
 
-    def _measure(self, kind: str, settings: Settings, rows: int, checkpointing: bool = False, *options: bool) -> int:
+    def _measure(self, method: Callable[..., int], settings: Settings, *arguments: Any) -> int:
         images = [image.size for image in self._request.samples[0].group.inputs.images]
         try:
-            sample = Sample(self._family, settings, images)
-            if kind == "forward":
-                return sample.forward_bytes(self._denoiser, rows)
-            if kind == "decode":
-                return sample.decode_bytes(rows)
-            if checkpointing:
-                self._denoiser.enable_gradient_checkpointing()
-            else:
-                self._denoiser.disable_gradient_checkpointing()
-            return sample.backward_bytes(self._denoiser, rows, *options)
+            return method(Sample(self._family, settings, images), *arguments)
         except Exception as error:  # a model's code may raise anything on tensors without values
             message = f"the activations of {self._model} can't be measured on the meta device ({summary(error)})"
             raise UnmeasuredError(message, "model") from error
