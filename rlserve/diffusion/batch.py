@@ -352,13 +352,8 @@ def _joined_kernels(parts: Sequence[Batch]) -> dict[str, str]:
 
 
 def _joined_states(parts: Sequence[Batch]) -> dict[str, Tensor]:
-    indices = []
-    stored = 0
-    for part in parts:
-        if part.state_index is not None:
-            indices.append(part.state_index + stored)
-            stored += len(part.states)
-    if indices:
+    placed = zip(parts, accumulate((len(part.states) for part in parts[:-1]), initial=0), strict=True)
+    if indices := [part.state_index + start for part, start in placed if part.state_index is not None]:
         return {"states": torch.cat([part.states for part in parts]), "state_index": _joined_rows(indices)}
     return {"states": _joined_rows([part.states for part in parts])}
 
