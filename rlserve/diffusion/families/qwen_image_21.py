@@ -212,18 +212,13 @@ def _forward(model: Any, x: Tensor, t: Tensor, rows: Rows, settings: Settings) -
     outputs: dict[int, Tensor] = {}
     for indices in by_prompt.values():
         row = rows[indices[0]]
-        cached = _cache_arguments(row["prefix"], len(indices)) if "prefix" in row else {}
+        cache = _PrefixCache()
+        for layer, pair in enumerate(row.get("prefix", ())):  # all rows of the call read this one prompt's prefix
+            cache.get_layer(layer).store(*(tensor.expand(len(indices), -1, -1, -1) for tensor in pair))
+        cached = {"kv_cache": cache, "kv_cache_mode": "cached"} if "prefix" in row else {}
         output = _call(model, x[indices], t[indices], row, common.patch_grid(settings), **cached)
         outputs.update(zip(indices, output, strict=True))
     return torch.stack([outputs[index] for index in range(len(rows))])
-
-
-def _cache_arguments(prefix: Tensor, batch_size: int) -> dict[str, Any]:
-    """The model's arguments that make every row of a batch read one prompt's prefix."""
-    cache = _PrefixCache()
-    for index, pair in enumerate(prefix):
-        cache.get_layer(index).store(*(tensor.expand(batch_size, -1, -1, -1) for tensor in pair))
-    return {"kv_cache": cache, "kv_cache_mode": "cached"}
 
 
 def _call(model: Any, x: Tensor, t: Tensor, row: Conditioning, grid: tuple[int, int], **cache: Any) -> Tensor:
