@@ -504,7 +504,8 @@ def _other_full_weights(model: nn.Module, batch: Batch, member: AdapterStamp, wi
     A version's digest covers only the tensors that were sent, and a batch doesn't say which those were. So a different
     digest proves a mismatch only if the model trains all tensors. Otherwise it counts only if the log-probs differ too.
     """
-    denoisers = {prefix: found for prefix, root in denoiser_roots(model).items() if (found := _unwrapped(root))}
+    unwrapped = {prefix: filter(_diffusers_class, root.modules()) for prefix, root in denoiser_roots(model).items()}
+    denoisers: dict[str, Any] = {prefix: found for prefix, each in unwrapped.items() if (found := next(each, None))}
     if not denoisers:
         return {}
     with torch.device("meta"):
@@ -542,10 +543,6 @@ def _digest(model: nn.Module, table: TensorTable, sent: frozenset[str]) -> str:
     with contextlib.closing(named_tensors(model, table, RANKS_TIMEOUT, ignore_adapters=True)) as pairs:
         buckets = pack_full((pair for pair in pairs if canonical_name(pair[0]) in sent), table, frozen=True)
         return Weights.of_full(bucket.spec for bucket in buckets).digest
-
-
-def _unwrapped(root: nn.Module) -> Any:
-    return next(filter(_diffusers_class, root.modules()), None)
 
 
 def _diffusers_class(module: nn.Module) -> Any:
