@@ -49,7 +49,16 @@ class Schedule:
     @classmethod
     def of(cls, scheduler: Any, kind: str, steps: int) -> Schedule:
         """From the model's own scheduler, with its timesteps set."""
-        return _flow_schedule(scheduler) if kind == "flow" else _ddim_schedule(scheduler, steps)
+        if kind != "flow":
+            return _ddim_schedule(scheduler, steps)
+        sigmas = scheduler.sigmas.tolist()
+        if not _falls(sigmas) or sigmas[1] >= 1:
+            raise InvalidRequestError(
+                "with these settings the scheduler's sigmas don't fall at every step; use fewer steps, a flow_shift "
+                "nearer to the model's own, or a smaller image if its size sets the shift",
+                "steps",
+            )
+        return cls(scheduler.timesteps.tolist(), sigmas)
 
     @classmethod
     def of_sigmas(cls, sigmas: Sequence[float], scale: int, integers: bool = False) -> Schedule:
@@ -76,17 +85,6 @@ def short_ending(steps: int, kept: int, ending_steps: int) -> list[int]:
     remaining = steps - kept
     count = min(ending_steps, remaining)
     return [*range(kept), *(kept + i * remaining // count for i in range(count))]
-
-
-def _flow_schedule(scheduler: Any) -> Schedule:
-    sigmas = scheduler.sigmas.tolist()
-    if not _falls(sigmas) or sigmas[1] >= 1:
-        raise InvalidRequestError(
-            "with these settings the scheduler's sigmas don't fall at every step; use fewer steps, a flow_shift "
-            "nearer to the model's own, or a smaller image if its size sets the shift",
-            "steps",
-        )
-    return Schedule(scheduler.timesteps.tolist(), sigmas)
 
 
 def _ddim_schedule(scheduler: Any, steps: int) -> Schedule:
