@@ -256,7 +256,14 @@ def group_size(request: ImageRequest) -> int:
     count = len(request.prompts or [""])
     n = request.n
     if isinstance(request, RolloutRequest) and request.branches is not None:
-        n = _tree_size(request, request.branches)
+        n = 1
+        for children in request.branches:
+            n *= children
+            if not 1 <= n <= MAX_SEED:
+                raise InvalidRequestError("each of branches must be at least 1, and their product is n", "branches")
+        if request.n not in (None, n):
+            message = f"n is {request.n}, but branches make {n} samples: n is their product"
+            raise InvalidRequestError(message, "branches")
     if request.seeds is None:
         return n or 1
     if request.seed is not None:
@@ -334,14 +341,3 @@ def group_latents(request: ImageRequest) -> list[list[Attachment]]:
     if starts_together(request) and any(each.key != group[0].key for group in groups for each in group):
         raise InvalidRequestError("same_noise or branches conflicts with latents that differ in a group", "latents")
     return groups
-
-
-def _tree_size(request: RolloutRequest, branches: Sequence[int]) -> int:
-    n = 1
-    for count in branches:
-        n *= count
-        if not 1 <= n <= MAX_SEED:
-            raise InvalidRequestError("each of branches must be at least 1, and their product is n", "branches")
-    if request.n not in (None, n):
-        raise InvalidRequestError(f"n is {request.n}, but branches make {n} samples: n is their product", "branches")
-    return n
