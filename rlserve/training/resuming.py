@@ -134,8 +134,13 @@ def record_base(config: TrainConfig, revision: str | None, checksum: str, out: P
     """Notes the `base_checksum` of the trained denoisers, and refuses to resume on other base weights."""
     before = read_record(out / _MODEL_RECORD).get("checksum", checksum) if resuming else checksum
     # Earlier releases counted an untrained denoiser too, which doubles the number of weights.
-    counted_both = before.startswith(f"{2 * int(checksum.partition(':')[0])}:")
-    if before != (_checksum_of_all_denoisers(config, revision) if counted_both else checksum):
+    comparable = checksum
+    if before.startswith(f"{2 * int(checksum.partition(':')[0])}:"):
+        with open_model(config.model, revision, config.variant) as checkpoint:
+            dtype = getattr(torch, dtype_of(config))
+            denoisers = {name: checkpoint.network(name, dtype, "cpu") for name in checkpoint.denoisers}
+        comparable = base_checksum(denoisers, "bfloat16")
+    if before != comparable:
         raise ConfigError(
             f"the run in {out} began on other base weights than {config.model} holds now: restore those, "
             "or choose another --out",
@@ -143,13 +148,6 @@ def record_base(config: TrainConfig, revision: str | None, checksum: str, out: P
         )
     record = {"asked": [config.model, config.revision], "revision": revision, "checksum": checksum}
     write_json(out / _MODEL_RECORD, record)
-
-
-def _checksum_of_all_denoisers(config: TrainConfig, revision: str | None) -> str:
-    with open_model(config.model, revision, config.variant) as checkpoint:
-        dtype = getattr(torch, dtype_of(config))
-        denoisers = {name: checkpoint.network(name, dtype, "cpu") for name in checkpoint.denoisers}
-    return base_checksum(denoisers, "bfloat16")
 
 
 def write_json(path: Path, record: Mapping[str, Any]) -> None:
