@@ -290,7 +290,10 @@ class FullWeightsFiles(_Files):
         values, denoiser, prefix = self._copies()[copy], self._denoisers[name], self._prefixes[name]
         state = {key: values.get(prefix + key, each) for key, each in denoiser.state_dict().items()}
         checksums = write_tensors(state, folder, "diffusion_pytorch_model", self.writers)
-        self.writers.on_first(lambda: _save_config(denoiser, folder))
+        # `save_config` would name the subclass that FSDP makes, which diffusers doesn't have.
+        config = json.loads(denoiser.to_json_string())
+        config["_class_name"] = config["_class_name"].removeprefix("FSDP")
+        self.writers.on_first(lambda: (folder / denoiser.config_name).write_text(json.dumps(config, indent=2) + "\n"))
         return checksums
 
 
@@ -298,13 +301,6 @@ def _make_way(path: Path, replacement: Path) -> None:
     if path.exists():  # the result of an earlier, shorter run
         flush_tree(replacement)  # or a power cut could lose both
         remove(path)
-
-
-def _save_config(denoiser: Any, folder: Path) -> None:
-    """`save_config` would name the subclass that FSDP makes, which diffusers doesn't have."""
-    config = json.loads(denoiser.to_json_string())
-    config["_class_name"] = config["_class_name"].removeprefix("FSDP")
-    (folder / denoiser.config_name).write_text(json.dumps(config, indent=2) + "\n")
 
 
 @torch.no_grad()
