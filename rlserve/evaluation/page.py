@@ -54,7 +54,8 @@ def render(task: Task, results: Results) -> str:
     done, total = sum(map(len, results.values())), len(results) * len(task.indices)
     kind = "video" if any("video" in record for each in results.values() for record in each.values()) else "image"
     facts = [f"{done} of {total} {kind}s", *(f"{key} {value}" for key, value in task.options.items())]
-    heads = "".join(_head(column) for column in results)
+    titles = (f"{escape(column.label)}<small>{escape(column.digest or 'no adapter')}</small>" for column in results)
+    heads = "".join(f'<th scope="col">{title}</th>' for title in titles)
     rows = []
     for row, prompt in enumerate(task.prompts):
         indices = range(row * task.n, (row + 1) * task.n)
@@ -101,10 +102,6 @@ def _summary(task: Task, results: Results, kind: str) -> str:
 <tbody>
 {"".join(rows)}</tbody>
 </table>{note if task.rewards else ""}</section>"""
-
-
-def _head(column: Column) -> str:
-    return f'<th scope="col">{escape(column.label)}<small>{escape(column.digest or "no adapter")}</small></th>'
 
 
 def _figure(record: Record | None) -> str:
