@@ -238,7 +238,12 @@ def _check_requests(config: TrainConfig, curriculum: Curriculum, profile: Profil
         _check_input_images("evaluation.prompts", curriculum.held_out, config, profile, limits)
     with _blaming("rollout", config):
         sampling = make_plan(by_group(parsed(curriculum.rollout(0)))[0], profile, limits).sampling
-        _check_guidance(config.update.guidance_scale, sampling)
+        if (trained := config.update.guidance_scale) is not None:
+            if sampling.guidance_scale is None:
+                raise InvalidRequestError(f"{profile.family} has no guidance_scale for update.guidance_scale to change")
+            unguided = family_class(profile.family).guided_above
+            if unguided is not None and sampling.guidance_scale <= unguided < trained:
+                raise InvalidRequestError("it samples without guidance, so update.guidance_scale can't turn that on")
         if algorithm.samplers and sampling.sampler not in algorithm.samplers:
             raise InvalidRequestError(f"{config.algorithm} needs the sampler {' or '.join(algorithm.samplers)}")
     for rows in filter(None, (curriculum.rows, curriculum.held_out)):  # the first step draws only some of them
@@ -280,16 +285,6 @@ def _check_input_images(
             "set rollout.height and rollout.width",
             "rollout",
         )
-
-
-def _check_guidance(trained: float | None, sampling: Sampling) -> None:
-    if trained is None:
-        return
-    if sampling.guidance_scale is None:
-        raise InvalidRequestError(f"{sampling.family} has no guidance_scale for update.guidance_scale to change")
-    unguided = family_class(sampling.family).guided_above
-    if unguided is not None and sampling.guidance_scale <= unguided < trained:
-        raise InvalidRequestError("it samples without guidance, so update.guidance_scale can't turn that on")
 
 
 @contextlib.contextmanager
