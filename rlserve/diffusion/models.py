@@ -95,10 +95,7 @@ def check_same_weights(
             "model",
         )
     if not (theirs := status.get("weights_digest")):
-        raise ConfigError(
-            "the service doesn't say which weights it has: wait until a replica has started",
-            "model",
-        )
+        raise ConfigError("the service doesn't say which weights it has: wait until a replica has started", "model")
     if (ours := identify_model(model, revision, variant).weights) != theirs:
         raise ConfigError(
             f"the service runs {status['model']} (weights {theirs[:8]}), and the trainer's {model} has other weights "
