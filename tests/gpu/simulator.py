@@ -31,7 +31,7 @@ MAY_WAIT = {
     ("rlserve.engine.compiled.graphs", "same_bits"): "the proof of a graph",
     ("rlserve.engine.compiled.graphs", "record"): "a capture",
     ("rlserve.engine.parallel.link", "send"): "under `parallel`, a pass's inputs go through host memory",
-    ("rlserve.diffusion.loading.offload", "pre_forward"): "`offload: idle_denoiser` moves weights",
+    ("rlserve.diffusion.loading.offload", "_swap"): "`offload: idle_denoiser` moves weights",
     ("diffusers.hooks.group_offloading", "onload_"): "`offload: blocks` moves weights",
     ("diffusers.hooks.group_offloading", "offload_"): "`offload: blocks` moves weights",
     ("rlserve.diffusion.families.qwen_image_21", "_forward"): "Qwen-Image 2.1's denoiser waits in every pass",

@@ -6,10 +6,11 @@ The VAE is never offloaded, so the decoder's thread meets no hook.
 
 import inspect
 from collections.abc import Collection, Iterator
+from functools import partial
 from typing import Any
 
 import torch
-from diffusers.hooks import HookRegistry, ModelHook, apply_group_offloading
+from diffusers.hooks import apply_group_offloading
 from torch import nn
 
 from rlserve.devices import HOST
@@ -52,7 +53,7 @@ def install_hooks(pipeline: Any, offload: Collection[str], device: torch.device)
     if swaps_denoisers(offload):
         first, second = networks["transformer"], networks["transformer_2"]
         for denoiser, other in ((first, second), (second, first)):
-            HookRegistry.check_if_exists_or_initialize(denoiser).register_hook(_Swap(other, device), "idle_denoiser")
+            denoiser.register_forward_pre_hook(partial(_swap, other, device))
 
 
 def place(pipeline: Any, offload: Collection[str], device: torch.device) -> None:
@@ -105,21 +106,13 @@ def offloaded_blocks(name: str, network: nn.Module, offload: Collection[str]) ->
     raise ConfigError(f"The {name}, a {type(network).__name__}, has no blocks to offload.", "offload")
 
 
-class _Swap(ModelHook):
+def _swap(other: nn.Module, device: torch.device, denoiser: nn.Module, inputs: Any) -> None:
     """Before a denoiser runs, it takes the other's place on the device.
 
     It remembers nothing, so a pass that ran out of memory halfway through a move can simply be tried again.
     """
-
-    def __init__(self, other: nn.Module, device: torch.device) -> None:
-        super().__init__()
-        self._other = other
-        self._device = device
-
-    def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        move(self._other, HOST)
-        move(module, self._device)
-        return args, kwargs
+    move(other, HOST)
+    move(denoiser, device)
 
 
 def _networks(pipeline: Any) -> dict[str, nn.Module]:
