@@ -158,7 +158,7 @@ class FamilyExecutor(Executor):
         self._passes: Passes | None = None
         if (config.compile or config.deterministic) and config.parallel.ranks == 1:
             self._passes = Passes(self.manager, config, self.counts, self._note_progress, self.on_fallback)
-        self._schedule = lru_cache(maxsize=64)(partial(_checked_schedule, family))
+        self._schedule = lru_cache(maxsize=64)(partial(_make_schedule, family))
         self._prompts: LRUCache[Hashable, Conditioning] = LRUCache(config.prompt_cache_bytes, _conditioning_bytes)
         self._prefilled: weakref.WeakValueDictionary[Hashable, _Prefilled] = weakref.WeakValueDictionary()
         self._live_latents: weakref.WeakValueDictionary[Hashable, SharedLatent] = weakref.WeakValueDictionary()
@@ -294,7 +294,14 @@ class FamilyExecutor(Executor):
         self._kept_latents.clear()
 
     def _schedule_for(self, plan: Plan, settings: Settings) -> Schedule:
-        schedule = self._schedule(settings)
+        schedule, denoisers = self._schedule(settings), self.family.denoisers
+        for timestep in schedule.timesteps:
+            if (name := self.family.denoiser_at(timestep, settings)) not in denoisers:
+                raise InvalidRequestError(
+                    f"timestep {timestep:g} belongs to {name}, which this model lacks; give `sigmas` that stay on the "
+                    "other side of its boundary",
+                    "steps",
+                )
         check_windows(settings, schedule, {sample.group.window for sample in plan.samples})
         for given in {sample.latent.array.shape for sample in plan.samples if sample.latent is not None}:
             if given != (shape := self.family.noise(settings, torch.Generator(), torch.float32).shape[1:]):
@@ -343,18 +350,6 @@ def check_scheduler(family: Family, profile: Profile) -> None:
     except (TypeError, AssertionError) as error:
         name = type(family.pipeline.scheduler).__name__
         raise ConfigError(f"{profile.family} can't run with this model's {name}: {error!r}", "model") from error
-
-
-def _checked_schedule(family: Family, settings: Settings) -> Schedule:
-    schedule = _make_schedule(family, settings)
-    for timestep in schedule.timesteps:
-        if (name := family.denoiser_at(timestep, settings)) not in family.denoisers:
-            raise InvalidRequestError(
-                f"timestep {timestep:g} belongs to {name}, which this model lacks; give `sigmas` that stay on the "
-                "other side of its boundary",
-                "steps",
-            )
-    return schedule
 
 
 def _make_schedule(family: Family, settings: Settings) -> Schedule:
