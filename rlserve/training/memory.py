@@ -102,7 +102,10 @@ class Planner:
 
     def __init__(self, config: TrainConfig, curriculum: Curriculum, start: Adapter | None, loaded: int = 0) -> None:
         """`loaded` is the bytes that the rewards hold on the GPU already, which shows the user's own networks too."""
-        self.counts_service = _shares_gpus(config)
+        service = config.serve_config()
+        beside_ranks = service.address is None or bool(config.replicas_beside_ranks or service.devices or config.sleep)
+        # Whether the job starts replicas on its ranks' GPUs. It can't tell what a running service holds.
+        self.counts_service = config.connect is None and service.gpus_per_replica != 0 and beside_ranks
         self._model = config.model
         self._dtype = dtype = getattr(torch, config.dtype or devices.default_dtype(on_accelerator=True))
         self._weigh = functools.cache(functools.partial(weigh, config.model, dtype, config.revision))
@@ -302,13 +305,6 @@ def _gathered_bytes(denoiser: nn.Module) -> int:
 
 def _trained_parameters(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
     return [each for module in modules for each in module.parameters() if each.requires_grad]
-
-
-def _shares_gpus(config: TrainConfig) -> bool:
-    """Whether the job starts replicas on its ranks' GPUs. It can't tell what a running service holds."""
-    service = config.serve_config()
-    beside_ranks = service.address is None or bool(config.replicas_beside_ranks or service.devices or config.sleep)
-    return config.connect is None and service.gpus_per_replica != 0 and beside_ranks
 
 
 def _smaller_replicas(config: TrainConfig, ranks: int) -> Iterator[dict[str, Any]]:
