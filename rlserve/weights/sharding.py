@@ -165,14 +165,15 @@ def gather_stream(
     """
     stream = iter(pairs)
     try:
-        while batch := _next_batch(stream, batch_bytes):
-            yield from _gather_batch(batch, timeout)
+        while batch := _gather_next(stream, batch_bytes, timeout):
+            yield from batch
+            batch.clear()  # before the next one takes its memory
     except GeneratorExit:
         if dist.is_available() and dist.is_initialized():
             rest = itertools.islice(stream, drain)
             with contextlib.suppress(Exception):  # the caller is already raising the error that matters
-                while batch := _next_batch(rest, batch_bytes):
-                    _gather_batch(batch, timeout)
+                while _gather_next(rest, batch_bytes, timeout):
+                    pass
         raise
 
 
@@ -192,7 +193,7 @@ def on_any_rank(flags: list[bool], tensors: Iterable[Any], timeout: float) -> li
     return flags
 
 
-def _next_batch(stream: Iterator[tuple[T, Any]], batch_bytes: int) -> list[tuple[T, Any]]:
+def _gather_next(stream: Iterator[tuple[T, Any]], batch_bytes: int, timeout: float) -> list[tuple[T, Any]]:
     """A tensor that isn't sharded ends the batch, because the stream may reuse its memory for the next one."""
     batch = []
     size = 0
@@ -203,10 +204,6 @@ def _next_batch(stream: Iterator[tuple[T, Any]], batch_bytes: int) -> list[tuple
         size += math.prod(tensor.shape) * tensor.dtype.itemsize
         if size >= batch_bytes:
             break
-    return batch
-
-
-def _gather_batch(batch: list[tuple[T, Any]], timeout: float) -> list[tuple[T, Any]]:
     gathered = gather({index: tensor for index, (_, tensor) in enumerate(batch)}, timeout)
     return [(name, gathered[index]) for index, (name, _) in enumerate(batch)]
 
