@@ -411,6 +411,7 @@ class Decoder:
 
     def submit(self, rows: list[Row]) -> None:
         """Queues finished rows, and waits while the backlog is full. Call it on the thread that made their latents."""
+        backlog = self._backlog
         for (settings, _), group in itertools.groupby(rows, lambda row: (row.job.settings, row.job.plan.decodes)):
             alike = list(group)
             fit = self._limit.cap(self._pixels) // alike[0].job.plan.sizes.pixels
@@ -419,8 +420,10 @@ class Decoder:
                 ready = None if self._stream is None else devices.record_event(self._device)
                 batch = alike[start : start + size]
                 nbytes = sum(row.latent.value.nbytes * (1 + len(row.latent.states + row.latent.means)) for row in batch)
-                self._wait_for_room(nbytes)
-                self._backlog.append((self._thread.submit(self._run, batch, ready), nbytes))
+                room = _MAX_BACKLOG_BYTES - nbytes  # a batch larger than the limit waits until the backlog is empty
+                while backlog and (len(backlog) >= _MAX_BACKLOG or sum(held for _, held in backlog) > room):
+                    backlog.popleft()[0].result()
+                backlog.append((self._thread.submit(self._run, batch, ready), nbytes))
 
     @property
     def busy(self) -> bool:
@@ -432,14 +435,6 @@ class Decoder:
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)
-
-    def _wait_for_room(self, nbytes: int) -> None:
-        """A batch that is larger than the backlog's limit waits until the backlog is empty."""
-        waiting = self._backlog
-        while waiting and (
-            len(waiting) >= _MAX_BACKLOG or nbytes + sum(size for _, size in waiting) > _MAX_BACKLOG_BYTES
-        ):
-            waiting.popleft()[0].result()
 
     def _run(self, rows: list[Row], ready: Any) -> None:
         # Only the device can fail here, outside `_store`, and that ends every job.
