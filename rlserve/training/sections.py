@@ -78,10 +78,7 @@ def _form(value: Any) -> str:
 # A discriminator picks one alternative, so that only that one's problem is reported.
 _Spec = Annotated[str, Field(min_length=1), Tag("[spec]")]
 _Entry = Annotated[_Spec | Annotated[WeightedReward, Tag("[mapping]")], Discriminator(_form)]
-Rewards = Annotated[
-    _Spec | Annotated[dict[str, _Entry], Field(min_length=1), Tag("[mapping]")],
-    Discriminator(_form),
-]
+Rewards = Annotated[_Spec | Annotated[dict[str, _Entry], Field(min_length=1), Tag("[mapping]")], Discriminator(_form)]
 
 
 class WindowSchedule(Strict):
