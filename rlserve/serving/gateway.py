@@ -25,8 +25,7 @@ from rlserve.config import DEFAULT_ADAPTER, ServeConfig
 from rlserve.diffusion.plan import Plan, check_group, check_prompt_lengths, check_rewards, make_plan
 from rlserve.diffusion.request import ImageRequest
 from rlserve.diffusion.settings import fingerprint
-from rlserve.lora.formats import adapter_files, read_adapter
-from rlserve.lora.formats.locations import file_signature
+from rlserve.lora.formats import adapter_files, file_signature, read_adapter
 from rlserve.protocol import messages
 from rlserve.protocol.api import PublisherApi, WorkerApi
 from rlserve.protocol.replies import AdapterStatus, CallerStatus, IngressStatus, Scores, Status

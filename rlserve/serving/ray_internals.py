@@ -101,12 +101,8 @@ def run_in_actor(actor: Any, function: Callable[[Any], Any]) -> ray.ObjectRef[An
 
 def keep_replica_private() -> None:
     """Once its constructor returns, a Serve replica opens a gRPC port on every interface, even on a loopback node."""
-
-    def add_loopback_port(server: Any, address: str) -> int:
-        return add_port_to_grpc_server(server, "127.0.0.1:0")
-
     if ray.util.get_node_ip_address() == "127.0.0.1":
-        _replace(replica, "add_port_to_grpc_server", add_loopback_port)
+        _replace(replica, "add_port_to_grpc_server", lambda server, _: add_port_to_grpc_server(server, "127.0.0.1:0"))
 
 
 def canonical_address(address: str) -> str | None:

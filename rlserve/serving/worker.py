@@ -112,7 +112,22 @@ class Worker(Follower):
     ) -> messages.ShareReply:
         """Samples with exactly these versions. `prefer` is for `PreferenceRouter`, and `demand` for the autoscaler."""
         with self._demand.during_share(demand) if self._config.max_replicas else contextlib.nullcontext():
-            return await self._sample(plan, versions)
+            await self._awake.wait()
+            if self._engine.failure:
+                raise errors.ReplicaFailedError(self._engine.failure)
+            frames: dict[int, np.ndarray] = {}
+            if plan.rewards:
+                batch = await self._sample_and_score(plan, versions, frames)
+            else:
+                batch = await asyncio.wrap_future(await self._versions.submit(plan, versions, None))
+            timings = batch.timings | {"reward": batch.timings.get("reward", 0.0)}
+            own_seconds = timings.pop("own", 0.0)
+            batch = replace(stamped(batch, versions), timings=timings)
+            packed = messages.pack(batch)
+            small = sum(raw.size for _, _, raw in packed.buffers.values()) < _INLINE_BYTES
+            summary = self._summariser.summarise(batch, frames)
+            piece = packed if small else await rpc.put(packed)
+            return messages.ShareReply(piece, summary, self._engine.batch_size(plan), own_seconds)
 
     async def probe(self, *, prefer: str | None) -> messages.ProbeReply:
         if self._engine.failure:
@@ -122,24 +137,6 @@ class Worker(Follower):
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """Serve calls this by name, if the deployment autoscales."""
         return self._demand.read()
-
-    async def _sample(self, plan: Plan, versions: messages.VersionStack) -> messages.ShareReply:
-        await self._awake.wait()
-        if self._engine.failure:
-            raise errors.ReplicaFailedError(self._engine.failure)
-        frames: dict[int, np.ndarray] = {}
-        if plan.rewards:
-            batch = await self._sample_and_score(plan, versions, frames)
-        else:
-            batch = await asyncio.wrap_future(await self._versions.submit(plan, versions, None))
-        timings = batch.timings | {"reward": batch.timings.get("reward", 0.0)}
-        own_seconds = timings.pop("own", 0.0)
-        batch = replace(stamped(batch, versions), timings=timings)
-        packed = messages.pack(batch)
-        small = sum(raw.size for _, _, raw in packed.buffers.values()) < _INLINE_BYTES
-        summary = self._summariser.summarise(batch, frames)
-        piece = packed if small else await rpc.put(packed)
-        return messages.ShareReply(piece, summary, self._engine.batch_size(plan), own_seconds)
 
     async def _sample_and_score(
         self, plan: Plan, versions: messages.VersionStack, frames: dict[int, np.ndarray]

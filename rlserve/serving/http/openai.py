@@ -340,7 +340,7 @@ def _members(batch: Batch) -> list[replies.StackMember]:
 
 def _reply(batch: Batch, body: ImageBody) -> Response:
     kind: Literal["png", "jpeg", "webp"] = "jpeg" if body.output_format == "jpg" else body.output_format or "png"
-    files = [_encode(image, kind, body.output_compression) for image in batch.pil()]
+    files = [encode_image(image, kind, body.output_compression) for image in batch.pil()]
     stamp: replies.Stamp | None = None
     if batch.name and batch.version and batch.digest:
         stamp = {"name": batch.name, "version": batch.version, "digest": batch.digest}
@@ -365,7 +365,7 @@ def _download(files: list[bytes], kind: str, suffix: str, headers: dict[str, str
     return Response(content, 200, headers | {"Content-Disposition": f'attachment; filename="{name}"'}, media_type)
 
 
-def _encode(image: Image.Image, kind: str, compression: int | None) -> bytes:
+def encode_image(image: Image.Image, kind: str, compression: int | None = None) -> bytes:
     quality = 100 if compression is None else compression
     image.save(file := io.BytesIO(), kind, quality=quality, compress_level=1 + round(8 * (100 - quality) / 100))
     return file.getvalue()

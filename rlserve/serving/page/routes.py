@@ -4,7 +4,6 @@ The page reads the service's status and the gateway's record. Its form samples, 
 """
 
 import asyncio
-import io
 import json
 import time
 from collections.abc import Awaitable, Callable
@@ -21,7 +20,7 @@ from rlserve.serving import ray_internals
 from rlserve.serving.gateway import Gateway
 from rlserve.serving.http.bodies import CheckedRoute
 from rlserve.serving.http.guard import NO_KEY
-from rlserve.serving.http.openai import stamp_headers
+from rlserve.serving.http.openai import encode_image, stamp_headers
 from rlserve.serving.http.sampling import ImageBatchBody, RolloutBody, sample_body
 from rlserve.serving.notices import long_calls
 from rlserve.videos import FPS, to_mp4
@@ -134,5 +133,4 @@ def _as_file(batch: Batch, place: int, profile: Profile) -> Response:
     one = batch[place]
     if one.videos is not None:
         return Response(to_mp4(one.videos[0], profile.constants.get("fps", FPS)), 200, stamp_headers(one), "video/mp4")
-    one.pil()[0].save(file := io.BytesIO(), "png", compress_level=1)
-    return Response(file.getvalue(), 200, stamp_headers(one), "image/png")
+    return Response(encode_image(one.pil()[0], "png"), 200, stamp_headers(one), "image/png")
