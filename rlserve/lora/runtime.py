@@ -149,7 +149,12 @@ class LoRARuntime:
     def offload(self) -> None:
         """Drops everything held on the device. The next `activate` brings back what it needs."""
         with self._lock:
-            self._clear()
+            self._rows = None
+            self._segments = ()
+            self._set_hooks(set())
+            self._staged.clear()
+            self.slots = ()
+            self._slots.clear()
 
     def compile(self, **options: Any) -> None:
         """Compiles the denoiser's repeated blocks, for ranks up to `slot_rank`. `options` go to `torch.compile`."""
@@ -274,17 +279,9 @@ class LoRARuntime:
         for segment in self._segments:
             segment.update(site, x, y, self._exact or self.peft_products)
 
-    def _clear(self) -> None:
-        self._rows = None
-        self._segments = ()
-        self._set_hooks(set())
-        self._staged.clear()
-        self.slots = ()
-        self._slots.clear()
-
     def _reapply(self) -> None:
         rows = self._rows
-        self._clear()
+        self.offload()
         if rows is not None and self._sites.parameter.device.type == self.device.type:
             self._change_to(rows)
 
@@ -393,10 +390,6 @@ class WeightsCache:
     def values(self) -> list[Weights]:
         with self._lock:
             return list(self._cached.values())
-
-    @property
-    def branch_bytes(self) -> int:
-        return sum(each.branch_bytes for each in self.values())
 
     def __contains__(self, digest: str) -> bool:
         with self._lock:

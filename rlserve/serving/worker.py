@@ -185,7 +185,7 @@ class Worker(Follower):
             "device": engine.device.type,
             "dtype": engine.dtype,
             "counts": {**engine.counts, **self._versions.counts},
-            "adapter_bytes": engine.cache.branch_bytes,
+            "adapter_bytes": sum(each.branch_bytes for each in engine.cache.values()),
             "fallbacks": list(engine.fallbacks),
             "error": engine.failure,
             **engine.usage(),

@@ -27,7 +27,7 @@ def filled(size: int, digests: str, **options) -> WeightsCache:
 def test_the_least_recently_used_goes():
     dropped = []
     cache = filled(2, "abac", on_drop=dropped.append)
-    assert (cache.digests(), dropped, cache.branch_bytes) == (["a", "c"], ["b"], 16)
+    assert (cache.digests(), dropped, [each.branch_bytes for each in cache.values()]) == (["a", "c"], ["b"], [8, 8])
     assert cache.acquire("b") is None
     assert cache.acquire("a").digest == "a"
     cache.release("a")

@@ -116,6 +116,7 @@ _FLUX2_OUTSIDE_BLOCKS = {
     "final_layer_adaLN_modulation_1": "norm_out.linear",
 }
 
+_Z_IMAGE_MARK = "noise_refiner.0.attention.to_q"  # a layer that tells Z-Image from other models
 _LOKR_KEY = re.compile(r"(?P<layer>.+)\.(?P<part>lokr_w[12](?:_[ab])?|lokr_t2)(?P<adapter>\.[^.]+)?")
 _DIFFERENCE_KEY = re.compile(r"(?P<layer>.+)\.(?P<kind>diff|diff_b|diff_m)")
 # On these layers of Wan, a difference that can't be applied is refused rather than left out.
@@ -152,7 +153,7 @@ def translate(branches: list[SourceBranch], table: LayerTable | None, notes: lis
             foreign.append(branch)
     for branch in foreign:
         parts = _convert(branch, table, names)
-        if parts and _is_z_image(table) and all(part.name in found for part in parts):
+        if parts and _Z_IMAGE_MARK in table.layers and all(part.name in found for part in parts):
             notes.append("fused attention tensors that repeat separate ones were left out, as diffusers does")
             continue
         for part in parts or [branch]:
@@ -193,10 +194,6 @@ def _reshaped(branch: SourceBranch, weight: tuple[int, ...]) -> SourceBranch:
         return branch
     a, b = (entry._replace(shape=entry.shape[:2] + weight[2:]) for entry in (branch.a, branch.b))
     return branch._replace(a=a, b=b)
-
-
-def _is_z_image(table: LayerTable) -> bool:
-    return "noise_refiner.0.attention.to_q" in table.layers
 
 
 def _convert(branch: SourceBranch, table: LayerTable, names: dict[str, str]) -> list[SourceBranch]:
@@ -240,7 +237,7 @@ def _run_converter(name: str, a: torch.Tensor, b: torch.Tensor, table: LayerTabl
         return _split_rows(b, _flux2_layers(flat_name), table)
     is_unet = "down_blocks.0.resnets.0.conv1" in table.layers
     is_flux = "x_embedder" in table.layers and "context_embedder" in table.layers
-    if not (is_unet or is_flux or _is_z_image(table)):
+    if not (is_unet or is_flux or _Z_IMAGE_MARK in table.layers):
         return {}
     from diffusers.loaders import lora_conversion_utils as converters
 
