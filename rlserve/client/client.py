@@ -519,7 +519,6 @@ class Hold:
         self._policy = policy
         self._timeout = timeout
         self._key = uuid.uuid4().hex
-        self._renewing: Future[None] | None = None
         self._process = os.getpid()
 
     async def __aenter__(self) -> Policy:
@@ -531,8 +530,7 @@ class Hold:
     async def __aexit__(self, *_: object) -> None:
         if os.getpid() != self._process:  # a forked child must not end its parent's hold
             return
-        if self._renewing is not None:
-            self._renewing.cancel()
+        self._renewing.cancel()
         connection, name = await self._policy._connected(), self._policy.name
         with contextlib.suppress(RLServeError):  # a lease that isn't released expires
             await connection.call("the hold to end", lambda: connection.transport.release(self._key, name), 5)

@@ -17,6 +17,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from dataclasses import fields, replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 from weakref import WeakSet
 
@@ -111,7 +112,9 @@ class Connection:
         # Travel is all that the service didn't account for: the way there and back, and any earlier attempts.
         travel = max(0.0, time.monotonic() - began - sum(batch.timings.values()))
         self._travels.append(travel)
-        _check_batch(batch, request, stack)
+        # Comparing what the batch holds with what was asked finds a wrong service as well as a mixed-up reply.
+        for comparison in chain(_adapters(batch, stack), _settings(batch, request), _samples(batch, request)):
+            _require_equal(*comparison)
         return replace(batch, timings=batch.timings | {"travel": travel})
 
     async def reward(
@@ -259,13 +262,6 @@ def check_record(record: AdapterStatus, **asked: Any) -> AdapterStatus:
     for what, value in asked.items():
         _require_equal(what, value, record.get(what))
     return record
-
-
-def _check_batch(batch: Batch, request: ImageRequest, stack: LoraStack) -> None:
-    """Compares what a batch holds with what was asked, which finds a wrong service as well as a mixed-up reply."""
-    for comparisons in (_adapters(batch, stack), _settings(batch, request), _samples(batch, request)):
-        for comparison in comparisons:
-            _require_equal(*comparison)
 
 
 def _require_equal(what: str, asked: Any, got: Any) -> None:
