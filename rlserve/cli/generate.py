@@ -15,6 +15,9 @@ import rlserve
 from rlserve.cli import options
 from rlserve.diffusion.settings import ImageOptions
 from rlserve.errors import ConfigError, InvalidRequestError, NotFoundError, UnavailableError
+from rlserve.prompt_columns import as_json, input_images_of, negative_prompt_of, refuse_pictures
+from rlserve.prompts import read_rows
+from rlserve.rewards import check_keys, check_rows, check_spec
 
 log = logging.getLogger("rlserve")
 _SAMPLING = {name: field for name, field in ImageOptions.model_fields.items() if name not in ("height", "width")}
@@ -81,9 +84,6 @@ def _size(text: str) -> dict[str, int]:
 
 
 def run(args: argparse.Namespace) -> None:
-    from rlserve.prompt_columns import as_json, negative_prompt_of
-    from rlserve.prompts import read_rows
-
     if args.no_base and not args.lora:
         raise ConfigError("--no-base leaves nothing to sample from; name a --lora")
     if re.search(r"\.(txt|jsonl?|ndjson|[ct]sv|parquet|pq)$", args.prompt or "", re.IGNORECASE):
@@ -103,7 +103,6 @@ def run(args: argparse.Namespace) -> None:
     from rlserve.evaluation.folder import Folder, Task
     from rlserve.evaluation.page import means
     from rlserve.evaluation.run import evaluate, is_served
-    from rlserve.rewards import check_keys, check_rows
     from rlserve.videos import FPS, require_encoder
 
     with _service(args) as client:
@@ -156,7 +155,6 @@ def _service(args: argparse.Namespace) -> "rlserve.Client":
         return options.connect(args)
     except UnavailableError:
         from rlserve.evaluation.trained import run_of
-        from rlserve.rewards import check_spec
 
         named = args.url or os.environ.get("RLSERVE_URL") or not all(map(os.path.exists, args.lora))
         if named or not (run := next(filter(None, map(run_of, args.lora)), None)):
@@ -179,8 +177,6 @@ def _input_images(
     args: argparse.Namespace, profile: dict[str, Any], places: list[str], rows: list[dict[str, Any]]
 ) -> list[list[Path]]:
     """Each prompt's own, or else those of --image. A wrong number is refused here, where its row can be named."""
-    from rlserve.prompt_columns import input_images_of, refuse_pictures
-
     least, most = profile["min_input_images"], profile["max_input_images"]
     folder = Path(args.prompts or ".").parent
     strict = not any(args.out.glob("*/*.png"))  # a run that has begun is finished as it began

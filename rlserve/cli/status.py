@@ -84,8 +84,10 @@ def render(status: replies.Status) -> str:
     if rewards := [row for each in status["rewards"] for row in _reward(each)]:
         heads = ("REWARD", "REPLICA", "STATE", "DEVICE", "IMAGES", "CALLS", "FAILURES", "SECONDS", "SPEC")
         lines += ["", *_table(heads, rewards, "")]
-    if callers := status["callers"]:
-        lines += ["", *_callers(callers)]
+    if callers := sorted(status["callers"], key=lambda each: -each["samples"]):
+        shown = [(each["name"], each["samples"], each["waiting"]) for each in callers[:_SHOWN_CALLERS]]
+        more = len(callers) - len(shown)
+        lines += ["", *_table(("CALLER", "QUEUED", "WAITING"), shown, ""), *[f"and {more} more"] * (more > 0)]
     return "\n".join(lines)
 
 
@@ -107,12 +109,6 @@ def _state(replica: replies.ReplicaStatus | replies.RewardReplicaStatus) -> str:
     if replica.get("silent_seconds"):
         return "not answering"
     return "failing" if replica["state"] == "ready" and replica.get("last_error") else replica["state"]
-
-
-def _callers(callers: list[replies.CallerStatus]) -> list[str]:
-    rows = [(each["name"], each["samples"], each["waiting"]) for each in sorted(callers, key=lambda it: -it["samples"])]
-    more = len(rows) - _SHOWN_CALLERS
-    return _table(("CALLER", "QUEUED", "WAITING"), rows[:_SHOWN_CALLERS], "") + [f"and {more} more"] * (more > 0)
 
 
 def _replica(replica: replies.ReplicaStatus) -> Sequence[Any]:
