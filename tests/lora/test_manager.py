@@ -50,7 +50,7 @@ def test_switching_loads_evicted_adapters_again_and_removal_restores_the_base(pe
     manager.set_active_adapter(requests[1])
     assert manager.remove_adapter(1)
     assert torch.equal(run(model), base)
-    assert (manager.cache.branch_bytes, manager.device_bytes) == (0, 0)
+    assert (manager.cache.values(), manager.device_bytes) == ([], 0)
 
 
 @pytest.mark.parametrize(("size", "left"), [(1, [1, 3]), (2, [1, 3]), (3, [1, 2, 3])])
