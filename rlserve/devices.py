@@ -88,12 +88,12 @@ def select(device: torch.device) -> None:
 
 def model_name(device: torch.device) -> str:
     """Such as "NVIDIA H100", or else the device's type."""
-    return _properties(device).name if _has(device, "get_device_properties") else device.type
+    return _module(device).get_device_properties(device).name if _has(device, "get_device_properties") else device.type
 
 
 def total_bytes(device: torch.device) -> int | None:
     """The device's memory, or None if it has none of its own."""
-    return _properties(device).total_memory if _has(device, "get_device_properties") else None
+    return _module(device).get_device_properties(device).total_memory if _has(device, "get_device_properties") else None
 
 
 def reserved_bytes(device: torch.device) -> int | None:
@@ -211,7 +211,3 @@ def _module(device: torch.device) -> Any:
 
 def _has(device: torch.device, function: str) -> bool:
     return is_accelerator(device) and hasattr(_module(device), function)
-
-
-def _properties(device: torch.device) -> Any:
-    return _module(device).get_device_properties(device)
