@@ -59,7 +59,8 @@ def add_navigation(app, name, source):
 
 
 def page_of(path):
-    return f"source/{path.relative_to(ROOT).as_posix()}"
+    name = path.relative_to(ROOT).as_posix()
+    return name.removesuffix(".md") if name.startswith("docs/") and name.endswith(".md") else f"source/{name}"
 
 
 def link_to_source(app, doctree):
@@ -79,7 +80,7 @@ def source_pages(app):
     for path in waiting:
         if path.is_dir():
             inside = sorted(each for each in path.iterdir() if each.suffix not in BINARY and each.name != "__pycache__")
-            waiting += [each for each in inside if each not in waiting]
+            waiting += [each for each in inside if each not in waiting and page_of(each).startswith("source/")]
             links = {app.builder.get_relative_uri(page_of(path), page_of(each)): each.name for each in inside}
             body = f"<ul>{''.join(f'<li><a href={address!r}>{name}</a></li>' for address, name in links.items())}</ul>"
         else:

@@ -5,7 +5,7 @@ block, `<!-- test: MARKER -->`, says what else the tests do with it:
 
     needs GPUs            Check it without running it. Any reason will do.
     needs module verl     Run it only where that module is installed.
-    with steps=4          Give its training jobs these overrides, in place of the default `steps=2`.
+    with steps=4          Give its training jobs these overrides. Outside the tutorial, jobs have 2 steps of 2 groups.
     fails                 Its last command, or its Python, must fail.
     file prompts.txt      Save it as this file.
     training settings     Validate its YAML as a part of a training config. There is also `service settings`.

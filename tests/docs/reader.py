@@ -90,10 +90,11 @@ class Reader:
 
     @contextlib.contextmanager
     def _jobs(self, block):
-        more = shlex.split(block.after("with") or "") if self.overrides else []
+        more = shlex.split(block.after("with") or "")
 
         def shortened(source, overrides=()):
-            return load_config(source, [*overrides, *(more or self.overrides)])
+            evaluation = ["evaluation.n=2"] if self.overrides and load_config(source, overrides).evaluation else []
+            return load_config(source, [*overrides, *self.overrides, *evaluation, *more])
 
         def run_job(config, *rest, run=training.run_job):
             if isinstance(self.services, StandIn) and (config.ranks or 1) > 1 and not config.connect:
@@ -103,7 +104,8 @@ class Reader:
             run(config, *rest)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(training_config, "load_config", shortened)
+            if "rlserve check" not in block.code:  # a plan is for the job at its real size
+                patch.setattr(training_config, "load_config", shortened)
             patch.setattr(training, "load_config", shortened)
             patch.setattr(training, "run_job", run_job)
             yield

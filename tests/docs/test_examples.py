@@ -7,9 +7,11 @@ import socket
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from peft import get_peft_model_state_dict
+from PIL import Image
 from safetensors.torch import save_file
 
 import rlserve
@@ -24,7 +26,8 @@ from tests.training.jobs import metrics
 
 pytestmark = pytest.mark.slow
 README, TUTORIAL = ROOT / "README.md", ROOT / "docs/tutorial.md"
-OTHERS = [page for page in PAGES if page not in (README, TUTORIAL) and blocks(page)]
+WITH_CODE = [page for page in PAGES if any(each.language in ("python", "sh", "yaml") for each in blocks(page))]
+OTHERS = [page for page in WITH_CODE if page not in (README, TUTORIAL)]
 WITH_RAY = [page for page in OTHERS if any(block.marker == "ray" for block in blocks(page))]
 
 
@@ -46,7 +49,7 @@ def follow(models, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.delenv("RLSERVE_URL", raising=False)
 
-    def follow(page, source, overrides=("steps=2",)):
+    def follow(page, source, overrides=("steps=2", "rollout.groups=2")):
         with source:
             reader = Reader(source, monkeypatch, models, {}, overrides)
             if page != TUTORIAL:
@@ -95,17 +98,12 @@ def test_the_readme_starts_real_services(follow):
 
 
 @pytest.mark.own_ray
-def test_the_tutorial_with_a_short_run(follow):
-    follow(TUTORIAL, services.Real())
-    assert list(Path("runs").glob("*/adapter/adapter_model.safetensors"))
-
-
-@pytest.mark.own_ray
-@pytest.mark.not_in_ci
 def test_the_tutorial_as_written_learns(follow):
     follow(TUTORIAL, services.Real(), overrides=())
     rewards = [each["reward"] for each in metrics(next(Path("runs").glob("*/metrics.jsonl")).parent)]
     assert min(rewards[-3:]) > max(rewards[:3]), rewards
+    before, after = (np.asarray(Image.open(f"{name}.png")).mean(axis=(0, 1)) for name in ("before", "after"))
+    assert (before.argmax(), after.argmax()) == (0, 2)  # in diffusers, the red square has turned blue
 
 
 @pytest.mark.parametrize("page", [page for page in OTHERS if page not in WITH_RAY], ids=name_of)
