@@ -141,6 +141,7 @@ def run(args: argparse.Namespace) -> None:
         for spec in local:
             check_rows(spec, prompts, metadata)
         folder = Folder(args.out, task, client.profile["constants"].get("fps", FPS), trained_on)
+        folder.prompt_file = args.prompts or ""
         results = evaluate(client, folder, args.batch_size, _progress)
     count, by_column = means(task, results)
     for column, found in by_column.items():

@@ -20,6 +20,7 @@ from PIL import Image, PngImagePlugin
 from rlserve.diffusion.pictures import open_photo
 from rlserve.errors import ConfigError, StorageError
 from rlserve.files import make_folder, write_file
+from rlserve.prompts import read_rows
 from rlserve.rewards import redact
 from rlserve.videos import FPS, to_mp4
 
@@ -113,10 +114,6 @@ def as_tensor(pictures: list[Any]) -> torch.Tensor:
     return torch.from_numpy(np.array(pictures)).movedim(-1, -3)
 
 
-def _as_cell(value: Any) -> Any:
-    return "" if value is None else str(value) if isinstance(value, int | float) else value
-
-
 def _file_digest(path: Path) -> str:
     try:
         return hashlib.sha256(path.read_bytes()).hexdigest()
@@ -130,6 +127,7 @@ class Folder:
         self.task = task
         self.fps = fps
         self.trained_on = trained_on  # the `base_checksum` in bfloat16 of each training run among the columns
+        self.prompt_file = ""  # where the task's rows came from, if that was a file
         # True for a run of an earlier release, which used true_cfg_scale and a negative prompt only together.
         self.guides_only_with_negatives = False
         self._only_reward: str | None = None  # set if run.json has the older key `reward`, not `rewards`
@@ -162,8 +160,9 @@ class Folder:
                     self.path,
                 )
             self.task = replace(self.task, negative_prompts=None, metadata=None)
-        if rows := self.task.metadata:  # an earlier release read a table's numbers and empty cells as text
-            text = [{key: _as_cell(value) for key, value in row.items()} for row in rows]
+        if self.task.metadata and Path(self.prompt_file).is_file():  # an earlier release read every cell as text
+            rows = zip(self.task.metadata, read_rows(self.prompt_file, numbers=False), strict=True)
+            text = [new | {k: old[k] for k in new if isinstance(new[k], int | float | None)} for new, old in rows]
             if (began := replace(self.task, metadata=text)).stored()["metadata"] == earlier.get("metadata"):
                 self.task = began
         if "rewards" not in earlier:  # an older run has at most one reward, which its records don't name

@@ -235,17 +235,21 @@ def test_a_served_group_reward_gets_whole_groups(client, generate, tmp_path, cap
     assert column(tmp_path, "reward") == [3] * 9
 
 
-def test_a_tables_numbers_reach_a_reward_but_a_folder_that_began_with_text_keeps_text(client, tmp_path):
+def test_a_tables_numbers_reach_a_reward_but_a_folder_that_began_with_text_keeps_text(client, tmp_path, capsys):
     seen = []
     client.reward_outputs = lambda name, images, _, rows, *__: seen.extend(rows) or {name: torch.zeros(len(images))}
-    (tmp_path / "p.csv").write_text("prompt,count\na fox,3\na jay,\n")
+    (tmp_path / "p.csv").write_text("count,prompt\n3 ,a fox\n,a jay\n")
     words = ["generate", "--prompts", str(tmp_path / "p.csv"), "--reward", "mine", "--out"]
     assert main([*words, str(tmp_path / "new")]) == 0
     assert seen[-2:] == [{"count": 3}, {"count": None}]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("rlserve.prompts._with_numbers", lambda path, rows: rows)
         assert main([*words, str(tmp_path / "old")]) == 0
-    (tmp_path / "old/base/00001-0.png").unlink()
-    seen.clear()
-    assert main([*words, str(tmp_path / "old")]) == 0
-    assert seen[-1] == {"count": ""}
+    (tmp_path / "old/base/00000-0.png").unlink()
+    (tmp_path / "p.csv").write_text("count,prompt\n4 ,a fox\n,a jay\n")
+    assert main([*words, str(tmp_path / "old")]) == 1 and "differs in metadata" in capsys.readouterr().err
+    (tmp_path / "p.csv").write_text("count,prompt\n3 ,a fox\n,a jay\n")
+    for row, cell in enumerate(["3 ", ""]):  # the second resume reads the run.json that the first wrote
+        (tmp_path / f"old/base/0000{row}-0.png").unlink(missing_ok=True)
+        assert main([*words, str(tmp_path / "old")]) == 0
+        assert seen[-1] == {"count": cell}
