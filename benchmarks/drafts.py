@@ -30,7 +30,7 @@ RECIPES = {
     "shared": (True, None),
     "stride3": (True, Draft(stride=3)),
     "stride2": (True, Draft(stride=2)),
-    "stride2-guided2": (True, Draft(stride=2, guided_steps=2)),
+    "stride3-guided1": (True, Draft(stride=3, guided_steps=1)),
 }
 _STUDENT_95 = {4: 3.182, 8: 2.365, 12: 2.201, 16: 2.131}  # by the number of seeds
 
@@ -53,18 +53,14 @@ def rank_correlation(first, second):
 
 
 def shapes_case():
-    pictures = f"{SHAPES / 'pictures.py'}:"
-    scenes, drawings = user_code.find(pictures + "SCENES"), user_code.find(pictures + "drawings")()
-    follows = user_code.find(pictures + "follows_prompt")
-    rows = [scene._asdict() for scene in scenes for _ in range(N)]
+    def scorer(name):
+        rows = [scene._asdict() for scene in scenes for _ in range(N)]
+        return lambda images: torch.as_tensor(user_code.find(f"{SHAPES}/pictures.py:{name}")(images, [], rows))
 
-    def nearness(images):
-        distances = torch.cdist(images.float().view(len(scenes), N, -1), drawings.float().flatten(2))
-        return -distances.min(dim=2).values.flatten() / math.sqrt(images[0].numel())
-
+    scenes = user_code.find(f"{SHAPES}/pictures.py:SCENES")
     rollout = load_config(SHAPES / "draft.yaml").rollout
     options = rollout.model_dump(include={"window", "guidance_scale", "max_sequence_length"})
-    rewards = {"follows_prompt": lambda images: torch.tensor(follows(images, [], rows)), "nearness": nearness}
+    rewards = {name: scorer(name) for name in ("follows_prompt", "in_blue")}
     return SHAPES / "model", [scene.prompt for scene in scenes], options, rewards
 
 

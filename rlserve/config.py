@@ -172,7 +172,7 @@ class ServeConfig(Strict):
     deterministic: bool = False
     """One sample per forward pass, so that results agree bit for bit."""
     compile: bool = False
-    """Compile the denoiser's repeated blocks. Recorded steps keep the bits of the uncompiled model."""
+    """Compile the denoiser's repeated blocks. Recorded steps give exactly what the uncompiled model gives."""
     max_lora_rank: int = Field(default=64, ge=1)
     """The largest rank of an adapter under compile."""
     cuda_graphs: bool = True

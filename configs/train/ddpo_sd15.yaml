@@ -11,7 +11,6 @@ seed: 42
 dtype: bfloat16
 
 service:
-  replicas: 1
   max_batch_size: 8
 
 lora:

@@ -13,7 +13,6 @@ seed: 42
 dtype: bfloat16
 
 service:
-  replicas: 1
   max_batch_size: 4
 
 lora:
@@ -31,8 +30,9 @@ rollout:
   guidance_scale: 2.5
   sampler: sde
   noise_level: 0.9
-  same_noise: true
   window_schedule: {kind: random, size: 2, stop: 5}
+  same_noise: true  # a group shares its steps up to the first trained one
+  draft: true  # fewer steps after the window, which only the reward sees
 
 update:
   learning_rate: 3.0e-4

@@ -1,6 +1,6 @@
 # Flow-GRPO on Qwen-Image, after `pickscore_qwenimage` in github.com/yifan123/flow_grpo. Never run on the real model.
 # It differs in: the prompts (Pick-a-Pic's there), a whole model on each rank instead of FSDP, one random window for
-# each group, and a fixed length.
+# each group, shared noise, draft steps, and a fixed length.
 #
 # Weights take 55.3 GiB in the replica and 44.4 GiB in the trainer, each of an 80 GB GPU of its own:
 #   CUDA_VISIBLE_DEVICES=0 rlserve serve Qwen/Qwen-Image
@@ -33,6 +33,8 @@ rollout:
   sampler: sde
   noise_level: 1.2
   window_schedule: {kind: random, size: 2, stop: 5}
+  same_noise: true  # a group shares its steps up to the first trained one
+  draft: true  # fewer steps after the window, which only the reward sees
 
 update:
   learning_rate: 3.0e-4

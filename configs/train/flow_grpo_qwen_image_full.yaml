@@ -27,6 +27,8 @@ rollout:
   sampler: sde
   noise_level: 1.2
   window_schedule: {kind: random, size: 2, stop: 5}
+  same_noise: true  # a group shares its steps up to the first trained one
+  draft: true  # fewer steps after the window, which only the reward sees
 
 update:
   learning_rate: 1.0e-5

@@ -1,6 +1,8 @@
 # Flow-GRPO on SD3.5-medium, after `pickscore_sd3` in github.com/yifan123/flow_grpo. Never run on the real model.
 # It differs in: the prompts (Pick-a-Pic's there), bfloat16 for float16, an EMA that moves once for each training step,
 # a deterministic last step, gradients through both branches of the guidance, and a fixed length.
+# Like that recipe it trains nine of its ten steps. For a far cheaper step, add the overrides
+#   "rollout.window=[2, 3]" rollout.same_noise=true rollout.draft=true
 #
 # Weights take 15.2 GiB in the replica and 4.9 GiB in the trainer, side by side, of a 40 GB GPU.
 # PickScore adds 3.7 GiB to the trainer.
@@ -12,7 +14,6 @@ seed: 42
 dtype: bfloat16
 
 service:
-  replicas: 1
   max_batch_size: 8
 
 lora:

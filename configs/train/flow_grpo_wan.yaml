@@ -1,6 +1,6 @@
 # Flow-GRPO on Wan 2.1, with the video size and steps of `general_ocr_wan2_1` in github.com/yifan123/flow_grpo. Never
 # run on the real model. It differs in: the prompts and the reward (OCR there), the batch, no KL, and trees over three
-# recorded steps with a short ending, where that trains nearly all 20. Those choices are untuned.
+# recorded steps with draft steps, where that trains nearly all 20. Those choices are untuned.
 #
 # Weights take 13.8 GiB in the replica and 3.0 GiB in the trainer, side by side, of a 40 GB GPU.
 # PickScore adds 3.7 GiB to the trainer.
@@ -12,7 +12,6 @@ seed: 42
 dtype: bfloat16
 
 service:
-  replicas: 1
   max_batch_size: 4
 
 lora:
@@ -31,7 +30,7 @@ rollout:
   noise_level: 0.7
   window: [1, 3, 5]
   branches: [2, 2, 2]
-  ending_steps: 7
+  draft: true  # fewer steps after the window, which only the reward sees
 
 update:
   learning_rate: 1.0e-4

@@ -34,6 +34,8 @@ rollout:
   sampler: sde
   noise_level: 0.7
   window: [1, 4, 7, 10]  # two steps of each denoiser
+  same_noise: true  # a group shares its steps up to the first trained one
+  draft: true  # fewer steps after the window, which only the reward sees
 
 update:
   learning_rate: 1.0e-4

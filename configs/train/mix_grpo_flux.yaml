@@ -1,6 +1,7 @@
 # MixGRPO on FLUX.1-dev, after finetune_flux_grpo_MixGRPO.sh in github.com/Tencent-Hunyuan/MixGRPO. Never run on the
 # real model. It differs in: an adapter (DanceGRPO's, with its learning rate) where that trains every weight at 1e-5,
-# the prompts, FLUX's own shift by resolution (2.2 at this size) for a fixed 3, and minibatches that mix the groups.
+# the prompts, FLUX's own shift by resolution (2.2 at this size) for a fixed 3, minibatches that mix the groups,
+# and draft steps.
 #
 # Its rewards come from a scoring server on another GPU (see docs/reference/rewards.md), since HPS v2.1 and
 # ImageReward aren't built in. Use the names that your server has for them.
@@ -17,7 +18,6 @@ seed: 714
 dtype: bfloat16
 
 service:
-  replicas: 1
   max_batch_size: 4
 
 lora:
@@ -34,8 +34,9 @@ rollout:
   guidance_scale: 3.5
   sampler: sde
   noise_level: 0.7
-  same_noise: true
   window_schedule: {kind: sliding, size: 4, every: 25, stride: 1}
+  same_noise: true  # a group shares its steps up to the first trained one
+  draft: true  # fewer steps after the window, which only the reward sees
 
 update:
   learning_rate: 3.0e-4

@@ -1,7 +1,8 @@
-# GRPO with guidance and ten steps, of which two are trained. Shared noise and draft steps make it cheap.
+# GRPO teaches the model to paint each prompt's shape in blue. It trains two of ten guided steps, and shared noise and
+# draft steps make that cheap.
 model: ./model
 algorithm: grpo
-reward: pictures.py:follows_prompt
+reward: pictures.py:in_blue
 prompts: train.jsonl
 steps: 20
 dtype: float32
@@ -20,14 +21,14 @@ rollout:
   groups: 8
   n: 8
   steps: 10
-  window: [1, 2]
+  window: [2, 3]
   same_noise: true
   draft: true
   guidance_scale: 1.5
   max_sequence_length: 1
 
 update:
-  learning_rate: 0.006
+  learning_rate: 0.004
   weight_decay: 1.5  # without it, the adapter grows until the pictures fall apart
   micro_batch_size: 64
 
@@ -37,4 +38,4 @@ ema:
 evaluation:
   prompts: held_out.jsonl
   every: 20
-  n: 16
+  n: 8

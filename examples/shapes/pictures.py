@@ -72,3 +72,14 @@ def follows_prompt(images: Tensor, prompts: list[str], metadata: list[dict[str, 
     """The reward: 1 for a clear picture with the right colour, shape and place, and otherwise 0."""
     wanted = [Scene(row["color"], row["shape"], row["place"]) for row in metadata]
     return [float(seen == scene) for seen, scene in zip(recognize(images), wanted, strict=True)]
+
+
+def nearness(images: Tensor, prompts: list[str], metadata: list[dict[str, Any]]) -> Tensor:
+    """A reward without ties: minus the RMS distance, in grey levels, to the nearest drawing of the wanted scene."""
+    wanted = drawings()[[SCENES.index(Scene(row["color"], row["shape"], row["place"])) for row in metadata]]
+    return -(wanted.float() - images[:, None]).square().flatten(2).mean(dim=2).min(dim=1).values.sqrt()
+
+
+def in_blue(images: Tensor, prompts: list[str], metadata: list[dict[str, Any]]) -> Tensor:
+    """`nearness` to the prompt's shape and place in blue, which leaves much to learn even with guidance."""
+    return nearness(images, prompts, [row | {"color": "blue"} for row in metadata])

@@ -43,14 +43,14 @@ class StepRewards(NamedTuple):
 
 
 class Algorithm(ABC):
-    """A step calls `rollout_options`, `advantages`, `prepare`, `examples`, `loss` and `after_update`, in that order.
+    """A step calls `rollout_options`, `advantages`, `prepare`, `idle`, `examples`, `loss` and `after_update` in turn.
 
     The class attributes and class methods are read from a config alone, before any model is loaded.
     """
 
     section_class: ClassVar[type[Strict] | None] = None  # the class of its own settings
     section_name: ClassVar[str] = ""  # the key of those settings in a config
-    # The shared settings that it reads. One that any built-in algorithm lists here is refused for those that omit it.
+    # Which of the settings that only some algorithms use are used by this one. A config with any other is refused.
     reads: ClassVar[tuple[str, ...]] = (*RECORDING_SETTINGS, *WEIGHTED_LOSS_SETTINGS)
     update_defaults: ClassVar[Mapping[str, Any]] = {}  # in place of the usual defaults of the section `update`
     flow_only: ClassVar[bool] = True  # whether it needs a flow-matching model
@@ -121,7 +121,7 @@ class Algorithm(ABC):
         return self.averages["old"].applied() if self.samples_from_old else contextlib.nullcontext()
 
     def advantages(self, batch: rlserve.Batch, rewards: StepRewards) -> Tensor:
-        """[groups, n], or for trees [groups, n, W]. By default, each reward's distance from its group's mean."""
+        """[groups, n], or for trees [groups, n, W]. By default (reward − group mean) / group deviation, clipped."""
         return compute_advantages(*rewards, self.settings, batch if batch.settings.branches else None)
 
     def prepare(self, batch: rlserve.Batch, advantages: Tensor) -> rlserve.Batch:

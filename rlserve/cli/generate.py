@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME|SPEC",
         help="one of the service's rewards, or a spec such as color:red or module:function; repeat it for more",
     )
-    parser.add_argument("--batch-size", type=_positive, default=16, metavar="N", help="most per request (default: 16)")
+    parser.add_argument("--batch-size", type=_positive, default=16, metavar="N", help="samples at once (default: 16)")
     sampling = parser.add_argument_group("sampling", "By default, those of the run in --lora, or the model's own.")
     sampling.add_argument("--size", type=_size, default={}, metavar="WxH", help="width and height, such as 512x512")
     sampling.add_argument("--negative-prompt", metavar="PROMPT", help="for rows without a negative_prompt of their own")

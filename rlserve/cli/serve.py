@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         origin = get_origin(field.annotation)
         if name == "model" or origin is dict:  # mappings belong in the file
             continue
-        options: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper(), "help": field.description}
+        options: dict[str, Any] = {"metavar": "VALUE", "help": field.description}
         if field.annotation is bool:
             options = {"action": argparse.BooleanOptionalAction, "help": field.description}
         elif origin is tuple:

@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="overrides of the file, such as rollout.n=16"
     )
-    parser.add_argument("--out", type=Path, metavar="DIR", help="where the results go (default: runs/CONFIG)")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="the results (default: runs/ and the config's name)")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -63,7 +63,9 @@ class Sampling:
         "Moves the steps towards high noise.", None, rows_may_differ=True, ge=0.01, le=100
     )
     # None for a plain image, which the model's own scheduler steps.
-    sampler: str | None = option("sde, cps, dance_sde or ddim.", None, rollouts_only=True, strict=True, max_length=4096)
+    sampler: str | None = option(
+        "sde, cps or dance_sde for a flow model, or else ddim.", None, rollouts_only=True, strict=True, max_length=4096
+    )
     noise_level: float = option("The noise of a recorded step. At 0 it has no log-prob.", 0.0, rollouts_only=True, ge=0)
     same_noise: bool = option("Start a prompt's samples from one latent.", False, rollouts_only=True)
     frames: int | None = option("The frames of a video.", None, **_COUNT)
@@ -91,7 +93,7 @@ class Sampling:
         "Run Wan's VAE in tiles, which takes less memory and changes the pixels.", None
     )
     draft: bool = option(
-        "Take cheaper steps after the window, as the service's setting draft says. Recorded steps stay the same.",
+        "Take cheaper steps after the window, as the service is set up to. Recorded steps stay the same.",
         False,
         rollouts_only=True,
     )

@@ -181,9 +181,12 @@ class TrainConfig(Strict):
             raise ValueError("application goes with a Ray address in connect")
         if shared := sorted({"model", "revision", "variant", "dtype"} & set(self.service)):
             raise ValueError(f"service.{shared[0]}: set {shared[0]} at the top, where the trainer shares it")
+        service, has_rank = self.serve_config(), not (self.full or self.lora.start_from)
+        if has_rank and service.compile and self.lora.rank > service.max_lora_rank:
+            raise ValueError("service.max_lora_rank is below lora.rank: raise it, or leave it out")
         if self.sleep and self.rollout.staleness:
             raise ValueError("sleep: with rollout.staleness the service samples during the update, so it can't sleep")
-        if served := [name for name, each in self.serve_config().rewards.items() if each.spec in user_code.GIVEN]:
+        if served := [name for name, each in service.rewards.items() if each.spec in user_code.GIVEN]:
             raise ValueError(f"reward.{served[0]}: the service can't run an object, so give it as file.py:name")
 
     @property
@@ -264,6 +267,8 @@ class TrainConfig(Strict):
             if entry.deployment and added.setdefault(name := name.removeprefix(HELD_OUT), served) != served:
                 raise ConfigError(f"evaluation.reward.{name} differs from reward.{name}: rename one", "evaluation")
         settings = self.service | ({"rewards": self.service.get("rewards", {}) | added} if added else {})
+        if settings.get("compile") and self.lora.rank > ServeConfig.model_fields["max_lora_rank"].default:
+            settings.setdefault("max_lora_rank", self.lora.rank)
         if self.ranks and not self.connect and not settings.keys() & {"replicas", "max_replicas", "devices"}:
             each = parse(ServeConfig, {"model": self.model} | settings, "service").parallel.ranks
             if self.ranks % each:

@@ -99,7 +99,7 @@ class RolloutSettings(RolloutOptions):
     """It also inherits every sampling setting, and passes those to `rollout` unchanged."""
 
     groups: int = Field(default=8, ge=1)
-    """Prompts in a training step, over all ranks."""
+    """Prompts in a training step, over all ranks. It must be a multiple of the number of ranks."""
     n: int = Field(default=8, ge=2)
     """Samples for each prompt. With `branches`, their product."""
     steps: int = Field(default=10, ge=2)
@@ -228,7 +228,7 @@ class UpdateSettings(Strict):
     guidance_scale: float | None = Field(default=None, ge=0, le=1000)
     """For nft, awm and dpo: the guidance of the trained prediction. By default the rollout's."""
     compile: bool | None = None
-    """Compile the trainer's repeated blocks, with a forward pass that keeps its bits. By default service.compile."""
+    """Compile the trainer's repeated blocks, without changing its log-probs. By default as service.compile."""
     gradient_checkpointing: bool = Field(default=False, description="Recompute activations to save memory.")
 
 

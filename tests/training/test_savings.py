@@ -186,3 +186,10 @@ def test_a_checkpoint_that_fails_on_its_thread_stops_the_job(evaluated, clients,
     with pytest.raises(StorageError, match="No space left"):
         loop.train(evaluated(), tmp_path / "out")
     assert list(checkpoints.saved(tmp_path / "out" / "checkpoints")) == [1] == [len(metrics(tmp_path / "out"))]
+
+
+def test_a_job_that_compiles_makes_room_for_its_rank():
+    large = {"lora": {"rank": 128}}
+    assert job("model", service={"compile": True}, **large).serve_config().max_lora_rank == 128
+    with pytest.raises(ConfigError, match="max_lora_rank is below"):
+        job("model", service={"compile": True, "max_lora_rank": 64}, **large)
