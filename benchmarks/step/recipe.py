@@ -15,7 +15,8 @@ LEARNING_RATE, WEIGHT_DECAY, CLIP_RANGE, MAX_ADVANTAGE, MAX_GRAD_NORM = 3e-4, 1e
 T5_TOKENS = 256  # Flow-Factory's SD3 has no setting for this
 TEXT_TOKENS = 77 + T5_TOKENS
 TOY = {"num_layers": 2, "num_attention_heads": 1, "sample_size": 8}
-WITHOUT_FAST_BF16 = models.SMALL | {"num_layers": 2, "num_attention_heads": 2}
+ON_A_CPU = models.SMALL | {"num_layers": 2}  # with 333 text tokens, six blocks would take minutes for each round
+WITHOUT_FAST_BF16 = ON_A_CPU | {"num_attention_heads": 1}
 
 
 class Recipe(NamedTuple):
@@ -42,7 +43,7 @@ def make_recipe(folder, args):
     if gpu and not args.toy:
         pipe = models.medium("cuda")
     else:
-        size = TOY if args.toy else models.SMALL
+        size = TOY if args.toy else ON_A_CPU
         if dtype == "bfloat16" and not args.toy and (slowdown := bf16_slowdown()) > 2:
             print(f" a forward pass takes {slowdown:.1f} times as long in bfloat16 here, so both get a smaller model")
             size = WITHOUT_FAST_BF16
@@ -72,7 +73,7 @@ def blank_inputs(transformer):
 @torch.no_grad()
 def bf16_slowdown():
     """On a CPU without bfloat16 instructions, torch emulates them."""
-    transformer = toys.pipeline("sd3", **models.SMALL | {"num_layers": 2}).transformer
+    transformer = toys.pipeline("sd3", **ON_A_CPU).transformer
 
     def seconds(dtype):
         inputs = blank_inputs(torch.nn.Module.to(transformer, dtype))

@@ -35,7 +35,7 @@ _SMALL_GROUP = 16  # a group up to this size isn't split even if it shares no st
 _STRETCH = 1.25  # a replica takes up to this multiple of its portion to finish a group
 _OTHER_WEIGHTS = 0.75  # added to the fill of a replica that would have to load other full weights
 _SLACK = 2  # a group stays on its replica while that has at most this many samples more than the emptiest one
-_PATIENCE = 0.1  # seconds that a sample waits for its group's replica, in case other groups even out the load
+_PATIENCE = 0.1  # seconds that samples wait to stay with their group, in case other groups even out the load
 
 _MAX_DEATHS = 3  # replicas that may die under one share before its request is blamed
 _FEW = 4  # up to this many suspects can each run alone, in turn, without delaying other requests much
@@ -403,7 +403,7 @@ def _place(
     """Decides which replica gets the next samples of the line that `first` heads, and how many.
 
     Gives None if no replica is less full than `limit`, or only ones that are too slow.
-    Gives 0 samples if the line should wait a moment for its group's replica.
+    Gives 0 samples if the line should wait a moment, so that its group may stay on one replica.
     """
     workload = first.workload
     able = replicas
@@ -420,7 +420,11 @@ def _place(
     if first.group is None:
         usual, portion = workload.share_size(best.id, len(replicas)), workload.portion(best.id, len(replicas))
         # A replica with no portion left was chosen for its weights or its room. It gets a usual share, not a tiny one.
-        return best, cut(first.plan, usual, portion if portion > 0 else usual)
+        size, samples = cut(first.plan, usual, portion if portion > 0 else usual), first.plan.samples
+        # Both halves of a split group would compute its shared steps. A stream's other groups may be about to arrive.
+        splits = size < len(samples) and samples[size].start == samples[size - 1].start
+        is_long = len(samples) > workload.speed(best.id) * 10 * _PATIENCE
+        return best, 0 if splits and is_long and now < first.arrived + _PATIENCE else size
 
     rollout = first.plan.sampling.sampler is not None
     home_id = homes.get(first.group)

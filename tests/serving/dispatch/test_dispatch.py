@@ -57,6 +57,15 @@ async def test_a_group_that_shares_steps_is_split_only_so_that_no_replica_idles(
 
 
 @simulated
+async def test_a_streams_first_group_waits_for_the_second_instead_of_being_split():
+    workers = StandIns(1, 1)
+    first = start(workers.sample(work(1, 8, same_noise=True)))
+    await asyncio.sleep(0.02)
+    await asyncio.gather(first, workers.sample(work(1, 8, prompt="b", same_noise=True)))
+    assert sorted((name, len(plan)) for _, name, plan, _ in workers.sent) == [("0", 8), ("1", 8)]
+
+
+@simulated
 async def test_groups_of_several_batches_stay_whole_and_let_a_small_request_in():
     workers = StandIns(1, 1, batch=1)
     await workers.sample(work(2, 8))
