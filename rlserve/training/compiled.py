@@ -29,7 +29,7 @@ class ExactBlocks:
         self.exact: dict[Hashable, bool] = {}
         self._warned = False
         # Otherwise a newer and more general graph would take over shapes that were proved, or checkpointed, on another.
-        torch._C._dynamo.eval_frame._set_lru_cache(False)
+        torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
         for block in (block for denoiser in denoisers for block in repeated_blocks(denoiser)):
             block.forward = self._forward(block, torch.compile(block.forward, backend=exact_backend))
 

@@ -79,6 +79,7 @@ def test_the_image_installs_every_extra_that_serving_needs_under_the_constraints
         "wandb",
         "test",
         "lint",
+        "docs",
     }
     dockerfile = (ROOT / "docker/Dockerfile").read_text()
     [extras] = re.findall(r'--constraint /src/constraints.txt "/src\[(.+)\]"', dockerfile)
