@@ -78,7 +78,7 @@ def test_sd3_is_exact_across_swaps_and_sleep_without_compiling_again(sd3, device
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", some_in_ci([*PROMPTED, *MORE_FAMILIES], "flux"))
+@pytest.mark.parametrize("kind", some_in_ci([*PROMPTED, *MORE_FAMILIES]))
 def test_every_family_is_exact_without_a_fallback(kind, device, tmp_path):
     held = load_denoisers(str(toys.save(kind, tmp_path)), torch.bfloat16)
     model = adapt_denoisers(held if "transformer_2" in held else next(iter(held.values())), device, alpha=7)

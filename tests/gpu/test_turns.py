@@ -61,7 +61,8 @@ def test_the_planned_activations_are_the_peaks_of_a_run(gpu, kind, changes, tmp_
             forward = peak_of(lambda: family.predict(family.denoiser, latents, times, rows, batch.settings))
             decode = peak_of(lambda: family.decode(latents, batch.settings))
     model, optimizer = build_model(config, torch.device("cuda"))
-    algorithm, advantages = config.algorithm_class(config, model), torch.tensor([[1.0, -1.0, 2.0, 0.0]])
+    # The plan is for a full micro-batch, and the update would skip a sample with an advantage of 0.
+    algorithm, advantages = config.algorithm_class(config, model), torch.tensor([[1.0, -1.0, 2.0, 0.5]])
     with Ranks() as ranks:
         update(algorithm, optimizer, batch, advantages, ranks)  # which makes the optimiser's state
         trained = peak_of(lambda: update(algorithm, optimizer, batch, advantages, ranks))

@@ -18,6 +18,7 @@ from tests.service import QUICK, Reference, Traffic, difference, eventually, ins
 
 
 @pytest.mark.slow
+@pytest.mark.not_in_ci  # which runs the short round of chaos
 def test_every_kind_of_process_dies_under_load_and_in_a_publish(service, over_http, references, name):
     held = service.publish(f"{name}-held", references[0].model)
     with held.hold(), Traffic([service, over_http] * 2, name, references) as traffic, ThreadPoolExecutor(1) as pool:

@@ -64,8 +64,8 @@ def test_a_noiseless_window_has_the_states_from_which_art_gets_the_rollouts_velo
         values, statistics = art.loss(art.prepare(batch, advantages), j, advantages.flatten())
         torch.testing.assert_close(values, batch.sigmas[batch.step_indices[:, j]], rtol=1e-4, atol=0)
         assert statistics["drift"].max() < 1e-9
-    halves = [sorted(torch.cat([each.rows for each in half]).tolist()) for half in minibatches(art, batch, advantages)]
-    assert halves == [[0, 1, 4, 5], [2, 3, 6, 7]]
+    halves = [{each.j: each.rows.tolist() for each in half} for half in minibatches(art, batch, advantages)]
+    assert halves == [dict.fromkeys(range(3), rows) for rows in ([0, 1, 4, 5], [2, 3, 6, 7])]
     for check in (lambda: rlserve.score(art.model, batch, 0), lambda: rlserve.check_parity(art.model, batch)):
         with pytest.raises(InvalidRequestError, match="no log-probs"):
             check()

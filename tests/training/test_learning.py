@@ -4,7 +4,6 @@ import pytest
 
 from benchmarks.shapes import run_job
 from rlserve.training.config import load_config
-from tests.tiers import some_in_ci
 from tests.training.jobs import SHAPES
 
 
@@ -16,7 +15,8 @@ def client(launch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", some_in_ci(["grpo", "nft", "full"], "grpo"))
+@pytest.mark.not_in_ci  # there, the tutorial's job shows learning through a real service
+@pytest.mark.parametrize("algorithm", ["grpo", "nft", "full"])
 def test_the_held_out_reward_rises(client, algorithm, tmp_path):
     rewards = run_job(client, algorithm, 0, False, tmp_path).rewards
     assert rewards[-1] - rewards[0] >= 0.25, rewards
