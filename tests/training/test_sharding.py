@@ -75,6 +75,23 @@ def test_the_gradient_is_clipped_to_its_norm_over_all_ranks(train, sd3, ranks, t
     assert metrics(tmp_path)[0]["grad_norm"] > 2e-4 and clipped.norm() == pytest.approx(1e-4, rel=1e-2)
 
 
+def red_foxes(images, prompts):
+    return images[:, 0].float().mean(dim=(1, 2)) * torch.tensor(["fox" in prompt for prompt in prompts])
+
+
+def test_ranks_that_skip_unequally_many_samples_learn_what_one_does(train, sd3, tmp_path):
+    """Only one rank has a group whose rewards differ. The second step's evaluation runs beside its update."""
+    prompts = write_rows(tmp_path / "rows.jsonl", *({"prompt": each} for each in ("a fox", "an owl", "a jay", "a bee")))
+    options = {"prompts": prompts, "reward": f"{__name__}:red_foxes", "update": {"micro_batch_size": 1}}
+    overlapped = {"evaluation": {"prompts": prompts, "every": 1}, "checkpoint": {"every": 1}, "ema": {}}
+    config = small(sd3, options, overlapped)
+    for ranks in (1, 2):
+        train(ranks, config, tmp_path / str(ranks))
+    assert_same_run(tmp_path / "2", tmp_path / "1", config)
+    first, second = ([each["reward"] for each in metrics(tmp_path / at, "evaluation.jsonl")] for at in "12")
+    assert len(first) == 3 and first == pytest.approx(second, abs=1e-2)
+
+
 @pytest.mark.parametrize(
     ("algorithm", "full", "counts"),
     [

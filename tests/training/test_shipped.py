@@ -57,7 +57,7 @@ def test_a_shipped_config_runs_two_steps_on_a_toy(kind, tmp_path, monkeypatch):
         for path in configs:
             shipped = load_config(path).model_dump(exclude_unset=True, exclude={"service"})
             smaller = {"rollout": {"groups": 1, "n": 4, "height": 16, "width": 16}, "grid": {"images": 1, "steps": 2}}
-            if "branches" in shipped["rollout"]:
+            if "branches" in shipped["rollout"] and kind != "wan":
                 smaller["rollout"]["branches"] = [4]
             if kind in ("flux", "wan", "kontext"):
                 smaller["rollout"]["max_sequence_length"] = 16
