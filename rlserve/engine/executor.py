@@ -159,6 +159,7 @@ class FamilyExecutor(Executor):
         if (config.compile or config.deterministic) and config.parallel.ranks == 1:
             self._passes = Passes(self.manager, config, self.counts, self._note_progress, self.on_fallback)
         self._schedule = lru_cache(maxsize=64)(partial(_make_schedule, family))
+        self._latent_shape = lru_cache(maxsize=64)(partial(_latent_shape, family))
         self._prompts: LRUCache[Hashable, Conditioning] = LRUCache(config.prompt_cache_bytes, _conditioning_bytes)
         self._prefilled: weakref.WeakValueDictionary[Hashable, _Prefilled] = weakref.WeakValueDictionary()
         self._live_latents: weakref.WeakValueDictionary[Hashable, SharedLatent] = weakref.WeakValueDictionary()
@@ -304,7 +305,7 @@ class FamilyExecutor(Executor):
                 )
         check_windows(settings, schedule, {sample.group.window for sample in plan.samples})
         for given in {sample.latent.array.shape for sample in plan.samples if sample.latent is not None}:
-            if given != (shape := self.family.noise(settings, torch.Generator(), torch.float32).shape[1:]):
+            if given != (shape := self._latent_shape(settings)):
                 raise InvalidRequestError(
                     f"each of latents has the shape {list(given)}; at this size the model's is {list(shape)}", "latents"
                 )
@@ -368,6 +369,10 @@ def _make_schedule(family: Family, settings: Settings) -> Schedule:
     if settings.sampler is None:
         return Schedule(scheduler.timesteps.tolist())
     return Schedule.of(scheduler, SAMPLERS[settings.sampler].suits, settings.steps)
+
+
+def _latent_shape(family: Family, settings: Settings) -> tuple[int, ...]:
+    return tuple(family.noise(settings, torch.Generator(), torch.float32).shape[1:])
 
 
 def _conditioning_bytes(conditioning: Conditioning) -> int:

@@ -65,7 +65,7 @@ class Scheduler:
             if (key := _lane_key(row)) not in self._lanes:
                 self._lanes[key] = _Lane()
                 self._turns[caller].add(key)
-            self._lanes[key].jobs.setdefault(job, OrderedDict())[row] = None
+            self._lanes[key].add(row)
 
     def next_batch(self, executor: FamilyExecutor, prepare: Callable[[Row], bool]) -> list[Row]:
         """The next rows that can share a forward pass. Of rows that share a latent, only one is run."""
@@ -244,6 +244,9 @@ class _Lane:
     @property
     def oldest(self) -> Row:
         return next(iter(next(iter(self.jobs.values()))))
+
+    def add(self, row: Row) -> None:
+        self.jobs.setdefault(row.job, OrderedDict())[row] = None
 
     def end_turn(self) -> None:
         self._small_first = not self._small_first  # otherwise the same order would win every one-row pass
