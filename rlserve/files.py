@@ -9,6 +9,17 @@ from pathlib import Path
 
 import xxhash
 
+from rlserve.errors import RLServeError
+
+
+@contextlib.contextmanager
+def failing_as(kind: type[RLServeError], message: str, param: str | None = None) -> Iterator[None]:
+    """Raises the system's error as `kind`, with the system's reason after the message."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{message}: {error.strerror or error}", param) from None
+
 
 @contextlib.contextmanager
 def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from rlserve.client.connection import Connection
 from rlserve.errors import AdapterError, DeadlineError, InvalidRequestError, RLServeError, StorageError, summary
-from rlserve.files import flush, flush_tree, make_folder
+from rlserve.files import failing_as, flush, flush_tree, make_folder
 from rlserve.lora.formats import add_diffusers_files, read_adapter
 from rlserve.lora.table import LayerTable
 from rlserve.protocol.replies import Stamp
@@ -47,7 +47,7 @@ async def download(
                     raise StorageError(f"{path} doesn't have the {size:,} bytes that the service listed for it")
                 await asyncio.to_thread(file.write, piece)
 
-    try:
+    with failing_as(StorageError, f"can't write {folder}"):
         _require_free(folder)
         files = await connection.call(f"the files of {name}", lambda: transport.version_files(name, version), left())
         for path, size in files.items():
@@ -58,8 +58,6 @@ async def download(
                 await copy(path, size, staging / path)
             await asyncio.to_thread(_verify, staging, files, stamp, table)
             await asyncio.to_thread(flush_tree, staging)
-    except OSError as error:
-        raise StorageError(f"can't write {folder}: {error.strerror}") from None
 
 
 def _require_free(folder: Path) -> None:

@@ -19,7 +19,7 @@ from PIL import Image, PngImagePlugin
 
 from rlserve.diffusion.pictures import open_photo
 from rlserve.errors import ConfigError, StorageError
-from rlserve.files import make_folder, write_file
+from rlserve.files import failing_as, make_folder, write_file
 from rlserve.prompts import read_rows
 from rlserve.rewards import redact
 from rlserve.videos import FPS, to_mp4
@@ -115,10 +115,8 @@ def as_tensor(pictures: list[Any]) -> torch.Tensor:
 
 
 def _file_digest(path: Path) -> str:
-    try:
+    with failing_as(ConfigError, f"can't read {path}"):
         return hashlib.sha256(path.read_bytes()).hexdigest()
-    except OSError as error:
-        raise ConfigError(f"can't read {path}: {error.strerror}") from None
 
 
 class Folder:
@@ -256,8 +254,6 @@ class Folder:
 
     def write(self, name: str, data: bytes, *, durable: bool = False) -> None:
         target = self.path / name
-        try:
+        with failing_as(StorageError, f"can't write {target}"):
             make_folder(target.parent)
             write_file(target, data, durable=durable)
-        except OSError as error:
-            raise StorageError(f"can't write {target}: {error.strerror}") from None

@@ -17,7 +17,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rlserve.errors import ConfigError, DeadlineError, RLServeError, StorageError, UnavailableError
-from rlserve.files import file_checksum
+from rlserve.files import failing_as, file_checksum
 from rlserve.rewards import key_variables
 from rlserve.serving.app import secrets
 from rlserve.serving.launch import cluster, launcher
@@ -173,11 +173,9 @@ class Nodes:
         """Every node must see a file that is written to the run's folder now, and the files that the config names."""
         probe = out / f".shared-{uuid.uuid4().hex}"
         with contextlib.ExitStack() as stack:
-            try:
+            with failing_as(StorageError, f"can't write to {out}"):
                 out.mkdir(parents=True, exist_ok=True)
                 probe.write_text(probe.name)
-            except OSError as error:
-                raise StorageError(f"can't write to {out}: {error.strerror}") from None
             stack.callback(probe.unlink, missing_ok=True)
             if missing := self._nodes_without(probe):
                 raise ConfigError(

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 from rlserve.errors import AdapterError, ConfigError, listing
-from rlserve.files import make_folder, write_file
+from rlserve.files import failing_as, make_folder, write_file
 from rlserve.lora.adapter import DENOISER_KEY, FIRST, SECOND, Adapter, denoisers_of, unnamed_error
 from rlserve.lora.formats.foreign import WAN_MARK, original_wan_name
 from rlserve.lora.formats.grouping import COMFYUI_SUFFIX
@@ -91,10 +91,8 @@ def export_adapter(
             f"can't export to {target}: name a file that ends in .safetensors, other than PEFT's {WEIGHTS_NAME}", "path"
         )
     data = _contents(adapter, table, format, denoiser)
-    try:
+    with failing_as(ConfigError, f"can't write {target}", "path"):
         _write(target, data)
-    except OSError as error:
-        raise ConfigError(f"can't write {target}: {error.strerror}", "path") from None
 
 
 def add_diffusers_files(adapter: Adapter, table: LayerTable, folder: Path, placeholder: bool = True) -> dict[str, str]:

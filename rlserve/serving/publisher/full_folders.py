@@ -20,6 +20,7 @@ from safetensors.torch import save
 from rlserve.config import ServeConfig
 from rlserve.diffusion.loading.model_files import ModelFiles
 from rlserve.errors import AdapterError, StorageError
+from rlserve.files import failing_as
 from rlserve.protocol.messages import DenoiserFiles, ModelInfo
 from rlserve.weights.keys import SECOND_PREFIX, component
 from rlserve.weights.packing import bucket_layouts
@@ -217,7 +218,7 @@ def _stored_buckets(folder: Path) -> dict[str, tuple[BucketSpec, tuple[Path, ...
 def _read_bucket(shard: str, spec: BucketSpec, paths: tuple[Path, ...]) -> Bucket:
     """Reads a shard, or builds it from its chain, and checks its digest."""
     head, chain = _header(spec.layout), paths[1:]
-    try:
+    with failing_as(StorageError, f"can't read {shard}"):
         with paths[0].open("rb") as file:
             same_head = file.read(len(head)) == head
             bucket = Bucket(spec, torch.from_numpy(np.fromfile(file, np.uint8)))
@@ -226,8 +227,6 @@ def _read_bucket(shard: str, spec: BucketSpec, paths: tuple[Path, ...]) -> Bucke
         with contextlib.suppress(AdapterError, IndexError, ValueError):  # a damaged delta may not fit at all
             if same_head and (bucket := Bucket.of(spec.layout, bucket.buffer)).spec == spec:
                 return bucket
-    except OSError as error:
-        raise StorageError(f"can't read {shard}: {error.strerror}") from None
     raise StorageError(f"{shard}{', or a delta of it,' if chain else ''} has changed since it was written")
 
 

@@ -313,12 +313,9 @@ class StoredFile(NamedTuple):
     nbytes: int
 
     def read(self, offset: int, size: int) -> bytes:
-        try:
-            with self.path.open("rb") as file:
-                file.seek(offset)
-                return file.read(size)
-        except OSError as error:
-            raise StorageError(f"can't read {self.path}: {error.strerror}") from None
+        with files.failing_as(StorageError, f"can't read {self.path}"), self.path.open("rb") as file:
+            file.seek(offset)
+            return file.read(size)
 
 
 @contextlib.contextmanager
