@@ -114,6 +114,7 @@ def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
 def in_background(work: Callable[..., T], *arguments: Any) -> Future[T]:
     """Runs on a daemon thread. With an executor's thread, Ctrl-C would wait for work that nobody wants."""
     future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:

@@ -1,5 +1,8 @@
 """The engine without Ray, behind the client's arguments."""
 
+import tempfile
+from pathlib import Path
+
 from rlserve.config import ServeConfig, parse
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
@@ -50,3 +53,9 @@ def watch(local, change=lambda prediction, number: prediction):
 
     local.family.predict = watched
     return sizes
+
+
+def to_bytes(batch):
+    with tempfile.TemporaryDirectory() as folder:
+        batch.save(path := Path(folder) / "batch.safetensors")
+        return path.read_bytes()

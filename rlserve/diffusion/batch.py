@@ -26,7 +26,7 @@ from rlserve.diffusion.families.base import FROM_IMAGES, Conditioning
 from rlserve.diffusion.samplers import Schedule
 from rlserve.diffusion.settings import Prompt, Settings
 from rlserve.errors import InvalidRequestError
-from rlserve.files import replacing
+from rlserve.files import failing_as, replacing
 
 _NAMED_PER_SAMPLE = ("rewards", "extras")  # dicts of tensors with a row for each sample
 _PER_PROMPT = ("prompts", "negative_prompts", "conditioning", "group_ids", "metadata", "input_digests", "truncated")
@@ -301,20 +301,20 @@ class Batch:
 
     def save(self, path: str | Path) -> None:
         """Writes one safetensors file."""
-        tensors, metadata = _for_safetensors(self)
+        # safetensors refuses tensors that overlap, as views of one embedding may, or an extra that is also a reward.
+        copied = self.with_extras(**{name: tensor.clone() for name, tensor in self.extras.items()})
+        header, tensors = flatten(copied.map_conditioning(torch.clone))
         try:
             with replacing(Path(path)) as partial:
-                safetensors.torch.save_file(tensors, partial, metadata)
+                safetensors.torch.save_file(tensors, partial, {METADATA_KEY: json.dumps(header)})
         except (OSError, safetensors.SafetensorError) as error:
             raise InvalidRequestError(f"can't write {path}: {error}") from None
 
     @staticmethod
     def load(path: str | Path) -> Batch:
         """Reads a file that `save` wrote, in this or any earlier release."""
-        try:
+        with failing_as(InvalidRequestError, f"can't read {path}"):
             return from_bytes(Path(path).read_bytes(), str(path))  # not mapped, since the file may be overwritten later
-        except OSError as error:
-            raise InvalidRequestError(f"can't read {path}: {error.strerror}") from None
 
 
 _TENSORS = [each.name for each in fields(Batch) if str(each.type).startswith("Tensor")]
@@ -366,10 +366,6 @@ def _joined_rows(tensors: Sequence[Tensor]) -> Tensor:
     return joined
 
 
-def to_bytes(batch: Batch) -> bytes:
-    return safetensors.torch.save(*_for_safetensors(batch))
-
-
 def from_bytes(data: bytes, source: str = "the reply") -> Batch:
     try:
         tensors = safetensors.torch.load(data)
@@ -379,13 +375,6 @@ def from_bytes(data: bytes, source: str = "the reply") -> Batch:
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InvalidRequestError(f"{source} isn't a whole rlserve batch ({error!r})") from None
     raise InvalidRequestError(f"{source} is a batch of format {header['format']}; this rlserve reads up to {FORMAT}")
-
-
-def _for_safetensors(batch: Batch) -> tuple[dict[str, Tensor], dict[str, str]]:
-    # safetensors refuses tensors that overlap, as views of one embedding may, or an extra that is also a reward.
-    batch = batch.with_extras(**{name: tensor.clone() for name, tensor in batch.extras.items()})
-    header, tensors = flatten(batch.map_conditioning(torch.clone))
-    return tensors, {METADATA_KEY: json.dumps(header)}
 
 
 def map_shared(conditioning: Sequence[Conditioning], change: Callable[[Tensor], Tensor]) -> list[Conditioning]:

@@ -1,6 +1,6 @@
 """Every use of a name that Ray doesn't promise to keep. Read this file first when upgrading Ray.
 
-A name is read before it is assigned, so one that Ray has renamed raises instead of doing nothing.
+Names are replaced with `patch.object`, so one that Ray has renamed raises instead of doing nothing.
 tests/serving/test_ray_internals.py checks that each still has its effect.
 """
 
@@ -78,7 +78,7 @@ def direct(handle: Any) -> Any:
     Serve streams an acceptance before each reply, and Ray blocks the whole actor until the caller has acknowledged
     a stream. So one caller behind a cut link would freeze the replica for everybody.
     """
-    _replace(handle._init_router()._asyncio_router, "_enable_strict_max_ongoing_requests", False)
+    patch.object(handle._init_router()._asyncio_router, "_enable_strict_max_ongoing_requests", False).__enter__()
     return handle
 
 
@@ -102,7 +102,8 @@ def run_in_actor(actor: Any, function: Callable[[Any], Any]) -> ray.ObjectRef[An
 def keep_replica_private() -> None:
     """Once its constructor returns, a Serve replica opens a gRPC port on every interface, even on a loopback node."""
     if ray.util.get_node_ip_address() == "127.0.0.1":
-        _replace(replica, "add_port_to_grpc_server", lambda server, _: add_port_to_grpc_server(server, "127.0.0.1:0"))
+        name = "add_port_to_grpc_server"
+        patch.object(replica, name, lambda server, _: add_port_to_grpc_server(server, "127.0.0.1:0")).__enter__()
 
 
 def canonical_address(address: str) -> str | None:
@@ -132,8 +133,3 @@ def object_store_folder() -> str:
     [raylet] = node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
     flags = dict(word.partition("=")[::2] for word in psutil.Process(raylet.process.pid).cmdline())
     return flags["--plasma_directory"]
-
-
-def _replace(owner: Any, name: str, value: Any) -> None:
-    getattr(owner, name)  # raises if Ray has renamed it
-    setattr(owner, name, value)

@@ -79,8 +79,6 @@ def uploaded_tensors(
 
     `denoiser` says which one they are for, and so does a name such as `transformer_2/model.safetensors`.
     """
-    if denoiser not in (None, *keys.DENOISERS):
-        raise AdapterError(f"denoiser is one of {', '.join(keys.DENOISERS)}, not {denoiser!r:.100}", "denoiser")
     _require_all_shards(name for name, _ in files)
     entries = []
     for name, file in files:

@@ -18,7 +18,6 @@ import rlserve
 from rlserve import errors
 from rlserve.cli import main
 from rlserve.config import ServeConfig
-from rlserve.diffusion.batch import to_bytes
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.samplers import Schedule
@@ -26,6 +25,7 @@ from rlserve.diffusion.settings import Settings
 from rlserve.engine.jobs import Job, SharedLatent
 from rlserve.protocol.replies import PROTOCOL
 from tests.diffusion.plans import PROFILE
+from tests.local import to_bytes
 from tests.serving.in_process import TABLE, adapter
 
 RECORD = {"name": "policy", "version": 3, "digest": adapter(1).digest, "step": 5, "unchanged": False, "full": False}

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from rlserve import Batch
 from rlserve.config import parse
-from rlserve.diffusion.batch import from_bytes, to_bytes
+from rlserve.diffusion.batch import from_bytes
 from rlserve.diffusion.plan import make_plan
 from rlserve.diffusion.request import RolloutRequest
 from rlserve.errors import InvalidRequestError
 from rlserve.protocol.messages import Packed, pack, unpack
-from tests.local import Local
+from tests.local import Local, to_bytes
 from tests.service import QUICK
 
 PROMPTS = ["a", "bb", "a"]

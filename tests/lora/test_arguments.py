@@ -10,12 +10,13 @@ import pytest
 from peft import LoraConfig, get_peft_model_state_dict
 
 from rlserve.errors import AdapterError, RLServeError
-from rlserve.lora.formats import read_adapter, read_upload
+from rlserve.lora.formats import read_adapter
 from rlserve.lora.formats.locations import locate
 from rlserve.lora.manager import LoRARequest, adapter_of
 from rlserve.lora.table import LayerTable
 from tests import toys
 from tests.lora.reading import assert_updates, denoiser, peft_updates, table
+from tests.lora.uploads import read_upload
 
 OTHER_CONFIG = b'{"lora_alpha": 1}'
 # One more block than the adapter's model has, so that its target_modules select a layer without tensors.

@@ -14,9 +14,10 @@ from peft import get_peft_model_state_dict
 from safetensors.torch import save
 
 from rlserve.errors import AdapterError, TooLargeError
-from rlserve.lora.formats import read_adapter, read_upload
+from rlserve.lora.formats import read_adapter
 from tests import toys
 from tests.lora.reading import denoiser, table
+from tests.lora.uploads import read_upload
 
 LAYER = "transformer_blocks.1.attn.to_k"
 A, B = (f"base_model.model.{LAYER}.lora_{part}.weight" for part in "AB")

@@ -17,11 +17,12 @@ from safetensors.torch import load, load_file, save_file
 
 from rlserve.cli import main
 from rlserve.errors import AdapterError
-from rlserve.lora.formats import peft_files, read_adapter, read_upload, write_peft
+from rlserve.lora.formats import peft_files, read_adapter, write_peft
 from rlserve.lora.table import LayerTable
 from rlserve.weights.models import adaptable_roots
 from tests import toys
 from tests.lora.reading import assert_updates, denoiser, peft_updates, pipeline_updates, predict, table
+from tests.lora.uploads import read_upload
 
 PREFIXES = [
     "",

@@ -8,9 +8,10 @@ from peft import LoKrConfig, get_peft_model
 from safetensors.torch import save_file
 
 from rlserve.errors import AdapterError, TooLargeError
-from rlserve.lora.formats import peft_files, read_adapter, read_upload
+from rlserve.lora.formats import peft_files, read_adapter
 from tests import toys
 from tests.lora.reading import assert_updates, denoiser, lokr_updates, table
+from tests.lora.uploads import read_upload
 
 LAYER = "diffusion_model.layers.0.attention.to_q"
 SHAPES = {

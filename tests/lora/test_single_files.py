@@ -8,10 +8,11 @@ from peft import LoraConfig, get_peft_model_state_dict
 from safetensors.torch import save_file
 
 from rlserve.errors import AdapterError
-from rlserve.lora.formats import peft_files, read_adapter, read_upload
+from rlserve.lora.formats import peft_files, read_adapter
 from rlserve.lora.table import LayerTable
 from tests import toys
 from tests.lora.reading import assert_updates, pipeline_updates, table
+from tests.lora.uploads import read_upload
 
 CLIP = "text_model_encoder_layers_1"
 SGM_BLOCK = "lora_unet_output_blocks_1_1_transformer_blocks_0"

@@ -11,10 +11,11 @@ from safetensors.torch import load_file
 
 from rlserve.cli import main
 from rlserve.errors import AdapterError, TooLargeError
-from rlserve.lora.formats import export_adapter, peft_files, read_adapter, read_upload, write_peft
+from rlserve.lora.formats import export_adapter, peft_files, read_adapter, write_peft
 from tests import toys
 from tests.lora.applied import run
 from tests.lora.reading import UNFROZEN, denoiser, table, trained
+from tests.lora.uploads import read_upload
 
 pytestmark = pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")  # the other denoiser's
 OPTIONS = {

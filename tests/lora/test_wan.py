@@ -14,11 +14,12 @@ from safetensors.torch import load_file, save_file
 from rlserve.cli import main
 from rlserve.errors import AdapterError
 from rlserve.lora import DiffusionLoRAManager
-from rlserve.lora.formats import export_adapter, peft_files, read_adapter, read_upload, write_peft
+from rlserve.lora.formats import export_adapter, peft_files, read_adapter, write_peft
 from rlserve.lora.table import LayerTable
 from rlserve.weights.keys import parse_key
 from tests import toys
 from tests.lora.reading import assert_updates, peft_updates, table
+from tests.lora.uploads import read_upload
 
 A14B, WITH_CLIP = "wan-a14b", "wan-i2v"
 BOTH = FIRST, SECOND = "transformer", "transformer_2"

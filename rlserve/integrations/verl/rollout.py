@@ -4,10 +4,8 @@ import asyncio
 import os
 import re
 import tempfile
-import threading
 import uuid
 from collections.abc import Awaitable
-from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -21,6 +19,7 @@ from rlserve.errors import DeadlineError, InvalidRequestError
 from rlserve.integrations.verl import sync
 from rlserve.integrations.verl.job import read_job
 from rlserve.integrations.verl.plugin import check_version
+from rlserve.waiting import in_background
 
 
 class Rollout(BaseRollout):
@@ -96,29 +95,23 @@ def _receive(address: str, timeout: float) -> Awaitable[list[tuple[str, Tensor]]
 
     receiver = BucketedWeightReceiver(address, torch.device("cpu"), use_shm=True)
     tensors: list[tuple[str, Tensor]] = []
-    result: Future[list[tuple[str, Tensor]]] = Future()
-    result.set_running_or_notify_cancel()
 
     def copy(bucket: list[tuple[str, Tensor]], *_: Any) -> None:
         tensors.extend((name, tensor.clone()) for name, tensor in bucket)  # the next bucket overwrites this one
 
-    def receive(device: Any) -> None:
+    def receive(device: Any) -> list[tuple[str, Tensor]]:
+        get_torch_device().set_device(device)  # the receiver synchronises, and a new thread starts on GPU 0
         try:
-            get_torch_device().set_device(device)  # the receiver synchronises, and a new thread starts on GPU 0
             receiver.receive_weights(copy)
-            result.set_result(tensors)
         except zmq.Again:
             stalled = f"waited {timeout:g} s for verl's weight transfer, after {len(tensors)} tensors"
-            result.set_exception(DeadlineError(stalled))
-        except Exception as error:
-            result.set_exception(error)
+            raise DeadlineError(stalled) from None
+        return tensors
 
     # verl's sender and receiver have no timeout. Their sockets come from this context, so set one on it for now.
     context, limit = zmq.Context.instance(), int(timeout * 1000)
     defaults = context.sockopts
     context.sockopts = defaults | {zmq.RCVTIMEO: limit, zmq.SNDTIMEO: limit, zmq.LINGER: limit}
-    # The thread is a daemon, so that a process whose sender has failed can exit without waiting for the timeout.
-    threading.Thread(target=receive, args=(get_device_id(),), name="rlserve-receiver", daemon=True).start()
-    received = asyncio.wrap_future(result)
+    received = asyncio.wrap_future(in_background(receive, get_device_id()))
     received.add_done_callback(lambda _: setattr(context, "sockopts", defaults))
     return received

@@ -1,6 +1,5 @@
 """Reading an adapter from wherever it is. Each reader describes its source, gets a plan for it, and copies once."""
 
-import io
 import itertools
 import math
 import os
@@ -82,16 +81,15 @@ def read_adapter(
 
 
 def read_upload(
-    weights: bytes | IO[bytes],
+    weights: IO[bytes],
     config: bytes | None,
     *,
     table: LayerTable | None,
     partial: bool = False,
     max_bytes: int = _MAX_BYTES,
 ) -> Adapter:
-    """An adapter from the contents of a safetensors file (bytes, or a seekable file) and of its config."""
-    contents = io.BytesIO(weights) if isinstance(weights, bytes | bytearray | memoryview) else weights
-    file = TensorFile(contents, "the weights file", max_bytes)
+    """An adapter from a seekable safetensors file, and the contents of its config."""
+    file = TensorFile(weights, "the weights file", max_bytes)
     return _checked(_read_file(file, None, config, table, None, max_bytes), table, partial)
 
 

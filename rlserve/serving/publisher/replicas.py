@@ -140,12 +140,8 @@ class ReplicaTracker:
         self._reported.notify()
         return await self._announced.until(lambda: self.cursor != report.cursor, heartbeat)
 
-    async def wait_for_all(self, cursor: Cursor, timeout: float) -> None:
-        """Returns when every replica has acted on this change, or the time is up."""
-        await self._reported.until(lambda: not any(each.is_behind(cursor) for each in self._replicas.values()), timeout)
-
     async def wait_for_reachable(self, cursor: Cursor, timeout: float) -> None:
-        """Like `wait_for_all`, but doesn't wait for replicas that are starting or silent."""
+        """Returns when every replica that isn't starting or silent has acted on this change, or the time is up."""
         await self._reported.until(lambda: all(each.silent for each in self._started_and_behind(cursor)), timeout)
 
     async def wait_for_mode(self, cursor: Cursor, mode: Mode, timeout: float) -> None:

@@ -265,7 +265,7 @@ class Writer:
         async with self.store.changing:
             with contextlib.suppress(StorageError):  # a removal may have made room for the service's record
                 await asyncio.to_thread(self.store.save_service)
-        await self.workers.wait_for_all(self.workers.cursor, _CONFIRM_WAIT)
+        await self.workers.wait_for_reachable(self.workers.cursor, _CONFIRM_WAIT)
 
     # Starting, cleaning up and stopping.
 
