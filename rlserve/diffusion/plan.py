@@ -101,6 +101,11 @@ class Plan:
     def decodes(self) -> bool:
         return self.images or bool(self.rewards)
 
+    @property
+    def passes(self) -> int:
+        """An estimate of a step's forward passes. It is too high for a model that takes its guidance as an input."""
+        return 2 if max(self.sampling.guidance_scale or 0, self.sampling.true_cfg_scale or 0) > 1 else 1
+
     def steps_taken(self, group: Group) -> Sequence[int]:
         """The schedule's steps that a group takes. A draft keeps those up to its window's end, and so their results."""
         if self.draft is None:
@@ -189,7 +194,7 @@ def _check_draft_setting(draft: Draft, profile: Profile) -> None:
     if draft.guided_steps is None:
         return
     # FLUX.2's base models take no negative prompt, and guide away from an empty one.
-    guides = profile.negatives or family_class(profile.family).guided_above is not None
+    guides = profile.negatives or profile.constants.get("embedded_guidance") is False
     if not (guides and profile.prompted) or profile.ignores_guidance:
         raise ConfigError(f"draft.guided_steps: this {profile.family} has no unconditional pass to drop", "draft")
 

@@ -173,8 +173,7 @@ class FamilyExecutor(Executor):
     def predict(self, rows: list[Row], may_capture: Callable[[], bool]) -> Tensor:
         """One step's predictions, for rows that the scheduler has batched. `may_capture` can forbid a new graph."""
         predictions = with_library_memory(self.device, partial(self._predict, rows, may_capture))
-        if dropped := sum(row.drops_guidance for row in rows):
-            self.counts["unguided_rows"] += dropped
+        self.counts["unguided_rows"] += sum(row.drops_guidance for row in rows)
         return predictions
 
     def decode(self, rows: list[Row]) -> Tensor:

@@ -11,7 +11,7 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -22,6 +22,7 @@ from torch import Tensor
 
 from rlserve.devices import upload
 from rlserve.diffusion.batch import AdapterStamp, Batch
+from rlserve.diffusion.families import family_class
 from rlserve.diffusion.families.base import Conditioning, Family, unguided
 from rlserve.diffusion.plan import Plan, Sample, state_keys
 from rlserve.diffusion.samplers import SAMPLERS, Schedule
@@ -160,6 +161,7 @@ class Row(ABC):
         self.batch_key = job.batch_key, self.sample.group.inputs.batch_key()  # equal for the rows of a forward pass
         self.started = False
         self.schedule = job.schedule  # the steps that it takes
+        self._numbers: Sequence[int] = range(len(job.schedule.timesteps))  # of those steps, in the job's schedule
         self._guided_until = math.inf
 
     def start(self, family: Family, device: torch.device, conditioning: Conditioning) -> None:
@@ -204,9 +206,8 @@ class Row(ABC):
     def check_finite(self) -> None:
         finite = torch.stack(self.latent.sums).isfinite().tolist()
         if not all(finite):
-            raise SampleError(
-                f"the sample with seed {self.sample.seed} turned NaN or infinite at step {finite.index(False)}"
-            )
+            step = self._numbers[finite.index(False)]
+            raise SampleError(f"the sample with seed {self.sample.seed} turned NaN or infinite at step {step}")
         if self.latent.log_probs and not torch.stack(self.latent.log_probs).isfinite().all():
             raise SampleError(f"the sample with seed {self.sample.seed} has a log-prob that is NaN or infinite")
 
@@ -249,7 +250,11 @@ class RolloutRow(Row):
         self._generator = torch.Generator()
         self._drawn: tuple[int, int] | None = None  # the generator's seed, and its draws since
         if draft := job.plan.draft:
-            self.schedule = job.schedule.only(job.plan.steps_taken(self.sample.group))
+            # A denoiser knows only its own noise levels, so a draft doesn't step over the start of another's.
+            family = family_class(job.settings.family)
+            names = [family.denoiser_at(timestep, job.settings) for timestep in job.schedule.timesteps]
+            self._numbers = sorted({*job.plan.steps_taken(self.sample.group), names.index(names[-1])})
+            self.schedule = job.schedule.only(self._numbers)
             if draft.guided_steps is not None:
                 self._guided_until = self.sample.group.window_end + draft.guided_steps
 

@@ -120,8 +120,7 @@ class Scheduler:
         """The most rows of the plan in one forward pass, on all of the replica's ranks together."""
         per_rank = 1 if self._config.deterministic else self._config.max_batch_size
         if not per_rank:
-            passes = 2 if max(plan.sampling.guidance_scale or 0, plan.sampling.true_cfg_scale or 0) > 1 else 1
-            fit = self._most_values // (passes * plan.sizes.latent_values)
+            fit = self._most_values // (plan.passes * plan.sizes.latent_values)
             per_rank = max(1, min(self._most_rows, fit))
         return self._config.parallel.ranks * per_rank
 

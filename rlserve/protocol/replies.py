@@ -279,6 +279,8 @@ class Status(IngressStatus, InMode, ReplicaHealth):
     """Whether `lora_backend: distill` has merged an adapter into those weights."""
     lora_dtype: NotRequired[str | None]
     autocast: NotRequired[str | None]
+    draft: dict[str, int | None]
+    """The service's setting, which says how much a draft skips."""
     model_error: str | None
     """Why the last replica to start was refused, if it had another model."""
     notices: NotRequired[list[str]]

@@ -8,13 +8,13 @@ import diffusers
 import pytest
 import torch
 
-from rlserve.config import parse
+from rlserve.config import Draft, parse
 from rlserve.diffusion.families import BUILT_IN
 from rlserve.diffusion.loading.checkpoint import Checkpoint
-from rlserve.diffusion.plan import make_plan
+from rlserve.diffusion.plan import make_plan, with_defaults
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.settings import ImageOptions, RolloutOptions, Settings
-from rlserve.errors import InvalidRequestError
+from rlserve.errors import ConfigError, InvalidRequestError
 from tests import toys
 from tests.diffusion.zoo import (
     CASES,
@@ -22,6 +22,7 @@ from tests.diffusion.zoo import (
     MORE_FAMILIES,
     PROMPTED,
     PROMPTS,
+    SAMPLERS,
     levels,
     options,
     other,
@@ -186,6 +187,24 @@ def test_every_setting_changes_the_result_or_is_refused(zoo, kind):
         assert batch.settings.sigmas is None or batch.settings.flow_shift is None
     if kind != "unet" and local.engine.profile.negatives:
         assert difference(local.rollout(**case | {"negative_prompt": "red"}), usual) > 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [*FAMILIES, *MORE_FAMILIES])
+def test_a_draft_keeps_the_recorded_steps_and_drops_guidance_or_refuses_to(zoo, kind, monkeypatch):
+    local, case = zoo.engine(kind), options(kind, prompts=PROMPTS[1], **ROLLOUT | {"n": 1, "steps": 4, "window": [0]})
+    for sampler in SAMPLERS[kind]:
+        full, draft = (local.rollout(**case, sampler=sampler, draft=each) for each in (False, True))
+        assert torch.equal(draft.states, full.states) and torch.equal(draft.log_probs, full.log_probs)
+
+    monkeypatch.setattr(local, "config", local.config.model_copy(update={"draft": Draft(guided_steps=0)}))
+    if "negative_prompt_embeds" not in full.conditioning[0]:
+        with pytest.raises(ConfigError, match="no unconditional pass"):
+            with_defaults(local.engine.profile, local.config)
+        return
+    with_defaults(local.engine.profile, local.config)
+    unguided = local.rollout(**case, sampler=sampler, draft=True)
+    assert torch.equal(unguided.states, full.states) and difference(unguided, draft) > 1e-4
 
 
 @pytest.mark.slow

@@ -114,6 +114,15 @@ def test_a_tree_is_the_same_however_it_is_spread(local, tree):
     assert [cut(plan[start:], usual=8, portion=11) for start in (0, 16)] == [16, 16]
 
 
+@pytest.mark.slow
+def test_a_draft_tree_has_the_full_ones_steps_however_it_is_spread(local):
+    options = TREE | {"window": [1, 3], "branches": [2, 2]}
+    full, draft = (local.rollout("a", draft=each, **options) for each in (False, True))
+    assert torch.equal(draft.next_latents, full.next_latents) and torch.equal(draft.log_probs, full.log_probs)
+    plan = make_plan(RolloutRequest(prompts=["a"], draft=True, **options), local.engine.profile, local.config)
+    assert_same(Batch.concat(local.engine.submit(plan[i : i + 3]).result(60) for i in (0, 3)), draft)
+
+
 def test_an_advantage_holds_only_what_its_step_changed(tree):
     rewards = (torch.arange(32) // 4 % 2).float() + 10 * tree.prompt_index  # decided at the second recorded step
     advantages = rlserve.tree_advantages(tree, rewards)

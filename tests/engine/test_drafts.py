@@ -11,7 +11,7 @@ from rlserve.config import ServeConfig, parse
 from rlserve.diffusion.plan import with_defaults
 from rlserve.diffusion.request import ImageRequest, RolloutRequest
 from rlserve.diffusion.samplers import Schedule
-from rlserve.errors import ConfigError, InvalidRequestError
+from rlserve.errors import ConfigError, InvalidRequestError, SampleError
 from tests import toys
 from tests.diffusion.plans import PROFILE
 from tests.local import Local, watch
@@ -63,6 +63,29 @@ def test_a_drafts_sample_depends_on_its_seed_and_not_on_what_shares_its_passes(s
         torch.testing.assert_close(group.final_latents, alone.final_latents, rtol=0, atol=1e-4)
 
 
+def test_a_draft_that_turns_nan_names_the_step_of_the_full_schedule(local):
+    last = local.rollout("a fox", window=[0], images=False, **SMALL).schedule.timesteps[6]  # after 0, 1, 2 and 4
+
+    def spoil(_, __, inputs, output):
+        return (output[0] * torch.nan,) if inputs["timestep"][0] == last else output
+
+    denoiser = local.family.pipeline.transformer
+    with denoiser.register_forward_hook(spoil, with_kwargs=True), pytest.raises(SampleError, match="at step 6"):
+        local.rollout("a fox", window=[0], draft=True, **SMALL)
+
+
+@pytest.mark.slow
+def test_a_draft_does_not_step_over_the_second_denoiser(tmp_path):
+    options = {"height": 16, "width": 16, "frames": 5, "steps": 8, "flow_shift": 12.0, "window": [0, 1], "seed": 0}
+    with Local(toys.save("wan-a14b", tmp_path)) as engine:
+        seen, second = [], engine.family.pipeline.transformer_2
+        second.register_forward_pre_hook(lambda _, __, inputs: seen.append(inputs["timestep"][0]), with_kwargs=True)
+        batch = engine.rollout("a fox", draft=True, images=False, **options)
+    timesteps = batch.schedule.timesteps  # the stride alone would end with step 5
+    assert timesteps[6] >= batch.settings.constants["boundary"] > timesteps[7]
+    assert {float(each) for each in seen} == {timesteps[7]}
+
+
 def test_a_ddim_schedule_with_every_second_step_is_diffusers_own_of_half_the_steps():
     def schedule(steps):
         scheduler = DDIMScheduler(timestep_spacing="trailing")
@@ -93,6 +116,7 @@ def test_a_draft_is_refused_if_it_would_save_nothing_or_evaluate(local, options,
         ("stride=2", {"schedule": None}, "plain images only"),
         ("stride=1,guided_steps=0", {"prompted": False}, "no unconditional pass"),
         ({"guided_steps": 2}, {"negatives": False, "family": "Flux2Pipeline"}, "no unconditional pass"),
+        ({"guided_steps": 2}, {"negatives": False, "family": "StableDiffusionPipeline"}, "no unconditional pass"),
     ],
 )
 def test_a_draft_that_cannot_run_is_refused_at_start_up(draft, model, message):

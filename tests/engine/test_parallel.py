@@ -84,6 +84,7 @@ def test_adapters_full_weights_and_sleep_keep_one_ranks_bits(flux, ranks, split)
     ranks.start(spread.config, asleep=True)
     with Local(flux, **settings) as alone:
         expected = [rollout(alone, stack) for stack in stacks]
+        draft = rollout(alone, stacks[-1], **(as_draft := {"steps": 4, "window": [0], "draft": True}))
     assert len({float(batch.final_latents.sum()) for batch in expected}) == 6
     spread.engine.wake()
     for stack, batch in zip(stacks, expected, strict=True):
@@ -96,6 +97,7 @@ def test_adapters_full_weights_and_sleep_keep_one_ranks_bits(flux, ranks, split)
             assert same(rollout(spread, stack), batch)
     counts = spread.engine.counts
     assert counts["forward_rows"] == 2 * counts["forward_passes"]  # so the second rank made every second sample
+    assert same(rollout(spread, stacks[-1], **as_draft), draft)
     assert all(isinstance(each, bytes) for each in spread.manager.replacer.originals.kept.values())  # no copies
     assert ranks.stop() == [None]
 

@@ -68,7 +68,7 @@ class ReplicaPool(Generic[S]):
         self._present[replica.id] = self._present.pop(replica.id)
 
     def workload(self, plan: Plan, now: float) -> Workload:
-        key = plan.sizes, _steps(plan), _passes(plan), plan.sampling.branches, plan.decodes, plan.rewards
+        key = plan.sizes, _steps(plan), plan.passes, plan.sampling.branches, plan.decodes, plan.rewards
         if (workload := self._workloads.get(key)) is None:
             workload = self._workloads[key] = Workload(plan)
         workload.forget_old(now)
@@ -276,7 +276,7 @@ class Workload:
     """
 
     def __init__(self, plan: Plan) -> None:
-        values = _passes(plan) * max(plan.sizes.latent_values, 1)
+        values = plan.passes * max(plan.sizes.latent_values, 1)
         self.work = values * _steps(plan)  # of one sample, as the fair queue counts it
         self.rewards = plan.rewards
         self.waiting = 0  # samples
@@ -353,10 +353,6 @@ class Workload:
 
 def _steps(plan: Plan) -> int:
     return len(plan.steps_taken(plan.samples[0].group))
-
-
-def _passes(plan: Plan) -> int:
-    return 2 if max(plan.sampling.guidance_scale or 0, plan.sampling.true_cfg_scale or 0) > 1 else 1
 
 
 def add_count(counts: Counter[K], key: K, change: int) -> None:

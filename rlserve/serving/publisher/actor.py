@@ -251,6 +251,7 @@ class Publisher:
             "fused_adapter": config.lora_backend == "distill",  # it changes the weights that the files hold
             "lora_dtype": config.lora_dtype,
             "autocast": config.autocast,
+            "draft": config.draft.model_dump(),
             "model_error": self._model_error,
             "adapters": adapters,
             "replicas": self._workers.worker_status(self._versions.held()),

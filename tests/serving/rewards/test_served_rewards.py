@@ -80,6 +80,16 @@ def test_served_scores_are_the_function_of_the_returned_images(client, name):
     torch.testing.assert_close(bare.rewards, batch.rewards, atol=0.05, rtol=0)
 
 
+def test_a_draft_of_a_stack_has_the_full_rollouts_steps_and_the_rewards_of_its_own_images(client, name):
+    stack = [client.publish(f"{name}-{seed}", Reference(seed).model) for seed in (1, 2)]
+    asked = QUICK | {"lora": stack, "steps": 4, "window": [0], "branches": [2], "seed": 0, "rewards": ["steered"]}
+    full, [draft] = client.rollout("a", **asked), client.stream("a", draft=True, **asked)
+    check(draft)
+    torch.testing.assert_close(draft.states, full.states, rtol=0, atol=1e-4)
+    assert draft.settings.draft and (draft.final_latents - full.final_latents).abs().max() > 1e-2
+    assert client.status()["draft"] == {"stride": 3, "guided_steps": None}
+
+
 def test_the_launchers_hub_token_reaches_replicas_on_a_cluster_that_it_joined(served):
     assert inside_worker(APP, lambda _: os.environ.get("HF_TOKEN")) == "hf_set_after_the_cluster_started"
 
