@@ -113,6 +113,8 @@ def run(args: argparse.Namespace) -> None:
             loras = [weights_in(each) if each in paths else each for each in loras]
             if runs := list(filter(None, map(run_of, paths))):
                 sampling, trained_on = shared_sampling(runs, sampling), [run.checksum for run in runs if run.checksum]
+                if any(negatives) and client.profile["negatives"]:
+                    sampling.setdefault("negative_prompt", "")  # as a run does for the rows that have none
             for model in {run.service["model"] for run in runs} - {client.model}:
                 log.warning("a run was trained on %s, and the service runs %s", model, client.model)
         if any(negatives) and not client.profile["negatives"]:

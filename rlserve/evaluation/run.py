@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from rlserve.client.client import Client, Policy
+from rlserve.client.connection import wait_for
 from rlserve.diffusion.pictures import open_photo
 from rlserve.diffusion.settings import fingerprint
 from rlserve.errors import ConfigError, ConflictError, GoneError, NotFoundError, RewardError
@@ -26,7 +27,6 @@ from rlserve.rewards import check_spec, load_reward
 from rlserve.rewards.registry import parse_spec
 from rlserve.weights.keys import TWO_DENOISERS
 
-_HOLD_RETRIES = 5  # a trainer may replace the newest version between our look-up and our hold
 _ALWAYS_LOCAL = "compressibility"  # it is a valid name for a served reward too, but always means the built-in one
 
 
@@ -104,9 +104,10 @@ def _load_score(client: Client, task: Task, name: str) -> Score:
         if name in client.group_rewards and task.n < 2:
             raise ConfigError(f"the reward {name} compares a prompt's images, so -n must be at least 2", "n")
         return Score(functools.partial(client.reward_outputs, name), name in client.group_rewards)
-    outputs = functools.partial(load_reward(name).outputs, task.labels[name])
-    # A spec has no settings that could say whether the user's code compares a group's images, so it always may.
-    return Score(lambda images, *rows: outputs(as_tensor(images), *rows), parse_spec(name, Path())[0] == "custom")
+    # A spec has no settings that could say whether the user's code or server compares a group's images, so it may.
+    per_group = parse_spec(name, Path())[0] in ("custom", "scorer", "flow-factory")
+    outputs = functools.partial(load_reward(name, per_group=per_group).outputs, task.labels[name])
+    return Score(lambda images, *rows: outputs(as_tensor(images), *rows), per_group)
 
 
 def _score(task: Task, scores: dict[str, Score], images: list[Output], indices: list[int]) -> list[dict[str, float]]:
@@ -183,15 +184,10 @@ def _hold(client: Client, label: str, holds: contextlib.ExitStack) -> tuple[Colu
         client.remove(policy.name)  # the hold keeps it, and then even a killed command leaves nothing behind
         return Column(label, None, policy.digest), policy
     name, version = read_label(label, "--lora")
-
-    def attempt() -> tuple[Column, Policy]:
-        policy = holds.enter_context(client.policy(name, version=version).hold())
-        return Column(name, policy.version, policy.digest), policy
-
-    for _ in range(_HOLD_RETRIES if version is None else 0):
-        with contextlib.suppress(GoneError):
-            return attempt()
-    return attempt()
+    held = contextlib.AsyncExitStack()
+    holds.callback(lambda: wait_for(held.aclose()))
+    policy = wait_for(client._hold(name, version, held, client._countdown(None)))
+    return Column(name, policy.version, policy.digest), policy
 
 
 def _publish(client: Client, path: Path) -> Policy:

@@ -9,6 +9,8 @@ from rlserve.errors import ConfigError
 from rlserve.training import checkpoints
 from rlserve.training.resuming import read_record
 
+_NO_SIGMAS: dict[str, Any] = {"sigmas": None, "integer_timesteps": None}
+
 
 class TrainingRun(NamedTuple):
     service: dict[str, Any]  # the settings of a service for its model
@@ -34,7 +36,7 @@ def run_of(path: str) -> TrainingRun | None:
     sampling = {name: settings.get(f"rollout.{name}") for name in (*ImageOptions.model_fields, "negative_prompt")}
     sampling |= {name: settings.get(f"rollout.{name}") or None for name in ("sigmas", "integer_timesteps")}
     if steps := settings.get("evaluation.steps"):
-        sampling |= _with_steps(steps)
+        sampling |= _NO_SIGMAS | {"steps": steps}
     return TrainingRun(service, base.get("checksum"), sampling)
 
 
@@ -51,12 +53,9 @@ def weights_in(path: str) -> str:
 
 def shared_sampling(runs: Sequence[TrainingRun], flags: dict[str, Any]) -> dict[str, Any]:
     """The runs' options under the command's flags. All columns get them, so the runs must agree."""
-    first, *others = (run.sampling | flags | (_with_steps(flags["steps"]) if "steps" in flags else {}) for run in runs)
+    schedule = _NO_SIGMAS if flags.keys() & {"steps", "flow_shift"} else {}
+    first, *others = (run.sampling | schedule | flags for run in runs)
     if differing := [name for name in first if any(each[name] != first[name] for each in others)]:
         raise ConfigError(f"the runs differ in {', '.join(differing)}: choose for all columns with the flags")
     # A run samples by rollouts, whose deterministic steps may differ from those of the pipeline's own scheduler.
     return {name: value for name, value in first.items() if value is not None} | {"window": []}
-
-
-def _with_steps(steps: int) -> dict[str, Any]:
-    return {"steps": steps, "sigmas": None, "integer_timesteps": None}

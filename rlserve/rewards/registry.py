@@ -73,11 +73,15 @@ _KINDS = {
 _UNNAMED = ("scorer", "custom")  # their specs don't start with the kind's name
 
 
-def load_reward(spec: str, device: torch.device | str = "cpu") -> Reward:
-    """The reward that a spec names, as a function of images and prompts. Its networks, if any, run on `device`."""
+def load_reward(spec: str, device: torch.device | str = "cpu", *, per_group: bool = False) -> Reward:
+    """The reward that a spec names, as a function of images and prompts. Its networks, if any, run on `device`.
+
+    With `per_group`, a scoring server gets each call's images together, and never one that failed by itself.
+    """
     check_spec(spec)
     kind, argument = parse_spec(spec, Path())
-    scorer = pkgutil.resolve_name(f"rlserve.rewards.kinds.{_KINDS[kind].loader}")(argument, device)
+    options = {"per_group": per_group} if kind == "scorer" else {}
+    scorer = pkgutil.resolve_name(f"rlserve.rewards.kinds.{_KINDS[kind].loader}")(argument, device, **options)
     return Reward(redact(spec), scorer, built_in=kind != "custom")
 
 

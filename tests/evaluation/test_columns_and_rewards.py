@@ -13,6 +13,7 @@ from rlserve.diffusion.request import ImageRequest
 from rlserve.errors import NotFoundError, RewardError
 from rlserve.evaluation.folder import Column, Folder, Task
 from rlserve.evaluation.page import render
+from tests.rewards.servers import serving
 from tests.service import difference
 
 WEIGHT = "tests.evaluation.rewards:weight"
@@ -225,6 +226,16 @@ def test_own_code_gets_whole_groups_and_input_images_also_after_a_resume(client,
     assert generate(*words, "--reward", label, rows=rows) == 0
     found = [[each[label + key] for key in ("", "/place", "/width")] for each in column(tmp_path, "rewards")]
     assert found == [[3, place, width] for width in (5, 7) for place in range(3)]
+
+
+def test_a_scoring_server_gets_one_prompts_images_at_a_time(client, generate):
+    def count(_, body):
+        return {"results": [{"a": {"b": len(body["requests"])}}] * len(body["requests"])}
+
+    with serving() as server:
+        server.answer = count
+        assert generate("--reward", server.url, "-n", "3", "--batch-size", "7") == 0
+    assert [len(body["requests"]) for _, _, body in server.requests[-3:]] == [3] * 3
 
 
 def test_a_served_group_reward_gets_whole_groups(client, generate, tmp_path, capsys):

@@ -217,6 +217,16 @@ def test_a_runs_own_sigmas(serve, generate, tmp_path):
     assert generate("--lora", "run") == generate("--lora", "run") == 0
     batch = client.rollout("a fox", seeds=[0], sigmas=sigmas, window=[], guidance_scale=1, max_sequence_length=8)
     assert difference(images(tmp_path)[0], batch.pil()[0]) <= 1 < difference(images(tmp_path)[0], expected())
+    shutil.rmtree(tmp_path / "out")
+    assert generate("--lora", "run", "--flow-shift", 3) == 0
+
+
+@pytest.mark.slow
+def test_a_row_without_a_negative_prompt_gets_an_empty_one_as_in_the_run(serve, generate, tmp_path):
+    serve()
+    (tmp_path / "rows.csv").write_text("prompt,negative_prompt\na fox,dull\na jay,\n")
+    assert main(["generate", "--prompts", "rows.csv", "--lora", str(STORED / "run"), "--no-base", "--out", "out"]) == 0
+    assert [each["negative_prompt"] for each in records(tmp_path / "out")] == ["dull", ""]
 
 
 @pytest.mark.slow

@@ -261,6 +261,10 @@ def test_an_image_that_fails_a_scorers_whole_batch_is_the_only_one_unscored(serv
         load_reward(server.url)(IMAGES, PROMPTS)
     assert load_reward(server.url)(IMAGES, PROMPTS, allow_unscored=True).nan_to_num(-1).tolist() == [1, -1, 5]
 
+    server.requests.clear()
+    assert load_reward(server.url, per_group=True)(IMAGES, PROMPTS, allow_unscored=True).isnan().all()
+    assert len(server.requests) == 1  # a part of the group would get scores that mean something else
+
 
 def test_a_scorer_gets_exact_pixels_prompts_and_metadata(server):
     server.answer = scoring

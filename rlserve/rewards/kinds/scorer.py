@@ -32,8 +32,8 @@ class _Rewards(BaseModel):
 class UniRlScorer:
     reads_input_images = True
 
-    def __init__(self, url: str, device: torch.device | str) -> None:
-        self.server = RewardServer(url)
+    def __init__(self, url: str, device: torch.device | str, per_group: bool) -> None:
+        self.server, self.per_group = RewardServer(url), per_group
         self.options = self.server.options
         self.reads_videos = self.options.get("video") != "frames"
 
@@ -46,7 +46,8 @@ class UniRlScorer:
         requests = [self._request(*each) for each in zip(images, prompts, metadata, input_images, strict=True)]
         [results] = self._score([requests])
         # UniRL's server reports one image's failure for the whole batch, so each failed image is tried alone.
-        if failed := [index for index, result in enumerate(results) if isinstance(result["reward"], Unscored)]:
+        failed = [index for index, result in enumerate(results) if isinstance(result["reward"], Unscored)]
+        if failed and not self.per_group:
             for index, [result] in zip(failed, self._score([[requests[index]] for index in failed]), strict=True):
                 results[index] = result
         return {key: [each.get(key) for each in results] for key in sorted(set().union(*results))}

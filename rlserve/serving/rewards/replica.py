@@ -73,7 +73,7 @@ class RewardReplica(Follower):
         """A replica that starts during a sleep loads only now, since a user's code may take the GPU as it loads."""
         if self._reward is None:
             torch.set_num_threads(torch_threads(self._config, self._node))
-            self._reward = load_reward(self._settings.spec, self._device)
+            self._reward = load_reward(self._settings.spec, self._device, per_group=self._settings.per_group)
             self._digest = reward_digest(self._settings.spec)
         else:
             self._reward.to(self._device)
