@@ -20,7 +20,7 @@ rollout:
   sampler: ddim
   noise_level: 1.0
   window: [0, 1]
-  same_noise: true
+  same_noise: true  # there are no draft steps, since they would blur the fine detail that this reward measures
 
 update:
   learning_rate: 0.01

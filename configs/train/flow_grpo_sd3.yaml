@@ -39,8 +39,8 @@ update:
   advantage_std: batch
   kl: 0.01
   minibatches: 2
-  micro_batch_size: 9
-  gradient_checkpointing: true  # without it, these 9 samples with guidance keep about 40 GiB of activations
+  micro_batch_size: 8  # as in the replica, since a GPU may round differently for another size
+  gradient_checkpointing: true  # without it, these 8 samples with guidance keep about 36 GiB of activations
 
 ema:
   decay: 0.9

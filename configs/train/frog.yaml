@@ -25,6 +25,7 @@ rollout:
   # that comes before it, and one forward pass in the update.
   branches: [8]
   window_schedule: {kind: random, size: 1, start: 1, stop: 3}
+  # There are no draft steps, since only two or three steps follow, and SigLIP needs a finished picture.
 
 update:
   learning_rate: 0.005

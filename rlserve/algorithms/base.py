@@ -56,6 +56,7 @@ class Algorithm(ABC):
     flow_only: ClassVar[bool] = True  # whether it needs a flow-matching model
     samplers: ClassVar[tuple[str, ...] | None] = None  # the samplers that it works with; None means all
     pairs: ClassVar[bool] = False  # whether a term of the loss is one pair from a group, instead of one sample
+    idle_statistics: ClassVar[Mapping[str, float]] = {}  # the statistics of an example that `idle` leaves out
     samples_from_old: ClassVar[bool] = False  # whether rollouts use `averages["old"]` instead of the trained weights
     max_gap = 1e-2  # the log-prob gap between trainer and service that stops the job; far above any rounding
 
@@ -169,4 +170,5 @@ def clipped_loss(ratio: Tensor, advantages: Tensor, clip_range: float) -> Loss:
 
 
 def with_penalty(loss: Loss, name: str, weight: float, penalty: Tensor) -> Loss:
+    """The loss with a weighted penalty added, which is also logged under `name`."""
     return Loss(loss.values + weight * penalty, loss.statistics | {name: penalty})

@@ -1,7 +1,7 @@
 """Online Diffusion-DPO: fit each group's best sample better than the reference does, and its worst one less well."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -30,6 +30,7 @@ class Dpo(ForwardAlgorithm):
     section: DpoSettings
     reads = ("update.guidance_scale",)
     pairs = True
+    idle_statistics: ClassVar = {"tie_fraction": 1.0}
 
     @classmethod
     def keeps_old(cls, config: TrainConfig) -> bool:
@@ -38,6 +39,9 @@ class Dpo(ForwardAlgorithm):
     @classmethod
     def needs_reference(cls, config: TrainConfig) -> bool:
         return not cls.keeps_old(config)
+
+    def idle(self, advantages: Tensor) -> Tensor:
+        return (advantages == advantages[:, :1]).all(dim=1, keepdim=True)
 
     def examples(self, advantages: Tensor, generator: torch.Generator) -> Tensor:
         groups, n = advantages.shape

@@ -14,12 +14,13 @@ from rlserve.training.weight_copies import MovingAverage
 
 
 class Noised(NamedTuple):
-    clean: Tensor  # [N, ...]
-    noise: Tensor  # [N, ...]
+    clean: Tensor  # [N, ...]: the latents without noise
+    noise: Tensor  # [N, ...]: standard normal values
     sigma: Tensor  # [N, 1, ...]: the noise level, from 0 to 1
 
     @property
     def latents(self) -> Tensor:
+        """[N, ...]: the mixture of the two, which the model is given."""
         return (1 - self.sigma) * self.clean + self.sigma * self.noise
 
     def error(self, prediction: Tensor) -> Tensor:
@@ -28,11 +29,12 @@ class Noised(NamedTuple):
 
 
 def generator_for(purpose: str, seed: int, j: int) -> torch.Generator:
-    """Draws depend on the sample's seed alone, so ranks, micro-batches and restarts don't change them."""
+    """A generator whose draws depend on these three alone, so ranks, micro-batches and restarts don't change them."""
     return torch.Generator().manual_seed(int(fingerprint(purpose, seed, j)[:8], 16))
 
 
 def add_noise(clean: Tensor, sigmas: Tensor, seeds: Sequence[int], j: int) -> Noised:
+    """The clean latents at a noise level of your choice for each sample. Its seed and `j` decide a sample's noise."""
     noise = torch.stack([torch.randn(clean.shape[1:], generator=generator_for("noise", seed, j)) for seed in seeds])
     return Noised(clean, noise.to(clean.device), sigmas.to(clean.device).view(-1, *[1] * (clean.ndim - 1)))
 

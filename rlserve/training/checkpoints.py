@@ -119,7 +119,8 @@ class _Files:
     def _optimizer_state(self) -> dict[str, Tensor]:
         names = {master: name for name, master in masters(self.model).items()}
         states = self.optimizer.state.items()
-        return {f"{names[master]}/{key}": value for master, state in states for key, value in state.items()}
+        items = ((f"{names[master]}/{key}", value) for master, state in states for key, value in state.items())
+        return dict(sorted(items, key=lambda item: item[1].ndim))  # a counter between two tensors would split a gather
 
     @contextlib.contextmanager
     def _loading(self, path: Path) -> Iterator[dict[str, Any]]:

@@ -143,7 +143,7 @@ class TrainConfig(Strict):
         for setting, users in readers.items():
             section, _, name = setting.partition(".")
             owner = getattr(self, section)
-            given = name in owner.model_fields_set and getattr(owner, name) is not None
+            given = name in owner.model_fields_set and all(getattr(owner, name) is not off for off in (None, False))
             if given and setting not in self.algorithm_class.reads:
                 own = ", and for a class that lists it in `reads`" if ":" in self.algorithm else ""
                 raise ValueError(

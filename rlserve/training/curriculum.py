@@ -67,6 +67,7 @@ class Curriculum:
         self.held_out = (
             read_prompt_rows(config.evaluation.prompts, negative, row_negatives, numbers) if config.evaluation else []
         )
+        self.held_out_samples = len(self.held_out) * config.evaluation.n if config.evaluation else 0
         self._epoch = -1
         self._order = self.rows
         self._sigmas: list[float] | None = None
@@ -98,13 +99,10 @@ class Curriculum:
         """Takes the noise level of each step of a full rollout, which `rollout` needs for short endings."""
         self._sigmas = [min(sigma, 1.0) for sigma in sigmas]  # shifting can round the first one up
 
-    def rollout(self, step: int, rank: int = 0, ranks: int = 1) -> dict[str, Any]:
-        """One rank's share of a training step. Steps count from 0."""
-        return self.groups(step, range(self._config.rollout.groups)[rank::ranks])
-
-    def groups(self, step: int, groups: Sequence[int], refill: int = 0) -> dict[str, Any]:
-        """Some of a step's groups, by number, or what replaces them in a round of refilling. Rounds count from 1."""
+    def rollout(self, step: int, groups: Sequence[int] = (), refill: int = 0) -> dict[str, Any]:
+        """A step's groups, by default all, or what replaces them in a round of refilling. Rounds count from 1."""
         settings = self._config.rollout
+        groups = groups or range(settings.groups)
         rows = [self._row(step * settings.groups + group) for group in range(settings.groups)]
         draws = random.Random(f"{self._config.seed} seeds {step}" + (f" refill {refill}" if refill else ""))
         seeds = draws.sample(range(2**32), settings.groups * settings.n)

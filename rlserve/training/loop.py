@@ -149,7 +149,7 @@ class TrainingLoop:
         self.weights.wait_for_ema()  # these two have gone on beside the rollout
         self.run.wait_for_checkpoint()
         waited = time.perf_counter() - began
-        finish_evaluation = self._start_evaluation(step, ahead=True) if beside_update else None
+        finish_evaluation = self._start_evaluation(step, beside=batch) if beside_update else None
 
         began = time.perf_counter()
         rate = config.update.learning_rate * config.update.schedule.factor(step, config.steps)
@@ -236,19 +236,19 @@ class TrainingLoop:
 
     def _sample(self, policy: rlserve.Policy, step: int) -> RewardedBatch:
         places = range(self.config.rollout.groups)[self.ranks.index :: self.ranks.count]
-        options = partial(self.curriculum.groups, step)
+        options = partial(self.curriculum.rollout, step)
         return self.rewards.sample(self.client, self.weights.stacked(policy), places, options)
 
     def _evaluate(self, step: int) -> None:
         if not self.run.has_evaluation(step):
-            self._start_evaluation(step, ahead=False)()
+            self._start_evaluation(step)()
 
-    def _start_evaluation(self, step: int, ahead: bool) -> Callable[[], None]:
-        """Gives the function that finishes and records it. With `ahead`, the service samples in the meantime."""
+    def _start_evaluation(self, step: int, beside: rlserve.Batch | None = None) -> Callable[[], None]:
+        """Gives the function that finishes and records it. The service may sample it `beside` a batch's update."""
         policy = self.weights.evaluated(step)
         evaluation = Evaluation(self.client, self.weights.stacked(policy), self.curriculum, self.rewards, self.ranks)
-        if ahead:
-            evaluation.fetch_ahead()
+        if beside is not None:
+            evaluation.fetch_ahead(beside.settings)
 
         def finish() -> None:
             began = time.perf_counter()

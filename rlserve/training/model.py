@@ -11,6 +11,8 @@ from typing import Any
 import safetensors.torch
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
 from rlserve import devices, user_code
@@ -42,13 +44,15 @@ _PEFT_PARTS = re.compile(rf"^base_model\.model\.|\.(base_layer|original_module|m
 class Denoisers(nn.ModuleDict):
     """The trained ones of a pipeline's denoisers by name, where each takes some of the steps."""
 
-    @contextlib.contextmanager
-    def disable_adapter(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            denoiser: Any
-            for denoiser in self.values():
-                stack.enter_context(denoiser.disable_adapter())
-            yield
+
+@contextlib.contextmanager
+def _disabled(layers: list[Any]) -> Iterator[None]:
+    """In place of PEFT's `disable_adapter`, which walks the model for each micro-batch: 60 ms on SD3.5-medium."""
+    with contextlib.ExitStack() as stack:
+        for layer in layers:
+            stack.callback(setattr, layer, "_disable_adapters", layer._disable_adapters)
+            layer._disable_adapters = True
+        yield
 
 
 def build_model(
@@ -82,11 +86,18 @@ def build_model(
         model.to(device)
     model.eval()  # with dropout, it would compute other log-probs than the service
     model.pass_rules = PassRules(tuple(name for name in checkpoint.denoisers if name not in trained), sharded_over)
+    adapted = [each for each in model.modules() if isinstance(each, BaseTunerLayer | ModulesToSaveWrapper)]
+    model.disable_adapter = partial(_disabled, adapted)
     add_masters(model)
     optimizer = make_optimizer(config, list(masters(model).values()))
     optimizer.register_step_post_hook(lambda *_: round_masters(model))
     if config.update.compile or (config.update.compile is None and config.serve_config().compile):
         model.exact_blocks = ExactBlocks(list(bases.values()), optimizer, device)
+        # A compiled block gives an unused weight a gradient, an eager one doesn't, and each rank chooses for itself.
+        for denoiser in denoisers.values() if sharded_over else ():
+            if not hasattr(denoiser, "set_reduce_scatter_unused_params"):
+                raise ConfigError("to compile a sharded trainer, upgrade to torch 2.13. Or set update.compile: false")
+            denoiser.set_reduce_scatter_unused_params(True)
     return model, optimizer
 
 

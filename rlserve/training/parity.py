@@ -265,10 +265,11 @@ def _dropout(model: nn.Module) -> dict[str, str]:
 def _rounding(model: nn.Module, batch: Batch, size: int, log_probs: Tensor, gap: float) -> dict[str, str]:
     """The batch shape is to blame if another one moves the model's own log-probs about as far."""
     if not batch.settings.deterministic:
-        if min(size, len(batch)) > 1 and batch.leaves is None:
+        if min(size, len(batch)) > 1 and batch.leaves is None and len(batch.noise_seeds.unique()) == len(batch):
             reshaped = _log_probs(model, batch, 1)
-        else:  # without `leaves`, `score` gives each of a tree's samples a row of its own
+        else:  # without `leaves` and with distinct noise seeds, `score` gives each sample a row of its own
             twice = replace(batch, leaves=None)[torch.arange(len(batch)).repeat_interleave(2)]
+            twice = replace(twice, noise_seeds=torch.arange(len(twice)))
             reshaped = _log_probs(model, twice, 2 * min(size, len(batch)))[::2]
         if (moved := float((reshaped - log_probs).abs().max())) >= gap / 10:
             return {

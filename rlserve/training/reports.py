@@ -43,7 +43,8 @@ class Console(contextlib.ExitStack):
 
     def begin(self, done: int, steps: int) -> None:
         self.say("Waiting for the first samples")
-        self._done, self._steps, self._began = done, steps, time.monotonic()
+        self._start, self._steps = done, steps
+        self._done, self._began = done, time.monotonic()  # the mean time of a step is counted from here
         terminal = rich.console.Console(soft_wrap=True)
         options: dict[str, Any] = {"console": terminal, "transient": True, "redirect_stderr": sys.stderr.isatty()}
         self._bar = Progress(BarColumn(), MofNCompleteColumn(), refresh_per_second=1, **options)
@@ -55,6 +56,8 @@ class Console(contextlib.ExitStack):
     def step(self, metrics: Mapping[str, Any]) -> None:
         step, steps = metrics["step"], self._steps
         seconds = (time.monotonic() - self._began) / (step - self._done)  # with evaluations and checkpoints
+        if step == self._start + 1:  # it includes warming up and compiling, so the later steps' mean leaves it out
+            self._done, self._began = step, time.monotonic()
         rewards = [("reward", metrics["reward"]), *metrics.get("rewards", {}).items()]
         parts = [f"step {step:{len(str(steps))}}/{steps}"]
         parts += [f"{name} {'none' if mean is None else format(mean, '.3f')}" for name, mean in rewards]

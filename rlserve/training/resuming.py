@@ -28,6 +28,7 @@ from rlserve.training.sections import UpdateSettings
 FORMAT = 1
 COLUMNS, _NEGATIVES, INPUT_IMAGES = "prompts.columns", "prompts.negative_prompts", "prompts.input_images"
 _NUMBERS = "prompts.numbers"
+DRAFT = "service.draft."  # these are the service's own, and so are compared once it runs
 
 # A run may go on under other values of these, since they don't change what it learns.
 _FREE: dict[str, Any] = {
@@ -65,8 +66,6 @@ class SavedSettings:
         values["prompts"] = config.prompts and fingerprint([row.prompt for row in curriculum.rows])
         values[COLUMNS] = fingerprint([row.metadata for row in curriculum.rows])
         values[_NUMBERS] = curriculum.numbers
-        if config.rollout.draft and not config.connect:  # the one setting of the service that changes the rewards
-            values["service"] = {"draft": config.serve_config().draft.model_dump()}
         values[_NEGATIVES] = fingerprint([row.negative_prompt for row in curriculum.rows])
         for setting in ("start_from", "under"):
             values["lora"][setting] = start.digest if start is not None and values["lora"][setting] else None
@@ -92,7 +91,7 @@ class SavedSettings:
             raise ConfigError(f"{path} has format {found}; this rlserve reads format {FORMAT}", "out")
         if Path(str(before.get("model"))).expanduser().resolve() == self._model.resolve():
             before["model"] = now["model"]  # the same folder, by another path
-        before = {key: value for key, value in before.items() if key in now or not key.startswith("service.")}
+        before = {key: value for key, value in before.items() if not key.startswith(DRAFT)}
         changes = {key: (value, now.get(key)) for key, value in before.items() if value != now.get(key)}
         # A setting that the file lacks was added to rlserve since, and its default is what the run did.
         return changes | {key: ("unset", now[key]) for key in now if key in self._not_default and key not in before}

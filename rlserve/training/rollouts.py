@@ -1,7 +1,6 @@
 """Sampling with rewards: a job's rewards in the trainer or on the service, sampling ahead, and held-out evaluation."""
 
 import copy
-import itertools
 import math
 import threading
 import time
@@ -18,6 +17,7 @@ from torch import Tensor
 
 import rlserve
 from rlserve import devices
+from rlserve.diffusion.settings import Settings
 from rlserve.errors import ConfigError, RewardError
 from rlserve.rewards import check_keys, check_rows, load_reward
 from rlserve.rewards.identity import reward_digest
@@ -28,7 +28,7 @@ from rlserve.training.ranks import Ranks
 from rlserve.training.reports import Sample
 from rlserve.waiting import in_background
 
-_FETCHED_BYTES = 1 << 28  # of held-out pixels that may wait in a rank's memory for their rewards
+_FETCHED_BYTES = 1 << 30  # of held-out pixels that may wait in a rank's memory for their rewards
 _HeldOut = tuple[int, rlserve.Batch, dict[str, Any]]  # a row's place in its file, its group, and the request's options
 
 
@@ -46,9 +46,10 @@ class RewardMix:
     def __init__(self, config: TrainConfig, device: torch.device) -> None:
         self._config = config
         self._prefix = ""  # before its rewards' names in `config.all_rewards`, whose keys the attributes below have
-        entries, load = config.all_rewards, cache(partial(load_reward, device=device))
-        self._local = {name: load(each.spec) for name, each in entries.items() if each.spec and not each.served}
-        self._per_group = {name for name, entry in entries.items() if entry.per_group}
+        load = cache(partial(load_reward, device=device))
+        local = {name: each for name, each in config.all_rewards.items() if not each.served}
+        self._local = {name: load(each.spec, per_group=each.per_group) for name, each in local.items() if each.spec}
+        self._per_group = {name for name, entry in config.all_rewards.items() if entry.per_group}
         self._specs = config.reward_specs
         # A resumed run compares these to notice a changed reward. `check_service` adds those of a running service.
         self.digests = {name: digest for name, spec in self._specs.items() if (digest := reward_digest(spec))}
@@ -229,15 +230,20 @@ class Evaluation:
         self._groups = self._sample(client, lora)
         self._fetched: Future[list[_HeldOut]] | None = None
 
-    def fetch_ahead(self) -> None:
-        """Starts sampling on a thread. The rewards wait for `finish`, since the update may need their device."""
-        self._fetched = in_background(self._fetch)
+    def fetch_ahead(self, like: Settings) -> None:
+        """Starts sampling on a thread, if there is room for this rank's samples at the size in `like`.
+
+        The rewards wait for `finish`, since the update may need their device.
+        """
+        samples = self._curriculum.held_out_samples / self._ranks.count
+        if samples * 3 * like.height * like.width * (like.frames or 1) <= _FETCHED_BYTES:
+            self._fetched = in_background(list, self._groups)
 
     def finish(self, shown: int) -> tuple[dict[str, Any], list[Sample]]:
         """Gives every rank the metrics, and about `shown` pictures, which are of the first prompts."""
         per_prompt = max(shown // len(self._curriculum.held_out), 1)
         own: dict[int, tuple[dict[str, Tensor], list[Sample]]] = {}
-        for row, group, options in itertools.chain(self._fetched.result() if self._fetched else (), self._groups):
+        for row, group, options in self._fetched.result() if self._fetched else self._groups:
             pictures: list[Sample] = group[:per_prompt].pil() if row < shown else []
             own[row] = self._rewards.score(group, options).batch.rewards, pictures
         everyone = {row: result for each in self._ranks.exchange(own) for row, result in each.items()}
@@ -248,12 +254,6 @@ class Evaluation:
         rank, ranks, earlier = self._ranks.index, self._ranks.count, 0
         for options in self._curriculum.evaluation(rank, ranks):
             for group in client.stream(lora=lora, **self._rewards.request(options, images=True)):
-                yield rank + ranks * (earlier + int(group.positions[0])), group, options
+                row = rank + ranks * (earlier + int(group.positions[0]))
+                yield row, replace(group, conditioning=[{}]), options  # embeddings can outweigh the pixels
             earlier += len(options["prompts"])
-
-    def _fetch(self) -> list[_HeldOut]:
-        fetched, room = [], _FETCHED_BYTES
-        while room > 0 and (item := next(self._groups, None)):
-            fetched.append(item)
-            room -= 0 if (pixels := item[1].pixels) is None else pixels.nbytes
-        return fetched

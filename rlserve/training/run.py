@@ -176,6 +176,7 @@ class Run:
         if client.dashboard_url:
             self.say(f"Dashboard  {client.dashboard_url} (its token is in {token_place()})")
         changed = self._ranks.on_first(lambda: self.check_rewards(reward_digests))
+        self._ranks.on_first(lambda: self._record_draft(client.status()["draft"]))
         if self._ranks.first:
             with self._writing():
                 self._rewind()
@@ -186,6 +187,15 @@ class Run:
                 # A reward whose replicas are down has no digest for the moment, and keeps its earlier one.
                 write_json(self._out / REWARDS, {**self._recorded_rewards(), **reward_digests})
             self._trackers.start(self._config.trackers, self._out, self._settings.values, self.start and self.start + 1)
+
+    def _record_draft(self, draft: Mapping[str, Any]) -> None:
+        """It is the one setting of the service that changes the rewards, so a run of drafts resumes only under it."""
+        config, before = self._config, read_record(self._out / SETTINGS)
+        now = dict(resuming.flattened(draft, resuming.DRAFT))
+        if self.start and config.algorithm_class.rollout_options(config, self.start).get("draft", config.rollout.draft):
+            self._refuse({key: (before[key], now[key]) for key in now if before.get(key, now[key]) != now[key]})
+        with self._writing():
+            write_json(self._out / SETTINGS, before | now)
 
     def _record_changes(self) -> None:
         for key, (was, now) in self._changes.items():

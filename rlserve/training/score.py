@@ -58,7 +58,9 @@ def score(model: Any, batch: Batch, j: int, *, guidance_scale: float | None = No
     chosen, parent_of = _parents(model, batch, latents, j % width)
     parents = batch if len(chosen) == len(batch) else batch[chosen]
     prediction = predict(model, parents, latents[chosen], parents.timesteps[:, j], guidance_scale=guidance_scale)
-    prediction = prediction[parent_of]
+    # Indexing with a list would sum the siblings' gradients in no fixed order, so that a run wouldn't repeat.
+    rows = prediction.unbind()
+    prediction = torch.stack([rows[parent] for parent in parent_of])
     with _threads(batch):
         gaussians = [
             sampler.step(latents[i : i + 1], prediction[i : i + 1], batch.schedule, step, settings.noise_level)
@@ -140,15 +142,15 @@ def _parents(model: Any, batch: Batch, latents: Tensor, j: int) -> tuple[list[in
     Siblings that start from one latent share their forward pass, as they did in the rollout. The latents themselves
     are compared, because two replicas that each took a part of a group may have rounded differently.
     """
-    keys: list[Hashable] = list(range(len(batch)))
     # `deterministic` makes a call for each row, and the ranks of a user's own sharded model must make equally many.
     counted = batch.settings.deterministic and not pass_rules(model).ranks and _calls_involve_other_ranks(model)
-    if batch.leaves is not None or (j == 0 and not counted and len(batch.noise_seeds.unique()) < len(batch)):
-        numbers = latents.flatten(1).unique(dim=0, return_inverse=True)[1]
-        keys = list(zip(batch.prompt_index.tolist(), numbers.tolist(), strict=True))
-    samples = {key: sample for sample, key in enumerate(keys)}
-    places = {key: place for place, key in enumerate(samples)}
-    return list(samples.values()), [places[key] for key in keys]
+    shares = batch.leaves is not None or (j == 0 and not counted and len(batch.noise_seeds.unique()) < len(batch))
+    prompts, first = batch.prompt_index.tolist(), list[int]()
+    for row, prompt in enumerate(prompts):  # on a GPU, `unique(dim=0)` would walk each latent in a single thread
+        siblings = (other for other in dict.fromkeys(first) if shares and prompts[other] == prompt)
+        first.append(next((other for other in siblings if torch.equal(latents[other], latents[row])), row))
+    chosen = sorted(set(first))
+    return chosen, [chosen.index(row) for row in first]
 
 
 def _with_guidance(batch: Batch, scale: float) -> Batch:

@@ -79,12 +79,12 @@ class WeightSync:
         return policy if self.under is None else [self.under, policy]
 
     def publish_for_rollouts(self, step: int) -> rlserve.Policy:
-        if not self.config.full:  # an EMA of full weights is large, so it is sent only when it is evaluated
-            self._publish_ema(step, wait=False)
         # Rollouts that were started ahead still need their versions, so those are kept.
         keep = self.config.rollout.staleness + 1
         policy = self._publish(self.config.name, step, self.algorithm.sampling_weights, keep)
         self._trained = None if self.algorithm.samples_from_old else policy
+        if not self.config.full:  # an EMA of full weights is large, so it is sent only when it is evaluated
+            self._publish_ema(step, wait=False)  # last, since the service stores one version at a time
         return policy
 
     def wait_for_ema(self) -> None:

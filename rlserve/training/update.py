@@ -3,6 +3,7 @@
 The rollout is divided into minibatches, which get an optimiser step each, and those into micro-batches.
 """
 
+import itertools
 import math
 from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from torch import Tensor
 import rlserve
 from rlserve.algorithms.base import Algorithm, Loss
 from rlserve.diffusion.families import family_class
+from rlserve.diffusion.families.base import conditioning_shapes
 from rlserve.diffusion.plan import leaves_per_edge
 from rlserve.errors import ConfigError
 from rlserve.training.ranks import Ranks
@@ -54,15 +56,16 @@ def update(
 
     for minibatch in minibatches(algorithm, batch, advantages, seed, scored):
         for micro_batch in _in_step(minibatch, algorithm, ranks):
-            part, j = batch[micro_batch.rows].to(ranks.device), micro_batch.j
+            part, j = batch[micro_batch.rows], micro_batch.j
             # [repeats, examples]: in a tree, a row stands for itself and the samples after it that share its step.
             stands_for = scored[micro_batch.rows + torch.arange(micro_batch.repeats)[:, None]][:, examples]
             trained = _is_trained(algorithm, part, j)[examples].expand_as(stands_for)
             counted = stands_for & trained
             if micro_batch.idle:
-                loss = Loss(torch.zeros(counted.shape[1], device=ranks.device), {})
+                zeros = torch.zeros(counted.shape[1], device=ranks.device)
+                loss = Loss(zeros, {name: zeros + value for name, value in algorithm.idle_statistics.items()})
             else:
-                loss = algorithm.loss(part, j, micro_batch.advantages.to(ranks.device))
+                loss = algorithm.loss(part.to(ranks.device), j, micro_batch.advantages.to(ranks.device))
                 _check_loss(loss, counted.shape[1], bool(trained.any()))
             if loss.values.requires_grad:  # it doesn't if an untrained denoiser took this step
                 weights = (counted.sum(dim=0) / scored_share).to(ranks.device)
@@ -155,17 +158,13 @@ def minibatches(
 ) -> Iterator[list[MicroBatch]]:
     """`advantages` are [groups, n], or [groups, n, W] for trees. The draws' seed is by default the batch's first."""
     generator = torch.Generator().manual_seed(int(batch.seeds[0]) if seed is None else seed)
-    # A subclass may add terms to the loss, so it doesn't inherit `idle`.
-    declared = algorithm.idle(advantages) if "idle" in vars(type(algorithm)) else None
-    idle = torch.zeros_like(advantages, dtype=torch.bool) if declared is None else declared.expand_as(advantages)
-    idle, size = idle.flatten(0, 1), algorithm.settings.micro_batch_size
+    idle, size = _idle_rows(algorithm, advantages, scored), algorithm.settings.micro_batch_size
     # A minibatch is made of examples or of whole trees. `units[i]` holds the batch's rows of the i-th one.
     if branches := batch.settings.branches:
         order = torch.randperm(len(advantages), generator=generator)
         units = torch.arange(len(batch)).view(advantages.shape[:2])[order]
     else:
         units, size = algorithm.examples(advantages, generator), max(size // (1 + algorithm.pairs), 1)
-        idle = idle if declared is None or scored is None else idle | ~scored
 
     for some in units.tensor_split(algorithm.settings.minibatches):
         if branches:  # the samples below an edge have one loss at its step, so the first of them stands for all
@@ -178,9 +177,18 @@ def minibatches(
         for j, sets in by_step.items():
             values, nothing = (each[:, j] if branches else each for each in (advantages.flatten(0, 1), idle))
             for skipped, part in enumerate(_without_idle(sets, nothing, batch)):
-                for rows in (each.flatten() for each in part.split(size) if len(each)):
+                for rows in _split(part, size, batch):
                     minibatch.append(MicroBatch(rows, values[rows], j, terms, below[j] if branches else 1, skipped > 0))
         yield minibatch
+
+
+def _idle_rows(algorithm: Algorithm, advantages: Tensor, scored: Tensor | None) -> Tensor:
+    """[N], or [N, W] for trees: true where a loss is known to add nothing to the gradient."""
+    # A subclass may add terms to the loss, so it doesn't inherit `idle`.
+    if "idle" not in vars(type(algorithm)) or (declared := algorithm.idle(advantages)) is None:
+        return torch.zeros_like(advantages, dtype=torch.bool).flatten(0, 1)
+    idle = declared.expand_as(advantages).flatten(0, 1)
+    return idle if scored is None or idle.ndim > 1 else idle | ~scored  # a tree's row may stand for scored samples
 
 
 def _examples_by_step(
@@ -206,6 +214,13 @@ def _without_idle(sets: Tensor, idle: Tensor, batch: rlserve.Batch) -> tuple[Ten
         if not computed[steps == step].any():
             computed[(steps == step).nonzero()[0]] = True
     return sets[computed], sets[~computed]
+
+
+def _split(sets: Tensor, size: int, batch: rlserve.Batch) -> list[Tensor]:
+    """Each micro-batch's rows. Its prompts have one length, or a sharded model would pad them and round differently."""
+    shapes = (conditioning_shapes(batch.conditioning[prompt]) for prompt in batch.prompt_index[sets[:, 0]].tolist())
+    alike = sets.split([len(list(run)) for _, run in itertools.groupby(shapes)])
+    return [each.flatten() for some in alike for each in some.split(size)]
 
 
 def _in_step(minibatch: list[MicroBatch], algorithm: Algorithm, ranks: Ranks) -> list[MicroBatch]:

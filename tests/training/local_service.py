@@ -80,7 +80,7 @@ class LocalClient:
 
     def status(self):
         adapters = [{"name": each.name, "version": each.version} for each in self.published[::-1]]
-        return {"adapters": adapters, "weights_digest": None}
+        return {"adapters": adapters, "weights_digest": None, "draft": self.engine.config.draft.model_dump()}
 
     def sleep(self, timeout=None):
         self.asleep = True

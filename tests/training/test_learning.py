@@ -16,7 +16,7 @@ def client(launch):
 
 @pytest.mark.slow
 @pytest.mark.not_in_ci  # there, the tutorial's job shows learning through a real service
-@pytest.mark.parametrize("algorithm", ["grpo", "nft", "full"])
+@pytest.mark.parametrize("algorithm", ["grpo", "nft", "full", "art", "dppo"])
 def test_the_held_out_reward_rises(client, algorithm, tmp_path):
     rewards = run_job(client, algorithm, 0, False, tmp_path).rewards
     assert rewards[-1] - rewards[0] >= 0.25, rewards

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -82,7 +83,9 @@ def test_objects_train_and_a_run_that_a_callback_stopped_resumes_to_the_same_end
         pytest.approx((0.8, 0.01)),
         pytest.approx((0.4, 0.005)),
     ]
-    line = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("step 2/2"))
+    printed = capsys.readouterr().out
+    assert printed.index("Waiting for the service") < printed.index("Waiting for the first samples")
+    line = next(line for line in printed.splitlines() if line.startswith("step 2/2"))
     assert f"red {seen[1]['rewards']['red']:.3f}  blue " in line and line.endswith("0:00:00 left") and len(line) < 80
     with Image.open(whole / "reward.png") as plot:
         assert plot.height == 700  # the sum's panel, and one for each reward
@@ -147,6 +150,16 @@ def test_dppo_drops_only_the_steps_that_are_far_away_and_would_go_further():
     expected = [-math.exp(0.1), 0, math.e, 0, -1 / math.e]
     assert values.tolist() == torch.autograd.grad(values.sum(), shifts)[0].tolist() == pytest.approx(expected)
     assert statistics["rollout_kl"].tolist() == pytest.approx([0.01 / 8, 1 / 8, 1 / 8, 1 / 8, 1 / 8])
+
+
+def test_the_time_left_leaves_out_the_first_step(monkeypatch, capsys):
+    monkeypatch.setattr(reports, "time", SimpleNamespace(monotonic=lambda: now))
+    console, now = reports.Console(True), 0
+    console.begin(3, 10)
+    for step, seconds in ((4, 100), (5, 2), (6, 4)):
+        now += seconds
+        console.step({"step": step, "reward": 0.0, "unscored": 0})
+    assert capsys.readouterr().out.endswith("3.0 s/step  0:00:12 left\n")
 
 
 def changed(**members):

@@ -128,12 +128,12 @@ def refilling(model, folder, **changes):
 @given(st.integers(0, 1000), st.integers(1, 4), st.integers(0, 20))
 def test_refills_draw_new_prompts_and_seeds_whatever_else_is_drawn(seed, groups, step):
     config = job("model", seed=seed, rollout={"groups": groups, "refill": 3})
-    rounds = [Curriculum(config).groups(step, range(groups), refill) for refill in range(4)]
+    rounds = [Curriculum(config).rollout(step, range(groups), refill) for refill in range(4)]
     assert rounds[0] == Curriculum(job("model", seed=seed, rollout={"groups": groups})).rollout(step)
     later = [prompt for each in rounds[1:] for prompt in each["prompts"]]
     assert len(set(later)) == len(later) and set(later).isdisjoint(rounds[0]["prompts"])
     assert len({seed for each in rounds for seed in each["seeds"]}) == 4 * groups * 4
-    last = Curriculum(config).groups(step, [groups - 1], 2)
+    last = Curriculum(config).rollout(step, [groups - 1], 2)
     assert (last["prompts"], last["seeds"]) == (rounds[2]["prompts"][-1:], rounds[2]["seeds"][-4:])
 
 
@@ -147,7 +147,7 @@ def test_groups_of_equal_rewards_are_replaced(sd3, rollout, tmp_path, monkeypatc
         loop.train(config, tmp_path / "out")
     sampled = 0
     for step, (record, (batch, advantages)) in enumerate(zip(metrics(tmp_path / "out"), trained, strict=True)):
-        rounds = [Curriculum(config).groups(step, range(4), refill) for refill in range(3)]
+        rounds = [Curriculum(config).rollout(step, range(4), refill) for refill in range(3)]
         varied = [[each["metadata"][group]["varied"] for each in rounds] for group in range(4)]
         kept = [own.index(True) if True in own else 0 for own in varied]
         expected = {group: rounds[refill]["prompts"][group] for group, refill in enumerate(kept)}

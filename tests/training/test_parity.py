@@ -80,11 +80,13 @@ def test_dropout(sd3, batch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("branches", [None, [2, 2]])
+@pytest.mark.parametrize(
+    "changes", [{}, {"branches": [2, 2]}, {"window": [0]}, {"window": [0], "same_noise": True}], ids=str
+)
 @pytest.mark.parametrize("batch_size", [1, 3])
-def test_the_batch_shape(sd3, engine, batch_size, branches):
+def test_the_batch_shape(sd3, engine, batch_size, changes):
     model = trainer(sd3)
-    batch = engine.rollout("a fox", lora=model, branches=branches, **OPTIONS)
+    batch = engine.rollout("a fox", lora=model, **OPTIONS | changes)
     # A GPU picks kernels by shape. This stands in for that, since whether a CPU's rounding changes depends on the CPU.
     model.base_model.model.proj_out.register_forward_hook(lambda _, __, out: out * (1 + 0.01 * (len(out) - 8)))
     assert rlserve.check_parity(model, batch, batch_size=batch_size).cause == "batch_shape"

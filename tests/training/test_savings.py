@@ -1,18 +1,22 @@
 """The update's savings give the gradient of the plain update, and the loop's overlaps change no result."""
 
+import contextlib
+import dataclasses
 import threading
 
 import pytest
 import torch
+from peft import PeftModel
 from torch.nn.utils import parameters_to_vector
 
 import rlserve
-from rlserve.algorithms import ALGORITHMS, Grpo
+from rlserve.algorithms import ALGORITHMS, Dpo, Grpo
+from rlserve.config import Draft
 from rlserve.errors import ConfigError, StorageError
-from rlserve.training import checkpoints, loop
+from rlserve.training import checkpoints, loop, rollouts
 from rlserve.training.model import build_model
 from rlserve.training.ranks import Ranks
-from rlserve.training.update import update
+from rlserve.training.update import minibatches, update
 from tests.local import Local
 from tests.training.jobs import job, metrics, untimed, weights
 from tests.training.local_service import LocalClient
@@ -80,6 +84,57 @@ def test_the_savings_give_the_gradient_of_each_sample_by_itself(sd3, batch, name
 def test_without_any_advantage_the_gap_is_still_taken_and_the_optimiser_gets_zeros(sd3, batch):
     gradient, found, counted = gradient_of_update(Grpo(*trained_a_little(sd3)), batch, torch.zeros(2, 4))
     assert counted == (2, 0) and not gradient.any() and found["log_prob_gap"] > 0
+
+
+def test_dpo_skips_its_ties_and_still_counts_them(sd3, batch):
+    class EveryPair(Dpo):
+        pass
+
+    skipping, plain = (gradient_of_update(kind(*trained_a_little(sd3, "dpo")), batch) for kind in (Dpo, EveryPair))
+    assert (skipping[2], plain[2]) == ((2, 2), (4, 4))
+    assert (skipping[0] - plain[0]).norm() < 1e-4 * plain[0].norm()
+    assert skipping[1]["tie_fraction"] == plain[1]["tie_fraction"] == 0.5
+
+
+def test_siblings_gradients_add_up_to_the_same_bits_every_time(batch):
+    """From 32,768 values, torch's indexing would add them up on several threads, in any order."""
+    generator, rows = torch.Generator().manual_seed(0), torch.zeros(16, dtype=torch.int64)
+    states = torch.randn(1, batch.states.shape[1], 4, 64, 64, generator=generator)[rows]
+    siblings = dataclasses.replace(batch[rows], states=states)
+    pulls, shift = torch.randn(16, 4, 64, 64, generator=generator), torch.zeros(4, 64, 64, requires_grad=True)
+
+    def gradient():
+        scored = rlserve.score(lambda hidden_states, **_: (hidden_states + shift,), siblings, 0)
+        return tuple(torch.autograd.grad((scored.prediction * pulls).sum(), shift)[0].flatten().tolist())
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        assert len({gradient() for _ in range(20)}) == 1
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_a_micro_batch_has_prompts_of_one_length_since_a_sharded_model_would_pad_them(sd3, batch):
+    algorithm, (first, second) = Grpo(*trained_a_little(sd3, micro_batch_size=3)), batch.conditioning
+    ragged = dataclasses.replace(batch, conditioning=[first, second | {"prompt_embeds": second["prompt_embeds"][1:]}])
+    for given, expected in ((batch, [[0, 1, 2], [3, 4, 5], [6, 7]]), (ragged, [[0, 1, 2], [3], [4, 5, 6], [7]])):
+        [minibatch] = minibatches(algorithm, given, torch.ones(2, 4))
+        assert [each.rows.tolist() for each in minibatch if each.j == 0] == expected
+
+
+def test_the_reference_is_pefts_model_without_its_adapter(sd3, batch):
+    model, _ = build_model(job(sd3, lora={"modules_to_save": ["norm_out"]}), torch.device("cpu"))
+    for each in model.parameters():
+        each.data += 0.02 * each.requires_grad
+
+    def prediction(inside=contextlib.nullcontext):
+        with inside():
+            return rlserve.score(model, batch[:1], 0).prediction
+
+    trained, ours = prediction(), prediction(model.disable_adapter)
+    assert torch.equal(prediction(), trained) and not torch.equal(ours, trained)
+    assert torch.equal(ours, prediction(lambda: PeftModel.disable_adapter(model)))
 
 
 def test_a_subclass_is_given_every_sample(sd3, batch):
@@ -169,8 +224,51 @@ def test_an_evaluation_runs_beside_the_update_with_the_same_result(evaluated, cl
     drafts = {(bool(each["window"]), each.get("draft", False)) for _, each in clients[1].requests}
     assert drafts == {(True, True), (False, False)}  # never an evaluation or the grid
 
-    with pytest.raises(ConfigError, match=r"service\.draft\.stride was"):
-        loop.train(evaluated(steps=4, service={"draft": {"stride": 4}}), second)
+
+class Drafting(Grpo):
+    @classmethod
+    def rollout_options(cls, config, step):
+        return {"draft": True}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["grpo", f"{__name__}:Drafting"])
+def test_a_run_of_drafts_resumes_only_on_a_service_with_the_same_draft(sd3, clients, algorithm, tmp_path, monkeypatch):
+    def train(steps, out):
+        rollout = SMALL | {"groups": 1, "window": [0], "draft": algorithm == "grpo"}
+        loop.train(job(sd3, algorithm=algorithm, rollout=rollout, steps=steps), tmp_path / out)
+
+    train(1, "resumed")
+    with monkeypatch.context() as patch:
+        engine = clients[0].engine
+        patch.setattr(engine, "config", engine.config.model_copy(update={"draft": Draft(stride=2)}))
+        with pytest.raises(ConfigError, match=r"service\.draft\.stride was 3, now 2"):
+            train(2, "resumed")
+    assert (tmp_path / "resumed" / "result.json").exists()
+    train(2, "resumed")
+    train(2, "whole")
+    assert torch.equal(weights(tmp_path / "resumed"), weights(tmp_path / "whole"))
+
+
+@pytest.mark.slow
+def test_an_evaluation_too_large_for_memory_waits_for_the_update(evaluated, clients, tmp_path, monkeypatch):
+    config, threads, stream = evaluated(steps=2), set(), LocalClient.stream
+
+    def noting(*args, **options):
+        threads.add(threading.current_thread())
+        return stream(*args, **options)
+
+    monkeypatch.setattr(LocalClient, "stream", noting)
+    monkeypatch.setattr(rollouts, "_FETCHED_BYTES", config.evaluation.n * 3 * 16 * 16 - 1)
+    loop.train(config, tmp_path / "out")
+    assert threads == {threading.main_thread()} and len(metrics(tmp_path / "out", "evaluation.jsonl")) == 3
+    assert [each.name for each in clients[-1].published[:2]] == [config.name, config.ema_name]  # the rollout's is first
+
+
+def test_a_setting_that_is_switched_off_is_no_setting_that_the_algorithm_ignores():
+    assert job("model", algorithm="art", rollout={"same_noise": False, "draft": False}).algorithm == "art"
+    with pytest.raises(ConfigError, match="art doesn't use this setting"):
+        job("model", algorithm="art", rollout={"same_noise": False, "draft": True})
 
 
 @pytest.mark.slow

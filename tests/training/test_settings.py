@@ -121,7 +121,9 @@ def test_ranks_share_out_the_very_same_groups():
     def groups(options):
         return set(zip(options["prompts"], options["window"], options["seeds"][::4], strict=True))
 
-    assert groups(curriculum.rollout(3)) == groups(curriculum.rollout(3, 0, 2)) | groups(curriculum.rollout(3, 1, 2))
+    assert groups(curriculum.rollout(3)) == groups(curriculum.rollout(3, [0, 2])) | groups(
+        curriculum.rollout(3, [1, 3])
+    )
 
 
 def test_a_sliding_window_follows_the_step():

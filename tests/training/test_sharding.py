@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 import shutil
 
 import pytest
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 
 from rlserve.errors import RewardError, StorageError, UnavailableError
 from rlserve.training import checkpoints
+from rlserve.training.compiled import ExactBlocks
 from rlserve.training.config import load_config
 from rlserve.training.ranks import OtherRankError
 from tests import toys
@@ -90,6 +92,24 @@ def test_ranks_that_skip_unequally_many_samples_learn_what_one_does(train, sd3, 
     assert_same_run(tmp_path / "2", tmp_path / "1", config)
     first, second = ([each["reward"] for each in metrics(tmp_path / at, "evaluation.jsonl")] for at in "12")
     assert len(first) == 3 and first == pytest.approx(second, abs=1e-2)
+
+
+def second_rank_runs_eagerly(patch):
+    if os.environ["RANK"] == "1":
+        patch.setattr(ExactBlocks, "_prove", lambda *_: False)
+
+
+@NOT_IN_CI
+def test_a_compiled_rank_and_one_that_fell_back_learn_what_one_does(train, tmp_path):
+    """Nothing uses the text output of Qwen-Image's last block, and compiled code gives those weights zeros."""
+    rollout = {"groups": 2, "height": 16, "width": 16, "max_sequence_length": 16, "guidance_scale": None}
+    model, options = toys.save("qwen", tmp_path / "model"), {"full": True, "rollout": rollout}
+    train(1, config := small(model, options), tmp_path / "1")
+    train(2, small(model, options, {"update": {"compile": True}}), tmp_path / "2", second_rank_runs_eagerly)
+    for ours, theirs in zip(metrics(tmp_path / "2"), metrics(tmp_path / "1"), strict=True):
+        assert ours["log_prob_gap"] <= 1e-5 and ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-3)
+    difference = tensors(tmp_path / "2", "weights/*/*.safetensors") - tensors(tmp_path / "1", "weights/*/*.safetensors")
+    assert difference.square().mean().sqrt() <= 0.01 * config.update.learning_rate
 
 
 @pytest.mark.parametrize(
