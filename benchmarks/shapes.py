@@ -219,7 +219,7 @@ def main() -> None:
         "algorithms", nargs="*", metavar="ALGORITHM", help=f"or a config's name; by default {', '.join(ALGORITHMS)}"
     )
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
-    parser.add_argument("--shuffled", action="store_true", help="also run the first seed with advantages shuffled")
+    parser.add_argument("--shuffled", action="store_true", help="also run each seed with advantages shuffled")
     parser.add_argument("--in-process", action="store_true", help="sample on an engine in this process, without Ray")
     parser.add_argument("--out", type=Path, default=Path("runs/shapes"), help="finished runs in it aren't repeated")
     instead = parser.add_mutually_exclusive_group()
@@ -254,7 +254,7 @@ def run_on_service(algorithms: Sequence[str], args: argparse.Namespace) -> None:
         print("| Algorithm | Advantages | Seed | Before | After | Gain | Seconds |\n|---|---|---|---|---|---|---|")
         for shuffled in (False, True) if args.shuffled else (False,):
             for algorithm in algorithms:
-                for seed in args.seeds[:1] if shuffled else args.seeds:
+                for seed in args.seeds:
                     curves.append(curve := run_job(client, algorithm, seed, shuffled, args.out))
                     before, after = curve.rewards[0], curve.rewards[-1]
                     print(

@@ -15,14 +15,16 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import rlserve
-from rlserve.cli import options
+from rlserve.cli import main, options
+from rlserve.training.config import load_config
 from tests import toys
 from tests.checkout import ROOT
+from tests.diffusion import architectures
 from tests.docs import services
 from tests.docs.pages import PAGES, blocks, name_of
 from tests.docs.reader import Reader
 from tests.service import Reference
-from tests.training.jobs import metrics
+from tests.training.jobs import SHIPPED, metrics
 
 pytestmark = pytest.mark.slow
 README, TUTORIAL = ROOT / "README.md", ROOT / "docs/tutorial.md"
@@ -114,3 +116,25 @@ def test_without_ray(page, follow):
 @pytest.mark.parametrize("page", WITH_RAY, ids=name_of)
 def test_on_the_shared_cluster(page, service, follow):
     follow(page, services.OnSharedRay(service))
+
+
+@pytest.mark.not_in_ci
+@pytest.mark.parametrize(
+    ("page", "arguments", "quoted"),
+    [
+        ("gpus", "flow_grpo_sd3.yaml ranks=8 --gpu-memory 74.5", "With 8 ranks"),
+        ("gpus", "dance_grpo_flux.yaml ranks=8 --gpu-memory 37", "It would fit"),
+        ("cluster", "flow_grpo_qwen_image_8gpus.yaml ranks=16 --gpu-memory 74.5", None),
+    ],
+)
+def test_a_guides_memory_check_prints_what_the_guide_says(page, arguments, quoted, tmp_path, capsys):
+    """The guides' models are on the Hub, so these are their architectures without weights."""
+    name, *others = arguments.split()
+    model = architectures.save(load_config(SHIPPED / name).model, tmp_path)
+    status = main(["check", str(SHIPPED / name), f"model={model}", *others])
+    printed = "".join(capsys.readouterr())
+    assert bool(status) == (quoted == "It would fit"), printed
+    if quoted:
+        [block] = [each for each in blocks(ROOT / f"docs/guides/{page}.md") if each.code.startswith(quoted)]
+        for line in set(block.code.splitlines()) - {"..."}:
+            assert " ".join(line.split()) in " ".join(printed.split())
