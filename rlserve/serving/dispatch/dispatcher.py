@@ -32,7 +32,7 @@ _DRAINING = 2.0  # a replica that fails this many seconds after Serve stopped ro
 
 _MOST_BYTES = 256 << 20  # in one share's reply
 _SMALL_GROUP = 16  # a group up to this size isn't split even if it shares no steps, so its prompt is encoded once
-_STRETCH = 1.25  # a replica takes up to this multiple of its portion to finish a group
+_STRETCH = 1.25  # a replica takes up to this multiple of its portion to finish a group that shares steps
 _OTHER_WEIGHTS = 0.75  # added to the fill of a replica that would have to load other full weights
 _SLACK = 2  # a group stays on its replica while that has at most this many samples more than the emptiest one
 _PATIENCE = 0.1  # seconds that samples wait to stay with their group, in case other groups even out the load
@@ -402,7 +402,7 @@ def _place(
 ) -> tuple[Replica[Share], int] | None:
     """Decides which replica gets the next samples of the line that `first` heads, and how many.
 
-    Gives None if no replica is less full than `limit`, or only ones that are too slow.
+    Gives None if no replica is less full than `limit`, or only ones that are too slow or have their portion.
     Gives 0 samples if the line should wait a moment, so that its group may stay on one replica.
     """
     workload = first.workload
@@ -418,8 +418,10 @@ def _place(
             break  # there is no fast replica to wait for
         able = others
     if first.group is None:
-        usual, portion = workload.share_size(best.id, len(replicas)), workload.portion(best.id, len(replicas))
-        # A replica with no portion left was chosen for its weights or its room. It gets a usual share, not a tiny one.
+        usual, portion = workload.share_size(best.id, len(replicas)), workload.portion(best, replicas, now)
+        if portion <= 0 < best.fill and limit == 1:
+            return None
+        # A new request doesn't wait for a replica with a portion left. It gets a usual share, not a tiny one.
         size, samples = cut(first.plan, usual, portion if portion > 0 else usual), first.plan.samples
         # Both halves of a split group would compute its shared steps. A stream's other groups may be about to arrive.
         splits = size < len(samples) and samples[size].start == samples[size - 1].start
@@ -437,7 +439,7 @@ def _place(
             return home, 0
     homes[first.group] = best.id
     most = MOST_SAMPLES if rollout else workload.share_size(best.id, len(able))
-    return best, max(1, min(most, math.ceil(workload.portion(best.id, len(able)))))
+    return best, max(1, min(most, math.ceil(workload.portion(best, able, now))))
 
 
 def _emptiest(replicas: Collection[Replica[Share]], share: Share) -> Replica[Share]:
@@ -474,7 +476,7 @@ def cut(plan: Plan, usual: int, portion: float) -> int:
     if group_start := next((i for i in range(wanted, 0, -1) if samples[i - 1].group.id != group), 0):
         return group_start
     shared = samples[wanted].start == samples[wanted - 1].start
-    reach = int(min(most, _STRETCH * (portion if shared else min(portion, max(usual, _SMALL_GROUP)))))
+    reach = int(min(most, _STRETCH * portion if shared else min(math.ceil(portion), max(usual, _SMALL_GROUP))))
     for i in range(wanted + 1, reach + 1):
         if i == len(plan) or samples[i].group.id != group:
             return i

@@ -310,10 +310,11 @@ class Workload:
         away = self.speed(replica) * (_CALL_SECONDS + self.reward_seconds)
         return min(samples / size, 1) / min(2 + round(away / size), _MOST_SHARES)
 
-    def portion(self, replica: str, replicas: int) -> float:
+    def portion(self, replica: Replica[S], replicas: Collection[Replica[S]], now: float) -> float:
         """The samples that a replica should still get, so that all replicas finish together."""
-        total = self.waiting + self.running.total()
-        return total * self.relative_speed(replica) / replicas - self.running[replica]
+        # A long share may be nearly done, so what a replica should have made since its last answer doesn't count.
+        left = {one: max(self.running[one.id] - self.speed(one.id) * (now - one.progress_at), 0) for one in replicas}
+        return (self.waiting + sum(left.values())) * self.relative_speed(replica.id) / len(replicas) - left[replica]
 
     def would_finish_last(self, replica: str, replicas: int, samples: int) -> bool:
         """Whether this replica is so slow that these samples had better wait for another."""

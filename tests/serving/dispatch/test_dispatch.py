@@ -65,6 +65,20 @@ async def test_a_streams_first_group_waits_for_the_second_instead_of_being_split
     assert sorted((name, len(plan)) for _, name, plan, _ in workers.sent) == [("0", 8), ("1", 8)]
 
 
+@pytest.mark.parametrize(("replicas", "groups", "n", "batch"), [(8, 48, 24, 8), (8, 16, 24, 4), (4, 4, 16, 2)])
+@simulated
+async def test_the_replicas_finish_a_stream_of_separate_noise_together(replicas, groups, n, batch):
+    async def group(number):
+        await asyncio.sleep(0.004 * number)
+        await workers.sample(work(1, n, prompt=f"p{number}"))
+
+    workers = StandIns(*(2 + 0.01 * each for each in range(replicas)), batch=batch)
+    for _ in range(3):  # the first round has no speeds to go by
+        began = now()
+        await asyncio.gather(*map(group, range(groups)))
+        assert now() - began < 1.04 * groups * n / sum(each.speed for each in workers.replicas.values())
+
+
 @simulated
 async def test_groups_of_several_batches_stay_whole_and_let_a_small_request_in():
     workers = StandIns(1, 1, batch=1)
