@@ -34,6 +34,9 @@ def load_engine(config: ServeConfig, device: str, asleep: bool = False, meeting:
 
     place = torch.device(device)
     dtype = config.dtype or devices.default_dtype(devices.is_accelerator(place))
+    if not devices.is_accelerator(place):
+        # Freeing one large block tells glibc to keep smaller ones, or else each pass maps its activations anew.
+        torch.empty(31 << 20, dtype=torch.uint8)
     if config.parallel.ranks > 1:
         from rlserve.engine.parallel.leader import lead
 
