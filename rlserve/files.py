@@ -8,17 +8,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import xxhash
+from safetensors import SafetensorError
 
 from rlserve.errors import RLServeError
 
 
 @contextlib.contextmanager
 def failing_as(kind: type[RLServeError], message: str, param: str | None = None) -> Iterator[None]:
-    """Raises the system's error as `kind`, with the system's reason after the message."""
+    """Raises an error of the system or of safetensors as `kind`, with its reason after the message."""
     try:
         yield
-    except OSError as error:
-        raise kind(f"{message}: {error.strerror or error}", param) from None
+    except (OSError, SafetensorError) as error:
+        raise kind(f"{message}: {getattr(error, 'strerror', None) or error}", param) from None
 
 
 @contextlib.contextmanager

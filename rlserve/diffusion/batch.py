@@ -304,11 +304,8 @@ class Batch:
         # safetensors refuses tensors that overlap, as views of one embedding may, or an extra that is also a reward.
         copied = self.with_extras(**{name: tensor.clone() for name, tensor in self.extras.items()})
         header, tensors = flatten(copied.map_conditioning(torch.clone))
-        try:
-            with replacing(Path(path)) as partial:
-                safetensors.torch.save_file(tensors, partial, {METADATA_KEY: json.dumps(header)})
-        except (OSError, safetensors.SafetensorError) as error:
-            raise InvalidRequestError(f"can't write {path}: {error}") from None
+        with failing_as(InvalidRequestError, f"can't write {path}"), replacing(Path(path)) as partial:
+            safetensors.torch.save_file(tensors, partial, {METADATA_KEY: json.dumps(header)})
 
     @staticmethod
     def load(path: str | Path) -> Batch:

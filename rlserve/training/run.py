@@ -20,7 +20,6 @@ from typing import Any, TypeVar
 import filelock
 import torch
 from PIL import Image
-from safetensors import SafetensorError
 
 import rlserve
 from rlserve.algorithms import Algorithm
@@ -29,7 +28,7 @@ from rlserve.diffusion.batch import Batch
 from rlserve.diffusion.loading.identity import base_checksum
 from rlserve.diffusion.models import inspect_model
 from rlserve.errors import ConfigError, RLServeError, StorageError
-from rlserve.files import flush, make_folder
+from rlserve.files import failing_as, flush, make_folder
 from rlserve.lora import Adapter
 from rlserve.training import checkpoints, reports, resuming
 from rlserve.training.checkpoints import ADAPTER, EMA, EXPORT, WEIGHTS, AdapterFiles, FullWeightsFiles
@@ -366,12 +365,8 @@ class Run:
             self.say(f"Reward on {len(before)} {kind} from fixed seeds: {first:.3f} before, {last:.3f} after")
         self.say(f"Results in {out}: {', '.join(written)}")
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, SafetensorError) as error:
-            raise StorageError(f"can't write to {self._out}: {getattr(error, 'strerror', None) or error}") from None
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        return failing_as(StorageError, f"can't write to {self._out}")
 
 
 def _read_json(path: Path) -> dict[str, Any] | None:
