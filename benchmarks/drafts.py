@@ -1,7 +1,7 @@
 """What shared noise and draft steps cost in quality: how they rank a group's samples, and how much a job learns.
 
 python -m benchmarks.drafts ranks [--cifar]
-python -m benchmarks.drafts learning --seeds 8
+python -m benchmarks.drafts learning --seeds 32
 """
 
 import argparse
@@ -28,11 +28,13 @@ N = 8
 RECIPES = {
     "separate": (False, None),
     "shared": (True, None),
-    "stride3": (True, Draft(stride=3)),
     "stride2": (True, Draft(stride=2)),
+    "stride2-guided2": (True, Draft(stride=2, guided_steps=2)),
+    "stride2-guided1": (True, Draft(stride=2, guided_steps=1)),
+    "stride3": (True, Draft(stride=3)),
     "stride3-guided1": (True, Draft(stride=3, guided_steps=1)),
 }
-_STUDENT_95 = {4: 3.182, 8: 2.365, 12: 2.201, 16: 2.131}  # by the number of seeds
+_STUDENT_95 = {4: 3.182, 8: 2.365, 12: 2.201, 16: 2.131, 32: 2.040}  # by the number of seeds
 
 
 def use(engine, recipe):
@@ -126,7 +128,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("what", choices=["ranks", "learning"])
     parser.add_argument("--cifar", action="store_true", help="rank google/ddpm-cifar10-32's samples instead")
-    parser.add_argument("--seeds", type=int, choices=list(_STUDENT_95), default=8)
+    parser.add_argument("--seeds", type=int, choices=list(_STUDENT_95), default=32)
     parser.add_argument("--recipes", nargs="+", choices=list(RECIPES), default=list(RECIPES))
     parser.add_argument("--out", type=Path, default=Path("runs/drafts"), help="finished runs in it aren't repeated")
     args = parser.parse_args()

@@ -98,9 +98,9 @@ class Parallel(Strict):
 
 
 class Draft(Strict):
-    """How a rollout with `draft=True` saves work after its window. A flag gives it as text, such as `stride=2`."""
+    """How a rollout with `draft=True` saves work after its window. A flag gives it as text, such as `stride=3`."""
 
-    stride: int = Field(default=3, ge=1)
+    stride: int = Field(default=2, ge=1)
     """One draft step takes the place of up to this many of the schedule's steps."""
     guided_steps: int | None = Field(default=None, ge=0)
     """Only this many draft steps run guidance's unconditional pass, and the later ones drop it. By default all do."""

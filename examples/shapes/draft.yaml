@@ -24,7 +24,7 @@ rollout:
   window: [2, 3]
   same_noise: true
   draft: true
-  guidance_scale: 1.5
+  guidance_scale: 3.0
   max_sequence_length: 1
 
 update:

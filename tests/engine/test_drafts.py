@@ -77,7 +77,7 @@ def test_a_draft_that_turns_nan_names_the_step_of_the_full_schedule(local):
 @pytest.mark.slow
 def test_a_draft_does_not_step_over_the_second_denoiser(tmp_path):
     options = {"height": 16, "width": 16, "frames": 5, "steps": 8, "flow_shift": 12.0, "window": [0, 1], "seed": 0}
-    with Local(toys.save("wan-a14b", tmp_path)) as engine:
+    with Local(toys.save("wan-a14b", tmp_path), draft={"stride": 3}) as engine:
         seen, second = [], engine.family.pipeline.transformer_2
         second.register_forward_pre_hook(lambda _, __, inputs: seen.append(inputs["timestep"][0]), with_kwargs=True)
         batch = engine.rollout("a fox", draft=True, images=False, **options)
@@ -113,7 +113,7 @@ def test_a_draft_is_refused_if_it_would_save_nothing_or_evaluate(local, options,
         ("stride=1", {}, "saves nothing"),
         ("fast", {}, "such as"),
         ("stride=2, cache=1", {}, "cache"),
-        ("stride=2", {"schedule": None}, "plain images only"),
+        ("stride=3", {"schedule": None}, "plain images only"),
         ("stride=1,guided_steps=0", {"prompted": False}, "no unconditional pass"),
         ({"guided_steps": 2}, {"negatives": False, "family": "Flux2Pipeline"}, "no unconditional pass"),
         ({"guided_steps": 2}, {"negatives": False, "family": "StableDiffusionPipeline"}, "no unconditional pass"),

@@ -125,7 +125,7 @@ def sampled(settings, world):
 # setting: (what shows its effect, a value, the other settings that it needs)
 EFFECTS = {
     "defaults": (planned, {"guidance_scale": 2}, {}),
-    "draft": (drafted, {"stride": 2}, {}),
+    "draft": (drafted, {"stride": 3}, {}),
     "replicas": (deployments, 2, {}),
     "max_replicas": (deployments, 2, {}),
     "upscale_delay": (deployments, 1, SCALING),

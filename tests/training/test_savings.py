@@ -241,8 +241,8 @@ def test_a_run_of_drafts_resumes_only_on_a_service_with_the_same_draft(sd3, clie
     train(1, "resumed")
     with monkeypatch.context() as patch:
         engine = clients[0].engine
-        patch.setattr(engine, "config", engine.config.model_copy(update={"draft": Draft(stride=2)}))
-        with pytest.raises(ConfigError, match=r"service\.draft\.stride was 3, now 2"):
+        patch.setattr(engine, "config", engine.config.model_copy(update={"draft": Draft(stride=3)}))
+        with pytest.raises(ConfigError, match=r"service\.draft\.stride was 2, now 3"):
             train(2, "resumed")
     assert (tmp_path / "resumed" / "result.json").exists()
     train(2, "resumed")

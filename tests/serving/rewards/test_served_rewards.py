@@ -87,7 +87,7 @@ def test_a_draft_of_a_stack_has_the_full_rollouts_steps_and_the_rewards_of_its_o
     check(draft)
     torch.testing.assert_close(draft.states, full.states, rtol=0, atol=1e-4)
     assert draft.settings.draft and (draft.final_latents - full.final_latents).abs().max() > 1e-2
-    assert client.status()["draft"] == {"stride": 3, "guided_steps": None}
+    assert client.status()["draft"] == {"stride": 2, "guided_steps": None}
 
 
 def test_the_launchers_hub_token_reaches_replicas_on_a_cluster_that_it_joined(served):
