@@ -20,7 +20,7 @@ rollout:
   sampler: ddim
   noise_level: 1.0
   window: [0, 1]  # colour is settled in the noisiest steps
-  same_noise: true
+  same_noise: true  # there are no draft steps, since they would save only one step of these five
 
 update:
   learning_rate: 0.01

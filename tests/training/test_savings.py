@@ -19,7 +19,7 @@ from rlserve.training.ranks import Ranks
 from rlserve.training.update import minibatches, update
 from tests.local import Local
 from tests.training.jobs import job, metrics, untimed, weights
-from tests.training.local_service import LocalClient
+from tests.training.local_service import LocalClient, serving_locally
 
 SMALL = {"height": 16, "width": 16, "max_sequence_length": 8, "guidance_scale": 3, "steps": 4}
 ADVANTAGES = torch.tensor([[1.0, 0, -1.5, 0.5], [0, 0, 0, 0]])
@@ -263,6 +263,16 @@ def test_an_evaluation_too_large_for_memory_waits_for_the_update(evaluated, clie
     loop.train(config, tmp_path / "out")
     assert threads == {threading.main_thread()} and len(metrics(tmp_path / "out", "evaluation.jsonl")) == 3
     assert [each.name for each in clients[-1].published[:2]] == [config.name, config.ema_name]  # the rollout's is first
+
+
+@pytest.mark.slow
+def test_a_job_trains_under_its_services_autocast_with_no_gap(sd3, tmp_path, monkeypatch):
+    service = {"autocast": "bfloat16", "deterministic": True}
+    update = {"gradient_checkpointing": True, "kl": 0.01}
+    with serving_locally(sd3, monkeypatch, dtype="bfloat16", **service):
+        loop.train(job(sd3, dtype="bfloat16", service=service, update=update, steps=2), tmp_path)
+    assert [(each["log_prob_gap"], each["grad_norm"] > 0) for each in metrics(tmp_path)] == [(0, True)] * 2
+    assert weights(tmp_path).dtype == torch.float32
 
 
 def test_a_setting_that_is_switched_off_is_no_setting_that_the_algorithm_ignores():
