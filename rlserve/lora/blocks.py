@@ -102,9 +102,9 @@ class CompiledBlocks:
 
 
 def repeated_blocks(denoiser: nn.Module) -> list[nn.Module]:
-    # SD3 declares its block only as the unit that mustn't be split between devices.
+    # SD3 declares its block only as the unit that mustn't be split between devices. FSDP renames its class.
     kinds = getattr(denoiser, "_repeated_blocks", None) or getattr(denoiser, "_no_split_modules", None) or ()
-    blocks = [module for module in denoiser.modules() if type(module).__name__ in kinds]
+    blocks = [module for module in denoiser.modules() if type(module).__name__.removeprefix("FSDP") in kinds]
     if not blocks:
         raise ConfigError(f"{type(denoiser).__name__} declares no repeated blocks to compile", "compile")
     return blocks

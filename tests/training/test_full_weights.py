@@ -64,7 +64,7 @@ def assert_resumes_exactly(config, folder):
 
 @pytest.mark.parametrize("algorithm", some_in_ci(EXTRAS, "grpo"))
 def test_a_resumed_run_equals_an_unbroken_one(full, algorithm, tmp_path):
-    update = {"minibatches": 2} | ({} if algorithm == "dpo" else {"kl": 0.1})
+    update = {"minibatches": 2} | ({} if algorithm in ("dpo", "art") else {"kl": 0.1})
     config = full(algorithm=algorithm, **merged({"steps": 3, "ema": {}, "update": update}, EXTRAS[algorithm]))
     records = metrics(assert_resumes_exactly(config, tmp_path))
     assert all(each.get("log_prob_gap", 0) <= 1e-5 and each.get("kl", 1) > 0 for each in records)

@@ -97,18 +97,25 @@ def test_ranks_that_skip_unequally_many_samples_learn_what_one_does(train, sd3, 
 def second_rank_runs_eagerly(patch):
     if os.environ["RANK"] == "1":
         patch.setattr(ExactBlocks, "_prove", lambda *_: False)
+    else:
+        prove = ExactBlocks._prove
+        patch.setattr(ExactBlocks, "_prove", lambda *args: prove(*args) or pytest.fail("a block ran uncompiled"))
 
 
 @NOT_IN_CI
-def test_a_compiled_rank_and_one_that_fell_back_learn_what_one_does(train, tmp_path):
+@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_compiled_rank_and_one_that_fell_back_learn_what_one_does(train, full, checkpointing, tmp_path):
     """Nothing uses the text output of Qwen-Image's last block, and compiled code gives those weights zeros."""
     rollout = {"groups": 2, "height": 16, "width": 16, "max_sequence_length": 16, "guidance_scale": None}
-    model, options = toys.save("qwen", tmp_path / "model"), {"full": True, "rollout": rollout}
+    model, options = toys.save("qwen", tmp_path / "model"), {"full": full, "rollout": rollout}
     train(1, config := small(model, options), tmp_path / "1")
-    train(2, small(model, options, {"update": {"compile": True}}), tmp_path / "2", second_rank_runs_eagerly)
+    compiled = small(model, options, {"update": {"compile": True, "gradient_checkpointing": checkpointing}})
+    train(2, compiled, tmp_path / "2", second_rank_runs_eagerly)
     for ours, theirs in zip(metrics(tmp_path / "2"), metrics(tmp_path / "1"), strict=True):
         assert ours["log_prob_gap"] <= 1e-5 and ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-3)
-    difference = tensors(tmp_path / "2", "weights/*/*.safetensors") - tensors(tmp_path / "1", "weights/*/*.safetensors")
+    pattern = "weights/*/*.safetensors" if full else "adapter/adapter_model.safetensors"
+    difference = tensors(tmp_path / "2", pattern) - tensors(tmp_path / "1", pattern)
     assert difference.square().mean().sqrt() <= 0.01 * config.update.learning_rate
 
 
@@ -122,7 +129,7 @@ def test_a_compiled_rank_and_one_that_fell_back_learn_what_one_does(train, tmp_p
 def test_two_and_four_ranks_learn_what_one_does(train, sd3, algorithm, full, counts, tmp_path):
     rows = [{"prompt": prompt} for prompt in ("a fox", "an owl", "a hare")]  # one of four ranks gets none
     evaluation = {"prompts": write_rows(tmp_path / "held.jsonl", *rows), "n": 2}
-    update = {"update": {} if algorithm == "dpo" else {"kl": 0.1}}
+    update = {"update": {} if algorithm in ("dpo", "art") else {"kl": 0.1}}
     options = {"algorithm": algorithm, "full": full, "ema": {}, "evaluation": evaluation, "grid": {"images": 2}}
     config = small(sd3, options, update, EXTRAS[algorithm])
     train(1, config, one := tmp_path / "1")
