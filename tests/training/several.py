@@ -142,7 +142,8 @@ def fail_in_step_2(where, rank, patch):
 
     faults = {
         "reward": (loop.RewardMix, "score", raising(RewardError("no answer"))),
-        "publish": (LocalClient, "publish", raising(UnavailableError("no answer"))),
+        # As with a real client, the service fails only after the ranks have read the weights together.
+        "publish": ("tests.training.local_service.LocalPolicy", raising(UnavailableError("no answer"))),
         "interrupt": (LocalClient, "stream", raising(KeyboardInterrupt())),
         "update": (rlserve, "score", raising(torch.OutOfMemoryError("no room"))),
         "death": (LocalClient, "stream", lambda *_, **__: os._exit(9)),

@@ -160,7 +160,8 @@ def test_two_ranks_learn_what_one_does(exact_service, sd3, name, tmp_path, algor
     if algorithm == "nft":
         evaluation = {"prompts": str(SHIPPED / "prompts.txt")}
         options |= {"rollout": {"same_noise": False}, "ema": {}, "sleep": True, "evaluation": evaluation}
-        options |= {"shard": True}
+        # With its usual `eps`, AdamW would take a full step along a gradient that is only rounding.
+        options |= {"shard": True, "update": {"advantage_std": "batch", "optimizer": {"kind": "adamw", "eps": 1e-6}}}
     train(job(sd3, **options), tmp_path / "one")
     codes, said = on_two_ranks(settings(sd3, **options), tmp_path)
     assert codes == [0, 0]
