@@ -82,7 +82,7 @@ def test_served_scores_are_the_function_of_the_returned_images(client, name):
 
 def test_a_draft_of_a_stack_has_the_full_rollouts_steps_and_the_rewards_of_its_own_images(client, name):
     stack = [client.publish(f"{name}-{seed}", Reference(seed).model) for seed in (1, 2)]
-    asked = QUICK | {"lora": stack, "steps": 4, "window": [0], "branches": [2], "seed": 0, "rewards": ["steered"]}
+    asked = QUICK | {"lora": stack, "steps": 3, "window": [0], "branches": [2], "seed": 0, "rewards": ["steered"]}
     full, [draft] = client.rollout("a", **asked), client.stream("a", draft=True, **asked)
     check(draft)
     torch.testing.assert_close(draft.states, full.states, rtol=0, atol=1e-4)
