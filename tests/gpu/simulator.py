@@ -43,6 +43,7 @@ LIBRARY_WAITS = {
     (_UNIPC, "multistep_uni_c_bh_update"): "UniPC's coefficients, for a plain video",
     (_QWEN, "forward"): "with `zero_cond_t`, an index that it builds on the host",
     (_QWEN, "_get_device_freqs"): "rotary tables, once after a wake",
+    (_QWEN, "compute_text_seq_len_from_mask"): "a length, where plain images of unequal prompts share a pass",
     ("diffusers.models.transformers.transformer_z_image", "__call__"): "rotary tables, once after a wake",
 }
 _STEP = "rlserve.engine.loop", "_step"
