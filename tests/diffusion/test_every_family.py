@@ -148,7 +148,7 @@ def test_at_the_default_size_and_from_a_phones_photo_the_image_is_the_pipelines(
 
 # What else a request needs before a setting can matter.
 NEEDS = {
-    "draft": {"window": [0], "steps": 4},
+    "draft": {"window": [0], "steps": 5},
     "integer_timesteps": {"sigmas": (0.9009, 0.5009, 0.2009)},
     "vae_use_tiling": {"height": 32, "width": 320, "images": True, "n": 1, "steps": 2},
 }
